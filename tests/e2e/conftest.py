@@ -6,10 +6,11 @@ import pytest
 
 pytest.register_assert_rewrite("harness", "server", "soak")
 
+from architecture import ARCHITECTURES  # noqa: E402
 from harness import Mayfly  # noqa: E402
 from libvirts import ABSENT, EMBEDDED, Libvirtd  # noqa: E402
 
-collect_ignore = [] if platform.machine() == "aarch64" else ["test_aarch64.py"]
+collect_ignore = [f"test_{arch}.py" for arch in ARCHITECTURES if arch != platform.machine()]
 
 # A shell's background job ignores SIGINT, and so would the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,9 +2,22 @@
 
 import os
 import re
+import shutil
 import subprocess
 
-from harness import PATIENCE, ROOT
+from harness import BUILD, PATIENCE, ROOT, Mayfly
+
+
+def installation(folder, home, name, content):
+    """A copy of mayfly in which one shipped file is replaced."""
+    shipped = folder / "lib/mayfly"
+    shipped.mkdir(parents=True)
+    for file in (BUILD / "lib/mayfly").iterdir():
+        if file.name != name:
+            (shipped / file.name).symlink_to(file)
+    (shipped / name).write_bytes(content)
+    (shipped / name).chmod(0o644)
+    return Mayfly(home, folder, shutil.copy(BUILD / "mayfly", folder))
 
 
 def make(*args, cwd=ROOT, **options):

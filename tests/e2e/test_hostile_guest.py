@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import struct
 import subprocess
 import time
@@ -11,20 +10,9 @@ import pytest
 
 from harness import (BUILD, PATIENCE, Mayfly, assert_refused, descendants, is_running,
                      process_status)
+from installing import installation
 
 on_kvm = pytest.mark.kvm  # under qemu, the registers are QEMU's and not ours
-
-
-def installation(folder, home, name, content):
-    """A copy of mayfly in which one shipped file is replaced."""
-    shipped = folder / "lib/mayfly"
-    shipped.mkdir(parents=True)
-    for file in (BUILD / "lib/mayfly").iterdir():
-        if file.name != name:
-            (shipped / file.name).symlink_to(file)
-    (shipped / name).write_bytes(content)
-    (shipped / name).chmod(0o644)
-    return Mayfly(home, folder, shutil.copy(BUILD / "mayfly", folder))
 
 
 @pytest.fixture(scope="module")

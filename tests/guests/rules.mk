@@ -9,6 +9,13 @@ $(B)/tests/defects: GUEST_FLAGS = $(LANGUAGE) -O1 -ffreestanding -fno-pie -fno-s
 $(B)/tests/defects: tests/guests/defects.c tests/guests/machine.h $(GUEST_SOURCES) $(GUEST_START)
 	$(link_guest)
 
+ifeq ($(ARCH),x86_64)
+$(B)/tests/interrupts: tests/guests/x86_64/interrupts.S $(GUEST_START)
+	$(link_guest)
+
+test-programs test-e2e: $(B)/tests/interrupts
+endif
+
 $(B)/tests/rogue_agent: LDLIBS = -ljson-c
 $(B)/tests/rogue_agent: $(B)/obj/tests/guests/rogue_agent.o $(LIBRARY)
 	$(link_static)
