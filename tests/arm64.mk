@@ -15,17 +15,26 @@ arm64-short-programs: all $(addprefix $(B)/tests/,snapshots defects)
 # that engine's arm64 machine is tested from here: this machine's programs, with arm64's guest.
 ARM64_GUEST := $(B)/arm64-guest
 ARM64_GUEST_FILES := vmlinux initramfs default.sqfs default.json
-on_arm64_guest = MAYFLY_TEST_BUILD=$(ARM64_GUEST) tests/run --engine qemu $(addprefix tests/e2e/,$1)
+on_arm64_guest = ARCH=aarch64 MAYFLY_TEST_BUILD=$(ARM64_GUEST) tests/run --engine qemu \
+	$(addprefix tests/e2e/,$1)
+
+# These need that engine, so they run only here.
+ARM64_OUTSIDE := test_e2b_snapshots.py::test_emulation_cannot_pause \
+	test_engines.py::test_qemu_may_be_found_through_a_link
 
 $(ARM64_GUEST)/mayfly: LDLIBS = -ljson-c -lcrypto $(MAYFLY_LIBS)
 $(ARM64_GUEST)/mayfly: $(call objects,vmm/engine/aarch64/arch.c tools/mayfly/main.c $(B)/commands.c) \
 		$(LIBRARY)
 	$(link_static)
 
-arm64-guest: all $(ARM64_GUEST)/mayfly
+$(ARM64_GUEST)/mayfly-serve: $(call objects,vmm/engine/aarch64/arch.c vmm/service/main.c) $(LIBRARY)
+	$(link_server)
+
+arm64-guest: all $(ARM64_GUEST)/mayfly $(ARM64_GUEST)/mayfly-serve
 	@mkdir -p $(ARM64_GUEST)/lib/mayfly $(ARM64_GUEST)/tests
 	@ln -f $(SHIPPED)/* $(ARM64_GUEST)/lib/mayfly
-	@ln -f $(ARM64_GUEST_FILES:%=build/aarch64/lib/mayfly/%) $(ARM64_GUEST)/lib/mayfly
+	@ln -f $(ARM64_GUEST)/mayfly-serve $(ARM64_GUEST_FILES:%=build/aarch64/lib/mayfly/%) \
+		$(ARM64_GUEST)/lib/mayfly
 	@ln -f build/aarch64/tests/defects $(ARM64_GUEST)/tests
 
 ifeq ($(HOST_ARCH),aarch64)
@@ -39,8 +48,8 @@ test-arm64:
 	@tools/lab --arch aarch64 -- sh -c '$(call run_units,build/obj/tests/unit/*_test \
 		build/obj/tests/unit/aarch64/*_test)' </dev/null
 	@$(call on_arm64_guest,test_aarch64.py test_guest.py test_isolation.py test_terminal.py \
-		test_hostile_guest.py::test_a_hostile_kernel)
-	@tests/run --arch aarch64 -k 'not ($(ARM64_XATTRS))'
+		test_hostile_guest.py::test_a_hostile_kernel $(ARM64_OUTSIDE))
+	@tests/run --arch aarch64 $(ARM64_OUTSIDE:%=--deselect=%) -k 'not ($(ARM64_XATTRS))'
 	@LAB_KERNEL=6.12 tests/run --arch aarch64 -k '$(ARM64_XATTRS)'
 
 test-arm64-short:

@@ -77,7 +77,7 @@ def test_a_named_engine_never_falls_back(mayfly, kind, remedy):
 
 @pytest.mark.once
 def test_qemu_may_be_found_through_a_link(mayfly, tmp_path):
-    name = f"qemu-system-{os.uname().machine}"
+    name = f"qemu-system-{os.environ.get('ARCH', os.uname().machine)}"
     (tmp_path / name).symlink_to(shutil.which(name))
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     assert mayfly.output("echo ran", "--engine", "qemu", env=env) == "ran\n"

@@ -111,8 +111,9 @@ def test_a_name_that_no_registry_is_asked_for(fresh_mayfly, tmp_path, name):
     """This copy of mayfly has no registry client, so even a fault here could not dial out."""
     fresh_mayfly.program = oci.link_or_copy(BUILD / "mayfly", tmp_path / "mayfly")
     (tmp_path / "lib/mayfly").mkdir(parents=True)
-    for helper in BUILD.glob("lib/mayfly/mayfly-libvirt"):
-        oci.link_or_copy(helper, tmp_path / "lib/mayfly" / helper.name)
+    for helper in (BUILD / "lib/mayfly").iterdir():
+        if helper.name in ("mayfly-libvirt", "mayfly-monitor", "probe"):
+            oci.link_or_copy(helper, tmp_path / "lib/mayfly" / helper.name)
     result = fresh_mayfly.result("true", "--image", name)
     assert (result["returncode"], result["error"]["code"]) == (125, "image_not_found")
     if name == "pyhton":

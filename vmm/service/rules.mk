@@ -2,9 +2,13 @@
 
 LIBRARY_SOURCES += $(wildcard vmm/service/native/*.c vmm/service/e2b/*.c)
 
+define link_server
+$(call step,LD)
+$(Q)$(LINK) -pie -o $@ $^ -Wl,--as-needed -lmicrohttpd -lcurl $(LIBRARY_LIBS) && chmod 755 $@
+endef
+
 $(SHIPPED)/mayfly-serve: $(B)/obj/vmm/service/main.o $(LIBRARY)
-	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ -Wl,--as-needed -lmicrohttpd -lcurl $(LIBRARY_LIBS) && chmod 755 $@
+	$(link_server)
 
 $(SHIPPED)/openapi.json: vmm/service/native/openapi.json
 	$(call step,COPY)
