@@ -3,9 +3,6 @@
 
 #include "vmm/base/error.h"
 
-/* mayfly itself refused or failed, bad usage included. */
-#define EXIT_MAYFLY 125
-
 struct command {
     const char *name;
     const char *summary;

@@ -7,6 +7,8 @@
 #include "vmm/base/macros.h"
 
 #define ERROR_MESSAGE_MAX 1024
+/* A program's status when mayfly itself refused or failed, bad usage included. */
+#define EXIT_MAYFLY 125
 
 struct error {
     const char *code;                /* a string literal for programs, such as "bad_usage" */

@@ -18,7 +18,6 @@
 #include "vmm/service/priming.h"
 #include "vmm/service/server.h"
 
-#define EXIT_MAYFLY 125
 #define PEM_MAX (1 * MIB)
 #define TICK (1 * SECOND)
 #define DRAIN_TICK (20 * MILLISECOND)

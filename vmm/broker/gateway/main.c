@@ -10,8 +10,6 @@
 #include "vmm/broker/gateway/gateway.h"
 #include "vmm/broker/worker.h"
 
-#define EXIT_MAYFLY 125
-
 static json_object *plan;
 
 /* The rule that the errand names, if it allows the errand's endpoint. */
