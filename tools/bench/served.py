@@ -91,6 +91,9 @@ def serve(engine: str, image: str = "default") -> Iterator[Client]:
                     sys.exit(f"mayfly serve failed:\n{(home / 'log').read_text()}")
                 time.sleep(0.05)
             yield Client(json.loads(line)["address"], image)
+        except AssertionError:
+            sys.stderr.write(logged.read()[-2000:])
+            raise
         finally:
             server.terminate()
             server.wait()

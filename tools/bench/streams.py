@@ -9,15 +9,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from timing import MAYFLY, checked, compare
+from timing import MAYFLY, checked, compare, exec_to_exit
 
 MEBIBYTES = 256
 SOURCE = f"dd if=/dev/zero bs=64K count={MEBIBYTES * 16} status=none"
+PIPELINE = ["sh", "-c", f"{SOURCE} | dd of=/dev/null bs=64K status=none"]
 
 
 def through_pipe(run: list[str]) -> float:
-    sink = "dd of=/dev/null bs=64K status=none"
-    usage = json.loads(checked([*run, "--json", "sh", "-c", f"{SOURCE} | {sink}"]).stdout)["usage"]
+    usage = json.loads(checked([*run, "--json", *PIPELINE]).stdout)["usage"]
     return float(usage["wall_ms"] - usage["start_ms"]) / 1000
 
 
@@ -69,6 +69,7 @@ def main() -> None:
             "stdout": lambda: through_stdout(run),
             "--in": lambda: through_in(run, file),
             "the host's SHA-256 alone": hashed,
+            "a pipe on the host": exec_to_exit(PIPELINE),
         }, options.rounds)
 
 
