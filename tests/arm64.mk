@@ -8,6 +8,8 @@ ARM64_SHORT := $(addprefix tests/e2e/,test_aarch64.py test_snapshots.py \
 
 # The lab's /tmp takes users' extended attributes only from Linux 6.6.
 ARM64_XATTRS := root_folder_by_an_ordinary_user or root_folder_equals_its_tar
+# These run again on a host whose pages are larger than the guest's.
+ARM64_PAGES := snapshots or test_isolation or several_cpus
 
 arm64-short-programs: all $(addprefix $(B)/tests/,snapshots defects)
 
@@ -21,6 +23,7 @@ on_arm64_guest = ARCH=aarch64 MAYFLY_TEST_BUILD=$(ARM64_GUEST) tests/run --engin
 # These need that engine, so they run only here.
 ARM64_OUTSIDE := test_e2b_snapshots.py::test_emulation_cannot_pause \
 	test_engines.py::test_qemu_may_be_found_through_a_link
+in_arm64_lab = tests/run --arch aarch64 $(ARM64_OUTSIDE:%=--deselect=%)
 
 $(ARM64_GUEST)/mayfly: LDLIBS = -ljson-c -lcrypto $(MAYFLY_LIBS)
 $(ARM64_GUEST)/mayfly: $(call objects,vmm/engine/aarch64/arch.c tools/mayfly/main.c $(B)/commands.c) \
@@ -49,8 +52,8 @@ test-arm64:
 		build/obj/tests/unit/aarch64/*_test)' </dev/null
 	@$(call on_arm64_guest,test_aarch64.py test_guest.py test_isolation.py test_terminal.py \
 		test_hostile_guest.py::test_a_hostile_kernel $(ARM64_OUTSIDE))
-	@tests/run --arch aarch64 $(ARM64_OUTSIDE:%=--deselect=%) -k 'not ($(ARM64_XATTRS))'
-	@LAB_KERNEL=6.12 tests/run --arch aarch64 -k '$(ARM64_XATTRS)'
+	@$(in_arm64_lab) -k 'not ($(ARM64_XATTRS))'
+	@LAB_KERNEL=6.12-16k $(in_arm64_lab) -k '$(ARM64_XATTRS) or $(ARM64_PAGES)'
 
 test-arm64-short:
 	@tools/setup test
