@@ -43,7 +43,7 @@ $(B)/san/%_test: $(B)/san/%_test.o $(call sanitized,$(UNIT_SUPPORT)) $(SANITIZED
 # Each tests/programs/NAME.c is a static program that tests run, on the host or in a guest.
 TEST_PROGRAMS := $(patsubst tests/programs/%.c,$(B)/tests/%,$(wildcard tests/programs/*.c))
 
-$(TEST_PROGRAMS): LDLIBS = $(LIBRARY_LIBS)
+$(TEST_PROGRAMS): LDLIBS = $(LIBRARY_LIBS) -lm
 $(TEST_PROGRAMS): $(B)/tests/%: $(B)/obj/tests/programs/%.o $(LIBRARY)
 	$(link_static)
 

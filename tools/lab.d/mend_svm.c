@@ -1,5 +1,5 @@
 /*
- * Preloaded into the x86-64 lab's QEMU, to mend two faults in its emulation of AMD-V. Either can
+ * Preloaded into the x86-64 lab's QEMU, to mend three faults in its emulation of AMD-V. Each can
  * hang a guest. In a QEMU that it does not recognise it does nothing.
  */
 #include <dlfcn.h>
@@ -14,6 +14,7 @@
 #define LAST_INTERRUPT 255
 /* The only one that programs raise themselves, and one that Linux gives to no device. */
 #define SYSTEM_CALL 0x80
+#define RETURN 0xc3
 
 /* In QEMU's "hflags". */
 #define AFTER_STI (1U << 3)
@@ -30,6 +31,13 @@ static uint32_t word_at(const void *base, size_t offset)
 
     memcpy(&word, (const char *)base + offset, sizeof(word));
     return word;
+}
+
+static bool protect(void *address, int access)
+{
+    const size_t page = (size_t)getpagesize();
+
+    return mprotect((char *)address - (uintptr_t)address % page, page, access) == 0;
 }
 
 /* VMRUN delivers an injected interrupt but leaves its vector as the pending exception, and the next
@@ -50,6 +58,21 @@ static bool interrupt_later(void *cpu, int requests)
     const uint32_t flags = word_at(cpu, flags_offset);
 
     return !((flags & IN_GUEST) && (flags & AFTER_STI)) && interrupt(cpu, requests);
+}
+
+/*
+ * Whichever CPU loads its floating-point state clears a flag of the first CPU's, with no lock. That
+ * can undo the first's own change to the word, which also holds GIF and whether paging is nested.
+ * Only DOS programs ever set the flag, so this makes the function return at once.
+ */
+static void leave_first_cpu_alone(void)
+{
+    unsigned char *code = dlsym(RTLD_DEFAULT, "cpu_clear_ignne");
+
+    if (code && protect(code, PROT_READ | PROT_WRITE | PROT_EXEC)) {
+        *code = RETURN;
+        protect(code, PROT_READ | PROT_EXEC);
+    }
 }
 
 /* The 32-bit offset in an instruction near the start of one of QEMU's functions, or 0. */
@@ -73,7 +96,6 @@ struct redirection {
 static int redirect(struct dl_phdr_info *program, size_t size, void *argument)
 {
     const struct redirection *change = argument;
-    const size_t page = (size_t)getpagesize();
 
     (void)size;
     for (int i = 0; i < program->dlpi_phnum; i++) {
@@ -81,7 +103,7 @@ static int redirect(struct dl_phdr_info *program, size_t size, void *argument)
             continue;
         char *slot = memmem((void *)(program->dlpi_addr + program->dlpi_phdr[i].p_vaddr),
                             program->dlpi_phdr[i].p_memsz, &change->from, sizeof(change->from));
-        if (slot && mprotect(slot - (uintptr_t)slot % page, page, PROT_READ | PROT_WRITE) == 0)
+        if (slot && protect(slot, PROT_READ | PROT_WRITE))
             memcpy(slot, &change->to, sizeof(change->to));
     }
     return 1;
@@ -98,6 +120,7 @@ __attribute__((constructor)) static void install(void)
     const uint32_t to_flags = find_offset("do_vmexit", 48, "\xf6\x87", "\x08");
     flags_offset = to_flags - to_cpu;
 
+    leave_first_cpu_alone();
     if (deliver && pending_offset)
         dl_iterate_phdr(redirect,
                         &(struct redirection){(uintptr_t)deliver, (uintptr_t)deliver_once});
