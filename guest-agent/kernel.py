@@ -33,6 +33,7 @@ Message = Dict[str, Any]
 # The methods by which objects offer themselves to a notebook, as `_repr_html_`.
 FORMATS = ("html", "markdown", "svg", "png", "jpeg", "pdf", "latex", "json", "javascript")
 SURROGATES = re.compile("[\ud800-\udfff]")
+LINE_END = re.compile(r"\r\n|\r|\n")
 PIPE_READ_SIZE = 1 << 20
 TABLE_CELLS_MAX = 100_000
 
@@ -206,7 +207,7 @@ def translate(line: str) -> str:
 
 def parse(code: str, name: str) -> ast.Module:
     """Only a line that Python refuses is translated, so text in strings stays as it is."""
-    lines = re.split(r"\r\n|\r|\n", code[code.startswith("\ufeff"):])
+    lines = LINE_END.split(code[code.startswith("\ufeff"):])
     linecache.cache[name] = (len(code), None, [line + "\n" for line in lines], name)
     while True:
         try:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import struct
 from ast import literal_eval
 from concurrent.futures import ThreadPoolExecutor
 
@@ -159,6 +160,16 @@ def test_an_image_records_its_warm_up(fresh_mayfly, tmp_path):
     assert_refused(store("--set-warm-imports", "a;b"), "a;b", "modules")
 
 
+def rehearsed_pages(box):
+    """How many the newest template lists after `true`, and after Python: see monitor/control.h."""
+    about = box.server.request("GET", box.path).json
+    newest = max((box.server.mayfly.home / "templates").iterdir(), key=lambda f: f.stat().st_mtime)
+    sets = ((about["diskSizeMB"] + about["memoryMB"]) << 20) + (512 << 10)
+    with newest.open("rb") as template:
+        template.seek(sets)
+        return struct.unpack_from("<I32764xI", template.read())
+
+
 @pytest.mark.kvm
 def test_a_warm_template(server):
     script = f"cat {BOOT_ID} >/warmed; env >/seen; setsid sleep 1234 >/dev/null 2>&1 &"
@@ -169,6 +180,8 @@ def test_a_warm_template(server):
             assert box.cell("import os, sys; 'ssl' in sys.modules, os.environ['NAME']") == repr(
                 (True, name))
             assert box.audited("command") == []
+            after_true, after_a_cell = rehearsed_pages(box)
+            assert 0 < after_true < after_a_cell
             draws = literal_eval(box.cell(f"import random, ssl; {DRAWS}"))
             seen.append((box.sh("cat /warmed"), draws))
             assert box.sh("grep -ic proxy /seen; grep -l '123[4]' /proc/*/cmdline 2>&-") == "0\n"

@@ -27,12 +27,15 @@ struct vm_shape {
     unsigned cpus;
 };
 
+struct link;
 struct vm;
 
 /* Work that is done once, in a VM of its own, which then becomes the template. */
 struct vm_warm_up {
     const char *key; /* any text that tells this work from other work */
     int (*run)(struct vm *vm, const struct vm_warm_up *warm_up, struct error *err);
+    /* Or NULL. Uses the Python that the work left running, in the template's rehearsal. */
+    int (*rehearse)(struct link *control, struct error *err);
 };
 
 struct vm_spec {

@@ -66,7 +66,7 @@ static void rehearse(const struct vm_spec *spec, int template)
     struct error ignored;
 
     if (reader >= 0 && start_clone(spec, reader, true, &clone, &ignored) == 0)
-        rehearsal_record(&clone, &spec->shape, template);
+        rehearsal_record(&clone, spec, template);
 }
 
 static int build_template(const struct vm_spec *spec, int fd, struct error *err)

@@ -39,6 +39,13 @@ static int run(struct link *link, uint32_t id, const char *command, struct error
     return 0;
 }
 
+static int act(struct link *link, const struct vm_warm_up *warm_up, uint32_t set, struct error *err)
+{
+    if (set == WORKING_SET_PYTHON && warm_up && warm_up->rehearse)
+        return warm_up->rehearse(link, err);
+    return run(link, set + 1, commands[set], err);
+}
+
 /* The address of the guest's memory in the monitor, or 0. No file but the template is mapped from
  * an offset as large as a disk. */
 static uint64_t find_memory(pid_t pid, uint64_t disk)
@@ -87,8 +94,9 @@ static int read_page_map(pid_t pid, const struct vm_shape *shape, struct working
     return 0;
 }
 
-void rehearsal_record(struct monitor *clone, const struct vm_shape *shape, int template)
+void rehearsal_record(struct monitor *clone, const struct vm_spec *spec, int template)
 {
+    const struct vm_shape *shape = &spec->shape;
     const struct hello hello = {.version = PROTOCOL_VERSION, .time = clock_read(CLOCK_REALTIME)};
     struct working_set set = {0};
     struct error ignored;
@@ -101,7 +109,7 @@ void rehearsal_record(struct monitor *clone, const struct vm_shape *shape, int t
         return;
     for (uint32_t i = 0; i < WORKING_SET_COUNT; i++) {
         /* A command that does not end leaves its set the same as the one before. */
-        if (run(&link, i + 1, commands[i], &ignored) == 0 &&
+        if (act(&link, spec->warm_up, i, &ignored) == 0 &&
             read_page_map(clone->process.pid, shape, &set) < 0)
             return;
         if (fd_write_at(template, &set, sizeof(set.count) + set.count * sizeof(*set.pages),

@@ -140,7 +140,8 @@ static struct kind *find_kind(struct pool *pool, const struct engine *engine,
     place->spec.root = root;
     place->spec.root_digest = place->digest;
     if (spec->warm_up) {
-        place->warm_up = (struct vm_warm_up){TAKE(key), spec->warm_up->run};
+        place->warm_up = *spec->warm_up;
+        place->warm_up.key = TAKE(key);
         place->spec.warm_up = &place->warm_up;
     }
     *is_new = true;
@@ -172,7 +173,7 @@ static void refill(struct pool *pool, struct kind *kind)
     struct vm_spec spec = kind->spec;
     struct error err;
 
-    spec.expects_python = clock_now() >= kind->hurried_until && !spec.warm_up;
+    spec.expects_python = clock_now() >= kind->hurried_until;
     spec.may_idle = true;
     kind->starting++;
     pthread_mutex_unlock(&pool->mutex);

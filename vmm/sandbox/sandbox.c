@@ -69,11 +69,12 @@ static int start_vm(struct task *task, struct error *err)
     const struct sandbox_request *request = &task->request;
     struct vm_spec spec = task_vm_spec(task);
 
-    spec.expects_python = !request->session && is_python(task->command.argv[0]);
     /* What a warm-up writes must not become part of a new image. */
     if (request->layer < 0 && warm_up_plan(&task->warm_up, task->choice.engine, &task->image,
                                            request->session != NULL, &spec, err) < 0)
         return -1;
+    spec.expects_python =
+        request->session ? task->warm_up.has_kernel : is_python(task->command.argv[0]);
     /* A policy that has come this far lists the engine, so its operator knows. */
     if (task->choice.fell_back && !request->policy && request->on_fallback)
         request->on_fallback(request->context, &task->choice.reason);

@@ -138,6 +138,30 @@ static int run(struct vm *vm, const struct vm_warm_up *work, struct error *err)
     return fail_within(err, "the image's warm-up failed");
 }
 
+/* What a new session and its first cell ask of the guest. */
+static int rehearse_cell(struct link *control, struct error *err)
+{
+    static const char cell[] = "{\"cell\":1,\"session\":\"rehearsal\",\"session_env\":[\"A=b\"],"
+                               "\"code\":\"x = 1; print(x); x\",\"env\":null}\n";
+    static const char last[] = "end_of_execution";
+    struct frame frame = {0};
+
+    if (link_put(control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
+        link_put(control, FRAME_ATTACH, WARM_KERNEL_PROCESS, NULL, 0, err) < 0 ||
+        link_put(control, FRAME_STDIN, WARM_KERNEL_PROCESS, cell, strlen(cell), err) < 0)
+        return -1;
+    while (frame.type != FRAME_STDOUT || !memmem(frame.data, frame.size, last, strlen(last))) {
+        if (clock_now() >= control->deadline)
+            return fail_unresponsive(err);
+        if (link_receive(control, &frame, err) < 0)
+            return -1;
+        if (frame.id == WARM_KERNEL_PROCESS &&
+            (frame.type == FRAME_EXITED || frame.type == FRAME_FAILED))
+            return fail_frame(&frame, err);
+    }
+    return 0;
+}
+
 int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const struct image *image,
                  bool for_session, struct vm_spec *spec, struct error *err)
 {
@@ -158,7 +182,8 @@ int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const str
         json_set_text(plan, "imports", image->warm_imports);
         json_set_text(plan, "kernel", sha256_of(source.data, source.size).hex);
     }
-    *warm_up = (struct warm_up){{json_format(plan, false, NULL), run}, plan, has_kernel};
+    *warm_up = (struct warm_up){
+        {json_format(plan, false, NULL), run, has_kernel ? rehearse_cell : NULL}, plan, has_kernel};
     spec->warm_up = &warm_up->work;
     return 0;
 }
