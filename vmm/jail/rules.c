@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define API_WITH_KILL_PROCESS 3
+
 static int set_architecture(scmp_filter_ctx context, uint32_t target)
 {
     int status = target ? seccomp_arch_remove(context, SCMP_ARCH_NATIVE) : -EINVAL;
@@ -53,7 +55,9 @@ static void print_filter(const char *name, FILE *bpf)
 
 int main(int argc, char **argv)
 {
-    scmp_filter_ctx context = seccomp_init(rule_set.otherwise);
+    /* Or libseccomp would ask the kernel that runs the build, which an emulator cannot answer. */
+    scmp_filter_ctx context =
+        seccomp_api_set(API_WITH_KILL_PROCESS) == 0 ? seccomp_init(rule_set.otherwise) : NULL;
     FILE *bpf = tmpfile();
 
     if (argc != 3 || !context || !bpf) {
