@@ -3,8 +3,10 @@
 .PHONY: test-arm64 test-arm64-short arm64-short-programs arm64-guest
 
 # What most depends on the architecture: boot, clones, saving, the GIC, the filters and the image.
+# It is also where `make test` has libvirt use KVM.
 ARM64_SHORT := $(addprefix tests/e2e/,test_aarch64.py test_snapshots.py \
-	test_e2b_snapshots.py::test_an_image_records_its_warm_up)
+	test_e2b_snapshots.py::test_an_image_records_its_warm_up \
+	test_libvirt.py::test_verify_finds_qemu_and_says_whether_it_is_kept_apart)
 
 # The lab's /tmp takes users' extended attributes only from Linux 6.6.
 ARM64_XATTRS := root_folder_by_an_ordinary_user or root_folder_equals_its_tar

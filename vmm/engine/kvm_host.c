@@ -13,8 +13,6 @@
 
 #define PROBE_TIME_LIMIT (20 * SECOND)
 #define PROBE_PASSED "ok\n"
-/* In the state folder: the id of the boot on which the probe last passed. */
-#define VERDICT_FILE "kvm-works"
 
 int kvm_host_open(struct error *err)
 {
@@ -70,10 +68,10 @@ static int run_probe(int kvm, struct error *err)
 static void remember(int state, const char *boot_id)
 {
     SCOPED_FD int fd =
-        openat(state, VERDICT_FILE, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+        openat(state, KVM_VERDICT_FILE, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
 
     if (fd >= 0 && fd_write_all(fd, boot_id, strlen(boot_id)) < 0)
-        unlinkat(state, VERDICT_FILE, 0);
+        unlinkat(state, KVM_VERDICT_FILE, 0);
 }
 
 int kvm_host_check(bool afresh, struct error *err)
@@ -86,11 +84,11 @@ int kvm_host_check(bool afresh, struct error *err)
     if (kvm < 0 || kvm_host_boot_id(boot_id, err) < 0)
         return -1;
     SCOPED_FD int state = paths_open_state(".", &ignored);
-    fd_read_text(state, VERDICT_FILE, passed_on, sizeof(passed_on));
+    fd_read_text(state, KVM_VERDICT_FILE, passed_on, sizeof(passed_on));
     if (!afresh && strcmp(passed_on, boot_id) == 0)
         return 0;
     if (run_probe(kvm, err) < 0) {
-        unlinkat(state, VERDICT_FILE, 0);
+        unlinkat(state, KVM_VERDICT_FILE, 0);
         return -1;
     }
     remember(state, boot_id);

@@ -6,6 +6,8 @@
 #include "vmm/base/error.h"
 
 #define BOOT_ID_SIZE 37
+/* In the state folder: the id of the boot on which the probe last passed. */
+#define KVM_VERDICT_FILE "kvm-works"
 
 /* Opens /dev/kvm; the error says how to get access. */
 MUST_CHECK int kvm_host_open(struct error *err);

@@ -6,6 +6,7 @@
 #include "tools/verify/check.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/pathname.h"
+#include "vmm/engine/kvm_host.h"
 #include "vmm/engine/libvirt/folder.h"
 
 /* The kernel kills them at once, but a busy host takes time to free a guest's memory. */
@@ -13,9 +14,10 @@
 
 static bool is_meant_to_stay(struct trial *trial, const char *path)
 {
-    for (const char *const *folder = WORDS(("./" GRANTED), "./tasks", "./templates", "./libvirt");
-         *folder; folder++) {
-        if (pathname_is_within(path, trial_path(trial, *folder)))
+    for (const char *const *kept =
+             WORDS(("./" GRANTED), "./tasks", "./templates", "./libvirt", ("./" KVM_VERDICT_FILE));
+         *kept; kept++) {
+        if (pathname_is_within(path, trial_path(trial, *kept)))
             return true;
     }
     return json_get_flag(trial->listing, path);
