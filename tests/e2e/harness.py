@@ -1,5 +1,6 @@
 """Runs build/mayfly as a user would. MAYFLY_ENGINE names the engine under test."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -83,6 +84,16 @@ def assert_refused(done, *words, status=125):
     assert done.stderr.startswith("mayfly: ") and done.stderr.count("\n") == 1, done.stderr
     for word in words:
         assert word in done.stderr
+
+
+def all_shown(master, slave):
+    """Closes a terminal whose program has ended, and returns all that was written to it."""
+    os.close(slave)
+    shown = b""
+    with contextlib.suppress(OSError), open(master, "rb", 0) as terminal:
+        while True:
+            shown += terminal.read(4096)
+    return shown
 
 
 def wait_until(condition, seconds=PATIENCE):

@@ -1,6 +1,5 @@
 """`mayfly image pull`. Every registry here is on loopback."""
 
-import contextlib
 import json
 import os
 import pty
@@ -13,7 +12,7 @@ import pytest
 
 import oci
 import registries
-from harness import assert_refused, descendants, is_running, wait_until
+from harness import all_shown, assert_refused, descendants, is_running, wait_until
 from oci import ARCH, FOREIGN, file, tar, tool
 from registries import AUTH, PASSWORD, USER, docker_registry, scripted
 
@@ -400,11 +399,7 @@ def test_progress_on_a_terminal(mayfly, registry, layout, verb, options, shown):
     source = [layout.path] if verb == "import" else []
     done = mayfly("image", verb, f"{registry}/team/app:1", *source, *options, stderr=theirs,
                   env={"TERM": "xterm"})
-    os.close(theirs)
-    drawn = b""
-    with contextlib.suppress(OSError), open(ours, "rb", 0) as terminal:
-        while True:
-            drawn += terminal.read(4096)
+    drawn = all_shown(ours, theirs)
     assert done.returncode == 0
     if shown:
         assert b"[####################] 100% of 2.9 MiB" in drawn and drawn.endswith(b"\r\x1b[K")

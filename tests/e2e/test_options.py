@@ -1,12 +1,11 @@
 """How the command line names host paths, and shows a guest's text."""
 
 import json
-import os
 import pty
 
 import pytest
 
-from harness import assert_refused
+from harness import all_shown, assert_refused
 
 pytestmark = pytest.mark.once
 
@@ -36,8 +35,6 @@ def test_a_result_cannot_steer_a_terminal(mayfly):
     text = "\x9b2J\u202e"
     master, terminal = pty.openpty()
     mayfly.run("--json", "printf", text, stdout=terminal)
-    shown = os.read(master, 4096)
-    os.close(terminal)
-    os.close(master)
+    shown = all_shown(master, terminal)
     assert shown.isascii() and json.loads(shown)["stdout"] == text
     assert_refused(mayfly.run("--in", "a\u202e", "true"), "a\\u202e")
