@@ -100,7 +100,7 @@ static void only_an_enforced_label_of_libvirts_counts(UNUSED void **state)
 
 static void an_emulator_with_only_its_filter_is_called_no_boundary(UNUSED void **state)
 {
-    struct confinement confinement = {"session", .layers = CONFINED_BY_SECCOMP};
+    struct confinement confinement = {.driver = "session", .layers = CONFINED_BY_SECCOMP};
 
     assert_contains(confinement_describe(&confinement).text, "seccomp. That is no boundary");
     confinement.layers |= CONFINED_BY_APPARMOR;

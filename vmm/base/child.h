@@ -7,7 +7,8 @@
 
 struct child {
     pid_t pid;
-    int pidfd; /* readable once the child has ended; -1 when there is no child */
+    int pidfd;            /* readable once the child has ended; -1 when there is no child */
+    unsigned jail_layers; /* bits of enum jail_layer; 0 unless jail_spawn() started it */
 };
 #define CHILD_NONE ((struct child){.pidfd = -1})
 

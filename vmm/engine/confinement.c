@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/jail/jail.h"
 
 /* By bit of enum confinement_layer. */
 static const char *const layer_names[] = {"apparmor", "selinux", "namespaces", "user", "seccomp"};
@@ -79,15 +80,35 @@ bool confinement_is_boundary(const struct confinement *confinement)
     return confinement->accelerated || confinement->layers & (CONFINED_APART | CONFINED_BY_USER);
 }
 
+int confinement_require(const struct confinement *confinement, unsigned jail, struct error *err)
+{
+    const unsigned missing = jail & ~confinement->jail;
+
+    if (!missing)
+        return 0;
+    return fail(err, "weak_jail",
+                "the policy's \"jail\" requires %s, which this engine's VMs do not have: use the "
+                "kvm or qemu engine",
+                jail_layer_names[__builtin_ctz(missing)]);
+}
+
+static json_object *names_of_bits(unsigned bits, const char *const *names, size_t count)
+{
+    json_object *list = json_new_array();
+
+    for (size_t i = 0; i < count; i++) {
+        if (bits & 1U << i)
+            json_append_text(list, names[i]);
+    }
+    return list;
+}
+
 void confinement_report(const struct confinement *confinement, json_object *object)
 {
+    json_set(object, "jail", names_of_bits(confinement->jail, jail_layer_names, JAIL_LAYER_COUNT));
     if (!confinement->driver)
         return;
-    json_object *layers = json_new_array();
-    for (size_t i = 0; i < ARRAY_LEN(layer_names); i++) {
-        if (confinement->layers & 1U << i)
-            json_append_text(layers, layer_names[i]);
-    }
+    json_object *layers = names_of_bits(confinement->layers, layer_names, ARRAY_LEN(layer_names));
     json_set_text(object, "accelerator", confinement->accelerated ? "kvm" : "tcg");
     json_set(object, "confinement", layers);
     json_set_text(object, "driver", confinement->driver);

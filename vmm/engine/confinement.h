@@ -1,4 +1,4 @@
-/* What holds a QEMU that libvirt started. That is the site's choice, so it is measured. */
+/* What confines a VM's processes: mayfly's jail and, under libvirt, what the site has set up. */
 #pragma once
 
 #include <sys/types.h>
@@ -16,8 +16,10 @@ enum confinement_layer {
 /* Any of these keeps QEMU from the files and processes of other users and other VMs. */
 #define CONFINED_APART (CONFINED_BY_APPARMOR | CONFINED_BY_SELINUX | CONFINED_BY_NAMESPACES)
 
-/* All zeros under the other engines, whose jail is always the same. */
 struct confinement {
+    unsigned jail; /* the bits of enum jail_layer that every process of the VM has */
+
+    /* The rest is measured on a QEMU that libvirt started, and is zero under other engines. */
     const char *driver; /* "system", "session" or "embedded" */
     char domain[32];
     bool accelerated;
@@ -32,7 +34,11 @@ bool confinement_is_boundary(const struct confinement *confinement);
 /* The layer, if any, that a label from /proc/PID/attr stands for. */
 unsigned confinement_of_label(const char *label, bool selinux_enforces);
 
-/* Adds "accelerator", "confinement", "driver" and "domain", if there is a domain. */
+/* Fails, with the code "weak_jail", if the VM lacks one of those bits of enum jail_layer. */
+MUST_CHECK int confinement_require(const struct confinement *confinement, unsigned jail,
+                                   struct error *err);
+
+/* Adds "jail" and, for a libvirt domain, "accelerator", "confinement", "driver" and "domain". */
 void confinement_report(const struct confinement *confinement, json_object *object);
 
 /* The same as a sentence. */

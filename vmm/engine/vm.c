@@ -62,6 +62,11 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
     if (engine->start(&rounded, vm, err) < 0)
         /* cppcheck-suppress memleak ; it is scoped */
         return NULL;
+    /* Under libvirt, QEMU is in the helper's jail, or in none if a daemon started it. */
+    const struct child *emulator = vm->confinement.driver ? &vm->libvirt.process : &vm->emulator;
+    vm->confinement.jail = vm->monitor.process.jail_layers;
+    if (emulator->pidfd >= 0)
+        vm->confinement.jail &= emulator->jail_layers;
     vm->boot_deadline = clock_now() + vm_boot_time_limit(&rounded.shape);
     return TAKE(vm);
 }

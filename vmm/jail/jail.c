@@ -17,6 +17,12 @@
 #include "vmm/jail/namespaces.h"
 #include "vmm/jail/privilege.h"
 
+const char *const jail_layer_names[JAIL_LAYER_COUNT] = {"seccomp", "privileges", "namespaces",
+                                                        "landlock"};
+
+/* The optional layers that some jail of this process has had. */
+static atomic_uint layers_seen;
+
 /* What the parent prepares for the child. */
 struct entry {
     const struct jail_spec *spec;
@@ -150,11 +156,14 @@ static int attempt(struct entry *entry, struct child *child, struct error *err)
         _exit(enter(entry, err) < 0 && fd_write_all(entry->report, err, sizeof(*err)) < 0 ? 1 : 0);
     }
     if (pid < 0 && entry->namespaces)
-        return namespaces_refused("make namespaces", err);
+        return namespaces_clone_failed(entry->owner, err);
     if (pid < 0)
         return fail_errno(err, "cannot start a process");
 
-    *child = (struct child){.pid = pid, .pidfd = pidfd};
+    *child = (struct child){.pid = pid,
+                            .pidfd = pidfd,
+                            .jail_layers = JAIL_ALWAYS | (entry->namespaces ? JAIL_NAMESPACES : 0) |
+                                           (entry->landlock >= 0 ? JAIL_LANDLOCK : 0)};
     fd_close(&writer);
     /* The child is a copy of this process, so the address of its error code holds here. */
     struct error reported;
@@ -168,20 +177,22 @@ static int attempt(struct entry *entry, struct child *child, struct error *err)
     return -1;
 }
 
-/* Passes on a failure that is not just the host's refusal of a layer. */
-static bool broke(const struct error *layer, struct error *err)
+/* A jail goes on without a layer only if the host forbids it. A host that has given this process
+ * the layer before does not forbid it, whatever its errno says now. */
+static bool broke(enum jail_layer layer, const struct error *failure, struct error *err)
 {
-    if (strcmp(layer->code, LAYER_FORBIDDEN) == 0)
+    const bool forbidden = strcmp(failure->code, LAYER_FORBIDDEN) == 0;
+
+    if (forbidden && !(layers_seen & layer))
         return false;
-    *err = *layer;
+    *err = *failure;
+    err->code = forbidden ? "host_error" : failure->code;
     return true;
 }
 
 static int start(const struct jail_spec *spec, int program, struct child *child,
                  struct jail_survey *survey, struct error *err)
 {
-    /* A host that gave them once and refuses now has run out of them. */
-    static atomic_bool had_namespaces;
     SCOPED_FD int landlock = landlock_prepare(spec, program, &survey->no_landlock);
     struct entry entry = {
         .spec = spec,
@@ -192,17 +203,16 @@ static int start(const struct jail_spec *spec, int program, struct child *child,
         .group = getegid(),
     };
 
-    if (landlock < 0 && broke(&survey->no_landlock, err))
+    if (landlock < 0 && broke(JAIL_LANDLOCK, &survey->no_landlock, err))
         return -1;
     survey->layers = landlock < 0 ? 0 : JAIL_LANDLOCK;
+    layers_seen |= survey->layers;
     if (attempt(&entry, child, &survey->no_namespaces) == 0) {
         survey->layers |= JAIL_NAMESPACES;
-        had_namespaces = true;
+        layers_seen |= JAIL_NAMESPACES;
         return 0;
     }
-    if (had_namespaces)
-        survey->no_namespaces.code = "host_error";
-    if (broke(&survey->no_namespaces, err))
+    if (broke(JAIL_NAMESPACES, &survey->no_namespaces, err))
         return -1;
     if (spec->needs_hidden_files && landlock < 0)
         return fail(err, "weak_jail",
@@ -225,7 +235,7 @@ static int start_with_workspace(const struct jail_spec *spec, int program, struc
         .group = getegid(),
     };
 
-    return attempt(&entry, child, err) < 0 ? -1 : JAIL_NAMESPACES;
+    return attempt(&entry, child, err);
 }
 
 int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err)
@@ -240,7 +250,7 @@ int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *
         return fail(err, "internal", "a jail was given %zu descriptors", spec->fd_count);
     if (spec->workspace_size)
         return start_with_workspace(spec, program, child, err);
-    return start(spec, program, child, &survey, err) < 0 ? -1 : (int)survey.layers;
+    return start(spec, program, child, &survey, err);
 }
 
 int jail_survey(const struct seccomp_filter *filter, struct jail_survey *survey, struct error *err)
@@ -250,4 +260,22 @@ int jail_survey(const struct seccomp_filter *filter, struct jail_survey *survey,
     SCOPED_CHILD struct child child = CHILD_NONE;
 
     return start(&spec, -1, &child, survey, err);
+}
+
+int jail_require(unsigned layers, struct error *err)
+{
+    struct jail_survey survey;
+
+    if (!(layers & JAIL_OPTIONAL & ~layers_seen))
+        return 0;
+    if (jail_survey(NULL, &survey, err) < 0)
+        return -1;
+    const unsigned missing = layers & JAIL_OPTIONAL & ~survey.layers;
+    if (!missing)
+        return 0;
+    return fail(err, "weak_jail",
+                "the policy's \"jail\" requires %s, which this host forbids ('mayfly doctor' says "
+                "more): %s",
+                jail_layer_names[__builtin_ctz(missing)],
+                (missing & JAIL_NAMESPACES ? survey.no_namespaces : survey.no_landlock).message);
 }

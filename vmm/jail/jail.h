@@ -15,11 +15,20 @@
 #define JAIL_FDS_MAX 16
 #define JAIL_WORKSPACE "/run"
 
-/* The layers that a host may forbid. Either one hides the host's files. */
 enum jail_layer {
-    JAIL_NAMESPACES = 1 << 0, /* mount, network, pid, IPC and UTS; user too when not root */
-    JAIL_LANDLOCK = 1 << 1,
+    JAIL_SECCOMP = 1 << 0,
+    JAIL_PRIVILEGES = 1 << 1, /* not root, no capabilities, no new privileges */
+    JAIL_NAMESPACES = 1 << 2, /* mount, network, pid, IPC and UTS; user too when not root */
+    JAIL_LANDLOCK = 1 << 3,
 };
+#define JAIL_LAYER_COUNT 4
+/* Every jail has these. */
+#define JAIL_ALWAYS (JAIL_SECCOMP | JAIL_PRIVILEGES)
+/* A host may forbid these. Either one hides the host's files. */
+#define JAIL_OPTIONAL (JAIL_NAMESPACES | JAIL_LANDLOCK)
+
+/* The names in policies and results, by bit of enum jail_layer. */
+extern const char *const jail_layer_names[JAIL_LAYER_COUNT];
 
 /* The error code for a layer that this host does not allow, as opposed to one that broke. */
 #define LAYER_FORBIDDEN "layer_forbidden"
@@ -54,13 +63,17 @@ struct jail_spec {
     uint64_t file_size_max; /* 0 for no limit */
 };
 
-/* Returns the jail_layer bits in force, once the program has been executed. */
+/* Returns once the program has been executed, with the layers in force in child->jail_layers. */
 MUST_CHECK int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err);
+
+/* Fails, with the code "weak_jail", if this host forbids one of `layers`. After it has succeeded,
+ * a jail without a workspace that this process starts has those layers, or does not start. */
+MUST_CHECK int jail_require(unsigned layers, struct error *err);
 
 /* Finds which layers this host allows, by entering a jail that runs nothing. For each one that it
  * does not allow, the matching error says why. */
 struct jail_survey {
-    unsigned layers;
+    unsigned layers; /* of JAIL_OPTIONAL */
     struct error no_namespaces;
     struct error no_landlock;
 };

@@ -10,5 +10,6 @@ unsigned long namespaces_clone_flags(uid_t owner);
 MUST_CHECK int namespaces_furnish(const struct jail_spec *spec, uid_t owner, gid_t group,
                                   struct error *err);
 
-/* Fails, by errno: with LAYER_FORBIDDEN, unless the host is only short of something. */
-int namespaces_refused(const char *action, struct error *err);
+/* Sets the error, from errno, for a clone() with those flags that has failed. The code is
+ * LAYER_FORBIDDEN if the host does not allow namespaces, and not if it has run out of them. */
+int namespaces_clone_failed(uid_t owner, struct error *err);

@@ -155,6 +155,7 @@ struct policy {
     bool pull;
     bool build;
     bool weak_jail;
+    unsigned jail; /* the bits of enum jail_layer without which nothing runs */
     struct limits limits;
     struct tool *tools;
     struct egress_rule *egress;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/jail/jail.h"
 #include "vmm/policy/sequence.h"
 #include "vmm/sandbox/consent.h"
 #include "vmm/sandbox/survey.h"
@@ -201,6 +202,9 @@ int admit(struct task *task, struct error *err)
     struct admission a = {.task = task, .history = HISTORY_NONE};
 
     if (survey_take(&a.survey, task, err) < 0 || decide(&a, err) < 0 || settle(&a, err) < 0)
+        return -1;
+    /* Before any jail starts: the image converter's comes first. */
+    if (task->request.policy && jail_require(task->request.policy->jail, err) < 0)
         return -1;
     if (!task->request.dry_run)
         return pull_and_ask(&a, err) < 0 ? -1 : join_history(&a, err);

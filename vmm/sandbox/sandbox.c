@@ -87,6 +87,9 @@ static int start_vm(struct task *task, struct error *err)
         return -1;
     task->result->start = pooled ? "pool" : vm_start_kind(task->vm);
     task->result->confinement = *vm_confinement(task->vm);
+    if (request->policy &&
+        confinement_require(&task->result->confinement, request->policy->jail, err) < 0)
+        return -1;
     /* The decision reaches the disk while the VM comes up, and before it is told anything. */
     if (audit_sync(&task->trail.log, err) < 0)
         return -1;

@@ -203,7 +203,7 @@ static int spawn_free(struct libvirt_helper *helper, const char *program, int co
     posix_spawn_file_actions_destroy(&actions);
     if (failure)
         return fail(err, "host_error", "cannot run %s: %s", program, strerror(failure));
-    helper->process = (struct child){pid, (int)syscall(SYS_pidfd_open, pid, 0)};
+    helper->process = (struct child){.pid = pid, .pidfd = (int)syscall(SYS_pidfd_open, pid, 0)};
     if (helper->process.pidfd >= 0)
         return 0;
     error_set_errno(err, "cannot run %s", program);
