@@ -8,7 +8,7 @@ import pytest
 
 from harness import assert_refused
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_vm
 
 EVERY_KEY = {
     "webhooks": [{"host": "hooks.example.org", "port": 8443, "address": "10.0.0.7",
@@ -19,6 +19,7 @@ EVERY_KEY = {
     "extends": "base.json",
     "engines": ["kvm", "qemu", "libvirt"],
     "allow_weak_jail": False,
+    "jail": ["seccomp", "privileges", "namespaces", "landlock"],
     "images": ["default", "python:*"],
     "pull": True,
     "build": False,
@@ -137,6 +138,7 @@ def test_a_file_saved_another_way_reads_the_same(check, encoding, newline):
     ('{"version": 1, "commands": ["sh\\u0000x"]}', 1, "commands[0]"),
     pytest.param('{"version": 1, "a%s": 1}' % ("é" * 60), 1, "unknown key", id="cut"),
     ('{"version": 1, "limits": {"memory": 512}}', 1, "512B, and a VM needs at least 64M"),
+    ('{"version": 1, "jail": ["seccomp",\n"namespace"]}', 2, "jail[1] must be seccomp, "),
     ('{"version": 1, "audit": {"retention": "6m"}}', 1, "not months"),
     ('{"version": 1, "limits": {"cpus": 99},\n'
      '"tools": {"t": {"command": ["t"], "limits": {"cpus": 33}}}}', 2, "own limit of 32"),

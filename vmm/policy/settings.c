@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "images/reference.h"
+#include "vmm/jail/jail.h"
 #include "vmm/policy/fields.h"
 
 static void read_nothing(struct loader *loader, const struct item *item, void *target)
@@ -38,6 +39,24 @@ static void read_engine(struct loader *loader, const struct item *item, void *ta
 static void read_engines(struct loader *loader, const struct item *item, void *target)
 {
     read_list(loader, item, read_engine, target);
+}
+
+static void read_jail(struct loader *loader, const struct item *item, void *target)
+{
+    const size_t count = item_is_list(loader, item) ? json_object_array_length(item->value) : 0;
+    unsigned *layers = target;
+
+    *layers = 0;
+    for (size_t i = 0; i < count; i++) {
+        const struct item element = item_element(item, i);
+        const char *name = json_text(element.value);
+        unsigned layer = 0;
+
+        for (unsigned bit = 0; name && bit < JAIL_LAYER_COUNT; bit++)
+            layer |= strcmp(name, jail_layer_names[bit]) ? 0 : 1U << bit;
+        item_require(loader, &element, layer != 0, "seccomp, privileges, namespaces or landlock");
+        *layers |= layer;
+    }
 }
 
 static void read_image(struct loader *loader, const struct item *item, void *target)
@@ -189,6 +208,7 @@ static const struct field top_fields[] = {
     WHOLE("extends", read_nothing),
     FIELD(policy, "engines", read_engines, engines),
     FIELD(policy, "allow_weak_jail", read_flag, weak_jail),
+    FIELD(policy, "jail", read_jail, jail),
     FIELD(policy, "images", read_images, images),
     FIELD(policy, "pull", read_flag, pull),
     FIELD(policy, "build", read_flag, build),
