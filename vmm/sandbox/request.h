@@ -21,6 +21,7 @@ struct resumable {
 struct sandbox_request {
     const struct policy *policy; /* with none, everything but a tool is allowed */
     const char *tool;            /* its input is the JSON in io.input_data */
+    const char *input_file;      /* or in this host file, which the policy must grant */
     const char *task;            /* whose history this joins */
     const char *const *labels;   /* KEY=VALUE; ends with NULL */
     const char *audit_file;      /* these two win over the policy's */
