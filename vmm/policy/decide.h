@@ -24,6 +24,7 @@ struct policy_request {
     bool weak_jail;
     struct limits limits; /* those that were asked for */
     struct reach_wishes reach;
+    const char *input_file; /* the host file that holds a tool's input, resolved; or NULL */
     const struct policy_copy *inputs;
     size_t input_count;
     const struct policy_copy *outputs;
@@ -55,6 +56,8 @@ struct decision {
 
 void policy_decide(const struct policy *policy, const struct policy_request *request,
                    struct decision *decision);
+/* Whether policy_decide() would grant the request's input_file, which may then be read. */
+bool policy_allows_input_file(const struct policy *policy, const struct policy_request *request);
 /* Turns a decision into a denial. Returns false. */
 bool decision_deny(struct decision *decision, const char *kind, const char *target,
                    const char *rule, const char *format, ...) PRINTF_LIKE(5, 6);

@@ -69,13 +69,16 @@ static json_object *pick(json_object *document, const char *const *keys)
     json_set_flag(picked, "ok", json_get_flag(document, "ok"));
     for (; *keys; keys++) {
         json_object *value = json_object_object_get(document, *keys);
-        if (!says_nothing(value))
+        if (!says_nothing(value) &&
+            (strcmp(*keys, "skipped_omitted") != 0 || json_object_get_int64(value) > 0))
             json_set(picked, *keys, json_object_get(value));
     }
     return picked;
 }
 
-#define ENDING "status", "exit_code", "signal", "limit", "error", "denials", "file_errors"
+#define ENDING                                                                                     \
+    "status", "exit_code", "signal", "limit", "error", "denials", "file_errors", "skipped",        \
+        "skipped_omitted"
 
 static void add_run(json_object *outcome, json_object *document)
 {
@@ -107,6 +110,7 @@ static void add_call(json_object *outcome, const struct tool *tool, json_object 
     json_object *output = json_object_object_get(document, "output");
     json_object *files = json_get(document, "files", json_type_array);
     json_object *denials = json_get(document, "denials", json_type_array);
+    json_object *skipped = json_get(document, "skipped", json_type_array);
     const bool ok = json_get_flag(document, "ok");
 
     if (!ok)
@@ -120,6 +124,8 @@ static void add_call(json_object *outcome, const struct tool *tool, json_object 
     add_stream(outcome, "stderr:\n", json_get(document, "stderr", json_type_string));
     if (!says_nothing(files))
         add_json(outcome, "Saved: ", files);
+    if (ok && !says_nothing(skipped))
+        add_json(outcome, "Left out: ", skipped);
     if (ok && !says_nothing(denials))
         add_json(outcome, "Denied: ", denials);
 }
