@@ -30,7 +30,7 @@ def web():
 
 def test_with_no_grant_there_is_no_proxy(mayfly):
     policy = governed(mayfly, egress=[{"host": "api.test"}],
-                      tools={"t": tool("env; ls -A /dev", egress=[])})
+                      tools={"t": tool("env; ls -A /dev")})
     seen = policy.call("t")["stdout"]
     assert "PATH=" in seen and "proxy" not in seen.lower() and ".mayfly" not in seen
 

@@ -155,6 +155,19 @@ def test_a_hook_that_is_missing_or_within_a_tasks_reach_is_pointed_out(check):
         assert [note for note in report["notes"] if words in note["message"]]
 
 
+def test_tools_that_get_no_egress_by_default_are_named(check):
+    tools = {"silent": {}, "none": {"egress": []}, "all": {"egress": "policy"}}
+    policy = {"version": 1, "engines": ["kvm"], "images": ["default"],
+              "tools": {name: {"command": ["x"], **more} for name, more in tools.items()}}
+    assert check(policy)["notes"] == []
+    for grant in {"egress": [{"host": "a.test"}]}, {"secrets": {"s": {"from_env": "S"}}}:
+        report = check(policy | grant)
+        [note] = report["notes"]
+        assert report["ok"] and note["message"].startswith('tools.silent has no "egress"')
+    [fault] = check(policy | {"tools": {"t": {"command": ["x"], "egress": "all"}}})["faults"]
+    assert 'or "policy"' in fault["message"]
+
+
 def test_a_fault_in_a_base_is_put_down_to_the_base(check, tmp_path):
     (tmp_path / "base.json").write_text('{"version": 1,\n\n"pull": "yes"}')
     [fault] = check({"version": 1, "extends": "base.json"})["faults"]

@@ -183,7 +183,7 @@ def test_a_real_tool_with_dummy_credentials(mayfly, host, verdict, words):
     script = f'grep -q 4711 && test -s in/a.txt && curl -sS -H "X-Key: $KEY" https://{host}/v1'
     Governed(mayfly, limits={"timeout": "5m"}, egress=[{"host": "api.test", "secret": "key"}],
              secrets={"key": {"from_file": "absent", "header": "X-Key", "guest_env": "KEY"}},
-             tools={"fetch": tool(script, accepts=["*.txt"], approval=True,
+             tools={"fetch": tool(script, accepts=["*.txt"], approval=True, egress="policy",
                                   limits={"timeout": "5m"})})
     (mayfly.cwd / "inbox/a.txt").write_text("a")
     report = verify(mayfly, "--policy", "policy.json", "--tool", "fetch", "--in", "inbox/a.txt",

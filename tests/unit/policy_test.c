@@ -71,6 +71,53 @@ static void what_is_not_granted_is_denied(void **state UNUSED)
     DENIES("limits.timeout", .program = "sh", .limits.of[LIMIT_OF_TIMEOUT] = UNLIMITED);
 }
 
+static size_t count_grants(const struct policy *policy, const char *tool, const char *kind)
+{
+    SCOPED_DECISION struct decision decision = {0};
+    size_t count = 0;
+
+    policy_decide(policy, &(struct policy_request){tool, "sh", .engine = "kvm"}, &decision);
+    assert_int_equal(decision.verdict, VERDICT_ALLOW);
+    for (size_t i = 0; i < json_length(decision.grants); i++)
+        count +=
+            !strcmp(json_get_text(json_object_array_get_idx(decision.grants, i), "kind"), kind);
+    return count;
+}
+
+static void a_tool_gets_only_the_egress_that_it_asks_for(void **state UNUSED)
+{
+    SCOPED_POLICY struct policy *policy =
+        load("{" BASICS "'commands':['sh'],'secrets':{'s':{'from_env':'S'}},"
+             "'egress':[{'host':'a.test','secret':'s'},{'host':'b.test'}],'tools':{"
+             "'silent':{'command':['x']},'all':{'command':['x'],'egress':'policy'},"
+             "'own':{'command':['x'],'egress':[{'host':'b.test'}]}}}");
+
+    assert_int_equal(count_grants(policy, "silent", "egress"), 0);
+    assert_int_equal(count_grants(policy, "silent", "secret"), 0);
+    assert_int_equal(count_grants(policy, "own", "egress"), 1);
+    assert_int_equal(count_grants(policy, "own", "secret"), 0);
+    assert_int_equal(count_grants(policy, "all", "egress"), 2);
+    assert_int_equal(count_grants(policy, "all", "secret"), 1);
+    assert_int_equal(count_grants(policy, NULL, "egress"), 2);
+    DENIES("tools.silent.egress", .tool = "silent",
+           .reach.allow = (const char *[]){"b.test", NULL});
+    DENIES("tools.silent.egress", .tool = "silent",
+           .reach.secrets = (const char *[]){"s@a.test", NULL});
+    ALLOWS("tools.all", .tool = "all", .reach.allow = (const char *[]){"b.test", NULL});
+}
+
+static void an_input_file_needs_a_grant_as_a_copy_does(void **state UNUSED)
+{
+    SCOPED_POLICY struct policy *policy =
+        load("{" BASICS "'inputs':['/none/in'],'tools':{'t':{'command':['x']}},"
+             "'audit':{'file':'/none/in/log','key_file':'/none/in/key'}}");
+
+    ALLOWS("tools.t", .tool = "t", .input_file = "/none/in/a.json");
+    DENIES("inputs", .tool = "t", .input_file = "/none/a.json");
+    DENIES("inputs", .tool = "t", .input_file = "/none/in/key", .audit_key = "/none/other");
+    DENIES("inputs", .tool = "t", .input_file = "/none/in/log.1", .audit_log = "/none/other");
+}
+
 static void images_match_under_any_spelling(void **state UNUSED)
 {
     SCOPED_POLICY struct policy *policy =
@@ -319,6 +366,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_is_not_granted_is_denied),
+        cmocka_unit_test(a_tool_gets_only_the_egress_that_it_asks_for),
+        cmocka_unit_test(an_input_file_needs_a_grant_as_a_copy_does),
         cmocka_unit_test(images_match_under_any_spelling),
         cmocka_unit_test(a_task_gets_the_least_of_default_and_ceiling),
         cmocka_unit_test(copies_keep_to_their_folders_and_patterns),

@@ -144,10 +144,8 @@ static void add_tools(struct trial *trial, json_object *document)
     json_set(tools, GUARDED_TOOL, probe_tool(trial));
     json_set_flag(value_at(tools, GUARDED_TOOL), "approval", true);
     for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
-        json_object *changes =
-            new_pair("egress", new_rules(tool->has_egress ? tool->egress : NULL));
-        if (!tool->has_egress)
-            json_object_object_del(changes, "egress");
+        json_object *changes = new_pair("egress", tool->inherits_egress ? new_text("policy")
+                                                                        : new_rules(tool->egress));
         if (tool->approval && trial->options->tool && !strcmp(tool->name, trial->options->tool)) {
             json_set_flag(changes, "approval", false);
             differ(trial, "The tool '%s' runs without approval.", tool->name);

@@ -204,18 +204,27 @@ static ssize_t find_folder(const struct trial *trial, const struct names *folder
     return -1;
 }
 
+/* The log, its key or one of the files beside the log, if `host` is or holds it. */
+static const char *find_audit_file(const char *host, const char *log, const char *key)
+{
+    if (overlap(host, key))
+        return key;
+    if (overlap(host, log))
+        return log;
+    return log && !strncmp(host, log, strlen(log)) && host[strlen(log)] == '.' ? host : NULL;
+}
+
 /* What a copy would expose or could replace, that no grant of a folder covers. */
 static const char *find_own_file(const struct trial *trial, const char *host, bool writing)
 {
     const struct names *own = &trial->policy->own_files;
+    const char *audit = find_audit_file(host, trial->request->audit_log, trial->request->audit_key);
 
-    if (overlap(host, trial->request->audit_key))
-        return trial->request->audit_key;
-    if (overlap(host, trial->request->audit_log))
-        return trial->request->audit_log;
-    const char *log = trial->request->audit_log;
-    if (log && !strncmp(host, log, strlen(log)) && host[strlen(log)] == '.')
-        return host; /* one of its rotated files */
+    /* An option may have chosen another log for this call. The policy's stays protected. */
+    if (!audit)
+        audit = find_audit_file(host, trial->policy->audit.file, trial->policy->audit.key_file);
+    if (audit)
+        return audit;
     for (const struct secret *secret = trial->policy->secrets; secret; secret = secret->next) {
         if (overlap(host, secret->from_file))
             return secret->from_file;
@@ -287,6 +296,8 @@ static bool check_copies(const struct trial *trial)
 {
     const struct policy_request *request = trial->request;
 
+    if (!check_host_path(trial, request->input_file, false))
+        return false;
     for (size_t i = 0; i < request->input_count; i++) {
         if (!check_host_path(trial, request->inputs[i].host, false) ||
             (trial->tool && !check_accepted(trial, &request->inputs[i])))
@@ -309,7 +320,7 @@ static bool check_reach(const struct trial *trial)
 
     if (!rules)
         return by_entry(trial, "egress", refused,
-                        trial->tool && trial->tool->has_egress
+                        trial->tool && !trial->tool->inherits_egress
                             ? rule_name("tools.%s.egress", trial->call).text
                             : "egress",
                         -1);
@@ -356,6 +367,14 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
         error_set(&decision->reason, "approval", "every call of '%s' needs approval", tool->name);
     }
     decide_by_history(policy, tool, request->history, decision);
+}
+
+bool policy_allows_input_file(const struct policy *policy, const struct policy_request *request)
+{
+    SCOPED_DECISION struct decision decision = {.grants = json_new_array()};
+    const struct trial trial = {policy, request, .decision = &decision};
+
+    return check_host_path(&trial, request->input_file, false);
 }
 
 void decision_free(struct decision *decision)

@@ -151,10 +151,16 @@ void read_webhooks(struct loader *loader, const struct item *item, void *target)
 
 void read_tool_egress(struct loader *loader, const struct item *item, void *target)
 {
+    const char *word = json_text(item->value);
     struct tool *tool = target;
 
     tool->has_egress = true;
-    read_egress(loader, item, &tool->egress);
+    tool->inherits_egress = word && !strcmp(word, "policy");
+    tool->egress = NULL;
+    if (!tool->inherits_egress &&
+        item_require(loader, item, json_object_is_type(item->value, json_type_array),
+                     "a list of rules, or \"policy\" for all of the policy's"))
+        read_egress(loader, item, &tool->egress);
 }
 
 static void read_secret_command(struct loader *loader, const struct item *item, void *target)
@@ -264,10 +270,12 @@ void check_egress(struct loader *loader, const struct egress_rule *rules, const 
 {
     size_t forwarded = 0;
 
-    if (tool && !tool->has_egress && loader->policy->egress) {
+    if (tool && !tool->has_egress && (loader->policy->egress || loader->policy->secrets)) {
         loader->faults->file = tool->origin.file;
         faults_note(loader->faults, tool->origin.line,
-                    "tools.%s has no \"egress\", so it gets all of the policy's: [] gives it none",
+                    "tools.%s has no \"egress\", so it gets no network and no secret: list "
+                    "its rules, or set it to \"policy\" for all of the policy's, or to [] if it "
+                    "needs none",
                     tool->name);
     }
     for (const struct egress_rule *rule = rules; rule; rule = rule->next) {

@@ -103,7 +103,8 @@ struct tool {
     bool approval;
     bool returns_stderr;
     struct caps caps;
-    bool has_egress; /* without, it gets the policy's */
+    bool has_egress;      /* the key was given */
+    bool inherits_egress; /* it gets all of the policy's rules, and has none of its own */
     struct egress_rule *egress;
     struct origin image_origin;
     struct origin limits_origin;

@@ -124,7 +124,7 @@ static json_object *granted_rules(const struct policy *policy, const struct tool
     char name[128];
     size_t index = 0;
 
-    if (!tool || !tool->has_egress) {
+    if (!tool || tool->inherits_egress) {
         for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
             snprintf(name, sizeof(name), "egress[%zu]", index++);
             add_rule(rules, name, wide);

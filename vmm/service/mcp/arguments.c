@@ -212,8 +212,12 @@ static int read_run(struct mcp_task *task, enum mcp_kind kind, json_object *argu
 static void read_tool(struct sandbox_request *request, const char *name, enum mcp_kind kind,
                       json_object *arguments)
 {
+    const struct tool *tool = policy_tool(request->policy, name);
     json_object *input = arguments;
 
+    /* The server's --allow narrows each call, and a tool with no egress has nothing to narrow. */
+    if (tool && !tool->inherits_egress && !tool->egress)
+        request->reach = (struct reach_wishes){0};
     sandbox_request_set_limits(request, &(struct limits){0});
     request->image = NULL;
     request->tool = name;
