@@ -11,9 +11,15 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, PATIENCE, Mayfly, assert_refused, descendants, process_status
+from libvirts import EMBEDDED
+from policies import Governed
 
 ENGINE = os.environ["MAYFLY_ENGINE"]
 FORBID, JAILED, ATTEMPT = (BUILD / "tests" / name for name in ("forbid", "jailed", "attempt"))
+LAYERS = ["seccomp", "privileges", "namespaces", "landlock"]
+# A libvirt daemon's QEMU is in no jail of mayfly's, and the embedded driver's has no Landlock.
+ENGINE_LAYERS = (LAYERS if ENGINE != "libvirt"
+                 else LAYERS[:3] if os.environ.get("MAYFLY_CONNECT") == EMBEDDED else [])
 
 
 def without(layers, mayfly, *args):
@@ -115,8 +121,40 @@ def test_a_forbidden_layer_is_reported_and_the_rest_apply(mayfly, forbidden, mis
     assert report["ok"]
     assert [name for name, layer in report["jail"].items() if not layer["ok"]] == [missing]
     assert "other layers still apply" in report["jail"][missing]["detail"]
-    done = without(forbidden, mayfly, "run", "--", "echo", "ran")
-    assert (done.returncode, done.stdout, done.stderr) == (0, "ran\n", "")
+    done = without(forbidden, mayfly, "run", "--json", "--audit", "log", "--", "echo", "ran")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["stdout"], done.stderr) == (0, "ran\n", "")
+    start = json.loads(mayfly("audit", "show", "log", "--event=start", "--json").stdout)
+    assert result["sandbox"]["jail"] == start["jail"] \
+        == [layer for layer in ENGINE_LAYERS if layer != missing]
+
+
+def test_a_policy_gets_the_layers_that_it_requires(mayfly):
+    result = Governed(mayfly, commands=["true"], jail=LAYERS).run("--", "true")
+    assert result["sandbox"]["jail"] == ENGINE_LAYERS
+    if ENGINE == "libvirt":
+        assert (result["error"]["code"], result["usage"]["start_ms"]) == ("weak_jail", None)
+    else:
+        assert result["ok"]
+
+
+@pytest.mark.no_vm
+@pytest.mark.parametrize("forbidden, missing", [
+    ("namespaces", "namespaces"), ("mounts", "namespaces"), ("landlock", "landlock"),
+])
+def test_nothing_runs_without_a_layer_that_the_policy_requires(mayfly, forbidden, missing):
+    governed = Governed(mayfly, commands=["true"], jail=[missing])
+    done = without(forbidden, mayfly, "run", "--json", "--policy", "policy.json", "--audit",
+                   governed.log, "--", "true")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["sandbox"]["start"]) == (125, None)
+    assert result["error"] == governed.events("result")[0]["error"]
+    assert result["error"]["code"] == "weak_jail" and missing in result["error"]["message"]
+
+
+@pytest.mark.no_vm
+def test_nothing_runs_when_namespaces_have_run_out(mayfly):
+    assert_refused(without("exhausted", mayfly, "run", "--", "true"), "has run out of them")
 
 
 def test_only_qemu_needs_its_files_hidden(mayfly):

@@ -1,7 +1,8 @@
 /*
  * Usage: forbid LAYER[,LAYER...] PROGRAM [ARG...]
  * Runs a program as on a host that forbids those layers of the jail: "namespaces" (as Docker
- * does), "mounts" (as Ubuntu does in user namespaces), "landlock" or "seccomp".
+ * does), "mounts" (as Ubuntu does in user namespaces), "landlock" or "seccomp". With "exhausted"
+ * the host has run out of namespaces.
  */
 #include <errno.h>
 #include <linux/seccomp.h>
@@ -20,6 +21,7 @@ static const struct refusal {
     uint32_t error;
 } refusals[] = {
     {"namespaces", SYS_clone, CLONE_NEWNS, EPERM},
+    {"exhausted", SYS_clone, CLONE_NEWNS, ENOSPC},
     {"mounts", SYS_fsopen, 0, EPERM},
     {"landlock", SYS_landlock_create_ruleset, 0, ENOSYS},
     {"seccomp", SYS_seccomp, 0, ENOSYS},
