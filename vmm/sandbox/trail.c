@@ -185,6 +185,8 @@ static json_object *describe_request(const struct sandbox_request *request, bool
         witness_begin(&input, full_input);
         witness_add(&input, request->io.input_data, request->io.input_size);
         json_set(details, "input", witness_end(&input));
+        if (request->input_file)
+            json_set_path(details, "input_file", request->input_file, "");
     } else {
         json_set(details, "command", json_new_text_array(request->command));
         json_set(details, "env", trail_variable_names(request->env));
@@ -227,7 +229,14 @@ int trail_open(struct trail *trail, const struct sandbox_request *request, const
 {
     if (trail_join(trail, request, id, err) < 0)
         return -1;
+    return trail_record_request(trail, request, err);
+}
+
+int trail_record_request(struct trail *trail, const struct sandbox_request *request,
+                         struct error *err)
+{
     SCOPED_JSON json_object *details = describe_request(request, trail->streams[0].keeps_text);
+
     return audit_add(&trail->log, "request", trail->context, details, err);
 }
 

@@ -31,6 +31,9 @@ MUST_CHECK int trail_open(struct trail *trail, const struct sandbox_request *req
 /* Only opens it, to add to the record of `id`. */
 MUST_CHECK int trail_join(struct trail *trail, const struct sandbox_request *request,
                           const char *id, struct error *err);
+/* Queues the request, in a log that is open. */
+MUST_CHECK int trail_record_request(struct trail *trail, const struct sandbox_request *request,
+                                    struct error *err);
 void trail_close(struct trail *trail);
 
 void trail_witness(struct trail *trail, int stream, const void *data, size_t size);
