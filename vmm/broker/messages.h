@@ -76,6 +76,8 @@ struct broker_event {
     char address[48];
     char method[16];
     char path[1024];
+    uint64_t path_size; /* of the whole path, if `path` holds only its start; otherwise 0 */
+    unsigned char path_sha256[32];
     char reason[REASON_SIZE];
 };
 
