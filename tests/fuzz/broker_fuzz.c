@@ -4,13 +4,13 @@
  * allow leaves, after it is on record, and the proxy's password never reaches the guest.
  */
 #include <unistd.h>
+#include <zlib.h>
 
 #include "tests/fuzz/fuzz.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
 #include "vmm/broker/journal.h"
 #include "vmm/broker/proxy/authority.h"
-#include "vmm/broker/proxy/inflation.h"
 #include "vmm/broker/proxy/session.h"
 #include "vmm/broker/proxy/tls.h"
 

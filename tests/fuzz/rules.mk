@@ -54,7 +54,7 @@ $(eval $(call fuzz_target,policy,3000,$(FUZZ_JSON) vmm/base/units.c vmm/base/pat
 $(eval $(call fuzz_target,http,20000,$(addprefix vmm/broker/,host.c url_path.c proxy/http.c), \
 	-lhttp_parser))
 $(eval $(call fuzz_target,broker,3000,$(filter-out %/main.c,$(wildcard vmm/broker/proxy/*.c)) \
-	$(patsubst %,vmm/broker/%.c,address byte_range host journal plan scrub url_path), \
+	$(patsubst %,vmm/broker/%.c,address byte_range host inflate_scan journal plan scrub url_path), \
 	$(call wrap,message_send) $(call wrap,message_receive) -lssl -lhttp_parser))
 $(eval $(call fuzz_target,connect,10000,$(FUZZ_JSON) vmm/service/e2b/rpc.c, \
 	$(call wrap,exchange_read) $(call wrap,exchange_write)))

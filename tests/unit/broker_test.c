@@ -8,7 +8,6 @@
 #include "vmm/broker/guest_view.h"
 #include "vmm/broker/journal.h"
 #include "vmm/broker/plan.h"
-#include "vmm/broker/scrub.h"
 #include "vmm/broker/url_path.h"
 #include "vmm/policy/reach.h"
 
@@ -179,43 +178,6 @@ static void test_a_normal_path_stays_as_it_is(UNUSED void **state)
         assert_string_equal(once, twice);
         assert_false(strstr(once, "/../") || strstr(once, "/./") || strstr(once, "%2E"));
     }
-}
-
-static void test_scrubbing_does_not_depend_on_the_pieces(UNUSED void **state)
-{
-    static const char stream[] = "ab aab/a\"b aaab/a\"baab/a\"b aab%2Fa%22b aab\\/a\\\"b aab/";
-    static const char masked[] = "ab ******* a************** *********** ********* aab/";
-    SCOPED_BUFFER struct buffer patterns = {0};
-    uint64_t seed = 7;
-
-    assert_int_equal(scrub_add(&patterns, "aab/a\"b", &err), 0);
-    for (int round = 0; round < 2000; round++) {
-        char text[sizeof(stream)];
-        size_t settled = 0;
-
-        memcpy(text, stream, sizeof(text));
-        for (size_t arrived = 0; arrived < strlen(stream);) {
-            arrived += 1 + next_random(&seed) % 9;
-            arrived = MIN(arrived, strlen(stream));
-            settled += scrub(&patterns, text + settled, arrived - settled);
-            assert_memory_equal(text, masked, settled);
-        }
-        assert_string_equal(text + settled, "aab/");
-    }
-}
-
-static void test_what_is_held_back_does_not_spell_the_secret(UNUSED void **state)
-{
-    SCOPED_BUFFER struct buffer patterns = {0};
-
-    assert_int_equal(scrub_add(&patterns, "sk-12345", &err), 0);
-    assert_int_equal(scrub(&patterns, (char[]){"say sk-1"}, 8), 4);
-    assert_int_equal(scrub(&patterns, (char[]){"say sk-2"}, 8), 4);
-    assert_int_equal(scrub(&patterns, (char[]){"a-long-word"}, 11), 4);
-    assert_int_equal(scrub(&patterns, (char[]){"{\"sk\":1}"}, 8), 8);
-    assert_int_equal(scrub_add(&patterns, "two words!", &err), 0);
-    assert_int_equal(scrub(&patterns, (char[]){"a\n{a b}"}, 7), 2);
-    assert_int_equal(scrub(&patterns, (char[]){"data: a\n"}, 8), 8);
 }
 
 /* With a margin of 10: what the guest asks, what the upstream is asked and sends, and the cut. */
@@ -406,8 +368,6 @@ int main(void)
         cmocka_unit_test(test_wildcards_match_whole_labels),
         cmocka_unit_test(test_paths),
         cmocka_unit_test(test_a_normal_path_stays_as_it_is),
-        cmocka_unit_test(test_scrubbing_does_not_depend_on_the_pieces),
-        cmocka_unit_test(test_what_is_held_back_does_not_spell_the_secret),
         cmocka_unit_test(test_a_range_is_fetched_with_margins),
         cmocka_unit_test(test_a_tool_gets_what_both_rules_allow),
         cmocka_unit_test(test_a_caller_can_only_narrow),

@@ -64,23 +64,72 @@ size_t scrub_reach(const struct buffer *patterns)
     return reach;
 }
 
-size_t scrub(const struct buffer *patterns, char *data, size_t size)
+bool scrub_finds(const struct buffer *patterns, const struct fifo *text)
+{
+    for (size_t next = 0, length; next < patterns->size; next += length + 1) {
+        length = strlen(patterns->data + next);
+        if (memmem(fifo_front(text), fifo_size(text), patterns->data + next, length))
+            return true;
+    }
+    return false;
+}
+
+size_t scrub_settled(const struct buffer *patterns, const struct fifo *text)
 {
     const size_t reach = scrub_reach(patterns);
+    const size_t size = fifo_size(text);
     size_t settled = size;
     int rarest = 0;
 
-    for (size_t next = 0, length; next < patterns->size; next += length + 1) {
-        const char *pattern = patterns->data + next;
-
-        for (length = 0; pattern[length]; length++)
-            rarest = MAX(rarest, rarity((unsigned char)pattern[length]));
-        for (char *at = data; (at = memmem(at, size - (size_t)(at - data), pattern, length));
-             at += length)
-            memset(at, '*', length);
+    for (size_t i = 0; i < patterns->size; i++) {
+        if (patterns->data[i])
+            rarest = MAX(rarest, rarity((unsigned char)patterns->data[i]));
     }
     while (settled > 0 && size - settled < reach &&
-           rarity((unsigned char)data[settled - 1]) <= rarest)
+           rarity((unsigned char)fifo_front(text)[settled - 1]) <= rarest)
         settled--;
     return settled;
+}
+
+void scrubber_free(struct scrubber *scrubber)
+{
+    fifo_free(&scrubber->text);
+}
+
+/* `copy` has the first `size` bytes of `text`. Masks in it each match that starts there, including
+ * those that overlap. Returns where the last one ends, which may be past `size`. */
+static size_t mask_matches(const char *pattern, const struct fifo *text, char *copy, size_t size)
+{
+    const char *data = fifo_front(text);
+    const size_t length = strlen(pattern);
+    const size_t searched = MIN(fifo_size(text), size + length - 1);
+    size_t end = 0;
+
+    for (const char *at = data; (at = memmem(at, searched - (size_t)(at - data), pattern, length));
+         at++) {
+        const size_t start = (size_t)(at - data);
+        end = start + length;
+        memset(copy + start, '*', MIN(end, size) - start);
+    }
+    return end;
+}
+
+int scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
+                  struct fifo *out, struct error *err)
+{
+    char *copy = fifo_reserve(out, size, err);
+    size_t covered = scrubber->covered;
+
+    if (!copy)
+        return -1;
+    memcpy(copy, fifo_front(&scrubber->text), size);
+    memset(copy, '*', MIN(covered, size));
+    for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
+        const size_t end = mask_matches(patterns->data + next, &scrubber->text, copy, size);
+        covered = MAX(covered, end);
+    }
+    fifo_commit(out, size);
+    fifo_drop(&scrubber->text, size);
+    scrubber->covered = covered - MIN(covered, size);
+    return 0;
 }

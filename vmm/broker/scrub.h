@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "vmm/base/buffer.h"
+#include "vmm/base/fifo.h"
 
 /* Anything shorter would turn up in most responses by chance. */
 #define SCRUB_LENGTH_MIN 4
@@ -15,7 +16,22 @@ MUST_CHECK int scrub_add(struct buffer *patterns, const char *secret, struct err
 /* How far a pattern can extend beyond one of its bytes. */
 size_t scrub_reach(const struct buffer *patterns);
 
-/* Masks `data` in place. Returns how much of it is settled: the rest, its last word, belongs before
- * the next piece of the stream. That word is held whether or not a secret starts with it, since a
- * guest that saw the difference could guess a secret byte by byte. */
-size_t scrub(const struct buffer *patterns, char *data, size_t size);
+/* Whether `text` holds any of the patterns. */
+bool scrub_finds(const struct buffer *patterns, const struct fifo *text);
+
+/* How much of `text` is settled, in that no pattern can start there and end in bytes that are yet
+ * to come. The rest is its last word. That word is held whether or not a secret starts with it,
+ * since a guest that saw the difference could guess a secret byte by byte. */
+size_t scrub_settled(const struct buffer *patterns, const struct fifo *text);
+
+/* One stream that is being masked. All zeros is its start. */
+struct scrubber {
+    struct fifo text; /* callers append to this; it stays unmasked, so that overlaps are found */
+    size_t covered;   /* how many of its first bytes end a match that began in released text */
+};
+void scrubber_free(struct scrubber *scrubber);
+
+/* Moves the first `size` bytes of the text to `out`, and masks each that is part of any match.
+ * `size` is at most what is settled, unless no secret can continue past the text's end. */
+MUST_CHECK int scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
+                             struct fifo *out, struct error *err);

@@ -1,7 +1,7 @@
 /* Streams a request's body up and its response down, both at once, each paced by its reader. */
 #include <string.h>
 
-#include "vmm/broker/proxy/inflation.h"
+#include "vmm/broker/inflate_scan.h"
 #include "vmm/broker/proxy/session.h"
 #include "vmm/broker/scrub.h"
 
@@ -16,9 +16,11 @@ struct exchange {
     bool request_sent;
 
     struct http_message response;
-    struct inflation inflation;
-    struct fifo unsettled; /* of the body: what the scrubber has not let go */
-    struct byte_cut cut;   /* what is left of it, if the response has margins */
+    /* The body passes through one of these two, if the host gets a secret. */
+    struct scrubber scrubber;
+    struct inflate_scan compressed;
+    struct fifo checked; /* what they have released */
+    struct byte_cut cut; /* what is left of the body, if the response has margins */
     bool cuts;
     bool chunked; /* towards the guest */
     bool keeps_guest;
@@ -28,8 +30,9 @@ struct exchange {
 static void exchange_free(struct exchange *x)
 {
     http_free(&x->response);
-    inflation_free(&x->inflation);
-    fifo_free(&x->unsettled);
+    scrubber_free(&x->scrubber);
+    inflate_scan_free(&x->compressed);
+    fifo_free(&x->checked);
 }
 
 static void expect_response(struct exchange *x)
@@ -68,8 +71,8 @@ static int choose_decoding(struct exchange *x, struct error *err)
 
     if (!coding || !response->has_body || x->terms->patterns.size == 0)
         return 0;
-    return inflation_begin(&x->inflation,
-                           http_count(response, "Content-Encoding") == 1 ? coding : "several", err);
+    return inflate_scan_begin(
+        &x->compressed, http_count(response, "Content-Encoding") == 1 ? coding : "several", err);
 }
 
 /* Ranges in units other than bytes, such as rows, split no secret. */
@@ -80,8 +83,11 @@ static int choose_cut(struct exchange *x, struct error *err)
 
     x->cuts = response->parser.status_code == PARTIAL_CONTENT && response->has_body &&
               x->terms->patterns.size > 0 && (!sent || strcasestr(sent, "bytes"));
-    if (x->cuts &&
-        (!sent || x->inflation.active || !byte_range_narrow(&x->terms->range, sent, &x->cut)))
+    if (!x->cuts)
+        return 0;
+    /* Compressed bytes can be inflated only from their start. */
+    if (!sent || (x->compressed.active && strncasecmp(sent, "bytes 0-", 8) != 0) ||
+        !byte_range_narrow(&x->terms->range, sent, &x->cut))
         return fail(err, "upstream", "the response is a range that could hold part of a secret");
     return 0;
 }
@@ -96,21 +102,25 @@ static int pass_head(struct exchange *x, const char *connection, uint64_t length
 {
     const struct http_message *response = &x->response;
     static const char *const of_range[] = {"Content-Range", "Content-MD5", "Content-Digest", NULL};
-    const char *const of_coding[] = {x->inflation.active ? "Content-Encoding" : NULL, NULL};
+    static const char *const none[] = {NULL};
     const unsigned status = status_for_guest(x);
     const bool has_reason = response->line.data && status == response->parser.status_code;
     SCOPED_BUFFER struct buffer head = {0};
+    SCOPED_BUFFER struct buffer framing = {0};
+    SCOPED(scrubber_free) struct scrubber scrubber = {0};
+    struct fifo *out = &x->session->guest.out;
 
     if (buffer_printf(&head, err, "HTTP/1.1 %u %s\r\n", status,
                       has_reason ? response->line.data : "") < 0 ||
-        http_copy_fields(response, x->cuts ? of_range : of_coding, &head, err) < 0 ||
+        http_copy_fields(response, x->cuts ? of_range : none, &head, err) < 0 ||
         (x->cuts && buffer_printf(&head, err, "Content-Range: %s\r\n", x->cut.text) < 0))
         return -1;
-    scrub(&x->terms->patterns, head.data, head.size);
-    if (buffer_printf(&head, err, "%s", connection) < 0 ||
-        http_end_head(&head, x->chunked, length, err) < 0)
+    if (fifo_append(&scrubber.text, head.data, head.size, err) < 0 ||
+        scrub_release(&x->terms->patterns, &scrubber, head.size, out, err) < 0 ||
+        buffer_printf(&framing, err, "%s", connection) < 0 ||
+        http_end_head(&framing, x->chunked, length, err) < 0)
         return -1;
-    return fifo_append(&x->session->guest.out, head.data, head.size, err);
+    return fifo_append(out, framing.data, framing.size, err);
 }
 
 static int begin_answer(struct exchange *x, struct error *err)
@@ -128,8 +138,7 @@ static int begin_answer(struct exchange *x, struct error *err)
     }
     if (choose_decoding(x, err) < 0 || choose_cut(x, err) < 0)
         return -1;
-    const uint64_t declared = x->cuts ? x->cut.keep : response->length;
-    const uint64_t length = x->inflation.active ? HTTP_NO_LENGTH : declared;
+    const uint64_t length = x->cuts ? x->cut.keep : response->length;
     x->chunked = response->has_body && length == HTTP_NO_LENGTH && modern;
     x->keeps_guest = modern && x->request->keeps_alive && x->request->complete;
     x->session->entry.status = status_for_guest(x);
@@ -139,19 +148,46 @@ static int begin_answer(struct exchange *x, struct error *err)
     return pass_head(x, x->keeps_guest ? "" : "Connection: close\r\n", length, err);
 }
 
+/* These two move the body that has arrived to x->checked, and say when it is all there. */
+static int mask_body(struct exchange *x, struct error *err)
+{
+    const struct buffer *patterns = &x->terms->patterns;
+    struct fifo *body = &x->response.body;
+    struct fifo *text = &x->scrubber.text;
+    const size_t size = fifo_size(body);
+
+    x->delivered = x->response.complete;
+    if (size == 0 && !x->delivered)
+        return 0;
+    if (fifo_append(text, fifo_front(body), size, err) < 0)
+        return -1;
+    fifo_drop(body, size);
+    const size_t settled = x->delivered ? fifo_size(text) : scrub_settled(patterns, text);
+    return scrub_release(patterns, &x->scrubber, settled, &x->checked, err) < 0 ? -1 : 1;
+}
+
+static int scan_compressed_body(struct exchange *x, struct error *err)
+{
+    const int moved =
+        inflate_scan_step(&x->compressed, &x->terms->patterns, &x->response.body, &x->checked, err);
+
+    if (moved != 0 || !x->response.complete)
+        return moved;
+    x->delivered = true;
+    /* A range may end in the middle of the compressed stream. */
+    if (x->cuts && x->cut.keep == 0)
+        return 1;
+    return inflate_scan_finish(&x->compressed, &x->checked, err) < 0 ? -1 : 1;
+}
+
 static int pass_body(struct exchange *x, struct error *err)
 {
-    struct fifo *text = &x->unsettled;
-    const int moved = inflation_step(&x->inflation, &x->response.body, text, STREAM_CHUNK, err);
+    struct fifo *text = &x->checked;
+    const int moved = x->compressed.active ? scan_compressed_body(x, err) : mask_body(x, err);
 
-    if (moved < 0)
-        return -1;
-    x->delivered = !moved && x->response.complete;
-    if (x->delivered && x->inflation.midway)
-        return fail(err, "upstream", "the response's compression is cut short");
-    size_t size = fifo_size(text);
-    if (size > 0 && !x->delivered)
-        size = moved ? scrub(&x->terms->patterns, text->data + text->start, size) : 0;
+    if (moved <= 0)
+        return moved;
+    const size_t size = fifo_size(text);
     const size_t skipped = MIN(size, x->cut.skip);
     const size_t kept = x->cuts ? MIN(size - skipped, x->cut.keep) : size;
     fifo_drop(text, skipped);
@@ -163,7 +199,7 @@ static int pass_body(struct exchange *x, struct error *err)
     x->cut.keep -= x->cuts ? kept : 0;
     if (x->delivered && x->cut.keep > 0)
         return fail(err, "upstream", "the response is shorter than its range");
-    return moved || x->delivered;
+    return 1;
 }
 
 static int read_response(struct exchange *x, struct error *err)

@@ -5,7 +5,7 @@
 /* The frames that a WebSocket's server sends (RFC 6455, 5.2), which are not masked. */
 struct frames {
     struct exchange_terms *terms;
-    struct fifo unsettled;
+    struct scrubber scrubber;
     unsigned head_seen;
     unsigned head_size;
     uint64_t left; /* of the payload */
@@ -13,7 +13,7 @@ struct frames {
 
 static void frames_free(struct frames *frames)
 {
-    fifo_free(&frames->unsettled);
+    scrubber_free(&frames->scrubber);
 }
 
 static void follow_head(struct frames *frames, unsigned char byte)
@@ -49,7 +49,7 @@ static size_t follow_frames(struct frames *frames, const char *data, size_t size
 /* A frame that is whole is never held back, since nothing may follow it. */
 static int pass_frames(struct frames *frames, struct fifo *in, struct fifo *out, struct error *err)
 {
-    struct fifo *text = &frames->unsettled;
+    struct fifo *text = &frames->scrubber.text;
     const size_t held = fifo_size(text);
     const size_t whole = follow_frames(frames, fifo_front(in), fifo_size(in));
 
@@ -57,13 +57,9 @@ static int pass_frames(struct frames *frames, struct fifo *in, struct fifo *out,
         fifo_append(text, fifo_front(in), fifo_size(in), err) < 0)
         return -1;
     fifo_drop(in, fifo_size(in));
-    const size_t settled =
-        scrub(&frames->terms->patterns, text->data + text->start, fifo_size(text));
-    const size_t size = MAX(settled, whole ? held + whole : 0);
-    if (fifo_append(out, fifo_front(text), size, err) < 0)
-        return -1;
-    fifo_drop(text, size);
-    return 0;
+    const struct buffer *patterns = &frames->terms->patterns;
+    const size_t size = MAX(scrub_settled(patterns, text), whole ? held + whole : 0);
+    return scrub_release(patterns, &frames->scrubber, size, out, err);
 }
 
 /* Returns whether anything moved, or -1. `frames` is NULL unless they are scrubbed. */
