@@ -2,13 +2,15 @@
 
 import base64
 import contextlib
+import gzip
+import hashlib
 import json
 import os
-import re
 import secrets
 import socket
 import time
 import urllib.parse
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +19,8 @@ import pytest
 from egress_guest import Guest, denied, governed, request
 from harness import Mayfly, assert_refused, descendants, is_running, wait_until
 from policies import ENGINE, assert_denied, tool
-from upstreams import Authority, Server, Web, pinned
+from server import Server as MayflyServer
+from upstreams import BLOCK, Authority, Server, Web, offline, pinned
 
 # Made afresh, so that no file holds it. URLs and JSON escape its end.
 CANARY = secrets.token_hex(12) + '/+"z'
@@ -25,6 +28,12 @@ BASIC = base64.b64encode(f"task:{CANARY}".encode()).decode()
 MINT = """#!/bin/sh
 [ ! -e broken ] || { echo minted-in-vain; echo minted-in-vain >&2; exit 3; }
 { cat; echo; } >>asked; echo "minted-$(wc -l <asked)"
+"""
+MINT_WITH_DAEMONS = """
+sleep 600 & echo $! >>daemons
+setsid sleep 600 & echo $! >>daemons
+(trap '' TERM HUP; setsid sleep 600 & echo $! >>daemons)
+echo minted
 """
 
 
@@ -46,15 +55,20 @@ def world(tmp_path_factory, shared_home, servers):
     """A guest in which the first segment of a path chooses the secret."""
     folder = tmp_path_factory.mktemp("secrets")
     (folder / "token.txt").write_bytes(b"\xef\xbb\xbffrom-a-file\r\n")
+    (folder / "wide.txt").write_text(" from-powershell\r\n", "utf-16")
     (folder / "mint").write_text(MINT)
     (folder / "mint").chmod(0o755)
     sources = {
         "env": {"from_env": "TOKEN", "guest_env": "API_TOKEN"},
         "basic": {"from_env": "TOKEN", "basic_user": "task"},
         "file": {"from_file": "token.txt", "header": "X-Api-Key"},
+        "wide": {"from_file": "wide.txt"},
+        "account": {"from_env": "ACCOUNT"},
+        "login": {"from_env": "LOGIN"},
         "brief": {"from_command": ["./mint"], "ttl": "1ms", "format": "Token {}"},
     }
-    mayfly = governed(Mayfly(shared_home, folder), {"TOKEN": CANARY}, secrets=sources, egress=[
+    env = {"TOKEN": CANARY, "ACCOUNT": "\ufeff acct\u00a0\r\n", "LOGIN": "acct:PASSWORD"}
+    mayfly = governed(Mayfly(shared_home, folder), env, secrets=sources, egress=[
         *(servers.rule(name, paths=[f"/{name}/*"]) for name in sources),
         servers.rule("env", servers.plain), servers.rule("env", servers.rogue),
         servers.rule("env", host="misnamed.test"),
@@ -82,6 +96,38 @@ def test_the_header_is_set_by_rule_and_nothing_is_substituted(world, servers):
     world.guest.get(f"{servers.url}/file/")
     assert last_header(servers.api, "X-Api-Key") == ["from-a-file"]
     assert last_header(servers.api) is None
+    for name, value in ("wide", "from-powershell"), ("account", "acct"):
+        world.guest.get(f"{servers.url}/{name}/")
+        assert last_header(servers.api) == [f"Bearer {value}"]
+
+
+@pytest.mark.once
+def test_a_secret_that_contains_another_is_masked_whole(world, servers):
+    masked = f"Bearer {'*' * len('acct:PASSWORD')}"
+    answer = world.guest.get(f"{servers.url}/login/echo")
+    assert f"X-Echo: {masked}\r\n" in answer and answer.endswith(f"<{masked}>")
+    # The first chunk ends inside the longer secret, after the shorter one.
+    servers.api.go_on.release()
+    assert world.guest.sh(f"curl -sS {servers.url}/login/echo?bytes") == f"<{masked}>"
+
+
+@pytest.mark.once
+def test_a_compressed_response_is_unchanged_or_cut_off(world, servers):
+    guest, url = world.guest, f"{servers.url}/env/archive"
+    archive = servers.api.archive = gzip.compress(BLOCK[:200000] + bytes(20 << 20), 1)
+    for option, part in ("", archive), ("-r 0-999", archive[:1000]):
+        digest = guest.sh(f"curl -sS {option} {url} | sha256sum")
+        assert digest.split()[0] == hashlib.sha256(part).hexdigest()
+    head = guest.sh(f"curl -sS -D- -o /dev/null {url}")
+    assert "Content-Encoding: gzip" in head and f"Content-Length: {len(archive)}" in head
+    assert guest.get(url, "GET", "Range: bytes=9000-9999").startswith("HTTP/1.1 502 ")
+
+    before = BLOCK[:70000] + b"A line of text.\n" * 200000
+    servers.api.archive = gzip.compress(before + CANARY.encode() + b"\n")
+    head, _, body = guest.get(url).partition("\r\n\r\n")
+    text = zlib.decompressobj(31).decompress(body.encode("latin-1"))
+    assert head.startswith("HTTP/1.1 200 ") and text and before.startswith(text)
+    wait_until(lambda: "the compressed response holds a secret" in guest.log.read_text())
 
 
 @pytest.mark.once
@@ -180,9 +226,8 @@ def test_an_echoed_secret_is_nowhere_in_the_guest(world, servers):
     guest, url = world.guest, servers.url
     mask = "*" * len(CANARY)
     answers = [guest.get(f"{url}/env/echo?{way}") for way in ("plain", "gzip", "deflate")]
-    joined = [re.sub(r"\r\n[0-9a-f]+\r\n", "", answer) for answer in answers]
-    assert all(f"<Bearer {mask}>" in answer for answer in joined), answers
-    assert f"X-Echo: Bearer {mask}\r\n" in answers[0] and "Content-Encoding" not in answers[1]
+    assert answers[0].endswith(f"<Bearer {mask}>") and f"X-Echo: Bearer {mask}\r\n" in answers[0]
+    assert [answer.partition("\r\n\r\n")[2] for answer in answers[1:]] == ["", ""]
     assert last_header(servers.api) == [f"Bearer {CANARY}"]
     assert last_header(servers.api, "Accept-Encoding") == ["identity"]
     answers += [guest.get(f"{url}/env/echo?escaped"), guest.get(f"{url}/basic/echo")]
@@ -237,13 +282,18 @@ def test_another_task_can_use_neither_the_placeholder_nor_the_ca(world, servers,
 def test_nothing_outlives_the_task(mayfly, servers, killed):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         rule = pinned("db.test", SimpleNamespace(port=listener.getsockname()[1]), guest_port=5432)
-        policy = governed(mayfly, egress=[rule])
+        policy = governed(mayfly, egress=[rule, servers.rule("minted")],
+                          secrets={"minted": {"from_command": ["sh", "-c", MINT_WITH_DAEMONS]}})
         script = "exec 3<>/dev/tcp/db.test/5432; sleep 600 >&- 2>&- & read line <&3"
         with policy.popen("run", "--timeout", "5m", "bash", "-c", script) as task:
             listener.settimeout(300)
             peer, _ = listener.accept()
             children = descendants(task.pid)
+            daemons = set(map(int, (mayfly.cwd / "daemons").read_text().split()))
+            adopted = daemons <= set(children)
             task.kill() if killed else peer.sendall(b"go\n")
+        assert len(daemons) == 3 and adopted
+        assert killed or not any(map(is_running, daemons))
         peer.settimeout(300)
         with peer:
             assert peer.recv(1) == b""
@@ -259,7 +309,8 @@ def test_an_identity_token_verifies_against_the_published_key(mayfly, servers):
     policy = governed(
         mayfly, secrets={"me": {"from_identity": "https://api.test"}}, egress=[servers.rule("me")],
         network={"issuer": "https://mayfly.test"},
-        tools={"fetch": tool(f"curl -sS {servers.url}/echo", limits={"timeout": "4m"})})
+        tools={"fetch": tool(f"curl -sS {servers.url}/echo", limits={"timeout": "4m"},
+                             egress="policy")})
     result = policy.call("fetch", "--task", policy.task)
     ended = time.time()
     [header] = last_header(servers.api)
@@ -273,11 +324,55 @@ def test_an_identity_token_verifies_against_the_published_key(mayfly, servers):
     assert {name: claims[name] for name in ("sub", "id", "task", "tool", "image_digest")} == {
         "sub": "tool:fetch", "id": result["id"], "task": policy.task, "tool": "fetch",
         "image_digest": result["sandbox"]["image_digest"]}
-    assert claims["iat"] < claims["exp"] <= ended + 240
+    assert claims["iat"] < claims["exp"] <= ended + 30 and "key" not in claims
     [other] = jwt.PyJWKSet.from_json(Mayfly(mayfly.cwd / "home", mayfly.cwd)("jwks").stdout).keys
     with pytest.raises(jwt.InvalidSignatureError):
         jwt.decode(token, other.key, ["RS256"], audience="https://api.test")
     assert (mayfly.home / "identity/key.pem").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.once
+def test_an_identity_token_names_the_callers_key_and_survives_a_rotation(fresh_mayfly, servers):
+    policy = {"commands": ["*"], "secrets": {"me": {"from_identity": "api"}},
+              "egress": [servers.rule("me")]}
+    with MayflyServer(fresh_mayfly, policy, "--pool", 0, env=offline(fresh_mayfly.cwd)) as server:
+        result = server.sh(f"curl -sS {servers.url}/").json
+        caller = server.audited(result["id"])["request"]["caller"]
+    token = last_header(servers.api)[0].removeprefix("Bearer ")
+    new, old = jwt.PyJWKSet.from_json(fresh_mayfly("jwks", "--rotate").stdout).keys
+    assert new.key_id != old.key_id == jwt.get_unverified_header(token)["kid"]
+    claims = jwt.decode(token, old.key, ["RS256"], audience="api", options={"verify_exp": False})
+    assert (claims["key"], claims["key_id"]) == (caller["key"], caller["key_id"])
+    assert claims["exp"] - claims["iat"] <= 30
+
+
+@pytest.mark.no_vm
+def test_the_key_set_overlaps_at_rotation(fresh_mayfly):
+    def ids(*options):
+        return [key["kid"] for key in json.loads(fresh_mayfly("jwks", *options).stdout)["keys"]]
+
+    folder = fresh_mayfly.home / "identity"
+    [first] = ids()
+    signing, second = ids("--prepare")
+    assert signing == first != second and ids("--prepare") == ids() == [first, second]
+    assert ids("--rotate") == ids() == [second, first]
+    (folder / "key.pem").unlink()
+    third, *old = ids()
+    assert old == [second, first]
+
+    record = json.loads((folder / "public.json").read_text())
+    assert time.time() < record["old"][1]["until"] <= time.time() + 3600
+    record["old"][1]["until"] -= 3600
+    (folder / "public.json").write_text(json.dumps(record))
+    assert ids() == [third, second]
+
+    (folder / "next.pem").write_text("not a key")
+    assert_refused(fresh_mayfly("jwks", "--rotate"), "next.pem")
+    (folder / "next.pem").unlink()
+    assert ids() == [third, second]
+    [fourth] = ids("--rotate", "--drop-old")
+    assert fourth != third and ids() == [fourth]
+    assert all(path.stat().st_mode & 0o077 == 0 for path in folder.iterdir())
 
 
 @pytest.mark.once
@@ -290,8 +385,9 @@ def test_a_secrets_file_cannot_be_copied_in(mayfly):
 
 @pytest.mark.once
 def test_a_secret_that_cannot_be_used_stops_the_task(mayfly):
-    env = governed(mayfly).env | {"MAYFLY_POLICY": "", "TWO": "line\nbreak"}
-    for name, words in ("UNSET", "UNSET is not set"), ("TWO", "not one line"):
+    env = governed(mayfly).env | {"MAYFLY_POLICY": "", "TWO": "line\nbreak", "FEW": "abc"}
+    for name, words in (("UNSET", "UNSET is not set"), ("TWO", "not one line"),
+                        ("FEW", "too short to mask")):
         done = mayfly.run("--secret", f"{name}@api.test", "echo", "ran", env=env)
         assert_refused(done, words)
         assert done.stdout == "" and "break" not in done.stderr

@@ -189,6 +189,15 @@ class Web(http.server.BaseHTTPRequestHandler):
     def on_stored(self):
         self.reply(self.server.stored.encode())
 
+    def on_archive(self):
+        """The server's `archive`, labelled as object stores label a .tar.gz."""
+        whole = self.server.archive
+        if not self.headers["Range"]:
+            return self.reply(whole, Content_Encoding="gzip")
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.reply(whole[first:last + 1], 206, Content_Encoding="gzip",
+                   Content_Range=f"bytes {first}-{last}/{len(whole)}")
+
     def on_echo(self):
         """Sends the credential back, in the way that the query names."""
         text = self.headers["Authorization"]

@@ -25,6 +25,19 @@ int base64_append(struct buffer *buffer, const void *data, size_t size, struct e
     return buffer_append(buffer, text, used, err);
 }
 
+int base64url_append(struct buffer *buffer, const void *data, size_t size, struct error *err)
+{
+    const size_t start = buffer->size;
+
+    if (base64_append(buffer, data, size, err) < 0)
+        return -1;
+    while (buffer->size > start && buffer->data[buffer->size - 1] == '=')
+        buffer->data[--buffer->size] = '\0';
+    for (char *at = buffer->data + start; (at = strpbrk(at, "+/"));)
+        *at = *at == '+' ? '-' : '_';
+    return 0;
+}
+
 static int digit_value(char digit)
 {
     if (digit >= 'A' && digit <= 'Z')

@@ -18,6 +18,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/reaper.h"
 #include "vmm/broker/journal.h"
 #include "vmm/broker/plan.h"
 #include "vmm/broker/trust.h"
@@ -262,7 +263,7 @@ void broker_stop(struct broker *broker)
             error_set(&broker->failure, "host_error", BROKER_PROGRAM " ended abnormally");
     }
     child_destroy(&broker->proxy.process);
-    child_destroy(&broker->gateway.process);
+    reaper_stop(&broker->gateway.process);
 }
 
 void broker_free(struct broker **broker)

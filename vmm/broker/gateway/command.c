@@ -82,7 +82,7 @@ int command_mint(json_object *source, const char *name, json_object *settings, s
         return fail_errno(err, "cannot start %s", words[0]);
     if (run(&(struct launch){words, json_get_text(source, "folder"), input, writer}, err) < 0)
         return -1;
-    char text[2 * SECRET_SIZE_MAX];
+    char text[SECRET_SOURCE_MAX];
     const ssize_t count = read(reader, text, sizeof(text));
     return buffer_append(out, text, (size_t)MAX(count, 0), err);
 }

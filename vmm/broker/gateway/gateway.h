@@ -27,6 +27,7 @@ MUST_CHECK int parent_tunnel(const struct parent_proxy *proxy, int socket,
                              const struct endpoint *endpoint, struct error *err);
 
 /* secrets.c. No error holds a secret, or anything that its command wrote. */
+#define SECRET_SOURCE_MAX (4 * SECRET_SIZE_MAX) /* before it is decoded and trimmed */
 MUST_CHECK int secrets_load(json_object *settings, struct error *err);
 MUST_CHECK int secrets_get(const char *name, int64_t task_end, char value[SECRET_SIZE_MAX + 1],
                            struct error *err);
@@ -35,8 +36,6 @@ MUST_CHECK int secrets_get(const char *name, int64_t task_end, char value[SECRET
 MUST_CHECK int command_mint(json_object *source, const char *name, json_object *settings,
                             struct buffer *out, struct error *err);
 
-/* identity.c. The key is in the state folder, and is made when it is first needed. */
-MUST_CHECK int identity_load(struct error *err);
-json_object *identity_jwks(void);
+/* identity.c: appends a token that is valid until `expiry`, on the calendar. */
 MUST_CHECK int identity_sign(json_object *settings, const char *audience, int64_t expiry,
                              struct buffer *token, struct error *err);

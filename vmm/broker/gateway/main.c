@@ -1,4 +1,5 @@
-/* mayfly-gateway serve: runs the broker's errands. mayfly-gateway jwks: prints the public key. */
+/* mayfly-gateway serve: runs the broker's errands.
+ * mayfly-gateway jwks [rotate] [prepare] [drop-old]: does the work of `mayfly jwks`. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -6,8 +7,10 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/reaper.h"
 #include "vmm/broker/address.h"
 #include "vmm/broker/gateway/gateway.h"
+#include "vmm/broker/gateway/identity_keys.h"
 #include "vmm/broker/worker.h"
 
 static json_object *plan;
@@ -93,16 +96,47 @@ static void serve_channel(struct worker_lane *lane)
     }
 }
 
+static bool runs_commands(json_object *settings)
+{
+    json_object_object_foreach (json_get(settings, "sources", json_type_object), name, source) {
+        (void)name;
+        if (json_length(json_get(source, "from_command", json_type_array)) > 0)
+            return true;
+    }
+    return false;
+}
+
 static int prepare(struct error *err)
 {
     sigset_t none;
 
     sigemptyset(&none);
+    signal(SIGTERM, SIG_DFL); /* the supervisor stops us with it */
     sigprocmask(SIG_SETMASK, &none, NULL);
     if (worker_prepare(err) < 0 || !(plan = plan_read(EGRESS_PLAN_FD, err)))
         return -1;
     json_object *settings = json_get(plan, "private", json_type_object);
+    /* Whatever a secret's command leaves running may serve its next run, and ends with the task. */
+    if (runs_commands(settings) && reaper_enter(getppid()) < 0)
+        return fail_errno(err, "cannot start a reaper for the secrets' commands");
     return parent_configure(settings, err) < 0 ? -1 : secrets_load(settings, err);
+}
+
+static int print_key_set(char **words, struct error *err)
+{
+    struct key_changes changes = {0};
+
+    for (; *words; words++) {
+        changes.rotate |= !strcmp(*words, "rotate");
+        changes.prepare |= !strcmp(*words, "prepare");
+        changes.drop_old |= !strcmp(*words, "drop-old");
+    }
+    SCOPED_JSON json_object *set = identity_key_set(changes, err);
+    if (!set)
+        return -1;
+    if (puts(json_format(set, true, NULL)) < 0 || fflush(stdout))
+        return fail_errno(err, "cannot print the key set");
+    return 0;
 }
 
 int main(int argc, char **argv)
@@ -117,11 +151,10 @@ int main(int argc, char **argv)
         /* Threads may still be in OpenSSL, which exit() would tear down. */
         _exit(failed ? EXIT_FAILURE : EXIT_SUCCESS);
     }
-    if (argc != 2 || strcmp(argv[1], "jwks") != 0)
+    if (argc < 2 || strcmp(argv[1], "jwks") != 0)
         error_set(&err, "bad_usage", GATEWAY_PROGRAM " is run by mayfly itself");
-    else if (worker_prepare(&err) == 0 && identity_load(&err) == 0)
-        return puts(json_format(identity_jwks(), true, NULL)) < 0 || fflush(stdout) ? EXIT_MAYFLY
-                                                                                    : 0;
+    else if (worker_prepare(&err) == 0 && print_key_set(argv + 2, &err) == 0)
+        return 0;
     fprintf(stderr, "mayfly: %s\n", err.message);
     return EXIT_MAYFLY;
 }

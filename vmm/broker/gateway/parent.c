@@ -7,6 +7,7 @@
 #include "vmm/base/base64.h"
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/pasted.h"
 #include "vmm/broker/gateway/gateway.h"
 
 #define ANSWER_TIME_LIMIT (30 * SECOND)
@@ -45,8 +46,15 @@ static int read_credentials(struct buffer *out, const char *text, size_t size, s
 }
 
 /* The error does not quote the URL, which may hold a password. */
-static int read_url(struct parent_proxy *proxy, const char *url, struct error *err)
+static int read_url(struct parent_proxy *proxy, const char *pasted, struct error *err)
 {
+    size_t size = strlen(pasted);
+    const char *start = pasted_trim(pasted, &size);
+    SCOPED_FREE char *trimmed = strndup(start, size);
+    const char *url = trimmed;
+
+    if (!url)
+        return fail_memory(err);
     if (!*url)
         return 0;
     if (!strncasecmp(url, "http://", 7))

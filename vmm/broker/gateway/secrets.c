@@ -4,10 +4,14 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/pasted.h"
 #include "vmm/broker/gateway/gateway.h"
+#include "vmm/broker/gateway/identity_keys.h"
+#include "vmm/broker/scrub.h"
 
-/* A token never lasts longer, so one that leaks dies soon even if its task ends early. */
-#define TOKEN_LIFE (300 * SECOND)
+/* Tokens cannot be revoked, so this is how long one can outlive a task that ends early. A token is
+ * replaced at half this age, so each request's has at least 15 s left. */
+#define TOKEN_LIFE (30 * SECOND)
 
 struct held {
     const char *name;
@@ -34,7 +38,7 @@ static int read_source(const struct held *held, int64_t task_end, struct buffer 
                      : fail(err, "host_error", "the variable %s is not set", variable);
     }
     if (file)
-        return buffer_read_file(out, file, SECRET_SIZE_MAX, err);
+        return buffer_read_file(out, file, SECRET_SOURCE_MAX, err);
     if (audience) {
         const int64_t latest = calendar_now() + TOKEN_LIFE;
         return identity_sign(context, audience, MIN(task_end, latest), out, err);
@@ -42,27 +46,23 @@ static int read_source(const struct held *held, int64_t task_end, struct buffer 
     return command_mint(held->source, held->name, context, out, err);
 }
 
-/* Drops a byte order mark and the space around the value. */
-static int keep(struct held *held, const struct buffer *text, struct error *err)
+static int keep(struct held *held, struct buffer *text, struct error *err)
 {
-    const char *start = text->data ? text->data : "";
-    const char *end = start + text->size;
+    const size_t size = pasted_clean(text->data, text->size);
 
-    if (!strncmp(start, "\xef\xbb\xbf", 3))
-        start += 3;
-    while (start < end && isspace((unsigned char)*start))
-        start++;
-    while (start < end && isspace((unsigned char)end[-1]))
-        end--;
-    if (start == end)
+    if (size == 0)
         return fail(err, "host_error", "it is empty");
-    if (end - start > SECRET_SIZE_MAX)
+    if (size < SCRUB_LENGTH_MIN)
+        return fail(err, "host_error",
+                    "it is under %d bytes long, too short to mask in responses: use a longer one",
+                    SCRUB_LENGTH_MIN);
+    if (size > SECRET_SIZE_MAX)
         return fail(err, "too_large", "it is over %d bytes long", SECRET_SIZE_MAX);
-    for (const char *at = start; at < end; at++) {
-        if (iscntrl((unsigned char)*at))
+    for (size_t i = 0; i < size; i++) {
+        if (iscntrl((unsigned char)text->data[i]))
             return fail(err, "host_error", "it is not one line of text, as a header needs");
     }
-    *(char *)mempcpy(held->value, start, (size_t)(end - start)) = '\0';
+    *(char *)mempcpy(held->value, text->data, size) = '\0';
     return 0;
 }
 
@@ -82,6 +82,13 @@ static int renew(struct held *held, int64_t task_end, struct error *err)
     return 0;
 }
 
+static int check_identity_key(struct error *err)
+{
+    SCOPED_IDENTITY_KEY struct identity_key key = {0};
+
+    return identity_key_load(&key, err);
+}
+
 int secrets_load(json_object *settings, struct error *err)
 {
     context = settings;
@@ -92,7 +99,8 @@ int secrets_load(json_object *settings, struct error *err)
         *held = (struct held){name, source, PTHREAD_MUTEX_INITIALIZER, .next = all};
         all = held;
         /* A token waits for its first use, when the task's end is known. */
-        if ((json_get_text(source, "from_identity") ? identity_load(err) : renew(held, 0, err)) < 0)
+        if ((json_get_text(source, "from_identity") ? check_identity_key(err)
+                                                    : renew(held, 0, err)) < 0)
             return -1;
     }
     return 0;
