@@ -5,8 +5,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "images/fetch/credentials.h"
@@ -14,16 +13,17 @@
 #include "vmm/base/buffer.h"
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/pasted.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/reaper.h"
 
 #define ANSWER_MAX MIB
 #define PATIENCE (120 * SECOND) /* it may be asking for a passphrase */
 #define HUB_SERVER "https://index.docker.io/v1/"
 #define NOT_FOUND "credentials not found"
 
-static int read_answer(int fd, struct buffer *answer, struct error *err)
+static int read_answer(int fd, int64_t deadline, struct buffer *answer, struct error *err)
 {
-    int64_t deadline = clock_now() + PATIENCE;
     char chunk[4 * KIB];
     ssize_t count;
 
@@ -36,7 +36,7 @@ static int read_answer(int fd, struct buffer *answer, struct error *err)
     return count == 0 ? 0 : fail(err, "bad_usage", "its answer is over the limit of 1 MiB");
 }
 
-/* Returns its wait status. */
+/* Returns its exit status. Whatever it leaves running is killed when it exits. */
 static int run(const char *program, const char *server, struct buffer *answer, struct error *err)
 {
     int in[2] = {-1, -1};
@@ -46,47 +46,50 @@ static int run(const char *program, const char *server, struct buffer *answer, s
     SCOPED_FD int question = in[1];
     SCOPED_FD int reader = out[0];
     SCOPED_FD int its_output = out[1];
-    int status;
 
     if (!piped || fd_write_all(question, server, strlen(server)) < 0)
         return fail_errno(err, "cannot start it");
     fd_close(&question);
-    pid_t pid = fork();
-    if (pid == 0) {
+    const pid_t parent = getpid();
+    SCOPED_REAPER struct child helper = {.pid = fork(), .pidfd = -1};
+    if (helper.pid == 0) {
         signal(SIGPIPE, SIG_DFL);
-        if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) == 0 && dup2(its_input, STDIN_FILENO) >= 0 &&
+        if (reaper_enter(parent) == 0 && dup2(its_input, STDIN_FILENO) >= 0 &&
             dup2(its_output, STDOUT_FILENO) >= 0)
             execl(program, program, "get", NULL);
         _exit(127);
     }
-    if (pid < 0)
+    if (helper.pid < 0 || (helper.pidfd = (int)syscall(SYS_pidfd_open, helper.pid, 0)) < 0)
         return fail_errno(err, "cannot start it");
     fd_close(&its_output);
-    bool answered = read_answer(reader, answer, err) == 0;
-    if (!answered)
-        kill(pid, SIGKILL);
-    if (waitpid(pid, &status, 0) < 0)
-        return fail_errno(err, "cannot wait for it");
-    return answered ? status : -1;
+    const int64_t deadline = clock_now() + PATIENCE;
+    if (read_answer(reader, deadline, answer, err) < 0)
+        return -1;
+    const int status = child_wait(&helper, deadline);
+    return status < 0 ? fail_errno(err, "cannot wait for it") : status;
 }
 
-static int take_answer(struct credentials *credentials, const struct buffer *answer,
-                       struct error *err)
+static int take_answer(struct credentials *credentials, struct buffer *answer, struct error *err)
 {
-    SCOPED_JSON json_object *found = json_parse_object(answer->data, answer->size, err);
-    const char *user = json_get_text(found, "Username");
-    const char *secret = json_get_text(found, "Secret");
+    const size_t size = pasted_clean(answer->data, answer->size);
+    SCOPED_JSON json_object *found = json_parse_object(answer->data, size, err);
+    SCOPED(credentials_free) struct credentials given = {0};
 
-    if (!user || !secret)
+    if (credentials_set(&given.user, json_get_text(found, "Username"), err) < 0 ||
+        credentials_set(&given.password, json_get_text(found, "Secret"), err) < 0)
+        return -1;
+    if (!given.user || !given.password)
         return fail(err, "bad_usage", "its answer is not JSON with a Username and a Secret");
-    if (!*secret)
+    if (!*given.password)
         return 0;
     credentials_free(credentials);
-    if (strcmp(user, "<token>") == 0)
-        return (credentials->identity_token = strdup(secret)) ? 1 : fail_memory(err);
-    credentials->user = strdup(user);
-    credentials->password = strdup(secret);
-    return credentials->user && credentials->password ? 1 : fail_memory(err);
+    if (strcmp(given.user, "<token>") == 0) {
+        credentials->identity_token = TAKE(given.password);
+    } else {
+        credentials->user = TAKE(given.user);
+        credentials->password = TAKE(given.password);
+    }
+    return 1;
 }
 
 static int ask(struct credentials *credentials, const char *name, const char *server,

@@ -12,14 +12,18 @@ struct credentials {
 };
 void credentials_free(struct credentials *credentials);
 
-/* Reads $DOCKER_CONFIG/config.json, by default under ~/.docker. Finding none is no error. */
+/* Sets one of those members to `text` without the space around it. NULL changes nothing. */
+MUST_CHECK int credentials_set(char **member, const char *text, struct error *err);
+
+/* Reads $DOCKER_CONFIG/config.json, by default under ~/.docker, and takes the most specific entry
+ * that covers the repository. Finding none is no error. */
 MUST_CHECK int credentials_find(struct credentials *credentials, const char *registry,
-                                struct error *err);
+                                const char *repository, struct error *err);
 
 /* The two halves of that. The first sets *helper, borrowed from `config`, if one is to be asked. */
 MUST_CHECK int credentials_from_config(struct credentials *credentials, json_object *config,
-                                       const char *registry, const char **helper,
-                                       struct error *err);
+                                       const char *registry, const char *repository,
+                                       const char **helper, struct error *err);
 /* Returns 1, or 0 if the helper has none. */
 MUST_CHECK int credentials_from_helper(struct credentials *credentials, const char *helper,
                                        const char *registry, struct error *err);

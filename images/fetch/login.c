@@ -103,7 +103,8 @@ int registry_log_in(struct registry *registry, const struct challenge *challenge
     struct error fault;
 
     /* A broken config file does not stop a public pull. It is named if the registry refuses. */
-    if (!registry->looked_up && credentials_find(credentials, registry->name, &fault) < 0)
+    if (!registry->looked_up &&
+        credentials_find(credentials, registry->name, registry->repository, &fault) < 0)
         registry->lookup_fault = fault;
     registry->looked_up = true;
 

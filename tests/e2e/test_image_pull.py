@@ -190,6 +190,35 @@ def test_credential_helpers(mayfly, guarded, docker_config, tmp_path, monkeypatc
         refused(mayfly, name, cause)
 
 
+def test_a_helpers_answer_is_trimmed_and_its_daemon_ended(mayfly, guarded, docker_config, tmp_path,
+                                                          monkeypatch):
+    """The daemon keeps the helper's stdout open."""
+    answer = json.dumps({"Username": f"{USER} ", "Secret": f"{PASSWORD}\r\n"})
+    (tmp_path / "answer").write_text(answer + "\r\n", "utf-8-sig")
+    (tmp_path / "docker-credential-own").write_text(f"""#!/bin/sh
+        cd {tmp_path}; setsid sleep 600 & echo $! >daemon; cat answer""")
+    (tmp_path / "docker-credential-own").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    docker_config(credsStore="own")
+    pulled(mayfly, f"{guarded}/team/app:1")
+    assert not is_running(int((tmp_path / "daemon").read_text()))
+
+
+def test_a_password_is_sent_only_for_its_own_path(mayfly, layout, docker_config):
+    def answer(request):
+        if request.headers.get("Authorization") == "Basic " + AUTH:
+            return request.reply(200, request.content(layout))
+        request.reply(401, WWW_Authenticate='Basic realm="x"')
+
+    with scripted(answer) as server:
+        host, other = server.address, {"username": "other", "password": "other"}
+        docker_config(auths={f"{host}/a": other, f"{host}/team": other,
+                             f"{host}/team-b": {"auth": AUTH}})
+        pulled(mayfly, f"{host}/team-b/x")
+        refused(mayfly, f"{host}/team-c/x", "needs credentials")
+    assert {auth for _, auth, _ in server.seen} == {None, "Basic " + AUTH}
+
+
 def test_token_auth_over_tls(mayfly, registry, storage, tls, docker_config, tmp_path, monkeypatch):
     def issue(request):
         assert request.fields["service"] == "the registry"

@@ -139,6 +139,8 @@ static void challenges_are_read(UNUSED void **state)
 }
 
 #define AUTHS(key, auth) "{'auths': {'" key "': {'auth': '" auth "'}}}"
+#define TWO_AUTHS(wrong, right)                                                                    \
+    "{'auths': {'" wrong "': {'auth': 'dTp4'}, '" right "': {'auth': 'dTpw'}}}"
 
 static void credentials_are_found_under_any_spelling(UNUSED void **state)
 {
@@ -158,6 +160,24 @@ static void credentials_are_found_under_any_spelling(UNUSED void **state)
         {"{'auths': {'https://index.docker.io/v1/access-token': {'auth': 'dTp4'},"
          " 'https://index.docker.io/v1/': {'auth': 'dTpw'}, 'docker.io': {}}}",
          "docker.io", "p", ""},
+        /* The repository is team-b/x. The passwords are p, and x for the wrong entry. */
+        {TWO_AUTHS("h.x/a", "h.x/team-b"), "h.x", "p", ""},
+        {TWO_AUTHS("h.x", "h.x/team-b/"), "h.x", "p", ""},
+        {TWO_AUTHS("h.x/team-b", "h.x/team-b/x"), "h.x", "p", ""},
+        {TWO_AUTHS("h.x/team", "https://h.x/v2/"), "h.x", "p", ""},
+        {TWO_AUTHS("h.x/team-b/x/y", "h.x"), "h.x", "p", ""},
+        {TWO_AUTHS("https://h.x/a", "https://h.x/Team-B"), "h.x", "p", ""},
+        {TWO_AUTHS("https://h.x/v2/a", "https://h.x/v2/team-b/"), "h.x", "p", ""},
+        {TWO_AUTHS("https://index.docker.io/v1/", "docker.io/team-b"), "docker.io", "p", ""},
+        {AUTHS("h.x/a", "dTp4"), "h.x", "", ""},
+        {AUTHS("https://index.docker.io/v1/access-token", "dTp4"), "docker.io", "", ""},
+        {"{'credsStore': 'a', 'auths': {'h.x/team-b': {'auth': 'dTpw'}}}", "h.x", "p", ""},
+        {"{'credHelpers': {'h.x/a': 'a', 'h.x/team-b': 'b', 'h.x': 'c'}}", "h.x", "", "b"},
+        /* As pasted. The first is a byte order mark, then "u\r\n: p \r\n". */
+        {AUTHS(" h.x\\n", "77u/dQ0KOiBwIA0K"), "h.x", "p", ""},
+        {AUTHS("h.x", "\\ufeff dTpw\\r\\n"), "h.x", "p", ""},
+        {"{'auths': {'h.x': {'username': 'u', 'password': '\\ufeffp \\r\\n', 'auth': ' '}}}", "h.x",
+         "p", ""},
         {"{'auths': [], 'credsStore': 'a', 'credHelpers': {'o.x': 'b'}}", "h.x", "", "a"},
         {"{'credsStore': 'a', 'credHelpers': {'h.x': 'b'}}", "h.x", "", "b"},
         {"{'credsStore': 'a', 'credHelpers': {'h.x': ''}}", "h.x", "", ""},
@@ -170,8 +190,11 @@ static void credentials_are_found_under_any_spelling(UNUSED void **state)
         struct error err;
 
         assert_non_null(config);
-        int status = credentials_from_config(&found, config, cases[i].registry, &helper, &err);
+        int status =
+            credentials_from_config(&found, config, cases[i].registry, "team-b/x", &helper, &err);
         assert_int_equal(status, cases[i].password ? 0 : -1);
+        if (found.user)
+            assert_string_equal(found.user, "u");
         if (status == 0)
             assert_string_equal(found.password ? found.password : "", cases[i].password);
         assert_string_equal(helper ? helper : "", cases[i].helper);
