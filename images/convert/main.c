@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "images/convert/build_context.h"
 #include "images/convert/manifest.h"
 #include "images/convert/platform.h"
 #include "images/convert/supervisor.h"
@@ -16,6 +17,15 @@ static int check_root(struct converter *converter, struct error *err)
     return platform_check_tree(&converter->tree, err);
 }
 
+/* For a tar that is no image, and so is taken to be a root file system. */
+static int from_root_tar(struct converter *converter, struct blob *tar, struct error *err)
+{
+    if (layer_apply(converter, tar, NULL, TAR_ROOT, err) < 0 ||
+        build_context_refuse(&converter->tree, err) < 0)
+        return -1;
+    return check_root(converter, err);
+}
+
 static int from_folder(struct converter *converter, struct error *err)
 {
     SCOPED_SOURCE struct source source = {0};
@@ -25,10 +35,9 @@ static int from_folder(struct converter *converter, struct error *err)
     if (found != 0)
         return MIN(found, 0);
     packed.owned = true;
-    if (supervisor_ask(IMAGE_PACK, "", &packed.fd, err) < 0 ||
-        layer_apply(converter, &packed, NULL, TAR_ROOT, err) < 0)
+    if (supervisor_ask(IMAGE_PACK, "", &packed.fd, err) < 0)
         return -1;
-    return check_root(converter, err);
+    return from_root_tar(converter, &packed, err);
 }
 
 static int from_archive(struct converter *converter, struct error *err)
@@ -48,9 +57,7 @@ static int from_archive(struct converter *converter, struct error *err)
         return MIN(found, 0);
     source_close(&source);
     supervisor_expect(source.archive.length);
-    if (layer_apply(converter, &source.archive, NULL, TAR_ROOT, err) < 0)
-        return -1;
-    return check_root(converter, err);
+    return from_root_tar(converter, &source.archive, err);
 }
 
 static int from_changes(struct converter *converter, struct error *err)

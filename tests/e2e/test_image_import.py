@@ -362,6 +362,19 @@ def test_a_root_folder_equals_its_tar_and_its_squashfs(mayfly, tmp_path):
     assert oci.outline(mayfly, theirs) == oci.outline(mayfly, record)
 
 
+@pytest.mark.parametrize("name", ["Dockerfile", "containerfile", "Dockerfile.dev", "api.Dockerfile",
+                                  ".dockerignore", "compose.yaml", "docker/Dockerfile"])
+def test_a_build_context_is_no_root_folder(mayfly, tmp_path, name):
+    for path in name, "bin/start", "etc/app.conf":
+        (tmp_path / "app" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "app" / path).write_text("FROM scratch\n")
+    tool("tar", "-cf", "app.tar", "-C", "app", ".", cwd=tmp_path)
+    for source in "app", "app.tar":
+        refused(mayfly, source, name, "build context", "docker build")
+    (tmp_path / "app/bin/sh").symlink_to("/bin/start")
+    assert name in oci.members(mayfly, oci.stored(mayfly, "import", "test", "app"))
+
+
 def test_sparse_files_in_a_root_folder(mayfly, tmp_path):
     (tmp_path / "root").mkdir()
     shapes = {"hole": [], "start": [0], "end": [2999996], "between": [70000, 300000, 2000001],
