@@ -10,12 +10,15 @@ import base64
 import builtins
 import codecs
 import contextlib
+import datetime
 import importlib.abc
 import importlib.machinery
 import inspect
 import io
 import json
 import linecache
+import math
+import numbers
 import os
 import re
 import select
@@ -36,6 +39,9 @@ SURROGATES = re.compile("[\ud800-\udfff]")
 LINE_END = re.compile(r"\r\n|\r|\n")
 PIPE_READ_SIZE = 1 << 20
 TABLE_CELLS_MAX = 100_000
+# The host refuses a number that is too large for a double, and very deep nesting.
+INTEGER_LIMIT = 10 ** 308
+DEPTH_MAX = 50
 
 
 class Channel:
@@ -140,11 +146,98 @@ def offered(value: Any, name: str) -> Any:
     return content[0] if isinstance(content, tuple) else content
 
 
+def host_can_read(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, dict) and any("\0" in key for key in value):
+        return False
+    if isinstance(value, (dict, list)):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < DEPTH_MAX and all(host_can_read(item, depth + 1) for item in items)
+    return not isinstance(value, int) or abs(value) < INTEGER_LIMIT
+
+
+def unique_members(pairs: Any) -> Message:
+    """The keys 1 and "1" are one key in JSON, which would lose a value."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise ValueError
+    return members
+
+
 def as_json(value: Any) -> Any:
     """A copy of plain data; None if JSON cannot hold it."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return json.loads(json.dumps(value, allow_nan=False))
+        copy = json.loads(json.dumps(value, allow_nan=False), object_pairs_hook=unique_members)
+        return copy if host_can_read(copy) else None
     return None
+
+
+def distinct_keys(pairs: Any) -> Message:
+    """An object with every value. A repeated name gets ".1", ".2" and so on, as in read_csv."""
+    pairs = [(str(key), value) for key, value in pairs]
+    given = {key for key, _ in pairs}
+    repeats: Dict[str, int] = {}
+    result: Message = {}
+    for key, value in pairs:
+        name = key
+        while name in result or (name != key and name in given):
+            repeats[key] = repeats.get(key, 0) + 1
+            name = f"{key}.{repeats[key]}"
+        result[name] = value
+    return result
+
+
+def exact_number(value: Any) -> Any:
+    """A Decimal, Fraction or long double: as a number if that loses no digit, or else as text."""
+    with contextlib.suppress(OverflowError, ValueError):
+        if abs(float(value)) < INTEGER_LIMIT and value == int(value):
+            return int(value)
+        if value == float(value) or value == type(value)(repr(float(value))):
+            return table_cell(float(value))
+    return str(value)
+
+
+def exact_time(value: Any) -> str:
+    """ISO 8601, in UTC if it has a zone, with milliseconds or as many more digits as it has."""
+    zone = ""
+    if value.tzinfo:
+        value, zone = value.astimezone(datetime.timezone.utc), "Z"
+    fraction = f"{value.microsecond:06}{getattr(value, 'nanosecond', 0):03}"
+    return f"{value.isoformat()[:19]}.{re.sub('(000){1,2}$', '', fraction)}{zone}"
+
+
+def table_cell(value: Any) -> Any:
+    """A DataFrame's value for JSON. pandas' own to_json() rounds numbers and times."""
+    if value is None or isinstance(value, (bool, str)):
+        return value
+    if isinstance(value, int):
+        return int(value) if abs(value) < INTEGER_LIMIT else str(value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    pandas: Any = sys.modules["pandas"]
+    numpy: Any = sys.modules["numpy"]
+    if isinstance(value, dict):
+        return distinct_keys((key, table_cell(item)) for key, item in value.items())
+    if isinstance(value, numpy.ndarray) and value.ndim == 0:
+        return table_cell(value[()])
+    if isinstance(value, (list, tuple, set, frozenset, numpy.ndarray, pandas.Series)):
+        return [table_cell(item) for item in value]
+    if pandas.isna(value) is True:
+        return None
+    if isinstance(value, (datetime.timedelta, numpy.timedelta64)):
+        return pandas.Timedelta(value).isoformat()
+    if isinstance(value, numpy.datetime64):
+        return exact_time(pandas.Timestamp(value))
+    if isinstance(value, datetime.datetime):
+        return exact_time(value)
+    if isinstance(value, datetime.date):
+        return exact_time(datetime.datetime.combine(value, datetime.time()))
+    if isinstance(value, (complex, numpy.complexfloating)):
+        return {"real": table_cell(value.real), "imag": table_cell(value.imag)}
+    if isinstance(value, numpy.generic) and not isinstance(value, numpy.longdouble):
+        return table_cell(value.item())
+    if isinstance(value, numbers.Number):
+        return exact_number(value)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def represent(value: Any) -> Message:
@@ -162,9 +255,10 @@ def represent(value: Any) -> Message:
     pandas: Any = sys.modules.get("pandas")
     if pandas and isinstance(value, pandas.DataFrame) and value.size <= TABLE_CELLS_MAX:
         with contextlib.suppress(Exception):
-            result["data"] = {str(name): json.loads(column.to_json(orient="values",
-                                                                   date_format="iso"))
-                              for name, column in value.items()}
+            data = distinct_keys((name, [table_cell(item) for item in column.tolist()])
+                                 for name, column in value.items())
+            if host_can_read(data):
+                result["data"] = data
     return result
 
 

@@ -31,6 +31,11 @@ display(Rich())
   assert.deepEqual([results[0].html, results[0].png, results[0].isMainResult, results[1].json],
     ['<b>x</b>', 'cG5n', false, { a: [1, null] }])
   assert.equal(await text('[float("nan"), "\\udc80"][1]'), '\ufffd')
+  assert.deepEqual((await cell('[1.234e-12, 2 ** 70]')).results[0].json, [1.234e-12, 2 ** 70])
+  for (const code of ['[10 ** 400]', '{1: "a", "1": "b"}', '{chr(0): 1}', 'eval("[" * 70 + "]" * 70)']) {
+    const [result] = (await cell(code)).results
+    assert.ok(result.text && result.json === undefined, code)
+  }
   const { error } = await cell('def fail():\n    return 1 / 0\nfail()')
   assert.deepEqual([error.name, error.value], ['ZeroDivisionError', 'division by zero'])
   assert.match(error.traceback, /^Traceback.*\n {2}File "<cell \d+>", line 3[^]*return 1 \/ 0/)
@@ -85,6 +90,22 @@ export async function charts() {
   const [table] = (await cell('import pandas\npandas.DataFrame({"n": [1, 2]})')).results
   assert.match(table.html, /<table/)
   assert.deepEqual(table.data, { n: [1, 2] })
+  const [exact] = (await cell(`from decimal import Decimal
+pandas.concat([pandas.DataFrame({
+    "x": [1.234e-12, 0.123456789012345, float("nan")],
+    "big": pandas.Series([2 ** 70, 10 ** 30, None], dtype=object),
+    "money": [Decimal("0.1"), Decimal("0.12345678901234567890123"), Decimal("3")],
+    "at": pandas.to_datetime([1000000000, 1000000001, None]),
+    "nested": [[1e-20], {"a": 1e-20}, None],
+}), pandas.DataFrame({"x": [1, 2, 3]})], axis=1)`)).results
+  assert.deepEqual(exact.data, {
+    x: [1.234e-12, 0.123456789012345, null],
+    big: [2 ** 70, 1e30, null],
+    money: [0.1, '0.12345678901234567890123', 3],
+    at: ['1970-01-01T00:00:01.000', '1970-01-01T00:00:01.000000001', null],
+    nested: [[1e-20], { a: 1e-20 }, null],
+    'x.1': [1, 2, 3],
+  })
   return shown.results[0].png
 }
 
