@@ -346,6 +346,23 @@ def test_an_identity_token_names_the_callers_key_and_survives_a_rotation(fresh_m
     assert claims["exp"] - claims["iat"] <= 30
 
 
+@pytest.mark.once
+@pytest.mark.long
+def test_a_running_task_follows_a_rotation(fresh_mayfly, servers):
+    def signing_key():
+        guest.get(f"{servers.url}/")
+        time.sleep(0.5)
+        return jwt.get_unverified_header(last_header(servers.api)[0].split()[1])["kid"]
+
+    policy = governed(fresh_mayfly, secrets={"me": {"from_identity": "api"}},
+                      egress=[servers.rule("me")])
+    with Guest(policy) as guest:
+        before = signing_key()
+        new, old = json.loads(fresh_mayfly("jwks", "--rotate").stdout)["keys"]
+        assert before == old["kid"]
+        wait_until(lambda: signing_key() == new["kid"])
+
+
 @pytest.mark.no_vm
 def test_the_key_set_overlaps_at_rotation(fresh_mayfly):
     def ids(*options):

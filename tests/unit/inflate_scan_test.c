@@ -5,6 +5,7 @@
 #include "vmm/broker/scrub.h"
 
 #define SECRET "SECRET-TOKEN" /* no other text in these tests has a capital letter */
+#define SECRET_SIZE (sizeof(SECRET) - 1)
 #define GZIP_BITS (MAX_WBITS + 16)
 #define TEXT_MAX (256 * KIB)
 
@@ -87,7 +88,7 @@ static void test_random_bodies(UNUSED void **state)
         for (size_t i = 0; i < size; i++)
             text[i] = "abcdef \n"[next_random(&seed) % letters];
         if (round % 2)
-            memcpy(text + next_random(&seed) % (size - strlen(SECRET) + 1), SECRET, strlen(SECRET));
+            memcpy(text + next_random(&seed) % (size - SECRET_SIZE + 1), SECRET, SECRET_SIZE);
         pack(&body, text, split, level, Z_FINISH, NULL);
         pack(&body, text + split, size - split, level, Z_FINISH, NULL);
         if (round % 2 == 0) {
