@@ -104,7 +104,8 @@ static void strings_follow_unicode_and_ecma_262(void **state UNUSED)
         {"{'pattern':'^[^\\\\D\\\\p{L}][^\\\\W\\\\p{Lu}]$'}", "['1_']",
          "['\\ufeffa','1\\u2028','1A']"},
         {"{'pattern':'^a[]*$|[]'}", "['a']", "['ab','a]']"},
-        {"{'format':'date'}", "['2026-01-31','soon']", "[]"},
+        {"{'format':'date'}", "['2026-01-31',7,null]", "['soon','2026-01-31\\u0000 and more']"},
+        {"{'format':'colour'}", "['anything']", "[]"},
     };
 
     assert_verdicts(rows, ARRAY_LEN(rows));

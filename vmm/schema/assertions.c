@@ -173,6 +173,16 @@ bool test_pattern(struct check *check, const struct rule *rule, struct subject s
                          (size_t)json_object_get_string_len(subject.value));
 }
 
+bool test_format(struct check *check, const struct rule *rule, struct subject subject)
+{
+    if (!rule->format)
+        return true;
+    const char *text = json_text(subject.value);
+
+    check->budget -= json_object_get_string_len(subject.value) / 4;
+    return text && rule->format(text);
+}
+
 static int compare_items(const void *a, const void *b, void *check)
 {
     return compare(check, *(json_object *const *)a, *(json_object *const *)b);

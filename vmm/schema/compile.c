@@ -156,6 +156,18 @@ static bool is_known_dialect(const char *uri)
     return false;
 }
 
+static void compile_format(struct compiler *c, struct rule *rule, json_object *source)
+{
+    const char *name = json_text(rule->value);
+
+    rule->format = format_find(name);
+    if (!rule->format)
+        faults_note(c->faults, rule->line, "the format \"%.100s\" is not checked: %s", name,
+                    json_get(source, "pattern", json_type_string)
+                        ? "only the \"pattern\" beside it is"
+                        : "add a \"pattern\", or bounds for a number");
+}
+
 static void compile_text(struct compiler *c, struct rule *rule, json_object *source)
 {
     enum shape shape = rule->keyword->shape;
@@ -173,9 +185,8 @@ static void compile_text(struct compiler *c, struct rule *rule, json_object *sou
     if (shape == SHAPE_ANCHOR &&
         require(c, rule, !json_object_object_get_ex(c->anchors, text, NULL), "unique"))
         json_set(c->anchors, text, json_object_get(source));
-    if (shape == SHAPE_FORMAT && !json_get(source, "pattern", json_type_string))
-        faults_note(c->faults, rule->line,
-                    "\"format\" only describes a value: add a \"pattern\" to have it checked");
+    if (shape == SHAPE_FORMAT && require(c, rule, json_text(rule->value), "a string with no NUL"))
+        compile_format(c, rule, source);
 }
 
 static void compile_rule(struct compiler *c, struct rule *rule, json_object *source)

@@ -18,6 +18,7 @@ const struct keyword schema_keywords[] = {
     {"maxProperties", SHAPE_COUNT, KIND_OBJECT, test_size, .order = BELOW | EQUAL},
     {"required", SHAPE_NAMES, KIND_OBJECT, .test = test_required},
     {"dependentRequired", SHAPE_NAMES_BY_NAME, KIND_OBJECT, .test = test_dependent_required},
+    {"format", SHAPE_FORMAT, KIND_STRING, .test = test_format},
     {"pattern", SHAPE_PATTERN, KIND_STRING, .test = test_pattern},
 
     {"propertyNames", SHAPE_SCHEMA, KIND_OBJECT, .test = test_names},
@@ -58,7 +59,6 @@ const struct keyword schema_keywords[] = {
     {"deprecated", .shape = SHAPE_FLAG},
     {"readOnly", .shape = SHAPE_FLAG},
     {"writeOnly", .shape = SHAPE_FLAG},
-    {"format", .shape = SHAPE_FORMAT},
     {"contentEncoding", .shape = SHAPE_TEXT},
     {"contentMediaType", .shape = SHAPE_TEXT},
     {"contentSchema", .shape = SHAPE_SCHEMA},

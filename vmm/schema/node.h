@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vmm/schema/decimal.h"
+#include "vmm/schema/formats.h"
 #include "vmm/schema/pattern.h"
 #include "vmm/schema/schema.h"
 
@@ -88,6 +89,7 @@ struct rule {
     uint64_t number;      /* a count, or a set of kinds */
     json_object *strings; /* the strings of an enum as keys; or each branch's index, by name */
     struct pattern *pattern;
+    format_test *format; /* NULL for a format that is not checked */
     struct branch *branches;
     size_t branch_count;
 };
@@ -150,7 +152,7 @@ bool check_matches(struct check *check, const struct pattern *pattern, const cha
 bool check_explain(struct check *check, const char *format, ...) PRINTF_LIKE(2, 3);
 
 keyword_test test_type, test_const, test_enum, test_bound, test_multiple, test_size, test_pattern,
-    test_unique, test_required, test_dependent_required;
+    test_format, test_unique, test_required, test_dependent_required;
 keyword_test test_all, test_any, test_one, test_not, test_if, test_dependent_schemas, test_prefix,
     test_items, test_contains, test_unevaluated_items, test_properties, test_pattern_properties,
     test_additional, test_names, test_unevaluated_properties;
