@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import assert_refused, wait_until
+from harness import assert_refused, is_running, wait_until
 from policies import Governed, assert_denied, finish, tool
 
 pytestmark = pytest.mark.once
@@ -96,7 +96,8 @@ def test_no_answer_means_denied_whatever_the_hook_does(mayfly, hook, status):
 
 
 def test_an_answer_after_the_deadline_is_refused_though_the_caller_slept(mayfly, tmp_path):
-    hook = ["sh", "-c", 'kill -STOP $PPID; echo "$MAYFLY_APPROVAL_ID" >id.new; mv id.new id']
+    stop_caller = """kill -STOP $(grep -o '"pid":[0-9]*' | cut -d: -f2)"""
+    hook = ["sh", "-c", stop_caller + '; echo "$MAYFLY_APPROVAL_ID" >id.new; mv id.new id']
     governed = Governed(mayfly, tools=PAY, approvals={"timeout": "300ms", "hook": hook})
     call = governed.popen("call", "pay")
     try:
@@ -107,6 +108,15 @@ def test_an_answer_after_the_deadline_is_refused_though_the_caller_slept(mayfly,
         call.send_signal(signal.SIGCONT)
     assert_refused(late, "no call")
     assert_denied(finish(call), RULE, "approval_expired")
+
+
+def test_what_a_hook_leaves_running_lasts_as_long_as_the_call(mayfly, tmp_path):
+    later = """echo $$ >pid; while kill -0 "$1" 2>/dev/null; do sleep 0.05; done
+               "$0" approvals deny "$MAYFLY_APPROVAL_ID"; exec sleep 1000"""
+    hook = ["sh", "-c", 'setsid sh -c "$1" "$0" $$ &', str(mayfly.program), later]
+    governed = Governed(mayfly, tools=PAY, approvals={"hook": hook})
+    assert_denied(governed.call("pay"), RULE, "approval_denied")
+    assert not is_running(int((tmp_path / "pid").read_text()))
 
 
 def test_the_hook_is_told_the_request_as_data(mayfly, tmp_path):

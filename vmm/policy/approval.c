@@ -12,6 +12,8 @@
 #include "vmm/base/identity.h"
 #include "vmm/base/lock.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/reaper.h"
+#include "vmm/base/reserve.h"
 #include "vmm/base/unicode.h"
 #include "vmm/policy/hook.h"
 
@@ -41,7 +43,7 @@ static int format_line(struct buffer *line, json_object *value, struct error *er
 static int publish(int fd, const struct buffer *line, struct error *err)
 {
     if (lock_take(fd, LOCK_CONTENT) < 0 || lock_try(fd, LOCK_WAITING) < 0 ||
-        fd_write_all(fd, line->data, line->size) < 0)
+        reserve_write_all(fd, line->data, line->size, RESERVE_FOR_RECORDS) < 0)
         return fail_errno(err, "cannot store the request for approval");
     lock_release(fd, LOCK_CONTENT);
     return 0;
@@ -92,7 +94,7 @@ json_object *approval_ask(const struct approval_settings *settings, json_object 
     const char *id = json_get_text(request, "id");
     SCOPED_FD int folder = paths_open_state(FOLDER, err);
     SCOPED_BUFFER struct buffer line = {0};
-    SCOPED_CHILD struct child hook = CHILD_NONE;
+    SCOPED_REAPER struct child hook = CHILD_NONE;
     json_object *answer = NULL;
 
     json_set_int(request, "version", APPROVAL_VERSION);
@@ -200,6 +202,7 @@ int approval_answer(const char *id, bool allow, const char *reason, json_object 
         json_set_text(answer, "reason", reason);
     if (format_line(&line, answer, err) < 0)
         return -1;
-    return fd_write_all(fd, line.data, line.size) < 0 ? fail_errno(err, "cannot answer '%s'", id)
-                                                      : 0;
+    return reserve_write_all(fd, line.data, line.size, RESERVE_FOR_RECORDS) < 0
+               ? fail_errno(err, "cannot answer '%s'", id)
+               : 0;
 }

@@ -1,5 +1,6 @@
 #include "vmm/policy/hook.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -12,6 +13,7 @@
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/reaper.h"
 
 #define GRACE (2 * SECOND)
 #define ID_VARIABLE "MAYFLY_APPROVAL_ID="
@@ -34,6 +36,29 @@ static char **environment_with(char *extra)
     return list;
 }
 
+/*
+ * Forks, and returns 0 in the new process. The calling process exits, with the new one's status,
+ * only when every descendant has. So the reaper spares a notice that a hook sends in the
+ * background.
+ */
+static int wait_for_descendants(void)
+{
+    const pid_t hook = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0 ? _Fork() : -1;
+    int hook_status = 0;
+    int status;
+
+    if (hook <= 0)
+        return hook;
+    /* Our memory is a copy of mayfly's, which may hold secrets. */
+    prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
+    close_range(0, ~0U, 0);
+    for (pid_t ended; (ended = (pid_t)TEMP_FAILURE_RETRY(waitpid(-1, &status, __WALL))) > 0;) {
+        if (ended == hook)
+            hook_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    }
+    _exit(hook_status);
+}
+
 static _Noreturn void become_hook(const struct approval_settings *settings, int input, pid_t parent,
                                   char **environment)
 {
@@ -43,7 +68,7 @@ static _Noreturn void become_hook(const struct approval_settings *settings, int 
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
     /* Our stdout carries the result. */
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && setpgid(0, 0) == 0 &&
+    if (reaper_enter(parent) == 0 && wait_for_descendants() == 0 && setpgid(0, 0) == 0 &&
         sigprocmask(SIG_SETMASK, &none, NULL) == 0 && dup2(input, STDIN_FILENO) >= 0 &&
         dup2(nothing, STDOUT_FILENO) >= 0 && close_range(STDERR_FILENO + 1, ~0U, 0) == 0 &&
         chdir(settings->hook_folder) == 0)
@@ -72,7 +97,7 @@ int hook_start(struct child *hook, const struct approval_settings *settings, con
     if (hook->pidfd >= 0)
         return 0;
     error_set_errno(err, "cannot watch the approval hook");
-    kill(hook->pid, SIGKILL);
+    kill(hook->pid, SIGTERM);
     waitpid(hook->pid, NULL, 0);
     return -1;
 }
@@ -83,7 +108,6 @@ int hook_finish(struct child *hook)
 
     if (status >= 0)
         return status;
-    kill(-hook->pid, SIGKILL); /* it is not reaped, so the group's id is still its own */
-    child_destroy(hook);
+    reaper_stop(hook);
     return 128 + SIGKILL;
 }
