@@ -168,6 +168,26 @@ def test_tools_that_get_no_egress_by_default_are_named(check):
     assert 'or "policy"' in fault["message"]
 
 
+def test_formats_that_are_not_checked_are_named(check):
+    formats = {"a": {"format": "date"}, "b": {"format": "colour"},
+               "c": {"format": "cuid", "pattern": "^c"}}
+    report = check({"version": 1, "engines": ["kvm"], "images": ["default"],
+                    "tools": {"t": {"command": ["x"], "output_schema": {"properties": formats}}}})
+    assert report["ok"] and [note["message"].split(":")[0] for note in report["notes"]] == [
+        'the format "colour" is not checked', 'the format "cuid" is not checked']
+
+
+@pytest.mark.parametrize("secret, words", [
+    ("", None), ("whsec_c2VjcmV0", None), ("\ufeff whsec_c2VjcmV0\r\n", None),
+    ("c2VjcmV0", "must be whsec_"), ("whsec_c2VjcmV0-_-_", "standard base64"),
+    ("whsec_c2VjcmV0!", "standard base64"), ("whsec_\n", "standard base64")])
+def test_a_webhook_secret_has_the_standard_form(check, mayfly, secret, words):
+    assert check({"version": 1, "webhooks": [{"host": "a.test", "secret_from_env": "S"}]})["ok"]
+    done = mayfly("policy", "check", "p.json", env={"S": secret})
+    assert done.returncode == (125 if words else 0)
+    assert (words or "") in done.stderr and "c2VjcmV0" not in done.stderr
+
+
 def test_a_fault_in_a_base_is_put_down_to_the_base(check, tmp_path):
     (tmp_path / "base.json").write_text('{"version": 1,\n\n"pull": "yes"}')
     [fault] = check({"version": 1, "extends": "base.json"})["faults"]

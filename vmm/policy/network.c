@@ -142,6 +142,7 @@ void read_webhooks(struct loader *loader, const struct item *item, void *target)
     for (size_t i = 0; i < json_object_array_length(item->value); i++, slot = &(*slot)->next) {
         const struct item element = item_element(item, i);
         *slot = loader_allocate(loader, sizeof(**slot));
+        (*slot)->origin = item_origin(loader, &element);
         if (!read_fields(loader, &element, fields, *slot))
             continue;
         item_needs(loader, &element, "host");

@@ -50,6 +50,7 @@ struct egress_rule {
 
 /* A host that the server may tell when a run has finished. */
 struct webhook_rule {
+    struct origin origin;
     const char *host;
     uint64_t port;
     const char *address;

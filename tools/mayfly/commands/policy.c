@@ -8,7 +8,7 @@
 #include "vmm/base/buffer.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
-#include "vmm/policy/policy.h"
+#include "vmm/policy/webhook_key.h"
 
 static void print_json(const char *path, const struct policy *policy, const struct faults *faults)
 {
@@ -55,6 +55,8 @@ static bool check_file(const char *path, bool json)
     SCOPED_FAULTS struct faults faults = {0};
     SCOPED_POLICY struct policy *policy = policy_check(path, &faults);
 
+    if (policy && !webhook_keys_are_sound(policy, &faults))
+        policy_free(&policy);
     (json ? print_json : print_text)(path, policy, &faults);
     return policy != NULL;
 }

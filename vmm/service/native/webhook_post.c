@@ -11,11 +11,11 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/version.h"
 #include "vmm/broker/address.h"
+#include "vmm/policy/webhook_key.h"
 #include "vmm/service/native/webhook.h"
 
 #define URL_MAX 2048
 #define ATTEMPT_SECONDS 20L
-#define SECRET_PREFIX "whsec_"
 
 static void url_close(CURLU **url)
 {
@@ -50,20 +50,15 @@ int webhook_parse(const char *text, const struct policy *policy, struct endpoint
     return 0;
 }
 
-static int sign(const char *secret, const char *id, int64_t time, const struct buffer *body,
-                struct buffer *header, struct error *err)
+static int sign(const struct webhook_rule *rule, const char *id, int64_t time,
+                const struct buffer *body, struct buffer *header, struct error *err)
 {
-    const size_t prefix = strlen(SECRET_PREFIX);
     SCOPED_BUFFER struct buffer key = {0};
     SCOPED_BUFFER struct buffer message = {0};
     unsigned char digest[SHA256_SIZE];
 
-    if (!secret)
-        return fail(err, "denied", "the webhook's secret is not set");
-    if ((strncmp(secret, SECRET_PREFIX, prefix)
-             ? buffer_append(&key, secret, strlen(secret), err)
-             : base64_decode(&key, secret + prefix, strlen(secret) - prefix, err)) < 0)
-        return fail_within(err, "the webhook's secret");
+    if (webhook_key_read(rule, &key, err) < 0)
+        return -1;
     if (buffer_printf(&message, err, "%s.%" PRId64 ".", id, time) < 0 ||
         buffer_append(&message, body->data, body->size, err) < 0 ||
         buffer_printf(header, err, "webhook-signature: v1,") < 0)
@@ -164,7 +159,7 @@ int webhook_post(const struct policy *policy, const char *url, const char *id,
     if (webhook_parse(url, policy, &endpoint, err) < 0 ||
         !(attempt.rule = policy_find_webhook(policy, &endpoint, NULL)))
         return fail(err, "denied", "the key's policy does not allow this webhook");
-    if (sign(getenv(attempt.rule->secret_from_env), id, time, body, &signature, err) < 0)
+    if (sign(attempt.rule, id, time, body, &signature, err) < 0)
         return -1;
     if (!(attempt.curl = curl_easy_init()) || !add_line(&attempt.headers, "Expect:") ||
         !add_line(&attempt.headers, "Content-Type: application/json") ||
