@@ -115,6 +115,14 @@ const char *exchange_query(const struct exchange *x, const char *name)
     return values ? json_text(json_object_array_get_idx(values, 0)) : NULL;
 }
 
+int exchange_check_head(const struct exchange *x, struct error *err)
+{
+    if (x->is_malformed)
+        return fail(err, "bad_request",
+                    "the path, the query or a header holds a NUL, or a header is folded");
+    return 0;
+}
+
 json_object *exchange_headers(const struct exchange *x)
 {
     return x->headers;

@@ -20,6 +20,8 @@ const char *exchange_peer(const struct exchange *x);
 /* The first of that name, or NULL. A header's name is matched in any case. */
 const char *exchange_header(const struct exchange *x, const char *name);
 const char *exchange_query(const struct exchange *x, const char *name);
+/* Fails if a NUL has cut the path, the query or a header short. */
+MUST_CHECK int exchange_check_head(const struct exchange *x, struct error *err);
 /* Every header: an object of strings, by their names in lower case. Borrowed. */
 json_object *exchange_headers(const struct exchange *x);
 /* Every argument of the query: an object of arrays of strings. Borrowed. */

@@ -107,17 +107,6 @@ static int find_route(struct http_call *call, char *room, struct routing *found,
     return fail(err, "bad_method", "this route takes %s", found->allowed);
 }
 
-static int check_queries(const struct exchange *x, struct error *err)
-{
-    json_object_object_foreach (exchange_queries(x), name, values) {
-        for (size_t i = 0; i < json_object_array_length(values); i++) {
-            if (!json_text(json_object_array_get_idx(values, i)))
-                return fail(err, "bad_request", "'%.80s' in the query holds a NUL", name);
-        }
-    }
-    return 0;
-}
-
 static int authenticate(struct http_call *call, struct error *err)
 {
     const char *authorization = exchange_header(call->x, "Authorization");
@@ -143,8 +132,10 @@ static int handle(struct http_call *call, char *room, struct routing *found, str
 {
     if (!room)
         return fail_memory(err);
-    if (find_route(call, room, found, err) < 0 ||
-        (!found->route->open && authenticate(call, err) < 0) || check_queries(call->x, err) < 0)
+    /* The route is found first, since its front words the refusal. */
+    const int routed = find_route(call, room, found, err);
+    if (exchange_check_head(call->x, err) < 0 || routed < 0 ||
+        (!found->route->open && authenticate(call, err) < 0))
         return -1;
     const uint64_t limit = found->route->body_max;
     exchange_limit_body(call->x, limit == BODY_MAX_OF_SERVER ? service.body_max : limit);

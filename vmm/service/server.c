@@ -13,6 +13,7 @@
 #include "vmm/service/connections.h"
 #include "vmm/service/exchange_state.h"
 #include "vmm/service/front.h"
+#include "vmm/service/head_check.h"
 #include "vmm/service/listener.h"
 
 /* For a request's head, and as the buffer of its body and answer. */
@@ -63,25 +64,22 @@ static enum MHD_Result copy_header(void *context, enum MHD_ValueKind kind, const
     return MHD_YES;
 }
 
-/* A value keeps any NUL that it holds, so that it can be refused instead of cut. */
 static enum MHD_Result copy_query(void *context, enum MHD_ValueKind kind, const char *name,
-                                  size_t name_size, const char *value, size_t size)
+                                  const char *value)
 {
     struct exchange *x = context;
 
     (void)kind;
-    (void)name_size;
     if (!json_get(x->queries, name, json_type_array))
         json_set(x->queries, name, json_new_array());
-    json_append(json_get(x->queries, name, json_type_array),
-                json_object_new_string_len(value ? value : "", (int)size));
+    json_append_text(json_get(x->queries, name, json_type_array), value ? value : "");
     return MHD_YES;
 }
 
 static void copy_head(struct exchange *x, struct MHD_Connection *client)
 {
     MHD_get_connection_values(client, MHD_HEADER_KIND, copy_header, x);
-    MHD_get_connection_values_n(client, MHD_GET_ARGUMENT_KIND, copy_query, x);
+    MHD_get_connection_values(client, MHD_GET_ARGUMENT_KIND, copy_query, x);
     listener_describe_peer(socket_of(client), x->peer, sizeof(x->peer));
 
     const char *length = exchange_header(x, "Content-Length");
@@ -100,7 +98,7 @@ static void *run_handler(void *x)
 }
 
 static struct visit *begin_visit(struct MHD_Connection *client, const char *method,
-                                 const char *path)
+                                 const char *path, const char *version)
 {
     struct connection *connection =
         MHD_get_connection_info(client, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
@@ -112,6 +110,7 @@ static struct visit *begin_visit(struct MHD_Connection *client, const char *meth
         return NULL;
     *visit = (struct visit){x, connection, socket_of(client)};
     copy_head(x, client);
+    x->is_malformed = !head_is_whole(client, method, version);
     connection_watch(connection, &x->is_stranger);
     x->holders++;
     if (thread_start(run_handler, x, &err) < 0) {
@@ -216,10 +215,9 @@ static enum MHD_Result on_request(void *unused, struct MHD_Connection *client, c
                                   size_t *size, void **state)
 {
     const bool is_head = !*state;
-    struct visit *visit = is_head ? *state = begin_visit(client, method, path) : *state;
+    struct visit *visit = is_head ? *state = begin_visit(client, method, path, version) : *state;
 
     (void)unused;
-    (void)version;
     if (!visit)
         return MHD_NO;
     connection_pause(visit->connection);
@@ -274,8 +272,8 @@ int server_start(const struct server_settings *settings, struct error *err)
     const struct MHD_Daemon *daemon = MHD_start_daemon(
         flags, 0, NULL, NULL, on_request, NULL, MHD_OPTION_EXTERNAL_LOGGER, on_complaint, NULL,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, NULL, MHD_OPTION_NOTIFY_COMPLETED, end_visit,
-        NULL, MHD_OPTION_ARRAY, options, MHD_OPTION_ARRAY,
-        settings->certificate ? tls : &tls[ARRAY_LEN(tls) - 1], MHD_OPTION_END);
+        NULL, MHD_OPTION_URI_LOG_CALLBACK, head_note_target, NULL, MHD_OPTION_ARRAY, options,
+        MHD_OPTION_ARRAY, settings->certificate ? tls : &tls[ARRAY_LEN(tls) - 1], MHD_OPTION_END);
     complaint = NULL;
     if (daemon)
         return 0;

@@ -129,6 +129,8 @@ int access_user(const struct exchange *x, char **user, struct error *err)
     header += strlen(scheme);
     if (base64_decode(&text, header, strlen(header), err) < 0)
         return fail(err, "bad_request", "the user in the Authorization header is not base64");
+    if (text.size > 0 && memchr(text.data, '\0', text.size))
+        return fail(err, "bad_request", "the user in the Authorization header holds a NUL");
     if (text.size > 0 && *text.data != ':' &&
         !(*user = strndup(text.data, strcspn(text.data, ":"))))
         return fail_memory(err);

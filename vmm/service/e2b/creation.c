@@ -63,18 +63,49 @@ static const char *image_for(const struct policy *policy, const char *template)
     return is_usable(policy, "data") ? "data" : IMAGE_DEFAULT;
 }
 
+/* A misspelt setting must not pass for one of the caller's own labels. */
+static int refuse_unknown_settings(json_object *metadata, struct error *err)
+{
+    static const char *const known[] = {"mayfly.memory", "mayfly.disk", "mayfly.cpus",
+                                        "mayfly.task", NULL};
+
+    if (!metadata)
+        return 0;
+    json_object_object_foreach (metadata, key, value) {
+        (void)value;
+        if (!strncasecmp(key + strspn(key, " \t"), "mayfly.", strlen("mayfly.")) &&
+            !text_list_has(known, key))
+            return fail(err, "bad_request",
+                        "there is no setting '%.80s': the keys that begin with 'mayfly.' are "
+                        "mayfly.memory, mayfly.disk, mayfly.cpus and mayfly.task",
+                        key);
+    }
+    return 0;
+}
+
+/* Left out, a size has its default. So 0 would be taken for that. */
+static int read_size(json_object *metadata, const char *key, uint64_t *size, struct error *err)
+{
+    const char *text = json_get_text(metadata, key);
+
+    if (text && units_parse_size(text, size, err) < 0)
+        return fail_within(err, "'%s'", key);
+    return text && *size == 0 ? fail(err, "bad_request", "'%s' must be more than 0", key) : 0;
+}
+
 /* E2B takes a sandbox's size from its template, so the SDKs have no other way to pass these. */
 static int read_settings(struct sandbox_request *request, json_object *metadata, struct error *err)
 {
-    const char *memory = json_get_text(metadata, "mayfly.memory");
-    const char *disk = json_get_text(metadata, "mayfly.disk");
     int64_t cpus;
 
     request->task = json_get_text(metadata, "mayfly.task");
-    if ((memory && units_parse_size(memory, &request->shape.memory, err) < 0) ||
-        (disk && units_parse_size(disk, &request->shape.disk, err) < 0) ||
+    if (refuse_unknown_settings(metadata, err) < 0 ||
+        read_size(metadata, "mayfly.memory", &request->shape.memory, err) < 0 ||
+        read_size(metadata, "mayfly.disk", &request->shape.disk, err) < 0 ||
         member_number(metadata, "mayfly.cpus", VM_CPUS_MAX, &cpus, err) < 0)
         return fail_within(err, "in 'metadata'");
+    if (cpus == 0 && member_find(metadata, "mayfly.cpus"))
+        return fail(err, "bad_request", "in 'metadata': 'mayfly.cpus' must be more than 0");
     request->shape.cpus = (unsigned)cpus;
     return 0;
 }

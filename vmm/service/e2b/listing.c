@@ -28,11 +28,13 @@ static void listing_free(struct listing *listing)
     json_release(&listing->metadata);
 }
 
-/* Undoes one round of a query's encoding, in place. */
+/* Undoes one round of a query's encoding, in place. NULL if `text` is, or would hold a NUL. */
 static char *unescape(char *text)
 {
     char *out = text;
 
+    if (!text || strstr(text, "%00"))
+        return NULL;
     for (const char *in = text; *in; in++) {
         if (*in == '%' && isxdigit((unsigned char)in[1]) && isxdigit((unsigned char)in[2])) {
             *out++ = (char)strtol((char[]){in[1], in[2], '\0'}, NULL, 16);
@@ -54,23 +56,37 @@ static int read_metadata_filter(const char *given, json_object *filter, struct e
         return fail_memory(err);
     for (char *rest = copy, *pair; (pair = strsep(&rest, "&"));) {
         char *key = strsep(&pair, "=");
-        if (pair)
-            json_set_text(filter, unescape(unescape(key)), unescape(unescape(pair)));
-        else if (*key)
-            return fail(err, "bad_request", "'metadata' must be written as KEY=VALUE&KEY=VALUE");
+        if (!pair && !*key)
+            continue;
+        if (!unescape(unescape(key)) || !unescape(unescape(pair)))
+            return fail(err, "bad_request",
+                        "'metadata' must be written as KEY=VALUE&KEY=VALUE, with no NUL");
+        json_set_text(filter, key, pair);
     }
     return 0;
 }
 
-static bool asks_for(const struct exchange *x, const char *state)
+/* 'state' may be repeated, and each may be a list with commas. */
+static int read_states(const struct exchange *x, struct listing *listing, struct error *err)
 {
     json_object *states = json_get(exchange_queries(x), "state", json_type_array);
+    bool running = !states;
+    bool paused = !states;
 
-    for (size_t i = 0; states && i < json_object_array_length(states); i++) {
-        if (strstr(json_object_get_string(json_object_array_get_idx(states, i)), state))
-            return true;
+    for (size_t i = 0; i < json_length(states); i++) {
+        SCOPED_FREE char *copy = strdup(json_text(json_object_array_get_idx(states, i)));
+        if (!copy)
+            return fail_memory(err);
+        for (char *rest = copy, *state; (state = strsep(&rest, ","));) {
+            running |= !strcmp(state, "running");
+            paused |= !strcmp(state, "paused");
+            if (*state && strcmp(state, "running") != 0 && strcmp(state, "paused") != 0)
+                return fail(err, "bad_request", "'state' must be running or paused");
+        }
     }
-    return !states;
+    listing->kinds[BOX_RUNNING] &= running;
+    listing->kinds[BOX_PAUSED] &= paused;
+    return 0;
 }
 
 static int read_listing(const struct exchange *x, struct listing *listing, struct error *err)
@@ -82,14 +98,12 @@ static int read_listing(const struct exchange *x, struct listing *listing, struc
     listing->template = exchange_query(x, "template");
     listing->name = exchange_query(x, "name");
     listing->source = exchange_query(x, "sandboxID");
-    listing->kinds[BOX_RUNNING] &= asks_for(x, "running");
-    listing->kinds[BOX_PAUSED] &= asks_for(x, "paused");
     listing->oldest_first = order && !strcmp(order, "asc");
     if (order && !listing->oldest_first && strcmp(order, "desc") != 0)
         return fail(err, "bad_request", "'order' must be asc or desc");
     if (after && !calendar_parse(after, &listing->started_after))
         return fail(err, "bad_request", "'startedAfter' must be a time, as in RFC 3339");
-    if (query_number(x, "limit", &listing->limit, err) < 0 ||
+    if (read_states(x, listing, err) < 0 || query_number(x, "limit", &listing->limit, err) < 0 ||
         query_number(x, "nextToken", &listing->cursor, err) < 0)
         return -1;
     if (listing->limit == 0)

@@ -199,7 +199,8 @@ static int read_run(struct mcp_task *task, enum mcp_kind kind, json_object *argu
     request->io.input_data = json_object_get_string(input);
     request->io.input_size = (size_t)json_object_get_string_len(input);
     if (timeout &&
-        (units_parse_duration(json_object_get_string(timeout), &request->timeout, err) < 0 ||
+        ((json_object_is_type(timeout, json_type_string) && !json_text(timeout)) ||
+         units_parse_duration(json_object_get_string(timeout), &request->timeout, err) < 0 ||
          request->timeout == 0))
         return fail_argument(err, "\"timeout\" must be a time above 0, such as \"30s\"");
     if (!request->io.max_output)

@@ -169,6 +169,10 @@ static bool read_version(struct request *request)
     const char *version = json_get_text(meta, META_PREFIX "protocolVersion");
 
     request->sender.is_stateless = version != NULL;
+    if (!version && json_object_object_get(meta, META_PREFIX "protocolVersion")) {
+        refuse(request, RPC_INVALID_PARAMS, "the version in _meta must be a string with no NUL");
+        return false;
+    }
     if (version && strcmp(version, versions[0]) != 0) {
         json_object *data = json_new_object();
         json_set(data, "supported", json_new_text_array(versions));

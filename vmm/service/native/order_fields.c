@@ -1,4 +1,5 @@
-/* The fields of an order. They have the names of `mayfly run`'s options; null is as if left out. */
+/* The fields of an order. They have the names of `mayfly run`'s options. Null is as if left out,
+ * except in "input", where it is a value like any other. */
 #include <string.h>
 #include <sys/stat.h>
 
@@ -267,7 +268,8 @@ int order_apply_fields(struct order *order, struct error *err)
             return fail(err, "bad_request", "there is no field '%.80s'%s", name,
                         request->tool ? ": a tool's arguments go in \"input\""
                                       : ": GET /openapi.json lists them");
-        if (value && field->read(order, value, (char *)order + field->offset, err) < 0)
+        if ((value || field->read == read_input) &&
+            field->read(order, value, (char *)order + field->offset, err) < 0)
             return fail_within(err, "%s", name);
     }
     if (request->tool && !order->input.data && buffer_append(&order->input, "{}", 2, err) < 0)
