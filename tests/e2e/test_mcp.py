@@ -122,15 +122,14 @@ def test_the_list_has_the_policys_schemas(client):
         "python", "sh"]
 
 
-def test_a_connection_is_one_task(client, governed):
+def test_the_servers_of_a_policy_share_a_task(client, governed):
     result = client.call("echo", n=7)
     assert not result["isError"]
     assert result["structuredContent"] == json.loads(text(result)) == {"n": 7}
     assert_error(client.call("mail"), "sequences[0]")
     with connect(governed) as other:
-        assert not other.call("mail")["isError"]
-    first, denied, allowed = [event["task"] for event in governed.events("request")[-3:]]
-    assert first == denied != allowed
+        assert_error(other.call("mail"), "sequences[0]")
+    assert len({event["task"] for event in governed.events("request")[-3:]}) == 1
     assert result["_meta"]["mayfly/result"]["id"] == governed.events("request")[-3]["id"]
 
 

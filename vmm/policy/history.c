@@ -13,8 +13,8 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/reserve.h"
 
-#define FOLDER "tasks"
 #define FILE_SIZE_MAX (16 * MIB)
 #define MINUTE (60 * SECOND)
 #define LIFETIME_MAX (36525 * 86400LL * SECOND)
@@ -102,8 +102,9 @@ static bool calls_are_sound(json_object *calls)
     return true;
 }
 
-/* Leaves `calls` NULL if the file is missing or has expired. */
-static int read_history(struct history *history, const char *file, struct error *err)
+/* Sets *record, for the caller to release, unless the file is missing or has expired. */
+static int read_record(struct history *history, const char *file, json_object **record,
+                       struct error *err)
 {
     SCOPED_FD int fd = openat(history->folder, file, O_RDONLY | O_CLOEXEC);
     SCOPED_BUFFER struct buffer text = {0};
@@ -113,39 +114,61 @@ static int read_history(struct history *history, const char *file, struct error 
         return errno == ENOENT ? 0 : fail_errno(err, "cannot open it");
     if (buffer_read_fd(&text, fd, "it", FILE_SIZE_MAX, err) < 0)
         return -1;
-    SCOPED_JSON json_object *record = json_parse_object(text.data, text.size, err);
-    json_object *calls = json_get(record, "calls", json_type_object);
-    const char *expires = json_get_text(record, "expires");
-    if (json_get_int(record, "version", HISTORY_VERSION + 1, INT64_MAX, &version))
+    SCOPED_JSON json_object *read = json_parse_object(text.data, text.size, err);
+    json_object *calls = json_get(read, "calls", json_type_object);
+    const char *expires = json_get_text(read, "expires");
+    if (json_get_int(read, "version", HISTORY_VERSION + 1, INT64_MAX, &version))
         return fail(err, "host_error", "a later mayfly wrote it");
-    if (!json_get_int(record, "version", HISTORY_VERSION, HISTORY_VERSION, &version) || !calls ||
+    if (!json_get_int(read, "version", HISTORY_VERSION, HISTORY_VERSION, &version) || !calls ||
         !calls_are_sound(calls) || !expires || !calendar_parse(expires, &history->expires))
-        return fail(err, "host_error", "it is damaged: start a new task");
+        return fail(err, "host_error",
+                    "it is damaged: start a new task, or clear it with 'mayfly task forget'");
     if (history->expires > history->now)
-        history->calls = json_object_get(calls);
+        *record = TAKE(read);
     return 0;
 }
 
-int history_open(struct history *history, const char *task, struct error *err)
+/* Leaves `calls` NULL if the file is missing or has expired. */
+static int read_history(struct history *history, const char *file, struct error *err)
+{
+    SCOPED_JSON json_object *record = NULL;
+
+    if (read_record(history, file, &record, err) < 0)
+        return -1;
+    history->calls = json_object_get(json_get(record, "calls", json_type_object));
+    return 0;
+}
+
+static struct sha256_digest file_of(const char *task, const char *owner)
 {
     struct sha256 name;
 
     /* With the NUL, which no task's id can hold. */
     sha256_begin(&name);
-    if (history->owner)
-        sha256_add(&name, history->owner, strlen(history->owner) + 1);
+    if (owner)
+        sha256_add(&name, owner, strlen(owner) + 1);
     sha256_add(&name, task, strlen(task));
-    history->task = task;
-    history->file = sha256_end(&name);
-    history->folder = paths_open_state(FOLDER, err);
-    if (history->folder < 0)
-        return -1;
+    return sha256_end(&name);
+}
+
+static int lock_history(struct history *history, struct error *err)
+{
     history->lock = openat(history->folder, "lock", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (history->lock < 0 || lock_take(history->lock, lock_byte(history->file.hex)) < 0)
-        return fail_errno(err, "cannot lock the history of task '%s'", task);
+        return fail_errno(err, "cannot lock the history of task '%s'", history->task);
+    return 0;
+}
+
+int history_open(struct history *history, const char *task, struct error *err)
+{
+    history->task = task;
+    history->file = file_of(task, history->owner);
+    history->folder = paths_open_state(HISTORY_FOLDER, err);
+    if (history->folder < 0 || lock_history(history, err) < 0)
+        return -1;
     history->now = calendar_now();
     if (read_history(history, history->file.hex, err) < 0)
-        return fail_within(err, "cannot use " FOLDER "/%s, the history of task '%s'",
+        return fail_within(err, "cannot use " HISTORY_FOLDER "/%s, the history of task '%s'",
                            history->file.hex, task);
     return 0;
 }
@@ -193,6 +216,8 @@ int history_save(struct history *history, int64_t lifetime, struct error *err)
     history->expires = MAX(history->expires, history->now + MIN(lifetime, LIFETIME_MAX));
     json_set_int(record, "version", HISTORY_VERSION);
     json_set_text(record, "task", history->task);
+    json_set_text(record, "key", history->owner_name);
+    json_set_text(record, "key_id", history->owner);
     json_set_text(record, "expires", calendar_format(history->expires).text);
     json_set(record, "calls", json_object_get(history->calls));
     const char *text = json_format(record, false, &size);
@@ -202,8 +227,8 @@ int history_save(struct history *history, int64_t lifetime, struct error *err)
     snprintf(fresh, sizeof(fresh), "%s.new", history->file.hex);
     SCOPED_FD int fd =
         openat(history->folder, fresh, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-    if (fd < 0 || fd_write_all(fd, text, size) < 0 || futimens(fd, times) < 0 ||
-        fdatasync(fd) < 0 ||
+    if (fd < 0 || reserve_write_all(fd, text, size, RESERVE_FOR_RECORDS) < 0 ||
+        futimens(fd, times) < 0 || fdatasync(fd) < 0 ||
         renameat(history->folder, fresh, history->folder, history->file.hex) < 0 ||
         (fsync(history->folder) < 0 && errno != EINVAL))
         return fail_errno(err, "cannot save the history of task '%s'", history->task);
@@ -219,4 +244,128 @@ void history_close(struct history *history)
     json_release(&history->calls);
     fd_close(&history->lock);
     fd_close(&history->folder);
+}
+
+/* NULL for a history that is missing, expired or damaged. */
+static json_object *describe_file(int folder, const char *file)
+{
+    struct history history = {.folder = folder, .now = calendar_now()};
+    SCOPED_JSON json_object *record = NULL;
+    struct error ignored;
+
+    if (read_record(&history, file, &record, &ignored) < 0 || !json_get_text(record, "task"))
+        return NULL;
+    const char *task = json_get_text(record, "task");
+    const char *key = json_get_text(record, "key");
+    json_object *about = json_new_object();
+    json_object *counts = json_new_object();
+
+    json_object_object_foreach (json_get(record, "calls", json_type_object), name, entry)
+        json_set_int(counts, name, (int64_t)count_of(&history, entry, false));
+    json_set_text(about, "task", task);
+    json_set_text(about, "key", key || !strcmp(file, file_of(task, NULL).hex) ? key : "?");
+    json_set_text(about, "key_id", json_get_text(record, "key_id"));
+    json_set_text(about, "expires", json_get_text(record, "expires"));
+    json_set(about, "calls", counts);
+    return about;
+}
+
+/* What describe_file() gives for each history, by the name of its file. */
+static json_object *describe_all(int folder, struct error *err)
+{
+    DIR *entries = opendir(fd_path(folder).text);
+
+    if (!entries) {
+        error_set_errno(err, "cannot list " HISTORY_FOLDER "/ in the state folder");
+        return NULL;
+    }
+    json_object *all = json_new_object();
+    /* cppcheck-suppress readdirCalled ; the stream is not shared */
+    for (const struct dirent *entry; (entry = readdir(entries));) {
+        json_object *about =
+            strlen(entry->d_name) == 2 * SHA256_SIZE ? describe_file(folder, entry->d_name) : NULL;
+        if (about)
+            json_set(all, entry->d_name, about);
+    }
+    closedir(entries);
+    return all;
+}
+
+static int by_task(const void *a, const void *b)
+{
+    return strcmp(json_get_text(*(json_object *const *)a, "task"),
+                  json_get_text(*(json_object *const *)b, "task"));
+}
+
+json_object *history_list(struct error *err)
+{
+    SCOPED_FD int folder = paths_open_state(HISTORY_FOLDER, err);
+    SCOPED_JSON json_object *all = folder < 0 ? NULL : describe_all(folder, err);
+
+    if (!all)
+        return NULL;
+    json_object *list = json_new_array();
+    json_object_object_foreach (all, file, about) {
+        (void)file;
+        json_append(list, json_object_get(about));
+    }
+    json_object_array_sort(list, by_task);
+    return list;
+}
+
+/* Sets history->file to the one history of its task whose key is named `key`, or is any if NULL. */
+static int search_by_key_name(struct history *history, const char *key, struct error *err)
+{
+    SCOPED_JSON json_object *all = describe_all(history->folder, err);
+    char state[PATH_MAX];
+    size_t count = 0;
+
+    if (!all || paths_state(state, err) < 0)
+        return -1;
+    json_object_object_foreach (all, file, about) {
+        const char *name = json_get_text(about, "key");
+        if (strcmp(json_get_text(about, "task"), history->task) != 0 ||
+            (key && (!name || strcmp(name, key) != 0)))
+            continue;
+        snprintf(history->file.hex, sizeof(history->file.hex), "%s", file);
+        count++;
+    }
+    if (count == 0)
+        return fail(err, "not_found",
+                    "it has no history%s in %.400s: 'mayfly task list' shows those that do",
+                    key ? " under that key" : "", state);
+    if (count > 1)
+        return fail(err, "bad_usage",
+                    "%zu API keys have a task of that id: give --key with the name or id of one, "
+                    "which 'mayfly task list --json' shows",
+                    count);
+    return 0;
+}
+
+json_object *history_find(struct history *history, const char *task, const char *key,
+                          struct error *err)
+{
+    history->task = task;
+    history->file = file_of(task, key);
+    history->now = calendar_now();
+    history->folder = paths_open_state(HISTORY_FOLDER, err);
+    if (history->folder < 0 ||
+        (faccessat(history->folder, history->file.hex, F_OK, 0) < 0 &&
+         search_by_key_name(history, key, err) < 0) ||
+        lock_history(history, err) < 0)
+        return NULL;
+    json_object *about = describe_file(history->folder, history->file.hex);
+    if (about)
+        return about;
+    about = json_new_object();
+    json_set_text(about, "task", task);
+    json_set_text(about, "key_id", key);
+    return about;
+}
+
+int history_remove(const struct history *history, struct error *err)
+{
+    if (unlinkat(history->folder, history->file.hex, 0) < 0 && errno != ENOENT)
+        return fail_errno(err, "cannot remove " HISTORY_FOLDER "/%s", history->file.hex);
+    return 0;
 }

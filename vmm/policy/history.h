@@ -6,6 +6,7 @@
 #include "vmm/base/sha256.h"
 
 #define HISTORY_VERSION 1
+#define HISTORY_FOLDER "tasks" /* in the state folder */
 #define HISTORY_EXPIRY_DEFAULT (7 * 86400 * SECOND)
 
 /* One task's calls, as seen at `now`. With no `calls` it is empty. */
@@ -18,6 +19,7 @@ struct history {
     int lock;
     const char *task;
     const char *owner; /* set before it is opened: the id of an API key, or NULL */
+    const char *owner_name;
     struct sha256_digest file;
 };
 #define HISTORY_NONE ((struct history){.folder = -1, .lock = -1})
@@ -34,3 +36,14 @@ MUST_CHECK int history_open(struct history *history, const char *task, struct er
 MUST_CHECK int history_save(struct history *history, int64_t lifetime, struct error *err);
 void history_close(struct history *history);
 #define SCOPED_HISTORY SCOPED(history_close)
+
+/* Each history that is sound and has not expired, by task: {"task", "key", "key_id", "expires",
+ * "calls": {NAME: COUNT}}. A history that does not record its API key has "?" as its "key". */
+MUST_CHECK json_object *history_list(struct error *err);
+/* Locks a task's history, even a damaged one, and describes it as history_list() does. `key` is an
+ * API key's name or id. If it is NULL, the history that belongs to no key is chosen, or else the
+ * only one with that id. Fails with "not_found" or "bad_usage" if there is not exactly one. */
+MUST_CHECK json_object *history_find(struct history *history, const char *task, const char *key,
+                                     struct error *err);
+/* Deletes a history that is locked. */
+MUST_CHECK int history_remove(const struct history *history, struct error *err);

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/policy/fields.h"
+
 static bool has_caps(const struct caps *caps)
 {
     return caps->calls > 0 || caps->calls_per_minute > 0;
@@ -21,6 +23,25 @@ const char *sequence_key_needing_task(const struct policy *policy, const struct 
     return NULL;
 }
 
+/* The end of a denial, which says how to clear the history. */
+struct remedy {
+    char text[512];
+};
+
+static struct remedy remedy_for(const struct history *history)
+{
+    const char *task = history->task;
+    struct remedy remedy;
+
+    /* A client chooses the id and an operator pastes the command, so only a plain word is shown. */
+    if (!task || strspn(task, ASCII_WORD "/") == 0 || task[strspn(task, ASCII_WORD "._-/:@+=,")])
+        task = "ID";
+    snprintf(remedy.text, sizeof(remedy.text),
+             "; the operator can clear the task's history with 'mayfly task forget %s%s%s'", task,
+             history->owner ? " --key " : "", history->owner ? history->owner : "");
+    return remedy;
+}
+
 /* `counted` is a tool's name, or "*" for the task's own caps. */
 static bool check_caps(const struct caps *caps, const char *counted, const char *call,
                        const struct history *history, struct decision *decision)
@@ -36,8 +57,9 @@ static bool check_caps(const struct caps *caps, const char *counted, const char 
     snprintf(rule, sizeof(rule), "%s%s.max_calls%s", whole_task ? "tasks" : "tools.",
              whole_task ? "" : counted, spent ? "" : "_per_minute");
     return decision_deny(decision, spent ? "calls" : "rate", call, rule,
-                         "this task has reached the policy's %s of %" PRIu64, rule,
-                         spent ? caps->calls : caps->calls_per_minute);
+                         "this task has reached the policy's %s of %" PRIu64 "%s", rule,
+                         spent ? caps->calls : caps->calls_per_minute,
+                         spent ? remedy_for(history).text : "");
 }
 
 /* With `joined`, one command in the history is the call that is being decided. */
@@ -54,8 +76,9 @@ static const char *find_called(const struct names *names, const struct history *
 }
 
 static void apply_sequence(const struct sequence *sequence, size_t index, const char *call,
-                           const char *earlier, struct decision *decision)
+                           const struct history *history, bool joined, struct decision *decision)
 {
+    const char *earlier = find_called(&sequence->after, history, joined);
     char rule[sizeof(decision->rule)];
 
     if (!earlier)
@@ -63,8 +86,8 @@ static void apply_sequence(const struct sequence *sequence, size_t index, const 
     snprintf(rule, sizeof(rule), "sequences[%zu]", index);
     if (names_find(&sequence->deny, call) >= 0) {
         decision_deny(decision, "sequence", call, rule,
-                      "the policy's %s denies '%s' in a task that has called '%s'", rule, call,
-                      earlier);
+                      "the policy's %s denies '%s' in a task that has called '%s'%s", rule, call,
+                      earlier, remedy_for(history).text);
     } else if (decision->verdict == VERDICT_ALLOW && names_find(&sequence->approve, call) >= 0) {
         decision->verdict = VERDICT_APPROVE;
         memcpy(decision->rule, rule, sizeof(rule));
@@ -80,7 +103,7 @@ static void apply_sequences(const struct policy *policy, const char *call,
 
     for (const struct sequence *rule = policy->sequences; rule && decision->verdict != VERDICT_DENY;
          rule = rule->next)
-        apply_sequence(rule, index++, call, find_called(&rule->after, history, joined), decision);
+        apply_sequence(rule, index++, call, history, joined, decision);
 }
 
 void decide_open_session(const struct policy *policy, const struct history *history,

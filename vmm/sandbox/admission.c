@@ -30,6 +30,7 @@ static int decide(struct admission *a, struct error *err)
     struct decision *decision = &a->decision;
 
     a->history.owner = request->key_id;
+    a->history.owner_name = request->key_name;
     if (request->task && history_open(&a->history, request->task, err) < 0)
         return -1;
     a->survey.question.history = request->task ? &a->history : NULL;
@@ -85,9 +86,10 @@ static int refuse(struct task *task, const struct decision *decision, const char
 static int keep_history(struct admission *a, int64_t longer, struct error *err)
 {
     const struct policy *policy = a->task->request.policy;
-    int64_t expiry = policy ? (int64_t)policy->task_expiry : 0;
+    const int64_t expiry =
+        policy && policy->task_expiry ? (int64_t)policy->task_expiry : HISTORY_EXPIRY_DEFAULT;
 
-    return history_save(&a->history, (expiry ? expiry : HISTORY_EXPIRY_DEFAULT) + longer, err);
+    return history_save(&a->history, expiry + MIN(longer, INT64_MAX - expiry), err);
 }
 
 /* Makes the first decision final but for approval, and puts it on record. */
@@ -222,6 +224,7 @@ int admit_more(struct task *task, struct error *err)
     if (!request->policy || !request->policy->sequences)
         return 0;
     a.history.owner = request->key_id;
+    a.history.owner_name = request->key_name;
     if (history_open(&a.history, request->task, err) < 0)
         return -1;
     decide_open_session(request->policy, &a.history, &a.decision);

@@ -8,7 +8,7 @@
 #include "tools/mayfly/stop_signals.h"
 #include "tools/mayfly/task_options.h"
 #include "vmm/base/fd.h"
-#include "vmm/sandbox/result.h"
+#include "vmm/policy/policy_task.h"
 #include "vmm/service/mcp/server.h"
 
 #define RUNNING_DEFAULT 4
@@ -38,7 +38,8 @@ static const struct task_syntax syntax = {
         "Serves the policy's tools to a Model Context Protocol client, on stdin and stdout.\n"
         "Where the policy allows commands, it also offers run_code and run_command. The image\n"
         "and limits below are for those two, whose --max-output is 64K unless it is given.\n"
-        "All calls join one task, which is new unless --task names it.\n",
+        "All calls join one task. Unless --task names another, every server of this policy file\n"
+        "shares it, so a restart does not lift a rule. 'mayfly task forget' does.\n",
     .examples = "# What a client's settings should start, with an absolute path\n"
                 "mayfly mcp --policy \"$PWD/policy.json\"\n",
     .groups = OPTIONS_COMMON | OPTIONS_IMAGE,
@@ -51,8 +52,7 @@ static int mcp_main(int argc, char **argv, struct error *err)
     SCOPED_TASK_OPTIONS struct task_options options = TASK_OPTIONS_INIT;
     struct sandbox_request *common = &options.request;
     struct mcp_settings settings = {common, RUNNING_DEFAULT, STDIN_FILENO, STDOUT_FILENO, -1};
-    struct sandbox_result named;
-    char task[sizeof("mcp-") + sizeof(named.id)];
+    struct policy_task task;
 
     options.context = &settings;
     if (task_options_parse(&options, &syntax, argc, argv, err) < 0)
@@ -62,11 +62,10 @@ static int mcp_main(int argc, char **argv, struct error *err)
     if (!options.policy_file)
         return fail(err, "bad_usage",
                     "mcp needs a policy: give --policy FILE, or set MAYFLY_POLICY");
-    if (task_options_open(&options, err) < 0)
+    if (task_options_open(&options, err) < 0 ||
+        (!common->task && policy_task_find(options.policy, options.policy_file, &task, err) < 0))
         return -1;
-    sandbox_result_init(&named);
-    snprintf(task, sizeof(task), "mcp-%s", named.id);
-    common->task = common->task ? common->task : task;
+    common->task = common->task ? common->task : task.id;
     common->image = common->image ? common->image : policy_usual_image(options.policy);
 
     SCOPED_FD int stop = settings.stop = stop_signals_watch(err);
