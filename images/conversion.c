@@ -18,6 +18,7 @@
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/room.h"
 #include "vmm/jail/jail.h"
 
 extern const struct seccomp_filter seccomp_convert;
@@ -62,7 +63,7 @@ static int write_request(const struct conversion *job, struct error *err)
     json_set_text(request, "known", job->known);
     const char *text = json_format(request, false, &size);
     if (fd_write_at(fd, text, size, 0) < 0)
-        return fail_errno(err, "cannot write to the image store");
+        return fail_state_write(err, "cannot write to the image store");
     return fd_take(&fd);
 }
 

@@ -39,7 +39,7 @@ void image_error_adopt(struct error *err, const char *code, const char *message)
 {
     static const char *const codes[] = {
         "bad_usage", "host_error",     "image_not_found",    "registry_denied",
-        "too_large", "registry_error", "wrong_architecture",
+        "too_large", "registry_error", "wrong_architecture", "disk_full",
     };
     const char *known = "bad_image";
 

@@ -15,6 +15,7 @@
 #include "images/reference.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/room.h"
 #include "vmm/base/sha256.h"
 
 #define IMAGES "images"
@@ -115,7 +116,7 @@ int image_store_scratch(struct error *err)
             unlink(path);
     }
     if (fd < 0)
-        error_set_errno(err, "cannot make a file in the image store");
+        room_set_error(err, "cannot make a file in the image store");
     return fd;
 }
 
@@ -248,7 +249,9 @@ static int copy_in(int images, int file)
     ssize_t count = copy < 0 ? -1 : 1;
 
     for (off_t offset = 0; count > 0;)
-        count = sendfile(copy, file, &offset, GIB);
+        count = room_check(copy, (uint64_t)offset, ROOM_STEP) < 0
+                    ? -1
+                    : sendfile(copy, file, &offset, ROOM_STEP);
     return count < 0 || fchmod(copy, 0444) < 0 ? -1 : fsync(copy);
 }
 
@@ -264,7 +267,7 @@ static int publish(int images, int file, const char *folder, const char *name, s
          copy_in(images, file) == 0) &&
         renameat(images, INCOMING, destination, name) == 0 && fsync(destination) == 0)
         return 0;
-    error_set_errno(err, "cannot write to the image store");
+    room_set_error(err, "cannot write to the image store");
     unlinkat(images, INCOMING, 0);
     return -1;
 }
@@ -322,7 +325,7 @@ int image_store_commit(int root, json_object *record, struct error *err)
         return fail(err, "too_large", "the image's settings are over the limit of 1 MiB");
     /* The slow flush comes before the lock. */
     if (fd_write_all(file, text, size) < 0 || fsync(root) < 0)
-        return fail_errno(err, "cannot write to the image store");
+        return fail_state_write(err, "cannot write to the image store");
 
     struct file_name blob = blob_file(image_digest_hex(json_get_text(record, "digest")));
     SCOPED_FD int images = lock_store(err);
@@ -351,7 +354,7 @@ int image_store_remove(const char *name, struct error *err)
                    ? not_found(name, err)
                    : fail_errno(err, "cannot remove the image '%s'", name);
     if (fsync(names) < 0)
-        return fail_errno(err, "cannot write to the image store");
+        return fail_state_write(err, "cannot write to the image store");
     sweep();
     return 0;
 }

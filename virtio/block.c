@@ -1,46 +1,110 @@
 #include "virtio/block.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <linux/virtio_blk.h>
 #include <linux/virtio_ids.h>
 #include <string.h>
 
+#include "vmm/base/room.h"
+
 #define SECTOR_SIZE 512
 
-static bool is_overlaid(const struct virtio_block *block, uint64_t offset)
+static bool is_written(const struct virtio_block *block, uint64_t offset)
 {
     uint64_t index = offset / VIRTIO_BLOCK_SIZE;
 
-    return block->overlaid && (block->overlaid[index / 8] & (1U << (index % 8)));
+    return block->written && (block->written[index / 8] & (1U << (index % 8)));
 }
 
-bool virtio_block_read(const struct virtio_block *block, uint64_t offset, struct virtio_span data)
+/* Moves all of `data`, however few bytes each call takes. */
+static int transfer(int fd, bool writing, uint64_t offset, struct virtio_span data)
+{
+    struct iovec parts[VIRTIO_CHAIN_PARTS_MAX];
+
+    for (size_t done = 0; done < data.size;) {
+        const int count = (int)virtio_span_slice(data, done, SIZE_MAX, parts).count;
+        const off_t at = (off_t)(offset + done);
+        const ssize_t moved =
+            writing ? pwritev2(fd, parts, count, at, 0) : preadv(fd, parts, count, at);
+
+        if (moved == 0)
+            errno = ENODATA;
+        if (moved <= 0 && errno != EINTR)
+            return -1;
+        done += (size_t)MAX(moved, 0);
+    }
+    return 0;
+}
+
+/* The host also writes in the background, and drops what it fails to store. Waiting for a range
+ * past the end of the file waits for nothing, but reports such a failure anywhere in the file. */
+static int check_writeback(const struct virtio_block *block)
+{
+    if (block->overlay < 0)
+        return 0;
+    return sync_file_range(block->overlay, (off_t)block->size, 1, SYNC_FILE_RANGE_WAIT_BEFORE);
+}
+
+static int record_failure(struct virtio_block *block)
+{
+    block->failure = errno;
+    return -1;
+}
+
+int virtio_block_read(struct virtio_block *block, uint64_t offset, struct virtio_span data)
 {
     struct iovec parts[VIRTIO_CHAIN_PARTS_MAX];
 
     for (size_t done = 0, run; done < data.size; done += run) {
-        bool overlaid = is_overlaid(block, offset + done);
+        bool written = is_written(block, offset + done);
 
         run = VIRTIO_BLOCK_SIZE;
-        while (done + run < data.size && is_overlaid(block, offset + done + run) == overlaid)
+        while (done + run < data.size && is_written(block, offset + done + run) == written)
             run += VIRTIO_BLOCK_SIZE;
-        struct virtio_span slice = virtio_span_slice(data, done, run, parts);
-        if (preadv(overlaid ? block->overlay : block->base, slice.parts, (int)slice.count,
-                   (off_t)(offset + done)) != (ssize_t)run)
-            return false;
+        if (transfer(written ? block->overlay : block->base, false, offset + done,
+                     virtio_span_slice(data, done, run, parts)) < 0)
+            return record_failure(block);
     }
-    return true;
+    return check_writeback(block) < 0 ? record_failure(block) : 0;
 }
 
-static bool write_blocks(struct virtio_block *block, uint64_t offset, struct virtio_span data)
+/* Returns the size of those blocks that had not been written before. */
+static uint64_t mark_written(struct virtio_block *block, uint64_t offset, size_t size)
 {
-    if (block->overlay < 0 ||
-        pwritev(block->overlay, data.parts, (int)data.count, (off_t)offset) != (ssize_t)data.size)
-        return false;
-    for (size_t done = 0; block->overlaid && done < data.size; done += VIRTIO_BLOCK_SIZE) {
-        uint64_t index = (offset + done) / VIRTIO_BLOCK_SIZE;
-        block->overlaid[index / 8] |= (uint8_t)(1U << (index % 8));
+    uint64_t added = 0;
+
+    for (uint64_t at = offset; at < offset + size; at += VIRTIO_BLOCK_SIZE) {
+        uint64_t index = at / VIRTIO_BLOCK_SIZE;
+
+        added += is_written(block, at) ? 0 : VIRTIO_BLOCK_SIZE;
+        block->written[index / 8] |= (uint8_t)(1U << (index % 8));
     }
-    return true;
+    return added;
+}
+
+static int write_blocks(struct virtio_block *block, uint64_t offset, struct virtio_span data)
+{
+    struct iovec parts[VIRTIO_CHAIN_PARTS_MAX];
+
+    for (size_t done = 0; done < data.size; done += ROOM_STEP) {
+        const struct virtio_span step = virtio_span_slice(data, done, ROOM_STEP, parts);
+        const uint64_t added = mark_written(block, offset + done, step.size);
+
+        if ((added && room_check(block->overlay, block->held, added) < 0) ||
+            transfer(block->overlay, true, offset + done, step) < 0)
+            return record_failure(block);
+        block->held += added;
+    }
+    return check_writeback(block) < 0 ? record_failure(block) : 0;
+}
+
+int virtio_block_check(const struct virtio_block *block, struct error *err)
+{
+    if (!block->failure)
+        return 0;
+    errno = block->failure;
+    return fail(err, VIRTIO_BLOCK_FAILED, "the host could not read or write a disk");
 }
 
 static bool is_whole_blocks(const struct virtio_block *block, uint64_t sector, size_t size)
@@ -61,12 +125,13 @@ static uint8_t serve(struct virtio_block *block, const struct virtio_blk_outhdr 
     struct virtio_span data =
         reading ? virtio_span_slice(chain->writable, 0, chain->writable.size - 1, parts)
                 : virtio_span_slice(chain->readable, sizeof(*request), SIZE_MAX, parts);
-    if (!is_whole_blocks(block, request->sector, data.size))
+    if (block->failure || !is_whole_blocks(block, request->sector, data.size) ||
+        (!reading && block->overlay < 0))
         return VIRTIO_BLK_S_IOERR;
     uint64_t offset = request->sector * SECTOR_SIZE;
-    bool done =
+    int status =
         reading ? virtio_block_read(block, offset, data) : write_blocks(block, offset, data);
-    return done ? VIRTIO_BLK_S_OK : VIRTIO_BLK_S_IOERR;
+    return status == 0 ? VIRTIO_BLK_S_OK : VIRTIO_BLK_S_IOERR;
 }
 
 static int process(struct virtio_device *device, struct error *err)
@@ -83,6 +148,8 @@ static int process(struct virtio_device *device, struct error *err)
             chain.writable.size == 0)
             return guest_fault(err, "a block request lacks its header or its status byte");
         uint8_t status = serve(block, &request, &chain);
+        if (virtio_block_check(block, err) < 0)
+            return -1;
         virtio_span_write(chain.writable, chain.writable.size - 1, &status, 1);
         bool filled = status == VIRTIO_BLK_S_OK && request.type == VIRTIO_BLK_T_IN;
         virtio_queue_complete(queue, &chain, filled ? chain.writable.size : 1);
@@ -114,9 +181,9 @@ int virtio_block_init(struct virtio_block *block, uint64_t size, int base, int o
     };
     memcpy(block->device.config, &config, sizeof(block->device.config));
 
-    if (overlay >= 0 && overlay != base) {
-        block->overlaid = calloc(size / VIRTIO_BLOCK_SIZE / 8 + 1, 1);
-        if (!block->overlaid)
+    if (overlay >= 0) {
+        block->written = calloc(size / VIRTIO_BLOCK_SIZE / 8 + 1, 1);
+        if (!block->written)
             return fail_memory(err);
     }
     return 0;
@@ -124,5 +191,5 @@ int virtio_block_init(struct virtio_block *block, uint64_t size, int base, int o
 
 void virtio_block_destroy(struct virtio_block *block)
 {
-    free(TAKE(block->overlaid));
+    free(TAKE(block->written));
 }

@@ -1,16 +1,26 @@
-/* The block device (virtio 1.2, section 5.2). It moves bytes, and never looks at them. */
+/*
+ * The block device (virtio 1.2, section 5.2). It moves bytes, and never looks at them.
+ *
+ * A request that the host cannot carry out is never completed, nor is any later one: the device
+ * fails, which ends the VM. An I/O error would not do. A guest writes in the background, long after
+ * write() has returned, so its programs would carry on, and read zeros where their data was.
+ */
 #pragma once
 
 #include "virtio/device.h"
 
 #define VIRTIO_BLOCK_SIZE 4096
+/* The error code of such a failure. errno is left with its cause. */
+#define VIRTIO_BLOCK_FAILED "disk_failed"
 
 struct virtio_block {
     struct virtio_device device;
     uint64_t size;
     int base;
     int overlay;
-    uint8_t *overlaid; /* a bit for each block that has been written */
+    uint8_t *written; /* a bit for each block; NULL if the disk is read-only */
+    uint64_t held;    /* the size of those blocks */
+    int failure;      /* the errno of the first host read or write that failed; otherwise 0 */
 };
 
 /*
@@ -21,5 +31,8 @@ MUST_CHECK int virtio_block_init(struct virtio_block *block, uint64_t size, int 
                                  struct error *err);
 void virtio_block_destroy(struct virtio_block *block);
 
-/* Reads whole blocks within the disk, as the guest would see them. */
-bool virtio_block_read(const struct virtio_block *block, uint64_t offset, struct virtio_span data);
+/* Reads whole blocks within the disk, as the guest would see them. Fails with -1 and errno. */
+MUST_CHECK int virtio_block_read(struct virtio_block *block, uint64_t offset,
+                                 struct virtio_span data);
+/* Fails if a host read or write ever has. */
+MUST_CHECK int virtio_block_check(const struct virtio_block *block, struct error *err);

@@ -34,6 +34,8 @@ enum request {
 #define FEATURE_PROTOCOL (UINT64_C(1) << 30)
 #define PROTOCOL_CONFIG (UINT64_C(1) << 9)
 #define RING_INDEX_MASK 0xffU
+/* QEMU reads a whole configuration structure, with the fields of features that are not offered. */
+#define CONFIG_READ_MAX 256
 
 struct header {
     uint32_t request;
@@ -67,7 +69,7 @@ union payload {
         uint32_t offset;
         uint32_t size;
         uint32_t flags;
-        uint8_t bytes[VIRTIO_CONFIG_MAX];
+        uint8_t bytes[CONFIG_READ_MAX];
     } config;
 };
 
@@ -99,12 +101,14 @@ static int reply_number(struct vhost_user *vhost, struct message *message, uint6
 
 static int get_config(struct vhost_user *vhost, struct message *message, struct error *err)
 {
+    uint8_t config[CONFIG_READ_MAX] = {0};
     uint32_t offset = message->payload.config.offset;
     uint32_t size = message->payload.config.size;
 
-    if (offset > VIRTIO_CONFIG_MAX || size > VIRTIO_CONFIG_MAX - offset)
+    if (offset > CONFIG_READ_MAX || size > CONFIG_READ_MAX - offset)
         return guest_fault(err, "QEMU read outside a device's configuration");
-    memcpy(message->payload.config.bytes, vhost->device->config + offset, size);
+    memcpy(config, vhost->device->config, VIRTIO_CONFIG_MAX);
+    memcpy(message->payload.config.bytes, config + offset, size);
     return reply(vhost, message, offsetof(union payload, config.bytes) + size, err);
 }
 
@@ -295,6 +299,14 @@ int vhost_user_init(struct vhost_user *vhost, struct virtio_device *device, int 
         return fail_errno(err, "cannot reserve addresses for the guest's memory");
     vhost->window = window;
     return 0;
+}
+
+void vhost_user_init_like(struct vhost_user *vhost, const struct vhost_user *first,
+                          struct virtio_device *device, int socket)
+{
+    *vhost = *first;
+    vhost->device = device;
+    vhost->socket = socket;
 }
 
 void vhost_user_destroy(struct vhost_user *vhost)

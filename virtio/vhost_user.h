@@ -33,6 +33,10 @@ struct vhost_user {
 MUST_CHECK int vhost_user_init(struct vhost_user *vhost, struct virtio_device *device, int socket,
                                uint64_t address_limit, int epoll, uint64_t kick_tag,
                                struct error *err);
+/* Serves another device of the same guest. `first` has had no message yet. They share its window,
+ * so that a page of the guest is mapped once, and only `first` may be destroyed. */
+void vhost_user_init_like(struct vhost_user *vhost, const struct vhost_user *first,
+                          struct virtio_device *device, int socket);
 void vhost_user_destroy(struct vhost_user *vhost);
 
 /* Handles one message from a socket that is readable. Returns 0 if the front end has gone. */

@@ -7,6 +7,7 @@
 #include "images/convert/supervisor.h"
 #include "images/convert/tar.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 
 /* An archive of images has a few files for each layer. Past this it is a root file system. */
 #define MEMBERS_MAX 50000
@@ -27,11 +28,11 @@ static int copy_archive(struct blob *input, struct budget budget, uint64_t *size
     /* Zeros stay holes, so the usual bomb takes no room before it is found out. */
     for (*size = 0; (count = stream_next(stream, &data, err)) > 0; *size += (uint64_t)count) {
         if (!is_all_zeros(data, (size_t)count) &&
-            fd_write_at(CONVERTER_COPY, data, (size_t)count, *size) < 0)
-            return fail_errno(err, "cannot write to the image store");
+            room_write_at(CONVERTER_COPY, data, (size_t)count, *size, *size) < 0)
+            return fail_state_write(err, "cannot write to the image store");
     }
     if (count == 0 && ftruncate(CONVERTER_COPY, (off_t)*size) < 0)
-        return fail_errno(err, "cannot write to the image store");
+        return fail_state_write(err, "cannot write to the image store");
     return count < 0 ? -1 : 0;
 }
 

@@ -5,6 +5,7 @@
 
 #include "images/limits.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 
 void spool_begin(struct spool *spool, struct content *content)
 {
@@ -15,8 +16,8 @@ void spool_begin(struct spool *spool, struct content *content)
 
 static int store(struct spool *spool, const void *data, size_t size, struct error *err)
 {
-    if (fd_write_at(spool->fd, data, size, spool->size) < 0)
-        return fail_errno(err, "cannot write to the image store");
+    if (room_write_at(spool->fd, data, size, spool->size, spool->size) < 0)
+        return fail_state_write(err, "cannot write to the image store");
     spool->size += size;
     return 0;
 }

@@ -4,6 +4,7 @@
 #include <sqfs/error.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 
 static int read_at(sqfs_file_t *file, sqfs_u64 offset, void *data, size_t size)
 {
@@ -17,7 +18,7 @@ static int write_at(sqfs_file_t *file, sqfs_u64 offset, const void *data, size_t
     struct squash_file *self = (struct squash_file *)file;
 
     self->size = MAX(self->size, offset + size);
-    return fd_write_at(self->fd, data, size, offset) < 0 ? SQFS_ERROR_IO : 0;
+    return room_write_at(self->fd, data, size, offset, offset) < 0 ? SQFS_ERROR_IO : 0;
 }
 
 static sqfs_u64 get_size(const sqfs_file_t *file)
@@ -76,7 +77,7 @@ int squash_check(int status, struct error *err)
 {
     switch (status) {
     case SQFS_ERROR_IO:
-        return fail_errno(err, "cannot use the image store");
+        return fail_state_write(err, "cannot use the image store");
     case SQFS_ERROR_ALLOC:
         return fail(err, "too_large", "the converter is out of memory");
     case SQFS_ERROR_UNSUPPORTED:

@@ -141,8 +141,7 @@ def test_a_template_that_is_slow_to_build_holds_up_no_other(fresh_mayfly):
     shape = ["--disk", "16M", "--memory"]
     with fresh_mayfly.popen("run", *shape, "80M", "true") as slow:
         try:
-            wait_until(lambda: any(path.name.startswith("#") for path in held(slow.pid)
-                                   if path.parent.name == "templates"))
+            wait_until(lambda: any("memfd:template" in path.name for path in held(slow.pid)))
             slow.send_signal(signal.SIGSTOP)
             assert fresh_mayfly.output("echo past", *shape, "96M") == "past\n"
             assert len(templates(fresh_mayfly)) == 1

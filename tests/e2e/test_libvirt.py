@@ -219,14 +219,13 @@ def test_the_embedded_driver_is_jailed_with_its_qemu(mayfly):
         assert len(status["NSpid"].split()) > len(process_status("self")["NSpid"].split())
         assert os.stat(f"/proc/{qemu}/net/dev").st_ino != os.stat("/proc/self/net/dev").st_ino
         assert int(status["Seccomp_filters"]) == int(process_status("self")["Seccomp_filters"]) + 2
-        # Its user may own the image, and /proc would open that again for writing.
-        images = [fd for fd in Path(f"/proc/{qemu}/fd").iterdir()
-                  if fd.samefile(BUILD / "lib/mayfly/default.sqfs")]
-        assert images and all(os.statvfs(fd).f_flag & os.ST_RDONLY for fd in images)
+        # The monitor serves the disks, so QEMU has no way to write the image.
+        assert not any(fd.samefile(BUILD / "lib/mayfly/default.sqfs")
+                       for fd in Path(f"/proc/{qemu}/fd").iterdir())
         assert {"kvm", "tcg,tb-size=128"} & set(arguments_of(qemu))
         assert [path for path, options in mounts.items() if "ro" not in options] == ["/run"]
         assert all(path == "/" or path.startswith(
-            ("/usr/", "/lib", "/sys/devices/system/", "/dev", "/proc", "/run", "/given/"))
+            ("/usr/", "/lib", "/sys/devices/system/", "/dev", "/proc", "/run"))
             for path in mounts)
     kept = mayfly.home / "libvirt/capabilities.xml"
     before = kept.stat()

@@ -43,7 +43,7 @@ static void make_call(const char *deed)
     else if (!strcmp(deed, "socket"))
         syscall(SYS_socket, AF_UNIX, SOCK_STREAM, 0);
     else if (!strcmp(deed, "write"))
-        syscall(SYS_pwritev, CONVERTER_INPUT, NULL, 0, 0, 0);
+        syscall(SYS_pwritev2, CONVERTER_INPUT, NULL, 0, 0, 0, 0);
     else if (!strcmp(deed, "pass") &&
              image_message_send(CONVERTER_CONTROL, &progress, CONVERTER_OUTPUT) < 0)
         _exit(2);

@@ -4,6 +4,7 @@
  *
  *   save        save it
  *   sealed      try to save it to a file that takes no writes, and print the error's code
+ *   try         save and resume it if the host can, and print "saved" or "not_saved"
  *   resume      replace it with a new VM from the last snapshot
  *   swap A B    make that snapshot name register B in the place of A (one argument, in hex)
  *   otherwise   run the step in a shell
@@ -86,6 +87,14 @@ static int take_step(const char *step, struct error *err)
         vm_destroy(&vm);
         vm = vm_start(&engine_kvm, &spec, err);
         return vm ? 0 : -1;
+    }
+    if (!strcmp(step, "try")) {
+        const bool saved = take_step("save", err) >= 0;
+
+        if (!saved && strcmp(err->code, "not_saved") != 0)
+            return -1;
+        puts(saved ? "saved" : "not_saved");
+        return saved ? take_step("resume", err) : 0;
     }
     if (!strcmp(step, "sealed"))
         return save_to_sealed_file(err);

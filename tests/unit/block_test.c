@@ -1,5 +1,7 @@
 #include "tests/unit/unit.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <linux/virtio_blk.h>
 #include <linux/virtio_mmio.h>
 #include <sys/mman.h>
@@ -56,7 +58,7 @@ static int tear_down(UNUSED void **state)
 }
 
 /* The data is split at an odd place, as the specification allows. */
-static uint8_t request(uint32_t type, uint64_t sector, uint32_t size)
+static int submit(uint32_t type, uint64_t sector, uint32_t size)
 {
     const struct virtio_blk_outhdr header = {.type = type, .sector = sector};
     bool reading = type == VIRTIO_BLK_T_IN;
@@ -66,11 +68,17 @@ static uint8_t request(uint32_t type, uint64_t sector, uint32_t size)
         {DATA + size / 3, size - size / 3, reading},
         {STATUS, 1, true},
     };
-    struct vring_used_elem used;
 
     memcpy(driver_at(&driver, HEADER), &header, sizeof(header));
     driver_offer(&driver, 0, buffers, ARRAY_LEN(buffers));
-    assert_true(driver_notify(&driver, 0) >= 0 && driver_take_used(&driver, 0, &used));
+    return driver_notify(&driver, 0);
+}
+
+static uint8_t request(uint32_t type, uint64_t sector, uint32_t size)
+{
+    struct vring_used_elem used;
+
+    assert_true(submit(type, sector, size) >= 0 && driver_take_used(&driver, 0, &used));
     return *(uint8_t *)driver_at(&driver, STATUS);
 }
 
@@ -140,10 +148,31 @@ static void requests_stay_on_the_disk(UNUSED void **state)
     assert_base_is_unchanged();
 }
 
-static void a_short_file_is_an_io_error(UNUSED void **state)
+static void assert_device_fails(uint32_t type, uint32_t size, int cause)
+{
+    struct vring_used_elem used;
+
+    assert_int_equal(submit(type, 0, size), -1);
+    assert_int_equal(errno, cause);
+    assert_string_equal(driver.err.code, VIRTIO_BLOCK_FAILED);
+    assert_false(driver_take_used(&driver, 0, &used));
+}
+
+static void a_failed_read_is_never_completed(UNUSED void **state)
 {
     assert_int_equal(ftruncate(base, BLOCK + 1), 0);
-    assert_int_equal(request(VIRTIO_BLK_T_IN, 0, 2 * BLOCK), VIRTIO_BLK_S_IOERR);
+    assert_device_fails(VIRTIO_BLK_T_IN, 2 * BLOCK, ENODATA);
+}
+
+static void nothing_is_completed_after_a_failed_write(UNUSED void **state)
+{
+    SCOPED_FD int reader = open(fd_path(overlay).text, O_RDONLY | O_CLOEXEC);
+
+    attach(reader);
+    assert_device_fails(VIRTIO_BLK_T_OUT, BLOCK, EBADF);
+    assert_int_equal(dup2(overlay, reader), reader);
+    driver_start(&driver);
+    assert_device_fails(VIRTIO_BLK_T_OUT, BLOCK, EBADF);
 }
 
 static void other_requests_are_unsupported(UNUSED void **state)
@@ -168,13 +197,10 @@ static void a_request_needs_a_header_and_a_status(UNUSED void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(the_guest_is_told_the_size),
-        TEST(an_overlay_reads_as_one_disk),
-        TEST(a_read_only_disk_takes_no_write),
-        TEST(requests_stay_on_the_disk),
-        TEST(a_short_file_is_an_io_error),
-        TEST(other_requests_are_unsupported),
-        TEST(a_request_needs_a_header_and_a_status),
+        TEST(the_guest_is_told_the_size),       TEST(an_overlay_reads_as_one_disk),
+        TEST(a_read_only_disk_takes_no_write),  TEST(requests_stay_on_the_disk),
+        TEST(a_failed_read_is_never_completed), TEST(nothing_is_completed_after_a_failed_write),
+        TEST(other_requests_are_unsupported),   TEST(a_request_needs_a_header_and_a_status),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

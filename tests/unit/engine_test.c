@@ -76,7 +76,7 @@ static void a_clone_sees_the_template_and_cannot_change_it(UNUSED void **state)
 static const char *explain(uint32_t outcome, const char *text, bool booting)
 {
     static struct error err;
-    struct monitor_report report = {.outcome = outcome};
+    struct monitor_report report = {.outcome = (uint16_t)outcome};
     struct monitor_ending ending;
     int ends[2];
 

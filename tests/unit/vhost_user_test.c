@@ -152,7 +152,7 @@ static void bad_messages_are_refused(UNUSED void **state)
 {
     static const uint64_t large[64];
 
-    assert_refused(ASK(GET_CONFIG, -1, PAIR(20, 8), 0), "outside");
+    assert_refused(ASK(GET_CONFIG, -1, PAIR(252, 8), 0), "outside");
     assert_refused(ASK(GET_CONFIG, -1, PAIR(8, UINT32_MAX), 0), "outside");
     assert_refused(ASK(1000, -1, 0), "unknown request");
     assert_refused(ask(GET_FEATURES, -1, large, sizeof(large)), "malformed");

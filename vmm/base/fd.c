@@ -64,7 +64,7 @@ int fd_write_at(int fd, const void *data, size_t size, uint64_t offset)
 {
     for (size_t done = 0; done < size;) {
         const struct iovec rest = {(char *)data + done, size - done};
-        ssize_t count = TEMP_FAILURE_RETRY(pwritev(fd, &rest, 1, (off_t)(offset + done)));
+        ssize_t count = TEMP_FAILURE_RETRY(pwritev2(fd, &rest, 1, (off_t)(offset + done), 0));
         if (count < 0)
             return -1;
         done += (size_t)count;

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 
 static bool join(char path[PATH_MAX], const char *first, const char *second, const char *third)
 {
@@ -94,6 +95,8 @@ int paths_open_state(const char *folder, struct error *err)
         if (mkdir(path, 0700) == 0 || errno == EEXIST)
             fd = open(path, flags);
     }
+    if (fd < 0 && room_ran_out(errno))
+        return fail_state_write(err, "cannot make a folder in the state folder");
     if (fd < 0)
         return fail_errno(err, "cannot use the state folder %s (MAYFLY_HOME names another)", state);
     return fd;

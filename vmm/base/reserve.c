@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,11 +15,15 @@
 
 void reserve_fill(int state)
 {
-    struct stat info = {0};
+    struct rlimit limit;
+    struct stat info;
 
-    if ((fstatat(state, RESERVE_FILE, &info, AT_SYMLINK_NOFOLLOW) == 0 &&
-         (uint64_t)info.st_size >= RESERVE_SIZE) ||
-        room_check(state, 0, RESERVE_SIZE) < 0)
+    if (fstatat(state, RESERVE_FILE, &info, AT_SYMLINK_NOFOLLOW) == 0 &&
+        (uint64_t)info.st_size >= RESERVE_SIZE)
+        return;
+    /* Passing the limit on file size would raise SIGXFSZ. */
+    if (room_check(state, 0, RESERVE_SIZE) < 0 || getrlimit(RLIMIT_FSIZE, &limit) < 0 ||
+        limit.rlim_cur < RESERVE_SIZE)
         return;
     SCOPED_FD int fd = openat(state, RESERVE_FILE, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
     /* After a failure it is still short, so the next call tries again. */

@@ -3,6 +3,7 @@
  *
  * Every engine gives the guest the same machine: the kernel and initramfs that ship with mayfly,
  * the image at /dev/vda (SquashFS, read-only), an empty ext4 scratch disk at /dev/vdb, and vsock.
+ * The monitor serves all three, and stops the VM at the first host read or write that fails.
  * The guest says that it is ready by dialling any port of the host, which is refused. A VM that
  * will become a template has "mayfly.template=1" on its kernel command line, and is frozen soon
  * after that dial.
@@ -40,7 +41,7 @@ struct vm_warm_up {
 
 struct vm_spec {
     struct vm_shape shape;
-    int root; /* the image; borrowed; opened for this VM alone, as QEMU can change its flags */
+    int root;                /* the image; borrowed; opened for this VM alone */
     const char *root_digest; /* "sha256:...", which names its templates */
     bool cold;               /* boot afresh, even where a template could be used */
     bool allow_weak_jail;    /* run QEMU even with neither namespaces nor Landlock */

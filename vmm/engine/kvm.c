@@ -6,6 +6,7 @@
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/room.h"
 #include "vmm/engine/arch.h"
 #include "vmm/engine/internal.h"
 #include "vmm/engine/kvm_host.h"
@@ -75,8 +76,8 @@ static int build_template(const struct vm_spec *spec, int fd, struct error *err)
     int64_t limit = vm_boot_time_limit(&spec->shape);
     struct monitor_ending ending;
 
-    if (ftruncate(fd, (off_t)(spec->shape.disk + spec->shape.memory)) < 0)
-        return fail_errno(err, "cannot make a template in the state folder");
+    if (scratch_resize(fd, spec->shape.disk + spec->shape.memory) < 0)
+        return fail_state_write(err, "cannot make a template");
     if (boot(spec, MONITOR_TEMPLATE, fd, &monitor, err) < 0)
         return -1;
     if (!monitor_await(&monitor, clock_now() + limit, &ending))

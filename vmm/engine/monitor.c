@@ -12,6 +12,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/room.h"
 #include "vmm/jail/jail.h"
 
 #define QUOTE_MAX 200
@@ -130,7 +131,8 @@ static ssize_t receive_report(struct monitor *monitor, int64_t deadline,
         /* A monitor that left a message unread shows first as a reset, and then its reports. */
         if (size < 0 && errno == ECONNRESET)
             continue;
-        if (size < (ssize_t)sizeof(report->outcome) || report->outcome >= MONITOR_DIED)
+        if (size < (ssize_t)offsetof(struct monitor_report, text) ||
+            report->outcome >= MONITOR_DIED)
             return 0;
         if (report->outcome != MONITOR_JAILED)
             return size;
@@ -162,6 +164,7 @@ bool monitor_await(struct monitor *monitor, int64_t deadline, struct monitor_end
     }
     ending->text[length] = '\0';
     ending->outcome = report.outcome;
+    ending->cause = report.cause > 0 && report.cause <= EHWPOISON ? report.cause : EIO;
     return true;
 }
 
@@ -196,7 +199,13 @@ void monitor_explain(const struct monitor_ending *ending, bool booting, struct e
                            ? "the guest broke its machine's rules"
                            : "the VM's monitor failed";
 
-    if (stopped && booting) {
+    if (ending->outcome == MONITOR_DISK_FAILED) {
+        errno = ending->cause;
+        room_set_error(err,
+                       room_ran_out(errno)
+                           ? "the sandbox ended because the host cannot store its writes"
+                           : "the sandbox ended because the host cannot read or write its disk");
+    } else if (stopped && booting) {
         text = quotable(last_words(text)) ? last_words(text) : "it stopped without a word";
         error_set(err, "boot_failed", "the guest failed to boot: %.*s", quotable(text), text);
     } else if (stopped && strstr(text, "Kernel panic")) {

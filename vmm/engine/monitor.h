@@ -36,6 +36,7 @@ MUST_CHECK int monitor_ask_to_save(struct monitor *monitor, int file, struct err
 
 struct monitor_ending {
     enum monitor_outcome outcome;
+    int cause;                       /* an errno, for MONITOR_NOT_SAVED and MONITOR_DISK_FAILED */
     bool tainted;                    /* a guest may have chosen the text */
     char text[MONITOR_TEXT_MAX + 1]; /* printable ASCII and newlines, but not to be trusted */
 };

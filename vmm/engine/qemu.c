@@ -1,4 +1,4 @@
-/* The qemu engine: a jailed QEMU emulates the machine, and a monitor serves its vsock. */
+/* The qemu engine: a jailed QEMU emulates the machine, and a monitor serves its devices. */
 #include "vmm/engine/qemu.h"
 
 #include <inttypes.h>
@@ -19,19 +19,11 @@ extern const struct seccomp_filter seccomp_qemu;
 enum {
     FD_LOG = 2,
     FD_CONSOLE,
-    FD_VHOST_USER,
-    FD_ROOT,
-    FD_SCRATCH,
     FD_KERNEL,
     FD_INITRAMFS,
-    FDS
+    FD_VHOST_USER, /* a socket for each device, by enum device_index */
+    FDS = FD_VHOST_USER + DEVICE_COUNT
 };
-
-#define DISK_OPTIONS "driver=file,locking=off,cache.no-flush=on,"
-static const char root_disk[] = DISK_OPTIONS "node-name=root,filename=/dev/fdset/5,read-only=on";
-static const char scratch_disk[] = DISK_OPTIONS "node-name=scratch,filename=/dev/fdset/6";
-static const char *const disks[] = {"virtio-blk-device,drive=root",
-                                    "virtio-blk-device,drive=scratch,werror=report"};
 
 int qemu_find(char program[PATH_MAX], struct error *err)
 {
@@ -42,6 +34,14 @@ int qemu_find(char program[PATH_MAX], struct error *err)
         return fail(err, "not_installed", "%s is missing: install the %s package",
                     arch_qemu.program, arch_qemu.package);
     return 0;
+}
+
+const char *qemu_disk(unsigned position)
+{
+    static const char *const disks[] = {"vhost-user-blk,chardev=root,num-queues=1",
+                                        "vhost-user-blk,chardev=scratch,num-queues=1"};
+
+    return disks[position != arch_qemu.reverses_disks];
 }
 
 static bool is_emulated(void)
@@ -79,13 +79,12 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
         "-machine", arch_qemu.machine, "-cpu", arch_qemu.cpu, "-smp", cpus,
         "-accel", "tcg,tb-size=128", /* MiB of translated code; the default is 1024 */
         "-m", memory, "-object", ram,
-        "-kernel", "/proc/self/fd/7", "-initrd", "/proc/self/fd/8", "-append", command_line,
+        "-kernel", "/proc/self/fd/4", "-initrd", "/proc/self/fd/5", "-append", command_line,
         "-chardev", "socket,id=console,fd=3", "-serial", "chardev:console",
         "-global", "virtio-mmio.force-legacy=false",
-        "-add-fd", "fd=5,set=5", "-add-fd", "fd=6,set=6",
-        "-blockdev", root_disk, "-blockdev", scratch_disk,
-        "-device", disks[arch_qemu.reverses_disks], "-device", disks[!arch_qemu.reverses_disks],
-        "-chardev", "socket,id=vsock,fd=4", "-device", "vhost-user-vsock-device,chardev=vsock",
+        "-chardev", "socket,id=root,fd=6", "-chardev", "socket,id=scratch,fd=7",
+        "-chardev", "socket,id=vsock,fd=8",
+        "-device", qemu_disk(0), "-device", qemu_disk(1), "-device", QEMU_VSOCK,
         NULL,
     };
     /* clang-format on */
@@ -101,7 +100,7 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
         .filter = &seccomp_qemu,
         .needs_hidden_files = !spec->allow_weak_jail,
         .memory_max = spec->shape.memory + QEMU_ADDRESS_SPACE,
-        .file_size_max = MAX(spec->shape.disk, spec->shape.memory),
+        .file_size_max = spec->shape.memory,
     };
     if (jail_spawn(&jail, qemu, err) >= 0)
         return 0;
@@ -110,48 +109,59 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
     return fail_within(err, "cannot start QEMU");
 }
 
-static int open_pair(int *first, int *second, struct error *err)
+/* The console's socket, then the devices'. Each has one end in either list. */
+static int open_sockets(struct message_fds *for_qemu, struct message_fds *for_monitor,
+                        struct error *err)
 {
-    int ends[2];
+    for (int i = 0; i < 1 + DEVICE_COUNT; i++) {
+        int ends[2];
 
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
-        return fail_errno(err, "cannot start QEMU");
-    *first = ends[0];
-    *second = ends[1];
+        if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+            return fail_errno(err, "cannot start QEMU");
+        for_qemu->fds[for_qemu->count++] = ends[0];
+        for_monitor->fds[for_monitor->count++] = ends[1];
+    }
     return 0;
+}
+
+int qemu_start_monitor(const struct vm_spec *spec, int scratch, const struct message_fds *sockets,
+                       struct monitor *monitor, struct error *err)
+{
+    struct monitor_launch launch = monitor_launch_for(MONITOR_VHOST_USER, &spec->shape);
+
+    launch.fds[MONITOR_FD_ROOT] = spec->root;
+    launch.fds[MONITOR_FD_SCRATCH] = scratch;
+    launch.fds[MONITOR_FD_CONSOLE] = sockets->fds[0];
+    for (int i = 0; i < DEVICE_COUNT; i++)
+        launch.fds[MONITOR_FD_VHOST_USER + i] = sockets->fds[1 + i];
+    return monitor_start(monitor, &launch, err);
 }
 
 static int start(const struct vm_spec *spec, struct vm *vm, struct error *err)
 {
-    struct monitor_launch launch = monitor_launch_for(MONITOR_VHOST_USER, &spec->shape);
     SCOPED_FD int kernel = paths_open_shipped("vmlinux", err);
     SCOPED_FD int initramfs = kernel < 0 ? -1 : paths_open_shipped("initramfs", err);
     SCOPED_FD int scratch = initramfs < 0 ? -1 : scratch_create(spec->shape.disk, err);
-    SCOPED_FD int front_end = -1;
-    SCOPED_FD int back_end = -1;
-    SCOPED_FD int console = -1;
-    SCOPED_FD int ring = -1;
+    SCOPED_MESSAGE_FDS struct message_fds for_qemu = {0};
+    SCOPED_MESSAGE_FDS struct message_fds for_monitor = {0};
 
     if (scratch < 0 || scratch_format(scratch, spec->shape.disk, err) < 0 ||
-        open_pair(&front_end, &back_end, err) < 0 || open_pair(&console, &ring, err) < 0)
+        open_sockets(&for_qemu, &for_monitor, err) < 0)
         return -1;
 
-    const int fds[FDS] = {
+    int fds[FDS] = {
         -1,
         -1,
-        [FD_LOG] = console,
-        [FD_CONSOLE] = console,
-        [FD_VHOST_USER] = front_end,
-        [FD_ROOT] = spec->root,
-        [FD_SCRATCH] = scratch,
+        [FD_LOG] = for_qemu.fds[0],
+        [FD_CONSOLE] = for_qemu.fds[0],
         [FD_KERNEL] = kernel,
         [FD_INITRAMFS] = initramfs,
     };
-    launch.fds[MONITOR_FD_VHOST_USER] = back_end;
-    launch.fds[MONITOR_FD_CONSOLE] = ring;
+    for (int i = 0; i < DEVICE_COUNT; i++)
+        fds[FD_VHOST_USER + i] = for_qemu.fds[1 + i];
     if (spawn_qemu(spec, fds, &vm->emulator, err) < 0)
         return -1;
-    return monitor_start(&vm->monitor, &launch, err);
+    return qemu_start_monitor(spec, scratch, &for_monitor, &vm->monitor, err);
 }
 
 const struct engine engine_qemu = {

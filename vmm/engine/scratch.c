@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -17,6 +18,8 @@
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/reserve.h"
+#include "vmm/base/room.h"
 
 #define FORMAT_TIME_LIMIT (60 * SECOND)
 #define BYTES_PER_INODE (8 * KIB)
@@ -41,18 +44,48 @@ static int create_and_unlink(int folder)
     return fd < 0 || unlinkat(folder, name, 0) < 0 ? -1 : fd_take(&fd);
 }
 
+int scratch_resize(int fd, uint64_t size)
+{
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_FSIZE, &limit) < 0 || size <= limit.rlim_cur)
+        return ftruncate(fd, (off_t)size);
+    errno = EFBIG;
+    return -1;
+}
+
 int scratch_create(uint64_t size, struct error *err)
 {
     SCOPED_FD int folder = paths_open_state(".", err);
 
     if (folder < 0)
         return -1;
+    reserve_fill(folder);
     SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0 && errno == EOPNOTSUPP)
         fd = create_and_unlink(folder);
-    if (fd < 0 || ftruncate(fd, (off_t)size) < 0)
-        return fail_errno(err, "cannot make a scratch disk in the state folder");
+    if (fd < 0 || room_check(fd, 0, 0) < 0 || scratch_resize(fd, size) < 0)
+        return fail_state_write(err, "cannot make a scratch disk in the state folder");
     return fd_take(&fd);
+}
+
+int scratch_copy(int from, struct sparse_writer *to, uint64_t start, uint64_t end, uint64_t unit)
+{
+    const uint64_t chunk_size = MAX(unit, 64 * KIB);
+    SCOPED_FREE uint8_t *chunk = malloc(chunk_size);
+
+    for (uint64_t at = start; chunk && at < end; at += chunk_size) {
+        /* cppcheck-suppress invalidFunctionArg ; it knows only the three of POSIX */
+        const off_t data = lseek(from, (off_t)at, SEEK_DATA);
+
+        if (data < 0)
+            return errno == ENXIO ? 0 : -1;
+        at = (uint64_t)data - ((uint64_t)data - start) % unit;
+        const uint64_t size = at < end ? MIN(chunk_size, end - at) : 0;
+        if (fd_read_at(from, chunk, size, at) < 0 || sparse_write(to, chunk, size, at, unit) < 0)
+            return -1;
+    }
+    return chunk ? 0 : -1;
 }
 
 /* mke2fs reads nothing that a guest wrote, so it runs unjailed. The disk is its standard input. */
@@ -70,7 +103,7 @@ static int spawn(const char *const *argv, int disk, int log, struct child *child
     return child->pid < 0 ? -1 : 0;
 }
 
-int scratch_format(int fd, uint64_t size, struct error *err)
+static int run_mke2fs(int fd, uint64_t size, struct error *err)
 {
     SCOPED_CHILD struct child child = CHILD_NONE;
     SCOPED_FD int log = memfd_create("mke2fs", MFD_CLOEXEC);
@@ -98,4 +131,19 @@ int scratch_format(int fd, uint64_t size, struct error *err)
     const char *line = said + strspn(said, "\n");
     return fail(err, "host_error", "cannot format a scratch disk: mke2fs gave status %d: %.*s",
                 status, (int)strcspn(line, "\n"), line);
+}
+
+/* mke2fs works in memory, since it passes over some failed writes and misreports others. */
+int scratch_format(int fd, uint64_t size, struct error *err)
+{
+    SCOPED_FD int draft = memfd_create("scratch", MFD_CLOEXEC);
+    struct sparse_writer writer = {.fd = fd};
+
+    if (draft < 0 || scratch_resize(draft, size) < 0)
+        return fail_state_write(err, "cannot format a scratch disk");
+    if (run_mke2fs(draft, size, err) < 0)
+        return -1;
+    if (scratch_copy(draft, &writer, 0, size, SPARSE_PAGE) < 0)
+        return fail_state_write(err, "cannot format a scratch disk in the state folder");
+    return 0;
 }

@@ -6,19 +6,24 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/room.h"
 #include "vmm/base/sha256.h"
 #include "vmm/engine/arch.h"
 #include "vmm/engine/kvm_host.h"
+#include "vmm/engine/scratch.h"
+#include "vmm/monitor/control.h"
 
 #define NAME_SIZE 128
-/* Holds a template while it is built, on file systems without O_TMPFILE. */
+/* Holds a template while it is written, on file systems without O_TMPFILE. */
 #define PARTIAL_SUFFIX ".partial"
 #define CLAIM_PAUSE_MICROSECONDS 5000
 /* A use is recorded in the file's time no more often than this, to spare each start a write. */
@@ -39,7 +44,6 @@ static int hash_shipped(struct sha256 *hash, const char *name, struct error *err
     return 0;
 }
 
-/* The boot id also means that a template need not be synced: none is used after a crash. */
 static int name_template(const struct vm_spec *spec, char name[NAME_SIZE], struct error *err)
 {
     static const char *const shipped[] = {"mayfly-monitor", "vmlinux", "initramfs"};
@@ -107,27 +111,70 @@ void template_prune(int folder, const char *keep, uint64_t size_max)
     closedir(listing);
 }
 
-static int build_as(int folder, const char *name, const struct vm_spec *spec,
-                    template_builder *build, struct error *err)
+static uint64_t cache_size_max(int folder)
+{
+    struct statfs info;
+
+    if (fstatfs(folder, &info) < 0 || info.f_blocks == 0)
+        return TEMPLATES_SIZE_MAX;
+    return MIN(info.f_blocks * (uint64_t)info.f_frsize / 2, TEMPLATES_SIZE_MAX);
+}
+
+/* The sync reports a write that the host failed in the background, which would read as zeros. */
+static int copy_draft(int draft, int fd, const struct vm_shape *shape)
+{
+    const uint64_t state = shape->disk + shape->memory;
+    struct sparse_writer writer = {.fd = fd};
+    struct stat info;
+
+    if (fstat(draft, &info) < 0 || scratch_resize(fd, (uint64_t)info.st_size) < 0 ||
+        scratch_copy(draft, &writer, 0, shape->disk, SPARSE_PAGE) < 0 ||
+        scratch_copy(draft, &writer, shape->disk, state,
+                     sparse_unit_for_mapping(&writer, TEMPLATE_GRAIN)) < 0 ||
+        scratch_copy(draft, &writer, state, (uint64_t)info.st_size, SPARSE_PAGE) < 0)
+        return -1;
+    return fdatasync(fd);
+}
+
+static int store(int folder, const char *name, int draft, const struct vm_shape *shape,
+                 struct error *err)
 {
     SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
     bool named = fd < 0 && errno == EOPNOTSUPP;
     char partial[NAME_SIZE + sizeof(PARTIAL_SUFFIX)];
+    int status = 0;
 
     snprintf(partial, sizeof(partial), "%s" PARTIAL_SUFFIX, name);
-    unlinkat(folder, partial, 0);
-    if (named)
+    if (named) {
+        unlinkat(folder, partial, 0);
         fd = openat(folder, partial, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (fd < 0)
-        return fail_errno(err, "cannot make a template in the state folder");
-
-    int status = build(spec, fd, err);
-    if (status == 0 && (fchmod(fd, 0400) < 0 || (named ? renameat(folder, partial, folder, name)
-                                                       : linkat(AT_FDCWD, fd_path(fd).text, folder,
-                                                                name, AT_SYMLINK_FOLLOW)) < 0))
-        status = fail_errno(err, "cannot store a template in the state folder");
+    }
+    if (fd < 0 || copy_draft(draft, fd, shape) < 0 || fchmod(fd, 0400) < 0 ||
+        (named ? renameat(folder, partial, folder, name)
+               : linkat(AT_FDCWD, fd_path(fd).text, folder, name, AT_SYMLINK_FOLLOW)) < 0)
+        status = fail_state_write(err, "cannot store a template in the state folder");
     unlinkat(folder, partial, 0);
     return status;
+}
+
+/* A template is built in memory. Its guest writes through a mapping, where a full or failing disk
+ * could be neither foreseen nor reported. */
+static int build_as(int folder, const char *name, const struct vm_spec *spec,
+                    template_builder *build, struct error *err)
+{
+    SCOPED_FD int draft = memfd_create("template", MFD_CLOEXEC);
+
+    if (draft < 0)
+        return fail_errno(err, "cannot make a template");
+    if (build(spec, draft, err) < 0)
+        return -1;
+    if (store(folder, name, draft, &spec->shape, err) == 0)
+        return 0;
+    if (strcmp(err->code, "disk_full") != 0)
+        return -1;
+    /* The other templates are only a cache, so they give way. */
+    template_prune(folder, name, 0);
+    return store(folder, name, draft, &spec->shape, err);
 }
 
 /* Returns -1 for one that is missing, and removes one that has been cut short. */
@@ -185,6 +232,6 @@ int template_open(const struct vm_spec *spec, template_builder *build, struct er
     fd = open_whole(folder, name, &spec->shape);
     if (fd < 0)
         return fail_errno(err, "cannot open the new template");
-    template_prune(folder, name, TEMPLATES_SIZE_MAX);
+    template_prune(folder, name, cache_size_max(folder));
     return fd;
 }

@@ -6,10 +6,11 @@
 
 #include "vmm/engine/engine.h"
 
-/* Beyond this much disk space, the templates used longest ago are removed. */
+/* Beyond this much disk space, or half of the file system, the templates used longest ago are
+ * removed. */
 #define TEMPLATES_SIZE_MAX (2 * GIB)
 
-/* Fills `fd`, which is empty. */
+/* Fills `fd`, an empty file in memory. */
 typedef int template_builder(const struct vm_spec *spec, int fd, struct error *err);
 
 /* Returns a read-only descriptor, having built the template if need be. Racing callers build it

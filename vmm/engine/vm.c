@@ -8,6 +8,7 @@
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 #include "vmm/engine/internal.h"
 #include "vmm/engine/scratch.h"
 
@@ -122,19 +123,27 @@ bool vm_explain_stop(struct vm *vm, bool booting, struct error *err)
     return true;
 }
 
+static int fail_not_saved(int cause, struct error *err)
+{
+    errno = cause;
+    room_set_error(err, "cannot write a snapshot");
+    err->code = "not_saved";
+    return -1;
+}
+
 int vm_save_to(struct vm *vm, int file, struct error *err)
 {
     const uint64_t size = vm->shape.disk + vm->shape.memory;
     struct monitor_ending ending;
 
-    if (ftruncate(file, (off_t)size) < 0)
-        return fail(err, "not_saved", "cannot make a snapshot: %s", strerror(errno));
+    if (scratch_resize(file, size) < 0)
+        return fail_not_saved(errno, err);
     if (monitor_ask_to_save(&vm->monitor, file, err) < 0)
         return -1;
     if (!monitor_await(&vm->monitor, clock_now() + SAVE_TIME_LIMIT(size), &ending))
         return fail(err, "vm_failed", "the VM took too long to be saved");
     if (ending.outcome == MONITOR_NOT_SAVED)
-        return fail(err, "not_saved", "cannot write a snapshot: is the state folder's disk full?");
+        return fail_not_saved(ending.cause, err);
     /* Whatever it says, it must not outlive its hold on the file. */
     monitor_destroy(&vm->monitor);
     if (ending.outcome == MONITOR_SAVED)
@@ -149,7 +158,7 @@ int vm_save(struct vm *vm, struct error *err)
     SCOPED_FD int reader = file < 0 ? -1 : open(fd_path(file).text, O_RDONLY | O_CLOEXEC);
 
     if (reader < 0)
-        return fail(err, "not_saved", "cannot make a snapshot: %s", strerror(errno));
+        return fail_not_saved(errno, err);
     return vm_save_to(vm, file, err) < 0 ? -1 : fd_take(&reader);
 }
 

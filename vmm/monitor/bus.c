@@ -1,20 +1,11 @@
 #include "vmm/monitor/bus.h"
 
-#include <sys/stat.h>
-
 #include "vmm/monitor/arch.h"
+#include "vmm/monitor/disks.h"
 
 int bus_add_devices(struct machine *machine, struct error *err)
 {
-    const struct monitor_config *config = machine->config;
-    int base = config->mode == MONITOR_BOOT ? MONITOR_FD_SCRATCH : MONITOR_FD_TEMPLATE;
-    int overlay = config->mode == MONITOR_CLONE ? MONITOR_FD_SCRATCH : base;
-    struct stat root;
-
-    if (fstat(MONITOR_FD_ROOT, &root) < 0)
-        return fail_errno(err, "cannot measure the image");
-    if (virtio_block_init(&machine->root, (uint64_t)root.st_size, MONITOR_FD_ROOT, -1, err) < 0 ||
-        virtio_block_init(&machine->scratch, config->disk, base, overlay, err) < 0 ||
+    if (disks_init(machine->config, &machine->root, &machine->scratch, err) < 0 ||
         virtio_vsock_init(&machine->vsock, err) < 0)
         return -1;
 

@@ -19,7 +19,15 @@ enum monitor_mode {
     MONITOR_BOOT,       /* boots a kernel */
     MONITOR_TEMPLATE,   /* boots a kernel, and saves it to the template when it is ready */
     MONITOR_CLONE,      /* resumes a private copy of the template */
-    MONITOR_VHOST_USER, /* runs no vCPU: serves vsock to QEMU */
+    MONITOR_VHOST_USER, /* runs no vCPU: serves the devices to QEMU */
+};
+
+/* In the order of their addresses, which makes the root /dev/vda and the scratch disk /dev/vdb. */
+enum device_index {
+    DEVICE_ROOT,
+    DEVICE_SCRATCH,
+    DEVICE_VSOCK,
+    DEVICE_COUNT
 };
 
 /* The descriptors that a monitor starts with. Those that its mode has no use for are /dev/null. */
@@ -31,9 +39,9 @@ enum monitor_fd {
     MONITOR_FD_TEMPLATE, /* the formatted scratch disk, then memory, then the machine's state */
     MONITOR_FD_KERNEL,
     MONITOR_FD_INITRAMFS,
-    MONITOR_FD_VHOST_USER,
-    MONITOR_FD_CONSOLE, /* a socket on which QEMU writes the kernel's messages, and its own */
-    MONITOR_FD_COUNT,
+    MONITOR_FD_CONSOLE,    /* a socket on which QEMU writes the kernel's messages, and its own */
+    MONITOR_FD_VHOST_USER, /* a socket for each device, by enum device_index */
+    MONITOR_FD_COUNT = MONITOR_FD_VHOST_USER + DEVICE_COUNT,
 };
 
 struct monitor_config {
@@ -47,6 +55,9 @@ struct monitor_config {
     uint32_t working_set;      /* a clone prefetches this one */
     char command_line[512];
 };
+
+/* A clone maps each piece of this size of the template's memory that has any data. */
+#define TEMPLATE_GRAIN (2 * MIB)
 
 /* What a rehearsal had touched after each of its commands. */
 enum {
@@ -81,11 +92,13 @@ enum monitor_outcome {
     MONITOR_GUEST_STOPPED, /* the text is the end of the console */
     MONITOR_GUEST_FAULT,   /* the text is a message */
     MONITOR_HOST_ERROR,    /* the text is a message */
+    MONITOR_DISK_FAILED,   /* the host could not read or write a disk */
     MONITOR_DIED,          /* never sent: the supervisor's word for a monitor that sent none */
 };
 
 /* Sent only as far as the text goes, with no NUL. */
 struct monitor_report {
-    uint32_t outcome;
+    uint16_t outcome;
+    uint16_t cause; /* an errno, for MONITOR_NOT_SAVED and MONITOR_DISK_FAILED */
     char text[MONITOR_TEXT_MAX];
 };

@@ -4,4 +4,4 @@
 
 #include "vmm/monitor/machine.h"
 
-MUST_CHECK int dump_guest(const struct machine *machine, int file, struct error *err);
+MUST_CHECK int dump_guest(struct machine *machine, int file, struct error *err);

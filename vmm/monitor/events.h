@@ -10,9 +10,9 @@
 /* A vsock connection's tag is its host port, which is far above these. */
 enum event_tag {
     EVENT_CONTROL,
-    EVENT_VHOST_USER,
     EVENT_KICK,
     EVENT_CONSOLE,
+    EVENT_VHOST_USER, /* plus an enum device_index */
 };
 
 struct events {

@@ -11,14 +11,6 @@
 #include "virtio/vsock.h"
 #include "vmm/monitor/control.h"
 
-/* In the order of their addresses, which makes the root /dev/vda and the scratch disk /dev/vdb. */
-enum device_index {
-    DEVICE_ROOT,
-    DEVICE_SCRATCH,
-    DEVICE_VSOCK,
-    DEVICE_COUNT
-};
-
 struct device {
     pthread_mutex_t lock;
     struct virtio_mmio mmio;

@@ -25,7 +25,7 @@ static int prepare_process(const struct monitor_config *config, struct error *er
 {
     /* Growing the descriptor table stalls for tens of milliseconds once there are threads. */
     close(fcntl(0, F_DUPFD_CLOEXEC, MONITOR_FD_COUNT + MONITOR_CPUS_MAX + VSOCK_STREAMS_MAX + 8));
-    /* The guest sees an I/O error, or a closed connection, instead. */
+    /* The write fails instead, which closes a connection or is reported. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     /* Keeps the guest's memory out of core dumps, and from the user's other processes. A

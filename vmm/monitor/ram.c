@@ -5,8 +5,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Holes shorter than this are mapped from the file, to keep the mappings few. */
-#define GRAIN (2 * MIB)
 /* Each split adds two mappings, and a process may have about 65,000. */
 #define SPLITS_MAX 16384
 
@@ -48,13 +46,13 @@ static bool map_clone(const struct monitor_config *config, uint8_t *ram)
     int splits_left = SPLITS_MAX;
 
     while (data < config->memory) {
-        uint64_t start = data - data % GRAIN;
+        uint64_t start = data - data % TEMPLATE_GRAIN;
         uint64_t end;
 
         do {
-            end = MIN(roundup(seek(config, data, SEEK_HOLE), GRAIN), config->memory);
+            end = MIN(roundup(seek(config, data, SEEK_HOLE), TEMPLATE_GRAIN), config->memory);
             data = seek(config, end, SEEK_DATA);
-        } while (data < MIN(end + GRAIN, config->memory));
+        } while (data < MIN(end + TEMPLATE_GRAIN, config->memory));
         /* cppcheck-suppress leakReturnValNotUsed ; the address is fixed */
         if (!map_template(config, ram, start, end, MAP_PRIVATE))
             return false;
@@ -67,10 +65,12 @@ static bool map_clone(const struct monitor_config *config, uint8_t *ram)
 uint8_t *ram_map(const struct monitor_config *config, struct error *err)
 {
     /* Aligned, so that the host can back the guest with huge pages. */
-    uint8_t *space = mmap(NULL, config->memory + GRAIN, PROT_READ | PROT_WRITE,
+    uint8_t *space = mmap(NULL, config->memory + TEMPLATE_GRAIN, PROT_READ | PROT_WRITE,
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     bool mapped = space != MAP_FAILED;
-    uint8_t *ram = mapped ? space + (GRAIN - (uintptr_t)space % GRAIN) % GRAIN : NULL;
+    uint8_t *ram =
+        mapped ? space + (TEMPLATE_GRAIN - (uintptr_t)space % TEMPLATE_GRAIN) % TEMPLATE_GRAIN
+               : NULL;
 
     if (mapped && config->rehearsal)
         madvise(ram, config->memory, MADV_NOHUGEPAGE);

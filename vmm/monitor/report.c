@@ -1,10 +1,13 @@
 #include "vmm/monitor/report.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
+
+#include "virtio/block.h"
 
 /* The first thread to report never unlocks. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -19,26 +22,28 @@ void report_console(const void *bytes, size_t size)
     pthread_mutex_unlock(&lock);
 }
 
-static bool tell(const void *report, size_t size)
+static bool tell(const struct monitor_report *report, size_t text_length)
 {
-    return writev(MONITOR_FD_CONTROL, &(struct iovec){(void *)report, size}, 1) >= 0;
+    const struct iovec part = {(void *)report, offsetof(struct monitor_report, text) + text_length};
+
+    return pwritev2(MONITOR_FD_CONTROL, &part, 1, -1, 0) >= 0;
 }
 
-int report_outcome(uint32_t outcome, struct error *err)
+int report_outcome(enum monitor_outcome outcome, int cause, struct error *err)
 {
-    return tell(&outcome, sizeof(outcome)) ? 0 : fail_errno(err, "cannot reach the supervisor");
+    const struct monitor_report report = {.outcome = (uint16_t)outcome, .cause = (uint16_t)cause};
+
+    return tell(&report, 0) ? 0 : fail_errno(err, "cannot reach the supervisor");
 }
 
 int report_jailed(const struct seccomp_filter *filter, struct error *err)
 {
-    return seccomp_enter(filter, err) < 0 ? -1 : report_outcome(MONITOR_JAILED, err);
+    return seccomp_enter(filter, err) < 0 ? -1 : report_outcome(MONITOR_JAILED, 0, err);
 }
 
 static _Noreturn void finish(const struct monitor_report *report, size_t length)
 {
-    size_t size = offsetof(struct monitor_report, text) + length;
-
-    _exit(tell(report, size) ? 0 : 1);
+    _exit(tell(report, length) ? 0 : 1);
 }
 
 void report_saved(void)
@@ -62,11 +67,13 @@ void report_stopped(void)
 
 void report_error(const struct error *err)
 {
-    struct monitor_report report = {
-        .outcome = strcmp(err->code, "guest_fault") == 0 ? MONITOR_GUEST_FAULT : MONITOR_HOST_ERROR,
-    };
+    struct monitor_report report = {.outcome = MONITOR_HOST_ERROR, .cause = (uint16_t)errno};
     size_t length = strnlen(err->message, sizeof(err->message));
 
+    if (strcmp(err->code, "guest_fault") == 0)
+        report.outcome = MONITOR_GUEST_FAULT;
+    if (strcmp(err->code, VIRTIO_BLOCK_FAILED) == 0)
+        report.outcome = MONITOR_DISK_FAILED;
     pthread_mutex_lock(&lock);
     memcpy(report.text, err->message, length);
     finish(&report, length);

@@ -1,3 +1,5 @@
+#include <errno.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -44,6 +46,14 @@ static int make_template(struct machine *machine, struct events *events, struct 
     report_saved();
 }
 
+/* A write that the host failed later, in the background, would leave zeros in the snapshot. */
+static int await_writeback(int file)
+{
+    return sync_file_range(file, 0, 0,
+                           SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
+                               SYNC_FILE_RANGE_WAIT_AFTER);
+}
+
 /* Returns 0 if the file could not be written, with the guest running again. */
 static int save(struct machine *machine, struct events *events, struct error *err)
 {
@@ -51,10 +61,14 @@ static int save(struct machine *machine, struct events *events, struct error *er
 
     if (freeze(machine, events, err) < 0)
         return -1;
-    if (dump_guest(machine, file, err) == 0 && snapshot_save(machine, file, err) == 0)
+    if (dump_guest(machine, file, err) == 0 && snapshot_save(machine, file, err) == 0 &&
+        await_writeback(file) == 0)
         report_saved();
+    const int cause = errno;
+    if (virtio_block_check(&machine->scratch, err) < 0)
+        return -1;
     vcpus_resume(machine);
-    return report_outcome(MONITOR_NOT_SAVED, err);
+    return report_outcome(MONITOR_NOT_SAVED, cause, err);
 }
 
 static int restore(struct machine *machine, struct error *err)

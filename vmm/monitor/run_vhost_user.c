@@ -3,6 +3,7 @@
 
 #include "virtio/vhost_user.h"
 #include "vmm/base/message.h"
+#include "vmm/monitor/disks.h"
 #include "vmm/monitor/events.h"
 #include "vmm/monitor/modes.h"
 #include "vmm/monitor/report.h"
@@ -29,18 +30,19 @@ static bool read_console(void)
     return true;
 }
 
-static int serve_once(struct vhost_user *vhost, struct virtio_vsock *vsock, struct events *events,
-                      struct error *err)
+static int serve_once(struct vhost_user vhosts[DEVICE_COUNT], struct virtio_vsock *vsock,
+                      struct events *events, struct error *err)
 {
     int count = events_wait(events, -1, err);
 
     for (int i = 0; i < count; i++) {
+        const uint64_t tag = events->ready[i].data.u64;
         int alive = 1;
 
-        if (events->ready[i].data.u64 == EVENT_CONSOLE)
+        if (tag == EVENT_CONSOLE)
             alive = read_console();
-        if (events->ready[i].data.u64 == EVENT_VHOST_USER)
-            alive = vhost_user_serve(vhost, err);
+        if (tag >= EVENT_VHOST_USER && tag < EVENT_VHOST_USER + DEVICE_COUNT)
+            alive = vhost_user_serve(&vhosts[tag - EVENT_VHOST_USER], err);
         if (alive < 0)
             return -1;
         if (!alive) {
@@ -50,23 +52,38 @@ static int serve_once(struct vhost_user *vhost, struct virtio_vsock *vsock, stru
     }
     if (count < 0 || events_feed_vsock(events, vsock, err) < 0)
         return -1;
-    return vhost_user_run(vhost, err);
+    for (int i = 0; i < DEVICE_COUNT; i++) {
+        if (vhost_user_run(&vhosts[i], err) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 int monitor_run_vhost_user(const struct monitor_config *config, struct events *events,
                            struct error *err)
 {
+    static struct virtio_block root;
+    static struct virtio_block scratch;
     static struct virtio_vsock vsock;
-    static struct vhost_user vhost;
+    static struct vhost_user vhosts[DEVICE_COUNT];
+    struct vhost_user *first = &vhosts[DEVICE_ROOT];
 
-    if (virtio_vsock_init(&vsock, err) < 0 ||
-        vhost_user_init(&vhost, &vsock.device, MONITOR_FD_VHOST_USER, config->memory + ADDRESS_HOLE,
-                        events->epoll, EVENT_KICK, err) < 0 ||
-        events_watch(events, MONITOR_FD_VHOST_USER, EVENT_VHOST_USER, err) < 0 ||
-        events_watch(events, MONITOR_FD_CONSOLE, EVENT_CONSOLE, err) < 0 ||
+    if (disks_init(config, &root, &scratch, err) < 0 || virtio_vsock_init(&vsock, err) < 0 ||
+        vhost_user_init(first, &root.device, MONITOR_FD_VHOST_USER + DEVICE_ROOT,
+                        config->memory + ADDRESS_HOLE, events->epoll, EVENT_KICK, err) < 0)
+        return -1;
+    vhost_user_init_like(&vhosts[DEVICE_SCRATCH], first, &scratch.device,
+                         MONITOR_FD_VHOST_USER + DEVICE_SCRATCH);
+    vhost_user_init_like(&vhosts[DEVICE_VSOCK], first, &vsock.device,
+                         MONITOR_FD_VHOST_USER + DEVICE_VSOCK);
+    for (unsigned i = 0; i < DEVICE_COUNT; i++) {
+        if (events_watch(events, vhosts[i].socket, EVENT_VHOST_USER + i, err) < 0)
+            return -1;
+    }
+    if (events_watch(events, MONITOR_FD_CONSOLE, EVENT_CONSOLE, err) < 0 ||
         report_jailed(&seccomp_monitor_vhost_user, err) < 0)
         return -1;
-    while (serve_once(&vhost, &vsock, events, err) == 0)
+    while (serve_once(vhosts, &vsock, events, err) == 0)
         continue;
     return -1;
 }

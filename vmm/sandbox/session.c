@@ -310,9 +310,16 @@ static int greet(struct session *session, struct task *task, struct error *err)
     return take_sample(session, &frame, err) < 0 ? -1 : session_inherit(session, err);
 }
 
-static int record_close(struct session *session, struct error *err)
+/* `failure` is why the session failed, or NULL. Its commands are told of the host's failures, which
+ * they could not guess. */
+static int record_close(struct session *session, const struct error *failure, struct error *err)
 {
-    if (session_processes_end(session, err) + session_files_end(session, err) < 0)
+    struct error why;
+
+    (void)fail_ended(&why);
+    if (failure && (!strcmp(failure->code, "disk_full") || !strcmp(failure->code, "host_error")))
+        why = *failure;
+    if (session_processes_end(session, &why, err) + session_files_end(session, err) < 0)
         return -1;
     json_object *details = json_new_object();
     json_set_text(details, "reason", session->reason);
@@ -338,7 +345,9 @@ int session_serve(struct task *task, struct error *err)
     session_close(session, "failed");
     if (session->task) {
         session_measure(session);
-        status |= record_close(session, status < 0 ? &later : err);
+        if (status < 0)
+            guest_explain(&task->guest, err);
+        status |= record_close(session, status < 0 ? err : NULL, status < 0 ? &later : err);
     }
     session->task = NULL;
     pthread_cond_broadcast(&session->changed);

@@ -79,6 +79,7 @@ MUST_CHECK int session_processes_advance(struct session *session, int64_t *wake,
 MUST_CHECK int session_processes_settle(struct session *session, struct error *err);
 MUST_CHECK int session_processes_attach(struct session *session, struct error *err);
 
-/* At the end, these put on record what was still under way. */
-MUST_CHECK int session_processes_end(struct session *session, struct error *err);
+/* At the end, these put on record what was still under way. Listeners are told `why`. */
+MUST_CHECK int session_processes_end(struct session *session, const struct error *why,
+                                     struct error *err);
 MUST_CHECK int session_files_end(struct session *session, struct error *err);

@@ -293,14 +293,12 @@ int session_processes_attach(struct session *session, struct error *err)
     return 0;
 }
 
-int session_processes_end(struct session *session, struct error *err)
+int session_processes_end(struct session *session, const struct error *why, struct error *err)
 {
-    struct error ended;
     int status = 0;
 
-    (void)fail_ended(&ended);
     while (session->processes) {
-        if (!session->processes->finished && finish(session, session->processes, &ended, err) < 0)
+        if (!session->processes->finished && finish(session, session->processes, why, err) < 0)
             status = -1;
         session_process_remove(session, session->processes);
     }

@@ -31,6 +31,24 @@ void fuzz_set_up(void)
     require(file == MONITOR_FD_TEMPLATE ? fd_take(&file) : dup2(file, MONITOR_FD_TEMPLATE) >= 0);
 }
 
+/* State that KVM takes from the host, though it would refuse it from a guest. */
+static void check_privileged_state(unsigned long request, const void *argument)
+{
+    const uint64_t sce = 1 << 0, lme = 1 << 8, lma = 1 << 10, nxe = 1 << 11;
+    const struct kvm_vcpu_events *events = argument;
+    const struct kvm_sregs *sregs = argument;
+
+    if (request == KVM_SET_SREGS) {
+        require((sregs->efer & ~(sce | lme | lma | nxe)) == 0);
+        require((sregs->apic_base & ~UINT64_C(0xc00)) == 0xfee00100);
+    }
+    if (request == KVM_SET_VCPU_EVENTS)
+        require(!(events->flags & KVM_VCPUEVENT_VALID_SMM) && !events->smi.smm &&
+                !events->smi.pending);
+    if (request == KVM_SET_XCRS)
+        require(((const struct kvm_xcrs *)argument)->nr_xcrs > 0);
+}
+
 int __wrap_ioctl(int fd, unsigned long request, const void *argument);
 int __wrap_ioctl(int fd, unsigned long request, const void *argument)
 {
@@ -39,6 +57,7 @@ int __wrap_ioctl(int fd, unsigned long request, const void *argument)
     (void)fd;
     memcpy(copy, argument, _IOC_SIZE(request));
     require(request != KVM_SET_CPUID2);
+    check_privileged_state(request, argument);
     if (request == KVM_GET_MSRS)
         return 1;
     if (request != KVM_SET_MSRS)

@@ -10,6 +10,7 @@
 #include "vmm/engine/engine.h"
 #include "vmm/engine/scratch.h"
 #include "vmm/jail/jail.h"
+#include "vmm/sandbox/guest.h"
 
 extern const struct seccomp_filter seccomp_qemu;
 
@@ -110,19 +111,38 @@ static int check_engine(const struct engine *engine, int layers, struct error *e
     return 0;
 }
 
-/* Only a running domain shows what libvirt does with one. */
-static int try_domain(const struct engine *engine, struct confinement *confinement,
-                      struct error *err)
+/* Starts the smallest VM that there can be, on the default image. */
+static struct vm *start_small_vm(const struct engine *engine, struct error *err)
 {
     SCOPED_IMAGE struct image image = IMAGE_NONE;
 
     if (image_open(&image, IMAGE_DEFAULT, err) < 0)
-        return -1;
+        return NULL;
     const struct vm_spec spec = {.shape = {VM_MEMORY_MIN, VM_DISK_MIN, 1},
                                  .root = image.root,
                                  .root_digest = image.digest,
                                  .allow_weak_jail = true};
-    SCOPED_VM struct vm *vm = vm_start(engine, &spec, err);
+    return vm_start(engine, &spec, err);
+}
+
+/* A host can boot a guest and yet fail to restore one, so a clone's agent must answer. */
+static int try_clone(const struct engine *engine, struct error *err)
+{
+    SCOPED_VM struct vm *vm = start_small_vm(engine, err);
+    SCOPED_GUEST struct guest guest = GUEST_NONE;
+
+    if (vm && guest_open(&guest, vm, -1, err) == 0 && guest_confirm(&guest, err) == 0)
+        return 0;
+    guest_explain(&guest, err);
+    return fail_within(err, "KVM runs a guest, but a clone of a template does not start");
+}
+
+/* Only a running domain shows what libvirt does with one. */
+static int try_domain(const struct engine *engine, struct confinement *confinement,
+                      struct error *err)
+{
+    SCOPED_VM struct vm *vm = start_small_vm(engine, err);
+
     if (!vm)
         return -1;
     *confinement = *vm_confinement(vm);
@@ -161,10 +181,11 @@ static const char *examine_engines(json_object *section, int layers)
             examine_libvirt(section, *engine, layers);
             continue;
         }
-        bool works = check_engine(*engine, layers, &err) == 0;
+        const bool eligible = check_engine(*engine, layers, &err) == 0;
+        const bool works = eligible && (!engine_can_save(*engine) || try_clone(*engine, &err) == 0);
         add_finding(section, engine_name(*engine), works,
                     works ? engine_summary(*engine) : err.message);
-        if (works && !chosen)
+        if (eligible && !chosen)
             chosen = engine_name(*engine);
     }
     return chosen;
@@ -205,8 +226,9 @@ static int examine(const struct action_arguments *arguments, struct error *err)
     json_object *findings = add_section(report, "engines");
     const char *chosen = examine_engines(findings, layers);
     json_set_text(report, "auto", chosen);
-    if (asked)
-        chosen = json_get_flag(json_get(findings, asked, json_type_object), "ok") ? asked : NULL;
+    chosen = asked ? asked : chosen;
+    if (chosen && !json_get_flag(json_get(findings, chosen, json_type_object), "ok"))
+        chosen = NULL;
     json_set_flag(report, "ok", ready && chosen);
 
     if (as_json)

@@ -6,6 +6,7 @@
 #include "tools/verify/check.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/pathname.h"
+#include "vmm/base/reserve.h"
 #include "vmm/engine/kvm_host.h"
 #include "vmm/engine/libvirt/folder.h"
 
@@ -14,8 +15,8 @@
 
 static bool is_meant_to_stay(struct trial *trial, const char *path)
 {
-    for (const char *const *kept =
-             WORDS(("./" GRANTED), "./tasks", "./templates", "./libvirt", ("./" KVM_VERDICT_FILE));
+    for (const char *const *kept = WORDS(("./" GRANTED), "./tasks", "./templates", "./libvirt",
+                                         ("./" KVM_VERDICT_FILE), ("./" RESERVE_FILE));
          *kept; kept++) {
         if (pathname_is_within(path, trial_path(trial, *kept)))
             return true;

@@ -17,21 +17,24 @@
 #include "vmm/engine/internal.h"
 #include "vmm/engine/kvm_host.h"
 #include "vmm/engine/qemu.h"
+#include "vmm/engine/scratch.h"
 
 /* The first start also has libvirt examine every QEMU that is installed. */
 #define START_TIME_LIMIT (180 * SECOND)
 /* libvirt gives a QEMU 10 s to obey SIGTERM. */
 #define STOP_TIME_LIMIT (30 * SECOND)
 #define DYING_TIME (15 * SECOND)
+/* QEMU's connections: one for its console, and one for each device. */
+#define CALLS (1 + DEVICE_COUNT)
 
 /* A start that is under way. */
 struct start {
     struct vm *vm;
+    const struct vm_spec *spec;
     const struct libvirt_uri *uri;
     int listener;
-    int console;
-    unsigned callers;
-    bool allow_weak_jail;
+    int scratch;
+    struct message_fds calls;
 };
 
 /* Once this has held, every domain is on KVM or does not start: a server may have been exposed on
@@ -75,7 +78,7 @@ static int refuse_stranger(struct error *err)
     return fail(err, "vm_failed", "something other than QEMU connected to the domain's socket");
 }
 
-/* QEMU dials twice, in the order of its arguments, and then waits for the monitor's answers. */
+/* QEMU dials in the order of its arguments, and then waits for the monitor's answers. */
 static int take_call(struct start *start, struct error *err)
 {
     /* cppcheck-suppress nullPointer ; the peer's address may be left out */
@@ -90,13 +93,13 @@ static int take_call(struct start *start, struct error *err)
         return fail(err, "engine_unavailable",
                     "libvirt's QEMU is outside this process id namespace, so its time and "
                     "confinement cannot be measured: run mayfly beside libvirt");
-    if (start->callers++ == 0) {
+    if (start->calls.count == 0)
         qemu->pid = peer.pid;
-        start->console = fd_take(&call);
-        return 0;
-    }
-    if (start->callers > 2 || peer.pid != qemu->pid)
+    if (start->calls.count == CALLS || peer.pid != qemu->pid)
         return refuse_stranger(err);
+    start->calls.fds[start->calls.count++] = fd_take(&call);
+    if (start->calls.count < CALLS)
+        return 0;
     /* If it has gone already, libvirt will say why. */
     qemu->pidfd = (int)syscall(SYS_pidfd_open, qemu->pid, 0);
     if (qemu->pidfd < 0 && errno != ESRCH)
@@ -105,26 +108,28 @@ static int take_call(struct start *start, struct error *err)
         (void)!message_send(start->vm->libvirt.control, "", 1,
                             &(struct message_fds){{qemu->pidfd}, 1}, 0);
 
-    struct monitor_launch launch = monitor_launch_for(MONITOR_VHOST_USER, &start->vm->shape);
-    launch.fds[MONITOR_FD_VHOST_USER] = call;
-    launch.fds[MONITOR_FD_CONSOLE] = start->console;
-    return monitor_start(&start->vm->monitor, &launch, err);
+    const int status =
+        qemu_start_monitor(start->spec, start->scratch, &start->calls, &start->vm->monitor, err);
+    /* QEMU must see its sockets close if the monitor fails. */
+    for (size_t i = 0; i < CALLS; i++)
+        fd_close(&start->calls.fds[i]);
+    return status;
 }
 
-/* QEMU cannot start without its two calls, and the name has now gone. So if there were no others,
- * both were QEMU's, whoever else could reach the socket. */
+/* QEMU cannot start without its calls, and the name has now gone. So if there were no others,
+ * all were QEMU's, whoever else could reach the socket. */
 static int finish(struct start *start, const char *name, struct error *err)
 {
     struct vm *vm = start->vm;
 
-    if (start->callers != 2 || fd_wait(start->listener, POLLIN, 0) == 0)
+    if (start->calls.count != CALLS || fd_wait(start->listener, POLLIN, 0) == 0)
         return refuse_stranger(err);
     confinement_measure(&vm->confinement, start->uri->driver, vm->emulator.pid);
     snprintf(vm->confinement.domain, sizeof(vm->confinement.domain), "%.31s", name);
     /* Whoever names a libvirt has chosen its confinement. One that was only found is not trusted
      * so. */
     if (!confinement_is_boundary(&vm->confinement) && !start->uri->is_named &&
-        !start->allow_weak_jail)
+        !start->spec->allow_weak_jail)
         return fail(
             err, "weak_jail",
             "the libvirt engine will not run here without --connect or --allow-weak-jail: %s",
@@ -155,7 +160,7 @@ static int explain_failure(const struct start *start, const char *message, struc
         monitor_explain(&ending, true, err);
         return -1;
     }
-    return fail(err, start->callers ? "vm_failed" : "engine_unavailable", "%s", message);
+    return fail(err, start->calls.count ? "vm_failed" : "engine_unavailable", "%s", message);
 }
 
 /* Returns 1 once the domain has started. */
@@ -187,22 +192,21 @@ static int take_report(struct start *start, struct error *err)
 static void start_close(struct start *start)
 {
     fd_close(&start->listener);
-    fd_close(&start->console);
+    fd_close(&start->scratch);
+    message_fds_close(&start->calls);
 }
 
 static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error *err)
 {
     const int64_t deadline = clock_now() + START_TIME_LIMIT;
     SCOPED(start_close)
-    struct start start = {.vm = vm,
-                          .uri = libvirt_uri_chosen(err),
-                          .listener = -1,
-                          .console = -1,
-                          .allow_weak_jail = spec->allow_weak_jail};
+    struct start start = {
+        .vm = vm, .spec = spec, .uri = libvirt_uri_chosen(err), .listener = -1, .scratch = -1};
     int status = 0;
 
     vm->confinement.accelerated = has_kvm();
-    if (!start.uri ||
+    if (!start.uri || (start.scratch = scratch_create(spec->shape.disk, err)) < 0 ||
+        scratch_format(start.scratch, spec->shape.disk, err) < 0 ||
         libvirt_launch(&vm->libvirt, start.uri, spec, vm->confinement.accelerated, err) < 0)
         return -1;
     while (status == 0) {

@@ -21,7 +21,6 @@
 #include "vmm/base/sha256.h"
 #include "vmm/engine/arch.h"
 #include "vmm/engine/qemu.h"
-#include "vmm/engine/scratch.h"
 #include "vmm/jail/jail.h"
 
 /* In the embedded driver's root, which by default is this folder of the state folder. */
@@ -32,6 +31,8 @@
 
 /* For copies of the kernel and the initramfs, and libvirt's own files. */
 #define WORKSPACE_SIZE (256 * MIB)
+
+#define STANDARD_STREAMS 3
 
 extern const struct seccomp_filter seccomp_libvirt;
 
@@ -100,7 +101,7 @@ static int spawn_jailed(struct libvirt_helper *helper, const char *program, int 
                         const char *qemu, const struct vm_spec *spec, bool accelerated,
                         struct error *err)
 {
-    const int fds[] = {control, -1, helper->log, [HELPER_FD_ROOT] = spec->root};
+    const int fds[] = {control, -1, helper->log};
     const char *const readable[] = {qemu,
                                     QEMU_READABLE,
                                     "/sys/devices/system/cpu",
@@ -114,13 +115,12 @@ static int spawn_jailed(struct libvirt_helper *helper, const char *program, int 
         .argv = argv,
         .fds = fds,
         .fd_count = ARRAY_LEN(fds),
-        .reopened = 1U << HELPER_FD_ROOT,
         .readable = readable,
         .filter = &seccomp_libvirt,
         .workspace_size = WORKSPACE_SIZE,
         .devices = devices,
         .memory_max = spec->shape.memory + QEMU_ADDRESS_SPACE,
-        .file_size_max = MAX(MAX(spec->shape.disk, spec->shape.memory), WORKSPACE_SIZE),
+        .file_size_max = MAX(spec->shape.memory, WORKSPACE_SIZE),
     };
 
     if (jail_spawn(&jail, &helper->process, err) >= 0)
@@ -164,24 +164,24 @@ static void pick_environment(const char **picked, size_t size)
 }
 
 /* Copies are handed over, as the originals may have the very numbers that are being filled. */
-static int hand_over(posix_spawn_file_actions_t *actions, const int fds[HELPER_FD_ROOT + 1],
+static int hand_over(posix_spawn_file_actions_t *actions, const int fds[STANDARD_STREAMS],
                      struct message_fds *copies)
 {
     int failure = 0;
 
-    for (int i = 0; i <= HELPER_FD_ROOT && !failure; i++) {
-        const int copy = fcntl(fds[i], F_DUPFD_CLOEXEC, HELPER_FD_ROOT + 1);
+    for (int i = 0; i < STANDARD_STREAMS && !failure; i++) {
+        const int copy = fcntl(fds[i], F_DUPFD_CLOEXEC, STANDARD_STREAMS);
 
         copies->fds[copies->count++] = copy;
         failure = copy < 0 ? errno : posix_spawn_file_actions_adddup2(actions, copy, i);
     }
     if (!failure)
-        failure = posix_spawn_file_actions_addclosefrom_np(actions, HELPER_FD_ROOT + 1);
+        failure = posix_spawn_file_actions_addclosefrom_np(actions, STANDARD_STREAMS);
     return failure ? failure : posix_spawn_file_actions_addchdir_np(actions, "/");
 }
 
 /* In a session of its own, so that what is sent to the supervisor's group does not reach it. */
-static int spawn_free(struct libvirt_helper *helper, const char *program, int control, int root,
+static int spawn_free(struct libvirt_helper *helper, const char *program, int control,
                       struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds copies = {0};
@@ -194,8 +194,7 @@ static int spawn_free(struct libvirt_helper *helper, const char *program, int co
     posix_spawn_file_actions_init(&actions);
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-    int failure =
-        hand_over(&actions, (const int[]){control, helper->log, helper->log, root}, &copies);
+    int failure = hand_over(&actions, (const int[]){control, helper->log, helper->log}, &copies);
     if (!failure)
         failure = posix_spawn(&pid, program, &actions, &attributes, (char *const *)argv,
                               (char *const *)environment);
@@ -213,14 +212,12 @@ static int spawn_free(struct libvirt_helper *helper, const char *program, int co
 }
 
 /* In the order of enum order_fd. */
-static int open_files(const struct vm_spec *spec, struct message_fds *fds, struct error *err)
+static int open_files(struct message_fds *fds, struct error *err)
 {
     if ((fds->fds[fds->count++] = paths_open_shipped("vmlinux", err)) < 0 ||
         (fds->fds[fds->count++] = paths_open_shipped("initramfs", err)) < 0)
         return -1;
-    if ((fds->fds[fds->count++] = scratch_create(spec->shape.disk, err)) < 0)
-        return -1;
-    return scratch_format(fds->fds[ORDER_FD_SCRATCH], spec->shape.disk, err);
+    return 0;
 }
 
 /* Returns the helper's end of its socket, where the order waits. */
@@ -256,7 +253,7 @@ int libvirt_launch(struct libvirt_helper *helper, const struct libvirt_uri *uri,
         snprintf(order.command_line, sizeof(order.command_line), "%s", arch_command_line);
     else
         arch_emulated_command_line(order.command_line, sizeof(order.command_line), spec);
-    if (paths_shipped(LIBVIRT_HELPER, program, err) < 0 || open_files(spec, &fds, err) < 0)
+    if (paths_shipped(LIBVIRT_HELPER, program, err) < 0 || open_files(&fds, err) < 0)
         return -1;
     const bool embedded = uri->driver == LIBVIRT_EMBEDDED;
     if (embedded ? qemu_find(qemu, err) < 0 || prepare_embedded(&order, &fds, qemu, err) < 0
@@ -268,7 +265,7 @@ int libvirt_launch(struct libvirt_helper *helper, const struct libvirt_uri *uri,
     if (embedded)
         return spawn_jailed(helper, program, theirs, qemu, spec, accelerated, err);
     memcpy(helper->folder, order.folder, sizeof(helper->folder));
-    return spawn_free(helper, program, theirs, spec->root, err);
+    return spawn_free(helper, program, theirs, err);
 }
 
 int libvirt_launch_heir(struct libvirt_helper *heir, const struct libvirt_uri *uri,
@@ -281,7 +278,7 @@ int libvirt_launch_heir(struct libvirt_helper *heir, const struct libvirt_uri *u
     SCOPED_FD int theirs = post_order(heir, &order, NULL, err);
     if (theirs < 0 || paths_shipped(LIBVIRT_HELPER, program, err) < 0)
         return -1;
-    return spawn_free(heir, program, theirs, heir->log, err);
+    return spawn_free(heir, program, theirs, err);
 }
 
 void libvirt_helper_destroy(struct libvirt_helper *helper)

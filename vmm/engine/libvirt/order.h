@@ -11,14 +11,10 @@
 #include "vmm/engine/libvirt/folder.h"
 #include "vmm/engine/libvirt/uri.h"
 
-/* The helper starts with the image open. */
-#define HELPER_FD_ROOT 3
-
 /* The descriptors that come with an order. The last two are only for the embedded driver. */
 enum order_fd {
     ORDER_FD_KERNEL,
     ORDER_FD_INITRAMFS,
-    ORDER_FD_SCRATCH,
     ORDER_FD_CAPABILITIES, /* what libvirt learned of QEMU last time; may be empty */
     ORDER_FD_SETTINGS,     /* more lines for qemu.conf; may be empty */
     ORDER_FD_COUNT,
@@ -42,9 +38,9 @@ struct libvirt_order {
 
 enum report_type {
     REPORT_CAPABILITIES, /* with a file, if the embedded driver had to examine QEMU again */
-    REPORT_LISTENING,    /* with the socket that QEMU will dial: for its console, then for vsock */
-    REPORT_STARTED,      /* the text is the domain's name, and the folder is empty again */
-    REPORT_FAILED,       /* the text is a message */
+    REPORT_LISTENING, /* with the socket that QEMU will dial: for its console, then each device */
+    REPORT_STARTED,   /* the text is the domain's name, and the folder is empty again */
+    REPORT_FAILED,    /* the text is a message */
 };
 
 struct libvirt_report {

@@ -6,6 +6,7 @@
 
 #include "vmm/base/unicode.h"
 #include "vmm/engine/arch.h"
+#include "vmm/engine/qemu.h"
 
 /* A hole in the template, written {name} there. */
 struct blank {
@@ -21,8 +22,8 @@ struct blank {
 #define ARGUMENTS(option, value) "<qemu:arg value='" option "'/><qemu:arg value='" value "'/>"
 
 /*
- * The console and vsock dial one socket, because libvirt gives QEMU access only to the paths that
- * it knows of. Of two -cpu options the later wins, and -machine options add up.
+ * The console and the devices dial one socket, because libvirt gives QEMU access only to the paths
+ * that it knows of. Of two -cpu options the later wins, and -machine options add up.
  */
 /* clang-format off */
 static const char template[] =
@@ -50,20 +51,15 @@ static const char template[] =
         ARGUMENTS("-machine", "{machine options}")
         ARGUMENTS("-cpu", "{cpu}")
         ARGUMENTS("-global", "virtio-mmio.force-legacy=false")
-        ARGUMENTS("-blockdev", "driver=null-co,node-name=no-root,read-only=on")
-        ARGUMENTS("-blockdev", "driver=null-co,node-name=no-scratch")
+        ARGUMENTS("-chardev", "socket,id=root,path={folder in option}/" FOLDER_SOCKET)
+        ARGUMENTS("-chardev", "socket,id=scratch,path={folder in option}/" FOLDER_SOCKET)
+        ARGUMENTS("-chardev", "socket,id=vsock,path={folder in option}/" FOLDER_SOCKET)
         ARGUMENTS("-device", "{first disk}")
         ARGUMENTS("-device", "{second disk}")
-        ARGUMENTS("-chardev", "socket,id=vsock,path={folder in option}/" FOLDER_SOCKET)
-        ARGUMENTS("-device", "vhost-user-vsock-device,chardev=vsock")
+        ARGUMENTS("-device", QEMU_VSOCK)
       "</qemu:commandline>"
     "</domain>";
 /* clang-format on */
-
-static const char *const disks[] = {
-    "virtio-blk-device,id=" XML_ROOT_DEVICE ",drive=no-root",
-    "virtio-blk-device,id=" XML_SCRATCH_DEVICE ",drive=no-scratch,werror=report",
-};
 
 /* The default is 1024. */
 static const char translation_limit[] =
@@ -156,8 +152,8 @@ int xml_describe_domain(struct buffer *xml, const char *name, const struct libvi
         {"machine", machine, TEXT},
         {"machine options", options.data, TEXT},
         {"cpu", order->accelerated ? arch_qemu.kvm_cpu : arch_qemu.cpu, TEXT},
-        {"first disk", disks[arch_qemu.reverses_disks], TEXT},
-        {"second disk", disks[!arch_qemu.reverses_disks], TEXT},
+        {"first disk", qemu_disk(0), TEXT},
+        {"second disk", qemu_disk(1), TEXT},
         {"command line", order->command_line, TEXT},
         {"folder", order->folder, TEXT},
         {"folder in option", order->folder, OPTION_VALUE},

@@ -4,10 +4,6 @@
 #include "vmm/base/buffer.h"
 #include "vmm/engine/libvirt/order.h"
 
-/* The ids of the disk devices. They start with nothing behind them. */
-#define XML_ROOT_DEVICE "mayfly-root"
-#define XML_SCRATCH_DEVICE "mayfly-scratch"
-
 /* Fails with "bad_usage" for text that XML cannot hold. */
 MUST_CHECK int xml_describe_domain(struct buffer *xml, const char *name,
                                    const struct libvirt_order *order, struct error *err);

@@ -34,10 +34,11 @@ static const struct rule rules[] = {
     ALLOW(preadv),
     ALLOW(lseek),
     ALLOW(close),
-    ALLOW_IF(pwritev, ARG_IS(0, CONVERTER_ANSWER)),
-    ALLOW_IF(pwritev, ARG_IS(0, CONVERTER_OUTPUT)),
-    ALLOW_IF(pwritev, ARG_IS(0, CONVERTER_SPOOL)),
-    ALLOW_IF(pwritev, ARG_IS(0, CONVERTER_COPY)),
+    ALLOW_IF(pwritev2, ARG_IS(0, CONVERTER_ANSWER)),
+    ALLOW_IF(pwritev2, ARG_IS(0, CONVERTER_OUTPUT)),
+    ALLOW_IF(pwritev2, ARG_IS(0, CONVERTER_SPOOL)),
+    ALLOW_IF(pwritev2, ARG_IS(0, CONVERTER_COPY)),
+    ALLOW(fstatfs), /* whether there is room */
     ALLOW_IF(ftruncate, ARG_IS(0, CONVERTER_COPY)),
 
     /* The supervisor. Unlike sendmsg, sendto cannot pass a descriptor. */

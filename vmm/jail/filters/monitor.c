@@ -1,6 +1,6 @@
 /* The monitor while it runs a task. */
 #include "vmm/jail/filters/monitor_rules.h"
 
-static const struct rule rules[] = {VSOCK_RULES, KVM_RULES};
+static const struct rule rules[] = {DEVICE_RULES, KVM_RULES};
 
 const struct rule_set rule_set = {SCMP_ACT_KILL_PROCESS, rules, ARRAY_LEN(rules)};

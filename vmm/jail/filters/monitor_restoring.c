@@ -6,7 +6,7 @@
 #include "vmm/monitor/pre_fault.h"
 
 static const struct rule rules[] = {
-    VSOCK_RULES,
+    DEVICE_RULES,
     KVM_RULES,
     SAVING_RULES,
     SET_STATE_RULES,

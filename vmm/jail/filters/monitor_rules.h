@@ -12,11 +12,14 @@
 #include "vmm/jail/rules.h"
 
 /* clang-format off */
-#define VSOCK_RULES                                                                                \
+#define DEVICE_RULES                                                                               \
     ALLOW(epoll_pwait),                             /* wait for the host */                        \
     ALLOW_IF(epoll_ctl, ARG_IS(1, EPOLL_CTL_ADD)),  /* watch a new connection */                   \
     ALLOW(recvmsg),                                 /* connections, and bytes for the guest */     \
-    ALLOW(writev),                                  /* bytes from the guest, and the report */     \
+    ALLOW(pwritev2),                                /* what the guest writes, and the report */    \
+    ALLOW(preadv),                                  /* the guest reads a disk */                   \
+    ALLOW(fstatfs),                                 /* is there room for its writes? */            \
+    ALLOW(sync_file_range),                         /* has the host lost any of them? */           \
     ALLOW(shutdown),                                /* pass on a half-close */                     \
     ALLOW(close),                                   /* end a connection */                         \
     ALLOW(exit_group)
@@ -26,8 +29,6 @@
 #define KVM_RULES                                                                                  \
     ALLOW_IF(ioctl, ARG_IS(1, KVM_RUN)),                                                           \
     INTERRUPT_RULES,                                /* interrupt the guest */                      \
-    ALLOW(preadv),                                  /* the guest reads a disk */                   \
-    ALLOW(pwritev),                                 /* the guest writes its scratch disk */        \
     ALLOW_IF(futex, FUTEX_IS(FUTEX_WAIT_PRIVATE)),  /* device locks and the vCPUs' gate */         \
     ALLOW_IF(futex, FUTEX_IS(FUTEX_WAIT_BITSET_PRIVATE)),                                          \
     ALLOW_IF(futex, FUTEX_IS(FUTEX_WAKE_PRIVATE))

@@ -1,6 +1,6 @@
 /* The monitor while it makes a template, or runs a guest that may be saved. */
 #include "vmm/jail/filters/monitor_rules.h"
 
-static const struct rule rules[] = {VSOCK_RULES, KVM_RULES, SAVING_RULES};
+static const struct rule rules[] = {DEVICE_RULES, KVM_RULES, SAVING_RULES};
 
 const struct rule_set rule_set = {SCMP_ACT_KILL_PROCESS, rules, ARRAY_LEN(rules)};

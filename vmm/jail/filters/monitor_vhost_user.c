@@ -1,10 +1,10 @@
-/* The monitor while it serves vsock to QEMU. It has one thread. */
+/* The monitor while it serves the disks and vsock to QEMU. It has one thread. */
 #include <sys/mman.h>
 
 #include "vmm/jail/filters/monitor_rules.h"
 
 static const struct rule rules[] = {
-    VSOCK_RULES,
+    DEVICE_RULES,
     /* The guest's memory, which is never executable */
     ALLOW_IF(mmap, ARG_IS(2, PROT_READ | PROT_WRITE), ARG_IS(3, MAP_SHARED | MAP_FIXED)),
     ALLOW(write),                                  /* answer QEMU, and interrupt the guest */

@@ -89,7 +89,7 @@ static const struct rule rules[] = {
     ALLOW(clock_nanosleep),
     ALLOW(gettimeofday),
 
-    /* The descriptors that it was given: disks, console and the vhost-user socket. F_SETOWN is
+    /* The descriptors that it was given: boot files, console and vhost-user sockets. F_SETOWN is
      * left out, since it would send SIGIO to another process. */
     ALLOW(read),
     ALLOW(write),

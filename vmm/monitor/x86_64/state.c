@@ -2,8 +2,14 @@
 #include "vmm/base/fd.h"
 #include "vmm/monitor/arch.h"
 #include "vmm/monitor/x86_64/cpuid.h"
+#include "vmm/monitor/x86_64/layout.h"
 #include "vmm/monitor/x86_64/msr.h"
 #include "vmm/monitor/x86_64/platform.h"
+
+#define EFER_ALLOWED UINT64_C(0xd01)        /* SCE, LME, LMA and NXE */
+#define CR4_VIRTUALISATION UINT64_C(0x6000) /* VMXE and SMXE */
+#define APIC_BASE_BOOT_CPU 0x100
+#define APIC_BASE_MODE 0xc00 /* enabled, and x2APIC */
 
 struct shared_state {
     struct platform platform;
@@ -34,7 +40,8 @@ static uint64_t vcpu_offset(uint64_t offset, unsigned index)
 }
 
 /* Reading the run state can change the rest, so it is first; the rest can change the pending
- * events, so they are last. */
+ * events, so they are last. The MSRs come before the APIC: with APICv, a timer that fired between
+ * the two would clear its deadline, and its interrupt would be in neither. */
 static int save_vcpu(const struct vcpu *vcpu, struct vcpu_state *state, struct error *err)
 {
     int fd = vcpu->fd;
@@ -47,10 +54,27 @@ static int save_vcpu(const struct vcpu *vcpu, struct vcpu_state *state, struct e
         kvm_call(fd, KVM_GET_XSAVE, &state->xsave, err) < 0 ||
         kvm_call(fd, KVM_GET_XCRS, &state->xcrs, err) < 0 ||
         kvm_call(fd, KVM_GET_DEBUGREGS, &state->debug, err) < 0 ||
-        kvm_call(fd, KVM_GET_LAPIC, &state->lapic, err) < 0 ||
-        msr_save(vcpu, &state->msrs, err) < 0)
+        msr_save(vcpu, &state->msrs, err) < 0 ||
+        kvm_call(fd, KVM_GET_LAPIC, &state->lapic, err) < 0)
         return -1;
     return kvm_call(fd, KVM_GET_VCPU_EVENTS, &state->events, err);
+}
+
+/* KVM trusts the host with state that it would refuse from a guest. With EFER.SVME, for one, the
+ * guest would reach nested SVM whatever its CPUID says. */
+static int restrict_state(const struct vcpu *vcpu, struct vcpu_state *state, struct error *err)
+{
+    struct kvm_vcpu_events *events = &state->events;
+    struct kvm_sregs *sregs = &state->sregs;
+
+    if (state->cpuid.count > CPUID_GUEST_ENTRIES_MAX || sregs->efer & ~EFER_ALLOWED ||
+        sregs->cr4 & CR4_VIRTUALISATION || events->smi.smm || events->smi.pending ||
+        events->smi.smm_inside_nmi || events->smi.latched_init)
+        return fail_template(err);
+    events->flags &= ~(uint32_t)KVM_VCPUEVENT_VALID_SMM;
+    sregs->apic_base = LAPIC_ADDRESS | (sregs->apic_base & APIC_BASE_MODE) |
+                       (vcpu->index == 0 ? APIC_BASE_BOOT_CPU : 0);
+    return 0;
 }
 
 /* Any other order can report success and lose a timer or an interrupt: the special registers set
@@ -60,8 +84,6 @@ static int restore_vcpu(const struct vcpu *vcpu, const struct vcpu_state *state,
 {
     int fd = vcpu->fd;
 
-    if (state->cpuid.count > CPUID_GUEST_ENTRIES_MAX)
-        return fail_template(err);
     if (!vcpu->machine->config->hostile_template &&
         kvm_call(fd, KVM_SET_CPUID2, &state->cpuid, err) < 0)
         return -1;
@@ -69,7 +91,8 @@ static int restore_vcpu(const struct vcpu *vcpu, const struct vcpu_state *state,
         kvm_call(fd, KVM_SET_REGS, &state->regs, err) < 0 ||
         kvm_call(fd, KVM_SET_SREGS, &state->sregs, err) < 0 ||
         kvm_call(fd, KVM_SET_XSAVE, &state->xsave, err) < 0 ||
-        kvm_call(fd, KVM_SET_XCRS, &state->xcrs, err) < 0 ||
+        /* A host without XSAVE saves none of these, and refuses the request. */
+        (state->xcrs.nr_xcrs > 0 && kvm_call(fd, KVM_SET_XCRS, &state->xcrs, err) < 0) ||
         kvm_call(fd, KVM_SET_DEBUGREGS, &state->debug, err) < 0 ||
         kvm_call(fd, KVM_SET_LAPIC, &state->lapic, err) < 0 || msr_set(vcpu, &state->msrs, err) < 0)
         return -1;
@@ -102,7 +125,8 @@ int arch_restore(struct machine *machine, uint64_t offset, struct error *err)
     for (unsigned i = 0; i < machine->config->cpus; i++) {
         if (fd_read_at(MONITOR_FD_TEMPLATE, &state, sizeof(state), vcpu_offset(offset, i)) < 0)
             return fail_errno(err, "cannot read the template");
-        if (restore_vcpu(&machine->vcpus[i], &state, err) < 0)
+        if (restrict_state(&machine->vcpus[i], &state, err) < 0 ||
+            restore_vcpu(&machine->vcpus[i], &state, err) < 0)
             return -1;
     }
     if (fd_read_at(MONITOR_FD_TEMPLATE, &shared, sizeof(shared), offset) < 0)

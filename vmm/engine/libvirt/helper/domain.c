@@ -1,12 +1,10 @@
 /* A domain's life, in libvirt's calls. */
-#include <libvirt/libvirt-qemu.h>
 #include <libvirt/virterror.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 
 #include "vmm/base/clock.h"
-#include "vmm/base/json.h"
 #include "vmm/engine/libvirt/helper/helper.h"
 #include "vmm/engine/libvirt/xml.h"
 
@@ -76,60 +74,8 @@ virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_order 
     return NULL;
 }
 
-/* Sends QEMU one command of its machine protocol, with `fd` unless that is -1. */
-static int command(virDomainPtr domain, const char *name, const char *arguments, int fd,
-                   struct error *err)
+int domain_run(virDomainPtr domain, struct error *err)
 {
-    SCOPED_BUFFER struct buffer text = {0};
-    SCOPED_FREE char *reply = NULL;
-
-    if (buffer_printf(&text, err, "{\"execute\":\"%s\",\"arguments\":{%s}}", name, arguments) < 0)
-        return -1;
-    if (virDomainQemuMonitorCommandWithFiles(domain, text.data, fd >= 0, fd >= 0 ? &fd : NULL, NULL,
-                                             NULL, &reply, 0) < 0)
-        return fail_libvirt(err, "give QEMU a disk");
-    struct error ignored;
-    SCOPED_JSON json_object *answer = json_parse_object(reply, strlen(reply), &ignored);
-    if (answer && json_object_object_get_ex(answer, "return", NULL))
-        return 0;
-    return fail(
-        err, "host_error",
-        "QEMU refused a disk, as it does where AppArmor or SELinux lacks mayfly's rules: %s",
-        reply);
-}
-
-/*
- * The disks go by descriptor, so the scratch disk never has a name and QEMU's user needs no way
- * into the state folder. libvirt can do that itself only for a domain that is first made
- * persistent.
- */
-static int attach(virDomainPtr domain, const char *device, int fd, bool read_only,
-                  struct error *err)
-{
-    /* libvirt numbers its own sets from 0. */
-    const int set = 1000 + fd;
-    char arguments[256];
-
-    snprintf(arguments, sizeof(arguments), "\"fdset-id\":%d", set);
-    if (command(domain, "add-fd", arguments, fd, err) < 0)
-        return -1;
-    snprintf(arguments, sizeof(arguments),
-             "\"driver\":\"file\",\"node-name\":\"%s-file\",\"filename\":\"/dev/fdset/%d\","
-             "\"read-only\":%s,\"locking\":\"off\",\"cache\":{\"no-flush\":true}",
-             device, set, read_only ? "true" : "false");
-    if (command(domain, "blockdev-add", arguments, -1, err) < 0)
-        return -1;
-    snprintf(arguments, sizeof(arguments),
-             "\"path\":\"/machine/peripheral/%s\",\"property\":\"drive\",\"value\":\"%s-file\"",
-             device, device);
-    return command(domain, "qom-set", arguments, -1, err);
-}
-
-int domain_run(virDomainPtr domain, int root, int scratch, struct error *err)
-{
-    if (attach(domain, XML_ROOT_DEVICE, root, true, err) < 0 ||
-        attach(domain, XML_SCRATCH_DEVICE, scratch, false, err) < 0)
-        return -1;
     return virDomainResume(domain) < 0 ? fail_libvirt(err, "run the domain") : 0;
 }
 

@@ -17,11 +17,10 @@ MUST_CHECK int helper_copy(const char *first, int from, int folder, const char *
 /* domain.c */
 
 MUST_CHECK virConnectPtr domain_connect(const struct libvirt_uri *uri, struct error *err);
-/* Starts QEMU, with its CPUs paused and its disks empty. */
+/* Starts QEMU, with its CPUs paused. */
 MUST_CHECK virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_order *order,
                                       struct error *err);
-/* Gives it its disks, and lets it run. */
-MUST_CHECK int domain_run(virDomainPtr domain, int root, int scratch, struct error *err);
+MUST_CHECK int domain_run(virDomainPtr domain, struct error *err);
 /* Destroys a folder's domain, if it has one. Returns whether that is known to have gone. */
 bool domain_end(const char *folder, void *connection);
 /* The same until it has, even if the daemon is away for a time. `connection` may be NULL. */

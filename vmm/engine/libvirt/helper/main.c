@@ -79,7 +79,7 @@ static int start(const struct libvirt_order *order, const struct message_fds *fd
         return -1;
     virDomainPtr domain = domain_create(connection, order, err);
     drop_names(order);
-    if (!domain || domain_run(domain, HELPER_FD_ROOT, fds->fds[ORDER_FD_SCRATCH], err) < 0)
+    if (!domain || domain_run(domain, err) < 0)
         return -1;
     return helper_report(REPORT_STARTED, virDomainGetName(domain), -1, err);
 }
@@ -140,7 +140,6 @@ static void hold_domain(const struct libvirt_order *order, struct message_fds *f
     const bool started = connection && start(order, fds, connection, &folder, &err) == 0;
 
     message_fds_close(fds);
-    close(HELPER_FD_ROOT);
     if (started)
         await_supervisor();
     else
@@ -153,7 +152,7 @@ static size_t descriptors_for(const struct libvirt_order *order)
 {
     if (order->only_clears_up)
         return 0;
-    return order->uri.driver == LIBVIRT_EMBEDDED ? ORDER_FD_COUNT : ORDER_FD_SCRATCH + 1;
+    return order->uri.driver == LIBVIRT_EMBEDDED ? ORDER_FD_COUNT : ORDER_FD_INITRAMFS + 1;
 }
 
 int main(void)

@@ -1,0 +1,76 @@
+"""A state folder that fills: who is stopped, what they are told, and what goes on working."""
+
+import json
+import resource
+import subprocess
+
+import pytest
+
+from e2b_api import Box, messages
+from harness import PATIENCE, assert_refused, wait_until
+from server import Server
+from small_disk import MIB, fill, free_space, on_tmpfs
+
+SMALL = ("--memory", "256M", "--timeout", PATIENCE)
+FLOOD = "yes | head -c 400000000 >big"
+REREAD = "sync; echo 3 >/proc/sys/vm/drop_caches; cksum <file | cmp - sum && echo intact"
+
+
+@pytest.fixture
+def small(mayfly):
+    with on_tmpfs(mayfly, "100m") as small:
+        yield small
+
+
+def test_the_sandbox_that_fills_the_folder_ends_and_its_neighbour_does_not(small, tmp_path):
+    script = f"""echo up; read -r _; head -c 4000000 /dev/urandom >file; cksum <file >sum
+                 {REREAD}"""
+    with small.popen("run", *SMALL, "--", "sh", "-c", script, stdin=subprocess.PIPE) as neighbour:
+        assert neighbour.stdout.readline() == "up\n"
+        before = free_space(small)
+        result = small.result(FLOOD, *SMALL, "--out", "big")
+        assert (result["ok"], result["status"], result["returncode"]) == (False, "error", 125)
+        assert result["error"]["code"] == "disk_full"
+        assert "state folder" in result["error"]["message"]
+        assert not (tmp_path / "big").exists()
+        assert b'"disk_full"' in (small.view / "audit.jsonl").read_bytes()
+        assert free_space(small) > before - MIB
+        assert neighbour.communicate("go\n", timeout=PATIENCE) == ("intact\n", "")
+
+
+@pytest.mark.once
+def test_a_session_that_fills_the_folder_is_told_why_it_ended(small):
+    with Server(small, {"sessions": {"max": 1}}, "--pool", 0) as server, Box(server) as box:
+        *_, last = messages(box.start(f"{FLOOD}; sync"))
+        assert last["error"]["code"] == "resource_exhausted", last
+        assert "state folder" in last["error"]["message"]
+        [result] = wait_until(lambda: box.audited("result"))
+        assert "disk_full" in json.dumps(result)
+
+
+def test_a_folder_that_another_program_has_filled(small):
+    """A running guest's memory needs no more room, and no new one starts until there is some."""
+    script = "echo up; read -r _; exec python3 -Bc 'print(len(b\"x\" * (150 << 20)))'"
+    with small.popen("run", *SMALL, "--", "sh", "-c", f"sync; {script}",
+                     stdin=subprocess.PIPE) as running:
+        assert running.stdout.readline() == "up\n"
+        foreign = fill(small, leave=3 * MIB)
+        error = small.result("true", *SMALL)["error"]
+        assert error["code"] == "disk_full" and "mke2fs" not in error["message"]
+        assert free_space(small) == 3 * MIB
+        report = json.loads(small("doctor", "--json").stdout)
+        assert "No space left" in report["setup"]["state"]["detail"]
+        foreign.write_bytes(b"")
+        fill(small, leave=8 * MIB)
+        assert running.communicate("go\n", timeout=PATIENCE) == (f"{150 << 20}\n", "")
+        assert free_space(small) > 7 * MIB
+    foreign.unlink()
+    assert small.output("echo again", *SMALL) == "again\n"
+
+
+@pytest.mark.no_vm
+def test_a_limit_on_file_size_is_named(fresh_mayfly):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+
+    assert_refused(fresh_mayfly.run("--", "true", preexec_fn=limit), "File too large", "limit")

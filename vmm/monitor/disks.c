@@ -1,0 +1,18 @@
+#include "vmm/monitor/disks.h"
+
+#include <sys/stat.h>
+
+int disks_init(const struct monitor_config *config, struct virtio_block *root,
+               struct virtio_block *scratch, struct error *err)
+{
+    const bool has_template = config->mode == MONITOR_TEMPLATE || config->mode == MONITOR_CLONE;
+    const int base = has_template ? MONITOR_FD_TEMPLATE : MONITOR_FD_SCRATCH;
+    const int overlay = config->mode == MONITOR_CLONE ? MONITOR_FD_SCRATCH : base;
+    struct stat image;
+
+    if (fstat(MONITOR_FD_ROOT, &image) < 0)
+        return fail_errno(err, "cannot measure the image");
+    if (virtio_block_init(root, (uint64_t)image.st_size, MONITOR_FD_ROOT, -1, err) < 0)
+        return -1;
+    return virtio_block_init(scratch, config->disk, base, overlay, err);
+}
