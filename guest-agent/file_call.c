@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "guest-agent/upload.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/pathname.h"
 
@@ -201,38 +202,30 @@ static int read_file(struct file_call *call, struct error *err)
     }
 }
 
-/* In place, so that an existing file keeps its owner, its mode and its other names. */
-static int open_for_writing(const struct file_call *call)
-{
-    const struct account *owner = &call->account;
-    SCOPED_FD int fd = open(call->path, O_WRONLY | O_CREAT | O_EXCL | OPEN_FLAGS, 0644);
-
-    if (fd < 0)
-        return errno == EEXIST ? open(call->path, O_WRONLY | O_CREAT | O_TRUNC | OPEN_FLAGS, 0644)
-                               : -1;
-    return fchown(fd, owner->uid, owner->gid) < 0 ? -1 : fd_take(&fd);
-}
-
 static int write_file(struct file_call *call, struct error *err)
 {
     struct frame frame;
 
-    /* An upload that is refused before its first bytes leaves the old file as it was. */
+    /* An upload that is refused before its first bytes makes no folder. */
     if (link_receive(call->link, &frame, err) < 0 || make_parents(call, call->path, err) < 0)
         return -1;
-    SCOPED_FD int fd = open_for_writing(call);
-    if (fd < 0)
-        return file_call_fail(err, "write", call->path);
-    if (check_regular(fd, call->path, err) < 0)
+    SCOPED_FD int old = open(call->path, O_PATH | O_CLOEXEC);
+    if (old >= 0 && check_regular(old, call->path, err) < 0)
         return -1;
+    SCOPED_FD int staged = upload_stage(call->path);
+    if (staged < 0)
+        return file_call_fail(err, "write", call->path);
     while (frame.type == FRAME_DATA) {
-        if (fd_write_all(fd, frame.data, frame.size) < 0)
+        if (fd_write_all(staged, frame.data, frame.size) < 0)
             return file_call_fail(err, "write", call->path);
         if (link_receive(call->link, &frame, err) < 0)
             return -1;
     }
     if (frame.type != FRAME_DONE)
         return fail_frame(&frame, err);
+    SCOPED_FD int fd = upload_commit(staged, call->path, &call->account);
+    if (fd < 0)
+        return file_call_fail(err, "write", call->path);
     if (file_entry_set_metadata(fd, json_get(call->request, "metadata", json_type_object)) < 0)
         return file_call_fail(err, "keep the metadata of", call->path);
     return send_entry(call, call->path, err);

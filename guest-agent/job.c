@@ -25,6 +25,9 @@ enum {
 #define UNSENT_MAX (128 * KIB)
 /* A stream that fills its pipe is given a larger one, for fewer frames and task switches. */
 #define PIPE_DEFAULT_SIZE (64 * KIB)
+/* How often a terminal whose input has ended is looked at: often at first, and then less. */
+#define END_OF_FILE_WAIT_MIN (10 * MILLISECOND)
+#define END_OF_FILE_WAIT_MAX (250 * MILLISECOND)
 
 void job_attach(struct job *job, struct link *link, const uint32_t unread[2])
 {
@@ -57,24 +60,48 @@ static size_t write_input(struct job *job, const char *data, size_t size)
     return size;
 }
 
-/* A terminal cannot be half closed. Its end-of-file key ends a line first, and then the input. */
-static int end_input(struct job *job, struct error *err)
+static bool awaits_end_of_file(const struct job *job)
+{
+    return job->terminal >= 0 && job->input_ended && fifo_size(&job->backlog) == 0 &&
+           !job->reaped && !job->stopping;
+}
+
+/* An end-of-file key that is waiting counts as input here, though FIONREAD would not count it. */
+static bool has_unread_input(int terminal)
+{
+    SCOPED_FD int slave = ioctl(terminal, TIOCGPTPEER, O_RDONLY | O_NOCTTY | O_CLOEXEC);
+
+    return poll(&(struct pollfd){slave, POLLIN, 0}, 1, 0) > 0;
+}
+
+/*
+ * A terminal cannot be half closed, so the end of input is typed as its end-of-file key. One key is
+ * not enough: each reader takes its own, and a line editor that switches the terminal to raw mode
+ * loses one that was typed before. So it is typed again whenever all input has been read.
+ */
+static void type_end_of_file(struct job *job, int64_t now)
 {
     struct termios modes;
 
-    job->input_ended = true;
-    if (job->terminal < 0 || tcgetattr(job->terminal, &modes) < 0)
-        return 0;
-    const cc_t keys[] = {modes.c_cc[VEOF], modes.c_cc[VEOF]};
-    return fifo_append(&job->backlog, keys, job->mid_line ? 2 : 1, err);
+    if (!awaits_end_of_file(job) || now < job->end_of_file_at)
+        return;
+    job->end_of_file_wait =
+        MIN(MAX(job->end_of_file_wait * 3 / 2, END_OF_FILE_WAIT_MIN), END_OF_FILE_WAIT_MAX);
+    job->end_of_file_at = now + job->end_of_file_wait;
+    if (has_unread_input(job->terminal) || tcgetattr(job->terminal, &modes) < 0)
+        return;
+    /* A line editor takes the key as the end only on an empty line. */
+    const bool ends_line = job->mid_line && !(modes.c_lflag & ICANON);
+    const cc_t key = ends_line ? '\n' : modes.c_cc[VEOF];
+    if (key != _POSIX_VDISABLE && write(job->terminal, &key, 1) == 1 && ends_line)
+        job->mid_line = false;
 }
 
 static int take_input(struct job *job, const struct frame *frame, struct error *err)
 {
+    job->input_ended |= frame->size == 0;
     if (job->input_ended)
         return 0;
-    if (frame->size == 0)
-        return end_input(job, err);
     if (fifo_size(&job->backlog) + frame->size > STREAM_WINDOW)
         return fail_protocol(err, "input came without credit");
     job->mid_line = frame->data[frame->size - 1] != '\n';
@@ -170,7 +197,7 @@ int job_handle(struct job *job, const struct frame *frame, struct error *err)
 int64_t job_plan(const struct job *job, int64_t now, struct pollfd waits[JOB_WAITS])
 {
     bool flowing = job->link && job->announced && fifo_size(&job->link->out) < UNSENT_MAX;
-    int64_t wake = NO_DEADLINE;
+    int64_t wake = awaits_end_of_file(job) ? job->end_of_file_at : NO_DEADLINE;
 
     waits[WAIT_REPORT] = (struct pollfd){job->link ? job->report : -1, POLLIN, 0};
     waits[WAIT_INPUT] = (struct pollfd){fifo_size(&job->backlog) ? job->input : -1, POLLOUT, 0};
@@ -288,6 +315,7 @@ int job_advance(struct job *job, int64_t now, const struct pollfd waits[JOB_WAIT
                 struct error *err)
 {
     advance_input(job, waits[WAIT_INPUT].revents);
+    type_end_of_file(job, now);
     if (!job->link)
         return 0;
     if (waits[WAIT_REPORT].revents && read_report(job, err) < 0)

@@ -32,7 +32,9 @@ struct job {
     struct fifo backlog; /* input that the process has not yet taken */
     size_t consumed;     /* input for which the host is owed credit */
     bool input_ended;
-    bool mid_line;
+    bool mid_line;            /* the last line of input has no newline */
+    int64_t end_of_file_at;   /* when a terminal may next need its end-of-file key */
+    int64_t end_of_file_wait; /* the time between the last two of those */
     struct job_output outputs[2];
 };
 

@@ -26,6 +26,7 @@
 
 struct layer {
     struct link *link;
+    json_object *omit;
     struct buffer pending;
     struct tree_path path;
     void *links;
@@ -169,6 +170,16 @@ static bool is_gone(int upper, const char *name)
            (S_ISSOCK(info.st_mode) || (S_ISCHR(info.st_mode) && info.st_rdev == 0));
 }
 
+static bool is_omitted(const struct layer *layer)
+{
+    for (size_t i = 0; i < json_length(layer->omit); i++) {
+        const char *path = json_text(json_object_array_get_idx(layer->omit, i));
+        if (path && *path == '/' && !strcmp(path + 1, layer->path.text))
+            return true;
+    }
+    return false;
+}
+
 /* Adds what `upper` lists, or with no `upper` all that `merged` holds. */
 static int add_children(struct layer *layer, int upper, int merged, struct error *err)
 {
@@ -178,21 +189,21 @@ static int add_children(struct layer *layer, int upper, int merged, struct error
         return fail_at(layer, err);
     for (int i = 0; i < listing.count; i++) {
         const char *name = listing.entries[i]->d_name;
+        const bool gone = upper >= 0 && is_gone(upper, name);
 
-        if (upper >= 0 && is_gone(upper, name)) {
-            if (add_marker(layer, WHITEOUT_PREFIX, name, err) < 0)
-                return -1;
-            continue;
-        }
-        if (!tree_path_enter(&layer->path, name, err) ||
-            add_entry(layer, upper, merged, name, err) < 0)
+        if (!tree_path_enter(&layer->path, name, err))
+            return -1;
+        const bool omitted = is_omitted(layer);
+        if (!omitted && !gone && add_entry(layer, upper, merged, name, err) < 0)
             return -1;
         tree_path_leave(&layer->path);
+        if (!omitted && gone && add_marker(layer, WHITEOUT_PREFIX, name, err) < 0)
+            return -1;
     }
     return 0;
 }
 
-int layer_send(struct link *link, int changes, struct error *err)
+int layer_send(struct link *link, int changes, json_object *omit, struct error *err)
 {
     SCOPED_FREE struct layer *layer = calloc(1, sizeof(*layer));
     /* A view of the root with nothing mounted over any part of it. */
@@ -201,6 +212,7 @@ int layer_send(struct link *link, int changes, struct error *err)
     if (view < 0 || !layer)
         return fail_errno(err, "cannot open the root file system");
     layer->link = link;
+    layer->omit = omit;
     bool failed = add_children(layer, changes, view, err) < 0 ||
                   pax_end(&layer->pending, err) < 0 || send_pending(layer, 0, err) < 0;
     tree_links_free(&layer->links);

@@ -63,9 +63,9 @@ enum frame_type {
 
     /* With `quiesce`, a transfer first kills every process. With `sync`, it writes back the
      * page cache. */
-    FRAME_PUT = 32, /* > {path, user}, then a tree. Answered by DONE. */
-    FRAME_GET,      /* > {path, exclude, split_links, quiesce}. Answered by a tree. */
-    FRAME_LAYER,    /* > {quiesce}. Answered by an OCI layer tar in DATA frames, then DONE. */
+    FRAME_PUT = 32, /* > {path, user}, then a tree. DONE answers, with the path without links. */
+    FRAME_GET,      /* > {path, exclude, split_links, skip_git, quiesce}. Answered by a tree. */
+    FRAME_LAYER,    /* > {omit: paths, quiesce}. Answered by an OCI layer tar in DATA, then DONE. */
     FRAME_DONE,
 
     /*
@@ -124,6 +124,9 @@ enum entry_kind {
     ENTRY_FOLDER,
     ENTRY_SYMLINK,
     ENTRY_HARD_LINK, /* its target is the path, within the tree, of an earlier file */
+    /* These only name what the source left out. They have no content. */
+    ENTRY_SPECIAL, /* a device, a socket or a FIFO */
+    ENTRY_GIT,     /* a .git, with `skip_git` */
 };
 
 struct entry_header {

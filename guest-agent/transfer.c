@@ -36,6 +36,7 @@ static int put(struct link *link, const char *path, const char *user, struct err
 {
     struct account owner;
     struct tree_writer writer;
+    char real[PATH_MAX];
     const char *name;
 
     if (account_find(user ? user : "", &owner, err) < 0)
@@ -52,14 +53,17 @@ static int put(struct link *link, const char *path, const char *user, struct err
     int status = tree_receive(link, &(struct tree_filter){0}, &writer.sink, err);
     if (tree_writer_finish(&writer, status, err) < 0)
         return -1;
-    return link_send(link, FRAME_DONE, NULL, 0, err);
+    if (!realpath(path, real))
+        return fail_errno(err, "cannot find it after the copy");
+    return link_send(link, FRAME_DONE, real, strlen(real), err);
 }
 
 static int get(struct link *link, const char *path, json_object *request, struct error *err)
 {
     SCOPED_FREE const char **globs =
         json_text_list(json_get(request, "exclude", json_type_array), 0);
-    struct tree_filter filter = {globs, json_get_flag(request, "split_links")};
+    struct tree_filter filter = {globs, json_get_flag(request, "split_links"),
+                                 json_get_flag(request, "skip_git")};
     struct tree_sender sender = tree_sender(link);
 
     if (!globs)
@@ -90,7 +94,9 @@ static int carry_out(struct link *link, const struct frame *frame, const struct 
         return file_call_serve(link, request, err) < 0 ? -1
                                                        : link_send(link, FRAME_DONE, NULL, 0, err);
     if (frame->type == FRAME_LAYER)
-        return layer_send(link, changes, err) < 0 ? -1 : link_send(link, FRAME_DONE, NULL, 0, err);
+        return layer_send(link, changes, json_get(request, "omit", json_type_array), err) < 0
+                   ? -1
+                   : link_send(link, FRAME_DONE, NULL, 0, err);
     if (!path || *path != '/')
         return fail(err, "bad_request", "a transfer needs an absolute path");
     if (frame->type == FRAME_PUT)

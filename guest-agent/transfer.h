@@ -8,5 +8,6 @@
 MUST_CHECK int transfer_serve(struct link *link, const struct frame *request,
                               const struct groups *groups, int changes);
 
-/* Sends what has changed in the root file system, as an OCI layer. */
-MUST_CHECK int layer_send(struct link *link, int changes, struct error *err);
+/* Sends what has changed in the root file system, as an OCI layer. Each path in the array `omit`
+ * (absolute, without links) stays as the image has it, with all that is below it. */
+MUST_CHECK int layer_send(struct link *link, int changes, json_object *omit, struct error *err);

@@ -36,6 +36,20 @@ bool tree_excludes(const struct tree_filter *filter, const struct tree_entry *en
     return false;
 }
 
+static int rank(char byte)
+{
+    return byte == '\0' ? -1 : byte == '/' ? 0 : (unsigned char)byte;
+}
+
+int tree_compare_paths(const char *left, const char *right)
+{
+    while (*left && *left == *right) {
+        left++;
+        right++;
+    }
+    return rank(*left) - rank(*right);
+}
+
 const char *tree_path_enter(struct tree_path *path, const char *name, struct error *err)
 {
     size_t length = strlen(name);

@@ -3,7 +3,8 @@
  * feeds a sink (a tree_sender, a tree_writer, or a filter in front of one).
  *
  * A tree holds files, folders and links, with their permission bits and modification times. It
- * has no way to express an owner, a setuid bit, a device, a socket or a FIFO.
+ * has no way to express an owner or a setuid bit. Of a device, a socket or a FIFO it has only the
+ * name, so that the host can report what was left out.
  */
 #pragma once
 
@@ -26,6 +27,11 @@ struct tree_entry {
     bool unwanted; /* set by a filter, at the end: drop the entry, unless it holds others */
 };
 
+static inline bool tree_entry_is_name_only(const struct tree_entry *entry)
+{
+    return entry->kind == ENTRY_SPECIAL || entry->kind == ENTRY_GIT;
+}
+
 /* What `end` returns for an entry that the sink did not keep. */
 #define TREE_LEFT_OUT 1
 
@@ -42,7 +48,11 @@ struct tree_filter {
      * any other matches a path from the root. One that ends in a slash matches only folders. */
     const char *const *exclude;
     bool split_links; /* hard links become separate files */
+    bool skip_git;    /* anything called .git becomes an ENTRY_GIT */
 };
+
+/* Orders paths as a tree does: a folder, then all that it holds, then its next sibling. */
+int tree_compare_paths(const char *left, const char *right);
 
 bool tree_excludes(const struct tree_filter *filter, const struct tree_entry *entry);
 

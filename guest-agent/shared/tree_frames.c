@@ -82,7 +82,7 @@ static int parse_entry(struct receipt *receipt, const struct frame *frame, struc
     size_t name_size = strlen(name) + 1;
     size_t target_size = frame->size - sizeof(header) - name_size;
     bool is_link = header.kind == ENTRY_SYMLINK || header.kind == ENTRY_HARD_LINK;
-    if (header.kind < ENTRY_FILE || header.kind > ENTRY_HARD_LINK || header.mode > ACCESSPERMS ||
+    if (header.kind < ENTRY_FILE || header.kind > ENTRY_GIT || header.mode > ACCESSPERMS ||
         header.mtime_nanoseconds >= SECOND || name_size > NAME_MAX + 1 || target_size == 0 ||
         target_size > PATH_MAX || strlen(name + name_size) + 1 != target_size ||
         is_link != (target_size > 1))
@@ -133,7 +133,8 @@ static int receive_child(struct receipt *receipt, const struct frame *frame,
     if (!entry.name)
         return -1;
     if (tree_excludes(receipt->filter, &entry) ||
-        (entry.kind == ENTRY_HARD_LINK && receipt->filter->split_links))
+        (entry.kind == ENTRY_HARD_LINK && receipt->filter->split_links) ||
+        (entry.kind == ENTRY_GIT) != (receipt->filter->skip_git && !strcasecmp(entry.name, ".git")))
         return fail_protocol(err, "an entry was not asked for");
     if (receive_entry(receipt, &entry, err) < 0)
         return -1;

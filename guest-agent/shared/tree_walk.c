@@ -1,6 +1,7 @@
 /* Reads a tree from a file system. */
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "guest-agent/shared/tree.h"
@@ -74,7 +75,6 @@ static int read_folder(struct walk *walk, int folder, struct error *err)
     return 0;
 }
 
-/* The kind is 0 for what a tree cannot hold. */
 static struct tree_entry describe(const struct walk *walk, const char *name,
                                   const struct stat *info)
 {
@@ -82,7 +82,7 @@ static struct tree_entry describe(const struct walk *walk, const char *name,
         .kind = S_ISREG(info->st_mode)   ? ENTRY_FILE
                 : S_ISDIR(info->st_mode) ? ENTRY_FOLDER
                 : S_ISLNK(info->st_mode) ? ENTRY_SYMLINK
-                                         : 0,
+                                         : ENTRY_SPECIAL,
         .path = walk->path.text,
         .name = name,
         .target = "",
@@ -111,8 +111,12 @@ static int visit_child(struct walk *walk, int folder, const char *name, struct e
     if (fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) < 0)
         return errno == ENOENT ? 0 : fail_to_read(walk, err);
     struct tree_entry entry = describe(walk, name, &info);
-    if (!entry.kind || tree_excludes(walk->filter, &entry))
+    if (tree_excludes(walk->filter, &entry))
         return 0;
+    if (walk->filter->skip_git && !strcasecmp(name, ".git"))
+        entry.kind = ENTRY_GIT;
+    if (tree_entry_is_name_only(&entry))
+        return emit(walk, &entry, -1, &info, err);
     if (!walk->filter->split_links &&
         tree_links_find(&walk->links, &info, entry.path, &first, err) < 0)
         return -1;

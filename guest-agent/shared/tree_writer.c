@@ -8,9 +8,17 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "guest-agent/shared/symlink_check.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 
 #define NEW_FILE (O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC)
+
+struct link_folder {
+    char *path;
+    mode_t mode;
+    struct timespec mtime;
+};
 
 /* The static functions here fail with errno. */
 
@@ -29,15 +37,34 @@ static const char *name_of(const struct tree_writer *writer, const struct tree_e
     return *entry->path ? entry->name : writer->to.name;
 }
 
+static int leave_out(struct tree_writer *writer, const struct tree_entry *entry,
+                     enum skip_reason reason)
+{
+    skip_list_add(writer->to.skipped, entry->path, reason);
+    return TREE_LEFT_OUT;
+}
+
+static void set_failure(struct tree_writer *writer, const char *path, const char *cause)
+{
+    if (!writer->failure.code)
+        error_set(&writer->failure, room_ran_out(errno) ? "disk_full" : "write_failed",
+                  "cannot write %s: %s", *path ? path : "it", cause);
+}
+
+/* The failure of the root is that of the whole copy, so it is not listed as skipped too. */
 static void note_failure(struct tree_writer *writer, const struct tree_entry *entry)
 {
-    if (writer->failure.code)
-        return;
-    const char *cause = errno == EISDIR    ? "a folder is in the way"
-                        : errno == ENOTDIR ? "a file or a link is in the way"
-                                           : strerror(errno);
-    error_set(&writer->failure, errno == ENOSPC ? "disk_full" : "write_failed",
-              "cannot write %s: %s", *entry->path ? entry->path : "it", cause);
+    set_failure(writer, entry->path,
+                errno == EISDIR    ? "a folder is in the way"
+                : errno == ENOTDIR ? "a file or a link is in the way"
+                                   : strerror(errno));
+    if (*entry->path)
+        leave_out(writer, entry, SKIP_WRITE_FAILED);
+}
+
+static bool holds(int folder, const char *name, struct stat *info)
+{
+    return fstatat(folder, name, info, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
 int tree_open_parent(int folder, const char *path, bool make, const char **name)
@@ -104,8 +131,20 @@ static int open_folder(struct tree_writer *writer, const char *name)
     int fd = made || errno == EEXIST ? openat(innermost(writer), name, flags) : -1;
 
     if (fd >= 0)
-        writer->folders[writer->depth++] = (struct open_folder){fd, made};
+        writer->folders[writer->depth++] = (struct open_folder){fd, made, writer->links.size};
     return fd < 0 ? -1 : 0;
+}
+
+static int hold_folder(struct tree_writer *writer, const struct tree_entry *entry)
+{
+    const struct link_folder folder = {strdup(entry->path), entry->mode, entry->mtime};
+    struct error ignored;
+
+    if (folder.path && buffer_append(&writer->link_folders, &folder, sizeof(folder), &ignored) == 0)
+        return 0;
+    free(folder.path);
+    errno = ENOMEM;
+    return -1;
 }
 
 static int close_folder(struct tree_writer *writer, const struct tree_entry *entry)
@@ -115,6 +154,8 @@ static int close_folder(struct tree_writer *writer, const struct tree_entry *ent
 
     if (!folder.made)
         return 0;
+    if (writer->links.size > folder.links_before)
+        return hold_folder(writer, entry);
     if (entry->unwanted && unlinkat(innermost(writer), name_of(writer, entry), AT_REMOVEDIR) == 0)
         return TREE_LEFT_OUT;
     return apply_metadata(writer, fd, entry);
@@ -166,10 +207,35 @@ static int make_name(struct tree_writer *writer, const struct tree_entry *entry,
     return utimensat(folder, name, times, AT_SYMLINK_NOFOLLOW);
 }
 
+/* Returns 0 if a guarded copy may put `entry` in the place of whatever has its name. */
+static int check_replacement(struct tree_writer *writer, const struct tree_entry *entry)
+{
+    const struct tree_destination *to = &writer->to;
+    struct stat old;
+
+    if (!holds(innermost(writer), name_of(writer, entry), &old))
+        return errno == ENOENT ? 0 : -1;
+    if (to->is_other_output && to->is_other_output(to->context, entry->path)) {
+        errno = EEXIST;
+        set_failure(writer, entry->path, "another output went there: give each a place of its own");
+        return -1;
+    }
+    if (to->keep_existing && !S_ISDIR(old.st_mode))
+        return leave_out(writer, entry, SKIP_RUN_FAILED);
+    errno = EEXIST;
+    if (entry->kind == ENTRY_SYMLINK && !S_ISLNK(old.st_mode))
+        return -1;
+    /* A write can fail on its way to the disk, long after the call. The old file waits for that. */
+    return entry->kind == ENTRY_FILE && fsync(writer->file) < 0 && errno != EINVAL ? -1 : 0;
+}
+
 static int publish(struct tree_writer *writer, const struct tree_entry *entry)
 {
     const char *name = name_of(writer, entry);
+    const int status = writer->to.guarded ? check_replacement(writer, entry) : 0;
 
+    if (status != 0)
+        return status;
     if (!*writer->temporary) {
         if (make_name(writer, entry, name) == 0)
             return 0;
@@ -185,12 +251,84 @@ static int close_file(struct tree_writer *writer, const struct tree_entry *entry
     if ((writer->ends_in_hole && ftruncate(writer->file, (off_t)writer->offset) < 0) ||
         apply_metadata(writer, writer->file, entry) < 0)
         return -1;
-    return writer->to.guarded ? publish(writer, entry) : 0;
+    if (!writer->to.guarded)
+        return 0;
+    /* NFS and FUSE report failed writes at each close, and the file must stay open to be named. */
+    const int copy = fcntl(writer->file, F_DUPFD_CLOEXEC, 0);
+    return copy < 0 || close(copy) < 0 ? -1 : publish(writer, entry);
 }
 
-static bool holds(int folder, const char *name, struct stat *info)
+static int hold_link(struct tree_writer *writer, const struct tree_entry *entry)
 {
-    return fstatat(folder, name, info, AT_SYMLINK_NOFOLLOW) == 0;
+    struct error ignored;
+
+    if (writer->root.fd < 0) {
+        writer->root = writer->folders[0];
+        writer->root.fd = fcntl(writer->root.fd, F_DUPFD_CLOEXEC, 0);
+    }
+    if (writer->root.fd < 0)
+        return -1;
+    const struct new_symlink link = {strdup(entry->path), strdup(entry->target),
+                                     .mtime = entry->mtime};
+    if (link.path && link.target &&
+        buffer_append(&writer->links, &link, sizeof(link), &ignored) == 0)
+        return 0;
+    free(link.path);
+    free(link.target);
+    errno = ENOMEM;
+    return -1;
+}
+
+/* No folder is open by now, so the link's own takes the first place. */
+static void make_held_link(struct tree_writer *writer, const struct new_symlink *link)
+{
+    struct tree_entry entry = {ENTRY_SYMLINK, link->path, .target = link->target,
+                               .mtime = link->mtime};
+
+    if (link->refused) {
+        leave_out(writer, &entry, SKIP_LINK_LEADS_OUT);
+        return;
+    }
+    SCOPED_FD int parent = tree_open_parent(writer->root.fd, link->path, false, &entry.name);
+    writer->folders[writer->depth++] = (struct open_folder){.fd = parent};
+    if (parent < 0 || publish(writer, &entry) < 0)
+        note_failure(writer, &entry);
+    drop_unfinished(writer);
+    writer->depth--;
+}
+
+static void finish_held_folder(struct tree_writer *writer, const struct link_folder *folder)
+{
+    const struct tree_entry entry = {.mode = folder->mode, .mtime = folder->mtime};
+    const char *name;
+    SCOPED_FD int parent =
+        tree_open_parent(writer->root.fd, *folder->path ? folder->path : ".", false, &name);
+    SCOPED_FD int fd =
+        parent < 0 ? -1 : openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+
+    if (fd < 0 || apply_metadata(writer, fd, &entry) < 0)
+        set_failure(writer, folder->path, strerror(errno));
+}
+
+static void make_held_links(struct tree_writer *writer)
+{
+    struct new_symlink *links = (struct new_symlink *)writer->links.data;
+    struct link_folder *folders = (struct link_folder *)writer->link_folders.data;
+    const size_t count = writer->links.size / sizeof(*links);
+
+    symlinks_check(writer->root.fd, !writer->root.made, links, count);
+    for (size_t i = 0; i < count; i++) {
+        make_held_link(writer, &links[i]);
+        free(links[i].path);
+        free(links[i].target);
+    }
+    for (size_t i = 0; i < writer->link_folders.size / sizeof(*folders); i++) {
+        finish_held_folder(writer, &folders[i]);
+        free(folders[i].path);
+    }
+    buffer_free(&writer->links);
+    buffer_free(&writer->link_folders);
+    fd_close(&writer->root.fd);
 }
 
 bool tree_is_git_data(int folder, const char *name)
@@ -220,12 +358,11 @@ static int check_guards(const struct tree_writer *writer, const struct tree_entr
     errno = EPERM;
     if (writer->depth > 1 && !in_new_folder(writer) && !strcasecmp(entry->name, ".git"))
         return -1;
-    if (!holds(innermost(writer), name_of(writer, entry), &info))
+    if (!in_new_folder(writer) || !holds(innermost(writer), name_of(writer, entry), &info))
         return 0;
-    /* In a new folder, it is an earlier entry of the copy, on a file system that ignores case. */
+    /* It is an earlier entry of the copy, on a file system that ignores case. */
     errno = EEXIST;
-    return in_new_folder(writer) || (entry->kind == ENTRY_SYMLINK && !S_ISLNK(info.st_mode)) ? -1
-                                                                                             : 0;
+    return -1;
 }
 
 static int write_begin(struct tree_sink *sink, const struct tree_entry *entry, struct error *err)
@@ -234,9 +371,12 @@ static int write_begin(struct tree_sink *sink, const struct tree_entry *entry, s
     const char *name = name_of(writer, entry);
 
     (void)err;
-    if (writer->skipping || (writer->to.guarded && !in_new_folder(writer) &&
-                             tree_is_git_data(innermost(writer), name))) {
+    if (writer->skipping || tree_entry_is_name_only(entry)) {
         writer->skipping++;
+    } else if (writer->to.guarded && !in_new_folder(writer) &&
+               tree_is_git_data(innermost(writer), name)) {
+        leave_out(writer, entry, SKIP_GIT_DATA);
+        writer->skipping = 1;
     } else if (check_guards(writer, entry) < 0 ||
                (entry->kind == ENTRY_FOLDER && open_folder(writer, name) < 0) ||
                (entry->kind == ENTRY_FILE && open_file(writer, entry) < 0)) {
@@ -278,6 +418,8 @@ static int write_end(struct tree_sink *sink, const struct tree_entry *entry, str
         status = close_folder(writer, entry);
     else if (entry->unwanted)
         status = TREE_LEFT_OUT;
+    else if (entry->kind == ENTRY_SYMLINK && writer->to.guarded)
+        status = hold_link(writer, entry);
     else
         status = entry->kind == ENTRY_FILE ? close_file(writer, entry) : publish(writer, entry);
     if (status < 0)
@@ -288,8 +430,8 @@ static int write_end(struct tree_sink *sink, const struct tree_entry *entry, str
 
 void tree_writer_init(struct tree_writer *writer, const struct tree_destination *to)
 {
-    *writer =
-        (struct tree_writer){.sink = {write_begin, write_data, write_end}, .to = *to, .file = -1};
+    *writer = (struct tree_writer){
+        .sink = {write_begin, write_data, write_end}, .to = *to, .file = -1, .root.fd = -1};
 }
 
 int tree_writer_finish(struct tree_writer *writer, int status, struct error *err)
@@ -297,6 +439,7 @@ int tree_writer_finish(struct tree_writer *writer, int status, struct error *err
     drop_unfinished(writer);
     while (writer->depth > 0)
         fd_close(&writer->folders[--writer->depth].fd);
+    make_held_links(writer);
     if (status < 0 || !writer->failure.code)
         return status;
     *err = writer->failure;

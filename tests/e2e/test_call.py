@@ -27,8 +27,8 @@ def test_a_tool_gets_its_input_and_files_and_returns_what_it_declares(mayfly, tm
     }})
     (tmp_path / "inbox/A.TXT").write_text("content")
     value = {"n": 123456789012345678901234567890, "s": "é\0😀"}
-    (tmp_path / "input.json").write_text(json.dumps(value, indent=1), encoding="utf-8-sig")
-    result = governed.call("t", "--input", "@input.json", "--in", "inbox/A.TXT",
+    (tmp_path / "inbox/input.json").write_text(json.dumps(value, indent=1), encoding="utf-8-sig")
+    result = governed.call("t", "--input", "@inbox/input.json", "--in", "inbox/A.TXT",
                            "--out", "copy.txt:reports/copy.txt")
     assert (result["returncode"], result["stdout"], result["stderr"]) == (0, "", "")
     assert result["output"] == [value, "/task user m A.TXT"]
@@ -45,14 +45,41 @@ def test_a_tool_gets_its_input_and_files_and_returns_what_it_declares(mayfly, tm
     ('{"total": NaN}', "not valid JSON"),
     ('{"total": 1e999}', "range"),
     ("", "the text ends"),
-    ("@none.json", "none.json"),
-    ("@/dev/zero", "over the limit"),
+    ("@inbox/none.json", "none.json"),
+    ("@inbox/huge.json", "over the limit"),
+    ("@inbox", "directory"),
 ])
 def test_bad_input_starts_no_vm(mayfly, given, words):
     governed = Governed(mayfly, tools={"t": tool("true", input_schema=TOTAL)})
+    with open(mayfly.cwd / "inbox/huge.json", "wb") as huge:
+        huge.truncate(17 << 20)
     result = governed.call("t", "--input", given)
     assert (result["returncode"], result["status"]) == (125, "invalid_input")
     assert words in result["error"]["message"] and result["sandbox"]["start"] is None
+
+
+@pytest.mark.no_vm
+def test_an_input_file_needs_a_grant_and_is_not_read_without_one(mayfly, tmp_path):
+    governed = Governed(mayfly, tools={"t": tool("cat")}, audit={"input": "full"},
+                        secrets={"api": {"from_file": "inbox/token"}})
+    private = json.dumps(PLANTED)
+    for name in "private.json", "inbox/token":
+        (tmp_path / name).write_text(private)
+    (tmp_path / "inbox/link").symlink_to("../private.json")
+    os.mkfifo(tmp_path / "queue")
+    names = ["private.json", "inbox/../private.json", "inbox/link", "inbox/token", "absent",
+             "queue", "/dev/zero", "/proc/self/environ"]
+    for name in names:
+        assert_denied(governed.call("t", "--input", f"@{name}"), "inputs")
+    assert [event["verdict"] for event in governed.events("decision")] == ["deny"] * len(names)
+    assert {event["input"]["size"] for event in governed.events("request")} == {0}
+    assert PLANTED not in governed.log.read_text()
+
+    (tmp_path / "inbox/given.json").write_text("[1]")
+    result = governed.call("t", "--input", "@inbox/given.json", "--dry-run")
+    assert str(tmp_path / "inbox/given.json") in [
+        grant["target"] for grant in result["decision"]["grants"]]
+    assert governed.events("request")[-1]["input"]["text"] == "[1]"
 
 
 @once

@@ -9,7 +9,7 @@ import socket
 
 import pytest
 from harness import assert_refused
-from trees import describe, make_project, read_files, write_files
+from trees import describe, make_project, read_files, skipped, write_files
 
 BARE_REPOSITORY = {"HEAD": "mine", "objects/x": "mine", "refs/x": "mine"}
 
@@ -47,10 +47,14 @@ def test_project_is_the_same_tree_both_ways(mayfly, tmp_path, monkeypatch):
         daemon.bind("daemon.sock")
     os.mkfifo("queue")
     expected = describe(tmp_path / "project")
-    del expected["daemon.sock"], expected["queue"]
+    del expected["daemon.sock"], expected["queue"], expected["absolute"]
 
     result = mayfly.result("cp -a project copy", "--in", "project/", "--out", "copy")
     assert result["ok"] and describe(tmp_path / "copy") == expected
+    assert result["skipped"] == [
+        {"path": "copy/absolute", "reason": "link_leads_out", "direction": "out"},
+        {"path": "/task/project/daemon.sock", "reason": "special_file", "direction": "in"},
+        {"path": "/task/project/queue", "reason": "special_file", "direction": "in"}]
     assert (tmp_path / "copy/sparse").stat().st_blocks < 1024
     listed = {base64.b64decode(file["path_base64"]) if "path_base64" in file
               else file["path"].encode(): file["sha256"] for file in result["files"]}
@@ -136,6 +140,10 @@ def test_overwrite_stays_within_the_place(mayfly, tmp_path):
     assert [file["path"] for file in result["files"]] == [f"out/{name}" for name in written]
     assert (tmp_path / "out/suid").stat().st_mode & 0o7777 == 0o775
     assert not {"null", "fifo"} & set(os.listdir(tmp_path / "out"))
+    assert skipped(result) == {
+        "out/.bare": "git_data", "out/.git": "git_data", "out/door": "write_failed",
+        "out/fifo": "special_file", "out/folder": "write_failed", "out/note": "link_leads_out",
+        "out/null": "special_file", "out/sub/.git": "write_failed"}
 
 
 @pytest.mark.once
@@ -163,13 +171,17 @@ def test_changes(mayfly, tmp_path):
     before = describe(tmp_path / "project")
     script = """cd project; touch touched; cp -p edited ../was; printf 2 >edited
         touch -r ../was edited; chmod +x tool; rm gone; mv old new; printf 2 >keep/c
-        ln same twin; ln -s same link; mkdir empty; printf 2 >.git/index; exit 1"""
+        ln same twin; ln -s same link; ln -s ../changes.json up
+        mkdir empty; printf 2 >.git/index; exit 1"""
     result = mayfly.result(script, "--in", "project", "--changes", "review")
     assert result["exit_code"] == 1
     assert {change["path"]: change["change"] for change in result["changes"]} == {
         "edited": "modified", "tool": "modified", "keep/c": "modified", "gone": "deleted",
         "old": "deleted", "old/a": "deleted", "new": "added", "new/a": "added", "twin": "added",
-        "link": "added", "empty": "added"}
+        "link": "added", "up": "added", "empty": "added"}
+    assert skipped(result) == {"/task/project/.git": "git_data",
+                               "/task/project/up": "link_leads_out"}
+    assert not (tmp_path / "review/files/up").is_symlink()
     assert result["changes"][0] == {
         "path": "edited", "change": "modified", "type": "file", "size": 1, "sha256": sha256(b"2")}
     review = tmp_path / "review"

@@ -8,6 +8,7 @@ import pytest
 import oci
 from harness import assert_refused
 from oci import busybox, file, folder, hardlink, tar
+from trees import skipped, write_files
 from upstreams import Server, Web, offline, pinned
 
 BASE = tar(*busybox("cat", "chmod", "chown", "ln", "mkdir", "mv", "rm", "sleep", "dd", "wget"),
@@ -48,6 +49,24 @@ def test_changes_become_an_image(mayfly, tmp_path):
     assert (kept.mode, kept.uid, kept.pax_headers) == (0o4750, 9, {"SCHILY.xattr.user.a": "1"})
     assert (given.mode, given.uid, given.gid) == (0o2755, 5, 6)
     assert mayfly.run("--image", "built").stdout == "2\n1 4\n"
+
+
+@pytest.mark.once
+def test_what_is_copied_in_with_no_guest_path_is_only_lent(mayfly, tmp_path):
+    """This image's /task is a link, and has a file of its own where one is lent."""
+    oci.stored(mayfly, "import", "linked", "-", input=tar(
+        *busybox("cat", "mv"), file("w/netrc", "the image's"), oci.symlink("task", "w")))
+    write_files(tmp_path, {"npmrc": "token", "netrc": "token", "keys/id": "token", "tool": "1",
+                           "named": "2"})
+    copies = [f"--in={name}" for name in ["npmrc", "netrc", "keys", "tool", "named:/task/named"]]
+    done = build(mayfly, "built", "cd /task; cat npmrc keys/id; echo >>npmrc; mv tool moved",
+                 "--from", "linked", *copies, "--json")
+    result = json.loads(done.stdout)
+    assert result["stdout"] == "tokentoken" and "skipped /task/npmrc: " in done.stderr
+    assert skipped(result) == {f"/task/{name}": "lent"
+                               for name in ["npmrc", "netrc", "keys", "tool"]}
+    assert {path: text for path, text in oci.outline(mayfly, result["built"]).items()
+            if path.startswith("w/")} == {"w/netrc": "the image's", "w/moved": "1", "w/named": "2"}
 
 
 @pytest.mark.once

@@ -77,3 +77,14 @@ def test_piped_input_reaches_the_terminal_and_ends(mayfly):
     result = mayfly.result("test -t 0 && wc -c && seq 3000", "-t", input=b"one\ntwo")
     assert result["ok"] and result["stderr"] == ""
     assert result["stdout"].endswith("7\r\n" + "".join(f"{n}\r\n" for n in range(1, 3001)))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("typed, shown, status", [
+    (b"", "exit", 0),
+    (b"sleep 0.3; cat; cat; echo $((6 * 7))\n", "42\r\n", 0),
+    (b"echo $((6 * 7)); (exit 3)", "42\r\n", 3),
+])
+def test_a_shell_ends_with_its_input(mayfly, typed, shown, status):
+    result = mayfly.json("-t", "--timeout", "2m", "bash", input=typed)
+    assert result["exit_code"] == status and shown in result["stdout"], result

@@ -54,3 +54,8 @@ def read_files(root):
     """The text of each regular file under `root`."""
     return {str(path.relative_to(root)): path.read_text()
             for path in root.rglob("*") if path.is_file() and not path.is_symlink()}
+
+
+def skipped(result):
+    """The reason for each path that a result's copies left out."""
+    return {each["path"]: each["reason"] for each in result["skipped"]}

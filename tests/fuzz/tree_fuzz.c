@@ -2,8 +2,11 @@
  * Files coming out of a guest, through the stages that `--out` uses, into a real folder. It holds
  * a link to its neighbour, and a Git folder. Neither of those may change.
  */
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/openat2.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "guest-agent/shared/tree_writer.h"
@@ -37,6 +40,28 @@ static void remove_entry(int folder, const char *name, unsigned depth)
     require(unlinkat(folder, name, S_ISDIR(info.st_mode) ? AT_REMOVEDIR : 0) == 0);
 }
 
+/* The kernel resolves each new link, and fails with EXDEV where it would leave "out". */
+static void require_links_inside(int root, struct tree_path *path)
+{
+    SCOPED(tree_listing_free) struct tree_listing listing = {0};
+    const struct open_how beneath = {.flags = O_PATH | O_CLOEXEC, .resolve = RESOLVE_BENEATH};
+    const char *name = path->depth ? path->text : ".";
+    SCOPED_FD int folder = openat(root, name, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    struct error err;
+
+    if (folder < 0 && strcmp(name, "e") != 0) {
+        SCOPED_FD int found = (int)syscall(SYS_openat2, root, name, &beneath, sizeof(beneath));
+        require(found >= 0 || errno != EXDEV);
+    }
+    if (folder < 0 || tree_list(folder, &listing) < 0)
+        return;
+    for (int i = 0; i < listing.count; i++) {
+        require(tree_path_enter(path, listing.entries[i]->d_name, &err));
+        require_links_inside(root, path);
+        tree_path_leave(path);
+    }
+}
+
 static void remove_top(void)
 {
     rmdir(top_path);
@@ -61,8 +86,7 @@ static int check_begin(struct tree_sink *sink, const struct tree_entry *entry, s
     size_t count = written->count;
 
     require(!strchr(entry->name, '/') && strcmp(entry->name, "..") != 0);
-    require(count == 1 ||
-            manifest_compare_paths(written->entries[count - 2].path, entry->path) < 0);
+    require(count == 1 || tree_compare_paths(written->entries[count - 2].path, entry->path) < 0);
     return write_begin(sink, entry, err);
 }
 
@@ -93,6 +117,8 @@ bool fuzz_one(struct input *input)
     require(mkdirat(top, "neighbour", S_IRWXU) == 0 && mkdirat(top, "out", S_IRWXU) == 0 &&
             mkdirat(top, "out/.git", S_IRWXU) == 0 && symlinkat("../neighbour", top, "out/e") == 0);
     int status = receive(input, &err);
+    SCOPED_FD int out = openat(top, "out", O_PATH | O_CLOEXEC);
+    require_links_inside(out, &(struct tree_path){0});
     require(unlinkat(top, "neighbour", AT_REMOVEDIR) == 0);
     require(unlinkat(top, "out/.git", AT_REMOVEDIR) == 0);
     remove_entry(top, "out", 0);
@@ -128,6 +154,9 @@ void fuzz_seed(void)
         seed_entry(ENTRY_SYMLINK, "going", "../neighbour");
         if (!git)
             seed_entry(ENTRY_HARD_LINK, "hard", "data/file");
+        seed_entry(ENTRY_SYMLINK, "i", "./data/../j/file");
+        seed_entry(ENTRY_SYMLINK, "j", "data/..");
+        seed_entry(ENTRY_SPECIAL, "pipe", "");
         seed_frame(FRAME_END, 0, "", 0);
         seed_end();
     }

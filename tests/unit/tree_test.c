@@ -1,7 +1,9 @@
 /* What the host does with trees from a hostile guest. */
+#include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "guest-agent/shared/tree_writer.h"
@@ -13,6 +15,19 @@ static struct error err;
 static struct link guest = {.fd = -1}; /* only its queue is used */
 static char sandpit[64];
 static int folder = -1;
+static char skipped[1024]; /* the paths that the last copy left out, each followed by a space */
+static int close_error;    /* if not 0, what closing a file that was open for writing fails with */
+
+/* Takes the place of the C library's, since no local file system fails here. */
+int close(int fd)
+{
+    const bool fails = close_error && (fcntl(fd, F_GETFL) & O_ACCMODE) == O_WRONLY;
+    const int status = (int)syscall(SYS_close, fd);
+
+    if (fails)
+        errno = close_error;
+    return fails ? -1 : status;
+}
 
 static int remove_entry(const char *path, UNUSED const struct stat *info, UNUSED int type,
                         UNUSED struct FTW *place)
@@ -90,11 +105,17 @@ static const char *receive(void)
     link.in = guest.out;
     link.fd = open("/dev/null", O_RDONLY); /* reading on finds the connection ended */
     guest.out = (struct fifo){0};
-    tree_writer_init(&writer,
-                     &(struct tree_destination){.parent = folder, .name = "out", .guarded = true});
+    tree_writer_init(&writer, &(struct tree_destination){.parent = folder,
+                                                         .name = "out",
+                                                         .guarded = true,
+                                                         .skipped = &manifest.skipped});
     int status = tree_receive(&link, &(struct tree_filter){.exclude = globs},
                               manifest_sink(&recorder), &err);
     status = tree_writer_finish(&writer, status, &err);
+    char *listed = skipped;
+    *listed = '\0';
+    for (size_t i = 0; i < manifest.skipped.count; i++)
+        listed = stpcpy(stpcpy(listed, manifest.skipped.entries[i].path), " ");
 
     SCOPED(tree_listing_free) struct tree_listing beside = {0};
     assert_int_equal(tree_list(folder, &beside), 0);
@@ -128,6 +149,95 @@ static void a_sound_tree_is_written(UNUSED void **state)
     assert_string_equal(receive(), "");
     assert_true(stat("out/b", &info) == 0 && info.st_nlink == 2 && info.st_size == 4);
     assert_true(stat("out/c", &info) == 0 && info.st_size == 8192);
+}
+
+/* Sends a folder with `links` (names and targets in turn), and then "sub/deep" and "sub/link". */
+static void send_links(const char *const *links, const char *inner_target)
+{
+    begin(ENTRY_FOLDER, "", "");
+    for (; *links; links += 2)
+        leaf(ENTRY_SYMLINK, links[0], links[1]);
+    begin_with((struct entry_header){.kind = ENTRY_FOLDER, .mode = 0500, .mtime_seconds = 9}, "sub",
+               "");
+    leaf(ENTRY_FOLDER, "deep", "");
+    leaf(ENTRY_SYMLINK, "link", inner_target);
+    end();
+    end();
+}
+
+static void links_that_lead_out_are_left_out(UNUSED void **state)
+{
+    static const struct {
+        const char *links[7];
+        const char *inner_target;
+        const char *host_link, *host_target;
+        const char *skipped;
+    } cases[] = {
+        {{"a", "sub/deep/../link", "b", "./nowhere//x", "c", "c"}, "..", .skipped = ""},
+        {{"a", "/etc/passwd", "b", "../secret", "c", "../out/sub"},
+         "../..",
+         .skipped = "a b c sub/link "},
+        {{"a", "b/passwd", "b", "/etc"}, "../a", .skipped = "a b sub/link "},
+        {{"a", "sub/link/../secret", "b", "c/..", "c", "."}, "..", .skipped = "a b "},
+        {{"a", "nowhere/../x", "b", "b/../../secret"}, "deep/../../..", .skipped = "a b sub/link "},
+        /* Through a link that the host has, or in its place. */
+        {{"a", "door/secret", "b", "c/door", "c", "."},
+         "../door",
+         "out/door",
+         "..",
+         "a b sub/link "},
+        {{"a", "door/deep"}, "../door", "out/door", "sub", ""},
+        {{"a", "door/deep", "door", "sub"}, ".", "out/door", "..", ""},
+        {{"a", "door/x", "door", "/"}, ".", "out/door", "sub", "a door "},
+        /* The host's link would lead out through a new one. */
+        {{"a", ".", "b", "a/sub", "c", "sub"}, ".", "out/mine", "a/../secret", "a b "},
+    };
+    struct stat info;
+
+    for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
+        if (cases[i].host_link)
+            assert_true(mkdir("out", 0700) == 0 &&
+                        symlink(cases[i].host_target, cases[i].host_link) == 0);
+        send_links(cases[i].links, cases[i].inner_target);
+        assert_string_equal(receive(), "");
+        assert_string_equal(skipped, cases[i].skipped);
+        assert_int_equal(lstat("out/a", &info) == 0, *skipped != 'a');
+        assert_int_equal(lstat("out/sub/link", &info) == 0, !strstr(skipped, "sub/link"));
+        assert_true(stat("out/sub", &info) == 0 && info.st_mode == (S_IFDIR | 0500) &&
+                    info.st_mtime == 9);
+        assert_int_equal(chmod("out/sub", 0700), 0);
+        remove_tree("out");
+    }
+}
+
+static void a_chain_too_long_to_follow_is_left_out(UNUSED void **state)
+{
+    char name[8];
+    char next[8];
+
+    begin(ENTRY_FOLDER, "", "");
+    for (int i = 10; i < 99; i++) {
+        snprintf(name, sizeof(name), "%d", i);
+        snprintf(next, sizeof(next), "%d", i + 1);
+        leaf(ENTRY_SYMLINK, name, next);
+    }
+    leaf(ENTRY_SYMLINK, "99", "..");
+    end();
+    assert_string_equal(receive(), "");
+    assert_int_equal(rmdir("out"), 0);
+}
+
+static void a_failed_close_leaves_the_old_file(UNUSED void **state)
+{
+    struct stat info;
+
+    assert_int_equal(mknod("out", S_IFREG | 0600, 0), 0);
+    leaf(ENTRY_FILE, "", "");
+    close_error = EDQUOT;
+    const char *code = receive();
+    close_error = 0;
+    assert_string_equal(code, "disk_full");
+    assert_true(stat("out", &info) == 0 && info.st_size == 0);
 }
 
 static void illegal_names_are_refused(UNUSED void **state)
@@ -188,7 +298,8 @@ static void illegal_roots_are_refused(UNUSED void **state)
     const struct entry_header headers[] = {
         {.kind = ENTRY_FILE, .mode = 04755},
         {.kind = ENTRY_FILE, .mtime_nanoseconds = UTIME_NOW},
-        {.kind = ENTRY_HARD_LINK + 1},
+        {.kind = ENTRY_SPECIAL},
+        {.kind = ENTRY_GIT + 1},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(headers); i++) {
@@ -278,6 +389,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         IN_SANDPIT(a_sound_tree_is_written),
+        IN_SANDPIT(links_that_lead_out_are_left_out),
+        IN_SANDPIT(a_chain_too_long_to_follow_is_left_out),
+        IN_SANDPIT(a_failed_close_leaves_the_old_file),
         IN_SANDPIT(illegal_names_are_refused),
         IN_SANDPIT(a_link_cannot_be_entered_by_repeating_its_name),
         IN_SANDPIT(a_hard_link_leads_only_to_a_file_of_the_copy),

@@ -50,10 +50,10 @@ static const struct task_option own_options[] = {
 
 static const struct task_syntax syntax = {
     .command = "image build",
-    .usage =
-        "Usage: mayfly image build NAME [--from IMAGE] [options] -- COMMAND [ARG...]\n\n"
-        "Runs COMMAND in a microVM and, if it succeeds, keeps the root file system as the\n"
-        "image NAME. --env, --user and --workdir apply to COMMAND only. Exits as 'run' does.\n",
+    .usage = "Usage: mayfly image build NAME [--from IMAGE] [options] -- COMMAND [ARG...]\n\n"
+             "Runs COMMAND in a microVM and, if it succeeds, keeps the root file system as the\n"
+             "image NAME. --env, --user and --workdir apply to COMMAND only. Exits as 'run' does.\n"
+             "--in HOST only lends HOST to COMMAND. --in HOST:GUEST keeps it in the image.\n",
     .examples = "# Add a package to the default image\n"
                 "mayfly image build tools --in jq.deb -- dpkg -i jq.deb\n",
     .groups = OPTIONS_COMMON | OPTIONS_COMMAND | OPTIONS_OUT,
@@ -98,6 +98,7 @@ static json_object *keep(const struct task_options *options, const struct sandbo
 static int report_built(const struct task_options *options, const struct sandbox_result *result,
                         json_object *built, struct error *err)
 {
+    task_console_print_skipped(options, result);
     if (!options->json)
         return image_report_stored(built, options->context, err);
     SCOPED_JSON json_object *document = sandbox_result_json(result);

@@ -13,6 +13,7 @@
 #include "tools/mayfly/task_hints.h"
 
 #define DENIALS_SHOWN 5
+#define SKIPPED_SHOWN 100
 
 /* What signal handlers need. The descriptors stay open until the process ends. */
 static int cancel_event = -1;
@@ -133,7 +134,7 @@ static void connect_streams(struct task_options *options)
     struct process_io *io = &request->io;
     bool interactive = isatty(STDIN_FILENO);
 
-    if (!options->no_stdin && !io->input_data && (io->terminal || !interactive))
+    if (!options->no_stdin && !request->tool && (io->terminal || !interactive))
         io->input = STDIN_FILENO;
     if (io->terminal)
         io->window = interactive ? STDIN_FILENO : isatty(STDOUT_FILENO) ? STDOUT_FILENO : -1;
@@ -215,6 +216,28 @@ static void print_denials(const struct sandbox_result *result)
     }
 }
 
+static void print_skipped_path(void *context, const struct skipped_path *skipped)
+{
+    const bool needs_slash = *skipped->path && skipped->root[strlen(skipped->root) - 1] != '/';
+    struct error line;
+
+    (void)context;
+    error_set(&line, "skipped", "skipped %.300s%s%.500s: %s", skipped->root, needs_slash ? "/" : "",
+              skipped->path, skip_reason_text(skipped->reason));
+    display_error(&line);
+}
+
+void task_console_print_skipped(const struct task_options *options,
+                                const struct sandbox_result *result)
+{
+    /* With 2>&1, these lines would spoil the document, which has the same list. */
+    if (options->json && outputs_are_one_file())
+        return;
+    size_t more = sandbox_result_each_skipped(result, SKIPPED_SHOWN, print_skipped_path, NULL);
+    if (more > 0)
+        fprintf(stderr, "mayfly: skipped %zu more paths\n", more);
+}
+
 static void print_messages(const struct sandbox_result *result)
 {
     bool has_error = sandbox_result_has_error(result);
@@ -234,6 +257,8 @@ static void print_messages(const struct sandbox_result *result)
 
 int task_console_report(const struct task_options *options, const struct sandbox_result *result)
 {
+    if (!fatal_signal)
+        task_console_print_skipped(options, result);
     if (options->json) {
         SCOPED_JSON json_object *document = sandbox_result_json(result);
         if (isatty(STDOUT_FILENO))

@@ -14,3 +14,6 @@ void task_console_run(struct task_options *options, struct sandbox_result *resul
 
 /* Prints the result, as JSON or as messages for what went wrong, and returns the exit status. */
 int task_console_report(const struct task_options *options, const struct sandbox_result *result);
+/* The part of that report that names, on stderr, what the copies left out. */
+void task_console_print_skipped(const struct task_options *options,
+                                const struct sandbox_result *result);

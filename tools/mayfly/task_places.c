@@ -6,7 +6,6 @@
 
 #include "tools/mayfly/task_options.h"
 #include "vmm/base/pathname.h"
-#include "vmm/sandbox/place_path.h"
 
 #define TASK_FOLDER "/task"
 
@@ -110,6 +109,7 @@ static int open_input(struct place *input, const char *text, const struct sandbo
     if ((request->policy ? place_open_stored_input : place_open_input)(
             input, pair.first, pair.has_second ? pair.second : folder, err) < 0)
         return name_unopened(input, pair.first, pair.has_second ? pair.second : usual);
+    input->lent = request->layer >= 0 && !pair.has_second;
     bool names_folder = input->guest[strlen(input->guest) - 1] == '/' || !strcmp(input->guest, ".");
     if (pair.has_second && (!names_folder || place_is_folder(input)))
         return 0;
@@ -162,23 +162,6 @@ static int open_changes(struct place *output, const struct task_options *options
     return 0;
 }
 
-/* The second would silently replace the first. */
-static int check_distinct(const struct place *outputs, size_t count, struct error *err)
-{
-    SCOPED_JSON json_object *seen = json_new_object();
-
-    for (size_t i = 0; i < count; i++) {
-        char real[PATH_MAX];
-        if (!place_real_path(&outputs[i], real))
-            return fail_errno(err, "cannot tell where %s leads", outputs[i].host);
-        if (json_get_flag(seen, real))
-            return fail(err, "bad_usage", "two outputs would go to %s: write GUEST:HOST",
-                        outputs[i].host);
-        json_set_flag(seen, real, true);
-    }
-    return 0;
-}
-
 static struct place *next_place(struct task_options *options)
 {
     options->places[options->place_count] = PLACE_NONE;
@@ -222,7 +205,7 @@ int task_options_open(struct task_options *options, struct error *err)
     if (!options->places)
         return fail_memory(err);
     if (open_places(options, err) == 0)
-        return check_distinct(request->outputs, options->place_count - request->input_count, err);
+        return 0;
     const struct place *last = &options->places[options->place_count - 1];
     if (!last->host || !last->guest || last->fd >= 0)
         return -1;

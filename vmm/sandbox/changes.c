@@ -2,11 +2,8 @@
 
 #include <string.h>
 
-#include "guest-agent/shared/tree_writer.h"
 #include "vmm/base/buffer.h"
-#include "vmm/base/fd.h"
 #include "vmm/base/hex.h"
-#include "vmm/base/json_list.h"
 #include "vmm/sandbox/guest_text.h"
 
 #define LIST_VERSION 1
@@ -16,15 +13,8 @@ static int read_folder(struct copier *copier, const char *path, const struct pla
                        const struct manifest *before, struct manifest *now, struct error *err)
 {
     const struct tree_filter given = copier->filter;
-    size_t count = text_list_length(given.exclude);
 
-    SCOPED_FREE const char **globs = calloc(count + 2, sizeof(*globs));
-    if (!globs)
-        return fail_memory(err);
-    for (globs[count] = ".[gG][iI][tT]"; count > 0; count--)
-        globs[count - 1] = given.exclude[count - 1];
-
-    copier->filter = (struct tree_filter){.exclude = globs, .split_links = true};
+    copier->filter.split_links = copier->filter.skip_git = true;
     int status = files_get(copier, path, output, before, now, err);
     copier->filter = given;
     if (status < 0)
@@ -66,10 +56,10 @@ static json_object *compare(const struct manifest *before, const struct manifest
     json_object *list = json_new_array();
 
     for (size_t old = 1, new = 1; old < before->count || new < after->count;) {
-        int order = old >= before->count  ? 1
-                    : new >= after->count ? -1
-                                          : manifest_compare_paths(before->entries[old].path,
-                                                                   after->entries[new].path);
+        int order = old >= before->count ? 1
+                    : new >= after->count
+                        ? -1
+                        : tree_compare_paths(before->entries[old].path, after->entries[new].path);
         if (order < 0)
             add_change(list, "deleted", &before->entries[old]);
         else if (order > 0)
@@ -82,51 +72,46 @@ static json_object *compare(const struct manifest *before, const struct manifest
     return list;
 }
 
-static int write_list(int folder, json_object *list, struct copy_budget *budget, struct error *err)
+static int write_list(struct copier *copier, const struct place *output, json_object *list,
+                      struct error *err)
 {
     SCOPED_JSON json_object *document = json_new_object();
-    const struct tree_entry file = {
-        .kind = ENTRY_FILE, .path = "", .mode = 0644, .mtime.tv_nsec = UTIME_NOW};
-    struct tree_writer writer;
-    struct tree_sink *sink = &writer.sink;
-    size_t size;
+    SCOPED_BUFFER struct buffer text = {0};
+    SCOPED_BUFFER struct buffer rest = {0};
 
     json_set_int(document, "version", LIST_VERSION);
     json_set(document, "changes", json_object_get(list));
-    const char *text = json_format(document, true, &size);
-    if (copy_budget_spend(budget, size + 1, err) < 0)
+    if (buffer_printf(&text, err, "%s\n", json_format(document, true, NULL)) < 0 ||
+        buffer_printf(&rest, err, "%s/changes.json", output->rest) < 0)
         return -1;
-    tree_writer_init(&writer, &(struct tree_destination){
-                                  .parent = folder, .name = "changes.json", .guarded = true});
-    bool failed = sink->begin(sink, &file, err) < 0 || sink->data(sink, text, size, err) < 0 ||
-                  sink->data(sink, "\n", 1, err) < 0 || sink->end(sink, &file, err) < 0;
-    return tree_writer_finish(&writer, failed ? -1 : 0, err);
+    const struct place file = {.fd = output->fd, .rest = rest.data, .overwrite = output->overwrite};
+    return files_write(copier, &file, text.data, text.size, err);
 }
 
 int changes_collect(struct copier *copier, const char *path, const struct place *output,
-                    const struct manifest *before, struct manifest *carried, json_object **list,
+                    const struct manifest *before, struct manifest *reported, json_object **list,
                     struct error *err)
 {
     SCOPED_MANIFEST struct manifest after = {0};
     SCOPED_BUFFER struct buffer rest = {0};
-    const char *name;
 
     if (output->carried.is_set) {
-        if (read_folder(copier, path, output, before, carried, err) < 0)
+        if (read_folder(copier, path, output, before, reported, err) < 0)
             return -1;
-        *list = compare(before, carried);
+        *list = compare(before, reported);
         return 0;
     }
     if (buffer_printf(&rest, err, "%s/files", output->rest) < 0)
         return -1;
-    const struct place files = {.fd = output->fd, .rest = rest.data};
-    SCOPED_FD int folder = tree_open_parent(files.fd, files.rest, true, &name);
-    if (folder < 0)
-        return fail_errno(err, "cannot make %s", output->host);
-    if (read_folder(copier, path, &files, before, &after, err) < 0)
+    const struct place files = {
+        .host = output->host, .fd = output->fd, .rest = rest.data, .overwrite = output->overwrite};
+    const int status = read_folder(copier, path, &files, before, &after, err);
+    reported->skipped = after.skipped;
+    after.skipped = (struct skip_list){0};
+    if (status < 0)
         return -1;
     SCOPED_JSON json_object *changes = compare(before, &after);
-    if (write_list(folder, changes, &copier->budget, err) < 0)
+    if (write_list(copier, output, changes, err) < 0)
         return -1;
     *list = TAKE(changes);
     return 0;

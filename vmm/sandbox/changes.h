@@ -13,8 +13,8 @@ MUST_CHECK int changes_begin(const struct copier *copier, const char *path, stru
 /*
  * After it. Writes what is new or different under "files" in `output`, and lists all changes in
  * "changes.json" there. Sets *list to that list, for the caller to release. A carried output gets
- * only the files, which `carried` then lists.
+ * only the files, which `reported` then lists. For either kind, it gets what was skipped.
  */
 MUST_CHECK int changes_collect(struct copier *copier, const char *path, const struct place *output,
-                               const struct manifest *before, struct manifest *carried,
+                               const struct manifest *before, struct manifest *reported,
                                json_object **list, struct error *err);

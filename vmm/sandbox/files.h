@@ -5,6 +5,8 @@
 #include "vmm/sandbox/manifest.h"
 #include "vmm/sandbox/place.h"
 
+struct copy_report;
+
 /* What the copies in one direction have in common. */
 struct copier {
     struct guest *guest;
@@ -14,6 +16,11 @@ struct copier {
     bool quiesce;           /* kill the guest's processes before reading from it */
     struct link_rule links; /* for what is copied out; each copy sets its output */
     int64_t deadline;       /* set by the first copy */
+
+    /* For copies out. */
+    bool run_failed;                   /* only an output with `overwrite` may replace anything */
+    const struct copy_report *earlier; /* the outputs so far, whose files must not be replaced */
+    size_t earlier_count;
 };
 
 /* Each of these fills a manifest, which the caller frees even after a failure. */
@@ -31,6 +38,10 @@ MUST_CHECK int files_get(struct copier *copier, const char *path, const struct p
                          const struct manifest *baseline, struct manifest *manifest,
                          struct error *err);
 
+/* Writes one file that the host has made, at `output`, by the same rules. */
+MUST_CHECK int files_write(struct copier *copier, const struct place *output, const char *data,
+                           size_t size, struct error *err);
+
 /* Writes the root file system's changes to `fd` as an OCI layer tar, which is hostile and unread.
- */
-MUST_CHECK int files_get_layer(struct copier *copier, int fd, struct error *err);
+ * `omit` is an array of the guest's paths, without links, to leave out. */
+MUST_CHECK int files_get_layer(struct copier *copier, int fd, json_object *omit, struct error *err);

@@ -14,29 +14,17 @@ void manifest_free(struct manifest *manifest)
     for (size_t i = 0; i < manifest->count; i++)
         free(manifest->entries[i].path);
     free(manifest->entries);
+    skip_list_free(&manifest->skipped);
+    free(manifest->root);
     *manifest = (struct manifest){0};
-}
-
-static int rank(char byte)
-{
-    return byte == '\0' ? -1 : byte == '/' ? 0 : (unsigned char)byte;
-}
-
-int manifest_compare_paths(const char *left, const char *right)
-{
-    while (*left && *left == *right) {
-        left++;
-        right++;
-    }
-    return rank(*left) - rank(*right);
 }
 
 static int compare_to_entry(const void *path, const void *entry)
 {
-    return manifest_compare_paths(path, ((const struct manifest_entry *)entry)->path);
+    return tree_compare_paths(path, ((const struct manifest_entry *)entry)->path);
 }
 
-static struct manifest_entry *manifest_find(const struct manifest *manifest, const char *path)
+struct manifest_entry *manifest_find(const struct manifest *manifest, const char *path)
 {
     if (manifest->count == 0)
         return NULL;
@@ -78,7 +66,9 @@ static int charge_entry(struct copy_budget *budget, const struct tree_entry *ent
     bool takes_block = entry->kind == ENTRY_FOLDER ||
                        (entry->kind == ENTRY_SYMLINK && strlen(entry->target) > SHORT_TARGET_MAX);
 
+    /* A link's target is held in memory until the copy ends. */
     budget->names += listed_size(entry->path);
+    budget->names += entry->kind == ENTRY_SYMLINK ? strlen(entry->target) : 0;
     if (++budget->entries > COPY_ENTRIES_MAX || budget->names > COPY_NAMES_MAX)
         return fail(
             err, "too_large",
@@ -112,8 +102,14 @@ static int record_begin(struct tree_sink *sink, const struct tree_entry *entry, 
 {
     struct manifest_recorder *recorder = CONTAINER_OF(sink, struct manifest_recorder, sink);
 
-    if (charge_entry(recorder->budget, entry, err) < 0 ||
-        (recorder->links && entry->kind == ENTRY_SYMLINK &&
+    if (charge_entry(recorder->budget, entry, err) < 0)
+        return -1;
+    if (tree_entry_is_name_only(entry)) {
+        skip_list_add(&recorder->manifest->skipped, entry->path,
+                      entry->kind == ENTRY_GIT ? SKIP_GIT_DATA : SKIP_SPECIAL_FILE);
+        return 0;
+    }
+    if ((recorder->links && entry->kind == ENTRY_SYMLINK &&
          link_rule_check(recorder->links, entry->path, err) < 0) ||
         append(recorder->manifest, entry, err) < 0)
         return -1;
@@ -152,12 +148,24 @@ static int resolve_link(const struct manifest *manifest, struct manifest_entry *
     return 0;
 }
 
+static void note_if_not_file(struct manifest *manifest, const struct manifest_entry *record)
+{
+    const bool is_last = record == &manifest->entries[manifest->count - 1];
+
+    if (record->kind == ENTRY_SYMLINK)
+        skip_list_add(&manifest->skipped, record->path, SKIP_SYMBOLIC_LINK);
+    else if (record->kind == ENTRY_FOLDER && is_last && *record->path)
+        skip_list_add(&manifest->skipped, record->path, SKIP_EMPTY_FOLDER);
+}
+
 static int record_end(struct tree_sink *sink, const struct tree_entry *given, struct error *err)
 {
     struct manifest_recorder *recorder = CONTAINER_OF(sink, struct manifest_recorder, sink);
     struct manifest_entry *record = manifest_find(recorder->manifest, given->path);
     struct tree_entry entry = *given;
 
+    if (tree_entry_is_name_only(given))
+        return TREE_LEFT_OUT;
     if (!record)
         return fail(err, "internal_error", "a tree's entries came out of order");
     if (entry.kind == ENTRY_SYMLINK)
@@ -172,6 +180,8 @@ static int record_end(struct tree_sink *sink, const struct tree_entry *given, st
         const struct manifest_entry *before = manifest_find(recorder->baseline, entry.path);
         entry.unwanted = before && manifest_entries_match(before, record);
     }
+    if (recorder->files_only && !entry.unwanted)
+        note_if_not_file(recorder->manifest, record);
     int status = recorder->next ? recorder->next->end(recorder->next, &entry, err) : 0;
     record->kept = status == 0;
     return status;

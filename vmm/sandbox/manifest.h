@@ -1,6 +1,7 @@
 /* What a copy held, measured on the host as it went by. */
 #pragma once
 
+#include "guest-agent/shared/skip_list.h"
 #include "guest-agent/shared/tree.h"
 #include "vmm/base/sha256.h"
 #include "vmm/sandbox/link_rule.h"
@@ -23,13 +24,15 @@ struct manifest {
     struct manifest_entry *entries;
     size_t count;
     size_t capacity;
+    struct skip_list skipped;
+    char *root; /* where a finished copy in went, without links; otherwise NULL */
 };
 
 void manifest_free(struct manifest *manifest);
 #define SCOPED_MANIFEST SCOPED(manifest_free)
 
-/* Orders paths as a tree does: a folder, then all that it holds, then its next sibling. */
-int manifest_compare_paths(const char *left, const char *right);
+/* NULL if there is no such entry. */
+struct manifest_entry *manifest_find(const struct manifest *manifest, const char *path);
 bool manifest_entries_match(const struct manifest_entry *left, const struct manifest_entry *right);
 
 static inline bool manifest_entry_is_file(const struct manifest_entry *entry)
@@ -54,6 +57,7 @@ struct manifest_recorder {
     struct tree_sink *next;          /* may be NULL */
     const struct manifest *baseline; /* may be NULL; entries that match it are unwanted */
     const struct link_rule *links;   /* may be NULL */
+    bool files_only; /* `next` keeps nothing else, so the rest is listed as skipped */
 
     struct tree_sink sink;
     struct sha256 hash;

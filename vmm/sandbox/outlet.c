@@ -3,12 +3,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 
 /* What a terminal that polls as writable is sure to take. A pipe takes PIPE_BUF. */
 #define TERMINAL_WRITE_MAX 256
@@ -104,7 +106,8 @@ static ssize_t write_some(struct outlet *outlet, const char *data, size_t size, 
         return 0;
     outlet->broken = true;
     if (errno != EPIPE && errno != ECONNRESET)
-        return fail_errno(err, "cannot write the command's output");
+        return fail(err, room_ran_out(errno) ? "disk_full" : "host_error",
+                    "cannot write the command's output: %s", strerror(errno));
     return (ssize_t)size;
 }
 

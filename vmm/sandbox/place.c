@@ -28,6 +28,14 @@ bool place_is_folder(const struct place *input)
     return fstat(input->fd, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+bool place_holds_file(const struct place *output)
+{
+    struct stat info;
+
+    return output->rest && fstatat(output->fd, output->rest, &info, AT_SYMLINK_NOFOLLOW) == 0 &&
+           S_ISREG(info.st_mode);
+}
+
 static int fail_path(struct error *err)
 {
     return fail(err, "bad_path", "%s", strerror(errno));
@@ -113,6 +121,13 @@ int place_open_stored_input(struct place *place, const char *host, const char *g
                             struct error *err)
 {
     return open_input(place, host, guest, false, err);
+}
+
+int place_open_stored_file(struct place *place, const char *host, struct error *err)
+{
+    *place = PLACE_NONE;
+    place->fd = open_readable(host, false, err);
+    return place->fd < 0 ? fail_within(err, "cannot read %s", host) : 0;
 }
 
 /* Drops empty parts and "." parts, so that the last part is the name of the place. */
@@ -224,6 +239,7 @@ static int locate(struct place *place, bool overwrite, struct error *err)
         return fail_path(err);
     if (is_within_git(real))
         return fail_git(err);
+    place->overwrite = overwrite;
     place->rest = strdup(rest);
     return place->rest ? 0 : fail_memory(err);
 }

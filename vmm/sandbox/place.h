@@ -20,6 +20,8 @@ struct place {
     int fd;
     /* An output: the rest of the way from `fd`, without ".."; "." if that is the place itself. */
     char *rest;
+    bool overwrite; /* an output: even a run that failed replaces what is there */
+    bool lent;      /* an input: it is left out of the image that the task builds */
 
     /* The caller carries the content, as over HTTP, so no host file is touched: `fd` is -1 and
      * `host` is only a name. An input is one file, and an output goes to `sink`. Borrowed. */
@@ -41,6 +43,8 @@ MUST_CHECK int place_open_input(struct place *place, const char *host, const cha
  * be waited for nor emptied. */
 MUST_CHECK int place_open_stored_input(struct place *place, const char *host, const char *guest,
                                        struct error *err);
+/* The same, for a file that is read on the host and has no place in the guest. */
+MUST_CHECK int place_open_stored_file(struct place *place, const char *host, struct error *err);
 /* Makes nothing yet. Refuses a link, a device, a place in Git's data, and (without `overwrite`) a
  * folder that is not empty. */
 MUST_CHECK int place_open_output(struct place *place, const char *host, const char *guest,
@@ -50,4 +54,6 @@ MUST_CHECK int place_carry(struct place *place, const char *guest, struct carrie
                            struct error *err);
 void place_close(struct place *place);
 
+/* Whether the host has a file where an output would go. */
+bool place_holds_file(const struct place *output);
 bool place_is_folder(const struct place *input);

@@ -10,6 +10,9 @@
 #include "vmm/base/unicode.h"
 #include "vmm/sandbox/guest_text.h"
 
+/* Of the paths in one result's "skipped", before they are escaped. */
+#define SKIPPED_BYTES_MAX (128 * KIB)
+
 enum {
     EXIT_TIMED_OUT = 124,
     EXIT_REFUSED = 125,
@@ -31,6 +34,11 @@ static const char *const status_names[] = {
     [STATUS_INVALID_INPUT] = "invalid_input",
     [STATUS_INVALID_OUTPUT] = "invalid_output",
 };
+
+const char *sandbox_status_name(size_t status)
+{
+    return status < ARRAY_LEN(status_names) ? status_names[status] : NULL;
+}
 
 void sandbox_result_init(struct sandbox_result *result)
 {
@@ -122,6 +130,56 @@ json_object *copy_reports_json(const struct copy_report *reports, size_t count)
         }
     }
     return list;
+}
+
+size_t sandbox_result_each_skipped(const struct sandbox_result *result, size_t limit,
+                                   skipped_visitor *visit, void *context)
+{
+    size_t omitted = 0;
+    size_t bytes = 0;
+
+    for (size_t i = 0; i < result->output_count + result->input_count; i++) {
+        const bool is_input = i >= result->output_count;
+        const struct copy_report *report =
+            is_input ? &result->inputs[i - result->output_count] : &result->outputs[i];
+        const struct skip_list *list = &report->manifest.skipped;
+
+        omitted += list->omitted;
+        for (size_t j = 0; j < list->count; j++) {
+            const char *path = list->entries[j].path;
+            const struct skipped_path skipped = {report->place->guest,
+                                                 report->hides_names && *path ? "*" : path,
+                                                 list->entries[j].reason, is_input};
+
+            bytes += strlen(skipped.root) + strlen(skipped.path);
+            if (limit == 0 || bytes > SKIPPED_BYTES_MAX) {
+                omitted++;
+                continue;
+            }
+            limit--;
+            visit(context, &skipped);
+        }
+    }
+    return omitted;
+}
+
+static void add_skipped(void *list, const struct skipped_path *skipped)
+{
+    json_object *item = json_new_object();
+
+    json_set_path(item, "path", skipped->root, skipped->path);
+    json_set_text(item, "reason", skip_reason_name(skipped->reason));
+    json_set_text(item, "direction", skipped->is_input ? "in" : "out");
+    json_append(list, item);
+}
+
+static void set_skipped(json_object *document, const struct sandbox_result *result)
+{
+    json_object *list = json_new_array();
+    const size_t omitted = sandbox_result_each_skipped(result, SKIP_LIST_MAX, add_skipped, list);
+
+    json_set(document, "skipped", list);
+    json_set_int(document, "skipped_omitted", (int64_t)omitted);
 }
 
 static json_object *error_json(const struct error *error)
@@ -259,6 +317,7 @@ json_object *sandbox_result_json(const struct sandbox_result *result)
     if (result->is_call)
         json_set(document, "output", json_object_get(result->output));
     json_set(document, "files", copy_reports_json(result->outputs, result->output_count));
+    set_skipped(document, result);
     if (result->changes)
         json_set(document, "changes", json_object_get(result->changes));
     if (result->decision)

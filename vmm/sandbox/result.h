@@ -78,6 +78,21 @@ bool sandbox_result_has_error(const struct sandbox_result *result);
 /* What the mayfly command exits with. */
 int sandbox_result_exit_status(const struct sandbox_result *result);
 
+/* The name of a status; NULL past the last. */
+const char *sandbox_status_name(size_t status);
+
+/* A path that a copy left out: `path` within the copy whose guest path is `root`. */
+struct skipped_path {
+    const char *root;
+    const char *path;
+    enum skip_reason reason;
+    bool is_input;
+};
+typedef void skipped_visitor(void *context, const struct skipped_path *skipped);
+/* Visits at most `limit` of them, the outputs' first. Returns how many more there are. */
+size_t sandbox_result_each_skipped(const struct sandbox_result *result, size_t limit,
+                                   skipped_visitor *visit, void *context);
+
 /* These are for the caller to release: the whole result, how it ended without its streams and
  * files, and the files that copies moved. */
 json_object *sandbox_result_json(const struct sandbox_result *result);

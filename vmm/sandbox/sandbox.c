@@ -7,9 +7,11 @@
 #include "vmm/base/pathname.h"
 #include "vmm/sandbox/admission.h"
 #include "vmm/sandbox/changes.h"
+#include "vmm/sandbox/collisions.h"
 #include "vmm/sandbox/consent.h"
 #include "vmm/sandbox/pool.h"
 #include "vmm/sandbox/session_state.h"
+#include "vmm/sandbox/survey.h"
 #include "vmm/sandbox/tool_call.h"
 
 /* Long enough for an emulated guest that is short of memory, on a busy host. */
@@ -27,6 +29,7 @@ static void task_close(struct task *task)
     image_close(&task->image);
     consent_free(task);
     buffer_free(&task->input);
+    buffer_free(&task->input_file.content);
     trail_close(&task->trail);
 }
 
@@ -111,6 +114,8 @@ static int copy_in(struct task *task, struct error *err)
             return fail_within(err, "cannot copy %s to %s in the guest", report->place->host,
                                report->place->guest);
     }
+    if (collisions_check_inputs(task->result->inputs, request->input_count, err) < 0)
+        return -1;
     if (request->changes &&
         (task_command_path(&task->command, request->changes->guest, path, err) < 0 ||
          changes_begin(&copier, path, &task->baseline, err) < 0))
@@ -243,7 +248,8 @@ static int fetch(struct task *task, struct copier *copier, struct copy_report *r
     return files_get(copier, path, report->place, NULL, &report->manifest, err);
 }
 
-/* Returns all that it can. A file that is missing fails the task only if nothing else has. */
+/* Returns all that it can. A file that is missing fails the task only if nothing else has, but a
+ * VM that the host's own failure has ended always does. */
 static int copy_out(struct task *task, struct error *err)
 {
     const struct sandbox_request *request = &task->request;
@@ -251,11 +257,15 @@ static int copy_out(struct task *task, struct error *err)
     struct copier copier = task_copier(task);
     const struct error *first = NULL;
     bool hopeless = false;
+    bool host_failed = false;
 
+    copier.run_failed = !sandbox_result_is_ok(result);
+    copier.earlier = result->outputs;
     for (size_t i = 0; i < result->output_count; i++) {
         struct copy_report *report = &result->outputs[i];
 
         report->place = i < request->output_count ? &request->outputs[i] : request->changes;
+        copier.earlier_count = i;
         if (!hopeless) {
             if (fetch(task, &copier, report, err) == 0 ||
                 (report->place->carried.optional && !strcmp(err->code, "output_missing")))
@@ -264,11 +274,14 @@ static int copy_out(struct task *task, struct error *err)
                 return -1;
             hopeless = guest_is_lost(err);
             guest_explain(&task->guest, err);
+            host_failed = hopeless && !guest_is_lost(err);
         }
         report->error = *err;
         error_prefix(&report->error, "cannot copy %s out to %s", report->place->guest,
                      report->place->host);
         first = first ? first : &report->error;
+        if (host_failed && result->status != STATUS_ERROR)
+            sandbox_result_fail(result, STATUS_ERROR, &report->error);
     }
     if (first && sandbox_result_is_ok(result))
         sandbox_result_fail(result, STATUS_ERROR, first);
@@ -280,10 +293,32 @@ static int keep_layer(struct task *task, struct error *err)
     struct copier copier = task_copier(task);
 
     copier.budget.limit *= LAYER_SIZE_FACTOR;
-    if (task->request.layer < 0 || !sandbox_result_is_ok(task->result) ||
-        files_get_layer(&copier, task->request.layer, err) == 0)
+    if (task->request.layer < 0 || !sandbox_result_is_ok(task->result))
+        return 0;
+    SCOPED_JSON json_object *lent = json_new_array();
+    for (size_t i = 0; i < task->result->input_count; i++) {
+        struct copy_report *input = &task->result->inputs[i];
+        if (!input->place->lent)
+            continue;
+        json_append_text(lent, input->manifest.root);
+        skip_list_add(&input->manifest.skipped, "", SKIP_LENT);
+    }
+    if (files_get_layer(&copier, task->request.layer, lent, err) == 0)
         return 0;
     return fail_within(err, "cannot keep the command's changes");
+}
+
+/* A file of an earlier run must not pass for the output of one that never got to its copies. */
+static void note_uncopied_outputs(struct task *task)
+{
+    for (size_t i = 0; task->result->process.started_at && i < task->request.output_count; i++) {
+        struct copy_report *report = &task->result->outputs[i];
+
+        if (report->place || !place_holds_file(&task->request.outputs[i]))
+            continue;
+        report->place = &task->request.outputs[i];
+        skip_list_add(&report->manifest.skipped, "", SKIP_NOT_COPIED);
+    }
 }
 
 static bool is_spawn_failure(const struct error *err)
@@ -294,7 +329,10 @@ static bool is_spawn_failure(const struct error *err)
 
 static int perform(struct task *task, struct error *err)
 {
-    if (trail_open(&task->trail, &task->request, task->result->id, err) < 0 || admit(task, err) < 0)
+    if (trail_join(&task->trail, &task->request, task->result->id, err) < 0)
+        return -1;
+    survey_read_input_file(task);
+    if (trail_record_request(&task->trail, &task->request, err) < 0 || admit(task, err) < 0)
         return -1;
     if (task->request.dry_run) {
         task->result->status = STATUS_ALLOWED;
@@ -348,6 +386,7 @@ void sandbox_run(const struct sandbox_request *request, struct sandbox_result *r
         bool unborn = !result->process.started_at && is_spawn_failure(&err);
         guest_explain(&task.guest, &err);
         sandbox_result_fail(result, unborn ? STATUS_SPAWN_FAILED : task.failure, &err);
+        note_uncopied_outputs(&task);
     }
     close_egress(&task);
     result->finished_at = clock_now();
@@ -357,8 +396,9 @@ void sandbox_run(const struct sandbox_request *request, struct sandbox_result *r
         sandbox_result_fail(result, STATUS_ERROR, &undelivered);
     if (task.tool)
         tool_call_withhold(&task);
-    if (recorded < 0 && task.guest.task_started) {
-        error_prefix(&err, "the task ran, but its end is not on record");
+    if (recorded < 0 && (task.guest.task_started || sandbox_result_is_ok(result))) {
+        if (task.guest.task_started)
+            error_prefix(&err, "the task ran, but its end is not on record");
         sandbox_result_fail(result, STATUS_ERROR, &err);
     }
 }

@@ -6,6 +6,7 @@
 #include "images/reference.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
+#include "vmm/sandbox/collisions.h"
 #include "vmm/sandbox/place_path.h"
 #include "vmm/sandbox/tool_call.h"
 
@@ -24,7 +25,8 @@ static void survey_tool(struct survey *survey)
     task->tool = policy_tool(task->request.policy, task->request.tool);
     if (!task->tool)
         return;
-    survey->bad_input = tool_call_check_input(task, &survey->obstacle) < 0;
+    survey->obstacle = task->input_file.error;
+    survey->bad_input = survey->obstacle.code || tool_call_check_input(task, &survey->obstacle) < 0;
     if (tool_call_prepare(task, &err) < 0)
         survey_note_obstacle(survey, &err);
 }
@@ -117,18 +119,62 @@ static int survey_own_place(struct survey *survey, const char *path, const char 
     return 0;
 }
 
+static int survey_own_places(struct survey *survey, struct error *err)
+{
+    const struct audit *log = &survey->task->trail.log;
+    struct policy_request *question = &survey->question;
+    char state[PATH_MAX];
+
+    if (paths_state(state, err) < 0 ||
+        survey_own_place(survey, state, &question->state_folder, err) < 0 ||
+        survey_own_place(survey, log->path, &question->audit_log, err) < 0)
+        return -1;
+    return survey_own_place(survey, log->settings.key_file, &question->audit_key, err);
+}
+
+static int read_input_file(struct task *task, struct error *err)
+{
+    struct sandbox_request *request = &task->request;
+    struct input_file *file = &task->input_file;
+    SCOPED(survey_free) struct survey survey = {.task = task, .texts = json_new_array()};
+    SCOPED(place_close) struct place place = PLACE_NONE;
+
+    /* The descriptor that is judged is the one that is read. */
+    const int opened = place_open_stored_file(&place, request->input_file, err);
+    if (!(opened < 0 ? pathname_resolve(request->input_file, file->path)
+                     : place_real_path(&place, file->path)))
+        return fail_errno(err, "cannot tell where %s leads", request->input_file);
+    if (opened < 0 || survey_own_places(&survey, err) < 0)
+        return -1;
+    survey.question.input_file = file->path;
+    if (!policy_allows_input_file(request->policy, &survey.question))
+        return fail(err, "denied", "the policy does not grant %s", request->input_file);
+    if (buffer_read_fd(&file->content, place.fd, request->input_file, TOOL_INPUT_MAX, err) < 0)
+        return -1;
+    request->io.input_data = file->content.data;
+    request->io.input_size = file->content.size;
+    return 0;
+}
+
+void survey_read_input_file(struct task *task)
+{
+    struct error err;
+
+    if (task->request.input_file && task->request.policy && read_input_file(task, &err) < 0)
+        task->input_file.error = err;
+}
+
 static int survey_copies(struct survey *survey, struct error *err)
 {
     const struct sandbox_request *request = &survey->task->request;
-    const struct audit *log = &survey->task->trail.log;
     struct policy_request *question = &survey->question;
     const size_t inputs = request->input_count - survey->task->own_input_count;
     const size_t count = inputs + request->output_count + (request->changes != NULL);
-    char state[PATH_MAX];
 
-    if (count == 0)
+    if (count == 0 && !request->input_file)
         return 0;
-    survey->copies = calloc(count, sizeof(*survey->copies));
+    question->input_file = request->input_file ? survey->task->input_file.path : NULL;
+    survey->copies = calloc(count + 1, sizeof(*survey->copies));
     if (!survey->copies)
         return fail_memory(err);
     question->inputs = survey->copies;
@@ -144,11 +190,7 @@ static int survey_copies(struct survey *survey, struct error *err)
         if (survey_copy(survey, place, &survey->copies[i], err) < 0)
             return -1;
     }
-    if (paths_state(state, err) < 0 ||
-        survey_own_place(survey, state, &question->state_folder, err) < 0 ||
-        survey_own_place(survey, log->path, &question->audit_log, err) < 0)
-        return -1;
-    return survey_own_place(survey, log->settings.key_file, &question->audit_key, err);
+    return survey_own_places(survey, err);
 }
 
 int survey_take(struct survey *survey, struct task *task, struct error *err)
@@ -178,6 +220,9 @@ int survey_take(struct survey *survey, struct task *task, struct error *err)
         survey->obstacle = *request->unopened;
     survey_engine(survey);
     survey_image(survey);
+    if (!survey->obstacle.code &&
+        collisions_check_request(request, task->command.argv ? &task->command : NULL, err) < 0)
+        survey->obstacle = *err;
     return request->policy ? survey_copies(survey, err) : 0;
 }
 

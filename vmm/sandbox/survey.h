@@ -17,6 +17,11 @@ struct survey {
     json_object *texts; /* holds the question's paths */
 };
 
+/* Makes the request's `input_file`, if it has one, the tool's input. The audit log is open. A file
+ * that the policy does not grant stays unread, since the log records the input before the decision.
+ * survey_take() reports any failure. */
+void survey_read_input_file(struct task *task);
+
 /* Also gives the task its tool, engine, image and command, as far as they can be had. */
 MUST_CHECK int survey_take(struct survey *survey, struct task *task, struct error *err);
 void survey_free(struct survey *survey);

@@ -14,8 +14,13 @@ struct task {
     enum sandbox_status failure; /* the status, if the step under way fails */
 
     const struct tool *tool;
-    size_t own_input_count; /* how many of the request's inputs, from the first, are the tool's */
-    struct buffer input;    /* stdin, where the sandbox holds it */
+    size_t own_input_count;  /* how many of the request's inputs, from the first, are the tool's */
+    struct buffer input;     /* stdin, where the sandbox holds it */
+    struct input_file {      /* for the request's `input_file` */
+        char path[PATH_MAX]; /* where it really is */
+        struct buffer content;
+        struct error error; /* has a code if the file was not read */
+    } input_file;
     struct copy_report *approved; /* the inputs as they were approved; NULL if nobody was asked */
 
     struct engine_choice choice;

@@ -46,19 +46,6 @@ static int place_in_inbox(struct place *copy, const struct place *given, struct 
                : fail_errno(err, "cannot hold %s", given->host);
 }
 
-static int check_distinct(const struct place *places, size_t count, struct error *err)
-{
-    SCOPED_JSON json_object *seen = json_new_object();
-
-    for (size_t i = 0; i < count; i++) {
-        if (json_get_flag(seen, places[i].guest))
-            return fail(err, "bad_usage", "two files would be %s: give one of them another name",
-                        places[i].guest);
-        json_set_flag(seen, places[i].guest, true);
-    }
-    return 0;
-}
-
 static int prepare_inputs(struct task *task, struct error *err)
 {
     struct sandbox_request *request = &task->request;
@@ -84,7 +71,7 @@ static int prepare_inputs(struct task *task, struct error *err)
         if (place_open_input(&places[i], own->items[i], guest, err) < 0)
             return fail_within(err, "tools.%s.files", task->tool->name);
     }
-    return check_distinct(places, result->place_count, err);
+    return 0;
 }
 
 int tool_call_prepare(struct task *task, struct error *err)

@@ -24,24 +24,27 @@ static const struct task_syntax syntax = {
     .command = "call",
     .usage = "Usage: mayfly call [options] TOOL [--input JSON|@FILE]\n\n"
              "Runs a tool of the policy in a throwaway microVM, and prints the result as JSON.\n"
-             "Files given with --in land in /task/in. The exit status is as for 'mayfly run'.\n",
+             "Files given with --in land in /task/in. The policy's \"inputs\" must grant them,\n"
+             "and an @FILE too. The exit status is as for 'mayfly run'.\n",
     .examples =
         "# Give a tool a file\n"
         "mayfly call --policy policy.json --task t1 read-invoice --in invoice.pdf\n"
-        "# See whether a call would be allowed, with its input from a file\n"
-        "mayfly call --policy policy.json --task t1 queue-mail --input @mail.json --dry-run\n",
+        "# See whether a call would be allowed, with its input on stdin\n"
+        "mayfly call --policy policy.json --task t1 queue-mail --dry-run --input @- <mail.json\n",
     .groups = OPTIONS_COMMON | OPTIONS_OUT,
     .own = own_options,
     .takes_operand = true,
 };
 
-static int read_input(const char *given, struct buffer *input, struct error *err)
+/* A file is left for the sandbox to read, once the policy has granted it. */
+static int read_input(const char *given, struct buffer *input, const char **file, struct error *err)
 {
     if (*given != '@')
         return buffer_append(input, given, strlen(given), err);
     if (!strcmp(given, "@-"))
         return buffer_read_fd(input, STDIN_FILENO, "the input", TOOL_INPUT_MAX, err);
-    return buffer_read_file(input, given + 1, TOOL_INPUT_MAX, err);
+    *file = given + 1;
+    return **file ? 0 : fail(err, "bad_usage", "--input @ names no file: @- is standard input");
 }
 
 static void call(struct task_options *options, const char *given, struct sandbox_result *result)
@@ -52,7 +55,7 @@ static void call(struct task_options *options, const char *given, struct sandbox
     if (!options->operand) {
         error_set(&err, "bad_usage", "no tool is named: see 'mayfly call --help'");
         sandbox_result_fail(result, STATUS_ERROR, &err);
-    } else if (read_input(given ? given : "{}", &input, &err) < 0) {
+    } else if (read_input(given ? given : "{}", &input, &options->request.input_file, &err) < 0) {
         sandbox_result_fail(result, STATUS_INVALID_INPUT, &err);
     } else {
         options->request.tool = options->operand;

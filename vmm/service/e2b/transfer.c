@@ -74,6 +74,7 @@ struct upload {
     json_object *metadata;
     size_t metadata_size;
     json_object *written;
+    json_object *seen; /* the path and the last name of each file in `written`, as keys */
 };
 
 static void upload_close(struct upload *upload)
@@ -81,6 +82,7 @@ static void upload_close(struct upload *upload)
     multipart_close(&upload->parts);
     json_release(&upload->metadata);
     json_release(&upload->written);
+    json_release(&upload->seen);
     box_release(&upload->box);
 }
 
@@ -121,6 +123,24 @@ static int pass_content(struct upload *upload, struct session_file *file, struct
     }
 }
 
+/* Only the guest knows where the user's home is. It is asked if the file's name has come before. */
+static int check_not_written(struct upload *upload, const char *path, struct error *err)
+{
+    struct session_entry entry;
+    char folded[PATH_MAX];
+
+    if (!pathname_fold("/", path, folded) || !json_get_flag(upload->seen, pathname_last(folded)))
+        return 0;
+    SCOPED_SESSION_FILE struct session_file *file = session_file_open(
+        upload->box->session, "stat", path, given(upload->x, "username"), NULL, err);
+    if (!file || session_file_finish(file, &entry, err) < 0)
+        return strcmp(err->code, "not_found") ? -1 : 0;
+    if (json_get_flag(upload->seen, entry.path))
+        return fail(err, "bad_request", "two files would be %.700s: give one of them another name",
+                    entry.path);
+    return 0;
+}
+
 static int store(struct upload *upload, const char *path, struct error *err)
 {
     struct session_entry entry;
@@ -129,6 +149,8 @@ static int store(struct upload *upload, const char *path, struct error *err)
         return fail(err, "bad_request", "a file has no path: give 'path', or a part's 'filename'");
     if (json_object_array_length(upload->written) == UPLOAD_FILES_MAX)
         return fail(err, "too_large", "one upload may hold %d files", UPLOAD_FILES_MAX);
+    if (check_not_written(upload, path, err) < 0)
+        return -1;
     SCOPED_SESSION_FILE struct session_file *file =
         session_file_open(upload->box->session, "write", path, given(upload->x, "username"),
                           json_wrap("metadata", json_object_get(upload->metadata)), err);
@@ -144,7 +166,9 @@ static int store(struct upload *upload, const char *path, struct error *err)
     if (json_object_object_length(upload->metadata) > 0)
         json_set(about, "metadata", json_object_get(upload->metadata));
     json_append(upload->written, about);
-    return exchange_hold(upload->x, 2 * strlen(entry.path) + upload->metadata_size, err);
+    json_set_flag(upload->seen, entry.path, true);
+    json_set_flag(upload->seen, pathname_last(entry.path), true);
+    return exchange_hold(upload->x, 4 * strlen(entry.path) + upload->metadata_size, err);
 }
 
 /* The query's path wins, since that is the one that a signature covers. */
@@ -175,7 +199,8 @@ int transfer_upload(struct http_call *call, struct error *err)
                             .box = access_to_file(call, "write", err),
                             .in_parts = exchange_has_type(call->x, "multipart/form-data"),
                             .metadata = json_new_object(),
-                            .written = json_new_array()};
+                            .written = json_new_array(),
+                            .seen = json_new_object()};
     const char *path = given(call->x, "path");
 
     if (!upload.box || read_metadata(&upload, err) < 0)
