@@ -133,7 +133,8 @@ class Cluster:
         # The server refuses to start unless this secret has reached it.
         hooks = [{"host": "hooks.test", "secret_from_env": "HOOK_SECRET"}]
         self.served = {"policy.json": json.dumps({**policy, "sessions": {}, "webhooks": hooks}),
-                       "HOOK_SECRET": "a 'b' \"c\" $d", **node, **shared}
+                       "HOOK_SECRET": "whsec_ab+/Yw==", "QUOTED": "a 'b' \"c\" $d", **node,
+                       **shared}
         self.put_keys()
         self.nomad.put_variable("mayfly-task", {"policy.json": json.dumps({**policy, "pull": True}),
                                                 **shared})
@@ -152,7 +153,8 @@ class Cluster:
 
     def run_serve(self, *options):
         usual = ["--expose-emulation", "--pool", "0", "--sandbox-domain", f"{DOMAIN}:{PORT}"]
-        self.nomad.run_job("serve", images=[self.served_image], secret_variables=["HOOK_SECRET"],
+        self.nomad.run_job("serve", images=[self.served_image],
+                           secret_variables=["HOOK_SECRET", "QUOTED"],
                            options=[*usual, *options], **SETTINGS)
 
     def audited(self, client, event):

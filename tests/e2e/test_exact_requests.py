@@ -60,7 +60,8 @@ def test_a_nul_in_a_requests_head_is_refused(server):
 
 @pytest.mark.no_vm
 def test_a_nul_in_a_field_is_refused(server):
-    for field in {"task": "a\0b"}, {"timeout": "1s\0"}, {"labels": {"a\0b": "c"}}, {"cold": "true\0"}:
+    for field in ({"task": "a\0b"}, {"timeout": "1s\0"}, {"labels": {"a\0b": "c"}},
+                  {"cold": "true\0"}):
         assert server.post("/v1/tools/a", {"dry_run": True, **field}).status == 400, field
     for query in "metadata=a%3Db%2500c", "metadata=a%252500%3Db", "state=runing":
         assert server.get("/v2/sandboxes?" + query).status == 400, query
@@ -107,7 +108,8 @@ def test_a_nul_in_an_mcp_argument_is_refused(mayfly):
     with governed.popen("mcp", stdin=subprocess.PIPE) as process:
         def call(name, **arguments):
             print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {
-                "name": name, "arguments": arguments, "_meta": meta}}), file=process.stdin, flush=True)
+                "name": name, "arguments": arguments, "_meta": meta}}),
+                  file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
         assert "error" in call("a\0b")

@@ -46,7 +46,7 @@ def server(shared_home, folder, receiver):
                      upstreams.pinned("untrusted.test", receiver, **signed),
                      {"host": "localhost", "port": receiver.port, **signed}],
     }
-    secret = "whsec_" + base64.b64encode(SIGNING_KEY).decode()
+    secret = f"\ufeff whsec_{base64.b64encode(SIGNING_KEY).decode()}\r\n"  # as it may be pasted
     with Server(Mayfly(shared_home, folder), policy, env={"SIGNING": secret}) as running:
         yield running
 
@@ -166,8 +166,10 @@ def test_a_webhook_goes_only_to_a_host_that_is_named_pinned_and_proven(server, r
     assert attempt["outcome"] == "abandoned" and "private address" in attempt["message"]
     pending = server.sh("true", webhook=f"https://untrusted.test:{port}/")
     assert "certificate" in wait_until(lambda: attempts(server, pending))[0]["message"]
-    assert_refused(server.mayfly("serve", "--policy", "policy.json", "--listen", ":0",
-                                 env={"MAYFLY_API_KEY": "k"}), "$SIGNING")
+    for secret, words in ("", "is not set"), ("plain", "must be whsec_"):
+        assert_refused(server.mayfly("serve", "--policy", "policy.json", "--listen", ":0",
+                                     env={"MAYFLY_API_KEY": "k", "SIGNING": secret}),
+                       "$SIGNING", words)
 
 
 def test_results_make_way_and_records_expire(mayfly):

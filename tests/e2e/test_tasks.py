@@ -1,6 +1,7 @@
 """A task's history outlasts restarts and failed writes, until `mayfly task forget`."""
 
 import json
+import os
 import re
 import subprocess
 
@@ -12,7 +13,6 @@ from server import Server
 
 pytestmark = pytest.mark.no_vm
 
-# A call joins the history before its VM starts. This image has no kernel to wait for: starting fails.
 RULES = {"tools": {"read-mail": tool("true"), "pay": tool("true")},
          "sequences": [{"after": "read-mail", "deny": "pay"}]}
 STATELESS = {"io.modelcontextprotocol/protocolVersion": "2026-07-28",
@@ -20,7 +20,10 @@ STATELESS = {"io.modelcontextprotocol/protocolVersion": "2026-07-28",
 
 
 @pytest.fixture
-def governed(fresh_mayfly):
+def governed(fresh_mayfly, tmp_path, monkeypatch):
+    """A call joins the history before its VM starts, so none need start: mke2fs is made to fail."""
+    (tmp_path / "mke2fs").symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     return Governed(fresh_mayfly, **RULES)
 
 

@@ -109,7 +109,8 @@ int main(int argc, char **argv)
 
     if (status == 0)
         status = dispatch(argc, argv, &err);
-    if (status >= 0 && (fflush(stdout) != 0 || ferror(stdout)))
+    /* Some file systems report a failed write only when the file is closed. */
+    if (status >= 0 && (fflush(stdout) != 0 || ferror(stdout) || fclose(stdout) != 0))
         status = fail_errno(&err, "cannot write to standard output");
     if (status >= 0)
         return status;
