@@ -144,7 +144,8 @@ def test_no_output_redirects_a_path_of_the_policy(mayfly, tmp_path):
     assert_denied(governed.run("--in", "secret", "--dry-run", "sh"), "inputs")
     assert [(each["code"], "reports/a" in each["message"]) for each in result["file_errors"]] == [
         ("symbolic_link", True)]
-    assert os.readlink(tmp_path / "reports/b/checked") == "../.."
+    assert os.listdir(tmp_path / "reports/b") == []
+    assert result["skipped"][0]["reason"] == "link_leads_out"
 
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf/p.json").symlink_to("../live.json")
