@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import assert_refused, wait_until
-from policies import tool
+from harness import Mayfly, assert_refused, wait_until
+from policies import ENGINES, tool
 from server import Server
 
 pytestmark = pytest.mark.once
@@ -27,6 +27,14 @@ def create(mayfly, name, *flags):
 
 def serve(mayfly, *flags, **policy):
     return Server(mayfly, POLICY | policy, "--keys", "keys.json", "--pool", "0", *flags, key=None)
+
+
+class WithoutPolicy(Mayfly):
+    """The command, for a server that is given no --policy."""
+
+    def _prepare(self, args, options):
+        return super()._prepare([arg for arg in args if arg not in ("--policy", "policy.json")],
+                                options)
 
 
 def test_keys_are_made_listed_and_revoked(fresh_mayfly):
@@ -137,10 +145,11 @@ def test_sighup_reloads_keys_and_policies(mayfly):
         waiting = server.post("/v1/tools/pay", key=gone)
 
         # A policy that is broken holds up no revocation, and leaves its keys as they were.
-        mayfly("key", "revoke", "gone", "--keys", "keys.json")
-        new = create(mayfly, "gone")
         server.write_policy({"comands": []})
+        mayfly("key", "revoke", "gone", "--keys", "keys.json")
         assert "comands" in server.reload("reload_failed")["message"]
+        new = create(mayfly, "gone")
+        assert "comands" in wait_until(lambda: server.logged("reload_failed")[1:])[0]["message"]
         assert [server.post("/v1/run", DRY, key=key).status for key in (old, gone, new)] == [
             200, 401, 401]
         end = wait_until(lambda: server.audited(waiting.json["id"]).get("result"))
@@ -153,6 +162,60 @@ def test_sighup_reloads_keys_and_policies(mayfly):
         (mayfly.cwd / "keys.json").write_text("")
         server.reload("reload_failed")
         assert server.get("/v1/runs", key=old).status == 200
+
+
+def test_changes_to_keys_need_no_signal(mayfly):
+    def statuses(*keys):
+        return [server.post("/v1/run", DRY, key=key).status for key in keys]
+
+    stored = mayfly.cwd / "keys.json"
+    old, gone = create(mayfly, "old"), create(mayfly, "gone")
+    with serve(mayfly) as server:
+        waiting = server.post("/v1/tools/pay", key=gone)
+        # A key that has not changed keeps its policy until SIGHUP.
+        server.write_policy({})
+        mayfly("key", "revoke", "gone", "--keys", "keys.json")
+        new = create(mayfly, "new")
+        wait_until(lambda: statuses(old, gone, new) == [200, 401, 403])
+        end = wait_until(lambda: server.audited(waiting.json["id"]).get("result"))
+        assert end["error"]["code"] == "interrupted"
+
+        sound = stored.read_text()
+        for count, damage in enumerate([lambda: stored.write_text(sound[:50]), stored.unlink]):
+            damage()
+            wait_until(lambda: server.logged("reload_failed")[count:])
+            assert statuses(old, gone, new) == [200, 401, 403]
+        stored.write_text("\ufeff" + sound, newline="\r\n")
+        mayfly("key", "revoke", "old", "--keys", "keys.json")
+        wait_until(lambda: statuses(old, gone, new) == [401, 401, 403])
+
+
+def test_a_key_that_only_approves_needs_no_policy(mayfly):
+    (mayfly.cwd / "own.json").write_text(json.dumps(
+        {"version": 1, "engines": ENGINES, "images": ["default"], **POLICY}))
+    ann = create(mayfly, "ann", "--policy", "own.json")
+    boss = create(mayfly, "boss", "--approves", "ann")
+    bare = WithoutPolicy(mayfly.home, mayfly.cwd)
+    with Server(bare, {}, "--keys", "keys.json", "--pool", "0", key=None) as server:
+        assert server.get("/v1/tools", key=boss).json == {"tools": []}
+        for target, body in [("/v1/run", DRY), ("/v1/run", {"command": ["sh"]}),
+                             ("/v1/tools/pay", {}), ("/sandboxes", {"templateID": "base"})]:
+            assert server.post(target, body, key=boss).status == 403
+        call = server.post("/v1/tools/pay", key=ann)
+        assert server.post(f"/v1/approvals/{call.json['id']}/deny", key=boss).status == 204
+        assert server.outcome(call, key=ann).refusal == (403, "approval_denied")
+
+
+def test_a_pasted_key_is_the_clean_one(mayfly):
+    key = "e2b_" + "7a" * 20
+    with Server(mayfly, {}, "--pool", "0", key=f"\ufeff {key}\r\n") as server:
+        for form in key, f" {key} ", f"{key}\t", f"\ufeff{key}", f"{key}\u00a0":
+            for name, value in ("X-API-KEY", form), ("Authorization", f"Bearer {form}"):
+                assert server.get("/v1/runs", headers={name: value.encode()},
+                                  key=None).status == 200
+        for wrong in key[:-1], f"{key} x", "\ufeff":
+            assert server.get("/v1/runs", headers={"X-API-KEY": wrong.encode()},
+                              key=None).status == 401
 
 
 def test_a_body_that_is_held_back_outlasts_no_revocation_or_policy(mayfly):

@@ -16,6 +16,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/random.h"
+#include "vmm/base/reserve.h"
 
 #define FILE_SIZE_MAX (16 * MIB)
 #define HEX_DIGITS "0123456789abcdef"
@@ -188,10 +189,36 @@ static int keep_access(int fd, const char *path)
     return fchown(fd, old.st_uid, old.st_gid) < 0 ? -1 : fchmod(fd, old.st_mode & ACCESSPERMS);
 }
 
+/* Replaces the file, whole or not at all. Fails with errno. */
+static int replace_file(const char *path, const char *text, size_t size)
+{
+    char fresh[PATH_MAX + 8];
+
+    snprintf(fresh, sizeof(fresh), "%s.XXXXXX", path);
+    SCOPED_FD int fd = mkostemp(fresh, O_CLOEXEC);
+    if (fd < 0)
+        return -1;
+    if (keep_access(fd, path) == 0 && fd_write_all(fd, text, size) == 0 &&
+        fd_write_all(fd, "\n", 1) == 0 && fsync(fd) == 0 && rename(fresh, path) == 0)
+        return 0;
+    const int cause = errno;
+    unlink(fresh);
+    errno = cause;
+    return -1;
+}
+
+static int fail_to_save(const struct edit *edit, struct error *err)
+{
+    error_set_errno(err, "cannot write %s, which is unchanged", edit->path);
+    if (errno != ENOSPC && errno != EDQUOT)
+        return -1;
+    err->code = "disk_full";
+    return fail_within(err, "the disk is full, so free some space and try again");
+}
+
 static int edit_save(const struct edit *edit, struct error *err)
 {
     SCOPED_JSON json_object *document = json_new_object();
-    char fresh[PATH_MAX + 8];
     size_t size;
 
     json_set_int(document, "version", KEYS_VERSION);
@@ -199,16 +226,15 @@ static int edit_save(const struct edit *edit, struct error *err)
     if (check_keys(document, err) < 0)
         return fail_within(err, "cannot write %s", edit->path);
     const char *text = json_format(document, true, &size);
-    snprintf(fresh, sizeof(fresh), "%s.XXXXXX", edit->path);
-    SCOPED_FD int fd = mkostemp(fresh, O_CLOEXEC);
-    if (fd >= 0 && keep_access(fd, edit->path) == 0 && fd_write_all(fd, text, size) == 0 &&
-        fd_write_all(fd, "\n", 1) == 0 && fsync(fd) == 0 && rename(fresh, edit->path) == 0 &&
-        (fsync(edit->folder) == 0 || errno == EINVAL))
-        return 0;
-    error_set_errno(err, "cannot write %s", edit->path);
-    if (fd >= 0)
-        unlink(fresh);
-    return -1;
+    while (replace_file(edit->path, text, size) < 0) {
+        if (!reserve_release(RESERVE_FOR_KEYS))
+            return fail_to_save(edit, err);
+    }
+    if (fsync(edit->folder) < 0 && errno != EINVAL)
+        return fail_errno(err,
+                          "%s was changed, but a power cut could undo that: cannot sync its folder",
+                          edit->path);
+    return 0;
 }
 
 static json_object *find_unrevoked(json_object *keys, const char *name)

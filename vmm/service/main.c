@@ -5,12 +5,14 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "vmm/base/pasted.h"
 #include "vmm/sandbox/pool.h"
 #include "vmm/service/capacity.h"
 #include "vmm/service/connections.h"
 #include "vmm/service/e2b/routes.h"
 #include "vmm/service/exchange_state.h"
 #include "vmm/service/keys.h"
+#include "vmm/service/keys_watch.h"
 #include "vmm/service/listener.h"
 #include "vmm/service/log.h"
 #include "vmm/service/native/routes.h"
@@ -48,14 +50,17 @@ static int load_keys(struct key_sources *sources, struct error *err)
 {
     static char usual[PATH_MAX];
     char *lone = getenv("MAYFLY_API_KEY");
+    size_t size = lone ? strlen(lone) : 0;
+    const char *trimmed = pasted_trim(lone, &size);
 
-    if (lone && *lone) {
-        sources->lone_key = sha256_of(lone, strlen(lone));
+    if (lone && size > 0) {
+        sources->lone_key = sha256_of(trimmed, size);
         explicit_bzero(lone, strlen(lone));
         unsetenv("MAYFLY_API_KEY");
     } else if (!sources->keys_file && keys_default_path(usual, err) == 0 && !access(usual, F_OK)) {
         sources->keys_file = usual;
     }
+    keys_watch_begin(sources);
     if (tenants_load(sources, err) < 0)
         return -1;
     SCOPED_TENANT struct tenant *first = tenants_at(0);
@@ -141,6 +146,8 @@ static bool pass_time(const struct serve_options *options, int64_t span)
     const struct timespec timeout = {span / SECOND, span % SECOND};
 
     connections_sweep();
+    /* First, so that the fronts end the work of a revoked key in this same round. */
+    keys_watch_poll(&options->keys);
     for (const struct front *const *front = fronts; *front; front++) {
         if ((*front)->tick)
             (*front)->tick();

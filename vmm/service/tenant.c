@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/pasted.h"
 #include "vmm/base/thread.h"
+#include "vmm/policy/webhook_key.h"
 #include "vmm/service/keys.h"
 
 /* The name and id of the key that comes from the environment. No key in a file has this id. */
@@ -54,15 +56,12 @@ static void roll_free(struct roll *roll)
     free(roll->tenants);
 }
 
-static int check_webhook_secrets(const struct policy *policy, struct error *err)
+static struct sha256_digest entry_digest(json_object *key)
 {
-    for (const struct webhook_rule *rule = policy->webhooks; rule; rule = rule->next) {
-        const char *secret = getenv(rule->secret_from_env);
-        if (!secret || !*secret)
-            return fail(err, "bad_policy", "$%s, which signs webhooks to %s, is not set",
-                        rule->secret_from_env, rule->host);
-    }
-    return 0;
+    size_t size;
+    const char *text = json_format(key, false, &size);
+
+    return sha256_of(text, size);
 }
 
 /* `key` is NULL for the one from the environment. */
@@ -78,20 +77,41 @@ static int read_tenant(struct tenant *tenant, json_object *key, const struct key
     else if (key_parse(key, tenant, err) < 0)
         return -1;
     tenant->approves = json_object_get(json_get(key, "approves", json_type_array));
+    tenant->entry = entry_digest(key);
+    if (!policy && tenant->approves) {
+        tenant->policy = calloc(1, sizeof(*tenant->policy));
+        return tenant->policy ? 0 : fail_memory(err);
+    }
     if (!policy)
         return fail(err, "bad_usage", "the key '%s' has no policy: give --policy FILE",
                     tenant->name);
     tenant->policy = policy_load(policy, err);
-    if (!tenant->policy || check_webhook_secrets(tenant->policy, err) < 0)
+    if (!tenant->policy || webhook_keys_check(tenant->policy, err) < 0)
         return fail_within(err, "the policy of the key '%s'", tenant->name);
     return 0;
 }
 
-static int enrol(struct roll *roll, json_object *key, const struct key_sources *sources,
-                 struct error *err)
+/* Maps the digest of each current tenant's entry to its position. */
+static json_object *index_entries(void)
 {
-    SCOPED_TENANT struct tenant *tenant = malloc(sizeof(*tenant));
+    json_object *positions = json_new_object();
 
+    for (size_t i = 0; i < current.count; i++)
+        json_set_int(positions, current.tenants[i]->entry.hex, (int64_t)i);
+    return positions;
+}
+
+/* `reusable` is from index_entries(), or NULL. */
+static int enrol(struct roll *roll, json_object *key, const struct key_sources *sources,
+                 json_object *reusable, struct error *err)
+{
+    int64_t position;
+
+    if (json_get_int(reusable, entry_digest(key).hex, 0, INT64_MAX, &position)) {
+        roll->tenants[roll->count++] = tenant_hold(current.tenants[position]);
+        return 0;
+    }
+    SCOPED_TENANT struct tenant *tenant = malloc(sizeof(*tenant));
     if (!tenant)
         return fail_memory(err);
     int status = read_tenant(tenant, key, sources, err);
@@ -101,7 +121,8 @@ static int enrol(struct roll *roll, json_object *key, const struct key_sources *
     return status;
 }
 
-int tenants_load(const struct key_sources *sources, struct error *err)
+static int replace_tenants(const struct key_sources *sources, json_object *reusable,
+                           struct error *err)
 {
     SCOPED_JSON json_object *keys =
         sources->keys_file ? keys_read(sources->keys_file, err) : json_new_array();
@@ -114,11 +135,12 @@ int tenants_load(const struct key_sources *sources, struct error *err)
     if (!roll.tenants)
         return fail_memory(err);
     if (*sources->lone_key.hex)
-        status = enrol(&roll, NULL, sources, err);
+        status = enrol(&roll, NULL, sources, reusable, err);
     for (size_t i = 0; i < json_object_array_length(keys); i++) {
         json_object *key = json_object_array_get_idx(keys, i);
         struct error later;
-        if (!json_get_text(key, "revoked") && enrol(&roll, key, sources, status ? &later : err) < 0)
+        if (!json_get_text(key, "revoked") &&
+            enrol(&roll, key, sources, reusable, status ? &later : err) < 0)
             status = -1;
     }
     /* From here other threads may release what the tenants took from `keys`. */
@@ -130,6 +152,18 @@ int tenants_load(const struct key_sources *sources, struct error *err)
     return status;
 }
 
+int tenants_load(const struct key_sources *sources, struct error *err)
+{
+    return replace_tenants(sources, NULL, err);
+}
+
+int tenants_update(const struct key_sources *sources, struct error *err)
+{
+    SCOPED_JSON json_object *reusable = index_entries();
+
+    return replace_tenants(sources, reusable, err);
+}
+
 static struct tenant *hold_if_valid(struct tenant *tenant)
 {
     return tenant->expires > calendar_now() ? tenant_hold(tenant) : NULL;
@@ -137,7 +171,9 @@ static struct tenant *hold_if_valid(struct tenant *tenant)
 
 struct tenant *tenants_authenticate(const char *secret)
 {
-    const struct sha256_digest digest = sha256_of(secret, strlen(secret));
+    size_t size = strlen(secret);
+    const char *trimmed = pasted_trim(secret, &size);
+    const struct sha256_digest digest = sha256_of(trimmed, size);
     HOLD(&mutex);
 
     for (size_t i = 0; i < current.count; i++) {

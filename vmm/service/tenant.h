@@ -15,11 +15,12 @@ struct quotas {
 struct tenant {
     char id[33];   /* the same after a reload, and never another key's: compare owners by this */
     char name[65]; /* for people */
-    struct policy *policy;
+    struct policy *policy; /* grants nothing, for a key that only approves */
     struct quotas quotas;
 
     json_object *approves;            /* see tenant_approves() */
     char secret[2 * SHA256_SIZE + 1]; /* its hash */
+    struct sha256_digest entry;       /* of its entry in the file of keys */
     int64_t expires;                  /* calendar time */
     atomic_uint holders;
 };
@@ -42,6 +43,9 @@ struct key_sources {
 /* Replaces the tenants. If the keys cannot be read, nothing changes. A key whose policy is at fault
  * is a failure too, but only that key stays as it was, so that no revocation is held up. */
 MUST_CHECK int tenants_load(const struct key_sources *sources, struct error *err);
+/* The same, but a key whose entry has not changed keeps the policy that it has. Only one thread may
+ * call these two. */
+MUST_CHECK int tenants_update(const struct key_sources *sources, struct error *err);
 
 /* These return a reference, or NULL if there is no such key now. */
 struct tenant *tenants_authenticate(const char *secret);

@@ -25,7 +25,7 @@ FAILINGS = {"timed_out": "too slow", "out_of_memory": "out of memory", "signaled
 
 def run(url: str, body: dict[str, Any]) -> Any:
     request = urllib.request.Request(f"{url}/v1/run", json.dumps(body).encode(), {
-        "Authorization": f"Bearer {os.environ['MAYFLY_API_KEY']}",
+        "Authorization": f"Bearer {os.environ['MAYFLY_API_KEY'].strip()}",
         "Content-Type": "application/json",
     })
     while True:

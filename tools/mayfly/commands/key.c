@@ -10,6 +10,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/reserve.h"
 #include "vmm/service/keys.h"
 
 #define KEYS_HELP "the file of keys ($MAYFLY_KEYS, or keys.json in the state folder)"
@@ -126,6 +127,11 @@ static int create(const struct action_arguments *arguments, struct error *err)
     if (!path || keys_add(path, key, &secret, err) < 0)
         return -1;
     puts(secret.data);
+    /* So that the key can be revoked when the disk is full. */
+    struct error ignored;
+    SCOPED_FD int state = path == usual ? paths_open_state(".", &ignored) : -1;
+    if (state >= 0)
+        reserve_fill(state);
     return 0;
 }
 
@@ -172,8 +178,7 @@ static int revoke_key(const struct action_arguments *arguments, struct error *er
 }
 
 static const char description[] =
-    "Clients of 'mayfly serve' need a key. A server that is running takes changes when it\n"
-    "gets SIGHUP.\n";
+    "Clients of 'mayfly serve' need a key. A server that is running takes changes within 2 s.\n";
 
 static const struct action actions[] = {
     {
@@ -208,8 +213,7 @@ static const struct action actions[] = {
         .name = "revoke",
         .summary = "remove a key",
         .operands = "NAME",
-        .description =
-            "Removes a key. A server that is running ends that key's runs when it gets SIGHUP.\n",
+        .description = "Removes a key. A server that is running ends that key's runs within 2 s.\n",
         .examples = "# Withdraw a key\n"
                     "mayfly key revoke my-agent\n",
         .options = {{"keys", "FILE", KEYS_HELP}},
