@@ -1,8 +1,6 @@
 """The audit log. Most records here come from dry runs, which write three lines and boot nothing."""
 
 import gzip
-import hashlib
-import hmac
 import json
 import os
 import re
@@ -12,44 +10,12 @@ import subprocess
 
 import pytest
 
+from audit_logs import backdate, fill, head_file, sealed, sha256, shown, verified
 from harness import assert_refused
 from policies import ENGINE, Governed, tool
 
 once = pytest.mark.once
-
-
-def sha256(data):
-    return hashlib.sha256(data).hexdigest()
-
-
-def fill(governed, requests, *args):
-    for _ in range(requests):
-        done = governed("run", "--dry-run", *args, "true")
-        assert done.returncode == 0, done.stderr
-
-
-def verified(governed, *args):
-    done = governed("audit", "verify", "--json", *args)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-def sealed(line, key=None):
-    """The line with its hash worked out afresh, as the manual describes it."""
-    body = line[:line.rindex(b',"hash"')]
-    digest = hmac.new(key, body, "sha256").hexdigest() if key else sha256(body)
-    return body + b',"hash":"%s"}\n' % digest.encode()
-
-
-def backdate(log):
-    """Makes a log that has no key one that was written long ago."""
-    lines = []
-    for line in log.read_bytes().splitlines():
-        if lines:
-            line = re.sub(rb'(?<="prev":")\w+', json.loads(lines[-1])["hash"].encode(), line)
-        lines.append(sealed(b'{"time":"2020-01-01' + line[19:]))
-    log.write_bytes(b"".join(lines))
-    os.utime(log, (0, 0))
+no_vm = pytest.mark.no_vm
 
 
 @pytest.fixture
@@ -82,7 +48,7 @@ def test_a_run_is_recorded_from_request_to_teardown(governed, tmp_path):
     assert verified(governed)["head"] == events[-1]["hash"]
 
 
-@once
+@no_vm
 def test_there_is_a_private_log_by_default(fresh_mayfly):
     assert_refused(fresh_mayfly("audit", "verify"), "audit.jsonl", "No such file")
     fill(fresh_mayfly, 1)
@@ -99,37 +65,59 @@ def test_full_text_is_recorded_and_shown_safely(mayfly):
     assert governed.events("request")[0]["input"]["text"] == '{"a": 1}'
     assert governed.events("result")[0]["stdout"]["text"] == "\x1b]0;x\x07\x9b\u202e\ufffd\n"
     for args in [], ["--json"]:
-        shown = governed("audit", "show", *args).stdout
-        assert r"\u001b]0;x\u0007\u009b\u202e" in shown
-        assert shown.replace("\n", "").isprintable() and shown.count("\n") == len(governed.events())
+        text = governed("audit", "show", *args).stdout
+        assert r"\u001b]0;x\u0007\u009b\u202e" in text
+        assert text.replace("\n", "").isprintable() and text.count("\n") == len(governed.events())
 
 
-@once
+@no_vm
 def test_show_filters(governed):
     fill(governed, 1, "--task", "a", "--label", "k=v")
     denied = governed.call("none", "--task", "b")
 
-    def shown(*args):
-        lines = governed("audit", "show", "--json", *args).stdout.splitlines()
-        return [json.loads(line)["seq"] for line in lines]
+    def numbers(*args):
+        return [record["seq"] for record in shown(governed, *args)]
 
-    assert shown("--since", "1h") == [1, 2, 3, 4, 5, 6]
-    assert shown("--task", "a") == shown("--label", "k=v") == [1, 2, 3]
-    assert shown("--tool", "none") == shown("--id", denied["id"]) == [4, 5, 6]
-    assert shown("--event", "decision") == [2, 5]
-    assert shown("--status", "denied") == shown("--task", "b", "--event", "result") == [6]
-    assert shown("--until", "2020-01-01") == shown("--since", "2200-01-01 10:00+01:00") == []
-    assert_refused(governed("audit", "show", "--since", "2020"), "not a time")
+    assert numbers("--since", "1h") == [1, 2, 3, 4, 5, 6]
+    assert numbers("--task", "a") == numbers("--label", "k=v") == [1, 2, 3]
+    assert numbers("--tool", "none") == numbers("--id", denied["id"]) == [4, 5, 6]
+    assert numbers("--event", "decision") == [2, 5]
+    assert numbers("--status", "denied") == numbers("--task", "b", "--event", "result") == [6]
+    assert numbers("--until", "2020-01-01") == numbers("--since", "2200-01-01 10:00+01:00") == []
+    moment = governed.events()[5]["time"]
+    assert 6 in numbers("--since", moment, "--until", moment)
+    backdate(governed)
+    assert len(numbers("--since", "2020-01-01", "--until", "2020-01-01")) == 6
+    assert numbers("--until", "2019-12-31") == numbers("--since", "2020-01-02") == []
+
+    fill(governed, 1, "--audit", "other")
+    assert numbers("--audit", "other") == numbers("other") == [1, 2, 3]
 
 
-@once
+@no_vm
+def test_a_filter_that_nothing_could_pass_is_refused(governed):
+    fill(governed, 1)
+    for args, cause in [
+        (["--status", "denid"], "did you mean 'denied'"), (["--status", "DENIED"], "'denied'"),
+        (["--status", "200"], "timed_out"), (["--status", ""], "no status"),
+        (["--event", "egres"], "did you mean 'egress'"), (["--id", "3f2a"], "whole id"),
+        (["--event", "decision", "--status", "denied"], "selects results"),
+        (["--task", ""], "task id"), (["--tool", ""], "--tool"), (["--label", "k"], "KEY=VALUE"),
+        (["--label", "=v"], "KEY=VALUE"), (["--since", "2020"], "not a time"),
+        (["--until", ""], "not a time"), (["--until", "2026-02-30"], "not a time"),
+        (["--since", "1h", "--until", "2h"], "later than"), (["--audit", "a", "b"], "once"),
+    ]:
+        assert_refused(governed("audit", "show", *args), cause)
+
+
+@no_vm
 @pytest.mark.parametrize("args", [["--label", "a"], ["--label", "a=1", "--label", "a=2"],
                                   ["--task", "a\nb"], ["--task", ""], ["--task", "a" * 257]])
 def test_bad_names_are_refused(governed, args):
     assert_refused(governed("run", *args, "true"), args[0][2:])
 
 
-@once
+@no_vm
 def test_without_a_log_nothing_runs(governed, tmp_path):
     (tmp_path / "notes").write_text("my notes")
     os.mkfifo(tmp_path / "fifo")
@@ -140,7 +128,7 @@ def test_without_a_log_nothing_runs(governed, tmp_path):
     assert (tmp_path / "notes").read_text() == "my notes"
 
 
-@once
+@no_vm
 def test_a_write_that_does_not_fit_is_taken_back(governed):
     fill(governed, 1)
     before = governed.log.read_bytes()
@@ -154,7 +142,7 @@ def test_a_write_that_does_not_fit_is_taken_back(governed):
     assert governed.log.read_bytes() == before
 
 
-@once
+@no_vm
 def test_verify_names_the_first_line_that_was_touched(governed):
     fill(governed, 2)
     lines = governed.log.read_bytes().splitlines(keepends=True)
@@ -177,7 +165,7 @@ def test_verify_names_the_first_line_that_was_touched(governed):
             assert_names(i + 1, [*before, sealed(edited), *after], "changed")
 
 
-@once
+@no_vm
 def test_truncation_shows_against_a_head_kept_elsewhere(governed):
     fill(governed, 1)
     short = governed.log.read_bytes()
@@ -186,12 +174,13 @@ def test_truncation_shows_against_a_head_kept_elsewhere(governed):
     fill(governed, 1)
     verified(governed, "--head", head)
     governed.log.write_bytes(short)
+    head_file(governed).unlink()
     assert_refused(governed("audit", "verify", "--head", head), "truncated")
     governed.log.write_bytes(b"")
     assert_refused(governed("audit", "verify"), "no records")
 
 
-@once
+@no_vm
 @pytest.mark.parametrize("key", [b"k" * 32, b"long" * 40])
 def test_a_keyed_log_cannot_be_forged_without_its_key(governed, tmp_path, key):
     (tmp_path / "key").write_bytes(key + b"\r\n")
@@ -211,7 +200,32 @@ def test_a_keyed_log_cannot_be_forged_without_its_key(governed, tmp_path, key):
     assert_refused(governed("audit", "verify", "--audit-key", "key"), "line 1", "no key")
 
 
-@once
+@no_vm
+def test_an_audit_key_is_the_same_however_it_was_saved(governed, tmp_path):
+    key = "0123456789abcdef" * 4
+    forms = [f"\ufeff{key}\r\n".encode(), key.encode(), f"  {key} \t\n\n".encode(),
+             f"{key}\r\n".encode("utf-16")]
+    for form in forms:
+        (tmp_path / "key").write_bytes(form)
+        fill(governed, 1, "--audit-key", "key")
+        assert verified(governed, "--audit-key", "key")["keyed"]
+    lines = governed.log.read_bytes().splitlines(keepends=True)
+    assert [sealed(line, key.encode()) for line in lines] == lines
+
+
+@no_vm
+def test_a_log_that_was_sealed_with_the_blanks_around_its_key_goes_on(governed, tmp_path):
+    exact = b"\xef\xbb\xbf" + b"k" * 32 + b" "
+    (tmp_path / "key").write_bytes(exact + b"\r\n")
+    fill(governed, 1)
+    backdate(governed, exact)
+    fill(governed, 1, "--audit-key", "key")
+    assert verified(governed, "--audit-key", "key")["records"] == 6
+    lines = governed.log.read_bytes().splitlines(keepends=True)
+    assert [sealed(line, exact) for line in lines] == lines
+
+
+@no_vm
 @pytest.mark.parametrize("damage, line", [
     (lambda data: data[:-40], 3),
     (lambda data: data[:5], 1),
@@ -222,6 +236,8 @@ def test_a_torn_line_is_reported_and_the_log_goes_on(governed, damage, line):
     fill(governed, 1)
     torn = damage(governed.log.read_bytes())
     governed.log.write_bytes(torn)
+    # A write that a crash tears has not reached the head.
+    head_file(governed).unlink()
     assert_refused(governed("audit", "verify"), f"line {line} ")
     fill(governed, 1)
     assert governed.log.read_bytes().startswith(torn)
@@ -232,7 +248,7 @@ def test_a_torn_line_is_reported_and_the_log_goes_on(governed, damage, line):
     assert_refused(governed("audit", "verify"), f"line {line} was changed")
 
 
-@once
+@no_vm
 @pytest.mark.parametrize("forge, line", [
     (lambda data: data + b'{"time":"2026-01-01","event":"approval","by":"\\"{"}', 4),
     (lambda data: data.replace(b"allow", b"deny").replace(b"\n", b" \n"), 1),
@@ -247,13 +263,14 @@ def test_a_forgery_does_not_pass_for_a_torn_line(mayfly, tmp_path, forge, line):
     assert_refused(governed("audit", "verify"), f"line {line} was changed")
 
 
-@once
+@no_vm
 def test_a_new_log_does_not_replace_the_files_of_the_one_before(governed, tmp_path):
     fill(governed, 1)
     governed("audit", "rotate")
     [archive] = tmp_path.glob("audit.jsonl.*")
     kept = archive.read_bytes()
     governed.log.unlink()
+    head_file(governed).unlink()
     fill(governed, 1)
     assert_refused(governed("audit", "rotate"), "an earlier log")
     assert archive.read_bytes() == kept
@@ -270,7 +287,7 @@ def test_no_output_keeps_a_result_off_the_record(mayfly):
     verified(governed)
 
 
-@once
+@no_vm
 def test_a_later_format_is_left_alone(governed):
     fill(governed, 1)
     later = governed.log.read_bytes().replace(b'"version":1', b'"version":2')
@@ -279,7 +296,7 @@ def test_a_later_format_is_left_alone(governed):
     assert governed.log.read_bytes() == later
 
 
-@once
+@no_vm
 def test_many_writers_rotate_one_chain(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["*"], audit={"rotate_size": "16K"})
     writers = [governed.popen("run", "--dry-run", "true", stdout=subprocess.DEVNULL, stderr=None)
@@ -290,8 +307,7 @@ def test_many_writers_rotate_one_chain(mayfly, tmp_path):
     archives = sorted(tmp_path.glob("audit.jsonl.*"))
     assert len(archives) > 5 and all(path.suffix == ".gz" for path in archives)
     assert verified(governed)["records"] == 300 + len(archives)
-    shown = governed("audit", "show", "--json", "--event", "result").stdout.splitlines()
-    assert len({json.loads(line)["id"] for line in shown}) == 100
+    assert len({result["id"] for result in shown(governed, "--event", "result")}) == 100
 
     last = json.loads(gzip.decompress(archives[0].read_bytes()).splitlines()[-1])
     verified(governed, archives[1], "--after", last["hash"])
@@ -301,13 +317,13 @@ def test_many_writers_rotate_one_chain(mayfly, tmp_path):
     assert_refused(governed("audit", "verify"), archives[2].name, "line 1", "removed")
 
 
-@once
+@no_vm
 def test_retention_is_the_only_way_for_records_to_go(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["*"])
     for turn in range(3):
         fill(governed, 1)
         if turn == 0:
-            backdate(governed.log)
+            backdate(governed)
         assert governed("audit", "rotate").returncode == 0
     first, second, _ = sorted(tmp_path.glob("audit.jsonl.*"))
     # Neither a file's time nor a forged record's makes it old.
@@ -326,16 +342,53 @@ def test_retention_is_the_only_way_for_records_to_go(mayfly, tmp_path):
     assert_refused(governed("audit", "verify"), "records 4 to 7 were removed")
 
 
-@once
+@no_vm
 def test_a_quiet_log_expires_too(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["*"], audit={"retention": "30d"})
     fill(governed, 1)
-    backdate(governed.log)
+    backdate(governed)
     fill(governed, 1)
     assert verified(governed)["first"] == 4 and not list(tmp_path.glob("audit.jsonl.*"))
 
 
-@once
+@no_vm
+@pytest.mark.parametrize("settings, kept", [
+    ({"retention": "36000d"}, True), ({}, True), (None, True), ({"retention": "400d"}, False),
+], ids=["longer", "for ever", "no policy", "outlived"])
+def test_a_record_outlasts_the_shorter_period_of_another_policy(mayfly, settings, kept):
+    brief = {"commands": ["*"], "audit": {"retention": "1h"}}
+    fill(Governed(mayfly, **brief), 1)
+    other = Governed(mayfly, commands=["*"], audit=settings or {})
+    if settings is None:
+        del other.env["MAYFLY_POLICY"]
+    fill(other, 1)
+    governed = Governed(mayfly, **brief)
+    fill(governed, 1)
+    backdate(governed)
+    fill(governed, 1)
+    assert governed("audit", "rotate").returncode == 0
+    assert (verified(governed)["first"] == 1) == kept
+    # The operator's own order covers what has no period, and shortens none.
+    assert governed("audit", "rotate", "--retention", "30d").returncode == 0
+    assert (verified(governed)["first"] == 1) == (kept and bool(settings))
+
+
+@no_vm
+def test_a_file_does_not_expire_for_having_lost_the_records_that_kept_it(mayfly, tmp_path):
+    for period in "30d", "36000d", "30d":
+        governed = Governed(mayfly, commands=["*"], audit={"retention": period})
+        fill(governed, 1)
+    backdate(governed)
+    assert governed("audit", "rotate").returncode == 0
+    [archive] = tmp_path.glob("audit.jsonl.*")
+    lines = gzip.decompress(archive.read_bytes()).splitlines(keepends=True)
+    archive.write_bytes(gzip.compress(b"".join(lines[:3] + lines[6:])))
+    os.utime(archive, (0, 0))
+    assert governed("audit", "rotate").returncode == 0
+    assert archive.exists()
+
+
+@no_vm
 def test_a_crash_in_mid_rotation_loses_and_repeats_nothing(governed, tmp_path):
     fill(governed, 1)
     os.link(governed.log, tmp_path / "audit.jsonl.000000000003")

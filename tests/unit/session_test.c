@@ -96,7 +96,8 @@ static void open_session(void)
                                .trail = TRAIL_NONE,
                                .guest = GUEST_NONE,
                                .vm = &world.vm};
-    assert_int_equal(trail_open(&world.task.trail, &world.task.request, world.result.id, &err), 0);
+    assert_int_equal(trail_join(&world.task.trail, &world.task.request, world.result.id, &err), 0);
+    assert_int_equal(trail_record_request(&world.task.trail, &world.task.request, &err), 0);
     assert_int_equal(
         guest_open(&world.task.guest, &world.vm, session_cancel_fd(world.session), &err), 0);
     world.agent = accept_link();

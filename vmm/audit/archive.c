@@ -108,6 +108,14 @@ int archive_open(const char *log, uint64_t end, struct archive_path *path)
     return open(path->text, O_RDONLY | O_CLOEXEC);
 }
 
+void archive_discard(const char *path)
+{
+    const int cause = errno;
+
+    unlink(path);
+    errno = cause;
+}
+
 int archive_sync_folder(const char *path)
 {
     char copy[PATH_MAX];
@@ -163,7 +171,7 @@ int archive_compress(const char *log, uint64_t end, struct error *err)
         archive_sync_folder(log) == 0 && unlink(plain.text) == 0)
         return 0;
     int status = errno == ENOENT ? 0 : fail_errno(err, "cannot compress %s", plain.text);
-    unlink(partial.text);
+    archive_discard(partial.text);
     return status;
 }
 

@@ -28,5 +28,7 @@ MUST_CHECK int archive_open(const char *log, uint64_t end, struct archive_path *
 MUST_CHECK int archive_compress(const char *log, uint64_t end, struct error *err);
 MUST_CHECK int archive_remove(const char *log, uint64_t end, struct error *err);
 
+/* Removes a file that was left unfinished. Keeps errno. */
+void archive_discard(const char *path);
 /* Makes the names in a file's folder durable. Fails with errno. */
 MUST_CHECK int archive_sync_folder(const char *path);

@@ -1,5 +1,6 @@
 #include "vmm/audit/audit.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,13 +9,17 @@
 #include <unistd.h>
 
 #include "vmm/audit/archive.h"
+#include "vmm/audit/bounds.h"
+#include "vmm/audit/head.h"
 #include "vmm/audit/live.h"
 #include "vmm/audit/retention.h"
 #include "vmm/audit/tail.h"
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
+#include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/reserve.h"
 #include "vmm/base/unicode.h"
 #include "vmm/base/units.h"
 
@@ -25,13 +30,19 @@
 /* The end of the live file, known while its lock is held. */
 struct position {
     uint64_t size;
-    struct seal head;
+    struct seal last; /* what the next record follows */
+    struct head head;
 };
 
+/* Call it straight after the failure: the code of a host error goes by errno. */
 static int failed(const struct audit *log, struct error *err)
 {
-    err->code = "audit_error";
-    return fail_within(err, "cannot write the audit log %s", log->path);
+    const bool is_full = !strcmp(err->code, "disk_full") ||
+                         (!strcmp(err->code, "host_error") && (errno == ENOSPC || errno == EDQUOT));
+
+    err->code = is_full ? "disk_full" : "audit_error";
+    return fail_within(err, "cannot write the audit log %s%s", log->path,
+                       is_full ? " until space is freed" : "");
 }
 
 int audit_parse_retention(const char *text, int64_t *retention, struct error *err)
@@ -61,6 +72,8 @@ int audit_locate(const struct audit_settings *settings, char path[PATH_MAX], str
 
 int audit_open(struct audit *log, const struct audit_settings *settings, struct error *err)
 {
+    char resolved[PATH_MAX];
+
     log->settings = *settings;
     if (log->settings.rotate_size == 0)
         log->settings.rotate_size = AUDIT_ROTATE_SIZE_DEFAULT;
@@ -71,16 +84,20 @@ int audit_open(struct audit *log, const struct audit_settings *settings, struct 
     if (log->fd < 0 && !settings->path) {
         SCOPED_FD int made = paths_open_state(".", err);
         if (made < 0)
-            return -1;
+            return failed(log, err);
         log->fd = live_open(log->path, WRITING, err);
     }
-    return log->fd < 0 ? failed(log, err) : 0;
+    if (log->fd < 0)
+        return failed(log, err);
+    if (!pathname_resolve(log->path, resolved))
+        return fail_errno(err, "cannot tell where the audit log %s leads", log->path);
+    return head_locate(resolved, log->head_path, err);
 }
 
 static int queue_members(struct buffer *queue, json_object *object, struct error *err)
 {
     size_t size = 0;
-    const char *text = object ? json_format(object, false, &size) : "";
+    const char *text = json_format(object, false, &size);
 
     if (size <= strlen("{}"))
         return 0;
@@ -89,14 +106,22 @@ static int queue_members(struct buffer *queue, json_object *object, struct error
     return unicode_append_valid(queue, text + 1, size - 2, err);
 }
 
+static int queue_retention(struct audit *log, struct error *err)
+{
+    if (log->settings.retention == 0)
+        return 0;
+    return buffer_printf(&log->queue, err, RETENTION_MEMBER "%s\"",
+                         units_format_duration(log->settings.retention).text);
+}
+
 int audit_add(struct audit *log, const char *event, json_object *context, json_object *details,
               struct error *err)
 {
+    SCOPED_JSON json_object *members = bounds_apply(event, context, details);
     size_t before = log->queue.size;
 
     if (buffer_printf(&log->queue, err, "\"event\":\"%s\"", event) == 0 &&
-        queue_members(&log->queue, context, err) == 0 &&
-        queue_members(&log->queue, details, err) == 0 &&
+        queue_retention(log, err) == 0 && queue_members(&log->queue, members, err) == 0 &&
         buffer_append(&log->queue, "\n", 1, err) == 0) {
         if (log->queue.size - before < AUDIT_LINE_MAX - KIB)
             return 0;
@@ -106,44 +131,116 @@ int audit_add(struct audit *log, const char *event, json_object *context, json_o
     return failed(log, err);
 }
 
+/* If this fails too, the next append finds a torn line or whole records, and goes on from there. */
+static int take_back(int fd, uint64_t size)
+{
+    const int cause = errno;
+
+    (void)!ftruncate(fd, (off_t)size);
+    errno = cause;
+    return -1;
+}
+
 /* Seals and writes events in the form of the queue. A write that fails is taken back. */
 static int write_events(struct audit *log, int fd, const char *events, size_t size,
                         struct position *end, struct error *err)
 {
     SCOPED_BUFFER struct buffer lines = {0};
-    struct seal head = end->head;
+    struct seal last = end->last;
 
     for (size_t at = 0, length; at < size; at += length + 1) {
         length = strcspn(events + at, "\n");
-        if (seal_line(&lines, events + at, length, &log->key, &head, err) < 0)
+        if (seal_line(&lines, events + at, length, &log->key, &last, err) < 0)
             return -1;
     }
-    if (fd_write_all(fd, lines.data, lines.size) < 0) {
+    if (reserve_write_all(fd, lines.data, lines.size, RESERVE_FOR_RECORDS) < 0) {
         error_set_errno(err, "cannot append");
-        (void)!ftruncate(fd, (off_t)end->size);
-        return -1;
+        return take_back(fd, end->size);
     }
     log->began_file |= end->size == 0;
-    *end = (struct position){end->size + lines.size, head};
+    end->size += lines.size;
+    end->last = last;
     return 0;
 }
 
-/* Locks the live file and finds its end, putting a torn line on record. */
-static int seize(struct audit *log, struct position *end, struct error *err)
+static int advance_head(const struct audit *log, struct position *end, struct error *err)
 {
-    struct tail tail;
-    char event[160];
+    end->head.written = head_mark_of(&end->last);
+    return head_write(log->head_path, &end->head, err);
+}
 
+/* Adds events to the live file, and then moves the head on to them. Does both or neither. */
+static int append(struct audit *log, const char *events, size_t size, struct position *end,
+                  struct error *err)
+{
+    const uint64_t before = end->size;
+
+    if (write_events(log, log->fd, events, size, end, err) < 0)
+        return -1;
+    return advance_head(log, end, err) < 0 ? take_back(log->fd, before) : 0;
+}
+
+/* Whether the chain passes through the mark. It has gone past it if a writer was killed before it
+ * moved the head, or has another state folder. A mark in a rotated file is left for `verify`. */
+static int chain_holds(const struct audit *log, const struct position *end,
+                       const struct head_mark *mark, struct error *err)
+{
+    struct seal found = end->last;
+
+    if (mark->sequence == 0 || found.sequence < mark->sequence)
+        return mark->sequence == 0;
+    if (found.sequence > mark->sequence &&
+        tail_find(log->fd, end->size, mark->sequence, &found, err) < 0)
+        return -1;
+    return found.sequence == 0 || !strcmp(found.hash, mark->hash);
+}
+
+/* Adds an event to `events` if the log lacks the record that its head names. */
+static int note_loss(const struct audit *log, struct position *end, struct buffer *events,
+                     struct error *err)
+{
+    struct head_mark mark = end->head.written;
+    const uint64_t found = end->last.sequence;
+    int holds = chain_holds(log, end, &mark, err);
+
+    if (holds != 0)
+        return holds < 0 ? -1 : 0;
+    const struct head_mark required = head_required(&end->head);
+    holds = chain_holds(log, end, &required, err);
+    if (holds < 0)
+        return -1;
+    /* After a cut the chain goes on from the head, so that the gap stays and no number is reused.
+     */
+    if (!holds && found < mark.sequence) {
+        end->last.sequence = mark.sequence;
+        memcpy(end->last.hash, mark.hash, sizeof(mark.hash));
+    }
+    return buffer_printf(events, err,
+                         "\"event\":\"%s\",\"found_seq\":%" PRIu64 ",\"head_seq\":%" PRIu64
+                         ",\"head_hash\":\"%s\"\n",
+                         holds ? "unsynced" : "cut", found, mark.sequence, mark.hash);
+}
+
+/* Locks the live file and finds its end. A torn line, and records that are gone, go on record. */
+static int lock_end(struct audit *log, struct position *end, struct error *err)
+{
+    SCOPED_BUFFER struct buffer events = {0};
+    struct tail tail;
+
+    log->flushed.sequence = 0;
     if (live_lock(&log->fd, log->path, WRITING, &end->size, err) < 0 ||
         tail_read(log->fd, &end->size, &tail, err) < 0 ||
-        (tail.head.sequence > 0 && seal_check_usable(&tail.head, &log->key, err) < 0))
+        (tail.head.sequence > 0 && seal_check_usable(&tail.head, &log->key, err) < 0) ||
+        head_read(log->head_path, &end->head, err) < 0)
         return -1;
-    end->head = tail.head;
-    if (tail.torn_size == 0)
-        return 0;
-    snprintf(event, sizeof(event), "\"event\":\"torn\",\"size\":%" PRIu64 ",\"sha256\":\"%s\"",
-             tail.torn_size, tail.torn_hash.hex);
-    return write_events(log, log->fd, event, strlen(event), end, err);
+    end->last = tail.head;
+    if (tail.torn_size > 0 &&
+        buffer_printf(&events, err, "\"event\":\"torn\",\"size\":%" PRIu64 ",\"sha256\":\"%s\"\n",
+                      tail.torn_size, tail.torn_hash.hex) < 0)
+        return -1;
+    if (note_loss(log, end, &events, err) < 0)
+        return -1;
+    return events.size > 0 ? append(log, events.data, events.size, end, err) : 0;
 }
 
 static bool rotation_is_due(const struct audit *log, const struct position *end)
@@ -160,53 +257,90 @@ static bool rotation_is_due(const struct audit *log, const struct position *end)
 
 /* The next file is made whole, with the record that carries the chain over, before it takes the
  * log's name. So the name always leads to the end of the chain, whenever a crash comes. */
-static int rotate(struct audit *log, struct position *end, struct error *err)
+static int replace_live_file(struct audit *log, const char *live, const char *fresh,
+                             struct position *end, struct error *err)
 {
     static const char event[] = "\"event\":\"rotation\"";
-    SCOPED_ARCHIVES struct archives archives = {0};
-    struct position next = {.head = end->head};
+    const struct archive_path old = archive_path(live, end->last.sequence, "");
+    struct position next = {.last = end->last, .head = end->head};
+    SCOPED_FD int fd = open(fresh, WRITING | O_EXCL | O_CLOEXEC, 0600);
     struct stat info;
 
-    if (archives_list(&archives, log->path, log->fd, err) < 0)
-        return -1;
-    const struct archive_path old = archive_path(archives.log, end->head.sequence, "");
-    for (size_t i = 0; i < archives.count; i++) {
-        if (archives.ends[i] == end->head.sequence)
-            return fail(err, "audit_error", "an earlier log has left %s: move that away", old.text);
-    }
-    const struct archive_path fresh = archive_path(archives.log, 0, ".next");
-    unlink(fresh.text);
-    SCOPED_FD int fd = open(fresh.text, WRITING | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0 || lock_try(fd, 0) < 0 || fstat(log->fd, &info) < 0 ||
         fchmod(fd, info.st_mode & 0777) < 0)
-        return fail_errno(err, "cannot create %s", fresh.text);
+        return fail_errno(err, "cannot create %s", fresh);
     (void)!fchown(fd, info.st_uid, info.st_gid);
     if (write_events(log, fd, event, strlen(event), &next, err) < 0)
         return -1;
-    if (fdatasync(log->fd) < 0 || fdatasync(fd) < 0 || link(archives.log, old.text) < 0 ||
-        rename(fresh.text, archives.log) < 0)
+    if (fdatasync(log->fd) < 0 || fdatasync(fd) < 0 || link(live, old.text) < 0 ||
+        rename(fresh, live) < 0)
         return fail_errno(err, "cannot rotate it to %s", old.text);
     fd_close(&log->fd);
     log->fd = fd_take(&fd);
     log->rotated = true;
     *end = next;
-    return archive_sync_folder(log->path) < 0 ? fail_errno(err, "cannot sync its folder") : 0;
+    return 0;
+}
+
+static int rotate(struct audit *log, struct position *end, struct error *err)
+{
+    SCOPED_ARCHIVES struct archives archives = {0};
+
+    if (archives_list(&archives, log->path, log->fd, err) < 0)
+        return -1;
+    for (size_t i = 0; i < archives.count; i++) {
+        if (archives.ends[i] == end->last.sequence)
+            return fail(err, "audit_error", "an earlier log has left %s: move that away",
+                        archive_path(archives.log, archives.ends[i], "").text);
+    }
+    const struct archive_path fresh = archive_path(archives.log, 0, ".next");
+    archive_discard(fresh.text);
+    if (replace_live_file(log, archives.log, fresh.text, end, err) < 0) {
+        archive_discard(fresh.text);
+        return -1;
+    }
+    if (archive_sync_folder(log->path) < 0)
+        return fail_errno(err, "cannot sync its folder");
+    end->head.synced = head_mark_of(&end->last);
+    return advance_head(log, end, err);
 }
 
 int audit_flush(struct audit *log, struct error *err)
 {
     struct position end;
     struct error ignored;
-    int status = seize(log, &end, err);
+    int status = lock_end(log, &end, err);
 
     /* A log that cannot be rotated grows on, which loses nothing. */
     if (status == 0 && rotation_is_due(log, &end))
         rotate(log, &end, &ignored);
     if (status == 0)
-        status = write_events(log, log->fd, log->queue.data, log->queue.size, &end, err);
+        status = append(log, log->queue.data, log->queue.size, &end, err);
+    if (status == 0)
+        log->flushed = end.last;
     live_unlock(log->fd);
     log->queue.size = 0;
     return status < 0 ? failed(log, err) : 0;
+}
+
+/* A failure loses nothing: the head then only asks less of the log after a restart. */
+static void note_synced(struct audit *log)
+{
+    struct error ignored;
+    struct head head;
+    uint64_t size;
+
+    if (log->flushed.sequence == 0 || lock_take(log->fd, 0) < 0)
+        return;
+    /* Once the file has been rotated or set aside, the head has moved on without it. */
+    if (live_is_current(log->fd, log->path, &size) &&
+        head_read(log->head_path, &head, &ignored) == 0 &&
+        head.synced.sequence < log->flushed.sequence &&
+        head.written.sequence >= log->flushed.sequence) {
+        head.synced = head_mark_of(&log->flushed);
+        (void)!head_write(log->head_path, &head, &ignored);
+    }
+    live_unlock(log->fd);
 }
 
 int audit_sync(struct audit *log, struct error *err)
@@ -216,13 +350,14 @@ int audit_sync(struct audit *log, struct error *err)
         return failed(log, err);
     }
     log->began_file = false;
+    note_synced(log);
     return 0;
 }
 
 /* The chain says which records go before any does, so that no other loss passes for this one. */
 static int expire(struct audit *log, const struct archives *archives, struct error *err)
 {
-    const size_t count = retention_count_expired(archives, log->settings.retention, &log->key);
+    const size_t count = retention_count_expired(archives, &log->settings, &log->key);
     struct position end;
     char event[96];
 
@@ -230,8 +365,7 @@ static int expire(struct audit *log, const struct archives *archives, struct err
         return 0;
     snprintf(event, sizeof(event), "\"event\":\"retention\",\"removed_through\":%" PRIu64,
              archives->ends[count - 1]);
-    if (seize(log, &end, err) < 0 ||
-        write_events(log, log->fd, event, strlen(event), &end, err) < 0)
+    if (lock_end(log, &end, err) < 0 || append(log, event, strlen(event), &end, err) < 0)
         return -1;
     if (fdatasync(log->fd) < 0)
         return fail_errno(err, "cannot sync it");
@@ -247,7 +381,8 @@ static int tidy(struct audit *log, struct error *err)
 {
     SCOPED_ARCHIVES struct archives archives = {0};
     struct position end;
-    int status = seize(log, &end, err) < 0 ? -1 : archives_list(&archives, log->path, log->fd, err);
+    int status =
+        lock_end(log, &end, err) < 0 ? -1 : archives_list(&archives, log->path, log->fd, err);
 
     live_unlock(log->fd);
     if (status == 0)
@@ -262,7 +397,7 @@ static int tidy(struct audit *log, struct error *err)
 int audit_rotate(struct audit *log, struct error *err)
 {
     struct position end;
-    int status = seize(log, &end, err);
+    int status = lock_end(log, &end, err);
 
     if (status == 0 && end.size > 0)
         status = rotate(log, &end, err);

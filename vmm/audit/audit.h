@@ -14,15 +14,19 @@ struct audit_settings {
     const char *path;     /* NULL for audit.jsonl in the state folder */
     const char *key_file; /* NULL for a plain hash chain */
     uint64_t rotate_size; /* 0 for the default */
-    int64_t retention;    /* how long rotated files are kept; 0 for ever */
+    int64_t retention;    /* how long this writer's records are kept; 0 for ever */
+    /* The operator's order that `retention` also covers records that were to be kept for ever. */
+    bool expire_unlimited;
 };
 
 struct audit {
     int fd;
     char path[PATH_MAX];
+    char head_path[PATH_MAX];
     struct audit_settings settings;
     struct seal_key key;
     struct buffer queue; /* the members of each event that waits to be written, a line each */
+    struct seal flushed; /* the last record that this handle wrote to the file now open */
     bool began_file;     /* so its folder needs a sync too */
     bool rotated;
 };
@@ -42,7 +46,8 @@ MUST_CHECK int audit_open(struct audit *log, const struct audit_settings *settin
 void audit_close(struct audit *log);
 #define SCOPED_AUDIT SCOPED(audit_close)
 
-/* Queues an event with the members of two objects, which are borrowed and may be NULL. */
+/* Queues an event with the members of two objects, which are borrowed and may be NULL.
+ * What is too large is cut: see bounds.h. */
 MUST_CHECK int audit_add(struct audit *log, const char *event, json_object *context,
                          json_object *details, struct error *err);
 /* Appends all the queued events or none, at a cost that does not grow with the log. */

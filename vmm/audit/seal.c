@@ -1,9 +1,11 @@
 #include "vmm/audit/seal.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/pasted.h"
 
 #define KEY_SIZE_MIN 16
 #define KEY_SIZE_MAX 4096
@@ -11,7 +13,7 @@
 #define VERSION_MEMBER ",\"version\":"
 
 /* HMAC (RFC 2104), since OpenSSL's needs EVP, which is slow to start. */
-static struct sha256_digest hmac(const struct seal_key *key, const void *data, size_t size)
+static struct sha256_digest hmac(const struct seal_secret *key, const void *data, size_t size)
 {
     struct sha256_digest digest = {0};
 
@@ -32,12 +34,22 @@ static struct sha256_digest hmac(const struct seal_key *key, const void *data, s
 
 static struct sha256_digest hash_of(const struct seal_key *key, const void *data, size_t size)
 {
-    return *key->id ? hmac(key, data, size) : sha256_of(data, size);
+    return *key->used.id ? hmac(&key->used, data, size) : sha256_of(data, size);
+}
+
+static void set_secret(struct seal_secret *secret, const char *data, size_t size)
+{
+    static const char label[] = "mayfly audit key";
+
+    if (size > sizeof(secret->block))
+        memcpy(secret->block, sha256_of(data, size).bytes, SHA256_SIZE);
+    else
+        memcpy(secret->block, data, size);
+    memcpy(secret->id, hmac(secret, label, strlen(label)).hex, SEAL_KEY_DIGITS);
 }
 
 int seal_key_read(struct seal_key *key, const char *path, struct error *err)
 {
-    static const char label[] = "mayfly audit key";
     SCOPED_BUFFER struct buffer file = {0};
 
     *key = (struct seal_key){0};
@@ -52,12 +64,14 @@ int seal_key_read(struct seal_key *key, const char *path, struct error *err)
         return fail(err, "bad_usage",
                     "the audit key in %s is under %d bytes: make one with 'openssl rand -hex 32'",
                     path, KEY_SIZE_MIN);
-    if (size > sizeof(key->block))
-        memcpy(key->block, sha256_of(file.data, size).bytes, SHA256_SIZE);
+    set_secret(&key->other, file.data, size);
+    size = pasted_clean(file.data, file.size);
+    /* Random bytes may begin or end with a blank, and be too few without it. */
+    if (size < KEY_SIZE_MIN)
+        key->used = key->other;
     else
-        memcpy(key->block, file.data, size);
+        set_secret(&key->used, file.data, size);
     explicit_bzero(file.data, file.size);
-    memcpy(key->id, hmac(key, label, strlen(label)).hex, SEAL_KEY_DIGITS);
     return 0;
 }
 
@@ -72,7 +86,7 @@ int seal_line(struct buffer *lines, const char *members, size_t size, const stru
     struct seal seal = {.version = AUDIT_VERSION, .sequence = head->sequence + 1};
     size_t start = lines->size;
 
-    memcpy(seal.key, key->id, sizeof(seal.key));
+    memcpy(seal.key, key->used.id, sizeof(seal.key));
     memcpy(seal.previous, head->hash, sizeof(seal.previous));
     if (head->sequence == 0)
         memset(seal.previous, '0', SEAL_HASH_DIGITS);
@@ -138,6 +152,14 @@ bool seal_read_time(const char *line, size_t size, int64_t *time)
     return calendar_parse(opening + strlen(SEAL_OPENING), time);
 }
 
+bool seal_is_event(const char *line, size_t size, const char *event)
+{
+    char member[32];
+    size_t length = (size_t)snprintf(member, sizeof(member), "\"event\":\"%s\",", event);
+
+    return size > SEAL_EVENT_START && !strncmp(line + SEAL_EVENT_START, member, length);
+}
+
 bool seal_holds(const char *line, size_t size, const struct seal_key *key, const struct seal *seal)
 {
     size_t hashed = size - strlen(HASH_MEMBER "\"}") - SEAL_HASH_DIGITS;
@@ -145,15 +167,17 @@ bool seal_holds(const char *line, size_t size, const struct seal_key *key, const
     return !strcmp(hash_of(key, line, hashed).hex, seal->hash);
 }
 
-int seal_check_usable(const struct seal *seal, const struct seal_key *key, struct error *err)
+int seal_check_usable(const struct seal *seal, struct seal_key *key, struct error *err)
 {
     if (seal->version != AUDIT_VERSION)
         return fail(err, "audit_error",
                     "it has format version %" PRIu64 ", and this mayfly knows %d", seal->version,
                     AUDIT_VERSION);
-    if (!strcmp(seal->key, key->id))
+    if (!strcmp(seal->key, key->other.id))
+        key->used = key->other;
+    if (!strcmp(seal->key, key->used.id))
         return 0;
-    if (!*key->id)
+    if (!*key->used.id)
         return fail(err, "audit_error", "it is keyed: name the key file with --audit-key");
     return fail(err, "audit_error", "it was written with %s key, and a log keeps one key for life",
                 *seal->key ? "another" : "no");

@@ -16,14 +16,21 @@
 #define AUDIT_VERSION 1
 #define SEAL_OPENING "{\"time\":\""
 #define SEAL_TIME_END (sizeof(SEAL_OPENING "2026-01-31T09:30:00.000Z") - 1)
+#define SEAL_EVENT_START (SEAL_TIME_END + sizeof("\",") - 1)
 #define SEAL_SIZE_MAX 256
 #define SEAL_HASH_DIGITS 64
 #define SEAL_KEY_DIGITS 16
 
-/* All zeros is no key. */
-struct seal_key {
+struct seal_secret {
     char id[SEAL_KEY_DIGITS + 1]; /* tells keys apart, and says nothing else about them */
     unsigned char block[64];
+};
+
+/* All zeros is no key. A key is its file's text without the blanks around it. A log may also be
+ * sealed with the file's exact bytes less final newlines, so both readings are kept. */
+struct seal_key {
+    struct seal_secret used;
+    struct seal_secret other;
 };
 
 /* Reads a key file; NULL gives no key. */
@@ -49,8 +56,9 @@ MUST_CHECK int seal_line(struct buffer *lines, const char *members, size_t size,
 bool seal_parse(const char *line, size_t size, struct seal *seal);
 /* Reads the time at the start of a line. */
 bool seal_read_time(const char *line, size_t size, int64_t *time);
+bool seal_is_event(const char *line, size_t size, const char *event);
 /* Whether a whole line has the hash that seal_parse() found in it. */
 bool seal_holds(const char *line, size_t size, const struct seal_key *key, const struct seal *seal);
-/* Fails unless this release and this key can check and continue the chain. */
-MUST_CHECK int seal_check_usable(const struct seal *seal, const struct seal_key *key,
-                                 struct error *err);
+/* Fails unless this release and this key can check and continue the chain. From then on
+ * the key is read as it was for that seal. */
+MUST_CHECK int seal_check_usable(const struct seal *seal, struct seal_key *key, struct error *err);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/reserve.h"
 
 #define CHUNK (16 * KIB)
 
@@ -17,8 +18,8 @@ static int seal_before(int fd, uint64_t end, struct seal *seal)
     return ending[size - 1] == '\n' && seal_parse(ending, size - 1, seal);
 }
 
-/* Moves *end back to the end of the last sealed line, or to 0. */
-static int search_back(int fd, uint64_t *end, struct seal *seal)
+/* Moves *end back to the end of the last record whose number is at most `sequence`, or to 0. */
+static int search_back(int fd, uint64_t *end, uint64_t sequence, struct seal *seal)
 {
     char chunk[CHUNK];
 
@@ -28,7 +29,7 @@ static int search_back(int fd, uint64_t *end, struct seal *seal)
             return -1;
         for (; size > 0; size--, --*end) {
             int found = chunk[size - 1] == '\n' ? seal_before(fd, *end, seal) : 0;
-            if (found != 0)
+            if (found < 0 || (found > 0 && seal->sequence <= sequence))
                 return found;
         }
     }
@@ -52,22 +53,37 @@ static int hash_range(int fd, uint64_t start, uint64_t end, struct sha256_digest
     return 0;
 }
 
-static int recover(int fd, uint64_t *size, struct tail *tail, struct error *err)
+int tail_find(int fd, uint64_t size, uint64_t sequence, struct seal *seal, struct error *err)
+{
+    return search_back(fd, &size, sequence, seal) < 0 ? fail_errno(err, "cannot read it") : 0;
+}
+
+int tail_check_opening(int fd, uint64_t size, struct error *err)
 {
     char opening[sizeof(SEAL_OPENING)] = "";
-    char last;
 
-    if (fd_read_at(fd, opening, MIN(*size, sizeof(opening) - 1), 0) < 0 ||
-        fd_read_at(fd, &last, 1, *size - 1) < 0)
+    if (fd_read_at(fd, opening, MIN(size, sizeof(opening) - 1), 0) < 0)
         return fail_errno(err, "cannot read it");
     /* A power cut can leave zeros, which end the comparison early. */
     if (strncmp(opening, SEAL_OPENING, strlen(opening)) != 0)
         return fail(err, "audit_error", "it holds something else: name another file");
-    if (last != '\n' && fd_write_all(fd, "\n", 1) < 0)
+    return 0;
+}
+
+static int recover(int fd, uint64_t *size, struct tail *tail, struct error *err)
+{
+    char last;
+
+    if (tail_check_opening(fd, *size, err) < 0)
+        return -1;
+    if (fd_read_at(fd, &last, 1, *size - 1) < 0)
+        return fail_errno(err, "cannot read it");
+    if (last != '\n' && reserve_write_all(fd, "\n", 1, RESERVE_FOR_RECORDS) < 0)
         return fail_errno(err, "cannot end its torn line");
     *size += last != '\n';
     uint64_t end = *size;
-    if (search_back(fd, &end, &tail->head) < 0 || hash_range(fd, end, *size, &tail->torn_hash) < 0)
+    if (search_back(fd, &end, UINT64_MAX, &tail->head) < 0 ||
+        hash_range(fd, end, *size, &tail->torn_hash) < 0)
         return fail_errno(err, "cannot read it");
     tail->torn_size = *size - end;
     return 0;

@@ -9,5 +9,11 @@ struct tail {
     struct sha256_digest torn_hash;
 };
 
+/* Fails for a file that is not empty and does not begin as a log does. */
+MUST_CHECK int tail_check_opening(int fd, uint64_t size, struct error *err);
+/* Finds the last record whose number is at most `sequence`, reading back from the end. *seal is all
+ * zeros if the file has none. */
+MUST_CHECK int tail_find(int fd, uint64_t size, uint64_t sequence, struct seal *seal,
+                         struct error *err);
 /* Ends the last line first, if a crash has left it open; that adds to *size. */
 MUST_CHECK int tail_read(int fd, uint64_t *size, struct tail *tail, struct error *err);

@@ -4,9 +4,12 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/audit/head.h"
 #include "vmm/audit/reader.h"
+#include "vmm/base/pathname.h"
+#include "vmm/base/paths.h"
 
-#define EVENT_OFFSET (SEAL_TIME_END + strlen("\","))
+#define RESET_HINT "'mayfly audit reset' sets the log aside and starts a new one"
 
 struct place {
     char file[PATH_MAX];
@@ -15,7 +18,11 @@ struct place {
 
 struct walk {
     struct audit_verification *found;
-    const struct seal_key *key;
+    struct seal_key *key;
+    /* What the heads require: that of the file, and that of its name if a link has taken it. */
+    struct head_mark required[2];
+    uint64_t written;       /* the last record that the file's head knows of */
+    struct place rewritten; /* where the chain differs from a head */
     struct place beginning;
     uint64_t removed_through;
     bool head_seen;
@@ -39,10 +46,7 @@ static int broken(const char *file, uint64_t line, const char *what, struct erro
 
 static bool is_event(const struct audit_line *line, const char *event)
 {
-    char member[32];
-    size_t length = (size_t)snprintf(member, sizeof(member), "\"event\":\"%s\",", event);
-
-    return line->size > EVENT_OFFSET && !strncmp(line->text + EVENT_OFFSET, member, length);
+    return seal_is_event(line->text, line->size, event);
 }
 
 /* The record, if it is that event. */
@@ -78,8 +82,8 @@ static bool begins_torn_event(const struct audit_line *line)
     static const char member[] = "\"event\":\"torn\",";
     const size_t size = strlen(line->text);
 
-    return size <= EVENT_OFFSET ||
-           !strncmp(line->text + EVENT_OFFSET, member, MIN(size - EVENT_OFFSET, strlen(member)));
+    return size <= SEAL_EVENT_START || !strncmp(line->text + SEAL_EVENT_START, member,
+                                                MIN(size - SEAL_EVENT_START, strlen(member)));
 }
 
 static void hold_unsealed(struct walk *walk, const struct audit_line *line)
@@ -149,6 +153,35 @@ static int check_order(struct walk *walk, const struct audit_line *line, const s
                 line->file, line->number - 1, line->number);
 }
 
+/* A writer that found records gone has said so in the chain. */
+static int check_loss_event(struct walk *walk, const struct audit_line *line, struct error *err)
+{
+    const bool is_cut = is_event(line, "cut");
+    SCOPED_JSON json_object *record = parse_event(line, is_cut ? "cut" : "unsynced");
+    int64_t found;
+    int64_t head;
+
+    if (!json_get_int(record, "found_seq", 0, INT64_MAX, &found) ||
+        !json_get_int(record, "head_seq", 0, INT64_MAX, &head))
+        return 0;
+    if (!is_cut)
+        walk->found->unsynced += (uint64_t)MAX(head - found, 0);
+    if (!is_cut || (walk->found->records == 0 && walk->found->after))
+        return 0;
+    return fail(err, "audit_broken",
+                "%s: line %" PRIu64 " says that the log was truncated or rewritten: record %" PRId64
+                " was gone, and it ended at record %" PRId64 ". " RESET_HINT,
+                line->file, line->number, head, found);
+}
+
+static bool contradicts(const struct seal *seal, const struct head_mark *mark)
+{
+    if (seal->sequence == mark->sequence)
+        return strcmp(seal->hash, mark->hash) != 0;
+    return mark->sequence > 0 && seal->sequence == mark->sequence + 1 &&
+           strcmp(seal->previous, mark->hash) != 0;
+}
+
 static int check_line(void *context, const struct audit_line *line, struct error *err)
 {
     struct walk *walk = context;
@@ -166,8 +199,12 @@ static int check_line(void *context, const struct audit_line *line, struct error
         return fail_within(err, "%s: line %" PRIu64, line->file, line->number);
     if (!seal_holds(line->text, line->size, walk->key, &seal))
         return broken(line->file, line->number, "was changed: it does not match its hash", err);
-    if (check_order(walk, line, &seal, err) < 0)
+    if (check_loss_event(walk, line, err) < 0 || check_order(walk, line, &seal, err) < 0)
         return -1;
+    for (size_t i = 0; i < ARRAY_LEN(walk->required) && walk->rewritten.line == 0; i++) {
+        if (contradicts(&seal, &walk->required[i]))
+            mark(&walk->rewritten, line);
+    }
     if (found->records++ == 0) {
         found->first = seal.sequence;
         mark(&walk->beginning, line);
@@ -181,6 +218,59 @@ static int check_line(void *context, const struct audit_line *line, struct error
     return 0;
 }
 
+static int read_head(const char *log, struct head *head, struct error *err)
+{
+    char path[PATH_MAX];
+
+    if (head_locate(log, path, err) < 0 || head_read(path, head, err) < 0)
+        return fail_within(err, "the audit log %s", log);
+    return 0;
+}
+
+/* Before the log is read: a head is only ever behind its log. */
+static int read_heads(struct walk *walk, const char *path, struct error *err)
+{
+    char folder[PATH_MAX];
+    char resolved[PATH_MAX];
+    char names[2][PATH_MAX];
+    struct head heads[2];
+    struct error ignored;
+
+    if (paths_state(folder, &ignored) < 0)
+        return 0;
+    snprintf(folder, sizeof(folder), "%.*s.", (int)(pathname_last(path) - path), path);
+    if (!pathname_resolve(path, names[0]) || !pathname_resolve(folder, resolved) ||
+        !pathname_fold(resolved, pathname_last(path), names[1]))
+        return fail_errno(err, "cannot tell where the audit log %s leads", path);
+    for (size_t i = 0; i < ARRAY_LEN(heads); i++) {
+        if (read_head(names[i], &heads[i], err) < 0)
+            return -1;
+        walk->required[i] = head_required(&heads[i]);
+        walk->found->has_kept_head |= heads[i].generation > 0;
+    }
+    walk->written = heads[0].written.sequence;
+    return 0;
+}
+
+static int check_end(const struct walk *walk, const char *path, struct error *err)
+{
+    const uint64_t last = walk->found->last.sequence;
+    const uint64_t required = MAX(walk->required[0].sequence, walk->required[1].sequence);
+
+    if (walk->rewritten.line > 0)
+        return broken(walk->rewritten.file, walk->rewritten.line,
+                      "is not as the log's head has it: the log was rewritten or "
+                      "replaced. " RESET_HINT,
+                      err);
+    if (last < required)
+        return fail(err, "audit_broken",
+                    "%s was truncated: it %s, but its head names record %" PRIu64 ". " RESET_HINT,
+                    path, last > 0 ? "lacks its last records" : "holds no records", required);
+    if (last < walk->written)
+        walk->found->unsynced += walk->written - last;
+    return 0;
+}
+
 int audit_verify(const struct audit_settings *settings, struct audit_verification *found,
                  struct error *err)
 {
@@ -189,7 +279,7 @@ int audit_verify(const struct audit_settings *settings, struct audit_verificatio
     char path[PATH_MAX];
 
     if (audit_locate(settings, path, err) < 0 || seal_key_read(&key, settings->key_file, err) < 0 ||
-        audit_read(path, check_line, &walk, err) < 0)
+        read_heads(&walk, path, err) < 0 || audit_read(path, check_line, &walk, err) < 0)
         return -1;
     if (found->records > 0 && !found->after && found->first > walk.removed_through + 1)
         return fail(err, "audit_broken",
@@ -198,6 +288,8 @@ int audit_verify(const struct audit_settings *settings, struct audit_verificatio
                     walk.beginning.file, found->first, walk.removed_through + 1, found->first - 1);
     if (walk.unsealed.line > 0)
         return broken(walk.unsealed.file, walk.unsealed.line, walk.unsealed_verdict, err);
+    if (check_end(&walk, path, err) < 0)
+        return -1;
     if (found->records == 0)
         return fail(err, "audit_broken", "%s holds no records", path);
     if (found->head && !walk.head_seen)

@@ -11,8 +11,10 @@ struct audit_verification {
     uint64_t records;
     uint64_t first; /* the first record's number; above 1 once older ones have expired */
     struct seal last;
-    json_object *torn; /* the caller's array, which gets {"file", "line"} for each torn line that
-                          the chain accounts for */
+    bool has_kept_head; /* the state folder has a head for this path, so the end was checked */
+    uint64_t unsynced;  /* records that were written, but lost when the host stopped */
+    json_object *torn;  /* the caller's array, which gets {"file", "line"} for each torn line that
+                           the chain accounts for */
 };
 
 /* Fails with "audit_broken", naming the first line that is not as it was written. */

@@ -1,5 +1,6 @@
 #include "vmm/broker/journal.h"
 
+#include "vmm/base/hex.h"
 #include "vmm/broker/plan.h"
 
 static void make_printable(char *text, size_t size)
@@ -28,6 +29,22 @@ static void describe_end(json_object *details, struct broker_event *event)
     set_if_known(details, "error", event->reason, sizeof(event->reason));
 }
 
+static void describe_path(json_object *details, struct broker_event *event)
+{
+    char hash[2 * sizeof(event->path_sha256) + 1];
+
+    set_if_known(details, "path", event->path, sizeof(event->path));
+    if (event->path_size == 0)
+        return;
+    hex_encode(hash, event->path_sha256, sizeof(event->path_sha256));
+    json_object *cut = json_new_object();
+    json_object *whole = json_new_object();
+    json_set_int(whole, "size", (int64_t)event->path_size);
+    json_set_text(whole, "sha256", hash);
+    json_set(cut, "path", whole);
+    json_set(details, "cut", cut);
+}
+
 json_object *journal_describe(json_object *plan, struct broker_event *event, const char **name)
 {
     json_object *rule = event->rule < 0 ? NULL : plan_rule(plan, (size_t)event->rule);
@@ -47,7 +64,7 @@ json_object *journal_describe(json_object *plan, struct broker_event *event, con
     }
     json_set_text(details, "verdict", event->type == BROKER_ALLOWED ? "allow" : "deny");
     set_if_known(details, "method", event->method, sizeof(event->method));
-    set_if_known(details, "path", event->path, sizeof(event->path));
+    describe_path(details, event);
     set_if_known(details, "reason", event->reason, sizeof(event->reason));
     if (rule)
         json_set_text(details, "rule", json_get_text(rule, "name"));

@@ -67,6 +67,22 @@ static bool is_one_line(const char *text, size_t limit)
     return size > 0 && size <= limit;
 }
 
+int trail_check_task(const char *task, struct error *err)
+{
+    if (is_one_line(task, TASK_ID_MAX))
+        return 0;
+    return fail(err, "bad_usage", "a task id is one line of 1 to %d bytes of UTF-8", TASK_ID_MAX);
+}
+
+int trail_check_label(const char *label, struct error *err)
+{
+    if (*label != '=' && strchr(label, '=') && is_one_line(label, LABEL_SIZE_MAX))
+        return 0;
+    return fail(err, "bad_usage",
+                "the label '%.80s' is not KEY=VALUE in one line of at most %d bytes of UTF-8",
+                label, LABEL_SIZE_MAX);
+}
+
 static int add_labels(json_object *context, const char *const *list, struct error *err)
 {
     SCOPED_JSON json_object *labels = json_new_object();
@@ -78,11 +94,8 @@ static int add_labels(json_object *context, const char *const *list, struct erro
             return fail_memory(err);
         if (i == LABELS_MAX)
             return fail(err, "bad_usage", "there are more than %d labels", LABELS_MAX);
-        if (length == 0 || !list[i][length] || !is_one_line(list[i], LABEL_SIZE_MAX))
-            return fail(
-                err, "bad_usage",
-                "the label '%.80s' is not KEY=VALUE in one line of at most %d bytes of UTF-8",
-                list[i], LABEL_SIZE_MAX);
+        if (trail_check_label(list[i], err) < 0)
+            return -1;
         if (json_get_text(labels, key))
             return fail(err, "bad_usage", "the label '%s' is given twice", key);
         json_set_text(labels, key, list[i] + length + 1);
@@ -109,10 +122,8 @@ static json_object *make_context(const struct sandbox_request *request, const ch
 
     json_set_text(context, "id", id);
     json_set(context, "caller", describe_caller(request));
-    if (request->task && !is_one_line(request->task, TASK_ID_MAX)) {
-        error_set(err, "bad_usage", "a task id is one line of 1 to %d bytes of UTF-8", TASK_ID_MAX);
+    if (request->task && trail_check_task(request->task, err) < 0)
         return NULL;
-    }
     if (request->task)
         json_set_text(context, "task", request->task);
     if (request->labels && add_labels(context, request->labels, err) < 0)
@@ -222,14 +233,6 @@ int trail_join(struct trail *trail, const struct sandbox_request *request, const
         return -1;
     trail->context = TAKE(context);
     return 0;
-}
-
-int trail_open(struct trail *trail, const struct sandbox_request *request, const char *id,
-               struct error *err)
-{
-    if (trail_join(trail, request, id, err) < 0)
-        return -1;
-    return trail_record_request(trail, request, err);
 }
 
 int trail_record_request(struct trail *trail, const struct sandbox_request *request,

@@ -25,10 +25,7 @@ struct trail {
 };
 #define TRAIL_NONE ((struct trail){.log = AUDIT_NONE})
 
-/* Opens the log, and queues the request. */
-MUST_CHECK int trail_open(struct trail *trail, const struct sandbox_request *request,
-                          const char *id, struct error *err);
-/* Only opens it, to add to the record of `id`. */
+/* Opens the log, to add to the record of `id`. */
 MUST_CHECK int trail_join(struct trail *trail, const struct sandbox_request *request,
                           const char *id, struct error *err);
 /* Queues the request, in a log that is open. */
@@ -46,6 +43,10 @@ MUST_CHECK int trail_add_files(struct trail *trail, const char *direction,
                                const struct copy_report *reports, size_t count, struct error *err);
 MUST_CHECK int trail_write_result(struct trail *trail, const struct sandbox_result *result,
                                   struct error *err);
+
+/* These fail with "bad_usage" for what cannot be a task's id, or a label (KEY=VALUE). */
+MUST_CHECK int trail_check_task(const char *task, struct error *err);
+MUST_CHECK int trail_check_label(const char *label, struct error *err);
 
 /* Parts of events, which a request for approval shows too. */
 void trail_set_copies(json_object *details, const struct sandbox_request *request);

@@ -9,9 +9,12 @@
 #include "tools/mayfly/audit_show.h"
 #include "tools/mayfly/command.h"
 #include "tools/mayfly/display.h"
+#include "vmm/audit/reset.h"
 #include "vmm/audit/verify.h"
 #include "vmm/base/calendar.h"
 #include "vmm/policy/policy.h"
+
+#define END_OF_DAY (86400 * SECOND - MILLISECOND)
 
 #define WHICH_LOG                                                                                  \
     "\nFILE defaults to $MAYFLY_AUDIT, then the policy's, then audit.jsonl in the state folder.\n" \
@@ -21,11 +24,13 @@
 /* clang-format off */
 #define COMMON_OPTIONS                                                                             \
     {"policy", "FILE", "take the log, key and retention from a policy ($MAYFLY_POLICY)"},          \
+    {"audit", "FILE", "the log, if it is not given as an argument ($MAYFLY_AUDIT)"},               \
     {"audit-key", "FILE", "the key of a keyed log ($MAYFLY_AUDIT_KEY_FILE)"},                      \
     {"json", NULL, "print JSON"}
 /* clang-format on */
 enum {
     POLICY,
+    LOG,
     KEY,
     JSON,
     OWN
@@ -38,6 +43,10 @@ static int find_log(const struct action_arguments *arguments, struct policy **po
     const char *path = arguments->values[POLICY];
 
     *settings = (struct audit_settings){arguments->operands[0], .key_file = arguments->values[KEY]};
+    if (settings->path && arguments->values[LOG])
+        return fail(err, "bad_usage", "name the log once: with --audit, or as an argument");
+    if (!settings->path)
+        settings->path = arguments->values[LOG];
     if (!path)
         path = setting_from_environment("MAYFLY_POLICY");
     if (!settings->path)
@@ -53,7 +62,9 @@ static int find_log(const struct action_arguments *arguments, struct policy **po
     return 0;
 }
 
-static int parse_moment(const char *text, struct calendar_text *moment, struct error *err)
+/* A date stands for the moment that lies `into_day` after its start. */
+static int parse_moment(const char *text, int64_t into_day, struct calendar_text *moment,
+                        struct error *err)
 {
     int64_t time;
 
@@ -65,6 +76,8 @@ static int parse_moment(const char *text, struct calendar_text *moment, struct e
             return fail(err, "bad_usage",
                         "'%s' is not a time such as 2026-01-31, 2026-01-31T09:30Z or 2h", text);
         time = calendar_now() - time;
+    } else if (!strchr(text, ':')) {
+        time += into_day;
     }
     *moment = calendar_format(time);
     return 0;
@@ -79,11 +92,10 @@ static int show(const struct action_arguments *arguments, struct error *err)
     struct audit_settings settings;
     char path[PATH_MAX];
 
-    if (filter.label && !strchr(filter.label, '='))
-        return fail(err, "bad_usage", "--label takes KEY=VALUE, not '%s'", filter.label);
-    if (parse_moment(own[6], &filter.since, err) < 0 ||
-        parse_moment(own[7], &filter.until, err) < 0 ||
-        find_log(arguments, &policy, &settings, err) < 0 || audit_locate(&settings, path, err) < 0)
+    if (parse_moment(own[6], 0, &filter.since, err) < 0 ||
+        parse_moment(own[7], END_OF_DAY, &filter.until, err) < 0 ||
+        audit_filter_check(&filter, err) < 0 || find_log(arguments, &policy, &settings, err) < 0 ||
+        audit_locate(&settings, path, err) < 0)
         return -1;
     return audit_show(path, &filter, err);
 }
@@ -110,6 +122,11 @@ static void print_verified(const struct audit_verification *found)
         printf(": line %s was torn by a crash; the next record accounts for it\n",
                json_format(json_get(torn, "line", json_type_int), false, NULL));
     }
+    if (found->unsynced > 0)
+        printf("%" PRIu64 " records had not been synced when the host stopped, and are gone\n",
+               found->unsynced);
+    if (!found->has_kept_head && !found->head)
+        puts("the end is not checked: this state folder has no head for a log at this path");
     printf("ok: records %" PRIu64 " to %" PRIu64 " are unbroken, %s\nhead: %s\n", found->first,
            found->last.sequence, *found->last.key ? "keyed" : "not keyed", found->last.hash);
 }
@@ -123,6 +140,8 @@ static void print_report(const struct audit_verification *found, const struct er
     json_set_int(report, "first", (int64_t)found->first);
     json_set_text(report, "head", fault ? NULL : found->last.hash);
     json_set_flag(report, "keyed", *found->last.key);
+    json_set_flag(report, "end_checked", found->has_kept_head || found->head);
+    json_set_int(report, "unsynced", (int64_t)found->unsynced);
     json_set(report, "torn", json_object_get(found->torn));
     json_set_text(report, "error", fault ? fault->message : NULL);
     display_json(report);
@@ -158,9 +177,28 @@ static int rotate(const struct action_arguments *arguments, struct error *err)
     if (find_log(arguments, &policy, &settings, err) < 0 ||
         (retention && audit_parse_retention(retention, &settings.retention, err) < 0))
         return -1;
+    settings.expire_unlimited = retention != NULL;
     if (settings.path && access(settings.path, F_OK) < 0)
         return fail_errno(err, "cannot rotate %s", settings.path);
     return audit_open(&log, &settings, err) < 0 ? -1 : audit_rotate(&log, err);
+}
+
+static int reset(const struct action_arguments *arguments, struct error *err)
+{
+    SCOPED_POLICY struct policy *policy = NULL;
+    SCOPED_JSON json_object *report = json_new_object();
+    struct audit_settings settings;
+    struct archive_path folder;
+
+    if (find_log(arguments, &policy, &settings, err) < 0 ||
+        audit_reset(&settings, &folder, err) < 0)
+        return -1;
+    json_set_text(report, "moved_to", folder.text);
+    if (arguments->values[JSON])
+        display_json(report);
+    else
+        puts(folder.text);
+    return 0;
 }
 
 static const char description[] =
@@ -173,7 +211,8 @@ static const struct action actions[] = {
         .operands = "[FILE]",
         .description = "Prints the events that pass every filter. WHEN is 2026-01-31, or "
                        "2026-01-31T09:30Z (UTC\n"
-                       "unless a zone is given), or a time ago, such as 2h.\n" WHICH_LOG,
+                       "unless a zone is given), or a time ago, such as 2h. A date is all of that "
+                       "day.\n" WHICH_LOG,
         .examples = "# What was denied in the last two hours\n"
                     "mayfly audit show --status denied --since 2h\n",
         .options = {COMMON_OPTIONS,
@@ -192,9 +231,10 @@ static const struct action actions[] = {
         .name = "verify",
         .summary = "check that the log is unbroken",
         .operands = "[FILE]",
-        .description = "Exits 0 only for an unbroken log, and prints its head hash. Keep that hash "
-                       "elsewhere:\n"
-                       "without it, nothing shows that the log's end was cut off.\n" WHICH_LOG,
+        .description =
+            "Exits 0 only for an unbroken log that reaches the head kept in the state folder,\n"
+            "and prints its head hash. Keep that elsewhere, to check a copy with "
+            "--head.\n" WHICH_LOG,
         .examples = "# Check the chain\n"
                     "mayfly audit verify\n",
         .options = {COMMON_OPTIONS,
@@ -215,9 +255,23 @@ static const struct action actions[] = {
                     "mayfly audit rotate --retention 90d\n",
         .options = {COMMON_OPTIONS,
                     {"retention", "TIME",
-                     "how long rotated files are kept (the policy's, or for ever)"}},
+                     "remove what is older, unless its policy set a longer period"}},
         .operands_max = 1,
         .run = rotate,
+    },
+    {
+        .name = "reset",
+        .summary = "set the log aside, and start a new one",
+        .operands = "[FILE]",
+        .description =
+            "Moves the log and its rotated files into a new folder beside it, prints that "
+            "folder,\n"
+            "and starts a new chain. Nothing is deleted.\n" WHICH_LOG,
+        .examples = "# Start afresh, after a log was cut or moved away\n"
+                    "mayfly audit reset\n",
+        .options = {COMMON_OPTIONS},
+        .operands_max = 1,
+        .run = reset,
     },
     {0},
 };

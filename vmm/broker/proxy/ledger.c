@@ -5,8 +5,14 @@
 #include <string.h>
 
 #include "vmm/base/message.h"
+#include "vmm/base/sha256.h"
 #include "vmm/base/units.h"
 #include "vmm/broker/proxy/session.h"
+
+/* A guest makes as many requests as it likes, so the record of each must be small. A longer path
+ * than PATH_WHOLE_MAX is recorded as its start and a hash, which take about as much room. */
+#define PATH_WHOLE_MAX 200
+#define PATH_START 96
 
 static _Atomic uint64_t numbered;
 static _Atomic uint64_t requests;
@@ -35,10 +41,15 @@ void ledger_describe(struct session *session, const struct endpoint *endpoint, c
                      const char *path)
 {
     struct broker_event *entry = &session->entry;
+    const size_t size = strlen(path);
 
     entry->endpoint = *endpoint;
     snprintf(entry->method, sizeof(entry->method), "%s", method);
-    snprintf(entry->path, sizeof(entry->path), "%s", path);
+    entry->path_size = size > PATH_WHOLE_MAX ? size : 0;
+    snprintf(entry->path, sizeof(entry->path), "%.*s",
+             entry->path_size ? PATH_START : PATH_WHOLE_MAX, path);
+    if (entry->path_size)
+        memcpy(entry->path_sha256, sha256_of(path, size).bytes, sizeof(entry->path_sha256));
 }
 
 int ledger_charge(struct session *session, size_t sent, size_t received, struct error *err)

@@ -1,0 +1,185 @@
+#include "vmm/audit/bounds.h"
+
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/base/sha256.h"
+#include "vmm/base/unicode.h"
+
+/* How many bytes of its run's context a record repeats, beyond the id and the task. A guest decides
+ * how many egress records there are, so they get the least. */
+#define CONTEXT_ROOM 1024
+#define EGRESS_CONTEXT_ROOM 128
+/* Counted for a number, a flag, or the punctuation around any other value. */
+#define VALUE_COST 4
+
+/* What is left of a member's limit, while it is copied. */
+struct budget {
+    int64_t left;
+    bool exceeded;
+};
+
+static json_object *copy_within(json_object *value, int64_t text_max, struct budget *budget);
+
+/* Cuts between characters, and counts each as it will be written. */
+static json_object *copy_text(json_object *value, int64_t limit, struct budget *budget)
+{
+    const char *text = json_object_get_string(value);
+    const size_t size = (size_t)json_object_get_string_len(value);
+    size_t kept = 0;
+
+    while (kept < size) {
+        uint32_t point;
+        const size_t length = unicode_decode(text + kept, size - kept, &point);
+        int64_t cost = (int64_t)length;
+
+        if (length == 0)
+            cost = sizeof("\xef\xbf\xbd") - 1;
+        else if (point == '"' || point == '\\' || point == '\n' || point == '\t')
+            cost = 2;
+        else if (point < ' ')
+            cost = sizeof("\\u0000") - 1;
+        if (cost > limit)
+            break;
+        limit -= cost;
+        budget->left -= cost;
+        kept += MAX(length, 1);
+    }
+    budget->exceeded |= kept < size;
+    return kept == size ? json_object_get(value) : json_object_new_string_len(text, (int)kept);
+}
+
+/* One text may take all of a list's limit, as the script in a command does. */
+static json_object *copy_list(json_object *list, struct budget *budget)
+{
+    json_object *copy = json_new_array();
+
+    for (size_t i = 0; i < json_length(list) && budget->left > 0 && !budget->exceeded; i++)
+        json_append(copy, copy_within(json_object_array_get_idx(list, i), budget->left, budget));
+    budget->exceeded |= json_length(copy) < json_length(list);
+    return copy;
+}
+
+static json_object *copy_object(json_object *object, struct budget *budget)
+{
+    json_object *copy = json_new_object();
+
+    json_object_object_foreach (object, key, value) {
+        budget->left -= (int64_t)strlen(key) + VALUE_COST;
+        if (budget->left <= 0) {
+            budget->exceeded = true;
+            break;
+        }
+        json_set(copy, key,
+                 copy_within(value, MIN(budget->left, (int64_t)BOUNDS_TEXT_MAX), budget));
+    }
+    return copy;
+}
+
+static json_object *copy_within(json_object *value, int64_t text_max, struct budget *budget)
+{
+    budget->left -= VALUE_COST;
+    switch (json_object_get_type(value)) {
+    case json_type_string:
+        return copy_text(value, text_max, budget);
+    case json_type_array:
+        return copy_list(value, budget);
+    case json_type_object:
+        return copy_object(value, budget);
+    default:
+        return json_object_get(value);
+    }
+}
+
+static void note_cut(json_object *record, const char *member, uint64_t size, const char *sha256)
+{
+    json_object *note = json_new_object();
+
+    if (!json_get(record, "cut", json_type_object))
+        json_set(record, "cut", json_new_object());
+    json_set_int(note, "size", (int64_t)size);
+    json_set_text(note, "sha256", sha256);
+    json_set(json_get(record, "cut", json_type_object), member, note);
+}
+
+static void set_bounded(json_object *record, const char *key, json_object *value)
+{
+    struct budget budget = {.left = BOUNDS_LIST_MAX};
+    size_t size;
+
+    json_set(record, key, copy_within(value, BOUNDS_TEXT_MAX, &budget));
+    if (!budget.exceeded)
+        return;
+    const bool is_text = json_object_is_type(value, json_type_string);
+    const char *whole = is_text ? json_object_get_string(value) : json_format(value, false, &size);
+    if (is_text)
+        size = (size_t)json_object_get_string_len(value);
+    note_cut(record, key, size, sha256_of(whole, size).hex);
+}
+
+/* These are bounded where they are made, with a hash of what they leave out. */
+static bool has_own_limit(const char *key)
+{
+    static const char *const keys[] = {"files", "input", "stdin", "stdout", "stderr", "code", NULL};
+
+    return text_list_has(keys, key);
+}
+
+/* The labels are kept whole, since `audit show` filters by them and their size has a limit. */
+static void set_whole_context(json_object *record, json_object *context)
+{
+    json_object_object_foreach (context, key, value) {
+        if (!strcmp(key, "labels"))
+            json_set(record, key, json_object_get(value));
+        else
+            set_bounded(record, key, value);
+    }
+}
+
+static void set_brief_context(json_object *record, json_object *context, int64_t room)
+{
+    json_object_object_foreach (context, key, value) {
+        struct budget budget = {.left = room - (int64_t)strlen(key)};
+
+        if (!strcmp(key, "id") || !strcmp(key, "task")) {
+            set_bounded(record, key, value);
+            continue;
+        }
+        SCOPED_JSON json_object *copy = copy_within(value, budget.left, &budget);
+        if (budget.exceeded || budget.left < 0)
+            continue;
+        json_set(record, key, TAKE(copy));
+        room = budget.left;
+    }
+}
+
+static void set_context(json_object *record, const char *event, json_object *context)
+{
+    /* No request need come before these. */
+    static const char *const first_events[] = {"request", "discard", "task_forgotten", NULL};
+
+    if (text_list_has(first_events, event))
+        set_whole_context(record, context);
+    else if (!strcmp(event, "egress_end"))
+        json_set_text(record, "id", json_get_text(context, "id"));
+    else
+        set_brief_context(record, context,
+                          !strcmp(event, "egress") ? EGRESS_CONTEXT_ROOM : CONTEXT_ROOM);
+}
+
+json_object *bounds_apply(const char *event, json_object *context, json_object *details)
+{
+    json_object *record = json_new_object();
+
+    if (context)
+        set_context(record, event, context);
+    if (!details)
+        return record;
+    json_object_object_foreach (details, key, value) {
+        if (has_own_limit(key))
+            json_set(record, key, json_object_get(value));
+        else
+            set_bounded(record, key, value);
+    }
+    return record;
+}
