@@ -38,9 +38,8 @@ class Governed:
 
     def result(self, *args, **options):
         done = self(*args, text=False, **options)
-        result = json.loads(done.stdout.decode())
-        assert done.stderr.count(b"\n") == len(result["skipped"]), done.stderr
-        return {**result, "returncode": done.returncode}
+        assert done.stderr == b""
+        return {**json.loads(done.stdout.decode()), "returncode": done.returncode}
 
     def call(self, *args, **options):
         return self.result("call", *args, **options)

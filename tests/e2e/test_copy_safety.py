@@ -16,18 +16,23 @@ once = pytest.mark.once
 
 
 @once
-@pytest.mark.parametrize("ending, options, status, reason", [
-    ("exit 3", [], 3, "run_failed"),
-    ("kill -9 $$", [], 137, "run_failed"),
-    ("sleep 300", ["--timeout", "3s"], 124, "run_failed"),
-    ("python3 -Sc 'import ctypes; ctypes.CDLL(None).reboot(0x1234567)'", [], 125, "not_copied"),
-])
-def test_a_failed_run_replaces_nothing(mayfly, tmp_path, ending, options, status, reason):
+@pytest.mark.parametrize("ending, options, status", [
+    ("exit 3", [], 3), ("kill -9 $$", [], 137), ("sleep 300", ["--timeout", "3s"], 124)])
+def test_a_failed_run_replaces_nothing(mayfly, tmp_path, ending, options, status):
     write_files(tmp_path, {"report.txt": "good"})
     done = mayfly.sh(f": >report.txt; {ending}", "--out", "report.txt", "--json", *options)
     assert done.returncode == status and read_files(tmp_path) == {"report.txt": "good"}
-    assert skipped(json.loads(done.stdout)) == {"report.txt": reason}
-    assert "skipped report.txt: " in done.stderr and "not replaced" in done.stderr
+    assert skipped(json.loads(done.stdout)) == {"report.txt": "run_failed"}
+    assert "skipped report.txt: the run failed" in done.stderr
+
+
+@once
+def test_a_lost_vm_replaces_nothing(mayfly, tmp_path):
+    write_files(tmp_path, {"report.txt": "good"})
+    reboot = "python3 -Sc 'import ctypes; ctypes.CDLL(None).reboot(0x1234567)'"
+    done = mayfly.sh(f": >report.txt; {reboot}", "--out", "report.txt")
+    assert done.returncode == 125 and read_files(tmp_path) == {"report.txt": "good"}
+    assert "skipped report.txt: the run ended before the copy" in done.stderr
 
 
 @once

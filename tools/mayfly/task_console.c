@@ -230,8 +230,9 @@ static void print_skipped_path(void *context, const struct skipped_path *skipped
 void task_console_print_skipped(const struct task_options *options,
                                 const struct sandbox_result *result)
 {
-    /* With 2>&1, these lines would spoil the document, which has the same list. */
-    if (options->json && outputs_are_one_file())
+    /* The document has the same list. It is the only report of mayfly's own errors, and with 2>&1
+     * these lines would spoil it. */
+    if (options->json && (sandbox_result_has_error(result) || outputs_are_one_file()))
         return;
     size_t more = sandbox_result_each_skipped(result, SKIPPED_SHOWN, print_skipped_path, NULL);
     if (more > 0)
