@@ -3,7 +3,7 @@
 .PHONY: test-arm64 test-arm64-short arm64-short-programs arm64-guest
 
 # What most depends on the architecture: boot, clones, saving, the GIC, the filters and the image.
-# It is also where `make test` has libvirt use KVM.
+# It also has libvirt use KVM.
 ARM64_SHORT := $(addprefix tests/e2e/,test_aarch64.py test_snapshots.py \
 	test_e2b_snapshots.py::test_an_image_records_its_warm_up \
 	test_libvirt.py::test_verify_finds_qemu_and_says_whether_it_is_kept_apart)
@@ -47,8 +47,8 @@ test-arm64: test
 test-arm64-short:
 else
 test-arm64:
-	@tools/setup test
-	@$(MAKE) -j$(JOBS) ARCH=aarch64 all test-programs test-clients
+	@tools/setup test arm64
+	@$(MAKE) -j$(JOBS) ARCH=aarch64 test-programs
 	@$(MAKE) -j$(JOBS) arm64-guest
 	@tools/lab --arch aarch64 -- sh -c '$(call run_units,build/obj/tests/unit/*_test \
 		build/obj/tests/unit/aarch64/*_test)' </dev/null
@@ -58,7 +58,7 @@ test-arm64:
 	@LAB_KERNEL=6.12-16k $(in_arm64_lab) -k '$(ARM64_XATTRS) or $(ARM64_PAGES)'
 
 test-arm64-short:
-	@tools/setup test
+	@tools/setup test arm64
 	@$(MAKE) -j$(JOBS) ARCH=aarch64 arm64-short-programs
 	@$(MAKE) -j$(JOBS) arm64-guest
 	@$(call on_arm64_guest,test_aarch64.py)

@@ -1,24 +1,32 @@
 # Tests and static checks.
 
-.PHONY: soak test test-long test-libvirt test-programs test-clients test-unit test-e2e
+.PHONY: check test test-all test-long test-libvirt soak
+.PHONY: test-programs e2e-programs test-clients test-unit test-sanitized test-e2e
 .PHONY: lint lint-includes lint-c lint-scripts format
+
+check:
+	@tools/setup test
+	@$(MAKE) -j$(JOBS) e2e-programs test-sanitized
+	@tests/run --check -q
 
 test:
 	@tools/setup test
-	@$(MAKE) -j$(JOBS) all test-programs test-clients
-	@$(MAKE) test-unit
-	@$(MAKE) -j$(JOBS) test-fuzz
-	@$(MAKE) test-e2e
-	@$(MAKE) test-arm64-short
+	@$(MAKE) -j$(JOBS) e2e-programs test-unit
+	@tests/run
+
+# One part at a time, and every part even if one fails.
+test-all:
+	@$(MAKE) -j1 --keep-going test test-long test-fuzz test-libvirt test-arm64 test-package \
+		test-cluster soak
 
 test-long:
-	@tools/setup test
-	@$(MAKE) -j$(JOBS) all test-programs test-clients
+	@tools/setup test deb
+	@$(MAKE) -j$(JOBS) e2e-programs
 	@tests/run --long
 
 test-libvirt:
-	@tools/setup test
-	@$(MAKE) -j$(JOBS) all test-programs test-clients
+	@tools/setup test libvirt
+	@$(MAKE) -j$(JOBS) e2e-programs
 	@tests/run --engine libvirt
 
 soak:
@@ -56,23 +64,34 @@ $(TEST_PRELOADS): $(B)/tests/%.so: tests/preload/%.c
 
 include tests/weakened/rules.mk
 
-test-programs: $(WEAKENED) $(UNIT_TESTS) $(TEST_PROGRAMS) $(TEST_PRELOADS)
+# All that the end-to-end tests run.
+e2e-programs: all test-clients $(WEAKENED) $(TEST_PROGRAMS) $(TEST_PRELOADS)
+test-programs: e2e-programs $(UNIT_TESTS)
 
 run_units = for test in $1; do \
 		$$test >$$test.log 2>&1 || { cat $$test.log; echo "$$test failed"; exit 1; }; \
 		echo "$$(grep "^\[  PASSED" $$test.log) $$test"; \
 	done
 
-test-unit: test-programs
-	@$(call run_units,$(UNIT_TESTS))
+$(UNIT_TESTS:%=%.run): %.run: % FORCE
+	@$(call run_units,$<)
 
+test-unit: $(UNIT_TESTS:%=%.run)
+test-sanitized: $(filter $(B)/san/%,$(UNIT_TESTS:%=%.run))
+
+# The lab of another architecture has its own copies of Node and the registry.
 test-clients:
 	@tests/clients/install
-	@$(if $(CROSS),mkdir -p $(B) && ln -sfn /usr/bin/node $(B)/node)
+	@mkdir -p $(B)/tests
+ifdef CROSS
+	@ln -sfn /usr/bin/node $(B)/node
+	@ln -sfn /usr/bin/docker-registry $(B)/tests/docker-registry
+else
+	@root=$$(tests/unpack docker-registry) && ln -sfn "$$root/usr/bin/docker-registry" $(B)/tests
+endif
 
-test-e2e: all $(WEAKENED) $(TEST_PROGRAMS) $(TEST_PRELOADS) test-clients
+test-e2e: e2e-programs
 	@tests/run
-	@tests/run --engine libvirt tests/e2e/test_example_tool.py
 
 SOURCES = $(shell find vmm virtio guest-agent images tools tests .ci -type f \
 	-not -path '*/__pycache__/*' 2>/dev/null)

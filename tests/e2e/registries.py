@@ -12,9 +12,10 @@ import time
 import urllib.parse
 
 import oci
-from harness import wait_until
+from harness import BUILD, wait_until
 from oci import tool
 
+DOCKER_REGISTRY = BUILD / "tests/docker-registry"
 USER, PASSWORD = "ada", "p\u00e4ss:w rd"
 AUTH = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
 
@@ -39,7 +40,7 @@ def docker_registry(folder, storage, tls=None, **sections):
         "http": listener, **sections}))
     log = folder / "registry.log"
     with log.open("w") as output:
-        server = subprocess.Popen(["docker-registry", "serve", folder / "registry.yml"],
+        server = subprocess.Popen([DOCKER_REGISTRY, "serve", folder / "registry.yml"],
                                   stdout=output, stderr=output)
     try:
         wait_until(lambda: "listening on" in log.read_text() or server.poll() is not None)

@@ -1,4 +1,4 @@
-"""What only the libvirt engine does. These name their libvirt, so they run in any pass."""
+"""What only the libvirt engine does. These name their libvirt, whatever the pass's engine."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ from test_isolation import NOBODY, unprivileged  # noqa: F401
 from test_jail import mount_points, without
 from verifying import having, only, verify
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.libvirt
 
 IS_ROOT = os.getuid() == 0
 # XML, and options of QEMU's.

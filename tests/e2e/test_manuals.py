@@ -60,9 +60,11 @@ def test_the_examples_of_run_that_need_no_network(mayfly, tmp_path, texts):
     assert (tmp_path / "review/files/a.py").read_text() == "new\n"
 
 
-def man(share, *page):
-    env = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "MANWIDTH": "200"}
-    done = subprocess.run(["man", "--warnings=w", "-M", share / "man", *page], env=env, text=True,
+def man(share, section, name):
+    """The page as `man` would show it, 200 columns wide, with every warning of groff's on."""
+    done = subprocess.run(["groff", "-k", "-t", "-man", "-Tutf8", "-P-cbou", "-rLL=200n", "-ww",
+                           share / f"man/man{section}/{name}.{section}"],
+                          env={"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8"}, text=True,
                           capture_output=True)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout

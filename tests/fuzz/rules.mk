@@ -8,7 +8,7 @@ FUZZ_FLAGS_fuzz := -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
 FUZZ_FLAGS_coverage := -fsanitize=fuzzer -fprofile-instr-generate -fcoverage-mapping
 FUZZ_TARGETS :=
 
-# $(call fuzz_target,NAME,RUNS,SOURCES,LINK FLAGS). `make test` gives it RUNS inputs. Only SOURCES
+# $(call fuzz_target,NAME,RUNS,SOURCES,LINK FLAGS). `make test-fuzz` gives it RUNS inputs. Only SOURCES
 # are instrumented, which keeps the build short. The rest comes from the ordinary archive.
 define fuzz_target
 FUZZ_TARGETS += $1
@@ -89,7 +89,10 @@ $(eval $(call fuzz_build,coverage))
 
 fuzz-programs: $(FUZZ_TARGETS:%=$(B)/fuzz/%)
 
-test-fuzz: $(FUZZ_TARGETS:%=test-fuzz-%)
+test-fuzz:
+	@tools/setup fuzz
+	@$(MAKE) -j$(JOBS) $(FUZZ_TARGETS:%=test-fuzz-%)
+
 test-fuzz-%: $(B)/fuzz/% FORCE
 	@tests/fuzz/run $< $(B)/corpus/brief/$* --fresh -seed=1 -runs=$(FUZZ_RUNS_$*)
 

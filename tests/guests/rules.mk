@@ -13,11 +13,11 @@ ifeq ($(ARCH),x86_64)
 $(B)/tests/interrupts: tests/guests/x86_64/interrupts.S $(GUEST_START)
 	$(link_guest)
 
-test-programs test-e2e: $(B)/tests/interrupts
+e2e-programs: $(B)/tests/interrupts
 endif
 
 $(B)/tests/rogue_agent: LDLIBS = -ljson-c
 $(B)/tests/rogue_agent: $(B)/obj/tests/guests/rogue_agent.o $(LIBRARY)
 	$(link_static)
 
-test-programs test-e2e: $(B)/tests/defects $(B)/tests/rogue_agent
+e2e-programs: $(B)/tests/defects $(B)/tests/rogue_agent
