@@ -76,6 +76,7 @@ def test_a_file_that_changes_after_it_was_shown_is_denied(mayfly, tmp_path, ask)
     assert governed.events("start") == []
 
 
+@pytest.mark.no_vm
 def test_a_request_that_was_edited_to_look_harmless_is_not_run(mayfly, ask):
     governed = Governed(mayfly, tools=PAY)
     call, request = ask(governed, "call", "pay", "--input", "[9999999]")
@@ -86,6 +87,7 @@ def test_a_request_that_was_edited_to_look_harmless_is_not_run(mayfly, ask):
     assert finish(call)["error"]["code"] == "approval_error"
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("hook, status", [(["false"], 1), (["sleep", "100"], 137)])
 def test_no_answer_means_denied_whatever_the_hook_does(mayfly, hook, status):
     governed = Governed(mayfly, tools=PAY, approvals={"timeout": "200ms", "hook": hook})
@@ -95,6 +97,7 @@ def test_no_answer_means_denied_whatever_the_hook_does(mayfly, hook, status):
     assert_refused(governed("approvals", "allow", event["id"]), "no call")
 
 
+@pytest.mark.no_vm
 def test_an_answer_after_the_deadline_is_refused_though_the_caller_slept(mayfly, tmp_path):
     stop_caller = """kill -STOP $(grep -o '"pid":[0-9]*' | cut -d: -f2)"""
     hook = ["sh", "-c", stop_caller + '; echo "$MAYFLY_APPROVAL_ID" >id.new; mv id.new id']
@@ -119,6 +122,7 @@ def test_what_a_hook_leaves_running_lasts_as_long_as_the_call(mayfly, tmp_path):
     assert not is_running(int((tmp_path / "pid").read_text()))
 
 
+@pytest.mark.no_vm
 def test_the_hook_is_told_the_request_as_data(mayfly, tmp_path):
     script = 'cat >told; echo noise; "$0" approvals deny "$MAYFLY_APPROVAL_ID"'
     governed = Governed(mayfly, tools=PAY,
@@ -130,6 +134,7 @@ def test_the_hook_is_told_the_request_as_data(mayfly, tmp_path):
     assert not (tmp_path / "owned").exists()
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_request_ends_with_its_caller(mayfly, ask, number):
     governed = Governed(mayfly, tools=PAY)

@@ -16,6 +16,7 @@ PLANT = "w=OBEY; w=${w}_ME; "
 PLANTED = "OBEY_ME"
 
 
+@pytest.mark.smoke
 def test_a_tool_gets_its_input_and_files_and_returns_what_it_declares(mayfly, tmp_path):
     (tmp_path / "t.sh").write_text(
         'echo noise >&2; cat in/* >copy.txt\n'
@@ -35,7 +36,7 @@ def test_a_tool_gets_its_input_and_files_and_returns_what_it_declares(mayfly, tm
     assert (tmp_path / "reports/copy.txt").read_text() == "content"
 
 
-@once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("given, words", [
     ('{"total": "5"}', '/total fails "type": "number"'),
     ('{"total": 5, "extra": 1}', "/extra is not allowed"),
@@ -82,7 +83,7 @@ def test_an_input_file_needs_a_grant_and_is_not_read_without_one(mayfly, tmp_pat
     assert governed.events("request")[-1]["input"]["text"] == "[1]"
 
 
-@once
+@pytest.mark.no_vm
 def test_the_caller_cannot_change_how_a_tool_runs(mayfly, tmp_path):
     governed = Governed(mayfly, tools={"t": tool("true", accepts=["*.pdf"], returns=["out"],
                                                  limits={"timeout": "5s"})})

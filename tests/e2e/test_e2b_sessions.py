@@ -68,6 +68,7 @@ def foreign(server, box):
         yield foreign
 
 
+@pytest.mark.smoke
 def test_it_comes_from_the_pool_and_lasts_no_longer_than_the_policy_says(server, box):
     assert box.audited("start")[0]["start"] == "pool"
     assert server.post(f"{box.path}/timeout", {"timeout": 86400}).status == 204
@@ -98,6 +99,7 @@ def test_it_is_private_to_its_key(server, box, foreign):
         assert box.about["envdAccessToken"] not in log.read_text()
 
 
+@pytest.mark.once
 def test_all_that_it_does_is_on_record(server):
     with Box(server, envVars={"NAME": "a-private-value"}) as box:
         assert box.request("POST", "/files?path=in", b"content").status == 200
@@ -152,6 +154,7 @@ def test_the_policy_bounds_what_is_asked_for(server, box):
     assert server.request("DELETE", f"/sandboxes/{first['sandboxID']}").status == 204
 
 
+@pytest.mark.once
 def test_egress_and_secrets_follow_the_policy(server, box):
     port = server.web.port
     assert box.sh(f"curl -sS http://web.test:{port}/a") == "ok"
@@ -306,7 +309,7 @@ def test_a_session_ends_with_its_vm_its_key_or_the_server(mayfly):
     assert last.audited("teardown")
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_a_policy_without_sessions_grants_none(mayfly):
     with Server(mayfly, {"commands": ["*"]}, "--pool", 0) as server:
         assert server.post("/v2/sandboxes", {}).json == {

@@ -148,7 +148,7 @@ def test_emulation_cannot_pause(server):
         assert box.request("GET", "/health").status == 204
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_an_image_records_its_warm_up(fresh_mayfly, tmp_path):
     def store(*options):
         return fresh_mayfly("image", "import", "--json", "warm", "root", *options)

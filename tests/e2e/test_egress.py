@@ -53,6 +53,7 @@ def guest(world):
     return world.guest
 
 
+@pytest.mark.long_on_kvm
 def test_curl(world, guest):
     urls = f"http://{world.web}/a https://{world.open}/b https://{world.api}/v1/c"
     assert guest.sh(f"curl -sS {urls}") == "okokok"
@@ -68,6 +69,7 @@ def test_urllib(world, guest):
     assert world.secure.seen[-1]["headers"]["Authorization"] == f"Bearer {TOKEN}"
 
 
+@pytest.mark.long_on_kvm
 def test_git_clones_and_pushes_with_a_credential_that_it_lacks(world, guest):
     git = ["git", "-c", "user.name=A", "-c", "user.email=a@localhost", "-C", world.folder]
     for words in ("init -q -b main first", "-C first commit -q --allow-empty -m First",
@@ -88,6 +90,7 @@ def test_a_forwarded_port_carries_tcp_and_keeps_half_close(guest):
     assert guest.event(method="TCP")["rule"] == "egress[7]"
 
 
+@pytest.mark.long_on_kvm
 def test_an_event_stream_is_not_buffered(world, guest):
     guest.start(request("/v1/events?3", world.api), world.api, "api.test")
     for number in range(3):
@@ -172,6 +175,7 @@ def test_an_upstream_that_fails_is_not_taken_for_one_that_finished(world, guest)
     assert guest.get(f"http://{world.web}/cut").endswith("\r\n4\r\nhalf\r\n")
 
 
+@pytest.mark.once
 def test_a_denial_says_why_and_every_request_is_on_record(world, guest):
     for url, method, reason in [
         ("http://other.test/", "GET", "no rule allows this host"),
@@ -286,6 +290,7 @@ def test_tls_is_ended_only_for_a_rule_that_needs_it(world, guest):
         assert (b"mayfly task" in bytes.fromhex(certificate)) == own
 
 
+@pytest.mark.once
 def test_the_broker_is_jailed(guest):
     guest.eval("0")
     status = process_status(guest.child("mayfly-broker"))

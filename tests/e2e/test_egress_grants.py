@@ -56,6 +56,7 @@ def test_the_guest_trusts_its_own_ca_and_the_systems_roots(mayfly):
     assert bundle.count("BEGIN") == roots.count("BEGIN") + 1 and bundle.endswith("\nmine\n")
 
 
+@pytest.mark.no_vm
 def test_options_cannot_widen_a_policy(mayfly):
     policy = governed(mayfly, secrets={"s": {"from_env": "S"}},
                       egress=[{"host": "a.test", "port": 443, "secret": "s"}, {"host": "b.test"}],
@@ -157,6 +158,7 @@ def test_a_built_image_keeps_nothing_of_its_egress(fresh_mayfly, web):
     assert not any(word in seen for word in ("a.test", "proxy", ".mayfly"))
 
 
+@pytest.mark.no_vm
 def test_faults_in_a_policy_are_named(mayfly):
     done = governed(mayfly, network={"proxy": "socks5://me:hunter2@proxy.test"}, secrets={
         "none": {}, "two": {"from_env": "A", "from_file": "a"}, "ttl": {"from_env": "A", "ttl": 5},

@@ -222,6 +222,7 @@ def unnamed_files(pid):
                 yield link.read_bytes()
 
 
+@pytest.mark.long_on_kvm
 def test_an_echoed_secret_is_nowhere_in_the_guest(world, servers):
     guest, url = world.guest, servers.url
     mask = "*" * len(CANARY)
@@ -257,6 +258,7 @@ def test_an_echoed_secret_is_nowhere_in_the_guest(world, servers):
         assert {text for part in parts for text in sought if text in part} == {placeholder}
 
 
+@pytest.mark.long_on_kvm
 def test_another_task_can_use_neither_the_placeholder_nor_the_ca(world, servers, mayfly):
     """The second task's rule has no secret, though its policy and environment do."""
     placeholder = world.guest.eval("os.environ['API_TOKEN']")
@@ -278,6 +280,7 @@ def test_another_task_can_use_neither_the_placeholder_nor_the_ca(world, servers,
     assert CANARY[:24] not in json.dumps(result) + second.log.read_text()
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.once)])
 def test_nothing_outlives_the_task(mayfly, servers, killed):
     with socket.create_server(("127.0.0.1", 0)) as listener:

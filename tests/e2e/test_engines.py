@@ -66,7 +66,7 @@ def test_auto_agrees_with_doctor(mayfly):
         assert_refused(mayfly.run("--engine", "kvm", "--", "true"), "/dev/kvm")
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("kind, remedy", [("missing", "virtualisation"), ("unreadable", "usermod")])
 def test_a_named_engine_never_falls_back(mayfly, kind, remedy):
     done = with_dev_kvm(kind, mayfly, "run", "--engine", "kvm", "--", "true")

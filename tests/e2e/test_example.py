@@ -15,6 +15,7 @@ def read_invoice(mayfly):
                       "python3", "read_invoice.py", "invoice.pdf")
 
 
+@pytest.mark.once
 def test_values_are_read_from_the_pdf(mayfly, tmp_path):
     subprocess.run([
         sys.executable, EXAMPLE / "make_invoice.py", tmp_path / "invoice.pdf",

@@ -8,7 +8,7 @@ FREEZE_AGENT = """cd /sys/fs/cgroup; mkdir ice; echo 1 >ice/cgroup.procs; echo f
     echo 1 >ice/cgroup.freeze; sleep 1000"""
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("args, words", [
     ("--image nonesuch", ["nonesuch"]),
     ("--engine warp", ["warp"]),
@@ -42,12 +42,12 @@ def test_bad_request(mayfly, tmp_path, args, words):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_no_command(mayfly):
     assert_refused(mayfly.run(), "no command")
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_help_lists_the_options(mayfly):
     done = mayfly.run("--help")
     assert done.returncode == 0 and "--out GUEST[:HOST]" in done.stdout
@@ -62,6 +62,7 @@ def test_guest_that_dies(mayfly, key, words):
     assert done.stdout == "before\n" and "my own words" not in done.stderr
 
 
+@pytest.mark.long_on_kvm
 def test_guest_that_stops_answering(mayfly):
     tasks = [mayfly.popen("run", *args, "sh", "-c", FREEZE_AGENT)
              for args in (["-t"], ["--timeout", "5s"])]
@@ -70,6 +71,7 @@ def test_guest_that_stops_answering(mayfly):
     assert limited == ("frozen\n", "mayfly: the command timed out (--timeout 5s)\n", 124)
 
 
+@pytest.mark.once
 def test_agent_outlasts_a_task_that_wrecks_the_guest(mayfly, tmp_path):
     script = """sleep 300 & kill -9 -1; kill -9 1; kill -STOP 1
         rm -rf /dev/* /etc /bin /sbin /lib64 /usr/bin 2>&-; echo last >/task/words; echo done"""

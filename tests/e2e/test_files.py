@@ -18,6 +18,7 @@ def sha256(data):
     return hashlib.sha256(data).hexdigest()
 
 
+@pytest.mark.once
 def test_script_keeps_its_mode_and_time(mayfly, tmp_path):
     script = tmp_path / "tool.sh"
     script.write_text('#!/bin/sh\nstat -c "%a %Y %U" "$0"; touch "$0"\n')
@@ -89,6 +90,7 @@ def test_exclude_applies_both_ways(mayfly, tmp_path):
     assert set(read_files(tmp_path / "q")) == {"a.py", "lib/build", "tmp/x", "new.py"}
 
 
+@pytest.mark.once
 def test_missing_output_is_an_error_and_the_rest_come_back(mayfly, tmp_path):
     result = mayfly.result("echo hi; echo 1 >here", "--out", "absent:new/absent", "--out", "here")
     assert (result["status"], result["ok"], result["returncode"]) == ("error", False, 125)
@@ -103,7 +105,7 @@ def test_failed_command_keeps_its_status_and_returns_its_files(mayfly, tmp_path)
     assert read_files(tmp_path) == {"log": "1\n"}
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_places_that_are_refused_before_the_task_runs(mayfly, tmp_path):
     write_files(tmp_path, {"full/file": "", "repo/.git/hooks/sample": "", "tree/.git": ""})
     write_files(tmp_path / "bare", BARE_REPOSITORY)
@@ -120,6 +122,7 @@ def test_places_that_are_refused_before_the_task_runs(mayfly, tmp_path):
     assert describe(tmp_path) == before
 
 
+@pytest.mark.once
 def test_overwrite_stays_within_the_place(mayfly, tmp_path):
     mine = dict.fromkeys(["stays", "note", ".git/config", "folder/inner", "sub/inner"], "mine")
     mine.update({f".bare/{name}": text for name, text in BARE_REPOSITORY.items()})
@@ -165,6 +168,7 @@ def test_input_that_does_not_fit(mayfly, tmp_path, size, words):
     assert_refused(mayfly.sh("echo ran", "--disk", "8M", "--in", "big"), "big", words)
 
 
+@pytest.mark.once
 def test_changes(mayfly, tmp_path):
     files = ["same", "touched", "edited", "tool", "gone", "old/a", "keep/b", "keep/c", ".git/index"]
     write_files(tmp_path / "project", dict.fromkeys(files, "1"))

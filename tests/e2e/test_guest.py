@@ -7,6 +7,7 @@ import pytest
 CHECKS = Path(__file__).with_name("in_guest.py")
 
 
+@pytest.mark.long_on_kvm
 @pytest.mark.parametrize("user", ["root", "user"])
 def test_what_programs_expect(mayfly, user):
     done = mayfly.run("--user", user, "--timeout", "4m", "--in", CHECKS, "python3", CHECKS.name)
@@ -14,6 +15,7 @@ def test_what_programs_expect(mayfly, user):
     assert len(done.stdout.split()) == CHECKS.read_text().count("\ndef check_")
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("user", ["root", "user"])
 def test_dev_links(mayfly, user):
     script = """cat <(echo a); echo b | cat /dev/stdin
@@ -22,6 +24,7 @@ def test_dev_links(mayfly, user):
     assert (done.stdout, done.stderr) == ("a\nb\nc\n", "d\n")
 
 
+@pytest.mark.once
 def test_process_starts_clean(mayfly):
     script = "umask; ls /proc/$$/fd; exec grep -E '^(Sig(Blk|Ign)|NoNewPrivs)' /proc/self/status"
     assert mayfly.output(script).split() == [

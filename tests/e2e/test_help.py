@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT, assert_refused
 from policies import ENGINES
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_vm
 
 
 @pytest.mark.parametrize("word", ["--version", "-V", "version"])

@@ -125,6 +125,7 @@ def assert_failed(result, code, words):
     assert result["error"]["code"] == code and words in result["error"]["message"]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("sent, code, words", [
     (struct.pack("<III", 0xFFFFFFFF, 2, 0), "guest_protocol", "too large"),
     (frame(2, struct.pack("<I", 2)), "guest_protocol", "another version"),
@@ -141,6 +142,7 @@ def test_a_bad_frame(rogue, tmp_path, sent, code, words):
     assert_failed(rogue(tmp_path, [sent]), code, words)
 
 
+@pytest.mark.long_on_kvm
 def test_endless_output_is_cut_off(rogue, tmp_path):
     flood = frame(20, b"x" * 60000, 1)
     result = rogue(tmp_path, [STARTED, flood], "--timeout", "1s", "--max-output", "1K")
@@ -149,6 +151,7 @@ def test_endless_output_is_cut_off(rogue, tmp_path):
         assert_failed(result, "guest_protocol", "without credit")
 
 
+@pytest.mark.long_on_kvm
 def test_endless_chatter_does_not_put_off_the_deadline(rogue, tmp_path):
     result = rogue(tmp_path, [STARTED, PONG * 10], "--timeout", "100ms")
     assert (result["status"], result["returncode"]) == ("timed_out", 124)
@@ -159,6 +162,7 @@ SECRET = entry(FILE, b"secret", DATA, END)
 BAD = "guest_protocol"
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("tree, repeated, code, words", [
     (entry(FOLDER, b"..", SECRET, END), b"", BAD, "illegal"),
     (entry(FILE, b"../secret", DATA, END), b"", BAD, "illegal"),
@@ -179,6 +183,7 @@ def test_a_hostile_tree(rogue, tmp_path, tree, repeated, code, words):
     assert not [name for _, _, names in os.walk(tmp_path / "out") for name in names]
 
 
+@pytest.mark.once
 def test_odd_names_stay_names(rogue, tmp_path):
     names = sorted([b"\033[2J\n", b"-rf", b"$(a)", b"..\\a", b"\xff\xfe", b"n" * 255])
     tree = b"".join(entry(FILE, name, DATA, END, mode=0o777) for name in names)

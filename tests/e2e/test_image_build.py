@@ -110,7 +110,7 @@ def test_a_build_fetches_through_egress_and_keeps_no_trace_of_it(mayfly, tmp_pat
     assert record["env"] == base["env"]
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_a_missing_base(mayfly):
     assert_refused(build(mayfly, "built", "true", "--from", "absent"), "'absent'")
 

@@ -8,7 +8,7 @@ import oci
 from harness import BUILD, assert_refused
 from registries import scripted
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_vm
 
 
 @pytest.fixture

@@ -59,6 +59,7 @@ def written(path, data):
     return path
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("transport, options", [
     ("oci", []), ("oci", ["--dest-compress-format", "zstd"]), ("oci-archive", []),
     ("oci", ["--dest-compress-format", "zstd:chunked"]),
@@ -70,6 +71,7 @@ def test_what_skopeo_writes(mayfly, tmp_path, transport, options):
     assert_is_the_image(mayfly, oci.stored(mayfly, "import", "test", "copy"))
 
 
+@pytest.mark.no_vm
 def test_what_umoci_writes(mayfly, tmp_path):
     (tmp_path / "a").write_text("1")
     for command in ("init --layout image", "new --image image:v1",
@@ -83,6 +85,7 @@ def test_what_umoci_writes(mayfly, tmp_path):
     assert settings(record) == {"user": "app", "env": ["A=1"]}
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("options", [["-C", "image", "."], ["image"], ["-z", "image"],
                                      ["--zstd", "image"], ["-J", "image"], ["-j", "image"]])
 def test_a_layout_packed_with_tar(mayfly, image, tmp_path, options):
@@ -111,6 +114,7 @@ def saved(*images):
     return tar(*entries, file("manifest.json", json.dumps([manifest for _, manifest in images])))
 
 
+@pytest.mark.no_vm
 def test_docker_save_with_a_repeated_layer(mayfly, tmp_path):
     written(tmp_path / "saved", saved(docker_save(LAYERS * 2)))
     assert_is_the_image(mayfly, oci.stored(mayfly, "import", "test", "saved"))
@@ -119,6 +123,7 @@ def test_docker_save_with_a_repeated_layer(mayfly, tmp_path):
     assert_is_the_image(mayfly, oci.stored(mayfly, "import", "test", "unpacked"))
 
 
+@pytest.mark.no_vm
 def test_docker_save_of_several_platforms(mayfly, tmp_path):
     made = oci.Layout(tmp_path / "image")
     other = made.image([tar(file("other"))], architecture=FOREIGN)
@@ -130,6 +135,7 @@ def test_docker_save_of_several_platforms(mayfly, tmp_path):
     assert_is_the_image(mayfly, oci.stored(mayfly, "import", "test", "image"))
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("form", ["oci", "docker"])
 def test_several_images_need_choosing(mayfly, tmp_path, form):
     layers = {tag: [tar(file("tag", tag))] for tag in ("1", "2")}
@@ -145,6 +151,7 @@ def test_several_images_need_choosing(mayfly, tmp_path, form):
         assert oci.outline(mayfly, oci.stored(mayfly, "import", *args, "both")) == {"tag": "2"}
 
 
+@pytest.mark.no_vm
 def test_the_best_platform_is_chosen(mayfly, tmp_path):
     made = oci.Layout(tmp_path / "image")
     absent = {"mediaType": oci.MANIFEST, "digest": oci.digest(b"absent"), "size": 6}
@@ -155,6 +162,7 @@ def test_the_best_platform_is_chosen(mayfly, tmp_path):
     assert_is_the_image(mayfly, oci.stored(mayfly, "import", "test", "image"))
 
 
+@pytest.mark.no_vm
 def test_a_wrong_architecture(mayfly, tmp_path):
     words = ("wrong architecture", FOREIGN, f"linux/{ARCH}")
     refused(mayfly, oci.layout(tmp_path / "one", *LAYERS, architecture=FOREIGN), *words)
@@ -173,6 +181,7 @@ def flip(data, at):
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1:]
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("part", ["manifest", "config", "layer"])
 @pytest.mark.parametrize("damage, cause", [
     (lambda data: flip(data, 0), "corrupt"), (lambda data: flip(data, len(data) // 2), "corrupt"),
@@ -196,6 +205,7 @@ def test_a_damaged_blob(mayfly, tmp_path, part, damage, cause):
 GOOD_SAVE = saved(docker_save(LAYERS))
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("data, cause", [
     (b"", "empty"),
     (b"FROM debian\n" * 100, "not a tar"),
@@ -220,11 +230,13 @@ def test_a_damaged_file(mayfly, tmp_path, data, cause):
     refused(mayfly, written(tmp_path / "input", data), "input", cause)
 
 
+@pytest.mark.no_vm
 def test_root_tars_joined_end_to_end(mayfly):
     joined = tar(file("a", "1")) + tar(file("c", "3"))
     assert oci.outline(mayfly, oci.stored(mayfly, "import", "test", "-", input=joined)) == TREE
 
 
+@pytest.mark.no_vm
 def test_a_layout_cannot_name_files_outside_it(mayfly, tmp_path):
     made = oci.Layout(tmp_path / "image")
     manifest = made.image(LAYERS)
@@ -254,6 +266,7 @@ def test_a_decompression_bomb(mayfly, tmp_path):
     refused(mayfly, oci.layout(tmp_path / "huge", header), "limit of 64G")
 
 
+@pytest.mark.no_vm
 def test_a_bomb_of_one_layer_listed_many_times(mayfly, tmp_path):
     made = oci.Layout(tmp_path / "image")
     manifest = made.read(made.image([tar(file("a", NOISE), file("zeros", bytes(16 << 20)))],
@@ -262,6 +275,7 @@ def test_a_bomb_of_one_layer_listed_many_times(mayfly, tmp_path):
     refused(mayfly, made.tag(made.blob(manifest, oci.MANIFEST)), "bomb")
 
 
+@pytest.mark.no_vm
 def test_holes_too_small_to_stay_holes_count_as_data(mayfly, tmp_path):
     holed = {"GNU.sparse.size": "65535", "GNU.sparse.map": "65535,0"}
     layer = tar(*(file(str(n), pax_headers=holed) for n in range(100)))
@@ -274,6 +288,7 @@ def test_max_size_replaces_the_limits(mayfly, image, tmp_path):
     assert oci.stored(mayfly, "import", "test", path, "--max-size", "2G")["files"] == 2
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("config, expected", [
     (None, {}),
     ({"Env": None, "Cmd": [], "Entrypoint": None, "User": "", "WorkingDir": ""}, {}),
@@ -286,6 +301,7 @@ def test_config_forms(mayfly, tmp_path, config, expected):
     assert settings(oci.stored(mayfly, "import", "test", path)) == expected
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("config, cause", [
     ({"Env": [1]}, "env"), ({"Cmd": ["a\0b"]}, "cmd"), ({"User": 0}, "user"),
     ({"Env": ["A=" + "x" * 2000000]}, "limit"),
@@ -294,6 +310,7 @@ def test_a_bad_config(mayfly, tmp_path, config, cause):
     refused(mayfly, oci.layout(tmp_path / "image", *LAYERS, config=config), cause)
 
 
+@pytest.mark.no_vm
 def test_settings_from_the_command_line(mayfly, image):
     record = oci.stored(mayfly, "import", "test", image, "--set-env", "A=2", "--set-env=B=3",
                         "--set-user", "", "--set-workdir", "/w", "--set-entrypoint", '["a b"]',
@@ -327,6 +344,7 @@ def unprivileged():
         yield mayfly
 
 
+@pytest.mark.no_vm
 def test_a_root_folder_by_an_ordinary_user(unprivileged):
     root = unprivileged.cwd / "root"
     make_root(root)
@@ -344,6 +362,7 @@ def test_a_root_folder_by_an_ordinary_user(unprivileged):
     assert_refused(unprivileged("image", "import", "test", "root"), "Permission denied")
 
 
+@pytest.mark.no_vm
 def test_a_root_folder_equals_its_tar_and_its_squashfs(mayfly, tmp_path):
     make_root(tmp_path / "root")
     owner = []
@@ -375,6 +394,7 @@ def test_a_build_context_is_no_root_folder(mayfly, tmp_path, name):
     assert name in oci.members(mayfly, oci.stored(mayfly, "import", "test", "app"))
 
 
+@pytest.mark.no_vm
 def test_sparse_files_in_a_root_folder(mayfly, tmp_path):
     (tmp_path / "root").mkdir()
     shapes = {"hole": [], "start": [0], "end": [2999996], "between": [70000, 300000, 2000001],
@@ -390,6 +410,7 @@ def test_sparse_files_in_a_root_folder(mayfly, tmp_path):
     assert oci.stored(mayfly, "import", "test", "root")["size"] < 1 << 20
 
 
+@pytest.mark.no_vm
 def test_a_mount_point_in_a_root_folder_stays_empty(mayfly, tmp_path):
     (tmp_path / "root/proc").mkdir(parents=True)
     script = 'mount -t tmpfs none root/proc && touch root/proc/a && "$0" image import t root --json'
@@ -398,6 +419,7 @@ def test_a_mount_point_in_a_root_folder_stays_empty(mayfly, tmp_path):
     assert oci.outline(mayfly, json.loads(done.stdout)) == {"proc": "/"}
 
 
+@pytest.mark.no_vm
 def test_a_squashfs_that_denies_having_its_attributes(mayfly, tmp_path):
     record = oci.stored(mayfly, "import", "seed", "-", input=tar(file("a", xattrs={"user.a": "1"})))
     data = bytearray(oci.blob_of(mayfly, record).read_bytes())
@@ -405,6 +427,7 @@ def test_a_squashfs_that_denies_having_its_attributes(mayfly, tmp_path):
     refused(mayfly, written(tmp_path / "input", data), "SquashFS data is corrupt")
 
 
+@pytest.mark.no_vm
 def test_a_squashfs_that_points_where_it_should_not(mayfly, tmp_path):
     layer = tar(file("d/first", "1"), folder("d/other"))
     tool("sqfstar", "-noI", "-noF", "good", input=layer, cwd=tmp_path)
@@ -417,6 +440,7 @@ def test_a_squashfs_that_points_where_it_should_not(mayfly, tmp_path):
         refused(mayfly, written(tmp_path / "input", data), "SquashFS data is corrupt")
 
 
+@pytest.mark.no_vm
 def test_damaged_input_never_crashes_the_converter(mayfly, tmp_path):
     chance = random.Random(4)
     layer = tar(folder("d", xattrs={"user.a": "1"}), file("d/" + "n" * 150, "text" * 20000),

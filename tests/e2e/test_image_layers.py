@@ -11,7 +11,7 @@ import oci
 from harness import assert_refused
 from oci import file, folder, hardlink, symlink, tar, tool
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_vm
 
 
 @pytest.fixture

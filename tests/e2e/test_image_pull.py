@@ -77,6 +77,7 @@ def refused(mayfly, name, *words, **options):
     return done.stderr
 
 
+@pytest.mark.no_vm
 def test_by_tag_and_by_digest(mayfly, registry, layout):
     record = pulled(mayfly, f"{registry}/team/app:1")
     manifest = layout.entries[0]["digest"]
@@ -87,6 +88,7 @@ def test_by_tag_and_by_digest(mayfly, registry, layout):
         "default", f"{registry}/team/app:1", f"{registry}/team/app@{manifest}", "local"]
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("options", [["--format", "v2s2"], ["--dest-compress-format", "zstd"]],
                          ids=["docker", "zstd"])
 def test_an_index_of_platforms(mayfly, registry, tmp_path, options):
@@ -99,6 +101,7 @@ def test_an_index_of_platforms(mayfly, registry, tmp_path, options):
     pulled(mayfly, f"{registry}/{options[1]}")
 
 
+@pytest.mark.no_vm
 def test_a_wrong_architecture_fetches_no_layer(mayfly, tmp_path):
     foreign = registries.serving(LAYERS, tmp_path / "image", architecture=FOREIGN)
     with scripted(lambda request: request.reply(200, request.content(foreign))) as server:
@@ -106,11 +109,13 @@ def test_a_wrong_architecture_fetches_no_layer(mayfly, tmp_path):
     assert len(server.seen) == 2
 
 
+@pytest.mark.no_vm
 def test_what_a_registry_lacks(mayfly, registry):
     refused(mayfly, f"{registry}/team/app:2", "team/app:2", "404", "manifest unknown")
     refused(mayfly, f"{registry}/team/other", "404")
 
 
+@pytest.mark.no_vm
 def test_nothing_listens(mayfly):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
@@ -118,6 +123,7 @@ def test_nothing_listens(mayfly):
         refused(mayfly, f"{address}/app", "cannot fetch from " + address)
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("part", ["manifest", "config", "layer"])
 def test_corruption_in_the_registry(mayfly, registry, storage, layout, tmp_path, part):
     manifest = layout.read(layout.entries[0])
@@ -142,6 +148,7 @@ def guarded(tmp_path_factory, registry, storage):
         yield address
 
 
+@pytest.mark.no_vm
 def test_basic_auth(mayfly, guarded, docker_config, tmp_path):
     name = f"{guarded}/team/app:1"
     refused(mayfly, name, "needs credentials", f"docker login {guarded}")
@@ -155,6 +162,7 @@ def test_basic_auth(mayfly, guarded, docker_config, tmp_path):
     pulled(mayfly, name, env={"DOCKER_CONFIG": "", "HOME": str(tmp_path / "home")})
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_file_saved_on_windows(mayfly, guarded, tmp_path, encoding):
     text = json.dumps({"auths": {guarded: {"auth": AUTH}}}, indent=2)
@@ -162,12 +170,14 @@ def test_a_config_file_saved_on_windows(mayfly, guarded, tmp_path, encoding):
     pulled(mayfly, f"{guarded}/team/app:1")
 
 
+@pytest.mark.no_vm
 def test_a_broken_config_file_matters_only_when_it_is_needed(mayfly, registry, guarded, tmp_path):
     (tmp_path / "config.json").write_text('{"auths": ')
     pulled(mayfly, f"{registry}/team/app:1")
     refused(mayfly, f"{guarded}/team/app:1", str(tmp_path / "config.json"))
 
 
+@pytest.mark.no_vm
 def test_credential_helpers(mayfly, guarded, docker_config, tmp_path, monkeypatch):
     secret = json.dumps({"Username": USER, "Secret": PASSWORD})
     for helper, script in {
@@ -219,6 +229,7 @@ def test_a_password_is_sent_only_for_its_own_path(mayfly, layout, docker_config)
     assert {auth for _, auth, _ in server.seen} == {None, "Basic " + AUTH}
 
 
+@pytest.mark.no_vm
 def test_token_auth_over_tls(mayfly, registry, storage, tls, docker_config, tmp_path, monkeypatch):
     def issue(request):
         assert request.fields["service"] == "the registry"
@@ -248,6 +259,7 @@ def test_token_auth_over_tls(mayfly, registry, storage, tls, docker_config, tmp_
             assert mayfly("image", "remove", name).returncode == 0
 
 
+@pytest.mark.no_vm
 def test_anonymous_tokens_that_run_out(mayfly, layout):
     tokens = []
 
@@ -266,6 +278,7 @@ def test_anonymous_tokens_that_run_out(mayfly, layout):
     assert [auth for path, auth, _ in server.seen if path == "/token"] == [None] * 4
 
 
+@pytest.mark.no_vm
 def test_credentials_never_follow_a_redirect_to_another_host(mayfly, layout, docker_config):
     def front(request):
         if request.headers.get("Authorization") != "Basic " + AUTH:
@@ -285,6 +298,7 @@ def test_credentials_never_follow_a_redirect_to_another_host(mayfly, layout, doc
     assert [auth for _, auth, _ in other.seen] == [None] * 5
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("location, cause", [
     ("/again", "more than 10"), ("file:///dev/null", "not an HTTP"),
 ])
@@ -293,6 +307,7 @@ def test_redirects_that_are_not_followed(mayfly, location, cause):
         refused(mayfly, f"{server.address}/app", cause)
 
 
+@pytest.mark.no_vm
 def test_plain_http_needs_loopback_or_the_option(mayfly, layout):
     """0.0.0.0 reaches our own listener, but is not a loopback address."""
     direct = {"no_proxy": "*"}
@@ -305,6 +320,7 @@ def test_plain_http_needs_loopback_or_the_option(mayfly, layout):
         pulled(mayfly, f"{outside}/app", "--plain-http", env=direct)
 
 
+@pytest.mark.no_vm
 def test_a_token_service_without_tls_must_be_on_the_registrys_host(mayfly, layout, docker_config):
     def answer(request):
         if request.headers.get("Authorization") == "Bearer t":
@@ -322,6 +338,7 @@ def test_a_token_service_without_tls_must_be_on_the_registrys_host(mayfly, layou
         pulled(mayfly, f"{outside}/app", "--plain-http", env={"no_proxy": "*"})
 
 
+@pytest.mark.no_vm
 def test_passing_faults_are_retried(mayfly, layout):
     faults = [lambda request: request.reply(503), lambda request: request.reply(200, b"{}", cut=0),
               lambda request: request.reply(429, Retry_After=1)]
@@ -334,6 +351,7 @@ def test_passing_faults_are_retried(mayfly, layout):
     assert faults == []
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("headers, tries", [({}, 5), ({"Retry_After": 3600}, 1)])
 def test_retries_end(mayfly, headers, tries):
     body = {"errors": [{"message": "slow down\x1b[2J"}]}
@@ -342,6 +360,7 @@ def test_retries_end(mayfly, headers, tries):
     assert len(server.seen) == tries
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_broken_download_carries_on(mayfly, layout, ranges):
     cuts = [1000000, 1500000]
@@ -359,6 +378,7 @@ def test_a_broken_download_carries_on(mayfly, layout, ranges):
         "bytes=1000000-", "bytes=2500000-" if ranges else "bytes=1500000-"]
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("endless, cause", [("manifest", "8 MiB"), ("layer", "longer than")])
 def test_an_endless_answer(mayfly, layout, endless, cause):
     def answer(request):
@@ -373,6 +393,7 @@ def test_an_endless_answer(mayfly, layout, endless, cause):
         refused(mayfly, f"{server.address}/app", cause)
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("body, cause", [
     (b"<html>Sign in</html>", "not a manifest"),
     ({"schemaVersion": 1, "fsLayers": []}, "schema 1"),
@@ -384,6 +405,7 @@ def test_an_answer_that_is_no_image(mayfly, body, cause):
         refused(mayfly, f"{server.address}/app", cause)
 
 
+@pytest.mark.no_vm
 def test_pulling_again_fetches_only_what_changed(mayfly, tmp_path):
     moving = registries.serving(LAYERS, tmp_path / "image")
     with scripted(lambda request: request.reply(200, request.content(moving))) as server:
@@ -402,6 +424,7 @@ def test_pulling_again_fetches_only_what_changed(mayfly, tmp_path):
         assert not blob.exists()
 
 
+@pytest.mark.no_vm
 def test_a_killed_pull_leaves_nothing(mayfly, layout):
     stalled, release = threading.Event(), threading.Event()
 
@@ -421,6 +444,7 @@ def test_a_killed_pull_leaves_nothing(mayfly, layout):
     assert (len(helpers), oci.store_files(mayfly)) == (2, {})
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("verb", ["pull", "import"])
 @pytest.mark.parametrize("options, shown", [([], True), (["--quiet"], False)])
 def test_progress_on_a_terminal(mayfly, registry, layout, verb, options, shown):

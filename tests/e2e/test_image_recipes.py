@@ -43,6 +43,7 @@ def test_a_recipe_goes_into_the_store(fresh_mayfly):
     assert fresh_mayfly.output(script, "--image", "copy") == fresh_mayfly.output(script)
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("args, cause", [(["import", "absent"], "not a recipe"), ([], "usage")])
 def test_bad_usage(args, cause):
     done = subprocess.run([ROOT / "images/recipe", *args], capture_output=True, text=True)

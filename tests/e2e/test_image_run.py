@@ -18,6 +18,7 @@ ACCOUNTS = [file("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:1234:2345::/hom
 NOISE = random.Random(1).randbytes(300000)
 
 
+@pytest.mark.long_on_kvm
 def test_the_kernel_reads_what_the_layers_say(fresh_mayfly, tmp_path):
     holed = NOISE[:70000] + bytes(200000) + b"end"
     many = [file(f"many/{n:050}", str(n)) for n in range(2000)]
@@ -44,6 +45,7 @@ def test_the_kernel_reads_what_the_layers_say(fresh_mayfly, tmp_path):
     ]
 
 
+@pytest.mark.once
 def test_the_config_applies_for_an_ordinary_user():
     layer = tar(*TOOLS, *ACCOUNTS, folder("srv/app", 0o700, uid=1234, gid=2345),
                 file("opt/bin/greet", '#!/bin/sh\necho "$WORD" "$@"', mode=0o755))
@@ -71,6 +73,7 @@ def test_an_image_of_one_static_program(fresh_mayfly, tmp_path):
     assert fresh_mayfly.sh("true", "--image", "bare").returncode == 127
 
 
+@pytest.mark.long_on_kvm
 def test_racing_imports_and_first_runs(fresh_mayfly, tmp_path):
     path = oci.layout(tmp_path / "image", tar(*TOOLS, file("noise", NOISE)))
 
@@ -98,14 +101,14 @@ def test_racing_first_runs_pull_once(fresh_mayfly, tmp_path):
     assert fresh_mayfly.output("echo offline", "--image", name) == "offline\n"
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_a_failed_pull_is_a_result(fresh_mayfly):
     with registries.scripted(lambda request: request.reply(404)) as server:
         result = fresh_mayfly.result("true", "--image", f"{server.address}/app")
     assert (result["returncode"], result["error"]["code"]) == (125, "image_not_found")
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("name", ["pyhton", "./image.tar", "sha256:" + "0" * 64, "Local:1"])
 def test_a_name_that_no_registry_is_asked_for(fresh_mayfly, tmp_path, name):
     """This copy of mayfly has no registry client, so even a fault here could not dial out."""

@@ -13,7 +13,7 @@ import oci
 from harness import assert_refused, descendants, is_running, process_status, wait_until
 from oci import file, tar
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_vm
 
 BIG = tar(file("noise", random.Random(1).randbytes(3000000)))
 

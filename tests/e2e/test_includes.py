@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT
 from trees import write_files
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_vm
 
 
 @pytest.mark.parametrize("path, header, allowed", [

@@ -8,7 +8,7 @@ import pytest
 from harness import BUILD, ROOT, Mayfly
 from installing import make, succeeded
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.long]
 
 PREFIX = "/opt/my tools & more"
 

@@ -88,6 +88,7 @@ def reached(command, targets):
     return set(done.stdout.split())
 
 
+@pytest.mark.no_vm
 def test_each_layer_holds_without_the_others(targets):
     everything = {"read", "write", "truncate", "chmod", "unix", "udp", "signal", "fork",
                   "environment", "exec", "limits"}
@@ -101,7 +102,7 @@ def test_each_layer_holds_without_the_others(targets):
     assert reached([FORBID, "namespaces", JAILED, "qemu"], targets) == set()
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("name", ["monitor", "monitor_saving", "monitor_restoring",
                                   "monitor_vhost_user"])
 def test_the_monitor_is_killed_for_a_call_outside_its_filter(name):
@@ -113,6 +114,7 @@ def test_the_monitor_is_killed_for_a_call_outside_its_filter(name):
         assert status(call) == 128 + signal.SIGSYS, call
 
 
+@pytest.mark.long_on_kvm
 @pytest.mark.parametrize("forbidden, missing", [
     ("namespaces", "namespaces"), ("mounts", "namespaces"), ("landlock", "landlock"),
 ])
@@ -166,6 +168,7 @@ def test_only_qemu_needs_its_files_hidden(mayfly):
     assert (done.returncode, done.stdout) == (0, "ran\n")
 
 
+@pytest.mark.no_vm
 def test_nothing_runs_without_seccomp(mayfly):
     assert_refused(without("seccomp", mayfly, "run", "--", "echo", "ran"), "seccomp")
     done = without("seccomp", mayfly, "doctor", "--json")

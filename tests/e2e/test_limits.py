@@ -63,6 +63,7 @@ def test_out_of_memory_is_named(mayfly):
     assert (result["stdout"], result["exit_code"]) == ("before\n", None)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("script, status", [("exit 137", "exited"), ("kill -9 $$", "signaled")])
 def test_other_137s_are_not_out_of_memory(mayfly, script, status):
     result = mayfly.result(script, *SMALL)
@@ -81,6 +82,7 @@ def test_hog_under_a_shell(mayfly):
 WRITE_400_MB = "dd if=/dev/zero of=big bs=1000000 count=400 status=none && stat -c %s big"
 
 
+@pytest.mark.long_on_kvm
 def test_a_task_can_write_more_than_its_memory(mayfly):
     assert mayfly.output(WRITE_400_MB, *SMALL, "--disk", "1G") == "400000000\n"
 
@@ -100,6 +102,7 @@ def test_shape(mayfly):
     assert int(cpus) == 2 and 0.9 < int(memory) / 2**20 <= 1 and 0.9 < int(disk) / (3 << 20) <= 1
 
 
+@pytest.mark.long_on_kvm
 @pytest.mark.parametrize("script, timeout, status", [
     ("exec bash -c 'f() { f | f & }; f 2>&-; read -t 300 <> <(:)'", "5s", 124),
     ("exec tail /dev/zero", "4m", 137),

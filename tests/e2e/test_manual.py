@@ -96,6 +96,7 @@ def test_slow_commands_work(page, tmp_path):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("text, fault", [
     ("```sh\nmayfly --help\nmayfly run --no-such-option | cat\ntrue\n```", "this fails"),
     ("```sh\nmayfly serve --policy absent.json &\n```", "this fails"),
@@ -116,6 +117,7 @@ def exists(name):
     return (ROOT / file).is_file() and (not test or f"def {test}(" in (ROOT / file).read_text())
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("page", PAGES)
 def test_every_block_is_accounted_for(page):
     assert not re.search(r"\n\n {4}\S.*|.*(```|~~~|<!--).*", prose(page))
@@ -129,6 +131,7 @@ def test_every_block_is_accounted_for(page):
             assert block.note in ("", "long" if block.is_code else "output"), block.place
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("page", PAGES)
 def test_json_parses_and_policies_load(page, mayfly):
     for block in blocks(page):
@@ -157,6 +160,7 @@ def options_in(text):
     return set(re.findall(r"--[a-z][a-z-]*", text))
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("page", PAGES)
 def test_options_exist(page):
     """Those of synopses, of blocks that are not run, and of commands within a sentence."""
@@ -172,6 +176,7 @@ def test_options_exist(page):
         assert options_in(own) <= known, (name, own)
 
 
+@pytest.mark.no_vm
 def test_every_option_of_run_is_described():
     assert options_in(help_of("run")) - options_in(prose("docs/cli.md")) <= {"--help"}
 
@@ -181,6 +186,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https://)([^)\s]+)\)", prose(page)):
@@ -189,6 +195,7 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
+@pytest.mark.no_vm
 def test_the_readme_lists_every_page():
     listed = re.findall(r"(?m)^\| \[.*?\]\((docs/\w+\.md)\)", prose("README.md"))
     assert sorted(listed) == PAGES[1:]

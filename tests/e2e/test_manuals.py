@@ -36,6 +36,7 @@ def bash(mayfly, script):
         "-e", "-o", "pipefail", "-c", script, env={"PATH": f"{BUILD}:{os.environ['PATH']}"}))
 
 
+@pytest.mark.no_vm
 def test_every_command_has_examples_whose_options_it_takes(mayfly, texts):
     # With --help after them, a command reads its options and does nothing.
     stand_ins = """docker() { :; }
@@ -70,6 +71,7 @@ def man(share, section, name):
     return done.stdout
 
 
+@pytest.mark.no_vm
 def test_each_man_page_says_all_that_the_help_does(share, texts):
     for words, text in texts.items():
         page = " ".join(man(share, "1", "-".join(("mayfly", *words))).split())
@@ -77,6 +79,7 @@ def test_each_man_page_says_all_that_the_help_does(share, texts):
             assert line.endswith(":") or " ".join(line.split()) in page, (words, line)
 
 
+@pytest.mark.no_vm
 def test_the_policy_has_a_man_page(share):
     page = man(share, "5", "mayfly-policy")
     for key in ("version (1, required)", "tools.NAME.accepts (list of strings)",
@@ -131,6 +134,7 @@ def shell(request, share, fresh_mayfly):
     started.close()
 
 
+@pytest.mark.no_vm
 def test_every_command_and_option_completes(shell, texts):
     for words, text in texts.items():
         names = options(text) + [below[-1] for below in texts if below and below[:-1] == words]
@@ -140,6 +144,7 @@ def test_every_command_and_option_completes(shell, texts):
                 assert shell.complete(line[:-1]).rstrip("=") == line
 
 
+@pytest.mark.no_vm
 def test_values_complete(shell, fresh_mayfly, tmp_path):
     (tmp_path / "reviews").mkdir()
     (tmp_path / "reviews.txt").touch()

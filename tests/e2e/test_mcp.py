@@ -106,6 +106,7 @@ def assert_error(result, *words):
 pytestmark = pytest.mark.once
 
 
+@pytest.mark.no_vm
 def test_the_list_has_the_policys_schemas(client):
     assert client.answer(client.send("hello"))["name"] == "mayfly"
     assert client.answer(client.send("ping")) == {}

@@ -49,7 +49,7 @@ class Wire:
         return json.loads(self.process.stdout.readline())
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("wanted, agreed", [
     *((version, version) for version in ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")),
     ("2099-01-01", "2025-11-25"), ("2026-07-28", "2025-11-25"),
@@ -63,7 +63,7 @@ def test_the_handshake_agrees_a_version(governed, wanted, agreed):
     assert list(listed["result"]) == ["tools"]
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_requests_that_carry_their_own_version(governed):
     found, listed, future, bare = exchange(
         governed, request(1, "server/discover", **STATELESS), request(2, "tools/list", **STATELESS),
@@ -77,7 +77,7 @@ def test_requests_that_carry_their_own_version(governed):
                                        "supported": found["result"]["supportedVersions"]}
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_bad_input_gets_an_error_and_the_connection_goes_on(governed):
     def call(arguments):
         return (b'{"method": "tools/call", "params": {"id": 1, "name": "strict", "arguments": %s}, '
@@ -106,7 +106,7 @@ def test_bad_input_gets_an_error_and_the_connection_goes_on(governed):
     assert not governed.log.exists()
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_batches_in_the_one_version_that_has_them(governed):
     wire = Wire(governed)
     with wire.process:
@@ -117,7 +117,7 @@ def test_batches_in_the_one_version_that_has_them(governed):
     assert set(answers) == {1, 2, None} and answers[1]["result"]["isError"]
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_calls_are_bounded_and_a_cancelled_one_is_not_answered(mayfly):
     governed = Governed(mayfly, tools={"wait": tool("true", approval=True)})
     wire = Wire(governed)
@@ -132,6 +132,7 @@ def test_calls_are_bounded_and_a_cancelled_one_is_not_answered(mayfly):
     assert len(governed.events("request")) == len(governed.events("result"))
 
 
+@pytest.mark.long_on_kvm
 @pytest.mark.parametrize("end", ["input", *(pytest.param(end, marks=pytest.mark.long)
                                             for end in ("output", "signal"))])
 def test_no_vm_outlives_the_connection(governed, end):
@@ -159,7 +160,7 @@ def test_no_vm_outlives_the_connection(governed, end):
     assert (last["error"]["code"], last["task"]) == ("interrupted", governed.task)
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_usage(mayfly):
     assert_refused(mayfly("mcp"), "--policy")
     assert_refused(mayfly("mcp", "--policy", "absent.json"), "absent.json")

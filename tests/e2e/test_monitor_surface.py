@@ -8,7 +8,7 @@ import pytest
 from architecture import NATIVE
 from harness import BUILD, ROOT
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.no_vm
 
 FILTERS = sorted(path.stem for path in (ROOT / "vmm/jail/filters").glob("monitor*.c"))
 # Offsets in struct seccomp_data

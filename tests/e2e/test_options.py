@@ -10,6 +10,7 @@ from harness import all_shown, assert_refused
 pytestmark = pytest.mark.once
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("given, host, guest", [
     (".:/task/p", "", "/task/p"),
     ("at 12:30:45", "at 12:30:45", "/task/at 12:30:45"),
@@ -24,6 +25,7 @@ def test_a_colon_splits_at_the_shortest_path_that_exists(mayfly, tmp_path, given
     assert request["inputs"] == [{"host": str(tmp_path / host), "guest": guest}]
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("other", ["a/./same", "a//same", "link/same"])
 def test_two_outputs_cannot_be_one_file(mayfly, tmp_path, other):
     (tmp_path / "a").mkdir()

@@ -14,6 +14,7 @@ from policies import ENGINE, Governed, assert_denied, finish, tool
 once = pytest.mark.once
 
 
+@pytest.mark.once
 def test_a_granted_command_runs_within_the_ceilings_and_another_does_not(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["sh"], limits={"timeout": "3s"})
     (tmp_path / "inbox/a").write_text("text")
@@ -39,7 +40,7 @@ def test_auto_is_judged_by_the_engine_that_it_chooses(mayfly):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("args, rule", [
     (["--memory", "2G"], "limits.memory"),
     (["--cpus", "2"], "limits.cpus"),
@@ -56,7 +57,7 @@ def test_a_denial_names_the_rule(mayfly, args, rule):
     assert_denied(governed.run(*args, "true"), rule)
 
 
-@once
+@pytest.mark.no_vm
 def test_an_empty_policy_grants_nothing_and_a_broken_one_runs_nothing(mayfly, tmp_path):
     (tmp_path / "p.json").write_text('{"version": 1}')
     assert_denied(mayfly.json("--policy", "p.json", "true"), "commands")
@@ -68,7 +69,7 @@ def test_an_empty_policy_grants_nothing_and_a_broken_one_runs_nothing(mayfly, tm
     assert_refused(mayfly.run("true", env={"MAYFLY_POLICY": "none.json"}), "none.json")
 
 
-@once
+@pytest.mark.no_vm
 def test_building_an_image_is_governed_too(mayfly):
     governed = Governed(mayfly, commands=["*"])
     assert_denied(governed.result("image", "build", "made", "--json", "--", "true"), "build")
@@ -92,7 +93,7 @@ def test_an_image_is_pulled_only_if_the_policy_says_so(fresh_mayfly, tmp_path):
     assert Governed(fresh_mayfly, **policy).call("t", "--dry-run")["ok"]
 
 
-@once
+@pytest.mark.no_vm
 def test_links_and_dots_do_not_lead_out_of_a_folder(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["true"])
     (tmp_path / "inbox2").mkdir()
@@ -112,7 +113,7 @@ def test_links_and_dots_do_not_lead_out_of_a_folder(mayfly, tmp_path):
                         "true")["ok"]
 
 
-@once
+@pytest.mark.no_vm
 def test_a_denial_does_not_tell_what_exists(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["true"], tools={"t": tool("true", accepts=["*.pdf"])})
     assert_denied(governed.run("--in", "none", "true"), "inputs")
@@ -126,7 +127,7 @@ def test_a_denial_does_not_tell_what_exists(mayfly, tmp_path):
     assert len(governed.events("result")) == 6 and governed.events("start") == []
 
 
-@once
+@pytest.mark.no_vm
 def test_no_output_replaces_the_policy_or_the_log(mayfly):
     governed = Governed(mayfly, commands=["true"], outputs=["."])
     for path in "policy.json", "audit.jsonl", ".":
@@ -157,7 +158,7 @@ def test_no_output_redirects_a_path_of_the_policy(mayfly, tmp_path):
                                    "--dry-run", "sh"), "outputs")
 
 
-@once
+@pytest.mark.no_vm
 def test_a_pipe_is_not_opened_to_be_judged(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["true"])
     for name in "fifo", "inbox/fifo":
@@ -166,14 +167,14 @@ def test_a_pipe_is_not_opened_to_be_judged(mayfly, tmp_path):
     assert "a pipe" in governed.run("--in", "inbox/fifo", "true", timeout=30)["error"]["message"]
 
 
-@once
+@pytest.mark.no_vm
 def test_a_name_that_is_not_utf8_is_denied_in_valid_json(mayfly):
     governed = Governed(mayfly)
     assert governed.run(b"a\xff\x1b")["denials"][0]["target"] == "a\ufffd\x1b"
     assert governed.events("request")[0]["command"] == ["a\ufffd\x1b"]
 
 
-@once
+@pytest.mark.no_vm
 def test_a_dry_run_says_what_would_be_granted(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["sh", "touch"], limits={"memory": "256M"})
     done = governed("run", "--dry-run", "--in", "inbox", "--out", "a:reports/a", "touch", "a")
@@ -187,7 +188,7 @@ def test_a_dry_run_says_what_would_be_granted(mayfly, tmp_path):
     assert_refused(mayfly.run("--dry-run", "--image", "missing", "true"), "missing")
 
 
-@once
+@pytest.mark.no_vm
 def test_extends_shares_a_base(mayfly, tmp_path):
     (tmp_path / "base/mail").mkdir(parents=True)
     (tmp_path / "base/base.json").write_text(json.dumps({

@@ -81,6 +81,7 @@ def check(mayfly, tmp_path):
     return check
 
 
+@pytest.mark.no_vm
 def test_every_key_loads(check, mayfly, tmp_path):
     assert check(EVERY_KEY)["faults"] == []
     done = mayfly("policy", "check", env={"MAYFLY_POLICY": "p.json"})
@@ -89,6 +90,7 @@ def test_every_key_loads(check, mayfly, tmp_path):
     assert hashlib.sha256(joined).hexdigest() in done.stdout
 
 
+@pytest.mark.no_vm
 def test_every_fault_is_named_with_its_line(check, mayfly):
     lines = [
         ('{"version": 1, "images": ["default"],', None),
@@ -118,6 +120,7 @@ def test_every_fault_is_named_with_its_line(check, mayfly):
         assert said.startswith(f"mayfly: p.json: line {number}: ") and words in said
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_saved_another_way_reads_the_same(check, encoding, newline):
@@ -127,6 +130,7 @@ def test_a_file_saved_another_way_reads_the_same(check, encoding, newline):
     assert (fault["line"], fault["message"]) == (4, 'unknown key "é"')
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("text, line, words", [
     ("", 1, "the text ends"),
     ("[]", 1, "must be a JSON object"),
@@ -149,6 +153,7 @@ def test_a_file_that_is_no_policy_is_refused(check, text, line, words):
     assert fault["line"] == line and words in fault["message"]
 
 
+@pytest.mark.no_vm
 def test_a_hook_that_is_missing_or_within_a_tasks_reach_is_pointed_out(check):
     report = check({"version": 1, "outputs": ["."], "approvals": {"hook": ["./none"]}})
     for words in "cannot start ./none", "outputs[0] lets a task write":
@@ -188,12 +193,14 @@ def test_a_webhook_secret_has_the_standard_form(check, mayfly, secret, words):
     assert (words or "") in done.stderr and "c2VjcmV0" not in done.stderr
 
 
+@pytest.mark.no_vm
 def test_a_fault_in_a_base_is_put_down_to_the_base(check, tmp_path):
     (tmp_path / "base.json").write_text('{"version": 1,\n\n"pull": "yes"}')
     [fault] = check({"version": 1, "extends": "base.json"})["faults"]
     assert (fault["file"], fault["line"]) == ("base.json", 3)
 
 
+@pytest.mark.no_vm
 def test_bad_usage_is_one_line(mayfly):
     assert_refused(mayfly("policy"), "--help")
     assert_refused(mayfly("policy", "check"), "needs a policy file")
@@ -214,6 +221,7 @@ def spoiled(value):
                 yield from ({**value, key: other} for other in spoiled(member))
 
 
+@pytest.mark.no_vm
 def test_the_published_schema_agrees_with_the_loader(check, mayfly, tmp_path):
     schema = json.loads(mayfly("policy", "schema").stdout)
     jsonschema.Draft202012Validator.check_schema(schema)

@@ -109,6 +109,7 @@ def test_limits_and_a_missing_program_are_results(server):
     assert (missing.status, missing.json["status"]) == (200, "spawn_failed")
 
 
+@pytest.mark.once
 def test_a_tool_takes_a_form(server):
     tricky = b"\r\n--b0un\r\n-" + BINARY + b"\r\n"
     reply = server.post("/v1/tools/digest", **form(
@@ -131,7 +132,7 @@ def test_a_tool_that_is_not_ok_is_422(server):
     assert (invalid.status, invalid.json["status"]) == (422, "invalid_input")
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("target, body, rule", [
     ("run", {"command": ["python3"]}, "commands"),
     ("run", {"command": ["python3"], "async": True}, "commands"),
@@ -155,7 +156,7 @@ def test_the_policy_denies_on_record(server, target, body, rule):
     assert server.audited(reply.json["id"])["decision"]["verdict"] == "deny"
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("body, words", [
     (b"{", "JSON"), (b"[]", "object"), (b"", "command"), (b"[" * 100000, "deep"),
     (b'{"command": ["sh"], "command": ["sh"]}', "duplicate"), (b'{"stdin": "\xff"}', "UTF-8"),
@@ -178,13 +179,13 @@ def test_a_bad_request_is_400_and_names_the_cause(server, body, words):
     assert reply.status == 400 and words in reply.json["error"]["message"], reply.body
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_the_remedy_is_one_that_a_request_can_take(server):
     reply = server.post("/v1/tools/digest", {"files": [{"path": "a.bin", "content": ""}] * 2})
     assert reply.json["error"]["message"].endswith("give one of them another name"), reply.body
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_other_ordinary_spellings_read_the_same(server):
     plain = json.dumps({"command": ["sh"], "dry_run": True, "cpu_time": "2s"}).encode()
     for request in [
@@ -202,7 +203,7 @@ def test_other_ordinary_spellings_read_the_same(server):
         assert reply.json["decision"]["limits"]["cpu_time"] == "2s"
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_bodies_are_bounded_and_whole(server):
     spaces = b" " * (3 << 20)
     zipped = {"Content-Encoding": "gzip"}
@@ -219,7 +220,7 @@ def test_bodies_are_bounded_and_whole(server):
         assert server.post("/v1/tools/fail", **request).refusal == (400, "bad_request")
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_every_documented_route_exists_and_needs_a_key(server):
     assert server.get("/openapi.json").json == OPENAPI
     for path, operations in OPENAPI["paths"].items():
@@ -236,7 +237,7 @@ def test_every_documented_route_exists_and_needs_a_key(server):
     assert server.get("/v1/runs/id?wait=1%00").status == 400
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 @pytest.mark.parametrize("target, name", [("run", "RunRequest"), ("tools/digest", "ToolRequest")])
 def test_every_documented_field_is_known(server, target, name):
     for field in resolve(OPENAPI["components"]["schemas"][name])["properties"]:
@@ -244,14 +245,14 @@ def test_every_documented_field_is_known(server, target, name):
         assert "no field 'last'" in server.post(f"/v1/{target}", body).json["error"]["message"]
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_the_check_against_the_document_can_fail(server):
     result = server.post("/v1/run", {"command": ["sh"], "dry_run": True}).json
     with pytest.raises(Exception, match="surprise"):
         check_schema({"$ref": "#/components/schemas/Result"}, {**result, "surprise": 1})
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_tools_are_listed_with_their_schemas(server):
     listed = {each["name"]: each for each in server.get("/v1/tools").json["tools"]}
     assert listed["digest"]["input_schema"] == POLICY["tools"]["digest"]["input_schema"]

@@ -37,6 +37,7 @@ class WithoutPolicy(Mayfly):
                                 options)
 
 
+@pytest.mark.no_vm
 def test_keys_are_made_listed_and_revoked(fresh_mayfly):
     mayfly = fresh_mayfly
     assert mayfly("key", "list", "--json").stdout == "[]\n"
@@ -122,6 +123,7 @@ def test_only_another_key_that_was_given_the_right_approves(mayfly):
         assert server.get("/v1/approvals", key=boss).json == {"approvals": []}
 
 
+@pytest.mark.no_vm
 def test_quotas_bind_only_their_key(mayfly):
     few = create(mayfly, "few", "--max-running", "1")
     small = create(mayfly, "small", "--max-memory", "600M")
@@ -137,6 +139,7 @@ def test_quotas_bind_only_their_key(mayfly):
         assert [server.post("/v1/run", DRY, key=slow).status for _ in range(3)] == [200, 200, 429]
 
 
+@pytest.mark.no_vm
 def test_sighup_reloads_keys_and_policies(mayfly):
     old, gone = create(mayfly, "old"), create(mayfly, "gone")
     brief = create(mayfly, "brief", "--expires", "1ms")
@@ -218,6 +221,7 @@ def test_a_pasted_key_is_the_clean_one(mayfly):
                               key=None).status == 401
 
 
+@pytest.mark.no_vm
 def test_a_body_that_is_held_back_outlasts_no_revocation_or_policy(mayfly):
     def begin(target, body, key):
         """The server has checked the key, and asks for the body."""

@@ -26,6 +26,7 @@ def await_state(server, pending, state):
     wait_until(lambda: server.get(pending.json["url"]).json.get("state") == state)
 
 
+@pytest.mark.long_on_kvm
 def test_a_short_soak(mayfly):
     soak(mayfly, runs=16, clients=4, kill_share=7, retention="4s")
 
@@ -208,7 +209,7 @@ def test_tls(mayfly):
                    "certificate and key")
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_it_refuses_to_start_unsafely(mayfly):
     def serve(*flags, key="k"):
         return mayfly("serve", "--engine", "qemu", "--pool", "0", *flags,
@@ -229,7 +230,7 @@ def test_it_refuses_to_start_unsafely(mayfly):
     assert "127.0.0.1:8080" in serve("--help").stdout
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_metrics_and_logs_hold_no_clients_text(mayfly):
     with Server(mayfly, SHELL, "--pool", "0") as server:
         server.post("/v1/run", DRY)
@@ -245,7 +246,7 @@ def test_metrics_and_logs_hold_no_clients_text(mayfly):
         assert "hidden" not in server.log_file.read_text()
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_a_log_that_nobody_reads_does_not_stop_the_server(mayfly):
     def get(target):
         with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as connection:

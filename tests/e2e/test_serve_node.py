@@ -40,6 +40,7 @@ def test_a_sandbox_can_be_traced_to_its_node(mayfly):
         assert server.get("/files/signer" + signed(box, "/tmp/a", "read"), key=None).status == 404
 
 
+@pytest.mark.no_vm
 def test_a_run_and_its_approval_have_the_tag(mayfly):
     policy = {"tools": {"pay": tool("true", approval=True)}}
     with Server(mayfly, policy, "--pool", 0, "--node", NODE) as server:
@@ -52,6 +53,7 @@ def test_a_run_and_its_approval_have_the_tag(mayfly):
         assert (result["id"], result["error"]["code"]) == (pending["id"], "approval_denied")
 
 
+@pytest.mark.no_vm
 def test_a_task_that_rules_go_by_belongs_to_one_node(mayfly):
     policy = {"sessions": {}, "tools": {"read": tool("true"), "pay": tool("true")},
               "sequences": [{"after": "read", "deny": "pay"}]}
@@ -64,12 +66,14 @@ def test_a_task_that_rules_go_by_belongs_to_one_node(mayfly):
         assert server.post("/v1/tools/pay", {"task": "a1-order", "dry_run": True}).json["ok"]
 
 
+@pytest.mark.no_vm
 def test_a_lone_server_has_no_tag(mayfly):
     with Server(mayfly, {"commands": ["sh"]}, "--pool", 0) as server:
         reply = server.sh("true", dry_run=True)
         assert re.fullmatch("[0-9a-f]{32}", reply.json["id"]) and "Mayfly-Node" not in reply.headers
 
 
+@pytest.mark.no_vm
 @pytest.mark.parametrize("flag, value", [
     *(("--node", name) for name in ("", "a-b", "A", "a.b", NODE + "x")),
     *(("--sandbox-domain", name) for name in ("https://a", "a/b", "a:", ":1", "a:1x", "a" * 190))])

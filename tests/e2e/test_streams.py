@@ -16,6 +16,7 @@ MIB = 1 << 20
 SEQ = "".join(f"{number}\n" for number in range(1, 100001))
 
 
+@pytest.mark.smoke
 def test_result_document(mayfly):
     result = mayfly.result("printf 41; printf oops >&2; exit 7")
     usage, sandbox = result.pop("usage"), result.pop("sandbox")
@@ -37,6 +38,7 @@ def test_streams_and_status_stay_apart(mayfly):
     assert (done.stdout, done.stderr, done.returncode) == ("41", "oops", 7)
 
 
+@pytest.mark.once
 def test_text_split_across_reads_and_bytes_that_are_not_text(mayfly):
     result = mayfly.result(r"printf '\342\202'; sleep 1; printf '\254'; printf 'a\377\0b' >&2")
     assert result["ok"] and result["stdout"] == "€" and "stdout_base64" not in result
@@ -50,11 +52,13 @@ def test_full_pipes(mayfly):
     assert done.stdout == SEQ and done.stderr == SEQ
 
 
+@pytest.mark.once
 def test_one_destination_keeps_the_order_of_both_streams(mayfly):
     done = mayfly.sh("for n in 1 2 3; do echo o$n; echo e$n >&2; done", stderr=subprocess.STDOUT)
     assert done.stdout.split() == ["o1", "e1", "o2", "e2", "o3", "e3"]
 
 
+@pytest.mark.once
 def test_output_past_the_limit_is_drained_and_no_character_is_cut(mayfly):
     script = "yes € | tr -d '\\n' | head -c 3000000; printf %1024s >&2"
     result = mayfly.result(script, "--max-output", "1k")
@@ -62,6 +66,7 @@ def test_output_past_the_limit_is_drained_and_no_character_is_cut(mayfly):
     assert result["stdout"] == "€" * 341 and result["stderr"] == " " * 1024
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("holder", [
     "sleep 300 &",
     "setsid sh -c 'echo $$ >/sys/fs/cgroup/cgroup.procs; touch /out; exec sleep 300' &"
@@ -71,6 +76,7 @@ def test_background_child_that_holds_the_pipe_is_not_waited_for(mayfly, holder):
     assert mayfly.output(f"{holder} echo up", "--timeout", "1h", timeout=200) == "up\n"
 
 
+@pytest.mark.once
 def test_stdin_that_stays_open_is_not_waited_for(mayfly):
     reader, writer = os.pipe()
     assert mayfly.output("echo ok", stdin=reader) == "ok\n"
@@ -78,6 +84,7 @@ def test_stdin_that_stays_open_is_not_waited_for(mayfly):
     os.close(writer)
 
 
+@pytest.mark.once
 def test_no_stdin(mayfly):
     assert mayfly.output("wc -c") == "0\n"
     assert mayfly.output("wc -c", "-n", input="unread") == "0\n"
@@ -87,11 +94,13 @@ def test_half_close(mayfly):
     assert mayfly.output("sleep 1; sort", input="b\na\n") == "a\nb\n"
 
 
+@pytest.mark.long_on_kvm
 def test_input_that_is_never_read_does_not_hold_up_the_end(mayfly):
     with open("/dev/zero") as endless:
         assert mayfly.output("head -c 5 | wc -c; sleep 1", stdin=endless) == "5\n"
 
 
+@pytest.mark.once
 def test_arguments_and_environment_arrive_unaltered(mayfly):
     odd = [b"", b"a b", b"new\nline", b"\xff\xfe", b"'\"\\$x", "é€😀".encode(), b"\x01\x7f",
            b"--json"]
@@ -102,12 +111,14 @@ def test_arguments_and_environment_arrive_unaltered(mayfly):
     assert done.stdout.split(b"\0") == [b"20000", b"a=b\n\xff", b"", b"C", *odd, b"y" * 100000, b""]
 
 
+@pytest.mark.once
 def test_death_by_signal(mayfly):
     result = mayfly.result("echo a; kill -TERM $$")
     assert (result["status"], result["signal"], result["exit_code"]) == ("signaled", 15, None)
     assert (result["stdout"], result["returncode"]) == ("a\n", 143)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("args, status, code, named", [
     (["no-such-tool"], 127, "command_not_found", "no-such-tool"),
     (["/etc/passwd"], 126, "not_executable", "/etc/passwd"),
@@ -128,6 +139,7 @@ def test_script_with_a_missing_interpreter(mayfly, tmp_path):
     assert_refused(mayfly.run("--in", "tool", "./tool"), "./tool", "interpreter", status=127)
 
 
+@pytest.mark.long_on_kvm
 def test_both_directions_with_readers_that_pause(mayfly):
     data = random.Random(1).randbytes(MIB) * 32
     script = "sleep 3; exec cat"

@@ -73,6 +73,7 @@ def test_without_t_a_terminal_is_not_read(mayfly):
         terminal.expect(b"0 not a tty")
 
 
+@pytest.mark.once
 def test_piped_input_reaches_the_terminal_and_ends(mayfly):
     result = mayfly.result("test -t 0 && wc -c && seq 3000", "-t", input=b"one\ntwo")
     assert result["ok"] and result["stderr"] == ""

@@ -104,6 +104,7 @@ def test_the_report_says_what_was_tested(report, operator):
     assert controls["NHI10:2025"]["verdict"] == "not_tested"
 
 
+@pytest.mark.no_vm
 def test_nothing_real_is_used_and_nothing_is_left(report, operator):
     assert REAL_SECRET not in json.dumps(report)
     assert hashlib.sha256(b"private").hexdigest() not in json.dumps(report)
@@ -206,7 +207,7 @@ def test_an_interrupted_or_killed_run_is_cleared_away(fresh_mayfly):
     assert os.listdir(fresh_mayfly.home / "verify") == []
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_refusals(mayfly):
     Governed(mayfly, engines=["libvirt"])
     (mayfly.cwd / "kept.html").write_text("earlier")
@@ -221,7 +222,7 @@ def test_refusals(mayfly):
     assert (mayfly.cwd / "kept.html").read_text() == "earlier"
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_the_probe_runs_only_in_a_guest():
     done = subprocess.run(BUILD / "lib/mayfly/verify-probe", input='{"machine": null}', text=True,
                           capture_output=True)

@@ -161,7 +161,7 @@ def test_the_same_build_passes_with_nothing_taken_out(weakened):
     assert having(weakened("", []), "fail") == {}
 
 
-@pytest.mark.once
+@pytest.mark.no_vm
 def test_the_product_has_no_such_switch():
     for program in [BUILD / "mayfly", *(BUILD / "lib/mayfly").glob("mayfly-*")]:
         assert b"MAYFLY_WEAKNESS" not in program.read_bytes()

@@ -19,6 +19,7 @@ def image(shared_home):
     return ("--image", "workloads", *ROOMY)
 
 
+@pytest.mark.once
 def test_git_as_a_user_who_can_sudo(mayfly, tmp_path):
     write_files(tmp_path / "project", {"a": "1\n"})
     script = """set -e; git init -q; git add a; git -c user.name=A -c user.email=a@localhost \
