@@ -1,13 +1,12 @@
 # make            build build/mayfly and what it ships with; installs nothing
 # make demo       install missing packages, build, and read an invoice in a microVM
-# make test       install missing packages, build, and run every test
-# make test-long  the same for the slow tests, such as real workloads
-# make soak       2,000 runs through the server, with monitors killed and clients hanging up
+# make check      build what has changed, and run the quick tests: about a minute
+# make test       install missing packages, build, and run the tests on both engines
+# make test-all   that, and the slow tests, libvirt, arm64, the fuzzers, packages and the cluster
 # make lint       check formatting and run the static analysers
 # make install    install under PREFIX (/usr/local) and DESTDIR; make uninstall undoes it
 # make deb        build a Debian package; make test-package tries it on a clean Debian
 # make bench      measure start-up against QEMU and bubblewrap
-# make test-arm64 build for arm64, and run the end-to-end tests on an emulated arm64 host
 #
 # `make ARCH=aarch64` on x86-64 builds for arm64, in build/aarch64.
 # Each top-level folder has its own rules.mk.
@@ -32,7 +31,7 @@ B := build/$(ARCH)
 HOST_CC := cc
 CROSS := $(ARCH)-linux-gnu-
 $(if $(shell command -v $(CROSS)gcc),,$(error $(CROSS)gcc is missing: run tools/setup arm64))
-$(if $(filter demo test test-long test-unit test-e2e soak bench lint fuzz%,$(MAKECMDGOALS)), \
+$(if $(filter demo check test test-all test-long test-unit test-e2e soak bench lint fuzz%,$(MAKECMDGOALS)), \
 	$(error this machine cannot run what it builds for $(ARCH): use make test-arm64))
 SYSROOT := $(shell tools/sysroot $(ARCH))
 $(if $(SYSROOT),,$(error cannot get the libraries for $(ARCH)))

@@ -40,9 +40,8 @@ struct jail_spec {
     /* fds[i] becomes descriptor i, and -1 becomes /dev/null. At least three. */
     const int *fds;
     size_t fd_count;
-    /* Bit i: descriptor i is a file that the program opens again as /proc/self/fd/i. With a
-     * workspace it gets that file on a read-only mount instead, so that its /proc is no way to
-     * write it. */
+    /* Bit i: descriptor i is a file that the program opens again as /proc/self/fd/i. Only for
+     * a jail with no workspace. */
     unsigned reopened;
     /* Files and folders to show read-only at their own paths, if they exist. Ends with NULL. */
     const char *const *readable;

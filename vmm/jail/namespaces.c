@@ -100,20 +100,11 @@ static int show(const char *source, const char *absolute_target, struct error *e
     return 0;
 }
 
-/* A jail without /proc has the file itself mounted where its magic link would be. */
-static struct fd_path descriptor_place(const struct jail_spec *spec, size_t index)
-{
-    struct fd_path place = fd_path((int)index);
-
-    if (spec->workspace_size)
-        snprintf(place.text, sizeof(place.text), "/given/%d", (int)index);
-    return place;
-}
-
+/* The jail has no /proc, so the file itself is mounted where its magic link would be. */
 static int show_descriptor(const struct jail_spec *spec, size_t index, struct error *err)
 {
     struct fd_path link = fd_path(spec->fds[index]);
-    struct fd_path target = descriptor_place(spec, index);
+    struct fd_path target = fd_path((int)index);
     char source[PATH_MAX] = "";
 
     if (readlink(link.text, source, sizeof(source) - 1) < 0)
@@ -142,28 +133,10 @@ static int prepare_workspace(struct error *err)
     return 0;
 }
 
-/* Only this process's copy of the descriptor is replaced. */
-static int reopen_sealed(const struct jail_spec *spec, size_t index, struct error *err)
-{
-    const struct fd_path place = descriptor_place(spec, index);
-    SCOPED_FD int sealed = open(place.text + 1, O_RDONLY | O_CLOEXEC);
-    struct stat given;
-    struct stat found;
-
-    if (fstat(spec->fds[index], &given) < 0 || fstat(sealed, &found) < 0 ||
-        given.st_dev != found.st_dev || given.st_ino != found.st_ino)
-        return fail(err, "host_error", "a file for the jail has been removed or replaced");
-    return dup2(sealed, spec->fds[index]) < 0 ? fail_errno(err, "cannot give the jail a file") : 0;
-}
-
 static int add_workspace(const struct jail_spec *spec, struct error *err)
 {
     char options[64];
 
-    for (size_t i = 0; i < spec->fd_count; i++) {
-        if ((spec->reopened & (1U << i)) && reopen_sealed(spec, i, err) < 0)
-            return -1;
-    }
     snprintf(options, sizeof(options), "mode=1777,nr_inodes=1024,size=%" PRIu64,
              spec->workspace_size);
     if (mount("tmpfs", "." JAIL_WORKSPACE, "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC, options) <
