@@ -30,9 +30,9 @@ struct exchange {
     char peer[PEER_SIZE];
     json_object *headers; /* by names in lower case */
     json_object *queries;
-    bool is_malformed;      /* a NUL has cut one of the above short */
     uint64_t declared_size; /* or EXCHANGE_SIZE_UNKNOWN */
     bool asks_first;        /* the body is not taken from the client until it is wanted */
+    bool is_malformed;      /* a NUL has cut the path, the query or a header short */
 
     /* The connection's. */
     atomic_bool body_whole;
