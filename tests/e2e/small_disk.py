@@ -26,12 +26,13 @@ class InNamespace(Mayfly):
 
 
 @contextlib.contextmanager
-def on_tmpfs(mayfly, size):
-    """The command, with its state folder on a tmpfs in a mount namespace of its own."""
+def on_tmpfs(mayfly, size, then="true"):
+    """The command, with its state folder on a tmpfs in a mount namespace of its own. `then` is a
+    script to run once that is mounted, at "$0"."""
     point = mayfly.cwd / "small"
     point.mkdir()
-    script = f'mount -t tmpfs -o size={size},mode=700 none "$0" && echo ready && exec cat'
-    unshare = ["unshare", "-m" if IS_ROOT else "-cm", "--keep-caps", "sh", "-c", script, point]
+    script = f'mount -t tmpfs -o size={size},mode=700 none "$0"; {then}; echo ready; exec cat'
+    unshare = ["unshare", "-m" if IS_ROOT else "-cm", "--keep-caps", "sh", "-ec", script, point]
     with subprocess.Popen(unshare, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"ready\n"
         try:

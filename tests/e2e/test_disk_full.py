@@ -1,6 +1,7 @@
 """A state folder that fills: who is stopped, what they are told, and what goes on working."""
 
 import json
+import random
 import resource
 import subprocess
 
@@ -9,7 +10,7 @@ import pytest
 from e2b_api import Box, messages
 from harness import PATIENCE, assert_refused, wait_until
 from server import Server
-from small_disk import MIB, fill, free_space, on_tmpfs
+from small_disk import IS_ROOT, MIB, fill, free_space, on_tmpfs
 
 SMALL = ("--memory", "256M", "--timeout", PATIENCE)
 FLOOD = "yes | head -c 400000000 >big"
@@ -66,6 +67,36 @@ def test_a_folder_that_another_program_has_filled(small):
         assert free_space(small) > 7 * MIB
     foreign.unlink()
     assert small.output("echo again", *SMALL) == "again\n"
+
+
+@pytest.mark.long
+@pytest.mark.once
+@pytest.mark.skipif(not IS_ROOT, reason="only root can make a loop device")
+def test_a_write_that_the_host_loses_later(mayfly, tmp_path):
+    """As on a thinly provisioned volume: the file system has room, and its device does not."""
+    thin = 'truncate -s 500M "$0/thin"; mke2fs -qt ext4 -O ^has_journal "$0/thin"; ' \
+        'mount -o loop "$0/thin" "$0"'
+    script = f"yes | head -c 60000000 >file; cksum <file >sum; sync; echo up; read -r _; {REREAD}"
+    with on_tmpfs(mayfly, "30m", then=thin) as small, \
+            small.popen("run", *SMALL, "--audit", tmp_path / "log", "--", "sh", "-c", script,
+                        stdin=subprocess.PIPE) as task:
+        if task.stdout.readline():
+            subprocess.run(["sync", "--file-system", small.view], stderr=subprocess.DEVNULL)
+        output, errors = task.communicate("go\n", timeout=PATIENCE)
+        assert (task.returncode, output) == (125, "") and "the sandbox ended because" in errors
+
+
+@pytest.mark.no_vm
+def test_an_image_leaves_the_kept_room(mayfly, tmp_path):
+    """It would fit, but for the room that is kept."""
+    (tmp_path / "root").mkdir()
+    (tmp_path / "root/file").write_bytes(random.randbytes(2 * MIB))
+    with on_tmpfs(mayfly, "100m") as small:
+        foreign = fill(small, leave=8 * MIB)
+        assert_refused(small("image", "import", "a", "root"), "No space left", "state folder")
+        assert free_space(small) == 8 * MIB
+        foreign.unlink()
+        assert small("image", "import", "a", "root").returncode == 0
 
 
 @pytest.mark.no_vm
