@@ -66,13 +66,17 @@ int paths_state(char path[PATH_MAX], struct error *err)
     return fits ? 0 : fail_errno(err, "cannot use the state folder");
 }
 
-static void make_folders(char *path)
+/* Any other failure than a lack of room shows when the last folder is made. */
+static int make_folders(char *path)
 {
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        mkdir(path, 0700);
+        const bool no_room = mkdir(path, 0700) < 0 && room_ran_out(errno);
         *slash = '/';
+        if (no_room)
+            return -1;
     }
+    return 0;
 }
 
 int paths_open_state(const char *folder, struct error *err)
@@ -90,11 +94,9 @@ int paths_open_state(const char *folder, struct error *err)
             "root will not trust the state folder %s, which another user owns: set MAYFLY_HOME",
             state);
     int fd = join(path, state, "/", folder) ? open(path, flags) : -1;
-    if (fd < 0 && errno == ENOENT) {
-        make_folders(path);
-        if (mkdir(path, 0700) == 0 || errno == EEXIST)
-            fd = open(path, flags);
-    }
+    if (fd < 0 && errno == ENOENT && make_folders(path) == 0 &&
+        (mkdir(path, 0700) == 0 || errno == EEXIST))
+        fd = open(path, flags);
     if (fd < 0 && room_ran_out(errno))
         return fail_state_write(err, "cannot make a folder in the state folder");
     if (fd < 0)
