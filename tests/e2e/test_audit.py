@@ -406,6 +406,27 @@ def test_a_file_does_not_expire_for_having_lost_the_records_that_kept_it(mayfly,
 
 @pytest.mark.no_vm
 @no_vm
+def test_expiry_does_not_cover_up_a_file_that_was_deleted(governed, tmp_path):
+    def expire():
+        assert governed("audit", "rotate", "--retention", "1ms").returncode == 0
+
+    for _ in range(3):
+        fill(governed, 1)
+        governed("audit", "rotate")
+    oldest = min(tmp_path.glob("audit.jsonl.*"))
+    moved = oldest.rename(tmp_path / "moved")
+    expire()
+    assert_refused(governed("audit", "verify"), "records 1 to 3 were removed")
+    moved.rename(oldest)
+    for _ in range(2):
+        last = verified(governed)["first"]
+        fill(governed, 1)
+        governed("audit", "rotate")
+        expire()
+        assert verified(governed)["first"] > last
+
+
+@no_vm
 def test_a_crash_in_mid_rotation_loses_and_repeats_nothing(governed, tmp_path):
     fill(governed, 1)
     os.link(governed.log, tmp_path / "audit.jsonl.000000000003")

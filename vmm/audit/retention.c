@@ -1,5 +1,6 @@
 #include "vmm/audit/retention.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -15,7 +16,9 @@ struct scan {
     const struct audit_settings *settings;
     const struct seal_key *key;
     int64_t now;
-    uint64_t last; /* the number of the last record seen */
+    uint64_t first; /* the numbers of the first and the last record seen */
+    uint64_t last;
+    uint64_t removed_through; /* by the retention events seen */
 };
 
 /* The log's own events belong to no policy, and go with the records around them. */
@@ -65,6 +68,8 @@ static int check_expired(void *context, const struct audit_line *line, struct er
         return 0;
     if (!is_next(scan, line, &seal) || !seal_read_time(line->text, line->size, &time))
         return -1;
+    if (scan->first == 0)
+        scan->first = seal.sequence;
     scan->last = seal.sequence;
     const int64_t stated = stated_period(scan, line);
     return scan->now - time > MAX(stated, scan->settings->retention) ? 0 : -1;
@@ -84,6 +89,38 @@ static bool has_expired(struct scan *scan, const char *log, uint64_t end)
            scan->last == end;
 }
 
+static int note_removal(void *context, const struct audit_line *line, struct error *err)
+{
+    struct scan *scan = context;
+    struct seal seal;
+    int64_t through;
+
+    if (!seal_is_event(line->text, line->size, "retention") ||
+        !seal_parse(line->text, line->size, &seal) ||
+        !seal_holds(line->text, line->size, scan->key, &seal))
+        return 0;
+    SCOPED_JSON json_object *record = json_parse_object(line->text, line->size, err);
+    if (json_get_int(record, "removed_through", 0, INT64_MAX, &through))
+        scan->removed_through = MAX(scan->removed_through, (uint64_t)through);
+    return 0;
+}
+
+/* Whether the records before the oldest file went by retention. If someone deleted them, a new
+ * retention event would cover that up. The last such event is usually in the newest files. */
+static bool start_is_accounted_for(struct scan *scan, const struct archives *archives)
+{
+    struct archive_path name;
+    struct error ignored;
+
+    for (size_t i = archives->count + 1; i-- > 0 && scan->first > scan->removed_through + 1;) {
+        const int fd = i == archives->count ? open(archives->log, O_RDONLY | O_CLOEXEC)
+                                            : archive_open(archives->log, archives->ends[i], &name);
+        if (fd >= 0)
+            (void)!audit_read_archive(fd, archives->log, note_removal, scan, &ignored);
+    }
+    return scan->first <= scan->removed_through + 1;
+}
+
 size_t retention_count_expired(const struct archives *archives,
                                const struct audit_settings *settings, const struct seal_key *key)
 {
@@ -93,5 +130,5 @@ size_t retention_count_expired(const struct archives *archives,
     while (settings->retention > 0 && count < archives->count &&
            has_expired(&scan, archives->log, archives->ends[count]))
         count++;
-    return count;
+    return count > 0 && start_is_accounted_for(&scan, archives) ? count : 0;
 }
