@@ -48,11 +48,13 @@ static int give_name(int staged, const char *path, const struct account *owner)
     /* Setting only this time is reported to watchers as a write, which a new name alone is not. */
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {.tv_nsec = UTIME_NOW}};
 
-    if (fchown(staged, owner->uid, owner->gid) < 0 ||
-        linkat(AT_FDCWD, fd_path(staged).text, AT_FDCWD, path, AT_SYMLINK_FOLLOW) < 0)
+    if (linkat(AT_FDCWD, fd_path(staged).text, AT_FDCWD, path, AT_SYMLINK_FOLLOW) < 0)
         return -1;
+    /* Changes through `staged` would be reported under a name that the file never had. */
     SCOPED_FD int fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-    return fd < 0 || futimens(fd, times) < 0 ? -1 : fd_take(&fd);
+    return fd < 0 || fchown(fd, owner->uid, owner->gid) < 0 || futimens(fd, times) < 0
+               ? -1
+               : fd_take(&fd);
 }
 
 int upload_commit(int staged, const char *path, const struct account *owner)

@@ -144,14 +144,18 @@ def test_an_upload_is_whole_or_absent(server):
     with Box(server) as box:
         box.sh("cd; printf old >file; chmod 600 file; ln file twin; ln -s file link")
         before = box.sh("cd; ls -A")
+        watcher = box.files("CreateWatcher", path="/home/user").json
         for path in "file", "link", "new":
             break_off(box, path, content, RAW)
             break_off(box, path, form((b"x", content)), FORM)
         wait_until(lambda: box.sh("sudo ls -l /proc/*/fd 2>&1 | grep -c '/#'") == "0\n")
         assert box.sh("cd; cat file; ls -A") == "old" + before
+        assert not box.files("GetWatcherEvents", **watcher).json.get("events")
 
         assert box.request("POST", "/files?path=link", content, RAW).status == 200
         assert box.request("GET", "/files?path=twin").body == content
+        events = box.files("GetWatcherEvents", **watcher).json["events"]
+        assert {(each["name"], each["type"]) for each in events} == {("file", "EVENT_TYPE_WRITE")}
         assert box.request("POST", "/files?path=/proc/sys/kernel/hostname", b"h", RAW).status == 200
         assert box.sh("cd; stat -c '%a %h' file; uname -n") == "600 2\nh\n"
 

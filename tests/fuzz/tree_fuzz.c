@@ -93,7 +93,8 @@ static int check_begin(struct tree_sink *sink, const struct tree_entry *entry, s
 static int receive(struct input *input, struct error *err)
 {
     static const char *const exclude[] = {"*.o", "/cache/", "**/a/b", NULL};
-    const struct tree_filter filter = {exclude, take8(input) % 2};
+    const uint8_t options = take8(input);
+    const struct tree_filter filter = {exclude, options & 1, .skip_git = options & 2};
     SCOPED_MANIFEST struct manifest manifest = {0};
     struct copy_budget budget = {.limit = BUDGET};
     struct manifest_recorder recorder = {

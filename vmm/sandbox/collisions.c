@@ -8,8 +8,7 @@
 static int fail_inputs(const char *path, const char *first, const char *second, struct error *err)
 {
     return fail(err, "bad_usage",
-                "two files would be %.300s, from %.300s and %.300s: give one of them another name "
-                "in the guest",
+                "two files would be %.300s, from %.300s and %.300s: give one of them another name",
                 path, first, second);
 }
 
