@@ -162,7 +162,8 @@ void fuzz_seed(void)
     uint8_t packed[100];
     uLongf size = sizeof(packed);
 
-    require(compress(packed, &size, (const Bytef *)PASSWORD, strlen(PASSWORD)) == Z_OK);
+    /* One byte short of the password, which would have the response cut off. */
+    require(compress(packed, &size, (const Bytef *)PASSWORD, strlen(PASSWORD) - 1) == Z_OK);
     seed_exchange(get, "HTTP/1.1 200 OK\r\nContent-Encoding: deflate\r\n\r\n", packed, size);
     seed_exchange(
         "POST http://api.test/v1/ HTTP/1.1\r\nHost: api.test\r\nTransfer-Encoding: chunked"

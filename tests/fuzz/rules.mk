@@ -43,7 +43,7 @@ $(eval $(call fuzz_target,arm64_snapshot,5000,$(patsubst %,vmm/monitor/aarch64/%
 $(eval $(call fuzz_target,process,5000,$(FUZZ_LINK) vmm/base/json.c \
 	$(addprefix vmm/sandbox/,process.c outlet.c guest_text.c)))
 $(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/sandbox/manifest.c \
-	$(addprefix guest-agent/shared/,tree.c tree_frames.c tree_writer.c)))
+	$(addprefix guest-agent/shared/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
 $(eval $(call fuzz_target,layer,500,$(patsubst %,images/convert/%.c,blob codec layer node rootfs \
 	spool squash* stream supervisor tar),-larchive -lsquashfs -lzstd -llzma -lbz2))
 $(eval $(call fuzz_target,document,10000,$(FUZZ_JSON)))
