@@ -26,7 +26,7 @@ $(B)/monitor-lines.txt: $(SHIPPED)/mayfly-monitor tools/monitor-lines
 .PHONY: monitor-lines
 monitor-lines: $(B)/monitor-lines.txt
 	@cat $<
-test-programs test-e2e: $(B)/monitor-lines.txt
+e2e-programs: $(B)/monitor-lines.txt
 
 # The recipe of a tiny guest, written in assembly, in the format of its architecture's kernel.
 GUEST_LAYOUT_x86_64 := -Ttext=0x101000,--section-start=.note.pvh=0x100000
