@@ -10,6 +10,7 @@ from e2b_api import Box
 from harness import Mayfly, assert_refused, wait_until
 from policies import Governed, tool
 from server import Server
+from test_mcp_wire import Wire, hello, request
 from trees import read_files, skipped, write_files
 
 once = pytest.mark.once
@@ -98,6 +99,21 @@ def test_folders_merge_but_no_output_replaces_another(mayfly, tmp_path):
                            "--out", "all", "--out", "other:all/a", "--out", "other:all/c")
     assert read_files(tmp_path / "all") == {"a": "1", "b": "2", "c": "3"}
     assert result["returncode"] == 125 and "another output" in result["error"]["message"]
+
+
+@once
+def test_save_over_mcp(mayfly, tmp_path):
+    wire = Wire(Governed(mayfly, commands=["sh"]))
+    write_files(tmp_path, {"reports/report.txt": "good"})
+    with wire.process:
+        wire.send(hello(), request(1, "tools/call", name="run_command", arguments={
+            "command": ["sh", "-c", ": >report.txt; mkdir out; ln -s ../x out/a; exit 1"],
+            "save": [{"path": "report.txt"}, {"path": "out"}]}))
+        _, answer = wire.read(), wire.read()
+    assert skipped(answer["result"]["structuredContent"]) == {
+        "report.txt": "run_failed", "out/a": "link_leads_out"}
+    assert read_files(tmp_path / "reports") == {"report.txt": "good"}
+    assert os.listdir(tmp_path / "reports/out") == []
 
 
 @pytest.fixture(scope="module")
