@@ -62,12 +62,14 @@ def sweep(folder, fault, most, attempt):
     numbers = [nth for nth, call in enumerate(attempt(0).calls, 1)
                if fault != "short" or "write" in call.name]
     points = [numbers[i - 1] for i in spread(len(numbers), most)]
-    assert points
+    injected = 0
     for nth in points:
         shutil.rmtree(folder)
         shutil.copytree(saved, folder)
-        assert attempt(nth).injected
-    print(f"{len(points)} points")
+        injected += attempt(nth).injected
+    # A lone newline cannot be written short, and no scene writes more than one.
+    assert 0 < injected >= len(points) - (fault == "short")
+    print(f"{injected} points")
 
 
 def sweep_log(mayfly, scene, fault, most):
