@@ -187,7 +187,7 @@ def anchors(page):
 
 
 @pytest.mark.no_vm
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https://)([^)\s]+)\)", prose(page)):
         file, _, anchor = link.partition("#")
