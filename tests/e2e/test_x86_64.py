@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from harness import BUILD, assert_refused
+from harness import BUILD, Mayfly, assert_refused
 from installing import installation
 
 
@@ -33,3 +33,11 @@ def test_floating_point_on_another_cpu_does_not_disturb_a_guest(mayfly):
             assert neighbour.poll() is None
         finally:
             neighbour.kill()
+
+
+@pytest.mark.kvm
+def test_a_snapshot_cannot_turn_on_nested_virtualisation(mayfly):
+    usual_efer, svme = 0xd01, 0x1000
+    snapshots = Mayfly(mayfly.home, mayfly.cwd, BUILD / "tests/snapshots")
+    done = snapshots("save", f"swap {usual_efer:x} {usual_efer | svme:x}", "resume", "echo ran")
+    assert (done.returncode, done.stdout) == (1, "") and "damaged" in done.stderr
