@@ -7,6 +7,7 @@ import re
 import resource
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -49,7 +50,6 @@ def test_a_run_is_recorded_from_request_to_teardown(governed, tmp_path):
     assert verified(governed)["head"] == events[-1]["hash"]
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_there_is_a_private_log_by_default(fresh_mayfly):
     assert_refused(fresh_mayfly("audit", "verify"), "audit.jsonl", "No such file")
@@ -72,7 +72,6 @@ def test_full_text_is_recorded_and_shown_safely(mayfly):
         assert text.replace("\n", "").isprintable() and text.count("\n") == len(governed.events())
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_show_filters(governed):
     fill(governed, 1, "--task", "a", "--label", "k=v")
@@ -113,7 +112,6 @@ def test_a_filter_that_nothing_could_pass_is_refused(governed):
         assert_refused(governed("audit", "show", *args), cause)
 
 
-@pytest.mark.no_vm
 @no_vm
 @pytest.mark.parametrize("args", [["--label", "a"], ["--label", "a=1", "--label", "a=2"],
                                   ["--task", "a\nb"], ["--task", ""], ["--task", "a" * 257]])
@@ -121,7 +119,6 @@ def test_bad_names_are_refused(governed, args):
     assert_refused(governed("run", *args, "true"), args[0][2:])
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_without_a_log_nothing_runs(governed, tmp_path):
     (tmp_path / "notes").write_text("my notes")
@@ -133,7 +130,6 @@ def test_without_a_log_nothing_runs(governed, tmp_path):
     assert (tmp_path / "notes").read_text() == "my notes"
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_a_write_that_does_not_fit_is_taken_back(governed):
     fill(governed, 1)
@@ -148,7 +144,6 @@ def test_a_write_that_does_not_fit_is_taken_back(governed):
     assert governed.log.read_bytes() == before
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_verify_names_the_first_line_that_was_touched(governed):
     fill(governed, 2)
@@ -172,7 +167,6 @@ def test_verify_names_the_first_line_that_was_touched(governed):
             assert_names(i + 1, [*before, sealed(edited), *after], "changed")
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_truncation_shows_against_a_head_kept_elsewhere(governed):
     fill(governed, 1)
@@ -188,7 +182,6 @@ def test_truncation_shows_against_a_head_kept_elsewhere(governed):
     assert_refused(governed("audit", "verify"), "no records")
 
 
-@pytest.mark.no_vm
 @no_vm
 @pytest.mark.parametrize("key", [b"k" * 32, b"long" * 40])
 def test_a_keyed_log_cannot_be_forged_without_its_key(governed, tmp_path, key):
@@ -234,7 +227,6 @@ def test_a_log_that_was_sealed_with_the_blanks_around_its_key_goes_on(governed, 
     assert [sealed(line, exact) for line in lines] == lines
 
 
-@pytest.mark.no_vm
 @no_vm
 @pytest.mark.parametrize("damage, line", [
     (lambda data: data[:-40], 3),
@@ -258,7 +250,6 @@ def test_a_torn_line_is_reported_and_the_log_goes_on(governed, damage, line):
     assert_refused(governed("audit", "verify"), f"line {line} was changed")
 
 
-@pytest.mark.no_vm
 @no_vm
 @pytest.mark.parametrize("forge, line", [
     (lambda data: data + b'{"time":"2026-01-01","event":"approval","by":"\\"{"}', 4),
@@ -274,7 +265,6 @@ def test_a_forgery_does_not_pass_for_a_torn_line(mayfly, tmp_path, forge, line):
     assert_refused(governed("audit", "verify"), f"line {line} was changed")
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_a_new_log_does_not_replace_the_files_of_the_one_before(governed, tmp_path):
     fill(governed, 1)
@@ -299,7 +289,6 @@ def test_no_output_keeps_a_result_off_the_record(mayfly):
     verified(governed)
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_a_later_format_is_left_alone(governed):
     fill(governed, 1)
@@ -309,7 +298,6 @@ def test_a_later_format_is_left_alone(governed):
     assert governed.log.read_bytes() == later
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_many_writers_rotate_one_chain(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["*"], audit={"rotate_size": "16K"})
@@ -331,7 +319,6 @@ def test_many_writers_rotate_one_chain(mayfly, tmp_path):
     assert_refused(governed("audit", "verify"), archives[2].name, "line 1", "removed")
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_retention_is_the_only_way_for_records_to_go(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["*"])
@@ -357,7 +344,6 @@ def test_retention_is_the_only_way_for_records_to_go(mayfly, tmp_path):
     assert_refused(governed("audit", "verify"), "records 4 to 7 were removed")
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_a_quiet_log_expires_too(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["*"], audit={"retention": "30d"})
@@ -404,7 +390,6 @@ def test_a_file_does_not_expire_for_having_lost_the_records_that_kept_it(mayfly,
     assert archive.exists()
 
 
-@pytest.mark.no_vm
 @no_vm
 def test_expiry_does_not_cover_up_a_file_that_was_deleted(governed, tmp_path):
     def expire():
@@ -424,6 +409,26 @@ def test_expiry_does_not_cover_up_a_file_that_was_deleted(governed, tmp_path):
         governed("audit", "rotate")
         expire()
         assert verified(governed)["first"] > last
+
+
+@no_vm
+def test_files_that_expire_while_verify_reads_are_no_alarm(governed, tmp_path):
+    for _ in range(2):
+        fill(governed, 1)
+        governed("audit", "rotate")
+    oldest = min(tmp_path.glob("audit.jsonl.*"))
+    content = oldest.read_bytes()
+    # A pipe under the oldest file's uncompressed name holds `verify` there.
+    pipe = oldest.with_suffix("")
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor(1) as pool:
+        verifying = pool.submit(verified, governed)
+        with pipe.open("wb") as writer:
+            pipe.unlink()
+            assert governed("audit", "rotate", "--retention", "1ms").returncode == 0
+            writer.write(content)
+        assert verifying.result() == verified(governed)
+    assert not oldest.exists()
 
 
 @no_vm

@@ -1,5 +1,6 @@
 #include "vmm/audit/reader.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
@@ -106,6 +107,11 @@ int audit_read(const char *path, audit_visitor *visit, void *context, struct err
     for (size_t i = 0; i < archives.count; i++) {
         struct archive_path name;
         int fd = archive_open(archives.log, archives.ends[i], &name);
+        if (fd < 0 && errno == ENOENT) {
+            error_set(err, "audit_error", "%s was removed while the log was being read: try again",
+                      name.text);
+            return AUDIT_READ_FILE_GONE;
+        }
         if (fd < 0)
             return fail_errno(err, "cannot open %s", name.text);
         if (read_file(&reading, fd, name.text, UINT64_MAX, err) < 0)

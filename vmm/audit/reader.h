@@ -19,5 +19,8 @@ typedef int audit_visitor(void *context, const struct audit_line *line, struct e
 /* Reads one rotated file. Takes the descriptor. */
 MUST_CHECK int audit_read_archive(int fd, const char *name, audit_visitor *visit, void *context,
                                   struct error *err);
-/* `path` may also be one gzip file. */
+
+#define AUDIT_READ_FILE_GONE (-2)
+/* `path` may also be one gzip file. Fails with -1, or with AUDIT_READ_FILE_GONE if a rotated file
+ * was removed before its turn came, as another process's expiry may do. */
 MUST_CHECK int audit_read(const char *path, audit_visitor *visit, void *context, struct error *err);

@@ -10,6 +10,7 @@
 #include "vmm/base/paths.h"
 
 #define RESET_HINT "'mayfly audit reset' sets the log aside and starts a new one"
+#define ATTEMPTS_MAX 10
 
 struct place {
     char file[PATH_MAX];
@@ -271,16 +272,19 @@ static int check_end(const struct walk *walk, const char *path, struct error *er
     return 0;
 }
 
-int audit_verify(const struct audit_settings *settings, struct audit_verification *found,
-                 struct error *err)
+static int verify_once(const struct audit_settings *settings, struct audit_verification *found,
+                       struct error *err)
 {
     SCOPED_SEAL_KEY struct seal_key key = {0};
     struct walk walk = {.found = found, .key = &key};
     char path[PATH_MAX];
 
     if (audit_locate(settings, path, err) < 0 || seal_key_read(&key, settings->key_file, err) < 0 ||
-        read_heads(&walk, path, err) < 0 || audit_read(path, check_line, &walk, err) < 0)
+        read_heads(&walk, path, err) < 0)
         return -1;
+    const int status = audit_read(path, check_line, &walk, err);
+    if (status < 0)
+        return status;
     if (found->records > 0 && !found->after && found->first > walk.removed_through + 1)
         return fail(err, "audit_broken",
                     "%s: line 1 holds record %" PRIu64 ", and records %" PRIu64 " to %" PRIu64
@@ -299,4 +303,20 @@ int audit_verify(const struct audit_settings *settings, struct audit_verificatio
             "record has expired",
             path, found->head);
     return 0;
+}
+
+/* A file that expires meanwhile is no fault. One that was deleted fails the next attempt. */
+int audit_verify(const struct audit_settings *settings, struct audit_verification *found,
+                 struct error *err)
+{
+    const struct audit_verification blank = *found;
+
+    for (int attempt = 1;; attempt++) {
+        const int status = verify_once(settings, found, err);
+
+        if (status != AUDIT_READ_FILE_GONE || attempt == ATTEMPTS_MAX)
+            return status < 0 ? -1 : 0;
+        json_object_array_del_idx(found->torn, 0, json_length(found->torn));
+        *found = blank;
+    }
 }
