@@ -57,22 +57,25 @@ def test_every_text_of_a_caller_is_bounded(mayfly):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.long)])
-def test_a_request_of_the_guest_adds_under_a_kilobyte(mayfly, count):
+@pytest.mark.parametrize("count, task", [
+    (30, "t"), (30, '"' * 256), pytest.param(1000, "t", marks=pytest.mark.long),
+], ids=["short task", "long task", "many"])
+def test_a_request_of_the_guest_adds_under_a_kilobyte(mayfly, count, task):
     with Upstream(Web) as web:
         policy = governed(mayfly, egress=[pinned("a.test", web)])
-        result = policy.run("--task", "t", "--timeout", "10m", *LABEL_OPTIONS,
+        result = policy.run("--task", task, "--timeout", "10m", *LABEL_OPTIONS,
                             "python3", "-c", REQUESTS, f"a.test:{web.port}", count)
     assert result["ok"], result
     events = policy.events()
     assert events[0]["labels"] == LABELS
     lines = policy.log.read_bytes().splitlines(keepends=True)
-    assert sum(map(len, lines[1:])) < count * 900 + 5000
+    assert sum(map(len, lines[1:])) < count * 900 + 5000 + 8 * len(task)
     first, second, *rest = policy.events("egress")
-    assert len(rest) == count - 2 and (second["path"], second["task"]) == ("/item/1", "t")
+    assert len(rest) == count - 2 and second["path"] == "/item/1"
+    assert second.get("task") == (task if task == "t" else None)
     assert first["cut"] == {"path": digest(b"/" + b"p" * 5000)}
 
     policy.run("--dry-run", "--task", "other", "true")
-    for option in ["--label", "k63=" + LABELS["k63"]], ["--task", "t"], ["--id", result["id"]]:
+    for option in ["--label", "k63=" + LABELS["k63"]], ["--task", task], ["--id", result["id"]]:
         assert shown(policy, *option) == events
         assert len(shown(policy, *option, "--event", "egress_end")) == count

@@ -97,6 +97,16 @@ def test_a_head_that_is_behind_or_absent_is_no_alarm(governed, fresh_mayfly, tmp
 
 
 @no_vm
+def test_the_head_moves_with_its_state_folder(tmp_path):
+    before, after = (Mayfly(tmp_path / name, tmp_path) for name in ("before", "after"))
+    fill(before, 1)
+    before.home.rename(after.home)
+    assert verified(after)["end_checked"]
+    keep_lines(after.home / "audit.jsonl", -1)
+    assert_refused(after("audit", "verify"), "truncated")
+
+
+@no_vm
 def test_a_log_with_no_head_gets_one(governed):
     fill(governed, 1)
     backdate(governed)

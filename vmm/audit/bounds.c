@@ -6,8 +6,8 @@
 #include "vmm/base/sha256.h"
 #include "vmm/base/unicode.h"
 
-/* How many bytes of its run's context a record repeats, beyond the id and the task. A guest decides
- * how many egress records there are, so they get the least. */
+/* How many bytes of its run's context a record repeats, beyond the id. A guest decides how
+ * many egress records there are, so they get the least. */
 #define CONTEXT_ROOM 1024
 #define EGRESS_CONTEXT_ROOM 128
 /* Counted for a number, a flag, or the punctuation around any other value. */
@@ -136,20 +136,27 @@ static void set_whole_context(json_object *record, json_object *context)
     }
 }
 
+/* Returns the room that is left. */
+static int64_t set_if_it_fits(json_object *record, const char *key, json_object *value,
+                              int64_t room)
+{
+    struct budget budget = {.left = room - (int64_t)strlen(key)};
+    SCOPED_JSON json_object *copy = copy_within(value, budget.left, &budget);
+
+    if (!value || budget.exceeded || budget.left < 0)
+        return room;
+    json_set(record, key, TAKE(copy));
+    return budget.left;
+}
+
+/* The task has the first claim on the room, since it is what readers most often filter by. */
 static void set_brief_context(json_object *record, json_object *context, int64_t room)
 {
+    json_set_text(record, "id", json_get_text(context, "id"));
+    room = set_if_it_fits(record, "task", json_get(context, "task", json_type_string), room);
     json_object_object_foreach (context, key, value) {
-        struct budget budget = {.left = room - (int64_t)strlen(key)};
-
-        if (!strcmp(key, "id") || !strcmp(key, "task")) {
-            set_bounded(record, key, value);
-            continue;
-        }
-        SCOPED_JSON json_object *copy = copy_within(value, budget.left, &budget);
-        if (budget.exceeded || budget.left < 0)
-            continue;
-        json_set(record, key, TAKE(copy));
-        room = budget.left;
+        if (strcmp(key, "id") != 0 && strcmp(key, "task") != 0)
+            room = set_if_it_fits(record, key, value, room);
     }
 }
 

@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/reserve.h"
 
@@ -44,9 +45,15 @@ static const char *this_boot(void)
 int head_locate(const char *log, char path[PATH_MAX], struct error *err)
 {
     char state[PATH_MAX];
+    char resolved[PATH_MAX];
 
     if (paths_state(state, err) < 0)
         return -1;
+    /* A log inside the state folder keeps its head when that folder is moved or restored. */
+    if (pathname_resolve(state, resolved) && pathname_is_within(log, resolved)) {
+        log += strlen(resolved);
+        log += *log == '/';
+    }
     if (snprintf(path, PATH_MAX, "%s/" HEADS_FOLDER "/%s", state,
                  sha256_of(log, strlen(log)).hex) >= PATH_MAX)
         return fail(err, "audit_error", "the state folder's path is too long");
