@@ -16,6 +16,9 @@
 #define CONVERTER_PROGRAM "mayfly-convert"
 #define FETCHER_PROGRAM "mayfly-fetch"
 
+/* The converter's exit status when the disk has no room even for its answer. */
+#define CONVERTER_EXIT_DISK_FULL 3
+
 enum converter_fd {
     CONVERTER_REQUEST,
     CONVERTER_ANSWER,
