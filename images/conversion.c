@@ -200,10 +200,15 @@ static json_object *read_answer(struct run *run, struct error *err)
     SCOPED_BUFFER struct buffer text = {0};
     int status = child_wait(&run->converter, clock_now() + 60 * SECOND);
 
+    if (status == CONVERTER_EXIT_DISK_FULL) {
+        errno = ENOSPC;
+        room_set_error(err, "cannot write to the image store");
+        return NULL;
+    }
     if (status == 128 + SIGKILL)
         error_set(err, "too_large", "the converter was killed, or ran out of memory or CPU time");
     else if (status == 1)
-        error_set(err, "host_error", "the converter could not write: is the disk full?");
+        error_set(err, "host_error", "the converter could not write its answer");
     else if (status != 0)
         error_set(err, "bad_image", "the converter ended abnormally, with status %d", status);
     else if (buffer_read_fd(&text, run->answer, "the image's config", IMAGE_RECORD_MAX, err) == 0)
