@@ -119,14 +119,17 @@ def test_a_compressed_response_is_unchanged_or_cut_off(world, servers):
         digest = guest.sh(f"curl -sS {option} {url} | sha256sum")
         assert digest.split()[0] == hashlib.sha256(part).hexdigest()
     head = guest.sh(f"curl -sS -D- -o /dev/null {url}")
-    assert "Content-Encoding: gzip" in head and f"Content-Length: {len(archive)}" in head
+    assert "Content-Encoding: gzip" in head
     assert guest.get(url, "GET", "Range: bytes=9000-9999").startswith("HTTP/1.1 502 ")
 
     before = BLOCK[:70000] + b"A line of text.\n" * 200000
     servers.api.archive = gzip.compress(before + CANARY.encode() + b"\n")
-    head, _, body = guest.get(url).partition("\r\n\r\n")
-    text = zlib.decompressobj(31).decompress(body.encode("latin-1"))
-    assert head.startswith("HTTP/1.1 200 ") and text and before.startswith(text)
+    head = guest.sh(f"curl -s -D- -o /tmp/cut {url}; echo $?")
+    assert "HTTP/1.1 200 " in head and head.split()[-1] != "0"
+    text = zlib.decompressobj(31).decompress(base64.b64decode(guest.sh("base64 /tmp/cut")))
+    assert text and before.startswith(text)
+    # The length would show how well the secret compresses with a guess at it.
+    assert "Content-Length" not in head
     wait_until(lambda: "the compressed response holds a secret" in guest.log.read_text())
 
 
@@ -254,7 +257,7 @@ def test_an_echoed_secret_is_nowhere_in_the_guest(world, servers):
         pytest.skip("only root can read the monitor's memory")
     holder = guest.child("mayfly-monitor" if ENGINE == "kvm" else "qemu")
     sought = placeholder, CANARY[:24].encode(), BASIC.encode()
-    for parts in writable_memory(holder), unnamed_files(holder):
+    for parts in writable_memory(holder), unnamed_files(guest.child("mayfly-monitor")):
         assert {text for part in parts for text in sought if text in part} == {placeholder}
 
 

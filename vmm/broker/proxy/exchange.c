@@ -97,6 +97,16 @@ static unsigned status_for_guest(const struct exchange *x)
     return x->cuts && x->cut.keep == 0 ? RANGE_NOT_SATISFIABLE : x->response.parser.status_code;
 }
 
+/* A compressed body's length is withheld. If the body holds a secret, it is shorter when the
+ * guest's own text repeats part of that, so a guest could guess the secret byte by byte (as in
+ * BREACH). */
+static uint64_t length_for_guest(const struct exchange *x)
+{
+    if (x->cuts)
+        return x->cut.keep;
+    return x->compressed.active ? HTTP_NO_LENGTH : x->response.length;
+}
+
 /* `connection` is what the guest is told of its own. */
 static int pass_head(struct exchange *x, const char *connection, uint64_t length, struct error *err)
 {
@@ -138,7 +148,7 @@ static int begin_answer(struct exchange *x, struct error *err)
     }
     if (choose_decoding(x, err) < 0 || choose_cut(x, err) < 0)
         return -1;
-    const uint64_t length = x->cuts ? x->cut.keep : response->length;
+    const uint64_t length = length_for_guest(x);
     x->chunked = response->has_body && length == HTTP_NO_LENGTH && modern;
     x->keeps_guest = modern && x->request->keeps_alive && x->request->complete;
     x->session->entry.status = status_for_guest(x);
