@@ -1,5 +1,6 @@
 /* mayfly-convert: turns layers into a SquashFS image. It runs only in the jail that
  * images/conversion.c makes, with the descriptors of images/protocol.h. */
+#include <errno.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include "images/convert/supervisor.h"
 #include "images/limits.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 
 static int check_root(struct converter *converter, struct error *err)
 {
@@ -152,5 +154,7 @@ int main(void)
         json_set(converter.answer, "error", failure);
     }
     const char *text = json_format(converter.answer, false, &size);
-    return fd_write_at(CONVERTER_ANSWER, text, size, 0) < 0;
+    if (fd_write_at(CONVERTER_ANSWER, text, size, 0) == 0)
+        return 0;
+    return room_ran_out(errno) ? CONVERTER_EXIT_DISK_FULL : 1;
 }
