@@ -57,6 +57,10 @@ def named(name, task):
     return [pid for pid in descendants(task.pid) if name in arguments_of(pid)[0]]
 
 
+def open_files(pid):
+    return {os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()}
+
+
 def await_end(pids):
     wait_until(lambda: not any(map(is_running, pids)), seconds=60)
 
@@ -75,10 +79,11 @@ def test_a_task_is_a_transient_domain_with_nothing_named(mayfly, libvirtd, place
         assert not [path for path in place.rglob("*") if not path.is_dir()]
 
         [qemu] = named("qemu-system", task)
-        held = {os.readlink(fd) for fd in Path(f"/proc/{qemu}/fd").iterdir()}
-        for start in "/memfd:", str(mayfly.home):
-            files = [name for name in held if name.startswith(start)]
+        [monitor] = named("mayfly-monitor", task)
+        for pid, start in (qemu, "/memfd:"), (monitor, str(mayfly.home)):
+            files = [name for name in open_files(pid) if name.startswith(start)]
             assert files and all(name.endswith(" (deleted)") for name in files)
+        assert not any(name.startswith(str(mayfly.home)) for name in open_files(qemu))
         assert int(process_status(qemu)["Uid"].split()[0]) == (os.getuid() or QEMU_USER)
     assert libvirtd.domains() == [] and not is_running(qemu) and not os.listdir(place)
 
