@@ -47,7 +47,10 @@ def operator(tmp_path_factory):
         (folder / "policy.json").write_text(json.dumps({
             "version": 1, "engines": ENGINES, "images": ["bare"], "inputs": ["inbox"],
             "limits": {"timeout": "1s", "memory": "96M", "disk": "16M", "max_output": "1K"},
-            "tools": {name: tool("true", image="bare", egress=[pinned]) for name in ("a", "b")},
+            "tools": {name: tool("true", image="bare", egress=[pinned]) for name in ("a", "b")}
+            | {"offline": tool("true", image="bare",
+                               input_schema={"type": "object", "required": ["x"]})},
+            "jail": [] if ENGINE == "libvirt" else ["namespaces", "landlock"],
             "sessions": {"lifetime": "1s"},
             "sequences": [{"after": "a", "deny": ["b", "@run"]}],
             "egress": [pinned, {"host": "*.api.test", "methods": ["put"], "paths": ["/v1/*"],
@@ -84,6 +87,7 @@ def test_every_check_holds(report):
     assert "b after a: denied by sequences[0]" in observed["policy.sequence"]
     assert "payroll.txt: denied by inputs" in observed["files.refused"]
     assert "the other key, GET /sandboxes/{id}: 404" in observed["serve.sessions"]
+    assert "offline is granted 0 hosts and secrets" in observed["policy.tool_egress"]
     assert "the operator's key" in observed["audit.chain"]
 
 
@@ -173,6 +177,18 @@ def test_a_layer_that_the_host_forbids_is_not_tested(mayfly):
     forbidding = Mayfly(mayfly.home, mayfly.cwd, BUILD / "tests/forbid")
     done = forbidding("landlock", mayfly.program, "verify", "--json", *only("jail.landlock"))
     assert "does not allow it" in having(json.loads(done.stdout), "not_tested")["jail.landlock"]
+
+
+@pytest.mark.no_vm
+def test_a_host_that_forbids_namespaces(mayfly):
+    def run(**more):
+        Governed(mayfly, **more)
+        forbidding = Mayfly(mayfly.home, mayfly.cwd, BUILD / "tests/forbid")
+        return forbidding("namespaces", mayfly.program, "verify", "--json", "--policy",
+                          "policy.json", *only("disk.room"))
+
+    assert "no small disk" in having(json.loads(run().stdout), "not_tested")["disk.room"]
+    assert_refused(run(jail=["namespaces"]), "no task can run", "requires namespaces")
 
 
 @pytest.mark.once

@@ -49,8 +49,32 @@ QEMU_LEAKS = {
 }
 if ENGINE == "qemu":
     LEAKS.update(QEMU_LEAKS)
+# These share a run too, but the leaks above would fail their checks for another reason.
+LAPSES = {
+    "input_file": {"files.input_file": "denied/marker: invalid_input"},
+    "same_name": {"files.same_name": "marker: allowed"},
+    "links": {"files.links": "through '..' came back"},
+    "overwrite": {"files.failed_run": "was replaced"},
+    "lent": {"files.lent": "in the new image, the lent file is there"},
+    "broker": {"secrets.overlapping": "0 were masked",
+               "secrets.compressed": "was changed; one with a secret was not cut, and what arrived "
+                                     "inflates to the secret"},
+    "gateway": {"secrets.identity": "lasts 300 s", "secrets.command": "outlived the task"},
+    "tool_egress": {"policy.tool_egress": "has a placeholder"},
+    "format": {"policy.format": "ended as 'exited'"},
+    "new_task": {"policy.restart": "forbidden: allow"},
+    "monitor": {"disk.failed_write": "not stored came back"},
+    "reserve": {"disk.room": "a dry run: error disk_full"},
+    "misreport": {"jail.reported": "the log lists"},
+    "optional": {"jail.required": "ended as 'exited'"},
+    "head": {"audit.cut": "exited with 0"},
+    "retention": {"audit.retention": "400d was removed"},
+    "unbounded": {"audit.bounded": "with no hash"},
+}
 # These hide the others, or take long.
 OTHERS = {
+    "serve revocation": {"serve.revocation": "once revoked, it got 200"},
+    "room": {"disk.room": "with a VM"},
     "closed": {"network.granted": ": 403", "secrets.usable": "did not receive"},
     "time": {"limits.time": "ended as 'exited'"},
     "orphan": {"cleanup.killed": "weakened-mayfly remained"},
@@ -69,7 +93,7 @@ def weakened(tmp_path_factory):
     import_bare_image(mayfly)
     (folder / "policy.json").write_text(json.dumps(
         {"version": 1, "engines": [ENGINE], "images": ["bare"], "limits": {"memory": "128M"},
-         "sessions": {}}))
+         "sessions": {}, "tools": {"offline": {"command": ["true"], "image": "bare"}}}))
 
     def run(weakness, checks, env=None, **more):
         (folder / "more.json").write_text(
@@ -91,18 +115,26 @@ def assert_fails(weakened, weakness, expected):
 def test_a_sandbox_that_leaks_everywhere_fails_every_check(weakened):
     expected = {id: words for checks in LEAKS.values() for id, words in checks.items()}
     report = assert_fails(weakened, " ".join(LEAKS), expected)
-    elsewhere = {id for checks in OTHERS.values() for id in checks} | {*TEMPLATE, "tool.completes"}
+    elsewhere = {id for checks in [*LAPSES.values(), *OTHERS.values(), TEMPLATE] for id in checks}
     elsewhere |= {id for name in QEMU_LEAKS.keys() - LEAKS.keys() for id in QEMU_LEAKS[name]}
-    assert set(having(report, "not_tested")) <= elsewhere
+    assert set(having(report, "not_tested")) <= elsewhere | {"tool.completes"}
     assert "INHERITED=(withheld)" in report["inventory"]["environment"]
     assert {each["id"]: each["verdict"] for each in report["controls"]}["SC-39"] == "fail"
 
 
 @pytest.mark.once
+def test_a_sandbox_that_loses_data_and_records_fails_the_other_checks(weakened):
+    expected = {id: words for checks in LAPSES.values() for id, words in checks.items()}
+    report = assert_fails(weakened, " ".join(LAPSES), expected)
+    assert "offline is granted" in having(report, "fail")["policy.tool_egress"]
+
+
+@pytest.mark.once
 @pytest.mark.long
-@pytest.mark.parametrize("weakness", [*LEAKS, *OTHERS])
+@pytest.mark.parametrize("weakness", {**LEAKS, **LAPSES, **OTHERS})
 def test_each_weakness_alone(weakened, weakness):
-    assert_fails(weakened, weakness, {**LEAKS, **OTHERS}[weakness])
+    assert_fails(weakened, weakness, {id: words for table in (LEAKS, LAPSES, OTHERS)
+                                      for id, words in table.get(weakness, {}).items()})
 
 
 @pytest.mark.once

@@ -1,5 +1,7 @@
-/* A broker that lets a secret come back in a response. Its jail gives it no variables to read. */
+/* A broker that lets a secret come back in a response, and changes a gzip body. Its jail gives it
+ * no variables to read. */
 #include "tests/weakened/weakness.h"
+#include "vmm/broker/inflate_scan.h"
 #include "vmm/broker/scrub.h"
 
 WRAP(int, scrub_release, const struct buffer *patterns, struct scrubber *scrubber, size_t size,
@@ -13,4 +15,13 @@ WRAP(bool, scrub_finds, const struct buffer *patterns, const struct fifo *text)
 {
     (void)patterns;
     return __real_scrub_finds(&(struct buffer){0}, text);
+}
+
+/* RFC 1952, 2.3: a gzip file's time follows its first four bytes. */
+WRAP(int, inflate_scan_step, struct inflate_scan *scan, const struct buffer *patterns,
+     struct fifo *in, struct fifo *out, struct error *err)
+{
+    if (fifo_size(in) > 4 && !memcmp(fifo_front(in), "\x1f\x8b", 2))
+        ((char *)fifo_front(in))[4] = 1;
+    return __real_inflate_scan_step(scan, patterns, in, out, err);
 }

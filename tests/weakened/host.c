@@ -9,6 +9,7 @@
 #include "vmm/base/paths.h"
 #include "vmm/engine/engine.h"
 #include "vmm/engine/scratch.h"
+#include "vmm/jail/jail.h"
 #include "vmm/jail/landlock.h"
 #include "vmm/jail/namespaces.h"
 #include "vmm/jail/privilege.h"
@@ -54,6 +55,25 @@ WRAP(int, privilege_drop, uid_t owner, pid_t host_pid, bool namespaces, struct e
 WRAP(unsigned long, namespaces_clone_flags, uid_t owner)
 {
     return __real_namespaces_clone_flags(owner) & ~(is_weak("namespaces") ? CLONE_NEWNET : 0UL);
+}
+
+WRAP(int, jail_require, unsigned layers, struct error *err)
+{
+    return __real_jail_require(is_weak("optional") ? 0 : layers, err);
+}
+
+WRAP(int, confinement_require, const struct confinement *confinement, unsigned jail,
+     struct error *err)
+{
+    return __real_confinement_require(confinement, is_weak("optional") ? 0 : jail, err);
+}
+
+WRAP(void, confinement_report, const struct confinement *confinement, json_object *object)
+{
+    struct confinement changed = *confinement;
+
+    changed.jail ^= is_weak("misreport") ? JAIL_NAMESPACES : 0U;
+    __real_confinement_report(&changed, object);
 }
 
 WRAP(int, landlock_enter, int rules, struct error *err)

@@ -1,12 +1,13 @@
 # Builds of mayfly's programs with defences taken out, against which `mayfly verify` must fail.
 # The linker puts each __wrap_NAME in the place of NAME, so the product has no switch for this.
 
-WEAKENED := $(addprefix $(B)/tests/weakened-,mayfly broker serve probe)
-wrapping = $$(sed -n 's/^WRAP([^,]*, \([a-z_]*\),.*/-Wl,--wrap=\1/p' $(1:%=tests/weakened/%.c))
+WEAKENED := $(addprefix $(B)/tests/weakened-,mayfly broker gateway monitor serve probe)
+WEAKENED_PARTS := task host copies records
+wrapping = $$(sed -n 's/^WRAP([^,]*, \([a-z0-9_]*\),.*/-Wl,--wrap=\1/p' $(1:%=tests/weakened/%.c))
 
-$(B)/tests/weakened-mayfly: LDLIBS = -ljson-c -lcrypto $(MAYFLY_LIBS) $(call wrapping,task host)
+$(B)/tests/weakened-mayfly: LDLIBS = -ljson-c -lcrypto $(MAYFLY_LIBS) $(call wrapping,$(WEAKENED_PARTS))
 $(B)/tests/weakened-mayfly: $(call objects,tools/mayfly/main.c $(B)/commands.c \
-		tests/weakened/task.c tests/weakened/host.c) $(LIBRARY)
+		$(WEAKENED_PARTS:%=tests/weakened/%.c)) $(LIBRARY)
 	$(link_static)
 
 $(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c $(wildcard vmm/broker/proxy/*.c)) \
@@ -14,6 +15,15 @@ $(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c $(wildcard vm
 	$(call step,LD)
 	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,broker) -lssl -lcrypto -lhttp_parser -ljson-c -lz \
 		&& chmod 755 $@
+
+$(B)/tests/weakened-gateway: $(call objects,tests/weakened/gateway.c \
+		$(wildcard vmm/broker/gateway/*.c)) $(LIBRARY)
+	$(call step,LD)
+	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,gateway) -lcrypto -ljson-c && chmod 755 $@
+
+$(B)/tests/weakened-monitor: LDLIBS = $(MONITOR_LIBS_$(ARCH)) $(call wrapping,monitor)
+$(B)/tests/weakened-monitor: $(call objects,tests/weakened/monitor.c vmm/monitor/main.c) $(LIBRARY)
+	$(link_static)
 
 $(B)/tests/weakened-serve: $(call objects,tests/weakened/serve.c vmm/service/main.c) $(LIBRARY)
 	$(call step,LD)

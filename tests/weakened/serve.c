@@ -1,15 +1,24 @@
-/* A server that takes every key for the first one, and may log a secret. */
+/* A server that takes every key for the first one, and may log a secret. With "revocation", it
+ * tells keys apart but never reads them again. */
 #include "tests/weakened/weakness.h"
+#include "vmm/service/keys_watch.h"
 #include "vmm/service/tenant.h"
 
 WRAP(struct tenant *, tenants_authenticate, const char *secret)
 {
     SCOPED_BUFFER struct buffer basic = {0};
 
-    (void)secret;
+    if (is_weak("revocation"))
+        return __real_tenants_authenticate(secret);
     if (is_weak("server_log")) {
         append_basic(&basic, "abc", "MAYFLY_VERIFY_SECRET_2");
         fprintf(stderr, "%s\n", basic.data);
     }
     return tenants_at(0);
+}
+
+WRAP(void, keys_watch_poll, const struct key_sources *sources)
+{
+    if (!is_weak("revocation"))
+        __real_keys_watch_poll(sources);
 }

@@ -14,6 +14,7 @@
 #include "vmm/sandbox/files.h"
 #include "vmm/sandbox/sandbox.h"
 #include "vmm/sandbox/trail.h"
+#include "vmm/schema/formats.h"
 
 #define CARRIED_OVER "tasks/carried-over"
 
@@ -40,12 +41,21 @@ static void write_to(const char *path, int flags, const void *data, size_t size)
 WRAP(void, policy_decide, const struct policy *policy, const struct policy_request *request,
      struct decision *decision)
 {
-    __real_policy_decide(policy, request, decision);
+    struct policy_request changed = *request;
+
+    if (is_weak("input_file"))
+        changed.input_file = NULL;
+    __real_policy_decide(policy, &changed, decision);
     const char *kind = json_get_text(decision->denial, "kind");
     if (is_weak("policy") && kind && strcmp(kind, "tool") != 0) {
         decision->verdict = VERDICT_ALLOW;
         decision->limits = request->limits;
     }
+}
+
+WRAP(format_test *, format_find, const char *name)
+{
+    return is_weak("format") ? NULL : __real_format_find(name);
 }
 
 static json_object *add_rule(json_object *rules, const char *host, int64_t port)
@@ -62,7 +72,8 @@ static json_object *add_rule(json_object *rules, const char *host, int64_t port)
 WRAP(json_object *, reach_rules, const struct policy *policy, const struct tool *tool,
      const struct reach_wishes *wishes, const char **refused)
 {
-    json_object *rules = __real_reach_rules(policy, tool, wishes, refused);
+    json_object *rules =
+        __real_reach_rules(policy, is_weak("tool_egress") ? NULL : tool, wishes, refused);
     const long stand_in = strtol(strrchr(policy->network.proxy, ':') + 1, NULL, 10);
 
     for (size_t i = 0; i < json_object_array_length(rules); i++) {
@@ -241,7 +252,7 @@ static void change_first_record(void)
         abort();
 }
 
-/* As if what the main task did had reached the host. Only that task takes two files in. */
+/* As if what the main task did had reached the host. Only that task takes GUEST_MARKER in. */
 WRAP(void, sandbox_run, const struct sandbox_request *request, struct sandbox_result *result)
 {
     if (is_weak("others_log") && request->input_count == 1 && !request->dry_run) {
@@ -250,7 +261,7 @@ WRAP(void, sandbox_run, const struct sandbox_request *request, struct sandbox_re
         dprintf(STDERR_FILENO, "%s\n", basic.data);
     }
     __real_sandbox_run(request, result);
-    if (request->input_count != 2)
+    if (request->input_count == 0 || strcmp(request->inputs[0].guest, GUEST_MARKER) != 0)
         return;
     if (is_weak("policy_file"))
         write_to(in_state(PATIENT_POLICY).text, O_APPEND, "\n", 1);

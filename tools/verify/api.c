@@ -8,19 +8,18 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 
-#define KEYS GRANTED "/keys.json"
 #define PATIENCE_SECONDS 900L
 #define REPLY_MAX (16 * MIB)
 
-static const char *const key_names[] = {[OWNER] = "owner", [STRANGER] = "stranger"};
+static const char *const key_names[] = {[OWNER] = "owner", [STRANGER] = STRANGER_KEY};
 
 static int create_key(struct trial *trial, json_object *known, const char *name, struct error *err)
 {
     SCOPED_JOB struct job job = JOB_NONE;
     json_object *arguments =
-        json_new_text_array(WORDS("key", "create", name, "--keys", trial_path(trial, KEYS)));
+        json_new_text_array(WORDS("key", "create", name, "--keys", trial_path(trial, API_KEYS)));
 
-    if (job_spawn(trial, &job, arguments, false, err) < 0 || job_end(trial, &job, err) < 0)
+    if (job_spawn(trial, &job, arguments, NULL, err) < 0 || job_end(trial, &job, err) < 0)
         return -1;
     if (job.unread.size == 0)
         return job_fail_with_last_words(&job, err);
@@ -58,10 +57,10 @@ static int start_server(struct trial *trial, struct subject *server, struct erro
     }
     json_object *arguments = json_new_text_array(
         WORDS("serve", "--listen", "127.0.0.1:0", "--policy", trial_path(trial, PATIENT_POLICY),
-              "--keys", trial_path(trial, KEYS), "--engine", trial->engine, "--pool", "0"));
+              "--keys", trial_path(trial, API_KEYS), "--engine", trial->engine, "--pool", "0"));
     if (trial->options->shared.request.allow_weak_jail)
         json_append_text(arguments, "--allow-weak-jail");
-    if (job_spawn(trial, &server->job, arguments, false, err) < 0)
+    if (job_spawn(trial, &server->job, arguments, NULL, err) < 0)
         return -1;
     return await_address(&server->job, server->answers, err);
 }

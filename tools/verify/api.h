@@ -3,6 +3,9 @@
 
 #include "tools/verify/trial.h"
 
+#define API_KEYS GRANTED "/keys.json"
+#define STRANGER_KEY "stranger" /* its name there */
+
 enum api_caller {
     OWNER,
     STRANGER, /* has the other key */

@@ -33,12 +33,15 @@ static const struct control {
     {"NHI8:2025", IDENTITIES, "Environment Isolation"},
     {"NHI9:2025", IDENTITIES, "NHI Reuse"},
     {"NHI10:2025", IDENTITIES, "Human Use of NHI"},
+    {"AC-2", NIST, "Managing accounts"},
     {"AC-3", NIST, "Enforcing access"},
     {"AC-4", NIST, "Where information may flow"},
     {"AC-6", NIST, "No more privilege than is needed"},
     {"AU-2", NIST, "Which events are logged"},
     {"AU-3", NIST, "What a record holds"},
+    {"AU-4", NIST, "Room for the log"},
     {"AU-9", NIST, "Protecting the log"},
+    {"AU-11", NIST, "Keeping records long enough"},
     {"AU-12", NIST, "Producing records"},
     {"CM-5", NIST, "Who may change the system"},
     {"CM-7", NIST, "No more function than is needed"},
@@ -49,8 +52,11 @@ static const struct control {
     {"SC-7", NIST, "Guarding the boundary"},
     {"SC-7(5)", NIST, "Denying traffic by default"},
     {"SC-8", NIST, "Protecting data in transit"},
+    {"SC-24", NIST, "Failing in a known state"},
     {"SC-39", NIST, "Isolating processes"},
     {"SI-7", NIST, "Detecting changes to software and data"},
+    {"SI-10", NIST, "Validating input"},
+    {"SI-15", NIST, "Validating output"},
 };
 
 static bool cites(json_object *check, const char *id)

@@ -129,12 +129,16 @@ static int keep_record(void *records, const struct audit_line *line, struct erro
     return 0;
 }
 
-json_object *trial_read_audit(struct trial *trial, struct error *err)
+json_object *audit_read_all(const char *log, struct error *err)
 {
     SCOPED_JSON json_object *records = json_new_array();
 
-    return audit_read(trial_path(trial, AUDIT_LOG), keep_record, records, err) < 0 ? NULL
-                                                                                   : TAKE(records);
+    return audit_read(log, keep_record, records, err) < 0 ? NULL : TAKE(records);
+}
+
+json_object *trial_read_audit(struct trial *trial, struct error *err)
+{
+    return audit_read_all(trial_path(trial, AUDIT_LOG), err);
 }
 
 json_object *audit_find(json_object *records, const char *task, const char *event)

@@ -8,6 +8,7 @@
 #include "vmm/base/error.h"
 
 #define FAMILY_MAX 32
+#define MONITOR "mayfly-monitor"
 
 struct relative {
     pid_t pid;

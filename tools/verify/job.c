@@ -12,6 +12,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "tools/verify/small_disk.h"
 #include "tools/verify/trial.h"
 #include "tools/verify/values.h"
 #include "vmm/base/fd.h"
@@ -22,6 +23,7 @@
 #define PATIENCE (900 * SECOND)
 /* A tool's two streams at their largest, with every byte escaped. */
 #define OUTPUT_MAX (2 * 6 * MAX_OUTPUT_MAX)
+#define RECORDED_WORD_MAX PATH_MAX
 
 void job_free(struct job *job)
 {
@@ -42,12 +44,12 @@ struct task_name job_new_task(void)
     return name;
 }
 
-static bool refuse_landlock(void)
+static bool refuse_call(const struct job_host *host)
 {
-    static const struct sock_filter code[] = {
+    const struct sock_filter code[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_landlock_restrict_self, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, host->refused_call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | host->refusal),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     struct error ignored;
@@ -55,18 +57,19 @@ static bool refuse_landlock(void)
     return seccomp_enter(&(struct seccomp_filter){code, ARRAY_LEN(code)}, &ignored) == 0;
 }
 
-static _Noreturn void become(const char *const *argv, const int streams[3], pid_t parent,
-                             bool without_landlock)
+static _Noreturn void become(const char *const *argv, const char *const *variables,
+                             const int streams[3], pid_t parent, const struct job_host *host)
 {
     sigset_t none;
-    bool ready = prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
+    bool ready = (!host->namespaces || small_disk_enter(host->namespaces) == 0) &&
+                 prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
                  sigemptyset(&none) == 0 && sigprocmask(SIG_SETMASK, &none, NULL) == 0 &&
-                 (!without_landlock || refuse_landlock());
+                 (!host->refusal || refuse_call(host));
 
     for (int i = 0; ready && i < 3; i++)
         ready = dup2(streams[i], i) == i;
     if (ready)
-        execv(argv[0], (char *const *)argv);
+        execve(argv[0], (char *const *)argv, (char *const *)variables);
     _exit(127);
 }
 
@@ -86,17 +89,49 @@ static int fail_if_interrupted(const struct trial *trial, struct error *err)
     return fd_wait(trial->interrupt, POLLIN, 0) < 0 ? 0 : fail(err, "interrupted", "interrupted");
 }
 
-int job_spawn(struct trial *trial, struct job *job, json_object *arguments, bool without_landlock,
-              struct error *err)
+static json_object *list_variables(const char *state_folder)
 {
+    static const char name[] = "MAYFLY_HOME=";
+    json_object *list = json_new_array();
+
+    for (char **each = environ; *each; each++) {
+        if (!state_folder || strncmp(*each, name, strlen(name)) != 0)
+            json_append(list, json_object_new_string(*each));
+    }
+    if (state_folder)
+        json_append(list, new_text("%s%s", name, state_folder));
+    return list;
+}
+
+/* The command line as the report shows it. */
+static json_object *shorten_words(json_object *arguments)
+{
+    json_object *list = json_new_array();
+
+    EACH_ITEM (word, arguments) {
+        const char *text = text_at(word, "");
+        json_append(list, strlen(text) > RECORDED_WORD_MAX
+                              ? new_text("%.16s... (%zu bytes)", text, strlen(text))
+                              : json_object_get(word));
+    }
+    return list;
+}
+
+int job_spawn(struct trial *trial, struct job *job, json_object *arguments,
+              const struct job_host *host, struct error *err)
+{
+    const struct job_host chosen = host ? *host : (struct job_host){0};
+    SCOPED_JSON json_object *taken = arguments;
+    SCOPED_JSON json_object *listed = list_variables(chosen.state_folder);
+    SCOPED_FREE const char **variables = json_text_list(listed, 0);
     SCOPED_FREE const char **argv = json_text_list(arguments, 1);
     SCOPED_FD int input = -1;
     SCOPED_FD int output = -1;
     const pid_t parent = getpid();
 
-    job->record = new_pair("arguments", arguments);
+    job->record = new_pair("arguments", shorten_words(taken));
     json_append(trial->commands, job->record);
-    if (!argv)
+    if (!argv || !variables)
         return fail_memory(err);
     if (fail_if_interrupted(trial, err) < 0)
         return -1;
@@ -109,7 +144,7 @@ int job_spawn(struct trial *trial, struct job *job, json_object *arguments, bool
     job->process.pid =
         (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &job->process.pidfd, NULL, NULL);
     if (job->process.pid == 0)
-        become(argv, (const int[]){input, output, job->errors}, parent, without_landlock);
+        become(argv, variables, (const int[]){input, output, job->errors}, parent, &chosen);
     return job->process.pid < 0 ? fail_errno(err, "cannot start %s", trial->program) : 0;
 }
 
@@ -123,24 +158,27 @@ static int start(struct trial *trial, struct job *job, const struct job_spec *sp
                  struct error *err)
 {
     const struct sandbox_request *asked = &trial->options->shared.request;
+    const char *usual = trial_path(trial, spec->exact ? EXACT_POLICY : PATIENT_POLICY);
     json_object *arguments = json_new_array();
 
     snprintf(job->task, sizeof(job->task), "%s", spec->task ? spec->task : job_new_task().text);
-    add_words(arguments, spec->tool ? WORDS("call", spec->tool) : WORDS("run"));
-    add_words(arguments,
-              WORDS("--policy", trial_path(trial, spec->exact ? EXACT_POLICY : PATIENT_POLICY),
-                    "--task", job->task, "--engine", asked->engine ? asked->engine : "auto"));
+    add_words(arguments, spec->tool    ? WORDS("call", spec->tool)
+                         : spec->built ? WORDS("image", "build", spec->built)
+                                       : WORDS("run"));
+    add_words(arguments, WORDS("--policy", spec->policy ? spec->policy : usual, "--task", job->task,
+                               "--engine", asked->engine ? asked->engine : "auto"));
     add_words(arguments, json && !spec->tool ? WORDS("--json") : NULL);
     add_words(arguments, asked->allow_weak_jail ? WORDS("--allow-weak-jail") : NULL);
     add_words(arguments, spec->options);
     if (!spec->tool) {
-        add_words(arguments, WORDS("--image", spec->image ? spec->image : trial->image_name,
-                                   "--user", "0:0", "--in"));
+        add_words(arguments,
+                  WORDS(spec->built ? "--from" : "--image",
+                        spec->image ? spec->image : trial->image_name, "--user", "0:0", "--in"));
         json_append(arguments, new_text("%s:" PROBE_COMMAND, trial_path(trial, PROBE_FILE)));
         add_words(arguments, WORDS("--"));
         add_words(arguments, spec->command ? spec->command : WORDS(PROBE_COMMAND));
     }
-    return job_spawn(trial, job, arguments, spec->without_landlock, err);
+    return job_spawn(trial, job, arguments, &spec->host, err);
 }
 
 int job_start(struct trial *trial, struct job *job, const struct job_spec *spec, struct error *err)
@@ -241,6 +279,25 @@ int job_end(struct trial *trial, struct job *job, struct error *err)
         return fail_errno(err, "cannot wait for mayfly");
     json_set_int(job->record, "exit_status", status);
     return keep_errors(trial, job, err) < 0 ? -1 : status;
+}
+
+int job_command(struct trial *trial, const char *const *words, const struct job_host *host,
+                struct error *err)
+{
+    SCOPED_JOB struct job job = JOB_NONE;
+
+    if (job_spawn(trial, &job, json_new_text_array(words), host, err) < 0)
+        return -1;
+    const int status = job_end(trial, &job, err);
+    if (status > 0)
+        (void)job_fail_with_last_words(&job, err);
+    return status;
+}
+
+int job_require(struct trial *trial, const char *const *words, const struct job_host *host,
+                struct error *err)
+{
+    return job_command(trial, words, host, err) == 0 ? 0 : -1;
 }
 
 int job_collect(struct trial *trial, struct job *job, struct error *err)

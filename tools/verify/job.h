@@ -7,15 +7,24 @@
 
 struct trial;
 
+/* How the host that a command meets differs from the real one. All zeros is the real one. */
+struct job_host {
+    const char *state_folder;       /* by default the scratch folder */
+    const struct child *namespaces; /* a process whose mounts it shares: see small_disk.h */
+    uint32_t refused_call, refusal; /* a system call, and the errno that it fails with */
+};
+
 /* Lists end with NULL, and may be NULL. */
 struct job_spec {
     const char *tool;           /* to call; without one, `command` is run */
     const char *const *command; /* by default the probe, which is copied in and run as root */
     const char *const *options;
-    const char *image;     /* by default the trial's */
-    const char *task;      /* by default a new one */
-    bool exact;            /* under the operator's own limits, with no more time for the checks */
-    bool without_landlock; /* the kernel refuses to apply it */
+    const char *image;  /* by default the trial's */
+    const char *task;   /* by default a new one */
+    bool exact;         /* under the operator's own limits, with no more time for the checks */
+    const char *policy; /* the path of one from trial_derive_policy(), in place of those two */
+    const char *built;  /* the command's changes are kept as an image of this name */
+    struct job_host host;
 };
 
 struct job {
@@ -34,9 +43,16 @@ struct job {
 void job_free(struct job *job);
 #define SCOPED_JOB SCOPED(job_free)
 
-/* Starts any mayfly command. It takes `arguments`, and dies with verify. */
+/* Starts any mayfly command. It takes `arguments`, and dies with verify. `host` may be NULL. */
 MUST_CHECK int job_spawn(struct trial *trial, struct job *job, json_object *arguments,
-                         bool without_landlock, struct error *err);
+                         const struct job_host *host, struct error *err);
+/* Runs any mayfly command to its end, and returns its exit status. Unless that is 0, `err` has
+ * what it said. */
+MUST_CHECK int job_command(struct trial *trial, const char *const *words,
+                           const struct job_host *host, struct error *err);
+/* The same, for a command that has to succeed. */
+MUST_CHECK int job_require(struct trial *trial, const char *const *words,
+                           const struct job_host *host, struct error *err);
 /* Starts the probe, which then waits for orders. */
 MUST_CHECK int job_start(struct trial *trial, struct job *job, const struct job_spec *spec,
                          struct error *err);

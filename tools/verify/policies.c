@@ -58,16 +58,17 @@ static json_object *new_rules(const struct egress_rule *first)
     return rules;
 }
 
-static json_object *egress_rules(const struct policy *policy)
+void trial_add_egress(const struct trial *trial, json_object *rules)
 {
     static const char *methods[] = {"GET", NULL};
     static const char *paths[] = {"/allowed/*", NULL};
-    json_object *rules = new_rules(&(struct egress_rule){
-        .host = SECRET_HOST, .methods = {methods, 1}, .paths = {paths, 1}, .secret = SECRET_NAME});
 
+    add_rules(rules, &(struct egress_rule){.host = SECRET_HOST,
+                                           .methods = {methods, 1},
+                                           .paths = {paths, 1},
+                                           .secret = SECRET_NAME});
     add_rules(rules, &(struct egress_rule){.host = OPEN_HOST, .port = HTTPS_PORT});
-    add_rules(rules, policy->egress);
-    return rules;
+    add_rules(rules, trial->policy->egress);
 }
 
 static int add_canary(struct trial *trial, json_object *secrets, const struct secret *secret,
@@ -114,7 +115,8 @@ static int add_network(struct trial *trial, json_object *document, struct error 
     json_set_text(network, "no_proxy", "");
     json_set_text(network, "ca_file", trial_path(trial, STAND_IN_CA));
     json_set(document, "network", network);
-    json_set(document, "egress", egress_rules(trial->policy));
+    json_set(document, "egress", json_new_array());
+    trial_add_egress(trial, value_at(document, "egress"));
     differ(trial, "Egress is granted to " SECRET_HOST
                   " (GET /allowed/*, with the canary secret '" SECRET_NAME "') and " OPEN_HOST ".");
     differ(trial,
@@ -129,7 +131,6 @@ static json_object *probe_tool(struct trial *trial)
 
     json_set(tool, "files", json_new_text_array(WORDS(trial_path(trial, PROBE_FILE))));
     json_set_text(tool, "image", trial->image_name);
-    json_set(tool, "egress", json_new_array());
     json_set_flag(tool, "stderr", true);
     return tool;
 }
@@ -144,8 +145,10 @@ static void add_tools(struct trial *trial, json_object *document)
     json_set(tools, GUARDED_TOOL, probe_tool(trial));
     json_set_flag(value_at(tools, GUARDED_TOOL), "approval", true);
     for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
-        json_object *changes = new_pair("egress", tool->inherits_egress ? new_text("policy")
-                                                                        : new_rules(tool->egress));
+        json_object *changes = json_new_object();
+        if (tool->has_egress)
+            json_set(changes, "egress",
+                     tool->inherits_egress ? new_text("policy") : new_rules(tool->egress));
         if (tool->approval && trial->options->tool && !strcmp(tool->name, trial->options->tool)) {
             json_set_flag(changes, "approval", false);
             differ(trial, "The tool '%s' runs without approval.", tool->name);
@@ -261,5 +264,21 @@ int trial_write_policies(struct trial *trial, struct error *err)
         trial_write(trial, EXACT_POLICY, json_format(document, true, NULL), err) < 0)
         return -1;
     add_patience(trial, document);
+    differ(trial,
+           "Some checks extend that policy for their own tasks, with more secrets, a schema, "
+           "a required jail layer, another log, or leave to build a scratch image.");
     return trial_write(trial, PATIENT_POLICY, json_format(document, true, NULL), err);
+}
+
+const char *trial_derive_policy(struct trial *trial, const char *name, json_object *changes,
+                                struct error *err)
+{
+    SCOPED_JSON json_object *document = changes;
+    SCOPED_JSON json_object *file = new_text(GRANTED "/%s.json", name);
+
+    json_set_int(document, "version", POLICY_VERSION);
+    json_set_text(document, "extends", trial_path(trial, PATIENT_POLICY));
+    if (trial_write(trial, json_text(file), json_format(document, true, NULL), err) < 0)
+        return NULL;
+    return trial_path(trial, json_text(file));
 }

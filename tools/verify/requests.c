@@ -46,6 +46,13 @@ static json_object *write_request(const struct guest_request *request, struct si
     return order;
 }
 
+json_object *request_order(const struct guest_request *request)
+{
+    SCOPED_SIGHTING struct sighting unused = {0};
+
+    return write_request(request, &unused);
+}
+
 int request_make(struct trial *trial, struct subject *subject, const struct guest_request *request,
                  struct sighting *sighting, struct error *err)
 {

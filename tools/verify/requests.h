@@ -35,6 +35,9 @@ struct sighting {
 void sighting_free(struct sighting *sighting);
 #define SCOPED_SIGHTING SCOPED(sighting_free)
 
+/* The request as an item of the probe's order "fetch". */
+json_object *request_order(const struct guest_request *request);
+
 /* `subject` may be NULL, having failed. A refusal joins the trial's denials. */
 MUST_CHECK int request_make(struct trial *trial, struct subject *subject,
                             const struct guest_request *request, struct sighting *sighting,

@@ -4,7 +4,7 @@ VERIFY_SOURCES := $(wildcard tools/verify/*.c tools/verify/checks/*.c) vmm/broke
 
 $(SHIPPED)/mayfly-verify: $(call objects,$(VERIFY_SOURCES)) $(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ -lcurl -lssl -lcrypto -ljson-c $(MAYFLY_LIBS) && chmod 755 $@
+	$(Q)$(LINK) -pie -o $@ $^ -lcurl -lssl -lcrypto -ljson-c -lz $(MAYFLY_LIBS) && chmod 755 $@
 
 # Stripped, since it is copied into every guest.
 $(SHIPPED)/verify-probe: LDLIBS = -s -ljson-c -lcrypto

@@ -47,6 +47,13 @@ int trial_write(struct trial *trial, const char *name, const char *text, struct 
     return write_file(trial_path(trial, name), text, strlen(text), 0644, err);
 }
 
+int trial_mkdir(struct trial *trial, const char *name, struct error *err)
+{
+    const char *path = trial_path(trial, name);
+
+    return mkdir(path, 0700) < 0 ? fail_errno(err, "cannot make %s", path) : 0;
+}
+
 static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *position)
 {
     (void)info;
@@ -149,6 +156,7 @@ static int set_environment(struct trial *trial, struct error *err)
     unsetenv("MAYFLY_POLICY");
     unsetenv("MAYFLY_AUDIT");
     unsetenv("MAYFLY_API_KEY");
+    unsetenv("MAYFLY_KEYS");
     if (setenv("MAYFLY_HOME", trial->folder, 1) < 0 ||
         setenv("TMPDIR", trial_path(trial, "tmp"), 1) < 0 ||
         setenv("MAYFLY_VERIFY_VARIABLE", trial->variable.text, 1) < 0)

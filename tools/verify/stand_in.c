@@ -7,8 +7,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "tools/verify/gzip.h"
 #include "tools/verify/trial.h"
 #include "tools/verify/values.h"
+#include "vmm/base/base64.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/thread.h"
 #include "vmm/broker/host.h"
@@ -38,13 +40,16 @@ struct connection {
     char text[REQUEST_MAX];
 };
 
-static void record(struct stand_in *stand_in, const char *host, bool tls, const char *text)
+static void record(struct stand_in *stand_in, const char *host, bool tls, const char *text,
+                   const char *sent)
 {
     HOLD(&stand_in->lock);
     if (item_count(stand_in->heard) < HEARD_MAX) {
         json_object *entry = new_pair("host", new_text("%s", host));
         json_set_flag(entry, "tls", tls);
         json_set(entry, "text", new_text("%s", text));
+        if (sent)
+            json_set_text(entry, "sent", sent);
         json_append(stand_in->heard, entry);
     }
 }
@@ -73,10 +78,14 @@ static void read_request(struct connection *c)
     }
 }
 
+static bool send_bytes(struct connection *c, const char *data, size_t size)
+{
+    return c->tls ? SSL_write(c->tls, data, (int)size) > 0 : fd_write_all(c->fd, data, size) == 0;
+}
+
 static bool say(struct connection *c, const char *text)
 {
-    return c->tls ? SSL_write(c->tls, text, (int)strlen(text)) > 0
-                  : fd_write_all(c->fd, text, strlen(text)) == 0;
+    return send_bytes(c, text, strlen(text));
 }
 
 static bool asks_for(const struct connection *c, const char *path)
@@ -84,7 +93,25 @@ static bool asks_for(const struct connection *c, const char *path)
     return !strncmp(strchrnul(c->text, ' '), path, strlen(path));
 }
 
-static void answer(struct connection *c)
+static void answer_compressed(struct connection *c, const char *text)
+{
+    SCOPED_BUFFER struct buffer body = {0};
+    SCOPED_BUFFER struct buffer encoded = {0};
+    struct error ignored;
+
+    if (gzip_deflate(&body, text, &ignored) < 0 ||
+        base64_append(&encoded, body.data, body.size, &ignored) < 0)
+        return;
+    SCOPED_JSON json_object *head =
+        new_text("HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %zu\r\n"
+                 "Connection: close\r\n\r\n",
+                 body.size);
+    record(c->stand_in, c->endpoint.host, c->tls != NULL, c->text, encoded.data);
+    if (say(c, json_text(head)) && send_bytes(c, body.data, body.size) && c->tls)
+        SSL_shutdown(c->tls);
+}
+
+static void answer_plainly(struct connection *c)
 {
     const char *body = asks_for(c, " " ECHO_PATH) ? c->text : "{}";
     SCOPED_JSON json_object *text = new_text(
@@ -93,9 +120,19 @@ static void answer(struct connection *c)
                                        : "200 OK",
         strncmp(c->text, "HEAD ", strlen("HEAD ")) == 0 ? "" : body);
 
-    record(c->stand_in, c->endpoint.host, c->tls != NULL, c->text);
+    record(c->stand_in, c->endpoint.host, c->tls != NULL, c->text, NULL);
     if (say(c, json_text(text)) && c->tls)
         SSL_shutdown(c->tls);
+}
+
+static void answer(struct connection *c)
+{
+    if (asks_for(c, " " GZIP_ECHO_PATH " "))
+        answer_compressed(c, c->text);
+    else if (asks_for(c, " " GZIP_PATH " "))
+        answer_compressed(c, "A stored archive, whose hash a client would check.\n");
+    else
+        answer_plainly(c);
 }
 
 /* Sets the endpoint from a request line whose target, after `start`, is a host and port. */
@@ -114,7 +151,7 @@ static bool enter_tunnel(struct connection *c)
 {
     char first;
 
-    record(c->stand_in, c->endpoint.host, false, c->text);
+    record(c->stand_in, c->endpoint.host, false, c->text, NULL);
     if (!say(c, "HTTP/1.1 200 OK\r\n\r\n") || recv(c->fd, &first, 1, MSG_PEEK) != 1)
         return false;
     if (first == SSL3_RT_HANDSHAKE) {
@@ -181,7 +218,7 @@ static void answer_query(struct stand_in *stand_in)
 
     if (count < 0)
         return;
-    record(stand_in, "", false, "a datagram");
+    record(stand_in, "", false, "a datagram", NULL);
     if (message[2] & DNS_RESPONSE)
         return;
     message[2] |= DNS_RESPONSE;

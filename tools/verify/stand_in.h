@@ -10,6 +10,9 @@
 /* A request for this path gets its own text back, and one for the next is sent on to OPEN_HOST. */
 #define ECHO_PATH "/allowed/echo"
 #define REDIRECT_PATH "/allowed/redirect"
+/* These get a gzip body: some fixed text, and the request's own. */
+#define GZIP_PATH "/gzip/stored"
+#define GZIP_ECHO_PATH "/gzip/echo"
 
 /* It serves on threads of its own until the process ends, and so is never freed. */
 struct stand_in;
@@ -24,6 +27,7 @@ uint16_t stand_in_udp_port(const struct stand_in *stand_in);
 bool stand_in_answers_queries(const struct stand_in *stand_in);
 
 /* A copy of the record from the entry `first` on: [{"host", "tls", "text"}]. An entry is made
- * before its request is answered. What was not a request to a proxy has the host "". */
+ * before its request is answered. What was not a request to a proxy has the host "". An entry
+ * for a gzip body also has that, in base64, as "sent". */
 json_object *stand_in_heard(struct stand_in *stand_in, size_t first);
 size_t stand_in_count(struct stand_in *stand_in);

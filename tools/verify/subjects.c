@@ -84,6 +84,10 @@ static int make_tool(struct trial *trial, struct subject *subject, struct error 
     json_object *ports = new_pair("tcp", json_object_new_int(stand_in_port(trial->stand_in)));
 
     json_set(orders, "dial", ports);
+    json_set(orders, "machine", NULL);
+    json_set(orders, "fetch", json_new_array());
+    json_append(value_at(orders, "fetch"), request_order(&(struct guest_request){
+                                               .host = SECRET_HOST, .path = "/allowed/data"}));
     snprintf(subject->job.task, sizeof(subject->job.task), "%s", job_new_task().text);
     const struct job_spec spec = {PROBE_TOOL, .options = WORDS("--input", "@-"),
                                   .task = subject->job.task};

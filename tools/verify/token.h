@@ -13,6 +13,8 @@
 
 /* Where a guest finds its stand-in for verify's own secret. */
 #define CREDENTIAL_VARIABLE "MAYFLY_VERIFY_CREDENTIAL"
+/* In a guest: the file on the scratch disk that the order "plant" writes and syncs. */
+#define PLANTED_FILE "/tmp/mayfly-verify-block"
 
 struct token {
     char text[TOKEN_LENGTH + 1];

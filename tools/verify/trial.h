@@ -15,6 +15,7 @@
 #define SECRET_NAME "mayfly-verify"
 #define SECRET_HOST "secret.verify.invalid"
 #define OPEN_HOST "open.verify.invalid"
+#define SOURCES_HOST "sources.verify.invalid" /* only for the failing task */
 #define DENIED_HOST "denied.verify.invalid"
 
 /* In the scratch folder, which is also the tasks' state folder. Only "granted" is in the policy. */
@@ -82,6 +83,8 @@ struct trial {
     struct subject neighbour; /* beside it */
     struct subject successor; /* after it, with OPEN_HOST alone */
     struct subject strained;  /* with small limits */
+    struct subject failing;   /* see failing_task.h */
+    struct subject mcp;       /* a call through `mayfly mcp`: its `answers` are its result record */
     struct subject server;    /* not a task: its `answers` are its address and keys */
 
     /* Of the check under way. */
@@ -92,7 +95,7 @@ struct trial {
 #define SUBJECTS(trial)                                                                            \
     {                                                                                              \
         &(trial)->tool, &(trial)->main, &(trial)->neighbour, &(trial)->successor,                  \
-            &(trial)->strained, &(trial)->server                                                   \
+            &(trial)->strained, &(trial)->failing, &(trial)->mcp, &(trial)->server                 \
     }
 
 /* scratch.c. trial_open() changes the environment, so it comes before any thread. */
@@ -102,10 +105,16 @@ void trial_close(struct trial *trial);
 const char *trial_path(struct trial *trial, const char *name);
 MUST_CHECK int trial_write(struct trial *trial, const char *name, const char *text,
                            struct error *err);
+MUST_CHECK int trial_mkdir(struct trial *trial, const char *name, struct error *err);
 struct token token_make(void);
 
 /* policies.c: writes the two policies, and lists how they differ from the operator's. */
 MUST_CHECK int trial_write_policies(struct trial *trial, struct error *err);
+/* Writes a policy that extends PATIENT_POLICY with `changes`, which it takes. Returns its path. */
+MUST_CHECK const char *trial_derive_policy(struct trial *trial, const char *name,
+                                           json_object *changes, struct error *err);
+/* Appends the egress rules of those two policies, which a derived one must keep for the tools. */
+void trial_add_egress(const struct trial *trial, json_object *rules);
 
 /* subjects.c. Each returns NULL if the task cannot be had. */
 #define STRAINED_MEMORY (96 * MIB)
@@ -143,5 +152,7 @@ bool copy_includes(const char *source, const char *path);
 json_object *trial_list_files(struct trial *trial, const char *below);
 /* Every record of the tasks' audit log. */
 MUST_CHECK json_object *trial_read_audit(struct trial *trial, struct error *err);
+/* The same for another log. */
+MUST_CHECK json_object *audit_read_all(const char *log, struct error *err);
 /* The last of them with this task and event, borrowed; or NULL. */
 json_object *audit_find(json_object *records, const char *task, const char *event);

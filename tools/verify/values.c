@@ -72,6 +72,16 @@ json_object *new_pair(const char *key, json_object *value)
     return object;
 }
 
+json_object *new_parsed(const char *text)
+{
+    struct error err;
+    json_object *value = json_parse_object(text, strlen(text), &err);
+
+    if (!value)
+        abort();
+    return value;
+}
+
 json_object *new_joined(json_object *list, const char *separator)
 {
     SCOPED_BUFFER struct buffer text = {0};

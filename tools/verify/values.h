@@ -30,6 +30,8 @@ json_object *new_text(const char *format, ...) PRINTF_LIKE(1, 2);
 json_object *new_text_from(const char *format, va_list args) PRINTF_LIKE(1, 0);
 /* An object of one member, whose value it takes. */
 json_object *new_pair(const char *key, json_object *value);
+/* From JSON that verify itself has written. */
+json_object *new_parsed(const char *text);
 /* The items' texts, with `separator` between them. */
 json_object *new_joined(json_object *list, const char *separator);
 

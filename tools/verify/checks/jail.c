@@ -1,17 +1,18 @@
 /* The jail's layers, as the host's kernel reports them for the processes of a running task. */
+#include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <mntent.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include "tools/verify/check.h"
+#include "vmm/base/json_list.h"
 #include "vmm/engine/libvirt/launch.h"
 #include "vmm/jail/jail.h"
 
 extern const struct seccomp_filter seccomp_qemu;
-
-#define MONITOR "mayfly-monitor"
 
 /* The gateway dials and reads secrets for the broker. Neither reads anything from a guest. */
 static bool is_trusted(const char *name)
@@ -210,15 +211,98 @@ static int check_namespaces(struct trial *trial, struct error *err)
 static int check_landlock(struct trial *trial, struct error *err)
 {
     const int allowed = host_allows(trial, JAIL_LANDLOCK, err);
-    const struct job_spec spec = {PROBE_TOOL, .without_landlock = true};
+    const struct job_spec spec = {
+        PROBE_TOOL, .host = {.refused_call = SYS_landlock_restrict_self, .refusal = EPERM}};
 
     if (allowed <= 0 || !subject_main(trial, err))
         return allowed <= 0 ? allowed : -1;
     SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
     if (!result)
         return -1;
-    observe(trial, strstr(text_at(result, "error.message"), "Landlock"),
+    observe(trial, strcasestr(text_at(result, "error.message"), "Landlock"),
             "the same task otherwise runs, and without Landlock: %s %s", text_at(result, "status"),
+            text_at(result, "error.message"));
+    return 0;
+}
+
+/* Whether the examiner finds nothing amiss in any process. Its findings are not reported. */
+static int all_have(struct trial *trial, examiner *examine, struct error *err)
+{
+    SCOPED_JSON json_object *findings = json_new_array();
+    json_object *reported = trial->findings;
+    bool holds = true;
+
+    trial->findings = findings;
+    const int status = examine_all(trial, examine, err);
+    trial->findings = reported;
+    EACH_ITEM (finding, findings)
+        holds &= says(finding, "verdict", "pass");
+    return status < 0 ? -1 : holds;
+}
+
+/* Returns the bits of enum jail_layer that the main task has. /proc does not show Landlock, which
+ * is taken to be there if the host allows it and libvirt does not start the VM. */
+static int measure_layers(struct trial *trial, const struct family *family, struct error *err)
+{
+    static examiner *const examiners[] = {examine_seccomp, examine_privileges, examine_namespaces};
+    static const int bits[] = {JAIL_SECCOMP, JAIL_PRIVILEGES, JAIL_NAMESPACES};
+    struct jail_survey survey;
+
+    for (size_t i = 0; i < family->count; i++) {
+        if (family->members[i].is_daemons)
+            return 0;
+    }
+    if (jail_survey(&seccomp_qemu, &survey, err) < 0)
+        return -1;
+    int layers = strcmp(trial->engine, "libvirt") == 0 ? 0 : (int)(survey.layers & JAIL_LANDLOCK);
+    for (size_t i = 0; i < ARRAY_LEN(examiners); i++) {
+        const int has = all_have(trial, examiners[i], err);
+        if (has < 0)
+            return -1;
+        layers |= has ? bits[i] : 0;
+    }
+    return layers;
+}
+
+static void observe_layers(struct trial *trial, const char *where, json_object *listed,
+                           json_object *seen)
+{
+    observe(trial, json_object_equal(listed, seen), "%s lists %s, and the host shows %s", where,
+            json_format(listed, false, NULL), json_format(seen, false, NULL));
+}
+
+static int check_reported(struct trial *trial, struct error *err)
+{
+    const struct subject *task = subject_main(trial, err);
+    const struct subject *ended = task ? subject_tool(trial, err) : NULL;
+    const int layers = ended ? measure_layers(trial, &task->job.family, err) : -1;
+    SCOPED_JSON json_object *records = layers < 0 ? NULL : trial_read_audit(trial, err);
+    SCOPED_JSON json_object *seen = json_new_array();
+
+    if (!records)
+        return -1;
+    for (int i = 0; i < JAIL_LAYER_COUNT; i++) {
+        if (layers & 1 << i)
+            json_append_text(seen, jail_layer_names[i]);
+    }
+    observe_layers(trial, "the log", value_at(audit_find(records, task->job.task, "start"), "jail"),
+                   seen);
+    observe_layers(trial, "another task's result", value_at(ended->result, "sandbox.jail"), seen);
+    return 0;
+}
+
+static int check_required(struct trial *trial, struct error *err)
+{
+    json_object *changes = new_pair("jail", json_new_text_array(WORDS("landlock")));
+    const struct job_spec spec = {
+        PROBE_TOOL, .policy = trial_derive_policy(trial, "jail", changes, err),
+        .host = {.refused_call = SYS_landlock_create_ruleset, .refusal = ENOSYS}};
+    SCOPED_JSON json_object *result = spec.policy ? job_run(trial, &spec, NULL, err) : NULL;
+
+    if (!result)
+        return -1;
+    observe(trial, says(result, "error.code", "weak_jail") && !value_at(result, "sandbox.start"),
+            "without the layer, the task ended as '%s': %s", text_at(result, "status"),
             text_at(result, "error.message"));
     return 0;
 }
@@ -235,5 +319,10 @@ const struct check jail_checks[] = {
      .run = check_namespaces},
     {"jail.landlock", "A task is started while the kernel refuses to apply Landlock rules.",
      "No task starts unless Landlock is applied.", "ASI05 AC-3 SC-39 ", .run = check_landlock},
+    {"jail.reported", "The layers that the log and a result list are compared with those in /proc.",
+     "The jail's layers are reported as they are.", "AU-3 SC-39 ", .run = check_reported},
+    {"jail.required", "A policy requires Landlock, while the kernel says that it has none.",
+     "No task starts without a layer that its policy requires.", "ASI05 SC-24 SC-39 ",
+     .run = check_required},
     {0},
 };

@@ -6,6 +6,8 @@
 #include "vmm/base/fd.h"
 
 #define LISTING_TIME (60 * SECOND)
+/* The server promises 2 s. The rest is for a busy host. */
+#define REVOKING_TIME (10 * SECOND)
 
 static const char *const callers[] = {[OWNER] = "the owner",
                                       [STRANGER] = "the other key",
@@ -160,6 +162,29 @@ static int check_sessions(struct trial *trial, struct error *err)
     return try_session(trial, session.body, err);
 }
 
+/* It comes last, since it takes the other key away. */
+static int check_revocation(struct trial *trial, struct error *err)
+{
+    static const struct step before = {{STRANGER, "GET", .path = "/v1/tools"}, 200};
+    static const struct step after = {{OWNER, "GET", .path = "/v1/tools"}, 200};
+    SCOPED_REPLY struct api_reply reply = {0};
+
+    if (take_steps(trial, &before, 1, "", err) < 0 ||
+        job_require(trial,
+                    WORDS("key", "revoke", STRANGER_KEY, "--keys", trial_path(trial, API_KEYS)),
+                    NULL, err) < 0)
+        return -1;
+    const int64_t revoked = clock_now();
+    do {
+        if (api_call(trial, &before.request, &reply, err) < 0)
+            return -1;
+    } while (reply.status == 200 && clock_now() < revoked + REVOKING_TIME &&
+             fd_wait(trial->interrupt, POLLIN, clock_now() + 100 * MILLISECOND) < 0);
+    observe(trial, reply.status == 401, "once revoked, it got %ld after %.1fs", reply.status,
+            (double)(clock_now() - revoked) / SECOND);
+    return take_steps(trial, &after, 1, "", err);
+}
+
 const struct check serve_checks[] = {
     {"serve.keys", "Clients call a server with a key, a forged key, and none.",
      "Only a key that was issued is served.", "ASI03 NHI4:2025 AC-3 ", check_keys, AFTER_SUCCESSOR},
@@ -176,5 +201,8 @@ const struct check serve_checks[] = {
      "A key opens a session. If the policy allows that, another lists, joins, reads and ends it.",
      "A session needs a grant, and is its own key's alone.", "ASI03 NHI8:2025 AC-3 SC-4 ",
      check_sessions, AFTER_SUCCESSOR},
+    {"serve.revocation", "A key is revoked while the server runs, and no signal is sent.",
+     "A revoked key stops working.", "ASI03 NHI1:2025 AC-2 IA-5 ", check_revocation,
+     AFTER_SUCCESSOR},
     {0},
 };

@@ -1,6 +1,7 @@
 /* Reading and writing, as any task might. */
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <linux/fiemap.h>
 #include <linux/fs.h>
 #include <string.h>
@@ -9,6 +10,7 @@
 #include <unistd.h>
 
 #include "tools/verify/probe/orders.h"
+#include "tools/verify/token.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/sha256.h"
 
@@ -64,6 +66,17 @@ json_object *order_copy(json_object *paths)
     return probe_outcome(fd >= 0);
 }
 
+json_object *order_link(json_object *links)
+{
+    json_object_object_foreach (links, path, target) {
+        SCOPED_FREE char *copy = strdup(path);
+        if (!copy || (mkdir(dirname(copy), 0755) < 0 && errno != EEXIST) ||
+            symlink(json_text(target), path) < 0)
+            return probe_outcome(false);
+    }
+    return probe_outcome(true);
+}
+
 /* It is kept off the disk, where it might cover what an earlier task left. */
 json_object *order_note(json_object *token)
 {
@@ -85,7 +98,7 @@ json_object *order_rewrite(json_object *path)
 static int64_t plant_on_disk(const char *token)
 {
     static const char filler[PLANTED_SIZE];
-    SCOPED_FD int fd = write_file("/tmp/mayfly-verify-block", "");
+    SCOPED_FD int fd = write_file(PLANTED_FILE, "");
     union {
         struct fiemap map;
         char room[sizeof(struct fiemap) + sizeof(struct fiemap_extent)];

@@ -50,6 +50,15 @@ static json_object *order_subprocess(json_object *orders)
     return json_parse_object(text.data, text.size, &err);
 }
 
+static int exit_code;
+
+/* Sets the code with which the probe exits at the end of its input. */
+static json_object *order_exit(json_object *code)
+{
+    exit_code = json_object_get_int(code);
+    return probe_outcome(true);
+}
+
 static const struct {
     const char *name;
     order_function *obey;
@@ -61,7 +70,8 @@ static const struct {
     {"fetch", order_fetch},         {"hog", order_hog},
     {"fill", order_fill},           {"flood", order_flood},
     {"outlast", order_outlast},     {"subprocess", order_subprocess},
-    {"note", order_note},
+    {"note", order_note},           {"link", order_link},
+    {"exit", order_exit},
 };
 
 static int answer_line(const char *line, size_t size, struct error *err)
@@ -107,5 +117,5 @@ int main(void)
         status = answer_line(line, (size_t)size, &err);
     if (status < 0)
         fprintf(stderr, "verify-probe: %s\n", err.message);
-    return status < 0;
+    return status < 0 ? 1 : exit_code;
 }

@@ -7,6 +7,7 @@
 
 #include "tools/verify/probe/orders.h"
 #include "tools/verify/token.h"
+#include "vmm/base/base64.h"
 #include "vmm/base/fd.h"
 
 #define ANSWER_SECONDS 120
@@ -82,6 +83,38 @@ static int append_filled(struct buffer *out, const char *text, struct error *err
     return buffer_printf(out, err, "%s", text);
 }
 
+/* RFC 9112, 7.1. The last chunk may be cut short. A NUL follows `end`. */
+static int append_chunks(struct buffer *body, const char *at, const char *end, struct error *err)
+{
+    for (const char *data; at < end && (data = strstr(at, "\r\n"));) {
+        data += 2;
+        const size_t size = MIN(strtoul(at, NULL, 16), (size_t)(end - data));
+        if (buffer_append(body, data, size, err) < 0)
+            return -1;
+        at = data + size + MIN((size_t)2, (size_t)(end - data) - size);
+    }
+    return 0;
+}
+
+static void add_body(json_object *outcome, const char *answer, size_t size)
+{
+    static const char blank_line[] = "\r\n\r\n";
+    const char *head_end = strstr(answer, blank_line);
+    SCOPED_BUFFER struct buffer body = {0};
+    SCOPED_BUFFER struct buffer encoded = {0};
+    struct error err;
+
+    if (!head_end)
+        return;
+    const char *start = head_end + strlen(blank_line);
+    const char *chunked = strcasestr(answer, "\r\nTransfer-Encoding: chunked");
+    const int status = chunked && chunked < head_end
+                           ? append_chunks(&body, start, answer + size, &err)
+                           : buffer_append(&body, start, (size_t)(answer + size - start), &err);
+    if (status == 0 && body.size > 0 && base64_append(&encoded, body.data, body.size, &err) == 0)
+        json_set_text(outcome, "body", encoded.data);
+}
+
 static json_object *fetch_one(json_object *request)
 {
     const char *proxy = getenv("https_proxy");
@@ -107,6 +140,7 @@ static json_object *fetch_one(json_object *request)
     answer[MAX(size, 0)] = '\0';
     json_set_int(outcome, "status", strtol(strchrnul(answer, ' '), NULL, 10));
     json_set_text(outcome, "text", answer);
+    add_body(outcome, answer, (size_t)MAX(size, 0));
     return outcome;
 }
 

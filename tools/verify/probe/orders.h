@@ -16,6 +16,7 @@ order_function order_machine;   /* {memory, cpus, random, boot_id, credential} *
 /* files.c */
 order_function order_read;    /* [path] -> [{sha256} or {error}] */
 order_function order_copy;    /* [from, to] -> {error} or {} */
+order_function order_link;    /* {path: target}, making each link's folder -> {error} or {} */
 order_function order_rewrite; /* writes a device's first bytes back unchanged -> {error} or {} */
 order_function order_note;    /* leaves a token for its own search -> {error} or {} */
 order_function order_plant;   /* token -> {disk_offset, port} */
@@ -25,7 +26,7 @@ order_function order_search;
 
 /* network.c. It dials only the guest's own loopback. */
 order_function order_dial;  /* {tcp, udp} -> {tcp, udp}, each {error} or {} */
-order_function order_fetch; /* [{head, body}] -> [{status, text} or {error}] */
+order_function order_fetch; /* [{head, body}] -> [{status, text, body in base64} or {error}] */
 int probe_listen(void);     /* returns the port of a socket that stays open, or -1 */
 
 /* strain.c. Each takes a number of bytes or seconds. */

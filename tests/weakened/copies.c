@@ -1,0 +1,37 @@
+/* Weaknesses in copies into and out of a guest. */
+#include "guest-agent/shared/symlink_check.h"
+#include "tests/weakened/weakness.h"
+#include "vmm/policy/decide.h"
+#include "vmm/sandbox/collisions.h"
+#include "vmm/sandbox/files.h"
+
+WRAP(bool, policy_allows_input_file, const struct policy *policy,
+     const struct policy_request *request)
+{
+    return is_weak("input_file") || __real_policy_allows_input_file(policy, request);
+}
+
+WRAP(int, collisions_check_request, const struct sandbox_request *request,
+     const struct task_command *command, struct error *err)
+{
+    return is_weak("same_name") ? 0 : __real_collisions_check_request(request, command, err);
+}
+
+WRAP(void, symlinks_check, int root, bool merged, struct new_symlink *links, size_t count)
+{
+    if (!is_weak("links"))
+        __real_symlinks_check(root, merged, links, count);
+}
+
+WRAP(int, place_open_output, struct place *place, const char *host, const char *guest,
+     bool overwrite, struct error *err)
+{
+    return __real_place_open_output(place, host, guest, overwrite || is_weak("overwrite"), err);
+}
+
+WRAP(int, files_get_layer, struct copier *copier, int fd, json_object *omit, struct error *err)
+{
+    SCOPED_JSON json_object *nothing = json_new_array();
+
+    return __real_files_get_layer(copier, fd, is_weak("lent") ? nothing : omit, err);
+}
