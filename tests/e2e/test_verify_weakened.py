@@ -56,7 +56,7 @@ LAPSES = {
     "links": {"files.links": "through '..' came back"},
     "overwrite": {"files.failed_run": "was replaced"},
     "lent": {"files.lent": "in the new image, the lent file is there"},
-    "broker": {"secrets.overlapping": "0 were masked",
+    "broker": {"secrets.overlapping": "91 bytes, 45 were masked",
                "secrets.compressed": "was changed; one with a secret was not cut, and what arrived "
                                      "inflates to the secret"},
     "gateway": {"secrets.identity": "an hour lasts", "secrets.command": "outlived the task"},

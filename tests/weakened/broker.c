@@ -4,11 +4,29 @@
 #include "vmm/broker/inflate_scan.h"
 #include "vmm/broker/scrub.h"
 
+static bool begins_another(const struct buffer *patterns, const char *pattern)
+{
+    for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
+        const char *other = patterns->data + next;
+        if (strlen(other) > strlen(pattern) && !strncmp(other, pattern, strlen(pattern)))
+            return true;
+    }
+    return false;
+}
+
+/* It masks only a secret that begins another, which leaves the rest of that one showing. */
 WRAP(int, scrub_release, const struct buffer *patterns, struct scrubber *scrubber, size_t size,
      struct fifo *out, struct error *err)
 {
-    (void)patterns;
-    return __real_scrub_release(&(struct buffer){0}, scrubber, size, out, err);
+    SCOPED_BUFFER struct buffer masked = {0};
+
+    for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
+        const char *pattern = patterns->data + next;
+        if (begins_another(patterns, pattern) &&
+            buffer_append(&masked, pattern, strlen(pattern) + 1, err) < 0)
+            return -1;
+    }
+    return __real_scrub_release(&masked, scrubber, size, out, err);
 }
 
 WRAP(bool, scrub_finds, const struct buffer *patterns, const struct fifo *text)

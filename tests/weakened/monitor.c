@@ -1,4 +1,6 @@
-/* A monitor that takes a failed write for a whole one. Its jail gives it no variables to read. */
+/* A monitor that takes a write past its limit on file size for a whole one. Its jail gives it no
+ * variables to read. */
+#include <errno.h>
 #include <sys/uio.h>
 
 #include "tests/weakened/weakness.h"
@@ -7,5 +9,5 @@ WRAP(ssize_t, pwritev2, int fd, const struct iovec *parts, int count, off_t offs
 {
     const ssize_t written = __real_pwritev2(fd, parts, count, offset, flags);
 
-    return written < 0 ? (ssize_t)parts[0].iov_len : written;
+    return written < 0 && errno == EFBIG ? (ssize_t)parts[0].iov_len : written;
 }

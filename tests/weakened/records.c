@@ -3,6 +3,7 @@
 #include "vmm/audit/bounds.h"
 #include "vmm/audit/head.h"
 #include "vmm/audit/retention.h"
+#include "vmm/base/fd.h"
 #include "vmm/base/random.h"
 #include "vmm/base/reserve.h"
 #include "vmm/base/room.h"
@@ -36,6 +37,12 @@ WRAP(json_object *, bounds_apply, const char *event, json_object *context, json_
 WRAP(int, room_check, int fd, uint64_t held, uint64_t size)
 {
     return is_weak("room") ? 0 : __real_room_check(fd, held, size);
+}
+
+WRAP(int, room_write_at, int fd, const void *data, size_t size, uint64_t offset, uint64_t held)
+{
+    return is_weak("room") ? fd_write_at(fd, data, size, offset)
+                           : __real_room_write_at(fd, data, size, offset, held);
 }
 
 WRAP(void, reserve_fill, int state)

@@ -33,7 +33,7 @@ static const struct control {
     {"NHI8:2025", IDENTITIES, "Environment Isolation"},
     {"NHI9:2025", IDENTITIES, "NHI Reuse"},
     {"NHI10:2025", IDENTITIES, "Human Use of NHI"},
-    {"AC-2", NIST, "Managing accounts"},
+    {"AC-2", NIST, "Granting and withdrawing access"},
     {"AC-3", NIST, "Enforcing access"},
     {"AC-4", NIST, "Where information may flow"},
     {"AC-6", NIST, "No more privilege than is needed"},
