@@ -6,7 +6,7 @@
  *   sealed      try to save it to a file that takes no writes, and print the error's code
  *   try         save and resume it if the host can, and print "saved" or "not_saved"
  *   resume      replace it with a new VM from the last snapshot
- *   swap A B    make that snapshot name register B in the place of A (one argument, in hex)
+ *   swap A B    put B for each 64-bit A in that snapshot's machine state (one argument, in hex)
  *   otherwise   run the step in a shell
  */
 #include <fcntl.h>
@@ -59,7 +59,7 @@ static int save_to_sealed_file(struct error *err)
     return 0;
 }
 
-static int swap_register(const char *numbers, struct error *err)
+static int swap_values(const char *numbers, struct error *err)
 {
     static char state[64 * KIB];
     const uint64_t offset = spec.shape.disk + spec.shape.memory;
@@ -68,11 +68,16 @@ static int swap_register(const char *numbers, struct error *err)
     const uint64_t other = strtoull(rest, NULL, 16);
     SCOPED_FD int file = open(fd_path(snapshot).text, O_RDWR | O_CLOEXEC);
     ssize_t size = pread(file, state, sizeof(state), (off_t)offset);
-    const char *entry = memmem(state, (size_t)MAX(size, 0), &saved, sizeof(saved));
+    unsigned count = 0;
 
-    if (!entry || fd_write_at(file, &other, 8, offset + (uint64_t)(entry - state)) < 0)
-        return fail_errno(err, "cannot change the snapshot");
-    return 0;
+    for (ssize_t at = 0; at + (ssize_t)sizeof(saved) <= size; at++) {
+        if (memcmp(state + at, &saved, sizeof(saved)) != 0)
+            continue;
+        if (fd_write_at(file, &other, sizeof(other), offset + (uint64_t)at) < 0)
+            return fail_errno(err, "cannot change the snapshot");
+        count++;
+    }
+    return count ? 0 : fail(err, "not_found", "the snapshot does not hold that value");
 }
 
 static int take_step(const char *step, struct error *err)
@@ -98,7 +103,7 @@ static int take_step(const char *step, struct error *err)
     }
     if (!strcmp(step, "sealed"))
         return save_to_sealed_file(err);
-    return strncmp(step, "swap ", 5) != 0 ? shell(step, err) : swap_register(step + 5, err);
+    return strncmp(step, "swap ", 5) != 0 ? shell(step, err) : swap_values(step + 5, err);
 }
 
 int main(int argc, char **argv)
