@@ -176,6 +176,15 @@ static int start_ring(struct vhost_user *vhost, unsigned index, struct message_f
     return virtio_queue_start(queue, &vhost->memory, &ring->layout, ring->next, err);
 }
 
+static int interrupt_guest(const struct vhost_user_ring *ring, struct error *err)
+{
+    const uint64_t one = 1;
+
+    if (ring->call >= 0 && write(ring->call, &one, sizeof(one)) < 0)
+        return fail_errno(err, "cannot interrupt the guest");
+    return 0;
+}
+
 /* QEMU stops rings only when the guest resets the device. */
 static int stop_ring(struct vhost_user *vhost, unsigned index, struct message *message,
                      struct error *err)
@@ -215,7 +224,8 @@ static int handle_ring(struct vhost_user *vhost, struct message *message, struct
     case SET_VRING_CALL:
         fd_close(&ring->call);
         ring->call = message->fds->count == 1 ? fd_take(&message->fds->fds[0]) : -1;
-        return 0;
+        /* QEMU may start a ring first. An interrupt sent since then went to the old descriptor. */
+        return vhost->device->queues[index].size > 0 ? interrupt_guest(ring, err) : 0;
     case SET_VRING_KICK:
         return start_ring(vhost, index, message->fds, err);
     case GET_VRING_BASE:
@@ -269,14 +279,11 @@ int vhost_user_serve(struct vhost_user *vhost, struct error *err)
 
 int vhost_user_run(struct vhost_user *vhost, struct error *err)
 {
-    const uint64_t one = 1;
     int owed = virtio_device_run(vhost->device, err);
 
     for (unsigned i = 0; owed > 0 && i < VIRTIO_QUEUES_MAX; i++) {
-        int call = vhost->rings[i].call;
-
-        if ((owed & (1 << i)) && call >= 0 && write(call, &one, sizeof(one)) < 0)
-            return fail_errno(err, "cannot interrupt the guest");
+        if ((owed & (1 << i)) && interrupt_guest(&vhost->rings[i], err) < 0)
+            return -1;
     }
     return owed < 0 ? -1 : 0;
 }

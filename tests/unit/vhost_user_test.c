@@ -127,6 +127,10 @@ static void a_kick_is_served_and_answered_on_the_last_call_descriptor(UNUSED voi
     assert_int_equal(eventfd_read(call, &count), 0);
     assert_int_equal(eventfd_read(replaced, &count), -1);
 
+    /* QEMU before 7.2 names a disk's descriptor only after it has started the ring. */
+    assert_int_equal(ASK(SET_VRING_CALL, replaced, 1), 1);
+    assert_int_equal(eventfd_read(replaced, &count), 0);
+
     assert_int_equal(ASK(GET_VRING_BASE, -1, 1), 1);
     assert_int_equal(answer(), PAIR(1, 1));
     eventfd_write(kick, 1);
