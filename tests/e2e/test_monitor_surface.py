@@ -12,7 +12,8 @@ pytestmark = pytest.mark.no_vm
 
 FILTERS = sorted(path.stem for path in (ROOT / "vmm/jail/filters").glob("monitor*.c"))
 # Offsets in struct seccomp_data
-NUMBER, ARCHITECTURE, SECOND_ARGUMENT = 0, 4, 24
+NUMBER, ARCHITECTURE, SECOND_ARGUMENT, SIXTH_ARGUMENT = 0, 4, 24, 56
+PWRITEV2 = {0xC000003E: 328, 0xC00000B7: 287}[NATIVE.audit]
 X32_BIT = 0x40000000
 KVM_RUN, KVM_CREATE_VCPU = 0xAE80, 0xAE41
 KILL_PROCESS, ALLOW = 0x80000000, 0x7FFF0000
@@ -71,6 +72,15 @@ def test_a_filter_allows_at_most_16_calls(name):
     row = re.search(rf"\| `{name}` \| (\d+) \| (\d+) \| (\d+) \|",
                     (ROOT / "docs/security.md").read_text())
     assert (len(calls), len(requests)) == (int(row[1]), int(row[2 + NATIVE.filter_column]))
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_write_takes_no_flags(name):
+    """Each flag of pwritev2() leads to more of the kernel's code."""
+    call = {ARCHITECTURE: NATIVE.audit, NUMBER: PWRITEV2, SIXTH_ARGUMENT + 4: 0}
+    assert actions(compiled(name), {**call, SIXTH_ARGUMENT: 0}) == {ALLOW}
+    for bit in range(32):
+        assert actions(compiled(name), {**call, SIXTH_ARGUMENT: 1 << bit}) == {KILL_PROCESS}
 
 
 def test_a_task_runs_with_two_requests():

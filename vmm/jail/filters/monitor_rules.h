@@ -16,7 +16,7 @@
     ALLOW(epoll_pwait),                             /* wait for the host */                        \
     ALLOW_IF(epoll_ctl, ARG_IS(1, EPOLL_CTL_ADD)),  /* watch a new connection */                   \
     ALLOW(recvmsg),                                 /* connections, and bytes for the guest */     \
-    ALLOW(pwritev2),                                /* what the guest writes, and the report */    \
+    ALLOW_IF(pwritev2, ARG_IS(5, 0)),               /* what the guest writes, and the report */    \
     ALLOW(preadv),                                  /* the guest reads a disk */                   \
     ALLOW(fstatfs),                                 /* is there room for its writes? */            \
     ALLOW(sync_file_range),                         /* has the host lost any of them? */           \
