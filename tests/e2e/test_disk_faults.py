@@ -89,6 +89,7 @@ def test_a_failed_write_or_read_ends_the_sandbox_and_a_short_write_is_finished(m
 @pytest.mark.no_vm
 @pytest.mark.parametrize("fault", ["enospc", "eio", "torn"])
 def test_a_disk_that_cannot_be_formatted(fresh_mayfly, fault):
+    fresh_mayfly.home.mkdir(mode=0o700)
     for nth in 1, 2, 3, 4:
         result = Faulty(fresh_mayfly, f"{fresh_mayfly.home}/[.#]*", fault, nth).json(
             "--cold", "--", "true")
