@@ -2,19 +2,29 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <linux/virtio_blk.h>
 #include <linux/virtio_ids.h>
 #include <string.h>
+#include <sys/vfs.h>
 
 #include "vmm/base/room.h"
 
 #define SECTOR_SIZE 512
+#define BLOCK_WORDS (VIRTIO_BLOCK_SIZE / sizeof(uint64_t))
 
 static bool is_written(const struct virtio_block *block, uint64_t offset)
 {
     uint64_t index = offset / VIRTIO_BLOCK_SIZE;
 
     return block->written && (block->written[index / 8] & (1U << (index % 8)));
+}
+
+uint64_t virtio_block_next_written(const struct virtio_block *block, uint64_t offset, uint64_t end)
+{
+    while (offset < end && !is_written(block, offset))
+        offset += VIRTIO_BLOCK_SIZE;
+    return offset;
 }
 
 /* Moves all of `data`, however few bytes each call takes. */
@@ -46,6 +56,59 @@ static int check_writeback(const struct virtio_block *block)
     return sync_file_range(block->overlay, (off_t)block->size, 1, SYNC_FILE_RANGE_WAIT_BEFORE);
 }
 
+/* overlayfs and FUSE keep the data in another file, whose failures check_writeback() cannot see. */
+static bool hides_failures(int fd)
+{
+    struct statfs info;
+
+    return fstatfs(fd, &info) < 0 || info.f_type == OVERLAYFS_SUPER_MAGIC ||
+           info.f_type == FUSE_SUPER_MAGIC;
+}
+
+/* Tells a block from the zeros or the older data that a lost write leaves. It need not resist the
+ * guest, which could only hide damage to its own data. */
+static uint32_t checksum(const uint64_t words[BLOCK_WORDS])
+{
+    uint64_t sum = 0;
+
+    for (size_t i = 0; i < BLOCK_WORDS; i++)
+        sum = ((sum ^ sum >> 32) + words[i]) * UINT64_C(0x9e3779b97f4a7c15);
+    return (uint32_t)(sum >> 32);
+}
+
+/* transfer() for the overlay. Checksums are taken of a copy, since the guest can change its memory
+ * meanwhile. Only one disk has an overlay, so one buffer is enough. */
+static int transfer_overlay(struct virtio_block *block, bool writing, uint64_t offset,
+                            struct virtio_span data)
+{
+    static uint64_t copy[64][BLOCK_WORDS];
+
+    if (!block->checksums)
+        return transfer(block->overlay, writing, offset, data);
+    for (size_t done = 0; done < data.size; done += sizeof(copy)) {
+        const size_t size = MIN(sizeof(copy), data.size - done);
+        uint32_t *kept = &block->checksums[(offset + done) / VIRTIO_BLOCK_SIZE];
+
+        if (writing)
+            virtio_span_read(data, done, copy, size);
+        if (transfer(block->overlay, writing, offset + done,
+                     (struct virtio_span){&(struct iovec){copy, size}, 1, size}) < 0)
+            return -1;
+        for (size_t i = 0; i < size / VIRTIO_BLOCK_SIZE; i++) {
+            const uint32_t sum = checksum(copy[i]);
+
+            if (!writing && sum != kept[i]) {
+                errno = EIO;
+                return -1;
+            }
+            kept[i] = sum;
+        }
+        if (!writing)
+            virtio_span_write(data, done, copy, size);
+    }
+    return 0;
+}
+
 static int record_failure(struct virtio_block *block)
 {
     block->failure = errno;
@@ -62,8 +125,9 @@ int virtio_block_read(struct virtio_block *block, uint64_t offset, struct virtio
         run = VIRTIO_BLOCK_SIZE;
         while (done + run < data.size && is_written(block, offset + done + run) == written)
             run += VIRTIO_BLOCK_SIZE;
-        if (transfer(written ? block->overlay : block->base, false, offset + done,
-                     virtio_span_slice(data, done, run, parts)) < 0)
+        const struct virtio_span slice = virtio_span_slice(data, done, run, parts);
+        if ((written ? transfer_overlay(block, false, offset + done, slice)
+                     : transfer(block->base, false, offset + done, slice)) < 0)
             return record_failure(block);
     }
     return check_writeback(block) < 0 ? record_failure(block) : 0;
@@ -92,7 +156,7 @@ static int write_blocks(struct virtio_block *block, uint64_t offset, struct virt
         const uint64_t added = mark_written(block, offset + done, step.size);
 
         if ((added && room_check(block->overlay, block->held, added) < 0) ||
-            transfer(block->overlay, true, offset + done, step) < 0)
+            transfer_overlay(block, true, offset + done, step) < 0)
             return record_failure(block);
         block->held += added;
     }
@@ -186,10 +250,16 @@ int virtio_block_init(struct virtio_block *block, uint64_t size, int base, int o
         if (!block->written)
             return fail_memory(err);
     }
+    if (overlay >= 0 && hides_failures(overlay)) {
+        block->checksums = calloc(size / VIRTIO_BLOCK_SIZE + 1, sizeof(*block->checksums));
+        if (!block->checksums)
+            return fail_memory(err);
+    }
     return 0;
 }
 
 void virtio_block_destroy(struct virtio_block *block)
 {
     free(TAKE(block->written));
+    free(TAKE(block->checksums));
 }

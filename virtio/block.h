@@ -1,5 +1,5 @@
 /*
- * The block device (virtio 1.2, section 5.2). It moves bytes, and never looks at them.
+ * The block device (virtio 1.2, section 5.2). It moves bytes, and never interprets them.
  *
  * A request that the host cannot carry out is never completed, nor is any later one: the device
  * fails, which ends the VM. An I/O error would not do. A guest writes in the background, long after
@@ -18,9 +18,10 @@ struct virtio_block {
     uint64_t size;
     int base;
     int overlay;
-    uint8_t *written; /* a bit for each block; NULL if the disk is read-only */
-    uint64_t held;    /* the size of those blocks */
-    int failure;      /* the errno of the first host read or write that failed; otherwise 0 */
+    uint8_t *written;    /* a bit for each block; NULL if the disk is read-only */
+    uint64_t held;       /* the size of those blocks */
+    uint32_t *checksums; /* of those blocks; NULL if the file system reports lost writes */
+    int failure;         /* the errno of the first host read or write that failed; otherwise 0 */
 };
 
 /*
@@ -30,6 +31,10 @@ struct virtio_block {
 MUST_CHECK int virtio_block_init(struct virtio_block *block, uint64_t size, int base, int overlay,
                                  struct error *err);
 void virtio_block_destroy(struct virtio_block *block);
+
+/* The offset of the first block from `offset` that the guest has written, or `end` if there is none
+ * before it. Both are multiples of the block size, within the disk. */
+uint64_t virtio_block_next_written(const struct virtio_block *block, uint64_t offset, uint64_t end);
 
 /* Reads whole blocks within the disk, as the guest would see them. Fails with -1 and errno. */
 MUST_CHECK int virtio_block_read(struct virtio_block *block, uint64_t offset,

@@ -1,6 +1,9 @@
 """A state folder that fills: who is stopped, what they are told, and what goes on working."""
 
+import contextlib
+import glob
 import json
+import os
 import random
 import resource
 import subprocess
@@ -8,13 +11,24 @@ import subprocess
 import pytest
 
 from e2b_api import Box, messages
-from harness import PATIENCE, assert_refused, wait_until
+from harness import PATIENCE, assert_refused, descendants, wait_until
 from server import Server
 from small_disk import IS_ROOT, MIB, fill, free_space, on_tmpfs
 
 SMALL = ("--memory", "256M", "--timeout", PATIENCE)
 FLOOD = "yes | head -c 400000000 >big"
 REREAD = "sync; echo 3 >/proc/sys/vm/drop_caches; cksum <file | cmp - sum && echo intact"
+OVERLAYFS = 'cd "$0"; mkdir l u w; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w none "$0"'
+
+
+def evict_files(pid, folder):
+    """Has the host write out, and then forget, the files in `folder` that a task has open."""
+    subprocess.run(["sync", "--file-system", folder], stderr=subprocess.DEVNULL)
+    for link in (link for each in descendants(pid) for link in glob.glob(f"/proc/{each}/fd/*")):
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(link).st_dev == folder.stat().st_dev:
+                with open(link, "rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @pytest.fixture
@@ -72,16 +86,18 @@ def test_a_folder_that_another_program_has_filled(small):
 @pytest.mark.long
 @pytest.mark.once
 @pytest.mark.skipif(not IS_ROOT, reason="only root can make a loop device")
-def test_a_write_that_the_host_loses_later(mayfly, tmp_path):
-    """As on a thinly provisioned volume: the file system has room, and its device does not."""
-    thin = 'truncate -s 500M "$0/thin"; mke2fs -qt ext4 -O ^has_journal "$0/thin"; ' \
-        'mount -o loop "$0/thin" "$0"'
+@pytest.mark.parametrize("on_top", ["true", OVERLAYFS], ids=["ext4", "overlayfs"])
+def test_a_write_that_the_host_loses_later(mayfly, tmp_path, on_top):
+    """As on a thinly provisioned volume: the file system has room, and its device does not. With
+    dioread_lock, ext4 goes on after that, and the lost blocks read as zeros."""
+    thin = 'truncate -s 500M "$0/thin"; mke2fs -qt ext4 -b4096 -N64 -O ^has_journal "$0/thin"; ' \
+        f'fallocate -l 5M "$0/thin"; mount -o loop,dioread_lock "$0/thin" "$0"; {on_top}'
     script = f"yes | head -c 60000000 >file; cksum <file >sum; sync; echo up; read -r _; {REREAD}"
     with on_tmpfs(mayfly, "30m", then=thin) as small, \
-            small.popen("run", *SMALL, "--audit", tmp_path / "log", "--", "sh", "-c", script,
-                        stdin=subprocess.PIPE) as task:
+            small.popen("run", *SMALL, "--cold", "--audit", tmp_path / "log", "--", "sh", "-c",
+                        script, stdin=subprocess.PIPE) as task:
         if task.stdout.readline():
-            subprocess.run(["sync", "--file-system", small.view], stderr=subprocess.DEVNULL)
+            evict_files(task.pid, small.view)
         output, errors = task.communicate("go\n", timeout=PATIENCE)
         assert (task.returncode, output) == (125, "") and "the sandbox ended because" in errors
 

@@ -2,14 +2,17 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <linux/virtio_blk.h>
 #include <linux/virtio_mmio.h>
 #include <sys/mman.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "tests/unit/driver.h"
 #include "virtio/block.h"
 #include "vmm/base/fd.h"
+#include "vmm/monitor/dump.h"
 
 #define BLOCK VIRTIO_BLOCK_SIZE
 #define BLOCKS 24
@@ -23,6 +26,14 @@ static struct virtio_block block;
 static uint8_t original[BLOCKS * BLOCK];
 static int base;
 static int overlay;
+static long file_system;
+
+/* Takes the place of the C library's. */
+int fstatfs(UNUSED int fd, struct statfs *info) /* NOLINT(readability-inconsistent-*) */
+{
+    *info = (struct statfs){.f_type = file_system};
+    return 0;
+}
 
 static void attach(int writes_go_to)
 {
@@ -43,6 +54,7 @@ static int set_up(UNUSED void **state)
     base = memfd_create("base", MFD_CLOEXEC);
     overlay = memfd_create("overlay", MFD_CLOEXEC);
     assert_int_equal(fd_write_all(base, original, sizeof(original)), 0);
+    file_system = TMPFS_MAGIC;
     driver = (struct driver){0};
     attach(overlay);
     return 0;
@@ -175,6 +187,62 @@ static void nothing_is_completed_after_a_failed_write(UNUSED void **state)
     assert_device_fails(VIRTIO_BLK_T_OUT, BLOCK, EBADF);
 }
 
+static void use_overlayfs(void)
+{
+    file_system = OVERLAYFS_SUPER_MAGIC;
+    attach(overlay);
+}
+
+static void checksums_change_no_data(void **state)
+{
+    use_overlayfs();
+    an_overlay_reads_as_one_disk(state);
+}
+
+static void write_filled(uint64_t index, int byte)
+{
+    memset(driver_at(&driver, DATA), byte, BLOCK);
+    assert_int_equal(request(VIRTIO_BLK_T_OUT, index * SECTORS_PER_BLOCK, BLOCK), VIRTIO_BLK_S_OK);
+}
+
+static void a_lost_write_is_never_read(UNUSED void **state)
+{
+    uint8_t left[BLOCK];
+
+    /* It leaves zeros, or the write before it. */
+    for (int byte = 0; byte < 2; byte++) {
+        use_overlayfs();
+        write_filled(0, 1);
+        write_filled(0, 2);
+        memset(left, byte, BLOCK);
+        assert_int_equal(fd_write_at(overlay, left, BLOCK, 0), 0);
+        assert_device_fails(VIRTIO_BLK_T_IN, 2 * BLOCK, EIO);
+    }
+}
+
+static void a_snapshot_has_every_write_or_fails(UNUSED void **state)
+{
+    static const struct monitor_config config = {.disk = sizeof(original)};
+    static struct machine machine = {.config = &config};
+    static uint8_t saved[sizeof(original)];
+    SCOPED_FD int file = memfd_create("snapshot", MFD_CLOEXEC);
+
+    /* A base of holes, but for one block */
+    assert_int_equal(ftruncate(base, 0) | ftruncate(base, sizeof(original)), 0);
+    assert_int_equal(ftruncate(file, sizeof(original)), 0);
+    assert_int_equal(fd_write_at(base, original, BLOCK, (uint64_t)20 * BLOCK), 0);
+    use_overlayfs();
+    write_filled(3, 7);
+    machine.scratch = block;
+    assert_int_equal(dump_guest(&machine, file, &driver.err), 0);
+    assert_int_equal(fd_read_at(file, saved, sizeof(saved), 0), 0);
+    assert_memory_equal(saved + (size_t)3 * BLOCK, driver_at(&driver, DATA), BLOCK);
+    assert_memory_equal(saved + (size_t)20 * BLOCK, original, BLOCK);
+
+    assert_int_equal(ftruncate(overlay, 0) | ftruncate(overlay, sizeof(original)), 0);
+    assert_int_equal(dump_guest(&machine, file, &driver.err), -1);
+}
+
 static void other_requests_are_unsupported(UNUSED void **state)
 {
     assert_int_equal(request(VIRTIO_BLK_T_DISCARD, 0, 16), VIRTIO_BLK_S_UNSUPP);
@@ -197,10 +265,17 @@ static void a_request_needs_a_header_and_a_status(UNUSED void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(the_guest_is_told_the_size),       TEST(an_overlay_reads_as_one_disk),
-        TEST(a_read_only_disk_takes_no_write),  TEST(requests_stay_on_the_disk),
-        TEST(a_failed_read_is_never_completed), TEST(nothing_is_completed_after_a_failed_write),
-        TEST(other_requests_are_unsupported),   TEST(a_request_needs_a_header_and_a_status),
+        TEST(the_guest_is_told_the_size),
+        TEST(an_overlay_reads_as_one_disk),
+        TEST(a_read_only_disk_takes_no_write),
+        TEST(requests_stay_on_the_disk),
+        TEST(a_failed_read_is_never_completed),
+        TEST(nothing_is_completed_after_a_failed_write),
+        TEST(checksums_change_no_data),
+        TEST(a_lost_write_is_never_read),
+        TEST(a_snapshot_has_every_write_or_fails),
+        TEST(other_requests_are_unsupported),
+        TEST(a_request_needs_a_header_and_a_status),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -146,8 +146,9 @@ int vm_save_to(struct vm *vm, int file, struct error *err)
         return fail_not_saved(ending.cause, err);
     /* Whatever it says, it must not outlive its hold on the file. */
     monitor_destroy(&vm->monitor);
+    /* The monitor has flushed the file, by a call that does nothing on overlayfs and FUSE. */
     if (ending.outcome == MONITOR_SAVED)
-        return 0;
+        return fdatasync(file) < 0 ? fail_state_write(err, "cannot write a snapshot") : 0;
     monitor_explain(&ending, false, err);
     return -1;
 }
