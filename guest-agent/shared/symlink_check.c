@@ -26,6 +26,7 @@ struct check {
     int root;
     struct new_symlink *links;
     size_t count;
+    size_t budget; /* the steps that earlier links have left unused */
 
     /* The state of following one link. */
     size_t steps_left;
@@ -122,8 +123,11 @@ static enum destination follow(struct check *check, const char *target)
 }
 
 /* `path` is a link's own, and was within the limits of a tree. */
-static bool leads_out(struct check *check, const char *path, const char *target, size_t steps)
+static bool leads_out(struct check *check, const char *path, const char *target)
 {
+    check->budget += STEPS_PER_LINK_MEAN;
+    const size_t steps = MIN(check->budget, STEPS_PER_LINK_MAX);
+
     check->at.length = strlen(path);
     memcpy(check->at.text, path, check->at.length + 1);
     check->at.depth = 1;
@@ -131,34 +135,33 @@ static bool leads_out(struct check *check, const char *path, const char *target,
         check->at.depth += *at == '/';
     check->steps_left = steps;
     check->first_new = NULL;
-    return follow_link(check, target) == OUTSIDE;
+    const enum destination end = follow_link(check, target);
+    check->budget -= steps - check->steps_left;
+    return end == OUTSIDE;
 }
 
 static void check_new_links(struct check *check)
 {
-    size_t budget = STEPS_SPARE;
-
+    check->budget = STEPS_SPARE;
     check->ignores_refused = false;
     for (struct new_symlink *link = check->links; link < check->links + check->count; link++) {
-        if (link->refused)
-            continue;
-        budget += STEPS_PER_LINK_MEAN;
-        const size_t steps = MIN(budget, STEPS_PER_LINK_MAX);
-        link->refused = leads_out(check, link->path, link->target, steps);
-        budget -= steps - check->steps_left;
+        if (!link->refused)
+            link->refused = leads_out(check, link->path, link->target);
     }
 }
 
-/* Returns 1 if it refused a new link, through which the host's link at `path` would lead out. */
+/* Returns 1 if it refused a new link, through which the host's link at `path` would lead out.
+ * Returns -1 if that link cannot be read, or is too long to follow. */
 static int check_old_link(struct check *check, const char *path)
 {
     char target[PATH_MAX] = "";
 
     if (readlinkat(check->root, path, target, sizeof(target) - 1) < 0)
         return -1;
-    const struct new_symlink *replacement = find_new(check, path);
-    if (replacement || !leads_out(check, path, target, STEPS_PER_LINK_MAX) || !check->first_new)
+    if (find_new(check, path) || !leads_out(check, path, target))
         return 0;
+    if (!check->first_new)
+        return check->steps_left == 0 ? -1 : 0;
     check->first_new->refused = true;
     return 1;
 }
@@ -207,4 +210,15 @@ void symlinks_check(int root, bool merged, struct new_symlink *links, size_t cou
     }
     for (size_t i = 0; refused != 0 && i < count; i++)
         links[i].refused = true;
+}
+
+void symlinks_check_made(int root, struct new_symlink *links, size_t count)
+{
+    /* With a count of 0, no link is new: each is read from the folder. */
+    struct check check = {.root = root, .links = links, .budget = STEPS_SPARE};
+
+    for (struct new_symlink *link = links; link < links + count; link++) {
+        if (link->made)
+            link->refused = leads_out(&check, link->path, link->target);
+    }
 }

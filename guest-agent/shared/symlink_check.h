@@ -14,7 +14,8 @@ struct new_symlink {
     char *path; /* from the root */
     char *target;
     struct timespec mtime;
-    bool refused; /* set by the check */
+    bool refused; /* set by the checks */
+    bool made;    /* set by the caller, between them */
 };
 
 /*
@@ -23,3 +24,10 @@ struct new_symlink {
  * folder's own links would lead out through it. Whatever cannot be examined is refused.
  */
 void symlinks_check(int root, bool merged, struct new_symlink *links, size_t count);
+
+/*
+ * That check counts on each new link replacing the folder's own link of the same name, which stays
+ * if the new one is refused or cannot be made. So this follows each link that was made through the
+ * folder as it now is. The caller removes those that it refuses.
+ */
+void symlinks_check_made(int root, struct new_symlink *links, size_t count);

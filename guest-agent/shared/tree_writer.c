@@ -207,6 +207,18 @@ static int make_name(struct tree_writer *writer, const struct tree_entry *entry,
     return utimensat(folder, name, times, AT_SYMLINK_NOFOLLOW);
 }
 
+/* A write can fail on its way to the disk, long after the call, so this waits for it. An fsync also
+ * flushes the disk's cache, which takes too long to repeat for each file of a folder. */
+static int await_writes(const struct tree_writer *writer)
+{
+    const unsigned flags =
+        SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+    const int status =
+        writer->depth ? sync_file_range(writer->file, 0, 0, flags) : fsync(writer->file);
+
+    return status < 0 && errno != EINVAL && errno != ENOSYS ? -1 : 0;
+}
+
 /* Returns 0 if a guarded copy may put `entry` in the place of whatever has its name. */
 static int check_replacement(struct tree_writer *writer, const struct tree_entry *entry)
 {
@@ -225,8 +237,7 @@ static int check_replacement(struct tree_writer *writer, const struct tree_entry
     errno = EEXIST;
     if (entry->kind == ENTRY_SYMLINK && !S_ISLNK(old.st_mode))
         return -1;
-    /* A write can fail on its way to the disk, long after the call. The old file waits for that. */
-    return entry->kind == ENTRY_FILE && fsync(writer->file) < 0 && errno != EINVAL ? -1 : 0;
+    return entry->kind == ENTRY_FILE ? await_writes(writer) : 0;
 }
 
 static int publish(struct tree_writer *writer, const struct tree_entry *entry)
@@ -280,7 +291,7 @@ static int hold_link(struct tree_writer *writer, const struct tree_entry *entry)
 }
 
 /* No folder is open by now, so the link's own takes the first place. */
-static void make_held_link(struct tree_writer *writer, const struct new_symlink *link)
+static void make_held_link(struct tree_writer *writer, struct new_symlink *link)
 {
     struct tree_entry entry = {ENTRY_SYMLINK, link->path, .target = link->target,
                                .mtime = link->mtime};
@@ -291,10 +302,23 @@ static void make_held_link(struct tree_writer *writer, const struct new_symlink 
     }
     SCOPED_FD int parent = tree_open_parent(writer->root.fd, link->path, false, &entry.name);
     writer->folders[writer->depth++] = (struct open_folder){.fd = parent};
-    if (parent < 0 || publish(writer, &entry) < 0)
+    const int status = parent < 0 ? -1 : publish(writer, &entry);
+    if (status < 0)
         note_failure(writer, &entry);
+    link->made = status == 0;
     drop_unfinished(writer);
     writer->depth--;
+}
+
+static void remove_made_link(struct tree_writer *writer, const struct new_symlink *link)
+{
+    const char *name;
+    SCOPED_FD int parent = tree_open_parent(writer->root.fd, link->path, false, &name);
+
+    if (parent < 0 || unlinkat(parent, name, 0) < 0)
+        set_failure(writer, link->path, strerror(errno));
+    else
+        skip_list_add(writer->to.skipped, link->path, SKIP_LINK_LEADS_OUT);
 }
 
 static void finish_held_folder(struct tree_writer *writer, const struct link_folder *folder)
@@ -317,8 +341,13 @@ static void make_held_links(struct tree_writer *writer)
     const size_t count = writer->links.size / sizeof(*links);
 
     symlinks_check(writer->root.fd, !writer->root.made, links, count);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         make_held_link(writer, &links[i]);
+    if (count > 0 && !writer->root.made)
+        symlinks_check_made(writer->root.fd, links, count);
+    for (size_t i = 0; i < count; i++) {
+        if (links[i].made && links[i].refused)
+            remove_made_link(writer, &links[i]);
         free(links[i].path);
         free(links[i].target);
     }

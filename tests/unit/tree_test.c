@@ -17,8 +17,24 @@ static char sandpit[64];
 static int folder = -1;
 static char skipped[1024]; /* the paths that the last copy left out, each followed by a space */
 static int close_error;    /* if not 0, what closing a file that was open for writing fails with */
+static int sync_error;     /* if not 0, what waiting for a file's writes fails with */
+static int fsyncs;
+static bool run_failed;
 
-/* Takes the place of the C library's, since no local file system fails here. */
+/* These take the place of the C library's, since no local file system fails here. */
+int sync_file_range(UNUSED int fd, UNUSED off64_t offset, UNUSED off64_t count,
+                    UNUSED unsigned flags)
+{
+    errno = sync_error;
+    return sync_error ? -1 : 0;
+}
+
+int fsync(int fd)
+{
+    fsyncs++;
+    return sync_file_range(fd, 0, 0, 0);
+}
+
 int close(int fd)
 {
     const bool fails = close_error && (fcntl(fd, F_GETFL) & O_ACCMODE) == O_WRONLY;
@@ -108,7 +124,8 @@ static const char *receive(void)
     tree_writer_init(&writer, &(struct tree_destination){.parent = folder,
                                                          .name = "out",
                                                          .guarded = true,
-                                                         .skipped = &manifest.skipped});
+                                                         .skipped = &manifest.skipped,
+                                                         .keep_existing = run_failed});
     int status = tree_receive(&link, &(struct tree_filter){.exclude = globs},
                               manifest_sink(&recorder), &err);
     status = tree_writer_finish(&writer, status, &err);
@@ -225,6 +242,84 @@ static void a_chain_too_long_to_follow_is_left_out(UNUSED void **state)
     end();
     assert_string_equal(receive(), "");
     assert_int_equal(rmdir("out"), 0);
+}
+
+/* A target that stays where it is, and takes `steps` steps to follow. */
+static const char *long_target(size_t steps)
+{
+    static char target[PATH_MAX];
+
+    for (size_t i = 0; i < steps; i++)
+        stpcpy(target + 2 * i, "./");
+    return target;
+}
+
+/* The guest's "door" stays inside. But it is not made, and the host's leads to "secret". */
+static void no_link_leads_out_through_one_that_was_not_replaced(UNUSED void **state)
+{
+    char name[8];
+    struct stat info;
+
+    assert_true(mkdir("out", 0700) == 0 && symlink("..", "out/door") == 0);
+    for (int round = 0; round < 2; round++) {
+        begin(ENTRY_FOLDER, "", "");
+        leaf(ENTRY_SYMLINK, "a", "door/secret");
+        /* These use up the steps that "door" needs. In the other round, a failed run keeps it. */
+        for (int i = 10; round == 0 && i < 90; i++) {
+            snprintf(name, sizeof(name), "b%d", i);
+            leaf(ENTRY_SYMLINK, name, long_target(1100));
+        }
+        leaf(ENTRY_SYMLINK, "door", long_target(100));
+        end();
+        run_failed = round == 1;
+        const char *code = receive();
+        run_failed = false;
+        assert_string_equal(code, "");
+        assert_int_equal(lstat("out/a", &info), -1);
+        assert_contains(skipped, "door a ");
+    }
+}
+
+/* An earlier run's guest chose them, so they get no more steps than new ones. */
+static void the_folders_own_links_are_not_followed_without_end(UNUSED void **state)
+{
+    char path[16];
+
+    assert_int_equal(mkdir("out", 0700), 0);
+    for (int i = 0; i < 100; i++) {
+        snprintf(path, sizeof(path), "out/%d", i);
+        assert_int_equal(symlink(long_target(1000), path), 0);
+    }
+    begin(ENTRY_FOLDER, "", "");
+    leaf(ENTRY_SYMLINK, "a", ".");
+    end();
+    assert_string_equal(receive(), "");
+    assert_string_equal(skipped, "a ");
+}
+
+static void a_late_write_error_leaves_the_old_file(UNUSED void **state)
+{
+    struct stat info;
+
+    for (int in_folder = 0; in_folder < 2; in_folder++) {
+        const char *path = in_folder ? "out/x" : "out";
+        if (in_folder) {
+            assert_int_equal(mkdir("out", 0700), 0);
+            begin(ENTRY_FOLDER, "", "");
+        }
+        leaf(ENTRY_FILE, in_folder ? "x" : "", "");
+        if (in_folder)
+            end();
+        assert_int_equal(mknod(path, S_IFREG | 0600, 0), 0);
+        fsyncs = 0;
+        sync_error = EIO;
+        const char *code = receive();
+        sync_error = 0;
+        assert_string_equal(code, "write_failed");
+        assert_true(stat(path, &info) == 0 && info.st_size == 0);
+        assert_int_equal(fsyncs, !in_folder);
+        remove_tree("out");
+    }
 }
 
 static void a_failed_close_leaves_the_old_file(UNUSED void **state)
@@ -391,6 +486,9 @@ int main(void)
         IN_SANDPIT(a_sound_tree_is_written),
         IN_SANDPIT(links_that_lead_out_are_left_out),
         IN_SANDPIT(a_chain_too_long_to_follow_is_left_out),
+        IN_SANDPIT(no_link_leads_out_through_one_that_was_not_replaced),
+        IN_SANDPIT(the_folders_own_links_are_not_followed_without_end),
+        IN_SANDPIT(a_late_write_error_leaves_the_old_file),
         IN_SANDPIT(a_failed_close_leaves_the_old_file),
         IN_SANDPIT(illegal_names_are_refused),
         IN_SANDPIT(a_link_cannot_be_entered_by_repeating_its_name),
