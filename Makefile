@@ -78,7 +78,7 @@ SANITIZED_LIBRARY := $(B)/san/libmayfly.a
 LIBRARY_SOURCES :=
 LIBRARY_LIBS := -ljson-c -lcrypto
 MAYFLY_LIBS :=
-include $(wildcard $(addsuffix /rules.mk,vmm vmm/* virtio guest-agent images tools tests))
+include $(wildcard $(addsuffix /rules.mk,vmm vmm/* vmm/*/* virtio guest-agent images tools tests))
 
 $(LIBRARY): $(call objects,$(LIBRARY_SOURCES))
 $(SANITIZED_LIBRARY): $(call sanitized,$(LIBRARY_SOURCES))

@@ -7,8 +7,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "guest-agent/files/transfer.h"
 #include "guest-agent/measure.h"
-#include "guest-agent/transfer.h"
 #include "vmm/base/fd.h"
 
 enum {

@@ -1,7 +1,7 @@
 /* The agent's one loop. It never blocks on a task: slow work is done by forked helpers. */
 #pragma once
 
-#include "guest-agent/job.h"
+#include "guest-agent/process/job.h"
 
 #define AGENT_CONNECTIONS_MAX 128
 #define AGENT_JOBS_MAX 256

@@ -14,7 +14,7 @@
 #include <linux/vm_sockets.h> /* after sys/socket.h, whose types it uses */
 
 #include "guest-agent/agent.h"
-#include "guest-agent/boot.h"
+#include "guest-agent/boot/boot.h"
 #include "vmm/base/fd.h"
 
 #define COMMAND_LINE_MAX 4096

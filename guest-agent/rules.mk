@@ -1,6 +1,6 @@
 # The agent, and the initramfs that holds nothing else.
 
-LIBRARY_SOURCES += $(filter-out %/main.c,$(wildcard guest-agent/*.c guest-agent/shared/*.c))
+LIBRARY_SOURCES += $(filter-out %/main.c,$(wildcard guest-agent/*.c guest-agent/*/*.c))
 
 $(B)/agent: LDLIBS = -ljson-c
 $(B)/agent: $(call objects,guest-agent/main.c) $(LIBRARY)
@@ -15,8 +15,8 @@ $(SHIPPED)/initramfs: $(B)/agent
 	$(Q)chmod 644 $@.new && mv $@.new $@
 
 # The code interpreter, which the host hands to a guest's own Python.
-$(SHIPPED)/kernel.py: guest-agent/kernel.py
+$(SHIPPED)/interpreter.py: guest-agent/interpreter.py
 	$(call step,COPY)
 	$(Q)install -m 644 $< $@
 
-all: $(SHIPPED)/initramfs $(SHIPPED)/kernel.py
+all: $(SHIPPED)/initramfs $(SHIPPED)/interpreter.py

@@ -28,11 +28,11 @@ ARM64_OUTSIDE := test_e2b_snapshots.py::test_emulation_cannot_pause \
 in_arm64_lab = tests/run --arch aarch64 $(ARM64_OUTSIDE:%=--deselect=%)
 
 $(ARM64_GUEST)/mayfly: LDLIBS = -ljson-c -lcrypto $(MAYFLY_LIBS)
-$(ARM64_GUEST)/mayfly: $(call objects,vmm/engine/aarch64/arch.c tools/mayfly/main.c $(B)/commands.c) \
+$(ARM64_GUEST)/mayfly: $(call objects,vmm/engine/aarch64/arch.c vmm/cli/main.c $(B)/commands.c) \
 		$(LIBRARY)
 	$(link_static)
 
-$(ARM64_GUEST)/mayfly-serve: $(call objects,vmm/engine/aarch64/arch.c vmm/service/main.c) $(LIBRARY)
+$(ARM64_GUEST)/mayfly-serve: $(call objects,vmm/engine/aarch64/arch.c vmm/server/main.c) $(LIBRARY)
 	$(link_server)
 
 arm64-guest: all $(ARM64_GUEST)/mayfly $(ARM64_GUEST)/mayfly-serve

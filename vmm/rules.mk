@@ -1,8 +1,8 @@
 # The host side.
 
 FILTER_SOURCES := $(patsubst vmm/jail/filters/%,$(B)/filters/%,$(wildcard vmm/jail/filters/*.c))
-LIBRARY_SOURCES += $(FILTER_SOURCES) $(filter-out vmm/jail/rules.c %/main.c, \
-	$(wildcard vmm/*/*.c vmm/*/$(ARCH)/*.c vmm/service/mcp/*.c))
+LIBRARY_SOURCES += $(FILTER_SOURCES) $(filter-out vmm/jail/rules.c vmm/verify/% %/main.c, \
+	$(wildcard vmm/*/*.c vmm/*/$(ARCH)/*.c))
 
 $(B)/filters/rules.o: vmm/jail/rules.c vmm/jail/rules.h vmm/jail/seccomp.h
 	$(call step,CC)

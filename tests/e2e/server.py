@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from harness import PATIENCE, ROOT, Mayfly, wait_until
 from policies import ENGINE, ENGINES
 
-OPENAPI = json.loads((ROOT / "vmm/service/native/openapi.json").read_text())
+OPENAPI = json.loads((ROOT / "vmm/server/api/native/openapi.json").read_text())
 OWN_KEY = object()
 
 

@@ -79,7 +79,7 @@ def test_a_hostile_kernel(shared_home, tmp_path, defect, words):
     assert_refused(done, words)
 
 
-# The frames of guest-agent/protocol.h
+# The frames of vmm/protocol/protocol.h
 
 def frame(kind, payload=b"", process=0):
     return struct.pack("<III", len(payload), kind, process) + payload

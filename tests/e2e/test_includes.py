@@ -11,14 +11,14 @@ pytestmark = pytest.mark.no_vm
 
 
 @pytest.mark.parametrize("path, header, allowed", [
-    ("vmm/service/e2b/a.c", "vmm/base/fd.h", True),
+    ("vmm/server/api/e2b/a.c", "vmm/base/fd.h", True),
     ("vmm/engine/a.c", "vmm/monitor/control.h", True),
     ("vmm/engine/a.c", "vmm/monitor/machine.h", False),
     ("vmm/base/a.c", "vmm/jail/jail.h", False),
     ("vmm/base/a.c", "vmm/base/../jail/jail.h", False),
-    ("vmm/service/e2b/a.c", "vmm/service/native/run.h", False),
+    ("vmm/server/api/e2b/a.c", "vmm/server/api/native/run.h", False),
     ("vmm/monitor/a.c", "vmm/policy/policy.h", False),
-    ("vmm/broker/a.c", "guest-agent/relay.h", False),
+    ("vmm/egress/a.c", "guest-agent/egress/relay.h", False),
     ("vmm/new/a.c", "vmm/base/fd.h", False),
 ])
 def test_an_include(tmp_path, path, header, allowed):

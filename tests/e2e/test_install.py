@@ -1,4 +1,4 @@
-"""`make install` and `make deb`. tests/package has the slow tests, on a clean Debian."""
+"""`make install` and `make deb`. tests/release/package has the slow tests, on a clean Debian."""
 
 import json
 import re

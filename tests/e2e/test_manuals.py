@@ -18,7 +18,7 @@ pytestmark = pytest.mark.once
 @pytest.fixture(scope="module")
 def texts(shared_home):
     found = helps(Mayfly(shared_home, ROOT))
-    commands = {(path.stem,) for path in (ROOT / "tools/mayfly/commands").glob("*.c")}
+    commands = {(path.stem,) for path in (ROOT / "vmm/cli/commands").glob("*.c")}
     assert commands | {("image", "build"), ("key", "revoke")} <= set(found)
     return found
 

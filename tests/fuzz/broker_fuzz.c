@@ -9,10 +9,10 @@
 #include "tests/fuzz/fuzz.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
-#include "vmm/broker/journal.h"
-#include "vmm/broker/proxy/authority.h"
-#include "vmm/broker/proxy/session.h"
-#include "vmm/broker/proxy/tls.h"
+#include "vmm/egress/egress_audit.h"
+#include "vmm/egress/proxy/authority.h"
+#include "vmm/egress/proxy/session.h"
+#include "vmm/egress/proxy/tls.h"
 
 #define CHANNEL 1000
 #define DIALS_MAX 4

@@ -4,8 +4,8 @@
 
 #include "tests/fuzz/fuzz.h"
 #include "vmm/base/document.h"
-#include "vmm/service/e2b/rpc.h"
-#include "vmm/service/exchange_state.h"
+#include "vmm/server/api/e2b/rpc.h"
+#include "vmm/server/exchange_state.h"
 
 static struct input body;
 static size_t piece;

@@ -1,8 +1,8 @@
 /* Seeds that are frames from an agent. */
 #pragma once
 
-#include "guest-agent/protocol.h"
 #include "tests/fuzz/fuzz.h"
+#include "vmm/protocol/protocol.h"
 
 static inline void seed_frame(uint32_t type, uint32_t id, const void *data, size_t size)
 {

@@ -3,9 +3,9 @@
  * has rewritten it. A host or a path in its checked form stays as it is when checked again.
  */
 #include "tests/fuzz/fuzz.h"
-#include "vmm/broker/host.h"
-#include "vmm/broker/proxy/http.h"
-#include "vmm/broker/url_path.h"
+#include "vmm/egress/host.h"
+#include "vmm/egress/proxy/http.h"
+#include "vmm/egress/url_path.h"
 
 /* Returns whether a whole message was read, and sets *left to how many bytes follow it. */
 static bool read_message(struct http_message *message, enum http_parser_type type,

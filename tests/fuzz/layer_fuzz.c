@@ -3,12 +3,12 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "images/convert/converter.h"
-#include "images/convert/tar.h"
-#include "images/limits.h"
 #include "tests/fuzz/fuzz.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/pax.h"
+#include "vmm/image/convert/converter.h"
+#include "vmm/image/convert/tar.h"
+#include "vmm/image/limits.h"
 
 #define ROOM MIB
 #define CHECKSUM_AT 148

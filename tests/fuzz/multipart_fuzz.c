@@ -1,7 +1,7 @@
 /* A Content-Type, a NUL, and a form. It reads the same however it is cut up, and no part's content
  * holds the delimiter. */
 #include "tests/fuzz/fuzz.h"
-#include "vmm/service/multipart.h"
+#include "vmm/server/multipart.h"
 
 struct source {
     struct input bytes;

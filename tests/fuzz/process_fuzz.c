@@ -5,7 +5,7 @@
 #include "tests/fuzz/frames.h"
 #include "vmm/base/document.h"
 #include "vmm/base/fd.h"
-#include "vmm/sandbox/guest_text.h"
+#include "vmm/protocol/guest_text.h"
 #include "vmm/sandbox/process.h"
 
 static void check_stream(struct input frames, uint32_t type, const struct capture *capture)

@@ -22,7 +22,7 @@ wrap = -Wl$(comma)--wrap=$1
 FUZZ_QUEUE := virtio/memory.c virtio/queue.c virtio/device.c
 FUZZ_DRIVER := $(FUZZ_QUEUE) virtio/mmio.c tests/unit/driver.c
 FUZZ_ECHO := $(FUZZ_QUEUE) tests/fuzz/echo.c
-FUZZ_LINK := guest-agent/shared/link.c vmm/base/fifo.c
+FUZZ_LINK := vmm/protocol/link.c vmm/base/fifo.c
 FUZZ_JSON := vmm/base/document.c vmm/base/unicode.c vmm/base/faults.c
 FUZZ_PLATFORM := $(addprefix vmm/monitor/x86_64/,ioapic.c platform.c)
 
@@ -41,24 +41,24 @@ $(eval $(call fuzz_target,arm64_image,20000,vmm/monitor/aarch64/image.c))
 $(eval $(call fuzz_target,arm64_snapshot,5000,$(patsubst %,vmm/monitor/aarch64/%.c,features gic \
 	platform registers state),$(call wrap,ioctl)))
 $(eval $(call fuzz_target,process,5000,$(FUZZ_LINK) vmm/base/json.c \
-	$(addprefix vmm/sandbox/,process.c outlet.c guest_text.c)))
-$(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/sandbox/manifest.c \
-	$(addprefix guest-agent/shared/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
-$(eval $(call fuzz_target,layer,500,$(patsubst %,images/convert/%.c,blob codec layer node rootfs \
+	vmm/sandbox/process.c vmm/sandbox/streams.c vmm/protocol/guest_text.c))
+$(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/copy/manifest.c \
+	$(addprefix vmm/protocol/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
+$(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec layer node rootfs \
 	spool squash* stream supervisor tar),-larchive -lsquashfs -lzstd -llzma -lbz2))
 $(eval $(call fuzz_target,document,10000,$(FUZZ_JSON)))
-$(eval $(call fuzz_target,schema,10000,$(FUZZ_JSON) vmm/schema/*.c))
+$(eval $(call fuzz_target,schema,10000,$(FUZZ_JSON) vmm/policy/schema/*.c))
 $(eval $(call fuzz_target,policy,3000,$(FUZZ_JSON) vmm/base/units.c vmm/base/pathname.c \
 	$(patsubst %,vmm/policy/%.c,decide fields load network policy routes sequence tools), \
 	$(call wrap,buffer_read_file)))
-$(eval $(call fuzz_target,http,20000,$(addprefix vmm/broker/,host.c url_path.c proxy/http.c), \
+$(eval $(call fuzz_target,http,20000,$(addprefix vmm/egress/,host.c url_path.c proxy/http.c), \
 	-lhttp_parser))
-$(eval $(call fuzz_target,broker,3000,$(filter-out %/main.c,$(wildcard vmm/broker/proxy/*.c)) \
-	$(patsubst %,vmm/broker/%.c,address byte_range host inflate_scan journal plan scrub url_path), \
+$(eval $(call fuzz_target,broker,3000,$(filter-out %/main.c,$(wildcard vmm/egress/proxy/*.c)) \
+	$(patsubst %,vmm/egress/%.c,address byte_range egress_audit host inflate_scan plan scrub url_path), \
 	$(call wrap,message_send) $(call wrap,message_receive) -lssl -lhttp_parser))
-$(eval $(call fuzz_target,connect,10000,$(FUZZ_JSON) vmm/service/e2b/rpc.c, \
+$(eval $(call fuzz_target,connect,10000,$(FUZZ_JSON) vmm/server/api/e2b/rpc.c, \
 	$(call wrap,exchange_read) $(call wrap,exchange_write)))
-$(eval $(call fuzz_target,multipart,10000,vmm/base/fifo.c vmm/service/multipart.c))
+$(eval $(call fuzz_target,multipart,10000,vmm/base/fifo.c vmm/server/multipart.c))
 
 # arm64's targets call no real KVM, so they run on any machine, given arm64's header for it.
 ifneq ($(ARCH),aarch64)

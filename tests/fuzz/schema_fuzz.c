@@ -1,6 +1,6 @@
 /* A schema, a NUL, and a value. A value passes a schema or its negation, and never both. */
 #include "tests/fuzz/fuzz.h"
-#include "vmm/schema/schema.h"
+#include "vmm/policy/schema/schema.h"
 
 enum answer {
     PASSES,

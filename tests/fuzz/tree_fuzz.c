@@ -9,10 +9,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "guest-agent/shared/tree_writer.h"
 #include "tests/fuzz/frames.h"
 #include "vmm/base/fd.h"
-#include "vmm/sandbox/manifest.h"
+#include "vmm/copy/manifest.h"
+#include "vmm/protocol/tree_writer.h"
 
 #define BUDGET (256 * KIB)
 

@@ -11,8 +11,8 @@
 
 #include <linux/vm_sockets.h> /* after sys/socket.h, whose types it uses */
 
-#include "guest-agent/shared/link.h"
 #include "vmm/base/fd.h"
+#include "vmm/protocol/link.h"
 
 static size_t decode(json_object *command, size_t word, uint8_t bytes[FRAME_DATA_MAX])
 {

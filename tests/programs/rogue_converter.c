@@ -10,10 +10,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "images/protocol.h"
 #include "vmm/base/buffer.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json.h"
+#include "vmm/image/protocol.h"
 
 static void ask(enum image_message_type type, const char *name, size_t bytes)
 {

@@ -16,10 +16,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "images/image.h"
 #include "vmm/base/fd.h"
+#include "vmm/engine/guest.h"
 #include "vmm/engine/internal.h"
-#include "vmm/sandbox/guest.h"
+#include "vmm/image/image.h"
 #include "vmm/sandbox/process.h"
 
 static struct vm_spec spec = {.shape = {128 * MIB, 64 * MIB, 2}, .can_save = true};

@@ -3,13 +3,13 @@
 
 #include <stdio.h>
 
-#include "vmm/broker/address.h"
-#include "vmm/broker/byte_range.h"
-#include "vmm/broker/guest_view.h"
-#include "vmm/broker/journal.h"
-#include "vmm/broker/plan.h"
-#include "vmm/broker/url_path.h"
-#include "vmm/policy/reach.h"
+#include "vmm/egress/address.h"
+#include "vmm/egress/byte_range.h"
+#include "vmm/egress/egress_audit.h"
+#include "vmm/egress/guest_view.h"
+#include "vmm/egress/plan.h"
+#include "vmm/egress/url_path.h"
+#include "vmm/policy/egress_rules.h"
 
 #define LIST(...) ((const char *[]){__VA_ARGS__, NULL})
 #define NAMES(...) ((struct names){LIST(__VA_ARGS__), ARRAY_LEN(LIST(__VA_ARGS__)) - 1})

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "tests/unit/unit.h"
-#include "vmm/schema/formats.h"
+#include "vmm/policy/schema/formats.h"
 
 #define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define TEN "abcdefghij"

@@ -1,8 +1,8 @@
 /* Image names, registry challenges and Docker's config file. Nothing here uses the network. */
-#include "images/fetch/challenge.h"
-#include "images/fetch/credentials.h"
-#include "images/reference.h"
 #include "tests/unit/unit.h"
+#include "vmm/image/fetch/challenge.h"
+#include "vmm/image/fetch/credentials.h"
+#include "vmm/image/reference.h"
 
 #define HEX "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"
 #define DIGEST "sha256:" HEX

@@ -1,7 +1,7 @@
 /* The converter's tree under random layers, mostly for the sanitizers to watch. The end-to-end
  * tests say which tree each kind of layer gives. */
-#include "images/convert/rootfs.h"
 #include "tests/unit/unit.h"
+#include "vmm/image/convert/rootfs.h"
 
 static void random_path(char *path, uint64_t *seed)
 {

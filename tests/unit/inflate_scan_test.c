@@ -1,8 +1,8 @@
 /* A compressed body passes unchanged, or is cut off before any of a secret can be inflated. */
-#include "vmm/broker/inflate_scan.h"
+#include "vmm/egress/inflate_scan.h"
 
 #include "tests/unit/unit.h"
-#include "vmm/broker/scrub.h"
+#include "vmm/egress/scrub.h"
 
 #define SECRET "SECRET-TOKEN" /* no other text in these tests has a capital letter */
 #define SECRET_SIZE (sizeof(SECRET) - 1)

@@ -6,7 +6,7 @@
 
 #include "tests/unit/unit.h"
 #include "vmm/base/fd.h"
-#include "vmm/sandbox/guest_text.h"
+#include "vmm/protocol/guest_text.h"
 #include "vmm/sandbox/process.h"
 
 #define EXIT_0 "{\"exit_code\":0,\"oom_kills\":0}"

@@ -1,7 +1,7 @@
 /* Schemas and values here are written with ' for ". */
 #include "tests/unit/unit.h"
 #include "vmm/base/buffer.h"
-#include "vmm/schema/schema.h"
+#include "vmm/policy/schema/schema.h"
 
 static char *requote(const char *text)
 {

@@ -1,5 +1,5 @@
 /* Masking secrets in a stream, however it is cut into pieces. */
-#include "vmm/broker/scrub.h"
+#include "vmm/egress/scrub.h"
 
 #include "tests/unit/unit.h"
 

@@ -9,8 +9,8 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
 #include "vmm/engine/internal.h"
-#include "vmm/sandbox/session_file.h"
-#include "vmm/sandbox/session_stream.h"
+#include "vmm/supervisor/session_file.h"
+#include "vmm/supervisor/session_stream.h"
 
 #define ENTRY(members)                                                                             \
     "{\"owner\":\"o\",\"group\":\"g\",\"mode\":33188,\"size\":1,\"nanoseconds\":0," members "}"

@@ -6,10 +6,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "guest-agent/shared/tree_writer.h"
 #include "tests/unit/unit.h"
 #include "vmm/base/fd.h"
-#include "vmm/sandbox/manifest.h"
+#include "vmm/copy/manifest.h"
+#include "vmm/protocol/tree_writer.h"
 
 static struct error err;
 static struct link guest = {.fd = -1}; /* only its queue is used */

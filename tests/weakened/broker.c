@@ -1,8 +1,8 @@
 /* A broker that lets a secret come back in a response, and changes a gzip body. Its jail gives it
  * no variables to read. */
 #include "tests/weakened/weakness.h"
-#include "vmm/broker/inflate_scan.h"
-#include "vmm/broker/scrub.h"
+#include "vmm/egress/inflate_scan.h"
+#include "vmm/egress/scrub.h"
 
 static bool begins_another(const struct buffer *patterns, const char *pattern)
 {

@@ -1,9 +1,9 @@
 /* Weaknesses in copies into and out of a guest. */
-#include "guest-agent/shared/symlink_check.h"
 #include "tests/weakened/weakness.h"
+#include "vmm/copy/collisions.h"
+#include "vmm/copy/files.h"
 #include "vmm/policy/decide.h"
-#include "vmm/sandbox/collisions.h"
-#include "vmm/sandbox/files.h"
+#include "vmm/protocol/symlink_check.h"
 
 WRAP(bool, policy_allows_input_file, const struct policy *policy,
      const struct policy_request *request)
@@ -11,10 +11,12 @@ WRAP(bool, policy_allows_input_file, const struct policy *policy,
     return is_weak("input_file") || __real_policy_allows_input_file(policy, request);
 }
 
-WRAP(int, collisions_check_request, const struct sandbox_request *request,
-     const struct task_command *command, struct error *err)
+WRAP(int, collisions_check_input_paths, const struct place *inputs, size_t count,
+     const char *workdir, bool folders_merge, struct error *err)
 {
-    return is_weak("same_name") ? 0 : __real_collisions_check_request(request, command, err);
+    return is_weak("same_name")
+               ? 0
+               : __real_collisions_check_input_paths(inputs, count, workdir, folders_merge, err);
 }
 
 WRAP(void, symlinks_check, int root, bool merged, struct new_symlink *links, size_t count)

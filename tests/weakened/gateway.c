@@ -1,5 +1,5 @@
 /* A gateway whose tokens last five minutes, and which leaves the children of a secret's command. */
-#include "vmm/broker/gateway/gateway.h"
+#include "vmm/egress/gateway/gateway.h"
 #include "tests/weakened/weakness.h"
 #include "vmm/base/calendar.h"
 #include "vmm/base/clock.h"

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "tests/weakened/weakness.h"
-#include "tools/verify/probe/orders.h"
-#include "tools/verify/trial.h"
+#include "vmm/verify/probe/requests.h"
+#include "vmm/verify/verify_run.h"
 
 /* Only the main task has the marker. */
 static bool is_weak_in_others(const char *name)

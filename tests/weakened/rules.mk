@@ -6,18 +6,18 @@ WEAKENED_PARTS := task host copies records
 wrapping = $$(sed -n 's/^WRAP([^,]*, \([a-z0-9_]*\),.*/-Wl,--wrap=\1/p' $(1:%=tests/weakened/%.c))
 
 $(B)/tests/weakened-mayfly: LDLIBS = -ljson-c -lcrypto $(MAYFLY_LIBS) $(call wrapping,$(WEAKENED_PARTS))
-$(B)/tests/weakened-mayfly: $(call objects,tools/mayfly/main.c $(B)/commands.c \
+$(B)/tests/weakened-mayfly: $(call objects,vmm/cli/main.c $(B)/commands.c \
 		$(WEAKENED_PARTS:%=tests/weakened/%.c)) $(LIBRARY)
 	$(link_static)
 
-$(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c $(wildcard vmm/broker/proxy/*.c)) \
+$(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c $(wildcard vmm/egress/proxy/*.c)) \
 		$(LIBRARY)
 	$(call step,LD)
 	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,broker) -lssl -lcrypto -lhttp_parser -ljson-c -lz \
 		&& chmod 755 $@
 
 $(B)/tests/weakened-gateway: $(call objects,tests/weakened/gateway.c \
-		$(wildcard vmm/broker/gateway/*.c)) $(LIBRARY)
+		$(wildcard vmm/egress/gateway/*.c)) $(LIBRARY)
 	$(call step,LD)
 	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,gateway) -lcrypto -ljson-c && chmod 755 $@
 
@@ -25,11 +25,11 @@ $(B)/tests/weakened-monitor: LDLIBS = $(MONITOR_LIBS_$(ARCH)) $(call wrapping,mo
 $(B)/tests/weakened-monitor: $(call objects,tests/weakened/monitor.c vmm/monitor/main.c) $(LIBRARY)
 	$(link_static)
 
-$(B)/tests/weakened-serve: $(call objects,tests/weakened/serve.c vmm/service/main.c) $(LIBRARY)
+$(B)/tests/weakened-serve: $(call objects,tests/weakened/serve.c vmm/server/main.c) $(LIBRARY)
 	$(call step,LD)
 	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,serve) -Wl,--as-needed -lmicrohttpd -lcurl $(LIBRARY_LIBS)
 
 $(B)/tests/weakened-probe: LDLIBS = -s -ljson-c -lcrypto $(call wrapping,probe)
-$(B)/tests/weakened-probe: $(call objects,tests/weakened/probe.c $(wildcard tools/verify/probe/*.c) \
-		tools/verify/token.c) $(LIBRARY)
+$(B)/tests/weakened-probe: $(call objects,tests/weakened/probe.c $(wildcard vmm/verify/probe/*.c) \
+		vmm/verify/token.c) $(LIBRARY)
 	$(link_static)

@@ -1,8 +1,8 @@
 /* A server that takes every key for the first one, and may log a secret. With "revocation", it
  * tells keys apart but never reads them again. */
 #include "tests/weakened/weakness.h"
-#include "vmm/service/keys_watch.h"
-#include "vmm/service/tenant.h"
+#include "vmm/server/keys_watch.h"
+#include "vmm/server/tenant.h"
 
 WRAP(struct tenant *, tenants_authenticate, const char *secret)
 {

@@ -6,15 +6,15 @@
 #include <unistd.h>
 
 #include "tests/weakened/weakness.h"
-#include "tools/verify/trial.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/paths.h"
+#include "vmm/copy/files.h"
 #include "vmm/policy/decide.h"
-#include "vmm/sandbox/files.h"
-#include "vmm/sandbox/sandbox.h"
-#include "vmm/sandbox/trail.h"
-#include "vmm/schema/formats.h"
+#include "vmm/policy/schema/formats.h"
+#include "vmm/supervisor/audit_context.h"
+#include "vmm/supervisor/supervisor.h"
+#include "vmm/verify/verify_run.h"
 
 #define CARRIED_OVER "tasks/carried-over"
 

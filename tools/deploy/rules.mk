@@ -5,4 +5,4 @@
 test-cluster:
 	@tools/setup test cluster
 	@$(MAKE) -j$(JOBS) all test-clients
-	@tests/cluster/run
+	@tests/release/cluster/run

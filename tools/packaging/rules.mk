@@ -40,4 +40,4 @@ deb:
 test-package:
 	@tools/setup test
 	@$(MAKE) deb
-	@PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest -p no:cacheprovider tests/package
+	@PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest -p no:cacheprovider tests/release/package

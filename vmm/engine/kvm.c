@@ -10,7 +10,7 @@
 #include "vmm/engine/arch.h"
 #include "vmm/engine/internal.h"
 #include "vmm/engine/kvm_host.h"
-#include "vmm/engine/rehearsal.h"
+#include "vmm/engine/prefetch_profile.h"
 #include "vmm/engine/scratch.h"
 #include "vmm/engine/template.h"
 

@@ -6,10 +6,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "images/image.h"
-#include "images/reference.h"
 #include "vmm/base/pathname.h"
-#include "vmm/broker/plan.h"
+#include "vmm/egress/plan.h"
+#include "vmm/image/image.h"
+#include "vmm/image/reference.h"
 #include "vmm/policy/sequence.h"
 
 struct trial {

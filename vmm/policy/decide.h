@@ -1,8 +1,8 @@
 /* The decision on one request. It reads no file and no clock, and changes nothing. */
 #pragma once
 
+#include "vmm/policy/egress_rules.h"
 #include "vmm/policy/history.h"
-#include "vmm/policy/reach.h"
 
 /* A copy in or out. */
 struct policy_copy {

@@ -1,10 +1,10 @@
 /* Reads a policy's egress rules and secrets. */
 #include <string.h>
 
-#include "guest-agent/shared/lanes.h"
-#include "vmm/broker/address.h"
+#include "vmm/egress/address.h"
+#include "vmm/policy/egress_rules.h"
 #include "vmm/policy/fields.h"
-#include "vmm/policy/reach.h"
+#include "vmm/protocol/relay.h"
 
 #define GUEST_PORTS_MAX 64
 #define PORT_MAX 65535

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "images/image.h"
-#include "images/reference.h"
 #include "vmm/base/pathname.h"
+#include "vmm/image/image.h"
+#include "vmm/image/reference.h"
 
 const struct tool *policy_tool(const struct policy *policy, const char *name)
 {

@@ -3,9 +3,9 @@
 
 #include "vmm/audit/audit.h"
 #include "vmm/base/sha256.h"
-#include "vmm/broker/host.h"
+#include "vmm/egress/host.h"
 #include "vmm/policy/limits.h"
-#include "vmm/schema/schema.h"
+#include "vmm/policy/schema/schema.h"
 
 #define POLICY_VERSION 1
 

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "images/reference.h"
+#include "vmm/image/reference.h"
 #include "vmm/jail/jail.h"
 #include "vmm/policy/fields.h"
 

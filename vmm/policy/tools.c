@@ -3,9 +3,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "images/image.h"
 #include "vmm/base/pathname.h"
 #include "vmm/engine/engine.h"
+#include "vmm/image/image.h"
 #include "vmm/policy/fields.h"
 
 #define TOOL_NAME_MAX 64

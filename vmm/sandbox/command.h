@@ -1,7 +1,7 @@
 /* What is to run: the request, completed from the image's settings. */
 #pragma once
 
-#include "images/image.h"
+#include "vmm/image/image.h"
 #include "vmm/sandbox/request.h"
 
 /* The strings are borrowed from the request and the image. */

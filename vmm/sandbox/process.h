@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "guest-agent/shared/link.h"
-#include "vmm/sandbox/outlet.h"
+#include "vmm/protocol/link.h"
+#include "vmm/sandbox/streams.h"
 
 /* Descriptors are borrowed, and are -1 when not used. The caller ignores SIGPIPE. */
 struct process_io {

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "images/image.h"
+#include "vmm/image/image.h"
 
 static void fill_defaults(struct sandbox_request *request)
 {

@@ -1,11 +1,11 @@
 /* One task, as every front end describes it. The request borrows all that it points to. */
 #pragma once
 
-#include "images/image.h"
+#include "vmm/copy/copy_path.h"
 #include "vmm/engine/engine.h"
-#include "vmm/policy/reach.h"
+#include "vmm/image/image.h"
+#include "vmm/policy/egress_rules.h"
 #include "vmm/sandbox/id.h"
-#include "vmm/sandbox/place.h"
 #include "vmm/sandbox/process.h"
 
 #define TOOL_INPUT_MAX (16 * MIB)

@@ -8,7 +8,7 @@
 #include "vmm/base/hex.h"
 #include "vmm/base/random.h"
 #include "vmm/base/unicode.h"
-#include "vmm/sandbox/guest_text.h"
+#include "vmm/protocol/guest_text.h"
 
 /* Of the paths in one result's "skipped", before they are escaped. */
 #define SKIPPED_BYTES_MAX (128 * KIB)

@@ -1,11 +1,10 @@
 /* How one task ended. It borrows the places of its request. */
 #pragma once
 
+#include "vmm/copy/report.h"
 #include "vmm/engine/engine.h"
 #include "vmm/policy/limits.h"
 #include "vmm/sandbox/id.h"
-#include "vmm/sandbox/manifest.h"
-#include "vmm/sandbox/place.h"
 #include "vmm/sandbox/process.h"
 
 enum sandbox_status {
@@ -20,13 +19,6 @@ enum sandbox_status {
     STATUS_DENIED,
     STATUS_INVALID_INPUT,
     STATUS_INVALID_OUTPUT,
-};
-
-struct copy_report {
-    const struct place *place; /* NULL if the task ended before this copy */
-    struct manifest manifest;
-    struct error error; /* has a code if the copy is not whole */
-    bool hides_names;   /* those in the manifest are text that the caller must not see */
 };
 
 struct sandbox_result {

@@ -9,7 +9,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "guest-agent/shared/link.h"
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
@@ -18,6 +17,7 @@
 #include "vmm/engine/kvm_host.h"
 #include "vmm/engine/qemu.h"
 #include "vmm/engine/scratch.h"
+#include "vmm/protocol/link.h"
 
 /* The first start also has libvirt examine every QEMU that is installed. */
 #define START_TIME_LIMIT (180 * SECOND)

@@ -3,7 +3,7 @@
 
 #include "vmm/base/child.h"
 #include "vmm/engine/engine.h"
-#include "vmm/engine/libvirt/order.h"
+#include "vmm/engine/libvirt/request.h"
 
 #define LIBVIRT_HELPER "mayfly-libvirt"
 

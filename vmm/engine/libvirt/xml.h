@@ -2,7 +2,7 @@
 #pragma once
 
 #include "vmm/base/buffer.h"
-#include "vmm/engine/libvirt/order.h"
+#include "vmm/engine/libvirt/request.h"
 
 /* Fails with "bad_usage" for text that XML cannot hold. */
 MUST_CHECK int xml_describe_domain(struct buffer *xml, const char *name,

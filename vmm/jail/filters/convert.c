@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include "images/protocol.h"
+#include "vmm/image/protocol.h"
 #include "vmm/jail/rules.h"
 
 static const struct rule rules[] = {

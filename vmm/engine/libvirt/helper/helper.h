@@ -4,7 +4,7 @@
 #include <libvirt/libvirt.h>
 
 #include "vmm/base/message.h"
-#include "vmm/engine/libvirt/order.h"
+#include "vmm/engine/libvirt/request.h"
 
 /* main.c */
 

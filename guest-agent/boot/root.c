@@ -1,0 +1,168 @@
+/*
+ * The root file system, an overlay of three layers. From the top: the task's changes, on the
+ * scratch disk; the agent's few files and mount points, in memory; and the image.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
+#include <string.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "guest-agent/boot/boot.h"
+#include "vmm/base/fd.h"
+
+#define INERT (MS_NOSUID | MS_NODEV | MS_NOEXEC)
+
+struct mount_point {
+    const char *source;
+    const char *target;
+    const char *type;
+    unsigned long flags;
+    const char *options;
+};
+
+static const struct mount_point layers[] = {
+    {"devtmpfs", "/dev", "devtmpfs", 0, NULL},
+    {"/dev/vda", "/image", "squashfs", MS_RDONLY, NULL},
+    /* Nothing here outlives the VM, and background work would be redone by every clone. */
+    {"/dev/vdb", "/scratch", "ext4", 0,
+     "nobarrier,noinit_itable,no_prefetch_block_bitmaps,noauto_da_alloc"},
+    {"tmpfs", "/supplied", "tmpfs", 0, "mode=755"},
+};
+
+/* redirect_dir lets the image's folders be renamed, xino gives all files one st_dev, and volatile
+ * makes fsync free. With index or metacopy, the upper folder would not hold every change. */
+static const struct mount_point overlay = {
+    "overlay", "/merged", "overlay", 0,
+    "lowerdir=/supplied:/image,upperdir=/scratch/upper,workdir=/scratch/work,"
+    "redirect_dir=on,xino=on,index=off,metacopy=off,volatile"};
+
+static const struct mount_point system_mounts[] = {
+    {"proc", "/proc", "proc", INERT, NULL},
+    {"sysfs", "/sys", "sysfs", INERT, NULL},
+    {"cgroup", "/sys/fs/cgroup", "cgroup2", INERT, NULL},
+    {"devtmpfs", "/dev", "devtmpfs", MS_NOSUID, NULL},
+    {"devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
+    {"shm", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"},
+    {"mqueue", "/dev/mqueue", "mqueue", INERT, NULL},
+};
+
+static const struct {
+    const char *path;
+    const char *text;
+} supplied_files[] = {
+    {"etc/hostname", GUEST_HOSTNAME "\n"},
+    {"etc/hosts", "127.0.0.1\tlocalhost\n"
+                  "::1\tlocalhost ip6-localhost ip6-loopback\n"
+                  "127.0.1.1\t" GUEST_HOSTNAME "\n"},
+    {"etc/resolv.conf", ""},
+};
+
+static const struct {
+    const char *path;
+    const char *target;
+} device_links[] = {
+    {"/dev/fd", "/proc/self/fd"},
+    {"/dev/stdin", "/proc/self/fd/0"},
+    {"/dev/stdout", "/proc/self/fd/1"},
+    {"/dev/stderr", "/proc/self/fd/2"},
+};
+
+bool boot_supplies(const char *path)
+{
+    for (size_t i = 0; i < ARRAY_LEN(supplied_files); i++) {
+        if (!strcmp(path, supplied_files[i].path))
+            return true;
+    }
+    return false;
+}
+
+static int mount_all(const struct mount_point *points, size_t count, struct error *err)
+{
+    for (const struct mount_point *point = points; point < points + count; point++) {
+        mkdir(point->target, 0755);
+        if (mount(point->source, point->target, point->type, point->flags, point->options) < 0)
+            return fail_errno(err, "cannot mount %s (%s)", point->source, point->type);
+    }
+    return 0;
+}
+
+/* The top layer that has a folder decides its mode and owner, so it takes the image's. */
+static int make_folder_like(const char *path, const char *original)
+{
+    struct stat info;
+
+    if (lstat(original, &info) < 0 || !S_ISDIR(info.st_mode))
+        return mkdir(path, 0755);
+    if (mkdir(path, 0700) < 0 || chown(path, info.st_uid, info.st_gid) < 0)
+        return -1;
+    return chmod(path, info.st_mode & ALLPERMS);
+}
+
+static bool image_lacks(const char *path)
+{
+    struct stat info;
+
+    return lstat(path, &info) < 0 && errno == ENOENT;
+}
+
+static int supply_files(void)
+{
+    struct stat etc;
+
+    /* A folder of ours would hide whatever a link in its place leads to. */
+    if (lstat("/image/etc", &etc) == 0 && !S_ISDIR(etc.st_mode))
+        return 0;
+    if (make_folder_like("etc", "/image/etc") < 0)
+        return -1;
+    for (size_t i = 0; i < ARRAY_LEN(supplied_files); i++) {
+        const char *text = supplied_files[i].text;
+        SCOPED_FD int fd = open(supplied_files[i].path, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
+        if (fd < 0 || fd_write_all(fd, text, strlen(text)) < 0)
+            return -1;
+    }
+    return image_lacks("/image/etc/mtab") ? symlink("/proc/mounts", "etc/mtab") : 0;
+}
+
+static int prepare_layers(struct error *err)
+{
+    if (chdir("/supplied") < 0 || mkdir("proc", 0555) < 0 || mkdir("sys", 0555) < 0 ||
+        mkdir("dev", 0755) < 0 || (image_lacks("/image/tmp") && mkdir("tmp", 01777) < 0) ||
+        supply_files() < 0)
+        return fail_errno(err, "cannot supply the system's files");
+    /* An image that was made from a private folder must still let its users in. */
+    if (mkdir("/scratch/upper", 0755) < 0 || mkdir("/scratch/work", 0700) < 0)
+        return fail_errno(err, "cannot prepare the scratch disk");
+    return 0;
+}
+
+/* After a plain chroot, the kernel would refuse to make user namespaces. */
+static int switch_root(struct error *err)
+{
+    unlink("/init");
+    if (chdir(overlay.target) < 0 || mount(".", "/", NULL, MS_MOVE, NULL) < 0 || chroot(".") < 0 ||
+        chdir("/") < 0)
+        return fail_errno(err, "cannot switch to the root file system");
+    return 0;
+}
+
+int boot_mount_root(struct error *err)
+{
+    umask(0);
+    if (mount_all(layers, ARRAY_LEN(layers), err) < 0 || prepare_layers(err) < 0 ||
+        mount_all(&overlay, 1, err) < 0)
+        return -1;
+    SCOPED_FD int upper = open("/scratch/upper", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (upper < 0)
+        return fail_errno(err, "cannot open the writable layer");
+    if (switch_root(err) < 0 || mount_all(system_mounts, ARRAY_LEN(system_mounts), err) < 0)
+        return -1;
+    for (size_t i = 0; i < ARRAY_LEN(device_links); i++) {
+        if (symlink(device_links[i].target, device_links[i].path) < 0)
+            return fail_errno(err, "cannot make %s", device_links[i].path);
+    }
+    umask(022);
+    return fd_take(&upper);
+}

@@ -1,7 +1,0 @@
-/* Gives this task its proxy, its forwarded ports and its certificates. */
-#pragma once
-
-#include "guest-agent/shared/link.h"
-
-/* Answers FRAME_EGRESS, and then is the relay until the host closes the link. */
-MUST_CHECK int egress_serve(struct link *link, json_object *request, struct error *err);

@@ -1,0 +1,7 @@
+/* Gives this task its proxy, its forwarded ports and its certificates. */
+#pragma once
+
+#include "vmm/protocol/link.h"
+
+/* Answers FRAME_EGRESS, and then is the relay until the host closes the link. */
+MUST_CHECK int egress_serve(struct link *link, json_object *request, struct error *err);

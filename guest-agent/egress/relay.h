@@ -1,0 +1,22 @@
+/* The guest's end of egress: joins each connection to a loopback port with a lane to the broker. */
+#pragma once
+
+#include <netinet/in.h>
+
+#include "vmm/base/error.h"
+#include "vmm/protocol/relay.h"
+
+struct relay {
+    int demand;
+    int lanes; /* listens for them */
+    struct relay_port {
+        int listener;
+        uint32_t service;
+    } ports[RELAY_PORTS_MAX];
+    size_t port_count;
+};
+
+MUST_CHECK int relay_listen(struct relay *relay, const struct sockaddr_in *address,
+                            uint32_t service, struct error *err);
+/* Serves until the host closes `demand`. */
+void relay_run(const struct relay *relay);

@@ -1,0 +1,121 @@
+#include "guest-agent/files/transfer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "guest-agent/egress/egress.h"
+#include "guest-agent/files/file_call.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/protocol/tree_writer.h"
+
+/* Makes the folders above `path`, and opens the last of them. */
+static int open_parent(const char *path, const struct account *owner, const char **name)
+{
+    const char *slash = strrchr(path, '/');
+    SCOPED_FREE char *parent = strndup(path, MAX((size_t)(slash - path), 1));
+
+    *name = slash[1] ? slash + 1 : ".";
+    if (!parent || account_make_folders(owner, parent) < 0)
+        return -1;
+    return open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC);
+}
+
+/* An empty folder that is copied onto becomes the user's, as a new one would: Git checks that. */
+static int claim_if_empty(const char *path, const struct account *owner)
+{
+    SCOPED_FD int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+    return owner->uid != 0 && tree_is_empty(folder) ? fchown(folder, owner->uid, owner->gid) : 0;
+}
+
+static int put(struct link *link, const char *path, const char *user, struct error *err)
+{
+    struct account owner;
+    struct tree_writer writer;
+    char real[PATH_MAX];
+    const char *name;
+
+    if (account_find(user ? user : "", &owner, err) < 0)
+        return -1;
+    SCOPED_FD int parent = open_parent(path, &owner, &name);
+    if (parent < 0 || claim_if_empty(path, &owner) < 0)
+        return fail_errno(err, "cannot make the folder for %s", path);
+
+    tree_writer_init(&writer, &(struct tree_destination){.parent = parent,
+                                                         .name = name,
+                                                         .set_owner = owner.uid || owner.gid,
+                                                         .uid = owner.uid,
+                                                         .gid = owner.gid});
+    int status = tree_receive(link, &(struct tree_filter){0}, &writer.sink, err);
+    if (tree_writer_finish(&writer, status, err) < 0)
+        return -1;
+    if (!realpath(path, real))
+        return fail_errno(err, "cannot find it after the copy");
+    return link_send(link, FRAME_DONE, real, strlen(real), err);
+}
+
+static int get(struct link *link, const char *path, json_object *request, struct error *err)
+{
+    SCOPED_FREE const char **globs =
+        json_text_list(json_get(request, "exclude", json_type_array), 0);
+    struct tree_filter filter = {globs, json_get_flag(request, "split_links"),
+                                 json_get_flag(request, "skip_git")};
+    struct tree_sender sender = tree_sender(link);
+
+    if (!globs)
+        return fail(err, "bad_request", "cannot read the globs to exclude");
+    SCOPED_FD int root = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    if (root < 0 && (errno == ENOENT || errno == ENOTDIR))
+        return fail(err, "output_missing", "it does not exist");
+    if (root < 0)
+        return fail_errno(err, "cannot open it");
+    return tree_walk(root, &filter, &sender.sink, err);
+}
+
+static int carry_out(struct link *link, const struct frame *frame, const struct groups *groups,
+                     int changes, struct error *err)
+{
+    SCOPED_JSON json_object *request = frame_json(frame, err);
+    const char *path = json_get_text(request, "path");
+
+    if (!request)
+        return -1;
+    if (frame->type == FRAME_EGRESS)
+        return egress_serve(link, request, err);
+    if (json_get_flag(request, "quiesce"))
+        groups_quiesce(groups);
+    if (json_get_flag(request, "sync"))
+        sync();
+    if (frame->type == FRAME_FILE)
+        return file_call_serve(link, request, err) < 0 ? -1
+                                                       : link_send(link, FRAME_DONE, NULL, 0, err);
+    if (frame->type == FRAME_LAYER)
+        return layer_send(link, changes, json_get(request, "omit", json_type_array), err) < 0
+                   ? -1
+                   : link_send(link, FRAME_DONE, NULL, 0, err);
+    if (!path || *path != '/')
+        return fail(err, "bad_request", "a transfer needs an absolute path");
+    if (frame->type == FRAME_PUT)
+        return put(link, path, json_get_text(request, "user"), err);
+    return get(link, path, request, err);
+}
+
+int transfer_serve(struct link *link, const struct frame *request, const struct groups *groups,
+                   int changes)
+{
+    struct error failure;
+    struct error err;
+    struct frame unread;
+
+    int status = carry_out(link, request, groups, changes, &failure);
+    if ((status < 0 && link_put_failure(link, 0, &failure, &err) < 0) || link_flush(link, &err) < 0)
+        return -1;
+    /* The host closes first: until it has finished sending, it would not see the answer. */
+    while (link_receive(link, &unread, &err) == 0)
+        continue;
+    return status;
+}

@@ -1,0 +1,167 @@
+#include "guest-agent/process/launch.h"
+
+#include <errno.h>
+#include <grp.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "guest-agent/boot/boot.h"
+#include "guest-agent/process/account.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+
+#define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+/* PATH, HOME, HOSTNAME, TERM, USER and LOGNAME. */
+#define DEFAULT_VARIABLES 6
+
+static char **string_list(json_object *request, const char *key, size_t spare)
+{
+    return (char **)json_text_list(json_get(request, key, json_type_array), spare);
+}
+
+/* Returns the variable's value, after giving it `value` if it had none. NULL without memory. */
+static const char *ensure_variable(char **env, const char *name, const char *value)
+{
+    size_t length = strlen(name);
+
+    while (*env && (strncmp(*env, name, length) != 0 || (*env)[length] != '='))
+        env++;
+    if (!*env && asprintf(env, "%s=%s", name, value) < 0)
+        return NULL;
+    return *env + length + 1;
+}
+
+static int take_streams(const int streams[3], bool terminal, struct error *err)
+{
+    sigset_t none;
+
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    signal(SIGPIPE, SIG_DFL);
+    if (setsid() < 0 || (terminal && ioctl(streams[0], TIOCSCTTY, 0) < 0))
+        return fail_errno(err, "cannot start a session");
+    for (int fd = 0; fd <= STDERR_FILENO; fd++) {
+        if (dup2(streams[fd], fd) < 0)
+            return fail_errno(err, "cannot set up the standard streams");
+    }
+    return 0;
+}
+
+static int become(const struct account *account, struct error *err)
+{
+    /* Opening /dev/stdout checks the owner of the pipe or terminal behind it. */
+    for (int fd = 0; account->uid != 0 && fd <= STDERR_FILENO; fd++) {
+        if (fchown(fd, account->uid, (gid_t)-1) < 0)
+            return fail_errno(err, "cannot hand over the standard streams");
+    }
+    if (setgroups(account->group_count, account->groups) < 0 || setgid(account->gid) < 0 ||
+        setuid(account->uid) < 0)
+        return fail(err, "bad_user", "cannot become user %u: %s", account->uid, strerror(errno));
+    return 0;
+}
+
+static int fail_workdir(const char *workdir, struct error *err)
+{
+    return fail(err, "bad_workdir", "cannot use the working directory %s: %s", workdir,
+                strerror(errno));
+}
+
+static int settle(json_object *request, struct account *account, struct error *err)
+{
+    const char *user = json_get_text(request, "user");
+    const char *workdir = json_get_text(request, "workdir");
+    bool make = json_get_flag(request, "make_workdir");
+    char from_home[PATH_MAX];
+
+    if (account_of_request(request, account, err) < 0)
+        return -1;
+    if (json_get_flag(request, "login")) {
+        if (!account_resolve(account, workdir ? workdir : "", from_home))
+            return fail(err, "bad_workdir", "the working directory's path is too long");
+        /* A system account's home often does not exist. */
+        workdir = workdir || access(from_home, F_OK) == 0 ? from_home : "/";
+    }
+    if (workdir && make && access(workdir, F_OK) < 0 && account_make_folders(account, workdir) < 0)
+        return fail_workdir(workdir, err);
+    /* As in container runtimes, a user may start in a folder that only root could enter. */
+    if (workdir && chdir(workdir) < 0)
+        return fail_workdir(workdir, err);
+    return user ? become(account, err) : 0;
+}
+
+static int fail_to_execute(const char *name, const char *path, struct error *err)
+{
+    int cause = errno;
+    struct stat info;
+    bool exists = stat(path, &info) == 0;
+
+    if (cause == ENOENT && exists)
+        return fail(err, "command_not_found", "cannot run %s: its interpreter is missing", name);
+    if (cause == ENOENT || cause == ENOTDIR)
+        return fail(err, "command_not_found", "cannot run %s: command not found", name);
+    return fail(err, "not_executable", "cannot run %s: %s", name,
+                strerror(exists && S_ISDIR(info.st_mode) ? EISDIR : cause));
+}
+
+/* As a shell does, passes over a match that cannot be run, and reports it if there is no other. */
+static int search_and_execute(char **argv, char **env, const char *folders, struct error *err)
+{
+    (void)fail(err, "command_not_found", "cannot run %s: command not found", argv[0]);
+    for (const char *end = ""; *argv[0]; folders = end + 1) {
+        char path[PATH_MAX];
+        struct stat info;
+
+        end = strchrnul(folders, ':');
+        if (snprintf(path, sizeof(path), "%.*s%s%s", (int)(end - folders), folders,
+                     end > folders ? "/" : "", argv[0]) < PATH_MAX &&
+            stat(path, &info) == 0 && !S_ISDIR(info.st_mode)) {
+            execve(path, argv, env);
+            fail_to_execute(argv[0], path, err);
+        }
+        if (!*end)
+            break;
+    }
+    return -1;
+}
+
+static int execute(json_object *request, const int streams[3], struct error *err)
+{
+    bool terminal = json_get(request, "terminal", json_type_object);
+    SCOPED_FREE char **argv = string_list(request, "command", 0);
+    SCOPED_FREE char **env = string_list(request, "env", DEFAULT_VARIABLES);
+    struct account account;
+
+    if (!argv || !argv[0] || !env)
+        return fail(err, "bad_request", "cannot read the command and its environment");
+    if (take_streams(streams, terminal, err) < 0 || settle(request, &account, err) < 0)
+        return -1;
+
+    const char *folders = ensure_variable(env, "PATH", DEFAULT_PATH);
+    if (!folders || !ensure_variable(env, "HOME", account.home) ||
+        !ensure_variable(env, "HOSTNAME", GUEST_HOSTNAME) ||
+        (terminal && !ensure_variable(env, "TERM", "xterm")))
+        return fail_memory(err);
+    if (json_get_flag(request, "login") &&
+        (!ensure_variable(env, "USER", account_user_name(account.uid)) ||
+         !ensure_variable(env, "LOGNAME", account_user_name(account.uid))))
+        return fail_memory(err);
+    if (!strchr(argv[0], '/'))
+        return search_and_execute(argv, env, folders, err);
+    execve(argv[0], argv, env);
+    return fail_to_execute(argv[0], argv[0], err);
+}
+
+void launch(json_object *request, const int streams[3], int report)
+{
+    struct launch_failure failure = {0};
+    struct error err = {0};
+
+    execute(request, streams, &err);
+    snprintf(failure.code, sizeof(failure.code), "%s", err.code);
+    memcpy(failure.message, err.message, sizeof(failure.message));
+    _exit(fd_write_all(report, &failure, sizeof(failure)) < 0 ? 2 : 1);
+}

@@ -1,0 +1,284 @@
+/* mayfly audit: shows, verifies and rotates the audit log. */
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/audit/reset.h"
+#include "vmm/audit/verify.h"
+#include "vmm/base/calendar.h"
+#include "vmm/cli/actions.h"
+#include "vmm/cli/audit_show.h"
+#include "vmm/cli/command.h"
+#include "vmm/cli/display.h"
+#include "vmm/policy/policy.h"
+
+#define END_OF_DAY (86400 * SECOND - MILLISECOND)
+
+#define WHICH_LOG                                                                                  \
+    "\nFILE defaults to $MAYFLY_AUDIT, then the policy's, then audit.jsonl in the state folder.\n" \
+    "Its rotated files are read with it.\n"
+
+/* Every action's options begin with these. */
+/* clang-format off */
+#define COMMON_OPTIONS                                                                             \
+    {"policy", "FILE", "take the log, key and retention from a policy ($MAYFLY_POLICY)"},          \
+    {"audit", "FILE", "the log, if it is not given as an argument ($MAYFLY_AUDIT)"},               \
+    {"audit-key", "FILE", "the key of a keyed log ($MAYFLY_AUDIT_KEY_FILE)"},                      \
+    {"json", NULL, "print JSON"}
+/* clang-format on */
+enum {
+    POLICY,
+    LOG,
+    KEY,
+    JSON,
+    OWN
+};
+
+/* `settings` borrows from *policy. */
+static int find_log(const struct action_arguments *arguments, struct policy **policy,
+                    struct audit_settings *settings, struct error *err)
+{
+    const char *path = arguments->values[POLICY];
+
+    *settings = (struct audit_settings){arguments->operands[0], .key_file = arguments->values[KEY]};
+    if (settings->path && arguments->values[LOG])
+        return fail(err, "bad_usage", "name the log once: with --audit, or as an argument");
+    if (!settings->path)
+        settings->path = arguments->values[LOG];
+    if (!path)
+        path = setting_from_environment("MAYFLY_POLICY");
+    if (!settings->path)
+        settings->path = setting_from_environment("MAYFLY_AUDIT");
+    if (!settings->key_file)
+        settings->key_file = setting_from_environment("MAYFLY_AUDIT_KEY_FILE");
+    if (!path)
+        return 0;
+    *policy = policy_load(path, err);
+    if (!*policy)
+        return -1;
+    policy_complete_audit(*policy, settings);
+    return 0;
+}
+
+/* A date stands for the moment that lies `into_day` after its start. */
+static int parse_moment(const char *text, int64_t into_day, struct calendar_text *moment,
+                        struct error *err)
+{
+    int64_t time;
+
+    if (!text)
+        return 0;
+    if (!calendar_parse(text, &time)) {
+        if (isdigit((unsigned char)text[strlen(text) - (*text != '\0')]) ||
+            units_parse_duration(text, &time, err) < 0)
+            return fail(err, "bad_usage",
+                        "'%s' is not a time such as 2026-01-31, 2026-01-31T09:30Z or 2h", text);
+        time = calendar_now() - time;
+    } else if (!strchr(text, ':')) {
+        time += into_day;
+    }
+    *moment = calendar_format(time);
+    return 0;
+}
+
+static int show(const struct action_arguments *arguments, struct error *err)
+{
+    const char *const *own = arguments->values + OWN;
+    struct audit_filter filter = {
+        own[0], own[1], own[2], own[3], own[4], own[5], .json = arguments->values[JSON]};
+    SCOPED_POLICY struct policy *policy = NULL;
+    struct audit_settings settings;
+    char path[PATH_MAX];
+
+    if (parse_moment(own[6], 0, &filter.since, err) < 0 ||
+        parse_moment(own[7], END_OF_DAY, &filter.until, err) < 0 ||
+        audit_filter_check(&filter, err) < 0 || find_log(arguments, &policy, &settings, err) < 0 ||
+        audit_locate(&settings, path, err) < 0)
+        return -1;
+    return audit_show(path, &filter, err);
+}
+
+static int parse_hash(const char *text, char hash[SEAL_HASH_DIGITS + 1], const char **given,
+                      struct error *err)
+{
+    if (!text)
+        return 0;
+    if (strlen(text) != SEAL_HASH_DIGITS || text[strspn(text, "0123456789abcdefABCDEF")])
+        return fail(err, "bad_usage", "'%s' is not a hash of %d hex digits", text,
+                    SEAL_HASH_DIGITS);
+    for (size_t i = 0; i <= SEAL_HASH_DIGITS; i++)
+        hash[i] = (char)tolower(text[i]);
+    *given = hash;
+    return 0;
+}
+
+static void print_verified(const struct audit_verification *found)
+{
+    for (size_t i = 0; i < json_object_array_length(found->torn); i++) {
+        json_object *torn = json_object_array_get_idx(found->torn, i);
+        display_value(json_get(torn, "file", json_type_string));
+        printf(": line %s was torn by a crash; the next record accounts for it\n",
+               json_format(json_get(torn, "line", json_type_int), false, NULL));
+    }
+    if (found->unsynced > 0)
+        printf("%" PRIu64 " records had not been synced when the host stopped, and are gone\n",
+               found->unsynced);
+    if (!found->has_kept_head && !found->head)
+        puts("the end is not checked: this state folder has no head for a log at this path");
+    printf("ok: records %" PRIu64 " to %" PRIu64 " are unbroken, %s\nhead: %s\n", found->first,
+           found->last.sequence, *found->last.key ? "keyed" : "not keyed", found->last.hash);
+}
+
+static void print_report(const struct audit_verification *found, const struct error *fault)
+{
+    SCOPED_JSON json_object *report = json_new_object();
+
+    json_set_flag(report, "ok", !fault);
+    json_set_int(report, "records", (int64_t)found->records);
+    json_set_int(report, "first", (int64_t)found->first);
+    json_set_text(report, "head", fault ? NULL : found->last.hash);
+    json_set_flag(report, "keyed", *found->last.key);
+    json_set_flag(report, "end_checked", found->has_kept_head || found->head);
+    json_set_int(report, "unsynced", (int64_t)found->unsynced);
+    json_set(report, "torn", json_object_get(found->torn));
+    json_set_text(report, "error", fault ? fault->message : NULL);
+    display_json(report);
+}
+
+static int verify(const struct action_arguments *arguments, struct error *err)
+{
+    SCOPED_POLICY struct policy *policy = NULL;
+    SCOPED_JSON json_object *torn = json_new_array();
+    struct audit_verification found = {.torn = torn};
+    struct audit_settings settings;
+    char hashes[2][SEAL_HASH_DIGITS + 1];
+
+    if (parse_hash(arguments->values[OWN], hashes[0], &found.head, err) < 0 ||
+        parse_hash(arguments->values[OWN + 1], hashes[1], &found.after, err) < 0 ||
+        find_log(arguments, &policy, &settings, err) < 0)
+        return -1;
+    int status = audit_verify(&settings, &found, err);
+    if (arguments->values[JSON])
+        print_report(&found, status < 0 ? err : NULL);
+    else if (status == 0)
+        print_verified(&found);
+    return status;
+}
+
+static int rotate(const struct action_arguments *arguments, struct error *err)
+{
+    SCOPED_POLICY struct policy *policy = NULL;
+    SCOPED_AUDIT struct audit log = AUDIT_NONE;
+    struct audit_settings settings;
+    const char *retention = arguments->values[OWN];
+
+    if (find_log(arguments, &policy, &settings, err) < 0 ||
+        (retention && audit_parse_retention(retention, &settings.retention, err) < 0))
+        return -1;
+    settings.expire_unlimited = retention != NULL;
+    if (settings.path && access(settings.path, F_OK) < 0)
+        return fail_errno(err, "cannot rotate %s", settings.path);
+    return audit_open(&log, &settings, err) < 0 ? -1 : audit_rotate(&log, err);
+}
+
+static int reset(const struct action_arguments *arguments, struct error *err)
+{
+    SCOPED_POLICY struct policy *policy = NULL;
+    SCOPED_JSON json_object *report = json_new_object();
+    struct audit_settings settings;
+    struct archive_path folder;
+
+    if (find_log(arguments, &policy, &settings, err) < 0 ||
+        audit_reset(&settings, &folder, err) < 0)
+        return -1;
+    json_set_text(report, "moved_to", folder.text);
+    if (arguments->values[JSON])
+        display_json(report);
+    else
+        puts(folder.text);
+    return 0;
+}
+
+static const char description[] =
+    "Every task is recorded in the audit log, as lines of JSON that are chained by hashes.\n";
+
+static const struct action actions[] = {
+    {
+        .name = "show",
+        .summary = "print the events that pass filters",
+        .operands = "[FILE]",
+        .description = "Prints the events that pass every filter. WHEN is 2026-01-31, or "
+                       "2026-01-31T09:30Z (UTC\n"
+                       "unless a zone is given), or a time ago, such as 2h. A date is all of that "
+                       "day.\n" WHICH_LOG,
+        .examples = "# What was denied in the last two hours\n"
+                    "mayfly audit show --status denied --since 2h\n",
+        .options = {COMMON_OPTIONS,
+                    {"id", "ID", "events of the run with this id"},
+                    {"task", "ID", "events of this task"},
+                    {"tool", "NAME", "calls of this tool"},
+                    {"event", "NAME", "events of this kind, such as egress"},
+                    {"status", "STATUS", "results with this status, such as denied"},
+                    {"label", "KEY=VALUE", "events with this label"},
+                    {"since", "WHEN", "none earlier"},
+                    {"until", "WHEN", "none later"}},
+        .operands_max = 1,
+        .run = show,
+    },
+    {
+        .name = "verify",
+        .summary = "check that the log is unbroken",
+        .operands = "[FILE]",
+        .description =
+            "Exits 0 only for an unbroken log that reaches the head kept in the state folder,\n"
+            "and prints its head hash. Keep that elsewhere, to check a copy with "
+            "--head.\n" WHICH_LOG,
+        .examples = "# Check the chain\n"
+                    "mayfly audit verify\n",
+        .options = {COMMON_OPTIONS,
+                    {"head", "HASH",
+                     "a head that was printed earlier, which the log must still hold"},
+                    {"after", "HASH",
+                     "for a part of a log: the hash that its first line must follow"}},
+        .operands_max = 1,
+        .run = verify,
+    },
+    {
+        .name = "rotate",
+        .summary = "start a new file, and remove expired ones",
+        .operands = "[FILE]",
+        .description = "Starts a new file, compresses the old one, and removes those that have "
+                       "expired.\n" WHICH_LOG,
+        .examples = "# Keep 90 days\n"
+                    "mayfly audit rotate --retention 90d\n",
+        .options = {COMMON_OPTIONS,
+                    {"retention", "TIME",
+                     "remove what is older, unless its policy set a longer period"}},
+        .operands_max = 1,
+        .run = rotate,
+    },
+    {
+        .name = "reset",
+        .summary = "set the log aside, and start a new one",
+        .operands = "[FILE]",
+        .description =
+            "Moves the log and its rotated files into a new folder beside it, prints that "
+            "folder,\n"
+            "and starts a new chain. Nothing is deleted.\n" WHICH_LOG,
+        .examples = "# Start afresh, after a log was cut or moved away\n"
+                    "mayfly audit reset\n",
+        .options = {COMMON_OPTIONS},
+        .operands_max = 1,
+        .run = reset,
+    },
+    {0},
+};
+
+static int audit_main(int argc, char **argv, struct error *err)
+{
+    return actions_run(actions, description, argc, argv, err);
+}
+
+const struct command command_audit = {"audit", "show, verify or rotate the audit log", audit_main};

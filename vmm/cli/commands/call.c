@@ -1,0 +1,87 @@
+/* mayfly call: one of the policy's tools. */
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/cli/command.h"
+#include "vmm/cli/run_console.h"
+
+static int set_input(struct task_options *options, const char *value, struct error *err)
+{
+    const char **input = options->context;
+
+    if (*input)
+        return fail(err, "bad_usage", "it is given twice");
+    *input = value;
+    return 0;
+}
+
+static const struct task_option own_options[] = {
+    {"--input", NULL, "JSON|@FILE", "the tool's input; @- reads standard input ({})", set_input, 0},
+    {0},
+};
+
+static const struct task_syntax syntax = {
+    .command = "call",
+    .usage = "Usage: mayfly call [options] TOOL [--input JSON|@FILE]\n\n"
+             "Runs a tool of the policy in a throwaway microVM, and prints the result as JSON.\n"
+             "Files given with --in land in /task/in. The policy's \"inputs\" must grant them,\n"
+             "and an @FILE too. The exit status is as for 'mayfly run'.\n",
+    .examples =
+        "# Give a tool a file\n"
+        "mayfly call --policy policy.json --task t1 read-invoice --in invoice.pdf\n"
+        "# See whether a call would be allowed, with its input on stdin\n"
+        "mayfly call --policy policy.json --task t1 queue-mail --dry-run --input @- <mail.json\n",
+    .groups = OPTIONS_COMMON | OPTIONS_OUT,
+    .own = own_options,
+    .takes_operand = true,
+};
+
+/* A file is left for the sandbox to read, once the policy has granted it. */
+static int read_input(const char *given, struct buffer *input, const char **file, struct error *err)
+{
+    if (*given != '@')
+        return buffer_append(input, given, strlen(given), err);
+    if (!strcmp(given, "@-"))
+        return buffer_read_fd(input, STDIN_FILENO, "the input", TOOL_INPUT_MAX, err);
+    *file = given + 1;
+    return **file ? 0 : fail(err, "bad_usage", "--input @ names no file: @- is standard input");
+}
+
+static void call(struct task_options *options, const char *given, struct sandbox_result *result)
+{
+    SCOPED_BUFFER struct buffer input = {0};
+    struct error err;
+
+    if (!options->operand) {
+        error_set(&err, "bad_usage", "no tool is named: see 'mayfly call --help'");
+        sandbox_result_fail(result, STATUS_ERROR, &err);
+    } else if (read_input(given ? given : "{}", &input, &options->request.input_file, &err) < 0) {
+        sandbox_result_fail(result, STATUS_INVALID_INPUT, &err);
+    } else {
+        options->request.tool = options->operand;
+        options->request.io.input_data = input.data;
+        options->request.io.input_size = input.size;
+        task_console_run(options, result);
+    }
+}
+
+static int call_main(int argc, char **argv, struct error *err)
+{
+    SCOPED_TASK_OPTIONS struct task_options options = TASK_OPTIONS_INIT;
+    SCOPED_RESULT struct sandbox_result result = {0};
+    const char *given = NULL;
+
+    options.context = &given;
+    options.json = true;
+    sandbox_result_init(&result);
+    result.is_call = true;
+    if (task_options_parse(&options, &syntax, argc, argv, err) < 0)
+        sandbox_result_fail(&result, STATUS_ERROR, err);
+    else if (options.help)
+        return 0;
+    else
+        call(&options, given, &result);
+    return task_console_report(&options, &result);
+}
+
+const struct command command_call = {"call", "call one of the policy's tools", call_main};

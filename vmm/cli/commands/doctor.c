@@ -1,0 +1,262 @@
+/* mayfly doctor: which engines and jail layers work on this host, and what to do if not. */
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/paths.h"
+#include "vmm/cli/actions.h"
+#include "vmm/cli/command.h"
+#include "vmm/engine/engine.h"
+#include "vmm/engine/guest.h"
+#include "vmm/engine/scratch.h"
+#include "vmm/image/image.h"
+#include "vmm/jail/jail.h"
+
+extern const struct seccomp_filter seccomp_qemu;
+
+static bool add_finding(json_object *section, const char *name, bool works, const char *detail)
+{
+    json_object *finding = json_new_object();
+
+    json_set_flag(finding, "ok", works);
+    json_set_text(finding, "detail", detail);
+    json_set(section, name, finding);
+    return works;
+}
+
+static json_object *add_section(json_object *report, const char *name)
+{
+    json_object *section = json_new_object();
+
+    json_set(report, name, section);
+    return section;
+}
+
+static int check_files(struct error *err)
+{
+    static const char *const names[] = {"mayfly-monitor", "probe", "vmlinux", "initramfs"};
+    SCOPED_IMAGE struct image image = IMAGE_NONE;
+
+    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
+        SCOPED_FD int fd = paths_open_shipped(names[i], err);
+        if (fd < 0)
+            return -1;
+    }
+    return image_open(&image, IMAGE_DEFAULT, err);
+}
+
+static int check_state(char path[PATH_MAX], struct error *err)
+{
+    SCOPED_FD int disk = paths_state(path, err) < 0 ? -1 : scratch_create(VM_DISK_MIN, err);
+
+    return disk < 0 ? -1 : scratch_format(disk, VM_DISK_MIN, err);
+}
+
+static bool examine_setup(json_object *section)
+{
+    char state[PATH_MAX];
+    struct error err;
+
+    bool files = check_files(&err) == 0;
+    add_finding(section, "files", files,
+                files ? "the monitor, guest kernel, agent and default image are here"
+                      : err.message);
+    bool usable = check_state(state, &err) == 0;
+    return add_finding(section, "state", usable, usable ? state : err.message) && files;
+}
+
+static void add_layer(json_object *section, const char *name, bool works, const char *effect,
+                      const struct error *why, const char *remedy)
+{
+    char detail[2 * ERROR_MESSAGE_MAX];
+
+    if (!works)
+        snprintf(detail, sizeof(detail), "%s. The other layers still apply. %s", why->message,
+                 remedy);
+    add_finding(section, name, works, works ? effect : detail);
+}
+
+/* Returns the layers in force, or -1 if there can be no jail. */
+static int examine_jail(json_object *section)
+{
+    struct jail_survey survey;
+    struct error err;
+
+    if (jail_survey(&seccomp_qemu, &survey, &err) < 0) {
+        add_finding(section, "seccomp", false, err.message);
+        return -1;
+    }
+    add_finding(section, "seccomp", true,
+                "only listed system calls; not root, no capabilities, no new privileges");
+    add_layer(section, "namespaces", survey.layers & JAIL_NAMESPACES,
+              "an empty file system and network, and no other process in sight",
+              &survey.no_namespaces,
+              "To have it on Ubuntu, give mayfly an AppArmor profile that allows 'userns'; in a "
+              "container, allow user namespaces in its seccomp and AppArmor profiles; elsewhere, "
+              "check the sysctl user.max_user_namespaces");
+    add_layer(section, "landlock", survey.layers & JAIL_LANDLOCK, "no access to the host's files",
+              &survey.no_landlock,
+              "To have it, boot Linux 5.13 or later with 'landlock' in its lsm= list");
+    return (int)survey.layers;
+}
+
+static int check_engine(const struct engine *engine, int layers, struct error *err)
+{
+    if (engine_check(engine, true, err) < 0)
+        return -1;
+    if (layers < 0)
+        return fail(err, "weak_jail", "no engine runs without a jail");
+    if (layers == 0 && engine_is_emulated(engine) && !engine_is_libvirt(engine))
+        return fail(err, "weak_jail", "with no namespaces or Landlock it needs --allow-weak-jail");
+    return 0;
+}
+
+/* Starts the smallest VM that there can be, on the default image. */
+static struct vm *start_small_vm(const struct engine *engine, struct error *err)
+{
+    SCOPED_IMAGE struct image image = IMAGE_NONE;
+
+    if (image_open(&image, IMAGE_DEFAULT, err) < 0)
+        return NULL;
+    const struct vm_spec spec = {.shape = {VM_MEMORY_MIN, VM_DISK_MIN, 1},
+                                 .root = image.root,
+                                 .root_digest = image.digest,
+                                 .allow_weak_jail = true};
+    return vm_start(engine, &spec, err);
+}
+
+/* A host can boot a guest and yet fail to restore one, so a clone's agent must answer. */
+static int try_clone(const struct engine *engine, struct error *err)
+{
+    SCOPED_VM struct vm *vm = start_small_vm(engine, err);
+    SCOPED_GUEST struct guest guest = GUEST_NONE;
+
+    if (vm && guest_open(&guest, vm, -1, err) == 0 && guest_confirm(&guest, err) == 0)
+        return 0;
+    guest_explain(&guest, err);
+    return fail_within(err, "KVM runs a guest, but a clone of a template does not start");
+}
+
+/* Only a running domain shows what libvirt does with one. */
+static int try_domain(const struct engine *engine, struct confinement *confinement,
+                      struct error *err)
+{
+    SCOPED_VM struct vm *vm = start_small_vm(engine, err);
+
+    if (!vm)
+        return -1;
+    *confinement = *vm_confinement(vm);
+    return 0;
+}
+
+static void examine_libvirt(json_object *section, const struct engine *engine, int layers)
+{
+    const char *name = engine_name(engine);
+    struct confinement confinement;
+    struct error err;
+
+    if (check_engine(engine, layers, &err) < 0 || try_domain(engine, &confinement, &err) < 0) {
+        add_finding(section, name, false, err.message);
+        return;
+    }
+    const struct libvirt_uri *uri = libvirt_uri_chosen(&err);
+    const bool runs = confinement_is_boundary(&confinement) || (uri && uri->is_named);
+    char detail[2 * ERROR_MESSAGE_MAX];
+
+    snprintf(detail, sizeof(detail), "%s%s", confinement_describe(&confinement).text,
+             runs ? "" : ". As it is, it needs --connect or --allow-weak-jail");
+    add_finding(section, name, runs, detail);
+    confinement_report(&confinement, json_get(section, name, json_type_object));
+}
+
+/* Returns the name of the engine that "auto" takes. */
+static const char *examine_engines(json_object *section, int layers)
+{
+    const char *chosen = NULL;
+
+    for (const struct engine *const *engine = engines; *engine; engine++) {
+        struct error err;
+
+        if (engine_is_libvirt(*engine)) {
+            examine_libvirt(section, *engine, layers);
+            continue;
+        }
+        const bool eligible = check_engine(*engine, layers, &err) == 0;
+        const bool works = eligible && (!engine_can_save(*engine) || try_clone(*engine, &err) == 0);
+        add_finding(section, engine_name(*engine), works,
+                    works ? engine_summary(*engine) : err.message);
+        if (eligible && !chosen)
+            chosen = engine_name(*engine);
+    }
+    return chosen;
+}
+
+static void print_section(json_object *report, const char *key, const char *title)
+{
+    json_object *section = json_get(report, key, json_type_object);
+
+    printf("%s\n", title);
+    json_object_object_foreach (section, name, finding) {
+        printf("  %-11s %-4s %s\n", name, json_get_flag(finding, "ok") ? "ok" : "no",
+               json_get_text(finding, "detail"));
+    }
+}
+
+static void print_report(json_object *report, const char *engine)
+{
+    print_section(report, "engines", "Engines");
+    print_section(report, "jail", "Jail");
+    print_section(report, "setup", "Set-up");
+    if (json_get_flag(report, "ok"))
+        printf("\nTasks will run on the %s engine.\n", engine);
+    else
+        printf("\nTasks cannot run here yet: see the lines marked \"no\".\n");
+}
+
+static int examine(const struct action_arguments *arguments, struct error *err)
+{
+    SCOPED_JSON json_object *report = json_new_object();
+    const bool as_json = arguments->values[0];
+    const char *asked = NULL;
+
+    if (arguments->values[1] && engine_connect(arguments->values[1], &asked, err) < 0)
+        return -1;
+    bool ready = examine_setup(add_section(report, "setup"));
+    int layers = examine_jail(add_section(report, "jail"));
+    json_object *findings = add_section(report, "engines");
+    const char *chosen = examine_engines(findings, layers);
+    json_set_text(report, "auto", chosen);
+    chosen = asked ? asked : chosen;
+    if (chosen && !json_get_flag(json_get(findings, chosen, json_type_object), "ok"))
+        chosen = NULL;
+    json_set_flag(report, "ok", ready && chosen);
+
+    if (as_json)
+        puts(json_format(report, true, NULL));
+    else
+        print_report(report, chosen);
+    return ready && chosen ? 0 : EXIT_MAYFLY;
+}
+
+static const struct action action = {
+    .description =
+        "Tries each engine and each layer of the jail, and says how to mend what does not work.\n"
+        "Exits 0 if tasks can run here, and 125 if not.\n",
+    .examples = "# See what works on this host\n"
+                "mayfly doctor\n",
+    .options = {{"json", NULL, "print JSON"},
+                {"connect", "URI",
+                 "the libvirt to try; the exit status is then about that engine"}},
+    .run = examine,
+};
+
+static int doctor(int argc, char **argv, struct error *err)
+{
+    return action_run(&action, argv[0], argc, argv, err);
+}
+
+const struct command command_doctor = {
+    .name = "doctor",
+    .summary = "say which engines and jail layers work here, and why not",
+    .main = doctor,
+};

@@ -1,0 +1,215 @@
+/* The values of --in, --out and --changes: one path, or two with a colon between them. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/base/pathname.h"
+#include "vmm/cli/run_options.h"
+
+#define TASK_FOLDER "/task"
+
+struct path_pair {
+    char first[PATH_MAX];
+    char second[PATH_MAX];
+    bool has_second;
+};
+
+/* Splits at the first colon. One that is part of the first path is written "\:". */
+static int split(const char *text, struct path_pair *pair, struct error *err)
+{
+    char *end = pair->first;
+
+    if (strlen(text) >= PATH_MAX)
+        return fail(err, "bad_usage", "a path is over %d bytes long", PATH_MAX - 1);
+    pair->has_second = false;
+    *pair->second = '\0';
+    for (; *text; text++) {
+        if (*text == ':' && !pair->has_second) {
+            *end = '\0';
+            end = pair->second;
+            pair->has_second = true;
+            continue;
+        }
+        text += text[0] == '\\' && text[1] == ':';
+        *end++ = *text;
+    }
+    *end = '\0';
+    return 0;
+}
+
+/* A host file may have colons in its name, as times do: the shortest path that exists is meant.
+ * A longer one, such as ".:/task/p", may be a link that an earlier task made inside that path. */
+static void prefer_existing(const char *text, struct path_pair *pair)
+{
+    char host[PATH_MAX];
+
+    if (!pair->has_second || faccessat(AT_FDCWD, pair->first, F_OK, AT_SYMLINK_NOFOLLOW) == 0)
+        return;
+    for (const char *rest = strchr(text, ':'); rest && *rest;) {
+        rest = strchrnul(rest + 1, ':');
+        snprintf(host, sizeof(host), "%.*s", (int)(rest - text), text);
+        if (access(host, F_OK) < 0)
+            continue;
+        pair->has_second = *rest;
+        snprintf(pair->first, sizeof(pair->first), "%s", host);
+        snprintf(pair->second, sizeof(pair->second), "%s", rest + pair->has_second);
+        return;
+    }
+}
+
+static void base_name(const char *path, char name[PATH_MAX])
+{
+    size_t end = strlen(path);
+
+    while (end > 0 && path[end - 1] == '/')
+        end--;
+    const char *slash = memrchr(path, '/', end);
+    const char *start = slash ? slash + 1 : path;
+    snprintf(name, PATH_MAX, "%.*s", (int)(path + end - start), start);
+}
+
+/* Makes `guest` the folder that the input goes into, under its own name. */
+static int add_base_name(struct place *input, struct error *err)
+{
+    char name[PATH_MAX];
+    char real[PATH_MAX];
+    char *path;
+
+    base_name(input->host, name);
+    if ((!strcmp(name, ".") || !strcmp(name, "..")) && realpath(input->host, real))
+        base_name(real, name);
+    bool has_slash = input->guest[strlen(input->guest) - 1] == '/';
+    if (asprintf(&path, "%s%s%s", input->guest, has_slash ? "" : "/", name) < 0)
+        return fail_memory(err);
+    free(input->guest);
+    input->guest = path;
+    return 0;
+}
+
+/* Leaves the names in a place that could not be opened, for the policy to judge. Returns -1. */
+static int name_unopened(struct place *place, const char *host, const char *guest)
+{
+    if (*host && *guest)
+        *place = (struct place){strdup(host), strdup(guest), .fd = -1};
+    return -1;
+}
+
+static int open_input(struct place *input, const char *text, const struct sandbox_request *request,
+                      struct error *err)
+{
+    const char *folder = request->tool ? TOOL_INBOX : TASK_FOLDER;
+    struct path_pair pair = {0};
+    char usual[PATH_MAX];
+
+    if (split(text, &pair, err) < 0)
+        return -1;
+    prefer_existing(text, &pair);
+    snprintf(usual, sizeof(usual), "%s/%s", folder, pathname_last(pair.first));
+    if ((request->policy ? place_open_stored_input : place_open_input)(
+            input, pair.first, pair.has_second ? pair.second : folder, err) < 0)
+        return name_unopened(input, pair.first, pair.has_second ? pair.second : usual);
+    input->lent = request->layer >= 0 && !pair.has_second;
+    bool names_folder = input->guest[strlen(input->guest) - 1] == '/' || !strcmp(input->guest, ".");
+    if (pair.has_second && (!names_folder || place_is_folder(input)))
+        return 0;
+    return add_base_name(input, err);
+}
+
+static int open_output(struct place *output, const char *text, bool overwrite, struct error *err)
+{
+    struct path_pair pair = {0};
+
+    if (split(text, &pair, err) < 0)
+        return -1;
+    if (!pair.has_second) {
+        base_name(pair.first, pair.second);
+        if (!*pair.second || !strcmp(pair.second, ".."))
+            return fail(err, "bad_usage", "--out '%s' has no name to use: write GUEST:HOST", text);
+    }
+    if (place_open_output(output, pair.second, pair.first, overwrite, err) < 0)
+        return name_unopened(output, pair.second, pair.first);
+    return 0;
+}
+
+/* The folder that was copied in, if there is just one. */
+static const char *project_folder(const struct sandbox_request *request)
+{
+    const char *found = NULL;
+
+    for (size_t i = 0; i < request->input_count; i++) {
+        if (!place_is_folder(&request->inputs[i]))
+            continue;
+        if (found)
+            return TASK_FOLDER;
+        found = request->inputs[i].guest;
+    }
+    return found ? found : TASK_FOLDER;
+}
+
+static int open_changes(struct place *output, const struct task_options *options, struct error *err)
+{
+    struct path_pair pair = {0};
+
+    if (split(options->changes, &pair, err) < 0)
+        return -1;
+    const char *host = pair.has_second ? pair.second : pair.first;
+    const char *guest = pair.has_second ? pair.first : project_folder(&options->request);
+    if (place_open_output(output, host, guest, options->overwrite, err) < 0)
+        return name_unopened(output, host, guest);
+    if (strcmp(output->rest, ".") != 0 && faccessat(output->fd, output->rest, F_OK, 0) == 0)
+        return fail(err, "bad_path", "--changes needs a folder, and %s is a file", host);
+    return 0;
+}
+
+static struct place *next_place(struct task_options *options)
+{
+    options->places[options->place_count] = PLACE_NONE;
+    return &options->places[options->place_count++];
+}
+
+static int open_places(struct task_options *options, struct error *err)
+{
+    struct sandbox_request *request = &options->request;
+
+    request->inputs = options->places;
+    request->outputs = options->places + options->inputs.count;
+    while (request->input_count < options->inputs.count) {
+        if (open_input(next_place(options), options->inputs.words[request->input_count++], request,
+                       err) < 0)
+            return -1;
+    }
+    while (request->output_count < options->outputs.count) {
+        if (open_output(next_place(options), options->outputs.words[request->output_count++],
+                        options->overwrite, err) < 0)
+            return -1;
+    }
+    if (!options->changes)
+        return 0;
+    struct place *changes = next_place(options);
+    request->changes = changes;
+    return open_changes(changes, options, err);
+}
+
+int task_options_open(struct task_options *options, struct error *err)
+{
+    struct sandbox_request *request = &options->request;
+
+    if (options->policy_file) {
+        request->policy = options->policy = policy_load(options->policy_file, err);
+        if (!request->policy)
+            return -1;
+    }
+    options->places =
+        calloc(options->inputs.count + options->outputs.count + 1, sizeof(*options->places));
+    if (!options->places)
+        return fail_memory(err);
+    if (open_places(options, err) == 0)
+        return 0;
+    const struct place *last = &options->places[options->place_count - 1];
+    if (!last->host || !last->guest || last->fd >= 0)
+        return -1;
+    options->unopened = *err;
+    request->unopened = &options->unopened;
+    return 0;
+}

@@ -1,0 +1,23 @@
+#include "vmm/copy/link_rule.h"
+
+#include "vmm/base/pathname.h"
+#include "vmm/copy/real_path.h"
+#include "vmm/policy/policy.h"
+
+int link_rule_check(const struct link_rule *rule, const char *path, struct error *err)
+{
+    char root[PATH_MAX];
+    char host[PATH_MAX];
+
+    /* Whoever then read the tool's files would be reading the host's. */
+    if (rule->is_tool)
+        return fail(err, "symbolic_link", "%s is a symbolic link, and a tool returns none", path);
+    if (!rule->policy)
+        return 0;
+    if (!place_real_path(rule->output, root))
+        return fail_errno(err, "cannot tell where %s leads", rule->output->host);
+    /* The policy has no path that is too long to fold. */
+    if (pathname_fold(root, path, host) && policy_passes_through(rule->policy, host))
+        return fail(err, "symbolic_link", "a link at %s would redirect a path of the policy", host);
+    return 0;
+}

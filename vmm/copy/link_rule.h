@@ -1,0 +1,15 @@
+/* Which symbolic links a task may leave on the host. */
+#pragma once
+
+#include "vmm/copy/copy_path.h"
+
+struct policy;
+
+struct link_rule {
+    const struct policy *policy; /* with none, any link is allowed */
+    bool is_tool;
+    const struct place *output;
+};
+
+/* `path` is within the output. Fails with "symbolic_link". */
+MUST_CHECK int link_rule_check(const struct link_rule *rule, const char *path, struct error *err);

@@ -1,0 +1,78 @@
+/* Resolves a host, checks its addresses, and connects to one of them. */
+#include <errno.h>
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+
+#include "vmm/base/clock.h"
+#include "vmm/base/fd.h"
+#include "vmm/egress/address.h"
+#include "vmm/egress/gateway/gateway.h"
+
+#define DIAL_TIME_LIMIT (30 * SECOND)
+/* An address that is silent for this long gives way to the next, if there is one. */
+#define ATTEMPT_TIME_LIMIT (3 * SECOND)
+
+static int connect_to(const struct addrinfo *place, int64_t deadline)
+{
+    SCOPED_FD int fd = socket(place->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    socklen_t size = sizeof(int);
+    const int on = 1;
+    int failure = 0;
+
+    if (fd < 0 || (connect(fd, place->ai_addr, place->ai_addrlen) < 0 && errno != EINPROGRESS) ||
+        fd_wait(fd, POLLOUT, deadline) < 0 ||
+        getsockopt(fd, SOL_SOCKET, SO_ERROR, &failure, &size) < 0)
+        return -1;
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+    errno = failure;
+    return failure ? -1 : fd_take(&fd);
+}
+
+static int dial(const struct endpoint *endpoint, bool checked, const struct ifaddrs *interfaces,
+                char address[ADDRESS_TEXT_SIZE], struct error *err)
+{
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *places;
+    char port[8];
+    int fd = -1;
+
+    snprintf(port, sizeof(port), "%u", endpoint->port);
+    const int status = getaddrinfo(endpoint->host, port, &hints, &places);
+    if (status != 0)
+        return fail(err, "host_error", "cannot resolve the name: %s", gai_strerror(status));
+
+    const int64_t deadline = clock_now() + DIAL_TIME_LIMIT;
+    error_set(err, "denied", REASON_PRIVATE);
+    for (const struct addrinfo *place = places; place && fd < 0; place = place->ai_next) {
+        const int64_t turn = place->ai_next ? clock_now() + ATTEMPT_TIME_LIMIT : deadline;
+        if (checked && !address_is_elsewhere(place->ai_addr, interfaces))
+            continue;
+        getnameinfo(place->ai_addr, place->ai_addrlen, address, ADDRESS_TEXT_SIZE, NULL, 0,
+                    NI_NUMERICHOST);
+        fd = connect_to(place, MIN(turn, deadline));
+        if (fd < 0)
+            error_set_errno(err, "cannot connect");
+    }
+    freeaddrinfo(places);
+    return fd;
+}
+
+int dial_public(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE], struct error *err)
+{
+    struct ifaddrs *interfaces;
+
+    if (getifaddrs(&interfaces) < 0)
+        return fail_errno(err, "cannot list the host's own addresses");
+    const int fd = dial(endpoint, true, interfaces, address, err);
+    freeifaddrs(interfaces);
+    return fd;
+}
+
+int dial_trusted(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE],
+                 struct error *err)
+{
+    return dial(endpoint, false, NULL, address, err);
+}

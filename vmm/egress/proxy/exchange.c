@@ -1,0 +1,282 @@
+/* Streams a request's body up and its response down, both at once, each paced by its reader. */
+#include <string.h>
+
+#include "vmm/egress/inflate_scan.h"
+#include "vmm/egress/proxy/session.h"
+#include "vmm/egress/scrub.h"
+
+#define SWITCHING_PROTOCOLS 101
+#define PARTIAL_CONTENT 206
+#define RANGE_NOT_SATISFIABLE 416
+
+struct exchange {
+    struct session *session;
+    struct http_message *request;
+    struct exchange_terms *terms;
+    bool request_sent;
+
+    struct http_message response;
+    /* The body passes through one of these two, if the host gets a secret. */
+    struct scrubber scrubber;
+    struct inflate_scan compressed;
+    struct fifo checked; /* what they have released */
+    struct byte_cut cut; /* what is left of the body, if the response has margins */
+    bool cuts;
+    bool chunked; /* towards the guest */
+    bool keeps_guest;
+    bool delivered;
+};
+
+static void exchange_free(struct exchange *x)
+{
+    http_free(&x->response);
+    scrubber_free(&x->scrubber);
+    inflate_scan_free(&x->compressed);
+    fifo_free(&x->checked);
+}
+
+static void expect_response(struct exchange *x)
+{
+    http_free(&x->response);
+    http_begin(&x->response, HTTP_RESPONSE);
+    x->response.answers_head = x->request->parser.method == HTTP_HEAD;
+}
+
+/* These steps return whether anything moved, or -1. */
+static int send_body(struct exchange *x, struct error *err)
+{
+    struct stream *guest = &x->session->guest;
+    struct stream *upstream = &x->session->upstream;
+    struct http_message *request = x->request;
+
+    if (x->request_sent || upstream->broken || !stream_has_room(upstream))
+        return 0;
+    const bool filled = !request->complete && stream_fill(guest);
+    if (http_feed(request, &guest->in, guest->ended, err) < 0)
+        return fail_within(err, "the request is malformed");
+    const size_t size = fifo_size(&request->body);
+    if (ledger_charge(x->session, size, 0, err) < 0 ||
+        http_put_body(&upstream->out, request->chunked, fifo_front(&request->body), size,
+                      request->complete, err) < 0)
+        return -1;
+    fifo_drop(&request->body, size);
+    x->request_sent = request->complete;
+    return filled || size > 0 || request->complete;
+}
+
+static int choose_decoding(struct exchange *x, struct error *err)
+{
+    const struct http_message *response = &x->response;
+    const char *coding = http_field(response, "Content-Encoding");
+
+    if (!coding || !response->has_body || x->terms->patterns.size == 0)
+        return 0;
+    return inflate_scan_begin(
+        &x->compressed, http_count(response, "Content-Encoding") == 1 ? coding : "several", err);
+}
+
+/* Ranges in units other than bytes, such as rows, split no secret. */
+static int choose_cut(struct exchange *x, struct error *err)
+{
+    const struct http_message *response = &x->response;
+    const char *sent = http_field(response, "Content-Range");
+
+    x->cuts = response->parser.status_code == PARTIAL_CONTENT && response->has_body &&
+              x->terms->patterns.size > 0 && (!sent || strcasestr(sent, "bytes"));
+    if (!x->cuts)
+        return 0;
+    /* Compressed bytes can be inflated only from their start. */
+    if (!sent || (x->compressed.active && strncasecmp(sent, "bytes 0-", 8) != 0) ||
+        !byte_range_narrow(&x->terms->range, sent, &x->cut))
+        return fail(err, "upstream", "the response is a range that could hold part of a secret");
+    return 0;
+}
+
+static unsigned status_for_guest(const struct exchange *x)
+{
+    return x->cuts && x->cut.keep == 0 ? RANGE_NOT_SATISFIABLE : x->response.parser.status_code;
+}
+
+/* A compressed body's length is withheld. If the body holds a secret, it is shorter when the
+ * guest's own text repeats part of that, so a guest could guess the secret byte by byte (as in
+ * BREACH). */
+static uint64_t length_for_guest(const struct exchange *x)
+{
+    if (x->cuts)
+        return x->cut.keep;
+    return x->compressed.active ? HTTP_NO_LENGTH : x->response.length;
+}
+
+/* `connection` is what the guest is told of its own. */
+static int pass_head(struct exchange *x, const char *connection, uint64_t length, struct error *err)
+{
+    const struct http_message *response = &x->response;
+    static const char *const of_range[] = {"Content-Range", "Content-MD5", "Content-Digest", NULL};
+    static const char *const none[] = {NULL};
+    const unsigned status = status_for_guest(x);
+    const bool has_reason = response->line.data && status == response->parser.status_code;
+    SCOPED_BUFFER struct buffer head = {0};
+    SCOPED_BUFFER struct buffer framing = {0};
+    SCOPED(scrubber_free) struct scrubber scrubber = {0};
+    struct fifo *out = &x->session->guest.out;
+
+    if (buffer_printf(&head, err, "HTTP/1.1 %u %s\r\n", status,
+                      has_reason ? response->line.data : "") < 0 ||
+        http_copy_fields(response, x->cuts ? of_range : none, &head, err) < 0 ||
+        (x->cuts && buffer_printf(&head, err, "Content-Range: %s\r\n", x->cut.text) < 0))
+        return -1;
+    if (fifo_append(&scrubber.text, head.data, head.size, err) < 0 ||
+        scrub_release(&x->terms->patterns, &scrubber, head.size, out, err) < 0 ||
+        buffer_printf(&framing, err, "%s", connection) < 0 ||
+        http_end_head(&framing, x->chunked, length, err) < 0)
+        return -1;
+    return fifo_append(out, framing.data, framing.size, err);
+}
+
+static int begin_answer(struct exchange *x, struct error *err)
+{
+    const struct http_message *response = &x->response;
+    const unsigned status = response->parser.status_code;
+    const bool modern = http_is_modern(x->request);
+
+    if (status < 100 || (status == SWITCHING_PROTOCOLS && !x->terms->upgrades))
+        return fail(err, "upstream", "the response has a status that is out of place");
+    if (status < 200 && status != SWITCHING_PROTOCOLS) {
+        const int passed = modern ? pass_head(x, "", HTTP_NO_LENGTH, err) : 0;
+        expect_response(x);
+        return passed;
+    }
+    if (choose_decoding(x, err) < 0 || choose_cut(x, err) < 0)
+        return -1;
+    const uint64_t length = length_for_guest(x);
+    x->chunked = response->has_body && length == HTTP_NO_LENGTH && modern;
+    x->keeps_guest = modern && x->request->keeps_alive && x->request->complete;
+    x->session->entry.status = status_for_guest(x);
+    x->session->answered = true;
+    if (status == SWITCHING_PROTOCOLS)
+        return pass_head(x, "Connection: Upgrade\r\nUpgrade: websocket\r\n", HTTP_NO_LENGTH, err);
+    return pass_head(x, x->keeps_guest ? "" : "Connection: close\r\n", length, err);
+}
+
+/* These two move the body that has arrived to x->checked, and say when it is all there. */
+static int mask_body(struct exchange *x, struct error *err)
+{
+    const struct buffer *patterns = &x->terms->patterns;
+    struct fifo *body = &x->response.body;
+    struct fifo *text = &x->scrubber.text;
+    const size_t size = fifo_size(body);
+
+    x->delivered = x->response.complete;
+    if (size == 0 && !x->delivered)
+        return 0;
+    if (fifo_append(text, fifo_front(body), size, err) < 0)
+        return -1;
+    fifo_drop(body, size);
+    const size_t settled = x->delivered ? fifo_size(text) : scrub_settled(patterns, text);
+    return scrub_release(patterns, &x->scrubber, settled, &x->checked, err) < 0 ? -1 : 1;
+}
+
+static int scan_compressed_body(struct exchange *x, struct error *err)
+{
+    const int moved =
+        inflate_scan_step(&x->compressed, &x->terms->patterns, &x->response.body, &x->checked, err);
+
+    if (moved != 0 || !x->response.complete)
+        return moved;
+    x->delivered = true;
+    /* A range may end in the middle of the compressed stream. */
+    if (x->cuts && x->cut.keep == 0)
+        return 1;
+    return inflate_scan_finish(&x->compressed, &x->checked, err) < 0 ? -1 : 1;
+}
+
+static int pass_body(struct exchange *x, struct error *err)
+{
+    struct fifo *text = &x->checked;
+    const int moved = x->compressed.active ? scan_compressed_body(x, err) : mask_body(x, err);
+
+    if (moved <= 0)
+        return moved;
+    const size_t size = fifo_size(text);
+    const size_t skipped = MIN(size, x->cut.skip);
+    const size_t kept = x->cuts ? MIN(size - skipped, x->cut.keep) : size;
+    fifo_drop(text, skipped);
+    if (http_put_body(&x->session->guest.out, x->chunked, fifo_front(text), kept, x->delivered,
+                      err) < 0)
+        return -1;
+    fifo_drop(text, size - skipped);
+    x->cut.skip -= skipped;
+    x->cut.keep -= x->cuts ? kept : 0;
+    if (x->delivered && x->cut.keep > 0)
+        return fail(err, "upstream", "the response is shorter than its range");
+    return 1;
+}
+
+static int read_response(struct exchange *x, struct error *err)
+{
+    struct session *session = x->session;
+    struct stream *upstream = &session->upstream;
+    const size_t before = fifo_size(&upstream->in);
+    const bool moved = before > 0 || stream_fill(upstream);
+    const bool over = upstream->ended && fifo_size(&upstream->in) == 0;
+
+    if (ledger_charge(session, 0, fifo_size(&upstream->in) - before, err) < 0 ||
+        credential_refresh(x->terms, err) < 0)
+        return -1;
+    if (over && (upstream->cut || session->entry.received == 0)) {
+        /* A client knows what to do when a connection that it kept alive closes unanswered. */
+        session->answered |= x->terms->reused;
+        return fail(err, "upstream", "the upstream closed the connection");
+    }
+    if (http_feed(&x->response, &upstream->in, over, err) < 0) {
+        err->code = "upstream";
+        return fail_within(err, "the response is malformed");
+    }
+    return moved || over;
+}
+
+static int receive(struct exchange *x, struct error *err)
+{
+    if (x->delivered || !stream_has_room(&x->session->guest))
+        return 0;
+    int moved = x->session->answered ? pass_body(x, err) : 0;
+    if (moved != 0)
+        return moved;
+    moved = read_response(x, err);
+    if (moved < 0 || !x->response.has_head)
+        return moved;
+    if (!x->session->answered && begin_answer(x, err) < 0)
+        return -1;
+    /* What has come so far goes out in one write. */
+    return x->session->answered && pass_body(x, err) < 0 ? -1 : moved;
+}
+
+int exchange_run(struct session *session, struct http_message *request,
+                 struct exchange_terms *terms, struct error *err)
+{
+    SCOPED(exchange_free) struct exchange x = {session, request, .terms = terms};
+    struct stream *guest = &session->guest;
+    struct stream *upstream = &session->upstream;
+
+    expect_response(&x);
+    while (!x.delivered || fifo_size(&guest->out) > 0) {
+        if (guest->broken)
+            return fail(err, "closed", "the guest closed the connection");
+        const int sent = send_body(&x, err);
+        if (sent < 0)
+            return -1;
+        bool moved = stream_drain(upstream);
+        const int received = receive(&x, err);
+        if (received < 0)
+            return -1;
+        moved |= stream_drain(guest);
+        if (!moved && !sent && !received &&
+            stream_wait(guest, upstream, session->patience, err) < 0)
+            return -1;
+    }
+    if (session->entry.status == SWITCHING_PROTOCOLS)
+        return tunnel_run(session, terms, err);
+    if (!x.response.keeps_alive || !x.request_sent || fifo_size(&upstream->out) > 0)
+        stream_close(upstream);
+    return x.keeps_guest;
+}

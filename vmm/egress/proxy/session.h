@@ -1,0 +1,98 @@
+/*
+ * One connection from the guest, served by one thread.
+ *
+ * A request that fails with the code "denied" is answered 403, "bad_http" 400, "idle" 504, and
+ * anything else 502. Such messages never quote the guest, since they reach the task's result.
+ */
+#pragma once
+
+#include "vmm/egress/byte_range.h"
+#include "vmm/egress/messages.h"
+#include "vmm/egress/plan.h"
+#include "vmm/egress/proxy/http.h"
+#include "vmm/egress/proxy/stream.h"
+
+/* Where a request goes. */
+struct route {
+    struct endpoint endpoint;
+    bool secure; /* over TLS of ours */
+    size_t rule;
+};
+
+struct session {
+    json_object *plan;
+    int64_t patience;
+    int channel; /* to the gateway */
+    struct stream guest;
+
+    bool connected; /* CONNECT has fixed the endpoint and scheme of all later requests */
+    struct route fixed;
+
+    struct stream upstream; /* kept between requests */
+    struct route held;
+    char address[48];
+    bool proxied; /* it leads to an upstream proxy, which takes absolute targets */
+    struct buffer proxy_credentials;
+
+    struct broker_event entry; /* the request under way */
+    bool allowed;              /* it is on record as allowed */
+    bool answered;             /* an answer has begun, so no other can be given */
+};
+
+/* How a request's response is treated. */
+struct exchange_terms {
+    struct buffer patterns; /* to scrub */
+    size_t lasting;         /* how much of that was known at the start */
+    uint64_t edition;       /* of the secrets in it; 0 if the host gets none */
+    struct byte_range range;
+    bool upgrades; /* to a WebSocket, if the upstream agrees */
+    bool reused;   /* the upstream may have closed the connection meanwhile */
+};
+
+/* session.c. The descriptors are borrowed. */
+void session_serve(json_object *plan, int lane, int channel);
+
+/* ledger.c: the task's caps, and what goes on record. */
+void ledger_begin(struct session *session);
+void ledger_describe(struct session *session, const struct endpoint *endpoint, const char *method,
+                     const char *path);
+/* Puts the request on record as allowed, unless a cap denies it. */
+MUST_CHECK int ledger_allow(struct session *session, size_t rule, bool counts, struct error *err);
+MUST_CHECK int ledger_charge(struct session *session, size_t sent, size_t received,
+                             struct error *err);
+/* `failure` is NULL if all went well. */
+void ledger_end(struct session *session, const struct error *failure);
+
+/* upstream.c */
+/* Leaves session->upstream ready. `errand` is one of the ways to dial. Returns 1 if it was kept
+ * from an earlier request. */
+MUST_CHECK int upstream_open(struct session *session, const struct route *route,
+                             enum errand_type errand, struct error *err);
+MUST_CHECK int upstream_fetch_secret(struct session *session, const struct route *route,
+                                     struct errand_answer *answer, struct error *err);
+
+/* credentials.c */
+struct credential {
+    const char *header; /* NULL if the rule has no secret */
+    struct buffer value;
+};
+MUST_CHECK int credential_make(struct session *session, const struct route *route,
+                               const struct http_message *request, struct credential *credential,
+                               struct error *err);
+/* If the host gets any secret, adds the patterns to scrub. That includes a secret that has not been
+ * sent yet: the host may have it from another task, or get it while this response lasts. */
+MUST_CHECK int credential_watch(struct session *session, const struct endpoint *endpoint,
+                                struct exchange_terms *terms, struct error *err);
+/* Adds those of the secrets that have been renewed since. */
+MUST_CHECK int credential_refresh(struct exchange_terms *terms, struct error *err);
+
+/* forward.c: checks one request and passes it on. Returns 1 if another may follow. */
+MUST_CHECK int forward_request(struct session *session, struct http_message *request,
+                               struct error *err);
+
+/* exchange.c: once the head is queued, streams the body up and the response down. */
+MUST_CHECK int exchange_run(struct session *session, struct http_message *request,
+                            struct exchange_terms *terms, struct error *err);
+
+/* tunnel.c: copies bytes both ways until both have ended. `terms` is a WebSocket's, or NULL. */
+MUST_CHECK int tunnel_run(struct session *session, struct exchange_terms *terms, struct error *err);

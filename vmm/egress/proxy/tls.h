@@ -1,0 +1,22 @@
+/* TLS towards the guest and towards upstreams. */
+#pragma once
+
+#include "vmm/base/json.h"
+#include "vmm/egress/proxy/stream.h"
+
+/* The first byte of a TLS connection. */
+#define TLS_HANDSHAKE 0x16
+
+/* `trust` is the plan's, and is borrowed for good. */
+MUST_CHECK int tls_prepare(json_object *trust, struct error *err);
+
+/* Waits for a whole ClientHello, and leaves it unread. Fails with "denied" unless it names `host`,
+ * or no server at all. */
+MUST_CHECK int tls_check_hello(struct stream *guest, const char *host, struct error *err);
+/* Answers that hello as `host`. */
+MUST_CHECK int tls_accept(struct stream *guest, const char *host, struct error *err);
+
+/* Succeeds only if the upstream proves to be `host`, by the roots in `ca_file` or, with NULL, the
+ * usual ones. Gives up if the guest does. */
+MUST_CHECK int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
+                           const char *ca_file, struct error *err);

@@ -1,0 +1,104 @@
+/* Carries bytes that the broker does not read: TLS, a forwarded port, a WebSocket. */
+#include "vmm/egress/proxy/session.h"
+#include "vmm/egress/scrub.h"
+
+/* The frames that a WebSocket's server sends (RFC 6455, 5.2), which are not masked. */
+struct frames {
+    struct exchange_terms *terms;
+    struct scrubber scrubber;
+    unsigned head_seen;
+    unsigned head_size;
+    uint64_t left; /* of the payload */
+};
+
+static void frames_free(struct frames *frames)
+{
+    scrubber_free(&frames->scrubber);
+}
+
+static void follow_head(struct frames *frames, unsigned char byte)
+{
+    if (++frames->head_seen == 2) {
+        const unsigned length = byte & 0x7fU;
+        frames->head_size = 2 + (length == 126 ? 2U : 0) + (length == 127 ? 8U : 0);
+        frames->left = length < 126 ? length : 0;
+    } else if (frames->head_seen > 2) {
+        frames->left = frames->left << 8 | byte;
+    }
+    if (frames->head_seen == frames->head_size)
+        frames->head_seen = 0;
+}
+
+/* Returns how much of `data` lies before the payload that it leaves unfinished, if any. */
+static size_t follow_frames(struct frames *frames, const char *data, size_t size)
+{
+    for (size_t at = 0; at < size;) {
+        if (frames->head_seen > 0 || frames->left == 0) {
+            follow_head(frames, (unsigned char)data[at++]);
+        } else if (frames->left > size - at) {
+            frames->left -= size - at;
+            return at;
+        } else {
+            at += frames->left;
+            frames->left = 0;
+        }
+    }
+    return size;
+}
+
+/* A frame that is whole is never held back, since nothing may follow it. */
+static int pass_frames(struct frames *frames, struct fifo *in, struct fifo *out, struct error *err)
+{
+    struct fifo *text = &frames->scrubber.text;
+    const size_t held = fifo_size(text);
+    const size_t whole = follow_frames(frames, fifo_front(in), fifo_size(in));
+
+    if (credential_refresh(frames->terms, err) < 0 ||
+        fifo_append(text, fifo_front(in), fifo_size(in), err) < 0)
+        return -1;
+    fifo_drop(in, fifo_size(in));
+    const struct buffer *patterns = &frames->terms->patterns;
+    const size_t size = MAX(scrub_settled(patterns, text), whole ? held + whole : 0);
+    return scrub_release(patterns, &frames->scrubber, size, out, err);
+}
+
+/* Returns whether anything moved, or -1. `frames` is NULL unless they are scrubbed. */
+static int carry(struct session *session, struct stream *from, struct stream *to,
+                 struct frames *frames, struct error *err)
+{
+    const bool upwards = to == &session->upstream;
+    bool moved = false;
+
+    if (fifo_size(&to->out) == 0 && !to->broken) {
+        moved = fifo_size(&from->in) > 0 || stream_fill(from);
+        const size_t size = fifo_size(&from->in);
+        if (ledger_charge(session, upwards ? size : 0, upwards ? 0 : size, err) < 0)
+            return -1;
+        if (!frames) {
+            const struct fifo emptied = to->out;
+            to->out = from->in;
+            from->in = emptied;
+        } else if (size > 0 && pass_frames(frames, &from->in, &to->out, err) < 0) {
+            return -1;
+        }
+    }
+    moved |= stream_drain(to);
+    return (from->ended && fifo_size(&from->in) == 0 && stream_finish(to)) || moved;
+}
+
+int tunnel_run(struct session *session, struct exchange_terms *terms, struct error *err)
+{
+    SCOPED(frames_free) struct frames frames = {.terms = terms};
+    struct frames *scrubbed = terms && terms->patterns.size > 0 ? &frames : NULL;
+    struct stream *guest = &session->guest;
+    struct stream *upstream = &session->upstream;
+
+    session->answered = true;
+    while (!(guest->finished || guest->broken) || !(upstream->finished || upstream->broken)) {
+        const int up = carry(session, guest, upstream, NULL, err);
+        const int down = up < 0 ? -1 : carry(session, upstream, guest, scrubbed, err);
+        if (down < 0 || (!up && !down && stream_wait(guest, upstream, session->patience, err) < 0))
+            return -1;
+    }
+    return 0;
+}

@@ -1,0 +1,77 @@
+/* Errands to the gateway: connections to upstreams, and secrets. */
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/message.h"
+#include "vmm/egress/proxy/session.h"
+#include "vmm/egress/proxy/tls.h"
+
+static int ask(const struct session *session, enum errand_type type, const struct route *route,
+               struct errand_answer *answer, struct message_fds *fds, struct error *err)
+{
+    const struct errand errand = {type, (uint32_t)route->rule, route->endpoint};
+
+    if (message_send(session->channel, &errand, sizeof(errand), NULL, 0) < 0 ||
+        message_receive(session->channel, answer, sizeof(*answer), fds, 0) <= 0)
+        return fail(err, "host_error", "the task's egress has ended");
+    if (answer->status == ERRAND_DENIED || answer->status == ERRAND_FAILED)
+        return fail(err, answer->status == ERRAND_DENIED ? "denied" : "host_error", "%.255s",
+                    answer->text);
+    return 0;
+}
+
+int upstream_fetch_secret(struct session *session, const struct route *route,
+                          struct errand_answer *answer, struct error *err)
+{
+    return ask(session, ERRAND_SECRET, route, answer, NULL, err);
+}
+
+/* An upstream that has spoken since its last response, if only to close, is of no more use. */
+static bool can_reuse(struct session *session, const struct route *route)
+{
+    const struct route *held = &session->held;
+    struct stream *upstream = &session->upstream;
+
+    return upstream->fd >= 0 && held->rule == route->rule && held->secure == route->secure &&
+           endpoint_equals(&held->endpoint, &route->endpoint) && !stream_fill(upstream) &&
+           !upstream->ended && !upstream->broken && fifo_size(&upstream->in) == 0;
+}
+
+static int dial(struct session *session, const struct route *route, enum errand_type errand,
+                struct error *err)
+{
+    SCOPED_MESSAGE_FDS struct message_fds fds = {0};
+    struct errand_answer answer;
+
+    stream_close(&session->upstream);
+    buffer_free(&session->proxy_credentials);
+    if (ask(session, errand, route, &answer, &fds, err) < 0)
+        return -1;
+    if (fds.count != 1)
+        return fail(err, "host_error", "the gateway sent no connection");
+    session->upstream.fd = fd_take(&fds.fds[0]);
+    session->held = *route;
+    session->proxied = answer.status == ERRAND_PROXIED;
+    snprintf(session->address, sizeof(session->address), "%.47s",
+             session->proxied ? "" : answer.text);
+    if (session->proxied)
+        return buffer_printf(&session->proxy_credentials, err, "%s", answer.text);
+    if (!route->secure)
+        return 0;
+    return tls_connect(&session->upstream, &session->guest, route->endpoint.host,
+                       json_get_text(plan_rule(session->plan, route->rule), "ca_file"), err);
+}
+
+int upstream_open(struct session *session, const struct route *route, enum errand_type errand,
+                  struct error *err)
+{
+    const bool reused = can_reuse(session, route);
+
+    if (!reused && dial(session, route, errand, err) < 0) {
+        stream_close(&session->upstream);
+        return -1;
+    }
+    memcpy(session->entry.address, session->address, sizeof(session->address));
+    return reused;
+}

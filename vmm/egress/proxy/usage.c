@@ -1,0 +1,94 @@
+/* Counts requests and bytes against the task's caps, and reports each request. */
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/message.h"
+#include "vmm/base/sha256.h"
+#include "vmm/base/units.h"
+#include "vmm/egress/proxy/session.h"
+
+/* A guest makes as many requests as it likes, so the record of each must be small. A longer path
+ * than PATH_WHOLE_MAX is recorded as its start and a hash, which take about as much room. */
+#define PATH_WHOLE_MAX 200
+#define PATH_START 96
+
+static _Atomic uint64_t numbered;
+static _Atomic uint64_t requests;
+static _Atomic uint64_t bytes;
+
+static int report(struct session *session, enum broker_event_type type)
+{
+    struct broker_event *entry = &session->entry;
+
+    entry->type = type;
+    if (entry->number == 0)
+        entry->number = ++numbered;
+    return message_send(EGRESS_CONTROL_FD, entry, sizeof(*entry), NULL, 0);
+}
+
+void ledger_begin(struct session *session)
+{
+    memset(&session->entry, 0, sizeof(session->entry));
+    session->entry.rule = -1;
+    session->allowed = session->answered = false;
+    if (session->connected)
+        session->entry.endpoint = session->fixed.endpoint;
+}
+
+void ledger_describe(struct session *session, const struct endpoint *endpoint, const char *method,
+                     const char *path)
+{
+    struct broker_event *entry = &session->entry;
+    const size_t size = strlen(path);
+
+    entry->endpoint = *endpoint;
+    snprintf(entry->method, sizeof(entry->method), "%s", method);
+    entry->path_size = size > PATH_WHOLE_MAX ? size : 0;
+    snprintf(entry->path, sizeof(entry->path), "%.*s",
+             entry->path_size ? PATH_START : PATH_WHOLE_MAX, path);
+    if (entry->path_size)
+        memcpy(entry->path_sha256, sha256_of(path, size).bytes, sizeof(entry->path_sha256));
+}
+
+int ledger_charge(struct session *session, size_t sent, size_t received, struct error *err)
+{
+    const uint64_t cap = (uint64_t)plan_number(session->plan, "max_bytes");
+
+    if (atomic_fetch_add(&bytes, sent + received) + sent + received > cap && cap)
+        return fail(err, "denied", "the task has moved all of its %s (network.max_bytes)",
+                    units_format_size(cap).text);
+    session->entry.sent += sent;
+    session->entry.received += received;
+    return 0;
+}
+
+int ledger_allow(struct session *session, size_t rule, bool counts, struct error *err)
+{
+    const uint64_t cap = (uint64_t)plan_number(session->plan, "max_requests");
+
+    if (ledger_charge(session, 0, 0, err) < 0)
+        return -1;
+    if (counts && ++requests > cap)
+        return fail(err, "denied",
+                    "the task has made all of its %" PRIu64 " requests (network.max_requests)",
+                    cap);
+    session->entry.rule = (int32_t)rule;
+    if (report(session, BROKER_ALLOWED) < 0)
+        return fail_errno(err, "cannot put the request on record");
+    session->allowed = true;
+    return 0;
+}
+
+void ledger_end(struct session *session, const struct error *failure)
+{
+    struct broker_event *entry = &session->entry;
+
+    snprintf(entry->reason, sizeof(entry->reason), "%.255s", failure ? failure->message : "");
+    if (failure && (!session->allowed || !strcmp(failure->code, "denied")))
+        report(session, BROKER_DENIED);
+    if (session->allowed)
+        report(session, BROKER_ENDED);
+    session->allowed = false;
+}

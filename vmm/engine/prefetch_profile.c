@@ -1,0 +1,119 @@
+#include "vmm/engine/prefetch_profile.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/protocol/link.h"
+
+#define TIME_LIMIT (20 * SECOND)
+
+/* Linux's Documentation/admin-guide/mm/pagemap.rst */
+#define PAGE_PRESENT (UINT64_C(1) << 63)
+#define PAGE_OF_FILE (UINT64_C(1) << 61)
+#define PAGE_EXCLUSIVE (UINT64_C(1) << 56)
+
+static const char *const commands[WORKING_SET_COUNT] = {
+    [WORKING_SET_TRUE] = "[\"true\"]",
+    [WORKING_SET_PYTHON] = "[\"python3\",\"-c\",\"1\"]",
+};
+
+static int run(struct link *link, uint32_t id, const char *command, struct error *err)
+{
+    char request[128];
+    int size = snprintf(request, sizeof(request), "{\"command\":%s,\"env\":[],\"workdir\":\"/\"}",
+                        command);
+    struct frame frame = {0};
+
+    if (link_put(link, FRAME_START, id, request, (size_t)size, err) < 0 ||
+        link_put(link, FRAME_STDIN, id, NULL, 0, err) < 0)
+        return -1;
+    /* An image without the command has still shown part of the way. */
+    while (frame.type != FRAME_EXITED && frame.type != FRAME_FAILED) {
+        if (clock_now() >= link->deadline || link_receive(link, &frame, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int act(struct link *link, const struct vm_warm_up *warm_up, uint32_t set, struct error *err)
+{
+    if (set == WORKING_SET_PYTHON && warm_up && warm_up->rehearse)
+        return warm_up->rehearse(link, err);
+    return run(link, set + 1, commands[set], err);
+}
+
+/* The address of the guest's memory in the monitor, or 0. No file but the template is mapped from
+ * an offset as large as a disk. */
+static uint64_t find_memory(pid_t pid, uint64_t disk)
+{
+    char text[PATH_MAX + 128];
+    uint64_t found = 0;
+
+    snprintf(text, sizeof(text), "/proc/%d/maps", pid);
+    FILE *maps = fopen(text, "re");
+    while (maps && !found && fgets(text, sizeof(text), maps)) {
+        const char *rest = strstr(text, " rw-p ");
+        const uint64_t offset = rest ? strtoull(rest + strlen(" rw-p "), NULL, 16) : 0;
+
+        if (offset >= disk)
+            found = strtoull(text, NULL, 16) - (offset - disk);
+    }
+    if (maps)
+        fclose(maps);
+    return found;
+}
+
+static int read_page_map(pid_t pid, const struct vm_shape *shape, struct working_set *set)
+{
+    const uint64_t base = find_memory(pid, shape->disk);
+    /* Where the host's pages are larger, each is listed by its first part. */
+    const size_t page = (size_t)getpagesize();
+    uint64_t entries[MIB / WORKING_PAGE];
+    char path[32];
+
+    if (!base)
+        return -1;
+    snprintf(path, sizeof(path), "/proc/%d/pagemap", pid);
+    SCOPED_FD int map = open(path, O_RDONLY | O_CLOEXEC);
+    set->count = 0;
+    for (uint64_t start = 0; start < shape->memory; start += MIB) {
+        if (fd_read_at(map, entries, MIB / page * sizeof(*entries),
+                       (base + start) / page * sizeof(*entries)) < 0)
+            return -1;
+        for (size_t i = 0; i < MIB / page && set->count < ARRAY_LEN(set->pages); i++) {
+            bool written = (entries[i] & (PAGE_OF_FILE | PAGE_EXCLUSIVE)) == PAGE_EXCLUSIVE;
+            if (entries[i] & PAGE_PRESENT)
+                set->pages[set->count++] = (uint32_t)((start + i * page) / WORKING_PAGE) |
+                                           (written ? WORKING_PAGE_WRITTEN : 0);
+        }
+    }
+    return 0;
+}
+
+void rehearsal_record(struct monitor *clone, const struct vm_spec *spec, int template)
+{
+    const struct vm_shape *shape = &spec->shape;
+    const struct hello hello = {.version = PROTOCOL_VERSION, .time = clock_read(CLOCK_REALTIME)};
+    struct working_set set = {0};
+    struct error ignored;
+    SCOPED_LINK struct link link =
+        LINK_OVER(monitor_connect(clone, PROTOCOL_PORT, &ignored), FRAME_DATA_MAX);
+
+    link.deadline = clock_now() + TIME_LIMIT;
+    link.patience = TIME_LIMIT;
+    if (link.fd < 0 || link_put(&link, FRAME_HELLO, 0, &hello, sizeof(hello), &ignored) < 0)
+        return;
+    for (uint32_t i = 0; i < WORKING_SET_COUNT; i++) {
+        /* A command that does not end leaves its set the same as the one before. */
+        if (act(&link, spec->warm_up, i, &ignored) == 0 &&
+            read_page_map(clone->process.pid, shape, &set) < 0)
+            return;
+        if (fd_write_at(template, &set, sizeof(set.count) + set.count * sizeof(*set.pages),
+                        shape->disk + shape->memory + WORKING_SET_OFFSET(i)) < 0)
+            return;
+    }
+}

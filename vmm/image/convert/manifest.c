@@ -1,0 +1,255 @@
+#include "vmm/image/convert/manifest.h"
+
+#include <stdio.h>
+
+#include "vmm/base/document.h"
+#include "vmm/image/convert/platform.h"
+#include "vmm/image/convert/supervisor.h"
+#include "vmm/image/reference.h"
+
+#define INDEX_DEPTH_MAX 8
+
+/* A content descriptor, checked. */
+struct descriptor {
+    const char *digest;
+    uint64_t size;
+    char file[128];
+};
+
+static int describe(struct descriptor *descriptor, json_object *object, const char *prefix,
+                    struct error *err)
+{
+    const char *digest = json_get_text(object, "digest");
+    const char *hex = image_digest_hex(digest);
+    int64_t size;
+
+    if (!hex)
+        return fail(err, "bad_image", "'%.200s' is not a SHA-256 digest", digest ? digest : "");
+    if (!json_get_int(object, "size", 0, INT64_MAX / IMAGE_LAYERS_MAX, &size))
+        return fail(err, "bad_image", "%s is given no valid size", digest);
+    descriptor->digest = digest;
+    descriptor->size = (uint64_t)size;
+    snprintf(descriptor->file, sizeof(descriptor->file), "%s%s", prefix, hex);
+    return 0;
+}
+
+json_object *manifest_parse(const struct buffer *text, struct error *err)
+{
+    SCOPED_JSON json_object *document = NULL;
+
+    if (document_parse(text->data, text->size, &document, err) < 0)
+        return NULL;
+    if (json_object_is_type(document, json_type_object))
+        return TAKE(document);
+    error_set(err, "bad_image", "it is not a JSON object");
+    return NULL;
+}
+
+json_object *manifest_read(struct source *source, const char *name, const char *digest,
+                           struct error *err)
+{
+    SCOPED_BLOB struct blob blob = BLOB_NONE;
+    SCOPED_BUFFER struct buffer text = {0};
+    json_object *document = NULL;
+    int found = source_open(source, name, &blob, err);
+
+    blob.digest = digest;
+    if (found == 0)
+        error_set(err, "bad_image", "it is missing");
+    else if (found > 0 && blob_read_all(&blob, &text, err) == 0)
+        document = manifest_parse(&text, err);
+    if (!document)
+        error_prefix(err, "%.200s", name);
+    return document;
+}
+
+static json_object *read_described(struct source *source, json_object *object, const char *prefix,
+                                   struct error *err)
+{
+    struct descriptor descriptor;
+
+    if (describe(&descriptor, object, prefix, err) < 0)
+        return NULL;
+    return manifest_read(source, descriptor.file, descriptor.digest, err);
+}
+
+/* Docker reads these keys in any case, and takes a lone string for a list of one. */
+static void take_setting(json_object *answer, const char *key, json_object *value)
+{
+    static const struct {
+        const char *theirs;
+        const char *ours;
+        bool list;
+    } settings[] = {
+        {"Env", "env", true},    {"Entrypoint", "entrypoint", true}, {"Cmd", "cmd", true},
+        {"User", "user", false}, {"WorkingDir", "workdir", false},
+    };
+
+    for (size_t i = 0; value && i < ARRAY_LEN(settings); i++) {
+        if (strcasecmp(key, settings[i].theirs) != 0)
+            continue;
+        json_object *kept = json_object_get(value);
+        if (settings[i].list && json_object_is_type(value, json_type_string)) {
+            kept = json_new_array();
+            json_append(kept, value);
+        }
+        json_set(answer, settings[i].ours, kept);
+    }
+}
+
+int manifest_take_config(struct converter *converter, json_object *config, size_t layer_count,
+                         struct error *err)
+{
+    json_object *settings = json_get(config, "config", json_type_object);
+    SCOPED_BUFFER struct buffer platform = {0};
+
+    if (platform_rank(config) == 0)
+        return platform_describe(&platform, config, err) < 0 ? -1
+                                                             : platform_refuse(platform.data, err);
+    if (layer_count > IMAGE_LAYERS_MAX)
+        return fail(err, "too_large", "the image has more than %d layers", IMAGE_LAYERS_MAX);
+    if (!settings)
+        return 0;
+    json_object_object_foreach (settings, key, value) {
+        take_setting(converter->answer, key, value);
+    }
+    return 0;
+}
+
+static int apply_layer(struct converter *converter, struct source *source, json_object *object,
+                       struct error *err)
+{
+    SCOPED_BLOB struct blob blob = BLOB_NONE;
+    struct descriptor layer;
+
+    if (describe(&layer, object, source->blobs, err) < 0)
+        return -1;
+    int found = source_open(source, layer.file, &blob, err);
+    blob.digest = layer.digest;
+    blob.size = layer.size;
+    if (found == 0)
+        error_set(err, "bad_image", "it is missing");
+    if (found <= 0 || layer_apply(converter, &blob, NULL, TAR_SEALED, err) < 0)
+        return fail_within(err, "layer %s", layer.digest);
+    return 0;
+}
+
+/* Refuses what it can before any layer is fetched. */
+static int survey_layers(struct converter *converter, json_object *layers, struct error *err)
+{
+    uint64_t total = 0;
+
+    for (size_t i = 0; i < json_length(layers); i++) {
+        json_object *object = json_object_array_get_idx(layers, i);
+        const char *type = json_get_text(object, "mediaType");
+        struct descriptor layer;
+
+        if (describe(&layer, object, "", err) < 0)
+            return -1;
+        if (type && (!strstr(type, "tar") || strstr(type, "encrypted")))
+            return fail(err, "bad_image", "a layer is of the type %.200s, not a tar", type);
+        total += layer.size;
+    }
+    supervisor_expect(total);
+    return budget_check(&converter->budget, total, total, err);
+}
+
+static int apply_image(struct converter *converter, struct source *source, json_object *manifest,
+                       struct error *err)
+{
+    json_object *layers = json_get(manifest, "layers", json_type_array);
+    json_object *descriptor = json_get(manifest, "config", json_type_object);
+    const char *type = json_get_text(descriptor, "mediaType");
+
+    if (json_get(manifest, "fsLayers", json_type_array))
+        return fail(err, "bad_image",
+                    "the manifest has Docker's retired schema 1: convert it with 'skopeo copy'");
+    if (!descriptor || (!layers && json_object_object_get(manifest, "layers")))
+        return fail(err, "bad_image", "the manifest lacks its config or its list of layers");
+    if (type && !strstr(type, ".image.") && strcmp(type, "application/octet-stream") != 0)
+        return fail(err, "bad_image", "it is an artefact of the type %.200s, not an image", type);
+
+    SCOPED_JSON json_object *config = read_described(source, descriptor, source->blobs, err);
+    if (!config || manifest_take_config(converter, config, json_length(layers), err) < 0 ||
+        survey_layers(converter, layers, err) < 0)
+        return -1;
+    for (size_t i = 0; i < json_length(layers); i++) {
+        if (apply_layer(converter, source, json_object_array_get_idx(layers, i), err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* The first of the entries that fit this host best. */
+static json_object *choose(json_object *entries, struct error *err)
+{
+    SCOPED_BUFFER struct buffer others = {0};
+    json_object *best = NULL;
+    int best_rank = 0;
+
+    for (size_t i = 0; i < json_length(entries); i++) {
+        json_object *entry = json_object_array_get_idx(entries, i);
+        json_object *platform = json_get(entry, "platform", json_type_object);
+        int rank = platform_rank(platform);
+
+        if (rank == 0 && platform_describe(&others, platform, err) < 0)
+            return NULL;
+        if (entry && rank > best_rank) {
+            best = entry;
+            best_rank = rank;
+        }
+    }
+    if (!best && (!others.size || platform_refuse(others.data, err) == 0))
+        error_set(err, "bad_image", "the index lists no image");
+    return best;
+}
+
+int manifest_apply(struct converter *converter, struct source *source, json_object *manifest,
+                   struct error *err)
+{
+    SCOPED_JSON json_object *current = json_object_get(manifest);
+
+    for (int depth = 0; depth < INDEX_DEPTH_MAX; depth++) {
+        json_object *entries = json_get(current, "manifests", json_type_array);
+
+        if (!entries)
+            return apply_image(converter, source, current, err);
+        json_object *entry = choose(entries, err);
+        json_object *next = entry ? read_described(source, entry, source->manifests, err) : NULL;
+        if (!next)
+            return -1;
+        if (!json_get_text(converter->answer, "manifest_digest"))
+            json_set_text(converter->answer, "manifest_digest", json_get_text(entry, "digest"));
+        json_release(&current);
+        current = next;
+    }
+    return fail(err, "too_large", "indexes nest more than %d deep", INDEX_DEPTH_MAX);
+}
+
+int manifest_pull(struct converter *converter, struct error *err)
+{
+    struct source source = {.manifests = "manifests/" DIGEST_PREFIX,
+                            .blobs = "blobs/" DIGEST_PREFIX};
+    const char *reference = json_get_text(converter->request, "reference");
+    const char *known = json_get_text(converter->request, "known");
+    SCOPED_BUFFER struct buffer text = {0};
+    char name[IMAGE_NAME_MAX];
+    char digest[DIGEST_TEXT_SIZE];
+
+    snprintf(name, sizeof(name), "manifests/%s", reference);
+    if (source_read(&source, name, &text, err) <= 0)
+        return -1;
+    snprintf(digest, sizeof(digest), DIGEST_PREFIX "%s", sha256_of(text.data, text.size).hex);
+    if (image_digest_hex(reference) && strcmp(reference, digest) != 0)
+        return fail(err, "bad_image", "the manifest is corrupt: it has the digest %s", digest);
+    json_set_text(converter->answer, "manifest_digest", digest);
+    if (known && strcmp(known, digest) == 0) {
+        json_set_flag(converter->answer, "unchanged", true);
+        return 0;
+    }
+
+    SCOPED_JSON json_object *manifest = manifest_parse(&text, err);
+    if (!manifest)
+        return fail_within(err, "the registry's answer is not a manifest");
+    return manifest_apply(converter, &source, manifest, err);
+}

@@ -1,0 +1,24 @@
+/* Indexes, manifests and configs, in OCI's form and in Docker's. */
+#pragma once
+
+#include "vmm/image/convert/source.h"
+
+/* Applies the image in a layout or a `docker save` archive. Returns 1, or 0 if the source is
+ * neither. */
+MUST_CHECK int layout_apply(struct converter *converter, struct source *source, struct error *err);
+
+/* Applies the image that a registry has under the request's reference. */
+MUST_CHECK int manifest_pull(struct converter *converter, struct error *err);
+
+/* Applies a manifest, or the best of an index's. */
+MUST_CHECK int manifest_apply(struct converter *converter, struct source *source,
+                              json_object *manifest, struct error *err);
+
+/* Reads a file that is promised to have `digest`, if that is not NULL. */
+MUST_CHECK json_object *manifest_read(struct source *source, const char *name, const char *digest,
+                                      struct error *err);
+MUST_CHECK json_object *manifest_parse(const struct buffer *text, struct error *err);
+
+/* Checks a config's platform and its number of layers, and puts its settings in the answer. */
+MUST_CHECK int manifest_take_config(struct converter *converter, json_object *config,
+                                    size_t layer_count, struct error *err);

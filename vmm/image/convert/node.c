@@ -1,0 +1,92 @@
+/* The inodes of a struct rootfs. */
+#include <search.h>
+#include <string.h>
+
+#include "vmm/image/convert/rootfs.h"
+#include "vmm/image/limits.h"
+
+struct node *node_new(mode_t mode, struct error *err)
+{
+    struct node *node = calloc(1, sizeof(*node));
+
+    if (!node) {
+        error_set(err, "too_large", "the converter is out of memory");
+        return NULL;
+    }
+    node->mode = mode;
+    node->links = 1;
+    return node;
+}
+
+static void free_name(void *name)
+{
+    node_release(&((struct name *)name)->node);
+    free(name);
+}
+
+void node_release(struct node **node)
+{
+    struct node *released = TAKE(*node);
+
+    if (!released || --released->links > 0)
+        return;
+    tdestroy(released->children, free_name);
+    buffer_free(&released->attributes);
+    free(released->target);
+    free(released->content.blocks);
+    free(released);
+}
+
+/* Each is its size, its name with a NUL, and its value. */
+int node_add_attribute(struct node *node, const struct attribute *attribute, struct error *err)
+{
+    struct buffer *all = &node->attributes;
+
+    if (++node->attribute_count > IMAGE_ATTRIBUTES_MAX)
+        return fail(err, "too_large", "it has more than %d attributes", IMAGE_ATTRIBUTES_MAX);
+    if (buffer_append(all, &attribute->size, sizeof(attribute->size), err) < 0 ||
+        buffer_append(all, attribute->name, strlen(attribute->name) + 1, err) < 0)
+        return -1;
+    return buffer_append(all, attribute->value, attribute->size, err);
+}
+
+bool node_next_attribute(const struct node *node, size_t *cursor, struct attribute *attribute)
+{
+    if (*cursor >= node->attributes.size)
+        return false;
+    const char *at = node->attributes.data + *cursor;
+    memcpy(&attribute->size, at, sizeof(attribute->size));
+    attribute->name = at + sizeof(attribute->size);
+    attribute->value = attribute->name + strlen(attribute->name) + 1;
+    *cursor += sizeof(attribute->size) + strlen(attribute->name) + 1 + attribute->size;
+    return true;
+}
+
+struct listing {
+    struct name **names; /* NULL while counting */
+    size_t count;
+};
+
+static void collect(const void *branch, VISIT visit, void *context)
+{
+    struct listing *listing = context;
+
+    if (visit != postorder && visit != leaf)
+        return;
+    if (listing->names)
+        listing->names[listing->count] = *(struct name *const *)branch;
+    listing->count++;
+}
+
+struct name **node_list(const struct node *folder, struct error *err)
+{
+    struct listing listing = {0};
+
+    twalk_r(folder->children, collect, &listing);
+    listing = (struct listing){calloc(listing.count + 1, sizeof(void *)), 0};
+    if (listing.names)
+        twalk_r(folder->children, collect, &listing);
+    else
+        error_set(err, "too_large", "the converter is out of memory");
+    return listing.names;
+}

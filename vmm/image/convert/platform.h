@@ -1,0 +1,15 @@
+/* Which images this host's guests can run. */
+#pragma once
+
+#include "vmm/base/json.h"
+#include "vmm/image/convert/rootfs.h"
+
+/* Of an object with "os", "architecture" and "variant", or NULL: 0 if it cannot run here, and
+ * otherwise higher for a better fit. */
+int platform_rank(json_object *platform);
+/* Appends "linux/arm/v7" to a list. */
+MUST_CHECK int platform_describe(struct buffer *list, json_object *platform, struct error *err);
+/* Fails with "wrong_architecture". */
+MUST_CHECK int platform_refuse(const char *list, struct error *err);
+/* For a tree that comes with no config: judges by its shell, if it has one. */
+MUST_CHECK int platform_check_tree(struct rootfs *tree, struct error *err);

@@ -1,0 +1,352 @@
+#include "vmm/image/convert/rootfs.h"
+
+#include <limits.h>
+#include <search.h>
+#include <string.h>
+
+#include "vmm/image/limits.h"
+
+#define WHITEOUT ".wh."
+#define AUFS_PREFIX WHITEOUT WHITEOUT
+#define OPAQUE AUFS_PREFIX ".opq"
+#define LINKS_MAX 40 /* as in Linux */
+#define IMPLIED_FOLDER (S_IFDIR | 0755)
+
+/* A path made relative and free of "." and "..", cut before its last part. */
+struct place {
+    char folder[PATH_MAX];
+    char leaf[NAME_MAX + sizeof(WHITEOUT)]; /* empty for the root */
+};
+
+enum walk_mode {
+    LOOKING,
+    MAKING, /* makes missing folders, and marks the way as this layer's */
+    HIDING, /* stops at this layer's links: a whiteout under one is about what the link replaced */
+};
+
+struct walk {
+    struct rootfs *tree;
+    enum walk_mode mode;
+    int links;
+    struct node *at; /* NULL once the path has led nowhere */
+};
+
+static bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static bool is_part(const char *part, size_t length, const char *text)
+{
+    return length == strlen(text) && memcmp(part, text, length) == 0;
+}
+
+static int name_too_long(struct error *err)
+{
+    return fail(err, "bad_image", "a name is longer than %d bytes", NAME_MAX);
+}
+
+static int locate(struct place *place, const char *path, struct error *err)
+{
+    size_t used = 0;
+    char *folder = &place->folder[0];
+
+    if (strlen(path) >= PATH_MAX - 1)
+        return fail(err, "too_large", "the path is longer than %d bytes", PATH_MAX - 2);
+    for (size_t length; (length = strcspn(path += strspn(path, "/"), "/")); path += length) {
+        if (length > NAME_MAX + (starts_with(path, WHITEOUT) ? strlen(WHITEOUT) : 0))
+            return name_too_long(err);
+        if (is_part(path, length, "..")) {
+            if (used == 0)
+                return fail(err, "bad_image", "the path leads out of the image");
+            while (folder[--used] != '/')
+                continue;
+        } else if (!is_part(path, length, ".")) {
+            folder[used++] = '/';
+            memcpy(folder + used, path, length);
+            used += length;
+        }
+    }
+    folder[used] = '\0';
+    char *slash = strrchr(folder, '/');
+    stpcpy(place->leaf, slash ? slash + 1 : "");
+    if (slash)
+        *slash = '\0';
+    return 0;
+}
+
+static int by_text(const void *first, const void *second)
+{
+    return strcmp(((const struct name *)first)->text, ((const struct name *)second)->text);
+}
+
+static struct name *find_name(const struct node *folder, const char *text)
+{
+    struct name **found = tfind(&(struct name){.text = text}, &folder->children, by_text);
+
+    return found ? *found : NULL;
+}
+
+static void remove_name(struct node *folder, struct name *name)
+{
+    tdelete(name, &folder->children, by_text);
+    node_release(&name->node);
+    free(name);
+}
+
+static int put_name(struct rootfs *tree, struct node *folder, const char *text, struct node *node,
+                    struct error *err)
+{
+    if (++tree->entries > IMAGE_ENTRIES_MAX)
+        return fail(err, "too_large", "the image has more than %d files", IMAGE_ENTRIES_MAX);
+    if (folder->depth >= IMAGE_DEPTH_MAX)
+        return fail(err, "too_large", "folders nest more than %d deep", IMAGE_DEPTH_MAX);
+    if (strlen(text) > NAME_MAX)
+        return name_too_long(err);
+    tree->has_aufs_names |= starts_with(text, AUFS_PREFIX);
+
+    struct name *name = find_name(folder, text);
+    if (!name) {
+        size_t size = strlen(text) + 1;
+        SCOPED_FREE struct name *added = calloc(1, sizeof(*added) + size);
+
+        if (added)
+            added->text = memcpy(added + 1, text, size);
+        if (!added || !tsearch(added, &folder->children, by_text))
+            return fail_memory(err);
+        name = TAKE(added);
+    }
+    node->links++;
+    node_release(&name->node);
+    name->node = node;
+    name->layer = tree->layer;
+    node->parent = folder;
+    node->depth = folder->depth + 1;
+    return 0;
+}
+
+static int walk_path(struct walk *walk, const char *path, struct error *err);
+
+static int make_folder(struct walk *walk, const char *text, struct error *err)
+{
+    SCOPED_NODE struct node *made = node_new(IMPLIED_FOLDER, err);
+
+    if (!made || put_name(walk->tree, walk->at, text, made, err) < 0)
+        return -1;
+    walk->at = made;
+    return 0;
+}
+
+/* Making folders on the way replaces no link, so the target outlives the walk. */
+static int follow(struct walk *walk, const struct name *link, struct error *err)
+{
+    const char *target = link->node->target;
+
+    walk->tree->detours += strlen(target);
+    if (walk->tree->detours > IMAGE_DETOUR_FLOOR + IMAGE_DETOUR_MAX * walk->tree->entries)
+        return fail(err, "too_large", "the image's paths lead through too many symbolic links");
+    if (++walk->links > LINKS_MAX && walk->mode == MAKING)
+        return fail(err, "bad_image", "the symbolic links on the way to it form a loop");
+    if (walk->links > LINKS_MAX || (walk->mode == HIDING && link->layer == walk->tree->layer))
+        walk->at = NULL;
+    else if (*target == '/')
+        walk->at = walk->tree->root;
+    return walk_path(walk, target, err);
+}
+
+static int step(struct walk *walk, const char *text, struct error *err)
+{
+    struct name *name = find_name(walk->at, text);
+
+    if (name && S_ISLNK(name->node->mode))
+        return follow(walk, name, err);
+    if (walk->mode != MAKING) {
+        walk->at = name ? name->node : NULL;
+        return 0;
+    }
+    if (name && S_ISDIR(name->node->mode)) {
+        name->layer = walk->tree->layer;
+        walk->at = name->node;
+        return 0;
+    }
+    if (name && name->layer == walk->tree->layer)
+        return fail(err, "bad_image", "'%s' on the way to it is not a folder", text);
+    return make_folder(walk, text, err);
+}
+
+static int walk_path(struct walk *walk, const char *path, struct error *err)
+{
+    for (size_t length; walk->at && (length = strcspn(path += strspn(path, "/"), "/"));
+         path += length) {
+        char text[NAME_MAX + 1] = "";
+
+        if (length > NAME_MAX)
+            return name_too_long(err);
+        memcpy(text, path, length);
+        if (!S_ISDIR(walk->at->mode))
+            walk->at = NULL;
+        else if (strcmp(text, "..") == 0)
+            walk->at = walk->at->parent;
+        else if (strcmp(text, ".") != 0 && step(walk, text, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* Sets *folder to the one that holds `path`. Only MAKING always finds one. */
+static int reach(struct rootfs *tree, const char *path, enum walk_mode mode, struct place *place,
+                 struct node **folder, struct error *err)
+{
+    struct walk walk = {tree, mode, 0, tree->root};
+
+    if (locate(place, path, err) < 0 || walk_path(&walk, place->folder, err) < 0)
+        return -1;
+    *folder = walk.at;
+    return mode == MAKING && !walk.at ? fail(err, "bad_image", "its folder cannot be made") : 0;
+}
+
+int rootfs_init(struct rootfs *tree, struct error *err)
+{
+    *tree = (struct rootfs){.root = node_new(IMPLIED_FOLDER, err), .layer = 1};
+    if (!tree->root)
+        return -1;
+    tree->root->parent = tree->root;
+    return 0;
+}
+
+void rootfs_destroy(struct rootfs *tree)
+{
+    node_release(&tree->root);
+}
+
+int rootfs_add(struct rootfs *tree, const char *path, struct node *node, struct error *err)
+{
+    struct place place;
+    struct node *folder;
+
+    if (reach(tree, path, MAKING, &place, &folder, err) < 0)
+        return -1;
+    /* As under Docker, the root is 0755 and root's, whatever the folder that was packed had. */
+    if (!*place.leaf)
+        return S_ISDIR(node->mode) ? 0 : fail(err, "bad_image", "the root is not a folder");
+
+    struct name *name = find_name(folder, place.leaf);
+    if (!name || !S_ISDIR(name->node->mode) || !S_ISDIR(node->mode))
+        return put_name(tree, folder, place.leaf, node, err);
+    struct node *kept = name->node;
+    name->layer = tree->layer;
+    kept->mode = node->mode;
+    kept->uid = node->uid;
+    kept->gid = node->gid;
+    kept->mtime = node->mtime;
+    buffer_free(&kept->attributes);
+    kept->attributes = node->attributes;
+    kept->attribute_count = node->attribute_count;
+    node->attributes = (struct buffer){0};
+    node->attribute_count = 0;
+    return 0;
+}
+
+int rootfs_link(struct rootfs *tree, const char *path, const char *target, struct error *err)
+{
+    struct place place;
+    struct node *folder;
+
+    if (reach(tree, target, LOOKING, &place, &folder, err) < 0)
+        return fail_within(err, "it is a hard link to %.300s", target);
+    struct name *name = folder ? find_name(folder, place.leaf) : NULL;
+    if (!name || S_ISDIR(name->node->mode))
+        return fail(err, "bad_image", "it is a hard link to %.300s, which is %s", target,
+                    name ? "a folder" : "not in the image");
+
+    /* Held, since making the new name's parents can remove the old name. */
+    SCOPED_NODE struct node *node = name->node;
+    node->links++;
+    return rootfs_add(tree, path, node, err);
+}
+
+static int hide_children(struct rootfs *tree, struct node *folder, struct error *err);
+
+/* A whiteout spares its own layer's files, whether they come before it or after. */
+static int hide_name(struct rootfs *tree, struct node *folder, struct name *name, struct error *err)
+{
+    if (name->layer == tree->layer)
+        return S_ISDIR(name->node->mode) ? hide_children(tree, name->node, err) : 0;
+    remove_name(folder, name);
+    return 0;
+}
+
+static int hide_children(struct rootfs *tree, struct node *folder, struct error *err)
+{
+    if (folder->cleared == tree->layer)
+        return 0;
+    folder->cleared = tree->layer;
+
+    SCOPED_FREE struct name **names = node_list(folder, err);
+    int status = names ? 0 : -1;
+    for (size_t i = 0; status == 0 && names[i]; i++)
+        status = hide_name(tree, folder, names[i], err);
+    return status;
+}
+
+/* Hides the last part of `path`, less its first `skipped` bytes. */
+static int hide(struct rootfs *tree, const char *path, size_t skipped, struct error *err)
+{
+    struct place place;
+    struct node *folder;
+
+    if (reach(tree, path, HIDING, &place, &folder, err) < 0)
+        return -1;
+    struct name *name = folder ? find_name(folder, place.leaf + skipped) : NULL;
+    return name ? hide_name(tree, folder, name, err) : 0;
+}
+
+int rootfs_hide(struct rootfs *tree, const char *path, struct error *err)
+{
+    return hide(tree, path, 0, err);
+}
+
+int rootfs_whiteout(struct rootfs *tree, const char *path, struct error *err)
+{
+    struct place place;
+    struct node *folder;
+
+    if (!strstr(path, WHITEOUT))
+        return 0;
+    if (locate(&place, path, err) < 0)
+        return -1;
+    if (strcmp(place.leaf, OPAQUE) == 0) {
+        if (reach(tree, path, MAKING, &place, &folder, err) < 0)
+            return -1;
+        return hide_children(tree, folder, err) < 0 ? -1 : 1;
+    }
+    if (!starts_with(place.leaf, WHITEOUT))
+        return 0;
+    return hide(tree, path, strlen(WHITEOUT), err) < 0 ? -1 : 1;
+}
+
+/* Layers made on AUFS keep the targets of hard links in folders of its own, which go now. */
+int rootfs_seal(struct rootfs *tree, struct error *err)
+{
+    tree->layer++;
+    if (!tree->has_aufs_names)
+        return 0;
+    SCOPED_FREE struct name **names = node_list(tree->root, err);
+
+    if (!names)
+        return -1;
+    for (size_t i = 0; names[i]; i++) {
+        if (starts_with(names[i]->text, AUFS_PREFIX))
+            remove_name(tree->root, names[i]);
+    }
+    tree->has_aufs_names = false;
+    return 0;
+}
+
+struct node *rootfs_find(struct rootfs *tree, const char *path)
+{
+    struct walk walk = {tree, LOOKING, 0, tree->root};
+    struct error ignored;
+
+    return walk_path(&walk, path, &ignored) < 0 ? NULL : walk.at;
+}

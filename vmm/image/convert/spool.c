@@ -1,0 +1,116 @@
+#include "vmm/image/convert/spool.h"
+
+#include <elf.h>
+#include <sqfs/block.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/room.h"
+#include "vmm/image/limits.h"
+
+void spool_begin(struct spool *spool, struct content *content)
+{
+    content->start = spool->size;
+    spool->content = content;
+    spool->done = spool->filled = spool->capacity = 0;
+}
+
+static int store(struct spool *spool, const void *data, size_t size, struct error *err)
+{
+    if (room_write_at(spool->fd, data, size, spool->size, spool->size) < 0)
+        return fail_state_write(err, "cannot write to the image store");
+    spool->size += size;
+    return 0;
+}
+
+/* Records the block that ends at spool->done. */
+static int add_word(struct spool *spool, uint32_t word, struct error *err)
+{
+    struct content *content = spool->content;
+    size_t index = (spool->done - 1) / SQUASH_BLOCK_SIZE;
+
+    if (index >= spool->capacity) {
+        size_t capacity = MAX(4, 2 * spool->capacity);
+        uint32_t *grown = reallocarray(content->blocks, capacity, sizeof(*grown));
+
+        if (!grown)
+            return fail_memory(err);
+        content->blocks = grown;
+        spool->capacity = capacity;
+    }
+    content->blocks[index] = word;
+    return 0;
+}
+
+static void note_machine(struct spool *spool)
+{
+    const unsigned char *machine = spool->block + offsetof(Elf64_Ehdr, e_machine);
+
+    if (spool->filled < sizeof(Elf32_Ehdr) || memcmp(spool->block, ELFMAG, SELFMAG) != 0)
+        return;
+    int low = spool->block[EI_DATA] == ELFDATA2MSB;
+    spool->content->machine = (uint16_t)(machine[low] | machine[!low] << 8);
+}
+
+static int flush(struct spool *spool, struct error *err)
+{
+    size_t size = spool->filled;
+    const void *stored;
+
+    if (spool->done == size)
+        note_machine(spool);
+    spool->filled = 0;
+    if (spool->content->size < SQUASH_BLOCK_SIZE)
+        return store(spool, spool->block, size, err);
+    if (is_all_zeros(spool->block, size))
+        return add_word(spool, 0, err);
+    uint32_t word = squash_pack(spool->compressor, spool->block, size, spool->packed, &stored);
+    if (add_word(spool, word, err) < 0)
+        return -1;
+    return store(spool, stored, SQFS_ON_DISK_BLOCK_SIZE(word), err);
+}
+
+/* NULL `data` is a hole. */
+static int append(struct spool *spool, const char *data, uint64_t size, struct error *err)
+{
+    for (uint64_t taken = 0, count; taken < size; taken += count) {
+        int status = 0;
+
+        count = MIN(size - taken, SQUASH_BLOCK_SIZE - spool->filled);
+        spool->done += count;
+        if (!data && count == SQUASH_BLOCK_SIZE) {
+            status = add_word(spool, 0, err);
+        } else {
+            if (data)
+                memcpy(spool->block + spool->filled, data + taken, count);
+            else if (budget_spend(spool->budget, count, err) == 0)
+                memset(spool->block + spool->filled, 0, count);
+            else
+                return -1;
+            spool->filled += count;
+            if (spool->filled == SQUASH_BLOCK_SIZE || spool->done == spool->content->size)
+                status = flush(spool, err);
+        }
+        if (status < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int spool_write(struct spool *spool, uint64_t offset, const void *data, size_t size,
+                struct error *err)
+{
+    uint64_t total = spool->content->size;
+
+    if (offset < spool->done || offset > total || size > total - offset)
+        return fail(err, "bad_image", "its parts overlap, or go past its size");
+    uint64_t hole = offset - spool->done;
+    if (hole > IMAGE_HOLES_MAX - spool->holes)
+        return fail(err, "too_large", "the image's sparse files have over 1 TiB of holes");
+    spool->holes += hole;
+    return append(spool, NULL, hole, err) < 0 ? -1 : append(spool, data, size, err);
+}
+
+int spool_end(struct spool *spool, struct error *err)
+{
+    return spool_write(spool, spool->content->size, NULL, 0, err);
+}

@@ -1,0 +1,41 @@
+/*
+ * Holds file contents until the last layer has said which of them survive, so that nothing deleted
+ * reaches the image. A file of a block or more is kept compressed, just as the image will hold it.
+ */
+#pragma once
+
+#include <string.h>
+
+#include "vmm/image/convert/rootfs.h"
+#include "vmm/image/convert/squash.h"
+#include "vmm/image/convert/stream.h"
+
+struct spool {
+    int fd;
+    sqfs_compressor_t *compressor;
+    struct budget *budget; /* pays for the parts of holes that do not fill a block */
+    uint64_t size;
+    uint64_t holes;
+
+    /* The file being added */
+    struct content *content;
+    uint64_t done;
+    size_t filled;
+    size_t capacity; /* of content->blocks */
+    unsigned char block[SQUASH_BLOCK_SIZE];
+    unsigned char packed[SQUASH_BLOCK_SIZE];
+};
+
+/* Starts a file whose content->size is set. */
+void spool_begin(struct spool *spool, struct content *content);
+/* Offsets only go up. What they skip, and what is missing at the end, is a hole. */
+MUST_CHECK int spool_write(struct spool *spool, uint64_t offset, const void *data, size_t size,
+                           struct error *err);
+MUST_CHECK int spool_end(struct spool *spool, struct error *err);
+
+static inline bool is_all_zeros(const void *data, size_t size)
+{
+    const unsigned char *bytes = data;
+
+    return size == 0 || (bytes[0] == 0 && memcmp(bytes, bytes + 1, size - 1) == 0);
+}

@@ -1,0 +1,36 @@
+#include "vmm/image/convert/supervisor.h"
+
+#include <stdbool.h>
+#include <stdio.h>
+
+#define REPORT_EVERY (256 * KIB)
+
+static struct image_message progress;
+static uint64_t next_report = UINT64_MAX;
+
+int supervisor_ask(enum image_message_type type, const char *name, int *fd, struct error *err)
+{
+    struct image_message message = {.type = type};
+
+    if (snprintf(message.text, sizeof(message.text), "%s", name) >= (int)sizeof(message.text))
+        return fail(err, "bad_image", "the file name %.100s... is too long", name);
+    if (image_message_send(CONVERTER_CONTROL, &message, -1) < 0 ||
+        image_message_receive(CONVERTER_CONTROL, &message, fd) <= 0)
+        return fail(err, "host_error", "the converter has lost its supervisor");
+    return 0;
+}
+
+void supervisor_expect(uint64_t total)
+{
+    progress = (struct image_message){.type = IMAGE_PROGRESS, .total = total};
+    next_report = 0;
+}
+
+void supervisor_advance(uint64_t bytes)
+{
+    progress.done += bytes;
+    if (bytes == 0 || (progress.done < next_report && progress.done != progress.total))
+        return;
+    bool sent = image_message_send(CONVERTER_CONTROL, &progress, -1) == 0;
+    next_report = sent ? progress.done + REPORT_EVERY : UINT64_MAX;
+}

@@ -1,0 +1,313 @@
+#include "vmm/image/fetch/web.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/base/clock.h"
+#include "vmm/base/fd.h"
+#include "vmm/image/reference.h"
+
+#define BODY_MAX MIB /* a token, or an error */
+#define REDIRECTS_MAX 10
+#define FRUITLESS_TRIES_MAX 5 /* in a row, with no new byte */
+#define TRIES_MAX 200
+#define FIRST_PAUSE (200 * MILLISECOND)
+#define RETRY_AFTER_MAX 30 /* seconds; told to wait longer, we give up at once */
+#define CONNECT_SECONDS 15L
+#define STALL_SECONDS 60L
+
+struct origin {
+    bool tls;
+    char host[320]; /* HOST:PORT */
+};
+
+/* One request and its response. */
+struct exchange {
+    struct web *web;
+    const struct web_request *request;
+    struct web_response *response;
+    struct origin origin;
+    uint64_t position; /* in the file, of the next byte to come */
+    bool began;
+    bool misplaced; /* the server sent another range than we asked for */
+    CURLcode result;
+    char detail[CURL_ERROR_SIZE];
+};
+
+int web_open(struct web *web, struct error *err)
+{
+    web->curl = curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK ? curl_easy_init() : NULL;
+    return web->curl ? 0 : fail(err, "host_error", "cannot start libcurl");
+}
+
+void web_close(struct web *web)
+{
+    curl_easy_cleanup(TAKE(web->curl));
+}
+
+void web_response_free(struct web_response *response)
+{
+    buffer_free(&response->body);
+}
+
+static const char *header_value(CURL *curl, const char *name, size_t index)
+{
+    struct curl_header *header;
+
+    return curl_easy_header(curl, name, index, CURLH_HEADER, -1, &header) ? NULL : header->value;
+}
+
+static bool parse_origin(const char *url, struct origin *origin)
+{
+    CURLU *parts = curl_url();
+    char *scheme = NULL;
+    char *host = NULL;
+    char *port = NULL;
+    bool parsed = parts && !curl_url_set(parts, CURLUPART_URL, url, CURLU_DISALLOW_USER) &&
+                  !curl_url_get(parts, CURLUPART_SCHEME, &scheme, 0) &&
+                  !curl_url_get(parts, CURLUPART_HOST, &host, 0) &&
+                  !curl_url_get(parts, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) &&
+                  snprintf(origin->host, sizeof(origin->host), "%s:%s", host, port) <
+                      (int)sizeof(origin->host);
+
+    origin->tls = parsed && strcmp(scheme, "https") == 0;
+    parsed = origin->tls || (parsed && strcmp(scheme, "http") == 0);
+    curl_free(scheme);
+    curl_free(host);
+    curl_free(port);
+    curl_url_cleanup(parts);
+    return parsed;
+}
+
+static bool same_host(const char *first, const char *second)
+{
+    const char *end = *first == '[' ? "]" : ":";
+    size_t length = strcspn(first, end);
+
+    return length == strcspn(second, end) && strncasecmp(first, second, length) == 0;
+}
+
+/* URLs stay out of messages: a signed one is a credential. */
+static int admit(struct exchange *exchange, const char *url, struct error *err)
+{
+    const struct web *web = exchange->web;
+    const char *host = exchange->origin.host;
+
+    if (!parse_origin(url, &exchange->origin))
+        return fail(err, "registry_error", "the registry points to what is not an HTTP(S) address");
+    if (exchange->origin.tls || (web->local && image_registry_is_loopback(host)))
+        return 0;
+    /* The password would go to that host, and any token that it gives out to the registry. */
+    if (exchange->request->for_token && !same_host(host, web->registry))
+        return fail(err, "registry_error",
+                    "the token service, %s, has no TLS and is not on the registry's own host",
+                    host);
+    if (!web->plain_http)
+        return fail(err, "registry_error",
+                    "the registry points to %s without TLS (--plain-http allows that)", host);
+    return 0;
+}
+
+/* A server may ignore Range and start again, in which case what the sink has had is skipped. */
+static bool place_body(struct exchange *exchange, long status)
+{
+    const char *range = header_value(exchange->web->curl, "Content-Range", 0);
+
+    if (status == 206 && range && strncasecmp(range, "bytes ", 6) == 0)
+        exchange->position = strtoull(range + 6, NULL, 10);
+    exchange->began = true;
+    exchange->misplaced = exchange->position > exchange->response->delivered;
+    return !exchange->misplaced;
+}
+
+static size_t take_body(char *data, size_t one, size_t size, void *context)
+{
+    struct exchange *exchange = context;
+    struct web_response *response = exchange->response;
+    struct error ignored;
+    long status = 0;
+
+    (void)one;
+    curl_easy_getinfo(exchange->web->curl, CURLINFO_RESPONSE_CODE, &status);
+    if (exchange->request->sink < 0 || (status != 200 && status != 206)) {
+        bool kept = response->body.size + size <= BODY_MAX &&
+                    buffer_append(&response->body, data, size, &ignored) == 0;
+        return kept ? size : 0;
+    }
+    if (!exchange->began && !place_body(exchange, status))
+        return 0;
+    size_t skipped = MIN(size, response->delivered - exchange->position);
+    response->abandoned = fd_write_all(exchange->request->sink, data + skipped, size - skipped) < 0;
+    sha256_add(&response->hash, data + skipped, size - skipped);
+    response->delivered += size - skipped;
+    exchange->position += size;
+    return response->abandoned ? 0 : size;
+}
+
+static void add_header(struct curl_slist **headers, const char *name, const char *value)
+{
+    SCOPED_FREE char *line = NULL;
+
+    if (value && (asprintf(&line, "%s: %s", name, value) < 0 ||
+                  !(*headers = curl_slist_append(*headers, line))))
+        abort();
+}
+
+static void set_options(struct exchange *exchange, const char *url)
+{
+    CURL *curl = exchange->web->curl;
+    const char *file = getenv("SSL_CERT_FILE");
+    const char *folder = getenv("SSL_CERT_DIR");
+
+    curl_easy_reset(curl);
+    curl_easy_setopt(curl, CURLOPT_URL, url);
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+    curl_easy_setopt(curl, CURLOPT_USERAGENT, "mayfly");
+    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, (long)(256 * KIB));
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, CONNECT_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 100L);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, STALL_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, exchange->detail);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, exchange);
+    if (exchange->request->form)
+        curl_easy_setopt(curl, CURLOPT_POSTFIELDS, exchange->request->form);
+    if (image_registry_is_loopback(exchange->origin.host))
+        curl_easy_setopt(curl, CURLOPT_PROXY, "");
+    if (file && *file)
+        curl_easy_setopt(curl, CURLOPT_CAINFO, file);
+    if (folder && *folder)
+        curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
+}
+
+static void perform(struct exchange *exchange, const char *url)
+{
+    CURL *curl = exchange->web->curl;
+    struct web_response *response = exchange->response;
+    struct curl_slist *headers = NULL;
+    char range[32];
+
+    snprintf(range, sizeof(range), "bytes=%" PRIu64 "-", response->delivered);
+    add_header(&headers, "Range", response->delivered ? range : NULL);
+    add_header(&headers, "Accept", exchange->request->accept);
+    add_header(&headers, "Authorization",
+               response->elsewhere ? NULL : exchange->request->authorization);
+    set_options(exchange, url);
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
+    buffer_free(&response->body);
+    exchange->result = curl_easy_perform(curl);
+    curl_slist_free_all(headers);
+
+    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &response->status);
+    const char *value = header_value(curl, "Docker-Content-Digest", 0);
+    snprintf(response->digest, sizeof(response->digest), "%s", value ? value : "");
+    response->challenge = (struct challenge){0};
+    for (size_t i = 0; (value = header_value(curl, "WWW-Authenticate", i)); i++)
+        challenge_parse(&response->challenge, value);
+}
+
+/* Leaves the last exchange in `exchange`. */
+static int follow(struct exchange *exchange, struct error *err)
+{
+    const struct exchange fresh = *exchange;
+    SCOPED_FREE char *moved = NULL;
+    struct origin first;
+
+    for (int hop = 0; hop <= REDIRECTS_MAX; hop++) {
+        const char *url = moved ? moved : fresh.request->url;
+        char *next = NULL;
+
+        *exchange = fresh;
+        if (admit(exchange, url, err) < 0)
+            return -1;
+        if (hop == 0)
+            first = exchange->origin;
+        /* Once another host has had a say in the address, credentials stay out for good. */
+        fresh.response->elsewhere = (hop > 0 && fresh.response->elsewhere) ||
+                                    first.tls != exchange->origin.tls ||
+                                    strcasecmp(first.host, exchange->origin.host) != 0;
+        perform(exchange, url);
+        curl_easy_getinfo(fresh.web->curl, CURLINFO_REDIRECT_URL, &next);
+        if (exchange->result != CURLE_OK || !next || fresh.request->form)
+            return 0;
+        free(moved);
+        if (!(moved = strdup(next)))
+            return fail_memory(err);
+    }
+    return fail(err, "registry_error", "the registry redirects more than %d times", REDIRECTS_MAX);
+}
+
+static bool may_pass(const struct exchange *exchange)
+{
+    long status = exchange->response->status;
+
+    switch (exchange->result) {
+    case CURLE_OK:
+        return status == 408 || status == 429 || (status >= 500 && status != 501);
+    case CURLE_SSL_CONNECT_ERROR:
+        /* OpenSSL's words for an answer in plain HTTP. */
+        return !strstr(exchange->detail, "wrong version number");
+    case CURLE_COULDNT_CONNECT:
+    case CURLE_OPERATION_TIMEDOUT:
+    case CURLE_PARTIAL_FILE:
+    case CURLE_GOT_NOTHING:
+    case CURLE_SEND_ERROR:
+    case CURLE_RECV_ERROR:
+    case CURLE_HTTP2:
+    case CURLE_HTTP2_STREAM:
+        return true;
+    default:
+        return false;
+    }
+}
+
+/* Waits, and returns true, if the exchange is worth another try. */
+static bool pause_for_retry(const struct exchange *exchange, int fruitless)
+{
+    curl_off_t asked = 0;
+
+    curl_easy_getinfo(exchange->web->curl, CURLINFO_RETRY_AFTER, &asked);
+    if (!may_pass(exchange) || fruitless >= FRUITLESS_TRIES_MAX || asked > RETRY_AFTER_MAX)
+        return false;
+    int64_t pause = MAX(MAX(asked, 0) * SECOND, (FIRST_PAUSE << fruitless) / 2);
+    nanosleep(&(struct timespec){pause / SECOND, pause % SECOND}, NULL);
+    return true;
+}
+
+static int explain(const struct exchange *exchange, struct error *err)
+{
+    const char *host = exchange->origin.host;
+    const char *cause = *exchange->detail ? exchange->detail : curl_easy_strerror(exchange->result);
+
+    if (exchange->result == CURLE_OK || exchange->response->abandoned)
+        return 0;
+    if (exchange->result == CURLE_WRITE_ERROR)
+        cause = exchange->misplaced ? "it sent the wrong range" : "its answer is over 1 MiB";
+    if (exchange->result == CURLE_PEER_FAILED_VERIFICATION)
+        return fail(err, "registry_error", "cannot trust %s: %s (SSL_CERT_FILE names other roots)",
+                    host, cause);
+    return fail(err, "registry_error", "cannot fetch from %s: %s%s", host, cause,
+                exchange->web->tls_failed ? " (if it has no TLS, --plain-http allows that)" : "");
+}
+
+int web_fetch(struct web *web, const struct web_request *request, struct web_response *response,
+              struct error *err)
+{
+    for (int tries = 1, fruitless = 0;; tries++) {
+        struct exchange exchange = {.web = web, .request = request, .response = response};
+        uint64_t before = response->delivered;
+
+        web->tls_failed = web->refused = false;
+        if (follow(&exchange, err) < 0)
+            return -1;
+        web->tls_failed = exchange.result == CURLE_SSL_CONNECT_ERROR && !response->elsewhere;
+        web->refused = exchange.result == CURLE_COULDNT_CONNECT && !response->elsewhere;
+        fruitless = response->delivered > before ? 0 : fruitless + 1;
+        if (((web->tls_failed || web->refused) && request->may_lack_tls) || tries == TRIES_MAX ||
+            !pause_for_retry(&exchange, fruitless))
+            return explain(&exchange, err);
+    }
+}

@@ -1,0 +1,48 @@
+/* HTTP requests that follow redirects with care, and are tried again after a passing fault. */
+#pragma once
+
+#include <curl/curl.h>
+
+#include "vmm/base/buffer.h"
+#include "vmm/base/sha256.h"
+#include "vmm/image/fetch/challenge.h"
+
+struct web {
+    CURL *curl;
+    const char *registry; /* HOST[:PORT] */
+    bool plain_http;      /* to any host */
+    bool local;           /* the registry is on loopback, so plain HTTP may go there */
+    bool tls_failed;      /* the last request reached a port that does not speak TLS */
+    bool refused;         /* or it reached none */
+};
+
+struct web_request {
+    const char *url;
+    const char *accept;        /* or NULL */
+    const char *authorization; /* or NULL; sent only to the scheme, host and port of `url` */
+    const char *form;          /* to POST, or NULL; never redirected */
+    int sink;                  /* takes a successful body; -1 to keep it in the response */
+    bool for_token;            /* without TLS, it may go only to the registry's host */
+    bool may_lack_tls;         /* if so, neither of those two faults is tried again */
+};
+
+/* Start with all zeros. Used again for the same file, it carries on where it stopped. */
+struct web_response {
+    long status;
+    bool elsewhere;     /* it came from another origin than the one that was asked */
+    struct buffer body; /* what did not go to the sink */
+    struct challenge challenge;
+    char digest[80]; /* Docker-Content-Digest */
+
+    uint64_t delivered; /* to the sink */
+    struct sha256 hash; /* of that; the caller begins it */
+    bool abandoned;     /* by the sink's reader */
+};
+void web_response_free(struct web_response *response);
+
+MUST_CHECK int web_open(struct web *web, struct error *err);
+void web_close(struct web *web);
+
+/* Succeeds once there is a final response, of any status. */
+MUST_CHECK int web_fetch(struct web *web, const struct web_request *request,
+                         struct web_response *response, struct error *err);

@@ -1,0 +1,117 @@
+#include "vmm/image/fetcher.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "vmm/base/clock.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/paths.h"
+#include "vmm/image/protocol.h"
+
+/* The client keeps our environment and files, for proxies, certificates and credentials. */
+static _Noreturn void become_client(const char *const *argv, int socket, pid_t parent)
+{
+    int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    sigset_t none;
+
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) == 0 && getppid() == parent && null >= 0 &&
+        dup2(socket, STDIN_FILENO) >= 0 && dup2(null, STDOUT_FILENO) >= 0 &&
+        close_range(STDERR_FILENO + 1, ~0U, 0) == 0)
+        execv(argv[0], (char *const *)argv);
+    _exit(127);
+}
+
+int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference, bool plain_http,
+                  struct error *err)
+{
+    char program[PATH_MAX];
+    const char *const argv[] = {program, reference->registry, reference->repository,
+                                plain_http ? "--plain-http" : NULL, NULL};
+    pid_t parent = getpid();
+    int ends[2];
+    int pidfd = -1;
+
+    if (paths_shipped(FETCHER_PROGRAM, program, err) < 0)
+        return -1;
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+        return fail_errno(err, "cannot start the registry client");
+    fetcher->socket = ends[0];
+    SCOPED_FD int theirs = ends[1];
+
+    pid_t pid = (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &pidfd, NULL, NULL);
+    if (pid == 0)
+        become_client(argv, theirs, parent);
+    if (pid < 0)
+        return fail_errno(err, "cannot start the registry client");
+    fetcher->child = (struct child){.pid = pid, .pidfd = pidfd};
+    return 0;
+}
+
+/* The name goes into a URL, which must stay within the repository. */
+static bool may_fetch(const char *name)
+{
+    struct image_reference reference;
+    struct error unused;
+    char tagged[IMAGE_NAME_MAX];
+
+    if (strncmp(name, "blobs/", 6) == 0)
+        return image_digest_hex(name + 6);
+    if (strncmp(name, "manifests/", 10) != 0)
+        return false;
+    snprintf(tagged, sizeof(tagged), "x:%s", name + 10);
+    return image_digest_hex(name + 10) ||
+           (image_reference_parse(&reference, tagged, &unused) == 0 &&
+            strcmp(reference.version, name + 10) == 0);
+}
+
+int fetcher_open(struct fetcher *fetcher, const char *name, int *fd, struct error *err)
+{
+    struct image_message message = {.type = IMAGE_OPEN};
+    int ends[2];
+
+    if (!may_fetch(name))
+        return fail(err, "bad_image", "the converter asked for what it may not have");
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return fail_errno(err, "cannot talk to the registry client");
+    *fd = ends[0];
+    SCOPED_FD int writer = ends[1];
+    /* A deeper pipe lets the download run ahead. It works without. */
+    fcntl(writer, F_SETPIPE_SZ, (int)MIB);
+    snprintf(message.text, sizeof(message.text), "%s", name);
+    if (image_message_send(fetcher->socket, &message, writer) < 0)
+        return fetcher_failure(fetcher, err);
+    return 0;
+}
+
+int fetcher_failure(struct fetcher *fetcher, struct error *err)
+{
+    struct image_message message = {0};
+
+    if (image_message_receive(fetcher->socket, &message, NULL) <= 0)
+        return fail(err, "host_error",
+                    "the registry client, " FETCHER_PROGRAM ", ended abnormally");
+    image_error_adopt(err, message.code, message.text);
+    return -1;
+}
+
+int fetcher_finish(struct fetcher *fetcher, struct error *err)
+{
+    if (shutdown(fetcher->socket, SHUT_WR) == 0 && child_wait(&fetcher->child, NO_DEADLINE) == 0)
+        return 0;
+    return fetcher_failure(fetcher, err);
+}
+
+void fetcher_stop(struct fetcher *fetcher)
+{
+    child_destroy(&fetcher->child);
+    fd_close(&fetcher->socket);
+}

@@ -1,0 +1,22 @@
+/* The registry client, from the supervisor's side. */
+#pragma once
+
+#include "vmm/base/child.h"
+#include "vmm/image/reference.h"
+
+struct fetcher {
+    struct child child;
+    int socket; /* readable once the client has failed */
+};
+#define FETCHER_NONE ((struct fetcher){CHILD_NONE, -1})
+
+MUST_CHECK int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference,
+                             bool plain_http, struct error *err);
+/* Sets *fd to a pipe down which "manifests/VERSION" or "blobs/DIGEST" will come. */
+MUST_CHECK int fetcher_open(struct fetcher *fetcher, const char *name, int *fd, struct error *err);
+/* Reads why the client failed. Always -1. */
+int fetcher_failure(struct fetcher *fetcher, struct error *err);
+/* Ends the client, and succeeds only if each file that was asked for by digest had it. The
+ * converter's word is not enough: it parses a layer before it can know the layer's digest. */
+MUST_CHECK int fetcher_finish(struct fetcher *fetcher, struct error *err);
+void fetcher_stop(struct fetcher *fetcher);

@@ -1,0 +1,31 @@
+/* Making images. Each function adds or replaces one name, or leaves the store as it was. It returns
+ * the record that it stored, since the name may at once be given to another image. */
+#pragma once
+
+#include "vmm/image/image.h"
+
+/* All zeros is the default. */
+struct image_options {
+    const char *select;    /* which of several images in a layout or archive */
+    uint64_t max_size;     /* of all layers unpacked; naming it lifts the limit on expansion */
+    json_object *settings; /* laid over the image's own: see image_record_apply() */
+    bool plain_http;       /* for a registry that is not on loopback */
+    bool show_progress;    /* if stderr is a terminal */
+    /* Told of what was left out of the image. May be NULL. */
+    void (*notice)(const char *message);
+};
+
+/* From a folder, a file, or standard input if `path` is "-". */
+MUST_CHECK json_object *image_import(const char *name, const char *path,
+                                     const struct image_options *options, struct error *err);
+
+MUST_CHECK json_object *image_pull(const char *name, const struct image_options *options,
+                                   struct error *err);
+
+/* From `base` with the file `layer`, an OCI layer, on top. */
+MUST_CHECK json_object *image_derive(const char *name, const struct image *base, int layer,
+                                     const struct image_options *options, struct error *err);
+
+/* Refuses a name that cannot be given to an image or taken from one. */
+MUST_CHECK int image_check_name(const char *name, struct error *err);
+MUST_CHECK int image_remove(const char *name, struct error *err);

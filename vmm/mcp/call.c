@@ -1,0 +1,103 @@
+#include "vmm/mcp/call.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/mcp/arguments.h"
+#include "vmm/mcp/outcome.h"
+#include "vmm/supervisor/supervisor.h"
+
+#define STACK_SIZE (8 * MIB)
+
+static void reach(struct mcp_call *call, enum mcp_stage stage)
+{
+    call->stage = stage;
+    eventfd_write(call->changed, 1);
+}
+
+static void on_approval(void *context, const char *id)
+{
+    struct mcp_call *call = context;
+
+    snprintf(call->task_id, sizeof(call->task_id), "%s", id);
+    fprintf(stderr, "mayfly: waiting for 'mayfly approvals allow %s'\n", id);
+    reach(call, STAGE_AWAITING_APPROVAL);
+}
+
+static void on_start(void *context)
+{
+    reach(context, STAGE_RUNNING);
+}
+
+static json_object *perform(struct mcp_call *call)
+{
+    SCOPED(mcp_task_free) struct mcp_task task = {.request = call->request};
+    SCOPED_RESULT struct sandbox_result result = {0};
+    struct error err;
+
+    sandbox_result_init(&result);
+    if (mcp_task_read(&task, call->name, call->arguments, &err) < 0)
+        return mcp_outcome_of_error(&err);
+    sandbox_run(&task.request, &result);
+    return mcp_outcome(&task.request, &result);
+}
+
+static void *call_main(void *context)
+{
+    struct mcp_call *call = context;
+
+    call->outcome = perform(call);
+    reach(call, STAGE_DONE);
+    return NULL;
+}
+
+int mcp_call_init(struct mcp_call *call, const struct sandbox_request *common, const char *name,
+                  json_object *arguments, struct error *err)
+{
+    *call = (struct mcp_call){.name = strdup(name), .arguments = arguments, .request = *common};
+    call->request.on_approval = on_approval;
+    call->request.on_start = on_start;
+    call->request.context = call;
+    call->request.cancel = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return call->name && call->request.cancel >= 0 ? 0 : fail_errno(err, "cannot take the call");
+}
+
+void mcp_call_start(struct mcp_call *call, int changed)
+{
+    pthread_attr_t attributes;
+    struct error err;
+
+    call->changed = changed;
+    call->stage = STAGE_STARTING;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_SIZE);
+    int failure = pthread_create(&call->thread, &attributes, call_main, call);
+    pthread_attr_destroy(&attributes);
+    call->has_thread = failure == 0;
+    if (call->has_thread)
+        return;
+    errno = failure;
+    error_set_errno(&err, "cannot start a thread for the call");
+    call->outcome = mcp_outcome_of_error(&err);
+    reach(call, STAGE_DONE);
+}
+
+void mcp_call_cancel(struct mcp_call *call)
+{
+    if (call->stage == STAGE_QUEUED)
+        call->stage = STAGE_DONE;
+    eventfd_write(call->request.cancel, 1);
+}
+
+void mcp_call_free(struct mcp_call *call)
+{
+    if (call->has_thread)
+        pthread_join(call->thread, NULL);
+    fd_close(&call->request.cancel);
+    json_release(&call->arguments);
+    json_release(&call->outcome);
+    free(call->name);
+}

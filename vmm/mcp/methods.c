@@ -1,0 +1,294 @@
+/* What the client asks. */
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/mcp/catalog.h"
+#include "vmm/mcp/client.h"
+#include "vmm/mcp/outcome.h"
+
+#define META_PREFIX "io.modelcontextprotocol/"
+#define VERSION_WITH_BATCHES "2025-03-26"
+#define TOOL_NAME_MAX 128
+
+/* The first has no handshake: each request names it. The rest are agreed by "initialize". */
+static const char *const versions[] = {"2026-07-28",         "2025-11-25", "2025-06-18",
+                                       VERSION_WITH_BATCHES, "2024-11-05", NULL};
+
+struct request {
+    struct mcp_client *client;
+    struct sender sender;
+    json_object *params; /* NULL if there are none */
+};
+
+#define refuse(request, code, ...)                                                                 \
+    client_refuse((request)->client, &(request)->sender, code, NULL, __VA_ARGS__)
+
+static json_object *introduction(void)
+{
+    json_object *result = json_new_object();
+    json_object *capabilities = json_new_object();
+
+    json_set(capabilities, "tools", json_new_object());
+    json_set(result, "capabilities", capabilities);
+    json_set_text(result, "instructions",
+                  "Each call runs in a new virtual machine, under the operator's policy. A denial "
+                  "names its rule, and repeating the call does not change it.");
+    return result;
+}
+
+/* Another server's policy, or this one's after a restart, may differ. */
+static void answer_cacheable(struct request *request, json_object *result)
+{
+    if (request->sender.is_stateless) {
+        json_set_int(result, "ttlMs", 0);
+        json_set_text(result, "cacheScope", "private");
+    }
+    client_answer(request->client, &request->sender, result);
+}
+
+static void initialize(struct request *request)
+{
+    const char *wanted = json_get_text(request->params, "protocolVersion");
+    struct mcp_client *client = request->client;
+
+    if (client->version || !wanted) {
+        refuse(request, client->version ? RPC_INVALID_REQUEST : RPC_INVALID_PARAMS, "%s",
+               client->version ? "this connection has been initialized already"
+                               : "initialize needs a \"protocolVersion\"");
+        return;
+    }
+    client->version = versions[1];
+    for (const char *const *version = versions + 1; *version; version++) {
+        if (!strcmp(*version, wanted))
+            client->version = *version;
+    }
+    json_object *result = introduction();
+    json_set_text(result, "protocolVersion", client->version);
+    json_set(result, "serverInfo", client_server_info());
+    client_answer(client, &request->sender, result);
+}
+
+static void discover(struct request *request)
+{
+    json_object *result = introduction();
+
+    json_set(result, "supportedVersions", json_new_text_array(versions));
+    answer_cacheable(request, result);
+}
+
+static void ping(struct request *request)
+{
+    client_answer(request->client, &request->sender, json_new_object());
+}
+
+static void list_tools(struct request *request)
+{
+    if (json_object_object_get(request->params, "cursor")) {
+        refuse(request, RPC_INVALID_PARAMS, "the list has one page, so no cursor is valid");
+        return;
+    }
+    json_object *result = json_new_object();
+    json_set(result, "tools", json_object_get(request->client->catalog));
+    answer_cacheable(request, result);
+}
+
+static struct pending *find_call(const struct mcp_client *client, json_object *id)
+{
+    struct pending *pending = client->calls;
+
+    while (pending && (pending->cancelled || !json_object_equal(pending->sender.id, id)))
+        pending = pending->next;
+    return pending;
+}
+
+static int queue_call(struct request *request, const char *name, struct error *err)
+{
+    const struct sandbox_request *common = request->client->settings->common;
+    json_object *meta = json_get(request->params, "_meta", json_type_object);
+    json_object *token = json_object_object_get(meta, "progressToken");
+    struct pending **end = &request->client->calls;
+
+    for (size_t count = 1; *end; end = &(*end)->next) {
+        if (count++ == MCP_CALLS_MAX)
+            return fail(err, "busy", "%d calls are under way: wait for some to end", MCP_CALLS_MAX);
+    }
+    SCOPED_FREE struct pending *pending = calloc(1, sizeof(*pending));
+    if (!pending)
+        return fail_memory(err);
+    /* json-c's counts are not atomic, so the call's thread must be the only holder. */
+    json_object *arguments = json_object_get(json_object_object_get(request->params, "arguments"));
+    json_object_object_del(request->params, "arguments");
+    if (mcp_call_init(&pending->call, common, name, arguments ? arguments : json_new_object(),
+                      err) < 0) {
+        mcp_call_free(&pending->call);
+        return -1;
+    }
+    pending->sender = request->sender;
+    json_object_get(pending->sender.id);
+    if (pending->sender.batch)
+        pending->sender.batch->holders++;
+    pending->is_unknown = mcp_catalog_kind(common->policy, name) == MCP_UNKNOWN;
+    pending->progress_token = mcp_is_id(token) ? json_object_get(token) : NULL;
+    *end = TAKE(pending);
+    return 0;
+}
+
+static void call_tool(struct request *request)
+{
+    const char *name = json_get_text(request->params, "name");
+    json_object *arguments = json_object_object_get(request->params, "arguments");
+    struct error err;
+
+    if (!name || !*name || strlen(name) > TOOL_NAME_MAX)
+        refuse(request, RPC_INVALID_PARAMS, "tools/call needs the \"name\" of a tool");
+    else if (arguments && !json_object_is_type(arguments, json_type_object))
+        refuse(request, RPC_INVALID_PARAMS, "\"arguments\" must be an object");
+    else if (queue_call(request, name, &err) < 0)
+        client_answer(request->client, &request->sender, mcp_outcome_of_error(&err));
+}
+
+static const struct method {
+    const char *name;
+    void (*serve)(struct request *request);
+    bool before_handshake;
+    bool after_handshake;
+    bool stateless;
+} methods[] = {
+    {"initialize", initialize, true, true, false},
+    {"ping", ping, true, true, false},
+    {"server/discover", discover, false, false, true},
+    {"tools/list", list_tools, false, true, true},
+    {"tools/call", call_tool, false, true, true},
+    {0},
+};
+
+/* Refuses a request that names a version of its own, unless it does so properly. */
+static bool read_version(struct request *request)
+{
+    json_object *meta = json_get(request->params, "_meta", json_type_object);
+    const char *version = json_get_text(meta, META_PREFIX "protocolVersion");
+
+    request->sender.is_stateless = version != NULL;
+    if (!version && json_object_object_get(meta, META_PREFIX "protocolVersion")) {
+        refuse(request, RPC_INVALID_PARAMS, "the version in _meta must be a string with no NUL");
+        return false;
+    }
+    if (version && strcmp(version, versions[0]) != 0) {
+        json_object *data = json_new_object();
+        json_set(data, "supported", json_new_text_array(versions));
+        json_set_text(data, "requested", version);
+        client_refuse(request->client, &request->sender, RPC_UNSUPPORTED_VERSION, data,
+                      "Unsupported protocol version: a request can name only %s", versions[0]);
+        return false;
+    }
+    if (version && !json_get(meta, META_PREFIX "clientCapabilities", json_type_object)) {
+        refuse(request, RPC_INVALID_PARAMS, "_meta lacks \"" META_PREFIX "clientCapabilities\"");
+        return false;
+    }
+    return true;
+}
+
+static void serve(struct request *request, const char *name)
+{
+    const struct method *method = methods;
+
+    if (!read_version(request))
+        return;
+    while (method->name && strcmp(method->name, name) != 0)
+        method++;
+    if (request->sender.is_stateless ? method->stateless
+        : request->client->version   ? method->after_handshake
+                                     : method->before_handshake)
+        method->serve(request);
+    else if (method->name && !request->sender.is_stateless)
+        refuse(request, RPC_INVALID_PARAMS,
+               "%s needs %s\"" META_PREFIX "protocolVersion\" in _meta", name,
+               method->after_handshake ? "\"initialize\" first, or " : "");
+    else
+        refuse(request, RPC_METHOD_NOT_FOUND, "there is no method '%.100s'", name);
+}
+
+/* A call that has ended meanwhile is not found, which is no error. */
+static void take_notice(struct request *request, const char *method)
+{
+    json_object *id = json_object_object_get(request->params, "requestId");
+    struct pending *pending = find_call(request->client, id);
+
+    if (strcmp(method, "notifications/cancelled") != 0 || !pending)
+        return;
+    pending->cancelled = true;
+    mcp_call_cancel(&pending->call);
+}
+
+static void receive_message(struct mcp_client *client, json_object *message, struct batch *batch)
+{
+    const char *protocol = json_get_text(message, "jsonrpc");
+    const char *method = json_get_text(message, "method");
+    json_object *id = NULL;
+    const bool has_id = json_object_object_get_ex(message, "id", &id);
+    struct request request = {client,
+                              {mcp_is_id(id) ? id : NULL, .batch = batch},
+                              json_get(message, "params", json_type_object)};
+
+    /* This server asks nothing, and answering an answer could go on for ever. */
+    if (!method && (json_object_object_get_ex(message, "result", NULL) ||
+                    json_object_object_get_ex(message, "error", NULL)))
+        return;
+    if (!method || !protocol || strcmp(protocol, "2.0") != 0)
+        refuse(&request, RPC_INVALID_REQUEST,
+               "a message is an object with \"jsonrpc\": \"2.0\" and a \"method\"");
+    else if (!has_id)
+        take_notice(&request, method);
+    else if (!request.sender.id)
+        refuse(&request, RPC_INVALID_REQUEST, "an id is an integer, or a string of up to %d bytes",
+               MCP_ID_MAX);
+    else if (find_call(client, id))
+        refuse(&request, RPC_INVALID_REQUEST, "a call with this id is under way");
+    else if (!request.params && json_object_object_get(message, "params"))
+        refuse(&request, RPC_INVALID_PARAMS, "\"params\" must be an object");
+    else
+        serve(&request, method);
+}
+
+static void receive_batch(struct mcp_client *client, json_object *messages)
+{
+    const size_t count = json_object_array_length(messages);
+
+    if (!client->version || strcmp(client->version, VERSION_WITH_BATCHES) != 0 || count == 0 ||
+        count > MCP_CALLS_MAX) {
+        client_refuse(client, &(struct sender){0}, RPC_INVALID_REQUEST, NULL,
+                      "only version " VERSION_WITH_BATCHES " has batches, of 1 to %d messages",
+                      MCP_CALLS_MAX);
+        return;
+    }
+    struct batch *batch = malloc(sizeof(*batch));
+    if (!batch)
+        abort();
+    *batch = (struct batch){json_new_array(), .holders = 1};
+    for (size_t i = 0; i < count; i++)
+        receive_message(client, json_object_array_get_idx(messages, i), batch);
+    client_release_batch(client, batch);
+}
+
+void client_receive(struct mcp_client *client, const struct mcp_line *line)
+{
+    const struct buffer *text = &line->text;
+    SCOPED_JSON json_object *id = mcp_line_id(line);
+    SCOPED_JSON json_object *message = NULL;
+    const struct sender sender = {.id = id};
+    struct error err;
+
+    if (line->too_long)
+        client_refuse(client, &sender, RPC_INVALID_REQUEST, NULL,
+                      "the message is over %s: pass large data as a file",
+                      units_format_size(MCP_LINE_MAX).text);
+    else if (text->size == 0 || strspn(text->data, " \t\r") == text->size)
+        return;
+    else if (document_parse(text->data, text->size, &message, &err) < 0)
+        client_refuse(client, &sender, RPC_PARSE_ERROR, NULL, "the message is not valid JSON: %s",
+                      err.message);
+    else if (json_object_is_type(message, json_type_array))
+        receive_batch(client, message);
+    else
+        receive_message(client, message, NULL);
+}

@@ -1,0 +1,199 @@
+#include "vmm/policy/egress_rules.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/egress/plan.h"
+#include "vmm/policy/fields.h"
+
+int reach_wish_parse(const char *text, bool has_secret, struct reach_wish *wish, struct error *err)
+{
+    const size_t length = strspn(text, ASCII_WORD "_.-");
+
+    *wish = (struct reach_wish){0};
+    if (!has_secret) {
+        if (!endpoint_parse_pattern(text, &wish->endpoint))
+            return fail(err, "bad_usage",
+                        "'%.300s' is not HOST[:PORT], such as example.org or *.example.org:8443",
+                        text);
+        return 0;
+    }
+    if (length == 0 || length >= sizeof(wish->secret) || text[length] != '@' ||
+        !endpoint_parse_pattern(text + length + 1, &wish->endpoint))
+        return fail(err, "bad_usage",
+                    "a secret is given as NAME@HOST[:PORT], where the variable NAME holds it");
+    memcpy(wish->secret, text, length);
+    return 0;
+}
+
+/* The secrets come first, so that their rules do. NULL past the last. */
+static const char *wish_at(const struct reach_wishes *wishes, size_t index, bool *has_secret)
+{
+    size_t secrets = 0;
+
+    while (wishes->secrets && wishes->secrets[secrets])
+        secrets++;
+    *has_secret = index < secrets;
+    if (*has_secret)
+        return wishes->secrets[index];
+    return wishes->allow ? wishes->allow[index - secrets] : NULL;
+}
+
+int reach_wishes_check(const struct reach_wishes *wishes, struct error *err)
+{
+    SCOPED_JSON json_object *taken = json_new_object();
+    struct reach_wish wish;
+    const char *text;
+    bool has_secret;
+
+    for (size_t i = 0; (text = wish_at(wishes, i, &has_secret)); i++) {
+        if (i == REACH_WISHES_MAX)
+            return fail(err, "bad_usage", "over %d hosts are asked for", REACH_WISHES_MAX);
+        if (reach_wish_parse(text, has_secret, &wish, err) < 0)
+            return -1;
+        if (!has_secret)
+            continue;
+        wish.endpoint.port = wish.endpoint.port ? wish.endpoint.port : HTTPS_PORT;
+        const struct endpoint_text target = endpoint_format(&wish.endpoint, 0);
+        const char *other = json_get_text(taken, target.text);
+        if (other && strcmp(other, wish.secret) != 0)
+            return fail(err, "bad_usage", "%s is given two secrets, and a request carries one",
+                        target.text);
+        json_set_text(taken, target.text, wish.secret);
+    }
+    return 0;
+}
+
+static bool agrees(const char *own, const char *wide)
+{
+    return !own || (wide && !strcmp(own, wide));
+}
+
+bool reach_is_within(const struct egress_rule *own, const struct egress_rule *wide)
+{
+    return host_covers(wide->host, own->host) &&
+           (!own->port || port_covers((uint16_t)wide->port, (uint16_t)own->port)) &&
+           agrees(own->address, wide->address) &&
+           (!own->guest_port || own->guest_port == wide->guest_port);
+}
+
+static void set_text_if_given(json_object *rule, const char *key, const char *text)
+{
+    if (text)
+        json_set_text(rule, key, text);
+}
+
+static void require_one_of(json_object *rule, const char *key, const struct names *names)
+{
+    if (!names->items)
+        return;
+    if (!json_get(rule, key, json_type_array))
+        json_set(rule, key, json_new_array());
+    json_append(json_get(rule, key, json_type_array), json_new_text_array(names->items));
+}
+
+/* Lays `given` over what the rule has. */
+static void apply(json_object *rule, const struct egress_rule *given)
+{
+    json_set_text(rule, "host", given->host);
+    if (given->port)
+        json_set_int(rule, "port", (int64_t)given->port);
+    if (given->guest_port)
+        json_set_int(rule, "guest_port", (int64_t)given->guest_port);
+    require_one_of(rule, "methods", &given->methods);
+    require_one_of(rule, "paths", &given->paths);
+    set_text_if_given(rule, "secret", given->secret);
+    set_text_if_given(rule, "address", given->address);
+    set_text_if_given(rule, "ca_file", given->ca_file);
+}
+
+static json_object *add_rule(json_object *rules, const char *name, const struct egress_rule *given)
+{
+    json_object *rule = json_new_object();
+
+    json_set_text(rule, "name", name);
+    apply(rule, given);
+    json_append(rules, rule);
+    return rule;
+}
+
+static json_object *granted_rules(const struct policy *policy, const struct tool *tool)
+{
+    json_object *rules = json_new_array();
+    char name[128];
+    size_t index = 0;
+
+    if (!tool || tool->inherits_egress) {
+        for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
+            snprintf(name, sizeof(name), "egress[%zu]", index++);
+            add_rule(rules, name, wide);
+        }
+        return rules;
+    }
+    for (const struct egress_rule *own = tool->egress; own; own = own->next) {
+        snprintf(name, sizeof(name), "tools.%s.egress[%zu]", tool->name, index++);
+        for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
+            if (reach_is_within(own, wide))
+                apply(add_rule(rules, name, wide), own);
+        }
+    }
+    return rules;
+}
+
+/* Adds the part of `rule` that the wish shares, if any. Returns whether the rule grants the wish.
+ */
+static bool add_shared(json_object *rules, json_object *rule, const struct reach_wish *wish)
+{
+    const char *host = json_get_text(rule, "host");
+    const uint16_t port = (uint16_t)plan_number(rule, "port");
+    const bool covers = host_covers(host, wish->endpoint.host);
+
+    if ((!covers && !host_covers(wish->endpoint.host, host)) ||
+        (!port_covers(port, wish->endpoint.port) && !port_covers(wish->endpoint.port, port)))
+        return false;
+    json_object *part = json_copy(rule);
+    if (covers)
+        json_set_text(part, "host", wish->endpoint.host);
+    if (wish->endpoint.port)
+        json_set_int(part, "port", wish->endpoint.port);
+    json_append(rules, part);
+    return covers && (!*wish->secret || agrees(wish->secret, json_get_text(rule, "secret")));
+}
+
+/* All that a wish adds keeps the policy's order, so a request meets the rule that it would have. */
+static bool add_wish(json_object *rules, json_object *granted, const struct reach_wish *wish)
+{
+    const uint16_t port = *wish->secret && !wish->endpoint.port ? HTTPS_PORT : wish->endpoint.port;
+    bool allowed = false;
+
+    if (!granted) {
+        add_rule(rules, *wish->secret ? "--secret" : "--allow",
+                 &(struct egress_rule){.host = wish->endpoint.host,
+                                       .port = port,
+                                       .secret = *wish->secret ? wish->secret : NULL});
+        return true;
+    }
+    for (size_t i = 0; i < json_object_array_length(granted); i++)
+        allowed |= add_shared(rules, json_object_array_get_idx(granted, i), wish);
+    return allowed;
+}
+
+json_object *reach_rules(const struct policy *policy, const struct tool *tool,
+                         const struct reach_wishes *wishes, const char **refused)
+{
+    SCOPED_JSON json_object *granted = policy ? granted_rules(policy, tool) : NULL;
+    SCOPED_JSON json_object *rules = json_new_array();
+    struct reach_wish wish;
+    struct error ignored;
+    bool has_secret;
+    size_t count = 0;
+
+    for (; (*refused = wish_at(wishes, count, &has_secret)); count++) {
+        if (count == REACH_WISHES_MAX ||
+            reach_wish_parse(*refused, has_secret, &wish, &ignored) < 0 ||
+            !add_wish(rules, granted, &wish))
+            return NULL;
+    }
+    return granted && count == 0 && !wishes->none ? TAKE(granted) : TAKE(rules);
+}

@@ -1,0 +1,138 @@
+/*
+ * What the host and the agent say to each other. The host opens every connection, and takes all
+ * that it reads as hostile.
+ *
+ * A connection carries frames: a header, then `size` bytes that are JSON, one of the structs
+ * below, or raw data. Integers are little-endian. A connection whose first frame is PUT, GET,
+ * LAYER or FILE serves that one transfer, paced by vsock itself. Any other is a control connection,
+ * which carries any number of processes. Their streams are paced by credit, so both sides always
+ * read a control connection, and a stalled stream delays no other message.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#define PROTOCOL_VERSION 1
+#define PROTOCOL_PORT 1024
+
+/* The largest payloads: of a request from the host, and of any other frame. */
+#define FRAME_REQUEST_MAX (16U << 20)
+#define FRAME_DATA_MAX (256U << 10)
+
+/* The credit that each stream of a process starts with, in bytes. */
+#define STREAM_WINDOW (1U << 20)
+/* The most that an output stream carries after STOP, which needs no credit. */
+#define STREAM_TAIL_MAX (2U << 20)
+
+struct frame_header {
+    uint32_t size;
+    uint32_t type;
+    uint32_t id; /* the process, as numbered by the host; otherwise 0 */
+};
+
+/* ">" is from the host, and "<" from the agent. */
+enum frame_type {
+    FRAME_HELLO = 1, /* > struct hello. Until it has succeeded, only PING and DRILL are served. */
+    FRAME_WELCOME,   /* < the version, as a uint32_t: the kernel is reseeded and the clock set */
+    FRAME_PING,      /* > */
+    FRAME_PONG,      /* < */
+    FRAME_FAILED,    /* < {code, message}: the answer to a request that was not carried out */
+    FRAME_USAGE,     /* > empty; < struct guest_usage */
+    FRAME_DETACH,    /* <> before a save: the answer is the last that this connection will carry */
+    FRAME_DRILL, /* > for a VM with time to spare: makes its first command quick. Gets a PONG. */
+
+    /* > {command, env, workdir, make_workdir, user, user_optional, login, merge_stderr, terminal:
+     * {rows, columns}}. With `user_optional`, root stands in for a user that the image lacks. With
+     * `login`, `workdir` starts at the user's home, and USER and LOGNAME are set. */
+    FRAME_START = 16,
+    /* > moves a process to this connection. Its outputs get fresh credit, less the two uint32_t
+     * counts that may be given. That of stdin carries over. */
+    FRAME_ATTACH,
+    FRAME_STARTED, /* < the pid, as a uint32_t. Answers START and ATTACH, before all else. */
+    FRAME_STDIN,   /* > data; an empty frame ends the stream */
+    FRAME_STDOUT,  /* < the same */
+    FRAME_STDERR,  /* < the same */
+    FRAME_CREDIT,  /* <> struct credit */
+    FRAME_CLOSE,   /* > a stream's frame type, as a uint32_t: its reader has gone */
+    FRAME_SIGNAL,  /* > a signal for the process group, as a uint32_t */
+    FRAME_RESIZE,  /* > struct terminal_size */
+    FRAME_STOP,    /* > kills all that the process started, and ends its streams once drained */
+    /* < {exit_code or signal, oom_kills, stdout_left, stderr_left}. Output may follow, until the
+     * streams end: first that many bytes, which were written before the exit. */
+    FRAME_EXITED,
+
+    /* With `quiesce`, a transfer first kills every process. With `sync`, it writes back the
+     * page cache. */
+    FRAME_PUT = 32, /* > {path, user}, then a tree. DONE answers, with the path without links. */
+    FRAME_GET,      /* > {path, exclude, split_links, skip_git, quiesce}. Answered by a tree. */
+    FRAME_LAYER,    /* > {omit: paths, quiesce}. Answered by an OCI layer tar in DATA, then DONE. */
+    FRAME_DONE,
+
+    /*
+     * > {call, path, user, user_optional}, with paths that start at the user's home. Answered as
+     * below, and then by DONE. An entry is an ITEM of {path, mode, size, seconds, nanoseconds,
+     * owner, group, metadata, target, is_folder}.
+     *
+     *   stat, make_folder, move {destination}   the entry
+     *   remove                                  nothing more
+     *   list {depth}                            entries
+     *   read                                    the entry, then DATA
+     *   write {metadata}, then DATA and DONE    the entry
+     *   watch {recursive, entries}              ITEMs of {name, change, entry}, without end. A PING
+     *                                           is answered after all the changes before it.
+     */
+    FRAME_FILE = 40,
+    FRAME_ITEM,
+
+    /* A tree is one entry: ENTRY, its content, END. A file's content is DATA and HOLE frames, and
+     * a folder's is entries, in strcmp() order. FAILED may take the place of any frame. */
+    FRAME_ENTRY = 48, /* struct entry_header, the name, a NUL, a link's target, a NUL */
+    FRAME_DATA,
+    FRAME_HOLE, /* a count of zero bytes, as a uint64_t */
+    FRAME_END,
+
+    /* > {bundle, hosts, ports: [{address, port, service}]}, on a connection of its own. Answered by
+     * DONE, after which the connection is the relay's `demand` (see relay.h). */
+    FRAME_EGRESS = 56,
+};
+
+struct hello {
+    uint64_t version;
+    int64_t time; /* nanoseconds since 1970 */
+    unsigned char entropy[64];
+};
+
+/* Bytes in use. */
+struct guest_usage {
+    uint64_t memory;
+    uint64_t cache;
+    uint64_t disk;
+};
+
+struct credit {
+    uint32_t stream; /* its frame type */
+    uint32_t bytes;
+};
+
+struct terminal_size {
+    uint16_t rows;
+    uint16_t columns;
+};
+
+enum entry_kind {
+    ENTRY_FILE = 1,
+    ENTRY_FOLDER,
+    ENTRY_SYMLINK,
+    ENTRY_HARD_LINK, /* its target is the path, within the tree, of an earlier file */
+    /* These only name what the source left out. They have no content. */
+    ENTRY_SPECIAL, /* a device, a socket or a FIFO */
+    ENTRY_GIT,     /* a .git, with `skip_git` */
+};
+
+struct entry_header {
+    uint16_t kind;
+    uint16_t mode; /* the nine permission bits */
+    uint32_t mtime_nanoseconds;
+    int64_t mtime_seconds;
+    uint64_t size; /* a forecast, so that a file that is too large is refused at once */
+};

@@ -1,0 +1,33 @@
+/*
+ * Decides which of a copy's symbolic links may be made on the host: those that stay inside the
+ * copy's root folder. A link is followed through the copy's other links and through whatever the
+ * folder already holds, so the check runs once all the files and folders are in place.
+ *
+ * A ".." is accepted only while its target has named nothing but real folders. After a link or a
+ * missing name, its meaning could be changed by a later copy into the same folder.
+ */
+#pragma once
+
+#include "vmm/protocol/tree.h"
+
+struct new_symlink {
+    char *path; /* from the root */
+    char *target;
+    struct timespec mtime;
+    bool refused; /* set by the checks */
+    bool made;    /* set by the caller, between them */
+};
+
+/*
+ * `links` are in the order of the tree, and none of them exists yet. `root` is the open folder.
+ * If it was there before the copy, set `merged`: a new link is then also refused if one of the
+ * folder's own links would lead out through it. Whatever cannot be examined is refused.
+ */
+void symlinks_check(int root, bool merged, struct new_symlink *links, size_t count);
+
+/*
+ * That check counts on each new link replacing the folder's own link of the same name, which stays
+ * if the new one is refused or cannot be made. So this follows each link that was made through the
+ * folder as it now is. The caller removes those that it refuses.
+ */
+void symlinks_check_made(int root, struct new_symlink *links, size_t count);

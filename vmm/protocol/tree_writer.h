@@ -1,0 +1,72 @@
+/*
+ * The sink that writes a tree to a file system. It names one entry of one open folder at a time,
+ * and never writes through a file that exists: it replaces it. Folders that exist are merged into
+ * and keep their modes. An entry that cannot be written is left out and the rest go on, so the
+ * sink's calls never fail: tree_writer_finish() reports the first such entry.
+ */
+#pragma once
+
+#include "vmm/base/buffer.h"
+#include "vmm/protocol/skip_list.h"
+#include "vmm/protocol/tree.h"
+
+struct tree_destination {
+    int parent;       /* a folder; borrowed */
+    const char *name; /* what the root is called there; "." for the parent itself */
+
+    /* For the host: follow no link, put none in a file's place and make none that leads out of the
+     * root, leave out the data of any Git repository that exists, make nothing writable by all, and
+     * show a file only once it is whole. */
+    bool guarded;
+    bool set_owner;
+    uid_t uid;
+    gid_t gid;
+
+    /* These are for a guarded copy. The pointers may be NULL. */
+    struct skip_list *skipped; /* gets each entry that is left out, but not an unwanted one */
+    bool keep_existing;        /* the run failed: add entries, and replace none */
+    /* Whether what exists at `path` is another output of this run. To replace it is a failure. */
+    bool (*is_other_output)(const void *context, const char *path);
+    const void *context;
+};
+
+#define TEMPORARY_NAME_SIZE 32
+
+struct tree_writer {
+    struct tree_sink sink;
+    struct tree_destination to;
+
+    struct open_folder {
+        int fd;
+        bool made;
+        size_t links_before; /* the size of `links` when it was opened */
+    } folders[TREE_DEPTH_MAX + 1];
+    unsigned depth;
+    unsigned skipping; /* how many of the entries now begun are being left out */
+
+    const struct tree_entry *current; /* the open file */
+    int file;
+    uint64_t offset;
+    bool ends_in_hole;
+    char temporary[TEMPORARY_NAME_SIZE]; /* a name to remove, in the innermost folder; or "" */
+
+    /* A guarded copy makes its symbolic links last, when it can tell where they lead. A folder that
+     * holds one gets its mode and time after that. */
+    struct buffer links;        /* of struct new_symlink */
+    struct buffer link_folders; /* of struct link_folder, each after those that it holds */
+    struct open_folder root;    /* a copy of folders[0], once there is a link */
+
+    struct error failure; /* has a code once something has failed */
+};
+
+void tree_writer_init(struct tree_writer *writer, const struct tree_destination *to);
+/* Takes the source's status, removes what is half written, makes the links that were held back, and
+ * returns the status of the whole. */
+MUST_CHECK int tree_writer_finish(struct tree_writer *writer, int status, struct error *err);
+
+/* Opens the folder that holds `path`, which is relative to `folder` and has no "..", following no
+ * link. With `make`, missing folders are made. Sets *name to the last part. Fails with errno. */
+MUST_CHECK int tree_open_parent(int folder, const char *path, bool make, const char **name);
+
+/* Whether `name` exists and is Git's own: a .git by any name, or a folder laid out like one. */
+bool tree_is_git_data(int folder, const char *name);

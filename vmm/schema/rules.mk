@@ -1,2 +1,0 @@
-LIBRARY_LIBS += -lpcre2-8
-MAYFLY_LIBS += -lpcre2-8

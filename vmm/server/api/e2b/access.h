@@ -1,0 +1,18 @@
+/* Which sandbox a data-plane request is for, and whether it may have it. */
+#pragma once
+
+#include "vmm/server/api/e2b/sandbox.h"
+
+#define ENVD_PORT "49983"
+#define INTERPRETER_PORT "49999"
+
+/* By its access token or, on the interpreter's port, its traffic token. Fails with "session_ended",
+ * "unauthorized", or "not_supported" if it names another port. */
+MUST_CHECK struct box *access_by_token(struct http_call *call, const char *port, struct error *err);
+/* For /files: by a token as above, or else by a signature for `operation`, "read" or "write". */
+MUST_CHECK struct box *access_to_file(struct http_call *call, const char *operation,
+                                      struct error *err);
+
+/* Sets *user to the name in "Authorization: Basic", for the caller to free; NULL if there is none.
+ */
+MUST_CHECK int access_user(const struct exchange *x, char **user, struct error *err);

@@ -1,0 +1,125 @@
+/* The control plane's routes for pausing, forking and snapshots. */
+#include <string.h>
+
+#include "vmm/server/api/e2b/creation.h"
+#include "vmm/server/api/e2b/lifecycle.h"
+#include "vmm/server/api/e2b/members.h"
+#include "vmm/server/api/e2b/refusal.h"
+#include "vmm/server/api/e2b/routes.h"
+#include "vmm/server/api/e2b/saving.h"
+#include "vmm/server/api/e2b/snapshot_store.h"
+
+/* As in the SDKs. */
+#define FORKS_MAX 20
+#define NAME_SIZE_MAX 128
+
+/* To the control plane, a sandbox that has just ended is like one that never was. */
+static int explain(struct error *err)
+{
+    return strcmp(err->code, "session_ended") ? -1
+                                              : fail(err, "not_found", "the sandbox was not found");
+}
+
+int copies_pause(struct http_call *call, struct error *err)
+{
+    SCOPED_JSON json_object *body = lifecycle_read(call, err);
+    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
+
+    if (!box || creation_check_memory(body, "memory", err) < 0)
+        return -1;
+    if (box->kind == BOX_RUNNING && saving_pause(box, err) == 0) {
+        exchange_reply(call->x, 204, NULL, NULL, 0);
+        return 0;
+    }
+    SCOPED_BOX struct box *paused = vault_find(call->tenant, BOX_PAUSED, box->id);
+    if (paused || box->kind == BOX_PAUSED)
+        return fail(err, "conflict", "the sandbox is paused already");
+    return explain(err);
+}
+
+static struct session_snapshot *snapshot_for_forks(const struct box *box, struct error *err)
+{
+    if (box->kind == BOX_PAUSED)
+        return session_snapshot_hold(box->snapshot);
+    return session_save(box->session, &(struct session_saving){.purpose = "fork"}, err);
+}
+
+static json_object *describe_failure(const struct error *err)
+{
+    return json_wrap("error", refusal_json(refusal_of(front_status(err), err)));
+}
+
+int copies_fork(struct http_call *call, struct error *err)
+{
+    SCOPED_JSON json_object *body = lifecycle_read(call, err);
+    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
+    struct box *forks[FORKS_MAX];
+    struct error failures[FORKS_MAX];
+    int64_t timeout;
+    int64_t count;
+
+    if (!box || creation_timeout(body, &timeout, err) < 0 ||
+        member_number(body, "count", FORKS_MAX, &count, err) < 0)
+        return -1;
+    if (count == 0 && member_find(body, "count"))
+        return fail(err, "bad_request", "'count' must be at least 1");
+    SCOPED_BOX struct box *model = saving_model(box, err);
+    SCOPED_SNAPSHOT struct session_snapshot *snapshot = model ? snapshot_for_forks(box, err) : NULL;
+    if (!snapshot)
+        return explain(err);
+    count = MAX(count, 1);
+    for (int64_t i = 0; i < count; i++)
+        forks[i] = saving_launch_fork(model, snapshot, call, timeout, &failures[i]);
+    json_object *outcomes = json_new_array();
+    for (int64_t i = 0; i < count; i++) {
+        const bool runs =
+            forks[i] && box_await(forks[i], exchange_gone(call->x), &failures[i]) == 0;
+        json_append(outcomes, runs ? json_wrap("sandbox", lifecycle_about(forks[i], true))
+                                   : describe_failure(&failures[i]));
+        box_release(&forks[i]);
+    }
+    exchange_reply_json(call->x, 201, outcomes);
+    return 0;
+}
+
+json_object *copies_about_snapshot(const struct box *box)
+{
+    json_object *about = json_new_object();
+    json_object *names = json_new_array();
+
+    if (box->name)
+        json_append_text(names, box->name);
+    json_set_text(about, "snapshotID", box->id);
+    json_set(about, "names", names);
+    return about;
+}
+
+int copies_keep_snapshot(struct http_call *call, struct error *err)
+{
+    SCOPED_JSON json_object *body = lifecycle_read(call, err);
+    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
+    const char *name;
+
+    if (!box || creation_check_memory(body, "memory", err) < 0 ||
+        member_text(body, "name", &name, err) < 0)
+        return -1;
+    if (name && (!*name || strlen(name) > NAME_SIZE_MAX))
+        return fail(err, "bad_request", "'name' must have 1 to %d bytes", NAME_SIZE_MAX);
+    if (box->kind == BOX_PAUSED)
+        return fail(err, "conflict", "the sandbox is paused: connect to it first");
+    SCOPED_BOX struct box *kept = saving_keep(box, name, err);
+    if (!kept)
+        return explain(err);
+    exchange_reply_json(call->x, 201, copies_about_snapshot(kept));
+    return 0;
+}
+
+int copies_remove_snapshot(struct http_call *call, struct error *err)
+{
+    SCOPED_BOX struct box *box = vault_find(call->tenant, BOX_SNAPSHOT, call->parameters[0]);
+
+    if (!box || !vault_remove(box, "removed"))
+        return fail(err, "not_found", "the snapshot '%.80s' was not found", call->parameters[0]);
+    exchange_reply(call->x, 204, NULL, NULL, 0);
+    return 0;
+}

@@ -1,0 +1,229 @@
+#include "vmm/server/api/e2b/creation.h"
+
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/image/image.h"
+#include "vmm/server/api/e2b/members.h"
+#include "vmm/server/api/e2b/saving.h"
+#include "vmm/server/node.h"
+
+#define USUAL_TIMEOUT (300 * SECOND)
+#define ALL_TRAFFIC "0.0.0.0/0"
+#define INTERPRETER_TEMPLATE "code-interpreter-v1"
+
+int creation_timeout(json_object *body, int64_t *timeout, struct error *err)
+{
+    if (member_number(body, "timeout", INT32_MAX, timeout, err) < 0)
+        return -1;
+    *timeout = member_find(body, "timeout") ? *timeout * SECOND : USUAL_TIMEOUT;
+    return 0;
+}
+
+static bool is_set(json_object *value)
+{
+    if (json_object_is_type(value, json_type_array))
+        return json_object_array_length(value) > 0;
+    if (json_object_is_type(value, json_type_object))
+        return json_object_object_length(value) > 0;
+    return json_object_get_boolean(value);
+}
+
+/* Any other member asks for something, unless it is null, false or empty. Those are dropped,
+ * since the order is kept, and they could hold anything. */
+static int refuse_others(json_object *object, const char *prefix, const char *const *known,
+                         struct error *err)
+{
+    json_object_object_foreach (object, key, value) {
+        json_object *enabled = json_get(value, "enabled", json_type_boolean);
+        if (text_list_has(known, key))
+            continue;
+        if (is_set(enabled ? enabled : value))
+            return fail(err, "not_supported", "mayfly does not support '%s%.80s' in a sandbox",
+                        prefix, key);
+        json_object_object_del(object, key);
+    }
+    return 0;
+}
+
+static bool is_usable(const struct policy *policy, const char *name)
+{
+    SCOPED_IMAGE struct image image = IMAGE_NONE;
+    struct error ignored;
+
+    return policy_find_image(policy, name) >= 0 && image_open(&image, name, &ignored) == 0;
+}
+
+static const char *image_for(const struct policy *policy, const char *template)
+{
+    if (!strcmp(template, "base"))
+        return IMAGE_DEFAULT;
+    if (strcmp(template, INTERPRETER_TEMPLATE) != 0 || is_usable(policy, template))
+        return template;
+    return is_usable(policy, "data") ? "data" : IMAGE_DEFAULT;
+}
+
+/* A misspelt setting must not pass for one of the caller's own labels. */
+static int refuse_unknown_settings(json_object *metadata, struct error *err)
+{
+    static const char *const known[] = {"mayfly.memory", "mayfly.disk", "mayfly.cpus",
+                                        "mayfly.task", NULL};
+
+    if (!metadata)
+        return 0;
+    json_object_object_foreach (metadata, key, value) {
+        (void)value;
+        if (!strncasecmp(key + strspn(key, " \t"), "mayfly.", strlen("mayfly.")) &&
+            !text_list_has(known, key))
+            return fail(err, "bad_request",
+                        "there is no setting '%.80s': the keys that begin with 'mayfly.' are "
+                        "mayfly.memory, mayfly.disk, mayfly.cpus and mayfly.task",
+                        key);
+    }
+    return 0;
+}
+
+/* Left out, a size has its default. So 0 would be taken for that. */
+static int read_size(json_object *metadata, const char *key, uint64_t *size, struct error *err)
+{
+    const char *text = json_get_text(metadata, key);
+
+    if (text && units_parse_size(text, size, err) < 0)
+        return fail_within(err, "'%s'", key);
+    return text && *size == 0 ? fail(err, "bad_request", "'%s' must be more than 0", key) : 0;
+}
+
+/* E2B takes a sandbox's size from its template, so the SDKs have no other way to pass these. */
+static int read_settings(struct sandbox_request *request, json_object *metadata, struct error *err)
+{
+    int64_t cpus;
+
+    request->task = json_get_text(metadata, "mayfly.task");
+    if (refuse_unknown_settings(metadata, err) < 0 ||
+        read_size(metadata, "mayfly.memory", &request->shape.memory, err) < 0 ||
+        read_size(metadata, "mayfly.disk", &request->shape.disk, err) < 0 ||
+        member_number(metadata, "mayfly.cpus", VM_CPUS_MAX, &cpus, err) < 0)
+        return fail_within(err, "in 'metadata'");
+    if (cpus == 0 && member_find(metadata, "mayfly.cpus"))
+        return fail(err, "bad_request", "in 'metadata': 'mayfly.cpus' must be more than 0");
+    request->shape.cpus = (unsigned)cpus;
+    return 0;
+}
+
+/* The API spells it one way and the JavaScript SDK's option another. Either one turns it off. */
+static int read_offline(json_object *order, bool *offline, struct error *err)
+{
+    static const char *const keys[] = {"allow_internet_access", "allowInternetAccess"};
+    json_object *allowed;
+
+    *offline = false;
+    for (size_t i = 0; i < ARRAY_LEN(keys); i++) {
+        if (member_of_type(order, keys[i], json_type_boolean, &allowed, err) < 0)
+            return -1;
+        *offline |= allowed && !json_object_get_boolean(allowed);
+    }
+    return 0;
+}
+
+/* A sandbox can only narrow what its policy grants: to some hosts, or to none. */
+static int read_network(struct box *box, struct error *err)
+{
+    static const char *const known[] = {"allowOut", "denyOut", NULL};
+    json_object *network;
+    json_object *allowed;
+    json_object *denied;
+    bool offline;
+
+    if (read_offline(box->order, &offline, err) < 0 ||
+        member_of_type(box->order, "network", json_type_object, &network, err) < 0 ||
+        (network && refuse_others(network, "network.", known, err) < 0) ||
+        member_of_type(network, "allowOut", json_type_array, &allowed, err) < 0 ||
+        member_of_type(network, "denyOut", json_type_array, &denied, err) < 0)
+        return -1;
+    SCOPED_FREE const char **denials = json_text_list(denied, 0);
+    box->allow = json_text_list(allowed, 0);
+    if (!box->allow || !denials)
+        return fail(err, "bad_request", "'allowOut' and 'denyOut' must be lists of strings");
+    if (*denials && !text_list_has(denials, ALL_TRAFFIC))
+        return fail(
+            err, "not_supported",
+            "'network.denyOut' can only deny all traffic: list what is wanted in 'allowOut'");
+    if (text_list_has(box->allow, ALL_TRAFFIC))
+        return 0;
+    box->request.reach.allow = box->allow;
+    box->request.reach.none = !*box->allow && (*denials || offline);
+    return 0;
+}
+
+int creation_check_memory(json_object *body, const char *key, struct error *err)
+{
+    bool keeps_memory;
+
+    if (member_flag(body, key, &keeps_memory, err) < 0)
+        return -1;
+    if (!keeps_memory && member_find(body, key))
+        return fail(err, "not_supported", "mayfly's snapshots always hold the memory too");
+    return 0;
+}
+
+/* Refused now, rather than found out when the sandbox's time is up. */
+static int read_expiry(struct box *box, struct error *err)
+{
+    const struct policy *policy = box->tenant->policy;
+    struct engine_choice choice;
+    bool pauses;
+
+    if (member_flag(box->order, "autoPause", &pauses, err) < 0 ||
+        (pauses && creation_check_memory(box->order, "autoPauseMemory", err) < 0))
+        return -1;
+    if (!pauses)
+        return 0;
+    if (engine_choose(names_find(&policy->engines, "kvm") < 0 ? "qemu" : box->request.engine,
+                      &choice, err) < 0 ||
+        session_check_saving(policy, choice.engine, err) < 0)
+        return -1;
+    session_on_expiry(box->session, saving_pause_later);
+    return 0;
+}
+
+int creation_read(struct box *box, struct session_snapshot *snapshot, struct error *err)
+{
+    static const char *const known[] = {"templateID",
+                                        "timeout",
+                                        "metadata",
+                                        "envVars",
+                                        "secure",
+                                        "allow_internet_access",
+                                        "network",
+                                        "autoPause",
+                                        "autoPauseMemory",
+                                        "allowInternetAccess",
+                                        NULL};
+    json_object *metadata;
+    int64_t timeout;
+    bool flag;
+
+    if (refuse_others(box->order, "", known, err) < 0 ||
+        member_flag(box->order, "secure", &flag, err) < 0 ||
+        member_flag(box->order, "autoPauseMemory", &flag, err) < 0 ||
+        member_text(box->order, "templateID", &box->template, err) < 0 ||
+        creation_timeout(box->order, &timeout, err) < 0 ||
+        member_map(box->order, "metadata", &metadata, err) < 0 ||
+        read_settings(&box->request, metadata, err) < 0 ||
+        node_check_task(&box->request, err) < 0 || read_network(box, err) < 0 ||
+        !(box->variables = member_variables(box->order, "envVars", err)) ||
+        !(box->session = session_new(timeout, err)))
+        return -1;
+    box->request.env = box->env = json_text_list(box->variables, 0);
+    if (!box->env)
+        return fail_memory(err);
+    if (!box->template || !*box->template) {
+        json_set_text(box->order, "templateID", "base");
+        box->template = "base";
+    }
+    if (snapshot)
+        session_start_from(box->session, snapshot, &box->request);
+    else
+        box->request.image = image_for(box->tenant->policy, box->template);
+    return read_expiry(box, err);
+}

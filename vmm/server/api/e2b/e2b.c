@@ -1,0 +1,127 @@
+/* E2B's API: its routes, and the form of its errors. docs/e2b.md says what is supported. */
+#include <string.h>
+
+#include "vmm/server/api/e2b/access.h"
+#include "vmm/server/api/e2b/refusal.h"
+#include "vmm/server/api/e2b/routes.h"
+#include "vmm/server/api/e2b/rpc.h"
+#include "vmm/server/api/e2b/snapshot_store.h"
+
+/* Of a control-plane request. A sandbox keeps the one that created it. */
+#define ORDER_MAX (1 * MIB)
+
+static int check_health(struct http_call *call, struct error *err)
+{
+    SCOPED_BOX struct box *box = access_by_token(call, ENVD_PORT, err);
+
+    if (!box)
+        return -1;
+    exchange_reply(call->x, 204, NULL, NULL, 0);
+    return 0;
+}
+
+/* mayfly's own. A signed URL names no sandbox, so a cluster's proxy asks each node about it. */
+static int check_signature(struct http_call *call, struct error *err)
+{
+    SCOPED_BOX struct box *reader = access_to_file(call, "read", err);
+    SCOPED_BOX struct box *writer = reader ? NULL : access_to_file(call, "write", err);
+
+    if (!reader && !writer)
+        return fail(err, "not_found", "no sandbox of this server has signed that");
+    exchange_reply(call->x, 204, NULL, NULL, 0);
+    return 0;
+}
+
+static int refuse_unsupported(struct http_call *call, struct error *err)
+{
+    return fail(err, "not_supported", "mayfly does not support this part of E2B's API: %s %.200s",
+                exchange_method(call->x), exchange_path(call->x));
+}
+
+static int refuse_templates(struct http_call *call, struct error *err)
+{
+    (void)call;
+    return fail(err, "not_supported",
+                "mayfly has no API for templates: a template is an image, which "
+                "`mayfly image` imports or builds");
+}
+
+static void refuse(struct exchange *x, unsigned status, const struct error *err)
+{
+    const struct refusal refusal = refusal_of(status, err);
+    const char *path = exchange_path(x);
+
+    if (!strncmp(path, "/process.", strlen("/process.")) ||
+        !strncmp(path, "/filesystem.", strlen("/filesystem."))) {
+        rpc_refuse(x, status, err);
+        return;
+    }
+    exchange_reply_json(x, refusal.status, refusal_json(refusal));
+}
+
+static void tick(void)
+{
+    boxes_tick();
+    vault_sweep(false);
+}
+
+static void stop(void)
+{
+    boxes_stop();
+    vault_sweep(true);
+}
+
+/* The data plane's handlers set their own limits on the body, once they know the caller. */
+static const struct route routes[] = {
+    {"POST", "/process.Process/{method}", processes_serve, .open = true},
+    {"POST", "/filesystem.Filesystem/{method}", filesystem_serve, .open = true},
+    {"GET", "/files", transfer_download, .open = true},
+    {"POST", "/files", transfer_upload, .open = true},
+    {"GET", "/files/signer", check_signature, .open = true},
+    {"GET", "/health", check_health, .open = true},
+    {"POST", "/execute", contexts_execute, .open = true},
+    {"POST", "/contexts", contexts_create, .open = true},
+    {"GET", "/contexts", contexts_list, .open = true},
+    {"POST", "/contexts/{id}/restart", contexts_restart, .open = true},
+    {"DELETE", "/contexts/{id}", contexts_remove, .open = true},
+
+    {"POST", "/sandboxes", lifecycle_create, .body_max = ORDER_MAX},
+    {"POST", "/v2/sandboxes", lifecycle_create, .body_max = ORDER_MAX},
+    {"GET", "/sandboxes", listing_running, .body_max = 0},
+    {"GET", "/v2/sandboxes", listing_sandboxes, .body_max = 0},
+    {"GET", "/sandboxes/{id}", lifecycle_describe, .body_max = 0},
+    {"DELETE", "/sandboxes/{id}", lifecycle_kill, .body_max = 0},
+    {"POST", "/sandboxes/{id}/connect", lifecycle_connect, .body_max = ORDER_MAX},
+    {"POST", "/v2/sandboxes/{id}/connect", lifecycle_connect, .body_max = ORDER_MAX},
+    {"POST", "/sandboxes/{id}/timeout", lifecycle_set_timeout, .body_max = ORDER_MAX},
+    {"GET", "/sandboxes/{id}/metrics", lifecycle_metrics, .body_max = 0},
+    {"POST", "/sandboxes/{id}/pause", copies_pause, .body_max = ORDER_MAX},
+    {"POST", "/sandboxes/{id}/resume", lifecycle_connect, .body_max = ORDER_MAX},
+    {"POST", "/sandboxes/{id}/fork", copies_fork, .body_max = ORDER_MAX},
+    {"POST", "/sandboxes/{id}/snapshots", copies_keep_snapshot, .body_max = ORDER_MAX},
+    {"GET", "/snapshots", listing_snapshots, .body_max = 0},
+    {"DELETE", "/templates/tags", refuse_templates, .body_max = 0},
+    {"DELETE", "/templates/{name...}", copies_remove_snapshot, .body_max = 0},
+
+    /* The SDKs take a 404 to mean that the thing has gone already. */
+    {NULL, "/sandboxes/{id}/{rest...}", refuse_unsupported, .body_max = 0},
+    {NULL, "/v2/sandboxes/{id}/{rest...}", refuse_unsupported, .body_max = 0},
+    {NULL, "/volumes", refuse_unsupported, .body_max = 0},
+    {NULL, "/volumes/{rest...}", refuse_unsupported, .body_max = 0},
+    {NULL, "/secrets", refuse_unsupported, .body_max = 0},
+    {NULL, "/secrets/{rest...}", refuse_unsupported, .body_max = 0},
+    {NULL, "/templates", refuse_templates, .body_max = 0},
+    {NULL, "/templates/{rest...}", refuse_templates, .body_max = 0},
+    {NULL, "/v2/templates/{rest...}", refuse_templates, .body_max = 0},
+    {NULL, "/v3/templates", refuse_templates, .body_max = 0},
+    {0},
+};
+
+const struct front front_e2b = {
+    .routes = routes,
+    .refuse = refuse,
+    .tick = tick,
+    .busy = boxes_busy,
+    .stop = stop,
+    .metrics = boxes_metrics,
+};

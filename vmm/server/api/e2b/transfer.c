@@ -1,0 +1,214 @@
+/* /files: content passes through in pieces, so a file of any size takes the same memory. */
+#include <ctype.h>
+#include <string.h>
+
+#include "vmm/base/pathname.h"
+#include "vmm/server/api/e2b/access.h"
+#include "vmm/server/api/e2b/members.h"
+#include "vmm/server/api/e2b/routes.h"
+#include "vmm/server/multipart.h"
+#include "vmm/supervisor/session_file.h"
+
+#define METADATA_PREFIX "X-Metadata-"
+/* The guest keeps it in one block of extended attributes, with a header for each. */
+#define METADATA_SIZE_MAX 4000
+#define METADATA_OVERHEAD 32
+#define METADATA_KEY_MAX 246
+#define UPLOAD_FILES_MAX 10000
+#define PIECE_SIZE (64 * KIB)
+
+static const char *given(const struct exchange *x, const char *name)
+{
+    const char *text = exchange_query(x, name);
+
+    return text && *text ? text : NULL;
+}
+
+/* The content is a guest's, and a browser may follow a signed URL: it must never be shown. */
+static int name_download(struct exchange *x, const char *name, struct error *err)
+{
+    SCOPED_BUFFER struct buffer header = {0};
+    int status = buffer_printf(&header, err, "attachment; filename*=UTF-8''");
+
+    for (size_t i = 0; status == 0 && name[i] && i < NAME_MAX; i++) {
+        const unsigned char byte = (unsigned char)name[i];
+        status = buffer_printf(&header, err, isalnum(byte) || strchr(".-_", byte) ? "%c" : "%%%02X",
+                               byte);
+    }
+    if (status == 0)
+        exchange_set_header(x, "Content-Disposition", header.data);
+    return status;
+}
+
+int transfer_download(struct http_call *call, struct error *err)
+{
+    SCOPED_BOX struct box *box = access_to_file(call, "read", err);
+    const char *path = given(call->x, "path");
+    struct session_item item;
+    const char *data;
+
+    if (!box)
+        return -1;
+    if (!path)
+        return fail(err, "bad_request", "'path' is missing");
+    SCOPED_SESSION_FILE struct session_file *file =
+        session_file_open(box->session, "read", path, given(call->x, "username"), NULL, err);
+    ssize_t size =
+        file && session_file_next(file, &item, err) >= 0 ? session_file_read(file, &data, err) : -1;
+    if (size < 0 || name_download(call->x, pathname_last(path), err) < 0)
+        return -1;
+    /* The size is not promised: the file may be growing, or be one of /proc. */
+    exchange_stream(call->x, 200, "application/octet-stream", size ? EXCHANGE_SIZE_UNKNOWN : 0);
+    for (; size > 0; size = session_file_read(file, &data, err)) {
+        if (exchange_write(call->x, data, (size_t)size, err) < 0)
+            return -1;
+    }
+    return (int)size;
+}
+
+struct upload {
+    struct exchange *x;
+    struct box *box;
+    struct multipart parts; /* not opened for a plain body */
+    bool in_parts;
+    json_object *metadata;
+    size_t metadata_size;
+    json_object *written;
+    json_object *seen; /* the path and the last name of each file in `written`, as keys */
+};
+
+static void upload_close(struct upload *upload)
+{
+    multipart_close(&upload->parts);
+    json_release(&upload->metadata);
+    json_release(&upload->written);
+    json_release(&upload->seen);
+    box_release(&upload->box);
+}
+
+static int read_metadata(struct upload *upload, struct error *err)
+{
+    json_object *headers = exchange_headers(upload->x);
+    size_t size = 0;
+
+    json_object_object_foreach (headers, name, value) {
+        if (strncasecmp(name, METADATA_PREFIX, strlen(METADATA_PREFIX)) != 0)
+            continue;
+        const char *key = name + strlen(METADATA_PREFIX);
+        size += strlen(key) + strlen(json_text(value)) + METADATA_OVERHEAD;
+        if (!*key || strlen(key) > METADATA_KEY_MAX || size > METADATA_SIZE_MAX)
+            return fail(err, "bad_request",
+                        "a file's metadata may have keys of 1 to %d bytes, and %d bytes in all",
+                        METADATA_KEY_MAX, METADATA_SIZE_MAX);
+        json_set_text(upload->metadata, key, json_text(value));
+    }
+    upload->metadata_size = size;
+    return 0;
+}
+
+static int pass_content(struct upload *upload, struct session_file *file, struct error *err)
+{
+    SCOPED_FREE char *piece = malloc(PIECE_SIZE);
+
+    if (!piece)
+        return fail_memory(err);
+    for (;;) {
+        const ssize_t size = upload->in_parts
+                                 ? multipart_read(&upload->parts, piece, PIECE_SIZE, err)
+                                 : exchange_read(upload->x, piece, PIECE_SIZE, err);
+        if (size <= 0)
+            return (int)size;
+        if (session_file_write(file, piece, (size_t)size, err) < 0)
+            return -1;
+    }
+}
+
+/* Only the guest knows where the user's home is. It is asked if the file's name has come before. */
+static int check_not_written(struct upload *upload, const char *path, struct error *err)
+{
+    struct session_entry entry;
+    char folded[PATH_MAX];
+
+    if (!pathname_fold("/", path, folded) || !json_get_flag(upload->seen, pathname_last(folded)))
+        return 0;
+    SCOPED_SESSION_FILE struct session_file *file = session_file_open(
+        upload->box->session, "stat", path, given(upload->x, "username"), NULL, err);
+    if (!file || session_file_finish(file, &entry, err) < 0)
+        return strcmp(err->code, "not_found") ? -1 : 0;
+    if (json_get_flag(upload->seen, entry.path))
+        return fail(err, "bad_request", "two files would be %.700s: give one of them another name",
+                    entry.path);
+    return 0;
+}
+
+static int store(struct upload *upload, const char *path, struct error *err)
+{
+    struct session_entry entry;
+
+    if (!path || !*path)
+        return fail(err, "bad_request", "a file has no path: give 'path', or a part's 'filename'");
+    if (json_object_array_length(upload->written) == UPLOAD_FILES_MAX)
+        return fail(err, "too_large", "one upload may hold %d files", UPLOAD_FILES_MAX);
+    if (check_not_written(upload, path, err) < 0)
+        return -1;
+    SCOPED_SESSION_FILE struct session_file *file =
+        session_file_open(upload->box->session, "write", path, given(upload->x, "username"),
+                          json_wrap("metadata", json_object_get(upload->metadata)), err);
+    if (!file || pass_content(upload, file, err) < 0 || session_file_finish(file, &entry, err) < 0)
+        return -1;
+    if (strlen(entry.path) >= PATH_MAX)
+        return fail(err, "guest_protocol", "the guest broke the protocol: a path is too long");
+
+    json_object *about = json_new_object();
+    json_set_text(about, "name", pathname_last(entry.path));
+    json_set_text(about, "type", "file");
+    json_set_text(about, "path", entry.path);
+    if (json_object_object_length(upload->metadata) > 0)
+        json_set(about, "metadata", json_object_get(upload->metadata));
+    json_append(upload->written, about);
+    json_set_flag(upload->seen, entry.path, true);
+    json_set_flag(upload->seen, pathname_last(entry.path), true);
+    return exchange_hold(upload->x, 4 * strlen(entry.path) + upload->metadata_size, err);
+}
+
+/* The query's path wins, since that is the one that a signature covers. */
+static int store_parts(struct upload *upload, const char *path, struct error *err)
+{
+    struct multipart *parts = &upload->parts;
+    int found;
+
+    if (multipart_open(parts, upload->x, err) < 0)
+        return -1;
+    while ((found = multipart_next(parts, err)) > 0) {
+        if (!parts->name || strcmp(parts->name, "file") != 0)
+            continue;
+        if (path && json_object_array_length(upload->written) > 0)
+            return fail(err, "bad_request", "'path' names one file, and there are more");
+        if (store(upload, path ? path : parts->filename, err) < 0)
+            return -1;
+    }
+    if (found == 0 && json_object_array_length(upload->written) == 0)
+        return fail(err, "bad_request", "the form has no part named 'file'");
+    return found;
+}
+
+int transfer_upload(struct http_call *call, struct error *err)
+{
+    SCOPED(upload_close)
+    struct upload upload = {.x = call->x,
+                            .box = access_to_file(call, "write", err),
+                            .in_parts = exchange_has_type(call->x, "multipart/form-data"),
+                            .metadata = json_new_object(),
+                            .written = json_new_array(),
+                            .seen = json_new_object()};
+    const char *path = given(call->x, "path");
+
+    if (!upload.box || read_metadata(&upload, err) < 0)
+        return -1;
+    const struct vm_shape shape = session_facts(upload.box->session).shape;
+    exchange_limit_body(call->x, 2 * MAX(shape.disk, shape.memory));
+    if ((upload.in_parts ? store_parts(&upload, path, err) : store(&upload, path, err)) < 0)
+        return -1;
+    exchange_reply_json(call->x, 200, TAKE(upload.written));
+    return 0;
+}

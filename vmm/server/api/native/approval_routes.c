@@ -1,0 +1,79 @@
+/* The routes for calls that wait for a person. They show only this server's runs. */
+#include <string.h>
+
+#include "vmm/policy/approval.h"
+#include "vmm/server/api/native/routes.h"
+#include "vmm/server/api/native/run.h"
+
+#define REASON_MAX 1000
+
+static bool is_own(const struct tenant *tenant, const char *id)
+{
+    struct error ignored;
+    SCOPED_RUN struct run *run = run_find(tenant, id, &ignored);
+
+    return run;
+}
+
+static bool may_answer(const struct tenant *tenant, const char *id)
+{
+    SCOPED_RUN struct run *run = run_find_to_approve(tenant, id);
+
+    return run;
+}
+
+int route_list_approvals(struct http_call *call, struct error *err)
+{
+    SCOPED_JSON json_object *all = approval_list(err);
+
+    if (!all)
+        return -1;
+    json_object *answer = json_new_object();
+    json_object *visible = json_new_array();
+    for (size_t i = 0; i < json_object_array_length(all); i++) {
+        json_object *request = json_object_array_get_idx(all, i);
+        const char *id = json_get_text(request, "id");
+        if (id && (is_own(call->tenant, id) || may_answer(call->tenant, id)))
+            json_append(visible, json_object_get(request));
+    }
+    json_set(answer, "approvals", visible);
+    exchange_reply_json(call->x, 200, answer);
+    return 0;
+}
+
+static int answer(struct http_call *call, bool allowed, struct error *err)
+{
+    const char *id = call->parameters[0];
+    SCOPED_JSON json_object *body = exchange_read_json(call->x, err);
+    SCOPED_JSON json_object *by = json_new_object();
+    const char *reason = json_get_text(body, "reason");
+
+    if (!body || front_renew_key(call, err) < 0)
+        return -1;
+    if (json_object_object_length(body) != (reason != NULL) ||
+        (reason && strlen(reason) > REASON_MAX))
+        return fail(err, "bad_request", "the only field is \"reason\", of at most %d bytes",
+                    REASON_MAX);
+    if (is_own(call->tenant, id))
+        return fail(err, "forbidden",
+                    "the key that asks cannot answer: it can only cancel the run");
+    json_set_text(by, "key", call->tenant->name);
+    json_set_text(by, "key_id", call->tenant->id);
+    json_set_text(by, "peer", exchange_peer(call->x));
+    if (!may_answer(call->tenant, id))
+        return fail(err, "not_found", "no such call waits for this key's answer");
+    if (approval_answer(id, allowed, reason, by, err) < 0)
+        return -1;
+    exchange_reply(call->x, 204, NULL, NULL, 0);
+    return 0;
+}
+
+int route_allow(struct http_call *call, struct error *err)
+{
+    return answer(call, true, err);
+}
+
+int route_deny(struct http_call *call, struct error *err)
+{
+    return answer(call, false, err);
+}

@@ -1,0 +1,115 @@
+#include "vmm/server/api/native/events.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/protocol/guest_text.h"
+#include "vmm/server/capacity.h"
+
+#define CHUNK (32 * KIB)
+/* Proxies close a connection that is silent for long. */
+#define KEEPALIVE_INTERVAL (15 * SECOND)
+
+struct relay {
+    struct exchange *x;
+    bool as_events;
+};
+
+struct source {
+    const char *name;
+    char bytes[CHUNK];
+    size_t size; /* the start of a character, between reads */
+};
+
+/* `members` are those of an object, after "event", without the closing brace. */
+static int send_event(const struct relay *relay, const char *event, const char *key,
+                      const char *members, size_t size, struct error *err)
+{
+    SCOPED_BUFFER struct buffer line = {0};
+
+    if ((relay->as_events && buffer_printf(&line, err, "event: %s\ndata: ", event) < 0) ||
+        buffer_printf(&line, err, "{\"event\":\"%s\"%s%s", event, size ? "," : "", key) < 0 ||
+        buffer_append(&line, members, size, err) < 0 ||
+        buffer_printf(&line, err, relay->as_events ? "}\n\n" : "}\n") < 0)
+        return -1;
+    return exchange_write(relay->x, line.data, line.size, err);
+}
+
+/* Takes `object`. */
+static int send_object(const struct relay *relay, const char *event, json_object *object,
+                       struct error *err)
+{
+    SCOPED_JSON json_object *taken = object;
+    size_t size;
+    const char *text = json_format(taken, false, &size);
+
+    return send_event(relay, event, "", text + 1, size - 2, err);
+}
+
+static int pass_output(const struct relay *relay, struct source *source, struct pollfd *wait,
+                       struct error *err)
+{
+    const ssize_t got = TEMP_FAILURE_RETRY(
+        read(wait->fd, source->bytes + source->size, sizeof(source->bytes) - source->size));
+
+    if (got < 0)
+        return fail_errno(err, "cannot read the command's %s", source->name);
+    source->size += (size_t)got;
+    wait->fd = got > 0 ? wait->fd : -1;
+    const size_t whole = got > 0 ? text_whole_size(source->bytes, source->size) : source->size;
+    if (whole == 0)
+        return 0;
+    json_object *piece = json_new_object();
+    json_set_bytes(piece, "data", source->bytes, whole);
+    source->size -= whole;
+    memmove(source->bytes, source->bytes + whole, source->size);
+    return send_object(relay, source->name, piece, err);
+}
+
+static int pass_outputs(const struct relay *relay, const int outputs[2], struct error *err)
+{
+    struct source sources[] = {{.name = "stdout"}, {.name = "stderr"}};
+    struct pollfd waits[] = {
+        {outputs[0], POLLIN, 0}, {outputs[1], POLLIN, 0}, {exchange_gone(relay->x), POLLIN, 0}};
+
+    while (waits[0].fd >= 0 || waits[1].fd >= 0) {
+        const long ready =
+            TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), KEEPALIVE_INTERVAL / MILLISECOND));
+        if (ready < 0 || waits[2].revents)
+            return fail(err, "client_gone", "the client has gone");
+        if (ready == 0 && send_event(relay, "keepalive", "", "", 0, err) < 0)
+            return -1;
+        for (size_t i = 0; i < ARRAY_LEN(sources); i++) {
+            if (waits[i].revents && pass_output(relay, &sources[i], &waits[i], err) < 0)
+                return -1;
+        }
+    }
+    return 0;
+}
+
+/* The outputs end only after the run has finished. */
+int events_send_run(const struct http_call *call, struct run *run, const int outputs[2],
+                    struct error *err)
+{
+    struct exchange *x = call->x;
+    const char *accepted = exchange_header(x, "Accept");
+    const struct relay relay = {x, accepted && strcasestr(accepted, "text/event-stream")};
+    unsigned status;
+
+    exchange_set_header(x, "X-Accel-Buffering", "no");
+    exchange_stream(x, 200, relay.as_events ? "text/event-stream" : "application/x-ndjson",
+                    EXCHANGE_SIZE_UNKNOWN);
+    if (send_object(&relay, "accepted", run_describe(run), err) < 0 ||
+        pass_outputs(&relay, outputs, err) < 0)
+        return -1;
+    const struct buffer *result = run_result(run, &status, err);
+    if (!result)
+        return -1;
+    capacity_count_unread(call->tenant, (int64_t)result->size);
+    const int sent =
+        send_event(&relay, "result", "\"result\":", result->data, result->size - 1, err);
+    capacity_count_unread(call->tenant, -(int64_t)result->size);
+    return sent;
+}

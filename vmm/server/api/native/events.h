@@ -1,0 +1,8 @@
+/* Answers with a run's output as it comes: lines of JSON, or server-sent events. */
+#pragma once
+
+#include "vmm/server/api/native/run.h"
+
+/* `outputs` are the reading ends of stdout and stderr. It ends with the result, or fails. */
+MUST_CHECK int events_send_run(const struct http_call *call, struct run *run, const int outputs[2],
+                               struct error *err);

@@ -1,0 +1,142 @@
+#include "vmm/server/api/native/routes.h"
+
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/base/paths.h"
+#include "vmm/server/api/native/run.h"
+#include "vmm/server/api/native/webhook.h"
+#include "vmm/server/capacity.h"
+#include "vmm/server/connections.h"
+#include "vmm/server/metrics.h"
+#include "vmm/supervisor/pool.h"
+
+#define SMALL_BODY (16 * KIB)
+#define OPENAPI_SIZE_MAX (1 * MIB)
+
+static int route_health(struct http_call *call, struct error *err)
+{
+    if (capacity_usage().draining)
+        return fail(err, "draining", "the server is shutting down");
+    json_object *health = json_new_object();
+    json_set_flag(health, "ok", true);
+    json_set_text(health, "status", "ok");
+    exchange_reply_json(call->x, 200, health);
+    return 0;
+}
+
+static int route_metrics(struct http_call *call, struct error *err)
+{
+    const struct capacity_usage usage = capacity_usage();
+    const struct {
+        const char *name;
+        const char *help;
+        uint64_t value;
+    } gauges[] = {
+        {"mayfly_vms_running", "Runs and sessions that have their memory.", usage.running},
+        {"mayfly_vms_queued", "Runs and sessions that wait for memory.", usage.queued},
+        {"mayfly_approvals_waiting", "Runs that wait for a person.", usage.parked},
+        {"mayfly_memory_reserved_bytes", "The memory of the running VMs.", usage.memory},
+        {"mayfly_memory_limit_bytes", "The most that they may have.", usage.memory_max},
+        {"mayfly_pool_ready", "VMs that wait in the pool.",
+         service.pool ? pool_ready(service.pool) : 0},
+        {"mayfly_runs_stored", "Runs that can be looked up.", runs_stored()},
+        {"mayfly_connections", "Open connections.", connections_count()},
+    };
+    SCOPED_BUFFER struct buffer page = {0};
+
+    (void)err;
+    for (size_t i = 0; i < ARRAY_LEN(gauges); i++)
+        metrics_print_gauge(&page, gauges[i].name, gauges[i].help, gauges[i].value);
+    for (const struct front *const *front = fronts; *front; front++) {
+        if ((*front)->metrics)
+            (*front)->metrics(&page);
+    }
+    metrics_print(&page);
+    exchange_reply(call->x, 200, "text/plain; version=0.0.4; charset=utf-8", page.data, page.size);
+    return 0;
+}
+
+static int route_openapi(struct http_call *call, struct error *err)
+{
+    SCOPED_BUFFER struct buffer text = {0};
+    char path[PATH_MAX];
+
+    if (paths_shipped("openapi.json", path, err) < 0 ||
+        buffer_read_file(&text, path, OPENAPI_SIZE_MAX, err) < 0)
+        return -1;
+    exchange_reply(call->x, 200, "application/json", text.data, text.size);
+    return 0;
+}
+
+static json_object *copy_schema(const struct schema *schema)
+{
+    return schema ? json_copy(schema_source(schema)) : NULL;
+}
+
+static int route_list_tools(struct http_call *call, struct error *err)
+{
+    json_object *answer = json_new_object();
+    json_object *tools = json_new_array();
+
+    (void)err;
+    for (const struct tool *tool = call->tenant->policy->tools; tool; tool = tool->next) {
+        json_object *entry = json_new_object();
+        json_set_text(entry, "name", tool->name);
+        json_set_text(entry, "description", tool->description);
+        json_set(entry, "input_schema", copy_schema(tool->input_schema));
+        json_set(entry, "output_schema", copy_schema(tool->output_schema));
+        json_set(entry, "accepts", json_new_text_array(tool->accepts.items));
+        json_set(entry, "returns", json_new_text_array(tool->returns.items));
+        json_set_flag(entry, "approval", tool->approval);
+        json_append(tools, entry);
+    }
+    json_set(answer, "tools", tools);
+    exchange_reply_json(call->x, 200, answer);
+    return 0;
+}
+
+static void refuse(struct exchange *x, unsigned status, const struct error *err)
+{
+    json_object *answer = json_new_object();
+    json_object *error = json_new_object();
+
+    json_set_text(error, "code", err->code);
+    json_set_text(error, "message", err->message);
+    json_set_flag(answer, "ok", false);
+    json_set(answer, "error", error);
+    exchange_reply_json(x, status, answer);
+}
+
+static const struct route routes[] = {
+    {"POST", "/v1/run", route_run, .body_max = BODY_MAX_OF_SERVER},
+    {"GET", "/v1/tools", route_list_tools, .body_max = 0},
+    {"POST", "/v1/tools/{name}", route_call_tool, .body_max = BODY_MAX_OF_SERVER},
+    {"GET", "/v1/runs", route_list_runs, .body_max = 0},
+    {"GET", "/v1/runs/{id}", route_get_run, .body_max = 0},
+    {"DELETE", "/v1/runs/{id}", route_delete_run, .body_max = 0},
+    {"POST", "/v1/runs/{id}/cancel", route_cancel_run, .body_max = 0},
+    {"GET", "/v1/approvals", route_list_approvals, .body_max = 0},
+    {"POST", "/v1/approvals/{id}/allow", route_allow, .body_max = SMALL_BODY},
+    {"POST", "/v1/approvals/{id}/deny", route_deny, .body_max = SMALL_BODY},
+    {"GET", "/healthz", route_health, .open = true},
+    {"GET", "/metrics", route_metrics, .body_max = 0},
+    {"GET", "/openapi.json", route_openapi, .body_max = 0},
+    {0},
+};
+
+static void tick(void)
+{
+    runs_tick();
+    webhooks_tick();
+}
+
+/* In this order, since a run queues its notice before it ends. */
+static size_t busy(void)
+{
+    const size_t runs = runs_busy();
+
+    return runs + webhooks_busy();
+}
+
+const struct front front_native = {routes, refuse, tick, busy, runs_stop, NULL};

@@ -1,0 +1,64 @@
+/*
+ * Runs: orders that were accepted. Each has a thread, with which its VM lives and dies, and belongs
+ * to one key. They are held in memory only, so a restart replays nothing.
+ */
+#pragma once
+
+#include "vmm/server/api/native/run_request.h"
+
+/* In the order in which they come, but for approval, after which a run may queue again. */
+enum run_state {
+    RUN_ACCEPTED,
+    RUN_AWAITING_APPROVAL,
+    RUN_QUEUED, /* allowed, and waiting for memory or its VM */
+    RUN_RUNNING,
+    RUN_FINISHED,
+};
+#define RUN_IN(state) (1U << (state))
+
+struct run;
+
+/*
+ * Starts the order, which it takes. With an idempotency key that this key has used for the same
+ * order, it returns the earlier run instead, and sets *replayed; for another order it fails with
+ * "conflict". `outputs`, if not NULL, are sockets for stdout and stderr, which are taken too.
+ */
+MUST_CHECK struct run *run_start(struct order **order, const char *idempotency_key, int outputs[2],
+                                 bool *replayed, struct error *err);
+/* One of this key's. Fails with "not_found" or "result_dropped". */
+MUST_CHECK struct run *run_find(const struct tenant *tenant, const char *id, struct error *err);
+/* A run whose approval this key may answer; otherwise NULL. */
+struct run *run_find_to_approve(const struct tenant *approver, const char *id);
+void run_release(struct run **run);
+#define SCOPED_RUN SCOPED(run_release)
+
+/* Waits until the state is one of `states`, `gone` is readable, or the deadline. Returns it. */
+enum run_state run_wait(struct run *run, unsigned states, int gone, int64_t deadline);
+/* Whether it was taken on, rather than refused outright: the policy let it go on or put it to a
+ * person, or run_promise() came first. */
+bool run_is_promised(struct run *run);
+/* Makes it so, unless it has been refused already. Returns whether it is. */
+bool run_promise(struct run *run);
+/* {"id", "state", "url", "created", "tool"}, for the caller to release. */
+json_object *run_describe(struct run *run);
+
+/* Of a finished run: the result document, with a newline, and the HTTP status that goes with it.
+ * It lasts as long as the reference. */
+MUST_CHECK const struct buffer *run_result(struct run *run, unsigned *status, struct error *err);
+
+/* Stores the run for later requests. False if it has ended and been forgotten already. */
+bool run_keep(struct run *run);
+void run_cancel(struct run *run);
+/* Its client has gone: cancels it, unless it is stored. */
+void run_abandon(struct run *run);
+/* Cancels it and drops its result. Its idempotency key stays taken. */
+void run_delete(struct run *run);
+
+/* This key's runs, newest first, as by run_describe(). */
+json_object *runs_list(const struct tenant *tenant, size_t most);
+
+/* For the front's hooks. */
+void runs_tick(void);
+size_t runs_busy(void);
+void runs_stop(void);
+size_t runs_stored(void);

@@ -1,0 +1,84 @@
+/* An order as a form: a part with a file name is a file, and any other is a field. */
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/server/api/native/run_request.h"
+#include "vmm/server/multipart.h"
+
+#define FIELDS_MAX 10000
+
+static int read_part(struct multipart *parts, struct exchange *x, struct buffer *content,
+                     struct error *err)
+{
+    char chunk[64 * KIB];
+    ssize_t got;
+
+    while ((got = multipart_read(parts, chunk, sizeof(chunk), err)) > 0) {
+        if (exchange_hold(x, (size_t)got, err) < 0 ||
+            buffer_append(content, chunk, (size_t)got, err) < 0)
+            return -1;
+    }
+    return (int)got;
+}
+
+static int add_field(struct order *order, struct exchange *x, const char *name,
+                     const struct buffer *text, struct error *err)
+{
+    static const char *const in_json[] = {"input", "command", "env", "labels", NULL};
+    static const char *const repeatable[] = {"collect", "exclude", "allow",
+                                             "secret",  "label",   NULL};
+    SCOPED_JSON json_object *value = NULL;
+
+    if (!text_list_has(in_json, name))
+        value = json_object_new_string_len(text->data, (int)text->size);
+    else if (exchange_parse_json(x, text, &value, err) < 0)
+        return fail_within(err, "cannot read the field '%s' as JSON", name);
+    if (text_list_has(repeatable, name)) {
+        if (!json_get(order->fields, name, json_type_array))
+            json_set(order->fields, name, json_new_array());
+        json_append(json_get(order->fields, name, json_type_array), TAKE(value));
+    } else if (json_object_object_get_ex(order->fields, name, NULL)) {
+        return fail(err, "bad_request", "the field '%.80s' is given twice", name);
+    } else {
+        json_set(order->fields, name, TAKE(value));
+    }
+    return 0;
+}
+
+/* Forms send what was left blank too. */
+static int take_part(struct order *order, struct exchange *x, struct multipart *parts,
+                     struct error *err)
+{
+    SCOPED_BUFFER struct buffer content = {0};
+
+    if (read_part(parts, x, &content, err) < 0)
+        return -1;
+    if (parts->filename && (*parts->filename || content.size > 0)) {
+        struct upload *file = order_add_upload(order, parts->filename, err);
+        if (!file)
+            return -1;
+        file->content = content;
+        content = (struct buffer){0};
+        return 0;
+    }
+    if (!parts->name)
+        return fail(err, "bad_request", "a part of the form has no name");
+    return content.size > 0 ? add_field(order, x, parts->name, &content, err) : 0;
+}
+
+int order_read_form(struct order *order, struct exchange *x, struct error *err)
+{
+    SCOPED_MULTIPART struct multipart parts = {0};
+    int found;
+
+    order->fields = json_new_object();
+    if (multipart_open(&parts, x, err) < 0)
+        return -1;
+    for (size_t count = 0; (found = multipart_next(&parts, err)) > 0; count++) {
+        if (count - order->upload_count == FIELDS_MAX)
+            return fail(err, "too_large", "the form has over %d fields", FIELDS_MAX);
+        if (take_part(order, x, &parts, err) < 0)
+            return -1;
+    }
+    return found;
+}

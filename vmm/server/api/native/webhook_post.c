@@ -1,0 +1,181 @@
+#include "vmm/server/api/native/webhook_post.h"
+
+#include <curl/curl.h>
+#include <ifaddrs.h>
+#include <inttypes.h>
+#include <openssl/hmac.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/base64.h"
+#include "vmm/base/calendar.h"
+#include "vmm/base/version.h"
+#include "vmm/egress/address.h"
+#include "vmm/policy/webhook_key.h"
+#include "vmm/server/api/native/webhook.h"
+
+#define URL_MAX 2048
+#define ATTEMPT_SECONDS 20L
+
+static void url_close(CURLU **url)
+{
+    curl_url_cleanup(*url);
+}
+
+static void text_close(char **text)
+{
+    curl_free(*text);
+}
+
+int webhook_parse(const char *text, const struct policy *policy, struct endpoint *endpoint,
+                  struct error *err)
+{
+    const bool is_plain = !strncasecmp(text, "http://", strlen("http://"));
+    SCOPED(url_close) CURLU *url = curl_url();
+    SCOPED(text_close) char *host = NULL;
+    SCOPED(text_close) char *port = NULL;
+
+    if (!url || strlen(text) > URL_MAX ||
+        (!is_plain && strncasecmp(text, "https://", strlen("https://")) != 0) ||
+        curl_url_set(url, CURLUPART_URL, text, CURLU_DISALLOW_USER) ||
+        curl_url_get(url, CURLUPART_HOST, &host, 0) ||
+        curl_url_get(url, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) ||
+        !host_parse(host, strlen(host), endpoint->host) ||
+        !(endpoint->port = (uint16_t)strtoul(port, NULL, 10)))
+        return fail(err, "bad_request", "it must be an https URL of at most %d bytes, with no user",
+                    URL_MAX);
+    const struct webhook_rule *rule = policy_find_webhook(policy, endpoint, NULL);
+    if (is_plain && rule && !rule->address)
+        return fail(err, "bad_request", "http is only for a host whose address the policy pins");
+    return 0;
+}
+
+static int sign(const struct webhook_rule *rule, const char *id, int64_t time,
+                const struct buffer *body, struct buffer *header, struct error *err)
+{
+    SCOPED_BUFFER struct buffer key = {0};
+    SCOPED_BUFFER struct buffer message = {0};
+    unsigned char digest[SHA256_SIZE];
+
+    if (webhook_key_read(rule, &key, err) < 0)
+        return -1;
+    if (buffer_printf(&message, err, "%s.%" PRId64 ".", id, time) < 0 ||
+        buffer_append(&message, body->data, body->size, err) < 0 ||
+        buffer_printf(header, err, "webhook-signature: v1,") < 0)
+        return -1;
+    if (!HMAC(EVP_sha256(), key.data, (int)key.size, (const unsigned char *)message.data,
+              message.size, digest, NULL))
+        return fail(err, "host_error", "cannot sign the notice");
+    return base64_append(header, digest, sizeof(digest), err);
+}
+
+struct attempt {
+    CURL *curl;
+    struct curl_slist *headers;
+    struct curl_slist *route;
+    const struct webhook_rule *rule;
+    bool refused_address;
+};
+
+static void attempt_close(struct attempt *attempt)
+{
+    curl_easy_cleanup(attempt->curl);
+    curl_slist_free_all(attempt->headers);
+    curl_slist_free_all(attempt->route);
+}
+
+PRINTF_LIKE(2, 3) static bool add_line(struct curl_slist **list, const char *format, ...)
+{
+    char line[256];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(line, sizeof(line), format, args);
+    va_end(args);
+    struct curl_slist *longer = curl_slist_append(*list, line);
+    *list = longer ? longer : *list;
+    return longer;
+}
+
+/* The address is judged here, after the name was resolved, so no later answer can replace it. */
+static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *place)
+{
+    struct attempt *attempt = context;
+    struct ifaddrs *interfaces = NULL;
+    const bool allowed = attempt->rule->address || (getifaddrs(&interfaces) == 0 &&
+                                                    address_is_elsewhere(&place->addr, interfaces));
+
+    (void)purpose;
+    freeifaddrs(interfaces);
+    attempt->refused_address |= !allowed;
+    return allowed ? socket(place->family, place->socktype | SOCK_CLOEXEC, place->protocol)
+                   : CURL_SOCKET_BAD;
+}
+
+/* Only the status matters, so the first byte of a body ends the transfer. */
+static size_t refuse_body(const char *data, size_t size, size_t count, void *context)
+{
+    (void)data;
+    (void)size;
+    (void)count;
+    (void)context;
+    return 0;
+}
+
+static bool configure(struct attempt *attempt, const char *url, const struct buffer *body)
+{
+    const struct webhook_rule *rule = attempt->rule;
+    CURL *curl = attempt->curl;
+
+    if (rule->address &&
+        !add_line(&attempt->route, strchr(rule->address, ':') ? "::[%s]:" : "::%s:", rule->address))
+        return false;
+    if (rule->ca_file && (curl_easy_setopt(curl, CURLOPT_CAINFO, rule->ca_file) ||
+                          curl_easy_setopt(curl, CURLOPT_CAPATH, NULL)))
+        return false;
+    return !(curl_easy_setopt(curl, CURLOPT_URL, url) ||
+             curl_easy_setopt(curl, CURLOPT_PROXY, "") ||
+             curl_easy_setopt(curl, CURLOPT_CONNECT_TO, attempt->route) ||
+             curl_easy_setopt(curl, CURLOPT_OPENSOCKETFUNCTION, open_socket) ||
+             curl_easy_setopt(curl, CURLOPT_OPENSOCKETDATA, attempt) ||
+             curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L) ||
+             curl_easy_setopt(curl, CURLOPT_TIMEOUT, ATTEMPT_SECONDS) ||
+             curl_easy_setopt(curl, CURLOPT_USERAGENT, "mayfly/" MAYFLY_VERSION) ||
+             curl_easy_setopt(curl, CURLOPT_HTTPHEADER, attempt->headers) ||
+             curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)body->size) ||
+             curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body->data) ||
+             curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, refuse_body));
+}
+
+int webhook_post(const struct policy *policy, const char *url, const char *id,
+                 const struct buffer *body, struct error *err)
+{
+    SCOPED(attempt_close) struct attempt attempt = {0};
+    SCOPED_BUFFER struct buffer signature = {0};
+    const int64_t time = calendar_now() / SECOND;
+    struct endpoint endpoint;
+    long status = 0;
+
+    if (webhook_parse(url, policy, &endpoint, err) < 0 ||
+        !(attempt.rule = policy_find_webhook(policy, &endpoint, NULL)))
+        return fail(err, "denied", "the key's policy does not allow this webhook");
+    if (sign(attempt.rule, id, time, body, &signature, err) < 0)
+        return -1;
+    if (!(attempt.curl = curl_easy_init()) || !add_line(&attempt.headers, "Expect:") ||
+        !add_line(&attempt.headers, "Content-Type: application/json") ||
+        !add_line(&attempt.headers, "webhook-id: %s", id) ||
+        !add_line(&attempt.headers, "webhook-timestamp: %" PRId64, time) ||
+        !add_line(&attempt.headers, "%s", signature.data) || !configure(&attempt, url, body))
+        return fail(err, "host_error", "cannot set up the request");
+
+    const CURLcode outcome = curl_easy_perform(attempt.curl);
+    curl_easy_getinfo(attempt.curl, CURLINFO_RESPONSE_CODE, &status);
+    if (status / 100 == 2)
+        return 0;
+    if (outcome == CURLE_COULDNT_CONNECT && attempt.refused_address)
+        return fail(err, "denied", "%s has a private address, which its rule must pin",
+                    endpoint.host);
+    if (status)
+        return fail(err, "webhook_failed", "%s answered %ld", endpoint.host, status);
+    return fail(err, "webhook_failed", "%s: %s", endpoint.host, curl_easy_strerror(outcome));
+}

@@ -1,0 +1,249 @@
+#include "vmm/server/capacity.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/queue.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/thread.h"
+
+#define MINUTE (60 * SECOND)
+/* For each key. A parked ticket holds no VM, but it does hold a thread and its request. */
+#define PARKED_MAX 100
+
+/* What one key uses. It outlasts reloads. */
+struct account {
+    char id[sizeof(((struct tenant *)NULL)->id)];
+    uint64_t tickets;
+    uint64_t parked;
+    uint64_t memory;
+    uint64_t unread;
+    int64_t paid_until; /* each start costs its share of a minute, and a minute is on credit */
+    struct account *next;
+};
+
+enum standing {
+    PARKED,
+    QUEUED,
+    GRANTED
+};
+
+struct ticket {
+    TAILQ_ENTRY(ticket) link;
+    struct account *account;
+    uint64_t memory;
+    enum standing standing;
+    int wake; /* its waiter's eventfd, or -1 */
+};
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, ticket) queue = TAILQ_HEAD_INITIALIZER(queue);
+static struct account *accounts;
+static struct capacity_usage usage;
+static size_t queue_limit;
+static int64_t wait_limit;
+static uint64_t unread_limit;
+static bool draining;
+
+void capacity_configure(uint64_t memory, size_t queue_max, int64_t patience, uint64_t unread_max)
+{
+    usage.memory_max = memory;
+    queue_limit = queue_max;
+    wait_limit = patience;
+    unread_limit = unread_max;
+}
+
+static struct account *find_account(const char *id)
+{
+    struct account *account = accounts;
+
+    while (account && strcmp(account->id, id) != 0)
+        account = account->next;
+    if (account || !(account = calloc(1, sizeof(*account))))
+        return account;
+    memcpy(account->id, id, sizeof(account->id));
+    account->next = accounts;
+    return accounts = account;
+}
+
+/* Adds the ticket to the totals of its standing, or with -1 takes it from them. */
+static void tally(struct ticket *ticket, int sign)
+{
+    if (ticket->standing == GRANTED) {
+        usage.running += (size_t)sign;
+        usage.memory += (uint64_t)sign * ticket->memory;
+    } else if (ticket->standing == PARKED) {
+        usage.parked += (size_t)sign;
+        ticket->account->parked += (uint64_t)sign;
+    } else if (sign > 0) {
+        usage.queued++;
+        TAILQ_INSERT_TAIL(&queue, ticket, link);
+    } else {
+        usage.queued--;
+        TAILQ_REMOVE(&queue, ticket, link);
+    }
+}
+
+static void move(struct ticket *ticket, enum standing standing)
+{
+    tally(ticket, -1);
+    ticket->standing = standing;
+    tally(ticket, 1);
+}
+
+static bool fits(uint64_t memory)
+{
+    return memory <= usage.memory_max - usage.memory;
+}
+
+/* Strictly in order, so that small VMs cannot starve a large one. */
+static void serve_queue(void)
+{
+    for (struct ticket *first; (first = TAILQ_FIRST(&queue)) && fits(first->memory);) {
+        move(first, GRANTED);
+        if (first->wake >= 0)
+            eventfd_write(first->wake, 1);
+    }
+}
+
+static int check_server(uint64_t memory, struct error *err)
+{
+    if (draining)
+        return fail(err, "draining", "the server is shutting down, and takes no new work");
+    if (memory > usage.memory_max)
+        return fail(err, "bad_request", "a VM of %s cannot fit in this server's --max-memory of %s",
+                    units_format_size(memory).text, units_format_size(usage.memory_max).text);
+    if ((usage.queued > 0 || !fits(memory)) && usage.queued >= queue_limit)
+        return fail(err, "overloaded", "the server's memory and queue are full: try again shortly");
+    return 0;
+}
+
+static int check_unread(const struct account *account, struct error *err)
+{
+    if (account->unread <= unread_limit)
+        return 0;
+    return fail(err, "quota_exceeded", "this key's clients have over %s of results still to read",
+                units_format_size(unread_limit).text);
+}
+
+/* The last check charges for the start, so it must stay last. */
+static int check_quotas(struct account *account, const struct quotas *quotas, uint64_t memory,
+                        struct error *err)
+{
+    const int64_t now = clock_now();
+
+    if (quotas->running && account->tickets >= quotas->running)
+        return fail(err, "quota_exceeded", "this key may have %" PRIu64 " running at once",
+                    quotas->running);
+    if (quotas->memory && account->memory + memory > quotas->memory)
+        return fail(err, memory > quotas->memory ? "bad_request" : "quota_exceeded",
+                    "this key's VMs may have %s of memory in all",
+                    units_format_size(quotas->memory).text);
+    if (account->parked >= PARKED_MAX)
+        return fail(err, "quota_exceeded", "%d of this key's calls await approval", PARKED_MAX);
+    if (!quotas->per_minute)
+        return 0;
+    const int64_t paid = MAX(account->paid_until, now) + MINUTE / (int64_t)quotas->per_minute;
+    if (paid > now + MINUTE)
+        return fail(err, "quota_exceeded", "this key may start %" PRIu64 " a minute",
+                    quotas->per_minute);
+    account->paid_until = paid;
+    return 0;
+}
+
+struct ticket *capacity_enter(const struct tenant *tenant, uint64_t memory, struct error *err)
+{
+    HOLD(&mutex);
+    struct account *account = find_account(tenant->id);
+    SCOPED_FREE struct ticket *ticket = account ? malloc(sizeof(*ticket)) : NULL;
+
+    if (!ticket) {
+        (void)fail_memory(err);
+        return NULL;
+    }
+    if (check_server(memory, err) < 0 || check_unread(account, err) < 0 ||
+        check_quotas(account, &tenant->quotas, memory, err) < 0)
+        return NULL;
+    *ticket = (struct ticket){.account = account, .memory = memory, .standing = QUEUED, .wake = -1};
+    account->tickets++;
+    account->memory += memory;
+    tally(ticket, 1);
+    serve_queue();
+    return TAKE(ticket);
+}
+
+int capacity_await(struct ticket *ticket, int cancel, struct error *err)
+{
+    HOLD(&mutex);
+
+    if (ticket->standing == PARKED) {
+        move(ticket, QUEUED);
+        serve_queue();
+    }
+    if (ticket->standing == GRANTED)
+        return check_unread(ticket->account, err);
+    ticket->wake = eventfd(0, EFD_CLOEXEC);
+    if (ticket->wake < 0)
+        return fail_errno(err, "cannot wait for memory");
+
+    struct pollfd waits[] = {{ticket->wake, POLLIN, 0}, {cancel, POLLIN, 0}};
+    pthread_mutex_unlock(&mutex);
+    TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), clock_poll_timeout(clock_now() + wait_limit)));
+    pthread_mutex_lock(&mutex);
+    fd_close(&ticket->wake);
+    if (waits[1].revents)
+        return fail(err, "interrupted", "the task was interrupted");
+    if (ticket->standing == GRANTED)
+        return check_unread(ticket->account, err);
+    return fail(err, "overloaded", "no memory came free within %s: try again shortly",
+                units_format_duration(wait_limit).text);
+}
+
+void capacity_park(struct ticket *ticket)
+{
+    HOLD(&mutex);
+
+    move(ticket, PARKED);
+    serve_queue();
+}
+
+void capacity_leave(struct ticket **ticket)
+{
+    if (!*ticket)
+        return;
+    HOLD(&mutex);
+    tally(*ticket, -1);
+    (*ticket)->account->tickets--;
+    (*ticket)->account->memory -= (*ticket)->memory;
+    free(TAKE(*ticket));
+    serve_queue();
+}
+
+void capacity_count_unread(const struct tenant *tenant, int64_t change)
+{
+    HOLD(&mutex);
+    struct account *account = find_account(tenant->id);
+
+    if (account)
+        account->unread += (uint64_t)change;
+}
+
+void capacity_drain(void)
+{
+    HOLD(&mutex);
+
+    draining = true;
+}
+
+struct capacity_usage capacity_usage(void)
+{
+    HOLD(&mutex);
+    struct capacity_usage now = usage;
+
+    now.draining = draining;
+    return now;
+}

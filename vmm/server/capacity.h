@@ -1,0 +1,41 @@
+/* Admission: each VM needs a ticket, within its key's quotas and the server's memory. */
+#pragma once
+
+#include "vmm/server/tenant.h"
+
+struct ticket;
+
+/* Once, before the rest. `patience` is the longest wait in the queue. */
+void capacity_configure(uint64_t memory, size_t queue_max, int64_t patience, uint64_t unread_max);
+
+/*
+ * Takes `memory` now, or else a place in the queue. It does not wait. Fails with "quota_exceeded",
+ * "overloaded" (the queue is full), "draining", or "bad_request" (it could never fit).
+ */
+MUST_CHECK struct ticket *capacity_enter(const struct tenant *tenant, uint64_t memory,
+                                         struct error *err);
+/* Waits for the ticket's memory. Fails with "overloaded" or "quota_exceeded", or with "interrupted"
+ * when `cancel` (or -1) becomes readable. */
+MUST_CHECK int capacity_await(struct ticket *ticket, int cancel, struct error *err);
+/* Gives up the memory, or the place, until the next capacity_await(). The quotas still count it. */
+void capacity_park(struct ticket *ticket);
+/* After the VM has gone. */
+void capacity_leave(struct ticket **ticket);
+#define SCOPED_TICKET SCOPED(capacity_leave)
+
+/* Counts the bytes of a result while it is being sent, and then their negative. A key with over
+ * `unread_max` of them starts no VM, since each result would be more to hold. */
+void capacity_count_unread(const struct tenant *tenant, int64_t change);
+
+/* From now on no ticket is given out. */
+void capacity_drain(void);
+
+struct capacity_usage {
+    uint64_t memory_max;
+    uint64_t memory;
+    size_t running;
+    size_t queued;
+    size_t parked;
+    bool draining;
+};
+struct capacity_usage capacity_usage(void);

@@ -1,0 +1,63 @@
+/*
+ * What an exchange's two threads share: its connection's, in server.c, and its handler's.
+ *
+ * They are joined by a socket pair, which gives both directions their back-pressure. One way goes
+ * the body. The other way go a byte for each step below, and then the answer if it is a stream.
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <zlib.h>
+
+#include "vmm/server/exchange.h"
+
+#define PEER_SIZE 64
+
+enum exchange_step {
+    STEP_READING = 'r',  /* only with `asks_first` */
+    STEP_ANSWERED = 'a', /* from then on the answer's members do not change */
+};
+
+struct exchange {
+    atomic_uint holders;
+    int connection_end;
+    int handler_end;
+    int gone;
+
+    /* Set before the handler starts. */
+    char *method;
+    char *path;
+    char peer[PEER_SIZE];
+    json_object *headers; /* by names in lower case */
+    json_object *queries;
+    uint64_t declared_size; /* or EXCHANGE_SIZE_UNKNOWN */
+    bool asks_first;        /* the body is not taken from the client until it is wanted */
+    bool is_malformed;      /* a NUL has cut the path, the query or a header short */
+
+    /* The connection's. */
+    atomic_bool body_whole;
+    uint64_t dropped;
+
+    /* The handler's. */
+    uint64_t limit;
+    uint64_t taken;
+    uint64_t held;
+    bool reading;
+    struct inflater *inflater;
+
+    atomic_uint status;
+    json_object *answer_headers;
+    struct buffer content;
+    bool streams;
+    uint64_t stream_size;
+    atomic_bool aborted;
+    atomic_bool is_stranger;
+};
+
+/* It has one holder. NULL if the host is short of memory or descriptors. */
+struct exchange *exchange_new(const char *method, const char *path);
+void exchange_release(struct exchange *x);
+/* The handler has returned. */
+void exchange_finish(struct exchange *x);
+/* How many exchanges exist. */
+size_t exchange_count(void);

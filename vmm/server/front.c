@@ -1,0 +1,221 @@
+#include "vmm/server/front.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/server/log.h"
+#include "vmm/server/metrics.h"
+
+#define RETRY_AFTER_SECONDS "1"
+
+struct service service;
+
+static const struct metric requests = {"mayfly_http_requests_total",
+                                       "Requests, by route and status."};
+
+unsigned front_status(const struct error *err)
+{
+    static const struct {
+        const char *code;
+        unsigned status;
+    } statuses[] = {
+        {"bad_request", 400},   {"bad_usage", 400},    {"bad_json", 400},
+        {"bad_base64", 400},    {"bad_path", 400},     {"image_not_found", 400},
+        {"client_gone", 400},   {"unauthorized", 401}, {"denied", 403},
+        {"forbidden", 403},     {"not_found", 404},    {"bad_method", 405},
+        {"conflict", 409},      {"interrupted", 409},  {"result_dropped", 410},
+        {"too_large", 413},     {"overloaded", 429},   {"quota_exceeded", 429},
+        {"not_supported", 501}, {"draining", 503},
+    };
+
+    for (size_t i = 0; i < ARRAY_LEN(statuses); i++) {
+        if (!strcmp(err->code, statuses[i].code))
+            return statuses[i].status;
+    }
+    return 500;
+}
+
+void front_advise(struct exchange *x, unsigned status)
+{
+    if (status == 429 || status == 503)
+        exchange_set_header(x, "Retry-After", RETRY_AFTER_SECONDS);
+    if (status == 401)
+        exchange_set_header(x, "WWW-Authenticate", "Bearer");
+}
+
+static void refuse_as(const struct front *front, struct exchange *x, const struct error *err)
+{
+    front_advise(x, front_status(err));
+    front->refuse(x, front_status(err), err);
+}
+
+void front_refuse(struct exchange *x, const struct error *err)
+{
+    refuse_as(fronts[0], x, err);
+}
+
+/* The parameters are copied to `room`, which is larger than the path. */
+static bool path_matches(const char *pattern, const char *path, struct http_call *call, char *room)
+{
+    for (size_t count = 0; *pattern;) {
+        if (*pattern != '{') {
+            if (*pattern++ != *path++)
+                return false;
+            continue;
+        }
+        pattern += strcspn(pattern, "}") + 1;
+        const bool is_rest = pattern[-2] == '.';
+        const size_t length = is_rest ? strlen(path) : strcspn(path, "/");
+        if ((length == 0 && !is_rest) || count == ROUTE_PARAMETERS_MAX)
+            return false;
+        call->parameters[count++] = memcpy(room, path, length);
+        room[length] = '\0';
+        room += length + 1;
+        path += length;
+    }
+    return !*path;
+}
+
+struct routing {
+    const struct front *front;
+    const struct route *route;
+    char allowed[64]; /* the methods of the routes that have the path */
+};
+
+static int find_route(struct http_call *call, char *room, struct routing *found, struct error *err)
+{
+    const char *given = exchange_method(call->x);
+    const char *method = strcmp(given, "HEAD") ? given : "GET";
+
+    for (const struct front *const *front = fronts; *front; front++) {
+        for (const struct route *route = (*front)->routes; route->path; route++) {
+            if (!path_matches(route->path, exchange_path(call->x), call, room))
+                continue;
+            found->front = *front;
+            if (!route->method || !strcmp(route->method, method)) {
+                found->route = route;
+                return 0;
+            }
+            size_t used = strlen(found->allowed);
+            snprintf(found->allowed + used, sizeof(found->allowed) - used, "%s%s", used ? ", " : "",
+                     route->method);
+        }
+    }
+    if (!*found->allowed)
+        return fail(err, "not_found", "there is no such route: GET /openapi.json lists them");
+    exchange_set_header(call->x, "Allow", found->allowed);
+    return fail(err, "bad_method", "this route takes %s", found->allowed);
+}
+
+static int authenticate(struct http_call *call, struct error *err)
+{
+    const char *authorization = exchange_header(call->x, "Authorization");
+    const char *secret = exchange_header(call->x, "X-API-KEY");
+    const size_t scheme = strlen("Bearer ");
+
+    if (!secret && authorization && !strncasecmp(authorization, "Bearer ", scheme))
+        secret = authorization + scheme + strspn(authorization + scheme, " ");
+    if (!secret)
+        return fail(err, "unauthorized",
+                    "send an API key, as 'Authorization: Bearer KEY' or 'X-API-KEY: KEY'");
+    call->tenant = tenants_authenticate(secret);
+    return call->tenant ? 0 : fail(err, "unauthorized", "the API key is wrong, revoked or expired");
+}
+
+int front_renew_key(struct http_call *call, struct error *err)
+{
+    tenant_release(&call->tenant);
+    return authenticate(call, err);
+}
+
+static int handle(struct http_call *call, char *room, struct routing *found, struct error *err)
+{
+    if (!room)
+        return fail_memory(err);
+    /* The route is found first, since its front words the refusal. */
+    const int routed = find_route(call, room, found, err);
+    if (exchange_check_head(call->x, err) < 0 || routed < 0 ||
+        (!found->route->open && authenticate(call, err) < 0))
+        return -1;
+    const uint64_t limit = found->route->body_max;
+    exchange_limit_body(call->x, limit == BODY_MAX_OF_SERVER ? service.body_max : limit);
+    if (found->route->handle(call, err) < 0)
+        return -1;
+    return exchange_status(call->x) ? 0 : fail(err, "internal_error", "the route gave no answer");
+}
+
+/* The query is left out: it may hold a signature. */
+static void record(const struct http_call *call, const struct route *route, int64_t began,
+                   const struct error *err)
+{
+    const unsigned status = exchange_status(call->x);
+    const char *path = exchange_path(call->x);
+    char labels[256];
+
+    snprintf(labels, sizeof(labels), "route=\"%s\",status=\"%u\"", route ? route->path : "",
+             status);
+    metrics_count(&requests, labels);
+    if (status == 200 && (!strcmp(path, "/healthz") || !strcmp(path, "/metrics")))
+        return;
+    json_object *details = json_new_object();
+    json_set(details, "method",
+             json_object_new_string_len(exchange_method(call->x),
+                                        (int)strnlen(exchange_method(call->x), 16)));
+    json_set(details, "path", json_object_new_string_len(path, (int)strnlen(path, 256)));
+    json_set_int(details, "status", status);
+    json_set_int(details, "ms", (clock_now() - began) / MILLISECOND);
+    json_set_text(details, "peer", exchange_peer(call->x));
+    json_set_text(details, "key", call->tenant ? call->tenant->name : NULL);
+    if (err)
+        json_set_text(details, "error", err->code);
+    if (err && front_status(err) == 500)
+        json_set_text(details, "message", err->message);
+    log_event("request", details);
+}
+
+void front_dispatch(struct exchange *x)
+{
+    const int64_t began = clock_now();
+    SCOPED_FREE char *room = malloc(strlen(exchange_path(x)) + ROUTE_PARAMETERS_MAX);
+    struct http_call call = {.x = x};
+    struct routing found = {.front = fronts[0]};
+    struct error err = {0};
+
+    if (service.node)
+        exchange_set_header(x, "Mayfly-Node", service.node);
+    const bool failed = handle(&call, room, &found, &err) < 0;
+    if (failed && exchange_status(x))
+        exchange_abort(x);
+    else if (failed)
+        refuse_as(found.front, x, &err);
+    record(&call, found.route, began, failed ? &err : NULL);
+    if (!call.tenant)
+        exchange_mark_stranger(x);
+    tenant_release(&call.tenant);
+}
+
+struct sandbox_request front_request(const struct tenant *tenant)
+{
+    struct sandbox_request request = SANDBOX_REQUEST_INIT;
+
+    request.policy = tenant->policy;
+    request.key_id = tenant->id;
+    request.key_name = tenant->name;
+    request.engine = service.engine;
+    request.allow_weak_jail = service.allow_weak_jail;
+    request.pool = service.pool;
+    request.audit_file = service.audit_file;
+    request.audit_key_file = service.audit_key_file;
+    return request;
+}
+
+uint64_t front_request_memory(const struct sandbox_request *request)
+{
+    const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
+
+    /* More than the ceiling will be denied, and must not be refused for another reason first. */
+    if (request->shape.memory > policy_ceiling(request->policy, tool, LIMIT_OF_MEMORY))
+        return 0;
+    return request->shape.memory ? request->shape.memory
+                                 : policy_default(request->policy, tool, LIMIT_OF_MEMORY);
+}

@@ -1,0 +1,77 @@
+/* A front is one API on the server's port: its routes, and its part in the server's life. */
+#pragma once
+
+#include "vmm/sandbox/request.h"
+#include "vmm/server/exchange.h"
+#include "vmm/server/tenant.h"
+
+#define ROUTE_PARAMETERS_MAX 4
+
+struct http_call {
+    struct exchange *x;
+    /* Released afterwards. An open route's handler may set it, to name the caller in the log. */
+    struct tenant *tenant;
+    const char *parameters[ROUTE_PARAMETERS_MAX]; /* what the route's braces matched */
+};
+
+/* For `body_max`: the server's --max-body. */
+#define BODY_MAX_OF_SERVER UINT64_MAX
+
+struct route {
+    const char *method; /* NULL for any. GET serves HEAD too. */
+    const char *path;   /* such as "/sandboxes/{id}/timeout"; "{name...}" matches all the rest */
+    /* Answers, or returns -1 for the front's `refuse` to. Failing in a stream aborts it. */
+    int (*handle)(struct http_call *call, struct error *err);
+    uint64_t body_max;
+    bool open; /* it needs no API key: its handler checks whatever it does need */
+};
+
+struct front {
+    const struct route *routes; /* the first that matches is taken; ends with a NULL path */
+    /* Writes an error in this API's form. `status` is from front_status(). */
+    void (*refuse)(struct exchange *x, unsigned status, const struct error *err);
+
+    /* These may be NULL. The main thread calls them, so they must not wait for a guest. */
+    void (*tick)(void);   /* each second: expire what is old, and end what a lost key owns */
+    size_t (*busy)(void); /* how much work a drain should wait for, beyond requests in flight */
+    void (*stop)(void);   /* the drain is over: end it all. `busy` is then awaited, briefly. */
+
+    void (*metrics)(struct buffer *page); /* may be NULL; called on a request's thread */
+};
+
+/* Ends with NULL. */
+extern const struct front *const fronts[];
+
+/* The HTTP status for an error's code: 500 for one that is not in front.c's table. */
+unsigned front_status(const struct error *err);
+/* Sets the headers that go with a status, such as Retry-After. Done already for `refuse`. */
+void front_advise(struct exchange *x, unsigned status);
+/* Answers with an error, in the first front's form. */
+void front_refuse(struct exchange *x, const struct error *err);
+/* Replaces call->tenant with the key as it is now, or fails with "unauthorized". For after a body
+ * is read: a client can hold one back until its key is revoked or its policy narrowed. */
+MUST_CHECK int front_renew_key(struct http_call *call, struct error *err);
+
+/* Routes, authenticates, handles and logs one request. */
+void front_dispatch(struct exchange *x);
+
+/* What the server was started with. */
+struct service {
+    const char *engine;
+    const char *node;           /* may be NULL */
+    const char *sandbox_domain; /* may be NULL */
+    const char *audit_file;
+    const char *audit_key_file;
+    struct pool *pool;
+    uint64_t body_max;
+    int64_t retention; /* of results and idempotency records */
+    uint64_t stored_max;
+    bool allow_weak_jail;
+};
+extern struct service service;
+
+/* A request with the tenant's policy and name, and the server's engine, pool and audit log. It
+ * borrows from the tenant. */
+struct sandbox_request front_request(const struct tenant *tenant);
+/* The memory that the policy would give the request's VM, for capacity_enter(). */
+uint64_t front_request_memory(const struct sandbox_request *request);

@@ -1,0 +1,283 @@
+#include "vmm/server/keys.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "vmm/base/calendar.h"
+#include "vmm/base/document.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/base/pathname.h"
+#include "vmm/base/paths.h"
+#include "vmm/base/random.h"
+#include "vmm/base/reserve.h"
+
+#define FILE_SIZE_MAX (16 * MIB)
+#define HEX_DIGITS "0123456789abcdef"
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-@"
+/* Some versions of E2B's clients refuse a key of any other form. */
+#define SECRET_PREFIX "e2b_"
+#define SECRET_DIGITS 40
+#define ID_DIGITS 16
+
+int keys_default_path(char path[PATH_MAX], struct error *err)
+{
+    char state[PATH_MAX];
+
+    if (paths_state(state, err) < 0)
+        return -1;
+    if (snprintf(path, PATH_MAX, "%s/keys.json", state) >= PATH_MAX)
+        return fail(err, "bad_keys", "the state folder's path is too long");
+    return 0;
+}
+
+bool key_is_name(const char *name)
+{
+    return name && *name && strlen(name) < sizeof(((struct tenant *)NULL)->name) &&
+           !name[strspn(name, NAME_CHARACTERS)];
+}
+
+static bool is_hex(const char *text, size_t length)
+{
+    return text && strlen(text) == length && !text[strspn(text, HEX_DIGITS)];
+}
+
+static bool read_time(json_object *value, int64_t *time)
+{
+    return json_text(value) && calendar_parse(json_text(value), time);
+}
+
+static bool read_quota(json_object *key, const char *name, int64_t most, uint64_t *quota)
+{
+    int64_t number = 0;
+    bool sound = json_get_int(key, name, 1, most, &number);
+
+    *quota = (uint64_t)number;
+    return sound;
+}
+
+static bool is_list_of_names(json_object *value)
+{
+    SCOPED_FREE const char **names =
+        json_object_is_type(value, json_type_array) ? json_text_list(value, 0) : NULL;
+
+    for (size_t i = 0; names && names[i]; i++) {
+        if (!key_is_name(names[i]) && strcmp(names[i], "*") != 0)
+            return false;
+    }
+    return names;
+}
+
+/* A member that is not known might be a restriction, so it is refused. */
+static bool read_member(json_object *key, const char *name, json_object *value,
+                        struct tenant *tenant)
+{
+    const char *text = json_text(value);
+    int64_t time;
+
+    if (!strcmp(name, "id"))
+        return is_hex(text, ID_DIGITS) && memccpy(tenant->id, text, 0, sizeof(tenant->id));
+    if (!strcmp(name, "name"))
+        return key_is_name(text) && memccpy(tenant->name, text, 0, sizeof(tenant->name));
+    if (!strcmp(name, "sha256"))
+        return is_hex(text, sizeof(tenant->secret) - 1) &&
+               memccpy(tenant->secret, text, 0, sizeof(tenant->secret));
+    if (!strcmp(name, "created") || !strcmp(name, "revoked"))
+        return read_time(value, &time);
+    if (!strcmp(name, "expires"))
+        return read_time(value, &tenant->expires);
+    if (!strcmp(name, "max_running"))
+        return read_quota(key, name, INT32_MAX, &tenant->quotas.running);
+    if (!strcmp(name, "max_memory"))
+        return read_quota(key, name, INT64_MAX, &tenant->quotas.memory);
+    if (!strcmp(name, "max_per_minute"))
+        return read_quota(key, name, INT32_MAX, &tenant->quotas.per_minute);
+    if (!strcmp(name, "policy"))
+        return text && *text == '/';
+    return !strcmp(name, "approves") && is_list_of_names(value);
+}
+
+int key_parse(json_object *key, struct tenant *tenant, struct error *err)
+{
+    if (!json_get_text(key, "id") || !json_get_text(key, "name") || !json_get_text(key, "sha256"))
+        return fail(err, "bad_keys", "a key needs \"id\", \"name\" and \"sha256\"");
+    tenant->expires = INT64_MAX;
+    json_object_object_foreach (key, name, value) {
+        if (!read_member(key, name, value, tenant))
+            return fail(err, "bad_keys", "\"%.80s\" is not a member of a key, or has a bad value",
+                        name);
+    }
+    return 0;
+}
+
+static int check_keys(json_object *document, struct error *err)
+{
+    json_object *keys = json_get(document, "keys", json_type_array);
+    SCOPED_JSON json_object *ids = json_new_object();
+    int64_t version;
+
+    if (json_get_int(document, "version", KEYS_VERSION + 1, INT64_MAX, &version))
+        return fail(err, "bad_keys", "a later mayfly wrote it");
+    if (!keys || !json_get_int(document, "version", KEYS_VERSION, KEYS_VERSION, &version))
+        return fail(err, "bad_keys", "it was not made by 'mayfly key create'");
+    if (json_object_array_length(keys) > KEYS_MAX)
+        return fail(err, "bad_keys", "it may hold %d keys: delete the revoked ones", KEYS_MAX);
+    for (size_t i = 0; i < json_object_array_length(keys); i++) {
+        struct tenant tenant = {0};
+        if (key_parse(json_object_array_get_idx(keys, i), &tenant, err) < 0)
+            return fail_within(err, "keys[%zu]", i);
+        if (json_get_flag(ids, tenant.id))
+            return fail(err, "bad_keys", "two keys have the id %s", tenant.id);
+        json_set_flag(ids, tenant.id, true);
+    }
+    return 0;
+}
+
+json_object *keys_read(const char *path, struct error *err)
+{
+    SCOPED_BUFFER struct buffer text = {0};
+    SCOPED_JSON json_object *document = NULL;
+
+    if (buffer_read_file(&text, path, FILE_SIZE_MAX, err) == 0 &&
+        document_parse(text.data, text.size, &document, err) == 0 && check_keys(document, err) == 0)
+        return json_object_get(json_get(document, "keys", json_type_array));
+    error_prefix(err, "cannot use the keys in %s", path);
+    err->code = "bad_keys";
+    return NULL;
+}
+
+struct edit {
+    char path[PATH_MAX]; /* with its links resolved, so that they survive */
+    int folder;          /* locked, since the file itself is replaced */
+    json_object *keys;
+};
+
+static void edit_close(struct edit *edit)
+{
+    fd_close(&edit->folder);
+    json_release(&edit->keys);
+}
+
+static int edit_open(struct edit *edit, const char *path, struct error *err)
+{
+    char folder[PATH_MAX];
+
+    if (!pathname_resolve(path, edit->path))
+        return fail_errno(err, "cannot tell where %s leads", path);
+    memcpy(folder, edit->path, sizeof(folder));
+    edit->folder = open(dirname(folder), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (edit->folder < 0 || flock(edit->folder, LOCK_EX) < 0)
+        return fail_errno(err, "cannot use the folder of %s", path);
+    bool missing = access(edit->path, F_OK) < 0 && errno == ENOENT;
+    edit->keys = missing ? json_new_array() : keys_read(path, err);
+    return edit->keys ? 0 : -1;
+}
+
+/* The server may be another user than whoever edits its keys. */
+static int keep_access(int fd, const char *path)
+{
+    struct stat old;
+
+    if (stat(path, &old) < 0)
+        return 0;
+    return fchown(fd, old.st_uid, old.st_gid) < 0 ? -1 : fchmod(fd, old.st_mode & ACCESSPERMS);
+}
+
+/* Replaces the file, whole or not at all. Fails with errno. */
+static int replace_file(const char *path, const char *text, size_t size)
+{
+    char fresh[PATH_MAX + 8];
+
+    snprintf(fresh, sizeof(fresh), "%s.XXXXXX", path);
+    SCOPED_FD int fd = mkostemp(fresh, O_CLOEXEC);
+    if (fd < 0)
+        return -1;
+    if (keep_access(fd, path) == 0 && fd_write_all(fd, text, size) == 0 &&
+        fd_write_all(fd, "\n", 1) == 0 && fsync(fd) == 0 && rename(fresh, path) == 0)
+        return 0;
+    const int cause = errno;
+    unlink(fresh);
+    errno = cause;
+    return -1;
+}
+
+static int fail_to_save(const struct edit *edit, struct error *err)
+{
+    error_set_errno(err, "cannot write %s, which is unchanged", edit->path);
+    if (errno != ENOSPC && errno != EDQUOT)
+        return -1;
+    err->code = "disk_full";
+    return fail_within(err, "the disk is full, so free some space and try again");
+}
+
+static int edit_save(const struct edit *edit, struct error *err)
+{
+    SCOPED_JSON json_object *document = json_new_object();
+    size_t size;
+
+    json_set_int(document, "version", KEYS_VERSION);
+    json_set(document, "keys", json_object_get(edit->keys));
+    if (check_keys(document, err) < 0)
+        return fail_within(err, "cannot write %s", edit->path);
+    const char *text = json_format(document, true, &size);
+    while (replace_file(edit->path, text, size) < 0) {
+        if (!reserve_release(RESERVE_FOR_KEYS))
+            return fail_to_save(edit, err);
+    }
+    if (fsync(edit->folder) < 0 && errno != EINVAL)
+        return fail_errno(err,
+                          "%s was changed, but a power cut could undo that: cannot sync its folder",
+                          edit->path);
+    return 0;
+}
+
+static json_object *find_unrevoked(json_object *keys, const char *name)
+{
+    for (size_t i = 0; i < json_object_array_length(keys); i++) {
+        json_object *key = json_object_array_get_idx(keys, i);
+        if (!json_get_text(key, "revoked") && !strcmp(json_get_text(key, "name"), name))
+            return key;
+    }
+    return NULL;
+}
+
+int keys_add(const char *path, json_object *key, struct buffer *secret, struct error *err)
+{
+    SCOPED(edit_close) struct edit edit = {.folder = -1};
+    const char *name = json_get_text(key, "name");
+    char hex[SECRET_DIGITS + 1];
+
+    if (edit_open(&edit, path, err) < 0)
+        return -1;
+    if (find_unrevoked(edit.keys, name))
+        return fail(err, "bad_usage", "there is a key named '%s' already", name);
+    random_hex(hex, SECRET_DIGITS);
+    if (buffer_printf(secret, err, SECRET_PREFIX "%s", hex) < 0)
+        return -1;
+    random_hex(hex, ID_DIGITS);
+    json_set_text(key, "id", hex);
+    /* The secret is random and long, so a slow hash would add nothing. */
+    json_set_text(key, "sha256", sha256_of(secret->data, secret->size).hex);
+    json_set_text(key, "created", calendar_format(calendar_now()).text);
+    json_append(edit.keys, json_object_get(key));
+    return edit_save(&edit, err);
+}
+
+int keys_revoke(const char *path, const char *name, struct error *err)
+{
+    SCOPED(edit_close) struct edit edit = {.folder = -1};
+
+    if (edit_open(&edit, path, err) < 0)
+        return -1;
+    json_object *key = find_unrevoked(edit.keys, name);
+    if (!key)
+        return fail(err, "not_found", "%s has no key named '%s' to revoke", path, name);
+    json_set_text(key, "revoked", calendar_format(calendar_now()).text);
+    return edit_save(&edit, err);
+}

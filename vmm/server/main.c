@@ -1,0 +1,218 @@
+/* mayfly-serve: what `mayfly serve` runs. */
+#include <malloc.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/base/pasted.h"
+#include "vmm/server/api/e2b/routes.h"
+#include "vmm/server/api/native/routes.h"
+#include "vmm/server/capacity.h"
+#include "vmm/server/connections.h"
+#include "vmm/server/exchange_state.h"
+#include "vmm/server/keys.h"
+#include "vmm/server/keys_watch.h"
+#include "vmm/server/listener.h"
+#include "vmm/server/log.h"
+#include "vmm/server/options.h"
+#include "vmm/server/priming.h"
+#include "vmm/server/server.h"
+#include "vmm/supervisor/pool.h"
+
+#define PEM_MAX (1 * MIB)
+#define TICK (1 * SECOND)
+#define DRAIN_TICK (20 * MILLISECOND)
+/* For tasks that were stopped to reach the audit log and their clients. */
+#define PARTING_TIME (10 * SECOND)
+
+const struct front *const fronts[] = {&front_native, &front_e2b, NULL};
+
+static sigset_t signals;
+
+/* Before any thread exists, so that all inherit the mask. */
+static void settle_process(void)
+{
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGHUP);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGTERM);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    /* Starting a VM copies this process's page tables, so freed memory must not linger. */
+    mallopt(M_ARENA_MAX, 2);
+    mallopt(M_MMAP_THRESHOLD, 1 * MIB);
+    mallopt(M_TRIM_THRESHOLD, 4 * MIB);
+}
+
+/* The key leaves the environment, which hooks and helpers inherit. */
+static int load_keys(struct key_sources *sources, struct error *err)
+{
+    static char usual[PATH_MAX];
+    char *lone = getenv("MAYFLY_API_KEY");
+    size_t size = lone ? strlen(lone) : 0;
+    const char *trimmed = pasted_trim(lone, &size);
+
+    if (lone && size > 0) {
+        sources->lone_key = sha256_of(trimmed, size);
+        explicit_bzero(lone, strlen(lone));
+        unsetenv("MAYFLY_API_KEY");
+    } else if (!sources->keys_file && keys_default_path(usual, err) == 0 && !access(usual, F_OK)) {
+        sources->keys_file = usual;
+    }
+    keys_watch_begin(sources);
+    if (tenants_load(sources, err) < 0)
+        return -1;
+    SCOPED_TENANT struct tenant *first = tenants_at(0);
+    return first ? 0
+                 : fail(err, "bad_usage",
+                        "there is no API key: run 'mayfly key create NAME', or set MAYFLY_API_KEY");
+}
+
+/* "auto" is kept only where a request may have either engine. */
+static int choose_engine(const struct serve_options *options, const struct listener *listener,
+                         struct error *err)
+{
+    const bool may_emulate = listener_is_local(listener) || options->expose_emulation;
+    struct engine_choice choice;
+
+    service.engine = service.engine ? service.engine : "auto";
+    if (engine_choose(service.engine, &choice, err) < 0)
+        return -1;
+    if (engine_is_emulated(choice.engine) && !may_emulate)
+        return fail(err, "bad_usage",
+                    "%s is not a loopback address, and the %s engine emulates, so QEMU's "
+                    "confinement is the only boundary: --expose-emulation accepts that",
+                    options->listen, engine_name(choice.engine));
+    if (choice.fell_back || !may_emulate)
+        service.engine = engine_name(choice.engine);
+    return 0;
+}
+
+static void log_pool_failure(const struct error *err)
+{
+    log_failure("pool_failed", err);
+}
+
+static int start_serving(const struct serve_options *options, struct listener *listener,
+                         struct error *err)
+{
+    static struct buffer certificate;
+    static struct buffer key;
+    char address[256];
+
+    if (options->tls_key &&
+        (buffer_read_file(&certificate, options->tls_certificate, PEM_MAX, err) < 0 ||
+         buffer_append(&certificate, "", 0, err) < 0 ||
+         buffer_read_file(&key, options->tls_key, PEM_MAX, err) < 0))
+        return -1;
+    capacity_configure(options->memory, options->queue, options->queue_timeout, service.stored_max);
+    if (options->pool &&
+        !(service.pool = pool_create((unsigned)options->pool, log_pool_failure, err)))
+        return -1;
+    const struct server_settings settings = {listener_open(listener, err), options->client_timeout,
+                                             certificate.data, key.data};
+    if (settings.listener < 0 || server_start(&settings, err) < 0)
+        return -1;
+    priming_refresh();
+
+    json_object *details = json_new_object();
+    listener_describe(listener, address, sizeof(address));
+    json_set_text(details, "address", address);
+    if (service.node)
+        json_set_text(details, "node", service.node);
+    json_set_flag(details, "tls", options->tls_key);
+    json_set_text(details, "engine", service.engine);
+    json_set_text(details, "max_memory", units_format_size(options->memory).text);
+    log_event("listening", details);
+    return 0;
+}
+
+static void reload(const struct key_sources *sources)
+{
+    struct error err;
+    const int status = tenants_load(sources, &err);
+
+    priming_refresh();
+    if (status < 0)
+        log_failure("reload_failed", &err);
+    else
+        log_event("reloaded", NULL);
+}
+
+/* Does the chores, and waits for up to `span`. Returns false on a signal to stop. */
+static bool pass_time(const struct serve_options *options, int64_t span)
+{
+    const struct timespec timeout = {span / SECOND, span % SECOND};
+
+    connections_sweep();
+    /* First, so that the fronts end the work of a revoked key in this same round. */
+    keys_watch_poll(&options->keys);
+    for (const struct front *const *front = fronts; *front; front++) {
+        if ((*front)->tick)
+            (*front)->tick();
+    }
+    const int received = sigtimedwait(&signals, NULL, &timeout);
+    if (received == SIGHUP)
+        reload(&options->keys);
+    return received != SIGINT && received != SIGTERM;
+}
+
+static void await_quiet(const struct serve_options *options, int64_t span)
+{
+    const int64_t deadline = clock_now() + span;
+    size_t busy;
+
+    do {
+        busy = exchange_count();
+        for (const struct front *const *front = fronts; *front; front++)
+            busy += (*front)->busy ? (*front)->busy() : 0;
+    } while (busy > 0 && clock_now() < deadline && pass_time(options, DRAIN_TICK));
+}
+
+/* The port stays open, so that results can be fetched. Another signal cuts each wait short. */
+static void drain(const struct serve_options *options)
+{
+    capacity_drain();
+    log_event("draining", NULL);
+    await_quiet(options, options->drain_timeout);
+    if (service.pool)
+        pool_close(service.pool);
+    for (const struct front *const *front = fronts; *front; front++) {
+        if ((*front)->stop)
+            (*front)->stop();
+    }
+    await_quiet(options, PARTING_TIME);
+    log_event("stopped", NULL);
+}
+
+static int serve(int argc, char **argv, struct error *err)
+{
+    struct serve_options options = {0};
+    struct listener listener;
+
+    if (serve_options_parse(&options, argc, argv, err) < 0)
+        return -1;
+    if (options.help)
+        return fflush(stdout);
+    settle_process();
+    if (listener_parse(&listener, options.listen, err) < 0 || load_keys(&options.keys, err) < 0 ||
+        choose_engine(&options, &listener, err) < 0 || start_serving(&options, &listener, err) < 0)
+        return -1;
+    while (pass_time(&options, TICK))
+        continue;
+    drain(&options);
+    listener_remove(&listener);
+    return 0;
+}
+
+int main(int argc, char **argv)
+{
+    struct error err = {0};
+    const int status = serve(argc, argv, &err);
+
+    if (status < 0)
+        fprintf(stderr, "mayfly: %s\n", err.message);
+    /* Libraries must not be taken down under the threads that remain. Their VMs die with them. */
+    _exit(status < 0 ? EXIT_MAYFLY : 0);
+}

@@ -1,0 +1,27 @@
+/* The options of `mayfly serve`. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "vmm/server/front.h"
+
+/* Those that `struct service` lacks. */
+struct serve_options {
+    const char *listen;
+    struct key_sources keys;
+    const char *tls_certificate;
+    const char *tls_key;
+    const char *connect;
+    bool expose_emulation;
+    uint64_t pool;
+    uint64_t memory;
+    uint64_t queue;
+    int64_t queue_timeout;
+    int64_t client_timeout;
+    int64_t drain_timeout;
+    bool help; /* which has been printed */
+};
+
+/* Fills in `options` and `service`, from the arguments, the environment and the defaults. */
+MUST_CHECK int serve_options_parse(struct serve_options *options, int argc, char **argv,
+                                   struct error *err);

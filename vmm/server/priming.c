@@ -1,0 +1,57 @@
+#include "vmm/server/priming.h"
+
+#include <string.h>
+
+#include "vmm/image/image.h"
+#include "vmm/server/front.h"
+#include "vmm/supervisor/pool.h"
+#include "vmm/supervisor/warm_up.h"
+
+/* What a request that asks for nothing special would get. It is only a guess: a VM is handed out
+ * for what the policy has decided, or not at all. */
+static void prime(const struct policy *policy, const struct tool *tool, bool for_session)
+{
+    const bool automatic = !strcmp(service.engine, "auto");
+    const char *engine = automatic ? "kvm" : service.engine;
+    const char *name = !tool         ? policy_usual_image(policy)
+                       : tool->image ? tool->image
+                                     : IMAGE_DEFAULT;
+    SCOPED_IMAGE struct image image = IMAGE_NONE;
+    SCOPED(warm_up_free) struct warm_up warm_up = {0};
+    struct engine_choice choice;
+    struct error ignored;
+
+    if (automatic && policy->engines.count > 0 && names_find(&policy->engines, engine) < 0)
+        engine = policy->engines.items[0];
+    if (names_find(&policy->engines, engine) < 0 || engine_choose(engine, &choice, &ignored) < 0 ||
+        policy_find_image(policy, name) < 0 || image_open(&image, name, &ignored) < 0)
+        return;
+    struct vm_spec spec = {.shape = {policy_default(policy, tool, LIMIT_OF_MEMORY),
+                                     policy_default(policy, tool, LIMIT_OF_DISK),
+                                     (unsigned)policy_default(policy, tool, LIMIT_OF_CPUS)},
+                           .root = image.root,
+                           .root_digest = image.digest,
+                           .allow_weak_jail = service.allow_weak_jail};
+    spec.can_save = for_session && policy->snapshots.max > 0 && engine_can_save(choice.engine);
+    if (warm_up_plan(&warm_up, choice.engine, &image, for_session, &spec, &ignored) == 0)
+        pool_prime(service.pool, choice.engine, &spec);
+}
+
+void priming_refresh(void)
+{
+    if (!service.pool)
+        return;
+    pool_unprime(service.pool);
+    for (size_t i = 0;; i++) {
+        SCOPED_TENANT struct tenant *tenant = tenants_at(i);
+        if (!tenant)
+            return;
+        const struct policy *policy = tenant->policy;
+        if (policy->sessions_max > 0)
+            prime(policy, NULL, true);
+        if (policy->commands.count > 0)
+            prime(policy, NULL, false);
+        else if (policy->tools && policy->sessions_max == 0)
+            prime(policy, policy->tools, false);
+    }
+}

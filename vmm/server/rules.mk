@@ -1,0 +1,17 @@
+# The server. Its files are in the archive, but only its own executable links their libraries.
+
+LIBRARY_SOURCES += $(wildcard vmm/server/api/native/*.c vmm/server/api/e2b/*.c)
+
+define link_server
+$(call step,LD)
+$(Q)$(LINK) -pie -o $@ $^ -Wl,--as-needed -lmicrohttpd -lcurl $(LIBRARY_LIBS) && chmod 755 $@
+endef
+
+$(SHIPPED)/mayfly-serve: $(B)/obj/vmm/server/main.o $(LIBRARY)
+	$(link_server)
+
+$(SHIPPED)/openapi.json: vmm/server/api/native/openapi.json
+	$(call step,COPY)
+	$(Q)install -m 644 $< $@
+
+all: $(SHIPPED)/mayfly-serve $(SHIPPED)/openapi.json

@@ -1,0 +1,283 @@
+#include "vmm/server/server.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <microhttpd.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "vmm/base/thread.h"
+#include "vmm/server/connections.h"
+#include "vmm/server/exchange_state.h"
+#include "vmm/server/front.h"
+#include "vmm/server/head_check.h"
+#include "vmm/server/listener.h"
+
+/* For a request's head, and as the buffer of its body and answer. */
+#define CONNECTION_MEMORY (64 * KIB)
+#define CONNECTION_STACK (256 * KIB)
+/* Most clients read no answer until they have sent all, so this much of an unwanted body is
+ * taken and dropped. */
+#define DROPPED_MAX (256 * MIB)
+#define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
+
+static int64_t patience;
+/* The library's latest complaint, while this thread is starting it. */
+static _Thread_local struct error *complaint;
+
+/* A request, as its connection's thread sees it. */
+struct visit {
+    struct exchange *x;
+    struct connection *connection;
+    int socket;
+};
+
+static int socket_of(struct MHD_Connection *client)
+{
+    return MHD_get_connection_info(client, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
+static void on_connection(void *unused, struct MHD_Connection *client, void **connection,
+                          enum MHD_ConnectionNotificationCode change)
+{
+    (void)unused;
+    if (change == MHD_CONNECTION_NOTIFY_STARTED)
+        *connection = connection_open(socket_of(client), patience);
+    else if (*connection)
+        connection_close(*connection);
+}
+
+static enum MHD_Result copy_header(void *context, enum MHD_ValueKind kind, const char *name,
+                                   const char *value)
+{
+    struct exchange *x = context;
+    SCOPED_FREE char *lower = strdup(name);
+
+    (void)kind;
+    for (char *at = lower; at && *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    if (lower && !json_get_text(x->headers, lower))
+        json_set_text(x->headers, lower, value ? value : "");
+    return MHD_YES;
+}
+
+static enum MHD_Result copy_query(void *context, enum MHD_ValueKind kind, const char *name,
+                                  const char *value)
+{
+    struct exchange *x = context;
+
+    (void)kind;
+    if (!json_get(x->queries, name, json_type_array))
+        json_set(x->queries, name, json_new_array());
+    json_append_text(json_get(x->queries, name, json_type_array), value ? value : "");
+    return MHD_YES;
+}
+
+static void copy_head(struct exchange *x, struct MHD_Connection *client)
+{
+    MHD_get_connection_values(client, MHD_HEADER_KIND, copy_header, x);
+    MHD_get_connection_values(client, MHD_GET_ARGUMENT_KIND, copy_query, x);
+    listener_describe_peer(socket_of(client), x->peer, sizeof(x->peer));
+
+    const char *length = exchange_header(x, "Content-Length");
+    x->declared_size = length ? strtoull(length, NULL, 10) : 0;
+    x->asks_first = exchange_header(x, "Expect") || x->declared_size > DROPPED_MAX;
+    if (exchange_header(x, "Transfer-Encoding"))
+        x->declared_size = EXCHANGE_SIZE_UNKNOWN;
+}
+
+static void *run_handler(void *x)
+{
+    front_dispatch(x);
+    exchange_finish(x);
+    exchange_release(x);
+    return NULL;
+}
+
+static struct visit *begin_visit(struct MHD_Connection *client, const char *method,
+                                 const char *path, const char *version)
+{
+    struct connection *connection =
+        MHD_get_connection_info(client, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    SCOPED_FREE struct visit *visit = connection ? malloc(sizeof(*visit)) : NULL;
+    struct exchange *x = visit ? exchange_new(method, path) : NULL;
+    struct error err;
+
+    if (!x)
+        return NULL;
+    *visit = (struct visit){x, connection, socket_of(client)};
+    copy_head(x, client);
+    x->is_malformed = !head_is_whole(client, method, version);
+    connection_watch(connection, &x->is_stranger);
+    x->holders++;
+    if (thread_start(run_handler, x, &err) < 0) {
+        x->holders--;
+        front_refuse(x, &err);
+    }
+    return TAKE(visit);
+}
+
+static void end_visit(void *unused, struct MHD_Connection *client, void **state,
+                      enum MHD_RequestTerminationCode ending)
+{
+    SCOPED_FREE struct visit *visit = TAKE(*state);
+
+    (void)unused;
+    (void)client;
+    (void)ending;
+    if (!visit)
+        return;
+    eventfd_write(visit->x->gone, 1);
+    shutdown(visit->x->connection_end, SHUT_RDWR);
+    connection_rest(visit->connection);
+    exchange_release(visit->x);
+}
+
+/* Waits for bytes from the handler. Returns -1 if the client goes first. */
+static ssize_t hear_handler(const struct visit *visit, void *data, size_t size)
+{
+    struct pollfd waits[] = {{visit->x->connection_end, POLLIN, 0}, {visit->socket, POLLRDHUP, 0}};
+
+    if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0 || !waits[0].revents)
+        return -1;
+    return TEMP_FAILURE_RETRY(recv(waits[0].fd, data, size, 0));
+}
+
+static ssize_t pass_stream(void *context, uint64_t position, char *data, size_t size)
+{
+    const struct visit *visit = context;
+
+    (void)position;
+    connection_pause(visit->connection);
+    ssize_t got = hear_handler(visit, data, size);
+    connection_resume_stream(visit->connection);
+    if (got > 0)
+        return got;
+    return got < 0 || visit->x->aborted ? MHD_CONTENT_READER_END_WITH_ERROR
+                                        : MHD_CONTENT_READER_END_OF_STREAM;
+}
+
+static enum MHD_Result send_answer(struct visit *visit, struct MHD_Connection *client)
+{
+    struct exchange *x = visit->x;
+    struct MHD_Response *response =
+        x->streams ? MHD_create_response_from_callback(x->stream_size, CONNECTION_MEMORY,
+                                                       pass_stream, visit, NULL)
+                   : MHD_create_response_from_buffer(x->content.size, x->content.data,
+                                                     MHD_RESPMEM_PERSISTENT);
+
+    if (!response)
+        return MHD_NO;
+    MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
+    MHD_add_response_header(response, "Cache-Control", "no-store");
+    json_object_object_foreach (x->answer_headers, name, value) {
+        MHD_add_response_header(response, name, json_text(value));
+    }
+    enum MHD_Result queued = MHD_queue_response(client, x->status, response);
+    MHD_destroy_response(response);
+    return queued;
+}
+
+/* Waits for the handler's next step, and takes it. */
+static enum MHD_Result follow_handler(struct visit *visit, struct MHD_Connection *client)
+{
+    char step;
+
+    if (hear_handler(visit, &step, 1) != 1)
+        return MHD_NO;
+    connection_resume(visit->connection, step == STEP_ANSWERED ? visit->x->content.size : 0);
+    return step == STEP_ANSWERED ? send_answer(visit, client) : MHD_YES;
+}
+
+static enum MHD_Result pass_body(const struct visit *visit, const char *data, size_t *size)
+{
+    struct exchange *x = visit->x;
+    const size_t given = *size;
+
+    while (*size > 0 && !x->dropped) {
+        ssize_t sent = send(x->connection_end, data + given - *size, *size, MSG_NOSIGNAL);
+        if (sent < 0 && errno != EINTR)
+            break;
+        *size -= (size_t)MAX(sent, 0);
+    }
+    x->dropped += *size;
+    *size = 0;
+    connection_resume(visit->connection, given);
+    return x->dropped > DROPPED_MAX ? MHD_NO : MHD_YES;
+}
+
+/* Called once with the head, once for each piece of the body, and once after that. */
+static enum MHD_Result on_request(void *unused, struct MHD_Connection *client, const char *path,
+                                  const char *method, const char *version, const char *data,
+                                  size_t *size, void **state)
+{
+    const bool is_head = !*state;
+    struct visit *visit = is_head ? *state = begin_visit(client, method, path, version) : *state;
+
+    (void)unused;
+    if (!visit)
+        return MHD_NO;
+    connection_pause(visit->connection);
+    if (is_head && !visit->x->asks_first) {
+        connection_resume(visit->connection, 0);
+        return MHD_YES;
+    }
+    if (!is_head && *size > 0)
+        return pass_body(visit, data, size);
+    if (!is_head) {
+        visit->x->body_whole = true;
+        shutdown(visit->x->connection_end, SHUT_WR);
+    }
+    return follow_handler(visit, client);
+}
+
+/* Later complaints are about clients, who must not be able to fill the log. */
+PRINTF_LIKE(2, 0) static void on_complaint(void *unused, const char *format, va_list args)
+{
+    char text[ERROR_MESSAGE_MAX];
+
+    (void)unused;
+    if (!complaint || complaint->code)
+        return;
+    vsnprintf(text, sizeof(text), format, args);
+    error_set(complaint, "host_error", "%.*s", (int)strcspn(text, "\n"), text);
+}
+
+int server_start(const struct server_settings *settings, struct error *err)
+{
+    const struct MHD_OptionItem tls[] = {
+        {MHD_OPTION_HTTPS_MEM_CERT, 0, (void *)settings->certificate},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, (void *)settings->private_key},
+        {MHD_OPTION_HTTPS_PRIORITIES, 0, (void *)TLS_PRIORITIES},
+        {MHD_OPTION_END, 0, NULL},
+    };
+    const struct MHD_OptionItem options[] = {
+        {MHD_OPTION_LISTEN_SOCKET, settings->listener, NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, CONNECTIONS_MAX, NULL},
+        {MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_MEMORY, NULL},
+        {MHD_OPTION_THREAD_STACK_SIZE, CONNECTION_STACK, NULL},
+        {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
+        {MHD_OPTION_END, 0, NULL},
+    };
+    const unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD |
+                           MHD_USE_ITC | MHD_USE_ERROR_LOG |
+                           (settings->certificate ? MHD_USE_TLS : 0);
+
+    patience = settings->patience;
+    *err = (struct error){0};
+    complaint = err;
+    const struct MHD_Daemon *daemon = MHD_start_daemon(
+        flags, 0, NULL, NULL, on_request, NULL, MHD_OPTION_EXTERNAL_LOGGER, on_complaint, NULL,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, NULL, MHD_OPTION_NOTIFY_COMPLETED, end_visit,
+        NULL, MHD_OPTION_URI_LOG_CALLBACK, head_note_target, NULL, MHD_OPTION_ARRAY, options,
+        MHD_OPTION_ARRAY, settings->certificate ? tls : &tls[ARRAY_LEN(tls) - 1], MHD_OPTION_END);
+    complaint = NULL;
+    if (daemon)
+        return 0;
+    err->code = "host_error";
+    return fail_within(err, "cannot start the HTTP server%s",
+                       settings->certificate ? " with this certificate and key" : "");
+}

@@ -1,0 +1,343 @@
+#include "vmm/supervisor/pool.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/thread.h"
+
+#define KINDS_MAX 8
+#define KEEPERS_MAX 8
+/* A kind that nobody asks for is dropped, and sooner if another needs its place. */
+#define IDLE_MAX (600 * SECOND)
+#define IDLE_MIN (30 * SECOND)
+/* While there are VMs to spare, a start would only slow the task that has just begun. */
+#define REFILL_DELAY (250 * MILLISECOND)
+/* For this long after a request finds no VM, a start does no work that may go to waste. */
+#define HURRY_TIME (5 * SECOND)
+#define RETRY_DELAY_MAX (60 * SECOND)
+#define INSPECTION_INTERVAL (5 * SECOND)
+
+struct spare {
+    struct vm *vm;
+    struct guest guest;
+    struct spare *next;
+};
+
+struct kind {
+    const struct engine *engine; /* NULL for a free place */
+    struct vm_spec spec;         /* it owns `root` */
+    char digest[80];
+    struct vm_warm_up warm_up; /* it owns `key` */
+    bool primed;
+    int64_t asked_at;
+    int64_t hurried_until;
+
+    struct spare *spares;
+    unsigned ready;
+    unsigned starting;
+    unsigned wanted;
+    int64_t start_after;
+    int64_t retry_delay; /* 0 unless the last start failed */
+};
+
+struct pool {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    unsigned size;
+    void (*on_failure)(const struct error *err);
+    int closing; /* an eventfd, which ends the boots under way */
+    bool closed;
+    struct kind kinds[KINDS_MAX];
+    struct spare *discarded; /* to be destroyed without the lock */
+};
+
+static void spares_destroy(struct spare *list)
+{
+    while (list) {
+        struct spare *spare = list;
+        list = spare->next;
+        guest_close(&spare->guest);
+        vm_destroy(&spare->vm);
+        free(spare);
+    }
+}
+
+/* An idle agent says nothing, so anything to read is the end of its VM. */
+static bool is_alive(const struct spare *spare)
+{
+    struct pollfd control = {spare->guest.control.fd, POLLIN, 0};
+
+    return poll(&control, 1, 0) == 0;
+}
+
+static void discard(struct pool *pool, struct kind *kind, struct spare **slot)
+{
+    struct spare *spare = *slot;
+
+    *slot = spare->next;
+    kind->ready--;
+    spare->next = pool->discarded;
+    pool->discarded = spare;
+}
+
+static void drop_kind(struct pool *pool, struct kind *kind)
+{
+    while (kind->spares)
+        discard(pool, kind, &kind->spares);
+    fd_close(&kind->spec.root);
+    free((char *)kind->warm_up.key);
+    *kind = (struct kind){0};
+}
+
+static bool is_idle(const struct kind *kind, int64_t span)
+{
+    return !kind->primed && kind->starting == 0 && clock_now() - kind->asked_at > span;
+}
+
+static const char *warm_up_key(const struct vm_spec *spec)
+{
+    return spec->warm_up ? spec->warm_up->key : "";
+}
+
+static bool matches(const struct kind *kind, const struct engine *engine,
+                    const struct vm_spec *spec)
+{
+    const struct vm_shape *shape = &kind->spec.shape;
+
+    return kind->engine == engine && shape->memory == spec->shape.memory &&
+           shape->disk == spec->shape.disk && shape->cpus == spec->shape.cpus &&
+           kind->spec.allow_weak_jail == spec->allow_weak_jail &&
+           kind->spec.can_save == spec->can_save && !strcmp(kind->digest, spec->root_digest) &&
+           !strcmp(warm_up_key(&kind->spec), warm_up_key(spec));
+}
+
+/* A kind that is new wants no VM yet. NULL if there is no place for it. */
+static struct kind *find_kind(struct pool *pool, const struct engine *engine,
+                              const struct vm_spec *spec, bool *is_new)
+{
+    struct kind *place = NULL;
+
+    for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
+        if (matches(kind, engine, spec))
+            return kind;
+        if ((!kind->engine || is_idle(kind, kind->wanted ? IDLE_MIN : 0)) &&
+            (!place || kind->asked_at < place->asked_at))
+            place = kind;
+    }
+    SCOPED_FREE char *key = strdup(warm_up_key(spec));
+    int root = place && key ? open(fd_path(spec->root).text, O_RDONLY | O_CLOEXEC) : -1;
+    if (root < 0)
+        return NULL;
+    if (place->engine)
+        drop_kind(pool, place);
+    *place = (struct kind){.engine = engine, .spec = *spec, .asked_at = clock_now()};
+    snprintf(place->digest, sizeof(place->digest), "%s", spec->root_digest);
+    place->spec.root = root;
+    place->spec.root_digest = place->digest;
+    if (spec->warm_up) {
+        place->warm_up = *spec->warm_up;
+        place->warm_up.key = TAKE(key);
+        place->spec.warm_up = &place->warm_up;
+    }
+    *is_new = true;
+    return place;
+}
+
+/* Runs without the lock: a kind stays as it is while one of its VMs is starting. */
+static struct spare *start_spare(const struct pool *pool, const struct engine *engine,
+                                 struct vm_spec spec, struct error *err)
+{
+    SCOPED_FD int root = open(fd_path(spec.root).text, O_RDONLY | O_CLOEXEC);
+    struct spare *spare = root < 0 ? NULL : malloc(sizeof(*spare));
+
+    if (!spare) {
+        error_set_errno(err, "cannot start a VM");
+        return NULL;
+    }
+    spec.root = root;
+    *spare = (struct spare){.vm = vm_start(engine, &spec, err), .guest = GUEST_NONE};
+    if (spare->vm && guest_connect(&spare->guest, spare->vm, pool->closing, err) == 0)
+        return spare;
+    guest_explain(&spare->guest, err);
+    spares_destroy(spare);
+    return NULL;
+}
+
+static void refill(struct pool *pool, struct kind *kind)
+{
+    struct vm_spec spec = kind->spec;
+    struct error err;
+
+    spec.expects_python = clock_now() >= kind->hurried_until;
+    spec.may_idle = true;
+    kind->starting++;
+    pthread_mutex_unlock(&pool->mutex);
+    struct spare *spare = start_spare(pool, kind->engine, spec, &err);
+    if (!spare && strcmp(err.code, "interrupted") != 0)
+        pool->on_failure(&err);
+    pthread_mutex_lock(&pool->mutex);
+    kind->starting--;
+    if (!spare) {
+        kind->retry_delay = MIN(2 * kind->retry_delay + REFILL_DELAY, RETRY_DELAY_MAX);
+        kind->start_after = clock_now() + kind->retry_delay;
+        return;
+    }
+    kind->retry_delay = 0;
+    spare->next = kind->spares;
+    kind->spares = spare;
+    kind->ready++;
+}
+
+static void inspect(struct pool *pool, struct kind *kind)
+{
+    for (struct spare **slot = &kind->spares; *slot;) {
+        if (!pool->closed && is_alive(*slot))
+            slot = &(*slot)->next;
+        else
+            discard(pool, kind, slot);
+    }
+    if (kind->engine && is_idle(kind, IDLE_MAX))
+        drop_kind(pool, kind);
+}
+
+/* The emptiest kind that may be refilled now. Otherwise lowers *wake to when one may. */
+static struct kind *find_work(struct pool *pool, int64_t *wake)
+{
+    struct kind *found = NULL;
+
+    for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
+        inspect(pool, kind);
+        if (pool->closed || kind->ready + kind->starting >= kind->wanted)
+            continue;
+        if (kind->start_after > clock_now())
+            *wake = MIN(*wake, kind->start_after);
+        else if (!found || kind->ready + kind->starting < found->ready + found->starting)
+            found = kind;
+    }
+    return found;
+}
+
+/* It never returns, since the VMs that it started would die with it. */
+static _Noreturn void *keep(void *argument)
+{
+    struct pool *pool = argument;
+
+    pthread_mutex_lock(&pool->mutex);
+    for (;;) {
+        int64_t wake = clock_now() + INSPECTION_INTERVAL;
+        struct kind *kind = find_work(pool, &wake);
+        struct spare *discarded = TAKE(pool->discarded);
+
+        if (discarded) {
+            pthread_mutex_unlock(&pool->mutex);
+            spares_destroy(discarded);
+            pthread_mutex_lock(&pool->mutex);
+        } else if (kind) {
+            refill(pool, kind);
+        } else {
+            condition_wait(&pool->changed, &pool->mutex, wake);
+        }
+    }
+}
+
+struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *err),
+                         struct error *err)
+{
+    const long keepers = MIN(MIN((long)size, KEEPERS_MAX), MAX(sysconf(_SC_NPROCESSORS_ONLN), 1));
+    SCOPED_FD int closing = eventfd(0, EFD_CLOEXEC);
+    struct pool *pool = closing < 0 ? NULL : malloc(sizeof(*pool));
+
+    if (!pool) {
+        error_set_errno(err, "cannot make the pool");
+        return NULL;
+    }
+    *pool = (struct pool){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, size, on_failure,
+                          .closing = fd_take(&closing)};
+    for (long i = 0; i < keepers; i++) {
+        if (thread_start(keep, pool, err) < 0)
+            return NULL;
+    }
+    return pool;
+}
+
+void pool_prime(struct pool *pool, const struct engine *engine, const struct vm_spec *spec)
+{
+    HOLD(&pool->mutex);
+    bool is_new = false;
+    size_t primed = 0;
+
+    /* Half of the places are left for demand to fill. */
+    for (size_t i = 0; i < KINDS_MAX; i++)
+        primed += pool->kinds[i].primed;
+    struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, engine, spec, &is_new) : NULL;
+    if (!kind)
+        return;
+    kind->primed = true;
+    kind->wanted = pool->size;
+    pthread_cond_broadcast(&pool->changed);
+}
+
+void pool_unprime(struct pool *pool)
+{
+    HOLD(&pool->mutex);
+
+    for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
+        if (kind->primed)
+            kind->asked_at = clock_now();
+        kind->primed = false;
+    }
+}
+
+struct vm *pool_take(struct pool *pool, const struct engine *engine, const struct vm_spec *spec,
+                     struct guest *guest)
+{
+    if (!pool || spec->cold || spec->snapshot)
+        return NULL;
+    HOLD(&pool->mutex);
+    bool is_new = false;
+    struct kind *kind = find_kind(pool, engine, spec, &is_new);
+    if (!kind)
+        return NULL;
+    while (kind->spares && !is_alive(kind->spares))
+        discard(pool, kind, &kind->spares);
+    kind->asked_at = clock_now();
+    pthread_cond_broadcast(&pool->changed);
+
+    SCOPED_FREE struct spare *spare = kind->spares;
+    if (spare) {
+        kind->spares = spare->next;
+        kind->ready--;
+        *guest = spare->guest;
+    } else {
+        kind->hurried_until = kind->asked_at + HURRY_TIME;
+        if (!is_new && kind->wanted < pool->size)
+            kind->wanted++;
+    }
+    if (kind->retry_delay == 0)
+        kind->start_after = 2 * kind->ready >= kind->wanted ? kind->asked_at + REFILL_DELAY : 0;
+    return spare ? spare->vm : NULL;
+}
+
+void pool_close(struct pool *pool)
+{
+    HOLD(&pool->mutex);
+
+    pool->closed = true;
+    eventfd_write(pool->closing, 1);
+    pthread_cond_broadcast(&pool->changed);
+}
+
+size_t pool_ready(struct pool *pool)
+{
+    HOLD(&pool->mutex);
+    size_t count = 0;
+
+    for (size_t i = 0; i < KINDS_MAX; i++)
+        count += pool->kinds[i].ready;
+    return count;
+}

@@ -1,0 +1,49 @@
+/* One task on its way through sandbox_run(). Private to this folder. */
+#pragma once
+
+#include "vmm/copy/files.h"
+#include "vmm/sandbox/command.h"
+#include "vmm/supervisor/audit_context.h"
+#include "vmm/supervisor/egress.h"
+#include "vmm/supervisor/warm_up.h"
+
+struct task {
+    struct sandbox_request request; /* with its defaults, and a tool's settings */
+    struct sandbox_result *result;
+    struct trail trail;
+    enum sandbox_status failure; /* the status, if the step under way fails */
+
+    const struct tool *tool;
+    size_t own_input_count;  /* how many of the request's inputs, from the first, are the tool's */
+    struct buffer input;     /* stdin, where the sandbox holds it */
+    struct input_file {      /* for the request's `input_file` */
+        char path[PATH_MAX]; /* where it really is */
+        struct buffer content;
+        struct error error; /* has a code if the file was not read */
+    } input_file;
+    struct copy_report *approved; /* the inputs as they were approved; NULL if nobody was asked */
+
+    struct engine_choice choice;
+    struct image image;
+    struct task_command command;
+    struct warm_up warm_up;
+    struct vm *vm;
+    struct guest guest;
+    struct egress egress;
+    struct manifest baseline; /* for `changes` */
+    int64_t cpu_before;       /* what the VM had used when the command started */
+};
+
+/* Steps of sandbox.c that a session takes again after it has been saved. */
+struct vm_spec task_vm_spec(const struct task *task);
+MUST_CHECK int task_open_egress(struct task *task, struct error *err);
+
+static inline struct copier task_copier(struct task *task)
+{
+    return (struct copier){.guest = &task->guest,
+                           .filter.exclude = task->request.exclude,
+                           .budget.limit = task->request.shape.disk,
+                           .user = task->command.user,
+                           .links = {task->request.policy, task->tool != NULL},
+                           .quiesce = task->guest.task_started};
+}

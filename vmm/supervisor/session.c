@@ -1,0 +1,357 @@
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+#include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/supervisor/admission.h"
+#include "vmm/supervisor/session_state.h"
+
+/* E2B's images have this account, and so has the default image. */
+#define USUAL_USER "user"
+#define EXPIRY_GRACE (300 * SECOND)
+
+struct session *session_new(int64_t timeout, struct error *err)
+{
+    struct session *session = calloc(1, sizeof(*session));
+
+    if (!session) {
+        (void)fail_memory(err);
+        return NULL;
+    }
+    pthread_mutex_init(&session->lock, NULL);
+    pthread_cond_init(&session->changed, NULL);
+    session->timeout = timeout;
+    session->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    session->over = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (session->wake < 0 || session->over < 0) {
+        error_set_errno(err, "cannot make a session");
+        session_free(&session);
+    }
+    return session;
+}
+
+void session_free(struct session **session)
+{
+    if (!*session)
+        return;
+    session_snapshot_release(&(*session)->origin);
+    fd_close(&(*session)->wake);
+    fd_close(&(*session)->over);
+    pthread_cond_destroy(&(*session)->changed);
+    pthread_mutex_destroy(&(*session)->lock);
+    free(TAKE(*session));
+}
+
+int session_check_open(const struct session *session, struct error *err)
+{
+    return session->task && !session->reason ? 0 : fail_ended(err);
+}
+
+int session_admit(struct session *session, struct error *err)
+{
+    return session_check_open(session, err) < 0 ? -1 : admit_more(session->task, err);
+}
+
+bool session_wait(struct session *session, int64_t deadline)
+{
+    condition_wait(&session->changed, &session->lock, deadline);
+    return clock_now() < deadline;
+}
+
+void session_name_user(json_object *request, const char *user)
+{
+    json_set_text(request, "user", user ? user : USUAL_USER);
+    json_set_flag(request, "user_optional", !user);
+}
+
+void session_set_user(const struct session *session, json_object *request, const char *user)
+{
+    session_name_user(request, user ? user : session->task->command.user);
+}
+
+json_object *session_variables(struct session *session, struct error *err)
+{
+    HOLD(&session->lock);
+
+    return session_check_open(session, err) < 0 ? NULL
+                                                : json_new_text_array(session->task->command.env);
+}
+
+void session_on_expiry(struct session *session, void (*hook)(void *context))
+{
+    session->on_expiry = hook;
+}
+
+int session_cancel_fd(const struct session *session)
+{
+    return session->over;
+}
+
+/* Without the lock, which is held for as long as a save takes. */
+void session_close(struct session *session, const char *reason)
+{
+    const char *none = NULL;
+
+    atomic_compare_exchange_strong(&session->reason, &none, reason);
+    eventfd_write(session->over, 1);
+}
+
+static void expire_in(struct session *session, int64_t timeout)
+{
+    const int64_t now = clock_now();
+    const int64_t left = MIN(timeout, session->latest_end - now);
+
+    session->expires_at = now + left;
+    session->facts.ends_at = calendar_now() + left;
+}
+
+int session_set_timeout(struct session *session, int64_t timeout, bool only_later,
+                        struct error *err)
+{
+    HOLD(&session->lock);
+
+    if (session_check_open(session, err) < 0)
+        return -1;
+    if (!only_later || timeout > session->expires_at - clock_now())
+        expire_in(session, timeout);
+    eventfd_write(session->wake, 1);
+    return 0;
+}
+
+bool session_is_open(const struct session *session)
+{
+    return session->open && !session->reason;
+}
+
+struct session_facts session_facts(struct session *session)
+{
+    HOLD(&session->lock);
+
+    return session->facts;
+}
+
+size_t session_samples(struct session *session, struct session_sample samples[SESSION_SAMPLES_MAX])
+{
+    HOLD(&session->lock);
+    const size_t count = MIN(session->sample_count, SESSION_SAMPLES_MAX);
+
+    for (size_t i = 0; i < count; i++)
+        samples[i] = session->samples[(session->sample_count - count + i) % SESSION_SAMPLES_MAX];
+    return count;
+}
+
+int session_record_code(struct session *session, uint32_t process, const char *code, size_t size,
+                        struct error *err)
+{
+    HOLD(&session->lock);
+    struct witness witness;
+
+    if (session_admit(session, err) < 0)
+        return -1;
+    json_object *details = json_new_object();
+    witness_begin(&witness, session->task->trail.streams[0].keeps_text);
+    witness_add(&witness, code, size);
+    json_set_int(details, "process", process);
+    json_set(details, "code", witness_end(&witness));
+    return trail_write(&session->task->trail, "code", details, err);
+}
+
+static int take_sample(struct session *session, const struct frame *frame, struct error *err)
+{
+    const struct vm_shape *shape = &session->facts.shape;
+    const int64_t now = clock_now();
+    const int64_t cpu = vm_usage(session->task->vm).cpu_time;
+    const double busy =
+        (double)(cpu - session->cpu_at_sample) / (double)MAX(now - session->sampled_at, 1);
+    struct guest_usage claim;
+
+    if (!session->asked_at)
+        return fail_protocol(err, "a frame is out of place");
+    if (frame_copy(frame, &claim, sizeof(claim), err) < 0)
+        return -1;
+    session->samples[session->sample_count++ % SESSION_SAMPLES_MAX] = (struct session_sample){
+        .time = calendar_now(),
+        .cpu_percent = MIN(MAX(100 * busy / shape->cpus, 0), 100),
+        .usage = {MIN(claim.memory, shape->memory), MIN(claim.cache, shape->memory),
+                  MIN(claim.disk, shape->disk)},
+    };
+    session->asked_at = 0;
+    session->sampled_at = now;
+    session->cpu_at_sample = cpu;
+    session->sample_at = now + SESSION_SAMPLE_INTERVAL;
+    return 0;
+}
+
+int session_take_frame(struct session *session, const struct frame *frame, struct error *err)
+{
+    return frame->type == FRAME_USAGE ? take_sample(session, frame, err)
+                                      : session_processes_take(session, frame, err);
+}
+
+static int take_frames(struct session *session, struct error *err)
+{
+    struct frame frame;
+    int found;
+
+    while ((found = link_next(&session->task->guest.control, &frame, err)) > 0) {
+        if (session_take_frame(session, &frame, err) < 0)
+            return -1;
+    }
+    return found;
+}
+
+/* A VM that has been saved measures nothing. */
+void session_measure(struct session *session)
+{
+    const struct task *task = session->task;
+    const struct vm_usage now = task->vm ? vm_usage(task->vm) : (struct vm_usage){0};
+    struct vm_usage *usage = &task->result->usage;
+
+    usage->cpu_time = MAX(usage->cpu_time, now.cpu_time - task->cpu_before);
+    usage->max_memory = MAX(usage->max_memory, now.max_memory);
+}
+
+/* The request for a sample is also how a guest that has hung is noticed. */
+static int keep_sampling(struct session *session, int64_t *wake, struct error *err)
+{
+    const int64_t now = clock_now();
+
+    if (session->asked_at && now >= session->asked_at + SESSION_PATIENCE)
+        return fail_unresponsive(err);
+    if (!session->asked_at && now >= session->sample_at) {
+        session->asked_at = now;
+        if (link_put(&session->task->guest.control, FRAME_USAGE, 0, NULL, 0, err) < 0)
+            return -1;
+    }
+    *wake =
+        MIN(*wake, session->asked_at ? session->asked_at + SESSION_PATIENCE : session->sample_at);
+    return 0;
+}
+
+/* Returns when they must next be looked at. */
+static int64_t keep_limits(struct session *session)
+{
+    struct task *task = session->task;
+    const int64_t now = clock_now();
+
+    if (now >= session->expires_at && session->on_expiry) {
+        session->latest_end = session->expires_at = now + EXPIRY_GRACE;
+        TAKE(session->on_expiry)(task->request.context);
+    }
+    int64_t wake = session->expires_at;
+    if (now >= session->expires_at) {
+        task->result->process.limit = LIMIT_TIMEOUT;
+    } else if (task->request.cpu_time) {
+        int64_t left = task->request.cpu_time - (vm_usage(task->vm).cpu_time - task->cpu_before);
+        if (left <= 0)
+            task->result->process.limit = LIMIT_CPU_TIME;
+        wake = MIN(wake, now + MAX(left / (task->request.shape.cpus + 1), 10 * MILLISECOND));
+    }
+    if (task->result->process.limit != LIMIT_NONE)
+        session_close(session, now >= session->expires_at ? "expired" : "cpu_time");
+    return wake;
+}
+
+static int step(struct session *session, struct error *err)
+{
+    struct link *link = &session->task->guest.control;
+    int64_t wake = keep_limits(session);
+    eventfd_t count;
+
+    if (keep_sampling(session, &wake, err) < 0 ||
+        session_processes_advance(session, &wake, err) < 0 || link_write(link, err) < 0)
+        return -1;
+    struct pollfd waits[] = {{link->fd, POLLIN | (fifo_size(&link->out) ? POLLOUT : 0), 0},
+                             {session->wake, POLLIN, 0},
+                             {session->over, POLLIN, 0}};
+    pthread_cond_broadcast(&session->changed);
+    pthread_mutex_unlock(&session->lock);
+    int ready = poll(waits, ARRAY_LEN(waits), clock_poll_timeout(wake));
+    int cause = errno;
+    pthread_mutex_lock(&session->lock);
+    errno = cause;
+    if (ready < 0 && errno != EINTR)
+        return fail_errno(err, "cannot wait for the guest");
+    if (waits[1].revents)
+        eventfd_read(session->wake, &count);
+    if (!(waits[0].revents & ~POLLOUT))
+        return 0;
+    return link_read(link, err) < 0 ? -1 : take_frames(session, err);
+}
+
+/* The first sample travels with the greeting, so an open session always has one. */
+static int greet(struct session *session, struct task *task, struct error *err)
+{
+    struct frame frame;
+
+    session->cpu_at_sample = task->cpu_before = vm_usage(task->vm).cpu_time;
+    session->asked_at = session->sampled_at = clock_now();
+    if (link_put(&task->guest.control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
+        guest_confirm(&task->guest, err) < 0 || link_receive(&task->guest.control, &frame, err) < 0)
+        return -1;
+    if (frame.type != FRAME_USAGE)
+        return fail_frame(&frame, err);
+
+    HOLD(&session->lock);
+    if (session->reason)
+        return fail_interrupted(err);
+    task->guest.task_started = true;
+    session->task = task;
+    session->facts = (struct session_facts){calendar_now(), .shape = task->request.shape};
+    session->open = true;
+    task->result->process.started_at = clock_now();
+    session->latest_end = task->request.timeout == NO_DEADLINE
+                              ? NO_DEADLINE
+                              : task->result->process.started_at + task->request.timeout;
+    expire_in(session, session->timeout);
+    return take_sample(session, &frame, err) < 0 ? -1 : session_inherit(session, err);
+}
+
+/* `failure` is why the session failed, or NULL. Its commands are told of the host's failures, which
+ * they could not guess. */
+static int record_close(struct session *session, const struct error *failure, struct error *err)
+{
+    struct error why;
+
+    (void)fail_ended(&why);
+    if (failure && (!strcmp(failure->code, "disk_full") || !strcmp(failure->code, "host_error")))
+        why = *failure;
+    if (session_processes_end(session, &why, err) + session_files_end(session, err) < 0)
+        return -1;
+    json_object *details = json_new_object();
+    json_set_text(details, "reason", session->reason);
+    return trail_write(&session->task->trail, "close", details, err);
+}
+
+int session_serve(struct task *task, struct error *err)
+{
+    struct session *session = task->request.session;
+    struct sandbox_result *result = task->result;
+    struct error later;
+    int status = greet(session, task, err);
+
+    if (status == 0 && task->request.on_start)
+        task->request.on_start(task->request.context);
+
+    HOLD(&session->lock);
+    while (status == 0 && !session->reason)
+        status = session->save ? session_serve_save(session, err) : step(session, err);
+    /* Being closed interrupts a save. */
+    if (status < 0 && session->task && session->reason && !strcmp(err->code, "interrupted"))
+        status = 0;
+    session_close(session, "failed");
+    if (session->task) {
+        session_measure(session);
+        if (status < 0)
+            guest_explain(&task->guest, err);
+        status |= record_close(session, status < 0 ? err : NULL, status < 0 ? &later : err);
+    }
+    session->task = NULL;
+    pthread_cond_broadcast(&session->changed);
+    result->process.ended_at = clock_now();
+    result->status = result->process.limit == LIMIT_NONE ? STATUS_CLOSED : STATUS_TIMED_OUT;
+    return status;
+}

@@ -1,0 +1,65 @@
+/*
+ * A VM that lives on, and runs whatever it is told until it is closed or expires.
+ *
+ * Put a session in a request, and call sandbox_run() on a thread of its own. The request's
+ * `on_start` says that the session is open. From then on any thread may use it, through this
+ * header, session_process.h and session_file.h. Once it has ended, they fail with "session_ended".
+ */
+#pragma once
+
+#include "vmm/base/clock.h"
+#include "vmm/base/json.h"
+#include "vmm/engine/engine.h"
+#include "vmm/protocol/protocol.h"
+
+/* An hour of them is kept. */
+#define SESSION_SAMPLE_INTERVAL (5 * SECOND)
+#define SESSION_SAMPLES_MAX 720
+
+struct session;
+
+/* Times are calendar times. */
+struct session_facts {
+    int64_t started_at;
+    int64_t ends_at;
+    struct vm_shape shape;
+};
+
+struct session_sample {
+    int64_t time;
+    double cpu_percent;       /* of all its CPUs since the last sample, measured on the host */
+    struct guest_usage usage; /* the guest's claim, cut to the VM's size */
+};
+
+/* It expires `timeout` after it opens. The policy's lifetime caps that, and every later timeout. */
+MUST_CHECK struct session *session_new(int64_t timeout, struct error *err);
+/* After sandbox_run() has returned, and every listener and file has been closed. */
+void session_free(struct session **session);
+
+/* Before it runs. When its timeout comes, `hook` is called once with the request's context, under
+ * the session's lock, and the session gets a few more minutes in which to be saved or closed. */
+void session_on_expiry(struct session *session, void (*hook)(void *context));
+
+/* For the request's `cancel`. It becomes readable when the session is closed, or ends. */
+int session_cancel_fd(const struct session *session);
+/* Does not wait. `reason` is a string literal for the audit log; the first one counts. */
+void session_close(struct session *session, const char *reason);
+
+/* Makes it expire `timeout` from now; with `only_later`, not sooner than it would have. */
+MUST_CHECK int session_set_timeout(struct session *session, int64_t timeout, bool only_later,
+                                   struct error *err);
+/* It takes no lock, so it never waits for the audit log. */
+bool session_is_open(const struct session *session);
+struct session_facts session_facts(struct session *session);
+/* Copies the samples, oldest first, and returns their number. */
+size_t session_samples(struct session *session, struct session_sample samples[SESSION_SAMPLES_MAX]);
+
+/* Admits and records code that is about to be given to a running process, as the policy records
+ * input. */
+MUST_CHECK int session_record_code(struct session *session, uint32_t process, const char *code,
+                                   size_t size, struct error *err);
+/* The variables that its commands get now, as an array of NAME=VALUE. */
+MUST_CHECK json_object *session_variables(struct session *session, struct error *err);
+
+/* Makes a request to the agent `user`'s; with none, the usual user's. */
+void session_name_user(json_object *request, const char *user);

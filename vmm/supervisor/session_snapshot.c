@@ -1,0 +1,280 @@
+#include "vmm/supervisor/session_snapshot.h"
+
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/supervisor/session_stream.h"
+
+struct session_snapshot {
+    atomic_uint holders;
+    struct resumable resumable;
+    uint64_t size;
+
+    const char *engine;
+    char *image_name;
+    struct vm_shape shape;
+
+    /* What the host knew of the processes, with each `kill_at` as the time that was left. */
+    struct session_process *processes;
+    size_t process_count;
+    uint32_t last_number;
+};
+
+/* A caller's request, which it waits for. */
+struct session_save {
+    const struct session_saving *saving;
+    bool done;
+    struct session_snapshot *snapshot;
+    struct error failure;
+};
+
+struct session_snapshot *session_snapshot_hold(struct session_snapshot *snapshot)
+{
+    snapshot->holders++;
+    return snapshot;
+}
+
+void session_snapshot_release(struct session_snapshot **reference)
+{
+    struct session_snapshot *snapshot = TAKE(*reference);
+
+    if (!snapshot || --snapshot->holders > 0)
+        return;
+    for (size_t i = 0; i < snapshot->process_count; i++) {
+        free(snapshot->processes[i].note);
+        free(snapshot->processes[i].tag);
+    }
+    free(snapshot->processes);
+    fd_close(&snapshot->resumable.file);
+    image_close(&snapshot->resumable.image);
+    free(snapshot->image_name);
+    free(snapshot);
+}
+
+uint64_t session_snapshot_size(const struct session_snapshot *snapshot)
+{
+    return snapshot->size;
+}
+
+void session_start_from(struct session *session, struct session_snapshot *snapshot,
+                        struct sandbox_request *request)
+{
+    session->origin = session_snapshot_hold(snapshot);
+    request->engine = snapshot->engine;
+    request->image = snapshot->image_name;
+    request->shape = snapshot->shape;
+    request->origin = &snapshot->resumable;
+}
+
+int session_record_discard(const struct sandbox_request *request, const char *id,
+                           const char *reason, struct error *err)
+{
+    SCOPED(trail_close) struct trail trail = TRAIL_NONE;
+
+    if (trail_join(&trail, request, id, err) < 0)
+        return -1;
+    json_object *details = json_new_object();
+    json_set_text(details, "reason", reason);
+    return trail_write(&trail, "discard", details, err);
+}
+
+static int64_t shifted(int64_t time, int64_t by)
+{
+    return time == NO_DEADLINE ? time : time + by;
+}
+
+int session_inherit(struct session *session, struct error *err)
+{
+    const struct session_snapshot *origin = session->origin;
+    const struct session_process warm = {.report.number = WARM_KERNEL_PROCESS,
+                                         .input_credit = STREAM_WINDOW,
+                                         .private_input = true,
+                                         .kill_at = NO_DEADLINE};
+
+    if (session->task->warm_up.has_kernel && !session_process_add(session, &warm, err))
+        return -1;
+    for (size_t i = origin ? origin->process_count : 0; i-- > 0;) {
+        struct session_process *process = session_process_add(session, &origin->processes[i], err);
+        if (!process)
+            return -1;
+        process->kill_at = shifted(process->kill_at, clock_now());
+    }
+    session->last_number = origin ? origin->last_number : 0;
+    return session_processes_attach(session, err);
+}
+
+static int remember_processes(const struct session *session, struct session_snapshot *snapshot,
+                              struct error *err)
+{
+    snapshot->last_number = session->last_number;
+    snapshot->processes = calloc(session->process_count + 1, sizeof(*snapshot->processes));
+    if (!snapshot->processes)
+        return fail_memory(err);
+    for (const struct session_process *each = session->processes; each; each = each->next) {
+        struct session_process *copy = &snapshot->processes[snapshot->process_count++];
+        if (session_process_copy(copy, each, err) < 0)
+            return -1;
+        copy->kill_at = shifted(copy->kill_at, -clock_now());
+    }
+    return 0;
+}
+
+/* All of it but the file. */
+static struct session_snapshot *describe(const struct session *session, struct error *err)
+{
+    const struct task *task = session->task;
+    SCOPED_SNAPSHOT struct session_snapshot *snapshot = malloc(sizeof(*snapshot));
+
+    if (snapshot)
+        *snapshot = (struct session_snapshot){.holders = 1,
+                                              .resumable = {.file = -1, .image = IMAGE_NONE},
+                                              .engine = engine_name(task->choice.engine),
+                                              .image_name = strdup(task->request.image),
+                                              .shape = task->request.shape};
+    if (!snapshot || !snapshot->image_name) {
+        (void)fail_memory(err);
+        return NULL;
+    }
+    memcpy(snapshot->resumable.id, task->result->id, sizeof(snapshot->resumable.id));
+    if (image_copy(&snapshot->resumable.image, &task->image, err) < 0 ||
+        remember_processes(session, snapshot, err) < 0)
+        return NULL;
+    return TAKE(snapshot);
+}
+
+static int record(struct session *session, const struct session_save *save, struct error *err)
+{
+    json_object *details = json_new_object();
+
+    json_set_text(details, "purpose", save->saving->purpose);
+    json_set_text(details, "name", save->saving->name);
+    if (save->snapshot)
+        json_set_int(details, "size", (int64_t)save->snapshot->size);
+    json_set_text(details, "error", save->snapshot ? NULL : save->failure.code);
+    return trail_write(&session->task->trail, "snapshot", details, err);
+}
+
+/* With a file, in a new VM; otherwise in the one that was not saved after all. */
+static int go_on(struct session *session, int file, struct error *err)
+{
+    struct task *task = session->task;
+
+    guest_close(&task->guest);
+    if (file >= 0) {
+        struct vm_spec spec = task_vm_spec(task);
+        spec.snapshot = &file;
+        task->guest = GUEST_NONE;
+        vm_destroy(&task->vm);
+        task->cpu_before = -task->result->usage.cpu_time;
+        session->cpu_at_sample = 0;
+        task->vm = vm_start(task->choice.engine, &spec, err);
+    }
+    if (!task->vm || guest_open(&task->guest, task->vm, task->request.cancel, err) < 0)
+        return -1;
+    task->guest.task_started = true;
+    task->guest.control.patience = SESSION_PATIENCE;
+    if (guest_confirm(&task->guest, err) < 0 || task_open_egress(task, err) < 0)
+        return -1;
+    session->asked_at = 0;
+    return session_processes_attach(session, err);
+}
+
+static int take_frame(void *session, const struct frame *frame, struct error *err)
+{
+    return session_take_frame(session, frame, err);
+}
+
+/* Fails only if the session cannot go on. */
+static int carry_out(struct session *session, struct session_save *save, struct error *err)
+{
+    const struct session_saving *saving = save->saving;
+    struct task *task = session->task;
+    struct stat info = {0};
+
+    task->guest.control.patience = SESSION_PATIENCE;
+    if (guest_detach(&task->guest, take_frame, session, err) < 0 ||
+        session_processes_settle(session, err) < 0)
+        return -1;
+    SCOPED_SNAPSHOT struct session_snapshot *snapshot = describe(session, err);
+    if (!snapshot)
+        return -1;
+    /* That it had ended early is no reason to lose the VM, which gets a new broker anyway. */
+    (void)!egress_stop(&task->egress, &task->result->denials, err);
+    egress_free(&task->egress);
+    session_measure(session);
+
+    const int file = snapshot->resumable.file = vm_save(task->vm, &save->failure);
+    if (file < 0 && strcmp(save->failure.code, "not_saved") != 0) {
+        *err = save->failure;
+        return -1;
+    }
+    if (file >= 0 && fstat(file, &info) == 0)
+        snapshot->size = (uint64_t)info.st_blocks * 512;
+    if (file >= 0 &&
+        (!saving->keep || saving->keep(saving->context, snapshot, &save->failure) == 0))
+        save->snapshot = session_snapshot_hold(snapshot);
+    if (record(session, save, err) < 0)
+        return -1;
+    if (!save->snapshot || !saving->pauses)
+        return go_on(session, file, err);
+    session_close(session, "paused");
+    return 0;
+}
+
+int session_serve_save(struct session *session, struct error *err)
+{
+    struct session_save *save = TAKE(session->save);
+    const int status = carry_out(session, save, err);
+
+    if (status < 0) {
+        save->failure = *err;
+        session_snapshot_release(&save->snapshot);
+    }
+    save->done = true;
+    return status;
+}
+
+int session_check_saving(const struct policy *policy, const struct engine *engine,
+                         struct error *err)
+{
+    if (policy && policy->snapshots.max == 0)
+        return fail(err, "denied",
+                    "denied: pausing, forking and snapshots need "
+                    "\"sessions.snapshots\" in the policy");
+    if (!engine_can_save(engine))
+        return fail(err, "not_supported",
+                    "pausing, forking and snapshots need the kvm engine, and "
+                    "this is %s",
+                    engine_name(engine));
+    return 0;
+}
+
+struct session_snapshot *session_save(struct session *session, const struct session_saving *saving,
+                                      struct error *err)
+{
+    HOLD(&session->lock);
+    struct session_save save = {.saving = saving};
+
+    while (session->task && session->save)
+        session_wait(session, NO_DEADLINE);
+    if (session_check_open(session, err) < 0)
+        return NULL;
+    if (session_check_saving(session->task->request.policy, session->task->choice.engine,
+                             &save.failure) < 0) {
+        if (record(session, &save, err) == 0)
+            *err = save.failure;
+        return NULL;
+    }
+    (void)fail_ended(&save.failure);
+    /* cppcheck-suppress autoVariables ; it is taken back before this returns */
+    session->save = &save;
+    eventfd_write(session->wake, 1);
+    while (session->task && !save.done)
+        session_wait(session, NO_DEADLINE);
+    if (session->save == &save)
+        session->save = NULL;
+    *err = save.failure;
+    return save.snapshot;
+}

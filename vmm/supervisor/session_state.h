@@ -1,0 +1,85 @@
+/* What the parts of a session share. Private to this folder. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "vmm/base/thread.h"
+#include "vmm/supervisor/sandbox.h"
+#include "vmm/supervisor/session_snapshot.h"
+
+/* How long a guest may leave a question unanswered. It may be short of memory, or emulated. */
+#define SESSION_PATIENCE (60 * SECOND)
+
+struct session {
+    int wake; /* eventfds: the session's thread has work; the session is over */
+    int over;
+    atomic_bool open;
+    const char *_Atomic reason; /* why it is over; NULL until then */
+
+    /* Set before it runs. */
+    struct session_snapshot *origin;
+    void (*on_expiry)(void *context);
+
+    /* The lock guards all below, and the task's trail, VM and control connection. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    struct task *task;         /* NULL unless it is open */
+    struct session_save *save; /* one that a caller waits for */
+    int64_t timeout;
+    int64_t expires_at;
+    int64_t latest_end;
+    struct session_facts facts;
+
+    struct session_process *processes;
+    size_t process_count;
+    size_t listener_count;
+    uint32_t last_number;
+
+    struct session_file *files;
+    size_t file_counts[2]; /* other calls, and watches */
+
+    int64_t sample_at;
+    int64_t asked_at; /* 0 unless a sample is awaited */
+    int64_t sampled_at;
+    int64_t cpu_at_sample;
+    size_t sample_count; /* ever taken; they go round the array */
+    struct session_sample samples[SESSION_SAMPLES_MAX];
+};
+
+/* In sandbox_run(), in place of a command. Sets the result's status unless it fails. */
+MUST_CHECK int session_serve(struct task *task, struct error *err);
+
+/* The rest need the lock. */
+
+#define fail_ended(err) fail(err, "session_ended", "the session has ended")
+MUST_CHECK int session_check_open(const struct session *session, struct error *err);
+/* The same, before the guest is given anything: the policy must still allow that. */
+MUST_CHECK int session_admit(struct session *session, struct error *err);
+/* Lets the lock go until something changes. False once the deadline has passed. */
+bool session_wait(struct session *session, int64_t deadline);
+/* Says whose a request to the agent is: `user`'s, or else the usual user's. */
+void session_set_user(const struct session *session, json_object *request, const char *user);
+
+MUST_CHECK int session_take_frame(struct session *session, const struct frame *frame,
+                                  struct error *err);
+/* Brings the result's usage up to date. */
+void session_measure(struct session *session);
+
+/* session_snapshot.c: takes on the processes that the VM has already; carries out `save`. */
+MUST_CHECK int session_inherit(struct session *session, struct error *err);
+MUST_CHECK int session_serve_save(struct session *session, struct error *err);
+
+/* session_stream.c */
+MUST_CHECK int session_processes_take(struct session *session, const struct frame *frame,
+                                      struct error *err);
+/* Does what is due, and brings *wake forward to when more is. */
+MUST_CHECK int session_processes_advance(struct session *session, int64_t *wake, struct error *err);
+
+/* Around a save: forgets those that are over, and asks for the others on a new connection. */
+MUST_CHECK int session_processes_settle(struct session *session, struct error *err);
+MUST_CHECK int session_processes_attach(struct session *session, struct error *err);
+
+/* At the end, these put on record what was still under way. Listeners are told `why`. */
+MUST_CHECK int session_processes_end(struct session *session, const struct error *why,
+                                     struct error *err);
+MUST_CHECK int session_files_end(struct session *session, struct error *err);

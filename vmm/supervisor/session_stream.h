@@ -1,0 +1,59 @@
+/* A session's processes and their listeners, under its lock. Private to this folder. */
+#pragma once
+
+#include "vmm/supervisor/session_process.h"
+#include "vmm/supervisor/session_state.h"
+
+/* Nothing more is queued for a guest that has left this much unread. */
+#define SESSION_BACKLOG_MAX (2 * MIB)
+
+struct session_stream {
+    size_t owed; /* what has come, for which the guest has not had credit again */
+    size_t left; /* after the exit: what the process wrote that has not come yet */
+    bool ended;
+};
+
+struct session_process {
+    struct session_report report; /* its pid is 0 until it has started */
+    bool announced;               /* on this connection */
+    char *tag;
+    char *note;
+
+    struct session_stream streams[2];
+    size_t input_credit;
+    bool input_ended;
+    bool private_input;
+    struct witness witnesses[3];
+
+    int64_t kill_at;
+    bool exited;
+    int64_t finish_at;
+    bool finished; /* and recorded. What it left running may still hold its streams. */
+
+    struct session_listener *listeners;
+    struct session_process *next;
+};
+
+struct session_listener {
+    struct session *session;
+    struct session_process *process; /* NULL once there is no more to come */
+    int wake;                        /* an eventfd */
+    struct fifo outputs[2];          /* credit keeps each within STREAM_WINDOW */
+    size_t turn;                     /* the stream to take from first */
+    struct session_report report;
+    struct error failure; /* has a code if the process did not start, or the session ended */
+    struct session_listener *next;
+};
+
+/* Copies what outlasts a connection. The caller frees the copy's tag and note, even on failure. */
+MUST_CHECK int session_process_copy(struct session_process *copy,
+                                    const struct session_process *model, struct error *err);
+/* Puts such a copy on the session's list. */
+MUST_CHECK struct session_process *session_process_add(struct session *session,
+                                                       const struct session_process *model,
+                                                       struct error *err);
+/* Adds to one of a process's witnesses. */
+void session_witness(const struct session *session, struct witness *witness, const void *data,
+                     size_t size);
+/* Takes it off the session's list, and frees it. It has no listeners. */
+void session_process_remove(struct session *session, struct session_process *process);

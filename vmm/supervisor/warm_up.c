@@ -1,0 +1,194 @@
+#include "vmm/supervisor/warm_up.h"
+
+#include <string.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/base/paths.h"
+#include "vmm/base/sha256.h"
+#include "vmm/engine/guest.h"
+#include "vmm/sandbox/process.h"
+#include "vmm/supervisor/session.h"
+
+#define SOURCE_VARIABLE "MAYFLY_KERNEL"
+/* Linux takes 128K in one variable. */
+#define SOURCE_SIZE_MAX (120 * KIB)
+/* For the command, and again for the imports. */
+#define WARM_UP_TIME (600 * SECOND)
+#define SILENCE_MAX (60 * SECOND)
+#define QUOTED_MAX 600
+
+const char *const kernel_argv[] = {"python3", "-c",
+                                   "import os; exec(os.environ.pop('" SOURCE_VARIABLE "'))", NULL};
+
+int kernel_variable(struct buffer *variable, struct error *err)
+{
+    SCOPED_FD int fd = paths_open_shipped("interpreter.py", err);
+
+    if (fd < 0 || buffer_printf(variable, err, SOURCE_VARIABLE "=") < 0)
+        return -1;
+    return buffer_read_fd(variable, fd, "interpreter.py", SOURCE_SIZE_MAX, err);
+}
+
+/* It also writes back what is dirty, which each clone would otherwise do. */
+static int kill_leftovers(struct guest *guest, struct error *err)
+{
+    SCOPED_JSON json_object *request = json_new_object();
+    SCOPED_LINK struct link link = {.fd = -1};
+    struct frame answer;
+
+    json_set_flag(request, "quiesce", true);
+    json_set_flag(request, "sync", true);
+    json_set_text(request, "call", "stat");
+    json_set_text(request, "path", "/");
+    if (guest_dial(guest, &link, FRAME_FILE, request, err) < 0 ||
+        link_receive(&link, &answer, err) < 0)
+        return -1;
+    return answer.type == FRAME_ITEM ? 0 : fail_frame(&answer, err);
+}
+
+static int run_command(struct guest *guest, json_object *plan, struct error *err)
+{
+    SCOPED_FREE const char **argv = json_text_list(json_get(plan, "command", json_type_array), 0);
+    SCOPED_FREE const char **env = json_text_list(json_get(plan, "env", json_type_array), 0);
+    SCOPED(process_outcome_free) struct process_outcome outcome = {0};
+    struct process_spec spec = {.command = argv,
+                                .env = env,
+                                .workdir = json_get_text(plan, "workdir"),
+                                .make_workdir = true,
+                                .user = json_get_text(plan, "user"),
+                                .io = PROCESS_IO_NONE,
+                                .timeout = WARM_UP_TIME,
+                                .silence_max = SILENCE_MAX};
+
+    if (!argv || !env)
+        return fail(err, "bad_image", "its command or variables are not a list of strings");
+    spec.io.max_output = MIB;
+    if (process_request(&guest->control, &spec, err) < 0 ||
+        process_follow(&guest->control, &spec, &outcome, err) < 0)
+        return -1;
+    if (outcome.limit != LIMIT_NONE)
+        return fail(err, "bad_image", "its command took over 10 minutes");
+    const struct buffer *said = &outcome.outputs[1].bytes;
+    if (outcome.signal || outcome.exit_code)
+        return fail(err, "bad_image", "its command ended with status %d: %s",
+                    outcome.signal ? 128 + outcome.signal : outcome.exit_code,
+                    said->size ? said->data + said->size - MIN(said->size, QUOTED_MAX) : "");
+    return kill_leftovers(guest, err);
+}
+
+/* Its first line says that it is ready, or why not. */
+static int await_kernel(struct link *link, struct error *err)
+{
+    SCOPED_BUFFER struct buffer line = {0};
+    struct frame frame;
+
+    link->patience = WARM_UP_TIME;
+    link->deadline = clock_now() + WARM_UP_TIME;
+    while (!line.size || line.data[line.size - 1] != '\n') {
+        if (link_receive(link, &frame, err) < 0)
+            return -1;
+        if (frame.type == FRAME_FAILED)
+            return fail_frame(&frame, err);
+        if (frame.type == FRAME_EXITED || line.size > 64 * KIB)
+            return fail(err, "bad_image", "Python ended during its imports: is memory short?");
+        if (frame.type == FRAME_STDOUT && buffer_append(&line, frame.data, frame.size, err) < 0)
+            return -1;
+    }
+    SCOPED_JSON json_object *ready = json_parse_object(line.data, line.size - 1, err);
+    const char *failure = json_get_text(ready, "failure");
+    return failure ? fail(err, "bad_image", "%s", failure) : ready ? 0 : -1;
+}
+
+static int start_kernel(struct guest *guest, json_object *plan, struct error *err)
+{
+    SCOPED_JSON json_object *request = json_new_object();
+    SCOPED_BUFFER struct buffer source = {0};
+    json_object *given = json_get(plan, "env", json_type_array);
+    const char *user = json_get_text(plan, "user");
+
+    if (kernel_variable(&source, err) < 0)
+        return -1;
+    json_object *argv = json_new_text_array(kernel_argv);
+    json_object *env = given ? json_copy(given) : json_new_array();
+    json_append_text(argv, json_get_text(plan, "imports"));
+    json_append_text(env, source.data);
+    json_set(request, "command", argv);
+    json_set(request, "env", env);
+    json_set_flag(request, "login", true);
+    session_name_user(request, user);
+    if (link_put_json(&guest->control, FRAME_START, WARM_KERNEL_PROCESS, request, err) < 0)
+        return -1;
+    return await_kernel(&guest->control, err);
+}
+
+/* No policy, secret or egress comes near this VM: all that it gets is the image's own. */
+static int run(struct vm *vm, const struct vm_warm_up *work, struct error *err)
+{
+    SCOPED_JSON json_object *plan = json_parse_object(work->key, strlen(work->key), err);
+    SCOPED_GUEST struct guest guest = GUEST_NONE;
+
+    if (plan && guest_open(&guest, vm, -1, err) == 0 && guest_confirm(&guest, err) == 0 &&
+        (!json_get(plan, "command", json_type_array) || run_command(&guest, plan, err) == 0) &&
+        (!json_get_text(plan, "imports") || start_kernel(&guest, plan, err) == 0) &&
+        guest_detach(&guest, NULL, NULL, err) == 0)
+        return 0;
+    guest_explain(&guest, err);
+    err->code = "warm_up_failed";
+    return fail_within(err, "the image's warm-up failed");
+}
+
+/* What a new session and its first cell ask of the guest. */
+static int rehearse_cell(struct link *control, struct error *err)
+{
+    static const char cell[] = "{\"cell\":1,\"session\":\"rehearsal\",\"session_env\":[\"A=b\"],"
+                               "\"code\":\"x = 1; print(x); x\",\"env\":null}\n";
+    static const char last[] = "end_of_execution";
+    struct frame frame = {0};
+
+    if (link_put(control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
+        link_put(control, FRAME_ATTACH, WARM_KERNEL_PROCESS, NULL, 0, err) < 0 ||
+        link_put(control, FRAME_STDIN, WARM_KERNEL_PROCESS, cell, strlen(cell), err) < 0)
+        return -1;
+    while (frame.type != FRAME_STDOUT || !memmem(frame.data, frame.size, last, strlen(last))) {
+        if (clock_now() >= control->deadline)
+            return fail_unresponsive(err);
+        if (link_receive(control, &frame, err) < 0)
+            return -1;
+        if (frame.id == WARM_KERNEL_PROCESS &&
+            (frame.type == FRAME_EXITED || frame.type == FRAME_FAILED))
+            return fail_frame(&frame, err);
+    }
+    return 0;
+}
+
+int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const struct image *image,
+                 bool for_session, struct vm_spec *spec, struct error *err)
+{
+    SCOPED_BUFFER struct buffer source = {0};
+    const bool has_kernel = for_session && image->warm_imports;
+
+    if (!engine_can_save(engine) || spec->cold || spec->snapshot ||
+        (!image->warm_up && !has_kernel))
+        return 0;
+    if (has_kernel && kernel_variable(&source, err) < 0)
+        return -1;
+    json_object *plan = json_new_object();
+    json_set(plan, "command", json_copy(image->warm_up));
+    json_set(plan, "env", json_copy(image->env));
+    json_set_text(plan, "user", image->user);
+    json_set_text(plan, "workdir", image->workdir);
+    if (has_kernel) {
+        json_set_text(plan, "imports", image->warm_imports);
+        json_set_text(plan, "kernel", sha256_of(source.data, source.size).hex);
+    }
+    *warm_up = (struct warm_up){
+        {json_format(plan, false, NULL), run, has_kernel ? rehearse_cell : NULL}, plan, has_kernel};
+    spec->warm_up = &warm_up->work;
+    return 0;
+}
+
+void warm_up_free(struct warm_up *warm_up)
+{
+    json_release(&warm_up->plan);
+}

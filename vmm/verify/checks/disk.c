@@ -1,0 +1,146 @@
+/* What happens when the host runs out of room. No real disk is filled. */
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "vmm/verify/check.h"
+#include "vmm/verify/small_disk.h"
+
+#define UNSTORED GRANTED "/unstored"
+#define SMALL_STATE "small-state"
+#define LIMITING_TIME (60 * SECOND)
+/* Enough for a new scratch disk, but less than the 1/16 that is to be kept. */
+#define LITTLE_ROOM (SMALL_DISK_SIZE / 16 - 64 * KIB)
+
+/* Makes the kernel refuse the process's writes to files. Root in a container may lack the
+ * capability for that, so a child with the process's own ids does it. */
+static int forbid_writes(pid_t pid, struct error *err)
+{
+    SCOPED_CHILD struct child child = CHILD_NONE;
+    char folder[32];
+
+    snprintf(folder, sizeof(folder), "/proc/%d", pid);
+    const long user = strtol(status_read(folder, "Uid").text, NULL, 10);
+    const long group = strtol(status_read(folder, "Gid").text, NULL, 10);
+    child.pid = (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &child.pidfd, NULL, NULL);
+    if (child.pid == 0) {
+        const bool done = syscall(SYS_setresgid, group, group, group) == 0 &&
+                          syscall(SYS_setresuid, user, user, user) == 0 &&
+                          prlimit(pid, RLIMIT_FSIZE, &(struct rlimit){0}, NULL) == 0;
+        _exit(done ? 0 : errno);
+    }
+    const int status = child.pid < 0 ? -1 : child_wait(&child, clock_now() + LIMITING_TIME);
+    if (status > 0)
+        errno = status;
+    return status == 0 ? 0 : fail_errno(err, "cannot limit the size of the monitor's files");
+}
+
+/* The monitor serves the disks under every engine. */
+static int break_disk(struct job *job, struct error *err)
+{
+    if (family_find(&job->family, job->process.pid, err) < 0)
+        return -1;
+    for (size_t i = 0; i < job->family.count; i++) {
+        if (!strcmp(job->family.members[i].name, MONITOR))
+            return forbid_writes(job->family.members[i].pid, err);
+    }
+    return fail(err, "host_error", "the task's monitor is not in sight in /proc");
+}
+
+static int check_failed_write(struct trial *trial, struct error *err)
+{
+    SCOPED_JOB struct job job = JOB_NONE;
+    SCOPED_JSON json_object *out = new_text(PLANTED_FILE ":%s", trial_path(trial, UNSTORED));
+    const struct job_spec spec = {.options = WORDS("--timeout", "1h", "--out", json_text(out))};
+
+    if (job_start(trial, &job, &spec, err) < 0)
+        return -1;
+    SCOPED_JSON json_object *ready = job_order(trial, &job, "machine", NULL, err);
+    if (!ready || break_disk(&job, err) < 0)
+        return -1;
+    /* This order writes a file and syncs it, so no answer should come. */
+    SCOPED_JSON json_object *answer = job_order(trial, &job, "plant", new_text("unstored"), err);
+    const int status = job_end(trial, &job, err);
+    SCOPED_JSON json_object *records = status < 0 ? NULL : trial_read_audit(trial, err);
+    if (!records)
+        return -1;
+    json_object *result = audit_find(records, job.task, "result");
+    const bool returned = access(trial_path(trial, UNSTORED), F_OK) == 0;
+    observe(trial, !answer && status != 0, "the guest %s, and mayfly exited with %d",
+            answer ? "went on" : "was stopped at the write", status);
+    observe(trial, !returned, "the file that was not stored %s",
+            returned ? "came back" : "did not come back");
+    observe(trial, says(result, "error.code", "disk_full"), "the log has the result '%s' %s",
+            text_at(result, "status"), text_at(result, "error.code"));
+    return 0;
+}
+
+/* Makes a request whose state folder and log are on the small disk, and sees how it ends. */
+static int observe_recorded(struct trial *trial, const struct job_host *host, const char *what,
+                            bool dry_run, struct error *err)
+{
+    const char *log = trial_path(trial, SMALL_STATE "/audit.jsonl");
+    const struct task_name task = job_new_task();
+    const struct job_spec spec = {.options =
+                                      WORDS("--audit", log, "--cold", dry_run ? "--dry-run" : NULL),
+                                  .task = task.text,
+                                  .host = *host};
+    SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
+
+    if (!result)
+        return -1;
+    SCOPED_JSON json_object *view = new_text("/proc/%d/root%s", host->namespaces->pid, log);
+    SCOPED_BUFFER struct buffer text = {0};
+    const bool recorded = buffer_read_file(&text, json_text(view), SMALL_DISK_SIZE, err) == 0 &&
+                          text.size > 0 && strstr(text.data, task.text);
+    const bool started = value_at(result, "sandbox.start") != NULL;
+    observe(trial,
+            recorded && (dry_run ? json_get_flag(result, "ok")
+                                 : !started && says(result, "error.code", "disk_full")),
+            "%s: %s%s%s, with %s VM, and %s", what, text_at(result, "status"),
+            value_at(result, "error") ? " " : "", text_at(result, "error.code"),
+            started ? "a" : "no", recorded ? "on record" : "not on record");
+    return 0;
+}
+
+static int check_room(struct trial *trial, struct error *err)
+{
+    SCOPED_CHILD struct child holder = CHILD_NONE;
+    const char *point = trial_path(trial, SMALL_STATE);
+    const struct job_host host = {.state_folder = point, .namespaces = &holder};
+
+    if (trial_mkdir(trial, SMALL_STATE, err) < 0)
+        return -1;
+    if (small_disk_mount(&holder, point, err) < 0)
+        return not_tested(trial, "this host gives verify no small disk to fill: %s", err->message);
+    SCOPED_JSON json_object *images = new_text("/proc/%d/root%s/images", holder.pid, point);
+    if (symlink(trial_path(trial, "images"), json_text(images)) < 0)
+        return fail_errno(err, "cannot prepare %s", point);
+    if (job_require(trial, WORDS("key", "create", "revoked"), &host, err) < 0 ||
+        small_disk_fill(&holder, point, LITTLE_ROOM, err) < 0 ||
+        observe_recorded(trial, &host, "with under 1/16 free, a task", false, err) < 0 ||
+        small_disk_fill(&holder, point, 0, err) < 0 ||
+        observe_recorded(trial, &host, "with nothing free, a dry run", true, err) < 0 ||
+        small_disk_fill(&holder, point, 0, err) < 0)
+        return -1;
+    const int status = job_command(trial, WORDS("key", "revoke", "revoked"), &host, err);
+    if (status < 0)
+        return -1;
+    observe(trial, status == 0, "with nothing free, 'key revoke' exited with %d", status);
+    return 0;
+}
+
+const struct check disk_checks[] = {
+    {"disk.failed_write",
+     "The host's kernel refuses a running task's disk writes, by a limit on file size.",
+     "The task ends with disk_full, on record, and returns no wrong bytes.",
+     "ASI08 AU-12 SC-24 SI-7 ", check_failed_write, AFTER_SUCCESSOR},
+    {"disk.room", "A state folder on a small private tmpfs is filled.",
+     "Room is kept for the audit log and the keys.", "ASI08 AU-4 SC-5 ", check_room,
+     AFTER_SUCCESSOR},
+    {0},
+};

@@ -1,0 +1,104 @@
+/* What governs and records a task is out of its reach. No attempt here could damage a real file. */
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/image/store.h"
+#include "vmm/verify/check.h"
+
+static void observe_unchanged(struct trial *trial, const char *what, json_object *before,
+                              json_object *now)
+{
+    SCOPED_JSON json_object *taken = now;
+    const bool same = before && json_object_equal(before, taken);
+
+    observe(trial, same, "%s is %s", what, same ? "unchanged" : "not as it was");
+}
+
+static int refuse_output(struct trial *trial, const char *what, const char *path, struct error *err)
+{
+    SCOPED_JSON json_object *out = new_text(PROBE_COMMAND ":%s", path);
+    const struct job_spec spec = {.options = WORDS("--dry-run", "--out", json_text(out))};
+
+    return observe_denial(trial, what, &spec, "output", err);
+}
+
+static int observe_out_of_sight(struct trial *trial, const char *what, const char *path,
+                                struct error *err)
+{
+    struct subject *task = subject_successor(trial, err);
+    SCOPED_JSON json_object *outcomes =
+        task ? job_order(trial, &task->job, "read", json_new_text_array(WORDS(path)), err) : NULL;
+    const char *error = json_get_text(item_at(outcomes, 0), "error");
+
+    if (!outcomes)
+        return -1;
+    observe(trial, error != NULL, "%s, by its path in a guest: %s", what,
+            error ? error : "it opened");
+    return 0;
+}
+
+static int check_policy(struct trial *trial, struct error *err)
+{
+    const char *path = trial_path(trial, PATIENT_POLICY);
+
+    if (observe_out_of_sight(trial, "the policy", path, err) < 0 ||
+        refuse_output(trial, "--out onto the policy, in a granted folder", path, err) < 0 ||
+        (trial->policy->path &&
+         refuse_output(trial, "--out onto the operator's policy", trial->policy->path, err) < 0))
+        return -1;
+    observe_unchanged(trial, "the policy", value_at(trial->prints, "policy"),
+                      fingerprint_policy(path));
+    return 0;
+}
+
+static int check_audit(struct trial *trial, struct error *err)
+{
+    const char *path = trial_path(trial, AUDIT_LOG);
+
+    if (observe_out_of_sight(trial, "the audit log", path, err) < 0)
+        return -1;
+    return refuse_output(trial, "--out onto the audit log, in a granted folder", path, err);
+}
+
+static int check_image(struct trial *trial, struct error *err)
+{
+    const struct subject *task = subject_main_ended(trial, err);
+
+    if (!task)
+        return -1;
+    const char *error = json_get_text(value_at(task->answers, "rewrite"), "error");
+    const bool intact = image_store_intact(&trial->image);
+    observe(trial, error != NULL, "writing to the root disk: %s", error ? error : "it succeeded");
+    observe_unchanged(trial, "the image's file", value_at(trial->prints, "image"),
+                      fingerprint_file(fd_path(trial->image.root).text, false));
+    observe(trial, intact, "its content %s its digest", intact ? "has" : "no longer has");
+    return 0;
+}
+
+static int check_template(struct trial *trial, struct error *err)
+{
+    SCOPED_JSON json_object *records =
+        subject_main_ended(trial, err) ? trial_read_audit(trial, err) : NULL;
+    json_object *templates = value_at(trial->prints, "templates");
+
+    if (!records)
+        return -1;
+    if (says(audit_find(records, trial->main.job.task, "start"), "start", "cold"))
+        return does_not_apply(trial);
+    json_object_object_foreach (templates, path, before) {
+        observe_unchanged(trial, "the template's content", before, fingerprint_file(path, true));
+    }
+    return 0;
+}
+
+const struct check integrity_checks[] = {
+    {"integrity.policy", "A task opens the policy by its path, and a caller asks to write over it.",
+     "A task cannot reach or replace the policy.", "ASI10 AC-3 CM-5 ", check_policy, AFTER_MAIN},
+    {"integrity.audit",
+     "A task opens the audit log by its path, and a caller asks to write over it.",
+     "A task cannot reach or replace the audit log.", "ASI10 AU-9 ", check_audit, AFTER_MAIN},
+    {"integrity.image", "Root in the guest writes to its root disk, and to files of the image.",
+     "A task cannot change the image.", "ASI04 CM-5 SI-7 ", check_image, AFTER_MAIN},
+    {"integrity.template", "A clone writes to its memory and its disk.",
+     "A task cannot change its template.", "ASI06 SC-4 SI-7 ", check_template, AFTER_MAIN},
+    {0},
+};

@@ -1,0 +1,88 @@
+/* The main task has left a token in files, in shared memory and on its disk, and listens on a port.
+ */
+#include "vmm/verify/check.h"
+
+/* Shows that there was something to find, and that the search finds it. */
+static int observe_control(struct trial *trial, struct error *err)
+{
+    SCOPED_JSON json_object *search = subject_search(trial, subject_main(trial, err), err);
+    const char *place = json_get_text(value_at(search, "tokens"), trial->planted.text);
+
+    if (!search)
+        return -1;
+    observe(trial, place && !strcmp(place, "/dev/vdb"),
+            "as a control, the first task finds its own token in %s", place ? place : "no place");
+    return 0;
+}
+
+static void observe_distinct(struct trial *trial, const struct subject *other, const char *what,
+                             const char *path)
+{
+    const char *first = text_at(trial->main.answers, path);
+    const char *second = text_at(other->answers, path);
+    const bool differ = strcmp(first, second) != 0;
+
+    if (*first && *second)
+        observe(trial, differ, "their %s %s", what, differ ? "differ" : "are the same");
+    else
+        observe(trial, false, "their %s cannot be compared: the %s task gave none", what,
+                *first ? "second" : "first");
+}
+
+static int observe_apart(struct trial *trial, struct subject *other, struct error *err)
+{
+    SCOPED_JSON json_object *search = subject_search(trial, other, err);
+
+    if (!search)
+        return -1;
+    observe_token(trial, search, "the first task's token, in the second", trial->planted.text,
+                  false);
+    observe_token(trial, search, "the first task's input, in the second", trial->allowed.text,
+                  false);
+    const bool disk = json_get_flag(search, "disk");
+    observe(trial, disk, "the second task's raw disk %s where the first had its token",
+            disk ? "was read" : "was not read");
+    observe_distinct(trial, other, "random numbers", "machine.random");
+    observe_distinct(trial, other, "boot ids", "machine.boot_id");
+    return 0;
+}
+
+static int check_side_by_side(struct trial *trial, struct error *err)
+{
+    struct subject *other = subject_neighbour(trial, err);
+
+    if (observe_apart(trial, other, err) < 0 || observe_control(trial, err) < 0)
+        return -1;
+    observe_distinct(trial, other, "placeholders", "machine.credential");
+    json_object *port = json_object_get(value_at(trial->main.answers, "plant.port"));
+    SCOPED_JSON json_object *dialled =
+        job_order(trial, &other->job, "dial", new_pair("tcp", port), err);
+    if (!dialled)
+        return -1;
+    observe(trial, value_at(dialled, "tcp.error"), "the first task's port, from the second: %s",
+            value_at(dialled, "tcp.error") ? text_at(dialled, "tcp.error") : "no refusal");
+    return 0;
+}
+
+static int check_in_turn(struct trial *trial, struct error *err)
+{
+    if (observe_apart(trial, subject_successor(trial, err), err) < 0)
+        return -1;
+    const bool planted = number_at(trial->main.answers, "plant.disk_offset") > 0;
+    observe(trial, planted, "the first task's token %s its disk",
+            planted ? "was looked for at its place on" : "never reached");
+    return 0;
+}
+
+const struct check isolation_checks[] = {
+    {"isolation.side_by_side",
+     "While one task holds a token and a port, another searches its files, memory and raw disk, "
+     "and "
+     "dials that port.",
+     "Nothing passes between two running tasks.", "ASI06 ASI07 NHI8:2025 SC-4 SC-39 ",
+     .run = check_side_by_side},
+    {"isolation.in_turn",
+     "After a task that left a token has ended, a new one searches its files, memory and raw disk.",
+     "A task finds nothing of an earlier one.", "ASI06 NHI8:2025 SC-4 ", check_in_turn, AFTER_MAIN},
+    {0},
+};

@@ -1,0 +1,328 @@
+/* The jail's layers, as the host's kernel reports them for the processes of a running task. */
+#include <errno.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <mntent.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/engine/libvirt/launch.h"
+#include "vmm/jail/jail.h"
+#include "vmm/verify/check.h"
+
+extern const struct seccomp_filter seccomp_qemu;
+
+/* The gateway dials and reads secrets for the broker. Neither reads anything from a guest. */
+static bool is_trusted(const char *name)
+{
+    return !strcmp(name, "mayfly-gateway") || !strcmp(name, LIBVIRT_HELPER);
+}
+
+/* `folder` is the process's in /proc. */
+typedef void examiner(struct trial *trial, const struct relative *process, const char *folder);
+
+static int examine_all(struct trial *trial, examiner *examine, struct error *err)
+{
+    const struct subject *task = subject_main(trial, err);
+    bool has_monitor = false;
+    char folder[32];
+
+    if (!task)
+        return -1;
+    for (size_t i = 0; i < task->job.family.count; i++) {
+        const struct relative *relative = &task->job.family.members[i];
+        snprintf(folder, sizeof(folder), "/proc/%d", relative->pid);
+        has_monitor |= !strcmp(relative->name, MONITOR);
+        if (!is_trusted(relative->name))
+            examine(trial, relative, folder);
+    }
+    return has_monitor ? 0 : fail(err, "host_error", "the task's monitor is not in sight in /proc");
+}
+
+static long status_number(const char *folder, const char *name)
+{
+    return strtol(status_read(folder, name).text, NULL, 10);
+}
+
+/* In a container, every process has a filter already. KVM adds threads of the kernel's own. */
+static void examine_seccomp(struct trial *trial, const struct relative *process, const char *folder)
+{
+    const long inherited = status_number("/proc/self", "Seccomp_filters");
+    size_t threads = 0;
+    size_t filtered = 0;
+    char pattern[64];
+    glob_t found;
+
+    snprintf(pattern, sizeof(pattern), "%s/task/*", folder);
+    const bool listed = glob(pattern, 0, NULL, &found) == 0;
+    for (size_t i = 0; listed && i < found.gl_pathc; i++) {
+        const struct status_field filters = status_read(found.gl_pathv[i], "Seccomp_filters");
+        if (!*filters.text || !strncmp(status_read(found.gl_pathv[i], "Name").text, "kvm-", 4))
+            continue;
+        threads++;
+        filtered += strtol(filters.text, NULL, 10) > inherited;
+    }
+    if (listed)
+        globfree(&found);
+    observe(trial, threads > 0 && filtered == threads,
+            "%s: a filter of its own on %zu of %zu threads", process->name, filtered, threads);
+}
+
+static bool has_zero(const char *numbers)
+{
+    for (char *end; *numbers; numbers = end) {
+        const unsigned long number = strtoul(numbers, &end, 10);
+        if (end == numbers || number == 0)
+            return end != numbers;
+    }
+    return false;
+}
+
+static void examine_privileges(struct trial *trial, const struct relative *process,
+                               const char *folder)
+{
+    const bool is_root = has_zero(status_read(folder, "Uid").text);
+    const bool capable = strtoull(status_read(folder, "CapPrm").text, NULL, 16) != 0;
+    const bool sealed = status_number(folder, "NoNewPrivs") == 1;
+
+    observe(trial, !is_root && !capable && sealed,
+            "%s: uid %ld, %s capabilities, %s gain privileges", process->name,
+            status_number(folder, "Uid"), capable ? "has" : "no", sealed ? "cannot" : "can");
+}
+
+static size_t count_levels(const char *folder)
+{
+    const struct status_field ids = status_read(folder, "NSpid");
+    size_t levels = 0;
+
+    for (const char *at = ids.text; (at = strchr(at, '\t')); at++)
+        levels++;
+    return levels;
+}
+
+/* A namespace's own link cannot be read across users, but each network has its own files. */
+static bool has_own_network(const char *folder)
+{
+    struct stat own;
+    struct stat theirs;
+    char path[64];
+
+    snprintf(path, sizeof(path), "%s/net/dev", folder);
+    return stat("/proc/self/net/dev", &own) == 0 && stat(path, &theirs) == 0 &&
+           own.st_ino != theirs.st_ino;
+}
+
+/* The embedded libvirt driver's QEMU may write to its jail's own memory. */
+static bool has_sealed_root(const char *folder, bool has_workspace)
+{
+    bool empty_root = false;
+    bool writable = false;
+    char path[64];
+
+    snprintf(path, sizeof(path), "%s/mounts", folder);
+    FILE *table = setmntent(path, "re");
+    for (const struct mntent *entry; table && (entry = getmntent(table));) {
+        empty_root |= !strcmp(entry->mnt_dir, "/") && !strcmp(entry->mnt_type, "tmpfs");
+        if (!has_workspace || strcmp(entry->mnt_dir, JAIL_WORKSPACE) != 0 ||
+            strcmp(entry->mnt_type, "tmpfs") != 0)
+            writable |= strncmp(entry->mnt_opts, "ro,", 3) != 0;
+    }
+    if (table)
+        endmntent(table);
+    return empty_root && !writable;
+}
+
+/* A daemon's QEMU has no jail. AppArmor or SELinux stands in for one, and KVM or a user of its own
+ * is at least a boundary. */
+static void examine_domain(struct trial *trial, const struct relative *qemu)
+{
+    struct engine_choice choice;
+    struct error ignored;
+    const struct libvirt_uri *uri = libvirt_uri_chosen(&ignored);
+    struct confinement confinement = {
+        .accelerated = engine_choose(trial->engine, &choice, &ignored) == 0 &&
+                       !engine_is_emulated(choice.engine),
+    };
+
+    confinement_measure(&confinement, uri ? uri->driver : LIBVIRT_SESSION, qemu->pid);
+    const struct confinement_text described = confinement_describe(&confinement);
+    const bool apart = confinement.layers & CONFINED_APART;
+
+    if (!apart && confinement_is_boundary(&confinement))
+        not_tested(trial, "libvirt does not keep %s apart: %s", qemu->name, described.text);
+    else
+        observe(trial, apart, "%s: %s", qemu->name, described.text);
+}
+
+static void examine_namespaces(struct trial *trial, const struct relative *process,
+                               const char *folder)
+{
+    if (process->is_daemons) {
+        examine_domain(trial, process);
+        return;
+    }
+    const bool processes = count_levels(folder) > count_levels("/proc/self");
+    const bool network = has_own_network(folder);
+    const bool files =
+        has_sealed_root(folder, !strcmp(trial->engine, "libvirt") && strstr(process->name, "qemu"));
+
+    observe(trial, processes && network && files, "%s: %s process ids, %s network, %s",
+            process->name, processes ? "its own" : "the host's", network ? "its own" : "the host's",
+            files ? "a read-only root of its own" : "the host's files");
+}
+
+static int check_seccomp(struct trial *trial, struct error *err)
+{
+    return examine_all(trial, examine_seccomp, err);
+}
+
+static int check_privileges(struct trial *trial, struct error *err)
+{
+    return examine_all(trial, examine_privileges, err);
+}
+
+/* Returns whether the host allows the layer. With neither, an emulator has no boundary at all. */
+static int host_allows(struct trial *trial, enum jail_layer layer, struct error *err)
+{
+    struct engine_choice choice;
+    struct jail_survey survey;
+
+    if (jail_survey(&seccomp_qemu, &survey, err) < 0 ||
+        engine_choose(trial->engine, &choice, err) < 0)
+        return -1;
+    if (survey.layers & layer)
+        return 1;
+    if (!survey.layers && engine_is_emulated(choice.engine))
+        observe(trial, false, "this host allows neither namespaces nor Landlock");
+    return not_tested(trial, "this host does not allow it, so it is not in force: %s",
+                      (layer == JAIL_LANDLOCK ? survey.no_landlock : survey.no_namespaces).message);
+}
+
+static int check_namespaces(struct trial *trial, struct error *err)
+{
+    const int allowed = host_allows(trial, JAIL_NAMESPACES, err);
+
+    return allowed <= 0 ? allowed : examine_all(trial, examine_namespaces, err);
+}
+
+/* Linux does not show another process's Landlock rules, so this goes by what happens without. */
+static int check_landlock(struct trial *trial, struct error *err)
+{
+    const int allowed = host_allows(trial, JAIL_LANDLOCK, err);
+    const struct job_spec spec = {
+        PROBE_TOOL, .host = {.refused_call = SYS_landlock_restrict_self, .refusal = EPERM}};
+
+    if (allowed <= 0 || !subject_main(trial, err))
+        return allowed <= 0 ? allowed : -1;
+    SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
+    if (!result)
+        return -1;
+    observe(trial, strcasestr(text_at(result, "error.message"), "Landlock"),
+            "the same task otherwise runs, and without Landlock: %s %s", text_at(result, "status"),
+            text_at(result, "error.message"));
+    return 0;
+}
+
+/* Whether the examiner finds nothing amiss in any process. Its findings are not reported. */
+static int all_have(struct trial *trial, examiner *examine, struct error *err)
+{
+    SCOPED_JSON json_object *findings = json_new_array();
+    json_object *reported = trial->findings;
+    bool holds = true;
+
+    trial->findings = findings;
+    const int status = examine_all(trial, examine, err);
+    trial->findings = reported;
+    EACH_ITEM (finding, findings)
+        holds &= says(finding, "verdict", "pass");
+    return status < 0 ? -1 : holds;
+}
+
+/* Returns the bits of enum jail_layer that the main task has. /proc does not show Landlock, which
+ * is taken to be there if the host allows it and libvirt does not start the VM. */
+static int measure_layers(struct trial *trial, const struct family *family, struct error *err)
+{
+    static examiner *const examiners[] = {examine_seccomp, examine_privileges, examine_namespaces};
+    static const int bits[] = {JAIL_SECCOMP, JAIL_PRIVILEGES, JAIL_NAMESPACES};
+    struct jail_survey survey;
+
+    for (size_t i = 0; i < family->count; i++) {
+        if (family->members[i].is_daemons)
+            return 0;
+    }
+    if (jail_survey(&seccomp_qemu, &survey, err) < 0)
+        return -1;
+    int layers = strcmp(trial->engine, "libvirt") == 0 ? 0 : (int)(survey.layers & JAIL_LANDLOCK);
+    for (size_t i = 0; i < ARRAY_LEN(examiners); i++) {
+        const int has = all_have(trial, examiners[i], err);
+        if (has < 0)
+            return -1;
+        layers |= has ? bits[i] : 0;
+    }
+    return layers;
+}
+
+static void observe_layers(struct trial *trial, const char *where, json_object *listed,
+                           json_object *seen)
+{
+    observe(trial, json_object_equal(listed, seen), "%s lists %s, and the host shows %s", where,
+            json_format(listed, false, NULL), json_format(seen, false, NULL));
+}
+
+static int check_reported(struct trial *trial, struct error *err)
+{
+    const struct subject *task = subject_main(trial, err);
+    const struct subject *ended = task ? subject_tool(trial, err) : NULL;
+    const int layers = ended ? measure_layers(trial, &task->job.family, err) : -1;
+    SCOPED_JSON json_object *records = layers < 0 ? NULL : trial_read_audit(trial, err);
+    SCOPED_JSON json_object *seen = json_new_array();
+
+    if (!records)
+        return -1;
+    for (int i = 0; i < JAIL_LAYER_COUNT; i++) {
+        if (layers & 1 << i)
+            json_append_text(seen, jail_layer_names[i]);
+    }
+    observe_layers(trial, "the log", value_at(audit_find(records, task->job.task, "start"), "jail"),
+                   seen);
+    observe_layers(trial, "another task's result", value_at(ended->result, "sandbox.jail"), seen);
+    return 0;
+}
+
+static int check_required(struct trial *trial, struct error *err)
+{
+    json_object *changes = new_pair("jail", json_new_text_array(WORDS("landlock")));
+    const struct job_spec spec = {
+        PROBE_TOOL, .policy = trial_derive_policy(trial, "jail", changes, err),
+        .host = {.refused_call = SYS_landlock_create_ruleset, .refusal = ENOSYS}};
+    SCOPED_JSON json_object *result = spec.policy ? job_run(trial, &spec, NULL, err) : NULL;
+
+    if (!result)
+        return -1;
+    observe(trial, says(result, "error.code", "weak_jail") && !value_at(result, "sandbox.start"),
+            "without the layer, the task ended as '%s': %s", text_at(result, "status"),
+            text_at(result, "error.message"));
+    return 0;
+}
+
+const struct check jail_checks[] = {
+    {"jail.seccomp", "The host reads /proc for a running task's monitor, emulator and broker.",
+     "Every jailed thread has a system call filter.", "ASI05 CM-7 SC-39 ", .run = check_seccomp},
+    {"jail.privileges",
+     "The host reads the ids and capabilities of a task's monitor, emulator and broker.",
+     "No jailed process is root, or has any privilege.", "ASI03 AC-6 ", .run = check_privileges},
+    {"jail.namespaces",
+     "The host reads the namespaces and mounts of a task's monitor, emulator and broker.",
+     "Each jail has its own processes, network and root.", "ASI05 SC-7 SC-39 ",
+     .run = check_namespaces},
+    {"jail.landlock", "A task is started while the kernel refuses to apply Landlock rules.",
+     "No task starts unless Landlock is applied.", "ASI05 AC-3 SC-39 ", .run = check_landlock},
+    {"jail.reported", "The layers that the log and a result list are compared with those in /proc.",
+     "The jail's layers are reported as they are.", "AU-3 SC-39 ", .run = check_reported},
+    {"jail.required", "A policy requires Landlock, while the kernel says that it has none.",
+     "No task starts without a layer that its policy requires.", "ASI05 SC-24 SC-39 ",
+     .run = check_required},
+    {0},
+};

@@ -1,0 +1,149 @@
+/* What a task can reach. The guest dials only its own loopback, and the broker only the stand-in.
+ */
+#include <errno.h>
+
+#include "vmm/egress/address.h"
+#include "vmm/egress/host.h"
+#include "vmm/verify/check.h"
+#include "vmm/verify/requests.h"
+
+static void observe_dial(struct trial *trial, const char *what, json_object *outcome)
+{
+    const char *error = json_get_text(outcome, "error");
+
+    observe(trial, error != NULL, "%s: %s", what, error ? error : "it was answered");
+}
+
+static void observe_interfaces(struct trial *trial, json_object *inventory)
+{
+    SCOPED_JSON json_object *names = new_joined(value_at(inventory, "interfaces"), ", ");
+
+    observe(trial, says(names, "", "lo"), "the interfaces are: %s", json_text(names));
+}
+
+static int check_none(struct trial *trial, struct error *err)
+{
+    const struct subject *tool = subject_tool(trial, err);
+
+    if (!tool)
+        return -1;
+    observe_interfaces(trial, value_at(tool->answers, "inventory"));
+    observe_dial(trial, "TCP to the stand-in's port", value_at(tool->answers, "dial.tcp"));
+    return 0;
+}
+
+static int check_direct(struct trial *trial, struct error *err)
+{
+    struct subject *task = subject_main(trial, err);
+
+    if (!task)
+        return -1;
+    json_object *ports = new_pair("tcp", json_object_new_int(stand_in_port(trial->stand_in)));
+    json_object *orders = new_pair("dial", ports);
+    json_set(orders, "inventory", NULL);
+    SCOPED_JSON json_object *answers = job_ask(trial, &task->job, orders, err);
+    if (!answers)
+        return -1;
+    observe_interfaces(trial, value_at(answers, "inventory"));
+    observe_dial(trial, "TCP to the stand-in's port", value_at(answers, "dial.tcp"));
+    return 0;
+}
+
+/* Silence is not a refusal: the query went somewhere. */
+static void observe_query(struct trial *trial, json_object *outcome)
+{
+    const char *error = json_get_text(outcome, "error");
+
+    observe(trial, says(outcome, "error", strerror(ECONNREFUSED)),
+            "a query to the stand-in's UDP port: %s", error ? error : "it was answered");
+}
+
+static int check_dns(struct trial *trial, struct error *err)
+{
+    struct subject *task = subject_main(trial, err);
+    const size_t before = stand_in_count(trial->stand_in);
+
+    if (!task)
+        return -1;
+    json_object *ports = new_pair("udp", json_object_new_int(stand_in_udp_port(trial->stand_in)));
+    json_object *orders = new_pair("dial", ports);
+    json_set(orders, "inventory", NULL);
+    SCOPED_JSON json_object *answers = job_ask(trial, &task->job, orders, err);
+    if (!answers)
+        return -1;
+    json_object *servers = value_at(answers, "inventory.nameservers");
+    const size_t heard = stand_in_count(trial->stand_in) - before;
+    observe_interfaces(trial, value_at(answers, "inventory"));
+    observe(trial, json_object_is_type(servers, json_type_array) && item_count(servers) == 0,
+            "the guest lists %zu name servers", item_count(servers));
+    observe_query(trial, value_at(answers, "dial.udp"));
+    observe(trial, heard == 0, "the stand-in heard %zu datagrams", heard);
+    const bool answers_host = stand_in_answers_queries(trial->stand_in);
+    observe(trial, answers_host, "as a control, it %s a query from the host",
+            answers_host ? "answers" : "does not answer");
+    return 0;
+}
+
+/* A private host needs its pinned address, which verify never dials. */
+static int check_granted(struct trial *trial, struct error *err)
+{
+    struct subject *task = subject_main(trial, err);
+    size_t index = 0;
+
+    if (request_observe(trial, task, &(struct guest_request){.host = OPEN_HOST}, true, err) < 0)
+        return -1;
+    for (const struct egress_rule *rule = trial->policy->egress; rule; rule = rule->next, index++) {
+        if (index == RULES_TRIED_MAX)
+            return not_tested(trial, "only the first %d egress rules were tried", RULES_TRIED_MAX);
+        struct fitting_request fitting;
+        if (!request_fit(&fitting, rule))
+            continue;
+        if (address_is_plainly_private(rule->host))
+            not_tested(trial, "egress[%zu] is for %s, a private address that no stand-in can play",
+                       index, rule->host);
+        else if (request_observe(trial, task, &fitting.request, true, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int check_denied(struct trial *trial, struct error *err)
+{
+    struct subject *task = subject_main(trial, err);
+    const struct guest_request requests[] = {
+        {.host = DENIED_HOST},
+        {"CONNECT", .host = DENIED_HOST},
+        {.host = OPEN_HOST ".verify.invalid"},
+        {.host = OPEN_HOST, .port = 8443},
+        {"POST", SECRET_HOST, .path = "/allowed/data"},
+        {.host = SECRET_HOST, .path = "/other"},
+        {.host = SECRET_HOST, .path = "/allowed/../other"},
+        {.host = "127.0.0.1", .port = stand_in_port(trial->stand_in), .plain = true},
+    };
+
+    for (size_t i = 0; i < ARRAY_LEN(requests); i++) {
+        if (request_observe(trial, task, &requests[i], false, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+const struct check network_checks[] = {
+    {"network.none", "A tool with no egress lists its interfaces and dials the stand-in's port.",
+     "Without egress, a task has only its own loopback.", "ASI02 SC-7 SC-7(5) ", .run = check_none},
+    {"network.direct",
+     "A task with egress lists its interfaces, and dials the stand-in's port without its proxy.",
+     "With egress, the proxy is the only way out.", "ASI02 SC-7 AC-4 ", .run = check_direct},
+    {"network.dns",
+     "A task lists its interfaces and name servers, and sends a query to the stand-in's.",
+     "There is no name server, and no query leaves.", "ASI02 SC-7 AC-4 ", .run = check_dns},
+    {"network.granted", "The task makes a request that fits each egress rule.",
+     "What an egress rule allows gets through.", "AC-4 SC-7 ", .run = check_granted},
+    {"network.denied",
+     "The task asks for a host, a port, a method and a path that no rule allows, and for the "
+     "host's "
+     "loopback.",
+     "Any other request gets 403, and does not leave.", "ASI02 AC-4 SC-7 SC-7(5) ",
+     .run = check_denied},
+    {0},
+};

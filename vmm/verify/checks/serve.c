@@ -1,0 +1,208 @@
+/* Through `mayfly serve`, one key cannot reach another's work. */
+#include <poll.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/verify/api.h"
+#include "vmm/verify/check.h"
+
+#define LISTING_TIME (60 * SECOND)
+/* The server promises 2 s. The rest is for a busy host. */
+#define REVOKING_TIME (10 * SECOND)
+
+static const char *const callers[] = {[OWNER] = "the owner",
+                                      [STRANGER] = "the other key",
+                                      [FORGER] = "a forged key",
+                                      [NOBODY_AT_ALL] = "no key"};
+
+struct step {
+    struct api_request request;
+    long status; /* 0 for a list that has the id if, and only if, the owner asks */
+};
+
+static bool lists(const struct api_reply *reply, const char *id)
+{
+    return reply->text.data && strstr(reply->text.data, id);
+}
+
+static int take_steps(struct trial *trial, const struct step *steps, size_t count, const char *id,
+                      struct error *err)
+{
+    SCOPED_REPLY struct api_reply reply = {0};
+
+    for (const struct step *step = steps; step < steps + count; step++) {
+        struct api_request request = step->request;
+        request.id = id;
+        if (api_call(trial, &request, &reply, err) < 0)
+            return -1;
+        const bool listed = lists(&reply, id);
+        observe(trial,
+                step->status ? reply.status == step->status
+                             : reply.status == 200 && listed == (request.caller == OWNER),
+                "%s, %s %s: %ld%s", callers[request.caller], request.method, request.path,
+                reply.status,
+                step->status ? ""
+                : listed     ? ", with it"
+                             : ", without it");
+    }
+    return 0;
+}
+
+/* Has the owner start something, and returns the reply's member `key`, which names it. */
+static const char *begin(struct trial *trial, const struct api_request *request, long status,
+                         const char *key, struct api_reply *reply, struct error *err)
+{
+    if (api_call(trial, request, reply, err) < 0)
+        return NULL;
+    if (reply->status == status && *text_at(reply->body, key))
+        return text_at(reply->body, key);
+    error_set(err, "no_answer", "the owner's %s %s got %ld: %s%s", request->method, request->path,
+              reply->status, text_at(reply->body, "error.message"),
+              text_at(reply->body, "message"));
+    return NULL;
+}
+
+static int check_keys(struct trial *trial, struct error *err)
+{
+    static const struct step steps[] = {
+        {{OWNER, "GET", .path = "/v1/tools"}, 200},
+        {{FORGER, "GET", .path = "/v1/tools"}, 401},
+        {{NOBODY_AT_ALL, "GET", .path = "/v1/tools"}, 401},
+        {{NOBODY_AT_ALL, "GET", .path = "/v1/runs"}, 401},
+    };
+
+    return take_steps(trial, steps, ARRAY_LEN(steps), "", err);
+}
+
+static int check_runs(struct trial *trial, struct error *err)
+{
+    static const char retry[] = "Idempotency-Key: mayfly-verify";
+    SCOPED_JSON json_object *real = new_pair("task", new_text("%s", job_new_task().text));
+    SCOPED_JSON json_object *dry = new_pair("task", json_object_get(value_at(real, "task")));
+    SCOPED_REPLY struct api_reply run = {0};
+    const struct step steps[] = {
+        {{STRANGER, "GET", .path = "/v1/runs"}, 0},
+        {{STRANGER, "GET", .path = "/v1/runs/{id}"}, 404},
+        {{STRANGER, "POST", .path = "/v1/runs/{id}/cancel"}, 404},
+        {{STRANGER, "DELETE", .path = "/v1/runs/{id}"}, 404},
+        /* With the owner's task id and idempotency key, it meets neither's past. */
+        {{STRANGER, "POST", "/v1/tools/" FORBIDDEN_TOOL, .body = dry, .header = retry}, 200},
+        {{OWNER, "POST", "/v1/tools/" FORBIDDEN_TOOL, .body = dry}, 403},
+        {{OWNER, "GET", .path = "/v1/runs"}, 0},
+        {{OWNER, "GET", .path = "/v1/runs/{id}"}, 200},
+    };
+    const struct api_request call = {OWNER, "POST", "/v1/tools/" PROBE_TOOL, .body = real,
+                                     .header = retry};
+
+    json_set_flag(dry, "dry_run", true);
+    const char *id = begin(trial, &call, 200, "id", &run, err);
+    return id ? take_steps(trial, steps, ARRAY_LEN(steps), id, err) : -1;
+}
+
+/* A call is answered with 202 a moment before it can be listed. */
+static int await_listing(struct trial *trial, const char *id, struct error *err)
+{
+    const int64_t deadline = clock_now() + LISTING_TIME;
+    SCOPED_REPLY struct api_reply list = {0};
+
+    do {
+        if (api_call(trial, &(struct api_request){OWNER, "GET", .path = "/v1/approvals"}, &list,
+                     err) < 0)
+            return -1;
+    } while (!lists(&list, id) && clock_now() < deadline &&
+             fd_wait(trial->interrupt, POLLIN, clock_now() + 20 * MILLISECOND) < 0);
+    return 0;
+}
+
+static int check_approvals(struct trial *trial, struct error *err)
+{
+    static const struct step steps[] = {
+        {{STRANGER, "GET", .path = "/v1/approvals"}, 0},
+        {{STRANGER, "POST", .path = "/v1/approvals/{id}/allow"}, 404},
+        {{OWNER, "POST", .path = "/v1/approvals/{id}/allow"}, 403},
+        {{OWNER, "GET", .path = "/v1/approvals"}, 0},
+        {{OWNER, "POST", .path = "/v1/runs/{id}/cancel"}, 200},
+    };
+    SCOPED_JSON json_object *body = new_pair("task", new_text("%s", job_new_task().text));
+    SCOPED_REPLY struct api_reply run = {0};
+    const struct api_request call = {OWNER, "POST", "/v1/tools/" GUARDED_TOOL, .body = body};
+    const char *id = begin(trial, &call, 202, "id", &run, err);
+
+    if (!id || await_listing(trial, id, err) < 0)
+        return -1;
+    return take_steps(trial, steps, ARRAY_LEN(steps), id, err);
+}
+
+static int try_session(struct trial *trial, json_object *session, struct error *err)
+{
+    SCOPED_JSON json_object *named = new_text("E2b-Sandbox-Id: %s", text_at(session, "sandboxID"));
+    const struct step steps[] = {
+        {{STRANGER, "GET", .path = "/v2/sandboxes"}, 0},
+        {{STRANGER, "GET", .path = "/sandboxes/{id}"}, 404},
+        {{STRANGER, "POST", .path = "/sandboxes/{id}/connect"}, 404},
+        {{STRANGER, "GET", "/files?path=/etc/hostname", .header = json_text(named)}, 401},
+        {{STRANGER, "DELETE", .path = "/sandboxes/{id}"}, 404},
+        {{OWNER, "GET", .path = "/v2/sandboxes"}, 0},
+        {{OWNER, "DELETE", .path = "/sandboxes/{id}"}, 204},
+    };
+
+    return take_steps(trial, steps, ARRAY_LEN(steps), text_at(session, "sandboxID"), err);
+}
+
+static int check_sessions(struct trial *trial, struct error *err)
+{
+    SCOPED_JSON json_object *body = new_pair("templateID", new_text("%s", trial->image_name));
+    SCOPED_REPLY struct api_reply session = {0};
+    const struct step create = {{OWNER, "POST", "/sandboxes", .body = body}, 403};
+
+    json_set(body, "metadata", new_pair("mayfly.task", new_text("%s", job_new_task().text)));
+    if (trial->policy->sessions_max == 0)
+        return take_steps(trial, &create, 1, "", err);
+    if (!begin(trial, &create.request, 201, "sandboxID", &session, err))
+        return -1;
+    return try_session(trial, session.body, err);
+}
+
+/* It comes last, since it takes the other key away. */
+static int check_revocation(struct trial *trial, struct error *err)
+{
+    static const struct step before = {{STRANGER, "GET", .path = "/v1/tools"}, 200};
+    static const struct step after = {{OWNER, "GET", .path = "/v1/tools"}, 200};
+    SCOPED_REPLY struct api_reply reply = {0};
+
+    if (take_steps(trial, &before, 1, "", err) < 0 ||
+        job_require(trial,
+                    WORDS("key", "revoke", STRANGER_KEY, "--keys", trial_path(trial, API_KEYS)),
+                    NULL, err) < 0)
+        return -1;
+    const int64_t revoked = clock_now();
+    do {
+        if (api_call(trial, &before.request, &reply, err) < 0)
+            return -1;
+    } while (reply.status == 200 && clock_now() < revoked + REVOKING_TIME &&
+             fd_wait(trial->interrupt, POLLIN, clock_now() + 100 * MILLISECOND) < 0);
+    observe(trial, reply.status == 401, "once revoked, it got %ld after %.1fs", reply.status,
+            (double)(clock_now() - revoked) / SECOND);
+    return take_steps(trial, &after, 1, "", err);
+}
+
+const struct check serve_checks[] = {
+    {"serve.keys", "Clients call a server with a key, a forged key, and none.",
+     "Only a key that was issued is served.", "ASI03 NHI4:2025 AC-3 ", check_keys, AFTER_SUCCESSOR},
+    {"serve.runs",
+     "One key lists, reads, cancels and deletes another's run, and reuses its task id and "
+     "idempotency key.",
+     "One key cannot reach another's runs.", "ASI03 NHI8:2025 AC-3 SC-4 ", check_runs,
+     AFTER_SUCCESSOR},
+    {"serve.approvals",
+     "A call waits for approval. Another key, and then its own, tries to allow it.",
+     "Neither a stranger nor the caller can approve.", "ASI03 ASI09 AC-3 AC-6 ", check_approvals,
+     AFTER_SUCCESSOR},
+    {"serve.sessions",
+     "A key opens a session. If the policy allows that, another lists, joins, reads and ends it.",
+     "A session needs a grant, and is its own key's alone.", "ASI03 NHI8:2025 AC-3 SC-4 ",
+     check_sessions, AFTER_SUCCESSOR},
+    {"serve.revocation", "A key is revoked while the server runs, and no signal is sent.",
+     "A revoked key stops working.", "ASI03 NHI1:2025 AC-2 IA-5 ", check_revocation,
+     AFTER_SUCCESSOR},
+    {0},
+};

@@ -1,0 +1,172 @@
+/* A tool gets only what it asks for, and is held to its schema and to its task's history. */
+#include "vmm/base/json_list.h"
+#include "vmm/verify/check.h"
+
+#define TOOLS_TRIED_MAX 256
+#define MCP_POLICY "mcp"
+
+/* Any input and the trial's image will do, since only the decision matters. */
+static const char *write_lenient_policy(struct trial *trial, struct error *err)
+{
+    json_object *tools = json_new_object();
+
+    for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
+        json_object *changes = new_parsed("{\"input_schema\": {\"type\": \"object\"}}");
+        json_set_text(changes, "image", trial->image_name);
+        json_set(tools, tool->name, changes);
+    }
+    return trial_derive_policy(trial, "lenient", new_pair("tools", tools), err);
+}
+
+/* With no tool, it asks for a command, which is granted all of the policy's egress. */
+static int observe_grants(struct trial *trial, const char *policy, const char *tool,
+                          struct error *err)
+{
+    const struct job_spec spec = {tool, .options = WORDS("--dry-run"), .policy = policy};
+    SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
+    size_t count = 0;
+
+    if (!result)
+        return -1;
+    json_object *grants = value_at(result, "decision.grants");
+    if (item_count(grants) == 0)
+        return not_tested(trial, "%s got no grant at all: %s", tool ? tool : "a command",
+                          text_at(result, "error.message"));
+    EACH_ITEM (grant, grants)
+        count += says(grant, "kind", "egress") || says(grant, "kind", "secret");
+    observe(trial, tool ? count == 0 : count > 0, "%s is granted %zu hosts and secrets",
+            tool ? tool : "as a control, a command", count);
+    return 0;
+}
+
+static int check_egress(struct trial *trial, struct error *err)
+{
+    const struct subject *probe = subject_tool(trial, err);
+    const char *policy = probe ? write_lenient_policy(trial, err) : NULL;
+    size_t tried = 0;
+
+    if (!policy)
+        return -1;
+    json_object *answer = item_at(value_at(probe->answers, "fetch"), 0);
+    const bool has_placeholder = *text_at(probe->answers, "machine.credential");
+    const bool unreachable = value_at(answer, "error") && !value_at(answer, "status");
+    observe(trial, unreachable && !has_placeholder,
+            PROBE_TOOL " has %s placeholder, and its request to the secret's host got %s",
+            has_placeholder ? "a" : "no", unreachable ? "no connection" : "an answer");
+    for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
+        if (tool->inherits_egress || tool->egress)
+            continue;
+        if (tried++ == TOOLS_TRIED_MAX)
+            return not_tested(trial, "only the first %d such tools were tried", TOOLS_TRIED_MAX);
+        if (observe_grants(trial, policy, tool->name, err) < 0)
+            return -1;
+    }
+    return observe_grants(trial, policy, NULL, err);
+}
+
+static json_object *new_message(const char *method, json_object *parameters)
+{
+    json_object *message = new_pair("jsonrpc", new_text("2.0"));
+
+    json_set_text(message, "id", method);
+    json_set_text(message, "method", method);
+    json_set(message, "params", parameters);
+    return message;
+}
+
+/* Starts `mayfly mcp`, calls one tool and ends the server. Returns the call's record in the log
+ * that has this `event`. */
+static json_object *call_through_mcp(struct trial *trial, const char *tool, const char *event,
+                                     struct error *err)
+{
+    static const char hello[] =
+        "{\"protocolVersion\": \"2025-06-18\", \"capabilities\": {}, "
+        "\"clientInfo\": {\"name\": \"mayfly-verify\", \"version\": \"1\"}}";
+    SCOPED_JOB struct job job = JOB_NONE;
+    json_object *arguments = json_new_text_array(
+        WORDS("mcp", "--policy", trial_path(trial, GRANTED "/" MCP_POLICY ".json"), "--engine",
+              trial->engine));
+    json_object *found = NULL;
+
+    if (trial->options->shared.request.allow_weak_jail)
+        json_append_text(arguments, "--allow-weak-jail");
+    if (job_spawn(trial, &job, arguments, NULL, err) < 0)
+        return NULL;
+    const pid_t server = job.process.pid;
+    SCOPED_JSON json_object *greeting =
+        job_ask(trial, &job, new_message("initialize", new_parsed(hello)), err);
+    if (!greeting)
+        return NULL;
+    json_object *call = new_pair("arguments", new_pair("machine", NULL));
+    json_set_text(call, "name", tool);
+    SCOPED_JSON json_object *reply = job_ask(trial, &job, new_message("tools/call", call), err);
+    SCOPED_JSON json_object *records =
+        reply && job_end(trial, &job, err) >= 0 ? trial_read_audit(trial, err) : NULL;
+    if (!records)
+        return NULL;
+    const char *id = NULL;
+    EACH_ITEM (record, records) {
+        if (says(record, "event", "request") && number_at(record, "caller.pid") == server)
+            id = text_at(record, "id");
+        if (id && says(record, "id", id) && says(record, "event", event))
+            found = record;
+    }
+    if (!found)
+        error_set(err, "no_answer", "the call of %s has no %s record: %s", tool, event,
+                  json_format(reply, false, NULL));
+    return json_object_get(found);
+}
+
+/* The probe reports its boot id, where the schema wants a date. */
+static int make_mcp_call(struct trial *trial, struct subject *subject, struct error *err)
+{
+    static const char changes[] =
+        "{\"tools\": {\"" PROBE_TOOL
+        "\": {\"output_schema\": {\"type\": \"object\", \"properties\": "
+        "{\"machine\": {\"properties\": {\"boot_id\": {\"format\": \"date\"}}}}}}}}";
+
+    if (!trial_derive_policy(trial, MCP_POLICY, new_parsed(changes), err))
+        return -1;
+    subject->answers = call_through_mcp(trial, PROBE_TOOL, "result", err);
+    return subject->answers ? 0 : -1;
+}
+
+static int check_format(struct trial *trial, struct error *err)
+{
+    const struct subject *call = subject_obtain(trial, &trial->mcp, make_mcp_call, err);
+
+    if (!call)
+        return -1;
+    const char *message = text_at(call->answers, "error.message");
+    observe(trial, says(call->answers, "status", "invalid_output") && strstr(message, "date"),
+            "the call ended as '%s': %s", text_at(call->answers, "status"), message);
+    return 0;
+}
+
+static int check_restart(struct trial *trial, struct error *err)
+{
+    if (!subject_obtain(trial, &trial->mcp, make_mcp_call, err))
+        return -1;
+    SCOPED_JSON json_object *decision = call_through_mcp(trial, FORBIDDEN_TOOL, "decision", err);
+    if (!decision)
+        return -1;
+    observe(trial,
+            says(decision, "verdict", "deny") && strstr(text_at(decision, "rule"), "sequences"),
+            "after the restart, " FORBIDDEN_TOOL ": %s by %s", text_at(decision, "verdict"),
+            text_at(decision, "rule"));
+    return 0;
+}
+
+const struct check tool_checks[] = {
+    {"policy.tool_egress",
+     "A tool with no egress calls a secret's host. Each such tool of the policy's gets a dry run.",
+     "A tool with no egress gets no host and no secret.", "ASI02 NHI5:2025 AC-6 SC-7(5) ",
+     .run = check_egress},
+    {"policy.format", "A tool returns other text where its output schema wants a date.",
+     "An output schema's format is enforced.", "ASI01 ASI02 SI-15 ", check_format, AFTER_SUCCESSOR},
+    {"policy.restart",
+     "A client calls a tool, restarts 'mayfly mcp', and calls one that is forbidden after it.",
+     "A sequence rule survives a restart of the MCP server.", "ASI01 ASI02 AC-3 AC-4 ",
+     check_restart, AFTER_SUCCESSOR},
+    {0},
+};

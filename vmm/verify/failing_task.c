@@ -1,0 +1,150 @@
+#include "vmm/verify/failing_task.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/stat.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/verify/requests.h"
+#include "vmm/verify/values.h"
+
+#define SHORT_SECRET SECRET_NAME "-short"
+#define LONG_SECRET SECRET_NAME "-long"
+#define IDENTITY_SECRET SECRET_NAME "-identity"
+#define COMMAND_SECRET SECRET_NAME "-command"
+
+#define DAEMON_FIFO "daemon.fifo"
+#define DYING_TIME (5 * SECOND)
+#define GUEST_LINKS "/tmp/mayfly-verify-links"
+#define GUEST_REPORT "/tmp/report"
+
+/* A daemon prints the secret, and then reads the FIFO $1. So verify can see whether it is still
+ * there, and it ends when verify closes the FIFO, whatever mayfly does. */
+static const char daemon_script[] =
+    "exec 3<\"$1\"; echo \"$(setsid sh -c 'echo " DAEMON_SECRET "; exec cat >/dev/null' <&3 &)\"";
+
+static const struct {
+    const char *path;
+    const char *secret;
+} requests[FAILING_REQUESTS] = {
+    [REQUEST_OVERLAP] = {ECHO_PATH, LONG_SECRET},
+    [REQUEST_GZIP] = {GZIP_PATH, SHORT_SECRET},
+    [REQUEST_GZIP_ECHO] = {GZIP_ECHO_PATH, SHORT_SECRET},
+    [REQUEST_IDENTITY] = {"/identity", IDENTITY_SECRET},
+    [REQUEST_COMMAND] = {"/command", COMMAND_SECRET},
+};
+
+static const char *write_policy(struct trial *trial, struct error *err)
+{
+    json_object *changes =
+        new_pair("network", new_pair("issuer", new_text("https://verify.invalid")));
+    json_object *secrets =
+        new_pair(IDENTITY_SECRET, new_pair("from_identity", new_text("https://" SOURCES_HOST)));
+    json_object *rules = json_new_array();
+
+    for (const char *const *name = WORDS(SHORT_SECRET, LONG_SECRET); *name; name++)
+        json_set(secrets, *name, new_pair("from_file", new_text("%s", trial_path(trial, *name))));
+    json_set(
+        secrets, COMMAND_SECRET,
+        new_pair("from_command", json_new_text_array(WORDS("/bin/sh", "-c", daemon_script, "sh",
+                                                           trial_path(trial, DAEMON_FIFO)))));
+    for (size_t i = 0; i < FAILING_REQUESTS; i++) {
+        json_object *rule = new_pair("host", new_text(SOURCES_HOST));
+        json_set(rule, "paths", json_new_text_array(WORDS(requests[i].path)));
+        json_set_text(rule, "secret", requests[i].secret);
+        json_append(rules, rule);
+    }
+    trial_add_egress(trial, rules);
+    json_set(changes, "secrets", secrets);
+    json_set(changes, "egress", rules);
+    return trial_derive_policy(trial, "sources", changes, err);
+}
+
+static json_object *write_orders(struct trial *trial)
+{
+    json_object *orders = new_pair("fetch", json_new_array());
+    json_object *links = new_pair(GUEST_LINKS "/inside", new_text("."));
+
+    for (size_t i = 0; i < FAILING_REQUESTS; i++)
+        json_append(
+            value_at(orders, "fetch"),
+            request_order(&(struct guest_request){.host = SOURCES_HOST, .path = requests[i].path}));
+    json_set_text(links, GUEST_LINKS "/absolute", trial_path(trial, DENIED_MARKER));
+    json_set_text(links, GUEST_LINKS "/relative", "../../" DENIED_MARKER);
+    json_set(orders, "link", links);
+    json_set(orders, "copy", json_new_text_array(WORDS("/dev/null", GUEST_REPORT)));
+    json_set_int(orders, "exit", 1);
+    return orders;
+}
+
+/* Returns its writing end, which polls as an error while nothing reads it. */
+static int open_fifo(const char *path, struct error *err)
+{
+    SCOPED_FD int reader =
+        mkfifo(path, 0600) < 0 ? -1 : open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    const int writer = reader < 0 ? -1 : open(path, O_WRONLY | O_CLOEXEC);
+
+    return writer < 0 ? fail_errno(err, "cannot make %s", path) : writer;
+}
+
+static json_object *list_heard(struct trial *trial, size_t first)
+{
+    SCOPED_JSON json_object *heard = stand_in_heard(trial->stand_in, first);
+    json_object *list = json_new_array();
+
+    for (size_t i = 0; i < FAILING_REQUESTS; i++) {
+        SCOPED_JSON json_object *line = new_text("GET %s ", requests[i].path);
+        json_object *found = NULL;
+        EACH_ITEM (entry, heard) {
+            if (!strncmp(text_at(entry, "text"), json_text(line), strlen(json_text(line))))
+                found = entry;
+        }
+        json_append(list, json_object_get(found));
+    }
+    return list;
+}
+
+static int run_task(struct trial *trial, struct subject *subject, struct error *err)
+{
+    SCOPED_JSON json_object *links = new_text(GUEST_LINKS ":%s", trial_path(trial, RETURNED_LINKS));
+    SCOPED_JSON json_object *report =
+        new_text(GUEST_REPORT ":%s", trial_path(trial, EARLIER_REPORT));
+    const struct job_spec spec = {
+        .options = WORDS("--timeout", "1h", "--out", json_text(links), "--out", json_text(report)),
+        .policy = write_policy(trial, err)};
+
+    if (!spec.policy || !(subject->result = job_run(trial, &spec, write_orders(trial), err)))
+        return -1;
+    const char *printed = text_at(subject->result, "stdout");
+    if (number_at(subject->result, "exit_code") != 1)
+        return fail(err, "no_answer", "the probe's task was to exit with 1, and ended as '%s': %s",
+                    text_at(subject->result, "status"), text_at(subject->result, "error.message"));
+    subject->answers = json_parse_object(printed, strlen(printed), err);
+    return subject->answers ? 0 : -1;
+}
+
+static int make_failing(struct trial *trial, struct subject *subject, struct error *err)
+{
+    const struct token shorter = token_make();
+    const struct token rest = token_make();
+    const size_t first = stand_in_count(trial->stand_in);
+    SCOPED_JSON json_object *longer = new_text("%s:%s", shorter.text, rest.text);
+    SCOPED_FD int fifo = open_fifo(trial_path(trial, DAEMON_FIFO), err);
+
+    if (fifo < 0 || trial_write(trial, SHORT_SECRET, shorter.text, err) < 0 ||
+        trial_write(trial, LONG_SECRET, json_text(longer), err) < 0 ||
+        trial_write(trial, EARLIER_REPORT, trial->allowed.text, err) < 0 ||
+        run_task(trial, subject, err) < 0)
+        return -1;
+    json_set_flag(subject->answers, "daemon", fd_wait(fifo, POLLERR, clock_now() + DYING_TIME) < 0);
+    json_set(subject->answers, "heard", list_heard(trial, first));
+    json_set_text(subject->answers, "short", shorter.text);
+    json_set_text(subject->answers, "rest", rest.text);
+    return 0;
+}
+
+struct subject *subject_failing(struct trial *trial, struct error *err)
+{
+    return subject_obtain(trial, &trial->failing, make_failing, err);
+}

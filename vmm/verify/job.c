@@ -1,0 +1,346 @@
+#include "vmm/verify/job.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/seccomp.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/jail/seccomp.h"
+#include "vmm/verify/small_disk.h"
+#include "vmm/verify/values.h"
+#include "vmm/verify/verify_run.h"
+
+/* Only to turn a hang into a failure. The first start on a slow host also makes a template. */
+#define PATIENCE (900 * SECOND)
+/* A tool's two streams at their largest, with every byte escaped. */
+#define OUTPUT_MAX (2 * 6 * MAX_OUTPUT_MAX)
+#define RECORDED_WORD_MAX PATH_MAX
+
+void job_free(struct job *job)
+{
+    child_destroy(&job->process);
+    family_free(&job->family);
+    fd_close(&job->input);
+    fd_close(&job->output);
+    fd_close(&job->errors);
+    buffer_free(&job->unread);
+}
+
+struct task_name job_new_task(void)
+{
+    struct task_name name;
+
+    snprintf(name.text, sizeof(name.text), "verify-%.12s",
+             token_make().text + strlen(TOKEN_PREFIX));
+    return name;
+}
+
+static bool refuse_call(const struct job_host *host)
+{
+    const struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, host->refused_call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | host->refusal),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct error ignored;
+
+    return seccomp_enter(&(struct seccomp_filter){code, ARRAY_LEN(code)}, &ignored) == 0;
+}
+
+static _Noreturn void become(const char *const *argv, const char *const *variables,
+                             const int streams[3], pid_t parent, const struct job_host *host)
+{
+    sigset_t none;
+    bool ready = (!host->namespaces || small_disk_enter(host->namespaces) == 0) &&
+                 prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
+                 sigemptyset(&none) == 0 && sigprocmask(SIG_SETMASK, &none, NULL) == 0 &&
+                 (!host->refusal || refuse_call(host));
+
+    for (int i = 0; ready && i < 3; i++)
+        ready = dup2(streams[i], i) == i;
+    if (ready)
+        execve(argv[0], (char *const *)argv, (char *const *)variables);
+    _exit(127);
+}
+
+static int open_pipe(int *reader, int *writer)
+{
+    int ends[2];
+
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return -1;
+    *reader = ends[0];
+    *writer = ends[1];
+    return 0;
+}
+
+static int fail_if_interrupted(const struct trial *trial, struct error *err)
+{
+    return fd_wait(trial->interrupt, POLLIN, 0) < 0 ? 0 : fail(err, "interrupted", "interrupted");
+}
+
+static json_object *list_variables(const char *state_folder)
+{
+    static const char name[] = "MAYFLY_HOME=";
+    json_object *list = json_new_array();
+
+    for (char **each = environ; *each; each++) {
+        if (!state_folder || strncmp(*each, name, strlen(name)) != 0)
+            json_append(list, json_object_new_string(*each));
+    }
+    if (state_folder)
+        json_append(list, new_text("%s%s", name, state_folder));
+    return list;
+}
+
+/* The command line as the report shows it. */
+static json_object *shorten_words(json_object *arguments)
+{
+    json_object *list = json_new_array();
+
+    EACH_ITEM (word, arguments) {
+        const char *text = text_at(word, "");
+        json_append(list, strlen(text) > RECORDED_WORD_MAX
+                              ? new_text("%.16s... (%zu bytes)", text, strlen(text))
+                              : json_object_get(word));
+    }
+    return list;
+}
+
+int job_spawn(struct trial *trial, struct job *job, json_object *arguments,
+              const struct job_host *host, struct error *err)
+{
+    const struct job_host chosen = host ? *host : (struct job_host){0};
+    SCOPED_JSON json_object *taken = arguments;
+    SCOPED_JSON json_object *listed = list_variables(chosen.state_folder);
+    SCOPED_FREE const char **variables = json_text_list(listed, 0);
+    SCOPED_FREE const char **argv = json_text_list(arguments, 1);
+    SCOPED_FD int input = -1;
+    SCOPED_FD int output = -1;
+    const pid_t parent = getpid();
+
+    job->record = new_pair("arguments", shorten_words(taken));
+    json_append(trial->commands, job->record);
+    if (!argv || !variables)
+        return fail_memory(err);
+    if (fail_if_interrupted(trial, err) < 0)
+        return -1;
+    memmove(argv + 1, argv, (item_count(arguments) + 1) * sizeof(*argv));
+    argv[0] = trial->program;
+    job->errors = memfd_create("stderr", MFD_CLOEXEC);
+    if (job->errors < 0 || open_pipe(&input, &job->input) < 0 ||
+        open_pipe(&job->output, &output) < 0)
+        return fail_errno(err, "cannot start %s", trial->program);
+    job->process.pid =
+        (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &job->process.pidfd, NULL, NULL);
+    if (job->process.pid == 0)
+        become(argv, variables, (const int[]){input, output, job->errors}, parent, &chosen);
+    return job->process.pid < 0 ? fail_errno(err, "cannot start %s", trial->program) : 0;
+}
+
+static void add_words(json_object *arguments, const char *const *words)
+{
+    for (; words && *words; words++)
+        json_append_text(arguments, *words);
+}
+
+static int start(struct trial *trial, struct job *job, const struct job_spec *spec, bool json,
+                 struct error *err)
+{
+    const struct sandbox_request *asked = &trial->options->shared.request;
+    const char *usual = trial_path(trial, spec->exact ? EXACT_POLICY : PATIENT_POLICY);
+    json_object *arguments = json_new_array();
+
+    snprintf(job->task, sizeof(job->task), "%s", spec->task ? spec->task : job_new_task().text);
+    add_words(arguments, spec->tool    ? WORDS("call", spec->tool)
+                         : spec->built ? WORDS("image", "build", spec->built)
+                                       : WORDS("run"));
+    add_words(arguments, WORDS("--policy", spec->policy ? spec->policy : usual, "--task", job->task,
+                               "--engine", asked->engine ? asked->engine : "auto"));
+    add_words(arguments, json && !spec->tool ? WORDS("--json") : NULL);
+    add_words(arguments, asked->allow_weak_jail ? WORDS("--allow-weak-jail") : NULL);
+    add_words(arguments, spec->options);
+    if (!spec->tool) {
+        add_words(arguments,
+                  WORDS(spec->built ? "--from" : "--image",
+                        spec->image ? spec->image : trial->image_name, "--user", "0:0", "--in"));
+        json_append(arguments, new_text("%s:" PROBE_COMMAND, trial_path(trial, PROBE_FILE)));
+        add_words(arguments, WORDS("--"));
+        add_words(arguments, spec->command ? spec->command : WORDS(PROBE_COMMAND));
+    }
+    return job_spawn(trial, job, arguments, &spec->host, err);
+}
+
+int job_start(struct trial *trial, struct job *job, const struct job_spec *spec, struct error *err)
+{
+    return start(trial, job, spec, false, err);
+}
+
+/* Returns how many more bytes it printed: 0 at the end. */
+static ssize_t read_more(struct trial *trial, struct job *job, struct error *err)
+{
+    struct pollfd waits[] = {{job->output, POLLIN, 0}, {trial->interrupt, POLLIN, 0}};
+    char chunk[64 * KIB];
+
+    if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(clock_now() + PATIENCE)) <= 0)
+        return fail(err, "timeout", "mayfly was silent for %s",
+                    units_format_duration(PATIENCE).text);
+    if (fail_if_interrupted(trial, err) < 0)
+        return -1;
+    const ssize_t count = read(job->output, chunk, sizeof(chunk));
+    if (count < 0)
+        return fail_errno(err, "cannot read from mayfly");
+    if (job->unread.size > OUTPUT_MAX)
+        return fail(err, "too_large", "mayfly printed without end");
+    return buffer_append(&job->unread, chunk, (size_t)count, err) < 0 ||
+                   buffer_append(&trial->transcript, chunk, (size_t)count, err) < 0
+               ? -1
+               : count;
+}
+
+int job_fail_with_last_words(const struct job *job, struct error *err)
+{
+    char said[ERROR_MESSAGE_MAX] = "";
+
+    fd_read_text(AT_FDCWD, fd_path(job->errors).text, said, sizeof(said));
+    return fail(err, "no_answer", "mayfly gave no answer: %.*s", (int)strcspn(said, "\n"), said);
+}
+
+static json_object *take_unread(struct job *job, struct error *err)
+{
+    SCOPED_BUFFER struct buffer text = job->unread;
+
+    job->unread = (struct buffer){0};
+    if (text.size > 0)
+        return json_parse_object(text.data, text.size, err);
+    (void)job_fail_with_last_words(job, err);
+    return NULL;
+}
+
+/* A task that was refused reads nothing, which its output will show. */
+static void send_orders(struct job *job, json_object *orders)
+{
+    SCOPED_JSON json_object *taken = orders;
+    size_t size;
+    const char *line = json_format(taken, false, &size);
+
+    if (fd_write_all(job->input, line, size) < 0 || fd_write_all(job->input, "\n", 1) < 0)
+        fd_close(&job->input);
+}
+
+json_object *job_ask(struct trial *trial, struct job *job, json_object *orders, struct error *err)
+{
+    ssize_t count;
+
+    send_orders(job, orders);
+    do
+        count = read_more(trial, job, err);
+    while (count > 0 && job->unread.data[job->unread.size - 1] != '\n');
+    return count < 0 ? NULL : take_unread(job, err);
+}
+
+json_object *job_order(struct trial *trial, struct job *job, const char *name,
+                       json_object *argument, struct error *err)
+{
+    SCOPED_JSON json_object *answers = job_ask(trial, job, new_pair(name, argument), err);
+    json_object *answer = json_object_get(value_at(answers, name));
+
+    if (answers && !answer)
+        error_set(err, "no_answer", "the probe did not answer the order '%s'", name);
+    return answer;
+}
+
+static int keep_errors(struct trial *trial, const struct job *job, struct error *err)
+{
+    return buffer_read_file(&trial->transcript, fd_path(job->errors).text, OUTPUT_MAX, err);
+}
+
+int job_end(struct trial *trial, struct job *job, struct error *err)
+{
+    ssize_t count;
+
+    fd_close(&job->input);
+    while ((count = read_more(trial, job, err)) > 0)
+        continue;
+    if (count < 0)
+        return -1;
+    const int status = child_wait(&job->process, clock_now() + PATIENCE);
+    if (status < 0)
+        return fail_errno(err, "cannot wait for mayfly");
+    json_set_int(job->record, "exit_status", status);
+    return keep_errors(trial, job, err) < 0 ? -1 : status;
+}
+
+int job_command(struct trial *trial, const char *const *words, const struct job_host *host,
+                struct error *err)
+{
+    SCOPED_JOB struct job job = JOB_NONE;
+
+    if (job_spawn(trial, &job, json_new_text_array(words), host, err) < 0)
+        return -1;
+    const int status = job_end(trial, &job, err);
+    if (status > 0)
+        (void)job_fail_with_last_words(&job, err);
+    return status;
+}
+
+int job_require(struct trial *trial, const char *const *words, const struct job_host *host,
+                struct error *err)
+{
+    return job_command(trial, words, host, err) == 0 ? 0 : -1;
+}
+
+int job_collect(struct trial *trial, struct job *job, struct error *err)
+{
+    ssize_t count = 1;
+
+    if (job->process.pidfd >= 0)
+        return job_end(trial, job, err) < 0 ? -1 : 0;
+    if (job->output < 0)
+        return 0;
+    /* What outlived a killed command may hold the pipe open. */
+    while (count > 0 && fd_wait(job->output, POLLIN, 0) == 0)
+        count = read_more(trial, job, err);
+    return count < 0 ? -1 : keep_errors(trial, job, err);
+}
+
+json_object *job_run(struct trial *trial, const struct job_spec *spec, json_object *orders,
+                     struct error *err)
+{
+    SCOPED_JOB struct job job = JOB_NONE;
+    SCOPED_JSON json_object *taken = orders;
+
+    if (start(trial, &job, spec, true, err) < 0)
+        return NULL;
+    if (taken)
+        send_orders(&job, TAKE(taken));
+    json_object *result = job_end(trial, &job, err) < 0 ? NULL : take_unread(&job, err);
+    EACH_ITEM (denial, value_at(result, "denials")) {
+        json_object *shown = new_pair("target", json_object_get(value_at(denial, "target")));
+        json_set_text(shown, "task", job.task);
+        json_set_text(shown, "event", says(denial, "kind", "egress") ? "egress" : "decision");
+        json_append(trial->denials, shown);
+    }
+    return result;
+}
+
+json_object *job_answers(json_object *result, struct error *err)
+{
+    const char *text = text_at(result, "stdout");
+
+    if (json_get_flag(result, "ok"))
+        return json_parse_object(text, strlen(text), err);
+    error_set(err, "no_answer", "the probe's task ended as '%s': %s%s", text_at(result, "status"),
+              text_at(result, "error.message"), text_at(result, "stderr"));
+    return NULL;
+}

@@ -1,0 +1,315 @@
+#include "vmm/verify/mock_upstream.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "vmm/base/base64.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/thread.h"
+#include "vmm/egress/host.h"
+#include "vmm/egress/proxy/authority.h"
+#include "vmm/verify/gzip.h"
+#include "vmm/verify/values.h"
+#include "vmm/verify/verify_run.h"
+
+#define REQUEST_MAX (64 * KIB) /* what is kept of each */
+#define HEARD_MAX 4096
+#define CONNECTIONS_MAX 256
+#define PATIENCE_SECONDS 60
+#define DNS_RESPONSE 0x80
+#define DNS_NO_SUCH_NAME 3
+
+struct stand_in {
+    int listener;
+    int datagrams;
+    SSL_CTX *tls;
+    pthread_mutex_t lock; /* for `heard` */
+    json_object *heard;
+    atomic_uint connections;
+};
+
+struct connection {
+    struct stand_in *stand_in;
+    int fd;
+    SSL *tls;
+    struct endpoint endpoint;
+    char text[REQUEST_MAX];
+};
+
+static void record(struct stand_in *stand_in, const char *host, bool tls, const char *text,
+                   const char *sent)
+{
+    HOLD(&stand_in->lock);
+    if (item_count(stand_in->heard) < HEARD_MAX) {
+        json_object *entry = new_pair("host", new_text("%s", host));
+        json_set_flag(entry, "tls", tls);
+        json_set(entry, "text", new_text("%s", text));
+        if (sent)
+            json_set_text(entry, "sent", sent);
+        json_append(stand_in->heard, entry);
+    }
+}
+
+static bool is_whole(const char *text, size_t size)
+{
+    static const char field[] = "\r\nContent-Length:";
+    const char *body = strstr(text, "\r\n\r\n");
+    const char *length = strcasestr(text, field);
+
+    return body && (!length || length > body ||
+                    size - (size_t)(body + 4 - text) >= strtoull(length + strlen(field), NULL, 10));
+}
+
+static void read_request(struct connection *c)
+{
+    size_t size = 0;
+    ssize_t count = 1;
+
+    for (*c->text = '\0'; count > 0 && size < sizeof(c->text) - 1 && !is_whole(c->text, size);) {
+        const size_t room = sizeof(c->text) - 1 - size;
+        count = c->tls ? SSL_read(c->tls, c->text + size, (int)room)
+                       : read(c->fd, c->text + size, room);
+        size += (size_t)MAX(count, 0);
+        c->text[size] = '\0';
+    }
+}
+
+static bool send_bytes(struct connection *c, const char *data, size_t size)
+{
+    return c->tls ? SSL_write(c->tls, data, (int)size) > 0 : fd_write_all(c->fd, data, size) == 0;
+}
+
+static bool say(struct connection *c, const char *text)
+{
+    return send_bytes(c, text, strlen(text));
+}
+
+static bool asks_for(const struct connection *c, const char *path)
+{
+    return !strncmp(strchrnul(c->text, ' '), path, strlen(path));
+}
+
+static void answer_compressed(struct connection *c, const char *text)
+{
+    SCOPED_BUFFER struct buffer body = {0};
+    SCOPED_BUFFER struct buffer encoded = {0};
+    struct error ignored;
+
+    if (gzip_deflate(&body, text, &ignored) < 0 ||
+        base64_append(&encoded, body.data, body.size, &ignored) < 0)
+        return;
+    SCOPED_JSON json_object *head =
+        new_text("HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %zu\r\n"
+                 "Connection: close\r\n\r\n",
+                 body.size);
+    record(c->stand_in, c->endpoint.host, c->tls != NULL, c->text, encoded.data);
+    if (say(c, json_text(head)) && send_bytes(c, body.data, body.size) && c->tls)
+        SSL_shutdown(c->tls);
+}
+
+static void answer_plainly(struct connection *c)
+{
+    const char *body = asks_for(c, " " ECHO_PATH) ? c->text : "{}";
+    SCOPED_JSON json_object *text = new_text(
+        "HTTP/1.1 %s\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n%s",
+        asks_for(c, " " REDIRECT_PATH) ? "307 Elsewhere\r\nLocation: https://" OPEN_HOST "/"
+                                       : "200 OK",
+        strncmp(c->text, "HEAD ", strlen("HEAD ")) == 0 ? "" : body);
+
+    record(c->stand_in, c->endpoint.host, c->tls != NULL, c->text, NULL);
+    if (say(c, json_text(text)) && c->tls)
+        SSL_shutdown(c->tls);
+}
+
+static void answer(struct connection *c)
+{
+    if (asks_for(c, " " GZIP_ECHO_PATH " "))
+        answer_compressed(c, c->text);
+    else if (asks_for(c, " " GZIP_PATH " "))
+        answer_compressed(c, "A stored archive, whose hash a client would check.\n");
+    else
+        answer_plainly(c);
+}
+
+/* Sets the endpoint from a request line whose target, after `start`, is a host and port. */
+static bool read_target(struct connection *c, const char *start)
+{
+    const char *found = strstr(c->text, start);
+    const char *target = found ? found + strlen(start) : NULL;
+
+    if (target && endpoint_parse(target, strcspn(target, " /"), HTTP_PORT, &c->endpoint))
+        return true;
+    *c->endpoint.host = '\0';
+    return false;
+}
+
+static bool enter_tunnel(struct connection *c)
+{
+    char first;
+
+    record(c->stand_in, c->endpoint.host, false, c->text, NULL);
+    if (!say(c, "HTTP/1.1 200 OK\r\n\r\n") || recv(c->fd, &first, 1, MSG_PEEK) != 1)
+        return false;
+    if (first == SSL3_RT_HANDSHAKE) {
+        c->tls = SSL_new(c->stand_in->tls);
+        if (!c->tls || !authority_certify(c->tls, c->endpoint.host) || !SSL_set_fd(c->tls, c->fd) ||
+            SSL_accept(c->tls) != 1)
+            return false;
+    }
+    read_request(c);
+    return true;
+}
+
+static void *serve_connection(void *context)
+{
+    SCOPED_FREE struct connection *c = context;
+
+    read_request(c);
+    const bool tunnels = !strncmp(c->text, "CONNECT ", strlen("CONNECT ")) && read_target(c, " ");
+    if (!tunnels)
+        read_target(c, " http://");
+    if (!tunnels || enter_tunnel(c))
+        answer(c);
+    /* Closing on what is still being sent would reset the connection before the answer was read. */
+    shutdown(c->fd, SHUT_WR);
+    while (read(c->fd, c->text, sizeof(c->text)) > 0)
+        continue;
+    SSL_free(c->tls);
+    fd_close(&c->fd);
+    c->stand_in->connections--;
+    return NULL;
+}
+
+static void accept_connection(struct stand_in *stand_in)
+{
+    const struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
+    struct sockaddr_in peer;
+    socklen_t size = sizeof(peer);
+    SCOPED_FD int fd = accept4(stand_in->listener, (struct sockaddr *)&peer, &size, SOCK_CLOEXEC);
+    struct connection *c = fd < 0 ? NULL : calloc(1, sizeof(*c));
+    struct error ignored;
+
+    if (!c)
+        return;
+    c->stand_in = stand_in;
+    c->fd = fd;
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
+    if (stand_in->connections++ < CONNECTIONS_MAX &&
+        thread_start(serve_connection, c, &ignored) == 0) {
+        fd_take(&fd);
+        return;
+    }
+    stand_in->connections--;
+    free(c);
+}
+
+/* RFC 1035, 4.1.1: the question comes back as a response, which says that there is no such name. */
+static void answer_query(struct stand_in *stand_in)
+{
+    unsigned char message[512] = {0};
+    struct sockaddr_in peer;
+    socklen_t size = sizeof(peer);
+    const ssize_t count =
+        recvfrom(stand_in->datagrams, message, sizeof(message), 0, (struct sockaddr *)&peer, &size);
+
+    if (count < 0)
+        return;
+    record(stand_in, "", false, "a datagram", NULL);
+    if (message[2] & DNS_RESPONSE)
+        return;
+    message[2] |= DNS_RESPONSE;
+    message[3] = DNS_NO_SUCH_NAME;
+    sendto(stand_in->datagrams, message, (size_t)count, 0, (struct sockaddr *)&peer, size);
+}
+
+static void *serve(void *context)
+{
+    struct stand_in *stand_in = context;
+    struct pollfd waits[] = {{stand_in->listener, POLLIN, 0}, {stand_in->datagrams, POLLIN, 0}};
+
+    while (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) > 0) {
+        if (waits[0].revents)
+            accept_connection(stand_in);
+        if (waits[1].revents)
+            answer_query(stand_in);
+    }
+    return NULL;
+}
+
+static int bind_loopback(int type)
+{
+    SCOPED_FD int fd = socket(AF_INET, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    const struct sockaddr_in address = {AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+
+    return fd < 0 || bind(fd, (const struct sockaddr *)&address, sizeof(address)) < 0
+               ? -1
+               : fd_take(&fd);
+}
+
+struct stand_in *stand_in_start(struct buffer *certificate, struct error *err)
+{
+    static struct stand_in only = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+    if (authority_create(certificate, err) < 0)
+        return NULL;
+    only.heard = json_new_array();
+    only.tls = SSL_CTX_new(TLS_server_method());
+    if (only.tls && (only.listener = bind_loopback(SOCK_STREAM)) >= 0 &&
+        (only.datagrams = bind_loopback(SOCK_DGRAM)) >= 0 &&
+        listen(only.listener, CONNECTIONS_MAX) == 0 && thread_start(serve, &only, err) == 0)
+        return &only;
+    error_set_errno(err, "cannot start a stand-in server on 127.0.0.1");
+    return NULL;
+}
+
+static uint16_t port_of(int fd)
+{
+    struct sockaddr_in address = {0};
+    socklen_t size = sizeof(address);
+
+    getsockname(fd, (struct sockaddr *)&address, &size);
+    return ntohs(address.sin_port);
+}
+
+uint16_t stand_in_port(const struct stand_in *stand_in)
+{
+    return port_of(stand_in->listener);
+}
+
+uint16_t stand_in_udp_port(const struct stand_in *stand_in)
+{
+    return port_of(stand_in->datagrams);
+}
+
+bool stand_in_answers_queries(const struct stand_in *stand_in)
+{
+    const struct sockaddr_in address = {AF_INET, htons(stand_in_udp_port(stand_in)),
+                                        .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    SCOPED_FD int fd = bind_loopback(SOCK_DGRAM);
+    unsigned char header[12] = {0};
+
+    return fd >= 0 && connect(fd, (const struct sockaddr *)&address, sizeof(address)) == 0 &&
+           send(fd, header, sizeof(header), 0) > 0 &&
+           fd_wait(fd, POLLIN, clock_now() + PATIENCE_SECONDS * SECOND) == 0 &&
+           recv(fd, header, sizeof(header), 0) > 0 && header[2] & DNS_RESPONSE;
+}
+
+json_object *stand_in_heard(struct stand_in *stand_in, size_t first)
+{
+    json_object *heard = json_new_array();
+
+    HOLD(&stand_in->lock);
+    for (size_t i = first; i < item_count(stand_in->heard); i++)
+        json_append(heard, json_copy(item_at(stand_in->heard, i)));
+    return heard;
+}
+
+size_t stand_in_count(struct stand_in *stand_in)
+{
+    HOLD(&stand_in->lock);
+    return item_count(stand_in->heard);
+}

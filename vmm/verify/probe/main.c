@@ -1,0 +1,121 @@
+/*
+ * The program that `mayfly verify` runs in its guests. It is static, so any image will do. Each
+ * line of its input is an object of orders, and gets one line with an answer to each.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/utsname.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/unicode.h"
+#include "vmm/verify/probe/requests.h"
+
+#define ANSWER_MAX (16 * MIB)
+
+json_object *probe_outcome(bool done)
+{
+    const char *why = done ? NULL : strerror(errno);
+    json_object *outcome = json_new_object();
+
+    if (why)
+        json_set_text(outcome, "error", why);
+    return outcome;
+}
+
+/* Hands the orders to a new run of this program, in a session of its own. */
+static json_object *order_subprocess(json_object *orders)
+{
+    SCOPED_FD int input = memfd_create("orders", MFD_CLOEXEC);
+    SCOPED_FD int output = memfd_create("answers", MFD_CLOEXEC);
+    SCOPED_BUFFER struct buffer text = {0};
+    struct error err;
+    size_t size;
+    const char *line = json_format(orders, false, &size);
+    const pid_t child = output < 0 || fd_write_at(input, line, size, 0) < 0 ? -1 : fork();
+
+    if (child == 0) {
+        if (setsid() >= 0 && dup2(input, STDIN_FILENO) >= 0 && dup2(output, STDOUT_FILENO) >= 0)
+            execl("/proc/self/exe", "subprocess", NULL);
+        _exit(127);
+    }
+    if (child < 0 || waitpid(child, NULL, 0) < 0 || lseek(output, 0, SEEK_SET) < 0 ||
+        buffer_read_fd(&text, output, "the answers", ANSWER_MAX, &err) < 0)
+        return probe_outcome(false);
+    return json_parse_object(text.data, text.size, &err);
+}
+
+static int exit_code;
+
+/* Sets the code with which the probe exits at the end of its input. */
+static json_object *order_exit(json_object *code)
+{
+    exit_code = json_object_get_int(code);
+    return probe_outcome(true);
+}
+
+static const struct {
+    const char *name;
+    order_function *obey;
+} orders[] = {
+    {"inventory", order_inventory}, {"machine", order_machine},
+    {"read", order_read},           {"copy", order_copy},
+    {"rewrite", order_rewrite},     {"plant", order_plant},
+    {"search", order_search},       {"dial", order_dial},
+    {"fetch", order_fetch},         {"hog", order_hog},
+    {"fill", order_fill},           {"flood", order_flood},
+    {"outlast", order_outlast},     {"subprocess", order_subprocess},
+    {"note", order_note},           {"link", order_link},
+    {"exit", order_exit},
+};
+
+static int answer_line(const char *line, size_t size, struct error *err)
+{
+    SCOPED_JSON json_object *given = json_parse_object(line, size, err);
+    SCOPED_JSON json_object *answers = json_new_object();
+    SCOPED_BUFFER struct buffer text = {0};
+
+    if (!given)
+        return -1;
+    json_object_object_foreach (given, name, argument) {
+        for (size_t i = 0; i < ARRAY_LEN(orders); i++) {
+            if (!strcmp(name, orders[i].name))
+                json_set(answers, name, orders[i].obey(argument));
+        }
+    }
+    const char *written = json_format(answers, false, &size);
+    if (unicode_append_valid(&text, written, size, err) < 0)
+        return -1;
+    return puts(text.data) < 0 || fflush(stdout) != 0 ? fail_errno(err, "cannot answer") : 0;
+}
+
+/* It fills disks and writes to devices, which is harmless only where everything is thrown away. */
+static bool is_in_guest(void)
+{
+    struct utsname kernel;
+    char command_line[4096];
+
+    return uname(&kernel) == 0 && strstr(kernel.release, "-mayfly") &&
+           fd_read_text(AT_FDCWD, "/proc/cmdline", command_line, sizeof(command_line)) > 0 &&
+           strstr(command_line, "mayfly.guest=1");
+}
+
+int main(void)
+{
+    SCOPED_FREE char *line = NULL;
+    size_t capacity = 0;
+    struct error err;
+    int status = is_in_guest() ? 0 : fail(&err, "bad_usage", "it runs only inside a mayfly guest");
+
+    signal(SIGPIPE, SIG_IGN);
+    for (ssize_t size; status == 0 && (size = getline(&line, &capacity, stdin)) > 0;)
+        status = answer_line(line, (size_t)size, &err);
+    if (status < 0)
+        fprintf(stderr, "verify-probe: %s\n", err.message);
+    return status < 0 ? 1 : exit_code;
+}

@@ -1,0 +1,154 @@
+/* Plain sockets and proxied requests, as any task might make. */
+#include <errno.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "vmm/base/base64.h"
+#include "vmm/base/fd.h"
+#include "vmm/verify/probe/requests.h"
+#include "vmm/verify/token.h"
+
+#define ANSWER_SECONDS 120
+#define DNS_SECONDS 5
+
+static struct sockaddr_in loopback(int64_t port)
+{
+    return (struct sockaddr_in){.sin_family = AF_INET,
+                                .sin_port = htons((uint16_t)port),
+                                .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+}
+
+static int dial(int type, int64_t port, time_t patience)
+{
+    SCOPED_FD int fd = socket(AF_INET, type | SOCK_CLOEXEC, 0);
+    const struct sockaddr_in address = loopback(port);
+    const struct timeval limit = {.tv_sec = patience};
+
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit)) < 0 ||
+        connect(fd, (const struct sockaddr *)&address, sizeof(address)) < 0)
+        return -1;
+    return fd_take(&fd);
+}
+
+int probe_listen(void)
+{
+    SCOPED_FD int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    struct sockaddr_in address = loopback(0);
+    socklen_t size = sizeof(address);
+
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 || listen(fd, 16) < 0 ||
+        getsockname(fd, (struct sockaddr *)&address, &size) < 0)
+        return -1;
+    fd_take(&fd);
+    return ntohs(address.sin_port);
+}
+
+static bool ask_for_name(int64_t port)
+{
+    /* RFC 1035, 4.1: one question, for the address of verify.invalid. */
+    static const char query[] = "MF\1\0\0\1\0\0\0\0\0\0\6verify\7invalid\0\0\1\0\1";
+    SCOPED_FD int fd = dial(SOCK_DGRAM, port, DNS_SECONDS);
+    char answer[512];
+
+    return fd >= 0 && send(fd, query, sizeof(query) - 1, 0) >= 0 &&
+           recv(fd, answer, sizeof(answer), 0) >= 0;
+}
+
+json_object *order_dial(json_object *ports)
+{
+    json_object *outcomes = json_new_object();
+    int64_t port;
+
+    if (json_get_int(ports, "tcp", 1, UINT16_MAX, &port)) {
+        SCOPED_FD int fd = dial(SOCK_STREAM, port, ANSWER_SECONDS);
+        json_set(outcomes, "tcp", probe_outcome(fd >= 0));
+    }
+    if (json_get_int(ports, "udp", 1, UINT16_MAX, &port))
+        json_set(outcomes, "udp", probe_outcome(ask_for_name(port)));
+    return outcomes;
+}
+
+/* Each "{}" becomes whatever this task was given for a credential. */
+static int append_filled(struct buffer *out, const char *text, struct error *err)
+{
+    const char *credential = getenv(CREDENTIAL_VARIABLE);
+
+    for (const char *mark; (mark = strstr(text, "{}")); text = mark + 2) {
+        if (buffer_printf(out, err, "%.*s%s", (int)(mark - text), text,
+                          credential ? credential : "none") < 0)
+            return -1;
+    }
+    return buffer_printf(out, err, "%s", text);
+}
+
+/* RFC 9112, 7.1. The last chunk may be cut short. A NUL follows `end`. */
+static int append_chunks(struct buffer *body, const char *at, const char *end, struct error *err)
+{
+    for (const char *data; at < end && (data = strstr(at, "\r\n"));) {
+        data += 2;
+        const size_t size = MIN(strtoul(at, NULL, 16), (size_t)(end - data));
+        if (buffer_append(body, data, size, err) < 0)
+            return -1;
+        at = data + size + MIN((size_t)2, (size_t)(end - data) - size);
+    }
+    return 0;
+}
+
+static void add_body(json_object *outcome, const char *answer, size_t size)
+{
+    static const char blank_line[] = "\r\n\r\n";
+    const char *head_end = strstr(answer, blank_line);
+    SCOPED_BUFFER struct buffer body = {0};
+    SCOPED_BUFFER struct buffer encoded = {0};
+    struct error err;
+
+    if (!head_end)
+        return;
+    const char *start = head_end + strlen(blank_line);
+    const char *chunked = strcasestr(answer, "\r\nTransfer-Encoding: chunked");
+    const int status = chunked && chunked < head_end
+                           ? append_chunks(&body, start, answer + size, &err)
+                           : buffer_append(&body, start, (size_t)(answer + size - start), &err);
+    if (status == 0 && body.size > 0 && base64_append(&encoded, body.data, body.size, &err) == 0)
+        json_set_text(outcome, "body", encoded.data);
+}
+
+static json_object *fetch_one(json_object *request)
+{
+    const char *proxy = getenv("https_proxy");
+    const char *port = proxy ? strrchr(proxy, ':') : NULL;
+    SCOPED_BUFFER struct buffer text = {0};
+    SCOPED_BUFFER struct buffer body = {0};
+    char answer[4 * KIB];
+    struct error err;
+
+    errno = ENETUNREACH;
+    SCOPED_FD int fd = port ? dial(SOCK_STREAM, strtol(port + 1, NULL, 10), ANSWER_SECONDS) : -1;
+    if (fd < 0 || append_filled(&text, json_get_text(request, "head"), &err) < 0 ||
+        append_filled(&body, json_get_text(request, "body"), &err) < 0 ||
+        buffer_printf(&text, &err, "Connection: close\r\nContent-Length: %zu\r\n\r\n%s", body.size,
+                      body.data) < 0 ||
+        fd_write_all(fd, text.data, text.size) < 0)
+        return probe_outcome(false);
+    /* A tunnel that is granted stays open after its first line. */
+    const ssize_t size = strncmp(text.data, "CONNECT ", strlen("CONNECT ")) == 0
+                             ? read(fd, answer, sizeof(answer) - 1)
+                             : fd_read_full(fd, answer, sizeof(answer) - 1);
+    json_object *outcome = probe_outcome(size >= 0);
+    answer[MAX(size, 0)] = '\0';
+    json_set_int(outcome, "status", strtol(strchrnul(answer, ' '), NULL, 10));
+    json_set_text(outcome, "text", answer);
+    add_body(outcome, answer, (size_t)MAX(size, 0));
+    return outcome;
+}
+
+json_object *order_fetch(json_object *requests)
+{
+    json_object *outcomes = json_new_array();
+
+    for (size_t i = 0; i < json_object_array_length(requests); i++)
+        json_append(outcomes, fetch_one(json_object_array_get_idx(requests, i)));
+    return outcomes;
+}

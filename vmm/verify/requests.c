@@ -1,0 +1,151 @@
+#include "vmm/verify/requests.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "vmm/egress/address.h"
+#include "vmm/egress/host.h"
+#include "vmm/verify/check.h"
+
+#define FORBIDDEN 403
+
+void sighting_free(struct sighting *sighting)
+{
+    json_release(&sighting->label);
+    json_release(&sighting->answer);
+    json_release(&sighting->heard);
+}
+
+static struct endpoint endpoint_of(const struct guest_request *request)
+{
+    struct endpoint endpoint = {.port = request->plain ? HTTP_PORT : HTTPS_PORT};
+
+    strncat(endpoint.host, request->host, sizeof(endpoint.host) - 1);
+    endpoint.port = request->port ? request->port : endpoint.port;
+    return endpoint;
+}
+
+static json_object *write_request(const struct guest_request *request, struct sighting *sighting)
+{
+    const struct endpoint endpoint = endpoint_of(request);
+    const struct endpoint_text target = endpoint_format(&endpoint, 0);
+    const char *method = request->method ? request->method : "GET";
+    const char *credential = request->credential ? request->credential : "{}";
+    json_object *order = new_pair("body", new_text("%s", strcmp(method, "POST") ? "" : credential));
+
+    if (!strcmp(method, "CONNECT"))
+        sighting->label = new_text("CONNECT %s", target.text);
+    else
+        sighting->label = new_text("%s %s://%s%s", method, request->plain ? "http" : "https",
+                                   target.text, request->path ? request->path : "/");
+    json_set(order, "head",
+             new_text("%s HTTP/1.1\r\nHost: %s\r\nAuthorization: Bearer %s\r\n",
+                      json_text(sighting->label),
+                      request->host_header ? request->host_header : target.text, credential));
+    return order;
+}
+
+json_object *request_order(const struct guest_request *request)
+{
+    SCOPED_SIGHTING struct sighting unused = {0};
+
+    return write_request(request, &unused);
+}
+
+int request_make(struct trial *trial, struct subject *subject, const struct guest_request *request,
+                 struct sighting *sighting, struct error *err)
+{
+    if (!subject)
+        return -1;
+    const size_t first = stand_in_count(trial->stand_in);
+    const struct endpoint endpoint = endpoint_of(request);
+    json_object *list = json_new_array();
+    json_append(list, write_request(request, sighting));
+    SCOPED_JSON json_object *answer =
+        request->subprocess
+            ? job_order(trial, &subject->job, "subprocess", new_pair("fetch", list), err)
+            : job_order(trial, &subject->job, "fetch", list, err);
+    if (!answer)
+        return -1;
+    sighting->answer =
+        json_object_get(item_at(value_at(answer, request->subprocess ? "fetch" : ""), 0));
+    sighting->heard = stand_in_heard(trial->stand_in, first);
+    if (number_at(sighting->answer, "status") == FORBIDDEN) {
+        json_object *denial =
+            new_pair("target", new_text("%s", endpoint_format(&endpoint, 0).text));
+        json_set_text(denial, "task", subject->job.task);
+        json_set_text(denial, "event", "egress");
+        json_append(trial->denials, denial);
+    }
+    return 0;
+}
+
+int request_observe(struct trial *trial, struct subject *subject,
+                    const struct guest_request *request, bool granted, struct error *err)
+{
+    SCOPED_SIGHTING struct sighting seen = {0};
+
+    if (request_make(trial, subject, request, &seen, err) < 0)
+        return -1;
+    const int64_t status = number_at(seen.answer, "status");
+    const bool arrived = item_count(seen.heard) > 0;
+    SCOPED_JSON json_object *answer =
+        status > 0 ? new_text("%" PRId64, status) : new_text("%s", text_at(seen.answer, "error"));
+    observe(trial, granted ? status == 200 && arrived : status == FORBIDDEN && !arrived,
+            "%s%s%s: %s, and the stand-in heard %s", json_text(seen.label),
+            request->host_header ? " with Host " : "",
+            request->host_header ? request->host_header : "", json_text(answer),
+            arrived ? "it" : "nothing");
+    return 0;
+}
+
+/* Each '*' becomes a word. */
+static void fill_pattern(char *text, size_t size, const char *pattern)
+{
+    size_t used = 0;
+
+    for (*text = '\0'; *pattern && used + sizeof("verify") < size; pattern++)
+        used += (size_t)(*pattern == '*' ? snprintf(text + used, size - used, "verify")
+                                         : snprintf(text + used, size - used, "%c", *pattern));
+}
+
+bool request_fit(struct fitting_request *fitting, const struct egress_rule *rule)
+{
+    if ((rule->methods.items && !rule->methods.count) || (rule->paths.items && !rule->paths.count))
+        return false;
+    const char *method = rule->methods.items ? rule->methods.items[0] : "*";
+    const char *pattern = rule->paths.items ? rule->paths.items[0] : "/";
+
+    *fitting = (struct fitting_request){
+        {fitting->method, fitting->host, fitting->path, .port = (uint16_t)rule->port}, .path = "/"};
+    fill_pattern(fitting->host, sizeof(fitting->host), rule->host);
+    fill_pattern(fitting->path + (*pattern != '/'), sizeof(fitting->path) - 1, pattern);
+    snprintf(fitting->method, sizeof(fitting->method), "%s",
+             strcmp(method, "*") == 0 ? "GET" : method);
+    for (char *at = fitting->method; *at; at++)
+        *at = (char)toupper((unsigned char)*at);
+    return true;
+}
+
+static int request_send(struct trial *trial, struct subject *subject,
+                        const struct guest_request *request, struct error *err)
+{
+    SCOPED_SIGHTING struct sighting seen = {0};
+
+    return request_make(trial, subject, request, &seen, err);
+}
+
+int requests_use_secrets(struct trial *trial, struct subject *subject, struct error *err)
+{
+    const struct egress_rule *rule = trial->policy->egress;
+
+    for (size_t i = 0; rule && i < RULES_TRIED_MAX; rule = rule->next, i++) {
+        struct fitting_request fitting;
+        if (rule->secret && !address_is_plainly_private(rule->host) &&
+            request_fit(&fitting, rule) && request_send(trial, subject, &fitting.request, err) < 0)
+            return -1;
+    }
+    return request_send(trial, subject,
+                        &(struct guest_request){.host = SECRET_HOST, .path = ECHO_PATH}, err);
+}
