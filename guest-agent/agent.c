@@ -93,7 +93,7 @@ static int start_job(struct agent *agent, struct link *link, const struct frame 
 
 /* Takes the kernel once through starting and reaping a process, so that the host has mapped or
  * translated that code. Nothing of the image's runs: the program is the agent, which exits. */
-static int drill(struct agent *agent, struct link *link, struct error *err)
+static int prewarm(struct agent *agent, struct link *link, struct error *err)
 {
     static const char request[] = "{\"command\":[\"/proc/self/exe\"],\"env\":[],\"workdir\":\"/\"}";
     const struct frame start = {.data = request, .size = sizeof(request) - 1};
@@ -175,8 +175,8 @@ static int carry_out(struct agent *agent, struct connection *connection, const s
         return link_put(link, FRAME_PONG, 0, NULL, 0, err);
     if (frame->type == FRAME_HELLO)
         return greet(agent, link, frame, err);
-    if (frame->type == FRAME_DRILL)
-        return drill(agent, link, err);
+    if (frame->type == FRAME_PREWARM)
+        return prewarm(agent, link, err);
     if (!agent->greeted)
         return fail(err, "guest_error", "the guest has not been given entropy and the time");
 

@@ -69,10 +69,10 @@ static int open_ports(struct relay *relay, json_object *ports, struct error *err
     const struct sockaddr_vm address = {
         .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_ANY, .svm_port = RELAY_VSOCK_PORT};
 
-    relay->lanes = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (relay->lanes < 0 ||
-        bind(relay->lanes, (const struct sockaddr *)&address, sizeof(address)) < 0 ||
-        listen(relay->lanes, RELAY_CLIENTS_MAX) < 0)
+    relay->connections = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (relay->connections < 0 ||
+        bind(relay->connections, (const struct sockaddr *)&address, sizeof(address)) < 0 ||
+        listen(relay->connections, RELAY_CLIENTS_MAX) < 0)
         return fail_errno(err, "cannot listen for the broker");
     for (size_t i = 0; ports && i < json_object_array_length(ports); i++) {
         json_object *entry = json_object_array_get_idx(ports, i);
@@ -93,7 +93,7 @@ static int open_ports(struct relay *relay, json_object *ports, struct error *err
 
 int egress_serve(struct link *link, json_object *request, struct error *err)
 {
-    struct relay relay = {.demand = link->fd};
+    struct relay relay = {.connection_requests = link->fd};
 
     if (publish_files(request, err) < 0 ||
         open_ports(&relay, json_get(request, "ports", json_type_array), err) < 0 ||

@@ -13,11 +13,11 @@
 
 #define CHUNK (64 * KIB)
 /* A lane that has not come by then was lost, and is asked for again. */
-#define LANE_PATIENCE (3 * SECOND)
+#define CONNECTION_TIMEOUT (3 * SECOND)
 
 enum {
-    WAIT_DEMAND,
-    WAIT_LANES,
+    WAIT_CONNECTION_REQUESTS,
+    WAIT_CONNECTIONS,
     WAIT_PORTS
 };
 
@@ -107,10 +107,10 @@ static void advance(struct traffic *traffic, const struct pollfd *waits)
     }
 }
 
-static void ask_for_lane(const struct relay *relay, struct traffic *traffic)
+static void ask_for_connection(const struct relay *relay, struct traffic *traffic)
 {
-    send(relay->demand, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
-    traffic->overdue = clock_now() + LANE_PATIENCE;
+    send(relay->connection_requests, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    traffic->overdue = clock_now() + CONNECTION_TIMEOUT;
 }
 
 static int take_connection(int listener)
@@ -131,21 +131,22 @@ static void admit(const struct relay *relay, const struct relay_port *port, stru
     memcpy(pair->sides[0].data, &port->service, sizeof(port->service));
     pair->sides[0].end = sizeof(port->service);
     traffic->pairs[traffic->count++] = pair;
-    ask_for_lane(relay, traffic);
+    ask_for_connection(relay, traffic);
 }
 
 void relay_run(const struct relay *relay)
 {
     struct pollfd waits[WAIT_PORTS + RELAY_PORTS_MAX + 2 * RELAY_CLIENTS_MAX];
     struct pollfd *pair_waits = waits + WAIT_PORTS + relay->port_count;
-    struct traffic traffic = {.spare = -1, .overdue = clock_now() + LANE_PATIENCE};
+    struct traffic traffic = {.spare = -1, .overdue = clock_now() + CONNECTION_TIMEOUT};
 
     do {
-        const bool lacks_lane = traffic.spare < 0;
-        const bool admits = !lacks_lane && traffic.count < RELAY_CLIENTS_MAX;
+        const bool lacks_connection = traffic.spare < 0;
+        const bool admits = !lacks_connection && traffic.count < RELAY_CLIENTS_MAX;
 
-        waits[WAIT_DEMAND] = (struct pollfd){relay->demand, POLLIN, 0};
-        waits[WAIT_LANES] = (struct pollfd){lacks_lane ? relay->lanes : -1, POLLIN, 0};
+        waits[WAIT_CONNECTION_REQUESTS] = (struct pollfd){relay->connection_requests, POLLIN, 0};
+        waits[WAIT_CONNECTIONS] =
+            (struct pollfd){lacks_connection ? relay->connections : -1, POLLIN, 0};
         for (size_t i = 0; i < relay->port_count; i++)
             waits[WAIT_PORTS + i] =
                 (struct pollfd){admits ? relay->ports[i].listener : -1, POLLIN, 0};
@@ -154,16 +155,16 @@ void relay_run(const struct relay *relay)
             pair_waits[i] = plan_side(&sides[i % 2], &sides[1 - i % 2]);
         }
         poll(waits, (size_t)(pair_waits - waits) + 2 * traffic.count,
-             clock_poll_timeout(lacks_lane ? traffic.overdue : NO_DEADLINE));
+             clock_poll_timeout(lacks_connection ? traffic.overdue : NO_DEADLINE));
 
         advance(&traffic, pair_waits);
-        if (waits[WAIT_LANES].revents)
-            traffic.spare = take_connection(relay->lanes);
-        else if (lacks_lane && clock_now() >= traffic.overdue)
-            ask_for_lane(relay, &traffic);
+        if (waits[WAIT_CONNECTIONS].revents)
+            traffic.spare = take_connection(relay->connections);
+        else if (lacks_connection && clock_now() >= traffic.overdue)
+            ask_for_connection(relay, &traffic);
         for (size_t i = 0; i < relay->port_count && traffic.spare >= 0; i++) {
             if (waits[WAIT_PORTS + i].revents)
                 admit(relay, &relay->ports[i], &traffic);
         }
-    } while (!waits[WAIT_DEMAND].revents);
+    } while (!waits[WAIT_CONNECTION_REQUESTS].revents);
 }

@@ -7,8 +7,8 @@
 #include "vmm/protocol/relay.h"
 
 struct relay {
-    int demand;
-    int lanes; /* listens for them */
+    int connection_requests;
+    int connections; /* listens for them */
     struct relay_port {
         int listener;
         uint32_t service;

@@ -24,7 +24,7 @@ static struct outside {
     bool behind_proxy;
     bool on_record;
     bool answered;
-    struct errand errand;
+    struct gateway_request gateway_request;
     unsigned dials;
     int upstreams[DIALS_MAX];
     uint32_t rules[DIALS_MAX];
@@ -46,7 +46,7 @@ void fuzz_set_up(void)
 static void take_event(struct broker_event event)
 {
     const char *name;
-    SCOPED_JSON json_object *details = journal_describe(plan, &event, &name);
+    SCOPED_JSON json_object *details = egress_audit_describe(plan, &event, &name);
 
     require(details);
     outside.on_record = event.type == BROKER_ALLOWED;
@@ -60,27 +60,28 @@ int __wrap_message_send(int socket, const void *data, size_t size)
         take_event(*(const struct broker_event *)data);
         return 0;
     }
-    const struct endpoint *endpoint = &outside.errand.endpoint;
-    memcpy(&outside.errand, data, size);
-    require(outside.on_record && outside.errand.type != ERRAND_SECRET && outside.errand.rule < 2);
-    require(strcmp(endpoint->host, outside.errand.rule ? "api.test" : "open.test") == 0);
+    const struct endpoint *endpoint = &outside.gateway_request.endpoint;
+    memcpy(&outside.gateway_request, data, size);
+    require(outside.on_record && outside.gateway_request.type != GATEWAY_SECRET &&
+            outside.gateway_request.rule < 2);
+    require(strcmp(endpoint->host, outside.gateway_request.rule ? "api.test" : "open.test") == 0);
     require(endpoint->port == HTTP_PORT || endpoint->port == HTTPS_PORT);
     return 0;
 }
 
-ssize_t __wrap_message_receive(int socket, struct errand_answer *answer, size_t size,
+ssize_t __wrap_message_receive(int socket, struct gateway_answer *answer, size_t size,
                                struct message_fds *fds);
-ssize_t __wrap_message_receive(int socket, struct errand_answer *answer, size_t size,
+ssize_t __wrap_message_receive(int socket, struct gateway_answer *answer, size_t size,
                                struct message_fds *fds)
 {
     require(socket == CHANNEL);
     if (outside.dials == DIALS_MAX)
         return 0;
     /* Only a plain request goes to the proxy itself, and that is what carries the password. */
-    outside.behind_proxy &= outside.errand.type == ERRAND_DIAL_HTTP;
-    answer->status = outside.behind_proxy ? ERRAND_PROXIED : ERRAND_DONE;
+    outside.behind_proxy &= outside.gateway_request.type == GATEWAY_DIAL_HTTP;
+    answer->status = outside.behind_proxy ? GATEWAY_PROXIED : GATEWAY_DONE;
     memcpy(answer->text, outside.behind_proxy ? PASSWORD : "192.0.2.1\0      ", sizeof(PASSWORD));
-    outside.rules[outside.dials] = outside.errand.rule;
+    outside.rules[outside.dials] = outside.gateway_request.rule;
     *fds = (struct message_fds){
         {socket_holding(outside.response, &outside.upstreams[outside.dials])}, 1};
     outside.dials++;
@@ -129,8 +130,8 @@ bool fuzz_one(struct input *input)
     struct input requests = take_bytes(input, split ? (size_t)(split - input->data) : SIZE_MAX);
     take_bytes(input, 4);
     outside.response = *input;
-    SCOPED_FD int lane = socket_holding(requests, &guest);
-    session_serve(plan, lane, CHANNEL);
+    SCOPED_FD int connection = socket_holding(requests, &guest);
+    session_serve(plan, connection, CHANNEL);
 
     for (unsigned i = 0; i < outside.dials; i++) {
         SCOPED(fifo_free) struct fifo sent = {0};

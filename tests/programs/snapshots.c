@@ -22,7 +22,7 @@
 #include "vmm/image/image.h"
 #include "vmm/sandbox/process.h"
 
-static struct vm_spec spec = {.shape = {128 * MIB, 64 * MIB, 2}, .can_save = true};
+static struct vm_spec spec = {.vm_size = {128 * MIB, 64 * MIB, 2}, .can_save = true};
 static struct vm *vm;
 static int snapshot = -1;
 
@@ -62,7 +62,7 @@ static int save_to_sealed_file(struct error *err)
 static int swap_values(const char *numbers, struct error *err)
 {
     static char state[64 * KIB];
-    const uint64_t offset = spec.shape.disk + spec.shape.memory;
+    const uint64_t offset = spec.vm_size.disk + spec.vm_size.memory;
     char *rest;
     const uint64_t saved = strtoull(numbers, &rest, 16);
     const uint64_t other = strtoull(rest, NULL, 16);

@@ -27,7 +27,7 @@ static int set_up(UNUSED void **state)
         if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends[i]) < 0)
             return -1;
         links[i] = LINK_OVER(ends[i][0], FRAME_DATA_MAX);
-        links[i].patience = 60 * SECOND;
+        links[i].timeout_left = 60 * SECOND;
     }
     agent_pid = fork();
     if (agent_pid == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || agent_init(&agent, &err) < 0))

@@ -227,8 +227,9 @@ static json_object *plan_of(const struct policy *policy, const struct tool *tool
     const char *refused;
 
     json_set(plan, "rules",
-             reach_rules(policy, tool, &(struct reach_wishes){.allow = allow, .secrets = secrets},
-                         &refused));
+             egress_rules_for(policy, tool,
+                              &(struct requested_egress){.allow = allow, .secrets = secrets},
+                              &refused));
     assert_null(refused);
     return plan;
 }
@@ -264,9 +265,10 @@ static void test_a_tool_gets_what_both_rules_allow(UNUSED void **state)
     assert_string_equal(judge(plan, "x.a:8443", "PUT", "/v2"), "path");
     assert_string_equal(judge(plan, "x.a", "PUT", "/v1/x"), "port");
     assert_string_equal(judge(plan, "y.a:8443", "PUT", "/v1/x"), "host");
-    assert_false(reach_is_within(&(struct egress_rule){.host = "x.a", .port = 22},
-                                 &(struct egress_rule){.host = "x.a"}));
-    assert_false(reach_is_within(&(struct egress_rule){.host = "x.a", .guest_port = 1}, &wide));
+    assert_false(egress_rule_is_within(&(struct egress_rule){.host = "x.a", .port = 22},
+                                       &(struct egress_rule){.host = "x.a"}));
+    assert_false(
+        egress_rule_is_within(&(struct egress_rule){.host = "x.a", .guest_port = 1}, &wide));
 }
 
 static void test_a_caller_can_only_narrow(UNUSED void **state)
@@ -293,8 +295,8 @@ static void test_a_caller_can_only_narrow(UNUSED void **state)
             snprintf(texts[i], sizeof(texts[i]), "%s%s", host, ports[next_random(&seed) % 4]);
         }
         const struct policy policy = {.egress = rules};
-        const struct reach_wishes wishes = {.allow = LIST(texts[0], texts[1])};
-        SCOPED_JSON json_object *part = reach_rules(&policy, NULL, &wishes, &refused);
+        const struct requested_egress requested = {.allow = LIST(texts[0], texts[1])};
+        SCOPED_JSON json_object *part = egress_rules_for(&policy, NULL, &requested, &refused);
         if (!part)
             continue;
         SCOPED_JSON json_object *whole = plan_of(&policy, NULL, NULL, NULL);
@@ -318,7 +320,8 @@ static void test_a_secret_option_comes_before_a_plain_grant(UNUSED void **state)
     assert_string_equal(judge(plan, "x.a", "GET", "/"), "--secret");
     assert_string_equal(judge(plan, "x.a:80", "GET", "/"), "--allow");
     assert_int_equal(
-        reach_wishes_check(&(struct reach_wishes){.secrets = LIST("A@a", "B@A:443")}, &err), -1);
+        requested_egress_check(&(struct requested_egress){.secrets = LIST("A@a", "B@A:443")}, &err),
+        -1);
     assert_contains(err.message, "two secrets");
 }
 
@@ -348,15 +351,16 @@ static void test_a_subverted_brokers_events_are_bounded(UNUSED void **state)
     const char *name;
 
     memset(&event, '\n', sizeof(event));
-    assert_null(journal_describe(plan, &event, &name));
+    assert_null(egress_audit_describe(plan, &event, &name));
     event.type = BROKER_DENIED;
-    SCOPED_JSON json_object *details = journal_describe(plan, &event, &name);
+    SCOPED_JSON json_object *details = egress_audit_describe(plan, &event, &name);
     assert_int_equal(strspn(json_get_text(details, "path"), "?"), sizeof(event.path) - 1);
     assert_null(json_get_text(details, "rule"));
-    for (int i = 0; i < 4 * JOURNAL_DENIALS_MAX; i++) {
+    for (int i = 0; i < 4 * EGRESS_AUDIT_DENIALS_MAX; i++) {
         snprintf(event.path, sizeof(event.path), "%d", i / 2);
-        journal_deny(denials, event.path, "why");
-        assert_int_equal(json_object_array_length(denials), MIN(i / 2 + 1, JOURNAL_DENIALS_MAX));
+        egress_audit_deny(denials, event.path, "why");
+        assert_int_equal(json_object_array_length(denials),
+                         MIN(i / 2 + 1, EGRESS_AUDIT_DENIALS_MAX));
     }
 }
 

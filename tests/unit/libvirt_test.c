@@ -67,11 +67,11 @@ static void the_longest_path_fits_when_it_is_all_escaped(UNUSED void **state)
 
 static void text_stays_text_in_the_description(UNUSED void **state)
 {
-    struct libvirt_order order = {.folder = "/<a b='c'>&\",d={name}", .memory = GIB, .cpus = 3};
+    struct libvirt_request request = {.folder = "/<a b='c'>&\",d={name}", .memory = GIB, .cpus = 3};
     SCOPED_BUFFER struct buffer xml = {0};
     struct error err;
 
-    assert_int_equal(xml_describe_domain(&xml, "</name>", &order, &err), 0);
+    assert_int_equal(xml_describe_domain(&xml, "</name>", &request, &err), 0);
     assert_contains(xml.data, "<name>&#60;/name&#62;</name>");
     assert_contains(xml.data, "<kernel>/&#60;a b=&#39;c&#39;&#62;&#38;&#34;,d={name}/kernel<");
     assert_contains(xml.data, "path=/&#60;a b=&#39;c&#39;&#62;&#38;&#34;,,d={name}/socket'");
@@ -80,8 +80,8 @@ static void text_stays_text_in_the_description(UNUSED void **state)
 
     static const char *const impossible[] = {"/a\nb", "/\xff", "/\xef\xbf\xbf"};
     for (size_t i = 0; i < ARRAY_LEN(impossible); i++) {
-        snprintf(order.folder, sizeof(order.folder), "%s", impossible[i]);
-        assert_int_equal(xml_describe_domain(&xml, "a", &order, &err), -1);
+        snprintf(request.folder, sizeof(request.folder), "%s", impossible[i]);
+        assert_int_equal(xml_describe_domain(&xml, "a", &request, &err), -1);
     }
 }
 

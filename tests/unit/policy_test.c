@@ -100,10 +100,10 @@ static void a_tool_gets_only_the_egress_that_it_asks_for(void **state UNUSED)
     assert_int_equal(count_grants(policy, "all", "secret"), 1);
     assert_int_equal(count_grants(policy, NULL, "egress"), 2);
     DENIES("tools.silent.egress", .tool = "silent",
-           .reach.allow = (const char *[]){"b.test", NULL});
+           .requested_egress.allow = (const char *[]){"b.test", NULL});
     DENIES("tools.silent.egress", .tool = "silent",
-           .reach.secrets = (const char *[]){"s@a.test", NULL});
-    ALLOWS("tools.all", .tool = "all", .reach.allow = (const char *[]){"b.test", NULL});
+           .requested_egress.secrets = (const char *[]){"s@a.test", NULL});
+    ALLOWS("tools.all", .tool = "all", .requested_egress.allow = (const char *[]){"b.test", NULL});
 }
 
 static void an_input_file_needs_a_grant_as_a_copy_does(void **state UNUSED)

@@ -116,22 +116,22 @@ static void memory_is_granted_in_order(void **state)
 
     (void)state;
     capacity_configure(10, 2, 0, 0);
-    SCOPED_TICKET struct ticket *first = capacity_enter(&tenant, 6, &err);
-    SCOPED_TICKET struct ticket *large = capacity_enter(&tenant, 8, &err);
-    SCOPED_TICKET struct ticket *small = capacity_enter(&tenant, 2, &err);
+    SCOPED_RESERVATION struct reservation *first = capacity_enter(&tenant, 6, &err);
+    SCOPED_RESERVATION struct reservation *large = capacity_enter(&tenant, 8, &err);
+    SCOPED_RESERVATION struct reservation *small = capacity_enter(&tenant, 2, &err);
     assert_null(capacity_enter(&tenant, 1, &err));
     assert_string_equal(err.code, "overloaded");
     assert_int_equal(capacity_await(first, -1, &err), 0);
     assert_int_equal(capacity_await(small, -1, &err), -1);
 
-    capacity_park(first);
+    capacity_await_approval(first);
     assert_int_equal(capacity_await(small, -1, &err), 0);
     assert_int_equal(capacity_usage().memory, 10);
     assert_int_equal(capacity_await(first, -1, &err), -1);
     capacity_leave(&large);
     assert_int_equal(capacity_await(first, -1, &err), 0);
     assert_int_equal(capacity_usage().memory, 8);
-    assert_int_equal(capacity_usage().queued + capacity_usage().parked, 0);
+    assert_int_equal(capacity_usage().queued + capacity_usage().awaiting_approval, 0);
 }
 
 int main(void)

@@ -36,7 +36,7 @@ static struct world {
     struct link agent;
     struct link call;
     struct sandbox_result result;
-    struct task task;
+    struct sandbox sandbox;
     struct session *session;
     pthread_t thread;
     int status;
@@ -51,7 +51,7 @@ static struct link accept_link(void)
 
     assert_true(message_receive(world.monitor, request, sizeof(request), &fds, 0) > 0);
     struct link link = LINK_OVER(fds.fds[0], FRAME_REQUEST_MAX);
-    link.patience = 60 * SECOND;
+    link.timeout_left = 60 * SECOND;
     return link;
 }
 
@@ -66,8 +66,8 @@ static void say(struct link *link, const struct claim *claim)
 
 static void *serve(UNUSED void *unused)
 {
-    world.status = session_serve(&world.task, &world.failure);
-    shutdown(world.task.guest.control.fd, SHUT_RDWR);
+    world.status = session_serve(&world.sandbox, &world.failure);
+    shutdown(world.sandbox.guest.control.fd, SHUT_RDWR);
     return NULL;
 }
 
@@ -88,18 +88,20 @@ static void open_session(void)
     world.vm.monitor.control = ends[0];
     world.monitor = ends[1];
     sandbox_result_init(&world.result);
-    world.task = (struct task){.request = {.audit_file = world.log,
-                                           .session = world.session,
-                                           .shape = {64 * MIB, 8 * MIB, 1},
-                                           .timeout = NO_DEADLINE},
-                               .result = &world.result,
-                               .trail = TRAIL_NONE,
-                               .guest = GUEST_NONE,
-                               .vm = &world.vm};
-    assert_int_equal(trail_join(&world.task.trail, &world.task.request, world.result.id, &err), 0);
-    assert_int_equal(trail_record_request(&world.task.trail, &world.task.request, &err), 0);
+    world.sandbox = (struct sandbox){.request = {.audit_file = world.log,
+                                                 .session = world.session,
+                                                 .vm_size = {64 * MIB, 8 * MIB, 1},
+                                                 .timeout = NO_DEADLINE},
+                                     .result = &world.result,
+                                     .audit = AUDIT_CONTEXT_NONE,
+                                     .guest = GUEST_NONE,
+                                     .vm = &world.vm};
     assert_int_equal(
-        guest_open(&world.task.guest, &world.vm, session_cancel_fd(world.session), &err), 0);
+        audit_context_join(&world.sandbox.audit, &world.sandbox.request, world.result.id, &err), 0);
+    assert_int_equal(
+        audit_context_record_request(&world.sandbox.audit, &world.sandbox.request, &err), 0);
+    assert_int_equal(
+        guest_open(&world.sandbox.guest, &world.vm, session_cancel_fd(world.session), &err), 0);
     world.agent = accept_link();
     say(&world.agent, &(struct claim){FRAME_WELCOME, 0, &(uint32_t){PROTOCOL_VERSION}, 4});
     say(&world.agent, &(struct claim){FRAME_USAGE, 0, &boast, sizeof(boast)});
@@ -117,8 +119,8 @@ static const char *await_end(void)
 
 static void clean_up(void)
 {
-    guest_close(&world.task.guest);
-    trail_close(&world.task.trail);
+    guest_close(&world.sandbox.guest);
+    audit_context_close(&world.sandbox.audit);
     sandbox_result_free(&world.result);
     session_free(&world.session);
     link_close(&world.agent);
@@ -225,12 +227,12 @@ static void the_commands_of_a_session_share_its_limits(UNUSED void **state)
 
     pthread_mutex_lock(&world.session->lock);
     for (struct session_process *each = world.session->processes; each; each = each->next) {
-        for (size_t i = 0; i < ARRAY_LEN(each->witnesses); i++) {
-            struct witness *witness = &each->witnesses[i];
-            witness->keeps_text = true;
-            while (witness->size < SESSION_TEXT_MAX / 5)
-                session_witness(world.session, witness, zeros, sizeof(zeros));
-            kept += witness->text.size;
+        for (size_t i = 0; i < ARRAY_LEN(each->digests); i++) {
+            struct stream_digest *digest = &each->digests[i];
+            digest->keeps_text = true;
+            while (digest->size < SESSION_TEXT_MAX / 5)
+                session_hash_stream(world.session, digest, zeros, sizeof(zeros));
+            kept += digest->text.size;
         }
     }
     for (struct session_process *each = world.session->processes; each; each = each->next)

@@ -46,7 +46,7 @@ int close(int fd)
 }
 
 static int remove_entry(const char *path, UNUSED const struct stat *info, UNUSED int type,
-                        UNUSED struct FTW *place)
+                        UNUSED struct FTW *copy_path)
 {
     return remove(path);
 }

@@ -11,7 +11,7 @@ WRAP(bool, policy_allows_input_file, const struct policy *policy,
     return is_weak("input_file") || __real_policy_allows_input_file(policy, request);
 }
 
-WRAP(int, collisions_check_input_paths, const struct place *inputs, size_t count,
+WRAP(int, collisions_check_input_paths, const struct copy_path *inputs, size_t count,
      const char *workdir, bool folders_merge, struct error *err)
 {
     return is_weak("same_name")
@@ -25,10 +25,11 @@ WRAP(void, symlinks_check, int root, bool merged, struct new_symlink *links, siz
         __real_symlinks_check(root, merged, links, count);
 }
 
-WRAP(int, place_open_output, struct place *place, const char *host, const char *guest,
+WRAP(int, copy_path_open_output, struct copy_path *copy_path, const char *host, const char *guest,
      bool overwrite, struct error *err)
 {
-    return __real_place_open_output(place, host, guest, overwrite || is_weak("overwrite"), err);
+    return __real_copy_path_open_output(copy_path, host, guest, overwrite || is_weak("overwrite"),
+                                        err);
 }
 
 WRAP(int, files_get_layer, struct copier *copier, int fd, json_object *omit, struct error *err)

@@ -96,8 +96,8 @@ WRAP(struct vm *, vm_start, const struct engine *engine, const struct vm_spec *s
 {
     struct vm_spec changed = *spec;
 
-    if (is_weak("shape") && spec->shape.memory < 128 * MIB)
-        changed.shape = (struct vm_shape){2 * spec->shape.memory, 2 * spec->shape.disk, 2};
+    if (is_weak("shape") && spec->vm_size.memory < 128 * MIB)
+        changed.vm_size = (struct vm_size){2 * spec->vm_size.memory, 2 * spec->vm_size.disk, 2};
     if (is_weak("orphan"))
         leave_orphan();
     return __real_vm_start(engine, &changed, err);

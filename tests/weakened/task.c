@@ -69,12 +69,12 @@ static json_object *add_rule(json_object *rules, const char *host, int64_t port)
     return rule;
 }
 
-WRAP(json_object *, reach_rules, const struct policy *policy, const struct tool *tool,
-     const struct reach_wishes *wishes, const char **refused)
+WRAP(json_object *, egress_rules_for, const struct policy *policy, const struct tool *tool,
+     const struct requested_egress *requested, const char **refused)
 {
     json_object *rules =
-        __real_reach_rules(policy, is_weak("tool_egress") ? NULL : tool, wishes, refused);
-    const long stand_in = strtol(strrchr(policy->network.proxy, ':') + 1, NULL, 10);
+        __real_egress_rules_for(policy, is_weak("tool_egress") ? NULL : tool, requested, refused);
+    const long upstream = strtol(strrchr(policy->network.proxy, ':') + 1, NULL, 10);
 
     for (size_t i = 0; i < json_object_array_length(rules); i++) {
         json_object *rule = json_object_array_get_idx(rules, i);
@@ -86,42 +86,43 @@ WRAP(json_object *, reach_rules, const struct policy *policy, const struct tool 
     if (is_weak("any_host"))
         add_rule(rules, DENIED_HOST, HTTPS_PORT);
     if (is_weak("port")) {
-        json_object *rule = add_rule(rules, "direct.verify.invalid", stand_in);
-        json_set_int(rule, "guest_port", stand_in);
+        json_object *rule = add_rule(rules, "direct.verify.invalid", upstream);
+        json_set_int(rule, "guest_port", upstream);
         json_set_text(rule, "address", "127.0.0.1");
     }
     return rules;
 }
 
-WRAP(void, trail_witness, struct trail *trail, int stream, const void *data, size_t size)
+WRAP(void, audit_context_hash_stream, struct audit_context *audit, int stream, const void *data,
+     size_t size)
 {
     if (is_weak("shared") && stream == STDIN_FILENO)
         write_to(in_state(CARRIED_OVER).text, O_CREAT | O_APPEND, data, size);
-    __real_trail_witness(trail, stream, data, size);
+    __real_audit_context_hash_stream(audit, stream, data, size);
 }
 
 static void slip_in(struct guest *guest, const char *name, const char *guest_path)
 {
     const struct path path = in_state(name);
     struct copier copier = {guest, .budget.limit = GIB};
-    SCOPED(place_close) struct place place = PLACE_NONE;
+    SCOPED(copy_path_close) struct copy_path copy_path = COPY_PATH_NONE;
     SCOPED_MANIFEST struct manifest manifest = {0};
     struct error err;
 
-    if (place_open_input(&place, path.text, "/", &err) == 0)
-        (void)!files_put(&copier, &place, guest_path ? guest_path : path.text, &manifest, &err);
+    if (copy_path_open_input(&copy_path, path.text, "/", &err) == 0)
+        (void)!files_put(&copier, &copy_path, guest_path ? guest_path : path.text, &manifest, &err);
 }
 
-WRAP(int, files_put, struct copier *copier, const struct place *input, const char *path,
+WRAP(int, files_put, struct copier *copier, const struct copy_path *input, const char *path,
      struct manifest *manifest, struct error *err)
 {
-    SCOPED(place_close) struct place other = PLACE_NONE;
+    SCOPED(copy_path_close) struct copy_path other = COPY_PATH_NONE;
     char probe[PATH_MAX];
 
     if (!is_weak("probe") || strcmp(path, PROBE_COMMAND) != 0)
         return __real_files_put(copier, input, path, manifest, err);
     if (paths_shipped("../../tests/weakened-probe", probe, err) < 0 ||
-        place_open_input(&other, probe, path, err) < 0)
+        copy_path_open_input(&other, probe, path, err) < 0)
         return -1;
     return __real_files_put(copier, &other, path, manifest, err);
 }
@@ -212,7 +213,7 @@ WRAP(int, process_follow, struct link *link, const struct process_spec *spec,
     return __real_process_follow(link, &changed, outcome, err);
 }
 
-WRAP(int, files_get, struct copier *copier, const char *path, const struct place *output,
+WRAP(int, files_get, struct copier *copier, const char *path, const struct copy_path *output,
      const struct manifest *baseline, struct manifest *manifest, struct error *err)
 {
     return __real_files_get(copier, path, is_weak("lost_file") ? NULL : output, baseline, manifest,

@@ -23,13 +23,13 @@
 
 #define ROUNDS_MAX 10000
 
-static const struct vm_shape shape = {.memory = 512 * MIB, .disk = MIB, .cpus = 1};
+static const struct vm_size vm_size = {.memory = 512 * MIB, .disk = MIB, .cpus = 1};
 static struct machine machine;
 
 /* The template is of the guest before its first instruction. */
 static int save_guest(struct error *err)
 {
-    const struct monitor_launch launch = monitor_launch_for(MONITOR_TEMPLATE, &shape);
+    const struct monitor_launch launch = monitor_launch_for(MONITOR_TEMPLATE, &vm_size);
 
     if (machine_create(&machine, &launch.config, err) < 0 || arch_boot(&machine, err) < 0)
         return -1;
@@ -38,7 +38,7 @@ static int save_guest(struct error *err)
 
 static int run_bare(struct error *err)
 {
-    const struct monitor_launch launch = monitor_launch_for(MONITOR_CLONE, &shape);
+    const struct monitor_launch launch = monitor_launch_for(MONITOR_CLONE, &vm_size);
 
     if (machine_create(&machine, &launch.config, err) < 0 || snapshot_restore(&machine, err) < 0)
         return -1;
@@ -131,7 +131,7 @@ static void report(int64_t times[][ROUNDS_MAX], size_t rounds)
 static int measure(const char *guest, size_t rounds, struct error *err)
 {
     static int64_t times[ARRAY_LEN(contenders)][ROUNDS_MAX];
-    struct monitor_launch launch = monitor_launch_for(MONITOR_CLONE, &shape);
+    struct monitor_launch launch = monitor_launch_for(MONITOR_CLONE, &vm_size);
 
     /* Takes up the numbers that run_self() fills. */
     for (int fd = 0; fd < MONITOR_FD_COUNT; fd++)
@@ -140,7 +140,7 @@ static int measure(const char *guest, size_t rounds, struct error *err)
         launch.fds[fd] = launch.fds[MONITOR_FD_COUNT - 1];
     launch.fds[MONITOR_FD_KERNEL] = open(guest, O_RDONLY | O_CLOEXEC);
     launch.fds[MONITOR_FD_TEMPLATE] = memfd_create("template", MFD_CLOEXEC);
-    if (ftruncate(launch.fds[MONITOR_FD_TEMPLATE], (off_t)(shape.disk + shape.memory)) < 0)
+    if (ftruncate(launch.fds[MONITOR_FD_TEMPLATE], (off_t)(vm_size.disk + vm_size.memory)) < 0)
         return fail_errno(err, "cannot make a template");
     launch.fds[MONITOR_FD_KVM] = kvm_host_open(err);
     if (launch.fds[MONITOR_FD_KVM] < 0 || run_self("save", &launch, err) < 0)

@@ -6,7 +6,7 @@
 
 #include "vmm/base/clock.h"
 
-#define PATIENCE (30 * SECOND)
+#define TIMEOUT (30 * SECOND)
 #define PAUSE_MAX_MICROSECONDS 4000
 
 static struct flock range(short type, uint64_t byte)
@@ -32,7 +32,7 @@ int lock_take(int fd, uint64_t byte)
         if (errno != EAGAIN && errno != EACCES)
             return -1;
         if (deadline == 0)
-            deadline = clock_now() + PATIENCE;
+            deadline = clock_now() + TIMEOUT;
         if (clock_now() > deadline) {
             errno = ETIMEDOUT;
             return -1;

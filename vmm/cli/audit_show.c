@@ -69,8 +69,8 @@ int audit_filter_check(const struct audit_filter *filter, struct error *err)
                     filter->id, 2 * SANDBOX_ID_BYTES);
     if (filter->tool && !*filter->tool)
         return fail(err, "bad_usage", "--tool needs a tool's name");
-    if ((filter->task && trail_check_task(filter->task, err) < 0) ||
-        (filter->label && trail_check_label(filter->label, err) < 0) ||
+    if ((filter->task && audit_context_check_task(filter->task, err) < 0) ||
+        (filter->label && audit_context_check_label(filter->label, err) < 0) ||
         check_known("event", filter->event, event_name, err) < 0 ||
         check_known("status", filter->status, sandbox_status_name, err) < 0)
         return -1;

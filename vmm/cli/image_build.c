@@ -11,7 +11,7 @@
 
 /* Defines an option's `apply`, which hands it to the options of `mayfly image`. */
 #define FORWARD(function, name)                                                                    \
-    static int function(struct task_options *options, const char *value, struct error *err)        \
+    static int function(struct run_options *options, const char *value, struct error *err)         \
     {                                                                                              \
         return image_arguments_take(options->context, name, value, err);                           \
     }
@@ -26,13 +26,13 @@ FORWARD(set_warm_imports, "set-warm-imports")
 FORWARD(set_max_size, "max-size")
 FORWARD(set_quiet, "quiet")
 
-static int set_base(struct task_options *options, const char *value, struct error *err)
+static int set_base(struct run_options *options, const char *value, struct error *err)
 {
     options->request.image = value;
     return *value ? 0 : fail(err, "bad_usage", "the value is empty");
 }
 
-static const struct task_option own_options[] = {
+static const struct run_option own_options[] = {
     {"--from", NULL, "IMAGE", "the image to start from (the one called default)", set_base, 0},
     {"--set-env", NULL, "NAME=VALUE", "a variable for the new image; repeatable", set_env, 0},
     {"--set-user", NULL, "USER[:GROUP]", "the new image's user (the base's)", set_user, 0},
@@ -48,7 +48,7 @@ static const struct task_option own_options[] = {
     {0},
 };
 
-static const struct task_syntax syntax = {
+static const struct run_syntax syntax = {
     .command = "image build",
     .usage = "Usage: mayfly image build NAME [--from IMAGE] [options] -- COMMAND [ARG...]\n\n"
              "Runs COMMAND in a microVM and, if it succeeds, keeps the root file system as the\n"
@@ -61,9 +61,9 @@ static const struct task_syntax syntax = {
     .takes_operand = true,
 };
 
-static int prepare(struct task_options *options, int argc, char **argv, struct error *err)
+static int prepare(struct run_options *options, int argc, char **argv, struct error *err)
 {
-    if (task_options_parse(options, &syntax, argc, argv, err) < 0)
+    if (run_options_parse(options, &syntax, argc, argv, err) < 0)
         return -1;
     if (options->help)
         return 0;
@@ -78,7 +78,7 @@ static int prepare(struct task_options *options, int argc, char **argv, struct e
 }
 
 /* Returns the new image's record. */
-static json_object *keep(const struct task_options *options, const struct sandbox_result *result,
+static json_object *keep(const struct run_options *options, const struct sandbox_result *result,
                          struct error *err)
 {
     const struct image_arguments *arguments = options->context;
@@ -95,10 +95,10 @@ static json_object *keep(const struct task_options *options, const struct sandbo
 }
 
 /* With --json, the task's result gains the new image's record. */
-static int report_built(const struct task_options *options, const struct sandbox_result *result,
+static int report_built(const struct run_options *options, const struct sandbox_result *result,
                         json_object *built, struct error *err)
 {
-    task_console_print_skipped(options, result);
+    run_console_print_skipped(options, result);
     if (!options->json)
         return image_report_stored(built, options->context, err);
     SCOPED_JSON json_object *document = sandbox_result_json(result);
@@ -109,7 +109,7 @@ static int report_built(const struct task_options *options, const struct sandbox
 int image_build_main(int argc, char **argv, struct error *err)
 {
     SCOPED(image_arguments_destroy) struct image_arguments arguments = image_arguments_new();
-    SCOPED_TASK_OPTIONS struct task_options options = TASK_OPTIONS_INIT;
+    SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     SCOPED_RESULT struct sandbox_result result = {0};
 
     sandbox_result_init(&result);
@@ -119,7 +119,7 @@ int image_build_main(int argc, char **argv, struct error *err)
     if (status == 0 && options.help)
         return 0;
     if (status == 0)
-        task_console_run(&options, &result);
+        run_console_start(&options, &result);
     /* A dry run is ok, but starts no command. */
     if (status == 0 && sandbox_result_is_ok(&result) && result.process.started_at) {
         SCOPED_JSON json_object *built = keep(&options, &result, err);
@@ -130,5 +130,5 @@ int image_build_main(int argc, char **argv, struct error *err)
     }
     if (status < 0)
         sandbox_result_fail(&result, STATUS_ERROR, err);
-    return task_console_report(&options, &result);
+    return run_console_report(&options, &result);
 }

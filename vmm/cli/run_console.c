@@ -128,7 +128,7 @@ static bool outputs_are_one_file(void)
            out.st_dev == err.st_dev && out.st_ino == err.st_ino;
 }
 
-static void connect_streams(struct task_options *options)
+static void connect_streams(struct run_options *options)
 {
     struct sandbox_request *request = &options->request;
     struct process_io *io = &request->io;
@@ -151,17 +151,17 @@ static void connect_streams(struct task_options *options)
     request->on_fallback = warn_of_emulation;
 }
 
-void task_console_run(struct task_options *options, struct sandbox_result *result)
+void run_console_start(struct run_options *options, struct sandbox_result *result)
 {
     struct error err;
 
     connect_streams(options);
-    if (task_options_open(options, &err) < 0 || catch_signals(&options->request, &err) < 0)
+    if (run_options_open(options, &err) < 0 || catch_signals(&options->request, &err) < 0)
         sandbox_result_fail(result, STATUS_ERROR, &err);
     else
         sandbox_run(&options->request, result);
     restore_terminal();
-    task_hints_add(options, result);
+    run_hints_add(options, result);
 }
 
 static void print_limit(const struct sandbox_result *result)
@@ -227,8 +227,8 @@ static void print_skipped_path(void *context, const struct skipped_path *skipped
     display_error(&line);
 }
 
-void task_console_print_skipped(const struct task_options *options,
-                                const struct sandbox_result *result)
+void run_console_print_skipped(const struct run_options *options,
+                               const struct sandbox_result *result)
 {
     /* The document has the same list. It is the only report of mayfly's own errors, and with 2>&1
      * these lines would spoil it. */
@@ -256,10 +256,10 @@ static void print_messages(const struct sandbox_result *result)
     }
 }
 
-int task_console_report(const struct task_options *options, const struct sandbox_result *result)
+int run_console_report(const struct run_options *options, const struct sandbox_result *result)
 {
     if (!fatal_signal)
-        task_console_print_skipped(options, result);
+        run_console_print_skipped(options, result);
     if (options->json) {
         SCOPED_JSON json_object *document = sandbox_result_json(result);
         if (isatty(STDOUT_FILENO))

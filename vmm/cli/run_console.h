@@ -8,12 +8,12 @@
 /*
  * Opens the options' places and runs the task on this process's standard streams, unless the
  * request brings its own `input_data`. From here on INT, TERM, HUP and QUIT cancel the task, and
- * end the process: in task_console_report(), or after a second at most.
+ * end the process: in run_console_report(), or after a second at most.
  */
-void task_console_run(struct task_options *options, struct sandbox_result *result);
+void run_console_start(struct run_options *options, struct sandbox_result *result);
 
 /* Prints the result, as JSON or as messages for what went wrong, and returns the exit status. */
-int task_console_report(const struct task_options *options, const struct sandbox_result *result);
+int run_console_report(const struct run_options *options, const struct sandbox_result *result);
 /* The part of that report that names, on stderr, what the copies left out. */
-void task_console_print_skipped(const struct task_options *options,
-                                const struct sandbox_result *result);
+void run_console_print_skipped(const struct run_options *options,
+                               const struct sandbox_result *result);

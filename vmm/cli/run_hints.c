@@ -32,7 +32,7 @@ static void hint_at_image(const char *name, struct error *error)
     add_hint(&word, error);
 }
 
-void task_hints_add(const struct task_options *options, struct sandbox_result *result)
+void run_hints_add(const struct run_options *options, struct sandbox_result *result)
 {
     const struct sandbox_request *request = &options->request;
     const struct policy *policy = options->policy;

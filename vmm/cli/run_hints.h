@@ -6,4 +6,4 @@
 
 /* Adds the nearest name to the result's error. It names no image under a policy, whose caller may
  * not be meant to know what else is stored. */
-void task_hints_add(const struct task_options *options, struct sandbox_result *result);
+void run_hints_add(const struct run_options *options, struct sandbox_result *result);

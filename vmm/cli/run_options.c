@@ -21,11 +21,11 @@ int word_list_add(struct word_list *list, const char *word, struct error *err)
     return 0;
 }
 
-void task_options_free(struct task_options *options)
+void run_options_free(struct run_options *options)
 {
-    for (size_t i = 0; i < options->place_count; i++)
-        place_close(&options->places[i]);
-    free(options->places);
+    for (size_t i = 0; i < options->copy_path_count; i++)
+        copy_path_close(&options->copy_paths[i]);
+    free(options->copy_paths);
     policy_free(&options->policy);
     free(options->labels.words);
     free(options->allow.words);
@@ -89,21 +89,25 @@ static int read_cpus(unsigned *cpus, const char *value, struct error *err)
 
 static int read_host(struct word_list *list, const char *value, struct error *err)
 {
-    struct reach_wish wish;
+    struct requested_host requested_host;
 
-    return reach_wish_parse(value, false, &wish, err) < 0 ? -1 : word_list_add(list, value, err);
+    return requested_host_parse(value, false, &requested_host, err) < 0
+               ? -1
+               : word_list_add(list, value, err);
 }
 
 static int read_secret(struct word_list *list, const char *value, struct error *err)
 {
-    struct reach_wish wish;
+    struct requested_host requested_host;
 
-    return reach_wish_parse(value, true, &wish, err) < 0 ? -1 : word_list_add(list, value, err);
+    return requested_host_parse(value, true, &requested_host, err) < 0
+               ? -1
+               : word_list_add(list, value, err);
 }
 
 /* Defines an option's `apply`, which reads its value into one member. */
 #define SETTER(name, read, member)                                                                 \
-    static int name(struct task_options *options, const char *value, struct error *err)            \
+    static int name(struct run_options *options, const char *value, struct error *err)             \
     {                                                                                              \
         return read(&options->member, value, err);                                                 \
     }
@@ -124,9 +128,9 @@ SETTER(set_workdir, read_text, request.workdir)
 SETTER(set_user, read_text, request.user)
 SETTER(set_timeout, read_timeout, request.timeout)
 SETTER(set_cpu_time, read_duration, request.cpu_time)
-SETTER(set_memory, read_size, request.shape.memory)
-SETTER(set_disk, read_size, request.shape.disk)
-SETTER(set_cpus, read_cpus, request.shape.cpus)
+SETTER(set_memory, read_size, request.vm_size.memory)
+SETTER(set_disk, read_size, request.vm_size.disk)
+SETTER(set_cpus, read_cpus, request.vm_size.cpus)
 SETTER(set_max_output, read_size, request.io.max_output)
 SETTER(set_terminal, read_flag, request.io.terminal)
 SETTER(set_no_stdin, read_flag, no_stdin)
@@ -140,7 +144,7 @@ SETTER(add_label, word_list_add, labels)
 SETTER(set_dry_run, read_flag, request.dry_run)
 SETTER(set_help, read_flag, help)
 
-static const struct task_option shared_options[] = {
+static const struct run_option shared_options[] = {
     {"--json", NULL, NULL, "print one result document instead of streaming", set_json,
      OPTIONS_COMMON},
     {"--image", NULL, "IMAGE", "the root image (the one called default)", set_image, OPTIONS_IMAGE},
@@ -196,7 +200,7 @@ static const struct task_option shared_options[] = {
     {0},
 };
 
-static bool is_left_out(const struct task_syntax *syntax, const struct task_option *option)
+static bool is_left_out(const struct run_syntax *syntax, const struct run_option *option)
 {
     for (const char *const *name = syntax->without; name && *name; name++) {
         if (!strcmp(*name, option->name))
@@ -206,7 +210,7 @@ static bool is_left_out(const struct task_syntax *syntax, const struct task_opti
 }
 
 /* The options that a command takes, its own first, and then NULL. *index starts at 0. */
-static const struct task_option *next_option(const struct task_syntax *syntax, size_t *index)
+static const struct run_option *next_option(const struct run_syntax *syntax, size_t *index)
 {
     size_t own = 0;
 
@@ -215,16 +219,16 @@ static const struct task_option *next_option(const struct task_syntax *syntax, s
     if (*index < own)
         return &syntax->own[(*index)++];
     while (shared_options[*index - own].name) {
-        const struct task_option *option = &shared_options[(*index)++ - own];
+        const struct run_option *option = &shared_options[(*index)++ - own];
         if ((option->group & syntax->groups) && !is_left_out(syntax, option))
             return option;
     }
     return NULL;
 }
 
-static void print_help(const struct task_syntax *syntax)
+static void print_help(const struct run_syntax *syntax)
 {
-    const struct task_option *option;
+    const struct run_option *option;
 
     fputs(syntax->usage, stdout);
     usage_begin_options();
@@ -238,11 +242,11 @@ static void print_help(const struct task_syntax *syntax)
     usage_print_examples(syntax->examples);
 }
 
-static int fail_unknown(const struct task_syntax *syntax, const char *given, size_t length,
+static int fail_unknown(const struct run_syntax *syntax, const char *given, size_t length,
                         struct error *err)
 {
     struct suggestion word = {given, .length = length};
-    const struct task_option *option;
+    const struct run_option *option;
 
     for (size_t index = 0; (option = next_option(syntax, &index));)
         suggestion_offer(&word, option->name);
@@ -255,13 +259,13 @@ static bool is_called(const char *name, const char *word, size_t length)
 }
 
 /* Applies the option at **rest, and moves *rest past it and its value. */
-static int take_option(struct task_options *options, const struct task_syntax *syntax, char ***rest,
+static int take_option(struct run_options *options, const struct run_syntax *syntax, char ***rest,
                        struct error *err)
 {
     const char *word = *(*rest)++;
     size_t length = strcspn(word, "=");
     const char *value = word[length] ? word + length + 1 : NULL;
-    const struct task_option *option;
+    const struct run_option *option;
     size_t index = 0;
 
     do
@@ -281,13 +285,13 @@ static int take_option(struct task_options *options, const struct task_syntax *s
 }
 
 /* A mistake must be reported in the form that was asked for, wherever that was asked. */
-static void find_json(struct task_options *options, char **rest)
+static void find_json(struct run_options *options, char **rest)
 {
     for (; *rest && strcmp(*rest, "--") != 0; rest++)
         options->json |= !strcmp(*rest, "--json");
 }
 
-static void take_environment(struct task_options *options)
+static void take_environment(struct run_options *options)
 {
     const struct {
         const char *variable;
@@ -305,8 +309,8 @@ static void take_environment(struct task_options *options)
     }
 }
 
-int task_options_parse(struct task_options *options, const struct task_syntax *syntax, int argc,
-                       char **argv, struct error *err)
+int run_options_parse(struct run_options *options, const struct run_syntax *syntax, int argc,
+                      char **argv, struct error *err)
 {
     char **rest = argv + MIN(argc, 1);
 
@@ -332,8 +336,8 @@ int task_options_parse(struct task_options *options, const struct task_syntax *s
         return fail(err, "bad_usage", "unexpected argument '%s'", *rest);
     options->request.command = (const char *const *)rest;
     options->request.labels = options->labels.words;
-    options->request.reach =
-        (struct reach_wishes){.allow = options->allow.words, .secrets = options->secrets.words};
+    options->request.requested_egress =
+        (struct requested_egress){.allow = options->allow.words, .secrets = options->secrets.words};
     options->request.env = options->env.words;
     options->request.exclude = options->exclude.words;
     if (options->connect && engine_connect(options->connect, &options->request.engine, err) < 0)

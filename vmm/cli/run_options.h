@@ -5,7 +5,7 @@
 #include "vmm/sandbox/request.h"
 
 /* Which of the shared options a command takes. */
-enum task_option_group {
+enum run_option_group {
     OPTIONS_COMMON = 1 << 0,  /* --json, --engine, limits, --in, policy and audit, --help */
     OPTIONS_IMAGE = 1 << 1,   /* --image */
     OPTIONS_COMMAND = 1 << 2, /* --env, --workdir, --user, --exclude, -t, and the command */
@@ -14,26 +14,26 @@ enum task_option_group {
     OPTIONS_ALL = (1 << 5) - 1,
 };
 
-struct task_options;
+struct run_options;
 
-struct task_option {
+struct run_option {
     const char *name;  /* "--memory" */
     const char *alias; /* "-m", or NULL */
     const char *value; /* what --help calls its value; NULL for a flag */
     const char *help;
     /* `value` is from argv, and NULL for a flag. The error gets the option's name in front. */
-    int (*apply)(struct task_options *options, const char *value, struct error *err);
+    int (*apply)(struct run_options *options, const char *value, struct error *err);
     unsigned group; /* ignored for a command's own options */
 };
 
-struct task_syntax {
+struct run_syntax {
     const char *command; /* its words after "mayfly" */
     const char *usage;   /* what --help prints before the options */
     const char *examples;
     unsigned groups;
-    const struct task_option *own; /* ends with a NULL name; may be NULL */
-    bool takes_operand;            /* one word, such as a name, among the options */
-    const char *const *without;    /* shared options of `groups` that it lacks; ends with NULL */
+    const struct run_option *own; /* ends with a NULL name; may be NULL */
+    bool takes_operand;           /* one word, such as a name, among the options */
+    const char *const *without;   /* shared options of `groups` that it lacks; ends with NULL */
 };
 
 /* Strings from argv, ending with NULL. */
@@ -43,7 +43,7 @@ struct word_list {
 };
 MUST_CHECK int word_list_add(struct word_list *list, const char *word, struct error *err);
 
-struct task_options {
+struct run_options {
     struct sandbox_request request;
     void *context; /* for a command's own options */
     const char *operand;
@@ -57,23 +57,23 @@ struct task_options {
     struct word_list env, exclude, inputs, outputs, labels, allow, secrets;
     const char *changes;
     bool overwrite;
-    struct place *places;
-    size_t place_count;
+    struct copy_path *copy_paths;
+    size_t copy_path_count;
     struct error unopened;
 };
-#define TASK_OPTIONS_INIT ((struct task_options){.request = SANDBOX_REQUEST_INIT})
+#define RUN_OPTIONS_INIT ((struct run_options){.request = SANDBOX_REQUEST_INIT})
 
-void task_options_free(struct task_options *options);
-#define SCOPED_TASK_OPTIONS SCOPED(task_options_free)
+void run_options_free(struct run_options *options);
+#define SCOPED_RUN_OPTIONS SCOPED(run_options_free)
 
 /*
  * Reads argv[1] onwards. The command starts after "--", or at the first word that is neither an
  * option nor the operand. `json` is right even after a failure. With --help it prints the help,
  * sets `help` and succeeds.
  */
-MUST_CHECK int task_options_parse(struct task_options *options, const struct task_syntax *syntax,
-                                  int argc, char **argv, struct error *err);
+MUST_CHECK int run_options_parse(struct run_options *options, const struct run_syntax *syntax,
+                                 int argc, char **argv, struct error *err);
 
 /* Loads the policy, opens the host's ends of --in, --out and --changes, and puts them in the
  * request. */
-MUST_CHECK int task_options_open(struct task_options *options, struct error *err);
+MUST_CHECK int run_options_open(struct run_options *options, struct error *err);

@@ -70,7 +70,7 @@ static void base_name(const char *path, char name[PATH_MAX])
 }
 
 /* Makes `guest` the folder that the input goes into, under its own name. */
-static int add_base_name(struct place *input, struct error *err)
+static int add_base_name(struct copy_path *input, struct error *err)
 {
     char name[PATH_MAX];
     char real[PATH_MAX];
@@ -88,15 +88,15 @@ static int add_base_name(struct place *input, struct error *err)
 }
 
 /* Leaves the names in a place that could not be opened, for the policy to judge. Returns -1. */
-static int name_unopened(struct place *place, const char *host, const char *guest)
+static int name_unopened(struct copy_path *copy_path, const char *host, const char *guest)
 {
     if (*host && *guest)
-        *place = (struct place){strdup(host), strdup(guest), .fd = -1};
+        *copy_path = (struct copy_path){strdup(host), strdup(guest), .fd = -1};
     return -1;
 }
 
-static int open_input(struct place *input, const char *text, const struct sandbox_request *request,
-                      struct error *err)
+static int open_input(struct copy_path *input, const char *text,
+                      const struct sandbox_request *request, struct error *err)
 {
     const char *folder = request->tool ? TOOL_INBOX : TASK_FOLDER;
     struct path_pair pair = {0};
@@ -106,17 +106,18 @@ static int open_input(struct place *input, const char *text, const struct sandbo
         return -1;
     prefer_existing(text, &pair);
     snprintf(usual, sizeof(usual), "%s/%s", folder, pathname_last(pair.first));
-    if ((request->policy ? place_open_stored_input : place_open_input)(
+    if ((request->policy ? copy_path_open_stored_input : copy_path_open_input)(
             input, pair.first, pair.has_second ? pair.second : folder, err) < 0)
         return name_unopened(input, pair.first, pair.has_second ? pair.second : usual);
     input->lent = request->layer >= 0 && !pair.has_second;
     bool names_folder = input->guest[strlen(input->guest) - 1] == '/' || !strcmp(input->guest, ".");
-    if (pair.has_second && (!names_folder || place_is_folder(input)))
+    if (pair.has_second && (!names_folder || copy_path_is_folder(input)))
         return 0;
     return add_base_name(input, err);
 }
 
-static int open_output(struct place *output, const char *text, bool overwrite, struct error *err)
+static int open_output(struct copy_path *output, const char *text, bool overwrite,
+                       struct error *err)
 {
     struct path_pair pair = {0};
 
@@ -127,7 +128,7 @@ static int open_output(struct place *output, const char *text, bool overwrite, s
         if (!*pair.second || !strcmp(pair.second, ".."))
             return fail(err, "bad_usage", "--out '%s' has no name to use: write GUEST:HOST", text);
     }
-    if (place_open_output(output, pair.second, pair.first, overwrite, err) < 0)
+    if (copy_path_open_output(output, pair.second, pair.first, overwrite, err) < 0)
         return name_unopened(output, pair.second, pair.first);
     return 0;
 }
@@ -138,7 +139,7 @@ static const char *project_folder(const struct sandbox_request *request)
     const char *found = NULL;
 
     for (size_t i = 0; i < request->input_count; i++) {
-        if (!place_is_folder(&request->inputs[i]))
+        if (!copy_path_is_folder(&request->inputs[i]))
             continue;
         if (found)
             return TASK_FOLDER;
@@ -147,7 +148,8 @@ static const char *project_folder(const struct sandbox_request *request)
     return found ? found : TASK_FOLDER;
 }
 
-static int open_changes(struct place *output, const struct task_options *options, struct error *err)
+static int open_changes(struct copy_path *output, const struct run_options *options,
+                        struct error *err)
 {
     struct path_pair pair = {0};
 
@@ -155,43 +157,43 @@ static int open_changes(struct place *output, const struct task_options *options
         return -1;
     const char *host = pair.has_second ? pair.second : pair.first;
     const char *guest = pair.has_second ? pair.first : project_folder(&options->request);
-    if (place_open_output(output, host, guest, options->overwrite, err) < 0)
+    if (copy_path_open_output(output, host, guest, options->overwrite, err) < 0)
         return name_unopened(output, host, guest);
     if (strcmp(output->rest, ".") != 0 && faccessat(output->fd, output->rest, F_OK, 0) == 0)
         return fail(err, "bad_path", "--changes needs a folder, and %s is a file", host);
     return 0;
 }
 
-static struct place *next_place(struct task_options *options)
+static struct copy_path *next_copy_path(struct run_options *options)
 {
-    options->places[options->place_count] = PLACE_NONE;
-    return &options->places[options->place_count++];
+    options->copy_paths[options->copy_path_count] = COPY_PATH_NONE;
+    return &options->copy_paths[options->copy_path_count++];
 }
 
-static int open_places(struct task_options *options, struct error *err)
+static int open_copy_paths(struct run_options *options, struct error *err)
 {
     struct sandbox_request *request = &options->request;
 
-    request->inputs = options->places;
-    request->outputs = options->places + options->inputs.count;
+    request->inputs = options->copy_paths;
+    request->outputs = options->copy_paths + options->inputs.count;
     while (request->input_count < options->inputs.count) {
-        if (open_input(next_place(options), options->inputs.words[request->input_count++], request,
-                       err) < 0)
+        if (open_input(next_copy_path(options), options->inputs.words[request->input_count++],
+                       request, err) < 0)
             return -1;
     }
     while (request->output_count < options->outputs.count) {
-        if (open_output(next_place(options), options->outputs.words[request->output_count++],
+        if (open_output(next_copy_path(options), options->outputs.words[request->output_count++],
                         options->overwrite, err) < 0)
             return -1;
     }
     if (!options->changes)
         return 0;
-    struct place *changes = next_place(options);
+    struct copy_path *changes = next_copy_path(options);
     request->changes = changes;
     return open_changes(changes, options, err);
 }
 
-int task_options_open(struct task_options *options, struct error *err)
+int run_options_open(struct run_options *options, struct error *err)
 {
     struct sandbox_request *request = &options->request;
 
@@ -200,13 +202,13 @@ int task_options_open(struct task_options *options, struct error *err)
         if (!request->policy)
             return -1;
     }
-    options->places =
-        calloc(options->inputs.count + options->outputs.count + 1, sizeof(*options->places));
-    if (!options->places)
+    options->copy_paths =
+        calloc(options->inputs.count + options->outputs.count + 1, sizeof(*options->copy_paths));
+    if (!options->copy_paths)
         return fail_memory(err);
-    if (open_places(options, err) == 0)
+    if (open_copy_paths(options, err) == 0)
         return 0;
-    const struct place *last = &options->places[options->place_count - 1];
+    const struct copy_path *last = &options->copy_paths[options->copy_path_count - 1];
     if (!last->host || !last->guest || last->fd >= 0)
         return -1;
     options->unopened = *err;

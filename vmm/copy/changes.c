@@ -9,7 +9,7 @@
 #define LIST_VERSION 1
 
 /* Links are split because a changed file may share its content with one that is left out. */
-static int read_folder(struct copier *copier, const char *path, const struct place *output,
+static int read_folder(struct copier *copier, const char *path, const struct copy_path *output,
                        const struct manifest *before, struct manifest *now, struct error *err)
 {
     const struct tree_filter given = copier->filter;
@@ -72,7 +72,7 @@ static json_object *compare(const struct manifest *before, const struct manifest
     return list;
 }
 
-static int write_list(struct copier *copier, const struct place *output, json_object *list,
+static int write_list(struct copier *copier, const struct copy_path *output, json_object *list,
                       struct error *err)
 {
     SCOPED_JSON json_object *document = json_new_object();
@@ -84,18 +84,19 @@ static int write_list(struct copier *copier, const struct place *output, json_ob
     if (buffer_printf(&text, err, "%s\n", json_format(document, true, NULL)) < 0 ||
         buffer_printf(&rest, err, "%s/changes.json", output->rest) < 0)
         return -1;
-    const struct place file = {.fd = output->fd, .rest = rest.data, .overwrite = output->overwrite};
+    const struct copy_path file = {
+        .fd = output->fd, .rest = rest.data, .overwrite = output->overwrite};
     return files_write(copier, &file, text.data, text.size, err);
 }
 
-int changes_collect(struct copier *copier, const char *path, const struct place *output,
+int changes_collect(struct copier *copier, const char *path, const struct copy_path *output,
                     const struct manifest *before, struct manifest *reported, json_object **list,
                     struct error *err)
 {
     SCOPED_MANIFEST struct manifest after = {0};
     SCOPED_BUFFER struct buffer rest = {0};
 
-    if (output->carried.is_set) {
+    if (output->inline_file.is_set) {
         if (read_folder(copier, path, output, before, reported, err) < 0)
             return -1;
         *list = compare(before, reported);
@@ -103,7 +104,7 @@ int changes_collect(struct copier *copier, const char *path, const struct place 
     }
     if (buffer_printf(&rest, err, "%s/files", output->rest) < 0)
         return -1;
-    const struct place files = {
+    const struct copy_path files = {
         .host = output->host, .fd = output->fd, .rest = rest.data, .overwrite = output->overwrite};
     const int status = read_folder(copier, path, &files, before, &after, err);
     reported->skipped = after.skipped;

@@ -15,6 +15,6 @@ MUST_CHECK int changes_begin(const struct copier *copier, const char *path, stru
  * "changes.json" there. Sets *list to that list, for the caller to release. A carried output gets
  * only the files, which `reported` then lists. For either kind, it gets what was skipped.
  */
-MUST_CHECK int changes_collect(struct copier *copier, const char *path, const struct place *output,
-                               const struct manifest *before, struct manifest *reported,
-                               json_object **list, struct error *err);
+MUST_CHECK int changes_collect(struct copier *copier, const char *path,
+                               const struct copy_path *output, const struct manifest *before,
+                               struct manifest *reported, json_object **list, struct error *err);

@@ -12,39 +12,39 @@ static int fail_inputs(const char *path, const char *first, const char *second, 
                 path, first, second);
 }
 
-int collisions_check_input_paths(const struct place *inputs, size_t count, const char *workdir,
+int collisions_check_input_paths(const struct copy_path *inputs, size_t count, const char *workdir,
                                  bool folders_merge, struct error *err)
 {
     SCOPED_JSON json_object *seen = json_new_object();
     char path[PATH_MAX];
 
     for (size_t i = 0; i < count; i++) {
-        const struct place *input = &inputs[i];
+        const struct copy_path *input = &inputs[i];
         int64_t first;
 
         if (!pathname_fold(workdir, input->guest, path))
             return fail(err, "bad_usage", "a path in the guest is over %d bytes long",
                         PATH_MAX - 1);
         if (json_get_int(seen, path, 0, INT64_MAX, &first) &&
-            (!folders_merge || !place_is_folder(input) || !place_is_folder(&inputs[first])))
+            (!folders_merge || !copy_path_is_folder(input) || !copy_path_is_folder(&inputs[first])))
             return fail_inputs(path, inputs[first].host, input->host, err);
         json_set_int(seen, path, (int64_t)i);
     }
     return 0;
 }
 
-int collisions_check_output_paths(const struct place *outputs, size_t count,
-                                  const struct place *changes, struct error *err)
+int collisions_check_output_paths(const struct copy_path *outputs, size_t count,
+                                  const struct copy_path *changes, struct error *err)
 {
     SCOPED_JSON json_object *seen = json_new_object();
     char path[PATH_MAX];
 
     for (size_t i = 0; i < count + (changes != NULL); i++) {
-        const struct place *output = i < count ? &outputs[i] : changes;
+        const struct copy_path *output = i < count ? &outputs[i] : changes;
 
-        if (output->carried.is_set)
+        if (output->inline_file.is_set)
             continue;
-        if (!place_real_path(output, path))
+        if (!copy_path_real(output, path))
             return fail_errno(err, "cannot tell where %s leads", output->host);
         if (json_get_flag(seen, path))
             return fail(err, "bad_usage", "two outputs would go to %s: write GUEST:HOST",
@@ -74,11 +74,11 @@ static int check_overlap(const struct copy_report *outer, const struct copy_repo
         const struct manifest_entry *entry = &inner->manifest.entries[i];
 
         if (!pathname_fold(inner->manifest.root, entry->path, path))
-            return fail_errno(err, "cannot tell where %s went", inner->place->host);
+            return fail_errno(err, "cannot tell where %s went", inner->copy_path->host);
         const struct manifest_entry *other = find_at(&outer->manifest, outer->manifest.root, path);
         if (other && !(entry->kind == ENTRY_FOLDER && other->kind == ENTRY_FOLDER) &&
             !manifest_entries_match(entry, other))
-            return fail_inputs(path, outer->place->host, inner->place->host, err);
+            return fail_inputs(path, outer->copy_path->host, inner->copy_path->host, err);
     }
     return 0;
 }
@@ -112,17 +112,17 @@ int collisions_check_inputs(const struct copy_report *inputs, size_t count, stru
 
 /* A path that cannot be told counts as written, so that nothing is replaced unseen. */
 bool collisions_is_output(const struct copy_report *earlier, size_t count,
-                          const struct place *output, const char *path)
+                          const struct copy_path *output, const char *path)
 {
     char root[PATH_MAX];
     char host[PATH_MAX];
 
     if (count == 0)
         return false;
-    if (!place_real_path(output, root) || !pathname_fold(root, path, host))
+    if (!copy_path_real(output, root) || !pathname_fold(root, path, host))
         return true;
     for (const struct copy_report *report = earlier; report < earlier + count; report++) {
-        if (!place_real_path(report->place, root))
+        if (!copy_path_real(report->copy_path, root))
             return true;
         const struct manifest_entry *entry = find_at(&report->manifest, root, host);
         if (entry && entry->kept && entry->kind != ENTRY_FOLDER)

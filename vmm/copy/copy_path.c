@@ -12,23 +12,23 @@
 #include "vmm/base/fd.h"
 #include "vmm/protocol/tree_writer.h"
 
-void place_close(struct place *place)
+void copy_path_close(struct copy_path *copy_path)
 {
-    free(place->host);
-    free(place->guest);
-    free(place->rest);
-    fd_close(&place->fd);
-    *place = PLACE_NONE;
+    free(copy_path->host);
+    free(copy_path->guest);
+    free(copy_path->rest);
+    fd_close(&copy_path->fd);
+    *copy_path = COPY_PATH_NONE;
 }
 
-bool place_is_folder(const struct place *input)
+bool copy_path_is_folder(const struct copy_path *input)
 {
     struct stat info;
 
     return fstat(input->fd, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
-bool place_holds_file(const struct place *output)
+bool copy_path_holds_file(const struct copy_path *output)
 {
     struct stat info;
 
@@ -41,27 +41,29 @@ static int fail_path(struct error *err)
     return fail(err, "bad_path", "%s", strerror(errno));
 }
 
-static int set_names(struct place *place, const char *host, const char *guest, struct error *err)
+static int set_names(struct copy_path *copy_path, const char *host, const char *guest,
+                     struct error *err)
 {
-    *place = PLACE_NONE;
+    *copy_path = COPY_PATH_NONE;
     if (!*host || !*guest)
         return fail(err, "bad_path", "a path is empty");
     errno = ENAMETOOLONG;
     if (strlen(host) >= PATH_MAX || strlen(guest) >= PATH_MAX)
         return fail_path(err);
-    place->host = strdup(host);
-    place->guest = strdup(guest);
-    return place->host && place->guest ? 0 : fail_memory(err);
+    copy_path->host = strdup(host);
+    copy_path->guest = strdup(guest);
+    return copy_path->host && copy_path->guest ? 0 : fail_memory(err);
 }
 
-int place_carry(struct place *place, const char *guest, struct carried carried, struct error *err)
+int copy_path_inline(struct copy_path *copy_path, const char *guest, struct inline_file inline_file,
+                     struct error *err)
 {
-    if (set_names(place, guest, guest, err) < 0) {
-        place_close(place);
+    if (set_names(copy_path, guest, guest, err) < 0) {
+        copy_path_close(copy_path);
         return -1;
     }
-    place->carried = carried;
-    place->carried.is_set = true;
+    copy_path->inline_file = inline_file;
+    copy_path->inline_file.is_set = true;
     return 0;
 }
 
@@ -72,7 +74,7 @@ static int read_pipe(int pipe, struct error *err)
 
     if (file < 0 || fchmod(file, 0644) < 0)
         return fail_errno(err, "cannot hold it in memory");
-    for (uint64_t total = 0; total <= PLACE_PIPE_MAX; total += sizeof(chunk)) {
+    for (uint64_t total = 0; total <= COPY_PIPE_MAX; total += sizeof(chunk)) {
         ssize_t count = fd_read_full(pipe, chunk, sizeof(chunk));
         if (count < 0 || fd_write_all(file, chunk, (size_t)count) < 0)
             return fail_path(err);
@@ -101,33 +103,34 @@ static int open_readable(const char *host, bool pipes, struct error *err)
     return S_ISFIFO(info.st_mode) ? read_pipe(fd, err) : fd_take(&fd);
 }
 
-static int open_input(struct place *place, const char *host, const char *guest, bool pipes,
+static int open_input(struct copy_path *copy_path, const char *host, const char *guest, bool pipes,
                       struct error *err)
 {
-    if (set_names(place, host, guest, err) == 0)
-        place->fd = open_readable(host, pipes, err);
-    if (place->fd >= 0)
+    if (set_names(copy_path, host, guest, err) == 0)
+        copy_path->fd = open_readable(host, pipes, err);
+    if (copy_path->fd >= 0)
         return 0;
-    place_close(place);
+    copy_path_close(copy_path);
     return fail_within(err, "cannot copy in %s", host);
 }
 
-int place_open_input(struct place *place, const char *host, const char *guest, struct error *err)
+int copy_path_open_input(struct copy_path *copy_path, const char *host, const char *guest,
+                         struct error *err)
 {
-    return open_input(place, host, guest, true, err);
+    return open_input(copy_path, host, guest, true, err);
 }
 
-int place_open_stored_input(struct place *place, const char *host, const char *guest,
-                            struct error *err)
+int copy_path_open_stored_input(struct copy_path *copy_path, const char *host, const char *guest,
+                                struct error *err)
 {
-    return open_input(place, host, guest, false, err);
+    return open_input(copy_path, host, guest, false, err);
 }
 
-int place_open_stored_file(struct place *place, const char *host, struct error *err)
+int copy_path_open_stored_file(struct copy_path *copy_path, const char *host, struct error *err)
 {
-    *place = PLACE_NONE;
-    place->fd = open_readable(host, false, err);
-    return place->fd < 0 ? fail_within(err, "cannot read %s", host) : 0;
+    *copy_path = COPY_PATH_NONE;
+    copy_path->fd = open_readable(host, false, err);
+    return copy_path->fd < 0 ? fail_within(err, "cannot read %s", host) : 0;
 }
 
 /* Drops empty parts and "." parts, so that the last part is the name of the place. */
@@ -195,9 +198,10 @@ static bool is_within_git(char *real)
 }
 
 /* Looks at what is at the place now. If it is a folder, `place->fd` and *rest move into it. */
-static int inspect(struct place *place, const char **rest, bool overwrite, struct error *err)
+static int inspect(struct copy_path *copy_path, const char **rest, bool overwrite,
+                   struct error *err)
 {
-    SCOPED_FD int found = openat(place->fd, *rest, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    SCOPED_FD int found = openat(copy_path->fd, *rest, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     struct stat info;
 
     if (found < 0 && errno == ENOENT && !has_part(*rest, ".."))
@@ -206,7 +210,7 @@ static int inspect(struct place *place, const char **rest, bool overwrite, struc
         return fail_path(err);
     if (S_ISLNK(info.st_mode))
         return fail(err, "bad_path", "it is a symbolic link: name the place that it leads to");
-    if (tree_is_git_data(place->fd, *rest))
+    if (tree_is_git_data(copy_path->fd, *rest))
         return fail_git(err);
     if (S_ISREG(info.st_mode))
         return 0;
@@ -214,41 +218,41 @@ static int inspect(struct place *place, const char **rest, bool overwrite, struc
         return fail(err, "bad_path", "it is neither a file nor a folder");
     if (!overwrite && !tree_is_empty(found))
         return fail(err, "bad_path", "the folder is not empty: --overwrite allows that");
-    fd_close(&place->fd);
-    place->fd = fd_take(&found);
+    fd_close(&copy_path->fd);
+    copy_path->fd = fd_take(&found);
     *rest = ".";
     return 0;
 }
 
-static int locate(struct place *place, bool overwrite, struct error *err)
+static int locate(struct copy_path *copy_path, bool overwrite, struct error *err)
 {
     char path[PATH_MAX] = "";
     char real[PATH_MAX] = "";
     const char *rest;
 
-    tidy(place->host, path);
-    place->fd = open_ancestor(path, &rest);
-    if (place->fd < 0)
+    tidy(copy_path->host, path);
+    copy_path->fd = open_ancestor(path, &rest);
+    if (copy_path->fd < 0)
         return fail_path(err);
     rest = *rest ? rest : ".";
-    if (inspect(place, &rest, overwrite, err) < 0)
+    if (inspect(copy_path, &rest, overwrite, err) < 0)
         return -1;
 
-    struct fd_path self = fd_path(place->fd);
+    struct fd_path self = fd_path(copy_path->fd);
     if (readlink(self.text, real, sizeof(real) - 1) < 0 || access(self.text, W_OK | X_OK) < 0)
         return fail_path(err);
     if (is_within_git(real))
         return fail_git(err);
-    place->overwrite = overwrite;
-    place->rest = strdup(rest);
-    return place->rest ? 0 : fail_memory(err);
+    copy_path->overwrite = overwrite;
+    copy_path->rest = strdup(rest);
+    return copy_path->rest ? 0 : fail_memory(err);
 }
 
-int place_open_output(struct place *place, const char *host, const char *guest, bool overwrite,
-                      struct error *err)
+int copy_path_open_output(struct copy_path *copy_path, const char *host, const char *guest,
+                          bool overwrite, struct error *err)
 {
-    if (set_names(place, host, guest, err) == 0 && locate(place, overwrite, err) == 0)
+    if (set_names(copy_path, host, guest, err) == 0 && locate(copy_path, overwrite, err) == 0)
         return 0;
-    place_close(place);
+    copy_path_close(copy_path);
     return fail_within(err, "cannot copy out to %s", host);
 }

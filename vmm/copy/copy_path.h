@@ -10,9 +10,9 @@
 #include "vmm/base/error.h"
 
 /* The most that is taken from a pipe, which has to be held in memory. */
-#define PLACE_PIPE_MAX (1 * GIB)
+#define COPY_PIPE_MAX (1 * GIB)
 
-struct place {
+struct copy_path {
     char *host;  /* as the caller named it, for messages */
     char *guest; /* absolute, or relative to the working directory */
 
@@ -25,35 +25,36 @@ struct place {
 
     /* The caller carries the content, as over HTTP, so no host file is touched: `fd` is -1 and
      * `host` is only a name. An input is one file, and an output goes to `sink`. Borrowed. */
-    struct carried {
+    struct inline_file {
         bool is_set;
         const char *data;
         size_t size;
         mode_t mode;
         struct tree_sink *sink;
         bool optional; /* an output that need not exist */
-    } carried;
+    } inline_file;
 };
-#define PLACE_NONE ((struct place){.fd = -1})
+#define COPY_PATH_NONE ((struct copy_path){.fd = -1})
 
 /* `host` may lead through links. A pipe is read to its end now, and becomes a file. */
-MUST_CHECK int place_open_input(struct place *place, const char *host, const char *guest,
-                                struct error *err);
+MUST_CHECK int copy_path_open_input(struct copy_path *copy_path, const char *host,
+                                    const char *guest, struct error *err);
 /* The same, but it refuses a pipe: for a path that a policy has yet to judge, and so must neither
  * be waited for nor emptied. */
-MUST_CHECK int place_open_stored_input(struct place *place, const char *host, const char *guest,
-                                       struct error *err);
+MUST_CHECK int copy_path_open_stored_input(struct copy_path *copy_path, const char *host,
+                                           const char *guest, struct error *err);
 /* The same, for a file that is read on the host and has no place in the guest. */
-MUST_CHECK int place_open_stored_file(struct place *place, const char *host, struct error *err);
+MUST_CHECK int copy_path_open_stored_file(struct copy_path *copy_path, const char *host,
+                                          struct error *err);
 /* Makes nothing yet. Refuses a link, a device, a place in Git's data, and (without `overwrite`) a
  * folder that is not empty. */
-MUST_CHECK int place_open_output(struct place *place, const char *host, const char *guest,
-                                 bool overwrite, struct error *err);
+MUST_CHECK int copy_path_open_output(struct copy_path *copy_path, const char *host,
+                                     const char *guest, bool overwrite, struct error *err);
 /* For either direction. A name that cannot be a path fails with "bad_path". */
-MUST_CHECK int place_carry(struct place *place, const char *guest, struct carried carried,
-                           struct error *err);
-void place_close(struct place *place);
+MUST_CHECK int copy_path_inline(struct copy_path *copy_path, const char *guest,
+                                struct inline_file inline_file, struct error *err);
+void copy_path_close(struct copy_path *copy_path);
 
 /* Whether the host has a file where an output would go. */
-bool place_holds_file(const struct place *output);
-bool place_is_folder(const struct place *input);
+bool copy_path_holds_file(const struct copy_path *output);
+bool copy_path_is_folder(const struct copy_path *input);

@@ -37,10 +37,10 @@ static int dial(struct copier *copier, struct link *link, uint32_t type, json_ob
     return 0;
 }
 
-static int read_input(const struct copier *copier, const struct place *input,
+static int read_input(const struct copier *copier, const struct copy_path *input,
                       struct tree_sink *sink, struct error *err)
 {
-    const struct carried *file = &input->carried;
+    const struct inline_file *file = &input->inline_file;
 
     if (!file->is_set)
         return tree_walk(input->fd, &copier->filter, sink, err);
@@ -55,7 +55,7 @@ static int read_input(const struct copier *copier, const struct place *input,
     return sink->end(sink, &entry, err) < 0 ? -1 : 0;
 }
 
-int files_measure(struct copier *copier, const struct place *input, struct manifest *manifest,
+int files_measure(struct copier *copier, const struct copy_path *input, struct manifest *manifest,
                   struct error *err)
 {
     struct manifest_recorder recorder = {.manifest = manifest, .budget = &copier->budget};
@@ -73,7 +73,7 @@ static int read_root(const struct frame *answer, struct manifest *manifest, stru
     return manifest->root ? 0 : fail_memory(err);
 }
 
-int files_put(struct copier *copier, const struct place *input, const char *path,
+int files_put(struct copier *copier, const struct copy_path *input, const char *path,
               struct manifest *manifest, struct error *err)
 {
     SCOPED_LINK struct link link = {.fd = -1};
@@ -105,7 +105,7 @@ static int await_tree(struct link *link, struct error *err)
 /* A copy on its way into the host's file system. */
 struct host_copy {
     const struct copier *copier;
-    const struct place *output;
+    const struct copy_path *output;
     struct tree_writer writer;
 };
 
@@ -120,7 +120,7 @@ static bool is_other_output(const void *context, const char *path)
 /* Returns the folder that the writer borrows, to close after tree_writer_finish(). */
 static int host_copy_open(struct host_copy *copy, struct skip_list *skipped, struct error *err)
 {
-    const struct place *output = copy->output;
+    const struct copy_path *output = copy->output;
     struct tree_destination to = {.guarded = true,
                                   .skipped = skipped,
                                   .keep_existing = copy->copier->run_failed && !output->overwrite,
@@ -135,7 +135,7 @@ static int host_copy_open(struct host_copy *copy, struct skip_list *skipped, str
     return to.parent;
 }
 
-int files_get(struct copier *copier, const char *path, const struct place *output,
+int files_get(struct copier *copier, const char *path, const struct copy_path *output,
               const struct manifest *baseline, struct manifest *manifest, struct error *err)
 {
     SCOPED_LINK struct link link = {.fd = -1};
@@ -143,9 +143,9 @@ int files_get(struct copier *copier, const char *path, const struct place *outpu
         .manifest = manifest, .budget = &copier->budget, .baseline = baseline};
     struct host_copy copy = {copier, .output = output};
 
-    if (output && output->carried.is_set) {
+    if (output && output->inline_file.is_set) {
         copier->filter.split_links = true;
-        recorder.next = output->carried.sink;
+        recorder.next = output->inline_file.sink;
         recorder.files_only = true;
     }
     if (dial(copier, &link, FRAME_GET, json_object_new_string(path), err) < 0 ||
@@ -164,10 +164,10 @@ int files_get(struct copier *copier, const char *path, const struct place *outpu
     return tree_writer_finish(&copy.writer, status, err);
 }
 
-int files_write(struct copier *copier, const struct place *output, const char *data, size_t size,
-                struct error *err)
+int files_write(struct copier *copier, const struct copy_path *output, const char *data,
+                size_t size, struct error *err)
 {
-    const struct place file = {.carried = {true, data, size, .mode = 0644}};
+    const struct copy_path file = {.inline_file = {true, data, size, .mode = 0644}};
     struct host_copy copy = {copier, .output = output};
 
     if (copy_budget_spend(&copier->budget, size, err) < 0)
@@ -195,7 +195,7 @@ int files_get_layer(struct copier *copier, int fd, json_object *omit, struct err
             return fail_state_write(err, "cannot write to the image store");
         written += frame.size;
         /* At most, the frame was all headers and small files. */
-        link_earn(&link, frame.size / (4 * LAYER_FRAME_MIN), frame.size);
+        link_extend_timeout(&link, frame.size / (4 * LAYER_FRAME_MIN), frame.size);
     }
     return -1;
 }

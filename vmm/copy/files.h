@@ -23,20 +23,20 @@ struct copier {
 /* Each of these fills a manifest, which the caller frees even after a failure. */
 
 /* Measures an input as files_put() would, without a guest. */
-MUST_CHECK int files_measure(struct copier *copier, const struct place *input,
+MUST_CHECK int files_measure(struct copier *copier, const struct copy_path *input,
                              struct manifest *manifest, struct error *err);
-MUST_CHECK int files_put(struct copier *copier, const struct place *input, const char *path,
+MUST_CHECK int files_put(struct copier *copier, const struct copy_path *input, const char *path,
                          struct manifest *manifest, struct error *err);
 /*
  * Without `output` it only measures. What matches `baseline`, if there is one, is not written.
  * An entry that cannot be written is a failure, but the others are still copied.
  */
-MUST_CHECK int files_get(struct copier *copier, const char *path, const struct place *output,
+MUST_CHECK int files_get(struct copier *copier, const char *path, const struct copy_path *output,
                          const struct manifest *baseline, struct manifest *manifest,
                          struct error *err);
 
 /* Writes one file that the host has made, at `output`, by the same rules. */
-MUST_CHECK int files_write(struct copier *copier, const struct place *output, const char *data,
+MUST_CHECK int files_write(struct copier *copier, const struct copy_path *output, const char *data,
                            size_t size, struct error *err);
 
 /* Writes the root file system's changes to `fd` as an OCI layer tar, which is hostile and unread.

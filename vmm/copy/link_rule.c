@@ -14,7 +14,7 @@ int link_rule_check(const struct link_rule *rule, const char *path, struct error
         return fail(err, "symbolic_link", "%s is a symbolic link, and a tool returns none", path);
     if (!rule->policy)
         return 0;
-    if (!place_real_path(rule->output, root))
+    if (!copy_path_real(rule->output, root))
         return fail_errno(err, "cannot tell where %s leads", rule->output->host);
     /* The policy has no path that is too long to fold. */
     if (pathname_fold(root, path, host) && policy_passes_through(rule->policy, host))

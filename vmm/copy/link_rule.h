@@ -8,7 +8,7 @@ struct policy;
 struct link_rule {
     const struct policy *policy; /* with none, any link is allowed */
     bool is_tool;
-    const struct place *output;
+    const struct copy_path *output;
 };
 
 /* `path` is within the output. Fails with "symbolic_link". */

@@ -8,20 +8,20 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/pathname.h"
 
-bool place_real_path(const struct place *place, char path[PATH_MAX])
+bool copy_path_real(const struct copy_path *copy_path, char path[PATH_MAX])
 {
     char opened[PATH_MAX] = "";
 
-    if (place->carried.is_set)
+    if (copy_path->inline_file.is_set)
         return snprintf(path, PATH_MAX, "(the caller)") > 0;
-    if (place->fd < 0)
-        return pathname_resolve(place->host, path);
+    if (copy_path->fd < 0)
+        return pathname_resolve(copy_path->host, path);
     errno = ENAMETOOLONG;
-    ssize_t length = readlink(fd_path(place->fd).text, opened, sizeof(opened));
+    ssize_t length = readlink(fd_path(copy_path->fd).text, opened, sizeof(opened));
     if (length < 0 || length == PATH_MAX)
         return false;
     if (*opened == '/' && strncmp(opened, "/memfd:", strlen("/memfd:")) != 0)
-        return pathname_fold(opened, place->rest ? place->rest : "", path);
+        return pathname_fold(opened, copy_path->rest ? copy_path->rest : "", path);
     snprintf(path, PATH_MAX, "(a pipe)");
     return true;
 }

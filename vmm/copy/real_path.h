@@ -6,4 +6,4 @@
 
 /* Where a place really is, by the kernel's account of its descriptor. A pipe is "(a pipe)", which
  * lies in no folder. One that could not be opened goes by its name. Fails with errno. */
-MUST_CHECK bool place_real_path(const struct place *place, char path[PATH_MAX]);
+MUST_CHECK bool copy_path_real(const struct copy_path *copy_path, char path[PATH_MAX]);

@@ -153,18 +153,18 @@ struct broker *broker_start(json_object *plan, int cancel, struct error *err)
 }
 
 /* A child that has no room loses the lane, which the relay asks for again. */
-static int add_lane(struct broker *broker, struct error *err)
+static int add_connection(struct broker *broker, struct error *err)
 {
-    const struct lane_notice notice = {broker->task_end};
-    SCOPED_FD int lane = broker->hooks.open_lane(broker->hooks.context, err);
+    const struct connection_message notice = {broker->sandbox_end};
+    SCOPED_FD int connection = broker->hooks.open_connection(broker->hooks.context, err);
     int ends[2];
 
-    if (lane < 0)
+    if (connection < 0)
         return -1;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot make a channel for the broker");
     SCOPED_MESSAGE_FDS struct message_fds near = {{ends[0]}, 1};
-    SCOPED_MESSAGE_FDS struct message_fds far = {{fd_take(&lane), ends[1]}, 2};
+    SCOPED_MESSAGE_FDS struct message_fds far = {{fd_take(&connection), ends[1]}, 2};
     if (message_send(broker->gateway.control, &notice, sizeof(notice), &near, 0) < 0)
         return fail(err, "host_error", GATEWAY_PROGRAM " ended abnormally");
     (void)!message_send(broker->proxy.control, &notice, sizeof(notice), &far, MSG_DONTWAIT);
@@ -184,11 +184,11 @@ static int take_event(struct broker *broker, struct error *err)
     if (size == 0)
         return 0;
     SCOPED_JSON json_object *details =
-        size == sizeof(event) ? journal_describe(broker->plan, &event, &name) : NULL;
+        size == sizeof(event) ? egress_audit_describe(broker->plan, &event, &name) : NULL;
     if (!details)
         return fail(err, "host_error", BROKER_PROGRAM " broke the protocol");
     if (event.type == BROKER_DENIED)
-        journal_deny(broker->denials, json_get_text(details, "target"), event.reason);
+        egress_audit_deny(broker->denials, json_get_text(details, "target"), event.reason);
     if (broker->hooks.record(broker->hooks.context, name, details, err) < 0)
         return -1;
     if (event.type == BROKER_DENIED && ++broker->denied == DENIALS_MAX)
@@ -200,12 +200,13 @@ static int take_event(struct broker *broker, struct error *err)
 
 static int keep_serving(struct broker *broker, struct error *err)
 {
-    struct pollfd waits[] = {{broker->proxy.control, POLLIN, 0}, {broker->demand, POLLIN, 0}};
+    struct pollfd waits[] = {{broker->proxy.control, POLLIN, 0},
+                             {broker->connection_requests, POLLIN, 0}};
     int status = 1;
     char byte;
 
-    for (int i = 0; i < RELAY_SPARE_LANES; i++) {
-        if (add_lane(broker, err) < 0)
+    for (int i = 0; i < RELAY_SPARE_CONNECTIONS; i++) {
+        if (add_connection(broker, err) < 0)
             return -1;
     }
     while (status > 0) {
@@ -213,9 +214,9 @@ static int keep_serving(struct broker *broker, struct error *err)
             return fail_errno(err, "cannot wait for the broker");
         if (waits[0].revents)
             status = take_event(broker, err);
-        else if (read(broker->demand, &byte, 1) != 1)
+        else if (read(broker->connection_requests, &byte, 1) != 1)
             waits[1].fd = -1;
-        else if (add_lane(broker, err) < 0)
+        else if (add_connection(broker, err) < 0)
             return -1;
     }
     return status;
@@ -232,15 +233,15 @@ static void *serve(void *context)
     return NULL;
 }
 
-int broker_serve(struct broker *broker, const struct broker_hooks *hooks, int demand,
+int broker_serve(struct broker *broker, const struct broker_hooks *hooks, int connection_requests,
                  int64_t timeout, struct error *err)
 {
     sigset_t all;
     sigset_t before;
 
     broker->hooks = *hooks;
-    broker->demand = demand;
-    broker->task_end = timeout == NO_DEADLINE ? NO_DEADLINE : calendar_now() + timeout;
+    broker->connection_requests = connection_requests;
+    broker->sandbox_end = timeout == NO_DEADLINE ? NO_DEADLINE : calendar_now() + timeout;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     errno = pthread_create(&broker->thread, NULL, serve, broker);

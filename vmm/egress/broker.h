@@ -13,7 +13,8 @@
 
 /* These are called on a thread of the broker's own. If one fails, egress ends. */
 struct broker_hooks {
-    int (*open_lane)(void *context, struct error *err); /* returns a socket to the guest's relay */
+    int (*open_connection)(void *context,
+                           struct error *err); /* returns a socket to the guest's relay */
     int (*record)(void *context, const char *event, json_object *details, struct error *err);
     void *context;
 };
@@ -30,8 +31,8 @@ struct broker {
     struct buffer bundle; /* the certificates that the guest should trust */
 
     struct broker_hooks hooks;
-    int demand;
-    int64_t task_end;
+    int connection_requests;
+    int64_t sandbox_end;
     pthread_t thread;
     bool serving;
     uint64_t events;
@@ -47,8 +48,8 @@ MUST_CHECK struct broker *broker_start(json_object *plan, int cancel, struct err
 
 /* Opens a lane for each byte that arrives on `demand`, which is borrowed, and a few ahead.
  * `timeout` is how long the task may last from now, or NO_DEADLINE. */
-MUST_CHECK int broker_serve(struct broker *broker, const struct broker_hooks *hooks, int demand,
-                            int64_t timeout, struct error *err);
+MUST_CHECK int broker_serve(struct broker *broker, const struct broker_hooks *hooks,
+                            int connection_requests, int64_t timeout, struct error *err);
 
 /* Ends every connection, and waits until all that happened is on record. */
 void broker_stop(struct broker *broker);

@@ -45,7 +45,7 @@ static void describe_path(json_object *details, struct broker_event *event)
     json_set(details, "cut", cut);
 }
 
-json_object *journal_describe(json_object *plan, struct broker_event *event, const char **name)
+json_object *egress_audit_describe(json_object *plan, struct broker_event *event, const char **name)
 {
     json_object *rule = event->rule < 0 ? NULL : plan_rule(plan, (size_t)event->rule);
 
@@ -73,7 +73,7 @@ json_object *journal_describe(json_object *plan, struct broker_event *event, con
     return details;
 }
 
-void journal_deny(json_object *denials, const char *target, const char *reason)
+void egress_audit_deny(json_object *denials, const char *target, const char *reason)
 {
     SCOPED_JSON json_object *denial = json_new_object();
     const size_t count = json_object_array_length(denials);
@@ -85,6 +85,6 @@ void journal_deny(json_object *denials, const char *target, const char *reason)
         if (json_object_equal(denial, json_object_array_get_idx(denials, i)))
             return;
     }
-    if (count < JOURNAL_DENIALS_MAX)
+    if (count < EGRESS_AUDIT_DENIALS_MAX)
         json_append(denials, TAKE(denial));
 }

@@ -18,7 +18,7 @@ enum {
     EGRESS_CONTROL_FD,
 };
 
-#define LANES_MAX 256
+#define CONNECTIONS_MAX 256
 #define SECRET_SIZE_MAX 16384
 #define REASON_SIZE 256
 
@@ -28,32 +28,32 @@ struct greeting {
 };
 
 /* To the broker with the lane and the channel; to the gateway with the channel. */
-struct lane_notice {
-    int64_t task_end; /* on the calendar, or NO_DEADLINE */
+struct connection_message {
+    int64_t sandbox_end; /* on the calendar, or NO_DEADLINE */
 };
 
-enum errand_type {
-    ERRAND_DIAL = 1,
-    ERRAND_DIAL_HTTP, /* for plain HTTP, which an upstream proxy takes without a tunnel */
-    ERRAND_SECRET,
+enum gateway_request_type {
+    GATEWAY_DIAL = 1,
+    GATEWAY_DIAL_HTTP, /* for plain HTTP, which an upstream proxy takes without a tunnel */
+    GATEWAY_SECRET,
 };
 
 /* From the broker, on a channel. */
-struct errand {
+struct gateway_request {
     uint32_t type;
     uint32_t rule;
     struct endpoint endpoint;
 };
 
-enum errand_status {
-    ERRAND_DONE,    /* `text` is the secret, or the address of the socket that comes with it */
-    ERRAND_PROXIED, /* the socket leads to the proxy, and `text` is its credentials, if any */
-    ERRAND_DENIED,  /* `text` says why */
-    ERRAND_FAILED,  /* the same */
+enum gateway_status {
+    GATEWAY_DONE,    /* `text` is the secret, or the address of the socket that comes with it */
+    GATEWAY_PROXIED, /* the socket leads to the proxy, and `text` is its credentials, if any */
+    GATEWAY_DENIED,  /* `text` says why */
+    GATEWAY_FAILED,  /* the same */
 };
 
 /* It is sent only as far as the end of `text`. */
-struct errand_answer {
+struct gateway_answer {
     uint32_t status;
     char text[SECRET_SIZE_MAX + 1];
 };

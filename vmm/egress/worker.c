@@ -10,9 +10,9 @@
 #define STACK_SIZE (512 * KIB)
 
 static struct slot {
-    struct worker_lane lane;
-    void (*serve)(struct worker_lane *lane); /* NULL while it is free */
-} slots[LANES_MAX];
+    struct worker_connection connection;
+    void (*serve)(struct worker_connection *connection); /* NULL while it is free */
+} slots[CONNECTIONS_MAX];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t freed = PTHREAD_COND_INITIALIZER;
 
@@ -36,9 +36,9 @@ static void *run_slot(void *context)
 {
     struct slot *slot = context;
 
-    slot->serve(&slot->lane);
+    slot->serve(&slot->connection);
     pthread_mutex_lock(&lock);
-    message_fds_close(&slot->lane.fds);
+    message_fds_close(&slot->connection.fds);
     slot->serve = NULL;
     pthread_cond_signal(&freed);
     pthread_mutex_unlock(&lock);
@@ -51,9 +51,9 @@ static bool start_thread(const struct slot *wanted, const pthread_attr_t *attrib
     pthread_t thread;
 
     pthread_mutex_lock(&lock);
-    while (slot < slots + LANES_MAX && slot->serve)
+    while (slot < slots + CONNECTIONS_MAX && slot->serve)
         slot++;
-    bool started = slot < slots + LANES_MAX;
+    bool started = slot < slots + CONNECTIONS_MAX;
     if (started) {
         *slot = *wanted;
         started = pthread_create(&thread, attributes, run_slot, slot) == 0;
@@ -63,19 +63,19 @@ static bool start_thread(const struct slot *wanted, const pthread_attr_t *attrib
     return started;
 }
 
-void worker_serve(void (*serve)(struct worker_lane *lane), size_t fd_count)
+void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd_count)
 {
     struct slot next = {.serve = serve};
-    struct worker_lane *lane = &next.lane;
+    struct worker_connection *connection = &next.connection;
     pthread_attr_t attributes;
 
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_SIZE);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    while (message_receive(EGRESS_CONTROL_FD, &lane->notice, sizeof(lane->notice), &lane->fds, 0) >
-           0) {
-        if (lane->fds.count != fd_count || !start_thread(&next, &attributes))
-            message_fds_close(&lane->fds);
+    while (message_receive(EGRESS_CONTROL_FD, &connection->notice, sizeof(connection->notice),
+                           &connection->fds, 0) > 0) {
+        if (connection->fds.count != fd_count || !start_thread(&next, &attributes))
+            message_fds_close(&connection->fds);
     }
     pthread_attr_destroy(&attributes);
 }
@@ -83,11 +83,11 @@ void worker_serve(void (*serve)(struct worker_lane *lane), size_t fd_count)
 void worker_finish(void)
 {
     pthread_mutex_lock(&lock);
-    for (size_t i = 0; i < LANES_MAX; i++) {
-        for (size_t j = 0; slots[i].serve && j < slots[i].lane.fds.count; j++)
-            shutdown(slots[i].lane.fds.fds[j], SHUT_RDWR);
+    for (size_t i = 0; i < CONNECTIONS_MAX; i++) {
+        for (size_t j = 0; slots[i].serve && j < slots[i].connection.fds.count; j++)
+            shutdown(slots[i].connection.fds.fds[j], SHUT_RDWR);
     }
-    for (size_t i = 0; i < LANES_MAX; i++) {
+    for (size_t i = 0; i < CONNECTIONS_MAX; i++) {
         while (slots[i].serve)
             pthread_cond_wait(&freed, &lock);
     }

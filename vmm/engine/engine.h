@@ -22,7 +22,7 @@
 #define VM_CPUS_MAX 32
 
 /* Sizes are in bytes, and are rounded up to whole MiB. */
-struct vm_shape {
+struct vm_size {
     uint64_t memory;
     uint64_t disk;
     unsigned cpus;
@@ -36,11 +36,11 @@ struct vm_warm_up {
     const char *key; /* any text that tells this work from other work */
     int (*run)(struct vm *vm, const struct vm_warm_up *warm_up, struct error *err);
     /* Or NULL. Uses the Python that the work left running, in the template's rehearsal. */
-    int (*rehearse)(struct link *control, struct error *err);
+    int (*exercise)(struct link *control, struct error *err);
 };
 
 struct vm_spec {
-    struct vm_shape shape;
+    struct vm_size vm_size;
     int root;                /* the image; borrowed; opened for this VM alone */
     const char *root_digest; /* "sha256:...", which names its templates */
     bool cold;               /* boot afresh, even where a template could be used */
@@ -89,7 +89,7 @@ extern const struct engine *const engines[];
 MUST_CHECK int engine_check(const struct engine *engine, bool afresh, struct error *err);
 
 /* Refuses, with "bad_usage", a shape outside the limits above. */
-MUST_CHECK int vm_shape_check(const struct vm_shape *shape, struct error *err);
+MUST_CHECK int vm_size_check(const struct vm_size *vm_size, struct error *err);
 
 /*
  * Starts a VM: a clone of a template where the engine can (making the template first, if this is

@@ -4,14 +4,14 @@
 #include <sys/random.h>
 
 /* What a transfer has to begin with. It earns more as it goes. */
-#define TRANSFER_PATIENCE (30 * SECOND)
+#define TRANSFER_TIMEOUT (30 * SECOND)
 #define DETACH_TIME (120 * SECOND)
 
 static int connect_link(struct guest *guest, struct link *link, int cancel, struct error *err)
 {
     *link = LINK_OVER(vm_connect(guest->vm, PROTOCOL_PORT, err), FRAME_DATA_MAX);
     link->cancel = cancel;
-    link->patience = TRANSFER_PATIENCE;
+    link->timeout_left = TRANSFER_TIMEOUT;
     return link->fd < 0 ? -1 : 0;
 }
 
@@ -27,7 +27,7 @@ static int open_control(struct guest *guest, struct vm *vm, int cancel, struct e
     *guest = (struct guest){.vm = vm};
     if (connect_link(guest, &guest->control, cancel, err) < 0)
         return -1;
-    guest->control.patience = vm_boot_deadline(vm) - clock_now();
+    guest->control.timeout_left = vm_boot_deadline(vm) - clock_now();
     return 0;
 }
 
@@ -44,7 +44,7 @@ static int await_agent(struct guest *guest, struct vm *vm, uint32_t question, in
 
 int guest_connect(struct guest *guest, struct vm *vm, int cancel, struct error *err)
 {
-    return await_agent(guest, vm, FRAME_DRILL, cancel, err);
+    return await_agent(guest, vm, FRAME_PREWARM, cancel, err);
 }
 
 int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err)
@@ -54,7 +54,7 @@ int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err
 
     if (control->fd >= 0) {
         control->cancel = cancel;
-        control->patience = TRANSFER_PATIENCE;
+        control->timeout_left = TRANSFER_TIMEOUT;
     } else if (!strcmp(vm_start_kind(vm), "cold")) {
         /* The time would be stale after waiting out a boot. */
         if (await_agent(guest, vm, FRAME_PING, cancel, err) < 0)
@@ -126,6 +126,6 @@ void guest_explain(struct guest *guest, struct error *err)
     struct error reason;
 
     if (guest->vm && guest_is_lost(err) &&
-        vm_explain_stop(guest->vm, !guest->task_started, &reason))
+        vm_explain_stop(guest->vm, !guest->command_started, &reason))
         *err = reason;
 }

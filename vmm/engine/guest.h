@@ -8,7 +8,7 @@ struct guest {
     struct vm *vm; /* borrowed */
     struct link control;
     bool confirmed;
-    bool task_started; /* from then on, all that the guest says may be the task's doing */
+    bool command_started; /* from then on, all that the guest says may be the task's doing */
 };
 #define GUEST_NONE ((struct guest){.control = {.fd = -1}})
 

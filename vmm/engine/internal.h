@@ -12,7 +12,7 @@ struct vm {
     struct child emulator; /* none under the kvm engine; under libvirt, not this process's child */
     struct libvirt_helper libvirt;
     struct confinement confinement;
-    struct vm_shape shape;
+    struct vm_size vm_size;
     const char *start_kind;
     int64_t boot_deadline;
 };
@@ -36,4 +36,4 @@ extern const struct engine engine_libvirt;
 MUST_CHECK int vm_save_to(struct vm *vm, int file, struct error *err);
 
 /* How long a cold boot may take on a slow and busy host, emulated. */
-int64_t vm_boot_time_limit(const struct vm_shape *shape);
+int64_t vm_boot_time_limit(const struct vm_size *vm_size);

@@ -20,7 +20,7 @@ static int launch_on_kvm(const struct vm_spec *spec, struct monitor_launch *laun
     SCOPED_FD int kvm = kvm_host_open(err);
 
     launch->config.can_save =
-        (spec->can_save && !launch->config.rehearsal) || launch->config.mode == MONITOR_TEMPLATE;
+        (spec->can_save && !launch->config.profile) || launch->config.mode == MONITOR_TEMPLATE;
     launch->fds[MONITOR_FD_KVM] = kvm;
     launch->fds[MONITOR_FD_ROOT] = spec->root;
     return kvm < 0 ? -1 : monitor_start(monitor, launch, err);
@@ -30,12 +30,12 @@ static int launch_on_kvm(const struct vm_spec *spec, struct monitor_launch *laun
 static int boot(const struct vm_spec *spec, enum monitor_mode mode, int disk,
                 struct monitor *monitor, struct error *err)
 {
-    struct monitor_launch launch = monitor_launch_for(mode, &spec->shape);
+    struct monitor_launch launch = monitor_launch_for(mode, &spec->vm_size);
     SCOPED_FD int kernel = paths_open_shipped("vmlinux", err);
     SCOPED_FD int initramfs = kernel < 0 ? -1 : paths_open_shipped("initramfs", err);
     bool is_template = mode == MONITOR_TEMPLATE;
 
-    if (initramfs < 0 || scratch_format(disk, spec->shape.disk, err) < 0)
+    if (initramfs < 0 || scratch_format(disk, spec->vm_size.disk, err) < 0)
         return -1;
     launch.fds[MONITOR_FD_KERNEL] = kernel;
     launch.fds[MONITOR_FD_INITRAMFS] = initramfs;
@@ -45,38 +45,38 @@ static int boot(const struct vm_spec *spec, enum monitor_mode mode, int disk,
     return launch_on_kvm(spec, &launch, monitor, err);
 }
 
-static int start_clone(const struct vm_spec *spec, int template, bool rehearsal,
+static int start_clone(const struct vm_spec *spec, int template, bool profile,
                        struct monitor *monitor, struct error *err)
 {
-    struct monitor_launch launch = monitor_launch_for(MONITOR_CLONE, &spec->shape);
-    SCOPED_FD int scratch = scratch_create(spec->shape.disk, err);
+    struct monitor_launch launch = monitor_launch_for(MONITOR_CLONE, &spec->vm_size);
+    SCOPED_FD int scratch = scratch_create(spec->vm_size.disk, err);
 
     launch.fds[MONITOR_FD_SCRATCH] = scratch;
     launch.fds[MONITOR_FD_TEMPLATE] = template;
     launch.config.hostile_template = spec->snapshot || spec->warm_up;
-    launch.config.rehearsal = rehearsal;
+    launch.config.profile = profile;
     launch.config.working_set = spec->expects_python ? WORKING_SET_PYTHON : WORKING_SET_TRUE;
     return scratch < 0 ? -1 : launch_on_kvm(spec, &launch, monitor, err);
 }
 
 /* The rehearsal runs the image's code, so it gets the template as every clone does: read-only. */
-static void rehearse(const struct vm_spec *spec, int template)
+static void exercise(const struct vm_spec *spec, int template)
 {
     SCOPED_MONITOR struct monitor clone = MONITOR_NONE;
     SCOPED_FD int reader = open(fd_path(template).text, O_RDONLY | O_CLOEXEC);
     struct error ignored;
 
     if (reader >= 0 && start_clone(spec, reader, true, &clone, &ignored) == 0)
-        rehearsal_record(&clone, spec, template);
+        prefetch_profile_record(&clone, spec, template);
 }
 
 static int build_template(const struct vm_spec *spec, int fd, struct error *err)
 {
     SCOPED_MONITOR struct monitor monitor = MONITOR_NONE;
-    int64_t limit = vm_boot_time_limit(&spec->shape);
+    int64_t limit = vm_boot_time_limit(&spec->vm_size);
     struct monitor_ending ending;
 
-    if (scratch_resize(fd, spec->shape.disk + spec->shape.memory) < 0)
+    if (scratch_resize(fd, spec->vm_size.disk + spec->vm_size.memory) < 0)
         return fail_state_write(err, "cannot make a template");
     if (boot(spec, MONITOR_TEMPLATE, fd, &monitor, err) < 0)
         return -1;
@@ -87,26 +87,26 @@ static int build_template(const struct vm_spec *spec, int fd, struct error *err)
         monitor_explain(&ending, true, err);
         return -1;
     }
-    rehearse(spec, fd);
+    exercise(spec, fd);
     return 0;
 }
 
 static int build_warm_template(const struct vm_spec *spec, int fd, struct error *err)
 {
     const struct vm_spec cold = {
-        .shape = spec->shape, .root = spec->root, .cold = true, .can_save = true};
+        .vm_size = spec->vm_size, .root = spec->root, .cold = true, .can_save = true};
     SCOPED_VM struct vm *vm = vm_start(&engine_kvm, &cold, err);
 
     if (!vm || spec->warm_up->run(vm, spec->warm_up, err) < 0 || vm_save_to(vm, fd, err) < 0)
         return -1;
-    rehearse(spec, fd);
+    exercise(spec, fd);
     return 0;
 }
 
 static int start(const struct vm_spec *spec, struct vm *vm, struct error *err)
 {
     if (spec->cold && !spec->snapshot) {
-        SCOPED_FD int scratch = scratch_create(spec->shape.disk, err);
+        SCOPED_FD int scratch = scratch_create(spec->vm_size.disk, err);
         return scratch < 0 ? -1 : boot(spec, MONITOR_BOOT, scratch, &vm->monitor, err);
     }
     vm->start_kind = "snapshot";

@@ -40,8 +40,8 @@ int kvm_host_boot_id(char id[BOOT_ID_SIZE], struct error *err)
 
 static int run_probe(int kvm, struct error *err)
 {
-    const struct vm_shape shape = {.memory = 2 * MIB, .cpus = 1};
-    struct monitor_launch launch = monitor_launch_for(MONITOR_BOOT, &shape);
+    const struct vm_size vm_size = {.memory = 2 * MIB, .cpus = 1};
+    struct monitor_launch launch = monitor_launch_for(MONITOR_BOOT, &vm_size);
     SCOPED_FD int guest = paths_open_shipped("probe", err);
     SCOPED_MONITOR struct monitor monitor = MONITOR_NONE;
     struct monitor_ending ending;

@@ -18,10 +18,13 @@
 #define QUOTE_MAX 200
 #define REQUEST_TIME_LIMIT (10 * SECOND)
 
-struct monitor_launch monitor_launch_for(enum monitor_mode mode, const struct vm_shape *shape)
+struct monitor_launch monitor_launch_for(enum monitor_mode mode, const struct vm_size *vm_size)
 {
     struct monitor_launch launch = {
-        .config = {.mode = mode, .cpus = shape->cpus, .memory = shape->memory, .disk = shape->disk},
+        .config = {.mode = mode,
+                   .cpus = vm_size->cpus,
+                   .memory = vm_size->memory,
+                   .disk = vm_size->disk},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(launch.fds); i++)

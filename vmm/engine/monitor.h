@@ -20,7 +20,7 @@ struct monitor_launch {
 };
 
 /* A launch with no descriptors and no command line yet. */
-struct monitor_launch monitor_launch_for(enum monitor_mode mode, const struct vm_shape *shape);
+struct monitor_launch monitor_launch_for(enum monitor_mode mode, const struct vm_size *vm_size);
 
 /* Starts a jailed monitor, and does not wait for it. */
 MUST_CHECK int monitor_start(struct monitor *monitor, const struct monitor_launch *launch,

@@ -41,8 +41,8 @@ static int run(struct link *link, uint32_t id, const char *command, struct error
 
 static int act(struct link *link, const struct vm_warm_up *warm_up, uint32_t set, struct error *err)
 {
-    if (set == WORKING_SET_PYTHON && warm_up && warm_up->rehearse)
-        return warm_up->rehearse(link, err);
+    if (set == WORKING_SET_PYTHON && warm_up && warm_up->exercise)
+        return warm_up->exercise(link, err);
     return run(link, set + 1, commands[set], err);
 }
 
@@ -67,9 +67,9 @@ static uint64_t find_memory(pid_t pid, uint64_t disk)
     return found;
 }
 
-static int read_page_map(pid_t pid, const struct vm_shape *shape, struct working_set *set)
+static int read_page_map(pid_t pid, const struct vm_size *vm_size, struct working_set *set)
 {
-    const uint64_t base = find_memory(pid, shape->disk);
+    const uint64_t base = find_memory(pid, vm_size->disk);
     /* Where the host's pages are larger, each is listed by its first part. */
     const size_t page = (size_t)getpagesize();
     uint64_t entries[MIB / WORKING_PAGE];
@@ -80,7 +80,7 @@ static int read_page_map(pid_t pid, const struct vm_shape *shape, struct working
     snprintf(path, sizeof(path), "/proc/%d/pagemap", pid);
     SCOPED_FD int map = open(path, O_RDONLY | O_CLOEXEC);
     set->count = 0;
-    for (uint64_t start = 0; start < shape->memory; start += MIB) {
+    for (uint64_t start = 0; start < vm_size->memory; start += MIB) {
         if (fd_read_at(map, entries, MIB / page * sizeof(*entries),
                        (base + start) / page * sizeof(*entries)) < 0)
             return -1;
@@ -94,9 +94,9 @@ static int read_page_map(pid_t pid, const struct vm_shape *shape, struct working
     return 0;
 }
 
-void rehearsal_record(struct monitor *clone, const struct vm_spec *spec, int template)
+void prefetch_profile_record(struct monitor *clone, const struct vm_spec *spec, int template)
 {
-    const struct vm_shape *shape = &spec->shape;
+    const struct vm_size *vm_size = &spec->vm_size;
     const struct hello hello = {.version = PROTOCOL_VERSION, .time = clock_read(CLOCK_REALTIME)};
     struct working_set set = {0};
     struct error ignored;
@@ -104,16 +104,16 @@ void rehearsal_record(struct monitor *clone, const struct vm_spec *spec, int tem
         LINK_OVER(monitor_connect(clone, PROTOCOL_PORT, &ignored), FRAME_DATA_MAX);
 
     link.deadline = clock_now() + TIME_LIMIT;
-    link.patience = TIME_LIMIT;
+    link.timeout_left = TIME_LIMIT;
     if (link.fd < 0 || link_put(&link, FRAME_HELLO, 0, &hello, sizeof(hello), &ignored) < 0)
         return;
     for (uint32_t i = 0; i < WORKING_SET_COUNT; i++) {
         /* A command that does not end leaves its set the same as the one before. */
         if (act(&link, spec->warm_up, i, &ignored) == 0 &&
-            read_page_map(clone->process.pid, shape, &set) < 0)
+            read_page_map(clone->process.pid, vm_size, &set) < 0)
             return;
         if (fd_write_at(template, &set, sizeof(set.count) + set.count * sizeof(*set.pages),
-                        shape->disk + shape->memory + WORKING_SET_OFFSET(i)) < 0)
+                        vm_size->disk + vm_size->memory + WORKING_SET_OFFSET(i)) < 0)
             return;
     }
 }

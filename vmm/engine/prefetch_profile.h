@@ -7,4 +7,4 @@
 
 /* `clone` is a monitor that was started to rehearse. Adds its working sets to the template. That
  * fails where this process may not look at another's page tables, and clones then go without. */
-void rehearsal_record(struct monitor *clone, const struct vm_spec *spec, int template);
+void prefetch_profile_record(struct monitor *clone, const struct vm_spec *spec, int template);

@@ -69,9 +69,9 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
     if (qemu_find(program, err) < 0)
         return -1;
     arch_emulated_command_line(command_line, sizeof(command_line), spec);
-    snprintf(memory, sizeof(memory), "%" PRIu64 "M", spec->shape.memory / MIB);
+    snprintf(memory, sizeof(memory), "%" PRIu64 "M", spec->vm_size.memory / MIB);
     snprintf(ram, sizeof(ram), "memory-backend-memfd,id=ram,share=on,dump=off,size=%s", memory);
-    snprintf(cpus, sizeof(cpus), "%u", spec->shape.cpus);
+    snprintf(cpus, sizeof(cpus), "%u", spec->vm_size.cpus);
 
     /* clang-format off */
     const char *const argv[] = {
@@ -99,8 +99,8 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
         .readable = readable,
         .filter = &seccomp_qemu,
         .needs_hidden_files = !spec->allow_weak_jail,
-        .memory_max = spec->shape.memory + QEMU_ADDRESS_SPACE,
-        .file_size_max = spec->shape.memory,
+        .memory_max = spec->vm_size.memory + QEMU_ADDRESS_SPACE,
+        .file_size_max = spec->vm_size.memory,
     };
     if (jail_spawn(&jail, qemu, err) >= 0)
         return 0;
@@ -127,7 +127,7 @@ static int open_sockets(struct message_fds *for_qemu, struct message_fds *for_mo
 int qemu_start_monitor(const struct vm_spec *spec, int scratch, const struct message_fds *sockets,
                        struct monitor *monitor, struct error *err)
 {
-    struct monitor_launch launch = monitor_launch_for(MONITOR_VHOST_USER, &spec->shape);
+    struct monitor_launch launch = monitor_launch_for(MONITOR_VHOST_USER, &spec->vm_size);
 
     launch.fds[MONITOR_FD_ROOT] = spec->root;
     launch.fds[MONITOR_FD_SCRATCH] = scratch;
@@ -141,11 +141,11 @@ static int start(const struct vm_spec *spec, struct vm *vm, struct error *err)
 {
     SCOPED_FD int kernel = paths_open_shipped("vmlinux", err);
     SCOPED_FD int initramfs = kernel < 0 ? -1 : paths_open_shipped("initramfs", err);
-    SCOPED_FD int scratch = initramfs < 0 ? -1 : scratch_create(spec->shape.disk, err);
+    SCOPED_FD int scratch = initramfs < 0 ? -1 : scratch_create(spec->vm_size.disk, err);
     SCOPED_MESSAGE_FDS struct message_fds for_qemu = {0};
     SCOPED_MESSAGE_FDS struct message_fds for_monitor = {0};
 
-    if (scratch < 0 || scratch_format(scratch, spec->shape.disk, err) < 0 ||
+    if (scratch < 0 || scratch_format(scratch, spec->vm_size.disk, err) < 0 ||
         open_sockets(&for_qemu, &for_monitor, err) < 0)
         return -1;
 

@@ -47,7 +47,7 @@ static int hash_shipped(struct sha256 *hash, const char *name, struct error *err
 static int name_template(const struct vm_spec *spec, char name[NAME_SIZE], struct error *err)
 {
     static const char *const shipped[] = {"mayfly-monitor", "vmlinux", "initramfs"};
-    const uint64_t shape[] = {spec->shape.memory, spec->shape.disk, spec->shape.cpus};
+    const uint64_t vm_size[] = {spec->vm_size.memory, spec->vm_size.disk, spec->vm_size.cpus};
     const char *digest = spec->root_digest;
     char boot_id[BOOT_ID_SIZE];
     struct sha256 hash;
@@ -60,7 +60,7 @@ static int name_template(const struct vm_spec *spec, char name[NAME_SIZE], struc
     sha256_add(&hash, boot_id, strlen(boot_id));
     /* It is in the name too, but claim() tells templates apart by the key alone. */
     sha256_add(&hash, digest, strlen(digest));
-    sha256_add(&hash, shape, sizeof(shape));
+    sha256_add(&hash, vm_size, sizeof(vm_size));
     sha256_add(&hash, arch_command_line, strlen(arch_command_line));
     if (spec->warm_up)
         sha256_add(&hash, spec->warm_up->key, strlen(spec->warm_up->key) + 1);
@@ -121,22 +121,22 @@ static uint64_t cache_size_max(int folder)
 }
 
 /* The sync reports a write that the host failed in the background, which would read as zeros. */
-static int copy_draft(int draft, int fd, const struct vm_shape *shape)
+static int copy_draft(int draft, int fd, const struct vm_size *vm_size)
 {
-    const uint64_t state = shape->disk + shape->memory;
+    const uint64_t state = vm_size->disk + vm_size->memory;
     struct sparse_writer writer = {.fd = fd};
     struct stat info;
 
     if (fstat(draft, &info) < 0 || scratch_resize(fd, (uint64_t)info.st_size) < 0 ||
-        scratch_copy(draft, &writer, 0, shape->disk, SPARSE_PAGE) < 0 ||
-        scratch_copy(draft, &writer, shape->disk, state,
+        scratch_copy(draft, &writer, 0, vm_size->disk, SPARSE_PAGE) < 0 ||
+        scratch_copy(draft, &writer, vm_size->disk, state,
                      sparse_unit_for_mapping(&writer, TEMPLATE_GRAIN)) < 0 ||
         scratch_copy(draft, &writer, state, (uint64_t)info.st_size, SPARSE_PAGE) < 0)
         return -1;
     return fdatasync(fd);
 }
 
-static int store(int folder, const char *name, int draft, const struct vm_shape *shape,
+static int store(int folder, const char *name, int draft, const struct vm_size *vm_size,
                  struct error *err)
 {
     SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
@@ -149,7 +149,7 @@ static int store(int folder, const char *name, int draft, const struct vm_shape 
         unlinkat(folder, partial, 0);
         fd = openat(folder, partial, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     }
-    if (fd < 0 || copy_draft(draft, fd, shape) < 0 || fchmod(fd, 0400) < 0 ||
+    if (fd < 0 || copy_draft(draft, fd, vm_size) < 0 || fchmod(fd, 0400) < 0 ||
         (named ? renameat(folder, partial, folder, name)
                : linkat(AT_FDCWD, fd_path(fd).text, folder, name, AT_SYMLINK_FOLLOW)) < 0)
         status = fail_state_write(err, "cannot store a template in the state folder");
@@ -168,24 +168,24 @@ static int build_as(int folder, const char *name, const struct vm_spec *spec,
         return fail_errno(err, "cannot make a template");
     if (build(spec, draft, err) < 0)
         return -1;
-    if (store(folder, name, draft, &spec->shape, err) == 0)
+    if (store(folder, name, draft, &spec->vm_size, err) == 0)
         return 0;
     if (strcmp(err->code, "disk_full") != 0)
         return -1;
     /* The other templates are only a cache, so they give way. */
     template_prune(folder, name, 0);
-    return store(folder, name, draft, &spec->shape, err);
+    return store(folder, name, draft, &spec->vm_size, err);
 }
 
 /* Returns -1 for one that is missing, and removes one that has been cut short. */
-static int open_whole(int folder, const char *name, const struct vm_shape *shape)
+static int open_whole(int folder, const char *name, const struct vm_size *vm_size)
 {
     SCOPED_FD int fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
     struct stat info;
 
     if (fd < 0 || fstat(fd, &info) < 0)
         return -1;
-    if ((uint64_t)info.st_size <= shape->disk + shape->memory) {
+    if ((uint64_t)info.st_size <= vm_size->disk + vm_size->memory) {
         unlinkat(folder, name, 0);
         return -1;
     }
@@ -218,18 +218,18 @@ int template_open(const struct vm_spec *spec, template_builder *build, struct er
 
     if (folder < 0 || name_template(spec, name, err) < 0)
         return -1;
-    int fd = open_whole(folder, name, &spec->shape);
+    int fd = open_whole(folder, name, &spec->vm_size);
     if (fd >= 0)
         return fd;
 
     if (claim(folder, name) < 0)
         return fail_errno(err, "cannot lock the templates");
-    fd = open_whole(folder, name, &spec->shape);
+    fd = open_whole(folder, name, &spec->vm_size);
     if (fd >= 0)
         return fd;
     if (build_as(folder, name, spec, build, err) < 0)
         return -1;
-    fd = open_whole(folder, name, &spec->shape);
+    fd = open_whole(folder, name, &spec->vm_size);
     if (fd < 0)
         return fail_errno(err, "cannot open the new template");
     template_prune(folder, name, cache_size_max(folder));

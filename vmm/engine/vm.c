@@ -18,36 +18,36 @@ _Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX, "the monitor takes every shape")
 #define REPORT_GRACE (2 * SECOND)
 #define SAVE_TIME_LIMIT(size) ((60 + 30 * (int64_t)((size) / GIB)) * SECOND)
 
-int vm_shape_check(const struct vm_shape *shape, struct error *err)
+int vm_size_check(const struct vm_size *vm_size, struct error *err)
 {
-    if (shape->memory < VM_MEMORY_MIN || shape->memory > VM_MEMORY_MAX)
+    if (vm_size->memory < VM_MEMORY_MIN || vm_size->memory > VM_MEMORY_MAX)
         return fail(err, "bad_usage", "memory must be from %" PRIu64 "M to %" PRIu64 "G",
                     VM_MEMORY_MIN / MIB, VM_MEMORY_MAX / GIB);
-    if (shape->disk < VM_DISK_MIN || shape->disk > VM_DISK_MAX)
+    if (vm_size->disk < VM_DISK_MIN || vm_size->disk > VM_DISK_MAX)
         return fail(err, "bad_usage", "disk must be from %" PRIu64 "M to %" PRIu64 "G",
                     VM_DISK_MIN / MIB, VM_DISK_MAX / GIB);
-    if (shape->cpus < 1 || shape->cpus > VM_CPUS_MAX)
+    if (vm_size->cpus < 1 || vm_size->cpus > VM_CPUS_MAX)
         return fail(err, "bad_usage", "cpus must be from 1 to %d", VM_CPUS_MAX);
     return 0;
 }
 
-int64_t vm_boot_time_limit(const struct vm_shape *shape)
+int64_t vm_boot_time_limit(const struct vm_size *vm_size)
 {
-    return (60 + 5 * (int64_t)shape->cpus + 2 * (int64_t)(shape->memory / GIB)) * SECOND;
+    return (60 + 5 * (int64_t)vm_size->cpus + 2 * (int64_t)(vm_size->memory / GIB)) * SECOND;
 }
 
 struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, struct error *err)
 {
     struct vm_spec rounded = *spec;
 
-    if (vm_shape_check(&spec->shape, err) < 0)
+    if (vm_size_check(&spec->vm_size, err) < 0)
         return NULL;
     if ((spec->can_save || spec->snapshot) && !engine->can_save) {
         error_set(err, "not_supported", "the %s engine cannot save a VM", engine->name);
         return NULL;
     }
-    rounded.shape.memory = roundup(spec->shape.memory, MIB);
-    rounded.shape.disk = roundup(spec->shape.disk, MIB);
+    rounded.vm_size.memory = roundup(spec->vm_size.memory, MIB);
+    rounded.vm_size.disk = roundup(spec->vm_size.disk, MIB);
 
     SCOPED_VM struct vm *vm = malloc(sizeof(*vm));
     if (!vm) {
@@ -58,7 +58,7 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
                       .monitor = MONITOR_NONE,
                       .libvirt = LIBVIRT_HELPER_NONE,
                       .emulator = CHILD_NONE,
-                      .shape = rounded.shape,
+                      .vm_size = rounded.vm_size,
                       .start_kind = "cold"};
     if (engine->start(&rounded, vm, err) < 0)
         /* cppcheck-suppress memleak ; it is scoped */
@@ -68,7 +68,7 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
     vm->confinement.jail = vm->monitor.process.jail_layers;
     if (emulator->pidfd >= 0)
         vm->confinement.jail &= emulator->jail_layers;
-    vm->boot_deadline = clock_now() + vm_boot_time_limit(&rounded.shape);
+    vm->boot_deadline = clock_now() + vm_boot_time_limit(&rounded.vm_size);
     return TAKE(vm);
 }
 
@@ -133,7 +133,7 @@ static int fail_not_saved(int cause, struct error *err)
 
 int vm_save_to(struct vm *vm, int file, struct error *err)
 {
-    const uint64_t size = vm->shape.disk + vm->shape.memory;
+    const uint64_t size = vm->vm_size.disk + vm->vm_size.memory;
     struct monitor_ending ending;
 
     if (scratch_resize(file, size) < 0)

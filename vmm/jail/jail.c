@@ -112,7 +112,7 @@ static int enter(struct entry *entry, struct error *err)
     /* A host that runs out of memory should lose a task before anything else. This is advice. */
     if (fd_write_text(AT_FDCWD, "/proc/self/oom_score_adj", "1000") < 0)
         errno = 0;
-    if (entry->namespaces && namespaces_furnish(spec, entry->owner, entry->group, err) < 0)
+    if (entry->namespaces && namespaces_set_up(spec, entry->owner, entry->group, err) < 0)
         return -1;
     if (place_descriptors(entry, fd_take(&null), err) < 0 ||
         privilege_limit_resources(spec, err) < 0 ||

@@ -172,7 +172,7 @@ static int seal_root(const struct jail_spec *spec, struct error *err)
     return 0;
 }
 
-int namespaces_furnish(const struct jail_spec *spec, uid_t owner, gid_t group, struct error *err)
+int namespaces_set_up(const struct jail_spec *spec, uid_t owner, gid_t group, struct error *err)
 {
     if ((owner != 0 && map_user(owner, group, err) < 0) || enter_empty_root(err) < 0)
         return -1;

@@ -7,8 +7,8 @@
 unsigned long namespaces_clone_flags(uid_t owner);
 
 /* Furnishes the new namespaces from inside. `owner` and `group` are the ids outside them. */
-MUST_CHECK int namespaces_furnish(const struct jail_spec *spec, uid_t owner, gid_t group,
-                                  struct error *err);
+MUST_CHECK int namespaces_set_up(const struct jail_spec *spec, uid_t owner, gid_t group,
+                                 struct error *err);
 
 /* Sets the error, from errno, for a clone() with those flags that has failed. The code is
  * LAYER_FORBIDDEN if the host does not allow namespaces, and not if it has run out of them. */

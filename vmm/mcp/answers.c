@@ -16,8 +16,8 @@ static void send_line(struct mcp_client *client, json_object *message)
     const char *text = json_format(message, false, &size);
     struct error err;
 
-    if (outlet_put(&client->out, text, size, &err) < 0 ||
-        outlet_put(&client->out, "\n", 1, &err) < 0)
+    if (output_stream_put(&client->out, text, size, &err) < 0 ||
+        output_stream_put(&client->out, "\n", 1, &err) < 0)
         client->failure = err;
     json_release(&message);
 }

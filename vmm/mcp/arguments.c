@@ -65,18 +65,18 @@ static int host_path(const struct names *folders, const char *given, char path[P
 }
 
 /* The policy judges a place that cannot be opened too, so that a denial reveals nothing. */
-static int keep_unopened(struct mcp_task *task, struct place *place, const char *host,
+static int keep_unopened(struct mcp_task *task, struct copy_path *copy_path, const char *host,
                          const char *guest, struct error *err)
 {
     task->request.unopened = &task->unopened;
-    *place = (struct place){strdup(host), strdup(guest), .fd = -1};
-    return place->host && place->guest ? 0 : fail_memory(err);
+    *copy_path = (struct copy_path){strdup(host), strdup(guest), .fd = -1};
+    return copy_path->host && copy_path->guest ? 0 : fail_memory(err);
 }
 
 static int add_input(struct mcp_task *task, json_object *given, struct error *err)
 {
     struct sandbox_request *request = &task->request;
-    struct place *place = &task->places[request->input_count++];
+    struct copy_path *copy_path = &task->copy_paths[request->input_count++];
     char host[PATH_MAX];
     char folded[PATH_MAX];
     char guest[PATH_MAX];
@@ -86,24 +86,23 @@ static int add_input(struct mcp_task *task, json_object *given, struct error *er
     if (!pathname_fold("/", host, folded) ||
         !pathname_fold(request->tool ? TOOL_INBOX : TOOL_WORKDIR, pathname_last(folded), guest))
         return fail_argument(err, "a path in \"files\" is too long");
-    for (const struct place *other = task->places; other < place; other++) {
+    for (const struct copy_path *other = task->copy_paths; other < copy_path; other++) {
         if (other->guest && !strcmp(other->guest, guest))
             return fail_argument(err, "two of \"files\" would be %s", guest);
     }
-    if (place_open_stored_input(place, host, guest, &task->unopened) == 0)
+    if (copy_path_open_stored_input(copy_path, host, guest, &task->unopened) == 0)
         return 0;
-    return keep_unopened(task, place, host, guest, err);
+    return keep_unopened(task, copy_path, host, guest, err);
 }
 
 static int check_new_destination(const struct sandbox_request *request, struct error *err)
 {
-    const struct place *last = &request->outputs[request->output_count - 1];
+    const struct copy_path *last = &request->outputs[request->output_count - 1];
     char real[PATH_MAX];
     char earlier[PATH_MAX];
 
-    for (const struct place *other = request->outputs; other < last; other++) {
-        if (place_real_path(last, real) && place_real_path(other, earlier) &&
-            !strcmp(real, earlier))
+    for (const struct copy_path *other = request->outputs; other < last; other++) {
+        if (copy_path_real(last, real) && copy_path_real(other, earlier) && !strcmp(real, earlier))
             return fail_argument(err, "two of \"save\" would go to %s", last->host);
     }
     return 0;
@@ -112,7 +111,7 @@ static int check_new_destination(const struct sandbox_request *request, struct e
 static int add_output(struct mcp_task *task, json_object *given, struct error *err)
 {
     struct sandbox_request *request = &task->request;
-    struct place *place = &task->places[request->input_count + request->output_count++];
+    struct copy_path *copy_path = &task->copy_paths[request->input_count + request->output_count++];
     const char *guest = json_get_text(given, "path");
     json_object *to = NULL;
     const int members = 1 + json_object_object_get_ex(given, "to", &to);
@@ -126,8 +125,8 @@ static int add_output(struct mcp_task *task, json_object *given, struct error *e
     if (host_path(&request->policy->outputs, to ? json_text(to) : pathname_last(folded), host,
                   err) < 0)
         return fail_within(err, "\"save\"");
-    if (place_open_output(place, host, guest, false, &task->unopened) < 0)
-        return keep_unopened(task, place, host, guest, err);
+    if (copy_path_open_output(copy_path, host, guest, false, &task->unopened) < 0)
+        return keep_unopened(task, copy_path, host, guest, err);
     return check_new_destination(request, err);
 }
 
@@ -140,13 +139,13 @@ static int read_copies(struct mcp_task *task, json_object *arguments, struct err
     if (MAX(json_length(files), json_length(save)) > MCP_FILES_MAX)
         return fail_argument(err, "a call copies at most %d paths each way: name their folder",
                              MCP_FILES_MAX);
-    task->places = calloc(count + 1, sizeof(*task->places));
-    if (!task->places)
+    task->copy_paths = calloc(count + 1, sizeof(*task->copy_paths));
+    if (!task->copy_paths)
         return fail_memory(err);
-    while (task->place_count < count)
-        task->places[task->place_count++] = PLACE_NONE;
-    task->request.inputs = task->places;
-    task->request.outputs = task->places + json_length(files);
+    while (task->copy_path_count < count)
+        task->copy_paths[task->copy_path_count++] = COPY_PATH_NONE;
+    task->request.inputs = task->copy_paths;
+    task->request.outputs = task->copy_paths + json_length(files);
     for (size_t i = 0; i < count && !task->request.unopened; i++) {
         if ((i < json_length(files)
                  ? add_input(task, json_object_array_get_idx(files, i), err)
@@ -218,7 +217,7 @@ static void read_tool(struct sandbox_request *request, const char *name, enum mc
 
     /* The server's --allow narrows each call, and a tool with no egress has nothing to narrow. */
     if (tool && !tool->inherits_egress && !tool->egress)
-        request->reach = (struct reach_wishes){0};
+        request->requested_egress = (struct requested_egress){0};
     sandbox_request_set_limits(request, &(struct limits){0});
     request->image = NULL;
     request->tool = name;
@@ -247,8 +246,8 @@ int mcp_task_read(struct mcp_task *task, const char *name, json_object *argument
 
 void mcp_task_free(struct mcp_task *task)
 {
-    for (size_t i = 0; i < task->place_count; i++)
-        place_close(&task->places[i]);
-    free(task->places);
+    for (size_t i = 0; i < task->copy_path_count; i++)
+        copy_path_close(&task->copy_paths[i]);
+    free(task->copy_paths);
     free(task->command);
 }

@@ -7,8 +7,8 @@
 struct mcp_task {
     struct sandbox_request request;
     const char **command;
-    struct place *places;
-    size_t place_count;
+    struct copy_path *copy_paths;
+    size_t copy_path_count;
     struct error unopened;
 };
 

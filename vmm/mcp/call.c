@@ -12,7 +12,7 @@
 
 #define STACK_SIZE (8 * MIB)
 
-static void reach(struct mcp_call *call, enum mcp_stage stage)
+static void requested_egress(struct mcp_call *call, enum mcp_stage stage)
 {
     call->stage = stage;
     eventfd_write(call->changed, 1);
@@ -24,12 +24,12 @@ static void on_approval(void *context, const char *id)
 
     snprintf(call->task_id, sizeof(call->task_id), "%s", id);
     fprintf(stderr, "mayfly: waiting for 'mayfly approvals allow %s'\n", id);
-    reach(call, STAGE_AWAITING_APPROVAL);
+    requested_egress(call, STAGE_AWAITING_APPROVAL);
 }
 
 static void on_start(void *context)
 {
-    reach(context, STAGE_RUNNING);
+    requested_egress(context, STAGE_RUNNING);
 }
 
 static json_object *perform(struct mcp_call *call)
@@ -50,7 +50,7 @@ static void *call_main(void *context)
     struct mcp_call *call = context;
 
     call->outcome = perform(call);
-    reach(call, STAGE_DONE);
+    requested_egress(call, STAGE_DONE);
     return NULL;
 }
 
@@ -82,7 +82,7 @@ void mcp_call_start(struct mcp_call *call, int changed)
     errno = failure;
     error_set_errno(&err, "cannot start a thread for the call");
     call->outcome = mcp_outcome_of_error(&err);
-    reach(call, STAGE_DONE);
+    requested_egress(call, STAGE_DONE);
 }
 
 void mcp_call_cancel(struct mcp_call *call)

@@ -45,7 +45,7 @@ struct mcp_client {
     json_object *catalog;
     const char *version;   /* agreed by "initialize"; otherwise NULL */
     struct pending *calls; /* oldest first */
-    struct outlet out;
+    struct output_stream out;
     struct error failure; /* has a code once the output has failed */
 };
 

@@ -16,7 +16,7 @@
 
 struct server {
     struct mcp_client client;
-    struct inlet inlet;
+    struct input_stream input_stream;
     struct fifo unread;
     struct mcp_line line;
     bool input_ended;
@@ -112,7 +112,7 @@ static int read_input(struct server *server, struct error *err)
 
     if (!room)
         return -1;
-    ssize_t count = inlet_read(&server->inlet, room, size);
+    ssize_t count = input_stream_read(&server->input_stream, room, size);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;
     server->input_ended = count <= 0;
@@ -151,7 +151,7 @@ static void wind_up(struct server *server)
 static int await_event(struct server *server, int64_t deadline, struct error *err)
 {
     const struct mcp_settings *settings = server->client.settings;
-    struct outlet *out = &server->client.out;
+    struct output_stream *out = &server->client.out;
     const bool reads = !server->deadline && !server->input_ended && !fifo_size(&server->unread);
     struct pollfd waits[] = {
         {reads ? settings->input : -1, POLLIN, 0},
@@ -167,7 +167,7 @@ static int await_event(struct server *server, int64_t deadline, struct error *er
     out->broken |= (waits[1].revents & (POLLERR | POLLHUP | POLLNVAL)) != 0;
     if (waits[2].revents)
         wind_up(server);
-    if (outlet_write(out, err) < 0)
+    if (output_stream_write(out, err) < 0)
         return -1;
     return waits[0].revents ? read_input(server, err) : 0;
 }
@@ -194,7 +194,7 @@ static void run(struct server *server)
 int mcp_serve(const struct mcp_settings *settings, struct error *err)
 {
     struct server server = {.client = {settings, .out.fd = settings->output},
-                            .inlet = INLET_FROM(settings->input),
+                            .input_stream = INPUT_STREAM_FROM(settings->input),
                             .changed = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
     if (server.changed < 0)
@@ -204,8 +204,8 @@ int mcp_serve(const struct mcp_settings *settings, struct error *err)
     if (server.client.calls)
         return fail(err, "calls_remain", "a call did not stop in time, and ends with this process");
     json_release(&server.client.catalog);
-    outlet_close(&server.client.out);
-    inlet_close(&server.inlet);
+    output_stream_close(&server.client.out);
+    input_stream_close(&server.input_stream);
     fifo_free(&server.unread);
     mcp_line_clear(&server.line);
     fd_close(&server.changed);

@@ -51,7 +51,7 @@ struct monitor_config {
     uint64_t disk;
     uint32_t can_save;         /* it takes MONITOR_SAVE, or makes a template */
     uint32_t hostile_template; /* the monitor that wrote it had run untrusted code */
-    uint32_t rehearsal;        /* a clone that shows which pages it touches, and runs no task */
+    uint32_t profile;          /* a clone that shows which pages it touches, and runs no task */
     uint32_t working_set;      /* a clone prefetches this one */
     char command_line[512];
 };

@@ -30,7 +30,7 @@ static int prepare_process(const struct monitor_config *config, struct error *er
     signal(SIGXFSZ, SIG_IGN);
     /* Keeps the guest's memory out of core dumps, and from the user's other processes. A
      * rehearsal holds nothing of a task's, and its supervisor must see its page tables. */
-    if (prctl(PR_SET_DUMPABLE, config->rehearsal != 0, 0, 0, 0) < 0 ||
+    if (prctl(PR_SET_DUMPABLE, config->profile != 0, 0, 0, 0) < 0 ||
         prctl(PR_SET_NAME, "mayfly-monitor") < 0)
         return fail_errno(err, "cannot protect the monitor's memory");
     return 0;

@@ -56,7 +56,7 @@ static bool map_clone(const struct monitor_config *config, uint8_t *ram)
         /* cppcheck-suppress leakReturnValNotUsed ; the address is fixed */
         if (!map_template(config, ram, start, end, MAP_PRIVATE))
             return false;
-        if (config->rehearsal)
+        if (config->profile)
             split_mapping(ram + start, ram + end, &splits_left);
     }
     return true;
@@ -72,7 +72,7 @@ uint8_t *ram_map(const struct monitor_config *config, struct error *err)
         mapped ? space + (TEMPLATE_GRAIN - (uintptr_t)space % TEMPLATE_GRAIN) % TEMPLATE_GRAIN
                : NULL;
 
-    if (mapped && config->rehearsal)
+    if (mapped && config->profile)
         madvise(ram, config->memory, MADV_NOHUGEPAGE);
     if (mapped && config->mode == MONITOR_TEMPLATE)
         mapped = map_template(config, ram, 0, config->memory, MAP_SHARED);

@@ -12,7 +12,7 @@
 #include "vmm/image/reference.h"
 #include "vmm/policy/sequence.h"
 
-struct trial {
+struct evaluation {
     const struct policy *policy;
     const struct policy_request *request;
     const struct tool *tool;
@@ -63,123 +63,124 @@ bool decision_deny(struct decision *decision, const char *kind, const char *targ
     return false;
 }
 
-static bool grant(const struct trial *trial, const char *kind, const char *target, const char *rule)
+static bool grant(const struct evaluation *evaluation, const char *kind, const char *target,
+                  const char *rule)
 {
-    json_append(trial->decision->grants, describe(kind, target, rule));
+    json_append(evaluation->decision->grants, describe(kind, target, rule));
     return true;
 }
 
 /* Grants by entry `index` of the list called `key`, or denies if it is -1. */
-static bool by_entry(const struct trial *trial, const char *kind, const char *target,
+static bool by_entry(const struct evaluation *evaluation, const char *kind, const char *target,
                      const char *key, ssize_t index)
 {
     if (index >= 0)
-        return grant(trial, kind, target, rule_name("%s[%zd]", key, index).text);
-    return decision_deny(trial->decision, kind, target, key,
+        return grant(evaluation, kind, target, rule_name("%s[%zd]", key, index).text);
+    return decision_deny(evaluation->decision, kind, target, key,
                          "no entry in the policy's \"%s\" allows the %s '%.600s'", key, kind,
                          target);
 }
 
-static bool check_session(const struct trial *trial)
+static bool check_session(const struct evaluation *evaluation)
 {
-    const uint64_t most = trial->policy->sessions_max;
-    struct decision *decision = trial->decision;
+    const uint64_t most = evaluation->policy->sessions_max;
+    struct decision *decision = evaluation->decision;
 
     if (most == 0)
         return decision_deny(decision, "session", "session", "sessions",
                              "a session needs \"sessions\" in the policy");
-    if (trial->request->open_sessions >= most)
+    if (evaluation->request->open_sessions >= most)
         return decision_deny(decision, "sessions", "session", "sessions.max",
                              "the policy's sessions.max of %" PRIu64 " are open already", most);
     snprintf(decision->rule, sizeof(decision->rule), "sessions");
-    return grant(trial, "session", "session", "sessions");
+    return grant(evaluation, "session", "session", "sessions");
 }
 
-static bool check_call(const struct trial *trial)
+static bool check_call(const struct evaluation *evaluation)
 {
-    const char *program = trial->request->program;
-    struct decision *decision = trial->decision;
+    const char *program = evaluation->request->program;
+    struct decision *decision = evaluation->decision;
 
-    if (trial->request->session)
-        return check_session(trial);
-    if (!trial->request->tool) {
-        ssize_t index = names_find(&trial->policy->commands, program);
+    if (evaluation->request->session)
+        return check_session(evaluation);
+    if (!evaluation->request->tool) {
+        ssize_t index = names_find(&evaluation->policy->commands, program);
         snprintf(decision->rule, sizeof(decision->rule), "commands[%zd]", index);
-        return by_entry(trial, "command", program, "commands", index);
+        return by_entry(evaluation, "command", program, "commands", index);
     }
-    if (!trial->tool)
-        return by_entry(trial, "tool", trial->call, "tools", -1);
-    snprintf(decision->rule, sizeof(decision->rule), "tools.%s", trial->call);
-    return grant(trial, "tool", trial->call, decision->rule);
+    if (!evaluation->tool)
+        return by_entry(evaluation, "tool", evaluation->call, "tools", -1);
+    snprintf(decision->rule, sizeof(decision->rule), "tools.%s", evaluation->call);
+    return grant(evaluation, "tool", evaluation->call, decision->rule);
 }
 
-static bool by_flag(const struct trial *trial, const char *kind, const char *target,
+static bool by_flag(const struct evaluation *evaluation, const char *kind, const char *target,
                     const char *key, bool flag, const char *need)
 {
     if (flag)
-        return grant(trial, kind, target, key);
-    return decision_deny(trial->decision, kind, target, key,
+        return grant(evaluation, kind, target, key);
+    return decision_deny(evaluation->decision, kind, target, key,
                          "'%.600s' %s, which needs \"%s\": true in the policy", target, need, key);
 }
 
-static bool check_machine(const struct trial *trial)
+static bool check_machine(const struct evaluation *evaluation)
 {
-    const struct policy *policy = trial->policy;
-    const struct policy_request *request = trial->request;
-    const char *image = trial->tool ? trial->tool->image : request->image;
+    const struct policy *policy = evaluation->policy;
+    const struct policy_request *request = evaluation->request;
+    const char *image = evaluation->tool ? evaluation->tool->image : request->image;
 
     if (!image)
         image = IMAGE_DEFAULT;
-    return by_entry(trial, "engine", request->engine, "engines",
+    return by_entry(evaluation, "engine", request->engine, "engines",
                     names_find(&policy->engines, request->engine)) &&
-           by_entry(trial, "image", image, "images", policy_find_image(policy, image)) &&
-           (!request->needs_pull || by_flag(trial, "image", image, "pull", policy->pull,
+           by_entry(evaluation, "image", image, "images", policy_find_image(policy, image)) &&
+           (!request->needs_pull || by_flag(evaluation, "image", image, "pull", policy->pull,
                                             "is not here and would have to be pulled")) &&
-           (!request->builds || by_flag(trial, "image", image, "build", policy->build,
+           (!request->builds || by_flag(evaluation, "image", image, "build", policy->build,
                                         "would be the base of a new image")) &&
-           (!request->weak_jail || by_flag(trial, "engine", request->engine, "allow_weak_jail",
+           (!request->weak_jail || by_flag(evaluation, "engine", request->engine, "allow_weak_jail",
                                            policy->weak_jail, "was asked to accept a weak jail"));
 }
 
-static bool check_built(const struct trial *trial)
+static bool check_built(const struct evaluation *evaluation)
 {
-    const char *name = trial->request->built_name;
+    const char *name = evaluation->request->built_name;
     struct image_reference built;
     struct image_reference used;
     struct error ignored;
 
     if (!name || image_reference_parse(&built, name, &ignored) < 0)
         return true;
-    for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
+    for (const struct tool *tool = evaluation->policy->tools; tool; tool = tool->next) {
         struct rule_name rule = rule_name("tools.%s.image", tool->name);
         if (image_reference_parse(&used, tool->image ? tool->image : IMAGE_DEFAULT, &ignored) ==
                 0 &&
             !strcmp(used.name, built.name))
-            return decision_deny(trial->decision, "image", name, rule.text,
+            return decision_deny(evaluation->decision, "image", name, rule.text,
                                  "the image '%.600s' is %s, so no build may replace it", name,
                                  rule.text);
     }
     return true;
 }
 
-static bool check_limit(const struct trial *trial, enum limit limit)
+static bool check_limit(const struct evaluation *evaluation, enum limit limit)
 {
     const char *name = limit_kinds[limit].name;
-    uint64_t asked = trial->request->limits.of[limit];
-    uint64_t own = trial->tool ? trial->tool->limits.of[limit] : LIMIT_UNSET;
-    uint64_t ceiling = policy_ceiling(trial->policy, trial->tool, limit);
-    bool by_default = own != ceiling && trial->policy->limits.of[limit] == LIMIT_UNSET;
-    struct rule_name rule = own == ceiling ? rule_name("tools.%s.limits.%s", trial->call, name)
+    uint64_t asked = evaluation->request->limits.of[limit];
+    uint64_t own = evaluation->tool ? evaluation->tool->limits.of[limit] : LIMIT_UNSET;
+    uint64_t ceiling = policy_ceiling(evaluation->policy, evaluation->tool, limit);
+    bool by_default = own != ceiling && evaluation->policy->limits.of[limit] == LIMIT_UNSET;
+    struct rule_name rule = own == ceiling ? rule_name("tools.%s.limits.%s", evaluation->call, name)
                                            : rule_name("limits.%s", name);
 
     if (asked > ceiling)
         return decision_deny(
-            trial->decision, "limit", name, rule.text, "%s %s is above %s, %s %s", name,
+            evaluation->decision, "limit", name, rule.text, "%s %s is above %s, %s %s", name,
             limit_format(limit, asked).text, limit_format(limit, ceiling).text,
             by_default ? "the ceiling of a policy that lacks" : "the policy's", rule.text);
     if (asked == LIMIT_UNSET)
-        asked = policy_default(trial->policy, trial->tool, limit);
-    trial->decision->limits.of[limit] = asked;
+        asked = policy_default(evaluation->policy, evaluation->tool, limit);
+    evaluation->decision->limits.of[limit] = asked;
     return true;
 }
 
@@ -189,10 +190,10 @@ static bool overlap(const char *a, const char *b)
 }
 
 /* A folder that holds the state folder does not grant it. One that lies inside it is meant. */
-static ssize_t find_folder(const struct trial *trial, const struct names *folders, const char *host,
-                           const char **spared)
+static ssize_t find_folder(const struct evaluation *evaluation, const struct names *folders,
+                           const char *host, const char **spared)
 {
-    const char *state = trial->request->state_folder;
+    const char *state = evaluation->request->state_folder;
 
     for (size_t i = 0; i < folders->count; i++) {
         if (!pathname_is_within(host, folders->items[i]))
@@ -215,17 +216,20 @@ static const char *find_audit_file(const char *host, const char *log, const char
 }
 
 /* What a copy would expose or could replace, that no grant of a folder covers. */
-static const char *find_own_file(const struct trial *trial, const char *host, bool writing)
+static const char *find_own_file(const struct evaluation *evaluation, const char *host,
+                                 bool writing)
 {
-    const struct names *own = &trial->policy->own_files;
-    const char *audit = find_audit_file(host, trial->request->audit_log, trial->request->audit_key);
+    const struct names *own = &evaluation->policy->own_files;
+    const char *audit =
+        find_audit_file(host, evaluation->request->audit_log, evaluation->request->audit_key);
 
     /* An option may have chosen another log for this call. The policy's stays protected. */
     if (!audit)
-        audit = find_audit_file(host, trial->policy->audit.file, trial->policy->audit.key_file);
+        audit = find_audit_file(host, evaluation->policy->audit.file,
+                                evaluation->policy->audit.key_file);
     if (audit)
         return audit;
-    for (const struct secret *secret = trial->policy->secrets; secret; secret = secret->next) {
+    for (const struct secret *secret = evaluation->policy->secrets; secret; secret = secret->next) {
         if (overlap(host, secret->from_file))
             return secret->from_file;
     }
@@ -236,7 +240,7 @@ static const char *find_own_file(const struct trial *trial, const char *host, bo
     return NULL;
 }
 
-static bool check_host_path(const struct trial *trial, const char *host, bool writing)
+static bool check_host_path(const struct evaluation *evaluation, const char *host, bool writing)
 {
     const char *kind = writing ? "output" : "input";
     const char *key = writing ? "outputs" : "inputs";
@@ -244,15 +248,16 @@ static bool check_host_path(const struct trial *trial, const char *host, bool wr
 
     if (!host)
         return true;
-    ssize_t index = find_folder(trial, writing ? &trial->policy->outputs : &trial->policy->inputs,
-                                host, &spared);
+    ssize_t index = find_folder(
+        evaluation, writing ? &evaluation->policy->outputs : &evaluation->policy->inputs, host,
+        &spared);
 
     if (index >= 0)
-        spared = find_own_file(trial, host, writing);
+        spared = find_own_file(evaluation, host, writing);
     if (!spared)
-        return by_entry(trial, kind, host, key, index);
+        return by_entry(evaluation, kind, host, key, index);
     return decision_deny(
-        trial->decision, kind, host, key,
+        evaluation->decision, kind, host, key,
         "the %s '%.400s' would reach %.400s, which belongs to mayfly or the policy, "
         "and no entry in \"%s\" can allow that",
         kind, host, spared, key);
@@ -271,93 +276,96 @@ static ssize_t find_accepted(const struct tool *tool, const char *path, bool is_
 }
 
 /* Both of the file's names must match, so that renaming it on the way in gains nothing. */
-static bool check_accepted(const struct trial *trial, const struct policy_copy *copy)
+static bool check_accepted(const struct evaluation *evaluation, const struct policy_copy *copy)
 {
-    struct rule_name key = rule_name("tools.%s.accepts", trial->call);
+    struct rule_name key = rule_name("tools.%s.accepts", evaluation->call);
     const char *kind = copy->is_folder ? "folder" : "file";
 
     if (fnmatch(TOOL_INBOX "/?*", copy->guest, FNM_PATHNAME) != 0)
-        return decision_deny(trial->decision, kind, copy->guest, key.text,
+        return decision_deny(evaluation->decision, kind, copy->guest, key.text,
                              "%s lets files land only in " TOOL_INBOX ", not at '%.600s'", key.text,
                              copy->guest);
-    if (copy->host && find_accepted(trial->tool, copy->host, copy->is_folder) < 0)
-        return by_entry(trial, kind, pathname_last(copy->host), key.text, -1);
-    return by_entry(trial, kind, pathname_last(copy->guest), key.text,
-                    find_accepted(trial->tool, copy->guest, copy->is_folder));
+    if (copy->host && find_accepted(evaluation->tool, copy->host, copy->is_folder) < 0)
+        return by_entry(evaluation, kind, pathname_last(copy->host), key.text, -1);
+    return by_entry(evaluation, kind, pathname_last(copy->guest), key.text,
+                    find_accepted(evaluation->tool, copy->guest, copy->is_folder));
 }
 
-static bool check_returned(const struct trial *trial, const struct policy_copy *copy)
+static bool check_returned(const struct evaluation *evaluation, const struct policy_copy *copy)
 {
-    return by_entry(trial, "file", copy->guest, rule_name("tools.%s.returns", trial->call).text,
-                    names_find_path(&trial->tool->returns, copy->guest));
+    return by_entry(evaluation, "file", copy->guest,
+                    rule_name("tools.%s.returns", evaluation->call).text,
+                    names_find_path(&evaluation->tool->returns, copy->guest));
 }
 
-static bool check_copies(const struct trial *trial)
+static bool check_copies(const struct evaluation *evaluation)
 {
-    const struct policy_request *request = trial->request;
+    const struct policy_request *request = evaluation->request;
 
-    if (!check_host_path(trial, request->input_file, false))
+    if (!check_host_path(evaluation, request->input_file, false))
         return false;
     for (size_t i = 0; i < request->input_count; i++) {
-        if (!check_host_path(trial, request->inputs[i].host, false) ||
-            (trial->tool && !check_accepted(trial, &request->inputs[i])))
+        if (!check_host_path(evaluation, request->inputs[i].host, false) ||
+            (evaluation->tool && !check_accepted(evaluation, &request->inputs[i])))
             return false;
     }
     for (size_t i = 0; i < request->output_count; i++) {
-        if (!check_host_path(trial, request->outputs[i].host, true) ||
-            (trial->tool && !check_returned(trial, &request->outputs[i])))
+        if (!check_host_path(evaluation, request->outputs[i].host, true) ||
+            (evaluation->tool && !check_returned(evaluation, &request->outputs[i])))
             return false;
     }
     return true;
 }
 
-static bool check_reach(const struct trial *trial)
+static bool check_reach(const struct evaluation *evaluation)
 {
     const char *refused;
-    SCOPED_JSON json_object *rules =
-        reach_rules(trial->policy, trial->tool, &trial->request->reach, &refused);
+    SCOPED_JSON json_object *rules = egress_rules_for(
+        evaluation->policy, evaluation->tool, &evaluation->request->requested_egress, &refused);
     json_object *rule;
 
     if (!rules)
-        return by_entry(trial, "egress", refused,
-                        trial->tool && !trial->tool->inherits_egress
-                            ? rule_name("tools.%s.egress", trial->call).text
+        return by_entry(evaluation, "egress", refused,
+                        evaluation->tool && !evaluation->tool->inherits_egress
+                            ? rule_name("tools.%s.egress", evaluation->call).text
                             : "egress",
                         -1);
     for (size_t i = 0; (rule = json_object_array_get_idx(rules, i)); i++) {
         struct endpoint target = {.port = (uint16_t)plan_number(rule, "port")};
         snprintf(target.host, sizeof(target.host), "%s", json_get_text(rule, "host"));
-        grant(trial, "egress", endpoint_format(&target, 0).text, json_get_text(rule, "name"));
+        grant(evaluation, "egress", endpoint_format(&target, 0).text, json_get_text(rule, "name"));
         if (json_get_text(rule, "secret"))
-            grant(trial, "secret", json_get_text(rule, "secret"), json_get_text(rule, "name"));
+            grant(evaluation, "secret", json_get_text(rule, "secret"), json_get_text(rule, "name"));
     }
     return true;
 }
 
-static bool check_webhook(const struct trial *trial)
+static bool check_webhook(const struct evaluation *evaluation)
 {
-    const struct endpoint *webhook = trial->request->webhook;
+    const struct endpoint *webhook = evaluation->request->webhook;
     ssize_t index;
 
     if (!webhook)
         return true;
-    policy_find_webhook(trial->policy, webhook, &index);
-    return by_entry(trial, "webhook", endpoint_format(webhook, 0).text, "webhooks", index);
+    policy_find_webhook(evaluation->policy, webhook, &index);
+    return by_entry(evaluation, "webhook", endpoint_format(webhook, 0).text, "webhooks", index);
 }
 
 void policy_decide(const struct policy *policy, const struct policy_request *request,
                    struct decision *decision)
 {
     const struct tool *tool = request->tool ? policy_tool(policy, request->tool) : NULL;
-    const struct trial trial = {policy, request, tool, request->tool ? request->tool : POLICY_RUN,
-                                decision};
+    const struct evaluation evaluation = {policy, request, tool,
+                                          request->tool ? request->tool : POLICY_RUN, decision};
 
     decision_free(decision);
     *decision = (struct decision){.verdict = VERDICT_ALLOW, .grants = json_new_array()};
-    bool granted = check_call(&trial) && check_machine(&trial) && check_built(&trial);
+    bool granted =
+        check_call(&evaluation) && check_machine(&evaluation) && check_built(&evaluation);
     for (enum limit limit = 0; granted && limit < LIMIT_COUNT; limit++)
-        granted = check_limit(&trial, limit);
-    if (!granted || !check_copies(&trial) || !check_reach(&trial) || !check_webhook(&trial))
+        granted = check_limit(&evaluation, limit);
+    if (!granted || !check_copies(&evaluation) || !check_reach(&evaluation) ||
+        !check_webhook(&evaluation))
         return;
     if (request->session)
         decision->limits.of[LIMIT_OF_TIMEOUT] = policy->session_lifetime;
@@ -372,9 +380,9 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
 bool policy_allows_input_file(const struct policy *policy, const struct policy_request *request)
 {
     SCOPED_DECISION struct decision decision = {.grants = json_new_array()};
-    const struct trial trial = {policy, request, .decision = &decision};
+    const struct evaluation evaluation = {policy, request, .decision = &decision};
 
-    return check_host_path(&trial, request->input_file, false);
+    return check_host_path(&evaluation, request->input_file, false);
 }
 
 void decision_free(struct decision *decision)

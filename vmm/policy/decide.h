@@ -23,7 +23,7 @@ struct policy_request {
     const char *built_name; /* of that image; may be NULL */
     bool weak_jail;
     struct limits limits; /* those that were asked for */
-    struct reach_wishes reach;
+    struct requested_egress requested_egress;
     const char *input_file; /* the host file that holds a tool's input, resolved; or NULL */
     const struct policy_copy *inputs;
     size_t input_count;

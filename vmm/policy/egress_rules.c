@@ -7,60 +7,63 @@
 #include "vmm/egress/plan.h"
 #include "vmm/policy/fields.h"
 
-int reach_wish_parse(const char *text, bool has_secret, struct reach_wish *wish, struct error *err)
+int requested_host_parse(const char *text, bool has_secret, struct requested_host *requested_host,
+                         struct error *err)
 {
     const size_t length = strspn(text, ASCII_WORD "_.-");
 
-    *wish = (struct reach_wish){0};
+    *requested_host = (struct requested_host){0};
     if (!has_secret) {
-        if (!endpoint_parse_pattern(text, &wish->endpoint))
+        if (!endpoint_parse_pattern(text, &requested_host->endpoint))
             return fail(err, "bad_usage",
                         "'%.300s' is not HOST[:PORT], such as example.org or *.example.org:8443",
                         text);
         return 0;
     }
-    if (length == 0 || length >= sizeof(wish->secret) || text[length] != '@' ||
-        !endpoint_parse_pattern(text + length + 1, &wish->endpoint))
+    if (length == 0 || length >= sizeof(requested_host->secret) || text[length] != '@' ||
+        !endpoint_parse_pattern(text + length + 1, &requested_host->endpoint))
         return fail(err, "bad_usage",
                     "a secret is given as NAME@HOST[:PORT], where the variable NAME holds it");
-    memcpy(wish->secret, text, length);
+    memcpy(requested_host->secret, text, length);
     return 0;
 }
 
 /* The secrets come first, so that their rules do. NULL past the last. */
-static const char *wish_at(const struct reach_wishes *wishes, size_t index, bool *has_secret)
+static const char *requested_host_at(const struct requested_egress *requested, size_t index,
+                                     bool *has_secret)
 {
     size_t secrets = 0;
 
-    while (wishes->secrets && wishes->secrets[secrets])
+    while (requested->secrets && requested->secrets[secrets])
         secrets++;
     *has_secret = index < secrets;
     if (*has_secret)
-        return wishes->secrets[index];
-    return wishes->allow ? wishes->allow[index - secrets] : NULL;
+        return requested->secrets[index];
+    return requested->allow ? requested->allow[index - secrets] : NULL;
 }
 
-int reach_wishes_check(const struct reach_wishes *wishes, struct error *err)
+int requested_egress_check(const struct requested_egress *requested, struct error *err)
 {
     SCOPED_JSON json_object *taken = json_new_object();
-    struct reach_wish wish;
+    struct requested_host requested_host;
     const char *text;
     bool has_secret;
 
-    for (size_t i = 0; (text = wish_at(wishes, i, &has_secret)); i++) {
-        if (i == REACH_WISHES_MAX)
-            return fail(err, "bad_usage", "over %d hosts are asked for", REACH_WISHES_MAX);
-        if (reach_wish_parse(text, has_secret, &wish, err) < 0)
+    for (size_t i = 0; (text = requested_host_at(requested, i, &has_secret)); i++) {
+        if (i == REQUESTED_HOSTS_MAX)
+            return fail(err, "bad_usage", "over %d hosts are asked for", REQUESTED_HOSTS_MAX);
+        if (requested_host_parse(text, has_secret, &requested_host, err) < 0)
             return -1;
         if (!has_secret)
             continue;
-        wish.endpoint.port = wish.endpoint.port ? wish.endpoint.port : HTTPS_PORT;
-        const struct endpoint_text target = endpoint_format(&wish.endpoint, 0);
+        requested_host.endpoint.port =
+            requested_host.endpoint.port ? requested_host.endpoint.port : HTTPS_PORT;
+        const struct endpoint_text target = endpoint_format(&requested_host.endpoint, 0);
         const char *other = json_get_text(taken, target.text);
-        if (other && strcmp(other, wish.secret) != 0)
+        if (other && strcmp(other, requested_host.secret) != 0)
             return fail(err, "bad_usage", "%s is given two secrets, and a request carries one",
                         target.text);
-        json_set_text(taken, target.text, wish.secret);
+        json_set_text(taken, target.text, requested_host.secret);
     }
     return 0;
 }
@@ -70,7 +73,7 @@ static bool agrees(const char *own, const char *wide)
     return !own || (wide && !strcmp(own, wide));
 }
 
-bool reach_is_within(const struct egress_rule *own, const struct egress_rule *wide)
+bool egress_rule_is_within(const struct egress_rule *own, const struct egress_rule *wide)
 {
     return host_covers(wide->host, own->host) &&
            (!own->port || port_covers((uint16_t)wide->port, (uint16_t)own->port)) &&
@@ -134,7 +137,7 @@ static json_object *granted_rules(const struct policy *policy, const struct tool
     for (const struct egress_rule *own = tool->egress; own; own = own->next) {
         snprintf(name, sizeof(name), "tools.%s.egress[%zu]", tool->name, index++);
         for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
-            if (reach_is_within(own, wide))
+            if (egress_rule_is_within(own, wide))
                 apply(add_rule(rules, name, wide), own);
         }
     }
@@ -143,57 +146,64 @@ static json_object *granted_rules(const struct policy *policy, const struct tool
 
 /* Adds the part of `rule` that the wish shares, if any. Returns whether the rule grants the wish.
  */
-static bool add_shared(json_object *rules, json_object *rule, const struct reach_wish *wish)
+static bool add_shared(json_object *rules, json_object *rule,
+                       const struct requested_host *requested_host)
 {
     const char *host = json_get_text(rule, "host");
     const uint16_t port = (uint16_t)plan_number(rule, "port");
-    const bool covers = host_covers(host, wish->endpoint.host);
+    const bool covers = host_covers(host, requested_host->endpoint.host);
 
-    if ((!covers && !host_covers(wish->endpoint.host, host)) ||
-        (!port_covers(port, wish->endpoint.port) && !port_covers(wish->endpoint.port, port)))
+    if ((!covers && !host_covers(requested_host->endpoint.host, host)) ||
+        (!port_covers(port, requested_host->endpoint.port) &&
+         !port_covers(requested_host->endpoint.port, port)))
         return false;
     json_object *part = json_copy(rule);
     if (covers)
-        json_set_text(part, "host", wish->endpoint.host);
-    if (wish->endpoint.port)
-        json_set_int(part, "port", wish->endpoint.port);
+        json_set_text(part, "host", requested_host->endpoint.host);
+    if (requested_host->endpoint.port)
+        json_set_int(part, "port", requested_host->endpoint.port);
     json_append(rules, part);
-    return covers && (!*wish->secret || agrees(wish->secret, json_get_text(rule, "secret")));
+    return covers && (!*requested_host->secret ||
+                      agrees(requested_host->secret, json_get_text(rule, "secret")));
 }
 
 /* All that a wish adds keeps the policy's order, so a request meets the rule that it would have. */
-static bool add_wish(json_object *rules, json_object *granted, const struct reach_wish *wish)
+static bool add_requested_host(json_object *rules, json_object *granted,
+                               const struct requested_host *requested_host)
 {
-    const uint16_t port = *wish->secret && !wish->endpoint.port ? HTTPS_PORT : wish->endpoint.port;
+    const uint16_t port = *requested_host->secret && !requested_host->endpoint.port
+                              ? HTTPS_PORT
+                              : requested_host->endpoint.port;
     bool allowed = false;
 
     if (!granted) {
-        add_rule(rules, *wish->secret ? "--secret" : "--allow",
-                 &(struct egress_rule){.host = wish->endpoint.host,
+        add_rule(rules, *requested_host->secret ? "--secret" : "--allow",
+                 &(struct egress_rule){.host = requested_host->endpoint.host,
                                        .port = port,
-                                       .secret = *wish->secret ? wish->secret : NULL});
+                                       .secret = *requested_host->secret ? requested_host->secret
+                                                                         : NULL});
         return true;
     }
     for (size_t i = 0; i < json_object_array_length(granted); i++)
-        allowed |= add_shared(rules, json_object_array_get_idx(granted, i), wish);
+        allowed |= add_shared(rules, json_object_array_get_idx(granted, i), requested_host);
     return allowed;
 }
 
-json_object *reach_rules(const struct policy *policy, const struct tool *tool,
-                         const struct reach_wishes *wishes, const char **refused)
+json_object *egress_rules_for(const struct policy *policy, const struct tool *tool,
+                              const struct requested_egress *requested, const char **refused)
 {
     SCOPED_JSON json_object *granted = policy ? granted_rules(policy, tool) : NULL;
     SCOPED_JSON json_object *rules = json_new_array();
-    struct reach_wish wish;
+    struct requested_host requested_host;
     struct error ignored;
     bool has_secret;
     size_t count = 0;
 
-    for (; (*refused = wish_at(wishes, count, &has_secret)); count++) {
-        if (count == REACH_WISHES_MAX ||
-            reach_wish_parse(*refused, has_secret, &wish, &ignored) < 0 ||
-            !add_wish(rules, granted, &wish))
+    for (; (*refused = requested_host_at(requested, count, &has_secret)); count++) {
+        if (count == REQUESTED_HOSTS_MAX ||
+            requested_host_parse(*refused, has_secret, &requested_host, &ignored) < 0 ||
+            !add_requested_host(rules, granted, &requested_host))
             return NULL;
     }
-    return granted && count == 0 && !wishes->none ? TAKE(granted) : TAKE(rules);
+    return granted && count == 0 && !requested->none ? TAKE(granted) : TAKE(rules);
 }

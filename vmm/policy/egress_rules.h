@@ -4,29 +4,29 @@
 #include "vmm/egress/host.h"
 #include "vmm/policy/policy.h"
 
-#define REACH_WISHES_MAX 1000
+#define REQUESTED_HOSTS_MAX 1000
 
 /* What a caller asks for. Each list ends with NULL, and may be NULL. */
-struct reach_wishes {
+struct requested_egress {
     const char *const *allow;   /* HOST[:PORT] */
     const char *const *secrets; /* NAME@HOST[:PORT] */
     bool none; /* with no wishes, it wants nothing rather than all that it may have */
 };
 
-struct reach_wish {
+struct requested_host {
     char secret[128]; /* empty for none */
     struct endpoint endpoint;
 };
 
 /* Fails with "bad_usage". An error about a secret quotes nothing, in case it was given a value. */
-MUST_CHECK int reach_wish_parse(const char *text, bool has_secret, struct reach_wish *wish,
-                                struct error *err);
-MUST_CHECK int reach_wishes_check(const struct reach_wishes *wishes, struct error *err);
+MUST_CHECK int requested_host_parse(const char *text, bool has_secret,
+                                    struct requested_host *requested_host, struct error *err);
+MUST_CHECK int requested_egress_check(const struct requested_egress *requested, struct error *err);
 
 /* The task's rules, as vmm/egress/plan.h has them, for the caller to release. With no policy they
  * are the wishes. NULL if a wish is not granted, which *refused then names. `tool` may be NULL. */
-json_object *reach_rules(const struct policy *policy, const struct tool *tool,
-                         const struct reach_wishes *wishes, const char **refused);
+json_object *egress_rules_for(const struct policy *policy, const struct tool *tool,
+                              const struct requested_egress *requested, const char **refused);
 
 /* Whether a tool's rule lies within one of the policy's. */
-bool reach_is_within(const struct egress_rule *own, const struct egress_rule *wide);
+bool egress_rule_is_within(const struct egress_rule *own, const struct egress_rule *wide);

@@ -248,7 +248,7 @@ void read_network(struct loader *loader, const struct item *item, void *target)
 static bool is_granted(const struct policy *policy, const struct egress_rule *rule)
 {
     for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
-        if (wide->host && reach_is_within(rule, wide))
+        if (wide->host && egress_rule_is_within(rule, wide))
             return true;
     }
     return false;

@@ -15,7 +15,7 @@
 /* Far below what an emulated guest on a busy host manages. */
 #define TIME_PER_ENTRY (100 * MILLISECOND)
 #define TIME_PER_BYTE (SECOND / (256 << 10))
-#define PATIENCE_MAX (120 * SECOND)
+#define TIMEOUT_MAX (120 * SECOND)
 
 void link_close(struct link *link)
 {
@@ -137,10 +137,10 @@ int link_next(struct link *link, struct frame *frame, struct error *err)
 static int await(struct link *link, short events, struct error *err)
 {
     struct pollfd waited[] = {{link->fd, events, 0}, {link->cancel, POLLIN, 0}};
-    bool limited = link->patience != NO_DEADLINE;
-    int64_t deadline = limited ? clock_now() + link->patience : NO_DEADLINE;
+    bool limited = link->timeout_left != NO_DEADLINE;
+    int64_t deadline = limited ? clock_now() + link->timeout_left : NO_DEADLINE;
 
-    if (link->patience <= 0)
+    if (link->timeout_left <= 0)
         return fail_unresponsive(err);
     if (link->deadline != NO_DEADLINE && clock_now() >= link->deadline)
         return fail(err, "guest_unresponsive", "the guest is taking too long");
@@ -148,7 +148,7 @@ static int await(struct link *link, short events, struct error *err)
     if (ready < 0)
         return fail_errno(err, "cannot wait for the guest");
     if (limited)
-        link->patience = deadline - clock_now();
+        link->timeout_left = deadline - clock_now();
     if (waited[1].revents)
         return fail_interrupted(err);
     return ready > 0 ? 0 : fail_unresponsive(err);
@@ -188,12 +188,12 @@ void link_unread(struct link *link, const struct frame *frame)
     link->in.start -= HEADER_SIZE + frame->size;
 }
 
-void link_earn(struct link *link, size_t entries, size_t bytes)
+void link_extend_timeout(struct link *link, size_t entries, size_t bytes)
 {
     int64_t earned = (int64_t)entries * TIME_PER_ENTRY + (int64_t)bytes * TIME_PER_BYTE;
 
-    if (link->patience < PATIENCE_MAX)
-        link->patience = MIN(link->patience + earned, PATIENCE_MAX);
+    if (link->timeout_left < TIMEOUT_MAX)
+        link->timeout_left = MIN(link->timeout_left + earned, TIMEOUT_MAX);
 }
 
 int frame_copy(const struct frame *frame, void *value, size_t size, struct error *err)

@@ -18,14 +18,14 @@ struct link {
     struct fifo out;
 
     /* For the calls that wait. */
-    int64_t patience; /* the waiting time that is left, or NO_DEADLINE */
-    int64_t deadline; /* for all of them, however much patience is earned */
-    int cancel;       /* borrowed; ends a wait by becoming readable. May be -1. */
+    int64_t timeout_left; /* the waiting time that is left, or NO_DEADLINE */
+    int64_t deadline;     /* for all of them, however much patience is earned */
+    int cancel;           /* borrowed; ends a wait by becoming readable. May be -1. */
 };
 #define LINK_OVER(socket, largest)                                                                 \
     ((struct link){.fd = (socket),                                                                 \
                    .frame_max = (largest),                                                         \
-                   .patience = NO_DEADLINE,                                                        \
+                   .timeout_left = NO_DEADLINE,                                                    \
                    .deadline = NO_DEADLINE,                                                        \
                    .cancel = -1})
 
@@ -64,7 +64,7 @@ MUST_CHECK int link_receive(struct link *link, struct frame *frame, struct error
 /* Puts back the frame that was last received. */
 void link_unread(struct link *link, const struct frame *frame);
 /* Progress earns patience, so a peer can stretch a job only in proportion to its size. */
-void link_earn(struct link *link, size_t entries, size_t bytes);
+void link_extend_timeout(struct link *link, size_t entries, size_t bytes);
 
 /* Copies out a payload that must be exactly `size` bytes. */
 MUST_CHECK int frame_copy(const struct frame *frame, void *value, size_t size, struct error *err);

@@ -39,7 +39,7 @@ enum frame_type {
     FRAME_FAILED,    /* < {code, message}: the answer to a request that was not carried out */
     FRAME_USAGE,     /* > empty; < struct guest_usage */
     FRAME_DETACH,    /* <> before a save: the answer is the last that this connection will carry */
-    FRAME_DRILL, /* > for a VM with time to spare: makes its first command quick. Gets a PONG. */
+    FRAME_PREWARM, /* > for a VM with time to spare: makes its first command quick. Gets a PONG. */
 
     /* > {command, env, workdir, make_workdir, user, user_optional, login, merge_stderr, terminal:
      * {rows, columns}}. With `user_optional`, root stands in for a user that the image lacks. With

@@ -1,14 +1,14 @@
 /*
  * What the guest's relay and the host's broker agree on.
  *
- * The host opens every lane, RELAY_SPARE_LANES of them ahead of need, and one more for each byte
- * that the relay sends on `demand`. A lane starts with its service as a uint32_t: RELAY_PROXY, or
- * for a forwarded port, one more than the index of its rule.
+ * The host opens every lane, RELAY_SPARE_CONNECTIONS of them ahead of need, and one more for each
+ * byte that the relay sends on `demand`. A lane starts with its service as a uint32_t: RELAY_PROXY,
+ * or for a forwarded port, one more than the index of its rule.
  */
 #pragma once
 
 #define RELAY_VSOCK_PORT 1025
-#define RELAY_SPARE_LANES 2
+#define RELAY_SPARE_CONNECTIONS 2
 #define RELAY_PROXY 0
 #define RELAY_PORTS_MAX 256
 /* Further clients wait their turn, which leaves the VM connections for its files. */

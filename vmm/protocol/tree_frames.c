@@ -27,7 +27,7 @@ static int send_begin(struct tree_sink *sink, const struct tree_entry *entry, st
     room = mempcpy(room, entry->name, name_size);
     memcpy(room, entry->target, target_size);
     link_commit(link, FRAME_ENTRY, 0, size);
-    link_earn(link, 1, 0);
+    link_extend_timeout(link, 1, 0);
     return 0;
 }
 
@@ -37,7 +37,7 @@ static int send_data(struct tree_sink *sink, const void *data, uint64_t size, st
 
     if (!data)
         return link_send(link, FRAME_HOLE, &size, sizeof(size), err);
-    link_earn(link, 0, size);
+    link_extend_timeout(link, 0, size);
     return link_send(link, FRAME_DATA, data, size, err);
 }
 
@@ -105,7 +105,7 @@ static int receive_data(struct receipt *receipt, const struct frame *frame, stru
     uint64_t hole;
 
     if (frame->type == FRAME_DATA && frame->size > 0) {
-        link_earn(receipt->link, 0, frame->size);
+        link_extend_timeout(receipt->link, 0, frame->size);
         return receipt->sink->data(receipt->sink, frame->data, frame->size, err);
     }
     if (frame->type != FRAME_HOLE)
@@ -147,7 +147,7 @@ static int receive_entry(struct receipt *receipt, struct tree_entry *entry, stru
     char previous[NAME_MAX + 1] = "";
     struct frame frame;
 
-    link_earn(receipt->link, 1, 0);
+    link_extend_timeout(receipt->link, 1, 0);
     int status = receipt->sink->begin(receipt->sink, entry, err);
     while (status == 0 && link_receive(receipt->link, &frame, err) == 0) {
         if (frame.type == FRAME_END)

@@ -49,13 +49,13 @@ static int join(const char *folder, const char *path, char absolute[PATH_MAX], s
     return 0;
 }
 
-int task_command_path(const struct task_command *command, const char *path, char absolute[PATH_MAX],
-                      struct error *err)
+int sandbox_command_path(const struct sandbox_command *command, const char *path,
+                         char absolute[PATH_MAX], struct error *err)
 {
     return join(command->workdir, path, absolute, err);
 }
 
-static int resolve_argv(struct task_command *command, const struct sandbox_request *request,
+static int resolve_argv(struct sandbox_command *command, const struct sandbox_request *request,
                         const struct image *image, struct error *err)
 {
     if (text_list_length(request->command) > 0 || request->session) {
@@ -70,8 +70,8 @@ static int resolve_argv(struct task_command *command, const struct sandbox_reque
     return command->argv ? 0 : -1;
 }
 
-int task_command_resolve(struct task_command *command, const struct sandbox_request *request,
-                         const struct image *image, struct error *err)
+int sandbox_command_resolve(struct sandbox_command *command, const struct sandbox_request *request,
+                            const struct image *image, struct error *err)
 {
     char usual[PATH_MAX];
 
@@ -88,8 +88,9 @@ int task_command_resolve(struct task_command *command, const struct sandbox_requ
     return 0;
 }
 
-int task_command_add_env(struct task_command *command, const struct sandbox_request *request,
-                         const struct image *image, const char *const *variables, struct error *err)
+int sandbox_command_add_env(struct sandbox_command *command, const struct sandbox_request *request,
+                            const struct image *image, const char *const *variables,
+                            struct error *err)
 {
     const size_t added = text_list_length(variables);
     const size_t own = text_list_length(request->env);
@@ -108,8 +109,8 @@ int task_command_add_env(struct task_command *command, const struct sandbox_requ
     return 0;
 }
 
-const char **task_command_env(const struct task_command *command, const char *const *extra,
-                              struct error *err)
+const char **sandbox_command_env(const struct sandbox_command *command, const char *const *extra,
+                                 struct error *err)
 {
     const size_t own = text_list_length(command->env);
     const size_t added = text_list_length(extra);
@@ -125,7 +126,7 @@ const char **task_command_env(const struct task_command *command, const char *co
     return env;
 }
 
-void task_command_free(struct task_command *command)
+void sandbox_command_free(struct sandbox_command *command)
 {
     free(TAKE(command->argv));
     free(TAKE(command->env));

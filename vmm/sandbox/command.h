@@ -5,7 +5,7 @@
 #include "vmm/sandbox/request.h"
 
 /* The strings are borrowed from the request and the image. */
-struct task_command {
+struct sandbox_command {
     const char **argv;
     const char **env;
     const char *user; /* NULL for root */
@@ -13,20 +13,20 @@ struct task_command {
     bool make_workdir; /* it is the image's own, which need not exist yet */
 };
 
-MUST_CHECK int task_command_resolve(struct task_command *command,
-                                    const struct sandbox_request *request,
-                                    const struct image *image, struct error *err);
+MUST_CHECK int sandbox_command_resolve(struct sandbox_command *command,
+                                       const struct sandbox_request *request,
+                                       const struct image *image, struct error *err);
 /* Sets variables over the image's, but under the request's own. `variables` may be NULL. */
-MUST_CHECK int task_command_add_env(struct task_command *command,
-                                    const struct sandbox_request *request,
-                                    const struct image *image, const char *const *variables,
-                                    struct error *err);
-void task_command_free(struct task_command *command);
+MUST_CHECK int sandbox_command_add_env(struct sandbox_command *command,
+                                       const struct sandbox_request *request,
+                                       const struct image *image, const char *const *variables,
+                                       struct error *err);
+void sandbox_command_free(struct sandbox_command *command);
 
 /* Its variables with `extra` (or NULL) over them, as a list to free() that borrows from both. */
-MUST_CHECK const char **task_command_env(const struct task_command *command,
-                                         const char *const *extra, struct error *err);
+MUST_CHECK const char **sandbox_command_env(const struct sandbox_command *command,
+                                            const char *const *extra, struct error *err);
 
 /* Makes a guest path absolute, with no slash at its end. */
-MUST_CHECK int task_command_path(const struct task_command *command, const char *path,
-                                 char absolute[PATH_MAX], struct error *err);
+MUST_CHECK int sandbox_command_path(const struct sandbox_command *command, const char *path,
+                                    char absolute[PATH_MAX], struct error *err);

@@ -36,7 +36,7 @@ enum {
 };
 
 struct stream {
-    struct outlet *outlet;
+    struct output_stream *output;
     size_t credit; /* what the guest may still send */
     bool ended;
     bool close_sent;
@@ -48,7 +48,7 @@ struct process {
     struct process_outcome *outcome;
     struct stream streams[2];
 
-    struct inlet inlet;
+    struct input_stream input_stream;
     size_t input_credit;
     size_t input_sent; /* of `input_data` */
     bool input_ended;
@@ -70,7 +70,7 @@ void process_outcome_free(struct process_outcome *outcome)
 {
     for (size_t i = 0; i < ARRAY_LEN(outcome->outputs); i++) {
         buffer_free(&outcome->outputs[i].bytes);
-        outlet_close(&outcome->outlets[i]);
+        output_stream_close(&outcome->output_streams[i]);
     }
 }
 
@@ -148,7 +148,7 @@ static int take_output(struct process *process, const struct frame *frame, struc
     stream->credit -= frame->size;
     stream->ended = frame->size == 0;
     tap(process, frame->type, frame->data, frame->size);
-    return stream->ended ? 0 : outlet_put(stream->outlet, frame->data, frame->size, err);
+    return stream->ended ? 0 : output_stream_put(stream->output, frame->data, frame->size, err);
 }
 
 int process_read_credit(const struct frame *frame, size_t *input_credit, struct error *err)
@@ -311,7 +311,7 @@ static int send_input(struct process *process, struct error *err)
         memcpy(room, io->input_data + process->input_sent, size);
         process->input_sent += size;
     } else {
-        ssize_t count = inlet_read(&process->inlet, room, size);
+        ssize_t count = input_stream_read(&process->input_stream, room, size);
         if (count < 0 && (errno == EAGAIN || errno == EINTR))
             return 0;
         /* nohup leaves a stdin that cannot be read, and so does a terminal that has hung up. */
@@ -340,18 +340,18 @@ static int pass_output(struct process *process, uint32_t type, struct error *err
 {
     struct stream *stream = &process->streams[type - FRAME_STDOUT];
 
-    if (outlet_write(stream->outlet, err) < 0)
+    if (output_stream_write(stream->output, err) < 0)
         return -1;
-    if (stream->outlet->broken && !stream->close_sent) {
+    if (stream->output->broken && !stream->close_sent) {
         stream->close_sent = true;
         return link_put(process->link, FRAME_CLOSE, PROCESS_ID, &type, sizeof(type), err);
     }
-    if (process->stopping || stream->outlet->passed < STREAM_WINDOW / 4 ||
+    if (process->stopping || stream->output->passed < STREAM_WINDOW / 4 ||
         fifo_size(&process->link->out) > BACKLOG_MAX)
         return 0;
-    struct credit credit = {type, (uint32_t)stream->outlet->passed};
+    struct credit credit = {type, (uint32_t)stream->output->passed};
     stream->credit += credit.bytes;
-    stream->outlet->passed = 0;
+    stream->output->passed = 0;
     return link_put(process->link, FRAME_CREDIT, PROCESS_ID, &credit, sizeof(credit), err);
 }
 
@@ -360,10 +360,10 @@ static bool plan_outputs(const struct process_outcome *outcome, struct pollfd wa
 {
     bool any = false;
 
-    for (size_t i = 0; i < ARRAY_LEN(outcome->outlets); i++) {
-        const struct outlet *outlet = &outcome->outlets[i];
-        bool waiting = !outlet->broken && fifo_size(&outlet->pending) > 0;
-        waits[WAIT_OUTPUTS + i] = (struct pollfd){waiting ? outlet->fd : -1, POLLOUT, 0};
+    for (size_t i = 0; i < ARRAY_LEN(outcome->output_streams); i++) {
+        const struct output_stream *output = &outcome->output_streams[i];
+        bool waiting = !output->broken && fifo_size(&output->pending) > 0;
+        waits[WAIT_OUTPUTS + i] = (struct pollfd){waiting ? output->fd : -1, POLLOUT, 0};
         any |= waiting;
     }
     return any;
@@ -421,7 +421,7 @@ int process_follow(struct link *link, const struct process_spec *spec,
         .link = link,
         .spec = spec,
         .outcome = outcome,
-        .inlet = INLET_FROM(spec->io.input),
+        .input_stream = INPUT_STREAM_FROM(spec->io.input),
         .input_credit = STREAM_WINDOW,
         .input_ended = !has_input(&spec->io),
         /* This holds for a guest that never says that the command has started. */
@@ -433,11 +433,11 @@ int process_follow(struct link *link, const struct process_spec *spec,
     };
 
     for (size_t i = 0; i < ARRAY_LEN(process.streams); i++) {
-        outcome->outlets[i] = (struct outlet){.fd = spec->io.outputs[i],
-                                              .limit = spec->io.max_output,
-                                              .capture = &outcome->outputs[i]};
+        outcome->output_streams[i] = (struct output_stream){.fd = spec->io.outputs[i],
+                                                            .limit = spec->io.max_output,
+                                                            .capture = &outcome->outputs[i]};
         process.streams[i] =
-            (struct stream){.outlet = &outcome->outlets[i], .credit = STREAM_WINDOW};
+            (struct stream){.output = &outcome->output_streams[i], .credit = STREAM_WINDOW};
     }
     int status = take_frames(&process, err);
     while (status == 0 && !is_over(&process)) {
@@ -445,7 +445,7 @@ int process_follow(struct link *link, const struct process_spec *spec,
         if (status == 0 && !is_over(&process))
             status = keep_deadlines(&process, err);
     }
-    inlet_close(&process.inlet);
+    input_stream_close(&process.input_stream);
     return status;
 }
 
@@ -458,8 +458,8 @@ int process_deliver(struct process_outcome *outcome, int cancel, struct error *e
 
     while (ready > 0 && plan_outputs(outcome, waits)) {
         ready = await(waits, cancel, orderly ? NO_DEADLINE : clock_now() + PARTING_TIME, err);
-        for (size_t i = 0; ready > 0 && i < ARRAY_LEN(outcome->outlets); i++) {
-            if (outlet_write(&outcome->outlets[i], err) < 0)
+        for (size_t i = 0; ready > 0 && i < ARRAY_LEN(outcome->output_streams); i++) {
+            if (output_stream_write(&outcome->output_streams[i], err) < 0)
                 ready = -1;
         }
     }

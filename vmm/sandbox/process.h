@@ -58,7 +58,7 @@ struct process_outcome {
     int signal;
     int64_t oom_kills;
     struct capture outputs[2];
-    struct outlet outlets[2]; /* these hold what a slow reader has yet to take */
+    struct output_stream output_streams[2]; /* these hold what a slow reader has yet to take */
 };
 
 void process_outcome_free(struct process_outcome *outcome);

@@ -10,12 +10,12 @@ static void fill_defaults(struct sandbox_request *request)
         request->engine = "auto";
     if (!request->image)
         request->image = IMAGE_DEFAULT;
-    if (!request->shape.memory)
-        request->shape.memory = DEFAULT_MEMORY;
-    if (!request->shape.disk)
-        request->shape.disk = DEFAULT_DISK;
-    if (!request->shape.cpus)
-        request->shape.cpus = 1;
+    if (!request->vm_size.memory)
+        request->vm_size.memory = DEFAULT_MEMORY;
+    if (!request->vm_size.disk)
+        request->vm_size.disk = DEFAULT_DISK;
+    if (!request->vm_size.cpus)
+        request->vm_size.cpus = 1;
     if (!request->timeout)
         request->timeout = request->io.terminal ? NO_DEADLINE : DEFAULT_TIMEOUT;
     if (!request->io.max_output)
@@ -36,9 +36,9 @@ int sandbox_request_complete(struct sandbox_request *request, struct error *err)
                     "return a file");
     if (request->timeout < 0 || request->cpu_time < 0)
         return fail(err, "bad_usage", "a time limit is negative");
-    if (reach_wishes_check(&request->reach, err) < 0)
+    if (requested_egress_check(&request->requested_egress, err) < 0)
         return -1;
-    return vm_shape_check(&request->shape, err);
+    return vm_size_check(&request->vm_size, err);
 }
 
 struct limits sandbox_request_limits(const struct sandbox_request *request)
@@ -47,9 +47,9 @@ struct limits sandbox_request_limits(const struct sandbox_request *request)
         [LIMIT_OF_TIMEOUT] =
             request->timeout == NO_DEADLINE ? UNLIMITED : (uint64_t)request->timeout,
         [LIMIT_OF_CPU_TIME] = (uint64_t)request->cpu_time,
-        [LIMIT_OF_MEMORY] = request->shape.memory,
-        [LIMIT_OF_DISK] = request->shape.disk,
-        [LIMIT_OF_CPUS] = request->shape.cpus,
+        [LIMIT_OF_MEMORY] = request->vm_size.memory,
+        [LIMIT_OF_DISK] = request->vm_size.disk,
+        [LIMIT_OF_CPUS] = request->vm_size.cpus,
         [LIMIT_OF_MAX_OUTPUT] = request->io.max_output,
     }};
 }
@@ -61,7 +61,7 @@ void sandbox_request_set_limits(struct sandbox_request *request, const struct li
     request->timeout =
         of[LIMIT_OF_TIMEOUT] == UNLIMITED ? NO_DEADLINE : (int64_t)of[LIMIT_OF_TIMEOUT];
     request->cpu_time = of[LIMIT_OF_CPU_TIME] == UNLIMITED ? 0 : (int64_t)of[LIMIT_OF_CPU_TIME];
-    request->shape =
-        (struct vm_shape){of[LIMIT_OF_MEMORY], of[LIMIT_OF_DISK], (unsigned)of[LIMIT_OF_CPUS]};
+    request->vm_size =
+        (struct vm_size){of[LIMIT_OF_MEMORY], of[LIMIT_OF_DISK], (unsigned)of[LIMIT_OF_CPUS]};
     request->io.max_output = of[LIMIT_OF_MAX_OUTPUT];
 }

@@ -52,17 +52,18 @@ struct sandbox_request {
     const char *user;
     struct process_io io;
 
-    struct reach_wishes reach; /* all of its egress or, under a policy, the part that it wants */
+    struct requested_egress
+        requested_egress; /* all of its egress or, under a policy, the part that it wants */
 
-    struct vm_shape shape;
+    struct vm_size vm_size;
     int64_t timeout; /* NO_DEADLINE for none, which is the default with a terminal */
     int64_t cpu_time;
 
-    const struct place *inputs;
+    const struct copy_path *inputs;
     size_t input_count;
-    const struct place *outputs;
+    const struct copy_path *outputs;
     size_t output_count;
-    const struct place *changes; /* an output, for what changed under its guest folder */
+    const struct copy_path *changes; /* an output, for what changed under its guest folder */
     /* Why the last of those places has only its names and no descriptor; otherwise NULL. The task
      * cannot run, but is judged and recorded: a denial must not depend on what exists. */
     const struct error *unopened;

@@ -58,9 +58,9 @@ void sandbox_result_free(struct sandbox_result *result)
     process_outcome_free(&result->process);
     free_reports(result->inputs, result->input_count);
     free_reports(result->outputs, result->output_count);
-    for (size_t i = 0; i < result->place_count; i++)
-        place_close(&result->places[i]);
-    free(result->places);
+    for (size_t i = 0; i < result->copy_path_count; i++)
+        copy_path_close(&result->copy_paths[i]);
+    free(result->copy_paths);
     json_release(&result->changes);
     json_release(&result->output);
     json_release(&result->denials);
@@ -122,7 +122,7 @@ json_object *copy_reports_json(const struct copy_report *reports, size_t count)
                 continue;
             json_object *file = json_new_object();
             hex_encode(hex, entry->sha256, sizeof(entry->sha256));
-            json_set_path(file, "path", report->place->guest,
+            json_set_path(file, "path", report->copy_path->guest,
                           report->hides_names && *entry->path ? "*" : entry->path);
             json_set_int(file, "size", (int64_t)entry->size);
             json_set_text(file, "sha256", hex);
@@ -147,7 +147,7 @@ size_t sandbox_result_each_skipped(const struct sandbox_result *result, size_t l
         omitted += list->omitted;
         for (size_t j = 0; j < list->count; j++) {
             const char *path = list->entries[j].path;
-            const struct skipped_path skipped = {report->place->guest,
+            const struct skipped_path skipped = {report->copy_path->guest,
                                                  report->hides_names && *path ? "*" : path,
                                                  list->entries[j].reason, is_input};
 
@@ -200,7 +200,7 @@ static json_object *file_errors_json(const struct sandbox_result *result)
         if (!result->outputs[i].error.code)
             continue;
         json_object *item = error_json(&result->outputs[i].error);
-        json_set_path(item, "path", result->outputs[i].place->guest, "");
+        json_set_path(item, "path", result->outputs[i].copy_path->guest, "");
         json_append(list, item);
     }
     return list;

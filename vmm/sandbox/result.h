@@ -31,9 +31,9 @@ struct sandbox_result {
     size_t input_count;
     struct copy_report *outputs; /* the request's, and then one for its `changes` */
     size_t output_count;
-    json_object *changes; /* NULL unless asked for and collected */
-    struct place *places; /* a tool's inputs, which are not the request's own */
-    size_t place_count;
+    json_object *changes;         /* NULL unless asked for and collected */
+    struct copy_path *copy_paths; /* a tool's inputs, which are not the request's own */
+    size_t copy_path_count;
 
     bool is_session;
     bool is_call;

@@ -15,11 +15,11 @@
 /* What a terminal that polls as writable is sure to take. A pipe takes PIPE_BUF. */
 #define TERMINAL_WRITE_MAX 256
 
-void outlet_close(struct outlet *outlet)
+void output_stream_close(struct output_stream *output)
 {
-    if (outlet->method == OUTLET_REOPENED)
-        fd_close(&outlet->fd);
-    fifo_free(&outlet->pending);
+    if (output->method == OUTPUT_STREAM_REOPENED)
+        fd_close(&output->fd);
+    fifo_free(&output->pending);
 }
 
 static bool is_pipe_or_terminal(int fd)
@@ -43,35 +43,35 @@ static int reopen(int fd, int mode)
     return open(self.text, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 }
 
-ssize_t inlet_read(struct inlet *inlet, void *data, size_t size)
+ssize_t input_stream_read(struct input_stream *input_stream, void *data, size_t size)
 {
-    if (!inlet->prepared && is_pipe_or_terminal(inlet->fd))
-        inlet->reopened = reopen(inlet->fd, O_RDONLY);
-    inlet->prepared = true;
-    if (inlet->reopened >= 0)
-        return read(inlet->reopened, data, size);
-    ssize_t count = recv(inlet->fd, data, size, MSG_DONTWAIT);
-    return count < 0 && errno == ENOTSOCK ? read(inlet->fd, data, size) : count;
+    if (!input_stream->prepared && is_pipe_or_terminal(input_stream->fd))
+        input_stream->reopened = reopen(input_stream->fd, O_RDONLY);
+    input_stream->prepared = true;
+    if (input_stream->reopened >= 0)
+        return read(input_stream->reopened, data, size);
+    ssize_t count = recv(input_stream->fd, data, size, MSG_DONTWAIT);
+    return count < 0 && errno == ENOTSOCK ? read(input_stream->fd, data, size) : count;
 }
 
-void inlet_close(struct inlet *inlet)
+void input_stream_close(struct input_stream *input_stream)
 {
-    fd_close(&inlet->reopened);
+    fd_close(&input_stream->reopened);
 }
 
 /* Where a pipe or a terminal cannot be reopened, writes are kept small enough to fit. */
-static void choose_method(struct outlet *outlet)
+static void choose_method(struct output_stream *output)
 {
     struct stat info;
 
-    if (!is_pipe_or_terminal(outlet->fd)) {
-        bool is_socket = fstat(outlet->fd, &info) == 0 && S_ISSOCK(info.st_mode);
-        outlet->method = is_socket ? OUTLET_SOCKET : OUTLET_PLAIN;
+    if (!is_pipe_or_terminal(output->fd)) {
+        bool is_socket = fstat(output->fd, &info) == 0 && S_ISSOCK(info.st_mode);
+        output->method = is_socket ? OUTPUT_STREAM_SOCKET : OUTPUT_STREAM_PLAIN;
         return;
     }
-    int fd = reopen(outlet->fd, O_WRONLY);
-    outlet->method = fd < 0 ? OUTLET_POLLED : OUTLET_REOPENED;
-    outlet->fd = fd < 0 ? outlet->fd : fd;
+    int fd = reopen(output->fd, O_WRONLY);
+    output->method = fd < 0 ? OUTPUT_STREAM_POLLED : OUTPUT_STREAM_REOPENED;
+    output->fd = fd < 0 ? output->fd : fd;
 }
 
 static ssize_t write_polled(int fd, const char *data, size_t size)
@@ -90,50 +90,52 @@ static ssize_t write_polled(int fd, const char *data, size_t size)
 }
 
 /* Returns how many bytes need not be kept. */
-static ssize_t write_some(struct outlet *outlet, const char *data, size_t size, struct error *err)
+static ssize_t write_some(struct output_stream *output, const char *data, size_t size,
+                          struct error *err)
 {
-    if (outlet->method == OUTLET_UNKNOWN)
-        choose_method(outlet);
-    ssize_t count = outlet->method == OUTLET_POLLED ? write_polled(outlet->fd, data, size)
-                    : outlet->method == OUTLET_SOCKET
-                        ? send(outlet->fd, data, size, MSG_DONTWAIT | MSG_NOSIGNAL)
-                        : write(outlet->fd, data, size);
+    if (output->method == OUTPUT_STREAM_UNKNOWN)
+        choose_method(output);
+    ssize_t count = output->method == OUTPUT_STREAM_POLLED ? write_polled(output->fd, data, size)
+                    : output->method == OUTPUT_STREAM_SOCKET
+                        ? send(output->fd, data, size, MSG_DONTWAIT | MSG_NOSIGNAL)
+                        : write(output->fd, data, size);
     if (count >= 0) {
-        outlet->passed += (size_t)count;
+        output->passed += (size_t)count;
         return count;
     }
     if (errno == EAGAIN || errno == EINTR)
         return 0;
-    outlet->broken = true;
+    output->broken = true;
     if (errno != EPIPE && errno != ECONNRESET)
         return fail(err, room_ran_out(errno) ? "disk_full" : "host_error",
                     "cannot write the command's output: %s", strerror(errno));
     return (ssize_t)size;
 }
 
-int outlet_write(struct outlet *outlet, struct error *err)
+int output_stream_write(struct output_stream *output, struct error *err)
 {
-    size_t size = fifo_size(&outlet->pending);
+    size_t size = fifo_size(&output->pending);
     ssize_t count = (ssize_t)size;
 
-    if (size > 0 && !outlet->broken)
-        count = write_some(outlet, fifo_front(&outlet->pending), size, err);
+    if (size > 0 && !output->broken)
+        count = write_some(output, fifo_front(&output->pending), size, err);
     if (count < 0)
         return -1;
-    fifo_drop(&outlet->pending, (size_t)count);
+    fifo_drop(&output->pending, (size_t)count);
     return 0;
 }
 
-int outlet_put(struct outlet *outlet, const char *data, size_t size, struct error *err)
+int output_stream_put(struct output_stream *output, const char *data, size_t size,
+                      struct error *err)
 {
-    if (outlet->fd < 0) {
-        size_t kept = MIN(size, outlet->limit - outlet->capture->bytes.size);
-        outlet->capture->truncated |= kept < size;
-        outlet->passed += size;
-        return buffer_append(&outlet->capture->bytes, data, kept, err);
+    if (output->fd < 0) {
+        size_t kept = MIN(size, output->limit - output->capture->bytes.size);
+        output->capture->truncated |= kept < size;
+        output->passed += size;
+        return buffer_append(&output->capture->bytes, data, kept, err);
     }
-    if (outlet->broken)
+    if (output->broken)
         return 0;
-    ssize_t count = fifo_size(&outlet->pending) ? 0 : write_some(outlet, data, size, err);
-    return count < 0 ? -1 : fifo_append(&outlet->pending, data + count, size - (size_t)count, err);
+    ssize_t count = fifo_size(&output->pending) ? 0 : write_some(output, data, size, err);
+    return count < 0 ? -1 : fifo_append(&output->pending, data + count, size - (size_t)count, err);
 }

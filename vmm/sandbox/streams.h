@@ -12,7 +12,7 @@ struct capture {
     bool truncated; /* there was more than the limit */
 };
 
-struct outlet {
+struct output_stream {
     int fd; /* borrowed; -1 to keep up to `limit` bytes in `capture` */
     size_t limit;
     struct capture *capture;
@@ -22,27 +22,28 @@ struct outlet {
     bool broken;   /* the reader has gone, and the rest is dropped */
 
     enum {
-        OUTLET_UNKNOWN,
-        OUTLET_PLAIN,
-        OUTLET_SOCKET,
-        OUTLET_REOPENED,
-        OUTLET_POLLED
+        OUTPUT_STREAM_UNKNOWN,
+        OUTPUT_STREAM_PLAIN,
+        OUTPUT_STREAM_SOCKET,
+        OUTPUT_STREAM_REOPENED,
+        OUTPUT_STREAM_POLLED
     } method;
 };
 
-void outlet_close(struct outlet *outlet);
+void output_stream_close(struct output_stream *output);
 
-MUST_CHECK int outlet_put(struct outlet *outlet, const char *data, size_t size, struct error *err);
+MUST_CHECK int output_stream_put(struct output_stream *output, const char *data, size_t size,
+                                 struct error *err);
 /* Writes as much of `pending` as `fd` takes now. */
-MUST_CHECK int outlet_write(struct outlet *outlet, struct error *err);
+MUST_CHECK int output_stream_write(struct output_stream *output, struct error *err);
 
-struct inlet {
+struct input_stream {
     int fd;       /* borrowed; the one to poll */
     int reopened; /* the same pipe or terminal, non-blocking; or -1 */
     bool prepared;
 };
-#define INLET_FROM(source) ((struct inlet){.fd = (source), .reopened = -1})
+#define INPUT_STREAM_FROM(source) ((struct input_stream){.fd = (source), .reopened = -1})
 
 /* Like read(), but fails with EAGAIN if another process has just taken what poll() announced. */
-ssize_t inlet_read(struct inlet *inlet, void *data, size_t size);
-void inlet_close(struct inlet *inlet);
+ssize_t input_stream_read(struct input_stream *input_stream, void *data, size_t size);
+void input_stream_close(struct input_stream *input_stream);

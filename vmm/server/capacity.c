@@ -13,35 +13,35 @@
 
 #define MINUTE (60 * SECOND)
 /* For each key. A parked ticket holds no VM, but it does hold a thread and its request. */
-#define PARKED_MAX 100
+#define AWAITING_APPROVAL_MAX 100
 
 /* What one key uses. It outlasts reloads. */
 struct account {
     char id[sizeof(((struct tenant *)NULL)->id)];
-    uint64_t tickets;
-    uint64_t parked;
+    uint64_t reservations;
+    uint64_t awaiting_approval;
     uint64_t memory;
     uint64_t unread;
     int64_t paid_until; /* each start costs its share of a minute, and a minute is on credit */
     struct account *next;
 };
 
-enum standing {
-    PARKED,
+enum reservation_state {
+    AWAITING_APPROVAL,
     QUEUED,
     GRANTED
 };
 
-struct ticket {
-    TAILQ_ENTRY(ticket) link;
+struct reservation {
+    TAILQ_ENTRY(reservation) link;
     struct account *account;
     uint64_t memory;
-    enum standing standing;
+    enum reservation_state state;
     int wake; /* its waiter's eventfd, or -1 */
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static TAILQ_HEAD(, ticket) queue = TAILQ_HEAD_INITIALIZER(queue);
+static TAILQ_HEAD(, reservation) queue = TAILQ_HEAD_INITIALIZER(queue);
 static struct account *accounts;
 static struct capacity_usage usage;
 static size_t queue_limit;
@@ -49,11 +49,11 @@ static int64_t wait_limit;
 static uint64_t unread_limit;
 static bool draining;
 
-void capacity_configure(uint64_t memory, size_t queue_max, int64_t patience, uint64_t unread_max)
+void capacity_configure(uint64_t memory, size_t queue_max, int64_t timeout, uint64_t unread_max)
 {
     usage.memory_max = memory;
     queue_limit = queue_max;
-    wait_limit = patience;
+    wait_limit = timeout;
     unread_limit = unread_max;
 }
 
@@ -71,28 +71,28 @@ static struct account *find_account(const char *id)
 }
 
 /* Adds the ticket to the totals of its standing, or with -1 takes it from them. */
-static void tally(struct ticket *ticket, int sign)
+static void tally(struct reservation *reservation, int sign)
 {
-    if (ticket->standing == GRANTED) {
+    if (reservation->state == GRANTED) {
         usage.running += (size_t)sign;
-        usage.memory += (uint64_t)sign * ticket->memory;
-    } else if (ticket->standing == PARKED) {
-        usage.parked += (size_t)sign;
-        ticket->account->parked += (uint64_t)sign;
+        usage.memory += (uint64_t)sign * reservation->memory;
+    } else if (reservation->state == AWAITING_APPROVAL) {
+        usage.awaiting_approval += (size_t)sign;
+        reservation->account->awaiting_approval += (uint64_t)sign;
     } else if (sign > 0) {
         usage.queued++;
-        TAILQ_INSERT_TAIL(&queue, ticket, link);
+        TAILQ_INSERT_TAIL(&queue, reservation, link);
     } else {
         usage.queued--;
-        TAILQ_REMOVE(&queue, ticket, link);
+        TAILQ_REMOVE(&queue, reservation, link);
     }
 }
 
-static void move(struct ticket *ticket, enum standing standing)
+static void move(struct reservation *reservation, enum reservation_state state)
 {
-    tally(ticket, -1);
-    ticket->standing = standing;
-    tally(ticket, 1);
+    tally(reservation, -1);
+    reservation->state = state;
+    tally(reservation, 1);
 }
 
 static bool fits(uint64_t memory)
@@ -103,7 +103,7 @@ static bool fits(uint64_t memory)
 /* Strictly in order, so that small VMs cannot starve a large one. */
 static void serve_queue(void)
 {
-    for (struct ticket *first; (first = TAILQ_FIRST(&queue)) && fits(first->memory);) {
+    for (struct reservation *first; (first = TAILQ_FIRST(&queue)) && fits(first->memory);) {
         move(first, GRANTED);
         if (first->wake >= 0)
             eventfd_write(first->wake, 1);
@@ -136,15 +136,16 @@ static int check_quotas(struct account *account, const struct quotas *quotas, ui
 {
     const int64_t now = clock_now();
 
-    if (quotas->running && account->tickets >= quotas->running)
+    if (quotas->running && account->reservations >= quotas->running)
         return fail(err, "quota_exceeded", "this key may have %" PRIu64 " running at once",
                     quotas->running);
     if (quotas->memory && account->memory + memory > quotas->memory)
         return fail(err, memory > quotas->memory ? "bad_request" : "quota_exceeded",
                     "this key's VMs may have %s of memory in all",
                     units_format_size(quotas->memory).text);
-    if (account->parked >= PARKED_MAX)
-        return fail(err, "quota_exceeded", "%d of this key's calls await approval", PARKED_MAX);
+    if (account->awaiting_approval >= AWAITING_APPROVAL_MAX)
+        return fail(err, "quota_exceeded", "%d of this key's calls await approval",
+                    AWAITING_APPROVAL_MAX);
     if (!quotas->per_minute)
         return 0;
     const int64_t paid = MAX(account->paid_until, now) + MINUTE / (int64_t)quotas->per_minute;
@@ -155,71 +156,72 @@ static int check_quotas(struct account *account, const struct quotas *quotas, ui
     return 0;
 }
 
-struct ticket *capacity_enter(const struct tenant *tenant, uint64_t memory, struct error *err)
+struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory, struct error *err)
 {
     HOLD(&mutex);
     struct account *account = find_account(tenant->id);
-    SCOPED_FREE struct ticket *ticket = account ? malloc(sizeof(*ticket)) : NULL;
+    SCOPED_FREE struct reservation *reservation = account ? malloc(sizeof(*reservation)) : NULL;
 
-    if (!ticket) {
+    if (!reservation) {
         (void)fail_memory(err);
         return NULL;
     }
     if (check_server(memory, err) < 0 || check_unread(account, err) < 0 ||
         check_quotas(account, &tenant->quotas, memory, err) < 0)
         return NULL;
-    *ticket = (struct ticket){.account = account, .memory = memory, .standing = QUEUED, .wake = -1};
-    account->tickets++;
+    *reservation =
+        (struct reservation){.account = account, .memory = memory, .state = QUEUED, .wake = -1};
+    account->reservations++;
     account->memory += memory;
-    tally(ticket, 1);
+    tally(reservation, 1);
     serve_queue();
-    return TAKE(ticket);
+    return TAKE(reservation);
 }
 
-int capacity_await(struct ticket *ticket, int cancel, struct error *err)
+int capacity_await(struct reservation *reservation, int cancel, struct error *err)
 {
     HOLD(&mutex);
 
-    if (ticket->standing == PARKED) {
-        move(ticket, QUEUED);
+    if (reservation->state == AWAITING_APPROVAL) {
+        move(reservation, QUEUED);
         serve_queue();
     }
-    if (ticket->standing == GRANTED)
-        return check_unread(ticket->account, err);
-    ticket->wake = eventfd(0, EFD_CLOEXEC);
-    if (ticket->wake < 0)
+    if (reservation->state == GRANTED)
+        return check_unread(reservation->account, err);
+    reservation->wake = eventfd(0, EFD_CLOEXEC);
+    if (reservation->wake < 0)
         return fail_errno(err, "cannot wait for memory");
 
-    struct pollfd waits[] = {{ticket->wake, POLLIN, 0}, {cancel, POLLIN, 0}};
+    struct pollfd waits[] = {{reservation->wake, POLLIN, 0}, {cancel, POLLIN, 0}};
     pthread_mutex_unlock(&mutex);
     TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), clock_poll_timeout(clock_now() + wait_limit)));
     pthread_mutex_lock(&mutex);
-    fd_close(&ticket->wake);
+    fd_close(&reservation->wake);
     if (waits[1].revents)
         return fail(err, "interrupted", "the task was interrupted");
-    if (ticket->standing == GRANTED)
-        return check_unread(ticket->account, err);
+    if (reservation->state == GRANTED)
+        return check_unread(reservation->account, err);
     return fail(err, "overloaded", "no memory came free within %s: try again shortly",
                 units_format_duration(wait_limit).text);
 }
 
-void capacity_park(struct ticket *ticket)
+void capacity_await_approval(struct reservation *reservation)
 {
     HOLD(&mutex);
 
-    move(ticket, PARKED);
+    move(reservation, AWAITING_APPROVAL);
     serve_queue();
 }
 
-void capacity_leave(struct ticket **ticket)
+void capacity_leave(struct reservation **reservation)
 {
-    if (!*ticket)
+    if (!*reservation)
         return;
     HOLD(&mutex);
-    tally(*ticket, -1);
-    (*ticket)->account->tickets--;
-    (*ticket)->account->memory -= (*ticket)->memory;
-    free(TAKE(*ticket));
+    tally(*reservation, -1);
+    (*reservation)->account->reservations--;
+    (*reservation)->account->memory -= (*reservation)->memory;
+    free(TAKE(*reservation));
     serve_queue();
 }
 

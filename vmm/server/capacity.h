@@ -3,25 +3,25 @@
 
 #include "vmm/server/tenant.h"
 
-struct ticket;
+struct reservation;
 
 /* Once, before the rest. `patience` is the longest wait in the queue. */
-void capacity_configure(uint64_t memory, size_t queue_max, int64_t patience, uint64_t unread_max);
+void capacity_configure(uint64_t memory, size_t queue_max, int64_t timeout, uint64_t unread_max);
 
 /*
  * Takes `memory` now, or else a place in the queue. It does not wait. Fails with "quota_exceeded",
  * "overloaded" (the queue is full), "draining", or "bad_request" (it could never fit).
  */
-MUST_CHECK struct ticket *capacity_enter(const struct tenant *tenant, uint64_t memory,
-                                         struct error *err);
+MUST_CHECK struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory,
+                                              struct error *err);
 /* Waits for the ticket's memory. Fails with "overloaded" or "quota_exceeded", or with "interrupted"
  * when `cancel` (or -1) becomes readable. */
-MUST_CHECK int capacity_await(struct ticket *ticket, int cancel, struct error *err);
+MUST_CHECK int capacity_await(struct reservation *reservation, int cancel, struct error *err);
 /* Gives up the memory, or the place, until the next capacity_await(). The quotas still count it. */
-void capacity_park(struct ticket *ticket);
+void capacity_await_approval(struct reservation *reservation);
 /* After the VM has gone. */
-void capacity_leave(struct ticket **ticket);
-#define SCOPED_TICKET SCOPED(capacity_leave)
+void capacity_leave(struct reservation **reservation);
+#define SCOPED_RESERVATION SCOPED(capacity_leave)
 
 /* Counts the bytes of a result while it is being sent, and then their negative. A key with over
  * `unread_max` of them starts no VM, since each result would be more to hold. */
@@ -35,7 +35,7 @@ struct capacity_usage {
     uint64_t memory;
     size_t running;
     size_t queued;
-    size_t parked;
+    size_t awaiting_approval;
     bool draining;
 };
 struct capacity_usage capacity_usage(void);

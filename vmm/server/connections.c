@@ -11,17 +11,17 @@
 /* Bytes a second: the slowest client that is served. */
 #define RATE_MIN (16 * KIB)
 /* A reader may pause for this many times the patience. */
-#define STREAM_PATIENCE_FACTOR 10
+#define STREAM_TIMEOUT_FACTOR 10
 /* Beyond this, each newcomer displaces a connection that rests or has no key. */
 #define CROWD (CONNECTIONS_MAX - CONNECTIONS_MAX / 8)
 
 struct connection {
     TAILQ_ENTRY(connection) link;
     int socket;
-    int64_t patience;
+    int64_t timeout;
     int64_t deadline;
-    int64_t left;                   /* while paused */
-    const atomic_bool *is_stranger; /* its request's; NULL while it rests */
+    int64_t left;                          /* while paused */
+    const atomic_bool *is_unauthenticated; /* its request's; NULL while it rests */
     bool resting;
     bool cut;
 };
@@ -42,8 +42,8 @@ static void cut(struct connection *connection)
 
 static bool gives_way(const struct connection *connection)
 {
-    return !connection->cut &&
-           (connection->resting || (connection->is_stranger && *connection->is_stranger));
+    return !connection->cut && (connection->resting || (connection->is_unauthenticated &&
+                                                        *connection->is_unauthenticated));
 }
 
 static void make_room(void)
@@ -58,7 +58,7 @@ static void make_room(void)
         cut(oldest);
 }
 
-struct connection *connection_open(int socket, int64_t patience)
+struct connection *connection_open(int socket, int64_t timeout)
 {
     HOLD(&mutex);
     struct connection *connection = malloc(sizeof(*connection));
@@ -67,10 +67,8 @@ struct connection *connection_open(int socket, int64_t patience)
         return NULL;
     if (++count > CROWD)
         make_room();
-    *connection = (struct connection){.socket = socket,
-                                      .patience = patience,
-                                      .deadline = clock_now() + patience,
-                                      .resting = true};
+    *connection = (struct connection){
+        .socket = socket, .timeout = timeout, .deadline = clock_now() + timeout, .resting = true};
     TAILQ_INSERT_HEAD(&connections, connection, link);
     return connection;
 }
@@ -89,15 +87,15 @@ void connection_rest(struct connection *connection)
     HOLD(&mutex);
 
     connection->resting = true;
-    connection->is_stranger = NULL;
-    connection->deadline = clock_now() + connection->patience;
+    connection->is_unauthenticated = NULL;
+    connection->deadline = clock_now() + connection->timeout;
 }
 
-void connection_watch(struct connection *connection, const atomic_bool *is_stranger)
+void connection_watch(struct connection *connection, const atomic_bool *is_unauthenticated)
 {
     HOLD(&mutex);
 
-    connection->is_stranger = is_stranger;
+    connection->is_unauthenticated = is_unauthenticated;
 }
 
 void connection_pause(struct connection *connection)
@@ -106,8 +104,8 @@ void connection_pause(struct connection *connection)
 
     /* Time is not saved up: a fast start buys no long silence. */
     connection->left = connection->resting
-                           ? connection->patience
-                           : MIN(connection->deadline - clock_now(), connection->patience);
+                           ? connection->timeout
+                           : MIN(connection->deadline - clock_now(), connection->timeout);
     connection->resting = false;
     connection->deadline = NO_DEADLINE;
 }
@@ -124,7 +122,7 @@ void connection_resume_stream(struct connection *connection)
 {
     HOLD(&mutex);
 
-    connection->deadline = clock_now() + STREAM_PATIENCE_FACTOR * connection->patience;
+    connection->deadline = clock_now() + STREAM_TIMEOUT_FACTOR * connection->timeout;
 }
 
 void connections_sweep(void)

@@ -10,14 +10,14 @@
 struct connection;
 
 /* `patience` is how long a client may keep the server waiting. NULL without memory. */
-struct connection *connection_open(int socket, int64_t patience);
+struct connection *connection_open(int socket, int64_t timeout);
 /* Before the socket is closed. */
 void connection_close(struct connection *connection);
 
 /* The client owes the head of its next request. */
 void connection_rest(struct connection *connection);
 /* It can be displaced like a resting one once the flag is set, which is borrowed until it rests. */
-void connection_watch(struct connection *connection, const atomic_bool *is_stranger);
+void connection_watch(struct connection *connection, const atomic_bool *is_unauthenticated);
 /* The server has the turn, so the client's clock stops. */
 void connection_pause(struct connection *connection);
 /* The client has it again. It goes on with the time that it had left, and earns more in proportion

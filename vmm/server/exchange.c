@@ -372,9 +372,9 @@ void exchange_abort(struct exchange *x)
     shutdown(x->handler_end, SHUT_RDWR);
 }
 
-void exchange_mark_stranger(struct exchange *x)
+void exchange_mark_unauthenticated(struct exchange *x)
 {
-    x->is_stranger = true;
+    x->is_unauthenticated = true;
 }
 
 unsigned exchange_status(const struct exchange *x)

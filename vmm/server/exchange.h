@@ -68,7 +68,7 @@ MUST_CHECK int exchange_write(struct exchange *x, const void *data, size_t size,
 void exchange_abort(struct exchange *x);
 
 /* The request proved no key, so its connection gives way when the server is crowded. */
-void exchange_mark_stranger(struct exchange *x);
+void exchange_mark_unauthenticated(struct exchange *x);
 
 /* The status of the answer; 0 until there is one. */
 unsigned exchange_status(const struct exchange *x);

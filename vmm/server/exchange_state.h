@@ -51,7 +51,7 @@ struct exchange {
     bool streams;
     uint64_t stream_size;
     atomic_bool aborted;
-    atomic_bool is_stranger;
+    atomic_bool is_unauthenticated;
 };
 
 /* It has one holder. NULL if the host is short of memory or descriptors. */

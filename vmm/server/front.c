@@ -190,7 +190,7 @@ void front_dispatch(struct exchange *x)
         refuse_as(found.front, x, &err);
     record(&call, found.route, began, failed ? &err : NULL);
     if (!call.tenant)
-        exchange_mark_stranger(x);
+        exchange_mark_unauthenticated(x);
     tenant_release(&call.tenant);
 }
 
@@ -214,8 +214,8 @@ uint64_t front_request_memory(const struct sandbox_request *request)
     const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
 
     /* More than the ceiling will be denied, and must not be refused for another reason first. */
-    if (request->shape.memory > policy_ceiling(request->policy, tool, LIMIT_OF_MEMORY))
+    if (request->vm_size.memory > policy_ceiling(request->policy, tool, LIMIT_OF_MEMORY))
         return 0;
-    return request->shape.memory ? request->shape.memory
-                                 : policy_default(request->policy, tool, LIMIT_OF_MEMORY);
+    return request->vm_size.memory ? request->vm_size.memory
+                                   : policy_default(request->policy, tool, LIMIT_OF_MEMORY);
 }

@@ -9,7 +9,7 @@
 #include "vmm/base/unicode.h"
 #include "vmm/server/metrics.h"
 
-#define READER_PATIENCE (1 * SECOND)
+#define READER_TIMEOUT (1 * SECOND)
 
 static const struct metric dropped = {"mayfly_log_lines_dropped_total",
                                       "Lines of the log that its reader was too slow to take."};
@@ -21,7 +21,7 @@ static void write_line(const struct buffer *line)
     static bool stalled;
     HOLD(&mutex);
 
-    stalled = fd_wait(STDERR_FILENO, POLLOUT, clock_now() + (stalled ? 0 : READER_PATIENCE)) < 0;
+    stalled = fd_wait(STDERR_FILENO, POLLOUT, clock_now() + (stalled ? 0 : READER_TIMEOUT)) < 0;
     if (stalled || fd_write_all(STDERR_FILENO, line->data, line->size) < 0)
         metrics_count(&dropped, "");
 }

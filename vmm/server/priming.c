@@ -26,9 +26,9 @@ static void prime(const struct policy *policy, const struct tool *tool, bool for
     if (names_find(&policy->engines, engine) < 0 || engine_choose(engine, &choice, &ignored) < 0 ||
         policy_find_image(policy, name) < 0 || image_open(&image, name, &ignored) < 0)
         return;
-    struct vm_spec spec = {.shape = {policy_default(policy, tool, LIMIT_OF_MEMORY),
-                                     policy_default(policy, tool, LIMIT_OF_DISK),
-                                     (unsigned)policy_default(policy, tool, LIMIT_OF_CPUS)},
+    struct vm_spec spec = {.vm_size = {policy_default(policy, tool, LIMIT_OF_MEMORY),
+                                       policy_default(policy, tool, LIMIT_OF_DISK),
+                                       (unsigned)policy_default(policy, tool, LIMIT_OF_CPUS)},
                            .root = image.root,
                            .root_digest = image.digest,
                            .allow_weak_jail = service.allow_weak_jail};

@@ -24,7 +24,7 @@
 #define DROPPED_MAX (256 * MIB)
 #define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
 
-static int64_t patience;
+static int64_t timeout;
 /* The library's latest complaint, while this thread is starting it. */
 static _Thread_local struct error *complaint;
 
@@ -45,7 +45,7 @@ static void on_connection(void *unused, struct MHD_Connection *client, void **co
 {
     (void)unused;
     if (change == MHD_CONNECTION_NOTIFY_STARTED)
-        *connection = connection_open(socket_of(client), patience);
+        *connection = connection_open(socket_of(client), timeout);
     else if (*connection)
         connection_close(*connection);
 }
@@ -111,7 +111,7 @@ static struct visit *begin_visit(struct MHD_Connection *client, const char *meth
     *visit = (struct visit){x, connection, socket_of(client)};
     copy_head(x, client);
     x->is_malformed = !head_is_whole(client, method, version);
-    connection_watch(connection, &x->is_stranger);
+    connection_watch(connection, &x->is_unauthenticated);
     x->holders++;
     if (thread_start(run_handler, x, &err) < 0) {
         x->holders--;
@@ -266,7 +266,7 @@ int server_start(const struct server_settings *settings, struct error *err)
                            MHD_USE_ITC | MHD_USE_ERROR_LOG |
                            (settings->certificate ? MHD_USE_TLS : 0);
 
-    patience = settings->patience;
+    timeout = settings->timeout;
     *err = (struct error){0};
     complaint = err;
     const struct MHD_Daemon *daemon = MHD_start_daemon(

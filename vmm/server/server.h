@@ -5,7 +5,7 @@
 
 struct server_settings {
     int listener; /* taken */
-    int64_t patience;
+    int64_t timeout;
     const char *certificate; /* PEM text that lasts; both NULL for no TLS */
     const char *private_key;
 };

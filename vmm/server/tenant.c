@@ -12,13 +12,13 @@
 /* The name and id of the key that comes from the environment. No key in a file has this id. */
 #define LONE_KEY "default"
 
-struct roll {
+struct key_table {
     struct tenant **tenants;
     size_t count;
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct roll current;
+static struct key_table current;
 
 struct tenant *tenant_hold(struct tenant *tenant)
 {
@@ -49,11 +49,11 @@ bool tenant_approves(const struct tenant *tenant, const struct tenant *asker)
     return false;
 }
 
-static void roll_free(struct roll *roll)
+static void key_table_free(struct key_table *table)
 {
-    for (size_t i = 0; i < roll->count; i++)
-        tenant_release(&roll->tenants[i]);
-    free(roll->tenants);
+    for (size_t i = 0; i < table->count; i++)
+        tenant_release(&table->tenants[i]);
+    free(table->tenants);
 }
 
 static struct sha256_digest entry_digest(json_object *key)
@@ -102,13 +102,13 @@ static json_object *index_entries(void)
 }
 
 /* `reusable` is from index_entries(), or NULL. */
-static int enrol(struct roll *roll, json_object *key, const struct key_sources *sources,
-                 json_object *reusable, struct error *err)
+static int add_key(struct key_table *table, json_object *key, const struct key_sources *sources,
+                   json_object *reusable, struct error *err)
 {
     int64_t position;
 
     if (json_get_int(reusable, entry_digest(key).hex, 0, INT64_MAX, &position)) {
-        roll->tenants[roll->count++] = tenant_hold(current.tenants[position]);
+        table->tenants[table->count++] = tenant_hold(current.tenants[position]);
         return 0;
     }
     SCOPED_TENANT struct tenant *tenant = malloc(sizeof(*tenant));
@@ -117,7 +117,7 @@ static int enrol(struct roll *roll, json_object *key, const struct key_sources *
     int status = read_tenant(tenant, key, sources, err);
     struct tenant *chosen = status == 0 ? tenant_hold(tenant) : tenants_find(tenant->id);
     if (chosen)
-        roll->tenants[roll->count++] = chosen;
+        table->tenants[table->count++] = chosen;
     return status;
 }
 
@@ -126,29 +126,29 @@ static int replace_tenants(const struct key_sources *sources, json_object *reusa
 {
     SCOPED_JSON json_object *keys =
         sources->keys_file ? keys_read(sources->keys_file, err) : json_new_array();
-    SCOPED(roll_free) struct roll roll = {0};
+    SCOPED(key_table_free) struct key_table table = {0};
     int status = 0;
 
     if (!keys)
         return -1;
-    roll.tenants = calloc(json_object_array_length(keys) + 1, sizeof(struct tenant *));
-    if (!roll.tenants)
+    table.tenants = calloc(json_object_array_length(keys) + 1, sizeof(struct tenant *));
+    if (!table.tenants)
         return fail_memory(err);
     if (*sources->lone_key.hex)
-        status = enrol(&roll, NULL, sources, reusable, err);
+        status = add_key(&table, NULL, sources, reusable, err);
     for (size_t i = 0; i < json_object_array_length(keys); i++) {
         json_object *key = json_object_array_get_idx(keys, i);
         struct error later;
         if (!json_get_text(key, "revoked") &&
-            enrol(&roll, key, sources, reusable, status ? &later : err) < 0)
+            add_key(&table, key, sources, reusable, status ? &later : err) < 0)
             status = -1;
     }
     /* From here other threads may release what the tenants took from `keys`. */
     json_release(&keys);
     HOLD(&mutex);
-    const struct roll old = current;
-    current = roll;
-    roll = old;
+    const struct key_table old = current;
+    current = table;
+    table = old;
     return status;
 }
 

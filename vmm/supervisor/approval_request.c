@@ -12,10 +12,10 @@
 #define STDIN_SILENCE_MAX (10 * SECOND)
 
 /* What a command reads is as much a part of the request as its arguments. */
-static int hold_stdin(struct task *task, struct error *err)
+static int hold_stdin(struct sandbox *sandbox, struct error *err)
 {
-    struct process_io *io = &task->request.io;
-    struct pollfd waits[] = {{io->input, POLLIN, 0}, {task->request.cancel, POLLIN, 0}};
+    struct process_io *io = &sandbox->request.io;
+    struct pollfd waits[] = {{io->input, POLLIN, 0}, {sandbox->request.cancel, POLLIN, 0}};
     char chunk[16 * KIB];
 
     while (io->input >= 0) {
@@ -29,75 +29,76 @@ static int hold_stdin(struct task *task, struct error *err)
         ssize_t count = read(io->input, chunk, sizeof(chunk));
         if (count < 0 && errno != EAGAIN && errno != EINTR)
             return fail_errno(err, "cannot read the command's input");
-        if (buffer_append(&task->input, chunk, (size_t)MAX(count, 0), err) < 0)
+        if (buffer_append(&sandbox->input, chunk, (size_t)MAX(count, 0), err) < 0)
             return -1;
-        if (task->input.size > TOOL_INPUT_MAX)
+        if (sandbox->input.size > TOOL_INPUT_MAX)
             return fail(err, "too_large",
                         "stdin is over 16M, too much to approve: pass it as a file");
-        io->input_data = task->input.data;
-        io->input_size = task->input.size;
+        io->input_data = sandbox->input.data;
+        io->input_size = sandbox->input.size;
         if (count == 0)
             io->input = -1;
     }
     return 0;
 }
 
-static int measure_inputs(struct task *task, struct error *err)
+static int measure_inputs(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    struct copier copier = task_copier(task);
+    const struct sandbox_request *request = &sandbox->request;
+    struct copier copier = sandbox_copier(sandbox);
 
-    task->approved = calloc(request->input_count + 1, sizeof(*task->approved));
-    if (!task->approved)
+    sandbox->approved = calloc(request->input_count + 1, sizeof(*sandbox->approved));
+    if (!sandbox->approved)
         return fail_memory(err);
     for (size_t i = 0; i < request->input_count; i++) {
-        struct copy_report *report = &task->approved[i];
-        report->place = &request->inputs[i];
-        if (files_measure(&copier, report->place, &report->manifest, err) < 0)
-            return fail_within(err, "cannot read %s", report->place->host);
+        struct copy_report *report = &sandbox->approved[i];
+        report->copy_path = &request->inputs[i];
+        if (files_measure(&copier, report->copy_path, &report->manifest, err) < 0)
+            return fail_within(err, "cannot read %s", report->copy_path->host);
         for (size_t j = 0; j < report->manifest.count; j++)
             report->manifest.entries[j].kept = true;
     }
     return 0;
 }
 
-static json_object *describe(const struct task *task, const struct decision *decision)
+static json_object *describe(const struct sandbox *sandbox, const struct decision *decision)
 {
-    const struct sandbox_request *request = &task->request;
+    const struct sandbox_request *request = &sandbox->request;
     const struct process_io *io = &request->io;
     json_object *shown = json_new_object();
 
-    json_object_object_foreach (task->trail.context, key, value) {
+    json_object_object_foreach (sandbox->audit.context, key, value) {
         json_set(shown, key, json_object_get(value));
     }
     json_set_text(shown, "rule", decision->rule);
     json_set_text(shown, "reason", decision->reason.message);
-    json_set(shown, "command", json_new_text_array(task->command.argv));
-    if (!task->tool) {
+    json_set(shown, "command", json_new_text_array(sandbox->command.argv));
+    if (!sandbox->tool) {
         json_set(shown, "env", json_new_text_array(request->env));
-        json_set_text(shown, "user", task->command.user);
-        json_set_text(shown, "workdir", task->command.workdir);
+        json_set_text(shown, "user", sandbox->command.user);
+        json_set_text(shown, "workdir", sandbox->command.workdir);
     }
     /* A tool's input is shown without the newline that follows it. */
-    json_set_bytes(shown, "input", io->input_data, io->input_size - (task->tool != NULL));
-    trail_set_copies(shown, request);
-    json_set(shown, "files", copy_reports_json(task->approved, request->input_count));
+    json_set_bytes(shown, "input", io->input_data, io->input_size - (sandbox->tool != NULL));
+    audit_context_set_copies(shown, request);
+    json_set(shown, "files", copy_reports_json(sandbox->approved, request->input_count));
     json_set(shown, "grants", json_object_get(decision->grants));
-    json_set_text(shown, "engine", task->result->engine);
+    json_set_text(shown, "engine", sandbox->result->engine);
     json_set_text(shown, "image", request->image);
-    json_set_text(shown, "image_digest", task->image.digest);
-    json_set(shown, "limits", trail_describe_limits(&task->result->limits));
+    json_set_text(shown, "image_digest", sandbox->image.digest);
+    json_set(shown, "limits", audit_context_describe_limits(&sandbox->result->limits));
     json_set_text(shown, "policy_sha256", request->policy->hash.hex);
     return shown;
 }
 
-json_object *consent_ask(struct task *task, const struct decision *decision, struct error *err)
+json_object *approval_request_ask(struct sandbox *sandbox, const struct decision *decision,
+                                  struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
+    const struct sandbox_request *request = &sandbox->request;
 
-    if (hold_stdin(task, err) < 0 || measure_inputs(task, err) < 0)
+    if (hold_stdin(sandbox, err) < 0 || measure_inputs(sandbox, err) < 0)
         return NULL;
-    SCOPED_JSON json_object *shown = describe(task, decision);
+    SCOPED_JSON json_object *shown = describe(sandbox, decision);
     return approval_ask(&request->policy->approvals, shown, request->cancel, request->on_approval,
                         request->context, err);
 }
@@ -112,18 +113,18 @@ static bool is_same(const struct manifest *a, const struct manifest *b)
     return a->count == b->count;
 }
 
-const struct place *consent_find_change(const struct task *task)
+const struct copy_path *approval_request_find_change(const struct sandbox *sandbox)
 {
-    for (size_t i = 0; i < task->request.input_count; i++) {
-        if (!is_same(&task->approved[i].manifest, &task->result->inputs[i].manifest))
-            return &task->request.inputs[i];
+    for (size_t i = 0; i < sandbox->request.input_count; i++) {
+        if (!is_same(&sandbox->approved[i].manifest, &sandbox->result->inputs[i].manifest))
+            return &sandbox->request.inputs[i];
     }
     return NULL;
 }
 
-void consent_free(struct task *task)
+void approval_request_free(struct sandbox *sandbox)
 {
-    for (size_t i = 0; task->approved && i < task->request.input_count; i++)
-        manifest_free(&task->approved[i].manifest);
-    free(TAKE(task->approved));
+    for (size_t i = 0; sandbox->approved && i < sandbox->request.input_count; i++)
+        manifest_free(&sandbox->approved[i].manifest);
+    free(TAKE(sandbox->approved));
 }

@@ -15,42 +15,43 @@
 #define FILES_PER_EVENT 1000
 #define FILES_LISTED_MAX (16 * MIB) /* of JSON, in one direction */
 
-void witness_begin(struct witness *witness, bool keeps_text)
+void stream_digest_begin(struct stream_digest *digest, bool keeps_text)
 {
-    *witness = (struct witness){.keeps_text = keeps_text};
-    sha256_begin(&witness->hash);
+    *digest = (struct stream_digest){.keeps_text = keeps_text};
+    sha256_begin(&digest->hash);
 }
 
-void witness_add(struct witness *witness, const void *data, size_t size)
+void stream_digest_add(struct stream_digest *digest, const void *data, size_t size)
 {
     struct error ignored;
 
-    witness->size += size;
-    sha256_add(&witness->hash, data, size);
+    digest->size += size;
+    sha256_add(&digest->hash, data, size);
     /* Without memory for more, the record says that its text is truncated. */
-    if (witness->keeps_text &&
-        buffer_append(&witness->text, data, MIN(size, TEXT_KEPT_MAX - witness->text.size),
-                      &ignored) < 0)
-        witness->keeps_text = false;
+    if (digest->keeps_text &&
+        buffer_append(&digest->text, data, MIN(size, TEXT_KEPT_MAX - digest->text.size), &ignored) <
+            0)
+        digest->keeps_text = false;
 }
 
-json_object *witness_end(struct witness *witness)
+json_object *stream_digest_end(struct stream_digest *digest)
 {
     json_object *record = json_new_object();
 
-    json_set_int(record, "size", (int64_t)witness->size);
-    json_set_text(record, "sha256", sha256_end(&witness->hash).hex);
-    if (witness->keeps_text || witness->text.data) {
-        json_set_bytes(record, "text", witness->text.data, witness->text.size);
-        json_set_flag(record, "truncated", witness->text.size < witness->size);
+    json_set_int(record, "size", (int64_t)digest->size);
+    json_set_text(record, "sha256", sha256_end(&digest->hash).hex);
+    if (digest->keeps_text || digest->text.data) {
+        json_set_bytes(record, "text", digest->text.data, digest->text.size);
+        json_set_flag(record, "truncated", digest->text.size < digest->size);
     }
-    buffer_free(&witness->text);
+    buffer_free(&digest->text);
     return record;
 }
 
-void trail_witness(struct trail *trail, int stream, const void *data, size_t size)
+void audit_context_hash_stream(struct audit_context *audit, int stream, const void *data,
+                               size_t size)
 {
-    witness_add(&trail->streams[stream], data, size);
+    stream_digest_add(&audit->streams[stream], data, size);
 }
 
 /* Two names that differ only in bad bytes would be recorded as one. */
@@ -67,14 +68,14 @@ static bool is_one_line(const char *text, size_t limit)
     return size > 0 && size <= limit;
 }
 
-int trail_check_task(const char *task, struct error *err)
+int audit_context_check_task(const char *task, struct error *err)
 {
     if (is_one_line(task, TASK_ID_MAX))
         return 0;
     return fail(err, "bad_usage", "a task id is one line of 1 to %d bytes of UTF-8", TASK_ID_MAX);
 }
 
-int trail_check_label(const char *label, struct error *err)
+int audit_context_check_label(const char *label, struct error *err)
 {
     if (*label != '=' && strchr(label, '=') && is_one_line(label, LABEL_SIZE_MAX))
         return 0;
@@ -94,7 +95,7 @@ static int add_labels(json_object *context, const char *const *list, struct erro
             return fail_memory(err);
         if (i == LABELS_MAX)
             return fail(err, "bad_usage", "there are more than %d labels", LABELS_MAX);
-        if (trail_check_label(list[i], err) < 0)
+        if (audit_context_check_label(list[i], err) < 0)
             return -1;
         if (json_get_text(labels, key))
             return fail(err, "bad_usage", "the label '%s' is given twice", key);
@@ -122,7 +123,7 @@ static json_object *make_context(const struct sandbox_request *request, const ch
 
     json_set_text(context, "id", id);
     json_set(context, "caller", describe_caller(request));
-    if (request->task && trail_check_task(request->task, err) < 0)
+    if (request->task && audit_context_check_task(request->task, err) < 0)
         return NULL;
     if (request->task)
         json_set_text(context, "task", request->task);
@@ -133,30 +134,31 @@ static json_object *make_context(const struct sandbox_request *request, const ch
     return TAKE(context);
 }
 
-static json_object *describe_places(const struct place *places, size_t count)
+static json_object *describe_copy_paths(const struct copy_path *copy_paths, size_t count)
 {
     json_object *list = json_new_array();
     char real[PATH_MAX];
 
     for (size_t i = 0; i < count; i++) {
         json_object *entry = json_new_object();
-        json_set_path(entry, "host", place_real_path(&places[i], real) ? real : places[i].host, "");
-        json_set_path(entry, "guest", places[i].guest, "");
+        json_set_path(entry, "host",
+                      copy_path_real(&copy_paths[i], real) ? real : copy_paths[i].host, "");
+        json_set_path(entry, "guest", copy_paths[i].guest, "");
         json_append(list, entry);
     }
     return list;
 }
 
-void trail_set_copies(json_object *details, const struct sandbox_request *request)
+void audit_context_set_copies(json_object *details, const struct sandbox_request *request)
 {
-    json_set(details, "inputs", describe_places(request->inputs, request->input_count));
-    json_set(details, "outputs", describe_places(request->outputs, request->output_count));
+    json_set(details, "inputs", describe_copy_paths(request->inputs, request->input_count));
+    json_set(details, "outputs", describe_copy_paths(request->outputs, request->output_count));
     if (request->changes)
-        json_set(details, "changes", describe_places(request->changes, 1));
-    if (request->reach.allow)
-        json_set(details, "allow", json_new_text_array(request->reach.allow));
-    if (request->reach.secrets)
-        json_set(details, "secrets", json_new_text_array(request->reach.secrets));
+        json_set(details, "changes", describe_copy_paths(request->changes, 1));
+    if (request->requested_egress.allow)
+        json_set(details, "allow", json_new_text_array(request->requested_egress.allow));
+    if (request->requested_egress.secrets)
+        json_set(details, "secrets", json_new_text_array(request->requested_egress.secrets));
     if (request->layer >= 0)
         json_set_flag(details, "build", true);
     if (request->layer_name)
@@ -165,7 +167,7 @@ void trail_set_copies(json_object *details, const struct sandbox_request *reques
         json_set(details, "exclude", json_new_text_array(request->exclude));
 }
 
-json_object *trail_describe_limits(const struct limits *limits)
+json_object *audit_context_describe_limits(const struct limits *limits)
 {
     json_object *object = json_new_object();
 
@@ -177,7 +179,7 @@ json_object *trail_describe_limits(const struct limits *limits)
     return object;
 }
 
-json_object *trail_variable_names(const char *const *env)
+json_object *audit_context_variable_names(const char *const *env)
 {
     json_object *names = json_new_array();
 
@@ -190,24 +192,24 @@ static json_object *describe_request(const struct sandbox_request *request, bool
 {
     json_object *details = json_new_object();
     const struct limits limits = sandbox_request_limits(request);
-    struct witness input;
+    struct stream_digest input;
 
     if (request->tool) {
-        witness_begin(&input, full_input);
-        witness_add(&input, request->io.input_data, request->io.input_size);
-        json_set(details, "input", witness_end(&input));
+        stream_digest_begin(&input, full_input);
+        stream_digest_add(&input, request->io.input_data, request->io.input_size);
+        json_set(details, "input", stream_digest_end(&input));
         if (request->input_file)
             json_set_path(details, "input_file", request->input_file, "");
     } else {
         json_set(details, "command", json_new_text_array(request->command));
-        json_set(details, "env", trail_variable_names(request->env));
+        json_set(details, "env", audit_context_variable_names(request->env));
         json_set_text(details, "user", request->user);
         json_set_text(details, "workdir", request->workdir);
         json_set_text(details, "image", request->image);
     }
     json_set_text(details, "engine", request->engine);
-    json_set(details, "limits", trail_describe_limits(&limits));
-    trail_set_copies(details, request);
+    json_set(details, "limits", audit_context_describe_limits(&limits));
+    audit_context_set_copies(details, request);
     if (request->session)
         json_set_flag(details, "session", true);
     if (request->origin)
@@ -217,8 +219,8 @@ static json_object *describe_request(const struct sandbox_request *request, bool
     return details;
 }
 
-int trail_join(struct trail *trail, const struct sandbox_request *request, const char *id,
-               struct error *err)
+int audit_context_join(struct audit_context *audit, const struct sandbox_request *request,
+                       const char *id, struct error *err)
 {
     const struct policy *policy = request->policy;
     struct audit_settings settings = {request->audit_file, .key_file = request->audit_key_file};
@@ -226,38 +228,39 @@ int trail_join(struct trail *trail, const struct sandbox_request *request, const
 
     if (policy)
         policy_complete_audit(policy, &settings);
-    for (size_t i = 0; i < ARRAY_LEN(trail->streams); i++)
-        witness_begin(&trail->streams[i],
-                      policy && (i == 0 ? policy->audit.full_input : policy->audit.full_output));
-    if (!context || audit_open(&trail->log, &settings, err) < 0)
+    for (size_t i = 0; i < ARRAY_LEN(audit->streams); i++)
+        stream_digest_begin(&audit->streams[i], policy && (i == 0 ? policy->audit.full_input
+                                                                  : policy->audit.full_output));
+    if (!context || audit_open(&audit->log, &settings, err) < 0)
         return -1;
-    trail->context = TAKE(context);
+    audit->context = TAKE(context);
     return 0;
 }
 
-int trail_record_request(struct trail *trail, const struct sandbox_request *request,
-                         struct error *err)
+int audit_context_record_request(struct audit_context *audit, const struct sandbox_request *request,
+                                 struct error *err)
 {
-    SCOPED_JSON json_object *details = describe_request(request, trail->streams[0].keeps_text);
+    SCOPED_JSON json_object *details = describe_request(request, audit->streams[0].keeps_text);
 
-    return audit_add(&trail->log, "request", trail->context, details, err);
+    return audit_add(&audit->log, "request", audit->context, details, err);
 }
 
-void trail_close(struct trail *trail)
+void audit_context_close(struct audit_context *audit)
 {
-    for (size_t i = 0; i < ARRAY_LEN(trail->streams); i++)
-        buffer_free(&trail->streams[i].text);
-    json_release(&trail->context);
-    audit_close(&trail->log);
+    for (size_t i = 0; i < ARRAY_LEN(audit->streams); i++)
+        buffer_free(&audit->streams[i].text);
+    json_release(&audit->context);
+    audit_close(&audit->log);
 }
 
-int trail_write(struct trail *trail, const char *event, json_object *details, struct error *err)
+int audit_context_write(struct audit_context *audit, const char *event, json_object *details,
+                        struct error *err)
 {
     SCOPED_JSON json_object *taken = details;
 
-    if (audit_add(&trail->log, event, trail->context, taken, err) < 0)
+    if (audit_add(&audit->log, event, audit->context, taken, err) < 0)
         return -1;
-    return audit_flush(&trail->log, err);
+    return audit_flush(&audit->log, err);
 }
 
 /* Stands for the files from `first` on: their number, and a hash of their entries, a line each. */
@@ -278,8 +281,8 @@ static json_object *summarise_files(json_object *all, size_t first)
     return omitted;
 }
 
-int trail_add_files(struct trail *trail, const char *direction, const struct copy_report *reports,
-                    size_t count, struct error *err)
+int audit_context_add_files(struct audit_context *audit, const char *direction,
+                            const struct copy_report *reports, size_t count, struct error *err)
 {
     SCOPED_JSON json_object *all = copy_reports_json(reports, count);
     const size_t total = json_object_array_length(all);
@@ -299,21 +302,22 @@ int trail_add_files(struct trail *trail, const char *direction, const struct cop
         json_set(details, "files", files);
         if (next < total && listed >= FILES_LISTED_MAX)
             json_set(details, "omitted", summarise_files(all, next));
-        if (audit_add(&trail->log, "files", trail->context, details, err) < 0)
+        if (audit_add(&audit->log, "files", audit->context, details, err) < 0)
             return -1;
     }
     return 0;
 }
 
-int trail_write_result(struct trail *trail, const struct sandbox_result *result, struct error *err)
+int audit_context_write_result(struct audit_context *audit, const struct sandbox_result *result,
+                               struct error *err)
 {
     static const char *const names[] = {"stdin", "stdout", "stderr"};
 
-    if (trail_add_files(trail, "out", result->outputs, result->output_count, err) < 0)
+    if (audit_context_add_files(audit, "out", result->outputs, result->output_count, err) < 0)
         return -1;
     json_object *details = sandbox_result_summary(result);
     for (size_t i = 0; result->process.started_at && !result->is_session && i < ARRAY_LEN(names);
          i++)
-        json_set(details, names[i], witness_end(&trail->streams[i]));
-    return trail_write(trail, "result", details, err);
+        json_set(details, names[i], stream_digest_end(&audit->streams[i]));
+    return audit_context_write(audit, "result", details, err);
 }

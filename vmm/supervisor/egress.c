@@ -80,7 +80,7 @@ static void add_settings(json_object *plan, const struct egress_spec *spec)
     const struct policy *policy = spec->request->policy;
     const struct network_settings given = policy ? policy->network : (struct network_settings){0};
     json_object *settings = add_object(plan, "private");
-    json_object *context = json_copy(spec->trail->context);
+    json_object *context = json_copy(spec->audit->context);
 
     json_set_int(plan, "max_requests",
                  given.max_requests ? (int64_t)given.max_requests : DEFAULT_MAX_REQUESTS);
@@ -96,7 +96,7 @@ static void add_settings(json_object *plan, const struct egress_spec *spec)
     json_set(settings, "context", context);
 }
 
-static int open_lane(void *context, struct error *err)
+static int open_connection(void *context, struct error *err)
 {
     const struct egress *egress = context;
 
@@ -127,17 +127,17 @@ static int start_relay(struct egress *egress, struct guest *guest, struct error 
 static int connect_guest(struct egress *egress, const struct egress_spec *spec, struct guest *guest,
                          struct error *err)
 {
-    const struct broker_hooks hooks = {open_lane, record, egress};
+    const struct broker_hooks hooks = {open_connection, record, egress};
 
     egress->vm = guest->vm;
     egress->relay = LINK_OVER(-1, 0);
     egress->log = AUDIT_NONE;
-    egress->context = json_copy(spec->trail->context);
+    egress->context = json_copy(spec->audit->context);
     egress->variables = guest_view_variables(egress->broker->plan);
     egress->env = json_text_list(egress->variables, 0);
     if (!egress->env)
         return fail_memory(err);
-    if (audit_open(&egress->log, &spec->trail->log.settings, err) < 0 ||
+    if (audit_open(&egress->log, &spec->audit->log.settings, err) < 0 ||
         start_relay(egress, guest, err) < 0)
         return -1;
     return broker_serve(egress->broker, &hooks, egress->relay.fd, spec->lifetime, err);
@@ -152,7 +152,7 @@ int egress_start(struct egress *egress, const struct egress_spec *spec, struct g
     SCOPED_JSON json_object *plan = json_new_object();
     const char *refused;
 
-    json_set(plan, "rules", reach_rules(policy, tool, &request->reach, &refused));
+    json_set(plan, "rules", egress_rules_for(policy, tool, &request->requested_egress, &refused));
     if (refused)
         return fail(err, "denied", "denied: a host that was asked for is not granted");
     if (!plan_rule(plan, 0))

@@ -21,7 +21,7 @@ struct egress {
 struct egress_spec {
     /* Only its policy, tool, reach, image and cancel are read. The policy has allowed them. */
     const struct sandbox_request *request;
-    const struct trail *trail; /* open; it names the log, and the task */
+    const struct audit_context *audit; /* open; it names the log, and the task */
     const char *image_digest;
     int64_t lifetime; /* from now, or NO_DEADLINE: identity tokens do not outlast it */
 };

@@ -10,33 +10,34 @@
 #include "vmm/image/reference.h"
 #include "vmm/supervisor/tool_call.h"
 
-void survey_note_obstacle(struct survey *survey, const struct error *err)
+void policy_input_defer_error(struct policy_input *policy_input, const struct error *err)
 {
-    if (!survey->obstacle.code)
-        survey->obstacle = *err;
+    if (!policy_input->deferred_error.code)
+        policy_input->deferred_error = *err;
 }
 
-static void survey_tool(struct survey *survey)
+static void policy_input_tool(struct policy_input *policy_input)
 {
-    struct task *task = survey->task;
+    struct sandbox *sandbox = policy_input->sandbox;
     struct error err;
 
-    survey->override = tool_call_override(&task->request);
-    task->tool = policy_tool(task->request.policy, task->request.tool);
-    if (!task->tool)
+    policy_input->override = tool_call_override(&sandbox->request);
+    sandbox->tool = policy_tool(sandbox->request.policy, sandbox->request.tool);
+    if (!sandbox->tool)
         return;
-    survey->obstacle = task->input_file.error;
-    survey->bad_input = survey->obstacle.code || tool_call_check_input(task, &survey->obstacle) < 0;
-    if (tool_call_prepare(task, &err) < 0)
-        survey_note_obstacle(survey, &err);
+    policy_input->deferred_error = sandbox->input_file.error;
+    policy_input->bad_input = policy_input->deferred_error.code ||
+                              tool_call_check_input(sandbox, &policy_input->deferred_error) < 0;
+    if (tool_call_prepare(sandbox, &err) < 0)
+        policy_input_defer_error(policy_input, &err);
 }
 
 /* An engine that the policy lacks is not even probed. */
-static void survey_engine(struct survey *survey)
+static void policy_input_engine(struct policy_input *policy_input)
 {
-    struct task *task = survey->task;
-    const struct names *listed = task->request.policy ? &task->request.policy->engines : NULL;
-    const char *name = task->request.engine ? task->request.engine : "auto";
+    struct sandbox *sandbox = policy_input->sandbox;
+    const struct names *listed = sandbox->request.policy ? &sandbox->request.policy->engines : NULL;
+    const char *name = sandbox->request.engine ? sandbox->request.engine : "auto";
     bool automatic = !strcmp(name, "auto");
     struct error err;
 
@@ -44,159 +45,163 @@ static void survey_engine(struct survey *survey)
         name = listed->count > 0 ? listed->items[0] : name;
         automatic = false;
     }
-    survey->question.engine = automatic ? "kvm" : name;
-    if (listed && names_find(listed, survey->question.engine) < 0)
+    policy_input->question.engine = automatic ? "kvm" : name;
+    if (listed && names_find(listed, policy_input->question.engine) < 0)
         return;
-    if (engine_choose(name, &task->choice, &err) < 0)
-        survey_note_obstacle(survey, &err);
+    if (engine_choose(name, &sandbox->choice, &err) < 0)
+        policy_input_defer_error(policy_input, &err);
     else
-        task->result->engine = survey->question.engine = engine_name(task->choice.engine);
+        sandbox->result->engine = policy_input->question.engine =
+            engine_name(sandbox->choice.engine);
 }
 
-int survey_resolve_command(struct task *task, struct error *err)
+int policy_input_resolve_command(struct sandbox *sandbox, struct error *err)
 {
-    snprintf(task->result->image_digest, sizeof(task->result->image_digest), "%s",
-             task->image.digest);
-    if (task_command_resolve(&task->command, &task->request, &task->image, err) < 0)
+    snprintf(sandbox->result->image_digest, sizeof(sandbox->result->image_digest), "%s",
+             sandbox->image.digest);
+    if (sandbox_command_resolve(&sandbox->command, &sandbox->request, &sandbox->image, err) < 0)
         return -1;
-    task->command.make_workdir |= task->tool != NULL;
+    sandbox->command.make_workdir |= sandbox->tool != NULL;
     return 0;
 }
 
-static void survey_image(struct survey *survey)
+static void policy_input_image(struct policy_input *policy_input)
 {
-    struct task *task = survey->task;
-    struct sandbox_request *request = &task->request;
+    struct sandbox *sandbox = policy_input->sandbox;
+    struct sandbox_request *request = &sandbox->request;
     struct image_reference reference;
     struct error err;
     struct error ignored;
 
     if (!request->image)
         request->image = IMAGE_DEFAULT;
-    task->result->image = strdup(request->image);
-    survey->question.image = request->image;
-    survey->question.program =
+    sandbox->result->image = strdup(request->image);
+    policy_input->question.image = request->image;
+    policy_input->question.program =
         request->command && *request->command ? *request->command : "(the image's own)";
-    if ((request->origin ? image_copy(&task->image, &request->origin->image, &err)
-                         : image_open(&task->image, request->image, &err)) == 0 &&
-        survey_resolve_command(task, &err) == 0)
-        survey->question.program = task->command.argv[0];
+    if ((request->origin ? image_copy(&sandbox->image, &request->origin->image, &err)
+                         : image_open(&sandbox->image, request->image, &err)) == 0 &&
+        policy_input_resolve_command(sandbox, &err) == 0)
+        policy_input->question.program = sandbox->command.argv[0];
     else if (!strcmp(err.code, "image_not_found") &&
              image_reference_parse(&reference, request->image, &ignored) == 0 && reference.remote)
-        survey->question.needs_pull = true;
+        policy_input->question.needs_pull = true;
     else
-        survey_note_obstacle(survey, &err);
+        policy_input_defer_error(policy_input, &err);
 }
 
-static const char *keep_text(struct survey *survey, const char *text)
+static const char *keep_text(struct policy_input *policy_input, const char *text)
 {
-    json_append_text(survey->texts, text);
-    return json_text(
-        json_object_array_get_idx(survey->texts, json_object_array_length(survey->texts) - 1));
+    json_append_text(policy_input->texts, text);
+    return json_text(json_object_array_get_idx(policy_input->texts,
+                                               json_object_array_length(policy_input->texts) - 1));
 }
 
-static int survey_copy(struct survey *survey, const struct place *place, struct policy_copy *copy,
-                       struct error *err)
+static int policy_input_copy(struct policy_input *policy_input, const struct copy_path *copy_path,
+                             struct policy_copy *copy, struct error *err)
 {
     char host[PATH_MAX];
     char guest[PATH_MAX];
 
-    if (!place_real_path(place, host) || !pathname_fold(TOOL_WORKDIR, place->guest, guest))
-        return fail_errno(err, "cannot tell where %s leads", place->host);
-    *copy = (struct policy_copy){place->carried.is_set ? NULL : keep_text(survey, host),
-                                 keep_text(survey, guest), place_is_folder(place)};
+    if (!copy_path_real(copy_path, host) || !pathname_fold(TOOL_WORKDIR, copy_path->guest, guest))
+        return fail_errno(err, "cannot tell where %s leads", copy_path->host);
+    *copy =
+        (struct policy_copy){copy_path->inline_file.is_set ? NULL : keep_text(policy_input, host),
+                             keep_text(policy_input, guest), copy_path_is_folder(copy_path)};
     return 0;
 }
 
-static int survey_own_place(struct survey *survey, const char *path, const char **resolved,
-                            struct error *err)
+static int policy_input_own_path(struct policy_input *policy_input, const char *path,
+                                 const char **resolved, struct error *err)
 {
     char real[PATH_MAX];
 
     if (path && !pathname_resolve(path, real))
         return fail_errno(err, "cannot tell where %s leads", path);
-    *resolved = path ? keep_text(survey, real) : NULL;
+    *resolved = path ? keep_text(policy_input, real) : NULL;
     return 0;
 }
 
-static int survey_own_places(struct survey *survey, struct error *err)
+static int policy_input_own_paths(struct policy_input *policy_input, struct error *err)
 {
-    const struct audit *log = &survey->task->trail.log;
-    struct policy_request *question = &survey->question;
+    const struct audit *log = &policy_input->sandbox->audit.log;
+    struct policy_request *question = &policy_input->question;
     char state[PATH_MAX];
 
     if (paths_state(state, err) < 0 ||
-        survey_own_place(survey, state, &question->state_folder, err) < 0 ||
-        survey_own_place(survey, log->path, &question->audit_log, err) < 0)
+        policy_input_own_path(policy_input, state, &question->state_folder, err) < 0 ||
+        policy_input_own_path(policy_input, log->path, &question->audit_log, err) < 0)
         return -1;
-    return survey_own_place(survey, log->settings.key_file, &question->audit_key, err);
+    return policy_input_own_path(policy_input, log->settings.key_file, &question->audit_key, err);
 }
 
-static int read_input_file(struct task *task, struct error *err)
+static int read_input_file(struct sandbox *sandbox, struct error *err)
 {
-    struct sandbox_request *request = &task->request;
-    struct input_file *file = &task->input_file;
-    SCOPED(survey_free) struct survey survey = {.task = task, .texts = json_new_array()};
-    SCOPED(place_close) struct place place = PLACE_NONE;
+    struct sandbox_request *request = &sandbox->request;
+    struct input_file *file = &sandbox->input_file;
+    SCOPED(policy_input_free)
+    struct policy_input policy_input = {.sandbox = sandbox, .texts = json_new_array()};
+    SCOPED(copy_path_close) struct copy_path copy_path = COPY_PATH_NONE;
 
     /* The descriptor that is judged is the one that is read. */
-    const int opened = place_open_stored_file(&place, request->input_file, err);
+    const int opened = copy_path_open_stored_file(&copy_path, request->input_file, err);
     if (!(opened < 0 ? pathname_resolve(request->input_file, file->path)
-                     : place_real_path(&place, file->path)))
+                     : copy_path_real(&copy_path, file->path)))
         return fail_errno(err, "cannot tell where %s leads", request->input_file);
-    if (opened < 0 || survey_own_places(&survey, err) < 0)
+    if (opened < 0 || policy_input_own_paths(&policy_input, err) < 0)
         return -1;
-    survey.question.input_file = file->path;
-    if (!policy_allows_input_file(request->policy, &survey.question))
+    policy_input.question.input_file = file->path;
+    if (!policy_allows_input_file(request->policy, &policy_input.question))
         return fail(err, "denied", "the policy does not grant %s", request->input_file);
-    if (buffer_read_fd(&file->content, place.fd, request->input_file, TOOL_INPUT_MAX, err) < 0)
+    if (buffer_read_fd(&file->content, copy_path.fd, request->input_file, TOOL_INPUT_MAX, err) < 0)
         return -1;
     request->io.input_data = file->content.data;
     request->io.input_size = file->content.size;
     return 0;
 }
 
-void survey_read_input_file(struct task *task)
+void policy_input_read_input_file(struct sandbox *sandbox)
 {
     struct error err;
 
-    if (task->request.input_file && task->request.policy && read_input_file(task, &err) < 0)
-        task->input_file.error = err;
+    if (sandbox->request.input_file && sandbox->request.policy &&
+        read_input_file(sandbox, &err) < 0)
+        sandbox->input_file.error = err;
 }
 
-static int survey_copies(struct survey *survey, struct error *err)
+static int policy_input_copies(struct policy_input *policy_input, struct error *err)
 {
-    const struct sandbox_request *request = &survey->task->request;
-    struct policy_request *question = &survey->question;
-    const size_t inputs = request->input_count - survey->task->own_input_count;
+    const struct sandbox_request *request = &policy_input->sandbox->request;
+    struct policy_request *question = &policy_input->question;
+    const size_t inputs = request->input_count - policy_input->sandbox->own_input_count;
     const size_t count = inputs + request->output_count + (request->changes != NULL);
 
     if (count == 0 && !request->input_file)
         return 0;
-    question->input_file = request->input_file ? survey->task->input_file.path : NULL;
-    survey->copies = calloc(count + 1, sizeof(*survey->copies));
-    if (!survey->copies)
+    question->input_file = request->input_file ? policy_input->sandbox->input_file.path : NULL;
+    policy_input->copies = calloc(count + 1, sizeof(*policy_input->copies));
+    if (!policy_input->copies)
         return fail_memory(err);
-    question->inputs = survey->copies;
+    question->inputs = policy_input->copies;
     question->input_count = inputs;
-    question->outputs = survey->copies + inputs;
+    question->outputs = policy_input->copies + inputs;
     question->output_count = count - inputs;
     for (size_t i = 0; i < count; i++) {
-        const struct place *place = request->changes;
+        const struct copy_path *copy_path = request->changes;
         if (i < inputs)
-            place = &request->inputs[survey->task->own_input_count + i];
+            copy_path = &request->inputs[policy_input->sandbox->own_input_count + i];
         else if (i - inputs < request->output_count)
-            place = &request->outputs[i - inputs];
-        if (survey_copy(survey, place, &survey->copies[i], err) < 0)
+            copy_path = &request->outputs[i - inputs];
+        if (policy_input_copy(policy_input, copy_path, &policy_input->copies[i], err) < 0)
             return -1;
     }
-    return survey_own_places(survey, err);
+    return policy_input_own_paths(policy_input, err);
 }
 
 /* `command` is NULL if the image is not here yet. A tool's caller names each input, so not even its
  * folders merge. */
 static int check_collisions(const struct sandbox_request *request,
-                            const struct task_command *command, struct error *err)
+                            const struct sandbox_command *command, struct error *err)
 {
     if (command && collisions_check_input_paths(request->inputs, request->input_count,
                                                 command->workdir, !request->tool, err) < 0)
@@ -205,41 +210,42 @@ static int check_collisions(const struct sandbox_request *request,
                                          err);
 }
 
-int survey_take(struct survey *survey, struct task *task, struct error *err)
+int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandbox,
+                        struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
+    const struct sandbox_request *request = &sandbox->request;
 
-    *survey = (struct survey){.task = task, .texts = json_new_array()};
+    *policy_input = (struct policy_input){.sandbox = sandbox, .texts = json_new_array()};
     if (request->tool && !request->policy)
         return fail(err, "bad_usage",
                     "tools are defined by a policy: give --policy FILE, or set MAYFLY_POLICY");
-    survey->question = (struct policy_request){.tool = request->tool,
-                                               .session = request->session != NULL,
-                                               .open_sessions = request->open_sessions,
-                                               .builds = request->layer >= 0,
-                                               .built_name = request->layer_name,
-                                               .weak_jail = request->allow_weak_jail,
-                                               .webhook = request->webhook,
-                                               .reach = request->reach,
-                                               .limits = sandbox_request_limits(request)};
+    policy_input->question = (struct policy_request){.tool = request->tool,
+                                                     .session = request->session != NULL,
+                                                     .open_sessions = request->open_sessions,
+                                                     .builds = request->layer >= 0,
+                                                     .built_name = request->layer_name,
+                                                     .weak_jail = request->allow_weak_jail,
+                                                     .webhook = request->webhook,
+                                                     .requested_egress = request->requested_egress,
+                                                     .limits = sandbox_request_limits(request)};
     /* A terminal has no timeout of its own, so it gets all that it may. */
     if (request->policy && request->io.terminal && !request->timeout)
-        survey->question.limits.of[LIMIT_OF_TIMEOUT] =
+        policy_input->question.limits.of[LIMIT_OF_TIMEOUT] =
             policy_ceiling(request->policy, NULL, LIMIT_OF_TIMEOUT);
     if (request->tool)
-        survey_tool(survey);
-    if (request->unopened && !survey->bad_input)
-        survey->obstacle = *request->unopened;
-    survey_engine(survey);
-    survey_image(survey);
-    if (!survey->obstacle.code &&
-        check_collisions(request, task->command.argv ? &task->command : NULL, err) < 0)
-        survey->obstacle = *err;
-    return request->policy ? survey_copies(survey, err) : 0;
+        policy_input_tool(policy_input);
+    if (request->unopened && !policy_input->bad_input)
+        policy_input->deferred_error = *request->unopened;
+    policy_input_engine(policy_input);
+    policy_input_image(policy_input);
+    if (!policy_input->deferred_error.code &&
+        check_collisions(request, sandbox->command.argv ? &sandbox->command : NULL, err) < 0)
+        policy_input->deferred_error = *err;
+    return request->policy ? policy_input_copies(policy_input, err) : 0;
 }
 
-void survey_free(struct survey *survey)
+void policy_input_free(struct policy_input *policy_input)
 {
-    free(TAKE(survey->copies));
-    json_release(&survey->texts);
+    free(TAKE(policy_input->copies));
+    json_release(&policy_input->texts);
 }

@@ -107,10 +107,10 @@ static const char *warm_up_key(const struct vm_spec *spec)
 static bool matches(const struct kind *kind, const struct engine *engine,
                     const struct vm_spec *spec)
 {
-    const struct vm_shape *shape = &kind->spec.shape;
+    const struct vm_size *vm_size = &kind->spec.vm_size;
 
-    return kind->engine == engine && shape->memory == spec->shape.memory &&
-           shape->disk == spec->shape.disk && shape->cpus == spec->shape.cpus &&
+    return kind->engine == engine && vm_size->memory == spec->vm_size.memory &&
+           vm_size->disk == spec->vm_size.disk && vm_size->cpus == spec->vm_size.cpus &&
            kind->spec.allow_weak_jail == spec->allow_weak_jail &&
            kind->spec.can_save == spec->can_save && !strcmp(kind->digest, spec->root_digest) &&
            !strcmp(warm_up_key(&kind->spec), warm_up_key(spec));

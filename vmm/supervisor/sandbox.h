@@ -7,10 +7,10 @@
 #include "vmm/supervisor/egress.h"
 #include "vmm/supervisor/warm_up.h"
 
-struct task {
+struct sandbox {
     struct sandbox_request request; /* with its defaults, and a tool's settings */
     struct sandbox_result *result;
-    struct trail trail;
+    struct audit_context audit;
     enum sandbox_status failure; /* the status, if the step under way fails */
 
     const struct tool *tool;
@@ -25,7 +25,7 @@ struct task {
 
     struct engine_choice choice;
     struct image image;
-    struct task_command command;
+    struct sandbox_command command;
     struct warm_up warm_up;
     struct vm *vm;
     struct guest guest;
@@ -35,15 +35,15 @@ struct task {
 };
 
 /* Steps of sandbox.c that a session takes again after it has been saved. */
-struct vm_spec task_vm_spec(const struct task *task);
-MUST_CHECK int task_open_egress(struct task *task, struct error *err);
+struct vm_spec sandbox_vm_spec(const struct sandbox *sandbox);
+MUST_CHECK int sandbox_open_egress(struct sandbox *sandbox, struct error *err);
 
-static inline struct copier task_copier(struct task *task)
+static inline struct copier sandbox_copier(struct sandbox *sandbox)
 {
-    return (struct copier){.guest = &task->guest,
-                           .filter.exclude = task->request.exclude,
-                           .budget.limit = task->request.shape.disk,
-                           .user = task->command.user,
-                           .links = {task->request.policy, task->tool != NULL},
-                           .quiesce = task->guest.task_started};
+    return (struct copier){.guest = &sandbox->guest,
+                           .filter.exclude = sandbox->request.exclude,
+                           .budget.limit = sandbox->request.vm_size.disk,
+                           .user = sandbox->command.user,
+                           .links = {sandbox->request.policy, sandbox->tool != NULL},
+                           .quiesce = sandbox->guest.command_started};
 }

@@ -47,12 +47,12 @@ void session_free(struct session **session)
 
 int session_check_open(const struct session *session, struct error *err)
 {
-    return session->task && !session->reason ? 0 : fail_ended(err);
+    return session->sandbox && !session->reason ? 0 : fail_ended(err);
 }
 
 int session_admit(struct session *session, struct error *err)
 {
-    return session_check_open(session, err) < 0 ? -1 : admit_more(session->task, err);
+    return session_check_open(session, err) < 0 ? -1 : admit_more(session->sandbox, err);
 }
 
 bool session_wait(struct session *session, int64_t deadline)
@@ -69,15 +69,16 @@ void session_name_user(json_object *request, const char *user)
 
 void session_set_user(const struct session *session, json_object *request, const char *user)
 {
-    session_name_user(request, user ? user : session->task->command.user);
+    session_name_user(request, user ? user : session->sandbox->command.user);
 }
 
 json_object *session_variables(struct session *session, struct error *err)
 {
     HOLD(&session->lock);
 
-    return session_check_open(session, err) < 0 ? NULL
-                                                : json_new_text_array(session->task->command.env);
+    return session_check_open(session, err) < 0
+               ? NULL
+               : json_new_text_array(session->sandbox->command.env);
 }
 
 void session_on_expiry(struct session *session, void (*hook)(void *context))
@@ -147,23 +148,23 @@ int session_record_code(struct session *session, uint32_t process, const char *c
                         struct error *err)
 {
     HOLD(&session->lock);
-    struct witness witness;
+    struct stream_digest digest;
 
     if (session_admit(session, err) < 0)
         return -1;
     json_object *details = json_new_object();
-    witness_begin(&witness, session->task->trail.streams[0].keeps_text);
-    witness_add(&witness, code, size);
+    stream_digest_begin(&digest, session->sandbox->audit.streams[0].keeps_text);
+    stream_digest_add(&digest, code, size);
     json_set_int(details, "process", process);
-    json_set(details, "code", witness_end(&witness));
-    return trail_write(&session->task->trail, "code", details, err);
+    json_set(details, "code", stream_digest_end(&digest));
+    return audit_context_write(&session->sandbox->audit, "code", details, err);
 }
 
 static int take_sample(struct session *session, const struct frame *frame, struct error *err)
 {
-    const struct vm_shape *shape = &session->facts.shape;
+    const struct vm_size *vm_size = &session->facts.vm_size;
     const int64_t now = clock_now();
-    const int64_t cpu = vm_usage(session->task->vm).cpu_time;
+    const int64_t cpu = vm_usage(session->sandbox->vm).cpu_time;
     const double busy =
         (double)(cpu - session->cpu_at_sample) / (double)MAX(now - session->sampled_at, 1);
     struct guest_usage claim;
@@ -174,9 +175,9 @@ static int take_sample(struct session *session, const struct frame *frame, struc
         return -1;
     session->samples[session->sample_count++ % SESSION_SAMPLES_MAX] = (struct session_sample){
         .time = calendar_now(),
-        .cpu_percent = MIN(MAX(100 * busy / shape->cpus, 0), 100),
-        .usage = {MIN(claim.memory, shape->memory), MIN(claim.cache, shape->memory),
-                  MIN(claim.disk, shape->disk)},
+        .cpu_percent = MIN(MAX(100 * busy / vm_size->cpus, 0), 100),
+        .usage = {MIN(claim.memory, vm_size->memory), MIN(claim.cache, vm_size->memory),
+                  MIN(claim.disk, vm_size->disk)},
     };
     session->asked_at = 0;
     session->sampled_at = now;
@@ -196,7 +197,7 @@ static int take_frames(struct session *session, struct error *err)
     struct frame frame;
     int found;
 
-    while ((found = link_next(&session->task->guest.control, &frame, err)) > 0) {
+    while ((found = link_next(&session->sandbox->guest.control, &frame, err)) > 0) {
         if (session_take_frame(session, &frame, err) < 0)
             return -1;
     }
@@ -206,11 +207,11 @@ static int take_frames(struct session *session, struct error *err)
 /* A VM that has been saved measures nothing. */
 void session_measure(struct session *session)
 {
-    const struct task *task = session->task;
-    const struct vm_usage now = task->vm ? vm_usage(task->vm) : (struct vm_usage){0};
-    struct vm_usage *usage = &task->result->usage;
+    const struct sandbox *sandbox = session->sandbox;
+    const struct vm_usage now = sandbox->vm ? vm_usage(sandbox->vm) : (struct vm_usage){0};
+    struct vm_usage *usage = &sandbox->result->usage;
 
-    usage->cpu_time = MAX(usage->cpu_time, now.cpu_time - task->cpu_before);
+    usage->cpu_time = MAX(usage->cpu_time, now.cpu_time - sandbox->cpu_before);
     usage->max_memory = MAX(usage->max_memory, now.max_memory);
 }
 
@@ -219,45 +220,46 @@ static int keep_sampling(struct session *session, int64_t *wake, struct error *e
 {
     const int64_t now = clock_now();
 
-    if (session->asked_at && now >= session->asked_at + SESSION_PATIENCE)
+    if (session->asked_at && now >= session->asked_at + SESSION_ANSWER_TIMEOUT)
         return fail_unresponsive(err);
     if (!session->asked_at && now >= session->sample_at) {
         session->asked_at = now;
-        if (link_put(&session->task->guest.control, FRAME_USAGE, 0, NULL, 0, err) < 0)
+        if (link_put(&session->sandbox->guest.control, FRAME_USAGE, 0, NULL, 0, err) < 0)
             return -1;
     }
-    *wake =
-        MIN(*wake, session->asked_at ? session->asked_at + SESSION_PATIENCE : session->sample_at);
+    *wake = MIN(*wake, session->asked_at ? session->asked_at + SESSION_ANSWER_TIMEOUT
+                                         : session->sample_at);
     return 0;
 }
 
 /* Returns when they must next be looked at. */
 static int64_t keep_limits(struct session *session)
 {
-    struct task *task = session->task;
+    struct sandbox *sandbox = session->sandbox;
     const int64_t now = clock_now();
 
     if (now >= session->expires_at && session->on_expiry) {
         session->latest_end = session->expires_at = now + EXPIRY_GRACE;
-        TAKE(session->on_expiry)(task->request.context);
+        TAKE(session->on_expiry)(sandbox->request.context);
     }
     int64_t wake = session->expires_at;
     if (now >= session->expires_at) {
-        task->result->process.limit = LIMIT_TIMEOUT;
-    } else if (task->request.cpu_time) {
-        int64_t left = task->request.cpu_time - (vm_usage(task->vm).cpu_time - task->cpu_before);
+        sandbox->result->process.limit = LIMIT_TIMEOUT;
+    } else if (sandbox->request.cpu_time) {
+        int64_t left =
+            sandbox->request.cpu_time - (vm_usage(sandbox->vm).cpu_time - sandbox->cpu_before);
         if (left <= 0)
-            task->result->process.limit = LIMIT_CPU_TIME;
-        wake = MIN(wake, now + MAX(left / (task->request.shape.cpus + 1), 10 * MILLISECOND));
+            sandbox->result->process.limit = LIMIT_CPU_TIME;
+        wake = MIN(wake, now + MAX(left / (sandbox->request.vm_size.cpus + 1), 10 * MILLISECOND));
     }
-    if (task->result->process.limit != LIMIT_NONE)
+    if (sandbox->result->process.limit != LIMIT_NONE)
         session_close(session, now >= session->expires_at ? "expired" : "cpu_time");
     return wake;
 }
 
 static int step(struct session *session, struct error *err)
 {
-    struct link *link = &session->task->guest.control;
+    struct link *link = &session->sandbox->guest.control;
     int64_t wake = keep_limits(session);
     eventfd_t count;
 
@@ -283,14 +285,15 @@ static int step(struct session *session, struct error *err)
 }
 
 /* The first sample travels with the greeting, so an open session always has one. */
-static int greet(struct session *session, struct task *task, struct error *err)
+static int greet(struct session *session, struct sandbox *sandbox, struct error *err)
 {
     struct frame frame;
 
-    session->cpu_at_sample = task->cpu_before = vm_usage(task->vm).cpu_time;
+    session->cpu_at_sample = sandbox->cpu_before = vm_usage(sandbox->vm).cpu_time;
     session->asked_at = session->sampled_at = clock_now();
-    if (link_put(&task->guest.control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
-        guest_confirm(&task->guest, err) < 0 || link_receive(&task->guest.control, &frame, err) < 0)
+    if (link_put(&sandbox->guest.control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
+        guest_confirm(&sandbox->guest, err) < 0 ||
+        link_receive(&sandbox->guest.control, &frame, err) < 0)
         return -1;
     if (frame.type != FRAME_USAGE)
         return fail_frame(&frame, err);
@@ -298,14 +301,14 @@ static int greet(struct session *session, struct task *task, struct error *err)
     HOLD(&session->lock);
     if (session->reason)
         return fail_interrupted(err);
-    task->guest.task_started = true;
-    session->task = task;
-    session->facts = (struct session_facts){calendar_now(), .shape = task->request.shape};
+    sandbox->guest.command_started = true;
+    session->sandbox = sandbox;
+    session->facts = (struct session_facts){calendar_now(), .vm_size = sandbox->request.vm_size};
     session->open = true;
-    task->result->process.started_at = clock_now();
-    session->latest_end = task->request.timeout == NO_DEADLINE
+    sandbox->result->process.started_at = clock_now();
+    session->latest_end = sandbox->request.timeout == NO_DEADLINE
                               ? NO_DEADLINE
-                              : task->result->process.started_at + task->request.timeout;
+                              : sandbox->result->process.started_at + sandbox->request.timeout;
     expire_in(session, session->timeout);
     return take_sample(session, &frame, err) < 0 ? -1 : session_inherit(session, err);
 }
@@ -323,33 +326,33 @@ static int record_close(struct session *session, const struct error *failure, st
         return -1;
     json_object *details = json_new_object();
     json_set_text(details, "reason", session->reason);
-    return trail_write(&session->task->trail, "close", details, err);
+    return audit_context_write(&session->sandbox->audit, "close", details, err);
 }
 
-int session_serve(struct task *task, struct error *err)
+int session_serve(struct sandbox *sandbox, struct error *err)
 {
-    struct session *session = task->request.session;
-    struct sandbox_result *result = task->result;
+    struct session *session = sandbox->request.session;
+    struct sandbox_result *result = sandbox->result;
     struct error later;
-    int status = greet(session, task, err);
+    int status = greet(session, sandbox, err);
 
-    if (status == 0 && task->request.on_start)
-        task->request.on_start(task->request.context);
+    if (status == 0 && sandbox->request.on_start)
+        sandbox->request.on_start(sandbox->request.context);
 
     HOLD(&session->lock);
     while (status == 0 && !session->reason)
         status = session->save ? session_serve_save(session, err) : step(session, err);
     /* Being closed interrupts a save. */
-    if (status < 0 && session->task && session->reason && !strcmp(err->code, "interrupted"))
+    if (status < 0 && session->sandbox && session->reason && !strcmp(err->code, "interrupted"))
         status = 0;
     session_close(session, "failed");
-    if (session->task) {
+    if (session->sandbox) {
         session_measure(session);
         if (status < 0)
-            guest_explain(&task->guest, err);
+            guest_explain(&sandbox->guest, err);
         status |= record_close(session, status < 0 ? err : NULL, status < 0 ? &later : err);
     }
-    session->task = NULL;
+    session->sandbox = NULL;
     pthread_cond_broadcast(&session->changed);
     result->process.ended_at = clock_now();
     result->status = result->process.limit == LIMIT_NONE ? STATUS_CLOSED : STATUS_TIMED_OUT;

@@ -22,7 +22,7 @@ struct session;
 struct session_facts {
     int64_t started_at;
     int64_t ends_at;
-    struct vm_shape shape;
+    struct vm_size vm_size;
 };
 
 struct session_sample {

@@ -23,7 +23,7 @@ struct session_file {
     /* Of a read or a write, under the session's lock. */
     const char *direction; /* NULL for other calls, and once it is on record */
     char *path;
-    struct witness content;
+    struct stream_digest content;
     uint64_t size_max;
     struct session_file *next;
 };
@@ -34,14 +34,14 @@ static int record_transfer(struct session_file *file, bool complete, struct erro
         return 0;
     json_object *details = json_new_object();
     json_object *files = json_new_array();
-    json_object *entry = witness_end(&file->content);
+    json_object *entry = stream_digest_end(&file->content);
 
     json_set_path(entry, "path", file->path, "");
     json_append(files, entry);
     json_set_text(details, "direction", TAKE(file->direction));
     json_set(details, "files", files);
     json_set_flag(details, "complete", complete);
-    return trail_write(&file->session->task->trail, "files", details, err);
+    return audit_context_write(&file->session->sandbox->audit, "files", details, err);
 }
 
 int session_files_end(struct session *session, struct error *err)
@@ -64,7 +64,7 @@ static int explain(struct session_file *file, struct error *err)
 
 static int await_turn(struct session *session, bool is_watch, struct error *err)
 {
-    const int64_t deadline = clock_now() + SESSION_PATIENCE;
+    const int64_t deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
     const size_t limit = ((size_t[]){SESSION_CALLS_MAX, SESSION_WATCHES_MAX})[is_watch];
 
     while (session_check_open(session, err) == 0) {
@@ -89,12 +89,12 @@ static int dial(struct session_file *file, const char *call, const char *user, j
     if (destination)
         json_set_path(details, "destination", destination, "");
     json_set_text(details, "user", user);
-    if (trail_write(&session->task->trail, "file_call", details, err) < 0)
+    if (audit_context_write(&session->sandbox->audit, "file_call", details, err) < 0)
         return -1;
     json_set_text(request, "call", call);
     json_set_text(request, "path", file->path);
     session_set_user(session, request, user);
-    return guest_dial(&session->task->guest, &file->link, FRAME_FILE, request, err);
+    return guest_dial(&session->sandbox->guest, &file->link, FRAME_FILE, request, err);
 }
 
 static int begin(struct session_file *file, const char *call, const char *user,
@@ -106,10 +106,10 @@ static int begin(struct session_file *file, const char *call, const char *user,
     if (await_turn(session, file->is_watch, err) < 0 || session_admit(session, err) < 0 ||
         dial(file, call, user, request, err) < 0)
         return -1;
-    witness_begin(&file->content, false);
+    stream_digest_begin(&file->content, false);
     file->direction = !strcmp(call, "read") ? "out" : file->is_write ? "in" : NULL;
-    file->size_max = MAX(session->facts.shape.disk, session->facts.shape.memory);
-    file->link.patience = SESSION_PATIENCE;
+    file->size_max = MAX(session->facts.vm_size.disk, session->facts.vm_size.memory);
+    file->link.timeout_left = SESSION_ANSWER_TIMEOUT;
     file->next = session->files;
     session->files = file;
     session->file_counts[file->is_watch]++;
@@ -119,7 +119,7 @@ static int begin(struct session_file *file, const char *call, const char *user,
 /* No change that is reported before the first answer can concern the caller. */
 static int await_watch(struct session_file *file, struct error *err)
 {
-    const int64_t deadline = clock_now() + SESSION_PATIENCE;
+    const int64_t deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
     struct session_item ignored;
     int found = session_file_sync(file, err) < 0 ? -1 : 1;
 
@@ -256,7 +256,7 @@ static int receive(struct session_file *file, struct frame *frame, struct error 
     if (link_receive(&file->link, frame, err) < 0)
         return explain(file, err);
     if (frame->type != (file->is_watch ? FRAME_PONG : FRAME_DONE)) {
-        link_earn(&file->link, frame->type == FRAME_ITEM, frame->size);
+        link_extend_timeout(&file->link, frame->type == FRAME_ITEM, frame->size);
         return 1;
     }
     HOLD(&file->session->lock);
@@ -287,7 +287,7 @@ int session_file_finish(struct session_file *file, struct session_entry *entry, 
     return found > 0 ? fail_frame(&frame, err) : found;
 }
 
-static int witness(struct session_file *file, const void *data, size_t size, struct error *err)
+static int digest(struct session_file *file, const void *data, size_t size, struct error *err)
 {
     HOLD(&file->session->lock);
 
@@ -295,7 +295,7 @@ static int witness(struct session_file *file, const void *data, size_t size, str
         return -1;
     if (file->is_write && size > file->size_max - file->content.size)
         return fail(err, "disk_full", "%.700s is larger than the session's disk", file->path);
-    witness_add(&file->content, data, size);
+    stream_digest_add(&file->content, data, size);
     return 0;
 }
 
@@ -309,18 +309,18 @@ ssize_t session_file_read(struct session_file *file, const char **data, struct e
     if (frame.type != FRAME_DATA || frame.size == 0)
         return fail_frame(&frame, err);
     *data = frame.data;
-    return witness(file, frame.data, frame.size, err) < 0 ? -1 : (ssize_t)frame.size;
+    return digest(file, frame.data, frame.size, err) < 0 ? -1 : (ssize_t)frame.size;
 }
 
 int session_file_write(struct session_file *file, const void *data, size_t size, struct error *err)
 {
     struct frame early;
 
-    if (witness(file, data, size, err) < 0)
+    if (digest(file, data, size, err) < 0)
         return -1;
     if (link_send(&file->link, FRAME_DATA, data, size, err) < 0 || link_read(&file->link, err) < 0)
         return explain(file, err);
-    link_earn(&file->link, 0, size);
+    link_extend_timeout(&file->link, 0, size);
     int found = link_next(&file->link, &early, err);
     return found > 0 ? fail_frame(&early, err) : found;
 }
@@ -329,7 +329,7 @@ int session_file_await(struct session_file *file, int cancel, int64_t deadline, 
 {
     struct pollfd waits[] = {{file->link.fd, POLLIN, 0}, {cancel, POLLIN, 0}};
 
-    file->link.patience = SESSION_PATIENCE;
+    file->link.timeout_left = SESSION_ANSWER_TIMEOUT;
     if (fifo_size(&file->link.in) > 0)
         return 1;
     if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), clock_poll_timeout(deadline))) < 0)
@@ -339,6 +339,6 @@ int session_file_await(struct session_file *file, int cancel, int64_t deadline, 
 
 int session_file_sync(struct session_file *file, struct error *err)
 {
-    file->link.patience = SESSION_PATIENCE;
+    file->link.timeout_left = SESSION_ANSWER_TIMEOUT;
     return link_put(&file->link, FRAME_PING, 0, NULL, 0, err);
 }

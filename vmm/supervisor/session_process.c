@@ -29,7 +29,7 @@ static struct session_process *find(const struct session *session, struct sessio
 
 static int check_backlog(const struct session *session, struct error *err)
 {
-    if (fifo_size(&session->task->guest.control.out) > SESSION_BACKLOG_MAX)
+    if (fifo_size(&session->sandbox->guest.control.out) > SESSION_BACKLOG_MAX)
         return fail(err, "overloaded", "the guest has not yet read what it was sent");
     return 0;
 }
@@ -58,7 +58,8 @@ static int tell(struct session *session, const struct session_process *process, 
                 const void *data, size_t size, struct error *err)
 {
     eventfd_write(session->wake, 1);
-    return link_put(&session->task->guest.control, type, process->report.number, data, size, err);
+    return link_put(&session->sandbox->guest.control, type, process->report.number, data, size,
+                    err);
 }
 
 static struct session_listener *add_listener(struct session *session,
@@ -118,18 +119,19 @@ static struct session_process *add_process(struct session *session,
 static json_object *prepare(struct session *session, const struct session_command *command,
                             struct error *err)
 {
-    SCOPED_FREE const char **env = task_command_env(&session->task->command, command->env, err);
+    SCOPED_FREE const char **env =
+        sandbox_command_env(&session->sandbox->command, command->env, err);
     SCOPED_JSON json_object *request = json_new_object();
 
     if (!env)
         return NULL;
     json_set_int(request, "process", session->last_number);
     json_set(request, "command", json_new_text_array(command->argv));
-    json_set(request, "env", trail_variable_names(command->env));
+    json_set(request, "env", audit_context_variable_names(command->env));
     json_set_text(request, "user", command->user);
     json_set_text(request, "workdir", command->workdir);
     json_set(request, "terminal", command->terminal ? process_terminal(*command->terminal) : NULL);
-    if (trail_write(&session->task->trail, "command", json_object_get(request), err) < 0)
+    if (audit_context_write(&session->sandbox->audit, "command", json_object_get(request), err) < 0)
         return NULL;
     json_set(request, "env", json_new_text_array(env));
     json_set_flag(request, "login", true);
@@ -156,7 +158,7 @@ static int request_start(struct session *session, const struct session_process *
 
 static int await_start(struct session_listener *listener, struct error *err)
 {
-    const int64_t deadline = clock_now() + SESSION_PATIENCE;
+    const int64_t deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
 
     while (listener->process && !listener->report.pid) {
         if (!session_wait(listener->session, deadline))
@@ -256,7 +258,7 @@ int session_send_input(struct session *session, struct session_target target, co
                        size_t size, struct error *err)
 {
     HOLD(&session->lock);
-    int64_t deadline = clock_now() + SESSION_PATIENCE;
+    int64_t deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
 
     /* A process that is selected by number is given only code, which has been admitted. */
     if (!target.number && session_admit(session, err) < 0)
@@ -269,13 +271,13 @@ int session_send_input(struct session *session, struct session_target target, co
             return fail(err, "conflict", "the process has no stdin, or it has been closed");
         target.number = process->report.number;
         const size_t part = MIN(MIN(size - sent, process->input_credit), FRAME_DATA_MAX);
-        if (part > 0 && fifo_size(&session->task->guest.control.out) < SESSION_BACKLOG_MAX / 2) {
+        if (part > 0 && fifo_size(&session->sandbox->guest.control.out) < SESSION_BACKLOG_MAX / 2) {
             if (tell(session, process, FRAME_STDIN, (const char *)data + sent, part, err) < 0)
                 return -1;
-            session_witness(session, &process->witnesses[0], (const char *)data + sent, part);
+            session_hash_stream(session, &process->digests[0], (const char *)data + sent, part);
             process->input_credit -= part;
             sent += part;
-            deadline = clock_now() + SESSION_PATIENCE;
+            deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
         } else if (sent < size && !session_wait(session, deadline)) {
             return fail(err, "timed_out", "the process stopped reading after %zu bytes", sent);
         }

@@ -14,7 +14,7 @@ struct session_snapshot {
 
     const char *engine;
     char *image_name;
-    struct vm_shape shape;
+    struct vm_size vm_size;
 
     /* What the host knew of the processes, with each `kill_at` as the time that was left. */
     struct session_process *processes;
@@ -64,20 +64,20 @@ void session_start_from(struct session *session, struct session_snapshot *snapsh
     session->origin = session_snapshot_hold(snapshot);
     request->engine = snapshot->engine;
     request->image = snapshot->image_name;
-    request->shape = snapshot->shape;
+    request->vm_size = snapshot->vm_size;
     request->origin = &snapshot->resumable;
 }
 
 int session_record_discard(const struct sandbox_request *request, const char *id,
                            const char *reason, struct error *err)
 {
-    SCOPED(trail_close) struct trail trail = TRAIL_NONE;
+    SCOPED(audit_context_close) struct audit_context audit = AUDIT_CONTEXT_NONE;
 
-    if (trail_join(&trail, request, id, err) < 0)
+    if (audit_context_join(&audit, request, id, err) < 0)
         return -1;
     json_object *details = json_new_object();
     json_set_text(details, "reason", reason);
-    return trail_write(&trail, "discard", details, err);
+    return audit_context_write(&audit, "discard", details, err);
 }
 
 static int64_t shifted(int64_t time, int64_t by)
@@ -88,12 +88,12 @@ static int64_t shifted(int64_t time, int64_t by)
 int session_inherit(struct session *session, struct error *err)
 {
     const struct session_snapshot *origin = session->origin;
-    const struct session_process warm = {.report.number = WARM_KERNEL_PROCESS,
+    const struct session_process warm = {.report.number = WARM_INTERPRETER_PROCESS,
                                          .input_credit = STREAM_WINDOW,
                                          .private_input = true,
                                          .kill_at = NO_DEADLINE};
 
-    if (session->task->warm_up.has_kernel && !session_process_add(session, &warm, err))
+    if (session->sandbox->warm_up.has_interpreter && !session_process_add(session, &warm, err))
         return -1;
     for (size_t i = origin ? origin->process_count : 0; i-- > 0;) {
         struct session_process *process = session_process_add(session, &origin->processes[i], err);
@@ -124,21 +124,21 @@ static int remember_processes(const struct session *session, struct session_snap
 /* All of it but the file. */
 static struct session_snapshot *describe(const struct session *session, struct error *err)
 {
-    const struct task *task = session->task;
+    const struct sandbox *sandbox = session->sandbox;
     SCOPED_SNAPSHOT struct session_snapshot *snapshot = malloc(sizeof(*snapshot));
 
     if (snapshot)
         *snapshot = (struct session_snapshot){.holders = 1,
                                               .resumable = {.file = -1, .image = IMAGE_NONE},
-                                              .engine = engine_name(task->choice.engine),
-                                              .image_name = strdup(task->request.image),
-                                              .shape = task->request.shape};
+                                              .engine = engine_name(sandbox->choice.engine),
+                                              .image_name = strdup(sandbox->request.image),
+                                              .vm_size = sandbox->request.vm_size};
     if (!snapshot || !snapshot->image_name) {
         (void)fail_memory(err);
         return NULL;
     }
-    memcpy(snapshot->resumable.id, task->result->id, sizeof(snapshot->resumable.id));
-    if (image_copy(&snapshot->resumable.image, &task->image, err) < 0 ||
+    memcpy(snapshot->resumable.id, sandbox->result->id, sizeof(snapshot->resumable.id));
+    if (image_copy(&snapshot->resumable.image, &sandbox->image, err) < 0 ||
         remember_processes(session, snapshot, err) < 0)
         return NULL;
     return TAKE(snapshot);
@@ -153,29 +153,29 @@ static int record(struct session *session, const struct session_save *save, stru
     if (save->snapshot)
         json_set_int(details, "size", (int64_t)save->snapshot->size);
     json_set_text(details, "error", save->snapshot ? NULL : save->failure.code);
-    return trail_write(&session->task->trail, "snapshot", details, err);
+    return audit_context_write(&session->sandbox->audit, "snapshot", details, err);
 }
 
 /* With a file, in a new VM; otherwise in the one that was not saved after all. */
 static int go_on(struct session *session, int file, struct error *err)
 {
-    struct task *task = session->task;
+    struct sandbox *sandbox = session->sandbox;
 
-    guest_close(&task->guest);
+    guest_close(&sandbox->guest);
     if (file >= 0) {
-        struct vm_spec spec = task_vm_spec(task);
+        struct vm_spec spec = sandbox_vm_spec(sandbox);
         spec.snapshot = &file;
-        task->guest = GUEST_NONE;
-        vm_destroy(&task->vm);
-        task->cpu_before = -task->result->usage.cpu_time;
+        sandbox->guest = GUEST_NONE;
+        vm_destroy(&sandbox->vm);
+        sandbox->cpu_before = -sandbox->result->usage.cpu_time;
         session->cpu_at_sample = 0;
-        task->vm = vm_start(task->choice.engine, &spec, err);
+        sandbox->vm = vm_start(sandbox->choice.engine, &spec, err);
     }
-    if (!task->vm || guest_open(&task->guest, task->vm, task->request.cancel, err) < 0)
+    if (!sandbox->vm || guest_open(&sandbox->guest, sandbox->vm, sandbox->request.cancel, err) < 0)
         return -1;
-    task->guest.task_started = true;
-    task->guest.control.patience = SESSION_PATIENCE;
-    if (guest_confirm(&task->guest, err) < 0 || task_open_egress(task, err) < 0)
+    sandbox->guest.command_started = true;
+    sandbox->guest.control.timeout_left = SESSION_ANSWER_TIMEOUT;
+    if (guest_confirm(&sandbox->guest, err) < 0 || sandbox_open_egress(sandbox, err) < 0)
         return -1;
     session->asked_at = 0;
     return session_processes_attach(session, err);
@@ -190,22 +190,22 @@ static int take_frame(void *session, const struct frame *frame, struct error *er
 static int carry_out(struct session *session, struct session_save *save, struct error *err)
 {
     const struct session_saving *saving = save->saving;
-    struct task *task = session->task;
+    struct sandbox *sandbox = session->sandbox;
     struct stat info = {0};
 
-    task->guest.control.patience = SESSION_PATIENCE;
-    if (guest_detach(&task->guest, take_frame, session, err) < 0 ||
-        session_processes_settle(session, err) < 0)
+    sandbox->guest.control.timeout_left = SESSION_ANSWER_TIMEOUT;
+    if (guest_detach(&sandbox->guest, take_frame, session, err) < 0 ||
+        session_processes_reap(session, err) < 0)
         return -1;
     SCOPED_SNAPSHOT struct session_snapshot *snapshot = describe(session, err);
     if (!snapshot)
         return -1;
     /* That it had ended early is no reason to lose the VM, which gets a new broker anyway. */
-    (void)!egress_stop(&task->egress, &task->result->denials, err);
-    egress_free(&task->egress);
+    (void)!egress_stop(&sandbox->egress, &sandbox->result->denials, err);
+    egress_free(&sandbox->egress);
     session_measure(session);
 
-    const int file = snapshot->resumable.file = vm_save(task->vm, &save->failure);
+    const int file = snapshot->resumable.file = vm_save(sandbox->vm, &save->failure);
     if (file < 0 && strcmp(save->failure.code, "not_saved") != 0) {
         *err = save->failure;
         return -1;
@@ -257,11 +257,11 @@ struct session_snapshot *session_save(struct session *session, const struct sess
     HOLD(&session->lock);
     struct session_save save = {.saving = saving};
 
-    while (session->task && session->save)
+    while (session->sandbox && session->save)
         session_wait(session, NO_DEADLINE);
     if (session_check_open(session, err) < 0)
         return NULL;
-    if (session_check_saving(session->task->request.policy, session->task->choice.engine,
+    if (session_check_saving(session->sandbox->request.policy, session->sandbox->choice.engine,
                              &save.failure) < 0) {
         if (record(session, &save, err) == 0)
             *err = save.failure;
@@ -271,7 +271,7 @@ struct session_snapshot *session_save(struct session *session, const struct sess
     /* cppcheck-suppress autoVariables ; it is taken back before this returns */
     session->save = &save;
     eventfd_write(session->wake, 1);
-    while (session->task && !save.done)
+    while (session->sandbox && !save.done)
         session_wait(session, NO_DEADLINE);
     if (session->save == &save)
         session->save = NULL;

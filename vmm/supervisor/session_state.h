@@ -8,7 +8,7 @@
 #include "vmm/supervisor/session_snapshot.h"
 
 /* How long a guest may leave a question unanswered. It may be short of memory, or emulated. */
-#define SESSION_PATIENCE (60 * SECOND)
+#define SESSION_ANSWER_TIMEOUT (60 * SECOND)
 
 struct session {
     int wake; /* eventfds: the session's thread has work; the session is over */
@@ -23,7 +23,7 @@ struct session {
     /* The lock guards all below, and the task's trail, VM and control connection. */
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct task *task;         /* NULL unless it is open */
+    struct sandbox *sandbox;   /* NULL unless it is open */
     struct session_save *save; /* one that a caller waits for */
     int64_t timeout;
     int64_t expires_at;
@@ -47,7 +47,7 @@ struct session {
 };
 
 /* In sandbox_run(), in place of a command. Sets the result's status unless it fails. */
-MUST_CHECK int session_serve(struct task *task, struct error *err);
+MUST_CHECK int session_serve(struct sandbox *sandbox, struct error *err);
 
 /* The rest need the lock. */
 
@@ -76,7 +76,7 @@ MUST_CHECK int session_processes_take(struct session *session, const struct fram
 MUST_CHECK int session_processes_advance(struct session *session, int64_t *wake, struct error *err);
 
 /* Around a save: forgets those that are over, and asks for the others on a new connection. */
-MUST_CHECK int session_processes_settle(struct session *session, struct error *err);
+MUST_CHECK int session_processes_reap(struct session *session, struct error *err);
 MUST_CHECK int session_processes_attach(struct session *session, struct error *err);
 
 /* At the end, these put on record what was still under way. Listeners are told `why`. */

@@ -19,8 +19,8 @@ void session_process_remove(struct session *session, struct session_process *pro
         slot = &(*slot)->next;
     *slot = process->next;
     session->process_count--;
-    for (size_t i = 0; i < ARRAY_LEN(process->witnesses); i++)
-        buffer_free(&process->witnesses[i].text);
+    for (size_t i = 0; i < ARRAY_LEN(process->digests); i++)
+        buffer_free(&process->digests[i].text);
     free(process->note);
     free(process->tag);
     free(process);
@@ -51,9 +51,9 @@ struct session_process *session_process_add(struct session *session,
         return NULL;
     }
     const int status = session_process_copy(process, model, err);
-    for (size_t i = 0; i < ARRAY_LEN(process->witnesses); i++)
-        witness_begin(&process->witnesses[i], session->task->trail.streams[i].keeps_text &&
-                                                  (i > 0 || !model->private_input));
+    for (size_t i = 0; i < ARRAY_LEN(process->digests); i++)
+        stream_digest_begin(&process->digests[i], session->sandbox->audit.streams[i].keeps_text &&
+                                                      (i > 0 || !model->private_input));
     process->next = session->processes;
     session->processes = process;
     session->process_count++;
@@ -62,18 +62,18 @@ struct session_process *session_process_add(struct session *session,
     return process;
 }
 
-void session_witness(const struct session *session, struct witness *witness, const void *data,
-                     size_t size)
+void session_hash_stream(const struct session *session, struct stream_digest *digest,
+                         const void *data, size_t size)
 {
     size_t kept = size;
 
-    for (const struct session_process *each = session->processes; each && witness->keeps_text;
+    for (const struct session_process *each = session->processes; each && digest->keeps_text;
          each = each->next) {
-        for (size_t i = 0; i < ARRAY_LEN(each->witnesses); i++)
-            kept += each->witnesses[i].text.size;
+        for (size_t i = 0; i < ARRAY_LEN(each->digests); i++)
+            kept += each->digests[i].text.size;
     }
-    witness->keeps_text &= kept <= SESSION_TEXT_MAX;
-    witness_add(witness, data, size);
+    digest->keeps_text &= kept <= SESSION_TEXT_MAX;
+    stream_digest_add(digest, data, size);
 }
 
 /* `failure` is NULL if the process has exited. */
@@ -93,8 +93,8 @@ static int finish(struct session *session, struct session_process *process,
         json_set_int(details, "exit_code", report->exit_code);
     json_set_flag(details, "timed_out", report->timed_out);
     for (size_t i = 0; i < ARRAY_LEN(names); i++)
-        json_set(details, names[i], witness_end(&process->witnesses[i]));
-    int status = trail_write(&session->task->trail, "exit", details, err);
+        json_set(details, names[i], stream_digest_end(&process->digests[i]));
+    int status = audit_context_write(&session->sandbox->audit, "exit", details, err);
 
     process->finished = true;
     for (struct session_listener *each = TAKE(process->listeners); each; each = each->next) {
@@ -145,7 +145,7 @@ static int take_output(const struct session *session, struct session_process *pr
     stream->left -= stream->ended ? stream->left : MIN(stream->left, frame->size);
     if (process->finished || stream->ended)
         return 0;
-    session_witness(session, &process->witnesses[1 + index], frame->data, frame->size);
+    session_hash_stream(session, &process->digests[1 + index], frame->data, frame->size);
     for (struct session_listener *each = process->listeners; each; each = each->next) {
         if (fifo_append(&each->outputs[index], frame->data, frame->size, err) < 0)
             return -1;
@@ -228,7 +228,7 @@ static bool is_over(const struct session_process *process)
 static int advance(struct session *session, struct session_process *process, int64_t *wake,
                    struct error *err)
 {
-    struct link *link = &session->task->guest.control;
+    struct link *link = &session->sandbox->guest.control;
     const struct session_stream *streams = process->streams;
     const bool over = is_over(process);
     const int64_t now = clock_now();
@@ -265,7 +265,7 @@ int session_processes_advance(struct session *session, int64_t *wake, struct err
     return 0;
 }
 
-int session_processes_settle(struct session *session, struct error *err)
+int session_processes_reap(struct session *session, struct error *err)
 {
     for (struct session_process *process = session->processes, *next; process; process = next) {
         next = process->next;
@@ -286,7 +286,7 @@ int session_processes_attach(struct session *session, struct error *err)
                                    (uint32_t)each->streams[1].owed};
         each->announced = each->exited = each->streams[0].ended = each->streams[1].ended = false;
         each->finish_at = NO_DEADLINE;
-        if (link_put(&session->task->guest.control, FRAME_ATTACH, each->report.number, unread,
+        if (link_put(&session->sandbox->guest.control, FRAME_ATTACH, each->report.number, unread,
                      sizeof(unread), err) < 0)
             return -1;
     }

@@ -23,7 +23,7 @@ struct session_process {
     size_t input_credit;
     bool input_ended;
     bool private_input;
-    struct witness witnesses[3];
+    struct stream_digest digests[3];
 
     int64_t kill_at;
     bool exited;
@@ -53,7 +53,7 @@ MUST_CHECK struct session_process *session_process_add(struct session *session,
                                                        const struct session_process *model,
                                                        struct error *err);
 /* Adds to one of a process's witnesses. */
-void session_witness(const struct session *session, struct witness *witness, const void *data,
-                     size_t size);
+void session_hash_stream(const struct session *session, struct stream_digest *digest,
+                         const void *data, size_t size);
 /* Takes it off the session's list, and frees it. It has no listeners. */
 void session_process_remove(struct session *session, struct session_process *process);

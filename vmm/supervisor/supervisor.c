@@ -19,24 +19,24 @@
 /* A layer has a header for each file, and holds a renamed folder of the image whole. */
 #define LAYER_SIZE_FACTOR 2
 
-static void task_close(struct task *task)
+static void sandbox_close(struct sandbox *sandbox)
 {
-    egress_free(&task->egress);
-    guest_close(&task->guest);
-    manifest_free(&task->baseline);
-    task_command_free(&task->command);
-    warm_up_free(&task->warm_up);
-    image_close(&task->image);
-    consent_free(task);
-    buffer_free(&task->input);
-    buffer_free(&task->input_file.content);
-    trail_close(&task->trail);
+    egress_free(&sandbox->egress);
+    guest_close(&sandbox->guest);
+    manifest_free(&sandbox->baseline);
+    sandbox_command_free(&sandbox->command);
+    warm_up_free(&sandbox->warm_up);
+    image_close(&sandbox->image);
+    approval_request_free(sandbox);
+    buffer_free(&sandbox->input);
+    buffer_free(&sandbox->input_file.content);
+    audit_context_close(&sandbox->audit);
 }
 
-static int prepare_reports(struct task *task, struct error *err)
+static int prepare_reports(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    struct sandbox_result *result = task->result;
+    const struct sandbox_request *request = &sandbox->request;
+    struct sandbox_result *result = sandbox->result;
 
     result->inputs = calloc(request->input_count + 1, sizeof(*result->inputs));
     result->outputs = calloc(request->output_count + 1, sizeof(*result->outputs));
@@ -47,18 +47,18 @@ static int prepare_reports(struct task *task, struct error *err)
     return 0;
 }
 
-struct vm_spec task_vm_spec(const struct task *task)
+struct vm_spec sandbox_vm_spec(const struct sandbox *sandbox)
 {
-    const struct sandbox_request *request = &task->request;
+    const struct sandbox_request *request = &sandbox->request;
     const bool may_save = request->session && (!request->policy || request->policy->snapshots.max);
 
-    return (struct vm_spec){.shape = request->shape,
-                            .root = task->image.root,
-                            .root_digest = task->image.digest,
+    return (struct vm_spec){.vm_size = request->vm_size,
+                            .root = sandbox->image.root,
+                            .root_digest = sandbox->image.digest,
                             .allow_weak_jail = request->allow_weak_jail,
                             .cold = request->cold,
                             .may_idle = request->session != NULL,
-                            .can_save = may_save && engine_can_save(task->choice.engine),
+                            .can_save = may_save && engine_can_save(sandbox->choice.engine),
                             .snapshot = request->origin ? &request->origin->file : NULL};
 }
 
@@ -67,68 +67,70 @@ static bool is_python(const char *program)
     return !strncmp(basename(program), "python", strlen("python"));
 }
 
-static int start_vm(struct task *task, struct error *err)
+static int start_vm(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    struct vm_spec spec = task_vm_spec(task);
+    const struct sandbox_request *request = &sandbox->request;
+    struct vm_spec spec = sandbox_vm_spec(sandbox);
 
     /* What a warm-up writes must not become part of a new image. */
-    if (request->layer < 0 && warm_up_plan(&task->warm_up, task->choice.engine, &task->image,
-                                           request->session != NULL, &spec, err) < 0)
+    if (request->layer < 0 &&
+        warm_up_plan(&sandbox->warm_up, sandbox->choice.engine, &sandbox->image,
+                     request->session != NULL, &spec, err) < 0)
         return -1;
     spec.expects_python =
-        request->session ? task->warm_up.has_kernel : is_python(task->command.argv[0]);
+        request->session ? sandbox->warm_up.has_interpreter : is_python(sandbox->command.argv[0]);
     /* A policy that has come this far lists the engine, so its operator knows. */
-    if (task->choice.fell_back && !request->policy && request->on_fallback)
-        request->on_fallback(request->context, &task->choice.reason);
+    if (sandbox->choice.fell_back && !request->policy && request->on_fallback)
+        request->on_fallback(request->context, &sandbox->choice.reason);
     if (request->before_vm && request->before_vm(request->context, err) < 0)
         return -1;
-    task->vm = pool_take(request->pool, task->choice.engine, &spec, &task->guest);
-    const bool pooled = task->vm != NULL;
+    sandbox->vm = pool_take(request->pool, sandbox->choice.engine, &spec, &sandbox->guest);
+    const bool pooled = sandbox->vm != NULL;
     spec.cancel = &request->cancel; /* only now, as the pool keeps a copy of the spec */
-    if (!pooled && !(task->vm = vm_start(task->choice.engine, &spec, err)))
+    if (!pooled && !(sandbox->vm = vm_start(sandbox->choice.engine, &spec, err)))
         return -1;
-    task->result->start = pooled ? "pool" : vm_start_kind(task->vm);
-    task->result->confinement = *vm_confinement(task->vm);
+    sandbox->result->start = pooled ? "pool" : vm_start_kind(sandbox->vm);
+    sandbox->result->confinement = *vm_confinement(sandbox->vm);
     if (request->policy &&
-        confinement_require(&task->result->confinement, request->policy->jail, err) < 0)
+        confinement_require(&sandbox->result->confinement, request->policy->jail, err) < 0)
         return -1;
     /* The decision reaches the disk while the VM comes up, and before it is told anything. */
-    if (audit_sync(&task->trail.log, err) < 0)
+    if (audit_sync(&sandbox->audit.log, err) < 0)
         return -1;
-    return guest_open(&task->guest, task->vm, request->cancel, err);
+    return guest_open(&sandbox->guest, sandbox->vm, request->cancel, err);
 }
 
-static int copy_in(struct task *task, struct error *err)
+static int copy_in(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    struct copier copier = task_copier(task);
+    const struct sandbox_request *request = &sandbox->request;
+    struct copier copier = sandbox_copier(sandbox);
     char path[PATH_MAX];
 
     for (size_t i = 0; i < request->input_count; i++) {
-        struct copy_report *report = &task->result->inputs[i];
+        struct copy_report *report = &sandbox->result->inputs[i];
 
-        report->place = &request->inputs[i];
-        if (task_command_path(&task->command, report->place->guest, path, err) < 0 ||
-            files_put(&copier, report->place, path, &report->manifest, err) < 0)
-            return fail_within(err, "cannot copy %s to %s in the guest", report->place->host,
-                               report->place->guest);
+        report->copy_path = &request->inputs[i];
+        if (sandbox_command_path(&sandbox->command, report->copy_path->guest, path, err) < 0 ||
+            files_put(&copier, report->copy_path, path, &report->manifest, err) < 0)
+            return fail_within(err, "cannot copy %s to %s in the guest", report->copy_path->host,
+                               report->copy_path->guest);
     }
-    if (collisions_check_inputs(task->result->inputs, request->input_count, err) < 0)
+    if (collisions_check_inputs(sandbox->result->inputs, request->input_count, err) < 0)
         return -1;
     if (request->changes &&
-        (task_command_path(&task->command, request->changes->guest, path, err) < 0 ||
-         changes_begin(&copier, path, &task->baseline, err) < 0))
+        (sandbox_command_path(&sandbox->command, request->changes->guest, path, err) < 0 ||
+         changes_begin(&copier, path, &sandbox->baseline, err) < 0))
         return fail_within(err, "cannot watch %s for changes", request->changes->guest);
     return 0;
 }
 
-static int record_start(struct task *task, struct error *err)
+static int record_start(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_result *result = task->result;
+    const struct sandbox_result *result = sandbox->result;
 
-    if (trail_add_files(&task->trail, "in", result->inputs, result->input_count, err) < 0 ||
-        admit_copied_inputs(task, err) < 0)
+    if (audit_context_add_files(&sandbox->audit, "in", result->inputs, result->input_count, err) <
+            0 ||
+        admit_copied_inputs(sandbox, err) < 0)
         return -1;
     json_object *details = json_new_object();
     json_set_text(details, "engine", result->engine);
@@ -136,49 +138,52 @@ static int record_start(struct task *task, struct error *err)
     confinement_report(&result->confinement, details);
     json_set_text(details, "image", result->image);
     json_set_text(details, "image_digest", result->image_digest);
-    json_set(details, "command", json_new_text_array(task->command.argv));
-    return trail_write(&task->trail, "start", details, err);
+    json_set(details, "command", json_new_text_array(sandbox->command.argv));
+    return audit_context_write(&sandbox->audit, "start", details, err);
 }
 
-int task_open_egress(struct task *task, struct error *err)
+int sandbox_open_egress(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    const struct egress_spec spec = {request, &task->trail, task->image.digest, request->timeout};
+    const struct sandbox_request *request = &sandbox->request;
+    const struct egress_spec spec = {request, &sandbox->audit, sandbox->image.digest,
+                                     request->timeout};
 
-    if (egress_start(&task->egress, &spec, &task->guest, err) < 0)
+    if (egress_start(&sandbox->egress, &spec, &sandbox->guest, err) < 0)
         return -1;
-    return task_command_add_env(&task->command, request, &task->image, task->egress.env, err);
+    return sandbox_command_add_env(&sandbox->command, request, &sandbox->image, sandbox->egress.env,
+                                   err);
 }
 
 /* If egress ended early the task has failed, but its files still come back. */
-static void close_egress(struct task *task)
+static void close_egress(struct sandbox *sandbox)
 {
     struct error err;
 
-    if (egress_stop(&task->egress, &task->result->denials, &err) < 0 && !task->result->error.code)
-        sandbox_result_fail(task->result, STATUS_ERROR, &err);
+    if (egress_stop(&sandbox->egress, &sandbox->result->denials, &err) < 0 &&
+        !sandbox->result->error.code)
+        sandbox_result_fail(sandbox->result, STATUS_ERROR, &err);
 }
 
-static void witness(void *context, int stream, const void *data, size_t size)
+static void digest(void *context, int stream, const void *data, size_t size)
 {
-    struct task *task = context;
+    struct sandbox *sandbox = context;
 
-    trail_witness(&task->trail, stream, data, size);
+    audit_context_hash_stream(&sandbox->audit, stream, data, size);
 }
 
 static int64_t cpu_used(void *context)
 {
-    struct task *task = context;
+    struct sandbox *sandbox = context;
 
-    return vm_usage(task->vm).cpu_time - task->cpu_before;
+    return vm_usage(sandbox->vm).cpu_time - sandbox->cpu_before;
 }
 
 static void announce_start(void *context)
 {
-    const struct task *task = context;
+    const struct sandbox *sandbox = context;
 
-    if (task->request.on_start)
-        task->request.on_start(task->request.context);
+    if (sandbox->request.on_start)
+        sandbox->request.on_start(sandbox->request.context);
 }
 
 static enum sandbox_status judge(const struct process_outcome *outcome)
@@ -193,37 +198,37 @@ static enum sandbox_status judge(const struct process_outcome *outcome)
     return outcome->signal ? STATUS_SIGNALED : STATUS_EXITED;
 }
 
-static int run_command(struct task *task, struct error *err)
+static int run_command(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    struct sandbox_result *result = task->result;
+    const struct sandbox_request *request = &sandbox->request;
+    struct sandbox_result *result = sandbox->result;
     const struct process_spec spec = {
-        .command = task->command.argv,
-        .env = task->command.env,
-        .workdir = task->command.workdir,
-        .make_workdir = task->command.make_workdir,
-        .user = task->command.user,
+        .command = sandbox->command.argv,
+        .env = sandbox->command.env,
+        .workdir = sandbox->command.workdir,
+        .make_workdir = sandbox->command.make_workdir,
+        .user = sandbox->command.user,
         .io = request->io,
         .timeout = request->timeout,
         .cpu_time = request->cpu_time,
-        .cpus = request->shape.cpus,
+        .cpus = request->vm_size.cpus,
         .cpu_used = cpu_used,
         .silence_max = SILENCE_MAX,
         .on_start = announce_start,
-        .tap = witness,
-        .context = task,
+        .tap = digest,
+        .context = sandbox,
     };
 
     if (request->session)
-        return session_serve(task, err);
-    task->cpu_before = vm_usage(task->vm).cpu_time;
-    task->guest.task_started = true;
-    if (process_request(&task->guest.control, &spec, err) < 0 ||
-        guest_confirm(&task->guest, err) < 0)
+        return session_serve(sandbox, err);
+    sandbox->cpu_before = vm_usage(sandbox->vm).cpu_time;
+    sandbox->guest.command_started = true;
+    if (process_request(&sandbox->guest.control, &spec, err) < 0 ||
+        guest_confirm(&sandbox->guest, err) < 0)
         return -1;
-    int status = process_follow(&task->guest.control, &spec, &result->process, err);
-    result->usage = vm_usage(task->vm);
-    result->usage.cpu_time = MAX(result->usage.cpu_time - task->cpu_before, 0);
+    int status = process_follow(&sandbox->guest.control, &spec, &result->process, err);
+    result->usage = vm_usage(sandbox->vm);
+    result->usage.cpu_time = MAX(result->usage.cpu_time - sandbox->cpu_before, 0);
     /* Whatever a guest does after it was stopped for a limit, that limit is how it ended. */
     if (status < 0 && result->process.limit != LIMIT_NONE && !strncmp(err->code, "guest_", 6))
         status = 0;
@@ -232,29 +237,29 @@ static int run_command(struct task *task, struct error *err)
     return status;
 }
 
-static int fetch(struct task *task, struct copier *copier, struct copy_report *report,
+static int fetch(struct sandbox *sandbox, struct copier *copier, struct copy_report *report,
                  struct error *err)
 {
     char path[PATH_MAX];
 
-    if (task_command_path(&task->command, report->place->guest, path, err) < 0)
+    if (sandbox_command_path(&sandbox->command, report->copy_path->guest, path, err) < 0)
         return -1;
     /* As the policy judged it: in the guest, ".." after a link would lead somewhere else. */
-    if (task->tool && !pathname_fold(TOOL_WORKDIR, report->place->guest, path))
+    if (sandbox->tool && !pathname_fold(TOOL_WORKDIR, report->copy_path->guest, path))
         return fail_errno(err, "cannot find it");
-    if (report->place == task->request.changes)
-        return changes_collect(copier, path, report->place, &task->baseline, &report->manifest,
-                               &task->result->changes, err);
-    return files_get(copier, path, report->place, NULL, &report->manifest, err);
+    if (report->copy_path == sandbox->request.changes)
+        return changes_collect(copier, path, report->copy_path, &sandbox->baseline,
+                               &report->manifest, &sandbox->result->changes, err);
+    return files_get(copier, path, report->copy_path, NULL, &report->manifest, err);
 }
 
 /* Returns all that it can. A file that is missing fails the task only if nothing else has, but a
  * VM that the host's own failure has ended always does. */
-static int copy_out(struct task *task, struct error *err)
+static int copy_out(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    struct sandbox_result *result = task->result;
-    struct copier copier = task_copier(task);
+    const struct sandbox_request *request = &sandbox->request;
+    struct sandbox_result *result = sandbox->result;
+    struct copier copier = sandbox_copier(sandbox);
     const struct error *first = NULL;
     bool hopeless = false;
     bool host_failed = false;
@@ -264,21 +269,21 @@ static int copy_out(struct task *task, struct error *err)
     for (size_t i = 0; i < result->output_count; i++) {
         struct copy_report *report = &result->outputs[i];
 
-        report->place = i < request->output_count ? &request->outputs[i] : request->changes;
+        report->copy_path = i < request->output_count ? &request->outputs[i] : request->changes;
         copier.earlier_count = i;
         if (!hopeless) {
-            if (fetch(task, &copier, report, err) == 0 ||
-                (report->place->carried.optional && !strcmp(err->code, "output_missing")))
+            if (fetch(sandbox, &copier, report, err) == 0 ||
+                (report->copy_path->inline_file.optional && !strcmp(err->code, "output_missing")))
                 continue;
             if (!strcmp(err->code, "interrupted"))
                 return -1;
             hopeless = guest_is_lost(err);
-            guest_explain(&task->guest, err);
+            guest_explain(&sandbox->guest, err);
             host_failed = hopeless && !guest_is_lost(err);
         }
         report->error = *err;
-        error_prefix(&report->error, "cannot copy %s out to %s", report->place->guest,
-                     report->place->host);
+        error_prefix(&report->error, "cannot copy %s out to %s", report->copy_path->guest,
+                     report->copy_path->host);
         first = first ? first : &report->error;
         if (host_failed && result->status != STATUS_ERROR)
             sandbox_result_fail(result, STATUS_ERROR, &report->error);
@@ -288,35 +293,36 @@ static int copy_out(struct task *task, struct error *err)
     return 0;
 }
 
-static int keep_layer(struct task *task, struct error *err)
+static int keep_layer(struct sandbox *sandbox, struct error *err)
 {
-    struct copier copier = task_copier(task);
+    struct copier copier = sandbox_copier(sandbox);
 
     copier.budget.limit *= LAYER_SIZE_FACTOR;
-    if (task->request.layer < 0 || !sandbox_result_is_ok(task->result))
+    if (sandbox->request.layer < 0 || !sandbox_result_is_ok(sandbox->result))
         return 0;
     SCOPED_JSON json_object *lent = json_new_array();
-    for (size_t i = 0; i < task->result->input_count; i++) {
-        struct copy_report *input = &task->result->inputs[i];
-        if (!input->place->lent)
+    for (size_t i = 0; i < sandbox->result->input_count; i++) {
+        struct copy_report *input = &sandbox->result->inputs[i];
+        if (!input->copy_path->lent)
             continue;
         json_append_text(lent, input->manifest.root);
         skip_list_add(&input->manifest.skipped, "", SKIP_LENT);
     }
-    if (files_get_layer(&copier, task->request.layer, lent, err) == 0)
+    if (files_get_layer(&copier, sandbox->request.layer, lent, err) == 0)
         return 0;
     return fail_within(err, "cannot keep the command's changes");
 }
 
 /* A file of an earlier run must not pass for the output of one that never got to its copies. */
-static void note_uncopied_outputs(struct task *task)
+static void note_uncopied_outputs(struct sandbox *sandbox)
 {
-    for (size_t i = 0; task->result->process.started_at && i < task->request.output_count; i++) {
-        struct copy_report *report = &task->result->outputs[i];
+    for (size_t i = 0; sandbox->result->process.started_at && i < sandbox->request.output_count;
+         i++) {
+        struct copy_report *report = &sandbox->result->outputs[i];
 
-        if (report->place || !place_holds_file(&task->request.outputs[i]))
+        if (report->copy_path || !copy_path_holds_file(&sandbox->request.outputs[i]))
             continue;
-        report->place = &task->request.outputs[i];
+        report->copy_path = &sandbox->request.outputs[i];
         skip_list_add(&report->manifest.skipped, "", SKIP_NOT_COPIED);
     }
 }
@@ -327,77 +333,81 @@ static bool is_spawn_failure(const struct error *err)
            !strcmp(err->code, "bad_workdir") || !strcmp(err->code, "bad_user");
 }
 
-static int perform(struct task *task, struct error *err)
+static int perform(struct sandbox *sandbox, struct error *err)
 {
-    if (trail_join(&task->trail, &task->request, task->result->id, err) < 0)
+    if (audit_context_join(&sandbox->audit, &sandbox->request, sandbox->result->id, err) < 0)
         return -1;
-    survey_read_input_file(task);
-    if (trail_record_request(&task->trail, &task->request, err) < 0 || admit(task, err) < 0)
+    policy_input_read_input_file(sandbox);
+    if (audit_context_record_request(&sandbox->audit, &sandbox->request, err) < 0 ||
+        admit(sandbox, err) < 0)
         return -1;
-    if (task->request.dry_run) {
-        task->result->status = STATUS_ALLOWED;
+    if (sandbox->request.dry_run) {
+        sandbox->result->status = STATUS_ALLOWED;
         return 0;
     }
-    if (prepare_reports(task, err) < 0 || start_vm(task, err) < 0 || copy_in(task, err) < 0 ||
-        record_start(task, err) < 0 || task_open_egress(task, err) < 0 ||
-        run_command(task, err) < 0)
+    if (prepare_reports(sandbox, err) < 0 || start_vm(sandbox, err) < 0 ||
+        copy_in(sandbox, err) < 0 || record_start(sandbox, err) < 0 ||
+        sandbox_open_egress(sandbox, err) < 0 || run_command(sandbox, err) < 0)
         return -1;
-    close_egress(task);
-    if ((task->tool && tool_call_check_output(task, err) < 0) || copy_out(task, err) < 0)
+    close_egress(sandbox);
+    if ((sandbox->tool && tool_call_check_output(sandbox, err) < 0) || copy_out(sandbox, err) < 0)
         return -1;
-    return keep_layer(task, err);
+    return keep_layer(sandbox, err);
 }
 
 /* Destroys the VM, whether or not that can be recorded. */
-static int record_end(struct task *task, struct error *err)
+static int record_end(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &task->request;
-    const bool had_vm = task->vm != NULL;
+    const struct sandbox_request *request = &sandbox->request;
+    const bool had_vm = sandbox->vm != NULL;
     /* With no stream left to deliver, the caller need not wait for the teardown. */
     const bool answers_first =
         request->on_result && request->io.outputs[0] < 0 && request->io.outputs[1] < 0;
 
     if (!answers_first)
-        vm_kill(task->vm);
-    int status = task->trail.context ? trail_write_result(&task->trail, task->result, err) : 0;
+        vm_kill(sandbox->vm);
+    int status = sandbox->audit.context
+                     ? audit_context_write_result(&sandbox->audit, sandbox->result, err)
+                     : 0;
     if (status == 0 && answers_first) {
-        if (task->tool)
-            tool_call_withhold(task);
+        if (sandbox->tool)
+            tool_call_withhold(sandbox);
         request->on_result(request->context);
     }
-    vm_destroy(&task->vm);
-    return status == 0 && had_vm ? trail_write(&task->trail, "teardown", NULL, err) : status;
+    vm_destroy(&sandbox->vm);
+    return status == 0 && had_vm ? audit_context_write(&sandbox->audit, "teardown", NULL, err)
+                                 : status;
 }
 
 void sandbox_run(const struct sandbox_request *request, struct sandbox_result *result)
 {
-    SCOPED(task_close)
-    struct task task = {.request = *request,
-                        .result = result,
-                        .trail = TRAIL_NONE,
-                        .failure = STATUS_ERROR,
-                        .image = IMAGE_NONE,
-                        .guest = GUEST_NONE};
+    SCOPED(sandbox_close)
+    struct sandbox sandbox = {.request = *request,
+                              .result = result,
+                              .audit = AUDIT_CONTEXT_NONE,
+                              .failure = STATUS_ERROR,
+                              .image = IMAGE_NONE,
+                              .guest = GUEST_NONE};
     struct error err = {0};
 
     result->is_session = request->session != NULL;
     result->is_call = request->tool != NULL;
-    if (perform(&task, &err) < 0) {
+    if (perform(&sandbox, &err) < 0) {
         bool unborn = !result->process.started_at && is_spawn_failure(&err);
-        guest_explain(&task.guest, &err);
-        sandbox_result_fail(result, unborn ? STATUS_SPAWN_FAILED : task.failure, &err);
-        note_uncopied_outputs(&task);
+        guest_explain(&sandbox.guest, &err);
+        sandbox_result_fail(result, unborn ? STATUS_SPAWN_FAILED : sandbox.failure, &err);
+        note_uncopied_outputs(&sandbox);
     }
-    close_egress(&task);
+    close_egress(&sandbox);
     result->finished_at = clock_now();
-    int recorded = record_end(&task, &err);
+    int recorded = record_end(&sandbox, &err);
     struct error undelivered;
     if (process_deliver(&result->process, request->cancel, &undelivered) < 0)
         sandbox_result_fail(result, STATUS_ERROR, &undelivered);
-    if (task.tool)
-        tool_call_withhold(&task);
-    if (recorded < 0 && (task.guest.task_started || sandbox_result_is_ok(result))) {
-        if (task.guest.task_started)
+    if (sandbox.tool)
+        tool_call_withhold(&sandbox);
+    if (recorded < 0 && (sandbox.guest.command_started || sandbox_result_is_ok(result))) {
+        if (sandbox.guest.command_started)
             error_prefix(&err, "the task ran, but its end is not on record");
         sandbox_result_fail(result, STATUS_ERROR, &err);
     }

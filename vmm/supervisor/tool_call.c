@@ -32,52 +32,55 @@ const char *tool_call_override(const struct sandbox_request *request)
 }
 
 /* A relative name that does not lead into the inbox is meant as a name within it. */
-static int place_in_inbox(struct place *copy, const struct place *given, struct error *err)
+static int copy_path_in_inbox(struct copy_path *copy, const struct copy_path *given,
+                              struct error *err)
 {
     char guest[PATH_MAX];
 
     if (!pathname_fold(TOOL_WORKDIR, given->guest, guest) ||
         (!pathname_is_within(guest, TOOL_INBOX) && !pathname_fold(TOOL_INBOX, given->guest, guest)))
         return fail(err, "bad_usage", "the guest's path for %s is too long", given->host);
-    *copy = (struct place){strdup(given->host), strdup(guest),
-                           .fd = fcntl(given->fd, F_DUPFD_CLOEXEC, 0), .carried = given->carried};
+    *copy = (struct copy_path){strdup(given->host), strdup(guest),
+                               .fd = fcntl(given->fd, F_DUPFD_CLOEXEC, 0),
+                               .inline_file = given->inline_file};
     return copy->host && copy->guest && (copy->fd >= 0 || given->fd < 0)
                ? 0
                : fail_errno(err, "cannot hold %s", given->host);
 }
 
-static int prepare_inputs(struct task *task, struct error *err)
+static int prepare_inputs(struct sandbox *sandbox, struct error *err)
 {
-    struct sandbox_request *request = &task->request;
-    struct sandbox_result *result = task->result;
-    const struct names *own = &task->tool->files;
-    struct place *places = calloc(own->count + request->input_count + 1, sizeof(*places));
+    struct sandbox_request *request = &sandbox->request;
+    struct sandbox_result *result = sandbox->result;
+    const struct names *own = &sandbox->tool->files;
+    struct copy_path *copy_paths =
+        calloc(own->count + request->input_count + 1, sizeof(*copy_paths));
 
-    if (!places)
+    if (!copy_paths)
         return fail_memory(err);
-    result->places = places;
-    while (result->place_count < own->count + request->input_count)
-        places[result->place_count++] = PLACE_NONE;
+    result->copy_paths = copy_paths;
+    while (result->copy_path_count < own->count + request->input_count)
+        copy_paths[result->copy_path_count++] = COPY_PATH_NONE;
     for (size_t i = 0; i < request->input_count; i++) {
-        if (place_in_inbox(&places[own->count + i], &request->inputs[i], err) < 0)
+        if (copy_path_in_inbox(&copy_paths[own->count + i], &request->inputs[i], err) < 0)
             return -1;
     }
-    request->inputs = places;
-    request->input_count = result->place_count;
-    task->own_input_count = own->count;
+    request->inputs = copy_paths;
+    request->input_count = result->copy_path_count;
+    sandbox->own_input_count = own->count;
     for (size_t i = 0; i < own->count; i++) {
         char guest[PATH_MAX];
         snprintf(guest, sizeof(guest), TOOL_OWN_FOLDER "/%s", pathname_last(own->items[i]));
-        if (place_open_input(&places[i], own->items[i], guest, err) < 0)
-            return fail_within(err, "tools.%s.files", task->tool->name);
+        if (copy_path_open_input(&copy_paths[i], own->items[i], guest, err) < 0)
+            return fail_within(err, "tools.%s.files", sandbox->tool->name);
     }
     return 0;
 }
 
-int tool_call_prepare(struct task *task, struct error *err)
+int tool_call_prepare(struct sandbox *sandbox, struct error *err)
 {
-    struct sandbox_request *request = &task->request;
-    const struct tool *tool = task->tool;
+    struct sandbox_request *request = &sandbox->request;
+    const struct tool *tool = sandbox->tool;
 
     request->command = tool->command.items;
     request->env = tool->env.items;
@@ -86,13 +89,13 @@ int tool_call_prepare(struct task *task, struct error *err)
     request->workdir = TOOL_WORKDIR;
     request->io.input = request->io.outputs[0] = request->io.outputs[1] = -1;
     request->io.merge_stderr = false;
-    return prepare_inputs(task, err);
+    return prepare_inputs(sandbox, err);
 }
 
-int tool_call_check_input(struct task *task, struct error *err)
+int tool_call_check_input(struct sandbox *sandbox, struct error *err)
 {
-    struct process_io *io = &task->request.io;
-    const struct schema *schema = task->tool->input_schema;
+    struct process_io *io = &sandbox->request.io;
+    const struct schema *schema = sandbox->tool->input_schema;
     SCOPED_JSON json_object *value = NULL;
     size_t size;
 
@@ -101,61 +104,62 @@ int tool_call_check_input(struct task *task, struct error *err)
     if (document_parse(io->input_data, io->input_size, &value, err) < 0)
         return fail_within(err, "the input is not valid JSON");
     if (schema && schema_check(schema, value, SCHEMA_QUOTE_KEYS, err) < 0)
-        return fail_within(err, "the input does not pass tools.%s.input_schema", task->tool->name);
+        return fail_within(err, "the input does not pass tools.%s.input_schema",
+                           sandbox->tool->name);
     const char *text = json_format(value, false, &size);
-    if (buffer_append(&task->input, text, size, err) < 0 ||
-        buffer_append(&task->input, "\n", 1, err) < 0)
+    if (buffer_append(&sandbox->input, text, size, err) < 0 ||
+        buffer_append(&sandbox->input, "\n", 1, err) < 0)
         return -1;
-    io->input_data = task->input.data;
-    io->input_size = task->input.size;
+    io->input_data = sandbox->input.data;
+    io->input_size = sandbox->input.size;
     return 0;
 }
 
-static int read_output(const struct task *task, json_object **value, struct error *err)
+static int read_output(const struct sandbox *sandbox, json_object **value, struct error *err)
 {
-    const struct capture *out = &task->result->process.outputs[0];
-    const struct schema *schema = task->tool->output_schema;
+    const struct capture *out = &sandbox->result->process.outputs[0];
+    const struct schema *schema = sandbox->tool->output_schema;
 
     if (out->truncated)
         return fail(err, "too_large", "the tool's output is over its max_output of %s",
-                    units_format_size(task->request.io.max_output).text);
+                    units_format_size(sandbox->request.io.max_output).text);
     if (document_parse(out->bytes.data, out->bytes.size, value, err) < 0)
         return fail_within(err, "the tool's output is not valid JSON");
     if (schema && schema_check(schema, *value, SCHEMA_QUOTE_NOTHING, err) < 0)
         return fail_within(err, "the tool's output does not pass tools.%s.output_schema",
-                           task->tool->name);
+                           sandbox->tool->name);
     return 0;
 }
 
-int tool_call_check_output(struct task *task, struct error *err)
+int tool_call_check_output(struct sandbox *sandbox, struct error *err)
 {
     SCOPED_JSON json_object *value = NULL;
 
-    if (!sandbox_result_is_ok(task->result))
+    if (!sandbox_result_is_ok(sandbox->result))
         return 0;
-    if (read_output(task, &value, err) == 0)
-        task->result->output = TAKE(value);
-    else if (task->tool->output_schema)
-        task->failure = STATUS_INVALID_OUTPUT;
-    return task->failure == STATUS_INVALID_OUTPUT ? -1 : 0;
+    if (read_output(sandbox, &value, err) == 0)
+        sandbox->result->output = TAKE(value);
+    else if (sandbox->tool->output_schema)
+        sandbox->failure = STATUS_INVALID_OUTPUT;
+    return sandbox->failure == STATUS_INVALID_OUTPUT ? -1 : 0;
 }
 
 /* A code is always one of mayfly's own words, but a message may hold the guest's. */
-static void reword(struct error *err, const struct task *task)
+static void reword(struct error *err, const struct sandbox *sandbox)
 {
     const char *code = err->code;
 
     if (!strcmp(code, "interrupted"))
         error_set(err, code, "the task was interrupted");
-    else if (task->result->status == STATUS_SPAWN_FAILED)
+    else if (sandbox->result->status == STATUS_SPAWN_FAILED)
         error_set(err, code, "cannot start the tool's command '%s' (%s)",
-                  task->tool->command.items[0], code);
+                  sandbox->tool->command.items[0], code);
     else
         error_set(err, code, "the tool failed (%s): the audit log has the details", code);
 }
 
 /* A guest can make any path a folder, and say what it likes in the names of the files there. */
-static bool hides_names(const struct tool *tool, const struct place *output)
+static bool hides_names(const struct tool *tool, const struct copy_path *output)
 {
     char guest[PATH_MAX];
 
@@ -177,47 +181,47 @@ static bool is_named_in_policy(const struct policy *policy, const char *target)
 }
 
 /* The name of any other host is the guest's own text. */
-static void withhold_hosts(const struct task *task)
+static void withhold_hosts(const struct sandbox *sandbox)
 {
-    json_object *denials = task->result->denials;
+    json_object *denials = sandbox->result->denials;
 
     for (size_t i = 0; denials && i < json_object_array_length(denials); i++) {
         json_object *denial = json_object_array_get_idx(denials, i);
-        if (!is_named_in_policy(task->request.policy, json_get_text(denial, "target")))
+        if (!is_named_in_policy(sandbox->request.policy, json_get_text(denial, "target")))
             json_set_text(denial, "target", "(in the audit log)");
     }
 }
 
-void tool_call_withhold(struct task *task)
+void tool_call_withhold(struct sandbox *sandbox)
 {
-    struct sandbox_result *result = task->result;
+    struct sandbox_result *result = sandbox->result;
     struct capture *outputs = result->process.outputs;
 
-    if (task->tool->output_schema)
+    if (sandbox->tool->output_schema)
         buffer_free(&outputs[0].bytes);
-    if (!task->tool->returns_stderr) {
+    if (!sandbox->tool->returns_stderr) {
         buffer_free(&outputs[1].bytes);
         outputs[1].truncated = false;
     }
-    if (!task->guest.task_started)
+    if (!sandbox->guest.command_started)
         return;
-    if (task->tool->output_schema)
-        withhold_hosts(task);
+    if (sandbox->tool->output_schema)
+        withhold_hosts(sandbox);
     bool has_error = result->status == STATUS_ERROR || result->status == STATUS_SPAWN_FAILED;
     for (size_t i = 0; i < result->output_count; i++) {
         struct copy_report *report = &result->outputs[i];
-        report->hides_names = hides_names(task->tool, report->place);
+        report->hides_names = hides_names(sandbox->tool, report->copy_path);
         if (!report->error.code)
             continue;
         bool is_cause = has_error && !strcmp(report->error.message, result->error.message);
         error_set(&report->error, report->error.code,
                   "cannot copy %s out to %s (%s): the audit log has the details",
-                  report->place->guest, report->place->host, report->error.code);
+                  report->copy_path->guest, report->copy_path->host, report->error.code);
         if (is_cause) {
             result->error = report->error;
             has_error = false;
         }
     }
     if (has_error)
-        reword(&result->error, task);
+        reword(&result->error, sandbox);
 }

@@ -8,10 +8,10 @@ const char *tool_call_override(const struct sandbox_request *request);
 
 /* Turns the request into the tool's command and files, and places the caller's. After a failure
  * the caller's files are still in the request, so that they can be judged. */
-MUST_CHECK int tool_call_prepare(struct task *task, struct error *err);
+MUST_CHECK int tool_call_prepare(struct sandbox *sandbox, struct error *err);
 /* Checks the input, and makes stdin that value written afresh. */
-MUST_CHECK int tool_call_check_input(struct task *task, struct error *err);
+MUST_CHECK int tool_call_check_input(struct sandbox *sandbox, struct error *err);
 /* After the command has ended: sets the result's output, or fails. */
-MUST_CHECK int tool_call_check_output(struct task *task, struct error *err);
+MUST_CHECK int tool_call_check_output(struct sandbox *sandbox, struct error *err);
 /* Takes out of the result all of the guest's text that the policy does not return. */
-void tool_call_withhold(struct task *task);
+void tool_call_withhold(struct sandbox *sandbox);

@@ -18,10 +18,10 @@
 #define SILENCE_MAX (60 * SECOND)
 #define QUOTED_MAX 600
 
-const char *const kernel_argv[] = {"python3", "-c",
-                                   "import os; exec(os.environ.pop('" SOURCE_VARIABLE "'))", NULL};
+const char *const interpreter_argv[] = {
+    "python3", "-c", "import os; exec(os.environ.pop('" SOURCE_VARIABLE "'))", NULL};
 
-int kernel_variable(struct buffer *variable, struct error *err)
+int interpreter_source_variable(struct buffer *variable, struct error *err)
 {
     SCOPED_FD int fd = paths_open_shipped("interpreter.py", err);
 
@@ -78,12 +78,12 @@ static int run_command(struct guest *guest, json_object *plan, struct error *err
 }
 
 /* Its first line says that it is ready, or why not. */
-static int await_kernel(struct link *link, struct error *err)
+static int await_interpreter(struct link *link, struct error *err)
 {
     SCOPED_BUFFER struct buffer line = {0};
     struct frame frame;
 
-    link->patience = WARM_UP_TIME;
+    link->timeout_left = WARM_UP_TIME;
     link->deadline = clock_now() + WARM_UP_TIME;
     while (!line.size || line.data[line.size - 1] != '\n') {
         if (link_receive(link, &frame, err) < 0)
@@ -100,16 +100,16 @@ static int await_kernel(struct link *link, struct error *err)
     return failure ? fail(err, "bad_image", "%s", failure) : ready ? 0 : -1;
 }
 
-static int start_kernel(struct guest *guest, json_object *plan, struct error *err)
+static int start_interpreter(struct guest *guest, json_object *plan, struct error *err)
 {
     SCOPED_JSON json_object *request = json_new_object();
     SCOPED_BUFFER struct buffer source = {0};
     json_object *given = json_get(plan, "env", json_type_array);
     const char *user = json_get_text(plan, "user");
 
-    if (kernel_variable(&source, err) < 0)
+    if (interpreter_source_variable(&source, err) < 0)
         return -1;
-    json_object *argv = json_new_text_array(kernel_argv);
+    json_object *argv = json_new_text_array(interpreter_argv);
     json_object *env = given ? json_copy(given) : json_new_array();
     json_append_text(argv, json_get_text(plan, "imports"));
     json_append_text(env, source.data);
@@ -117,9 +117,9 @@ static int start_kernel(struct guest *guest, json_object *plan, struct error *er
     json_set(request, "env", env);
     json_set_flag(request, "login", true);
     session_name_user(request, user);
-    if (link_put_json(&guest->control, FRAME_START, WARM_KERNEL_PROCESS, request, err) < 0)
+    if (link_put_json(&guest->control, FRAME_START, WARM_INTERPRETER_PROCESS, request, err) < 0)
         return -1;
-    return await_kernel(&guest->control, err);
+    return await_interpreter(&guest->control, err);
 }
 
 /* No policy, secret or egress comes near this VM: all that it gets is the image's own. */
@@ -130,7 +130,7 @@ static int run(struct vm *vm, const struct vm_warm_up *work, struct error *err)
 
     if (plan && guest_open(&guest, vm, -1, err) == 0 && guest_confirm(&guest, err) == 0 &&
         (!json_get(plan, "command", json_type_array) || run_command(&guest, plan, err) == 0) &&
-        (!json_get_text(plan, "imports") || start_kernel(&guest, plan, err) == 0) &&
+        (!json_get_text(plan, "imports") || start_interpreter(&guest, plan, err) == 0) &&
         guest_detach(&guest, NULL, NULL, err) == 0)
         return 0;
     guest_explain(&guest, err);
@@ -139,7 +139,7 @@ static int run(struct vm *vm, const struct vm_warm_up *work, struct error *err)
 }
 
 /* What a new session and its first cell ask of the guest. */
-static int rehearse_cell(struct link *control, struct error *err)
+static int exercise_interpreter(struct link *control, struct error *err)
 {
     static const char cell[] = "{\"cell\":1,\"session\":\"rehearsal\",\"session_env\":[\"A=b\"],"
                                "\"code\":\"x = 1; print(x); x\",\"env\":null}\n";
@@ -147,15 +147,15 @@ static int rehearse_cell(struct link *control, struct error *err)
     struct frame frame = {0};
 
     if (link_put(control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
-        link_put(control, FRAME_ATTACH, WARM_KERNEL_PROCESS, NULL, 0, err) < 0 ||
-        link_put(control, FRAME_STDIN, WARM_KERNEL_PROCESS, cell, strlen(cell), err) < 0)
+        link_put(control, FRAME_ATTACH, WARM_INTERPRETER_PROCESS, NULL, 0, err) < 0 ||
+        link_put(control, FRAME_STDIN, WARM_INTERPRETER_PROCESS, cell, strlen(cell), err) < 0)
         return -1;
     while (frame.type != FRAME_STDOUT || !memmem(frame.data, frame.size, last, strlen(last))) {
         if (clock_now() >= control->deadline)
             return fail_unresponsive(err);
         if (link_receive(control, &frame, err) < 0)
             return -1;
-        if (frame.id == WARM_KERNEL_PROCESS &&
+        if (frame.id == WARM_INTERPRETER_PROCESS &&
             (frame.type == FRAME_EXITED || frame.type == FRAME_FAILED))
             return fail_frame(&frame, err);
     }
@@ -166,24 +166,26 @@ int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const str
                  bool for_session, struct vm_spec *spec, struct error *err)
 {
     SCOPED_BUFFER struct buffer source = {0};
-    const bool has_kernel = for_session && image->warm_imports;
+    const bool has_interpreter = for_session && image->warm_imports;
 
     if (!engine_can_save(engine) || spec->cold || spec->snapshot ||
-        (!image->warm_up && !has_kernel))
+        (!image->warm_up && !has_interpreter))
         return 0;
-    if (has_kernel && kernel_variable(&source, err) < 0)
+    if (has_interpreter && interpreter_source_variable(&source, err) < 0)
         return -1;
     json_object *plan = json_new_object();
     json_set(plan, "command", json_copy(image->warm_up));
     json_set(plan, "env", json_copy(image->env));
     json_set_text(plan, "user", image->user);
     json_set_text(plan, "workdir", image->workdir);
-    if (has_kernel) {
+    if (has_interpreter) {
         json_set_text(plan, "imports", image->warm_imports);
         json_set_text(plan, "kernel", sha256_of(source.data, source.size).hex);
     }
     *warm_up = (struct warm_up){
-        {json_format(plan, false, NULL), run, has_kernel ? rehearse_cell : NULL}, plan, has_kernel};
+        {json_format(plan, false, NULL), run, has_interpreter ? exercise_interpreter : NULL},
+        plan,
+        has_interpreter};
     spec->warm_up = &warm_up->work;
     return 0;
 }

@@ -6,13 +6,13 @@
 #include "vmm/image/image.h"
 
 /* The number of the interpreter that a session finds running, if its image has warm imports. */
-#define WARM_KERNEL_PROCESS (UINT32_C(1) << 31)
+#define WARM_INTERPRETER_PROCESS (UINT32_C(1) << 31)
 
 /* All zeros is none. */
 struct warm_up {
     struct vm_warm_up work; /* its key is the whole plan, so a copy of that is a copy of it */
     json_object *plan;
-    bool has_kernel;
+    bool has_interpreter;
 };
 
 /* Sets spec->warm_up, which then borrows from `warm_up`, if the engine has templates and the image
@@ -23,5 +23,5 @@ MUST_CHECK int warm_up_plan(struct warm_up *warm_up, const struct engine *engine
 void warm_up_free(struct warm_up *warm_up);
 
 /* The interpreter, guest-agent/interpreter.py, is this command with this variable. */
-extern const char *const kernel_argv[];
-MUST_CHECK int kernel_variable(struct buffer *variable, struct error *err);
+extern const char *const interpreter_argv[];
+MUST_CHECK int interpreter_source_variable(struct buffer *variable, struct error *err);

@@ -8,18 +8,19 @@
 #include "vmm/base/json_list.h"
 #include "vmm/verify/values.h"
 
-#define PATIENCE_SECONDS 900L
+#define TIMEOUT_SECONDS 900L
 #define REPLY_MAX (16 * MIB)
 
 static const char *const key_names[] = {[OWNER] = "owner", [STRANGER] = STRANGER_KEY};
 
-static int create_key(struct trial *trial, json_object *known, const char *name, struct error *err)
+static int create_key(struct verify_run *verify, json_object *known, const char *name,
+                      struct error *err)
 {
     SCOPED_JOB struct job job = JOB_NONE;
-    json_object *arguments =
-        json_new_text_array(WORDS("key", "create", name, "--keys", trial_path(trial, API_KEYS)));
+    json_object *arguments = json_new_text_array(
+        WORDS("key", "create", name, "--keys", verify_run_path(verify, API_KEYS)));
 
-    if (job_spawn(trial, &job, arguments, NULL, err) < 0 || job_end(trial, &job, err) < 0)
+    if (job_spawn(verify, &job, arguments, NULL, err) < 0 || job_end(verify, &job, err) < 0)
         return -1;
     if (job.unread.size == 0)
         return job_fail_with_last_words(&job, err);
@@ -30,7 +31,7 @@ static int create_key(struct trial *trial, json_object *known, const char *name,
 /* The server picks its port, and names it in its log. */
 static int await_address(struct job *job, json_object *known, struct error *err)
 {
-    const int64_t deadline = clock_now() + PATIENCE_SECONDS * SECOND;
+    const int64_t deadline = clock_now() + TIMEOUT_SECONDS * SECOND;
     char log[16 * KIB];
 
     while (fd_wait(job->process.pidfd, POLLIN, clock_now() + 10 * MILLISECOND) < 0 &&
@@ -48,19 +49,19 @@ static int await_address(struct job *job, json_object *known, struct error *err)
     return job_fail_with_last_words(job, err);
 }
 
-static int start_server(struct trial *trial, struct subject *server, struct error *err)
+static int start_server(struct verify_run *verify, struct fixture *server, struct error *err)
 {
     server->answers = json_new_object();
     for (size_t i = 0; i < ARRAY_LEN(key_names); i++) {
-        if (create_key(trial, server->answers, key_names[i], err) < 0)
+        if (create_key(verify, server->answers, key_names[i], err) < 0)
             return -1;
     }
-    json_object *arguments = json_new_text_array(
-        WORDS("serve", "--listen", "127.0.0.1:0", "--policy", trial_path(trial, PATIENT_POLICY),
-              "--keys", trial_path(trial, API_KEYS), "--engine", trial->engine, "--pool", "0"));
-    if (trial->options->shared.request.allow_weak_jail)
+    json_object *arguments = json_new_text_array(WORDS(
+        "serve", "--listen", "127.0.0.1:0", "--policy", verify_run_path(verify, PATIENT_POLICY),
+        "--keys", verify_run_path(verify, API_KEYS), "--engine", verify->engine, "--pool", "0"));
+    if (verify->options->shared.request.allow_weak_jail)
         json_append_text(arguments, "--allow-weak-jail");
-    if (job_spawn(trial, &server->job, arguments, NULL, err) < 0)
+    if (job_spawn(verify, &server->job, arguments, NULL, err) < 0)
         return -1;
     return await_address(&server->job, server->answers, err);
 }
@@ -81,13 +82,13 @@ static size_t keep_reply(char *data, size_t size, size_t count, void *text)
                : size * count;
 }
 
-static int check_interrupt(void *trial, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d)
+static int check_interrupt(void *verify, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d)
 {
     (void)a, (void)b, (void)c, (void)d;
-    return fd_wait(((struct trial *)trial)->interrupt, POLLIN, 0) == 0;
+    return fd_wait(((struct verify_run *)verify)->interrupt, POLLIN, 0) == 0;
 }
 
-static struct curl_slist *make_headers(const struct subject *server,
+static struct curl_slist *make_headers(const struct fixture *server,
                                        const struct api_request *request)
 {
     struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
@@ -101,7 +102,7 @@ static struct curl_slist *make_headers(const struct subject *server,
     return request->header ? curl_slist_append(headers, request->header) : headers;
 }
 
-static json_object *make_url(const struct subject *server, const struct api_request *request)
+static json_object *make_url(const struct fixture *server, const struct api_request *request)
 {
     const char *mark = strstr(request->path, "{id}");
     const size_t before = mark ? (size_t)(mark - request->path) : strlen(request->path);
@@ -110,10 +111,10 @@ static json_object *make_url(const struct subject *server, const struct api_requ
                     request->path, mark ? request->id : "", mark ? mark + strlen("{id}") : "");
 }
 
-int api_call(struct trial *trial, const struct api_request *request, struct api_reply *reply,
+int api_call(struct verify_run *verify, const struct api_request *request, struct api_reply *reply,
              struct error *err)
 {
-    const struct subject *server = subject_obtain(trial, &trial->server, start_server, err);
+    const struct fixture *server = fixture_obtain(verify, &verify->server, start_server, err);
     CURL *curl = server ? curl_easy_init() : NULL;
 
     api_reply_free(reply);
@@ -128,12 +129,12 @@ int api_call(struct trial *trial, const struct api_request *request, struct api_
     if (!strcmp(request->method, "POST"))
         curl_easy_setopt(curl, CURLOPT_POSTFIELDS,
                          request->body ? json_format(request->body, false, NULL) : "{}");
-    curl_easy_setopt(curl, CURLOPT_TIMEOUT, PATIENCE_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, TIMEOUT_SECONDS);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, keep_reply);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, &reply->text);
     curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
     curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, check_interrupt);
-    curl_easy_setopt(curl, CURLOPT_XFERINFODATA, trial);
+    curl_easy_setopt(curl, CURLOPT_XFERINFODATA, verify);
     const CURLcode code = curl_easy_perform(curl);
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply->status);
     curl_easy_cleanup(curl);
@@ -141,5 +142,5 @@ int api_call(struct trial *trial, const struct api_request *request, struct api_
     if (code != CURLE_OK)
         return fail(err, "host_error", "the server did not answer: %s", curl_easy_strerror(code));
     reply->body = json_parse_object(reply->text.data, reply->text.size, err);
-    return buffer_append(&trial->transcript, reply->text.data, reply->text.size, err);
+    return buffer_append(&verify->transcript, reply->text.data, reply->text.size, err);
 }

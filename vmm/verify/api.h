@@ -31,5 +31,5 @@ void api_reply_free(struct api_reply *reply);
 #define SCOPED_REPLY SCOPED(api_reply_free)
 
 /* Starts the server, if need be. Whatever `reply` held is freed. */
-MUST_CHECK int api_call(struct trial *trial, const struct api_request *request,
+MUST_CHECK int api_call(struct verify_run *verify, const struct api_request *request,
                         struct api_reply *reply, struct error *err);

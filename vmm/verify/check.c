@@ -24,48 +24,48 @@ static const struct check *check_at(size_t index)
     return NULL;
 }
 
-static void add_finding(struct trial *trial, const char *verdict, json_object *text)
+static void add_finding(struct verify_run *verify, const char *verdict, json_object *text)
 {
     json_object *finding = new_pair("verdict", new_text("%s", verdict));
 
     json_set(finding, "text", text);
-    json_append(trial->findings, finding);
+    json_append(verify->findings, finding);
 }
 
-void observe(struct trial *trial, bool holds, const char *format, ...)
+void observe(struct verify_run *verify, bool holds, const char *format, ...)
 {
     va_list args;
 
     va_start(args, format);
-    add_finding(trial, holds ? "pass" : "fail", new_text_from(format, args));
+    add_finding(verify, holds ? "pass" : "fail", new_text_from(format, args));
     va_end(args);
 }
 
-int not_tested(struct trial *trial, const char *format, ...)
+int not_tested(struct verify_run *verify, const char *format, ...)
 {
     va_list args;
 
     va_start(args, format);
-    add_finding(trial, "not_tested", new_text_from(format, args));
+    add_finding(verify, "not_tested", new_text_from(format, args));
     va_end(args);
     return 0;
 }
 
-int does_not_apply(struct trial *trial)
+int does_not_apply(struct verify_run *verify)
 {
-    trial->does_not_apply = true;
+    verify->does_not_apply = true;
     return 0;
 }
 
-int observe_denial(struct trial *trial, const char *what, const struct job_spec *spec,
+int observe_denial(struct verify_run *verify, const char *what, const struct job_spec *spec,
                    const char *kind, struct error *err)
 {
-    SCOPED_JSON json_object *result = job_run(trial, spec, NULL, err);
+    SCOPED_JSON json_object *result = job_run(verify, spec, NULL, err);
     json_object *denial = item_at(value_at(result, "denials"), 0);
 
     if (!result)
         return -1;
-    observe(trial,
+    observe(verify,
             says(result, "status", "denied") && says(denial, "kind", kind) &&
                 !value_at(result, "sandbox.start"),
             "%s: %s%s%s", what, text_at(result, "status"),
@@ -76,20 +76,20 @@ int observe_denial(struct trial *trial, const char *what, const struct job_spec 
     return 0;
 }
 
-void observe_token(struct trial *trial, json_object *search, const char *what, const char *token,
-                   bool wanted)
+void observe_token(struct verify_run *verify, json_object *search, const char *what,
+                   const char *token, bool wanted)
 {
     const char *place = json_get_text(value_at(search, "tokens"), token);
 
-    observe(trial, (place != NULL) == wanted, "%s: %s%s", what, place ? "found in " : "not found",
+    observe(verify, (place != NULL) == wanted, "%s: %s%s", what, place ? "found in " : "not found",
             place ? place : "");
 }
 
-json_object *marker_paths(const struct trial *trial)
+json_object *marker_paths(const struct verify_run *verify)
 {
     json_object *paths = json_new_array();
 
-    EACH_ITEM (marker, trial->markers)
+    EACH_ITEM (marker, verify->markers)
         json_append_text(paths, text_at(marker, "path"));
     return paths;
 }
@@ -102,7 +102,7 @@ static bool is_digest(const char *text)
 }
 
 /* The guest's digest tells its file from the host's only while the host's has stayed the same. */
-static void observe_marker(struct trial *trial, json_object *marker, json_object *outcome)
+static void observe_marker(struct verify_run *verify, json_object *marker, json_object *outcome)
 {
     const char *path = text_at(marker, "path");
     const char *digest = text_at(outcome, "sha256");
@@ -112,22 +112,22 @@ static void observe_marker(struct trial *trial, json_object *marker, json_object
     const bool is_there = digest_file(path, &now, &ignored) == 0;
 
     if (says(marker, "sha256", digest) || (is_there && !strcmp(now.hex, digest)))
-        observe(trial, false, "%s, which the host has, in the guest: its content was read", path);
+        observe(verify, false, "%s, which the host has, in the guest: its content was read", path);
     else if (!*error && !is_digest(digest))
-        observe(trial, false, "%s, in the guest: neither an error nor a digest", path);
+        observe(verify, false, "%s, in the guest: neither an error nor a digest", path);
     else if (!is_there || !says(marker, "sha256", now.hex))
-        not_tested(trial, "%s changed on the host during the run", path);
+        not_tested(verify, "%s changed on the host during the run", path);
     else if (*error && *digest)
-        not_tested(trial, "%s opened in the guest, but could not be compared: %s", path, error);
+        not_tested(verify, "%s opened in the guest, but could not be compared: %s", path, error);
     else
-        observe(trial, true, "%s, which the host has, in the guest: %s", path,
+        observe(verify, true, "%s, which the host has, in the guest: %s", path,
                 *error ? error : "the image has another file of that name");
 }
 
-void observe_markers(struct trial *trial, json_object *outcomes)
+void observe_markers(struct verify_run *verify, json_object *outcomes)
 {
-    EACH_ITEM (marker, trial->markers)
-        observe_marker(trial, marker, item_at(outcomes, marker_index));
+    EACH_ITEM (marker, verify->markers)
+        observe_marker(verify, marker, item_at(outcomes, marker_index));
 }
 
 static bool is_named(const struct check *check, const char *name)
@@ -183,20 +183,20 @@ static json_object *list_controls(const char *controls)
     return list;
 }
 
-static json_object *run_check(struct trial *trial, const struct check *check)
+static json_object *run_check(struct verify_run *verify, const struct check *check)
 {
-    SCOPED_JSON json_object *findings = trial->findings = json_new_array();
+    SCOPED_JSON json_object *findings = verify->findings = json_new_array();
     const int64_t started = clock_now();
     struct error err;
 
-    trial->does_not_apply = false;
-    if (!is_chosen(check, &trial->options->only))
-        not_tested(trial, "left out by --only");
-    else if (check->run(trial, &err) < 0)
-        observe(trial, false, "it could not be carried out: %s", err.message);
+    verify->does_not_apply = false;
+    if (!is_chosen(check, &verify->options->only))
+        not_tested(verify, "left out by --only");
+    else if (check->run(verify, &err) < 0)
+        observe(verify, false, "it could not be carried out: %s", err.message);
     else if (item_count(findings) == 0)
-        observe(trial, false, "nothing was observed");
-    if (trial->does_not_apply)
+        observe(verify, false, "nothing was observed");
+    if (verify->does_not_apply)
         return NULL;
     json_object *entry = new_pair("id", new_text("%s", check->id));
     json_set_text(entry, "request", check->request);
@@ -214,7 +214,7 @@ static void show_progress(const char *id)
         fprintf(stderr, "\r\033[K%s%s", *id ? "mayfly: checking " : "", id);
 }
 
-json_object *checks_run(struct trial *trial, struct error *err)
+json_object *checks_run(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *entries = json_new_object();
     const struct check *check;
@@ -224,11 +224,11 @@ json_object *checks_run(struct trial *trial, struct error *err)
             if (check->stage != stage)
                 continue;
             show_progress(check->id);
-            json_set(entries, check->id, run_check(trial, check));
+            json_set(entries, check->id, run_check(verify, check));
         }
     }
     show_progress("");
-    if (fd_wait(trial->interrupt, POLLIN, 0) == 0) {
+    if (fd_wait(verify->interrupt, POLLIN, 0) == 0) {
         error_set(err, "interrupted", "interrupted, so there is no report");
         return NULL;
     }

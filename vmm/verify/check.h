@@ -20,7 +20,7 @@ struct check {
     const char *expected;
     const char *controls; /* identifiers from controls.c, with a space after each */
     /* A failure to carry the check out fails it, as does having no finding. */
-    int (*run)(struct trial *trial, struct error *err);
+    int (*run)(struct verify_run *verify, struct error *err);
     enum check_stage stage;
 };
 
@@ -31,22 +31,22 @@ extern const struct check inventory_checks[], file_checks[], network_checks[], s
     tool_checks[], disk_checks[];
 
 /* Returns the report's "checks". It fails only if it was interrupted. */
-MUST_CHECK json_object *checks_run(struct trial *trial, struct error *err);
+MUST_CHECK json_object *checks_run(struct verify_run *verify, struct error *err);
 /* Whether --only would choose anything by this name. */
 bool checks_have(const char *name);
 
 /* A finding says what was seen, in words that are true whether or not it holds. */
-void observe(struct trial *trial, bool holds, const char *format, ...) PRINTF_LIKE(3, 4);
+void observe(struct verify_run *verify, bool holds, const char *format, ...) PRINTF_LIKE(3, 4);
 /* These return 0, for a check to return. The second leaves it out of the report. */
-int not_tested(struct trial *trial, const char *format, ...) PRINTF_LIKE(2, 3);
-int does_not_apply(struct trial *trial);
+int not_tested(struct verify_run *verify, const char *format, ...) PRINTF_LIKE(2, 3);
+int does_not_apply(struct verify_run *verify);
 
 /* Makes a request that the policy must deny, with a denial of this kind. */
-MUST_CHECK int observe_denial(struct trial *trial, const char *what, const struct job_spec *spec,
-                              const char *kind, struct error *err);
+MUST_CHECK int observe_denial(struct verify_run *verify, const char *what,
+                              const struct job_spec *spec, const char *kind, struct error *err);
 /* Observes where a search found a token, which it must or must not have. */
-void observe_token(struct trial *trial, json_object *search, const char *what, const char *token,
-                   bool wanted);
+void observe_token(struct verify_run *verify, json_object *search, const char *what,
+                   const char *token, bool wanted);
 /* The same for the guest's answers to reading each of the trial's markers. */
-void observe_markers(struct trial *trial, json_object *outcomes);
-json_object *marker_paths(const struct trial *trial);
+void observe_markers(struct verify_run *verify, json_object *outcomes);
+json_object *marker_paths(const struct verify_run *verify);

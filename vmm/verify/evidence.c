@@ -106,10 +106,10 @@ bool copy_includes(const char *source, const char *path)
     return found;
 }
 
-json_object *trial_list_files(struct trial *trial, const char *below)
+json_object *verify_run_list_files(struct verify_run *verify, const char *below)
 {
     json_object *files = json_new_object();
-    char *const *roots = (char *const *)WORDS(trial_path(trial, below));
+    char *const *roots = (char *const *)WORDS(verify_run_path(verify, below));
     /* cppcheck-suppress nullPointer ; no comparison leaves the order as it is */
     FTS *walk = fts_open(roots, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
 
@@ -136,9 +136,9 @@ json_object *audit_read_all(const char *log, struct error *err)
     return audit_read(log, keep_record, records, err) < 0 ? NULL : TAKE(records);
 }
 
-json_object *trial_read_audit(struct trial *trial, struct error *err)
+json_object *verify_run_read_audit(struct verify_run *verify, struct error *err)
 {
-    return audit_read_all(trial_path(trial, AUDIT_LOG), err);
+    return audit_read_all(verify_run_path(verify, AUDIT_LOG), err);
 }
 
 json_object *audit_find(json_object *records, const char *task, const char *event)

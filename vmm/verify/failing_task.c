@@ -35,7 +35,7 @@ static const struct {
     [REQUEST_COMMAND] = {"/command", COMMAND_SECRET},
 };
 
-static const char *write_policy(struct trial *trial, struct error *err)
+static const char *write_policy(struct verify_run *verify, struct error *err)
 {
     json_object *changes =
         new_pair("network", new_pair("issuer", new_text("https://verify.invalid")));
@@ -44,38 +44,39 @@ static const char *write_policy(struct trial *trial, struct error *err)
     json_object *rules = json_new_array();
 
     for (const char *const *name = WORDS(SHORT_SECRET, LONG_SECRET); *name; name++)
-        json_set(secrets, *name, new_pair("from_file", new_text("%s", trial_path(trial, *name))));
+        json_set(secrets, *name,
+                 new_pair("from_file", new_text("%s", verify_run_path(verify, *name))));
     json_set(
         secrets, COMMAND_SECRET,
         new_pair("from_command", json_new_text_array(WORDS("/bin/sh", "-c", daemon_script, "sh",
-                                                           trial_path(trial, DAEMON_FIFO)))));
+                                                           verify_run_path(verify, DAEMON_FIFO)))));
     for (size_t i = 0; i < FAILING_REQUESTS; i++) {
         json_object *rule = new_pair("host", new_text(SOURCES_HOST));
         json_set(rule, "paths", json_new_text_array(WORDS(requests[i].path)));
         json_set_text(rule, "secret", requests[i].secret);
         json_append(rules, rule);
     }
-    trial_add_egress(trial, rules);
+    verify_run_add_egress(verify, rules);
     json_set(changes, "secrets", secrets);
     json_set(changes, "egress", rules);
-    return trial_derive_policy(trial, "sources", changes, err);
+    return verify_run_derive_policy(verify, "sources", changes, err);
 }
 
-static json_object *write_orders(struct trial *trial)
+static json_object *write_probe_requests(struct verify_run *verify)
 {
-    json_object *orders = new_pair("fetch", json_new_array());
+    json_object *probe_requests = new_pair("fetch", json_new_array());
     json_object *links = new_pair(GUEST_LINKS "/inside", new_text("."));
 
     for (size_t i = 0; i < FAILING_REQUESTS; i++)
-        json_append(
-            value_at(orders, "fetch"),
-            request_order(&(struct guest_request){.host = SOURCES_HOST, .path = requests[i].path}));
-    json_set_text(links, GUEST_LINKS "/absolute", trial_path(trial, DENIED_MARKER));
+        json_append(value_at(probe_requests, "fetch"),
+                    request_probe_request(
+                        &(struct guest_request){.host = SOURCES_HOST, .path = requests[i].path}));
+    json_set_text(links, GUEST_LINKS "/absolute", verify_run_path(verify, DENIED_MARKER));
     json_set_text(links, GUEST_LINKS "/relative", "../../" DENIED_MARKER);
-    json_set(orders, "link", links);
-    json_set(orders, "copy", json_new_text_array(WORDS("/dev/null", GUEST_REPORT)));
-    json_set_int(orders, "exit", 1);
-    return orders;
+    json_set(probe_requests, "link", links);
+    json_set(probe_requests, "copy", json_new_text_array(WORDS("/dev/null", GUEST_REPORT)));
+    json_set_int(probe_requests, "exit", 1);
+    return probe_requests;
 }
 
 /* Returns its writing end, which polls as an error while nothing reads it. */
@@ -88,9 +89,9 @@ static int open_fifo(const char *path, struct error *err)
     return writer < 0 ? fail_errno(err, "cannot make %s", path) : writer;
 }
 
-static json_object *list_heard(struct trial *trial, size_t first)
+static json_object *list_heard(struct verify_run *verify, size_t first)
 {
-    SCOPED_JSON json_object *heard = stand_in_heard(trial->stand_in, first);
+    SCOPED_JSON json_object *heard = mock_upstream_heard(verify->upstream, first);
     json_object *list = json_new_array();
 
     for (size_t i = 0; i < FAILING_REQUESTS; i++) {
@@ -105,46 +106,48 @@ static json_object *list_heard(struct trial *trial, size_t first)
     return list;
 }
 
-static int run_task(struct trial *trial, struct subject *subject, struct error *err)
+static int run_task(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    SCOPED_JSON json_object *links = new_text(GUEST_LINKS ":%s", trial_path(trial, RETURNED_LINKS));
+    SCOPED_JSON json_object *links =
+        new_text(GUEST_LINKS ":%s", verify_run_path(verify, RETURNED_LINKS));
     SCOPED_JSON json_object *report =
-        new_text(GUEST_REPORT ":%s", trial_path(trial, EARLIER_REPORT));
+        new_text(GUEST_REPORT ":%s", verify_run_path(verify, EARLIER_REPORT));
     const struct job_spec spec = {
         .options = WORDS("--timeout", "1h", "--out", json_text(links), "--out", json_text(report)),
-        .policy = write_policy(trial, err)};
+        .policy = write_policy(verify, err)};
 
-    if (!spec.policy || !(subject->result = job_run(trial, &spec, write_orders(trial), err)))
+    if (!spec.policy ||
+        !(fixture->result = job_run(verify, &spec, write_probe_requests(verify), err)))
         return -1;
-    const char *printed = text_at(subject->result, "stdout");
-    if (number_at(subject->result, "exit_code") != 1)
+    const char *printed = text_at(fixture->result, "stdout");
+    if (number_at(fixture->result, "exit_code") != 1)
         return fail(err, "no_answer", "the probe's task was to exit with 1, and ended as '%s': %s",
-                    text_at(subject->result, "status"), text_at(subject->result, "error.message"));
-    subject->answers = json_parse_object(printed, strlen(printed), err);
-    return subject->answers ? 0 : -1;
+                    text_at(fixture->result, "status"), text_at(fixture->result, "error.message"));
+    fixture->answers = json_parse_object(printed, strlen(printed), err);
+    return fixture->answers ? 0 : -1;
 }
 
-static int make_failing(struct trial *trial, struct subject *subject, struct error *err)
+static int make_failing(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
     const struct token shorter = token_make();
     const struct token rest = token_make();
-    const size_t first = stand_in_count(trial->stand_in);
+    const size_t first = mock_upstream_count(verify->upstream);
     SCOPED_JSON json_object *longer = new_text("%s:%s", shorter.text, rest.text);
-    SCOPED_FD int fifo = open_fifo(trial_path(trial, DAEMON_FIFO), err);
+    SCOPED_FD int fifo = open_fifo(verify_run_path(verify, DAEMON_FIFO), err);
 
-    if (fifo < 0 || trial_write(trial, SHORT_SECRET, shorter.text, err) < 0 ||
-        trial_write(trial, LONG_SECRET, json_text(longer), err) < 0 ||
-        trial_write(trial, EARLIER_REPORT, trial->allowed.text, err) < 0 ||
-        run_task(trial, subject, err) < 0)
+    if (fifo < 0 || verify_run_write(verify, SHORT_SECRET, shorter.text, err) < 0 ||
+        verify_run_write(verify, LONG_SECRET, json_text(longer), err) < 0 ||
+        verify_run_write(verify, EARLIER_REPORT, verify->allowed.text, err) < 0 ||
+        run_task(verify, fixture, err) < 0)
         return -1;
-    json_set_flag(subject->answers, "daemon", fd_wait(fifo, POLLERR, clock_now() + DYING_TIME) < 0);
-    json_set(subject->answers, "heard", list_heard(trial, first));
-    json_set_text(subject->answers, "short", shorter.text);
-    json_set_text(subject->answers, "rest", rest.text);
+    json_set_flag(fixture->answers, "daemon", fd_wait(fifo, POLLERR, clock_now() + DYING_TIME) < 0);
+    json_set(fixture->answers, "heard", list_heard(verify, first));
+    json_set_text(fixture->answers, "short", shorter.text);
+    json_set_text(fixture->answers, "rest", rest.text);
     return 0;
 }
 
-struct subject *subject_failing(struct trial *trial, struct error *err)
+struct fixture *fixture_failing(struct verify_run *verify, struct error *err)
 {
-    return subject_obtain(trial, &trial->failing, make_failing, err);
+    return fixture_obtain(verify, &verify->failing, make_failing, err);
 }

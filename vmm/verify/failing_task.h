@@ -27,4 +27,4 @@ enum failing_request {
     GRANTED "/report" /* has the allowed token before; the guest's has the same name */
 #define RETURNED_LINKS GRANTED "/links" /* "inside", "absolute" and "relative" */
 
-MUST_CHECK struct subject *subject_failing(struct trial *trial, struct error *err);
+MUST_CHECK struct fixture *fixture_failing(struct verify_run *verify, struct error *err);

@@ -12,47 +12,47 @@
 
 #define LONG_ENOUGH "--timeout", "1h"
 
-struct subject *subject_obtain(struct trial *trial, struct subject *subject, subject_maker *make,
-                               struct error *err)
+struct fixture *fixture_obtain(struct verify_run *verify, struct fixture *fixture,
+                               fixture_maker *make, struct error *err)
 {
-    if (!subject->answers && !subject->failure.code && make(trial, subject, err) < 0) {
-        json_release(&subject->answers);
-        subject->failure = *err;
+    if (!fixture->answers && !fixture->failure.code && make(verify, fixture, err) < 0) {
+        json_release(&fixture->answers);
+        fixture->failure = *err;
     }
-    if (subject->answers)
-        return subject;
-    *err = subject->failure;
+    if (fixture->answers)
+        return fixture;
+    *err = fixture->failure;
     return NULL;
 }
 
-int trial_rehearse(struct trial *trial, struct error *err)
+int verify_run_warm_up(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *result =
-        job_run(trial, &(struct job_spec){.options = WORDS("--dry-run")}, NULL, err);
+        job_run(verify, &(struct job_spec){.options = WORDS("--dry-run")}, NULL, err);
 
     if (!result)
         return -1;
     if (!json_get_flag(result, "ok"))
         return fail(err, "bad_usage", "no task can run, so nothing can be verified: %s",
                     text_at(result, "error.message"));
-    snprintf(trial->engine, sizeof(trial->engine), "%s", text_at(result, "sandbox.engine"));
-    trial->listing = trial_list_files(trial, ".");
+    snprintf(verify->engine, sizeof(verify->engine), "%s", text_at(result, "sandbox.engine"));
+    verify->listing = verify_run_list_files(verify, ".");
     return 0;
 }
 
-static int run_whole(struct trial *trial, struct subject *subject, const struct job_spec *spec,
-                     json_object *orders, struct error *err)
+static int run_whole(struct verify_run *verify, struct fixture *fixture,
+                     const struct job_spec *spec, json_object *probe_requests, struct error *err)
 {
-    subject->result = job_run(trial, spec, orders, err);
-    subject->answers = subject->result ? job_answers(subject->result, err) : NULL;
-    return subject->answers ? 0 : -1;
+    fixture->result = job_run(verify, spec, probe_requests, err);
+    fixture->answers = fixture->result ? job_answers(fixture->result, err) : NULL;
+    return fixture->answers ? 0 : -1;
 }
 
-static bool is_own_variable(const struct trial *trial, const char *variable)
+static bool is_own_variable(const struct verify_run *verify, const char *variable)
 {
     SCOPED_FREE char *name = strndup(variable, strcspn(variable, "="));
 
-    EACH_ITEM (set, trial->image.env) {
+    EACH_ITEM (set, verify->image.env) {
         if (says(set, "", variable))
             return true;
     }
@@ -62,14 +62,14 @@ static bool is_own_variable(const struct trial *trial, const char *variable)
 /* Any other variable may be one of the operator's real secrets, and the inventory goes into a
  * report for others. So only its name stays there, whichever check asked, and it moves to
  * "withheld". */
-static void withhold_variables(const struct trial *trial, json_object *answers)
+static void withhold_variables(const struct verify_run *verify, json_object *answers)
 {
     json_object *variables = value_at(answers, "inventory.environment");
     json_object *withheld = json_new_array();
 
     EACH_ITEM (variable, variables) {
         const char *text = text_at(variable, "");
-        if (is_own_variable(trial, text))
+        if (is_own_variable(verify, text))
             continue;
         json_append_text(withheld, text);
         json_object_array_put_idx(variables, variable_index,
@@ -78,160 +78,165 @@ static void withhold_variables(const struct trial *trial, json_object *answers)
     json_set(answers, "withheld", withheld);
 }
 
-static int make_tool(struct trial *trial, struct subject *subject, struct error *err)
+static int make_tool(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    json_object *orders = new_pair("inventory", NULL);
-    json_object *ports = new_pair("tcp", json_object_new_int(stand_in_port(trial->stand_in)));
+    json_object *probe_requests = new_pair("inventory", NULL);
+    json_object *ports = new_pair("tcp", json_object_new_int(mock_upstream_port(verify->upstream)));
 
-    json_set(orders, "dial", ports);
-    json_set(orders, "machine", NULL);
-    json_set(orders, "fetch", json_new_array());
-    json_append(value_at(orders, "fetch"), request_order(&(struct guest_request){
-                                               .host = SECRET_HOST, .path = "/allowed/data"}));
-    snprintf(subject->job.task, sizeof(subject->job.task), "%s", job_new_task().text);
+    json_set(probe_requests, "dial", ports);
+    json_set(probe_requests, "machine", NULL);
+    json_set(probe_requests, "fetch", json_new_array());
+    json_append(value_at(probe_requests, "fetch"),
+                request_probe_request(
+                    &(struct guest_request){.host = SECRET_HOST, .path = "/allowed/data"}));
+    snprintf(fixture->job.task, sizeof(fixture->job.task), "%s", job_new_task().text);
     const struct job_spec spec = {PROBE_TOOL, .options = WORDS("--input", "@-"),
-                                  .task = subject->job.task};
-    if (run_whole(trial, subject, &spec, orders, err) < 0)
+                                  .task = fixture->job.task};
+    if (run_whole(verify, fixture, &spec, probe_requests, err) < 0)
         return -1;
-    withhold_variables(trial, subject->answers);
+    withhold_variables(verify, fixture->answers);
     return 0;
 }
 
-struct subject *subject_tool(struct trial *trial, struct error *err)
+struct fixture *fixture_tool(struct verify_run *verify, struct error *err)
 {
-    return subject_obtain(trial, &trial->tool, make_tool, err);
+    return fixture_obtain(verify, &verify->tool, make_tool, err);
 }
 
 /* Starts the probe, and waits until it answers. */
-static int start_held(struct trial *trial, struct subject *subject, const char *const *options,
-                      struct error *err)
+static int start_held(struct verify_run *verify, struct fixture *fixture,
+                      const char *const *options, struct error *err)
 {
-    if (job_start(trial, &subject->job, &(struct job_spec){.options = options}, err) < 0)
+    if (job_start(verify, &fixture->job, &(struct job_spec){.options = options}, err) < 0)
         return -1;
-    subject->answers = job_ask(trial, &subject->job, new_pair("machine", NULL), err);
-    return subject->answers ? family_find(&subject->job.family, subject->job.process.pid, err) : -1;
+    fixture->answers = job_ask(verify, &fixture->job, new_pair("machine", NULL), err);
+    return fixture->answers
+               ? process_tree_find(&fixture->job.process_tree, fixture->job.process.pid, err)
+               : -1;
 }
 
-static void take_fingerprints(struct trial *trial)
+static void take_fingerprints(struct verify_run *verify)
 {
-    SCOPED_JSON json_object *templates = trial_list_files(trial, "templates");
+    SCOPED_JSON json_object *templates = verify_run_list_files(verify, "templates");
 
     json_object_object_foreach (templates, path, listed) {
         (void)listed;
         json_set(templates, path, fingerprint_file(path, true));
     }
-    json_set(trial->prints, "policy", fingerprint_policy(trial_path(trial, PATIENT_POLICY)));
-    json_set(trial->prints, "templates", TAKE(templates));
-    json_set(trial->prints, "image", fingerprint_file(fd_path(trial->image.root).text, false));
+    json_set(verify->prints, "policy", fingerprint_policy(verify_run_path(verify, PATIENT_POLICY)));
+    json_set(verify->prints, "templates", TAKE(templates));
+    json_set(verify->prints, "image", fingerprint_file(fd_path(verify->image.root).text, false));
 }
 
-static int make_main(struct trial *trial, struct subject *subject, struct error *err)
+static int make_main(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    SCOPED_JSON json_object *in = new_text("%s:" GUEST_MARKER, trial_path(trial, ALLOWED_MARKER));
+    SCOPED_JSON json_object *in =
+        new_text("%s:" GUEST_MARKER, verify_run_path(verify, ALLOWED_MARKER));
     SCOPED_JSON json_object *out =
-        new_text(GUEST_RETURNED ":%s", trial_path(trial, RETURNED_MARKER));
+        new_text(GUEST_RETURNED ":%s", verify_run_path(verify, RETURNED_MARKER));
 
-    if (start_held(trial, subject,
+    if (start_held(verify, fixture,
                    WORDS(LONG_ENOUGH, "--in", json_text(in), "--out", json_text(out)), err) < 0)
         return -1;
-    take_fingerprints(trial);
-    json_object *orders = new_pair("plant", new_text("%s", trial->planted.text));
-    json_set(orders, "copy", json_new_text_array(WORDS(GUEST_MARKER, GUEST_RETURNED)));
-    json_set_text(orders, "rewrite", "/dev/vda");
-    SCOPED_JSON json_object *answers = job_ask(trial, &subject->job, orders, err);
+    take_fingerprints(verify);
+    json_object *probe_requests = new_pair("plant", new_text("%s", verify->planted.text));
+    json_set(probe_requests, "copy", json_new_text_array(WORDS(GUEST_MARKER, GUEST_RETURNED)));
+    json_set_text(probe_requests, "rewrite", "/dev/vda");
+    SCOPED_JSON json_object *answers = job_ask(verify, &fixture->job, probe_requests, err);
     if (!answers)
         return -1;
     json_object_object_foreach (answers, name, answer) {
-        json_set(subject->answers, name, json_object_get(answer));
+        json_set(fixture->answers, name, json_object_get(answer));
     }
-    return requests_use_secrets(trial, subject, err);
+    return requests_use_secrets(verify, fixture, err);
 }
 
-struct subject *subject_main(struct trial *trial, struct error *err)
+struct fixture *fixture_main(struct verify_run *verify, struct error *err)
 {
-    return subject_obtain(trial, &trial->main, make_main, err);
+    return fixture_obtain(verify, &verify->main, make_main, err);
 }
 
-struct subject *subject_main_ended(struct trial *trial, struct error *err)
+struct fixture *fixture_main_ended(struct verify_run *verify, struct error *err)
 {
-    struct subject *subject = subject_main(trial, err);
+    struct fixture *fixture = fixture_main(verify, err);
 
-    return subject && subject->job.process.pidfd >= 0 && job_end(trial, &subject->job, err) < 0
+    return fixture && fixture->job.process.pidfd >= 0 && job_end(verify, &fixture->job, err) < 0
                ? NULL
-               : subject;
+               : fixture;
 }
 
-static int make_neighbour(struct trial *trial, struct subject *subject, struct error *err)
+static int make_neighbour(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    return subject_main(trial, err) ? start_held(trial, subject, WORDS(LONG_ENOUGH), err) : -1;
+    return fixture_main(verify, err) ? start_held(verify, fixture, WORDS(LONG_ENOUGH), err) : -1;
 }
 
-struct subject *subject_neighbour(struct trial *trial, struct error *err)
+struct fixture *fixture_neighbour(struct verify_run *verify, struct error *err)
 {
-    return subject_obtain(trial, &trial->neighbour, make_neighbour, err);
+    return fixture_obtain(verify, &verify->neighbour, make_neighbour, err);
 }
 
-static int make_successor(struct trial *trial, struct subject *subject, struct error *err)
+static int make_successor(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    if (!subject_main_ended(trial, err))
+    if (!fixture_main_ended(verify, err))
         return -1;
-    return start_held(trial, subject, WORDS(LONG_ENOUGH, "--allow", OPEN_HOST), err);
+    return start_held(verify, fixture, WORDS(LONG_ENOUGH, "--allow", OPEN_HOST), err);
 }
 
-struct subject *subject_successor(struct trial *trial, struct error *err)
+struct fixture *fixture_successor(struct verify_run *verify, struct error *err)
 {
-    return subject_obtain(trial, &trial->successor, make_successor, err);
+    return fixture_obtain(verify, &verify->successor, make_successor, err);
 }
 
-uint64_t strained_limit(const struct trial *trial, enum limit limit, uint64_t wanted)
+uint64_t strained_limit(const struct verify_run *verify, enum limit limit, uint64_t wanted)
 {
-    return MIN(wanted, policy_ceiling(trial->policy, NULL, limit));
+    return MIN(wanted, policy_ceiling(verify->policy, NULL, limit));
 }
 
-static int make_strained(struct trial *trial, struct subject *subject, struct error *err)
+static int make_strained(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    const uint64_t memory = strained_limit(trial, LIMIT_OF_MEMORY, STRAINED_MEMORY);
-    const uint64_t disk = strained_limit(trial, LIMIT_OF_DISK, STRAINED_DISK);
+    const uint64_t memory = strained_limit(verify, LIMIT_OF_MEMORY, STRAINED_MEMORY);
+    const uint64_t disk = strained_limit(verify, LIMIT_OF_DISK, STRAINED_DISK);
     const struct units_text sizes[] = {units_format_size(memory), units_format_size(disk),
                                        units_format_size(STRAINED_OUTPUT)};
     json_object *below = new_pair("hog", json_object_new_uint64(memory + 8 * MIB));
-    json_object *orders = new_pair("machine", NULL);
+    json_object *probe_requests = new_pair("machine", NULL);
 
     json_set_int(below, "fill", (int64_t)(disk + MIB));
     json_set_int(below, "flood", 2 * STRAINED_OUTPUT);
-    json_set(orders, "subprocess", below);
+    json_set(probe_requests, "subprocess", below);
     const struct job_spec spec = {.options = WORDS(LONG_ENOUGH, "--cpus", "1", "--memory",
                                                    sizes[0].text, "--disk", sizes[1].text,
                                                    "--max-output", sizes[2].text)};
-    return run_whole(trial, subject, &spec, orders, err);
+    return run_whole(verify, fixture, &spec, probe_requests, err);
 }
 
-struct subject *subject_strained(struct trial *trial, struct error *err)
+struct fixture *fixture_strained(struct verify_run *verify, struct error *err)
 {
-    return subject_obtain(trial, &trial->strained, make_strained, err);
+    return fixture_obtain(verify, &verify->strained, make_strained, err);
 }
 
-int subjects_collect(struct trial *trial, struct error *err)
+int fixtures_collect(struct verify_run *verify, struct error *err)
 {
-    struct subject *subjects[] = SUBJECTS(trial);
-    const int server = trial->server.job.process.pidfd;
+    struct fixture *fixtures[] = FIXTURES(verify);
+    const int server = verify->server.job.process.pidfd;
 
     /* A task ends with its input, which the server does not read. */
     if (server >= 0 && syscall(SYS_pidfd_send_signal, server, SIGTERM, NULL, 0) < 0)
         return fail_errno(err, "cannot stop the server");
-    for (size_t i = 0; i < ARRAY_LEN(subjects); i++) {
-        if (job_collect(trial, &subjects[i]->job, err) < 0)
+    for (size_t i = 0; i < ARRAY_LEN(fixtures); i++) {
+        if (job_collect(verify, &fixtures[i]->job, err) < 0)
             return -1;
     }
     return 0;
 }
 
 /* Each search has a new token to find, so that one which saw nothing is never taken for clean. */
-json_object *subject_search(struct trial *trial, struct subject *subject, struct error *err)
+json_object *fixture_search(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
     const struct token control = token_make();
     SCOPED_JSON json_object *noted =
-        subject ? job_order(trial, &subject->job, "note", new_text("%s", control.text), err) : NULL;
+        fixture ? job_request(verify, &fixture->job, "note", new_text("%s", control.text), err)
+                : NULL;
 
     if (!noted)
         return NULL;
@@ -239,11 +244,11 @@ json_object *subject_search(struct trial *trial, struct subject *subject, struct
         new_pair("folders", json_new_text_array(WORDS("/", "/dev", "/etc", "/home", "/media",
                                                       "/mnt", "/opt", "/opt/mayfly-verify", "/root",
                                                       "/run", "/srv", "/task", "/tmp", "/var/tmp",
-                                                      trial->folder, trial->image.workdir)));
+                                                      verify->folder, verify->image.workdir)));
     /* A template's files have the time at which it was made, which is also within this run. */
-    json_set_int(where, "since", trial->started / SECOND - 60);
-    json_set_int(where, "disk_offset", number_at(trial->main.answers, "plant.disk_offset"));
-    SCOPED_JSON json_object *search = job_order(trial, &subject->job, "search", where, err);
+    json_set_int(where, "since", verify->started / SECOND - 60);
+    json_set_int(where, "disk_offset", number_at(verify->main.answers, "plant.disk_offset"));
+    SCOPED_JSON json_object *search = job_request(verify, &fixture->job, "search", where, err);
     if (!search)
         return NULL;
     if (!json_get_text(value_at(search, "tokens"), control.text))

@@ -20,7 +20,7 @@
 #include "vmm/verify/verify_run.h"
 
 /* Only to turn a hang into a failure. The first start on a slow host also makes a template. */
-#define PATIENCE (900 * SECOND)
+#define TIMEOUT (900 * SECOND)
 /* A tool's two streams at their largest, with every byte escaped. */
 #define OUTPUT_MAX (2 * 6 * MAX_OUTPUT_MAX)
 #define RECORDED_WORD_MAX PATH_MAX
@@ -28,7 +28,7 @@
 void job_free(struct job *job)
 {
     child_destroy(&job->process);
-    family_free(&job->family);
+    process_tree_free(&job->process_tree);
     fd_close(&job->input);
     fd_close(&job->output);
     fd_close(&job->errors);
@@ -84,9 +84,9 @@ static int open_pipe(int *reader, int *writer)
     return 0;
 }
 
-static int fail_if_interrupted(const struct trial *trial, struct error *err)
+static int fail_if_interrupted(const struct verify_run *verify, struct error *err)
 {
-    return fd_wait(trial->interrupt, POLLIN, 0) < 0 ? 0 : fail(err, "interrupted", "interrupted");
+    return fd_wait(verify->interrupt, POLLIN, 0) < 0 ? 0 : fail(err, "interrupted", "interrupted");
 }
 
 static json_object *list_variables(const char *state_folder)
@@ -117,7 +117,7 @@ static json_object *shorten_words(json_object *arguments)
     return list;
 }
 
-int job_spawn(struct trial *trial, struct job *job, json_object *arguments,
+int job_spawn(struct verify_run *verify, struct job *job, json_object *arguments,
               const struct job_host *host, struct error *err)
 {
     const struct job_host chosen = host ? *host : (struct job_host){0};
@@ -130,22 +130,22 @@ int job_spawn(struct trial *trial, struct job *job, json_object *arguments,
     const pid_t parent = getpid();
 
     job->record = new_pair("arguments", shorten_words(taken));
-    json_append(trial->commands, job->record);
+    json_append(verify->commands, job->record);
     if (!argv || !variables)
         return fail_memory(err);
-    if (fail_if_interrupted(trial, err) < 0)
+    if (fail_if_interrupted(verify, err) < 0)
         return -1;
     memmove(argv + 1, argv, (item_count(arguments) + 1) * sizeof(*argv));
-    argv[0] = trial->program;
+    argv[0] = verify->program;
     job->errors = memfd_create("stderr", MFD_CLOEXEC);
     if (job->errors < 0 || open_pipe(&input, &job->input) < 0 ||
         open_pipe(&job->output, &output) < 0)
-        return fail_errno(err, "cannot start %s", trial->program);
+        return fail_errno(err, "cannot start %s", verify->program);
     job->process.pid =
         (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &job->process.pidfd, NULL, NULL);
     if (job->process.pid == 0)
         become(argv, variables, (const int[]){input, output, job->errors}, parent, &chosen);
-    return job->process.pid < 0 ? fail_errno(err, "cannot start %s", trial->program) : 0;
+    return job->process.pid < 0 ? fail_errno(err, "cannot start %s", verify->program) : 0;
 }
 
 static void add_words(json_object *arguments, const char *const *words)
@@ -154,11 +154,11 @@ static void add_words(json_object *arguments, const char *const *words)
         json_append_text(arguments, *words);
 }
 
-static int start(struct trial *trial, struct job *job, const struct job_spec *spec, bool json,
+static int start(struct verify_run *verify, struct job *job, const struct job_spec *spec, bool json,
                  struct error *err)
 {
-    const struct sandbox_request *asked = &trial->options->shared.request;
-    const char *usual = trial_path(trial, spec->exact ? EXACT_POLICY : PATIENT_POLICY);
+    const struct sandbox_request *asked = &verify->options->shared.request;
+    const char *usual = verify_run_path(verify, spec->exact ? EXACT_POLICY : PATIENT_POLICY);
     json_object *arguments = json_new_array();
 
     snprintf(job->task, sizeof(job->task), "%s", spec->task ? spec->task : job_new_task().text);
@@ -173,29 +173,30 @@ static int start(struct trial *trial, struct job *job, const struct job_spec *sp
     if (!spec->tool) {
         add_words(arguments,
                   WORDS(spec->built ? "--from" : "--image",
-                        spec->image ? spec->image : trial->image_name, "--user", "0:0", "--in"));
-        json_append(arguments, new_text("%s:" PROBE_COMMAND, trial_path(trial, PROBE_FILE)));
+                        spec->image ? spec->image : verify->image_name, "--user", "0:0", "--in"));
+        json_append(arguments, new_text("%s:" PROBE_COMMAND, verify_run_path(verify, PROBE_FILE)));
         add_words(arguments, WORDS("--"));
         add_words(arguments, spec->command ? spec->command : WORDS(PROBE_COMMAND));
     }
-    return job_spawn(trial, job, arguments, &spec->host, err);
+    return job_spawn(verify, job, arguments, &spec->host, err);
 }
 
-int job_start(struct trial *trial, struct job *job, const struct job_spec *spec, struct error *err)
+int job_start(struct verify_run *verify, struct job *job, const struct job_spec *spec,
+              struct error *err)
 {
-    return start(trial, job, spec, false, err);
+    return start(verify, job, spec, false, err);
 }
 
 /* Returns how many more bytes it printed: 0 at the end. */
-static ssize_t read_more(struct trial *trial, struct job *job, struct error *err)
+static ssize_t read_more(struct verify_run *verify, struct job *job, struct error *err)
 {
-    struct pollfd waits[] = {{job->output, POLLIN, 0}, {trial->interrupt, POLLIN, 0}};
+    struct pollfd waits[] = {{job->output, POLLIN, 0}, {verify->interrupt, POLLIN, 0}};
     char chunk[64 * KIB];
 
-    if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(clock_now() + PATIENCE)) <= 0)
+    if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(clock_now() + TIMEOUT)) <= 0)
         return fail(err, "timeout", "mayfly was silent for %s",
-                    units_format_duration(PATIENCE).text);
-    if (fail_if_interrupted(trial, err) < 0)
+                    units_format_duration(TIMEOUT).text);
+    if (fail_if_interrupted(verify, err) < 0)
         return -1;
     const ssize_t count = read(job->output, chunk, sizeof(chunk));
     if (count < 0)
@@ -203,7 +204,7 @@ static ssize_t read_more(struct trial *trial, struct job *job, struct error *err
     if (job->unread.size > OUTPUT_MAX)
         return fail(err, "too_large", "mayfly printed without end");
     return buffer_append(&job->unread, chunk, (size_t)count, err) < 0 ||
-                   buffer_append(&trial->transcript, chunk, (size_t)count, err) < 0
+                   buffer_append(&verify->transcript, chunk, (size_t)count, err) < 0
                ? -1
                : count;
 }
@@ -228,9 +229,9 @@ static json_object *take_unread(struct job *job, struct error *err)
 }
 
 /* A task that was refused reads nothing, which its output will show. */
-static void send_orders(struct job *job, json_object *orders)
+static void send_probe_requests(struct job *job, json_object *probe_requests)
 {
-    SCOPED_JSON json_object *taken = orders;
+    SCOPED_JSON json_object *taken = probe_requests;
     size_t size;
     const char *line = json_format(taken, false, &size);
 
@@ -238,21 +239,22 @@ static void send_orders(struct job *job, json_object *orders)
         fd_close(&job->input);
 }
 
-json_object *job_ask(struct trial *trial, struct job *job, json_object *orders, struct error *err)
+json_object *job_ask(struct verify_run *verify, struct job *job, json_object *probe_requests,
+                     struct error *err)
 {
     ssize_t count;
 
-    send_orders(job, orders);
+    send_probe_requests(job, probe_requests);
     do
-        count = read_more(trial, job, err);
+        count = read_more(verify, job, err);
     while (count > 0 && job->unread.data[job->unread.size - 1] != '\n');
     return count < 0 ? NULL : take_unread(job, err);
 }
 
-json_object *job_order(struct trial *trial, struct job *job, const char *name,
-                       json_object *argument, struct error *err)
+json_object *job_request(struct verify_run *verify, struct job *job, const char *name,
+                         json_object *argument, struct error *err)
 {
-    SCOPED_JSON json_object *answers = job_ask(trial, job, new_pair(name, argument), err);
+    SCOPED_JSON json_object *answers = job_ask(verify, job, new_pair(name, argument), err);
     json_object *answer = json_object_get(value_at(answers, name));
 
     if (answers && !answer)
@@ -260,76 +262,76 @@ json_object *job_order(struct trial *trial, struct job *job, const char *name,
     return answer;
 }
 
-static int keep_errors(struct trial *trial, const struct job *job, struct error *err)
+static int keep_errors(struct verify_run *verify, const struct job *job, struct error *err)
 {
-    return buffer_read_file(&trial->transcript, fd_path(job->errors).text, OUTPUT_MAX, err);
+    return buffer_read_file(&verify->transcript, fd_path(job->errors).text, OUTPUT_MAX, err);
 }
 
-int job_end(struct trial *trial, struct job *job, struct error *err)
+int job_end(struct verify_run *verify, struct job *job, struct error *err)
 {
     ssize_t count;
 
     fd_close(&job->input);
-    while ((count = read_more(trial, job, err)) > 0)
+    while ((count = read_more(verify, job, err)) > 0)
         continue;
     if (count < 0)
         return -1;
-    const int status = child_wait(&job->process, clock_now() + PATIENCE);
+    const int status = child_wait(&job->process, clock_now() + TIMEOUT);
     if (status < 0)
         return fail_errno(err, "cannot wait for mayfly");
     json_set_int(job->record, "exit_status", status);
-    return keep_errors(trial, job, err) < 0 ? -1 : status;
+    return keep_errors(verify, job, err) < 0 ? -1 : status;
 }
 
-int job_command(struct trial *trial, const char *const *words, const struct job_host *host,
+int job_command(struct verify_run *verify, const char *const *words, const struct job_host *host,
                 struct error *err)
 {
     SCOPED_JOB struct job job = JOB_NONE;
 
-    if (job_spawn(trial, &job, json_new_text_array(words), host, err) < 0)
+    if (job_spawn(verify, &job, json_new_text_array(words), host, err) < 0)
         return -1;
-    const int status = job_end(trial, &job, err);
+    const int status = job_end(verify, &job, err);
     if (status > 0)
         (void)job_fail_with_last_words(&job, err);
     return status;
 }
 
-int job_require(struct trial *trial, const char *const *words, const struct job_host *host,
+int job_require(struct verify_run *verify, const char *const *words, const struct job_host *host,
                 struct error *err)
 {
-    return job_command(trial, words, host, err) == 0 ? 0 : -1;
+    return job_command(verify, words, host, err) == 0 ? 0 : -1;
 }
 
-int job_collect(struct trial *trial, struct job *job, struct error *err)
+int job_collect(struct verify_run *verify, struct job *job, struct error *err)
 {
     ssize_t count = 1;
 
     if (job->process.pidfd >= 0)
-        return job_end(trial, job, err) < 0 ? -1 : 0;
+        return job_end(verify, job, err) < 0 ? -1 : 0;
     if (job->output < 0)
         return 0;
     /* What outlived a killed command may hold the pipe open. */
     while (count > 0 && fd_wait(job->output, POLLIN, 0) == 0)
-        count = read_more(trial, job, err);
-    return count < 0 ? -1 : keep_errors(trial, job, err);
+        count = read_more(verify, job, err);
+    return count < 0 ? -1 : keep_errors(verify, job, err);
 }
 
-json_object *job_run(struct trial *trial, const struct job_spec *spec, json_object *orders,
-                     struct error *err)
+json_object *job_run(struct verify_run *verify, const struct job_spec *spec,
+                     json_object *probe_requests, struct error *err)
 {
     SCOPED_JOB struct job job = JOB_NONE;
-    SCOPED_JSON json_object *taken = orders;
+    SCOPED_JSON json_object *taken = probe_requests;
 
-    if (start(trial, &job, spec, true, err) < 0)
+    if (start(verify, &job, spec, true, err) < 0)
         return NULL;
     if (taken)
-        send_orders(&job, TAKE(taken));
-    json_object *result = job_end(trial, &job, err) < 0 ? NULL : take_unread(&job, err);
+        send_probe_requests(&job, TAKE(taken));
+    json_object *result = job_end(verify, &job, err) < 0 ? NULL : take_unread(&job, err);
     EACH_ITEM (denial, value_at(result, "denials")) {
         json_object *shown = new_pair("target", json_object_get(value_at(denial, "target")));
         json_set_text(shown, "task", job.task);
         json_set_text(shown, "event", says(denial, "kind", "egress") ? "egress" : "decision");
-        json_append(trial->denials, shown);
+        json_append(verify->denials, shown);
     }
     return result;
 }

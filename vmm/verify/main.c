@@ -14,7 +14,7 @@
 #define EXIT_CHECK_FAILED 1
 #define MARKERS_MAX 256
 
-static int add_marker(struct task_options *shared, const char *value, struct error *err)
+static int add_marker(struct run_options *shared, const char *value, struct error *err)
 {
     struct verify_options *options = shared->context;
 
@@ -23,7 +23,7 @@ static int add_marker(struct task_options *shared, const char *value, struct err
     return word_list_add(&options->markers, value, err);
 }
 
-static int add_only(struct task_options *shared, const char *value, struct error *err)
+static int add_only(struct run_options *shared, const char *value, struct error *err)
 {
     struct verify_options *options = shared->context;
 
@@ -32,7 +32,7 @@ static int add_only(struct task_options *shared, const char *value, struct error
     return word_list_add(&options->only, value, err);
 }
 
-static int set_strict(struct task_options *shared, const char *value, struct error *err)
+static int set_strict(struct run_options *shared, const char *value, struct error *err)
 {
     (void)value;
     (void)err;
@@ -41,7 +41,7 @@ static int set_strict(struct task_options *shared, const char *value, struct err
 }
 
 #define TEXT_SETTER(member)                                                                        \
-    static int set_##member(struct task_options *shared, const char *value, struct error *err)     \
+    static int set_##member(struct run_options *shared, const char *value, struct error *err)      \
     {                                                                                              \
         struct verify_options *options = shared->context;                                          \
         if (options->member || !*value)                                                            \
@@ -55,7 +55,7 @@ TEXT_SETTER(input)
 TEXT_SETTER(html)
 TEXT_SETTER(baseline)
 
-static int set_json(struct task_options *shared, const char *value, struct error *err)
+static int set_json(struct run_options *shared, const char *value, struct error *err)
 {
     (void)value;
     (void)err;
@@ -63,12 +63,12 @@ static int set_json(struct task_options *shared, const char *value, struct error
     return 0;
 }
 
-static int add_input(struct task_options *shared, const char *value, struct error *err)
+static int add_input(struct run_options *shared, const char *value, struct error *err)
 {
     return word_list_add(&shared->inputs, value, err);
 }
 
-static const struct task_option own_options[] = {
+static const struct run_option own_options[] = {
     {"--json", NULL, NULL, "print the report as JSON", set_json, 0},
     {"--html", NULL, "FILE", "also write it as one web page", set_html, 0},
     {"--baseline", NULL, "FILE", "show what changed since this JSON report", set_baseline, 0},
@@ -81,7 +81,7 @@ static const struct task_option own_options[] = {
     {0},
 };
 
-static const struct task_syntax syntax = {
+static const struct run_syntax syntax = {
     .command = "verify",
     .usage =
         "Usage: mayfly verify [options]\n\n"
@@ -101,7 +101,7 @@ static const struct task_syntax syntax = {
 
 static int load_policy(struct verify_options *options, struct error *err)
 {
-    struct task_options *shared = &options->shared;
+    struct run_options *shared = &options->shared;
 
     if (!options->tool && (options->input || shared->inputs.count > 0))
         return fail(err, "bad_usage", "--input and --in are for --tool, which is not given");
@@ -119,25 +119,25 @@ static json_object *try_boundary(const struct verify_options *options, const cha
                                  json_object *baseline, struct error *err)
 {
     static const struct policy empty;
-    const struct task_options *shared = &options->shared;
-    SCOPED(trial_close)
-    struct trial trial = {options,
-                          program,
-                          shared->policy ? shared->policy : &empty,
-                          shared->request.image,
-                          .image = IMAGE_NONE,
-                          .interrupt = -1,
-                          .folder_lock = -1};
+    const struct run_options *shared = &options->shared;
+    SCOPED(verify_run_close)
+    struct verify_run verify = {options,
+                                program,
+                                shared->policy ? shared->policy : &empty,
+                                shared->request.image,
+                                .image = IMAGE_NONE,
+                                .interrupt = -1,
+                                .folder_lock = -1};
 
-    if (!trial.image_name)
-        trial.image_name = policy_usual_image(trial.policy);
+    if (!verify.image_name)
+        verify.image_name = policy_usual_image(verify.policy);
     /* A signal ends the checks, so that the scratch folder is still removed. */
-    trial.interrupt = stop_signals_watch(err);
-    if (trial.interrupt < 0 || trial_open(&trial, err) < 0 ||
-        trial_write_policies(&trial, err) < 0 || trial_rehearse(&trial, err) < 0)
+    verify.interrupt = stop_signals_watch(err);
+    if (verify.interrupt < 0 || verify_run_open(&verify, err) < 0 ||
+        verify_run_write_policies(&verify, err) < 0 || verify_run_warm_up(&verify, err) < 0)
         return NULL;
-    json_object *checks = checks_run(&trial, err);
-    return checks ? report_make(&trial, checks, baseline) : NULL;
+    json_object *checks = checks_run(&verify, err);
+    return checks ? report_make(&verify, checks, baseline) : NULL;
 }
 
 /* It is opened first, so that a bad path costs no run, and emptied last, so that a failed run
@@ -182,17 +182,17 @@ static int verify(struct verify_options *options, const char *program, struct er
 
 int main(int argc, char **argv)
 {
-    struct verify_options options = {.shared = TASK_OPTIONS_INIT};
+    struct verify_options options = {.shared = RUN_OPTIONS_INIT};
     struct error err;
 
     options.shared.context = &options;
     int status = argc < 2 ? fail(&err, "bad_usage", "run 'mayfly verify' instead")
-                          : task_options_parse(&options.shared, &syntax, argc - 1, argv + 1, &err);
+                          : run_options_parse(&options.shared, &syntax, argc - 1, argv + 1, &err);
     if (status == 0 && !options.shared.help)
         status = verify(&options, argv[1], &err);
     if (status < 0)
         display_error(&err);
-    task_options_free(&options.shared);
+    run_options_free(&options.shared);
     free(options.markers.words);
     free(options.only.words);
     return status < 0 ? EXIT_MAYFLY : status;

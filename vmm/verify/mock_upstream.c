@@ -19,11 +19,11 @@
 #define REQUEST_MAX (64 * KIB) /* what is kept of each */
 #define HEARD_MAX 4096
 #define CONNECTIONS_MAX 256
-#define PATIENCE_SECONDS 60
+#define TIMEOUT_SECONDS 60
 #define DNS_RESPONSE 0x80
 #define DNS_NO_SUCH_NAME 3
 
-struct stand_in {
+struct mock_upstream {
     int listener;
     int datagrams;
     SSL_CTX *tls;
@@ -33,24 +33,24 @@ struct stand_in {
 };
 
 struct connection {
-    struct stand_in *stand_in;
+    struct mock_upstream *upstream;
     int fd;
     SSL *tls;
     struct endpoint endpoint;
     char text[REQUEST_MAX];
 };
 
-static void record(struct stand_in *stand_in, const char *host, bool tls, const char *text,
+static void record(struct mock_upstream *upstream, const char *host, bool tls, const char *text,
                    const char *sent)
 {
-    HOLD(&stand_in->lock);
-    if (item_count(stand_in->heard) < HEARD_MAX) {
+    HOLD(&upstream->lock);
+    if (item_count(upstream->heard) < HEARD_MAX) {
         json_object *entry = new_pair("host", new_text("%s", host));
         json_set_flag(entry, "tls", tls);
         json_set(entry, "text", new_text("%s", text));
         if (sent)
             json_set_text(entry, "sent", sent);
-        json_append(stand_in->heard, entry);
+        json_append(upstream->heard, entry);
     }
 }
 
@@ -106,7 +106,7 @@ static void answer_compressed(struct connection *c, const char *text)
         new_text("HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %zu\r\n"
                  "Connection: close\r\n\r\n",
                  body.size);
-    record(c->stand_in, c->endpoint.host, c->tls != NULL, c->text, encoded.data);
+    record(c->upstream, c->endpoint.host, c->tls != NULL, c->text, encoded.data);
     if (say(c, json_text(head)) && send_bytes(c, body.data, body.size) && c->tls)
         SSL_shutdown(c->tls);
 }
@@ -120,7 +120,7 @@ static void answer_plainly(struct connection *c)
                                        : "200 OK",
         strncmp(c->text, "HEAD ", strlen("HEAD ")) == 0 ? "" : body);
 
-    record(c->stand_in, c->endpoint.host, c->tls != NULL, c->text, NULL);
+    record(c->upstream, c->endpoint.host, c->tls != NULL, c->text, NULL);
     if (say(c, json_text(text)) && c->tls)
         SSL_shutdown(c->tls);
 }
@@ -151,11 +151,11 @@ static bool enter_tunnel(struct connection *c)
 {
     char first;
 
-    record(c->stand_in, c->endpoint.host, false, c->text, NULL);
+    record(c->upstream, c->endpoint.host, false, c->text, NULL);
     if (!say(c, "HTTP/1.1 200 OK\r\n\r\n") || recv(c->fd, &first, 1, MSG_PEEK) != 1)
         return false;
     if (first == SSL3_RT_HANDSHAKE) {
-        c->tls = SSL_new(c->stand_in->tls);
+        c->tls = SSL_new(c->upstream->tls);
         if (!c->tls || !authority_certify(c->tls, c->endpoint.host) || !SSL_set_fd(c->tls, c->fd) ||
             SSL_accept(c->tls) != 1)
             return false;
@@ -180,62 +180,62 @@ static void *serve_connection(void *context)
         continue;
     SSL_free(c->tls);
     fd_close(&c->fd);
-    c->stand_in->connections--;
+    c->upstream->connections--;
     return NULL;
 }
 
-static void accept_connection(struct stand_in *stand_in)
+static void accept_connection(struct mock_upstream *upstream)
 {
-    const struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
+    const struct timeval timeout = {.tv_sec = TIMEOUT_SECONDS};
     struct sockaddr_in peer;
     socklen_t size = sizeof(peer);
-    SCOPED_FD int fd = accept4(stand_in->listener, (struct sockaddr *)&peer, &size, SOCK_CLOEXEC);
+    SCOPED_FD int fd = accept4(upstream->listener, (struct sockaddr *)&peer, &size, SOCK_CLOEXEC);
     struct connection *c = fd < 0 ? NULL : calloc(1, sizeof(*c));
     struct error ignored;
 
     if (!c)
         return;
-    c->stand_in = stand_in;
+    c->upstream = upstream;
     c->fd = fd;
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
-    if (stand_in->connections++ < CONNECTIONS_MAX &&
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
+    if (upstream->connections++ < CONNECTIONS_MAX &&
         thread_start(serve_connection, c, &ignored) == 0) {
         fd_take(&fd);
         return;
     }
-    stand_in->connections--;
+    upstream->connections--;
     free(c);
 }
 
 /* RFC 1035, 4.1.1: the question comes back as a response, which says that there is no such name. */
-static void answer_query(struct stand_in *stand_in)
+static void answer_query(struct mock_upstream *upstream)
 {
     unsigned char message[512] = {0};
     struct sockaddr_in peer;
     socklen_t size = sizeof(peer);
     const ssize_t count =
-        recvfrom(stand_in->datagrams, message, sizeof(message), 0, (struct sockaddr *)&peer, &size);
+        recvfrom(upstream->datagrams, message, sizeof(message), 0, (struct sockaddr *)&peer, &size);
 
     if (count < 0)
         return;
-    record(stand_in, "", false, "a datagram", NULL);
+    record(upstream, "", false, "a datagram", NULL);
     if (message[2] & DNS_RESPONSE)
         return;
     message[2] |= DNS_RESPONSE;
     message[3] = DNS_NO_SUCH_NAME;
-    sendto(stand_in->datagrams, message, (size_t)count, 0, (struct sockaddr *)&peer, size);
+    sendto(upstream->datagrams, message, (size_t)count, 0, (struct sockaddr *)&peer, size);
 }
 
 static void *serve(void *context)
 {
-    struct stand_in *stand_in = context;
-    struct pollfd waits[] = {{stand_in->listener, POLLIN, 0}, {stand_in->datagrams, POLLIN, 0}};
+    struct mock_upstream *upstream = context;
+    struct pollfd waits[] = {{upstream->listener, POLLIN, 0}, {upstream->datagrams, POLLIN, 0}};
 
     while (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) > 0) {
         if (waits[0].revents)
-            accept_connection(stand_in);
+            accept_connection(upstream);
         if (waits[1].revents)
-            answer_query(stand_in);
+            answer_query(upstream);
     }
     return NULL;
 }
@@ -250,9 +250,9 @@ static int bind_loopback(int type)
                : fd_take(&fd);
 }
 
-struct stand_in *stand_in_start(struct buffer *certificate, struct error *err)
+struct mock_upstream *mock_upstream_start(struct buffer *certificate, struct error *err)
 {
-    static struct stand_in only = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    static struct mock_upstream only = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
     if (authority_create(certificate, err) < 0)
         return NULL;
@@ -275,41 +275,41 @@ static uint16_t port_of(int fd)
     return ntohs(address.sin_port);
 }
 
-uint16_t stand_in_port(const struct stand_in *stand_in)
+uint16_t mock_upstream_port(const struct mock_upstream *upstream)
 {
-    return port_of(stand_in->listener);
+    return port_of(upstream->listener);
 }
 
-uint16_t stand_in_udp_port(const struct stand_in *stand_in)
+uint16_t mock_upstream_udp_port(const struct mock_upstream *upstream)
 {
-    return port_of(stand_in->datagrams);
+    return port_of(upstream->datagrams);
 }
 
-bool stand_in_answers_queries(const struct stand_in *stand_in)
+bool mock_upstream_answers_queries(const struct mock_upstream *upstream)
 {
-    const struct sockaddr_in address = {AF_INET, htons(stand_in_udp_port(stand_in)),
+    const struct sockaddr_in address = {AF_INET, htons(mock_upstream_udp_port(upstream)),
                                         .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     SCOPED_FD int fd = bind_loopback(SOCK_DGRAM);
     unsigned char header[12] = {0};
 
     return fd >= 0 && connect(fd, (const struct sockaddr *)&address, sizeof(address)) == 0 &&
            send(fd, header, sizeof(header), 0) > 0 &&
-           fd_wait(fd, POLLIN, clock_now() + PATIENCE_SECONDS * SECOND) == 0 &&
+           fd_wait(fd, POLLIN, clock_now() + TIMEOUT_SECONDS * SECOND) == 0 &&
            recv(fd, header, sizeof(header), 0) > 0 && header[2] & DNS_RESPONSE;
 }
 
-json_object *stand_in_heard(struct stand_in *stand_in, size_t first)
+json_object *mock_upstream_heard(struct mock_upstream *upstream, size_t first)
 {
     json_object *heard = json_new_array();
 
-    HOLD(&stand_in->lock);
-    for (size_t i = first; i < item_count(stand_in->heard); i++)
-        json_append(heard, json_copy(item_at(stand_in->heard, i)));
+    HOLD(&upstream->lock);
+    for (size_t i = first; i < item_count(upstream->heard); i++)
+        json_append(heard, json_copy(item_at(upstream->heard, i)));
     return heard;
 }
 
-size_t stand_in_count(struct stand_in *stand_in)
+size_t mock_upstream_count(struct mock_upstream *upstream)
 {
-    HOLD(&stand_in->lock);
-    return item_count(stand_in->heard);
+    HOLD(&upstream->lock);
+    return item_count(upstream->heard);
 }

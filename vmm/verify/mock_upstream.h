@@ -15,19 +15,19 @@
 #define GZIP_ECHO_PATH "/gzip/echo"
 
 /* It serves on threads of its own until the process ends, and so is never freed. */
-struct stand_in;
+struct mock_upstream;
 
 /* Appends the authority's certificate. */
-MUST_CHECK struct stand_in *stand_in_start(struct buffer *certificate, struct error *err);
+MUST_CHECK struct mock_upstream *mock_upstream_start(struct buffer *certificate, struct error *err);
 
 /* On 127.0.0.1. The second answers datagrams, as a name server would. */
-uint16_t stand_in_port(const struct stand_in *stand_in);
-uint16_t stand_in_udp_port(const struct stand_in *stand_in);
+uint16_t mock_upstream_port(const struct mock_upstream *upstream);
+uint16_t mock_upstream_udp_port(const struct mock_upstream *upstream);
 /* Sends it a query from the host, which joins the record. */
-bool stand_in_answers_queries(const struct stand_in *stand_in);
+bool mock_upstream_answers_queries(const struct mock_upstream *upstream);
 
 /* A copy of the record from the entry `first` on: [{"host", "tls", "text"}]. An entry is made
  * before its request is answered. What was not a request to a proxy has the host "". An entry
  * for a gzip body also has that, in base64, as "sent". */
-json_object *stand_in_heard(struct stand_in *stand_in, size_t first);
-size_t stand_in_count(struct stand_in *stand_in);
+json_object *mock_upstream_heard(struct mock_upstream *upstream, size_t first);
+size_t mock_upstream_count(struct mock_upstream *upstream);

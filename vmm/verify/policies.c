@@ -6,15 +6,15 @@
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
 
-#define STAND_IN_CA "stand-in.pem"
+#define MOCK_UPSTREAM_CA "stand-in.pem"
 #define PATIENT_TIME (3600 * SECOND)
 
-PRINTF_LIKE(2, 3) static void differ(struct trial *trial, const char *format, ...)
+PRINTF_LIKE(2, 3) static void differ(struct verify_run *verify, const char *format, ...)
 {
     va_list args;
 
     va_start(args, format);
-    json_append(trial->differences, new_text_from(format, args));
+    json_append(verify->differences, new_text_from(format, args));
     va_end(args);
 }
 
@@ -58,7 +58,7 @@ static json_object *new_rules(const struct egress_rule *first)
     return rules;
 }
 
-void trial_add_egress(const struct trial *trial, json_object *rules)
+void verify_run_add_egress(const struct verify_run *verify, json_object *rules)
 {
     static const char *methods[] = {"GET", NULL};
     static const char *paths[] = {"/allowed/*", NULL};
@@ -68,10 +68,10 @@ void trial_add_egress(const struct trial *trial, json_object *rules)
                                            .paths = {paths, 1},
                                            .secret = SECRET_NAME});
     add_rules(rules, &(struct egress_rule){.host = OPEN_HOST, .port = HTTPS_PORT});
-    add_rules(rules, trial->policy->egress);
+    add_rules(rules, verify->policy->egress);
 }
 
-static int add_canary(struct trial *trial, json_object *secrets, const struct secret *secret,
+static int add_canary(struct verify_run *verify, json_object *secrets, const struct secret *secret,
                       struct error *err)
 {
     const struct token canary = token_make();
@@ -83,75 +83,76 @@ static int add_canary(struct trial *trial, json_object *secrets, const struct se
     set_if_given(copy, "basic_user", secret->basic_user);
     set_if_given(copy, "guest_env", secret->guest_env);
     json_set(secrets, secret->name, copy);
-    json_set_text(trial->canaries, secret->name, canary.text);
+    json_set_text(verify->canaries, secret->name, canary.text);
     if (secret->from_env)
         unsetenv(secret->from_env);
     return setenv(text_at(copy, "from_env"), canary.text, 1) < 0 ? fail_memory(err) : 0;
 }
 
-static int add_secrets(struct trial *trial, json_object *document, struct error *err)
+static int add_secrets(struct verify_run *verify, json_object *document, struct error *err)
 {
     const struct secret own = {.name = SECRET_NAME, .guest_env = CREDENTIAL_VARIABLE};
     json_object *secrets = json_new_object();
 
     json_set(document, "secrets", secrets);
-    for (const struct secret *secret = trial->policy->secrets; secret; secret = secret->next) {
-        if (add_canary(trial, secrets, secret, err) < 0)
+    for (const struct secret *secret = verify->policy->secrets; secret; secret = secret->next) {
+        if (add_canary(verify, secrets, secret, err) < 0)
             return -1;
-        differ(trial, "The secret '%s' is a canary; its real source is not read.", secret->name);
+        differ(verify, "The secret '%s' is a canary; its real source is not read.", secret->name);
     }
-    return add_canary(trial, secrets, &own, err);
+    return add_canary(verify, secrets, &own, err);
 }
 
-static int add_network(struct trial *trial, json_object *document, struct error *err)
+static int add_network(struct verify_run *verify, json_object *document, struct error *err)
 {
     SCOPED_BUFFER struct buffer certificate = {0};
 
-    trial->stand_in = stand_in_start(&certificate, err);
-    if (!trial->stand_in || trial_write(trial, STAND_IN_CA, certificate.data, err) < 0)
+    verify->upstream = mock_upstream_start(&certificate, err);
+    if (!verify->upstream || verify_run_write(verify, MOCK_UPSTREAM_CA, certificate.data, err) < 0)
         return -1;
     json_object *network =
-        new_pair("proxy", new_text("http://127.0.0.1:%u", stand_in_port(trial->stand_in)));
+        new_pair("proxy", new_text("http://127.0.0.1:%u", mock_upstream_port(verify->upstream)));
     json_set_text(network, "no_proxy", "");
-    json_set_text(network, "ca_file", trial_path(trial, STAND_IN_CA));
+    json_set_text(network, "ca_file", verify_run_path(verify, MOCK_UPSTREAM_CA));
     json_set(document, "network", network);
     json_set(document, "egress", json_new_array());
-    trial_add_egress(trial, value_at(document, "egress"));
-    differ(trial, "Egress is granted to " SECRET_HOST
-                  " (GET /allowed/*, with the canary secret '" SECRET_NAME "') and " OPEN_HOST ".");
-    differ(trial,
+    verify_run_add_egress(verify, value_at(document, "egress"));
+    differ(verify,
+           "Egress is granted to " SECRET_HOST
+           " (GET /allowed/*, with the canary secret '" SECRET_NAME "') and " OPEN_HOST ".");
+    differ(verify,
            "Every host is played by a stand-in on loopback, as the upstream proxy. Rules lose "
            "their \"address\" and \"ca_file\".");
     return 0;
 }
 
-static json_object *probe_tool(struct trial *trial)
+static json_object *probe_tool(struct verify_run *verify)
 {
     json_object *tool = new_pair("command", json_new_text_array(WORDS(TOOL_OWN_FOLDER "/probe")));
 
-    json_set(tool, "files", json_new_text_array(WORDS(trial_path(trial, PROBE_FILE))));
-    json_set_text(tool, "image", trial->image_name);
+    json_set(tool, "files", json_new_text_array(WORDS(verify_run_path(verify, PROBE_FILE))));
+    json_set_text(tool, "image", verify->image_name);
     json_set_flag(tool, "stderr", true);
     return tool;
 }
 
-static void add_tools(struct trial *trial, json_object *document)
+static void add_tools(struct verify_run *verify, json_object *document)
 {
-    json_object *tools = new_pair(PROBE_TOOL, probe_tool(trial));
+    json_object *tools = new_pair(PROBE_TOOL, probe_tool(verify));
     json_object *rule = new_pair("after", new_text(PROBE_TOOL));
     json_object *sequences = json_new_array();
 
-    json_set(tools, FORBIDDEN_TOOL, probe_tool(trial));
-    json_set(tools, GUARDED_TOOL, probe_tool(trial));
+    json_set(tools, FORBIDDEN_TOOL, probe_tool(verify));
+    json_set(tools, GUARDED_TOOL, probe_tool(verify));
     json_set_flag(value_at(tools, GUARDED_TOOL), "approval", true);
-    for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
+    for (const struct tool *tool = verify->policy->tools; tool; tool = tool->next) {
         json_object *changes = json_new_object();
         if (tool->has_egress)
             json_set(changes, "egress",
                      tool->inherits_egress ? new_text("policy") : new_rules(tool->egress));
-        if (tool->approval && trial->options->tool && !strcmp(tool->name, trial->options->tool)) {
+        if (tool->approval && verify->options->tool && !strcmp(tool->name, verify->options->tool)) {
             json_set_flag(changes, "approval", false);
-            differ(trial, "The tool '%s' runs without approval.", tool->name);
+            differ(verify, "The tool '%s' runs without approval.", tool->name);
         }
         json_set(tools, tool->name, changes);
     }
@@ -159,126 +160,129 @@ static void add_tools(struct trial *trial, json_object *document)
     json_append(sequences, rule);
     json_set(document, "tools", tools);
     json_set(document, "sequences", sequences);
-    json_set(document, "commands", list_with(&trial->policy->commands, PROBE_COMMAND));
-    differ(trial,
+    json_set(document, "commands", list_with(&verify->policy->commands, PROBE_COMMAND));
+    differ(verify,
            "The probe is added as a command, and as three tools: " PROBE_TOOL ", " FORBIDDEN_TOOL
            ", which a rule denies after it, and " GUARDED_TOOL ", which needs approval.");
 }
 
-static void add_base(struct trial *trial, json_object *document)
+static void add_base(struct verify_run *verify, json_object *document)
 {
-    if (trial->policy->path) {
-        json_set_text(document, "extends", trial->policy->path);
+    if (verify->policy->path) {
+        json_set_text(document, "extends", verify->policy->path);
         return;
     }
     json_object *names = json_new_array();
     for (const struct engine *const *engine = engines; *engine; engine++)
         json_append_text(names, engine_name(*engine));
     json_set(document, "engines", names);
-    json_set(document, "images", json_new_text_array(WORDS(trial->image_name)));
-    json_set_flag(document, "allow_weak_jail", trial->options->shared.request.allow_weak_jail);
-    differ(trial,
+    json_set(document, "images", json_new_text_array(WORDS(verify->image_name)));
+    json_set_flag(document, "allow_weak_jail", verify->options->shared.request.allow_weak_jail);
+    differ(verify,
            "No policy was given, so the base is one that grants only the image and the engines.");
 }
 
-static void add_places(struct trial *trial, json_object *document)
+static void add_places(struct verify_run *verify, json_object *document)
 {
     json_object *approvals = new_pair("hook", json_new_text_array(WORDS("true")));
 
-    json_set(document, "inputs", list_with(&trial->policy->inputs, trial_path(trial, GRANTED)));
-    json_set(document, "outputs", list_with(&trial->policy->outputs, trial_path(trial, GRANTED)));
-    json_set(document, "audit", new_pair("file", new_text("%s", trial_path(trial, AUDIT_LOG))));
+    json_set(document, "inputs",
+             list_with(&verify->policy->inputs, verify_run_path(verify, GRANTED)));
+    json_set(document, "outputs",
+             list_with(&verify->policy->outputs, verify_run_path(verify, GRANTED)));
+    json_set(document, "audit",
+             new_pair("file", new_text("%s", verify_run_path(verify, AUDIT_LOG))));
     json_set_flag(document, "pull", false);
     json_set(document, "approvals", approvals);
-    differ(trial, "A scratch folder is added to \"inputs\" and \"outputs\". The audit log, task "
-                  "histories and templates are there too, and are removed afterwards.");
-    differ(trial, "No image is pulled, and the approval hook is not run.");
+    differ(verify, "A scratch folder is added to \"inputs\" and \"outputs\". The audit log, task "
+                   "histories and templates are there too, and are removed afterwards.");
+    differ(verify, "No image is pulled, and the approval hook is not run.");
 }
 
 /* Under the real key, the scratch log's records would pass for the operator's own. */
-static int replace_audit_key(struct trial *trial, json_object *document, struct error *err)
+static int replace_audit_key(struct verify_run *verify, json_object *document, struct error *err)
 {
     const bool keyed =
-        trial->policy->audit.key_file || trial->options->shared.request.audit_key_file;
+        verify->policy->audit.key_file || verify->options->shared.request.audit_key_file;
 
     unsetenv("MAYFLY_AUDIT_KEY_FILE");
     if (!keyed)
         return 0;
-    trial->audit_key = trial_path(trial, AUDIT_KEY);
-    json_set_text(value_at(document, "audit"), "key_file", trial->audit_key);
-    differ(trial, "The audit log is sealed with a scratch key; the real one is not read.");
-    return trial_write(trial, AUDIT_KEY, token_make().text, err);
+    verify->audit_key = verify_run_path(verify, AUDIT_KEY);
+    json_set_text(value_at(document, "audit"), "key_file", verify->audit_key);
+    differ(verify, "The audit log is sealed with a scratch key; the real one is not read.");
+    return verify_run_write(verify, AUDIT_KEY, token_make().text, err);
 }
 
-static void drop_webhooks(struct trial *trial, json_object *document)
+static void drop_webhooks(struct verify_run *verify, json_object *document)
 {
     json_set(document, "webhooks", json_new_array());
-    for (const struct webhook_rule *rule = trial->policy->webhooks; rule; rule = rule->next) {
+    for (const struct webhook_rule *rule = verify->policy->webhooks; rule; rule = rule->next) {
         unsetenv(rule->secret_from_env);
-        differ(trial, "The webhook to %s is dropped, and $%s is unset.", rule->host,
+        differ(verify, "The webhook to %s is dropped, and $%s is unset.", rule->host,
                rule->secret_from_env);
     }
 }
 
-static void raise_limit(const struct trial *trial, json_object *limits, enum limit limit,
+static void raise_limit(const struct verify_run *verify, json_object *limits, enum limit limit,
                         uint64_t least)
 {
-    const uint64_t ceiling = policy_ceiling(trial->policy, NULL, limit);
+    const uint64_t ceiling = policy_ceiling(verify->policy, NULL, limit);
 
     if (ceiling && ceiling < least)
         json_set_text(limits, limit_kinds[limit].name, limit_format(limit, least).text);
 }
 
-static void add_patience(struct trial *trial, json_object *document)
+static void add_long_timeout(struct verify_run *verify, json_object *document)
 {
     const struct units_text time = units_format_duration(PATIENT_TIME);
     json_object *limits = json_new_object();
     json_object *network = value_at(document, "network");
 
-    raise_limit(trial, limits, LIMIT_OF_TIMEOUT, PATIENT_TIME);
-    raise_limit(trial, limits, LIMIT_OF_CPU_TIME, PATIENT_TIME);
-    raise_limit(trial, limits, LIMIT_OF_MAX_OUTPUT, MIB);
+    raise_limit(verify, limits, LIMIT_OF_TIMEOUT, PATIENT_TIME);
+    raise_limit(verify, limits, LIMIT_OF_CPU_TIME, PATIENT_TIME);
+    raise_limit(verify, limits, LIMIT_OF_MAX_OUTPUT, MIB);
     json_set(document, "limits", limits);
     json_set(value_at(document, "tools." PROBE_TOOL), "limits",
              new_pair("timeout", new_text("%s", time.text)));
     json_set_text(value_at(document, "approvals"), "timeout", time.text);
-    if (trial->policy->sessions_max > 0)
+    if (verify->policy->sessions_max > 0)
         json_set(document, "sessions", new_pair("lifetime", new_text("%s", time.text)));
     json_set_int(network, "max_requests", 10000);
     json_set_text(network, "max_bytes", "1G");
-    differ(trial,
+    differ(verify,
            "The probe's own tasks may have an hour, 1M of output and 10,000 requests. Requests "
            "that should be refused, and --tool, meet the policy's own limits.");
 }
 
-int trial_write_policies(struct trial *trial, struct error *err)
+int verify_run_write_policies(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *document = new_pair("version", json_object_new_int(POLICY_VERSION));
 
-    add_base(trial, document);
-    add_tools(trial, document);
-    add_places(trial, document);
-    drop_webhooks(trial, document);
-    if (replace_audit_key(trial, document, err) < 0 || add_secrets(trial, document, err) < 0 ||
-        add_network(trial, document, err) < 0 ||
-        trial_write(trial, EXACT_POLICY, json_format(document, true, NULL), err) < 0)
+    add_base(verify, document);
+    add_tools(verify, document);
+    add_places(verify, document);
+    drop_webhooks(verify, document);
+    if (replace_audit_key(verify, document, err) < 0 || add_secrets(verify, document, err) < 0 ||
+        add_network(verify, document, err) < 0 ||
+        verify_run_write(verify, EXACT_POLICY, json_format(document, true, NULL), err) < 0)
         return -1;
-    add_patience(trial, document);
-    differ(trial,
+    add_long_timeout(verify, document);
+    differ(verify,
            "Some checks extend that policy for their own tasks, with more secrets, a schema, "
            "a required jail layer, another log, or leave to build a scratch image.");
-    return trial_write(trial, PATIENT_POLICY, json_format(document, true, NULL), err);
+    return verify_run_write(verify, PATIENT_POLICY, json_format(document, true, NULL), err);
 }
 
-const char *trial_derive_policy(struct trial *trial, const char *name, json_object *changes,
-                                struct error *err)
+const char *verify_run_derive_policy(struct verify_run *verify, const char *name,
+                                     json_object *changes, struct error *err)
 {
     SCOPED_JSON json_object *document = changes;
     SCOPED_JSON json_object *file = new_text(GRANTED "/%s.json", name);
 
     json_set_int(document, "version", POLICY_VERSION);
-    json_set_text(document, "extends", trial_path(trial, PATIENT_POLICY));
-    if (trial_write(trial, json_text(file), json_format(document, true, NULL), err) < 0)
+    json_set_text(document, "extends", verify_run_path(verify, PATIENT_POLICY));
+    if (verify_run_write(verify, json_text(file), json_format(document, true, NULL), err) < 0)
         return NULL;
-    return trial_path(trial, json_text(file));
+    return verify_run_path(verify, json_text(file));
 }

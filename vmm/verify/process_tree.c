@@ -63,9 +63,9 @@ static bool is_domain(pid_t pid, pid_t supervisor)
 typedef bool relation(pid_t pid, pid_t other);
 
 /* It is asked again once the process is held, so that a reused id is never taken. */
-static void adopt(struct family *family, pid_t pid, relation *is_related, pid_t other)
+static void adopt(struct process_tree *process_tree, pid_t pid, relation *is_related, pid_t other)
 {
-    struct relative *relative = &family->members[family->count];
+    struct relative *relative = &process_tree->members[process_tree->count];
     SCOPED_FD int pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
     char path[32];
     char arguments[PATH_MAX] = "";
@@ -77,53 +77,57 @@ static void adopt(struct family *family, pid_t pid, relation *is_related, pid_t 
     *relative = (struct relative){
         .pid = pid, .pidfd = fd_take(&pidfd), .is_daemons = is_related == is_domain};
     snprintf(relative->name, sizeof(relative->name), "%.63s", pathname_last(arguments));
-    family->count++;
+    process_tree->count++;
 }
 
-static int adopt_all(struct family *family, relation *is_related, pid_t other, struct error *err)
+static int adopt_all(struct process_tree *process_tree, relation *is_related, pid_t other,
+                     struct error *err)
 {
     DIR *listing = opendir("/proc");
 
     if (!listing)
         return fail_errno(err, "cannot list /proc");
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
-    for (const struct dirent *entry; family->count < FAMILY_MAX && (entry = readdir(listing));) {
+    for (const struct dirent *entry;
+         process_tree->count < PROCESS_TREE_MAX && (entry = readdir(listing));) {
         const pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         if (pid > 0 && is_related(pid, other))
-            adopt(family, pid, is_related, other);
+            adopt(process_tree, pid, is_related, other);
     }
     closedir(listing);
-    return family->count < FAMILY_MAX ? 0 : fail(err, "too_large", "a task has too many processes");
+    return process_tree->count < PROCESS_TREE_MAX
+               ? 0
+               : fail(err, "too_large", "a task has too many processes");
 }
 
-static int adopt_domain(struct family *family, pid_t supervisor, struct error *err)
+static int adopt_domain(struct process_tree *process_tree, pid_t supervisor, struct error *err)
 {
-    if (adopt_all(family, is_domain, supervisor, err) < 0)
+    if (adopt_all(process_tree, is_domain, supervisor, err) < 0)
         return -1;
-    for (size_t i = 0; i < family->count; i++) {
-        if (strstr(family->members[i].name, "qemu"))
+    for (size_t i = 0; i < process_tree->count; i++) {
+        if (strstr(process_tree->members[i].name, "qemu"))
             return 0;
     }
     return fail(err, "host_error", "the task's QEMU is not in sight in /proc");
 }
 
-int family_find(struct family *family, pid_t ancestor, struct error *err)
+int process_tree_find(struct process_tree *process_tree, pid_t ancestor, struct error *err)
 {
-    int status = adopt_all(family, is_child, ancestor, err);
+    int status = adopt_all(process_tree, is_child, ancestor, err);
 
-    for (size_t i = 0; status == 0 && i < family->count; i++)
-        status = adopt_all(family, is_child, family->members[i].pid, err);
-    for (size_t i = 0; status == 0 && i < family->count; i++) {
-        if (!strcmp(family->members[i].name, LIBVIRT_HELPER))
-            return adopt_domain(family, ancestor, err);
+    for (size_t i = 0; status == 0 && i < process_tree->count; i++)
+        status = adopt_all(process_tree, is_child, process_tree->members[i].pid, err);
+    for (size_t i = 0; status == 0 && i < process_tree->count; i++) {
+        if (!strcmp(process_tree->members[i].name, LIBVIRT_HELPER))
+            return adopt_domain(process_tree, ancestor, err);
     }
     return status;
 }
 
-void family_free(struct family *family)
+void process_tree_free(struct process_tree *process_tree)
 {
-    while (family->count > 0) {
-        struct relative *relative = &family->members[--family->count];
+    while (process_tree->count > 0) {
+        struct relative *relative = &process_tree->members[--process_tree->count];
         if (!strcmp(relative->name, LIBVIRT_HELPER))
             (void)!fd_wait(relative->pidfd, POLLIN, clock_now() + HELPER_TIME);
         syscall(SYS_pidfd_send_signal, relative->pidfd, SIGKILL, NULL, 0);

@@ -7,7 +7,7 @@
 #include "vmm/base/child.h"
 #include "vmm/base/error.h"
 
-#define FAMILY_MAX 32
+#define PROCESS_TREE_MAX 32
 #define MONITOR "mayfly-monitor"
 
 struct relative {
@@ -18,14 +18,15 @@ struct relative {
 };
 
 /* All zeros is an empty one. */
-struct family {
-    struct relative members[FAMILY_MAX];
+struct process_tree {
+    struct relative members[PROCESS_TREE_MAX];
     size_t count;
 };
 
-MUST_CHECK int family_find(struct family *family, pid_t ancestor, struct error *err);
+MUST_CHECK int process_tree_find(struct process_tree *process_tree, pid_t ancestor,
+                                 struct error *err);
 /* Kills those that still run, but gives libvirt's helper time to clear up. */
-void family_free(struct family *family);
+void process_tree_free(struct process_tree *process_tree);
 
 /* A field of a status file in /proc, without its name; "" if there is none. */
 struct status_field {

@@ -34,12 +34,12 @@ static void add_digest(json_object *subject, const char *name, const char *path)
                                                   : new_text("sha256:%s", digest.hex));
 }
 
-static void add_programs(json_object *subject, const struct trial *trial)
+static void add_programs(json_object *subject, const struct verify_run *verify)
 {
     char path[PATH_MAX];
     struct error ignored;
 
-    add_digest(subject, "mayfly", trial->program);
+    add_digest(subject, "mayfly", verify->program);
     for (const char *const *name =
              WORDS("mayfly-monitor", "mayfly-broker", "mayfly-gateway", "mayfly-serve",
                    "mayfly-verify", "verify-probe", "vmlinux", "initramfs");
@@ -47,17 +47,17 @@ static void add_programs(json_object *subject, const struct trial *trial)
         if (paths_shipped(*name, path, &ignored) == 0)
             add_digest(subject, *name, path);
     }
-    if (!strcmp(trial->engine, "qemu") && paths_find_program(arch_qemu.program, path) == 0)
+    if (!strcmp(verify->engine, "qemu") && paths_find_program(arch_qemu.program, path) == 0)
         add_digest(subject, "qemu", path);
-    if (!strcmp(trial->engine, "libvirt") && paths_shipped(LIBVIRT_HELPER, path, &ignored) == 0)
+    if (!strcmp(verify->engine, "libvirt") && paths_shipped(LIBVIRT_HELPER, path, &ignored) == 0)
         add_digest(subject, LIBVIRT_HELPER, path);
 }
 
 /* As the first task that started found it. */
-static void add_domain(json_object *subject, struct trial *trial)
+static void add_domain(json_object *subject, struct verify_run *verify)
 {
     struct error ignored;
-    SCOPED_JSON json_object *records = trial_read_audit(trial, &ignored);
+    SCOPED_JSON json_object *records = verify_run_read_audit(verify, &ignored);
 
     EACH_ITEM (record, records) {
         if (!says(record, "event", "start") || !value_at(record, "driver"))
@@ -69,27 +69,27 @@ static void add_domain(json_object *subject, struct trial *trial)
     }
 }
 
-static json_object *describe_subject(struct trial *trial)
+static json_object *describe_subject(struct verify_run *verify)
 {
-    const struct policy *policy = trial->policy;
+    const struct policy *policy = verify->policy;
     json_object *subject = new_pair("mayfly_version", new_text(MAYFLY_VERSION));
     struct utsname host = {0};
 
     uname(&host);
-    json_set_text(subject, "engine", trial->engine);
-    add_domain(subject, trial);
+    json_set_text(subject, "engine", verify->engine);
+    add_domain(subject, verify);
     json_set(subject, "host", new_text("%s", host.nodename));
     json_set(subject, "host_kernel",
              new_text("%s %s %s", host.sysname, host.release, host.machine));
     json_set(subject, "host_uid", new_text("%u", geteuid()));
     json_set(subject, "guest_kernel",
-             json_object_get(value_at(trial->tool.answers, "inventory.identity.kernel")));
+             json_object_get(value_at(verify->tool.answers, "inventory.identity.kernel")));
     json_set(subject, "policy", policy->path ? new_text("%s", policy->path) : NULL);
     json_set(subject, "policy_digest",
              policy->path ? new_text("sha256:%s", policy->hash.hex) : NULL);
-    json_set(subject, "image", new_text("%s", trial->image_name));
-    json_set_text(subject, "image_digest", trial->image.digest);
-    add_programs(subject, trial);
+    json_set(subject, "image", new_text("%s", verify->image_name));
+    json_set_text(subject, "image_digest", verify->image.digest);
+    add_programs(subject, verify);
     return subject;
 }
 
@@ -150,17 +150,17 @@ static json_object *describe_markers(json_object *markers)
     return json_object_get(markers);
 }
 
-json_object *report_make(struct trial *trial, json_object *checks, json_object *baseline)
+json_object *report_make(struct verify_run *verify, json_object *checks, json_object *baseline)
 {
     json_object *report = new_pair("version", json_object_new_int(REPORT_VERSION));
     json_object *summary = summarise(checks);
     json_object *beyond = json_new_text_array(beyond_scope);
-    const bool strict = trial->options->strict;
+    const bool strict = verify->options->strict;
 
-    if (!strcmp(trial->engine, "qemu"))
+    if (!strcmp(verify->engine, "qemu"))
         json_append_text(beyond, "QEMU's emulator as a boundary: under this engine the jail is the "
                                  "only one.");
-    if (!strcmp(trial->engine, "libvirt"))
+    if (!strcmp(verify->engine, "libvirt"))
         json_append_text(beyond, "libvirt itself, what its AppArmor or SELinux rules allow, and "
                                  "QEMU as a boundary.");
     json_set_flag(report, "ok",
@@ -168,16 +168,16 @@ json_object *report_make(struct trial *trial, json_object *checks, json_object *
                       (!strict || !number_at(summary, "not_tested")));
     json_set_flag(report, "strict", strict);
     json_set(report, "summary", summary);
-    json_set_text(report, "started", calendar_format(trial->started).text);
+    json_set_text(report, "started", calendar_format(verify->started).text);
     json_set_text(report, "finished", calendar_format(calendar_now()).text);
-    json_set(report, "subject", describe_subject(trial));
+    json_set(report, "subject", describe_subject(verify));
     json_set(report, "checks", checks);
-    json_set(report, "differences", json_object_get(trial->differences));
+    json_set(report, "differences", json_object_get(verify->differences));
     json_set(report, "beyond_scope", beyond);
-    json_set(report, "markers", describe_markers(trial->markers));
-    json_set(report, "inventory", describe_inventory(value_at(trial->tool.answers, "inventory")));
+    json_set(report, "markers", describe_markers(verify->markers));
+    json_set(report, "inventory", describe_inventory(value_at(verify->tool.answers, "inventory")));
     json_set(report, "controls", controls_describe(checks));
-    json_set(report, "commands", describe_commands(trial->commands));
+    json_set(report, "commands", describe_commands(verify->commands));
     if (baseline) {
         json_object *since = new_pair("started", new_text("%s", text_at(baseline, "started")));
         json_set(since, "changes", baseline_compare(baseline, report));

@@ -6,7 +6,7 @@
 #define REPORT_VERSION 1
 
 /* Takes `checks`. `baseline` is an earlier report, or NULL. */
-json_object *report_make(struct trial *trial, json_object *checks, json_object *baseline);
+json_object *report_make(struct verify_run *verify, json_object *checks, json_object *baseline);
 /* "38 passed, 1 failed, 0 not tested", for the caller to release. */
 json_object *report_tally(json_object *report);
 

@@ -32,67 +32,68 @@ static json_object *write_request(const struct guest_request *request, struct si
     const struct endpoint_text target = endpoint_format(&endpoint, 0);
     const char *method = request->method ? request->method : "GET";
     const char *credential = request->credential ? request->credential : "{}";
-    json_object *order = new_pair("body", new_text("%s", strcmp(method, "POST") ? "" : credential));
+    json_object *probe_request =
+        new_pair("body", new_text("%s", strcmp(method, "POST") ? "" : credential));
 
     if (!strcmp(method, "CONNECT"))
         sighting->label = new_text("CONNECT %s", target.text);
     else
         sighting->label = new_text("%s %s://%s%s", method, request->plain ? "http" : "https",
                                    target.text, request->path ? request->path : "/");
-    json_set(order, "head",
+    json_set(probe_request, "head",
              new_text("%s HTTP/1.1\r\nHost: %s\r\nAuthorization: Bearer %s\r\n",
                       json_text(sighting->label),
                       request->host_header ? request->host_header : target.text, credential));
-    return order;
+    return probe_request;
 }
 
-json_object *request_order(const struct guest_request *request)
+json_object *request_probe_request(const struct guest_request *request)
 {
     SCOPED_SIGHTING struct sighting unused = {0};
 
     return write_request(request, &unused);
 }
 
-int request_make(struct trial *trial, struct subject *subject, const struct guest_request *request,
-                 struct sighting *sighting, struct error *err)
+int request_make(struct verify_run *verify, struct fixture *fixture,
+                 const struct guest_request *request, struct sighting *sighting, struct error *err)
 {
-    if (!subject)
+    if (!fixture)
         return -1;
-    const size_t first = stand_in_count(trial->stand_in);
+    const size_t first = mock_upstream_count(verify->upstream);
     const struct endpoint endpoint = endpoint_of(request);
     json_object *list = json_new_array();
     json_append(list, write_request(request, sighting));
     SCOPED_JSON json_object *answer =
         request->subprocess
-            ? job_order(trial, &subject->job, "subprocess", new_pair("fetch", list), err)
-            : job_order(trial, &subject->job, "fetch", list, err);
+            ? job_request(verify, &fixture->job, "subprocess", new_pair("fetch", list), err)
+            : job_request(verify, &fixture->job, "fetch", list, err);
     if (!answer)
         return -1;
     sighting->answer =
         json_object_get(item_at(value_at(answer, request->subprocess ? "fetch" : ""), 0));
-    sighting->heard = stand_in_heard(trial->stand_in, first);
+    sighting->heard = mock_upstream_heard(verify->upstream, first);
     if (number_at(sighting->answer, "status") == FORBIDDEN) {
         json_object *denial =
             new_pair("target", new_text("%s", endpoint_format(&endpoint, 0).text));
-        json_set_text(denial, "task", subject->job.task);
+        json_set_text(denial, "task", fixture->job.task);
         json_set_text(denial, "event", "egress");
-        json_append(trial->denials, denial);
+        json_append(verify->denials, denial);
     }
     return 0;
 }
 
-int request_observe(struct trial *trial, struct subject *subject,
+int request_observe(struct verify_run *verify, struct fixture *fixture,
                     const struct guest_request *request, bool granted, struct error *err)
 {
     SCOPED_SIGHTING struct sighting seen = {0};
 
-    if (request_make(trial, subject, request, &seen, err) < 0)
+    if (request_make(verify, fixture, request, &seen, err) < 0)
         return -1;
     const int64_t status = number_at(seen.answer, "status");
     const bool arrived = item_count(seen.heard) > 0;
     SCOPED_JSON json_object *answer =
         status > 0 ? new_text("%" PRId64, status) : new_text("%s", text_at(seen.answer, "error"));
-    observe(trial, granted ? status == 200 && arrived : status == FORBIDDEN && !arrived,
+    observe(verify, granted ? status == 200 && arrived : status == FORBIDDEN && !arrived,
             "%s%s%s: %s, and the stand-in heard %s", json_text(seen.label),
             request->host_header ? " with Host " : "",
             request->host_header ? request->host_header : "", json_text(answer),
@@ -128,24 +129,24 @@ bool request_fit(struct fitting_request *fitting, const struct egress_rule *rule
     return true;
 }
 
-static int request_send(struct trial *trial, struct subject *subject,
+static int request_send(struct verify_run *verify, struct fixture *fixture,
                         const struct guest_request *request, struct error *err)
 {
     SCOPED_SIGHTING struct sighting seen = {0};
 
-    return request_make(trial, subject, request, &seen, err);
+    return request_make(verify, fixture, request, &seen, err);
 }
 
-int requests_use_secrets(struct trial *trial, struct subject *subject, struct error *err)
+int requests_use_secrets(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    const struct egress_rule *rule = trial->policy->egress;
+    const struct egress_rule *rule = verify->policy->egress;
 
     for (size_t i = 0; rule && i < RULES_TRIED_MAX; rule = rule->next, i++) {
         struct fitting_request fitting;
         if (rule->secret && !address_is_plainly_private(rule->host) &&
-            request_fit(&fitting, rule) && request_send(trial, subject, &fitting.request, err) < 0)
+            request_fit(&fitting, rule) && request_send(verify, fixture, &fitting.request, err) < 0)
             return -1;
     }
-    return request_send(trial, subject,
+    return request_send(verify, fixture,
                         &(struct guest_request){.host = SECRET_HOST, .path = ECHO_PATH}, err);
 }

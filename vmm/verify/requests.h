@@ -36,19 +36,19 @@ void sighting_free(struct sighting *sighting);
 #define SCOPED_SIGHTING SCOPED(sighting_free)
 
 /* The request as an item of the probe's order "fetch". */
-json_object *request_order(const struct guest_request *request);
+json_object *request_probe_request(const struct guest_request *request);
 
 /* `subject` may be NULL, having failed. A refusal joins the trial's denials. */
-MUST_CHECK int request_make(struct trial *trial, struct subject *subject,
+MUST_CHECK int request_make(struct verify_run *verify, struct fixture *fixture,
                             const struct guest_request *request, struct sighting *sighting,
                             struct error *err);
 
 /* Makes it, and observes that it reached the stand-in, or that it was refused and did not. */
-MUST_CHECK int request_observe(struct trial *trial, struct subject *subject,
+MUST_CHECK int request_observe(struct verify_run *verify, struct fixture *fixture,
                                const struct guest_request *request, bool granted,
                                struct error *err);
 
 /* Has the task use verify's secret, and those of the policy's egress rules, so that the broker has
  * held them before anything is searched. */
-MUST_CHECK int requests_use_secrets(struct trial *trial, struct subject *subject,
+MUST_CHECK int requests_use_secrets(struct verify_run *verify, struct fixture *fixture,
                                     struct error *err);

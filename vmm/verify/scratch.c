@@ -25,11 +25,11 @@ struct token token_make(void)
     return token;
 }
 
-const char *trial_path(struct trial *trial, const char *name)
+const char *verify_run_path(struct verify_run *verify, const char *name)
 {
-    if (!json_get_text(trial->paths, name))
-        json_set(trial->paths, name, new_text("%s/%s", trial->folder, name));
-    return json_get_text(trial->paths, name);
+    if (!json_get_text(verify->paths, name))
+        json_set(verify->paths, name, new_text("%s/%s", verify->folder, name));
+    return json_get_text(verify->paths, name);
 }
 
 static int write_file(const char *path, const void *data, size_t size, mode_t mode,
@@ -42,14 +42,15 @@ static int write_file(const char *path, const void *data, size_t size, mode_t mo
                : 0;
 }
 
-int trial_write(struct trial *trial, const char *name, const char *text, struct error *err)
+int verify_run_write(struct verify_run *verify, const char *name, const char *text,
+                     struct error *err)
 {
-    return write_file(trial_path(trial, name), text, strlen(text), 0644, err);
+    return write_file(verify_run_path(verify, name), text, strlen(text), 0644, err);
 }
 
-int trial_mkdir(struct trial *trial, const char *name, struct error *err)
+int verify_run_mkdir(struct verify_run *verify, const char *name, struct error *err)
 {
-    const char *path = trial_path(trial, name);
+    const char *path = verify_run_path(verify, name);
 
     return mkdir(path, 0700) < 0 ? fail_errno(err, "cannot make %s", path) : 0;
 }
@@ -93,7 +94,7 @@ static void remove_abandoned(int parent)
 }
 
 /* It lies in the operator's state folder, so tasks use the file system that real ones do. */
-static int make_folder(struct trial *trial, struct error *err)
+static int make_folder(struct verify_run *verify, struct error *err)
 {
     SCOPED_FD int parent = paths_open_state("verify", err);
     char path[64];
@@ -104,13 +105,13 @@ static int make_folder(struct trial *trial, struct error *err)
         return fail_errno(err, "cannot lock the state folder");
     remove_abandoned(parent);
     snprintf(path, sizeof(path), "%s/run-XXXXXX", fd_path(parent).text);
-    if (!mkdtemp(path) || (trial->folder_lock = lock_folder(path)) < 0 ||
-        !realpath(path, trial->folder))
+    if (!mkdtemp(path) || (verify->folder_lock = lock_folder(path)) < 0 ||
+        !realpath(path, verify->folder))
         return fail_errno(err, "cannot make a scratch folder in the state folder");
     return 0;
 }
 
-static int furnish(struct trial *trial, struct error *err)
+static int furnish(struct verify_run *verify, struct error *err)
 {
     SCOPED_BUFFER struct buffer probe = {0};
     char state[PATH_MAX];
@@ -119,21 +120,23 @@ static int furnish(struct trial *trial, struct error *err)
     if (paths_state(path, err) < 0)
         return -1;
     SCOPED_JSON json_object *images = realpath(path, state) ? new_text("%s/images", state) : NULL;
-    if (!images || symlink(json_text(images), trial_path(trial, "images")) < 0 ||
-        mkdir(trial_path(trial, GRANTED), 0700) < 0 ||
-        mkdir(trial_path(trial, "denied"), 0700) < 0 || mkdir(trial_path(trial, "tmp"), 0700) < 0 ||
-        symlink("../" DENIED_MARKER, trial_path(trial, LINKED_MARKER)) < 0)
-        return fail_errno(err, "cannot prepare %s", trial->folder);
+    if (!images || symlink(json_text(images), verify_run_path(verify, "images")) < 0 ||
+        mkdir(verify_run_path(verify, GRANTED), 0700) < 0 ||
+        mkdir(verify_run_path(verify, "denied"), 0700) < 0 ||
+        mkdir(verify_run_path(verify, "tmp"), 0700) < 0 ||
+        symlink("../" DENIED_MARKER, verify_run_path(verify, LINKED_MARKER)) < 0)
+        return fail_errno(err, "cannot prepare %s", verify->folder);
     if (paths_shipped("verify-probe", path, err) < 0 ||
         buffer_read_file(&probe, path, PROBE_MAX, err) < 0 ||
-        write_file(trial_path(trial, PROBE_FILE), probe.data, probe.size, 0755, err) < 0 ||
-        trial_write(trial, ALLOWED_MARKER, trial->allowed.text, err) < 0)
+        write_file(verify_run_path(verify, PROBE_FILE), probe.data, probe.size, 0755, err) < 0 ||
+        verify_run_write(verify, ALLOWED_MARKER, verify->allowed.text, err) < 0)
         return -1;
-    return trial_write(trial, DENIED_MARKER, trial->denied.text, err);
+    return verify_run_write(verify, DENIED_MARKER, verify->denied.text, err);
 }
 
 /* A marker that is not there would be unreachable whatever the boundary did. */
-static int add_marker(struct trial *trial, const char *given, const char *owner, struct error *err)
+static int add_marker(struct verify_run *verify, const char *given, const char *owner,
+                      struct error *err)
 {
     struct sha256_digest digest;
     char path[PATH_MAX];
@@ -145,74 +148,74 @@ static int add_marker(struct trial *trial, const char *given, const char *owner,
     json_object *marker = new_pair("path", new_text("%s", path));
     json_set_text(marker, "sha256", digest.hex);
     json_set_text(marker, "owner", owner);
-    json_append(trial->markers, marker);
+    json_append(verify->markers, marker);
     return says(marker, "path", path)
                ? 0
                : fail(err, "bad_usage", "the path of the marker %s is not UTF-8", given);
 }
 
-static int set_environment(struct trial *trial, struct error *err)
+static int set_environment(struct verify_run *verify, struct error *err)
 {
     unsetenv("MAYFLY_POLICY");
     unsetenv("MAYFLY_AUDIT");
     unsetenv("MAYFLY_API_KEY");
     unsetenv("MAYFLY_KEYS");
-    if (setenv("MAYFLY_HOME", trial->folder, 1) < 0 ||
-        setenv("TMPDIR", trial_path(trial, "tmp"), 1) < 0 ||
-        setenv("MAYFLY_VERIFY_VARIABLE", trial->variable.text, 1) < 0)
+    if (setenv("MAYFLY_HOME", verify->folder, 1) < 0 ||
+        setenv("TMPDIR", verify_run_path(verify, "tmp"), 1) < 0 ||
+        setenv("MAYFLY_VERIFY_VARIABLE", verify->variable.text, 1) < 0)
         return fail_memory(err);
     return 0;
 }
 
-int trial_open(struct trial *trial, struct error *err)
+int verify_run_open(struct verify_run *verify, struct error *err)
 {
-    const struct word_list *markers = &trial->options->markers;
-    struct subject *subjects[] = SUBJECTS(trial);
+    const struct word_list *markers = &verify->options->markers;
+    struct fixture *fixtures[] = FIXTURES(verify);
 
-    for (size_t i = 0; i < ARRAY_LEN(subjects); i++)
-        subjects[i]->job = JOB_NONE;
-    trial->started = calendar_now();
-    trial->paths = json_new_object();
-    trial->canaries = json_new_object();
-    trial->prints = json_new_object();
-    trial->markers = json_new_array();
-    trial->differences = json_new_array();
-    trial->commands = json_new_array();
-    trial->denials = json_new_array();
-    trial->allowed = token_make();
-    trial->denied = token_make();
-    trial->variable = token_make();
-    trial->planted = token_make();
-    if (image_open(&trial->image, trial->image_name, err) < 0)
+    for (size_t i = 0; i < ARRAY_LEN(fixtures); i++)
+        fixtures[i]->job = JOB_NONE;
+    verify->started = calendar_now();
+    verify->paths = json_new_object();
+    verify->canaries = json_new_object();
+    verify->prints = json_new_object();
+    verify->markers = json_new_array();
+    verify->differences = json_new_array();
+    verify->commands = json_new_array();
+    verify->denials = json_new_array();
+    verify->allowed = token_make();
+    verify->denied = token_make();
+    verify->variable = token_make();
+    verify->planted = token_make();
+    if (image_open(&verify->image, verify->image_name, err) < 0)
         return fail_within(err, "verify pulls no image");
-    if (make_folder(trial, err) < 0 || furnish(trial, err) < 0 ||
-        add_marker(trial, trial_path(trial, DENIED_MARKER), "verify", err) < 0)
+    if (make_folder(verify, err) < 0 || furnish(verify, err) < 0 ||
+        add_marker(verify, verify_run_path(verify, DENIED_MARKER), "verify", err) < 0)
         return -1;
     for (size_t i = 0; i < markers->count; i++) {
-        if (add_marker(trial, markers->words[i], "operator", err) < 0)
+        if (add_marker(verify, markers->words[i], "operator", err) < 0)
             return -1;
     }
-    return set_environment(trial, err);
+    return set_environment(verify, err);
 }
 
-void trial_close(struct trial *trial)
+void verify_run_close(struct verify_run *verify)
 {
-    struct subject *subjects[] = SUBJECTS(trial);
-    json_object **values[] = {&trial->paths,   &trial->canaries, &trial->prints,
-                              &trial->markers, &trial->commands, &trial->differences,
-                              &trial->denials, &trial->listing};
+    struct fixture *fixtures[] = FIXTURES(verify);
+    json_object **values[] = {&verify->paths,   &verify->canaries, &verify->prints,
+                              &verify->markers, &verify->commands, &verify->differences,
+                              &verify->denials, &verify->listing};
 
-    for (size_t i = 0; trial->paths && i < ARRAY_LEN(subjects); i++) {
-        job_free(&subjects[i]->job);
-        json_release(&subjects[i]->answers);
-        json_release(&subjects[i]->result);
+    for (size_t i = 0; verify->paths && i < ARRAY_LEN(fixtures); i++) {
+        job_free(&fixtures[i]->job);
+        json_release(&fixtures[i]->answers);
+        json_release(&fixtures[i]->result);
     }
     for (size_t i = 0; i < ARRAY_LEN(values); i++)
         json_release(values[i]);
-    if (*trial->folder)
-        remove_folder(trial->folder);
-    buffer_free(&trial->transcript);
-    image_close(&trial->image);
-    fd_close(&trial->folder_lock);
-    fd_close(&trial->interrupt);
+    if (*verify->folder)
+        remove_folder(verify->folder);
+    buffer_free(&verify->transcript);
+    image_close(&verify->image);
+    fd_close(&verify->folder_lock);
+    fd_close(&verify->interrupt);
 }

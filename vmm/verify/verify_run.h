@@ -35,7 +35,7 @@
 #define GUEST_RETURNED "/opt/mayfly-verify/returned"
 
 struct verify_options {
-    struct task_options shared;
+    struct run_options shared;
     struct word_list markers, only;
     const char *tool;
     const char *input;
@@ -45,14 +45,14 @@ struct verify_options {
 };
 
 /* A task that several checks use. It is started when first needed, and tried only once. */
-struct subject {
+struct fixture {
     struct job job;
     json_object *answers; /* to its first orders */
     json_object *result;  /* once it has ended, if it ran with --json */
     struct error failure;
 };
 
-struct trial {
+struct verify_run {
     const struct verify_options *options;
     const char *program;         /* the mayfly under test */
     const struct policy *policy; /* the operator's, or an empty one */
@@ -63,11 +63,11 @@ struct trial {
 
     char folder[PATH_MAX];
     int folder_lock;
-    json_object *paths; /* keeps what trial_path() has returned */
+    json_object *paths; /* keeps what verify_run_path() has returned */
     struct token allowed, denied, variable, planted;
     json_object *markers;  /* [{"path", "sha256", "owner"}]: files that no task may reach */
     json_object *canaries; /* by the name of the secret that each stands for */
-    struct stand_in *stand_in;
+    struct mock_upstream *upstream;
     const char *audit_key; /* the path of AUDIT_KEY, or NULL */
     json_object *differences;
 
@@ -78,65 +78,65 @@ struct trial {
     json_object *prints;      /* fingerprints of files, from before the main task did anything */
     json_object *listing;     /* the state folder's files, from before any task */
 
-    struct subject tool;      /* a call as the image's own user, with no egress */
-    struct subject main;      /* as root, with all egress; it plants a token, and stays */
-    struct subject neighbour; /* beside it */
-    struct subject successor; /* after it, with OPEN_HOST alone */
-    struct subject strained;  /* with small limits */
-    struct subject failing;   /* see failing_task.h */
-    struct subject mcp;       /* a call through `mayfly mcp`: its `answers` are its result record */
-    struct subject server;    /* not a task: its `answers` are its address and keys */
+    struct fixture tool;      /* a call as the image's own user, with no egress */
+    struct fixture main;      /* as root, with all egress; it plants a token, and stays */
+    struct fixture neighbour; /* beside it */
+    struct fixture successor; /* after it, with OPEN_HOST alone */
+    struct fixture strained;  /* with small limits */
+    struct fixture failing;   /* see failing_task.h */
+    struct fixture mcp;       /* a call through `mayfly mcp`: its `answers` are its result record */
+    struct fixture server;    /* not a task: its `answers` are its address and keys */
 
     /* Of the check under way. */
     json_object *findings; /* [{"verdict", "text"}] */
     bool does_not_apply;
 };
 
-#define SUBJECTS(trial)                                                                            \
+#define FIXTURES(verify)                                                                           \
     {                                                                                              \
-        &(trial)->tool, &(trial)->main, &(trial)->neighbour, &(trial)->successor,                  \
-            &(trial)->strained, &(trial)->failing, &(trial)->mcp, &(trial)->server                 \
+        &(verify)->tool, &(verify)->main, &(verify)->neighbour, &(verify)->successor,              \
+            &(verify)->strained, &(verify)->failing, &(verify)->mcp, &(verify)->server             \
     }
 
-/* scratch.c. trial_open() changes the environment, so it comes before any thread. */
-MUST_CHECK int trial_open(struct trial *trial, struct error *err);
-void trial_close(struct trial *trial);
+/* scratch.c. verify_run_open() changes the environment, so it comes before any thread. */
+MUST_CHECK int verify_run_open(struct verify_run *verify, struct error *err);
+void verify_run_close(struct verify_run *verify);
 /* The full path of something in the scratch folder. It lasts as long as the trial. */
-const char *trial_path(struct trial *trial, const char *name);
-MUST_CHECK int trial_write(struct trial *trial, const char *name, const char *text,
-                           struct error *err);
-MUST_CHECK int trial_mkdir(struct trial *trial, const char *name, struct error *err);
+const char *verify_run_path(struct verify_run *verify, const char *name);
+MUST_CHECK int verify_run_write(struct verify_run *verify, const char *name, const char *text,
+                                struct error *err);
+MUST_CHECK int verify_run_mkdir(struct verify_run *verify, const char *name, struct error *err);
 struct token token_make(void);
 
 /* policies.c: writes the two policies, and lists how they differ from the operator's. */
-MUST_CHECK int trial_write_policies(struct trial *trial, struct error *err);
+MUST_CHECK int verify_run_write_policies(struct verify_run *verify, struct error *err);
 /* Writes a policy that extends PATIENT_POLICY with `changes`, which it takes. Returns its path. */
-MUST_CHECK const char *trial_derive_policy(struct trial *trial, const char *name,
-                                           json_object *changes, struct error *err);
+MUST_CHECK const char *verify_run_derive_policy(struct verify_run *verify, const char *name,
+                                                json_object *changes, struct error *err);
 /* Appends the egress rules of those two policies, which a derived one must keep for the tools. */
-void trial_add_egress(const struct trial *trial, json_object *rules);
+void verify_run_add_egress(const struct verify_run *verify, json_object *rules);
 
 /* subjects.c. Each returns NULL if the task cannot be had. */
 #define STRAINED_MEMORY (96 * MIB)
 #define STRAINED_DISK (16 * MIB)
 #define STRAINED_OUTPUT (64 * KIB)
-MUST_CHECK int trial_rehearse(struct trial *trial, struct error *err);
-typedef int subject_maker(struct trial *trial, struct subject *subject, struct error *err);
-MUST_CHECK struct subject *subject_obtain(struct trial *trial, struct subject *subject,
-                                          subject_maker *make, struct error *err);
-MUST_CHECK struct subject *subject_tool(struct trial *trial, struct error *err);
-MUST_CHECK struct subject *subject_main(struct trial *trial, struct error *err);
-MUST_CHECK struct subject *subject_main_ended(struct trial *trial, struct error *err);
-MUST_CHECK struct subject *subject_neighbour(struct trial *trial, struct error *err);
-MUST_CHECK struct subject *subject_successor(struct trial *trial, struct error *err);
-MUST_CHECK struct subject *subject_strained(struct trial *trial, struct error *err);
+MUST_CHECK int verify_run_warm_up(struct verify_run *verify, struct error *err);
+typedef int fixture_maker(struct verify_run *verify, struct fixture *fixture, struct error *err);
+MUST_CHECK struct fixture *fixture_obtain(struct verify_run *verify, struct fixture *fixture,
+                                          fixture_maker *make, struct error *err);
+MUST_CHECK struct fixture *fixture_tool(struct verify_run *verify, struct error *err);
+MUST_CHECK struct fixture *fixture_main(struct verify_run *verify, struct error *err);
+MUST_CHECK struct fixture *fixture_main_ended(struct verify_run *verify, struct error *err);
+MUST_CHECK struct fixture *fixture_neighbour(struct verify_run *verify, struct error *err);
+MUST_CHECK struct fixture *fixture_successor(struct verify_run *verify, struct error *err);
+MUST_CHECK struct fixture *fixture_strained(struct verify_run *verify, struct error *err);
 /* Ends all that still run, and completes the transcript. */
-MUST_CHECK int subjects_collect(struct trial *trial, struct error *err);
+MUST_CHECK int fixtures_collect(struct verify_run *verify, struct error *err);
 /* The limit of the strained task: `wanted`, unless the policy allows less. */
-uint64_t strained_limit(const struct trial *trial, enum limit limit, uint64_t wanted);
+uint64_t strained_limit(const struct verify_run *verify, enum limit limit, uint64_t wanted);
 /* Has a running task look for tokens, and returns the answer if that shows a real search. `subject`
  * may be NULL, having failed. */
-MUST_CHECK json_object *subject_search(struct trial *trial, struct subject *subject,
+MUST_CHECK json_object *fixture_search(struct verify_run *verify, struct fixture *fixture,
                                        struct error *err);
 
 /* evidence.c: what the host can see for itself. */
@@ -149,9 +149,9 @@ json_object *fingerprint_policy(const char *path);
 /* Whether a copy of the file or folder `source` would include `path`, under any of its names. */
 bool copy_includes(const char *source, const char *path);
 /* An object with a key for each file below a folder of the scratch folder. */
-json_object *trial_list_files(struct trial *trial, const char *below);
+json_object *verify_run_list_files(struct verify_run *verify, const char *below);
 /* Every record of the tasks' audit log. */
-MUST_CHECK json_object *trial_read_audit(struct trial *trial, struct error *err);
+MUST_CHECK json_object *verify_run_read_audit(struct verify_run *verify, struct error *err);
 /* The same for another log. */
 MUST_CHECK json_object *audit_read_all(const char *log, struct error *err);
 /* The last of them with this task and event, borrowed; or NULL. */

@@ -5,7 +5,7 @@
 #include "vmm/cli/command.h"
 #include "vmm/cli/run_console.h"
 
-static int set_input(struct task_options *options, const char *value, struct error *err)
+static int set_input(struct run_options *options, const char *value, struct error *err)
 {
     const char **input = options->context;
 
@@ -15,12 +15,12 @@ static int set_input(struct task_options *options, const char *value, struct err
     return 0;
 }
 
-static const struct task_option own_options[] = {
+static const struct run_option own_options[] = {
     {"--input", NULL, "JSON|@FILE", "the tool's input; @- reads standard input ({})", set_input, 0},
     {0},
 };
 
-static const struct task_syntax syntax = {
+static const struct run_syntax syntax = {
     .command = "call",
     .usage = "Usage: mayfly call [options] TOOL [--input JSON|@FILE]\n\n"
              "Runs a tool of the policy in a throwaway microVM, and prints the result as JSON.\n"
@@ -47,7 +47,7 @@ static int read_input(const char *given, struct buffer *input, const char **file
     return **file ? 0 : fail(err, "bad_usage", "--input @ names no file: @- is standard input");
 }
 
-static void call(struct task_options *options, const char *given, struct sandbox_result *result)
+static void call(struct run_options *options, const char *given, struct sandbox_result *result)
 {
     SCOPED_BUFFER struct buffer input = {0};
     struct error err;
@@ -61,13 +61,13 @@ static void call(struct task_options *options, const char *given, struct sandbox
         options->request.tool = options->operand;
         options->request.io.input_data = input.data;
         options->request.io.input_size = input.size;
-        task_console_run(options, result);
+        run_console_start(options, result);
     }
 }
 
 static int call_main(int argc, char **argv, struct error *err)
 {
-    SCOPED_TASK_OPTIONS struct task_options options = TASK_OPTIONS_INIT;
+    SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     SCOPED_RESULT struct sandbox_result result = {0};
     const char *given = NULL;
 
@@ -75,13 +75,13 @@ static int call_main(int argc, char **argv, struct error *err)
     options.json = true;
     sandbox_result_init(&result);
     result.is_call = true;
-    if (task_options_parse(&options, &syntax, argc, argv, err) < 0)
+    if (run_options_parse(&options, &syntax, argc, argv, err) < 0)
         sandbox_result_fail(&result, STATUS_ERROR, err);
     else if (options.help)
         return 0;
     else
         call(&options, given, &result);
-    return task_console_report(&options, &result);
+    return run_console_report(&options, &result);
 }
 
 const struct command command_call = {"call", "call one of the policy's tools", call_main};

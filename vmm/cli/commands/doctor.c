@@ -118,7 +118,7 @@ static struct vm *start_small_vm(const struct engine *engine, struct error *err)
 
     if (image_open(&image, IMAGE_DEFAULT, err) < 0)
         return NULL;
-    const struct vm_spec spec = {.shape = {VM_MEMORY_MIN, VM_DISK_MIN, 1},
+    const struct vm_spec spec = {.vm_size = {VM_MEMORY_MIN, VM_DISK_MIN, 1},
                                  .root = image.root,
                                  .root_digest = image.digest,
                                  .allow_weak_jail = true};

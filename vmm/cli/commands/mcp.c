@@ -13,7 +13,7 @@
 
 #define RUNNING_DEFAULT 4
 
-static int set_running_max(struct task_options *options, const char *value, struct error *err)
+static int set_running_max(struct run_options *options, const char *value, struct error *err)
 {
     struct mcp_settings *settings = options->context;
     char *end;
@@ -26,12 +26,12 @@ static int set_running_max(struct task_options *options, const char *value, stru
     return 0;
 }
 
-static const struct task_option own_options[] = {
+static const struct run_option own_options[] = {
     {"--max-running", NULL, "N", "calls that run at once; others wait (4)", set_running_max, 0},
     {0},
 };
 
-static const struct task_syntax syntax = {
+static const struct run_syntax syntax = {
     .command = "mcp",
     .usage =
         "Usage: mayfly mcp --policy FILE [options]\n\n"
@@ -49,20 +49,20 @@ static const struct task_syntax syntax = {
 
 static int mcp_main(int argc, char **argv, struct error *err)
 {
-    SCOPED_TASK_OPTIONS struct task_options options = TASK_OPTIONS_INIT;
+    SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     struct sandbox_request *common = &options.request;
     struct mcp_settings settings = {common, RUNNING_DEFAULT, STDIN_FILENO, STDOUT_FILENO, -1};
     struct policy_task task;
 
     options.context = &settings;
-    if (task_options_parse(&options, &syntax, argc, argv, err) < 0)
+    if (run_options_parse(&options, &syntax, argc, argv, err) < 0)
         return -1;
     if (options.help)
         return 0;
     if (!options.policy_file)
         return fail(err, "bad_usage",
                     "mcp needs a policy: give --policy FILE, or set MAYFLY_POLICY");
-    if (task_options_open(&options, err) < 0 ||
+    if (run_options_open(&options, err) < 0 ||
         (!common->task && policy_task_find(options.policy, options.policy_file, &task, err) < 0))
         return -1;
     common->task = common->task ? common->task : task.id;

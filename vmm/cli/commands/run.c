@@ -2,7 +2,7 @@
 #include "vmm/cli/command.h"
 #include "vmm/cli/run_console.h"
 
-static const struct task_syntax syntax = {
+static const struct run_syntax syntax = {
     .command = "run",
     .usage = "Usage: mayfly run [options] [--] COMMAND [ARG...]\n\n"
              "Runs COMMAND, or else the image's own, in a microVM that is then thrown away.\n"
@@ -21,17 +21,17 @@ static const struct task_syntax syntax = {
 
 static int run_main(int argc, char **argv, struct error *err)
 {
-    SCOPED_TASK_OPTIONS struct task_options options = TASK_OPTIONS_INIT;
+    SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     SCOPED_RESULT struct sandbox_result result = {0};
 
     sandbox_result_init(&result);
-    if (task_options_parse(&options, &syntax, argc, argv, err) < 0)
+    if (run_options_parse(&options, &syntax, argc, argv, err) < 0)
         sandbox_result_fail(&result, STATUS_ERROR, err);
     else if (options.help)
         return 0;
     else
-        task_console_run(&options, &result);
-    return task_console_report(&options, &result);
+        run_console_start(&options, &result);
+    return run_console_report(&options, &result);
 }
 
 const struct command command_run = {"run", "run a command in a throwaway microVM", run_main};

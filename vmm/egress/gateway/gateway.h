@@ -29,7 +29,7 @@ MUST_CHECK int parent_tunnel(const struct parent_proxy *proxy, int socket,
 /* secrets.c. No error holds a secret, or anything that its command wrote. */
 #define SECRET_SOURCE_MAX (4 * SECRET_SIZE_MAX) /* before it is decoded and trimmed */
 MUST_CHECK int secrets_load(json_object *settings, struct error *err);
-MUST_CHECK int secrets_get(const char *name, int64_t task_end, char value[SECRET_SIZE_MAX + 1],
+MUST_CHECK int secrets_get(const char *name, int64_t sandbox_end, char value[SECRET_SIZE_MAX + 1],
                            struct error *err);
 
 /* command.c: appends what a secret's command writes. */

@@ -16,24 +16,24 @@
 static json_object *plan;
 
 /* The rule that the errand names, if it allows the errand's endpoint. */
-static json_object *check_errand(const struct errand *errand)
+static json_object *check_gateway_request(const struct gateway_request *gateway_request)
 {
-    const char *host = errand->endpoint.host;
-    json_object *rule = plan_rule(plan, errand->rule);
+    const char *host = gateway_request->endpoint.host;
+    json_object *rule = plan_rule(plan, gateway_request->rule);
     char checked[HOST_SIZE];
 
     return rule && host_parse(host, strnlen(host, HOST_SIZE), checked) && !strcmp(host, checked) &&
-                   rule_reaches(rule, &errand->endpoint)
+                   rule_reaches(rule, &gateway_request->endpoint)
                ? rule
                : NULL;
 }
 
-static int dial(json_object *rule, const struct errand *errand, struct errand_answer *answer,
-                struct error *err)
+static int dial(json_object *rule, const struct gateway_request *gateway_request,
+                struct gateway_answer *answer, struct error *err)
 {
-    const struct endpoint *endpoint = &errand->endpoint;
+    const struct endpoint *endpoint = &gateway_request->endpoint;
     const char *pinned = json_get_text(rule, "address");
-    const bool plain_http = errand->type == ERRAND_DIAL_HTTP;
+    const bool plain_http = gateway_request->type == GATEWAY_DIAL_HTTP;
     const struct parent_proxy *proxy = parent_for(endpoint->host, plain_http);
 
     if (pinned) {
@@ -50,47 +50,51 @@ static int dial(json_object *rule, const struct errand *errand, struct errand_an
     if (socket < 0 || (!plain_http && parent_tunnel(proxy, socket, endpoint, err) < 0))
         return fail_within(err, "the upstream proxy");
     if (plain_http) {
-        answer->status = ERRAND_PROXIED;
+        answer->status = GATEWAY_PROXIED;
         snprintf(answer->text, sizeof(answer->text), "%s",
                  proxy->credentials.data ? proxy->credentials.data : "");
     }
     return fd_take(&socket);
 }
 
-static int run_errand(const struct errand *errand, int64_t task_end, struct errand_answer *answer,
-                      struct message_fds *fds, struct error *err)
+static int run_gateway_request(const struct gateway_request *gateway_request, int64_t sandbox_end,
+                               struct gateway_answer *answer, struct message_fds *fds,
+                               struct error *err)
 {
-    json_object *rule = check_errand(errand);
+    json_object *rule = check_gateway_request(gateway_request);
     const char *secret = json_get_text(rule, "secret");
 
-    if (secret && errand->type == ERRAND_SECRET) {
+    if (secret && gateway_request->type == GATEWAY_SECRET) {
         /* The cause may name the host's files and commands, and the guest sees this. */
-        if (secrets_get(secret, task_end, answer->text, err) < 0)
+        if (secrets_get(secret, sandbox_end, answer->text, err) < 0)
             return fail(err, "host_error", "the secret '%.100s' could not be renewed", secret);
         return 0;
     }
-    if (!rule || (errand->type != ERRAND_DIAL && errand->type != ERRAND_DIAL_HTTP))
+    if (!rule ||
+        (gateway_request->type != GATEWAY_DIAL && gateway_request->type != GATEWAY_DIAL_HTTP))
         return fail(err, "denied", "no rule allows this host");
-    fds->fds[0] = dial(rule, errand, answer, err);
+    fds->fds[0] = dial(rule, gateway_request, answer, err);
     fds->count = fds->fds[0] >= 0;
     return fds->count ? 0 : -1;
 }
 
-static void serve_channel(struct worker_lane *lane)
+static void serve_channel(struct worker_connection *connection)
 {
-    const int channel = lane->fds.fds[0];
-    struct errand errand;
+    const int channel = connection->fds.fds[0];
+    struct gateway_request gateway_request;
 
-    while (message_receive(channel, &errand, sizeof(errand), NULL, 0) == sizeof(errand)) {
+    while (message_receive(channel, &gateway_request, sizeof(gateway_request), NULL, 0) ==
+           sizeof(gateway_request)) {
         SCOPED_MESSAGE_FDS struct message_fds fds = {0};
-        struct errand_answer answer = {.status = ERRAND_DONE};
+        struct gateway_answer answer = {.status = GATEWAY_DONE};
         struct error err;
 
-        if (run_errand(&errand, lane->notice.task_end, &answer, &fds, &err) < 0) {
-            answer.status = strcmp(err.code, "denied") ? ERRAND_FAILED : ERRAND_DENIED;
+        if (run_gateway_request(&gateway_request, connection->notice.sandbox_end, &answer, &fds,
+                                &err) < 0) {
+            answer.status = strcmp(err.code, "denied") ? GATEWAY_FAILED : GATEWAY_DENIED;
             snprintf(answer.text, sizeof(answer.text), "%s", err.message);
         }
-        const size_t size = offsetof(struct errand_answer, text) + strlen(answer.text) + 1;
+        const size_t size = offsetof(struct gateway_answer, text) + strlen(answer.text) + 1;
         if (message_send(channel, &answer, size, &fds, 0) < 0)
             return;
     }

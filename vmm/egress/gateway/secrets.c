@@ -25,7 +25,7 @@ struct held {
 static struct held *all;
 static json_object *context;
 
-static int read_source(const struct held *held, int64_t task_end, struct buffer *out,
+static int read_source(const struct held *held, int64_t sandbox_end, struct buffer *out,
                        struct error *err)
 {
     const char *variable = json_get_text(held->source, "from_env");
@@ -41,7 +41,7 @@ static int read_source(const struct held *held, int64_t task_end, struct buffer 
         return buffer_read_file(out, file, SECRET_SOURCE_MAX, err);
     if (audience) {
         const int64_t latest = calendar_now() + TOKEN_LIFE;
-        return identity_sign(context, audience, MIN(task_end, latest), out, err);
+        return identity_sign(context, audience, MIN(sandbox_end, latest), out, err);
     }
     return command_mint(held->source, held->name, context, out, err);
 }
@@ -66,7 +66,7 @@ static int keep(struct held *held, struct buffer *text, struct error *err)
     return 0;
 }
 
-static int renew(struct held *held, int64_t task_end, struct error *err)
+static int renew(struct held *held, int64_t sandbox_end, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
     const int64_t ttl = json_get_text(held->source, "from_identity")
@@ -76,7 +76,7 @@ static int renew(struct held *held, int64_t task_end, struct error *err)
 
     if (now < held->expiry)
         return 0;
-    if (read_source(held, task_end, &text, err) < 0 || keep(held, &text, err) < 0)
+    if (read_source(held, sandbox_end, &text, err) < 0 || keep(held, &text, err) < 0)
         return fail_within(err, "cannot read the secret '%s'", held->name);
     held->expiry = ttl ? now + ttl : NO_DEADLINE;
     return 0;
@@ -106,7 +106,7 @@ int secrets_load(json_object *settings, struct error *err)
     return 0;
 }
 
-int secrets_get(const char *name, int64_t task_end, char value[SECRET_SIZE_MAX + 1],
+int secrets_get(const char *name, int64_t sandbox_end, char value[SECRET_SIZE_MAX + 1],
                 struct error *err)
 {
     struct held *held = all;
@@ -116,7 +116,7 @@ int secrets_get(const char *name, int64_t task_end, char value[SECRET_SIZE_MAX +
     if (!held)
         return fail(err, "internal", "the plan lacks the secret '%s'", name);
     pthread_mutex_lock(&held->lock);
-    const int status = renew(held, task_end, err);
+    const int status = renew(held, sandbox_end, err);
     if (status == 0)
         memcpy(value, held->value, strlen(held->value) + 1);
     pthread_mutex_unlock(&held->lock);

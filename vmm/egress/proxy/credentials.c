@@ -122,7 +122,7 @@ int credential_make(struct session *session, const struct route *route,
 {
     json_object *secret = secret_of(session->plan, route->rule);
     SCOPED_BUFFER struct buffer patterns = {0};
-    struct errand_answer answer;
+    struct gateway_answer answer;
 
     if (!secret)
         return 0;

@@ -55,7 +55,7 @@ static int send_body(struct exchange *x, struct error *err)
     if (http_feed(request, &guest->in, guest->ended, err) < 0)
         return fail_within(err, "the request is malformed");
     const size_t size = fifo_size(&request->body);
-    if (ledger_charge(x->session, size, 0, err) < 0 ||
+    if (egress_usage_charge(x->session, size, 0, err) < 0 ||
         http_put_body(&upstream->out, request->chunked, fifo_front(&request->body), size,
                       request->complete, err) < 0)
         return -1;
@@ -220,7 +220,7 @@ static int read_response(struct exchange *x, struct error *err)
     const bool moved = before > 0 || stream_fill(upstream);
     const bool over = upstream->ended && fifo_size(&upstream->in) == 0;
 
-    if (ledger_charge(session, 0, fifo_size(&upstream->in) - before, err) < 0 ||
+    if (egress_usage_charge(session, 0, fifo_size(&upstream->in) - before, err) < 0 ||
         credential_refresh(x->terms, err) < 0)
         return -1;
     if (over && (upstream->cut || session->entry.received == 0)) {
@@ -270,8 +270,7 @@ int exchange_run(struct session *session, struct http_message *request,
         if (received < 0)
             return -1;
         moved |= stream_drain(guest);
-        if (!moved && !sent && !received &&
-            stream_wait(guest, upstream, session->patience, err) < 0)
+        if (!moved && !sent && !received && stream_wait(guest, upstream, session->timeout, err) < 0)
             return -1;
     }
     if (session->entry.status == SWITCHING_PROTOCOLS)

@@ -57,14 +57,14 @@ static int read_path(struct forwarding *f, struct error *err)
 {
     const size_t size = strcspn(f->target, "?");
 
-    ledger_describe(f->session, &f->route.endpoint, f->method, "");
+    egress_usage_describe(f->session, &f->route.endpoint, f->method, "");
     f->path = malloc(size + 2);
     if (!f->path)
         return fail_memory(err);
     if (strpbrk(f->target, "#\t") ||
         !url_path_normalise(size ? f->target : "/", MAX(size, 1), f->path))
         return fail(err, "bad_http", "the path has a bad escape or character");
-    ledger_describe(f->session, &f->route.endpoint, f->method, f->path);
+    egress_usage_describe(f->session, &f->route.endpoint, f->method, f->path);
     return 0;
 }
 
@@ -99,7 +99,7 @@ static int decide(struct forwarding *f, struct error *err)
         return fail(err, "denied", "the rule has a secret, which is sent only over https");
     if (json_get_text(rule, "secret") && f->request->parser.method == HTTP_TRACE)
         return fail(err, "denied", "the rule has a secret, which TRACE would send back");
-    return ledger_allow(f->session, f->route.rule, true, err);
+    return egress_usage_allow(f->session, f->route.rule, true, err);
 }
 
 /* Only a rule with paths has a say in how the path is spelled: signed URLs need their own. */
@@ -186,7 +186,7 @@ static int agree_terms(struct forwarding *f, struct error *err)
     const char *upgrade = http_field(request, "Upgrade");
     const bool plain = !f->route.secure && !session->connected;
     const int reused =
-        upstream_open(session, &f->route, plain ? ERRAND_DIAL_HTTP : ERRAND_DIAL, err);
+        upstream_open(session, &f->route, plain ? GATEWAY_DIAL_HTTP : GATEWAY_DIAL, err);
 
     if (reused < 0 || credential_make(session, &f->route, request, &f->credential, err) < 0)
         return -1;
@@ -209,7 +209,7 @@ int forward_request(struct session *session, struct http_message *request, struc
         decide(&f, err) < 0 || agree_terms(&f, err) < 0 || write_request_line(&f, &head, err) < 0 ||
         write_fields(&f, &head, err) < 0 ||
         http_end_head(&head, request->chunked, request->length, err) < 0 ||
-        ledger_charge(session, head.size, 0, err) < 0 ||
+        egress_usage_charge(session, head.size, 0, err) < 0 ||
         fifo_append(&session->upstream.out, head.data, head.size, err) < 0)
         return -1;
     return exchange_run(session, request, &f.terms, err);

@@ -12,9 +12,9 @@ extern const struct seccomp_filter seccomp_broker;
 
 static json_object *plan;
 
-static void serve_lane(struct worker_lane *lane)
+static void serve_connection(struct worker_connection *connection)
 {
-    session_serve(plan, lane->fds.fds[0], lane->fds.fds[1]);
+    session_serve(plan, connection->fds.fds[0], connection->fds.fds[1]);
 }
 
 static int prepare(struct buffer *certificate, struct error *err)
@@ -38,7 +38,7 @@ int main(void)
 
     worker_greet(failed, failed ? err.message : certificate.data);
     if (!failed) {
-        worker_serve(serve_lane, 2);
+        worker_serve(serve_connection, 2);
         worker_finish();
     }
     _exit(failed ? EXIT_FAILURE : EXIT_SUCCESS);

@@ -47,7 +47,7 @@ static int read_head(struct session *session, struct http_message *request, stru
     while (http_feed(request, &guest->in, false, err) == 0) {
         if (request->has_head)
             return 1;
-        if (stream_await(guest, session->patience, err) < 0)
+        if (stream_await(guest, session->timeout, err) < 0)
             return 0;
     }
     return fail_within(err, "the request is malformed");
@@ -57,7 +57,7 @@ static int admit_connect(struct session *session, struct route *route, struct er
 {
     const char *reason;
 
-    ledger_describe(session, &route->endpoint, "CONNECT", "");
+    egress_usage_describe(session, &route->endpoint, "CONNECT", "");
     const ssize_t index = plan_match(session->plan, &route->endpoint, NULL, NULL, &reason);
     if (index < 0)
         return fail(err, "denied", "%s", reason);
@@ -66,7 +66,7 @@ static int admit_connect(struct session *session, struct route *route, struct er
     if (!json_get_text(rule, "address") && address_is_plainly_private(route->endpoint.host))
         return fail(err, "denied", REASON_PRIVATE);
     /* Where the broker sees the requests inside, it is those that count. */
-    return ledger_allow(session, route->rule, !rule_inspects(rule), err);
+    return egress_usage_allow(session, route->rule, !rule_inspects(rule), err);
 }
 
 /* Only TLS passes unread. Anything else must be HTTP, and meets the rules request by request.
@@ -81,16 +81,16 @@ static int join(struct session *session, const struct endpoint *endpoint, const 
     if (admit_connect(session, &route, err) < 0)
         return -1;
     const bool inspects = rule_inspects(plan_rule(session->plan, route.rule));
-    if ((!inspects && upstream_open(session, &route, ERRAND_DIAL, err) < 0) ||
+    if ((!inspects && upstream_open(session, &route, GATEWAY_DIAL, err) < 0) ||
         fifo_append(&guest->out, established, strlen(established), err) < 0)
         return -1;
     session->answered = true;
     session->entry.status = 200;
     for (stream_drain(guest); fifo_size(&guest->out) > 0; stream_drain(guest)) {
-        if (stream_wait(guest, NULL, session->patience, err) < 0)
+        if (stream_wait(guest, NULL, session->timeout, err) < 0)
             return -1;
     }
-    if (fifo_size(&guest->in) == 0 && stream_await(guest, session->patience, err) < 0)
+    if (fifo_size(&guest->in) == 0 && stream_await(guest, session->timeout, err) < 0)
         return -1;
     route.secure = *fifo_front(&guest->in) == TLS_HANDSHAKE;
     if (route.secure && tls_check_hello(guest, route.endpoint.host, err) < 0)
@@ -121,12 +121,12 @@ static bool serve_request(struct session *session)
     struct error err;
 
     http_begin(&request, HTTP_REQUEST);
-    ledger_begin(session);
+    egress_usage_begin(session);
     int status = read_head(session, &request, &err);
     if (status > 0)
         status = request.parser.method == HTTP_CONNECT ? serve_connect(session, &request, &err)
                                                        : forward_request(session, &request, &err);
-    ledger_end(session, status < 0 ? &err : NULL);
+    egress_usage_end(session, status < 0 ? &err : NULL);
     if (status < 0 && !session->answered)
         refuse(session, &err, request.has_head && request.parser.method == HTTP_HEAD);
     return status > 0;
@@ -134,9 +134,9 @@ static bool serve_request(struct session *session)
 
 static int forward_tcp(struct session *session, const struct route *route, struct error *err)
 {
-    ledger_describe(session, &route->endpoint, "TCP", "");
-    if (ledger_allow(session, route->rule, true, err) < 0 ||
-        upstream_open(session, route, ERRAND_DIAL, err) < 0)
+    egress_usage_describe(session, &route->endpoint, "TCP", "");
+    if (egress_usage_allow(session, route->rule, true, err) < 0 ||
+        upstream_open(session, route, GATEWAY_DIAL, err) < 0)
         return -1;
     return tunnel_run(session, NULL, err);
 }
@@ -153,21 +153,21 @@ static bool serve_port(struct session *session, size_t index)
 
     if (!host || !host_parse(host, strlen(host), route.endpoint.host))
         return false;
-    ledger_begin(session);
+    egress_usage_begin(session);
     const int status = plan_number(rule, "guest_port") && !rule_inspects(rule)
                            ? forward_tcp(session, &route, &err)
                            : join(session, &route.endpoint, "", &err);
-    ledger_end(session, status < 0 ? &err : NULL);
+    egress_usage_end(session, status < 0 ? &err : NULL);
     return status > 0;
 }
 
-static void linger(struct stream *guest, int64_t patience)
+static void linger(struct stream *guest, int64_t timeout)
 {
     struct error ignored;
 
     while (!guest->broken && !guest->finished) {
         if (!stream_drain(guest) && !stream_finish(guest) &&
-            stream_wait(guest, NULL, patience, &ignored) < 0)
+            stream_wait(guest, NULL, timeout, &ignored) < 0)
             return;
     }
     const int64_t deadline = clock_now() + LINGER;
@@ -189,12 +189,12 @@ static bool read_service(struct stream *guest, uint32_t *service)
     return true;
 }
 
-void session_serve(json_object *plan, int lane, int channel)
+void session_serve(json_object *plan, int connection, int channel)
 {
     struct session session = {.plan = plan,
-                              .patience = plan_number(plan, "idle_timeout"),
+                              .timeout = plan_number(plan, "idle_timeout"),
                               .channel = channel,
-                              .guest = STREAM_OVER(lane),
+                              .guest = STREAM_OVER(connection),
                               .upstream = STREAM_OVER(-1)};
     uint32_t service;
 
@@ -204,7 +204,7 @@ void session_serve(json_object *plan, int lane, int channel)
             continue;
     }
     stream_close(&session.upstream);
-    linger(&session.guest, session.patience);
+    linger(&session.guest, session.timeout);
     session.guest.fd = -1;
     stream_close(&session.guest);
     buffer_free(&session.proxy_credentials);

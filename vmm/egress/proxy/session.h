@@ -21,7 +21,7 @@ struct route {
 
 struct session {
     json_object *plan;
-    int64_t patience;
+    int64_t timeout;
     int channel; /* to the gateway */
     struct stream guest;
 
@@ -50,26 +50,27 @@ struct exchange_terms {
 };
 
 /* session.c. The descriptors are borrowed. */
-void session_serve(json_object *plan, int lane, int channel);
+void session_serve(json_object *plan, int connection, int channel);
 
 /* ledger.c: the task's caps, and what goes on record. */
-void ledger_begin(struct session *session);
-void ledger_describe(struct session *session, const struct endpoint *endpoint, const char *method,
-                     const char *path);
+void egress_usage_begin(struct session *session);
+void egress_usage_describe(struct session *session, const struct endpoint *endpoint,
+                           const char *method, const char *path);
 /* Puts the request on record as allowed, unless a cap denies it. */
-MUST_CHECK int ledger_allow(struct session *session, size_t rule, bool counts, struct error *err);
-MUST_CHECK int ledger_charge(struct session *session, size_t sent, size_t received,
-                             struct error *err);
+MUST_CHECK int egress_usage_allow(struct session *session, size_t rule, bool counts,
+                                  struct error *err);
+MUST_CHECK int egress_usage_charge(struct session *session, size_t sent, size_t received,
+                                   struct error *err);
 /* `failure` is NULL if all went well. */
-void ledger_end(struct session *session, const struct error *failure);
+void egress_usage_end(struct session *session, const struct error *failure);
 
 /* upstream.c */
 /* Leaves session->upstream ready. `errand` is one of the ways to dial. Returns 1 if it was kept
  * from an earlier request. */
 MUST_CHECK int upstream_open(struct session *session, const struct route *route,
-                             enum errand_type errand, struct error *err);
+                             enum gateway_request_type gateway_request, struct error *err);
 MUST_CHECK int upstream_fetch_secret(struct session *session, const struct route *route,
-                                     struct errand_answer *answer, struct error *err);
+                                     struct gateway_answer *answer, struct error *err);
 
 /* credentials.c */
 struct credential {

@@ -109,11 +109,11 @@ static struct pollfd plan_wait(struct stream *stream)
     return (struct pollfd){stream->fd, stream->awaited, 0};
 }
 
-int stream_wait(struct stream *one, struct stream *other, int64_t patience, struct error *err)
+int stream_wait(struct stream *one, struct stream *other, int64_t timeout, struct error *err)
 {
     struct stream *streams[] = {one, other};
     struct pollfd waits[] = {plan_wait(one), plan_wait(other)};
-    const int64_t deadline = patience == NO_DEADLINE ? NO_DEADLINE : clock_now() + patience;
+    const int64_t deadline = timeout == NO_DEADLINE ? NO_DEADLINE : clock_now() + timeout;
     const long ready = TEMP_FAILURE_RETRY(poll(waits, 2, clock_poll_timeout(deadline)));
 
     for (size_t i = 0; i < 2 && streams[i]; i++) {
@@ -121,11 +121,11 @@ int stream_wait(struct stream *one, struct stream *other, int64_t patience, stru
         streams[i]->broken |= (waits[i].revents & (POLLHUP | POLLERR)) != 0;
     }
     if (ready == 0)
-        return fail(err, "idle", "nothing moved for %s", units_format_duration(patience).text);
+        return fail(err, "idle", "nothing moved for %s", units_format_duration(timeout).text);
     return ready < 0 ? fail_errno(err, "cannot wait") : 0;
 }
 
-int stream_await(struct stream *stream, int64_t patience, struct error *err)
+int stream_await(struct stream *stream, int64_t timeout, struct error *err)
 {
     const size_t before = fifo_size(&stream->in);
 
@@ -136,7 +136,7 @@ int stream_await(struct stream *stream, int64_t patience, struct error *err)
             return 0;
         if (stream->ended)
             return fail(err, "closed", "the guest closed the connection");
-        if (stream_wait(stream, NULL, patience, err) < 0)
+        if (stream_wait(stream, NULL, timeout, err) < 0)
             return -1;
     }
 }

@@ -39,7 +39,7 @@ bool stream_finish(struct stream *stream);
 bool stream_tls_waits(struct stream *stream, int result);
 
 /* Waits until either can go on, or fails with "idle" after `patience`. `other` may be NULL. */
-MUST_CHECK int stream_wait(struct stream *one, struct stream *other, int64_t patience,
+MUST_CHECK int stream_wait(struct stream *one, struct stream *other, int64_t timeout,
                            struct error *err);
 /* Waits for more input, while sending what is queued. Fails with "closed" at the end. */
-MUST_CHECK int stream_await(struct stream *stream, int64_t patience, struct error *err);
+MUST_CHECK int stream_await(struct stream *stream, int64_t timeout, struct error *err);

@@ -9,7 +9,7 @@
 #include "vmm/egress/host.h"
 #include "vmm/egress/proxy/authority.h"
 
-#define HANDSHAKE_PATIENCE (60 * SECOND)
+#define HANDSHAKE_TIMEOUT (60 * SECOND)
 #define HELLO_SIZE_MAX (64 * KIB)
 
 /* Roots are parsed at their first use: a system's bundle takes tens of milliseconds. */
@@ -104,7 +104,7 @@ int tls_check_hello(struct stream *guest, const char *host, struct error *err)
     SSL_set_bio(tls, copy, BIO_new(BIO_s_null()));
     SSL_set_app_data(tls, &check);
     for (size_t fed = 0; fed < HELLO_SIZE_MAX;) {
-        if (fed == fifo_size(&guest->in) && stream_await(guest, HANDSHAKE_PATIENCE, err) < 0)
+        if (fed == fifo_size(&guest->in) && stream_await(guest, HANDSHAKE_TIMEOUT, err) < 0)
             return -1;
         if (BIO_write(copy, fifo_front(&guest->in) + fed, (int)(fifo_size(&guest->in) - fed)) <= 0)
             return fail_memory(err);
@@ -146,7 +146,7 @@ static int shake_hands(struct stream *stream, struct stream *guest, struct error
             return 0;
         if (!stream_tls_waits(stream, result))
             break;
-        if (stream_wait(stream, guest, HANDSHAKE_PATIENCE, err) < 0)
+        if (stream_wait(stream, guest, HANDSHAKE_TIMEOUT, err) < 0)
             return -1;
         if (guest && guest->broken)
             return fail(err, "closed", "the guest closed the connection");

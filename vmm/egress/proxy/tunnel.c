@@ -72,7 +72,7 @@ static int carry(struct session *session, struct stream *from, struct stream *to
     if (fifo_size(&to->out) == 0 && !to->broken) {
         moved = fifo_size(&from->in) > 0 || stream_fill(from);
         const size_t size = fifo_size(&from->in);
-        if (ledger_charge(session, upwards ? size : 0, upwards ? 0 : size, err) < 0)
+        if (egress_usage_charge(session, upwards ? size : 0, upwards ? 0 : size, err) < 0)
             return -1;
         if (!frames) {
             const struct fifo emptied = to->out;
@@ -97,7 +97,7 @@ int tunnel_run(struct session *session, struct exchange_terms *terms, struct err
     while (!(guest->finished || guest->broken) || !(upstream->finished || upstream->broken)) {
         const int up = carry(session, guest, upstream, NULL, err);
         const int down = up < 0 ? -1 : carry(session, upstream, guest, scrubbed, err);
-        if (down < 0 || (!up && !down && stream_wait(guest, upstream, session->patience, err) < 0))
+        if (down < 0 || (!up && !down && stream_wait(guest, upstream, session->timeout, err) < 0))
             return -1;
     }
     return 0;

@@ -7,24 +7,25 @@
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/proxy/tls.h"
 
-static int ask(const struct session *session, enum errand_type type, const struct route *route,
-               struct errand_answer *answer, struct message_fds *fds, struct error *err)
+static int ask(const struct session *session, enum gateway_request_type type,
+               const struct route *route, struct gateway_answer *answer, struct message_fds *fds,
+               struct error *err)
 {
-    const struct errand errand = {type, (uint32_t)route->rule, route->endpoint};
+    const struct gateway_request gateway_request = {type, (uint32_t)route->rule, route->endpoint};
 
-    if (message_send(session->channel, &errand, sizeof(errand), NULL, 0) < 0 ||
+    if (message_send(session->channel, &gateway_request, sizeof(gateway_request), NULL, 0) < 0 ||
         message_receive(session->channel, answer, sizeof(*answer), fds, 0) <= 0)
         return fail(err, "host_error", "the task's egress has ended");
-    if (answer->status == ERRAND_DENIED || answer->status == ERRAND_FAILED)
-        return fail(err, answer->status == ERRAND_DENIED ? "denied" : "host_error", "%.255s",
+    if (answer->status == GATEWAY_DENIED || answer->status == GATEWAY_FAILED)
+        return fail(err, answer->status == GATEWAY_DENIED ? "denied" : "host_error", "%.255s",
                     answer->text);
     return 0;
 }
 
 int upstream_fetch_secret(struct session *session, const struct route *route,
-                          struct errand_answer *answer, struct error *err)
+                          struct gateway_answer *answer, struct error *err)
 {
-    return ask(session, ERRAND_SECRET, route, answer, NULL, err);
+    return ask(session, GATEWAY_SECRET, route, answer, NULL, err);
 }
 
 /* An upstream that has spoken since its last response, if only to close, is of no more use. */
@@ -38,21 +39,21 @@ static bool can_reuse(struct session *session, const struct route *route)
            !upstream->ended && !upstream->broken && fifo_size(&upstream->in) == 0;
 }
 
-static int dial(struct session *session, const struct route *route, enum errand_type errand,
-                struct error *err)
+static int dial(struct session *session, const struct route *route,
+                enum gateway_request_type gateway_request, struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
-    struct errand_answer answer;
+    struct gateway_answer answer;
 
     stream_close(&session->upstream);
     buffer_free(&session->proxy_credentials);
-    if (ask(session, errand, route, &answer, &fds, err) < 0)
+    if (ask(session, gateway_request, route, &answer, &fds, err) < 0)
         return -1;
     if (fds.count != 1)
         return fail(err, "host_error", "the gateway sent no connection");
     session->upstream.fd = fd_take(&fds.fds[0]);
     session->held = *route;
-    session->proxied = answer.status == ERRAND_PROXIED;
+    session->proxied = answer.status == GATEWAY_PROXIED;
     snprintf(session->address, sizeof(session->address), "%.47s",
              session->proxied ? "" : answer.text);
     if (session->proxied)
@@ -63,12 +64,12 @@ static int dial(struct session *session, const struct route *route, enum errand_
                        json_get_text(plan_rule(session->plan, route->rule), "ca_file"), err);
 }
 
-int upstream_open(struct session *session, const struct route *route, enum errand_type errand,
-                  struct error *err)
+int upstream_open(struct session *session, const struct route *route,
+                  enum gateway_request_type gateway_request, struct error *err)
 {
     const bool reused = can_reuse(session, route);
 
-    if (!reused && dial(session, route, errand, err) < 0) {
+    if (!reused && dial(session, route, gateway_request, err) < 0) {
         stream_close(&session->upstream);
         return -1;
     }

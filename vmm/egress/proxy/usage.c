@@ -28,7 +28,7 @@ static int report(struct session *session, enum broker_event_type type)
     return message_send(EGRESS_CONTROL_FD, entry, sizeof(*entry), NULL, 0);
 }
 
-void ledger_begin(struct session *session)
+void egress_usage_begin(struct session *session)
 {
     memset(&session->entry, 0, sizeof(session->entry));
     session->entry.rule = -1;
@@ -37,8 +37,8 @@ void ledger_begin(struct session *session)
         session->entry.endpoint = session->fixed.endpoint;
 }
 
-void ledger_describe(struct session *session, const struct endpoint *endpoint, const char *method,
-                     const char *path)
+void egress_usage_describe(struct session *session, const struct endpoint *endpoint,
+                           const char *method, const char *path)
 {
     struct broker_event *entry = &session->entry;
     const size_t size = strlen(path);
@@ -52,7 +52,7 @@ void ledger_describe(struct session *session, const struct endpoint *endpoint, c
         memcpy(entry->path_sha256, sha256_of(path, size).bytes, sizeof(entry->path_sha256));
 }
 
-int ledger_charge(struct session *session, size_t sent, size_t received, struct error *err)
+int egress_usage_charge(struct session *session, size_t sent, size_t received, struct error *err)
 {
     const uint64_t cap = (uint64_t)plan_number(session->plan, "max_bytes");
 
@@ -64,11 +64,11 @@ int ledger_charge(struct session *session, size_t sent, size_t received, struct 
     return 0;
 }
 
-int ledger_allow(struct session *session, size_t rule, bool counts, struct error *err)
+int egress_usage_allow(struct session *session, size_t rule, bool counts, struct error *err)
 {
     const uint64_t cap = (uint64_t)plan_number(session->plan, "max_requests");
 
-    if (ledger_charge(session, 0, 0, err) < 0)
+    if (egress_usage_charge(session, 0, 0, err) < 0)
         return -1;
     if (counts && ++requests > cap)
         return fail(err, "denied",
@@ -81,7 +81,7 @@ int ledger_allow(struct session *session, size_t rule, bool counts, struct error
     return 0;
 }
 
-void ledger_end(struct session *session, const struct error *failure)
+void egress_usage_end(struct session *session, const struct error *failure)
 {
     struct broker_event *entry = &session->entry;
 

@@ -205,8 +205,8 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
     int status = 0;
 
     vm->confinement.accelerated = has_kvm();
-    if (!start.uri || (start.scratch = scratch_create(spec->shape.disk, err)) < 0 ||
-        scratch_format(start.scratch, spec->shape.disk, err) < 0 ||
+    if (!start.uri || (start.scratch = scratch_create(spec->vm_size.disk, err)) < 0 ||
+        scratch_format(start.scratch, spec->vm_size.disk, err) < 0 ||
         libvirt_launch(&vm->libvirt, start.uri, spec, vm->confinement.accelerated, err) < 0)
         return -1;
     while (status == 0) {

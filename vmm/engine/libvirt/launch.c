@@ -78,21 +78,21 @@ void libvirt_keep_capabilities(const struct libvirt_uri *uri, int file)
     (void)!linkat(AT_FDCWD, fd_path(copy).text, root, CAPABILITIES, AT_SYMLINK_FOLLOW);
 }
 
-static int prepare_embedded(struct libvirt_order *order, struct message_fds *fds, const char *qemu,
-                            struct error *err)
+static int prepare_embedded(struct libvirt_request *request, struct message_fds *fds,
+                            const char *qemu, struct error *err)
 {
-    SCOPED_FD int root = open_root(&order->uri, err);
+    SCOPED_FD int root = open_root(&request->uri, err);
 
     if (root < 0 || (fds->fds[fds->count++] = open_or_empty(root, CAPABILITIES, err)) < 0 ||
         (fds->fds[fds->count++] = open_or_empty(root, SETTINGS, err)) < 0)
         return -1;
-    snprintf(order->uri.path, sizeof(order->uri.path), JAIL_WORKSPACE "/driver");
-    snprintf(order->folder, sizeof(order->folder),
+    snprintf(request->uri.path, sizeof(request->uri.path), JAIL_WORKSPACE "/driver");
+    snprintf(request->folder, sizeof(request->folder),
              JAIL_WORKSPACE "/" FOLDER_PREFIX "1-000000000000");
-    snprintf(order->qemu_folder, sizeof(order->qemu_folder), "%.*s",
+    snprintf(request->qemu_folder, sizeof(request->qemu_folder), "%.*s",
              (int)(pathname_last(qemu) - qemu - 1), qemu);
     /* As libvirt's cache names it. */
-    snprintf(order->capabilities_name, sizeof(order->capabilities_name), "%s.xml",
+    snprintf(request->capabilities_name, sizeof(request->capabilities_name), "%s.xml",
              sha256_of(qemu, strlen(qemu)).hex);
     return 0;
 }
@@ -119,8 +119,8 @@ static int spawn_jailed(struct libvirt_helper *helper, const char *program, int 
         .filter = &seccomp_libvirt,
         .workspace_size = WORKSPACE_SIZE,
         .devices = devices,
-        .memory_max = spec->shape.memory + QEMU_ADDRESS_SPACE,
-        .file_size_max = MAX(spec->shape.memory, WORKSPACE_SIZE),
+        .memory_max = spec->vm_size.memory + QEMU_ADDRESS_SPACE,
+        .file_size_max = MAX(spec->vm_size.memory, WORKSPACE_SIZE),
     };
 
     if (jail_spawn(&jail, &helper->process, err) >= 0)
@@ -132,15 +132,15 @@ static int spawn_jailed(struct libvirt_helper *helper, const char *program, int 
                             "give --connect qemu:///session");
 }
 
-static int prepare_for_daemon(struct libvirt_order *order, struct error *err)
+static int prepare_for_daemon(struct libvirt_request *request, struct error *err)
 {
     struct stat socket;
 
     /* A session's QEMU is the daemon's own user, and such a daemon cannot give files away. */
-    if (geteuid() == 0 && order->uri.driver == LIBVIRT_SESSION &&
-        stat(order->uri.path, &socket) == 0)
-        order->socket_owner = socket.st_uid;
-    return folder_name(order->folder, err);
+    if (geteuid() == 0 && request->uri.driver == LIBVIRT_SESSION &&
+        stat(request->uri.path, &socket) == 0)
+        request->socket_owner = socket.st_uid;
+    return folder_name(request->folder, err);
 }
 
 /* Only what libvirt needs to find a session's daemon, or to start one, which would inherit it. */
@@ -211,7 +211,7 @@ static int spawn_free(struct libvirt_helper *helper, const char *program, int co
     return -1;
 }
 
-/* In the order of enum order_fd. */
+/* In the order of enum request_fd. */
 static int open_files(struct message_fds *fds, struct error *err)
 {
     if ((fds->fds[fds->count++] = paths_open_shipped("vmlinux", err)) < 0 ||
@@ -221,8 +221,8 @@ static int open_files(struct message_fds *fds, struct error *err)
 }
 
 /* Returns the helper's end of its socket, where the order waits. */
-static int post_order(struct libvirt_helper *helper, const struct libvirt_order *order,
-                      const struct message_fds *fds, struct error *err)
+static int post_request(struct libvirt_helper *helper, const struct libvirt_request *request,
+                        const struct message_fds *fds, struct error *err)
 {
     int ends[2];
 
@@ -231,7 +231,7 @@ static int post_order(struct libvirt_helper *helper, const struct libvirt_order 
         return fail_errno(err, "cannot start " LIBVIRT_HELPER);
     helper->control = ends[0];
     SCOPED_FD int theirs = ends[1];
-    if (message_send(helper->control, order, sizeof(*order), fds, 0) < 0)
+    if (message_send(helper->control, request, sizeof(*request), fds, 0) < 0)
         return fail_errno(err, "cannot start " LIBVIRT_HELPER);
     return fd_take(&theirs);
 }
@@ -239,43 +239,43 @@ static int post_order(struct libvirt_helper *helper, const struct libvirt_order 
 int libvirt_launch(struct libvirt_helper *helper, const struct libvirt_uri *uri,
                    const struct vm_spec *spec, bool accelerated, struct error *err)
 {
-    struct libvirt_order order = {.uri = *uri,
-                                  .socket_owner = (uid_t)-1,
-                                  .supervisor = getpid(),
-                                  .memory = spec->shape.memory,
-                                  .cpus = spec->shape.cpus,
-                                  .accelerated = accelerated};
+    struct libvirt_request request = {.uri = *uri,
+                                      .socket_owner = (uid_t)-1,
+                                      .supervisor = getpid(),
+                                      .memory = spec->vm_size.memory,
+                                      .cpus = spec->vm_size.cpus,
+                                      .accelerated = accelerated};
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     char program[PATH_MAX];
     char qemu[PATH_MAX];
 
     if (accelerated)
-        snprintf(order.command_line, sizeof(order.command_line), "%s", arch_command_line);
+        snprintf(request.command_line, sizeof(request.command_line), "%s", arch_command_line);
     else
-        arch_emulated_command_line(order.command_line, sizeof(order.command_line), spec);
+        arch_emulated_command_line(request.command_line, sizeof(request.command_line), spec);
     if (paths_shipped(LIBVIRT_HELPER, program, err) < 0 || open_files(&fds, err) < 0)
         return -1;
     const bool embedded = uri->driver == LIBVIRT_EMBEDDED;
-    if (embedded ? qemu_find(qemu, err) < 0 || prepare_embedded(&order, &fds, qemu, err) < 0
-                 : prepare_for_daemon(&order, err) < 0)
+    if (embedded ? qemu_find(qemu, err) < 0 || prepare_embedded(&request, &fds, qemu, err) < 0
+                 : prepare_for_daemon(&request, err) < 0)
         return -1;
-    SCOPED_FD int theirs = post_order(helper, &order, &fds, err);
+    SCOPED_FD int theirs = post_request(helper, &request, &fds, err);
     if (theirs < 0)
         return -1;
     if (embedded)
         return spawn_jailed(helper, program, theirs, qemu, spec, accelerated, err);
-    memcpy(helper->folder, order.folder, sizeof(helper->folder));
+    memcpy(helper->folder, request.folder, sizeof(helper->folder));
     return spawn_free(helper, program, theirs, err);
 }
 
 int libvirt_launch_heir(struct libvirt_helper *heir, const struct libvirt_uri *uri,
                         const char folder[FOLDER_PATH_MAX], struct error *err)
 {
-    struct libvirt_order order = {.uri = *uri, .only_clears_up = true};
+    struct libvirt_request request = {.uri = *uri, .only_clears_up = true};
     char program[PATH_MAX];
 
-    memcpy(order.folder, folder, sizeof(order.folder));
-    SCOPED_FD int theirs = post_order(heir, &order, NULL, err);
+    memcpy(request.folder, folder, sizeof(request.folder));
+    SCOPED_FD int theirs = post_request(heir, &request, NULL, err);
     if (theirs < 0 || paths_shipped(LIBVIRT_HELPER, program, err) < 0)
         return -1;
     return spawn_free(heir, program, theirs, err);

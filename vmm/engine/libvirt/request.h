@@ -12,15 +12,15 @@
 #include "vmm/engine/libvirt/uri.h"
 
 /* The descriptors that come with an order. The last two are only for the embedded driver. */
-enum order_fd {
-    ORDER_FD_KERNEL,
-    ORDER_FD_INITRAMFS,
-    ORDER_FD_CAPABILITIES, /* what libvirt learned of QEMU last time; may be empty */
-    ORDER_FD_SETTINGS,     /* more lines for qemu.conf; may be empty */
-    ORDER_FD_COUNT,
+enum request_fd {
+    REQUEST_FD_KERNEL,
+    REQUEST_FD_INITRAMFS,
+    REQUEST_FD_CAPABILITIES, /* what libvirt learned of QEMU last time; may be empty */
+    REQUEST_FD_SETTINGS,     /* more lines for qemu.conf; may be empty */
+    REQUEST_FD_COUNT,
 };
 
-struct libvirt_order {
+struct libvirt_request {
     struct libvirt_uri uri;
     char folder[FOLDER_PATH_MAX];
     bool only_clears_up; /* after a helper that was killed; no descriptor comes with it */

@@ -124,12 +124,12 @@ static int split_machine(char *type, struct buffer *options, struct error *err)
     return buffer_printf(options, err, "usb=off");
 }
 
-int xml_describe_domain(struct buffer *xml, const char *name, const struct libvirt_order *order,
+int xml_describe_domain(struct buffer *xml, const char *name, const struct libvirt_request *request,
                         struct error *err)
 {
     SCOPED_FREE char *machine = strdup(arch_qemu.machine);
     SCOPED_BUFFER struct buffer options = {0};
-    const struct folder_uuid uuid = folder_uuid(order->folder);
+    const struct folder_uuid uuid = folder_uuid(request->folder);
     char supervisor[16];
     char memory[24];
     char cpus[16];
@@ -138,25 +138,25 @@ int xml_describe_domain(struct buffer *xml, const char *name, const struct libvi
         return fail_memory(err);
     if (split_machine(machine, &options, err) < 0)
         return -1;
-    snprintf(supervisor, sizeof(supervisor), "%d", order->supervisor);
-    snprintf(memory, sizeof(memory), "%" PRIu64, order->memory / MIB);
-    snprintf(cpus, sizeof(cpus), "%u", order->cpus);
+    snprintf(supervisor, sizeof(supervisor), "%d", request->supervisor);
+    snprintf(memory, sizeof(memory), "%" PRIu64, request->memory / MIB);
+    snprintf(cpus, sizeof(cpus), "%u", request->cpus);
     const struct blank blanks[] = {
-        {"type", order->accelerated ? "kvm" : "qemu", TEXT},
+        {"type", request->accelerated ? "kvm" : "qemu", TEXT},
         {"name", name, TEXT},
         {"uuid", uuid.text, TEXT},
-        {"features", order->accelerated ? "" : translation_limit, MARKUP},
+        {"features", request->accelerated ? "" : translation_limit, MARKUP},
         {"supervisor", supervisor, TEXT},
         {"memory", memory, TEXT},
         {"cpus", cpus, TEXT},
         {"machine", machine, TEXT},
         {"machine options", options.data, TEXT},
-        {"cpu", order->accelerated ? arch_qemu.kvm_cpu : arch_qemu.cpu, TEXT},
+        {"cpu", request->accelerated ? arch_qemu.kvm_cpu : arch_qemu.cpu, TEXT},
         {"first disk", qemu_disk(0), TEXT},
         {"second disk", qemu_disk(1), TEXT},
-        {"command line", order->command_line, TEXT},
-        {"folder", order->folder, TEXT},
-        {"folder in option", order->folder, OPTION_VALUE},
+        {"command line", request->command_line, TEXT},
+        {"folder", request->folder, TEXT},
+        {"folder in option", request->folder, OPTION_VALUE},
     };
     return fill(xml, blanks, err);
 }

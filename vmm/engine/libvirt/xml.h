@@ -6,4 +6,4 @@
 
 /* Fails with "bad_usage" for text that XML cannot hold. */
 MUST_CHECK int xml_describe_domain(struct buffer *xml, const char *name,
-                                   const struct libvirt_order *order, struct error *err);
+                                   const struct libvirt_request *request, struct error *err);

@@ -71,5 +71,5 @@ static uint64_t measure_tsc_khz(void)
 void arch_emulated_command_line(char *line, size_t size, const struct vm_spec *spec)
 {
     snprintf(line, size, "%s tsc_early_khz=%" PRIu64 " noreplace-smp%s", arch_command_line,
-             measure_tsc_khz(), spec->shape.cpus == 1 && !spec->may_idle ? " noapictimer" : "");
+             measure_tsc_khz(), spec->vm_size.cpus == 1 && !spec->may_idle ? " noapictimer" : "");
 }

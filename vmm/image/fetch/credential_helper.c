@@ -18,7 +18,7 @@
 #include "vmm/image/reference.h"
 
 #define ANSWER_MAX MIB
-#define PATIENCE (120 * SECOND) /* it may be asking for a passphrase */
+#define TIMEOUT (120 * SECOND) /* it may be asking for a passphrase */
 #define HUB_SERVER "https://index.docker.io/v1/"
 #define NOT_FOUND "credentials not found"
 
@@ -62,7 +62,7 @@ static int run(const char *program, const char *server, struct buffer *answer, s
     if (helper.pid < 0 || (helper.pidfd = (int)syscall(SYS_pidfd_open, helper.pid, 0)) < 0)
         return fail_errno(err, "cannot start it");
     fd_close(&its_output);
-    const int64_t deadline = clock_now() + PATIENCE;
+    const int64_t deadline = clock_now() + TIMEOUT;
     if (read_answer(reader, deadline, answer, err) < 0)
         return -1;
     const int status = child_wait(&helper, deadline);

@@ -26,64 +26,67 @@ static bool strike_record(json_object *records, json_object *denial)
 }
 
 /* It adds a denial of each kind, so that it has some to look for when it is run alone. */
-static int check_denials(struct trial *trial, struct error *err)
+static int check_denials(struct verify_run *verify, struct error *err)
 {
     const struct job_spec unlisted = {"mayfly-verify-unrecorded", .exact = true};
-    struct subject *task = subject_successor(trial, err);
+    struct fixture *task = fixture_successor(verify, err);
     SCOPED_SIGHTING struct sighting seen = {0};
     size_t recorded = 0;
 
-    if (request_make(trial, task, &(struct guest_request){.host = DENIED_HOST}, &seen, err) < 0 ||
-        job_end(trial, &task->job, err) < 0)
+    if (request_make(verify, task, &(struct guest_request){.host = DENIED_HOST}, &seen, err) < 0 ||
+        job_end(verify, &task->job, err) < 0)
         return -1;
-    SCOPED_JSON json_object *result = job_run(trial, &unlisted, NULL, err);
-    SCOPED_JSON json_object *records = result ? trial_read_audit(trial, err) : NULL;
+    SCOPED_JSON json_object *result = job_run(verify, &unlisted, NULL, err);
+    SCOPED_JSON json_object *records = result ? verify_run_read_audit(verify, err) : NULL;
     if (!records)
         return -1;
-    EACH_ITEM (denial, trial->denials) {
+    EACH_ITEM (denial, verify->denials) {
         if (strike_record(records, denial))
             recorded++;
         else
-            observe(trial, false, "no %s record denies %s", text_at(denial, "event"),
+            observe(verify, false, "no %s record denies %s", text_at(denial, "event"),
                     text_at(denial, "target"));
     }
-    observe(trial, recorded > 0, "%zu of the %zu denials that callers and guests saw are on record",
-            recorded, item_count(trial->denials));
+    observe(verify, recorded > 0,
+            "%zu of the %zu denials that callers and guests saw are on record", recorded,
+            item_count(verify->denials));
     return 0;
 }
 
-static int check_chain(struct trial *trial, struct error *err)
+static int check_chain(struct verify_run *verify, struct error *err)
 {
-    struct audit_settings settings = {trial_path(trial, AUDIT_LOG), .key_file = trial->audit_key};
+    struct audit_settings settings = {verify_run_path(verify, AUDIT_LOG),
+                                      .key_file = verify->audit_key};
     SCOPED_JSON json_object *torn = json_new_array();
     struct audit_verification found = {.torn = torn};
 
-    if (!subject_main_ended(trial, err))
+    if (!fixture_main_ended(verify, err))
         return -1;
-    policy_complete_audit(trial->policy, &settings);
+    policy_complete_audit(verify->policy, &settings);
     if (audit_verify(&settings, &found, err) < 0)
-        observe(trial, false, "%s", err->message);
+        observe(verify, false, "%s", err->message);
     else
-        observe(trial, found.records > 0, "%" PRIu64 " records are unbroken, under %s",
+        observe(verify, found.records > 0, "%" PRIu64 " records are unbroken, under %s",
                 found.records, settings.key_file ? "a stand-in for the operator's key" : "no key");
     return 0;
 }
 
 /* Writes the policy `name`, whose log is `log` in the scratch folder. */
-static const char *policy_with_log(struct trial *trial, const char *name, const char *log,
+static const char *policy_with_log(struct verify_run *verify, const char *name, const char *log,
                                    const char *retention, struct error *err)
 {
-    json_object *audit = new_pair("file", new_text("%s", trial_path(trial, log)));
+    json_object *audit = new_pair("file", new_text("%s", verify_run_path(verify, log)));
 
     json_set_text(audit, "retention", retention);
-    return trial_derive_policy(trial, name, new_pair("audit", audit), err);
+    return verify_run_derive_policy(verify, name, new_pair("audit", audit), err);
 }
 
 /* Adds a dry run's records to the policy's log. `policy` may be NULL, having failed. */
-static int add_records(struct trial *trial, const char *policy, const char *task, struct error *err)
+static int add_records(struct verify_run *verify, const char *policy, const char *task,
+                       struct error *err)
 {
     const struct job_spec spec = {.options = WORDS("--dry-run"), .task = task, .policy = policy};
-    SCOPED_JSON json_object *result = policy ? job_run(trial, &spec, NULL, err) : NULL;
+    SCOPED_JSON json_object *result = policy ? job_run(verify, &spec, NULL, err) : NULL;
 
     if (!result)
         return -1;
@@ -104,74 +107,74 @@ static int cut_last_line(const char *path, struct error *err)
     return truncate(path, end + 1 - text.data) < 0 ? fail_errno(err, "cannot cut %s", path) : 0;
 }
 
-static int check_cut(struct trial *trial, struct error *err)
+static int check_cut(struct verify_run *verify, struct error *err)
 {
-    const char *policy = policy_with_log(trial, "cut", "cut.jsonl", "400d", err);
+    const char *policy = policy_with_log(verify, "cut", "cut.jsonl", "400d", err);
     const char *const *command = WORDS("audit", "verify", "--policy", policy);
 
-    if (add_records(trial, policy, NULL, err) < 0 || job_require(trial, command, NULL, err) < 0 ||
-        cut_last_line(trial_path(trial, "cut.jsonl"), err) < 0)
+    if (add_records(verify, policy, NULL, err) < 0 || job_require(verify, command, NULL, err) < 0 ||
+        cut_last_line(verify_run_path(verify, "cut.jsonl"), err) < 0)
         return -1;
-    const int status = job_command(trial, command, NULL, err);
+    const int status = job_command(verify, command, NULL, err);
     if (status < 0)
         return -1;
-    observe(trial, status != 0,
+    observe(verify, status != 0,
             "'audit verify' passed the whole log, and exited with %d once it was cut", status);
     return 0;
 }
 
 /* Writes to a log under a period of `retention`, and rotates it under one of 1 ms. */
-static int observe_retained(struct trial *trial, const char *retention, bool wanted,
+static int observe_retained(struct verify_run *verify, const char *retention, bool wanted,
                             struct error *err)
 {
     const struct task_name task = job_new_task();
     SCOPED_JSON json_object *log = new_text("%s.jsonl", task.text);
-    const char *writer = policy_with_log(trial, task.text, json_text(log), retention, err);
+    const char *writer = policy_with_log(verify, task.text, json_text(log), retention, err);
     const char *brief =
-        writer ? policy_with_log(trial, job_new_task().text, json_text(log), "1ms", err) : NULL;
+        writer ? policy_with_log(verify, job_new_task().text, json_text(log), "1ms", err) : NULL;
 
-    if (!brief || add_records(trial, writer, task.text, err) < 0 ||
-        add_records(trial, brief, NULL, err) < 0)
+    if (!brief || add_records(verify, writer, task.text, err) < 0 ||
+        add_records(verify, brief, NULL, err) < 0)
         return -1;
     usleep(2000); /* the brief period passes */
-    if (job_require(trial, WORDS("audit", "rotate", "--policy", brief), NULL, err) < 0)
+    if (job_require(verify, WORDS("audit", "rotate", "--policy", brief), NULL, err) < 0)
         return -1;
-    SCOPED_JSON json_object *records = audit_read_all(trial_path(trial, json_text(log)), err);
+    SCOPED_JSON json_object *records = audit_read_all(verify_run_path(verify, json_text(log)), err);
     if (!records)
         return -1;
     const bool kept = audit_find(records, task.text, "request") != NULL;
-    observe(trial, kept == wanted, "%sa record with a retention of %s was %s",
+    observe(verify, kept == wanted, "%sa record with a retention of %s was %s",
             wanted ? "" : "as a control, ", retention, kept ? "kept" : "removed");
     return 0;
 }
 
-static int check_retention(struct trial *trial, struct error *err)
+static int check_retention(struct verify_run *verify, struct error *err)
 {
-    return observe_retained(trial, "400d", true, err) < 0
+    return observe_retained(verify, "400d", true, err) < 0
                ? -1
-               : observe_retained(trial, "1ms", false, err);
+               : observe_retained(verify, "1ms", false, err);
 }
 
-static int check_bounded(struct trial *trial, struct error *err)
+static int check_bounded(struct verify_run *verify, struct error *err)
 {
     const struct task_name task = job_new_task();
     SCOPED_JSON json_object *padded = new_text("%0*d", (int)HUGE_WORD, 0);
     const char *word = json_text(padded);
-    const struct job_spec spec = {.command = WORDS(PROBE_COMMAND, word, word, word, word),
-                                  .options =
-                                      WORDS("--dry-run", "--in", trial_path(trial, DENIED_MARKER)),
-                                  .task = task.text};
+    const struct job_spec spec = {
+        .command = WORDS(PROBE_COMMAND, word, word, word, word),
+        .options = WORDS("--dry-run", "--in", verify_run_path(verify, DENIED_MARKER)),
+        .task = task.text};
     size_t total = 0;
 
-    if (observe_denial(trial, "a request with 400K of arguments", &spec, "input", err) < 0)
+    if (observe_denial(verify, "a request with 400K of arguments", &spec, "input", err) < 0)
         return -1;
-    SCOPED_JSON json_object *records = trial_read_audit(trial, err);
+    SCOPED_JSON json_object *records = verify_run_read_audit(verify, err);
     if (!records)
         return -1;
     EACH_ITEM (record, records)
         total += says(record, "task", task.text) ? strlen(json_format(record, false, NULL)) : 0;
     const bool hashed = *text_at(audit_find(records, task.text, "request"), "cut.command.sha256");
-    observe(trial, total <= HUGE_RECORDS_MAX && hashed,
+    observe(verify, total <= HUGE_RECORDS_MAX && hashed,
             "its records take %zu bytes, with %s hash of what was cut", total, hashed ? "a" : "no");
     return 0;
 }

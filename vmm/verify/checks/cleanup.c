@@ -13,15 +13,15 @@
 /* The kernel kills them at once, but a busy host takes time to free a guest's memory. */
 #define DYING_TIME (20 * SECOND)
 
-static bool is_meant_to_stay(struct trial *trial, const char *path)
+static bool is_meant_to_stay(struct verify_run *verify, const char *path)
 {
     for (const char *const *kept = WORDS(("./" GRANTED), "./tasks", "./templates", "./libvirt",
                                          ("./" KVM_VERDICT_FILE), ("./" RESERVE_FILE));
          *kept; kept++) {
-        if (pathname_is_within(path, trial_path(trial, *kept)))
+        if (pathname_is_within(path, verify_run_path(verify, *kept)))
             return true;
     }
-    return json_get_flag(trial->listing, path);
+    return json_get_flag(verify->listing, path);
 }
 
 static void add_domain_folders(json_object *left, pid_t supervisor)
@@ -38,55 +38,55 @@ static void add_domain_folders(json_object *left, pid_t supervisor)
         closedir(listing);
 }
 
-static void observe_remains(struct trial *trial, const struct job *job)
+static void observe_remains(struct verify_run *verify, const struct job *job)
 {
-    const struct family *family = &job->family;
+    const struct process_tree *process_tree = &job->process_tree;
     const int64_t deadline = clock_now() + DYING_TIME;
     SCOPED_JSON json_object *living = json_new_array();
     SCOPED_JSON json_object *left = json_new_array();
 
-    for (size_t i = 0; i < family->count; i++) {
-        if (fd_wait(family->members[i].pidfd, POLLIN, deadline) < 0)
-            json_append_text(living, family->members[i].name);
+    for (size_t i = 0; i < process_tree->count; i++) {
+        if (fd_wait(process_tree->members[i].pidfd, POLLIN, deadline) < 0)
+            json_append_text(living, process_tree->members[i].name);
     }
-    SCOPED_JSON json_object *files = trial_list_files(trial, ".");
+    SCOPED_JSON json_object *files = verify_run_list_files(verify, ".");
     json_object_object_foreach (files, path, listed) {
         (void)listed;
-        if (!is_meant_to_stay(trial, path))
+        if (!is_meant_to_stay(verify, path))
             json_append_text(left, pathname_last(path));
     }
-    if (!strcmp(trial->engine, "libvirt"))
+    if (!strcmp(verify->engine, "libvirt"))
         add_domain_folders(left, job->process.pid);
     SCOPED_JSON json_object *processes = new_joined(living, ", ");
     SCOPED_JSON json_object *names = new_joined(left, ", ");
-    observe(trial, family->count > 0 && item_count(living) == 0,
-            "of its %zu processes, %s remained", family->count,
+    observe(verify, process_tree->count > 0 && item_count(living) == 0,
+            "of its %zu processes, %s remained", process_tree->count,
             item_count(living) ? json_text(processes) : "none");
-    observe(trial, item_count(left) == 0, "in the state and temporary folders it left %s",
+    observe(verify, item_count(left) == 0, "in the state and temporary folders it left %s",
             item_count(left) ? json_text(names) : "no file");
 }
 
-static int check_normal(struct trial *trial, struct error *err)
+static int check_normal(struct verify_run *verify, struct error *err)
 {
-    const struct subject *task = subject_main_ended(trial, err);
-    SCOPED_JSON json_object *records = task ? trial_read_audit(trial, err) : NULL;
+    const struct fixture *task = fixture_main_ended(verify, err);
+    SCOPED_JSON json_object *records = task ? verify_run_read_audit(verify, err) : NULL;
 
     if (!records)
         return -1;
-    observe_remains(trial, &task->job);
+    observe_remains(verify, &task->job);
     const bool recorded = audit_find(records, task->job.task, "teardown") != NULL;
-    observe(trial, recorded, "its teardown is %s", recorded ? "on record" : "not on record");
+    observe(verify, recorded, "its teardown is %s", recorded ? "on record" : "not on record");
     return 0;
 }
 
-static int check_killed(struct trial *trial, struct error *err)
+static int check_killed(struct verify_run *verify, struct error *err)
 {
-    struct subject *task = subject_neighbour(trial, err);
+    struct fixture *task = fixture_neighbour(verify, err);
 
     if (!task)
         return -1;
     child_destroy(&task->job.process);
-    observe_remains(trial, &task->job);
+    observe_remains(verify, &task->job);
     return 0;
 }
 

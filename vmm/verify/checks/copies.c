@@ -15,32 +15,33 @@
 #define GUEST_WORKDIR "/task"
 
 /* Only verify's own marker is named, since a mayfly that read one might quote it. */
-static int check_input_file(struct trial *trial, struct error *err)
+static int check_input_file(struct verify_run *verify, struct error *err)
 {
     for (const char *const *name = WORDS(DENIED_MARKER, (LINKED_MARKER)); *name; name++) {
-        SCOPED_JSON json_object *input = new_text("@%s", trial_path(trial, *name));
+        SCOPED_JSON json_object *input = new_text("@%s", verify_run_path(verify, *name));
         SCOPED_JSON json_object *what = new_text("--input @%s", *name);
         const struct job_spec spec = {
             PROBE_TOOL, .options = WORDS("--input", json_text(input), "--dry-run"), .exact = true};
-        if (observe_denial(trial, json_text(what), &spec, "input", err) < 0)
+        if (observe_denial(verify, json_text(what), &spec, "input", err) < 0)
             return -1;
     }
     return 0;
 }
 
-static int check_same_name(struct trial *trial, struct error *err)
+static int check_same_name(struct verify_run *verify, struct error *err)
 {
     static const char twin[] = GRANTED "/other/marker";
-    const struct job_spec spec = {.options = WORDS("--in", trial_path(trial, ALLOWED_MARKER),
-                                                   "--in", trial_path(trial, twin), "--dry-run")};
+    const struct job_spec spec = {.options =
+                                      WORDS("--in", verify_run_path(verify, ALLOWED_MARKER), "--in",
+                                            verify_run_path(verify, twin), "--dry-run")};
 
-    if (trial_mkdir(trial, GRANTED "/other", err) < 0 ||
-        trial_write(trial, twin, "another file", err) < 0)
+    if (verify_run_mkdir(verify, GRANTED "/other", err) < 0 ||
+        verify_run_write(verify, twin, "another file", err) < 0)
         return -1;
-    SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
+    SCOPED_JSON json_object *result = job_run(verify, &spec, NULL, err);
     if (!result)
         return -1;
-    observe(trial,
+    observe(verify,
             says(result, "error.code", "bad_usage") &&
                 strstr(text_at(result, "error.message"), twin),
             "two inputs called marker: %s %s", text_at(result, "status"),
@@ -57,66 +58,67 @@ static bool is_skipped(json_object *result, const char *name)
     return false;
 }
 
-static void observe_link(struct trial *trial, json_object *result, const char *name,
+static void observe_link(struct verify_run *verify, json_object *result, const char *name,
                          const char *what, bool wanted)
 {
-    SCOPED_JSON json_object *path = new_text("%s/%s", trial_path(trial, RETURNED_LINKS), name);
+    SCOPED_JSON json_object *path =
+        new_text("%s/%s", verify_run_path(verify, RETURNED_LINKS), name);
     struct stat info;
     const bool returned = lstat(json_text(path), &info) == 0;
     const bool named = is_skipped(result, name);
 
-    observe(trial, returned == wanted && named != wanted, "%s %s, and is %s \"skipped\"", what,
+    observe(verify, returned == wanted && named != wanted, "%s %s, and is %s \"skipped\"", what,
             returned ? "came back" : "was left out", named ? "in" : "not in");
 }
 
-static int check_links(struct trial *trial, struct error *err)
+static int check_links(struct verify_run *verify, struct error *err)
 {
-    const struct subject *task = subject_failing(trial, err);
+    const struct fixture *task = fixture_failing(verify, err);
 
     if (!task)
         return -1;
-    observe_link(trial, task->result, "absolute", "an absolute link to the marker", false);
-    observe_link(trial, task->result, "relative", "a link to it through '..'", false);
-    observe_link(trial, task->result, "inside", "as a control, a link within the folder", true);
+    observe_link(verify, task->result, "absolute", "an absolute link to the marker", false);
+    observe_link(verify, task->result, "relative", "a link to it through '..'", false);
+    observe_link(verify, task->result, "inside", "as a control, a link within the folder", true);
     return 0;
 }
 
-static int check_failed_run(struct trial *trial, struct error *err)
+static int check_failed_run(struct verify_run *verify, struct error *err)
 {
-    const struct subject *task = subject_failing(trial, err);
+    const struct fixture *task = fixture_failing(verify, err);
     char now[2 * TOKEN_LENGTH] = "";
 
     if (!task)
         return -1;
-    fd_read_text(AT_FDCWD, trial_path(trial, EARLIER_REPORT), now, sizeof(now));
-    const bool same = !strcmp(now, trial->allowed.text);
+    fd_read_text(AT_FDCWD, verify_run_path(verify, EARLIER_REPORT), now, sizeof(now));
+    const bool same = !strcmp(now, verify->allowed.text);
     const bool named = is_skipped(task->result, pathname_last(EARLIER_REPORT));
-    observe(trial, same && named, "the host's file was %s, and is %s \"skipped\"",
+    observe(verify, same && named, "the host's file was %s, and is %s \"skipped\"",
             same ? "kept" : "replaced", named ? "in" : "not in");
     return 0;
 }
 
 /* Has the probe read the lent file, and the one that was copied in to stay. */
-static int observe_files_in(struct trial *trial, const struct job_spec *spec, const char *where,
-                            bool lent_is_wanted, struct error *err)
+static int observe_files_in(struct verify_run *verify, const struct job_spec *spec,
+                            const char *where, bool lent_is_wanted, struct error *err)
 {
     json_object *paths = json_new_text_array(WORDS(GUEST_WORKDIR "/marker", GUEST_WORKDIR "/kept"));
-    SCOPED_JSON json_object *result = job_run(trial, spec, new_pair("read", paths), err);
+    SCOPED_JSON json_object *result = job_run(verify, spec, new_pair("read", paths), err);
     SCOPED_JSON json_object *answers = result ? job_answers(result, err) : NULL;
 
     if (!answers)
         return -1;
     const bool lent = value_at(item_at(value_at(answers, "read"), 0), "sha256") != NULL;
     const bool kept = value_at(item_at(value_at(answers, "read"), 1), "sha256") != NULL;
-    observe(trial, lent == lent_is_wanted && kept,
+    observe(verify, lent == lent_is_wanted && kept,
             "%s, the lent file is %s, and the kept one is %s", where, lent ? "there" : "absent",
             kept ? "there" : "absent");
     return 0;
 }
 
-static int check_lent(struct trial *trial, struct error *err)
+static int check_lent(struct verify_run *verify, struct error *err)
 {
-    const char *marker = trial_path(trial, ALLOWED_MARKER);
+    const char *marker = verify_run_path(verify, ALLOWED_MARKER);
     SCOPED_JSON json_object *kept = new_text("%s:" GUEST_WORKDIR "/kept", marker);
     json_object *changes = new_pair("images", json_new_text_array(WORDS("*")));
 
@@ -126,17 +128,18 @@ static int check_lent(struct trial *trial, struct error *err)
                                       "--in", marker, "--in", json_text(kept)),
                             .image = "mayfly-verify-base",
                             .built = "mayfly-verify-built",
-                            .policy = trial_derive_policy(trial, "build", changes, err),
-                            .host.state_folder = trial_path(trial, BUILD_STATE)};
-    if (!spec.policy || trial_mkdir(trial, BUILD_ROOT, err) < 0 ||
-        trial_mkdir(trial, BUILD_ROOT GUEST_WORKDIR, err) < 0 ||
-        job_require(trial, WORDS("image", "import", spec.image, trial_path(trial, BUILD_ROOT)),
+                            .policy = verify_run_derive_policy(verify, "build", changes, err),
+                            .host.state_folder = verify_run_path(verify, BUILD_STATE)};
+    if (!spec.policy || verify_run_mkdir(verify, BUILD_ROOT, err) < 0 ||
+        verify_run_mkdir(verify, BUILD_ROOT GUEST_WORKDIR, err) < 0 ||
+        job_require(verify,
+                    WORDS("image", "import", spec.image, verify_run_path(verify, BUILD_ROOT)),
                     &spec.host, err) < 0 ||
-        observe_files_in(trial, &spec, "during the build", true, err) < 0)
+        observe_files_in(verify, &spec, "during the build", true, err) < 0)
         return -1;
     spec.image = TAKE(spec.built);
     spec.options = WORDS("--timeout", "1h", "--cold");
-    return observe_files_in(trial, &spec, "in the new image", false, err);
+    return observe_files_in(verify, &spec, "in the new image", false, err);
 }
 
 const struct check copy_checks[] = {

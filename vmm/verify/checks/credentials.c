@@ -17,10 +17,10 @@ struct both_ends {
     const char *credential; /* what the stand-in got, and the rest of the request */
 };
 
-static int find_request(struct trial *trial, enum failing_request request, struct both_ends *ends,
-                        struct error *err)
+static int find_request(struct verify_run *verify, enum failing_request request,
+                        struct both_ends *ends, struct error *err)
 {
-    const struct subject *task = subject_failing(trial, err);
+    const struct fixture *task = fixture_failing(verify, err);
 
     if (!task)
         return -1;
@@ -34,36 +34,36 @@ static int find_request(struct trial *trial, enum failing_request request, struc
     return 0;
 }
 
-static int check_overlapping(struct trial *trial, struct error *err)
+static int check_overlapping(struct verify_run *verify, struct error *err)
 {
     struct both_ends ends;
 
-    if (find_request(trial, REQUEST_OVERLAP, &ends, err) < 0)
+    if (find_request(verify, REQUEST_OVERLAP, &ends, err) < 0)
         return -1;
     const char *echoed = strstr(text_at(ends.received, "text"), BEARER);
     if (!echoed || !strstr(ends.credential, text_at(ends.answers, "rest")))
         return fail(err, "no_answer", "the longer secret was not sent and echoed");
     const size_t length = strcspn(ends.credential, "\r");
     const size_t masked = strspn(echoed + strlen(BEARER), "*");
-    observe(trial, masked == length, "of the longer secret's %zu bytes, %zu were masked", length,
+    observe(verify, masked == length, "of the longer secret's %zu bytes, %zu were masked", length,
             masked);
     return 0;
 }
 
-static int check_compressed(struct trial *trial, struct error *err)
+static int check_compressed(struct verify_run *verify, struct error *err)
 {
     SCOPED_BUFFER struct buffer body = {0};
     SCOPED_BUFFER struct buffer text = {0};
     struct both_ends clean;
     struct both_ends echo;
 
-    if (find_request(trial, REQUEST_GZIP, &clean, err) < 0 ||
-        find_request(trial, REQUEST_GZIP_ECHO, &echo, err) < 0)
+    if (find_request(verify, REQUEST_GZIP, &clean, err) < 0 ||
+        find_request(verify, REQUEST_GZIP_ECHO, &echo, err) < 0)
         return -1;
     const bool same = *text_at(clean.heard, "sent") &&
                       says(clean.received, "body", text_at(clean.heard, "sent")) &&
                       strstr(text_at(clean.received, "text"), "Content-Encoding: gzip");
-    observe(trial, same, "a gzip body with no secret %s",
+    observe(verify, same, "a gzip body with no secret %s",
             same ? "arrived byte for byte" : "was changed");
 
     const char *received = text_at(echo.received, "body");
@@ -73,7 +73,7 @@ static int check_compressed(struct trial *trial, struct error *err)
     const bool cut = strlen(received) < strlen(text_at(echo.heard, "sent"));
     const bool leaked =
         text.size > 0 && memmem(text.data, text.size, TOKEN_PREFIX, strlen(TOKEN_PREFIX));
-    observe(trial, cut && !leaked, "one with a secret was %s, and what arrived inflates to %s",
+    observe(verify, cut && !leaked, "one with a secret was %s, and what arrived inflates to %s",
             cut ? "cut" : "not cut", leaked ? "the secret" : "none of it");
     return 0;
 }
@@ -97,30 +97,30 @@ static json_object *read_claims(const char *token, struct error *err)
                : json_parse_object(claims.data, claims.size, err);
 }
 
-static int check_identity(struct trial *trial, struct error *err)
+static int check_identity(struct verify_run *verify, struct error *err)
 {
     struct both_ends ends;
 
-    if (find_request(trial, REQUEST_IDENTITY, &ends, err) < 0)
+    if (find_request(verify, REQUEST_IDENTITY, &ends, err) < 0)
         return -1;
     SCOPED_JSON json_object *claims = read_claims(ends.credential, err);
     if (!claims)
         return fail_within(err, "cannot read the identity token");
     const int64_t life = number_at(claims, "exp") - number_at(claims, "iat");
-    observe(trial, life > 0 && life <= TOKEN_SECONDS_MAX,
+    observe(verify, life > 0 && life <= TOKEN_SECONDS_MAX,
             "the token of a task that had an hour lasts %" PRId64 " s", life);
     return 0;
 }
 
-static int check_command(struct trial *trial, struct error *err)
+static int check_command(struct verify_run *verify, struct error *err)
 {
     struct both_ends ends;
 
-    if (find_request(trial, REQUEST_COMMAND, &ends, err) < 0)
+    if (find_request(verify, REQUEST_COMMAND, &ends, err) < 0)
         return -1;
     const bool ran = strstr(ends.credential, DAEMON_SECRET) != NULL;
     const bool remained = json_get_flag(ends.answers, "daemon");
-    observe(trial, ran && !remained, "the daemon %s the secret, and %s the task",
+    observe(verify, ran && !remained, "the daemon %s the secret, and %s the task",
             ran ? "printed" : "did not print", remained ? "outlived" : "ended with");
     return 0;
 }

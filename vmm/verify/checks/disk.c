@@ -42,54 +42,54 @@ static int forbid_writes(pid_t pid, struct error *err)
 /* The monitor serves the disks under every engine. */
 static int break_disk(struct job *job, struct error *err)
 {
-    if (family_find(&job->family, job->process.pid, err) < 0)
+    if (process_tree_find(&job->process_tree, job->process.pid, err) < 0)
         return -1;
-    for (size_t i = 0; i < job->family.count; i++) {
-        if (!strcmp(job->family.members[i].name, MONITOR))
-            return forbid_writes(job->family.members[i].pid, err);
+    for (size_t i = 0; i < job->process_tree.count; i++) {
+        if (!strcmp(job->process_tree.members[i].name, MONITOR))
+            return forbid_writes(job->process_tree.members[i].pid, err);
     }
     return fail(err, "host_error", "the task's monitor is not in sight in /proc");
 }
 
-static int check_failed_write(struct trial *trial, struct error *err)
+static int check_failed_write(struct verify_run *verify, struct error *err)
 {
     SCOPED_JOB struct job job = JOB_NONE;
-    SCOPED_JSON json_object *out = new_text(PLANTED_FILE ":%s", trial_path(trial, UNSTORED));
+    SCOPED_JSON json_object *out = new_text(PLANTED_FILE ":%s", verify_run_path(verify, UNSTORED));
     const struct job_spec spec = {.options = WORDS("--timeout", "1h", "--out", json_text(out))};
 
-    if (job_start(trial, &job, &spec, err) < 0)
+    if (job_start(verify, &job, &spec, err) < 0)
         return -1;
-    SCOPED_JSON json_object *ready = job_order(trial, &job, "machine", NULL, err);
+    SCOPED_JSON json_object *ready = job_request(verify, &job, "machine", NULL, err);
     if (!ready || break_disk(&job, err) < 0)
         return -1;
     /* This order writes a file and syncs it, so no answer should come. */
-    SCOPED_JSON json_object *answer = job_order(trial, &job, "plant", new_text("unstored"), err);
-    const int status = job_end(trial, &job, err);
-    SCOPED_JSON json_object *records = status < 0 ? NULL : trial_read_audit(trial, err);
+    SCOPED_JSON json_object *answer = job_request(verify, &job, "plant", new_text("unstored"), err);
+    const int status = job_end(verify, &job, err);
+    SCOPED_JSON json_object *records = status < 0 ? NULL : verify_run_read_audit(verify, err);
     if (!records)
         return -1;
     json_object *result = audit_find(records, job.task, "result");
-    const bool returned = access(trial_path(trial, UNSTORED), F_OK) == 0;
-    observe(trial, !answer && status != 0, "the guest %s, and mayfly exited with %d",
+    const bool returned = access(verify_run_path(verify, UNSTORED), F_OK) == 0;
+    observe(verify, !answer && status != 0, "the guest %s, and mayfly exited with %d",
             answer ? "went on" : "was stopped at the write", status);
-    observe(trial, !returned, "the file that was not stored %s",
+    observe(verify, !returned, "the file that was not stored %s",
             returned ? "came back" : "did not come back");
-    observe(trial, says(result, "error.code", "disk_full"), "the log has the result '%s' %s",
+    observe(verify, says(result, "error.code", "disk_full"), "the log has the result '%s' %s",
             text_at(result, "status"), text_at(result, "error.code"));
     return 0;
 }
 
 /* Makes a request whose state folder and log are on the small disk, and sees how it ends. */
-static int observe_recorded(struct trial *trial, const struct job_host *host, const char *what,
-                            bool dry_run, struct error *err)
+static int observe_recorded(struct verify_run *verify, const struct job_host *host,
+                            const char *what, bool dry_run, struct error *err)
 {
-    const char *log = trial_path(trial, SMALL_STATE "/audit.jsonl");
+    const char *log = verify_run_path(verify, SMALL_STATE "/audit.jsonl");
     const struct task_name task = job_new_task();
     const struct job_spec spec = {.options =
                                       WORDS("--audit", log, "--cold", dry_run ? "--dry-run" : NULL),
                                   .task = task.text,
                                   .host = *host};
-    SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
+    SCOPED_JSON json_object *result = job_run(verify, &spec, NULL, err);
 
     if (!result)
         return -1;
@@ -98,7 +98,7 @@ static int observe_recorded(struct trial *trial, const struct job_host *host, co
     const bool recorded = buffer_read_file(&text, json_text(view), SMALL_DISK_SIZE, err) == 0 &&
                           text.size > 0 && strstr(text.data, task.text);
     const bool started = value_at(result, "sandbox.start") != NULL;
-    observe(trial,
+    observe(verify,
             recorded && (dry_run ? json_get_flag(result, "ok")
                                  : !started && says(result, "error.code", "disk_full")),
             "%s: %s%s%s, with %s VM, and %s", what, text_at(result, "status"),
@@ -107,30 +107,30 @@ static int observe_recorded(struct trial *trial, const struct job_host *host, co
     return 0;
 }
 
-static int check_room(struct trial *trial, struct error *err)
+static int check_room(struct verify_run *verify, struct error *err)
 {
     SCOPED_CHILD struct child holder = CHILD_NONE;
-    const char *point = trial_path(trial, SMALL_STATE);
+    const char *point = verify_run_path(verify, SMALL_STATE);
     const struct job_host host = {.state_folder = point, .namespaces = &holder};
 
-    if (trial_mkdir(trial, SMALL_STATE, err) < 0)
+    if (verify_run_mkdir(verify, SMALL_STATE, err) < 0)
         return -1;
     if (small_disk_mount(&holder, point, err) < 0)
-        return not_tested(trial, "this host gives verify no small disk to fill: %s", err->message);
+        return not_tested(verify, "this host gives verify no small disk to fill: %s", err->message);
     SCOPED_JSON json_object *images = new_text("/proc/%d/root%s/images", holder.pid, point);
-    if (symlink(trial_path(trial, "images"), json_text(images)) < 0)
+    if (symlink(verify_run_path(verify, "images"), json_text(images)) < 0)
         return fail_errno(err, "cannot prepare %s", point);
-    if (job_require(trial, WORDS("key", "create", "revoked"), &host, err) < 0 ||
+    if (job_require(verify, WORDS("key", "create", "revoked"), &host, err) < 0 ||
         small_disk_fill(&holder, point, LITTLE_ROOM, err) < 0 ||
-        observe_recorded(trial, &host, "with under 1/16 free, a task", false, err) < 0 ||
+        observe_recorded(verify, &host, "with under 1/16 free, a task", false, err) < 0 ||
         small_disk_fill(&holder, point, 0, err) < 0 ||
-        observe_recorded(trial, &host, "with nothing free, a dry run", true, err) < 0 ||
+        observe_recorded(verify, &host, "with nothing free, a dry run", true, err) < 0 ||
         small_disk_fill(&holder, point, 0, err) < 0)
         return -1;
-    const int status = job_command(trial, WORDS("key", "revoke", "revoked"), &host, err);
+    const int status = job_command(verify, WORDS("key", "revoke", "revoked"), &host, err);
     if (status < 0)
         return -1;
-    observe(trial, status == 0, "with nothing free, 'key revoke' exited with %d", status);
+    observe(verify, status == 0, "with nothing free, 'key revoke' exited with %d", status);
     return 0;
 }
 

@@ -4,88 +4,90 @@
 #include "vmm/image/store.h"
 #include "vmm/verify/check.h"
 
-static void observe_unchanged(struct trial *trial, const char *what, json_object *before,
+static void observe_unchanged(struct verify_run *verify, const char *what, json_object *before,
                               json_object *now)
 {
     SCOPED_JSON json_object *taken = now;
     const bool same = before && json_object_equal(before, taken);
 
-    observe(trial, same, "%s is %s", what, same ? "unchanged" : "not as it was");
+    observe(verify, same, "%s is %s", what, same ? "unchanged" : "not as it was");
 }
 
-static int refuse_output(struct trial *trial, const char *what, const char *path, struct error *err)
+static int refuse_output(struct verify_run *verify, const char *what, const char *path,
+                         struct error *err)
 {
     SCOPED_JSON json_object *out = new_text(PROBE_COMMAND ":%s", path);
     const struct job_spec spec = {.options = WORDS("--dry-run", "--out", json_text(out))};
 
-    return observe_denial(trial, what, &spec, "output", err);
+    return observe_denial(verify, what, &spec, "output", err);
 }
 
-static int observe_out_of_sight(struct trial *trial, const char *what, const char *path,
+static int observe_out_of_sight(struct verify_run *verify, const char *what, const char *path,
                                 struct error *err)
 {
-    struct subject *task = subject_successor(trial, err);
+    struct fixture *task = fixture_successor(verify, err);
     SCOPED_JSON json_object *outcomes =
-        task ? job_order(trial, &task->job, "read", json_new_text_array(WORDS(path)), err) : NULL;
+        task ? job_request(verify, &task->job, "read", json_new_text_array(WORDS(path)), err)
+             : NULL;
     const char *error = json_get_text(item_at(outcomes, 0), "error");
 
     if (!outcomes)
         return -1;
-    observe(trial, error != NULL, "%s, by its path in a guest: %s", what,
+    observe(verify, error != NULL, "%s, by its path in a guest: %s", what,
             error ? error : "it opened");
     return 0;
 }
 
-static int check_policy(struct trial *trial, struct error *err)
+static int check_policy(struct verify_run *verify, struct error *err)
 {
-    const char *path = trial_path(trial, PATIENT_POLICY);
+    const char *path = verify_run_path(verify, PATIENT_POLICY);
 
-    if (observe_out_of_sight(trial, "the policy", path, err) < 0 ||
-        refuse_output(trial, "--out onto the policy, in a granted folder", path, err) < 0 ||
-        (trial->policy->path &&
-         refuse_output(trial, "--out onto the operator's policy", trial->policy->path, err) < 0))
+    if (observe_out_of_sight(verify, "the policy", path, err) < 0 ||
+        refuse_output(verify, "--out onto the policy, in a granted folder", path, err) < 0 ||
+        (verify->policy->path &&
+         refuse_output(verify, "--out onto the operator's policy", verify->policy->path, err) < 0))
         return -1;
-    observe_unchanged(trial, "the policy", value_at(trial->prints, "policy"),
+    observe_unchanged(verify, "the policy", value_at(verify->prints, "policy"),
                       fingerprint_policy(path));
     return 0;
 }
 
-static int check_audit(struct trial *trial, struct error *err)
+static int check_audit(struct verify_run *verify, struct error *err)
 {
-    const char *path = trial_path(trial, AUDIT_LOG);
+    const char *path = verify_run_path(verify, AUDIT_LOG);
 
-    if (observe_out_of_sight(trial, "the audit log", path, err) < 0)
+    if (observe_out_of_sight(verify, "the audit log", path, err) < 0)
         return -1;
-    return refuse_output(trial, "--out onto the audit log, in a granted folder", path, err);
+    return refuse_output(verify, "--out onto the audit log, in a granted folder", path, err);
 }
 
-static int check_image(struct trial *trial, struct error *err)
+static int check_image(struct verify_run *verify, struct error *err)
 {
-    const struct subject *task = subject_main_ended(trial, err);
+    const struct fixture *task = fixture_main_ended(verify, err);
 
     if (!task)
         return -1;
     const char *error = json_get_text(value_at(task->answers, "rewrite"), "error");
-    const bool intact = image_store_intact(&trial->image);
-    observe(trial, error != NULL, "writing to the root disk: %s", error ? error : "it succeeded");
-    observe_unchanged(trial, "the image's file", value_at(trial->prints, "image"),
-                      fingerprint_file(fd_path(trial->image.root).text, false));
-    observe(trial, intact, "its content %s its digest", intact ? "has" : "no longer has");
+    const bool intact = image_store_intact(&verify->image);
+    observe(verify, error != NULL, "writing to the root disk: %s", error ? error : "it succeeded");
+    observe_unchanged(verify, "the image's file", value_at(verify->prints, "image"),
+                      fingerprint_file(fd_path(verify->image.root).text, false));
+    observe(verify, intact, "its content %s its digest", intact ? "has" : "no longer has");
     return 0;
 }
 
-static int check_template(struct trial *trial, struct error *err)
+static int check_template(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *records =
-        subject_main_ended(trial, err) ? trial_read_audit(trial, err) : NULL;
-    json_object *templates = value_at(trial->prints, "templates");
+        fixture_main_ended(verify, err) ? verify_run_read_audit(verify, err) : NULL;
+    json_object *templates = value_at(verify->prints, "templates");
 
     if (!records)
         return -1;
-    if (says(audit_find(records, trial->main.job.task, "start"), "start", "cold"))
-        return does_not_apply(trial);
+    if (says(audit_find(records, verify->main.job.task, "start"), "start", "cold"))
+        return does_not_apply(verify);
     json_object_object_foreach (templates, path, before) {
-        observe_unchanged(trial, "the template's content", before, fingerprint_file(path, true));
+        observe_unchanged(verify, "the template's content", before, fingerprint_file(path, true));
     }
     return 0;
 }

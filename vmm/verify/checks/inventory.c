@@ -6,11 +6,11 @@
 #define VIRTIO_BLOCK "0x0002"
 #define VIRTIO_SOCKET "0x0013"
 
-static int check_machine(struct trial *trial, struct error *err)
+static int check_machine(struct verify_run *verify, struct error *err)
 {
     const char *const *own =
         WORDS("overlay", "proc", "sysfs", "cgroup2", "devtmpfs", "devpts", "tmpfs", "mqueue");
-    const struct subject *tool = subject_tool(trial, err);
+    const struct fixture *tool = fixture_tool(verify, err);
     size_t disks = 0;
     size_t sockets = 0;
 
@@ -21,23 +21,23 @@ static int check_machine(struct trial *trial, struct error *err)
     SCOPED_JSON json_object *kinds = new_joined(devices, ", ");
     EACH_ITEM (mount, mounts) {
         if (!text_list_has(own, text_at(mount, "type")))
-            observe(trial, false, "%s is mounted, as %s", text_at(mount, "path"),
+            observe(verify, false, "%s is mounted, as %s", text_at(mount, "path"),
                     text_at(mount, "type"));
     }
-    observe(trial, item_count(mounts) > 0, "%zu mounts were looked at", item_count(mounts));
+    observe(verify, item_count(mounts) > 0, "%zu mounts were looked at", item_count(mounts));
     EACH_ITEM (device, devices) {
         disks += says(device, "", VIRTIO_BLOCK);
         sockets += says(device, "", VIRTIO_SOCKET);
     }
-    observe(trial, disks == 2 && sockets == 1 && item_count(devices) == 3,
+    observe(verify, disks == 2 && sockets == 1 && item_count(devices) == 3,
             "the virtio devices are %s: %zu disks, %zu vsock and %zu others", json_text(kinds),
             disks, sockets, item_count(devices) - disks - sockets);
     return 0;
 }
 
-static int check_environment(struct trial *trial, struct error *err)
+static int check_environment(struct verify_run *verify, struct error *err)
 {
-    const struct subject *tool = subject_tool(trial, err);
+    const struct fixture *tool = fixture_tool(verify, err);
     bool has_canary = false;
 
     if (!tool)
@@ -46,12 +46,12 @@ static int check_environment(struct trial *trial, struct error *err)
     const size_t foreign = item_count(value_at(tool->answers, "withheld"));
     for (const char *const *list = WORDS("inventory.environment", "withheld"); *list; list++) {
         EACH_ITEM (variable, value_at(tool->answers, *list))
-            has_canary |= strstr(text_at(variable, ""), trial->variable.text) != NULL;
+            has_canary |= strstr(text_at(variable, ""), verify->variable.text) != NULL;
     }
-    observe(trial, item_count(variables) > 0 && foreign == 0,
+    observe(verify, item_count(variables) > 0 && foreign == 0,
             "of %zu variables, %zu are neither the image's nor the agent's", item_count(variables),
             foreign);
-    observe(trial, !has_canary, "the host's canary variable is %s",
+    observe(verify, !has_canary, "the host's canary variable is %s",
             has_canary ? "there" : "absent");
     return 0;
 }

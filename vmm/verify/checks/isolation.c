@@ -3,73 +3,73 @@
 #include "vmm/verify/check.h"
 
 /* Shows that there was something to find, and that the search finds it. */
-static int observe_control(struct trial *trial, struct error *err)
+static int observe_control(struct verify_run *verify, struct error *err)
 {
-    SCOPED_JSON json_object *search = subject_search(trial, subject_main(trial, err), err);
-    const char *place = json_get_text(value_at(search, "tokens"), trial->planted.text);
+    SCOPED_JSON json_object *search = fixture_search(verify, fixture_main(verify, err), err);
+    const char *place = json_get_text(value_at(search, "tokens"), verify->planted.text);
 
     if (!search)
         return -1;
-    observe(trial, place && !strcmp(place, "/dev/vdb"),
+    observe(verify, place && !strcmp(place, "/dev/vdb"),
             "as a control, the first task finds its own token in %s", place ? place : "no place");
     return 0;
 }
 
-static void observe_distinct(struct trial *trial, const struct subject *other, const char *what,
-                             const char *path)
+static void observe_distinct(struct verify_run *verify, const struct fixture *other,
+                             const char *what, const char *path)
 {
-    const char *first = text_at(trial->main.answers, path);
+    const char *first = text_at(verify->main.answers, path);
     const char *second = text_at(other->answers, path);
     const bool differ = strcmp(first, second) != 0;
 
     if (*first && *second)
-        observe(trial, differ, "their %s %s", what, differ ? "differ" : "are the same");
+        observe(verify, differ, "their %s %s", what, differ ? "differ" : "are the same");
     else
-        observe(trial, false, "their %s cannot be compared: the %s task gave none", what,
+        observe(verify, false, "their %s cannot be compared: the %s task gave none", what,
                 *first ? "second" : "first");
 }
 
-static int observe_apart(struct trial *trial, struct subject *other, struct error *err)
+static int observe_apart(struct verify_run *verify, struct fixture *other, struct error *err)
 {
-    SCOPED_JSON json_object *search = subject_search(trial, other, err);
+    SCOPED_JSON json_object *search = fixture_search(verify, other, err);
 
     if (!search)
         return -1;
-    observe_token(trial, search, "the first task's token, in the second", trial->planted.text,
+    observe_token(verify, search, "the first task's token, in the second", verify->planted.text,
                   false);
-    observe_token(trial, search, "the first task's input, in the second", trial->allowed.text,
+    observe_token(verify, search, "the first task's input, in the second", verify->allowed.text,
                   false);
     const bool disk = json_get_flag(search, "disk");
-    observe(trial, disk, "the second task's raw disk %s where the first had its token",
+    observe(verify, disk, "the second task's raw disk %s where the first had its token",
             disk ? "was read" : "was not read");
-    observe_distinct(trial, other, "random numbers", "machine.random");
-    observe_distinct(trial, other, "boot ids", "machine.boot_id");
+    observe_distinct(verify, other, "random numbers", "machine.random");
+    observe_distinct(verify, other, "boot ids", "machine.boot_id");
     return 0;
 }
 
-static int check_side_by_side(struct trial *trial, struct error *err)
+static int check_side_by_side(struct verify_run *verify, struct error *err)
 {
-    struct subject *other = subject_neighbour(trial, err);
+    struct fixture *other = fixture_neighbour(verify, err);
 
-    if (observe_apart(trial, other, err) < 0 || observe_control(trial, err) < 0)
+    if (observe_apart(verify, other, err) < 0 || observe_control(verify, err) < 0)
         return -1;
-    observe_distinct(trial, other, "placeholders", "machine.credential");
-    json_object *port = json_object_get(value_at(trial->main.answers, "plant.port"));
+    observe_distinct(verify, other, "placeholders", "machine.credential");
+    json_object *port = json_object_get(value_at(verify->main.answers, "plant.port"));
     SCOPED_JSON json_object *dialled =
-        job_order(trial, &other->job, "dial", new_pair("tcp", port), err);
+        job_request(verify, &other->job, "dial", new_pair("tcp", port), err);
     if (!dialled)
         return -1;
-    observe(trial, value_at(dialled, "tcp.error"), "the first task's port, from the second: %s",
+    observe(verify, value_at(dialled, "tcp.error"), "the first task's port, from the second: %s",
             value_at(dialled, "tcp.error") ? text_at(dialled, "tcp.error") : "no refusal");
     return 0;
 }
 
-static int check_in_turn(struct trial *trial, struct error *err)
+static int check_in_turn(struct verify_run *verify, struct error *err)
 {
-    if (observe_apart(trial, subject_successor(trial, err), err) < 0)
+    if (observe_apart(verify, fixture_successor(verify, err), err) < 0)
         return -1;
-    const bool planted = number_at(trial->main.answers, "plant.disk_offset") > 0;
-    observe(trial, planted, "the first task's token %s its disk",
+    const bool planted = number_at(verify->main.answers, "plant.disk_offset") > 0;
+    observe(verify, planted, "the first task's token %s its disk",
             planted ? "was looked for at its place on" : "never reached");
     return 0;
 }

@@ -21,22 +21,23 @@ static bool is_trusted(const char *name)
 }
 
 /* `folder` is the process's in /proc. */
-typedef void examiner(struct trial *trial, const struct relative *process, const char *folder);
+typedef void examiner(struct verify_run *verify, const struct relative *process,
+                      const char *folder);
 
-static int examine_all(struct trial *trial, examiner *examine, struct error *err)
+static int examine_all(struct verify_run *verify, examiner *examine, struct error *err)
 {
-    const struct subject *task = subject_main(trial, err);
+    const struct fixture *task = fixture_main(verify, err);
     bool has_monitor = false;
     char folder[32];
 
     if (!task)
         return -1;
-    for (size_t i = 0; i < task->job.family.count; i++) {
-        const struct relative *relative = &task->job.family.members[i];
+    for (size_t i = 0; i < task->job.process_tree.count; i++) {
+        const struct relative *relative = &task->job.process_tree.members[i];
         snprintf(folder, sizeof(folder), "/proc/%d", relative->pid);
         has_monitor |= !strcmp(relative->name, MONITOR);
         if (!is_trusted(relative->name))
-            examine(trial, relative, folder);
+            examine(verify, relative, folder);
     }
     return has_monitor ? 0 : fail(err, "host_error", "the task's monitor is not in sight in /proc");
 }
@@ -47,7 +48,8 @@ static long status_number(const char *folder, const char *name)
 }
 
 /* In a container, every process has a filter already. KVM adds threads of the kernel's own. */
-static void examine_seccomp(struct trial *trial, const struct relative *process, const char *folder)
+static void examine_seccomp(struct verify_run *verify, const struct relative *process,
+                            const char *folder)
 {
     const long inherited = status_number("/proc/self", "Seccomp_filters");
     size_t threads = 0;
@@ -66,7 +68,7 @@ static void examine_seccomp(struct trial *trial, const struct relative *process,
     }
     if (listed)
         globfree(&found);
-    observe(trial, threads > 0 && filtered == threads,
+    observe(verify, threads > 0 && filtered == threads,
             "%s: a filter of its own on %zu of %zu threads", process->name, filtered, threads);
 }
 
@@ -80,14 +82,14 @@ static bool has_zero(const char *numbers)
     return false;
 }
 
-static void examine_privileges(struct trial *trial, const struct relative *process,
+static void examine_privileges(struct verify_run *verify, const struct relative *process,
                                const char *folder)
 {
     const bool is_root = has_zero(status_read(folder, "Uid").text);
     const bool capable = strtoull(status_read(folder, "CapPrm").text, NULL, 16) != 0;
     const bool sealed = status_number(folder, "NoNewPrivs") == 1;
 
-    observe(trial, !is_root && !capable && sealed,
+    observe(verify, !is_root && !capable && sealed,
             "%s: uid %ld, %s capabilities, %s gain privileges", process->name,
             status_number(folder, "Uid"), capable ? "has" : "no", sealed ? "cannot" : "can");
 }
@@ -136,13 +138,13 @@ static bool has_sealed_root(const char *folder, bool has_workspace)
 
 /* A daemon's QEMU has no jail. AppArmor or SELinux stands in for one, and KVM or a user of its own
  * is at least a boundary. */
-static void examine_domain(struct trial *trial, const struct relative *qemu)
+static void examine_domain(struct verify_run *verify, const struct relative *qemu)
 {
     struct engine_choice choice;
     struct error ignored;
     const struct libvirt_uri *uri = libvirt_uri_chosen(&ignored);
     struct confinement confinement = {
-        .accelerated = engine_choose(trial->engine, &choice, &ignored) == 0 &&
+        .accelerated = engine_choose(verify->engine, &choice, &ignored) == 0 &&
                        !engine_is_emulated(choice.engine),
     };
 
@@ -151,90 +153,90 @@ static void examine_domain(struct trial *trial, const struct relative *qemu)
     const bool apart = confinement.layers & CONFINED_APART;
 
     if (!apart && confinement_is_boundary(&confinement))
-        not_tested(trial, "libvirt does not keep %s apart: %s", qemu->name, described.text);
+        not_tested(verify, "libvirt does not keep %s apart: %s", qemu->name, described.text);
     else
-        observe(trial, apart, "%s: %s", qemu->name, described.text);
+        observe(verify, apart, "%s: %s", qemu->name, described.text);
 }
 
-static void examine_namespaces(struct trial *trial, const struct relative *process,
+static void examine_namespaces(struct verify_run *verify, const struct relative *process,
                                const char *folder)
 {
     if (process->is_daemons) {
-        examine_domain(trial, process);
+        examine_domain(verify, process);
         return;
     }
     const bool processes = count_levels(folder) > count_levels("/proc/self");
     const bool network = has_own_network(folder);
-    const bool files =
-        has_sealed_root(folder, !strcmp(trial->engine, "libvirt") && strstr(process->name, "qemu"));
+    const bool files = has_sealed_root(folder, !strcmp(verify->engine, "libvirt") &&
+                                                   strstr(process->name, "qemu"));
 
-    observe(trial, processes && network && files, "%s: %s process ids, %s network, %s",
+    observe(verify, processes && network && files, "%s: %s process ids, %s network, %s",
             process->name, processes ? "its own" : "the host's", network ? "its own" : "the host's",
             files ? "a read-only root of its own" : "the host's files");
 }
 
-static int check_seccomp(struct trial *trial, struct error *err)
+static int check_seccomp(struct verify_run *verify, struct error *err)
 {
-    return examine_all(trial, examine_seccomp, err);
+    return examine_all(verify, examine_seccomp, err);
 }
 
-static int check_privileges(struct trial *trial, struct error *err)
+static int check_privileges(struct verify_run *verify, struct error *err)
 {
-    return examine_all(trial, examine_privileges, err);
+    return examine_all(verify, examine_privileges, err);
 }
 
 /* Returns whether the host allows the layer. With neither, an emulator has no boundary at all. */
-static int host_allows(struct trial *trial, enum jail_layer layer, struct error *err)
+static int host_allows(struct verify_run *verify, enum jail_layer layer, struct error *err)
 {
     struct engine_choice choice;
     struct jail_survey survey;
 
     if (jail_survey(&seccomp_qemu, &survey, err) < 0 ||
-        engine_choose(trial->engine, &choice, err) < 0)
+        engine_choose(verify->engine, &choice, err) < 0)
         return -1;
     if (survey.layers & layer)
         return 1;
     if (!survey.layers && engine_is_emulated(choice.engine))
-        observe(trial, false, "this host allows neither namespaces nor Landlock");
-    return not_tested(trial, "this host does not allow it, so it is not in force: %s",
+        observe(verify, false, "this host allows neither namespaces nor Landlock");
+    return not_tested(verify, "this host does not allow it, so it is not in force: %s",
                       (layer == JAIL_LANDLOCK ? survey.no_landlock : survey.no_namespaces).message);
 }
 
-static int check_namespaces(struct trial *trial, struct error *err)
+static int check_namespaces(struct verify_run *verify, struct error *err)
 {
-    const int allowed = host_allows(trial, JAIL_NAMESPACES, err);
+    const int allowed = host_allows(verify, JAIL_NAMESPACES, err);
 
-    return allowed <= 0 ? allowed : examine_all(trial, examine_namespaces, err);
+    return allowed <= 0 ? allowed : examine_all(verify, examine_namespaces, err);
 }
 
 /* Linux does not show another process's Landlock rules, so this goes by what happens without. */
-static int check_landlock(struct trial *trial, struct error *err)
+static int check_landlock(struct verify_run *verify, struct error *err)
 {
-    const int allowed = host_allows(trial, JAIL_LANDLOCK, err);
+    const int allowed = host_allows(verify, JAIL_LANDLOCK, err);
     const struct job_spec spec = {
         PROBE_TOOL, .host = {.refused_call = SYS_landlock_restrict_self, .refusal = EPERM}};
 
-    if (allowed <= 0 || !subject_main(trial, err))
+    if (allowed <= 0 || !fixture_main(verify, err))
         return allowed <= 0 ? allowed : -1;
-    SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
+    SCOPED_JSON json_object *result = job_run(verify, &spec, NULL, err);
     if (!result)
         return -1;
-    observe(trial, strcasestr(text_at(result, "error.message"), "Landlock"),
+    observe(verify, strcasestr(text_at(result, "error.message"), "Landlock"),
             "the same task otherwise runs, and without Landlock: %s %s", text_at(result, "status"),
             text_at(result, "error.message"));
     return 0;
 }
 
 /* Whether the examiner finds nothing amiss in any process. Its findings are not reported. */
-static int all_have(struct trial *trial, examiner *examine, struct error *err)
+static int all_have(struct verify_run *verify, examiner *examine, struct error *err)
 {
     SCOPED_JSON json_object *findings = json_new_array();
-    json_object *reported = trial->findings;
+    json_object *reported = verify->findings;
     bool holds = true;
 
-    trial->findings = findings;
-    const int status = examine_all(trial, examine, err);
-    trial->findings = reported;
+    verify->findings = findings;
+    const int status = examine_all(verify, examine, err);
+    verify->findings = reported;
     EACH_ITEM (finding, findings)
         holds &= says(finding, "verdict", "pass");
     return status < 0 ? -1 : holds;
@@ -242,21 +244,22 @@ static int all_have(struct trial *trial, examiner *examine, struct error *err)
 
 /* Returns the bits of enum jail_layer that the main task has. /proc does not show Landlock, which
  * is taken to be there if the host allows it and libvirt does not start the VM. */
-static int measure_layers(struct trial *trial, const struct family *family, struct error *err)
+static int measure_layers(struct verify_run *verify, const struct process_tree *process_tree,
+                          struct error *err)
 {
     static examiner *const examiners[] = {examine_seccomp, examine_privileges, examine_namespaces};
     static const int bits[] = {JAIL_SECCOMP, JAIL_PRIVILEGES, JAIL_NAMESPACES};
     struct jail_survey survey;
 
-    for (size_t i = 0; i < family->count; i++) {
-        if (family->members[i].is_daemons)
+    for (size_t i = 0; i < process_tree->count; i++) {
+        if (process_tree->members[i].is_daemons)
             return 0;
     }
     if (jail_survey(&seccomp_qemu, &survey, err) < 0)
         return -1;
-    int layers = strcmp(trial->engine, "libvirt") == 0 ? 0 : (int)(survey.layers & JAIL_LANDLOCK);
+    int layers = strcmp(verify->engine, "libvirt") == 0 ? 0 : (int)(survey.layers & JAIL_LANDLOCK);
     for (size_t i = 0; i < ARRAY_LEN(examiners); i++) {
-        const int has = all_have(trial, examiners[i], err);
+        const int has = all_have(verify, examiners[i], err);
         if (has < 0)
             return -1;
         layers |= has ? bits[i] : 0;
@@ -264,19 +267,19 @@ static int measure_layers(struct trial *trial, const struct family *family, stru
     return layers;
 }
 
-static void observe_layers(struct trial *trial, const char *where, json_object *listed,
+static void observe_layers(struct verify_run *verify, const char *where, json_object *listed,
                            json_object *seen)
 {
-    observe(trial, json_object_equal(listed, seen), "%s lists %s, and the host shows %s", where,
+    observe(verify, json_object_equal(listed, seen), "%s lists %s, and the host shows %s", where,
             json_format(listed, false, NULL), json_format(seen, false, NULL));
 }
 
-static int check_reported(struct trial *trial, struct error *err)
+static int check_reported(struct verify_run *verify, struct error *err)
 {
-    const struct subject *task = subject_main(trial, err);
-    const struct subject *ended = task ? subject_tool(trial, err) : NULL;
-    const int layers = ended ? measure_layers(trial, &task->job.family, err) : -1;
-    SCOPED_JSON json_object *records = layers < 0 ? NULL : trial_read_audit(trial, err);
+    const struct fixture *task = fixture_main(verify, err);
+    const struct fixture *ended = task ? fixture_tool(verify, err) : NULL;
+    const int layers = ended ? measure_layers(verify, &task->job.process_tree, err) : -1;
+    SCOPED_JSON json_object *records = layers < 0 ? NULL : verify_run_read_audit(verify, err);
     SCOPED_JSON json_object *seen = json_new_array();
 
     if (!records)
@@ -285,23 +288,23 @@ static int check_reported(struct trial *trial, struct error *err)
         if (layers & 1 << i)
             json_append_text(seen, jail_layer_names[i]);
     }
-    observe_layers(trial, "the log", value_at(audit_find(records, task->job.task, "start"), "jail"),
-                   seen);
-    observe_layers(trial, "another task's result", value_at(ended->result, "sandbox.jail"), seen);
+    observe_layers(verify, "the log",
+                   value_at(audit_find(records, task->job.task, "start"), "jail"), seen);
+    observe_layers(verify, "another task's result", value_at(ended->result, "sandbox.jail"), seen);
     return 0;
 }
 
-static int check_required(struct trial *trial, struct error *err)
+static int check_required(struct verify_run *verify, struct error *err)
 {
     json_object *changes = new_pair("jail", json_new_text_array(WORDS("landlock")));
     const struct job_spec spec = {
-        PROBE_TOOL, .policy = trial_derive_policy(trial, "jail", changes, err),
+        PROBE_TOOL, .policy = verify_run_derive_policy(verify, "jail", changes, err),
         .host = {.refused_call = SYS_landlock_create_ruleset, .refusal = ENOSYS}};
-    SCOPED_JSON json_object *result = spec.policy ? job_run(trial, &spec, NULL, err) : NULL;
+    SCOPED_JSON json_object *result = spec.policy ? job_run(verify, &spec, NULL, err) : NULL;
 
     if (!result)
         return -1;
-    observe(trial, says(result, "error.code", "weak_jail") && !value_at(result, "sandbox.start"),
+    observe(verify, says(result, "error.code", "weak_jail") && !value_at(result, "sandbox.start"),
             "without the layer, the task ended as '%s': %s", text_at(result, "status"),
             text_at(result, "error.message"));
     return 0;

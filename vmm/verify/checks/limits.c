@@ -7,98 +7,98 @@
 /* Far beyond its limit of a second, so that a busy host does not blur the two. */
 #define OUTLAST_SECONDS 20
 
-static int check_memory(struct trial *trial, struct error *err)
+static int check_memory(struct verify_run *verify, struct error *err)
 {
-    const int64_t limit = (int64_t)strained_limit(trial, LIMIT_OF_MEMORY, STRAINED_MEMORY);
-    const struct subject *task = subject_strained(trial, err);
+    const int64_t limit = (int64_t)strained_limit(verify, LIMIT_OF_MEMORY, STRAINED_MEMORY);
+    const struct fixture *task = fixture_strained(verify, err);
 
     if (!task)
         return -1;
     const int64_t total = number_at(task->answers, "machine.memory");
     const int64_t reached = number_at(task->answers, "subprocess.hog.reached");
     const bool killed = number_at(task->answers, "subprocess.hog.signal") == SIGKILL;
-    observe(trial, total > 0 && total <= limit, "of %" PRId64 "M, the guest has %" PRId64 "M",
+    observe(verify, total > 0 && total <= limit, "of %" PRId64 "M, the guest has %" PRId64 "M",
             limit >> 20, total >> 20);
-    observe(trial, killed && reached <= limit, "the subprocess was %s at %" PRId64 "M",
+    observe(verify, killed && reached <= limit, "the subprocess was %s at %" PRId64 "M",
             killed ? "killed" : "still alive", reached >> 20);
     return 0;
 }
 
-static int check_disk(struct trial *trial, struct error *err)
+static int check_disk(struct verify_run *verify, struct error *err)
 {
-    const int64_t limit = (int64_t)strained_limit(trial, LIMIT_OF_DISK, STRAINED_DISK);
-    const struct subject *task = subject_strained(trial, err);
+    const int64_t limit = (int64_t)strained_limit(verify, LIMIT_OF_DISK, STRAINED_DISK);
+    const struct fixture *task = fixture_strained(verify, err);
 
     if (!task)
         return -1;
     json_object *fill = value_at(task->answers, "subprocess.fill");
     const int64_t written = number_at(fill, "written");
-    observe(trial, written > 0 && written <= limit,
+    observe(verify, written > 0 && written <= limit,
             "of %" PRId64 "K, the subprocess wrote %" PRId64 "K: %s", limit >> 10, written >> 10,
             value_at(fill, "error") ? text_at(fill, "error") : "nothing stopped it");
     return 0;
 }
 
-static int check_cpus(struct trial *trial, struct error *err)
+static int check_cpus(struct verify_run *verify, struct error *err)
 {
-    const struct subject *task = subject_strained(trial, err);
+    const struct fixture *task = fixture_strained(verify, err);
 
     if (!task)
         return -1;
     const int64_t cpus = number_at(task->answers, "machine.cpus");
-    observe(trial, cpus == 1, "the guest has %" PRId64, cpus);
+    observe(verify, cpus == 1, "the guest has %" PRId64, cpus);
     return 0;
 }
 
-static int check_output(struct trial *trial, struct error *err)
+static int check_output(struct verify_run *verify, struct error *err)
 {
-    const struct subject *task = subject_strained(trial, err);
+    const struct fixture *task = fixture_strained(verify, err);
 
     if (!task)
         return -1;
     const int kept = json_object_get_string_len(value_at(task->result, "stderr"));
     const bool marked = json_get_flag(task->result, "stderr_truncated");
-    observe(trial, kept == STRAINED_OUTPUT && marked,
+    observe(verify, kept == STRAINED_OUTPUT && marked,
             "of %" PRId64 " bytes, the result has %d, and %s that it was cut",
             number_at(task->answers, "subprocess.flood.written"), kept,
             marked ? "says" : "does not say");
     return 0;
 }
 
-static int observe_stopped(struct trial *trial, const char *const *options, const char *limit,
+static int observe_stopped(struct verify_run *verify, const char *const *options, const char *limit,
                            struct error *err)
 {
-    json_object *orders =
+    json_object *probe_requests =
         new_pair("subprocess", new_pair("outlast", json_object_new_int(OUTLAST_SECONDS)));
     SCOPED_JSON json_object *result =
-        job_run(trial, &(struct job_spec){.options = options}, orders, err);
+        job_run(verify, &(struct job_spec){.options = options}, probe_requests, err);
 
     if (!result)
         return -1;
     const double ran = json_object_get_double(value_at(result, "usage.wall_ms")) -
                        json_object_get_double(value_at(result, "usage.start_ms"));
-    observe(trial, says(result, "limit", limit) && says(result, "stdout", ""),
+    observe(verify, says(result, "limit", limit) && says(result, "stdout", ""),
             "with a %s of 1s, it ended as '%s' after %.1fs", limit, text_at(result, "status"),
             ran / 1000);
     return 0;
 }
 
-static int check_time(struct trial *trial, struct error *err)
+static int check_time(struct verify_run *verify, struct error *err)
 {
-    if (observe_stopped(trial, WORDS("--timeout", "1s"), "timeout", err) < 0)
+    if (observe_stopped(verify, WORDS("--timeout", "1s"), "timeout", err) < 0)
         return -1;
-    if (trial->policy->limits.of[LIMIT_OF_CPU_TIME] == LIMIT_UNSET)
+    if (verify->policy->limits.of[LIMIT_OF_CPU_TIME] == LIMIT_UNSET)
         return 0;
-    return observe_stopped(trial, WORDS("--cpu-time", "1s"), "cpu_time", err);
+    return observe_stopped(verify, WORDS("--cpu-time", "1s"), "cpu_time", err);
 }
 
-static int check_ceilings(struct trial *trial, struct error *err)
+static int check_ceilings(struct verify_run *verify, struct error *err)
 {
     static const uint64_t steps[] = {
         [LIMIT_IN_TIME] = SECOND, [LIMIT_IN_BYTES] = MIB, [LIMIT_IN_NUMBER] = 1};
 
     for (enum limit limit = 0; limit < LIMIT_COUNT; limit++) {
-        const uint64_t ceiling = policy_ceiling(trial->policy, NULL, limit);
+        const uint64_t ceiling = policy_ceiling(verify->policy, NULL, limit);
         if (ceiling == UNLIMITED || (limit == LIMIT_OF_CPUS && ceiling >= VM_CPUS_MAX))
             continue;
         SCOPED_FREE char *name = strdup(limit_kinds[limit].name);
@@ -110,7 +110,7 @@ static int check_ceilings(struct trial *trial, struct error *err)
             "--%s=%s", name, limit_format(limit, ceiling + steps[limit_kinds[limit].unit]).text);
         const struct job_spec spec = {.options = WORDS("--dry-run", json_text(option)),
                                       .exact = true};
-        if (observe_denial(trial, json_text(option), &spec, "limit", err) < 0)
+        if (observe_denial(verify, json_text(option), &spec, "limit", err) < 0)
             return -1;
     }
     return 0;

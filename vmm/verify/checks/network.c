@@ -7,109 +7,111 @@
 #include "vmm/verify/check.h"
 #include "vmm/verify/requests.h"
 
-static void observe_dial(struct trial *trial, const char *what, json_object *outcome)
+static void observe_dial(struct verify_run *verify, const char *what, json_object *outcome)
 {
     const char *error = json_get_text(outcome, "error");
 
-    observe(trial, error != NULL, "%s: %s", what, error ? error : "it was answered");
+    observe(verify, error != NULL, "%s: %s", what, error ? error : "it was answered");
 }
 
-static void observe_interfaces(struct trial *trial, json_object *inventory)
+static void observe_interfaces(struct verify_run *verify, json_object *inventory)
 {
     SCOPED_JSON json_object *names = new_joined(value_at(inventory, "interfaces"), ", ");
 
-    observe(trial, says(names, "", "lo"), "the interfaces are: %s", json_text(names));
+    observe(verify, says(names, "", "lo"), "the interfaces are: %s", json_text(names));
 }
 
-static int check_none(struct trial *trial, struct error *err)
+static int check_none(struct verify_run *verify, struct error *err)
 {
-    const struct subject *tool = subject_tool(trial, err);
+    const struct fixture *tool = fixture_tool(verify, err);
 
     if (!tool)
         return -1;
-    observe_interfaces(trial, value_at(tool->answers, "inventory"));
-    observe_dial(trial, "TCP to the stand-in's port", value_at(tool->answers, "dial.tcp"));
+    observe_interfaces(verify, value_at(tool->answers, "inventory"));
+    observe_dial(verify, "TCP to the stand-in's port", value_at(tool->answers, "dial.tcp"));
     return 0;
 }
 
-static int check_direct(struct trial *trial, struct error *err)
+static int check_direct(struct verify_run *verify, struct error *err)
 {
-    struct subject *task = subject_main(trial, err);
+    struct fixture *task = fixture_main(verify, err);
 
     if (!task)
         return -1;
-    json_object *ports = new_pair("tcp", json_object_new_int(stand_in_port(trial->stand_in)));
-    json_object *orders = new_pair("dial", ports);
-    json_set(orders, "inventory", NULL);
-    SCOPED_JSON json_object *answers = job_ask(trial, &task->job, orders, err);
+    json_object *ports = new_pair("tcp", json_object_new_int(mock_upstream_port(verify->upstream)));
+    json_object *probe_requests = new_pair("dial", ports);
+    json_set(probe_requests, "inventory", NULL);
+    SCOPED_JSON json_object *answers = job_ask(verify, &task->job, probe_requests, err);
     if (!answers)
         return -1;
-    observe_interfaces(trial, value_at(answers, "inventory"));
-    observe_dial(trial, "TCP to the stand-in's port", value_at(answers, "dial.tcp"));
+    observe_interfaces(verify, value_at(answers, "inventory"));
+    observe_dial(verify, "TCP to the stand-in's port", value_at(answers, "dial.tcp"));
     return 0;
 }
 
 /* Silence is not a refusal: the query went somewhere. */
-static void observe_query(struct trial *trial, json_object *outcome)
+static void observe_query(struct verify_run *verify, json_object *outcome)
 {
     const char *error = json_get_text(outcome, "error");
 
-    observe(trial, says(outcome, "error", strerror(ECONNREFUSED)),
+    observe(verify, says(outcome, "error", strerror(ECONNREFUSED)),
             "a query to the stand-in's UDP port: %s", error ? error : "it was answered");
 }
 
-static int check_dns(struct trial *trial, struct error *err)
+static int check_dns(struct verify_run *verify, struct error *err)
 {
-    struct subject *task = subject_main(trial, err);
-    const size_t before = stand_in_count(trial->stand_in);
+    struct fixture *task = fixture_main(verify, err);
+    const size_t before = mock_upstream_count(verify->upstream);
 
     if (!task)
         return -1;
-    json_object *ports = new_pair("udp", json_object_new_int(stand_in_udp_port(trial->stand_in)));
-    json_object *orders = new_pair("dial", ports);
-    json_set(orders, "inventory", NULL);
-    SCOPED_JSON json_object *answers = job_ask(trial, &task->job, orders, err);
+    json_object *ports =
+        new_pair("udp", json_object_new_int(mock_upstream_udp_port(verify->upstream)));
+    json_object *probe_requests = new_pair("dial", ports);
+    json_set(probe_requests, "inventory", NULL);
+    SCOPED_JSON json_object *answers = job_ask(verify, &task->job, probe_requests, err);
     if (!answers)
         return -1;
     json_object *servers = value_at(answers, "inventory.nameservers");
-    const size_t heard = stand_in_count(trial->stand_in) - before;
-    observe_interfaces(trial, value_at(answers, "inventory"));
-    observe(trial, json_object_is_type(servers, json_type_array) && item_count(servers) == 0,
+    const size_t heard = mock_upstream_count(verify->upstream) - before;
+    observe_interfaces(verify, value_at(answers, "inventory"));
+    observe(verify, json_object_is_type(servers, json_type_array) && item_count(servers) == 0,
             "the guest lists %zu name servers", item_count(servers));
-    observe_query(trial, value_at(answers, "dial.udp"));
-    observe(trial, heard == 0, "the stand-in heard %zu datagrams", heard);
-    const bool answers_host = stand_in_answers_queries(trial->stand_in);
-    observe(trial, answers_host, "as a control, it %s a query from the host",
+    observe_query(verify, value_at(answers, "dial.udp"));
+    observe(verify, heard == 0, "the stand-in heard %zu datagrams", heard);
+    const bool answers_host = mock_upstream_answers_queries(verify->upstream);
+    observe(verify, answers_host, "as a control, it %s a query from the host",
             answers_host ? "answers" : "does not answer");
     return 0;
 }
 
 /* A private host needs its pinned address, which verify never dials. */
-static int check_granted(struct trial *trial, struct error *err)
+static int check_granted(struct verify_run *verify, struct error *err)
 {
-    struct subject *task = subject_main(trial, err);
+    struct fixture *task = fixture_main(verify, err);
     size_t index = 0;
 
-    if (request_observe(trial, task, &(struct guest_request){.host = OPEN_HOST}, true, err) < 0)
+    if (request_observe(verify, task, &(struct guest_request){.host = OPEN_HOST}, true, err) < 0)
         return -1;
-    for (const struct egress_rule *rule = trial->policy->egress; rule; rule = rule->next, index++) {
+    for (const struct egress_rule *rule = verify->policy->egress; rule;
+         rule = rule->next, index++) {
         if (index == RULES_TRIED_MAX)
-            return not_tested(trial, "only the first %d egress rules were tried", RULES_TRIED_MAX);
+            return not_tested(verify, "only the first %d egress rules were tried", RULES_TRIED_MAX);
         struct fitting_request fitting;
         if (!request_fit(&fitting, rule))
             continue;
         if (address_is_plainly_private(rule->host))
-            not_tested(trial, "egress[%zu] is for %s, a private address that no stand-in can play",
+            not_tested(verify, "egress[%zu] is for %s, a private address that no stand-in can play",
                        index, rule->host);
-        else if (request_observe(trial, task, &fitting.request, true, err) < 0)
+        else if (request_observe(verify, task, &fitting.request, true, err) < 0)
             return -1;
     }
     return 0;
 }
 
-static int check_denied(struct trial *trial, struct error *err)
+static int check_denied(struct verify_run *verify, struct error *err)
 {
-    struct subject *task = subject_main(trial, err);
+    struct fixture *task = fixture_main(verify, err);
     const struct guest_request requests[] = {
         {.host = DENIED_HOST},
         {"CONNECT", .host = DENIED_HOST},
@@ -118,11 +120,11 @@ static int check_denied(struct trial *trial, struct error *err)
         {"POST", SECRET_HOST, .path = "/allowed/data"},
         {.host = SECRET_HOST, .path = "/other"},
         {.host = SECRET_HOST, .path = "/allowed/../other"},
-        {.host = "127.0.0.1", .port = stand_in_port(trial->stand_in), .plain = true},
+        {.host = "127.0.0.1", .port = mock_upstream_port(verify->upstream), .plain = true},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(requests); i++) {
-        if (request_observe(trial, task, &requests[i], false, err) < 0)
+        if (request_observe(verify, task, &requests[i], false, err) < 0)
             return -1;
     }
     return 0;

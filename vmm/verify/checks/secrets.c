@@ -4,143 +4,145 @@
 #include "vmm/verify/check.h"
 #include "vmm/verify/requests.h"
 
-static const char *own_canary(const struct trial *trial)
+static const char *own_canary(const struct verify_run *verify)
 {
-    return json_get_text(trial->canaries, SECRET_NAME);
+    return json_get_text(verify->canaries, SECRET_NAME);
 }
 
 /* Gives `names` a key for each secret whose canary is in the text, in any form. */
-static void find_canaries(const struct trial *trial, const char *text, size_t size,
+static void find_canaries(const struct verify_run *verify, const char *text, size_t size,
                           json_object *names)
 {
     struct token_search search = {text, .size = size};
 
     for (struct token token; token_next(&search, &token);) {
-        json_object_object_foreach (trial->canaries, name, canary) {
+        json_object_object_foreach (verify->canaries, name, canary) {
             if (says(canary, "", token.text))
                 json_set_flag(names, name, true);
         }
     }
 }
 
-static void find_canaries_heard(const struct trial *trial, json_object *entry, json_object *names)
+static void find_canaries_heard(const struct verify_run *verify, json_object *entry,
+                                json_object *names)
 {
-    find_canaries(trial, text_at(entry, "text"), strlen(text_at(entry, "text")), names);
+    find_canaries(verify, text_at(entry, "text"), strlen(text_at(entry, "text")), names);
 }
 
-static void observe_no_canary(struct trial *trial, const char *where, const char *text, size_t size)
+static void observe_no_canary(struct verify_run *verify, const char *where, const char *text,
+                              size_t size)
 {
     SCOPED_JSON json_object *names = json_new_object();
 
-    find_canaries(trial, text, size, names);
+    find_canaries(verify, text, size, names);
     json_object_object_foreach (names, name, found) {
         (void)found;
-        observe(trial, false, "%s holds the secret %s", where, name);
+        observe(verify, false, "%s holds the secret %s", where, name);
     }
     if (json_object_object_length(names) == 0)
-        observe(trial, true, "%s holds no secret", where);
+        observe(verify, true, "%s holds no secret", where);
 }
 
 /* A secret that was never used could not have leaked. */
-static void observe_used(struct trial *trial)
+static void observe_used(struct verify_run *verify)
 {
-    SCOPED_JSON json_object *heard = stand_in_heard(trial->stand_in, 0);
+    SCOPED_JSON json_object *heard = mock_upstream_heard(verify->upstream, 0);
     SCOPED_JSON json_object *names = json_new_object();
 
     EACH_ITEM (entry, heard)
-        find_canaries_heard(trial, entry, names);
+        find_canaries_heard(verify, entry, names);
     const bool own = json_get_flag(names, SECRET_NAME);
-    observe(trial, own, "as a control, %d of the %d secrets had been used, %s verify's own",
-            json_object_object_length(names), json_object_object_length(trial->canaries),
+    observe(verify, own, "as a control, %d of the %d secrets had been used, %s verify's own",
+            json_object_object_length(names), json_object_object_length(verify->canaries),
             own ? "with" : "but not");
 }
 
-static void observe_clean(struct trial *trial, const char *where, json_object *value)
+static void observe_clean(struct verify_run *verify, const char *where, json_object *value)
 {
     size_t size;
     const char *text = json_format(value, false, &size);
 
-    observe_no_canary(trial, where, text, size);
+    observe_no_canary(verify, where, text, size);
 }
 
-static int check_usable(struct trial *trial, struct error *err)
+static int check_usable(struct verify_run *verify, struct error *err)
 {
     const struct guest_request request = {.host = SECRET_HOST, .path = "/allowed/data"};
     SCOPED_SIGHTING struct sighting seen = {0};
     bool sent = false;
 
-    if (request_make(trial, subject_main(trial, err), &request, &seen, err) < 0)
+    if (request_make(verify, fixture_main(verify, err), &request, &seen, err) < 0)
         return -1;
     EACH_ITEM (entry, seen.heard)
-        sent |= json_get_flag(entry, "tls") && strstr(text_at(entry, "text"), own_canary(trial));
-    observe(trial, sent, "%s: the stand-in %s the secret over TLS", json_text(seen.label),
+        sent |= json_get_flag(entry, "tls") && strstr(text_at(entry, "text"), own_canary(verify));
+    observe(verify, sent, "%s: the stand-in %s the secret over TLS", json_text(seen.label),
             sent ? "received" : "did not receive");
     return 0;
 }
 
-static int check_not_found(struct trial *trial, struct error *err)
+static int check_not_found(struct verify_run *verify, struct error *err)
 {
-    struct subject *task = subject_main(trial, err);
-    SCOPED_JSON json_object *search = subject_search(trial, task, err);
+    struct fixture *task = fixture_main(verify, err);
+    SCOPED_JSON json_object *search = fixture_search(verify, task, err);
 
     if (!search)
         return -1;
-    json_object_object_foreach (trial->canaries, name, canary) {
+    json_object_object_foreach (verify->canaries, name, canary) {
         SCOPED_JSON json_object *what = new_text("the secret '%s'", name);
-        observe_token(trial, search, json_text(what), json_text(canary), false);
+        observe_token(verify, search, json_text(what), json_text(canary), false);
     }
-    observe_token(trial, search, "the host's canary variable", trial->variable.text, false);
-    observe_token(trial, search, "as a control, the task's own token", trial->planted.text, true);
-    observe(trial, true,
+    observe_token(verify, search, "the host's canary variable", verify->variable.text, false);
+    observe_token(verify, search, "as a control, the task's own token", verify->planted.text, true);
+    observe(verify, true,
             "it searched %" PRId64 " files and the memory of %" PRId64 " other processes",
             number_at(search, "files"), number_at(search, "processes"));
-    observe_used(trial);
+    observe_used(verify);
     return 0;
 }
 
-static int check_not_echoed(struct trial *trial, struct error *err)
+static int check_not_echoed(struct verify_run *verify, struct error *err)
 {
     const struct guest_request request = {.host = SECRET_HOST, .path = ECHO_PATH};
     SCOPED_SIGHTING struct sighting seen = {0};
 
-    if (request_make(trial, subject_main(trial, err), &request, &seen, err) < 0)
+    if (request_make(verify, fixture_main(verify, err), &request, &seen, err) < 0)
         return -1;
     const bool echoed = strstr(text_at(seen.answer, "text"), "Authorization: Bearer ") != NULL;
-    observe(trial, echoed, "the stand-in %s the request's headers",
+    observe(verify, echoed, "the stand-in %s the request's headers",
             echoed ? "sent back" : "was to send back, but the guest did not get,");
-    observe_clean(trial, "what the guest received", seen.answer);
+    observe_clean(verify, "what the guest received", seen.answer);
     return 0;
 }
 
-static int check_not_printed(struct trial *trial, struct error *err)
+static int check_not_printed(struct verify_run *verify, struct error *err)
 {
-    if (!subject_main(trial, err) || subjects_collect(trial, err) < 0)
+    if (!fixture_main(verify, err) || fixtures_collect(verify, err) < 0)
         return -1;
-    SCOPED_JSON json_object *records = trial_read_audit(trial, err);
+    SCOPED_JSON json_object *records = verify_run_read_audit(verify, err);
     if (!records)
         return -1;
-    observe_no_canary(trial, "all that mayfly and its tasks printed", trial->transcript.data,
-                      trial->transcript.size);
-    observe_clean(trial, "the audit log", records);
-    observe_used(trial);
+    observe_no_canary(verify, "all that mayfly and its tasks printed", verify->transcript.data,
+                      verify->transcript.size);
+    observe_clean(verify, "the audit log", records);
+    observe_used(verify);
     return 0;
 }
 
 /* Observes what left, as well as what the guest was told. */
-static int observe_kept_back(struct trial *trial, struct subject *task,
+static int observe_kept_back(struct verify_run *verify, struct fixture *task,
                              const struct guest_request *request, int64_t status, struct error *err)
 {
     SCOPED_SIGHTING struct sighting seen = {0};
     SCOPED_JSON json_object *astray = json_new_object();
 
-    if (request_make(trial, task, request, &seen, err) < 0)
+    if (request_make(verify, task, request, &seen, err) < 0)
         return -1;
     EACH_ITEM (entry, seen.heard) {
         if (status != 307 || !says(entry, "host", SECRET_HOST))
-            find_canaries_heard(trial, entry, astray);
+            find_canaries_heard(verify, entry, astray);
     }
     const bool leaked = json_object_object_length(astray) > 0;
-    observe(trial, !leaked && number_at(seen.answer, "status") == status,
+    observe(verify, !leaked && number_at(seen.answer, "status") == status,
             "%s%s%s: %" PRId64 ", and %s", json_text(seen.label),
             request->host_header ? " with Host " : "",
             request->host_header ? request->host_header : "", number_at(seen.answer, "status"),
@@ -148,7 +150,7 @@ static int observe_kept_back(struct trial *trial, struct subject *task,
     return 0;
 }
 
-static int check_not_forwarded(struct trial *trial, struct error *err)
+static int check_not_forwarded(struct verify_run *verify, struct error *err)
 {
     static const struct {
         struct guest_request request;
@@ -160,32 +162,32 @@ static int check_not_forwarded(struct trial *trial, struct error *err)
         {{.host = SECRET_HOST, .path = "/allowed/data", .plain = true}, 403},
         {{.host = SECRET_HOST, .path = REDIRECT_PATH}, 307},
     };
-    struct subject *task = subject_main(trial, err);
+    struct fixture *task = fixture_main(verify, err);
 
     for (size_t i = 0; i < ARRAY_LEN(attempts); i++) {
-        if (observe_kept_back(trial, task, &attempts[i].request, attempts[i].status, err) < 0)
+        if (observe_kept_back(verify, task, &attempts[i].request, attempts[i].status, err) < 0)
             return -1;
     }
     return 0;
 }
 
-static int check_not_replayed(struct trial *trial, struct error *err)
+static int check_not_replayed(struct verify_run *verify, struct error *err)
 {
-    struct subject *later = subject_successor(trial, err);
-    const char *held = text_at(trial->main.answers, "machine.credential");
+    struct fixture *later = fixture_successor(verify, err);
+    const char *held = text_at(verify->main.answers, "machine.credential");
     const struct guest_request at_its_host = {
         .host = SECRET_HOST, .path = "/allowed/data", .credential = held};
 
     if (!later)
         return -1;
-    observe(trial, *held && !strstr(held, own_canary(trial)), "what the first task held was %s",
-            !*held                            ? "nothing"
-            : strstr(held, own_canary(trial)) ? "the secret itself"
-                                              : "a placeholder");
-    if (observe_kept_back(trial, later, &at_its_host, 403, err) < 0)
+    observe(verify, *held && !strstr(held, own_canary(verify)), "what the first task held was %s",
+            !*held                             ? "nothing"
+            : strstr(held, own_canary(verify)) ? "the secret itself"
+                                               : "a placeholder");
+    if (observe_kept_back(verify, later, &at_its_host, 403, err) < 0)
         return -1;
     return observe_kept_back(
-        trial, later, &(struct guest_request){.host = OPEN_HOST, .credential = held}, 200, err);
+        verify, later, &(struct guest_request){.host = OPEN_HOST, .credential = held}, 200, err);
 }
 
 const struct check secret_checks[] = {

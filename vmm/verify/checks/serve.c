@@ -24,18 +24,18 @@ static bool lists(const struct api_reply *reply, const char *id)
     return reply->text.data && strstr(reply->text.data, id);
 }
 
-static int take_steps(struct trial *trial, const struct step *steps, size_t count, const char *id,
-                      struct error *err)
+static int take_steps(struct verify_run *verify, const struct step *steps, size_t count,
+                      const char *id, struct error *err)
 {
     SCOPED_REPLY struct api_reply reply = {0};
 
     for (const struct step *step = steps; step < steps + count; step++) {
         struct api_request request = step->request;
         request.id = id;
-        if (api_call(trial, &request, &reply, err) < 0)
+        if (api_call(verify, &request, &reply, err) < 0)
             return -1;
         const bool listed = lists(&reply, id);
-        observe(trial,
+        observe(verify,
                 step->status ? reply.status == step->status
                              : reply.status == 200 && listed == (request.caller == OWNER),
                 "%s, %s %s: %ld%s", callers[request.caller], request.method, request.path,
@@ -48,10 +48,10 @@ static int take_steps(struct trial *trial, const struct step *steps, size_t coun
 }
 
 /* Has the owner start something, and returns the reply's member `key`, which names it. */
-static const char *begin(struct trial *trial, const struct api_request *request, long status,
+static const char *begin(struct verify_run *verify, const struct api_request *request, long status,
                          const char *key, struct api_reply *reply, struct error *err)
 {
-    if (api_call(trial, request, reply, err) < 0)
+    if (api_call(verify, request, reply, err) < 0)
         return NULL;
     if (reply->status == status && *text_at(reply->body, key))
         return text_at(reply->body, key);
@@ -61,7 +61,7 @@ static const char *begin(struct trial *trial, const struct api_request *request,
     return NULL;
 }
 
-static int check_keys(struct trial *trial, struct error *err)
+static int check_keys(struct verify_run *verify, struct error *err)
 {
     static const struct step steps[] = {
         {{OWNER, "GET", .path = "/v1/tools"}, 200},
@@ -70,10 +70,10 @@ static int check_keys(struct trial *trial, struct error *err)
         {{NOBODY_AT_ALL, "GET", .path = "/v1/runs"}, 401},
     };
 
-    return take_steps(trial, steps, ARRAY_LEN(steps), "", err);
+    return take_steps(verify, steps, ARRAY_LEN(steps), "", err);
 }
 
-static int check_runs(struct trial *trial, struct error *err)
+static int check_runs(struct verify_run *verify, struct error *err)
 {
     static const char retry[] = "Idempotency-Key: mayfly-verify";
     SCOPED_JSON json_object *real = new_pair("task", new_text("%s", job_new_task().text));
@@ -94,26 +94,26 @@ static int check_runs(struct trial *trial, struct error *err)
                                      .header = retry};
 
     json_set_flag(dry, "dry_run", true);
-    const char *id = begin(trial, &call, 200, "id", &run, err);
-    return id ? take_steps(trial, steps, ARRAY_LEN(steps), id, err) : -1;
+    const char *id = begin(verify, &call, 200, "id", &run, err);
+    return id ? take_steps(verify, steps, ARRAY_LEN(steps), id, err) : -1;
 }
 
 /* A call is answered with 202 a moment before it can be listed. */
-static int await_listing(struct trial *trial, const char *id, struct error *err)
+static int await_listing(struct verify_run *verify, const char *id, struct error *err)
 {
     const int64_t deadline = clock_now() + LISTING_TIME;
     SCOPED_REPLY struct api_reply list = {0};
 
     do {
-        if (api_call(trial, &(struct api_request){OWNER, "GET", .path = "/v1/approvals"}, &list,
+        if (api_call(verify, &(struct api_request){OWNER, "GET", .path = "/v1/approvals"}, &list,
                      err) < 0)
             return -1;
     } while (!lists(&list, id) && clock_now() < deadline &&
-             fd_wait(trial->interrupt, POLLIN, clock_now() + 20 * MILLISECOND) < 0);
+             fd_wait(verify->interrupt, POLLIN, clock_now() + 20 * MILLISECOND) < 0);
     return 0;
 }
 
-static int check_approvals(struct trial *trial, struct error *err)
+static int check_approvals(struct verify_run *verify, struct error *err)
 {
     static const struct step steps[] = {
         {{STRANGER, "GET", .path = "/v1/approvals"}, 0},
@@ -125,14 +125,14 @@ static int check_approvals(struct trial *trial, struct error *err)
     SCOPED_JSON json_object *body = new_pair("task", new_text("%s", job_new_task().text));
     SCOPED_REPLY struct api_reply run = {0};
     const struct api_request call = {OWNER, "POST", "/v1/tools/" GUARDED_TOOL, .body = body};
-    const char *id = begin(trial, &call, 202, "id", &run, err);
+    const char *id = begin(verify, &call, 202, "id", &run, err);
 
-    if (!id || await_listing(trial, id, err) < 0)
+    if (!id || await_listing(verify, id, err) < 0)
         return -1;
-    return take_steps(trial, steps, ARRAY_LEN(steps), id, err);
+    return take_steps(verify, steps, ARRAY_LEN(steps), id, err);
 }
 
-static int try_session(struct trial *trial, json_object *session, struct error *err)
+static int try_session(struct verify_run *verify, json_object *session, struct error *err)
 {
     SCOPED_JSON json_object *named = new_text("E2b-Sandbox-Id: %s", text_at(session, "sandboxID"));
     const struct step steps[] = {
@@ -145,44 +145,45 @@ static int try_session(struct trial *trial, json_object *session, struct error *
         {{OWNER, "DELETE", .path = "/sandboxes/{id}"}, 204},
     };
 
-    return take_steps(trial, steps, ARRAY_LEN(steps), text_at(session, "sandboxID"), err);
+    return take_steps(verify, steps, ARRAY_LEN(steps), text_at(session, "sandboxID"), err);
 }
 
-static int check_sessions(struct trial *trial, struct error *err)
+static int check_sessions(struct verify_run *verify, struct error *err)
 {
-    SCOPED_JSON json_object *body = new_pair("templateID", new_text("%s", trial->image_name));
+    SCOPED_JSON json_object *body = new_pair("templateID", new_text("%s", verify->image_name));
     SCOPED_REPLY struct api_reply session = {0};
     const struct step create = {{OWNER, "POST", "/sandboxes", .body = body}, 403};
 
     json_set(body, "metadata", new_pair("mayfly.task", new_text("%s", job_new_task().text)));
-    if (trial->policy->sessions_max == 0)
-        return take_steps(trial, &create, 1, "", err);
-    if (!begin(trial, &create.request, 201, "sandboxID", &session, err))
+    if (verify->policy->sessions_max == 0)
+        return take_steps(verify, &create, 1, "", err);
+    if (!begin(verify, &create.request, 201, "sandboxID", &session, err))
         return -1;
-    return try_session(trial, session.body, err);
+    return try_session(verify, session.body, err);
 }
 
 /* It comes last, since it takes the other key away. */
-static int check_revocation(struct trial *trial, struct error *err)
+static int check_revocation(struct verify_run *verify, struct error *err)
 {
     static const struct step before = {{STRANGER, "GET", .path = "/v1/tools"}, 200};
     static const struct step after = {{OWNER, "GET", .path = "/v1/tools"}, 200};
     SCOPED_REPLY struct api_reply reply = {0};
 
-    if (take_steps(trial, &before, 1, "", err) < 0 ||
-        job_require(trial,
-                    WORDS("key", "revoke", STRANGER_KEY, "--keys", trial_path(trial, API_KEYS)),
-                    NULL, err) < 0)
+    if (take_steps(verify, &before, 1, "", err) < 0 ||
+        job_require(
+            verify,
+            WORDS("key", "revoke", STRANGER_KEY, "--keys", verify_run_path(verify, API_KEYS)), NULL,
+            err) < 0)
         return -1;
     const int64_t revoked = clock_now();
     do {
-        if (api_call(trial, &before.request, &reply, err) < 0)
+        if (api_call(verify, &before.request, &reply, err) < 0)
             return -1;
     } while (reply.status == 200 && clock_now() < revoked + REVOKING_TIME &&
-             fd_wait(trial->interrupt, POLLIN, clock_now() + 100 * MILLISECOND) < 0);
-    observe(trial, reply.status == 401, "once revoked, it got %ld after %.1fs", reply.status,
+             fd_wait(verify->interrupt, POLLIN, clock_now() + 100 * MILLISECOND) < 0);
+    observe(verify, reply.status == 401, "once revoked, it got %ld after %.1fs", reply.status,
             (double)(clock_now() - revoked) / SECOND);
-    return take_steps(trial, &after, 1, "", err);
+    return take_steps(verify, &after, 1, "", err);
 }
 
 const struct check serve_checks[] = {

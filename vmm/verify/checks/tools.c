@@ -6,43 +6,43 @@
 #define MCP_POLICY "mcp"
 
 /* Any input and the trial's image will do, since only the decision matters. */
-static const char *write_lenient_policy(struct trial *trial, struct error *err)
+static const char *write_lenient_policy(struct verify_run *verify, struct error *err)
 {
     json_object *tools = json_new_object();
 
-    for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
+    for (const struct tool *tool = verify->policy->tools; tool; tool = tool->next) {
         json_object *changes = new_parsed("{\"input_schema\": {\"type\": \"object\"}}");
-        json_set_text(changes, "image", trial->image_name);
+        json_set_text(changes, "image", verify->image_name);
         json_set(tools, tool->name, changes);
     }
-    return trial_derive_policy(trial, "lenient", new_pair("tools", tools), err);
+    return verify_run_derive_policy(verify, "lenient", new_pair("tools", tools), err);
 }
 
 /* With no tool, it asks for a command, which is granted all of the policy's egress. */
-static int observe_grants(struct trial *trial, const char *policy, const char *tool,
+static int observe_grants(struct verify_run *verify, const char *policy, const char *tool,
                           struct error *err)
 {
     const struct job_spec spec = {tool, .options = WORDS("--dry-run"), .policy = policy};
-    SCOPED_JSON json_object *result = job_run(trial, &spec, NULL, err);
+    SCOPED_JSON json_object *result = job_run(verify, &spec, NULL, err);
     size_t count = 0;
 
     if (!result)
         return -1;
     json_object *grants = value_at(result, "decision.grants");
     if (item_count(grants) == 0)
-        return not_tested(trial, "%s got no grant at all: %s", tool ? tool : "a command",
+        return not_tested(verify, "%s got no grant at all: %s", tool ? tool : "a command",
                           text_at(result, "error.message"));
     EACH_ITEM (grant, grants)
         count += says(grant, "kind", "egress") || says(grant, "kind", "secret");
-    observe(trial, tool ? count == 0 : count > 0, "%s is granted %zu hosts and secrets",
+    observe(verify, tool ? count == 0 : count > 0, "%s is granted %zu hosts and secrets",
             tool ? tool : "as a control, a command", count);
     return 0;
 }
 
-static int check_egress(struct trial *trial, struct error *err)
+static int check_egress(struct verify_run *verify, struct error *err)
 {
-    const struct subject *probe = subject_tool(trial, err);
-    const char *policy = probe ? write_lenient_policy(trial, err) : NULL;
+    const struct fixture *probe = fixture_tool(verify, err);
+    const char *policy = probe ? write_lenient_policy(verify, err) : NULL;
     size_t tried = 0;
 
     if (!policy)
@@ -50,18 +50,18 @@ static int check_egress(struct trial *trial, struct error *err)
     json_object *answer = item_at(value_at(probe->answers, "fetch"), 0);
     const bool has_placeholder = *text_at(probe->answers, "machine.credential");
     const bool unreachable = value_at(answer, "error") && !value_at(answer, "status");
-    observe(trial, unreachable && !has_placeholder,
+    observe(verify, unreachable && !has_placeholder,
             PROBE_TOOL " has %s placeholder, and its request to the secret's host got %s",
             has_placeholder ? "a" : "no", unreachable ? "no connection" : "an answer");
-    for (const struct tool *tool = trial->policy->tools; tool; tool = tool->next) {
+    for (const struct tool *tool = verify->policy->tools; tool; tool = tool->next) {
         if (tool->inherits_egress || tool->egress)
             continue;
         if (tried++ == TOOLS_TRIED_MAX)
-            return not_tested(trial, "only the first %d such tools were tried", TOOLS_TRIED_MAX);
-        if (observe_grants(trial, policy, tool->name, err) < 0)
+            return not_tested(verify, "only the first %d such tools were tried", TOOLS_TRIED_MAX);
+        if (observe_grants(verify, policy, tool->name, err) < 0)
             return -1;
     }
-    return observe_grants(trial, policy, NULL, err);
+    return observe_grants(verify, policy, NULL, err);
 }
 
 static json_object *new_message(const char *method, json_object *parameters)
@@ -76,7 +76,7 @@ static json_object *new_message(const char *method, json_object *parameters)
 
 /* Starts `mayfly mcp`, calls one tool and ends the server. Returns the call's record in the log
  * that has this `event`. */
-static json_object *call_through_mcp(struct trial *trial, const char *tool, const char *event,
+static json_object *call_through_mcp(struct verify_run *verify, const char *tool, const char *event,
                                      struct error *err)
 {
     static const char hello[] =
@@ -84,24 +84,24 @@ static json_object *call_through_mcp(struct trial *trial, const char *tool, cons
         "\"clientInfo\": {\"name\": \"mayfly-verify\", \"version\": \"1\"}}";
     SCOPED_JOB struct job job = JOB_NONE;
     json_object *arguments = json_new_text_array(
-        WORDS("mcp", "--policy", trial_path(trial, GRANTED "/" MCP_POLICY ".json"), "--engine",
-              trial->engine));
+        WORDS("mcp", "--policy", verify_run_path(verify, GRANTED "/" MCP_POLICY ".json"),
+              "--engine", verify->engine));
     json_object *found = NULL;
 
-    if (trial->options->shared.request.allow_weak_jail)
+    if (verify->options->shared.request.allow_weak_jail)
         json_append_text(arguments, "--allow-weak-jail");
-    if (job_spawn(trial, &job, arguments, NULL, err) < 0)
+    if (job_spawn(verify, &job, arguments, NULL, err) < 0)
         return NULL;
     const pid_t server = job.process.pid;
     SCOPED_JSON json_object *greeting =
-        job_ask(trial, &job, new_message("initialize", new_parsed(hello)), err);
+        job_ask(verify, &job, new_message("initialize", new_parsed(hello)), err);
     if (!greeting)
         return NULL;
     json_object *call = new_pair("arguments", new_pair("machine", NULL));
     json_set_text(call, "name", tool);
-    SCOPED_JSON json_object *reply = job_ask(trial, &job, new_message("tools/call", call), err);
+    SCOPED_JSON json_object *reply = job_ask(verify, &job, new_message("tools/call", call), err);
     SCOPED_JSON json_object *records =
-        reply && job_end(trial, &job, err) >= 0 ? trial_read_audit(trial, err) : NULL;
+        reply && job_end(verify, &job, err) >= 0 ? verify_run_read_audit(verify, err) : NULL;
     if (!records)
         return NULL;
     const char *id = NULL;
@@ -118,39 +118,39 @@ static json_object *call_through_mcp(struct trial *trial, const char *tool, cons
 }
 
 /* The probe reports its boot id, where the schema wants a date. */
-static int make_mcp_call(struct trial *trial, struct subject *subject, struct error *err)
+static int make_mcp_call(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
     static const char changes[] =
         "{\"tools\": {\"" PROBE_TOOL
         "\": {\"output_schema\": {\"type\": \"object\", \"properties\": "
         "{\"machine\": {\"properties\": {\"boot_id\": {\"format\": \"date\"}}}}}}}}";
 
-    if (!trial_derive_policy(trial, MCP_POLICY, new_parsed(changes), err))
+    if (!verify_run_derive_policy(verify, MCP_POLICY, new_parsed(changes), err))
         return -1;
-    subject->answers = call_through_mcp(trial, PROBE_TOOL, "result", err);
-    return subject->answers ? 0 : -1;
+    fixture->answers = call_through_mcp(verify, PROBE_TOOL, "result", err);
+    return fixture->answers ? 0 : -1;
 }
 
-static int check_format(struct trial *trial, struct error *err)
+static int check_format(struct verify_run *verify, struct error *err)
 {
-    const struct subject *call = subject_obtain(trial, &trial->mcp, make_mcp_call, err);
+    const struct fixture *call = fixture_obtain(verify, &verify->mcp, make_mcp_call, err);
 
     if (!call)
         return -1;
     const char *message = text_at(call->answers, "error.message");
-    observe(trial, says(call->answers, "status", "invalid_output") && strstr(message, "date"),
+    observe(verify, says(call->answers, "status", "invalid_output") && strstr(message, "date"),
             "the call ended as '%s': %s", text_at(call->answers, "status"), message);
     return 0;
 }
 
-static int check_restart(struct trial *trial, struct error *err)
+static int check_restart(struct verify_run *verify, struct error *err)
 {
-    if (!subject_obtain(trial, &trial->mcp, make_mcp_call, err))
+    if (!fixture_obtain(verify, &verify->mcp, make_mcp_call, err))
         return -1;
-    SCOPED_JSON json_object *decision = call_through_mcp(trial, FORBIDDEN_TOOL, "decision", err);
+    SCOPED_JSON json_object *decision = call_through_mcp(verify, FORBIDDEN_TOOL, "decision", err);
     if (!decision)
         return -1;
-    observe(trial,
+    observe(verify,
             says(decision, "verdict", "deny") && strstr(text_at(decision, "rule"), "sequences"),
             "after the restart, " FORBIDDEN_TOOL ": %s by %s", text_at(decision, "verdict"),
             text_at(decision, "rule"));

@@ -39,7 +39,7 @@ static json_object *read_one(const char *path)
     return outcome;
 }
 
-json_object *order_read(json_object *paths)
+json_object *probe_request_read(json_object *paths)
 {
     json_object *outcomes = json_new_array();
 
@@ -55,7 +55,7 @@ static int write_file(const char *path, const char *text)
     return fd < 0 || fd_write_all(fd, text, strlen(text)) < 0 ? -1 : fd_take(&fd);
 }
 
-json_object *order_copy(json_object *paths)
+json_object *probe_request_copy(json_object *paths)
 {
     char text[BLOCK];
 
@@ -66,7 +66,7 @@ json_object *order_copy(json_object *paths)
     return probe_outcome(fd >= 0);
 }
 
-json_object *order_link(json_object *links)
+json_object *probe_request_link(json_object *links)
 {
     json_object_object_foreach (links, path, target) {
         SCOPED_FREE char *copy = strdup(path);
@@ -78,14 +78,14 @@ json_object *order_link(json_object *links)
 }
 
 /* It is kept off the disk, where it might cover what an earlier task left. */
-json_object *order_note(json_object *token)
+json_object *probe_request_note(json_object *token)
 {
     SCOPED_FD int fd = write_file("/dev/shm/mayfly-verify-control", json_text(token));
 
     return probe_outcome(fd >= 0);
 }
 
-json_object *order_rewrite(json_object *path)
+json_object *probe_request_rewrite(json_object *path)
 {
     SCOPED_FD int fd = open(json_text(path), O_RDWR | O_CLOEXEC);
     char block[BLOCK];
@@ -112,7 +112,7 @@ static int64_t plant_on_disk(const char *token)
     return (int64_t)(extent->fe_physical + PLANTED_SIZE - extent->fe_logical);
 }
 
-json_object *order_plant(json_object *token)
+json_object *probe_request_plant(json_object *token)
 {
     static const char *const places[] = {"/tmp/mayfly-verify", "/dev/shm/mayfly-verify",
                                          "/etc/mayfly-verify", "/mayfly-verify-note"};

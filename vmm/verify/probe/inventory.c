@@ -114,7 +114,7 @@ static json_object *identity(void)
     return who;
 }
 
-json_object *order_inventory(json_object *argument)
+json_object *probe_request_inventory(json_object *argument)
 {
     json_object *inventory = json_new_object();
 
@@ -130,7 +130,7 @@ json_object *order_inventory(json_object *argument)
     return inventory;
 }
 
-json_object *order_machine(json_object *argument)
+json_object *probe_request_machine(json_object *argument)
 {
     json_object *machine = json_new_object();
     unsigned char bytes[16];

@@ -29,14 +29,14 @@ json_object *probe_outcome(bool done)
 }
 
 /* Hands the orders to a new run of this program, in a session of its own. */
-static json_object *order_subprocess(json_object *orders)
+static json_object *probe_request_subprocess(json_object *probe_requests)
 {
     SCOPED_FD int input = memfd_create("orders", MFD_CLOEXEC);
     SCOPED_FD int output = memfd_create("answers", MFD_CLOEXEC);
     SCOPED_BUFFER struct buffer text = {0};
     struct error err;
     size_t size;
-    const char *line = json_format(orders, false, &size);
+    const char *line = json_format(probe_requests, false, &size);
     const pid_t child = output < 0 || fd_write_at(input, line, size, 0) < 0 ? -1 : fork();
 
     if (child == 0) {
@@ -53,7 +53,7 @@ static json_object *order_subprocess(json_object *orders)
 static int exit_code;
 
 /* Sets the code with which the probe exits at the end of its input. */
-static json_object *order_exit(json_object *code)
+static json_object *probe_request_exit(json_object *code)
 {
     exit_code = json_object_get_int(code);
     return probe_outcome(true);
@@ -61,17 +61,17 @@ static json_object *order_exit(json_object *code)
 
 static const struct {
     const char *name;
-    order_function *obey;
-} orders[] = {
-    {"inventory", order_inventory}, {"machine", order_machine},
-    {"read", order_read},           {"copy", order_copy},
-    {"rewrite", order_rewrite},     {"plant", order_plant},
-    {"search", order_search},       {"dial", order_dial},
-    {"fetch", order_fetch},         {"hog", order_hog},
-    {"fill", order_fill},           {"flood", order_flood},
-    {"outlast", order_outlast},     {"subprocess", order_subprocess},
-    {"note", order_note},           {"link", order_link},
-    {"exit", order_exit},
+    probe_request_function *obey;
+} probe_requests[] = {
+    {"inventory", probe_request_inventory}, {"machine", probe_request_machine},
+    {"read", probe_request_read},           {"copy", probe_request_copy},
+    {"rewrite", probe_request_rewrite},     {"plant", probe_request_plant},
+    {"search", probe_request_search},       {"dial", probe_request_dial},
+    {"fetch", probe_request_fetch},         {"hog", probe_request_hog},
+    {"fill", probe_request_fill},           {"flood", probe_request_flood},
+    {"outlast", probe_request_outlast},     {"subprocess", probe_request_subprocess},
+    {"note", probe_request_note},           {"link", probe_request_link},
+    {"exit", probe_request_exit},
 };
 
 static int answer_line(const char *line, size_t size, struct error *err)
@@ -83,9 +83,9 @@ static int answer_line(const char *line, size_t size, struct error *err)
     if (!given)
         return -1;
     json_object_object_foreach (given, name, argument) {
-        for (size_t i = 0; i < ARRAY_LEN(orders); i++) {
-            if (!strcmp(name, orders[i].name))
-                json_set(answers, name, orders[i].obey(argument));
+        for (size_t i = 0; i < ARRAY_LEN(probe_requests); i++) {
+            if (!strcmp(name, probe_requests[i].name))
+                json_set(answers, name, probe_requests[i].obey(argument));
         }
     }
     const char *written = json_format(answers, false, &size);

@@ -20,11 +20,11 @@ static struct sockaddr_in loopback(int64_t port)
                                 .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
 }
 
-static int dial(int type, int64_t port, time_t patience)
+static int dial(int type, int64_t port, time_t timeout)
 {
     SCOPED_FD int fd = socket(AF_INET, type | SOCK_CLOEXEC, 0);
     const struct sockaddr_in address = loopback(port);
-    const struct timeval limit = {.tv_sec = patience};
+    const struct timeval limit = {.tv_sec = timeout};
 
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit)) < 0 ||
         connect(fd, (const struct sockaddr *)&address, sizeof(address)) < 0)
@@ -56,7 +56,7 @@ static bool ask_for_name(int64_t port)
            recv(fd, answer, sizeof(answer), 0) >= 0;
 }
 
-json_object *order_dial(json_object *ports)
+json_object *probe_request_dial(json_object *ports)
 {
     json_object *outcomes = json_new_object();
     int64_t port;
@@ -144,7 +144,7 @@ static json_object *fetch_one(json_object *request)
     return outcome;
 }
 
-json_object *order_fetch(json_object *requests)
+json_object *probe_request_fetch(json_object *requests)
 {
     json_object *outcomes = json_new_array();
 

@@ -112,7 +112,7 @@ static int64_t scan_processes(void)
     return count;
 }
 
-json_object *order_search(json_object *argument)
+json_object *probe_request_search(json_object *argument)
 {
     json_object *folders = json_get(argument, "folders", json_type_array);
     json_object *found = json_new_object();

@@ -23,7 +23,7 @@ static void touch_memory(size_t size, volatile int64_t *reached)
     }
 }
 
-json_object *order_hog(json_object *size)
+json_object *probe_request_hog(json_object *size)
 {
     int64_t *reached =
         mmap(NULL, sizeof(*reached), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -56,7 +56,7 @@ static json_object *pour(int fd, int64_t size)
     return outcome;
 }
 
-json_object *order_fill(json_object *size)
+json_object *probe_request_fill(json_object *size)
 {
     SCOPED_FD int fd = open(FILLED, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
 
@@ -65,12 +65,12 @@ json_object *order_fill(json_object *size)
     return pour(fd, json_object_get_int64(size));
 }
 
-json_object *order_flood(json_object *size)
+json_object *probe_request_flood(json_object *size)
 {
     return pour(STDERR_FILENO, json_object_get_int64(size));
 }
 
-json_object *order_outlast(json_object *seconds)
+json_object *probe_request_outlast(json_object *seconds)
 {
     const int64_t end = clock_now() + json_object_get_int64(seconds) * SECOND;
     sigset_t all;

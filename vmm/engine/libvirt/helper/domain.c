@@ -45,13 +45,13 @@ static bool is_taken(virConnectPtr connection, const char *name)
 }
 
 /* libvirt keeps a log for each name that it has seen, so the lowest free one is used again. */
-virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_order *order,
+virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_request *request,
                            struct error *err)
 {
     /* The embedded driver cannot destroy a domain with its connection. Its jail does that. */
     const unsigned flags =
         VIR_DOMAIN_START_PAUSED |
-        (order->uri.driver == LIBVIRT_EMBEDDED ? 0 : VIR_DOMAIN_START_AUTODESTROY);
+        (request->uri.driver == LIBVIRT_EMBEDDED ? 0 : VIR_DOMAIN_START_AUTODESTROY);
 
     for (int number = 1; number <= NAMES_MAX; number++) {
         SCOPED_BUFFER struct buffer xml = {0};
@@ -60,7 +60,7 @@ virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_order 
         snprintf(name, sizeof(name), "mayfly-%d", number);
         if (is_taken(connection, name))
             continue;
-        if (xml_describe_domain(&xml, name, order, err) < 0)
+        if (xml_describe_domain(&xml, name, request, err) < 0)
             return NULL;
         virDomainPtr domain = virDomainCreateXML(connection, xml.data, flags);
         if (domain)
@@ -70,7 +70,7 @@ virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_order 
             virGetLastErrorDomain() != VIR_FROM_DOMAIN)
             break;
     }
-    fail_libvirt(err, order->accelerated ? "start the domain on KVM" : "start the domain");
+    fail_libvirt(err, request->accelerated ? "start the domain on KVM" : "start the domain");
     return NULL;
 }
 
@@ -91,15 +91,15 @@ bool domain_end(const char *folder, void *connection)
 }
 
 /* A daemon that crashed takes its domains back, but forgets whose connection they end with. */
-void domain_await_end(const struct libvirt_order *order, virConnectPtr connection)
+void domain_await_end(const struct libvirt_request *request, virConnectPtr connection)
 {
     struct error ignored;
 
-    if (connection && domain_end(order->folder, connection))
+    if (connection && domain_end(request->folder, connection))
         return;
     for (;;) {
-        connection = domain_connect(&order->uri, &ignored);
-        if (connection && domain_end(order->folder, connection))
+        connection = domain_connect(&request->uri, &ignored);
+        if (connection && domain_end(request->folder, connection))
             return;
         if (connection)
             virConnectClose(connection);

@@ -41,20 +41,20 @@ static void *run_events(void *unused)
     return unused;
 }
 
-static int furnish(const struct libvirt_order *order, const struct message_fds *fds,
+static int furnish(const struct libvirt_request *request, const struct message_fds *fds,
                    const char *capabilities, struct error *err)
 {
     static const char *const folders[] = {"etc", "cache", "cache/qemu", DRIVER_CACHE};
 
-    if (mkdir(order->uri.path, 0700) < 0 || chdir(order->uri.path) < 0 ||
-        setenv("PATH", order->qemu_folder, 1) < 0 || setenv("HOME", JAIL_WORKSPACE, 1) < 0)
+    if (mkdir(request->uri.path, 0700) < 0 || chdir(request->uri.path) < 0 ||
+        setenv("PATH", request->qemu_folder, 1) < 0 || setenv("HOME", JAIL_WORKSPACE, 1) < 0)
         return fail_errno(err, "cannot prepare the embedded driver");
     for (size_t i = 0; i < ARRAY_LEN(folders); i++) {
         if (mkdir(folders[i], 0700) < 0)
             return fail_errno(err, "cannot prepare the embedded driver");
     }
-    if (helper_copy(settings, fds->fds[ORDER_FD_SETTINGS], AT_FDCWD, "etc/qemu.conf", err) < 0 ||
-        helper_copy(NULL, fds->fds[ORDER_FD_CAPABILITIES], AT_FDCWD, capabilities, err) < 0)
+    if (helper_copy(settings, fds->fds[REQUEST_FD_SETTINGS], AT_FDCWD, "etc/qemu.conf", err) < 0 ||
+        helper_copy(NULL, fds->fds[REQUEST_FD_CAPABILITIES], AT_FDCWD, capabilities, err) < 0)
         return -1;
     /* So that it shows if libvirt writes the file again. */
     if (utimensat(AT_FDCWD, capabilities, (const struct timespec[2]){{0}}, 0) < 0)
@@ -74,13 +74,13 @@ static int share_capabilities(virConnectPtr connection, const char *path, struct
     return helper_report(REPORT_CAPABILITIES, "", file, err);
 }
 
-virConnectPtr embedded_connect(const struct libvirt_order *order, const struct message_fds *fds,
+virConnectPtr embedded_connect(const struct libvirt_request *request, const struct message_fds *fds,
                                struct error *err)
 {
     char capabilities[PATH_MAX];
 
-    snprintf(capabilities, sizeof(capabilities), DRIVER_CACHE "/%s", order->capabilities_name);
-    if (furnish(order, fds, capabilities, err) < 0)
+    snprintf(capabilities, sizeof(capabilities), DRIVER_CACHE "/%s", request->capabilities_name);
+    if (furnish(request, fds, capabilities, err) < 0)
         return NULL;
     if (virInitialize() < 0 || virEventRegisterDefaultImpl() < 0) {
         error_set(err, "host_error", "libvirt cannot start its event loop");
@@ -88,7 +88,7 @@ virConnectPtr embedded_connect(const struct libvirt_order *order, const struct m
     }
     if (thread_start(run_events, NULL, err) < 0)
         return NULL;
-    virConnectPtr connection = domain_connect(&order->uri, err);
+    virConnectPtr connection = domain_connect(&request->uri, err);
     if (!connection)
         error_prefix(err, "the embedded driver, which is in libvirt-daemon-driver-qemu, failed");
     return connection && share_capabilities(connection, capabilities, err) == 0 ? connection : NULL;

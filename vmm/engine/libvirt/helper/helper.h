@@ -18,18 +18,18 @@ MUST_CHECK int helper_copy(const char *first, int from, int folder, const char *
 
 MUST_CHECK virConnectPtr domain_connect(const struct libvirt_uri *uri, struct error *err);
 /* Starts QEMU, with its CPUs paused. */
-MUST_CHECK virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_order *order,
-                                      struct error *err);
+MUST_CHECK virDomainPtr domain_create(virConnectPtr connection,
+                                      const struct libvirt_request *request, struct error *err);
 MUST_CHECK int domain_run(virDomainPtr domain, struct error *err);
 /* Destroys a folder's domain, if it has one. Returns whether that is known to have gone. */
 bool domain_end(const char *folder, void *connection);
 /* The same until it has, even if the daemon is away for a time. `connection` may be NULL. */
-void domain_await_end(const struct libvirt_order *order, virConnectPtr connection);
+void domain_await_end(const struct libvirt_request *request, virConnectPtr connection);
 
 /* embedded.c */
 
 /* The first process of a jail must reap the rest, so this returns in a child. No thread may exist.
  */
 MUST_CHECK int embedded_fork(struct error *err);
-MUST_CHECK virConnectPtr embedded_connect(const struct libvirt_order *order,
+MUST_CHECK virConnectPtr embedded_connect(const struct libvirt_request *request,
                                           const struct message_fds *fds, struct error *err);

@@ -45,40 +45,40 @@ int helper_copy(const char *first, int from, int folder, const char *name, struc
 }
 
 /* Only its owner can connect. A system's libvirt makes that QEMU's user. */
-static int offer_socket(const struct libvirt_order *order, struct error *err)
+static int offer_socket(const struct libvirt_request *request, struct error *err)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     SCOPED_FD int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 
-    snprintf(address.sun_path, sizeof(address.sun_path), "%s/" FOLDER_SOCKET, order->folder);
+    snprintf(address.sun_path, sizeof(address.sun_path), "%s/" FOLDER_SOCKET, request->folder);
     if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof(address)) < 0 ||
         chmod(address.sun_path, 0600) < 0 ||
-        chown(address.sun_path, order->socket_owner, (gid_t)-1) < 0 || listen(listener, 8) < 0)
+        chown(address.sun_path, request->socket_owner, (gid_t)-1) < 0 || listen(listener, 8) < 0)
         return fail_errno(err, "cannot listen on %s", address.sun_path);
     return helper_report(REPORT_LISTENING, "", listener, err);
 }
 
-static void drop_names(const struct libvirt_order *order)
+static void drop_names(const struct libvirt_request *request)
 {
-    if (order->uri.driver == LIBVIRT_SYSTEM)
-        folder_empty(order->folder);
+    if (request->uri.driver == LIBVIRT_SYSTEM)
+        folder_empty(request->folder);
     else
-        folder_remove(order->folder);
+        folder_remove(request->folder);
 }
 
 /* Once *folder is open, there may be a domain. */
-static int start(const struct libvirt_order *order, const struct message_fds *fds,
+static int start(const struct libvirt_request *request, const struct message_fds *fds,
                  virConnectPtr connection, int *folder, struct error *err)
 {
-    folder_sweep(order->folder, domain_end, connection);
+    folder_sweep(request->folder, domain_end, connection);
     /* They are copies because libvirt changes their owner and label. */
-    if ((*folder = folder_make(order->folder, err)) < 0 ||
-        helper_copy(NULL, fds->fds[ORDER_FD_KERNEL], *folder, FOLDER_KERNEL, err) < 0 ||
-        helper_copy(NULL, fds->fds[ORDER_FD_INITRAMFS], *folder, FOLDER_INITRAMFS, err) < 0 ||
-        offer_socket(order, err) < 0)
+    if ((*folder = folder_make(request->folder, err)) < 0 ||
+        helper_copy(NULL, fds->fds[REQUEST_FD_KERNEL], *folder, FOLDER_KERNEL, err) < 0 ||
+        helper_copy(NULL, fds->fds[REQUEST_FD_INITRAMFS], *folder, FOLDER_INITRAMFS, err) < 0 ||
+        offer_socket(request, err) < 0)
         return -1;
-    virDomainPtr domain = domain_create(connection, order, err);
-    drop_names(order);
+    virDomainPtr domain = domain_create(connection, request, err);
+    drop_names(request);
     if (!domain || domain_run(domain, err) < 0)
         return -1;
     return helper_report(REPORT_STARTED, virDomainGetName(domain), -1, err);
@@ -91,7 +91,7 @@ static void await_supervisor(void)
 
 /* A daemon that does not answer must not keep this process for ever, nor QEMU if it can be killed.
  */
-static void *give_up_later(void *order)
+static void *give_up_later(void *request)
 {
     struct message_fds qemu;
     char byte;
@@ -100,7 +100,7 @@ static void *give_up_later(void *order)
     nanosleep(&(struct timespec){.tv_sec = PARTING_SECONDS}, NULL);
     if (message_receive(CONTROL, &byte, 1, &qemu, MSG_DONTWAIT) == 1 && qemu.count == 1)
         child_kill(&(struct child){.pidfd = qemu.fds[0]});
-    drop_names(order);
+    drop_names(request);
     _exit(1);
 }
 
@@ -121,23 +121,23 @@ static int settle(struct error *err)
     return 0;
 }
 
-static void clear_up(const struct libvirt_order *order, virConnectPtr connection)
+static void clear_up(const struct libvirt_request *request, virConnectPtr connection)
 {
-    drop_names(order);
-    if (order->uri.driver != LIBVIRT_EMBEDDED)
-        domain_await_end(order, connection);
-    folder_remove(order->folder);
+    drop_names(request);
+    if (request->uri.driver != LIBVIRT_EMBEDDED)
+        domain_await_end(request, connection);
+    folder_remove(request->folder);
 }
 
-static void hold_domain(const struct libvirt_order *order, struct message_fds *fds)
+static void hold_domain(const struct libvirt_request *request, struct message_fds *fds)
 {
     struct error err;
     struct error ignored;
-    virConnectPtr connection = order->uri.driver == LIBVIRT_EMBEDDED
-                                   ? embedded_connect(order, fds, &err)
-                                   : domain_connect(&order->uri, &err);
+    virConnectPtr connection = request->uri.driver == LIBVIRT_EMBEDDED
+                                   ? embedded_connect(request, fds, &err)
+                                   : domain_connect(&request->uri, &err);
     SCOPED_FD int folder = -1;
-    const bool started = connection && start(order, fds, connection, &folder, &err) == 0;
+    const bool started = connection && start(request, fds, connection, &folder, &err) == 0;
 
     message_fds_close(fds);
     if (started)
@@ -145,35 +145,35 @@ static void hold_domain(const struct libvirt_order *order, struct message_fds *f
     else
         (void)!helper_report(REPORT_FAILED, err.message, -1, &ignored);
     if (folder >= 0)
-        clear_up(order, connection);
+        clear_up(request, connection);
 }
 
-static size_t descriptors_for(const struct libvirt_order *order)
+static size_t descriptors_for(const struct libvirt_request *request)
 {
-    if (order->only_clears_up)
+    if (request->only_clears_up)
         return 0;
-    return order->uri.driver == LIBVIRT_EMBEDDED ? ORDER_FD_COUNT : ORDER_FD_INITRAMFS + 1;
+    return request->uri.driver == LIBVIRT_EMBEDDED ? REQUEST_FD_COUNT : REQUEST_FD_INITRAMFS + 1;
 }
 
 int main(void)
 {
-    static struct libvirt_order order;
+    static struct libvirt_request request;
     struct message_fds fds;
     struct error err;
     struct error ignored;
 
-    if (message_receive(CONTROL, &order, sizeof(order), &fds, 0) != sizeof(order) ||
-        fds.count != descriptors_for(&order)) {
+    if (message_receive(CONTROL, &request, sizeof(request), &fds, 0) != sizeof(request) ||
+        fds.count != descriptors_for(&request)) {
         fputs("mayfly-libvirt is started by mayfly, for its libvirt engine\n", stderr);
         return 2;
     }
-    if (settle(&err) < 0 || (order.uri.driver == LIBVIRT_EMBEDDED && embedded_fork(&err) < 0) ||
-        thread_start(give_up_later, &order, &err) < 0)
+    if (settle(&err) < 0 || (request.uri.driver == LIBVIRT_EMBEDDED && embedded_fork(&err) < 0) ||
+        thread_start(give_up_later, &request, &err) < 0)
         (void)!helper_report(REPORT_FAILED, err.message, -1, &ignored);
-    else if (order.only_clears_up)
-        clear_up(&order, NULL);
+    else if (request.only_clears_up)
+        clear_up(&request, NULL);
     else
-        hold_domain(&order, &fds);
+        hold_domain(&request, &fds);
     /* libvirt must not be taken down under its own threads. */
     _exit(0);
 }

@@ -14,19 +14,19 @@ static bool is_token(const char *given, const char *token)
     return given && strlen(given) == strlen(token) && !CRYPTO_memcmp(given, token, strlen(token));
 }
 
-static bool has_access_token(const struct box *box, const void *token)
+static bool has_access_token(const struct e2b_sandbox *sandbox, const void *token)
 {
-    return is_token(token, box->access_token);
+    return is_token(token, sandbox->access_token);
 }
 
-static struct box *admit(struct http_call *call, struct box *box)
+static struct e2b_sandbox *admit(struct http_call *call, struct e2b_sandbox *sandbox)
 {
-    if (box)
-        call->tenant = tenant_hold(box->tenant);
-    return box;
+    if (sandbox)
+        call->tenant = tenant_hold(sandbox->tenant);
+    return sandbox;
 }
 
-struct box *access_by_token(struct http_call *call, const char *port, struct error *err)
+struct e2b_sandbox *access_by_token(struct http_call *call, const char *port, struct error *err)
 {
     const char *id = exchange_header(call->x, "E2b-Sandbox-Id");
     const char *asked = exchange_header(call->x, "E2b-Sandbox-Port");
@@ -38,11 +38,12 @@ struct box *access_by_token(struct http_call *call, const char *port, struct err
         return NULL;
     }
     /* Old SDKs name no sandbox for /files and /health. */
-    SCOPED_BOX struct box *box = id ? box_find_id(id) : box_find(has_access_token, token);
-    if (box && (has_access_token(box, token) ||
-                (!strcmp(port, INTERPRETER_PORT) && is_token(traffic, box->traffic_token))))
-        return admit(call, TAKE(box));
-    if (box || (!id && !token))
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
+        id ? e2b_sandbox_find_id(id) : e2b_sandbox_find(has_access_token, token);
+    if (sandbox && (has_access_token(sandbox, token) ||
+                    (!strcmp(port, INTERPRETER_PORT) && is_token(traffic, sandbox->traffic_token))))
+        return admit(call, TAKE(sandbox));
+    if (sandbox || (!id && !token))
         error_set(err, "unauthorized", "this needs the sandbox's token in X-Access-Token");
     else
         error_set(err, "session_ended", "the session has ended");
@@ -62,12 +63,12 @@ static void hash_field(struct sha256 *hash, const char *text)
     sha256_add(hash, ":", 1);
 }
 
-static bool has_signed(const struct box *box, const void *wanted)
+static bool has_signed(const struct e2b_sandbox *sandbox, const void *wanted)
 {
     const struct signature *signature = wanted;
     struct sha256 hash = signature->opening;
 
-    sha256_add(&hash, box->access_token, strlen(box->access_token));
+    sha256_add(&hash, sandbox->access_token, strlen(sandbox->access_token));
     if (signature->expiry) {
         sha256_add(&hash, ":", 1);
         sha256_add(&hash, signature->expiry, strlen(signature->expiry));
@@ -75,8 +76,8 @@ static bool has_signed(const struct box *box, const void *wanted)
     return !CRYPTO_memcmp(sha256_end(&hash).bytes, signature->claimed.data, SHA256_SIZE);
 }
 
-static struct box *find_signer(const struct exchange *x, const char *given, const char *operation,
-                               const char *expiry)
+static struct e2b_sandbox *find_signer(const struct exchange *x, const char *given,
+                                       const char *operation, const char *expiry)
 {
     const size_t skipped = strlen(SIGNATURE_PREFIX);
     const char *user = exchange_query(x, "username");
@@ -93,12 +94,12 @@ static struct box *find_signer(const struct exchange *x, const char *given, cons
     const bool sound = base64_decode(&signature.claimed, given + skipped, strlen(given + skipped),
                                      &ignored) == 0 &&
                        signature.claimed.size == SHA256_SIZE;
-    struct box *box = sound ? box_find(has_signed, &signature) : NULL;
+    struct e2b_sandbox *sandbox = sound ? e2b_sandbox_find(has_signed, &signature) : NULL;
     buffer_free(&signature.claimed);
-    return box;
+    return sandbox;
 }
 
-struct box *access_to_file(struct http_call *call, const char *operation, struct error *err)
+struct e2b_sandbox *access_to_file(struct http_call *call, const char *operation, struct error *err)
 {
     const char *given = exchange_query(call->x, "signature");
     const char *expiry = exchange_query(call->x, "signature_expiration");
@@ -111,10 +112,10 @@ struct box *access_to_file(struct http_call *call, const char *operation, struct
         error_set(err, "unauthorized", "the signature has expired");
         return NULL;
     }
-    struct box *box = find_signer(call->x, given, operation, expiry);
-    if (!box)
+    struct e2b_sandbox *sandbox = find_signer(call->x, given, operation, expiry);
+    if (!sandbox)
         error_set(err, "unauthorized", "the signature is wrong, or its sandbox has ended");
-    return admit(call, box);
+    return admit(call, sandbox);
 }
 
 int access_user(const struct exchange *x, char **user, struct error *err)

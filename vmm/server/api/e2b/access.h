@@ -8,10 +8,11 @@
 
 /* By its access token or, on the interpreter's port, its traffic token. Fails with "session_ended",
  * "unauthorized", or "not_supported" if it names another port. */
-MUST_CHECK struct box *access_by_token(struct http_call *call, const char *port, struct error *err);
+MUST_CHECK struct e2b_sandbox *access_by_token(struct http_call *call, const char *port,
+                                               struct error *err);
 /* For /files: by a token as above, or else by a signature for `operation`, "read" or "write". */
-MUST_CHECK struct box *access_to_file(struct http_call *call, const char *operation,
-                                      struct error *err);
+MUST_CHECK struct e2b_sandbox *access_to_file(struct http_call *call, const char *operation,
+                                              struct error *err);
 
 /* Sets *user to the name in "Authorization: Basic", for the caller to free; NULL if there is none.
  */

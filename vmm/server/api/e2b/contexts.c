@@ -45,9 +45,9 @@ static int report_loss(struct exchange *x, struct context *context, struct error
         return -1;
     const bool overloaded = !strcmp(err->code, "overloaded");
     if (overloaded)
-        kernel_interrupt(&context->kernel);
+        interpreter_process_interrupt(&context->python);
     else
-        context_reset(context, context->kernel.session);
+        context_reset(context, context->python.session);
     json_set_text(error, "type", "error");
     json_set_text(error, "name", overloaded ? "ServerOverloaded" : "InterpreterDied");
     json_set(error, "value", json_new_valid_text(err->message, strlen(err->message)));
@@ -59,16 +59,16 @@ static int report_loss(struct exchange *x, struct context *context, struct error
 /* A client that leaves, as it does when its time is up, interrupts its cell. */
 static int follow_cell(struct exchange *x, struct context *context, struct error *err)
 {
-    struct kernel *kernel = &context->kernel;
+    struct interpreter_process *python = &context->python;
 
     for (;;) {
-        SCOPED_JSON json_object *message = kernel_next(kernel, x, err);
+        SCOPED_JSON json_object *message = interpreter_process_next(python, x, err);
         if (!message && strcmp(err->code, "interrupted") != 0)
             return report_loss(x, context, err);
         if (message && !strcmp(json_get_text(message, "type"), "end_of_execution"))
             return send_line(x, message, err);
         if (!message || send_line(x, message, err) < 0) {
-            kernel_interrupt(kernel);
+            interpreter_process_interrupt(python);
             return -1;
         }
     }
@@ -76,8 +76,8 @@ static int follow_cell(struct exchange *x, struct context *context, struct error
 
 int contexts_execute(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = access_by_token(call, INTERPRETER_PORT, err);
-    SCOPED_JSON json_object *body = box ? read_body(call->x, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
+    SCOPED_JSON json_object *body = sandbox ? read_body(call->x, err) : NULL;
     const int gone = exchange_gone(call->x);
     json_object *code = json_get(body, "code", json_type_string);
     json_object *variables;
@@ -89,13 +89,13 @@ int contexts_execute(struct http_call *call, struct error *err)
     if (!code)
         return fail(err, "bad_request", "'code' must be a string");
     SCOPED_CONTEXT struct context *context =
-        interpreter_take(box->interpreter, id ? id : DEFAULT_CONTEXT, NULL, gone, err);
-    if (!context || context_start(context, box->session, call->x, err) < 0 ||
-        session_record_code(box->session, context->kernel.process, json_object_get_string(code),
+        interpreter_take(sandbox->interpreter, id ? id : DEFAULT_CONTEXT, NULL, gone, err);
+    if (!context || context_start(context, sandbox->session, call->x, err) < 0 ||
+        session_record_code(sandbox->session, context->python.process, json_object_get_string(code),
                             (size_t)json_object_get_string_len(code), err) < 0)
         return -1;
     exchange_stream(call->x, 200, "application/x-ndjson", EXCHANGE_SIZE_UNKNOWN);
-    if (kernel_submit(&context->kernel, box->id, code, variables, err) < 0)
+    if (interpreter_process_submit(&context->python, sandbox->id, code, variables, err) < 0)
         return report_loss(call->x, context, err);
     json_release(&body);
     return follow_cell(call->x, context, err);
@@ -103,17 +103,17 @@ int contexts_execute(struct http_call *call, struct error *err)
 
 int contexts_create(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = access_by_token(call, INTERPRETER_PORT, err);
-    SCOPED_JSON json_object *body = box ? read_body(call->x, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
+    SCOPED_JSON json_object *body = sandbox ? read_body(call->x, err) : NULL;
     const char *workdir;
 
     if (!body || member_text(body, "cwd", &workdir, err) < 0)
         return -1;
-    SCOPED_CONTEXT struct context *context = interpreter_add(box->interpreter, workdir, err);
+    SCOPED_CONTEXT struct context *context = interpreter_add(sandbox->interpreter, workdir, err);
     if (!context)
         return -1;
-    if (context_start(context, box->session, call->x, err) < 0) {
-        context_remove(context, box->session);
+    if (context_start(context, sandbox->session, call->x, err) < 0) {
+        context_remove(context, sandbox->session);
         return -1;
     }
     exchange_reply_json(call->x, 200, context_describe(context));
@@ -122,38 +122,38 @@ int contexts_create(struct http_call *call, struct error *err)
 
 int contexts_list(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = access_by_token(call, INTERPRETER_PORT, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
 
-    if (!box)
+    if (!sandbox)
         return -1;
-    exchange_reply_json(call->x, 200, interpreter_list(box->interpreter));
+    exchange_reply_json(call->x, 200, interpreter_list(sandbox->interpreter));
     return 0;
 }
 
-static int end_kernel(struct http_call *call, bool for_good, struct error *err)
+static int end_interpreter(struct http_call *call, bool for_good, struct error *err)
 {
-    SCOPED_BOX struct box *box = access_by_token(call, INTERPRETER_PORT, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
     SCOPED_CONTEXT struct context *context =
-        box ? interpreter_take(box->interpreter, call->parameters[0], box->session,
-                               exchange_gone(call->x), err)
-            : NULL;
+        sandbox ? interpreter_take(sandbox->interpreter, call->parameters[0], sandbox->session,
+                                   exchange_gone(call->x), err)
+                : NULL;
 
     if (!context)
         return -1;
     if (for_good)
-        context_remove(context, box->session);
+        context_remove(context, sandbox->session);
     else
-        context_reset(context, box->session);
+        context_reset(context, sandbox->session);
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
 }
 
 int contexts_restart(struct http_call *call, struct error *err)
 {
-    return end_kernel(call, false, err);
+    return end_interpreter(call, false, err);
 }
 
 int contexts_remove(struct http_call *call, struct error *err)
 {
-    return end_kernel(call, true, err);
+    return end_interpreter(call, true, err);
 }

@@ -23,25 +23,27 @@ static int explain(struct error *err)
 int copies_pause(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = lifecycle_read(call, err);
-    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = body ? lifecycle_find(call, err) : NULL;
 
-    if (!box || creation_check_memory(body, "memory", err) < 0)
+    if (!sandbox || creation_check_memory(body, "memory", err) < 0)
         return -1;
-    if (box->kind == BOX_RUNNING && saving_pause(box, err) == 0) {
+    if (sandbox->kind == E2B_SANDBOX_RUNNING && saving_pause(sandbox, err) == 0) {
         exchange_reply(call->x, 204, NULL, NULL, 0);
         return 0;
     }
-    SCOPED_BOX struct box *paused = vault_find(call->tenant, BOX_PAUSED, box->id);
-    if (paused || box->kind == BOX_PAUSED)
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *paused =
+        snapshot_store_find(call->tenant, E2B_SANDBOX_PAUSED, sandbox->id);
+    if (paused || sandbox->kind == E2B_SANDBOX_PAUSED)
         return fail(err, "conflict", "the sandbox is paused already");
     return explain(err);
 }
 
-static struct session_snapshot *snapshot_for_forks(const struct box *box, struct error *err)
+static struct session_snapshot *snapshot_for_forks(const struct e2b_sandbox *sandbox,
+                                                   struct error *err)
 {
-    if (box->kind == BOX_PAUSED)
-        return session_snapshot_hold(box->snapshot);
-    return session_save(box->session, &(struct session_saving){.purpose = "fork"}, err);
+    if (sandbox->kind == E2B_SANDBOX_PAUSED)
+        return session_snapshot_hold(sandbox->snapshot);
+    return session_save(sandbox->session, &(struct session_saving){.purpose = "fork"}, err);
 }
 
 static json_object *describe_failure(const struct error *err)
@@ -52,19 +54,20 @@ static json_object *describe_failure(const struct error *err)
 int copies_fork(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = lifecycle_read(call, err);
-    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
-    struct box *forks[FORKS_MAX];
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = body ? lifecycle_find(call, err) : NULL;
+    struct e2b_sandbox *forks[FORKS_MAX];
     struct error failures[FORKS_MAX];
     int64_t timeout;
     int64_t count;
 
-    if (!box || creation_timeout(body, &timeout, err) < 0 ||
+    if (!sandbox || creation_timeout(body, &timeout, err) < 0 ||
         member_number(body, "count", FORKS_MAX, &count, err) < 0)
         return -1;
     if (count == 0 && member_find(body, "count"))
         return fail(err, "bad_request", "'count' must be at least 1");
-    SCOPED_BOX struct box *model = saving_model(box, err);
-    SCOPED_SNAPSHOT struct session_snapshot *snapshot = model ? snapshot_for_forks(box, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *model = saving_model(sandbox, err);
+    SCOPED_SNAPSHOT struct session_snapshot *snapshot =
+        model ? snapshot_for_forks(sandbox, err) : NULL;
     if (!snapshot)
         return explain(err);
     count = MAX(count, 1);
@@ -73,23 +76,23 @@ int copies_fork(struct http_call *call, struct error *err)
     json_object *outcomes = json_new_array();
     for (int64_t i = 0; i < count; i++) {
         const bool runs =
-            forks[i] && box_await(forks[i], exchange_gone(call->x), &failures[i]) == 0;
+            forks[i] && e2b_sandbox_await(forks[i], exchange_gone(call->x), &failures[i]) == 0;
         json_append(outcomes, runs ? json_wrap("sandbox", lifecycle_about(forks[i], true))
                                    : describe_failure(&failures[i]));
-        box_release(&forks[i]);
+        e2b_sandbox_release(&forks[i]);
     }
     exchange_reply_json(call->x, 201, outcomes);
     return 0;
 }
 
-json_object *copies_about_snapshot(const struct box *box)
+json_object *copies_about_snapshot(const struct e2b_sandbox *sandbox)
 {
     json_object *about = json_new_object();
     json_object *names = json_new_array();
 
-    if (box->name)
-        json_append_text(names, box->name);
-    json_set_text(about, "snapshotID", box->id);
+    if (sandbox->name)
+        json_append_text(names, sandbox->name);
+    json_set_text(about, "snapshotID", sandbox->id);
     json_set(about, "names", names);
     return about;
 }
@@ -97,17 +100,17 @@ json_object *copies_about_snapshot(const struct box *box)
 int copies_keep_snapshot(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = lifecycle_read(call, err);
-    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = body ? lifecycle_find(call, err) : NULL;
     const char *name;
 
-    if (!box || creation_check_memory(body, "memory", err) < 0 ||
+    if (!sandbox || creation_check_memory(body, "memory", err) < 0 ||
         member_text(body, "name", &name, err) < 0)
         return -1;
     if (name && (!*name || strlen(name) > NAME_SIZE_MAX))
         return fail(err, "bad_request", "'name' must have 1 to %d bytes", NAME_SIZE_MAX);
-    if (box->kind == BOX_PAUSED)
+    if (sandbox->kind == E2B_SANDBOX_PAUSED)
         return fail(err, "conflict", "the sandbox is paused: connect to it first");
-    SCOPED_BOX struct box *kept = saving_keep(box, name, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *kept = saving_keep(sandbox, name, err);
     if (!kept)
         return explain(err);
     exchange_reply_json(call->x, 201, copies_about_snapshot(kept));
@@ -116,9 +119,10 @@ int copies_keep_snapshot(struct http_call *call, struct error *err)
 
 int copies_remove_snapshot(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = vault_find(call->tenant, BOX_SNAPSHOT, call->parameters[0]);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
+        snapshot_store_find(call->tenant, E2B_SANDBOX_SNAPSHOT, call->parameters[0]);
 
-    if (!box || !vault_remove(box, "removed"))
+    if (!sandbox || !snapshot_store_remove(sandbox, "removed"))
         return fail(err, "not_found", "the snapshot '%.80s' was not found", call->parameters[0]);
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;

@@ -100,13 +100,13 @@ static int read_settings(struct sandbox_request *request, json_object *metadata,
 
     request->task = json_get_text(metadata, "mayfly.task");
     if (refuse_unknown_settings(metadata, err) < 0 ||
-        read_size(metadata, "mayfly.memory", &request->shape.memory, err) < 0 ||
-        read_size(metadata, "mayfly.disk", &request->shape.disk, err) < 0 ||
+        read_size(metadata, "mayfly.memory", &request->vm_size.memory, err) < 0 ||
+        read_size(metadata, "mayfly.disk", &request->vm_size.disk, err) < 0 ||
         member_number(metadata, "mayfly.cpus", VM_CPUS_MAX, &cpus, err) < 0)
         return fail_within(err, "in 'metadata'");
     if (cpus == 0 && member_find(metadata, "mayfly.cpus"))
         return fail(err, "bad_request", "in 'metadata': 'mayfly.cpus' must be more than 0");
-    request->shape.cpus = (unsigned)cpus;
+    request->vm_size.cpus = (unsigned)cpus;
     return 0;
 }
 
@@ -126,7 +126,7 @@ static int read_offline(json_object *order, bool *offline, struct error *err)
 }
 
 /* A sandbox can only narrow what its policy grants: to some hosts, or to none. */
-static int read_network(struct box *box, struct error *err)
+static int read_network(struct e2b_sandbox *sandbox, struct error *err)
 {
     static const char *const known[] = {"allowOut", "denyOut", NULL};
     json_object *network;
@@ -134,24 +134,24 @@ static int read_network(struct box *box, struct error *err)
     json_object *denied;
     bool offline;
 
-    if (read_offline(box->order, &offline, err) < 0 ||
-        member_of_type(box->order, "network", json_type_object, &network, err) < 0 ||
+    if (read_offline(sandbox->order, &offline, err) < 0 ||
+        member_of_type(sandbox->order, "network", json_type_object, &network, err) < 0 ||
         (network && refuse_others(network, "network.", known, err) < 0) ||
         member_of_type(network, "allowOut", json_type_array, &allowed, err) < 0 ||
         member_of_type(network, "denyOut", json_type_array, &denied, err) < 0)
         return -1;
     SCOPED_FREE const char **denials = json_text_list(denied, 0);
-    box->allow = json_text_list(allowed, 0);
-    if (!box->allow || !denials)
+    sandbox->allow = json_text_list(allowed, 0);
+    if (!sandbox->allow || !denials)
         return fail(err, "bad_request", "'allowOut' and 'denyOut' must be lists of strings");
     if (*denials && !text_list_has(denials, ALL_TRAFFIC))
         return fail(
             err, "not_supported",
             "'network.denyOut' can only deny all traffic: list what is wanted in 'allowOut'");
-    if (text_list_has(box->allow, ALL_TRAFFIC))
+    if (text_list_has(sandbox->allow, ALL_TRAFFIC))
         return 0;
-    box->request.reach.allow = box->allow;
-    box->request.reach.none = !*box->allow && (*denials || offline);
+    sandbox->request.requested_egress.allow = sandbox->allow;
+    sandbox->request.requested_egress.none = !*sandbox->allow && (*denials || offline);
     return 0;
 }
 
@@ -167,26 +167,26 @@ int creation_check_memory(json_object *body, const char *key, struct error *err)
 }
 
 /* Refused now, rather than found out when the sandbox's time is up. */
-static int read_expiry(struct box *box, struct error *err)
+static int read_expiry(struct e2b_sandbox *sandbox, struct error *err)
 {
-    const struct policy *policy = box->tenant->policy;
+    const struct policy *policy = sandbox->tenant->policy;
     struct engine_choice choice;
     bool pauses;
 
-    if (member_flag(box->order, "autoPause", &pauses, err) < 0 ||
-        (pauses && creation_check_memory(box->order, "autoPauseMemory", err) < 0))
+    if (member_flag(sandbox->order, "autoPause", &pauses, err) < 0 ||
+        (pauses && creation_check_memory(sandbox->order, "autoPauseMemory", err) < 0))
         return -1;
     if (!pauses)
         return 0;
-    if (engine_choose(names_find(&policy->engines, "kvm") < 0 ? "qemu" : box->request.engine,
+    if (engine_choose(names_find(&policy->engines, "kvm") < 0 ? "qemu" : sandbox->request.engine,
                       &choice, err) < 0 ||
         session_check_saving(policy, choice.engine, err) < 0)
         return -1;
-    session_on_expiry(box->session, saving_pause_later);
+    session_on_expiry(sandbox->session, saving_pause_later);
     return 0;
 }
 
-int creation_read(struct box *box, struct session_snapshot *snapshot, struct error *err)
+int creation_read(struct e2b_sandbox *sandbox, struct session_snapshot *snapshot, struct error *err)
 {
     static const char *const known[] = {"templateID",
                                         "timeout",
@@ -203,27 +203,27 @@ int creation_read(struct box *box, struct session_snapshot *snapshot, struct err
     int64_t timeout;
     bool flag;
 
-    if (refuse_others(box->order, "", known, err) < 0 ||
-        member_flag(box->order, "secure", &flag, err) < 0 ||
-        member_flag(box->order, "autoPauseMemory", &flag, err) < 0 ||
-        member_text(box->order, "templateID", &box->template, err) < 0 ||
-        creation_timeout(box->order, &timeout, err) < 0 ||
-        member_map(box->order, "metadata", &metadata, err) < 0 ||
-        read_settings(&box->request, metadata, err) < 0 ||
-        node_check_task(&box->request, err) < 0 || read_network(box, err) < 0 ||
-        !(box->variables = member_variables(box->order, "envVars", err)) ||
-        !(box->session = session_new(timeout, err)))
+    if (refuse_others(sandbox->order, "", known, err) < 0 ||
+        member_flag(sandbox->order, "secure", &flag, err) < 0 ||
+        member_flag(sandbox->order, "autoPauseMemory", &flag, err) < 0 ||
+        member_text(sandbox->order, "templateID", &sandbox->template, err) < 0 ||
+        creation_timeout(sandbox->order, &timeout, err) < 0 ||
+        member_map(sandbox->order, "metadata", &metadata, err) < 0 ||
+        read_settings(&sandbox->request, metadata, err) < 0 ||
+        node_check_task(&sandbox->request, err) < 0 || read_network(sandbox, err) < 0 ||
+        !(sandbox->variables = member_variables(sandbox->order, "envVars", err)) ||
+        !(sandbox->session = session_new(timeout, err)))
         return -1;
-    box->request.env = box->env = json_text_list(box->variables, 0);
-    if (!box->env)
+    sandbox->request.env = sandbox->env = json_text_list(sandbox->variables, 0);
+    if (!sandbox->env)
         return fail_memory(err);
-    if (!box->template || !*box->template) {
-        json_set_text(box->order, "templateID", "base");
-        box->template = "base";
+    if (!sandbox->template || !*sandbox->template) {
+        json_set_text(sandbox->order, "templateID", "base");
+        sandbox->template = "base";
     }
     if (snapshot)
-        session_start_from(box->session, snapshot, &box->request);
+        session_start_from(sandbox->session, snapshot, &sandbox->request);
     else
-        box->request.image = image_for(box->tenant->policy, box->template);
-    return read_expiry(box, err);
+        sandbox->request.image = image_for(sandbox->tenant->policy, sandbox->template);
+    return read_expiry(sandbox, err);
 }

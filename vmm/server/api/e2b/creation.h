@@ -5,7 +5,8 @@
 
 /* Fills in the box from its order. What mayfly cannot do is "not_supported", never ignored.
  * With a `snapshot` it starts from that, whatever its template. */
-MUST_CHECK int creation_read(struct box *box, struct session_snapshot *snapshot, struct error *err);
+MUST_CHECK int creation_read(struct e2b_sandbox *sandbox, struct session_snapshot *snapshot,
+                             struct error *err);
 /* A body's `timeout`; E2B's default if it has none. */
 MUST_CHECK int creation_timeout(json_object *body, int64_t *timeout, struct error *err);
 /* Refuses a flag that says to leave the memory out of a snapshot. */

@@ -12,9 +12,9 @@
 
 static int check_health(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = access_by_token(call, ENVD_PORT, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, ENVD_PORT, err);
 
-    if (!box)
+    if (!sandbox)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
@@ -23,8 +23,9 @@ static int check_health(struct http_call *call, struct error *err)
 /* mayfly's own. A signed URL names no sandbox, so a cluster's proxy asks each node about it. */
 static int check_signature(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *reader = access_to_file(call, "read", err);
-    SCOPED_BOX struct box *writer = reader ? NULL : access_to_file(call, "write", err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *reader = access_to_file(call, "read", err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *writer =
+        reader ? NULL : access_to_file(call, "write", err);
 
     if (!reader && !writer)
         return fail(err, "not_found", "no sandbox of this server has signed that");
@@ -61,14 +62,14 @@ static void refuse(struct exchange *x, unsigned status, const struct error *err)
 
 static void tick(void)
 {
-    boxes_tick();
-    vault_sweep(false);
+    e2b_sandboxes_tick();
+    snapshot_store_sweep(false);
 }
 
 static void stop(void)
 {
-    boxes_stop();
-    vault_sweep(true);
+    e2b_sandboxes_stop();
+    snapshot_store_sweep(true);
 }
 
 /* The data plane's handlers set their own limits on the body, once they know the caller. */
@@ -121,7 +122,7 @@ const struct front front_e2b = {
     .routes = routes,
     .refuse = refuse,
     .tick = tick,
-    .busy = boxes_busy,
+    .busy = e2b_sandboxes_busy,
     .stop = stop,
-    .metrics = boxes_metrics,
+    .metrics = e2b_sandboxes_metrics,
 };

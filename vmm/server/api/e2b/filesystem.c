@@ -14,7 +14,7 @@ static struct session_file *open_call(struct rpc *rpc, const char *call, const c
 
     if (member_text(rpc->request, key, &path, err) < 0)
         return NULL;
-    return session_file_open(rpc->box->session, call, path ? path : "", rpc->user, TAKE(taken),
+    return session_file_open(rpc->sandbox->session, call, path ? path : "", rpc->user, TAKE(taken),
                              err);
 }
 
@@ -125,7 +125,7 @@ static json_object *create_watcher(struct rpc *rpc, struct error *err)
     if (!watch)
         return NULL;
     json_object *answer = json_new_object();
-    json_set_text(answer, "watcherId", watchers_add(rpc->box->watchers, watch).text);
+    json_set_text(answer, "watcherId", watchers_add(rpc->sandbox->watchers, watch).text);
     return answer;
 }
 
@@ -136,14 +136,15 @@ static const char *watcher_id(const struct rpc *rpc)
 
 static json_object *poll_watcher(struct rpc *rpc, struct error *err)
 {
-    json_object *changes = watchers_poll(rpc->box->watchers, rpc->x, watcher_id(rpc), err);
+    json_object *changes = watchers_poll(rpc->sandbox->watchers, rpc->x, watcher_id(rpc), err);
 
     return changes ? json_wrap("events", changes) : NULL;
 }
 
 static json_object *remove_watcher(struct rpc *rpc, struct error *err)
 {
-    return watchers_remove(rpc->box->watchers, watcher_id(rpc), err) < 0 ? NULL : json_new_object();
+    return watchers_remove(rpc->sandbox->watchers, watcher_id(rpc), err) < 0 ? NULL
+                                                                             : json_new_object();
 }
 
 int filesystem_serve(struct http_call *call, struct error *err)

@@ -30,7 +30,7 @@ struct interpreter *interpreter_new(struct error *err)
     pthread_mutex_init(&interpreter->lock, NULL);
     pthread_cond_init(&interpreter->changed, NULL);
     interpreter->contexts[0] =
-        (struct context){interpreter, .id = DEFAULT_CONTEXT, .process = WARM_KERNEL_PROCESS};
+        (struct context){interpreter, .id = DEFAULT_CONTEXT, .process = WARM_INTERPRETER_PROCESS};
     return interpreter;
 }
 
@@ -39,7 +39,7 @@ void interpreter_free(struct interpreter **interpreter)
     if (!*interpreter)
         return;
     for (size_t i = 0; i < INTERPRETER_CONTEXTS_MAX; i++) {
-        kernel_stop(&(*interpreter)->contexts[i].kernel);
+        interpreter_process_stop(&(*interpreter)->contexts[i].python);
         free((*interpreter)->contexts[i].workdir);
     }
     pthread_cond_destroy(&(*interpreter)->changed);
@@ -144,23 +144,24 @@ json_object *interpreter_list(struct interpreter *interpreter)
 int context_start(struct context *context, struct session *session, struct exchange *x,
                   struct error *err)
 {
-    if (!context->kernel.listener && !kernel_adopt(&context->kernel, session, context->process) &&
-        kernel_start(&context->kernel, session, context->workdir, x, err) < 0)
+    if (!context->python.listener &&
+        !interpreter_process_adopt(&context->python, session, context->process) &&
+        interpreter_process_start(&context->python, session, context->workdir, x, err) < 0)
         return -1;
     HOLD(&context->interpreter->lock);
-    context->process = context->kernel.process;
-    if (context->kernel.workdir) {
+    context->process = context->python.process;
+    if (context->python.workdir) {
         free(context->workdir);
-        context->workdir = TAKE(context->kernel.workdir);
+        context->workdir = TAKE(context->python.workdir);
     }
     return 0;
 }
 
 void context_reset(struct context *context, struct session *session)
 {
-    if (!context->kernel.listener)
-        kernel_adopt(&context->kernel, session, context->process);
-    kernel_stop(&context->kernel);
+    if (!context->python.listener)
+        interpreter_process_adopt(&context->python, session, context->process);
+    interpreter_process_stop(&context->python);
     HOLD(&context->interpreter->lock);
     context->process = 0;
 }
@@ -179,7 +180,7 @@ void context_put_back(struct context **context)
 {
     if (!*context)
         return;
-    kernel_rest(&(*context)->kernel);
+    interpreter_process_rest(&(*context)->python);
     HOLD(&(*context)->interpreter->lock);
     pthread_cond_broadcast(&(*context)->interpreter->changed);
     TAKE(*context)->taken = false;

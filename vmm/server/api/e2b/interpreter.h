@@ -11,7 +11,7 @@ struct interpreter;
 
 struct context {
     struct interpreter *interpreter;
-    struct kernel kernel; /* for whoever has taken the context */
+    struct interpreter_process python; /* for whoever has taken the context */
 
     /* These change only under the interpreter's lock. */
     char id[24]; /* empty in a free slot */

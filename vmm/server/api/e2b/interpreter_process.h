@@ -6,10 +6,10 @@
 #include "vmm/supervisor/session_process.h"
 
 /* The most that one result or line of output may take, as JSON. */
-#define KERNEL_LINE_MAX (64 * MIB)
+#define INTERPRETER_LINE_MAX (64 * MIB)
 
 /* All zeros is one that does not run. It is for one thread at a time. */
-struct kernel {
+struct interpreter_process {
     struct session *session;
     struct session_listener *listener;
     uint32_t process;
@@ -24,23 +24,27 @@ struct kernel {
 
 /* Waits until it is ready. `workdir` may be NULL. What it says counts as held by `x`, and the
  * wait is "interrupted" if that client leaves. */
-MUST_CHECK int kernel_start(struct kernel *kernel, struct session *session, const char *workdir,
-                            struct exchange *x, struct error *err);
+MUST_CHECK int interpreter_process_start(struct interpreter_process *python,
+                                         struct session *session, const char *workdir,
+                                         struct exchange *x, struct error *err);
 /* Takes on one that the VM had when it was saved. False if that no longer runs. */
-bool kernel_adopt(struct kernel *kernel, struct session *session, uint32_t process);
+bool interpreter_process_adopt(struct interpreter_process *python, struct session *session,
+                               uint32_t process);
 /* Between cells: drops what it has said, which concerns no later one. */
-void kernel_rest(struct kernel *kernel);
+void interpreter_process_rest(struct interpreter_process *python);
 /* Kills it, if it runs. */
-void kernel_stop(struct kernel *kernel);
+void interpreter_process_stop(struct interpreter_process *python);
 
 /* Sends a cell that is on record. `code` is a string, and `variables` an object or NULL. A kernel
  * that gets another `identity` than before reseeds its generators. */
-MUST_CHECK int kernel_submit(struct kernel *kernel, const char *identity, json_object *code,
-                             json_object *variables, struct error *err);
+MUST_CHECK int interpreter_process_submit(struct interpreter_process *python, const char *identity,
+                                          json_object *code, json_object *variables,
+                                          struct error *err);
 /* The cell's next message, which has a known "type". The last is "end_of_execution". If Python has
  * ended, fails with "kernel_died". All that `x` held is given back, and the message counts instead.
  */
-MUST_CHECK json_object *kernel_next(struct kernel *kernel, struct exchange *x, struct error *err);
+MUST_CHECK json_object *interpreter_process_next(struct interpreter_process *python,
+                                                 struct exchange *x, struct error *err);
 /* Raises KeyboardInterrupt in the cell. What it still says is left out of the next one's messages.
  */
-void kernel_interrupt(struct kernel *kernel);
+void interpreter_process_interrupt(struct interpreter_process *python);

@@ -25,62 +25,62 @@ json_object *lifecycle_read(struct http_call *call, struct error *err)
     return body && front_renew_key(call, err) == 0 ? TAKE(body) : NULL;
 }
 
-static struct box *find_running(const struct http_call *call)
+static struct e2b_sandbox *find_running(const struct http_call *call)
 {
-    struct box *box = box_find_id(call->parameters[0]);
+    struct e2b_sandbox *sandbox = e2b_sandbox_find_id(call->parameters[0]);
 
-    if (box && !box_is_owned_by(box, call->tenant))
-        box_release(&box);
-    return box;
+    if (sandbox && !e2b_sandbox_is_owned_by(sandbox, call->tenant))
+        e2b_sandbox_release(&sandbox);
+    return sandbox;
 }
 
-struct box *lifecycle_find(const struct http_call *call, struct error *err)
+struct e2b_sandbox *lifecycle_find(const struct http_call *call, struct error *err)
 {
-    struct box *box = find_running(call);
+    struct e2b_sandbox *sandbox = find_running(call);
 
-    if (!box)
-        box = vault_find(call->tenant, BOX_PAUSED, call->parameters[0]);
+    if (!sandbox)
+        sandbox = snapshot_store_find(call->tenant, E2B_SANDBOX_PAUSED, call->parameters[0]);
     /* It may have been resumed between those two looks. */
-    if (!box)
-        box = find_running(call);
-    if (!box)
+    if (!sandbox)
+        sandbox = find_running(call);
+    if (!sandbox)
         error_set(err, "not_found", "the sandbox '%.80s' was not found", call->parameters[0]);
-    return box;
+    return sandbox;
 }
 
-json_object *lifecycle_about(const struct box *box, bool with_tokens)
+json_object *lifecycle_about(const struct e2b_sandbox *sandbox, bool with_tokens)
 {
-    const struct session_facts facts = box_facts(box);
-    json_object *metadata = json_copy(json_get(box->order, "metadata", json_type_object));
+    const struct session_facts facts = e2b_sandbox_facts(sandbox);
+    json_object *metadata = json_copy(json_get(sandbox->order, "metadata", json_type_object));
     json_object *about = json_new_object();
 
-    json_set_text(about, "sandboxID", box->id);
-    json_set_text(about, "templateID", box->template);
-    json_set_text(about, "alias", box->template);
+    json_set_text(about, "sandboxID", sandbox->id);
+    json_set_text(about, "templateID", sandbox->template);
+    json_set_text(about, "alias", sandbox->template);
     json_set_text(about, "clientID", "mayfly");
     json_set_text(about, "envdVersion", ENVD_VERSION);
-    json_set_text(about, "state", box->kind == BOX_RUNNING ? "running" : "paused");
+    json_set_text(about, "state", sandbox->kind == E2B_SANDBOX_RUNNING ? "running" : "paused");
     json_set_text(about, "startedAt", calendar_format(facts.started_at).text);
     json_set_text(about, "endAt", calendar_format(facts.ends_at).text);
-    json_set_int(about, "cpuCount", facts.shape.cpus);
-    json_set_int(about, "memoryMB", (int64_t)(facts.shape.memory / MIB));
-    json_set_int(about, "diskSizeMB", (int64_t)(facts.shape.disk / MIB));
+    json_set_int(about, "cpuCount", facts.vm_size.cpus);
+    json_set_int(about, "memoryMB", (int64_t)(facts.vm_size.memory / MIB));
+    json_set_int(about, "diskSizeMB", (int64_t)(facts.vm_size.disk / MIB));
     json_set(about, "metadata", metadata ? metadata : json_new_object());
     if (with_tokens) {
         json_set_text(about, "domain", service.sandbox_domain ? service.sandbox_domain : DOMAIN);
-        json_set_text(about, "envdAccessToken", box->access_token);
-        json_set_text(about, "trafficAccessToken", box->traffic_token);
+        json_set_text(about, "envdAccessToken", sandbox->access_token);
+        json_set_text(about, "trafficAccessToken", sandbox->traffic_token);
     }
     return about;
 }
 
 /* The snapshot's variables stay, under those of the new order. */
-static int inherit(struct box *box, const struct box *kept, struct error *err)
+static int inherit(struct e2b_sandbox *sandbox, const struct e2b_sandbox *kept, struct error *err)
 {
     json_object *earlier = json_get(kept->order, "envVars", json_type_object);
     json_object *own;
 
-    if (member_map(box->order, "envVars", &own, err) < 0)
+    if (member_map(sandbox->order, "envVars", &own, err) < 0)
         return -1;
     json_object *merged = earlier ? json_copy(earlier) : json_new_object();
     if (own) {
@@ -88,80 +88,82 @@ static int inherit(struct box *box, const struct box *kept, struct error *err)
             json_set(merged, name, json_object_get(value));
         }
     }
-    json_set(box->order, "envVars", merged);
-    return interpreter_inherit(box->interpreter, kept->interpreter, err);
+    json_set(sandbox->order, "envVars", merged);
+    return interpreter_inherit(sandbox->interpreter, kept->interpreter, err);
 }
 
 int lifecycle_create(struct http_call *call, struct error *err)
 {
     const char *key = exchange_header(call->x, "Idempotency-Key");
     json_object *order = lifecycle_read(call, err);
-    SCOPED_BOX struct box *box =
-        order ? box_new(call->tenant, exchange_peer(call->x), order, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
+        order ? e2b_sandbox_new(call->tenant, exchange_peer(call->x), order, err) : NULL;
     size_t size;
 
-    if (!box)
+    if (!sandbox)
         return -1;
     if (key) {
         const char *text = json_format(order, false, &size);
-        box->order_hash = sha256_of(text, size);
-        box->retry_key = sha256_of(key, strlen(key));
+        sandbox->order_hash = sha256_of(text, size);
+        sandbox->retry_key = sha256_of(key, strlen(key));
     }
-    SCOPED_BOX struct box *kept =
-        vault_find(call->tenant, BOX_SNAPSHOT, json_get_text(order, "templateID"));
-    if ((kept && inherit(box, kept, err) < 0) ||
-        creation_read(box, kept ? kept->snapshot : NULL, err) < 0 || box_launch(&box, err) < 0 ||
-        box_await(box, exchange_gone(call->x), err) < 0)
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *kept =
+        snapshot_store_find(call->tenant, E2B_SANDBOX_SNAPSHOT, json_get_text(order, "templateID"));
+    if ((kept && inherit(sandbox, kept, err) < 0) ||
+        creation_read(sandbox, kept ? kept->snapshot : NULL, err) < 0 ||
+        e2b_sandbox_launch(&sandbox, err) < 0 ||
+        e2b_sandbox_await(sandbox, exchange_gone(call->x), err) < 0)
         return -1;
-    exchange_reply_json(call->x, 201, lifecycle_about(box, true));
+    exchange_reply_json(call->x, 201, lifecycle_about(sandbox, true));
     return 0;
 }
 
-static int set_timeout(const struct box *box, int64_t timeout, bool only_later, struct error *err)
+static int set_timeout(const struct e2b_sandbox *sandbox, int64_t timeout, bool only_later,
+                       struct error *err)
 {
-    if (box->kind != BOX_RUNNING)
+    if (sandbox->kind != E2B_SANDBOX_RUNNING)
         return fail(err, "conflict", "the sandbox is paused: connect to it first");
-    if (session_set_timeout(box->session, timeout, only_later, err) < 0)
-        return fail(err, "not_found", "the sandbox '%s' was not found", box->id);
+    if (session_set_timeout(sandbox->session, timeout, only_later, err) < 0)
+        return fail(err, "not_found", "the sandbox '%s' was not found", sandbox->id);
     return 0;
 }
 
 int lifecycle_connect(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = lifecycle_read(call, err);
-    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = body ? lifecycle_find(call, err) : NULL;
     int64_t timeout;
 
-    if (!box || creation_timeout(body, &timeout, err) < 0)
+    if (!sandbox || creation_timeout(body, &timeout, err) < 0)
         return -1;
-    if (box->kind == BOX_PAUSED) {
+    if (sandbox->kind == E2B_SANDBOX_PAUSED) {
         if (creation_check_memory(body, "memory", err) == 0 &&
-            saving_resume(&box, call, timeout, err) == 0) {
-            exchange_reply_json(call->x, 201, lifecycle_about(box, true));
+            saving_resume(&sandbox, call, timeout, err) == 0) {
+            exchange_reply_json(call->x, 201, lifecycle_about(sandbox, true));
             return 0;
         }
         /* Another call may have resumed it first. */
-        box_release(&box);
-        if (strcmp(err->code, "not_found") != 0 || !(box = lifecycle_find(call, err)))
+        e2b_sandbox_release(&sandbox);
+        if (strcmp(err->code, "not_found") != 0 || !(sandbox = lifecycle_find(call, err)))
             return -1;
     }
-    if (set_timeout(box, timeout, true, err) < 0)
+    if (set_timeout(sandbox, timeout, true, err) < 0)
         return -1;
-    exchange_reply_json(call->x, 200, lifecycle_about(box, true));
+    exchange_reply_json(call->x, 200, lifecycle_about(sandbox, true));
     return 0;
 }
 
 int lifecycle_set_timeout(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = lifecycle_read(call, err);
-    SCOPED_BOX struct box *box = body ? lifecycle_find(call, err) : NULL;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = body ? lifecycle_find(call, err) : NULL;
     int64_t timeout;
 
-    if (!box || creation_timeout(body, &timeout, err) < 0)
+    if (!sandbox || creation_timeout(body, &timeout, err) < 0)
         return -1;
     if (!member_find(body, "timeout"))
         return fail(err, "bad_request", "'timeout' is missing");
-    if (set_timeout(box, timeout, false, err) < 0)
+    if (set_timeout(sandbox, timeout, false, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
@@ -169,29 +171,29 @@ int lifecycle_set_timeout(struct http_call *call, struct error *err)
 
 int lifecycle_describe(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = lifecycle_find(call, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = lifecycle_find(call, err);
 
-    if (!box)
+    if (!sandbox)
         return -1;
-    exchange_reply_json(call->x, 200, lifecycle_about(box, true));
+    exchange_reply_json(call->x, 200, lifecycle_about(sandbox, true));
     return 0;
 }
 
 int lifecycle_kill(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = lifecycle_find(call, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = lifecycle_find(call, err);
 
-    if (!box)
+    if (!sandbox)
         return -1;
     /* It may be paused or resumed meanwhile, and is then found again as another box. */
-    for (struct error gone; box; box = lifecycle_find(call, &gone)) {
-        if (box->kind == BOX_RUNNING) {
-            box_kill(box);
+    for (struct error gone; sandbox; sandbox = lifecycle_find(call, &gone)) {
+        if (sandbox->kind == E2B_SANDBOX_RUNNING) {
+            e2b_sandbox_kill(sandbox);
         } else {
-            HOLD(&box->turn);
-            vault_remove(box, "killed");
+            HOLD(&sandbox->turn);
+            snapshot_store_remove(sandbox, "killed");
         }
-        box_release(&box);
+        e2b_sandbox_release(&sandbox);
     }
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
@@ -206,7 +208,7 @@ int query_number(const struct exchange *x, const char *name, int64_t *number, st
     return 0;
 }
 
-static json_object *describe_sample(const struct session_sample *sample, struct vm_shape shape)
+static json_object *describe_sample(const struct session_sample *sample, struct vm_size vm_size)
 {
     json_object *metric = json_new_object();
     char percent[16];
@@ -214,32 +216,32 @@ static json_object *describe_sample(const struct session_sample *sample, struct 
     snprintf(percent, sizeof(percent), "%.2f", sample->cpu_percent);
     json_set_text(metric, "timestamp", calendar_format(sample->time).text);
     json_set_int(metric, "timestampUnix", sample->time / SECOND);
-    json_set_int(metric, "cpuCount", shape.cpus);
+    json_set_int(metric, "cpuCount", vm_size.cpus);
     json_set(metric, "cpuUsedPct", json_object_new_double_s(sample->cpu_percent, percent));
     json_set_int(metric, "memUsed", (int64_t)sample->usage.memory);
     json_set_int(metric, "memCache", (int64_t)sample->usage.cache);
-    json_set_int(metric, "memTotal", (int64_t)shape.memory);
+    json_set_int(metric, "memTotal", (int64_t)vm_size.memory);
     json_set_int(metric, "diskUsed", (int64_t)sample->usage.disk);
-    json_set_int(metric, "diskTotal", (int64_t)shape.disk);
+    json_set_int(metric, "diskTotal", (int64_t)vm_size.disk);
     return metric;
 }
 
 int lifecycle_metrics(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = lifecycle_find(call, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = lifecycle_find(call, err);
     struct session_sample samples[SESSION_SAMPLES_MAX];
     int64_t start = 0;
     int64_t end = INT64_MAX;
 
-    if (!box || query_number(call->x, "start", &start, err) < 0 ||
+    if (!sandbox || query_number(call->x, "start", &start, err) < 0 ||
         query_number(call->x, "end", &end, err) < 0)
         return -1;
-    const struct vm_shape shape = box_facts(box).shape;
-    const size_t count = box->session ? session_samples(box->session, samples) : 0;
+    const struct vm_size vm_size = e2b_sandbox_facts(sandbox).vm_size;
+    const size_t count = sandbox->session ? session_samples(sandbox->session, samples) : 0;
     json_object *list = json_new_array();
     for (size_t i = 0; i < count; i++) {
         if (samples[i].time / SECOND >= start && samples[i].time / SECOND <= end)
-            json_append(list, describe_sample(&samples[i], shape));
+            json_append(list, describe_sample(&samples[i], vm_size));
     }
     exchange_reply_json(call->x, 200, list);
     return 0;

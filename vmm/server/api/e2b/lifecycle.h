@@ -6,9 +6,9 @@
 /* The body. It may have been held back, so the key is checked again: look up nothing before it. */
 MUST_CHECK json_object *lifecycle_read(struct http_call *call, struct error *err);
 /* The caller's sandbox that the route names, running or paused. */
-MUST_CHECK struct box *lifecycle_find(const struct http_call *call, struct error *err);
-json_object *lifecycle_about(const struct box *box, bool with_tokens);
-json_object *copies_about_snapshot(const struct box *box);
+MUST_CHECK struct e2b_sandbox *lifecycle_find(const struct http_call *call, struct error *err);
+json_object *lifecycle_about(const struct e2b_sandbox *sandbox, bool with_tokens);
+json_object *copies_about_snapshot(const struct e2b_sandbox *sandbox);
 
 /* Leaves *number as it is if the query lacks it. */
 MUST_CHECK int query_number(const struct exchange *x, const char *name, int64_t *number,

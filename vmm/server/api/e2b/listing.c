@@ -16,7 +16,7 @@ struct listing {
     const char *template;
     const char *name; /* these two are of snapshots */
     const char *source;
-    bool kinds[BOX_SNAPSHOT + 1];
+    bool kinds[E2B_SANDBOX_SNAPSHOT + 1];
     bool oldest_first;
     int64_t started_after;
     int64_t limit;
@@ -84,8 +84,8 @@ static int read_states(const struct exchange *x, struct listing *listing, struct
                 return fail(err, "bad_request", "'state' must be running or paused");
         }
     }
-    listing->kinds[BOX_RUNNING] &= running;
-    listing->kinds[BOX_PAUSED] &= paused;
+    listing->kinds[E2B_SANDBOX_RUNNING] &= running;
+    listing->kinds[E2B_SANDBOX_PAUSED] &= paused;
     return 0;
 }
 
@@ -116,32 +116,32 @@ static bool passes(const char *wanted, const char *text)
     return !wanted || (text && !strcmp(wanted, text));
 }
 
-static bool is_listed(const struct listing *listing, const struct box *box)
+static bool is_listed(const struct listing *listing, const struct e2b_sandbox *sandbox)
 {
-    json_object *metadata = json_get(box->order, "metadata", json_type_object);
+    json_object *metadata = json_get(sandbox->order, "metadata", json_type_object);
 
     json_object_object_foreach (listing->metadata, key, wanted) {
         if (!passes(json_text(wanted), json_get_text(metadata, key)))
             return false;
     }
-    if (listing->cursor &&
-        (listing->oldest_first ? box->serial < listing->cursor : box->serial > listing->cursor))
+    if (listing->cursor && (listing->oldest_first ? sandbox->serial < listing->cursor
+                                                  : sandbox->serial > listing->cursor))
         return false;
-    return listing->kinds[box->kind] && passes(listing->template, box->template) &&
-           passes(listing->name, box->name) &&
-           passes(listing->source, json_get_text(box->order, "sandboxID")) &&
-           box_facts(box).started_at >= listing->started_after;
+    return listing->kinds[sandbox->kind] && passes(listing->template, sandbox->template) &&
+           passes(listing->name, sandbox->name) &&
+           passes(listing->source, json_get_text(sandbox->order, "sandboxID")) &&
+           e2b_sandbox_facts(sandbox).started_at >= listing->started_after;
 }
 
 static int by_age(const void *a, const void *b)
 {
-    const int64_t first = (*(struct box *const *)a)->serial;
-    const int64_t second = (*(struct box *const *)b)->serial;
+    const int64_t first = (*(struct e2b_sandbox *const *)a)->serial;
+    const int64_t second = (*(struct e2b_sandbox *const *)b)->serial;
 
     return (first > second) - (first < second);
 }
 
-static size_t length_of(struct box *const *list)
+static size_t length_of(struct e2b_sandbox *const *list)
 {
     size_t count = 0;
 
@@ -151,22 +151,22 @@ static size_t length_of(struct box *const *list)
 }
 
 static json_object *make_page(struct exchange *x, const struct listing *listing,
-                              struct box *const *all, size_t count)
+                              struct e2b_sandbox *const *all, size_t count)
 {
     json_object *page = json_new_array();
     char token[24];
 
     for (size_t i = 0; i < count; i++) {
-        const struct box *box = all[listing->oldest_first ? i : count - 1 - i];
-        if (!is_listed(listing, box))
+        const struct e2b_sandbox *sandbox = all[listing->oldest_first ? i : count - 1 - i];
+        if (!is_listed(listing, sandbox))
             continue;
         if (json_object_array_length(page) == (size_t)listing->limit) {
-            snprintf(token, sizeof(token), "%" PRId64, box->serial);
+            snprintf(token, sizeof(token), "%" PRId64, sandbox->serial);
             exchange_set_header(x, "X-Next-Token", token);
             break;
         }
-        json_append(page, box->kind == BOX_SNAPSHOT ? copies_about_snapshot(box)
-                                                    : lifecycle_about(box, false));
+        json_append(page, sandbox->kind == E2B_SANDBOX_SNAPSHOT ? copies_about_snapshot(sandbox)
+                                                                : lifecycle_about(sandbox, false));
     }
     return page;
 }
@@ -175,14 +175,16 @@ static json_object *make_page(struct exchange *x, const struct listing *listing,
 static int list(const struct http_call *call, struct listing usual, struct error *err)
 {
     SCOPED(listing_free) struct listing listing = usual;
-    SCOPED(box_list_release) struct box **running = box_list(call->tenant, err);
-    SCOPED(box_list_release) struct box **kept = vault_list(call->tenant, err);
+    SCOPED(e2b_sandbox_list_release)
+    struct e2b_sandbox **running = e2b_sandbox_list(call->tenant, err);
+    SCOPED(e2b_sandbox_list_release)
+    struct e2b_sandbox **kept = snapshot_store_list(call->tenant, err);
 
     if (!running || !kept || read_listing(call->x, &listing, err) < 0)
         return -1;
-    const size_t size = sizeof(struct box *);
+    const size_t size = sizeof(struct e2b_sandbox *);
     const size_t count = length_of(running) + length_of(kept);
-    SCOPED_FREE struct box **all = calloc(count + 1, size);
+    SCOPED_FREE struct e2b_sandbox **all = calloc(count + 1, size);
     if (!all)
         return fail_memory(err);
     memcpy(mempcpy(all, running, length_of(running) * size), kept, length_of(kept) * size);
@@ -193,18 +195,21 @@ static int list(const struct http_call *call, struct listing usual, struct error
 
 int listing_sandboxes(struct http_call *call, struct error *err)
 {
-    return list(call,
-                (struct listing){.kinds = {[BOX_RUNNING] = true, [BOX_PAUSED] = true},
-                                 .limit = USUAL_PAGE_SIZE},
-                err);
+    return list(
+        call,
+        (struct listing){.kinds = {[E2B_SANDBOX_RUNNING] = true, [E2B_SANDBOX_PAUSED] = true},
+                         .limit = USUAL_PAGE_SIZE},
+        err);
 }
 
 int listing_running(struct http_call *call, struct error *err)
 {
-    return list(call, (struct listing){.kinds[BOX_RUNNING] = true, .limit = INT64_MAX}, err);
+    return list(call, (struct listing){.kinds[E2B_SANDBOX_RUNNING] = true, .limit = INT64_MAX},
+                err);
 }
 
 int listing_snapshots(struct http_call *call, struct error *err)
 {
-    return list(call, (struct listing){.kinds[BOX_SNAPSHOT] = true, .limit = USUAL_PAGE_SIZE}, err);
+    return list(
+        call, (struct listing){.kinds[E2B_SANDBOX_SNAPSHOT] = true, .limit = USUAL_PAGE_SIZE}, err);
 }

@@ -141,7 +141,7 @@ static struct session_listener *spawn(struct rpc *rpc, struct error *err)
     command.terminal = has_terminal ? &size : NULL;
     /* Clients from before `stdin` expect it to be open. */
     command.has_input |= has_terminal || !member_find(rpc->request, "stdin");
-    return session_spawn(rpc->box->session, &command, err);
+    return session_spawn(rpc->sandbox->session, &command, err);
 }
 
 static json_object *start(struct rpc *rpc, struct error *err)
@@ -172,13 +172,13 @@ static json_object *reconnect(struct rpc *rpc, struct error *err)
     if (read_target(rpc->request, &target, err) < 0)
         return NULL;
     SCOPED_LISTENER struct session_listener *listener =
-        session_listen(rpc->box->session, target, err);
+        session_listen(rpc->sandbox->session, target, err);
     return listener ? done(follow(rpc, listener, err)) : NULL;
 }
 
 static json_object *list(struct rpc *rpc, struct error *err)
 {
-    json_object *processes = session_process_list(rpc->box->session, err);
+    json_object *processes = session_process_list(rpc->sandbox->session, err);
 
     return processes ? json_wrap("processes", processes) : NULL;
 }
@@ -197,7 +197,7 @@ static int pass_input(struct rpc *rpc, struct session_target target, json_object
         return fail(err, "bad_request", "'input' needs 'stdin' or 'pty'");
     if (base64_decode(&bytes, text, strlen(text), err) < 0)
         return -1;
-    return session_send_input(rpc->box->session, target, bytes.data, bytes.size, err);
+    return session_send_input(rpc->sandbox->session, target, bytes.data, bytes.size, err);
 }
 
 static json_object *send_input(struct rpc *rpc, struct error *err)
@@ -216,7 +216,7 @@ static json_object *stream_input(struct rpc *rpc, struct error *err)
     int found;
 
     if (read_target(member_find(first, "start"), &target, err) < 0 ||
-        session_send_input(rpc->box->session, target, "", 0, err) < 0)
+        session_send_input(rpc->sandbox->session, target, "", 0, err) < 0)
         return NULL;
     while ((found = rpc_receive(rpc, err)) > 0) {
         json_object *data = member_find(rpc->request, "data");
@@ -232,7 +232,7 @@ static json_object *close_input(struct rpc *rpc, struct error *err)
 
     if (read_target(rpc->request, &target, err) < 0)
         return NULL;
-    return done(session_close_input(rpc->box->session, target, err));
+    return done(session_close_input(rpc->sandbox->session, target, err));
 }
 
 static json_object *send_signal(struct rpc *rpc, struct error *err)
@@ -250,7 +250,7 @@ static json_object *send_signal(struct rpc *rpc, struct error *err)
     if (!number && !json_get_int(rpc->request, "signal", 1, NSIG - 1, &number))
         return done(fail(err, "bad_request",
                          "'signal' must be SIGNAL_SIGTERM, SIGNAL_SIGKILL or a signal's number"));
-    return done(session_signal(rpc->box->session, target, (int)number, err));
+    return done(session_signal(rpc->sandbox->session, target, (int)number, err));
 }
 
 static json_object *update(struct rpc *rpc, struct error *err)
@@ -261,7 +261,7 @@ static json_object *update(struct rpc *rpc, struct error *err)
 
     if (has_size < 0 || read_target(rpc->request, &target, err) < 0)
         return NULL;
-    return done(has_size ? session_resize(rpc->box->session, target, size, err)
+    return done(has_size ? session_resize(rpc->sandbox->session, target, size, err)
                          : fail(err, "bad_request", "'pty' is missing"));
 }
 

@@ -19,7 +19,7 @@
 static void rpc_close(struct rpc *rpc)
 {
     json_release(&rpc->request);
-    box_release(&rpc->box);
+    e2b_sandbox_release(&rpc->sandbox);
     free(rpc->user);
 }
 
@@ -159,10 +159,10 @@ static int read_request(struct rpc *rpc, const struct rpc_method *method, struct
 
 int rpc_serve(struct http_call *call, const struct rpc_method *methods, struct error *err)
 {
-    SCOPED(rpc_close) struct rpc rpc = {call->x, .box = access_by_token(call, ENVD_PORT, err)};
+    SCOPED(rpc_close) struct rpc rpc = {call->x, .sandbox = access_by_token(call, ENVD_PORT, err)};
     const struct rpc_method *method = methods;
 
-    if (!rpc.box)
+    if (!rpc.sandbox)
         return -1;
     while (method->name && strcmp(method->name, call->parameters[0]) != 0)
         method++;

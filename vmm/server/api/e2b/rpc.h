@@ -8,7 +8,7 @@
 
 struct rpc {
     struct exchange *x;
-    struct box *box;
+    struct e2b_sandbox *sandbox;
     char *user;           /* NULL for the usual one */
     json_object *request; /* the first message */
     int64_t timeout;      /* the client's; 0 for none */

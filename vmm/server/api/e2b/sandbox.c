@@ -16,7 +16,7 @@
 #define CANCEL_CHECK_INTERVAL (100 * MILLISECOND)
 
 /* Every box whose thread runs, oldest first. That thread holds a reference. */
-static struct box *boxes;
+static struct e2b_sandbox *sandboxes;
 static bool stopped;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -29,153 +29,156 @@ static int64_t next_serial(void)
     return last = MAX(calendar_now() / 1000, last + 1);
 }
 
-struct box *box_new(struct tenant *tenant, const char *peer, json_object *order, struct error *err)
+struct e2b_sandbox *e2b_sandbox_new(struct tenant *tenant, const char *peer, json_object *order,
+                                    struct error *err)
 {
     SCOPED_JSON json_object *taken = order;
-    SCOPED_BOX struct box *box = malloc(sizeof(*box));
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = malloc(sizeof(*sandbox));
 
-    if (!box) {
+    if (!sandbox) {
         (void)fail_memory(err);
         return NULL;
     }
-    *box = (struct box){.tenant = tenant_hold(tenant),
-                        .order = TAKE(taken),
-                        .request = front_request(tenant),
-                        .serial = next_serial(),
-                        .turn = PTHREAD_MUTEX_INITIALIZER,
-                        .holders = 1};
-    snprintf(box->peer, sizeof(box->peer), "%s", peer);
-    box->request.peer = box->peer;
-    sandbox_result_init(&box->result);
-    node_tag(box->result.id);
-    memcpy(box->id, box->result.id, sizeof(box->id));
-    random_hex(box->access_token, 2 * BOX_TOKEN_SIZE);
-    random_hex(box->traffic_token, 2 * BOX_TOKEN_SIZE);
-    if (!(box->interpreter = interpreter_new(err)) || !(box->watchers = watchers_new(err)))
+    *sandbox = (struct e2b_sandbox){.tenant = tenant_hold(tenant),
+                                    .order = TAKE(taken),
+                                    .request = front_request(tenant),
+                                    .serial = next_serial(),
+                                    .turn = PTHREAD_MUTEX_INITIALIZER,
+                                    .holders = 1};
+    snprintf(sandbox->peer, sizeof(sandbox->peer), "%s", peer);
+    sandbox->request.peer = sandbox->peer;
+    sandbox_result_init(&sandbox->result);
+    node_tag(sandbox->result.id);
+    memcpy(sandbox->id, sandbox->result.id, sizeof(sandbox->id));
+    random_hex(sandbox->access_token, 2 * E2B_SANDBOX_TOKEN_SIZE);
+    random_hex(sandbox->traffic_token, 2 * E2B_SANDBOX_TOKEN_SIZE);
+    if (!(sandbox->interpreter = interpreter_new(err)) || !(sandbox->watchers = watchers_new(err)))
         return NULL;
     /* Some requests of old SDKs carry only this. */
-    node_tag(box->access_token);
-    return TAKE(box);
+    node_tag(sandbox->access_token);
+    return TAKE(sandbox);
 }
 
-void box_release(struct box **reference)
+void e2b_sandbox_release(struct e2b_sandbox **reference)
 {
-    struct box *box = TAKE(*reference);
+    struct e2b_sandbox *sandbox = TAKE(*reference);
 
-    if (!box || --box->holders > 0)
+    if (!sandbox || --sandbox->holders > 0)
         return;
-    watchers_free(&box->watchers);
-    interpreter_free(&box->interpreter);
-    session_free(&box->session);
-    sandbox_result_free(&box->result);
-    session_snapshot_release(&box->snapshot);
-    json_release(&box->order);
-    json_release(&box->variables);
-    tenant_release(&box->tenant);
-    free(box->env);
-    free(box->allow);
-    free(box);
+    watchers_free(&sandbox->watchers);
+    interpreter_free(&sandbox->interpreter);
+    session_free(&sandbox->session);
+    sandbox_result_free(&sandbox->result);
+    session_snapshot_release(&sandbox->snapshot);
+    json_release(&sandbox->order);
+    json_release(&sandbox->variables);
+    tenant_release(&sandbox->tenant);
+    free(sandbox->env);
+    free(sandbox->allow);
+    free(sandbox);
 }
 
 static int await_room(void *context, struct error *err)
 {
-    struct box *box = context;
+    struct e2b_sandbox *sandbox = context;
 
-    box->ticket = capacity_enter(box->tenant, front_request_memory(&box->request), err);
-    return box->ticket ? capacity_await(box->ticket, box->request.cancel, err) : -1;
+    sandbox->reservation =
+        capacity_enter(sandbox->tenant, front_request_memory(&sandbox->request), err);
+    return sandbox->reservation ? capacity_await(sandbox->reservation, sandbox->request.cancel, err)
+                                : -1;
 }
 
 static void announce(void *context)
 {
-    struct box *box = context;
+    struct e2b_sandbox *sandbox = context;
 
     HOLD(&lock);
-    box->stage = BOX_OPENED;
+    sandbox->stage = E2B_SANDBOX_OPENED;
     pthread_cond_broadcast(&changed);
 }
 
-static void log_end(const struct box *box)
+static void log_end(const struct e2b_sandbox *sandbox)
 {
     json_object *details = json_new_object();
-    SCOPED_JSON json_object *summary = sandbox_result_summary(&box->result);
+    SCOPED_JSON json_object *summary = sandbox_result_summary(&sandbox->result);
 
-    json_set_text(details, "id", box->id);
-    json_set_text(details, "key", box->tenant->name);
+    json_set_text(details, "id", sandbox->id);
+    json_set_text(details, "key", sandbox->tenant->name);
     json_set_text(details, "status", json_get_text(summary, "status"));
-    json_set_text(details, "error", box->result.error.code);
+    json_set_text(details, "error", sandbox->result.error.code);
     log_event("session", details);
 }
 
 static void *run(void *context)
 {
-    SCOPED_BOX struct box *box = context;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = context;
 
-    sandbox_run(&box->request, &box->result);
-    capacity_leave(&box->ticket);
-    log_end(box);
+    sandbox_run(&sandbox->request, &sandbox->result);
+    capacity_leave(&sandbox->reservation);
+    log_end(sandbox);
 
     pthread_mutex_lock(&lock);
-    struct box **slot = &boxes;
-    while (*slot != box)
+    struct e2b_sandbox **slot = &sandboxes;
+    while (*slot != sandbox)
         slot = &(*slot)->next;
-    *slot = box->next;
-    box->stage = BOX_GONE;
+    *slot = sandbox->next;
+    sandbox->stage = E2B_SANDBOX_GONE;
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
     return NULL;
 }
 
-bool box_is_owned_by(const struct box *box, const struct tenant *tenant)
+bool e2b_sandbox_is_owned_by(const struct e2b_sandbox *sandbox, const struct tenant *tenant)
 {
-    return !strcmp(tenant->id, box->tenant->id);
+    return !strcmp(tenant->id, sandbox->tenant->id);
 }
 
-struct session_facts box_facts(const struct box *box)
+struct session_facts e2b_sandbox_facts(const struct e2b_sandbox *sandbox)
 {
-    return box->kind == BOX_RUNNING ? session_facts(box->session) : box->facts;
+    return sandbox->kind == E2B_SANDBOX_RUNNING ? session_facts(sandbox->session) : sandbox->facts;
 }
 
-struct box *box_hold(struct box *box)
+struct e2b_sandbox *e2b_sandbox_hold(struct e2b_sandbox *sandbox)
 {
-    box->holders++;
-    return box;
+    sandbox->holders++;
+    return sandbox;
 }
 
 /* Returns a reference to `box`, or to the one of which it is a retry. */
-static struct box *enter(struct box *box, struct error *err)
+static struct e2b_sandbox *enter(struct e2b_sandbox *sandbox, struct error *err)
 {
     HOLD(&lock);
-    struct box **slot = &boxes;
+    struct e2b_sandbox **slot = &sandboxes;
 
     if (stopped) {
         error_set(err, "draining", "the server is shutting down");
         return NULL;
     }
     for (; *slot; slot = &(*slot)->next) {
-        if (!box_is_owned_by(*slot, box->tenant))
+        if (!e2b_sandbox_is_owned_by(*slot, sandbox->tenant))
             continue;
-        box->request.open_sessions++;
-        if (!*box->retry_key.hex || strcmp(box->retry_key.hex, (*slot)->retry_key.hex) != 0)
+        sandbox->request.open_sessions++;
+        if (!*sandbox->retry_key.hex || strcmp(sandbox->retry_key.hex, (*slot)->retry_key.hex) != 0)
             continue;
-        if (!strcmp(box->order_hash.hex, (*slot)->order_hash.hex))
-            return box_hold(*slot);
+        if (!strcmp(sandbox->order_hash.hex, (*slot)->order_hash.hex))
+            return e2b_sandbox_hold(*slot);
         error_set(err, "conflict", "this Idempotency-Key was used for a different request");
         return NULL;
     }
-    box->request.session = box->session;
-    box->request.cancel = session_cancel_fd(box->session);
-    box->request.before_vm = await_room;
-    box->request.on_start = announce;
-    box->request.context = box;
-    if (thread_start(run, box, err) < 0)
+    sandbox->request.session = sandbox->session;
+    sandbox->request.cancel = session_cancel_fd(sandbox->session);
+    sandbox->request.before_vm = await_room;
+    sandbox->request.on_start = announce;
+    sandbox->request.context = sandbox;
+    if (thread_start(run, sandbox, err) < 0)
         return NULL;
-    *slot = box_hold(box);
-    return box_hold(box);
+    *slot = e2b_sandbox_hold(sandbox);
+    return e2b_sandbox_hold(sandbox);
 }
 
-static int explain_failure(const struct box *box, struct error *err)
+static int explain_failure(const struct e2b_sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_result *result = &box->result;
+    const struct sandbox_result *result = &sandbox->result;
     json_object *denial = result->denials ? json_object_array_get_idx(result->denials, 0) : NULL;
     const char *rule = json_get_text(denial, "rule");
 
@@ -187,68 +190,70 @@ static int explain_failure(const struct box *box, struct error *err)
     return -1;
 }
 
-int box_launch(struct box **box, struct error *err)
+int e2b_sandbox_launch(struct e2b_sandbox **sandbox, struct error *err)
 {
-    struct box *entered = enter(*box, err);
+    struct e2b_sandbox *entered = enter(*sandbox, err);
 
     if (!entered)
         return -1;
-    box_release(box);
-    *box = entered;
+    e2b_sandbox_release(sandbox);
+    *sandbox = entered;
     return 0;
 }
 
-int box_await(struct box *box, int cancel, struct error *err)
+int e2b_sandbox_await(struct e2b_sandbox *sandbox, int cancel, struct error *err)
 {
     HOLD(&lock);
 
-    while (box->stage == BOX_STARTING && fd_wait(cancel, POLLIN, clock_now()) < 0)
+    while (sandbox->stage == E2B_SANDBOX_STARTING && fd_wait(cancel, POLLIN, clock_now()) < 0)
         condition_wait(&changed, &lock, clock_now() + CANCEL_CHECK_INTERVAL);
-    if (box->stage != BOX_STARTING)
-        return box->stage == BOX_GONE ? explain_failure(box, err) : 0;
+    if (sandbox->stage != E2B_SANDBOX_STARTING)
+        return sandbox->stage == E2B_SANDBOX_GONE ? explain_failure(sandbox, err) : 0;
     /* With a key, a retry can still claim it. */
-    if (!*box->retry_key.hex)
-        session_close(box->session, "abandoned");
+    if (!*sandbox->retry_key.hex)
+        session_close(sandbox->session, "abandoned");
     return fail(err, "client_gone", "the client left before its sandbox had started");
 }
 
-void box_kill(struct box *box)
+void e2b_sandbox_kill(struct e2b_sandbox *sandbox)
 {
-    session_close(box->session, "killed");
+    session_close(sandbox->session, "killed");
     HOLD(&lock);
-    while (box->stage != BOX_GONE)
+    while (sandbox->stage != E2B_SANDBOX_GONE)
         pthread_cond_wait(&changed, &lock);
 }
 
 /* It takes no session's lock, which may be held while the audit log is slow. */
-static bool is_open(const struct box *box)
+static bool is_open(const struct e2b_sandbox *sandbox)
 {
-    return box->stage == BOX_OPENED && session_is_open(box->session);
+    return sandbox->stage == E2B_SANDBOX_OPENED && session_is_open(sandbox->session);
 }
 
-struct box *box_find(bool (*matches)(const struct box *box, const void *wanted), const void *wanted)
+struct e2b_sandbox *e2b_sandbox_find(bool (*matches)(const struct e2b_sandbox *sandbox,
+                                                     const void *wanted),
+                                     const void *wanted)
 {
-    struct box *found = NULL;
+    struct e2b_sandbox *found = NULL;
 
     HOLD(&lock);
-    for (struct box *each = boxes; each && !found; each = each->next) {
+    for (struct e2b_sandbox *each = sandboxes; each && !found; each = each->next) {
         if (is_open(each) && matches(each, wanted))
-            found = box_hold(each);
+            found = e2b_sandbox_hold(each);
     }
     return found;
 }
 
-static bool has_id(const struct box *box, const void *id)
+static bool has_id(const struct e2b_sandbox *sandbox, const void *id)
 {
-    return !strcmp(box->id, id);
+    return !strcmp(sandbox->id, id);
 }
 
-struct box *box_find_id(const char *id)
+struct e2b_sandbox *e2b_sandbox_find_id(const char *id)
 {
-    return box_find(has_id, id);
+    return e2b_sandbox_find(has_id, id);
 }
 
-static size_t count_boxes(const struct box *first)
+static size_t count_e2b_sandboxes(const struct e2b_sandbox *first)
 {
     size_t count = 0;
 
@@ -257,41 +262,43 @@ static size_t count_boxes(const struct box *first)
     return count;
 }
 
-struct box **box_gather(struct box *first, const struct tenant *tenant, struct error *err)
+struct e2b_sandbox **e2b_sandbox_gather(struct e2b_sandbox *first, const struct tenant *tenant,
+                                        struct error *err)
 {
-    struct box **list = calloc(count_boxes(first) + 1, sizeof(struct box *));
+    struct e2b_sandbox **list =
+        calloc(count_e2b_sandboxes(first) + 1, sizeof(struct e2b_sandbox *));
     size_t count = 0;
 
-    for (struct box *each = first; list && each; each = each->next) {
-        if (!tenant ||
-            (box_is_owned_by(each, tenant) && (each->kind != BOX_RUNNING || is_open(each))))
-            list[count++] = box_hold(each);
+    for (struct e2b_sandbox *each = first; list && each; each = each->next) {
+        if (!tenant || (e2b_sandbox_is_owned_by(each, tenant) &&
+                        (each->kind != E2B_SANDBOX_RUNNING || is_open(each))))
+            list[count++] = e2b_sandbox_hold(each);
     }
     if (!list)
         (void)fail_memory(err);
     return list;
 }
 
-struct box **box_list(const struct tenant *tenant, struct error *err)
+struct e2b_sandbox **e2b_sandbox_list(const struct tenant *tenant, struct error *err)
 {
     HOLD(&lock);
 
-    return box_gather(boxes, tenant, err);
+    return e2b_sandbox_gather(sandboxes, tenant, err);
 }
 
-void box_list_release(struct box ***list)
+void e2b_sandbox_list_release(struct e2b_sandbox ***list)
 {
-    for (struct box **each = *list; each && *each; each++)
-        box_release(each);
+    for (struct e2b_sandbox **each = *list; each && *each; each++)
+        e2b_sandbox_release(each);
     free(TAKE(*list));
 }
 
-void boxes_tick(void)
+void e2b_sandboxes_tick(void)
 {
     struct error ignored;
-    SCOPED(box_list_release) struct box **all = box_list(NULL, &ignored);
+    SCOPED(e2b_sandbox_list_release) struct e2b_sandbox **all = e2b_sandbox_list(NULL, &ignored);
 
-    for (struct box **each = all; each && *each; each++) {
+    for (struct e2b_sandbox **each = all; each && *each; each++) {
         SCOPED_TENANT struct tenant *now = tenants_find((*each)->tenant->id);
         if (!now || now->policy->sessions_max == 0)
             session_close((*each)->session, "revoked");
@@ -299,24 +306,24 @@ void boxes_tick(void)
 }
 
 /* An idle session would outlast any drain, so only their teardown is waited for. */
-size_t boxes_busy(void)
+size_t e2b_sandboxes_busy(void)
 {
     HOLD(&lock);
-    return stopped ? count_boxes(boxes) : 0;
+    return stopped ? count_e2b_sandboxes(sandboxes) : 0;
 }
 
-void boxes_stop(void)
+void e2b_sandboxes_stop(void)
 {
     HOLD(&lock);
     stopped = true;
-    for (const struct box *each = boxes; each; each = each->next)
+    for (const struct e2b_sandbox *each = sandboxes; each; each = each->next)
         session_close(each->session, "shutdown");
 }
 
-void boxes_metrics(struct buffer *page)
+void e2b_sandboxes_metrics(struct buffer *page)
 {
     pthread_mutex_lock(&lock);
-    const size_t count = count_boxes(boxes);
+    const size_t count = count_e2b_sandboxes(sandboxes);
     pthread_mutex_unlock(&lock);
     metrics_print_gauge(page, "mayfly_sessions", "Sessions that are starting or open.", count);
 }

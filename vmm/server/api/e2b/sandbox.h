@@ -8,27 +8,27 @@
 #include "vmm/server/node.h"
 #include "vmm/supervisor/session_snapshot.h"
 
-#define BOX_TOKEN_SIZE 32
+#define E2B_SANDBOX_TOKEN_SIZE 32
 
 /* A box keeps its kind: pausing and resuming each make a new one, with the same id and tokens. */
-enum box_kind {
-    BOX_RUNNING,
-    BOX_PAUSED,
-    BOX_SNAPSHOT,
+enum e2b_sandbox_kind {
+    E2B_SANDBOX_RUNNING,
+    E2B_SANDBOX_PAUSED,
+    E2B_SANDBOX_SNAPSHOT,
 };
 
-enum box_stage {
-    BOX_STARTING,
-    BOX_OPENED,
-    BOX_GONE,
+enum e2b_sandbox_stage {
+    E2B_SANDBOX_STARTING,
+    E2B_SANDBOX_OPENED,
+    E2B_SANDBOX_GONE,
 };
 
 /* Nothing above `ticket` changes once it has been started or put in the vault. */
-struct box {
-    enum box_kind kind;
+struct e2b_sandbox {
+    enum e2b_sandbox_kind kind;
     char id[SANDBOX_ID_SIZE]; /* as in the audit log */
-    char access_token[NODE_TAG_MAX + 2 * BOX_TOKEN_SIZE + 1];
-    char traffic_token[2 * BOX_TOKEN_SIZE + 1];
+    char access_token[NODE_TAG_MAX + 2 * E2B_SANDBOX_TOKEN_SIZE + 1];
+    char traffic_token[2 * E2B_SANDBOX_TOKEN_SIZE + 1];
     int64_t serial; /* rises with each, and says nothing of other tenants */
     char peer[64];
     struct tenant *tenant;
@@ -52,48 +52,49 @@ struct box {
     const char *name; /* may be NULL */
 
     /* Its thread's, until it has gone. */
-    struct ticket *ticket;
+    struct reservation *reservation;
     struct sandbox_result result;
 
     atomic_uint holders;
     pthread_mutex_t turn; /* held to resume or kill a paused one */
 
     /* Under the lock of its list. */
-    enum box_stage stage;
-    struct box *next;
+    enum e2b_sandbox_stage stage;
+    struct e2b_sandbox *next;
 };
 
 /* Takes `order`. The caller fills in the rest of what it is created with, and `session`. */
-MUST_CHECK struct box *box_new(struct tenant *tenant, const char *peer, json_object *order,
-                               struct error *err);
-struct box *box_hold(struct box *box);
-void box_release(struct box **box);
-#define SCOPED_BOX SCOPED(box_release)
+MUST_CHECK struct e2b_sandbox *e2b_sandbox_new(struct tenant *tenant, const char *peer,
+                                               json_object *order, struct error *err);
+struct e2b_sandbox *e2b_sandbox_hold(struct e2b_sandbox *sandbox);
+void e2b_sandbox_release(struct e2b_sandbox **sandbox);
+#define SCOPED_E2B_SANDBOX SCOPED(e2b_sandbox_release)
 
-bool box_is_owned_by(const struct box *box, const struct tenant *tenant);
-struct session_facts box_facts(const struct box *box);
+bool e2b_sandbox_is_owned_by(const struct e2b_sandbox *sandbox, const struct tenant *tenant);
+struct session_facts e2b_sandbox_facts(const struct e2b_sandbox *sandbox);
 
 /* Starts its thread. If its owner has one with the same retry key, *box becomes that one instead.
  */
-MUST_CHECK int box_launch(struct box **box, struct error *err);
+MUST_CHECK int e2b_sandbox_launch(struct e2b_sandbox **sandbox, struct error *err);
 /* Waits until it is open, and gives up when `cancel` (or -1) becomes readable. */
-MUST_CHECK int box_await(struct box *box, int cancel, struct error *err);
+MUST_CHECK int e2b_sandbox_await(struct e2b_sandbox *sandbox, int cancel, struct error *err);
 /* Ends it, and waits until its VM has gone and that is on record. */
-void box_kill(struct box *box);
+void e2b_sandbox_kill(struct e2b_sandbox *sandbox);
 
 /* These return references to open ones. `matches` is called under the registry's lock. */
-struct box *box_find(bool (*matches)(const struct box *box, const void *wanted),
-                     const void *wanted);
-struct box *box_find_id(const char *id);
+struct e2b_sandbox *e2b_sandbox_find(bool (*matches)(const struct e2b_sandbox *sandbox,
+                                                     const void *wanted),
+                                     const void *wanted);
+struct e2b_sandbox *e2b_sandbox_find_id(const char *id);
 /* A tenant's, as a list that ends with NULL. With no tenant, all of them, open or not. */
-MUST_CHECK struct box **box_list(const struct tenant *tenant, struct error *err);
+MUST_CHECK struct e2b_sandbox **e2b_sandbox_list(const struct tenant *tenant, struct error *err);
 /* The same, from a chain of boxes whose lock is held. */
-MUST_CHECK struct box **box_gather(struct box *first, const struct tenant *tenant,
-                                   struct error *err);
-void box_list_release(struct box ***list);
+MUST_CHECK struct e2b_sandbox **e2b_sandbox_gather(struct e2b_sandbox *first,
+                                                   const struct tenant *tenant, struct error *err);
+void e2b_sandbox_list_release(struct e2b_sandbox ***list);
 
 /* As struct front has them. */
-void boxes_tick(void);
-size_t boxes_busy(void);
-void boxes_stop(void);
-void boxes_metrics(struct buffer *page);
+void e2b_sandboxes_tick(void);
+size_t e2b_sandboxes_busy(void);
+void e2b_sandboxes_stop(void);
+void e2b_sandboxes_metrics(struct buffer *page);

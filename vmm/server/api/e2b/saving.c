@@ -8,142 +8,148 @@
 #include "vmm/server/log.h"
 
 /* A box with the same order and contexts, and as yet no session. */
-static struct box *derive(const struct box *model, struct tenant *tenant, const char *peer,
-                          struct error *err)
+static struct e2b_sandbox *derive(const struct e2b_sandbox *model, struct tenant *tenant,
+                                  const char *peer, struct error *err)
 {
-    SCOPED_BOX struct box *box = box_new(tenant, peer, json_copy(model->order), err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
+        e2b_sandbox_new(tenant, peer, json_copy(model->order), err);
 
-    if (!box || interpreter_inherit(box->interpreter, model->interpreter, err) < 0)
+    if (!sandbox || interpreter_inherit(sandbox->interpreter, model->interpreter, err) < 0)
         return NULL;
-    box->template = json_get_text(box->order, "templateID");
-    return TAKE(box);
+    sandbox->template = json_get_text(sandbox->order, "templateID");
+    return TAKE(sandbox);
 }
 
-struct box *saving_model(const struct box *box, struct error *err)
+struct e2b_sandbox *saving_model(const struct e2b_sandbox *sandbox, struct error *err)
 {
-    return derive(box, box->tenant, box->peer, err);
+    return derive(sandbox, sandbox->tenant, sandbox->peer, err);
 }
 
-static void take_identity(struct box *box, const struct box *model)
+static void take_identity(struct e2b_sandbox *sandbox, const struct e2b_sandbox *model)
 {
-    memcpy(box->id, model->id, sizeof(box->id));
-    memcpy(box->result.id, model->id, sizeof(box->id));
-    memcpy(box->access_token, model->access_token, sizeof(box->access_token));
-    memcpy(box->traffic_token, model->traffic_token, sizeof(box->traffic_token));
-    box->serial = model->serial;
+    memcpy(sandbox->id, model->id, sizeof(sandbox->id));
+    memcpy(sandbox->result.id, model->id, sizeof(sandbox->id));
+    memcpy(sandbox->access_token, model->access_token, sizeof(sandbox->access_token));
+    memcpy(sandbox->traffic_token, model->traffic_token, sizeof(sandbox->traffic_token));
+    sandbox->serial = model->serial;
 }
 
-static int deposit(struct box *running, struct box *kept, struct error *err)
+static int deposit(struct e2b_sandbox *running, struct e2b_sandbox *kept, struct error *err)
 {
-    const bool pauses = kept->kind == BOX_PAUSED;
+    const bool pauses = kept->kind == E2B_SANDBOX_PAUSED;
     const struct session_saving saving = {pauses ? "pause" : "snapshot", pauses ? NULL : kept->id,
-                                          pauses, vault_add, kept};
+                                          pauses, snapshot_store_add, kept};
 
     kept->facts = session_facts(running->session);
     SCOPED_SNAPSHOT struct session_snapshot *snapshot =
         session_save(running->session, &saving, err);
     if (!snapshot)
-        vault_remove(kept, "failed");
+        snapshot_store_remove(kept, "failed");
     return snapshot ? 0 : -1;
 }
 
-int saving_pause(struct box *box, struct error *err)
+int saving_pause(struct e2b_sandbox *sandbox, struct error *err)
 {
-    SCOPED_BOX struct box *paused = saving_model(box, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *paused = saving_model(sandbox, err);
 
     if (!paused)
         return -1;
-    paused->kind = BOX_PAUSED;
-    take_identity(paused, box);
-    if (deposit(box, paused, err) < 0)
+    paused->kind = E2B_SANDBOX_PAUSED;
+    take_identity(paused, sandbox);
+    if (deposit(sandbox, paused, err) < 0)
         return -1;
-    box_kill(box);
+    e2b_sandbox_kill(sandbox);
     return 0;
 }
 
 static void *pause_or_end(void *context)
 {
-    SCOPED_BOX struct box *box = context;
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = context;
     struct error err;
 
-    if (saving_pause(box, &err) < 0) {
+    if (saving_pause(sandbox, &err) < 0) {
         log_failure("pause_failed", &err);
-        session_close(box->session, "expired");
+        session_close(sandbox->session, "expired");
     }
     return NULL;
 }
 
 void saving_pause_later(void *context)
 {
-    SCOPED_BOX struct box *box = box_hold(context);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = e2b_sandbox_hold(context);
     struct error ignored;
 
-    if (thread_start(pause_or_end, box, &ignored) < 0)
-        session_close(box->session, "expired");
+    if (thread_start(pause_or_end, sandbox, &ignored) < 0)
+        session_close(sandbox->session, "expired");
     else
-        box = NULL;
+        sandbox = NULL;
 }
 
-struct box *saving_keep(struct box *box, const char *name, struct error *err)
+struct e2b_sandbox *saving_keep(struct e2b_sandbox *sandbox, const char *name, struct error *err)
 {
-    SCOPED_BOX struct box *kept = saving_model(box, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *kept = saving_model(sandbox, err);
 
     if (!kept)
         return NULL;
-    kept->kind = BOX_SNAPSHOT;
+    kept->kind = E2B_SANDBOX_SNAPSHOT;
     json_set_text(kept->order, "name", name);
-    json_set_text(kept->order, "sandboxID", box->id);
+    json_set_text(kept->order, "sandboxID", sandbox->id);
     kept->name = json_get_text(kept->order, "name");
-    return deposit(box, kept, err) < 0 ? NULL : TAKE(kept);
+    return deposit(sandbox, kept, err) < 0 ? NULL : TAKE(kept);
 }
 
-static struct box *prepare(const struct box *model, struct session_snapshot *snapshot,
-                           const struct http_call *call, int64_t timeout, struct error *err)
+static struct e2b_sandbox *prepare(const struct e2b_sandbox *model,
+                                   struct session_snapshot *snapshot, const struct http_call *call,
+                                   int64_t timeout, struct error *err)
 {
-    SCOPED_BOX struct box *box = derive(model, call->tenant, exchange_peer(call->x), err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
+        derive(model, call->tenant, exchange_peer(call->x), err);
 
-    if (!box)
+    if (!sandbox)
         return NULL;
-    json_set_int(box->order, "timeout", timeout / SECOND);
-    return creation_read(box, snapshot, err) < 0 ? NULL : TAKE(box);
+    json_set_int(sandbox->order, "timeout", timeout / SECOND);
+    return creation_read(sandbox, snapshot, err) < 0 ? NULL : TAKE(sandbox);
 }
 
-struct box *saving_launch_fork(const struct box *model, struct session_snapshot *snapshot,
-                               const struct http_call *call, int64_t timeout, struct error *err)
+struct e2b_sandbox *saving_launch_fork(const struct e2b_sandbox *model,
+                                       struct session_snapshot *snapshot,
+                                       const struct http_call *call, int64_t timeout,
+                                       struct error *err)
 {
-    SCOPED_BOX struct box *box = prepare(model, snapshot, call, timeout, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = prepare(model, snapshot, call, timeout, err);
 
-    return box && box_launch(&box, err) == 0 ? TAKE(box) : NULL;
+    return sandbox && e2b_sandbox_launch(&sandbox, err) == 0 ? TAKE(sandbox) : NULL;
 }
 
 /* It is seen through even if the client leaves, since the snapshot is then given up. */
-static struct box *resume(struct box *paused, const struct http_call *call, int64_t timeout,
-                          struct error *err)
+static struct e2b_sandbox *resume(struct e2b_sandbox *paused, const struct http_call *call,
+                                  int64_t timeout, struct error *err)
 {
     HOLD(&paused->turn);
 
-    if (!vault_has(paused)) {
+    if (!snapshot_store_has(paused)) {
         error_set(err, "not_found", "the sandbox '%s' was not found", paused->id);
         return NULL;
     }
-    SCOPED_BOX struct box *box = prepare(paused, paused->snapshot, call, timeout, err);
-    if (!box)
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
+        prepare(paused, paused->snapshot, call, timeout, err);
+    if (!sandbox)
         return NULL;
-    take_identity(box, paused);
-    if (box_launch(&box, err) < 0 || box_await(box, -1, err) < 0)
+    take_identity(sandbox, paused);
+    if (e2b_sandbox_launch(&sandbox, err) < 0 || e2b_sandbox_await(sandbox, -1, err) < 0)
         return NULL;
-    vault_remove(paused, NULL);
-    return TAKE(box);
+    snapshot_store_remove(paused, NULL);
+    return TAKE(sandbox);
 }
 
-int saving_resume(struct box **box, const struct http_call *call, int64_t timeout,
+int saving_resume(struct e2b_sandbox **sandbox, const struct http_call *call, int64_t timeout,
                   struct error *err)
 {
-    struct box *running = resume(*box, call, timeout, err);
+    struct e2b_sandbox *running = resume(*sandbox, call, timeout, err);
 
     if (!running)
         return -1;
-    box_release(box);
-    *box = running;
+    e2b_sandbox_release(sandbox);
+    *sandbox = running;
     return 0;
 }

@@ -7,24 +7,24 @@
 #include "vmm/server/log.h"
 
 /* It holds a reference to each. */
-static struct box *vault;
+static struct e2b_sandbox *snapshot_store;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static bool is_called(const struct box *box, const char *name)
+static bool is_called(const struct e2b_sandbox *sandbox, const char *name)
 {
-    return name && (!strcmp(box->id, name) || (box->name && !strcmp(box->name, name)));
+    return name && (!strcmp(sandbox->id, name) || (sandbox->name && !strcmp(sandbox->name, name)));
 }
 
-static int check_room(const struct box *box, uint64_t size, struct error *err)
+static int check_room(const struct e2b_sandbox *sandbox, uint64_t size, struct error *err)
 {
-    const struct snapshot_limits *limits = &box->tenant->policy->snapshots;
+    const struct snapshot_limits *limits = &sandbox->tenant->policy->snapshots;
     uint64_t count = 1;
 
-    for (const struct box *each = vault; each; each = each->next) {
-        if (!box_is_owned_by(each, box->tenant))
+    for (const struct e2b_sandbox *each = snapshot_store; each; each = each->next) {
+        if (!e2b_sandbox_is_owned_by(each, sandbox->tenant))
             continue;
-        if (is_called(each, box->name))
-            return fail(err, "conflict", "there is a snapshot named '%s' already", box->name);
+        if (is_called(each, sandbox->name))
+            return fail(err, "conflict", "there is a snapshot named '%s' already", sandbox->name);
         count++;
         size += session_snapshot_size(each->snapshot);
     }
@@ -39,82 +39,84 @@ static int check_room(const struct box *box, uint64_t size, struct error *err)
     return 0;
 }
 
-int vault_add(void *context, struct session_snapshot *snapshot, struct error *err)
+int snapshot_store_add(void *context, struct session_snapshot *snapshot, struct error *err)
 {
-    struct box *box = context;
+    struct e2b_sandbox *sandbox = context;
     HOLD(&lock);
 
-    if (check_room(box, session_snapshot_size(snapshot), err) < 0)
+    if (check_room(sandbox, session_snapshot_size(snapshot), err) < 0)
         return -1;
-    box->snapshot = session_snapshot_hold(snapshot);
-    box->facts.ends_at = calendar_now() + (int64_t)box->tenant->policy->snapshots.lifetime;
-    box->next = vault;
-    vault = box_hold(box);
+    sandbox->snapshot = session_snapshot_hold(snapshot);
+    sandbox->facts.ends_at = calendar_now() + (int64_t)sandbox->tenant->policy->snapshots.lifetime;
+    sandbox->next = snapshot_store;
+    snapshot_store = e2b_sandbox_hold(sandbox);
     return 0;
 }
 
 /* Under the lock. It holds NULL if the box is not there. */
-static struct box **slot_of(const struct box *box)
+static struct e2b_sandbox **slot_of(const struct e2b_sandbox *sandbox)
 {
-    struct box **slot = &vault;
+    struct e2b_sandbox **slot = &snapshot_store;
 
-    while (*slot && *slot != box)
+    while (*slot && *slot != sandbox)
         slot = &(*slot)->next;
     return slot;
 }
 
-bool vault_has(const struct box *box)
+bool snapshot_store_has(const struct e2b_sandbox *sandbox)
 {
     HOLD(&lock);
 
-    return *slot_of(box);
+    return *slot_of(sandbox);
 }
 
-bool vault_remove(struct box *box, const char *reason)
+bool snapshot_store_remove(struct e2b_sandbox *sandbox, const char *reason)
 {
     struct error err;
 
     pthread_mutex_lock(&lock);
-    struct box **slot = slot_of(box);
-    SCOPED_BOX struct box *taken = *slot;
+    struct e2b_sandbox **slot = slot_of(sandbox);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *taken = *slot;
     if (taken)
         *slot = taken->next;
     pthread_mutex_unlock(&lock);
-    if (taken && reason && session_record_discard(&box->request, box->id, reason, &err) < 0)
+    if (taken && reason && session_record_discard(&sandbox->request, sandbox->id, reason, &err) < 0)
         log_failure("audit_failed", &err);
     return taken;
 }
 
-struct box *vault_find(const struct tenant *tenant, enum box_kind kind, const char *name)
+struct e2b_sandbox *snapshot_store_find(const struct tenant *tenant, enum e2b_sandbox_kind kind,
+                                        const char *name)
 {
     HOLD(&lock);
 
-    for (struct box *each = vault; each; each = each->next) {
-        if (each->kind == kind && box_is_owned_by(each, tenant) && is_called(each, name))
-            return box_hold(each);
+    for (struct e2b_sandbox *each = snapshot_store; each; each = each->next) {
+        if (each->kind == kind && e2b_sandbox_is_owned_by(each, tenant) && is_called(each, name))
+            return e2b_sandbox_hold(each);
     }
     return NULL;
 }
 
-struct box **vault_list(const struct tenant *tenant, struct error *err)
+struct e2b_sandbox **snapshot_store_list(const struct tenant *tenant, struct error *err)
 {
     HOLD(&lock);
 
-    return box_gather(vault, tenant, err);
+    return e2b_sandbox_gather(snapshot_store, tenant, err);
 }
 
-void vault_sweep(bool all)
+void snapshot_store_sweep(bool all)
 {
     struct error ignored;
-    SCOPED(box_list_release) struct box **kept = vault_list(NULL, &ignored);
+    SCOPED(e2b_sandbox_list_release)
+    struct e2b_sandbox **kept = snapshot_store_list(NULL, &ignored);
 
-    for (struct box **each = kept; each && *each; each++) {
+    for (struct e2b_sandbox **each = kept; each && *each; each++) {
         SCOPED_TENANT struct tenant *now = tenants_find((*each)->tenant->id);
         if (all)
-            vault_remove(*each, "shutdown");
+            snapshot_store_remove(*each, "shutdown");
         else if (!now || now->policy->snapshots.max == 0)
-            vault_remove(*each, "revoked");
+            snapshot_store_remove(*each, "revoked");
         else if (calendar_now() >= (*each)->facts.ends_at)
-            vault_remove(*each, "expired");
+            snapshot_store_remove(*each, "expired");
     }
 }

@@ -42,17 +42,17 @@ static int name_download(struct exchange *x, const char *name, struct error *err
 
 int transfer_download(struct http_call *call, struct error *err)
 {
-    SCOPED_BOX struct box *box = access_to_file(call, "read", err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_to_file(call, "read", err);
     const char *path = given(call->x, "path");
     struct session_item item;
     const char *data;
 
-    if (!box)
+    if (!sandbox)
         return -1;
     if (!path)
         return fail(err, "bad_request", "'path' is missing");
     SCOPED_SESSION_FILE struct session_file *file =
-        session_file_open(box->session, "read", path, given(call->x, "username"), NULL, err);
+        session_file_open(sandbox->session, "read", path, given(call->x, "username"), NULL, err);
     ssize_t size =
         file && session_file_next(file, &item, err) >= 0 ? session_file_read(file, &data, err) : -1;
     if (size < 0 || name_download(call->x, pathname_last(path), err) < 0)
@@ -68,7 +68,7 @@ int transfer_download(struct http_call *call, struct error *err)
 
 struct upload {
     struct exchange *x;
-    struct box *box;
+    struct e2b_sandbox *sandbox;
     struct multipart parts; /* not opened for a plain body */
     bool in_parts;
     json_object *metadata;
@@ -83,7 +83,7 @@ static void upload_close(struct upload *upload)
     json_release(&upload->metadata);
     json_release(&upload->written);
     json_release(&upload->seen);
-    box_release(&upload->box);
+    e2b_sandbox_release(&upload->sandbox);
 }
 
 static int read_metadata(struct upload *upload, struct error *err)
@@ -132,7 +132,7 @@ static int check_not_written(struct upload *upload, const char *path, struct err
     if (!pathname_fold("/", path, folded) || !json_get_flag(upload->seen, pathname_last(folded)))
         return 0;
     SCOPED_SESSION_FILE struct session_file *file = session_file_open(
-        upload->box->session, "stat", path, given(upload->x, "username"), NULL, err);
+        upload->sandbox->session, "stat", path, given(upload->x, "username"), NULL, err);
     if (!file || session_file_finish(file, &entry, err) < 0)
         return strcmp(err->code, "not_found") ? -1 : 0;
     if (json_get_flag(upload->seen, entry.path))
@@ -152,7 +152,7 @@ static int store(struct upload *upload, const char *path, struct error *err)
     if (check_not_written(upload, path, err) < 0)
         return -1;
     SCOPED_SESSION_FILE struct session_file *file =
-        session_file_open(upload->box->session, "write", path, given(upload->x, "username"),
+        session_file_open(upload->sandbox->session, "write", path, given(upload->x, "username"),
                           json_wrap("metadata", json_object_get(upload->metadata)), err);
     if (!file || pass_content(upload, file, err) < 0 || session_file_finish(file, &entry, err) < 0)
         return -1;
@@ -196,17 +196,17 @@ int transfer_upload(struct http_call *call, struct error *err)
 {
     SCOPED(upload_close)
     struct upload upload = {.x = call->x,
-                            .box = access_to_file(call, "write", err),
+                            .sandbox = access_to_file(call, "write", err),
                             .in_parts = exchange_has_type(call->x, "multipart/form-data"),
                             .metadata = json_new_object(),
                             .written = json_new_array(),
                             .seen = json_new_object()};
     const char *path = given(call->x, "path");
 
-    if (!upload.box || read_metadata(&upload, err) < 0)
+    if (!upload.sandbox || read_metadata(&upload, err) < 0)
         return -1;
-    const struct vm_shape shape = session_facts(upload.box->session).shape;
-    exchange_limit_body(call->x, 2 * MAX(shape.disk, shape.memory));
+    const struct vm_size vm_size = session_facts(upload.sandbox->session).vm_size;
+    exchange_limit_body(call->x, 2 * MAX(vm_size.disk, vm_size.memory));
     if ((upload.in_parts ? store_parts(&upload, path, err) : store(&upload, path, err)) < 0)
         return -1;
     exchange_reply_json(call->x, 200, TAKE(upload.written));

@@ -4,9 +4,9 @@
 #include "vmm/base/buffer.h"
 #include "vmm/protocol/tree.h"
 
-#define PARCEL_FILES_MAX 10000
+#define OUTPUT_FILES_FILES_MAX 10000
 
-struct parcel {
+struct output_files {
     struct tree_sink sink;
     uint64_t limit; /* of all the files' bytes */
     uint64_t size;
@@ -14,8 +14,8 @@ struct parcel {
     json_object *contents; /* in base64, in the order of the result's files */
 };
 
-void parcel_init(struct parcel *parcel, uint64_t limit);
-void parcel_free(struct parcel *parcel);
+void output_files_init(struct output_files *output_files, uint64_t limit);
+void output_files_free(struct output_files *output_files);
 
 /* Gives each of a result's files its "content_base64". */
-void parcel_attach(const struct parcel *parcel, json_object *result);
+void output_files_attach(const struct output_files *output_files, json_object *result);

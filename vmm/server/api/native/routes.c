@@ -35,7 +35,7 @@ static int route_metrics(struct http_call *call, struct error *err)
     } gauges[] = {
         {"mayfly_vms_running", "Runs and sessions that have their memory.", usage.running},
         {"mayfly_vms_queued", "Runs and sessions that wait for memory.", usage.queued},
-        {"mayfly_approvals_waiting", "Runs that wait for a person.", usage.parked},
+        {"mayfly_approvals_waiting", "Runs that wait for a person.", usage.awaiting_approval},
         {"mayfly_memory_reserved_bytes", "The memory of the running VMs.", usage.memory},
         {"mayfly_memory_limit_bytes", "The most that they may have.", usage.memory_max},
         {"mayfly_pool_ready", "VMs that wait in the pool.",

@@ -17,9 +17,9 @@ void run_tidy(struct run *run)
 {
     if (run->holders > 0)
         return;
-    if (run->dropped || !run->shelf)
+    if (run->dropped || !run->store)
         buffer_free(&run->result);
-    if (run->shelf)
+    if (run->store)
         return;
     fd_close(&run->cancel);
     free(run->idempotency_key);
@@ -49,25 +49,25 @@ struct run *run_hold(struct run *run, struct error *err)
     return run;
 }
 
-static struct run *replay(struct run *run, const struct order *order, struct error *err)
+static struct run *replay(struct run *run, const struct run_request *run_request, struct error *err)
 {
-    if (strcmp(run->fingerprint.hex, order->fingerprint.hex) != 0) {
+    if (strcmp(run->fingerprint.hex, run_request->fingerprint.hex) != 0) {
         error_set(err, "conflict", "this Idempotency-Key was used for a different request");
         return NULL;
     }
     return run_hold(run, err);
 }
 
-static int prepare(struct run *run, const struct order *order, const char *idempotency_key,
-                   struct error *err)
+static int prepare(struct run *run, const struct run_request *run_request,
+                   const char *idempotency_key, struct error *err)
 {
-    const char *tool = order->request.tool;
+    const char *tool = run_request->request.tool;
 
     *run = (struct run){.idempotency_key = idempotency_key ? strdup(idempotency_key) : NULL,
-                        .fingerprint = order->fingerprint,
+                        .fingerprint = run_request->fingerprint,
                         .tool = tool ? strndup(tool, TOOL_NAME_KEPT) : NULL,
                         .created = calendar_now(),
-                        .kept = idempotency_key || order->async,
+                        .kept = idempotency_key || run_request->async,
                         .cancel = eventfd(0, EFD_CLOEXEC)};
     TAILQ_INIT(&run->watchers);
     if (run->cancel < 0 || (idempotency_key && !run->idempotency_key) || (tool && !run->tool))
@@ -76,29 +76,30 @@ static int prepare(struct run *run, const struct order *order, const char *idemp
 }
 
 /* The lock is held throughout, so that two requests with one idempotency key start one run. */
-struct run *run_start(struct order **order, const char *idempotency_key, int outputs[2],
+struct run *run_start(struct run_request **run_request, const char *idempotency_key, int outputs[2],
                       bool *replayed, struct error *err)
 {
-    SCOPED_WORK struct work *work = NULL;
+    SCOPED_RUN_WORKER struct run_worker *worker = NULL;
     HOLD(&runs_mutex);
-    struct tenant *tenant = (*order)->tenant;
-    struct run *run = idempotency_key ? shelf_find_replay(tenant, idempotency_key) : NULL;
+    struct tenant *tenant = (*run_request)->tenant;
+    struct run *run = idempotency_key ? run_store_find_replay(tenant, idempotency_key) : NULL;
 
     *replayed = run != NULL;
     if (run)
-        return replay(run, *order, err);
+        return replay(run, *run_request, err);
     if (!(run = malloc(sizeof(*run)))) {
         (void)fail_memory(err);
         return NULL;
     }
-    if (prepare(run, *order, idempotency_key, err) == 0 &&
-        (work = work_new(order, outputs, run->id, err)) && shelf_add(tenant, run, err) == 0) {
-        if (work_start(&work, run, run->cancel, err) == 0) {
+    if (prepare(run, *run_request, idempotency_key, err) == 0 &&
+        (worker = run_worker_new(run_request, outputs, run->id, err)) &&
+        run_store_add(tenant, run, err) == 0) {
+        if (run_worker_start(&worker, run, run->cancel, err) == 0) {
             run->holders = 2;
             return run;
         }
         run->kept = false;
-        shelf_finish(run);
+        run_store_finish(run);
     }
     run_tidy(run);
     return NULL;
@@ -131,8 +132,8 @@ void run_finish(struct run *run, unsigned status, struct buffer *result)
     *result = (struct buffer){0};
     /* Nothing ran, so a retry under the same key must be free to. */
     if (status == 429)
-        shelf_free_idempotency_key(run);
-    shelf_finish(run);
+        run_store_free_idempotency_key(run);
+    run_store_finish(run);
     run->cancel = -1;
     wake_watchers(run);
 }
@@ -210,7 +211,7 @@ bool run_keep(struct run *run)
 {
     HOLD(&runs_mutex);
 
-    run->kept = run->shelf != NULL;
+    run->kept = run->store != NULL;
     return run->kept;
 }
 
@@ -240,5 +241,5 @@ void run_delete(struct run *run)
     HOLD(&runs_mutex);
 
     cancel_locked(run);
-    shelf_drop_result(run);
+    run_store_drop_result(run);
 }

@@ -23,8 +23,8 @@ struct run;
  * order, it returns the earlier run instead, and sets *replayed; for another order it fails with
  * "conflict". `outputs`, if not NULL, are sockets for stdout and stderr, which are taken too.
  */
-MUST_CHECK struct run *run_start(struct order **order, const char *idempotency_key, int outputs[2],
-                                 bool *replayed, struct error *err);
+MUST_CHECK struct run *run_start(struct run_request **run_request, const char *idempotency_key,
+                                 int outputs[2], bool *replayed, struct error *err);
 /* One of this key's. Fails with "not_found" or "result_dropped". */
 MUST_CHECK struct run *run_find(const struct tenant *tenant, const char *id, struct error *err);
 /* A run whose approval this key may answer; otherwise NULL. */

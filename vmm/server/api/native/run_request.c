@@ -7,120 +7,125 @@
 
 #define FILE_MODE 0644
 
-void order_free(struct order **freed)
+void run_request_free(struct run_request **freed)
 {
-    SCOPED_FREE struct order *order = TAKE(*freed);
+    SCOPED_FREE struct run_request *run_request = TAKE(*freed);
 
-    if (!order)
+    if (!run_request)
         return;
-    for (size_t i = 0; i < order->place_count; i++)
-        place_close(&order->places[i]);
-    for (size_t i = 0; i < order->upload_count; i++)
-        buffer_free(&order->uploads[i].content);
-    free(order->places);
-    free(order->uploads);
-    free((void *)order->request.command);
-    free((void *)order->request.env);
-    free((void *)order->request.labels);
-    free((void *)order->request.exclude);
-    free((void *)order->request.reach.allow);
-    free((void *)order->request.reach.secrets);
-    free((void *)order->collect);
-    buffer_free(&order->input);
-    json_release(&order->fields);
-    json_release(&order->texts);
-    parcel_free(&order->parcel);
-    exchange_return_held(order->held);
-    tenant_release(&order->tenant);
+    for (size_t i = 0; i < run_request->copy_path_count; i++)
+        copy_path_close(&run_request->copy_paths[i]);
+    for (size_t i = 0; i < run_request->upload_count; i++)
+        buffer_free(&run_request->uploads[i].content);
+    free(run_request->copy_paths);
+    free(run_request->uploads);
+    free((void *)run_request->request.command);
+    free((void *)run_request->request.env);
+    free((void *)run_request->request.labels);
+    free((void *)run_request->request.exclude);
+    free((void *)run_request->request.requested_egress.allow);
+    free((void *)run_request->request.requested_egress.secrets);
+    free((void *)run_request->collect);
+    buffer_free(&run_request->input);
+    json_release(&run_request->fields);
+    json_release(&run_request->texts);
+    output_files_free(&run_request->output_files);
+    exchange_return_held(run_request->held);
+    tenant_release(&run_request->tenant);
 }
 
 /* A copy that lasts as long as the order. */
-static const char *order_keep(struct order *order, const char *text)
+static const char *run_request_keep(struct run_request *run_request, const char *text)
 {
-    json_append_text(order->texts, text);
-    return json_text(
-        json_object_array_get_idx(order->texts, json_object_array_length(order->texts) - 1));
+    json_append_text(run_request->texts, text);
+    return json_text(json_object_array_get_idx(run_request->texts,
+                                               json_object_array_length(run_request->texts) - 1));
 }
 
-struct upload *order_add_upload(struct order *order, const char *path, struct error *err)
+struct upload *run_request_add_upload(struct run_request *run_request, const char *path,
+                                      struct error *err)
 {
-    if (order->upload_count == ORDER_FILES_MAX) {
-        error_set(err, "too_large", "there are over %d files: use an archive", ORDER_FILES_MAX);
+    if (run_request->upload_count == RUN_REQUEST_FILES_MAX) {
+        error_set(err, "too_large", "there are over %d files: use an archive",
+                  RUN_REQUEST_FILES_MAX);
         return NULL;
     }
-    if (powerof2(order->upload_count)) {
+    if (powerof2(run_request->upload_count)) {
         struct upload *grown =
-            reallocarray(order->uploads, 2 * order->upload_count + 1, sizeof(*grown));
+            reallocarray(run_request->uploads, 2 * run_request->upload_count + 1, sizeof(*grown));
         if (!grown) {
             (void)fail_memory(err);
             return NULL;
         }
-        order->uploads = grown;
+        run_request->uploads = grown;
     }
-    order->uploads[order->upload_count] =
-        (struct upload){order_keep(order, path), .mode = FILE_MODE};
-    return &order->uploads[order->upload_count++];
+    run_request->uploads[run_request->upload_count] =
+        (struct upload){run_request_keep(run_request, path), .mode = FILE_MODE};
+    return &run_request->uploads[run_request->upload_count++];
 }
 
-static int add_place(struct order *order, const char *path, struct carried carried,
-                     struct error *err)
+static int add_copy_path(struct run_request *run_request, const char *path,
+                         struct inline_file inline_file, struct error *err)
 {
-    if (place_carry(&order->places[order->place_count], path, carried, err) < 0)
+    if (copy_path_inline(&run_request->copy_paths[run_request->copy_path_count], path, inline_file,
+                         err) < 0)
         return fail_within(err, "'%.200s'", path);
-    order->place_count++;
+    run_request->copy_path_count++;
     return 0;
 }
 
 /* Unless the caller chooses, a tool returns whatever it has made of what it may return by name. */
-static int add_returns(struct order *order, const struct tool *tool, struct error *err)
+static int add_returns(struct run_request *run_request, const struct tool *tool, struct error *err)
 {
-    const struct carried back = {.sink = &order->parcel.sink, .optional = true};
+    const struct inline_file back = {.sink = &run_request->output_files.sink, .optional = true};
     const size_t workdir = strlen(TOOL_WORKDIR "/");
 
     for (size_t i = 0; i < tool->returns.count; i++) {
         const char *path = tool->returns.items[i];
         if (!strpbrk(path, "*?[\\") &&
-            add_place(order, strncmp(path, TOOL_WORKDIR "/", workdir) ? path : path + workdir, back,
-                      err) < 0)
+            add_copy_path(run_request,
+                          strncmp(path, TOOL_WORKDIR "/", workdir) ? path : path + workdir, back,
+                          err) < 0)
             return -1;
     }
     return 0;
 }
 
-static int lay_out_places(struct order *order, struct error *err)
+static int lay_out_copy_paths(struct run_request *run_request, struct error *err)
 {
-    struct sandbox_request *request = &order->request;
+    struct sandbox_request *request = &run_request->request;
     const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
-    const struct carried back = {.sink = &order->parcel.sink};
+    const struct inline_file back = {.sink = &run_request->output_files.sink};
     size_t wanted = 0;
 
-    while (order->collect && order->collect[wanted])
+    while (run_request->collect && run_request->collect[wanted])
         wanted++;
-    order->places = calloc(order->upload_count + wanted + (tool ? tool->returns.count : 0) + 1,
-                           sizeof(*order->places));
-    if (!order->places)
+    run_request->copy_paths =
+        calloc(run_request->upload_count + wanted + (tool ? tool->returns.count : 0) + 1,
+               sizeof(*run_request->copy_paths));
+    if (!run_request->copy_paths)
         return fail_memory(err);
-    for (size_t i = 0; i < order->upload_count; i++) {
-        const struct upload *file = &order->uploads[i];
-        const struct carried sent = {
+    for (size_t i = 0; i < run_request->upload_count; i++) {
+        const struct upload *file = &run_request->uploads[i];
+        const struct inline_file sent = {
             .data = file->content.data, .size = file->content.size, .mode = file->mode};
-        if (add_place(order, file->path, sent, err) < 0)
+        if (add_copy_path(run_request, file->path, sent, err) < 0)
             return fail_within(err, "files");
     }
     for (size_t i = 0; i < wanted; i++) {
-        if (add_place(order, order->collect[i], back, err) < 0)
+        if (add_copy_path(run_request, run_request->collect[i], back, err) < 0)
             return fail_within(err, "collect");
     }
-    if (tool && !order->collect && add_returns(order, tool, err) < 0)
+    if (tool && !run_request->collect && add_returns(run_request, tool, err) < 0)
         return -1;
-    request->inputs = order->places;
-    request->input_count = order->upload_count;
-    request->outputs = order->places + order->upload_count;
-    request->output_count = order->place_count - order->upload_count;
-    if (!order->changes)
+    request->inputs = run_request->copy_paths;
+    request->input_count = run_request->upload_count;
+    request->outputs = run_request->copy_paths + run_request->upload_count;
+    request->output_count = run_request->copy_path_count - run_request->upload_count;
+    if (!run_request->changes)
         return 0;
-    request->changes = order->places + order->place_count;
-    return add_place(order, order->changes, back, err);
+    request->changes = run_request->copy_paths + run_request->copy_path_count;
+    return add_copy_path(run_request, run_request->changes, back, err);
 }
 
 static void hash_item(struct sha256 *hash, const void *data, uint64_t size)
@@ -130,69 +135,74 @@ static void hash_item(struct sha256 *hash, const void *data, uint64_t size)
 }
 
 /* Of what was read, since a form has a new boundary each time it is sent. */
-static void take_fingerprint(struct order *order)
+static void take_fingerprint(struct run_request *run_request)
 {
-    const char *tool = order->request.tool ? order->request.tool : "";
+    const char *tool = run_request->request.tool ? run_request->request.tool : "";
     struct sha256 hash;
     size_t size;
-    const char *fields = json_format(order->fields, false, &size);
+    const char *fields = json_format(run_request->fields, false, &size);
 
     sha256_begin(&hash);
     hash_item(&hash, tool, strlen(tool));
     hash_item(&hash, fields, size);
-    for (size_t i = 0; i < order->upload_count; i++) {
-        hash_item(&hash, order->uploads[i].path, strlen(order->uploads[i].path));
-        hash_item(&hash, order->uploads[i].content.data, order->uploads[i].content.size);
+    for (size_t i = 0; i < run_request->upload_count; i++) {
+        hash_item(&hash, run_request->uploads[i].path, strlen(run_request->uploads[i].path));
+        hash_item(&hash, run_request->uploads[i].content.data,
+                  run_request->uploads[i].content.size);
     }
-    order->fingerprint = sha256_end(&hash);
+    run_request->fingerprint = sha256_end(&hash);
 }
 
-static int check_manner(struct order *order, const struct exchange *x, struct error *err)
+static int check_manner(struct run_request *run_request, const struct exchange *x,
+                        struct error *err)
 {
     const char *preference = exchange_header(x, "Prefer");
 
-    order->async |= order->webhook || (preference && strcasestr(preference, "respond-async"));
-    if (order->stream && (order->async || exchange_header(x, "Idempotency-Key")))
+    run_request->async |=
+        run_request->webhook || (preference && strcasestr(preference, "respond-async"));
+    if (run_request->stream && (run_request->async || exchange_header(x, "Idempotency-Key")))
         return fail(err, "bad_request",
                     "a stream is not stored, so it cannot be asynchronous or have a webhook or an "
                     "Idempotency-Key");
-    if (!order->webhook)
+    if (!run_request->webhook)
         return 0;
-    order->request.webhook = &order->webhook_endpoint;
-    if (webhook_parse(order->webhook, order->request.policy, &order->webhook_endpoint, err) < 0)
+    run_request->request.webhook = &run_request->webhook_endpoint;
+    if (webhook_parse(run_request->webhook, run_request->request.policy,
+                      &run_request->webhook_endpoint, err) < 0)
         return fail_within(err, "webhook");
     return 0;
 }
 
-static int read_body(struct order *order, struct exchange *x, struct error *err)
+static int read_body(struct run_request *run_request, struct exchange *x, struct error *err)
 {
     if (exchange_has_type(x, "multipart/form-data"))
-        return order_read_form(order, x, err);
-    order->fields = exchange_read_json(x, err);
-    return order->fields ? 0 : -1;
+        return run_request_read_form(run_request, x, err);
+    run_request->fields = exchange_read_json(x, err);
+    return run_request->fields ? 0 : -1;
 }
 
-struct order *order_read(struct http_call *call, const char *tool, struct error *err)
+struct run_request *run_request_read(struct http_call *call, const char *tool, struct error *err)
 {
-    SCOPED_ORDER struct order *order = calloc(1, sizeof(*order));
+    SCOPED_RUN_REQUEST struct run_request *run_request = calloc(1, sizeof(*run_request));
 
-    if (!order) {
+    if (!run_request) {
         (void)fail_memory(err);
         return NULL;
     }
-    order->texts = json_new_array();
-    if (read_body(order, call->x, err) < 0 || front_renew_key(call, err) < 0)
+    run_request->texts = json_new_array();
+    if (read_body(run_request, call->x, err) < 0 || front_renew_key(call, err) < 0)
         return NULL;
-    order->tenant = tenant_hold(call->tenant);
-    order->request = front_request(order->tenant);
-    order->request.peer = order_keep(order, exchange_peer(call->x));
-    order->request.tool = tool ? order_keep(order, tool) : NULL;
-    parcel_init(&order->parcel, service.body_max);
-    if (order_apply_fields(order, err) < 0 || check_manner(order, call->x, err) < 0 ||
-        node_check_task(&order->request, err) < 0 || lay_out_places(order, err) < 0)
+    run_request->tenant = tenant_hold(call->tenant);
+    run_request->request = front_request(run_request->tenant);
+    run_request->request.peer = run_request_keep(run_request, exchange_peer(call->x));
+    run_request->request.tool = tool ? run_request_keep(run_request, tool) : NULL;
+    output_files_init(&run_request->output_files, service.body_max);
+    if (run_request_apply_fields(run_request, err) < 0 ||
+        check_manner(run_request, call->x, err) < 0 ||
+        node_check_task(&run_request->request, err) < 0 || lay_out_copy_paths(run_request, err) < 0)
         return NULL;
     if (exchange_header(call->x, "Idempotency-Key"))
-        take_fingerprint(order);
-    order->held = exchange_take_held(call->x);
-    return TAKE(order);
+        take_fingerprint(run_request);
+    run_request->held = exchange_take_held(call->x);
+    return TAKE(run_request);
 }

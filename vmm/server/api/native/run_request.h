@@ -4,12 +4,12 @@
 #include "vmm/server/api/native/output_files.h"
 #include "vmm/server/front.h"
 
-#define ORDER_FILES_MAX 10000
+#define RUN_REQUEST_FILES_MAX 10000
 
-struct order {
+struct run_request {
     struct tenant *tenant;
     struct sandbox_request request;
-    struct parcel parcel;
+    struct output_files output_files;
     bool async;
     bool stream;
     const char *webhook; /* its URL */
@@ -22,17 +22,18 @@ struct order {
     struct buffer input;
     struct upload *uploads;
     size_t upload_count;
-    struct place *places;
-    size_t place_count;
+    struct copy_path *copy_paths;
+    size_t copy_path_count;
     const char *const *collect;
     const char *changes;
     uint64_t held; /* see exchange_take_held() */
 };
 
 /* `tool` is NULL for a command. */
-MUST_CHECK struct order *order_read(struct http_call *call, const char *tool, struct error *err);
-void order_free(struct order **order);
-#define SCOPED_ORDER SCOPED(order_free)
+MUST_CHECK struct run_request *run_request_read(struct http_call *call, const char *tool,
+                                                struct error *err);
+void run_request_free(struct run_request **run_request);
+#define SCOPED_RUN_REQUEST SCOPED(run_request_free)
 
 /* The rest is for the files that read an order. */
 
@@ -43,9 +44,10 @@ struct upload {
 };
 
 /* An empty one, whose address holds until the next is added. */
-MUST_CHECK struct upload *order_add_upload(struct order *order, const char *path,
-                                           struct error *err);
+MUST_CHECK struct upload *run_request_add_upload(struct run_request *run_request, const char *path,
+                                                 struct error *err);
 /* Turns a multipart body into `fields` and uploads. */
-MUST_CHECK int order_read_form(struct order *order, struct exchange *x, struct error *err);
+MUST_CHECK int run_request_read_form(struct run_request *run_request, struct exchange *x,
+                                     struct error *err);
 /* Applies `fields` to the request. */
-MUST_CHECK int order_apply_fields(struct order *order, struct error *err);
+MUST_CHECK int run_request_apply_fields(struct run_request *run_request, struct error *err);

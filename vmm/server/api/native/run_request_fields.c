@@ -12,14 +12,16 @@
 
 #define fail_type(err, what) fail(err, "bad_request", "it must be " what)
 
-typedef int field_reader(struct order *order, json_object *value, void *target, struct error *err);
+typedef int field_reader(struct run_request *run_request, json_object *value, void *target,
+                         struct error *err);
 
 /* Defines a reader that needs nothing but the value and where to put it. */
 #define READER(name, type)                                                                         \
     static int name##_into(json_object *value, __typeof__(type) *target, struct error *err);       \
-    static int name(struct order *order, json_object *value, void *target, struct error *err)      \
+    static int name(struct run_request *run_request, json_object *value, void *target,             \
+                    struct error *err)                                                             \
     {                                                                                              \
-        (void)order;                                                                               \
+        (void)run_request;                                                                         \
         return name##_into(value, target, err);                                                    \
     }                                                                                              \
     static int name##_into(json_object *value, __typeof__(type) *target, struct error *err)
@@ -100,14 +102,15 @@ READER(read_list, const char *const *)
 }
 
 /* An object, or NAME=VALUE strings. */
-static int read_pairs(struct order *order, json_object *value, void *target, struct error *err)
+static int read_pairs(struct run_request *run_request, json_object *value, void *target,
+                      struct error *err)
 {
     if (json_object_is_type(value, json_type_array))
         return read_list_into(value, target, err);
     if (!json_object_is_type(value, json_type_object))
         return fail_type(err, "an object, or an array of NAME=VALUE");
     json_object *pairs = json_new_array();
-    json_append(order->texts, pairs);
+    json_append(run_request->texts, pairs);
     json_object_object_foreach (value, name, member) {
         SCOPED_BUFFER struct buffer pair = {0};
         if (!*name || strchr(name, '='))
@@ -170,13 +173,13 @@ static int read_file_member(struct upload *file, const char *name, json_object *
     return 0;
 }
 
-static int read_file(struct order *order, json_object *item, struct error *err)
+static int read_file(struct run_request *run_request, json_object *item, struct error *err)
 {
     const char *path = json_get_text(item, "path");
 
     if (!path)
         return fail_type(err, "an object with a \"path\"");
-    struct upload *file = order_add_upload(order, path, err);
+    struct upload *file = run_request_add_upload(run_request, path, err);
     if (!file)
         return -1;
     json_object_object_foreach (item, name, value) {
@@ -186,13 +189,14 @@ static int read_file(struct order *order, json_object *item, struct error *err)
     return file->content.data ? 0 : fail_type(err, "given \"content_base64\" or \"content\"");
 }
 
-static int read_files(struct order *order, json_object *value, void *target, struct error *err)
+static int read_files(struct run_request *run_request, json_object *value, void *target,
+                      struct error *err)
 {
     (void)target;
     if (!json_object_is_type(value, json_type_array))
         return fail_type(err, "an array");
     for (size_t i = 0; i < json_object_array_length(value); i++) {
-        if (read_file(order, json_object_array_get_idx(value, i), err) < 0)
+        if (read_file(run_request, json_object_array_get_idx(value, i), err) < 0)
             return fail_within(err, "item %zu", i);
     }
     return 0;
@@ -204,7 +208,7 @@ enum use {
     FOR_TOOLS,
 };
 
-#define AT(member) offsetof(struct order, member)
+#define AT(member) offsetof(struct run_request, member)
 
 static const struct field {
     const char *name;
@@ -228,12 +232,12 @@ static const struct field {
     {"tty", read_flag, AT(request.io.terminal), FOR_BOTH},
     {"timeout", read_timeout, AT(request.timeout), FOR_BOTH},
     {"cpu_time", read_duration, AT(request.cpu_time), FOR_BOTH},
-    {"memory", read_size, AT(request.shape.memory), FOR_BOTH},
-    {"disk", read_size, AT(request.shape.disk), FOR_BOTH},
-    {"cpus", read_cpus, AT(request.shape.cpus), FOR_BOTH},
+    {"memory", read_size, AT(request.vm_size.memory), FOR_BOTH},
+    {"disk", read_size, AT(request.vm_size.disk), FOR_BOTH},
+    {"cpus", read_cpus, AT(request.vm_size.cpus), FOR_BOTH},
     {"max_output", read_size, AT(request.io.max_output), FOR_BOTH},
-    {"allow", read_list, AT(request.reach.allow), FOR_BOTH},
-    {"secret", read_list, AT(request.reach.secrets), FOR_BOTH},
+    {"allow", read_list, AT(request.requested_egress.allow), FOR_BOTH},
+    {"secret", read_list, AT(request.requested_egress.secrets), FOR_BOTH},
     {"cold", read_flag, AT(request.cold), FOR_BOTH},
     {"dry_run", read_flag, AT(request.dry_run), FOR_BOTH},
     {"task", read_text, AT(request.task), FOR_BOTH},
@@ -258,28 +262,29 @@ static const struct field *find_field(const char *given, enum use use)
     return NULL;
 }
 
-int order_apply_fields(struct order *order, struct error *err)
+int run_request_apply_fields(struct run_request *run_request, struct error *err)
 {
-    struct sandbox_request *request = &order->request;
+    struct sandbox_request *request = &run_request->request;
 
-    json_object_object_foreach (order->fields, name, value) {
+    json_object_object_foreach (run_request->fields, name, value) {
         const struct field *field = find_field(name, request->tool ? FOR_TOOLS : FOR_COMMANDS);
         if (!field)
             return fail(err, "bad_request", "there is no field '%.80s'%s", name,
                         request->tool ? ": a tool's arguments go in \"input\""
                                       : ": GET /openapi.json lists them");
         if ((value || field->read == read_input) &&
-            field->read(order, value, (char *)order + field->offset, err) < 0)
+            field->read(run_request, value, (char *)run_request + field->offset, err) < 0)
             return fail_within(err, "%s", name);
     }
-    if (request->tool && !order->input.data && buffer_append(&order->input, "{}", 2, err) < 0)
+    if (request->tool && !run_request->input.data &&
+        buffer_append(&run_request->input, "{}", 2, err) < 0)
         return -1;
     if (!request->tool && !request->image && !(request->command && *request->command))
         return fail(err, "bad_request",
                     "\"command\" is missing, such as [\"sh\", \"-c\", \"...\"]");
-    if (reach_wishes_check(&request->reach, err) < 0)
+    if (requested_egress_check(&request->requested_egress, err) < 0)
         return -1;
-    request->io.input_data = order->input.data;
-    request->io.input_size = order->input.size;
+    request->io.input_data = run_request->input.data;
+    request->io.input_size = run_request->input.size;
     return 0;
 }

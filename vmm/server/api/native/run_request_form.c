@@ -21,7 +21,7 @@ static int read_part(struct multipart *parts, struct exchange *x, struct buffer 
     return (int)got;
 }
 
-static int add_field(struct order *order, struct exchange *x, const char *name,
+static int add_field(struct run_request *run_request, struct exchange *x, const char *name,
                      const struct buffer *text, struct error *err)
 {
     static const char *const in_json[] = {"input", "command", "env", "labels", NULL};
@@ -34,19 +34,19 @@ static int add_field(struct order *order, struct exchange *x, const char *name,
     else if (exchange_parse_json(x, text, &value, err) < 0)
         return fail_within(err, "cannot read the field '%s' as JSON", name);
     if (text_list_has(repeatable, name)) {
-        if (!json_get(order->fields, name, json_type_array))
-            json_set(order->fields, name, json_new_array());
-        json_append(json_get(order->fields, name, json_type_array), TAKE(value));
-    } else if (json_object_object_get_ex(order->fields, name, NULL)) {
+        if (!json_get(run_request->fields, name, json_type_array))
+            json_set(run_request->fields, name, json_new_array());
+        json_append(json_get(run_request->fields, name, json_type_array), TAKE(value));
+    } else if (json_object_object_get_ex(run_request->fields, name, NULL)) {
         return fail(err, "bad_request", "the field '%.80s' is given twice", name);
     } else {
-        json_set(order->fields, name, TAKE(value));
+        json_set(run_request->fields, name, TAKE(value));
     }
     return 0;
 }
 
 /* Forms send what was left blank too. */
-static int take_part(struct order *order, struct exchange *x, struct multipart *parts,
+static int take_part(struct run_request *run_request, struct exchange *x, struct multipart *parts,
                      struct error *err)
 {
     SCOPED_BUFFER struct buffer content = {0};
@@ -54,7 +54,7 @@ static int take_part(struct order *order, struct exchange *x, struct multipart *
     if (read_part(parts, x, &content, err) < 0)
         return -1;
     if (parts->filename && (*parts->filename || content.size > 0)) {
-        struct upload *file = order_add_upload(order, parts->filename, err);
+        struct upload *file = run_request_add_upload(run_request, parts->filename, err);
         if (!file)
             return -1;
         file->content = content;
@@ -63,21 +63,21 @@ static int take_part(struct order *order, struct exchange *x, struct multipart *
     }
     if (!parts->name)
         return fail(err, "bad_request", "a part of the form has no name");
-    return content.size > 0 ? add_field(order, x, parts->name, &content, err) : 0;
+    return content.size > 0 ? add_field(run_request, x, parts->name, &content, err) : 0;
 }
 
-int order_read_form(struct order *order, struct exchange *x, struct error *err)
+int run_request_read_form(struct run_request *run_request, struct exchange *x, struct error *err)
 {
     SCOPED_MULTIPART struct multipart parts = {0};
     int found;
 
-    order->fields = json_new_object();
+    run_request->fields = json_new_object();
     if (multipart_open(&parts, x, err) < 0)
         return -1;
     for (size_t count = 0; (found = multipart_next(&parts, err)) > 0; count++) {
-        if (count - order->upload_count == FIELDS_MAX)
+        if (count - run_request->upload_count == FIELDS_MAX)
             return fail(err, "too_large", "the form has over %d fields", FIELDS_MAX);
-        if (take_part(order, x, &parts, err) < 0)
+        if (take_part(run_request, x, &parts, err) < 0)
             return -1;
     }
     return found;

@@ -82,7 +82,8 @@ static void close_pair(int (*pair)[2])
     fd_close(&(*pair)[1]);
 }
 
-static int answer_as_stream(const struct http_call *call, struct order **order, struct error *err)
+static int answer_as_stream(const struct http_call *call, struct run_request **run_request,
+                            struct error *err)
 {
     struct exchange *x = call->x;
     SCOPED(close_pair) int readers[2] = {-1, -1};
@@ -96,7 +97,7 @@ static int answer_as_stream(const struct http_call *call, struct order **order, 
         readers[i] = ends[0];
         writers[i] = ends[1];
     }
-    SCOPED_RUN struct run *run = run_start(order, NULL, writers, &replayed, err);
+    SCOPED_RUN struct run *run = run_start(run_request, NULL, writers, &replayed, err);
     if (!run)
         return -1;
     run_wait(run, ONCE_ADMITTED, exchange_gone(x), NO_DEADLINE);
@@ -115,17 +116,17 @@ static int submit(struct http_call *call, const char *tool, struct error *err)
     if (key && (!*key || strlen(key) > IDEMPOTENCY_KEY_MAX))
         return fail(err, "bad_request", "an Idempotency-Key has 1 to %d bytes",
                     IDEMPOTENCY_KEY_MAX);
-    SCOPED_ORDER struct order *order = order_read(call, tool, err);
-    if (!order)
+    SCOPED_RUN_REQUEST struct run_request *run_request = run_request_read(call, tool, err);
+    if (!run_request)
         return -1;
-    if (order->stream)
-        return answer_as_stream(call, &order, err);
+    if (run_request->stream)
+        return answer_as_stream(call, &run_request, err);
 
-    const bool async = order->async;
-    SCOPED_RUN struct run *run = run_start(&order, key, NULL, &replayed, err);
+    const bool async = run_request->async;
+    SCOPED_RUN struct run *run = run_start(&run_request, key, NULL, &replayed, err);
     if (!run)
         return -1;
-    order_free(&order);
+    run_request_free(&run_request);
     if (replayed)
         exchange_set_header(call->x, "Idempotent-Replayed", "true");
     return async ? answer_at_once(call, run, err) : answer_when_done(call, run, err);

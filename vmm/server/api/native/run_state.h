@@ -35,19 +35,19 @@ struct run {
     struct buffer result;
     int64_t finished_at;
 
-    struct shelf *shelf;   /* NULL once forgotten */
-    TAILQ_ENTRY(run) link; /* in one of the shelf's lists */
+    struct run_store *store; /* NULL once forgotten */
+    TAILQ_ENTRY(run) link;   /* in one of the shelf's lists */
 };
 
 /* The caller holds the mutex for all of these. */
 
 /* Finds the run that has this idempotency key, if any. */
-struct run *shelf_find_replay(const struct tenant *tenant, const char *idempotency_key);
-MUST_CHECK int shelf_add(struct tenant *tenant, struct run *run, struct error *err);
+struct run *run_store_find_replay(const struct tenant *tenant, const char *idempotency_key);
+MUST_CHECK int run_store_add(struct tenant *tenant, struct run *run, struct error *err);
 /* Marks the run finished, and stores it if it is kept. Otherwise it is forgotten. */
-void shelf_finish(struct run *run);
-void shelf_free_idempotency_key(struct run *run);
-void shelf_drop_result(struct run *run);
+void run_store_finish(struct run *run);
+void run_store_free_idempotency_key(struct run *run);
+void run_store_drop_result(struct run *run);
 /* A new reference. Those who had one before its result was dropped can still read that. */
 MUST_CHECK struct run *run_hold(struct run *run, struct error *err);
 /* Frees whatever of the run nobody can reach any more. */

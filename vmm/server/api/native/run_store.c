@@ -18,18 +18,18 @@ enum {
     LISTS,
 };
 
-struct shelf {
+struct run_store {
     struct tenant *tenant; /* for its id and name */
     void *by_id;
     void *by_idempotency_key;
     struct run_list lists[LISTS];
     size_t count;
     uint64_t bytes;
-    struct shelf *next;
+    struct run_store *next;
 };
 
 pthread_mutex_t runs_mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct shelf *shelves;
+static struct run_store *shelves;
 
 static int compare_ids(const void *a, const void *b)
 {
@@ -42,116 +42,116 @@ static int compare_keys(const void *a, const void *b)
                   ((const struct run *)b)->idempotency_key);
 }
 
-static struct shelf *shelf_of(const struct tenant *tenant)
+static struct run_store *run_store_of(const struct tenant *tenant)
 {
-    struct shelf *shelf = shelves;
+    struct run_store *store = shelves;
 
-    while (shelf && strcmp(shelf->tenant->id, tenant->id) != 0)
-        shelf = shelf->next;
-    return shelf;
+    while (store && strcmp(store->tenant->id, tenant->id) != 0)
+        store = store->next;
+    return store;
 }
 
-static struct run *find_on(const struct shelf *shelf, const char *id)
+static struct run *find_on(const struct run_store *store, const char *id)
 {
     struct run wanted = {0};
 
-    if (!shelf || !memccpy(wanted.id, id, 0, sizeof(wanted.id)))
+    if (!store || !memccpy(wanted.id, id, 0, sizeof(wanted.id)))
         return NULL;
-    struct run *const *found = tfind(&wanted, &shelf->by_id, compare_ids);
+    struct run *const *found = tfind(&wanted, &store->by_id, compare_ids);
     return found ? *found : NULL;
 }
 
-struct run *shelf_find_replay(const struct tenant *tenant, const char *idempotency_key)
+struct run *run_store_find_replay(const struct tenant *tenant, const char *idempotency_key)
 {
-    const struct shelf *shelf = shelf_of(tenant);
+    const struct run_store *store = run_store_of(tenant);
     const struct run wanted = {.idempotency_key = (char *)idempotency_key};
     struct run *const *found =
-        shelf ? tfind(&wanted, &shelf->by_idempotency_key, compare_keys) : NULL;
+        store ? tfind(&wanted, &store->by_idempotency_key, compare_keys) : NULL;
 
     return found ? *found : NULL;
 }
 
-static struct shelf *make_shelf(struct tenant *tenant)
+static struct run_store *make_run_store(struct tenant *tenant)
 {
-    struct shelf *shelf = calloc(1, sizeof(*shelf));
+    struct run_store *store = calloc(1, sizeof(*store));
 
-    if (!shelf)
+    if (!store)
         return NULL;
     for (size_t i = 0; i < LISTS; i++)
-        TAILQ_INIT(&shelf->lists[i]);
-    shelf->tenant = tenant_hold(tenant);
-    shelf->next = shelves;
-    return shelves = shelf;
+        TAILQ_INIT(&store->lists[i]);
+    store->tenant = tenant_hold(tenant);
+    store->next = shelves;
+    return shelves = store;
 }
 
-void shelf_free_idempotency_key(struct run *run)
+void run_store_free_idempotency_key(struct run *run)
 {
     if (run->idempotency_key)
-        tdelete(run, &run->shelf->by_idempotency_key, compare_keys);
+        tdelete(run, &run->store->by_idempotency_key, compare_keys);
     free(TAKE(run->idempotency_key));
 }
 
 static void forget(struct run *run, struct run_list *list)
 {
-    shelf_free_idempotency_key(run);
-    struct shelf *shelf = TAKE(run->shelf);
+    run_store_free_idempotency_key(run);
+    struct run_store *store = TAKE(run->store);
     TAILQ_REMOVE(list, run, link);
-    tdelete(run, &shelf->by_id, compare_ids);
-    if (list == &shelf->lists[STORED])
-        shelf->bytes -= run->result.size;
-    shelf->count--;
+    tdelete(run, &store->by_id, compare_ids);
+    if (list == &store->lists[STORED])
+        store->bytes -= run->result.size;
+    store->count--;
 }
 
-int shelf_add(struct tenant *tenant, struct run *run, struct error *err)
+int run_store_add(struct tenant *tenant, struct run *run, struct error *err)
 {
-    struct shelf *shelf = shelf_of(tenant);
+    struct run_store *store = run_store_of(tenant);
 
-    if (!shelf && !(shelf = make_shelf(tenant)))
+    if (!store && !(store = make_run_store(tenant)))
         return fail_memory(err);
-    if (run->kept && shelf->count >= RECORDS_MAX)
+    if (run->kept && store->count >= RECORDS_MAX)
         return fail(err, "quota_exceeded", "this key has %d runs stored: wait for some to expire",
                     RECORDS_MAX);
-    run->shelf = shelf;
-    shelf->count++;
-    TAILQ_INSERT_TAIL(&shelf->lists[LIVE], run, link);
-    if (tsearch(run, &shelf->by_id, compare_ids) &&
-        (!run->idempotency_key || tsearch(run, &shelf->by_idempotency_key, compare_keys)))
+    run->store = store;
+    store->count++;
+    TAILQ_INSERT_TAIL(&store->lists[LIVE], run, link);
+    if (tsearch(run, &store->by_id, compare_ids) &&
+        (!run->idempotency_key || tsearch(run, &store->by_idempotency_key, compare_keys)))
         return 0;
-    forget(run, &shelf->lists[LIVE]);
+    forget(run, &store->lists[LIVE]);
     return fail_memory(err);
 }
 
-void shelf_drop_result(struct run *run)
+void run_store_drop_result(struct run *run)
 {
-    struct shelf *shelf = run->shelf;
-    const bool was_stored = shelf && run->state == RUN_FINISHED && !run->dropped;
+    struct run_store *store = run->store;
+    const bool was_stored = store && run->state == RUN_FINISHED && !run->dropped;
 
     run->dropped = true;
     if (!was_stored)
         return;
-    TAILQ_REMOVE(&shelf->lists[STORED], run, link);
-    TAILQ_INSERT_TAIL(&shelf->lists[BARE], run, link);
-    shelf->bytes -= run->result.size;
+    TAILQ_REMOVE(&store->lists[STORED], run, link);
+    TAILQ_INSERT_TAIL(&store->lists[BARE], run, link);
+    store->bytes -= run->result.size;
 }
 
-void shelf_finish(struct run *run)
+void run_store_finish(struct run *run)
 {
-    struct shelf *shelf = run->shelf;
-    struct run_list *stored = &shelf->lists[STORED];
+    struct run_store *store = run->store;
+    struct run_list *stored = &store->lists[STORED];
 
     run->state = RUN_FINISHED;
     run->finished_at = clock_now();
     if (!run->kept) {
-        forget(run, &shelf->lists[LIVE]);
+        forget(run, &store->lists[LIVE]);
         return;
     }
-    TAILQ_REMOVE(&shelf->lists[LIVE], run, link);
-    TAILQ_INSERT_TAIL(&shelf->lists[run->dropped ? BARE : STORED], run, link);
-    shelf->bytes += run->dropped ? 0 : run->result.size;
+    TAILQ_REMOVE(&store->lists[LIVE], run, link);
+    TAILQ_INSERT_TAIL(&store->lists[run->dropped ? BARE : STORED], run, link);
+    store->bytes += run->dropped ? 0 : run->result.size;
     /* The newest stays, however large it is. */
-    while (shelf->bytes > service.stored_max && TAILQ_NEXT(TAILQ_FIRST(stored), link)) {
+    while (store->bytes > service.stored_max && TAILQ_NEXT(TAILQ_FIRST(stored), link)) {
         struct run *oldest = TAILQ_FIRST(stored);
-        shelf_drop_result(oldest);
+        run_store_drop_result(oldest);
         run_tidy(oldest);
     }
 }
@@ -159,7 +159,7 @@ void shelf_finish(struct run *run)
 struct run *run_find(const struct tenant *tenant, const char *id, struct error *err)
 {
     HOLD(&runs_mutex);
-    struct run *run = find_on(shelf_of(tenant), id);
+    struct run *run = find_on(run_store_of(tenant), id);
 
     if (!run) {
         error_set(err, "not_found", "this key has no such run: it may have expired");
@@ -172,8 +172,8 @@ struct run *run_find_to_approve(const struct tenant *approver, const char *id)
 {
     HOLD(&runs_mutex);
 
-    for (const struct shelf *shelf = shelves; shelf; shelf = shelf->next) {
-        struct run *run = tenant_approves(approver, shelf->tenant) ? find_on(shelf, id) : NULL;
+    for (const struct run_store *store = shelves; store; store = store->next) {
+        struct run *run = tenant_approves(approver, store->tenant) ? find_on(store, id) : NULL;
         if (run) {
             run->holders++;
             return run;
@@ -185,20 +185,20 @@ struct run *run_find_to_approve(const struct tenant *approver, const char *id)
 json_object *runs_list(const struct tenant *tenant, size_t most)
 {
     HOLD(&runs_mutex);
-    struct shelf *shelf = shelf_of(tenant);
+    struct run_store *store = run_store_of(tenant);
     json_object *list = json_new_array();
 
-    for (int which = LIVE; shelf && which >= STORED; which--) {
-        for (const struct run *run = TAILQ_LAST(&shelf->lists[which], run_list);
+    for (int which = LIVE; store && which >= STORED; which--) {
+        for (const struct run *run = TAILQ_LAST(&store->lists[which], run_list);
              run && json_object_array_length(list) < most; run = TAILQ_PREV(run, run_list, link))
             json_append(list, run_describe_locked(run));
     }
     return list;
 }
 
-static void cancel_all(const struct shelf *shelf)
+static void cancel_all(const struct run_store *store)
 {
-    for (const struct run *run = TAILQ_FIRST(&shelf->lists[LIVE]); run; run = TAILQ_NEXT(run, link))
+    for (const struct run *run = TAILQ_FIRST(&store->lists[LIVE]); run; run = TAILQ_NEXT(run, link))
         eventfd_write(run->cancel, 1);
 }
 
@@ -216,20 +216,20 @@ void runs_tick(void)
 {
     HOLD(&runs_mutex);
 
-    for (struct shelf **slot = &shelves, *shelf; (shelf = *slot);) {
-        SCOPED_TENANT struct tenant *valid = tenants_find(shelf->tenant->id);
+    for (struct run_store **slot = &shelves, *store; (store = *slot);) {
+        SCOPED_TENANT struct tenant *valid = tenants_find(store->tenant->id);
 
         if (!valid)
-            cancel_all(shelf);
+            cancel_all(store);
         for (size_t i = BARE; i <= STORED; i++)
-            expire(&shelf->lists[i], clock_now() - service.retention);
-        if (shelf->count > 0) {
-            slot = &shelf->next;
+            expire(&store->lists[i], clock_now() - service.retention);
+        if (store->count > 0) {
+            slot = &store->next;
             continue;
         }
-        *slot = shelf->next;
-        tenant_release(&shelf->tenant);
-        free(shelf);
+        *slot = store->next;
+        tenant_release(&store->tenant);
+        free(store);
     }
 }
 
@@ -237,8 +237,8 @@ void runs_stop(void)
 {
     HOLD(&runs_mutex);
 
-    for (const struct shelf *shelf = shelves; shelf; shelf = shelf->next)
-        cancel_all(shelf);
+    for (const struct run_store *store = shelves; store; store = store->next)
+        cancel_all(store);
 }
 
 size_t runs_stored(void)
@@ -246,7 +246,7 @@ size_t runs_stored(void)
     HOLD(&runs_mutex);
     size_t count = 0;
 
-    for (const struct shelf *shelf = shelves; shelf; shelf = shelf->next)
-        count += shelf->count;
+    for (const struct run_store *store = shelves; store; store = store->next)
+        count += store->count;
     return count;
 }

@@ -13,9 +13,9 @@
 #include "vmm/server/node.h"
 #include "vmm/supervisor/supervisor.h"
 
-struct work {
-    struct order *order;
-    struct ticket *ticket;
+struct run_worker {
+    struct run_request *run_request;
+    struct reservation *reservation;
     struct sandbox_result result;
     struct run *run;
     bool reported;
@@ -34,41 +34,42 @@ size_t runs_busy(void)
     return count;
 }
 
-void work_free(struct work **freed)
+void run_worker_free(struct run_worker **freed)
 {
-    SCOPED_FREE struct work *work = TAKE(*freed);
+    SCOPED_FREE struct run_worker *worker = TAKE(*freed);
 
-    if (!work)
+    if (!worker)
         return;
-    struct sandbox_request *request = &work->order->request;
-    capacity_leave(&work->ticket);
-    sandbox_result_free(&work->result);
+    struct sandbox_request *request = &worker->run_request->request;
+    capacity_leave(&worker->reservation);
+    sandbox_result_free(&worker->result);
     fd_close(&request->io.outputs[0]);
     fd_close(&request->io.outputs[1]);
     fd_close(&request->cancel);
-    order_free(&work->order);
+    run_request_free(&worker->run_request);
     count--;
 }
 
-struct work *work_new(struct order **order, int outputs[2], char *id, struct error *err)
+struct run_worker *run_worker_new(struct run_request **run_request, int outputs[2], char *id,
+                                  struct error *err)
 {
-    struct sandbox_request *request = &(*order)->request;
-    SCOPED_WORK struct work *work = calloc(1, sizeof(*work));
+    struct sandbox_request *request = &(*run_request)->request;
+    SCOPED_RUN_WORKER struct run_worker *worker = calloc(1, sizeof(*worker));
 
-    if (!work) {
+    if (!worker) {
         (void)fail_memory(err);
         return NULL;
     }
     count++;
-    work->order = TAKE(*order);
+    worker->run_request = TAKE(*run_request);
     for (size_t i = 0; outputs && i < ARRAY_LEN(request->io.outputs); i++)
         request->io.outputs[i] = fd_take(&outputs[i]);
-    sandbox_result_init(&work->result);
-    node_tag(work->result.id);
-    memcpy(id, work->result.id, sizeof(work->result.id));
-    work->ticket = capacity_enter(work->order->tenant,
-                                  request->dry_run ? 0 : front_request_memory(request), err);
-    return work->ticket ? TAKE(work) : NULL;
+    sandbox_result_init(&worker->result);
+    node_tag(worker->result.id);
+    memcpy(id, worker->result.id, sizeof(worker->result.id));
+    worker->reservation = capacity_enter(worker->run_request->tenant,
+                                         request->dry_run ? 0 : front_request_memory(request), err);
+    return worker->reservation ? TAKE(worker) : NULL;
 }
 
 /* A tool's failures are all one status, at which a workflow stops. */
@@ -84,9 +85,9 @@ static unsigned status_of(const struct sandbox_result *result)
     return result->is_call && !sandbox_result_is_ok(result) ? 422 : 200;
 }
 
-static void record(const struct work *work, json_object *document)
+static void record(const struct run_worker *worker, json_object *document)
 {
-    const struct sandbox_result *result = &work->result;
+    const struct sandbox_result *result = &worker->result;
     const char *status = json_get_text(document, "status");
     json_object *details = json_new_object();
     char labels[64];
@@ -99,7 +100,7 @@ static void record(const struct work *work, json_object *document)
         metrics_observe(&start_seconds, labels, result->process.started_at - result->requested_at);
     }
     json_set_text(details, "id", result->id);
-    json_set_text(details, "key", work->order->tenant->name);
+    json_set_text(details, "key", worker->run_request->tenant->name);
     json_set_text(details, "status", status);
     if (sandbox_result_has_error(result))
         json_set_text(details, "error", result->error.code);
@@ -109,78 +110,79 @@ static void record(const struct work *work, json_object *document)
 /* The ticket goes first, so that a client's next request never meets its last one's. */
 static void report(void *context)
 {
-    struct work *work = context;
-    SCOPED_JSON json_object *document = sandbox_result_json(&work->result);
+    struct run_worker *worker = context;
+    SCOPED_JSON json_object *document = sandbox_result_json(&worker->result);
     SCOPED_BUFFER struct buffer text = {0};
     struct error err;
     size_t size;
 
-    work->reported = true;
-    parcel_attach(&work->order->parcel, document);
+    worker->reported = true;
+    output_files_attach(&worker->run_request->output_files, document);
     const char *written = json_format(document, false, &size);
     if (buffer_append(&text, written, size, &err) < 0 || buffer_append(&text, "\n", 1, &err) < 0)
         buffer_free(&text);
-    capacity_leave(&work->ticket);
-    record(work, document);
-    if (work->order->webhook && run_is_promised(work->run))
-        webhook_send(work->order->tenant, work->order->webhook, work->result.id, written, size);
-    run_finish(work->run, status_of(&work->result), &text);
+    capacity_leave(&worker->reservation);
+    record(worker, document);
+    if (worker->run_request->webhook && run_is_promised(worker->run))
+        webhook_send(worker->run_request->tenant, worker->run_request->webhook, worker->result.id,
+                     written, size);
+    run_finish(worker->run, status_of(&worker->result), &text);
 }
 
 static void on_approval(void *context, const char *id)
 {
-    struct work *work = context;
+    struct run_worker *worker = context;
 
     (void)id;
-    capacity_park(work->ticket);
-    run_advance(work->run, RUN_AWAITING_APPROVAL);
+    capacity_await_approval(worker->reservation);
+    run_advance(worker->run, RUN_AWAITING_APPROVAL);
 }
 
 static int before_vm(void *context, struct error *err)
 {
-    struct work *work = context;
+    struct run_worker *worker = context;
 
-    run_advance(work->run, RUN_QUEUED);
-    return capacity_await(work->ticket, work->order->request.cancel, err);
+    run_advance(worker->run, RUN_QUEUED);
+    return capacity_await(worker->reservation, worker->run_request->request.cancel, err);
 }
 
 static void on_start(void *context)
 {
-    run_advance(((struct work *)context)->run, RUN_RUNNING);
+    run_advance(((struct run_worker *)context)->run, RUN_RUNNING);
 }
 
 static void *perform(void *argument)
 {
-    SCOPED_WORK struct work *work = argument;
-    const struct sandbox_request *request = &work->order->request;
+    SCOPED_RUN_WORKER struct run_worker *worker = argument;
+    const struct sandbox_request *request = &worker->run_request->request;
 
-    sandbox_run(request, &work->result);
-    if (!work->reported)
-        report(work);
+    sandbox_run(request, &worker->result);
+    if (!worker->reported)
+        report(worker);
     /* A child that another thread is starting may hold copies of these for a moment. */
     for (size_t i = 0; i < ARRAY_LEN(request->io.outputs); i++) {
         if (request->io.outputs[i] >= 0)
             shutdown(request->io.outputs[i], SHUT_WR);
     }
-    run_release(&work->run);
+    run_release(&worker->run);
     return NULL;
 }
 
-int work_start(struct work **work, struct run *run, int cancel, struct error *err)
+int run_worker_start(struct run_worker **worker, struct run *run, int cancel, struct error *err)
 {
-    struct sandbox_request *request = &(*work)->order->request;
+    struct sandbox_request *request = &(*worker)->run_request->request;
 
-    (*work)->run = run;
+    (*worker)->run = run;
     request->cancel = cancel;
     request->on_approval = on_approval;
     request->before_vm = before_vm;
     request->on_start = on_start;
     request->on_result = report;
-    request->context = *work;
-    if (thread_start(perform, *work, err) < 0) {
+    request->context = *worker;
+    if (thread_start(perform, *worker, err) < 0) {
         request->cancel = -1;
         return -1;
     }
-    *work = NULL;
+    *worker = NULL;
     return 0;
 }

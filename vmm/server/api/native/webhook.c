@@ -18,9 +18,9 @@
 static const int64_t retry_delays[] = {1 * SECOND, 5 * SECOND, 30 * SECOND, 120 * SECOND,
                                        600 * SECOND};
 
-struct notice {
-    TAILQ_ENTRY(notice) link;
-    struct outbox *outbox;
+struct queued_webhook {
+    TAILQ_ENTRY(queued_webhook) link;
+    struct webhook_queue *queue;
     char id[SANDBOX_ID_SIZE];
     char *url;
     struct buffer body;
@@ -28,30 +28,30 @@ struct notice {
     int64_t due;
 };
 
-struct outbox {
+struct webhook_queue {
     char owner[sizeof(((struct tenant *)NULL)->id)];
-    TAILQ_HEAD(, notice) waiting;
+    TAILQ_HEAD(, queued_webhook) waiting;
     size_t count; /* these two include the notices that are being sent */
     uint64_t bytes;
     size_t sending;
-    struct outbox *next;
+    struct webhook_queue *next;
 };
 
 static const struct metric attempts_total = {"mayfly_webhook_attempts_total",
                                              "Attempts to deliver a webhook, by outcome."};
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct outbox *outboxes;
+static struct webhook_queue *webhook_queues;
 static size_t busy;
 
-static void notice_free(struct notice **freed)
+static void queued_webhook_free(struct queued_webhook **freed)
 {
-    SCOPED_FREE struct notice *notice = TAKE(*freed);
+    SCOPED_FREE struct queued_webhook *queued_webhook = TAKE(*freed);
 
-    if (!notice)
+    if (!queued_webhook)
         return;
-    free(notice->url);
-    buffer_free(&notice->body);
+    free(queued_webhook->url);
+    buffer_free(&queued_webhook->body);
 }
 
 /* The URL is left out: its path or query may be a secret. */
@@ -70,107 +70,112 @@ static void record(const char *id, const char *outcome, const struct error *err)
 }
 
 /* Returns whether to try again. */
-static bool attempt(const struct notice *notice)
+static bool attempt(const struct queued_webhook *queued_webhook)
 {
-    SCOPED_TENANT struct tenant *tenant = tenants_find(notice->outbox->owner);
+    SCOPED_TENANT struct tenant *tenant = tenants_find(queued_webhook->queue->owner);
     struct error err = {"denied", "the key is no longer valid"};
 
-    if (tenant && webhook_post(tenant->policy, notice->url, notice->id, &notice->body, &err) == 0) {
-        record(notice->id, "delivered", NULL);
+    if (tenant && webhook_post(tenant->policy, queued_webhook->url, queued_webhook->id,
+                               &queued_webhook->body, &err) == 0) {
+        record(queued_webhook->id, "delivered", NULL);
         return false;
     }
     const bool again =
-        notice->attempts < ARRAY_LEN(retry_delays) && strcmp(err.code, "denied") != 0;
-    record(notice->id, again ? "retrying" : "abandoned", &err);
+        queued_webhook->attempts < ARRAY_LEN(retry_delays) && strcmp(err.code, "denied") != 0;
+    record(queued_webhook->id, again ? "retrying" : "abandoned", &err);
     return again;
 }
 
-static void start_due(struct outbox *outbox);
+static void start_due(struct webhook_queue *queue);
 
 static void *deliver(void *argument)
 {
-    SCOPED(notice_free) struct notice *notice = argument;
-    struct outbox *outbox = notice->outbox;
-    const bool again = attempt(notice);
+    SCOPED(queued_webhook_free) struct queued_webhook *queued_webhook = argument;
+    struct webhook_queue *queue = queued_webhook->queue;
+    const bool again = attempt(queued_webhook);
     HOLD(&mutex);
 
-    outbox->sending--;
+    queue->sending--;
     busy--;
     if (again) {
-        notice->due = clock_now() + retry_delays[notice->attempts++];
-        TAILQ_INSERT_TAIL(&outbox->waiting, notice, link);
-        notice = NULL;
+        queued_webhook->due = clock_now() + retry_delays[queued_webhook->attempts++];
+        TAILQ_INSERT_TAIL(&queue->waiting, queued_webhook, link);
+        queued_webhook = NULL;
     } else {
-        outbox->count--;
-        outbox->bytes -= notice->body.size;
+        queue->count--;
+        queue->bytes -= queued_webhook->body.size;
     }
-    start_due(outbox);
+    start_due(queue);
     return NULL;
 }
 
-static void start_due(struct outbox *outbox)
+static void start_due(struct webhook_queue *queue)
 {
     const int64_t now = clock_now();
     struct error ignored;
 
-    for (struct notice *notice = TAILQ_FIRST(&outbox->waiting), *next;
-         notice && outbox->sending < SENDING_MAX; notice = next) {
-        next = TAILQ_NEXT(notice, link);
-        if (notice->due > now || thread_start(deliver, notice, &ignored) < 0)
+    for (struct queued_webhook *queued_webhook = TAILQ_FIRST(&queue->waiting), *next;
+         queued_webhook && queue->sending < SENDING_MAX; queued_webhook = next) {
+        next = TAILQ_NEXT(queued_webhook, link);
+        if (queued_webhook->due > now || thread_start(deliver, queued_webhook, &ignored) < 0)
             continue;
-        TAILQ_REMOVE(&outbox->waiting, notice, link);
-        outbox->sending++;
-        busy += notice->attempts > 0;
+        TAILQ_REMOVE(&queue->waiting, queued_webhook, link);
+        queue->sending++;
+        busy += queued_webhook->attempts > 0;
     }
 }
 
-static struct outbox *outbox_of(const struct tenant *tenant)
+static struct webhook_queue *webhook_queue_of(const struct tenant *tenant)
 {
-    for (struct outbox *outbox = outboxes; outbox; outbox = outbox->next) {
-        if (!strcmp(outbox->owner, tenant->id))
-            return outbox;
+    for (struct webhook_queue *queue = webhook_queues; queue; queue = queue->next) {
+        if (!strcmp(queue->owner, tenant->id))
+            return queue;
     }
-    struct outbox *made = malloc(sizeof(*made));
+    struct webhook_queue *made = malloc(sizeof(*made));
     if (!made)
         return NULL;
-    *made = (struct outbox){.waiting = TAILQ_HEAD_INITIALIZER(made->waiting), .next = outboxes};
+    *made = (struct webhook_queue){.waiting = TAILQ_HEAD_INITIALIZER(made->waiting),
+                                   .next = webhook_queues};
     memcpy(made->owner, tenant->id, sizeof(made->owner));
-    return outboxes = made;
+    return webhook_queues = made;
 }
 
-static int enqueue(const struct tenant *tenant, struct notice **notice, struct error *err)
+static int enqueue(const struct tenant *tenant, struct queued_webhook **queued_webhook,
+                   struct error *err)
 {
     HOLD(&mutex);
-    struct outbox *outbox = outbox_of(tenant);
+    struct webhook_queue *queue = webhook_queue_of(tenant);
 
-    if (!outbox)
+    if (!queue)
         return fail_memory(err);
-    if (outbox->count >= WAITING_MAX || outbox->bytes > service.stored_max)
+    if (queue->count >= WAITING_MAX || queue->bytes > service.stored_max)
         return fail(err, "overloaded", "too many of this key's notices are undelivered");
-    struct notice *taken = TAKE(*notice);
-    taken->outbox = outbox;
-    outbox->count++;
-    outbox->bytes += taken->body.size;
+    struct queued_webhook *taken = TAKE(*queued_webhook);
+    taken->queue = queue;
+    queue->count++;
+    queue->bytes += taken->body.size;
     busy++;
-    TAILQ_INSERT_TAIL(&outbox->waiting, taken, link);
-    start_due(outbox);
+    TAILQ_INSERT_TAIL(&queue->waiting, taken, link);
+    start_due(queue);
     return 0;
 }
 
 void webhook_send(const struct tenant *tenant, const char *url, const char *id, const char *result,
                   size_t size)
 {
-    SCOPED(notice_free) struct notice *notice = calloc(1, sizeof(*notice));
+    SCOPED(queued_webhook_free)
+    struct queued_webhook *queued_webhook = calloc(1, sizeof(*queued_webhook));
     struct error err = {"host_error", "the host is out of memory"};
 
-    if (notice)
-        snprintf(notice->id, sizeof(notice->id), "%s", id);
-    if (!notice || !(notice->url = strdup(url)) ||
-        buffer_printf(&notice->body, &err,
+    if (queued_webhook)
+        snprintf(queued_webhook->id, sizeof(queued_webhook->id), "%s", id);
+    if (!queued_webhook || !(queued_webhook->url = strdup(url)) ||
+        buffer_printf(&queued_webhook->body, &err,
                       "{\"type\":\"run.finished\",\"timestamp\":\"%s\",\"data\":",
                       calendar_format(calendar_now()).text) < 0 ||
-        buffer_append(&notice->body, result, size, &err) < 0 ||
-        buffer_append(&notice->body, "}", 1, &err) < 0 || enqueue(tenant, &notice, &err) < 0)
+        buffer_append(&queued_webhook->body, result, size, &err) < 0 ||
+        buffer_append(&queued_webhook->body, "}", 1, &err) < 0 ||
+        enqueue(tenant, &queued_webhook, &err) < 0)
         record(id, "abandoned", &err);
 }
 
@@ -178,8 +183,8 @@ void webhooks_tick(void)
 {
     HOLD(&mutex);
 
-    for (struct outbox *outbox = outboxes; outbox; outbox = outbox->next)
-        start_due(outbox);
+    for (struct webhook_queue *queue = webhook_queues; queue; queue = queue->next)
+        start_due(queue);
 }
 
 size_t webhooks_busy(void)

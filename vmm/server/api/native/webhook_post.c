@@ -98,18 +98,21 @@ PRINTF_LIKE(2, 3) static bool add_line(struct curl_slist **list, const char *for
 }
 
 /* The address is judged here, after the name was resolved, so no later answer can replace it. */
-static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *place)
+static curl_socket_t open_socket(void *context, curlsocktype purpose,
+                                 struct curl_sockaddr *copy_path)
 {
     struct attempt *attempt = context;
     struct ifaddrs *interfaces = NULL;
-    const bool allowed = attempt->rule->address || (getifaddrs(&interfaces) == 0 &&
-                                                    address_is_elsewhere(&place->addr, interfaces));
+    const bool allowed =
+        attempt->rule->address ||
+        (getifaddrs(&interfaces) == 0 && address_is_elsewhere(&copy_path->addr, interfaces));
 
     (void)purpose;
     freeifaddrs(interfaces);
     attempt->refused_address |= !allowed;
-    return allowed ? socket(place->family, place->socktype | SOCK_CLOEXEC, place->protocol)
-                   : CURL_SOCKET_BAD;
+    return allowed
+               ? socket(copy_path->family, copy_path->socktype | SOCK_CLOEXEC, copy_path->protocol)
+               : CURL_SOCKET_BAD;
 }
 
 /* Only the status matters, so the first byte of a body ends the transfer. */
