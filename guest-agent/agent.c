@@ -62,7 +62,7 @@ static int greet(struct agent *agent, struct link *link, const struct frame *fra
     struct hello hello;
 
     if (frame_copy(frame, &hello, sizeof(hello), err) < 0 || hello.version != version)
-        return fail(err, "guest_error", "the agent is from another release: reinstall mayfly");
+        return fail(err, ERROR_GUEST_ERROR, "the agent is from another release: reinstall mayfly");
     if (agent->greet && agent->greet(&hello, err) < 0)
         return -1;
     agent->greeted = true;
@@ -80,9 +80,9 @@ static int start_job(struct agent *agent, struct link *link, const struct frame 
                      struct error *err)
 {
     if (frame->id == 0 || find_job(agent, frame->id))
-        return fail(err, "guest_error", "process number %u is not free", frame->id);
+        return fail(err, ERROR_GUEST_ERROR, "process number %u is not free", frame->id);
     if (agent->job_count == AGENT_JOBS_MAX)
-        return fail(err, "too_large", "the guest already runs %d commands", AGENT_JOBS_MAX);
+        return fail(err, ERROR_TOO_LARGE, "the guest already runs %d commands", AGENT_JOBS_MAX);
     struct job *job = job_start(frame, &agent->groups, agent->terminals, err);
     if (!job)
         return -1;
@@ -116,7 +116,7 @@ static int attach(struct job *job, struct link *link, const struct frame *frame,
     uint32_t unread[2] = {0, 0};
 
     if (!job)
-        return fail(err, "guest_error", "there is no process number %u", frame->id);
+        return fail(err, ERROR_GUEST_ERROR, "there is no process number %u", frame->id);
     if (frame->size > 0 && frame_copy(frame, unread, sizeof(unread), err) < 0)
         return -1;
     job_attach(job, link, unread);
@@ -146,7 +146,7 @@ static int start_transfer(struct agent *agent, struct connection *connection,
                           const struct frame *frame, struct error *err)
 {
     if (connection->is_control)
-        return fail(err, "guest_error", "a transfer needs a connection of its own");
+        return fail(err, ERROR_GUEST_ERROR, "a transfer needs a connection of its own");
     pid_t pid = fork();
     if (pid < 0)
         return fail_errno(err, "cannot start a transfer in the guest");
@@ -178,7 +178,7 @@ static int carry_out(struct agent *agent, struct connection *connection, const s
     if (frame->type == FRAME_PREWARM)
         return prewarm(agent, link, err);
     if (!agent->greeted)
-        return fail(err, "guest_error", "the guest has not been given entropy and the time");
+        return fail(err, ERROR_GUEST_ERROR, "the guest has not been given entropy and the time");
 
     switch (frame->type) {
     case FRAME_PUT:

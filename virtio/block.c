@@ -168,7 +168,7 @@ int virtio_block_check(const struct virtio_block *block, struct error *err)
     if (!block->failure)
         return 0;
     errno = block->failure;
-    return fail(err, VIRTIO_BLOCK_FAILED, "the host could not read or write a disk");
+    return fail(err, ERROR_DISK_FAILED, "the host could not read or write a disk");
 }
 
 static bool is_whole_blocks(const struct virtio_block *block, uint64_t sector, size_t size)

@@ -10,8 +10,6 @@
 #include "virtio/device.h"
 
 #define VIRTIO_BLOCK_SIZE 4096
-/* The error code of such a failure. errno is left with its cause. */
-#define VIRTIO_BLOCK_FAILED "disk_failed"
 
 struct virtio_block {
     struct virtio_device device;
@@ -39,5 +37,5 @@ uint64_t virtio_block_next_written(const struct virtio_block *block, uint64_t of
 /* Reads whole blocks within the disk, as the guest would see them. Fails with -1 and errno. */
 MUST_CHECK int virtio_block_read(struct virtio_block *block, uint64_t offset,
                                  struct virtio_span data);
-/* Fails if a host read or write ever has. */
+/* Fails with ERROR_DISK_FAILED if a host read or write ever has, and leaves its cause in errno. */
 MUST_CHECK int virtio_block_check(const struct virtio_block *block, struct error *err);

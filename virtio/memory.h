@@ -6,7 +6,7 @@
 #define GUEST_REGIONS_MAX 8
 
 /* Refuses something that no correct guest does. It costs that guest its VM, and nothing else. */
-#define guest_fault(err, ...) fail(err, "guest_fault", __VA_ARGS__)
+#define guest_fault(err, ...) fail(err, ERROR_GUEST_FAULT, __VA_ARGS__)
 
 struct guest_address {
     uint64_t value;

@@ -83,7 +83,7 @@ static int open_ports(struct relay *relay, json_object *ports, struct error *err
         if (!host || inet_pton(AF_INET, host, &local.sin_addr) != 1 ||
             !json_get_int(entry, "port", 1, UINT16_MAX, &port) ||
             !json_get_int(entry, "service", 0, UINT32_MAX, &service))
-            return fail(err, "bad_request", "cannot read the ports to forward");
+            return fail(err, ERROR_BAD_REQUEST, "cannot read the ports to forward");
         local.sin_port = htons((uint16_t)port);
         if (relay_listen(relay, &local, (uint32_t)service, err) < 0)
             return -1;

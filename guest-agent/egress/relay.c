@@ -48,7 +48,7 @@ int relay_listen(struct relay *relay, const struct sockaddr_in *address, uint32_
     const int on = 1;
 
     if (relay->port_count == RELAY_PORTS_MAX)
-        return fail(err, "too_large", "over %d ports are forwarded", RELAY_PORTS_MAX - 1);
+        return fail(err, ERROR_TOO_LARGE, "over %d ports are forwarded", RELAY_PORTS_MAX - 1);
     if (fd < 0 || setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) < 0 ||
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) < 0 ||
         bind(fd, (const struct sockaddr *)address, sizeof(*address)) < 0 ||

@@ -15,23 +15,23 @@
 #define OPEN_FLAGS (O_NONBLOCK | O_NOCTTY | O_CLOEXEC)
 #define WALK_DESCRIPTORS 32
 
-static const char *code_of(int cause)
+static enum error_code code_of(int cause)
 {
     switch (cause) {
     case ENOENT:
-        return "not_found";
+        return ERROR_NOT_FOUND;
     case EEXIST:
     case ENOTEMPTY:
-        return "exists";
+        return ERROR_EXISTS;
     case ENOSPC:
     case EDQUOT:
-        return "disk_full";
+        return ERROR_DISK_FULL;
     case EIO:
     case ENOMEM:
     case EMFILE:
-        return "guest_error";
+        return ERROR_GUEST_ERROR;
     default:
-        return "bad_path";
+        return ERROR_BAD_PATH;
     }
 }
 
@@ -64,7 +64,7 @@ static int resolve(const struct file_call *call, const char *key, char path[PATH
     const char *given = json_get_text(call->request, key);
 
     if (!account_resolve(&call->account, given ? given : "", path))
-        return fail(err, "bad_path", "a path is over %d bytes long", PATH_MAX - 1);
+        return fail(err, ERROR_BAD_PATH, "a path is over %d bytes long", PATH_MAX - 1);
     return 0;
 }
 
@@ -87,8 +87,9 @@ static int make_folder(struct file_call *call, struct error *err)
     struct stat info;
 
     if (stat(call->path, &info) == 0)
-        return fail(err, S_ISDIR(info.st_mode) ? "exists" : "bad_path", "%.700s already exists%s",
-                    call->path, S_ISDIR(info.st_mode) ? "" : ", and is not a folder");
+        return fail(err, S_ISDIR(info.st_mode) ? ERROR_EXISTS : ERROR_BAD_PATH,
+                    "%.700s already exists%s", call->path,
+                    S_ISDIR(info.st_mode) ? "" : ", and is not a folder");
     if (account_make_folders(&call->account, call->path) < 0)
         return file_call_fail(err, "make the folder", call->path);
     return send_entry(call, call->path, err);
@@ -138,12 +139,12 @@ static int list_entry(struct file_call *call, const char *name, int64_t depth, s
     struct stat info;
 
     if ((size_t)snprintf(call->path + length, room, "%s%s", length > 1 ? "/" : "", name) >= room)
-        return fail(err, "bad_path", "a path in it is over %d bytes long", PATH_MAX - 1);
+        return fail(err, ERROR_BAD_PATH, "a path in it is over %d bytes long", PATH_MAX - 1);
     int status = send_entry(call, call->path, err);
     if (status == 0 && depth > 1 && lstat(call->path, &info) == 0 && S_ISDIR(info.st_mode))
         status = list_folder(call, depth - 1, err);
     call->path[length] = '\0';
-    return status < 0 && !strcmp(err->code, "not_found") ? 0 : status;
+    return status < 0 && err->code == ERROR_NOT_FOUND ? 0 : status;
 }
 
 static int list_folder(struct file_call *call, int64_t depth, struct error *err)
@@ -176,7 +177,7 @@ static int check_regular(int fd, const char *path, struct error *err)
     if (fstat(fd, &info) < 0)
         return file_call_fail(err, "examine", path);
     if (!S_ISREG(info.st_mode))
-        return fail(err, "bad_path", "%.700s is %s", path,
+        return fail(err, ERROR_BAD_PATH, "%.700s is %s", path,
                     S_ISDIR(info.st_mode) ? "a directory" : "not a regular file");
     return 0;
 }
@@ -251,5 +252,5 @@ int file_call_serve(struct link *link, json_object *request, struct error *err)
         if (!strcmp(name, calls[i].name))
             return calls[i].serve(&call, err);
     }
-    return fail(err, "bad_request", "there is no such file call");
+    return fail(err, ERROR_BAD_REQUEST, "there is no such file call");
 }

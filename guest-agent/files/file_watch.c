@@ -73,7 +73,7 @@ static int add_folder(struct watcher *watcher, const char *path, bool is_new, st
                                       IN_ONLYDIR | IN_EXCL_UNLINK | (is_root ? 0 : IN_DONT_FOLLOW));
 
     if (watch < 0 && errno == ENOSPC)
-        return fail(err, "too_large", "there are too many folders to watch");
+        return fail(err, ERROR_TOO_LARGE, "there are too many folders to watch");
     if (watch < 0 && (is_root || (errno != ENOENT && errno != ENOTDIR)))
         return file_call_fail(err, "watch", path);
     if (watch < 0)
@@ -114,11 +114,12 @@ static int take_event(struct watcher *watcher, const struct inotify_event *event
     char path[PATH_MAX];
 
     if (event->mask & IN_Q_OVERFLOW)
-        return fail(err, "too_large", "changes came faster than they were read, and some are lost");
+        return fail(err, ERROR_TOO_LARGE,
+                    "changes came faster than they were read, and some are lost");
     if ((event->mask & IN_IGNORED && event->wd == watcher->root) ||
         (event->wd == watcher->parent && event->len > 0 &&
          !strcmp(event->name, pathname_last(watcher->real))))
-        return fail(err, "not_found", "the watched folder was removed or renamed");
+        return fail(err, ERROR_NOT_FOUND, "the watched folder was removed or renamed");
     if (event->mask & IN_IGNORED)
         json_object_object_del(watcher->folders, key_of(event->wd).text);
     if (event->len == 0 || !folder || !pathname_fold(folder, event->name, path))

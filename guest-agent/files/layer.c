@@ -140,7 +140,7 @@ static int add_entry(struct layer *layer, int upper, int merged, const char *nam
     if (S_ISSOCK(entry.info.st_mode) || boot_supplies(entry.path))
         return 0;
     if (!strncmp(name, WHITEOUT_PREFIX, strlen(WHITEOUT_PREFIX)))
-        return fail(err, "guest_error", "a layer cannot hold the name /%s", entry.path);
+        return fail(err, ERROR_GUEST_ERROR, "a layer cannot hold the name /%s", entry.path);
     if (tree_links_find(&layer->links, &entry.info, entry.path, &entry.hard_link, err) < 0 ||
         read_attributes(layer, merged, name, &attributes, err) < 0)
         return -1;

@@ -67,10 +67,10 @@ static int get(struct link *link, const char *path, json_object *request, struct
     struct tree_sender sender = tree_sender(link);
 
     if (!globs)
-        return fail(err, "bad_request", "cannot read the globs to exclude");
+        return fail(err, ERROR_BAD_REQUEST, "cannot read the globs to exclude");
     SCOPED_FD int root = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
     if (root < 0 && (errno == ENOENT || errno == ENOTDIR))
-        return fail(err, "output_missing", "it does not exist");
+        return fail(err, ERROR_OUTPUT_MISSING, "it does not exist");
     if (root < 0)
         return fail_errno(err, "cannot open it");
     return tree_walk(root, &filter, &sender.sink, err);
@@ -98,7 +98,7 @@ static int carry_out(struct link *link, const struct frame *frame, const struct 
                    ? -1
                    : link_send(link, FRAME_DONE, NULL, 0, err);
     if (!path || *path != '/')
-        return fail(err, "bad_request", "a transfer needs an absolute path");
+        return fail(err, ERROR_BAD_REQUEST, "a transfer needs an absolute path");
     if (frame->type == FRAME_PUT)
         return put(link, path, json_get_text(request, "user"), err);
     return get(link, path, request, err);

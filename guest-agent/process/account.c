@@ -88,9 +88,9 @@ int account_find(const char *spec, struct account *account, struct error *err)
     account->uid = entry ? entry->pw_uid : 0;
     account->gid = entry ? entry->pw_gid : 0;
     if (!entry && !parse_id(user, &account->uid) && strcmp(user, "root") != 0)
-        return fail(err, "bad_user", "the image has no user named '%s'", user);
+        return fail(err, ERROR_BAD_USER, "the image has no user named '%s'", user);
     if (*group && !find_group(group, &account->gid))
-        return fail(err, "bad_user", "the image has no group named '%s'", group);
+        return fail(err, ERROR_BAD_USER, "the image has no group named '%s'", group);
 
     const char *home = entry && entry->pw_dir && *entry->pw_dir ? entry->pw_dir : "/";
     snprintf(account->home, sizeof(account->home), "%s", home);

@@ -216,7 +216,7 @@ int64_t job_plan(const struct job *job, int64_t now, struct pollfd waits[JOB_WAI
 
 static int read_report(struct job *job, struct error *err)
 {
-    struct launch_failure failure;
+    struct error failure;
     ssize_t count = read(job->report, &failure, sizeof(failure));
 
     if (count < 0)
@@ -224,10 +224,8 @@ static int read_report(struct job *job, struct error *err)
     fd_close(&job->report);
     if (count != sizeof(failure))
         return 0;
-    struct error cause;
-    error_set(&cause, failure.code, "%s", failure.message);
     job->failed = true;
-    return link_put_failure(job->link, job->id, &cause, err);
+    return link_put_failure(job->link, job->id, &failure, err);
 }
 
 static void advance_input(struct job *job, short events)

@@ -60,13 +60,14 @@ static int become(const struct account *account, struct error *err)
     }
     if (setgroups(account->group_count, account->groups) < 0 || setgid(account->gid) < 0 ||
         setuid(account->uid) < 0)
-        return fail(err, "bad_user", "cannot become user %u: %s", account->uid, strerror(errno));
+        return fail(err, ERROR_BAD_USER, "cannot become user %u: %s", account->uid,
+                    strerror(errno));
     return 0;
 }
 
 static int fail_workdir(const char *workdir, struct error *err)
 {
-    return fail(err, "bad_workdir", "cannot use the working directory %s: %s", workdir,
+    return fail(err, ERROR_BAD_WORKDIR, "cannot use the working directory %s: %s", workdir,
                 strerror(errno));
 }
 
@@ -81,7 +82,7 @@ static int settle(json_object *request, struct account *account, struct error *e
         return -1;
     if (json_get_flag(request, "login")) {
         if (!account_resolve(account, workdir ? workdir : "", from_home))
-            return fail(err, "bad_workdir", "the working directory's path is too long");
+            return fail(err, ERROR_BAD_WORKDIR, "the working directory's path is too long");
         /* A system account's home often does not exist. */
         workdir = workdir || access(from_home, F_OK) == 0 ? from_home : "/";
     }
@@ -100,17 +101,18 @@ static int fail_to_execute(const char *name, const char *path, struct error *err
     bool exists = stat(path, &info) == 0;
 
     if (cause == ENOENT && exists)
-        return fail(err, "command_not_found", "cannot run %s: its interpreter is missing", name);
+        return fail(err, ERROR_COMMAND_NOT_FOUND, "cannot run %s: its interpreter is missing",
+                    name);
     if (cause == ENOENT || cause == ENOTDIR)
-        return fail(err, "command_not_found", "cannot run %s: command not found", name);
-    return fail(err, "not_executable", "cannot run %s: %s", name,
+        return fail(err, ERROR_COMMAND_NOT_FOUND, "cannot run %s: command not found", name);
+    return fail(err, ERROR_NOT_EXECUTABLE, "cannot run %s: %s", name,
                 strerror(exists && S_ISDIR(info.st_mode) ? EISDIR : cause));
 }
 
 /* As a shell does, passes over a match that cannot be run, and reports it if there is no other. */
 static int search_and_execute(char **argv, char **env, const char *folders, struct error *err)
 {
-    (void)fail(err, "command_not_found", "cannot run %s: command not found", argv[0]);
+    (void)fail(err, ERROR_COMMAND_NOT_FOUND, "cannot run %s: command not found", argv[0]);
     for (const char *end = ""; *argv[0]; folders = end + 1) {
         char path[PATH_MAX];
         struct stat info;
@@ -136,7 +138,7 @@ static int execute(json_object *request, const int streams[3], struct error *err
     struct account account;
 
     if (!argv || !argv[0] || !env)
-        return fail(err, "bad_request", "cannot read the command and its environment");
+        return fail(err, ERROR_BAD_REQUEST, "cannot read the command and its environment");
     if (take_streams(streams, terminal, err) < 0 || settle(request, &account, err) < 0)
         return -1;
 
@@ -157,11 +159,8 @@ static int execute(json_object *request, const int streams[3], struct error *err
 
 void launch(json_object *request, const int streams[3], int report)
 {
-    struct launch_failure failure = {0};
     struct error err = {0};
 
     execute(request, streams, &err);
-    snprintf(failure.code, sizeof(failure.code), "%s", err.code);
-    memcpy(failure.message, err.message, sizeof(failure.message));
-    _exit(fd_write_all(report, &failure, sizeof(failure)) < 0 ? 2 : 1);
+    _exit(fd_write_all(report, &err, sizeof(err)) < 0 ? 2 : 1);
 }

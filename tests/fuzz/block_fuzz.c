@@ -112,7 +112,7 @@ bool fuzz_one(struct input *input)
         struct request request;
 
         take_copy(input, &request, sizeof(request));
-        accepted = submit(&request) >= 0 || refused(&driver.err, "guest_fault");
+        accepted = submit(&request) >= 0 || refused(&driver.err, ERROR_GUEST_FAULT);
         require(accepted == (request.sizes[0] >= HEADER_SIZE && request.sizes[1] > 0));
         if (accepted)
             check_answer(&request, kind);

@@ -78,7 +78,7 @@ bool fuzz_one(struct input *input)
     } while (found > 0);
     json_release(&rpc.request);
     exchange_return_held(exchange_take_held(&x));
-    return found == 0 || refused(&err, NULL);
+    return found == 0 || refused(&err, ERROR_NONE);
 }
 
 void fuzz_seed(void)

@@ -50,7 +50,7 @@ bool fuzz_one(struct input *input)
 
     require(document_parse_source(text, input->size, &source, &faults) == 0 || faults.errors > 0);
     if (document_parse(text, input->size, &value, &err) < 0)
-        return refused(&err, NULL) || faults.errors == 0;
+        return refused(&err, ERROR_NONE) || faults.errors == 0;
     require(faults.errors == 0 && agree(value, source));
     compare_with_json_c(input, value);
     text = json_format(value, false, &size);

@@ -90,11 +90,11 @@ void fuzz_fail(const char *file, int line, const char *condition)
     abort();
 }
 
-bool refused(const struct error *err, const char *code)
+bool refused(const struct error *err, enum error_code code)
 {
     if (seed_folder)
         fprintf(stderr, "refused: %s\n", err->message);
-    require(err->code && (!code || strcmp(err->code, code) == 0));
+    require(err->code && (!code || err->code == code));
     for (const char *at = err->message; *at; at++)
         require((unsigned char)*at >= ' ');
     return false;

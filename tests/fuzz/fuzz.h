@@ -51,7 +51,7 @@ _Noreturn void fuzz_fail(const char *file, int line, const char *condition);
 
 /* Checks that `err`, which began as zeros, is one safe line with a code: `code`, unless that is
  * NULL. Returns false. */
-bool refused(const struct error *err, const char *code);
+bool refused(const struct error *err, enum error_code code);
 
 int memory_file(void);
 /* Makes these bytes all that the file holds. */

@@ -20,7 +20,7 @@ static bool read_message(struct http_message *message, enum http_parser_type typ
 
         require(fifo_append(&in, part.data, part.size, &err) == 0);
         if (http_feed(message, &in, part.size == 0, &err) < 0)
-            return refused(&err, "bad_http");
+            return refused(&err, ERROR_BAD_HTTP);
     }
     *left = fifo_size(&in) + bytes.size;
     return true;

@@ -88,8 +88,8 @@ bool fuzz_one(struct input *input)
     start_afresh();
     if ((lower.size > 0 && apply(lower, TAR_SEALED, &err) < 0) || apply(*input, kind, &err) < 0 ||
         write_image(images[0], &first, &err) < 0) {
-        require(strcmp(err.code, "host_error") != 0);
-        return refused(&err, NULL);
+        require(err.code != ERROR_HOST_ERROR);
+        return refused(&err, ERROR_NONE);
     }
     start_afresh();
     converter.budget.max_size = 4 * ROOM;

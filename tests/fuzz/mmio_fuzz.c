@@ -110,7 +110,7 @@ bool fuzz_one(struct input *input)
 
         check_step(&before, was_live);
         if (status < 0)
-            return refused(&err, "guest_fault");
+            return refused(&err, ERROR_GUEST_FAULT);
         require(status == 0 || echo.served > before.served);
     }
     return echo.served > 0;

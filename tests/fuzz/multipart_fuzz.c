@@ -42,7 +42,7 @@ static bool read_form(const char *type, struct source source, struct buffer *all
 
     while (status == 0 && (status = multipart_next(&parts, &err)) > 0)
         status = read_part(&parts, source.piece, all, &err);
-    return status == 0 || refused(&err, "bad_request");
+    return status == 0 || refused(&err, ERROR_BAD_REQUEST);
 }
 
 bool fuzz_one(struct input *input)

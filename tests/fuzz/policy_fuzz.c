@@ -84,8 +84,8 @@ bool fuzz_one(struct input *input)
     for (size_t i = 0; i < faults.count; i++) {
         struct error err = {0};
 
-        fault_describe(&faults.items[i], "bad_policy", &err);
-        refused(&err, "bad_policy");
+        fault_describe(&faults.items[i], ERROR_BAD_POLICY, &err);
+        refused(&err, ERROR_BAD_POLICY);
     }
     for (size_t i = 0; policy && i < ARRAY_LEN(requests); i++)
         any |= allows(policy, requests[i]);

@@ -56,8 +56,8 @@ bool fuzz_one(struct input *input)
         check_text(&outcome.outputs[i].bytes);
     }
     if (status < 0) {
-        require(strcmp(err.code, "host_error") != 0 && strcmp(err.code, "denied") != 0);
-        return refused(&err, NULL);
+        require(err.code != ERROR_HOST_ERROR && err.code != ERROR_DENIED);
+        return refused(&err, ERROR_NONE);
     }
     require(outcome.started_at && outcome.limit == LIMIT_NONE && outcome.oom_kills >= 0);
     require(outcome.exit_code >= 0 && outcome.exit_code <= 255 && outcome.signal >= 0 &&

@@ -95,7 +95,7 @@ static bool serve(struct virtio_queue *queue, size_t offset, size_t size)
 
     require((virtio_queue_peek(queue, &chain, &err) == 0) == (count > 0));
     if (count == 0)
-        return refused(&err, "guest_fault");
+        return refused(&err, ERROR_GUEST_FAULT);
     check_span(chain.readable, parts, readable, offset, size);
     check_span(chain.writable, parts + readable, count - readable, offset, size);
     virtio_queue_complete(queue, &chain, size);
@@ -120,7 +120,7 @@ bool fuzz_one(struct input *input)
     require((virtio_queue_start(&queue, &memory, &layout, next, &err) == 0) ==
             is_legal_layout(&layout));
     if (err.code || virtio_queue_refresh(&queue, &err) < 0)
-        return refused(&err, "guest_fault");
+        return refused(&err, ERROR_GUEST_FAULT);
     for (unsigned served = 0; !virtio_queue_is_empty(&queue); served++) {
         require(served < layout.size);
         if (!serve(&queue, offset, size))

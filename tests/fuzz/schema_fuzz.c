@@ -15,9 +15,9 @@ static enum answer check(const struct schema *schema, json_object *value,
 
     if (schema_check(schema, value, quoting, &err) == 0)
         return PASSES;
-    if (err.code && strcmp(err.code, "too_complex") == 0)
+    if (err.code && err.code == ERROR_TOO_COMPLEX)
         return TOO_COMPLEX;
-    refused(&err, "schema_mismatch");
+    refused(&err, ERROR_SCHEMA_MISMATCH);
     return FAILS;
 }
 

@@ -124,7 +124,7 @@ bool fuzz_one(struct input *input)
     require(unlinkat(top, "out/.git", AT_REMOVEDIR) == 0);
     remove_entry(top, "out", 0);
     require(tree_is_empty(top));
-    return status == 0 || refused(&err, NULL);
+    return status == 0 || refused(&err, ERROR_NONE);
 }
 
 static void seed_entry(uint16_t kind, const char *name, const char *target)

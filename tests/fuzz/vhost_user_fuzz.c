@@ -88,7 +88,7 @@ bool fuzz_one(struct input *input)
         if (status > 0)
             status = vhost_user_run(&vhost, &err);
     }
-    return status < 0 ? refused(&err, NULL) : echo.served > 0;
+    return status < 0 ? refused(&err, ERROR_NONE) : echo.served > 0;
 }
 
 static void seed_message(uint32_t request, const uint64_t *words, uint32_t size, int fd)

@@ -275,7 +275,7 @@ bool fuzz_one(struct input *input)
     for (unsigned i = 0; i < CONNECTIONS; i++)
         fd_close(&connections[i].fd);
     virtio_vsock_destroy(&vsock);
-    return status == 0 ? carried : refused(&driver.err, "guest_fault");
+    return status == 0 ? carried : refused(&driver.err, ERROR_GUEST_FAULT);
 }
 
 static void seed_packet(uint8_t op, uint8_t flags, uint32_t size)

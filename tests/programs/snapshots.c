@@ -4,7 +4,7 @@
  *
  *   save        save it
  *   sealed      try to save it to a file that takes no writes, and print the error's code
- *   try         save and resume it if the host can, and print "saved" or "not_saved"
+ *   try         save and resume it if the host can, and print "saved" or ERROR_NOT_SAVED
  *   resume      replace it with a new VM from the last snapshot
  *   swap A B    put B for each 64-bit A in that snapshot's machine state (one argument, in hex)
  *   otherwise   run the step in a shell
@@ -55,7 +55,7 @@ static int save_to_sealed_file(struct error *err)
 
     if (fcntl(file, F_ADD_SEALS, F_SEAL_WRITE) < 0)
         return fail_errno(err, "cannot seal a file");
-    puts(vm_save_to(vm, file, err) < 0 ? err->code : "saved");
+    puts(vm_save_to(vm, file, err) < 0 ? error_code_name(err->code) : "saved");
     return 0;
 }
 
@@ -77,7 +77,7 @@ static int swap_values(const char *numbers, struct error *err)
             return fail_errno(err, "cannot change the snapshot");
         count++;
     }
-    return count ? 0 : fail(err, "not_found", "the snapshot does not hold that value");
+    return count ? 0 : fail(err, ERROR_NOT_FOUND, "the snapshot does not hold that value");
 }
 
 static int take_step(const char *step, struct error *err)
@@ -96,7 +96,7 @@ static int take_step(const char *step, struct error *err)
     if (!strcmp(step, "try")) {
         const bool saved = take_step("save", err) >= 0;
 
-        if (!saved && strcmp(err->code, "not_saved") != 0)
+        if (!saved && err->code != ERROR_NOT_SAVED)
             return -1;
         puts(saved ? "saved" : "not_saved");
         return saved ? take_step("resume", err) : 0;

@@ -15,7 +15,7 @@ static pid_t agent_pid;
 
 static int refuse_no_entropy(const struct hello *hello, struct error *failure)
 {
-    return hello->entropy[0] ? 0 : fail(failure, "guest_error", "no entropy");
+    return hello->entropy[0] ? 0 : fail(failure, ERROR_GUEST_ERROR, "no entropy");
 }
 
 static int set_up(UNUSED void **state)

@@ -17,10 +17,10 @@ static void an_error_is_one_printable_line(UNUSED void **state)
 {
     struct error err;
 
-    error_set(&err, "code", "a\nb\033[2J\xc2\x9b%s", "\xe2\x82\xac");
+    error_set(&err, ERROR_BAD_USAGE, "a\nb\033[2J\xc2\x9b%s", "\xe2\x82\xac");
     error_prefix(&err, "step %d", 2);
     assert_string_equal(err.message, "step 2: a?b?[2J??\xe2\x82\xac");
-    assert_string_equal(err.code, "code");
+    assert_int_equal(err.code, ERROR_BAD_USAGE);
 }
 
 static void a_long_name_does_not_push_out_the_cause(UNUSED void **state)
@@ -43,7 +43,7 @@ static void reading_stops_at_the_limit(UNUSED void **state)
     assert_int_equal(buffer_read_file(&buffer, fd_path(fd).text, 40000, &err), 0);
     assert_int_equal(buffer.size, 40000);
     assert_int_equal(buffer_read_file(&buffer, fd_path(fd).text, 39999, &err), -1);
-    assert_string_equal(err.code, "too_large");
+    assert_int_equal(err.code, ERROR_TOO_LARGE);
 }
 
 static void a_wait_ends_at_its_deadline(UNUSED void **state)

@@ -166,7 +166,7 @@ static void assert_device_fails(uint32_t type, uint32_t size, int cause)
 
     assert_int_equal(submit(type, 0, size), -1);
     assert_int_equal(errno, cause);
-    assert_string_equal(driver.err.code, VIRTIO_BLOCK_FAILED);
+    assert_int_equal(driver.err.code, ERROR_DISK_FAILED);
     assert_false(driver_take_used(&driver, 0, &used));
 }
 

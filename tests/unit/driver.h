@@ -52,6 +52,6 @@ bool driver_take_used(struct driver *driver, unsigned queue, struct vring_used_e
 #define assert_fault(driver, call, words)                                                          \
     do {                                                                                           \
         assert_int_equal(call, -1);                                                                \
-        assert_string_equal((driver)->err.code, "guest_fault");                                    \
+        assert_int_equal((driver)->err.code, ERROR_GUEST_FAULT);                                   \
         assert_contains((driver)->err.message, words);                                             \
     } while (0)

@@ -46,7 +46,7 @@ static void any_other_uri_is_refused(UNUSED void **state)
 
     for (size_t i = 0; i < ARRAY_LEN(cases); i++) {
         assert_int_equal(libvirt_uri_parse(&uri, cases[i], &err), -1);
-        assert_string_equal(err.code, "bad_usage");
+        assert_int_equal(err.code, ERROR_BAD_USAGE);
     }
 }
 

@@ -48,7 +48,7 @@ static const char *follow(void)
     outcome = (struct process_outcome){0};
     int status = process_follow(&link, &spec, &outcome, &err);
     close(ends[1]);
-    return status < 0 ? err.code : "";
+    return status < 0 ? error_code_name(err.code) : "";
 }
 
 static void input_from_memory_is_sent_whole(UNUSED void **state)

@@ -53,7 +53,7 @@ static void assert_verdicts(const char *const rows[][3], size_t count)
                 if (check(rows[row][0], value, &err) != -fails)
                     assert_string_equal(rows[row][0], json_format(value, false, NULL));
                 if (fails)
-                    assert_string_equal(err.code, "schema_mismatch");
+                    assert_int_equal(err.code, ERROR_SCHEMA_MISMATCH);
             }
         }
     }
@@ -223,11 +223,11 @@ static void running_out_of_work_fails_even_under_not(void **state UNUSED)
     letters[sizeof(letters) - 2] = '!';
     SCOPED_JSON json_object *text = json_object_new_string(letters);
     assert_int_equal(check("{'not':{'pattern':'^(a+)+$'}}", text, &err), -1);
-    assert_string_equal(err.code, "too_complex");
+    assert_int_equal(err.code, ERROR_TOO_COMPLEX);
     assert_int_equal(check("{'not':{'pattern':'[ab]+[cd]'}}", text, &err), -1);
-    assert_string_equal(err.code, "too_complex");
+    assert_int_equal(err.code, ERROR_TOO_COMPLEX);
     assert_int_equal(check("{'items':{'allOf':[{'$ref':'#'},{'$ref':'#'}]}}", deep, &err), -1);
-    assert_string_equal(err.code, "too_complex");
+    assert_int_equal(err.code, ERROR_TOO_COMPLEX);
 }
 
 static void large_ordinary_values_fit_the_budget(void **state UNUSED)

@@ -120,7 +120,7 @@ static void memory_is_granted_in_order(void **state)
     SCOPED_RESERVATION struct reservation *large = capacity_enter(&tenant, 8, &err);
     SCOPED_RESERVATION struct reservation *small = capacity_enter(&tenant, 2, &err);
     assert_null(capacity_enter(&tenant, 1, &err));
-    assert_string_equal(err.code, "overloaded");
+    assert_int_equal(err.code, ERROR_OVERLOADED);
     assert_int_equal(capacity_await(first, -1, &err), 0);
     assert_int_equal(capacity_await(small, -1, &err), -1);
 

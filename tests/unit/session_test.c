@@ -114,7 +114,7 @@ static void open_session(void)
 static const char *await_end(void)
 {
     pthread_join(world.thread, NULL);
-    return world.status < 0 ? world.failure.code : "";
+    return world.status < 0 ? error_code_name(world.failure.code) : "";
 }
 
 static void clean_up(void)
@@ -186,7 +186,7 @@ static void a_lie_on_the_control_connection_ends_the_session(UNUSED void **state
         assert_string_equal(await_end(), "guest_protocol");
         while ((news = session_listener_next(listener, &output, -1, NO_DEADLINE, &err)) > 0)
             assert_int_equal(news, NEWS_STDOUT);
-        assert_string_equal(err.code, "session_ended");
+        assert_int_equal(err.code, ERROR_SESSION_ENDED);
         assert_true(output.size <= STREAM_WINDOW);
         session_listener_close(&listener);
         clean_up();
@@ -223,7 +223,7 @@ static void the_commands_of_a_session_share_its_limits(UNUSED void **state)
     for (size_t i = 0; i < 2; i++)
         session_listener_close(&(struct session_listener *){spawn(note)});
     assert_null(session_spawn(world.session, &one_more, &err));
-    assert_string_equal(err.code, "overloaded");
+    assert_int_equal(err.code, ERROR_OVERLOADED);
 
     pthread_mutex_lock(&world.session->lock);
     for (struct session_process *each = world.session->processes; each; each = each->next) {
@@ -282,12 +282,12 @@ static void a_lie_about_a_file_fails_only_that_call(UNUSED void **state)
     for (size_t i = 0; i < ARRAY_LEN(lies); i++) {
         SCOPED_SESSION_FILE struct session_file *file = answered("stat", &lies[i]);
         assert_int_equal(session_file_finish(file, &entry, &err), -1);
-        assert_string_equal(err.code, "guest_protocol");
+        assert_int_equal(err.code, ERROR_GUEST_PROTOCOL);
     }
     struct session_file *file = answered(
         "stat", &(struct claim)TEXT(FRAME_FAILED, 0, "{\"code\":\"denied\",\"message\":\"m\"}"));
     assert_int_equal(session_file_finish(file, &entry, &err), -1);
-    assert_string_equal(err.code, "guest_error");
+    assert_int_equal(err.code, ERROR_GUEST_ERROR);
     session_file_close(&file);
     close_session();
 }
@@ -321,7 +321,7 @@ static void a_guest_that_swallows_an_upload_is_given_no_more_than_fits(UNUSED vo
         while (link_receive(&link, &frame, &own) == 0 && frame.type != FRAME_DATA)
             continue;
     }
-    assert_string_equal(err.code, "disk_full");
+    assert_int_equal(err.code, ERROR_DISK_FULL);
     assert_int_equal(sent, 64 * MIB);
     session_file_close(&file);
     close_session();

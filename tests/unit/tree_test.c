@@ -139,7 +139,7 @@ static const char *receive(void)
     assert_int_equal(beside.count, access("out", F_OK) == 0 ? 2 : 1);
     assert_int_equal(lstat("secret", &secret), 0);
     assert_true(secret.st_size == 0 && secret.st_nlink == 1 && secret.st_mode == (S_IFREG | 0600));
-    return status < 0 ? err.code : "";
+    return status < 0 ? error_code_name(err.code) : "";
 }
 
 static void send_sound_tree(void)

@@ -296,7 +296,7 @@ static void scribbled_rings_are_served_or_refused(UNUSED void **state)
         rings[next_random(&seed) % 64] = (uint8_t)next_random(&seed);
         rings[0x400 + next_random(&seed) % 32] = (uint8_t)next_random(&seed);
         if (driver_notify(&driver, 0) < 0)
-            assert_string_equal(driver.err.code, "guest_fault");
+            assert_int_equal(driver.err.code, ERROR_GUEST_FAULT);
         else
             served++;
     }

@@ -46,7 +46,7 @@ static int run_bare(struct error *err)
     while (ioctl(vcpu->fd, KVM_RUN, 0) == 0 && vcpu->run->exit_reason == KVM_EXIT_IO)
         continue;
     if (vcpu->run->exit_reason != KVM_EXIT_SHUTDOWN)
-        return fail(err, "host_error", "the guest did not run to its end");
+        return fail(err, ERROR_HOST_ERROR, "the guest did not run to its end");
     return 0;
 }
 
@@ -63,7 +63,7 @@ static int run_self(const char *role, const struct monitor_launch *launch, struc
         _exit(127);
     }
     if (pid < 0 || waitpid(pid, &status, 0) < 0 || status != 0)
-        return fail(err, "host_error", "the %s run failed", role);
+        return fail(err, ERROR_HOST_ERROR, "the %s run failed", role);
     return 0;
 }
 
@@ -83,7 +83,8 @@ static int run_jailed(const struct monitor_launch *launch, struct error *err)
 
     if (jail_spawn(&jail, &child, err) < 0)
         return -1;
-    return child_wait(&child, NO_DEADLINE) ? fail(err, "host_error", "the jailed run failed") : 0;
+    return child_wait(&child, NO_DEADLINE) ? fail(err, ERROR_HOST_ERROR, "the jailed run failed")
+                                           : 0;
 }
 
 static int run_monitor(const struct monitor_launch *launch, struct error *err)
@@ -95,7 +96,7 @@ static int run_monitor(const struct monitor_launch *launch, struct error *err)
         return -1;
     if (!monitor_await(&monitor, clock_now() + 60 * SECOND, &ending) ||
         strcmp(ending.text, ".") != 0)
-        return fail(err, "host_error", "the monitor's guest did not run to its end");
+        return fail(err, ERROR_HOST_ERROR, "the monitor's guest did not run to its end");
     return 0;
 }
 
@@ -163,7 +164,7 @@ int main(int argc, char **argv)
 {
     size_t rounds = argc == 3 ? strtoul(argv[2], NULL, 10) : 0;
     struct error err;
-    int status = fail(&err, "bad_usage", "usage: restore GUEST ROUNDS");
+    int status = fail(&err, ERROR_BAD_USAGE, "usage: restore GUEST ROUNDS");
 
     if (argc == 2)
         status = strcmp(argv[1], "save") != 0 ? run_bare(&err) : save_guest(&err);

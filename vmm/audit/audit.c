@@ -37,10 +37,10 @@ struct position {
 /* Call it straight after the failure: the code of a host error goes by errno. */
 static int failed(const struct audit *log, struct error *err)
 {
-    const bool is_full = !strcmp(err->code, "disk_full") ||
-                         (!strcmp(err->code, "host_error") && (errno == ENOSPC || errno == EDQUOT));
+    const bool is_full = err->code == ERROR_DISK_FULL ||
+                         (err->code == ERROR_HOST_ERROR && (errno == ENOSPC || errno == EDQUOT));
 
-    err->code = is_full ? "disk_full" : "audit_error";
+    err->code = is_full ? ERROR_DISK_FULL : ERROR_AUDIT_ERROR;
     return fail_within(err, "cannot write the audit log %s%s", log->path,
                        is_full ? " until space is freed" : "");
 }
@@ -52,7 +52,7 @@ int audit_parse_retention(const char *text, int64_t *retention, struct error *er
     if (*retention > 0 && strpbrk(text, "shdSHD"))
         return 0;
     return fail(
-        err, "bad_usage",
+        err, ERROR_BAD_USAGE,
         "the retention '%s' needs a unit, as in 90d (\"m\" alone is refused: it is minutes, "
         "not months)",
         text);
@@ -66,7 +66,7 @@ int audit_locate(const struct audit_settings *settings, char path[PATH_MAX], str
         return -1;
     if (snprintf(path, PATH_MAX, "%s%s", state, settings->path ? settings->path : "/audit.jsonl") >=
         PATH_MAX)
-        return fail(err, "audit_error", "the path of the audit log is too long");
+        return fail(err, ERROR_AUDIT_ERROR, "the path of the audit log is too long");
     return 0;
 }
 
@@ -125,7 +125,7 @@ int audit_add(struct audit *log, const char *event, json_object *context, json_o
         buffer_append(&log->queue, "\n", 1, err) == 0) {
         if (log->queue.size - before < AUDIT_LINE_MAX - KIB)
             return 0;
-        error_set(err, "audit_error", "an event is too large");
+        error_set(err, ERROR_AUDIT_ERROR, "an event is too large");
     }
     log->queue.size = before;
     return failed(log, err);
@@ -290,7 +290,7 @@ static int rotate(struct audit *log, struct position *end, struct error *err)
         return -1;
     for (size_t i = 0; i < archives.count; i++) {
         if (archives.ends[i] == end->last.sequence)
-            return fail(err, "audit_error", "an earlier log has left %s: move that away",
+            return fail(err, ERROR_AUDIT_ERROR, "an earlier log has left %s: move that away",
                         archive_path(archives.log, archives.ends[i], "").text);
     }
     const struct archive_path fresh = archive_path(archives.log, 0, ".next");

@@ -56,7 +56,7 @@ int head_locate(const char *log, char path[PATH_MAX], struct error *err)
     }
     if (snprintf(path, PATH_MAX, "%s/" HEADS_FOLDER "/%s", state,
                  sha256_of(log, strlen(log)).hex) >= PATH_MAX)
-        return fail(err, "audit_error", "the state folder's path is too long");
+        return fail(err, ERROR_AUDIT_ERROR, "the state folder's path is too long");
     return 0;
 }
 
@@ -127,7 +127,7 @@ int head_read(const char *path, struct head *head, struct error *err)
     /* A first write that broke off, or that a power cut undid, has not reached its newline. */
     if (head->generation > 0 || slots[0][SLOT_SIZE - 1] == '\0')
         return 0;
-    return fail(err, "audit_error",
+    return fail(err, ERROR_AUDIT_ERROR,
                 "its head %s is damaged, or from a later mayfly: remove that file to go on from "
                 "the log's present end",
                 path);

@@ -19,7 +19,7 @@ int live_open(const char *path, int flags, struct error *err)
     if (fstat(fd, &info) == 0 && S_ISREG(info.st_mode))
         return fd;
     close(fd);
-    return fail(err, "audit_error", "it is not a regular file");
+    return fail(err, ERROR_AUDIT_ERROR, "it is not a regular file");
 }
 
 bool live_is_current(int fd, const char *path, uint64_t *size)
@@ -47,7 +47,7 @@ int live_lock(int *fd, const char *path, int flags, uint64_t *size, struct error
             return 0;
         fd_close(fd);
     }
-    return fail(err, "audit_error", "it keeps being replaced");
+    return fail(err, ERROR_AUDIT_ERROR, "it keeps being replaced");
 }
 
 void live_unlock(int fd)

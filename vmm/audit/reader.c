@@ -36,7 +36,7 @@ static int split(struct reading *reading, const char *data, size_t size, struct 
             0)
             return -1;
         if (reading->text.size > AUDIT_LINE_MAX)
-            return fail(err, "audit_error", "%s: line %" PRIu64 " is longer than any record",
+            return fail(err, ERROR_AUDIT_ERROR, "%s: line %" PRIu64 " is longer than any record",
                         reading->line.file, reading->line.number + 1);
         if (!newline)
             break;
@@ -62,7 +62,7 @@ static int read_stream(struct reading *reading, gzFile in, uint64_t limit, struc
     }
     gzerror(in, &fault);
     if (fault != Z_OK)
-        return fail(err, "audit_error", "%s: line %" PRIu64 " cannot be read: %s",
+        return fail(err, ERROR_AUDIT_ERROR, "%s: line %" PRIu64 " cannot be read: %s",
                     reading->line.file, reading->line.number + 1,
                     fault == Z_ERRNO ? "an I/O error" : "the compressed data is cut or damaged");
     return reading->text.size > 0 ? deliver(reading, false, err) : 0;
@@ -108,8 +108,8 @@ int audit_read(const char *path, audit_visitor *visit, void *context, struct err
         struct archive_path name;
         int fd = archive_open(archives.log, archives.ends[i], &name);
         if (fd < 0 && errno == ENOENT) {
-            error_set(err, "audit_error", "%s was removed while the log was being read: try again",
-                      name.text);
+            error_set(err, ERROR_AUDIT_ERROR,
+                      "%s was removed while the log was being read: try again", name.text);
             return AUDIT_READ_FILE_GONE;
         }
         if (fd < 0)

@@ -56,7 +56,7 @@ static int set_aside(struct audit *log, struct archive_path *folder, json_object
     }
     if (snprintf(folder->text, sizeof(folder->text), "%s.before-%.10s-XXXXXX", archives.log,
                  calendar_format(calendar_now()).text) >= PATH_MAX)
-        return fail(err, "audit_error", "its path is too long");
+        return fail(err, ERROR_AUDIT_ERROR, "its path is too long");
     if (!mkdtemp(folder->text))
         return fail_errno(err, "cannot create a folder beside it");
     json_set_text(details, "moved_to", folder->text);

@@ -61,7 +61,7 @@ int seal_key_read(struct seal_key *key, const char *path, struct error *err)
     while (size > 0 && (file.data[size - 1] == '\n' || file.data[size - 1] == '\r'))
         size--;
     if (size < KEY_SIZE_MIN)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "the audit key in %s is under %d bytes: make one with 'openssl rand -hex 32'",
                     path, KEY_SIZE_MIN);
     set_secret(&key->other, file.data, size);
@@ -170,7 +170,7 @@ bool seal_holds(const char *line, size_t size, const struct seal_key *key, const
 int seal_check_usable(const struct seal *seal, struct seal_key *key, struct error *err)
 {
     if (seal->version != AUDIT_VERSION)
-        return fail(err, "audit_error",
+        return fail(err, ERROR_AUDIT_ERROR,
                     "it has format version %" PRIu64 ", and this mayfly knows %d", seal->version,
                     AUDIT_VERSION);
     if (!strcmp(seal->key, key->other.id))
@@ -178,7 +178,8 @@ int seal_check_usable(const struct seal *seal, struct seal_key *key, struct erro
     if (!strcmp(seal->key, key->used.id))
         return 0;
     if (!*key->used.id)
-        return fail(err, "audit_error", "it is keyed: name the key file with --audit-key");
-    return fail(err, "audit_error", "it was written with %s key, and a log keeps one key for life",
+        return fail(err, ERROR_AUDIT_ERROR, "it is keyed: name the key file with --audit-key");
+    return fail(err, ERROR_AUDIT_ERROR,
+                "it was written with %s key, and a log keeps one key for life",
                 *seal->key ? "another" : "no");
 }

@@ -66,7 +66,7 @@ int tail_check_opening(int fd, uint64_t size, struct error *err)
         return fail_errno(err, "cannot read it");
     /* A power cut can leave zeros, which end the comparison early. */
     if (strncmp(opening, SEAL_OPENING, strlen(opening)) != 0)
-        return fail(err, "audit_error", "it holds something else: name another file");
+        return fail(err, ERROR_AUDIT_ERROR, "it holds something else: name another file");
     return 0;
 }
 

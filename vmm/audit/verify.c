@@ -42,7 +42,7 @@ static void mark(struct place *place, const struct audit_line *line)
 
 static int broken(const char *file, uint64_t line, const char *what, struct error *err)
 {
-    return fail(err, "audit_broken", "%s: line %" PRIu64 " %s", file, line, what);
+    return fail(err, ERROR_AUDIT_BROKEN, "%s: line %" PRIu64 " %s", file, line, what);
 }
 
 static bool is_event(const struct audit_line *line, const char *event)
@@ -138,7 +138,7 @@ static int check_order(struct walk *walk, const struct audit_line *line, const s
     if (found->records == 0 && is_event(line, "rotation"))
         return 0;
     if (seal->sequence != found->last.sequence + 1)
-        return fail(err, "audit_broken",
+        return fail(err, ERROR_AUDIT_BROKEN,
                     "%s: line %" PRIu64 " holds record %" PRIu64 " where record %" PRIu64
                     " belongs: a line was %s or reordered",
                     line->file, line->number, seal->sequence, found->last.sequence + 1,
@@ -148,7 +148,7 @@ static int check_order(struct walk *walk, const struct audit_line *line, const s
     if (line->number == 1)
         return broken(line->file, 1, "does not follow the file before: one of them was changed",
                       err);
-    return fail(err, "audit_broken",
+    return fail(err, ERROR_AUDIT_BROKEN,
                 "%s: line %" PRIu64 " was changed and hashed again, or line %" PRIu64
                 " was: one does not follow the other",
                 line->file, line->number - 1, line->number);
@@ -169,7 +169,7 @@ static int check_loss_event(struct walk *walk, const struct audit_line *line, st
         walk->found->unsynced += (uint64_t)MAX(head - found, 0);
     if (!is_cut || (walk->found->records == 0 && walk->found->after))
         return 0;
-    return fail(err, "audit_broken",
+    return fail(err, ERROR_AUDIT_BROKEN,
                 "%s: line %" PRIu64 " says that the log was truncated or rewritten: record %" PRId64
                 " was gone, and it ended at record %" PRId64 ". " RESET_HINT,
                 line->file, line->number, head, found);
@@ -264,7 +264,7 @@ static int check_end(const struct walk *walk, const char *path, struct error *er
                       "replaced. " RESET_HINT,
                       err);
     if (last < required)
-        return fail(err, "audit_broken",
+        return fail(err, ERROR_AUDIT_BROKEN,
                     "%s was truncated: it %s, but its head names record %" PRIu64 ". " RESET_HINT,
                     path, last > 0 ? "lacks its last records" : "holds no records", required);
     if (last < walk->written)
@@ -286,7 +286,7 @@ static int verify_once(const struct audit_settings *settings, struct audit_verif
     if (status < 0)
         return status;
     if (found->records > 0 && !found->after && found->first > walk.removed_through + 1)
-        return fail(err, "audit_broken",
+        return fail(err, ERROR_AUDIT_BROKEN,
                     "%s: line 1 holds record %" PRIu64 ", and records %" PRIu64 " to %" PRIu64
                     " were removed: no retention event accounts for them",
                     walk.beginning.file, found->first, walk.removed_through + 1, found->first - 1);
@@ -295,10 +295,10 @@ static int verify_once(const struct audit_settings *settings, struct audit_verif
     if (check_end(&walk, path, err) < 0)
         return -1;
     if (found->records == 0)
-        return fail(err, "audit_broken", "%s holds no records", path);
+        return fail(err, ERROR_AUDIT_BROKEN, "%s holds no records", path);
     if (found->head && !walk.head_seen)
         return fail(
-            err, "audit_broken",
+            err, ERROR_AUDIT_BROKEN,
             "%s has no record with the hash %s: the log was truncated or rewritten, or that "
             "record has expired",
             path, found->head);

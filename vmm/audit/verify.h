@@ -17,6 +17,6 @@ struct audit_verification {
                            the chain accounts for */
 };
 
-/* Fails with "audit_broken", naming the first line that is not as it was written. */
+/* Fails with ERROR_AUDIT_BROKEN, naming the first line that is not as it was written. */
 MUST_CHECK int audit_verify(const struct audit_settings *settings, struct audit_verification *found,
                             struct error *err);

@@ -65,7 +65,7 @@ int base64_decode(struct buffer *buffer, const char *text, size_t size, struct e
         if (text[i] == '=' && ++padding <= bits / 2)
             continue;
         if (value < 0 || padding)
-            return fail(err, "bad_base64", "character %zu is not base64", i + 1);
+            return fail(err, ERROR_BAD_BASE64, "character %zu is not base64", i + 1);
         pending = pending << 6 | (unsigned)value;
         bits += 6;
         if (bits >= 8) {
@@ -79,6 +79,6 @@ int base64_decode(struct buffer *buffer, const char *text, size_t size, struct e
         }
     }
     if (bits == 6)
-        return fail(err, "bad_base64", "the base64 is cut short");
+        return fail(err, ERROR_BAD_BASE64, "the base64 is cut short");
     return buffer_append(buffer, bytes, used, err);
 }

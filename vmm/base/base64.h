@@ -9,6 +9,6 @@ MUST_CHECK int base64_append(struct buffer *buffer, const void *data, size_t siz
 MUST_CHECK int base64url_append(struct buffer *buffer, const void *data, size_t size,
                                 struct error *err);
 /* Appends the bytes. The URL-safe alphabet, white space and missing padding are accepted.
- * Fails with "bad_base64". */
+ * Fails with ERROR_BAD_BASE64. */
 MUST_CHECK int base64_decode(struct buffer *buffer, const char *text, size_t size,
                              struct error *err);

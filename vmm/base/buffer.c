@@ -58,7 +58,7 @@ int buffer_read_fd(struct buffer *buffer, int fd, const char *name, size_t limit
             return fail_errno(err, "cannot read %s", name);
         total += (size_t)count;
         if (total > limit)
-            return fail(err, "too_large", "%s is over the limit of %zu bytes", name, limit);
+            return fail(err, ERROR_TOO_LARGE, "%s is over the limit of %zu bytes", name, limit);
         if (buffer_append(buffer, chunk, (size_t)count, err) < 0)
             return -1;
         if ((size_t)count < sizeof(chunk))

@@ -17,7 +17,7 @@ MUST_CHECK int buffer_append(struct buffer *buffer, const void *data, size_t siz
 MUST_CHECK int buffer_printf(struct buffer *buffer, struct error *err, const char *format, ...)
     PRINTF_LIKE(3, 4);
 
-/* Appends the rest of `fd`, called `name` in errors. More than `limit` bytes is "too_large". */
+/* Appends the rest of `fd`, called `name` in errors. More than `limit` bytes is ERROR_TOO_LARGE. */
 MUST_CHECK int buffer_read_fd(struct buffer *buffer, int fd, const char *name, size_t limit,
                               struct error *err);
 MUST_CHECK int buffer_read_file(struct buffer *buffer, const char *path, size_t limit,

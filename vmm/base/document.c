@@ -22,7 +22,7 @@ static int read_value(struct reader *in, unsigned depth, json_object **value);
 
 static int refuse(struct reader *in, const char *why)
 {
-    return fail(in->err, "bad_json", "%s", why);
+    return fail(in->err, ERROR_BAD_JSON, "%s", why);
 }
 
 static bool take(struct reader *in, const char *word)
@@ -49,7 +49,7 @@ static int expected(struct reader *in, const char *what)
 
     for (size_t i = 0; i < ARRAY_LEN(culprits) && !*found; i++)
         found = take(in, culprits[i][0]) ? culprits[i][1] : "";
-    return fail(in->err, "bad_json", "expected %s%s", what, found);
+    return fail(in->err, ERROR_BAD_JSON, "expected %s%s", what, found);
 }
 
 static bool sees(const struct reader *in, const char *set)
@@ -184,7 +184,8 @@ static int read_number(struct reader *in, json_object **value)
     if (!take_number(in))
         return refuse(in, "a number is not written as JSON has it");
     if (in->at - start > DOCUMENT_NUMBER_MAX)
-        return fail(in->err, "bad_json", "a number has over %d characters", DOCUMENT_NUMBER_MAX);
+        return fail(in->err, ERROR_BAD_JSON, "a number has over %d characters",
+                    DOCUMENT_NUMBER_MAX);
     in->text.size = 0;
     if (buffer_append(&in->text, start, (size_t)(in->at - start), in->err) < 0)
         return -1;
@@ -279,7 +280,7 @@ static int read_container(struct reader *in, unsigned depth, json_object *contai
     const char *close = is_object ? "}" : "]";
 
     if (depth > JSON_DEPTH_MAX)
-        return fail(in->err, "bad_json", "values are nested more than %d deep", JSON_DEPTH_MAX);
+        return fail(in->err, ERROR_BAD_JSON, "values are nested more than %d deep", JSON_DEPTH_MAX);
     for (bool first = true;; first = false) {
         if (skip_blanks(in) < 0)
             return -1;
@@ -304,7 +305,7 @@ static int read_value(struct reader *in, unsigned depth, json_object **value)
         return -1;
     in->weight += sees(in, "{") ? DOCUMENT_OBJECT_WEIGHT : 1;
     if (in->weight > DOCUMENT_VALUES_MAX)
-        return fail(in->err, "bad_json", "there are over %d values, counting an object as %d",
+        return fail(in->err, ERROR_BAD_JSON, "there are over %d values, counting an object as %d",
                     DOCUMENT_VALUES_MAX, DOCUMENT_OBJECT_WEIGHT);
     if (sees(in, "{[")) {
         *value = new_container(in, *in->at++ == '{' ? json_new_object : json_new_array);

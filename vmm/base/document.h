@@ -20,7 +20,7 @@
 #define DOCUMENT_VALUES_MAX 4000000
 #define DOCUMENT_OBJECT_WEIGHT 8
 
-/* Reads RFC 8259 JSON of any type. Fails with "bad_json", in a message that quotes nothing. */
+/* Reads RFC 8259 JSON of any type. Fails with ERROR_BAD_JSON, in a message that quotes nothing. */
 MUST_CHECK int document_parse(const char *text, size_t size, json_object **value,
                               struct error *err);
 

@@ -34,7 +34,7 @@ static void compose(struct error *err, const char *cause, const char *format, va
     errno = saved;
 }
 
-void error_set(struct error *err, const char *code, const char *format, ...)
+void error_set(struct error *err, enum error_code code, const char *format, ...)
 {
     va_list args;
 
@@ -51,7 +51,7 @@ void error_set_errno(struct error *err, const char *format, ...)
     va_start(args, format);
     compose(err, strerror(errno), format, args);
     va_end(args);
-    err->code = "host_error";
+    err->code = ERROR_HOST_ERROR;
 }
 
 void error_prefix(struct error *err, const char *format, ...)

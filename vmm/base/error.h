@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "vmm/base/error_code.h"
 #include "vmm/base/macros.h"
 
 #define ERROR_MESSAGE_MAX 1024
@@ -11,13 +12,13 @@
 #define EXIT_MAYFLY 125
 
 struct error {
-    const char *code;                /* a string literal for programs, such as "bad_usage" */
+    enum error_code code;
     char message[ERROR_MESSAGE_MAX]; /* one line: action, object, cause and remedy */
 };
 
 /* These keep errno. Control characters in the message become '?', so it stays one safe line. */
-void error_set(struct error *err, const char *code, const char *format, ...) PRINTF_LIKE(3, 4);
-/* Appends ": " and the text of errno. The code is "host_error". */
+void error_set(struct error *err, enum error_code code, const char *format, ...) PRINTF_LIKE(3, 4);
+/* Appends ": " and the text of errno. The code is ERROR_HOST_ERROR. */
 void error_set_errno(struct error *err, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Puts context and ": " before the message of an error that is already set. */
 void error_prefix(struct error *err, const char *format, ...) PRINTF_LIKE(2, 3);
@@ -38,4 +39,4 @@ void error_prefix(struct error *err, const char *format, ...) PRINTF_LIKE(2, 3);
         error_prefix(__VA_ARGS__);                                                                 \
         -1;                                                                                        \
     })
-#define fail_memory(err) fail(err, "host_error", "the host is out of memory")
+#define fail_memory(err) fail(err, ERROR_HOST_ERROR, "the host is out of memory")

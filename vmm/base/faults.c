@@ -64,7 +64,7 @@ void faults_note(struct faults *faults, unsigned line, const char *format, ...)
     va_end(args);
 }
 
-void fault_describe(const struct fault *fault, const char *code, struct error *err)
+void fault_describe(const struct fault *fault, enum error_code code, struct error *err)
 {
     error_set(err, code, "%s%s", fault->is_note ? "note: " : "", fault->message);
     if (fault->line > 0)

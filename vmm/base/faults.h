@@ -27,7 +27,7 @@ void faults_add(struct faults *faults, unsigned line, const char *format, ...) P
 void faults_note(struct faults *faults, unsigned line, const char *format, ...) PRINTF_LIKE(3, 4);
 
 /* Sets `err` to the fault in one line: "FILE: line N: MESSAGE". */
-void fault_describe(const struct fault *fault, const char *code, struct error *err);
+void fault_describe(const struct fault *fault, enum error_code code, struct error *err);
 
 void faults_free(struct faults *faults);
 #define SCOPED_FAULTS SCOPED(faults_free)

@@ -22,7 +22,7 @@ char *fifo_reserve(struct fifo *fifo, size_t size, struct error *err)
         size_t capacity = MAX(fifo->end + size + 1, fifo->capacity * 2);
         char *grown = size < SIZE_MAX / 4 ? realloc(fifo->data, capacity) : NULL;
         if (!grown) {
-            error_set(err, "host_error", "there is no memory for %zu more bytes", size);
+            error_set(err, ERROR_HOST_ERROR, "there is no memory for %zu more bytes", size);
             return NULL;
         }
         fifo->data = grown;

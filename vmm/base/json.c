@@ -13,7 +13,7 @@ json_object *json_parse_object(const char *text, size_t size, struct error *err)
     json_tokener *parser = size <= INT_MAX ? json_tokener_new_ex(JSON_DEPTH_MAX) : NULL;
 
     if (!parser) {
-        error_set(err, "bad_json", "the JSON is too large to read");
+        error_set(err, ERROR_BAD_JSON, "the JSON is too large to read");
         return NULL;
     }
     json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
@@ -25,9 +25,10 @@ json_object *json_parse_object(const char *text, size_t size, struct error *err)
     if (fault == json_tokener_continue)
         fault = json_tokener_error_parse_eof;
     if (fault != json_tokener_success)
-        error_set(err, "bad_json", "bad JSON at byte %zu: %s", end, json_tokener_error_desc(fault));
+        error_set(err, ERROR_BAD_JSON, "bad JSON at byte %zu: %s", end,
+                  json_tokener_error_desc(fault));
     else if (end != size || !json_object_is_type(value, json_type_object))
-        error_set(err, "bad_json", "the JSON is not one object");
+        error_set(err, ERROR_BAD_JSON, "the JSON is not one object");
     else
         return TAKE(value);
     return NULL;

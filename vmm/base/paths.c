@@ -31,7 +31,7 @@ int paths_shipped(const char *name, char path[PATH_MAX], struct error *err)
         if (join(path, folder, places[i], name) && access(path, F_OK) == 0)
             return 0;
     }
-    return fail(err, "not_installed",
+    return fail(err, ERROR_NOT_INSTALLED,
                 "lib/mayfly/%s is missing, in and beside %s: run make, or reinstall mayfly", name,
                 folder);
 }
@@ -62,7 +62,7 @@ int paths_state(char path[PATH_MAX], struct error *err)
     else if (home && *home)
         fits = join(path, home, "/.local/share/mayfly", "");
     else
-        return fail(err, "host_error", "there is no state folder: set MAYFLY_HOME or HOME");
+        return fail(err, ERROR_HOST_ERROR, "there is no state folder: set MAYFLY_HOME or HOME");
     return fits ? 0 : fail_errno(err, "cannot use the state folder");
 }
 
@@ -90,7 +90,7 @@ int paths_open_state(const char *folder, struct error *err)
         return -1;
     if (geteuid() == 0 && stat(state, &info) == 0 && info.st_uid != 0)
         return fail(
-            err, "host_error",
+            err, ERROR_HOST_ERROR,
             "root will not trust the state folder %s, which another user owns: set MAYFLY_HOME",
             state);
     int fd = join(path, state, "/", folder) ? open(path, flags) : -1;

@@ -56,7 +56,7 @@ int pax_add_attribute(struct buffer *attributes, const char *name, const void *v
                       struct error *err)
 {
     if (strchr(name, '='))
-        return fail(err, "bad_name", "the name of the attribute '%s' holds '='", name);
+        return fail(err, ERROR_BAD_NAME, "the name of the attribute '%s' holds '='", name);
     return add_record(attributes, "SCHILY.xattr.", name, value, size, err);
 }
 

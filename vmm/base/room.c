@@ -48,7 +48,7 @@ bool room_ran_out(int error_number)
 void room_set_error(struct error *err, const char *action)
 {
     if (room_ran_out(errno))
-        error_set(err, "disk_full", "%s: %s (%s)", action, strerror(errno),
+        error_set(err, ERROR_DISK_FULL, "%s: %s (%s)", action, strerror(errno),
                   errno == EFBIG ? "raise the host's limit on file size, or ask for less"
                                  : "free some space for the host's state folder, or move it");
     else

@@ -17,7 +17,8 @@ int thread_start(void *(*run)(void *), void *argument, struct error *err)
     pthread_attr_setstacksize(&attributes, STACK_SIZE);
     int problem = pthread_create(&thread, &attributes, run, argument);
     pthread_attr_destroy(&attributes);
-    return problem ? fail(err, "overloaded", "cannot start a thread: %s", strerror(problem)) : 0;
+    return problem ? fail(err, ERROR_OVERLOADED, "cannot start a thread: %s", strerror(problem))
+                   : 0;
 }
 
 void condition_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t deadline)

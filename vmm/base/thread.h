@@ -5,7 +5,7 @@
 
 #include "vmm/base/error.h"
 
-/* Starts a thread that nobody joins. Fails with "overloaded". */
+/* Starts a thread that nobody joins. Fails with ERROR_OVERLOADED. */
 MUST_CHECK int thread_start(void *(*run)(void *), void *argument, struct error *err);
 
 static inline void mutex_release(pthread_mutex_t **mutex)

@@ -81,9 +81,9 @@ int units_parse_size(const char *text, uint64_t *bytes, struct error *err)
         total = term_worth(&term, sizes, ARRAY_LEN(sizes));
     }
     if (total < 0)
-        return fail(err, "bad_usage", "'%s' is not a size such as 512M or 2G", text);
+        return fail(err, ERROR_BAD_USAGE, "'%s' is not a size such as 512M or 2G", text);
     if (total > (double)SIZE_LIMIT)
-        return fail(err, "bad_usage", "the size '%s' is too large", text);
+        return fail(err, ERROR_BAD_USAGE, "the size '%s' is too large", text);
     *bytes = (uint64_t)total;
     return 0;
 }
@@ -99,12 +99,12 @@ int units_parse_duration(const char *text, int64_t *nanoseconds, struct error *e
         bool sound = read_term(&at, &term) && (*term.word || (first && !*at));
         double worth = sound ? term_worth(&term, durations, ARRAY_LEN(durations)) : -1;
         if (worth < 0)
-            return fail(err, "bad_usage", "'%s' is not a duration such as 500ms, 90s, 5m or 1h",
+            return fail(err, ERROR_BAD_USAGE, "'%s' is not a duration such as 500ms, 90s, 5m or 1h",
                         text);
         total += worth;
     }
     if (total > (double)DURATION_LIMIT)
-        return fail(err, "bad_usage", "the duration '%s' is over 100 years", text);
+        return fail(err, ERROR_BAD_USAGE, "the duration '%s' is over 100 years", text);
     *nanoseconds = (int64_t)total + (total - (double)(int64_t)total >= 0.5);
     return 0;
 }

@@ -48,18 +48,18 @@ int usage_fail_unknown(const char *kind, const struct suggestion *word, const ch
                        struct error *err)
 {
     if (word->best)
-        return fail(err, "bad_usage", "unknown %s '%.*s': did you mean '%s'?", kind,
+        return fail(err, ERROR_BAD_USAGE, "unknown %s '%.*s': did you mean '%s'?", kind,
                     (int)word->length, word->given, word->best);
-    return fail(err, "bad_usage", "unknown %s '%.*s': 'mayfly %s%s--help' lists them", kind,
+    return fail(err, ERROR_BAD_USAGE, "unknown %s '%.*s': 'mayfly %s%s--help' lists them", kind,
                 (int)word->length, word->given, command, *command ? " " : "");
 }
 
 int usage_fail_option(const struct suggestion *word, const char *command, struct error *err)
 {
     if (word->best)
-        return fail(err, "bad_usage", "unknown option %.*s: did you mean --%s?", (int)word->length,
-                    word->given, word->best + strspn(word->best, "-"));
-    return fail(err, "bad_usage", "unknown option %.*s: 'mayfly %s%s--help' lists them",
+        return fail(err, ERROR_BAD_USAGE, "unknown option %.*s: did you mean --%s?",
+                    (int)word->length, word->given, word->best + strspn(word->best, "-"));
+    return fail(err, ERROR_BAD_USAGE, "unknown option %.*s: 'mayfly %s%s--help' lists them",
                 (int)word->length, word->given, command, *command ? " " : "");
 }
 
@@ -72,9 +72,9 @@ int usage_fail_getopt(int found, const struct option *known, char **argv, const 
     struct suggestion word = {given, .length = strcspn(given, "=")};
 
     if (found == ':')
-        return fail(err, "bad_usage", "%s needs a value", given);
+        return fail(err, ERROR_BAD_USAGE, "%s needs a value", given);
     if (optopt >= USAGE_FIRST_OPTION)
-        return fail(err, "bad_usage", "%.*s takes no value", (int)word.length, given);
+        return fail(err, ERROR_BAD_USAGE, "%.*s takes no value", (int)word.length, given);
     for (; known->name; known++)
         suggestion_offer(&word, known->name);
     return usage_fail_option(&word, command, err);

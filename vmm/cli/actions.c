@@ -38,13 +38,13 @@ int action_run(const struct action *action, const char *command, int argc, char 
         if (index < 0)
             return usage_fail_getopt(found, options, argv, command, err);
         if (arguments.values[index])
-            return fail(err, "bad_usage", "--%s is given twice", action->options[index].name);
+            return fail(err, ERROR_BAD_USAGE, "--%s is given twice", action->options[index].name);
         arguments.values[index] = optarg ? optarg : "";
     }
     if (action->needs && optind == argc)
-        return fail(err, "bad_usage", "'mayfly %s' needs %s", command, action->needs);
+        return fail(err, ERROR_BAD_USAGE, "'mayfly %s' needs %s", command, action->needs);
     if (argc - optind > action->operands_max)
-        return fail(err, "bad_usage", "'%s' is one argument too many: see 'mayfly %s --help'",
+        return fail(err, ERROR_BAD_USAGE, "'%s' is one argument too many: see 'mayfly %s --help'",
                     argv[optind + action->operands_max], command);
     arguments.operands = argv + optind;
     return action->run(&arguments, err);
@@ -70,7 +70,8 @@ int actions_run(const struct action *actions, const char *description, int argc,
     char command[64];
 
     if (argc < 2)
-        return fail(err, "bad_usage", "no action given: 'mayfly %s --help' lists them", argv[0]);
+        return fail(err, ERROR_BAD_USAGE, "no action given: 'mayfly %s --help' lists them",
+                    argv[0]);
     if (usage_is_help(argv[1]))
         return print_help(actions, description, argv[0]);
 

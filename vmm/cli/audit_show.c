@@ -44,9 +44,9 @@ static int check_known(const char *kind, const char *given, const char *(*name_a
             return -1;
     }
     if (word.best)
-        return fail(err, "bad_usage", "there is no %s '%s': did you mean '%s'?", kind, given,
+        return fail(err, ERROR_BAD_USAGE, "there is no %s '%s': did you mean '%s'?", kind, given,
                     word.best);
-    return fail(err, "bad_usage", "there is no %s '%.80s': --%s takes %s", kind, given, kind,
+    return fail(err, ERROR_BAD_USAGE, "there is no %s '%.80s': --%s takes %s", kind, given, kind,
                 known.data);
 }
 
@@ -64,22 +64,22 @@ static bool is_run_id(const char *id)
 int audit_filter_check(const struct audit_filter *filter, struct error *err)
 {
     if (filter->id && !is_run_id(filter->id))
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "'%.80s' is not a run's whole id, which ends with %d lower-case hex digits",
                     filter->id, 2 * SANDBOX_ID_BYTES);
     if (filter->tool && !*filter->tool)
-        return fail(err, "bad_usage", "--tool needs a tool's name");
+        return fail(err, ERROR_BAD_USAGE, "--tool needs a tool's name");
     if ((filter->task && audit_context_check_task(filter->task, err) < 0) ||
         (filter->label && audit_context_check_label(filter->label, err) < 0) ||
         check_known("event", filter->event, event_name, err) < 0 ||
         check_known("status", filter->status, sandbox_status_name, err) < 0)
         return -1;
     if (filter->status && filter->event && strcmp(filter->event, "result") != 0)
-        return fail(err, "bad_usage", "--status selects results, so no %s event could pass",
+        return fail(err, ERROR_BAD_USAGE, "--status selects results, so no %s event could pass",
                     filter->event);
     if (*filter->until.text && strcmp(filter->since.text, filter->until.text) > 0)
-        return fail(err, "bad_usage", "--since (%s) is later than --until (%s)", filter->since.text,
-                    filter->until.text);
+        return fail(err, ERROR_BAD_USAGE, "--since (%s) is later than --until (%s)",
+                    filter->since.text, filter->until.text);
     return 0;
 }
 
@@ -169,8 +169,9 @@ static int show_line(void *context, const struct audit_line *line, struct error 
     const char *time = json_get_text(record, "time");
 
     if (!time) {
-        error_set(err, "audit_broken", "%s: line %" PRIu64 " is torn or damaged, and is left out",
-                  line->file, line->number);
+        error_set(err, ERROR_AUDIT_BROKEN,
+                  "%s: line %" PRIu64 " is torn or damaged, and is left out", line->file,
+                  line->number);
         fprintf(stderr, "mayfly: %s\n", err->message);
     } else if (passes(showing, record, time)) {
         (showing->filter->json ? display_json : print_record)(record);

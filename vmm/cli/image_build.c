@@ -29,7 +29,7 @@ FORWARD(set_quiet, "quiet")
 static int set_base(struct run_options *options, const char *value, struct error *err)
 {
     options->request.image = value;
-    return *value ? 0 : fail(err, "bad_usage", "the value is empty");
+    return *value ? 0 : fail(err, ERROR_BAD_USAGE, "the value is empty");
 }
 
 static const struct run_option own_options[] = {
@@ -68,7 +68,7 @@ static int prepare(struct run_options *options, int argc, char **argv, struct er
     if (options->help)
         return 0;
     if (!options->operand || !*options->request.command)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "usage: mayfly image build NAME [--from IMAGE] [options] -- COMMAND [ARG...]");
     if (image_check_name(options->operand, err) < 0)
         return -1;
@@ -87,7 +87,7 @@ static json_object *keep(const struct run_options *options, const struct sandbox
     if (image_open(&base, result->image, err) < 0)
         return NULL;
     if (strcmp(base.digest, result->image_digest) != 0) {
-        error_set(err, "image_changed", "the image '%s' was replaced while the command ran",
+        error_set(err, ERROR_IMAGE_CHANGED, "the image '%s' was replaced while the command ran",
                   result->image);
         return NULL;
     }

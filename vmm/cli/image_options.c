@@ -84,7 +84,7 @@ static int set_command(json_object *settings, const char *key, const char *text,
     for (size_t i = 0; sound && i < json_object_array_length(words); i++)
         sound = json_text(json_object_array_get_idx(words, i));
     if (!sound)
-        return fail(err, "bad_usage", "%s is not a JSON array of strings", text);
+        return fail(err, ERROR_BAD_USAGE, "%s is not a JSON array of strings", text);
     json_set(settings, key, json_object_get(words));
     return 0;
 }
@@ -93,7 +93,8 @@ static int set_imports(json_object *settings, const char *text, struct error *er
 {
     for (const char *at = text; *at; at++) {
         if (!isalnum((unsigned char)*at) && !strchr("_., ", *at))
-            return fail(err, "bad_usage", "'%s' is not names of modules with commas between", text);
+            return fail(err, ERROR_BAD_USAGE, "'%s' is not names of modules with commas between",
+                        text);
     }
     json_set_text(settings, "warm_imports", text);
     return 0;
@@ -113,7 +114,7 @@ static int take_setting(json_object *settings, const char *key, const char *valu
         return 0;
     }
     if (*value == '=' || !strchr(value, '='))
-        return fail(err, "bad_usage", "'%s' is not NAME=VALUE", value);
+        return fail(err, ERROR_BAD_USAGE, "'%s' is not NAME=VALUE", value);
     if (!json_get(settings, key, json_type_array))
         json_set(settings, key, json_new_array());
     json_append_text(json_get(settings, key, json_type_array), value);
@@ -130,7 +131,7 @@ int image_arguments_take(struct image_arguments *arguments, const char *name, co
     if (strcmp(name, "max-size") == 0) {
         if (units_parse_size(value, &options->max_size, err) < 0)
             return -1;
-        return options->max_size ? 0 : fail(err, "bad_usage", "the size must be more than 0");
+        return options->max_size ? 0 : fail(err, ERROR_BAD_USAGE, "the size must be more than 0");
     }
     if (strcmp(name, "select") == 0)
         options->select = value;

@@ -71,7 +71,7 @@ static int run_command(int argc, char **argv, struct error *err)
     word.length = strcspn(argv[0], "=");
     if (word.best && *word.best == '-')
         return usage_fail_option(&word, "", err);
-    return fail(err, "bad_usage", "a command must come before %.*s: 'mayfly --help' lists them",
+    return fail(err, ERROR_BAD_USAGE, "a command must come before %.*s: 'mayfly --help' lists them",
                 (int)word.length, argv[0]);
 }
 
@@ -85,14 +85,15 @@ static int help(char **topic, struct error *err)
     if (!topic[1])
         return run_command(2, (char *[]){topic[0], option, NULL}, err);
     if (!strcmp(topic[0], "run") || *topic[1] == '-')
-        return fail(err, "bad_usage", "'%s' is not an action of 'mayfly %s'", topic[1], topic[0]);
+        return fail(err, ERROR_BAD_USAGE, "'%s' is not an action of 'mayfly %s'", topic[1],
+                    topic[0]);
     return run_command(3, (char *[]){topic[0], topic[1], option, NULL}, err);
 }
 
 static int dispatch(int argc, char **argv, struct error *err)
 {
     if (argc < 2)
-        return fail(err, "bad_usage", "no command given: 'mayfly --help' lists them");
+        return fail(err, ERROR_BAD_USAGE, "no command given: 'mayfly --help' lists them");
     if (usage_is_help(argv[1]))
         return print_help();
     if (!strcmp(argv[1], "help"))

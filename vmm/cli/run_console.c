@@ -222,8 +222,8 @@ static void print_skipped_path(void *context, const struct skipped_path *skipped
     struct error line;
 
     (void)context;
-    error_set(&line, "skipped", "skipped %.300s%s%.500s: %s", skipped->root, needs_slash ? "/" : "",
-              skipped->path, skip_reason_text(skipped->reason));
+    error_set(&line, ERROR_SKIPPED, "skipped %.300s%s%.500s: %s", skipped->root,
+              needs_slash ? "/" : "", skipped->path, skip_reason_text(skipped->reason));
     display_error(&line);
 }
 

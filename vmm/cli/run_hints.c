@@ -39,7 +39,7 @@ void run_hints_add(const struct run_options *options, struct sandbox_result *res
 
     if (!sandbox_result_has_error(result))
         return;
-    if (!policy && request->image && !strcmp(result->error.code, "image_not_found"))
+    if (!policy && request->image && result->error.code == ERROR_IMAGE_NOT_FOUND)
         hint_at_image(request->image, &result->error);
     if (policy && request->tool && result->status == STATUS_DENIED &&
         !policy_tool(policy, request->tool))

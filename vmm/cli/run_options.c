@@ -47,27 +47,27 @@ static int read_flag(bool *flag, const char *value, struct error *err)
 static int read_text(const char **text, const char *value, struct error *err)
 {
     *text = value;
-    return *value ? 0 : fail(err, "bad_usage", "the value is empty");
+    return *value ? 0 : fail(err, ERROR_BAD_USAGE, "the value is empty");
 }
 
 /* For what binds the caller: words added after an orchestrator's own must not replace them. */
 static int read_once(const char **text, const char *value, struct error *err)
 {
-    return *text ? fail(err, "bad_usage", "it is given twice") : read_text(text, value, err);
+    return *text ? fail(err, ERROR_BAD_USAGE, "it is given twice") : read_text(text, value, err);
 }
 
 static int read_size(uint64_t *bytes, const char *value, struct error *err)
 {
     if (units_parse_size(value, bytes, err) < 0)
         return -1;
-    return *bytes ? 0 : fail(err, "bad_usage", "the size must be more than 0");
+    return *bytes ? 0 : fail(err, ERROR_BAD_USAGE, "the size must be more than 0");
 }
 
 static int read_duration(int64_t *span, const char *value, struct error *err)
 {
     if (units_parse_duration(value, span, err) < 0)
         return -1;
-    return *span ? 0 : fail(err, "bad_usage", "the time must be more than 0");
+    return *span ? 0 : fail(err, ERROR_BAD_USAGE, "the time must be more than 0");
 }
 
 static int read_timeout(int64_t *span, const char *value, struct error *err)
@@ -81,7 +81,7 @@ static int read_cpus(unsigned *cpus, const char *value, struct error *err)
     unsigned long number = value[strspn(value, "0123456789")] ? 0 : strtoul(value, NULL, 10);
 
     if (number < 1 || number > VM_CPUS_MAX)
-        return fail(err, "bad_usage", "'%s' is not a whole number from 1 to %d", value,
+        return fail(err, ERROR_BAD_USAGE, "'%s' is not a whole number from 1 to %d", value,
                     VM_CPUS_MAX);
     *cpus = (unsigned)number;
     return 0;
@@ -275,10 +275,10 @@ static int take_option(struct run_options *options, const struct run_syntax *syn
     if (!option)
         return fail_unknown(syntax, word, length, err);
     if (value && !option->value)
-        return fail(err, "bad_usage", "%s takes no value", option->name);
+        return fail(err, ERROR_BAD_USAGE, "%s takes no value", option->name);
     if (!value && option->value) {
         if (!**rest || !strcmp(**rest, "--"))
-            return fail(err, "bad_usage", "%s needs a value: %s", option->name, option->value);
+            return fail(err, ERROR_BAD_USAGE, "%s needs a value: %s", option->name, option->value);
         value = *(*rest)++;
     }
     return option->apply(options, value, err) < 0 ? fail_within(err, "%s", option->name) : 0;
@@ -333,7 +333,7 @@ int run_options_parse(struct run_options *options, const struct run_syntax *synt
     if (*rest && syntax->takes_operand && !options->operand && !(syntax->groups & OPTIONS_COMMAND))
         options->operand = *rest++;
     if (*rest && !(syntax->groups & OPTIONS_COMMAND))
-        return fail(err, "bad_usage", "unexpected argument '%s'", *rest);
+        return fail(err, ERROR_BAD_USAGE, "unexpected argument '%s'", *rest);
     options->request.command = (const char *const *)rest;
     options->request.labels = options->labels.words;
     options->request.requested_egress =

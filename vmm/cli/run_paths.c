@@ -21,7 +21,7 @@ static int split(const char *text, struct path_pair *pair, struct error *err)
     char *end = pair->first;
 
     if (strlen(text) >= PATH_MAX)
-        return fail(err, "bad_usage", "a path is over %d bytes long", PATH_MAX - 1);
+        return fail(err, ERROR_BAD_USAGE, "a path is over %d bytes long", PATH_MAX - 1);
     pair->has_second = false;
     *pair->second = '\0';
     for (; *text; text++) {
@@ -126,7 +126,8 @@ static int open_output(struct copy_path *output, const char *text, bool overwrit
     if (!pair.has_second) {
         base_name(pair.first, pair.second);
         if (!*pair.second || !strcmp(pair.second, ".."))
-            return fail(err, "bad_usage", "--out '%s' has no name to use: write GUEST:HOST", text);
+            return fail(err, ERROR_BAD_USAGE, "--out '%s' has no name to use: write GUEST:HOST",
+                        text);
     }
     if (copy_path_open_output(output, pair.second, pair.first, overwrite, err) < 0)
         return name_unopened(output, pair.second, pair.first);
@@ -160,7 +161,7 @@ static int open_changes(struct copy_path *output, const struct run_options *opti
     if (copy_path_open_output(output, host, guest, options->overwrite, err) < 0)
         return name_unopened(output, host, guest);
     if (strcmp(output->rest, ".") != 0 && faccessat(output->fd, output->rest, F_OK, 0) == 0)
-        return fail(err, "bad_path", "--changes needs a folder, and %s is a file", host);
+        return fail(err, ERROR_BAD_PATH, "--changes needs a folder, and %s is a file", host);
     return 0;
 }
 

@@ -18,8 +18,9 @@ static int read_folder(struct copier *copier, const char *path, const struct cop
     int status = files_get(copier, path, output, before, now, err);
     copier->filter = given;
     if (status < 0)
-        return now->count == 0 && !strcmp(err->code, "output_missing") ? 0 : -1;
-    return now->entries[0].kind == ENTRY_FOLDER ? 0 : fail(err, "bad_path", "it is not a folder");
+        return now->count == 0 && err->code == ERROR_OUTPUT_MISSING ? 0 : -1;
+    return now->entries[0].kind == ENTRY_FOLDER ? 0
+                                                : fail(err, ERROR_BAD_PATH, "it is not a folder");
 }
 
 int changes_begin(const struct copier *copier, const char *path, struct manifest *before,

@@ -7,7 +7,7 @@
 
 static int fail_inputs(const char *path, const char *first, const char *second, struct error *err)
 {
-    return fail(err, "bad_usage",
+    return fail(err, ERROR_BAD_USAGE,
                 "two files would be %.300s, from %.300s and %.300s: give one of them another name",
                 path, first, second);
 }
@@ -23,7 +23,7 @@ int collisions_check_input_paths(const struct copy_path *inputs, size_t count, c
         int64_t first;
 
         if (!pathname_fold(workdir, input->guest, path))
-            return fail(err, "bad_usage", "a path in the guest is over %d bytes long",
+            return fail(err, ERROR_BAD_USAGE, "a path in the guest is over %d bytes long",
                         PATH_MAX - 1);
         if (json_get_int(seen, path, 0, INT64_MAX, &first) &&
             (!folders_merge || !copy_path_is_folder(input) || !copy_path_is_folder(&inputs[first])))
@@ -47,7 +47,7 @@ int collisions_check_output_paths(const struct copy_path *outputs, size_t count,
         if (!copy_path_real(output, path))
             return fail_errno(err, "cannot tell where %s leads", output->host);
         if (json_get_flag(seen, path))
-            return fail(err, "bad_usage", "two outputs would go to %s: write GUEST:HOST",
+            return fail(err, ERROR_BAD_USAGE, "two outputs would go to %s: write GUEST:HOST",
                         output->host);
         json_set_flag(seen, path, true);
     }

@@ -4,7 +4,7 @@
 #include "vmm/copy/report.h"
 
 /* Before the VM starts, by their paths alone: two inputs, or two outputs, with one destination.
- * `changes` is one more output, or NULL. These three functions fail with "bad_usage". */
+ * `changes` is one more output, or NULL. These three functions fail with ERROR_BAD_USAGE. */
 MUST_CHECK int collisions_check_input_paths(const struct copy_path *inputs, size_t count,
                                             const char *workdir, bool folders_merge,
                                             struct error *err);

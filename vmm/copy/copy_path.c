@@ -38,7 +38,7 @@ bool copy_path_holds_file(const struct copy_path *output)
 
 static int fail_path(struct error *err)
 {
-    return fail(err, "bad_path", "%s", strerror(errno));
+    return fail(err, ERROR_BAD_PATH, "%s", strerror(errno));
 }
 
 static int set_names(struct copy_path *copy_path, const char *host, const char *guest,
@@ -46,7 +46,7 @@ static int set_names(struct copy_path *copy_path, const char *host, const char *
 {
     *copy_path = COPY_PATH_NONE;
     if (!*host || !*guest)
-        return fail(err, "bad_path", "a path is empty");
+        return fail(err, ERROR_BAD_PATH, "a path is empty");
     errno = ENAMETOOLONG;
     if (strlen(host) >= PATH_MAX || strlen(guest) >= PATH_MAX)
         return fail_path(err);
@@ -81,7 +81,7 @@ static int read_pipe(int pipe, struct error *err)
         if ((size_t)count < sizeof(chunk))
             return fd_take(&file);
     }
-    return fail(err, "too_large", "it is a pipe with over 1G to read: save it to a file first");
+    return fail(err, ERROR_TOO_LARGE, "it is a pipe with over 1G to read: save it to a file first");
 }
 
 /* Opening a device can have effects, so its kind is looked at first. */
@@ -93,9 +93,10 @@ static int open_readable(const char *host, bool pipes, struct error *err)
     if (found < 0 || fstat(found, &info) < 0)
         return fail_path(err);
     if (!S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode) && !S_ISFIFO(info.st_mode))
-        return fail(err, "bad_path", "it is not a file, a folder or a pipe");
+        return fail(err, ERROR_BAD_PATH, "it is not a file, a folder or a pipe");
     if (S_ISFIFO(info.st_mode) && !pipes)
-        return fail(err, "bad_path", "it is a pipe, and a policy grants only files and folders");
+        return fail(err, ERROR_BAD_PATH,
+                    "it is a pipe, and a policy grants only files and folders");
     struct fd_path self = fd_path(found);
     SCOPED_FD int fd = open(self.text, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
@@ -182,7 +183,7 @@ static bool has_part(const char *path, const char *part)
 
 static int fail_git(struct error *err)
 {
-    return fail(err, "bad_path", "nothing is written into an existing .git");
+    return fail(err, ERROR_BAD_PATH, "nothing is written into an existing .git");
 }
 
 /* Whether the folder at `real`, a path without links, is in a repository's own data. */
@@ -209,15 +210,15 @@ static int inspect(struct copy_path *copy_path, const char **rest, bool overwrit
     if (found < 0 || fstat(found, &info) < 0)
         return fail_path(err);
     if (S_ISLNK(info.st_mode))
-        return fail(err, "bad_path", "it is a symbolic link: name the place that it leads to");
+        return fail(err, ERROR_BAD_PATH, "it is a symbolic link: name the place that it leads to");
     if (tree_is_git_data(copy_path->fd, *rest))
         return fail_git(err);
     if (S_ISREG(info.st_mode))
         return 0;
     if (!S_ISDIR(info.st_mode))
-        return fail(err, "bad_path", "it is neither a file nor a folder");
+        return fail(err, ERROR_BAD_PATH, "it is neither a file nor a folder");
     if (!overwrite && !tree_is_empty(found))
-        return fail(err, "bad_path", "the folder is not empty: --overwrite allows that");
+        return fail(err, ERROR_BAD_PATH, "the folder is not empty: --overwrite allows that");
     fd_close(&copy_path->fd);
     copy_path->fd = fd_take(&found);
     *rest = ".";

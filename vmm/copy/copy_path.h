@@ -50,7 +50,7 @@ MUST_CHECK int copy_path_open_stored_file(struct copy_path *copy_path, const cha
  * folder that is not empty. */
 MUST_CHECK int copy_path_open_output(struct copy_path *copy_path, const char *host,
                                      const char *guest, bool overwrite, struct error *err);
-/* For either direction. A name that cannot be a path fails with "bad_path". */
+/* For either direction. A name that cannot be a path fails with ERROR_BAD_PATH. */
 MUST_CHECK int copy_path_inline(struct copy_path *copy_path, const char *guest,
                                 struct inline_file inline_file, struct error *err);
 void copy_path_close(struct copy_path *copy_path);

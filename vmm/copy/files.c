@@ -129,7 +129,7 @@ static int host_copy_open(struct host_copy *copy, struct skip_list *skipped, str
 
     to.parent = tree_open_parent(output->fd, output->rest, true, &to.name);
     if (to.parent < 0)
-        return fail(err, room_ran_out(errno) ? "disk_full" : "write_failed",
+        return fail(err, room_ran_out(errno) ? ERROR_DISK_FULL : ERROR_WRITE_FAILED,
                     "cannot make the folder for it: %s", strerror(errno));
     tree_writer_init(&copy->writer, &to);
     return to.parent;

@@ -11,13 +11,15 @@ int link_rule_check(const struct link_rule *rule, const char *path, struct error
 
     /* Whoever then read the tool's files would be reading the host's. */
     if (rule->is_tool)
-        return fail(err, "symbolic_link", "%s is a symbolic link, and a tool returns none", path);
+        return fail(err, ERROR_SYMBOLIC_LINK, "%s is a symbolic link, and a tool returns none",
+                    path);
     if (!rule->policy)
         return 0;
     if (!copy_path_real(rule->output, root))
         return fail_errno(err, "cannot tell where %s leads", rule->output->host);
     /* The policy has no path that is too long to fold. */
     if (pathname_fold(root, path, host) && policy_passes_through(rule->policy, host))
-        return fail(err, "symbolic_link", "a link at %s would redirect a path of the policy", host);
+        return fail(err, ERROR_SYMBOLIC_LINK, "a link at %s would redirect a path of the policy",
+                    host);
     return 0;
 }

@@ -11,5 +11,5 @@ struct link_rule {
     const struct copy_path *output;
 };
 
-/* `path` is within the output. Fails with "symbolic_link". */
+/* `path` is within the output. Fails with ERROR_SYMBOLIC_LINK. */
 MUST_CHECK int link_rule_check(const struct link_rule *rule, const char *path, struct error *err);

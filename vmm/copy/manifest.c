@@ -42,7 +42,7 @@ int copy_budget_spend(struct copy_budget *budget, uint64_t bytes, struct error *
 {
     if (bytes > budget->limit - budget->bytes) {
         struct units_text limit = units_format_size(budget->limit);
-        return fail(err, "too_large",
+        return fail(err, ERROR_TOO_LARGE,
                     "the files are larger than the disk, %s: raise --disk, or a request's \"disk\"",
                     limit.text);
     }
@@ -71,7 +71,7 @@ static int charge_entry(struct copy_budget *budget, const struct tree_entry *ent
     budget->names += entry->kind == ENTRY_SYMLINK ? strlen(entry->target) : 0;
     if (++budget->entries > COPY_ENTRIES_MAX || budget->names > COPY_NAMES_MAX)
         return fail(
-            err, "too_large",
+            err, ERROR_TOO_LARGE,
             "there are over %d files, or over 64M of paths: exclude some, or use an archive",
             COPY_ENTRIES_MAX);
     if (copy_budget_spend(budget, takes_block ? BLOCK_SIZE : INODE_SIZE, err) < 0)
@@ -167,7 +167,7 @@ static int record_end(struct tree_sink *sink, const struct tree_entry *given, st
     if (tree_entry_is_name_only(given))
         return TREE_LEFT_OUT;
     if (!record)
-        return fail(err, "internal_error", "a tree's entries came out of order");
+        return fail(err, ERROR_INTERNAL_ERROR, "a tree's entries came out of order");
     if (entry.kind == ENTRY_SYMLINK)
         sha256_add(&recorder->hash, entry.target, strlen(entry.target));
     if (entry.kind == ENTRY_FILE || entry.kind == ENTRY_SYMLINK) {

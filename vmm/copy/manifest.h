@@ -47,7 +47,7 @@ struct copy_budget {
     size_t entries;
     size_t names;
 };
-/* Past the limit, fails with "too_large". */
+/* Past the limit, fails with ERROR_TOO_LARGE. */
 MUST_CHECK int copy_budget_spend(struct copy_budget *budget, uint64_t bytes, struct error *err);
 
 /* The filter that charges a budget and fills a manifest. Set the members before `sink`. */

@@ -92,7 +92,7 @@ static int start_child(struct broker_child *child, const char *name, spawner *sp
     return spawn(program, (const int[]){file, theirs}, &child->process, err);
 }
 
-static int await_greeting(const struct broker_child *child, const char *name, const char *code,
+static int await_greeting(const struct broker_child *child, const char *name, enum error_code code,
                           int cancel, struct greeting *greeting, struct error *err)
 {
     struct pollfd waits[] = {{child->control, POLLIN, 0}, {cancel, POLLIN, 0}};
@@ -100,9 +100,9 @@ static int await_greeting(const struct broker_child *child, const char *name, co
     if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0)
         return fail_errno(err, "cannot wait for %s", name);
     if (waits[1].revents)
-        return fail(err, "interrupted", "the task was interrupted");
+        return fail(err, ERROR_INTERRUPTED, "the task was interrupted");
     if (message_receive(child->control, greeting, sizeof(*greeting), NULL, 0) != sizeof(*greeting))
-        return fail(err, "host_error", "%s did not start: are its libraries installed?", name);
+        return fail(err, ERROR_HOST_ERROR, "%s did not start: are its libraries installed?", name);
     greeting->text[sizeof(greeting->text) - 1] = '\0';
     return greeting->failed ? fail(err, code, "%s", greeting->text) : 0;
 }
@@ -128,9 +128,10 @@ static int start_children(struct broker *broker, int cancel, struct error *err)
         return -1;
     json_object_object_del(broker->plan, "private");
     if (start_child(&broker->proxy, BROKER_PROGRAM, spawn_jailed, broker->plan, err) < 0 ||
-        await_greeting(&broker->gateway, GATEWAY_PROGRAM, "egress_unavailable", cancel, &greeting,
-                       err) < 0 ||
-        await_greeting(&broker->proxy, BROKER_PROGRAM, "host_error", cancel, &greeting, err) < 0 ||
+        await_greeting(&broker->gateway, GATEWAY_PROGRAM, ERROR_EGRESS_UNAVAILABLE, cancel,
+                       &greeting, err) < 0 ||
+        await_greeting(&broker->proxy, BROKER_PROGRAM, ERROR_HOST_ERROR, cancel, &greeting, err) <
+            0 ||
         buffer_printf(&broker->bundle, err, "%s", greeting.text) < 0)
         return -1;
     return trust_append_for_guest(broker->plan, &broker->bundle, err);
@@ -166,7 +167,7 @@ static int add_connection(struct broker *broker, struct error *err)
     SCOPED_MESSAGE_FDS struct message_fds near = {{ends[0]}, 1};
     SCOPED_MESSAGE_FDS struct message_fds far = {{fd_take(&connection), ends[1]}, 2};
     if (message_send(broker->gateway.control, &notice, sizeof(notice), &near, 0) < 0)
-        return fail(err, "host_error", GATEWAY_PROGRAM " ended abnormally");
+        return fail(err, ERROR_HOST_ERROR, GATEWAY_PROGRAM " ended abnormally");
     (void)!message_send(broker->proxy.control, &notice, sizeof(notice), &far, MSG_DONTWAIT);
     return 0;
 }
@@ -186,15 +187,15 @@ static int take_event(struct broker *broker, struct error *err)
     SCOPED_JSON json_object *details =
         size == sizeof(event) ? egress_audit_describe(broker->plan, &event, &name) : NULL;
     if (!details)
-        return fail(err, "host_error", BROKER_PROGRAM " broke the protocol");
+        return fail(err, ERROR_HOST_ERROR, BROKER_PROGRAM " broke the protocol");
     if (event.type == BROKER_DENIED)
         egress_audit_deny(broker->denials, json_get_text(details, "target"), event.reason);
     if (broker->hooks.record(broker->hooks.context, name, details, err) < 0)
         return -1;
     if (event.type == BROKER_DENIED && ++broker->denied == DENIALS_MAX)
-        return fail(err, "too_large", "%d of its requests were denied", DENIALS_MAX);
+        return fail(err, ERROR_TOO_LARGE, "%d of its requests were denied", DENIALS_MAX);
     if (++broker->events > EVENTS_PER_REQUEST * (requests + DENIALS_MAX))
-        return fail(err, "too_large", "it opened too many connections (network.max_requests)");
+        return fail(err, ERROR_TOO_LARGE, "it opened too many connections (network.max_requests)");
     return 1;
 }
 
@@ -261,7 +262,7 @@ void broker_stop(struct broker *broker)
         broker->serving = false;
         if (child_wait(&broker->proxy.process, NO_DEADLINE) != 0 && !overdue &&
             !broker->failure.code)
-            error_set(&broker->failure, "host_error", BROKER_PROGRAM " ended abnormally");
+            error_set(&broker->failure, ERROR_HOST_ERROR, BROKER_PROGRAM " ended abnormally");
     }
     child_destroy(&broker->proxy.process);
     reaper_stop(&broker->gateway.process);

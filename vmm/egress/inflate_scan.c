@@ -23,7 +23,7 @@ int inflate_scan_begin(struct inflate_scan *scan, const char *coding, struct err
         return 0;
     if (strcasecmp(coding, "gzip") != 0 && strcasecmp(coding, "x-gzip") != 0 &&
         strcasecmp(coding, "deflate") != 0)
-        return fail(err, "upstream",
+        return fail(err, ERROR_UPSTREAM,
                     "the response has an encoding that was not asked for, and that could hide a "
                     "secret");
     scan->active = inflateInit2(&scan->stream, MAX_WBITS + EITHER_HEADER) == Z_OK;
@@ -43,7 +43,8 @@ static int refuse_secrets(const struct buffer *patterns, const struct fifo *byte
                           struct error *err)
 {
     if (scrub_finds(patterns, bytes))
-        return fail(err, "upstream", "the compressed response holds a secret, so it was cut off");
+        return fail(err, ERROR_UPSTREAM,
+                    "the compressed response holds a secret, so it was cut off");
     return 0;
 }
 
@@ -59,7 +60,7 @@ static int take_input(struct inflate_scan *scan, const struct buffer *patterns, 
     const size_t size = MIN(fifo_size(in), STEP_SIZE);
 
     if (fifo_size(&scan->held) + size > HELD_MAX)
-        return fail(err, "upstream",
+        return fail(err, ERROR_UPSTREAM,
                     "the response has over 1 MiB of compressed data within one word of its text");
     if (fifo_append(&scan->held, fifo_front(in), size, err) < 0)
         return -1;
@@ -90,7 +91,7 @@ static int inflate_some(struct inflate_scan *scan, struct error *err)
     stream->avail_in = (uInt)offered;
     const int status = inflate(stream, Z_SYNC_FLUSH);
     if (status != Z_OK && status != Z_STREAM_END && status != Z_BUF_ERROR)
-        return fail(err, "upstream", "the response's compression is damaged");
+        return fail(err, ERROR_UPSTREAM, "the response's compression is damaged");
     scan->inflated += offered - stream->avail_in;
     fifo_commit(&scan->text, STEP_SIZE - stream->avail_out);
     scan->in_member = status != Z_STREAM_END;
@@ -155,6 +156,6 @@ int inflate_scan_step(struct inflate_scan *scan, const struct buffer *patterns, 
 int inflate_scan_finish(struct inflate_scan *scan, struct fifo *out, struct error *err)
 {
     if (scan->in_member)
-        return fail(err, "upstream", "the response's compression is cut short");
+        return fail(err, ERROR_UPSTREAM, "the response's compression is cut short");
     return release(scan, fifo_size(&scan->held), out, err);
 }

@@ -21,12 +21,13 @@ static int append_certificates(struct buffer *out, const char *path, struct erro
     for (const char *begin; (begin = strstr(end, PEM_BEGIN));) {
         end = strstr(begin + strlen(PEM_BEGIN), "-----");
         if (!end || strncmp(end, PEM_END, strlen(PEM_END)) != 0)
-            return fail(err, "bad_certificate", "a certificate in %s is cut short", path);
+            return fail(err, ERROR_BAD_CERTIFICATE, "a certificate in %s is cut short", path);
         if (buffer_printf(out, err, "%.*s" PEM_END "\n", (int)(end - begin), begin) < 0)
             return -1;
     }
-    return out->size > before ? 0
-                              : fail(err, "bad_certificate", "%s holds no PEM certificate", path);
+    return out->size > before
+               ? 0
+               : fail(err, ERROR_BAD_CERTIFICATE, "%s holds no PEM certificate", path);
 }
 
 static int append_usual_roots(struct buffer *out, json_object *plan, struct error *err)

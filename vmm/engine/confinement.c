@@ -86,7 +86,7 @@ int confinement_require(const struct confinement *confinement, unsigned jail, st
 
     if (!missing)
         return 0;
-    return fail(err, "weak_jail",
+    return fail(err, ERROR_WEAK_JAIL,
                 "the policy's \"jail\" requires %s, which this engine's VMs do not have: use the "
                 "kvm or qemu engine",
                 jail_layer_names[__builtin_ctz(missing)]);

@@ -34,7 +34,7 @@ bool confinement_is_boundary(const struct confinement *confinement);
 /* The layer, if any, that a label from /proc/PID/attr stands for. */
 unsigned confinement_of_label(const char *label, bool selinux_enforces);
 
-/* Fails, with the code "weak_jail", if the VM lacks one of those bits of enum jail_layer. */
+/* Fails, with the code ERROR_WEAK_JAIL, if the VM lacks one of those bits of enum jail_layer. */
 MUST_CHECK int confinement_require(const struct confinement *confinement, unsigned jail,
                                    struct error *err);
 

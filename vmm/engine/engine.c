@@ -33,7 +33,7 @@ int engine_check(const struct engine *engine, bool afresh, struct error *err)
 {
     if (engine->check(afresh, err) == 0)
         return 0;
-    err->code = "engine_unavailable";
+    err->code = ERROR_ENGINE_UNAVAILABLE;
     return -1;
 }
 
@@ -41,7 +41,8 @@ int engine_connect(const char *uri, const char **name, struct error *err)
 {
     *name = *name ? *name : engine_libvirt.name;
     if (strcmp(*name, engine_libvirt.name) != 0)
-        return fail(err, "bad_usage", "--connect is for the libvirt engine, not for '%s'", *name);
+        return fail(err, ERROR_BAD_USAGE, "--connect is for the libvirt engine, not for '%s'",
+                    *name);
     return libvirt_uri_choose(uri, err) < 0 ? fail_within(err, "--connect") : 0;
 }
 
@@ -70,6 +71,6 @@ int engine_choose(const char *name, struct engine_choice *choice, struct error *
             return fail_within(err, "cannot use the %s engine", name);
         return 0;
     }
-    return fail(err, "bad_usage",
+    return fail(err, ERROR_BAD_USAGE,
                 "there is no engine named '%s': choose auto, kvm, qemu or libvirt", name);
 }

@@ -128,7 +128,7 @@ bool vm_explain_stop(struct vm *vm, bool booting, struct error *err);
  * Resets every connection, and writes the VM with its scratch disk to a file that has no name.
  * Returns a read-only descriptor of it, which any number of VMs may resume; this one is then over,
  * and is left only to be destroyed. The file is hostile, so never parse it. After the error
- * "not_saved" the VM runs on; after any other it is lost.
+ * ERROR_NOT_SAVED the VM runs on; after any other it is lost.
  */
 MUST_CHECK int vm_save(struct vm *vm, struct error *err);
 

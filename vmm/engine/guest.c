@@ -118,7 +118,7 @@ int guest_detach(struct guest *guest,
 
 bool guest_is_lost(const struct error *err)
 {
-    return !strcmp(err->code, "guest_lost") || !strcmp(err->code, "guest_unresponsive");
+    return err->code == ERROR_GUEST_LOST || err->code == ERROR_GUEST_UNRESPONSIVE;
 }
 
 void guest_explain(struct guest *guest, struct error *err)

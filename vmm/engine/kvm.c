@@ -81,7 +81,7 @@ static int build_template(const struct vm_spec *spec, int fd, struct error *err)
     if (boot(spec, MONITOR_TEMPLATE, fd, &monitor, err) < 0)
         return -1;
     if (!monitor_await(&monitor, clock_now() + limit, &ending))
-        return fail(err, "boot_failed", "the guest did not boot within %d seconds",
+        return fail(err, ERROR_BOOT_FAILED, "the guest did not boot within %d seconds",
                     (int)(limit / SECOND));
     if (ending.outcome != MONITOR_SAVED) {
         monitor_explain(&ending, true, err);

@@ -21,11 +21,11 @@ int kvm_host_open(struct error *err)
     if (fd >= 0)
         return fd;
     if (errno == ENOENT || errno == ENODEV || errno == ENXIO)
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "there is no /dev/kvm: turn on virtualisation in the firmware, or nested "
                     "virtualisation in a cloud VM; give a container --device /dev/kvm");
     if (errno == EACCES || errno == EPERM)
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "this user may not open /dev/kvm: run 'sudo usermod -aG kvm $USER' and log "
                     "in again");
     return fail_errno(err, "cannot open /dev/kvm");
@@ -58,7 +58,7 @@ static int run_probe(int kvm, struct error *err)
             return -1;
         }
     }
-    return fail(err, "host_error",
+    return fail(err, ERROR_HOST_ERROR,
                 "/dev/kvm opens but cannot run Linux, as happens with no %s beneath it: use "
                 "bare metal, or a VM with nested virtualisation",
                 arch_virtualisation);

@@ -210,15 +210,15 @@ void monitor_explain(const struct monitor_ending *ending, bool booting, struct e
                            : "the sandbox ended because the host cannot read or write its disk");
     } else if (stopped && booting) {
         text = quotable(last_words(text)) ? last_words(text) : "it stopped without a word";
-        error_set(err, "boot_failed", "the guest failed to boot: %.*s", quotable(text), text);
+        error_set(err, ERROR_BOOT_FAILED, "the guest failed to boot: %.*s", quotable(text), text);
     } else if (stopped && strstr(text, "Kernel panic")) {
-        error_set(err, "guest_panic", "the guest kernel panicked");
+        error_set(err, ERROR_GUEST_PANIC, "the guest kernel panicked");
     } else if (stopped) {
-        error_set(err, "vm_stopped", "the VM stopped before the task had finished");
+        error_set(err, ERROR_VM_STOPPED, "the VM stopped before the task had finished");
     } else if (booting || !ending->tainted) {
-        error_set(err, "vm_failed", "%s: %.*s", what, quotable(text), text);
+        error_set(err, ERROR_VM_FAILED, "%s: %.*s", what, quotable(text), text);
     } else {
         /* Once task code has run, even the monitor's words may be the task's. */
-        error_set(err, "vm_failed", "%s", what);
+        error_set(err, ERROR_VM_FAILED, "%s", what);
     }
 }

@@ -31,7 +31,7 @@ int qemu_find(char program[PATH_MAX], struct error *err)
 
     /* It looks for its firmware from its own folder, and a jail has no links. */
     if (paths_find_program(arch_qemu.program, found) < 0 || !realpath(found, program))
-        return fail(err, "not_installed", "%s is missing: install the %s package",
+        return fail(err, ERROR_NOT_INSTALLED, "%s is missing: install the %s package",
                     arch_qemu.program, arch_qemu.package);
     return 0;
 }
@@ -104,7 +104,7 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
     };
     if (jail_spawn(&jail, qemu, err) >= 0)
         return 0;
-    if (strcmp(err->code, "weak_jail") == 0)
+    if (err->code == ERROR_WEAK_JAIL)
         return fail_within(err, "the qemu engine will not run here without --allow-weak-jail");
     return fail_within(err, "cannot start QEMU");
 }

@@ -113,7 +113,7 @@ static int run_mke2fs(int fd, uint64_t size, struct error *err)
     char said[256];
 
     if (paths_find_program("mke2fs", program) < 0)
-        return fail(err, "not_installed", "mke2fs is missing: install the e2fsprogs package");
+        return fail(err, ERROR_NOT_INSTALLED, "mke2fs is missing: install the e2fsprogs package");
     snprintf(inodes, sizeof(inodes), "%" PRIu64, MIN(size / BYTES_PER_INODE, INODES_MAX));
     snprintf(blocks, sizeof(blocks), "%" PRIu64, size / 4096);
     const char *const argv[] = {program, "-qF", "-b4096", "-I256", "-m0",   "-N",
@@ -129,7 +129,7 @@ static int run_mke2fs(int fd, uint64_t size, struct error *err)
         return 0;
     fd_read_text(AT_FDCWD, fd_path(log).text, said, sizeof(said));
     const char *line = said + strspn(said, "\n");
-    return fail(err, "host_error", "cannot format a scratch disk: mke2fs gave status %d: %.*s",
+    return fail(err, ERROR_HOST_ERROR, "cannot format a scratch disk: mke2fs gave status %d: %.*s",
                 status, (int)strcspn(line, "\n"), line);
 }
 

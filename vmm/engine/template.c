@@ -53,7 +53,7 @@ static int name_template(const struct vm_spec *spec, char name[NAME_SIZE], struc
     struct sha256 hash;
 
     if (strncmp(digest, "sha256:", 7) != 0 || strspn(digest + 7, "0123456789abcdef") != 64)
-        return fail(err, "bad_image", "the image's digest is malformed");
+        return fail(err, ERROR_BAD_IMAGE, "the image's digest is malformed");
     if (kvm_host_boot_id(boot_id, err) < 0)
         return -1;
     sha256_begin(&hash);
@@ -170,7 +170,7 @@ static int build_as(int folder, const char *name, const struct vm_spec *spec,
         return -1;
     if (store(folder, name, draft, &spec->vm_size, err) == 0)
         return 0;
-    if (strcmp(err->code, "disk_full") != 0)
+    if (err->code != ERROR_DISK_FULL)
         return -1;
     /* The other templates are only a cache, so they give way. */
     template_prune(folder, name, 0);

@@ -21,13 +21,13 @@ _Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX, "the monitor takes every shape")
 int vm_size_check(const struct vm_size *vm_size, struct error *err)
 {
     if (vm_size->memory < VM_MEMORY_MIN || vm_size->memory > VM_MEMORY_MAX)
-        return fail(err, "bad_usage", "memory must be from %" PRIu64 "M to %" PRIu64 "G",
+        return fail(err, ERROR_BAD_USAGE, "memory must be from %" PRIu64 "M to %" PRIu64 "G",
                     VM_MEMORY_MIN / MIB, VM_MEMORY_MAX / GIB);
     if (vm_size->disk < VM_DISK_MIN || vm_size->disk > VM_DISK_MAX)
-        return fail(err, "bad_usage", "disk must be from %" PRIu64 "M to %" PRIu64 "G",
+        return fail(err, ERROR_BAD_USAGE, "disk must be from %" PRIu64 "M to %" PRIu64 "G",
                     VM_DISK_MIN / MIB, VM_DISK_MAX / GIB);
     if (vm_size->cpus < 1 || vm_size->cpus > VM_CPUS_MAX)
-        return fail(err, "bad_usage", "cpus must be from 1 to %d", VM_CPUS_MAX);
+        return fail(err, ERROR_BAD_USAGE, "cpus must be from 1 to %d", VM_CPUS_MAX);
     return 0;
 }
 
@@ -43,7 +43,7 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
     if (vm_size_check(&spec->vm_size, err) < 0)
         return NULL;
     if ((spec->can_save || spec->snapshot) && !engine->can_save) {
-        error_set(err, "not_supported", "the %s engine cannot save a VM", engine->name);
+        error_set(err, ERROR_NOT_SUPPORTED, "the %s engine cannot save a VM", engine->name);
         return NULL;
     }
     rounded.vm_size.memory = roundup(spec->vm_size.memory, MIB);
@@ -127,7 +127,7 @@ static int fail_not_saved(int cause, struct error *err)
 {
     errno = cause;
     room_set_error(err, "cannot write a snapshot");
-    err->code = "not_saved";
+    err->code = ERROR_NOT_SAVED;
     return -1;
 }
 
@@ -141,7 +141,7 @@ int vm_save_to(struct vm *vm, int file, struct error *err)
     if (monitor_ask_to_save(&vm->monitor, file, err) < 0)
         return -1;
     if (!monitor_await(&vm->monitor, clock_now() + SAVE_TIME_LIMIT(size), &ending))
-        return fail(err, "vm_failed", "the VM took too long to be saved");
+        return fail(err, ERROR_VM_FAILED, "the VM took too long to be saved");
     if (ending.outcome == MONITOR_NOT_SAVED)
         return fail_not_saved(ending.cause, err);
     /* Whatever it says, it must not outlive its hold on the file. */

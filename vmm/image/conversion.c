@@ -168,7 +168,7 @@ static int serve(struct run *run, struct error *err)
     else if (message.type == IMAGE_PACK && source == FROM_FOLDER)
         status = serve_folder(run, err);
     else
-        return fail(err, "bad_image", "the converter asked for what it may not have");
+        return fail(err, ERROR_BAD_IMAGE, "the converter asked for what it may not have");
     return status < 0 ? -1 : 1;
 }
 
@@ -191,7 +191,7 @@ static int check_answer(const struct run *run, json_object *answer, int output, 
         return -1;
     }
     if (json_get_flag(answer, "unchanged") ? !run->job->known : !looks_like_image(output))
-        return fail(err, "bad_image", "the converter made no image");
+        return fail(err, ERROR_BAD_IMAGE, "the converter made no image");
     return 0;
 }
 
@@ -206,11 +206,12 @@ static json_object *read_answer(struct run *run, struct error *err)
         return NULL;
     }
     if (status == 128 + SIGKILL)
-        error_set(err, "too_large", "the converter was killed, or ran out of memory or CPU time");
+        error_set(err, ERROR_TOO_LARGE,
+                  "the converter was killed, or ran out of memory or CPU time");
     else if (status == 1)
-        error_set(err, "host_error", "the converter could not write its answer");
+        error_set(err, ERROR_HOST_ERROR, "the converter could not write its answer");
     else if (status != 0)
-        error_set(err, "bad_image", "the converter ended abnormally, with status %d", status);
+        error_set(err, ERROR_BAD_IMAGE, "the converter ended abnormally, with status %d", status);
     else if (buffer_read_fd(&text, run->answer, "the image's config", IMAGE_RECORD_MAX, err) == 0)
         return json_parse_object(text.data, text.size, err);
     return NULL;

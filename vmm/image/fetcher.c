@@ -79,7 +79,7 @@ int fetcher_open(struct fetcher *fetcher, const char *name, int *fd, struct erro
     int ends[2];
 
     if (!may_fetch(name))
-        return fail(err, "bad_image", "the converter asked for what it may not have");
+        return fail(err, ERROR_BAD_IMAGE, "the converter asked for what it may not have");
     if (pipe2(ends, O_CLOEXEC) < 0)
         return fail_errno(err, "cannot talk to the registry client");
     *fd = ends[0];
@@ -97,7 +97,7 @@ int fetcher_failure(struct fetcher *fetcher, struct error *err)
     struct image_message message = {0};
 
     if (image_message_receive(fetcher->socket, &message, NULL) <= 0)
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "the registry client, " FETCHER_PROGRAM ", ended abnormally");
     image_error_adopt(err, message.code, message.text);
     return -1;

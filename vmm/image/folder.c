@@ -189,7 +189,7 @@ static void note_mount_point(struct packer *packer)
 {
     struct error note;
 
-    error_set(&note, "", "%s is a mount point, and is empty in the image", packer->path);
+    error_set(&note, ERROR_NONE, "%s is a mount point, and is empty in the image", packer->path);
     meter_clear(packer->meter);
     if (packer->notice)
         packer->notice(note.message);
@@ -234,7 +234,7 @@ static int pack_folder(struct packer *packer, struct error *err)
     for (size_t at = 0; status == 0 && at < names.size; at += strlen(names.data + at) + 1) {
         if (snprintf(packer->path + length, room, "%s%s", length ? "/" : "", names.data + at) >=
             (int)room)
-            return fail(err, "too_large", "a path is longer than 4095 bytes: %s", packer->path);
+            return fail(err, ERROR_TOO_LARGE, "a path is longer than 4095 bytes: %s", packer->path);
         status = pack_entry(packer, err);
         if (status > 0)
             status = pack_folder(packer, err);

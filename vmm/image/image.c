@@ -24,7 +24,7 @@ int image_open(struct image *image, const char *name, struct error *err)
 
     *image = IMAGE_NONE;
     if (image_reference_parse(&reference, name, err) < 0) {
-        err->code = "image_not_found";
+        err->code = ERROR_IMAGE_NOT_FOUND;
         return -1;
     }
     if (strcmp(reference.name, IMAGE_DEFAULT) == 0)

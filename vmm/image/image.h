@@ -20,7 +20,7 @@ struct image {
 };
 #define IMAGE_NONE ((struct image){.root = -1})
 
-/* An unknown name fails with the code "image_not_found". Never uses the network. */
+/* An unknown name fails with the code ERROR_IMAGE_NOT_FOUND. Never uses the network. */
 MUST_CHECK int image_open(struct image *image, const char *name, struct error *err);
 /* The same, but first pulls a missing image whose name has a tag, a digest or a slash. Callers
  * that race share one download. With `show_progress`, a terminal on stderr gets a progress bar. */

@@ -18,7 +18,7 @@ static int parse_name(struct image_reference *reference, const char *name, struc
     if (image_reference_parse(reference, name, err) < 0)
         return -1;
     if (strcmp(reference->name, IMAGE_DEFAULT) == 0)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "the image '" IMAGE_DEFAULT "' ships with mayfly, and cannot be replaced or "
                     "removed");
     return 0;
@@ -30,7 +30,7 @@ static int parse_local_name(struct image_reference *reference, const char *name,
     if (parse_name(reference, name, err) < 0)
         return -1;
     if (image_digest_hex(reference->version))
-        return fail(err, "bad_usage", "only a pulled image can have a digest in its name");
+        return fail(err, ERROR_BAD_USAGE, "only a pulled image can have a digest in its name");
     return 0;
 }
 
@@ -98,7 +98,7 @@ static int open_input(const char *path, const char *shown, struct stat *info, st
     if (input < 0 || fstat(input, info) < 0)
         return fail_errno(err, "cannot open %s", shown);
     if (S_ISCHR(info->st_mode))
-        return fail(err, "bad_usage", "%s is a terminal or a device, not an image", shown);
+        return fail(err, ERROR_BAD_USAGE, "%s is a terminal or a device, not an image", shown);
     return fd_take(&input);
 }
 
@@ -164,7 +164,7 @@ json_object *image_pull(const char *name, const struct image_options *options, s
     if (parse_name(&reference, name, err) < 0)
         return NULL;
     if (strpbrk(reference.repository, "ABCDEFGHIJKLMNOPQRSTUVWXYZ") || image_digest_hex(name)) {
-        error_set(err, "bad_usage", "'%s' is not a name that a registry can have", name);
+        error_set(err, ERROR_BAD_USAGE, "'%s' is not a name that a registry can have", name);
         return NULL;
     }
     if (image_store_open(&present, reference.name, err) == 0 && is_pristine(&present))
@@ -183,7 +183,7 @@ int image_open_or_pull(struct image *image, const char *name, bool show_progress
 
     if (image_open(image, name, err) == 0)
         return 0;
-    if (strcmp(err->code, "image_not_found") != 0 ||
+    if (err->code != ERROR_IMAGE_NOT_FOUND ||
         image_reference_parse(&reference, name, &unused) < 0 || !reference.remote)
         return -1;
 

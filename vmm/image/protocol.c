@@ -37,15 +37,11 @@ int image_message_receive(int socket, struct image_message *message, int *fd)
 
 void image_error_adopt(struct error *err, const char *code, const char *message)
 {
-    static const char *const codes[] = {
-        "bad_usage", "host_error",     "image_not_found",    "registry_denied",
-        "too_large", "registry_error", "wrong_architecture", "disk_full",
+    static const enum error_code codes[] = {
+        ERROR_BAD_USAGE, ERROR_HOST_ERROR,     ERROR_IMAGE_NOT_FOUND,    ERROR_REGISTRY_DENIED,
+        ERROR_TOO_LARGE, ERROR_REGISTRY_ERROR, ERROR_WRONG_ARCHITECTURE, ERROR_DISK_FULL,
     };
-    const char *known = "bad_image";
 
-    for (size_t i = 0; code && i < ARRAY_LEN(codes); i++) {
-        if (strcmp(code, codes[i]) == 0)
-            known = codes[i];
-    }
-    error_set(err, known, "%s", message ? message : "no reason was given");
+    error_set(err, error_code_among(code, codes, ARRAY_LEN(codes), ERROR_BAD_IMAGE), "%s",
+              message ? message : "no reason was given");
 }

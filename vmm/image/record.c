@@ -15,9 +15,9 @@ int image_record_load(struct image *image, int fd, struct error *err)
         return -1;
     image->record = json_parse_object(text.data, text.size, err);
     if (!image->record)
-        return fail(err, "bad_image", "its record is damaged");
+        return fail(err, ERROR_BAD_IMAGE, "its record is damaged");
     if (!json_get_int(image->record, "version", 1, IMAGE_RECORD_VERSION, &version))
-        return fail(err, "bad_image", "its record is from a later release of mayfly");
+        return fail(err, ERROR_BAD_IMAGE, "its record is from a later release of mayfly");
     return image_record_read(image, err);
 }
 
@@ -31,7 +31,8 @@ int image_record_read(struct image *image, struct error *err)
     image->workdir = json_get_text(image->record, "workdir");
     image->warm_up = json_get(image->record, "warm_up", json_type_array);
     image->warm_imports = json_get_text(image->record, "warm_imports");
-    return image_digest_hex(image->digest) ? 0 : fail(err, "bad_image", "its record has no digest");
+    return image_digest_hex(image->digest) ? 0
+                                           : fail(err, ERROR_BAD_IMAGE, "its record has no digest");
 }
 
 static bool is_text_list(json_object *value)
@@ -81,7 +82,7 @@ static int apply_list(json_object *record, json_object *from, const char *key, s
     if (!list)
         return 0;
     if (!is_text_list(list))
-        return fail(err, "bad_image", "the image's %s is not a list of strings", key);
+        return fail(err, ERROR_BAD_IMAGE, "the image's %s is not a list of strings", key);
     if (strcmp(key, "env") == 0)
         json_set(record, key, merge_variables(json_object_object_get(record, key), list));
     else if (json_object_array_length(list) > 0)
@@ -100,7 +101,7 @@ static int apply_text(json_object *record, json_object *from, const char *key, s
     if (!value)
         return 0;
     if (!text)
-        return fail(err, "bad_image", "the image's %s is not a string", key);
+        return fail(err, ERROR_BAD_IMAGE, "the image's %s is not a string", key);
     bool relative = strcmp(key, "workdir") == 0 && *text != '/';
     if (!*text)
         json_object_object_del(record, key);

@@ -165,7 +165,7 @@ int image_reference_parse(struct image_reference *reference, const char *text, s
         fault = "it is too long";
     if (fault || (fault = take_version(reference, copy)) ||
         (fault = take_repository(reference, copy)))
-        return fail(err, "bad_usage", "'%.200s' is not an image name: %s", text, fault);
+        return fail(err, ERROR_BAD_USAGE, "'%.200s' is not an image name: %s", text, fault);
     shorten(reference);
     /* A bare digest reads as the repository "sha256", which nobody means. */
     reference->remote =

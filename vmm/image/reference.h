@@ -20,7 +20,7 @@ struct image_reference {
     bool remote; /* it was written with a tag, a digest or a slash, and a registry could have it */
 };
 
-/* Fails with "bad_usage". */
+/* Fails with ERROR_BAD_USAGE. */
 MUST_CHECK int image_reference_parse(struct image_reference *reference, const char *text,
                                      struct error *err);
 

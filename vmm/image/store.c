@@ -63,7 +63,7 @@ static int open_stored(const char *folder, const char *file, struct error *err)
 
 static int not_found(const char *name, struct error *err)
 {
-    return fail(err, "image_not_found",
+    return fail(err, ERROR_IMAGE_NOT_FOUND,
                 "there is no image named '%s': see 'mayfly image list', or get it with 'mayfly "
                 "image pull' or 'mayfly image import'",
                 name);
@@ -76,7 +76,7 @@ static int check_size(const struct image *image, struct error *err)
 
     if (fstat(image->root, &info) < 0 ||
         !json_get_int(image->record, "size", info.st_size, info.st_size, &size))
-        return fail(err, "bad_image", "its file has changed size");
+        return fail(err, ERROR_BAD_IMAGE, "its file has changed size");
     return 0;
 }
 
@@ -322,7 +322,7 @@ int image_store_commit(int root, json_object *record, struct error *err)
         return -1;
     const char *text = json_format(record, true, &size);
     if (size > IMAGE_RECORD_MAX)
-        return fail(err, "too_large", "the image's settings are over the limit of 1 MiB");
+        return fail(err, ERROR_TOO_LARGE, "the image's settings are over the limit of 1 MiB");
     /* The slow flush comes before the lock. */
     if (fd_write_all(file, text, size) < 0 || fsync(root) < 0)
         return fail_state_write(err, "cannot write to the image store");

@@ -14,7 +14,7 @@
 
 #define IMAGE_RECORD_VERSION 1
 
-/* Fails with "image_not_found", and creates nothing. */
+/* Fails with ERROR_IMAGE_NOT_FOUND, and creates nothing. */
 MUST_CHECK int image_store_open(struct image *image, const char *name, struct error *err);
 
 /* Reads the whole image, and says whether it still has its digest. */

@@ -165,14 +165,13 @@ static int attempt(struct entry *entry, struct child *child, struct error *err)
                             .jail_layers = JAIL_ALWAYS | (entry->namespaces ? JAIL_NAMESPACES : 0) |
                                            (entry->landlock >= 0 ? JAIL_LANDLOCK : 0)};
     fd_close(&writer);
-    /* The child is a copy of this process, so the address of its error code holds here. */
     struct error reported;
     ssize_t size = fd_read_full(reader, &reported, sizeof(reported));
     if (size == 0)
         return 0;
     child_destroy(child);
     if (size != sizeof(reported))
-        return fail(err, "host_error", "the jail failed and did not say why");
+        return fail(err, ERROR_HOST_ERROR, "the jail failed and did not say why");
     *err = reported;
     return -1;
 }
@@ -181,12 +180,12 @@ static int attempt(struct entry *entry, struct child *child, struct error *err)
  * the layer before does not forbid it, whatever its errno says now. */
 static bool broke(enum jail_layer layer, const struct error *failure, struct error *err)
 {
-    const bool forbidden = strcmp(failure->code, LAYER_FORBIDDEN) == 0;
+    const bool forbidden = failure->code == ERROR_LAYER_FORBIDDEN;
 
     if (forbidden && !(layers_seen & layer))
         return false;
     *err = *failure;
-    err->code = forbidden ? "host_error" : failure->code;
+    err->code = forbidden ? ERROR_HOST_ERROR : failure->code;
     return true;
 }
 
@@ -215,7 +214,7 @@ static int start(const struct jail_spec *spec, int program, struct child *child,
     if (broke(JAIL_NAMESPACES, &survey->no_namespaces, err))
         return -1;
     if (spec->needs_hidden_files && landlock < 0)
-        return fail(err, "weak_jail",
+        return fail(err, ERROR_WEAK_JAIL,
                     "this host allows neither namespaces nor Landlock, so the jail cannot hide "
                     "its files from %s ('mayfly doctor' says more)",
                     spec->argv[0]);
@@ -247,7 +246,7 @@ int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *
     if (program < 0)
         return fail_errno(err, "cannot open %s", spec->program);
     if (spec->fd_count < 3 || spec->fd_count > JAIL_FDS_MAX)
-        return fail(err, "internal", "a jail was given %zu descriptors", spec->fd_count);
+        return fail(err, ERROR_INTERNAL, "a jail was given %zu descriptors", spec->fd_count);
     if (spec->workspace_size)
         return start_with_workspace(spec, program, child, err);
     return start(spec, program, child, &survey, err);
@@ -273,7 +272,7 @@ int jail_require(unsigned layers, struct error *err)
     const unsigned missing = layers & JAIL_OPTIONAL & ~survey.layers;
     if (!missing)
         return 0;
-    return fail(err, "weak_jail",
+    return fail(err, ERROR_WEAK_JAIL,
                 "the policy's \"jail\" requires %s, which this host forbids ('mayfly doctor' says "
                 "more): %s",
                 jail_layer_names[__builtin_ctz(missing)],

@@ -30,9 +30,6 @@ enum jail_layer {
 /* The names in policies and results, by bit of enum jail_layer. */
 extern const char *const jail_layer_names[JAIL_LAYER_COUNT];
 
-/* The error code for a layer that this host does not allow, as opposed to one that broke. */
-#define LAYER_FORBIDDEN "layer_forbidden"
-
 struct jail_spec {
     const char *program;     /* an absolute path; static, unless `readable` has its libraries */
     const char *const *argv; /* the environment is empty */
@@ -48,14 +45,14 @@ struct jail_spec {
 
     /* Not 0 for a program that starts others. It gets that much memory to write in, at
      * JAIL_WORKSPACE, and a /proc of its own. Such a jail rests on namespaces and has no Landlock,
-     * so it fails with LAYER_FORBIDDEN where there are none. */
+     * so it fails with ERROR_LAYER_FORBIDDEN where there are none. */
     uint64_t workspace_size;
     const char *const *devices; /* with a workspace: paths in /dev. Ends with NULL. */
 
     /* Loaded before exec. NULL only for our own programs, which call seccomp_enter() once they
      * have started and before they read hostile input. */
     const struct seccomp_filter *filter;
-    /* Refuse, with the code "weak_jail", if neither namespaces nor Landlock can be had. */
+    /* Refuse, with the code ERROR_WEAK_JAIL, if neither namespaces nor Landlock can be had. */
     bool needs_hidden_files;
 
     uint64_t memory_max;    /* address space in bytes; 0 for no limit */
@@ -65,8 +62,9 @@ struct jail_spec {
 /* Returns once the program has been executed, with the layers in force in child->jail_layers. */
 MUST_CHECK int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err);
 
-/* Fails, with the code "weak_jail", if this host forbids one of `layers`. After it has succeeded,
- * a jail without a workspace that this process starts has those layers, or does not start. */
+/* Fails, with the code ERROR_WEAK_JAIL, if this host forbids one of `layers`. After it has
+ * succeeded, a jail without a workspace that this process starts has those layers, or does not
+ * start. */
 MUST_CHECK int jail_require(unsigned layers, struct error *err);
 
 /* Finds which layers this host allows, by entering a jail that runs nothing. For each one that it

@@ -49,7 +49,8 @@ int landlock_prepare(const struct jail_spec *spec, int program, struct error *er
     long abi = syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION);
 
     if (abi < 1)
-        return fail(err, LAYER_FORBIDDEN, "the kernel does not offer it: %s", strerror(errno));
+        return fail(err, ERROR_LAYER_FORBIDDEN, "the kernel does not offer it: %s",
+                    strerror(errno));
     struct handled handled = handled_by(abi);
     SCOPED_FD int rules = (int)syscall(SYS_landlock_create_ruleset, &handled, sizeof(handled), 0);
     if (rules < 0)

@@ -28,7 +28,7 @@ static int namespaces_refused(const char *action, struct error *err)
     /* How a kernel, a security module or a container says no. Anything else is a failure. */
     if (errno == EPERM || errno == EACCES || errno == EROFS || errno == ENOSYS || errno == EINVAL ||
         errno == EOPNOTSUPP)
-        return fail(err, LAYER_FORBIDDEN, "cannot %s: %s", action, strerror(errno));
+        return fail(err, ERROR_LAYER_FORBIDDEN, "cannot %s: %s", action, strerror(errno));
     return fail_errno(err, "cannot %s", action);
 }
 
@@ -41,8 +41,9 @@ int namespaces_clone_failed(uid_t owner, struct error *err)
     /* A limit of 0 is how an administrator turns user namespaces off. */
     fd_read_text(AT_FDCWD, "/proc/sys/user/max_user_namespaces", limit, sizeof(limit));
     if (owner != 0 && !strcmp(limit, "0\n"))
-        return fail(err, LAYER_FORBIDDEN, "cannot make namespaces: user.max_user_namespaces is 0");
-    return fail(err, "host_error",
+        return fail(err, ERROR_LAYER_FORBIDDEN,
+                    "cannot make namespaces: user.max_user_namespaces is 0");
+    return fail(err, ERROR_HOST_ERROR,
                 "cannot make namespaces: the host has run out of them. Run fewer sandboxes at "
                 "once, or raise the sysctls user.max_*_namespaces");
 }

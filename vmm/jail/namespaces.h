@@ -11,5 +11,6 @@ MUST_CHECK int namespaces_set_up(const struct jail_spec *spec, uid_t owner, gid_
                                  struct error *err);
 
 /* Sets the error, from errno, for a clone() with those flags that has failed. The code is
- * LAYER_FORBIDDEN if the host does not allow namespaces, and not if it has run out of them. */
+ * ERROR_LAYER_FORBIDDEN if the host does not allow namespaces, and not if it has run out of them.
+ */
 int namespaces_clone_failed(uid_t owner, struct error *err);

@@ -18,7 +18,7 @@ static int load(const struct seccomp_filter *filter, pid_t pid, uint64_t key, st
     struct sock_fprog program = {.len = filter->length, .filter = code};
 
     if (filter->length > ARRAY_LEN(code))
-        return fail(err, "internal", "a seccomp filter is too long");
+        return fail(err, ERROR_INTERNAL, "a seccomp filter is too long");
     for (size_t i = 0; i < filter->length; i++) {
         code[i] = filter->code[i];
         if (code[i].k == SECCOMP_OWN_PID)

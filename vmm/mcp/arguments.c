@@ -13,7 +13,7 @@
 /* What a command prints goes into a model's context. */
 #define RUN_OUTPUT_DEFAULT (64 * KIB)
 
-#define fail_argument(err, ...) fail(err, "bad_arguments", __VA_ARGS__)
+#define fail_argument(err, ...) fail(err, ERROR_BAD_ARGUMENTS, __VA_ARGS__)
 
 struct parameter {
     const char *name;

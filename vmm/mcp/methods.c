@@ -110,7 +110,8 @@ static int queue_call(struct request *request, const char *name, struct error *e
 
     for (size_t count = 1; *end; end = &(*end)->next) {
         if (count++ == MCP_CALLS_MAX)
-            return fail(err, "busy", "%d calls are under way: wait for some to end", MCP_CALLS_MAX);
+            return fail(err, ERROR_BUSY, "%d calls are under way: wait for some to end",
+                        MCP_CALLS_MAX);
     }
     SCOPED_FREE struct pending *pending = calloc(1, sizeof(*pending));
     if (!pending)

@@ -145,7 +145,7 @@ json_object *mcp_outcome(const struct sandbox_request *request, const struct san
     json_format(outcome, false, &size);
     if (size > OUTCOME_MAX) {
         json_release(&outcome);
-        error_set(&err, "too_large",
+        error_set(&err, ERROR_TOO_LARGE,
                   "the call ran, but its result is over %s, more than MCP clients read: have it "
                   "write a file, and save that",
                   units_format_size(OUTCOME_MAX).text);

@@ -202,7 +202,8 @@ int mcp_serve(const struct mcp_settings *settings, struct error *err)
     server.client.catalog = mcp_catalog(settings->common->policy);
     run(&server);
     if (server.client.calls)
-        return fail(err, "calls_remain", "a call did not stop in time, and ends with this process");
+        return fail(err, ERROR_CALLS_REMAIN,
+                    "a call did not stop in time, and ends with this process");
     json_release(&server.client.catalog);
     output_stream_close(&server.client.out);
     input_stream_close(&server.input_stream);

@@ -17,7 +17,7 @@ struct mcp_settings {
 
 /*
  * Serves until the input ends or the output breaks, and then cancels what is under way. It fails
- * with "calls_remain" if a call could not be stopped: its thread still uses `common`, so the
+ * with ERROR_CALLS_REMAIN if a call could not be stopped: its thread still uses `common`, so the
  * process must end without freeing that. The caller ignores SIGPIPE.
  */
 MUST_CHECK int mcp_serve(const struct mcp_settings *settings, struct error *err);

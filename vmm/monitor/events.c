@@ -48,7 +48,7 @@ static int take_request(struct events *events, struct virtio_vsock *vsock, struc
         message_receive(MONITOR_FD_CONTROL, &request, sizeof(request), &fds, MSG_DONTWAIT);
 
     if (size != sizeof(request) || fds.count != 1)
-        return fail(err, "host_error", "the supervisor has gone, or sent a bad message");
+        return fail(err, ERROR_HOST_ERROR, "the supervisor has gone, or sent a bad message");
     int fd = fd_take(&fds.fds[0]);
     if (request.type == MONITOR_SAVE) {
         virtio_vsock_hang_up(vsock);

@@ -45,7 +45,7 @@ MUST_CHECK int machine_create(struct machine *machine, const struct monitor_conf
                               struct error *err);
 
 #define fail_template(err)                                                                         \
-    fail(err, "host_error", "a template is damaged: delete templates/ in the state folder")
+    fail(err, ERROR_HOST_ERROR, "a template is damaged: delete templates/ in the state folder")
 
 /* An ioctl whose failure is a host error that names it. */
 #define kvm_call(fd, request, argument, err)                                                       \

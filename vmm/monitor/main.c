@@ -17,7 +17,7 @@ static int check_config(struct monitor_config *config, struct error *err)
     if (config->mode > MONITOR_VHOST_USER || config->cpus < 1 || config->cpus > MONITOR_CPUS_MAX ||
         config->memory == 0 || config->memory % MIB || config->disk % MIB ||
         config->memory > 1024 * GIB || config->disk > 1024 * GIB)
-        return fail(err, "host_error", "the monitor was given a bad configuration");
+        return fail(err, ERROR_HOST_ERROR, "the monitor was given a bad configuration");
     return 0;
 }
 

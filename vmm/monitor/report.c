@@ -70,9 +70,9 @@ void report_error(const struct error *err)
     struct monitor_report report = {.outcome = MONITOR_HOST_ERROR, .cause = (uint16_t)errno};
     size_t length = strnlen(err->message, sizeof(err->message));
 
-    if (strcmp(err->code, "guest_fault") == 0)
+    if (err->code == ERROR_GUEST_FAULT)
         report.outcome = MONITOR_GUEST_FAULT;
-    if (strcmp(err->code, VIRTIO_BLOCK_FAILED) == 0)
+    if (err->code == ERROR_DISK_FAILED)
         report.outcome = MONITOR_DISK_FAILED;
     pthread_mutex_lock(&lock);
     memcpy(report.text, err->message, length);

@@ -24,7 +24,7 @@ static int handle_exit(struct vcpu *vcpu, struct error *err)
     case KVM_EXIT_INTERNAL_ERROR:
         return guest_fault(err, "KVM could not run one of its instructions");
     case KVM_EXIT_FAIL_ENTRY:
-        return fail(err, "host_error", "KVM could not enter the guest (hardware reason %#llx)",
+        return fail(err, ERROR_HOST_ERROR, "KVM could not enter the guest (hardware reason %#llx)",
                     run->fail_entry.hardware_entry_failure_reason);
     case KVM_EXIT_MMIO:
         handled = bus_access(vcpu->machine, run, err);
@@ -48,7 +48,7 @@ static int run_guest(struct vcpu *vcpu, struct error *err)
         } else if (errno == EINTR && atomic_load(&vcpu->machine->pausing)) {
             return 0;
         } else if (errno == EFAULT) {
-            return fail(err, "host_error",
+            return fail(err, ERROR_HOST_ERROR,
                         "KVM could not complete an access to memory: either the guest's kernel "
                         "made one that the processor does not support, or the host lost a page");
         } else if (errno != EINTR && (errno != EAGAIN || vcpu->index == 0)) {

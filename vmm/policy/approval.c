@@ -82,7 +82,7 @@ static json_object *collect(int fd, const char *digest, bool cancelled, struct e
     const char *covered = json_get_text(answer, "request_sha256");
     if (covered && !strcmp(covered, digest) && json_get_text(answer, "answer"))
         return TAKE(answer);
-    error_set(err, "approval_error", "the answer is not for this request, which was changed");
+    error_set(err, ERROR_APPROVAL_ERROR, "the answer is not for this request, which was changed");
     return NULL;
 }
 
@@ -191,7 +191,7 @@ int approval_answer(const char *id, bool allow, const char *reason, json_object 
     SCOPED_JSON json_object *asked =
         fd < 0 ? NULL : json_parse_object(request.data, request.size - 1, err);
     if (!is_in_time(asked))
-        return fail(err, "not_found",
+        return fail(err, ERROR_NOT_FOUND,
                     "no call '%s' is waiting: it may have been answered or have expired; "
                     "'mayfly approvals list' shows those that wait",
                     id);

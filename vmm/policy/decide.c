@@ -55,7 +55,7 @@ bool decision_deny(struct decision *decision, const char *kind, const char *targ
     vsnprintf(reason, sizeof(reason), format, args);
     va_end(args);
     decision->verdict = VERDICT_DENY;
-    error_set(&decision->reason, "denied", "%s", reason);
+    error_set(&decision->reason, ERROR_DENIED, "%s", reason);
     json_release(&decision->denial);
     decision->denial = describe(kind, target, rule);
     json_set_text(decision->denial, "reason", decision->reason.message);
@@ -372,7 +372,8 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
     if (tool && tool->approval) {
         decision->verdict = VERDICT_APPROVE;
         snprintf(decision->rule, sizeof(decision->rule), "tools.%s.approval", tool->name);
-        error_set(&decision->reason, "approval", "every call of '%s' needs approval", tool->name);
+        error_set(&decision->reason, ERROR_APPROVAL, "every call of '%s' needs approval",
+                  tool->name);
     }
     decide_by_history(policy, tool, request->history, decision);
 }

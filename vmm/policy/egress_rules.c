@@ -15,14 +15,14 @@ int requested_host_parse(const char *text, bool has_secret, struct requested_hos
     *requested_host = (struct requested_host){0};
     if (!has_secret) {
         if (!endpoint_parse_pattern(text, &requested_host->endpoint))
-            return fail(err, "bad_usage",
+            return fail(err, ERROR_BAD_USAGE,
                         "'%.300s' is not HOST[:PORT], such as example.org or *.example.org:8443",
                         text);
         return 0;
     }
     if (length == 0 || length >= sizeof(requested_host->secret) || text[length] != '@' ||
         !endpoint_parse_pattern(text + length + 1, &requested_host->endpoint))
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "a secret is given as NAME@HOST[:PORT], where the variable NAME holds it");
     memcpy(requested_host->secret, text, length);
     return 0;
@@ -51,7 +51,7 @@ int requested_egress_check(const struct requested_egress *requested, struct erro
 
     for (size_t i = 0; (text = requested_host_at(requested, i, &has_secret)); i++) {
         if (i == REQUESTED_HOSTS_MAX)
-            return fail(err, "bad_usage", "over %d hosts are asked for", REQUESTED_HOSTS_MAX);
+            return fail(err, ERROR_BAD_USAGE, "over %d hosts are asked for", REQUESTED_HOSTS_MAX);
         if (requested_host_parse(text, has_secret, &requested_host, err) < 0)
             return -1;
         if (!has_secret)
@@ -61,7 +61,7 @@ int requested_egress_check(const struct requested_egress *requested, struct erro
         const struct endpoint_text target = endpoint_format(&requested_host.endpoint, 0);
         const char *other = json_get_text(taken, target.text);
         if (other && strcmp(other, requested_host.secret) != 0)
-            return fail(err, "bad_usage", "%s is given two secrets, and a request carries one",
+            return fail(err, ERROR_BAD_USAGE, "%s is given two secrets, and a request carries one",
                         target.text);
         json_set_text(taken, target.text, requested_host.secret);
     }

@@ -18,7 +18,8 @@ struct requested_host {
     struct endpoint endpoint;
 };
 
-/* Fails with "bad_usage". An error about a secret quotes nothing, in case it was given a value. */
+/* Fails with ERROR_BAD_USAGE. An error about a secret quotes nothing, in case it was given a value.
+ */
 MUST_CHECK int requested_host_parse(const char *text, bool has_secret,
                                     struct requested_host *requested_host, struct error *err);
 MUST_CHECK int requested_egress_check(const struct requested_egress *requested, struct error *err);

@@ -118,10 +118,10 @@ static int read_record(struct history *history, const char *file, json_object **
     json_object *calls = json_get(read, "calls", json_type_object);
     const char *expires = json_get_text(read, "expires");
     if (json_get_int(read, "version", HISTORY_VERSION + 1, INT64_MAX, &version))
-        return fail(err, "host_error", "a later mayfly wrote it");
+        return fail(err, ERROR_HOST_ERROR, "a later mayfly wrote it");
     if (!json_get_int(read, "version", HISTORY_VERSION, HISTORY_VERSION, &version) || !calls ||
         !calls_are_sound(calls) || !expires || !calendar_parse(expires, &history->expires))
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "it is damaged: start a new task, or clear it with 'mayfly task forget'");
     if (history->expires > history->now)
         *record = TAKE(read);
@@ -331,11 +331,11 @@ static int search_by_key_name(struct history *history, const char *key, struct e
         count++;
     }
     if (count == 0)
-        return fail(err, "not_found",
+        return fail(err, ERROR_NOT_FOUND,
                     "it has no history%s in %.400s: 'mayfly task list' shows those that do",
                     key ? " under that key" : "", state);
     if (count > 1)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "%zu API keys have a task of that id: give --key with the name or id of one, "
                     "which 'mayfly task list --json' shows",
                     count);

@@ -42,7 +42,8 @@ void history_close(struct history *history);
 MUST_CHECK json_object *history_list(struct error *err);
 /* Locks a task's history, even a damaged one, and describes it as history_list() does. `key` is an
  * API key's name or id. If it is NULL, the history that belongs to no key is chosen, or else the
- * only one with that id. Fails with "not_found" or "bad_usage" if there is not exactly one. */
+ * only one with that id. Fails with ERROR_NOT_FOUND or ERROR_BAD_USAGE if there is not exactly one.
+ */
 MUST_CHECK json_object *history_find(struct history *history, const char *task, const char *key,
                                      struct error *err);
 /* Deletes a history that is locked. */

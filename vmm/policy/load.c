@@ -48,10 +48,10 @@ static int open_file(struct loader *loader, struct chain *chain, const char *pat
         return fail_errno(err, "cannot find %s", path);
     for (size_t i = 0; i < chain->depth; i++) {
         if (!strcmp(chain->files[i], resolved))
-            return fail(err, "bad_policy", "extends goes round in a circle, back to %s", path);
+            return fail(err, ERROR_BAD_POLICY, "extends goes round in a circle, back to %s", path);
     }
     if (chain->depth == FILES_MAX)
-        return fail(err, "bad_policy", "extends makes a chain of over %d files", FILES_MAX);
+        return fail(err, ERROR_BAD_POLICY, "extends makes a chain of over %d files", FILES_MAX);
     chain->files[chain->depth++] = loader_format(loader, "%s", resolved);
     json_append_text(loader->own_files, resolved);
     loader_trace(loader, path);
@@ -159,7 +159,7 @@ struct policy *policy_load(const char *path, struct error *err)
         return policy;
     while (first->is_note)
         first++;
-    fault_describe(first, "bad_policy", err);
+    fault_describe(first, ERROR_BAD_POLICY, err);
     if (faults.errors > 1)
         error_prefix(err, "the first of %zu faults, which 'mayfly policy check' lists",
                      faults.errors);

@@ -180,7 +180,7 @@ struct policy {
 
 /* Returns NULL if it added any error to `faults`. */
 MUST_CHECK struct policy *policy_check(const char *path, struct faults *faults);
-/* The same, failing with "bad_policy" and the first fault. */
+/* The same, failing with ERROR_BAD_POLICY and the first fault. */
 MUST_CHECK struct policy *policy_load(const char *path, struct error *err);
 void policy_free(struct policy **policy);
 #define SCOPED_POLICY SCOPED(policy_free)

@@ -91,7 +91,7 @@ static void apply_sequence(const struct sequence *sequence, size_t index, const 
     } else if (decision->verdict == VERDICT_ALLOW && names_find(&sequence->approve, call) >= 0) {
         decision->verdict = VERDICT_APPROVE;
         memcpy(decision->rule, rule, sizeof(rule));
-        error_set(&decision->reason, "approval",
+        error_set(&decision->reason, ERROR_APPROVAL,
                   "'%s' needs approval in a task that has called '%s'", call, earlier);
     }
 }

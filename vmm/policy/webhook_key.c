@@ -15,12 +15,12 @@ int webhook_key_read(const struct webhook_rule *rule, struct buffer *key, struct
     const char *secret = pasted_trim(value ? value : "", &size);
 
     if (size == 0)
-        return fail(err, "bad_policy", "$%s, which signs webhooks to %s, is not set", name,
+        return fail(err, ERROR_BAD_POLICY, "$%s, which signs webhooks to %s, is not set", name,
                     rule->host);
     /* Standard Webhooks' libraries decode a secret with no prefix too, and other code would take it
      * as it is. Neither reading is safe to guess. */
     if (strncmp(secret, PREFIX, strlen(PREFIX)) != 0)
-        return fail(err, "bad_policy",
+        return fail(err, ERROR_BAD_POLICY,
                     "$%s, which signs webhooks to %s, must be " PREFIX " and the key in base64, as "
                     "Standard Webhooks' libraries expect: to keep its bytes as the key, set it to "
                     "\"" PREFIX "$(printf %%s \"$%s\" | base64 -w0)\"",
@@ -29,7 +29,7 @@ int webhook_key_read(const struct webhook_rule *rule, struct buffer *key, struct
     size -= strlen(PREFIX);
     /* Those libraries drop or refuse the two digits of URL-safe base64. */
     if (strpbrk(secret, "-_") || base64_decode(key, secret, size, err) < 0 || key->size == 0)
-        return fail(err, "bad_policy",
+        return fail(err, ERROR_BAD_POLICY,
                     "$%s, which signs webhooks to %s, must have standard base64 after " PREFIX
                     ", with '+' and '/' in place of '-' and '_': to make a new one, use "
                     "\"" PREFIX "$(head -c 32 /dev/urandom | base64)\"",

@@ -4,8 +4,8 @@
 #include "vmm/base/buffer.h"
 #include "vmm/policy/policy.h"
 
-/* Appends the rule's key. Fails with "bad_policy" if its variable is unset or has another form. No
- * error quotes the secret. */
+/* Appends the rule's key. Fails with ERROR_BAD_POLICY if its variable is unset or has another form.
+ * No error quotes the secret. */
 MUST_CHECK int webhook_key_read(const struct webhook_rule *rule, struct buffer *key,
                                 struct error *err);
 /* Fails unless every rule's key can be read. */

@@ -43,7 +43,7 @@ int link_put(struct link *link, uint32_t type, uint32_t id, const void *data, si
              struct error *err)
 {
     if (size > FRAME_REQUEST_MAX)
-        return fail(err, "too_large", "the request is over the limit of %u bytes",
+        return fail(err, ERROR_TOO_LARGE, "the request is over the limit of %u bytes",
                     FRAME_REQUEST_MAX);
     char *room = link_reserve(link, size, err);
     if (!room)
@@ -67,14 +67,14 @@ int link_put_failure(struct link *link, uint32_t id, const struct error *failure
 {
     SCOPED_JSON json_object *value = json_new_object();
 
-    json_set_text(value, "code", failure->code);
+    json_set_text(value, "code", error_code_name(failure->code));
     json_set_text(value, "message", failure->message);
     return link_put_json(link, FRAME_FAILED, id, value, err);
 }
 
 static int fail_lost(struct error *err)
 {
-    return fail(err, "guest_lost", "the connection to the guest ended");
+    return fail(err, ERROR_GUEST_LOST, "the connection to the guest ended");
 }
 
 int link_write(struct link *link, struct error *err)
@@ -143,7 +143,7 @@ static int await(struct link *link, short events, struct error *err)
     if (link->timeout_left <= 0)
         return fail_unresponsive(err);
     if (link->deadline != NO_DEADLINE && clock_now() >= link->deadline)
-        return fail(err, "guest_unresponsive", "the guest is taking too long");
+        return fail(err, ERROR_GUEST_UNRESPONSIVE, "the guest is taking too long");
     long ready = TEMP_FAILURE_RETRY(poll(waited, ARRAY_LEN(waited), clock_poll_timeout(deadline)));
     if (ready < 0)
         return fail_errno(err, "cannot wait for the guest");
@@ -214,18 +214,16 @@ json_object *frame_json(const struct frame *frame, struct error *err)
 }
 
 /* The peer chooses only among these, so it cannot pass for the host. */
-static const char *known_code(const char *claimed)
+static enum error_code known_code(const char *claimed)
 {
-    static const char *const codes[] = {
-        "command_not_found", "not_executable", "bad_workdir", "bad_user", "output_missing",
-        "disk_full",         "too_large",      "not_found",   "exists",   "bad_path",
+    static const enum error_code codes[] = {
+        ERROR_COMMAND_NOT_FOUND, ERROR_NOT_EXECUTABLE, ERROR_BAD_WORKDIR,
+        ERROR_BAD_USER,          ERROR_OUTPUT_MISSING, ERROR_DISK_FULL,
+        ERROR_TOO_LARGE,         ERROR_NOT_FOUND,      ERROR_EXISTS,
+        ERROR_BAD_PATH,
     };
 
-    for (size_t i = 0; claimed && i < ARRAY_LEN(codes); i++) {
-        if (!strcmp(claimed, codes[i]))
-            return codes[i];
-    }
-    return "guest_error";
+    return error_code_among(claimed, codes, ARRAY_LEN(codes), ERROR_GUEST_ERROR);
 }
 
 void frame_reject(const struct frame *frame, struct error *err)

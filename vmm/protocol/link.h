@@ -1,8 +1,8 @@
 /*
  * Frames over a stream socket, for both the host and the agent.
  *
- * Errors have the code "guest_lost" when the connection ends, "guest_unresponsive" when time
- * runs out, "guest_protocol" for a bad frame, and "interrupted" for `cancel`.
+ * Errors have the code ERROR_GUEST_LOST when the connection ends, ERROR_GUEST_UNRESPONSIVE when
+ * time runs out, ERROR_GUEST_PROTOCOL for a bad frame, and ERROR_INTERRUPTED for `cancel`.
  */
 #pragma once
 
@@ -77,6 +77,7 @@ void frame_reject(const struct frame *frame, struct error *err);
         frame_reject(frame, err);                                                                  \
         -1;                                                                                        \
     })
-#define fail_protocol(err, what) fail(err, "guest_protocol", "the guest broke the protocol: " what)
-#define fail_interrupted(err) fail(err, "interrupted", "the task was interrupted")
-#define fail_unresponsive(err) fail(err, "guest_unresponsive", "the guest stopped answering")
+#define fail_protocol(err, what)                                                                   \
+    fail(err, ERROR_GUEST_PROTOCOL, "the guest broke the protocol: " what)
+#define fail_interrupted(err) fail(err, ERROR_INTERRUPTED, "the task was interrupted")
+#define fail_unresponsive(err) fail(err, ERROR_GUEST_UNRESPONSIVE, "the guest stopped answering")

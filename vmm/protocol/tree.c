@@ -55,7 +55,7 @@ const char *tree_path_enter(struct tree_path *path, const char *name, struct err
     size_t length = strlen(name);
 
     if (path->depth == TREE_DEPTH_MAX || path->length + length + 2 > sizeof(path->text)) {
-        error_set(err, "too_large", "a path is over the limit of %d folders or %d bytes",
+        error_set(err, ERROR_TOO_LARGE, "a path is over the limit of %d folders or %d bytes",
                   TREE_DEPTH_MAX, PATH_MAX - 1);
         return NULL;
     }

@@ -151,7 +151,7 @@ int tree_walk(int root, const struct tree_filter *filter, struct tree_sink *sink
         return fail_to_read(walk, err);
     struct tree_entry entry = describe(walk, "", &info);
     if (entry.kind != ENTRY_FILE && entry.kind != ENTRY_FOLDER)
-        return fail(err, "bad_path", "it is neither a file nor a folder");
+        return fail(err, ERROR_BAD_PATH, "it is neither a file nor a folder");
 
     int status = emit(walk, &entry, root, &info, err);
     tree_links_free(&walk->links);

@@ -47,7 +47,7 @@ static int leave_out(struct tree_writer *writer, const struct tree_entry *entry,
 static void set_failure(struct tree_writer *writer, const char *path, const char *cause)
 {
     if (!writer->failure.code)
-        error_set(&writer->failure, room_ran_out(errno) ? "disk_full" : "write_failed",
+        error_set(&writer->failure, room_ran_out(errno) ? ERROR_DISK_FULL : ERROR_WRITE_FAILED,
                   "cannot write %s: %s", *path ? path : "it", cause);
 }
 

@@ -12,7 +12,8 @@ static const char **concatenate(json_object *array, const char *const *list, str
     const char **all = json_text_list(array, count);
 
     if (!all)
-        error_set(err, "bad_image", "the image's command or environment is not a list of strings");
+        error_set(err, ERROR_BAD_IMAGE,
+                  "the image's command or environment is not a list of strings");
     else if (list)
         memcpy(all + text_list_length(all), list, count * sizeof(*list));
     return all;
@@ -43,7 +44,8 @@ static int join(const char *folder, const char *path, char absolute[PATH_MAX], s
     int length = snprintf(absolute, PATH_MAX, "%s%s%s", base, slash, path);
 
     if (length >= PATH_MAX)
-        return fail(err, "bad_usage", "a path in the guest is over %d bytes long", PATH_MAX - 1);
+        return fail(err, ERROR_BAD_USAGE, "a path in the guest is over %d bytes long",
+                    PATH_MAX - 1);
     while (length > 1 && absolute[length - 1] == '/')
         absolute[--length] = '\0';
     return 0;
@@ -65,8 +67,8 @@ static int resolve_argv(struct sandbox_command *command, const struct sandbox_re
     SCOPED_FREE const char **arguments = concatenate(image->cmd, NULL, err);
     command->argv = arguments ? concatenate(image->entrypoint, arguments, err) : NULL;
     if (command->argv && !*command->argv)
-        return fail(err, "bad_usage", "no command is given, and the image '%s' has none of its own",
-                    request->image);
+        return fail(err, ERROR_BAD_USAGE,
+                    "no command is given, and the image '%s' has none of its own", request->image);
     return command->argv ? 0 : -1;
 }
 

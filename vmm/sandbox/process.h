@@ -69,7 +69,8 @@ MUST_CHECK int process_request(struct link *link, const struct process_spec *spe
 /*
  * Serves the process until it has ended and all its output has come. What it left running is
  * killed if it holds the output open. `outcome` starts as zeros, and keeps the output so far even
- * on failure. A command that cannot start fails with the agent's code, such as "command_not_found".
+ * on failure. A command that cannot start fails with the agent's code, such as
+ * ERROR_COMMAND_NOT_FOUND.
  */
 MUST_CHECK int process_follow(struct link *link, const struct process_spec *spec,
                               struct process_outcome *outcome, struct error *err);

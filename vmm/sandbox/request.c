@@ -27,15 +27,15 @@ int sandbox_request_complete(struct sandbox_request *request, struct error *err)
     fill_defaults(request);
     for (const char *const *variable = request->env; variable && *variable; variable++) {
         if (**variable == '=' || !strchr(*variable, '='))
-            return fail(err, "bad_usage", "the variable '%s' is not written as NAME=VALUE",
+            return fail(err, ERROR_BAD_USAGE, "the variable '%s' is not written as NAME=VALUE",
                         *variable);
     }
     if (request->io.max_output > MAX_OUTPUT_MAX)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "--max-output, or a request's \"max_output\", is at most 128M: for more, "
                     "return a file");
     if (request->timeout < 0 || request->cpu_time < 0)
-        return fail(err, "bad_usage", "a time limit is negative");
+        return fail(err, ERROR_BAD_USAGE, "a time limit is negative");
     if (requested_egress_check(&request->requested_egress, err) < 0)
         return -1;
     return vm_size_check(&request->vm_size, err);

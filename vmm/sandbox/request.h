@@ -73,7 +73,7 @@ struct sandbox_request {
      * tar of at most twice the disk's size. It is hostile, and whole only if the result is ok. */
     int layer;
     const char *layer_name; /* of the image that it will become */
-    /* Becoming readable ends the task, with the error "interrupted". */
+    /* Becoming readable ends the task, with the error ERROR_INTERRUPTED. */
     int cancel;
 
     /* These may be NULL. They are called from within sandbox_run(). */

@@ -101,9 +101,9 @@ int sandbox_result_exit_status(const struct sandbox_result *result)
     case STATUS_OUT_OF_MEMORY:
         return EXIT_SIGNAL_BASE + SIGKILL;
     case STATUS_SPAWN_FAILED:
-        if (!strcmp(result->error.code, "command_not_found"))
+        if (result->error.code == ERROR_COMMAND_NOT_FOUND)
             return EXIT_NOT_FOUND;
-        return !strcmp(result->error.code, "not_executable") ? EXIT_NOT_EXECUTABLE : EXIT_REFUSED;
+        return result->error.code == ERROR_NOT_EXECUTABLE ? EXIT_NOT_EXECUTABLE : EXIT_REFUSED;
     default:
         return EXIT_REFUSED;
     }
@@ -186,7 +186,7 @@ static json_object *error_json(const struct error *error)
 {
     json_object *object = json_new_object();
 
-    json_set_text(object, "code", error->code);
+    json_set_text(object, "code", error_code_name(error->code));
     json_set_path(object, "message", error->message, "");
     json_object_object_del(object, "message_base64");
     return object;

@@ -107,7 +107,7 @@ static ssize_t write_some(struct output_stream *output, const char *data, size_t
         return 0;
     output->broken = true;
     if (errno != EPIPE && errno != ECONNRESET)
-        return fail(err, room_ran_out(errno) ? "disk_full" : "host_error",
+        return fail(err, room_ran_out(errno) ? ERROR_DISK_FULL : ERROR_HOST_ERROR,
                     "cannot write the command's output: %s", strerror(errno));
     return (ssize_t)size;
 }

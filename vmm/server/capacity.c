@@ -113,12 +113,14 @@ static void serve_queue(void)
 static int check_server(uint64_t memory, struct error *err)
 {
     if (draining)
-        return fail(err, "draining", "the server is shutting down, and takes no new work");
+        return fail(err, ERROR_DRAINING, "the server is shutting down, and takes no new work");
     if (memory > usage.memory_max)
-        return fail(err, "bad_request", "a VM of %s cannot fit in this server's --max-memory of %s",
+        return fail(err, ERROR_BAD_REQUEST,
+                    "a VM of %s cannot fit in this server's --max-memory of %s",
                     units_format_size(memory).text, units_format_size(usage.memory_max).text);
     if ((usage.queued > 0 || !fits(memory)) && usage.queued >= queue_limit)
-        return fail(err, "overloaded", "the server's memory and queue are full: try again shortly");
+        return fail(err, ERROR_OVERLOADED,
+                    "the server's memory and queue are full: try again shortly");
     return 0;
 }
 
@@ -126,7 +128,8 @@ static int check_unread(const struct account *account, struct error *err)
 {
     if (account->unread <= unread_limit)
         return 0;
-    return fail(err, "quota_exceeded", "this key's clients have over %s of results still to read",
+    return fail(err, ERROR_QUOTA_EXCEEDED,
+                "this key's clients have over %s of results still to read",
                 units_format_size(unread_limit).text);
 }
 
@@ -137,20 +140,20 @@ static int check_quotas(struct account *account, const struct quotas *quotas, ui
     const int64_t now = clock_now();
 
     if (quotas->running && account->reservations >= quotas->running)
-        return fail(err, "quota_exceeded", "this key may have %" PRIu64 " running at once",
+        return fail(err, ERROR_QUOTA_EXCEEDED, "this key may have %" PRIu64 " running at once",
                     quotas->running);
     if (quotas->memory && account->memory + memory > quotas->memory)
-        return fail(err, memory > quotas->memory ? "bad_request" : "quota_exceeded",
+        return fail(err, memory > quotas->memory ? ERROR_BAD_REQUEST : ERROR_QUOTA_EXCEEDED,
                     "this key's VMs may have %s of memory in all",
                     units_format_size(quotas->memory).text);
     if (account->awaiting_approval >= AWAITING_APPROVAL_MAX)
-        return fail(err, "quota_exceeded", "%d of this key's calls await approval",
+        return fail(err, ERROR_QUOTA_EXCEEDED, "%d of this key's calls await approval",
                     AWAITING_APPROVAL_MAX);
     if (!quotas->per_minute)
         return 0;
     const int64_t paid = MAX(account->paid_until, now) + MINUTE / (int64_t)quotas->per_minute;
     if (paid > now + MINUTE)
-        return fail(err, "quota_exceeded", "this key may start %" PRIu64 " a minute",
+        return fail(err, ERROR_QUOTA_EXCEEDED, "this key may start %" PRIu64 " a minute",
                     quotas->per_minute);
     account->paid_until = paid;
     return 0;
@@ -198,10 +201,10 @@ int capacity_await(struct reservation *reservation, int cancel, struct error *er
     pthread_mutex_lock(&mutex);
     fd_close(&reservation->wake);
     if (waits[1].revents)
-        return fail(err, "interrupted", "the task was interrupted");
+        return fail(err, ERROR_INTERRUPTED, "the task was interrupted");
     if (reservation->state == GRANTED)
         return check_unread(reservation->account, err);
-    return fail(err, "overloaded", "no memory came free within %s: try again shortly",
+    return fail(err, ERROR_OVERLOADED, "no memory came free within %s: try again shortly",
                 units_format_duration(wait_limit).text);
 }
 

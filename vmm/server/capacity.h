@@ -9,13 +9,14 @@ struct reservation;
 void capacity_configure(uint64_t memory, size_t queue_max, int64_t timeout, uint64_t unread_max);
 
 /*
- * Takes `memory` now, or else a place in the queue. It does not wait. Fails with "quota_exceeded",
- * "overloaded" (the queue is full), "draining", or "bad_request" (it could never fit).
+ * Takes `memory` now, or else a place in the queue. It does not wait. Fails with
+ * ERROR_QUOTA_EXCEEDED, ERROR_OVERLOADED (the queue is full), ERROR_DRAINING, or ERROR_BAD_REQUEST
+ * (it could never fit).
  */
 MUST_CHECK struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory,
                                               struct error *err);
-/* Waits for the ticket's memory. Fails with "overloaded" or "quota_exceeded", or with "interrupted"
- * when `cancel` (or -1) becomes readable. */
+/* Waits for the ticket's memory. Fails with ERROR_OVERLOADED or ERROR_QUOTA_EXCEEDED, or with
+ * ERROR_INTERRUPTED when `cancel` (or -1) becomes readable. */
 MUST_CHECK int capacity_await(struct reservation *reservation, int cancel, struct error *err);
 /* Gives up the memory, or the place, until the next capacity_await(). The quotas still count it. */
 void capacity_await_approval(struct reservation *reservation);

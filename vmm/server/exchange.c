@@ -18,7 +18,7 @@
 /* What json-c takes for a value, roughly. */
 #define VALUE_COST 96
 
-#define fail_gone(err) fail(err, "client_gone", "the client has gone, or was too slow")
+#define fail_gone(err) fail(err, ERROR_CLIENT_GONE, "the client has gone, or was too slow")
 
 struct inflater {
     z_stream stream;
@@ -118,7 +118,7 @@ const char *exchange_query(const struct exchange *x, const char *name)
 int exchange_check_head(const struct exchange *x, struct error *err)
 {
     if (x->is_malformed)
-        return fail(err, "bad_request",
+        return fail(err, ERROR_BAD_REQUEST,
                     "the path, the query or a header holds a NUL, or a header is folded");
     return 0;
 }
@@ -156,8 +156,8 @@ static void announce(const struct exchange *x, enum exchange_step step)
 static int fail_too_large(const struct exchange *x, struct error *err)
 {
     if (x->limit == 0)
-        return fail(err, "too_large", "this request takes no body");
-    return fail(err, "too_large", "the body is over the limit of %s",
+        return fail(err, ERROR_TOO_LARGE, "this request takes no body");
+    return fail(err, ERROR_TOO_LARGE, "the body is over the limit of %s",
                 units_format_size(x->limit).text);
 }
 
@@ -173,7 +173,7 @@ static int begin_reading(struct exchange *x, struct error *err)
             return fail_memory(err);
         x->inflater->between_members = true;
     } else if (encoding && strcasecmp(encoding, "identity") != 0) {
-        return fail(err, "bad_request", "the only Content-Encoding that is read is gzip");
+        return fail(err, ERROR_BAD_REQUEST, "the only Content-Encoding that is read is gzip");
     }
     x->reading = true;
     if (x->asks_first)
@@ -203,14 +203,14 @@ static ssize_t read_inflated(struct exchange *x, void *data, size_t size, struct
         if (status == Z_STREAM_END)
             inflater->between_members = inflateReset(stream) == Z_OK;
         else if (status != Z_OK && status != Z_BUF_ERROR)
-            return fail(err, "bad_request", "the body is not valid gzip");
+            return fail(err, ERROR_BAD_REQUEST, "the body is not valid gzip");
         if (stream->avail_out < room)
             return room - stream->avail_out;
         if (stream->avail_in > 0)
             continue;
         ssize_t got = read_raw(x, inflater->input, sizeof(inflater->input), err);
         if (got == 0 && !inflater->between_members)
-            return fail(err, "bad_request", "the body's gzip is cut short");
+            return fail(err, ERROR_BAD_REQUEST, "the body's gzip is cut short");
         if (got <= 0)
             return got;
         stream->next_in = inflater->input;
@@ -234,7 +234,8 @@ int exchange_hold(struct exchange *x, size_t size, struct error *err)
     const uint64_t total = atomic_fetch_add(&bodies_held, size) + size;
     if (total <= BODIES_HELD_MAX || total == x->held || x->held <= SMALL_BODY)
         return 0;
-    return fail(err, "overloaded", "the server holds too many large requests: try again shortly");
+    return fail(err, ERROR_OVERLOADED,
+                "the server holds too many large requests: try again shortly");
 }
 
 uint64_t exchange_take_held(struct exchange *x)
@@ -288,7 +289,7 @@ json_object *exchange_read_json(struct exchange *x, struct error *err)
     if (exchange_parse_json(x, &body, &value, err) < 0)
         error_prefix(err, "cannot read the body as JSON");
     else if (!json_object_is_type(value, json_type_object))
-        error_set(err, "bad_request", "the body must be a JSON object");
+        error_set(err, ERROR_BAD_REQUEST, "the body must be a JSON object");
     else
         return TAKE(value);
     return NULL;

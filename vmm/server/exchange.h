@@ -2,7 +2,7 @@
  * One HTTP request and its answer. Each has a thread of its own, on which these calls may block.
  * The body is read first and the answer sent afterwards: what is left unread is dropped.
  *
- * Errors have the code "client_gone", "too_large" or "bad_request".
+ * Errors have the code ERROR_CLIENT_GONE, ERROR_TOO_LARGE or ERROR_BAD_REQUEST.
  */
 #pragma once
 
@@ -33,8 +33,8 @@ bool exchange_has_type(const struct exchange *x, const char *type);
 void exchange_limit_body(struct exchange *x, uint64_t limit);
 /* Returns some bytes of the body, or 0 at its end. A body that is cut short is an error. */
 MUST_CHECK ssize_t exchange_read(struct exchange *x, void *data, size_t size, struct error *err);
-/* Counts bytes that the handler keeps in memory. Fails with "overloaded" if all requests together
- * would hold too much. */
+/* Counts bytes that the handler keeps in memory. Fails with ERROR_OVERLOADED if all requests
+ * together would hold too much. */
 MUST_CHECK int exchange_hold(struct exchange *x, size_t size, struct error *err);
 /* For what outlives the handler: takes over the count so far, to be given back later. */
 uint64_t exchange_take_held(struct exchange *x);

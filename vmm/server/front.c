@@ -16,20 +16,20 @@ static const struct metric requests = {"mayfly_http_requests_total",
 unsigned front_status(const struct error *err)
 {
     static const struct {
-        const char *code;
+        enum error_code code;
         unsigned status;
     } statuses[] = {
-        {"bad_request", 400},   {"bad_usage", 400},    {"bad_json", 400},
-        {"bad_base64", 400},    {"bad_path", 400},     {"image_not_found", 400},
-        {"client_gone", 400},   {"unauthorized", 401}, {"denied", 403},
-        {"forbidden", 403},     {"not_found", 404},    {"bad_method", 405},
-        {"conflict", 409},      {"interrupted", 409},  {"result_dropped", 410},
-        {"too_large", 413},     {"overloaded", 429},   {"quota_exceeded", 429},
-        {"not_supported", 501}, {"draining", 503},
+        {ERROR_BAD_REQUEST, 400},   {ERROR_BAD_USAGE, 400},    {ERROR_BAD_JSON, 400},
+        {ERROR_BAD_BASE64, 400},    {ERROR_BAD_PATH, 400},     {ERROR_IMAGE_NOT_FOUND, 400},
+        {ERROR_CLIENT_GONE, 400},   {ERROR_UNAUTHORIZED, 401}, {ERROR_DENIED, 403},
+        {ERROR_FORBIDDEN, 403},     {ERROR_NOT_FOUND, 404},    {ERROR_BAD_METHOD, 405},
+        {ERROR_CONFLICT, 409},      {ERROR_INTERRUPTED, 409},  {ERROR_RESULT_DROPPED, 410},
+        {ERROR_TOO_LARGE, 413},     {ERROR_OVERLOADED, 429},   {ERROR_QUOTA_EXCEEDED, 429},
+        {ERROR_NOT_SUPPORTED, 501}, {ERROR_DRAINING, 503},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(statuses); i++) {
-        if (!strcmp(err->code, statuses[i].code))
+        if (err->code == statuses[i].code)
             return statuses[i].status;
     }
     return 500;
@@ -102,9 +102,9 @@ static int find_route(struct http_call *call, char *room, struct routing *found,
         }
     }
     if (!*found->allowed)
-        return fail(err, "not_found", "there is no such route: GET /openapi.json lists them");
+        return fail(err, ERROR_NOT_FOUND, "there is no such route: GET /openapi.json lists them");
     exchange_set_header(call->x, "Allow", found->allowed);
-    return fail(err, "bad_method", "this route takes %s", found->allowed);
+    return fail(err, ERROR_BAD_METHOD, "this route takes %s", found->allowed);
 }
 
 static int authenticate(struct http_call *call, struct error *err)
@@ -116,10 +116,11 @@ static int authenticate(struct http_call *call, struct error *err)
     if (!secret && authorization && !strncasecmp(authorization, "Bearer ", scheme))
         secret = authorization + scheme + strspn(authorization + scheme, " ");
     if (!secret)
-        return fail(err, "unauthorized",
+        return fail(err, ERROR_UNAUTHORIZED,
                     "send an API key, as 'Authorization: Bearer KEY' or 'X-API-KEY: KEY'");
     call->tenant = tenants_authenticate(secret);
-    return call->tenant ? 0 : fail(err, "unauthorized", "the API key is wrong, revoked or expired");
+    return call->tenant ? 0
+                        : fail(err, ERROR_UNAUTHORIZED, "the API key is wrong, revoked or expired");
 }
 
 int front_renew_key(struct http_call *call, struct error *err)
@@ -141,7 +142,8 @@ static int handle(struct http_call *call, char *room, struct routing *found, str
     exchange_limit_body(call->x, limit == BODY_MAX_OF_SERVER ? service.body_max : limit);
     if (found->route->handle(call, err) < 0)
         return -1;
-    return exchange_status(call->x) ? 0 : fail(err, "internal_error", "the route gave no answer");
+    return exchange_status(call->x) ? 0
+                                    : fail(err, ERROR_INTERNAL_ERROR, "the route gave no answer");
 }
 
 /* The query is left out: it may hold a signature. */
@@ -167,7 +169,7 @@ static void record(const struct http_call *call, const struct route *route, int6
     json_set_text(details, "peer", exchange_peer(call->x));
     json_set_text(details, "key", call->tenant ? call->tenant->name : NULL);
     if (err)
-        json_set_text(details, "error", err->code);
+        json_set_text(details, "error", error_code_name(err->code));
     if (err && front_status(err) == 500)
         json_set_text(details, "message", err->message);
     log_event("request", details);

@@ -48,8 +48,8 @@ unsigned front_status(const struct error *err);
 void front_advise(struct exchange *x, unsigned status);
 /* Answers with an error, in the first front's form. */
 void front_refuse(struct exchange *x, const struct error *err);
-/* Replaces call->tenant with the key as it is now, or fails with "unauthorized". For after a body
- * is read: a client can hold one back until its key is revoked or its policy narrowed. */
+/* Replaces call->tenant with the key as it is now, or fails with ERROR_UNAUTHORIZED. For after a
+ * body is read: a client can hold one back until its key is revoked or its policy narrowed. */
 MUST_CHECK int front_renew_key(struct http_call *call, struct error *err);
 
 /* Routes, authenticates, handles and logs one request. */

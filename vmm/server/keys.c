@@ -33,7 +33,7 @@ int keys_default_path(char path[PATH_MAX], struct error *err)
     if (paths_state(state, err) < 0)
         return -1;
     if (snprintf(path, PATH_MAX, "%s/keys.json", state) >= PATH_MAX)
-        return fail(err, "bad_keys", "the state folder's path is too long");
+        return fail(err, ERROR_BAD_KEYS, "the state folder's path is too long");
     return 0;
 }
 
@@ -106,12 +106,12 @@ static bool read_member(json_object *key, const char *name, json_object *value,
 int key_parse(json_object *key, struct tenant *tenant, struct error *err)
 {
     if (!json_get_text(key, "id") || !json_get_text(key, "name") || !json_get_text(key, "sha256"))
-        return fail(err, "bad_keys", "a key needs \"id\", \"name\" and \"sha256\"");
+        return fail(err, ERROR_BAD_KEYS, "a key needs \"id\", \"name\" and \"sha256\"");
     tenant->expires = INT64_MAX;
     json_object_object_foreach (key, name, value) {
         if (!read_member(key, name, value, tenant))
-            return fail(err, "bad_keys", "\"%.80s\" is not a member of a key, or has a bad value",
-                        name);
+            return fail(err, ERROR_BAD_KEYS,
+                        "\"%.80s\" is not a member of a key, or has a bad value", name);
     }
     return 0;
 }
@@ -123,17 +123,17 @@ static int check_keys(json_object *document, struct error *err)
     int64_t version;
 
     if (json_get_int(document, "version", KEYS_VERSION + 1, INT64_MAX, &version))
-        return fail(err, "bad_keys", "a later mayfly wrote it");
+        return fail(err, ERROR_BAD_KEYS, "a later mayfly wrote it");
     if (!keys || !json_get_int(document, "version", KEYS_VERSION, KEYS_VERSION, &version))
-        return fail(err, "bad_keys", "it was not made by 'mayfly key create'");
+        return fail(err, ERROR_BAD_KEYS, "it was not made by 'mayfly key create'");
     if (json_object_array_length(keys) > KEYS_MAX)
-        return fail(err, "bad_keys", "it may hold %d keys: delete the revoked ones", KEYS_MAX);
+        return fail(err, ERROR_BAD_KEYS, "it may hold %d keys: delete the revoked ones", KEYS_MAX);
     for (size_t i = 0; i < json_object_array_length(keys); i++) {
         struct tenant tenant = {0};
         if (key_parse(json_object_array_get_idx(keys, i), &tenant, err) < 0)
             return fail_within(err, "keys[%zu]", i);
         if (json_get_flag(ids, tenant.id))
-            return fail(err, "bad_keys", "two keys have the id %s", tenant.id);
+            return fail(err, ERROR_BAD_KEYS, "two keys have the id %s", tenant.id);
         json_set_flag(ids, tenant.id, true);
     }
     return 0;
@@ -148,7 +148,7 @@ json_object *keys_read(const char *path, struct error *err)
         document_parse(text.data, text.size, &document, err) == 0 && check_keys(document, err) == 0)
         return json_object_get(json_get(document, "keys", json_type_array));
     error_prefix(err, "cannot use the keys in %s", path);
-    err->code = "bad_keys";
+    err->code = ERROR_BAD_KEYS;
     return NULL;
 }
 
@@ -212,7 +212,7 @@ static int fail_to_save(const struct edit *edit, struct error *err)
     error_set_errno(err, "cannot write %s, which is unchanged", edit->path);
     if (errno != ENOSPC && errno != EDQUOT)
         return -1;
-    err->code = "disk_full";
+    err->code = ERROR_DISK_FULL;
     return fail_within(err, "the disk is full, so free some space and try again");
 }
 
@@ -256,7 +256,7 @@ int keys_add(const char *path, json_object *key, struct buffer *secret, struct e
     if (edit_open(&edit, path, err) < 0)
         return -1;
     if (find_unrevoked(edit.keys, name))
-        return fail(err, "bad_usage", "there is a key named '%s' already", name);
+        return fail(err, ERROR_BAD_USAGE, "there is a key named '%s' already", name);
     random_hex(hex, SECRET_DIGITS);
     if (buffer_printf(secret, err, SECRET_PREFIX "%s", hex) < 0)
         return -1;
@@ -277,7 +277,7 @@ int keys_revoke(const char *path, const char *name, struct error *err)
         return -1;
     json_object *key = find_unrevoked(edit.keys, name);
     if (!key)
-        return fail(err, "not_found", "%s has no key named '%s' to revoke", path, name);
+        return fail(err, ERROR_NOT_FOUND, "%s has no key named '%s' to revoke", path, name);
     json_set_text(key, "revoked", calendar_format(calendar_now()).text);
     return edit_save(&edit, err);
 }

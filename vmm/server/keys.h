@@ -11,7 +11,7 @@
 /* keys.json in the state folder. */
 MUST_CHECK int keys_default_path(char path[PATH_MAX], struct error *err);
 
-/* Returns the array of keys, every one checked. Fails with "bad_keys". */
+/* Returns the array of keys, every one checked. Fails with ERROR_BAD_KEYS. */
 MUST_CHECK json_object *keys_read(const char *path, struct error *err);
 /* Checks one of them, and fills in all of `tenant` but its policy, `approves` and `holders`. */
 MUST_CHECK int key_parse(json_object *key, struct tenant *tenant, struct error *err);

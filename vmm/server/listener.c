@@ -26,7 +26,7 @@ static int parse_path(struct listener *listener, const char *path, struct error 
     struct sockaddr_un *address = (struct sockaddr_un *)&listener->address;
 
     if (!*path || strlen(path) >= sizeof(address->sun_path))
-        return fail(err, "bad_usage", "a Unix socket's path has 1 to %zu bytes",
+        return fail(err, ERROR_BAD_USAGE, "a Unix socket's path has 1 to %zu bytes",
                     sizeof(address->sun_path) - 1);
     address->sun_family = AF_UNIX;
     memcpy(address->sun_path, path, strlen(path) + 1);
@@ -48,12 +48,12 @@ int listener_parse(struct listener *listener, const char *text, struct error *er
     if (!strncmp(text, UNIX_PREFIX, strlen(UNIX_PREFIX)))
         return parse_path(listener, text + strlen(UNIX_PREFIX), err);
     if (!*port || port[strspn(port, "0123456789")] || strtoul(port, NULL, 10) > PORT_MAX)
-        return fail(err, "bad_usage", "'%s' is neither HOST:PORT nor unix:PATH", text);
+        return fail(err, ERROR_BAD_USAGE, "'%s' is neither HOST:PORT nor unix:PATH", text);
     if (length > 0)
         snprintf(host, sizeof(host), "%.*s", length - 2 * bracketed, text + bracketed);
     int status = getaddrinfo(host, port, &hints, &found);
     if (status != 0)
-        return fail(err, "bad_usage", "cannot find '%s': %s", host, gai_strerror(status));
+        return fail(err, ERROR_BAD_USAGE, "cannot find '%s': %s", host, gai_strerror(status));
     /* Clients that are given a name try its IPv4 address too, and some try no other. */
     const struct addrinfo *best = found;
     while (best->ai_next && best->ai_family != AF_INET)

@@ -50,7 +50,7 @@ void log_failure(const char *event, const struct error *err)
 {
     json_object *details = json_new_object();
 
-    json_set_text(details, "error", err->code);
+    json_set_text(details, "error", error_code_name(err->code));
     json_set_text(details, "message", err->message);
     log_event(event, details);
 }

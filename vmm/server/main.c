@@ -65,7 +65,7 @@ static int load_keys(struct key_sources *sources, struct error *err)
         return -1;
     SCOPED_TENANT struct tenant *first = tenants_at(0);
     return first ? 0
-                 : fail(err, "bad_usage",
+                 : fail(err, ERROR_BAD_USAGE,
                         "there is no API key: run 'mayfly key create NAME', or set MAYFLY_API_KEY");
 }
 
@@ -80,7 +80,7 @@ static int choose_engine(const struct serve_options *options, const struct liste
     if (engine_choose(service.engine, &choice, err) < 0)
         return -1;
     if (engine_is_emulated(choice.engine) && !may_emulate)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "%s is not a loopback address, and the %s engine emulates, so QEMU's "
                     "confinement is the only boundary: --expose-emulation accepts that",
                     options->listen, engine_name(choice.engine));

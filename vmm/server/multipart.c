@@ -52,7 +52,8 @@ int multipart_begin(struct multipart *parts, const char *type, struct error *err
     SCOPED_FREE char *boundary = type ? parameter(type, "boundary") : NULL;
 
     if (!boundary || !*boundary || strlen(boundary) > MULTIPART_BOUNDARY_MAX)
-        return fail(err, "bad_request", "the Content-Type needs a boundary of 1 to %d characters",
+        return fail(err, ERROR_BAD_REQUEST,
+                    "the Content-Type needs a boundary of 1 to %d characters",
                     MULTIPART_BOUNDARY_MAX);
     snprintf(parts->delimiter, sizeof(parts->delimiter), "\r\n--%s", boundary);
     /* So the first delimiter looks like the others, and what precedes it like a part. */
@@ -85,7 +86,7 @@ static int fill(struct multipart *parts, size_t size, struct error *err)
         ssize_t got = room ? parts->read(parts->source, room, CHUNK, err) : -1;
 
         if (got <= 0)
-            return got < 0 ? -1 : fail(err, "bad_request", "the multipart body is cut short");
+            return got < 0 ? -1 : fail(err, ERROR_BAD_REQUEST, "the multipart body is cut short");
         fifo_commit(&parts->window, (size_t)got);
     }
     return 0;
@@ -116,7 +117,7 @@ static ssize_t find_head(struct multipart *parts, struct error *err)
         if (!memcmp(fifo_front(&parts->window) + size - 4, "\r\n\r\n", 4))
             return (ssize_t)size;
     }
-    return fail(err, "bad_request", "a part's headers are over 16K");
+    return fail(err, ERROR_BAD_REQUEST, "a part's headers are over 16K");
 }
 
 static int read_head(struct multipart *parts, struct error *err)
@@ -128,7 +129,7 @@ static int read_head(struct multipart *parts, struct error *err)
         return -1;
     *(char *)mempcpy(head, fifo_front(&parts->window), (size_t)size) = '\0';
     if (strlen(head) != (size_t)size || head[strspn(head, " \t")] != '\r')
-        return fail(err, "bad_request", "a part's headers are malformed");
+        return fail(err, ERROR_BAD_REQUEST, "a part's headers are malformed");
     fifo_drop(&parts->window, (size_t)size);
     char *line = strcasestr(head, "\r\n" DISPOSITION);
     if (line) {

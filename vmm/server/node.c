@@ -10,7 +10,7 @@ _Static_assert(NODE_TAG_MAX + 2 * SANDBOX_ID_BYTES < SANDBOX_ID_SIZE, "an id has
 int node_check_name(const char *name, struct error *err)
 {
     if (strlen(name) > NODE_NAME_MAX || name[strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789")])
-        return fail(err, "bad_usage", "a node's name is 1 to %d lower-case letters and digits",
+        return fail(err, ERROR_BAD_USAGE, "a node's name is 1 to %d lower-case letters and digits",
                     NODE_NAME_MAX);
     return 0;
 }
@@ -40,7 +40,7 @@ int node_check_task(const struct sandbox_request *request, struct error *err)
     const char *key = sequence_key_needing_task(request->policy, tool);
     if (!key)
         return 0;
-    return fail(err, "bad_request",
+    return fail(err, ERROR_BAD_REQUEST,
                 "the policy's \"%s\" goes by a task's history, which only one node has: choose a "
                 "node, begin the task's id with its name (here '%s-'), and send every call there, "
                 "with the header Mayfly-Node",

@@ -33,19 +33,19 @@ static int read_setting(const struct setting *setting, const char *text, struct 
     if (!strcmp(setting->value, "N")) {
         *number =
             *text && !text[strspn(text, "0123456789")] ? strtoull(text, NULL, 10) : UINT64_MAX;
-        return *number <= COUNT_MAX
-                   ? 0
-                   : fail(err, "bad_usage", "'%s' is not a number from 0 to %d", text, COUNT_MAX);
+        return *number <= COUNT_MAX ? 0
+                                    : fail(err, ERROR_BAD_USAGE,
+                                           "'%s' is not a number from 0 to %d", text, COUNT_MAX);
     }
     const bool is_size = !strcmp(setting->value, "SIZE");
     if (!is_size && strcmp(setting->value, "TIME") != 0) {
         *(const char **)setting->target = text;
-        return *text ? 0 : fail(err, "bad_usage", "the value is empty");
+        return *text ? 0 : fail(err, ERROR_BAD_USAGE, "the value is empty");
     }
     if ((is_size ? units_parse_size(text, number, err)
                  : units_parse_duration(text, setting->target, err)) < 0)
         return -1;
-    return *number ? 0 : fail(err, "bad_usage", "it must be more than 0");
+    return *number ? 0 : fail(err, ERROR_BAD_USAGE, "it must be more than 0");
 }
 
 static void print_help(const struct setting *settings, size_t count)
@@ -80,10 +80,11 @@ static int read_arguments(const struct setting *settings, const struct option *k
         if (index < 0)
             return usage_fail_getopt(found, known, argv, "serve", err);
         if (given[index])
-            return fail(err, "bad_usage", "--%s is given twice", settings[index].name);
+            return fail(err, ERROR_BAD_USAGE, "--%s is given twice", settings[index].name);
         given[index] = optarg ? optarg : "";
     }
-    return optind == argc ? 0 : fail(err, "bad_usage", "unexpected argument '%s'", argv[optind]);
+    return optind == argc ? 0
+                          : fail(err, ERROR_BAD_USAGE, "unexpected argument '%s'", argv[optind]);
 }
 
 static const char *usual_value(const struct setting *setting)
@@ -136,13 +137,13 @@ static int complete(struct serve_options *options, struct error *err)
     if (!options->memory)
         options->memory = usable_memory() / 4 * 3 / MIB * MIB;
     if (service.body_max > BODY_MAX_MAX)
-        return fail(err, "bad_usage", "--max-body is at most 1G");
+        return fail(err, ERROR_BAD_USAGE, "--max-body is at most 1G");
     if (!options->tls_certificate != !options->tls_key)
-        return fail(err, "bad_usage", "TLS needs both --tls-cert and --tls-key");
+        return fail(err, ERROR_BAD_USAGE, "TLS needs both --tls-cert and --tls-key");
     if (service.node && node_check_name(service.node, err) < 0)
         return fail_within(err, "--node");
     if (service.sandbox_domain && !is_domain(service.sandbox_domain))
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "--sandbox-domain is a host name in lower case, and may have a port: at most "
                     "%d bytes, such as sandboxes.example.org:8443",
                     DOMAIN_MAX);

@@ -243,7 +243,7 @@ PRINTF_LIKE(2, 0) static void on_complaint(void *unused, const char *format, va_
     if (!complaint || complaint->code)
         return;
     vsnprintf(text, sizeof(text), format, args);
-    error_set(complaint, "host_error", "%.*s", (int)strcspn(text, "\n"), text);
+    error_set(complaint, ERROR_HOST_ERROR, "%.*s", (int)strcspn(text, "\n"), text);
 }
 
 int server_start(const struct server_settings *settings, struct error *err)
@@ -277,7 +277,7 @@ int server_start(const struct server_settings *settings, struct error *err)
     complaint = NULL;
     if (daemon)
         return 0;
-    err->code = "host_error";
+    err->code = ERROR_HOST_ERROR;
     return fail_within(err, "cannot start the HTTP server%s",
                        settings->certificate ? " with this certificate and key" : "");
 }

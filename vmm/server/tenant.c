@@ -83,7 +83,7 @@ static int read_tenant(struct tenant *tenant, json_object *key, const struct key
         return tenant->policy ? 0 : fail_memory(err);
     }
     if (!policy)
-        return fail(err, "bad_usage", "the key '%s' has no policy: give --policy FILE",
+        return fail(err, ERROR_BAD_USAGE, "the key '%s' has no policy: give --policy FILE",
                     tenant->name);
     tenant->policy = policy_load(policy, err);
     if (!tenant->policy || webhook_keys_check(tenant->policy, err) < 0)

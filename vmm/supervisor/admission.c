@@ -73,7 +73,7 @@ static int record_decision(struct admission *a, struct error *err)
 }
 
 /* Fails as the decision, which is a denial, says. */
-static int refuse(struct sandbox *sandbox, const struct decision *decision, const char *code,
+static int refuse(struct sandbox *sandbox, const struct decision *decision, enum error_code code,
                   struct error *err)
 {
     sandbox->failure = STATUS_DENIED;
@@ -120,7 +120,7 @@ static int settle(struct admission *a, struct error *err)
         keep_history(a, 0, err) < 0)
         return -1;
     if (denied)
-        return refuse(sandbox, decision, "denied", err);
+        return refuse(sandbox, decision, ERROR_DENIED, err);
     *err = a->policy_input.deferred_error;
     return a->policy_input.deferred_error.code ? -1 : 0;
 }
@@ -134,7 +134,7 @@ static int pull_image(struct sandbox *sandbox, struct error *err)
     return policy_input_resolve_command(sandbox, err);
 }
 
-static int refuse_unapproved(struct admission *a, const char *code, const char *why,
+static int refuse_unapproved(struct admission *a, enum error_code code, const char *why,
                              struct error *err)
 {
     decision_deny(&a->decision, "approval", a->sandbox->tool ? a->sandbox->tool->name : POLICY_RUN,
@@ -148,7 +148,7 @@ static int await_approval(struct admission *a, struct error *err)
     struct sandbox *sandbox = a->sandbox;
 
     if (sandbox->request.io.terminal || sandbox->request.session)
-        return refuse_unapproved(a, "approval_required",
+        return refuse_unapproved(a, ERROR_APPROVAL_REQUIRED,
                                  sandbox->request.session
                                      ? "what a session will run cannot be approved beforehand"
                                      : "what is typed at a terminal cannot be approved beforehand",
@@ -165,9 +165,9 @@ static int await_approval(struct admission *a, struct error *err)
     if (!strcmp(word, "cancelled"))
         return fail_interrupted(err);
     if (!strcmp(word, "expired"))
-        return refuse_unapproved(a, "approval_expired", "nobody answered in time", err);
+        return refuse_unapproved(a, ERROR_APPROVAL_EXPIRED, "nobody answered in time", err);
     snprintf(why, sizeof(why), "it was refused%s%s", reason ? ": " : "", reason ? reason : "");
-    return refuse_unapproved(a, "approval_denied", why, err);
+    return refuse_unapproved(a, ERROR_APPROVAL_DENIED, why, err);
 }
 
 /* These take time, so the history is let go meanwhile, and the decision is then made again. */
@@ -187,7 +187,7 @@ static int pull_and_ask(struct admission *a, struct error *err)
         if (decide(a, err) < 0 || (a->decision.verdict > before && record_decision(a, err) < 0))
             return -1;
         if (a->decision.verdict == VERDICT_DENY)
-            return refuse(a->sandbox, &a->decision, "denied", err);
+            return refuse(a->sandbox, &a->decision, ERROR_DENIED, err);
     }
     return 0;
 }
@@ -217,7 +217,7 @@ int admit(struct sandbox *sandbox, struct error *err)
     if (!sandbox->request.dry_run)
         return pull_and_ask(&a, err) < 0 ? -1 : join_history(&a, err);
     if (a.decision.verdict == VERDICT_APPROVE)
-        return refuse_unapproved(&a, "approval_required", "a dry run asks nobody", err);
+        return refuse_unapproved(&a, ERROR_APPROVAL_REQUIRED, "a dry run asks nobody", err);
     return 0;
 }
 
@@ -240,7 +240,7 @@ int admit_more(struct sandbox *sandbox, struct error *err)
     a.decision.verdict = VERDICT_DENY;
     if (record_decision(&a, err) < 0 || keep_history(&a, 0, err) < 0)
         return -1;
-    return fail(err, "denied", "denied: %s", a.decision.reason.message);
+    return fail(err, ERROR_DENIED, "denied: %s", a.decision.reason.message);
 }
 
 int admit_copied_inputs(struct sandbox *sandbox, struct error *err)
@@ -253,5 +253,5 @@ int admit_copied_inputs(struct sandbox *sandbox, struct error *err)
         return 0;
     decision_deny(&decision, "approval", changed->host, "approvals",
                   "%s has changed since the call was approved", changed->host);
-    return refuse(sandbox, &decision, "approval_stale", err);
+    return refuse(sandbox, &decision, ERROR_APPROVAL_STALE, err);
 }

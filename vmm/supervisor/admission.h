@@ -12,5 +12,5 @@ MUST_CHECK int admit(struct sandbox *sandbox, struct error *err);
 /* After the inputs were copied in: denies the task if they are not what was approved. */
 MUST_CHECK int admit_copied_inputs(struct sandbox *sandbox, struct error *err);
 /* Before a session is given more to do: its task may since have made a call that rules that out.
- * Fails with "denied", on record, and the session goes on. */
+ * Fails with ERROR_DENIED, on record, and the session goes on. */
 MUST_CHECK int admit_more(struct sandbox *sandbox, struct error *err);

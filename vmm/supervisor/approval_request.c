@@ -21,7 +21,7 @@ static int hold_stdin(struct sandbox *sandbox, struct error *err)
     while (io->input >= 0) {
         int timeout = clock_poll_timeout(clock_now() + STDIN_SILENCE_MAX);
         if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), timeout)) == 0)
-            return fail(err, "bad_usage",
+            return fail(err, ERROR_BAD_USAGE,
                         "this command needs approval, which covers its stdin, but that stays open "
                         "and silent: close it, or pass -n");
         if (waits[1].revents)
@@ -32,7 +32,7 @@ static int hold_stdin(struct sandbox *sandbox, struct error *err)
         if (buffer_append(&sandbox->input, chunk, (size_t)MAX(count, 0), err) < 0)
             return -1;
         if (sandbox->input.size > TOOL_INPUT_MAX)
-            return fail(err, "too_large",
+            return fail(err, ERROR_TOO_LARGE,
                         "stdin is over 16M, too much to approve: pass it as a file");
         io->input_data = sandbox->input.data;
         io->input_size = sandbox->input.size;

@@ -72,14 +72,15 @@ int audit_context_check_task(const char *task, struct error *err)
 {
     if (is_one_line(task, TASK_ID_MAX))
         return 0;
-    return fail(err, "bad_usage", "a task id is one line of 1 to %d bytes of UTF-8", TASK_ID_MAX);
+    return fail(err, ERROR_BAD_USAGE, "a task id is one line of 1 to %d bytes of UTF-8",
+                TASK_ID_MAX);
 }
 
 int audit_context_check_label(const char *label, struct error *err)
 {
     if (*label != '=' && strchr(label, '=') && is_one_line(label, LABEL_SIZE_MAX))
         return 0;
-    return fail(err, "bad_usage",
+    return fail(err, ERROR_BAD_USAGE,
                 "the label '%.80s' is not KEY=VALUE in one line of at most %d bytes of UTF-8",
                 label, LABEL_SIZE_MAX);
 }
@@ -94,11 +95,11 @@ static int add_labels(json_object *context, const char *const *list, struct erro
         if (!key)
             return fail_memory(err);
         if (i == LABELS_MAX)
-            return fail(err, "bad_usage", "there are more than %d labels", LABELS_MAX);
+            return fail(err, ERROR_BAD_USAGE, "there are more than %d labels", LABELS_MAX);
         if (audit_context_check_label(list[i], err) < 0)
             return -1;
         if (json_get_text(labels, key))
-            return fail(err, "bad_usage", "the label '%s' is given twice", key);
+            return fail(err, ERROR_BAD_USAGE, "the label '%s' is given twice", key);
         json_set_text(labels, key, list[i] + length + 1);
     }
     json_set(context, "labels", TAKE(labels));

@@ -48,7 +48,7 @@ MUST_CHECK int audit_context_add_files(struct audit_context *audit, const char *
 MUST_CHECK int audit_context_write_result(struct audit_context *audit,
                                           const struct sandbox_result *result, struct error *err);
 
-/* These fail with "bad_usage" for what cannot be a task's id, or a label (KEY=VALUE). */
+/* These fail with ERROR_BAD_USAGE for what cannot be a task's id, or a label (KEY=VALUE). */
 MUST_CHECK int audit_context_check_task(const char *task, struct error *err);
 MUST_CHECK int audit_context_check_label(const char *label, struct error *err);
 

@@ -154,7 +154,7 @@ int egress_start(struct egress *egress, const struct egress_spec *spec, struct g
 
     json_set(plan, "rules", egress_rules_for(policy, tool, &request->requested_egress, &refused));
     if (refused)
-        return fail(err, "denied", "denied: a host that was asked for is not granted");
+        return fail(err, ERROR_DENIED, "denied: a host that was asked for is not granted");
     if (!plan_rule(plan, 0))
         return 0;
     add_settings(plan, spec);

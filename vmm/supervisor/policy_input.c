@@ -83,7 +83,7 @@ static void policy_input_image(struct policy_input *policy_input)
                          : image_open(&sandbox->image, request->image, &err)) == 0 &&
         policy_input_resolve_command(sandbox, &err) == 0)
         policy_input->question.program = sandbox->command.argv[0];
-    else if (!strcmp(err.code, "image_not_found") &&
+    else if (err.code == ERROR_IMAGE_NOT_FOUND &&
              image_reference_parse(&reference, request->image, &ignored) == 0 && reference.remote)
         policy_input->question.needs_pull = true;
     else
@@ -152,7 +152,7 @@ static int read_input_file(struct sandbox *sandbox, struct error *err)
         return -1;
     policy_input.question.input_file = file->path;
     if (!policy_allows_input_file(request->policy, &policy_input.question))
-        return fail(err, "denied", "the policy does not grant %s", request->input_file);
+        return fail(err, ERROR_DENIED, "the policy does not grant %s", request->input_file);
     if (buffer_read_fd(&file->content, copy_path.fd, request->input_file, TOOL_INPUT_MAX, err) < 0)
         return -1;
     request->io.input_data = file->content.data;
@@ -217,7 +217,7 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
 
     *policy_input = (struct policy_input){.sandbox = sandbox, .texts = json_new_array()};
     if (request->tool && !request->policy)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "tools are defined by a policy: give --policy FILE, or set MAYFLY_POLICY");
     policy_input->question = (struct policy_request){.tool = request->tool,
                                                      .session = request->session != NULL,

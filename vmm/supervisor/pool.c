@@ -178,7 +178,7 @@ static void refill(struct pool *pool, struct kind *kind)
     kind->starting++;
     pthread_mutex_unlock(&pool->mutex);
     struct spare *spare = start_spare(pool, kind->engine, spec, &err);
-    if (!spare && strcmp(err.code, "interrupted") != 0)
+    if (!spare && err.code != ERROR_INTERRUPTED)
         pool->on_failure(&err);
     pthread_mutex_lock(&pool->mutex);
     kind->starting--;

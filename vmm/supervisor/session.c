@@ -320,7 +320,7 @@ static int record_close(struct session *session, const struct error *failure, st
     struct error why;
 
     (void)fail_ended(&why);
-    if (failure && (!strcmp(failure->code, "disk_full") || !strcmp(failure->code, "host_error")))
+    if (failure && (failure->code == ERROR_DISK_FULL || failure->code == ERROR_HOST_ERROR))
         why = *failure;
     if (session_processes_end(session, &why, err) + session_files_end(session, err) < 0)
         return -1;
@@ -343,7 +343,7 @@ int session_serve(struct sandbox *sandbox, struct error *err)
     while (status == 0 && !session->reason)
         status = session->save ? session_serve_save(session, err) : step(session, err);
     /* Being closed interrupts a save. */
-    if (status < 0 && session->sandbox && session->reason && !strcmp(err->code, "interrupted"))
+    if (status < 0 && session->sandbox && session->reason && err->code == ERROR_INTERRUPTED)
         status = 0;
     session_close(session, "failed");
     if (session->sandbox) {

@@ -3,7 +3,8 @@
  *
  * Put a session in a request, and call sandbox_run() on a thread of its own. The request's
  * `on_start` says that the session is open. From then on any thread may use it, through this
- * header, session_process.h and session_file.h. Once it has ended, they fail with "session_ended".
+ * header, session_process.h and session_file.h. Once it has ended, they fail with
+ * ERROR_SESSION_ENDED.
  */
 #pragma once
 

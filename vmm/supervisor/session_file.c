@@ -71,7 +71,7 @@ static int await_turn(struct session *session, bool is_watch, struct error *err)
         if (session->file_counts[is_watch] < limit)
             return 0;
         if (is_watch || !session_wait(session, deadline))
-            return fail(err, "overloaded", "the session already has %zu %s", limit,
+            return fail(err, ERROR_OVERLOADED, "the session already has %zu %s", limit,
                         is_watch ? "watchers" : "file calls under way");
     }
     return -1;
@@ -135,7 +135,7 @@ struct session_file *session_file_open(struct session *session, const char *call
     const char *destination = json_get_text(request, "destination");
 
     if (strlen(path) >= PATH_MAX || (destination && strlen(destination) >= PATH_MAX)) {
-        error_set(err, "bad_path", "a path is over %d bytes long", PATH_MAX - 1);
+        error_set(err, ERROR_BAD_PATH, "a path is over %d bytes long", PATH_MAX - 1);
         return NULL;
     }
     SCOPED_SESSION_FILE struct session_file *file = malloc(sizeof(*file));
@@ -294,7 +294,7 @@ static int digest(struct session_file *file, const void *data, size_t size, stru
     if (session_check_open(file->session, err) < 0)
         return -1;
     if (file->is_write && size > file->size_max - file->content.size)
-        return fail(err, "disk_full", "%.700s is larger than the session's disk", file->path);
+        return fail(err, ERROR_DISK_FULL, "%.700s is larger than the session's disk", file->path);
     stream_digest_add(&file->content, data, size);
     return 0;
 }

@@ -57,7 +57,7 @@ MUST_CHECK int session_file_write(struct session_file *file, const void *data, s
                                   struct error *err);
 
 /* For a watch. Returns 1 when there is something for session_file_next(), or 0 at the deadline.
- * Fails with "interrupted" when `cancel` (or -1) becomes readable. */
+ * Fails with ERROR_INTERRUPTED when `cancel` (or -1) becomes readable. */
 MUST_CHECK int session_file_await(struct session_file *file, int cancel, int64_t deadline,
                                   struct error *err);
 MUST_CHECK int session_file_sync(struct session_file *file, struct error *err);

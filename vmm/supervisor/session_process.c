@@ -23,14 +23,14 @@ static struct session_process *find(const struct session *session, struct sessio
                            : target.tag && each->tag && !strcmp(target.tag, each->tag)))
             return each;
     }
-    error_set(err, "not_found", "there is no such process: it may have ended");
+    error_set(err, ERROR_NOT_FOUND, "there is no such process: it may have ended");
     return NULL;
 }
 
 static int check_backlog(const struct session *session, struct error *err)
 {
     if (fifo_size(&session->sandbox->guest.control.out) > SESSION_BACKLOG_MAX)
-        return fail(err, "overloaded", "the guest has not yet read what it was sent");
+        return fail(err, ERROR_OVERLOADED, "the guest has not yet read what it was sent");
     return 0;
 }
 
@@ -45,12 +45,13 @@ static int check_room(const struct session *session, const struct session_comman
     size_t noted = noted_size(command->tag, command->note);
 
     if (session->process_count >= SESSION_PROCESSES_MAX)
-        return fail(err, "overloaded", "the session already runs %d commands",
+        return fail(err, ERROR_OVERLOADED, "the session already runs %d commands",
                     SESSION_PROCESSES_MAX);
     for (const struct session_process *each = session->processes; each; each = each->next)
         noted += noted_size(each->tag, each->note);
     if (noted > SESSION_NOTES_MAX)
-        return fail(err, "overloaded", "the session's commands together are over the limit of 8M");
+        return fail(err, ERROR_OVERLOADED,
+                    "the session's commands together are over the limit of 8M");
     return check_backlog(session, err);
 }
 
@@ -66,7 +67,7 @@ static struct session_listener *add_listener(struct session *session,
                                              struct session_process *process, struct error *err)
 {
     if (session->listener_count == SESSION_LISTENERS_MAX) {
-        error_set(err, "overloaded", "the session's processes already have %d listeners",
+        error_set(err, ERROR_OVERLOADED, "the session's processes already have %d listeners",
                   SESSION_LISTENERS_MAX);
         return NULL;
     }
@@ -268,7 +269,7 @@ int session_send_input(struct session *session, struct session_target target, co
         if (!process)
             return -1;
         if (process->input_ended)
-            return fail(err, "conflict", "the process has no stdin, or it has been closed");
+            return fail(err, ERROR_CONFLICT, "the process has no stdin, or it has been closed");
         target.number = process->report.number;
         const size_t part = MIN(MIN(size - sent, process->input_credit), FRAME_DATA_MAX);
         if (part > 0 && fifo_size(&session->sandbox->guest.control.out) < SESSION_BACKLOG_MAX / 2) {
@@ -279,7 +280,7 @@ int session_send_input(struct session *session, struct session_target target, co
             sent += part;
             deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
         } else if (sent < size && !session_wait(session, deadline)) {
-            return fail(err, "timed_out", "the process stopped reading after %zu bytes", sent);
+            return fail(err, ERROR_TIMED_OUT, "the process stopped reading after %zu bytes", sent);
         }
         if (sent == size)
             return 0;
@@ -294,7 +295,7 @@ int session_close_input(struct session *session, struct session_target target, s
     if (!process)
         return -1;
     if (process->report.terminal)
-        return fail(err, "conflict", "a terminal cannot be half closed: send it Ctrl-D");
+        return fail(err, ERROR_CONFLICT, "a terminal cannot be half closed: send it Ctrl-D");
     if (!process->input_ended && tell(session, process, FRAME_STDIN, NULL, 0, err) < 0)
         return -1;
     process->input_ended = true;
@@ -322,7 +323,7 @@ int session_resize(struct session *session, struct session_target target, struct
     if (!process || check_backlog(session, err) < 0)
         return -1;
     if (!process->report.terminal)
-        return fail(err, "conflict", "the process has no terminal");
+        return fail(err, ERROR_CONFLICT, "the process has no terminal");
     return tell(session, process, FRAME_RESIZE, &size, sizeof(size), err);
 }
 

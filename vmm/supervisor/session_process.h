@@ -57,7 +57,7 @@ enum session_news {
 struct session_listener;
 
 /* Records the command, and waits until it runs. It may fail with the agent's code, such as
- * "command_not_found", or with "overloaded". */
+ * ERROR_COMMAND_NOT_FOUND, or with ERROR_OVERLOADED. */
 MUST_CHECK struct session_listener *
 session_spawn(struct session *session, const struct session_command *command, struct error *err);
 /* Listens to the output from now on. */
@@ -66,8 +66,8 @@ MUST_CHECK struct session_listener *session_listen(struct session *session,
 void session_listener_close(struct session_listener **listener);
 #define SCOPED_LISTENER SCOPED(session_listener_close)
 
-/* Waits for news, and returns its kind. Output is appended to `output`. Fails with "interrupted"
- * when `cancel` (or -1) becomes readable. */
+/* Waits for news, and returns its kind. Output is appended to `output`. Fails with
+ * ERROR_INTERRUPTED when `cancel` (or -1) becomes readable. */
 MUST_CHECK int session_listener_next(struct session_listener *listener, struct buffer *output,
                                      int cancel, int64_t deadline, struct error *err);
 /* How it ended is known after NEWS_ENDED. */

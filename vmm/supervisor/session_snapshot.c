@@ -152,7 +152,7 @@ static int record(struct session *session, const struct session_save *save, stru
     json_set_text(details, "name", save->saving->name);
     if (save->snapshot)
         json_set_int(details, "size", (int64_t)save->snapshot->size);
-    json_set_text(details, "error", save->snapshot ? NULL : save->failure.code);
+    json_set_text(details, "error", save->snapshot ? NULL : error_code_name(save->failure.code));
     return audit_context_write(&session->sandbox->audit, "snapshot", details, err);
 }
 
@@ -206,7 +206,7 @@ static int carry_out(struct session *session, struct session_save *save, struct 
     session_measure(session);
 
     const int file = snapshot->resumable.file = vm_save(sandbox->vm, &save->failure);
-    if (file < 0 && strcmp(save->failure.code, "not_saved") != 0) {
+    if (file < 0 && save->failure.code != ERROR_NOT_SAVED) {
         *err = save->failure;
         return -1;
     }
@@ -240,11 +240,11 @@ int session_check_saving(const struct policy *policy, const struct engine *engin
                          struct error *err)
 {
     if (policy && policy->snapshots.max == 0)
-        return fail(err, "denied",
+        return fail(err, ERROR_DENIED,
                     "denied: pausing, forking and snapshots need "
                     "\"sessions.snapshots\" in the policy");
     if (!engine_can_save(engine))
-        return fail(err, "not_supported",
+        return fail(err, ERROR_NOT_SUPPORTED,
                     "pausing, forking and snapshots need the kvm engine, and "
                     "this is %s",
                     engine_name(engine));

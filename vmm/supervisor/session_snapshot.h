@@ -19,8 +19,8 @@ struct session_saving {
     void *context;
 };
 
-/* Fails with "denied" unless the policy grants snapshots, and with "not_supported" on an engine
- * that has none. */
+/* Fails with ERROR_DENIED unless the policy grants snapshots, and with ERROR_NOT_SUPPORTED on an
+ * engine that has none. */
 MUST_CHECK int session_check_saving(const struct policy *policy, const struct engine *engine,
                                     struct error *err);
 /* Commands and their listeners are not disturbed. File calls and watches fail, and egress starts

@@ -51,7 +51,7 @@ MUST_CHECK int session_serve(struct sandbox *sandbox, struct error *err);
 
 /* The rest need the lock. */
 
-#define fail_ended(err) fail(err, "session_ended", "the session has ended")
+#define fail_ended(err) fail(err, ERROR_SESSION_ENDED, "the session has ended")
 MUST_CHECK int session_check_open(const struct session *session, struct error *err);
 /* The same, before the guest is given anything: the policy must still allow that. */
 MUST_CHECK int session_admit(struct session *session, struct error *err);

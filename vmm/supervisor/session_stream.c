@@ -86,7 +86,7 @@ static int finish(struct session *session, struct session_process *process,
 
     json_set_int(details, "process", report->number);
     if (failure)
-        json_set_text(details, "error", failure->code);
+        json_set_text(details, "error", error_code_name(failure->code));
     else if (report->signal)
         json_set_int(details, "signal", report->signal);
     else

@@ -198,6 +198,12 @@ static enum sandbox_status judge(const struct process_outcome *outcome)
     return outcome->signal ? STATUS_SIGNALED : STATUS_EXITED;
 }
 
+static bool is_guests_failure(const struct error *err)
+{
+    return guest_is_lost(err) || err->code == ERROR_GUEST_PROTOCOL ||
+           err->code == ERROR_GUEST_ERROR;
+}
+
 static int run_command(struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
@@ -230,7 +236,7 @@ static int run_command(struct sandbox *sandbox, struct error *err)
     result->usage = vm_usage(sandbox->vm);
     result->usage.cpu_time = MAX(result->usage.cpu_time - sandbox->cpu_before, 0);
     /* Whatever a guest does after it was stopped for a limit, that limit is how it ended. */
-    if (status < 0 && result->process.limit != LIMIT_NONE && !strncmp(err->code, "guest_", 6))
+    if (status < 0 && result->process.limit != LIMIT_NONE && is_guests_failure(err))
         status = 0;
     if (status == 0)
         result->status = judge(&result->process);
@@ -273,9 +279,9 @@ static int copy_out(struct sandbox *sandbox, struct error *err)
         copier.earlier_count = i;
         if (!hopeless) {
             if (fetch(sandbox, &copier, report, err) == 0 ||
-                (report->copy_path->inline_file.optional && !strcmp(err->code, "output_missing")))
+                (report->copy_path->inline_file.optional && err->code == ERROR_OUTPUT_MISSING))
                 continue;
-            if (!strcmp(err->code, "interrupted"))
+            if (err->code == ERROR_INTERRUPTED)
                 return -1;
             hopeless = guest_is_lost(err);
             guest_explain(&sandbox->guest, err);
@@ -329,8 +335,8 @@ static void note_uncopied_outputs(struct sandbox *sandbox)
 
 static bool is_spawn_failure(const struct error *err)
 {
-    return !strcmp(err->code, "command_not_found") || !strcmp(err->code, "not_executable") ||
-           !strcmp(err->code, "bad_workdir") || !strcmp(err->code, "bad_user");
+    return err->code == ERROR_COMMAND_NOT_FOUND || err->code == ERROR_NOT_EXECUTABLE ||
+           err->code == ERROR_BAD_WORKDIR || err->code == ERROR_BAD_USER;
 }
 
 static int perform(struct sandbox *sandbox, struct error *err)

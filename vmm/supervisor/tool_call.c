@@ -39,7 +39,7 @@ static int copy_path_in_inbox(struct copy_path *copy, const struct copy_path *gi
 
     if (!pathname_fold(TOOL_WORKDIR, given->guest, guest) ||
         (!pathname_is_within(guest, TOOL_INBOX) && !pathname_fold(TOOL_INBOX, given->guest, guest)))
-        return fail(err, "bad_usage", "the guest's path for %s is too long", given->host);
+        return fail(err, ERROR_BAD_USAGE, "the guest's path for %s is too long", given->host);
     *copy = (struct copy_path){strdup(given->host), strdup(guest),
                                .fd = fcntl(given->fd, F_DUPFD_CLOEXEC, 0),
                                .inline_file = given->inline_file};
@@ -100,7 +100,7 @@ int tool_call_check_input(struct sandbox *sandbox, struct error *err)
     size_t size;
 
     if (io->input_size > TOOL_INPUT_MAX)
-        return fail(err, "too_large", "the input is over 16M: pass large data as a file");
+        return fail(err, ERROR_TOO_LARGE, "the input is over 16M: pass large data as a file");
     if (document_parse(io->input_data, io->input_size, &value, err) < 0)
         return fail_within(err, "the input is not valid JSON");
     if (schema && schema_check(schema, value, SCHEMA_QUOTE_KEYS, err) < 0)
@@ -121,7 +121,7 @@ static int read_output(const struct sandbox *sandbox, json_object **value, struc
     const struct schema *schema = sandbox->tool->output_schema;
 
     if (out->truncated)
-        return fail(err, "too_large", "the tool's output is over its max_output of %s",
+        return fail(err, ERROR_TOO_LARGE, "the tool's output is over its max_output of %s",
                     units_format_size(sandbox->request.io.max_output).text);
     if (document_parse(out->bytes.data, out->bytes.size, value, err) < 0)
         return fail_within(err, "the tool's output is not valid JSON");
@@ -147,15 +147,16 @@ int tool_call_check_output(struct sandbox *sandbox, struct error *err)
 /* A code is always one of mayfly's own words, but a message may hold the guest's. */
 static void reword(struct error *err, const struct sandbox *sandbox)
 {
-    const char *code = err->code;
+    enum error_code code = err->code;
 
-    if (!strcmp(code, "interrupted"))
+    if (code == ERROR_INTERRUPTED)
         error_set(err, code, "the task was interrupted");
     else if (sandbox->result->status == STATUS_SPAWN_FAILED)
         error_set(err, code, "cannot start the tool's command '%s' (%s)",
-                  sandbox->tool->command.items[0], code);
+                  sandbox->tool->command.items[0], error_code_name(code));
     else
-        error_set(err, code, "the tool failed (%s): the audit log has the details", code);
+        error_set(err, code, "the tool failed (%s): the audit log has the details",
+                  error_code_name(code));
 }
 
 /* A guest can make any path a folder, and say what it likes in the names of the files there. */
@@ -216,7 +217,8 @@ void tool_call_withhold(struct sandbox *sandbox)
         bool is_cause = has_error && !strcmp(report->error.message, result->error.message);
         error_set(&report->error, report->error.code,
                   "cannot copy %s out to %s (%s): the audit log has the details",
-                  report->copy_path->guest, report->copy_path->host, report->error.code);
+                  report->copy_path->guest, report->copy_path->host,
+                  error_code_name(report->error.code));
         if (is_cause) {
             result->error = report->error;
             has_error = false;

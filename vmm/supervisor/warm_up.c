@@ -62,16 +62,16 @@ static int run_command(struct guest *guest, json_object *plan, struct error *err
                                 .silence_max = SILENCE_MAX};
 
     if (!argv || !env)
-        return fail(err, "bad_image", "its command or variables are not a list of strings");
+        return fail(err, ERROR_BAD_IMAGE, "its command or variables are not a list of strings");
     spec.io.max_output = MIB;
     if (process_request(&guest->control, &spec, err) < 0 ||
         process_follow(&guest->control, &spec, &outcome, err) < 0)
         return -1;
     if (outcome.limit != LIMIT_NONE)
-        return fail(err, "bad_image", "its command took over 10 minutes");
+        return fail(err, ERROR_BAD_IMAGE, "its command took over 10 minutes");
     const struct buffer *said = &outcome.outputs[1].bytes;
     if (outcome.signal || outcome.exit_code)
-        return fail(err, "bad_image", "its command ended with status %d: %s",
+        return fail(err, ERROR_BAD_IMAGE, "its command ended with status %d: %s",
                     outcome.signal ? 128 + outcome.signal : outcome.exit_code,
                     said->size ? said->data + said->size - MIN(said->size, QUOTED_MAX) : "");
     return kill_leftovers(guest, err);
@@ -91,13 +91,13 @@ static int await_interpreter(struct link *link, struct error *err)
         if (frame.type == FRAME_FAILED)
             return fail_frame(&frame, err);
         if (frame.type == FRAME_EXITED || line.size > 64 * KIB)
-            return fail(err, "bad_image", "Python ended during its imports: is memory short?");
+            return fail(err, ERROR_BAD_IMAGE, "Python ended during its imports: is memory short?");
         if (frame.type == FRAME_STDOUT && buffer_append(&line, frame.data, frame.size, err) < 0)
             return -1;
     }
     SCOPED_JSON json_object *ready = json_parse_object(line.data, line.size - 1, err);
     const char *failure = json_get_text(ready, "failure");
-    return failure ? fail(err, "bad_image", "%s", failure) : ready ? 0 : -1;
+    return failure ? fail(err, ERROR_BAD_IMAGE, "%s", failure) : ready ? 0 : -1;
 }
 
 static int start_interpreter(struct guest *guest, json_object *plan, struct error *err)
@@ -134,7 +134,7 @@ static int run(struct vm *vm, const struct vm_warm_up *work, struct error *err)
         guest_detach(&guest, NULL, NULL, err) == 0)
         return 0;
     guest_explain(&guest, err);
-    err->code = "warm_up_failed";
+    err->code = ERROR_WARM_UP_FAILED;
     return fail_within(err, "the image's warm-up failed");
 }
 

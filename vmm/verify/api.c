@@ -140,7 +140,8 @@ int api_call(struct verify_run *verify, const struct api_request *request, struc
     curl_easy_cleanup(curl);
     curl_slist_free_all(headers);
     if (code != CURLE_OK)
-        return fail(err, "host_error", "the server did not answer: %s", curl_easy_strerror(code));
+        return fail(err, ERROR_HOST_ERROR, "the server did not answer: %s",
+                    curl_easy_strerror(code));
     reply->body = json_parse_object(reply->text.data, reply->text.size, err);
     return buffer_append(&verify->transcript, reply->text.data, reply->text.size, err);
 }

@@ -14,7 +14,7 @@ json_object *baseline_load(const char *path, struct error *err)
         if (number_at(report, "version") == REPORT_VERSION &&
             json_get(report, "checks", json_type_array))
             return TAKE(report);
-        error_set(err, "bad_usage", "it is not a report of version %d", REPORT_VERSION);
+        error_set(err, ERROR_BAD_USAGE, "it is not a report of version %d", REPORT_VERSION);
     }
     error_prefix(err, "--baseline takes what 'mayfly verify --json' printed, and cannot use %s",
                  path);

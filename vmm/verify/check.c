@@ -229,7 +229,7 @@ json_object *checks_run(struct verify_run *verify, struct error *err)
     }
     show_progress("");
     if (fd_wait(verify->interrupt, POLLIN, 0) == 0) {
-        error_set(err, "interrupted", "interrupted, so there is no report");
+        error_set(err, ERROR_INTERRUPTED, "interrupted, so there is no report");
         return NULL;
     }
     json_object *list = json_new_array();

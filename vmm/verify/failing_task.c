@@ -121,7 +121,8 @@ static int run_task(struct verify_run *verify, struct fixture *fixture, struct e
         return -1;
     const char *printed = text_at(fixture->result, "stdout");
     if (number_at(fixture->result, "exit_code") != 1)
-        return fail(err, "no_answer", "the probe's task was to exit with 1, and ended as '%s': %s",
+        return fail(err, ERROR_NO_ANSWER,
+                    "the probe's task was to exit with 1, and ended as '%s': %s",
                     text_at(fixture->result, "status"), text_at(fixture->result, "error.message"));
     fixture->answers = json_parse_object(printed, strlen(printed), err);
     return fixture->answers ? 0 : -1;

@@ -33,7 +33,7 @@ int verify_run_warm_up(struct verify_run *verify, struct error *err)
     if (!result)
         return -1;
     if (!json_get_flag(result, "ok"))
-        return fail(err, "bad_usage", "no task can run, so nothing can be verified: %s",
+        return fail(err, ERROR_BAD_USAGE, "no task can run, so nothing can be verified: %s",
                     text_at(result, "error.message"));
     snprintf(verify->engine, sizeof(verify->engine), "%s", text_at(result, "sandbox.engine"));
     verify->listing = verify_run_list_files(verify, ".");
@@ -252,9 +252,10 @@ json_object *fixture_search(struct verify_run *verify, struct fixture *fixture, 
     if (!search)
         return NULL;
     if (!json_get_text(value_at(search, "tokens"), control.text))
-        error_set(err, "no_answer", "the guest's search missed a token that was put there for it");
+        error_set(err, ERROR_NO_ANSWER,
+                  "the guest's search missed a token that was put there for it");
     else if (number_at(search, "processes") <= 0)
-        error_set(err, "no_answer", "the guest's search read the memory of no process");
+        error_set(err, ERROR_NO_ANSWER, "the guest's search read the memory of no process");
     else
         return TAKE(search);
     return NULL;

@@ -19,7 +19,7 @@ int gzip_deflate(struct buffer *out, const char *text, struct error *err)
     const int status = deflate(&stream, Z_FINISH);
     deflateEnd(&stream);
     if (status != Z_STREAM_END)
-        return fail(err, "too_large", "the text is too long to compress");
+        return fail(err, ERROR_TOO_LARGE, "the text is too long to compress");
     return buffer_append(out, body, stream.total_out, err);
 }
 

@@ -86,7 +86,8 @@ static int open_pipe(int *reader, int *writer)
 
 static int fail_if_interrupted(const struct verify_run *verify, struct error *err)
 {
-    return fd_wait(verify->interrupt, POLLIN, 0) < 0 ? 0 : fail(err, "interrupted", "interrupted");
+    return fd_wait(verify->interrupt, POLLIN, 0) < 0 ? 0
+                                                     : fail(err, ERROR_INTERRUPTED, "interrupted");
 }
 
 static json_object *list_variables(const char *state_folder)
@@ -194,7 +195,7 @@ static ssize_t read_more(struct verify_run *verify, struct job *job, struct erro
     char chunk[64 * KIB];
 
     if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(clock_now() + TIMEOUT)) <= 0)
-        return fail(err, "timeout", "mayfly was silent for %s",
+        return fail(err, ERROR_TIMEOUT, "mayfly was silent for %s",
                     units_format_duration(TIMEOUT).text);
     if (fail_if_interrupted(verify, err) < 0)
         return -1;
@@ -202,7 +203,7 @@ static ssize_t read_more(struct verify_run *verify, struct job *job, struct erro
     if (count < 0)
         return fail_errno(err, "cannot read from mayfly");
     if (job->unread.size > OUTPUT_MAX)
-        return fail(err, "too_large", "mayfly printed without end");
+        return fail(err, ERROR_TOO_LARGE, "mayfly printed without end");
     return buffer_append(&job->unread, chunk, (size_t)count, err) < 0 ||
                    buffer_append(&verify->transcript, chunk, (size_t)count, err) < 0
                ? -1
@@ -214,7 +215,8 @@ int job_fail_with_last_words(const struct job *job, struct error *err)
     char said[ERROR_MESSAGE_MAX] = "";
 
     fd_read_text(AT_FDCWD, fd_path(job->errors).text, said, sizeof(said));
-    return fail(err, "no_answer", "mayfly gave no answer: %.*s", (int)strcspn(said, "\n"), said);
+    return fail(err, ERROR_NO_ANSWER, "mayfly gave no answer: %.*s", (int)strcspn(said, "\n"),
+                said);
 }
 
 static json_object *take_unread(struct job *job, struct error *err)
@@ -258,7 +260,7 @@ json_object *job_request(struct verify_run *verify, struct job *job, const char 
     json_object *answer = json_object_get(value_at(answers, name));
 
     if (answers && !answer)
-        error_set(err, "no_answer", "the probe did not answer the order '%s'", name);
+        error_set(err, ERROR_NO_ANSWER, "the probe did not answer the order '%s'", name);
     return answer;
 }
 
@@ -342,7 +344,8 @@ json_object *job_answers(json_object *result, struct error *err)
 
     if (json_get_flag(result, "ok"))
         return json_parse_object(text, strlen(text), err);
-    error_set(err, "no_answer", "the probe's task ended as '%s': %s%s", text_at(result, "status"),
-              text_at(result, "error.message"), text_at(result, "stderr"));
+    error_set(err, ERROR_NO_ANSWER, "the probe's task ended as '%s': %s%s",
+              text_at(result, "status"), text_at(result, "error.message"),
+              text_at(result, "stderr"));
     return NULL;
 }

@@ -19,7 +19,7 @@ static int add_marker(struct run_options *shared, const char *value, struct erro
     struct verify_options *options = shared->context;
 
     if (options->markers.count == MARKERS_MAX)
-        return fail(err, "bad_usage", "there may be at most %d", MARKERS_MAX);
+        return fail(err, ERROR_BAD_USAGE, "there may be at most %d", MARKERS_MAX);
     return word_list_add(&options->markers, value, err);
 }
 
@@ -28,7 +28,7 @@ static int add_only(struct run_options *shared, const char *value, struct error 
     struct verify_options *options = shared->context;
 
     if (!checks_have(value))
-        return fail(err, "bad_usage", "no check or group of checks is called '%s'", value);
+        return fail(err, ERROR_BAD_USAGE, "no check or group of checks is called '%s'", value);
     return word_list_add(&options->only, value, err);
 }
 
@@ -45,7 +45,7 @@ static int set_strict(struct run_options *shared, const char *value, struct erro
     {                                                                                              \
         struct verify_options *options = shared->context;                                          \
         if (options->member || !*value)                                                            \
-            return fail(err, "bad_usage", "it takes one value, which is not empty");               \
+            return fail(err, ERROR_BAD_USAGE, "it takes one value, which is not empty");           \
         options->member = value;                                                                   \
         return 0;                                                                                  \
     }
@@ -104,13 +104,13 @@ static int load_policy(struct verify_options *options, struct error *err)
     struct run_options *shared = &options->shared;
 
     if (!options->tool && (options->input || shared->inputs.count > 0))
-        return fail(err, "bad_usage", "--input and --in are for --tool, which is not given");
+        return fail(err, ERROR_BAD_USAGE, "--input and --in are for --tool, which is not given");
     if (options->input && !strcmp(options->input, "@-"))
-        return fail(err, "bad_usage", "--input cannot be standard input here: name a file");
+        return fail(err, ERROR_BAD_USAGE, "--input cannot be standard input here: name a file");
     if (shared->policy_file && !(shared->policy = policy_load(shared->policy_file, err)))
         return -1;
     if (options->tool && !(shared->policy && policy_tool(shared->policy, options->tool)))
-        return fail(err, "bad_usage", "--tool needs a policy that has the tool '%s'",
+        return fail(err, ERROR_BAD_USAGE, "--tool needs a policy that has the tool '%s'",
                     options->tool);
     return 0;
 }
@@ -186,7 +186,7 @@ int main(int argc, char **argv)
     struct error err;
 
     options.shared.context = &options;
-    int status = argc < 2 ? fail(&err, "bad_usage", "run 'mayfly verify' instead")
+    int status = argc < 2 ? fail(&err, ERROR_BAD_USAGE, "run 'mayfly verify' instead")
                           : run_options_parse(&options.shared, &syntax, argc - 1, argv + 1, &err);
     if (status == 0 && !options.shared.help)
         status = verify(&options, argv[1], &err);

@@ -97,7 +97,7 @@ static int adopt_all(struct process_tree *process_tree, relation *is_related, pi
     closedir(listing);
     return process_tree->count < PROCESS_TREE_MAX
                ? 0
-               : fail(err, "too_large", "a task has too many processes");
+               : fail(err, ERROR_TOO_LARGE, "a task has too many processes");
 }
 
 static int adopt_domain(struct process_tree *process_tree, pid_t supervisor, struct error *err)
@@ -108,7 +108,7 @@ static int adopt_domain(struct process_tree *process_tree, pid_t supervisor, str
         if (strstr(process_tree->members[i].name, "qemu"))
             return 0;
     }
-    return fail(err, "host_error", "the task's QEMU is not in sight in /proc");
+    return fail(err, ERROR_HOST_ERROR, "the task's QEMU is not in sight in /proc");
 }
 
 int process_tree_find(struct process_tree *process_tree, pid_t ancestor, struct error *err)

@@ -151,7 +151,7 @@ static int add_marker(struct verify_run *verify, const char *given, const char *
     json_append(verify->markers, marker);
     return says(marker, "path", path)
                ? 0
-               : fail(err, "bad_usage", "the path of the marker %s is not UTF-8", given);
+               : fail(err, ERROR_BAD_USAGE, "the path of the marker %s is not UTF-8", given);
 }
 
 static int set_environment(struct verify_run *verify, struct error *err)

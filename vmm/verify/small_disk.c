@@ -87,7 +87,8 @@ int small_disk_fill(const struct child *holder, const char *point, uint64_t left
     if (fd < 0 || fstatfs(fd, &info) < 0)
         return fail_errno(err, "cannot open the private tmpfs");
     if (info.f_blocks * (uint64_t)info.f_frsize != SMALL_DISK_SIZE)
-        return fail(err, "host_error", "%s is not the private tmpfs, so it is not filled", point);
+        return fail(err, ERROR_HOST_ERROR, "%s is not the private tmpfs, so it is not filled",
+                    point);
     if (fallocate(fd, 0, 0, (off_t)(info.f_bavail * (uint64_t)info.f_frsize - left)) < 0)
         return fail_errno(err, "cannot fill the private tmpfs");
     return 0;

@@ -30,7 +30,7 @@ bool fuzz_one(struct input *input)
         memset(entry, 0, input->size);
     }
     require(memcmp(ram, zeros, sizeof(ram)) == 0);
-    return loaded || refused(&err, "host_error");
+    return loaded || refused(&err, ERROR_HOST_ERROR);
 }
 
 void fuzz_seed(void)

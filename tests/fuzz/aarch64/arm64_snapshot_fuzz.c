@@ -115,7 +115,7 @@ bool fuzz_one(struct input *input)
     require(asked.count <= sound.count &&
             memcmp(asked.names, sound.names, asked.count * sizeof(*asked.names)) == 0);
     if (status < 0)
-        return refused(&err, NULL);
+        return refused(&err, ERROR_NONE);
     require(asked.count == sound.count);
     return true;
 }

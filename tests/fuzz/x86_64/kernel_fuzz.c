@@ -25,7 +25,7 @@ bool fuzz_one(struct input *input)
 
     fill_file(file, input->data, input->size);
     if (pvh_load(file, &memory, &kernel, &err) < 0)
-        return refused(&err, "host_error");
+        return refused(&err, ERROR_HOST_ERROR);
     require(kernel.entry >= HIGH_MEMORY_ADDRESS && kernel.entry < kernel.end.value &&
             kernel.end.value <= sizeof(ram));
     return true;

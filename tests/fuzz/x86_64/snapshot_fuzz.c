@@ -98,14 +98,14 @@ bool fuzz_one(struct input *input)
     take_copy(input, ram, RAM_SIZE);
     attach_devices();
     if (snapshot_restore(&machine, &err) < 0)
-        return refused(&err, NULL);
+        return refused(&err, ERROR_NONE);
     ioapic_write(&platform.ioapic, 0x10, ioapic_read(&platform.ioapic, 0x10));
     for (unsigned sent = 0; ioapic_next_message(&platform.ioapic, &message); sent++)
         require(sent < IOAPIC_LINES && message.address >> 20 == LAPIC_ADDRESS >> 20);
     for (unsigned i = 0; i < DEVICE_COUNT; i++) {
         require(echo_is_within(&echoes[i], ram, RAM_SIZE));
         if (use_device(&machine.devices[i].mmio, &err) < 0)
-            return refused(&err, "guest_fault");
+            return refused(&err, ERROR_GUEST_FAULT);
     }
     return echoes[0].served > 0;
 }

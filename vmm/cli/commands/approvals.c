@@ -49,7 +49,7 @@ static int answer(const struct action_arguments *arguments, bool allowed, struct
     const char *reason = arguments->values[0];
 
     if (reason && strlen(reason) > REASON_MAX)
-        return fail(err, "bad_usage", "--reason is over %d bytes", REASON_MAX);
+        return fail(err, ERROR_BAD_USAGE, "--reason is over %d bytes", REASON_MAX);
     return approval_answer(arguments->operands[0], allowed, reason, NULL, err);
 }
 

@@ -44,7 +44,7 @@ static int find_log(const struct action_arguments *arguments, struct policy **po
 
     *settings = (struct audit_settings){arguments->operands[0], .key_file = arguments->values[KEY]};
     if (settings->path && arguments->values[LOG])
-        return fail(err, "bad_usage", "name the log once: with --audit, or as an argument");
+        return fail(err, ERROR_BAD_USAGE, "name the log once: with --audit, or as an argument");
     if (!settings->path)
         settings->path = arguments->values[LOG];
     if (!path)
@@ -73,7 +73,7 @@ static int parse_moment(const char *text, int64_t into_day, struct calendar_text
     if (!calendar_parse(text, &time)) {
         if (isdigit((unsigned char)text[strlen(text) - (*text != '\0')]) ||
             units_parse_duration(text, &time, err) < 0)
-            return fail(err, "bad_usage",
+            return fail(err, ERROR_BAD_USAGE,
                         "'%s' is not a time such as 2026-01-31, 2026-01-31T09:30Z or 2h", text);
         time = calendar_now() - time;
     } else if (!strchr(text, ':')) {
@@ -106,7 +106,7 @@ static int parse_hash(const char *text, char hash[SEAL_HASH_DIGITS + 1], const c
     if (!text)
         return 0;
     if (strlen(text) != SEAL_HASH_DIGITS || text[strspn(text, "0123456789abcdefABCDEF")])
-        return fail(err, "bad_usage", "'%s' is not a hash of %d hex digits", text,
+        return fail(err, ERROR_BAD_USAGE, "'%s' is not a hash of %d hex digits", text,
                     SEAL_HASH_DIGITS);
     for (size_t i = 0; i <= SEAL_HASH_DIGITS; i++)
         hash[i] = (char)tolower(text[i]);

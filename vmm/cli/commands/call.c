@@ -10,7 +10,7 @@ static int set_input(struct run_options *options, const char *value, struct erro
     const char **input = options->context;
 
     if (*input)
-        return fail(err, "bad_usage", "it is given twice");
+        return fail(err, ERROR_BAD_USAGE, "it is given twice");
     *input = value;
     return 0;
 }
@@ -44,7 +44,7 @@ static int read_input(const char *given, struct buffer *input, const char **file
     if (!strcmp(given, "@-"))
         return buffer_read_fd(input, STDIN_FILENO, "the input", TOOL_INPUT_MAX, err);
     *file = given + 1;
-    return **file ? 0 : fail(err, "bad_usage", "--input @ names no file: @- is standard input");
+    return **file ? 0 : fail(err, ERROR_BAD_USAGE, "--input @ names no file: @- is standard input");
 }
 
 static void call(struct run_options *options, const char *given, struct sandbox_result *result)
@@ -53,7 +53,7 @@ static void call(struct run_options *options, const char *given, struct sandbox_
     struct error err;
 
     if (!options->operand) {
-        error_set(&err, "bad_usage", "no tool is named: see 'mayfly call --help'");
+        error_set(&err, ERROR_BAD_USAGE, "no tool is named: see 'mayfly call --help'");
         sandbox_result_fail(result, STATUS_ERROR, &err);
     } else if (read_input(given ? given : "{}", &input, &options->request.input_file, &err) < 0) {
         sandbox_result_fail(result, STATUS_INVALID_INPUT, &err);

@@ -105,9 +105,10 @@ static int check_engine(const struct engine *engine, int layers, struct error *e
     if (engine_check(engine, true, err) < 0)
         return -1;
     if (layers < 0)
-        return fail(err, "weak_jail", "no engine runs without a jail");
+        return fail(err, ERROR_WEAK_JAIL, "no engine runs without a jail");
     if (layers == 0 && engine_is_emulated(engine) && !engine_is_libvirt(engine))
-        return fail(err, "weak_jail", "with no namespaces or Landlock it needs --allow-weak-jail");
+        return fail(err, ERROR_WEAK_JAIL,
+                    "with no namespaces or Landlock it needs --allow-weak-jail");
     return 0;
 }
 

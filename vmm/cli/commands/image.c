@@ -114,14 +114,15 @@ static int perform(const struct action *action, int argc, char **argv, struct er
         return 0;
     }
     if (argc - first < action->fewest || argc - first > action->most)
-        return fail(err, "bad_usage", "usage: mayfly %s [options]%s", command, action->operands);
+        return fail(err, ERROR_BAD_USAGE, "usage: mayfly %s [options]%s", command,
+                    action->operands);
     return action->run(&arguments, argv + first, err);
 }
 
 static int image_main(int argc, char **argv, struct error *err)
 {
     if (argc < 2)
-        return fail(err, "bad_usage", "no command given: 'mayfly image --help' lists them");
+        return fail(err, ERROR_BAD_USAGE, "no command given: 'mayfly image --help' lists them");
     if (usage_is_help(argv[1]))
         return print_help();
     if (!strcmp(argv[1], "build"))

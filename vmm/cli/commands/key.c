@@ -59,7 +59,7 @@ static int set_count(json_object *key, const char *member, const char *text, str
     const unsigned long count = text[strspn(text, "0123456789")] ? 0 : strtoul(text, NULL, 10);
 
     if (count < 1 || count > INT32_MAX)
-        return fail(err, "bad_usage", "'%s' is not a whole number above 0", text);
+        return fail(err, ERROR_BAD_USAGE, "'%s' is not a whole number above 0", text);
     json_set_int(key, member, (int64_t)count);
     return 0;
 }
@@ -71,7 +71,7 @@ static int set_memory(json_object *key, const char *text, struct error *err)
     if (units_parse_size(text, &size, err) < 0)
         return -1;
     json_set_int(key, "max_memory", (int64_t)size);
-    return size ? 0 : fail(err, "bad_usage", "--max-memory must be more than 0");
+    return size ? 0 : fail(err, ERROR_BAD_USAGE, "--max-memory must be more than 0");
 }
 
 static int set_expiry(json_object *key, const char *text, struct error *err)
@@ -81,13 +81,13 @@ static int set_expiry(json_object *key, const char *text, struct error *err)
     if (units_parse_duration(text, &span, err) < 0)
         return -1;
     json_set_text(key, "expires", calendar_format(calendar_now() + span).text);
-    return span ? 0 : fail(err, "bad_usage", "--expires must be more than 0");
+    return span ? 0 : fail(err, ERROR_BAD_USAGE, "--expires must be more than 0");
 }
 
 static int fail_name(const char *name, struct error *err)
 {
-    return fail(err, "bad_usage", "'%s' cannot name a key: use 1 to 64 letters, digits and ._-@",
-                name);
+    return fail(err, ERROR_BAD_USAGE,
+                "'%s' cannot name a key: use 1 to 64 letters, digits and ._-@", name);
 }
 
 static int set_approves(json_object *key, const char *list, struct error *err)

@@ -20,7 +20,7 @@ static int set_running_max(struct run_options *options, const char *value, struc
     long number = strtol(value, &end, 10);
 
     if (*end || number < 1 || number > MCP_CALLS_MAX)
-        return fail(err, "bad_usage", "'%s' is not a number of calls from 1 to %d", value,
+        return fail(err, ERROR_BAD_USAGE, "'%s' is not a number of calls from 1 to %d", value,
                     MCP_CALLS_MAX);
     settings->running_max = (unsigned)number;
     return 0;
@@ -60,7 +60,7 @@ static int mcp_main(int argc, char **argv, struct error *err)
     if (options.help)
         return 0;
     if (!options.policy_file)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "mcp needs a policy: give --policy FILE, or set MAYFLY_POLICY");
     if (run_options_open(&options, err) < 0 ||
         (!common->task && policy_task_find(options.policy, options.policy_file, &task, err) < 0))
@@ -70,7 +70,7 @@ static int mcp_main(int argc, char **argv, struct error *err)
 
     SCOPED_FD int stop = settings.stop = stop_signals_watch(err);
     int status = stop < 0 ? -1 : mcp_serve(&settings, err);
-    if (status < 0 && !strcmp(err->code, "calls_remain")) {
+    if (status < 0 && err->code == ERROR_CALLS_REMAIN) {
         display_error(err);
         _exit(EXIT_MAYFLY);
     }

@@ -36,7 +36,7 @@ static void print_text(const char *path, const struct policy *policy, const stru
     struct error line;
 
     for (size_t i = 0; i < faults->count; i++) {
-        fault_describe(&faults->items[i], "bad_policy", &line);
+        fault_describe(&faults->items[i], ERROR_BAD_POLICY, &line);
         if (faults->items[i].is_note)
             puts(line.message);
         else
@@ -68,7 +68,7 @@ static int check(const struct action_arguments *arguments, struct error *err)
     bool sound = true;
 
     if (!*arguments->operands && !usual)
-        return fail(err, "bad_usage", "'mayfly policy check' needs a policy file");
+        return fail(err, ERROR_BAD_USAGE, "'mayfly policy check' needs a policy file");
     if (!*arguments->operands)
         sound = check_file(usual, json);
     for (char **path = arguments->operands; *path; path++)

@@ -53,8 +53,9 @@ static int run(const struct launch *launch, struct error *err)
         return -1;
     }
     if (status == 127)
-        return fail(err, "host_error", "cannot run %s", launch->argv[0]);
-    return status == 0 ? 0 : fail(err, "host_error", "%s exited with %d", launch->argv[0], status);
+        return fail(err, ERROR_HOST_ERROR, "cannot run %s", launch->argv[0]);
+    return status == 0 ? 0
+                       : fail(err, ERROR_HOST_ERROR, "%s exited with %d", launch->argv[0], status);
 }
 
 int command_mint(json_object *source, const char *name, json_object *settings, struct buffer *out,

@@ -42,10 +42,10 @@ static int dial(const struct endpoint *endpoint, bool checked, const struct ifad
     snprintf(port, sizeof(port), "%u", endpoint->port);
     const int status = getaddrinfo(endpoint->host, port, &hints, &places);
     if (status != 0)
-        return fail(err, "host_error", "cannot resolve the name: %s", gai_strerror(status));
+        return fail(err, ERROR_HOST_ERROR, "cannot resolve the name: %s", gai_strerror(status));
 
     const int64_t deadline = clock_now() + DIAL_TIME_LIMIT;
-    error_set(err, "denied", REASON_PRIVATE);
+    error_set(err, ERROR_DENIED, REASON_PRIVATE);
     for (const struct addrinfo *place = places; place && fd < 0; place = place->ai_next) {
         const int64_t turn = place->ai_next ? clock_now() + ATTEMPT_TIME_LIMIT : deadline;
         if (checked && !address_is_elsewhere(place->ai_addr, interfaces))

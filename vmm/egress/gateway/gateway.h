@@ -7,7 +7,7 @@
 
 /* dial.c. These return a non-blocking socket, and write its peer's address to `address`. */
 #define ADDRESS_TEXT_SIZE 48
-/* Resolves once, and dials what it has checked. Fails with "denied" if no address is public. */
+/* Resolves once, and dials what it has checked. Fails with ERROR_DENIED if no address is public. */
 MUST_CHECK int dial_public(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE],
                            struct error *err);
 /* For an endpoint that the operator named. */

@@ -70,7 +70,7 @@ int identity_sign(json_object *settings, const char *audience, int64_t expiry, s
         EVP_DigestSign(signer, signature, &length, (unsigned char *)token->data, token->size) > 0;
     EVP_MD_CTX_free(signer);
     if (!made)
-        return fail(err, "host_error", "cannot sign a token");
+        return fail(err, ERROR_HOST_ERROR, "cannot sign a token");
     return buffer_append(token, ".", 1, err) < 0 ? -1
                                                  : base64url_append(token, signature, length, err);
 }

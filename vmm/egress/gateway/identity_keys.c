@@ -83,7 +83,7 @@ static int make_key_if_absent(int folder, const char *name, struct error *err)
                       PEM_write_bio_PrivateKey(sink, key.private, NULL, NULL, 0, NULL, NULL);
     const long size = made ? BIO_get_mem_data(sink, &text) : 0;
     const int status = made ? write_file(folder, name, text, (size_t)size, err)
-                            : fail(err, "host_error", "cannot make an identity key");
+                            : fail(err, ERROR_HOST_ERROR, "cannot make an identity key");
 
     BIO_free(sink);
     return status;
@@ -100,7 +100,7 @@ static int append_parameter(struct buffer *out, const EVP_PKEY *key, const char 
 
     BN_free(number);
     return fits ? base64url_append(out, bytes, (size_t)size, err)
-                : fail(err, "host_error", "cannot read the identity key");
+                : fail(err, ERROR_HOST_ERROR, "cannot read the identity key");
 }
 
 static int describe_public_half(struct identity_key *key, struct error *err)
@@ -142,7 +142,7 @@ static int read_key(int folder, const char *name, struct identity_key *key, stru
     if (!key->private || !EVP_PKEY_is_a(key->private, "RSA") ||
         EVP_PKEY_get_bits(key->private) < KEY_BITS ||
         EVP_PKEY_get_size(key->private) > IDENTITY_KEY_BYTES_MAX)
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "identity/%s in the state folder is not an unencrypted RSA key of 2048 to 8192 "
                     "bits: replace it, or remove it to have a new one made",
                     name);
@@ -164,7 +164,7 @@ static json_object *read_public_file(int folder, struct error *err)
         return NULL;
     json_object *record = json_parse_object(text.data, text.size, err);
     if (!record)
-        error_set(err, "host_error",
+        error_set(err, ERROR_HOST_ERROR,
                   "identity/" PUBLIC_FILE " in the state folder is damaged: remove it, which "
                   "withdraws only the keys that no longer sign");
     return record;

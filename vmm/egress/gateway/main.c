@@ -42,7 +42,7 @@ static int dial(json_object *rule, const struct gateway_request *gateway_request
         return dial_trusted(&place, answer->text, err);
     }
     if (address_is_plainly_private(endpoint->host))
-        return fail(err, "denied", REASON_PRIVATE);
+        return fail(err, ERROR_DENIED, REASON_PRIVATE);
     if (!proxy)
         return dial_public(endpoint, answer->text, err);
 
@@ -67,12 +67,12 @@ static int run_gateway_request(const struct gateway_request *gateway_request, in
     if (secret && gateway_request->type == GATEWAY_SECRET) {
         /* The cause may name the host's files and commands, and the guest sees this. */
         if (secrets_get(secret, sandbox_end, answer->text, err) < 0)
-            return fail(err, "host_error", "the secret '%.100s' could not be renewed", secret);
+            return fail(err, ERROR_HOST_ERROR, "the secret '%.100s' could not be renewed", secret);
         return 0;
     }
     if (!rule ||
         (gateway_request->type != GATEWAY_DIAL && gateway_request->type != GATEWAY_DIAL_HTTP))
-        return fail(err, "denied", "no rule allows this host");
+        return fail(err, ERROR_DENIED, "no rule allows this host");
     fds->fds[0] = dial(rule, gateway_request, answer, err);
     fds->count = fds->fds[0] >= 0;
     return fds->count ? 0 : -1;
@@ -91,7 +91,7 @@ static void serve_channel(struct worker_connection *connection)
 
         if (run_gateway_request(&gateway_request, connection->notice.sandbox_end, &answer, &fds,
                                 &err) < 0) {
-            answer.status = strcmp(err.code, "denied") ? GATEWAY_FAILED : GATEWAY_DENIED;
+            answer.status = err.code != ERROR_DENIED ? GATEWAY_FAILED : GATEWAY_DENIED;
             snprintf(answer.text, sizeof(answer.text), "%s", err.message);
         }
         const size_t size = offsetof(struct gateway_answer, text) + strlen(answer.text) + 1;
@@ -156,7 +156,7 @@ int main(int argc, char **argv)
         _exit(failed ? EXIT_FAILURE : EXIT_SUCCESS);
     }
     if (argc < 2 || strcmp(argv[1], "jwks") != 0)
-        error_set(&err, "bad_usage", GATEWAY_PROGRAM " is run by mayfly itself");
+        error_set(&err, ERROR_BAD_USAGE, GATEWAY_PROGRAM " is run by mayfly itself");
     else if (worker_prepare(&err) == 0 && print_key_set(argv + 2, &err) == 0)
         return 0;
     fprintf(stderr, "mayfly: %s\n", err.message);

@@ -63,7 +63,7 @@ static int read_url(struct parent_proxy *proxy, const char *pasted, struct error
     const char *authority = at ? at + 1 : url;
     if (strstr(url, "://") ||
         !endpoint_parse(authority, strcspn(authority, "/"), HTTP_PORT, &proxy->endpoint))
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "the upstream proxy (network.proxy, https_proxy or http_proxy) is not written "
                     "as http://[USER:PASSWORD@]HOST[:PORT]");
     return at ? read_credentials(&proxy->credentials, url, (size_t)(at - url), err) : 0;
@@ -123,8 +123,8 @@ int parent_tunnel(const struct parent_proxy *proxy, int socket, const struct end
     for (size_t size = 0; size < 4 || strcmp(answer + size - 4, "\r\n\r\n") != 0; size++) {
         if (size == ANSWER_SIZE_MAX || fd_wait(socket, POLLIN, deadline) < 0 ||
             read(socket, answer + size, 1) != 1)
-            return fail(err, "host_error", "it did not answer");
+            return fail(err, ERROR_HOST_ERROR, "it did not answer");
     }
     const long status = strncmp(answer, "HTTP/1.", 7) ? 0 : strtol(answer + 8, NULL, 10);
-    return status / 100 == 2 ? 0 : fail(err, "host_error", "it answered %ld", status);
+    return status / 100 == 2 ? 0 : fail(err, ERROR_HOST_ERROR, "it answered %ld", status);
 }

@@ -35,7 +35,7 @@ static int read_source(const struct held *held, int64_t sandbox_end, struct buff
     if (variable) {
         const char *value = getenv(variable);
         return value ? buffer_printf(out, err, "%s", value)
-                     : fail(err, "host_error", "the variable %s is not set", variable);
+                     : fail(err, ERROR_HOST_ERROR, "the variable %s is not set", variable);
     }
     if (file)
         return buffer_read_file(out, file, SECRET_SOURCE_MAX, err);
@@ -51,16 +51,16 @@ static int keep(struct held *held, struct buffer *text, struct error *err)
     const size_t size = pasted_clean(text->data, text->size);
 
     if (size == 0)
-        return fail(err, "host_error", "it is empty");
+        return fail(err, ERROR_HOST_ERROR, "it is empty");
     if (size < SCRUB_LENGTH_MIN)
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "it is under %d bytes long, too short to mask in responses: use a longer one",
                     SCRUB_LENGTH_MIN);
     if (size > SECRET_SIZE_MAX)
-        return fail(err, "too_large", "it is over %d bytes long", SECRET_SIZE_MAX);
+        return fail(err, ERROR_TOO_LARGE, "it is over %d bytes long", SECRET_SIZE_MAX);
     for (size_t i = 0; i < size; i++) {
         if (iscntrl((unsigned char)text->data[i]))
-            return fail(err, "host_error", "it is not one line of text, as a header needs");
+            return fail(err, ERROR_HOST_ERROR, "it is not one line of text, as a header needs");
     }
     *(char *)mempcpy(held->value, text->data, size) = '\0';
     return 0;
@@ -114,7 +114,7 @@ int secrets_get(const char *name, int64_t sandbox_end, char value[SECRET_SIZE_MA
     while (held && strcmp(held->name, name) != 0)
         held = held->next;
     if (!held)
-        return fail(err, "internal", "the plan lacks the secret '%s'", name);
+        return fail(err, ERROR_INTERNAL, "the plan lacks the secret '%s'", name);
     pthread_mutex_lock(&held->lock);
     const int status = renew(held, sandbox_end, err);
     if (status == 0)

@@ -88,7 +88,8 @@ static int choose_cut(struct exchange *x, struct error *err)
     /* Compressed bytes can be inflated only from their start. */
     if (!sent || (x->compressed.active && strncasecmp(sent, "bytes 0-", 8) != 0) ||
         !byte_range_narrow(&x->terms->range, sent, &x->cut))
-        return fail(err, "upstream", "the response is a range that could hold part of a secret");
+        return fail(err, ERROR_UPSTREAM,
+                    "the response is a range that could hold part of a secret");
     return 0;
 }
 
@@ -140,7 +141,7 @@ static int begin_answer(struct exchange *x, struct error *err)
     const bool modern = http_is_modern(x->request);
 
     if (status < 100 || (status == SWITCHING_PROTOCOLS && !x->terms->upgrades))
-        return fail(err, "upstream", "the response has a status that is out of place");
+        return fail(err, ERROR_UPSTREAM, "the response has a status that is out of place");
     if (status < 200 && status != SWITCHING_PROTOCOLS) {
         const int passed = modern ? pass_head(x, "", HTTP_NO_LENGTH, err) : 0;
         expect_response(x);
@@ -208,7 +209,7 @@ static int pass_body(struct exchange *x, struct error *err)
     x->cut.skip -= skipped;
     x->cut.keep -= x->cuts ? kept : 0;
     if (x->delivered && x->cut.keep > 0)
-        return fail(err, "upstream", "the response is shorter than its range");
+        return fail(err, ERROR_UPSTREAM, "the response is shorter than its range");
     return 1;
 }
 
@@ -226,10 +227,10 @@ static int read_response(struct exchange *x, struct error *err)
     if (over && (upstream->cut || session->entry.received == 0)) {
         /* A client knows what to do when a connection that it kept alive closes unanswered. */
         session->answered |= x->terms->reused;
-        return fail(err, "upstream", "the upstream closed the connection");
+        return fail(err, ERROR_UPSTREAM, "the upstream closed the connection");
     }
     if (http_feed(&x->response, &upstream->in, over, err) < 0) {
-        err->code = "upstream";
+        err->code = ERROR_UPSTREAM;
         return fail_within(err, "the response is malformed");
     }
     return moved || over;
@@ -261,7 +262,7 @@ int exchange_run(struct session *session, struct http_message *request,
     expect_response(&x);
     while (!x.delivered || fifo_size(&guest->out) > 0) {
         if (guest->broken)
-            return fail(err, "closed", "the guest closed the connection");
+            return fail(err, ERROR_CLOSED, "the guest closed the connection");
         const int sent = send_body(&x, err);
         if (sent < 0)
             return -1;

@@ -41,15 +41,15 @@ static int read_target(struct forwarding *f, struct error *err)
         return 0;
     route->secure = !strncasecmp(target, "https://", 8);
     if (!route->secure && strncasecmp(target, "http://", 7) != 0)
-        return fail(err, "bad_http", "a request to a proxy names a whole http or https URL");
+        return fail(err, ERROR_BAD_HTTP, "a request to a proxy names a whole http or https URL");
     const char *authority = strchr(target, '/') + 2;
     f->target = authority + strcspn(authority, "/?");
     if (!endpoint_parse(authority, (size_t)(f->target - authority), usual_port(route),
                         &route->endpoint))
-        return fail(err, "bad_http", "the URL does not name a host and port");
+        return fail(err, ERROR_BAD_HTTP, "the URL does not name a host and port");
     if (session->connected && (route->secure != session->fixed.secure ||
                                !endpoint_equals(&route->endpoint, &session->fixed.endpoint)))
-        return fail(err, "denied", "the URL is not at the CONNECT target");
+        return fail(err, ERROR_DENIED, "the URL is not at the CONNECT target");
     return 0;
 }
 
@@ -63,7 +63,7 @@ static int read_path(struct forwarding *f, struct error *err)
         return fail_memory(err);
     if (strpbrk(f->target, "#\t") ||
         !url_path_normalise(size ? f->target : "/", MAX(size, 1), f->path))
-        return fail(err, "bad_http", "the path has a bad escape or character");
+        return fail(err, ERROR_BAD_HTTP, "the path has a bad escape or character");
     egress_usage_describe(f->session, &f->route.endpoint, f->method, f->path);
     return 0;
 }
@@ -76,10 +76,10 @@ static int check_host(const struct forwarding *f, struct error *err)
     if (!host && !http_is_modern(f->request))
         return 0;
     if (!host || http_count(f->request, "Host") != 1)
-        return fail(err, "bad_http", "a request has one Host header");
+        return fail(err, ERROR_BAD_HTTP, "a request has one Host header");
     if (!endpoint_parse(host, strlen(host), f->route.endpoint.port, &named) ||
         !endpoint_equals(&named, &f->route.endpoint))
-        return fail(err, "denied", "the Host header is not the request's target");
+        return fail(err, ERROR_DENIED, "the Host header is not the request's target");
     return 0;
 }
 
@@ -90,15 +90,15 @@ static int decide(struct forwarding *f, struct error *err)
     const ssize_t index = plan_match(plan, &f->route.endpoint, f->method, f->path, &reason);
 
     if (index < 0)
-        return fail(err, "denied", "%s", reason);
+        return fail(err, ERROR_DENIED, "%s", reason);
     f->route.rule = (size_t)index;
     json_object *rule = plan_rule(plan, f->route.rule);
     if (!json_get_text(rule, "address") && address_is_plainly_private(f->route.endpoint.host))
-        return fail(err, "denied", REASON_PRIVATE);
+        return fail(err, ERROR_DENIED, REASON_PRIVATE);
     if (json_get_text(rule, "secret") && !f->route.secure)
-        return fail(err, "denied", "the rule has a secret, which is sent only over https");
+        return fail(err, ERROR_DENIED, "the rule has a secret, which is sent only over https");
     if (json_get_text(rule, "secret") && f->request->parser.method == HTTP_TRACE)
-        return fail(err, "denied", "the rule has a secret, which TRACE would send back");
+        return fail(err, ERROR_DENIED, "the rule has a secret, which TRACE would send back");
     return egress_usage_allow(f->session, f->route.rule, true, err);
 }
 

@@ -181,16 +181,17 @@ int http_feed(struct http_message *message, struct fifo *in, bool ended, struct 
     if (!message->complete && ended && HTTP_PARSER_ERRNO(parser) == HPE_OK) {
         http_parser_execute(parser, &settings, NULL, 0);
         if (!message->complete)
-            return fail(err, "bad_http", "it was cut short");
+            return fail(err, ERROR_BAD_HTTP, "it was cut short");
     }
     const enum http_errno fault = HTTP_PARSER_ERRNO(parser);
     if (fault == HPE_OK || fault == HPE_PAUSED)
         return 0;
     if (fault == HPE_CB_headers_complete)
-        return fail(err, "bad_http", "its version is not HTTP/1, or its length is ambiguous");
+        return fail(err, ERROR_BAD_HTTP, "its version is not HTTP/1, or its length is ambiguous");
     if (fault <= HPE_CB_chunk_complete)
-        return fail(err, "bad_http", "it has a bad character, or over %d headers", HTTP_FIELDS_MAX);
-    return fail(err, "bad_http", "%s", http_errno_description(fault));
+        return fail(err, ERROR_BAD_HTTP, "it has a bad character, or over %d headers",
+                    HTTP_FIELDS_MAX);
+    return fail(err, ERROR_BAD_HTTP, "%s", http_errno_description(fault));
 }
 
 /* CGI and its heirs give one variable to names that differ only in their punctuation. */

@@ -36,7 +36,7 @@ void http_free(struct http_message *message);
 #define SCOPED_HTTP SCOPED(http_free)
 
 /* Takes from `in` as far as the message's end. `ended` says that no more will come. Fails with
- * "bad_http", in words that quote nothing. */
+ * ERROR_BAD_HTTP, in words that quote nothing. */
 MUST_CHECK int http_feed(struct http_message *message, struct fifo *in, bool ended,
                          struct error *err);
 

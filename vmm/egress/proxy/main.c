@@ -23,7 +23,7 @@ static int prepare(struct buffer *certificate, struct error *err)
         return -1;
     close(EGRESS_PLAN_FD);
     if (!OPENSSL_init_ssl(OPENSSL_INIT_NO_LOAD_CONFIG, NULL))
-        return fail(err, "host_error", "cannot start OpenSSL");
+        return fail(err, ERROR_HOST_ERROR, "cannot start OpenSSL");
     if (tls_prepare(json_get(plan, "trust", json_type_object), err) < 0 ||
         authority_create(certificate, err) < 0)
         return -1;

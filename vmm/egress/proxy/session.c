@@ -14,18 +14,18 @@
 static void refuse(struct session *session, const struct error *why, bool bodiless)
 {
     static const struct {
-        const char *code;
+        enum error_code code;
         const char *status;
-    } statuses[] = {{"denied", "403 Forbidden"},
-                    {"bad_http", "400 Bad Request"},
-                    {"idle", "504 Gateway Timeout"},
-                    {NULL, "502 Bad Gateway"}};
+    } statuses[] = {{ERROR_DENIED, "403 Forbidden"},
+                    {ERROR_BAD_HTTP, "400 Bad Request"},
+                    {ERROR_IDLE, "504 Gateway Timeout"},
+                    {ERROR_NONE, "502 Bad Gateway"}};
     SCOPED_BUFFER struct buffer body = {0};
     SCOPED_BUFFER struct buffer text = {0};
     struct error ignored;
     size_t i = 0;
 
-    while (statuses[i].code && strcmp(statuses[i].code, why->code) != 0)
+    while (statuses[i].code && statuses[i].code != why->code)
         i++;
     if (buffer_printf(&body, &ignored, "mayfly: %s%s\n", i == 0 ? "denied: " : "", why->message) <
             0 ||
@@ -60,11 +60,11 @@ static int admit_connect(struct session *session, struct route *route, struct er
     egress_usage_describe(session, &route->endpoint, "CONNECT", "");
     const ssize_t index = plan_match(session->plan, &route->endpoint, NULL, NULL, &reason);
     if (index < 0)
-        return fail(err, "denied", "%s", reason);
+        return fail(err, ERROR_DENIED, "%s", reason);
     route->rule = (size_t)index;
     json_object *rule = plan_rule(session->plan, route->rule);
     if (!json_get_text(rule, "address") && address_is_plainly_private(route->endpoint.host))
-        return fail(err, "denied", REASON_PRIVATE);
+        return fail(err, ERROR_DENIED, REASON_PRIVATE);
     /* Where the broker sees the requests inside, it is those that count. */
     return egress_usage_allow(session, route->rule, !rule_inspects(rule), err);
 }
@@ -108,9 +108,9 @@ static int serve_connect(struct session *session, const struct http_message *req
     struct endpoint endpoint;
 
     if (session->connected)
-        return fail(err, "bad_http", "CONNECT cannot be nested");
+        return fail(err, ERROR_BAD_HTTP, "CONNECT cannot be nested");
     if (!endpoint_parse(request->line.data, request->line.size, HTTPS_PORT, &endpoint))
-        return fail(err, "bad_http", "CONNECT does not name a host and port");
+        return fail(err, ERROR_BAD_HTTP, "CONNECT does not name a host and port");
     return join(session, &endpoint, "HTTP/1.1 200 Connection established\r\n\r\n", err);
 }
 

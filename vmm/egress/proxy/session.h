@@ -1,8 +1,8 @@
 /*
  * One connection from the guest, served by one thread.
  *
- * A request that fails with the code "denied" is answered 403, "bad_http" 400, "idle" 504, and
- * anything else 502. Such messages never quote the guest, since they reach the task's result.
+ * A request that fails with the code ERROR_DENIED is answered 403, ERROR_BAD_HTTP 400, "idle" 504,
+ * and anything else 502. Such messages never quote the guest, since they reach the task's result.
  */
 #pragma once
 

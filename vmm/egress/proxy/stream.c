@@ -121,7 +121,7 @@ int stream_wait(struct stream *one, struct stream *other, int64_t timeout, struc
         streams[i]->broken |= (waits[i].revents & (POLLHUP | POLLERR)) != 0;
     }
     if (ready == 0)
-        return fail(err, "idle", "nothing moved for %s", units_format_duration(timeout).text);
+        return fail(err, ERROR_IDLE, "nothing moved for %s", units_format_duration(timeout).text);
     return ready < 0 ? fail_errno(err, "cannot wait") : 0;
 }
 
@@ -135,7 +135,7 @@ int stream_await(struct stream *stream, int64_t timeout, struct error *err)
         if (fifo_size(&stream->in) > before)
             return 0;
         if (stream->ended)
-            return fail(err, "closed", "the guest closed the connection");
+            return fail(err, ERROR_CLOSED, "the guest closed the connection");
         if (stream_wait(stream, NULL, timeout, err) < 0)
             return -1;
     }

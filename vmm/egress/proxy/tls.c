@@ -81,7 +81,7 @@ int tls_prepare(json_object *trust, struct error *err)
     towards_guest = make_context(TLS_server_method());
     towards_upstream = make_context(TLS_client_method());
     if (!towards_guest || !towards_upstream)
-        return fail(err, "host_error", "cannot set up TLS");
+        return fail(err, ERROR_HOST_ERROR, "cannot set up TLS");
     SSL_CTX_set_client_hello_cb(towards_guest, on_hello, NULL);
     SSL_CTX_set_alpn_select_cb(towards_guest, choose_protocol, NULL);
     SSL_CTX_set_verify(towards_upstream, SSL_VERIFY_PEER, NULL);
@@ -113,7 +113,8 @@ int tls_check_hello(struct stream *guest, const char *host, struct error *err)
         if (SSL_get_error(tls, SSL_accept(tls)) != SSL_ERROR_WANT_READ)
             break;
     }
-    return check.agrees ? 0 : fail(err, "denied", "the TLS server name is not the CONNECT target");
+    return check.agrees ? 0
+                        : fail(err, ERROR_DENIED, "the TLS server name is not the CONNECT target");
 }
 
 /* TLS first reads what the stream had already taken from its socket. */
@@ -149,20 +150,20 @@ static int shake_hands(struct stream *stream, struct stream *guest, struct error
         if (stream_wait(stream, guest, HANDSHAKE_TIMEOUT, err) < 0)
             return -1;
         if (guest && guest->broken)
-            return fail(err, "closed", "the guest closed the connection");
+            return fail(err, ERROR_CLOSED, "the guest closed the connection");
     }
     const long verdict = SSL_get_verify_result(stream->tls);
     const char *cause = verdict == X509_V_OK ? ERR_reason_error_string(ERR_peek_last_error())
                                              : X509_verify_cert_error_string(verdict);
     stream->broken = true;
-    return fail(err, "tls", "TLS with the %s failed: %s", guest ? "upstream" : "guest",
+    return fail(err, ERROR_TLS, "TLS with the %s failed: %s", guest ? "upstream" : "guest",
                 cause ? cause : "the connection was closed");
 }
 
 int tls_accept(struct stream *guest, const char *host, struct error *err)
 {
     if (!attach(guest, towards_guest) || !authority_certify(guest->tls, host))
-        return fail(err, "host_error", "cannot make a certificate");
+        return fail(err, ERROR_HOST_ERROR, "cannot make a certificate");
     SSL_set_accept_state(guest->tls);
     return shake_hands(guest, NULL, err);
 }

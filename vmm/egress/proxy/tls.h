@@ -10,8 +10,8 @@
 /* `trust` is the plan's, and is borrowed for good. */
 MUST_CHECK int tls_prepare(json_object *trust, struct error *err);
 
-/* Waits for a whole ClientHello, and leaves it unread. Fails with "denied" unless it names `host`,
- * or no server at all. */
+/* Waits for a whole ClientHello, and leaves it unread. Fails with ERROR_DENIED unless it names
+ * `host`, or no server at all. */
 MUST_CHECK int tls_check_hello(struct stream *guest, const char *host, struct error *err);
 /* Answers that hello as `host`. */
 MUST_CHECK int tls_accept(struct stream *guest, const char *host, struct error *err);

@@ -15,10 +15,10 @@ static int ask(const struct session *session, enum gateway_request_type type,
 
     if (message_send(session->channel, &gateway_request, sizeof(gateway_request), NULL, 0) < 0 ||
         message_receive(session->channel, answer, sizeof(*answer), fds, 0) <= 0)
-        return fail(err, "host_error", "the task's egress has ended");
+        return fail(err, ERROR_HOST_ERROR, "the task's egress has ended");
     if (answer->status == GATEWAY_DENIED || answer->status == GATEWAY_FAILED)
-        return fail(err, answer->status == GATEWAY_DENIED ? "denied" : "host_error", "%.255s",
-                    answer->text);
+        return fail(err, answer->status == GATEWAY_DENIED ? ERROR_DENIED : ERROR_HOST_ERROR,
+                    "%.255s", answer->text);
     return 0;
 }
 
@@ -50,7 +50,7 @@ static int dial(struct session *session, const struct route *route,
     if (ask(session, gateway_request, route, &answer, &fds, err) < 0)
         return -1;
     if (fds.count != 1)
-        return fail(err, "host_error", "the gateway sent no connection");
+        return fail(err, ERROR_HOST_ERROR, "the gateway sent no connection");
     session->upstream.fd = fd_take(&fds.fds[0]);
     session->held = *route;
     session->proxied = answer.status == GATEWAY_PROXIED;

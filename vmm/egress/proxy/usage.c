@@ -57,7 +57,7 @@ int egress_usage_charge(struct session *session, size_t sent, size_t received, s
     const uint64_t cap = (uint64_t)plan_number(session->plan, "max_bytes");
 
     if (atomic_fetch_add(&bytes, sent + received) + sent + received > cap && cap)
-        return fail(err, "denied", "the task has moved all of its %s (network.max_bytes)",
+        return fail(err, ERROR_DENIED, "the task has moved all of its %s (network.max_bytes)",
                     units_format_size(cap).text);
     session->entry.sent += sent;
     session->entry.received += received;
@@ -71,7 +71,7 @@ int egress_usage_allow(struct session *session, size_t rule, bool counts, struct
     if (egress_usage_charge(session, 0, 0, err) < 0)
         return -1;
     if (counts && ++requests > cap)
-        return fail(err, "denied",
+        return fail(err, ERROR_DENIED,
                     "the task has made all of its %" PRIu64 " requests (network.max_requests)",
                     cap);
     session->entry.rule = (int32_t)rule;
@@ -86,7 +86,7 @@ void egress_usage_end(struct session *session, const struct error *failure)
     struct broker_event *entry = &session->entry;
 
     snprintf(entry->reason, sizeof(entry->reason), "%.255s", failure ? failure->message : "");
-    if (failure && (!session->allowed || !strcmp(failure->code, "denied")))
+    if (failure && (!session->allowed || failure->code == ERROR_DENIED))
         report(session, BROKER_DENIED);
     if (session->allowed)
         report(session, BROKER_ENDED);

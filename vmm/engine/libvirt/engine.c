@@ -63,7 +63,7 @@ static int check(bool afresh, struct error *err)
     if (!uri)
         return -1;
     if (paths_shipped(LIBVIRT_HELPER, path, err) < 0)
-        return fail(err, "not_installed",
+        return fail(err, ERROR_NOT_INSTALLED,
                     "this mayfly was built without libvirt: install libvirt-dev, and run make");
     if (uri->driver == LIBVIRT_EMBEDDED)
         return qemu_find(path, err);
@@ -75,7 +75,7 @@ static int check(bool afresh, struct error *err)
 
 static int refuse_stranger(struct error *err)
 {
-    return fail(err, "vm_failed", "something other than QEMU connected to the domain's socket");
+    return fail(err, ERROR_VM_FAILED, "something other than QEMU connected to the domain's socket");
 }
 
 /* QEMU dials in the order of its arguments, and then waits for the monitor's answers. */
@@ -90,7 +90,7 @@ static int take_call(struct start *start, struct error *err)
     if (call < 0 || getsockopt(call, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
         return fail_errno(err, "cannot take QEMU's connection");
     if (peer.pid == 0)
-        return fail(err, "engine_unavailable",
+        return fail(err, ERROR_ENGINE_UNAVAILABLE,
                     "libvirt's QEMU is outside this process id namespace, so its time and "
                     "confinement cannot be measured: run mayfly beside libvirt");
     if (start->calls.count == 0)
@@ -131,7 +131,7 @@ static int finish(struct start *start, const char *name, struct error *err)
     if (!confinement_is_boundary(&vm->confinement) && !start->uri->is_named &&
         !start->spec->allow_weak_jail)
         return fail(
-            err, "weak_jail",
+            err, ERROR_WEAK_JAIL,
             "the libvirt engine will not run here without --connect or --allow-weak-jail: %s",
             confinement_describe(&vm->confinement).text);
     return 0;
@@ -144,9 +144,10 @@ static int explain_silence(const struct libvirt_helper *helper, struct error *er
     fd_read_text(AT_FDCWD, fd_path(helper->log).text, said, sizeof(said));
     said[strcspn(said, "\n")] = '\0';
     if (strstr(said, "libvirt") && strstr(said, ".so"))
-        return fail(err, "engine_unavailable", "libvirt is missing: install libvirt0 (%s)", said);
-    return fail(err, "vm_failed", LIBVIRT_HELPER " ended without a report%s%s", *said ? ": " : "",
-                said);
+        return fail(err, ERROR_ENGINE_UNAVAILABLE, "libvirt is missing: install libvirt0 (%s)",
+                    said);
+    return fail(err, ERROR_VM_FAILED, LIBVIRT_HELPER " ended without a report%s%s",
+                *said ? ": " : "", said);
 }
 
 /* A monitor that fails takes QEMU with it, and knows better than libvirt why. */
@@ -160,7 +161,8 @@ static int explain_failure(const struct start *start, const char *message, struc
         monitor_explain(&ending, true, err);
         return -1;
     }
-    return fail(err, start->calls.count ? "vm_failed" : "engine_unavailable", "%s", message);
+    return fail(err, start->calls.count ? ERROR_VM_FAILED : ERROR_ENGINE_UNAVAILABLE, "%s",
+                message);
 }
 
 /* Returns 1 once the domain has started. */
@@ -218,7 +220,7 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
         if (ready < 0 && errno != EINTR)
             return fail_errno(err, "cannot wait for libvirt");
         if (ready == 0)
-            return fail(err, "vm_failed", "libvirt did not start the domain in %d s",
+            return fail(err, ERROR_VM_FAILED, "libvirt did not start the domain in %d s",
                         (int)(START_TIME_LIMIT / SECOND));
         if (waits[2].revents)
             return fail_interrupted(err);

@@ -33,13 +33,13 @@ int folder_name(char path[FOLDER_PATH_MAX], struct error *err)
     struct stat info;
 
     if (*parent != '/' || strlen(parent) > PARENT_MAX)
-        return fail(err, "bad_usage",
+        return fail(err, ERROR_BAD_USAGE,
                     "MAYFLY_LIBVIRT_DIR must be an absolute path of at most %zu bytes", PARENT_MAX);
     if (stat(parent, &info) < 0)
         return fail_errno(err, "cannot use %s (MAYFLY_LIBVIRT_DIR names another place)", parent);
     if ((info.st_uid != 0 && info.st_uid != geteuid()) ||
         (info.st_mode & (S_IWGRP | S_IWOTH) && !(info.st_mode & S_ISVTX)))
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "another user could replace a folder in %s: set MAYFLY_LIBVIRT_DIR", parent);
     random_hex(unique, DIGITS);
     snprintf(path, FOLDER_PATH_MAX, "%s/" FOLDER_PREFIX "%d-%s", parent, getpid(), unique);

@@ -49,7 +49,7 @@ static int open_root(const struct libvirt_uri *uri, struct error *err)
     if (root < 0 || fstat(root, &info) < 0)
         return fail_errno(err, "cannot open the driver's root %s", uri->path);
     if (info.st_uid != geteuid() || info.st_mode & (S_IWGRP | S_IWOTH))
-        return fail(err, "host_error",
+        return fail(err, ERROR_HOST_ERROR,
                     "the driver's root %s must be this user's own, and closed to others' writing",
                     uri->path);
     return fd_take(&root);
@@ -125,9 +125,9 @@ static int spawn_jailed(struct libvirt_helper *helper, const char *program, int 
 
     if (jail_spawn(&jail, &helper->process, err) >= 0)
         return 0;
-    if (strcmp(err->code, LAYER_FORBIDDEN) != 0)
+    if (err->code != ERROR_LAYER_FORBIDDEN)
         return fail_within(err, "cannot start libvirt's embedded driver");
-    err->code = "engine_unavailable";
+    err->code = ERROR_ENGINE_UNAVAILABLE;
     return fail_within(err, "libvirt's embedded driver needs namespaces, so start libvirtd, or "
                             "give --connect qemu:///session");
 }
@@ -201,7 +201,7 @@ static int spawn_free(struct libvirt_helper *helper, const char *program, int co
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     if (failure)
-        return fail(err, "host_error", "cannot run %s: %s", program, strerror(failure));
+        return fail(err, ERROR_HOST_ERROR, "cannot run %s: %s", program, strerror(failure));
     helper->process = (struct child){.pid = pid, .pidfd = (int)syscall(SYS_pidfd_open, pid, 0)};
     if (helper->process.pidfd >= 0)
         return 0;

@@ -42,18 +42,18 @@ static int decode_path(const char *text, char path[LIBVIRT_PATH_MAX], struct err
 
         if (byte == '%') {
             if (!isxdigit((unsigned char)text[1]) || !isxdigit((unsigned char)text[2]))
-                return fail(err, "bad_usage", "a '%%' in a URI needs two hexadecimal digits");
+                return fail(err, ERROR_BAD_USAGE, "a '%%' in a URI needs two hexadecimal digits");
             byte = (char)strtol((const char[]){text[1], text[2], '\0'}, NULL, 16);
             text += 2;
         }
         if (iscntrl((unsigned char)byte))
-            return fail(err, "bad_usage", "the URI's path has a control character");
+            return fail(err, ERROR_BAD_USAGE, "the URI's path has a control character");
         if (length == LIBVIRT_PATH_MAX - 1)
-            return fail(err, "bad_usage", "the URI's path is over %zu bytes", length);
+            return fail(err, ERROR_BAD_USAGE, "the URI's path is over %zu bytes", length);
         path[length++] = byte;
     }
     path[length] = '\0';
-    return *path == '/' ? 0 : fail(err, "bad_usage", "the URI's path must be absolute");
+    return *path == '/' ? 0 : fail(err, ERROR_BAD_USAGE, "the URI's path must be absolute");
 }
 
 int libvirt_uri_parse(struct libvirt_uri *uri, const char *text, struct error *err)
@@ -68,7 +68,7 @@ int libvirt_uri_parse(struct libvirt_uri *uri, const char *text, struct error *e
         if (path && !strpbrk(path, "&;#"))
             return decode_path(path, uri->path, err);
     }
-    return fail(err, "bad_usage",
+    return fail(err, ERROR_BAD_USAGE,
                 "'%.200s' is not a local libvirt URI: give qemu:///system or qemu:///session, with "
                 "at most ?socket=PATH, or qemu:///embed",
                 text);

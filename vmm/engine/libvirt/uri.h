@@ -23,7 +23,7 @@ struct libvirt_uri {
     bool is_named;               /* to mayfly, by --connect or $MAYFLY_CONNECT */
 };
 
-/* Fails with "bad_usage". */
+/* Fails with ERROR_BAD_USAGE. */
 MUST_CHECK int libvirt_uri_parse(struct libvirt_uri *uri, const char *text, struct error *err);
 void libvirt_uri_format(const struct libvirt_uri *uri, char text[LIBVIRT_URI_MAX]);
 

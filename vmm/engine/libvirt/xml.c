@@ -73,7 +73,7 @@ static int append_text(struct buffer *xml, const struct blank *blank, struct err
         int status;
 
         if (size == 0 || point < ' ' || point == 0xfffe || point == 0xffff)
-            return fail(err, "bad_usage",
+            return fail(err, ERROR_BAD_USAGE,
                         "libvirt cannot be given '%s': it must be UTF-8, with no control character",
                         blank->text);
         if (blank->kind != MARKUP && strchr("<>&'\"", *at))

@@ -4,6 +4,6 @@
 #include "vmm/base/buffer.h"
 #include "vmm/engine/libvirt/request.h"
 
-/* Fails with "bad_usage" for text that XML cannot hold. */
+/* Fails with ERROR_BAD_USAGE for text that XML cannot hold. */
 MUST_CHECK int xml_describe_domain(struct buffer *xml, const char *name,
                                    const struct libvirt_request *request, struct error *err);

@@ -32,7 +32,7 @@ ssize_t blob_read(struct blob *blob, void *data, size_t size, struct error *err)
         sha256_add(&blob->hash, data, (size_t)count);
     blob->done += (uint64_t)count;
     if (blob->done > blob->size)
-        return fail(err, "bad_image",
+        return fail(err, ERROR_BAD_IMAGE,
                     "it is corrupt: it is longer than the %" PRIu64
                     " bytes that go with its digest",
                     blob->size);
@@ -52,14 +52,14 @@ int blob_verify(struct blob *blob, struct error *err)
     if (count < 0)
         return -1;
     if (blob->size != SIZE_UNKNOWN && blob->done != blob->size)
-        return fail(err, "bad_image",
+        return fail(err, ERROR_BAD_IMAGE,
                     "it is corrupt: it has %" PRIu64 " of the %" PRIu64
                     " bytes that go with its digest",
                     blob->done, blob->size);
     struct sha256 hash = blob->hash;
     struct sha256_digest found = sha256_end(&hash);
     if (strcmp(found.hex, image_digest_hex(blob->digest)) != 0)
-        return fail(err, "bad_image", "it is corrupt: its content has the digest sha256:%s",
+        return fail(err, ERROR_BAD_IMAGE, "it is corrupt: its content has the digest sha256:%s",
                     found.hex);
     return 0;
 }
@@ -74,7 +74,7 @@ int blob_read_all(struct blob *blob, struct buffer *text, struct error *err)
         if (count < 0 || buffer_append(text, chunk, (size_t)count, err) < 0)
             return -1;
         if (text->size > IMAGE_DOCUMENT_MAX)
-            return fail(err, "too_large", "it is over the limit of 8 MiB");
+            return fail(err, ERROR_TOO_LARGE, "it is over the limit of 8 MiB");
     } while (count > 0);
     return blob_verify(blob, err);
 }

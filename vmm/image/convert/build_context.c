@@ -32,7 +32,7 @@ static bool is_build_file(const char *name)
 
 static int refuse(const char *found, struct error *err)
 {
-    return fail(err, "bad_image",
+    return fail(err, ERROR_BAD_IMAGE,
                 "it has %.100s and no /bin/sh, so it is a Dockerfile's build context, not a root "
                 "file system: build it with 'docker build -t NAME .', then 'docker save NAME | "
                 "mayfly image import NAME -', or see 'mayfly image build --help'. If it is a root "

@@ -38,14 +38,14 @@ static la_ssize_t feed(struct archive *tar, void *context, const void **data)
 /* Refuses a tar whose real bytes do not reach `position`. */
 static int check_reaches(const struct layer *layer, uint64_t position, struct error *err)
 {
-    return position > layer->stream->done ? fail(err, "bad_image", "the tar is cut short") : 0;
+    return position > layer->stream->done ? fail(err, ERROR_BAD_IMAGE, "the tar is cut short") : 0;
 }
 
 int layer_add_attribute(struct converter *converter, struct node *node,
                         const struct attribute *attribute, struct error *err)
 {
     if (strlen(attribute->name) > XATTR_NAME_MAX || attribute->size > XATTR_SIZE_MAX)
-        return fail(err, "too_large", "its attribute %.100s is larger than Linux allows",
+        return fail(err, ERROR_TOO_LARGE, "its attribute %.100s is larger than Linux allows",
                     attribute->name);
     /* These would steer the overlay that the guest mounts on the image. */
     if (strncmp(attribute->name, OVERLAY_PREFIX, strlen(OVERLAY_PREFIX)) == 0)
@@ -64,7 +64,7 @@ static int read_metadata(struct converter *converter, struct archive_entry *entr
     struct attribute attribute;
 
     if (uid >= UINT32_MAX || gid >= UINT32_MAX)
-        return fail(err, "bad_image", "its owner or group is out of range");
+        return fail(err, ERROR_BAD_IMAGE, "its owner or group is out of range");
     node->uid = (uint32_t)uid;
     node->gid = (uint32_t)gid;
     node->mtime = (uint32_t)MIN(MAX(archive_entry_mtime(entry), 0), UINT32_MAX);
@@ -111,7 +111,8 @@ static int read_target(struct archive_entry *entry, struct node *node, struct er
     const char *target = archive_entry_symlink(entry);
 
     if (!target || !*target || strlen(target) >= PATH_MAX)
-        return fail(err, "bad_image", "it is a symbolic link whose target is empty or too long");
+        return fail(err, ERROR_BAD_IMAGE,
+                    "it is a symbolic link whose target is empty or too long");
     node->mode |= ACCESSPERMS;
     node->target = strdup(target);
     return node->target ? 0 : fail_memory(err);
@@ -147,7 +148,7 @@ static int apply_entry(struct layer *layer, struct archive_entry *entry, struct 
     else if (S_ISCHR(node->mode) || S_ISBLK(node->mode))
         node->device = device_number(entry);
     else if (!S_ISDIR(node->mode) && !S_ISFIFO(node->mode))
-        return fail(err, "bad_image", "it is of an unknown type");
+        return fail(err, ERROR_BAD_IMAGE, "it is of an unknown type");
 
     /* Device 0:0 is overlayfs's own whiteout, and acts as one under Docker too. */
     if (S_ISCHR(node->mode) && node->device == 0)
@@ -200,7 +201,7 @@ int layer_apply(struct converter *converter, struct blob *blob, const char *dige
 
     /* If the blob is not what was promised, that is the cause, and the rest only a symptom. */
     struct error corruption;
-    if (strcmp(err->code, "bad_image") == 0 && blob_verify(blob, &corruption) < 0)
+    if (err->code == ERROR_BAD_IMAGE && blob_verify(blob, &corruption) < 0)
         *err = corruption;
     return -1;
 }

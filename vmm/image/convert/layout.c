@@ -125,10 +125,10 @@ static json_object *select_entries(struct converter *converter, json_object *ent
         return TAKE(selection.matching);
     const char *listed = selection.listed.size ? selection.listed.data : "none has a name";
     if (selected)
-        error_set(err, "bad_usage", "'%s' does not pick out one of its images (%s)", selected,
+        error_set(err, ERROR_BAD_USAGE, "'%s' does not pick out one of its images (%s)", selected,
                   listed);
     else
-        error_set(err, "bad_usage", "it holds several images (%s): choose one with --select",
+        error_set(err, ERROR_BAD_USAGE, "it holds several images (%s): choose one with --select",
                   listed);
     return NULL;
 }
@@ -141,7 +141,7 @@ static int apply_oci(struct converter *converter, struct source *source, struct 
     if (!index)
         return -1;
     if (json_length(entries) == 0)
-        return fail(err, "bad_image", "index.json lists no image");
+        return fail(err, ERROR_BAD_IMAGE, "index.json lists no image");
     json_object *selected = select_entries(converter, entries, oci_names, err);
     if (!selected)
         return -1;
@@ -167,10 +167,10 @@ static int apply_docker_layer(struct converter *converter, struct source *source
     SCOPED_BLOB struct blob blob = BLOB_NONE;
 
     if (!path || !image_digest_hex(digest))
-        return fail(err, "bad_image", "a layer has no file name or no SHA-256 digest");
+        return fail(err, ERROR_BAD_IMAGE, "a layer has no file name or no SHA-256 digest");
     int found = source_open(source, path, &blob, err);
     if (found == 0)
-        error_set(err, "bad_image", "it is missing");
+        error_set(err, ERROR_BAD_IMAGE, "it is missing");
     if (found <= 0 || layer_apply(converter, &blob, digest, TAR_SEALED, err) < 0)
         return fail_within(err, "layer %.200s", path);
     return 0;
@@ -188,7 +188,7 @@ static int apply_docker(struct converter *converter, struct source *source, json
     json_object *layers = json_get(entry, "Layers", json_type_array);
     const char *path = json_get_text(entry, "Config");
     if (!path)
-        return fail(err, "bad_image", "manifest.json names no config");
+        return fail(err, ERROR_BAD_IMAGE, "manifest.json names no config");
 
     SCOPED_JSON json_object *config =
         manifest_read(source, path, digest_in_name(path, digest), err);
@@ -197,7 +197,7 @@ static int apply_docker(struct converter *converter, struct source *source, json
     json_object *digests =
         json_get(json_get(config, "rootfs", json_type_object), "diff_ids", json_type_array);
     if (json_length(digests) != json_length(layers))
-        return fail(err, "bad_image", "manifest.json and the config list different layers");
+        return fail(err, ERROR_BAD_IMAGE, "manifest.json and the config list different layers");
     supervisor_expect(source->archive.length);
     for (size_t i = 0; i < json_length(layers); i++) {
         if (apply_docker_layer(converter, source, json_text(json_object_array_get_idx(layers, i)),
@@ -221,7 +221,7 @@ static int mentions(struct source *source, const char *name, const char *first, 
 {
     buffer_free(text);
     int found = source_read(source, name, text, err);
-    if (found < 0 && strcmp(err->code, "too_large") == 0)
+    if (found < 0 && err->code == ERROR_TOO_LARGE)
         return 0;
     return found <= 0 ? found : strstr(text->data, first) && strstr(text->data, second);
 }
@@ -234,11 +234,11 @@ static int apply_saved(struct converter *converter, struct source *source,
     if (document_parse(text->data, text->size, &list, err) < 0)
         return fail_within(err, "manifest.json");
     if (!json_object_is_type(list, json_type_array) || json_length(list) == 0)
-        return fail(err, "bad_image", "manifest.json lists no image");
+        return fail(err, ERROR_BAD_IMAGE, "manifest.json lists no image");
     if (apply_docker(converter, source, list, err) == 0)
         return 0;
     /* An archive for several platforms has only one of them in manifest.json. */
-    if (has_index && strcmp(err->code, "wrong_architecture") == 0)
+    if (has_index && err->code == ERROR_WRONG_ARCHITECTURE)
         return apply_oci(converter, source, err);
     return -1;
 }
@@ -272,6 +272,7 @@ int layout_apply(struct converter *converter, struct source *source, struct erro
     if ((found = mentions(source, "manifest.json", "\"schemaVersion\"", "\"sha256:", &text, err)))
         return found < 0 || apply_dir(converter, source, &text, err) < 0 ? -1 : 1;
     if ((found = mentions(source, "repositories", "\":{\"", "\"}}", &text, err)) > 0)
-        return fail(err, "bad_image", "it is from 'docker save', but has no usable manifest.json");
+        return fail(err, ERROR_BAD_IMAGE,
+                    "it is from 'docker save', but has no usable manifest.json");
     return found;
 }

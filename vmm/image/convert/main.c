@@ -15,7 +15,7 @@
 static int check_root(struct converter *converter, struct error *err)
 {
     if (!converter->tree.root->children)
-        return fail(err, "bad_image", "it holds no files");
+        return fail(err, ERROR_BAD_IMAGE, "it holds no files");
     return platform_check_tree(&converter->tree, err);
 }
 
@@ -97,7 +97,7 @@ static int read_source(struct converter *converter, struct error *err)
         if (strcmp(source, sources[i].name) == 0)
             return sources[i].read(converter, err);
     }
-    return fail(err, "host_error", "the converter is from another release of mayfly");
+    return fail(err, ERROR_HOST_ERROR, "the converter is from another release of mayfly");
 }
 
 static int prepare(struct converter *converter, struct error *err)
@@ -147,7 +147,7 @@ int main(void)
     if (convert(&converter, &err) < 0) {
         json_object *failure = json_new_object();
 
-        json_set_text(failure, "code", err.code);
+        json_set_text(failure, "code", error_code_name(err.code));
         json_set_text(failure, "message", err.message);
         json_release(&converter.answer);
         converter.answer = json_new_object();

@@ -24,9 +24,9 @@ static int describe(struct descriptor *descriptor, json_object *object, const ch
     int64_t size;
 
     if (!hex)
-        return fail(err, "bad_image", "'%.200s' is not a SHA-256 digest", digest ? digest : "");
+        return fail(err, ERROR_BAD_IMAGE, "'%.200s' is not a SHA-256 digest", digest ? digest : "");
     if (!json_get_int(object, "size", 0, INT64_MAX / IMAGE_LAYERS_MAX, &size))
-        return fail(err, "bad_image", "%s is given no valid size", digest);
+        return fail(err, ERROR_BAD_IMAGE, "%s is given no valid size", digest);
     descriptor->digest = digest;
     descriptor->size = (uint64_t)size;
     snprintf(descriptor->file, sizeof(descriptor->file), "%s%s", prefix, hex);
@@ -41,7 +41,7 @@ json_object *manifest_parse(const struct buffer *text, struct error *err)
         return NULL;
     if (json_object_is_type(document, json_type_object))
         return TAKE(document);
-    error_set(err, "bad_image", "it is not a JSON object");
+    error_set(err, ERROR_BAD_IMAGE, "it is not a JSON object");
     return NULL;
 }
 
@@ -55,7 +55,7 @@ json_object *manifest_read(struct source *source, const char *name, const char *
 
     blob.digest = digest;
     if (found == 0)
-        error_set(err, "bad_image", "it is missing");
+        error_set(err, ERROR_BAD_IMAGE, "it is missing");
     else if (found > 0 && blob_read_all(&blob, &text, err) == 0)
         document = manifest_parse(&text, err);
     if (!document)
@@ -107,7 +107,7 @@ int manifest_take_config(struct converter *converter, json_object *config, size_
         return platform_describe(&platform, config, err) < 0 ? -1
                                                              : platform_refuse(platform.data, err);
     if (layer_count > IMAGE_LAYERS_MAX)
-        return fail(err, "too_large", "the image has more than %d layers", IMAGE_LAYERS_MAX);
+        return fail(err, ERROR_TOO_LARGE, "the image has more than %d layers", IMAGE_LAYERS_MAX);
     if (!settings)
         return 0;
     json_object_object_foreach (settings, key, value) {
@@ -128,7 +128,7 @@ static int apply_layer(struct converter *converter, struct source *source, json_
     blob.digest = layer.digest;
     blob.size = layer.size;
     if (found == 0)
-        error_set(err, "bad_image", "it is missing");
+        error_set(err, ERROR_BAD_IMAGE, "it is missing");
     if (found <= 0 || layer_apply(converter, &blob, NULL, TAR_SEALED, err) < 0)
         return fail_within(err, "layer %s", layer.digest);
     return 0;
@@ -147,7 +147,7 @@ static int survey_layers(struct converter *converter, json_object *layers, struc
         if (describe(&layer, object, "", err) < 0)
             return -1;
         if (type && (!strstr(type, "tar") || strstr(type, "encrypted")))
-            return fail(err, "bad_image", "a layer is of the type %.200s, not a tar", type);
+            return fail(err, ERROR_BAD_IMAGE, "a layer is of the type %.200s, not a tar", type);
         total += layer.size;
     }
     supervisor_expect(total);
@@ -162,12 +162,13 @@ static int apply_image(struct converter *converter, struct source *source, json_
     const char *type = json_get_text(descriptor, "mediaType");
 
     if (json_get(manifest, "fsLayers", json_type_array))
-        return fail(err, "bad_image",
+        return fail(err, ERROR_BAD_IMAGE,
                     "the manifest has Docker's retired schema 1: convert it with 'skopeo copy'");
     if (!descriptor || (!layers && json_object_object_get(manifest, "layers")))
-        return fail(err, "bad_image", "the manifest lacks its config or its list of layers");
+        return fail(err, ERROR_BAD_IMAGE, "the manifest lacks its config or its list of layers");
     if (type && !strstr(type, ".image.") && strcmp(type, "application/octet-stream") != 0)
-        return fail(err, "bad_image", "it is an artefact of the type %.200s, not an image", type);
+        return fail(err, ERROR_BAD_IMAGE, "it is an artefact of the type %.200s, not an image",
+                    type);
 
     SCOPED_JSON json_object *config = read_described(source, descriptor, source->blobs, err);
     if (!config || manifest_take_config(converter, config, json_length(layers), err) < 0 ||
@@ -200,7 +201,7 @@ static json_object *choose(json_object *entries, struct error *err)
         }
     }
     if (!best && (!others.size || platform_refuse(others.data, err) == 0))
-        error_set(err, "bad_image", "the index lists no image");
+        error_set(err, ERROR_BAD_IMAGE, "the index lists no image");
     return best;
 }
 
@@ -223,7 +224,7 @@ int manifest_apply(struct converter *converter, struct source *source, json_obje
         json_release(&current);
         current = next;
     }
-    return fail(err, "too_large", "indexes nest more than %d deep", INDEX_DEPTH_MAX);
+    return fail(err, ERROR_TOO_LARGE, "indexes nest more than %d deep", INDEX_DEPTH_MAX);
 }
 
 int manifest_pull(struct converter *converter, struct error *err)
@@ -241,7 +242,7 @@ int manifest_pull(struct converter *converter, struct error *err)
         return -1;
     snprintf(digest, sizeof(digest), DIGEST_PREFIX "%s", sha256_of(text.data, text.size).hex);
     if (image_digest_hex(reference) && strcmp(reference, digest) != 0)
-        return fail(err, "bad_image", "the manifest is corrupt: it has the digest %s", digest);
+        return fail(err, ERROR_BAD_IMAGE, "the manifest is corrupt: it has the digest %s", digest);
     json_set_text(converter->answer, "manifest_digest", digest);
     if (known && strcmp(known, digest) == 0) {
         json_set_flag(converter->answer, "unchanged", true);

@@ -10,7 +10,7 @@ struct node *node_new(mode_t mode, struct error *err)
     struct node *node = calloc(1, sizeof(*node));
 
     if (!node) {
-        error_set(err, "too_large", "the converter is out of memory");
+        error_set(err, ERROR_TOO_LARGE, "the converter is out of memory");
         return NULL;
     }
     node->mode = mode;
@@ -43,7 +43,7 @@ int node_add_attribute(struct node *node, const struct attribute *attribute, str
     struct buffer *all = &node->attributes;
 
     if (++node->attribute_count > IMAGE_ATTRIBUTES_MAX)
-        return fail(err, "too_large", "it has more than %d attributes", IMAGE_ATTRIBUTES_MAX);
+        return fail(err, ERROR_TOO_LARGE, "it has more than %d attributes", IMAGE_ATTRIBUTES_MAX);
     if (buffer_append(all, &attribute->size, sizeof(attribute->size), err) < 0 ||
         buffer_append(all, attribute->name, strlen(attribute->name) + 1, err) < 0)
         return -1;
@@ -87,6 +87,6 @@ struct name **node_list(const struct node *folder, struct error *err)
     if (listing.names)
         twalk_r(folder->children, collect, &listing);
     else
-        error_set(err, "too_large", "the converter is out of memory");
+        error_set(err, ERROR_TOO_LARGE, "the converter is out of memory");
     return listing.names;
 }

@@ -84,7 +84,7 @@ int platform_describe(struct buffer *list, json_object *platform, struct error *
 
 int platform_refuse(const char *list, struct error *err)
 {
-    return fail(err, "wrong_architecture",
+    return fail(err, ERROR_WRONG_ARCHITECTURE,
                 "wrong architecture: the image is for %.400s, and this host runs linux/%s",
                 list ? list : "an unknown platform", name_of(native));
 }

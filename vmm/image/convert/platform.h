@@ -9,7 +9,7 @@
 int platform_rank(json_object *platform);
 /* Appends "linux/arm/v7" to a list. */
 MUST_CHECK int platform_describe(struct buffer *list, json_object *platform, struct error *err);
-/* Fails with "wrong_architecture". */
+/* Fails with ERROR_WRONG_ARCHITECTURE. */
 MUST_CHECK int platform_refuse(const char *list, struct error *err);
 /* For a tree that comes with no config: judges by its shell, if it has one. */
 MUST_CHECK int platform_check_tree(struct rootfs *tree, struct error *err);

@@ -43,7 +43,7 @@ static bool is_part(const char *part, size_t length, const char *text)
 
 static int name_too_long(struct error *err)
 {
-    return fail(err, "bad_image", "a name is longer than %d bytes", NAME_MAX);
+    return fail(err, ERROR_BAD_IMAGE, "a name is longer than %d bytes", NAME_MAX);
 }
 
 static int locate(struct place *place, const char *path, struct error *err)
@@ -52,13 +52,13 @@ static int locate(struct place *place, const char *path, struct error *err)
     char *folder = &place->folder[0];
 
     if (strlen(path) >= PATH_MAX - 1)
-        return fail(err, "too_large", "the path is longer than %d bytes", PATH_MAX - 2);
+        return fail(err, ERROR_TOO_LARGE, "the path is longer than %d bytes", PATH_MAX - 2);
     for (size_t length; (length = strcspn(path += strspn(path, "/"), "/")); path += length) {
         if (length > NAME_MAX + (starts_with(path, WHITEOUT) ? strlen(WHITEOUT) : 0))
             return name_too_long(err);
         if (is_part(path, length, "..")) {
             if (used == 0)
-                return fail(err, "bad_image", "the path leads out of the image");
+                return fail(err, ERROR_BAD_IMAGE, "the path leads out of the image");
             while (folder[--used] != '/')
                 continue;
         } else if (!is_part(path, length, ".")) {
@@ -98,9 +98,9 @@ static int put_name(struct rootfs *tree, struct node *folder, const char *text, 
                     struct error *err)
 {
     if (++tree->entries > IMAGE_ENTRIES_MAX)
-        return fail(err, "too_large", "the image has more than %d files", IMAGE_ENTRIES_MAX);
+        return fail(err, ERROR_TOO_LARGE, "the image has more than %d files", IMAGE_ENTRIES_MAX);
     if (folder->depth >= IMAGE_DEPTH_MAX)
-        return fail(err, "too_large", "folders nest more than %d deep", IMAGE_DEPTH_MAX);
+        return fail(err, ERROR_TOO_LARGE, "folders nest more than %d deep", IMAGE_DEPTH_MAX);
     if (strlen(text) > NAME_MAX)
         return name_too_long(err);
     tree->has_aufs_names |= starts_with(text, AUFS_PREFIX);
@@ -144,9 +144,9 @@ static int follow(struct walk *walk, const struct name *link, struct error *err)
 
     walk->tree->detours += strlen(target);
     if (walk->tree->detours > IMAGE_DETOUR_FLOOR + IMAGE_DETOUR_MAX * walk->tree->entries)
-        return fail(err, "too_large", "the image's paths lead through too many symbolic links");
+        return fail(err, ERROR_TOO_LARGE, "the image's paths lead through too many symbolic links");
     if (++walk->links > LINKS_MAX && walk->mode == MAKING)
-        return fail(err, "bad_image", "the symbolic links on the way to it form a loop");
+        return fail(err, ERROR_BAD_IMAGE, "the symbolic links on the way to it form a loop");
     if (walk->links > LINKS_MAX || (walk->mode == HIDING && link->layer == walk->tree->layer))
         walk->at = NULL;
     else if (*target == '/')
@@ -170,7 +170,7 @@ static int step(struct walk *walk, const char *text, struct error *err)
         return 0;
     }
     if (name && name->layer == walk->tree->layer)
-        return fail(err, "bad_image", "'%s' on the way to it is not a folder", text);
+        return fail(err, ERROR_BAD_IMAGE, "'%s' on the way to it is not a folder", text);
     return make_folder(walk, text, err);
 }
 
@@ -202,7 +202,7 @@ static int reach(struct rootfs *tree, const char *path, enum walk_mode mode, str
     if (locate(place, path, err) < 0 || walk_path(&walk, place->folder, err) < 0)
         return -1;
     *folder = walk.at;
-    return mode == MAKING && !walk.at ? fail(err, "bad_image", "its folder cannot be made") : 0;
+    return mode == MAKING && !walk.at ? fail(err, ERROR_BAD_IMAGE, "its folder cannot be made") : 0;
 }
 
 int rootfs_init(struct rootfs *tree, struct error *err)
@@ -228,7 +228,7 @@ int rootfs_add(struct rootfs *tree, const char *path, struct node *node, struct 
         return -1;
     /* As under Docker, the root is 0755 and root's, whatever the folder that was packed had. */
     if (!*place.leaf)
-        return S_ISDIR(node->mode) ? 0 : fail(err, "bad_image", "the root is not a folder");
+        return S_ISDIR(node->mode) ? 0 : fail(err, ERROR_BAD_IMAGE, "the root is not a folder");
 
     struct name *name = find_name(folder, place.leaf);
     if (!name || !S_ISDIR(name->node->mode) || !S_ISDIR(node->mode))
@@ -256,7 +256,7 @@ int rootfs_link(struct rootfs *tree, const char *path, const char *target, struc
         return fail_within(err, "it is a hard link to %.300s", target);
     struct name *name = folder ? find_name(folder, place.leaf) : NULL;
     if (!name || S_ISDIR(name->node->mode))
-        return fail(err, "bad_image", "it is a hard link to %.300s, which is %s", target,
+        return fail(err, ERROR_BAD_IMAGE, "it is a hard link to %.300s, which is %s", target,
                     name ? "a folder" : "not in the image");
 
     /* Held, since making the new name's parents can remove the old name. */

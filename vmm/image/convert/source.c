@@ -59,7 +59,7 @@ int source_take_archive(struct source *source, struct converter *converter, int 
         archive->fd = CONVERTER_COPY;
         archive->part = true;
     }
-    return archive->length ? 0 : fail(err, "bad_image", "it is empty");
+    return archive->length ? 0 : fail(err, ERROR_BAD_IMAGE, "it is empty");
 }
 
 struct scan {

@@ -102,10 +102,10 @@ int spool_write(struct spool *spool, uint64_t offset, const void *data, size_t s
     uint64_t total = spool->content->size;
 
     if (offset < spool->done || offset > total || size > total - offset)
-        return fail(err, "bad_image", "its parts overlap, or go past its size");
+        return fail(err, ERROR_BAD_IMAGE, "its parts overlap, or go past its size");
     uint64_t hole = offset - spool->done;
     if (hole > IMAGE_HOLES_MAX - spool->holes)
-        return fail(err, "too_large", "the image's sparse files have over 1 TiB of holes");
+        return fail(err, ERROR_TOO_LARGE, "the image's sparse files have over 1 TiB of holes");
     spool->holes += hole;
     return append(spool, NULL, hole, err) < 0 ? -1 : append(spool, data, size, err);
 }

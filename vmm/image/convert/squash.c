@@ -79,15 +79,16 @@ int squash_check(int status, struct error *err)
     case SQFS_ERROR_IO:
         return fail_state_write(err, "cannot use the image store");
     case SQFS_ERROR_ALLOC:
-        return fail(err, "too_large", "the converter is out of memory");
+        return fail(err, ERROR_TOO_LARGE, "the converter is out of memory");
     case SQFS_ERROR_UNSUPPORTED:
-        return fail(err, "bad_image",
+        return fail(err, ERROR_BAD_IMAGE,
                     "the SquashFS data is corrupt, or is not under gzip, lz4, xz or zstd");
     case SQFS_ERROR_OVERFLOW:
-        return fail(err, "too_large", "the image has more owners or files than SquashFS can hold");
+        return fail(err, ERROR_TOO_LARGE,
+                    "the image has more owners or files than SquashFS can hold");
     default:
         if (status < 0)
-            return fail(err, "bad_image", "the SquashFS data is corrupt (error %d)", -status);
+            return fail(err, ERROR_BAD_IMAGE, "the SquashFS data is corrupt (error %d)", -status);
         return status;
     }
 }

@@ -206,7 +206,7 @@ static int enter(struct reader *reader, size_t length, const sqfs_dir_entry_t *e
     if (strcspn(name, "/") != entry->size + 1U || !strcmp(name, ".") || !strcmp(name, ".."))
         return squash_check(SQFS_ERROR_CORRUPTED, err);
     if (snprintf(reader->path + length, room, "%s%s", length ? "/" : "", name) >= (int)room)
-        return fail(err, "too_large", "a path is longer than %d bytes", PATH_MAX - 2);
+        return fail(err, ERROR_TOO_LARGE, "a path is longer than %d bytes", PATH_MAX - 2);
     return 0;
 }
 

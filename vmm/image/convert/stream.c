@@ -10,12 +10,13 @@ int budget_check(const struct budget *budget, uint64_t coming, uint64_t unread, 
     uint64_t limit = budget->max_size ? budget->max_size : IMAGE_SIZE_DEFAULT;
 
     if (coming > limit || budget->unpacked > limit - coming)
-        return fail(err, "too_large", "the image unpacks to more than the limit of %s (--max-size)",
+        return fail(err, ERROR_TOO_LARGE,
+                    "the image unpacks to more than the limit of %s (--max-size)",
                     units_format_size(limit).text);
     double input = ((double)budget->packed + (double)unread) * budget->scale;
     if (!budget->max_size &&
         (double)(budget->unpacked + coming) > IMAGE_EXPANSION_FLOOR + IMAGE_EXPANSION_MAX * input)
-        return fail(err, "too_large",
+        return fail(err, ERROR_TOO_LARGE,
                     "the image unpacks to over %d times its size, as a decompression bomb does "
                     "(if it is sound, name a limit with --max-size)",
                     IMAGE_EXPANSION_MAX);
@@ -49,7 +50,7 @@ struct stream *stream_open(struct blob *blob, const char *digest, struct budget 
     SCOPED_STREAM struct stream *stream = calloc(1, sizeof(*stream));
 
     if (!stream) {
-        error_set(err, "too_large", "the converter is out of memory");
+        error_set(err, ERROR_TOO_LARGE, "the converter is out of memory");
         return NULL;
     }
     stream->blob = blob;
@@ -106,12 +107,12 @@ static ssize_t decompress(struct stream *stream, struct error *err)
         bool starved = window->in_size == 0;
         enum codec_result result = codec->step(&stream->state, window);
         if (result == CODEC_CORRUPT)
-            return fail(err, "bad_image", "its %s data is corrupt", codec->name);
+            return fail(err, ERROR_BAD_IMAGE, "its %s data is corrupt", codec->name);
         if (result == CODEC_END) {
             codec->end(&stream->state);
             stream->in_member = false;
         } else if (starved && window->out == stream->out) {
-            return fail(err, "bad_image", "its %s data is cut short", codec->name);
+            return fail(err, ERROR_BAD_IMAGE, "its %s data is cut short", codec->name);
         }
     }
     return window->out - stream->out;
@@ -148,7 +149,7 @@ int stream_finish(struct stream *stream, struct error *err)
         return -1;
     if (stream->digest &&
         strcmp(sha256_end(&stream->hash).hex, image_digest_hex(stream->digest)) != 0)
-        return fail(err, "bad_image", "it is corrupt: it does not unpack to the digest %s",
+        return fail(err, ERROR_BAD_IMAGE, "it is corrupt: it does not unpack to the digest %s",
                     stream->digest);
     return 0;
 }

@@ -13,10 +13,10 @@ int supervisor_ask(enum image_message_type type, const char *name, int *fd, stru
     struct image_message message = {.type = type};
 
     if (snprintf(message.text, sizeof(message.text), "%s", name) >= (int)sizeof(message.text))
-        return fail(err, "bad_image", "the file name %.100s... is too long", name);
+        return fail(err, ERROR_BAD_IMAGE, "the file name %.100s... is too long", name);
     if (image_message_send(CONVERTER_CONTROL, &message, -1) < 0 ||
         image_message_receive(CONVERTER_CONTROL, &message, fd) <= 0)
-        return fail(err, "host_error", "the converter has lost its supervisor");
+        return fail(err, ERROR_HOST_ERROR, "the converter has lost its supervisor");
     return 0;
 }
 

@@ -11,7 +11,7 @@ int tar_failure(const struct tar *tar, struct error *err)
 {
     const char *cause = archive_error_string(tar->archive);
 
-    return fail(err, "bad_image", "the tar is corrupt or cut short (%s)",
+    return fail(err, ERROR_BAD_IMAGE, "the tar is corrupt or cut short (%s)",
                 cause ? cause : "no cause given");
 }
 
@@ -51,7 +51,7 @@ int tar_open(struct tar *tar, struct error *err)
          archive_read_set_options(archive, "tar:read_concatenated_archives") == ARCHIVE_OK) &&
         archive_read_open2(archive, tar, NULL, feed, skip, NULL) == ARCHIVE_OK)
         return 0;
-    return fail(err, "bad_image", "it is not a tar, plain or under gzip, zstd, xz or bzip2");
+    return fail(err, ERROR_BAD_IMAGE, "it is not a tar, plain or under gzip, zstd, xz or bzip2");
 }
 
 /* To Go's tar reader, only a regular file has content. After a pax header, libarchive believes the
@@ -63,7 +63,8 @@ static int restart(struct tar *tar, struct error *err)
     tar->false_size = false;
     tar_close(tar);
     if (tar->unused > tar->chunk_size || tar_open(tar, err) < 0)
-        return fail(err, "bad_image", "the tar is corrupt after a link or folder that has a size");
+        return fail(err, ERROR_BAD_IMAGE,
+                    "the tar is corrupt after a link or folder that has a size");
     return 0;
 }
 
@@ -82,7 +83,7 @@ int tar_next(struct tar *tar, struct archive_entry **entry, struct error *err)
         return tar_failure(tar, err);
     bool regular = archive_entry_filetype(*entry) == AE_IFREG && !archive_entry_hardlink(*entry);
     tar->false_size = !regular && archive_entry_size(*entry) > 0;
-    return archive_entry_pathname(*entry) ? 1 : fail(err, "bad_image", "an entry has no name");
+    return archive_entry_pathname(*entry) ? 1 : fail(err, ERROR_BAD_IMAGE, "an entry has no name");
 }
 
 uint64_t tar_position(const struct tar *tar)

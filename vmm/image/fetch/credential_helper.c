@@ -33,7 +33,7 @@ static int read_answer(int fd, int64_t deadline, struct buffer *answer, struct e
         if (buffer_append(answer, chunk, (size_t)count, err) < 0)
             return -1;
     } while (count > 0 && answer->size <= ANSWER_MAX);
-    return count == 0 ? 0 : fail(err, "bad_usage", "its answer is over the limit of 1 MiB");
+    return count == 0 ? 0 : fail(err, ERROR_BAD_USAGE, "its answer is over the limit of 1 MiB");
 }
 
 /* Returns its exit status. Whatever it leaves running is killed when it exits. */
@@ -79,7 +79,7 @@ static int take_answer(struct credentials *credentials, struct buffer *answer, s
         credentials_set(&given.password, json_get_text(found, "Secret"), err) < 0)
         return -1;
     if (!given.user || !given.password)
-        return fail(err, "bad_usage", "its answer is not JSON with a Username and a Secret");
+        return fail(err, ERROR_BAD_USAGE, "its answer is not JSON with a Username and a Secret");
     if (!*given.password)
         return 0;
     credentials_free(credentials);
@@ -99,7 +99,7 @@ static int ask(struct credentials *credentials, const char *name, const char *se
     char program[PATH_MAX];
 
     if (strchr(name, '/') || paths_find_program(name, program) < 0)
-        return fail(err, "bad_usage", "it is not in PATH");
+        return fail(err, ERROR_BAD_USAGE, "it is not in PATH");
     int status = run(program, server, &answer, err);
     if (status <= 0)
         return status < 0 ? -1 : take_answer(credentials, &answer, err);
@@ -107,7 +107,8 @@ static int ask(struct credentials *credentials, const char *name, const char *se
         return 0;
     /* A helper gives its reason on stdout. Anything like JSON there could hold a secret. */
     const char *reason = answer.data && !strchr(answer.data, '{') ? answer.data : "";
-    return fail(err, "bad_usage", "it failed: %.*s", (int)MIN(strcspn(reason, "\n"), 200), reason);
+    return fail(err, ERROR_BAD_USAGE, "it failed: %.*s", (int)MIN(strcspn(reason, "\n"), 200),
+                reason);
 }
 
 int credentials_from_helper(struct credentials *credentials, const char *helper,

@@ -137,7 +137,7 @@ static int decode_auth(struct credentials *credentials, const char *auth, struct
         colon = strchr(pair.data, ':');
     }
     if (!colon)
-        return fail(err, "bad_usage", "its \"auth\" is not USER:PASSWORD in base64");
+        return fail(err, ERROR_BAD_USAGE, "its \"auth\" is not USER:PASSWORD in base64");
     *colon = '\0';
     return credentials_set(&credentials->user, pair.data, err) < 0
                ? -1
@@ -188,7 +188,7 @@ static json_object *parse_config(const struct buffer *text, struct error *err)
         return NULL;
     if (json_object_is_type(config, json_type_object))
         return TAKE(config);
-    error_set(err, "bad_usage", "it is not a JSON object");
+    error_set(err, ERROR_BAD_USAGE, "it is not a JSON object");
     return NULL;
 }
 
@@ -221,7 +221,7 @@ int credentials_find(struct credentials *credentials, const char *registry, cons
     if (!config ||
         credentials_from_config(credentials, config, registry, repository, &helper, err) < 0 ||
         (helper && credentials_from_helper(credentials, helper, registry, err) < 0)) {
-        err->code = "bad_usage";
+        err->code = ERROR_BAD_USAGE;
         return fail_within(err, "%s", path);
     }
     return 0;

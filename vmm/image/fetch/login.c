@@ -21,7 +21,8 @@ static int use_token(struct registry *registry, const char *token, struct error 
 {
     for (const char *at = token; *at; at++) {
         if ((unsigned char)*at < ' ' || *at == 0x7f)
-            return fail(err, "registry_error", "the token has characters that no header can hold");
+            return fail(err, ERROR_REGISTRY_ERROR,
+                        "the token has characters that no header can hold");
     }
     return buffer_printf(&registry->authorization, err, "Bearer %s", token) < 0 ? -1 : 1;
 }
@@ -93,7 +94,8 @@ static int get_token(struct registry *registry, const struct challenge *challeng
     if (!token || !*token)
         token = json_get_text(answer, "access_token");
     if (!token || !*token)
-        return fail(err, "registry_error", "the token service of %s gave no token", registry->name);
+        return fail(err, ERROR_REGISTRY_ERROR, "the token service of %s gave no token",
+                    registry->name);
     return use_token(registry, token, err);
 }
 

@@ -22,7 +22,7 @@ static int serve(struct registry *registry, int *sink, struct error *err)
         fd_close(sink);
     }
     if (registry->unverified)
-        return fail(err, "bad_image", "the registry sent a file that does not have its digest");
+        return fail(err, ERROR_BAD_IMAGE, "the registry sent a file that does not have its digest");
     return 0;
 }
 
@@ -47,7 +47,7 @@ int main(int argc, char **argv)
     registry_close(&registry);
     if (served)
         return 0;
-    snprintf(failure.code, sizeof(failure.code), "%s", err.code);
+    snprintf(failure.code, sizeof(failure.code), "%s", error_code_name(err.code));
     snprintf(failure.text, sizeof(failure.text), "%s", err.message);
     return image_message_send(STDIN_FILENO, &failure, -1) < 0 ? 2 : 1;
 }

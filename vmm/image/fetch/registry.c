@@ -46,21 +46,21 @@ int registry_refusal(const struct registry *registry, const struct web_response 
 
     quote(response, said, sizeof(said));
     if (response->elsewhere)
-        return fail(err, "registry_error", "the host to which %s redirects answered %s", name,
+        return fail(err, ERROR_REGISTRY_ERROR, "the host to which %s redirects answered %s", name,
                     said);
     if (response->status == 404)
-        return fail(err, "image_not_found", "%s does not have it (%s)", name, said);
+        return fail(err, ERROR_IMAGE_NOT_FOUND, "%s does not have it (%s)", name, said);
     if (response->status != 401 && response->status != 403)
-        return fail(err, "registry_error", "%s answered %s", name, said);
+        return fail(err, ERROR_REGISTRY_ERROR, "%s answered %s", name, said);
     if (registry->lookup_fault.code)
-        return fail(err, "registry_denied", "%s needs credentials (%s): %s", name, said,
+        return fail(err, ERROR_REGISTRY_DENIED, "%s needs credentials (%s): %s", name, said,
                     registry->lookup_fault.message);
     if (have->user || have->identity_token || have->registry_token)
-        return fail(err, "registry_denied",
+        return fail(err, ERROR_REGISTRY_DENIED,
                     "%s refused the credentials from Docker's config file, or has no such "
                     "repository (%s)",
                     name, said);
-    return fail(err, "registry_denied",
+    return fail(err, ERROR_REGISTRY_DENIED,
                 "%s needs credentials, or has no such repository (%s): check the name, or run "
                 "'docker login %s'",
                 name, said, name);
@@ -107,7 +107,7 @@ static int check_digest(struct registry *registry, const char *file, struct web_
         registry->unverified |= response->abandoned || strcmp(asked, found.hex) != 0;
     if (asked || !promised || response->abandoned || strcmp(promised, found.hex) == 0)
         return 0;
-    return fail(err, "bad_image", "the manifest is corrupt: it does not have its digest, %s",
+    return fail(err, ERROR_BAD_IMAGE, "the manifest is corrupt: it does not have its digest, %s",
                 response->digest);
 }
 

@@ -39,7 +39,7 @@ struct exchange {
 int web_open(struct web *web, struct error *err)
 {
     web->curl = curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK ? curl_easy_init() : NULL;
-    return web->curl ? 0 : fail(err, "host_error", "cannot start libcurl");
+    return web->curl ? 0 : fail(err, ERROR_HOST_ERROR, "cannot start libcurl");
 }
 
 void web_close(struct web *web)
@@ -96,16 +96,17 @@ static int admit(struct exchange *exchange, const char *url, struct error *err)
     const char *host = exchange->origin.host;
 
     if (!parse_origin(url, &exchange->origin))
-        return fail(err, "registry_error", "the registry points to what is not an HTTP(S) address");
+        return fail(err, ERROR_REGISTRY_ERROR,
+                    "the registry points to what is not an HTTP(S) address");
     if (exchange->origin.tls || (web->local && image_registry_is_loopback(host)))
         return 0;
     /* The password would go to that host, and any token that it gives out to the registry. */
     if (exchange->request->for_token && !same_host(host, web->registry))
-        return fail(err, "registry_error",
+        return fail(err, ERROR_REGISTRY_ERROR,
                     "the token service, %s, has no TLS and is not on the registry's own host",
                     host);
     if (!web->plain_http)
-        return fail(err, "registry_error",
+        return fail(err, ERROR_REGISTRY_ERROR,
                     "the registry points to %s without TLS (--plain-http allows that)", host);
     return 0;
 }
@@ -237,7 +238,8 @@ static int follow(struct exchange *exchange, struct error *err)
         if (!(moved = strdup(next)))
             return fail_memory(err);
     }
-    return fail(err, "registry_error", "the registry redirects more than %d times", REDIRECTS_MAX);
+    return fail(err, ERROR_REGISTRY_ERROR, "the registry redirects more than %d times",
+                REDIRECTS_MAX);
 }
 
 static bool may_pass(const struct exchange *exchange)
@@ -287,9 +289,9 @@ static int explain(const struct exchange *exchange, struct error *err)
     if (exchange->result == CURLE_WRITE_ERROR)
         cause = exchange->misplaced ? "it sent the wrong range" : "its answer is over 1 MiB";
     if (exchange->result == CURLE_PEER_FAILED_VERIFICATION)
-        return fail(err, "registry_error", "cannot trust %s: %s (SSL_CERT_FILE names other roots)",
-                    host, cause);
-    return fail(err, "registry_error", "cannot fetch from %s: %s%s", host, cause,
+        return fail(err, ERROR_REGISTRY_ERROR,
+                    "cannot trust %s: %s (SSL_CERT_FILE names other roots)", host, cause);
+    return fail(err, ERROR_REGISTRY_ERROR, "cannot fetch from %s: %s%s", host, cause,
                 exchange->web->tls_failed ? " (if it has no TLS, --plain-http allows that)" : "");
 }
 

@@ -37,7 +37,7 @@ int arch_boot(struct machine *machine, struct error *err)
     const uint64_t size = (uint64_t)file.st_size;
     uint8_t *tree = guest_memory_at(&machine->memory, tree_address, tree_room + size);
     if (!tree)
-        return fail(err, "host_error", "the initramfs does not fit in the guest's memory");
+        return fail(err, ERROR_HOST_ERROR, "the initramfs does not fit in the guest's memory");
 
     const struct guest_region initramfs = {
         {tree_address.value + tree_room}, size, tree + tree_room};

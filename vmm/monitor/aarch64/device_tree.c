@@ -160,7 +160,7 @@ int device_tree_write(void *tree, const struct monitor_config *config,
     end(&writer);
     check(&writer, fdt_finish(tree));
     if (writer.status < 0)
-        return fail(err, "internal", "cannot make the device tree: %s",
+        return fail(err, ERROR_INTERNAL, "cannot make the device tree: %s",
                     fdt_strerror(writer.status));
     return 0;
 }

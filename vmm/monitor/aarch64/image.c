@@ -8,7 +8,7 @@
 
 static int bad_kernel(const char *why, struct error *err)
 {
-    return fail(err, "host_error", "cannot load the guest kernel: %s", why);
+    return fail(err, ERROR_HOST_ERROR, "cannot load the guest kernel: %s", why);
 }
 
 int kernel_image_load(int fd, const struct guest_memory *memory, struct kernel_image *kernel,

@@ -49,7 +49,8 @@ int registers_list(const struct vcpu *vcpu, struct error *err)
         if (!is_state(*id))
             continue;
         if (count == REGISTERS_MAX || (*id & KVM_REG_SIZE_MASK) > KVM_REG_SIZE_U128)
-            return fail(err, "host_error", "this host's vCPUs have more state than can be saved");
+            return fail(err, ERROR_HOST_ERROR,
+                        "this host's vCPUs have more state than can be saved");
         listed[count++] = *id;
     }
     return 0;

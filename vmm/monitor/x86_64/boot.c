@@ -47,7 +47,7 @@ static int load_initramfs(const struct guest_memory *memory, const struct pvh_ke
         return fail_errno(err, "cannot load the initramfs");
     uint64_t size = (uint64_t)file.st_size;
     if (kernel->end.value > low->size || roundup(size, PAGE) > low->size - kernel->end.value)
-        return fail(err, "host_error", "the initramfs does not fit in the guest's memory");
+        return fail(err, ERROR_HOST_ERROR, "the initramfs does not fit in the guest's memory");
     info->module_count = size > 0;
     info->initramfs.address = low->size - roundup(size, PAGE);
     info->initramfs.size = size;

@@ -55,6 +55,6 @@ int msr_set(const struct vcpu *vcpu, const struct msr_list *list, struct error *
         return -1;
     /* KVM stops at the first that it refuses, and reports success. */
     if ((uint32_t)count < list->count)
-        return fail(err, "host_error", "KVM refused MSR %#x", list->entries[count].index);
+        return fail(err, ERROR_HOST_ERROR, "KVM refused MSR %#x", list->entries[count].index);
     return 0;
 }

@@ -13,7 +13,7 @@
 
 static int bad_kernel(const char *why, struct error *err)
 {
-    return fail(err, "host_error", "cannot load the guest kernel: %s", why);
+    return fail(err, ERROR_HOST_ERROR, "cannot load the guest kernel: %s", why);
 }
 
 static int find_entry(int fd, const Elf64_Phdr *segment, uint32_t *entry, struct error *err)

@@ -52,7 +52,7 @@ bool check_explain(struct check *check, const char *format, ...)
     va_start(args, format);
     vsnprintf(what, sizeof(what), format, args);
     va_end(args);
-    error_set(check->err, "schema_mismatch", "%s %s", path, what);
+    error_set(check->err, ERROR_SCHEMA_MISMATCH, "%s %s", path, what);
     return false;
 }
 
@@ -160,7 +160,7 @@ int schema_check(const struct schema *schema, json_object *value, enum schema_qu
     }
     matcher_free(check.matcher);
     if (check.budget < 0)
-        return fail(err, "too_complex",
+        return fail(err, ERROR_TOO_COMPLEX,
                     "checking it takes too much work: simplify the schema's patterns and "
                     "alternatives, or bound the value with \"maxLength\" and \"maxItems\"");
     if (passed)

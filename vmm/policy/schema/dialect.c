@@ -61,7 +61,7 @@ static int emit_point(struct translator *t, unsigned long point)
 
 static int foreign(struct translator *t, const char *what)
 {
-    return fail(t->err, "bad_pattern", "'%.3s' is not ECMA-262 syntax", what);
+    return fail(t->err, ERROR_BAD_PATTERN, "'%.3s' is not ECMA-262 syntax", what);
 }
 
 static bool read_hex(struct translator *t, size_t digits, unsigned long *value)
@@ -101,7 +101,7 @@ static int translate_property(struct translator *t, char letter)
 
     t->at += length;
     if (!skip(t, "}"))
-        return fail(t->err, "bad_pattern", "\\%c{ is not closed", letter);
+        return fail(t->err, ERROR_BAD_PATTERN, "\\%c{ is not closed", letter);
     for (const char *entry = categories; entry[1]; entry = strchr(entry + 1, ' ')) {
         if (strcspn(entry + 1, "=") == length && !strncmp(entry + 1, name, length)) {
             name = entry + length + 2;
@@ -124,7 +124,7 @@ static int translate_escape(struct translator *t)
     unsigned long point;
 
     if (start + 1 == t->end)
-        return fail(t->err, "bad_pattern", "it ends with a backslash");
+        return fail(t->err, ERROR_BAD_PATTERN, "it ends with a backslash");
     /* PCRE2 10.42 gets these two wrong in a negated class that also holds a property. */
     if (t->in_class && skip(t, "\\D"))
         return emit(t, "\\x00-/:-\\x{10ffff}");

@@ -46,7 +46,7 @@ struct pattern *pattern_compile(const char *text, size_t size, struct error *err
     free(pattern);
     PCRE2_UCHAR why[256];
     pcre2_get_error_message(fault, why, sizeof(why));
-    error_set(err, "bad_pattern", "%s", (const char *)why);
+    error_set(err, ERROR_BAD_PATTERN, "%s", (const char *)why);
     return NULL;
 }
 

@@ -20,8 +20,8 @@ enum schema_quoting {
 };
 
 /*
- * Checks a value from document_parse(). Fails with "schema_mismatch", or with "too_complex" when
- * the work outgrows the value's size. Threads may share a schema.
+ * Checks a value from document_parse(). Fails with ERROR_SCHEMA_MISMATCH, or with ERROR_TOO_COMPLEX
+ * when the work outgrows the value's size. Threads may share a schema.
  *
  * Numbers are compared exactly. Most callers will read fractions as doubles, so a value that has
  * one with more digits than a double holds must also pass when rounded that way.

@@ -90,9 +90,9 @@ static int add_records(struct verify_run *verify, const char *policy, const char
 
     if (!result)
         return -1;
-    return json_get_flag(result, "ok")
-               ? 0
-               : fail(err, "no_answer", "a dry run failed: %s", text_at(result, "error.message"));
+    return json_get_flag(result, "ok") ? 0
+                                       : fail(err, ERROR_NO_ANSWER, "a dry run failed: %s",
+                                              text_at(result, "error.message"));
 }
 
 static int cut_last_line(const char *path, struct error *err)
@@ -103,7 +103,7 @@ static int cut_last_line(const char *path, struct error *err)
         return -1;
     const char *end = text.size > 0 ? memrchr(text.data, '\n', text.size - 1) : NULL;
     if (!end)
-        return fail(err, "no_answer", "%s has fewer than two records", path);
+        return fail(err, ERROR_NO_ANSWER, "%s has fewer than two records", path);
     return truncate(path, end + 1 - text.data) < 0 ? fail_errno(err, "cannot cut %s", path) : 0;
 }
 

@@ -29,7 +29,7 @@ static int find_request(struct verify_run *verify, enum failing_request request,
     ends->received = item_at(value_at(task->answers, "fetch"), request);
     const char *header = strstr(text_at(ends->heard, "text"), BEARER);
     if (!header)
-        return fail(err, "no_answer", "the stand-in got no request with the secret");
+        return fail(err, ERROR_NO_ANSWER, "the stand-in got no request with the secret");
     ends->credential = header + strlen(BEARER);
     return 0;
 }
@@ -42,7 +42,7 @@ static int check_overlapping(struct verify_run *verify, struct error *err)
         return -1;
     const char *echoed = strstr(text_at(ends.received, "text"), BEARER);
     if (!echoed || !strstr(ends.credential, text_at(ends.answers, "rest")))
-        return fail(err, "no_answer", "the longer secret was not sent and echoed");
+        return fail(err, ERROR_NO_ANSWER, "the longer secret was not sent and echoed");
     const size_t length = strcspn(ends.credential, "\r");
     const size_t masked = strspn(echoed + strlen(BEARER), "*");
     observe(verify, masked == length, "of the longer secret's %zu bytes, %zu were masked", length,

@@ -48,7 +48,7 @@ static int break_disk(struct job *job, struct error *err)
         if (!strcmp(job->process_tree.members[i].name, MONITOR))
             return forbid_writes(job->process_tree.members[i].pid, err);
     }
-    return fail(err, "host_error", "the task's monitor is not in sight in /proc");
+    return fail(err, ERROR_HOST_ERROR, "the task's monitor is not in sight in /proc");
 }
 
 static int check_failed_write(struct verify_run *verify, struct error *err)

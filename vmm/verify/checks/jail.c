@@ -39,7 +39,8 @@ static int examine_all(struct verify_run *verify, examiner *examine, struct erro
         if (!is_trusted(relative->name))
             examine(verify, relative, folder);
     }
-    return has_monitor ? 0 : fail(err, "host_error", "the task's monitor is not in sight in /proc");
+    return has_monitor ? 0
+                       : fail(err, ERROR_HOST_ERROR, "the task's monitor is not in sight in /proc");
 }
 
 static long status_number(const char *folder, const char *name)

@@ -55,8 +55,8 @@ static const char *begin(struct verify_run *verify, const struct api_request *re
         return NULL;
     if (reply->status == status && *text_at(reply->body, key))
         return text_at(reply->body, key);
-    error_set(err, "no_answer", "the owner's %s %s got %ld: %s%s", request->method, request->path,
-              reply->status, text_at(reply->body, "error.message"),
+    error_set(err, ERROR_NO_ANSWER, "the owner's %s %s got %ld: %s%s", request->method,
+              request->path, reply->status, text_at(reply->body, "error.message"),
               text_at(reply->body, "message"));
     return NULL;
 }

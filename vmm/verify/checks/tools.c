@@ -112,7 +112,7 @@ static json_object *call_through_mcp(struct verify_run *verify, const char *tool
             found = record;
     }
     if (!found)
-        error_set(err, "no_answer", "the call of %s has no %s record: %s", tool, event,
+        error_set(err, ERROR_NO_ANSWER, "the call of %s has no %s record: %s", tool, event,
                   json_format(reply, false, NULL));
     return json_object_get(found);
 }

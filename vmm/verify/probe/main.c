@@ -110,7 +110,8 @@ int main(void)
     SCOPED_FREE char *line = NULL;
     size_t capacity = 0;
     struct error err;
-    int status = is_in_guest() ? 0 : fail(&err, "bad_usage", "it runs only inside a mayfly guest");
+    int status =
+        is_in_guest() ? 0 : fail(&err, ERROR_BAD_USAGE, "it runs only inside a mayfly guest");
 
     signal(SIGPIPE, SIG_IGN);
     for (ssize_t size; status == 0 && (size = getline(&line, &capacity, stdin)) > 0;)

@@ -19,7 +19,7 @@ static int fail_libvirt(struct error *err, const char *action)
         return fail_memory(err);
     for (char *at = message; (at = strchr(at, '\n'));)
         *at = ' ';
-    return fail(err, "host_error", "libvirt cannot %s: %s", action, message);
+    return fail(err, ERROR_HOST_ERROR, "libvirt cannot %s: %s", action, message);
 }
 
 virConnectPtr domain_connect(const struct libvirt_uri *uri, struct error *err)

@@ -83,7 +83,7 @@ virConnectPtr embedded_connect(const struct libvirt_request *request, const stru
     if (furnish(request, fds, capabilities, err) < 0)
         return NULL;
     if (virInitialize() < 0 || virEventRegisterDefaultImpl() < 0) {
-        error_set(err, "host_error", "libvirt cannot start its event loop");
+        error_set(err, ERROR_HOST_ERROR, "libvirt cannot start its event loop");
         return NULL;
     }
     if (thread_start(run_events, NULL, err) < 0)

@@ -34,7 +34,8 @@ struct e2b_sandbox *access_by_token(struct http_call *call, const char *port, st
     const char *traffic = exchange_header(call->x, "E2B-Traffic-Access-Token");
 
     if (asked && strcmp(asked, port) != 0) {
-        error_set(err, "not_supported", "mayfly does not forward requests to a sandbox's ports");
+        error_set(err, ERROR_NOT_SUPPORTED,
+                  "mayfly does not forward requests to a sandbox's ports");
         return NULL;
     }
     /* Old SDKs name no sandbox for /files and /health. */
@@ -44,9 +45,9 @@ struct e2b_sandbox *access_by_token(struct http_call *call, const char *port, st
                     (!strcmp(port, INTERPRETER_PORT) && is_token(traffic, sandbox->traffic_token))))
         return admit(call, TAKE(sandbox));
     if (sandbox || (!id && !token))
-        error_set(err, "unauthorized", "this needs the sandbox's token in X-Access-Token");
+        error_set(err, ERROR_UNAUTHORIZED, "this needs the sandbox's token in X-Access-Token");
     else
-        error_set(err, "session_ended", "the session has ended");
+        error_set(err, ERROR_SESSION_ENDED, "the session has ended");
     return NULL;
 }
 
@@ -109,12 +110,12 @@ struct e2b_sandbox *access_to_file(struct http_call *call, const char *operation
         return access_by_token(call, ENVD_PORT, err);
     if (expiry &&
         (!digits_parse(expiry, INT64_MAX, &seconds) || seconds < calendar_now() / SECOND)) {
-        error_set(err, "unauthorized", "the signature has expired");
+        error_set(err, ERROR_UNAUTHORIZED, "the signature has expired");
         return NULL;
     }
     struct e2b_sandbox *sandbox = find_signer(call->x, given, operation, expiry);
     if (!sandbox)
-        error_set(err, "unauthorized", "the signature is wrong, or its sandbox has ended");
+        error_set(err, ERROR_UNAUTHORIZED, "the signature is wrong, or its sandbox has ended");
     return admit(call, sandbox);
 }
 
@@ -129,9 +130,9 @@ int access_user(const struct exchange *x, char **user, struct error *err)
         return 0;
     header += strlen(scheme);
     if (base64_decode(&text, header, strlen(header), err) < 0)
-        return fail(err, "bad_request", "the user in the Authorization header is not base64");
+        return fail(err, ERROR_BAD_REQUEST, "the user in the Authorization header is not base64");
     if (text.size > 0 && memchr(text.data, '\0', text.size))
-        return fail(err, "bad_request", "the user in the Authorization header holds a NUL");
+        return fail(err, ERROR_BAD_REQUEST, "the user in the Authorization header holds a NUL");
     if (text.size > 0 && *text.data != ':' &&
         !(*user = strndup(text.data, strcspn(text.data, ":"))))
         return fail_memory(err);

@@ -6,8 +6,8 @@
 #define ENVD_PORT "49983"
 #define INTERPRETER_PORT "49999"
 
-/* By its access token or, on the interpreter's port, its traffic token. Fails with "session_ended",
- * "unauthorized", or "not_supported" if it names another port. */
+/* By its access token or, on the interpreter's port, its traffic token. Fails with
+ * ERROR_SESSION_ENDED, ERROR_UNAUTHORIZED, or ERROR_NOT_SUPPORTED if it names another port. */
 MUST_CHECK struct e2b_sandbox *access_by_token(struct http_call *call, const char *port,
                                                struct error *err);
 /* For /files: by a token as above, or else by a signature for `operation`, "read" or "write". */

@@ -18,7 +18,7 @@ static json_object *read_body(struct exchange *x, struct error *err)
     if (!body || member_text(body, "language", &language, err) < 0)
         return NULL;
     if (language && strcasecmp(language, "python") != 0) {
-        error_set(err, "not_supported",
+        error_set(err, ERROR_NOT_SUPPORTED,
                   "mayfly's interpreter runs Python, not '%.40s': run that as a command", language);
         return NULL;
     }
@@ -41,9 +41,9 @@ static int report_loss(struct exchange *x, struct context *context, struct error
     SCOPED_JSON json_object *error = json_new_object();
     SCOPED_JSON json_object *end = json_new_object();
 
-    if (!strcmp(err->code, "session_ended"))
+    if (err->code == ERROR_SESSION_ENDED)
         return -1;
-    const bool overloaded = !strcmp(err->code, "overloaded");
+    const bool overloaded = err->code == ERROR_OVERLOADED;
     if (overloaded)
         interpreter_process_interrupt(&context->python);
     else
@@ -63,7 +63,7 @@ static int follow_cell(struct exchange *x, struct context *context, struct error
 
     for (;;) {
         SCOPED_JSON json_object *message = interpreter_process_next(python, x, err);
-        if (!message && strcmp(err->code, "interrupted") != 0)
+        if (!message && err->code != ERROR_INTERRUPTED)
             return report_loss(x, context, err);
         if (message && !strcmp(json_get_text(message, "type"), "end_of_execution"))
             return send_line(x, message, err);
@@ -87,7 +87,7 @@ int contexts_execute(struct http_call *call, struct error *err)
         member_map(body, "env_vars", &variables, err) < 0)
         return -1;
     if (!code)
-        return fail(err, "bad_request", "'code' must be a string");
+        return fail(err, ERROR_BAD_REQUEST, "'code' must be a string");
     SCOPED_CONTEXT struct context *context =
         interpreter_take(sandbox->interpreter, id ? id : DEFAULT_CONTEXT, NULL, gone, err);
     if (!context || context_start(context, sandbox->session, call->x, err) < 0 ||

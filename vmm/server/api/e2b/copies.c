@@ -16,8 +16,9 @@
 /* To the control plane, a sandbox that has just ended is like one that never was. */
 static int explain(struct error *err)
 {
-    return strcmp(err->code, "session_ended") ? -1
-                                              : fail(err, "not_found", "the sandbox was not found");
+    return err->code != ERROR_SESSION_ENDED
+               ? -1
+               : fail(err, ERROR_NOT_FOUND, "the sandbox was not found");
 }
 
 int copies_pause(struct http_call *call, struct error *err)
@@ -34,7 +35,7 @@ int copies_pause(struct http_call *call, struct error *err)
     SCOPED_E2B_SANDBOX struct e2b_sandbox *paused =
         snapshot_store_find(call->tenant, E2B_SANDBOX_PAUSED, sandbox->id);
     if (paused || sandbox->kind == E2B_SANDBOX_PAUSED)
-        return fail(err, "conflict", "the sandbox is paused already");
+        return fail(err, ERROR_CONFLICT, "the sandbox is paused already");
     return explain(err);
 }
 
@@ -64,7 +65,7 @@ int copies_fork(struct http_call *call, struct error *err)
         member_number(body, "count", FORKS_MAX, &count, err) < 0)
         return -1;
     if (count == 0 && member_find(body, "count"))
-        return fail(err, "bad_request", "'count' must be at least 1");
+        return fail(err, ERROR_BAD_REQUEST, "'count' must be at least 1");
     SCOPED_E2B_SANDBOX struct e2b_sandbox *model = saving_model(sandbox, err);
     SCOPED_SNAPSHOT struct session_snapshot *snapshot =
         model ? snapshot_for_forks(sandbox, err) : NULL;
@@ -107,9 +108,9 @@ int copies_keep_snapshot(struct http_call *call, struct error *err)
         member_text(body, "name", &name, err) < 0)
         return -1;
     if (name && (!*name || strlen(name) > NAME_SIZE_MAX))
-        return fail(err, "bad_request", "'name' must have 1 to %d bytes", NAME_SIZE_MAX);
+        return fail(err, ERROR_BAD_REQUEST, "'name' must have 1 to %d bytes", NAME_SIZE_MAX);
     if (sandbox->kind == E2B_SANDBOX_PAUSED)
-        return fail(err, "conflict", "the sandbox is paused: connect to it first");
+        return fail(err, ERROR_CONFLICT, "the sandbox is paused: connect to it first");
     SCOPED_E2B_SANDBOX struct e2b_sandbox *kept = saving_keep(sandbox, name, err);
     if (!kept)
         return explain(err);
@@ -123,7 +124,8 @@ int copies_remove_snapshot(struct http_call *call, struct error *err)
         snapshot_store_find(call->tenant, E2B_SANDBOX_SNAPSHOT, call->parameters[0]);
 
     if (!sandbox || !snapshot_store_remove(sandbox, "removed"))
-        return fail(err, "not_found", "the snapshot '%.80s' was not found", call->parameters[0]);
+        return fail(err, ERROR_NOT_FOUND, "the snapshot '%.80s' was not found",
+                    call->parameters[0]);
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
 }

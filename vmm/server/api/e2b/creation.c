@@ -39,7 +39,7 @@ static int refuse_others(json_object *object, const char *prefix, const char *co
         if (text_list_has(known, key))
             continue;
         if (is_set(enabled ? enabled : value))
-            return fail(err, "not_supported", "mayfly does not support '%s%.80s' in a sandbox",
+            return fail(err, ERROR_NOT_SUPPORTED, "mayfly does not support '%s%.80s' in a sandbox",
                         prefix, key);
         json_object_object_del(object, key);
     }
@@ -75,7 +75,7 @@ static int refuse_unknown_settings(json_object *metadata, struct error *err)
         (void)value;
         if (!strncasecmp(key + strspn(key, " \t"), "mayfly.", strlen("mayfly.")) &&
             !text_list_has(known, key))
-            return fail(err, "bad_request",
+            return fail(err, ERROR_BAD_REQUEST,
                         "there is no setting '%.80s': the keys that begin with 'mayfly.' are "
                         "mayfly.memory, mayfly.disk, mayfly.cpus and mayfly.task",
                         key);
@@ -90,7 +90,7 @@ static int read_size(json_object *metadata, const char *key, uint64_t *size, str
 
     if (text && units_parse_size(text, size, err) < 0)
         return fail_within(err, "'%s'", key);
-    return text && *size == 0 ? fail(err, "bad_request", "'%s' must be more than 0", key) : 0;
+    return text && *size == 0 ? fail(err, ERROR_BAD_REQUEST, "'%s' must be more than 0", key) : 0;
 }
 
 /* E2B takes a sandbox's size from its template, so the SDKs have no other way to pass these. */
@@ -105,7 +105,7 @@ static int read_settings(struct sandbox_request *request, json_object *metadata,
         member_number(metadata, "mayfly.cpus", VM_CPUS_MAX, &cpus, err) < 0)
         return fail_within(err, "in 'metadata'");
     if (cpus == 0 && member_find(metadata, "mayfly.cpus"))
-        return fail(err, "bad_request", "in 'metadata': 'mayfly.cpus' must be more than 0");
+        return fail(err, ERROR_BAD_REQUEST, "in 'metadata': 'mayfly.cpus' must be more than 0");
     request->vm_size.cpus = (unsigned)cpus;
     return 0;
 }
@@ -143,10 +143,10 @@ static int read_network(struct e2b_sandbox *sandbox, struct error *err)
     SCOPED_FREE const char **denials = json_text_list(denied, 0);
     sandbox->allow = json_text_list(allowed, 0);
     if (!sandbox->allow || !denials)
-        return fail(err, "bad_request", "'allowOut' and 'denyOut' must be lists of strings");
+        return fail(err, ERROR_BAD_REQUEST, "'allowOut' and 'denyOut' must be lists of strings");
     if (*denials && !text_list_has(denials, ALL_TRAFFIC))
         return fail(
-            err, "not_supported",
+            err, ERROR_NOT_SUPPORTED,
             "'network.denyOut' can only deny all traffic: list what is wanted in 'allowOut'");
     if (text_list_has(sandbox->allow, ALL_TRAFFIC))
         return 0;
@@ -162,7 +162,7 @@ int creation_check_memory(json_object *body, const char *key, struct error *err)
     if (member_flag(body, key, &keeps_memory, err) < 0)
         return -1;
     if (!keeps_memory && member_find(body, key))
-        return fail(err, "not_supported", "mayfly's snapshots always hold the memory too");
+        return fail(err, ERROR_NOT_SUPPORTED, "mayfly's snapshots always hold the memory too");
     return 0;
 }
 

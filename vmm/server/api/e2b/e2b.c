@@ -28,21 +28,22 @@ static int check_signature(struct http_call *call, struct error *err)
         reader ? NULL : access_to_file(call, "write", err);
 
     if (!reader && !writer)
-        return fail(err, "not_found", "no sandbox of this server has signed that");
+        return fail(err, ERROR_NOT_FOUND, "no sandbox of this server has signed that");
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
 }
 
 static int refuse_unsupported(struct http_call *call, struct error *err)
 {
-    return fail(err, "not_supported", "mayfly does not support this part of E2B's API: %s %.200s",
+    return fail(err, ERROR_NOT_SUPPORTED,
+                "mayfly does not support this part of E2B's API: %s %.200s",
                 exchange_method(call->x), exchange_path(call->x));
 }
 
 static int refuse_templates(struct http_call *call, struct error *err)
 {
     (void)call;
-    return fail(err, "not_supported",
+    return fail(err, ERROR_NOT_SUPPORTED,
                 "mayfly has no API for templates: a template is an image, which "
                 "`mayfly image` imports or builds");
 }

@@ -101,7 +101,7 @@ json_object *entries_gather(struct exchange *x, struct session_file *file, bool 
             buffer_printf(&text, err, "%c%s", text.size ? ',' : '[', written) < 0)
             return NULL;
         if (text.size > GATHERED_MAX) {
-            error_set(err, "too_large", "the answer is over the limit of 64M: ask for less");
+            error_set(err, ERROR_TOO_LARGE, "the answer is over the limit of 64M: ask for less");
             return NULL;
         }
     }

@@ -46,7 +46,7 @@ static const char *needed_path(const struct rpc *rpc, const char *key, struct er
 
     if (path && *path)
         return path;
-    error_set(err, "bad_request", "'%s' must be a path", key);
+    error_set(err, ERROR_BAD_REQUEST, "'%s' must be a path", key);
     return NULL;
 }
 

@@ -82,7 +82,7 @@ struct context *interpreter_add(struct interpreter *interpreter, const char *wor
         snprintf(context->id, sizeof(context->id), "c%" PRIu64, ++interpreter->made);
         return context;
     }
-    error_set(err, "conflict", "the sandbox already has %d contexts", INTERPRETER_CONTEXTS_MAX);
+    error_set(err, ERROR_CONFLICT, "the sandbox already has %d contexts", INTERPRETER_CONTEXTS_MAX);
     return NULL;
 }
 
@@ -92,7 +92,7 @@ static struct context *find(struct interpreter *interpreter, const char *id, str
         if (!strcmp(id, interpreter->contexts[i].id))
             return &interpreter->contexts[i];
     }
-    error_set(err, "not_found", "the context '%.80s' was not found", id);
+    error_set(err, ERROR_NOT_FOUND, "the context '%.80s' was not found", id);
     return NULL;
 }
 
@@ -108,7 +108,7 @@ struct context *interpreter_take(struct interpreter *interpreter, const char *id
             (void)!session_signal(by_force, (struct session_target){.number = context->process},
                                   SIGKILL, &ignored);
         if (fd_wait(cancel, POLLIN, clock_now()) == 0) {
-            error_set(err, "client_gone", "the client left while its cell was waiting");
+            error_set(err, ERROR_CLIENT_GONE, "the client left while its cell was waiting");
             return NULL;
         }
         condition_wait(&interpreter->changed, &interpreter->lock,

@@ -20,7 +20,7 @@ static int explain_death(struct interpreter_process *python, struct error *err)
 {
     const struct session_report report = session_listener_report(python->listener);
 
-    return fail(err, "kernel_died", "Python %s %d%s, and its variables are lost%s%s",
+    return fail(err, ERROR_KERNEL_DIED, "Python %s %d%s, and its variables are lost%s%s",
                 report.signal ? "was killed by signal" : "exited with status",
                 report.signal ? report.signal : report.exit_code,
                 report.out_of_memory ? " for lack of memory" : "", *python->complaint ? ": " : "",
@@ -55,7 +55,7 @@ static int receive(struct interpreter_process *python, struct exchange *x, int64
         return -1;
     const size_t before = received->size;
     if (before > INTERPRETER_LINE_MAX)
-        return fail(err, "too_large", "a cell's result is over the limit of 64M");
+        return fail(err, ERROR_TOO_LARGE, "a cell's result is over the limit of 64M");
     const int news =
         session_listener_next(python->listener, received, exchange_gone(x), deadline, err);
     if (news == NEWS_STDOUT)
@@ -67,7 +67,7 @@ static int receive(struct interpreter_process *python, struct exchange *x, int64
         received->size = before;
     }
     if (news == NEWS_NONE)
-        return fail(err, "kernel_died", "Python did not start in time");
+        return fail(err, ERROR_KERNEL_DIED, "Python did not start in time");
     return news == NEWS_ENDED ? explain_death(python, err) : MIN(news, 0);
 }
 
@@ -91,14 +91,14 @@ static json_object *next_line(struct interpreter_process *python, struct exchang
     python->taken += line.size + 1;
     const bool is_partial = python->mid_line;
     python->mid_line = false;
-    if (exchange_parse_json(x, &line, &message, err) < 0 && !strcmp(err->code, "overloaded"))
+    if (exchange_parse_json(x, &line, &message, err) < 0 && err->code == ERROR_OVERLOADED)
         return NULL;
     if (json_get_text(message, "type"))
         return message;
     json_release(&message);
     if (is_partial)
         return json_new_object();
-    error_set(err, "kernel_died", "Python sent a message that cannot be read, and was stopped");
+    error_set(err, ERROR_KERNEL_DIED, "Python sent a message that cannot be read, and was stopped");
     return NULL;
 }
 
@@ -113,8 +113,8 @@ static int spawn(struct interpreter_process *python, const char *workdir, struct
                                             .private_input = true};
     python->listener = session_spawn(python->session, &command, err);
     if (!python->listener)
-        return strcmp(err->code, "session_ended") ? fail_within(err, "cannot start the interpreter")
-                                                  : -1;
+        return err->code != ERROR_SESSION_ENDED ? fail_within(err, "cannot start the interpreter")
+                                                : -1;
     python->process = session_listener_report(python->listener).number;
     return 0;
 }
@@ -197,7 +197,7 @@ int interpreter_process_submit(struct interpreter_process *python, const char *i
     if (session_send_input(python->session, target_of(python), line.data, line.size, err) == 0)
         return 0;
     /* If it has ended, interpreter_process_next() says how. */
-    return strcmp(err->code, "not_found") ? -1 : 0;
+    return err->code != ERROR_NOT_FOUND ? -1 : 0;
 }
 
 json_object *interpreter_process_next(struct interpreter_process *python, struct exchange *x,

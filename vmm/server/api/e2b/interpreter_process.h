@@ -41,7 +41,8 @@ MUST_CHECK int interpreter_process_submit(struct interpreter_process *python, co
                                           json_object *code, json_object *variables,
                                           struct error *err);
 /* The cell's next message, which has a known "type". The last is "end_of_execution". If Python has
- * ended, fails with "kernel_died". All that `x` held is given back, and the message counts instead.
+ * ended, fails with ERROR_KERNEL_DIED. All that `x` held is given back, and the message counts
+ * instead.
  */
 MUST_CHECK json_object *interpreter_process_next(struct interpreter_process *python,
                                                  struct exchange *x, struct error *err);

@@ -44,7 +44,7 @@ struct e2b_sandbox *lifecycle_find(const struct http_call *call, struct error *e
     if (!sandbox)
         sandbox = find_running(call);
     if (!sandbox)
-        error_set(err, "not_found", "the sandbox '%.80s' was not found", call->parameters[0]);
+        error_set(err, ERROR_NOT_FOUND, "the sandbox '%.80s' was not found", call->parameters[0]);
     return sandbox;
 }
 
@@ -122,9 +122,9 @@ static int set_timeout(const struct e2b_sandbox *sandbox, int64_t timeout, bool 
                        struct error *err)
 {
     if (sandbox->kind != E2B_SANDBOX_RUNNING)
-        return fail(err, "conflict", "the sandbox is paused: connect to it first");
+        return fail(err, ERROR_CONFLICT, "the sandbox is paused: connect to it first");
     if (session_set_timeout(sandbox->session, timeout, only_later, err) < 0)
-        return fail(err, "not_found", "the sandbox '%s' was not found", sandbox->id);
+        return fail(err, ERROR_NOT_FOUND, "the sandbox '%s' was not found", sandbox->id);
     return 0;
 }
 
@@ -144,7 +144,7 @@ int lifecycle_connect(struct http_call *call, struct error *err)
         }
         /* Another call may have resumed it first. */
         e2b_sandbox_release(&sandbox);
-        if (strcmp(err->code, "not_found") != 0 || !(sandbox = lifecycle_find(call, err)))
+        if (err->code != ERROR_NOT_FOUND || !(sandbox = lifecycle_find(call, err)))
             return -1;
     }
     if (set_timeout(sandbox, timeout, true, err) < 0)
@@ -162,7 +162,7 @@ int lifecycle_set_timeout(struct http_call *call, struct error *err)
     if (!sandbox || creation_timeout(body, &timeout, err) < 0)
         return -1;
     if (!member_find(body, "timeout"))
-        return fail(err, "bad_request", "'timeout' is missing");
+        return fail(err, ERROR_BAD_REQUEST, "'timeout' is missing");
     if (set_timeout(sandbox, timeout, false, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
@@ -204,7 +204,7 @@ int query_number(const struct exchange *x, const char *name, int64_t *number, st
     const char *text = exchange_query(x, name);
 
     if (text && !digits_parse(text, INT64_MAX, number))
-        return fail(err, "bad_request", "'%s' must be a whole number", name);
+        return fail(err, ERROR_BAD_REQUEST, "'%s' must be a whole number", name);
     return 0;
 }
 

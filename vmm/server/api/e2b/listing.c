@@ -59,7 +59,7 @@ static int read_metadata_filter(const char *given, json_object *filter, struct e
         if (!pair && !*key)
             continue;
         if (!unescape(unescape(key)) || !unescape(unescape(pair)))
-            return fail(err, "bad_request",
+            return fail(err, ERROR_BAD_REQUEST,
                         "'metadata' must be written as KEY=VALUE&KEY=VALUE, with no NUL");
         json_set_text(filter, key, pair);
     }
@@ -81,7 +81,7 @@ static int read_states(const struct exchange *x, struct listing *listing, struct
             running |= !strcmp(state, "running");
             paused |= !strcmp(state, "paused");
             if (*state && strcmp(state, "running") != 0 && strcmp(state, "paused") != 0)
-                return fail(err, "bad_request", "'state' must be running or paused");
+                return fail(err, ERROR_BAD_REQUEST, "'state' must be running or paused");
         }
     }
     listing->kinds[E2B_SANDBOX_RUNNING] &= running;
@@ -100,14 +100,14 @@ static int read_listing(const struct exchange *x, struct listing *listing, struc
     listing->source = exchange_query(x, "sandboxID");
     listing->oldest_first = order && !strcmp(order, "asc");
     if (order && !listing->oldest_first && strcmp(order, "desc") != 0)
-        return fail(err, "bad_request", "'order' must be asc or desc");
+        return fail(err, ERROR_BAD_REQUEST, "'order' must be asc or desc");
     if (after && !calendar_parse(after, &listing->started_after))
-        return fail(err, "bad_request", "'startedAfter' must be a time, as in RFC 3339");
+        return fail(err, ERROR_BAD_REQUEST, "'startedAfter' must be a time, as in RFC 3339");
     if (read_states(x, listing, err) < 0 || query_number(x, "limit", &listing->limit, err) < 0 ||
         query_number(x, "nextToken", &listing->cursor, err) < 0)
         return -1;
     if (listing->limit == 0)
-        return fail(err, "bad_request", "'limit' must be at least 1");
+        return fail(err, ERROR_BAD_REQUEST, "'limit' must be at least 1");
     return read_metadata_filter(exchange_query(x, "metadata"), listing->metadata, err);
 }
 

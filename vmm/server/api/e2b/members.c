@@ -31,7 +31,7 @@ int member_of_type(json_object *message, const char *key, json_type type, json_o
 {
     *value = member_find(message, key);
     if (*value && !json_object_is_type(*value, type))
-        return fail(err, "bad_request", "'%s' must be a JSON %s", key, json_type_to_name(type));
+        return fail(err, ERROR_BAD_REQUEST, "'%s' must be a JSON %s", key, json_type_to_name(type));
     return 0;
 }
 
@@ -40,7 +40,8 @@ int member_text(json_object *message, const char *key, const char **text, struct
     json_object *value = member_find(message, key);
 
     *text = json_text(value);
-    return value && !*text ? fail(err, "bad_request", "'%s' must be a string with no NUL", key) : 0;
+    return value && !*text ? fail(err, ERROR_BAD_REQUEST, "'%s' must be a string with no NUL", key)
+                           : 0;
 }
 
 int member_flag(json_object *message, const char *key, bool *flag, struct error *err)
@@ -72,7 +73,8 @@ int member_number(json_object *message, const char *key, int64_t max, int64_t *n
     if ((!json_object_is_type(value, json_type_int) &&
          !json_object_is_type(value, json_type_double)) ||
         !(real >= 0 && real <= (double)max) || real != (double)(int64_t)real)
-        return fail(err, "bad_request", "'%s' must be a whole number from 0 to %" PRId64, key, max);
+        return fail(err, ERROR_BAD_REQUEST, "'%s' must be a whole number from 0 to %" PRId64, key,
+                    max);
     *number = (int64_t)real;
     return 0;
 }
@@ -85,8 +87,8 @@ int member_map(json_object *message, const char *key, json_object **map, struct 
         return 0;
     json_object_object_foreach (*map, name, value) {
         if (!json_text(value))
-            return fail(err, "bad_request", "in '%s', '%.80s' must be a string with no NUL", key,
-                        name);
+            return fail(err, ERROR_BAD_REQUEST, "in '%s', '%.80s' must be a string with no NUL",
+                        key, name);
     }
     return 0;
 }
@@ -103,7 +105,7 @@ json_object *member_variables(json_object *message, const char *key, struct erro
     json_object_object_foreach (map, name, value) {
         SCOPED_BUFFER struct buffer text = {0};
         if (!*name || strchr(name, '=')) {
-            error_set(err, "bad_request", "in '%s', '%.80s' cannot name a variable", key, name);
+            error_set(err, ERROR_BAD_REQUEST, "in '%s', '%.80s' cannot name a variable", key, name);
             return NULL;
         }
         if (buffer_printf(&text, err, "%s=%s", name, json_text(value)) < 0)

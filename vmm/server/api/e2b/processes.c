@@ -75,7 +75,7 @@ static int follow(struct rpc *rpc, struct session_listener *listener, struct err
     }
     report = session_listener_report(listener);
     if (report.timed_out)
-        return fail(err, "timed_out", "the command was killed when its time was up");
+        return fail(err, ERROR_TIMED_OUT, "the command was killed when its time was up");
     return rpc_send(rpc, event("end", describe_end(&report)), err);
 }
 
@@ -106,7 +106,8 @@ static const char **read_argv(json_object *config, struct error *err)
         return NULL;
     const char **argv = program ? json_text_list(arguments, 1) : NULL;
     if (!argv) {
-        error_set(err, "bad_request", "'process' needs 'cmd', and 'args' of strings with no NUL");
+        error_set(err, ERROR_BAD_REQUEST,
+                  "'process' needs 'cmd', and 'args' of strings with no NUL");
         return NULL;
     }
     memmove(argv + 1, argv, (arguments ? json_object_array_length(arguments) : 0) * sizeof(*argv));
@@ -133,7 +134,7 @@ static struct session_listener *spawn(struct rpc *rpc, struct error *err)
     SCOPED_FREE const char **env = json_text_list(variables, 0);
     command.note = json_format(config, false, NULL);
     if (!env || strlen(command.note) > COMMAND_SIZE_MAX) {
-        error_set(err, "too_large", "the command and its variables are over the limit of 2M");
+        error_set(err, ERROR_TOO_LARGE, "the command and its variables are over the limit of 2M");
         return NULL;
     }
     command.argv = argv;
@@ -162,7 +163,8 @@ static int read_target(json_object *message, struct session_target *target, stru
         member_text(selector, "tag", &target->tag, err) < 0)
         return -1;
     target->pid = (uint32_t)pid;
-    return pid || target->tag ? 0 : fail(err, "bad_request", "'process' needs a 'pid' or a 'tag'");
+    return pid || target->tag ? 0
+                              : fail(err, ERROR_BAD_REQUEST, "'process' needs a 'pid' or a 'tag'");
 }
 
 static json_object *reconnect(struct rpc *rpc, struct error *err)
@@ -194,7 +196,7 @@ static int pass_input(struct rpc *rpc, struct session_target target, json_object
         member_text(input, member_find(input, "pty") ? "pty" : "stdin", &text, err) < 0)
         return -1;
     if (!text)
-        return fail(err, "bad_request", "'input' needs 'stdin' or 'pty'");
+        return fail(err, ERROR_BAD_REQUEST, "'input' needs 'stdin' or 'pty'");
     if (base64_decode(&bytes, text, strlen(text), err) < 0)
         return -1;
     return session_send_input(rpc->sandbox->session, target, bytes.data, bytes.size, err);
@@ -248,7 +250,7 @@ static json_object *send_signal(struct rpc *rpc, struct error *err)
                  : !strcmp(name, "SIGNAL_SIGTERM") ? SIGTERM
                                                    : 0;
     if (!number && !json_get_int(rpc->request, "signal", 1, NSIG - 1, &number))
-        return done(fail(err, "bad_request",
+        return done(fail(err, ERROR_BAD_REQUEST,
                          "'signal' must be SIGNAL_SIGTERM, SIGNAL_SIGKILL or a signal's number"));
     return done(session_signal(rpc->sandbox->session, target, (int)number, err));
 }
@@ -262,7 +264,7 @@ static json_object *update(struct rpc *rpc, struct error *err)
     if (has_size < 0 || read_target(rpc->request, &target, err) < 0)
         return NULL;
     return done(has_size ? session_resize(rpc->sandbox->session, target, size, err)
-                         : fail(err, "bad_request", "'pty' is missing"));
+                         : fail(err, ERROR_BAD_REQUEST, "'pty' is missing"));
 }
 
 int processes_serve(struct http_call *call, struct error *err)

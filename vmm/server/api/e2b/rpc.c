@@ -63,7 +63,7 @@ int rpc_idle(struct rpc *rpc, json_object *keepalive, struct error *err)
     SCOPED_JSON json_object *taken = keepalive;
 
     if (clock_now() >= rpc->deadline)
-        return fail(err, "timed_out", "the call's time is up");
+        return fail(err, ERROR_TIMED_OUT, "the call's time is up");
     return clock_now() >= rpc->keepalive_at ? rpc_send(rpc, TAKE(taken), err) : 0;
 }
 
@@ -108,21 +108,21 @@ int rpc_receive(struct rpc *rpc, struct error *err)
     if (envelope.size == 0)
         return 0;
     if (*envelope.data != 0)
-        return fail(err, "not_supported", "a message is compressed, or has an unknown flag");
+        return fail(err, ERROR_NOT_SUPPORTED, "a message is compressed, or has an unknown flag");
     if (envelope.size == ENVELOPE_SIZE)
         memcpy(&length, envelope.data + 1, sizeof(length));
     const size_t size = be32toh(length);
     if (size > RPC_MESSAGE_MAX)
-        return fail(err, "too_large", "a message is over the limit of 16M");
+        return fail(err, ERROR_TOO_LARGE, "a message is over the limit of 16M");
     if (read_up_to(rpc->x, &envelope, ENVELOPE_SIZE + size, err) < 0)
         return -1;
     if (envelope.size < ENVELOPE_SIZE + size)
-        return fail(err, "bad_request", "a message is cut short");
+        return fail(err, ERROR_BAD_REQUEST, "a message is cut short");
     const struct buffer text = {.data = envelope.data + ENVELOPE_SIZE, .size = size};
     if (exchange_parse_json(rpc->x, &text, &rpc->request, err) < 0)
         return -1;
     if (!json_object_is_type(rpc->request, json_type_object))
-        return fail(err, "bad_request", "a message is not a JSON object");
+        return fail(err, ERROR_BAD_REQUEST, "a message is not a JSON object");
     return 1;
 }
 
@@ -133,7 +133,7 @@ static int read_times(struct rpc *rpc, struct error *err)
     int64_t seconds;
 
     if (timeout && !digits_parse(timeout, TIMEOUT_MS_MAX, &rpc->timeout))
-        return fail(err, "bad_request", "Connect-Timeout-Ms must have 1 to 10 digits");
+        return fail(err, ERROR_BAD_REQUEST, "Connect-Timeout-Ms must have 1 to 10 digits");
     if (!interval || !digits_parse(interval, KEEPALIVE_SECONDS_MAX, &seconds) || seconds == 0)
         seconds = KEEPALIVE_SECONDS_MAX;
     rpc->timeout *= MILLISECOND;
@@ -147,14 +147,14 @@ static int read_request(struct rpc *rpc, const struct rpc_method *method, struct
     const char *type = method->streams ? STREAM_TYPE : "application/json";
 
     if (!exchange_has_type(rpc->x, type))
-        return fail(err, "bad_type", "%s takes only %s", method->name, type);
+        return fail(err, ERROR_BAD_TYPE, "%s takes only %s", method->name, type);
     if (access_user(rpc->x, &rpc->user, err) < 0 || read_times(rpc, err) < 0)
         return -1;
     exchange_limit_body(rpc->x, method->streams ? UINT64_MAX : RPC_MESSAGE_MAX);
     if (!method->streams)
         return (rpc->request = exchange_read_json(rpc->x, err)) ? 0 : -1;
     int found = rpc_receive(rpc, err);
-    return found == 0 ? fail(err, "bad_request", "the request has no message") : MIN(found, 0);
+    return found == 0 ? fail(err, ERROR_BAD_REQUEST, "the request has no message") : MIN(found, 0);
 }
 
 int rpc_serve(struct http_call *call, const struct rpc_method *methods, struct error *err)
@@ -167,7 +167,7 @@ int rpc_serve(struct http_call *call, const struct rpc_method *methods, struct e
     while (method->name && strcmp(method->name, call->parameters[0]) != 0)
         method++;
     if (!method->name)
-        return fail(err, "not_supported", "mayfly has no method '%.80s'", call->parameters[0]);
+        return fail(err, ERROR_NOT_SUPPORTED, "mayfly has no method '%.80s'", call->parameters[0]);
     if (read_request(&rpc, method, err) < 0)
         return -1;
     json_object *answer = method->serve(&rpc, err);

@@ -36,6 +36,6 @@ MUST_CHECK int rpc_receive(struct rpc *rpc, struct error *err);
 MUST_CHECK int rpc_send(struct rpc *rpc, json_object *message, struct error *err);
 
 /* When a stream that has nothing to send must next call rpc_idle(), which takes a message that says
- * nothing. It fails with "timed_out" once the client's time is up. */
+ * nothing. It fails with ERROR_TIMED_OUT once the client's time is up. */
 int64_t rpc_wake(const struct rpc *rpc);
 MUST_CHECK int rpc_idle(struct rpc *rpc, json_object *keepalive, struct error *err);

@@ -105,7 +105,7 @@ static void log_end(const struct e2b_sandbox *sandbox)
     json_set_text(details, "id", sandbox->id);
     json_set_text(details, "key", sandbox->tenant->name);
     json_set_text(details, "status", json_get_text(summary, "status"));
-    json_set_text(details, "error", sandbox->result.error.code);
+    json_set_text(details, "error", error_code_name(sandbox->result.error.code));
     log_event("session", details);
 }
 
@@ -151,7 +151,7 @@ static struct e2b_sandbox *enter(struct e2b_sandbox *sandbox, struct error *err)
     struct e2b_sandbox **slot = &sandboxes;
 
     if (stopped) {
-        error_set(err, "draining", "the server is shutting down");
+        error_set(err, ERROR_DRAINING, "the server is shutting down");
         return NULL;
     }
     for (; *slot; slot = &(*slot)->next) {
@@ -162,7 +162,7 @@ static struct e2b_sandbox *enter(struct e2b_sandbox *sandbox, struct error *err)
             continue;
         if (!strcmp(sandbox->order_hash.hex, (*slot)->order_hash.hex))
             return e2b_sandbox_hold(*slot);
-        error_set(err, "conflict", "this Idempotency-Key was used for a different request");
+        error_set(err, ERROR_CONFLICT, "this Idempotency-Key was used for a different request");
         return NULL;
     }
     sandbox->request.session = sandbox->session;
@@ -183,10 +183,10 @@ static int explain_failure(const struct e2b_sandbox *sandbox, struct error *err)
     const char *rule = json_get_text(denial, "rule");
 
     if (!result->error.code)
-        return fail(err, "conflict", "the sandbox ended as soon as it had started");
+        return fail(err, ERROR_CONFLICT, "the sandbox ended as soon as it had started");
     *err = result->error;
     if (result->status == STATUS_DENIED)
-        err->code = rule && !strcmp(rule, "sessions.max") ? "quota_exceeded" : "denied";
+        err->code = rule && !strcmp(rule, "sessions.max") ? ERROR_QUOTA_EXCEEDED : ERROR_DENIED;
     return -1;
 }
 
@@ -212,7 +212,7 @@ int e2b_sandbox_await(struct e2b_sandbox *sandbox, int cancel, struct error *err
     /* With a key, a retry can still claim it. */
     if (!*sandbox->retry_key.hex)
         session_close(sandbox->session, "abandoned");
-    return fail(err, "client_gone", "the client left before its sandbox had started");
+    return fail(err, ERROR_CLIENT_GONE, "the client left before its sandbox had started");
 }
 
 void e2b_sandbox_kill(struct e2b_sandbox *sandbox)

@@ -128,7 +128,7 @@ static struct e2b_sandbox *resume(struct e2b_sandbox *paused, const struct http_
     HOLD(&paused->turn);
 
     if (!snapshot_store_has(paused)) {
-        error_set(err, "not_found", "the sandbox '%s' was not found", paused->id);
+        error_set(err, ERROR_NOT_FOUND, "the sandbox '%s' was not found", paused->id);
         return NULL;
     }
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =

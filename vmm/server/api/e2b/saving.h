@@ -9,7 +9,7 @@ MUST_CHECK int saving_pause(struct e2b_sandbox *sandbox, struct error *err);
 void saving_pause_later(void *sandbox);
 
 /* Replaces a paused *box with one that runs for `timeout`. If another call has resumed or killed it
- * meanwhile, fails with "not_found". After any other failure it is still paused. */
+ * meanwhile, fails with ERROR_NOT_FOUND. After any other failure it is still paused. */
 MUST_CHECK int saving_resume(struct e2b_sandbox **sandbox, const struct http_call *call,
                              int64_t timeout, struct error *err);
 /* The order and contexts of a box. Take it before the save: a context that is made after it names a

@@ -24,16 +24,17 @@ static int check_room(const struct e2b_sandbox *sandbox, uint64_t size, struct e
         if (!e2b_sandbox_is_owned_by(each, sandbox->tenant))
             continue;
         if (is_called(each, sandbox->name))
-            return fail(err, "conflict", "there is a snapshot named '%s' already", sandbox->name);
+            return fail(err, ERROR_CONFLICT, "there is a snapshot named '%s' already",
+                        sandbox->name);
         count++;
         size += session_snapshot_size(each->snapshot);
     }
     if (count > limits->max)
-        return fail(err, "quota_exceeded",
+        return fail(err, ERROR_QUOTA_EXCEEDED,
                     "the policy's sessions.snapshots.max of %" PRIu64 " are kept already",
                     limits->max);
     if (size > limits->max_size)
-        return fail(err, "quota_exceeded",
+        return fail(err, ERROR_QUOTA_EXCEEDED,
                     "this would take more than the policy's sessions.snapshots.max_size of %s",
                     units_format_size(limits->max_size).text);
     return 0;

@@ -4,7 +4,7 @@
 #include "vmm/server/api/e2b/sandbox.h"
 
 /* As a struct session_saving's `keep`, with a box that was never started as the context. Fails with
- * "quota_exceeded" beyond its policy's limits, and "conflict" if its name is taken. */
+ * ERROR_QUOTA_EXCEEDED beyond its policy's limits, and ERROR_CONFLICT if its name is taken. */
 MUST_CHECK int snapshot_store_add(void *sandbox, struct session_snapshot *snapshot,
                                   struct error *err);
 /* False if it had gone already. With a `reason`, its loss goes on record. */

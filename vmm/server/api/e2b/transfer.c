@@ -50,7 +50,7 @@ int transfer_download(struct http_call *call, struct error *err)
     if (!sandbox)
         return -1;
     if (!path)
-        return fail(err, "bad_request", "'path' is missing");
+        return fail(err, ERROR_BAD_REQUEST, "'path' is missing");
     SCOPED_SESSION_FILE struct session_file *file =
         session_file_open(sandbox->session, "read", path, given(call->x, "username"), NULL, err);
     ssize_t size =
@@ -97,7 +97,7 @@ static int read_metadata(struct upload *upload, struct error *err)
         const char *key = name + strlen(METADATA_PREFIX);
         size += strlen(key) + strlen(json_text(value)) + METADATA_OVERHEAD;
         if (!*key || strlen(key) > METADATA_KEY_MAX || size > METADATA_SIZE_MAX)
-            return fail(err, "bad_request",
+            return fail(err, ERROR_BAD_REQUEST,
                         "a file's metadata may have keys of 1 to %d bytes, and %d bytes in all",
                         METADATA_KEY_MAX, METADATA_SIZE_MAX);
         json_set_text(upload->metadata, key, json_text(value));
@@ -134,10 +134,10 @@ static int check_not_written(struct upload *upload, const char *path, struct err
     SCOPED_SESSION_FILE struct session_file *file = session_file_open(
         upload->sandbox->session, "stat", path, given(upload->x, "username"), NULL, err);
     if (!file || session_file_finish(file, &entry, err) < 0)
-        return strcmp(err->code, "not_found") ? -1 : 0;
+        return err->code != ERROR_NOT_FOUND ? -1 : 0;
     if (json_get_flag(upload->seen, entry.path))
-        return fail(err, "bad_request", "two files would be %.700s: give one of them another name",
-                    entry.path);
+        return fail(err, ERROR_BAD_REQUEST,
+                    "two files would be %.700s: give one of them another name", entry.path);
     return 0;
 }
 
@@ -146,9 +146,10 @@ static int store(struct upload *upload, const char *path, struct error *err)
     struct session_entry entry;
 
     if (!path || !*path)
-        return fail(err, "bad_request", "a file has no path: give 'path', or a part's 'filename'");
+        return fail(err, ERROR_BAD_REQUEST,
+                    "a file has no path: give 'path', or a part's 'filename'");
     if (json_object_array_length(upload->written) == UPLOAD_FILES_MAX)
-        return fail(err, "too_large", "one upload may hold %d files", UPLOAD_FILES_MAX);
+        return fail(err, ERROR_TOO_LARGE, "one upload may hold %d files", UPLOAD_FILES_MAX);
     if (check_not_written(upload, path, err) < 0)
         return -1;
     SCOPED_SESSION_FILE struct session_file *file =
@@ -157,7 +158,7 @@ static int store(struct upload *upload, const char *path, struct error *err)
     if (!file || pass_content(upload, file, err) < 0 || session_file_finish(file, &entry, err) < 0)
         return -1;
     if (strlen(entry.path) >= PATH_MAX)
-        return fail(err, "guest_protocol", "the guest broke the protocol: a path is too long");
+        return fail(err, ERROR_GUEST_PROTOCOL, "the guest broke the protocol: a path is too long");
 
     json_object *about = json_new_object();
     json_set_text(about, "name", pathname_last(entry.path));
@@ -183,12 +184,12 @@ static int store_parts(struct upload *upload, const char *path, struct error *er
         if (!parts->name || strcmp(parts->name, "file") != 0)
             continue;
         if (path && json_object_array_length(upload->written) > 0)
-            return fail(err, "bad_request", "'path' names one file, and there are more");
+            return fail(err, ERROR_BAD_REQUEST, "'path' names one file, and there are more");
         if (store(upload, path ? path : parts->filename, err) < 0)
             return -1;
     }
     if (found == 0 && json_object_array_length(upload->written) == 0)
-        return fail(err, "bad_request", "the form has no part named 'file'");
+        return fail(err, ERROR_BAD_REQUEST, "the form has no part named 'file'");
     return found;
 }
 

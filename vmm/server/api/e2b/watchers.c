@@ -60,7 +60,7 @@ static struct watcher *find(struct watchers *watchers, const char *id, struct er
         if (watchers->slots[i].watch && !strcmp(id, watchers->slots[i].id.text))
             return &watchers->slots[i];
     }
-    error_set(err, "not_found", "there is no such watcher");
+    error_set(err, ERROR_NOT_FOUND, "there is no such watcher");
     return NULL;
 }
 

@@ -52,16 +52,16 @@ static int answer(struct http_call *call, bool allowed, struct error *err)
         return -1;
     if (json_object_object_length(body) != (reason != NULL) ||
         (reason && strlen(reason) > REASON_MAX))
-        return fail(err, "bad_request", "the only field is \"reason\", of at most %d bytes",
+        return fail(err, ERROR_BAD_REQUEST, "the only field is \"reason\", of at most %d bytes",
                     REASON_MAX);
     if (is_own(call->tenant, id))
-        return fail(err, "forbidden",
+        return fail(err, ERROR_FORBIDDEN,
                     "the key that asks cannot answer: it can only cancel the run");
     json_set_text(by, "key", call->tenant->name);
     json_set_text(by, "key_id", call->tenant->id);
     json_set_text(by, "peer", exchange_peer(call->x));
     if (!may_answer(call->tenant, id))
-        return fail(err, "not_found", "no such call waits for this key's answer");
+        return fail(err, ERROR_NOT_FOUND, "no such call waits for this key's answer");
     if (approval_answer(id, allowed, reason, by, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);

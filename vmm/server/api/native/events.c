@@ -78,7 +78,7 @@ static int pass_outputs(const struct relay *relay, const int outputs[2], struct 
         const long ready =
             TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), KEEPALIVE_INTERVAL / MILLISECOND));
         if (ready < 0 || waits[2].revents)
-            return fail(err, "client_gone", "the client has gone");
+            return fail(err, ERROR_CLIENT_GONE, "the client has gone");
         if (ready == 0 && send_event(relay, "keepalive", "", "", 0, err) < 0)
             return -1;
         for (size_t i = 0; i < ARRAY_LEN(sources); i++) {

@@ -5,7 +5,7 @@
 
 static int fail_too_large(const struct output_files *output_files, struct error *err)
 {
-    return fail(err, "too_large", "the files are over the server's --max-body of %s",
+    return fail(err, ERROR_TOO_LARGE, "the files are over the server's --max-body of %s",
                 units_format_size(output_files->limit).text);
 }
 
@@ -44,7 +44,7 @@ static int end(struct tree_sink *sink, const struct tree_entry *entry, struct er
     if (output_files->current.size > output_files->limit - output_files->size)
         return fail_too_large(output_files, err);
     if (json_object_array_length(output_files->contents) == OUTPUT_FILES_FILES_MAX)
-        return fail(err, "too_large", "there are over %d files: use an archive",
+        return fail(err, ERROR_TOO_LARGE, "there are over %d files: use an archive",
                     OUTPUT_FILES_FILES_MAX);
     if (base64_append(&text, output_files->current.data, output_files->current.size, err) < 0)
         return -1;

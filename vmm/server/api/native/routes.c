@@ -17,7 +17,7 @@
 static int route_health(struct http_call *call, struct error *err)
 {
     if (capacity_usage().draining)
-        return fail(err, "draining", "the server is shutting down");
+        return fail(err, ERROR_DRAINING, "the server is shutting down");
     json_object *health = json_new_object();
     json_set_flag(health, "ok", true);
     json_set_text(health, "status", "ok");
@@ -101,7 +101,7 @@ static void refuse(struct exchange *x, unsigned status, const struct error *err)
     json_object *answer = json_new_object();
     json_object *error = json_new_object();
 
-    json_set_text(error, "code", err->code);
+    json_set_text(error, "code", error_code_name(err->code));
     json_set_text(error, "message", err->message);
     json_set_flag(answer, "ok", false);
     json_set(answer, "error", error);

@@ -41,7 +41,7 @@ void run_release(struct run **released)
 struct run *run_hold(struct run *run, struct error *err)
 {
     if (run->dropped && run->state == RUN_FINISHED) {
-        error_set(err, "result_dropped",
+        error_set(err, ERROR_RESULT_DROPPED,
                   "the run has finished, but its result was deleted, or made way for later ones");
         return NULL;
     }
@@ -52,7 +52,7 @@ struct run *run_hold(struct run *run, struct error *err)
 static struct run *replay(struct run *run, const struct run_request *run_request, struct error *err)
 {
     if (strcmp(run->fingerprint.hex, run_request->fingerprint.hex) != 0) {
-        error_set(err, "conflict", "this Idempotency-Key was used for a different request");
+        error_set(err, ERROR_CONFLICT, "this Idempotency-Key was used for a different request");
         return NULL;
     }
     return run_hold(run, err);

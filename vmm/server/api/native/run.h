@@ -21,11 +21,11 @@ struct run;
 /*
  * Starts the order, which it takes. With an idempotency key that this key has used for the same
  * order, it returns the earlier run instead, and sets *replayed; for another order it fails with
- * "conflict". `outputs`, if not NULL, are sockets for stdout and stderr, which are taken too.
+ * ERROR_CONFLICT. `outputs`, if not NULL, are sockets for stdout and stderr, which are taken too.
  */
 MUST_CHECK struct run *run_start(struct run_request **run_request, const char *idempotency_key,
                                  int outputs[2], bool *replayed, struct error *err);
-/* One of this key's. Fails with "not_found" or "result_dropped". */
+/* One of this key's. Fails with ERROR_NOT_FOUND or ERROR_RESULT_DROPPED. */
 MUST_CHECK struct run *run_find(const struct tenant *tenant, const char *id, struct error *err);
 /* A run whose approval this key may answer; otherwise NULL. */
 struct run *run_find_to_approve(const struct tenant *approver, const char *id);

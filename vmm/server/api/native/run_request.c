@@ -46,7 +46,7 @@ struct upload *run_request_add_upload(struct run_request *run_request, const cha
                                       struct error *err)
 {
     if (run_request->upload_count == RUN_REQUEST_FILES_MAX) {
-        error_set(err, "too_large", "there are over %d files: use an archive",
+        error_set(err, ERROR_TOO_LARGE, "there are over %d files: use an archive",
                   RUN_REQUEST_FILES_MAX);
         return NULL;
     }
@@ -161,7 +161,7 @@ static int check_manner(struct run_request *run_request, const struct exchange *
     run_request->async |=
         run_request->webhook || (preference && strcasestr(preference, "respond-async"));
     if (run_request->stream && (run_request->async || exchange_header(x, "Idempotency-Key")))
-        return fail(err, "bad_request",
+        return fail(err, ERROR_BAD_REQUEST,
                     "a stream is not stored, so it cannot be asynchronous or have a webhook or an "
                     "Idempotency-Key");
     if (!run_request->webhook)

@@ -10,7 +10,7 @@
 #define LIST_MAX 100000
 #define FIELD_NAME_MAX 32
 
-#define fail_type(err, what) fail(err, "bad_request", "it must be " what)
+#define fail_type(err, what) fail(err, ERROR_BAD_REQUEST, "it must be " what)
 
 typedef int field_reader(struct run_request *run_request, json_object *value, void *target,
                          struct error *err);
@@ -75,7 +75,7 @@ READER(read_cpus, unsigned)
 
     *target = (unsigned)count;
     if (count < 1 || count > VM_CPUS_MAX)
-        return fail(err, "bad_request", "it must be a whole number from 1 to %d", VM_CPUS_MAX);
+        return fail(err, ERROR_BAD_REQUEST, "it must be a whole number from 1 to %d", VM_CPUS_MAX);
     return 0;
 }
 
@@ -88,14 +88,14 @@ READER(read_engine, const char *)
     if (!strcmp(*target, "auto"))
         *target = asked;
     if (strcmp(asked, "auto") != 0 && strcmp(asked, *target) != 0)
-        return fail(err, "bad_request", "this server runs only the %s engine", *target);
+        return fail(err, ERROR_BAD_REQUEST, "this server runs only the %s engine", *target);
     return 0;
 }
 
 READER(read_list, const char *const *)
 {
     if (*target)
-        return fail(err, "bad_request", "it is given twice");
+        return fail(err, ERROR_BAD_REQUEST, "it is given twice");
     if (json_object_is_type(value, json_type_array) && json_object_array_length(value) <= LIST_MAX)
         *target = json_text_list(value, 0);
     return *target ? 0 : fail_type(err, "an array of at most 100,000 strings, with no NUL");
@@ -114,9 +114,9 @@ static int read_pairs(struct run_request *run_request, json_object *value, void 
     json_object_object_foreach (value, name, member) {
         SCOPED_BUFFER struct buffer pair = {0};
         if (!*name || strchr(name, '='))
-            return fail(err, "bad_request", "'%.80s' cannot be a name", name);
+            return fail(err, ERROR_BAD_REQUEST, "'%.80s' cannot be a name", name);
         if (!json_text(member) && !*scalar_text(member))
-            return fail(err, "bad_request", "'%.80s' must be a string with no NUL", name);
+            return fail(err, ERROR_BAD_REQUEST, "'%.80s' must be a string with no NUL", name);
         if (buffer_printf(&pair, err, "%s=%s", name, scalar_text(member)) < 0)
             return -1;
         json_append_text(pairs, pair.data);
@@ -128,7 +128,7 @@ static int read_content(json_object *value, bool is_base64, struct buffer *conte
                         struct error *err)
 {
     if (content->data)
-        return fail(err, "bad_request", "it is given both as text and in base64");
+        return fail(err, ERROR_BAD_REQUEST, "it is given both as text and in base64");
     if (!json_object_is_type(value, json_type_string))
         return fail_type(err, "a string");
     const char *text = json_object_get_string(value);
@@ -166,7 +166,7 @@ static int read_file_member(struct upload *file, const char *name, json_object *
     if (!strcmp(name, "content") || !strcmp(name, "content_base64"))
         return read_content(value, strcmp(name, "content") != 0, &file->content, err);
     if (strcmp(name, "executable") != 0)
-        return fail(err, "bad_request", "a file has no such field");
+        return fail(err, ERROR_BAD_REQUEST, "a file has no such field");
     if (read_flag_into(value, &executable, err) < 0)
         return -1;
     file->mode |= executable ? S_IXUSR | S_IXGRP | S_IXOTH : 0;
@@ -269,7 +269,7 @@ int run_request_apply_fields(struct run_request *run_request, struct error *err)
     json_object_object_foreach (run_request->fields, name, value) {
         const struct field *field = find_field(name, request->tool ? FOR_TOOLS : FOR_COMMANDS);
         if (!field)
-            return fail(err, "bad_request", "there is no field '%.80s'%s", name,
+            return fail(err, ERROR_BAD_REQUEST, "there is no field '%.80s'%s", name,
                         request->tool ? ": a tool's arguments go in \"input\""
                                       : ": GET /openapi.json lists them");
         if ((value || field->read == read_input) &&
@@ -280,7 +280,7 @@ int run_request_apply_fields(struct run_request *run_request, struct error *err)
         buffer_append(&run_request->input, "{}", 2, err) < 0)
         return -1;
     if (!request->tool && !request->image && !(request->command && *request->command))
-        return fail(err, "bad_request",
+        return fail(err, ERROR_BAD_REQUEST,
                     "\"command\" is missing, such as [\"sh\", \"-c\", \"...\"]");
     if (requested_egress_check(&request->requested_egress, err) < 0)
         return -1;

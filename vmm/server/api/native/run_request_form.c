@@ -38,7 +38,7 @@ static int add_field(struct run_request *run_request, struct exchange *x, const 
             json_set(run_request->fields, name, json_new_array());
         json_append(json_get(run_request->fields, name, json_type_array), TAKE(value));
     } else if (json_object_object_get_ex(run_request->fields, name, NULL)) {
-        return fail(err, "bad_request", "the field '%.80s' is given twice", name);
+        return fail(err, ERROR_BAD_REQUEST, "the field '%.80s' is given twice", name);
     } else {
         json_set(run_request->fields, name, TAKE(value));
     }
@@ -62,7 +62,7 @@ static int take_part(struct run_request *run_request, struct exchange *x, struct
         return 0;
     }
     if (!parts->name)
-        return fail(err, "bad_request", "a part of the form has no name");
+        return fail(err, ERROR_BAD_REQUEST, "a part of the form has no name");
     return content.size > 0 ? add_field(run_request, x, parts->name, &content, err) : 0;
 }
 
@@ -76,7 +76,7 @@ int run_request_read_form(struct run_request *run_request, struct exchange *x, s
         return -1;
     for (size_t count = 0; (found = multipart_next(&parts, err)) > 0; count++) {
         if (count - run_request->upload_count == FIELDS_MAX)
-            return fail(err, "too_large", "the form has over %d fields", FIELDS_MAX);
+            return fail(err, ERROR_TOO_LARGE, "the form has over %d fields", FIELDS_MAX);
         if (take_part(run_request, x, &parts, err) < 0)
             return -1;
     }

@@ -52,7 +52,7 @@ static int answer_pending(struct exchange *x, struct run *run)
 static int fail_gone(struct run *run, struct error *err)
 {
     run_abandon(run);
-    return fail(err, "client_gone", "the client has gone");
+    return fail(err, ERROR_CLIENT_GONE, "the client has gone");
 }
 
 static int answer_when_done(const struct http_call *call, struct run *run, struct error *err)
@@ -114,7 +114,7 @@ static int submit(struct http_call *call, const char *tool, struct error *err)
     bool replayed;
 
     if (key && (!*key || strlen(key) > IDEMPOTENCY_KEY_MAX))
-        return fail(err, "bad_request", "an Idempotency-Key has 1 to %d bytes",
+        return fail(err, ERROR_BAD_REQUEST, "an Idempotency-Key has 1 to %d bytes",
                     IDEMPOTENCY_KEY_MAX);
     SCOPED_RUN_REQUEST struct run_request *run_request = run_request_read(call, tool, err);
     if (!run_request)

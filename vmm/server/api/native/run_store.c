@@ -109,8 +109,8 @@ int run_store_add(struct tenant *tenant, struct run *run, struct error *err)
     if (!store && !(store = make_run_store(tenant)))
         return fail_memory(err);
     if (run->kept && store->count >= RECORDS_MAX)
-        return fail(err, "quota_exceeded", "this key has %d runs stored: wait for some to expire",
-                    RECORDS_MAX);
+        return fail(err, ERROR_QUOTA_EXCEEDED,
+                    "this key has %d runs stored: wait for some to expire", RECORDS_MAX);
     run->store = store;
     store->count++;
     TAILQ_INSERT_TAIL(&store->lists[LIVE], run, link);
@@ -162,7 +162,7 @@ struct run *run_find(const struct tenant *tenant, const char *id, struct error *
     struct run *run = find_on(run_store_of(tenant), id);
 
     if (!run) {
-        error_set(err, "not_found", "this key has no such run: it may have expired");
+        error_set(err, ERROR_NOT_FOUND, "this key has no such run: it may have expired");
         return NULL;
     }
     return run_hold(run, err);

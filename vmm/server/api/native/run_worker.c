@@ -103,7 +103,7 @@ static void record(const struct run_worker *worker, json_object *document)
     json_set_text(details, "key", worker->run_request->tenant->name);
     json_set_text(details, "status", status);
     if (sandbox_result_has_error(result))
-        json_set_text(details, "error", result->error.code);
+        json_set_text(details, "error", error_code_name(result->error.code));
     log_event("run", details);
 }
 

@@ -73,7 +73,7 @@ static void record(const char *id, const char *outcome, const struct error *err)
 static bool attempt(const struct queued_webhook *queued_webhook)
 {
     SCOPED_TENANT struct tenant *tenant = tenants_find(queued_webhook->queue->owner);
-    struct error err = {"denied", "the key is no longer valid"};
+    struct error err = {ERROR_DENIED, "the key is no longer valid"};
 
     if (tenant && webhook_post(tenant->policy, queued_webhook->url, queued_webhook->id,
                                &queued_webhook->body, &err) == 0) {
@@ -81,7 +81,7 @@ static bool attempt(const struct queued_webhook *queued_webhook)
         return false;
     }
     const bool again =
-        queued_webhook->attempts < ARRAY_LEN(retry_delays) && strcmp(err.code, "denied") != 0;
+        queued_webhook->attempts < ARRAY_LEN(retry_delays) && err.code != ERROR_DENIED;
     record(queued_webhook->id, again ? "retrying" : "abandoned", &err);
     return again;
 }
@@ -149,7 +149,7 @@ static int enqueue(const struct tenant *tenant, struct queued_webhook **queued_w
     if (!queue)
         return fail_memory(err);
     if (queue->count >= WAITING_MAX || queue->bytes > service.stored_max)
-        return fail(err, "overloaded", "too many of this key's notices are undelivered");
+        return fail(err, ERROR_OVERLOADED, "too many of this key's notices are undelivered");
     struct queued_webhook *taken = TAKE(*queued_webhook);
     taken->queue = queue;
     queue->count++;
@@ -165,7 +165,7 @@ void webhook_send(const struct tenant *tenant, const char *url, const char *id, 
 {
     SCOPED(queued_webhook_free)
     struct queued_webhook *queued_webhook = calloc(1, sizeof(*queued_webhook));
-    struct error err = {"host_error", "the host is out of memory"};
+    struct error err = {ERROR_HOST_ERROR, "the host is out of memory"};
 
     if (queued_webhook)
         snprintf(queued_webhook->id, sizeof(queued_webhook->id), "%s", id);

@@ -42,11 +42,12 @@ int webhook_parse(const char *text, const struct policy *policy, struct endpoint
         curl_url_get(url, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) ||
         !host_parse(host, strlen(host), endpoint->host) ||
         !(endpoint->port = (uint16_t)strtoul(port, NULL, 10)))
-        return fail(err, "bad_request", "it must be an https URL of at most %d bytes, with no user",
-                    URL_MAX);
+        return fail(err, ERROR_BAD_REQUEST,
+                    "it must be an https URL of at most %d bytes, with no user", URL_MAX);
     const struct webhook_rule *rule = policy_find_webhook(policy, endpoint, NULL);
     if (is_plain && rule && !rule->address)
-        return fail(err, "bad_request", "http is only for a host whose address the policy pins");
+        return fail(err, ERROR_BAD_REQUEST,
+                    "http is only for a host whose address the policy pins");
     return 0;
 }
 
@@ -65,7 +66,7 @@ static int sign(const struct webhook_rule *rule, const char *id, int64_t time,
         return -1;
     if (!HMAC(EVP_sha256(), key.data, (int)key.size, (const unsigned char *)message.data,
               message.size, digest, NULL))
-        return fail(err, "host_error", "cannot sign the notice");
+        return fail(err, ERROR_HOST_ERROR, "cannot sign the notice");
     return base64_append(header, digest, sizeof(digest), err);
 }
 
@@ -161,7 +162,7 @@ int webhook_post(const struct policy *policy, const char *url, const char *id,
 
     if (webhook_parse(url, policy, &endpoint, err) < 0 ||
         !(attempt.rule = policy_find_webhook(policy, &endpoint, NULL)))
-        return fail(err, "denied", "the key's policy does not allow this webhook");
+        return fail(err, ERROR_DENIED, "the key's policy does not allow this webhook");
     if (sign(attempt.rule, id, time, body, &signature, err) < 0)
         return -1;
     if (!(attempt.curl = curl_easy_init()) || !add_line(&attempt.headers, "Expect:") ||
@@ -169,16 +170,16 @@ int webhook_post(const struct policy *policy, const char *url, const char *id,
         !add_line(&attempt.headers, "webhook-id: %s", id) ||
         !add_line(&attempt.headers, "webhook-timestamp: %" PRId64, time) ||
         !add_line(&attempt.headers, "%s", signature.data) || !configure(&attempt, url, body))
-        return fail(err, "host_error", "cannot set up the request");
+        return fail(err, ERROR_HOST_ERROR, "cannot set up the request");
 
     const CURLcode outcome = curl_easy_perform(attempt.curl);
     curl_easy_getinfo(attempt.curl, CURLINFO_RESPONSE_CODE, &status);
     if (status / 100 == 2)
         return 0;
     if (outcome == CURLE_COULDNT_CONNECT && attempt.refused_address)
-        return fail(err, "denied", "%s has a private address, which its rule must pin",
+        return fail(err, ERROR_DENIED, "%s has a private address, which its rule must pin",
                     endpoint.host);
     if (status)
-        return fail(err, "webhook_failed", "%s answered %ld", endpoint.host, status);
-    return fail(err, "webhook_failed", "%s: %s", endpoint.host, curl_easy_strerror(outcome));
+        return fail(err, ERROR_WEBHOOK_FAILED, "%s answered %ld", endpoint.host, status);
+    return fail(err, ERROR_WEBHOOK_FAILED, "%s: %s", endpoint.host, curl_easy_strerror(outcome));
 }

@@ -1,0 +1,106 @@
+#include "vmm/base/error_code.h"
+
+#include <string.h>
+
+static const char *const names[ERROR_CODE_COUNT] = {
+    [ERROR_APPROVAL] = "approval",
+    [ERROR_APPROVAL_DENIED] = "approval_denied",
+    [ERROR_APPROVAL_ERROR] = "approval_error",
+    [ERROR_APPROVAL_EXPIRED] = "approval_expired",
+    [ERROR_APPROVAL_REQUIRED] = "approval_required",
+    [ERROR_APPROVAL_STALE] = "approval_stale",
+    [ERROR_AUDIT_BROKEN] = "audit_broken",
+    [ERROR_AUDIT_ERROR] = "audit_error",
+    [ERROR_BAD_ARGUMENTS] = "bad_arguments",
+    [ERROR_BAD_BASE64] = "bad_base64",
+    [ERROR_BAD_CERTIFICATE] = "bad_certificate",
+    [ERROR_BAD_HTTP] = "bad_http",
+    [ERROR_BAD_IMAGE] = "bad_image",
+    [ERROR_BAD_JSON] = "bad_json",
+    [ERROR_BAD_KEYS] = "bad_keys",
+    [ERROR_BAD_METHOD] = "bad_method",
+    [ERROR_BAD_NAME] = "bad_name",
+    [ERROR_BAD_PATH] = "bad_path",
+    [ERROR_BAD_PATTERN] = "bad_pattern",
+    [ERROR_BAD_POLICY] = "bad_policy",
+    [ERROR_BAD_REQUEST] = "bad_request",
+    [ERROR_BAD_TYPE] = "bad_type",
+    [ERROR_BAD_USAGE] = "bad_usage",
+    [ERROR_BAD_USER] = "bad_user",
+    [ERROR_BAD_WORKDIR] = "bad_workdir",
+    [ERROR_BOOT_FAILED] = "boot_failed",
+    [ERROR_BUSY] = "busy",
+    [ERROR_CALLS_REMAIN] = "calls_remain",
+    [ERROR_CLIENT_GONE] = "client_gone",
+    [ERROR_CLOSED] = "closed",
+    [ERROR_COMMAND_NOT_FOUND] = "command_not_found",
+    [ERROR_CONFLICT] = "conflict",
+    [ERROR_DENIED] = "denied",
+    [ERROR_DISK_FAILED] = "disk_failed",
+    [ERROR_DISK_FULL] = "disk_full",
+    [ERROR_DRAINING] = "draining",
+    [ERROR_EGRESS_UNAVAILABLE] = "egress_unavailable",
+    [ERROR_ENGINE_UNAVAILABLE] = "engine_unavailable",
+    [ERROR_EXISTS] = "exists",
+    [ERROR_FORBIDDEN] = "forbidden",
+    [ERROR_GUEST_ERROR] = "guest_error",
+    [ERROR_GUEST_FAULT] = "guest_fault",
+    [ERROR_GUEST_LOST] = "guest_lost",
+    [ERROR_GUEST_PANIC] = "guest_panic",
+    [ERROR_GUEST_PROTOCOL] = "guest_protocol",
+    [ERROR_GUEST_UNRESPONSIVE] = "guest_unresponsive",
+    [ERROR_HOST_ERROR] = "host_error",
+    [ERROR_IDLE] = "idle",
+    [ERROR_IMAGE_CHANGED] = "image_changed",
+    [ERROR_IMAGE_NOT_FOUND] = "image_not_found",
+    [ERROR_INTERNAL] = "internal",
+    [ERROR_INTERNAL_ERROR] = "internal_error",
+    [ERROR_INTERRUPTED] = "interrupted",
+    [ERROR_KERNEL_DIED] = "kernel_died",
+    [ERROR_LAYER_FORBIDDEN] = "layer_forbidden",
+    [ERROR_NO_ANSWER] = "no_answer",
+    [ERROR_NOT_EXECUTABLE] = "not_executable",
+    [ERROR_NOT_FOUND] = "not_found",
+    [ERROR_NOT_INSTALLED] = "not_installed",
+    [ERROR_NOT_SAVED] = "not_saved",
+    [ERROR_NOT_SUPPORTED] = "not_supported",
+    [ERROR_OUTPUT_MISSING] = "output_missing",
+    [ERROR_OVERLOADED] = "overloaded",
+    [ERROR_QUOTA_EXCEEDED] = "quota_exceeded",
+    [ERROR_REGISTRY_DENIED] = "registry_denied",
+    [ERROR_REGISTRY_ERROR] = "registry_error",
+    [ERROR_RESULT_DROPPED] = "result_dropped",
+    [ERROR_SCHEMA_MISMATCH] = "schema_mismatch",
+    [ERROR_SESSION_ENDED] = "session_ended",
+    [ERROR_SKIPPED] = "skipped",
+    [ERROR_SYMBOLIC_LINK] = "symbolic_link",
+    [ERROR_TIMED_OUT] = "timed_out",
+    [ERROR_TIMEOUT] = "timeout",
+    [ERROR_TLS] = "tls",
+    [ERROR_TOO_COMPLEX] = "too_complex",
+    [ERROR_TOO_LARGE] = "too_large",
+    [ERROR_UNAUTHORIZED] = "unauthorized",
+    [ERROR_UPSTREAM] = "upstream",
+    [ERROR_VM_FAILED] = "vm_failed",
+    [ERROR_VM_STOPPED] = "vm_stopped",
+    [ERROR_WARM_UP_FAILED] = "warm_up_failed",
+    [ERROR_WEAK_JAIL] = "weak_jail",
+    [ERROR_WEBHOOK_FAILED] = "webhook_failed",
+    [ERROR_WRITE_FAILED] = "write_failed",
+    [ERROR_WRONG_ARCHITECTURE] = "wrong_architecture",
+};
+
+const char *error_code_name(enum error_code code)
+{
+    return names[code];
+}
+
+enum error_code error_code_among(const char *name, const enum error_code *allowed, size_t count,
+                                 enum error_code otherwise)
+{
+    for (size_t i = 0; name && i < count; i++) {
+        if (strcmp(name, names[allowed[i]]) == 0)
+            return allowed[i];
+    }
+    return otherwise;
+}
