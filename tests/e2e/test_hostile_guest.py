@@ -96,7 +96,7 @@ def entry(kind, name, *content, target=b"", mode=0o755):
 
 FILE, FOLDER, SYMLINK, HARD_LINK = 1, 2, 3, 4
 WELCOME, PONG, END = frame(2, struct.pack("<I", 1)), frame(4), frame(51)
-STARTED = WELCOME + frame(18, process=1)
+STARTED = WELCOME + frame(18, struct.pack("<I", 7), 1)
 STREAM_ENDS = frame(20, process=1) + frame(21, process=1)
 SUCCEEDED = STARTED + exited(exit_code=0) + STREAM_ENDS
 DATA = frame(49, b"text")

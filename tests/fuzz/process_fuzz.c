@@ -75,7 +75,7 @@ void fuzz_seed(void)
     for (size_t i = 0; i < ARRAY_LEN(endings); i++) {
         seed_bytes((uint8_t[]){20, (uint8_t)i}, 2);
         seed_frame(FRAME_PONG, 0, "", 0);
-        seed_frame(FRAME_STARTED, 1, "", 0);
+        seed_frame(FRAME_STARTED, 1, &(uint32_t){7}, sizeof(uint32_t));
         seed_frame(FRAME_STDOUT, 1, "caf\xc3\xa9 \xff\n", 8);
         seed_frame(FRAME_CREDIT, 1, &(struct credit){FRAME_STDIN, 0}, sizeof(struct credit));
         seed_frame(FRAME_STDERR, 1, "more than twenty bytes", 22);

@@ -41,7 +41,7 @@ $(eval $(call fuzz_target,arm64_image,20000,vmm/monitor/aarch64/image.c))
 $(eval $(call fuzz_target,arm64_snapshot,5000,$(patsubst %,vmm/monitor/aarch64/%.c,features gic \
 	platform registers state),$(call wrap,ioctl)))
 $(eval $(call fuzz_target,process,5000,$(FUZZ_LINK) vmm/base/json.c \
-	vmm/sandbox/process.c vmm/sandbox/streams.c vmm/protocol/guest_text.c))
+	vmm/sandbox/process.c vmm/sandbox/streams.c $(addprefix vmm/protocol/,agent_process.c guest_text.c)))
 $(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/copy/manifest.c \
 	$(addprefix vmm/protocol/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
 $(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec layer node rootfs \

@@ -35,6 +35,12 @@ static void claim(uint32_t type, const char *text)
     assert_int_equal(link_put(&script, type, 1, text, strlen(text), &err), 0);
 }
 
+static void claim_start(void)
+{
+    assert_int_equal(link_put(&script, FRAME_STARTED, 1, &(uint32_t){7}, sizeof(uint32_t), &err),
+                     0);
+}
+
 /* The guest says all of its script at once, and then nothing. Returns the error's code, or "". */
 static const char *follow(void)
 {
@@ -100,7 +106,7 @@ static void a_quiet_guest_is_pinged_while_input_trickles(UNUSED void **state)
 
 static void output_may_follow_the_exit(UNUSED void **state)
 {
-    claim(FRAME_STARTED, "");
+    claim_start();
     claim(FRAME_EXITED, EXIT_0);
     claim(FRAME_STDOUT, "longer");
     claim(FRAME_STDOUT, "");
@@ -128,7 +134,7 @@ static void illegal_frames_end_the_task(UNUSED void **state)
     };
 
     for (size_t i = 0; i < ARRAY_LEN(frames); i++) {
-        claim(FRAME_STARTED, "");
+        claim_start();
         claim(FRAME_STDERR, "");
         claim(frames[i].type, frames[i].text);
         assert_string_equal(follow(), "guest_protocol");
@@ -139,12 +145,12 @@ static void floods_end_the_task(UNUSED void **state)
 {
     static const char data[FRAME_DATA_MAX + 1];
 
-    claim(FRAME_STARTED, "");
+    claim_start();
     assert_int_equal(link_put(&script, FRAME_STDOUT, 1, data, sizeof(data), &err), 0);
     assert_string_equal(follow(), "guest_protocol");
     assert_contains(err.message, "too large");
 
-    claim(FRAME_STARTED, "");
+    claim_start();
     for (size_t sent = 0; sent <= STREAM_WINDOW; sent += FRAME_DATA_MAX)
         assert_int_equal(link_put(&script, FRAME_STDOUT, 1, data, FRAME_DATA_MAX, &err), 0);
     assert_string_equal(follow(), "guest_protocol");
@@ -160,7 +166,7 @@ static void a_guest_cannot_choose_a_code_or_steer_a_terminal(UNUSED void **state
 
 static void silence_ends_the_task(UNUSED void **state)
 {
-    claim(FRAME_STARTED, "");
+    claim_start();
     claim(FRAME_EXITED, EXIT_0);
     assert_string_equal(follow(), "guest_unresponsive");
 

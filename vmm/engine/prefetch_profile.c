@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
-#include "vmm/protocol/link.h"
+#include "vmm/protocol/agent_process.h"
 
 #define TIME_LIMIT (20 * SECOND)
 
@@ -16,25 +16,23 @@
 #define PAGE_OF_FILE (UINT64_C(1) << 61)
 #define PAGE_EXCLUSIVE (UINT64_C(1) << 56)
 
-static const char *const commands[WORKING_SET_COUNT] = {
-    [WORKING_SET_TRUE] = "[\"true\"]",
-    [WORKING_SET_PYTHON] = "[\"python3\",\"-c\",\"1\"]",
+static const char *const commands[WORKING_SET_COUNT][4] = {
+    [WORKING_SET_TRUE] = {"true"},
+    [WORKING_SET_PYTHON] = {"python3", "-c", "1"},
 };
 
-static int run(struct link *link, uint32_t id, const char *command, struct error *err)
+static int run(struct link *link, uint32_t id, const char *const *argv, struct error *err)
 {
-    char request[128];
-    int size = snprintf(request, sizeof(request), "{\"command\":%s,\"env\":[],\"workdir\":\"/\"}",
-                        command);
+    const struct agent_command command = {.argv = argv, .workdir = "/"};
+    struct agent_process process = {.id = id};
     struct frame frame = {0};
 
-    if (link_put(link, FRAME_START, id, request, (size_t)size, err) < 0 ||
-        link_put(link, FRAME_STDIN, id, NULL, 0, err) < 0)
+    if (agent_process_start(link, &process, &command, err) < 0)
         return -1;
-    /* An image without the command has still shown part of the way. */
-    while (frame.type != FRAME_EXITED && frame.type != FRAME_FAILED) {
-        if (clock_now() >= link->deadline || link_receive(link, &frame, err) < 0)
-            return -1;
+    while (!process.exited) {
+        /* An image without the command has still touched some of the pages. */
+        if (agent_process_await(link, &process, &frame, err) < 0)
+            return frame.type == FRAME_FAILED ? 0 : -1;
     }
     return 0;
 }

@@ -2,13 +2,10 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
-
-#include "vmm/base/json_list.h"
 
 #define PROCESS_ID 1
 
@@ -35,26 +32,16 @@ enum {
     WAIT_COUNT = WAIT_OUTPUTS + 2
 };
 
-struct stream {
-    struct output_stream *output;
-    size_t credit; /* what the guest may still send */
-    bool ended;
-    bool close_sent;
-};
-
 struct process {
     struct link *link;
     const struct process_spec *spec;
     struct process_outcome *outcome;
-    struct stream streams[2];
+    struct agent_process agent;
+    bool close_sent[2]; /* for an output whose reader has gone */
 
     struct input_stream input_stream;
-    size_t input_credit;
     size_t input_sent; /* of `input_data` */
-    bool input_ended;
 
-    bool exited;
-    bool stopping;
     bool pinged;
     bool abandoned; /* it was killed for a limit, and the guest never confirmed that */
 
@@ -88,30 +75,19 @@ static bool has_input(const struct process_io *io)
     return io->input >= 0 || io->input_size > 0;
 }
 
-json_object *process_terminal(struct terminal_size size)
-{
-    json_object *terminal = json_new_object();
-
-    json_set_int(terminal, "rows", size.rows);
-    json_set_int(terminal, "columns", size.columns);
-    return terminal;
-}
-
 int process_request(struct link *link, const struct process_spec *spec, struct error *err)
 {
-    SCOPED_JSON json_object *request = json_new_object();
+    const struct terminal_size size = window_size(&spec->io);
+    const struct agent_command command = {.argv = spec->command,
+                                          .env = spec->env,
+                                          .workdir = spec->workdir,
+                                          .user = spec->user,
+                                          .terminal = spec->io.terminal ? &size : NULL,
+                                          .make_workdir = spec->make_workdir,
+                                          .merge_stderr = spec->io.merge_stderr,
+                                          .has_input = has_input(&spec->io)};
 
-    json_set(request, "command", json_new_text_array(spec->command));
-    json_set(request, "env", json_new_text_array(spec->env));
-    json_set_text(request, "workdir", spec->workdir);
-    json_set_flag(request, "make_workdir", spec->make_workdir);
-    json_set_text(request, "user", spec->user);
-    json_set_flag(request, "merge_stderr", spec->io.merge_stderr);
-    if (spec->io.terminal)
-        json_set(request, "terminal", process_terminal(window_size(&spec->io)));
-    if (link_put_json(link, FRAME_START, PROCESS_ID, request, err) < 0)
-        return -1;
-    return has_input(&spec->io) ? 0 : link_put(link, FRAME_STDIN, PROCESS_ID, NULL, 0, err);
+    return agent_process_start(link, &(struct agent_process){.id = PROCESS_ID}, &command, err);
 }
 
 static int64_t after(int64_t time, int64_t span)
@@ -119,81 +95,35 @@ static int64_t after(int64_t time, int64_t span)
     return span > NO_DEADLINE - time ? NO_DEADLINE : time + span;
 }
 
-static int take_start(struct process *process, const struct frame *frame, struct error *err)
+static void note_start(struct process *process)
 {
     const struct process_spec *spec = process->spec;
 
-    if (frame->type != FRAME_STARTED)
-        return fail_frame(frame, err);
     process->outcome->started_at = clock_now();
-    if (!process->stopping)
+    if (!process->agent.stopping)
         process->timeout_at = after(process->outcome->started_at, spec->timeout);
     if (spec->on_start)
         spec->on_start(spec->context);
-    return 0;
 }
 
-static void tap(const struct process *process, uint32_t type, const void *data, size_t size)
-{
-    if (process->spec->tap && size > 0)
-        process->spec->tap(process->spec->context, (int)(type - FRAME_STDIN), data, size);
-}
-
-static int take_output(struct process *process, const struct frame *frame, struct error *err)
-{
-    struct stream *stream = &process->streams[frame->type - FRAME_STDOUT];
-
-    if (stream->ended || frame->size > stream->credit)
-        return fail_protocol(err, "output came without credit");
-    stream->credit -= frame->size;
-    stream->ended = frame->size == 0;
-    tap(process, frame->type, frame->data, frame->size);
-    return stream->ended ? 0 : output_stream_put(stream->output, frame->data, frame->size, err);
-}
-
-int process_read_credit(const struct frame *frame, size_t *input_credit, struct error *err)
-{
-    struct credit credit;
-
-    if (frame_copy(frame, &credit, sizeof(credit), err) < 0)
-        return -1;
-    if (credit.stream != FRAME_STDIN || credit.bytes > STREAM_WINDOW - *input_credit)
-        return fail_protocol(err, "it gave more credit than was used");
-    *input_credit += credit.bytes;
-    return 0;
-}
-
-int process_read_exit(json_object *claim, struct process_outcome *outcome, struct error *err)
-{
-    int64_t number;
-
-    if (!json_get_int(claim, "oom_kills", 0, INT32_MAX, &outcome->oom_kills))
-        return fail_protocol(err, "an exit status is malformed");
-    if (json_get_int(claim, "signal", 1, NSIG - 1, &number))
-        outcome->signal = (int)number;
-    else if (json_get_int(claim, "exit_code", 0, UINT8_MAX, &number))
-        outcome->exit_code = (int)number;
-    else
-        return fail_protocol(err, "an exit status is malformed");
-    return 0;
-}
-
-static int take_exit(struct process *process, const struct frame *frame, struct error *err)
+static void note_exit(struct process *process)
 {
     struct process_outcome *outcome = process->outcome;
-    SCOPED_JSON json_object *claim = frame_json(frame, err);
 
-    if (process->exited)
-        return fail_protocol(err, "a frame is out of place");
-    if (process_read_exit(claim, outcome, err) < 0)
-        return -1;
-    process->exited = true;
-    if (!process->stopping) {
+    outcome->exit_code = process->agent.exit_code;
+    outcome->signal = process->agent.signal;
+    outcome->oom_kills = process->agent.oom_kills;
+    if (!process->agent.stopping) {
         outcome->ended_at = clock_now();
         process->timeout_at = process->cpu_check_at = NO_DEADLINE;
         process->stop_at = outcome->ended_at + LINGER_TIME;
     }
-    return 0;
+}
+
+static void tap(const struct process *process, int stream, const void *data, size_t size)
+{
+    if (process->spec->tap && size > 0)
+        process->spec->tap(process->spec->context, stream, data, size);
 }
 
 static int64_t next_ping(const struct process_outcome *outcome)
@@ -210,20 +140,23 @@ static int take_frame(struct process *process, const struct frame *frame, struct
     process->silence_at = next_ping(process->outcome);
     if (frame->type == FRAME_PONG)
         return 0;
-    if (frame->id != PROCESS_ID)
-        return fail_protocol(err, "a frame is for an unknown process");
-    if (!process->outcome->started_at)
-        return take_start(process, frame, err);
-    switch (frame->type) {
-    case FRAME_STDOUT:
-    case FRAME_STDERR:
-        return take_output(process, frame, err);
-    case FRAME_CREDIT:
-        return process_read_credit(frame, &process->input_credit, err);
-    case FRAME_EXITED:
-        return take_exit(process, frame, err);
+    const int event = agent_process_take(&process->agent, frame, err);
+    switch (event) {
+    case AGENT_NO_EVENT:
+        return 0;
+    case AGENT_STARTED:
+        note_start(process);
+        return 0;
+    case AGENT_STDOUT:
+    case AGENT_STDERR:
+        tap(process, STDOUT_FILENO + event - AGENT_STDOUT, frame->data, frame->size);
+        return output_stream_put(&process->outcome->output_streams[event - AGENT_STDOUT],
+                                 frame->data, frame->size, err);
+    case AGENT_EXITED:
+        note_exit(process);
+        return 0;
     default:
-        return fail_protocol(err, "a frame is out of place");
+        return -1;
     }
 }
 
@@ -249,12 +182,9 @@ static int stop(struct process *process, enum process_limit limit, int64_t now, 
         process->outcome->ended_at = now;
         allowed = MIN(allowed, PARTING_TIME);
     }
-    process->stopping = true;
     process->timeout_at = process->cpu_check_at = process->stop_at = NO_DEADLINE;
     process->give_up_at = now + allowed;
-    for (size_t i = 0; i < ARRAY_LEN(process->streams); i++)
-        process->streams[i].credit += STREAM_TAIL_MAX;
-    return link_put(process->link, FRAME_STOP, PROCESS_ID, NULL, 0, err);
+    return agent_process_stop(process->link, &process->agent, err);
 }
 
 /* The next check is at the earliest time at which the limit could have been reached. */
@@ -294,14 +224,15 @@ static int keep_deadlines(struct process *process, struct error *err)
 
 static bool wants_input(const struct process *process)
 {
-    return !process->input_ended && !process->exited && !process->stopping &&
-           process->input_credit > 0 && fifo_size(&process->link->out) < UNSENT_MAX;
+    return !process->agent.exited && !process->agent.stopping &&
+           agent_process_input_room(&process->agent) > 0 &&
+           fifo_size(&process->link->out) < UNSENT_MAX;
 }
 
 static int send_input(struct process *process, struct error *err)
 {
     const struct process_io *io = &process->spec->io;
-    size_t size = MIN(process->input_credit, FRAME_DATA_MAX);
+    size_t size = agent_process_input_room(&process->agent);
     char *room = link_reserve(process->link, size, err);
 
     if (!room)
@@ -319,10 +250,8 @@ static int send_input(struct process *process, struct error *err)
             return fail_errno(err, "cannot read the command's input");
         size = (size_t)MAX(count, 0);
     }
-    tap(process, FRAME_STDIN, room, size);
-    link_commit(process->link, FRAME_STDIN, PROCESS_ID, size);
-    process->input_credit -= size;
-    process->input_ended = size == 0;
+    tap(process, STDIN_FILENO, room, size);
+    agent_process_commit_input(process->link, &process->agent, size);
     return 0;
 }
 
@@ -331,28 +260,25 @@ static int send_size(struct process *process, struct error *err)
     eventfd_t count;
 
     eventfd_read(process->spec->io.resized, &count);
-    struct terminal_size size = window_size(&process->spec->io);
-    return link_put(process->link, FRAME_RESIZE, PROCESS_ID, &size, sizeof(size), err);
+    return agent_process_resize(process->link, &process->agent, window_size(&process->spec->io),
+                                err);
 }
 
-/* Writes what the reader will take, and tells the guest. */
-static int pass_output(struct process *process, uint32_t type, struct error *err)
+/* Writes what the reader of stdout (0) or stderr (1) will take, and tells the guest. */
+static int pass_output(struct process *process, size_t index, struct error *err)
 {
-    struct stream *stream = &process->streams[type - FRAME_STDOUT];
+    struct output_stream *output = &process->outcome->output_streams[index];
 
-    if (output_stream_write(stream->output, err) < 0)
+    if (output_stream_write(output, err) < 0)
         return -1;
-    if (stream->output->broken && !stream->close_sent) {
-        stream->close_sent = true;
-        return link_put(process->link, FRAME_CLOSE, PROCESS_ID, &type, sizeof(type), err);
+    if (output->broken && !process->close_sent[index]) {
+        process->close_sent[index] = true;
+        return agent_process_close_output(process->link, &process->agent, index, err);
     }
-    if (process->stopping || stream->output->passed < STREAM_WINDOW / 4 ||
-        fifo_size(&process->link->out) > BACKLOG_MAX)
+    if (fifo_size(&process->link->out) > BACKLOG_MAX)
         return 0;
-    struct credit credit = {type, (uint32_t)stream->output->passed};
-    stream->credit += credit.bytes;
-    stream->output->passed = 0;
-    return link_put(process->link, FRAME_CREDIT, PROCESS_ID, &credit, sizeof(credit), err);
+    return agent_process_give_credit(process->link, &process->agent, index,
+                                     fifo_size(&output->pending), err);
 }
 
 /* Returns whether any output is waiting for its reader. */
@@ -402,15 +328,14 @@ static int step(struct process *process, struct error *err)
         return -1;
     if (((from_memory || waits[WAIT_INPUT].revents) && send_input(process, err) < 0) ||
         (waits[WAIT_RESIZE].revents && send_size(process, err) < 0) ||
-        pass_output(process, FRAME_STDOUT, err) < 0 || pass_output(process, FRAME_STDERR, err) < 0)
+        pass_output(process, 0, err) < 0 || pass_output(process, 1, err) < 0)
         return -1;
     return 0;
 }
 
 static bool is_over(const struct process *process)
 {
-    return process->abandoned ||
-           (process->exited && process->streams[0].ended && process->streams[1].ended);
+    return process->abandoned || agent_process_is_over(&process->agent);
 }
 
 int process_follow(struct link *link, const struct process_spec *spec,
@@ -422,8 +347,7 @@ int process_follow(struct link *link, const struct process_spec *spec,
         .spec = spec,
         .outcome = outcome,
         .input_stream = INPUT_STREAM_FROM(spec->io.input),
-        .input_credit = STREAM_WINDOW,
-        .input_ended = !has_input(&spec->io),
+        .agent = {.id = PROCESS_ID, .input_ended = !has_input(&spec->io)},
         /* This holds for a guest that never says that the command has started. */
         .timeout_at = after(now + spec->silence_max, spec->timeout),
         .cpu_check_at = spec->cpu_time ? now : NO_DEADLINE,
@@ -432,12 +356,10 @@ int process_follow(struct link *link, const struct process_spec *spec,
         .silence_at = now + PING_INTERVAL_MIN,
     };
 
-    for (size_t i = 0; i < ARRAY_LEN(process.streams); i++) {
+    for (size_t i = 0; i < ARRAY_LEN(outcome->outputs); i++) {
         outcome->output_streams[i] = (struct output_stream){.fd = spec->io.outputs[i],
                                                             .limit = spec->io.max_output,
                                                             .capture = &outcome->outputs[i]};
-        process.streams[i] =
-            (struct stream){.output = &outcome->output_streams[i], .credit = STREAM_WINDOW};
     }
     int status = take_frames(&process, err);
     while (status == 0 && !is_over(&process)) {

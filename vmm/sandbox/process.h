@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "vmm/protocol/link.h"
+#include "vmm/protocol/agent_process.h"
 #include "vmm/sandbox/streams.h"
 
 /* Descriptors are borrowed, and are -1 when not used. The caller ignores SIGPIPE. */
@@ -79,10 +79,3 @@ MUST_CHECK int process_follow(struct link *link, const struct process_spec *spec
  * It waits as long as they like, unless the command was cut short.
  */
 MUST_CHECK int process_deliver(struct process_outcome *outcome, int cancel, struct error *err);
-
-/* Parts of the protocol, which sessions speak too: START's `terminal`, CREDIT, and EXITED. */
-json_object *process_terminal(struct terminal_size size);
-MUST_CHECK int process_read_credit(const struct frame *frame, size_t *input_credit,
-                                   struct error *err);
-MUST_CHECK int process_read_exit(json_object *claim, struct process_outcome *outcome,
-                                 struct error *err);

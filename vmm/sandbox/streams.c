@@ -99,10 +99,8 @@ static ssize_t write_some(struct output_stream *output, const char *data, size_t
                     : output->method == OUTPUT_STREAM_SOCKET
                         ? send(output->fd, data, size, MSG_DONTWAIT | MSG_NOSIGNAL)
                         : write(output->fd, data, size);
-    if (count >= 0) {
-        output->passed += (size_t)count;
+    if (count >= 0)
         return count;
-    }
     if (errno == EAGAIN || errno == EINTR)
         return 0;
     output->broken = true;
@@ -131,7 +129,6 @@ int output_stream_put(struct output_stream *output, const char *data, size_t siz
     if (output->fd < 0) {
         size_t kept = MIN(size, output->limit - output->capture->bytes.size);
         output->capture->truncated |= kept < size;
-        output->passed += size;
         return buffer_append(&output->capture->bytes, data, kept, err);
     }
     if (output->broken)

@@ -18,8 +18,7 @@ struct output_stream {
     struct capture *capture;
 
     struct fifo pending;
-    size_t passed; /* bytes dealt with, since the caller last cleared this */
-    bool broken;   /* the reader has gone, and the rest is dropped */
+    bool broken; /* the reader has gone, and the rest is dropped */
 
     enum {
         OUTPUT_STREAM_UNKNOWN,

@@ -9,8 +9,6 @@
 #include "vmm/supervisor/admission.h"
 #include "vmm/supervisor/session_state.h"
 
-/* E2B's images have this account, and so has the default image. */
-#define USUAL_USER "user"
 #define EXPIRY_GRACE (300 * SECOND)
 
 struct session *session_new(int64_t timeout, struct error *err)
@@ -61,15 +59,11 @@ bool session_wait(struct session *session, int64_t deadline)
     return clock_now() < deadline;
 }
 
-void session_name_user(json_object *request, const char *user)
-{
-    json_set_text(request, "user", user ? user : USUAL_USER);
-    json_set_flag(request, "user_optional", !user);
-}
-
 void session_set_user(const struct session *session, json_object *request, const char *user)
 {
-    session_name_user(request, user ? user : session->sandbox->command.user);
+    user = user ? user : session->sandbox->command.user;
+    json_set_text(request, "user", user ? user : SESSION_USUAL_USER);
+    json_set_flag(request, "user_optional", !user);
 }
 
 json_object *session_variables(struct session *session, struct error *err)

@@ -62,5 +62,6 @@ MUST_CHECK int session_record_code(struct session *session, uint32_t process, co
 /* The variables that its commands get now, as an array of NAME=VALUE. */
 MUST_CHECK json_object *session_variables(struct session *session, struct error *err);
 
-/* Makes a request to the agent `user`'s; with none, the usual user's. */
-void session_name_user(json_object *request, const char *user);
+/* Who runs a command if neither its caller nor the image names a user. Root stands in if the image
+ * has no such user. */
+#define SESSION_USUAL_USER "user"

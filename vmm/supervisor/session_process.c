@@ -17,9 +17,9 @@ static struct session_process *find(const struct session *session, struct sessio
     if (session_check_open(session, err) < 0)
         return NULL;
     for (struct session_process *each = session->processes; each; each = each->next) {
-        if ((target.number || (each->report.pid && !each->private_input)) && !each->finished &&
-            (target.number ? target.number == each->report.number
-             : target.pid  ? target.pid == each->report.pid
+        if ((target.number || (each->agent.pid && !each->private_input)) && !each->finished &&
+            (target.number ? target.number == each->agent.id
+             : target.pid  ? target.pid == each->agent.pid
                            : target.tag && each->tag && !strcmp(target.tag, each->tag)))
             return each;
     }
@@ -55,12 +55,11 @@ static int check_room(const struct session *session, const struct session_comman
     return check_backlog(session, err);
 }
 
-static int tell(struct session *session, const struct session_process *process, uint32_t type,
-                const void *data, size_t size, struct error *err)
+/* For queueing a frame. It wakes the session's thread, which will send it. */
+static struct link *control_link(struct session *session)
 {
     eventfd_write(session->wake, 1);
-    return link_put(&session->sandbox->guest.control, type, process->report.number, data, size,
-                    err);
+    return &session->sandbox->guest.control;
 }
 
 static struct session_listener *add_listener(struct session *session,
@@ -78,7 +77,8 @@ static struct session_listener *add_listener(struct session *session,
         return NULL;
     }
     *listener = (struct session_listener){session, process, fd_take(&wake),
-                                          .report = process->report, .next = process->listeners};
+                                          .report = session_process_report(process),
+                                          .next = process->listeners};
     session->listener_count++;
     return process->listeners = listener;
 }
@@ -104,11 +104,10 @@ static struct session_process *add_process(struct session *session,
                                            const struct session_command *command, struct error *err)
 {
     const struct session_process model = {
-        .report = {.number = ++session->last_number, .terminal = command->terminal},
+        .agent.id = ++session->last_number,
+        .terminal = command->terminal,
         .tag = (char *)command->tag,
         .note = (char *)command->note,
-        .input_credit = STREAM_WINDOW,
-        .input_ended = !command->has_input,
         .private_input = command->private_input,
         .kill_at = command->timeout ? clock_now() + command->timeout : NO_DEADLINE,
     };
@@ -116,45 +115,39 @@ static struct session_process *add_process(struct session *session,
     return session_process_add(session, &model, err);
 }
 
-/* The request for the agent. What it says of the command is on record first. */
-static json_object *prepare(struct session *session, const struct session_command *command,
-                            struct error *err)
+static int record_command(struct session *session, uint32_t number,
+                          const struct session_command *command, struct error *err)
+{
+    json_object *details = json_new_object();
+
+    json_set_int(details, "process", number);
+    json_set(details, "command", json_new_text_array(command->argv));
+    json_set(details, "env", audit_context_variable_names(command->env));
+    json_set_text(details, "user", command->user);
+    json_set_text(details, "workdir", command->workdir);
+    json_set(details, "terminal", terminal_size_json(command->terminal));
+    return audit_context_write(&session->sandbox->audit, "command", details, err);
+}
+
+/* The command is on record before the guest hears of it. */
+static int request_start(struct session *session, struct session_process *process,
+                         const struct session_command *command, struct error *err)
 {
     SCOPED_FREE const char **env =
         sandbox_command_env(&session->sandbox->command, command->env, err);
-    SCOPED_JSON json_object *request = json_new_object();
+    const char *user = command->user ? command->user : session->sandbox->command.user;
+    const struct agent_command start = {.argv = command->argv,
+                                        .env = env,
+                                        .workdir = command->workdir,
+                                        .user = user ? user : SESSION_USUAL_USER,
+                                        .terminal = command->terminal,
+                                        .user_optional = !user,
+                                        .login = true,
+                                        .has_input = command->has_input};
 
-    if (!env)
-        return NULL;
-    json_set_int(request, "process", session->last_number);
-    json_set(request, "command", json_new_text_array(command->argv));
-    json_set(request, "env", audit_context_variable_names(command->env));
-    json_set_text(request, "user", command->user);
-    json_set_text(request, "workdir", command->workdir);
-    json_set(request, "terminal", command->terminal ? process_terminal(*command->terminal) : NULL);
-    if (audit_context_write(&session->sandbox->audit, "command", json_object_get(request), err) < 0)
-        return NULL;
-    json_set(request, "env", json_new_text_array(env));
-    json_set_flag(request, "login", true);
-    session_set_user(session, request, command->user);
-    return TAKE(request);
-}
-
-static int request_start(struct session *session, const struct session_process *process,
-                         const struct session_command *command, struct error *err)
-{
-    SCOPED_JSON json_object *request = prepare(session, command, err);
-    size_t size;
-
-    if (!request)
+    if (!env || record_command(session, process->agent.id, command, err) < 0)
         return -1;
-    const char *text = json_format(request, false, &size);
-    if (tell(session, process, FRAME_START, text, size, err) < 0)
-        return -1;
-    /* The guest would wait for input that never comes, so the session cannot go on. */
-    if (!command->has_input && tell(session, process, FRAME_STDIN, NULL, 0, err) < 0)
-        session_close(session, "failed");
-    return 0;
+    return agent_process_start(control_link(session), &process->agent, &start, err);
 }
 
 static int await_start(struct session_listener *listener, struct error *err)
@@ -221,7 +214,7 @@ static int take_news(struct session_listener *listener, struct buffer *output, s
         if (buffer_append(output, fifo_front(waiting), size, err) < 0)
             return -1;
         fifo_drop(waiting, size);
-        if (listener->process && listener->process->streams[index].owed >= STREAM_WINDOW / 4)
+        if (listener->process && listener->process->agent.outputs[index].owed >= STREAM_WINDOW / 4)
             eventfd_write(listener->session->wake, 1);
         return NEWS_STDOUT + (int)index;
     }
@@ -268,15 +261,15 @@ int session_send_input(struct session *session, struct session_target target, co
         struct session_process *process = find(session, target, err);
         if (!process)
             return -1;
-        if (process->input_ended)
+        if (process->agent.input_ended)
             return fail(err, ERROR_CONFLICT, "the process has no stdin, or it has been closed");
-        target.number = process->report.number;
-        const size_t part = MIN(MIN(size - sent, process->input_credit), FRAME_DATA_MAX);
+        target.number = process->agent.id;
+        const size_t part = MIN(size - sent, agent_process_input_room(&process->agent));
         if (part > 0 && fifo_size(&session->sandbox->guest.control.out) < SESSION_BACKLOG_MAX / 2) {
-            if (tell(session, process, FRAME_STDIN, (const char *)data + sent, part, err) < 0)
+            if (agent_process_send_input(control_link(session), &process->agent,
+                                         (const char *)data + sent, part, err) < 0)
                 return -1;
             session_hash_stream(session, &process->digests[0], (const char *)data + sent, part);
-            process->input_credit -= part;
             sent += part;
             deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
         } else if (sent < size && !session_wait(session, deadline)) {
@@ -294,12 +287,11 @@ int session_close_input(struct session *session, struct session_target target, s
 
     if (!process)
         return -1;
-    if (process->report.terminal)
+    if (process->terminal)
         return fail(err, ERROR_CONFLICT, "a terminal cannot be half closed: send it Ctrl-D");
-    if (!process->input_ended && tell(session, process, FRAME_STDIN, NULL, 0, err) < 0)
-        return -1;
-    process->input_ended = true;
-    return 0;
+    if (process->agent.input_ended)
+        return 0;
+    return agent_process_send_input(control_link(session), &process->agent, NULL, 0, err);
 }
 
 int session_signal(struct session *session, struct session_target target, int signal,
@@ -307,11 +299,10 @@ int session_signal(struct session *session, struct session_target target, int si
 {
     HOLD(&session->lock);
     const struct session_process *process = find(session, target, err);
-    const uint32_t number = (uint32_t)signal;
 
     if (!process || check_backlog(session, err) < 0)
         return -1;
-    return tell(session, process, FRAME_SIGNAL, &number, sizeof(number), err);
+    return agent_process_signal(control_link(session), &process->agent, signal, err);
 }
 
 int session_resize(struct session *session, struct session_target target, struct terminal_size size,
@@ -322,9 +313,9 @@ int session_resize(struct session *session, struct session_target target, struct
 
     if (!process || check_backlog(session, err) < 0)
         return -1;
-    if (!process->report.terminal)
+    if (!process->terminal)
         return fail(err, ERROR_CONFLICT, "the process has no terminal");
-    return tell(session, process, FRAME_RESIZE, &size, sizeof(size), err);
+    return agent_process_resize(control_link(session), &process->agent, size, err);
 }
 
 json_object *session_process_list(struct session *session, struct error *err)
@@ -335,7 +326,7 @@ json_object *session_process_list(struct session *session, struct error *err)
     if (session_check_open(session, err) < 0)
         return NULL;
     for (const struct session_process *each = session->processes; each; each = each->next) {
-        if (!each->note || !each->report.pid || each->exited || each->finished)
+        if (!each->note || !each->agent.pid || each->agent.exited || each->finished)
             continue;
         char *note = strdup(each->note);
         if (!note) {
@@ -346,7 +337,7 @@ json_object *session_process_list(struct session *session, struct error *err)
         json_object *about = json_new_object();
         json_object_set_serializer(config, json_object_userdata_to_json_string, note,
                                    json_object_free_userdata);
-        json_set_int(about, "pid", each->report.pid);
+        json_set_int(about, "pid", each->agent.pid);
         json_set(about, "config", config);
         if (each->tag)
             json_set_text(about, "tag", each->tag);

@@ -88,10 +88,8 @@ static int64_t shifted(int64_t time, int64_t by)
 int session_inherit(struct session *session, struct error *err)
 {
     const struct session_snapshot *origin = session->origin;
-    const struct session_process warm = {.report.number = WARM_INTERPRETER_PROCESS,
-                                         .input_credit = STREAM_WINDOW,
-                                         .private_input = true,
-                                         .kill_at = NO_DEADLINE};
+    const struct session_process warm = {
+        .agent.id = WARM_INTERPRETER_PROCESS, .private_input = true, .kill_at = NO_DEADLINE};
 
     if (session->sandbox->warm_up.has_interpreter && !session_process_add(session, &warm, err))
         return -1;

@@ -26,18 +26,34 @@ void session_process_remove(struct session *session, struct session_process *pro
     free(process);
 }
 
+struct session_report session_process_report(const struct session_process *process)
+{
+    const struct agent_process *agent = &process->agent;
+
+    return (struct session_report){.number = agent->id,
+                                   .pid = agent->pid,
+                                   .terminal = process->terminal,
+                                   .timed_out = process->timed_out,
+                                   .exit_code = agent->exit_code,
+                                   .signal = agent->signal,
+                                   .out_of_memory =
+                                       agent->oom_kills > 0 && agent->signal == SIGKILL};
+}
+
 int session_process_copy(struct session_process *copy, const struct session_process *model,
                          struct error *err)
 {
-    *copy = (struct session_process){.report = model->report,
+    *copy = (struct session_process){.agent = model->agent,
+                                     .terminal = model->terminal,
+                                     .timed_out = model->timed_out,
                                      .tag = model->tag ? strdup(model->tag) : NULL,
                                      .note = model->note ? strdup(model->note) : NULL,
-                                     .input_credit = model->input_credit,
-                                     .input_ended = model->input_ended,
                                      .private_input = model->private_input,
                                      .kill_at = model->kill_at,
                                      .finish_at = NO_DEADLINE,
                                      .finished = model->finished};
+    /* The copy has no listeners, so no output is waiting for one. */
+    memset(copy->agent.outputs, 0, sizeof(copy->agent.outputs));
     return (model->tag && !copy->tag) || (model->note && !copy->note) ? fail_memory(err) : 0;
 }
 
@@ -81,17 +97,17 @@ static int finish(struct session *session, struct session_process *process,
                   const struct error *failure, struct error *err)
 {
     static const char *const names[] = {"stdin", "stdout", "stderr"};
-    const struct session_report *report = &process->report;
+    const struct session_report report = session_process_report(process);
     json_object *details = json_new_object();
 
-    json_set_int(details, "process", report->number);
+    json_set_int(details, "process", report.number);
     if (failure)
         json_set_text(details, "error", error_code_name(failure->code));
-    else if (report->signal)
-        json_set_int(details, "signal", report->signal);
+    else if (report.signal)
+        json_set_int(details, "signal", report.signal);
     else
-        json_set_int(details, "exit_code", report->exit_code);
-    json_set_flag(details, "timed_out", report->timed_out);
+        json_set_int(details, "exit_code", report.exit_code);
+    json_set_flag(details, "timed_out", report.timed_out);
     for (size_t i = 0; i < ARRAY_LEN(names); i++)
         json_set(details, names[i], stream_digest_end(&process->digests[i]));
     int status = audit_context_write(&session->sandbox->audit, "exit", details, err);
@@ -99,7 +115,7 @@ static int finish(struct session *session, struct session_process *process,
     process->finished = true;
     for (struct session_listener *each = TAKE(process->listeners); each; each = each->next) {
         each->process = NULL;
-        each->report = *report;
+        each->report = report;
         if (failure || status < 0)
             each->failure = failure ? *failure : *err;
         eventfd_write(each->wake, 1);
@@ -107,43 +123,10 @@ static int finish(struct session *session, struct session_process *process,
     return status;
 }
 
-static int take_start(struct session *session, struct session_process *process,
-                      const struct frame *frame, struct error *err)
-{
-    struct error failure;
-    uint32_t pid;
-
-    if (frame->type == FRAME_FAILED) {
-        frame_reject(frame, &failure);
-        int status = process->finished ? 0 : finish(session, process, &failure, err);
-        session_process_remove(session, process);
-        return status;
-    }
-    if (frame->type != FRAME_STARTED)
-        return fail_frame(frame, err);
-    if (frame_copy(frame, &pid, sizeof(pid), err) < 0)
-        return -1;
-    if (pid == 0 || pid > INT32_MAX)
-        return fail_protocol(err, "a process id is out of range");
-    process->report.pid = pid;
-    process->announced = true;
-    for (struct session_listener *each = process->listeners; each; each = each->next)
-        each->report = process->report;
-    return 0;
-}
-
-static int take_output(const struct session *session, struct session_process *process,
+static int pass_output(const struct session *session, struct session_process *process, size_t index,
                        const struct frame *frame, struct error *err)
 {
-    const size_t index = frame->type - FRAME_STDOUT;
-    struct session_stream *stream = &process->streams[index];
-
-    if (stream->ended || frame->size > STREAM_WINDOW - stream->owed)
-        return fail_protocol(err, "output came without credit");
-    stream->ended = frame->size == 0;
-    stream->owed += frame->size;
-    stream->left -= stream->ended ? stream->left : MIN(stream->left, frame->size);
-    if (process->finished || stream->ended)
+    if (process->finished)
         return 0;
     session_hash_stream(session, &process->digests[1 + index], frame->data, frame->size);
     for (struct session_listener *each = process->listeners; each; each = each->next) {
@@ -154,51 +137,45 @@ static int take_output(const struct session *session, struct session_process *pr
     return 0;
 }
 
-static int take_exit(struct session_process *process, const struct frame *frame, struct error *err)
+/* Records how it ended, unless that has been done, and forgets it. */
+static int retire(struct session *session, struct session_process *process,
+                  const struct error *failure, struct error *err)
 {
-    static const char *const keys[] = {"stdout_left", "stderr_left"};
-    SCOPED_JSON json_object *claim = frame_json(frame, err);
-    struct session_report *report = &process->report;
-    struct process_outcome outcome = {0};
-    int64_t left;
+    const int status = process->finished ? 0 : finish(session, process, failure, err);
 
-    if (process->exited)
-        return fail_protocol(err, "a frame is out of place");
-    if (process_read_exit(claim, &outcome, err) < 0)
-        return -1;
-    report->exit_code = outcome.exit_code;
-    report->signal = outcome.signal;
-    report->out_of_memory = outcome.oom_kills > 0 && outcome.signal == SIGKILL;
-    report->timed_out &= outcome.signal == SIGKILL;
-    for (size_t i = 0; i < ARRAY_LEN(keys); i++) {
-        if (!process->streams[i].ended && json_get_int(claim, keys[i], 0, INT32_MAX, &left))
-            process->streams[i].left = (size_t)left;
-    }
-    process->exited = true;
-    process->kill_at = NO_DEADLINE;
-    return 0;
+    session_process_remove(session, process);
+    return status;
 }
 
 int session_processes_take(struct session *session, const struct frame *frame, struct error *err)
 {
     struct session_process *process = session->processes;
+    struct error failure;
 
-    while (process && process->report.number != frame->id)
+    while (process && process->agent.id != frame->id)
         process = process->next;
     if (!process)
         return fail_protocol(err, "a frame is for an unknown process");
-    if (!process->announced)
-        return take_start(session, process, frame, err);
-    switch (frame->type) {
-    case FRAME_STDOUT:
-    case FRAME_STDERR:
-        return take_output(session, process, frame, err);
-    case FRAME_CREDIT:
-        return process_read_credit(frame, &process->input_credit, err);
-    case FRAME_EXITED:
-        return take_exit(process, frame, err);
+    const int event = agent_process_take(&process->agent, frame, &failure);
+    switch (event) {
+    case AGENT_NO_EVENT:
+        return 0;
+    case AGENT_STARTED:
+        for (struct session_listener *each = process->listeners; each; each = each->next)
+            each->report = session_process_report(process);
+        return 0;
+    case AGENT_NOT_STARTED:
+        return retire(session, process, &failure, err);
+    case AGENT_STDOUT:
+    case AGENT_STDERR:
+        return pass_output(session, process, (size_t)(event - AGENT_STDOUT), frame, err);
+    case AGENT_EXITED:
+        process->timed_out &= process->agent.signal == SIGKILL;
+        process->kill_at = NO_DEADLINE;
+        return 0;
     default:
-        return fail_protocol(err, "a frame is out of place");
+        *err = failure;
+        return -1;
     }
 }
 
@@ -206,50 +183,35 @@ int session_processes_take(struct session *session, const struct frame *frame, s
 static int give_credit(struct link *link, struct session_process *process, size_t index,
                        struct error *err)
 {
-    struct session_stream *stream = &process->streams[index];
     size_t waiting = 0;
 
+    if (fifo_size(&link->out) > FRAME_REQUEST_MAX + 2 * SESSION_BACKLOG_MAX)
+        return 0;
     for (const struct session_listener *each = process->listeners; each; each = each->next)
         waiting = MAX(waiting, fifo_size(&each->outputs[index]));
-    const struct credit credit = {FRAME_STDOUT + (uint32_t)index,
-                                  (uint32_t)(stream->owed - MIN(waiting, stream->owed))};
-    if (stream->ended || credit.bytes < STREAM_WINDOW / 4 ||
-        fifo_size(&link->out) > FRAME_REQUEST_MAX + 2 * SESSION_BACKLOG_MAX)
-        return 0;
-    stream->owed -= credit.bytes;
-    return link_put(link, FRAME_CREDIT, process->report.number, &credit, sizeof(credit), err);
-}
-
-static bool is_over(const struct session_process *process)
-{
-    return process->exited && process->streams[0].ended && process->streams[1].ended;
+    return agent_process_give_credit(link, &process->agent, index, waiting, err);
 }
 
 static int advance(struct session *session, struct session_process *process, int64_t *wake,
                    struct error *err)
 {
     struct link *link = &session->sandbox->guest.control;
-    const struct session_stream *streams = process->streams;
-    const bool over = is_over(process);
+    const struct agent_process *agent = &process->agent;
     const int64_t now = clock_now();
 
+    if (agent_process_is_over(agent))
+        return retire(session, process, NULL, err);
     if (now >= process->kill_at) {
-        const uint32_t number = SIGKILL;
         process->kill_at = NO_DEADLINE;
-        process->report.timed_out = true;
-        if (link_put(link, FRAME_SIGNAL, process->report.number, &number, sizeof(number), err) < 0)
+        process->timed_out = true;
+        if (agent_process_signal(link, agent, SIGKILL, err) < 0)
             return -1;
     }
-    if (process->exited && process->finish_at == NO_DEADLINE && !streams[0].left &&
-        !streams[1].left)
-        process->finish_at = now + (process->report.terminal ? TERMINAL_LINGER_TIME : LINGER_TIME);
-    if (!process->finished && (over || now >= process->finish_at) &&
-        finish(session, process, NULL, err) < 0)
+    if (agent->exited && process->finish_at == NO_DEADLINE && !agent->outputs[0].left &&
+        !agent->outputs[1].left)
+        process->finish_at = now + (process->terminal ? TERMINAL_LINGER_TIME : LINGER_TIME);
+    if (!process->finished && now >= process->finish_at && finish(session, process, NULL, err) < 0)
         return -1;
-    if (over) {
-        session_process_remove(session, process);
-        return 0;
-    }
     if (!process->finished)
         *wake = MIN(*wake, MIN(process->kill_at, process->finish_at));
     return give_credit(link, process, 0, err) < 0 ? -1 : give_credit(link, process, 1, err);
@@ -269,25 +231,17 @@ int session_processes_reap(struct session *session, struct error *err)
 {
     for (struct session_process *process = session->processes, *next; process; process = next) {
         next = process->next;
-        if (!is_over(process))
-            continue;
-        if (!process->finished && finish(session, process, NULL, err) < 0)
+        if (agent_process_is_over(&process->agent) && retire(session, process, NULL, err) < 0)
             return -1;
-        session_process_remove(session, process);
     }
     return 0;
 }
 
-/* The agent then says again whatever it had said of the start, the streams' ends and the exit. */
 int session_processes_attach(struct session *session, struct error *err)
 {
     for (struct session_process *each = session->processes; each; each = each->next) {
-        const uint32_t unread[] = {(uint32_t)each->streams[0].owed,
-                                   (uint32_t)each->streams[1].owed};
-        each->announced = each->exited = each->streams[0].ended = each->streams[1].ended = false;
         each->finish_at = NO_DEADLINE;
-        if (link_put(&session->sandbox->guest.control, FRAME_ATTACH, each->report.number, unread,
-                     sizeof(unread), err) < 0)
+        if (agent_process_attach(&session->sandbox->guest.control, &each->agent, err) < 0)
             return -1;
     }
     return 0;
@@ -298,9 +252,8 @@ int session_processes_end(struct session *session, const struct error *why, stru
     int status = 0;
 
     while (session->processes) {
-        if (!session->processes->finished && finish(session, session->processes, why, err) < 0)
+        if (retire(session, session->processes, why, err) < 0)
             status = -1;
-        session_process_remove(session, session->processes);
     }
     return status;
 }

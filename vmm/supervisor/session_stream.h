@@ -7,26 +7,17 @@
 /* Nothing more is queued for a guest that has left this much unread. */
 #define SESSION_BACKLOG_MAX (2 * MIB)
 
-struct session_stream {
-    size_t owed; /* what has come, for which the guest has not had credit again */
-    size_t left; /* after the exit: what the process wrote that has not come yet */
-    bool ended;
-};
-
 struct session_process {
-    struct session_report report; /* its pid is 0 until it has started */
-    bool announced;               /* on this connection */
+    struct agent_process agent; /* its id is the process's number */
+    bool terminal;
+    bool timed_out;
     char *tag;
     char *note;
 
-    struct session_stream streams[2];
-    size_t input_credit;
-    bool input_ended;
     bool private_input;
     struct stream_digest digests[3];
 
     int64_t kill_at;
-    bool exited;
     int64_t finish_at;
     bool finished; /* and recorded. What it left running may still hold its streams. */
 
@@ -45,6 +36,7 @@ struct session_listener {
     struct session_listener *next;
 };
 
+struct session_report session_process_report(const struct session_process *process);
 /* Copies what outlasts a connection. The caller frees the copy's tag and note, even on failure. */
 MUST_CHECK int session_process_copy(struct session_process *copy,
                                     const struct session_process *model, struct error *err);

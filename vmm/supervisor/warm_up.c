@@ -78,7 +78,7 @@ static int run_command(struct guest *guest, json_object *plan, struct error *err
 }
 
 /* Its first line says that it is ready, or why not. */
-static int await_interpreter(struct link *link, struct error *err)
+static int await_interpreter(struct link *link, struct agent_process *python, struct error *err)
 {
     SCOPED_BUFFER struct buffer line = {0};
     struct frame frame;
@@ -86,13 +86,13 @@ static int await_interpreter(struct link *link, struct error *err)
     link->timeout_left = WARM_UP_TIME;
     link->deadline = clock_now() + WARM_UP_TIME;
     while (!line.size || line.data[line.size - 1] != '\n') {
-        if (link_receive(link, &frame, err) < 0)
+        const int event = agent_process_await(link, python, &frame, err);
+
+        if (event < 0)
             return -1;
-        if (frame.type == FRAME_FAILED)
-            return fail_frame(&frame, err);
-        if (frame.type == FRAME_EXITED || line.size > 64 * KIB)
+        if (event == AGENT_EXITED || line.size > 64 * KIB)
             return fail(err, ERROR_BAD_IMAGE, "Python ended during its imports: is memory short?");
-        if (frame.type == FRAME_STDOUT && buffer_append(&line, frame.data, frame.size, err) < 0)
+        if (event == AGENT_STDOUT && buffer_append(&line, frame.data, frame.size, err) < 0)
             return -1;
     }
     SCOPED_JSON json_object *ready = json_parse_object(line.data, line.size - 1, err);
@@ -102,24 +102,30 @@ static int await_interpreter(struct link *link, struct error *err)
 
 static int start_interpreter(struct guest *guest, json_object *plan, struct error *err)
 {
-    SCOPED_JSON json_object *request = json_new_object();
     SCOPED_BUFFER struct buffer source = {0};
+    SCOPED_JSON json_object *words = json_new_text_array(interpreter_argv);
     json_object *given = json_get(plan, "env", json_type_array);
+    SCOPED_JSON json_object *variables = given ? json_copy(given) : json_new_array();
     const char *user = json_get_text(plan, "user");
+    struct agent_process python = {.id = WARM_INTERPRETER_PROCESS};
 
     if (interpreter_source_variable(&source, err) < 0)
         return -1;
-    json_object *argv = json_new_text_array(interpreter_argv);
-    json_object *env = given ? json_copy(given) : json_new_array();
-    json_append_text(argv, json_get_text(plan, "imports"));
-    json_append_text(env, source.data);
-    json_set(request, "command", argv);
-    json_set(request, "env", env);
-    json_set_flag(request, "login", true);
-    session_name_user(request, user);
-    if (link_put_json(&guest->control, FRAME_START, WARM_INTERPRETER_PROCESS, request, err) < 0)
+    json_append_text(words, json_get_text(plan, "imports"));
+    json_append_text(variables, source.data);
+    SCOPED_FREE const char **argv = json_text_list(words, 0);
+    SCOPED_FREE const char **env = json_text_list(variables, 0);
+    if (!argv || !env)
+        return fail(err, ERROR_BAD_IMAGE, "its variables are not a list of strings");
+    const struct agent_command command = {.argv = argv,
+                                          .env = env,
+                                          .user = user ? user : SESSION_USUAL_USER,
+                                          .user_optional = !user,
+                                          .login = true,
+                                          .has_input = true};
+    if (agent_process_start(&guest->control, &python, &command, err) < 0)
         return -1;
-    return await_interpreter(&guest->control, err);
+    return await_interpreter(&guest->control, &python, err);
 }
 
 /* No policy, secret or egress comes near this VM: all that it gets is the image's own. */
@@ -144,22 +150,22 @@ static int exercise_interpreter(struct link *control, struct error *err)
     static const char cell[] = "{\"cell\":1,\"session\":\"rehearsal\",\"session_env\":[\"A=b\"],"
                                "\"code\":\"x = 1; print(x); x\",\"env\":null}\n";
     static const char last[] = "end_of_execution";
-    struct frame frame = {0};
+    struct agent_process python = {.id = WARM_INTERPRETER_PROCESS};
+    struct frame frame;
 
     if (link_put(control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
-        link_put(control, FRAME_ATTACH, WARM_INTERPRETER_PROCESS, NULL, 0, err) < 0 ||
-        link_put(control, FRAME_STDIN, WARM_INTERPRETER_PROCESS, cell, strlen(cell), err) < 0)
+        agent_process_attach(control, &python, err) < 0 ||
+        agent_process_send_input(control, &python, cell, strlen(cell), err) < 0)
         return -1;
-    while (frame.type != FRAME_STDOUT || !memmem(frame.data, frame.size, last, strlen(last))) {
-        if (clock_now() >= control->deadline)
-            return fail_unresponsive(err);
-        if (link_receive(control, &frame, err) < 0)
+    while (!python.exited) {
+        const int event = agent_process_await(control, &python, &frame, err);
+
+        if (event < 0)
             return -1;
-        if (frame.id == WARM_INTERPRETER_PROCESS &&
-            (frame.type == FRAME_EXITED || frame.type == FRAME_FAILED))
-            return fail_frame(&frame, err);
+        if (event == AGENT_STDOUT && memmem(frame.data, frame.size, last, strlen(last)))
+            return 0;
     }
-    return 0;
+    return fail(err, ERROR_BAD_IMAGE, "Python ended during its first cell");
 }
 
 int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const struct image *image,
