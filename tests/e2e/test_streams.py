@@ -25,6 +25,7 @@ def test_result_document(mayfly):
         "returncode": 7, "ok": False, "status": "exited", "exit_code": 7, "signal": None,
         "limit": None, "stdout": "41", "stderr": "oops", "stdout_truncated": False,
         "stderr_truncated": False, "files": [], "file_errors": [], "denials": [], "error": None,
+        "skipped": [], "skipped_omitted": 0,
     }
     assert 0 < usage["start_ms"] <= usage["wall_ms"]
     assert 0 <= usage["cpu_ms"] and MIB < usage["max_memory_bytes"] < 1024 * MIB

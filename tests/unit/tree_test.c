@@ -229,7 +229,7 @@ static void links_that_lead_out_are_left_out(UNUSED void **state)
 
 static void a_chain_too_long_to_follow_is_left_out(UNUSED void **state)
 {
-    char name[8];
+    char name[16];
     char next[8];
 
     begin(ENTRY_FOLDER, "", "");
@@ -257,7 +257,7 @@ static const char *long_target(size_t steps)
 /* The guest's "door" stays inside. But it is not made, and the host's leads to "secret". */
 static void no_link_leads_out_through_one_that_was_not_replaced(UNUSED void **state)
 {
-    char name[8];
+    char name[16];
     struct stat info;
 
     assert_true(mkdir("out", 0700) == 0 && symlink("..", "out/door") == 0);
