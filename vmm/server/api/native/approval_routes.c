@@ -1,4 +1,4 @@
-/* The routes for calls that wait for a person. They show only this server's runs. */
+/* The routes for calls that await approval. They show only this server's runs. */
 #include <string.h>
 
 #include "vmm/policy/approval.h"

@@ -20,10 +20,11 @@ struct relay {
 struct source {
     const char *name;
     char bytes[CHUNK];
-    size_t size; /* the start of a character, between reads */
+    size_t size; /* bytes of an incomplete character, kept between reads */
 };
 
-/* `members` are those of an object, after "event", without the closing brace. */
+/* Sends {"event":EVENT,KEYMEMBERS}. `key` is "" or a quoted name with its colon. `members` is the
+ * JSON text that follows, without the closing brace. */
 static int send_event(const struct relay *relay, const char *event, const char *key,
                       const char *members, size_t size, struct error *err)
 {

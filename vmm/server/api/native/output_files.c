@@ -33,7 +33,8 @@ static int add(struct tree_sink *sink, const void *data, uint64_t size, struct e
     return 0;
 }
 
-/* A sound guest sends no hard link here. Each would repeat a file's content at no cost to it. */
+/* Hard links are left out. A well-behaved guest sends none here, and each would repeat a file's
+ * content at no cost to the guest. */
 static int end(struct tree_sink *sink, const struct tree_entry *entry, struct error *err)
 {
     struct output_files *output_files = CONTAINER_OF(sink, struct output_files, sink);
@@ -43,9 +44,9 @@ static int end(struct tree_sink *sink, const struct tree_entry *entry, struct er
         return TREE_LEFT_OUT;
     if (output_files->current.size > output_files->limit - output_files->size)
         return fail_too_large(output_files, err);
-    if (json_object_array_length(output_files->contents) == OUTPUT_FILES_FILES_MAX)
+    if (json_object_array_length(output_files->contents) == OUTPUT_FILES_MAX)
         return fail(err, ERROR_TOO_LARGE, "there are over %d files: use an archive",
-                    OUTPUT_FILES_FILES_MAX);
+                    OUTPUT_FILES_MAX);
     if (base64_append(&text, output_files->current.data, output_files->current.size, err) < 0)
         return -1;
     json_append_text(output_files->contents, text.data ? text.data : "");

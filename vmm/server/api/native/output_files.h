@@ -1,10 +1,10 @@
-/* The files that come back from a task, held in memory to be sent with its result. */
+/* The files that come back from a run, held in memory to be sent with its result. */
 #pragma once
 
 #include "vmm/base/buffer.h"
 #include "vmm/protocol/tree.h"
 
-#define OUTPUT_FILES_FILES_MAX 10000
+#define OUTPUT_FILES_MAX 10000
 
 struct output_files {
     struct tree_sink sink;

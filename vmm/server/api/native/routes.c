@@ -131,7 +131,7 @@ static void tick(void)
     webhooks_tick();
 }
 
-/* In this order, since a run queues its notice before it ends. */
+/* Count the runs first, since a run queues its webhook before it ends. */
 static size_t busy(void)
 {
     const size_t runs = runs_busy();

@@ -13,7 +13,7 @@
 
 #define TOOL_NAME_KEPT 128
 
-void run_tidy(struct run *run)
+void run_free_unused(struct run *run)
 {
     if (run->holders > 0)
         return;
@@ -35,7 +35,7 @@ void run_release(struct run **released)
         return;
     HOLD(&runs_mutex);
     run->holders--;
-    run_tidy(run);
+    run_free_unused(run);
 }
 
 struct run *run_hold(struct run *run, struct error *err)
@@ -101,7 +101,7 @@ struct run *run_start(struct run_request **run_request, const char *idempotency_
         run->kept = false;
         run_store_finish(run);
     }
-    run_tidy(run);
+    run_free_unused(run);
     return NULL;
 }
 
@@ -119,7 +119,7 @@ void run_advance(struct run *run, enum run_state state)
     HOLD(&runs_mutex);
 
     run->state = state;
-    run->promised = true;
+    run->committed = true;
     wake_watchers(run);
 }
 
@@ -130,7 +130,7 @@ void run_finish(struct run *run, unsigned status, struct buffer *result)
     run->status = status;
     run->result = *result;
     *result = (struct buffer){0};
-    /* Nothing ran, so a retry under the same key must be free to. */
+    /* Nothing ran, so a retry with the same idempotency key must be able to start a run. */
     if (status == 429)
         run_store_free_idempotency_key(run);
     run_store_finish(run);
@@ -158,18 +158,18 @@ enum run_state run_wait(struct run *run, unsigned states, int gone, int64_t dead
     return run->state;
 }
 
-bool run_is_promised(struct run *run)
+bool run_is_committed(struct run *run)
 {
     HOLD(&runs_mutex);
 
-    return run->promised;
+    return run->committed;
 }
 
-bool run_promise(struct run *run)
+bool run_commit(struct run *run)
 {
     HOLD(&runs_mutex);
 
-    return run->promised |= run->state != RUN_FINISHED;
+    return run->committed |= run->state != RUN_FINISHED;
 }
 
 json_object *run_describe_locked(const struct run *run)

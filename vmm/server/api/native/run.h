@@ -1,12 +1,13 @@
 /*
- * Runs: orders that were accepted. Each has a thread, with which its VM lives and dies, and belongs
- * to one key. They are held in memory only, so a restart replays nothing.
+ * A run is a run request that was accepted. It belongs to one key, and has a thread with which its
+ * VM lives and dies. Runs are held in memory only, so a restart replays nothing.
  */
 #pragma once
 
 #include "vmm/server/api/native/run_request.h"
 
-/* In the order in which they come, but for approval, after which a run may queue again. */
+/* A run goes through these in order. It skips RUN_AWAITING_APPROVAL unless it needs approval, and
+ * may queue again after it. */
 enum run_state {
     RUN_ACCEPTED,
     RUN_AWAITING_APPROVAL,
@@ -19,26 +20,27 @@ enum run_state {
 struct run;
 
 /*
- * Starts the order, which it takes. With an idempotency key that this key has used for the same
- * order, it returns the earlier run instead, and sets *replayed; for another order it fails with
+ * Takes the request and starts it. If this API key has used `idempotency_key` for the same request,
+ * returns the earlier run instead and sets *replayed. If it was for another request, fails with
  * ERROR_CONFLICT. `outputs`, if not NULL, are sockets for stdout and stderr, which are taken too.
  */
 MUST_CHECK struct run *run_start(struct run_request **run_request, const char *idempotency_key,
                                  int outputs[2], bool *replayed, struct error *err);
-/* One of this key's. Fails with ERROR_NOT_FOUND or ERROR_RESULT_DROPPED. */
+/* Finds one of this key's runs. Fails with ERROR_NOT_FOUND or ERROR_RESULT_DROPPED. */
 MUST_CHECK struct run *run_find(const struct tenant *tenant, const char *id, struct error *err);
 /* A run whose approval this key may answer; otherwise NULL. */
 struct run *run_find_to_approve(const struct tenant *approver, const char *id);
 void run_release(struct run **run);
 #define SCOPED_RUN SCOPED(run_release)
 
-/* Waits until the state is one of `states`, `gone` is readable, or the deadline. Returns it. */
+/* Waits until the state is one of `states`, `gone` is readable, or the deadline. Returns the
+ * state. */
 enum run_state run_wait(struct run *run, unsigned states, int gone, int64_t deadline);
-/* Whether it was taken on, rather than refused outright: the policy let it go on or put it to a
- * person, or run_promise() came first. */
-bool run_is_promised(struct run *run);
-/* Makes it so, unless it has been refused already. Returns whether it is. */
-bool run_promise(struct run *run);
+/* Whether the server has committed to the run, rather than refused it outright: the policy allowed
+ * it or asked for approval, or run_commit() came first. */
+bool run_is_committed(struct run *run);
+/* Commits to the run, unless it has been refused already. Returns whether it is committed. */
+bool run_commit(struct run *run);
 /* {"id", "state", "url", "created", "tool"}, for the caller to release. */
 json_object *run_describe(struct run *run);
 
@@ -49,7 +51,7 @@ MUST_CHECK const struct buffer *run_result(struct run *run, unsigned *status, st
 /* Stores the run for later requests. False if it has ended and been forgotten already. */
 bool run_keep(struct run *run);
 void run_cancel(struct run *run);
-/* Its client has gone: cancels it, unless it is stored. */
+/* For a run whose client has gone: cancels it, unless it is to be stored. */
 void run_abandon(struct run *run);
 /* Cancels it and drops its result. Its idempotency key stays taken. */
 void run_delete(struct run *run);

@@ -34,8 +34,8 @@ void run_request_free(struct run_request **freed)
     tenant_release(&run_request->tenant);
 }
 
-/* A copy that lasts as long as the order. */
-static const char *run_request_keep(struct run_request *run_request, const char *text)
+/* A copy that lasts as long as the run request. */
+static const char *keep_text(struct run_request *run_request, const char *text)
 {
     json_append_text(run_request->texts, text);
     return json_text(json_object_array_get_idx(run_request->texts,
@@ -60,7 +60,7 @@ struct upload *run_request_add_upload(struct run_request *run_request, const cha
         run_request->uploads = grown;
     }
     run_request->uploads[run_request->upload_count] =
-        (struct upload){run_request_keep(run_request, path), .mode = FILE_MODE};
+        (struct upload){keep_text(run_request, path), .mode = FILE_MODE};
     return &run_request->uploads[run_request->upload_count++];
 }
 
@@ -74,28 +74,29 @@ static int add_copy_path(struct run_request *run_request, const char *path,
     return 0;
 }
 
-/* Unless the caller chooses, a tool returns whatever it has made of what it may return by name. */
+/* The default outputs of a tool: each path in its `returns` that is not a pattern, if the tool has
+ * made it. */
 static int add_returns(struct run_request *run_request, const struct tool *tool, struct error *err)
 {
-    const struct inline_file back = {.sink = &run_request->output_files.sink, .optional = true};
+    const struct inline_file output = {.sink = &run_request->output_files.sink, .optional = true};
     const size_t workdir = strlen(TOOL_WORKDIR "/");
 
     for (size_t i = 0; i < tool->returns.count; i++) {
         const char *path = tool->returns.items[i];
         if (!strpbrk(path, "*?[\\") &&
             add_copy_path(run_request,
-                          strncmp(path, TOOL_WORKDIR "/", workdir) ? path : path + workdir, back,
+                          strncmp(path, TOOL_WORKDIR "/", workdir) ? path : path + workdir, output,
                           err) < 0)
             return -1;
     }
     return 0;
 }
 
-static int lay_out_copy_paths(struct run_request *run_request, struct error *err)
+static int build_copy_paths(struct run_request *run_request, struct error *err)
 {
     struct sandbox_request *request = &run_request->request;
     const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
-    const struct inline_file back = {.sink = &run_request->output_files.sink};
+    const struct inline_file output = {.sink = &run_request->output_files.sink};
     size_t wanted = 0;
 
     while (run_request->collect && run_request->collect[wanted])
@@ -113,7 +114,7 @@ static int lay_out_copy_paths(struct run_request *run_request, struct error *err
             return fail_within(err, "files");
     }
     for (size_t i = 0; i < wanted; i++) {
-        if (add_copy_path(run_request, run_request->collect[i], back, err) < 0)
+        if (add_copy_path(run_request, run_request->collect[i], output, err) < 0)
             return fail_within(err, "collect");
     }
     if (tool && !run_request->collect && add_returns(run_request, tool, err) < 0)
@@ -125,7 +126,7 @@ static int lay_out_copy_paths(struct run_request *run_request, struct error *err
     if (!run_request->changes)
         return 0;
     request->changes = run_request->copy_paths + run_request->copy_path_count;
-    return add_copy_path(run_request, run_request->changes, back, err);
+    return add_copy_path(run_request, run_request->changes, output, err);
 }
 
 static void hash_item(struct sha256 *hash, const void *data, uint64_t size)
@@ -134,7 +135,7 @@ static void hash_item(struct sha256 *hash, const void *data, uint64_t size)
     sha256_add(hash, data, size);
 }
 
-/* Of what was read, since a form has a new boundary each time it is sent. */
+/* Hashes the parsed request, not the raw body, since a form has a new boundary each time. */
 static void take_fingerprint(struct run_request *run_request)
 {
     const char *tool = run_request->request.tool ? run_request->request.tool : "";
@@ -153,8 +154,8 @@ static void take_fingerprint(struct run_request *run_request)
     run_request->fingerprint = sha256_end(&hash);
 }
 
-static int check_manner(struct run_request *run_request, const struct exchange *x,
-                        struct error *err)
+static int check_response_mode(struct run_request *run_request, const struct exchange *x,
+                               struct error *err)
 {
     const char *preference = exchange_header(x, "Prefer");
 
@@ -194,12 +195,12 @@ struct run_request *run_request_read(struct http_call *call, const char *tool, s
         return NULL;
     run_request->tenant = tenant_hold(call->tenant);
     run_request->request = front_request(run_request->tenant);
-    run_request->request.peer = run_request_keep(run_request, exchange_peer(call->x));
-    run_request->request.tool = tool ? run_request_keep(run_request, tool) : NULL;
+    run_request->request.peer = keep_text(run_request, exchange_peer(call->x));
+    run_request->request.tool = tool ? keep_text(run_request, tool) : NULL;
     output_files_init(&run_request->output_files, service.body_max);
     if (run_request_apply_fields(run_request, err) < 0 ||
-        check_manner(run_request, call->x, err) < 0 ||
-        node_check_task(&run_request->request, err) < 0 || lay_out_copy_paths(run_request, err) < 0)
+        check_response_mode(run_request, call->x, err) < 0 ||
+        node_check_task(&run_request->request, err) < 0 || build_copy_paths(run_request, err) < 0)
         return NULL;
     if (exchange_header(call->x, "Idempotency-Key"))
         take_fingerprint(run_request);

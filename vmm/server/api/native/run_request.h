@@ -16,7 +16,7 @@ struct run_request {
     struct endpoint webhook_endpoint;
     struct sha256_digest fingerprint; /* set only if the request has an Idempotency-Key */
 
-    /* What the request borrows. */
+    /* Storage that `request` borrows. */
     json_object *fields;
     json_object *texts;
     struct buffer input;
@@ -35,7 +35,7 @@ MUST_CHECK struct run_request *run_request_read(struct http_call *call, const ch
 void run_request_free(struct run_request **run_request);
 #define SCOPED_RUN_REQUEST SCOPED(run_request_free)
 
-/* The rest is for the files that read an order. */
+/* The rest is for the files that read a run request. */
 
 struct upload {
     const char *path;
@@ -43,7 +43,7 @@ struct upload {
     mode_t mode;
 };
 
-/* An empty one, whose address holds until the next is added. */
+/* Adds an empty upload. Its address is valid until the next is added. */
 MUST_CHECK struct upload *run_request_add_upload(struct run_request *run_request, const char *path,
                                                  struct error *err);
 /* Turns a multipart body into `fields` and uploads. */

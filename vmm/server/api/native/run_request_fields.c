@@ -1,5 +1,5 @@
-/* The fields of an order. They have the names of `mayfly run`'s options. Null is as if left out,
- * except in "input", where it is a value like any other. */
+/* The fields of a run request. They have the names of `mayfly run`'s options. Null is as if left
+ * out, except in "input", where it is a value like any other. */
 #include <string.h>
 #include <sys/stat.h>
 
@@ -26,7 +26,7 @@ typedef int field_reader(struct run_request *run_request, json_object *value, vo
     }                                                                                              \
     static int name##_into(json_object *value, __typeof__(type) *target, struct error *err)
 
-/* A number or a flag reads as it was written, and "" stands for any other type. */
+/* The text of a string, number or boolean, as it was written. Any other type gives "". */
 static const char *scalar_text(json_object *value)
 {
     if (json_object_is_type(value, json_type_string))
@@ -155,7 +155,7 @@ READER(read_input, struct buffer)
     return buffer_append(target, text, size, err);
 }
 
-/* A result's files can be sent on as they are. */
+/* Ignores "size" and "sha256", so that a result's files can be sent back unchanged. */
 static int read_file_member(struct upload *file, const char *name, json_object *value,
                             struct error *err)
 {
@@ -203,7 +203,7 @@ static int read_files(struct run_request *run_request, json_object *value, void 
 }
 
 enum use {
-    FOR_BOTH, /* with those that would change how a tool runs, which the policy denies on record */
+    FOR_BOTH, /* includes fields that a tool may not set, so that the denial is audited */
     FOR_COMMANDS,
     FOR_TOOLS,
 };
@@ -248,7 +248,7 @@ static const struct field {
     {"stream", read_flag, AT(stream), FOR_COMMANDS},
 };
 
-/* "cpu-time" is as good as "cpu_time". */
+/* "cpu-time" means the same as "cpu_time". */
 static const struct field *find_field(const char *given, enum use use)
 {
     char name[FIELD_NAME_MAX] = "";

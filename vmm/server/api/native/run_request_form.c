@@ -1,4 +1,4 @@
-/* An order as a form: a part with a file name is a file, and any other is a field. */
+/* A run request as a form: a part with a file name is a file, and any other is a field. */
 #include <string.h>
 
 #include "vmm/base/json_list.h"
@@ -45,7 +45,7 @@ static int add_field(struct run_request *run_request, struct exchange *x, const 
     return 0;
 }
 
-/* Forms send what was left blank too. */
+/* Skips empty parts, since forms also send the fields that were left blank. */
 static int take_part(struct run_request *run_request, struct exchange *x, struct multipart *parts,
                      struct error *err)
 {

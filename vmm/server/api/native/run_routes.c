@@ -13,7 +13,8 @@
 #define COPIED_MAX (256 * KIB)
 #define LISTED_MAX 1000
 #define WAIT_MAX (300 * SECOND)
-/* An asynchronous request waits this long for the policy's word, which a pull can delay. */
+/* An asynchronous request waits this long for the policy's decision, which an image pull can
+ * delay. */
 #define DECISION_WAIT (5 * SECOND)
 #define CANCEL_WAIT (30 * SECOND)
 
@@ -27,7 +28,7 @@ static int answer_result(const struct http_call *call, struct run *run, struct e
 
     if (!result)
         return -1;
-    front_advise(x, status);
+    front_set_status_headers(x, status);
     if (result->size <= COPIED_MAX) {
         exchange_reply(x, status, "application/json", result->data, result->size);
         return 0;
@@ -67,13 +68,13 @@ static int answer_when_done(const struct http_call *call, struct run *run, struc
     return run_keep(run) ? answer_pending(x, run) : answer_result(call, run, err);
 }
 
-/* A refusal is given at once, so that 202 always means that the run was taken on. */
-static int answer_at_once(const struct http_call *call, struct run *run, struct error *err)
+/* A refusal is given at once, so that 202 always means that the run was accepted. */
+static int answer_async(const struct http_call *call, struct run *run, struct error *err)
 {
     struct exchange *x = call->x;
 
     run_wait(run, ONCE_ADMITTED, exchange_gone(x), clock_now() + DECISION_WAIT);
-    return run_promise(run) ? answer_pending(x, run) : answer_result(call, run, err);
+    return run_commit(run) ? answer_pending(x, run) : answer_result(call, run, err);
 }
 
 static void close_pair(int (*pair)[2])
@@ -101,7 +102,7 @@ static int answer_as_stream(const struct http_call *call, struct run_request **r
     if (!run)
         return -1;
     run_wait(run, ONCE_ADMITTED, exchange_gone(x), NO_DEADLINE);
-    if (!run_promise(run))
+    if (!run_commit(run))
         return answer_result(call, run, err);
     const int status = events_send_run(call, run, readers, err);
     run_abandon(run);
@@ -129,7 +130,7 @@ static int submit(struct http_call *call, const char *tool, struct error *err)
     run_request_free(&run_request);
     if (replayed)
         exchange_set_header(call->x, "Idempotent-Replayed", "true");
-    return async ? answer_at_once(call, run, err) : answer_when_done(call, run, err);
+    return async ? answer_async(call, run, err) : answer_when_done(call, run, err);
 }
 
 int route_run(struct http_call *call, struct error *err)

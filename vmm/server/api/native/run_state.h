@@ -1,4 +1,4 @@
-/* What run.c, which performs runs, shares with shelf.c, which holds them. */
+/* The state that run.c, which drives runs, shares with run_store.c, which stores them. */
 #pragma once
 
 #include <sys/queue.h>
@@ -7,7 +7,7 @@
 #include "vmm/sandbox/result.h"
 #include "vmm/server/api/native/run.h"
 
-/* It guards all that is below. */
+/* Guards everything below. */
 extern pthread_mutex_t runs_mutex;
 
 struct watcher {
@@ -23,9 +23,9 @@ struct run {
     char *tool;
     int64_t created; /* calendar time */
 
-    unsigned holders; /* not counting its shelf */
+    unsigned holders; /* references, not counting its store's */
     enum run_state state;
-    bool promised;
+    bool committed;
     bool kept;
     bool dropped; /* its result is gone, or will be when nobody holds the run */
     int cancel;   /* -1 once finished */
@@ -36,7 +36,7 @@ struct run {
     int64_t finished_at;
 
     struct run_store *store; /* NULL once forgotten */
-    TAILQ_ENTRY(run) link;   /* in one of the shelf's lists */
+    TAILQ_ENTRY(run) link;   /* in one of the store's lists */
 };
 
 /* The caller holds the mutex for all of these. */
@@ -48,8 +48,9 @@ MUST_CHECK int run_store_add(struct tenant *tenant, struct run *run, struct erro
 void run_store_finish(struct run *run);
 void run_store_free_idempotency_key(struct run *run);
 void run_store_drop_result(struct run *run);
-/* A new reference. Those who had one before its result was dropped can still read that. */
+/* Returns a new reference, or fails with ERROR_RESULT_DROPPED. References from before the result
+ * was dropped can still read it. */
 MUST_CHECK struct run *run_hold(struct run *run, struct error *err);
-/* Frees whatever of the run nobody can reach any more. */
-void run_tidy(struct run *run);
+/* If the run has no references, frees a dropped result, and the run too if it is in no store. */
+void run_free_unused(struct run *run);
 json_object *run_describe_locked(const struct run *run);

@@ -1,5 +1,5 @@
-/* Each key has a shelf of its own, so no look-up can find another's run or crowd out its results.
- */
+/* Each key has its own store of runs, so it can neither find another key's runs nor evict their
+ * results. */
 #include <search.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -12,8 +12,8 @@
 TAILQ_HEAD(run_list, run);
 
 enum {
-    BARE,   /* finished, with no result; oldest first, as are the others */
-    STORED, /* finished */
+    DROPPED, /* finished, result dropped; each list is oldest first */
+    STORED,  /* finished */
     LIVE,
     LISTS,
 };
@@ -29,7 +29,7 @@ struct run_store {
 };
 
 pthread_mutex_t runs_mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct run_store *shelves;
+static struct run_store *stores;
 
 static int compare_ids(const void *a, const void *b)
 {
@@ -44,14 +44,14 @@ static int compare_keys(const void *a, const void *b)
 
 static struct run_store *run_store_of(const struct tenant *tenant)
 {
-    struct run_store *store = shelves;
+    struct run_store *store = stores;
 
     while (store && strcmp(store->tenant->id, tenant->id) != 0)
         store = store->next;
     return store;
 }
 
-static struct run *find_on(const struct run_store *store, const char *id)
+static struct run *find_by_id(const struct run_store *store, const char *id)
 {
     struct run wanted = {0};
 
@@ -80,8 +80,8 @@ static struct run_store *make_run_store(struct tenant *tenant)
     for (size_t i = 0; i < LISTS; i++)
         TAILQ_INIT(&store->lists[i]);
     store->tenant = tenant_hold(tenant);
-    store->next = shelves;
-    return shelves = store;
+    store->next = stores;
+    return stores = store;
 }
 
 void run_store_free_idempotency_key(struct run *run)
@@ -130,7 +130,7 @@ void run_store_drop_result(struct run *run)
     if (!was_stored)
         return;
     TAILQ_REMOVE(&store->lists[STORED], run, link);
-    TAILQ_INSERT_TAIL(&store->lists[BARE], run, link);
+    TAILQ_INSERT_TAIL(&store->lists[DROPPED], run, link);
     store->bytes -= run->result.size;
 }
 
@@ -146,20 +146,20 @@ void run_store_finish(struct run *run)
         return;
     }
     TAILQ_REMOVE(&store->lists[LIVE], run, link);
-    TAILQ_INSERT_TAIL(&store->lists[run->dropped ? BARE : STORED], run, link);
+    TAILQ_INSERT_TAIL(&store->lists[run->dropped ? DROPPED : STORED], run, link);
     store->bytes += run->dropped ? 0 : run->result.size;
-    /* The newest stays, however large it is. */
+    /* Drop the oldest results to fit --max-stored. The newest stays, however large it is. */
     while (store->bytes > service.stored_max && TAILQ_NEXT(TAILQ_FIRST(stored), link)) {
         struct run *oldest = TAILQ_FIRST(stored);
         run_store_drop_result(oldest);
-        run_tidy(oldest);
+        run_free_unused(oldest);
     }
 }
 
 struct run *run_find(const struct tenant *tenant, const char *id, struct error *err)
 {
     HOLD(&runs_mutex);
-    struct run *run = find_on(run_store_of(tenant), id);
+    struct run *run = find_by_id(run_store_of(tenant), id);
 
     if (!run) {
         error_set(err, ERROR_NOT_FOUND, "this key has no such run: it may have expired");
@@ -172,8 +172,8 @@ struct run *run_find_to_approve(const struct tenant *approver, const char *id)
 {
     HOLD(&runs_mutex);
 
-    for (const struct run_store *store = shelves; store; store = store->next) {
-        struct run *run = tenant_approves(approver, store->tenant) ? find_on(store, id) : NULL;
+    for (const struct run_store *store = stores; store; store = store->next) {
+        struct run *run = tenant_approves(approver, store->tenant) ? find_by_id(store, id) : NULL;
         if (run) {
             run->holders++;
             return run;
@@ -202,13 +202,13 @@ static void cancel_all(const struct run_store *store)
         eventfd_write(run->cancel, 1);
 }
 
-/* A deleted run may wait behind a later one, and so last up to twice as long. */
+/* A deleted run may be listed behind one that finished later, and so last up to twice as long. */
 static void expire(struct run_list *list, int64_t before)
 {
     for (struct run *run = TAILQ_FIRST(list), *next; run && run->finished_at < before; run = next) {
         next = TAILQ_NEXT(run, link);
         forget(run, list);
-        run_tidy(run);
+        run_free_unused(run);
     }
 }
 
@@ -216,12 +216,12 @@ void runs_tick(void)
 {
     HOLD(&runs_mutex);
 
-    for (struct run_store **slot = &shelves, *store; (store = *slot);) {
+    for (struct run_store **slot = &stores, *store; (store = *slot);) {
         SCOPED_TENANT struct tenant *valid = tenants_find(store->tenant->id);
 
         if (!valid)
             cancel_all(store);
-        for (size_t i = BARE; i <= STORED; i++)
+        for (size_t i = DROPPED; i <= STORED; i++)
             expire(&store->lists[i], clock_now() - service.retention);
         if (store->count > 0) {
             slot = &store->next;
@@ -237,7 +237,7 @@ void runs_stop(void)
 {
     HOLD(&runs_mutex);
 
-    for (const struct run_store *store = shelves; store; store = store->next)
+    for (const struct run_store *store = stores; store; store = store->next)
         cancel_all(store);
 }
 
@@ -246,7 +246,7 @@ size_t runs_stored(void)
     HOLD(&runs_mutex);
     size_t count = 0;
 
-    for (const struct run_store *store = shelves; store; store = store->next)
+    for (const struct run_store *store = stores; store; store = store->next)
         count += store->count;
     return count;
 }

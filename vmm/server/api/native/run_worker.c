@@ -72,7 +72,7 @@ struct run_worker *run_worker_new(struct run_request **run_request, int outputs[
     return worker->reservation ? TAKE(worker) : NULL;
 }
 
-/* A tool's failures are all one status, at which a workflow stops. */
+/* A tool's own failures all have the status 422, so that a workflow stops on any of them. */
 static unsigned status_of(const struct sandbox_result *result)
 {
     if (result->status == STATUS_DENIED)
@@ -85,7 +85,7 @@ static unsigned status_of(const struct sandbox_result *result)
     return result->is_call && !sandbox_result_is_ok(result) ? 422 : 200;
 }
 
-static void record(const struct run_worker *worker, json_object *document)
+static void log_run(const struct run_worker *worker, json_object *document)
 {
     const struct sandbox_result *result = &worker->result;
     const char *status = json_get_text(document, "status");
@@ -107,7 +107,8 @@ static void record(const struct run_worker *worker, json_object *document)
     log_event("run", details);
 }
 
-/* The ticket goes first, so that a client's next request never meets its last one's. */
+/* Releases the reservation before publishing the result, so that a client's next request is never
+ * refused because of its last one. */
 static void report(void *context)
 {
     struct run_worker *worker = context;
@@ -122,8 +123,8 @@ static void report(void *context)
     if (buffer_append(&text, written, size, &err) < 0 || buffer_append(&text, "\n", 1, &err) < 0)
         buffer_free(&text);
     capacity_leave(&worker->reservation);
-    record(worker, document);
-    if (worker->run_request->webhook && run_is_promised(worker->run))
+    log_run(worker, document);
+    if (worker->run_request->webhook && run_is_committed(worker->run))
         webhook_send(worker->run_request->tenant, worker->run_request->webhook, worker->result.id,
                      written, size);
     run_finish(worker->run, status_of(&worker->result), &text);
@@ -151,7 +152,7 @@ static void on_start(void *context)
     run_advance(((struct run_worker *)context)->run, RUN_RUNNING);
 }
 
-static void *perform(void *argument)
+static void *worker_main(void *argument)
 {
     SCOPED_RUN_WORKER struct run_worker *worker = argument;
     const struct sandbox_request *request = &worker->run_request->request;
@@ -179,7 +180,7 @@ int run_worker_start(struct run_worker **worker, struct run *run, int cancel, st
     request->on_start = on_start;
     request->on_result = report;
     request->context = *worker;
-    if (thread_start(perform, *worker, err) < 0) {
+    if (thread_start(worker_main, *worker, err) < 0) {
         request->cancel = -1;
         return -1;
     }

@@ -11,7 +11,7 @@
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
 
-/* For each key, so that one slow host holds up no other key's notices. */
+/* For each key, so that one slow host holds up no other key's webhooks. */
 #define SENDING_MAX 8
 #define WAITING_MAX 10000
 
@@ -31,7 +31,7 @@ struct queued_webhook {
 struct webhook_queue {
     char owner[sizeof(((struct tenant *)NULL)->id)];
     TAILQ_HEAD(, queued_webhook) waiting;
-    size_t count; /* these two include the notices that are being sent */
+    size_t count; /* these two include the webhooks that are being sent */
     uint64_t bytes;
     size_t sending;
     struct webhook_queue *next;
@@ -46,16 +46,16 @@ static size_t busy;
 
 static void queued_webhook_free(struct queued_webhook **freed)
 {
-    SCOPED_FREE struct queued_webhook *queued_webhook = TAKE(*freed);
+    SCOPED_FREE struct queued_webhook *webhook = TAKE(*freed);
 
-    if (!queued_webhook)
+    if (!webhook)
         return;
-    free(queued_webhook->url);
-    buffer_free(&queued_webhook->body);
+    free(webhook->url);
+    buffer_free(&webhook->body);
 }
 
-/* The URL is left out: its path or query may be a secret. */
-static void record(const char *id, const char *outcome, const struct error *err)
+/* Logs and counts an attempt. The URL is left out: its path or query may be a secret. */
+static void log_attempt(const char *id, const char *outcome, const struct error *err)
 {
     json_object *details = json_new_object();
     char labels[64];
@@ -70,19 +70,18 @@ static void record(const char *id, const char *outcome, const struct error *err)
 }
 
 /* Returns whether to try again. */
-static bool attempt(const struct queued_webhook *queued_webhook)
+static bool attempt(const struct queued_webhook *webhook)
 {
-    SCOPED_TENANT struct tenant *tenant = tenants_find(queued_webhook->queue->owner);
+    SCOPED_TENANT struct tenant *tenant = tenants_find(webhook->queue->owner);
     struct error err = {ERROR_DENIED, "the key is no longer valid"};
 
-    if (tenant && webhook_post(tenant->policy, queued_webhook->url, queued_webhook->id,
-                               &queued_webhook->body, &err) == 0) {
-        record(queued_webhook->id, "delivered", NULL);
+    if (tenant &&
+        webhook_post(tenant->policy, webhook->url, webhook->id, &webhook->body, &err) == 0) {
+        log_attempt(webhook->id, "delivered", NULL);
         return false;
     }
-    const bool again =
-        queued_webhook->attempts < ARRAY_LEN(retry_delays) && err.code != ERROR_DENIED;
-    record(queued_webhook->id, again ? "retrying" : "abandoned", &err);
+    const bool again = webhook->attempts < ARRAY_LEN(retry_delays) && err.code != ERROR_DENIED;
+    log_attempt(webhook->id, again ? "retrying" : "abandoned", &err);
     return again;
 }
 
@@ -90,20 +89,20 @@ static void start_due(struct webhook_queue *queue);
 
 static void *deliver(void *argument)
 {
-    SCOPED(queued_webhook_free) struct queued_webhook *queued_webhook = argument;
-    struct webhook_queue *queue = queued_webhook->queue;
-    const bool again = attempt(queued_webhook);
+    SCOPED(queued_webhook_free) struct queued_webhook *webhook = argument;
+    struct webhook_queue *queue = webhook->queue;
+    const bool again = attempt(webhook);
     HOLD(&mutex);
 
     queue->sending--;
     busy--;
     if (again) {
-        queued_webhook->due = clock_now() + retry_delays[queued_webhook->attempts++];
-        TAILQ_INSERT_TAIL(&queue->waiting, queued_webhook, link);
-        queued_webhook = NULL;
+        webhook->due = clock_now() + retry_delays[webhook->attempts++];
+        TAILQ_INSERT_TAIL(&queue->waiting, webhook, link);
+        webhook = NULL;
     } else {
         queue->count--;
-        queue->bytes -= queued_webhook->body.size;
+        queue->bytes -= webhook->body.size;
     }
     start_due(queue);
     return NULL;
@@ -114,14 +113,14 @@ static void start_due(struct webhook_queue *queue)
     const int64_t now = clock_now();
     struct error ignored;
 
-    for (struct queued_webhook *queued_webhook = TAILQ_FIRST(&queue->waiting), *next;
-         queued_webhook && queue->sending < SENDING_MAX; queued_webhook = next) {
-        next = TAILQ_NEXT(queued_webhook, link);
-        if (queued_webhook->due > now || thread_start(deliver, queued_webhook, &ignored) < 0)
+    for (struct queued_webhook *webhook = TAILQ_FIRST(&queue->waiting), *next;
+         webhook && queue->sending < SENDING_MAX; webhook = next) {
+        next = TAILQ_NEXT(webhook, link);
+        if (webhook->due > now || thread_start(deliver, webhook, &ignored) < 0)
             continue;
-        TAILQ_REMOVE(&queue->waiting, queued_webhook, link);
+        TAILQ_REMOVE(&queue->waiting, webhook, link);
         queue->sending++;
-        busy += queued_webhook->attempts > 0;
+        busy += webhook->attempts > 0;
     }
 }
 
@@ -140,8 +139,7 @@ static struct webhook_queue *webhook_queue_of(const struct tenant *tenant)
     return webhook_queues = made;
 }
 
-static int enqueue(const struct tenant *tenant, struct queued_webhook **queued_webhook,
-                   struct error *err)
+static int enqueue(const struct tenant *tenant, struct queued_webhook **webhook, struct error *err)
 {
     HOLD(&mutex);
     struct webhook_queue *queue = webhook_queue_of(tenant);
@@ -150,7 +148,7 @@ static int enqueue(const struct tenant *tenant, struct queued_webhook **queued_w
         return fail_memory(err);
     if (queue->count >= WAITING_MAX || queue->bytes > service.stored_max)
         return fail(err, ERROR_OVERLOADED, "too many of this key's notices are undelivered");
-    struct queued_webhook *taken = TAKE(*queued_webhook);
+    struct queued_webhook *taken = TAKE(*webhook);
     taken->queue = queue;
     queue->count++;
     queue->bytes += taken->body.size;
@@ -164,19 +162,18 @@ void webhook_send(const struct tenant *tenant, const char *url, const char *id, 
                   size_t size)
 {
     SCOPED(queued_webhook_free)
-    struct queued_webhook *queued_webhook = calloc(1, sizeof(*queued_webhook));
+    struct queued_webhook *webhook = calloc(1, sizeof(*webhook));
     struct error err = {ERROR_HOST_ERROR, "the host is out of memory"};
 
-    if (queued_webhook)
-        snprintf(queued_webhook->id, sizeof(queued_webhook->id), "%s", id);
-    if (!queued_webhook || !(queued_webhook->url = strdup(url)) ||
-        buffer_printf(&queued_webhook->body, &err,
+    if (webhook)
+        snprintf(webhook->id, sizeof(webhook->id), "%s", id);
+    if (!webhook || !(webhook->url = strdup(url)) ||
+        buffer_printf(&webhook->body, &err,
                       "{\"type\":\"run.finished\",\"timestamp\":\"%s\",\"data\":",
                       calendar_format(calendar_now()).text) < 0 ||
-        buffer_append(&queued_webhook->body, result, size, &err) < 0 ||
-        buffer_append(&queued_webhook->body, "}", 1, &err) < 0 ||
-        enqueue(tenant, &queued_webhook, &err) < 0)
-        record(id, "abandoned", &err);
+        buffer_append(&webhook->body, result, size, &err) < 0 ||
+        buffer_append(&webhook->body, "}", 1, &err) < 0 || enqueue(tenant, &webhook, &err) < 0)
+        log_attempt(id, "abandoned", &err);
 }
 
 void webhooks_tick(void)

@@ -98,22 +98,20 @@ PRINTF_LIKE(2, 3) static bool add_line(struct curl_slist **list, const char *for
     return longer;
 }
 
-/* The address is judged here, after the name was resolved, so no later answer can replace it. */
-static curl_socket_t open_socket(void *context, curlsocktype purpose,
-                                 struct curl_sockaddr *copy_path)
+/* Checks the address here, after the name was resolved, so that DNS rebinding cannot replace it. */
+static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *target)
 {
     struct attempt *attempt = context;
     struct ifaddrs *interfaces = NULL;
     const bool allowed =
         attempt->rule->address ||
-        (getifaddrs(&interfaces) == 0 && address_is_elsewhere(&copy_path->addr, interfaces));
+        (getifaddrs(&interfaces) == 0 && address_is_elsewhere(&target->addr, interfaces));
 
     (void)purpose;
     freeifaddrs(interfaces);
     attempt->refused_address |= !allowed;
-    return allowed
-               ? socket(copy_path->family, copy_path->socktype | SOCK_CLOEXEC, copy_path->protocol)
-               : CURL_SOCKET_BAD;
+    return allowed ? socket(target->family, target->socktype | SOCK_CLOEXEC, target->protocol)
+                   : CURL_SOCKET_BAD;
 }
 
 /* Only the status matters, so the first byte of a body ends the transfer. */
