@@ -12,17 +12,17 @@
 #include "vmm/base/thread.h"
 
 #define MINUTE (60 * SECOND)
-/* For each key. A parked ticket holds no VM, but it does hold a thread and its request. */
+/* For each key. A run that awaits approval holds no VM, but it does hold a thread and a request. */
 #define AWAITING_APPROVAL_MAX 100
 
-/* What one key uses. It outlasts reloads. */
+/* One key's usage. It survives reloads of the keys. */
 struct account {
     char id[sizeof(((struct tenant *)NULL)->id)];
     uint64_t reservations;
     uint64_t awaiting_approval;
     uint64_t memory;
     uint64_t unread;
-    int64_t paid_until; /* each start costs its share of a minute, and a minute is on credit */
+    int64_t paid_until; /* for the rate limit: see check_quotas() */
     struct account *next;
 };
 
@@ -70,7 +70,7 @@ static struct account *find_account(const char *id)
     return accounts = account;
 }
 
-/* Adds the ticket to the totals of its standing, or with -1 takes it from them. */
+/* Adds the reservation to the totals for its state, or removes it if `sign` is -1. */
 static void tally(struct reservation *reservation, int sign)
 {
     if (reservation->state == GRANTED) {
@@ -88,7 +88,7 @@ static void tally(struct reservation *reservation, int sign)
     }
 }
 
-static void move(struct reservation *reservation, enum reservation_state state)
+static void set_state(struct reservation *reservation, enum reservation_state state)
 {
     tally(reservation, -1);
     reservation->state = state;
@@ -100,11 +100,11 @@ static bool fits(uint64_t memory)
     return memory <= usage.memory_max - usage.memory;
 }
 
-/* Strictly in order, so that small VMs cannot starve a large one. */
+/* Grants memory strictly in queue order, so that small VMs cannot starve a large one. */
 static void serve_queue(void)
 {
     for (struct reservation *first; (first = TAILQ_FIRST(&queue)) && fits(first->memory);) {
-        move(first, GRANTED);
+        set_state(first, GRANTED);
         if (first->wake >= 0)
             eventfd_write(first->wake, 1);
     }
@@ -133,7 +133,10 @@ static int check_unread(const struct account *account, struct error *err)
                 units_format_size(unread_limit).text);
 }
 
-/* The last check charges for the start, so it must stay last. */
+/*
+ * The last check is a rate limit (GCRA): each start adds 60 s / per_minute to `paid_until`, and is
+ * refused if that would be over 60 s ahead of now. It charges for the start, so it must stay last.
+ */
 static int check_quotas(struct account *account, const struct quotas *quotas, uint64_t memory,
                         struct error *err)
 {
@@ -186,7 +189,7 @@ int capacity_await(struct reservation *reservation, int cancel, struct error *er
     HOLD(&mutex);
 
     if (reservation->state == AWAITING_APPROVAL) {
-        move(reservation, QUEUED);
+        set_state(reservation, QUEUED);
         serve_queue();
     }
     if (reservation->state == GRANTED)
@@ -212,7 +215,7 @@ void capacity_await_approval(struct reservation *reservation)
 {
     HOLD(&mutex);
 
-    move(reservation, AWAITING_APPROVAL);
+    set_state(reservation, AWAITING_APPROVAL);
     serve_queue();
 }
 

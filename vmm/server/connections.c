@@ -10,10 +10,10 @@
 
 /* Bytes a second: the slowest client that is served. */
 #define RATE_MIN (16 * KIB)
-/* A reader may pause for this many times the patience. */
+/* The reader of a stream may pause for this many times the client timeout. */
 #define STREAM_TIMEOUT_FACTOR 10
-/* Beyond this, each newcomer displaces a connection that rests or has no key. */
-#define CROWD (CONNECTIONS_MAX - CONNECTIONS_MAX / 8)
+/* Above this count, each new connection evicts one that is idle or unauthenticated. */
+#define EVICTION_THRESHOLD (CONNECTIONS_MAX - CONNECTIONS_MAX / 8)
 
 struct connection {
     TAILQ_ENTRY(connection) link;
@@ -21,8 +21,8 @@ struct connection {
     int64_t timeout;
     int64_t deadline;
     int64_t left;                          /* while paused */
-    const atomic_bool *is_unauthenticated; /* its request's; NULL while it rests */
-    bool resting;
+    const atomic_bool *is_unauthenticated; /* its request's; NULL while idle */
+    bool idle;
     bool cut;
 };
 
@@ -40,18 +40,18 @@ static void cut(struct connection *connection)
     metrics_count(&cut_off, "");
 }
 
-static bool gives_way(const struct connection *connection)
+static bool is_evictable(const struct connection *connection)
 {
-    return !connection->cut && (connection->resting || (connection->is_unauthenticated &&
-                                                        *connection->is_unauthenticated));
+    return !connection->cut && (connection->idle || (connection->is_unauthenticated &&
+                                                     *connection->is_unauthenticated));
 }
 
-static void make_room(void)
+static void evict_oldest(void)
 {
     struct connection *oldest = NULL;
 
     for (struct connection *each = TAILQ_FIRST(&connections); each; each = TAILQ_NEXT(each, link)) {
-        if (gives_way(each) && (!oldest || each->deadline < oldest->deadline))
+        if (is_evictable(each) && (!oldest || each->deadline < oldest->deadline))
             oldest = each;
     }
     if (oldest)
@@ -65,10 +65,10 @@ struct connection *connection_open(int socket, int64_t timeout)
 
     if (!connection)
         return NULL;
-    if (++count > CROWD)
-        make_room();
+    if (++count > EVICTION_THRESHOLD)
+        evict_oldest();
     *connection = (struct connection){
-        .socket = socket, .timeout = timeout, .deadline = clock_now() + timeout, .resting = true};
+        .socket = socket, .timeout = timeout, .deadline = clock_now() + timeout, .idle = true};
     TAILQ_INSERT_HEAD(&connections, connection, link);
     return connection;
 }
@@ -82,11 +82,11 @@ void connection_close(struct connection *connection)
     free(connection);
 }
 
-void connection_rest(struct connection *connection)
+void connection_set_idle(struct connection *connection)
 {
     HOLD(&mutex);
 
-    connection->resting = true;
+    connection->idle = true;
     connection->is_unauthenticated = NULL;
     connection->deadline = clock_now() + connection->timeout;
 }
@@ -102,11 +102,11 @@ void connection_pause(struct connection *connection)
 {
     HOLD(&mutex);
 
-    /* Time is not saved up: a fast start buys no long silence. */
-    connection->left = connection->resting
+    /* Cap the time left, so that a fast start does not allow a long silence later. */
+    connection->left = connection->idle
                            ? connection->timeout
                            : MIN(connection->deadline - clock_now(), connection->timeout);
-    connection->resting = false;
+    connection->idle = false;
     connection->deadline = NO_DEADLINE;
 }
 

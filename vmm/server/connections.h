@@ -9,23 +9,24 @@
 
 struct connection;
 
-/* `patience` is how long a client may keep the server waiting. NULL without memory. */
+/* `timeout` is how long a client may keep the server waiting. Returns NULL if out of memory. */
 struct connection *connection_open(int socket, int64_t timeout);
-/* Before the socket is closed. */
+/* Call before the socket is closed. */
 void connection_close(struct connection *connection);
 
-/* The client owes the head of its next request. */
-void connection_rest(struct connection *connection);
-/* It can be displaced like a resting one once the flag is set, which is borrowed until it rests. */
+/* Marks the connection idle, and starts the timeout for the head of its next request. */
+void connection_set_idle(struct connection *connection);
+/* Once the flag is set, the connection can be evicted like an idle one. The flag is borrowed until
+ * connection_set_idle(). */
 void connection_watch(struct connection *connection, const atomic_bool *is_unauthenticated);
-/* The server has the turn, so the client's clock stops. */
+/* Stops the client's timeout while the server is the one working. */
 void connection_pause(struct connection *connection);
-/* The client has it again. It goes on with the time that it had left, and earns more in proportion
- * to `size`, the bytes that it has just sent or must now take. */
+/* Restarts the client's timeout with the time that was left. It is extended in proportion to
+ * `size`, the bytes that the client has just sent or must now read. */
 void connection_resume(struct connection *connection, uint64_t size);
 /* The same, with a fresh and longer allowance, for the next piece of a stream. */
 void connection_resume_stream(struct connection *connection);
 
-/* Cuts off those that are out of time. */
+/* Shuts down the connections whose deadline has passed. */
 void connections_sweep(void);
 size_t connections_count(void);

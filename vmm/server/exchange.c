@@ -12,10 +12,11 @@
 #include "vmm/base/units.h"
 #include "vmm/server/exchange_state.h"
 
-/* For all the bodies in memory together. A small one is always let in, and so is a lone one. */
+/* The limit on all bodies in memory together. A small body is always accepted, and so is a body
+ * that is the only one. */
 #define BODIES_HELD_MAX (1 * GIB)
 #define SMALL_BODY (1 * MIB)
-/* What json-c takes for a value, roughly. */
+/* Roughly the bytes that json-c allocates for one value. */
 #define VALUE_COST 96
 
 #define fail_gone(err) fail(err, ERROR_CLIENT_GONE, "the client has gone, or was too slow")
@@ -146,7 +147,7 @@ void exchange_limit_body(struct exchange *x, uint64_t limit)
     x->limit = limit;
 }
 
-static void announce(const struct exchange *x, enum exchange_step step)
+static void send_step(const struct exchange *x, enum exchange_step step)
 {
     const char byte = (char)step;
 
@@ -176,8 +177,8 @@ static int begin_reading(struct exchange *x, struct error *err)
         return fail(err, ERROR_BAD_REQUEST, "the only Content-Encoding that is read is gzip");
     }
     x->reading = true;
-    if (x->asks_first)
-        announce(x, STEP_READING);
+    if (x->defers_body)
+        send_step(x, STEP_READING);
     return 0;
 }
 
@@ -196,8 +197,8 @@ static ssize_t read_inflated(struct exchange *x, void *data, size_t size, struct
 
     stream->next_out = data;
     stream->avail_out = room;
-    /* Blocks that give nothing are input all the same, so they count towards the limit. */
-    for (uint64_t fruitless = 0; fruitless <= x->limit; fruitless += stream->avail_in) {
+    /* Compressed input that yields no output also counts towards the limit. */
+    for (uint64_t consumed = 0; consumed <= x->limit; consumed += stream->avail_in) {
         inflater->between_members &= stream->avail_in == 0;
         int status = inflate(stream, Z_NO_FLUSH);
         if (status == Z_STREAM_END)
@@ -316,7 +317,7 @@ static void answer(struct exchange *x, unsigned status, const char *type)
         exchange_set_header(x, "Content-Type", type);
     x->status = status;
     shutdown(x->handler_end, SHUT_RD);
-    announce(x, STEP_ANSWERED);
+    send_step(x, STEP_ANSWERED);
 }
 
 void exchange_reply(struct exchange *x, unsigned status, const char *type, const void *data,

@@ -29,17 +29,18 @@ json_object *exchange_queries(const struct exchange *x);
 /* Whether the body's Content-Type, without its parameters, is `type`. */
 bool exchange_has_type(const struct exchange *x, const char *type);
 
-/* The most that may be read of the body, after any gzip encoding is undone. At first it is 0. */
+/* Limits how much of the body may be read, after any gzip is decoded. The limit starts at 0. */
 void exchange_limit_body(struct exchange *x, uint64_t limit);
 /* Returns some bytes of the body, or 0 at its end. A body that is cut short is an error. */
 MUST_CHECK ssize_t exchange_read(struct exchange *x, void *data, size_t size, struct error *err);
 /* Counts bytes that the handler keeps in memory. Fails with ERROR_OVERLOADED if all requests
  * together would hold too much. */
 MUST_CHECK int exchange_hold(struct exchange *x, size_t size, struct error *err);
-/* For what outlives the handler: takes over the count so far, to be given back later. */
+/* For memory that outlives the handler: takes over the bytes counted by exchange_hold() so far. The
+ * caller must later pass them to exchange_return_held(). */
 uint64_t exchange_take_held(struct exchange *x);
 void exchange_return_held(uint64_t size);
-/* document_parse(), with the values counted so. */
+/* Calls document_parse(), and counts the parsed values' memory with exchange_hold(). */
 MUST_CHECK int exchange_parse_json(struct exchange *x, const struct buffer *text,
                                    json_object **value, struct error *err);
 /* The body as a JSON object, by document_parse(). No body is an empty object. */
@@ -48,11 +49,11 @@ MUST_CHECK json_object *exchange_read_json(struct exchange *x, struct error *err
 /* Becomes readable when the client has gone, or the answer is complete. Borrowed. */
 int exchange_gone(const struct exchange *x);
 
-/* Before the answer. Both strings are copied. A value with a control character is left out. */
+/* Call before answering. Both strings are copied. A value with a control character is left out. */
 void exchange_set_header(struct exchange *x, const char *name, const char *value);
 
-/* A whole answer. These copy it and do not wait, so a handler can go on to clean up. Only the
- * first answer counts. `type` may be NULL if `size` is 0. */
+/* These send a whole answer. They copy it and do not wait, so a handler can go on to clean up. Only
+ * the first answer counts. `type` may be NULL if `size` is 0. */
 void exchange_reply(struct exchange *x, unsigned status, const char *type, const void *data,
                     size_t size);
 /* Takes `value`. Bytes that are not UTF-8 become U+FFFD. */
@@ -67,7 +68,7 @@ MUST_CHECK int exchange_write(struct exchange *x, const void *data, size_t size,
 /* Breaks the connection, so that the client does not take part of a stream for the whole. */
 void exchange_abort(struct exchange *x);
 
-/* The request proved no key, so its connection gives way when the server is crowded. */
+/* The request had no valid key, so its connection may be evicted when there are too many. */
 void exchange_mark_unauthenticated(struct exchange *x);
 
 /* The status of the answer; 0 until there is one. */

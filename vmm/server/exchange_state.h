@@ -1,8 +1,8 @@
 /*
- * What an exchange's two threads share: its connection's, in server.c, and its handler's.
- *
- * They are joined by a socket pair, which gives both directions their back-pressure. One way goes
- * the body. The other way go a byte for each step below, and then the answer if it is a stream.
+ * The state that an exchange's two threads share: the connection thread (server.c) and the handler
+ * thread. A socket pair joins them, and gives back-pressure in both directions. The connection
+ * thread sends the body. The handler sends a byte for each step below, and then the answer if it is
+ * a stream.
  */
 #pragma once
 
@@ -14,7 +14,7 @@
 #define PEER_SIZE 64
 
 enum exchange_step {
-    STEP_READING = 'r',  /* only with `asks_first` */
+    STEP_READING = 'r',  /* only with `defers_body` */
     STEP_ANSWERED = 'a', /* from then on the answer's members do not change */
 };
 
@@ -31,14 +31,14 @@ struct exchange {
     json_object *headers; /* by names in lower case */
     json_object *queries;
     uint64_t declared_size; /* or EXCHANGE_SIZE_UNKNOWN */
-    bool asks_first;        /* the body is not taken from the client until it is wanted */
+    bool defers_body;       /* the body is not taken from the client until it is wanted */
     bool is_malformed;      /* a NUL has cut the path, the query or a header short */
 
-    /* The connection's. */
+    /* Written by the connection thread. */
     atomic_bool body_whole;
     uint64_t dropped;
 
-    /* The handler's. */
+    /* Written by the handler thread. */
     uint64_t limit;
     uint64_t taken;
     uint64_t held;
@@ -54,10 +54,10 @@ struct exchange {
     atomic_bool is_unauthenticated;
 };
 
-/* It has one holder. NULL if the host is short of memory or descriptors. */
+/* Returns one reference, or NULL if the host is short of memory or descriptors. */
 struct exchange *exchange_new(const char *method, const char *path);
 void exchange_release(struct exchange *x);
-/* The handler has returned. */
+/* Call when the handler has returned. */
 void exchange_finish(struct exchange *x);
 /* How many exchanges exist. */
 size_t exchange_count(void);

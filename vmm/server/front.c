@@ -35,7 +35,7 @@ unsigned front_status(const struct error *err)
     return 500;
 }
 
-void front_advise(struct exchange *x, unsigned status)
+void front_set_status_headers(struct exchange *x, unsigned status)
 {
     if (status == 429 || status == 503)
         exchange_set_header(x, "Retry-After", RETRY_AFTER_SECONDS);
@@ -45,7 +45,7 @@ void front_advise(struct exchange *x, unsigned status)
 
 static void refuse_as(const struct front *front, struct exchange *x, const struct error *err)
 {
-    front_advise(x, front_status(err));
+    front_set_status_headers(x, front_status(err));
     front->refuse(x, front_status(err), err);
 }
 
@@ -54,8 +54,9 @@ void front_refuse(struct exchange *x, const struct error *err)
     refuse_as(fronts[0], x, err);
 }
 
-/* The parameters are copied to `room`, which is larger than the path. */
-static bool path_matches(const char *pattern, const char *path, struct http_call *call, char *room)
+/* The parameters are copied to `storage`, which is larger than the path. */
+static bool path_matches(const char *pattern, const char *path, struct http_call *call,
+                         char *storage)
 {
     for (size_t count = 0; *pattern;) {
         if (*pattern != '{') {
@@ -68,9 +69,9 @@ static bool path_matches(const char *pattern, const char *path, struct http_call
         const size_t length = is_rest ? strlen(path) : strcspn(path, "/");
         if ((length == 0 && !is_rest) || count == ROUTE_PARAMETERS_MAX)
             return false;
-        call->parameters[count++] = memcpy(room, path, length);
-        room[length] = '\0';
-        room += length + 1;
+        call->parameters[count++] = memcpy(storage, path, length);
+        storage[length] = '\0';
+        storage += length + 1;
         path += length;
     }
     return !*path;
@@ -82,14 +83,15 @@ struct routing {
     char allowed[64]; /* the methods of the routes that have the path */
 };
 
-static int find_route(struct http_call *call, char *room, struct routing *found, struct error *err)
+static int find_route(struct http_call *call, char *storage, struct routing *found,
+                      struct error *err)
 {
     const char *given = exchange_method(call->x);
     const char *method = strcmp(given, "HEAD") ? given : "GET";
 
     for (const struct front *const *front = fronts; *front; front++) {
         for (const struct route *route = (*front)->routes; route->path; route++) {
-            if (!path_matches(route->path, exchange_path(call->x), call, room))
+            if (!path_matches(route->path, exchange_path(call->x), call, storage))
                 continue;
             found->front = *front;
             if (!route->method || !strcmp(route->method, method)) {
@@ -129,12 +131,12 @@ int front_renew_key(struct http_call *call, struct error *err)
     return authenticate(call, err);
 }
 
-static int handle(struct http_call *call, char *room, struct routing *found, struct error *err)
+static int handle(struct http_call *call, char *storage, struct routing *found, struct error *err)
 {
-    if (!room)
+    if (!storage)
         return fail_memory(err);
-    /* The route is found first, since its front words the refusal. */
-    const int routed = find_route(call, room, found, err);
+    /* Find the route first, since its front decides the format of any error. */
+    const int routed = find_route(call, storage, found, err);
     if (exchange_check_head(call->x, err) < 0 || routed < 0 ||
         (!found->route->open && authenticate(call, err) < 0))
         return -1;
@@ -146,9 +148,9 @@ static int handle(struct http_call *call, char *room, struct routing *found, str
                                     : fail(err, ERROR_INTERNAL_ERROR, "the route gave no answer");
 }
 
-/* The query is left out: it may hold a signature. */
-static void record(const struct http_call *call, const struct route *route, int64_t began,
-                   const struct error *err)
+/* Logs and counts a request. The query is left out, since it may hold a signature. */
+static void log_request(const struct http_call *call, const struct route *route, int64_t began,
+                        const struct error *err)
 {
     const unsigned status = exchange_status(call->x);
     const char *path = exchange_path(call->x);
@@ -178,19 +180,19 @@ static void record(const struct http_call *call, const struct route *route, int6
 void front_dispatch(struct exchange *x)
 {
     const int64_t began = clock_now();
-    SCOPED_FREE char *room = malloc(strlen(exchange_path(x)) + ROUTE_PARAMETERS_MAX);
+    SCOPED_FREE char *storage = malloc(strlen(exchange_path(x)) + ROUTE_PARAMETERS_MAX);
     struct http_call call = {.x = x};
     struct routing found = {.front = fronts[0]};
     struct error err = {0};
 
     if (service.node)
         exchange_set_header(x, "Mayfly-Node", service.node);
-    const bool failed = handle(&call, room, &found, &err) < 0;
+    const bool failed = handle(&call, storage, &found, &err) < 0;
     if (failed && exchange_status(x))
         exchange_abort(x);
     else if (failed)
         refuse_as(found.front, x, &err);
-    record(&call, found.route, began, failed ? &err : NULL);
+    log_request(&call, found.route, began, failed ? &err : NULL);
     if (!call.tenant)
         exchange_mark_unauthenticated(x);
     tenant_release(&call.tenant);
@@ -215,7 +217,8 @@ uint64_t front_request_memory(const struct sandbox_request *request)
 {
     const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
 
-    /* More than the ceiling will be denied, and must not be refused for another reason first. */
+    /* The policy will deny a request above its ceiling. Reserve nothing, so that a capacity error
+     * does not hide that denial. */
     if (request->vm_size.memory > policy_ceiling(request->policy, tool, LIMIT_OF_MEMORY))
         return 0;
     return request->vm_size.memory ? request->vm_size.memory

@@ -1,4 +1,4 @@
-/* A front is one API on the server's port: its routes, and its part in the server's life. */
+/* A front is one API on the server's port: its routes, and its lifecycle hooks. */
 #pragma once
 
 #include "vmm/sandbox/request.h"
@@ -20,7 +20,8 @@ struct http_call {
 struct route {
     const char *method; /* NULL for any. GET serves HEAD too. */
     const char *path;   /* such as "/sandboxes/{id}/timeout"; "{name...}" matches all the rest */
-    /* Answers, or returns -1 for the front's `refuse` to. Failing in a stream aborts it. */
+    /* Answers, or returns -1 so that the front's `refuse` answers. A failure after a stream has
+     * begun aborts the stream. */
     int (*handle)(struct http_call *call, struct error *err);
     uint64_t body_max;
     bool open; /* it needs no API key: its handler checks whatever it does need */
@@ -32,9 +33,9 @@ struct front {
     void (*refuse)(struct exchange *x, unsigned status, const struct error *err);
 
     /* These may be NULL. The main thread calls them, so they must not wait for a guest. */
-    void (*tick)(void);   /* each second: expire what is old, and end what a lost key owns */
+    void (*tick)(void);   /* each second: expire old items, and end revoked keys' work */
     size_t (*busy)(void); /* how much work a drain should wait for, beyond requests in flight */
-    void (*stop)(void);   /* the drain is over: end it all. `busy` is then awaited, briefly. */
+    void (*stop)(void);   /* after the drain: end everything. `busy` is then awaited briefly. */
 
     void (*metrics)(struct buffer *page); /* may be NULL; called on a request's thread */
 };
@@ -44,12 +45,16 @@ extern const struct front *const fronts[];
 
 /* The HTTP status for an error's code: 500 for one that is not in front.c's table. */
 unsigned front_status(const struct error *err);
-/* Sets the headers that go with a status, such as Retry-After. Done already for `refuse`. */
-void front_advise(struct exchange *x, unsigned status);
+/* Sets the headers that go with a status, such as Retry-After. They are set before `refuse` is
+ * called. */
+void front_set_status_headers(struct exchange *x, unsigned status);
 /* Answers with an error, in the first front's form. */
 void front_refuse(struct exchange *x, const struct error *err);
-/* Replaces call->tenant with the key as it is now, or fails with ERROR_UNAUTHORIZED. For after a
- * body is read: a client can hold one back until its key is revoked or its policy narrowed. */
+/*
+ * Replaces call->tenant with the key as it is now, or fails with ERROR_UNAUTHORIZED. Call it after
+ * reading a body: a client can delay the body until after its key is revoked or its policy
+ * narrowed.
+ */
 MUST_CHECK int front_renew_key(struct http_call *call, struct error *err);
 
 /* Routes, authenticates, handles and logs one request. */

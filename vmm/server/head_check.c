@@ -11,7 +11,7 @@
 #define LINE_END 2
 
 static _Thread_local struct {
-    const char *text; /* decoded since, so only its place is of use */
+    const char *text; /* since decoded in place, so only its address is useful */
     size_t size;
     bool encodes_nul;
 } noted_target;
@@ -34,7 +34,7 @@ void *head_note_target(void *unused, const char *target, struct MHD_Connection *
 }
 
 /* Moves past the next string, and checks the gap before it. */
-static void pass_string(struct scan *scan, const char *text, size_t size, size_t nuls_max)
+static void scan_string(struct scan *scan, const char *text, size_t size, size_t nuls_max)
 {
     const size_t start = (uintptr_t)text - (uintptr_t)scan->head;
     size_t nuls = 0;
@@ -48,12 +48,12 @@ static void pass_string(struct scan *scan, const char *text, size_t size, size_t
     scan->done = start + size;
 }
 
-static enum MHD_Result pass_header(void *scan, enum MHD_ValueKind kind, const char *name,
+static enum MHD_Result scan_header(void *scan, enum MHD_ValueKind kind, const char *name,
                                    const char *value)
 {
     (void)kind;
-    pass_string(scan, name, strlen(name), LINE_END);
-    pass_string(scan, value, value ? strlen(value) : 0, SEPARATOR);
+    scan_string(scan, name, strlen(name), LINE_END);
+    scan_string(scan, value, value ? strlen(value) : 0, SEPARATOR);
     return MHD_YES;
 }
 
@@ -64,9 +64,9 @@ bool head_is_whole(struct MHD_Connection *client, const char *method, const char
     struct scan scan = {method, info ? info->header_size : 0, strlen(method),
                         .whole = !noted_target.encodes_nul};
 
-    pass_string(&scan, noted_target.text, noted_target.size, SEPARATOR);
-    pass_string(&scan, version, strlen(version), SEPARATOR);
-    MHD_get_connection_values(client, MHD_HEADER_KIND, pass_header, &scan);
-    pass_string(&scan, method + scan.size, 0, LINE_END + LINE_END);
+    scan_string(&scan, noted_target.text, noted_target.size, SEPARATOR);
+    scan_string(&scan, version, strlen(version), SEPARATOR);
+    MHD_get_connection_values(client, MHD_HEADER_KIND, scan_header, &scan);
+    scan_string(&scan, method + scan.size, 0, LINE_END + LINE_END);
     return scan.whole;
 }

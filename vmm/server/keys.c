@@ -56,10 +56,10 @@ static bool read_time(json_object *value, int64_t *time)
 static bool read_quota(json_object *key, const char *name, int64_t most, uint64_t *quota)
 {
     int64_t number = 0;
-    bool sound = json_get_int(key, name, 1, most, &number);
+    bool valid = json_get_int(key, name, 1, most, &number);
 
     *quota = (uint64_t)number;
-    return sound;
+    return valid;
 }
 
 static bool is_list_of_names(json_object *value)
@@ -74,7 +74,7 @@ static bool is_list_of_names(json_object *value)
     return names;
 }
 
-/* A member that is not known might be a restriction, so it is refused. */
+/* An unknown member might be a restriction, so it is refused. */
 static bool read_member(json_object *key, const char *name, json_object *value,
                         struct tenant *tenant)
 {
@@ -179,8 +179,8 @@ static int edit_open(struct edit *edit, const char *path, struct error *err)
     return edit->keys ? 0 : -1;
 }
 
-/* The server may be another user than whoever edits its keys. */
-static int keep_access(int fd, const char *path)
+/* Copies the old file's owner and mode: the server may run as another user than the editor. */
+static int copy_permissions(int fd, const char *path)
 {
     struct stat old;
 
@@ -189,20 +189,20 @@ static int keep_access(int fd, const char *path)
     return fchown(fd, old.st_uid, old.st_gid) < 0 ? -1 : fchmod(fd, old.st_mode & ACCESSPERMS);
 }
 
-/* Replaces the file, whole or not at all. Fails with errno. */
+/* Replaces the file atomically. Sets errno on failure. */
 static int replace_file(const char *path, const char *text, size_t size)
 {
-    char fresh[PATH_MAX + 8];
+    char temporary[PATH_MAX + 8];
 
-    snprintf(fresh, sizeof(fresh), "%s.XXXXXX", path);
-    SCOPED_FD int fd = mkostemp(fresh, O_CLOEXEC);
+    snprintf(temporary, sizeof(temporary), "%s.XXXXXX", path);
+    SCOPED_FD int fd = mkostemp(temporary, O_CLOEXEC);
     if (fd < 0)
         return -1;
-    if (keep_access(fd, path) == 0 && fd_write_all(fd, text, size) == 0 &&
-        fd_write_all(fd, "\n", 1) == 0 && fsync(fd) == 0 && rename(fresh, path) == 0)
+    if (copy_permissions(fd, path) == 0 && fd_write_all(fd, text, size) == 0 &&
+        fd_write_all(fd, "\n", 1) == 0 && fsync(fd) == 0 && rename(temporary, path) == 0)
         return 0;
     const int cause = errno;
-    unlink(fresh);
+    unlink(temporary);
     errno = cause;
     return -1;
 }

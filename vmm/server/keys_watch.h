@@ -5,6 +5,6 @@
 
 /* Call it before the keys are first loaded, so that no change is missed. */
 void keys_watch_begin(const struct key_sources *sources);
-/* Takes the file again if it has changed. One that cannot be used is logged once, leaves the keys
- * as they were, and is tried again at each call. */
+/* Reloads the file if it has changed. If the file cannot be used, that is logged once, the keys
+ * stay as they were, and each later call tries again. */
 void keys_watch_poll(const struct key_sources *sources);

@@ -66,12 +66,12 @@ int listener_parse(struct listener *listener, const char *text, struct error *er
 
 bool listener_is_local(const struct listener *listener)
 {
-    const struct sockaddr_in *old = (const struct sockaddr_in *)&listener->address;
-    const struct sockaddr_in6 *new = (const struct sockaddr_in6 *)&listener->address;
+    const struct sockaddr_in *ipv4 = (const struct sockaddr_in *)&listener->address;
+    const struct sockaddr_in6 *ipv6 = (const struct sockaddr_in6 *)&listener->address;
 
     if (listener->address.ss_family == AF_INET)
-        return ntohl(old->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-    return unix_path(listener) || IN6_IS_ADDR_LOOPBACK(&new->sin6_addr);
+        return ntohl(ipv4->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    return unix_path(listener) || IN6_IS_ADDR_LOOPBACK(&ipv6->sin6_addr);
 }
 
 /* A server that was killed leaves its socket's name behind. */

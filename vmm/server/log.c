@@ -14,7 +14,8 @@
 static const struct metric dropped = {"mayfly_log_lines_dropped_total",
                                       "Lines of the log that its reader was too slow to take."};
 
-/* A reader that has stopped must not stop the server. The audit log is the record that counts. */
+/* Drops the line if stderr stays blocked, so that a stalled reader cannot stop the server. The
+ * audit log is the authoritative record. */
 static void write_line(const struct buffer *line)
 {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;

@@ -23,15 +23,15 @@
 #define PEM_MAX (1 * MIB)
 #define TICK (1 * SECOND)
 #define DRAIN_TICK (20 * MILLISECOND)
-/* For tasks that were stopped to reach the audit log and their clients. */
-#define PARTING_TIME (10 * SECOND)
+/* How long stopped sandboxes get to write their audit records and answer their clients. */
+#define STOP_GRACE_TIME (10 * SECOND)
 
 const struct front *const fronts[] = {&front_native, &front_e2b, NULL};
 
 static sigset_t signals;
 
-/* Before any thread exists, so that all inherit the mask. */
-static void settle_process(void)
+/* Call before any thread exists, so that all threads inherit the signal mask. */
+static void configure_process(void)
 {
     sigemptyset(&signals);
     sigaddset(&signals, SIGHUP);
@@ -45,20 +45,21 @@ static void settle_process(void)
     mallopt(M_TRIM_THRESHOLD, 4 * MIB);
 }
 
-/* The key leaves the environment, which hooks and helpers inherit. */
+/* Removes MAYFLY_API_KEY from the environment, which hooks and helper programs inherit. */
 static int load_keys(struct key_sources *sources, struct error *err)
 {
-    static char usual[PATH_MAX];
-    char *lone = getenv("MAYFLY_API_KEY");
-    size_t size = lone ? strlen(lone) : 0;
-    const char *trimmed = pasted_trim(lone, &size);
+    static char default_path[PATH_MAX];
+    char *env_key = getenv("MAYFLY_API_KEY");
+    size_t size = env_key ? strlen(env_key) : 0;
+    const char *trimmed = pasted_trim(env_key, &size);
 
-    if (lone && size > 0) {
-        sources->lone_key = sha256_of(trimmed, size);
-        explicit_bzero(lone, strlen(lone));
+    if (env_key && size > 0) {
+        sources->env_key = sha256_of(trimmed, size);
+        explicit_bzero(env_key, strlen(env_key));
         unsetenv("MAYFLY_API_KEY");
-    } else if (!sources->keys_file && keys_default_path(usual, err) == 0 && !access(usual, F_OK)) {
-        sources->keys_file = usual;
+    } else if (!sources->keys_file && keys_default_path(default_path, err) == 0 &&
+               !access(default_path, F_OK)) {
+        sources->keys_file = default_path;
     }
     keys_watch_begin(sources);
     if (tenants_load(sources, err) < 0)
@@ -140,8 +141,8 @@ static void reload(const struct key_sources *sources)
         log_event("reloaded", NULL);
 }
 
-/* Does the chores, and waits for up to `span`. Returns false on a signal to stop. */
-static bool pass_time(const struct serve_options *options, int64_t span)
+/* Does the periodic work, then waits up to `span` for a signal. Returns false on one to stop. */
+static bool tick_and_wait(const struct serve_options *options, int64_t span)
 {
     const struct timespec timeout = {span / SECOND, span % SECOND};
 
@@ -158,7 +159,7 @@ static bool pass_time(const struct serve_options *options, int64_t span)
     return received != SIGINT && received != SIGTERM;
 }
 
-static void await_quiet(const struct serve_options *options, int64_t span)
+static void await_idle(const struct serve_options *options, int64_t span)
 {
     const int64_t deadline = clock_now() + span;
     size_t busy;
@@ -167,7 +168,7 @@ static void await_quiet(const struct serve_options *options, int64_t span)
         busy = exchange_count();
         for (const struct front *const *front = fronts; *front; front++)
             busy += (*front)->busy ? (*front)->busy() : 0;
-    } while (busy > 0 && clock_now() < deadline && pass_time(options, DRAIN_TICK));
+    } while (busy > 0 && clock_now() < deadline && tick_and_wait(options, DRAIN_TICK));
 }
 
 /* The port stays open, so that results can be fetched. Another signal cuts each wait short. */
@@ -175,14 +176,14 @@ static void drain(const struct serve_options *options)
 {
     capacity_drain();
     log_event("draining", NULL);
-    await_quiet(options, options->drain_timeout);
+    await_idle(options, options->drain_timeout);
     if (service.pool)
         pool_close(service.pool);
     for (const struct front *const *front = fronts; *front; front++) {
         if ((*front)->stop)
             (*front)->stop();
     }
-    await_quiet(options, PARTING_TIME);
+    await_idle(options, STOP_GRACE_TIME);
     log_event("stopped", NULL);
 }
 
@@ -195,11 +196,11 @@ static int serve(int argc, char **argv, struct error *err)
         return -1;
     if (options.help)
         return fflush(stdout);
-    settle_process();
+    configure_process();
     if (listener_parse(&listener, options.listen, err) < 0 || load_keys(&options.keys, err) < 0 ||
         choose_engine(&options, &listener, err) < 0 || start_serving(&options, &listener, err) < 0)
         return -1;
-    while (pass_time(&options, TICK))
+    while (tick_and_wait(&options, TICK))
         continue;
     drain(&options);
     listener_remove(&listener);
@@ -213,6 +214,7 @@ int main(int argc, char **argv)
 
     if (status < 0)
         fprintf(stderr, "mayfly: %s\n", err.message);
-    /* Libraries must not be taken down under the threads that remain. Their VMs die with them. */
+    /* Skip exit handlers, since remaining threads may still use the libraries. Each VM dies with
+     * its thread. */
     _exit(status < 0 ? EXIT_MAYFLY : 0);
 }

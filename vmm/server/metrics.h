@@ -13,7 +13,7 @@ struct metric {
 void metrics_count(const struct metric *counter, const char *labels);
 void metrics_observe(const struct metric *histogram, const char *labels, int64_t nanoseconds);
 
-/* These append to a page: all of the above, and one value that is measured on the spot. Like the
- * JSON builders, they abort if memory runs out. */
+/* These append to a page: all counters and histograms, or one gauge that the caller measures. Like
+ * the JSON builders, they abort if memory runs out. */
 void metrics_print(struct buffer *page);
 void metrics_print_gauge(struct buffer *page, const char *name, const char *help, uint64_t value);

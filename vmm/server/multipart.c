@@ -56,7 +56,7 @@ int multipart_begin(struct multipart *parts, const char *type, struct error *err
                     "the Content-Type needs a boundary of 1 to %d characters",
                     MULTIPART_BOUNDARY_MAX);
     snprintf(parts->delimiter, sizeof(parts->delimiter), "\r\n--%s", boundary);
-    /* So the first delimiter looks like the others, and what precedes it like a part. */
+    /* With this CRLF, the first delimiter looks like the others, and the preamble like a part. */
     return fifo_append(&parts->window, "\r\n", 2, err);
 }
 
@@ -108,7 +108,8 @@ ssize_t multipart_read(struct multipart *parts, void *data, size_t size, struct 
     return (ssize_t)count;
 }
 
-/* The window starts with the end of the delimiter's line. Returns the size up to the blank one. */
+/* The window starts at the end of the delimiter's line. Returns the size of the part's headers,
+ * including the blank line. */
 static ssize_t find_head(struct multipart *parts, struct error *err)
 {
     for (size_t size = 4; size <= HEAD_MAX; size++) {

@@ -17,7 +17,7 @@ struct multipart {
     struct fifo window;
 };
 
-/* `parts` starts as zeros. A fault in the body is "bad_request". */
+/* `parts` starts as zeros. A malformed body fails with ERROR_BAD_REQUEST. */
 MUST_CHECK int multipart_open(struct multipart *parts, struct exchange *x, struct error *err);
 /* The same, once `read` and `source` are set, for a body with this Content-Type. */
 MUST_CHECK int multipart_begin(struct multipart *parts, const char *type, struct error *err);

@@ -1,6 +1,7 @@
 /*
- * A server's part in a cluster. With --node NAME, whatever it owns is called NAME-…, so that a
- * proxy can route by that and keep no state. The tag is no secret and grants nothing.
+ * A server as one node of a cluster. With --node NAME, the id of whatever it owns begins with the
+ * tag "NAME-", so that a proxy can route by id and keep no state. The tag is no secret and grants
+ * nothing.
  */
 #pragma once
 
@@ -13,6 +14,6 @@
 MUST_CHECK int node_check_name(const char *name, struct error *err);
 /* Puts this node's tag, if it has one, before `text`, which has room for NODE_TAG_MAX more. */
 void node_tag(char *text);
-/* A history is one node's, so a task that moved would shed the rules that go by it. This fails if
- * the request's policy has such rules and its task is not tagged as this node's. */
+/* Only one node has a task's history, so a task that moved to another would escape the rules that
+ * depend on it. Fails if the request's policy has such rules and its task lacks this node's tag. */
 MUST_CHECK int node_check_task(const struct sandbox_request *request, struct error *err);

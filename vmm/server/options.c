@@ -16,9 +16,9 @@
 
 struct setting {
     const char *name;
-    const char *value; /* what it is called in the help, which also says how it is read */
+    const char *value; /* its placeholder in the help, which also selects its parser */
     void *target;
-    const char *usual; /* a value, or $VARIABLE */
+    const char *default_value; /* a value, or $VARIABLE */
     const char *help;
 };
 
@@ -59,7 +59,8 @@ static void print_help(const struct setting *settings, size_t count)
 
         if (!each->help)
             continue;
-        snprintf(text, sizeof(text), each->usual ? "%s (%s)" : "%s", each->help, each->usual);
+        snprintf(text, sizeof(text), each->default_value ? "%s (%s)" : "%s", each->help,
+                 each->default_value);
         usage_print_option(0, each->name, each->value, text);
     }
     usage_print_title("Examples");
@@ -87,11 +88,11 @@ static int read_arguments(const struct setting *settings, const struct option *k
                           : fail(err, ERROR_BAD_USAGE, "unexpected argument '%s'", argv[optind]);
 }
 
-static const char *usual_value(const struct setting *setting)
+static const char *default_of(const struct setting *setting)
 {
-    if (!setting->usual || *setting->usual != '$')
-        return setting->usual;
-    const char *value = getenv(setting->usual + 1);
+    if (!setting->default_value || *setting->default_value != '$')
+        return setting->default_value;
+    const char *value = getenv(setting->default_value + 1);
     return value && *value ? value : NULL;
 }
 
@@ -132,7 +133,7 @@ static bool is_domain(const char *text)
     return rest > text && !rest[digits ? 1 + digits : 0] && strlen(text) <= DOMAIN_MAX;
 }
 
-static int complete(struct serve_options *options, struct error *err)
+static int finish_options(struct serve_options *options, struct error *err)
 {
     if (!options->memory)
         options->memory = usable_memory() / 4 * 3 / MIB * MIB;
@@ -195,7 +196,7 @@ int serve_options_parse(struct serve_options *options, int argc, char **argv, st
     if (read_arguments(settings, known, given, argc, argv, err) < 0)
         return -1;
     for (size_t i = 0; i < ARRAY_LEN(settings); i++) {
-        const char *text = given[i] ? given[i] : usual_value(&settings[i]);
+        const char *text = given[i] ? given[i] : default_of(&settings[i]);
         if (text && read_setting(&settings[i], text, err) < 0)
             return fail_within(err, "--%s", settings[i].name);
         names_engine |= given[i] && settings[i].target == &service.engine;
@@ -207,5 +208,5 @@ int serve_options_parse(struct serve_options *options, int argc, char **argv, st
         return -1;
     if (options->help)
         print_help(settings, ARRAY_LEN(settings));
-    return complete(options, err);
+    return finish_options(options, err);
 }

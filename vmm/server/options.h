@@ -5,7 +5,7 @@
 
 #include "vmm/server/front.h"
 
-/* Those that `struct service` lacks. */
+/* The options that are not in `struct service`. */
 struct serve_options {
     const char *listen;
     struct key_sources keys;
@@ -19,7 +19,7 @@ struct serve_options {
     int64_t queue_timeout;
     int64_t client_timeout;
     int64_t drain_timeout;
-    bool help; /* which has been printed */
+    bool help; /* the help has been printed */
 };
 
 /* Fills in `options` and `service`, from the arguments, the environment and the defaults. */

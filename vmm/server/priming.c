@@ -7,8 +7,8 @@
 #include "vmm/supervisor/pool.h"
 #include "vmm/supervisor/warm_up.h"
 
-/* What a request that asks for nothing special would get. It is only a guess: a VM is handed out
- * for what the policy has decided, or not at all. */
+/* Primes the pool with the VM that a request with default settings would get. This is only a guess:
+ * the pool hands out a VM only if it matches what the policy decides for the request. */
 static void prime(const struct policy *policy, const struct tool *tool, bool for_session)
 {
     const bool automatic = !strcmp(service.engine, "auto");

@@ -1,4 +1,4 @@
 #pragma once
 
-/* Tells the server's pool which VMs the keys' policies make likely. */
+/* Tells the pool which VMs to keep ready, going by the keys' policies. */
 void priming_refresh(void);

@@ -25,11 +25,11 @@
 #define TLS_PRIORITIES "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"
 
 static int64_t timeout;
-/* The library's latest complaint, while this thread is starting it. */
-static _Thread_local struct error *complaint;
+/* Receives libmicrohttpd's first error message, while this thread is starting the library. */
+static _Thread_local struct error *startup_error;
 
 /* A request, as its connection's thread sees it. */
-struct visit {
+struct request {
     struct exchange *x;
     struct connection *connection;
     int socket;
@@ -84,7 +84,7 @@ static void copy_head(struct exchange *x, struct MHD_Connection *client)
 
     const char *length = exchange_header(x, "Content-Length");
     x->declared_size = length ? strtoull(length, NULL, 10) : 0;
-    x->asks_first = exchange_header(x, "Expect") || x->declared_size > DROPPED_MAX;
+    x->defers_body = exchange_header(x, "Expect") || x->declared_size > DROPPED_MAX;
     if (exchange_header(x, "Transfer-Encoding"))
         x->declared_size = EXCHANGE_SIZE_UNKNOWN;
 }
@@ -97,18 +97,18 @@ static void *run_handler(void *x)
     return NULL;
 }
 
-static struct visit *begin_visit(struct MHD_Connection *client, const char *method,
-                                 const char *path, const char *version)
+static struct request *begin_request(struct MHD_Connection *client, const char *method,
+                                     const char *path, const char *version)
 {
     struct connection *connection =
         MHD_get_connection_info(client, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
-    SCOPED_FREE struct visit *visit = connection ? malloc(sizeof(*visit)) : NULL;
-    struct exchange *x = visit ? exchange_new(method, path) : NULL;
+    SCOPED_FREE struct request *request = connection ? malloc(sizeof(*request)) : NULL;
+    struct exchange *x = request ? exchange_new(method, path) : NULL;
     struct error err;
 
     if (!x)
         return NULL;
-    *visit = (struct visit){x, connection, socket_of(client)};
+    *request = (struct request){x, connection, socket_of(client)};
     copy_head(x, client);
     x->is_malformed = !head_is_whole(client, method, version);
     connection_watch(connection, &x->is_unauthenticated);
@@ -117,29 +117,30 @@ static struct visit *begin_visit(struct MHD_Connection *client, const char *meth
         x->holders--;
         front_refuse(x, &err);
     }
-    return TAKE(visit);
+    return TAKE(request);
 }
 
-static void end_visit(void *unused, struct MHD_Connection *client, void **state,
-                      enum MHD_RequestTerminationCode ending)
+static void end_request(void *unused, struct MHD_Connection *client, void **state,
+                        enum MHD_RequestTerminationCode ending)
 {
-    SCOPED_FREE struct visit *visit = TAKE(*state);
+    SCOPED_FREE struct request *request = TAKE(*state);
 
     (void)unused;
     (void)client;
     (void)ending;
-    if (!visit)
+    if (!request)
         return;
-    eventfd_write(visit->x->gone, 1);
-    shutdown(visit->x->connection_end, SHUT_RDWR);
-    connection_rest(visit->connection);
-    exchange_release(visit->x);
+    eventfd_write(request->x->gone, 1);
+    shutdown(request->x->connection_end, SHUT_RDWR);
+    connection_set_idle(request->connection);
+    exchange_release(request->x);
 }
 
 /* Waits for bytes from the handler. Returns -1 if the client goes first. */
-static ssize_t hear_handler(const struct visit *visit, void *data, size_t size)
+static ssize_t read_from_handler(const struct request *request, void *data, size_t size)
 {
-    struct pollfd waits[] = {{visit->x->connection_end, POLLIN, 0}, {visit->socket, POLLRDHUP, 0}};
+    struct pollfd waits[] = {{request->x->connection_end, POLLIN, 0},
+                             {request->socket, POLLRDHUP, 0}};
 
     if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0 || !waits[0].revents)
         return -1;
@@ -148,24 +149,24 @@ static ssize_t hear_handler(const struct visit *visit, void *data, size_t size)
 
 static ssize_t pass_stream(void *context, uint64_t position, char *data, size_t size)
 {
-    const struct visit *visit = context;
+    const struct request *request = context;
 
     (void)position;
-    connection_pause(visit->connection);
-    ssize_t got = hear_handler(visit, data, size);
-    connection_resume_stream(visit->connection);
+    connection_pause(request->connection);
+    ssize_t got = read_from_handler(request, data, size);
+    connection_resume_stream(request->connection);
     if (got > 0)
         return got;
-    return got < 0 || visit->x->aborted ? MHD_CONTENT_READER_END_WITH_ERROR
-                                        : MHD_CONTENT_READER_END_OF_STREAM;
+    return got < 0 || request->x->aborted ? MHD_CONTENT_READER_END_WITH_ERROR
+                                          : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
-static enum MHD_Result send_answer(struct visit *visit, struct MHD_Connection *client)
+static enum MHD_Result send_answer(struct request *request, struct MHD_Connection *client)
 {
-    struct exchange *x = visit->x;
+    struct exchange *x = request->x;
     struct MHD_Response *response =
         x->streams ? MHD_create_response_from_callback(x->stream_size, CONNECTION_MEMORY,
-                                                       pass_stream, visit, NULL)
+                                                       pass_stream, request, NULL)
                    : MHD_create_response_from_buffer(x->content.size, x->content.data,
                                                      MHD_RESPMEM_PERSISTENT);
 
@@ -181,20 +182,20 @@ static enum MHD_Result send_answer(struct visit *visit, struct MHD_Connection *c
     return queued;
 }
 
-/* Waits for the handler's next step, and takes it. */
-static enum MHD_Result follow_handler(struct visit *visit, struct MHD_Connection *client)
+/* Waits for the handler's next step, and acts on it. */
+static enum MHD_Result follow_handler(struct request *request, struct MHD_Connection *client)
 {
     char step;
 
-    if (hear_handler(visit, &step, 1) != 1)
+    if (read_from_handler(request, &step, 1) != 1)
         return MHD_NO;
-    connection_resume(visit->connection, step == STEP_ANSWERED ? visit->x->content.size : 0);
-    return step == STEP_ANSWERED ? send_answer(visit, client) : MHD_YES;
+    connection_resume(request->connection, step == STEP_ANSWERED ? request->x->content.size : 0);
+    return step == STEP_ANSWERED ? send_answer(request, client) : MHD_YES;
 }
 
-static enum MHD_Result pass_body(const struct visit *visit, const char *data, size_t *size)
+static enum MHD_Result pass_body(const struct request *request, const char *data, size_t *size)
 {
-    struct exchange *x = visit->x;
+    struct exchange *x = request->x;
     const size_t given = *size;
 
     while (*size > 0 && !x->dropped) {
@@ -205,7 +206,7 @@ static enum MHD_Result pass_body(const struct visit *visit, const char *data, si
     }
     x->dropped += *size;
     *size = 0;
-    connection_resume(visit->connection, given);
+    connection_resume(request->connection, given);
     return x->dropped > DROPPED_MAX ? MHD_NO : MHD_YES;
 }
 
@@ -215,35 +216,37 @@ static enum MHD_Result on_request(void *unused, struct MHD_Connection *client, c
                                   size_t *size, void **state)
 {
     const bool is_head = !*state;
-    struct visit *visit = is_head ? *state = begin_visit(client, method, path, version) : *state;
+    struct request *request =
+        is_head ? *state = begin_request(client, method, path, version) : *state;
 
     (void)unused;
-    if (!visit)
+    if (!request)
         return MHD_NO;
-    connection_pause(visit->connection);
-    if (is_head && !visit->x->asks_first) {
-        connection_resume(visit->connection, 0);
+    connection_pause(request->connection);
+    if (is_head && !request->x->defers_body) {
+        connection_resume(request->connection, 0);
         return MHD_YES;
     }
     if (!is_head && *size > 0)
-        return pass_body(visit, data, size);
+        return pass_body(request, data, size);
     if (!is_head) {
-        visit->x->body_whole = true;
-        shutdown(visit->x->connection_end, SHUT_WR);
+        request->x->body_whole = true;
+        shutdown(request->x->connection_end, SHUT_WR);
     }
-    return follow_handler(visit, client);
+    return follow_handler(request, client);
 }
 
-/* Later complaints are about clients, who must not be able to fill the log. */
-PRINTF_LIKE(2, 0) static void on_complaint(void *unused, const char *format, va_list args)
+/* Keeps only start-up errors. Later ones are about clients, who must not be able to fill the
+ * log. */
+PRINTF_LIKE(2, 0) static void on_library_error(void *unused, const char *format, va_list args)
 {
     char text[ERROR_MESSAGE_MAX];
 
     (void)unused;
-    if (!complaint || complaint->code)
+    if (!startup_error || startup_error->code)
         return;
     vsnprintf(text, sizeof(text), format, args);
-    error_set(complaint, ERROR_HOST_ERROR, "%.*s", (int)strcspn(text, "\n"), text);
+    error_set(startup_error, ERROR_HOST_ERROR, "%.*s", (int)strcspn(text, "\n"), text);
 }
 
 int server_start(const struct server_settings *settings, struct error *err)
@@ -268,13 +271,13 @@ int server_start(const struct server_settings *settings, struct error *err)
 
     timeout = settings->timeout;
     *err = (struct error){0};
-    complaint = err;
+    startup_error = err;
     const struct MHD_Daemon *daemon = MHD_start_daemon(
-        flags, 0, NULL, NULL, on_request, NULL, MHD_OPTION_EXTERNAL_LOGGER, on_complaint, NULL,
-        MHD_OPTION_NOTIFY_CONNECTION, on_connection, NULL, MHD_OPTION_NOTIFY_COMPLETED, end_visit,
+        flags, 0, NULL, NULL, on_request, NULL, MHD_OPTION_EXTERNAL_LOGGER, on_library_error, NULL,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, NULL, MHD_OPTION_NOTIFY_COMPLETED, end_request,
         NULL, MHD_OPTION_URI_LOG_CALLBACK, head_note_target, NULL, MHD_OPTION_ARRAY, options,
         MHD_OPTION_ARRAY, settings->certificate ? tls : &tls[ARRAY_LEN(tls) - 1], MHD_OPTION_END);
-    complaint = NULL;
+    startup_error = NULL;
     if (daemon)
         return 0;
     err->code = ERROR_HOST_ERROR;

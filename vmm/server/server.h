@@ -6,7 +6,7 @@
 struct server_settings {
     int listener; /* taken */
     int64_t timeout;
-    const char *certificate; /* PEM text that lasts; both NULL for no TLS */
+    const char *certificate; /* PEM text, borrowed for good; both NULL for no TLS */
     const char *private_key;
 };
 

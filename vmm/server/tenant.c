@@ -10,7 +10,7 @@
 #include "vmm/server/keys.h"
 
 /* The name and id of the key that comes from the environment. No key in a file has this id. */
-#define LONE_KEY "default"
+#define ENV_KEY "default"
 
 struct key_table {
     struct tenant **tenants;
@@ -71,9 +71,9 @@ static int read_tenant(struct tenant *tenant, json_object *key, const struct key
     const char *own_policy = json_get_text(key, "policy");
     const char *policy = own_policy ? own_policy : sources->policy_file;
 
-    *tenant = (struct tenant){LONE_KEY, LONE_KEY, .expires = INT64_MAX, .holders = 1};
+    *tenant = (struct tenant){ENV_KEY, ENV_KEY, .expires = INT64_MAX, .holders = 1};
     if (!key)
-        memcpy(tenant->secret, sources->lone_key.hex, sizeof(tenant->secret));
+        memcpy(tenant->secret, sources->env_key.hex, sizeof(tenant->secret));
     else if (key_parse(key, tenant, err) < 0)
         return -1;
     tenant->approves = json_object_get(json_get(key, "approves", json_type_array));
@@ -134,7 +134,7 @@ static int replace_tenants(const struct key_sources *sources, json_object *reusa
     table.tenants = calloc(json_object_array_length(keys) + 1, sizeof(struct tenant *));
     if (!table.tenants)
         return fail_memory(err);
-    if (*sources->lone_key.hex)
+    if (*sources->env_key.hex)
         status = add_key(&table, NULL, sources, reusable, err);
     for (size_t i = 0; i < json_object_array_length(keys); i++) {
         json_object *key = json_object_array_get_idx(keys, i);
@@ -143,7 +143,8 @@ static int replace_tenants(const struct key_sources *sources, json_object *reusa
             add_key(&table, key, sources, reusable, status ? &later : err) < 0)
             status = -1;
     }
-    /* From here other threads may release what the tenants took from `keys`. */
+    /* Release `keys` before publishing the table: other threads may then release the JSON values
+     * that the tenants share with it. */
     json_release(&keys);
     HOLD(&mutex);
     const struct key_table old = current;

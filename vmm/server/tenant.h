@@ -30,18 +30,21 @@ struct tenant *tenant_hold(struct tenant *tenant);
 void tenant_release(struct tenant **tenant);
 #define SCOPED_TENANT SCOPED(tenant_release)
 
-/* Whether one key may answer the other's requests for approval. None may answer its own. */
+/* Whether `tenant` may answer `asker`'s requests for approval. No key may answer its own. */
 bool tenant_approves(const struct tenant *tenant, const struct tenant *asker);
 
 /* Each of these may be left as zeros. */
 struct key_sources {
     const char *keys_file;
-    struct sha256_digest lone_key; /* the hash of one more */
-    const char *policy_file;       /* for keys that name none */
+    struct sha256_digest env_key; /* the hash of $MAYFLY_API_KEY */
+    const char *policy_file;      /* for keys that name none */
 };
 
-/* Replaces the tenants. If the keys cannot be read, nothing changes. A key whose policy is at fault
- * is a failure too, but only that key stays as it was, so that no revocation is held up. */
+/*
+ * Replaces the tenants. If the keys cannot be read, nothing changes. It also fails if one key's
+ * policy cannot be loaded, but then only that key stays as it was, so that no revocation is
+ * delayed.
+ */
 MUST_CHECK int tenants_load(const struct key_sources *sources, struct error *err);
 /* The same, but a key whose entry has not changed keeps the policy that it has. Only one thread may
  * call these two. */
