@@ -1,4 +1,4 @@
-/* What the server writes. */
+/* The responses and notifications that the server writes. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>

@@ -8,7 +8,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/copy/real_path.h"
 
-/* Linux takes no longer argument. */
+/* The longest single argument that Linux accepts. */
 #define CODE_MAX (128 * KIB - 1)
 /* What a command prints goes into a model's context. */
 #define RUN_OUTPUT_DEFAULT (64 * KIB)
@@ -34,7 +34,7 @@ static const struct parameter parameters[] = {
     {0},
 };
 
-/* Models write null for what they leave out. */
+/* Checks the arguments' names and types. Null is accepted, since models write it to omit one. */
 static int check_names(json_object *arguments, enum mcp_kind kind, struct error *err)
 {
     json_object_object_foreach (arguments, name, value) {
@@ -64,19 +64,20 @@ static int host_path(const struct names *folders, const char *given, char path[P
     return 0;
 }
 
-/* The policy judges a place that cannot be opened too, so that a denial reveals nothing. */
-static int keep_unopened(struct mcp_task *task, struct copy_path *copy_path, const char *host,
-                         const char *guest, struct error *err)
+/* Keeps a copy path that could not be opened, and defers the error. The policy still checks the
+ * path first, so that a denial reveals nothing about the host's files. */
+static int keep_unopened(struct mcp_arguments *parsed, struct copy_path *copy_path,
+                         const char *host, const char *guest, struct error *err)
 {
-    task->request.unopened = &task->unopened;
+    parsed->request.unopened = &parsed->unopened;
     *copy_path = (struct copy_path){strdup(host), strdup(guest), .fd = -1};
     return copy_path->host && copy_path->guest ? 0 : fail_memory(err);
 }
 
-static int add_input(struct mcp_task *task, json_object *given, struct error *err)
+static int add_input(struct mcp_arguments *parsed, json_object *given, struct error *err)
 {
-    struct sandbox_request *request = &task->request;
-    struct copy_path *copy_path = &task->copy_paths[request->input_count++];
+    struct sandbox_request *request = &parsed->request;
+    struct copy_path *copy_path = &parsed->copy_paths[request->input_count++];
     char host[PATH_MAX];
     char folded[PATH_MAX];
     char guest[PATH_MAX];
@@ -86,13 +87,13 @@ static int add_input(struct mcp_task *task, json_object *given, struct error *er
     if (!pathname_fold("/", host, folded) ||
         !pathname_fold(request->tool ? TOOL_INBOX : TOOL_WORKDIR, pathname_last(folded), guest))
         return fail_argument(err, "a path in \"files\" is too long");
-    for (const struct copy_path *other = task->copy_paths; other < copy_path; other++) {
+    for (const struct copy_path *other = parsed->copy_paths; other < copy_path; other++) {
         if (other->guest && !strcmp(other->guest, guest))
             return fail_argument(err, "two of \"files\" would be %s", guest);
     }
-    if (copy_path_open_stored_input(copy_path, host, guest, &task->unopened) == 0)
+    if (copy_path_open_stored_input(copy_path, host, guest, &parsed->unopened) == 0)
         return 0;
-    return keep_unopened(task, copy_path, host, guest, err);
+    return keep_unopened(parsed, copy_path, host, guest, err);
 }
 
 static int check_new_destination(const struct sandbox_request *request, struct error *err)
@@ -108,10 +109,11 @@ static int check_new_destination(const struct sandbox_request *request, struct e
     return 0;
 }
 
-static int add_output(struct mcp_task *task, json_object *given, struct error *err)
+static int add_output(struct mcp_arguments *parsed, json_object *given, struct error *err)
 {
-    struct sandbox_request *request = &task->request;
-    struct copy_path *copy_path = &task->copy_paths[request->input_count + request->output_count++];
+    struct sandbox_request *request = &parsed->request;
+    struct copy_path *copy_path =
+        &parsed->copy_paths[request->input_count + request->output_count++];
     const char *guest = json_get_text(given, "path");
     json_object *to = NULL;
     const int members = 1 + json_object_object_get_ex(given, "to", &to);
@@ -125,12 +127,12 @@ static int add_output(struct mcp_task *task, json_object *given, struct error *e
     if (host_path(&request->policy->outputs, to ? json_text(to) : pathname_last(folded), host,
                   err) < 0)
         return fail_within(err, "\"save\"");
-    if (copy_path_open_output(copy_path, host, guest, false, &task->unopened) < 0)
-        return keep_unopened(task, copy_path, host, guest, err);
+    if (copy_path_open_output(copy_path, host, guest, false, &parsed->unopened) < 0)
+        return keep_unopened(parsed, copy_path, host, guest, err);
     return check_new_destination(request, err);
 }
 
-static int read_copies(struct mcp_task *task, json_object *arguments, struct error *err)
+static int read_copies(struct mcp_arguments *parsed, json_object *arguments, struct error *err)
 {
     json_object *files = json_get(arguments, "files", json_type_array);
     json_object *save = json_get(arguments, "save", json_type_array);
@@ -139,30 +141,30 @@ static int read_copies(struct mcp_task *task, json_object *arguments, struct err
     if (MAX(json_length(files), json_length(save)) > MCP_FILES_MAX)
         return fail_argument(err, "a call copies at most %d paths each way: name their folder",
                              MCP_FILES_MAX);
-    task->copy_paths = calloc(count + 1, sizeof(*task->copy_paths));
-    if (!task->copy_paths)
+    parsed->copy_paths = calloc(count + 1, sizeof(*parsed->copy_paths));
+    if (!parsed->copy_paths)
         return fail_memory(err);
-    while (task->copy_path_count < count)
-        task->copy_paths[task->copy_path_count++] = COPY_PATH_NONE;
-    task->request.inputs = task->copy_paths;
-    task->request.outputs = task->copy_paths + json_length(files);
-    for (size_t i = 0; i < count && !task->request.unopened; i++) {
+    while (parsed->copy_path_count < count)
+        parsed->copy_paths[parsed->copy_path_count++] = COPY_PATH_NONE;
+    parsed->request.inputs = parsed->copy_paths;
+    parsed->request.outputs = parsed->copy_paths + json_length(files);
+    for (size_t i = 0; i < count && !parsed->request.unopened; i++) {
         if ((i < json_length(files)
-                 ? add_input(task, json_object_array_get_idx(files, i), err)
-                 : add_output(task, json_object_array_get_idx(save, i - json_length(files)), err)) <
-            0)
+                 ? add_input(parsed, json_object_array_get_idx(files, i), err)
+                 : add_output(parsed, json_object_array_get_idx(save, i - json_length(files)),
+                              err)) < 0)
             return -1;
     }
     return 0;
 }
 
-static int read_code(struct mcp_task *task, json_object *arguments, struct error *err)
+static int read_code(struct mcp_arguments *parsed, json_object *arguments, struct error *err)
 {
     const char *language = json_get_text(arguments, "language");
     const char *code = json_get_text(arguments, "code");
     const char *flag = NULL;
     const char *program =
-        language ? mcp_catalog_interpreter(task->request.policy, language, &flag) : NULL;
+        language ? mcp_catalog_interpreter(parsed->request.policy, language, &flag) : NULL;
 
     if (!program)
         return fail_argument(err, "\"language\" must be one of those in the tool's schema");
@@ -170,31 +172,31 @@ static int read_code(struct mcp_task *task, json_object *arguments, struct error
         return fail_argument(err, "\"code\" must be a string with no NUL");
     if (strlen(code) > CODE_MAX)
         return fail_argument(err, "\"code\" must be under 128K: pass data in \"stdin\"");
-    task->command = calloc(4, sizeof(*task->command));
-    if (!task->command)
+    parsed->command = calloc(4, sizeof(*parsed->command));
+    if (!parsed->command)
         return fail_memory(err);
-    memcpy(task->command, (const char *[]){program, flag, code}, 3 * sizeof(*task->command));
+    memcpy(parsed->command, (const char *[]){program, flag, code}, 3 * sizeof(*parsed->command));
     return 0;
 }
 
-static int read_command(struct mcp_task *task, json_object *arguments, struct error *err)
+static int read_command(struct mcp_arguments *parsed, json_object *arguments, struct error *err)
 {
-    task->command = json_text_list(json_get(arguments, "command", json_type_array), 0);
-    if (!task->command || !*task->command)
+    parsed->command = json_text_list(json_get(arguments, "command", json_type_array), 0);
+    if (!parsed->command || !*parsed->command)
         return fail_argument(err, "\"command\" must list a program and its arguments, as strings");
     return 0;
 }
 
-static int read_run(struct mcp_task *task, enum mcp_kind kind, json_object *arguments,
+static int read_run(struct mcp_arguments *parsed, enum mcp_kind kind, json_object *arguments,
                     struct error *err)
 {
-    struct sandbox_request *request = &task->request;
+    struct sandbox_request *request = &parsed->request;
     json_object *input = json_get(arguments, "stdin", json_type_string);
     json_object *timeout = json_object_object_get(arguments, "timeout");
 
-    if ((kind == MCP_RUN_CODE ? read_code : read_command)(task, arguments, err) < 0)
+    if ((kind == MCP_RUN_CODE ? read_code : read_command)(parsed, arguments, err) < 0)
         return -1;
-    request->command = task->command;
+    request->command = parsed->command;
     request->io.input_data = json_object_get_string(input);
     request->io.input_size = (size_t)json_object_get_string_len(input);
     if (timeout &&
@@ -229,25 +231,25 @@ static void read_tool(struct sandbox_request *request, const char *name, enum mc
     }
 }
 
-int mcp_task_read(struct mcp_task *task, const char *name, json_object *arguments,
-                  struct error *err)
+int mcp_arguments_read(struct mcp_arguments *parsed, const char *name, json_object *arguments,
+                       struct error *err)
 {
-    const enum mcp_kind kind = mcp_catalog_kind(task->request.policy, name);
+    const enum mcp_kind kind = mcp_catalog_kind(parsed->request.policy, name);
     const bool has_own_names = kind == MCP_TOOL || kind == MCP_UNKNOWN;
 
     if (!has_own_names && check_names(arguments, kind, err) < 0)
         return -1;
     if (kind != MCP_RUN_CODE && kind != MCP_RUN_COMMAND)
-        read_tool(&task->request, name, kind, arguments);
-    else if (read_run(task, kind, arguments, err) < 0)
+        read_tool(&parsed->request, name, kind, arguments);
+    else if (read_run(parsed, kind, arguments, err) < 0)
         return -1;
-    return has_own_names ? 0 : read_copies(task, arguments, err);
+    return has_own_names ? 0 : read_copies(parsed, arguments, err);
 }
 
-void mcp_task_free(struct mcp_task *task)
+void mcp_arguments_free(struct mcp_arguments *parsed)
 {
-    for (size_t i = 0; i < task->copy_path_count; i++)
-        copy_path_close(&task->copy_paths[i]);
-    free(task->copy_paths);
-    free(task->command);
+    for (size_t i = 0; i < parsed->copy_path_count; i++)
+        copy_path_close(&parsed->copy_paths[i]);
+    free(parsed->copy_paths);
+    free(parsed->command);
 }

@@ -4,7 +4,7 @@
 #include "vmm/mcp/catalog.h"
 #include "vmm/sandbox/request.h"
 
-struct mcp_task {
+struct mcp_arguments {
     struct sandbox_request request;
     const char **command;
     struct copy_path *copy_paths;
@@ -13,9 +13,9 @@ struct mcp_task {
 };
 
 /*
- * `task` starts as zeros, but for a copy of the server's own request. It borrows `name` and
- * `arguments`. A failure is the model's mistake, and its message says how to mend it.
+ * `parsed` starts as zeros, except that its `request` is a copy of the server's own. It borrows
+ * `name` and `arguments`. A failure is the model's mistake, and its message says how to fix it.
  */
-MUST_CHECK int mcp_task_read(struct mcp_task *task, const char *name, json_object *arguments,
-                             struct error *err);
-void mcp_task_free(struct mcp_task *task);
+MUST_CHECK int mcp_arguments_read(struct mcp_arguments *parsed, const char *name,
+                                  json_object *arguments, struct error *err);
+void mcp_arguments_free(struct mcp_arguments *parsed);

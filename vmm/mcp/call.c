@@ -12,7 +12,7 @@
 
 #define STACK_SIZE (8 * MIB)
 
-static void requested_egress(struct mcp_call *call, enum mcp_stage stage)
+static void set_stage(struct mcp_call *call, enum mcp_stage stage)
 {
     call->stage = stage;
     eventfd_write(call->changed, 1);
@@ -22,35 +22,35 @@ static void on_approval(void *context, const char *id)
 {
     struct mcp_call *call = context;
 
-    snprintf(call->task_id, sizeof(call->task_id), "%s", id);
+    snprintf(call->sandbox_id, sizeof(call->sandbox_id), "%s", id);
     fprintf(stderr, "mayfly: waiting for 'mayfly approvals allow %s'\n", id);
-    requested_egress(call, STAGE_AWAITING_APPROVAL);
+    set_stage(call, STAGE_AWAITING_APPROVAL);
 }
 
 static void on_start(void *context)
 {
-    requested_egress(context, STAGE_RUNNING);
+    set_stage(context, STAGE_RUNNING);
 }
 
-static json_object *perform(struct mcp_call *call)
+static json_object *run_call(struct mcp_call *call)
 {
-    SCOPED(mcp_task_free) struct mcp_task task = {.request = call->request};
+    SCOPED(mcp_arguments_free) struct mcp_arguments parsed = {.request = call->request};
     SCOPED_RESULT struct sandbox_result result = {0};
     struct error err;
 
     sandbox_result_init(&result);
-    if (mcp_task_read(&task, call->name, call->arguments, &err) < 0)
+    if (mcp_arguments_read(&parsed, call->name, call->arguments, &err) < 0)
         return mcp_outcome_of_error(&err);
-    sandbox_run(&task.request, &result);
-    return mcp_outcome(&task.request, &result);
+    sandbox_run(&parsed.request, &result);
+    return mcp_outcome(&parsed.request, &result);
 }
 
 static void *call_main(void *context)
 {
     struct mcp_call *call = context;
 
-    call->outcome = perform(call);
-    requested_egress(call, STAGE_DONE);
+    call->outcome = run_call(call);
+    set_stage(call, STAGE_DONE);
     return NULL;
 }
 
@@ -82,7 +82,7 @@ void mcp_call_start(struct mcp_call *call, int changed)
     errno = failure;
     error_set_errno(&err, "cannot start a thread for the call");
     call->outcome = mcp_outcome_of_error(&err);
-    requested_egress(call, STAGE_DONE);
+    set_stage(call, STAGE_DONE);
 }
 
 void mcp_call_cancel(struct mcp_call *call)

@@ -1,4 +1,4 @@
-/* One tools/call. Its task runs on a thread of its own, and all else happens on the server's. */
+/* One tools/call. Its sandbox runs on a thread of its own, and all else on the server's thread. */
 #pragma once
 
 #include <pthread.h>
@@ -16,13 +16,13 @@ enum mcp_stage {
 };
 
 struct mcp_call {
-    /* These are the thread's, from mcp_call_start() until STAGE_DONE. */
+    /* The call's thread owns these from mcp_call_start() until STAGE_DONE. */
     char *name;
     json_object *arguments;
     json_object *outcome;
 
     struct sandbox_request request;
-    char task_id[sizeof(((struct sandbox_result *)NULL)->id)]; /* from STAGE_AWAITING_APPROVAL */
+    char sandbox_id[sizeof(((struct sandbox_result *)NULL)->id)]; /* from STAGE_AWAITING_APPROVAL */
     _Atomic enum mcp_stage stage;
     int changed; /* an eventfd, borrowed, that is signalled with each new stage */
     bool has_thread;
@@ -32,7 +32,7 @@ struct mcp_call {
 /* Takes `arguments`, to which nothing else may refer. `common` is what all calls share. */
 MUST_CHECK int mcp_call_init(struct mcp_call *call, const struct sandbox_request *common,
                              const char *name, json_object *arguments, struct error *err);
-/* A failure is the call's outcome. */
+/* Starts the call's thread. If that fails, the error becomes the call's outcome. */
 void mcp_call_start(struct mcp_call *call, int changed);
 /* The call reaches STAGE_DONE soon afterwards. */
 void mcp_call_cancel(struct mcp_call *call);

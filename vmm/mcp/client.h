@@ -20,7 +20,7 @@ struct batch {
     size_t holders;
 };
 
-/* Whom to answer. */
+/* Where a request's answer goes. */
 struct sender {
     json_object *id; /* NULL if it is not known */
     struct batch *batch;
@@ -31,12 +31,12 @@ struct pending {
     struct mcp_call call;
     struct sender sender;
     bool cancelled;
-    bool is_unknown; /* the policy lacks the tool: it is put to the policy, to be on record */
+    bool is_unknown; /* no such tool; the policy still gets the call, so that it is audited */
 
     json_object *progress_token;
     int64_t progress;
-    enum mcp_stage told_stage;
-    int64_t tell_at;
+    enum mcp_stage reported_stage;
+    int64_t next_report_at;
     struct pending *next;
 };
 
@@ -58,5 +58,5 @@ void client_notify(struct mcp_client *client, const char *method, json_object *p
 void client_answer(struct mcp_client *client, const struct sender *sender, json_object *result);
 void client_refuse(struct mcp_client *client, const struct sender *sender, enum rpc_code code,
                    json_object *data, const char *format, ...) PRINTF_LIKE(5, 6);
-/* The last holder to let go sends the answers. `batch` may be NULL. */
+/* Releasing the last reference sends the answers. `batch` may be NULL. */
 void client_release_batch(struct mcp_client *client, struct batch *batch);

@@ -22,7 +22,7 @@ static void end_member(struct id_finder *finder)
     finder->size = 0;
 }
 
-static void follow(struct id_finder *finder, char c)
+static void scan_byte(struct id_finder *finder, char c)
 {
     if (finder->in_string) {
         finder->in_string = finder->escaped || c != '"';
@@ -51,7 +51,7 @@ size_t mcp_line_add(struct mcp_line *line, const char *data, size_t size)
     struct error ignored;
 
     for (size_t i = 0; i < length; i++)
-        follow(&line->finder, data[i]);
+        scan_byte(&line->finder, data[i]);
     line->too_long = line->too_long || line->text.size + length > MCP_LINE_MAX ||
                      buffer_append(&line->text, data, length, &ignored) < 0;
     if (line->too_long)

@@ -8,7 +8,7 @@
 #define MCP_LINE_MAX (17 * MIB)
 #define MCP_ID_MAX 256 /* bytes of a request's id or progress token */
 
-/* Follows a message that may never parse, so that its sender can still be told which one failed. */
+/* Finds the "id" in a message that may never parse, so that the error can name the request. */
 struct id_finder {
     size_t depth;
     bool in_string;

@@ -1,4 +1,4 @@
-/* What the client asks. */
+/* Handles the client's requests and notifications. */
 #include <string.h>
 
 #include "vmm/base/json_list.h"
@@ -23,7 +23,7 @@ struct request {
 #define refuse(request, code, ...)                                                                 \
     client_refuse((request)->client, &(request)->sender, code, NULL, __VA_ARGS__)
 
-static json_object *introduction(void)
+static json_object *new_capabilities_result(void)
 {
     json_object *result = json_new_object();
     json_object *capabilities = json_new_object();
@@ -36,7 +36,8 @@ static json_object *introduction(void)
     return result;
 }
 
-/* Another server's policy, or this one's after a restart, may differ. */
+/* The list must not be cached: another server's policy, or this one's after a restart, may
+ * differ. */
 static void answer_cacheable(struct request *request, json_object *result)
 {
     if (request->sender.is_stateless) {
@@ -62,7 +63,7 @@ static void initialize(struct request *request)
         if (!strcmp(*version, wanted))
             client->version = *version;
     }
-    json_object *result = introduction();
+    json_object *result = new_capabilities_result();
     json_set_text(result, "protocolVersion", client->version);
     json_set(result, "serverInfo", client_server_info());
     client_answer(client, &request->sender, result);
@@ -70,7 +71,7 @@ static void initialize(struct request *request)
 
 static void discover(struct request *request)
 {
-    json_object *result = introduction();
+    json_object *result = new_capabilities_result();
 
     json_set(result, "supportedVersions", json_new_text_array(versions));
     answer_cacheable(request, result);
@@ -116,7 +117,7 @@ static int queue_call(struct request *request, const char *name, struct error *e
     SCOPED_FREE struct pending *pending = calloc(1, sizeof(*pending));
     if (!pending)
         return fail_memory(err);
-    /* json-c's counts are not atomic, so the call's thread must be the only holder. */
+    /* json-c's reference counts are not atomic, so the call's thread must be the only holder. */
     json_object *arguments = json_object_get(json_object_object_get(request->params, "arguments"));
     json_object_object_del(request->params, "arguments");
     if (mcp_call_init(&pending->call, common, name, arguments ? arguments : json_new_object(),
@@ -163,7 +164,7 @@ static const struct method {
     {0},
 };
 
-/* Refuses a request that names a version of its own, unless it does so properly. */
+/* Checks a protocol version named in _meta. If it is not valid, refuses and returns false. */
 static bool read_version(struct request *request)
 {
     json_object *meta = json_get(request->params, "_meta", json_type_object);
@@ -210,7 +211,7 @@ static void serve(struct request *request, const char *name)
 }
 
 /* A call that has ended meanwhile is not found, which is no error. */
-static void take_notice(struct request *request, const char *method)
+static void handle_notification(struct request *request, const char *method)
 {
     json_object *id = json_object_object_get(request->params, "requestId");
     struct pending *pending = find_call(request->client, id);
@@ -231,7 +232,8 @@ static void receive_message(struct mcp_client *client, json_object *message, str
                               {mcp_is_id(id) ? id : NULL, .batch = batch},
                               json_get(message, "params", json_type_object)};
 
-    /* This server asks nothing, and answering an answer could go on for ever. */
+    /* Ignore responses: this server sends no requests, and answering a response could loop for
+     * ever. */
     if (!method && (json_object_object_get_ex(message, "result", NULL) ||
                     json_object_object_get_ex(message, "error", NULL)))
         return;
@@ -239,7 +241,7 @@ static void receive_message(struct mcp_client *client, json_object *message, str
         refuse(&request, RPC_INVALID_REQUEST,
                "a message is an object with \"jsonrpc\": \"2.0\" and a \"method\"");
     else if (!has_id)
-        take_notice(&request, method);
+        handle_notification(&request, method);
     else if (!request.sender.id)
         refuse(&request, RPC_INVALID_REQUEST, "an id is an integer, or a string of up to %d bytes",
                MCP_ID_MAX);

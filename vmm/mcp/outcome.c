@@ -54,14 +54,14 @@ json_object *mcp_outcome_of_error(const struct error *err)
     return outcome;
 }
 
-static bool says_nothing(json_object *value)
+static bool is_empty(json_object *value)
 {
     return !value ||
            (json_object_is_type(value, json_type_boolean) && !json_object_get_boolean(value)) ||
            (json_object_is_type(value, json_type_array) && json_object_array_length(value) == 0);
 }
 
-/* Copies those members that say something, since a model pays for each. */
+/* Copies the members that are not null, false or empty, since each costs a model tokens. */
 static json_object *pick(json_object *document, const char *const *keys)
 {
     json_object *picked = json_new_object();
@@ -69,21 +69,21 @@ static json_object *pick(json_object *document, const char *const *keys)
     json_set_flag(picked, "ok", json_get_flag(document, "ok"));
     for (; *keys; keys++) {
         json_object *value = json_object_object_get(document, *keys);
-        if (!says_nothing(value) &&
+        if (!is_empty(value) &&
             (strcmp(*keys, "skipped_omitted") != 0 || json_object_get_int64(value) > 0))
             json_set(picked, *keys, json_object_get(value));
     }
     return picked;
 }
 
-#define ENDING                                                                                     \
+#define STATUS_KEYS                                                                                \
     "status", "exit_code", "signal", "limit", "error", "denials", "file_errors", "skipped",        \
         "skipped_omitted"
 
 static void add_run(json_object *outcome, json_object *document)
 {
     json_object *shown =
-        pick(document, (const char *[]){ENDING, "stdout", "stderr", "stdout_truncated",
+        pick(document, (const char *[]){STATUS_KEYS, "stdout", "stderr", "stdout_truncated",
                                         "stderr_truncated", "files", NULL});
 
     json_set(outcome, "structuredContent", shown);
@@ -103,10 +103,11 @@ static void add_output(json_object *outcome, const struct tool *tool, json_objec
     add_json(outcome, "", shown);
 }
 
-/* A failure has no structured content: clients would hold it to the tool's output schema. */
+/* A failure has no structured content: clients would validate it against the tool's output
+ * schema. */
 static void add_call(json_object *outcome, const struct tool *tool, json_object *document)
 {
-    SCOPED_JSON json_object *ending = pick(document, (const char *[]){ENDING, NULL});
+    SCOPED_JSON json_object *ending = pick(document, (const char *[]){STATUS_KEYS, NULL});
     json_object *output = json_object_object_get(document, "output");
     json_object *files = json_get(document, "files", json_type_array);
     json_object *denials = json_get(document, "denials", json_type_array);
@@ -122,11 +123,11 @@ static void add_call(json_object *outcome, const struct tool *tool, json_object 
     if (json_get_flag(document, "stdout_truncated"))
         add_text(outcome, "The output was cut at the tool's max_output.", "", 0);
     add_stream(outcome, "stderr:\n", json_get(document, "stderr", json_type_string));
-    if (!says_nothing(files))
+    if (!is_empty(files))
         add_json(outcome, "Saved: ", files);
-    if (ok && !says_nothing(skipped))
+    if (ok && !is_empty(skipped))
         add_json(outcome, "Left out: ", skipped);
-    if (ok && !says_nothing(denials))
+    if (ok && !is_empty(denials))
         add_json(outcome, "Denied: ", denials);
 }
 

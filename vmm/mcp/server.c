@@ -1,4 +1,4 @@
-/* The server's loop: reads, gives calls their turns, and reports on them. */
+/* The server's loop: reads messages, starts queued calls, and reports progress and results. */
 #include <errno.h>
 #include <poll.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@
 #define PROGRESS_INTERVAL (5 * SECOND)
 /* With this much unread by the client, nothing more is read from it or started for it. */
 #define BACKLOG_MAX (1 * MIB)
-#define WIND_UP_TIME (10 * SECOND)
+#define SHUTDOWN_TIMEOUT (10 * SECOND)
 
 struct server {
     struct mcp_client client;
@@ -21,7 +21,7 @@ struct server {
     struct mcp_line line;
     bool input_ended;
     int changed;
-    int64_t deadline; /* set once it is winding up */
+    int64_t deadline; /* set once it is shutting down */
 };
 
 static bool is_backed_up(const struct server *server)
@@ -29,7 +29,8 @@ static bool is_backed_up(const struct server *server)
     return fifo_size(&server->client.out.pending) > BACKLOG_MAX;
 }
 
-static void tell_progress(struct mcp_client *client, struct pending *pending, enum mcp_stage stage)
+static void report_progress(struct mcp_client *client, struct pending *pending,
+                            enum mcp_stage stage)
 {
     static const char *const words[] = {[STAGE_QUEUED] = "Waiting for earlier calls to end",
                                         [STAGE_STARTING] = "Starting",
@@ -40,13 +41,13 @@ static void tell_progress(struct mcp_client *client, struct pending *pending, en
     char message[128];
 
     snprintf(message, sizeof(message), "%s%s", words[stage],
-             stage == STAGE_AWAITING_APPROVAL ? pending->call.task_id : "");
+             stage == STAGE_AWAITING_APPROVAL ? pending->call.sandbox_id : "");
     json_set(params, "progressToken", json_object_get(pending->progress_token));
     json_set_int(params, "progress", ++pending->progress);
     json_set_text(params, "message", message);
     client_notify(client, "notifications/progress", params);
-    pending->told_stage = stage;
-    pending->tell_at = clock_now() + PROGRESS_INTERVAL;
+    pending->reported_stage = stage;
+    pending->next_report_at = clock_now() + PROGRESS_INTERVAL;
 }
 
 static void finish(struct mcp_client *client, struct pending *pending)
@@ -63,7 +64,7 @@ static void finish(struct mcp_client *client, struct pending *pending)
     free(pending);
 }
 
-/* Answers the calls that have ended, and returns how many hold a turn. */
+/* Answers the calls that have ended, and returns how many count towards `running_max`. */
 static unsigned collect_calls(struct mcp_client *client)
 {
     unsigned running = 0;
@@ -83,8 +84,9 @@ static unsigned collect_calls(struct mcp_client *client)
     return running;
 }
 
-/* Returns when it is next needed, if nothing happens before. */
-static int64_t tend_calls(struct server *server)
+/* Answers ended calls, starts queued ones and reports progress. Returns when the next report is
+ * due. */
+static int64_t update_calls(struct server *server)
 {
     struct mcp_client *client = &server->client;
     unsigned running = collect_calls(client);
@@ -98,9 +100,9 @@ static int64_t tend_calls(struct server *server)
         const enum mcp_stage stage = each->call.stage;
         if (!each->progress_token || each->cancelled || stage == STAGE_DONE)
             continue;
-        if (stage != each->told_stage || clock_now() >= each->tell_at)
-            tell_progress(client, each, stage);
-        next = MIN(next, each->tell_at);
+        if (stage != each->reported_stage || clock_now() >= each->next_report_at)
+            report_progress(client, each, stage);
+        next = MIN(next, each->next_report_at);
     }
     return next;
 }
@@ -136,11 +138,11 @@ static void take_lines(struct server *server)
     }
 }
 
-static void wind_up(struct server *server)
+static void begin_shutdown(struct server *server)
 {
     if (server->deadline)
         return;
-    server->deadline = clock_now() + WIND_UP_TIME;
+    server->deadline = clock_now() + SHUTDOWN_TIMEOUT;
     for (struct pending *each = server->client.calls; each; each = each->next) {
         each->cancelled |= each->call.stage != STAGE_DONE;
         mcp_call_cancel(&each->call);
@@ -166,7 +168,7 @@ static int await_event(struct server *server, int64_t deadline, struct error *er
     eventfd_read(server->changed, &ignored);
     out->broken |= (waits[1].revents & (POLLERR | POLLHUP | POLLNVAL)) != 0;
     if (waits[2].revents)
-        wind_up(server);
+        begin_shutdown(server);
     if (output_stream_write(out, err) < 0)
         return -1;
     return waits[0].revents ? read_input(server, err) : 0;
@@ -180,8 +182,8 @@ static void run(struct server *server)
         take_lines(server);
         if ((server->input_ended && !fifo_size(&server->unread)) || client->out.broken ||
             client->failure.code)
-            wind_up(server);
-        int64_t next = tend_calls(server);
+            begin_shutdown(server);
+        int64_t next = update_calls(server);
         const bool has_work = client->calls || fifo_size(&client->out.pending) > 0;
         if (server->deadline && (!has_work || clock_now() >= server->deadline))
             return;

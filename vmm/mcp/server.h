@@ -1,5 +1,4 @@
-/* A Model Context Protocol server for one client, on a pair of streams. docs/mcp.md describes it.
- */
+/* A Model Context Protocol server for one client, on a pair of streams. See docs/mcp.md. */
 #pragma once
 
 #include "vmm/sandbox/request.h"
@@ -7,9 +6,9 @@
 #define MCP_CALLS_MAX 64 /* under way or waiting for their turn */
 
 struct mcp_settings {
-    /* What every call starts from. It has a policy and a task. */
+    /* What every call starts from. Its `policy` and `task` are set. */
     const struct sandbox_request *common;
-    unsigned running_max; /* calls at once, not counting those that wait for a person */
+    unsigned running_max; /* calls at once, not counting those that await approval */
     int input;
     int output;
     int stop; /* becoming readable is like the end of the input */

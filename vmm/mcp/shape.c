@@ -8,7 +8,7 @@ static const char *const data_keywords[] = {"const",    "enum",          "defaul
                                             "examples", "discriminator", NULL};
 static const char *const map_keywords[] = {"properties", "patternProperties", "dependentSchemas",
                                            "$defs",      "definitions",       NULL};
-/* These move to the outer schema: some models' APIs follow references only to the top's. */
+/* These move to the outer schema, since some models' APIs resolve references only at the top. */
 static const char *const hoisted_keywords[] = {"$defs", "definitions", "$schema", NULL};
 
 static bool is_among(const char *const *words, const char *word, size_t length)
