@@ -53,7 +53,7 @@ struct e2b_sandbox *access_by_token(struct http_call *call, const char *port, st
 
 /* The SHA-256 of PATH:OPERATION:USER:TOKEN, and :EXPIRY if there is one. */
 struct signature {
-    struct sha256 opening;
+    struct sha256 prefix;
     const char *expiry;
     struct buffer claimed;
 };
@@ -64,10 +64,10 @@ static void hash_field(struct sha256 *hash, const char *text)
     sha256_add(hash, ":", 1);
 }
 
-static bool has_signed(const struct e2b_sandbox *sandbox, const void *wanted)
+static bool is_signer(const struct e2b_sandbox *sandbox, const void *wanted)
 {
     const struct signature *signature = wanted;
-    struct sha256 hash = signature->opening;
+    struct sha256 hash = signature->prefix;
 
     sha256_add(&hash, sandbox->access_token, strlen(sandbox->access_token));
     if (signature->expiry) {
@@ -88,14 +88,14 @@ static struct e2b_sandbox *find_signer(const struct exchange *x, const char *giv
     /* With a colon in the user's name, one signature could be read as that of another request. */
     if (strncmp(given, SIGNATURE_PREFIX, skipped) != 0 || (user && strchr(user, ':')))
         return NULL;
-    sha256_begin(&signature.opening);
-    hash_field(&signature.opening, exchange_query(x, "path"));
-    hash_field(&signature.opening, operation);
-    hash_field(&signature.opening, user);
-    const bool sound = base64_decode(&signature.claimed, given + skipped, strlen(given + skipped),
+    sha256_begin(&signature.prefix);
+    hash_field(&signature.prefix, exchange_query(x, "path"));
+    hash_field(&signature.prefix, operation);
+    hash_field(&signature.prefix, user);
+    const bool valid = base64_decode(&signature.claimed, given + skipped, strlen(given + skipped),
                                      &ignored) == 0 &&
                        signature.claimed.size == SHA256_SIZE;
-    struct e2b_sandbox *sandbox = sound ? e2b_sandbox_find(has_signed, &signature) : NULL;
+    struct e2b_sandbox *sandbox = valid ? e2b_sandbox_find(is_signer, &signature) : NULL;
     buffer_free(&signature.claimed);
     return sandbox;
 }

@@ -1,4 +1,4 @@
-/* Which sandbox a data-plane request is for, and whether it may have it. */
+/* Finds the sandbox that a data-plane request is for, and checks the request's credential. */
 #pragma once
 
 #include "vmm/server/api/e2b/sandbox.h"
@@ -6,8 +6,11 @@
 #define ENVD_PORT "49983"
 #define INTERPRETER_PORT "49999"
 
-/* By its access token or, on the interpreter's port, its traffic token. Fails with
- * ERROR_SESSION_ENDED, ERROR_UNAUTHORIZED, or ERROR_NOT_SUPPORTED if it names another port. */
+/*
+ * Authenticates by the sandbox's access token or, on the interpreter's port, its traffic token.
+ * Fails with ERROR_SESSION_ENDED, ERROR_UNAUTHORIZED, or ERROR_NOT_SUPPORTED if it names another
+ * port.
+ */
 MUST_CHECK struct e2b_sandbox *access_by_token(struct http_call *call, const char *port,
                                                struct error *err);
 /* For /files: by a token as above, or else by a signature for `operation`, "read" or "write". */

@@ -34,9 +34,9 @@ static int send_line(struct exchange *x, json_object *message, struct error *err
     return exchange_write(x, line.data, line.size, err);
 }
 
-/* To the client this is the cell's error. Unless the fault is the server's own, the kernel is lost,
- * and the next cell gets a new one. */
-static int report_loss(struct exchange *x, struct context *context, struct error *err)
+/* Reports `err` to the client as the cell's error. If the server is overloaded, the cell is only
+ * interrupted. Otherwise the Python process is killed, and the next cell gets a new one. */
+static int report_failure(struct exchange *x, struct context *context, struct error *err)
 {
     SCOPED_JSON json_object *error = json_new_object();
     SCOPED_JSON json_object *end = json_new_object();
@@ -56,7 +56,8 @@ static int report_loss(struct exchange *x, struct context *context, struct error
     return send_line(x, error, err) < 0 ? -1 : send_line(x, end, err);
 }
 
-/* A client that leaves, as it does when its time is up, interrupts its cell. */
+/* Streams the cell's messages. If the client leaves, as it does on its timeout, the cell is
+ * interrupted. */
 static int follow_cell(struct exchange *x, struct context *context, struct error *err)
 {
     struct interpreter_process *python = &context->python;
@@ -64,7 +65,7 @@ static int follow_cell(struct exchange *x, struct context *context, struct error
     for (;;) {
         SCOPED_JSON json_object *message = interpreter_process_next(python, x, err);
         if (!message && err->code != ERROR_INTERRUPTED)
-            return report_loss(x, context, err);
+            return report_failure(x, context, err);
         if (message && !strcmp(json_get_text(message, "type"), "end_of_execution"))
             return send_line(x, message, err);
         if (!message || send_line(x, message, err) < 0) {
@@ -96,7 +97,7 @@ int contexts_execute(struct http_call *call, struct error *err)
         return -1;
     exchange_stream(call->x, 200, "application/x-ndjson", EXCHANGE_SIZE_UNKNOWN);
     if (interpreter_process_submit(&context->python, sandbox->id, code, variables, err) < 0)
-        return report_loss(call->x, context, err);
+        return report_failure(call->x, context, err);
     json_release(&body);
     return follow_cell(call->x, context, err);
 }
@@ -130,7 +131,7 @@ int contexts_list(struct http_call *call, struct error *err)
     return 0;
 }
 
-static int end_interpreter(struct http_call *call, bool for_good, struct error *err)
+static int end_interpreter(struct http_call *call, bool remove_context, struct error *err)
 {
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
     SCOPED_CONTEXT struct context *context =
@@ -140,7 +141,7 @@ static int end_interpreter(struct http_call *call, bool for_good, struct error *
 
     if (!context)
         return -1;
-    if (for_good)
+    if (remove_context)
         context_remove(context, sandbox->session);
     else
         context_reset(context, sandbox->session);

@@ -13,8 +13,8 @@
 #define FORKS_MAX 20
 #define NAME_SIZE_MAX 128
 
-/* To the control plane, a sandbox that has just ended is like one that never was. */
-static int explain(struct error *err)
+/* The control plane reports a sandbox that has just ended as not found. */
+static int map_ended_to_not_found(struct error *err)
 {
     return err->code != ERROR_SESSION_ENDED
                ? -1
@@ -36,7 +36,7 @@ int copies_pause(struct http_call *call, struct error *err)
         snapshot_store_find(call->tenant, E2B_SANDBOX_PAUSED, sandbox->id);
     if (paused || sandbox->kind == E2B_SANDBOX_PAUSED)
         return fail(err, ERROR_CONFLICT, "the sandbox is paused already");
-    return explain(err);
+    return map_ended_to_not_found(err);
 }
 
 static struct session_snapshot *snapshot_for_forks(const struct e2b_sandbox *sandbox,
@@ -66,14 +66,14 @@ int copies_fork(struct http_call *call, struct error *err)
         return -1;
     if (count == 0 && member_find(body, "count"))
         return fail(err, ERROR_BAD_REQUEST, "'count' must be at least 1");
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *model = saving_model(sandbox, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *source = saving_copy_config(sandbox, err);
     SCOPED_SNAPSHOT struct session_snapshot *snapshot =
-        model ? snapshot_for_forks(sandbox, err) : NULL;
+        source ? snapshot_for_forks(sandbox, err) : NULL;
     if (!snapshot)
-        return explain(err);
+        return map_ended_to_not_found(err);
     count = MAX(count, 1);
     for (int64_t i = 0; i < count; i++)
-        forks[i] = saving_launch_fork(model, snapshot, call, timeout, &failures[i]);
+        forks[i] = saving_launch_fork(source, snapshot, call, timeout, &failures[i]);
     json_object *outcomes = json_new_array();
     for (int64_t i = 0; i < count; i++) {
         const bool runs =
@@ -113,7 +113,7 @@ int copies_keep_snapshot(struct http_call *call, struct error *err)
         return fail(err, ERROR_CONFLICT, "the sandbox is paused: connect to it first");
     SCOPED_E2B_SANDBOX struct e2b_sandbox *kept = saving_keep(sandbox, name, err);
     if (!kept)
-        return explain(err);
+        return map_ended_to_not_found(err);
     exchange_reply_json(call->x, 201, copies_about_snapshot(kept));
     return 0;
 }

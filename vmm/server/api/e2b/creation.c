@@ -8,7 +8,7 @@
 #include "vmm/server/api/e2b/saving.h"
 #include "vmm/server/node.h"
 
-#define USUAL_TIMEOUT (300 * SECOND)
+#define E2B_DEFAULT_TIMEOUT (300 * SECOND)
 #define ALL_TRAFFIC "0.0.0.0/0"
 #define INTERPRETER_TEMPLATE "code-interpreter-v1"
 
@@ -16,7 +16,7 @@ int creation_timeout(json_object *body, int64_t *timeout, struct error *err)
 {
     if (member_number(body, "timeout", INT32_MAX, timeout, err) < 0)
         return -1;
-    *timeout = member_find(body, "timeout") ? *timeout * SECOND : USUAL_TIMEOUT;
+    *timeout = member_find(body, "timeout") ? *timeout * SECOND : E2B_DEFAULT_TIMEOUT;
     return 0;
 }
 
@@ -29,10 +29,10 @@ static bool is_set(json_object *value)
     return json_object_get_boolean(value);
 }
 
-/* Any other member asks for something, unless it is null, false or empty. Those are dropped,
- * since the order is kept, and they could hold anything. */
-static int refuse_others(json_object *object, const char *prefix, const char *const *known,
-                         struct error *err)
+/* Refuses a member that is not in `known`, unless it is null, false or empty. Those are deleted,
+ * since the config is kept and they could hold anything. */
+static int refuse_unknown_members(json_object *object, const char *prefix, const char *const *known,
+                                  struct error *err)
 {
     json_object_object_foreach (object, key, value) {
         json_object *enabled = json_get(value, "enabled", json_type_boolean);
@@ -83,7 +83,7 @@ static int refuse_unknown_settings(json_object *metadata, struct error *err)
     return 0;
 }
 
-/* Left out, a size has its default. So 0 would be taken for that. */
+/* Refuses 0, which would otherwise be taken to mean the default size. */
 static int read_size(json_object *metadata, const char *key, uint64_t *size, struct error *err)
 {
     const char *text = json_get_text(metadata, key);
@@ -110,15 +110,15 @@ static int read_settings(struct sandbox_request *request, json_object *metadata,
     return 0;
 }
 
-/* The API spells it one way and the JavaScript SDK's option another. Either one turns it off. */
-static int read_offline(json_object *order, bool *offline, struct error *err)
+/* The API and the JavaScript SDK spell this option differently. False in either turns it off. */
+static int read_offline(json_object *config, bool *offline, struct error *err)
 {
     static const char *const keys[] = {"allow_internet_access", "allowInternetAccess"};
     json_object *allowed;
 
     *offline = false;
     for (size_t i = 0; i < ARRAY_LEN(keys); i++) {
-        if (member_of_type(order, keys[i], json_type_boolean, &allowed, err) < 0)
+        if (member_of_type(config, keys[i], json_type_boolean, &allowed, err) < 0)
             return -1;
         *offline |= allowed && !json_object_get_boolean(allowed);
     }
@@ -134,9 +134,9 @@ static int read_network(struct e2b_sandbox *sandbox, struct error *err)
     json_object *denied;
     bool offline;
 
-    if (read_offline(sandbox->order, &offline, err) < 0 ||
-        member_of_type(sandbox->order, "network", json_type_object, &network, err) < 0 ||
-        (network && refuse_others(network, "network.", known, err) < 0) ||
+    if (read_offline(sandbox->config, &offline, err) < 0 ||
+        member_of_type(sandbox->config, "network", json_type_object, &network, err) < 0 ||
+        (network && refuse_unknown_members(network, "network.", known, err) < 0) ||
         member_of_type(network, "allowOut", json_type_array, &allowed, err) < 0 ||
         member_of_type(network, "denyOut", json_type_array, &denied, err) < 0)
         return -1;
@@ -166,15 +166,15 @@ int creation_check_memory(json_object *body, const char *key, struct error *err)
     return 0;
 }
 
-/* Refused now, rather than found out when the sandbox's time is up. */
+/* Reads "autoPause". If saving is not possible it fails now, not when the sandbox expires. */
 static int read_expiry(struct e2b_sandbox *sandbox, struct error *err)
 {
     const struct policy *policy = sandbox->tenant->policy;
     struct engine_choice choice;
     bool pauses;
 
-    if (member_flag(sandbox->order, "autoPause", &pauses, err) < 0 ||
-        (pauses && creation_check_memory(sandbox->order, "autoPauseMemory", err) < 0))
+    if (member_flag(sandbox->config, "autoPause", &pauses, err) < 0 ||
+        (pauses && creation_check_memory(sandbox->config, "autoPauseMemory", err) < 0))
         return -1;
     if (!pauses)
         return 0;
@@ -203,22 +203,22 @@ int creation_read(struct e2b_sandbox *sandbox, struct session_snapshot *snapshot
     int64_t timeout;
     bool flag;
 
-    if (refuse_others(sandbox->order, "", known, err) < 0 ||
-        member_flag(sandbox->order, "secure", &flag, err) < 0 ||
-        member_flag(sandbox->order, "autoPauseMemory", &flag, err) < 0 ||
-        member_text(sandbox->order, "templateID", &sandbox->template, err) < 0 ||
-        creation_timeout(sandbox->order, &timeout, err) < 0 ||
-        member_map(sandbox->order, "metadata", &metadata, err) < 0 ||
+    if (refuse_unknown_members(sandbox->config, "", known, err) < 0 ||
+        member_flag(sandbox->config, "secure", &flag, err) < 0 ||
+        member_flag(sandbox->config, "autoPauseMemory", &flag, err) < 0 ||
+        member_text(sandbox->config, "templateID", &sandbox->template, err) < 0 ||
+        creation_timeout(sandbox->config, &timeout, err) < 0 ||
+        member_map(sandbox->config, "metadata", &metadata, err) < 0 ||
         read_settings(&sandbox->request, metadata, err) < 0 ||
         node_check_task(&sandbox->request, err) < 0 || read_network(sandbox, err) < 0 ||
-        !(sandbox->variables = member_variables(sandbox->order, "envVars", err)) ||
+        !(sandbox->variables = member_variables(sandbox->config, "envVars", err)) ||
         !(sandbox->session = session_new(timeout, err)))
         return -1;
     sandbox->request.env = sandbox->env = json_text_list(sandbox->variables, 0);
     if (!sandbox->env)
         return fail_memory(err);
     if (!sandbox->template || !*sandbox->template) {
-        json_set_text(sandbox->order, "templateID", "base");
+        json_set_text(sandbox->config, "templateID", "base");
         sandbox->template = "base";
     }
     if (snapshot)

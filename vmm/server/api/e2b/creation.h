@@ -3,8 +3,8 @@
 
 #include "vmm/server/api/e2b/sandbox.h"
 
-/* Fills in the box from its order. What mayfly cannot do is "not_supported", never ignored.
- * With a `snapshot` it starts from that, whatever its template. */
+/* Fills in the sandbox from its `config`. What mayfly cannot do fails with ERROR_NOT_SUPPORTED, and
+ * is never ignored. With a `snapshot` it starts from that, whatever its template. */
 MUST_CHECK int creation_read(struct e2b_sandbox *sandbox, struct session_snapshot *snapshot,
                              struct error *err);
 /* A body's `timeout`; E2B's default if it has none. */

@@ -7,8 +7,8 @@
 #include "vmm/server/api/e2b/rpc.h"
 #include "vmm/server/api/e2b/snapshot_store.h"
 
-/* Of a control-plane request. A sandbox keeps the one that created it. */
-#define ORDER_MAX (1 * MIB)
+/* The largest body of a control-plane request. A sandbox keeps the body that created it. */
+#define CONTROL_BODY_MAX (1 * MIB)
 
 static int check_health(struct http_call *call, struct error *err)
 {
@@ -20,7 +20,8 @@ static int check_health(struct http_call *call, struct error *err)
     return 0;
 }
 
-/* mayfly's own. A signed URL names no sandbox, so a cluster's proxy asks each node about it. */
+/* This route is not E2B's. A signed URL names no sandbox, so a cluster's proxy asks each node about
+ * it. */
 static int check_signature(struct http_call *call, struct error *err)
 {
     SCOPED_E2B_SANDBOX struct e2b_sandbox *reader = access_to_file(call, "read", err);
@@ -87,20 +88,20 @@ static const struct route routes[] = {
     {"POST", "/contexts/{id}/restart", contexts_restart, .open = true},
     {"DELETE", "/contexts/{id}", contexts_remove, .open = true},
 
-    {"POST", "/sandboxes", lifecycle_create, .body_max = ORDER_MAX},
-    {"POST", "/v2/sandboxes", lifecycle_create, .body_max = ORDER_MAX},
+    {"POST", "/sandboxes", lifecycle_create, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/v2/sandboxes", lifecycle_create, .body_max = CONTROL_BODY_MAX},
     {"GET", "/sandboxes", listing_running, .body_max = 0},
     {"GET", "/v2/sandboxes", listing_sandboxes, .body_max = 0},
     {"GET", "/sandboxes/{id}", lifecycle_describe, .body_max = 0},
     {"DELETE", "/sandboxes/{id}", lifecycle_kill, .body_max = 0},
-    {"POST", "/sandboxes/{id}/connect", lifecycle_connect, .body_max = ORDER_MAX},
-    {"POST", "/v2/sandboxes/{id}/connect", lifecycle_connect, .body_max = ORDER_MAX},
-    {"POST", "/sandboxes/{id}/timeout", lifecycle_set_timeout, .body_max = ORDER_MAX},
+    {"POST", "/sandboxes/{id}/connect", lifecycle_connect, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/v2/sandboxes/{id}/connect", lifecycle_connect, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/sandboxes/{id}/timeout", lifecycle_set_timeout, .body_max = CONTROL_BODY_MAX},
     {"GET", "/sandboxes/{id}/metrics", lifecycle_metrics, .body_max = 0},
-    {"POST", "/sandboxes/{id}/pause", copies_pause, .body_max = ORDER_MAX},
-    {"POST", "/sandboxes/{id}/resume", lifecycle_connect, .body_max = ORDER_MAX},
-    {"POST", "/sandboxes/{id}/fork", copies_fork, .body_max = ORDER_MAX},
-    {"POST", "/sandboxes/{id}/snapshots", copies_keep_snapshot, .body_max = ORDER_MAX},
+    {"POST", "/sandboxes/{id}/pause", copies_pause, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/sandboxes/{id}/resume", lifecycle_connect, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/sandboxes/{id}/fork", copies_fork, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/sandboxes/{id}/snapshots", copies_keep_snapshot, .body_max = CONTROL_BODY_MAX},
     {"GET", "/snapshots", listing_snapshots, .body_max = 0},
     {"DELETE", "/templates/tags", refuse_templates, .body_max = 0},
     {"DELETE", "/templates/{name...}", copies_remove_snapshot, .body_max = 0},

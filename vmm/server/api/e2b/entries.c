@@ -12,7 +12,7 @@
 
 #define GATHERED_MAX (64 * MIB)
 
-/* As Go writes a mode, since E2B's own agent is in Go. */
+/* Formats the mode as Go does, since E2B's own agent is written in Go. */
 static void set_permissions(json_object *message, mode_t mode)
 {
     char text[] = "-rwxrwxrwx";
@@ -59,7 +59,7 @@ json_object *entry_message(const struct session_entry *entry)
     json_set_text(message, "owner", entry->owner);
     json_set_text(message, "group", entry->group);
     set_time(message, entry);
-    /* Left out where they say nothing, for clients from before these fields. */
+    /* These are left out when empty, for clients that predate the fields. */
     if (entry->target) {
         json_set_text(message, "symlinkTarget", entry->target);
         json_set_flag(message, "isSymlink", true);
@@ -84,7 +84,7 @@ json_object *change_message(const struct session_item *item)
     return message;
 }
 
-/* They are gathered as text, which takes a fraction of the memory. */
+/* The messages are gathered as text, which takes far less memory than JSON objects. */
 json_object *entries_gather(struct exchange *x, struct session_file *file, bool changes,
                             struct error *err)
 {

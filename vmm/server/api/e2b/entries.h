@@ -7,7 +7,10 @@
 json_object *entry_message(const struct session_entry *entry);
 json_object *change_message(const struct session_item *item);
 
-/* The messages for a listing's entries, or a watch's changes up to its sync: an array that can only
- * be written out. More than 64M of them is "too_large". They count as held by `x`. */
+/*
+ * Collects the messages for a listing's entries, or for a watch's changes up to its sync. The array
+ * can only be serialized, not inspected. Over 64M fails with ERROR_TOO_LARGE. The bytes are counted
+ * against `x` with exchange_hold().
+ */
 MUST_CHECK json_object *entries_gather(struct exchange *x, struct session_file *file, bool changes,
                                        struct error *err);

@@ -15,7 +15,7 @@
 struct interpreter {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    uint64_t made;
+    uint64_t last_id;
     struct context contexts[INTERPRETER_CONTEXTS_MAX];
 };
 
@@ -47,14 +47,14 @@ void interpreter_free(struct interpreter **interpreter)
     free(TAKE(*interpreter));
 }
 
-int interpreter_inherit(struct interpreter *interpreter, struct interpreter *model,
+int interpreter_inherit(struct interpreter *interpreter, struct interpreter *source,
                         struct error *err)
 {
-    HOLD(&model->lock);
+    HOLD(&source->lock);
 
-    interpreter->made = model->made;
+    interpreter->last_id = source->last_id;
     for (size_t i = 0; i < INTERPRETER_CONTEXTS_MAX; i++) {
-        const struct context *from = &model->contexts[i];
+        const struct context *from = &source->contexts[i];
         struct context *copy = &interpreter->contexts[i];
         *copy = (struct context){interpreter, .process = from->process};
         memcpy(copy->id, from->id, sizeof(copy->id));
@@ -79,7 +79,7 @@ struct context *interpreter_add(struct interpreter *interpreter, const char *wor
         if (*context->id || context->taken)
             continue;
         *context = (struct context){interpreter, .workdir = TAKE(copy), .taken = true};
-        snprintf(context->id, sizeof(context->id), "c%" PRIu64, ++interpreter->made);
+        snprintf(context->id, sizeof(context->id), "c%" PRIu64, ++interpreter->last_id);
         return context;
     }
     error_set(err, ERROR_CONFLICT, "the sandbox already has %d contexts", INTERPRETER_CONTEXTS_MAX);
@@ -180,7 +180,7 @@ void context_put_back(struct context **context)
 {
     if (!*context)
         return;
-    interpreter_process_rest(&(*context)->python);
+    interpreter_process_drop_output(&(*context)->python);
     HOLD(&(*context)->interpreter->lock);
     pthread_cond_broadcast(&(*context)->interpreter->changed);
     TAKE(*context)->taken = false;

@@ -7,9 +7,9 @@
 #include "vmm/base/calendar.h"
 #include "vmm/supervisor/warm_up.h"
 
-#define START_TIME (120 * SECOND)
+#define START_TIMEOUT (120 * SECOND)
 /* A buffer that has grown past this is not used again. */
-#define ROOM_KEPT_MAX (1 * MIB)
+#define BUFFER_KEPT_MAX (1 * MIB)
 
 static struct session_target target_of(const struct interpreter_process *python)
 {
@@ -23,8 +23,8 @@ static int explain_death(struct interpreter_process *python, struct error *err)
     return fail(err, ERROR_KERNEL_DIED, "Python %s %d%s, and its variables are lost%s%s",
                 report.signal ? "was killed by signal" : "exited with status",
                 report.signal ? report.signal : report.exit_code,
-                report.out_of_memory ? " for lack of memory" : "", *python->complaint ? ": " : "",
-                python->complaint);
+                report.out_of_memory ? " for lack of memory" : "", *python->stderr_tail ? ": " : "",
+                python->stderr_tail);
 }
 
 static int drop_taken(struct interpreter_process *python, struct error *err)
@@ -33,7 +33,7 @@ static int drop_taken(struct interpreter_process *python, struct error *err)
     const size_t left = received->size - python->taken;
     struct buffer rest = {0};
 
-    if (received->capacity <= ROOM_KEPT_MAX) {
+    if (received->capacity <= BUFFER_KEPT_MAX) {
         memmove(received->data, received->data + python->taken, left);
         received->size = left;
     } else {
@@ -61,8 +61,8 @@ static int receive(struct interpreter_process *python, struct exchange *x, int64
     if (news == NEWS_STDOUT)
         return exchange_hold(x, received->size - before, err);
     if (news == NEWS_STDERR) {
-        const size_t kept = MIN(received->size - before, sizeof(python->complaint) - 1);
-        snprintf(python->complaint, sizeof(python->complaint), "%s",
+        const size_t kept = MIN(received->size - before, sizeof(python->stderr_tail) - 1);
+        snprintf(python->stderr_tail, sizeof(python->stderr_tail), "%s",
                  received->data + received->size - kept);
         received->size = before;
     }
@@ -125,7 +125,7 @@ int interpreter_process_start(struct interpreter_process *python, struct session
     *python = (struct interpreter_process){.session = session};
     SCOPED_JSON json_object *ready = spawn(python, workdir, err) < 0
                                          ? NULL
-                                         : next_line(python, x, clock_now() + START_TIME, err);
+                                         : next_line(python, x, clock_now() + START_TIMEOUT, err);
     const char *where = json_get_text(ready, "cwd");
 
     python->workdir = where ? strndup(where, PATH_MAX) : NULL;
@@ -158,7 +158,7 @@ void interpreter_process_interrupt(struct interpreter_process *python)
     send_signal(python, SIGINT);
 }
 
-void interpreter_process_rest(struct interpreter_process *python)
+void interpreter_process_drop_output(struct interpreter_process *python)
 {
     struct buffer *received = &python->received;
 

@@ -12,10 +12,10 @@
 #include "vmm/server/api/e2b/saving.h"
 #include "vmm/server/api/e2b/snapshot_store.h"
 
-/* The SDKs unlock features by this, and all of them up to here work. */
+/* The SDKs enable features by this version. Every feature up to it works here. */
 #define ENVD_VERSION "0.6.4"
 /* A client that has not been given E2B_SANDBOX_URL sends its data to this domain, which by RFC 6761
- * never resolves. With none, it would go to E2B's own. */
+ * never resolves. With no domain, the data would go to E2B's own. */
 #define DOMAIN "set-e2b-sandbox-url.invalid"
 
 json_object *lifecycle_read(struct http_call *call, struct error *err)
@@ -40,7 +40,7 @@ struct e2b_sandbox *lifecycle_find(const struct http_call *call, struct error *e
 
     if (!sandbox)
         sandbox = snapshot_store_find(call->tenant, E2B_SANDBOX_PAUSED, call->parameters[0]);
-    /* It may have been resumed between those two looks. */
+    /* It may have been resumed between those two look-ups. */
     if (!sandbox)
         sandbox = find_running(call);
     if (!sandbox)
@@ -51,7 +51,7 @@ struct e2b_sandbox *lifecycle_find(const struct http_call *call, struct error *e
 json_object *lifecycle_about(const struct e2b_sandbox *sandbox, bool with_tokens)
 {
     const struct session_facts facts = e2b_sandbox_facts(sandbox);
-    json_object *metadata = json_copy(json_get(sandbox->order, "metadata", json_type_object));
+    json_object *metadata = json_copy(json_get(sandbox->config, "metadata", json_type_object));
     json_object *about = json_new_object();
 
     json_set_text(about, "sandboxID", sandbox->id);
@@ -74,13 +74,13 @@ json_object *lifecycle_about(const struct e2b_sandbox *sandbox, bool with_tokens
     return about;
 }
 
-/* The snapshot's variables stay, under those of the new order. */
-static int inherit(struct e2b_sandbox *sandbox, const struct e2b_sandbox *kept, struct error *err)
+/* Inherits the snapshot's contexts and variables. The new request's variables take precedence. */
+static int inherit(struct e2b_sandbox *sandbox, const struct e2b_sandbox *saved, struct error *err)
 {
-    json_object *earlier = json_get(kept->order, "envVars", json_type_object);
+    json_object *earlier = json_get(saved->config, "envVars", json_type_object);
     json_object *own;
 
-    if (member_map(sandbox->order, "envVars", &own, err) < 0)
+    if (member_map(sandbox->config, "envVars", &own, err) < 0)
         return -1;
     json_object *merged = earlier ? json_copy(earlier) : json_new_object();
     if (own) {
@@ -88,29 +88,29 @@ static int inherit(struct e2b_sandbox *sandbox, const struct e2b_sandbox *kept, 
             json_set(merged, name, json_object_get(value));
         }
     }
-    json_set(sandbox->order, "envVars", merged);
-    return interpreter_inherit(sandbox->interpreter, kept->interpreter, err);
+    json_set(sandbox->config, "envVars", merged);
+    return interpreter_inherit(sandbox->interpreter, saved->interpreter, err);
 }
 
 int lifecycle_create(struct http_call *call, struct error *err)
 {
     const char *key = exchange_header(call->x, "Idempotency-Key");
-    json_object *order = lifecycle_read(call, err);
+    json_object *config = lifecycle_read(call, err);
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
-        order ? e2b_sandbox_new(call->tenant, exchange_peer(call->x), order, err) : NULL;
+        config ? e2b_sandbox_new(call->tenant, exchange_peer(call->x), config, err) : NULL;
     size_t size;
 
     if (!sandbox)
         return -1;
     if (key) {
-        const char *text = json_format(order, false, &size);
-        sandbox->order_hash = sha256_of(text, size);
+        const char *text = json_format(config, false, &size);
+        sandbox->config_hash = sha256_of(text, size);
         sandbox->retry_key = sha256_of(key, strlen(key));
     }
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *kept =
-        snapshot_store_find(call->tenant, E2B_SANDBOX_SNAPSHOT, json_get_text(order, "templateID"));
-    if ((kept && inherit(sandbox, kept, err) < 0) ||
-        creation_read(sandbox, kept ? kept->snapshot : NULL, err) < 0 ||
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *saved = snapshot_store_find(
+        call->tenant, E2B_SANDBOX_SNAPSHOT, json_get_text(config, "templateID"));
+    if ((saved && inherit(sandbox, saved, err) < 0) ||
+        creation_read(sandbox, saved ? saved->snapshot : NULL, err) < 0 ||
         e2b_sandbox_launch(&sandbox, err) < 0 ||
         e2b_sandbox_await(sandbox, exchange_gone(call->x), err) < 0)
         return -1;
@@ -185,12 +185,12 @@ int lifecycle_kill(struct http_call *call, struct error *err)
 
     if (!sandbox)
         return -1;
-    /* It may be paused or resumed meanwhile, and is then found again as another box. */
+    /* It may be paused or resumed meanwhile, and is then found again as another struct. */
     for (struct error gone; sandbox; sandbox = lifecycle_find(call, &gone)) {
         if (sandbox->kind == E2B_SANDBOX_RUNNING) {
             e2b_sandbox_kill(sandbox);
         } else {
-            HOLD(&sandbox->turn);
+            HOLD(&sandbox->resume_lock);
             snapshot_store_remove(sandbox, "killed");
         }
         e2b_sandbox_release(&sandbox);

@@ -3,7 +3,8 @@
 
 #include "vmm/server/api/e2b/sandbox.h"
 
-/* The body. It may have been held back, so the key is checked again: look up nothing before it. */
+/* Reads the body, then checks the key again, since the client may have delayed the body. Look up
+ * nothing before calling this. */
 MUST_CHECK json_object *lifecycle_read(struct http_call *call, struct error *err);
 /* The caller's sandbox that the route names, running or paused. */
 MUST_CHECK struct e2b_sandbox *lifecycle_find(const struct http_call *call, struct error *err);

@@ -9,7 +9,7 @@
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/e2b/snapshot_store.h"
 
-#define USUAL_PAGE_SIZE 100
+#define DEFAULT_PAGE_SIZE 100
 
 struct listing {
     json_object *metadata;
@@ -47,7 +47,7 @@ static char *unescape(char *text)
     return text;
 }
 
-/* It is itself a query, whose keys and values the SDKs have encoded once more. */
+/* The filter is itself a query string, whose keys and values the SDKs have encoded once more. */
 static int read_metadata_filter(const char *given, json_object *filter, struct error *err)
 {
     SCOPED_FREE char *copy = strdup(given ? given : "");
@@ -111,25 +111,25 @@ static int read_listing(const struct exchange *x, struct listing *listing, struc
     return read_metadata_filter(exchange_query(x, "metadata"), listing->metadata, err);
 }
 
-static bool passes(const char *wanted, const char *text)
+static bool matches_filter(const char *wanted, const char *text)
 {
     return !wanted || (text && !strcmp(wanted, text));
 }
 
 static bool is_listed(const struct listing *listing, const struct e2b_sandbox *sandbox)
 {
-    json_object *metadata = json_get(sandbox->order, "metadata", json_type_object);
+    json_object *metadata = json_get(sandbox->config, "metadata", json_type_object);
 
     json_object_object_foreach (listing->metadata, key, wanted) {
-        if (!passes(json_text(wanted), json_get_text(metadata, key)))
+        if (!matches_filter(json_text(wanted), json_get_text(metadata, key)))
             return false;
     }
     if (listing->cursor && (listing->oldest_first ? sandbox->serial < listing->cursor
                                                   : sandbox->serial > listing->cursor))
         return false;
-    return listing->kinds[sandbox->kind] && passes(listing->template, sandbox->template) &&
-           passes(listing->name, sandbox->name) &&
-           passes(listing->source, json_get_text(sandbox->order, "sandboxID")) &&
+    return listing->kinds[sandbox->kind] && matches_filter(listing->template, sandbox->template) &&
+           matches_filter(listing->name, sandbox->name) &&
+           matches_filter(listing->source, json_get_text(sandbox->config, "sandboxID")) &&
            e2b_sandbox_facts(sandbox).started_at >= listing->started_after;
 }
 
@@ -171,23 +171,23 @@ static json_object *make_page(struct exchange *x, const struct listing *listing,
     return page;
 }
 
-/* `usual` has the route's kinds and page size. */
-static int list(const struct http_call *call, struct listing usual, struct error *err)
+/* `defaults` has the route's kinds and page size. */
+static int list(const struct http_call *call, struct listing defaults, struct error *err)
 {
-    SCOPED(listing_free) struct listing listing = usual;
+    SCOPED(listing_free) struct listing listing = defaults;
     SCOPED(e2b_sandbox_list_release)
     struct e2b_sandbox **running = e2b_sandbox_list(call->tenant, err);
     SCOPED(e2b_sandbox_list_release)
-    struct e2b_sandbox **kept = snapshot_store_list(call->tenant, err);
+    struct e2b_sandbox **saved = snapshot_store_list(call->tenant, err);
 
-    if (!running || !kept || read_listing(call->x, &listing, err) < 0)
+    if (!running || !saved || read_listing(call->x, &listing, err) < 0)
         return -1;
     const size_t size = sizeof(struct e2b_sandbox *);
-    const size_t count = length_of(running) + length_of(kept);
+    const size_t count = length_of(running) + length_of(saved);
     SCOPED_FREE struct e2b_sandbox **all = calloc(count + 1, size);
     if (!all)
         return fail_memory(err);
-    memcpy(mempcpy(all, running, length_of(running) * size), kept, length_of(kept) * size);
+    memcpy(mempcpy(all, running, length_of(running) * size), saved, length_of(saved) * size);
     qsort(all, count, size, by_age);
     exchange_reply_json(call->x, 200, make_page(call->x, &listing, all, count));
     return 0;
@@ -198,7 +198,7 @@ int listing_sandboxes(struct http_call *call, struct error *err)
     return list(
         call,
         (struct listing){.kinds = {[E2B_SANDBOX_RUNNING] = true, [E2B_SANDBOX_PAUSED] = true},
-                         .limit = USUAL_PAGE_SIZE},
+                         .limit = DEFAULT_PAGE_SIZE},
         err);
 }
 
@@ -210,6 +210,7 @@ int listing_running(struct http_call *call, struct error *err)
 
 int listing_snapshots(struct http_call *call, struct error *err)
 {
-    return list(
-        call, (struct listing){.kinds[E2B_SANDBOX_SNAPSHOT] = true, .limit = USUAL_PAGE_SIZE}, err);
+    return list(call,
+                (struct listing){.kinds[E2B_SANDBOX_SNAPSHOT] = true, .limit = DEFAULT_PAGE_SIZE},
+                err);
 }

@@ -1,5 +1,5 @@
 /* Reads the members of a request. One that is absent or null is NULL or 0, as in protobuf's JSON.
- * One of another type is "bad_request". */
+ * One of another type fails with ERROR_BAD_REQUEST. */
 #pragma once
 
 #include "vmm/base/json.h"

@@ -140,7 +140,7 @@ static struct session_listener *spawn(struct rpc *rpc, struct error *err)
     command.argv = argv;
     command.env = env;
     command.terminal = has_terminal ? &size : NULL;
-    /* Clients from before `stdin` expect it to be open. */
+    /* Clients that predate the `stdin` field expect stdin to be open. */
     command.has_input |= has_terminal || !member_find(rpc->request, "stdin");
     return session_spawn(rpc->sandbox->session, &command, err);
 }

@@ -20,7 +20,7 @@ int copies_fork(struct http_call *call, struct error *err);
 int copies_keep_snapshot(struct http_call *call, struct error *err);
 int copies_remove_snapshot(struct http_call *call, struct error *err);
 
-/* The data plane, for which a sandbox's token is. */
+/* The data plane, for which a sandbox's token is the credential. */
 int processes_serve(struct http_call *call, struct error *err);
 int filesystem_serve(struct http_call *call, struct error *err);
 int transfer_download(struct http_call *call, struct error *err);

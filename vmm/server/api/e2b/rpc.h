@@ -9,7 +9,7 @@
 struct rpc {
     struct exchange *x;
     struct e2b_sandbox *sandbox;
-    char *user;           /* NULL for the usual one */
+    char *user;           /* NULL for the default user */
     json_object *request; /* the first message */
     int64_t timeout;      /* the client's; 0 for none */
     int64_t deadline;
@@ -21,7 +21,7 @@ struct rpc_method {
     const char *name;
     /* A unary method returns its answer, and a stream an empty object; NULL is a failure. */
     json_object *(*serve)(struct rpc *rpc, struct error *err);
-    bool streams; /* either way: the messages are in envelopes */
+    bool streams; /* in either direction: the messages are in envelopes */
 };
 
 /* Serves the method that the route's parameter names. `methods` ends with a NULL name. */
@@ -35,7 +35,9 @@ MUST_CHECK int rpc_receive(struct rpc *rpc, struct error *err);
 /* Takes `message`. It frees `request`, since a stream may last as long as its sandbox. */
 MUST_CHECK int rpc_send(struct rpc *rpc, json_object *message, struct error *err);
 
-/* When a stream that has nothing to send must next call rpc_idle(), which takes a message that says
- * nothing. It fails with ERROR_TIMED_OUT once the client's time is up. */
+/*
+ * rpc_wake() returns the time by which an idle stream must call rpc_idle(). That takes `keepalive`,
+ * and sends it if one is due. It fails with ERROR_TIMED_OUT once the client's timeout has passed.
+ */
 int64_t rpc_wake(const struct rpc *rpc);
 MUST_CHECK int rpc_idle(struct rpc *rpc, json_object *keepalive, struct error *err);

@@ -15,7 +15,7 @@
 
 #define CANCEL_CHECK_INTERVAL (100 * MILLISECOND)
 
-/* Every box whose thread runs, oldest first. That thread holds a reference. */
+/* Every sandbox whose thread runs, oldest first. That thread holds a reference. */
 static struct e2b_sandbox *sandboxes;
 static bool stopped;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -29,10 +29,10 @@ static int64_t next_serial(void)
     return last = MAX(calendar_now() / 1000, last + 1);
 }
 
-struct e2b_sandbox *e2b_sandbox_new(struct tenant *tenant, const char *peer, json_object *order,
+struct e2b_sandbox *e2b_sandbox_new(struct tenant *tenant, const char *peer, json_object *config,
                                     struct error *err)
 {
-    SCOPED_JSON json_object *taken = order;
+    SCOPED_JSON json_object *taken = config;
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = malloc(sizeof(*sandbox));
 
     if (!sandbox) {
@@ -40,10 +40,10 @@ struct e2b_sandbox *e2b_sandbox_new(struct tenant *tenant, const char *peer, jso
         return NULL;
     }
     *sandbox = (struct e2b_sandbox){.tenant = tenant_hold(tenant),
-                                    .order = TAKE(taken),
+                                    .config = TAKE(taken),
                                     .request = front_request(tenant),
                                     .serial = next_serial(),
-                                    .turn = PTHREAD_MUTEX_INITIALIZER,
+                                    .resume_lock = PTHREAD_MUTEX_INITIALIZER,
                                     .holders = 1};
     snprintf(sandbox->peer, sizeof(sandbox->peer), "%s", peer);
     sandbox->request.peer = sandbox->peer;
@@ -54,7 +54,7 @@ struct e2b_sandbox *e2b_sandbox_new(struct tenant *tenant, const char *peer, jso
     random_hex(sandbox->traffic_token, 2 * E2B_SANDBOX_TOKEN_SIZE);
     if (!(sandbox->interpreter = interpreter_new(err)) || !(sandbox->watchers = watchers_new(err)))
         return NULL;
-    /* Some requests of old SDKs carry only this. */
+    /* The access token is tagged too, since some requests of old SDKs carry nothing else. */
     node_tag(sandbox->access_token);
     return TAKE(sandbox);
 }
@@ -70,7 +70,7 @@ void e2b_sandbox_release(struct e2b_sandbox **reference)
     session_free(&sandbox->session);
     sandbox_result_free(&sandbox->result);
     session_snapshot_release(&sandbox->snapshot);
-    json_release(&sandbox->order);
+    json_release(&sandbox->config);
     json_release(&sandbox->variables);
     tenant_release(&sandbox->tenant);
     free(sandbox->env);
@@ -78,7 +78,7 @@ void e2b_sandbox_release(struct e2b_sandbox **reference)
     free(sandbox);
 }
 
-static int await_room(void *context, struct error *err)
+static int await_capacity(void *context, struct error *err)
 {
     struct e2b_sandbox *sandbox = context;
 
@@ -88,7 +88,7 @@ static int await_room(void *context, struct error *err)
                                 : -1;
 }
 
-static void announce(void *context)
+static void mark_opened(void *context)
 {
     struct e2b_sandbox *sandbox = context;
 
@@ -109,7 +109,7 @@ static void log_end(const struct e2b_sandbox *sandbox)
     log_event("session", details);
 }
 
-static void *run(void *context)
+static void *sandbox_main(void *context)
 {
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = context;
 
@@ -144,8 +144,9 @@ struct e2b_sandbox *e2b_sandbox_hold(struct e2b_sandbox *sandbox)
     return sandbox;
 }
 
-/* Returns a reference to `box`, or to the one of which it is a retry. */
-static struct e2b_sandbox *enter(struct e2b_sandbox *sandbox, struct error *err)
+/* Registers the sandbox and starts its thread. Returns a reference to it, or to the earlier sandbox
+ * of which it is a retry. */
+static struct e2b_sandbox *register_and_start(struct e2b_sandbox *sandbox, struct error *err)
 {
     HOLD(&lock);
     struct e2b_sandbox **slot = &sandboxes;
@@ -160,17 +161,17 @@ static struct e2b_sandbox *enter(struct e2b_sandbox *sandbox, struct error *err)
         sandbox->request.open_sessions++;
         if (!*sandbox->retry_key.hex || strcmp(sandbox->retry_key.hex, (*slot)->retry_key.hex) != 0)
             continue;
-        if (!strcmp(sandbox->order_hash.hex, (*slot)->order_hash.hex))
+        if (!strcmp(sandbox->config_hash.hex, (*slot)->config_hash.hex))
             return e2b_sandbox_hold(*slot);
         error_set(err, ERROR_CONFLICT, "this Idempotency-Key was used for a different request");
         return NULL;
     }
     sandbox->request.session = sandbox->session;
     sandbox->request.cancel = session_cancel_fd(sandbox->session);
-    sandbox->request.before_vm = await_room;
-    sandbox->request.on_start = announce;
+    sandbox->request.before_vm = await_capacity;
+    sandbox->request.on_start = mark_opened;
     sandbox->request.context = sandbox;
-    if (thread_start(run, sandbox, err) < 0)
+    if (thread_start(sandbox_main, sandbox, err) < 0)
         return NULL;
     *slot = e2b_sandbox_hold(sandbox);
     return e2b_sandbox_hold(sandbox);
@@ -192,7 +193,7 @@ static int explain_failure(const struct e2b_sandbox *sandbox, struct error *err)
 
 int e2b_sandbox_launch(struct e2b_sandbox **sandbox, struct error *err)
 {
-    struct e2b_sandbox *entered = enter(*sandbox, err);
+    struct e2b_sandbox *entered = register_and_start(*sandbox, err);
 
     if (!entered)
         return -1;
@@ -209,7 +210,7 @@ int e2b_sandbox_await(struct e2b_sandbox *sandbox, int cancel, struct error *err
         condition_wait(&changed, &lock, clock_now() + CANCEL_CHECK_INTERVAL);
     if (sandbox->stage != E2B_SANDBOX_STARTING)
         return sandbox->stage == E2B_SANDBOX_GONE ? explain_failure(sandbox, err) : 0;
-    /* With a key, a retry can still claim it. */
+    /* With an idempotency key, a retry can still claim it. */
     if (!*sandbox->retry_key.hex)
         session_close(sandbox->session, "abandoned");
     return fail(err, ERROR_CLIENT_GONE, "the client left before its sandbox had started");
@@ -253,7 +254,7 @@ struct e2b_sandbox *e2b_sandbox_find_id(const char *id)
     return e2b_sandbox_find(has_id, id);
 }
 
-static size_t count_e2b_sandboxes(const struct e2b_sandbox *first)
+static size_t count_sandboxes(const struct e2b_sandbox *first)
 {
     size_t count = 0;
 
@@ -265,8 +266,7 @@ static size_t count_e2b_sandboxes(const struct e2b_sandbox *first)
 struct e2b_sandbox **e2b_sandbox_gather(struct e2b_sandbox *first, const struct tenant *tenant,
                                         struct error *err)
 {
-    struct e2b_sandbox **list =
-        calloc(count_e2b_sandboxes(first) + 1, sizeof(struct e2b_sandbox *));
+    struct e2b_sandbox **list = calloc(count_sandboxes(first) + 1, sizeof(struct e2b_sandbox *));
     size_t count = 0;
 
     for (struct e2b_sandbox *each = first; list && each; each = each->next) {
@@ -309,7 +309,7 @@ void e2b_sandboxes_tick(void)
 size_t e2b_sandboxes_busy(void)
 {
     HOLD(&lock);
-    return stopped ? count_e2b_sandboxes(sandboxes) : 0;
+    return stopped ? count_sandboxes(sandboxes) : 0;
 }
 
 void e2b_sandboxes_stop(void)
@@ -323,7 +323,7 @@ void e2b_sandboxes_stop(void)
 void e2b_sandboxes_metrics(struct buffer *page)
 {
     pthread_mutex_lock(&lock);
-    const size_t count = count_e2b_sandboxes(sandboxes);
+    const size_t count = count_sandboxes(sandboxes);
     pthread_mutex_unlock(&lock);
     metrics_print_gauge(page, "mayfly_sessions", "Sessions that are starting or open.", count);
 }

@@ -7,56 +7,56 @@
 #include "vmm/server/api/e2b/snapshot_store.h"
 #include "vmm/server/log.h"
 
-/* A box with the same order and contexts, and as yet no session. */
-static struct e2b_sandbox *derive(const struct e2b_sandbox *model, struct tenant *tenant,
+/* A new sandbox with the same config and contexts, and no session yet. */
+static struct e2b_sandbox *derive(const struct e2b_sandbox *source, struct tenant *tenant,
                                   const char *peer, struct error *err)
 {
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
-        e2b_sandbox_new(tenant, peer, json_copy(model->order), err);
+        e2b_sandbox_new(tenant, peer, json_copy(source->config), err);
 
-    if (!sandbox || interpreter_inherit(sandbox->interpreter, model->interpreter, err) < 0)
+    if (!sandbox || interpreter_inherit(sandbox->interpreter, source->interpreter, err) < 0)
         return NULL;
-    sandbox->template = json_get_text(sandbox->order, "templateID");
+    sandbox->template = json_get_text(sandbox->config, "templateID");
     return TAKE(sandbox);
 }
 
-struct e2b_sandbox *saving_model(const struct e2b_sandbox *sandbox, struct error *err)
+struct e2b_sandbox *saving_copy_config(const struct e2b_sandbox *sandbox, struct error *err)
 {
     return derive(sandbox, sandbox->tenant, sandbox->peer, err);
 }
 
-static void take_identity(struct e2b_sandbox *sandbox, const struct e2b_sandbox *model)
+static void copy_identity(struct e2b_sandbox *sandbox, const struct e2b_sandbox *source)
 {
-    memcpy(sandbox->id, model->id, sizeof(sandbox->id));
-    memcpy(sandbox->result.id, model->id, sizeof(sandbox->id));
-    memcpy(sandbox->access_token, model->access_token, sizeof(sandbox->access_token));
-    memcpy(sandbox->traffic_token, model->traffic_token, sizeof(sandbox->traffic_token));
-    sandbox->serial = model->serial;
+    memcpy(sandbox->id, source->id, sizeof(sandbox->id));
+    memcpy(sandbox->result.id, source->id, sizeof(sandbox->id));
+    memcpy(sandbox->access_token, source->access_token, sizeof(sandbox->access_token));
+    memcpy(sandbox->traffic_token, source->traffic_token, sizeof(sandbox->traffic_token));
+    sandbox->serial = source->serial;
 }
 
-static int deposit(struct e2b_sandbox *running, struct e2b_sandbox *kept, struct error *err)
+static int save_to_store(struct e2b_sandbox *running, struct e2b_sandbox *saved, struct error *err)
 {
-    const bool pauses = kept->kind == E2B_SANDBOX_PAUSED;
-    const struct session_saving saving = {pauses ? "pause" : "snapshot", pauses ? NULL : kept->id,
-                                          pauses, snapshot_store_add, kept};
+    const bool pauses = saved->kind == E2B_SANDBOX_PAUSED;
+    const struct session_saving saving = {pauses ? "pause" : "snapshot", pauses ? NULL : saved->id,
+                                          pauses, snapshot_store_add, saved};
 
-    kept->facts = session_facts(running->session);
+    saved->facts = session_facts(running->session);
     SCOPED_SNAPSHOT struct session_snapshot *snapshot =
         session_save(running->session, &saving, err);
     if (!snapshot)
-        snapshot_store_remove(kept, "failed");
+        snapshot_store_remove(saved, "failed");
     return snapshot ? 0 : -1;
 }
 
 int saving_pause(struct e2b_sandbox *sandbox, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *paused = saving_model(sandbox, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *paused = saving_copy_config(sandbox, err);
 
     if (!paused)
         return -1;
     paused->kind = E2B_SANDBOX_PAUSED;
-    take_identity(paused, sandbox);
-    if (deposit(sandbox, paused, err) < 0)
+    copy_identity(paused, sandbox);
+    if (save_to_store(sandbox, paused, err) < 0)
         return -1;
     e2b_sandbox_kill(sandbox);
     return 0;
@@ -87,45 +87,45 @@ void saving_pause_later(void *context)
 
 struct e2b_sandbox *saving_keep(struct e2b_sandbox *sandbox, const char *name, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *kept = saving_model(sandbox, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *saved = saving_copy_config(sandbox, err);
 
-    if (!kept)
+    if (!saved)
         return NULL;
-    kept->kind = E2B_SANDBOX_SNAPSHOT;
-    json_set_text(kept->order, "name", name);
-    json_set_text(kept->order, "sandboxID", sandbox->id);
-    kept->name = json_get_text(kept->order, "name");
-    return deposit(sandbox, kept, err) < 0 ? NULL : TAKE(kept);
+    saved->kind = E2B_SANDBOX_SNAPSHOT;
+    json_set_text(saved->config, "name", name);
+    json_set_text(saved->config, "sandboxID", sandbox->id);
+    saved->name = json_get_text(saved->config, "name");
+    return save_to_store(sandbox, saved, err) < 0 ? NULL : TAKE(saved);
 }
 
-static struct e2b_sandbox *prepare(const struct e2b_sandbox *model,
+static struct e2b_sandbox *prepare(const struct e2b_sandbox *source,
                                    struct session_snapshot *snapshot, const struct http_call *call,
                                    int64_t timeout, struct error *err)
 {
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
-        derive(model, call->tenant, exchange_peer(call->x), err);
+        derive(source, call->tenant, exchange_peer(call->x), err);
 
     if (!sandbox)
         return NULL;
-    json_set_int(sandbox->order, "timeout", timeout / SECOND);
+    json_set_int(sandbox->config, "timeout", timeout / SECOND);
     return creation_read(sandbox, snapshot, err) < 0 ? NULL : TAKE(sandbox);
 }
 
-struct e2b_sandbox *saving_launch_fork(const struct e2b_sandbox *model,
+struct e2b_sandbox *saving_launch_fork(const struct e2b_sandbox *source,
                                        struct session_snapshot *snapshot,
                                        const struct http_call *call, int64_t timeout,
                                        struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = prepare(model, snapshot, call, timeout, err);
+    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = prepare(source, snapshot, call, timeout, err);
 
     return sandbox && e2b_sandbox_launch(&sandbox, err) == 0 ? TAKE(sandbox) : NULL;
 }
 
-/* It is seen through even if the client leaves, since the snapshot is then given up. */
+/* The resume is completed even if the client leaves, since it ends by removing the snapshot. */
 static struct e2b_sandbox *resume(struct e2b_sandbox *paused, const struct http_call *call,
                                   int64_t timeout, struct error *err)
 {
-    HOLD(&paused->turn);
+    HOLD(&paused->resume_lock);
 
     if (!snapshot_store_has(paused)) {
         error_set(err, ERROR_NOT_FOUND, "the sandbox '%s' was not found", paused->id);
@@ -135,7 +135,7 @@ static struct e2b_sandbox *resume(struct e2b_sandbox *paused, const struct http_
         prepare(paused, paused->snapshot, call, timeout, err);
     if (!sandbox)
         return NULL;
-    take_identity(sandbox, paused);
+    copy_identity(sandbox, paused);
     if (e2b_sandbox_launch(&sandbox, err) < 0 || e2b_sandbox_await(sandbox, -1, err) < 0)
         return NULL;
     snapshot_store_remove(paused, NULL);

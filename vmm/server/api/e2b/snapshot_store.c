@@ -6,7 +6,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/server/log.h"
 
-/* It holds a reference to each. */
+/* A linked list, which holds a reference to each sandbox. */
 static struct e2b_sandbox *snapshot_store;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -15,7 +15,7 @@ static bool is_called(const struct e2b_sandbox *sandbox, const char *name)
     return name && (!strcmp(sandbox->id, name) || (sandbox->name && !strcmp(sandbox->name, name)));
 }
 
-static int check_room(const struct e2b_sandbox *sandbox, uint64_t size, struct error *err)
+static int check_limits(const struct e2b_sandbox *sandbox, uint64_t size, struct error *err)
 {
     const struct snapshot_limits *limits = &sandbox->tenant->policy->snapshots;
     uint64_t count = 1;
@@ -45,7 +45,7 @@ int snapshot_store_add(void *context, struct session_snapshot *snapshot, struct 
     struct e2b_sandbox *sandbox = context;
     HOLD(&lock);
 
-    if (check_room(sandbox, session_snapshot_size(snapshot), err) < 0)
+    if (check_limits(sandbox, session_snapshot_size(snapshot), err) < 0)
         return -1;
     sandbox->snapshot = session_snapshot_hold(snapshot);
     sandbox->facts.ends_at = calendar_now() + (int64_t)sandbox->tenant->policy->snapshots.lifetime;
@@ -54,7 +54,7 @@ int snapshot_store_add(void *context, struct session_snapshot *snapshot, struct 
     return 0;
 }
 
-/* Under the lock. It holds NULL if the box is not there. */
+/* Call under the lock. The slot holds NULL if the sandbox is not in the store. */
 static struct e2b_sandbox **slot_of(const struct e2b_sandbox *sandbox)
 {
     struct e2b_sandbox **slot = &snapshot_store;

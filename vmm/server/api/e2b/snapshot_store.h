@@ -1,17 +1,20 @@
-/* Boxes that have a snapshot and no VM: paused sandboxes, and snapshots that were asked for. */
+/* Sandboxes that have a snapshot and no VM: paused ones, and snapshots that were asked for. */
 #pragma once
 
 #include "vmm/server/api/e2b/sandbox.h"
 
-/* As a struct session_saving's `keep`, with a box that was never started as the context. Fails with
- * ERROR_QUOTA_EXCEEDED beyond its policy's limits, and ERROR_CONFLICT if its name is taken. */
+/*
+ * The `keep` callback of a struct session_saving. Its context is a sandbox that was never started.
+ * Fails with ERROR_QUOTA_EXCEEDED beyond its policy's limits, and ERROR_CONFLICT if its name is
+ * taken.
+ */
 MUST_CHECK int snapshot_store_add(void *sandbox, struct session_snapshot *snapshot,
                                   struct error *err);
-/* False if it had gone already. With a `reason`, its loss goes on record. */
+/* Returns false if it was not in the store. With a `reason`, the removal goes in the audit log. */
 bool snapshot_store_remove(struct e2b_sandbox *sandbox, const char *reason);
 bool snapshot_store_has(const struct e2b_sandbox *sandbox);
 
-/* A reference to the tenant's box with this id or name; NULL if there is none. */
+/* A reference to the tenant's sandbox with this id or name; NULL if there is none. */
 struct e2b_sandbox *snapshot_store_find(const struct tenant *tenant, enum e2b_sandbox_kind kind,
                                         const char *name);
 /* As e2b_sandbox_list(). */

@@ -10,21 +10,22 @@
 #include "vmm/supervisor/session_file.h"
 
 #define METADATA_PREFIX "X-Metadata-"
-/* The guest keeps it in one block of extended attributes, with a header for each. */
+/* The guest keeps a file's metadata in one block of extended attributes, with a header for each. */
 #define METADATA_SIZE_MAX 4000
 #define METADATA_OVERHEAD 32
 #define METADATA_KEY_MAX 246
 #define UPLOAD_FILES_MAX 10000
 #define PIECE_SIZE (64 * KIB)
 
-static const char *given(const struct exchange *x, const char *name)
+static const char *query_text(const struct exchange *x, const char *name)
 {
     const char *text = exchange_query(x, name);
 
     return text && *text ? text : NULL;
 }
 
-/* The content is a guest's, and a browser may follow a signed URL: it must never be shown. */
+/* Marks the answer as an attachment. The content comes from a guest, and a browser may follow a
+ * signed URL, so it must never be rendered. */
 static int name_download(struct exchange *x, const char *name, struct error *err)
 {
     SCOPED_BUFFER struct buffer header = {0};
@@ -43,7 +44,7 @@ static int name_download(struct exchange *x, const char *name, struct error *err
 int transfer_download(struct http_call *call, struct error *err)
 {
     SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_to_file(call, "read", err);
-    const char *path = given(call->x, "path");
+    const char *path = query_text(call->x, "path");
     struct session_item item;
     const char *data;
 
@@ -51,13 +52,13 @@ int transfer_download(struct http_call *call, struct error *err)
         return -1;
     if (!path)
         return fail(err, ERROR_BAD_REQUEST, "'path' is missing");
-    SCOPED_SESSION_FILE struct session_file *file =
-        session_file_open(sandbox->session, "read", path, given(call->x, "username"), NULL, err);
+    SCOPED_SESSION_FILE struct session_file *file = session_file_open(
+        sandbox->session, "read", path, query_text(call->x, "username"), NULL, err);
     ssize_t size =
         file && session_file_next(file, &item, err) >= 0 ? session_file_read(file, &data, err) : -1;
     if (size < 0 || name_download(call->x, pathname_last(path), err) < 0)
         return -1;
-    /* The size is not promised: the file may be growing, or be one of /proc. */
+    /* No size is declared: the file may be growing, or be one of /proc. */
     exchange_stream(call->x, 200, "application/octet-stream", size ? EXCHANGE_SIZE_UNKNOWN : 0);
     for (; size > 0; size = session_file_read(file, &data, err)) {
         if (exchange_write(call->x, data, (size_t)size, err) < 0)
@@ -123,7 +124,8 @@ static int pass_content(struct upload *upload, struct session_file *file, struct
     }
 }
 
-/* Only the guest knows where the user's home is. It is asked if the file's name has come before. */
+/* Refuses a second upload to the same file. Only the guest knows the user's home, so it is asked to
+ * resolve the path whenever the file's last name has been seen before. */
 static int check_not_written(struct upload *upload, const char *path, struct error *err)
 {
     struct session_entry entry;
@@ -132,7 +134,7 @@ static int check_not_written(struct upload *upload, const char *path, struct err
     if (!pathname_fold("/", path, folded) || !json_get_flag(upload->seen, pathname_last(folded)))
         return 0;
     SCOPED_SESSION_FILE struct session_file *file = session_file_open(
-        upload->sandbox->session, "stat", path, given(upload->x, "username"), NULL, err);
+        upload->sandbox->session, "stat", path, query_text(upload->x, "username"), NULL, err);
     if (!file || session_file_finish(file, &entry, err) < 0)
         return err->code != ERROR_NOT_FOUND ? -1 : 0;
     if (json_get_flag(upload->seen, entry.path))
@@ -152,9 +154,9 @@ static int store(struct upload *upload, const char *path, struct error *err)
         return fail(err, ERROR_TOO_LARGE, "one upload may hold %d files", UPLOAD_FILES_MAX);
     if (check_not_written(upload, path, err) < 0)
         return -1;
-    SCOPED_SESSION_FILE struct session_file *file =
-        session_file_open(upload->sandbox->session, "write", path, given(upload->x, "username"),
-                          json_wrap("metadata", json_object_get(upload->metadata)), err);
+    SCOPED_SESSION_FILE struct session_file *file = session_file_open(
+        upload->sandbox->session, "write", path, query_text(upload->x, "username"),
+        json_wrap("metadata", json_object_get(upload->metadata)), err);
     if (!file || pass_content(upload, file, err) < 0 || session_file_finish(file, &entry, err) < 0)
         return -1;
     if (strlen(entry.path) >= PATH_MAX)
@@ -202,7 +204,7 @@ int transfer_upload(struct http_call *call, struct error *err)
                             .metadata = json_new_object(),
                             .written = json_new_array(),
                             .seen = json_new_object()};
-    const char *path = given(call->x, "path");
+    const char *path = query_text(call->x, "path");
 
     if (!upload.sandbox || read_metadata(&upload, err) < 0)
         return -1;

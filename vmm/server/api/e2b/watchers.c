@@ -15,7 +15,7 @@ struct watcher {
 
 struct watchers {
     pthread_mutex_t lock;
-    uint64_t made;
+    uint64_t last_id;
     struct watcher slots[SESSION_WATCHES_MAX];
 };
 
@@ -48,7 +48,7 @@ struct watcher_id watchers_add(struct watchers *watchers, struct session_file *w
     pthread_mutex_lock(&watchers->lock);
     while (slot->watch)
         slot++;
-    snprintf(id.text, sizeof(id.text), "w%" PRIu64, ++watchers->made);
+    snprintf(id.text, sizeof(id.text), "w%" PRIu64, ++watchers->last_id);
     *slot = (struct watcher){id, .watch = watch};
     pthread_mutex_unlock(&watchers->lock);
     return id;
