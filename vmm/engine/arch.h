@@ -1,4 +1,4 @@
-/* What each architecture's folder tells the engines. */
+/* The architecture-specific settings of the engines. Each architecture's folder defines them. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,7 +9,7 @@
 /* The kernel's command line under every engine. */
 extern const char arch_command_line[];
 
-/* What the processor must have for KVM, in a message's words. */
+/* The name of the processor feature that KVM needs, for error messages. */
 extern const char arch_virtualisation[];
 
 struct arch_qemu {
@@ -18,7 +18,7 @@ struct arch_qemu {
     const char *machine; /* the value of -machine */
     const char *cpu;     /* the value of -cpu */
     bool reverses_disks; /* the last disk among QEMU's arguments is the guest's first */
-    const char *kvm_cpu; /* the same, where QEMU runs on KVM */
+    const char *kvm_cpu; /* the value of -cpu when QEMU runs on KVM */
 };
 extern const struct arch_qemu arch_qemu;
 

@@ -9,7 +9,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/jail/jail.h"
 
-/* By bit of enum confinement_layer. */
+/* Indexed by bit number in enum confinement_layer. */
 static const char *const layer_names[] = {"apparmor", "selinux", "namespaces", "user", "seccomp"};
 
 /* The first number of a field in a process's status, or -1. */
@@ -42,7 +42,8 @@ static unsigned measure_label(int process, const char *file)
     return confinement_of_label(label, *enforce == '1');
 }
 
-/* A filter may be only the one that a container, or the daemon's service, gives everything. */
+/* Checks for QEMU's -sandbox option too, since a seccomp filter alone may just be inherited from a
+ * container or from the daemon's service. */
 static bool has_own_filter(int process)
 {
     static const char option[] = "\0-sandbox\0on";
@@ -115,7 +116,7 @@ void confinement_report(const struct confinement *confinement, json_object *obje
     json_set_text(object, "domain", confinement->domain);
 }
 
-static const char *verdict(const struct confinement *confinement)
+static const char *risk_note(const struct confinement *confinement)
 {
     if (confinement->layers & CONFINED_APART)
         return confinement->accelerated ? "" : ". That is the only boundary";
@@ -142,6 +143,6 @@ struct confinement_text confinement_describe(const struct confinement *confineme
     }
     snprintf(described.text, sizeof(described.text), "the %s driver, %s; confinement: %s%s",
              confinement->driver, confinement->accelerated ? "on KVM" : "emulated",
-             length ? layers : "none", verdict(confinement));
+             length ? layers : "none", risk_note(confinement));
     return described;
 }

@@ -10,7 +10,7 @@ enum confinement_layer {
     CONFINED_BY_APPARMOR = 1 << 0,   /* a profile that libvirt made for it, enforced */
     CONFINED_BY_SELINUX = 1 << 1,    /* an sVirt type, enforced */
     CONFINED_BY_NAMESPACES = 1 << 2, /* those of mayfly's jail */
-    CONFINED_BY_USER = 1 << 3,       /* not root, mayfly's user, or a session's */
+    CONFINED_BY_USER = 1 << 3,       /* a separate user: not root, ours or a session's */
     CONFINED_BY_SECCOMP = 1 << 4,    /* QEMU's own filter, which forbids only a few calls */
 };
 /* Any of these keeps QEMU from the files and processes of other users and other VMs. */
@@ -26,22 +26,23 @@ struct confinement {
     unsigned layers;
 };
 
-/* Sets the driver, and the layers that the kernel shows for its QEMU. One that cannot be seen does
- * not count. */
+/* Sets `driver`, and the `layers` that /proc shows for the QEMU process. A layer that cannot be
+ * observed does not count. */
 void confinement_measure(struct confinement *confinement, enum libvirt_driver driver, pid_t qemu);
-/* False for an emulator that has all that its user has. */
+/* False if QEMU emulates (no KVM) and has all the access that its user has. */
 bool confinement_is_boundary(const struct confinement *confinement);
 /* The layer, if any, that a label from /proc/PID/attr stands for. */
 unsigned confinement_of_label(const char *label, bool selinux_enforces);
 
-/* Fails, with the code ERROR_WEAK_JAIL, if the VM lacks one of those bits of enum jail_layer. */
+/* Fails, with the code ERROR_WEAK_JAIL, if the VM lacks one of the layers in `jail` (bits of enum
+ * jail_layer). */
 MUST_CHECK int confinement_require(const struct confinement *confinement, unsigned jail,
                                    struct error *err);
 
 /* Adds "jail" and, for a libvirt domain, "accelerator", "confinement", "driver" and "domain". */
 void confinement_report(const struct confinement *confinement, json_object *object);
 
-/* The same as a sentence. */
+/* Describes a libvirt domain's confinement in a sentence. */
 struct confinement_text {
     char text[384];
 };

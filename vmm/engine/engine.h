@@ -31,11 +31,12 @@ struct vm_size {
 struct link;
 struct vm;
 
-/* Work that is done once, in a VM of its own, which then becomes the template. */
+/* A warm-up runs once, in a VM of its own. That VM is then saved as the template. */
 struct vm_warm_up {
-    const char *key; /* any text that tells this work from other work */
+    const char *key; /* any text that identifies this warm-up */
     int (*run)(struct vm *vm, const struct vm_warm_up *warm_up, struct error *err);
-    /* Or NULL. Uses the Python that the work left running, in the template's rehearsal. */
+    /* Or NULL. Runs code in the Python interpreter that the warm-up left running, while the
+     * template's prefetch profile is recorded. */
     int (*exercise)(struct link *control, struct error *err);
 };
 
@@ -47,12 +48,12 @@ struct vm_spec {
     bool allow_weak_jail;    /* run QEMU even with neither namespaces nor Landlock */
     bool may_idle;           /* a hint: a slower start that makes waiting cheaper */
     bool expects_python;     /* a hint: a slower start that makes Python's first run quicker */
-    const int *cancel; /* or NULL: becoming readable ends a wait for libvirt, with "interrupted" */
+    const int *cancel; /* or NULL: when readable, ends a wait for libvirt (ERROR_INTERRUPTED) */
 
     /* Only for an engine that can save. The others ignore a warm-up, as does a cold boot. */
     const struct vm_warm_up *warm_up; /* or NULL */
     bool can_save;                    /* allows vm_save(), at the cost of three more system calls */
-    const int *snapshot; /* or NULL: resume this, from vm_save() with the same image and shape */
+    const int *snapshot; /* or NULL: a vm_save() file to resume; same image and VM size */
 };
 
 /* Measured on the host, for all the processes that make up the VM. */
@@ -65,40 +66,42 @@ struct engine;
 
 struct engine_choice {
     const struct engine *engine;
-    bool fell_back;      /* "auto" had to settle for emulation */
-    struct error reason; /* then, why KVM cannot be used */
+    bool fell_back;      /* "auto" fell back to emulation */
+    struct error reason; /* if so, why KVM cannot be used */
 };
 
 /* `name` is an engine's, or "auto". A named engine never falls back. */
 MUST_CHECK int engine_choose(const char *name, struct engine_choice *choice, struct error *err);
-/* Takes --connect, which names a libvirt for this whole process. *name is what --engine gave, and
- * becomes "libvirt" if it is NULL. */
+/* Applies --connect, which selects the libvirt for this whole process. *name is the value of
+ * --engine, and becomes "libvirt" if it is NULL. */
 MUST_CHECK int engine_connect(const char *uri, const char **name, struct error *err);
 const char *engine_name(const struct engine *engine);
 const char *engine_summary(const struct engine *engine);
-/* An emulator is no security boundary: under such an engine what confines it is the only one. */
+/* An emulator is not a security boundary. Under such an engine, the emulator's confinement is the
+ * only boundary. */
 bool engine_is_emulated(const struct engine *engine);
-/* Its confinement is not mayfly's to choose, and "auto" never takes it. */
+/* The site, not mayfly, configures libvirt's confinement, so "auto" never picks this engine. */
 bool engine_is_libvirt(const struct engine *engine);
 bool engine_can_save(const struct engine *engine);
 
 /* Ends with NULL. "auto" takes the first that works. */
 extern const struct engine *const engines[];
-/* Whether the engine can work here; if not, `err` says why, and what to do. `afresh` tries the
- * host again instead of trusting an earlier verdict. */
+/* Whether the engine can work here; if not, `err` says why, and what to do. `afresh` tries the host
+ * again instead of trusting a cached result. */
 MUST_CHECK int engine_check(const struct engine *engine, bool afresh, struct error *err);
 
-/* Refuses, with "bad_usage", a shape outside the limits above. */
+/* Fails with ERROR_BAD_USAGE if the VM size is outside the limits above. */
 MUST_CHECK int vm_size_check(const struct vm_size *vm_size, struct error *err);
 
 /*
  * Starts a VM: a clone of a template where the engine can (making the template first, if this is
- * the first use of the image and shape), and otherwise a cold boot, which may still be under way.
+ * the first use of the image and VM size), and otherwise a cold boot, which may still be under way.
  * The VM dies with the calling thread.
  */
 MUST_CHECK struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec,
                                struct error *err);
-/* Starts the VM's end, so that other work can overlap it. vm_destroy() must follow. */
+/* Starts killing the VM without waiting, so that the caller can do other things meanwhile.
+ * vm_destroy() must follow. */
 void vm_kill(struct vm *vm);
 /* Kills the VM and waits until it has gone. */
 void vm_destroy(struct vm **vm);
@@ -107,7 +110,7 @@ void vm_destroy(struct vm **vm);
 /* "snapshot" or "cold". */
 const char *vm_start_kind(const struct vm *vm);
 const struct confinement *vm_confinement(const struct vm *vm);
-/* The clock_now() time by which a sound guest will have answered its first connection. */
+/* The clock_now() time by which a healthy guest will have answered its first connection. */
 int64_t vm_boot_deadline(const struct vm *vm);
 
 /*
@@ -118,17 +121,20 @@ int64_t vm_boot_deadline(const struct vm *vm);
 MUST_CHECK int vm_connect(struct vm *vm, uint32_t port, struct error *err);
 
 /*
- * To be called when a connection has ended unexpectedly or a deadline has passed. If the VM has
- * stopped (it waits a moment for that), sets `err` to why and returns true. The kernel's last
- * words are the guest's text, so they are quoted only if `booting`: before any task code has run.
+ * Call this when a connection has ended unexpectedly or a deadline has passed. If the VM has
+ * stopped (this waits a moment for that), sets `err` to the reason and returns true. The guest
+ * controls its console output, so that is quoted only if `booting`, that is, before any command has
+ * run.
  */
 bool vm_explain_stop(struct vm *vm, bool booting, struct error *err);
 
 /*
- * Resets every connection, and writes the VM with its scratch disk to a file that has no name.
- * Returns a read-only descriptor of it, which any number of VMs may resume; this one is then over,
- * and is left only to be destroyed. The file is hostile, so never parse it. After the error
- * ERROR_NOT_SAVED the VM runs on; after any other it is lost.
+ * Resets every connection, and writes the VM and its scratch disk to an unnamed file. Returns a
+ * read-only descriptor of the file, from which any number of VMs may resume. This VM has then
+ * stopped, and can only be destroyed.
+ *
+ * The file is untrusted, so never parse it. After ERROR_NOT_SAVED the VM keeps running. After any
+ * other error it is lost.
  */
 MUST_CHECK int vm_save(struct vm *vm, struct error *err);
 

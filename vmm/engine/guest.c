@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-/* What a transfer has to begin with. It earns more as it goes. */
+/* A transfer's initial timeout. The link extends it as data moves. */
 #define TRANSFER_TIMEOUT (30 * SECOND)
 #define DETACH_TIME (120 * SECOND)
 
@@ -56,7 +56,7 @@ int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err
         control->cancel = cancel;
         control->timeout_left = TRANSFER_TIMEOUT;
     } else if (!strcmp(vm_start_kind(vm), "cold")) {
-        /* The time would be stale after waiting out a boot. */
+        /* Wait for the boot first, or the time sent below would be stale on arrival. */
         if (await_agent(guest, vm, FRAME_PING, cancel, err) < 0)
             return -1;
     } else if (open_control(guest, vm, cancel, err) < 0) {

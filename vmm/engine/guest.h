@@ -8,12 +8,12 @@ struct guest {
     struct vm *vm; /* borrowed */
     struct link control;
     bool confirmed;
-    bool command_started; /* from then on, all that the guest says may be the task's doing */
+    bool command_started; /* once set, the command may control all that the guest sends */
 };
 #define GUEST_NONE ((struct guest){.control = {.fd = -1}})
 
-/* For a VM that will wait for its task: connects, and lets the agent get ready. `cancel` (or -1)
- * ends that wait. */
+/* For a VM that is started ahead of its request: connects, and lets the agent prewarm. `cancel` (or
+ * -1) ends that wait. */
 MUST_CHECK int guest_connect(struct guest *guest, struct vm *vm, int cancel, struct error *err);
 /* Connects, unless that was done, and queues fresh entropy and the time. `guest` starts as
  * GUEST_NONE. `cancel` (or -1) ends every later wait. */
@@ -29,8 +29,8 @@ MUST_CHECK int guest_confirm(struct guest *guest, struct error *err);
 MUST_CHECK int guest_dial(struct guest *guest, struct link *link, uint32_t type,
                           json_object *request, struct error *err);
 
-/* Before the VM is saved: sends what is queued, and reads until the agent has no more to say.
- * `take` gets each frame; with none, they are dropped. */
+/* Call before saving the VM. Sends what is queued, and reads until the agent acknowledges the
+ * detach. `take` gets each other frame; if it is NULL, they are dropped. */
 MUST_CHECK int guest_detach(struct guest *guest,
                             int (*take)(void *context, const struct frame *frame,
                                         struct error *err),
@@ -38,5 +38,5 @@ MUST_CHECK int guest_detach(struct guest *guest,
 
 /* Whether `err` says that the guest has gone, or has gone silent. */
 bool guest_is_lost(const struct error *err);
-/* If so, and the VM has stopped, puts the reason in `err`. */
+/* If guest_is_lost(err) and the VM has stopped, replaces `err` with the reason that it stopped. */
 void guest_explain(struct guest *guest, struct error *err);

@@ -23,9 +23,10 @@ struct engine {
     bool can_save;
     bool (*is_emulated)(void); /* NULL if it never is */
     int (*check)(bool afresh, struct error *err);
-    /* The shape is checked and rounded. On failure the caller destroys what was started. */
+    /* The VM size is already checked and rounded. On failure the caller destroys whatever was
+     * started. */
     int (*start)(const struct vm_spec *spec, struct vm *vm, struct error *err);
-    void (*stop)(struct vm *vm); /* or NULL: undoes what killing the VM's children would not */
+    void (*stop)(struct vm *vm); /* or NULL: cleanup beyond killing the VM's child processes */
 };
 
 extern const struct engine engine_kvm;

@@ -26,7 +26,8 @@ static int launch_on_kvm(const struct vm_spec *spec, struct monitor_launch *laun
     return kvm < 0 ? -1 : monitor_start(monitor, launch, err);
 }
 
-/* `disk` is a template or a scratch disk, by the mode, and is formatted here. */
+/* `disk` is the template file in MONITOR_TEMPLATE mode, and otherwise a scratch disk. It is
+ * formatted here. */
 static int boot(const struct vm_spec *spec, enum monitor_mode mode, int disk,
                 struct monitor *monitor, struct error *err)
 {
@@ -59,8 +60,9 @@ static int start_clone(const struct vm_spec *spec, int template, bool profile,
     return scratch < 0 ? -1 : launch_on_kvm(spec, &launch, monitor, err);
 }
 
-/* The rehearsal runs the image's code, so it gets the template as every clone does: read-only. */
-static void exercise(const struct vm_spec *spec, int template)
+/* Records the template's prefetch profile. The profiling clone runs the image's code, so like every
+ * clone it gets the template read-only. */
+static void record_profile(const struct vm_spec *spec, int template)
 {
     SCOPED_MONITOR struct monitor clone = MONITOR_NONE;
     SCOPED_FD int reader = open(fd_path(template).text, O_RDONLY | O_CLOEXEC);
@@ -87,7 +89,7 @@ static int build_template(const struct vm_spec *spec, int fd, struct error *err)
         monitor_explain(&ending, true, err);
         return -1;
     }
-    exercise(spec, fd);
+    record_profile(spec, fd);
     return 0;
 }
 
@@ -99,7 +101,7 @@ static int build_warm_template(const struct vm_spec *spec, int fd, struct error 
 
     if (!vm || spec->warm_up->run(vm, spec->warm_up, err) < 0 || vm_save_to(vm, fd, err) < 0)
         return -1;
-    exercise(spec, fd);
+    record_profile(spec, fd);
     return 0;
 }
 

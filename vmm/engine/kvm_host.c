@@ -65,7 +65,7 @@ static int run_probe(int kvm, struct error *err)
 }
 
 /* If this fails, the probe just runs again next time. */
-static void remember(int state, const char *boot_id)
+static void cache_pass(int state, const char *boot_id)
 {
     SCOPED_FD int fd =
         openat(state, KVM_VERDICT_FILE, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
@@ -91,6 +91,6 @@ int kvm_host_check(bool afresh, struct error *err)
         unlinkat(state, KVM_VERDICT_FILE, 0);
         return -1;
     }
-    remember(state, boot_id);
+    cache_pass(state, boot_id);
     return 0;
 }

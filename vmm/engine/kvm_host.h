@@ -1,4 +1,4 @@
-/* Whether this host's KVM can run Linux. Some open, make VMs, and then cannot. */
+/* Checks whether this host's KVM can run Linux. Some implementations create VMs but cannot. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,8 +12,8 @@
 /* Opens /dev/kvm; the error says how to get access. */
 MUST_CHECK int kvm_host_open(struct error *err);
 
-/* Runs a guest of a few instructions. Unless `afresh`, a pass is remembered until the host
- * reboots. A failure never is, so that a remedy takes effect at once. */
+/* Runs a guest of a few instructions. A pass is cached until the host reboots, and `afresh` ignores
+ * the cache. A failure is never cached, so that a fix takes effect at once. */
 MUST_CHECK int kvm_host_check(bool afresh, struct error *err);
 
 /* Changes whenever the processor, its microcode at boot, or the host's kernel might have. */

@@ -55,7 +55,8 @@ int monitor_start(struct monitor *monitor, const struct monitor_launch *launch, 
         .argv = argv,
         .fds = fds,
         .fd_count = ARRAY_LEN(fds),
-        /* The template is the largest file that it writes: its state comes after both. */
+        /* A template is the largest file that it writes: the disk, the memory, then the machine's
+         * state. */
         .file_size_max =
             launch->config.disk + (launch->config.can_save ? launch->config.memory + MIB : 0),
     };
@@ -70,8 +71,8 @@ void monitor_destroy(struct monitor *monitor)
     fd_close(&monitor->control);
 }
 
-/* A monitor that has gone is no error here: it shows in what the caller waits for next. */
-static int ask(struct monitor *monitor, struct monitor_request request, int fd)
+/* A dead monitor is not an error here. The caller finds that out at its next wait. */
+static int send_request(struct monitor *monitor, struct monitor_request request, int fd)
 {
     const struct message_fds fds = {.fds = {fd}, .count = 1};
     int64_t deadline = clock_now() + REQUEST_TIME_LIMIT;
@@ -94,14 +95,14 @@ int monitor_connect(struct monitor *monitor, uint32_t port, struct error *err)
     SCOPED_FD int ours = ends[0];
     SCOPED_FD int theirs = ends[1];
 
-    if (ask(monitor, (struct monitor_request){MONITOR_CONNECT, port}, theirs) < 0)
+    if (send_request(monitor, (struct monitor_request){MONITOR_CONNECT, port}, theirs) < 0)
         return fail_errno(err, "cannot connect to the guest");
     return fd_take(&ours);
 }
 
 int monitor_ask_to_save(struct monitor *monitor, int file, struct error *err)
 {
-    if (ask(monitor, (struct monitor_request){.type = MONITOR_SAVE}, file) < 0)
+    if (send_request(monitor, (struct monitor_request){.type = MONITOR_SAVE}, file) < 0)
         return fail_errno(err, "cannot reach the monitor");
     return 0;
 }
@@ -131,7 +132,8 @@ static ssize_t receive_report(struct monitor *monitor, int64_t deadline,
             return -1;
         ssize_t size =
             message_receive(monitor->control, report, sizeof(*report), NULL, MSG_DONTWAIT);
-        /* A monitor that left a message unread shows first as a reset, and then its reports. */
+        /* If the monitor exited with a message unread, ECONNRESET comes first. Its reports can
+         * still be read after that. */
         if (size < 0 && errno == ECONNRESET)
             continue;
         if (size < (ssize_t)offsetof(struct monitor_report, text) ||
@@ -172,7 +174,7 @@ bool monitor_await(struct monitor *monitor, int64_t deadline, struct monitor_end
 }
 
 /* The line of a console that best says why the boot failed. */
-static const char *last_words(const char *console)
+static const char *find_failure_line(const char *console)
 {
     static const char *const marks[] = {"mayfly-agent: ", "Kernel panic"};
     const char *last = console;
@@ -189,7 +191,7 @@ static const char *last_words(const char *console)
     return last;
 }
 
-static int quotable(const char *line)
+static int quote_length(const char *line)
 {
     return (int)MIN(strcspn(line, "\n"), QUOTE_MAX);
 }
@@ -209,16 +211,18 @@ void monitor_explain(const struct monitor_ending *ending, bool booting, struct e
                            ? "the sandbox ended because the host cannot store its writes"
                            : "the sandbox ended because the host cannot read or write its disk");
     } else if (stopped && booting) {
-        text = quotable(last_words(text)) ? last_words(text) : "it stopped without a word";
-        error_set(err, ERROR_BOOT_FAILED, "the guest failed to boot: %.*s", quotable(text), text);
+        text = quote_length(find_failure_line(text)) ? find_failure_line(text)
+                                                     : "it stopped without a word";
+        error_set(err, ERROR_BOOT_FAILED, "the guest failed to boot: %.*s", quote_length(text),
+                  text);
     } else if (stopped && strstr(text, "Kernel panic")) {
         error_set(err, ERROR_GUEST_PANIC, "the guest kernel panicked");
     } else if (stopped) {
         error_set(err, ERROR_VM_STOPPED, "the VM stopped before the task had finished");
     } else if (booting || !ending->tainted) {
-        error_set(err, ERROR_VM_FAILED, "%s: %.*s", what, quotable(text), text);
+        error_set(err, ERROR_VM_FAILED, "%s: %.*s", what, quote_length(text), text);
     } else {
-        /* Once task code has run, even the monitor's words may be the task's. */
+        /* Once a command has run, the guest may control even the monitor's message, so omit it. */
         error_set(err, ERROR_VM_FAILED, "%s", what);
     }
 }

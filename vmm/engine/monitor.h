@@ -10,7 +10,7 @@
 struct monitor {
     struct child process;
     int control;
-    bool exposed; /* it has said that a guest can now reach it */
+    bool exposed; /* it has reported MONITOR_JAILED, so a guest may have run since */
 };
 #define MONITOR_NONE ((struct monitor){.process = CHILD_NONE, .control = -1})
 

@@ -37,7 +37,8 @@ static int run(struct link *link, uint32_t id, const char *const *argv, struct e
     return 0;
 }
 
-static int act(struct link *link, const struct vm_warm_up *warm_up, uint32_t set, struct error *err)
+static int run_workload(struct link *link, const struct vm_warm_up *warm_up, uint32_t set,
+                        struct error *err)
 {
     if (set == WORKING_SET_PYTHON && warm_up && warm_up->exercise)
         return warm_up->exercise(link, err);
@@ -68,7 +69,7 @@ static uint64_t find_memory(pid_t pid, uint64_t disk)
 static int read_page_map(pid_t pid, const struct vm_size *vm_size, struct working_set *set)
 {
     const uint64_t base = find_memory(pid, vm_size->disk);
-    /* Where the host's pages are larger, each is listed by its first part. */
+    /* If host pages are larger than WORKING_PAGE, only the first part of each is listed. */
     const size_t page = (size_t)getpagesize();
     uint64_t entries[MIB / WORKING_PAGE];
     char path[32];
@@ -106,8 +107,8 @@ void prefetch_profile_record(struct monitor *clone, const struct vm_spec *spec, 
     if (link.fd < 0 || link_put(&link, FRAME_HELLO, 0, &hello, sizeof(hello), &ignored) < 0)
         return;
     for (uint32_t i = 0; i < WORKING_SET_COUNT; i++) {
-        /* A command that does not end leaves its set the same as the one before. */
-        if (act(&link, spec->warm_up, i, &ignored) == 0 &&
+        /* If a command does not finish, its working set is a copy of the previous one. */
+        if (run_workload(&link, spec->warm_up, i, &ignored) == 0 &&
             read_page_map(clone->process.pid, vm_size, &set) < 0)
             return;
         if (fd_write_at(template, &set, sizeof(set.count) + set.count * sizeof(*set.pages),

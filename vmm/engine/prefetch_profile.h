@@ -1,10 +1,11 @@
-/* Finds the pages that a clone touches, by running `true` and Python in one and throwing it away.
- */
+/* Finds the pages that clones should prefetch, by running `true` and Python in a throwaway
+ * clone. */
 #pragma once
 
 #include "vmm/engine/engine.h"
 #include "vmm/engine/monitor.h"
 
-/* `clone` is a monitor that was started to rehearse. Adds its working sets to the template. That
- * fails where this process may not look at another's page tables, and clones then go without. */
+/* `clone` is a monitor that was started with config.profile. Writes its working sets into the
+ * template. If this process may not read the monitor's page map, nothing is written, and clones do
+ * not prefetch. */
 void prefetch_profile_record(struct monitor *clone, const struct vm_spec *spec, int template);

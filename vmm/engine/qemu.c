@@ -29,7 +29,8 @@ int qemu_find(char program[PATH_MAX], struct error *err)
 {
     char found[PATH_MAX];
 
-    /* It looks for its firmware from its own folder, and a jail has no links. */
+    /* Resolve symbolic links: QEMU finds its firmware relative to its own path, and the jail does
+     * not contain the links. */
     if (paths_find_program(arch_qemu.program, found) < 0 || !realpath(found, program))
         return fail(err, ERROR_NOT_INSTALLED, "%s is missing: install the %s package",
                     arch_qemu.program, arch_qemu.package);
@@ -109,7 +110,7 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
     return fail_within(err, "cannot start QEMU");
 }
 
-/* The console's socket, then the devices'. Each has one end in either list. */
+/* Makes a socket pair for the console, then one for each device. Each list gets one end. */
 static int open_sockets(struct message_fds *for_qemu, struct message_fds *for_monitor,
                         struct error *err)
 {

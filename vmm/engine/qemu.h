@@ -6,10 +6,11 @@
 #include "vmm/base/message.h"
 #include "vmm/engine/monitor.h"
 
-/* For its code, its threads' stacks and heaps, and its translations. Most is never touched. */
+/* QEMU's address space beyond guest memory: its code, its threads' stacks and heaps, and translated
+ * code. Most is never touched. */
 #define QEMU_ADDRESS_SPACE (8 * GIB)
 
-/* Its libraries and firmware. */
+/* QEMU's libraries and firmware. */
 #define QEMU_READABLE                                                                              \
     "/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/qemu",               \
         "/usr/share/seabios", "/usr/local/share/qemu"

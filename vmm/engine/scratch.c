@@ -110,7 +110,7 @@ static int run_mke2fs(int fd, uint64_t size, struct error *err)
     char program[PATH_MAX];
     char inodes[24];
     char blocks[24];
-    char said[256];
+    char output[256];
 
     if (paths_find_program("mke2fs", program) < 0)
         return fail(err, ERROR_NOT_INSTALLED, "mke2fs is missing: install the e2fsprogs package");
@@ -127,13 +127,14 @@ static int run_mke2fs(int fd, uint64_t size, struct error *err)
         return fail_errno(err, "cannot format a scratch disk");
     if (status == 0)
         return 0;
-    fd_read_text(AT_FDCWD, fd_path(log).text, said, sizeof(said));
-    const char *line = said + strspn(said, "\n");
+    fd_read_text(AT_FDCWD, fd_path(log).text, output, sizeof(output));
+    const char *line = output + strspn(output, "\n");
     return fail(err, ERROR_HOST_ERROR, "cannot format a scratch disk: mke2fs gave status %d: %.*s",
                 status, (int)strcspn(line, "\n"), line);
 }
 
-/* mke2fs works in memory, since it passes over some failed writes and misreports others. */
+/* mke2fs formats a memfd, which is then copied to disk, because mke2fs ignores some failed writes
+ * and misreports others. */
 int scratch_format(int fd, uint64_t size, struct error *err)
 {
     SCOPED_FD int draft = memfd_create("scratch", MFD_CLOEXEC);

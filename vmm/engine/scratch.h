@@ -1,4 +1,4 @@
-/* Scratch disks: sparse files in the state folder that have no name, and go with their holder. */
+/* Scratch disks: unnamed sparse files in the state folder, freed with their last descriptor. */
 #pragma once
 
 #include "vmm/base/error.h"
@@ -10,8 +10,8 @@ MUST_CHECK int scratch_create(uint64_t size, struct error *err);
 /* ftruncate(), which fails with EFBIG where that would raise SIGXFSZ. */
 MUST_CHECK int scratch_resize(int fd, uint64_t size);
 
-/* Copies the data between two offsets of `from` to the same place, by sparse_write(). `unit` is a
- * power of two, and counts from `start`. Fails with -1 and errno. */
+/* Copies the range from `start` to `end` of `from` to the same offsets of `to`, by sparse_write().
+ * `unit` is a power of two, and units are aligned to `start`. Fails with -1 and errno. */
 MUST_CHECK int scratch_copy(int from, struct sparse_writer *to, uint64_t start, uint64_t end,
                             uint64_t unit);
 

@@ -25,8 +25,9 @@
 #define NAME_SIZE 128
 /* Holds a template while it is written, on file systems without O_TMPFILE. */
 #define PARTIAL_SUFFIX ".partial"
-#define CLAIM_PAUSE_MICROSECONDS 5000
-/* A use is recorded in the file's time no more often than this, to spare each start a write. */
+#define LOCK_PAUSE_MICROSECONDS 5000
+/* Using a template updates its mtime, for LRU eviction, at most this often. That spares most starts
+ * a write. */
 #define TOUCH_SECONDS 600
 
 static int hash_shipped(struct sha256 *hash, const char *name, struct error *err)
@@ -58,7 +59,7 @@ static int name_template(const struct vm_spec *spec, char name[NAME_SIZE], struc
         return -1;
     sha256_begin(&hash);
     sha256_add(&hash, boot_id, strlen(boot_id));
-    /* It is in the name too, but claim() tells templates apart by the key alone. */
+    /* The digest is in the name too, but lock_build() tells templates apart by the key alone. */
     sha256_add(&hash, digest, strlen(digest));
     sha256_add(&hash, vm_size, sizeof(vm_size));
     sha256_add(&hash, arch_command_line, strlen(arch_command_line));
@@ -74,7 +75,7 @@ static int name_template(const struct vm_spec *spec, char name[NAME_SIZE], struc
 }
 
 /* Returns the space that all templates take, and finds the oldest other than `keep`. */
-static uint64_t survey(DIR *listing, const char *keep, char oldest[NAME_MAX + 1])
+static uint64_t scan_cache(DIR *listing, const char *keep, char oldest[NAME_MAX + 1])
 {
     time_t oldest_time = 0;
     uint64_t total = 0;
@@ -106,7 +107,7 @@ void template_prune(int folder, const char *keep, uint64_t size_max)
     if (!listing)
         return;
     fd_take(&fd);
-    while (survey(listing, keep, oldest) > size_max && unlinkat(folder, oldest, 0) == 0)
+    while (scan_cache(listing, keep, oldest) > size_max && unlinkat(folder, oldest, 0) == 0)
         continue;
     closedir(listing);
 }
@@ -172,13 +173,13 @@ static int build_as(int folder, const char *name, const struct vm_spec *spec,
         return 0;
     if (err->code != ERROR_DISK_FULL)
         return -1;
-    /* The other templates are only a cache, so they give way. */
+    /* The disk is full. The other templates are only a cache, so evict them all and retry. */
     template_prune(folder, name, 0);
     return store(folder, name, draft, &spec->vm_size, err);
 }
 
-/* Returns -1 for one that is missing, and removes one that has been cut short. */
-static int open_whole(int folder, const char *name, const struct vm_size *vm_size)
+/* Returns -1 if the template is missing or truncated. A truncated one is removed. */
+static int open_cached(int folder, const char *name, const struct vm_size *vm_size)
 {
     SCOPED_FD int fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
     struct stat info;
@@ -194,13 +195,14 @@ static int open_whole(int folder, const char *name, const struct vm_size *vm_siz
     return fd_take(&fd);
 }
 
-/* Waits until nobody else is building this template; each build has a deadline. The claim ends when
- * `folder` closes. A folder's bytes take only shared locks, so the flock makes them exclusive. */
-static int claim(int folder, const char *name)
+/* Waits until no other process or thread is building this template; each build has a deadline. The
+ * lock is released when `folder` closes. A folder supports only shared byte-range locks, so the
+ * test and the lock are done under an flock to make this one exclusive. */
+static int lock_build(int folder, const char *name)
 {
     const uint64_t byte = strtoull(name + strlen(name) - 15, NULL, 16);
 
-    for (;; usleep(CLAIM_PAUSE_MICROSECONDS)) {
+    for (;; usleep(LOCK_PAUSE_MICROSECONDS)) {
         if (TEMP_FAILURE_RETRY(flock(folder, LOCK_EX)) < 0)
             return -1;
         const bool is_free = !lock_is_held(folder, byte);
@@ -218,18 +220,18 @@ int template_open(const struct vm_spec *spec, template_builder *build, struct er
 
     if (folder < 0 || name_template(spec, name, err) < 0)
         return -1;
-    int fd = open_whole(folder, name, &spec->vm_size);
+    int fd = open_cached(folder, name, &spec->vm_size);
     if (fd >= 0)
         return fd;
 
-    if (claim(folder, name) < 0)
+    if (lock_build(folder, name) < 0)
         return fail_errno(err, "cannot lock the templates");
-    fd = open_whole(folder, name, &spec->vm_size);
+    fd = open_cached(folder, name, &spec->vm_size);
     if (fd >= 0)
         return fd;
     if (build_as(folder, name, spec, build, err) < 0)
         return -1;
-    fd = open_whole(folder, name, &spec->vm_size);
+    fd = open_cached(folder, name, &spec->vm_size);
     if (fd < 0)
         return fail_errno(err, "cannot open the new template");
     template_prune(folder, name, cache_size_max(folder));

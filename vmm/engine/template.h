@@ -1,6 +1,6 @@
 /*
- * The template cache: templates/DIGEST-KEY in the state folder, one sparse file for each image
- * and shape. KEY covers all else that a template depends on, so a stale one is never opened.
+ * The template cache: templates/DIGEST-KEY in the state folder, one sparse file for each image and
+ * VM size. KEY covers all else that a template depends on, so a stale one is never opened.
  */
 #pragma once
 

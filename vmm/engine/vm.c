@@ -74,7 +74,7 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
 
 void vm_kill(struct vm *vm)
 {
-    /* An engine with a way of its own to stop decides the order. */
+    /* An engine with its own stop() decides the order in which processes are killed. */
     if (!vm || vm->engine->stop)
         return;
     child_kill(&vm->emulator);
@@ -144,7 +144,7 @@ int vm_save_to(struct vm *vm, int file, struct error *err)
         return fail(err, ERROR_VM_FAILED, "the VM took too long to be saved");
     if (ending.outcome == MONITOR_NOT_SAVED)
         return fail_not_saved(ending.cause, err);
-    /* Whatever it says, it must not outlive its hold on the file. */
+    /* Whatever it reported, kill the monitor now, so that it cannot write to the file again. */
     monitor_destroy(&vm->monitor);
     /* The monitor has flushed the file, by a call that does nothing on overlayfs and FUSE. */
     if (ending.outcome == MONITOR_SAVED)
@@ -169,7 +169,8 @@ static void add_usage(const struct child *child, struct vm_usage *usage)
     char status[4096];
     clockid_t clock;
 
-    /* The id is the process's own until it is reaped, which libvirt's QEMU may have been. */
+    /* A process id is valid only until the process is reaped, and libvirt may have reaped its
+     * QEMU. */
     if (child->pidfd < 0 ||
         (syscall(SYS_pidfd_send_signal, child->pidfd, 0, NULL, 0) < 0 && errno == ESRCH))
         return;

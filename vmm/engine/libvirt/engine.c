@@ -23,9 +23,9 @@
 #define START_TIME_LIMIT (180 * SECOND)
 /* libvirt gives a QEMU 10 s to obey SIGTERM. */
 #define STOP_TIME_LIMIT (30 * SECOND)
-#define DYING_TIME (15 * SECOND)
-/* QEMU's connections: one for its console, and one for each device. */
-#define CALLS (1 + DEVICE_COUNT)
+#define KILL_TIME_LIMIT (15 * SECOND)
+/* QEMU makes one connection for its console, and one for each device. */
+#define CONNECTION_COUNT (1 + DEVICE_COUNT)
 
 /* A start that is under way. */
 struct start {
@@ -34,11 +34,11 @@ struct start {
     const struct libvirt_uri *uri;
     int listener;
     int scratch;
-    struct message_fds calls;
+    struct message_fds connections;
 };
 
-/* Once this has held, every domain is on KVM or does not start: a server may have been exposed on
- * that basis. */
+/* A true result is permanent: from then on every domain runs on KVM or fails to start. A server may
+ * have been exposed on the basis that it has KVM. */
 static bool has_kvm(void)
 {
     static atomic_bool had_kvm;
@@ -73,34 +73,34 @@ static int check(bool afresh, struct error *err)
     return 0;
 }
 
-static int refuse_stranger(struct error *err)
+static int fail_unexpected_peer(struct error *err)
 {
     return fail(err, ERROR_VM_FAILED, "something other than QEMU connected to the domain's socket");
 }
 
-/* QEMU dials in the order of its arguments, and then waits for the monitor's answers. */
-static int take_call(struct start *start, struct error *err)
+/* QEMU connects in the order of its arguments, and then waits for the monitor to answer. */
+static int accept_connection(struct start *start, struct error *err)
 {
     /* cppcheck-suppress nullPointer ; the peer's address may be left out */
-    SCOPED_FD int call = accept4(start->listener, NULL, NULL, SOCK_CLOEXEC);
+    SCOPED_FD int connection = accept4(start->listener, NULL, NULL, SOCK_CLOEXEC);
     struct child *qemu = &start->vm->emulator;
     struct ucred peer;
     socklen_t size = sizeof(peer);
 
-    if (call < 0 || getsockopt(call, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
+    if (connection < 0 || getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
         return fail_errno(err, "cannot take QEMU's connection");
     if (peer.pid == 0)
         return fail(err, ERROR_ENGINE_UNAVAILABLE,
                     "libvirt's QEMU is outside this process id namespace, so its time and "
                     "confinement cannot be measured: run mayfly beside libvirt");
-    if (start->calls.count == 0)
+    if (start->connections.count == 0)
         qemu->pid = peer.pid;
-    if (start->calls.count == CALLS || peer.pid != qemu->pid)
-        return refuse_stranger(err);
-    start->calls.fds[start->calls.count++] = fd_take(&call);
-    if (start->calls.count < CALLS)
+    if (start->connections.count == CONNECTION_COUNT || peer.pid != qemu->pid)
+        return fail_unexpected_peer(err);
+    start->connections.fds[start->connections.count++] = fd_take(&connection);
+    if (start->connections.count < CONNECTION_COUNT)
         return 0;
-    /* If it has gone already, libvirt will say why. */
+    /* If QEMU has already exited, libvirt will report why. */
     qemu->pidfd = (int)syscall(SYS_pidfd_open, qemu->pid, 0);
     if (qemu->pidfd < 0 && errno != ESRCH)
         return fail_errno(err, "cannot watch QEMU");
@@ -108,26 +108,26 @@ static int take_call(struct start *start, struct error *err)
         (void)!message_send(start->vm->libvirt.control, "", 1,
                             &(struct message_fds){{qemu->pidfd}, 1}, 0);
 
-    const int status =
-        qemu_start_monitor(start->spec, start->scratch, &start->calls, &start->vm->monitor, err);
+    const int status = qemu_start_monitor(start->spec, start->scratch, &start->connections,
+                                          &start->vm->monitor, err);
     /* QEMU must see its sockets close if the monitor fails. */
-    for (size_t i = 0; i < CALLS; i++)
-        fd_close(&start->calls.fds[i]);
+    for (size_t i = 0; i < CONNECTION_COUNT; i++)
+        fd_close(&start->connections.fds[i]);
     return status;
 }
 
-/* QEMU cannot start without its calls, and the name has now gone. So if there were no others,
- * all were QEMU's, whoever else could reach the socket. */
-static int finish(struct start *start, const char *name, struct error *err)
+/* QEMU cannot start without making all its connections, and the socket has now been unlinked. So if
+ * there were no extra connections, all were QEMU's, even if others had access to the socket. */
+static int finish_start(struct start *start, const char *name, struct error *err)
 {
     struct vm *vm = start->vm;
 
-    if (start->calls.count != CALLS || fd_wait(start->listener, POLLIN, 0) == 0)
-        return refuse_stranger(err);
+    if (start->connections.count != CONNECTION_COUNT || fd_wait(start->listener, POLLIN, 0) == 0)
+        return fail_unexpected_peer(err);
     confinement_measure(&vm->confinement, start->uri->driver, vm->emulator.pid);
     snprintf(vm->confinement.domain, sizeof(vm->confinement.domain), "%.31s", name);
-    /* Whoever names a libvirt has chosen its confinement. One that was only found is not trusted
-     * so. */
+    /* A user who names a libvirt has accepted its confinement. One that mayfly only discovered must
+     * be a boundary. */
     if (!confinement_is_boundary(&vm->confinement) && !start->uri->is_named &&
         !start->spec->allow_weak_jail)
         return fail(
@@ -137,20 +137,21 @@ static int finish(struct start *start, const char *name, struct error *err)
     return 0;
 }
 
-static int explain_silence(const struct libvirt_helper *helper, struct error *err)
+static int explain_missing_report(const struct libvirt_helper *helper, struct error *err)
 {
-    char said[512] = "";
+    char output[512] = "";
 
-    fd_read_text(AT_FDCWD, fd_path(helper->log).text, said, sizeof(said));
-    said[strcspn(said, "\n")] = '\0';
-    if (strstr(said, "libvirt") && strstr(said, ".so"))
+    fd_read_text(AT_FDCWD, fd_path(helper->log).text, output, sizeof(output));
+    output[strcspn(output, "\n")] = '\0';
+    if (strstr(output, "libvirt") && strstr(output, ".so"))
         return fail(err, ERROR_ENGINE_UNAVAILABLE, "libvirt is missing: install libvirt0 (%s)",
-                    said);
+                    output);
     return fail(err, ERROR_VM_FAILED, LIBVIRT_HELPER " ended without a report%s%s",
-                *said ? ": " : "", said);
+                *output ? ": " : "", output);
 }
 
-/* A monitor that fails takes QEMU with it, and knows better than libvirt why. */
+/* When the monitor fails, QEMU exits too. The monitor's report then explains more than
+ * libvirt's. */
 static int explain_failure(const struct start *start, const char *message, struct error *err)
 {
     struct monitor *monitor = &start->vm->monitor;
@@ -161,27 +162,28 @@ static int explain_failure(const struct start *start, const char *message, struc
         monitor_explain(&ending, true, err);
         return -1;
     }
-    return fail(err, start->calls.count ? ERROR_VM_FAILED : ERROR_ENGINE_UNAVAILABLE, "%s",
+    return fail(err, start->connections.count ? ERROR_VM_FAILED : ERROR_ENGINE_UNAVAILABLE, "%s",
                 message);
 }
 
 /* Returns 1 once the domain has started. */
-static int take_report(struct start *start, struct error *err)
+static int handle_report(struct start *start, struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     struct libvirt_report report;
     ssize_t size;
 
-    /* A helper that left a message unread shows first as a reset, and then its reports. */
+    /* If the helper exited with a message unread, ECONNRESET comes first. Its reports can still be
+     * read after that. */
     do
         size = message_receive(start->vm->libvirt.control, &report, sizeof(report), &fds, 0);
     while (size < 0 && errno == ECONNRESET);
     if (size != sizeof(report))
-        return explain_silence(&start->vm->libvirt, err);
+        return explain_missing_report(&start->vm->libvirt, err);
     report.text[sizeof(report.text) - 1] = '\0';
     if (report.type == REPORT_STARTED)
-        return finish(start, report.text, err) < 0 ? -1 : 1;
-    /* Files are taken only before there is a guest, which could have had a hand in them. */
+        return finish_start(start, report.text, err) < 0 ? -1 : 1;
+    /* Accept descriptors only before the guest exists, since a guest could have influenced them. */
     if (report.type == REPORT_FAILED || fds.count != 1 || start->listener >= 0)
         return explain_failure(start, report.text, err);
     if (report.type == REPORT_CAPABILITIES)
@@ -195,7 +197,7 @@ static void start_close(struct start *start)
 {
     fd_close(&start->listener);
     fd_close(&start->scratch);
-    message_fds_close(&start->calls);
+    message_fds_close(&start->connections);
 }
 
 static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error *err)
@@ -225,39 +227,39 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
         if (waits[2].revents)
             return fail_interrupted(err);
         if (ready > 0)
-            status = waits[0].revents ? take_call(&start, err) : take_report(&start, err);
+            status = waits[0].revents ? accept_connection(&start, err) : handle_report(&start, err);
     }
     return MIN(status, 0);
 }
 
 /* Returns the helper's exit status, or -1. */
-static int dismiss(struct libvirt_helper *helper)
+static int stop_helper(struct libvirt_helper *helper)
 {
     shutdown(helper->control, SHUT_RDWR);
     return child_wait(&helper->process, clock_now() + STOP_TIME_LIMIT);
 }
 
-static void dismiss_heir(const char folder[FOLDER_PATH_MAX])
+static void run_cleanup_helper(const char folder[FOLDER_PATH_MAX])
 {
-    SCOPED(libvirt_helper_destroy) struct libvirt_helper heir = LIBVIRT_HELPER_NONE;
+    SCOPED(libvirt_helper_destroy) struct libvirt_helper cleaner = LIBVIRT_HELPER_NONE;
     struct error ignored;
     const struct libvirt_uri *uri = libvirt_uri_chosen(&ignored);
 
-    if (uri && libvirt_launch_heir(&heir, uri, folder, &ignored) == 0)
-        dismiss(&heir);
+    if (uri && libvirt_launch_cleanup(&cleaner, uri, folder, &ignored) == 0)
+        stop_helper(&cleaner);
 }
 
-/* Each step is for when the one before did not work. A jail takes its QEMU with it. */
+/* Each step is a fallback for the one before. Killing a jailed helper also kills its QEMU. */
 static void stop(struct vm *vm)
 {
     struct libvirt_helper *helper = &vm->libvirt;
 
-    if (*helper->folder && helper->process.pidfd >= 0 && dismiss(helper) > 128)
-        dismiss_heir(helper->folder);
+    if (*helper->folder && helper->process.pidfd >= 0 && stop_helper(helper) > 128)
+        run_cleanup_helper(helper->folder);
     libvirt_helper_destroy(helper);
     child_kill(&vm->emulator);
     if (vm->emulator.pidfd >= 0)
-        (void)!fd_wait(vm->emulator.pidfd, POLLIN, clock_now() + DYING_TIME);
+        (void)!fd_wait(vm->emulator.pidfd, POLLIN, clock_now() + KILL_TIME_LIMIT);
     fd_close(&vm->emulator.pidfd);
 }
 

@@ -14,7 +14,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/base/random.h"
 
-/* What the folder's own name leaves, with the longest process id. */
+/* The longest parent path that leaves room for the folder's name, with the longest process id. */
 #define PARENT_MAX (FOLDER_PATH_MAX - sizeof("/" FOLDER_PREFIX "4194304-0123456789ab"))
 #define DIGITS 12
 #define ATTEMPTS 8
@@ -65,7 +65,7 @@ static int open_own(const char *path)
 }
 
 /* The folder may have been removed, and made again, while this waited for the lock. */
-static bool hold(int folder, const char *path, int flags)
+static bool lock_folder(int folder, const char *path, int flags)
 {
     struct stat held;
     struct stat named;
@@ -74,7 +74,7 @@ static bool hold(int folder, const char *path, int flags)
            lstat(path, &named) == 0 && held.st_ino == named.st_ino;
 }
 
-static bool empty(const char *path)
+static bool unlink_contents(const char *path)
 {
     SCOPED_FD int folder = open_own(path);
 
@@ -88,12 +88,12 @@ static bool empty(const char *path)
 
 void folder_empty(const char *path)
 {
-    empty(path);
+    unlink_contents(path);
 }
 
 void folder_remove(const char *path)
 {
-    if (empty(path))
+    if (unlink_contents(path))
         rmdir(path);
 }
 
@@ -112,7 +112,7 @@ void folder_sweep(const char *path, bool (*end_domain)(const char *folder, void 
             snprintf(found, sizeof(found), "%s%s", parent, entry->d_name) >= FOLDER_PATH_MAX)
             continue;
         SCOPED_FD int folder = open_own(found);
-        if (hold(folder, found, LOCK_NB) && end_domain(found, context))
+        if (lock_folder(folder, found, LOCK_NB) && end_domain(found, context))
             folder_remove(found);
     }
     closedir(listing);
@@ -120,11 +120,11 @@ void folder_sweep(const char *path, bool (*end_domain)(const char *folder, void 
 
 int folder_make(const char *path, struct error *err)
 {
-    /* Until it is held, another helper may take it for an abandoned one. */
+    /* Until the folder is locked, another helper may remove it as abandoned. */
     for (int i = 0; i < ATTEMPTS && mkdir(path, 0700) == 0; i++) {
         SCOPED_FD int folder = open_own(path);
 
-        if (hold(folder, path, 0))
+        if (lock_folder(folder, path, 0))
             return fchmod(folder, 0711) < 0 ? fail_errno(err, "cannot open up %s", path)
                                             : fd_take(&folder);
     }

@@ -23,8 +23,8 @@
 #include "vmm/engine/qemu.h"
 #include "vmm/jail/jail.h"
 
-/* In the embedded driver's root, which by default is this folder of the state folder. */
-#define USUAL_ROOT "libvirt"
+/* The embedded driver's default root, in the state folder, and the files that the root holds. */
+#define DEFAULT_ROOT "libvirt"
 #define CAPABILITIES "capabilities.xml"
 #define SETTINGS "etc/qemu.conf"
 #define CAPABILITIES_MAX (16 * MIB)
@@ -41,7 +41,7 @@ static const char *const argv[] = {LIBVIRT_HELPER, NULL};
 static int open_root(const struct libvirt_uri *uri, struct error *err)
 {
     if (!*uri->path)
-        return paths_open_state(USUAL_ROOT, err);
+        return paths_open_state(DEFAULT_ROOT, err);
     mkdir(uri->path, 0700);
     SCOPED_FD int root = open(uri->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     struct stat info;
@@ -91,7 +91,7 @@ static int prepare_embedded(struct libvirt_request *request, struct message_fds 
              JAIL_WORKSPACE "/" FOLDER_PREFIX "1-000000000000");
     snprintf(request->qemu_folder, sizeof(request->qemu_folder), "%.*s",
              (int)(pathname_last(qemu) - qemu - 1), qemu);
-    /* As libvirt's cache names it. */
+    /* The name that libvirt's cache gives to this file. */
     snprintf(request->capabilities_name, sizeof(request->capabilities_name), "%s.xml",
              sha256_of(qemu, strlen(qemu)).hex);
     return 0;
@@ -136,7 +136,8 @@ static int prepare_for_daemon(struct libvirt_request *request, struct error *err
 {
     struct stat socket;
 
-    /* A session's QEMU is the daemon's own user, and such a daemon cannot give files away. */
+    /* A session's QEMU is the daemon's own user, and such a daemon cannot chown the socket to
+     * it. */
     if (geteuid() == 0 && request->uri.driver == LIBVIRT_SESSION &&
         stat(request->uri.path, &socket) == 0)
         request->socket_owner = socket.st_uid;
@@ -163,9 +164,9 @@ static void pick_environment(const char **picked, size_t size)
     picked[count] = NULL;
 }
 
-/* Copies are handed over, as the originals may have the very numbers that are being filled. */
-static int hand_over(posix_spawn_file_actions_t *actions, const int fds[STANDARD_STREAMS],
-                     struct message_fds *copies)
+/* Duplicates the descriptors first, since the originals may themselves be 0, 1 or 2. */
+static int add_stream_actions(posix_spawn_file_actions_t *actions, const int fds[STANDARD_STREAMS],
+                              struct message_fds *copies)
 {
     int failure = 0;
 
@@ -180,9 +181,9 @@ static int hand_over(posix_spawn_file_actions_t *actions, const int fds[STANDARD
     return failure ? failure : posix_spawn_file_actions_addchdir_np(actions, "/");
 }
 
-/* In a session of its own, so that what is sent to the supervisor's group does not reach it. */
-static int spawn_free(struct libvirt_helper *helper, const char *program, int control,
-                      struct error *err)
+/* The helper gets its own session, so that signals to the supervisor's process group miss it. */
+static int spawn_unjailed(struct libvirt_helper *helper, const char *program, int control,
+                          struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds copies = {0};
     posix_spawn_file_actions_t actions;
@@ -194,7 +195,8 @@ static int spawn_free(struct libvirt_helper *helper, const char *program, int co
     posix_spawn_file_actions_init(&actions);
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-    int failure = hand_over(&actions, (const int[]){control, helper->log, helper->log}, &copies);
+    int failure =
+        add_stream_actions(&actions, (const int[]){control, helper->log, helper->log}, &copies);
     if (!failure)
         failure = posix_spawn(&pid, program, &actions, &attributes, (char *const *)argv,
                               (char *const *)environment);
@@ -220,7 +222,7 @@ static int open_files(struct message_fds *fds, struct error *err)
     return 0;
 }
 
-/* Returns the helper's end of its socket, where the order waits. */
+/* Returns the helper's end of the control socket, with the request already queued on it. */
 static int post_request(struct libvirt_helper *helper, const struct libvirt_request *request,
                         const struct message_fds *fds, struct error *err)
 {
@@ -265,20 +267,20 @@ int libvirt_launch(struct libvirt_helper *helper, const struct libvirt_uri *uri,
     if (embedded)
         return spawn_jailed(helper, program, theirs, qemu, spec, accelerated, err);
     memcpy(helper->folder, request.folder, sizeof(helper->folder));
-    return spawn_free(helper, program, theirs, err);
+    return spawn_unjailed(helper, program, theirs, err);
 }
 
-int libvirt_launch_heir(struct libvirt_helper *heir, const struct libvirt_uri *uri,
-                        const char folder[FOLDER_PATH_MAX], struct error *err)
+int libvirt_launch_cleanup(struct libvirt_helper *cleaner, const struct libvirt_uri *uri,
+                           const char folder[FOLDER_PATH_MAX], struct error *err)
 {
     struct libvirt_request request = {.uri = *uri, .only_clears_up = true};
     char program[PATH_MAX];
 
     memcpy(request.folder, folder, sizeof(request.folder));
-    SCOPED_FD int theirs = post_request(heir, &request, NULL, err);
+    SCOPED_FD int theirs = post_request(cleaner, &request, NULL, err);
     if (theirs < 0 || paths_shipped(LIBVIRT_HELPER, program, err) < 0)
         return -1;
-    return spawn_free(heir, program, theirs, err);
+    return spawn_unjailed(cleaner, program, theirs, err);
 }
 
 void libvirt_helper_destroy(struct libvirt_helper *helper)

@@ -1,4 +1,4 @@
-/* Starting mayfly-libvirt, and giving it its order. */
+/* Starts mayfly-libvirt, and sends it its request. */
 #pragma once
 
 #include "vmm/base/child.h"
@@ -10,23 +10,23 @@
 struct libvirt_helper {
     struct child process;
     int control;
-    int log;                      /* what it wrote before it could report, as when it cannot load */
+    int log;                      /* its early output, such as a loader error */
     char folder[FOLDER_PATH_MAX]; /* on the host; empty for the embedded driver */
 };
 #define LIBVIRT_HELPER_NONE                                                                        \
     ((struct libvirt_helper){.process = CHILD_NONE, .control = -1, .log = -1})
 
 /*
- * A daemon's helper is free to outlive the supervisor, for as long as it takes to clear up. The
- * embedded driver's is jailed with its QEMU, and both die with the calling thread.
+ * With a daemon, the helper may outlive the supervisor for as long as its cleanup takes. With the
+ * embedded driver, the helper is jailed with its QEMU, and both die with the calling thread.
  */
 MUST_CHECK int libvirt_launch(struct libvirt_helper *helper, const struct libvirt_uri *uri,
                               const struct vm_spec *spec, bool accelerated, struct error *err);
 
-/* Starts a helper that removes the domain and the folder of one that was killed. */
-MUST_CHECK int libvirt_launch_heir(struct libvirt_helper *heir, const struct libvirt_uri *uri,
-                                   const char folder[FOLDER_PATH_MAX], struct error *err);
+/* Starts a helper that only removes the domain and the folder that a killed helper left. */
+MUST_CHECK int libvirt_launch_cleanup(struct libvirt_helper *cleaner, const struct libvirt_uri *uri,
+                                      const char folder[FOLDER_PATH_MAX], struct error *err);
 void libvirt_helper_destroy(struct libvirt_helper *helper);
 
-/* Keeps the file of a REPORT_CAPABILITIES for later helpers. A failure only makes them slower. */
+/* Caches the file of a REPORT_CAPABILITIES for later helpers. A failure only makes them slower. */
 void libvirt_keep_capabilities(const struct libvirt_uri *uri, int file);

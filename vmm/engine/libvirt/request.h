@@ -1,6 +1,6 @@
 /*
  * What passes between the supervisor and mayfly-libvirt, on the SOCK_SEQPACKET socket that is the
- * helper's standard input. The supervisor sends one order, and the helper sends reports until the
+ * helper's standard input. The supervisor sends one request, and the helper sends reports until the
  * domain has started or failed. A daemon's helper is then sent a byte with QEMU's pidfd. The domain
  * then lasts until either closes the socket.
  */
@@ -11,7 +11,7 @@
 #include "vmm/engine/libvirt/folder.h"
 #include "vmm/engine/libvirt/uri.h"
 
-/* The descriptors that come with an order. The last two are only for the embedded driver. */
+/* The descriptors that come with a request. The last two are only for the embedded driver. */
 enum request_fd {
     REQUEST_FD_KERNEL,
     REQUEST_FD_INITRAMFS,
@@ -23,7 +23,7 @@ enum request_fd {
 struct libvirt_request {
     struct libvirt_uri uri;
     char folder[FOLDER_PATH_MAX];
-    bool only_clears_up; /* after a helper that was killed; no descriptor comes with it */
+    bool only_clears_up; /* clean up after a killed helper; comes with no descriptors */
     uid_t socket_owner;  /* or -1, to leave that to libvirt */
     pid_t supervisor;
     uint64_t memory;

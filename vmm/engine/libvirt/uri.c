@@ -16,7 +16,8 @@ static const struct form {
     const char *parameter;
     enum libvirt_driver driver;
 } forms[] = {
-    /* The first three are in the order of the drivers, and are how they are written. */
+    /* The first three are indexed by enum libvirt_driver, and are the forms that
+     * libvirt_uri_format() writes. */
     {"qemu+unix:///system", "?socket=", LIBVIRT_SYSTEM},
     {"qemu+unix:///session", "?socket=", LIBVIRT_SESSION},
     {"qemu:///embed", "?root=", LIBVIRT_EMBEDDED},
@@ -28,7 +29,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct libvirt_uri chosen;
 static bool is_chosen;
 
-static const char *after(const char *text, const char *start)
+static const char *skip_prefix(const char *text, const char *start)
 {
     return strncmp(text, start, strlen(start)) ? NULL : text + strlen(start);
 }
@@ -59,8 +60,8 @@ static int decode_path(const char *text, char path[LIBVIRT_PATH_MAX], struct err
 int libvirt_uri_parse(struct libvirt_uri *uri, const char *text, struct error *err)
 {
     for (const struct form *form = forms; form < forms + ARRAY_LEN(forms); form++) {
-        const char *rest = after(text, form->start);
-        const char *path = rest ? after(rest, form->parameter) : NULL;
+        const char *rest = skip_prefix(text, form->start);
+        const char *path = rest ? skip_prefix(rest, form->parameter) : NULL;
 
         *uri = (struct libvirt_uri){.driver = form->driver};
         if (rest && !*rest)
@@ -95,8 +96,9 @@ int libvirt_uri_choose(const char *text, struct error *err)
     return 0;
 }
 
-/* A daemon that was killed leaves its socket behind. One with a full queue is still there. */
-static bool answers(const char *path)
+/* Connects, because a killed daemon leaves its socket file behind. EAGAIN means a live daemon with
+ * a full backlog. */
+static bool is_listening(const char *path)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     SCOPED_FD int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -107,7 +109,7 @@ static bool answers(const char *path)
     return connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0 || errno == EAGAIN;
 }
 
-static const char *variable(const char *name)
+static const char *getenv_nonempty(const char *name)
 {
     const char *value = getenv(name);
 
@@ -118,17 +120,17 @@ static const char *variable(const char *name)
 static void find_daemon(struct libvirt_uri *uri)
 {
     static const char *const sockets[] = {"virtqemud-sock", "libvirt-sock"};
-    const char *folder = geteuid() == 0 ? "/run" : variable("XDG_RUNTIME_DIR");
+    const char *folder = geteuid() == 0 ? "/run" : getenv_nonempty("XDG_RUNTIME_DIR");
     const char *below = "";
 
-    if (!folder && !(folder = variable("XDG_CACHE_HOME"))) {
-        folder = variable("HOME");
+    if (!folder && !(folder = getenv_nonempty("XDG_CACHE_HOME"))) {
+        folder = getenv_nonempty("HOME");
         below = "/.cache";
     }
     uri->driver = geteuid() == 0 ? LIBVIRT_SYSTEM : LIBVIRT_SESSION;
     for (size_t i = 0; folder && *folder == '/' && i < ARRAY_LEN(sockets); i++) {
         snprintf(uri->path, sizeof(uri->path), "%s%s/libvirt/%s", folder, below, sockets[i]);
-        if (answers(uri->path))
+        if (is_listening(uri->path))
             return;
     }
     *uri = (struct libvirt_uri){.driver = LIBVIRT_EMBEDDED};
@@ -140,7 +142,7 @@ const struct libvirt_uri *libvirt_uri_chosen(struct error *err)
     HOLD(&mutex);
 
     for (size_t i = 0; i < ARRAY_LEN(names) && !is_chosen; i++) {
-        const char *text = variable(names[i]);
+        const char *text = getenv_nonempty(names[i]);
         if (text && libvirt_uri_parse(&chosen, text, err) < 0) {
             error_prefix(err, "%s", names[i]);
             return NULL;

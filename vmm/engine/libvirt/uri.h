@@ -20,7 +20,7 @@ enum libvirt_driver {
 struct libvirt_uri {
     enum libvirt_driver driver;
     char path[LIBVIRT_PATH_MAX]; /* a daemon's socket, or the embedded driver's root; or empty */
-    bool is_named;               /* to mayfly, by --connect or $MAYFLY_CONNECT */
+    bool is_named;               /* the user gave it by --connect or $MAYFLY_CONNECT */
 };
 
 /* Fails with ERROR_BAD_USAGE. */
@@ -30,5 +30,5 @@ void libvirt_uri_format(const struct libvirt_uri *uri, char text[LIBVIRT_URI_MAX
 /* Sets the URI for this whole process. It is no part of a request, so no client can choose it. */
 MUST_CHECK int libvirt_uri_choose(const char *text, struct error *err);
 /* The chosen URI; or $MAYFLY_CONNECT; or $LIBVIRT_DEFAULT_URI; or this user's daemon, if one
- * answers; or the embedded driver. Once given, the answer never changes. */
+ * answers; or the embedded driver. The result never changes after the first success. */
 MUST_CHECK const struct libvirt_uri *libvirt_uri_chosen(struct error *err);

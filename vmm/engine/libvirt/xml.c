@@ -8,8 +8,8 @@
 #include "vmm/engine/arch.h"
 #include "vmm/engine/qemu.h"
 
-/* A hole in the template, written {name} there. */
-struct blank {
+/* A value to substitute for {name} in the XML template. */
+struct placeholder {
     const char *name;
     const char *text;
     enum {
@@ -61,13 +61,13 @@ static const char template[] =
     "</domain>";
 /* clang-format on */
 
-/* The default is 1024. */
+/* Limits QEMU's cache of translated code. The default is 1024 MiB. */
 static const char translation_limit[] =
     "<features><tcg><tb-cache unit='MiB'>128</tb-cache></tcg></features>";
 
-static int append_text(struct buffer *xml, const struct blank *blank, struct error *err)
+static int append_text(struct buffer *xml, const struct placeholder *placeholder, struct error *err)
 {
-    for (const char *at = blank->text; *at;) {
+    for (const char *at = placeholder->text; *at;) {
         uint32_t point;
         const size_t size = unicode_decode(at, strlen(at), &point);
         int status;
@@ -75,10 +75,10 @@ static int append_text(struct buffer *xml, const struct blank *blank, struct err
         if (size == 0 || point < ' ' || point == 0xfffe || point == 0xffff)
             return fail(err, ERROR_BAD_USAGE,
                         "libvirt cannot be given '%s': it must be UTF-8, with no control character",
-                        blank->text);
-        if (blank->kind != MARKUP && strchr("<>&'\"", *at))
+                        placeholder->text);
+        if (placeholder->kind != MARKUP && strchr("<>&'\"", *at))
             status = buffer_printf(xml, err, "&#%d;", *at);
-        else if (*at == ',' && blank->kind == OPTION_VALUE)
+        else if (*at == ',' && placeholder->kind == OPTION_VALUE)
             status = buffer_append(xml, ",,", 2, err);
         else
             status = buffer_append(xml, at, size, err);
@@ -89,27 +89,28 @@ static int append_text(struct buffer *xml, const struct blank *blank, struct err
     return 0;
 }
 
-/* `blanks` has every one that the template names. */
-static int fill(struct buffer *xml, const struct blank *blanks, struct error *err)
+/* `placeholders` must include every name that the template uses. */
+static int fill(struct buffer *xml, const struct placeholder *placeholders, struct error *err)
 {
     for (const char *at = template;;) {
         const char *open = strchrnul(at, '{');
-        const struct blank *blank = blanks;
+        const struct placeholder *placeholder = placeholders;
 
         if (buffer_append(xml, at, (size_t)(open - at), err) < 0)
             return -1;
         if (!*open)
             return 0;
         const size_t length = strcspn(++open, "}");
-        while (strlen(blank->name) != length || strncmp(blank->name, open, length) != 0)
-            blank++;
-        if (append_text(xml, blank, err) < 0)
+        while (strlen(placeholder->name) != length || strncmp(placeholder->name, open, length) != 0)
+            placeholder++;
+        if (append_text(xml, placeholder, err) < 0)
             return -1;
         at = open + length + 1;
     }
 }
 
-/* Leaves the machine's type in `type`. libvirt makes the memory, and names it itself. */
+/* Splits a -machine value into its type, which stays in `type`, and its options. Drops
+ * memory-backend, since libvirt creates and names the memory itself. */
 static int split_machine(char *type, struct buffer *options, struct error *err)
 {
     char *rest = strchr(type, ',');
@@ -141,7 +142,7 @@ int xml_describe_domain(struct buffer *xml, const char *name, const struct libvi
     snprintf(supervisor, sizeof(supervisor), "%d", request->supervisor);
     snprintf(memory, sizeof(memory), "%" PRIu64, request->memory / MIB);
     snprintf(cpus, sizeof(cpus), "%u", request->cpus);
-    const struct blank blanks[] = {
+    const struct placeholder placeholders[] = {
         {"type", request->accelerated ? "kvm" : "qemu", TEXT},
         {"name", name, TEXT},
         {"uuid", uuid.text, TEXT},
@@ -158,5 +159,5 @@ int xml_describe_domain(struct buffer *xml, const char *name, const struct libvi
         {"folder", request->folder, TEXT},
         {"folder in option", request->folder, OPTION_VALUE},
     };
-    return fill(xml, blanks, err);
+    return fill(xml, placeholders, err);
 }

@@ -1,4 +1,4 @@
-/* A domain's description: the qemu engine's machine, in libvirt's words where it has them. */
+/* Builds a domain's XML: the qemu engine's machine, in libvirt's own elements where they exist. */
 #pragma once
 
 #include "vmm/base/buffer.h"

@@ -28,15 +28,15 @@ const struct arch_qemu arch_qemu = {
     .kvm_cpu = "host,-vmx,-svm,pmu=off",
 };
 
-struct moment {
+struct clock_sample {
     uint64_t ticks;
     int64_t time;
 };
 
 /* The best of a few tries, in case this thread is preempted between the two clocks. */
-static struct moment read_both_clocks(void)
+static struct clock_sample read_both_clocks(void)
 {
-    struct moment best = {0};
+    struct clock_sample best = {0};
     uint64_t narrowest = UINT64_MAX;
 
     for (int i = 0; i < 8; i++) {
@@ -46,7 +46,7 @@ static struct moment read_both_clocks(void)
 
         if (width < narrowest) {
             narrowest = width;
-            best = (struct moment){before + width / 2, time};
+            best = (struct clock_sample){before + width / 2, time};
         }
     }
     return best;
@@ -56,10 +56,10 @@ static struct moment read_both_clocks(void)
 static uint64_t measure_tsc_khz(void)
 {
     const struct timespec pause = {.tv_nsec = 2 * MILLISECOND};
-    struct moment first = read_both_clocks();
+    struct clock_sample first = read_both_clocks();
 
     nanosleep(&pause, NULL);
-    struct moment last = read_both_clocks();
+    struct clock_sample last = read_both_clocks();
     return (uint64_t)((double)(last.ticks - first.ticks) * 1e6 / (double)(last.time - first.time));
 }
 

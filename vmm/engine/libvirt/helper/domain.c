@@ -1,4 +1,4 @@
-/* A domain's life, in libvirt's calls. */
+/* Creates, runs and destroys a domain through libvirt's API. */
 #include <libvirt/virterror.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 
 #define NAMES_MAX 65536
 
-/* QEMU's own words come last in libvirt's message, and may be several lines. */
+/* libvirt's message ends with QEMU's output, which may be several lines. */
 static int fail_libvirt(struct error *err, const char *action)
 {
     SCOPED_FREE char *message = strdup(virGetLastErrorMessage());
@@ -27,7 +27,7 @@ virConnectPtr domain_connect(const struct libvirt_uri *uri, struct error *err)
     char text[LIBVIRT_URI_MAX];
 
     libvirt_uri_format(uri, text);
-    /* A daemon that libvirt started would listen somewhere else. */
+    /* An autostarted daemon would not listen on the named socket. */
     if (*uri->path)
         setenv("LIBVIRT_AUTOSTART", "0", 1);
     /* No alias in libvirt.conf can stand for this, as an alias has no colon. */
@@ -65,7 +65,7 @@ virDomainPtr domain_create(virConnectPtr connection, const struct libvirt_reques
         virDomainPtr domain = virDomainCreateXML(connection, xml.data, flags);
         if (domain)
             return domain;
-        /* Those two together mean that another helper was first. */
+        /* This code with this error domain means that another helper took the name first. */
         if (virGetLastErrorCode() != VIR_ERR_OPERATION_FAILED ||
             virGetLastErrorDomain() != VIR_FROM_DOMAIN)
             break;
@@ -90,7 +90,8 @@ bool domain_end(const char *folder, void *connection)
     return gone;
 }
 
-/* A daemon that crashed takes its domains back, but forgets whose connection they end with. */
+/* A daemon that restarts after a crash adopts its domains again, but forgets to destroy them when
+ * their connection closes. So destroy the domain explicitly. */
 void domain_await_end(const struct libvirt_request *request, virConnectPtr connection)
 {
     struct error ignored;

@@ -1,5 +1,5 @@
-/* libvirt's QEMU driver in this process, inside a jail whose workspace is its only place to write.
- */
+/* Runs libvirt's QEMU driver in this process, inside a jail that can write only to its
+ * workspace. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -23,7 +23,8 @@ static const char settings[] = "stdio_handler = \"file\"\nmax_core = 1\nseccomp_
 
 int embedded_fork(struct error *err)
 {
-    /* QEMU is the same user, and must not shed its filter by tracing these two. */
+    /* QEMU runs as the same user. It must not escape its seccomp filter by tracing this process or
+     * the driver. */
     const pid_t driver = prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) < 0 ? -1 : fork();
 
     if (driver <= 0)
@@ -41,8 +42,8 @@ static void *run_events(void *unused)
     return unused;
 }
 
-static int furnish(const struct libvirt_request *request, const struct message_fds *fds,
-                   const char *capabilities, struct error *err)
+static int populate_root(const struct libvirt_request *request, const struct message_fds *fds,
+                         const char *capabilities, struct error *err)
 {
     static const char *const folders[] = {"etc", "cache", "cache/qemu", DRIVER_CACHE};
 
@@ -56,13 +57,13 @@ static int furnish(const struct libvirt_request *request, const struct message_f
     if (helper_copy(settings, fds->fds[REQUEST_FD_SETTINGS], AT_FDCWD, "etc/qemu.conf", err) < 0 ||
         helper_copy(NULL, fds->fds[REQUEST_FD_CAPABILITIES], AT_FDCWD, capabilities, err) < 0)
         return -1;
-    /* So that it shows if libvirt writes the file again. */
+    /* Zero the file's time, so that share_capabilities() can tell if libvirt rewrites it. */
     if (utimensat(AT_FDCWD, capabilities, (const struct timespec[2]){{0}}, 0) < 0)
         return fail_errno(err, "cannot prepare the embedded driver");
     return 0;
 }
 
-/* Examining QEMU takes libvirt seconds, so the supervisor keeps what it learns. */
+/* libvirt takes seconds to probe QEMU's capabilities, so the supervisor caches the result. */
 static int share_capabilities(virConnectPtr connection, const char *path, struct error *err)
 {
     SCOPED_FREE char *text = virConnectGetCapabilities(connection);
@@ -80,7 +81,7 @@ virConnectPtr embedded_connect(const struct libvirt_request *request, const stru
     char capabilities[PATH_MAX];
 
     snprintf(capabilities, sizeof(capabilities), DRIVER_CACHE "/%s", request->capabilities_name);
-    if (furnish(request, fds, capabilities, err) < 0)
+    if (populate_root(request, fds, capabilities, err) < 0)
         return NULL;
     if (virInitialize() < 0 || virEventRegisterDefaultImpl() < 0) {
         error_set(err, ERROR_HOST_ERROR, "libvirt cannot start its event loop");

@@ -21,15 +21,16 @@ MUST_CHECK virConnectPtr domain_connect(const struct libvirt_uri *uri, struct er
 MUST_CHECK virDomainPtr domain_create(virConnectPtr connection,
                                       const struct libvirt_request *request, struct error *err);
 MUST_CHECK int domain_run(virDomainPtr domain, struct error *err);
-/* Destroys a folder's domain, if it has one. Returns whether that is known to have gone. */
+/* Destroys the folder's domain, if it has one. Returns whether the domain is known to have gone. */
 bool domain_end(const char *folder, void *connection);
-/* The same until it has, even if the daemon is away for a time. `connection` may be NULL. */
+/* Repeats domain_end() until it succeeds, reconnecting if the daemon is down for a time.
+ * `connection` may be NULL. */
 void domain_await_end(const struct libvirt_request *request, virConnectPtr connection);
 
 /* embedded.c */
 
-/* The first process of a jail must reap the rest, so this returns in a child. No thread may exist.
- */
+/* Forks, and returns in the child, because the jail's PID 1 must stay to reap orphans. Call it
+ * before starting any thread. */
 MUST_CHECK int embedded_fork(struct error *err);
 MUST_CHECK virConnectPtr embedded_connect(const struct libvirt_request *request,
                                           const struct message_fds *fds, struct error *err);

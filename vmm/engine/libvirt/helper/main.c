@@ -18,8 +18,8 @@
 #include "vmm/engine/libvirt/helper/helper.h"
 
 #define CONTROL STDIN_FILENO
-/* How long it waits for libvirt once the supervisor has gone. */
-#define PARTING_SECONDS 25
+/* How long the helper waits for libvirt once the supervisor has gone. */
+#define CLEANUP_SECONDS 25
 
 int helper_report(enum report_type type, const char *text, int fd, struct error *err)
 {
@@ -44,8 +44,8 @@ int helper_copy(const char *first, int from, int folder, const char *name, struc
     return copied < 0 ? fail_errno(err, "cannot write libvirt's copy of %s", name) : 0;
 }
 
-/* Only its owner can connect. A system's libvirt makes that QEMU's user. */
-static int offer_socket(const struct libvirt_request *request, struct error *err)
+/* Only the socket's owner can connect. The system libvirt changes the owner to QEMU's user. */
+static int listen_for_qemu(const struct libvirt_request *request, struct error *err)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     SCOPED_FD int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -58,7 +58,7 @@ static int offer_socket(const struct libvirt_request *request, struct error *err
     return helper_report(REPORT_LISTENING, "", listener, err);
 }
 
-static void drop_names(const struct libvirt_request *request)
+static void unlink_files(const struct libvirt_request *request)
 {
     if (request->uri.driver == LIBVIRT_SYSTEM)
         folder_empty(request->folder);
@@ -71,41 +71,42 @@ static int start(const struct libvirt_request *request, const struct message_fds
                  virConnectPtr connection, int *folder, struct error *err)
 {
     folder_sweep(request->folder, domain_end, connection);
-    /* They are copies because libvirt changes their owner and label. */
+    /* Copy the boot files, because libvirt changes their owner and security label. */
     if ((*folder = folder_make(request->folder, err)) < 0 ||
         helper_copy(NULL, fds->fds[REQUEST_FD_KERNEL], *folder, FOLDER_KERNEL, err) < 0 ||
         helper_copy(NULL, fds->fds[REQUEST_FD_INITRAMFS], *folder, FOLDER_INITRAMFS, err) < 0 ||
-        offer_socket(request, err) < 0)
+        listen_for_qemu(request, err) < 0)
         return -1;
     virDomainPtr domain = domain_create(connection, request, err);
-    drop_names(request);
+    unlink_files(request);
     if (!domain || domain_run(domain, err) < 0)
         return -1;
     return helper_report(REPORT_STARTED, virDomainGetName(domain), -1, err);
 }
 
-static void await_supervisor(void)
+static void await_supervisor_close(void)
 {
     (void)!fd_wait(CONTROL, POLLRDHUP, NO_DEADLINE);
 }
 
-/* A daemon that does not answer must not keep this process for ever, nor QEMU if it can be killed.
- */
-static void *give_up_later(void *request)
+/* If the daemon hangs during cleanup, kills QEMU (if permitted) and exits, so that neither process
+ * stays for ever. */
+static void *run_watchdog(void *request)
 {
     struct message_fds qemu;
     char byte;
 
-    await_supervisor();
-    nanosleep(&(struct timespec){.tv_sec = PARTING_SECONDS}, NULL);
+    await_supervisor_close();
+    nanosleep(&(struct timespec){.tv_sec = CLEANUP_SECONDS}, NULL);
     if (message_receive(CONTROL, &byte, 1, &qemu, MSG_DONTWAIT) == 1 && qemu.count == 1)
         child_kill(&(struct child){.pidfd = qemu.fds[0]});
-    drop_names(request);
+    unlink_files(request);
     _exit(1);
 }
 
-/* The supervisor decides when a task ends, also when a signal is sent to all of a service. */
-static int settle(struct error *err)
+/* Blocks termination signals and discards output. Only the supervisor decides when the sandbox
+ * ends, even when a signal is sent to every process of a service. */
+static int detach_process(struct error *err)
 {
     SCOPED_FD int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
     sigset_t signals;
@@ -123,7 +124,7 @@ static int settle(struct error *err)
 
 static void clear_up(const struct libvirt_request *request, virConnectPtr connection)
 {
-    drop_names(request);
+    unlink_files(request);
     if (request->uri.driver != LIBVIRT_EMBEDDED)
         domain_await_end(request, connection);
     folder_remove(request->folder);
@@ -141,7 +142,7 @@ static void hold_domain(const struct libvirt_request *request, struct message_fd
 
     message_fds_close(fds);
     if (started)
-        await_supervisor();
+        await_supervisor_close();
     else
         (void)!helper_report(REPORT_FAILED, err.message, -1, &ignored);
     if (folder >= 0)
@@ -167,13 +168,14 @@ int main(void)
         fputs("mayfly-libvirt is started by mayfly, for its libvirt engine\n", stderr);
         return 2;
     }
-    if (settle(&err) < 0 || (request.uri.driver == LIBVIRT_EMBEDDED && embedded_fork(&err) < 0) ||
-        thread_start(give_up_later, &request, &err) < 0)
+    if (detach_process(&err) < 0 ||
+        (request.uri.driver == LIBVIRT_EMBEDDED && embedded_fork(&err) < 0) ||
+        thread_start(run_watchdog, &request, &err) < 0)
         (void)!helper_report(REPORT_FAILED, err.message, -1, &ignored);
     else if (request.only_clears_up)
         clear_up(&request, NULL);
     else
         hold_domain(&request, &fds);
-    /* libvirt must not be taken down under its own threads. */
+    /* Skip exit handlers, which would tear libvirt down while its threads still run. */
     _exit(0);
 }
