@@ -111,7 +111,7 @@ static int start_converter(struct run *run, int output, struct error *err)
     return jail_spawn(&spec, &run->converter, err) < 0 ? -1 : 0;
 }
 
-/* If the converter has gone, the next receive finds that out. */
+/* A dead converter is not an error here. The next receive detects it. */
 static int reply(struct run *run, int fd, struct error *err)
 {
     const struct image_message message = {.type = IMAGE_FILE};
@@ -130,7 +130,8 @@ static int serve_file(struct run *run, const char *name, struct error *err)
     return status < 0 ? -1 : reply(run, fd, err);
 }
 
-/* The jail could not read all that our user can, so the folder goes to it as a stream. */
+/* The jailed converter may lack our user's access to the files, so it gets the folder as a tar
+ * stream. */
 static int serve_folder(struct run *run, struct error *err)
 {
     int ends[2];
@@ -154,7 +155,8 @@ static int serve(struct run *run, struct error *err)
 
     if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0)
         return fail_errno(err, "cannot wait for the converter");
-    /* The client speaks only to fail, and does so before the converter can see a file end early. */
+    /* The registry client sends a message only on failure. It does so before the converter can see
+     * a truncated file. */
     if (waits[0].revents)
         return fetcher_failure(&run->fetcher, err);
 
@@ -172,7 +174,7 @@ static int serve(struct run *run, struct error *err)
     return status < 0 ? -1 : 1;
 }
 
-/* Only the outline: the rest of the file is for a guest's kernel to distrust. */
+/* Checks only the size and the magic. Only a guest's kernel parses the rest, which is untrusted. */
 static bool looks_like_image(int output)
 {
     struct stat info;

@@ -16,7 +16,8 @@ MUST_CHECK int fetcher_start(struct fetcher *fetcher, const struct image_referen
 MUST_CHECK int fetcher_open(struct fetcher *fetcher, const char *name, int *fd, struct error *err);
 /* Reads why the client failed. Always -1. */
 int fetcher_failure(struct fetcher *fetcher, struct error *err);
-/* Ends the client, and succeeds only if each file that was asked for by digest had it. The
- * converter's word is not enough: it parses a layer before it can know the layer's digest. */
+/* Stops the client. Succeeds only if every file requested by digest matched its digest. The
+ * converter's own check is not enough: it parses a layer before it can verify it, so a bad layer
+ * could have compromised it. */
 MUST_CHECK int fetcher_finish(struct fetcher *fetcher, struct error *err);
 void fetcher_stop(struct fetcher *fetcher);

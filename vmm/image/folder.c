@@ -195,8 +195,8 @@ static void note_mount_point(struct packer *packer)
         packer->notice(note.message);
 }
 
-/* Lists the folder at packer->path as strings end to end, so that no depth runs out of descriptors.
- */
+/* Reads all the names in the folder at packer->path, as consecutive strings. No descriptor stays
+ * open during recursion, so a deep tree cannot exhaust them. */
 static int list_folder(struct packer *packer, struct buffer *names, struct error *err)
 {
     const char *path = *packer->path ? packer->path : ".";

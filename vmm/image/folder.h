@@ -10,8 +10,8 @@ MUST_CHECK int folder_open(int folder, const char *name, int *fd, struct error *
 
 /*
  * Sends the folder down `socket` as a pax archive. Links are never followed, sockets are left out,
- * and mount points stay empty. What our own user and group hold becomes root's. If the reader stops
- * early, so does this, with success: the reader knows why.
+ * and mount points stay empty. Files owned by our own user or group become root's. If the reader
+ * closes early, this stops and succeeds, since the reader reports the error.
  */
 MUST_CHECK int folder_pack(int folder, int socket, struct meter *meter,
                            void (*notice)(const char *message), struct error *err);

@@ -24,7 +24,7 @@ static int parse_name(struct image_reference *reference, const char *name, struc
     return 0;
 }
 
-/* A name with a digest promises those very bytes, which only a pull can check. */
+/* A digest in a name identifies exact content, which only a pull can verify. */
 static int parse_local_name(struct image_reference *reference, const char *name, struct error *err)
 {
     if (parse_name(reference, name, err) < 0)
@@ -61,10 +61,10 @@ static void report_losses(json_object *answer, const struct image_options *optio
     options->notice(message);
 }
 
-/* Converts, and stores what can be believed of the answer. `earlier` is the record of the base, or
- * of the image that job->known came from. */
-static json_object *make(struct conversion *job, const char *origin, json_object *earlier,
-                         struct error *err)
+/* Runs the converter, and stores the image with the validated parts of its answer. `earlier` is the
+ * record of the base, or of the image that job->known came from. */
+static json_object *convert_and_store(struct conversion *job, const char *origin,
+                                      json_object *earlier, struct error *err)
 {
     SCOPED_FD int root = image_store_scratch(err);
     SCOPED_JSON json_object *answer = root < 0 ? NULL : conversion_run(job, root, err);
@@ -121,7 +121,7 @@ json_object *image_import(const char *name, const char *path, const struct image
         .options = options,
         .input = input,
     };
-    json_object *record = make(&job, "import", NULL, err);
+    json_object *record = convert_and_store(&job, "import", NULL, err);
     if (!record)
         error_prefix(err, "cannot import %s", shown);
     return record;
@@ -141,14 +141,14 @@ json_object *image_derive(const char *name, const struct image *base, int layer,
 
     if (parse_local_name(&reference, name, err) < 0)
         return NULL;
-    json_object *record = make(&job, "build", base->record, err);
+    json_object *record = convert_and_store(&job, "build", base->record, err);
     if (!record)
         error_prefix(err, "cannot build '%s'", name);
     return record;
 }
 
 /* Whether the stored image is intact and just as the registry gave it. */
-static bool is_pristine(const struct image *image)
+static bool is_unmodified_pull(const struct image *image)
 {
     const char *origin = json_get_text(image->record, "origin");
 
@@ -167,9 +167,9 @@ json_object *image_pull(const char *name, const struct image_options *options, s
         error_set(err, ERROR_BAD_USAGE, "'%s' is not a name that a registry can have", name);
         return NULL;
     }
-    if (image_store_open(&present, reference.name, err) == 0 && is_pristine(&present))
+    if (image_store_open(&present, reference.name, err) == 0 && is_unmodified_pull(&present))
         job.known = json_get_text(present.record, "manifest_digest");
-    json_object *record = make(&job, "pull", present.record, err);
+    json_object *record = convert_and_store(&job, "pull", present.record, err);
     if (!record)
         error_prefix(err, "cannot pull %s", name);
     return record;
@@ -187,8 +187,8 @@ int image_open_or_pull(struct image *image, const char *name, bool show_progress
         image_reference_parse(&reference, name, &unused) < 0 || !reference.remote)
         return -1;
 
-    SCOPED_FD int turn = image_store_take_turn(reference.name, err);
-    if (turn < 0)
+    SCOPED_FD int lock = image_store_lock_name(reference.name, err);
+    if (lock < 0)
         return -1;
     if (image_open(image, name, err) == 0)
         return 0;

@@ -8,10 +8,10 @@
 struct image_options {
     const char *select;    /* which of several images in a layout or archive */
     uint64_t max_size;     /* of all layers unpacked; naming it lifts the limit on expansion */
-    json_object *settings; /* laid over the image's own: see image_record_apply() */
+    json_object *settings; /* override the image's own: see image_record_apply() */
     bool plain_http;       /* for a registry that is not on loopback */
     bool show_progress;    /* if stderr is a terminal */
-    /* Told of what was left out of the image. May be NULL. */
+    /* Called with a warning about anything left out of the image. May be NULL. */
     void (*notice)(const char *message);
 };
 

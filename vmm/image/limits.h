@@ -12,8 +12,8 @@
 #define IMAGE_ENTRIES_MAX 5000000
 #define IMAGE_DEPTH_MAX 2048
 #define IMAGE_ATTRIBUTES_MAX 1000 /* on one file */
-/* The targets of the links that paths lead through may add up to the floor plus this for each file.
- */
+/* Bounds the total length of the symbolic link targets that are followed while layers are applied:
+ * the floor, plus this many bytes for each file. */
 #define IMAGE_DETOUR_MAX 256
 #define IMAGE_DETOUR_FLOOR (16 * MIB)
 #define IMAGE_LAYERS_MAX 1000

@@ -55,5 +55,6 @@ MUST_CHECK int image_message_send(int socket, const struct image_message *messag
  * that was sent along is dropped. */
 MUST_CHECK int image_message_receive(int socket, struct image_message *message, int *fd);
 
-/* Sets `err` from a helper's words. A code that helpers do not use becomes ERROR_BAD_IMAGE. */
+/* Sets `err` from the error that a helper reported. A code that helpers do not use becomes
+ * ERROR_BAD_IMAGE. */
 void image_error_adopt(struct error *err, const char *code, const char *message);

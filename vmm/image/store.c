@@ -21,7 +21,7 @@
 #define IMAGES "images"
 #define BLOBS IMAGES "/blobs"
 #define NAMES IMAGES "/names"
-/* Where a file waits to be renamed. Only the lock's holder uses it. */
+/* A file's temporary name before it is renamed. Only the holder of the store's lock uses it. */
 #define INCOMING "incoming"
 #define HEX_LENGTH 64
 
@@ -139,7 +139,8 @@ static DIR *open_listing(const char *folder, struct error *err)
     return listing;
 }
 
-/* The next name that is 64 characters and then `suffix`, or that begins so. */
+/* Returns the next file name that has `suffix` after its first 64 characters. More may follow the
+ * suffix. */
 static const char *next_file(DIR *listing, const char *suffix)
 {
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
@@ -207,7 +208,7 @@ static void free_templates(const char *hex)
 
 /* Frees the blobs that no record names, which includes any that a killed import left. While a
  * record cannot be read, nothing is known to be unused. */
-static void sweep(void)
+static void collect_garbage(void)
 {
     struct error ignored;
     SCOPED_JSON json_object *records = image_store_list(&ignored);
@@ -296,7 +297,7 @@ bool image_store_intact(const struct image *image)
     return digest_file(image->root, digest) >= 0 && strcmp(digest, image->digest) == 0;
 }
 
-static int describe(int root, json_object *record, struct error *err)
+static int add_file_metadata(int root, json_object *record, struct error *err)
 {
     char text[DIGEST_TEXT_SIZE];
     off_t size = digest_file(root, text);
@@ -318,7 +319,7 @@ int image_store_commit(int root, json_object *record, struct error *err)
     SCOPED_FD int file = image_store_scratch(err);
     size_t size;
 
-    if (file < 0 || describe(root, record, err) < 0)
+    if (file < 0 || add_file_metadata(root, record, err) < 0)
         return -1;
     const char *text = json_format(record, true, &size);
     if (size > IMAGE_RECORD_MAX)
@@ -334,7 +335,7 @@ int image_store_commit(int root, json_object *record, struct error *err)
     int status = publish(images, root, BLOBS, blob.text, err);
     if (status == 0)
         status = publish(images, file, NAMES, record_file(json_get_text(record, "name")).text, err);
-    sweep();
+    collect_garbage();
     return status;
 }
 
@@ -355,24 +356,24 @@ int image_store_remove(const char *name, struct error *err)
                    : fail_errno(err, "cannot remove the image '%s'", name);
     if (fsync(names) < 0)
         return fail_state_write(err, "cannot write to the image store");
-    sweep();
+    collect_garbage();
     return 0;
 }
 
-int image_store_take_turn(const char *name, struct error *err)
+int image_store_lock_name(const char *name, struct error *err)
 {
     SCOPED_FD int images = paths_open_state(IMAGES, err);
-    uint32_t place;
+    uint32_t offset;
 
     if (images < 0)
         return -1;
-    /* One byte of an empty file stands for each name. */
-    memcpy(&place, sha256_of(name, strlen(name)).bytes, sizeof(place));
-    struct flock byte = {.l_type = F_WRLCK, .l_start = place, .l_len = 1};
-    int turns = openat(images, "turns", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (turns < 0 || TEMP_FAILURE_RETRY(fcntl(turns, F_OFD_SETLKW, &byte)) < 0) {
+    /* Each image name locks one byte of an empty file, chosen by the name's hash. */
+    memcpy(&offset, sha256_of(name, strlen(name)).bytes, sizeof(offset));
+    struct flock byte = {.l_type = F_WRLCK, .l_start = offset, .l_len = 1};
+    int lock_file = openat(images, "turns", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (lock_file < 0 || TEMP_FAILURE_RETRY(fcntl(lock_file, F_OFD_SETLKW, &byte)) < 0) {
         error_set_errno(err, "cannot lock the image store");
-        fd_close(&turns);
+        fd_close(&lock_file);
     }
-    return turns;
+    return lock_file;
 }

@@ -34,5 +34,6 @@ MUST_CHECK int image_store_remove(const char *name, struct error *err);
  * may be that of its file. */
 MUST_CHECK json_object *image_store_list(struct error *err);
 
-/* Waits until nobody else is making `name`, and returns a descriptor that holds the turn. */
-MUST_CHECK int image_store_take_turn(const char *name, struct error *err);
+/* Locks the image name, waiting while another caller is making that image. Closing the returned
+ * descriptor releases the lock. */
+MUST_CHECK int image_store_lock_name(const char *name, struct error *err);

@@ -1,4 +1,5 @@
-/* A run of input bytes, as they are stored: read once, in order, and checked at the end. */
+/* Input bytes as stored, before decompression. They are read once, in order, and verified at the
+ * end. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,12 +13,13 @@
 struct blob {
     int fd;
     bool owned; /* closed with the blob */
-    /* A part of a file that can seek. Without `part`, all that can still be read from `fd`. */
+    /* If set, the blob is the range `start` and `length` of a seekable file. Otherwise it is the
+     * rest of `fd`. */
     bool part;
     uint64_t start;
     uint64_t length;
 
-    /* What the image promises */
+    /* Expected values, from the image's metadata */
     const char *digest; /* or NULL */
     uint64_t size;      /* or SIZE_UNKNOWN */
 
@@ -37,7 +39,7 @@ static inline uint64_t blob_unread(const struct blob *blob)
 
 /* Reads `size` bytes, or fewer only at the end. */
 MUST_CHECK ssize_t blob_read(struct blob *blob, void *data, size_t size, struct error *err);
-/* Reads what is left, and holds the blob to its promises. Leaves `err` alone if it keeps them. */
+/* Reads the rest, and checks the size and the digest. Leaves `err` alone on success. */
 MUST_CHECK int blob_verify(struct blob *blob, struct error *err);
 /* Reads and verifies a whole document. */
 MUST_CHECK int blob_read_all(struct blob *blob, struct buffer *text, struct error *err);

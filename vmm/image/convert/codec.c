@@ -14,11 +14,11 @@ static void advance(struct codec_window *window, size_t in_left, size_t out_left
     window->out_size = out_left;
 }
 
-static enum codec_result outcome(bool ended, bool sound)
+static enum codec_result outcome(bool ended, bool valid)
 {
     if (ended)
         return CODEC_END;
-    return sound ? CODEC_MORE : CODEC_CORRUPT;
+    return valid ? CODEC_MORE : CODEC_CORRUPT;
 }
 
 static bool gzip_begin(union codec_state *state)

@@ -15,7 +15,7 @@ union codec_state {
     bz_stream bzip2;
 };
 
-/* A step moves these along. */
+/* The input and output buffers. step() advances both. */
 struct codec_window {
     unsigned char *in;
     size_t in_size;
@@ -38,5 +38,6 @@ struct codec {
 
 #define CODEC_SNIFF_SIZE 512
 
-/* By the first bytes, since media types are often wrong. NULL if they are not compressed. */
+/* Detects the codec from the first bytes, since media types are often wrong. Returns NULL if the
+ * data is not compressed. */
 const struct codec *codec_detect(const unsigned char *start, size_t size);

@@ -9,7 +9,7 @@
 struct converter {
     json_object *request;
     json_object *answer;
-    json_object *layers_read; /* their digests are its keys */
+    json_object *layers_read; /* a set of layer digests, as an object's keys */
     struct rootfs tree;
     struct budget budget;
     uint64_t dropped_attributes;

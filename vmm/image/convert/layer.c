@@ -13,30 +13,31 @@ struct layer {
     enum tar_kind kind;
     struct tar tar;
     bool ended; /* the stream has no more */
-    bool broken;
-    struct error cause; /* of that */
+    bool read_failed;
+    struct error cause; /* why, if read_failed */
 };
 
-/* After the real bytes come zeros: some tools end a layer right after its last file's last byte. */
+/* libarchive's read callback. Pads the end with zeros, because some tools end a layer right after
+ * its last file's last byte. */
 static la_ssize_t feed(struct archive *tar, void *context, const void **data)
 {
     static const char padding[3 * TAR_BLOCK];
     struct layer *layer = context;
 
     (void)tar;
-    if (layer->ended || layer->broken)
-        return layer->broken ? ARCHIVE_FATAL : 0;
+    if (layer->ended || layer->read_failed)
+        return layer->read_failed ? ARCHIVE_FATAL : 0;
     ssize_t count = stream_next(layer->stream, data, &layer->cause);
-    layer->broken = count < 0;
+    layer->read_failed = count < 0;
     layer->ended = count == 0;
     if (!layer->ended)
-        return layer->broken ? ARCHIVE_FATAL : count;
+        return layer->read_failed ? ARCHIVE_FATAL : count;
     *data = padding;
     return sizeof(padding);
 }
 
-/* Refuses a tar whose real bytes do not reach `position`. */
-static int check_reaches(const struct layer *layer, uint64_t position, struct error *err)
+/* Fails if the tar, without feed()'s padding, ends before `position`. */
+static int check_not_truncated(const struct layer *layer, uint64_t position, struct error *err)
 {
     return position > layer->stream->done ? fail(err, ERROR_BAD_IMAGE, "the tar is cut short") : 0;
 }
@@ -47,7 +48,7 @@ int layer_add_attribute(struct converter *converter, struct node *node,
     if (strlen(attribute->name) > XATTR_NAME_MAX || attribute->size > XATTR_SIZE_MAX)
         return fail(err, ERROR_TOO_LARGE, "its attribute %.100s is larger than Linux allows",
                     attribute->name);
-    /* These would steer the overlay that the guest mounts on the image. */
+    /* Drop these: they would control the overlayfs that the guest mounts on the image. */
     if (strncmp(attribute->name, OVERLAY_PREFIX, strlen(OVERLAY_PREFIX)) == 0)
         return 0;
     if (sqfs_get_xattr_prefix_id(attribute->name) >= 0)
@@ -99,7 +100,7 @@ static int read_content(struct layer *layer, struct archive_entry *entry, struct
     while ((status = archive_read_data_block(layer->tar.archive, &data, &size, &offset)) ==
            ARCHIVE_OK) {
         position += size;
-        if (check_reaches(layer, position, err) < 0 ||
+        if (check_not_truncated(layer, position, err) < 0 ||
             spool_write(spool, (uint64_t)offset, data, size, err) < 0)
             return -1;
     }
@@ -162,18 +163,20 @@ static int apply_entries(struct layer *layer, struct error *err)
     struct archive_entry *entry;
     int status;
 
-    /* With no digest, zeros may be damage, or two tars joined. Neither may lose files unseen. */
+    /* Without a digest, a block of zeros may be damage, or the join of two tars. Read past it, so
+     * that no file is silently lost. */
     *tar = (struct tar){.context = layer, .read = feed, .whole = layer->kind != TAR_SEALED};
     if (tar_open(tar, err) < 0)
         return -1;
     while ((status = tar_next(tar, &entry, err)) > 0) {
-        if (check_reaches(layer, tar_position(tar), err) < 0 || apply_entry(layer, entry, err) < 0)
+        if (check_not_truncated(layer, tar_position(tar), err) < 0 ||
+            apply_entry(layer, entry, err) < 0)
             return fail_within(err, "%.300s", archive_entry_pathname(entry));
     }
     if (status < 0 || layer->kind == TAR_SEALED)
         return status;
     /* Without a digest, only the end marker shows that nothing is missing. */
-    return check_reaches(layer, tar_header_position(tar) + TAR_BLOCK, err);
+    return check_not_truncated(layer, tar_header_position(tar) + TAR_BLOCK, err);
 }
 
 static void note_layer(struct converter *converter, const char *digest)
@@ -194,12 +197,12 @@ int layer_apply(struct converter *converter, struct blob *blob, const char *dige
         return -1;
     int status = apply_entries(&layer, err);
     tar_close(&layer.tar);
-    if (status == 0 && !layer.broken && stream_finish(stream, err) == 0)
+    if (status == 0 && !layer.read_failed && stream_finish(stream, err) == 0)
         return rootfs_seal(&converter->tree, err);
-    if (layer.broken)
+    if (layer.read_failed)
         *err = layer.cause;
 
-    /* If the blob is not what was promised, that is the cause, and the rest only a symptom. */
+    /* If the blob fails verification, report that: the parse error is only a symptom. */
     struct error corruption;
     if (err->code == ERROR_BAD_IMAGE && blob_verify(blob, &corruption) < 0)
         *err = corruption;

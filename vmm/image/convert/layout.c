@@ -9,7 +9,7 @@
 #define OCI_BLOBS "blobs/sha256/"
 #define LISTED_MAX 400
 
-/* An image's names are an array that the caller frees. */
+/* Returns an image's names, as an array that the caller frees. */
 typedef json_object *names_of(json_object *entry);
 
 static json_object *docker_names(json_object *entry)
@@ -33,8 +33,9 @@ static json_object *oci_names(json_object *entry)
     return names;
 }
 
-/* By the same text, the same name spelled another way, or a tag alone on either side. */
-static bool is_called(const char *name, const char *wanted)
+/* Names match if they are equal, are two spellings of one reference, or if one is just the other's
+ * tag. */
+static bool name_matches(const char *name, const char *wanted)
 {
     struct image_reference have;
     struct image_reference want;
@@ -61,8 +62,8 @@ static void selection_destroy(struct selection *selection)
     buffer_free(&selection->listed);
 }
 
-static int consider(struct selection *selection, json_object *entry, json_object *names,
-                    const char *wanted, struct error *err)
+static int match_entry(struct selection *selection, json_object *entry, json_object *names,
+                       const char *wanted, struct error *err)
 {
     const char *digest = json_get_text(entry, "digest");
     bool matches = digest && strcmp(digest, wanted) == 0;
@@ -71,7 +72,7 @@ static int consider(struct selection *selection, json_object *entry, json_object
     for (size_t i = 0; i < json_length(names); i++) {
         const char *name = json_text(json_object_array_get_idx(names, i));
 
-        matches |= name && is_called(name, wanted);
+        matches |= name && name_matches(name, wanted);
         if (name && listed->size < LISTED_MAX &&
             buffer_printf(listed, err, "%s%.200s", listed->size ? ", " : "", name) < 0)
             return -1;
@@ -107,7 +108,7 @@ static json_object *select_entries(struct converter *converter, json_object *ent
         json_object *entry = json_object_array_get_idx(entries, i);
         SCOPED_JSON json_object *own = names(entry);
 
-        if (consider(&selection, entry, own, wanted, err) < 0)
+        if (match_entry(&selection, entry, own, wanted, err) < 0)
             return NULL;
         if (i > 0 && !selection.several &&
             !are_one_image(json_object_array_get_idx(entries, 0), entry, names))
@@ -214,10 +215,11 @@ static int has_file(struct source *source, const char *name, struct error *err)
     return source_open(source, name, &blob, err);
 }
 
-/* Whether a file is there and holds both words. A root file system may have such files of its own,
- * while a damaged image must not pass for one. */
-static int mentions(struct source *source, const char *name, const char *first, const char *second,
-                    struct buffer *text, struct error *err)
+/* Whether the file exists and contains both strings. The name alone is not enough, since a root
+ * file system may have such a file. Parsing would be too strict, since a damaged image must not be
+ * mistaken for a root file system. */
+static int file_contains_both(struct source *source, const char *name, const char *first,
+                              const char *second, struct buffer *text, struct error *err)
 {
     buffer_free(text);
     int found = source_read(source, name, text, err);
@@ -261,17 +263,20 @@ int layout_apply(struct converter *converter, struct source *source, struct erro
     int found;
 
     if (oci == 0)
-        oci = mentions(source, "index.json", "\"schemaVersion\"", "\"manifests\"", &text, err);
+        oci = file_contains_both(source, "index.json", "\"schemaVersion\"", "\"manifests\"", &text,
+                                 err);
     if (oci < 0)
         return -1;
     /* Where there are both, `docker load` goes by manifest.json. */
-    if ((found = mentions(source, "manifest.json", "\"Config\"", "\"Layers\"", &text, err)))
+    if ((found =
+             file_contains_both(source, "manifest.json", "\"Config\"", "\"Layers\"", &text, err)))
         return found < 0 || apply_saved(converter, source, &text, oci, err) < 0 ? -1 : 1;
     if (oci)
         return apply_oci(converter, source, err) < 0 ? -1 : 1;
-    if ((found = mentions(source, "manifest.json", "\"schemaVersion\"", "\"sha256:", &text, err)))
+    if ((found = file_contains_both(source, "manifest.json", "\"schemaVersion\"",
+                                    "\"sha256:", &text, err)))
         return found < 0 || apply_dir(converter, source, &text, err) < 0 ? -1 : 1;
-    if ((found = mentions(source, "repositories", "\":{\"", "\"}}", &text, err)) > 0)
+    if ((found = file_contains_both(source, "repositories", "\":{\"", "\"}}", &text, err)) > 0)
         return fail(err, ERROR_BAD_IMAGE,
                     "it is from 'docker save', but has no usable manifest.json");
     return found;

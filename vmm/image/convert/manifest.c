@@ -16,8 +16,8 @@ struct descriptor {
     char file[128];
 };
 
-static int describe(struct descriptor *descriptor, json_object *object, const char *prefix,
-                    struct error *err)
+static int parse_descriptor(struct descriptor *descriptor, json_object *object, const char *prefix,
+                            struct error *err)
 {
     const char *digest = json_get_text(object, "digest");
     const char *hex = image_digest_hex(digest);
@@ -68,7 +68,7 @@ static json_object *read_described(struct source *source, json_object *object, c
 {
     struct descriptor descriptor;
 
-    if (describe(&descriptor, object, prefix, err) < 0)
+    if (parse_descriptor(&descriptor, object, prefix, err) < 0)
         return NULL;
     return manifest_read(source, descriptor.file, descriptor.digest, err);
 }
@@ -122,7 +122,7 @@ static int apply_layer(struct converter *converter, struct source *source, json_
     SCOPED_BLOB struct blob blob = BLOB_NONE;
     struct descriptor layer;
 
-    if (describe(&layer, object, source->blobs, err) < 0)
+    if (parse_descriptor(&layer, object, source->blobs, err) < 0)
         return -1;
     int found = source_open(source, layer.file, &blob, err);
     blob.digest = layer.digest;
@@ -134,8 +134,8 @@ static int apply_layer(struct converter *converter, struct source *source, json_
     return 0;
 }
 
-/* Refuses what it can before any layer is fetched. */
-static int survey_layers(struct converter *converter, json_object *layers, struct error *err)
+/* Checks the layers' descriptors, types and total size before any layer is fetched. */
+static int check_layers(struct converter *converter, json_object *layers, struct error *err)
 {
     uint64_t total = 0;
 
@@ -144,7 +144,7 @@ static int survey_layers(struct converter *converter, json_object *layers, struc
         const char *type = json_get_text(object, "mediaType");
         struct descriptor layer;
 
-        if (describe(&layer, object, "", err) < 0)
+        if (parse_descriptor(&layer, object, "", err) < 0)
             return -1;
         if (type && (!strstr(type, "tar") || strstr(type, "encrypted")))
             return fail(err, ERROR_BAD_IMAGE, "a layer is of the type %.200s, not a tar", type);
@@ -172,7 +172,7 @@ static int apply_image(struct converter *converter, struct source *source, json_
 
     SCOPED_JSON json_object *config = read_described(source, descriptor, source->blobs, err);
     if (!config || manifest_take_config(converter, config, json_length(layers), err) < 0 ||
-        survey_layers(converter, layers, err) < 0)
+        check_layers(converter, layers, err) < 0)
         return -1;
     for (size_t i = 0; i < json_length(layers); i++) {
         if (apply_layer(converter, source, json_object_array_get_idx(layers, i), err) < 0)
@@ -182,7 +182,7 @@ static int apply_image(struct converter *converter, struct source *source, json_
 }
 
 /* The first of the entries that fit this host best. */
-static json_object *choose(json_object *entries, struct error *err)
+static json_object *choose_platform(json_object *entries, struct error *err)
 {
     SCOPED_BUFFER struct buffer others = {0};
     json_object *best = NULL;
@@ -215,7 +215,7 @@ int manifest_apply(struct converter *converter, struct source *source, json_obje
 
         if (!entries)
             return apply_image(converter, source, current, err);
-        json_object *entry = choose(entries, err);
+        json_object *entry = choose_platform(entries, err);
         json_object *next = entry ? read_described(source, entry, source->manifests, err) : NULL;
         if (!next)
             return -1;

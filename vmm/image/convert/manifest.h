@@ -10,11 +10,11 @@ MUST_CHECK int layout_apply(struct converter *converter, struct source *source, 
 /* Applies the image that a registry has under the request's reference. */
 MUST_CHECK int manifest_pull(struct converter *converter, struct error *err);
 
-/* Applies a manifest, or the best of an index's. */
+/* Applies a manifest. Given an index, applies the manifest that best fits this host. */
 MUST_CHECK int manifest_apply(struct converter *converter, struct source *source,
                               json_object *manifest, struct error *err);
 
-/* Reads a file that is promised to have `digest`, if that is not NULL. */
+/* Reads and parses a JSON file. Verifies it against `digest`, unless that is NULL. */
 MUST_CHECK json_object *manifest_read(struct source *source, const char *name, const char *digest,
                                       struct error *err);
 MUST_CHECK json_object *manifest_parse(const struct buffer *text, struct error *err);

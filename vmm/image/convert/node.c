@@ -37,7 +37,7 @@ void node_release(struct node **node)
     free(released);
 }
 
-/* Each is its size, its name with a NUL, and its value. */
+/* An attribute is stored as its value's size, its name with a NUL, and its value. */
 int node_add_attribute(struct node *node, const struct attribute *attribute, struct error *err)
 {
     struct buffer *all = &node->attributes;

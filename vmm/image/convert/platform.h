@@ -4,12 +4,13 @@
 #include "vmm/base/json.h"
 #include "vmm/image/convert/rootfs.h"
 
-/* Of an object with "os", "architecture" and "variant", or NULL: 0 if it cannot run here, and
- * otherwise higher for a better fit. */
+/* Ranks a platform: an object with "os", "architecture" and "variant", or NULL. Returns 0 if it
+ * cannot run here, and otherwise a higher number for a better fit. */
 int platform_rank(json_object *platform);
 /* Appends "linux/arm/v7" to a list. */
 MUST_CHECK int platform_describe(struct buffer *list, json_object *platform, struct error *err);
 /* Fails with ERROR_WRONG_ARCHITECTURE. */
 MUST_CHECK int platform_refuse(const char *list, struct error *err);
-/* For a tree that comes with no config: judges by its shell, if it has one. */
+/* Checks the architecture of a tree that has no config, by the ELF header of its /bin/sh, if
+ * any. */
 MUST_CHECK int platform_check_tree(struct rootfs *tree, struct error *err);

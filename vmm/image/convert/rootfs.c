@@ -13,22 +13,22 @@
 #define IMPLIED_FOLDER (S_IFDIR | 0755)
 
 /* A path made relative and free of "." and "..", cut before its last part. */
-struct place {
+struct split_path {
     char folder[PATH_MAX];
     char leaf[NAME_MAX + sizeof(WHITEOUT)]; /* empty for the root */
 };
 
 enum walk_mode {
-    LOOKING,
-    MAKING, /* makes missing folders, and marks the way as this layer's */
-    HIDING, /* stops at this layer's links: a whiteout under one is about what the link replaced */
+    WALK_LOOKUP,
+    WALK_CREATE,   /* makes missing folders, and marks the path as this layer's */
+    WALK_WHITEOUT, /* stops at this layer's links: a whiteout there is for what they replaced */
 };
 
 struct walk {
     struct rootfs *tree;
     enum walk_mode mode;
     int links;
-    struct node *at; /* NULL once the path has led nowhere */
+    struct node *at; /* NULL once the path is found not to exist */
 };
 
 static bool starts_with(const char *text, const char *prefix)
@@ -46,10 +46,10 @@ static int name_too_long(struct error *err)
     return fail(err, ERROR_BAD_IMAGE, "a name is longer than %d bytes", NAME_MAX);
 }
 
-static int locate(struct place *place, const char *path, struct error *err)
+static int parse_path(struct split_path *split, const char *path, struct error *err)
 {
     size_t used = 0;
-    char *folder = &place->folder[0];
+    char *folder = &split->folder[0];
 
     if (strlen(path) >= PATH_MAX - 1)
         return fail(err, ERROR_TOO_LARGE, "the path is longer than %d bytes", PATH_MAX - 2);
@@ -69,7 +69,7 @@ static int locate(struct place *place, const char *path, struct error *err)
     }
     folder[used] = '\0';
     char *slash = strrchr(folder, '/');
-    stpcpy(place->leaf, slash ? slash + 1 : "");
+    stpcpy(split->leaf, slash ? slash + 1 : "");
     if (slash)
         *slash = '\0';
     return 0;
@@ -145,9 +145,10 @@ static int follow(struct walk *walk, const struct name *link, struct error *err)
     walk->tree->detours += strlen(target);
     if (walk->tree->detours > IMAGE_DETOUR_FLOOR + IMAGE_DETOUR_MAX * walk->tree->entries)
         return fail(err, ERROR_TOO_LARGE, "the image's paths lead through too many symbolic links");
-    if (++walk->links > LINKS_MAX && walk->mode == MAKING)
+    if (++walk->links > LINKS_MAX && walk->mode == WALK_CREATE)
         return fail(err, ERROR_BAD_IMAGE, "the symbolic links on the way to it form a loop");
-    if (walk->links > LINKS_MAX || (walk->mode == HIDING && link->layer == walk->tree->layer))
+    if (walk->links > LINKS_MAX ||
+        (walk->mode == WALK_WHITEOUT && link->layer == walk->tree->layer))
         walk->at = NULL;
     else if (*target == '/')
         walk->at = walk->tree->root;
@@ -160,7 +161,7 @@ static int step(struct walk *walk, const char *text, struct error *err)
 
     if (name && S_ISLNK(name->node->mode))
         return follow(walk, name, err);
-    if (walk->mode != MAKING) {
+    if (walk->mode != WALK_CREATE) {
         walk->at = name ? name->node : NULL;
         return 0;
     }
@@ -193,16 +194,18 @@ static int walk_path(struct walk *walk, const char *path, struct error *err)
     return 0;
 }
 
-/* Sets *folder to the one that holds `path`. Only MAKING always finds one. */
-static int reach(struct rootfs *tree, const char *path, enum walk_mode mode, struct place *place,
-                 struct node **folder, struct error *err)
+/* Sets *folder to the parent folder of `path`, or to NULL if there is none. With WALK_CREATE it is
+ * never NULL on success. */
+static int resolve_parent(struct rootfs *tree, const char *path, enum walk_mode mode,
+                          struct split_path *split, struct node **folder, struct error *err)
 {
     struct walk walk = {tree, mode, 0, tree->root};
 
-    if (locate(place, path, err) < 0 || walk_path(&walk, place->folder, err) < 0)
+    if (parse_path(split, path, err) < 0 || walk_path(&walk, split->folder, err) < 0)
         return -1;
     *folder = walk.at;
-    return mode == MAKING && !walk.at ? fail(err, ERROR_BAD_IMAGE, "its folder cannot be made") : 0;
+    return mode == WALK_CREATE && !walk.at ? fail(err, ERROR_BAD_IMAGE, "its folder cannot be made")
+                                           : 0;
 }
 
 int rootfs_init(struct rootfs *tree, struct error *err)
@@ -221,18 +224,18 @@ void rootfs_destroy(struct rootfs *tree)
 
 int rootfs_add(struct rootfs *tree, const char *path, struct node *node, struct error *err)
 {
-    struct place place;
+    struct split_path split;
     struct node *folder;
 
-    if (reach(tree, path, MAKING, &place, &folder, err) < 0)
+    if (resolve_parent(tree, path, WALK_CREATE, &split, &folder, err) < 0)
         return -1;
     /* As under Docker, the root is 0755 and root's, whatever the folder that was packed had. */
-    if (!*place.leaf)
+    if (!*split.leaf)
         return S_ISDIR(node->mode) ? 0 : fail(err, ERROR_BAD_IMAGE, "the root is not a folder");
 
-    struct name *name = find_name(folder, place.leaf);
+    struct name *name = find_name(folder, split.leaf);
     if (!name || !S_ISDIR(name->node->mode) || !S_ISDIR(node->mode))
-        return put_name(tree, folder, place.leaf, node, err);
+        return put_name(tree, folder, split.leaf, node, err);
     struct node *kept = name->node;
     name->layer = tree->layer;
     kept->mode = node->mode;
@@ -249,17 +252,17 @@ int rootfs_add(struct rootfs *tree, const char *path, struct node *node, struct 
 
 int rootfs_link(struct rootfs *tree, const char *path, const char *target, struct error *err)
 {
-    struct place place;
+    struct split_path split;
     struct node *folder;
 
-    if (reach(tree, target, LOOKING, &place, &folder, err) < 0)
+    if (resolve_parent(tree, target, WALK_LOOKUP, &split, &folder, err) < 0)
         return fail_within(err, "it is a hard link to %.300s", target);
-    struct name *name = folder ? find_name(folder, place.leaf) : NULL;
+    struct name *name = folder ? find_name(folder, split.leaf) : NULL;
     if (!name || S_ISDIR(name->node->mode))
         return fail(err, ERROR_BAD_IMAGE, "it is a hard link to %.300s, which is %s", target,
                     name ? "a folder" : "not in the image");
 
-    /* Held, since making the new name's parents can remove the old name. */
+    /* Take a reference, since making the new name's parents can remove the old name. */
     SCOPED_NODE struct node *node = name->node;
     node->links++;
     return rootfs_add(tree, path, node, err);
@@ -292,12 +295,12 @@ static int hide_children(struct rootfs *tree, struct node *folder, struct error 
 /* Hides the last part of `path`, less its first `skipped` bytes. */
 static int hide(struct rootfs *tree, const char *path, size_t skipped, struct error *err)
 {
-    struct place place;
+    struct split_path split;
     struct node *folder;
 
-    if (reach(tree, path, HIDING, &place, &folder, err) < 0)
+    if (resolve_parent(tree, path, WALK_WHITEOUT, &split, &folder, err) < 0)
         return -1;
-    struct name *name = folder ? find_name(folder, place.leaf + skipped) : NULL;
+    struct name *name = folder ? find_name(folder, split.leaf + skipped) : NULL;
     return name ? hide_name(tree, folder, name, err) : 0;
 }
 
@@ -308,24 +311,24 @@ int rootfs_hide(struct rootfs *tree, const char *path, struct error *err)
 
 int rootfs_whiteout(struct rootfs *tree, const char *path, struct error *err)
 {
-    struct place place;
+    struct split_path split;
     struct node *folder;
 
     if (!strstr(path, WHITEOUT))
         return 0;
-    if (locate(&place, path, err) < 0)
+    if (parse_path(&split, path, err) < 0)
         return -1;
-    if (strcmp(place.leaf, OPAQUE) == 0) {
-        if (reach(tree, path, MAKING, &place, &folder, err) < 0)
+    if (strcmp(split.leaf, OPAQUE) == 0) {
+        if (resolve_parent(tree, path, WALK_CREATE, &split, &folder, err) < 0)
             return -1;
         return hide_children(tree, folder, err) < 0 ? -1 : 1;
     }
-    if (!starts_with(place.leaf, WHITEOUT))
+    if (!starts_with(split.leaf, WHITEOUT))
         return 0;
     return hide(tree, path, strlen(WHITEOUT), err) < 0 ? -1 : 1;
 }
 
-/* Layers made on AUFS keep the targets of hard links in folders of its own, which go now. */
+/* Layers made on AUFS keep the targets of hard links in special folders, which are removed here. */
 int rootfs_seal(struct rootfs *tree, struct error *err)
 {
     tree->layer++;
@@ -345,7 +348,7 @@ int rootfs_seal(struct rootfs *tree, struct error *err)
 
 struct node *rootfs_find(struct rootfs *tree, const char *path)
 {
-    struct walk walk = {tree, LOOKING, 0, tree->root};
+    struct walk walk = {tree, WALK_LOOKUP, 0, tree->root};
     struct error ignored;
 
     return walk_path(&walk, path, &ignored) < 0 ? NULL : walk.at;

@@ -9,7 +9,7 @@
 
 #include "vmm/base/buffer.h"
 
-/* Where a regular file's bytes wait. */
+/* Where a regular file's bytes are stored, in the spool or in an archive. */
 struct content {
     uint64_t size;
     uint64_t start;
@@ -77,8 +77,8 @@ MUST_CHECK int rootfs_init(struct rootfs *tree, struct error *err);
 void rootfs_destroy(struct rootfs *tree);
 #define SCOPED_ROOTFS SCOPED(rootfs_destroy)
 
-/* Gives `node` one more name, making missing parents and replacing what had that name. A folder
- * over a folder only hands over its owner, mode, time and attributes. */
+/* Gives `node` one more name, making missing parents and replacing what had that name. If both are
+ * folders, the existing one stays, and takes the new one's owner, mode, time and attributes. */
 MUST_CHECK int rootfs_add(struct rootfs *tree, const char *path, struct node *node,
                           struct error *err);
 MUST_CHECK int rootfs_link(struct rootfs *tree, const char *path, const char *target,

@@ -25,7 +25,8 @@ static int copy_archive(struct blob *input, struct budget budget, uint64_t *size
 
     if (!stream)
         return -1;
-    /* Zeros stay holes, so the usual bomb takes no room before it is found out. */
+    /* Zeros are left as holes, so a typical decompression bomb takes no space before it is
+     * detected. */
     for (*size = 0; (count = stream_next(stream, &data, err)) > 0; *size += (uint64_t)count) {
         if (!is_all_zeros(data, (size_t)count) &&
             room_write_at(CONVERTER_COPY, data, (size_t)count, *size, *size) < 0)

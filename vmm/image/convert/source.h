@@ -4,12 +4,12 @@
 #include "vmm/image/convert/converter.h"
 
 struct source {
-    /* What goes before a digest's digits to name a manifest's file, or another blob's. */
+    /* File name prefixes for manifests and for other blobs. A digest's hex digits follow. */
     const char *manifests;
     const char *blobs;
 
     /* For an archive. Without one, `members` has no root. */
-    struct blob archive; /* all of it: plain, and able to seek */
+    struct blob archive; /* the whole archive, uncompressed and seekable */
     struct rootfs members;
     const char *top; /* the folder in it that holds the image */
 };
@@ -17,7 +17,8 @@ struct source {
 void source_close(struct source *source);
 #define SCOPED_SOURCE SCOPED(source_close)
 
-/* Makes `fd` plain and able to seek, copying it if need be. */
+/* Uses `fd` as the archive. If it is compressed or not seekable, it is first unpacked into
+ * CONVERTER_COPY. */
 MUST_CHECK int source_take_archive(struct source *source, struct converter *converter, int fd,
                                    struct error *err);
 /* Lists the archive, unless it is plainly a root file system. */

@@ -13,7 +13,7 @@
 struct spool {
     int fd;
     sqfs_compressor_t *compressor;
-    struct budget *budget; /* pays for the parts of holes that do not fill a block */
+    struct budget *budget; /* charged for the parts of holes that do not fill a block */
     uint64_t size;
     uint64_t holes;
 

@@ -69,8 +69,8 @@ static int read_attributes(struct reader *reader, const sqfs_inode_generic_t *in
     return 0;
 }
 
-static int keep(struct reader *reader, uint64_t offset, const void *data, size_t size,
-                struct error *err)
+static int spool_data(struct reader *reader, uint64_t offset, const void *data, size_t size,
+                      struct error *err)
 {
     struct converter *converter = reader->converter;
 
@@ -79,7 +79,8 @@ static int keep(struct reader *reader, uint64_t offset, const void *data, size_t
     return spool_write(&converter->spool, offset, data, size, err);
 }
 
-/* libsquashfs would add up all earlier blocks to find each one. Returns the unpacked size. */
+/* Reads a block directly, since libsquashfs would sum all earlier blocks' sizes to find each one.
+ * Returns the unpacked size. */
 static int read_block(struct reader *reader, uint64_t start, uint32_t word)
 {
     uint32_t size = SQFS_ON_DISK_BLOCK_SIZE(word);
@@ -112,7 +113,7 @@ static int read_content(struct reader *reader, const sqfs_inode_generic_t *inode
         if (!SQFS_IS_SPARSE_BLOCK(word)) {
             int size = squash_check(read_block(reader, start, word), err);
 
-            if (size < 0 || keep(reader, offset, reader->block, (size_t)size, err) < 0)
+            if (size < 0 || spool_data(reader, offset, reader->block, (size_t)size, err) < 0)
                 return -1;
         }
         start += SQFS_ON_DISK_BLOCK_SIZE(word);
@@ -121,16 +122,16 @@ static int read_content(struct reader *reader, const sqfs_inode_generic_t *inode
     if (offset < content->size) {
         SCOPED_FREE sqfs_u8 *tail = NULL;
         uint32_t fragment = 0;
-        uint32_t place = 0;
+        uint32_t fragment_offset = 0;
         size_t size;
 
-        /* libsquashfs 1.2 adds the size to this in 32 bits, before it checks it. */
-        sqfs_inode_get_frag_location(inode, &fragment, &place);
-        if (place >= reader->super.block_size)
+        /* libsquashfs 1.2 adds the size to this offset in 32 bits before its bounds check. */
+        sqfs_inode_get_frag_location(inode, &fragment, &fragment_offset);
+        if (fragment_offset >= reader->super.block_size)
             return squash_check(SQFS_ERROR_CORRUPTED, err);
         if (squash_check(sqfs_data_reader_get_fragment(reader->data, inode, &size, &tail), err) <
                 0 ||
-            keep(reader, offset, tail, size, err) < 0)
+            spool_data(reader, offset, tail, size, err) < 0)
             return -1;
     }
     return spool_end(&reader->converter->spool, err);
@@ -160,7 +161,8 @@ static struct node *read_node(struct reader *reader, const sqfs_inode_generic_t 
     return status < 0 ? NULL : TAKE(node);
 }
 
-/* Adds the inode at reader->path. A folder has one name, or a small file could list a vast tree. */
+/* Adds the inode at reader->path. A folder may have only one name, or else a small image could
+ * describe a vast tree. */
 static int add_inode(struct reader *reader, const sqfs_inode_generic_t *inode, struct error *err)
 {
     uint32_t number = inode->base.inode_number;
@@ -197,8 +199,8 @@ static void subfolders_free(struct subfolder **list)
 }
 
 /* Puts the entry's name after the first `length` bytes of reader->path. */
-static int enter(struct reader *reader, size_t length, const sqfs_dir_entry_t *entry,
-                 struct error *err)
+static int extend_path(struct reader *reader, size_t length, const sqfs_dir_entry_t *entry,
+                       struct error *err)
 {
     const char *name = (const char *)entry->name;
     size_t room = sizeof(reader->path) - length;
@@ -220,7 +222,7 @@ static int add_next(struct reader *reader, size_t length, struct subfolder **wai
 
     if (status != 0)
         return MIN(status, 0);
-    if (enter(reader, length, entry, err) < 0)
+    if (extend_path(reader, length, entry, err) < 0)
         return -1;
     if (squash_check(sqfs_dir_reader_get_inode(reader->folders, &inode), err) < 0 ||
         add_inode(reader, inode, err) < 0)
@@ -247,7 +249,7 @@ static int add_children(struct reader *reader, const sqfs_inode_generic_t *folde
     while ((status = add_next(reader, length, &waiting, err)) > 0)
         continue;
     for (const struct subfolder *each = waiting; each && status == 0; each = each->next) {
-        if (enter(reader, length, each->entry, err) < 0)
+        if (extend_path(reader, length, each->entry, err) < 0)
             return -1;
         status = add_children(reader, each->inode, err);
     }

@@ -99,7 +99,7 @@ static int end_attributes(struct writer *writer, uint32_t *index)
     return status;
 }
 
-/* Of two with one name, the later stays later. */
+/* A stable order: two attributes with the same name keep their original order. */
 static int by_name(const void *first, const void *second)
 {
     const char *one = ((const struct attribute *)first)->name;
@@ -137,7 +137,7 @@ static int by_id(const void *first, const void *second)
     return memcmp(first, second, sizeof(uint32_t));
 }
 
-/* libsquashfs would search its whole table for each file. */
+/* Caches each id's index, since libsquashfs would search its whole table for each file. */
 static int index_id(struct writer *writer, uint32_t id, uint16_t *index)
 {
     struct known_id **known = tfind(&id, &writer->known_ids, by_id);

@@ -12,11 +12,11 @@ struct budget {
     uint64_t packed;
     uint64_t unpacked;
     double scale;   /* bytes of the user's input for each packed byte */
-    bool repeating; /* a layer that has been read before earns no more room */
+    bool repeating; /* this layer was read before, so it does not add to `packed` */
 };
 
-/* Refuses, with "too_large", if `coming` more bytes, from at most `unread` more of the input, would
- * be over a limit. */
+/* Fails with ERROR_TOO_LARGE if unpacking `coming` more bytes, from at most `unread` more bytes of
+ * input, would pass a limit. */
 MUST_CHECK int budget_check(const struct budget *budget, uint64_t coming, uint64_t unread,
                             struct error *err);
 

@@ -54,8 +54,9 @@ int tar_open(struct tar *tar, struct error *err)
     return fail(err, ERROR_BAD_IMAGE, "it is not a tar, plain or under gzip, zstd, xz or bzip2");
 }
 
-/* To Go's tar reader, only a regular file has content. After a pax header, libarchive believes the
- * size of a link or a folder too, and would skip entries: so a new reader takes over from here. */
+/* In Go's tar reader, which container runtimes use, only a regular file has content. After a pax
+ * header, libarchive also honours the size of a link or a folder, and would skip entries. So this
+ * starts a new reader at the current position. */
 static int restart(struct tar *tar, struct error *err)
 {
     tar->base = tar_position(tar);

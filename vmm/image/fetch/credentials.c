@@ -144,7 +144,8 @@ static int decode_auth(struct credentials *credentials, const char *auth, struct
                : credentials_set(&credentials->password, colon + 1, err);
 }
 
-/* A helper is asked about a whole registry, so it gives way to an entry for a longer path. */
+/* A credential helper covers a whole registry, so an "auths" entry for a longer path takes
+ * precedence. */
 static const char *choose_helper(json_object *config, struct match named, struct match auths)
 {
     const char *name = json_text(named.entry);

@@ -20,7 +20,8 @@ MUST_CHECK int credentials_set(char **member, const char *text, struct error *er
 MUST_CHECK int credentials_find(struct credentials *credentials, const char *registry,
                                 const char *repository, struct error *err);
 
-/* The two halves of that. The first sets *helper, borrowed from `config`, if one is to be asked. */
+/* The two steps of credentials_find(). The first sets *helper, borrowed from `config`, if a
+ * credential helper should be asked. */
 MUST_CHECK int credentials_from_config(struct credentials *credentials, json_object *config,
                                        const char *registry, const char *repository,
                                        const char **helper, struct error *err);

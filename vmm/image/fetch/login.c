@@ -38,7 +38,7 @@ static int add_field(struct buffer *fields, const char *name, const char *value,
     return status;
 }
 
-/* The scope is ours, whatever the challenge asks for: pulling from this one repository. */
+/* Always asks only for pull access to this one repository, whatever scope the challenge names. */
 static int format_fields(struct buffer *fields, const struct registry *registry,
                          const char *service, struct error *err)
 {

@@ -11,7 +11,8 @@
 #include "vmm/image/fetch/registry.h"
 #include "vmm/image/protocol.h"
 
-/* Leaves *sink open on failure: the supervisor must hear why before the file is seen to end. */
+/* Leaves *sink open on failure, so that the supervisor gets the error before the converter sees the
+ * file end. */
 static int serve(struct registry *registry, int *sink, struct error *err)
 {
     struct image_message request = {0};

@@ -24,8 +24,8 @@ void registry_close(struct registry *registry)
     buffer_free(&registry->authorization);
 }
 
-/* The status, and the registry's own words if it has any. */
-static void quote(const struct web_response *response, char *text, size_t size)
+/* Formats the HTTP status, and the registry's error message if there is one. */
+static void summarise_response(const struct web_response *response, char *text, size_t size)
 {
     struct error ignored;
     SCOPED_JSON json_object *body =
@@ -42,33 +42,33 @@ int registry_refusal(const struct registry *registry, const struct web_response 
 {
     const struct credentials *have = &registry->credentials;
     const char *name = registry->name;
-    char said[256];
+    char summary[256];
 
-    quote(response, said, sizeof(said));
+    summarise_response(response, summary, sizeof(summary));
     if (response->elsewhere)
         return fail(err, ERROR_REGISTRY_ERROR, "the host to which %s redirects answered %s", name,
-                    said);
+                    summary);
     if (response->status == 404)
-        return fail(err, ERROR_IMAGE_NOT_FOUND, "%s does not have it (%s)", name, said);
+        return fail(err, ERROR_IMAGE_NOT_FOUND, "%s does not have it (%s)", name, summary);
     if (response->status != 401 && response->status != 403)
-        return fail(err, ERROR_REGISTRY_ERROR, "%s answered %s", name, said);
+        return fail(err, ERROR_REGISTRY_ERROR, "%s answered %s", name, summary);
     if (registry->lookup_fault.code)
-        return fail(err, ERROR_REGISTRY_DENIED, "%s needs credentials (%s): %s", name, said,
+        return fail(err, ERROR_REGISTRY_DENIED, "%s needs credentials (%s): %s", name, summary,
                     registry->lookup_fault.message);
     if (have->user || have->identity_token || have->registry_token)
         return fail(err, ERROR_REGISTRY_DENIED,
                     "%s refused the credentials from Docker's config file, or has no such "
                     "repository (%s)",
-                    name, said);
+                    name, summary);
     return fail(err, ERROR_REGISTRY_DENIED,
                 "%s needs credentials, or has no such repository (%s): check the name, or run "
                 "'docker login %s'",
-                name, said, name);
+                name, summary, name);
 }
 
-/* Tries TLS first, even where it may do without. */
-static int ask(struct registry *registry, const char *file, int sink, struct web_response *response,
-               struct error *err)
+/* Tries TLS first, even where plain HTTP is allowed. */
+static int request_file(struct registry *registry, const char *file, int sink,
+                        struct web_response *response, struct error *err)
 {
     struct web *web = &registry->web;
     bool may_lack_tls = !registry->answered && !registry->plain && (web->local || web->plain_http);
@@ -87,15 +87,17 @@ static int ask(struct registry *registry, const char *file, int sink, struct web
         registry->answered = true;
         return 0;
     }
-    /* With no port named, plain HTTP is on another one than TLS. */
+    /* A refused connection also falls back, since by default plain HTTP uses another port than
+     * TLS. */
     if (!may_lack_tls || !(web->tls_failed || web->refused))
         return -1;
     registry->plain = true;
-    return ask(registry, file, sink, response, err);
+    return request_file(registry, file, sink, response, err);
 }
 
-/* The converter names a file that lacks its digest, so that is only noted here. A tag has nothing
- * but the header to go by. */
+/* For a file requested by digest, a mismatch is only recorded here, since the converter reports it
+ * with the file's name. A manifest requested by tag can be checked only against the
+ * Docker-Content-Digest header. */
 static int check_digest(struct registry *registry, const char *file, struct web_response *response,
                         struct error *err)
 {
@@ -118,9 +120,9 @@ int registry_fetch(struct registry *registry, const char *file, int sink, struct
     bool is_blob = strncmp(file, "blobs/", 6) == 0;
 
     sha256_begin(&response.hash);
-    /* A token can run out between two tries at one file. */
+    /* A token can expire between two tries at one file. */
     for (;;) {
-        if (ask(registry, file, sink, &response, err) < 0)
+        if (request_file(registry, file, sink, &response, err) < 0)
             return -1;
         if (response.status == 200 || response.status == 206)
             return check_digest(registry, file, &response, err);

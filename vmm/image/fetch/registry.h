@@ -10,13 +10,13 @@ struct registry {
     const char *repository;
     struct web web;
 
-    bool answered; /* so its scheme is settled */
+    bool answered; /* it has responded, so `plain` no longer changes */
     bool plain;
     bool
         unverified; /* a file that was asked for by digest did not arrive whole, with that digest */
     bool looked_up;
     struct credentials credentials;
-    struct error lookup_fault; /* has a code if there are no credentials because of it */
+    struct error lookup_fault; /* set if looking up the credentials failed */
     struct buffer authorization;
 };
 

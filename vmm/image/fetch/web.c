@@ -11,7 +11,7 @@
 
 #define BODY_MAX MIB /* a token, or an error */
 #define REDIRECTS_MAX 10
-#define FRUITLESS_TRIES_MAX 5 /* in a row, with no new byte */
+#define STALLED_TRIES_MAX 5 /* in a row, with no new byte */
 #define TRIES_MAX 200
 #define FIRST_PAUSE (200 * MILLISECOND)
 #define RETRY_AFTER_MAX 30 /* seconds; told to wait longer, we give up at once */
@@ -31,7 +31,7 @@ struct exchange {
     struct origin origin;
     uint64_t position; /* in the file, of the next byte to come */
     bool began;
-    bool misplaced; /* the server sent another range than we asked for */
+    bool wrong_range; /* the server sent another range than we asked for */
     CURLcode result;
     char detail[CURL_ERROR_SIZE];
 };
@@ -90,7 +90,7 @@ static bool same_host(const char *first, const char *second)
 }
 
 /* URLs stay out of messages: a signed one is a credential. */
-static int admit(struct exchange *exchange, const char *url, struct error *err)
+static int check_url(struct exchange *exchange, const char *url, struct error *err)
 {
     const struct web *web = exchange->web;
     const char *host = exchange->origin.host;
@@ -112,15 +112,15 @@ static int admit(struct exchange *exchange, const char *url, struct error *err)
 }
 
 /* A server may ignore Range and start again, in which case what the sink has had is skipped. */
-static bool place_body(struct exchange *exchange, long status)
+static bool locate_body(struct exchange *exchange, long status)
 {
     const char *range = header_value(exchange->web->curl, "Content-Range", 0);
 
     if (status == 206 && range && strncasecmp(range, "bytes ", 6) == 0)
         exchange->position = strtoull(range + 6, NULL, 10);
     exchange->began = true;
-    exchange->misplaced = exchange->position > exchange->response->delivered;
-    return !exchange->misplaced;
+    exchange->wrong_range = exchange->position > exchange->response->delivered;
+    return !exchange->wrong_range;
 }
 
 static size_t take_body(char *data, size_t one, size_t size, void *context)
@@ -137,7 +137,7 @@ static size_t take_body(char *data, size_t one, size_t size, void *context)
                     buffer_append(&response->body, data, size, &ignored) == 0;
         return kept ? size : 0;
     }
-    if (!exchange->began && !place_body(exchange, status))
+    if (!exchange->began && !locate_body(exchange, status))
         return 0;
     size_t skipped = MIN(size, response->delivered - exchange->position);
     response->abandoned = fd_write_all(exchange->request->sink, data + skipped, size - skipped) < 0;
@@ -211,7 +211,7 @@ static void perform(struct exchange *exchange, const char *url)
 }
 
 /* Leaves the last exchange in `exchange`. */
-static int follow(struct exchange *exchange, struct error *err)
+static int follow_redirects(struct exchange *exchange, struct error *err)
 {
     const struct exchange fresh = *exchange;
     SCOPED_FREE char *moved = NULL;
@@ -222,11 +222,12 @@ static int follow(struct exchange *exchange, struct error *err)
         char *next = NULL;
 
         *exchange = fresh;
-        if (admit(exchange, url, err) < 0)
+        if (check_url(exchange, url, err) < 0)
             return -1;
         if (hop == 0)
             first = exchange->origin;
-        /* Once another host has had a say in the address, credentials stay out for good. */
+        /* After a redirect to another origin, never send credentials again, even back to the
+         * first. */
         fresh.response->elsewhere = (hop > 0 && fresh.response->elsewhere) ||
                                     first.tls != exchange->origin.tls ||
                                     strcasecmp(first.host, exchange->origin.host) != 0;
@@ -242,7 +243,7 @@ static int follow(struct exchange *exchange, struct error *err)
                 REDIRECTS_MAX);
 }
 
-static bool may_pass(const struct exchange *exchange)
+static bool is_transient(const struct exchange *exchange)
 {
     long status = exchange->response->status;
 
@@ -250,7 +251,7 @@ static bool may_pass(const struct exchange *exchange)
     case CURLE_OK:
         return status == 408 || status == 429 || (status >= 500 && status != 501);
     case CURLE_SSL_CONNECT_ERROR:
-        /* OpenSSL's words for an answer in plain HTTP. */
+        /* This is OpenSSL's message when the server answers in plain HTTP. */
         return !strstr(exchange->detail, "wrong version number");
     case CURLE_COULDNT_CONNECT:
     case CURLE_OPERATION_TIMEDOUT:
@@ -267,14 +268,14 @@ static bool may_pass(const struct exchange *exchange)
 }
 
 /* Waits, and returns true, if the exchange is worth another try. */
-static bool pause_for_retry(const struct exchange *exchange, int fruitless)
+static bool pause_for_retry(const struct exchange *exchange, int stalled)
 {
     curl_off_t asked = 0;
 
     curl_easy_getinfo(exchange->web->curl, CURLINFO_RETRY_AFTER, &asked);
-    if (!may_pass(exchange) || fruitless >= FRUITLESS_TRIES_MAX || asked > RETRY_AFTER_MAX)
+    if (!is_transient(exchange) || stalled >= STALLED_TRIES_MAX || asked > RETRY_AFTER_MAX)
         return false;
-    int64_t pause = MAX(MAX(asked, 0) * SECOND, (FIRST_PAUSE << fruitless) / 2);
+    int64_t pause = MAX(MAX(asked, 0) * SECOND, (FIRST_PAUSE << stalled) / 2);
     nanosleep(&(struct timespec){pause / SECOND, pause % SECOND}, NULL);
     return true;
 }
@@ -287,7 +288,7 @@ static int explain(const struct exchange *exchange, struct error *err)
     if (exchange->result == CURLE_OK || exchange->response->abandoned)
         return 0;
     if (exchange->result == CURLE_WRITE_ERROR)
-        cause = exchange->misplaced ? "it sent the wrong range" : "its answer is over 1 MiB";
+        cause = exchange->wrong_range ? "it sent the wrong range" : "its answer is over 1 MiB";
     if (exchange->result == CURLE_PEER_FAILED_VERIFICATION)
         return fail(err, ERROR_REGISTRY_ERROR,
                     "cannot trust %s: %s (SSL_CERT_FILE names other roots)", host, cause);
@@ -298,18 +299,18 @@ static int explain(const struct exchange *exchange, struct error *err)
 int web_fetch(struct web *web, const struct web_request *request, struct web_response *response,
               struct error *err)
 {
-    for (int tries = 1, fruitless = 0;; tries++) {
+    for (int tries = 1, stalled = 0;; tries++) {
         struct exchange exchange = {.web = web, .request = request, .response = response};
         uint64_t before = response->delivered;
 
         web->tls_failed = web->refused = false;
-        if (follow(&exchange, err) < 0)
+        if (follow_redirects(&exchange, err) < 0)
             return -1;
         web->tls_failed = exchange.result == CURLE_SSL_CONNECT_ERROR && !response->elsewhere;
         web->refused = exchange.result == CURLE_COULDNT_CONNECT && !response->elsewhere;
-        fruitless = response->delivered > before ? 0 : fruitless + 1;
+        stalled = response->delivered > before ? 0 : stalled + 1;
         if (((web->tls_failed || web->refused) && request->may_lack_tls) || tries == TRIES_MAX ||
-            !pause_for_retry(&exchange, fruitless))
+            !pause_for_retry(&exchange, stalled))
             return explain(&exchange, err);
     }
 }

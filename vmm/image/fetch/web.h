@@ -1,4 +1,4 @@
-/* HTTP requests that follow redirects with care, and are tried again after a passing fault. */
+/* HTTP requests, with checked redirects, and retries after transient failures. */
 #pragma once
 
 #include <curl/curl.h>
@@ -13,7 +13,7 @@ struct web {
     bool plain_http;      /* to any host */
     bool local;           /* the registry is on loopback, so plain HTTP may go there */
     bool tls_failed;      /* the last request reached a port that does not speak TLS */
-    bool refused;         /* or it reached none */
+    bool refused;         /* the last request could not connect */
 };
 
 struct web_request {
@@ -23,10 +23,10 @@ struct web_request {
     const char *form;          /* to POST, or NULL; never redirected */
     int sink;                  /* takes a successful body; -1 to keep it in the response */
     bool for_token;            /* without TLS, it may go only to the registry's host */
-    bool may_lack_tls;         /* if so, neither of those two faults is tried again */
+    bool may_lack_tls;         /* do not retry after `tls_failed` or `refused` */
 };
 
-/* Start with all zeros. Used again for the same file, it carries on where it stopped. */
+/* Start with all zeros. Passing it again for the same file resumes the download. */
 struct web_response {
     long status;
     bool elsewhere;     /* it came from another origin than the one that was asked */
@@ -34,9 +34,9 @@ struct web_response {
     struct challenge challenge;
     char digest[80]; /* Docker-Content-Digest */
 
-    uint64_t delivered; /* to the sink */
-    struct sha256 hash; /* of that; the caller begins it */
-    bool abandoned;     /* by the sink's reader */
+    uint64_t delivered; /* bytes written to the sink */
+    struct sha256 hash; /* of those bytes; the caller begins it */
+    bool abandoned;     /* the sink's reader has closed it */
 };
 void web_response_free(struct web_response *response);
 
