@@ -1,4 +1,4 @@
-/* A growing run of bytes. All zeros is an empty buffer. Callers set the limit on its size. */
+/* A growable byte buffer. All zeros is an empty buffer. Callers set the limit on its size. */
 #pragma once
 
 #include "vmm/base/error.h"

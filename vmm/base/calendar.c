@@ -42,8 +42,8 @@ static const char *parse_time_of_day(const char *at, struct tm *parts, int64_t *
     if (at && *at == ':')
         at = strptime(at, ":%S", parts);
     if (at && *at == '.') {
-        for (int64_t worth = SECOND / 10; isdigit((unsigned char)*++at); worth /= 10)
-            *fraction += (*at - '0') * worth;
+        for (int64_t scale = SECOND / 10; isdigit((unsigned char)*++at); scale /= 10)
+            *fraction += (*at - '0') * scale;
     }
     return at && *at ? strptime(at, "%z", parts) : at;
 }

@@ -20,7 +20,7 @@ struct reader {
 
 static int read_value(struct reader *in, unsigned depth, json_object **value);
 
-static int refuse(struct reader *in, const char *why)
+static int fail_syntax(struct reader *in, const char *why)
 {
     return fail(in->err, ERROR_BAD_JSON, "%s", why);
 }
@@ -35,10 +35,10 @@ static bool take(struct reader *in, const char *word)
     return true;
 }
 
-/* Names the usual ways in which text falls short of JSON, in words that are not its own. */
+/* Fails with "expected `what`", plus a hint for common mistakes. Never quotes the input. */
 static int expected(struct reader *in, const char *what)
 {
-    static const char *const culprits[][2] = {
+    static const char *const hints[][2] = {
         {"//", ", not a comment"},
         {"/*", ", not a comment"},
         {"```", ", not a Markdown fence"},
@@ -47,39 +47,39 @@ static int expected(struct reader *in, const char *what)
     };
     const char *found = in->at == in->end ? ", but the text ends" : "";
 
-    for (size_t i = 0; i < ARRAY_LEN(culprits) && !*found; i++)
-        found = take(in, culprits[i][0]) ? culprits[i][1] : "";
+    for (size_t i = 0; i < ARRAY_LEN(hints) && !*found; i++)
+        found = take(in, hints[i][0]) ? hints[i][1] : "";
     return fail(in->err, ERROR_BAD_JSON, "expected %s%s", what, found);
 }
 
-static bool sees(const struct reader *in, const char *set)
+static bool next_is_any(const struct reader *in, const char *set)
 {
     return in->at < in->end && *in->at && strchr(set, *in->at);
 }
 
-/* Passes one byte. A line ends at LF, CRLF or CR. */
+/* Consumes one byte, and counts lines. A line ends at LF, CRLF or CR. */
 static void advance(struct reader *in)
 {
     char passed = *in->at++;
 
-    in->line += passed == '\n' || (passed == '\r' && !sees(in, "\n"));
+    in->line += passed == '\n' || (passed == '\r' && !next_is_any(in, "\n"));
 }
 
 static int skip_blanks(struct reader *in)
 {
     for (;;) {
-        if (sees(in, " \t\r\n")) {
+        if (next_is_any(in, " \t\r\n")) {
             advance(in);
         } else if (in->faults && take(in, "//")) {
-            while (in->at < in->end && !sees(in, "\r\n"))
+            while (in->at < in->end && !next_is_any(in, "\r\n"))
                 in->at++;
         } else if (in->faults && take(in, "/*")) {
             const char *close = memmem(in->at, (size_t)(in->end - in->at), "*/", 2);
             if (!close)
-                return refuse(in, "a comment is never closed");
+                return fail_syntax(in, "a comment is never closed");
             while (in->at < close + 2)
                 advance(in);
-        } else if (!in->faults || !take(in, "\xc2\xa0")) { /* as pasted from a web page */
+        } else if (!in->faults || !take(in, "\xc2\xa0")) { /* a pasted no-break space */
             return 0;
         }
     }
@@ -89,7 +89,7 @@ static bool take_hex(struct reader *in, uint32_t *unit)
 {
     *unit = 0;
     for (int i = 0; i < 4; i++) {
-        if (!sees(in, "0123456789abcdefABCDEF"))
+        if (!next_is_any(in, "0123456789abcdefABCDEF"))
             return false;
         uint32_t digit = (uint32_t)tolower(*in->at++);
         *unit = *unit * 16 + (digit <= '9' ? digit - '0' : digit - 'a' + 10);
@@ -117,13 +117,13 @@ static int read_escape(struct reader *in)
     uint32_t point;
     uint32_t low;
 
-    if (sees(in, names))
+    if (next_is_any(in, names))
         return buffer_append(&in->text, &meanings[strchr(names, *in->at++) - names], 1, in->err);
     if (!take(in, "u") || !take_hex(in, &point))
-        return refuse(in, "a string has an unknown escape: a backslash is written \\\\");
+        return fail_syntax(in, "a string has an unknown escape: a backslash is written \\\\");
     if (is_surrogate(point) &&
         !(take(in, "\\u") && take_hex(in, &low) && join_surrogates(&point, low)))
-        return refuse(in, "a string has half of a surrogate pair");
+        return fail_syntax(in, "a string has half of a surrogate pair");
     return unicode_append(&in->text, point, in->err);
 }
 
@@ -143,12 +143,12 @@ static int read_string(struct reader *in)
             return -1;
         if (take(in, "\""))
             return 0;
-        if (in->at == in->end || sees(in, "\r\n"))
-            return refuse(in, "a string is not closed on its line");
+        if (in->at == in->end || next_is_any(in, "\r\n"))
+            return fail_syntax(in, "a string is not closed on its line");
         if (length == 0)
-            return refuse(in, "a string is not valid UTF-8");
+            return fail_syntax(in, "a string is not valid UTF-8");
         if (!take(in, "\\"))
-            return refuse(in, "a string has a control character that is not escaped");
+            return fail_syntax(in, "a string has a control character that is not escaped");
         if (read_escape(in) < 0)
             return -1;
     }
@@ -172,7 +172,7 @@ static bool take_number(struct reader *in)
         return false;
     if (!take(in, "e") && !take(in, "E"))
         return true;
-    in->at += sees(in, "+-");
+    in->at += next_is_any(in, "+-");
     return take_digits(in);
 }
 
@@ -182,7 +182,7 @@ static int read_number(struct reader *in, json_object **value)
     char *rest;
 
     if (!take_number(in))
-        return refuse(in, "a number is not written as JSON has it");
+        return fail_syntax(in, "a number is not written as JSON has it");
     if (in->at - start > DOCUMENT_NUMBER_MAX)
         return fail(in->err, ERROR_BAD_JSON, "a number has over %d characters",
                     DOCUMENT_NUMBER_MAX);
@@ -198,7 +198,7 @@ static int read_number(struct reader *in, json_object **value)
     }
     double number = strtod(text, NULL);
     if (isinf(number) || (number == 0 && strcspn(text, "123456789") < strcspn(text, "eE")))
-        return refuse(in, "a number is outside the range of a double");
+        return fail_syntax(in, "a number is outside the range of a double");
     *value = json_object_new_double_s(number, text);
     return 0;
 }
@@ -208,7 +208,8 @@ static void release_lines(json_object *container __attribute__((unused)), void *
     json_object_put(lines);
 }
 
-/* A container's lines are kept in its user data, in another container of the same kind. */
+/* The line numbers of a container's members are kept in its user data, in another container of the
+ * same type. */
 static json_object *new_container(const struct reader *in, json_object *(*make)(void))
 {
     json_object *container = make();
@@ -228,13 +229,13 @@ static int read_member(struct reader *in, unsigned depth, json_object *object)
     if (read_string(in) < 0 || skip_blanks(in) < 0)
         return -1;
     if (strlen(in->text.data) != in->text.size)
-        return refuse(in, "a key has a NUL character");
+        return fail_syntax(in, "a key has a NUL character");
     SCOPED_FREE char *key = strdup(in->text.data);
     if (!key)
         return fail_memory(in->err);
     bool repeated = json_object_object_get_ex(object, key, NULL);
     if (repeated && !in->faults)
-        return refuse(in, "an object has a duplicate key");
+        return fail_syntax(in, "an object has a duplicate key");
     if (!take(in, ":"))
         return expected(in, "':' after a key");
     if (read_value(in, depth, &member) < 0)
@@ -262,7 +263,7 @@ static int read_item(struct reader *in, unsigned depth, json_object *array)
     return 0;
 }
 
-/* json-c starts every container with room to grow, which is most of what a small one takes. */
+/* Frees json-c's spare capacity, which is most of the memory that a small container takes. */
 static int shrink(json_object *container)
 {
     if (!json_object_is_type(container, json_type_object))
@@ -284,8 +285,8 @@ static int read_container(struct reader *in, unsigned depth, json_object *contai
     for (bool first = true;; first = false) {
         if (skip_blanks(in) < 0)
             return -1;
-        if (sees(in, close) && !first && !in->faults)
-            return refuse(in, "JSON allows no trailing comma");
+        if (next_is_any(in, close) && !first && !in->faults)
+            return fail_syntax(in, "JSON allows no trailing comma");
         if (take(in, close))
             break;
         if ((is_object ? read_member : read_item)(in, depth, container) < 0 || skip_blanks(in) < 0)
@@ -303,11 +304,11 @@ static int read_value(struct reader *in, unsigned depth, json_object **value)
 {
     if (skip_blanks(in) < 0)
         return -1;
-    in->weight += sees(in, "{") ? DOCUMENT_OBJECT_WEIGHT : 1;
+    in->weight += next_is_any(in, "{") ? DOCUMENT_OBJECT_WEIGHT : 1;
     if (in->weight > DOCUMENT_VALUES_MAX)
         return fail(in->err, ERROR_BAD_JSON, "there are over %d values, counting an object as %d",
                     DOCUMENT_VALUES_MAX, DOCUMENT_OBJECT_WEIGHT);
-    if (sees(in, "{[")) {
+    if (next_is_any(in, "{[")) {
         *value = new_container(in, *in->at++ == '{' ? json_new_object : json_new_array);
         return read_container(in, depth + 1, *value);
     }
@@ -321,7 +322,7 @@ static int read_value(struct reader *in, unsigned depth, json_object **value)
         if (read_string(in) < 0)
             return -1;
         *value = json_object_new_string_len(in->text.data, (int)MIN(in->text.size, INT32_MAX));
-    } else if (!sees(in, "-0123456789")) {
+    } else if (!next_is_any(in, "-0123456789")) {
         return expected(in, "a JSON value");
     } else if (read_number(in, value) < 0) {
         return -1;
@@ -337,8 +338,8 @@ static uint32_t take_unit(struct reader *in, bool big_endian)
     return (uint32_t)bytes[!big_endian] << 8 | bytes[big_endian];
 }
 
-/* Passes a byte order mark. UTF-16 is converted, and then read from `converted`. */
-static int settle_encoding(struct reader *in, struct buffer *converted)
+/* Skips a byte order mark. UTF-16 is converted to UTF-8, and then read from `converted`. */
+static int detect_encoding(struct reader *in, struct buffer *converted)
 {
     bool big_endian = take(in, "\xfe\xff");
 
@@ -347,12 +348,12 @@ static int settle_encoding(struct reader *in, struct buffer *converted)
         return 0;
     }
     if ((in->end - in->at) % 2 != 0)
-        return refuse(in, "the text is not valid UTF-16");
+        return fail_syntax(in, "the text is not valid UTF-16");
     while (in->at < in->end) {
         uint32_t point = take_unit(in, big_endian);
         if (is_surrogate(point) &&
             (in->at == in->end || !join_surrogates(&point, take_unit(in, big_endian))))
-            return refuse(in, "the text is not valid UTF-16");
+            return fail_syntax(in, "the text is not valid UTF-16");
         if (unicode_append(converted, point, in->err) < 0)
             return -1;
     }
@@ -370,10 +371,10 @@ static int read_document(struct reader *in, const char *text, size_t size, json_
     in->at = text ? text : "";
     in->end = in->at + size;
     in->line = 1;
-    if (settle_encoding(in, &converted) < 0 || read_value(in, 0, &found) < 0 || skip_blanks(in) < 0)
+    if (detect_encoding(in, &converted) < 0 || read_value(in, 0, &found) < 0 || skip_blanks(in) < 0)
         status = -1;
     else if (in->at != in->end)
-        status = refuse(in, "more text follows the JSON value");
+        status = fail_syntax(in, "more text follows the JSON value");
     buffer_free(&in->text);
     *value = status == 0 ? TAKE(found) : NULL;
     return status;

@@ -25,7 +25,8 @@ MUST_CHECK int document_parse(const char *text, size_t size, json_object **value
                               struct error *err);
 
 /* Reads a file that a person wrote: comments and trailing commas are accepted, and lines are
- * remembered. Reading goes on past a duplicate key. Returns -1 after a fault that ends it. */
+ * remembered. A duplicate key is added to `faults`, and reading continues. Returns -1 after any
+ * other fault. */
 MUST_CHECK int document_parse_source(const char *text, size_t size, json_object **value,
                                      struct faults *faults);
 

@@ -16,7 +16,7 @@ static void make_printable(char *text)
     }
 }
 
-/* The cause outlasts a long context: the context is cut to leave room for it. */
+/* Formats "CONTEXT: CAUSE". A long context is truncated to leave room for the cause. */
 PRINTF_LIKE(3, 0)
 static void compose(struct error *err, const char *cause, const char *format, va_list args)
 {

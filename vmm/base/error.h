@@ -23,7 +23,8 @@ void error_set_errno(struct error *err, const char *format, ...) PRINTF_LIKE(2, 
 /* Puts context and ": " before the message of an error that is already set. */
 void error_prefix(struct error *err, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* The same, as expressions worth -1: `return fail_errno(err, "cannot open %s", path);`. */
+/* The same, as expressions that evaluate to -1: `return fail_errno(err, "cannot open %s",
+ * path);`. */
 #define fail(...)                                                                                  \
     __extension__({                                                                                \
         error_set(__VA_ARGS__);                                                                    \

@@ -96,7 +96,7 @@ enum error_code {
 /* Such as "bad_usage"; NULL for ERROR_NONE. Users' programs rely on these names. */
 const char *error_code_name(enum error_code code);
 
-/* For a name that another process sent, which may be NULL: the one of `allowed` that has that name,
- * or else `otherwise`. So an untrusted peer cannot claim just any failure. */
+/* Looks up a code name that another process sent, which may be NULL. Returns the code if it is in
+ * `allowed`, and `otherwise` if not. So an untrusted peer cannot claim just any failure. */
 enum error_code error_code_among(const char *name, const enum error_code *allowed, size_t count,
                                  enum error_code otherwise);

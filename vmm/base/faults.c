@@ -6,23 +6,23 @@
 
 #include "vmm/base/unicode.h"
 
-static size_t place_for(const struct faults *faults, const struct fault *fault)
+static size_t insertion_index(const struct faults *faults, const struct fault *fault)
 {
-    size_t place = faults->count;
+    size_t position = faults->count;
 
     for (size_t i = 0; i < faults->count; i++) {
         if (strcmp(faults->items[i].file, fault->file) != 0)
             continue;
         if (faults->items[i].line > fault->line)
             return i;
-        place = i + 1;
+        position = i + 1;
     }
-    return place;
+    return position;
 }
 
 PRINTF_LIKE(4, 0)
-static void keep(struct faults *faults, unsigned line, bool is_note, const char *format,
-                 va_list args)
+static void add_fault(struct faults *faults, unsigned line, bool is_note, const char *format,
+                      va_list args)
 {
     char message[ERROR_MESSAGE_MAX];
     struct buffer valid = {0};
@@ -40,10 +40,10 @@ static void keep(struct faults *faults, unsigned line, bool is_note, const char 
     faults->items = reallocarray(faults->items, faults->count + 1, sizeof(fault));
     if (!faults->items || !fault.file)
         abort();
-    size_t place = place_for(faults, &fault);
-    memmove(&faults->items[place + 1], &faults->items[place],
-            (faults->count++ - place) * sizeof(fault));
-    faults->items[place] = fault;
+    size_t position = insertion_index(faults, &fault);
+    memmove(&faults->items[position + 1], &faults->items[position],
+            (faults->count++ - position) * sizeof(fault));
+    faults->items[position] = fault;
 }
 
 void faults_add(struct faults *faults, unsigned line, const char *format, ...)
@@ -51,7 +51,7 @@ void faults_add(struct faults *faults, unsigned line, const char *format, ...)
     va_list args;
 
     va_start(args, format);
-    keep(faults, line, false, format, args);
+    add_fault(faults, line, false, format, args);
     va_end(args);
 }
 
@@ -60,7 +60,7 @@ void faults_note(struct faults *faults, unsigned line, const char *format, ...)
     va_list args;
 
     va_start(args, format);
-    keep(faults, line, true, format, args);
+    add_fault(faults, line, true, format, args);
     va_end(args);
 }
 

@@ -1,11 +1,11 @@
-/* What is wrong in files that people wrote, gathered so that all of it can be shown at once. */
+/* Collects the errors and notes about hand-written files, so that all can be shown at once. */
 #pragma once
 
 #include <stdbool.h>
 
 #include "vmm/base/error.h"
 
-/* Further ones are counted but not kept. */
+/* Faults past this many are not stored. Errors among them are still counted. */
 #define FAULTS_KEPT_MAX 1000
 
 struct fault {
@@ -17,9 +17,9 @@ struct fault {
 
 /* All zeros is an empty list. */
 struct faults {
-    const char *file;    /* the one being read, which new faults are put down to; borrowed */
+    const char *file;    /* the file being read, to which new faults belong; borrowed */
     size_t errors;       /* how many were not notes */
-    struct fault *items; /* each file's together, by line */
+    struct fault *items; /* grouped by file, then sorted by line */
     size_t count;
 };
 

@@ -12,7 +12,8 @@ char *fifo_reserve(struct fifo *fifo, size_t size, struct error *err)
 {
     size_t held = fifo_size(fifo);
 
-    /* Moving no more than has been dropped keeps the cost linear. */
+    /* Compact only when that moves no more bytes than were dropped, to keep the total cost
+     * linear. */
     if (fifo->data && fifo->start > 0 && held <= fifo->start) {
         memcpy(fifo->data, fifo->data + fifo->start, held);
         fifo->start = 0;

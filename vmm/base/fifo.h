@@ -17,7 +17,8 @@ static inline size_t fifo_size(const struct fifo *fifo)
     return fifo->end - fifo->start;
 }
 
-/* The oldest bytes. They stay in place, even once dropped, until room is next made. */
+/* The oldest bytes. The pointer stays valid, even after fifo_drop(), until the next fifo_reserve()
+ * or fifo_append(). */
 static inline const char *fifo_front(const struct fifo *fifo)
 {
     return fifo->data ? fifo->data + fifo->start : "";

@@ -125,7 +125,8 @@ void json_append_text(json_object *array, const char *text)
     json_append(array, new_text(text));
 }
 
-/* json-c's own refuses a container that remembers its lines. 2 tells it to leave those behind. */
+/* json-c's default copy refuses a container with user data, such as document.c's line numbers.
+ * Returning 2 tells it to skip the user data. */
 static int copy_part(json_object *source, json_object *parent, const char *key, size_t index,
                      json_object **copy)
 {

@@ -1,4 +1,4 @@
-/* Locks that end with their descriptor, and so with a process that is killed. */
+/* Byte-range file locks. A lock is released when its descriptor closes, even after SIGKILL. */
 #pragma once
 
 #include <stdbool.h>

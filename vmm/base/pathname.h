@@ -10,7 +10,8 @@
  * looking at any file. False if the result does not fit. */
 MUST_CHECK bool pathname_fold(const char *base, const char *path, char out[PATH_MAX]);
 
-/* Like realpath(), but what does not exist yet is folded on to the part that does. */
+/* Like realpath(), but the path need not exist. The missing part is appended to the resolved part,
+ * as by pathname_fold(). */
 MUST_CHECK bool pathname_resolve(const char *path, char out[PATH_MAX]);
 
 /* Whether `path` is `folder` or lies below it. Both are absolute and folded. */

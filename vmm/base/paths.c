@@ -19,7 +19,7 @@ static bool join(char path[PATH_MAX], const char *first, const char *second, con
 
 int paths_shipped(const char *name, char path[PATH_MAX], struct error *err)
 {
-    static const char *const places[] = {"/lib/mayfly/", "/../lib/mayfly/", "/../mayfly/"};
+    static const char *const locations[] = {"/lib/mayfly/", "/../lib/mayfly/", "/../mayfly/"};
     char folder[PATH_MAX] = "";
 
     if (readlink("/proc/self/exe", folder, sizeof(folder) - 1) < 0)
@@ -27,8 +27,8 @@ int paths_shipped(const char *name, char path[PATH_MAX], struct error *err)
     char *slash = strrchr(folder, '/');
     if (slash)
         *slash = '\0';
-    for (size_t i = 0; i < ARRAY_LEN(places); i++) {
-        if (join(path, folder, places[i], name) && access(path, F_OK) == 0)
+    for (size_t i = 0; i < ARRAY_LEN(locations); i++) {
+        if (join(path, folder, locations[i], name) && access(path, F_OK) == 0)
             return 0;
     }
     return fail(err, ERROR_NOT_INSTALLED,
@@ -57,7 +57,7 @@ int paths_state(char path[PATH_MAX], struct error *err)
 
     if (named && *named)
         fits = join(path, named, "", "");
-    else if (data && *data == '/') /* the XDG specification has a relative path ignored */
+    else if (data && *data == '/') /* the XDG specification says to ignore a relative path */
         fits = join(path, data, "/mayfly", "");
     else if (home && *home)
         fits = join(path, home, "/.local/share/mayfly", "");
@@ -66,7 +66,8 @@ int paths_state(char path[PATH_MAX], struct error *err)
     return fits ? 0 : fail_errno(err, "cannot use the state folder");
 }
 
-/* Any other failure than a lack of room shows when the last folder is made. */
+/* Makes the parents of `path`. Fails only for lack of space: other errors show when the caller
+ * makes the last folder. */
 static int make_folders(char *path)
 {
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {

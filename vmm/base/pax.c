@@ -13,7 +13,7 @@
 #define BLOCK 512
 #define EXTENDED_TYPE 'x'
 #define CHUNK (64 * KIB)
-/* Readers bound a header's size. Holes after this many stretches of data are sent as zeros. */
+/* Readers bound a header's size. Holes after this many data extents are sent as zeros. */
 #define EXTENTS_MAX 10000
 
 struct header {
@@ -146,7 +146,7 @@ struct extent {
     off_t end;
 };
 
-/* The first stretch of data at or after `from`; an empty one at the file's end if there is none. */
+/* The first extent of data at or after `from`; an empty one at the file's end if there is none. */
 static struct extent find_data(int fd, off_t from, off_t size)
 {
     /* cppcheck-suppress invalidFunctionArg ; it knows only the three of POSIX */
@@ -159,8 +159,7 @@ static struct extent find_data(int fd, off_t from, off_t size)
     return (struct extent){MIN(start, size), end > start ? MIN(end, size) : size};
 }
 
-/* Lists the stretches of data, and writes them as "START,LENGTH,...". Returns their total length.
- */
+/* Lists the data extents, and writes them as "START,LENGTH,...". Returns their total length. */
 static off_t map_file(int fd, const struct stat *info, struct buffer *extents, struct buffer *map,
                       struct error *err)
 {

@@ -16,7 +16,8 @@ struct pax_entry {
 
 MUST_CHECK int pax_add_attribute(struct buffer *attributes, const char *name, const void *value,
                                  size_t size, struct error *err);
-/* For all but a regular file that has content and is not a hard link. */
+/* Adds an entry that has no content. Use pax_add_file() for a non-empty regular file, unless it is
+ * a hard link. */
 MUST_CHECK int pax_add_entry(struct buffer *out, const struct pax_entry *entry, struct error *err);
 
 /* Called after each piece of content is added, so that the archive can be sent on. */

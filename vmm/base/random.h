@@ -3,6 +3,6 @@
 
 #include <stddef.h>
 
-/* Writes `digits` random lower-case hex digits, an even number, and a NUL. It aborts if the kernel
- * gives none, which only one far older than the jail needs would do. */
+/* Writes `digits` random lower-case hex digits, an even number, and a NUL. Aborts if getrandom()
+ * fails, which happens only on kernels far older than the jail needs. */
 void random_hex(char *text, size_t digits);

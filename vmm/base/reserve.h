@@ -14,7 +14,7 @@
 
 enum reserve_use {
     RESERVE_FOR_RECORDS, /* the audit log, task histories and approvals: may take half */
-    RESERVE_FOR_KEYS,    /* may take all, so a key can be revoked when the log has had its half */
+    RESERVE_FOR_KEYS,    /* may take all, so a key can be revoked after records took half */
 };
 
 /* Makes the reserve in the open state folder, or refills it, if there is room. */

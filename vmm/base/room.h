@@ -18,7 +18,8 @@
 
 #include "vmm/base/error.h"
 
-/* Writers ask for at most this much at a time, which bounds what racing writers can overdraw. */
+/* Writers check at most this much at a time, which bounds how far concurrent writers can
+ * overshoot. */
 #define ROOM_STEP MIB
 
 /* Whether a writer that holds `held` bytes on the file system of `fd` may take `size` more. */

@@ -1,4 +1,4 @@
-/* Fills a large sparse file in the state folder, within the room that room.h allows. */
+/* Fills a large sparse file in the state folder, subject to the free-space rule in room.h. */
 #pragma once
 
 #include "vmm/base/macros.h"

@@ -7,9 +7,9 @@
 #include "vmm/base/macros.h"
 
 #define WORD_MAX 128
-/* A word of up to this length may have one slip, and a longer one two. */
+/* The edit distance may be 1 for a word of up to this length, and 2 for a longer one. */
 #define SHORT_WORD 4
-/* The start of a word stands for it from this length, but ranks below any slip. */
+/* A prefix of at least this length also matches, but ranks below any match by edit distance. */
 #define PREFIX_MIN 3
 #define PREFIX_DISTANCE 3
 
@@ -19,7 +19,7 @@ static bool same(char a, char b)
 }
 
 /* How many letters must be added, dropped, changed, or swapped with a neighbour. */
-static size_t count_slips(const char *a, size_t a_length, const char *b, size_t b_length)
+static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length)
 {
     size_t rows[3][WORD_MAX + 1] = {0};
 
@@ -51,9 +51,9 @@ void suggestion_offer(struct suggestion *suggestion, const char *known)
 
     if (length > WORD_MAX || word_length > WORD_MAX)
         return;
-    size_t distance = count_slips(given, length, word, word_length);
+    size_t distance = edit_distance(given, length, word, word_length);
     if (distance > (length > SHORT_WORD ? 2U : 1U) || distance >= length) {
-        /* A long start may end differently: "approve" is for "approvals". */
+        /* A long prefix may differ in its last letter: "approve" matches "approvals". */
         const size_t start = length > SHORT_WORD ? length - 1 : length;
 
         if (start < PREFIX_MIN || strncasecmp(given, word, start) != 0)

@@ -13,7 +13,7 @@
 
 struct unit {
     const char *name;
-    uint64_t worth;
+    uint64_t amount;
 };
 
 /* Largest first. Each ends with the unit of a bare number. */
@@ -58,11 +58,11 @@ static bool read_term(const char **text, struct term *term)
 }
 
 /* The term in the smallest unit; negative if its word is not a unit. */
-static double term_worth(const struct term *term, const struct unit *units, size_t count)
+static double term_value(const struct term *term, const struct unit *units, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         if (!strcasecmp(term->word, units[i].name))
-            return term->number * (double)units[i].worth;
+            return term->number * (double)units[i].amount;
     }
     return -1;
 }
@@ -78,7 +78,7 @@ int units_parse_size(const char *text, uint64_t *bytes, struct error *err)
             term.word[0] = '\0';
         else if (*term.word && (!strcmp(term.word + 1, "b") || !strcmp(term.word + 1, "ib")))
             term.word[1] = '\0';
-        total = term_worth(&term, sizes, ARRAY_LEN(sizes));
+        total = term_value(&term, sizes, ARRAY_LEN(sizes));
     }
     if (total < 0)
         return fail(err, ERROR_BAD_USAGE, "'%s' is not a size such as 512M or 2G", text);
@@ -95,13 +95,13 @@ int units_parse_duration(const char *text, int64_t *nanoseconds, struct error *e
 
     for (bool first = true; first || *at; first = false) {
         struct term term;
-        /* A bare number stands alone: "1m30" is more likely a slip than a choice. */
-        bool sound = read_term(&at, &term) && (*term.word || (first && !*at));
-        double worth = sound ? term_worth(&term, durations, ARRAY_LEN(durations)) : -1;
-        if (worth < 0)
+        /* A number with no unit must be the only term: "1m30" is probably a mistake. */
+        bool valid = read_term(&at, &term) && (*term.word || (first && !*at));
+        double amount = valid ? term_value(&term, durations, ARRAY_LEN(durations)) : -1;
+        if (amount < 0)
             return fail(err, ERROR_BAD_USAGE, "'%s' is not a duration such as 500ms, 90s, 5m or 1h",
                         text);
-        total += worth;
+        total += amount;
     }
     if (total > (double)DURATION_LIMIT)
         return fail(err, ERROR_BAD_USAGE, "the duration '%s' is over 100 years", text);
@@ -112,8 +112,8 @@ int units_parse_duration(const char *text, int64_t *nanoseconds, struct error *e
 static bool format_whole(struct units_text *out, uint64_t value, const struct unit *unit)
 {
     for (; *unit->name; unit++) {
-        if (value > 0 && value % unit->worth == 0) {
-            snprintf(out->text, sizeof(out->text), "%" PRIu64 "%s", value / unit->worth,
+        if (value > 0 && value % unit->amount == 0) {
+            snprintf(out->text, sizeof(out->text), "%" PRIu64 "%s", value / unit->amount,
                      unit->name);
             return true;
         }

@@ -3,8 +3,8 @@
 
 #include "vmm/base/error.h"
 
-/* Bytes, from "4096", "512M", "1.5GiB": K, M, G or T, in powers of 1024, then "iB" or "B" at will.
- * Zero is accepted. Fails with ERROR_BAD_USAGE, in a message that quotes `text`. */
+/* Bytes, from "4096", "512M", "1.5GiB": K, M, G or T, in powers of 1024, optionally followed by
+ * "iB" or "B". Zero is accepted. Fails with ERROR_BAD_USAGE, in a message that quotes `text`. */
 MUST_CHECK int units_parse_size(const char *text, uint64_t *bytes, struct error *err);
 
 /* Nanoseconds, from "90" (seconds), "1.5s", "1h30m": ms, s, m, h or d. At most 100 years, so that

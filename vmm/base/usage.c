@@ -66,7 +66,7 @@ int usage_fail_option(const struct suggestion *word, const char *command, struct
 int usage_fail_getopt(int found, const struct option *known, char **argv, const char *command,
                       struct error *err)
 {
-    /* Among several letters, optind has not yet passed the word that holds the wrong one. */
+    /* In a group of short options, optind has not yet moved past the argument with the bad one. */
     const char letter[] = {'-', (char)optopt, '\0'};
     const char *given = optopt && optopt < USAGE_FIRST_OPTION ? letter : argv[optind - 1];
     struct suggestion word = {given, .length = strcspn(given, "=")};
