@@ -34,41 +34,42 @@ struct entry {
     gid_t group;
 };
 
-/* Moves a descriptor above the numbers that the program's own will take. */
-static bool lift(int *fd)
+/* Moves a descriptor to JAIL_FDS_MAX or above, clear of the numbers that the program will get. */
+static bool move_fd_up(int *fd)
 {
     if (*fd < 0 || *fd >= JAIL_FDS_MAX)
         return true;
-    int lifted = fcntl(*fd, F_DUPFD_CLOEXEC, JAIL_FDS_MAX);
-    if (lifted >= 0)
-        *fd = lifted;
-    return lifted >= 0;
+    int moved = fcntl(*fd, F_DUPFD_CLOEXEC, JAIL_FDS_MAX);
+    if (moved >= 0)
+        *fd = moved;
+    return moved >= 0;
 }
 
-static int place_descriptors(struct entry *entry, int null, struct error *err)
+static int install_descriptors(struct entry *entry, int null, struct error *err)
 {
     size_t count = entry->spec->fd_count;
     int fds[JAIL_FDS_MAX] = {0};
-    bool placed = lift(&entry->report) && lift(&entry->program) && lift(&entry->landlock);
+    bool ok =
+        move_fd_up(&entry->report) && move_fd_up(&entry->program) && move_fd_up(&entry->landlock);
 
-    for (size_t i = 0; i < count && placed; i++) {
+    for (size_t i = 0; i < count && ok; i++) {
         fds[i] = entry->spec->fds[i] < 0 ? null : entry->spec->fds[i];
-        placed = lift(&fds[i]);
+        ok = move_fd_up(&fds[i]);
     }
-    for (size_t i = 0; i < count && placed; i++)
-        placed = dup2(fds[i], (int)i) >= 0;
-    if (!placed || close_range((unsigned)count, ~0U, CLOSE_RANGE_CLOEXEC) < 0)
+    for (size_t i = 0; i < count && ok; i++)
+        ok = dup2(fds[i], (int)i) >= 0;
+    if (!ok || close_range((unsigned)count, ~0U, CLOSE_RANGE_CLOEXEC) < 0)
         return fail_errno(err, "cannot hand descriptors to the jail");
     return 0;
 }
 
-/* Comes after the change of ids, which clears the signal. If the parent has already died, the
- * report pipe has lost its reader. */
+/* Call this after changing ids, which clears the parent-death signal. The poll detects a parent
+ * that has already died, since the report pipe then has no reader. */
 static int die_with_parent(int report, struct error *err)
 {
-    struct pollfd lifeline = {.fd = report};
+    struct pollfd report_poll = {.fd = report};
 
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) < 0 || poll(&lifeline, 1, 0) != 0)
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) < 0 || poll(&report_poll, 1, 0) != 0)
         return fail_errno(err, "cannot tie the jail to its supervisor");
     return 0;
 }
@@ -109,12 +110,12 @@ static int enter(struct entry *entry, struct error *err)
     /* A session of its own leaves the jail no terminal, and none of the terminal's signals. */
     if (null < 0 || setsid() < 0 || chdir("/") < 0)
         return fail_errno(err, "cannot start the jail");
-    /* A host that runs out of memory should lose a task before anything else. This is advice. */
+    /* Ask the OOM killer to pick a sandbox before anything else. Best effort. */
     if (fd_write_text(AT_FDCWD, "/proc/self/oom_score_adj", "1000") < 0)
         errno = 0;
     if (entry->namespaces && namespaces_set_up(spec, entry->owner, entry->group, err) < 0)
         return -1;
-    if (place_descriptors(entry, fd_take(&null), err) < 0 ||
+    if (install_descriptors(entry, fd_take(&null), err) < 0 ||
         privilege_limit_resources(spec, err) < 0 ||
         privilege_drop(entry->owner, pid, entry->namespaces, err) < 0 ||
         die_with_parent(entry->report, err) < 0 ||
@@ -139,7 +140,7 @@ static pid_t clone_child(unsigned long flags, int *pidfd)
     return pid;
 }
 
-static int attempt(struct entry *entry, struct child *child, struct error *err)
+static int try_spawn(struct entry *entry, struct child *child, struct error *err)
 {
     int ends[2];
     int pidfd = -1;
@@ -176,9 +177,10 @@ static int attempt(struct entry *entry, struct child *child, struct error *err)
     return -1;
 }
 
-/* A jail goes on without a layer only if the host forbids it. A host that has given this process
- * the layer before does not forbid it, whatever its errno says now. */
-static bool broke(enum jail_layer layer, const struct error *failure, struct error *err)
+/* Whether failing to set up `layer` must fail the jail; if so, sets `err`. A jail may do without a
+ * layer only if the host forbids it. If this process has had the layer before, the host does not
+ * forbid it, whatever errno says now. */
+static bool is_fatal(enum jail_layer layer, const struct error *failure, struct error *err)
 {
     const bool forbidden = failure->code == ERROR_LAYER_FORBIDDEN;
 
@@ -202,16 +204,16 @@ static int start(const struct jail_spec *spec, int program, struct child *child,
         .group = getegid(),
     };
 
-    if (landlock < 0 && broke(JAIL_LANDLOCK, &survey->no_landlock, err))
+    if (landlock < 0 && is_fatal(JAIL_LANDLOCK, &survey->no_landlock, err))
         return -1;
     survey->layers = landlock < 0 ? 0 : JAIL_LANDLOCK;
     layers_seen |= survey->layers;
-    if (attempt(&entry, child, &survey->no_namespaces) == 0) {
+    if (try_spawn(&entry, child, &survey->no_namespaces) == 0) {
         survey->layers |= JAIL_NAMESPACES;
         layers_seen |= JAIL_NAMESPACES;
         return 0;
     }
-    if (broke(JAIL_NAMESPACES, &survey->no_namespaces, err))
+    if (is_fatal(JAIL_NAMESPACES, &survey->no_namespaces, err))
         return -1;
     if (spec->needs_hidden_files && landlock < 0)
         return fail(err, ERROR_WEAK_JAIL,
@@ -219,7 +221,7 @@ static int start(const struct jail_spec *spec, int program, struct child *child,
                     "its files from %s ('mayfly doctor' says more)",
                     spec->argv[0]);
     entry.namespaces = false;
-    return attempt(&entry, child, err);
+    return try_spawn(&entry, child, err);
 }
 
 static int start_with_workspace(const struct jail_spec *spec, int program, struct child *child,
@@ -234,7 +236,7 @@ static int start_with_workspace(const struct jail_spec *spec, int program, struc
         .group = getegid(),
     };
 
-    return attempt(&entry, child, err);
+    return try_spawn(&entry, child, err);
 }
 
 int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err)

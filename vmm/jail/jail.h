@@ -43,9 +43,9 @@ struct jail_spec {
     /* Files and folders to show read-only at their own paths, if they exist. Ends with NULL. */
     const char *const *readable;
 
-    /* Not 0 for a program that starts others. It gets that much memory to write in, at
-     * JAIL_WORKSPACE, and a /proc of its own. Such a jail rests on namespaces and has no Landlock,
-     * so it fails with ERROR_LAYER_FORBIDDEN where there are none. */
+    /* Non-zero for a program that starts other programs. It gets a writable tmpfs of this size at
+     * JAIL_WORKSPACE, and its own /proc. Such a jail relies on namespaces and has no Landlock, so
+     * it fails with ERROR_LAYER_FORBIDDEN if the host forbids namespaces. */
     uint64_t workspace_size;
     const char *const *devices; /* with a workspace: paths in /dev. Ends with NULL. */
 
@@ -62,9 +62,9 @@ struct jail_spec {
 /* Returns once the program has been executed, with the layers in force in child->jail_layers. */
 MUST_CHECK int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err);
 
-/* Fails, with the code ERROR_WEAK_JAIL, if this host forbids one of `layers`. After it has
- * succeeded, a jail without a workspace that this process starts has those layers, or does not
- * start. */
+/* Fails, with the code ERROR_WEAK_JAIL, if this host forbids one of `layers`. After a success,
+ * every jail that this process starts either has those layers or fails to start. Jails with a
+ * workspace are the exception. */
 MUST_CHECK int jail_require(unsigned layers, struct error *err);
 
 /* Finds which layers this host allows, by entering a jail that runs nothing. For each one that it

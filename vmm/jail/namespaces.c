@@ -82,7 +82,7 @@ static int enter_empty_root(struct error *err)
     return 0;
 }
 
-static int show(const char *source, const char *absolute_target, struct error *err)
+static int bind_path(const char *source, const char *absolute_target, struct error *err)
 {
     char target[PATH_MAX];
     struct stat info;
@@ -102,7 +102,7 @@ static int show(const char *source, const char *absolute_target, struct error *e
 }
 
 /* The jail has no /proc, so the file itself is mounted where its magic link would be. */
-static int show_descriptor(const struct jail_spec *spec, size_t index, struct error *err)
+static int bind_descriptor(const struct jail_spec *spec, size_t index, struct error *err)
 {
     struct fd_path link = fd_path(spec->fds[index]);
     struct fd_path target = fd_path((int)index);
@@ -110,21 +110,22 @@ static int show_descriptor(const struct jail_spec *spec, size_t index, struct er
 
     if (readlink(link.text, source, sizeof(source) - 1) < 0)
         return fail_errno(err, "cannot read %s", link.text);
-    return show(source, target.text, err);
+    return bind_path(source, target.text, err);
 }
 
-/* Root's jail has an id that the host's node may not admit, so it gets a node of its own. */
-static int show_device(const char *path, struct error *err)
+/* A jail that root starts runs under an id that may lack access to the host's device node, so it
+ * gets its own node. If mknod() fails, the host's node is bind-mounted. */
+static int add_device(const char *path, struct error *err)
 {
     struct stat info;
 
     if (stat(path, &info) == 0 && S_ISCHR(info.st_mode) &&
         mknod(path + 1, S_IFCHR, info.st_rdev) == 0)
         return chmod(path + 1, 0666) < 0 ? fail_errno(err, "cannot show %s in the jail", path) : 0;
-    return show(path, path, err);
+    return bind_path(path, path, err);
 }
 
-/* Before the root is sealed. */
+/* Makes the mount points and mounts /proc, before the root becomes read-only. */
 static int prepare_workspace(struct error *err)
 {
     if (mkdir("dev", 0755) < 0 || mkdir("proc", 0755) < 0 || mkdir("." JAIL_WORKSPACE, 0755) < 0)
@@ -145,7 +146,7 @@ static int add_workspace(const struct jail_spec *spec, struct error *err)
         mount("tmpfs", "dev", "tmpfs", MS_NOSUID | MS_NOEXEC, "mode=755") < 0)
         return namespaces_refused("mount in a namespace", err);
     for (const char *const *device = spec->devices; device && *device; device++) {
-        if (show_device(*device, err) < 0)
+        if (add_device(*device, err) < 0)
             return -1;
     }
     struct mount_attr fixed = {.attr_set = MOUNT_ATTR_RDONLY};
@@ -179,11 +180,11 @@ int namespaces_set_up(const struct jail_spec *spec, uid_t owner, gid_t group, st
         return -1;
     umask(022);
     for (const char *const *path = spec->readable; path && *path; path++) {
-        if (show(*path, *path, err) < 0)
+        if (bind_path(*path, *path, err) < 0)
             return -1;
     }
     for (size_t i = 0; i < spec->fd_count; i++) {
-        if ((spec->reopened & (1U << i)) && show_descriptor(spec, i, err) < 0)
+        if ((spec->reopened & (1U << i)) && bind_descriptor(spec, i, err) < 0)
             return -1;
     }
     if (sethostname("mayfly", strlen("mayfly")) < 0)

@@ -6,7 +6,7 @@
 /* The flags for clone(). Root makes no user namespace: it leaves root by changing its ids. */
 unsigned long namespaces_clone_flags(uid_t owner);
 
-/* Furnishes the new namespaces from inside. `owner` and `group` are the ids outside them. */
+/* Sets up the new namespaces from inside. `owner` and `group` are the ids outside them. */
 MUST_CHECK int namespaces_set_up(const struct jail_spec *spec, uid_t owner, gid_t group,
                                  struct error *err);
 

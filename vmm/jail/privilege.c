@@ -11,7 +11,7 @@
 #define JAIL_ID_BASE 0x7e000000U
 #define THREADS_MAX 256
 
-static bool lower(__rlimit_resource_t resource, rlim_t ceiling)
+static bool lower_limit(__rlimit_resource_t resource, rlim_t ceiling)
 {
     struct rlimit limit;
 
@@ -22,16 +22,16 @@ static bool lower(__rlimit_resource_t resource, rlim_t ceiling)
 }
 
 /* Raw calls: libc's would signal threads that this copy of the process does not have. */
-static bool become(unsigned id)
+static bool set_ids(unsigned id)
 {
     return syscall(SYS_setresgid, id, id, id) == 0 && syscall(SYS_setresuid, id, id, id) == 0;
 }
 
-static int leave_root(pid_t host_pid, struct error *err)
+static int drop_root(pid_t host_pid, struct error *err)
 {
     /* A container may map only the first 65,536 ids. */
     if (syscall(SYS_setgroups, 0, NULL) < 0 ||
-        !(become(JAIL_ID_BASE + (unsigned)host_pid) || (errno == EINVAL && become(NOBODY))))
+        !(set_ids(JAIL_ID_BASE + (unsigned)host_pid) || (errno == EINVAL && set_ids(NOBODY))))
         return fail_errno(err, "cannot give up root (run mayfly as an ordinary user instead)");
     return 0;
 }
@@ -41,13 +41,13 @@ int privilege_drop(uid_t owner, pid_t host_pid, bool namespaces, struct error *e
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
 
-    /* Stops after the last capability, or at once without CAP_SETPCAP. Even then no_new_privs
-     * keeps the bounding set out of reach. */
+    /* The loop ends after the last capability, or at once without CAP_SETPCAP. In that case
+     * no_new_privs still prevents gaining anything in the bounding set. */
     for (unsigned long capability = 0; prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0;)
         capability++;
-    if (owner == 0 && leave_root(host_pid, err) < 0)
+    if (owner == 0 && drop_root(host_pid, err) < 0)
         return -1;
-    if ((owner == 0 ? geteuid() != NOBODY : namespaces) && !lower(RLIMIT_NPROC, THREADS_MAX))
+    if ((owner == 0 ? geteuid() != NOBODY : namespaces) && !lower_limit(RLIMIT_NPROC, THREADS_MAX))
         return fail_errno(err, "cannot limit the jail's threads");
     if (syscall(SYS_capset, &header, none) < 0 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
         return fail_errno(err, "cannot give up privileges");
@@ -58,9 +58,9 @@ int privilege_limit_resources(const struct jail_spec *spec, struct error *err)
 {
     /* A core limit of 1 also stops dumps to a pipe, which a limit of 0 does not. */
     setrlimit(RLIMIT_CORE, &(struct rlimit){1, 1});
-    if (!lower(RLIMIT_CORE, 1) || !lower(RLIMIT_NOFILE, 1024) ||
-        (spec->memory_max && !lower(RLIMIT_AS, spec->memory_max)) ||
-        (spec->file_size_max && !lower(RLIMIT_FSIZE, spec->file_size_max)))
+    if (!lower_limit(RLIMIT_CORE, 1) || !lower_limit(RLIMIT_NOFILE, 1024) ||
+        (spec->memory_max && !lower_limit(RLIMIT_AS, spec->memory_max)) ||
+        (spec->file_size_max && !lower_limit(RLIMIT_FSIZE, spec->file_size_max)))
         return fail_errno(err, "cannot set the jail's resource limits");
     return 0;
 }

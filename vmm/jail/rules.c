@@ -55,7 +55,8 @@ static void print_filter(const char *name, FILE *bpf)
 
 int main(int argc, char **argv)
 {
-    /* Or libseccomp would ask the kernel that runs the build, which an emulator cannot answer. */
+    /* Set the API level, or libseccomp would probe the build machine's kernel, which fails under an
+     * emulator. */
     scmp_filter_ctx context =
         seccomp_api_set(API_WITH_KILL_PROCESS) == 0 ? seccomp_init(rule_set.otherwise) : NULL;
     FILE *bpf = tmpfile();

@@ -1,5 +1,5 @@
-/* The broker, once it has started. It works on the sockets that it is handed, and can neither
- * make one, aim one elsewhere, nor name a file. */
+/* The broker's filter, loaded once it has started. The broker uses the sockets that it is handed.
+ * It cannot create a socket, connect one elsewhere, or open a file. */
 #include <errno.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -18,7 +18,7 @@ static const struct rule rules[] = {
     ALLOW(mremap),
     ALLOW(munmap),
 
-    /* A thread for each connection. clone3()'s flags are out of a filter's sight. */
+    /* A thread for each connection. A filter cannot inspect clone3()'s flags. */
     REFUSE(clone3, ENOSYS),
     ALLOW_IF(clone, ARG_BITS(0, THREAD_FLAGS, THREAD_FLAGS)),
     ALLOW(set_robust_list),
@@ -48,7 +48,7 @@ static const struct rule rules[] = {
     ALLOW(restart_syscall), /* after being stopped and continued */
     ALLOW(exit_group),
 
-    /* What libc tries and does without: time zones, the overcommit setting, the size of memory */
+    /* Optional calls by libc: time zones, the overcommit setting, the size of memory */
     REFUSE(openat, ENOENT),
     REFUSE(newfstatat, ENOENT),
     REFUSE(sysinfo, ENOSYS),

@@ -1,5 +1,6 @@
-/* The image converter, from its first instruction. It computes on the descriptors that it is given,
- * and can name no file, so the filter is enough even where no other layer of the jail is. */
+/* The image converter's filter, loaded before exec. The converter uses only the descriptors that it
+ * is given, and cannot open a file. So this filter is enough even if the jail has no other
+ * layer. */
 #include <errno.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -47,7 +48,7 @@ static const struct rule rules[] = {
     ALLOW(restart_syscall), /* after being stopped and continued */
     ALLOW(exit_group),
 
-    /* What libc tries and does without: its own path, character sets, time zones, entropy */
+    /* Optional calls by libc: its own path, character sets, time zones, entropy */
     REFUSE(readlink, ENOENT),
     REFUSE(readlinkat, ENOENT),
     REFUSE(openat, ENOENT),

@@ -1,7 +1,7 @@
 /*
- * libvirt's embedded driver, and the QEMU that it starts. They make processes, files and Unix
- * sockets, so this lists what is refused: whatever namespaces do not keep apart, and the parts of
- * the kernel that neither needs and that most often have flaws.
+ * The filter for libvirt's embedded driver and the QEMU that it starts. They create processes,
+ * files and Unix sockets, so this is a deny-list. It refuses whatever namespaces do not isolate,
+ * and the kernel interfaces that neither program needs and that most often have flaws.
  */
 #include <errno.h>
 #include <sched.h>

@@ -1,4 +1,4 @@
-/* The monitor while it runs a task. */
+/* The monitor while it runs a guest that will not be saved. */
 #include "vmm/jail/filters/monitor_rules.h"
 
 static const struct rule rules[] = {DEVICE_RULES, KVM_RULES};

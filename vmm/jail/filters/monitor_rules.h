@@ -1,5 +1,5 @@
-/* Rules that the monitor's filters share. Any other call kills it. There is no sendmsg(), with
- * which it could use up the descriptors that its user may have in flight. */
+/* Rules that the monitor's filters share. Any other call kills it. sendmsg() is left out, because
+ * the monitor could use it to exhaust its user's limit on descriptors in flight. */
 #pragma once
 
 #include <linux/futex.h>

@@ -2,8 +2,9 @@
  * QEMU, from its first instruction. Anything else fails with ENOSYS rather than killing, because
  * builds of QEMU and its libraries differ in the optional calls that they try.
  *
- * It must hold with Landlock alone, which misses UDP, Unix sockets, modes, truncation and signals.
- * So nothing here makes a socket or a process, changes a file by name, or signals anyone else.
+ * The filter must be safe with only Landlock beside it, which does not cover UDP, Unix sockets,
+ * modes, truncation and signals. So nothing here makes a socket or a process, changes a file by
+ * name, or signals anyone else.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -18,8 +19,8 @@
      CLONE_NEWCGROUP)
 
 static const struct rule rules[] = {
-    /* The jail's own exec, and no other: one from a second thread would shed the parent-death
-     * signal. The call has no sixth argument, so that carries the key. */
+    /* Allow only the jail's own exec: an exec from a second thread would clear the parent-death
+     * signal. execveat has five arguments, so the unused sixth holds the key. */
     ALLOW_IF(execveat, ARG_IS_EXACTLY(5, SECCOMP_KEY)),
 
     /* The dynamic loader and libc. Limits can be read, but not set. */

@@ -1,4 +1,4 @@
-/* The requests to KVM that differ by architecture. A filter cannot see which register one names. */
+/* The KVM ioctls that differ by architecture. A filter cannot see which register an ioctl names. */
 #pragma once
 
 /* clang-format off */
@@ -15,5 +15,5 @@
     ALLOW_IF(ioctl, ARG_IS(1, KVM_SET_DEVICE_ATTR))
 /* clang-format on */
 
-/* What makes a processor, which no filter allows. */
+/* The ioctl that defines a vCPU's features. No filter allows it. */
 #define IDENTITY_REQUEST KVM_ARM_VCPU_INIT

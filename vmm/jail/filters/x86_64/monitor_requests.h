@@ -1,4 +1,4 @@
-/* The requests to KVM that differ by architecture. */
+/* The KVM ioctls that differ by architecture. */
 #pragma once
 
 /* clang-format off */
@@ -30,5 +30,5 @@
     ALLOW_IF(ioctl, ARG_IS(1, KVM_SET_CLOCK))
 /* clang-format on */
 
-/* What makes a processor, which no filter allows. */
+/* The ioctl that defines a vCPU's features. No filter allows it. */
 #define IDENTITY_REQUEST KVM_SET_CPUID2
