@@ -51,7 +51,7 @@ struct monitor_config {
     uint64_t disk;
     uint32_t can_save;         /* it takes MONITOR_SAVE, or makes a template */
     uint32_t hostile_template; /* the monitor that wrote it had run untrusted code */
-    uint32_t profile;          /* a clone that shows which pages it touches, and runs no task */
+    uint32_t profile;          /* a clone that only records which pages it touches */
     uint32_t working_set;      /* a clone prefetches this one */
     char command_line[512];
 };
@@ -59,7 +59,7 @@ struct monitor_config {
 /* A clone maps each piece of this size of the template's memory that has any data. */
 #define TEMPLATE_GRAIN (2 * MIB)
 
-/* What a rehearsal had touched after each of its commands. */
+/* The pages that a profiling clone had touched after each of its commands. */
 enum {
     WORKING_SET_TRUE,
     WORKING_SET_PYTHON,

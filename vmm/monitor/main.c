@@ -28,8 +28,8 @@ static int prepare_process(const struct monitor_config *config, struct error *er
     /* The write fails instead, which closes a connection or is reported. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
-    /* Keeps the guest's memory out of core dumps, and from the user's other processes. A
-     * rehearsal holds nothing of a task's, and its supervisor must see its page tables. */
+    /* Keeps the guest's memory out of core dumps, and from the user's other processes. A profiling
+     * clone is exempt: it holds no user data, and its supervisor must read its page map. */
     if (prctl(PR_SET_DUMPABLE, config->profile != 0, 0, 0, 0) < 0 ||
         prctl(PR_SET_NAME, "mayfly-monitor") < 0)
         return fail_errno(err, "cannot protect the monitor's memory");
