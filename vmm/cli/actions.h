@@ -26,7 +26,7 @@ struct action {
     const char *description; /* paragraphs */
     const char *examples;
     struct action_option options[ACTION_OPTIONS_MAX];
-    const char *needs; /* what a missing operand is called; NULL if none is needed */
+    const char *needs; /* names the required operand, for errors; NULL if none is required */
     int operands_max;
     int (*run)(const struct action_arguments *arguments, struct error *err);
 };

@@ -10,9 +10,9 @@
 #include "vmm/cli/display.h"
 #include "vmm/supervisor/audit_context.h"
 
-struct showing {
+struct show_state {
     const struct audit_filter *filter;
-    json_object *runs; /* as keys, the ids of the runs whose task, tool and labels pass */
+    json_object *runs; /* a set: the ids of runs that match the task, tool and label filters */
 };
 
 static const char *event_name(size_t index)
@@ -27,7 +27,7 @@ static const char *event_name(size_t index)
     return index < ARRAY_LEN(names) ? names[index] : NULL;
 }
 
-/* `name_at` gives the known names, and then NULL. */
+/* Checks that `given` is a known name. name_at(i) returns the i-th one, or NULL past the last. */
 static int check_known(const char *kind, const char *given, const char *(*name_at)(size_t),
                        struct error *err)
 {
@@ -50,7 +50,7 @@ static int check_known(const char *kind, const char *given, const char *(*name_a
                 known.data);
 }
 
-/* Hex digits, after any tag that a server has put before them. */
+/* A run id ends with hex digits. A server may put a tag before them. */
 static bool is_run_id(const char *id)
 {
     const size_t digits = 2 * (size_t)SANDBOX_ID_BYTES;
@@ -83,7 +83,7 @@ int audit_filter_check(const struct audit_filter *filter, struct error *err)
     return 0;
 }
 
-static bool has(json_object *object, const char *key, const char *wanted)
+static bool field_matches(json_object *object, const char *key, const char *wanted)
 {
     const char *text = json_get_text(object, key);
 
@@ -95,34 +95,38 @@ static bool has_label(json_object *record, const char *label)
     size_t length = strcspn(label, "=");
     SCOPED_FREE char *key = strndup(label, length);
 
-    return key && has(json_get(record, "labels", json_type_object), key, label + length + 1);
+    return key &&
+           field_matches(json_get(record, "labels", json_type_object), key, label + length + 1);
 }
 
-/* A run's later records may leave out its task, tool and labels, so they go by its request. */
-static bool run_passes(const struct showing *showing, json_object *record)
+/* Applies the task, tool and label filters. A run's later records may omit those fields, so the
+ * match on its "request" record is remembered for them. */
+static bool run_passes(const struct show_state *show_state, json_object *record)
 {
-    const struct audit_filter *filter = showing->filter;
+    const struct audit_filter *filter = show_state->filter;
     const char *id = json_get_text(record, "id");
 
     if (!filter->task && !filter->tool && !filter->label)
         return true;
-    const bool matches = has(record, "task", filter->task) && has(record, "tool", filter->tool) &&
+    const bool matches = field_matches(record, "task", filter->task) &&
+                         field_matches(record, "tool", filter->tool) &&
                          (!filter->label || has_label(record, filter->label));
     if (!id)
         return matches;
     if (matches)
-        json_set_flag(showing->runs, id, true);
-    else if (has(record, "event", "request"))
-        json_object_object_del(showing->runs, id);
-    return json_get_flag(showing->runs, id);
+        json_set_flag(show_state->runs, id, true);
+    else if (field_matches(record, "event", "request"))
+        json_object_object_del(show_state->runs, id);
+    return json_get_flag(show_state->runs, id);
 }
 
-static bool passes(const struct showing *showing, json_object *record, const char *time)
+static bool passes(const struct show_state *show_state, json_object *record, const char *time)
 {
-    const struct audit_filter *filter = showing->filter;
+    const struct audit_filter *filter = show_state->filter;
 
-    return run_passes(showing, record) && has(record, "id", filter->id) &&
-           has(record, "event", filter->event) && has(record, "status", filter->status) &&
+    return run_passes(show_state, record) && field_matches(record, "id", filter->id) &&
+           field_matches(record, "event", filter->event) &&
+           field_matches(record, "status", filter->status) &&
            strcmp(time, filter->since.text) >= 0 &&
            (!*filter->until.text || strcmp(time, filter->until.text) <= 0);
 }
@@ -137,10 +141,10 @@ static bool is_empty(json_object *value)
 static void print_record(json_object *record)
 {
     static const char *const heading[] = {"time", "id", "event", NULL};
-    static const char *const seal[] = {"version", "seq", "key", "prev", "hash", NULL};
-    /* Events of a call repeat these, and its request shows them. */
+    static const char *const chain_fields[] = {"version", "seq", "key", "prev", "hash", NULL};
+    /* A run's events repeat these fields, so print them only for its "request" event. */
     static const char *const repeated[] = {"caller", "labels", "retention", NULL};
-    bool is_request = has(record, "event", "request") || !json_get_text(record, "id");
+    bool is_request = field_matches(record, "event", "request") || !json_get_text(record, "id");
 
     for (const char *const *key = heading; *key; key++) {
         json_object *value = json_get(record, *key, json_type_string);
@@ -151,7 +155,7 @@ static void print_record(json_object *record)
             putchar('-');
     }
     json_object_object_foreach (record, key, value) {
-        if (is_empty(value) || text_list_has(heading, key) || text_list_has(seal, key) ||
+        if (is_empty(value) || text_list_has(heading, key) || text_list_has(chain_fields, key) ||
             (!is_request && text_list_has(repeated, key)))
             continue;
         putchar(' ');
@@ -164,7 +168,7 @@ static void print_record(json_object *record)
 
 static int show_line(void *context, const struct audit_line *line, struct error *err)
 {
-    const struct showing *showing = context;
+    const struct show_state *show_state = context;
     SCOPED_JSON json_object *record = json_parse_object(line->text, line->size, err);
     const char *time = json_get_text(record, "time");
 
@@ -173,8 +177,8 @@ static int show_line(void *context, const struct audit_line *line, struct error 
                   "%s: line %" PRIu64 " is torn or damaged, and is left out", line->file,
                   line->number);
         fprintf(stderr, "mayfly: %s\n", err->message);
-    } else if (passes(showing, record, time)) {
-        (showing->filter->json ? display_json : print_record)(record);
+    } else if (passes(show_state, record, time)) {
+        (show_state->filter->json ? display_json : print_record)(record);
     }
     return ferror(stdout) ? fail_errno(err, "cannot write to standard output") : 0;
 }
@@ -182,7 +186,7 @@ static int show_line(void *context, const struct audit_line *line, struct error 
 int audit_show(const char *path, const struct audit_filter *filter, struct error *err)
 {
     SCOPED_JSON json_object *runs = json_new_object();
-    struct showing showing = {filter, runs};
+    struct show_state show_state = {filter, runs};
 
-    return audit_read(path, show_line, &showing, err);
+    return audit_read(path, show_line, &show_state, err);
 }

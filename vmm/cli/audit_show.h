@@ -4,7 +4,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/error.h"
 
-/* Whatever is NULL or empty lets every event pass. */
+/* A member that is NULL or empty matches every event. */
 struct audit_filter {
     const char *id;
     const char *task;
@@ -13,10 +13,10 @@ struct audit_filter {
     const char *status;
     const char *label; /* KEY=VALUE */
     struct calendar_text since;
-    struct calendar_text until; /* the last moment that passes */
-    bool json;                  /* print the records themselves */
+    struct calendar_text until; /* inclusive */
+    bool json;                  /* print each record as JSON */
 };
 
-/* Refuses a value that no record could have, which would otherwise show nothing in silence. */
+/* Rejects a filter that no record could match, so that a typo does not just print nothing. */
 MUST_CHECK int audit_filter_check(const struct audit_filter *filter, struct error *err);
 MUST_CHECK int audit_show(const char *path, const struct audit_filter *filter, struct error *err);

@@ -1,4 +1,4 @@
-/* Prints what others wrote, so that it cannot steer a terminal or hide from its reader. */
+/* Prints untrusted text, with terminal control codes and invisible characters escaped. */
 #pragma once
 
 #include "vmm/base/json.h"

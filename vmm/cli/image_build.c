@@ -9,7 +9,7 @@
 #include "vmm/cli/run_console.h"
 #include "vmm/image/store.h"
 
-/* Defines an option's `apply`, which hands it to the options of `mayfly image`. */
+/* Defines an option's `apply` function, which forwards the value to image_arguments_take(). */
 #define FORWARD(function, name)                                                                    \
     static int function(struct run_options *options, const char *value, struct error *err)         \
     {                                                                                              \
@@ -77,9 +77,9 @@ static int prepare(struct run_options *options, int argc, char **argv, struct er
     return options->request.layer < 0 ? -1 : 0;
 }
 
-/* Returns the new image's record. */
-static json_object *keep(const struct run_options *options, const struct sandbox_result *result,
-                         struct error *err)
+/* Stores the command's changes as a new image, and returns that image's record. */
+static json_object *store_image(const struct run_options *options,
+                                const struct sandbox_result *result, struct error *err)
 {
     const struct image_arguments *arguments = options->context;
     SCOPED_IMAGE struct image base = IMAGE_NONE;
@@ -94,7 +94,7 @@ static json_object *keep(const struct run_options *options, const struct sandbox
     return image_derive(options->operand, &base, options->request.layer, &arguments->options, err);
 }
 
-/* With --json, the task's result gains the new image's record. */
+/* With --json, prints the run's result with the new image's record added as "built". */
 static int report_built(const struct run_options *options, const struct sandbox_result *result,
                         json_object *built, struct error *err)
 {
@@ -122,7 +122,7 @@ int image_build_main(int argc, char **argv, struct error *err)
         run_console_start(&options, &result);
     /* A dry run is ok, but starts no command. */
     if (status == 0 && sandbox_result_is_ok(&result) && result.process.started_at) {
-        SCOPED_JSON json_object *built = keep(&options, &result, err);
+        SCOPED_JSON json_object *built = store_image(&options, &result, err);
 
         if (built)
             return report_built(&options, &result, built, err);

@@ -80,10 +80,10 @@ static int set_command(json_object *settings, const char *key, const char *text,
         return 0;
     }
     SCOPED_JSON json_object *words = NULL;
-    bool sound = document_parse(text, strlen(text), &words, err) == 0;
-    for (size_t i = 0; sound && i < json_object_array_length(words); i++)
-        sound = json_text(json_object_array_get_idx(words, i));
-    if (!sound)
+    bool valid = document_parse(text, strlen(text), &words, err) == 0;
+    for (size_t i = 0; valid && i < json_object_array_length(words); i++)
+        valid = json_text(json_object_array_get_idx(words, i));
+    if (!valid)
         return fail(err, ERROR_BAD_USAGE, "%s is not a JSON array of strings", text);
     json_set(settings, key, json_object_get(words));
     return 0;

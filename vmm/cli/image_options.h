@@ -30,7 +30,7 @@ MUST_CHECK int image_arguments_take(struct image_arguments *arguments, const cha
 /* Prints the section of --help for the options among `allowed`. */
 void image_options_print(int allowed);
 
-/* Reads the options among `allowed`, wherever they stand. Returns the index in argv, which it
- * reorders, of the first operand. `command` is the words after "mayfly". */
+/* Parses the options in `allowed`, which may come before or after operands. Reorders argv, and
+ * returns the index of the first operand. `command` is the words after "mayfly". */
 MUST_CHECK int image_arguments_parse(struct image_arguments *arguments, int allowed,
                                      const char *command, int argc, char **argv, struct error *err);

@@ -10,9 +10,10 @@
 #include "vmm/base/version.h"
 #include "vmm/cli/command.h"
 
-/* Undoes what a caller may have left: a closed standard descriptor would be taken by the next
- * file opened, and an ignored SIGCHLD would lose our children's statuses. */
-static int settle_process(struct error *err)
+/* Resets process state inherited from the caller. If a standard descriptor were closed, the next
+ * file opened would take its number. If SIGCHLD were ignored, children's exit statuses would be
+ * lost. */
+static int reset_inherited_state(struct error *err)
 {
     struct rlimit files;
 
@@ -22,7 +23,8 @@ static int settle_process(struct error *err)
     }
     signal(SIGCHLD, SIG_DFL);
 
-    /* The soft limit also caps the descriptors in flight from all of this user's processes. */
+    /* Raise the soft limit. It also caps the descriptors in flight over Unix sockets, counted
+     * across all of this user's processes. */
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
         files.rlim_cur = files.rlim_max;
         setrlimit(RLIMIT_NOFILE, &files);
@@ -75,7 +77,8 @@ static int run_command(int argc, char **argv, struct error *err)
                 (int)word.length, argv[0]);
 }
 
-/* mayfly help [COMMAND [ACTION]]. `run` would take a second word for the command to run. */
+/* mayfly help [COMMAND [ACTION]]. An ACTION after `run` is refused, because `run` would execute it
+ * as a command. */
 static int help(char **topic, struct error *err)
 {
     static char option[] = "--help";
@@ -106,7 +109,7 @@ static int dispatch(int argc, char **argv, struct error *err)
 int main(int argc, char **argv)
 {
     struct error err = {0};
-    int status = settle_process(&err);
+    int status = reset_inherited_state(&err);
 
     if (status == 0)
         status = dispatch(argc, argv, &err);

@@ -20,16 +20,17 @@ static int cancel_event = -1;
 static int resize_event = -1;
 static volatile sig_atomic_t fatal_signal;
 static volatile sig_atomic_t is_raw;
-static struct termios usual_modes;
+static struct termios saved_modes;
 
 static void restore_terminal(void)
 {
     if (is_raw)
-        tcsetattr(STDIN_FILENO, TCSANOW, &usual_modes);
+        tcsetattr(STDIN_FILENO, TCSANOW, &saved_modes);
     is_raw = false;
 }
 
-/* Dying of the signal, rather than exiting, is what tells a shell to stop its script too. */
+/* Re-raises the signal. A shell stops its script only if the command was killed by the signal, not
+ * if it exited. */
 static void die_of_signal(int alarm_signal)
 {
     (void)alarm_signal;
@@ -54,7 +55,7 @@ static void on_fatal_signal(int number)
         return;
     fatal_signal = number;
     notify(cancel_event);
-    /* For a step that cannot be cancelled. The VM dies with this process in any case. */
+    /* Die after 1 s if the current step cannot be cancelled. The VM dies with this process. */
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = die_of_signal}, NULL);
     alarm(1);
 }
@@ -86,7 +87,7 @@ static int catch_signals(struct sandbox_request *request, struct error *err)
     handle(SIGINT, on_fatal_signal);
     handle(SIGTERM, on_fatal_signal);
     handle(SIGQUIT, on_fatal_signal);
-    /* nohup has asked for this one to be ignored. */
+    /* Leave SIGHUP ignored if it already is, as under nohup. */
     if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN)
         handle(SIGHUP, on_fatal_signal);
     sigemptyset(&none);
@@ -98,9 +99,9 @@ static int catch_signals(struct sandbox_request *request, struct error *err)
 static void enter_raw_mode(void *context)
 {
     (void)context;
-    if (tcgetattr(STDIN_FILENO, &usual_modes) < 0)
+    if (tcgetattr(STDIN_FILENO, &saved_modes) < 0)
         return;
-    struct termios raw = usual_modes;
+    struct termios raw = saved_modes;
     cfmakeraw(&raw);
     is_raw = true;
     tcsetattr(STDIN_FILENO, TCSANOW, &raw);
@@ -202,7 +203,8 @@ static void print_decision(json_object *decision)
     }
 }
 
-/* Clients often hide a proxy's reason, so a command that has failed gets it repeated. */
+/* Prints the egress denials of a command that failed, because HTTP clients often hide the proxy's
+ * reason. */
 static void print_denials(const struct sandbox_result *result)
 {
     const size_t count = result->denials ? json_object_array_length(result->denials) : 0;
@@ -230,8 +232,8 @@ static void print_skipped_path(void *context, const struct skipped_path *skipped
 void run_console_print_skipped(const struct run_options *options,
                                const struct sandbox_result *result)
 {
-    /* The document has the same list. It is the only report of mayfly's own errors, and with 2>&1
-     * these lines would spoil it. */
+    /* The JSON result has the same list, so omit these lines in two cases. After an error of
+     * mayfly's own, the JSON is the only report. With 2>&1, they would corrupt the JSON. */
     if (options->json && (sandbox_result_has_error(result) || outputs_are_one_file()))
         return;
     size_t more = sandbox_result_each_skipped(result, SKIPPED_SHOWN, print_skipped_path, NULL);

@@ -9,7 +9,7 @@
 
 int word_list_add(struct word_list *list, const char *word, struct error *err)
 {
-    /* It is full, with its NULL, whenever the count is a power of two. */
+    /* The array, with its final NULL, is full whenever the count is 0 or a power of two. */
     if (powerof2(list->count)) {
         const char **grown = reallocarray(list->words, 2 * list->count + 2, sizeof(*grown));
         if (!grown)
@@ -50,7 +50,8 @@ static int read_text(const char **text, const char *value, struct error *err)
     return *value ? 0 : fail(err, ERROR_BAD_USAGE, "the value is empty");
 }
 
-/* For what binds the caller: words added after an orchestrator's own must not replace them. */
+/* For options that restrict the caller, such as --policy. Repeating one is an error, so arguments
+ * appended after an orchestrator's own cannot override them. */
 static int read_once(const char **text, const char *value, struct error *err)
 {
     return *text ? fail(err, ERROR_BAD_USAGE, "it is given twice") : read_text(text, value, err);
@@ -209,7 +210,7 @@ static bool is_left_out(const struct run_syntax *syntax, const struct run_option
     return false;
 }
 
-/* The options that a command takes, its own first, and then NULL. *index starts at 0. */
+/* Iterates over a command's options, its own first. Start *index at 0. Returns NULL at the end. */
 static const struct run_option *next_option(const struct run_syntax *syntax, size_t *index)
 {
     size_t own = 0;
@@ -253,7 +254,7 @@ static int fail_unknown(const struct run_syntax *syntax, const char *given, size
     return usage_fail_option(&word, syntax->command, err);
 }
 
-static bool is_called(const char *name, const char *word, size_t length)
+static bool name_equals(const char *name, const char *word, size_t length)
 {
     return name && strlen(name) == length && !strncmp(name, word, length);
 }
@@ -270,8 +271,8 @@ static int take_option(struct run_options *options, const struct run_syntax *syn
 
     do
         option = next_option(syntax, &index);
-    while (option && !is_called(option->name, word, length) &&
-           !is_called(option->alias, word, length));
+    while (option && !name_equals(option->name, word, length) &&
+           !name_equals(option->alias, word, length));
     if (!option)
         return fail_unknown(syntax, word, length, err);
     if (value && !option->value)
@@ -284,7 +285,8 @@ static int take_option(struct run_options *options, const struct run_syntax *syn
     return option->apply(options, value, err) < 0 ? fail_within(err, "%s", option->name) : 0;
 }
 
-/* A mistake must be reported in the form that was asked for, wherever that was asked. */
+/* After a usage error, looks for --json in the remaining arguments, so that the error is still
+ * reported as JSON. */
 static void find_json(struct run_options *options, char **rest)
 {
     for (; *rest && strcmp(*rest, "--") != 0; rest++)

@@ -1,4 +1,4 @@
-/* The options that describe a task, shared by the commands that run one. */
+/* The options that describe a sandbox, shared by the commands that start one. */
 #pragma once
 
 #include "vmm/base/buffer.h"
@@ -33,7 +33,7 @@ struct run_syntax {
     unsigned groups;
     const struct run_option *own; /* ends with a NULL name; may be NULL */
     bool takes_operand;           /* one word, such as a name, among the options */
-    const char *const *without;   /* shared options of `groups` that it lacks; ends with NULL */
+    const char *const *without;   /* shared options to leave out; ends with NULL */
 };
 
 /* Strings from argv, ending with NULL. */
@@ -67,13 +67,14 @@ void run_options_free(struct run_options *options);
 #define SCOPED_RUN_OPTIONS SCOPED(run_options_free)
 
 /*
- * Reads argv[1] onwards. The command starts after "--", or at the first word that is neither an
- * option nor the operand. `json` is right even after a failure. With --help it prints the help,
+ * Parses argv[1] onwards. The command starts after "--", or at the first word that is neither an
+ * option nor the operand. `json` is set correctly even on failure. With --help it prints the help,
  * sets `help` and succeeds.
  */
 MUST_CHECK int run_options_parse(struct run_options *options, const struct run_syntax *syntax,
                                  int argc, char **argv, struct error *err);
 
-/* Loads the policy, opens the host's ends of --in, --out and --changes, and puts them in the
- * request. */
+/* Loads the policy, opens the host paths of --in, --out and --changes, and puts them in the
+ * request. If a path cannot be opened, the error is deferred in `unopened`, so that the policy
+ * decides first. */
 MUST_CHECK int run_options_open(struct run_options *options, struct error *err);

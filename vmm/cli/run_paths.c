@@ -7,7 +7,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/cli/run_options.h"
 
-#define TASK_FOLDER "/task"
+#define DEFAULT_GUEST_FOLDER "/task"
 
 struct path_pair {
     char first[PATH_MAX];
@@ -15,7 +15,7 @@ struct path_pair {
     bool has_second;
 };
 
-/* Splits at the first colon. One that is part of the first path is written "\:". */
+/* Splits at the first colon. A colon that is part of the first path is written "\:". */
 static int split(const char *text, struct path_pair *pair, struct error *err)
 {
     char *end = pair->first;
@@ -38,8 +38,9 @@ static int split(const char *text, struct path_pair *pair, struct error *err)
     return 0;
 }
 
-/* A host file may have colons in its name, as times do: the shortest path that exists is meant.
- * A longer one, such as ".:/task/p", may be a link that an earlier task made inside that path. */
+/* A host path may contain colons, as in a timestamp, so split after the shortest prefix that
+ * exists. A longer one, such as ".:/task/p", could be a symlink that an earlier run created inside
+ * the shorter path. */
 static void prefer_existing(const char *text, struct path_pair *pair)
 {
     char host[PATH_MAX];
@@ -69,7 +70,7 @@ static void base_name(const char *path, char name[PATH_MAX])
     snprintf(name, PATH_MAX, "%.*s", (int)(path + end - start), start);
 }
 
-/* Makes `guest` the folder that the input goes into, under its own name. */
+/* Treats input->guest as a folder, and appends the host path's base name to it. */
 static int add_base_name(struct copy_path *input, struct error *err)
 {
     char name[PATH_MAX];
@@ -87,8 +88,8 @@ static int add_base_name(struct copy_path *input, struct error *err)
     return 0;
 }
 
-/* Leaves the names in a place that could not be opened, for the policy to judge. Returns -1. */
-static int name_unopened(struct copy_path *copy_path, const char *host, const char *guest)
+/* Keeps the names of a path that could not be opened, for the policy to check. Returns -1. */
+static int fail_unopened(struct copy_path *copy_path, const char *host, const char *guest)
 {
     if (*host && *guest)
         *copy_path = (struct copy_path){strdup(host), strdup(guest), .fd = -1};
@@ -98,17 +99,17 @@ static int name_unopened(struct copy_path *copy_path, const char *host, const ch
 static int open_input(struct copy_path *input, const char *text,
                       const struct sandbox_request *request, struct error *err)
 {
-    const char *folder = request->tool ? TOOL_INBOX : TASK_FOLDER;
+    const char *folder = request->tool ? TOOL_INBOX : DEFAULT_GUEST_FOLDER;
     struct path_pair pair = {0};
-    char usual[PATH_MAX];
+    char default_guest[PATH_MAX];
 
     if (split(text, &pair, err) < 0)
         return -1;
     prefer_existing(text, &pair);
-    snprintf(usual, sizeof(usual), "%s/%s", folder, pathname_last(pair.first));
+    snprintf(default_guest, sizeof(default_guest), "%s/%s", folder, pathname_last(pair.first));
     if ((request->policy ? copy_path_open_stored_input : copy_path_open_input)(
             input, pair.first, pair.has_second ? pair.second : folder, err) < 0)
-        return name_unopened(input, pair.first, pair.has_second ? pair.second : usual);
+        return fail_unopened(input, pair.first, pair.has_second ? pair.second : default_guest);
     input->lent = request->layer >= 0 && !pair.has_second;
     bool names_folder = input->guest[strlen(input->guest) - 1] == '/' || !strcmp(input->guest, ".");
     if (pair.has_second && (!names_folder || copy_path_is_folder(input)))
@@ -130,7 +131,7 @@ static int open_output(struct copy_path *output, const char *text, bool overwrit
                         text);
     }
     if (copy_path_open_output(output, pair.second, pair.first, overwrite, err) < 0)
-        return name_unopened(output, pair.second, pair.first);
+        return fail_unopened(output, pair.second, pair.first);
     return 0;
 }
 
@@ -143,10 +144,10 @@ static const char *project_folder(const struct sandbox_request *request)
         if (!copy_path_is_folder(&request->inputs[i]))
             continue;
         if (found)
-            return TASK_FOLDER;
+            return DEFAULT_GUEST_FOLDER;
         found = request->inputs[i].guest;
     }
-    return found ? found : TASK_FOLDER;
+    return found ? found : DEFAULT_GUEST_FOLDER;
 }
 
 static int open_changes(struct copy_path *output, const struct run_options *options,
@@ -159,7 +160,7 @@ static int open_changes(struct copy_path *output, const struct run_options *opti
     const char *host = pair.has_second ? pair.second : pair.first;
     const char *guest = pair.has_second ? pair.first : project_folder(&options->request);
     if (copy_path_open_output(output, host, guest, options->overwrite, err) < 0)
-        return name_unopened(output, host, guest);
+        return fail_unopened(output, host, guest);
     if (strcmp(output->rest, ".") != 0 && faccessat(output->fd, output->rest, F_OK, 0) == 0)
         return fail(err, ERROR_BAD_PATH, "--changes needs a folder, and %s is a file", host);
     return 0;

@@ -12,7 +12,7 @@ int stop_signals_watch(struct error *err)
     sigemptyset(&signals);
     sigaddset(&signals, SIGINT);
     sigaddset(&signals, SIGTERM);
-    /* nohup has asked for this one to be ignored. */
+    /* Leave SIGHUP ignored if it already is, as under nohup. */
     if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN)
         sigaddset(&signals, SIGHUP);
     int fd = sigprocmask(SIG_BLOCK, &signals, NULL) < 0 ? -1 : signalfd(-1, &signals, SFD_CLOEXEC);

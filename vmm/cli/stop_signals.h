@@ -2,6 +2,6 @@
 
 #include "vmm/base/error.h"
 
-/* Returns a descriptor that becomes readable on SIGINT, SIGTERM or SIGHUP, which then do nothing
- * else, and ignores SIGPIPE. Call it before making threads, which inherit that. */
+/* Blocks SIGINT, SIGTERM and SIGHUP, and returns a signalfd for them. Also ignores SIGPIPE. Call it
+ * before starting threads, so that they inherit the signal mask. */
 MUST_CHECK int stop_signals_watch(struct error *err);

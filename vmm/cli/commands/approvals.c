@@ -19,8 +19,7 @@ static void print_request(json_object *request)
         fputs("  ", stdout);
         display_text(key, strlen(key));
         fputs(": ", stdout);
-        /* A tool's input is JSON already, and is easier to judge without a second layer of quotes.
-         */
+        /* A tool's input is already JSON text. Print it without quoting it again. */
         if (!strcmp(key, "input") && json_text(value))
             display_text(json_text(value), strlen(json_text(value)));
         else

@@ -62,9 +62,10 @@ static int find_log(const struct action_arguments *arguments, struct policy **po
     return 0;
 }
 
-/* A date stands for the moment that lies `into_day` after its start. */
-static int parse_moment(const char *text, int64_t into_day, struct calendar_text *moment,
-                        struct error *err)
+/* Parses a timestamp, a date, or a duration before now. A date with no time means the start of that
+ * day plus `day_offset`. */
+static int parse_time(const char *text, int64_t day_offset, struct calendar_text *formatted,
+                      struct error *err)
 {
     int64_t time;
 
@@ -77,9 +78,9 @@ static int parse_moment(const char *text, int64_t into_day, struct calendar_text
                         "'%s' is not a time such as 2026-01-31, 2026-01-31T09:30Z or 2h", text);
         time = calendar_now() - time;
     } else if (!strchr(text, ':')) {
-        time += into_day;
+        time += day_offset;
     }
-    *moment = calendar_format(time);
+    *formatted = calendar_format(time);
     return 0;
 }
 
@@ -92,8 +93,8 @@ static int show(const struct action_arguments *arguments, struct error *err)
     struct audit_settings settings;
     char path[PATH_MAX];
 
-    if (parse_moment(own[6], 0, &filter.since, err) < 0 ||
-        parse_moment(own[7], END_OF_DAY, &filter.until, err) < 0 ||
+    if (parse_time(own[6], 0, &filter.since, err) < 0 ||
+        parse_time(own[7], END_OF_DAY, &filter.until, err) < 0 ||
         audit_filter_check(&filter, err) < 0 || find_log(arguments, &policy, &settings, err) < 0 ||
         audit_locate(&settings, path, err) < 0)
         return -1;

@@ -1,4 +1,4 @@
-/* mayfly call: one of the policy's tools. */
+/* mayfly call: runs one of the policy's tools. */
 #include <string.h>
 #include <unistd.h>
 
@@ -36,7 +36,8 @@ static const struct run_syntax syntax = {
     .takes_operand = true,
 };
 
-/* A file is left for the sandbox to read, once the policy has granted it. */
+/* Reads the value of --input. For @FILE it only sets *file: the supervisor reads the file later,
+ * once the policy has allowed that. */
 static int read_input(const char *given, struct buffer *input, const char **file, struct error *err)
 {
     if (*given != '@')

@@ -76,7 +76,7 @@ static void add_layer(json_object *section, const char *name, bool works, const 
     add_finding(section, name, works, works ? effect : detail);
 }
 
-/* Returns the layers in force, or -1 if there can be no jail. */
+/* Returns the jail layers that work, as bits of enum jail_layer, or -1 if no jail can be made. */
 static int examine_jail(json_object *section)
 {
     struct jail_survey survey;
@@ -112,7 +112,7 @@ static int check_engine(const struct engine *engine, int layers, struct error *e
     return 0;
 }
 
-/* Starts the smallest VM that there can be, on the default image. */
+/* Starts a VM of the minimum size, on the default image. */
 static struct vm *start_small_vm(const struct engine *engine, struct error *err)
 {
     SCOPED_IMAGE struct image image = IMAGE_NONE;
@@ -126,7 +126,8 @@ static struct vm *start_small_vm(const struct engine *engine, struct error *err)
     return vm_start(engine, &spec, err);
 }
 
-/* A host can boot a guest and yet fail to restore one, so a clone's agent must answer. */
+/* A host may boot a guest but fail to restore one. So start a clone of a template, and check that
+ * its agent answers. */
 static int try_clone(const struct engine *engine, struct error *err)
 {
     SCOPED_VM struct vm *vm = start_small_vm(engine, err);
@@ -138,7 +139,7 @@ static int try_clone(const struct engine *engine, struct error *err)
     return fail_within(err, "KVM runs a guest, but a clone of a template does not start");
 }
 
-/* Only a running domain shows what libvirt does with one. */
+/* Starts a libvirt domain, because its confinement can be measured only while it runs. */
 static int try_domain(const struct engine *engine, struct confinement *confinement,
                       struct error *err)
 {

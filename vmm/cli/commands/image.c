@@ -8,7 +8,7 @@
 #include "vmm/cli/image_build.h"
 #include "vmm/cli/image_report.h"
 
-#define STORING (IMAGE_OPTION_JSON | IMAGE_OPTION_MAX_SIZE)
+#define STORE_OPTIONS (IMAGE_OPTION_JSON | IMAGE_OPTION_MAX_SIZE)
 
 static int import_image(const struct image_arguments *arguments, char **operands, struct error *err)
 {
@@ -49,23 +49,24 @@ static const struct action {
     const char *name;
     const char *alias;
     const char *operands;
-    int fewest;
-    int most;
+    int operands_min;
+    int operands_max;
     int options;
     int (*run)(const struct image_arguments *arguments, char **operands, struct error *err);
     const char *summary;
     const char *description;
     const char *examples;
 } actions[] = {
-    {"import", "import", " NAME PATH", 2, 2, STORING | IMAGE_OPTION_SELECT | IMAGE_OPTION_SETTING,
-     import_image, "store an image from a file or a folder",
+    {"import", "import", " NAME PATH", 2, 2,
+     STORE_OPTIONS | IMAGE_OPTION_SELECT | IMAGE_OPTION_SETTING, import_image,
+     "store an image from a file or a folder",
      "Stores PATH as the image NAME. PATH is an OCI layout (folder or tar), a 'docker save'\n"
      "tar, or a root file system as a folder, a tar or SquashFS. A tar may be compressed;\n"
      "'-' is standard input.\n",
      "# Take an image from Docker\n"
      "docker save app:1 | mayfly image import app -\n"},
-    {"pull", "pull", " [REGISTRY/]NAME[:TAG][@DIGEST]", 1, 1, STORING | IMAGE_OPTION_PLAIN_HTTP,
-     pull_image, "store an image from a registry",
+    {"pull", "pull", " [REGISTRY/]NAME[:TAG][@DIGEST]", 1, 1,
+     STORE_OPTIONS | IMAGE_OPTION_PLAIN_HTTP, pull_image, "store an image from a registry",
      "Stores an image from a registry. Credentials come from Docker's config file, as\n"
      "'docker login' leaves them.\n",
      "# Fetch an image, or bring it up to date\n"
@@ -96,7 +97,7 @@ static int print_help(void)
     return 0;
 }
 
-static int perform(const struct action *action, int argc, char **argv, struct error *err)
+static int run_action(const struct action *action, int argc, char **argv, struct error *err)
 {
     SCOPED(image_arguments_destroy) struct image_arguments arguments = image_arguments_new();
     char command[32];
@@ -113,7 +114,7 @@ static int perform(const struct action *action, int argc, char **argv, struct er
         usage_print_examples(action->examples);
         return 0;
     }
-    if (argc - first < action->fewest || argc - first > action->most)
+    if (argc - first < action->operands_min || argc - first > action->operands_max)
         return fail(err, ERROR_BAD_USAGE, "usage: mayfly %s [options]%s", command,
                     action->operands);
     return action->run(&arguments, argv + first, err);
@@ -131,7 +132,7 @@ static int image_main(int argc, char **argv, struct error *err)
     struct suggestion word = {argv[1], .length = strlen(argv[1])};
     for (size_t i = 0; i < ARRAY_LEN(actions); i++) {
         if (!strcmp(argv[1], actions[i].name) || !strcmp(argv[1], actions[i].alias))
-            return perform(&actions[i], argc - 1, argv + 1, err);
+            return run_action(&actions[i], argc - 1, argv + 1, err);
         suggestion_offer(&word, actions[i].name);
     }
     suggestion_offer(&word, "build");

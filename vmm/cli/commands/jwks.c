@@ -1,4 +1,4 @@
-/* mayfly jwks: the public keys of tasks' identity tokens. */
+/* mayfly jwks: prints the public keys that verify sandboxes' identity tokens. */
 #include <unistd.h>
 
 #include "vmm/base/paths.h"
@@ -8,7 +8,8 @@
 
 static const struct action action;
 
-/* The gateway has the cryptography, and takes each option's name as an argument. */
+/* Executes the gateway program, which has the signing code. Each option that was given is passed on
+ * by name, without its dashes. */
 static int print_keys(const struct action_arguments *arguments, struct error *err)
 {
     const char *argv[ACTION_OPTIONS_MAX + 3] = {GATEWAY_PROGRAM, "jwks"};

@@ -26,29 +26,30 @@ enum {
     APPROVES,
 };
 
-static const char *locate(const struct action_arguments *arguments, char usual[PATH_MAX],
-                          struct error *err)
+static const char *find_keys_file(const struct action_arguments *arguments,
+                                  char default_path[PATH_MAX], struct error *err)
 {
     const char *named = arguments->values[KEYS];
 
     if (named || (named = setting_from_environment("MAYFLY_KEYS")))
         return named;
     SCOPED_FD int state = paths_open_state(".", err);
-    return state < 0 || keys_default_path(usual, err) < 0 ? NULL : usual;
+    return state < 0 || keys_default_path(default_path, err) < 0 ? NULL : default_path;
 }
 
-/* Its links are kept, so that one which is moved to a new policy takes effect. */
+/* Checks the policy, and stores its absolute path. Symlinks are not resolved, so pointing one at a
+ * new policy takes effect. */
 static int set_policy(json_object *key, const char *path, struct error *err)
 {
     SCOPED_POLICY struct policy *policy = policy_load(path, err);
     SCOPED_BUFFER struct buffer absolute = {0};
-    char here[PATH_MAX] = "";
+    char cwd[PATH_MAX] = "";
 
     if (!policy)
         return -1;
-    if (*path != '/' && !getcwd(here, sizeof(here)))
+    if (*path != '/' && !getcwd(cwd, sizeof(cwd)))
         return fail_errno(err, "cannot tell where %s is", path);
-    if (buffer_printf(&absolute, err, "%s%s%s", here, *here ? "/" : "", path) < 0)
+    if (buffer_printf(&absolute, err, "%s%s%s", cwd, *cwd ? "/" : "", path) < 0)
         return -1;
     json_set_text(key, "policy", absolute.data);
     return 0;
@@ -110,7 +111,7 @@ static int create(const struct action_arguments *arguments, struct error *err)
     const char *const *given = arguments->values;
     SCOPED_JSON json_object *key = json_new_object();
     SCOPED_BUFFER struct buffer secret = {0};
-    char usual[PATH_MAX];
+    char default_path[PATH_MAX];
 
     if (!key_is_name(arguments->operands[0]))
         return fail_name(arguments->operands[0], err);
@@ -123,13 +124,13 @@ static int create(const struct action_arguments *arguments, struct error *err)
         (given[EXPIRES] && set_expiry(key, given[EXPIRES], err) < 0) ||
         (given[APPROVES] && set_approves(key, given[APPROVES], err) < 0))
         return -1;
-    const char *path = locate(arguments, usual, err);
+    const char *path = find_keys_file(arguments, default_path, err);
     if (!path || keys_add(path, key, &secret, err) < 0)
         return -1;
     puts(secret.data);
-    /* So that the key can be revoked when the disk is full. */
+    /* Fill the state folder's reserve file, so that the key can be revoked even on a full disk. */
     struct error ignored;
-    SCOPED_FD int state = path == usual ? paths_open_state(".", &ignored) : -1;
+    SCOPED_FD int state = path == default_path ? paths_open_state(".", &ignored) : -1;
     if (state >= 0)
         reserve_fill(state);
     return 0;
@@ -149,12 +150,12 @@ static void print_key(json_object *key)
 
 static int list(const struct action_arguments *arguments, struct error *err)
 {
-    char usual[PATH_MAX];
-    const char *path = locate(arguments, usual, err);
+    char default_path[PATH_MAX];
+    const char *path = find_keys_file(arguments, default_path, err);
 
     if (!path)
         return -1;
-    const bool none_yet = path == usual && access(path, F_OK) < 0 && errno == ENOENT;
+    const bool none_yet = path == default_path && access(path, F_OK) < 0 && errno == ENOENT;
     SCOPED_JSON json_object *keys = none_yet ? json_new_array() : keys_read(path, err);
     if (!keys)
         return -1;
@@ -171,8 +172,8 @@ static int list(const struct action_arguments *arguments, struct error *err)
 
 static int revoke_key(const struct action_arguments *arguments, struct error *err)
 {
-    char usual[PATH_MAX];
-    const char *path = locate(arguments, usual, err);
+    char default_path[PATH_MAX];
+    const char *path = find_keys_file(arguments, default_path, err);
 
     return path ? keys_revoke(path, arguments->operands[0], err) : -1;
 }

@@ -63,17 +63,17 @@ static bool check_file(const char *path, bool json)
 
 static int check(const struct action_arguments *arguments, struct error *err)
 {
-    const char *usual = setting_from_environment("MAYFLY_POLICY");
+    const char *default_path = setting_from_environment("MAYFLY_POLICY");
     bool json = arguments->values[0];
-    bool sound = true;
+    bool valid = true;
 
-    if (!*arguments->operands && !usual)
+    if (!*arguments->operands && !default_path)
         return fail(err, ERROR_BAD_USAGE, "'mayfly policy check' needs a policy file");
     if (!*arguments->operands)
-        sound = check_file(usual, json);
+        valid = check_file(default_path, json);
     for (char **path = arguments->operands; *path; path++)
-        sound &= check_file(*path, json);
-    return sound ? 0 : EXIT_MAYFLY;
+        valid &= check_file(*path, json);
+    return valid ? 0 : EXIT_MAYFLY;
 }
 
 static int schema(const struct action_arguments *arguments, struct error *err)

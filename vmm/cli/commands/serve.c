@@ -1,4 +1,5 @@
-/* mayfly serve: becomes the server, whose libraries would slow every other command's start. */
+/* mayfly serve: executes mayfly-serve. That is a separate program because loading its libraries
+ * would slow the start of every other command. */
 #include <unistd.h>
 
 #include "vmm/base/paths.h"

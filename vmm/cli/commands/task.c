@@ -1,4 +1,4 @@
-/* mayfly task: lists and forgets the histories that a policy's rules over a task go by. */
+/* mayfly task: lists and clears task histories, which a policy's sequence rules and caps use. */
 #include <stdio.h>
 #include <string.h>
 
@@ -81,7 +81,7 @@ static int forget(const struct action_arguments *arguments, struct error *err)
     SCOPED_HISTORY struct history history = HISTORY_NONE;
     SCOPED_JSON json_object *found = history_find(&history, task, arguments->values[KEY], err);
 
-    /* The record comes first, so that no rule is lifted without one. */
+    /* Write the audit record first, so that a history is never cleared without one. */
     if (!found || record_forgetting(arguments, found, err) < 0 || history_remove(&history, err) < 0)
         return fail_within(err, "cannot forget the task '%.300s'", task);
     fputs("forgot ", stdout);

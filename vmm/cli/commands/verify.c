@@ -1,4 +1,4 @@
-/* mayfly verify: becomes the verifier, and names this very program as the one to test. */
+/* mayfly verify: executes mayfly-verify, passing this program's path as the mayfly to test. */
 #include <string.h>
 #include <unistd.h>
 
