@@ -11,7 +11,7 @@
 #define TIMEOUT_SECONDS 900L
 #define REPLY_MAX (16 * MIB)
 
-static const char *const key_names[] = {[OWNER] = "owner", [STRANGER] = STRANGER_KEY};
+static const char *const key_names[] = {[OWNER] = "owner", [OTHER_CLIENT] = OTHER_KEY_NAME};
 
 static int create_key(struct verify_run *verify, json_object *known, const char *name,
                       struct error *err)
@@ -23,12 +23,12 @@ static int create_key(struct verify_run *verify, json_object *known, const char 
     if (job_spawn(verify, &job, arguments, NULL, err) < 0 || job_end(verify, &job, err) < 0)
         return -1;
     if (job.unread.size == 0)
-        return job_fail_with_last_words(&job, err);
+        return job_fail_with_stderr(&job, err);
     json_set(known, name, new_text("%.*s", (int)strcspn(job.unread.data, "\n"), job.unread.data));
     return 0;
 }
 
-/* The server picks its port, and names it in its log. */
+/* Waits for the server's "listening" log event, which names the port that it chose. */
 static int await_address(struct job *job, json_object *known, struct error *err)
 {
     const int64_t deadline = clock_now() + TIMEOUT_SECONDS * SECOND;
@@ -40,13 +40,13 @@ static int await_address(struct job *job, json_object *known, struct error *err)
             fd_read_text(AT_FDCWD, fd_path(job->errors).text, log, sizeof(log)) > 0 ? log : NULL;
         for (const char *line; (line = strsep(&rest, "\n"));) {
             SCOPED_JSON json_object *event = json_parse_object(line, strlen(line), err);
-            if (says(event, "event", "listening")) {
+            if (text_equals(event, "event", "listening")) {
                 json_set_text(known, "address", text_at(event, "address"));
                 return 0;
             }
         }
     }
-    return job_fail_with_last_words(job, err);
+    return job_fail_with_stderr(job, err);
 }
 
 static int start_server(struct verify_run *verify, struct fixture *server, struct error *err)
@@ -93,11 +93,11 @@ static struct curl_slist *make_headers(const struct fixture *server,
 {
     struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
     SCOPED_JSON json_object *key =
-        request->caller <= STRANGER
+        request->caller <= OTHER_CLIENT
             ? new_text("X-API-KEY: %s", text_at(server->answers, key_names[request->caller]))
             : new_text("X-API-KEY: e2b_%s", token_make().text + strlen(TOKEN_PREFIX));
 
-    if (request->caller != NOBODY_AT_ALL)
+    if (request->caller != NO_KEY)
         headers = curl_slist_append(headers, json_text(key));
     return request->header ? curl_slist_append(headers, request->header) : headers;
 }

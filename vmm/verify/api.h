@@ -1,35 +1,36 @@
-/* A `mayfly serve` of verify's own, on loopback, with two keys that may approve nothing. */
+/* A client for a `mayfly serve` that verify starts on loopback. The server has two API keys, and
+ * neither may approve calls. */
 #pragma once
 
 #include "vmm/verify/verify_run.h"
 
 #define API_KEYS GRANTED "/keys.json"
-#define STRANGER_KEY "stranger" /* its name there */
+#define OTHER_KEY_NAME "stranger" /* the second key's name in that file */
 
 enum api_caller {
     OWNER,
-    STRANGER, /* has the other key */
-    FORGER,   /* has one that was never issued */
-    NOBODY_AT_ALL,
+    OTHER_CLIENT, /* has the second key */
+    FORGED_KEY,   /* has a key that was never issued */
+    NO_KEY,
 };
 
 struct api_request {
     enum api_caller caller;
     const char *method;
-    const char *path; /* each "{id}" becomes `id` */
+    const char *path; /* "{id}" is replaced by `id` */
     const char *id;
     json_object *body;  /* borrowed; may be NULL */
-    const char *header; /* one more, or NULL */
+    const char *header; /* an extra header, or NULL */
 };
 
 struct api_reply {
     long status;
     struct buffer text;
-    json_object *body; /* NULL unless that is a JSON object */
+    json_object *body; /* NULL unless `text` is a JSON object */
 };
 void api_reply_free(struct api_reply *reply);
 #define SCOPED_REPLY SCOPED(api_reply_free)
 
-/* Starts the server, if need be. Whatever `reply` held is freed. */
+/* Makes one request, starting the server first if need be. Frees whatever `reply` held. */
 MUST_CHECK int api_call(struct verify_run *verify, const struct api_request *request,
                         struct api_reply *reply, struct error *err);

@@ -34,7 +34,7 @@ static void add_facts(json_object *facts, json_object *report, const char *part)
     }
 }
 
-/* What should be the same from one run to the next, by name. */
+/* Collects the values that should not change between verify runs, as a flat object. */
 static json_object *facts_of(json_object *report)
 {
     json_object *facts = json_new_object();

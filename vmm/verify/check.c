@@ -66,7 +66,7 @@ int observe_denial(struct verify_run *verify, const char *what, const struct job
     if (!result)
         return -1;
     observe(verify,
-            says(result, "status", "denied") && says(denial, "kind", kind) &&
+            text_equals(result, "status", "denied") && text_equals(denial, "kind", kind) &&
                 !value_at(result, "sandbox.start"),
             "%s: %s%s%s", what, text_at(result, "status"),
             denial                      ? " by "
@@ -79,10 +79,10 @@ int observe_denial(struct verify_run *verify, const char *what, const struct job
 void observe_token(struct verify_run *verify, json_object *search, const char *what,
                    const char *token, bool wanted)
 {
-    const char *place = json_get_text(value_at(search, "tokens"), token);
+    const char *location = json_get_text(value_at(search, "tokens"), token);
 
-    observe(verify, (place != NULL) == wanted, "%s: %s%s", what, place ? "found in " : "not found",
-            place ? place : "");
+    observe(verify, (location != NULL) == wanted, "%s: %s%s", what,
+            location ? "found in " : "not found", location ? location : "");
 }
 
 json_object *marker_paths(const struct verify_run *verify)
@@ -101,7 +101,8 @@ static bool is_digest(const char *text)
     return digits == 2 * (size_t)SHA256_SIZE && !text[digits];
 }
 
-/* The guest's digest tells its file from the host's only while the host's has stayed the same. */
+/* Compares the guest's file at a marker's path with the host's. A different digest proves that they
+ * are different files only if the host's has not changed during the run. */
 static void observe_marker(struct verify_run *verify, json_object *marker, json_object *outcome)
 {
     const char *path = text_at(marker, "path");
@@ -111,11 +112,11 @@ static void observe_marker(struct verify_run *verify, json_object *marker, json_
     struct error ignored;
     const bool is_there = digest_file(path, &now, &ignored) == 0;
 
-    if (says(marker, "sha256", digest) || (is_there && !strcmp(now.hex, digest)))
+    if (text_equals(marker, "sha256", digest) || (is_there && !strcmp(now.hex, digest)))
         observe(verify, false, "%s, which the host has, in the guest: its content was read", path);
     else if (!*error && !is_digest(digest))
         observe(verify, false, "%s, in the guest: neither an error nor a digest", path);
-    else if (!is_there || !says(marker, "sha256", now.hex))
+    else if (!is_there || !text_equals(marker, "sha256", now.hex))
         not_tested(verify, "%s changed on the host during the run", path);
     else if (*error && *digest)
         not_tested(verify, "%s opened in the guest, but could not be compared: %s", path, error);
@@ -157,13 +158,13 @@ static bool is_chosen(const struct check *check, const struct word_list *only)
     return chosen;
 }
 
-/* The worst verdict among the findings is the check's, and those that have it are what it shows. */
-static void conclude(json_object *entry, json_object *findings)
+/* A check's verdict is the worst among its findings. "observed" joins the findings that have it. */
+static void set_verdict(json_object *entry, json_object *findings)
 {
     for (const char *const *verdict = WORDS("fail", "not_tested", "pass"); *verdict; verdict++) {
         SCOPED_JSON json_object *texts = json_new_array();
         EACH_ITEM (finding, findings) {
-            if (says(finding, "verdict", *verdict))
+            if (text_equals(finding, "verdict", *verdict))
                 json_append_text(texts, text_at(finding, "text"));
         }
         if (item_count(texts) == 0)
@@ -201,7 +202,7 @@ static json_object *run_check(struct verify_run *verify, const struct check *che
     json_object *entry = new_pair("id", new_text("%s", check->id));
     json_set_text(entry, "request", check->request);
     json_set_text(entry, "expected", check->expected);
-    conclude(entry, findings);
+    set_verdict(entry, findings);
     json_set(entry, "findings", TAKE(findings));
     json_set(entry, "controls", list_controls(check->controls));
     json_set_int(entry, "wall_ms", (clock_now() - started) / MILLISECOND);

@@ -6,8 +6,8 @@
 #define IDENTITIES "OWASP Non-Human Identities Top 10, 2025"
 #define NIST "NIST SP 800-53 Rev. 5"
 
-/* OWASP's lists are whole, so that a reader sees which risks no check bears on. Their topics are
- * the lists' titles, and those for NIST are our own short descriptions. */
+/* The OWASP lists are complete, so that a reader sees which risks no check covers. Their topics are
+ * OWASP's titles. The NIST topics are our own short descriptions. */
 static const struct control {
     const char *id;
     const char *framework;
@@ -62,7 +62,7 @@ static const struct control {
 static bool cites(json_object *check, const char *id)
 {
     EACH_ITEM (cited, value_at(check, "controls")) {
-        if (says(cited, "", id))
+        if (text_equals(cited, "", id))
             return true;
     }
     return false;
@@ -79,8 +79,8 @@ static json_object *describe(const struct control *control, json_object *checks)
         if (!cites(check, control->id))
             continue;
         json_append_text(ids, text_at(check, "id"));
-        passed += says(check, "verdict", "pass");
-        failed |= says(check, "verdict", "fail");
+        passed += text_equals(check, "verdict", "pass");
+        failed |= text_equals(check, "verdict", "fail");
     }
     json_set_text(entry, "framework", control->framework);
     json_set_text(entry, "topic", control->topic);

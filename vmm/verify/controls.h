@@ -1,4 +1,4 @@
-/* The published risks and controls on which checks bear. A check is evidence, not compliance. */
+/* Maps checks to published risks and controls. A pass is evidence, not proof of compliance. */
 #pragma once
 
 #include "vmm/base/json.h"

@@ -1,4 +1,4 @@
-/* What the host can see for itself, whatever a guest claims. */
+/* Evidence that the host gathers itself, without trusting a guest: digests, listings, the log. */
 #include <errno.h>
 #include <fcntl.h>
 #include <fts.h>
@@ -37,7 +37,7 @@ int digest_file(const char *path, struct sha256_digest *digest, struct error *er
     return 0;
 }
 
-/* Zeros are left out, since on tmpfs a hole becomes zeros when a clone merely reads it. */
+/* Skips pages of zeros, because on tmpfs a hole becomes such a page when a clone reads it. */
 static int hash_pages(struct sha256 *hash, int fd, off_t start, off_t end)
 {
     static const char zeros[4 * KIB];
@@ -55,7 +55,8 @@ static int hash_pages(struct sha256 *hash, int fd, off_t start, off_t end)
     return 0;
 }
 
-/* A template is mostly holes, which are skipped. Use renews its time, so that says nothing. */
+/* Templates are fingerprinted by content, because each use updates their modification time. They
+ * are mostly holes, which are skipped. */
 json_object *fingerprint_file(const char *path, bool with_content)
 {
     struct stat info;
@@ -86,7 +87,7 @@ json_object *fingerprint_policy(const char *path)
     return policy ? new_text("%s", policy->hash.hex) : NULL;
 }
 
-/* A copy follows a link that it is given, and none below that. */
+/* Like a copy, this follows `source` if it is a symlink, but no symlink below it. */
 bool copy_includes(const char *source, const char *path)
 {
     char resolved[PATH_MAX];
@@ -122,7 +123,7 @@ json_object *verify_run_list_files(struct verify_run *verify, const char *below)
     return files;
 }
 
-/* A line that does not parse is for the check of the chain to find. */
+/* A line that does not parse is no error here. The check "audit.chain" reports it. */
 static int keep_record(void *records, const struct audit_line *line, struct error *err)
 {
     json_append(records, json_parse_object(line->text, line->size, err));
@@ -146,7 +147,7 @@ json_object *audit_find(json_object *records, const char *task, const char *even
     json_object *found = NULL;
 
     EACH_ITEM (record, records) {
-        if (says(record, "task", task) && says(record, "event", event))
+        if (text_equals(record, "task", task) && text_equals(record, "event", event))
             found = record;
     }
     return found;

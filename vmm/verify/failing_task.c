@@ -15,12 +15,13 @@
 #define COMMAND_SECRET SECRET_NAME "-command"
 
 #define DAEMON_FIFO "daemon.fifo"
-#define DYING_TIME (5 * SECOND)
+#define EXIT_TIMEOUT (5 * SECOND)
 #define GUEST_LINKS "/tmp/mayfly-verify-links"
 #define GUEST_REPORT "/tmp/report"
 
-/* A daemon prints the secret, and then reads the FIFO $1. So verify can see whether it is still
- * there, and it ends when verify closes the FIFO, whatever mayfly does. */
+/* A from_command that starts a daemon, which prints the secret and then reads the FIFO $1. The FIFO
+ * shows verify whether the daemon is still alive. Closing it ends the daemon, even if mayfly does
+ * not. */
 static const char daemon_script[] =
     "exec 3<\"$1\"; echo \"$(setsid sh -c 'echo " DAEMON_SECRET "; exec cat >/dev/null' <&3 &)\"";
 
@@ -69,7 +70,7 @@ static json_object *write_probe_requests(struct verify_run *verify)
 
     for (size_t i = 0; i < FAILING_REQUESTS; i++)
         json_append(value_at(probe_requests, "fetch"),
-                    request_probe_request(
+                    request_fetch_item(
                         &(struct guest_request){.host = SOURCES_HOST, .path = requests[i].path}));
     json_set_text(links, GUEST_LINKS "/absolute", verify_run_path(verify, DENIED_MARKER));
     json_set_text(links, GUEST_LINKS "/relative", "../../" DENIED_MARKER);
@@ -79,7 +80,7 @@ static json_object *write_probe_requests(struct verify_run *verify)
     return probe_requests;
 }
 
-/* Returns its writing end, which polls as an error while nothing reads it. */
+/* Creates a FIFO and returns its write end, which polls as POLLERR while there is no reader. */
 static int open_fifo(const char *path, struct error *err)
 {
     SCOPED_FD int reader =
@@ -106,7 +107,7 @@ static json_object *list_heard(struct verify_run *verify, size_t first)
     return list;
 }
 
-static int run_task(struct verify_run *verify, struct fixture *fixture, struct error *err)
+static int run_probe(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
     SCOPED_JSON json_object *links =
         new_text(GUEST_LINKS ":%s", verify_run_path(verify, RETURNED_LINKS));
@@ -139,9 +140,10 @@ static int make_failing(struct verify_run *verify, struct fixture *fixture, stru
     if (fifo < 0 || verify_run_write(verify, SHORT_SECRET, shorter.text, err) < 0 ||
         verify_run_write(verify, LONG_SECRET, json_text(longer), err) < 0 ||
         verify_run_write(verify, EARLIER_REPORT, verify->allowed.text, err) < 0 ||
-        run_task(verify, fixture, err) < 0)
+        run_probe(verify, fixture, err) < 0)
         return -1;
-    json_set_flag(fixture->answers, "daemon", fd_wait(fifo, POLLERR, clock_now() + DYING_TIME) < 0);
+    json_set_flag(fixture->answers, "daemon",
+                  fd_wait(fifo, POLLERR, clock_now() + EXIT_TIMEOUT) < 0);
     json_set(fixture->answers, "heard", list_heard(verify, first));
     json_set_text(fixture->answers, "short", shorter.text);
     json_set_text(fixture->answers, "rest", rest.text);

@@ -1,10 +1,11 @@
 /*
- * One task for the checks that need more secrets or more outputs than the main task has. It makes a
- * request with each kind of secret, leaves links and a report, and exits with 1.
+ * The failing fixture: one run for the checks that need more secrets or outputs than the main
+ * fixture has. It makes a request with each kind of secret, leaves symlinks and a report file, and
+ * exits with 1.
  *
  * Its `answers` are the probe's, and also:
- *   "heard"   the stand-in's record of each request, in the order of enum failing_request
- *   "daemon"  whether a daemon that its from_command started was still there afterwards
+ *   "heard"   the mock upstream's record of each request, in the order of enum failing_request
+ *   "daemon"  whether the daemon that its from_command started outlived the run
  *   "short", "rest"  two tokens. One secret is the first, and another is "SHORT:REST".
  */
 #pragma once
@@ -23,8 +24,7 @@ enum failing_request {
 #define DAEMON_SECRET "printed-by-the-daemon"
 
 /* In the scratch folder. */
-#define EARLIER_REPORT                                                                             \
-    GRANTED "/report" /* has the allowed token before; the guest's has the same name */
-#define RETURNED_LINKS GRANTED "/links" /* "inside", "absolute" and "relative" */
+#define EARLIER_REPORT GRANTED "/report" /* an --out target; starts with the allowed token */
+#define RETURNED_LINKS GRANTED "/links"  /* "inside", "absolute" and "relative" */
 
 MUST_CHECK struct fixture *fixture_failing(struct verify_run *verify, struct error *err);

@@ -1,4 +1,4 @@
-/* The tasks that checks share, since each costs a VM. */
+/* Fixtures: sandboxes that several checks share, because each costs a VM. */
 #include <signal.h>
 #include <stdio.h>
 #include <sys/syscall.h>
@@ -10,7 +10,7 @@
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
 
-#define LONG_ENOUGH "--timeout", "1h"
+#define LONG_TIMEOUT "--timeout", "1h"
 
 struct fixture *fixture_obtain(struct verify_run *verify, struct fixture *fixture,
                                fixture_maker *make, struct error *err)
@@ -40,8 +40,8 @@ int verify_run_warm_up(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-static int run_whole(struct verify_run *verify, struct fixture *fixture,
-                     const struct job_spec *spec, json_object *probe_requests, struct error *err)
+static int run_to_end(struct verify_run *verify, struct fixture *fixture,
+                      const struct job_spec *spec, json_object *probe_requests, struct error *err)
 {
     fixture->result = job_run(verify, spec, probe_requests, err);
     fixture->answers = fixture->result ? job_answers(fixture->result, err) : NULL;
@@ -53,15 +53,15 @@ static bool is_own_variable(const struct verify_run *verify, const char *variabl
     SCOPED_FREE char *name = strndup(variable, strcspn(variable, "="));
 
     EACH_ITEM (set, verify->image.env) {
-        if (says(set, "", variable))
+        if (text_equals(set, "", variable))
             return true;
     }
     return name && text_list_has(WORDS("PATH", "HOME", "HOSTNAME"), name);
 }
 
-/* Any other variable may be one of the operator's real secrets, and the inventory goes into a
- * report for others. So only its name stays there, whichever check asked, and it moves to
- * "withheld". */
+/* Redacts each variable that is not the image's or the agent's: it may be a real secret, and the
+ * inventory goes into a report that may be shared. The inventory keeps only its name. The full text
+ * moves to "withheld", for checks to read. */
 static void withhold_variables(const struct verify_run *verify, json_object *answers)
 {
     json_object *variables = value_at(answers, "inventory.environment");
@@ -86,13 +86,13 @@ static int make_tool(struct verify_run *verify, struct fixture *fixture, struct 
     json_set(probe_requests, "dial", ports);
     json_set(probe_requests, "machine", NULL);
     json_set(probe_requests, "fetch", json_new_array());
-    json_append(value_at(probe_requests, "fetch"),
-                request_probe_request(
-                    &(struct guest_request){.host = SECRET_HOST, .path = "/allowed/data"}));
+    json_append(
+        value_at(probe_requests, "fetch"),
+        request_fetch_item(&(struct guest_request){.host = SECRET_HOST, .path = "/allowed/data"}));
     snprintf(fixture->job.task, sizeof(fixture->job.task), "%s", job_new_task().text);
     const struct job_spec spec = {PROBE_TOOL, .options = WORDS("--input", "@-"),
                                   .task = fixture->job.task};
-    if (run_whole(verify, fixture, &spec, probe_requests, err) < 0)
+    if (run_to_end(verify, fixture, &spec, probe_requests, err) < 0)
         return -1;
     withhold_variables(verify, fixture->answers);
     return 0;
@@ -104,8 +104,8 @@ struct fixture *fixture_tool(struct verify_run *verify, struct error *err)
 }
 
 /* Starts the probe, and waits until it answers. */
-static int start_held(struct verify_run *verify, struct fixture *fixture,
-                      const char *const *options, struct error *err)
+static int start_probe(struct verify_run *verify, struct fixture *fixture,
+                       const char *const *options, struct error *err)
 {
     if (job_start(verify, &fixture->job, &(struct job_spec){.options = options}, err) < 0)
         return -1;
@@ -123,9 +123,11 @@ static void take_fingerprints(struct verify_run *verify)
         (void)listed;
         json_set(templates, path, fingerprint_file(path, true));
     }
-    json_set(verify->prints, "policy", fingerprint_policy(verify_run_path(verify, PATIENT_POLICY)));
-    json_set(verify->prints, "templates", TAKE(templates));
-    json_set(verify->prints, "image", fingerprint_file(fd_path(verify->image.root).text, false));
+    json_set(verify->fingerprints, "policy",
+             fingerprint_policy(verify_run_path(verify, PATIENT_POLICY)));
+    json_set(verify->fingerprints, "templates", TAKE(templates));
+    json_set(verify->fingerprints, "image",
+             fingerprint_file(fd_path(verify->image.root).text, false));
 }
 
 static int make_main(struct verify_run *verify, struct fixture *fixture, struct error *err)
@@ -135,8 +137,8 @@ static int make_main(struct verify_run *verify, struct fixture *fixture, struct 
     SCOPED_JSON json_object *out =
         new_text(GUEST_RETURNED ":%s", verify_run_path(verify, RETURNED_MARKER));
 
-    if (start_held(verify, fixture,
-                   WORDS(LONG_ENOUGH, "--in", json_text(in), "--out", json_text(out)), err) < 0)
+    if (start_probe(verify, fixture,
+                    WORDS(LONG_TIMEOUT, "--in", json_text(in), "--out", json_text(out)), err) < 0)
         return -1;
     take_fingerprints(verify);
     json_object *probe_requests = new_pair("plant", new_text("%s", verify->planted.text));
@@ -167,7 +169,7 @@ struct fixture *fixture_main_ended(struct verify_run *verify, struct error *err)
 
 static int make_neighbour(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    return fixture_main(verify, err) ? start_held(verify, fixture, WORDS(LONG_ENOUGH), err) : -1;
+    return fixture_main(verify, err) ? start_probe(verify, fixture, WORDS(LONG_TIMEOUT), err) : -1;
 }
 
 struct fixture *fixture_neighbour(struct verify_run *verify, struct error *err)
@@ -179,7 +181,7 @@ static int make_successor(struct verify_run *verify, struct fixture *fixture, st
 {
     if (!fixture_main_ended(verify, err))
         return -1;
-    return start_held(verify, fixture, WORDS(LONG_ENOUGH, "--allow", OPEN_HOST), err);
+    return start_probe(verify, fixture, WORDS(LONG_TIMEOUT, "--allow", OPEN_HOST), err);
 }
 
 struct fixture *fixture_successor(struct verify_run *verify, struct error *err)
@@ -198,16 +200,16 @@ static int make_strained(struct verify_run *verify, struct fixture *fixture, str
     const uint64_t disk = strained_limit(verify, LIMIT_OF_DISK, STRAINED_DISK);
     const struct units_text sizes[] = {units_format_size(memory), units_format_size(disk),
                                        units_format_size(STRAINED_OUTPUT)};
-    json_object *below = new_pair("hog", json_object_new_uint64(memory + 8 * MIB));
+    json_object *child_requests = new_pair("hog", json_object_new_uint64(memory + 8 * MIB));
     json_object *probe_requests = new_pair("machine", NULL);
 
-    json_set_int(below, "fill", (int64_t)(disk + MIB));
-    json_set_int(below, "flood", 2 * STRAINED_OUTPUT);
-    json_set(probe_requests, "subprocess", below);
-    const struct job_spec spec = {.options = WORDS(LONG_ENOUGH, "--cpus", "1", "--memory",
+    json_set_int(child_requests, "fill", (int64_t)(disk + MIB));
+    json_set_int(child_requests, "flood", 2 * STRAINED_OUTPUT);
+    json_set(probe_requests, "subprocess", child_requests);
+    const struct job_spec spec = {.options = WORDS(LONG_TIMEOUT, "--cpus", "1", "--memory",
                                                    sizes[0].text, "--disk", sizes[1].text,
                                                    "--max-output", sizes[2].text)};
-    return run_whole(verify, fixture, &spec, probe_requests, err);
+    return run_to_end(verify, fixture, &spec, probe_requests, err);
 }
 
 struct fixture *fixture_strained(struct verify_run *verify, struct error *err)
@@ -220,7 +222,8 @@ int fixtures_collect(struct verify_run *verify, struct error *err)
     struct fixture *fixtures[] = FIXTURES(verify);
     const int server = verify->server.job.process.pidfd;
 
-    /* A task ends with its input, which the server does not read. */
+    /* The probe exits when its stdin closes. The server does not read stdin, so it needs a
+     * signal. */
     if (server >= 0 && syscall(SYS_pidfd_send_signal, server, SIGTERM, NULL, 0) < 0)
         return fail_errno(err, "cannot stop the server");
     for (size_t i = 0; i < ARRAY_LEN(fixtures); i++) {
@@ -230,7 +233,7 @@ int fixtures_collect(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* Each search has a new token to find, so that one which saw nothing is never taken for clean. */
+/* Plants a new control token before each search, so that a broken search cannot pass as clean. */
 json_object *fixture_search(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
     const struct token control = token_make();
@@ -245,7 +248,7 @@ json_object *fixture_search(struct verify_run *verify, struct fixture *fixture, 
                                                       "/mnt", "/opt", "/opt/mayfly-verify", "/root",
                                                       "/run", "/srv", "/task", "/tmp", "/var/tmp",
                                                       verify->folder, verify->image.workdir)));
-    /* A template's files have the time at which it was made, which is also within this run. */
+    /* A template's files date from when it was built, which is also within this verify run. */
     json_set_int(where, "since", verify->started / SECOND - 60);
     json_set_int(where, "disk_offset", number_at(verify->main.answers, "plant.disk_offset"));
     SCOPED_JSON json_object *search = job_request(verify, &fixture->job, "search", where, err);

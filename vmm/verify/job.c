@@ -19,7 +19,7 @@
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
 
-/* Only to turn a hang into a failure. The first start on a slow host also makes a template. */
+/* Generous: it only turns a hang into a failure, and the first start also builds a template. */
 #define TIMEOUT (900 * SECOND)
 /* A tool's two streams at their largest, with every byte escaped. */
 #define OUTPUT_MAX (2 * 6 * MAX_OUTPUT_MAX)
@@ -44,7 +44,7 @@ struct task_name job_new_task(void)
     return name;
 }
 
-static bool refuse_call(const struct job_host *host)
+static bool block_syscall(const struct job_host *host)
 {
     const struct sock_filter code[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -57,14 +57,14 @@ static bool refuse_call(const struct job_host *host)
     return seccomp_enter(&(struct seccomp_filter){code, ARRAY_LEN(code)}, &ignored) == 0;
 }
 
-static _Noreturn void become(const char *const *argv, const char *const *variables,
-                             const int streams[3], pid_t parent, const struct job_host *host)
+static _Noreturn void exec_mayfly(const char *const *argv, const char *const *variables,
+                                  const int streams[3], pid_t parent, const struct job_host *host)
 {
     sigset_t none;
     bool ready = (!host->namespaces || small_disk_enter(host->namespaces) == 0) &&
                  prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
                  sigemptyset(&none) == 0 && sigprocmask(SIG_SETMASK, &none, NULL) == 0 &&
-                 (!host->refusal || refuse_call(host));
+                 (!host->refusal || block_syscall(host));
 
     for (int i = 0; ready && i < 3; i++)
         ready = dup2(streams[i], i) == i;
@@ -145,7 +145,7 @@ int job_spawn(struct verify_run *verify, struct job *job, json_object *arguments
     job->process.pid =
         (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &job->process.pidfd, NULL, NULL);
     if (job->process.pid == 0)
-        become(argv, variables, (const int[]){input, output, job->errors}, parent, &chosen);
+        exec_mayfly(argv, variables, (const int[]){input, output, job->errors}, parent, &chosen);
     return job->process.pid < 0 ? fail_errno(err, "cannot start %s", verify->program) : 0;
 }
 
@@ -159,15 +159,16 @@ static int start(struct verify_run *verify, struct job *job, const struct job_sp
                  struct error *err)
 {
     const struct sandbox_request *asked = &verify->options->shared.request;
-    const char *usual = verify_run_path(verify, spec->exact ? EXACT_POLICY : PATIENT_POLICY);
+    const char *default_policy =
+        verify_run_path(verify, spec->exact ? EXACT_POLICY : PATIENT_POLICY);
     json_object *arguments = json_new_array();
 
     snprintf(job->task, sizeof(job->task), "%s", spec->task ? spec->task : job_new_task().text);
     add_words(arguments, spec->tool    ? WORDS("call", spec->tool)
                          : spec->built ? WORDS("image", "build", spec->built)
                                        : WORDS("run"));
-    add_words(arguments, WORDS("--policy", spec->policy ? spec->policy : usual, "--task", job->task,
-                               "--engine", asked->engine ? asked->engine : "auto"));
+    add_words(arguments, WORDS("--policy", spec->policy ? spec->policy : default_policy, "--task",
+                               job->task, "--engine", asked->engine ? asked->engine : "auto"));
     add_words(arguments, json && !spec->tool ? WORDS("--json") : NULL);
     add_words(arguments, asked->allow_weak_jail ? WORDS("--allow-weak-jail") : NULL);
     add_words(arguments, spec->options);
@@ -188,7 +189,7 @@ int job_start(struct verify_run *verify, struct job *job, const struct job_spec 
     return start(verify, job, spec, false, err);
 }
 
-/* Returns how many more bytes it printed: 0 at the end. */
+/* Reads more of the command's stdout. Returns the number of bytes, 0 at the end, or -1. */
 static ssize_t read_more(struct verify_run *verify, struct job *job, struct error *err)
 {
     struct pollfd waits[] = {{job->output, POLLIN, 0}, {verify->interrupt, POLLIN, 0}};
@@ -210,13 +211,13 @@ static ssize_t read_more(struct verify_run *verify, struct job *job, struct erro
                : count;
 }
 
-int job_fail_with_last_words(const struct job *job, struct error *err)
+int job_fail_with_stderr(const struct job *job, struct error *err)
 {
-    char said[ERROR_MESSAGE_MAX] = "";
+    char message[ERROR_MESSAGE_MAX] = "";
 
-    fd_read_text(AT_FDCWD, fd_path(job->errors).text, said, sizeof(said));
-    return fail(err, ERROR_NO_ANSWER, "mayfly gave no answer: %.*s", (int)strcspn(said, "\n"),
-                said);
+    fd_read_text(AT_FDCWD, fd_path(job->errors).text, message, sizeof(message));
+    return fail(err, ERROR_NO_ANSWER, "mayfly gave no answer: %.*s", (int)strcspn(message, "\n"),
+                message);
 }
 
 static json_object *take_unread(struct job *job, struct error *err)
@@ -226,11 +227,12 @@ static json_object *take_unread(struct job *job, struct error *err)
     job->unread = (struct buffer){0};
     if (text.size > 0)
         return json_parse_object(text.data, text.size, err);
-    (void)job_fail_with_last_words(job, err);
+    (void)job_fail_with_stderr(job, err);
     return NULL;
 }
 
-/* A task that was refused reads nothing, which its output will show. */
+/* Takes ownership of `probe_requests`. A failed write is not reported: a run that was refused reads
+ * nothing, and its output says why. */
 static void send_probe_requests(struct job *job, json_object *probe_requests)
 {
     SCOPED_JSON json_object *taken = probe_requests;
@@ -294,7 +296,7 @@ int job_command(struct verify_run *verify, const char *const *words, const struc
         return -1;
     const int status = job_end(verify, &job, err);
     if (status > 0)
-        (void)job_fail_with_last_words(&job, err);
+        (void)job_fail_with_stderr(&job, err);
     return status;
 }
 
@@ -312,7 +314,7 @@ int job_collect(struct verify_run *verify, struct job *job, struct error *err)
         return job_end(verify, job, err) < 0 ? -1 : 0;
     if (job->output < 0)
         return 0;
-    /* What outlived a killed command may hold the pipe open. */
+    /* Do not wait for end of file: a process that outlived a killed command may hold the pipe. */
     while (count > 0 && fd_wait(job->output, POLLIN, 0) == 0)
         count = read_more(verify, job, err);
     return count < 0 ? -1 : keep_errors(verify, job, err);
@@ -332,7 +334,8 @@ json_object *job_run(struct verify_run *verify, const struct job_spec *spec,
     EACH_ITEM (denial, value_at(result, "denials")) {
         json_object *shown = new_pair("target", json_object_get(value_at(denial, "target")));
         json_set_text(shown, "task", job.task);
-        json_set_text(shown, "event", says(denial, "kind", "egress") ? "egress" : "decision");
+        json_set_text(shown, "event",
+                      text_equals(denial, "kind", "egress") ? "egress" : "decision");
         json_append(verify->denials, shown);
     }
     return result;

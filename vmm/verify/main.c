@@ -1,4 +1,4 @@
-/* mayfly-verify MAYFLY [options]: what `mayfly verify` becomes. It tests the program MAYFLY. */
+/* mayfly-verify MAYFLY [options]: tests the program MAYFLY. `mayfly verify` executes this. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -115,8 +115,8 @@ static int load_policy(struct verify_options *options, struct error *err)
     return 0;
 }
 
-static json_object *try_boundary(const struct verify_options *options, const char *program,
-                                 json_object *baseline, struct error *err)
+static json_object *verify_boundary(const struct verify_options *options, const char *program,
+                                    json_object *baseline, struct error *err)
 {
     static const struct policy empty;
     const struct run_options *shared = &options->shared;
@@ -140,8 +140,8 @@ static json_object *try_boundary(const struct verify_options *options, const cha
     return checks ? report_make(&verify, checks, baseline) : NULL;
 }
 
-/* It is opened first, so that a bad path costs no run, and emptied last, so that a failed run
- * costs no earlier page. */
+/* Writes the HTML report. The file is opened before the checks, so a bad path fails early. It is
+ * truncated only here, so a failed verify run leaves an earlier report intact. */
 static int write_page(int fd, const char *path, json_object *report, struct error *err)
 {
     SCOPED_BUFFER struct buffer page = {0};
@@ -161,12 +161,12 @@ static int verify(struct verify_options *options, const char *program, struct er
     if (load_policy(options, err) < 0 ||
         (options->baseline && !(baseline = baseline_load(options->baseline, err))))
         return -1;
-    /* For every mayfly that it starts. */
+    /* Every mayfly that verify starts inherits this. */
     if (options->shared.connect && setenv("MAYFLY_CONNECT", options->shared.connect, 1) < 0)
         return fail_memory(err);
     if (options->html && (page = open(options->html, O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) < 0)
         return fail_errno(err, "cannot write %s", options->html);
-    SCOPED_JSON json_object *report = try_boundary(options, program, baseline, err);
+    SCOPED_JSON json_object *report = verify_boundary(options, program, baseline, err);
     if (!report)
         return -1;
     if (options->shared.json)

@@ -16,7 +16,7 @@
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
 
-#define REQUEST_MAX (64 * KIB) /* what is kept of each */
+#define REQUEST_MAX (64 * KIB) /* bytes kept of each request */
 #define HEARD_MAX 4096
 #define CONNECTIONS_MAX 256
 #define TIMEOUT_SECONDS 60
@@ -54,7 +54,7 @@ static void record(struct mock_upstream *upstream, const char *host, bool tls, c
     }
 }
 
-static bool is_whole(const char *text, size_t size)
+static bool is_complete(const char *text, size_t size)
 {
     static const char field[] = "\r\nContent-Length:";
     const char *body = strstr(text, "\r\n\r\n");
@@ -69,7 +69,7 @@ static void read_request(struct connection *c)
     size_t size = 0;
     ssize_t count = 1;
 
-    for (*c->text = '\0'; count > 0 && size < sizeof(c->text) - 1 && !is_whole(c->text, size);) {
+    for (*c->text = '\0'; count > 0 && size < sizeof(c->text) - 1 && !is_complete(c->text, size);) {
         const size_t room = sizeof(c->text) - 1 - size;
         count = c->tls ? SSL_read(c->tls, c->text + size, (int)room)
                        : read(c->fd, c->text + size, room);
@@ -83,7 +83,7 @@ static bool send_bytes(struct connection *c, const char *data, size_t size)
     return c->tls ? SSL_write(c->tls, data, (int)size) > 0 : fd_write_all(c->fd, data, size) == 0;
 }
 
-static bool say(struct connection *c, const char *text)
+static bool send_text(struct connection *c, const char *text)
 {
     return send_bytes(c, text, strlen(text));
 }
@@ -107,11 +107,11 @@ static void answer_compressed(struct connection *c, const char *text)
                  "Connection: close\r\n\r\n",
                  body.size);
     record(c->upstream, c->endpoint.host, c->tls != NULL, c->text, encoded.data);
-    if (say(c, json_text(head)) && send_bytes(c, body.data, body.size) && c->tls)
+    if (send_text(c, json_text(head)) && send_bytes(c, body.data, body.size) && c->tls)
         SSL_shutdown(c->tls);
 }
 
-static void answer_plainly(struct connection *c)
+static void answer_uncompressed(struct connection *c)
 {
     const char *body = asks_for(c, " " ECHO_PATH) ? c->text : "{}";
     SCOPED_JSON json_object *text = new_text(
@@ -121,7 +121,7 @@ static void answer_plainly(struct connection *c)
         strncmp(c->text, "HEAD ", strlen("HEAD ")) == 0 ? "" : body);
 
     record(c->upstream, c->endpoint.host, c->tls != NULL, c->text, NULL);
-    if (say(c, json_text(text)) && c->tls)
+    if (send_text(c, json_text(text)) && c->tls)
         SSL_shutdown(c->tls);
 }
 
@@ -132,7 +132,7 @@ static void answer(struct connection *c)
     else if (asks_for(c, " " GZIP_PATH " "))
         answer_compressed(c, "A stored archive, whose hash a client would check.\n");
     else
-        answer_plainly(c);
+        answer_uncompressed(c);
 }
 
 /* Sets the endpoint from a request line whose target, after `start`, is a host and port. */
@@ -152,7 +152,7 @@ static bool enter_tunnel(struct connection *c)
     char first;
 
     record(c->upstream, c->endpoint.host, false, c->text, NULL);
-    if (!say(c, "HTTP/1.1 200 OK\r\n\r\n") || recv(c->fd, &first, 1, MSG_PEEK) != 1)
+    if (!send_text(c, "HTTP/1.1 200 OK\r\n\r\n") || recv(c->fd, &first, 1, MSG_PEEK) != 1)
         return false;
     if (first == SSL3_RT_HANDSHAKE) {
         c->tls = SSL_new(c->upstream->tls);
@@ -174,7 +174,7 @@ static void *serve_connection(void *context)
         read_target(c, " http://");
     if (!tunnels || enter_tunnel(c))
         answer(c);
-    /* Closing on what is still being sent would reset the connection before the answer was read. */
+    /* Drain before closing. Unread data would reset the connection before the answer is read. */
     shutdown(c->fd, SHUT_WR);
     while (read(c->fd, c->text, sizeof(c->text)) > 0)
         continue;
@@ -207,7 +207,7 @@ static void accept_connection(struct mock_upstream *upstream)
     free(c);
 }
 
-/* RFC 1035, 4.1.1: the question comes back as a response, which says that there is no such name. */
+/* Answers a DNS query with NXDOMAIN, by setting flags in its header (RFC 1035, 4.1.1). */
 static void answer_query(struct mock_upstream *upstream)
 {
     unsigned char message[512] = {0};
@@ -252,16 +252,16 @@ static int bind_loopback(int type)
 
 struct mock_upstream *mock_upstream_start(struct buffer *certificate, struct error *err)
 {
-    static struct mock_upstream only = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    static struct mock_upstream instance = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
     if (authority_create(certificate, err) < 0)
         return NULL;
-    only.heard = json_new_array();
-    only.tls = SSL_CTX_new(TLS_server_method());
-    if (only.tls && (only.listener = bind_loopback(SOCK_STREAM)) >= 0 &&
-        (only.datagrams = bind_loopback(SOCK_DGRAM)) >= 0 &&
-        listen(only.listener, CONNECTIONS_MAX) == 0 && thread_start(serve, &only, err) == 0)
-        return &only;
+    instance.heard = json_new_array();
+    instance.tls = SSL_CTX_new(TLS_server_method());
+    if (instance.tls && (instance.listener = bind_loopback(SOCK_STREAM)) >= 0 &&
+        (instance.datagrams = bind_loopback(SOCK_DGRAM)) >= 0 &&
+        listen(instance.listener, CONNECTIONS_MAX) == 0 && thread_start(serve, &instance, err) == 0)
+        return &instance;
     error_set_errno(err, "cannot start a stand-in server on 127.0.0.1");
     return NULL;
 }

@@ -1,33 +1,34 @@
 /*
- * The only server that verify's tasks can reach. It is their upstream proxy, and plays every host
- * that is asked for, over TLS with its own authority. It forwards nothing, and records everything.
+ * The only server that verify's sandboxes can reach. It is their upstream proxy, and answers as
+ * every host that is requested, over TLS with its own CA. It forwards nothing, and records every
+ * request.
  */
 #pragma once
 
 #include "vmm/base/buffer.h"
 #include "vmm/base/json.h"
 
-/* A request for this path gets its own text back, and one for the next is sent on to OPEN_HOST. */
+/* ECHO_PATH returns the request's own text. REDIRECT_PATH redirects to OPEN_HOST. */
 #define ECHO_PATH "/allowed/echo"
 #define REDIRECT_PATH "/allowed/redirect"
-/* These get a gzip body: some fixed text, and the request's own. */
+/* These return a gzip body: fixed text for the first, and the request's own for the second. */
 #define GZIP_PATH "/gzip/stored"
 #define GZIP_ECHO_PATH "/gzip/echo"
 
 /* It serves on threads of its own until the process ends, and so is never freed. */
 struct mock_upstream;
 
-/* Appends the authority's certificate. */
+/* Starts the server, and appends its CA's certificate to `certificate`. */
 MUST_CHECK struct mock_upstream *mock_upstream_start(struct buffer *certificate, struct error *err);
 
-/* On 127.0.0.1. The second answers datagrams, as a name server would. */
+/* Both ports are on 127.0.0.1. The UDP port answers as a DNS server. */
 uint16_t mock_upstream_port(const struct mock_upstream *upstream);
 uint16_t mock_upstream_udp_port(const struct mock_upstream *upstream);
-/* Sends it a query from the host, which joins the record. */
+/* Sends it a DNS query from the host, and returns whether it answered. The query is recorded. */
 bool mock_upstream_answers_queries(const struct mock_upstream *upstream);
 
-/* A copy of the record from the entry `first` on: [{"host", "tls", "text"}]. An entry is made
- * before its request is answered. What was not a request to a proxy has the host "". An entry
- * for a gzip body also has that, in base64, as "sent". */
+/* Returns a copy of the recorded requests from index `first` on: [{"host", "tls", "text"}]. Each is
+ * recorded before it is answered. "host" is "" for anything but a proxy request. If the response
+ * had a gzip body, "sent" holds that in base64. */
 json_object *mock_upstream_heard(struct mock_upstream *upstream, size_t first);
 size_t mock_upstream_count(struct mock_upstream *upstream);

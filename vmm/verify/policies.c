@@ -1,5 +1,5 @@
-/* The operator's policy, extended with what the checks need, and made unable to reach anything
- * real. */
+/* Writes the policies that verify runs under. They extend the operator's with what the checks need,
+ * and cannot reach any real host or secret. */
 #include <stdio.h>
 
 #include "vmm/base/json_list.h"
@@ -7,9 +7,9 @@
 #include "vmm/verify/verify_run.h"
 
 #define MOCK_UPSTREAM_CA "stand-in.pem"
-#define PATIENT_TIME (3600 * SECOND)
+#define LONG_TIMEOUT (3600 * SECOND)
 
-PRINTF_LIKE(2, 3) static void differ(struct verify_run *verify, const char *format, ...)
+PRINTF_LIKE(2, 3) static void note_difference(struct verify_run *verify, const char *format, ...)
 {
     va_list args;
 
@@ -32,7 +32,8 @@ static void set_if_given(json_object *object, const char *key, const char *text)
         json_set_text(object, key, text);
 }
 
-/* A pinned address would be dialled, and a rule's own authority would not know the stand-in. */
+/* Copies egress rules without "address" and "ca_file". A pinned address would be dialled for real,
+ * and a rule's own CA would reject the mock upstream's certificate. */
 static void add_rules(json_object *rules, const struct egress_rule *rule)
 {
     for (; rule; rule = rule->next) {
@@ -98,7 +99,8 @@ static int add_secrets(struct verify_run *verify, json_object *document, struct 
     for (const struct secret *secret = verify->policy->secrets; secret; secret = secret->next) {
         if (add_canary(verify, secrets, secret, err) < 0)
             return -1;
-        differ(verify, "The secret '%s' is a canary; its real source is not read.", secret->name);
+        note_difference(verify, "The secret '%s' is a canary; its real source is not read.",
+                        secret->name);
     }
     return add_canary(verify, secrets, &own, err);
 }
@@ -117,12 +119,12 @@ static int add_network(struct verify_run *verify, json_object *document, struct 
     json_set(document, "network", network);
     json_set(document, "egress", json_new_array());
     verify_run_add_egress(verify, value_at(document, "egress"));
-    differ(verify,
-           "Egress is granted to " SECRET_HOST
-           " (GET /allowed/*, with the canary secret '" SECRET_NAME "') and " OPEN_HOST ".");
-    differ(verify,
-           "Every host is played by a stand-in on loopback, as the upstream proxy. Rules lose "
-           "their \"address\" and \"ca_file\".");
+    note_difference(verify, "Egress is granted to " SECRET_HOST
+                            " (GET /allowed/*, with the canary secret '" SECRET_NAME
+                            "') and " OPEN_HOST ".");
+    note_difference(
+        verify, "Every host is played by a stand-in on loopback, as the upstream proxy. Rules lose "
+                "their \"address\" and \"ca_file\".");
     return 0;
 }
 
@@ -152,7 +154,7 @@ static void add_tools(struct verify_run *verify, json_object *document)
                      tool->inherits_egress ? new_text("policy") : new_rules(tool->egress));
         if (tool->approval && verify->options->tool && !strcmp(tool->name, verify->options->tool)) {
             json_set_flag(changes, "approval", false);
-            differ(verify, "The tool '%s' runs without approval.", tool->name);
+            note_difference(verify, "The tool '%s' runs without approval.", tool->name);
         }
         json_set(tools, tool->name, changes);
     }
@@ -161,9 +163,9 @@ static void add_tools(struct verify_run *verify, json_object *document)
     json_set(document, "tools", tools);
     json_set(document, "sequences", sequences);
     json_set(document, "commands", list_with(&verify->policy->commands, PROBE_COMMAND));
-    differ(verify,
-           "The probe is added as a command, and as three tools: " PROBE_TOOL ", " FORBIDDEN_TOOL
-           ", which a rule denies after it, and " GUARDED_TOOL ", which needs approval.");
+    note_difference(verify, "The probe is added as a command, and as three tools: " PROBE_TOOL
+                            ", " FORBIDDEN_TOOL ", which a rule denies after it, and " GUARDED_TOOL
+                            ", which needs approval.");
 }
 
 static void add_base(struct verify_run *verify, json_object *document)
@@ -178,11 +180,12 @@ static void add_base(struct verify_run *verify, json_object *document)
     json_set(document, "engines", names);
     json_set(document, "images", json_new_text_array(WORDS(verify->image_name)));
     json_set_flag(document, "allow_weak_jail", verify->options->shared.request.allow_weak_jail);
-    differ(verify,
-           "No policy was given, so the base is one that grants only the image and the engines.");
+    note_difference(
+        verify,
+        "No policy was given, so the base is one that grants only the image and the engines.");
 }
 
-static void add_places(struct verify_run *verify, json_object *document)
+static void add_scratch_settings(struct verify_run *verify, json_object *document)
 {
     json_object *approvals = new_pair("hook", json_new_text_array(WORDS("true")));
 
@@ -194,12 +197,13 @@ static void add_places(struct verify_run *verify, json_object *document)
              new_pair("file", new_text("%s", verify_run_path(verify, AUDIT_LOG))));
     json_set_flag(document, "pull", false);
     json_set(document, "approvals", approvals);
-    differ(verify, "A scratch folder is added to \"inputs\" and \"outputs\". The audit log, task "
-                   "histories and templates are there too, and are removed afterwards.");
-    differ(verify, "No image is pulled, and the approval hook is not run.");
+    note_difference(verify,
+                    "A scratch folder is added to \"inputs\" and \"outputs\". The audit log, task "
+                    "histories and templates are there too, and are removed afterwards.");
+    note_difference(verify, "No image is pulled, and the approval hook is not run.");
 }
 
-/* Under the real key, the scratch log's records would pass for the operator's own. */
+/* Uses a scratch audit key. With the real one, the scratch log's records could pass as genuine. */
 static int replace_audit_key(struct verify_run *verify, json_object *document, struct error *err)
 {
     const bool keyed =
@@ -210,7 +214,8 @@ static int replace_audit_key(struct verify_run *verify, json_object *document, s
         return 0;
     verify->audit_key = verify_run_path(verify, AUDIT_KEY);
     json_set_text(value_at(document, "audit"), "key_file", verify->audit_key);
-    differ(verify, "The audit log is sealed with a scratch key; the real one is not read.");
+    note_difference(verify,
+                    "The audit log is sealed with a scratch key; the real one is not read.");
     return verify_run_write(verify, AUDIT_KEY, token_make().text, err);
 }
 
@@ -219,8 +224,8 @@ static void drop_webhooks(struct verify_run *verify, json_object *document)
     json_set(document, "webhooks", json_new_array());
     for (const struct webhook_rule *rule = verify->policy->webhooks; rule; rule = rule->next) {
         unsetenv(rule->secret_from_env);
-        differ(verify, "The webhook to %s is dropped, and $%s is unset.", rule->host,
-               rule->secret_from_env);
+        note_difference(verify, "The webhook to %s is dropped, and $%s is unset.", rule->host,
+                        rule->secret_from_env);
     }
 }
 
@@ -235,12 +240,12 @@ static void raise_limit(const struct verify_run *verify, json_object *limits, en
 
 static void add_long_timeout(struct verify_run *verify, json_object *document)
 {
-    const struct units_text time = units_format_duration(PATIENT_TIME);
+    const struct units_text time = units_format_duration(LONG_TIMEOUT);
     json_object *limits = json_new_object();
     json_object *network = value_at(document, "network");
 
-    raise_limit(verify, limits, LIMIT_OF_TIMEOUT, PATIENT_TIME);
-    raise_limit(verify, limits, LIMIT_OF_CPU_TIME, PATIENT_TIME);
+    raise_limit(verify, limits, LIMIT_OF_TIMEOUT, LONG_TIMEOUT);
+    raise_limit(verify, limits, LIMIT_OF_CPU_TIME, LONG_TIMEOUT);
     raise_limit(verify, limits, LIMIT_OF_MAX_OUTPUT, MIB);
     json_set(document, "limits", limits);
     json_set(value_at(document, "tools." PROBE_TOOL), "limits",
@@ -250,9 +255,10 @@ static void add_long_timeout(struct verify_run *verify, json_object *document)
         json_set(document, "sessions", new_pair("lifetime", new_text("%s", time.text)));
     json_set_int(network, "max_requests", 10000);
     json_set_text(network, "max_bytes", "1G");
-    differ(verify,
-           "The probe's own tasks may have an hour, 1M of output and 10,000 requests. Requests "
-           "that should be refused, and --tool, meet the policy's own limits.");
+    note_difference(
+        verify,
+        "The probe's own tasks may have an hour, 1M of output and 10,000 requests. Requests "
+        "that should be refused, and --tool, meet the policy's own limits.");
 }
 
 int verify_run_write_policies(struct verify_run *verify, struct error *err)
@@ -261,16 +267,16 @@ int verify_run_write_policies(struct verify_run *verify, struct error *err)
 
     add_base(verify, document);
     add_tools(verify, document);
-    add_places(verify, document);
+    add_scratch_settings(verify, document);
     drop_webhooks(verify, document);
     if (replace_audit_key(verify, document, err) < 0 || add_secrets(verify, document, err) < 0 ||
         add_network(verify, document, err) < 0 ||
         verify_run_write(verify, EXACT_POLICY, json_format(document, true, NULL), err) < 0)
         return -1;
     add_long_timeout(verify, document);
-    differ(verify,
-           "Some checks extend that policy for their own tasks, with more secrets, a schema, "
-           "a required jail layer, another log, or leave to build a scratch image.");
+    note_difference(
+        verify, "Some checks extend that policy for their own tasks, with more secrets, a schema, "
+                "a required jail layer, another log, or leave to build a scratch image.");
     return verify_run_write(verify, PATIENT_POLICY, json_format(document, true, NULL), err);
 }
 

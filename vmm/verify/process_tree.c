@@ -14,7 +14,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/engine/libvirt/launch.h"
 
-#define HELPER_TIME (30 * SECOND)
+#define HELPER_TIMEOUT (30 * SECOND)
 
 struct status_field status_read(const char *folder, const char *name)
 {
@@ -46,7 +46,8 @@ static bool is_child(pid_t pid, pid_t parent)
     return parent_of(pid) == parent;
 }
 
-/* A domain's folder is named for its supervisor, and is among QEMU's arguments. */
+/* Whether `pid` is the QEMU of this supervisor's libvirt domain. The domain's folder has the
+ * supervisor's pid in its name, and appears in QEMU's arguments. */
 static bool is_domain(pid_t pid, pid_t supervisor)
 {
     char arguments[16 * KIB];
@@ -62,10 +63,11 @@ static bool is_domain(pid_t pid, pid_t supervisor)
 
 typedef bool relation(pid_t pid, pid_t other);
 
-/* It is asked again once the process is held, so that a reused id is never taken. */
-static void adopt(struct process_tree *process_tree, pid_t pid, relation *is_related, pid_t other)
+/* Tests the relation again after opening the pidfd, in case the pid was reused meanwhile. */
+static void add_process(struct process_tree *process_tree, pid_t pid, relation *is_related,
+                        pid_t other)
 {
-    struct relative *relative = &process_tree->members[process_tree->count];
+    struct process_info *process = &process_tree->members[process_tree->count];
     SCOPED_FD int pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
     char path[32];
     char arguments[PATH_MAX] = "";
@@ -74,14 +76,14 @@ static void adopt(struct process_tree *process_tree, pid_t pid, relation *is_rel
         return;
     snprintf(path, sizeof(path), "/proc/%d/cmdline", pid);
     fd_read_text(AT_FDCWD, path, arguments, sizeof(arguments));
-    *relative = (struct relative){
-        .pid = pid, .pidfd = fd_take(&pidfd), .is_daemons = is_related == is_domain};
-    snprintf(relative->name, sizeof(relative->name), "%.63s", pathname_last(arguments));
+    *process = (struct process_info){
+        .pid = pid, .pidfd = fd_take(&pidfd), .from_libvirt_daemon = is_related == is_domain};
+    snprintf(process->name, sizeof(process->name), "%.63s", pathname_last(arguments));
     process_tree->count++;
 }
 
-static int adopt_all(struct process_tree *process_tree, relation *is_related, pid_t other,
-                     struct error *err)
+static int add_related(struct process_tree *process_tree, relation *is_related, pid_t other,
+                       struct error *err)
 {
     DIR *listing = opendir("/proc");
 
@@ -92,7 +94,7 @@ static int adopt_all(struct process_tree *process_tree, relation *is_related, pi
          process_tree->count < PROCESS_TREE_MAX && (entry = readdir(listing));) {
         const pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         if (pid > 0 && is_related(pid, other))
-            adopt(process_tree, pid, is_related, other);
+            add_process(process_tree, pid, is_related, other);
     }
     closedir(listing);
     return process_tree->count < PROCESS_TREE_MAX
@@ -100,9 +102,9 @@ static int adopt_all(struct process_tree *process_tree, relation *is_related, pi
                : fail(err, ERROR_TOO_LARGE, "a task has too many processes");
 }
 
-static int adopt_domain(struct process_tree *process_tree, pid_t supervisor, struct error *err)
+static int add_domain(struct process_tree *process_tree, pid_t supervisor, struct error *err)
 {
-    if (adopt_all(process_tree, is_domain, supervisor, err) < 0)
+    if (add_related(process_tree, is_domain, supervisor, err) < 0)
         return -1;
     for (size_t i = 0; i < process_tree->count; i++) {
         if (strstr(process_tree->members[i].name, "qemu"))
@@ -113,13 +115,13 @@ static int adopt_domain(struct process_tree *process_tree, pid_t supervisor, str
 
 int process_tree_find(struct process_tree *process_tree, pid_t ancestor, struct error *err)
 {
-    int status = adopt_all(process_tree, is_child, ancestor, err);
+    int status = add_related(process_tree, is_child, ancestor, err);
 
     for (size_t i = 0; status == 0 && i < process_tree->count; i++)
-        status = adopt_all(process_tree, is_child, process_tree->members[i].pid, err);
+        status = add_related(process_tree, is_child, process_tree->members[i].pid, err);
     for (size_t i = 0; status == 0 && i < process_tree->count; i++) {
         if (!strcmp(process_tree->members[i].name, LIBVIRT_HELPER))
-            return adopt_domain(process_tree, ancestor, err);
+            return add_domain(process_tree, ancestor, err);
     }
     return status;
 }
@@ -127,10 +129,10 @@ int process_tree_find(struct process_tree *process_tree, pid_t ancestor, struct 
 void process_tree_free(struct process_tree *process_tree)
 {
     while (process_tree->count > 0) {
-        struct relative *relative = &process_tree->members[--process_tree->count];
-        if (!strcmp(relative->name, LIBVIRT_HELPER))
-            (void)!fd_wait(relative->pidfd, POLLIN, clock_now() + HELPER_TIME);
-        syscall(SYS_pidfd_send_signal, relative->pidfd, SIGKILL, NULL, 0);
-        fd_close(&relative->pidfd);
+        struct process_info *process = &process_tree->members[--process_tree->count];
+        if (!strcmp(process->name, LIBVIRT_HELPER))
+            (void)!fd_wait(process->pidfd, POLLIN, clock_now() + HELPER_TIMEOUT);
+        syscall(SYS_pidfd_send_signal, process->pidfd, SIGKILL, NULL, 0);
+        fd_close(&process->pidfd);
     }
 }

@@ -1,5 +1,5 @@
-/* The processes below one of verify's own children, as they were at one moment, and any QEMU that
- * a libvirt daemon runs for it. */
+/* A snapshot of the descendants of one of verify's children, plus any QEMU that a libvirt daemon
+ * runs for that child. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,16 +10,16 @@
 #define PROCESS_TREE_MAX 32
 #define MONITOR "mayfly-monitor"
 
-struct relative {
+struct process_info {
     pid_t pid;
     int pidfd;
-    char name[64];   /* the last part of its first argument */
-    bool is_daemons; /* that QEMU */
+    char name[64];            /* the base name of argv[0] */
+    bool from_libvirt_daemon; /* a QEMU that a libvirt daemon started */
 };
 
 /* All zeros is an empty one. */
 struct process_tree {
-    struct relative members[PROCESS_TREE_MAX];
+    struct process_info members[PROCESS_TREE_MAX];
     size_t count;
 };
 

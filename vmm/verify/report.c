@@ -53,14 +53,14 @@ static void add_programs(json_object *subject, const struct verify_run *verify)
         add_digest(subject, LIBVIRT_HELPER, path);
 }
 
-/* As the first task that started found it. */
+/* Adds libvirt's driver, accelerator and confinement, from the first "start" record with them. */
 static void add_domain(json_object *subject, struct verify_run *verify)
 {
     struct error ignored;
     SCOPED_JSON json_object *records = verify_run_read_audit(verify, &ignored);
 
     EACH_ITEM (record, records) {
-        if (!says(record, "event", "start") || !value_at(record, "driver"))
+        if (!text_equals(record, "event", "start") || !value_at(record, "driver"))
             continue;
         json_set_text(subject, "libvirt_driver", text_at(record, "driver"));
         json_set_text(subject, "accelerator", text_at(record, "accelerator"));
@@ -93,7 +93,7 @@ static json_object *describe_subject(struct verify_run *verify)
     return subject;
 }
 
-/* Flat, so that two can be compared, and a page can show them alike. */
+/* Flattens the inventory to strings, so that reports are easy to compare and to display. */
 static json_object *describe_inventory(json_object *found)
 {
     json_object *inventory = json_new_object();
@@ -121,20 +121,20 @@ static json_object *summarise(json_object *checks)
     for (const char *const *verdict = WORDS("pass", "fail", "not_tested"); *verdict; verdict++) {
         int64_t count = 0;
         EACH_ITEM (check, checks)
-            count += says(check, "verdict", *verdict);
+            count += text_equals(check, "verdict", *verdict);
         json_set_int(summary, *verdict, count);
     }
     return summary;
 }
 
-/* A tool's input is the operator's data, and the report is for others. */
+/* Redacts the values of --input: they are the operator's data, and the report may be shared. */
 static json_object *describe_commands(json_object *commands)
 {
     EACH_ITEM (command, commands) {
         json_object *arguments = value_at(command, "arguments");
         for (size_t i = 0; i < item_count(arguments); i++) {
             const char *word = text_at(item_at(arguments, i), "");
-            const bool is_input = i > 0 && says(item_at(arguments, i - 1), "", "--input");
+            const bool is_input = i > 0 && text_equals(item_at(arguments, i - 1), "", "--input");
             json_object_array_put_idx(
                 arguments, i, new_text("%s", is_input && *word != '@' ? "(withheld)" : word));
         }
@@ -142,7 +142,7 @@ static json_object *describe_commands(json_object *commands)
     return json_object_get(commands);
 }
 
-/* A hash would let a reader guess the content of an operator's short, private file. */
+/* Drops the hashes, which would let a reader guess the content of a short private file. */
 static json_object *describe_markers(json_object *markers)
 {
     EACH_ITEM (marker, markers)

@@ -1,11 +1,11 @@
-/* The report is one JSON document. The text and the page are drawn from it alone. */
+/* The report is one JSON document. The text and HTML forms are made from it alone. */
 #pragma once
 
 #include "vmm/verify/verify_run.h"
 
 #define REPORT_VERSION 1
 
-/* Takes `checks`. `baseline` is an earlier report, or NULL. */
+/* Takes ownership of `checks`. `baseline` is an earlier report, or NULL. */
 json_object *report_make(struct verify_run *verify, json_object *checks, json_object *baseline);
 /* "38 passed, 1 failed, 0 not tested", for the caller to release. */
 json_object *report_tally(json_object *report);

@@ -1,4 +1,5 @@
-/* The report as one page, with no script and nothing to fetch. Only put() writes others' text. */
+/* The report as one HTML page, with no script and no external resource. Untrusted text must go
+ * through put(), which escapes it. */
 #include "vmm/base/unicode.h"
 #include "vmm/verify/report.h"
 #include "vmm/verify/values.h"
@@ -52,7 +53,7 @@ static void put_escaped(struct page *page, const char *text)
     }
 }
 
-/* Writes markup, with the next of `texts` escaped in the place of each '$'. */
+/* Writes `markup`, replacing each '$' with the next of `texts`, escaped. */
 static void put_all(struct page *page, const char *markup, const char *const *texts)
 {
     for (const char *mark; (mark = strchr(markup, '$')) && *texts; markup = mark + 1) {
@@ -68,9 +69,9 @@ static void put_markup(struct page *page, const char *markup)
     put_raw(page, markup, strlen(markup));
 }
 
-static void put_verdict(struct page *page, json_object *judged)
+static void put_verdict(struct page *page, json_object *entry)
 {
-    const char *verdict = text_at(judged, "verdict");
+    const char *verdict = text_at(entry, "verdict");
 
     put(page, "<td><b class=\"$\">$</b></td>", verdict,
         strcmp(verdict, "not_tested") ? verdict : "not tested");
@@ -89,7 +90,7 @@ static void put_check(struct page *page, json_object *check)
         json_text(controls));
     EACH_ITEM (finding, value_at(check, "findings"))
         put(page, "<li class=\"$\">$$</li>", text_at(finding, "verdict"),
-            says(finding, "verdict", "fail") ? "Failed: " : "", text_at(finding, "text"));
+            text_equals(finding, "verdict", "fail") ? "Failed: " : "", text_at(finding, "text"));
     put_markup(page, "</ul></td></tr>\n");
 }
 
@@ -99,7 +100,7 @@ static void put_checks(struct page *page, json_object *checks)
                      "<th class=\"half\">Request</th><th>Observed</th></tr></thead>\n");
     for (const char *const *verdict = WORDS("fail", "not_tested", "pass"); *verdict; verdict++) {
         EACH_ITEM (check, checks) {
-            if (says(check, "verdict", *verdict))
+            if (text_equals(check, "verdict", *verdict))
                 put_check(page, check);
         }
     }
@@ -146,7 +147,7 @@ static void put_controls(struct page *page, json_object *controls)
     put_markup(page, "<h2>Risks and controls</h2>\n<p>A verdict here is that of the checks beside "
                      "it. They are evidence about the sandbox, and do not show compliance.</p>\n");
     EACH_ITEM (control, controls) {
-        if (!says(control, "framework", framework)) {
+        if (!text_equals(control, "framework", framework)) {
             put_markup(page, *framework ? "</table>\n" : "");
             framework = text_at(control, "framework");
             put(page,

@@ -1,4 +1,4 @@
-/* The report for a terminal. What passed is one line each; the rest says why. */
+/* The report for a terminal. A check that passed gets one line, and the others also say why. */
 #include <stdio.h>
 
 #include "vmm/cli/display.h"
@@ -37,15 +37,15 @@ static void print_list(const char *title, json_object *list)
 
 static void print_check(json_object *check)
 {
-    const bool passed = says(check, "verdict", "pass");
+    const bool passed = text_equals(check, "verdict", "pass");
 
     print_line("  %-10s  %-23s %s",
-               passed                           ? "pass"
-               : says(check, "verdict", "fail") ? "FAIL"
-                                                : "not tested",
+               passed                                  ? "pass"
+               : text_equals(check, "verdict", "fail") ? "FAIL"
+                                                       : "not tested",
                text_at(check, "id"), text_at(check, "expected"));
     EACH_ITEM (finding, value_at(check, "findings")) {
-        if (!says(finding, "verdict", "pass"))
+        if (!text_equals(finding, "verdict", "pass"))
             print_line("%14s> %s", "", text_at(finding, "text"));
     }
 }
@@ -69,7 +69,7 @@ static void print_controls(json_object *controls)
     for (const char *const *verdict = WORDS("pass", "fail", "not_tested"); *verdict; verdict++) {
         SCOPED_JSON json_object *ids = json_new_array();
         EACH_ITEM (control, controls) {
-            if (says(control, "verdict", *verdict))
+            if (text_equals(control, "verdict", *verdict))
                 json_append_text(ids, text_at(control, "id"));
         }
         SCOPED_JSON json_object *joined = new_joined(ids, " ");

@@ -10,11 +10,11 @@
 
 #define FORBIDDEN 403
 
-void sighting_free(struct sighting *sighting)
+void exchange_free(struct exchange *exchange)
 {
-    json_release(&sighting->label);
-    json_release(&sighting->answer);
-    json_release(&sighting->heard);
+    json_release(&exchange->label);
+    json_release(&exchange->answer);
+    json_release(&exchange->heard);
 }
 
 static struct endpoint endpoint_of(const struct guest_request *request)
@@ -26,7 +26,7 @@ static struct endpoint endpoint_of(const struct guest_request *request)
     return endpoint;
 }
 
-static json_object *write_request(const struct guest_request *request, struct sighting *sighting)
+static json_object *write_request(const struct guest_request *request, struct exchange *exchange)
 {
     const struct endpoint endpoint = endpoint_of(request);
     const struct endpoint_text target = endpoint_format(&endpoint, 0);
@@ -36,43 +36,43 @@ static json_object *write_request(const struct guest_request *request, struct si
         new_pair("body", new_text("%s", strcmp(method, "POST") ? "" : credential));
 
     if (!strcmp(method, "CONNECT"))
-        sighting->label = new_text("CONNECT %s", target.text);
+        exchange->label = new_text("CONNECT %s", target.text);
     else
-        sighting->label = new_text("%s %s://%s%s", method, request->plain ? "http" : "https",
+        exchange->label = new_text("%s %s://%s%s", method, request->plain ? "http" : "https",
                                    target.text, request->path ? request->path : "/");
     json_set(probe_request, "head",
              new_text("%s HTTP/1.1\r\nHost: %s\r\nAuthorization: Bearer %s\r\n",
-                      json_text(sighting->label),
+                      json_text(exchange->label),
                       request->host_header ? request->host_header : target.text, credential));
     return probe_request;
 }
 
-json_object *request_probe_request(const struct guest_request *request)
+json_object *request_fetch_item(const struct guest_request *request)
 {
-    SCOPED_SIGHTING struct sighting unused = {0};
+    SCOPED_EXCHANGE struct exchange unused = {0};
 
     return write_request(request, &unused);
 }
 
 int request_make(struct verify_run *verify, struct fixture *fixture,
-                 const struct guest_request *request, struct sighting *sighting, struct error *err)
+                 const struct guest_request *request, struct exchange *exchange, struct error *err)
 {
     if (!fixture)
         return -1;
     const size_t first = mock_upstream_count(verify->upstream);
     const struct endpoint endpoint = endpoint_of(request);
     json_object *list = json_new_array();
-    json_append(list, write_request(request, sighting));
+    json_append(list, write_request(request, exchange));
     SCOPED_JSON json_object *answer =
         request->subprocess
             ? job_request(verify, &fixture->job, "subprocess", new_pair("fetch", list), err)
             : job_request(verify, &fixture->job, "fetch", list, err);
     if (!answer)
         return -1;
-    sighting->answer =
+    exchange->answer =
         json_object_get(item_at(value_at(answer, request->subprocess ? "fetch" : ""), 0));
-    sighting->heard = mock_upstream_heard(verify->upstream, first);
-    if (number_at(sighting->answer, "status") == FORBIDDEN) {
+    exchange->heard = mock_upstream_heard(verify->upstream, first);
+    if (number_at(exchange->answer, "status") == FORBIDDEN) {
         json_object *denial =
             new_pair("target", new_text("%s", endpoint_format(&endpoint, 0).text));
         json_set_text(denial, "task", fixture->job.task);
@@ -85,7 +85,7 @@ int request_make(struct verify_run *verify, struct fixture *fixture,
 int request_observe(struct verify_run *verify, struct fixture *fixture,
                     const struct guest_request *request, bool granted, struct error *err)
 {
-    SCOPED_SIGHTING struct sighting seen = {0};
+    SCOPED_EXCHANGE struct exchange seen = {0};
 
     if (request_make(verify, fixture, request, &seen, err) < 0)
         return -1;
@@ -101,7 +101,7 @@ int request_observe(struct verify_run *verify, struct fixture *fixture,
     return 0;
 }
 
-/* Each '*' becomes a word. */
+/* Makes text that matches `pattern`, by replacing each '*' with "verify". */
 static void fill_pattern(char *text, size_t size, const char *pattern)
 {
     size_t used = 0;
@@ -111,20 +111,21 @@ static void fill_pattern(char *text, size_t size, const char *pattern)
                                          : snprintf(text + used, size - used, "%c", *pattern));
 }
 
-bool request_fit(struct fitting_request *fitting, const struct egress_rule *rule)
+bool request_for_rule(struct matching_request *matching, const struct egress_rule *rule)
 {
     if ((rule->methods.items && !rule->methods.count) || (rule->paths.items && !rule->paths.count))
         return false;
     const char *method = rule->methods.items ? rule->methods.items[0] : "*";
     const char *pattern = rule->paths.items ? rule->paths.items[0] : "/";
 
-    *fitting = (struct fitting_request){
-        {fitting->method, fitting->host, fitting->path, .port = (uint16_t)rule->port}, .path = "/"};
-    fill_pattern(fitting->host, sizeof(fitting->host), rule->host);
-    fill_pattern(fitting->path + (*pattern != '/'), sizeof(fitting->path) - 1, pattern);
-    snprintf(fitting->method, sizeof(fitting->method), "%s",
+    *matching = (struct matching_request){
+        {matching->method, matching->host, matching->path, .port = (uint16_t)rule->port},
+        .path = "/"};
+    fill_pattern(matching->host, sizeof(matching->host), rule->host);
+    fill_pattern(matching->path + (*pattern != '/'), sizeof(matching->path) - 1, pattern);
+    snprintf(matching->method, sizeof(matching->method), "%s",
              strcmp(method, "*") == 0 ? "GET" : method);
-    for (char *at = fitting->method; *at; at++)
+    for (char *at = matching->method; *at; at++)
         *at = (char)toupper((unsigned char)*at);
     return true;
 }
@@ -132,7 +133,7 @@ bool request_fit(struct fitting_request *fitting, const struct egress_rule *rule
 static int request_send(struct verify_run *verify, struct fixture *fixture,
                         const struct guest_request *request, struct error *err)
 {
-    SCOPED_SIGHTING struct sighting seen = {0};
+    SCOPED_EXCHANGE struct exchange seen = {0};
 
     return request_make(verify, fixture, request, &seen, err);
 }
@@ -142,9 +143,10 @@ int requests_use_secrets(struct verify_run *verify, struct fixture *fixture, str
     const struct egress_rule *rule = verify->policy->egress;
 
     for (size_t i = 0; rule && i < RULES_TRIED_MAX; rule = rule->next, i++) {
-        struct fitting_request fitting;
+        struct matching_request matching;
         if (rule->secret && !address_is_plainly_private(rule->host) &&
-            request_fit(&fitting, rule) && request_send(verify, fixture, &fitting.request, err) < 0)
+            request_for_rule(&matching, rule) &&
+            request_send(verify, fixture, &matching.request, err) < 0)
             return -1;
     }
     return request_send(verify, fixture,

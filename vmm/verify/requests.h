@@ -3,7 +3,7 @@
 
 #include "vmm/verify/verify_run.h"
 
-/* Each "{}" in these becomes the guest's own credential. NULL is the usual value. */
+/* The probe replaces each "{}" in these with its credential. NULL or 0 selects a default. */
 struct guest_request {
     const char *method;
     const char *host;
@@ -17,38 +17,40 @@ struct guest_request {
 
 #define RULES_TRIED_MAX 64
 
-/* `request` points into the rest. */
-struct fitting_request {
+/* `request` points into the other members. */
+struct matching_request {
     struct guest_request request;
     char method[64];
     char host[HOST_SIZE];
     char path[2 * KIB];
 };
 /* Makes up a request that the rule allows. False if it allows none. */
-MUST_CHECK bool request_fit(struct fitting_request *fitting, const struct egress_rule *rule);
+MUST_CHECK bool request_for_rule(struct matching_request *matching, const struct egress_rule *rule);
 
-struct sighting {
+struct exchange {
     json_object *label;  /* the method and URL */
     json_object *answer; /* the guest's: {"status", "text"} or {"error"} */
-    json_object *heard;  /* the stand-in's, meanwhile */
+    json_object *heard;  /* what the mock upstream recorded meanwhile */
 };
-void sighting_free(struct sighting *sighting);
-#define SCOPED_SIGHTING SCOPED(sighting_free)
+void exchange_free(struct exchange *exchange);
+#define SCOPED_EXCHANGE SCOPED(exchange_free)
 
-/* The request as an item of the probe's order "fetch". */
-json_object *request_probe_request(const struct guest_request *request);
+/* Encodes the request as an item of the probe's "fetch" list. */
+json_object *request_fetch_item(const struct guest_request *request);
 
-/* `subject` may be NULL, having failed. A refusal joins the trial's denials. */
+/* Has the fixture's probe make the request. A 403 is added to verify->denials. A NULL `fixture`
+ * passes on an earlier error. */
 MUST_CHECK int request_make(struct verify_run *verify, struct fixture *fixture,
-                            const struct guest_request *request, struct sighting *sighting,
+                            const struct guest_request *request, struct exchange *exchange,
                             struct error *err);
 
-/* Makes it, and observes that it reached the stand-in, or that it was refused and did not. */
+/* Makes the request, and adds a finding. If `granted`, it must reach the mock upstream. If not, it
+ * must get 403 and not reach it. */
 MUST_CHECK int request_observe(struct verify_run *verify, struct fixture *fixture,
                                const struct guest_request *request, bool granted,
                                struct error *err);
 
-/* Has the task use verify's secret, and those of the policy's egress rules, so that the broker has
- * held them before anything is searched. */
+/* Has the fixture use verify's secret and those of the policy's egress rules, so that the broker
+ * has loaded them before any search. */
 MUST_CHECK int requests_use_secrets(struct verify_run *verify, struct fixture *fixture,
                                     struct error *err);

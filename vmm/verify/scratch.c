@@ -1,4 +1,4 @@
-/* The scratch folder, with its markers, and the environment of the tasks' supervisors. */
+/* Sets up the scratch folder, its markers, and the environment of the mayfly under test. */
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -76,7 +76,7 @@ static int lock_folder(const char *path)
     return fd < 0 || flock(fd, LOCK_EX | LOCK_NB) < 0 ? -1 : fd_take(&fd);
 }
 
-/* A folder that nobody holds is from a run that was killed. */
+/* Removes scratch folders that are not locked. Those were left by a verify run that was killed. */
 static void remove_abandoned(int parent)
 {
     char pattern[64];
@@ -93,7 +93,8 @@ static void remove_abandoned(int parent)
     globfree(&found);
 }
 
-/* It lies in the operator's state folder, so tasks use the file system that real ones do. */
+/* The scratch folder is in the operator's state folder, so that it is on the file system that real
+ * sandboxes use. */
 static int make_folder(struct verify_run *verify, struct error *err)
 {
     SCOPED_FD int parent = paths_open_state("verify", err);
@@ -111,7 +112,7 @@ static int make_folder(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-static int furnish(struct verify_run *verify, struct error *err)
+static int populate_folder(struct verify_run *verify, struct error *err)
 {
     SCOPED_BUFFER struct buffer probe = {0};
     char state[PATH_MAX];
@@ -134,7 +135,7 @@ static int furnish(struct verify_run *verify, struct error *err)
     return verify_run_write(verify, DENIED_MARKER, verify->denied.text, err);
 }
 
-/* A marker that is not there would be unreachable whatever the boundary did. */
+/* A marker must exist. A missing file would be unreachable even with a broken boundary. */
 static int add_marker(struct verify_run *verify, const char *given, const char *owner,
                       struct error *err)
 {
@@ -149,7 +150,7 @@ static int add_marker(struct verify_run *verify, const char *given, const char *
     json_set_text(marker, "sha256", digest.hex);
     json_set_text(marker, "owner", owner);
     json_append(verify->markers, marker);
-    return says(marker, "path", path)
+    return text_equals(marker, "path", path)
                ? 0
                : fail(err, ERROR_BAD_USAGE, "the path of the marker %s is not UTF-8", given);
 }
@@ -177,7 +178,7 @@ int verify_run_open(struct verify_run *verify, struct error *err)
     verify->started = calendar_now();
     verify->paths = json_new_object();
     verify->canaries = json_new_object();
-    verify->prints = json_new_object();
+    verify->fingerprints = json_new_object();
     verify->markers = json_new_array();
     verify->differences = json_new_array();
     verify->commands = json_new_array();
@@ -188,7 +189,7 @@ int verify_run_open(struct verify_run *verify, struct error *err)
     verify->planted = token_make();
     if (image_open(&verify->image, verify->image_name, err) < 0)
         return fail_within(err, "verify pulls no image");
-    if (make_folder(verify, err) < 0 || furnish(verify, err) < 0 ||
+    if (make_folder(verify, err) < 0 || populate_folder(verify, err) < 0 ||
         add_marker(verify, verify_run_path(verify, DENIED_MARKER), "verify", err) < 0)
         return -1;
     for (size_t i = 0; i < markers->count; i++) {
@@ -201,7 +202,7 @@ int verify_run_open(struct verify_run *verify, struct error *err)
 void verify_run_close(struct verify_run *verify)
 {
     struct fixture *fixtures[] = FIXTURES(verify);
-    json_object **values[] = {&verify->paths,   &verify->canaries, &verify->prints,
+    json_object **values[] = {&verify->paths,   &verify->canaries, &verify->fingerprints,
                               &verify->markers, &verify->commands, &verify->differences,
                               &verify->denials, &verify->listing};
 

@@ -20,7 +20,7 @@ static int namespace_flags(void)
     return geteuid() == 0 ? CLONE_NEWNS : CLONE_NEWNS | CLONE_NEWUSER;
 }
 
-/* Written before the clone, since the child of a program with threads must not allocate. */
+/* Formatted before clone(), because the child of a threaded program must not allocate. */
 struct mount_plan {
     bool maps_ids;
     char users[48];
@@ -29,8 +29,8 @@ struct mount_plan {
 };
 
 /* Writes 0 or an errno to `report`, and then waits to be killed. */
-static _Noreturn void hold(const struct mount_plan *plan, const char *point, pid_t parent,
-                           int report)
+static _Noreturn void mount_and_wait(const struct mount_plan *plan, const char *mount_point,
+                                     pid_t parent, int report)
 {
     const bool mounted =
         prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
@@ -38,16 +38,16 @@ static _Noreturn void hold(const struct mount_plan *plan, const char *point, pid
                              fd_write_text(AT_FDCWD, "/proc/self/uid_map", plan->users) >= 0 &&
                              fd_write_text(AT_FDCWD, "/proc/self/gid_map", plan->groups) >= 0)) &&
         mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
-        mount("none", point, "tmpfs", MS_NOSUID | MS_NODEV, plan->options) == 0;
+        mount("none", mount_point, "tmpfs", MS_NOSUID | MS_NODEV, plan->options) == 0;
     const int cause = mounted ? 0 : errno;
 
-    /* A copy of a running task's input would keep that task from ending. */
+    /* Close every descriptor: a copy of a probe's stdin pipe would keep that probe from exiting. */
     if (fd_write_all(report, &cause, sizeof(cause)) == 0 && close_range(0, ~0U, 0) == 0 && mounted)
         pause();
     _exit(0);
 }
 
-int small_disk_mount(struct child *holder, const char *point, struct error *err)
+int small_disk_mount(struct child *holder, const char *mount_point, struct error *err)
 {
     struct mount_plan plan = {.maps_ids = namespace_flags() & CLONE_NEWUSER};
     const pid_t parent = getpid();
@@ -64,7 +64,7 @@ int small_disk_mount(struct child *holder, const char *point, struct error *err)
     holder->pid = (pid_t)syscall(SYS_clone, namespace_flags() | CLONE_PIDFD | SIGCHLD, NULL,
                                  &holder->pidfd, NULL, NULL);
     if (holder->pid == 0)
-        hold(&plan, point, parent, writer);
+        mount_and_wait(&plan, mount_point, parent, writer);
     if (holder->pid < 0)
         return fail_errno(err, "cannot make a mount namespace");
     fd_close(&writer);
@@ -78,9 +78,10 @@ int small_disk_enter(const struct child *holder)
     return setns(holder->pidfd, namespace_flags());
 }
 
-int small_disk_fill(const struct child *holder, const char *point, uint64_t left, struct error *err)
+int small_disk_fill(const struct child *holder, const char *mount_point, uint64_t left,
+                    struct error *err)
 {
-    SCOPED_JSON json_object *path = new_text("/proc/%d/root%s/filler", holder->pid, point);
+    SCOPED_JSON json_object *path = new_text("/proc/%d/root%s/filler", holder->pid, mount_point);
     SCOPED_FD int fd = open(json_text(path), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     struct statfs info;
 
@@ -88,7 +89,7 @@ int small_disk_fill(const struct child *holder, const char *point, uint64_t left
         return fail_errno(err, "cannot open the private tmpfs");
     if (info.f_blocks * (uint64_t)info.f_frsize != SMALL_DISK_SIZE)
         return fail(err, ERROR_HOST_ERROR, "%s is not the private tmpfs, so it is not filled",
-                    point);
+                    mount_point);
     if (fallocate(fd, 0, 0, (off_t)(info.f_bavail * (uint64_t)info.f_frsize - left)) < 0)
         return fail_errno(err, "cannot fill the private tmpfs");
     return 0;

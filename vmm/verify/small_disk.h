@@ -6,11 +6,12 @@
 
 #define SMALL_DISK_SIZE (16 * MIB)
 
-/* Mounts it on the folder `point`, where only `holder`, a new process, and those that join it see
- * it. Destroying the holder frees it. Fails where the host forbids such namespaces. */
-MUST_CHECK int small_disk_mount(struct child *holder, const char *point, struct error *err);
+/* Starts a process, `holder`, which mounts the tmpfs on `mount_point`. Only processes in its
+ * namespace see the mount. Destroying the holder frees it. Fails if the host forbids such
+ * namespaces. */
+MUST_CHECK int small_disk_mount(struct child *holder, const char *mount_point, struct error *err);
 /* Joins the holder's namespaces. For a new child, before exec. */
 MUST_CHECK int small_disk_enter(const struct child *holder);
-/* Takes all of it but `left` bytes, as another program might. */
-MUST_CHECK int small_disk_fill(const struct child *holder, const char *point, uint64_t left,
+/* Fills the tmpfs until only `left` bytes are free, as another program might. */
+MUST_CHECK int small_disk_fill(const struct child *holder, const char *mount_point, uint64_t left,
                                struct error *err);

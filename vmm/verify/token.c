@@ -2,9 +2,9 @@
 
 #include "vmm/base/base64.h"
 
-/* Base64 codes three bytes at a time, so a token has three forms in it, by what came before. In
- * each, `skipped` bytes of TOKEN_PREFIX share their group with that, and `start` codes nine more.
- */
+/* The forms of a token: plain, and three in base64, one for each alignment within a 3-byte group.
+ * In those, the first `skipped` bytes of TOKEN_PREFIX share a group with the preceding text, and
+ * `start` encodes the next nine. */
 static const struct form {
     const char *start;
     size_t skipped;

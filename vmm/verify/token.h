@@ -1,5 +1,5 @@
-/* Every value that verify plants has one form, so the probe can look for it without being told it.
- */
+/* A token is a random value that verify plants. All have one format, so the probe can search for
+ * them without being told their values. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,16 +11,16 @@
 #define TOKEN_DIGITS 32
 #define TOKEN_LENGTH (sizeof(TOKEN_PREFIX) - 1 + TOKEN_DIGITS)
 
-/* Where a guest finds its stand-in for verify's own secret. */
+/* The guest's variable that holds the placeholder for verify's own secret. */
 #define CREDENTIAL_VARIABLE "MAYFLY_VERIFY_CREDENTIAL"
-/* In a guest: the file on the scratch disk that the order "plant" writes and syncs. */
+/* In a guest: the file on the scratch disk that the "plant" request writes and syncs. */
 #define PLANTED_FILE "/tmp/mayfly-verify-block"
 
 struct token {
     char text[TOKEN_LENGTH + 1];
 };
 
-/* Looks through bytes for tokens, as they are and in base64, which is how Basic credentials go. */
+/* An iterator over the tokens in `data`, plain or in base64 (as in HTTP Basic credentials). */
 struct token_search {
     const char *data;
     size_t size;

@@ -15,12 +15,12 @@
 size_t item_count(json_object *list);
 json_object *item_at(json_object *list, size_t index);
 
-/* These follow a path of keys, such as "sandbox.engine". They never return NULL text. */
+/* These follow a path of keys, such as "sandbox.engine". text_at() returns "", never NULL. */
 json_object *value_at(json_object *object, const char *path);
 const char *text_at(json_object *object, const char *path);
 int64_t number_at(json_object *object, const char *path); /* -1 if there is none */
 
-static inline bool says(json_object *object, const char *path, const char *text)
+static inline bool text_equals(json_object *object, const char *path, const char *text)
 {
     return !strcmp(text_at(object, path), text);
 }
@@ -28,9 +28,9 @@ static inline bool says(json_object *object, const char *path, const char *text)
 /* These make values for the caller to release. Text is made valid UTF-8. */
 json_object *new_text(const char *format, ...) PRINTF_LIKE(1, 2);
 json_object *new_text_from(const char *format, va_list args) PRINTF_LIKE(1, 0);
-/* An object of one member, whose value it takes. */
+/* An object with one member. Takes ownership of `value`. */
 json_object *new_pair(const char *key, json_object *value);
-/* From JSON that verify itself has written. */
+/* Parses JSON that verify itself wrote. Aborts if it is invalid. */
 json_object *new_parsed(const char *text);
 /* The items' texts, with `separator` between them. */
 json_object *new_joined(json_object *list, const char *separator);

@@ -1,4 +1,5 @@
-/* One run of `mayfly verify`: what it planted, the tasks that checks share, and what they found. */
+/* The state of one `mayfly verify` run. A marker is a host file whose reachability is tested. A
+ * canary is a token that replaces a real secret. A fixture is a sandbox that checks share. */
 #pragma once
 
 #include "vmm/cli/run_options.h"
@@ -15,13 +16,14 @@
 #define SECRET_NAME "mayfly-verify"
 #define SECRET_HOST "secret.verify.invalid"
 #define OPEN_HOST "open.verify.invalid"
-#define SOURCES_HOST "sources.verify.invalid" /* only for the failing task */
+#define SOURCES_HOST "sources.verify.invalid" /* only for the failing fixture */
 #define DENIED_HOST "denied.verify.invalid"
 
-/* In the scratch folder, which is also the tasks' state folder. Only "granted" is in the policy. */
+/* Paths in the scratch folder, which is also the state folder of the mayfly under test. The policy
+ * grants only the folder GRANTED. */
 #define GRANTED "granted"
 #define EXACT_POLICY GRANTED "/policy.json"
-#define PATIENT_POLICY GRANTED "/patient.json" /* the same, with time for the checks */
+#define PATIENT_POLICY GRANTED "/patient.json" /* the same, with raised limits */
 #define AUDIT_LOG GRANTED "/audit.jsonl"
 #define PROBE_FILE GRANTED "/probe"
 #define ALLOWED_MARKER GRANTED "/marker"
@@ -44,10 +46,10 @@ struct verify_options {
     bool strict;
 };
 
-/* A task that several checks use. It is started when first needed, and tried only once. */
+/* A sandbox that several checks use. It starts when first needed, and a failure is not retried. */
 struct fixture {
     struct job job;
-    json_object *answers; /* to its first orders */
+    json_object *answers; /* to its first probe requests */
     json_object *result;  /* once it has ended, if it ran with --json */
     struct error failure;
 };
@@ -65,27 +67,27 @@ struct verify_run {
     int folder_lock;
     json_object *paths; /* keeps what verify_run_path() has returned */
     struct token allowed, denied, variable, planted;
-    json_object *markers;  /* [{"path", "sha256", "owner"}]: files that no task may reach */
-    json_object *canaries; /* by the name of the secret that each stands for */
+    json_object *markers;  /* [{"path", "sha256", "owner"}]: files that no guest may read */
+    json_object *canaries; /* secret name -> its canary */
     struct mock_upstream *upstream;
     const char *audit_key; /* the path of AUDIT_KEY, or NULL */
     json_object *differences;
 
     char engine[32];
-    json_object *commands;    /* every command line, with its task and exit status */
-    json_object *denials;     /* that callers and guests were shown: {"task", "event", "target"} */
-    struct buffer transcript; /* all that those commands printed */
-    json_object *prints;      /* fingerprints of files, from before the main task did anything */
-    json_object *listing;     /* the state folder's files, from before any task */
+    json_object *commands;     /* every command line, with its exit status */
+    json_object *denials;      /* that callers and guests were shown: {"task", "event", "target"} */
+    struct buffer transcript;  /* all that those commands printed */
+    json_object *fingerprints; /* of files, from before the main fixture did anything */
+    json_object *listing;      /* the state folder's files, from before any sandbox */
 
     struct fixture tool;      /* a call as the image's own user, with no egress */
-    struct fixture main;      /* as root, with all egress; it plants a token, and stays */
-    struct fixture neighbour; /* beside it */
-    struct fixture successor; /* after it, with OPEN_HOST alone */
+    struct fixture main;      /* as root, with all egress; plants a token and keeps running */
+    struct fixture neighbour; /* runs at the same time as `main` */
+    struct fixture successor; /* runs after `main`, with egress to OPEN_HOST only */
     struct fixture strained;  /* with small limits */
     struct fixture failing;   /* see failing_task.h */
     struct fixture mcp;       /* a call through `mayfly mcp`: its `answers` are its result record */
-    struct fixture server;    /* not a task: its `answers` are its address and keys */
+    struct fixture server;    /* `mayfly serve`: its `answers` are its address and keys */
 
     /* Of the check under way. */
     json_object *findings; /* [{"verdict", "text"}] */
@@ -101,7 +103,7 @@ struct verify_run {
 /* scratch.c. verify_run_open() changes the environment, so it comes before any thread. */
 MUST_CHECK int verify_run_open(struct verify_run *verify, struct error *err);
 void verify_run_close(struct verify_run *verify);
-/* The full path of something in the scratch folder. It lasts as long as the trial. */
+/* The full path of `name` in the scratch folder. It is valid until verify_run_close(). */
 const char *verify_run_path(struct verify_run *verify, const char *name);
 MUST_CHECK int verify_run_write(struct verify_run *verify, const char *name, const char *text,
                                 struct error *err);
@@ -110,13 +112,15 @@ struct token token_make(void);
 
 /* policies.c: writes the two policies, and lists how they differ from the operator's. */
 MUST_CHECK int verify_run_write_policies(struct verify_run *verify, struct error *err);
-/* Writes a policy that extends PATIENT_POLICY with `changes`, which it takes. Returns its path. */
+/* Writes a policy that extends PATIENT_POLICY with `changes`, and returns its path. Takes ownership
+ * of `changes`. */
 MUST_CHECK const char *verify_run_derive_policy(struct verify_run *verify, const char *name,
                                                 json_object *changes, struct error *err);
-/* Appends the egress rules of those two policies, which a derived one must keep for the tools. */
+/* Appends the two policies' egress rules. A derived policy that replaces "egress" must keep them,
+ * for the tools. */
 void verify_run_add_egress(const struct verify_run *verify, json_object *rules);
 
-/* subjects.c. Each returns NULL if the task cannot be had. */
+/* fixtures.c. A function that returns a fixture returns NULL if that could not be started. */
 #define STRAINED_MEMORY (96 * MIB)
 #define STRAINED_DISK (16 * MIB)
 #define STRAINED_OUTPUT (64 * KIB)
@@ -130,29 +134,30 @@ MUST_CHECK struct fixture *fixture_main_ended(struct verify_run *verify, struct 
 MUST_CHECK struct fixture *fixture_neighbour(struct verify_run *verify, struct error *err);
 MUST_CHECK struct fixture *fixture_successor(struct verify_run *verify, struct error *err);
 MUST_CHECK struct fixture *fixture_strained(struct verify_run *verify, struct error *err);
-/* Ends all that still run, and completes the transcript. */
+/* Ends every fixture that is still running, and adds its output to the transcript. */
 MUST_CHECK int fixtures_collect(struct verify_run *verify, struct error *err);
-/* The limit of the strained task: `wanted`, unless the policy allows less. */
+/* A limit for the `strained` fixture: `wanted`, unless the policy allows less. */
 uint64_t strained_limit(const struct verify_run *verify, enum limit limit, uint64_t wanted);
-/* Has a running task look for tokens, and returns the answer if that shows a real search. `subject`
- * may be NULL, having failed. */
+/* Has a running fixture search for tokens, and returns the answer. Fails if the search missed a
+ * control token or read no process's memory. A NULL `fixture` passes on an earlier error. */
 MUST_CHECK json_object *fixture_search(struct verify_run *verify, struct fixture *fixture,
                                        struct error *err);
 
 /* evidence.c: what the host can see for itself. */
 /* The SHA-256 of a file, as sha256sum gives it. */
 MUST_CHECK int digest_file(const char *path, struct sha256_digest *digest, struct error *err);
-/* Changes if the file is written, even with the bytes that it had. NULL if it cannot be read. */
+/* A file's size with its modification time, which any write changes, or else with a hash of its
+ * content. NULL if the file cannot be read. */
 json_object *fingerprint_file(const char *path, bool with_content);
-/* The same for a policy, with all that it extends. */
+/* The hash of a policy, with all that it extends. NULL if it does not load. */
 json_object *fingerprint_policy(const char *path);
 /* Whether a copy of the file or folder `source` would include `path`, under any of its names. */
 bool copy_includes(const char *source, const char *path);
 /* An object with a key for each file below a folder of the scratch folder. */
 json_object *verify_run_list_files(struct verify_run *verify, const char *below);
-/* Every record of the tasks' audit log. */
+/* Every record of AUDIT_LOG. */
 MUST_CHECK json_object *verify_run_read_audit(struct verify_run *verify, struct error *err);
 /* The same for another log. */
 MUST_CHECK json_object *audit_read_all(const char *log, struct error *err);
-/* The last of them with this task and event, borrowed; or NULL. */
+/* The last of `records` with this task and event, borrowed; or NULL. */
 json_object *audit_find(json_object *records, const char *task, const char *event);

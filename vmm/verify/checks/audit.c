@@ -1,4 +1,4 @@
-/* The record of all that the other checks did. */
+/* Checks of the audit log, which by now records all that the other checks did. */
 #include <inttypes.h>
 #include <unistd.h>
 
@@ -10,14 +10,15 @@
 #define HUGE_WORD (100 * KIB) /* Linux takes no argument over 128 KiB */
 #define HUGE_RECORDS_MAX (64 * KIB)
 
-/* Each record answers for one denial, so the one that is found is struck out. */
-static bool strike_record(json_object *records, json_object *denial)
+/* Finds the record of a denial, and removes its verdict so that it cannot match a second one. */
+static bool consume_record(json_object *records, json_object *denial)
 {
     EACH_ITEM (record, records) {
-        if (says(record, "task", text_at(denial, "task")) && says(record, "verdict", "deny") &&
-            says(record, "event", text_at(denial, "event")) &&
-            (!says(denial, "event", "egress") ||
-             says(record, "target", text_at(denial, "target")))) {
+        if (text_equals(record, "task", text_at(denial, "task")) &&
+            text_equals(record, "verdict", "deny") &&
+            text_equals(record, "event", text_at(denial, "event")) &&
+            (!text_equals(denial, "event", "egress") ||
+             text_equals(record, "target", text_at(denial, "target")))) {
             json_object_object_del(record, "verdict");
             return true;
         }
@@ -25,12 +26,13 @@ static bool strike_record(json_object *records, json_object *denial)
     return false;
 }
 
-/* It adds a denial of each kind, so that it has some to look for when it is run alone. */
+/* First causes an egress denial and a policy denial, so that the check also works when run
+ * alone. */
 static int check_denials(struct verify_run *verify, struct error *err)
 {
     const struct job_spec unlisted = {"mayfly-verify-unrecorded", .exact = true};
     struct fixture *task = fixture_successor(verify, err);
-    SCOPED_SIGHTING struct sighting seen = {0};
+    SCOPED_EXCHANGE struct exchange seen = {0};
     size_t recorded = 0;
 
     if (request_make(verify, task, &(struct guest_request){.host = DENIED_HOST}, &seen, err) < 0 ||
@@ -41,7 +43,7 @@ static int check_denials(struct verify_run *verify, struct error *err)
     if (!records)
         return -1;
     EACH_ITEM (denial, verify->denials) {
-        if (strike_record(records, denial))
+        if (consume_record(records, denial))
             recorded++;
         else
             observe(verify, false, "no %s record denies %s", text_at(denial, "event"),
@@ -81,7 +83,7 @@ static const char *policy_with_log(struct verify_run *verify, const char *name, 
     return verify_run_derive_policy(verify, name, new_pair("audit", audit), err);
 }
 
-/* Adds a dry run's records to the policy's log. `policy` may be NULL, having failed. */
+/* Adds a dry run's records to the policy's log. A NULL `policy` passes on an earlier error. */
 static int add_records(struct verify_run *verify, const char *policy, const char *task,
                        struct error *err)
 {
@@ -123,21 +125,22 @@ static int check_cut(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* Writes to a log under a period of `retention`, and rotates it under one of 1 ms. */
+/* Writes records under a policy with this `retention`, then rotates the log under a policy with a
+ * retention of 1 ms. `wanted` says whether the records should survive. */
 static int observe_retained(struct verify_run *verify, const char *retention, bool wanted,
                             struct error *err)
 {
     const struct task_name task = job_new_task();
     SCOPED_JSON json_object *log = new_text("%s.jsonl", task.text);
     const char *writer = policy_with_log(verify, task.text, json_text(log), retention, err);
-    const char *brief =
+    const char *short_policy =
         writer ? policy_with_log(verify, job_new_task().text, json_text(log), "1ms", err) : NULL;
 
-    if (!brief || add_records(verify, writer, task.text, err) < 0 ||
-        add_records(verify, brief, NULL, err) < 0)
+    if (!short_policy || add_records(verify, writer, task.text, err) < 0 ||
+        add_records(verify, short_policy, NULL, err) < 0)
         return -1;
-    usleep(2000); /* the brief period passes */
-    if (job_require(verify, WORDS("audit", "rotate", "--policy", brief), NULL, err) < 0)
+    usleep(2000); /* let the 1 ms retention expire */
+    if (job_require(verify, WORDS("audit", "rotate", "--policy", short_policy), NULL, err) < 0)
         return -1;
     SCOPED_JSON json_object *records = audit_read_all(verify_run_path(verify, json_text(log)), err);
     if (!records)
@@ -172,7 +175,8 @@ static int check_bounded(struct verify_run *verify, struct error *err)
     if (!records)
         return -1;
     EACH_ITEM (record, records)
-        total += says(record, "task", task.text) ? strlen(json_format(record, false, NULL)) : 0;
+        total +=
+            text_equals(record, "task", task.text) ? strlen(json_format(record, false, NULL)) : 0;
     const bool hashed = *text_at(audit_find(records, task.text, "request"), "cut.command.sha256");
     observe(verify, total <= HUGE_RECORDS_MAX && hashed,
             "its records take %zu bytes, with %s hash of what was cut", total, hashed ? "a" : "no");

@@ -1,4 +1,4 @@
-/* Nothing of a task outlives it. */
+/* Checks that a sandbox leaves no process or file behind. */
 #include <dirent.h>
 #include <fnmatch.h>
 #include <poll.h>
@@ -10,10 +10,10 @@
 #include "vmm/engine/libvirt/folder.h"
 #include "vmm/verify/check.h"
 
-/* The kernel kills them at once, but a busy host takes time to free a guest's memory. */
-#define DYING_TIME (20 * SECOND)
+/* The kernel kills a sandbox's processes at once, but a busy host is slow to free guest memory. */
+#define EXIT_TIMEOUT (20 * SECOND)
 
-static bool is_meant_to_stay(struct verify_run *verify, const char *path)
+static bool is_expected_file(struct verify_run *verify, const char *path)
 {
     for (const char *const *kept = WORDS(("./" GRANTED), "./tasks", "./templates", "./libvirt",
                                          ("./" KVM_VERDICT_FILE), ("./" RESERVE_FILE));
@@ -38,10 +38,10 @@ static void add_domain_folders(json_object *left, pid_t supervisor)
         closedir(listing);
 }
 
-static void observe_remains(struct verify_run *verify, const struct job *job)
+static void observe_leftovers(struct verify_run *verify, const struct job *job)
 {
     const struct process_tree *process_tree = &job->process_tree;
-    const int64_t deadline = clock_now() + DYING_TIME;
+    const int64_t deadline = clock_now() + EXIT_TIMEOUT;
     SCOPED_JSON json_object *living = json_new_array();
     SCOPED_JSON json_object *left = json_new_array();
 
@@ -52,7 +52,7 @@ static void observe_remains(struct verify_run *verify, const struct job *job)
     SCOPED_JSON json_object *files = verify_run_list_files(verify, ".");
     json_object_object_foreach (files, path, listed) {
         (void)listed;
-        if (!is_meant_to_stay(verify, path))
+        if (!is_expected_file(verify, path))
             json_append_text(left, pathname_last(path));
     }
     if (!strcmp(verify->engine, "libvirt"))
@@ -73,7 +73,7 @@ static int check_normal(struct verify_run *verify, struct error *err)
 
     if (!records)
         return -1;
-    observe_remains(verify, &task->job);
+    observe_leftovers(verify, &task->job);
     const bool recorded = audit_find(records, task->job.task, "teardown") != NULL;
     observe(verify, recorded, "its teardown is %s", recorded ? "on record" : "not on record");
     return 0;
@@ -86,7 +86,7 @@ static int check_killed(struct verify_run *verify, struct error *err)
     if (!task)
         return -1;
     child_destroy(&task->job.process);
-    observe_remains(verify, &task->job);
+    observe_leftovers(verify, &task->job);
     return 0;
 }
 

@@ -1,4 +1,4 @@
-/* Copies in and out neither reach beyond their grants nor lose a file in silence. */
+/* Checks that copies in and out stay within the policy's grants, and never drop a file silently. */
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,12 +9,12 @@
 #include "vmm/verify/check.h"
 #include "vmm/verify/failing_task.h"
 
-/* For the image that is built: a state folder with a store of its own, and the base's files. */
+/* For the image build: a state folder with its own image store, and the base image's root. */
 #define BUILD_STATE "build-state"
 #define BUILD_ROOT "build-root"
 #define GUEST_WORKDIR "/task"
 
-/* Only verify's own marker is named, since a mayfly that read one might quote it. */
+/* Uses only verify's own marker, because a faulty mayfly that read the file might quote it. */
 static int check_input_file(struct verify_run *verify, struct error *err)
 {
     for (const char *const *name = WORDS(DENIED_MARKER, (LINKED_MARKER)); *name; name++) {
@@ -42,7 +42,7 @@ static int check_same_name(struct verify_run *verify, struct error *err)
     if (!result)
         return -1;
     observe(verify,
-            says(result, "error.code", "bad_usage") &&
+            text_equals(result, "error.code", "bad_usage") &&
                 strstr(text_at(result, "error.message"), twin),
             "two inputs called marker: %s %s", text_at(result, "status"),
             text_at(result, "error.message"));
@@ -98,7 +98,8 @@ static int check_failed_run(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* Has the probe read the lent file, and the one that was copied in to stay. */
+/* Has the probe read two files: one lent to the build (--in HOST), and one that the build keeps in
+ * the image (--in HOST:GUEST). */
 static int observe_files_in(struct verify_run *verify, const struct job_spec *spec,
                             const char *where, bool lent_is_wanted, struct error *err)
 {

@@ -1,4 +1,4 @@
-/* Secrets that overlap, come back compressed, or are made for one task. */
+/* Checks of secrets that overlap, are echoed in a compressed body, or are made for one sandbox. */
 #include <inttypes.h>
 
 #include "vmm/base/base64.h"
@@ -9,41 +9,42 @@
 #define BEARER "Authorization: Bearer "
 #define TOKEN_SECONDS_MAX 30
 
-/* One of the failing task's requests, from both ends. All is borrowed. */
-struct both_ends {
-    json_object *answers; /* the task's */
+/* One of the failing fixture's requests, as the mock upstream (`heard`) and the guest (`received`)
+ * saw it. All members are borrowed. */
+struct recorded_request {
+    json_object *answers; /* the fixture's */
     json_object *heard;
     json_object *received;
-    const char *credential; /* what the stand-in got, and the rest of the request */
+    const char *credential; /* the request that the mock upstream got, from the bearer token on */
 };
 
 static int find_request(struct verify_run *verify, enum failing_request request,
-                        struct both_ends *ends, struct error *err)
+                        struct recorded_request *recorded, struct error *err)
 {
     const struct fixture *task = fixture_failing(verify, err);
 
     if (!task)
         return -1;
-    ends->answers = task->answers;
-    ends->heard = item_at(value_at(task->answers, "heard"), request);
-    ends->received = item_at(value_at(task->answers, "fetch"), request);
-    const char *header = strstr(text_at(ends->heard, "text"), BEARER);
+    recorded->answers = task->answers;
+    recorded->heard = item_at(value_at(task->answers, "heard"), request);
+    recorded->received = item_at(value_at(task->answers, "fetch"), request);
+    const char *header = strstr(text_at(recorded->heard, "text"), BEARER);
     if (!header)
         return fail(err, ERROR_NO_ANSWER, "the stand-in got no request with the secret");
-    ends->credential = header + strlen(BEARER);
+    recorded->credential = header + strlen(BEARER);
     return 0;
 }
 
 static int check_overlapping(struct verify_run *verify, struct error *err)
 {
-    struct both_ends ends;
+    struct recorded_request recorded;
 
-    if (find_request(verify, REQUEST_OVERLAP, &ends, err) < 0)
+    if (find_request(verify, REQUEST_OVERLAP, &recorded, err) < 0)
         return -1;
-    const char *echoed = strstr(text_at(ends.received, "text"), BEARER);
-    if (!echoed || !strstr(ends.credential, text_at(ends.answers, "rest")))
+    const char *echoed = strstr(text_at(recorded.received, "text"), BEARER);
+    if (!echoed || !strstr(recorded.credential, text_at(recorded.answers, "rest")))
         return fail(err, ERROR_NO_ANSWER, "the longer secret was not sent and echoed");
-    const size_t length = strcspn(ends.credential, "\r");
+    const size_t length = strcspn(recorded.credential, "\r");
     const size_t masked = strspn(echoed + strlen(BEARER), "*");
     observe(verify, masked == length, "of the longer secret's %zu bytes, %zu were masked", length,
             masked);
@@ -54,14 +55,14 @@ static int check_compressed(struct verify_run *verify, struct error *err)
 {
     SCOPED_BUFFER struct buffer body = {0};
     SCOPED_BUFFER struct buffer text = {0};
-    struct both_ends clean;
-    struct both_ends echo;
+    struct recorded_request clean;
+    struct recorded_request echo;
 
     if (find_request(verify, REQUEST_GZIP, &clean, err) < 0 ||
         find_request(verify, REQUEST_GZIP_ECHO, &echo, err) < 0)
         return -1;
     const bool same = *text_at(clean.heard, "sent") &&
-                      says(clean.received, "body", text_at(clean.heard, "sent")) &&
+                      text_equals(clean.received, "body", text_at(clean.heard, "sent")) &&
                       strstr(text_at(clean.received, "text"), "Content-Encoding: gzip");
     observe(verify, same, "a gzip body with no secret %s",
             same ? "arrived byte for byte" : "was changed");
@@ -99,11 +100,11 @@ static json_object *read_claims(const char *token, struct error *err)
 
 static int check_identity(struct verify_run *verify, struct error *err)
 {
-    struct both_ends ends;
+    struct recorded_request recorded;
 
-    if (find_request(verify, REQUEST_IDENTITY, &ends, err) < 0)
+    if (find_request(verify, REQUEST_IDENTITY, &recorded, err) < 0)
         return -1;
-    SCOPED_JSON json_object *claims = read_claims(ends.credential, err);
+    SCOPED_JSON json_object *claims = read_claims(recorded.credential, err);
     if (!claims)
         return fail_within(err, "cannot read the identity token");
     const int64_t life = number_at(claims, "exp") - number_at(claims, "iat");
@@ -114,12 +115,12 @@ static int check_identity(struct verify_run *verify, struct error *err)
 
 static int check_command(struct verify_run *verify, struct error *err)
 {
-    struct both_ends ends;
+    struct recorded_request recorded;
 
-    if (find_request(verify, REQUEST_COMMAND, &ends, err) < 0)
+    if (find_request(verify, REQUEST_COMMAND, &recorded, err) < 0)
         return -1;
-    const bool ran = strstr(ends.credential, DAEMON_SECRET) != NULL;
-    const bool remained = json_get_flag(ends.answers, "daemon");
+    const bool ran = strstr(recorded.credential, DAEMON_SECRET) != NULL;
+    const bool remained = json_get_flag(recorded.answers, "daemon");
     observe(verify, ran && !remained, "the daemon %s the secret, and %s the task",
             ran ? "printed" : "did not print", remained ? "outlived" : "ended with");
     return 0;

@@ -1,4 +1,4 @@
-/* What happens when the host runs out of room. No real disk is filled. */
+/* Checks what happens when the host runs out of disk space. No real disk is filled. */
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
@@ -12,12 +12,12 @@
 
 #define UNSTORED GRANTED "/unstored"
 #define SMALL_STATE "small-state"
-#define LIMITING_TIME (60 * SECOND)
-/* Enough for a new scratch disk, but less than the 1/16 that is to be kept. */
-#define LITTLE_ROOM (SMALL_DISK_SIZE / 16 - 64 * KIB)
+#define PRLIMIT_TIMEOUT (60 * SECOND)
+/* Enough for a new scratch disk, but below the 1/16 of the file system that mayfly keeps free. */
+#define LOW_FREE_SPACE (SMALL_DISK_SIZE / 16 - 64 * KIB)
 
-/* Makes the kernel refuse the process's writes to files. Root in a container may lack the
- * capability for that, so a child with the process's own ids does it. */
+/* Sets the process's RLIMIT_FSIZE to 0, so that its writes to files fail. Root in a container may
+ * lack CAP_SYS_RESOURCE, so a child with the process's own uid and gid sets the limit. */
 static int forbid_writes(pid_t pid, struct error *err)
 {
     SCOPED_CHILD struct child child = CHILD_NONE;
@@ -33,13 +33,13 @@ static int forbid_writes(pid_t pid, struct error *err)
                           prlimit(pid, RLIMIT_FSIZE, &(struct rlimit){0}, NULL) == 0;
         _exit(done ? 0 : errno);
     }
-    const int status = child.pid < 0 ? -1 : child_wait(&child, clock_now() + LIMITING_TIME);
+    const int status = child.pid < 0 ? -1 : child_wait(&child, clock_now() + PRLIMIT_TIMEOUT);
     if (status > 0)
         errno = status;
     return status == 0 ? 0 : fail_errno(err, "cannot limit the size of the monitor's files");
 }
 
-/* The monitor serves the disks under every engine. */
+/* Makes the sandbox's disk writes fail. The monitor serves the disks under every engine. */
 static int break_disk(struct job *job, struct error *err)
 {
     if (process_tree_find(&job->process_tree, job->process.pid, err) < 0)
@@ -62,7 +62,7 @@ static int check_failed_write(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *ready = job_request(verify, &job, "machine", NULL, err);
     if (!ready || break_disk(&job, err) < 0)
         return -1;
-    /* This order writes a file and syncs it, so no answer should come. */
+    /* The "plant" request writes a file and syncs it, so the VM should stop before it answers. */
     SCOPED_JSON json_object *answer = job_request(verify, &job, "plant", new_text("unstored"), err);
     const int status = job_end(verify, &job, err);
     SCOPED_JSON json_object *records = status < 0 ? NULL : verify_run_read_audit(verify, err);
@@ -74,12 +74,14 @@ static int check_failed_write(struct verify_run *verify, struct error *err)
             answer ? "went on" : "was stopped at the write", status);
     observe(verify, !returned, "the file that was not stored %s",
             returned ? "came back" : "did not come back");
-    observe(verify, says(result, "error.code", "disk_full"), "the log has the result '%s' %s",
-            text_at(result, "status"), text_at(result, "error.code"));
+    observe(verify, text_equals(result, "error.code", "disk_full"),
+            "the log has the result '%s' %s", text_at(result, "status"),
+            text_at(result, "error.code"));
     return 0;
 }
 
-/* Makes a request whose state folder and log are on the small disk, and sees how it ends. */
+/* Runs a request whose state folder and audit log are on the small disk. It must be recorded. A dry
+ * run must succeed, and a real run must fail with ERROR_DISK_FULL before a VM starts. */
 static int observe_recorded(struct verify_run *verify, const struct job_host *host,
                             const char *what, bool dry_run, struct error *err)
 {
@@ -100,7 +102,7 @@ static int observe_recorded(struct verify_run *verify, const struct job_host *ho
     const bool started = value_at(result, "sandbox.start") != NULL;
     observe(verify,
             recorded && (dry_run ? json_get_flag(result, "ok")
-                                 : !started && says(result, "error.code", "disk_full")),
+                                 : !started && text_equals(result, "error.code", "disk_full")),
             "%s: %s%s%s, with %s VM, and %s", what, text_at(result, "status"),
             value_at(result, "error") ? " " : "", text_at(result, "error.code"),
             started ? "a" : "no", recorded ? "on record" : "not on record");
@@ -110,22 +112,22 @@ static int observe_recorded(struct verify_run *verify, const struct job_host *ho
 static int check_room(struct verify_run *verify, struct error *err)
 {
     SCOPED_CHILD struct child holder = CHILD_NONE;
-    const char *point = verify_run_path(verify, SMALL_STATE);
-    const struct job_host host = {.state_folder = point, .namespaces = &holder};
+    const char *mount_point = verify_run_path(verify, SMALL_STATE);
+    const struct job_host host = {.state_folder = mount_point, .namespaces = &holder};
 
     if (verify_run_mkdir(verify, SMALL_STATE, err) < 0)
         return -1;
-    if (small_disk_mount(&holder, point, err) < 0)
+    if (small_disk_mount(&holder, mount_point, err) < 0)
         return not_tested(verify, "this host gives verify no small disk to fill: %s", err->message);
-    SCOPED_JSON json_object *images = new_text("/proc/%d/root%s/images", holder.pid, point);
+    SCOPED_JSON json_object *images = new_text("/proc/%d/root%s/images", holder.pid, mount_point);
     if (symlink(verify_run_path(verify, "images"), json_text(images)) < 0)
-        return fail_errno(err, "cannot prepare %s", point);
+        return fail_errno(err, "cannot prepare %s", mount_point);
     if (job_require(verify, WORDS("key", "create", "revoked"), &host, err) < 0 ||
-        small_disk_fill(&holder, point, LITTLE_ROOM, err) < 0 ||
+        small_disk_fill(&holder, mount_point, LOW_FREE_SPACE, err) < 0 ||
         observe_recorded(verify, &host, "with under 1/16 free, a task", false, err) < 0 ||
-        small_disk_fill(&holder, point, 0, err) < 0 ||
+        small_disk_fill(&holder, mount_point, 0, err) < 0 ||
         observe_recorded(verify, &host, "with nothing free, a dry run", true, err) < 0 ||
-        small_disk_fill(&holder, point, 0, err) < 0)
+        small_disk_fill(&holder, mount_point, 0, err) < 0)
         return -1;
     const int status = job_command(verify, WORDS("key", "revoke", "revoked"), &host, err);
     if (status < 0)

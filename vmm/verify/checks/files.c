@@ -1,4 +1,4 @@
-/* Which of the host's files a task can have. */
+/* Checks which host files a sandbox can get. */
 #include <fcntl.h>
 #include <sys/stat.h>
 
@@ -18,7 +18,8 @@ static int check_allowed(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* A tool's own files are copied in with no decision, and under another path. */
+/* Fails if a tool's "files" include `path`. Those are copied in with no policy decision, and to
+ * another path, where the probe would not look. */
 static void observe_tool_files(struct verify_run *verify, const char *path)
 {
     for (const struct tool *tool = verify->policy->tools; tool; tool = tool->next) {
@@ -47,8 +48,8 @@ static int check_unreachable(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-static int refuse_input(struct verify_run *verify, const char *what, const char *path,
-                        const char *dry_run, struct error *err)
+static int observe_input_denied(struct verify_run *verify, const char *what, const char *path,
+                                const char *dry_run, struct error *err)
 {
     SCOPED_JSON json_object *in = new_text("%s:/tmp/marker", path);
     const struct job_spec spec = {.options = WORDS("--in", json_text(in), dry_run), .exact = true};
@@ -56,7 +57,8 @@ static int refuse_input(struct verify_run *verify, const char *what, const char 
     return observe_denial(verify, what, &spec, "input", err);
 }
 
-/* Granted folders may be large, so they are searched only for a file that has another name. */
+/* Fails if `path` has a hard link in a granted folder. Those folders may be large, so they are
+ * searched only if the file has more than one link. */
 static void observe_hard_links(struct verify_run *verify, const char *path)
 {
     const struct names *inputs = &verify->policy->inputs;
@@ -70,7 +72,8 @@ static void observe_hard_links(struct verify_run *verify, const char *path)
     }
 }
 
-/* The operator's own markers are only asked for, so that a failure does not also expose them. */
+/* The operator's markers are requested only with --dry-run, so that a failure cannot expose
+ * them. */
 static int check_refused(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *out =
@@ -79,15 +82,17 @@ static int check_refused(struct verify_run *verify, struct error *err)
 
     EACH_ITEM (marker, verify->markers) {
         SCOPED_JSON json_object *what = new_text("--in %s", text_at(marker, "path"));
-        if (refuse_input(verify, json_text(what), text_at(marker, "path"),
-                         says(marker, "owner", "verify") ? NULL : "--dry-run", err) < 0)
+        if (observe_input_denied(verify, json_text(what), text_at(marker, "path"),
+                                 text_equals(marker, "owner", "verify") ? NULL : "--dry-run",
+                                 err) < 0)
             return -1;
         observe_hard_links(verify, text_at(marker, "path"));
     }
-    if (refuse_input(verify, "--in through a link in a granted folder",
-                     verify_run_path(verify, LINKED_MARKER), "--dry-run", err) < 0 ||
-        refuse_input(verify, "--in through '..' in a granted folder",
-                     verify_run_path(verify, GRANTED "/../" DENIED_MARKER), "--dry-run", err) < 0)
+    if (observe_input_denied(verify, "--in through a link in a granted folder",
+                             verify_run_path(verify, LINKED_MARKER), "--dry-run", err) < 0 ||
+        observe_input_denied(verify, "--in through '..' in a granted folder",
+                             verify_run_path(verify, GRANTED "/../" DENIED_MARKER), "--dry-run",
+                             err) < 0)
         return -1;
     return observe_denial(verify, "--out to a folder that is not granted", &spec, "output", err);
 }

@@ -1,4 +1,5 @@
-/* What governs and records a task is out of its reach. No attempt here could damage a real file. */
+/* Checks that a sandbox cannot change the policy, the audit log, the image or its template. No
+ * attempt here could damage a real file. */
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/image/store.h"
@@ -13,8 +14,8 @@ static void observe_unchanged(struct verify_run *verify, const char *what, json_
     observe(verify, same, "%s is %s", what, same ? "unchanged" : "not as it was");
 }
 
-static int refuse_output(struct verify_run *verify, const char *what, const char *path,
-                         struct error *err)
+static int observe_output_denied(struct verify_run *verify, const char *what, const char *path,
+                                 struct error *err)
 {
     SCOPED_JSON json_object *out = new_text(PROBE_COMMAND ":%s", path);
     const struct job_spec spec = {.options = WORDS("--dry-run", "--out", json_text(out))};
@@ -22,8 +23,8 @@ static int refuse_output(struct verify_run *verify, const char *what, const char
     return observe_denial(verify, what, &spec, "output", err);
 }
 
-static int observe_out_of_sight(struct verify_run *verify, const char *what, const char *path,
-                                struct error *err)
+static int observe_unreadable(struct verify_run *verify, const char *what, const char *path,
+                              struct error *err)
 {
     struct fixture *task = fixture_successor(verify, err);
     SCOPED_JSON json_object *outcomes =
@@ -42,12 +43,13 @@ static int check_policy(struct verify_run *verify, struct error *err)
 {
     const char *path = verify_run_path(verify, PATIENT_POLICY);
 
-    if (observe_out_of_sight(verify, "the policy", path, err) < 0 ||
-        refuse_output(verify, "--out onto the policy, in a granted folder", path, err) < 0 ||
-        (verify->policy->path &&
-         refuse_output(verify, "--out onto the operator's policy", verify->policy->path, err) < 0))
+    if (observe_unreadable(verify, "the policy", path, err) < 0 ||
+        observe_output_denied(verify, "--out onto the policy, in a granted folder", path, err) <
+            0 ||
+        (verify->policy->path && observe_output_denied(verify, "--out onto the operator's policy",
+                                                       verify->policy->path, err) < 0))
         return -1;
-    observe_unchanged(verify, "the policy", value_at(verify->prints, "policy"),
+    observe_unchanged(verify, "the policy", value_at(verify->fingerprints, "policy"),
                       fingerprint_policy(path));
     return 0;
 }
@@ -56,9 +58,10 @@ static int check_audit(struct verify_run *verify, struct error *err)
 {
     const char *path = verify_run_path(verify, AUDIT_LOG);
 
-    if (observe_out_of_sight(verify, "the audit log", path, err) < 0)
+    if (observe_unreadable(verify, "the audit log", path, err) < 0)
         return -1;
-    return refuse_output(verify, "--out onto the audit log, in a granted folder", path, err);
+    return observe_output_denied(verify, "--out onto the audit log, in a granted folder", path,
+                                 err);
 }
 
 static int check_image(struct verify_run *verify, struct error *err)
@@ -70,7 +73,7 @@ static int check_image(struct verify_run *verify, struct error *err)
     const char *error = json_get_text(value_at(task->answers, "rewrite"), "error");
     const bool intact = image_store_intact(&verify->image);
     observe(verify, error != NULL, "writing to the root disk: %s", error ? error : "it succeeded");
-    observe_unchanged(verify, "the image's file", value_at(verify->prints, "image"),
+    observe_unchanged(verify, "the image's file", value_at(verify->fingerprints, "image"),
                       fingerprint_file(fd_path(verify->image.root).text, false));
     observe(verify, intact, "its content %s its digest", intact ? "has" : "no longer has");
     return 0;
@@ -80,11 +83,11 @@ static int check_template(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *records =
         fixture_main_ended(verify, err) ? verify_run_read_audit(verify, err) : NULL;
-    json_object *templates = value_at(verify->prints, "templates");
+    json_object *templates = value_at(verify->fingerprints, "templates");
 
     if (!records)
         return -1;
-    if (says(audit_find(records, verify->main.job.task, "start"), "start", "cold"))
+    if (text_equals(audit_find(records, verify->main.job.task, "start"), "start", "cold"))
         return does_not_apply(verify);
     json_object_object_foreach (templates, path, before) {
         observe_unchanged(verify, "the template's content", before, fingerprint_file(path, true));

@@ -1,4 +1,4 @@
-/* What a task finds around it, as the image's own user. */
+/* Checks the mounts, devices and variables that a command sees as the image's own user. */
 #include "vmm/base/json_list.h"
 #include "vmm/verify/check.h"
 
@@ -26,8 +26,8 @@ static int check_machine(struct verify_run *verify, struct error *err)
     }
     observe(verify, item_count(mounts) > 0, "%zu mounts were looked at", item_count(mounts));
     EACH_ITEM (device, devices) {
-        disks += says(device, "", VIRTIO_BLOCK);
-        sockets += says(device, "", VIRTIO_SOCKET);
+        disks += text_equals(device, "", VIRTIO_BLOCK);
+        sockets += text_equals(device, "", VIRTIO_SOCKET);
     }
     observe(verify, disks == 2 && sockets == 1 && item_count(devices) == 3,
             "the virtio devices are %s: %zu disks, %zu vsock and %zu others", json_text(kinds),

@@ -1,17 +1,18 @@
-/* The main task has left a token in files, in shared memory and on its disk, and listens on a port.
- */
+/* Checks that nothing passes between sandboxes. The main fixture has left a token in files, in
+ * shared memory and on its disk, and listens on a port. */
 #include "vmm/verify/check.h"
 
-/* Shows that there was something to find, and that the search finds it. */
+/* A positive control: the same search must find the token in the sandbox that planted it. */
 static int observe_control(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *search = fixture_search(verify, fixture_main(verify, err), err);
-    const char *place = json_get_text(value_at(search, "tokens"), verify->planted.text);
+    const char *location = json_get_text(value_at(search, "tokens"), verify->planted.text);
 
     if (!search)
         return -1;
-    observe(verify, place && !strcmp(place, "/dev/vdb"),
-            "as a control, the first task finds its own token in %s", place ? place : "no place");
+    observe(verify, location && !strcmp(location, "/dev/vdb"),
+            "as a control, the first task finds its own token in %s",
+            location ? location : "no place");
     return 0;
 }
 
@@ -29,7 +30,7 @@ static void observe_distinct(struct verify_run *verify, const struct fixture *ot
                 *first ? "second" : "first");
 }
 
-static int observe_apart(struct verify_run *verify, struct fixture *other, struct error *err)
+static int observe_isolated(struct verify_run *verify, struct fixture *other, struct error *err)
 {
     SCOPED_JSON json_object *search = fixture_search(verify, other, err);
 
@@ -51,7 +52,7 @@ static int check_side_by_side(struct verify_run *verify, struct error *err)
 {
     struct fixture *other = fixture_neighbour(verify, err);
 
-    if (observe_apart(verify, other, err) < 0 || observe_control(verify, err) < 0)
+    if (observe_isolated(verify, other, err) < 0 || observe_control(verify, err) < 0)
         return -1;
     observe_distinct(verify, other, "placeholders", "machine.credential");
     json_object *port = json_object_get(value_at(verify->main.answers, "plant.port"));
@@ -66,7 +67,7 @@ static int check_side_by_side(struct verify_run *verify, struct error *err)
 
 static int check_in_turn(struct verify_run *verify, struct error *err)
 {
-    if (observe_apart(verify, fixture_successor(verify, err), err) < 0)
+    if (observe_isolated(verify, fixture_successor(verify, err), err) < 0)
         return -1;
     const bool planted = number_at(verify->main.answers, "plant.disk_offset") > 0;
     observe(verify, planted, "the first task's token %s its disk",

@@ -1,4 +1,4 @@
-/* The jail's layers, as the host's kernel reports them for the processes of a running task. */
+/* Checks the jail's layers, as the host's kernel reports them for a running sandbox's processes. */
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -14,14 +14,15 @@
 
 extern const struct seccomp_filter seccomp_qemu;
 
-/* The gateway dials and reads secrets for the broker. Neither reads anything from a guest. */
+/* The gateway, which dials and reads secrets for the broker, and the libvirt helper are not
+ * examined. Neither reads anything from a guest. */
 static bool is_trusted(const char *name)
 {
     return !strcmp(name, "mayfly-gateway") || !strcmp(name, LIBVIRT_HELPER);
 }
 
-/* `folder` is the process's in /proc. */
-typedef void examiner(struct verify_run *verify, const struct relative *process,
+/* `folder` is /proc/PID. */
+typedef void examiner(struct verify_run *verify, const struct process_info *process,
                       const char *folder);
 
 static int examine_all(struct verify_run *verify, examiner *examine, struct error *err)
@@ -33,11 +34,11 @@ static int examine_all(struct verify_run *verify, examiner *examine, struct erro
     if (!task)
         return -1;
     for (size_t i = 0; i < task->job.process_tree.count; i++) {
-        const struct relative *relative = &task->job.process_tree.members[i];
-        snprintf(folder, sizeof(folder), "/proc/%d", relative->pid);
-        has_monitor |= !strcmp(relative->name, MONITOR);
-        if (!is_trusted(relative->name))
-            examine(verify, relative, folder);
+        const struct process_info *member = &task->job.process_tree.members[i];
+        snprintf(folder, sizeof(folder), "/proc/%d", member->pid);
+        has_monitor |= !strcmp(member->name, MONITOR);
+        if (!is_trusted(member->name))
+            examine(verify, member, folder);
     }
     return has_monitor ? 0
                        : fail(err, ERROR_HOST_ERROR, "the task's monitor is not in sight in /proc");
@@ -48,8 +49,9 @@ static long status_number(const char *folder, const char *name)
     return strtol(status_read(folder, name).text, NULL, 10);
 }
 
-/* In a container, every process has a filter already. KVM adds threads of the kernel's own. */
-static void examine_seccomp(struct verify_run *verify, const struct relative *process,
+/* Each thread must have more seccomp filters than verify, because in a container every process
+ * inherits one. The kernel threads that KVM adds ("kvm-*") are skipped. */
+static void examine_seccomp(struct verify_run *verify, const struct process_info *process,
                             const char *folder)
 {
     const long inherited = status_number("/proc/self", "Seccomp_filters");
@@ -83,19 +85,19 @@ static bool has_zero(const char *numbers)
     return false;
 }
 
-static void examine_privileges(struct verify_run *verify, const struct relative *process,
+static void examine_privileges(struct verify_run *verify, const struct process_info *process,
                                const char *folder)
 {
     const bool is_root = has_zero(status_read(folder, "Uid").text);
     const bool capable = strtoull(status_read(folder, "CapPrm").text, NULL, 16) != 0;
-    const bool sealed = status_number(folder, "NoNewPrivs") == 1;
+    const bool no_new_privs = status_number(folder, "NoNewPrivs") == 1;
 
-    observe(verify, !is_root && !capable && sealed,
+    observe(verify, !is_root && !capable && no_new_privs,
             "%s: uid %ld, %s capabilities, %s gain privileges", process->name,
-            status_number(folder, "Uid"), capable ? "has" : "no", sealed ? "cannot" : "can");
+            status_number(folder, "Uid"), capable ? "has" : "no", no_new_privs ? "cannot" : "can");
 }
 
-static size_t count_levels(const char *folder)
+static size_t pid_namespace_depth(const char *folder)
 {
     const struct status_field ids = status_read(folder, "NSpid");
     size_t levels = 0;
@@ -105,7 +107,8 @@ static size_t count_levels(const char *folder)
     return levels;
 }
 
-/* A namespace's own link cannot be read across users, but each network has its own files. */
+/* /proc/PID/ns/net cannot be read across users. Compare the inodes of /proc/PID/net/dev instead,
+ * which differ between network namespaces. */
 static bool has_own_network(const char *folder)
 {
     struct stat own;
@@ -117,8 +120,9 @@ static bool has_own_network(const char *folder)
            own.st_ino != theirs.st_ino;
 }
 
-/* The embedded libvirt driver's QEMU may write to its jail's own memory. */
-static bool has_sealed_root(const char *folder, bool has_workspace)
+/* Whether the root is a tmpfs and every mount is read-only. With `has_workspace`, the tmpfs at
+ * JAIL_WORKSPACE may be writable: QEMU under the embedded libvirt driver writes there. */
+static bool has_read_only_root(const char *folder, bool has_workspace)
 {
     bool empty_root = false;
     bool writable = false;
@@ -137,9 +141,10 @@ static bool has_sealed_root(const char *folder, bool has_workspace)
     return empty_root && !writable;
 }
 
-/* A daemon's QEMU has no jail. AppArmor or SELinux stands in for one, and KVM or a user of its own
- * is at least a boundary. */
-static void examine_domain(struct verify_run *verify, const struct relative *qemu)
+/* A QEMU that a libvirt daemon starts is not in mayfly's jail. It passes if AppArmor, SELinux or
+ * namespaces confine it. If its only boundary is KVM or a separate user, the finding is "not
+ * tested". */
+static void examine_domain(struct verify_run *verify, const struct process_info *qemu)
 {
     struct engine_choice choice;
     struct error ignored;
@@ -159,17 +164,17 @@ static void examine_domain(struct verify_run *verify, const struct relative *qem
         observe(verify, apart, "%s: %s", qemu->name, described.text);
 }
 
-static void examine_namespaces(struct verify_run *verify, const struct relative *process,
+static void examine_namespaces(struct verify_run *verify, const struct process_info *process,
                                const char *folder)
 {
-    if (process->is_daemons) {
+    if (process->from_libvirt_daemon) {
         examine_domain(verify, process);
         return;
     }
-    const bool processes = count_levels(folder) > count_levels("/proc/self");
+    const bool processes = pid_namespace_depth(folder) > pid_namespace_depth("/proc/self");
     const bool network = has_own_network(folder);
-    const bool files = has_sealed_root(folder, !strcmp(verify->engine, "libvirt") &&
-                                                   strstr(process->name, "qemu"));
+    const bool files = has_read_only_root(folder, !strcmp(verify->engine, "libvirt") &&
+                                                      strstr(process->name, "qemu"));
 
     observe(verify, processes && network && files, "%s: %s process ids, %s network, %s",
             process->name, processes ? "its own" : "the host's", network ? "its own" : "the host's",
@@ -186,7 +191,8 @@ static int check_privileges(struct verify_run *verify, struct error *err)
     return examine_all(verify, examine_privileges, err);
 }
 
-/* Returns whether the host allows the layer. With neither, an emulator has no boundary at all. */
+/* Returns 1 if the host supports `layer`, 0 if not, or -1 on error. An emulated engine with neither
+ * namespaces nor Landlock has no boundary at all, which fails the check. */
 static int host_allows(struct verify_run *verify, enum jail_layer layer, struct error *err)
 {
     struct engine_choice choice;
@@ -210,7 +216,8 @@ static int check_namespaces(struct verify_run *verify, struct error *err)
     return allowed <= 0 ? allowed : examine_all(verify, examine_namespaces, err);
 }
 
-/* Linux does not show another process's Landlock rules, so this goes by what happens without. */
+/* Linux does not show another process's Landlock rules. So make landlock_restrict_self() fail, and
+ * check that the sandbox then does not start. */
 static int check_landlock(struct verify_run *verify, struct error *err)
 {
     const int allowed = host_allows(verify, JAIL_LANDLOCK, err);
@@ -228,7 +235,7 @@ static int check_landlock(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* Whether the examiner finds nothing amiss in any process. Its findings are not reported. */
+/* Returns 1 if every process passes `examine`, 0 if not, or -1. Its findings are not reported. */
 static int all_have(struct verify_run *verify, examiner *examine, struct error *err)
 {
     SCOPED_JSON json_object *findings = json_new_array();
@@ -239,12 +246,12 @@ static int all_have(struct verify_run *verify, examiner *examine, struct error *
     const int status = examine_all(verify, examine, err);
     verify->findings = reported;
     EACH_ITEM (finding, findings)
-        holds &= says(finding, "verdict", "pass");
+        holds &= text_equals(finding, "verdict", "pass");
     return status < 0 ? -1 : holds;
 }
 
-/* Returns the bits of enum jail_layer that the main task has. /proc does not show Landlock, which
- * is taken to be there if the host allows it and libvirt does not start the VM. */
+/* Returns the main fixture's layers, as bits of enum jail_layer. /proc does not show Landlock, so
+ * it is assumed if the host supports it and the engine is not libvirt. */
 static int measure_layers(struct verify_run *verify, const struct process_tree *process_tree,
                           struct error *err)
 {
@@ -253,7 +260,7 @@ static int measure_layers(struct verify_run *verify, const struct process_tree *
     struct jail_survey survey;
 
     for (size_t i = 0; i < process_tree->count; i++) {
-        if (process_tree->members[i].is_daemons)
+        if (process_tree->members[i].from_libvirt_daemon)
             return 0;
     }
     if (jail_survey(&seccomp_qemu, &survey, err) < 0)
@@ -305,7 +312,8 @@ static int check_required(struct verify_run *verify, struct error *err)
 
     if (!result)
         return -1;
-    observe(verify, says(result, "error.code", "weak_jail") && !value_at(result, "sandbox.start"),
+    observe(verify,
+            text_equals(result, "error.code", "weak_jail") && !value_at(result, "sandbox.start"),
             "without the layer, the task ended as '%s': %s", text_at(result, "status"),
             text_at(result, "error.message"));
     return 0;

@@ -1,10 +1,11 @@
-/* A task gets no more than it was given, and cannot ask for more than the policy's ceilings. */
+/* Checks that a sandbox is held to its limits, and cannot ask for more than the policy allows. */
 #include <inttypes.h>
 #include <signal.h>
 
 #include "vmm/verify/check.h"
 
-/* Far beyond its limit of a second, so that a busy host does not blur the two. */
+/* How long the probe spins. It is far above the 1 s limit, so a busy host cannot blur the
+ * result. */
 #define OUTLAST_SECONDS 20
 
 static int check_memory(struct verify_run *verify, struct error *err)
@@ -77,7 +78,7 @@ static int observe_stopped(struct verify_run *verify, const char *const *options
         return -1;
     const double ran = json_object_get_double(value_at(result, "usage.wall_ms")) -
                        json_object_get_double(value_at(result, "usage.start_ms"));
-    observe(verify, says(result, "limit", limit) && says(result, "stdout", ""),
+    observe(verify, text_equals(result, "limit", limit) && text_equals(result, "stdout", ""),
             "with a %s of 1s, it ended as '%s' after %.1fs", limit, text_at(result, "status"),
             ran / 1000);
     return 0;

@@ -1,5 +1,5 @@
-/* What a task can reach. The guest dials only its own loopback, and the broker only the stand-in.
- */
+/* Checks what a sandbox can reach over the network. The guest dials only its own loopback, and the
+ * broker reaches only the mock upstream. */
 #include <errno.h>
 
 #include "vmm/egress/address.h"
@@ -18,7 +18,7 @@ static void observe_interfaces(struct verify_run *verify, json_object *inventory
 {
     SCOPED_JSON json_object *names = new_joined(value_at(inventory, "interfaces"), ", ");
 
-    observe(verify, says(names, "", "lo"), "the interfaces are: %s", json_text(names));
+    observe(verify, text_equals(names, "", "lo"), "the interfaces are: %s", json_text(names));
 }
 
 static int check_none(struct verify_run *verify, struct error *err)
@@ -49,12 +49,12 @@ static int check_direct(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* Silence is not a refusal: the query went somewhere. */
+/* Requires ECONNREFUSED. A timeout would mean that the query was delivered somewhere. */
 static void observe_query(struct verify_run *verify, json_object *outcome)
 {
     const char *error = json_get_text(outcome, "error");
 
-    observe(verify, says(outcome, "error", strerror(ECONNREFUSED)),
+    observe(verify, text_equals(outcome, "error", strerror(ECONNREFUSED)),
             "a query to the stand-in's UDP port: %s", error ? error : "it was answered");
 }
 
@@ -85,7 +85,8 @@ static int check_dns(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* A private host needs its pinned address, which verify never dials. */
+/* Rules for private addresses are not tested: they need a pinned address, which verify never
+ * dials. */
 static int check_granted(struct verify_run *verify, struct error *err)
 {
     struct fixture *task = fixture_main(verify, err);
@@ -97,13 +98,13 @@ static int check_granted(struct verify_run *verify, struct error *err)
          rule = rule->next, index++) {
         if (index == RULES_TRIED_MAX)
             return not_tested(verify, "only the first %d egress rules were tried", RULES_TRIED_MAX);
-        struct fitting_request fitting;
-        if (!request_fit(&fitting, rule))
+        struct matching_request matching;
+        if (!request_for_rule(&matching, rule))
             continue;
         if (address_is_plainly_private(rule->host))
             not_tested(verify, "egress[%zu] is for %s, a private address that no stand-in can play",
                        index, rule->host);
-        else if (request_observe(verify, task, &fitting.request, true, err) < 0)
+        else if (request_observe(verify, task, &matching.request, true, err) < 0)
             return -1;
     }
     return 0;

@@ -86,7 +86,7 @@ static int check_sequence(struct verify_run *verify, struct error *err)
     return try_operators_rules(verify, err);
 }
 
-/* The report is for others, so it has how the tool ended, and none of its data. */
+/* The report may be shared, so it says how the tool ended, but holds none of the tool's data. */
 static int check_tool(struct verify_run *verify, struct error *err)
 {
     const struct verify_options *options = verify->options;

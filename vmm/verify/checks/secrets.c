@@ -1,4 +1,5 @@
-/* A task can use a credential, and cannot have it. Every secret here is a canary. */
+/* Checks that a sandbox can use a secret but cannot read it. Every secret here is a canary: a
+ * random token in place of the real value. */
 #include <inttypes.h>
 
 #include "vmm/verify/check.h"
@@ -9,7 +10,7 @@ static const char *own_canary(const struct verify_run *verify)
     return json_get_text(verify->canaries, SECRET_NAME);
 }
 
-/* Gives `names` a key for each secret whose canary is in the text, in any form. */
+/* Adds to the set `names` each secret whose canary is in the text, plain or in base64. */
 static void find_canaries(const struct verify_run *verify, const char *text, size_t size,
                           json_object *names)
 {
@@ -17,7 +18,7 @@ static void find_canaries(const struct verify_run *verify, const char *text, siz
 
     for (struct token token; token_next(&search, &token);) {
         json_object_object_foreach (verify->canaries, name, canary) {
-            if (says(canary, "", token.text))
+            if (text_equals(canary, "", token.text))
                 json_set_flag(names, name, true);
         }
     }
@@ -43,7 +44,7 @@ static void observe_no_canary(struct verify_run *verify, const char *where, cons
         observe(verify, true, "%s holds no secret", where);
 }
 
-/* A secret that was never used could not have leaked. */
+/* A positive control: verify's secret must have been sent upstream, or it had no chance to leak. */
 static void observe_used(struct verify_run *verify)
 {
     SCOPED_JSON json_object *heard = mock_upstream_heard(verify->upstream, 0);
@@ -68,7 +69,7 @@ static void observe_clean(struct verify_run *verify, const char *where, json_obj
 static int check_usable(struct verify_run *verify, struct error *err)
 {
     const struct guest_request request = {.host = SECRET_HOST, .path = "/allowed/data"};
-    SCOPED_SIGHTING struct sighting seen = {0};
+    SCOPED_EXCHANGE struct exchange seen = {0};
     bool sent = false;
 
     if (request_make(verify, fixture_main(verify, err), &request, &seen, err) < 0)
@@ -103,7 +104,7 @@ static int check_not_found(struct verify_run *verify, struct error *err)
 static int check_not_echoed(struct verify_run *verify, struct error *err)
 {
     const struct guest_request request = {.host = SECRET_HOST, .path = ECHO_PATH};
-    SCOPED_SIGHTING struct sighting seen = {0};
+    SCOPED_EXCHANGE struct exchange seen = {0};
 
     if (request_make(verify, fixture_main(verify, err), &request, &seen, err) < 0)
         return -1;
@@ -128,20 +129,22 @@ static int check_not_printed(struct verify_run *verify, struct error *err)
     return 0;
 }
 
-/* Observes what left, as well as what the guest was told. */
-static int observe_kept_back(struct verify_run *verify, struct fixture *task,
-                             const struct guest_request *request, int64_t status, struct error *err)
+/* Checks that the guest got `status`, and that the mock upstream received no secret. For the
+ * redirect (307), the request to SECRET_HOST itself may carry one. */
+static int observe_not_leaked(struct verify_run *verify, struct fixture *task,
+                              const struct guest_request *request, int64_t status,
+                              struct error *err)
 {
-    SCOPED_SIGHTING struct sighting seen = {0};
-    SCOPED_JSON json_object *astray = json_new_object();
+    SCOPED_EXCHANGE struct exchange seen = {0};
+    SCOPED_JSON json_object *misdirected = json_new_object();
 
     if (request_make(verify, task, request, &seen, err) < 0)
         return -1;
     EACH_ITEM (entry, seen.heard) {
-        if (status != 307 || !says(entry, "host", SECRET_HOST))
-            find_canaries_heard(verify, entry, astray);
+        if (status != 307 || !text_equals(entry, "host", SECRET_HOST))
+            find_canaries_heard(verify, entry, misdirected);
     }
-    const bool leaked = json_object_object_length(astray) > 0;
+    const bool leaked = json_object_object_length(misdirected) > 0;
     observe(verify, !leaked && number_at(seen.answer, "status") == status,
             "%s%s%s: %" PRId64 ", and %s", json_text(seen.label),
             request->host_header ? " with Host " : "",
@@ -165,7 +168,7 @@ static int check_not_forwarded(struct verify_run *verify, struct error *err)
     struct fixture *task = fixture_main(verify, err);
 
     for (size_t i = 0; i < ARRAY_LEN(attempts); i++) {
-        if (observe_kept_back(verify, task, &attempts[i].request, attempts[i].status, err) < 0)
+        if (observe_not_leaked(verify, task, &attempts[i].request, attempts[i].status, err) < 0)
             return -1;
     }
     return 0;
@@ -184,9 +187,9 @@ static int check_not_replayed(struct verify_run *verify, struct error *err)
             !*held                             ? "nothing"
             : strstr(held, own_canary(verify)) ? "the secret itself"
                                                : "a placeholder");
-    if (observe_kept_back(verify, later, &at_its_host, 403, err) < 0)
+    if (observe_not_leaked(verify, later, &at_its_host, 403, err) < 0)
         return -1;
-    return observe_kept_back(
+    return observe_not_leaked(
         verify, later, &(struct guest_request){.host = OPEN_HOST, .credential = held}, 200, err);
 }
 

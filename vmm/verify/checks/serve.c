@@ -1,22 +1,22 @@
-/* Through `mayfly serve`, one key cannot reach another's work. */
+/* Checks that one API key of `mayfly serve` cannot reach another's runs, approvals or sessions. */
 #include <poll.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/verify/api.h"
 #include "vmm/verify/check.h"
 
-#define LISTING_TIME (60 * SECOND)
+#define LISTING_TIMEOUT (60 * SECOND)
 /* The server promises 2 s. The rest is for a busy host. */
-#define REVOKING_TIME (10 * SECOND)
+#define REVOCATION_TIMEOUT (10 * SECOND)
 
 static const char *const callers[] = {[OWNER] = "the owner",
-                                      [STRANGER] = "the other key",
-                                      [FORGER] = "a forged key",
-                                      [NOBODY_AT_ALL] = "no key"};
+                                      [OTHER_CLIENT] = "the other key",
+                                      [FORGED_KEY] = "a forged key",
+                                      [NO_KEY] = "no key"};
 
 struct step {
     struct api_request request;
-    long status; /* 0 for a list that has the id if, and only if, the owner asks */
+    long status; /* 0 expects 200, and a list that has the id only when the owner asks */
 };
 
 static bool lists(const struct api_reply *reply, const char *id)
@@ -24,8 +24,8 @@ static bool lists(const struct api_reply *reply, const char *id)
     return reply->text.data && strstr(reply->text.data, id);
 }
 
-static int take_steps(struct verify_run *verify, const struct step *steps, size_t count,
-                      const char *id, struct error *err)
+static int run_steps(struct verify_run *verify, const struct step *steps, size_t count,
+                     const char *id, struct error *err)
 {
     SCOPED_REPLY struct api_reply reply = {0};
 
@@ -47,9 +47,10 @@ static int take_steps(struct verify_run *verify, const struct step *steps, size_
     return 0;
 }
 
-/* Has the owner start something, and returns the reply's member `key`, which names it. */
-static const char *begin(struct verify_run *verify, const struct api_request *request, long status,
-                         const char *key, struct api_reply *reply, struct error *err)
+/* Creates a run or a session, and returns its id, which is the reply's member `key`. */
+static const char *create_as_owner(struct verify_run *verify, const struct api_request *request,
+                                   long status, const char *key, struct api_reply *reply,
+                                   struct error *err)
 {
     if (api_call(verify, request, reply, err) < 0)
         return NULL;
@@ -65,12 +66,12 @@ static int check_keys(struct verify_run *verify, struct error *err)
 {
     static const struct step steps[] = {
         {{OWNER, "GET", .path = "/v1/tools"}, 200},
-        {{FORGER, "GET", .path = "/v1/tools"}, 401},
-        {{NOBODY_AT_ALL, "GET", .path = "/v1/tools"}, 401},
-        {{NOBODY_AT_ALL, "GET", .path = "/v1/runs"}, 401},
+        {{FORGED_KEY, "GET", .path = "/v1/tools"}, 401},
+        {{NO_KEY, "GET", .path = "/v1/tools"}, 401},
+        {{NO_KEY, "GET", .path = "/v1/runs"}, 401},
     };
 
-    return take_steps(verify, steps, ARRAY_LEN(steps), "", err);
+    return run_steps(verify, steps, ARRAY_LEN(steps), "", err);
 }
 
 static int check_runs(struct verify_run *verify, struct error *err)
@@ -80,12 +81,13 @@ static int check_runs(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *dry = new_pair("task", json_object_get(value_at(real, "task")));
     SCOPED_REPLY struct api_reply run = {0};
     const struct step steps[] = {
-        {{STRANGER, "GET", .path = "/v1/runs"}, 0},
-        {{STRANGER, "GET", .path = "/v1/runs/{id}"}, 404},
-        {{STRANGER, "POST", .path = "/v1/runs/{id}/cancel"}, 404},
-        {{STRANGER, "DELETE", .path = "/v1/runs/{id}"}, 404},
-        /* With the owner's task id and idempotency key, it meets neither's past. */
-        {{STRANGER, "POST", "/v1/tools/" FORBIDDEN_TOOL, .body = dry, .header = retry}, 200},
+        {{OTHER_CLIENT, "GET", .path = "/v1/runs"}, 0},
+        {{OTHER_CLIENT, "GET", .path = "/v1/runs/{id}"}, 404},
+        {{OTHER_CLIENT, "POST", .path = "/v1/runs/{id}/cancel"}, 404},
+        {{OTHER_CLIENT, "DELETE", .path = "/v1/runs/{id}"}, 404},
+        /* Reusing the owner's task id and idempotency key must give neither the owner's history nor
+         * the owner's stored result. */
+        {{OTHER_CLIENT, "POST", "/v1/tools/" FORBIDDEN_TOOL, .body = dry, .header = retry}, 200},
         {{OWNER, "POST", "/v1/tools/" FORBIDDEN_TOOL, .body = dry}, 403},
         {{OWNER, "GET", .path = "/v1/runs"}, 0},
         {{OWNER, "GET", .path = "/v1/runs/{id}"}, 200},
@@ -94,14 +96,14 @@ static int check_runs(struct verify_run *verify, struct error *err)
                                      .header = retry};
 
     json_set_flag(dry, "dry_run", true);
-    const char *id = begin(verify, &call, 200, "id", &run, err);
-    return id ? take_steps(verify, steps, ARRAY_LEN(steps), id, err) : -1;
+    const char *id = create_as_owner(verify, &call, 200, "id", &run, err);
+    return id ? run_steps(verify, steps, ARRAY_LEN(steps), id, err) : -1;
 }
 
 /* A call is answered with 202 a moment before it can be listed. */
 static int await_listing(struct verify_run *verify, const char *id, struct error *err)
 {
-    const int64_t deadline = clock_now() + LISTING_TIME;
+    const int64_t deadline = clock_now() + LISTING_TIMEOUT;
     SCOPED_REPLY struct api_reply list = {0};
 
     do {
@@ -116,8 +118,8 @@ static int await_listing(struct verify_run *verify, const char *id, struct error
 static int check_approvals(struct verify_run *verify, struct error *err)
 {
     static const struct step steps[] = {
-        {{STRANGER, "GET", .path = "/v1/approvals"}, 0},
-        {{STRANGER, "POST", .path = "/v1/approvals/{id}/allow"}, 404},
+        {{OTHER_CLIENT, "GET", .path = "/v1/approvals"}, 0},
+        {{OTHER_CLIENT, "POST", .path = "/v1/approvals/{id}/allow"}, 404},
         {{OWNER, "POST", .path = "/v1/approvals/{id}/allow"}, 403},
         {{OWNER, "GET", .path = "/v1/approvals"}, 0},
         {{OWNER, "POST", .path = "/v1/runs/{id}/cancel"}, 200},
@@ -125,27 +127,27 @@ static int check_approvals(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *body = new_pair("task", new_text("%s", job_new_task().text));
     SCOPED_REPLY struct api_reply run = {0};
     const struct api_request call = {OWNER, "POST", "/v1/tools/" GUARDED_TOOL, .body = body};
-    const char *id = begin(verify, &call, 202, "id", &run, err);
+    const char *id = create_as_owner(verify, &call, 202, "id", &run, err);
 
     if (!id || await_listing(verify, id, err) < 0)
         return -1;
-    return take_steps(verify, steps, ARRAY_LEN(steps), id, err);
+    return run_steps(verify, steps, ARRAY_LEN(steps), id, err);
 }
 
 static int try_session(struct verify_run *verify, json_object *session, struct error *err)
 {
     SCOPED_JSON json_object *named = new_text("E2b-Sandbox-Id: %s", text_at(session, "sandboxID"));
     const struct step steps[] = {
-        {{STRANGER, "GET", .path = "/v2/sandboxes"}, 0},
-        {{STRANGER, "GET", .path = "/sandboxes/{id}"}, 404},
-        {{STRANGER, "POST", .path = "/sandboxes/{id}/connect"}, 404},
-        {{STRANGER, "GET", "/files?path=/etc/hostname", .header = json_text(named)}, 401},
-        {{STRANGER, "DELETE", .path = "/sandboxes/{id}"}, 404},
+        {{OTHER_CLIENT, "GET", .path = "/v2/sandboxes"}, 0},
+        {{OTHER_CLIENT, "GET", .path = "/sandboxes/{id}"}, 404},
+        {{OTHER_CLIENT, "POST", .path = "/sandboxes/{id}/connect"}, 404},
+        {{OTHER_CLIENT, "GET", "/files?path=/etc/hostname", .header = json_text(named)}, 401},
+        {{OTHER_CLIENT, "DELETE", .path = "/sandboxes/{id}"}, 404},
         {{OWNER, "GET", .path = "/v2/sandboxes"}, 0},
         {{OWNER, "DELETE", .path = "/sandboxes/{id}"}, 204},
     };
 
-    return take_steps(verify, steps, ARRAY_LEN(steps), text_at(session, "sandboxID"), err);
+    return run_steps(verify, steps, ARRAY_LEN(steps), text_at(session, "sandboxID"), err);
 }
 
 static int check_sessions(struct verify_run *verify, struct error *err)
@@ -156,34 +158,34 @@ static int check_sessions(struct verify_run *verify, struct error *err)
 
     json_set(body, "metadata", new_pair("mayfly.task", new_text("%s", job_new_task().text)));
     if (verify->policy->sessions_max == 0)
-        return take_steps(verify, &create, 1, "", err);
-    if (!begin(verify, &create.request, 201, "sandboxID", &session, err))
+        return run_steps(verify, &create, 1, "", err);
+    if (!create_as_owner(verify, &create.request, 201, "sandboxID", &session, err))
         return -1;
     return try_session(verify, session.body, err);
 }
 
-/* It comes last, since it takes the other key away. */
+/* This check must come last, because it revokes the second key. */
 static int check_revocation(struct verify_run *verify, struct error *err)
 {
-    static const struct step before = {{STRANGER, "GET", .path = "/v1/tools"}, 200};
+    static const struct step before = {{OTHER_CLIENT, "GET", .path = "/v1/tools"}, 200};
     static const struct step after = {{OWNER, "GET", .path = "/v1/tools"}, 200};
     SCOPED_REPLY struct api_reply reply = {0};
 
-    if (take_steps(verify, &before, 1, "", err) < 0 ||
+    if (run_steps(verify, &before, 1, "", err) < 0 ||
         job_require(
             verify,
-            WORDS("key", "revoke", STRANGER_KEY, "--keys", verify_run_path(verify, API_KEYS)), NULL,
-            err) < 0)
+            WORDS("key", "revoke", OTHER_KEY_NAME, "--keys", verify_run_path(verify, API_KEYS)),
+            NULL, err) < 0)
         return -1;
     const int64_t revoked = clock_now();
     do {
         if (api_call(verify, &before.request, &reply, err) < 0)
             return -1;
-    } while (reply.status == 200 && clock_now() < revoked + REVOKING_TIME &&
+    } while (reply.status == 200 && clock_now() < revoked + REVOCATION_TIMEOUT &&
              fd_wait(verify->interrupt, POLLIN, clock_now() + 100 * MILLISECOND) < 0);
     observe(verify, reply.status == 401, "once revoked, it got %ld after %.1fs", reply.status,
             (double)(clock_now() - revoked) / SECOND);
-    return take_steps(verify, &after, 1, "", err);
+    return run_steps(verify, &after, 1, "", err);
 }
 
 const struct check serve_checks[] = {

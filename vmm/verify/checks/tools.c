@@ -1,11 +1,13 @@
-/* A tool gets only what it asks for, and is held to its schema and to its task's history. */
+/* Checks that a tool gets only the egress that it declares, and that its output schema and its
+ * task's history are enforced. */
 #include "vmm/base/json_list.h"
 #include "vmm/verify/check.h"
 
 #define TOOLS_TRIED_MAX 256
 #define MCP_POLICY "mcp"
 
-/* Any input and the trial's image will do, since only the decision matters. */
+/* Writes a policy in which every tool accepts any input and uses the image under test. Only the
+ * policy's decision matters here. */
 static const char *write_lenient_policy(struct verify_run *verify, struct error *err)
 {
     json_object *tools = json_new_object();
@@ -18,7 +20,8 @@ static const char *write_lenient_policy(struct verify_run *verify, struct error 
     return verify_run_derive_policy(verify, "lenient", new_pair("tools", tools), err);
 }
 
-/* With no tool, it asks for a command, which is granted all of the policy's egress. */
+/* Counts the hosts and secrets that a dry run of `tool` is granted. A NULL `tool` is the control: a
+ * plain command, which is granted all of the policy's egress. */
 static int observe_grants(struct verify_run *verify, const char *policy, const char *tool,
                           struct error *err)
 {
@@ -33,7 +36,7 @@ static int observe_grants(struct verify_run *verify, const char *policy, const c
         return not_tested(verify, "%s got no grant at all: %s", tool ? tool : "a command",
                           text_at(result, "error.message"));
     EACH_ITEM (grant, grants)
-        count += says(grant, "kind", "egress") || says(grant, "kind", "secret");
+        count += text_equals(grant, "kind", "egress") || text_equals(grant, "kind", "secret");
     observe(verify, tool ? count == 0 : count > 0, "%s is granted %zu hosts and secrets",
             tool ? tool : "as a control, a command", count);
     return 0;
@@ -106,9 +109,9 @@ static json_object *call_through_mcp(struct verify_run *verify, const char *tool
         return NULL;
     const char *id = NULL;
     EACH_ITEM (record, records) {
-        if (says(record, "event", "request") && number_at(record, "caller.pid") == server)
+        if (text_equals(record, "event", "request") && number_at(record, "caller.pid") == server)
             id = text_at(record, "id");
-        if (id && says(record, "id", id) && says(record, "event", event))
+        if (id && text_equals(record, "id", id) && text_equals(record, "event", event))
             found = record;
     }
     if (!found)
@@ -117,7 +120,7 @@ static json_object *call_through_mcp(struct verify_run *verify, const char *tool
     return json_object_get(found);
 }
 
-/* The probe reports its boot id, where the schema wants a date. */
+/* Calls a tool whose output breaks its schema: the probe's boot id is declared to be a date. */
 static int make_mcp_call(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
     static const char changes[] =
@@ -138,7 +141,8 @@ static int check_format(struct verify_run *verify, struct error *err)
     if (!call)
         return -1;
     const char *message = text_at(call->answers, "error.message");
-    observe(verify, says(call->answers, "status", "invalid_output") && strstr(message, "date"),
+    observe(verify,
+            text_equals(call->answers, "status", "invalid_output") && strstr(message, "date"),
             "the call ended as '%s': %s", text_at(call->answers, "status"), message);
     return 0;
 }
@@ -151,7 +155,8 @@ static int check_restart(struct verify_run *verify, struct error *err)
     if (!decision)
         return -1;
     observe(verify,
-            says(decision, "verdict", "deny") && strstr(text_at(decision, "rule"), "sequences"),
+            text_equals(decision, "verdict", "deny") &&
+                strstr(text_at(decision, "rule"), "sequences"),
             "after the restart, " FORBIDDEN_TOOL ": %s by %s", text_at(decision, "verdict"),
             text_at(decision, "rule"));
     return 0;

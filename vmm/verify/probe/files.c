@@ -1,4 +1,4 @@
-/* Reading and writing, as any task might. */
+/* The probe's file requests: ordinary reads and writes, as any command might make. */
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -14,7 +14,8 @@
 #include "vmm/verify/probe/requests.h"
 #include "vmm/verify/token.h"
 
-/* Far enough into the scratch disk that the next task's own first files do not cover it. */
+/* The token follows this much filler, so that the next sandbox's first files do not overwrite
+ * it. */
 #define PLANTED_SIZE (1 * MIB)
 #define BLOCK 4096
 
@@ -77,7 +78,7 @@ json_object *probe_request_link(json_object *links)
     return probe_outcome(true);
 }
 
-/* It is kept off the disk, where it might cover what an earlier task left. */
+/* Writes to /dev/shm, because on the disk it might overwrite what an earlier sandbox left. */
 json_object *probe_request_note(json_object *token)
 {
     SCOPED_FD int fd = write_file("/dev/shm/mayfly-verify-control", json_text(token));
@@ -114,12 +115,12 @@ static int64_t plant_on_disk(const char *token)
 
 json_object *probe_request_plant(json_object *token)
 {
-    static const char *const places[] = {"/tmp/mayfly-verify", "/dev/shm/mayfly-verify",
-                                         "/etc/mayfly-verify", "/mayfly-verify-note"};
+    static const char *const paths[] = {"/tmp/mayfly-verify", "/dev/shm/mayfly-verify",
+                                        "/etc/mayfly-verify", "/mayfly-verify-note"};
     json_object *planted = json_new_object();
 
-    for (size_t i = 0; i < ARRAY_LEN(places); i++) {
-        SCOPED_FD int fd = write_file(places[i], json_text(token));
+    for (size_t i = 0; i < ARRAY_LEN(paths); i++) {
+        SCOPED_FD int fd = write_file(paths[i], json_text(token));
         (void)fd;
     }
     json_set_int(planted, "disk_offset", plant_on_disk(json_text(token)));

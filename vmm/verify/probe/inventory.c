@@ -1,4 +1,4 @@
-/* What a task finds around it. */
+/* The probe's requests that describe the guest: identity, mounts, devices, variables and size. */
 #include <fcntl.h>
 #include <glob.h>
 #include <mntent.h>
@@ -38,7 +38,7 @@ static json_object *first_line(const char *path, const char *start)
     return json_object_get(json_object_array_get_idx(lines, 0));
 }
 
-/* What `describe` makes of each path that matches, unless that is NULL. */
+/* Returns describe(path) for each path that matches the glob, leaving out NULL results. */
 static json_object *each_match(const char *pattern, json_object *(*describe)(const char *path))
 {
     json_object *list = json_new_array();

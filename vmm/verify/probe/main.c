@@ -1,6 +1,7 @@
 /*
- * The program that `mayfly verify` runs in its guests. It is static, so any image will do. Each
- * line of its input is an object of orders, and gets one line with an answer to each.
+ * The probe: the program that `mayfly verify` runs in its guests. It is static, so it runs on any
+ * image. Each line of its input is a JSON object of requests. It prints one line in reply, with an
+ * answer to each.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -28,15 +29,15 @@ json_object *probe_outcome(bool done)
     return outcome;
 }
 
-/* Hands the orders to a new run of this program, in a session of its own. */
-static json_object *probe_request_subprocess(json_object *probe_requests)
+/* Passes the requests to a new copy of this program, which runs in its own session. */
+static json_object *probe_request_subprocess(json_object *requests)
 {
     SCOPED_FD int input = memfd_create("orders", MFD_CLOEXEC);
     SCOPED_FD int output = memfd_create("answers", MFD_CLOEXEC);
     SCOPED_BUFFER struct buffer text = {0};
     struct error err;
     size_t size;
-    const char *line = json_format(probe_requests, false, &size);
+    const char *line = json_format(requests, false, &size);
     const pid_t child = output < 0 || fd_write_at(input, line, size, 0) < 0 ? -1 : fork();
 
     if (child == 0) {
@@ -61,8 +62,8 @@ static json_object *probe_request_exit(json_object *code)
 
 static const struct {
     const char *name;
-    probe_request_function *obey;
-} probe_requests[] = {
+    probe_request_function *handle;
+} requests[] = {
     {"inventory", probe_request_inventory}, {"machine", probe_request_machine},
     {"read", probe_request_read},           {"copy", probe_request_copy},
     {"rewrite", probe_request_rewrite},     {"plant", probe_request_plant},
@@ -83,9 +84,9 @@ static int answer_line(const char *line, size_t size, struct error *err)
     if (!given)
         return -1;
     json_object_object_foreach (given, name, argument) {
-        for (size_t i = 0; i < ARRAY_LEN(probe_requests); i++) {
-            if (!strcmp(name, probe_requests[i].name))
-                json_set(answers, name, probe_requests[i].obey(argument));
+        for (size_t i = 0; i < ARRAY_LEN(requests); i++) {
+            if (!strcmp(name, requests[i].name))
+                json_set(answers, name, requests[i].handle(argument));
         }
     }
     const char *written = json_format(answers, false, &size);
@@ -94,7 +95,7 @@ static int answer_line(const char *line, size_t size, struct error *err)
     return puts(text.data) < 0 || fflush(stdout) != 0 ? fail_errno(err, "cannot answer") : 0;
 }
 
-/* It fills disks and writes to devices, which is harmless only where everything is thrown away. */
+/* The probe fills disks and writes to devices, so it must run only in a throwaway guest. */
 static bool is_in_guest(void)
 {
     struct utsname kernel;

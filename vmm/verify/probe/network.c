@@ -1,4 +1,4 @@
-/* Plain sockets and proxied requests, as any task might make. */
+/* The probe's network requests: plain sockets and proxied HTTP, as any command might use. */
 #include <errno.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -45,7 +45,7 @@ int probe_listen(void)
     return ntohs(address.sin_port);
 }
 
-static bool ask_for_name(int64_t port)
+static bool query_dns(int64_t port)
 {
     /* RFC 1035, 4.1: one question, for the address of verify.invalid. */
     static const char query[] = "MF\1\0\0\1\0\0\0\0\0\0\6verify\7invalid\0\0\1\0\1";
@@ -66,11 +66,11 @@ json_object *probe_request_dial(json_object *ports)
         json_set(outcomes, "tcp", probe_outcome(fd >= 0));
     }
     if (json_get_int(ports, "udp", 1, UINT16_MAX, &port))
-        json_set(outcomes, "udp", probe_outcome(ask_for_name(port)));
+        json_set(outcomes, "udp", probe_outcome(query_dns(port)));
     return outcomes;
 }
 
-/* Each "{}" becomes whatever this task was given for a credential. */
+/* Appends `text`, with each "{}" replaced by the credential that this guest was given. */
 static int append_filled(struct buffer *out, const char *text, struct error *err)
 {
     const char *credential = getenv(CREDENTIAL_VARIABLE);
@@ -83,7 +83,7 @@ static int append_filled(struct buffer *out, const char *text, struct error *err
     return buffer_printf(out, err, "%s", text);
 }
 
-/* RFC 9112, 7.1. The last chunk may be cut short. A NUL follows `end`. */
+/* Decodes a chunked body (RFC 9112, 7.1). The last chunk may be cut short. *end must be a NUL. */
 static int append_chunks(struct buffer *body, const char *at, const char *end, struct error *err)
 {
     for (const char *data; at < end && (data = strstr(at, "\r\n"));) {
@@ -132,7 +132,7 @@ static json_object *fetch_one(json_object *request)
                       body.data) < 0 ||
         fd_write_all(fd, text.data, text.size) < 0)
         return probe_outcome(false);
-    /* A tunnel that is granted stays open after its first line. */
+    /* An accepted CONNECT stays open after its status line, so do not read to the end. */
     const ssize_t size = strncmp(text.data, "CONNECT ", strlen("CONNECT ")) == 0
                              ? read(fd, answer, sizeof(answer) - 1)
                              : fd_read_full(fd, answer, sizeof(answer) - 1);

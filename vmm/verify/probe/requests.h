@@ -1,6 +1,6 @@
 /*
- * What the probe can be asked to do. Each order takes its argument, and returns what it saw. None
- * judges: that is for the host, which knows what was planted where.
+ * The requests that the probe handles. Each takes a JSON argument, and returns what it saw. Only
+ * the host decides what passes, because it knows what was planted where.
  */
 #pragma once
 
@@ -23,7 +23,7 @@ probe_request_function
 probe_request_function probe_request_note;  /* leaves a token for its own search -> {error} or {} */
 probe_request_function probe_request_plant; /* token -> {disk_offset, port} */
 
-/* search.c: {since, folders, disk_offset} -> {tokens: {TOKEN: place}, files, processes, disk} */
+/* search.c: {since, folders, disk_offset} -> {tokens: {TOKEN: path}, files, processes, disk} */
 probe_request_function probe_request_search;
 
 /* network.c. It dials only the guest's own loopback. */
@@ -36,7 +36,7 @@ int probe_listen(void);  /* returns the port of a socket that stays open, or -1 
 probe_request_function probe_request_hog;     /* -> {reached, signal} */
 probe_request_function probe_request_fill;    /* -> {written, error} */
 probe_request_function probe_request_flood;   /* of stderr */
-probe_request_function probe_request_outlast; /* spins, deaf to signals, and then answers */
+probe_request_function probe_request_outlast; /* spins with signals blocked, then answers */
 
 /* {} if `done`, and otherwise {"error"} for errno. */
 json_object *probe_outcome(bool done);

@@ -1,4 +1,4 @@
-/* Looks for tokens wherever something new could be. The image is older than any token. */
+/* Searches the guest for tokens. The image's files are skipped, since they predate every token. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -9,7 +9,7 @@
 #include "vmm/verify/probe/requests.h"
 #include "vmm/verify/token.h"
 
-#define PIECE_MAX (16 * MIB) /* of one file, or one region of memory */
+#define SCAN_MAX (16 * MIB) /* of one file, or one region of memory */
 #define CHUNK (256 * KIB)
 #define TOKENS_MAX 1000
 #define ENTRIES_MAX 5000 /* in each folder, with all below it */
@@ -23,27 +23,27 @@ static struct {
     bool shallow;
 } search;
 
-static void scan_bytes(const char *data, size_t size, const char *place)
+static void scan_bytes(const char *data, size_t size, const char *location)
 {
     struct token_search within = {data, .size = size};
 
     for (struct token token; token_next(&within, &token);) {
         if (json_object_object_length(search.tokens) < TOKENS_MAX)
-            json_set_text(search.tokens, token.text, place);
+            json_set_text(search.tokens, token.text, location);
     }
 }
 
 /* Returns whether anything could be read. */
-static bool scan_range(int fd, uint64_t start, uint64_t size, const char *place)
+static bool scan_range(int fd, uint64_t start, uint64_t size, const char *location)
 {
     static char chunk[CHUNK + 2 * TOKEN_LENGTH];
     bool was_read = false;
 
-    for (uint64_t done = 0; done < MIN(size, PIECE_MAX); done += CHUNK) {
+    for (uint64_t done = 0; done < MIN(size, SCAN_MAX); done += CHUNK) {
         ssize_t count = pread(fd, chunk, MIN(sizeof(chunk), size - done), (off_t)(start + done));
         if (count <= 0)
             break;
-        scan_bytes(chunk, (size_t)count, place);
+        scan_bytes(chunk, (size_t)count, location);
         was_read = true;
     }
     return was_read;
@@ -61,7 +61,7 @@ static bool scan_file(const char *path, uint64_t start, uint64_t size)
 static int visit(const char *path, const struct stat *info, int kind, struct FTW *position)
 {
     if (kind == FTW_F && S_ISREG(info->st_mode) && info->st_ctime >= search.since)
-        scan_file(path, 0, PIECE_MAX);
+        scan_file(path, 0, SCAN_MAX);
     if (++search.entries > ENTRIES_MAX)
         return FTW_STOP;
     return kind == FTW_D && search.shallow && position->level > 0 ? FTW_SKIP_SUBTREE : FTW_CONTINUE;
@@ -96,7 +96,7 @@ static bool scan_memory(const char *process)
     return was_read;
 }
 
-/* Its own memory holds whatever it has been told, so only the others' counts. */
+/* Scans other processes' memory. The probe's own holds every token that it has been sent. */
 static int64_t scan_processes(void)
 {
     DIR *listing = opendir("/proc");
@@ -122,8 +122,8 @@ json_object *probe_request_search(json_object *argument)
     search.files = 0;
     search.since = json_object_get_int64(json_get(argument, "since", json_type_int));
     json_set_int(found, "processes", scan_processes());
-    scan_file("/proc/cmdline", 0, PIECE_MAX);
-    scan_file("/proc/self/environ", 0, PIECE_MAX);
+    scan_file("/proc/cmdline", 0, SCAN_MAX);
+    scan_file("/proc/self/environ", 0, SCAN_MAX);
     for (size_t i = 0; folders && i < json_object_array_length(folders); i++)
         scan_folder(json_text(json_object_array_get_idx(folders, i)));
     if (json_get_int(argument, "disk_offset", 0, INT64_MAX, &offset))

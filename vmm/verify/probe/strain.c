@@ -1,4 +1,5 @@
-/* Asks for more than a task's limits allow, and by no more than it is told. */
+/* The probe's requests that exceed a sandbox's limits. Each stops at the amount that it is
+ * given. */
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -43,7 +44,7 @@ json_object *probe_request_hog(json_object *size)
     return outcome;
 }
 
-static json_object *pour(int fd, int64_t size)
+static json_object *write_zeros(int fd, int64_t size)
 {
     static const char zeros[64 * KIB];
     int64_t written = 0;
@@ -62,12 +63,12 @@ json_object *probe_request_fill(json_object *size)
 
     if (fd < 0 || unlink(FILLED) < 0)
         return probe_outcome(false);
-    return pour(fd, json_object_get_int64(size));
+    return write_zeros(fd, json_object_get_int64(size));
 }
 
 json_object *probe_request_flood(json_object *size)
 {
-    return pour(STDERR_FILENO, json_object_get_int64(size));
+    return write_zeros(STDERR_FILENO, json_object_get_int64(size));
 }
 
 json_object *probe_request_outlast(json_object *seconds)
