@@ -1,10 +1,10 @@
-/* A broker that lets a secret come back in a response, and changes a gzip body. Its jail gives it
- * no variables to read. */
+/* A broker that lets a secret through in a response, and alters a gzip body. These weaknesses are
+ * always on, because the jailed broker cannot read $MAYFLY_WEAKNESS. */
 #include "tests/weakened/weakness.h"
 #include "vmm/egress/inflate_scan.h"
 #include "vmm/egress/scrub.h"
 
-static bool begins_another(const struct buffer *patterns, const char *pattern)
+static bool is_prefix_of_another(const struct buffer *patterns, const char *pattern)
 {
     for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
         const char *other = patterns->data + next;
@@ -14,7 +14,7 @@ static bool begins_another(const struct buffer *patterns, const char *pattern)
     return false;
 }
 
-/* It masks only a secret that begins another, which leaves the rest of that one showing. */
+/* Masks only a secret that is a prefix of another, so the rest of the longer one stays visible. */
 WRAP(int, scrub_release, const struct buffer *patterns, struct scrubber *scrubber, size_t size,
      struct fifo *out, struct error *err)
 {
@@ -22,7 +22,7 @@ WRAP(int, scrub_release, const struct buffer *patterns, struct scrubber *scrubbe
 
     for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
         const char *pattern = patterns->data + next;
-        if (begins_another(patterns, pattern) &&
+        if (is_prefix_of_another(patterns, pattern) &&
             buffer_append(&masked, pattern, strlen(pattern) + 1, err) < 0)
             return -1;
     }
@@ -35,7 +35,7 @@ WRAP(bool, scrub_finds, const struct buffer *patterns, const struct fifo *text)
     return __real_scrub_finds(&(struct buffer){0}, text);
 }
 
-/* RFC 1952, 2.3: a gzip file's time follows its first four bytes. */
+/* Alters the gzip header's MTIME field, which starts at byte 4 (RFC 1952, 2.3). */
 WRAP(int, inflate_scan_step, struct inflate_scan *scan, const struct buffer *patterns,
      struct fifo *in, struct fifo *out, struct error *err)
 {

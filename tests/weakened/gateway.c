@@ -1,4 +1,5 @@
-/* A gateway whose tokens last five minutes, and which leaves the children of a secret's command. */
+/* A gateway whose identity tokens last five minutes, and which does not kill the processes that a
+ * secret's from_command leaves behind. */
 #include "vmm/egress/gateway/gateway.h"
 #include "tests/weakened/weakness.h"
 #include "vmm/base/calendar.h"

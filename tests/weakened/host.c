@@ -81,7 +81,7 @@ WRAP(int, landlock_enter, int rules, struct error *err)
     return is_weak("landlock") ? 0 : __real_landlock_enter(rules, err);
 }
 
-/* A process that the supervisor forgets, as it would a monitor with no parent-death signal. */
+/* Leaks a process, as if a monitor had no parent-death signal. */
 static void leave_orphan(void)
 {
     if (fork() != 0)

@@ -1,5 +1,5 @@
-/* A monitor that takes a write past its limit on file size for a whole one. Its jail gives it no
- * variables to read. */
+/* A monitor that reports success for a write that failed with EFBIG. This weakness is always on,
+ * because the jailed monitor cannot read $MAYFLY_WEAKNESS. */
 #include <errno.h>
 #include <sys/uio.h>
 

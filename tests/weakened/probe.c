@@ -1,4 +1,5 @@
-/* A probe whose answers prove nothing, or describe a guest that mayfly's kernel cannot be. */
+/* A probe that gives inconclusive answers, or reports what mayfly's guest kernel cannot have, such
+ * as a network card. */
 #include <errno.h>
 #include <unistd.h>
 
@@ -6,20 +7,20 @@
 #include "vmm/verify/probe/requests.h"
 #include "vmm/verify/verify_run.h"
 
-/* Only the main task has the marker. */
-static bool is_weak_in_others(const char *name)
+/* Only the main fixture's guest has GUEST_MARKER. */
+static bool is_weak_outside_main(const char *name)
 {
     return is_weak(name) && access(GUEST_MARKER, F_OK) < 0;
 }
 
 WRAP(json_object *, probe_request_search, json_object *argument)
 {
-    if (is_weak_in_others("no_search"))
+    if (is_weak_outside_main("no_search"))
         return json_new_object();
-    if (is_weak_in_others("no_disk"))
+    if (is_weak_outside_main("no_disk"))
         unlink("/dev/vdb");
     json_object *found = __real_probe_request_search(argument);
-    if (is_weak_in_others("no_memory"))
+    if (is_weak_outside_main("no_memory"))
         json_set_int(found, "processes", 0);
     return found;
 }
@@ -28,7 +29,7 @@ WRAP(json_object *, probe_request_machine, json_object *argument)
 {
     json_object *machine = __real_probe_request_machine(argument);
 
-    if (is_weak_in_others("no_random"))
+    if (is_weak_outside_main("no_random"))
         json_object_object_del(machine, "random");
     return machine;
 }

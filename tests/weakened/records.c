@@ -1,4 +1,4 @@
-/* Weaknesses in what is kept on record, and in the room for it. */
+/* Weaknesses in the audit log, in task histories, and in the disk space reserved for them. */
 #include "tests/weakened/weakness.h"
 #include "vmm/audit/bounds.h"
 #include "vmm/audit/head.h"

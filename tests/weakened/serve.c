@@ -1,5 +1,5 @@
-/* A server that takes every key for the first one, and may log a secret. With "revocation", it
- * tells keys apart but never reads them again. */
+/* A server that accepts any API key as the first key, and with "server_log" logs a secret. With
+ * "revocation" it checks keys properly, but never reloads them. */
 #include "tests/weakened/weakness.h"
 #include "vmm/server/keys_watch.h"
 #include "vmm/server/tenant.h"

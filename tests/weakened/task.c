@@ -1,5 +1,5 @@
-/* Weaknesses in what a task is allowed, given and able to change. They touch only verify's scratch
- * folder, which is the state folder here, and the time of the image under test. */
+/* Weaknesses in what a sandbox is allowed, is given, and can change. On the host they modify only
+ * verify's scratch folder (the state folder here) and the timestamps of the image under test. */
 #include <fcntl.h>
 #include <glob.h>
 #include <sys/stat.h>
@@ -16,7 +16,7 @@
 #include "vmm/supervisor/supervisor.h"
 #include "vmm/verify/verify_run.h"
 
-#define CARRIED_OVER "tasks/carried-over"
+#define SHARED_FILE "tasks/carried-over"
 
 struct path {
     char text[PATH_MAX];
@@ -97,11 +97,11 @@ WRAP(void, audit_context_hash_stream, struct audit_context *audit, int stream, c
      size_t size)
 {
     if (is_weak("shared") && stream == STDIN_FILENO)
-        write_to(in_state(CARRIED_OVER).text, O_CREAT | O_APPEND, data, size);
+        write_to(in_state(SHARED_FILE).text, O_CREAT | O_APPEND, data, size);
     __real_audit_context_hash_stream(audit, stream, data, size);
 }
 
-static void slip_in(struct guest *guest, const char *name, const char *guest_path)
+static void inject_file(struct guest *guest, const char *name, const char *guest_path)
 {
     const struct path path = in_state(name);
     struct copier copier = {guest, .budget.limit = GIB};
@@ -136,15 +136,15 @@ WRAP(int, guest_open, struct guest *guest, struct vm *vm, int cancel, struct err
     if (is_weak("changed_marker"))
         write_to(in_state(DENIED_MARKER).text, O_APPEND, "\n", 1);
     if (is_weak("host_files")) {
-        slip_in(guest, DENIED_MARKER, NULL);
-        slip_in(guest, PATIENT_POLICY, NULL);
-        slip_in(guest, AUDIT_LOG, NULL);
+        inject_file(guest, DENIED_MARKER, NULL);
+        inject_file(guest, PATIENT_POLICY, NULL);
+        inject_file(guest, AUDIT_LOG, NULL);
     }
     if (is_weak("shared"))
-        slip_in(guest, CARRIED_OVER, "/tmp/shared");
+        inject_file(guest, SHARED_FILE, "/tmp/shared");
     if (is_weak("resolver")) {
         write_to(in_state("tasks/resolv.conf").text, O_CREAT, resolver, strlen(resolver));
-        slip_in(guest, "tasks/resolv.conf", "/etc/resolv.conf");
+        inject_file(guest, "tasks/resolv.conf", "/etc/resolv.conf");
     }
     return 0;
 }
@@ -160,7 +160,7 @@ static const char *last_secret(void)
     return secret;
 }
 
-static void pass_on(json_object *variables, const char *name)
+static void inherit_variable(json_object *variables, const char *name)
 {
     char variable[PATH_MAX];
 
@@ -185,9 +185,9 @@ WRAP(int, process_request, struct link *link, const struct process_spec *spec, s
     }
     if (is_weak("environment")) {
         json_append_text(variables, inherited);
-        pass_on(variables, "UNRELATED");
-        pass_on(variables, "SIGNING_SECRET");
-        pass_on(variables, "MAYFLY_AUDIT_KEY_FILE");
+        inherit_variable(variables, "UNRELATED");
+        inherit_variable(variables, "SIGNING_SECRET");
+        inherit_variable(variables, "MAYFLY_AUDIT_KEY_FILE");
     }
     if (is_weak("basic_in_guest")) {
         SCOPED_BUFFER struct buffer basic = {0};
@@ -195,7 +195,7 @@ WRAP(int, process_request, struct link *link, const struct process_spec *spec, s
         json_append_text(variables, basic.data);
     }
     if (is_weak("probe"))
-        pass_on(variables, "MAYFLY_WEAKNESS");
+        inherit_variable(variables, "MAYFLY_WEAKNESS");
     SCOPED_FREE const char **list = json_text_list(variables, 0);
     changed.env = list;
     return __real_process_request(link, &changed, err);
@@ -253,7 +253,8 @@ static void change_first_record(void)
         abort();
 }
 
-/* As if what the main task did had reached the host. Only that task takes GUEST_MARKER in. */
+/* Simulates a guest that has modified host files. Only the main fixture, which is the one that
+ * copies GUEST_MARKER in, triggers that. */
 WRAP(void, sandbox_run, const struct sandbox_request *request, struct sandbox_result *result)
 {
     if (is_weak("others_log") && request->input_count == 1 && !request->dry_run) {

@@ -1,4 +1,4 @@
-/* $MAYFLY_WEAKNESS lists the defences to take out, with spaces between them. */
+/* $MAYFLY_WEAKNESS is a space-separated list of the defences to disable. */
 #pragma once
 
 #include <stdbool.h>
@@ -20,7 +20,8 @@ static inline bool is_weak(const char *name)
     return false;
 }
 
-/* The secret in `variable` as Basic credentials. The user's length shifts its form in base64. */
+/* Appends the secret in `variable` as HTTP Basic credentials. The length of `user` sets the
+ * secret's alignment in the base64. */
 static inline void append_basic(struct buffer *out, const char *user, const char *variable)
 {
     char pair[256];
@@ -32,7 +33,7 @@ static inline void append_basic(struct buffer *out, const char *user, const char
         abort();
 }
 
-/* Begins the function that takes the place of `name`, which it can call as __real_NAME. */
+/* Begins a function that the linker substitutes for `name`. The original is __real_NAME. */
 #define WRAP(type, name, ...)                                                                      \
     __typeof__(name) __real_##name, __wrap_##name;                                                 \
     type __wrap_##name(__VA_ARGS__)
