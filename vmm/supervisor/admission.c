@@ -22,7 +22,7 @@ static void admission_close(struct admission *a)
     decision_free(&a->decision);
 }
 
-/* Leaves the task's history locked, so that the decision holds until the call has joined it. */
+/* Leaves the task's history locked, so that the decision stays valid until this call is added. */
 static int decide(struct admission *a, struct error *err)
 {
     const struct sandbox *sandbox = a->sandbox;
@@ -72,7 +72,7 @@ static int record_decision(struct admission *a, struct error *err)
     return audit_context_write(&a->sandbox->audit, "decision", record, err);
 }
 
-/* Fails as the decision, which is a denial, says. */
+/* Fails the run with the reason in `decision`, which is a denial. */
 static int refuse(struct sandbox *sandbox, const struct decision *decision, enum error_code code,
                   struct error *err)
 {
@@ -83,17 +83,18 @@ static int refuse(struct sandbox *sandbox, const struct decision *decision, enum
     return -1;
 }
 
-static int keep_history(struct admission *a, int64_t longer, struct error *err)
+static int save_history(struct admission *a, int64_t extra_time, struct error *err)
 {
     const struct policy *policy = a->sandbox->request.policy;
     const int64_t expiry =
         policy && policy->task_expiry ? (int64_t)policy->task_expiry : HISTORY_EXPIRY_DEFAULT;
 
-    return history_save(&a->history, expiry + MIN(longer, INT64_MAX - expiry), err);
+    return history_save(&a->history, expiry + MIN(extra_time, INT64_MAX - expiry), err);
 }
 
-/* Makes the first decision final but for approval, and puts it on record. */
-static int settle(struct admission *a, struct error *err)
+/* Applies the first decision's limits, and records it. Fails on a denial or a deferred error.
+ * Approval may still be needed. */
+static int apply_decision(struct admission *a, struct error *err)
 {
     struct sandbox *sandbox = a->sandbox;
     struct decision *decision = &a->decision;
@@ -115,9 +116,9 @@ static int settle(struct admission *a, struct error *err)
         sandbox->failure = STATUS_ERROR;
         return -1;
     }
-    /* Otherwise a task could retry a denied call until its history had expired. */
+    /* Renew the history's expiry. Otherwise a task could retry a denied call until it expired. */
     if (decision->verdict != VERDICT_ALLOW && a->history.calls && !sandbox->request.dry_run &&
-        keep_history(a, 0, err) < 0)
+        save_history(a, 0, err) < 0)
         return -1;
     if (denied)
         return refuse(sandbox, decision, ERROR_DENIED, err);
@@ -170,7 +171,8 @@ static int await_approval(struct admission *a, struct error *err)
     return refuse_unapproved(a, ERROR_APPROVAL_DENIED, why, err);
 }
 
-/* These take time, so the history is let go meanwhile, and the decision is then made again. */
+/* Pulls the image and waits for approval, as needed. Both are slow, so the history is unlocked
+ * meanwhile, and the decision is made again afterwards. */
 static int pull_and_ask(struct admission *a, struct error *err)
 {
     bool approved = false;
@@ -199,8 +201,8 @@ static int join_history(struct admission *a, struct error *err)
     if (!request->task)
         return 0;
     history_add(&a->history, request->tool ? request->tool : POLICY_RUN);
-    /* It must outlast this call, whose output is what later calls are guarded against. */
-    return keep_history(a, request->timeout == NO_DEADLINE ? 0 : request->timeout, err);
+    /* The history must outlast this call, since the rules guard later calls against its output. */
+    return save_history(a, request->timeout == NO_DEADLINE ? 0 : request->timeout, err);
 }
 
 int admit(struct sandbox *sandbox, struct error *err)
@@ -209,9 +211,9 @@ int admit(struct sandbox *sandbox, struct error *err)
     struct admission a = {.sandbox = sandbox, .history = HISTORY_NONE};
 
     if (policy_input_gather(&a.policy_input, sandbox, err) < 0 || decide(&a, err) < 0 ||
-        settle(&a, err) < 0)
+        apply_decision(&a, err) < 0)
         return -1;
-    /* Before any jail starts: the image converter's comes first. */
+    /* Check this before any jail starts. The first may be the image converter's, during a pull. */
     if (sandbox->request.policy && jail_require(sandbox->request.policy->jail, err) < 0)
         return -1;
     if (!sandbox->request.dry_run)
@@ -236,9 +238,9 @@ int admit_more(struct sandbox *sandbox, struct error *err)
     decide_open_session(request->policy, &a.history, &a.decision);
     if (a.decision.verdict == VERDICT_ALLOW)
         return 0;
-    /* Nobody can be asked. */
+    /* An open session cannot wait for approval, so that verdict becomes a denial too. */
     a.decision.verdict = VERDICT_DENY;
-    if (record_decision(&a, err) < 0 || keep_history(&a, 0, err) < 0)
+    if (record_decision(&a, err) < 0 || save_history(&a, 0, err) < 0)
         return -1;
     return fail(err, ERROR_DENIED, "denied: %s", a.decision.reason.message);
 }

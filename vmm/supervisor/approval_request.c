@@ -11,8 +11,8 @@
 
 #define STDIN_SILENCE_MAX (10 * SECOND)
 
-/* What a command reads is as much a part of the request as its arguments. */
-static int hold_stdin(struct sandbox *sandbox, struct error *err)
+/* Reads all of stdin into memory, because an approval covers stdin as well as the arguments. */
+static int buffer_stdin(struct sandbox *sandbox, struct error *err)
 {
     struct process_io *io = &sandbox->request.io;
     struct pollfd waits[] = {{io->input, POLLIN, 0}, {sandbox->request.cancel, POLLIN, 0}};
@@ -96,7 +96,7 @@ json_object *approval_request_ask(struct sandbox *sandbox, const struct decision
 {
     const struct sandbox_request *request = &sandbox->request;
 
-    if (hold_stdin(sandbox, err) < 0 || measure_inputs(sandbox, err) < 0)
+    if (buffer_stdin(sandbox, err) < 0 || measure_inputs(sandbox, err) < 0)
         return NULL;
     SCOPED_JSON json_object *shown = describe(sandbox, decision);
     return approval_ask(&request->policy->approvals, shown, request->cancel, request->on_approval,

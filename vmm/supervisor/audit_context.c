@@ -54,7 +54,8 @@ void audit_context_hash_stream(struct audit_context *audit, int stream, const vo
     stream_digest_add(&audit->streams[stream], data, size);
 }
 
-/* Two names that differ only in bad bytes would be recorded as one. */
+/* Invalid UTF-8 is refused too: two names that differ only in bad bytes would be recorded as
+ * one. */
 static bool is_one_line(const char *text, size_t limit)
 {
     size_t size = strlen(text);
@@ -264,7 +265,8 @@ int audit_context_write(struct audit_context *audit, const char *event, json_obj
     return audit_flush(&audit->log, err);
 }
 
-/* Stands for the files from `first` on: their number, and a hash of their entries, a line each. */
+/* Summarises the files from `first` on: their count, and a hash of their JSON entries, one to a
+ * line. */
 static json_object *summarise_files(json_object *all, size_t first)
 {
     json_object *omitted = json_new_object();

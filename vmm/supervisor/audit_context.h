@@ -1,11 +1,11 @@
-/* What one task leaves in the audit log. docs/audit.md lists the events. */
+/* One sandbox's events in the audit log. docs/audit.md lists them. */
 #pragma once
 
 #include "vmm/policy/decide.h"
 #include "vmm/sandbox/request.h"
 #include "vmm/sandbox/result.h"
 
-/* A stream, as it went by. */
+/* The size and hash of a stream, and optionally its text. */
 struct stream_digest {
     uint64_t size;
     struct sha256 hash;
@@ -15,21 +15,21 @@ struct stream_digest {
 
 void stream_digest_begin(struct stream_digest *digest, bool keeps_text);
 void stream_digest_add(struct stream_digest *digest, const void *data, size_t size);
-/* Frees what it holds, and returns its record. */
+/* Frees the digest's text, and returns the digest as JSON for an event. */
 json_object *stream_digest_end(struct stream_digest *digest);
 
 struct audit_context {
     struct audit log;
-    json_object *context; /* what every event of the task says; NULL until the log is open */
+    json_object *context; /* fields common to all its events; NULL until the log is open */
     struct stream_digest streams[3]; /* stdin, stdout and stderr */
 };
 #define AUDIT_CONTEXT_NONE ((struct audit_context){.log = AUDIT_NONE})
 
-/* Opens the log, to add to the record of `id`. */
+/* Opens the log, to add events for the sandbox `id`. */
 MUST_CHECK int audit_context_join(struct audit_context *audit,
                                   const struct sandbox_request *request, const char *id,
                                   struct error *err);
-/* Queues the request, in a log that is open. */
+/* Queues the "request" event. The log must be open. */
 MUST_CHECK int audit_context_record_request(struct audit_context *audit,
                                             const struct sandbox_request *request,
                                             struct error *err);
@@ -38,10 +38,10 @@ void audit_context_close(struct audit_context *audit);
 void audit_context_hash_stream(struct audit_context *audit, int stream, const void *data,
                                size_t size);
 
-/* Writes what is queued, and then an event. Takes `details`, which may be NULL. */
+/* Writes the queued events, and then this one. Takes ownership of `details`, which may be NULL. */
 MUST_CHECK int audit_context_write(struct audit_context *audit, const char *event,
                                    json_object *details, struct error *err);
-/* Queues the files that copies moved. `direction` is "in" or "out". */
+/* Queues "files" events for what was copied. `direction` is "in" or "out". */
 MUST_CHECK int audit_context_add_files(struct audit_context *audit, const char *direction,
                                        const struct copy_report *reports, size_t count,
                                        struct error *err);
@@ -55,5 +55,5 @@ MUST_CHECK int audit_context_check_label(const char *label, struct error *err);
 /* Parts of events, which a request for approval shows too. */
 void audit_context_set_copies(json_object *details, const struct sandbox_request *request);
 json_object *audit_context_describe_limits(const struct limits *limits);
-/* Only the names, since values are where secrets travel. */
+/* Returns only the names, since the values may be secrets. */
 json_object *audit_context_variable_names(const char *const *env);

@@ -23,8 +23,8 @@ static json_object *add_object(json_object *parent, const char *key)
     return child;
 }
 
-/* With no policy, the name is that of a variable, on the host and in the guest. */
-static struct secret secret_called(const struct policy *policy, const char *name)
+/* With no policy, a secret's name is that of an environment variable, on both host and guest. */
+static struct secret find_secret(const struct policy *policy, const char *name)
 {
     for (const struct secret *each = policy ? policy->secrets : NULL; each; each = each->next) {
         if (!strcmp(each->name, name))
@@ -49,16 +49,16 @@ static void describe_use(json_object *use, const struct secret *secret)
 
     random_hex(placeholder + strlen(placeholder), PLACEHOLDER_DIGITS);
     const bool is_authorization = !secret->header || !strcasecmp(secret->header, "Authorization");
-    const char *usual_format = is_authorization ? "Bearer {}" : "{}";
+    const char *default_format = is_authorization ? "Bearer {}" : "{}";
     json_set_text(use, "placeholder", placeholder);
     json_set_text(use, "guest_env", secret->guest_env);
     json_set_text(use, "header", secret->header ? secret->header : "Authorization");
-    json_set_text(use, "format", secret->format ? secret->format : usual_format);
+    json_set_text(use, "format", secret->format ? secret->format : default_format);
     json_set_text(use, "basic_user", secret->basic_user);
     json_set_flag(use, "follows_guest", !secret->origin.file);
 }
 
-/* Only those that the task's own rules name. */
+/* Adds only the secrets that this sandbox's rules name. */
 static void add_secrets(json_object *plan, const struct policy *policy)
 {
     json_object *uses = add_object(plan, "secrets");
@@ -69,7 +69,7 @@ static void add_secrets(json_object *plan, const struct policy *policy)
         const char *name = json_get_text(rule, "secret");
         if (!name || json_get(uses, name, json_type_object))
             continue;
-        const struct secret secret = secret_called(policy, name);
+        const struct secret secret = find_secret(policy, name);
         describe_source(add_object(sources, name), &secret);
         describe_use(add_object(uses, name), &secret);
     }

@@ -1,4 +1,4 @@
-/* A VM's way out, for a task or a session: its broker, the relay in its guest, and their record. */
+/* Egress for a run or a session: its broker, the relay in its guest, and their audit events. */
 #pragma once
 
 #include "vmm/egress/broker.h"
@@ -19,9 +19,10 @@ struct egress {
 };
 
 struct egress_spec {
-    /* Only its policy, tool, reach, image and cancel are read. The policy has allowed them. */
+    /* Only its policy, tool, requested_egress, image and cancel are read. The policy has already
+     * allowed them. */
     const struct sandbox_request *request;
-    const struct audit_context *audit; /* open; it names the log, and the task */
+    const struct audit_context *audit; /* open; gives the log and the events' context */
     const char *image_digest;
     int64_t lifetime; /* from now, or NO_DEADLINE: identity tokens do not outlast it */
 };
@@ -30,8 +31,9 @@ struct egress_spec {
 MUST_CHECK int egress_start(struct egress *egress, const struct egress_spec *spec,
                             struct guest *guest, struct error *err);
 
-/* Ends every connection, and waits until all are on record. It must come before vm_destroy(), and
- * may be repeated. Adds to *denials, which may hold NULL. Fails if egress had ended early. */
+/* Ends every connection, and waits until all are in the audit log. Call it before vm_destroy(); it
+ * may be repeated. Appends to *denials, creating the array if that is NULL. Fails if egress had
+ * ended early. */
 int egress_stop(struct egress *egress, json_object **denials, struct error *err);
-/* Stops it too, if need be. It may then be started again. */
+/* Also stops egress if it is running. It may then be started again. */
 void egress_free(struct egress *egress);

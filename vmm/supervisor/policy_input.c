@@ -16,7 +16,7 @@ void policy_input_defer_error(struct policy_input *policy_input, const struct er
         policy_input->deferred_error = *err;
 }
 
-static void policy_input_tool(struct policy_input *policy_input)
+static void gather_tool(struct policy_input *policy_input)
 {
     struct sandbox *sandbox = policy_input->sandbox;
     struct error err;
@@ -32,8 +32,8 @@ static void policy_input_tool(struct policy_input *policy_input)
         policy_input_defer_error(policy_input, &err);
 }
 
-/* An engine that the policy lacks is not even probed. */
-static void policy_input_engine(struct policy_input *policy_input)
+/* An engine that the policy does not list is not even probed. */
+static void gather_engine(struct policy_input *policy_input)
 {
     struct sandbox *sandbox = policy_input->sandbox;
     const struct names *listed = sandbox->request.policy ? &sandbox->request.policy->engines : NULL;
@@ -65,7 +65,7 @@ int policy_input_resolve_command(struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
-static void policy_input_image(struct policy_input *policy_input)
+static void gather_image(struct policy_input *policy_input)
 {
     struct sandbox *sandbox = policy_input->sandbox;
     struct sandbox_request *request = &sandbox->request;
@@ -97,8 +97,8 @@ static const char *keep_text(struct policy_input *policy_input, const char *text
                                                json_object_array_length(policy_input->texts) - 1));
 }
 
-static int policy_input_copy(struct policy_input *policy_input, const struct copy_path *copy_path,
-                             struct policy_copy *copy, struct error *err)
+static int gather_copy(struct policy_input *policy_input, const struct copy_path *copy_path,
+                       struct policy_copy *copy, struct error *err)
 {
     char host[PATH_MAX];
     char guest[PATH_MAX];
@@ -111,8 +111,8 @@ static int policy_input_copy(struct policy_input *policy_input, const struct cop
     return 0;
 }
 
-static int policy_input_own_path(struct policy_input *policy_input, const char *path,
-                                 const char **resolved, struct error *err)
+static int resolve_own_path(struct policy_input *policy_input, const char *path,
+                            const char **resolved, struct error *err)
 {
     char real[PATH_MAX];
 
@@ -122,17 +122,17 @@ static int policy_input_own_path(struct policy_input *policy_input, const char *
     return 0;
 }
 
-static int policy_input_own_paths(struct policy_input *policy_input, struct error *err)
+static int gather_own_paths(struct policy_input *policy_input, struct error *err)
 {
     const struct audit *log = &policy_input->sandbox->audit.log;
     struct policy_request *question = &policy_input->question;
     char state[PATH_MAX];
 
     if (paths_state(state, err) < 0 ||
-        policy_input_own_path(policy_input, state, &question->state_folder, err) < 0 ||
-        policy_input_own_path(policy_input, log->path, &question->audit_log, err) < 0)
+        resolve_own_path(policy_input, state, &question->state_folder, err) < 0 ||
+        resolve_own_path(policy_input, log->path, &question->audit_log, err) < 0)
         return -1;
-    return policy_input_own_path(policy_input, log->settings.key_file, &question->audit_key, err);
+    return resolve_own_path(policy_input, log->settings.key_file, &question->audit_key, err);
 }
 
 static int read_input_file(struct sandbox *sandbox, struct error *err)
@@ -143,12 +143,12 @@ static int read_input_file(struct sandbox *sandbox, struct error *err)
     struct policy_input policy_input = {.sandbox = sandbox, .texts = json_new_array()};
     SCOPED(copy_path_close) struct copy_path copy_path = COPY_PATH_NONE;
 
-    /* The descriptor that is judged is the one that is read. */
+    /* Open it once, so that the file that the policy checks is the one that is read. */
     const int opened = copy_path_open_stored_file(&copy_path, request->input_file, err);
     if (!(opened < 0 ? pathname_resolve(request->input_file, file->path)
                      : copy_path_real(&copy_path, file->path)))
         return fail_errno(err, "cannot tell where %s leads", request->input_file);
-    if (opened < 0 || policy_input_own_paths(&policy_input, err) < 0)
+    if (opened < 0 || gather_own_paths(&policy_input, err) < 0)
         return -1;
     policy_input.question.input_file = file->path;
     if (!policy_allows_input_file(request->policy, &policy_input.question))
@@ -169,7 +169,7 @@ void policy_input_read_input_file(struct sandbox *sandbox)
         sandbox->input_file.error = err;
 }
 
-static int policy_input_copies(struct policy_input *policy_input, struct error *err)
+static int gather_copies(struct policy_input *policy_input, struct error *err)
 {
     const struct sandbox_request *request = &policy_input->sandbox->request;
     struct policy_request *question = &policy_input->question;
@@ -192,14 +192,14 @@ static int policy_input_copies(struct policy_input *policy_input, struct error *
             copy_path = &request->inputs[policy_input->sandbox->own_input_count + i];
         else if (i - inputs < request->output_count)
             copy_path = &request->outputs[i - inputs];
-        if (policy_input_copy(policy_input, copy_path, &policy_input->copies[i], err) < 0)
+        if (gather_copy(policy_input, copy_path, &policy_input->copies[i], err) < 0)
             return -1;
     }
-    return policy_input_own_paths(policy_input, err);
+    return gather_own_paths(policy_input, err);
 }
 
-/* `command` is NULL if the image is not here yet. A tool's caller names each input, so not even its
- * folders merge. */
+/* `command` is NULL if the image has not been pulled yet. A tool's caller names each input, so for
+ * a tool even two folders may not share a destination. */
 static int check_collisions(const struct sandbox_request *request,
                             const struct sandbox_command *command, struct error *err)
 {
@@ -228,20 +228,20 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
                                                      .webhook = request->webhook,
                                                      .requested_egress = request->requested_egress,
                                                      .limits = sandbox_request_limits(request)};
-    /* A terminal has no timeout of its own, so it gets all that it may. */
+    /* A run with a terminal has no default timeout, so it gets the policy's maximum. */
     if (request->policy && request->io.terminal && !request->timeout)
         policy_input->question.limits.of[LIMIT_OF_TIMEOUT] =
             policy_ceiling(request->policy, NULL, LIMIT_OF_TIMEOUT);
     if (request->tool)
-        policy_input_tool(policy_input);
+        gather_tool(policy_input);
     if (request->unopened && !policy_input->bad_input)
         policy_input->deferred_error = *request->unopened;
-    policy_input_engine(policy_input);
-    policy_input_image(policy_input);
+    gather_engine(policy_input);
+    gather_image(policy_input);
     if (!policy_input->deferred_error.code &&
         check_collisions(request, sandbox->command.argv ? &sandbox->command : NULL, err) < 0)
         policy_input->deferred_error = *err;
-    return request->policy ? policy_input_copies(policy_input, err) : 0;
+    return request->policy ? gather_copies(policy_input, err) : 0;
 }
 
 void policy_input_free(struct policy_input *policy_input)

@@ -1,4 +1,4 @@
-/* Gathers the facts that a decision rests on. It starts nothing and fetches nothing. */
+/* Gathers the input for a policy decision. It starts no VM and pulls no image. */
 #pragma once
 
 #include "vmm/supervisor/sandbox.h"
@@ -7,26 +7,27 @@ struct policy_input {
     struct policy_request question; /* all but the history */
     const char *override;           /* see tool_call_override() */
 
-    /* What would stop the task even if it is allowed; it has a code if there is one. A denial is
-     * the better answer, since it says nothing about what this host has. */
+    /* An error that would stop the run even if the policy allows it; its code is 0 if there is
+     * none. A denial is reported in preference, since that reveals nothing about what this host
+     * has. */
     struct error deferred_error;
-    bool bad_input; /* the obstacle is the tool's input */
+    bool bad_input; /* `deferred_error` is about the tool's input */
 
     struct sandbox *sandbox;
     struct policy_copy *copies;
-    json_object *texts; /* holds the question's paths */
+    json_object *texts; /* owns the path strings in `question` */
 };
 
-/* Makes the request's `input_file`, if it has one, the tool's input. The audit log is open. A file
- * that the policy does not grant stays unread, since the log records the input before the decision.
- * policy_input_gather() reports any failure. */
+/* Reads the request's `input_file`, if any, as the tool's input. The audit log must be open. A file
+ * that the policy does not grant is not read, because the log records the input before the
+ * decision. policy_input_gather() reports any failure. */
 void policy_input_read_input_file(struct sandbox *sandbox);
 
-/* Also gives the task its tool, engine, image and command, as far as they can be had. */
+/* Also sets the sandbox's tool, engine, image and command, as far as they are available. */
 MUST_CHECK int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandbox,
                                    struct error *err);
 void policy_input_free(struct policy_input *policy_input);
 
 void policy_input_defer_error(struct policy_input *policy_input, const struct error *err);
-/* Completes the task's command from its image, which is open. */
+/* Completes the sandbox's command from its image, which must be open. */
 MUST_CHECK int policy_input_resolve_command(struct sandbox *sandbox, struct error *err);

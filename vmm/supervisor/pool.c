@@ -11,16 +11,17 @@
 #include "vmm/base/thread.h"
 
 #define KINDS_MAX 8
-#define KEEPERS_MAX 8
-/* A kind that nobody asks for is dropped, and sooner if another needs its place. */
+#define THREADS_MAX 8
+/* An unused kind is dropped after IDLE_MAX, or after IDLE_MIN if another kind needs its slot. */
 #define IDLE_MAX (600 * SECOND)
 #define IDLE_MIN (30 * SECOND)
-/* While there are VMs to spare, a start would only slow the task that has just begun. */
+/* While at least half of a kind's VMs are ready, a refill waits, so as not to slow the command that
+ * has just started. */
 #define REFILL_DELAY (250 * MILLISECOND)
-/* For this long after a request finds no VM, a start does no work that may go to waste. */
+/* For this long after a request finds no VM, refills skip prefetching Python's pages. */
 #define HURRY_TIME (5 * SECOND)
 #define RETRY_DELAY_MAX (60 * SECOND)
-#define INSPECTION_INTERVAL (5 * SECOND)
+#define PRUNE_INTERVAL (5 * SECOND)
 
 struct spare {
     struct vm *vm;
@@ -29,7 +30,7 @@ struct spare {
 };
 
 struct kind {
-    const struct engine *engine; /* NULL for a free place */
+    const struct engine *engine; /* NULL for a free slot */
     struct vm_spec spec;         /* it owns `root` */
     char digest[80];
     struct vm_warm_up warm_up; /* it owns `key` */
@@ -67,7 +68,7 @@ static void spares_destroy(struct spare *list)
     }
 }
 
-/* An idle agent says nothing, so anything to read is the end of its VM. */
+/* An idle agent sends nothing, so a readable connection means that its VM has ended. */
 static bool is_alive(const struct spare *spare)
 {
     struct pollfd control = {spare->guest.control.fd, POLLIN, 0};
@@ -116,36 +117,36 @@ static bool matches(const struct kind *kind, const struct engine *engine,
            !strcmp(warm_up_key(&kind->spec), warm_up_key(spec));
 }
 
-/* A kind that is new wants no VM yet. NULL if there is no place for it. */
+/* Finds or adds a kind. A new one has `wanted` 0. Returns NULL if there is no slot for it. */
 static struct kind *find_kind(struct pool *pool, const struct engine *engine,
                               const struct vm_spec *spec, bool *is_new)
 {
-    struct kind *place = NULL;
+    struct kind *slot = NULL;
 
     for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
         if (matches(kind, engine, spec))
             return kind;
         if ((!kind->engine || is_idle(kind, kind->wanted ? IDLE_MIN : 0)) &&
-            (!place || kind->asked_at < place->asked_at))
-            place = kind;
+            (!slot || kind->asked_at < slot->asked_at))
+            slot = kind;
     }
     SCOPED_FREE char *key = strdup(warm_up_key(spec));
-    int root = place && key ? open(fd_path(spec->root).text, O_RDONLY | O_CLOEXEC) : -1;
+    int root = slot && key ? open(fd_path(spec->root).text, O_RDONLY | O_CLOEXEC) : -1;
     if (root < 0)
         return NULL;
-    if (place->engine)
-        drop_kind(pool, place);
-    *place = (struct kind){.engine = engine, .spec = *spec, .asked_at = clock_now()};
-    snprintf(place->digest, sizeof(place->digest), "%s", spec->root_digest);
-    place->spec.root = root;
-    place->spec.root_digest = place->digest;
+    if (slot->engine)
+        drop_kind(pool, slot);
+    *slot = (struct kind){.engine = engine, .spec = *spec, .asked_at = clock_now()};
+    snprintf(slot->digest, sizeof(slot->digest), "%s", spec->root_digest);
+    slot->spec.root = root;
+    slot->spec.root_digest = slot->digest;
     if (spec->warm_up) {
-        place->warm_up = *spec->warm_up;
-        place->warm_up.key = TAKE(key);
-        place->spec.warm_up = &place->warm_up;
+        slot->warm_up = *spec->warm_up;
+        slot->warm_up.key = TAKE(key);
+        slot->spec.warm_up = &slot->warm_up;
     }
     *is_new = true;
-    return place;
+    return slot;
 }
 
 /* Runs without the lock: a kind stays as it is while one of its VMs is starting. */
@@ -193,7 +194,7 @@ static void refill(struct pool *pool, struct kind *kind)
     kind->ready++;
 }
 
-static void inspect(struct pool *pool, struct kind *kind)
+static void prune(struct pool *pool, struct kind *kind)
 {
     for (struct spare **slot = &kind->spares; *slot;) {
         if (!pool->closed && is_alive(*slot))
@@ -206,12 +207,12 @@ static void inspect(struct pool *pool, struct kind *kind)
 }
 
 /* The emptiest kind that may be refilled now. Otherwise lowers *wake to when one may. */
-static struct kind *find_work(struct pool *pool, int64_t *wake)
+static struct kind *find_kind_to_refill(struct pool *pool, int64_t *wake)
 {
     struct kind *found = NULL;
 
     for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
-        inspect(pool, kind);
+        prune(pool, kind);
         if (pool->closed || kind->ready + kind->starting >= kind->wanted)
             continue;
         if (kind->start_after > clock_now())
@@ -223,14 +224,14 @@ static struct kind *find_work(struct pool *pool, int64_t *wake)
 }
 
 /* It never returns, since the VMs that it started would die with it. */
-static _Noreturn void *keep(void *argument)
+static _Noreturn void *pool_thread(void *argument)
 {
     struct pool *pool = argument;
 
     pthread_mutex_lock(&pool->mutex);
     for (;;) {
-        int64_t wake = clock_now() + INSPECTION_INTERVAL;
-        struct kind *kind = find_work(pool, &wake);
+        int64_t wake = clock_now() + PRUNE_INTERVAL;
+        struct kind *kind = find_kind_to_refill(pool, &wake);
         struct spare *discarded = TAKE(pool->discarded);
 
         if (discarded) {
@@ -248,7 +249,7 @@ static _Noreturn void *keep(void *argument)
 struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *err),
                          struct error *err)
 {
-    const long keepers = MIN(MIN((long)size, KEEPERS_MAX), MAX(sysconf(_SC_NPROCESSORS_ONLN), 1));
+    const long threads = MIN(MIN((long)size, THREADS_MAX), MAX(sysconf(_SC_NPROCESSORS_ONLN), 1));
     SCOPED_FD int closing = eventfd(0, EFD_CLOEXEC);
     struct pool *pool = closing < 0 ? NULL : malloc(sizeof(*pool));
 
@@ -258,8 +259,8 @@ struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *e
     }
     *pool = (struct pool){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, size, on_failure,
                           .closing = fd_take(&closing)};
-    for (long i = 0; i < keepers; i++) {
-        if (thread_start(keep, pool, err) < 0)
+    for (long i = 0; i < threads; i++) {
+        if (thread_start(pool_thread, pool, err) < 0)
             return NULL;
     }
     return pool;
@@ -271,7 +272,7 @@ void pool_prime(struct pool *pool, const struct engine *engine, const struct vm_
     bool is_new = false;
     size_t primed = 0;
 
-    /* Half of the places are left for demand to fill. */
+    /* At most half of the slots are primed. The rest are for kinds that requests bring. */
     for (size_t i = 0; i < KINDS_MAX; i++)
         primed += pool->kinds[i].primed;
     struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, engine, spec, &is_new) : NULL;

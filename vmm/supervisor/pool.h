@@ -1,10 +1,10 @@
 /*
- * VMs that are jailed and booted, with their control connection open, and that have been told
- * nothing: no entropy, no time, no task. One that is taken never comes back.
+ * A pool of VMs that are jailed and booted, with their control connection open. They have been sent
+ * nothing: no entropy, no time, no command. A VM that is taken is never returned.
  *
- * The pool keeps a few kinds (engine, image and shape): those it was primed with, and those that
- * are asked for again and again. Its own threads start them, and last as long as the process, so a
- * VM from here outlives the thread that takes it.
+ * The pool keeps a few kinds of VM (engine, image and VM size): those it was primed with, and those
+ * that are requested repeatedly. A VM dies with the thread that started it, so the pool starts them
+ * on its own threads, which last as long as the process.
  */
 #pragma once
 
@@ -17,7 +17,7 @@ MUST_CHECK struct pool *pool_create(unsigned size, void (*on_failure)(const stru
                                     struct error *err);
 /* Keeps this kind ready from now on, even while nobody asks for it. */
 void pool_prime(struct pool *pool, const struct engine *engine, const struct vm_spec *spec);
-/* Leaves every kind to demand again. */
+/* Undoes every pool_prime(). Those kinds then stay only while they are requested. */
 void pool_unprime(struct pool *pool);
 
 /* Returns a VM and sets `guest` as guest_connect() does, or returns NULL if none is ready. `pool`
@@ -25,6 +25,6 @@ void pool_unprime(struct pool *pool);
 struct vm *pool_take(struct pool *pool, const struct engine *engine, const struct vm_spec *spec,
                      struct guest *guest);
 
-/* Has the VMs that wait destroyed, and starts no more. */
+/* Makes the pool's threads destroy the idle VMs, and start no more. */
 void pool_close(struct pool *pool);
 size_t pool_ready(struct pool *pool);

@@ -1,4 +1,4 @@
-/* One task on its way through sandbox_run(). Private to this folder. */
+/* The state of one sandbox during sandbox_run(). Private to this folder. */
 #pragma once
 
 #include "vmm/copy/files.h"
@@ -11,13 +11,13 @@ struct sandbox {
     struct sandbox_request request; /* with its defaults, and a tool's settings */
     struct sandbox_result *result;
     struct audit_context audit;
-    enum sandbox_status failure; /* the status, if the step under way fails */
+    enum sandbox_status failure; /* the status to report if the current step fails */
 
     const struct tool *tool;
-    size_t own_input_count;  /* how many of the request's inputs, from the first, are the tool's */
-    struct buffer input;     /* stdin, where the sandbox holds it */
+    size_t own_input_count;  /* the first this many inputs are the tool's own files */
+    struct buffer input;     /* stdin, when it is held in memory */
     struct input_file {      /* for the request's `input_file` */
-        char path[PATH_MAX]; /* where it really is */
+        char path[PATH_MAX]; /* with links resolved */
         struct buffer content;
         struct error error; /* has a code if the file was not read */
     } input_file;
@@ -31,10 +31,10 @@ struct sandbox {
     struct guest guest;
     struct egress egress;
     struct manifest baseline; /* for `changes` */
-    int64_t cpu_before;       /* what the VM had used when the command started */
+    int64_t cpu_before;       /* the VM's CPU time when the command started */
 };
 
-/* Steps of sandbox.c that a session takes again after it has been saved. */
+/* Steps of supervisor.c that a session repeats when it resumes after a save. */
 struct vm_spec sandbox_vm_spec(const struct sandbox *sandbox);
 MUST_CHECK int sandbox_open_egress(struct sandbox *sandbox, struct error *err);
 

@@ -62,7 +62,7 @@ bool session_wait(struct session *session, int64_t deadline)
 void session_set_user(const struct session *session, json_object *request, const char *user)
 {
     user = user ? user : session->sandbox->command.user;
-    json_set_text(request, "user", user ? user : SESSION_USUAL_USER);
+    json_set_text(request, "user", user ? user : SESSION_DEFAULT_USER);
     json_set_flag(request, "user_optional", !user);
 }
 
@@ -85,7 +85,7 @@ int session_cancel_fd(const struct session *session)
     return session->over;
 }
 
-/* Without the lock, which is held for as long as a save takes. */
+/* Does not take the lock, because a save holds it throughout. */
 void session_close(struct session *session, const char *reason)
 {
     const char *none = NULL;
@@ -198,7 +198,7 @@ static int take_frames(struct session *session, struct error *err)
     return found;
 }
 
-/* A VM that has been saved measures nothing. */
+/* A VM that has been saved reports no usage, so keep the highest values seen. */
 void session_measure(struct session *session)
 {
     const struct sandbox *sandbox = session->sandbox;
@@ -209,8 +209,8 @@ void session_measure(struct session *session)
     usage->max_memory = MAX(usage->max_memory, now.max_memory);
 }
 
-/* The request for a sample is also how a guest that has hung is noticed. */
-static int keep_sampling(struct session *session, int64_t *wake, struct error *err)
+/* Sampling is also the liveness check: a guest that does not reply in time has hung. */
+static int request_sample_if_due(struct session *session, int64_t *wake, struct error *err)
 {
     const int64_t now = clock_now();
 
@@ -226,8 +226,8 @@ static int keep_sampling(struct session *session, int64_t *wake, struct error *e
     return 0;
 }
 
-/* Returns when they must next be looked at. */
-static int64_t keep_limits(struct session *session)
+/* Closes the session at its timeout or CPU time limit. Returns when to check again. */
+static int64_t enforce_limits(struct session *session)
 {
     struct sandbox *sandbox = session->sandbox;
     const int64_t now = clock_now();
@@ -254,10 +254,10 @@ static int64_t keep_limits(struct session *session)
 static int step(struct session *session, struct error *err)
 {
     struct link *link = &session->sandbox->guest.control;
-    int64_t wake = keep_limits(session);
+    int64_t wake = enforce_limits(session);
     eventfd_t count;
 
-    if (keep_sampling(session, &wake, err) < 0 ||
+    if (request_sample_if_due(session, &wake, err) < 0 ||
         session_processes_advance(session, &wake, err) < 0 || link_write(link, err) < 0)
         return -1;
     struct pollfd waits[] = {{link->fd, POLLIN | (fifo_size(&link->out) ? POLLOUT : 0), 0},
@@ -278,8 +278,8 @@ static int step(struct session *session, struct error *err)
     return link_read(link, err) < 0 ? -1 : take_frames(session, err);
 }
 
-/* The first sample travels with the greeting, so an open session always has one. */
-static int greet(struct session *session, struct sandbox *sandbox, struct error *err)
+/* The first sample is requested along with HELLO, so an open session always has one. */
+static int open_session(struct session *session, struct sandbox *sandbox, struct error *err)
 {
     struct frame frame;
 
@@ -307,8 +307,8 @@ static int greet(struct session *session, struct sandbox *sandbox, struct error 
     return take_sample(session, &frame, err) < 0 ? -1 : session_inherit(session, err);
 }
 
-/* `failure` is why the session failed, or NULL. Its commands are told of the host's failures, which
- * they could not guess. */
+/* `failure` is why the session failed, or NULL. Listeners get that error if it is the host's (such
+ * as a full disk), which they could not guess. Otherwise they get ERROR_SESSION_ENDED. */
 static int record_close(struct session *session, const struct error *failure, struct error *err)
 {
     struct error why;
@@ -327,8 +327,8 @@ int session_serve(struct sandbox *sandbox, struct error *err)
 {
     struct session *session = sandbox->request.session;
     struct sandbox_result *result = sandbox->result;
-    struct error later;
-    int status = greet(session, sandbox, err);
+    struct error ignored;
+    int status = open_session(session, sandbox, err);
 
     if (status == 0 && sandbox->request.on_start)
         sandbox->request.on_start(sandbox->request.context);
@@ -344,7 +344,7 @@ int session_serve(struct sandbox *sandbox, struct error *err)
         session_measure(session);
         if (status < 0)
             guest_explain(&sandbox->guest, err);
-        status |= record_close(session, status < 0 ? err : NULL, status < 0 ? &later : err);
+        status |= record_close(session, status < 0 ? err : NULL, status < 0 ? &ignored : err);
     }
     session->sandbox = NULL;
     pthread_cond_broadcast(&session->changed);

@@ -1,9 +1,9 @@
 /*
- * A VM that lives on, and runs whatever it is told until it is closed or expires.
+ * A session is a long-lived sandbox that runs commands on request until it is closed or expires.
  *
  * Put a session in a request, and call sandbox_run() on a thread of its own. The request's
- * `on_start` says that the session is open. From then on any thread may use it, through this
- * header, session_process.h and session_file.h. Once it has ended, they fail with
+ * `on_start` is called when the session is open. From then on any thread may use it, through this
+ * header, session_process.h and session_file.h. Once it has ended, those calls fail with
  * ERROR_SESSION_ENDED.
  */
 #pragma once
@@ -13,7 +13,7 @@
 #include "vmm/engine/engine.h"
 #include "vmm/protocol/protocol.h"
 
-/* An hour of them is kept. */
+/* One hour of usage samples is kept. */
 #define SESSION_SAMPLE_INTERVAL (5 * SECOND)
 #define SESSION_SAMPLES_MAX 720
 
@@ -29,7 +29,7 @@ struct session_facts {
 struct session_sample {
     int64_t time;
     double cpu_percent;       /* of all its CPUs since the last sample, measured on the host */
-    struct guest_usage usage; /* the guest's claim, cut to the VM's size */
+    struct guest_usage usage; /* as the guest reports it, capped at the VM's size */
 };
 
 /* It expires `timeout` after it opens. The policy's lifetime caps that, and every later timeout. */
@@ -37,8 +37,8 @@ MUST_CHECK struct session *session_new(int64_t timeout, struct error *err);
 /* After sandbox_run() has returned, and every listener and file has been closed. */
 void session_free(struct session **session);
 
-/* Before it runs. When its timeout comes, `hook` is called once with the request's context, under
- * the session's lock, and the session gets a few more minutes in which to be saved or closed. */
+/* Call before the session runs. At its timeout, `hook` is called once with the request's context,
+ * under the session's lock. The session then gets 5 more minutes in which to be saved or closed. */
 void session_on_expiry(struct session *session, void (*hook)(void *context));
 
 /* For the request's `cancel`. It becomes readable when the session is closed, or ends. */
@@ -55,13 +55,13 @@ struct session_facts session_facts(struct session *session);
 /* Copies the samples, oldest first, and returns their number. */
 size_t session_samples(struct session *session, struct session_sample samples[SESSION_SAMPLES_MAX]);
 
-/* Admits and records code that is about to be given to a running process, as the policy records
- * input. */
+/* Checks that the policy still allows the session, and records code that is about to be sent to a
+ * running process. Its text is recorded only if the policy records full input. */
 MUST_CHECK int session_record_code(struct session *session, uint32_t process, const char *code,
                                    size_t size, struct error *err);
 /* The variables that its commands get now, as an array of NAME=VALUE. */
 MUST_CHECK json_object *session_variables(struct session *session, struct error *err);
 
-/* Who runs a command if neither its caller nor the image names a user. Root stands in if the image
- * has no such user. */
-#define SESSION_USUAL_USER "user"
+/* The user of a command if neither its caller nor the image names one. If the image has no such
+ * user, root runs it. */
+#define SESSION_DEFAULT_USER "user"

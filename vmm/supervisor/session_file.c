@@ -20,7 +20,7 @@ struct session_file {
     bool is_write;
     json_object *item; /* holds the text of the last one */
 
-    /* Of a read or a write, under the session's lock. */
+    /* For a read or a write. Guarded by the session's lock. */
     const char *direction; /* NULL for other calls, and once it is on record */
     char *path;
     struct stream_digest content;
@@ -53,8 +53,9 @@ int session_files_end(struct session *session, struct error *err)
     return status;
 }
 
-/* However the guest's side of a call is cut off when the session ends, that is the cause. */
-static int explain(struct session_file *file, struct error *err)
+/* Returns -1. If the session has ended, that replaces `err`, since it is why the connection
+ * broke. */
+static int fail_call(struct session_file *file, struct error *err)
 {
     HOLD(&file->session->lock);
 
@@ -62,7 +63,7 @@ static int explain(struct session_file *file, struct error *err)
     return -1;
 }
 
-static int await_turn(struct session *session, bool is_watch, struct error *err)
+static int await_slot(struct session *session, bool is_watch, struct error *err)
 {
     const int64_t deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
     const size_t limit = ((size_t[]){SESSION_CALLS_MAX, SESSION_WATCHES_MAX})[is_watch];
@@ -103,7 +104,7 @@ static int begin(struct session_file *file, const char *call, const char *user,
     struct session *session = file->session;
     HOLD(&session->lock);
 
-    if (await_turn(session, file->is_watch, err) < 0 || session_admit(session, err) < 0 ||
+    if (await_slot(session, file->is_watch, err) < 0 || session_admit(session, err) < 0 ||
         dial(file, call, user, request, err) < 0)
         return -1;
     stream_digest_begin(&file->content, false);
@@ -116,7 +117,8 @@ static int begin(struct session_file *file, const char *call, const char *user,
     return 0;
 }
 
-/* No change that is reported before the first answer can concern the caller. */
+/* Waits until the watch is in place. Changes reported before the first PONG predate the call's
+ * return, and are dropped. */
 static int await_watch(struct session_file *file, struct error *err)
 {
     const int64_t deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
@@ -170,7 +172,8 @@ void session_file_close(struct session_file **file)
         session->file_counts[(*file)->is_watch]--;
         pthread_cond_broadcast(&session->changed);
     }
-    /* The call itself is on record, and a log that stays broken fails the next one. */
+    /* A failure is ignored: the call is already recorded, and a log that stays broken fails the
+     * next call. */
     record_transfer(*file, false, &failure);
     link_close(&(*file)->link);
     json_release(&(*file)->item);
@@ -250,11 +253,11 @@ static int read_item(struct session_file *file, const struct frame *frame,
     return entry ? read_entry(entry, &item->entry, err) : 0;
 }
 
-/* Returns 1 with a frame, or 0 for the one that says that all went well. */
+/* Returns 1 with a frame, or 0 for the final one: DONE, or in a watch PONG. */
 static int receive(struct session_file *file, struct frame *frame, struct error *err)
 {
     if (link_receive(&file->link, frame, err) < 0)
-        return explain(file, err);
+        return fail_call(file, err);
     if (frame->type != (file->is_watch ? FRAME_PONG : FRAME_DONE)) {
         link_extend_timeout(&file->link, frame->type == FRAME_ITEM, frame->size);
         return 1;
@@ -287,7 +290,7 @@ int session_file_finish(struct session_file *file, struct session_entry *entry, 
     return found > 0 ? fail_frame(&frame, err) : found;
 }
 
-static int digest(struct session_file *file, const void *data, size_t size, struct error *err)
+static int hash_content(struct session_file *file, const void *data, size_t size, struct error *err)
 {
     HOLD(&file->session->lock);
 
@@ -309,17 +312,17 @@ ssize_t session_file_read(struct session_file *file, const char **data, struct e
     if (frame.type != FRAME_DATA || frame.size == 0)
         return fail_frame(&frame, err);
     *data = frame.data;
-    return digest(file, frame.data, frame.size, err) < 0 ? -1 : (ssize_t)frame.size;
+    return hash_content(file, frame.data, frame.size, err) < 0 ? -1 : (ssize_t)frame.size;
 }
 
 int session_file_write(struct session_file *file, const void *data, size_t size, struct error *err)
 {
     struct frame early;
 
-    if (digest(file, data, size, err) < 0)
+    if (hash_content(file, data, size, err) < 0)
         return -1;
     if (link_send(&file->link, FRAME_DATA, data, size, err) < 0 || link_read(&file->link, err) < 0)
-        return explain(file, err);
+        return fail_call(file, err);
     link_extend_timeout(&file->link, 0, size);
     int found = link_next(&file->link, &early, err);
     return found > 0 ? fail_frame(&early, err) : found;

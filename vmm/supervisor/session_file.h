@@ -1,5 +1,5 @@
-/* File calls in a session, as vmm/protocol/protocol.h has them. Each is for one thread at a time.
- */
+/* File calls in a session: see FRAME_FILE in vmm/protocol/protocol.h. Only one thread at a time may
+ * use a session_file. */
 #pragma once
 
 #include <sys/types.h>
@@ -12,7 +12,8 @@
 
 struct session_file;
 
-/* The guest's claims, checked for range. The text is valid UTF-8, and lasts until the next item. */
+/* Untrusted values from the guest, checked for range. The text is valid UTF-8, and lasts until the
+ * next item. */
 struct session_entry {
     const char *path;
     const char *owner;
@@ -27,9 +28,9 @@ struct session_entry {
 };
 
 struct session_item {
-    bool has_entry; /* always, but in a watch */
+    bool has_entry; /* always true, except in a watch */
     struct session_entry entry;
-    const char *name;   /* in a watch: within the folder */
+    const char *name;   /* in a watch: relative to the watched folder */
     const char *change; /* "create", "write", "remove", "rename" or "chmod" */
 };
 
@@ -49,8 +50,8 @@ MUST_CHECK int session_file_next(struct session_file *file, struct session_item 
 MUST_CHECK int session_file_finish(struct session_file *file, struct session_entry *entry,
                                    struct error *err);
 
-/* After a read's entry: returns the size of a piece, which lasts until the next, or 0 at the end.
- */
+/* Call after a read's entry. Returns the size of the next chunk, or 0 at the end. *data lasts until
+ * the next call. */
 MUST_CHECK ssize_t session_file_read(struct session_file *file, const char **data,
                                      struct error *err);
 MUST_CHECK int session_file_write(struct session_file *file, const void *data, size_t size,

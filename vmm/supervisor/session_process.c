@@ -1,4 +1,4 @@
-/* What other threads ask of a session's processes. */
+/* The calls on a session's processes that other threads make. */
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
@@ -8,8 +8,8 @@
 #include "vmm/base/json_list.h"
 #include "vmm/supervisor/session_stream.h"
 
-/* The most output in one piece of news. */
-#define NEWS_SIZE_MAX (64 * KIB)
+/* The most output that one session_listener_next() returns. */
+#define OUTPUT_CHUNK_MAX (64 * KIB)
 
 static struct session_process *find(const struct session *session, struct session_target target,
                                     struct error *err)
@@ -34,28 +34,28 @@ static int check_backlog(const struct session *session, struct error *err)
     return 0;
 }
 
-static size_t noted_size(const char *tag, const char *note)
+static size_t note_size(const char *tag, const char *note)
 {
     return (tag ? strlen(tag) : 0) + (note ? strlen(note) : 0);
 }
 
-static int check_room(const struct session *session, const struct session_command *command,
-                      struct error *err)
+static int check_limits(const struct session *session, const struct session_command *command,
+                        struct error *err)
 {
-    size_t noted = noted_size(command->tag, command->note);
+    size_t noted = note_size(command->tag, command->note);
 
     if (session->process_count >= SESSION_PROCESSES_MAX)
         return fail(err, ERROR_OVERLOADED, "the session already runs %d commands",
                     SESSION_PROCESSES_MAX);
     for (const struct session_process *each = session->processes; each; each = each->next)
-        noted += noted_size(each->tag, each->note);
+        noted += note_size(each->tag, each->note);
     if (noted > SESSION_NOTES_MAX)
         return fail(err, ERROR_OVERLOADED,
                     "the session's commands together are over the limit of 8M");
     return check_backlog(session, err);
 }
 
-/* For queueing a frame. It wakes the session's thread, which will send it. */
+/* Returns the link to queue a frame on, and wakes the session's thread to send it. */
 static struct link *control_link(struct session *session)
 {
     eventfd_write(session->wake, 1);
@@ -129,7 +129,7 @@ static int record_command(struct session *session, uint32_t number,
     return audit_context_write(&session->sandbox->audit, "command", details, err);
 }
 
-/* The command is on record before the guest hears of it. */
+/* The command is recorded in the audit log before it is sent to the guest. */
 static int request_start(struct session *session, struct session_process *process,
                          const struct session_command *command, struct error *err)
 {
@@ -139,7 +139,7 @@ static int request_start(struct session *session, struct session_process *proces
     const struct agent_command start = {.argv = command->argv,
                                         .env = env,
                                         .workdir = command->workdir,
-                                        .user = user ? user : SESSION_USUAL_USER,
+                                        .user = user ? user : SESSION_DEFAULT_USER,
                                         .terminal = command->terminal,
                                         .user_optional = !user,
                                         .login = true,
@@ -167,7 +167,7 @@ struct session_listener *session_spawn(struct session *session,
 {
     HOLD(&session->lock);
 
-    if (session_admit(session, err) < 0 || check_room(session, command, err) < 0)
+    if (session_admit(session, err) < 0 || check_limits(session, command, err) < 0)
         return NULL;
     struct session_process *process = add_process(session, command, err);
     if (!process)
@@ -201,14 +201,14 @@ void session_listener_close(struct session_listener **listener)
     remove_listener(TAKE(*listener));
 }
 
-static int take_news(struct session_listener *listener, struct buffer *output, struct error *err)
+static int take_event(struct session_listener *listener, struct buffer *output, struct error *err)
 {
     HOLD(&listener->session->lock);
 
     for (size_t tries = 0; tries < ARRAY_LEN(listener->outputs); tries++) {
         const size_t index = listener->turn++ % ARRAY_LEN(listener->outputs);
         struct fifo *waiting = &listener->outputs[index];
-        const size_t size = MIN(fifo_size(waiting), NEWS_SIZE_MAX);
+        const size_t size = MIN(fifo_size(waiting), OUTPUT_CHUNK_MAX);
         if (size == 0)
             continue;
         if (buffer_append(output, fifo_front(waiting), size, err) < 0)
@@ -229,16 +229,16 @@ int session_listener_next(struct session_listener *listener, struct buffer *outp
 {
     struct pollfd waits[] = {{listener->wake, POLLIN, 0}, {cancel, POLLIN, 0}};
     eventfd_t count;
-    int news;
+    int event;
 
-    while ((news = take_news(listener, output, err)) == NEWS_NONE && clock_now() < deadline) {
+    while ((event = take_event(listener, output, err)) == NEWS_NONE && clock_now() < deadline) {
         if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), clock_poll_timeout(deadline))) < 0)
             return fail_errno(err, "cannot wait for the process");
         if (waits[1].revents)
             return fail_interrupted(err);
         eventfd_read(listener->wake, &count);
     }
-    return news;
+    return event;
 }
 
 struct session_report session_listener_report(struct session_listener *listener)
@@ -254,7 +254,7 @@ int session_send_input(struct session *session, struct session_target target, co
     HOLD(&session->lock);
     int64_t deadline = clock_now() + SESSION_ANSWER_TIMEOUT;
 
-    /* A process that is selected by number is given only code, which has been admitted. */
+    /* Input sent by process number is code, which session_record_code() has already admitted. */
     if (!target.number && session_admit(session, err) < 0)
         return -1;
     for (size_t sent = 0;;) {

@@ -8,7 +8,7 @@
 #include "vmm/supervisor/session_stream.h"
 
 struct session_snapshot {
-    atomic_uint holders;
+    atomic_uint references;
     struct resumable resumable;
     uint64_t size;
 
@@ -16,13 +16,14 @@ struct session_snapshot {
     char *image_name;
     struct vm_size vm_size;
 
-    /* What the host knew of the processes, with each `kill_at` as the time that was left. */
+    /* The host's state for each process. Here `kill_at` is the time that was left, not a
+     * deadline. */
     struct session_process *processes;
     size_t process_count;
     uint32_t last_number;
 };
 
-/* A caller's request, which it waits for. */
+/* A request to save, passed to the session's thread. The caller waits for `done`. */
 struct session_save {
     const struct session_saving *saving;
     bool done;
@@ -32,7 +33,7 @@ struct session_save {
 
 struct session_snapshot *session_snapshot_hold(struct session_snapshot *snapshot)
 {
-    snapshot->holders++;
+    snapshot->references++;
     return snapshot;
 }
 
@@ -40,7 +41,7 @@ void session_snapshot_release(struct session_snapshot **reference)
 {
     struct session_snapshot *snapshot = TAKE(*reference);
 
-    if (!snapshot || --snapshot->holders > 0)
+    if (!snapshot || --snapshot->references > 0)
         return;
     for (size_t i = 0; i < snapshot->process_count; i++) {
         free(snapshot->processes[i].note);
@@ -103,8 +104,8 @@ int session_inherit(struct session *session, struct error *err)
     return session_processes_attach(session, err);
 }
 
-static int remember_processes(const struct session *session, struct session_snapshot *snapshot,
-                              struct error *err)
+static int copy_processes(const struct session *session, struct session_snapshot *snapshot,
+                          struct error *err)
 {
     snapshot->last_number = session->last_number;
     snapshot->processes = calloc(session->process_count + 1, sizeof(*snapshot->processes));
@@ -119,14 +120,14 @@ static int remember_processes(const struct session *session, struct session_snap
     return 0;
 }
 
-/* All of it but the file. */
-static struct session_snapshot *describe(const struct session *session, struct error *err)
+/* Builds a snapshot of everything but the VM's file. */
+static struct session_snapshot *snapshot_new(const struct session *session, struct error *err)
 {
     const struct sandbox *sandbox = session->sandbox;
     SCOPED_SNAPSHOT struct session_snapshot *snapshot = malloc(sizeof(*snapshot));
 
     if (snapshot)
-        *snapshot = (struct session_snapshot){.holders = 1,
+        *snapshot = (struct session_snapshot){.references = 1,
                                               .resumable = {.file = -1, .image = IMAGE_NONE},
                                               .engine = engine_name(sandbox->choice.engine),
                                               .image_name = strdup(sandbox->request.image),
@@ -137,12 +138,13 @@ static struct session_snapshot *describe(const struct session *session, struct e
     }
     memcpy(snapshot->resumable.id, sandbox->result->id, sizeof(snapshot->resumable.id));
     if (image_copy(&snapshot->resumable.image, &sandbox->image, err) < 0 ||
-        remember_processes(session, snapshot, err) < 0)
+        copy_processes(session, snapshot, err) < 0)
         return NULL;
     return TAKE(snapshot);
 }
 
-static int record(struct session *session, const struct session_save *save, struct error *err)
+static int record_snapshot(struct session *session, const struct session_save *save,
+                           struct error *err)
 {
     json_object *details = json_new_object();
 
@@ -154,8 +156,9 @@ static int record(struct session *session, const struct session_save *save, stru
     return audit_context_write(&session->sandbox->audit, "snapshot", details, err);
 }
 
-/* With a file, in a new VM; otherwise in the one that was not saved after all. */
-static int go_on(struct session *session, int file, struct error *err)
+/* Resumes the session after a save: in a new VM restored from `file`, or in the old VM if the save
+ * failed and `file` is -1. */
+static int resume(struct session *session, int file, struct error *err)
 {
     struct sandbox *sandbox = session->sandbox;
 
@@ -185,7 +188,7 @@ static int take_frame(void *session, const struct frame *frame, struct error *er
 }
 
 /* Fails only if the session cannot go on. */
-static int carry_out(struct session *session, struct session_save *save, struct error *err)
+static int perform_save(struct session *session, struct session_save *save, struct error *err)
 {
     const struct session_saving *saving = save->saving;
     struct sandbox *sandbox = session->sandbox;
@@ -195,10 +198,10 @@ static int carry_out(struct session *session, struct session_save *save, struct 
     if (guest_detach(&sandbox->guest, take_frame, session, err) < 0 ||
         session_processes_reap(session, err) < 0)
         return -1;
-    SCOPED_SNAPSHOT struct session_snapshot *snapshot = describe(session, err);
+    SCOPED_SNAPSHOT struct session_snapshot *snapshot = snapshot_new(session, err);
     if (!snapshot)
         return -1;
-    /* That it had ended early is no reason to lose the VM, which gets a new broker anyway. */
+    /* Ignore an earlier failure of egress: the resumed VM gets a new broker anyway. */
     (void)!egress_stop(&sandbox->egress, &sandbox->result->denials, err);
     egress_free(&sandbox->egress);
     session_measure(session);
@@ -213,10 +216,10 @@ static int carry_out(struct session *session, struct session_save *save, struct 
     if (file >= 0 &&
         (!saving->keep || saving->keep(saving->context, snapshot, &save->failure) == 0))
         save->snapshot = session_snapshot_hold(snapshot);
-    if (record(session, save, err) < 0)
+    if (record_snapshot(session, save, err) < 0)
         return -1;
     if (!save->snapshot || !saving->pauses)
-        return go_on(session, file, err);
+        return resume(session, file, err);
     session_close(session, "paused");
     return 0;
 }
@@ -224,7 +227,7 @@ static int carry_out(struct session *session, struct session_save *save, struct 
 int session_serve_save(struct session *session, struct error *err)
 {
     struct session_save *save = TAKE(session->save);
-    const int status = carry_out(session, save, err);
+    const int status = perform_save(session, save, err);
 
     if (status < 0) {
         save->failure = *err;
@@ -261,7 +264,7 @@ struct session_snapshot *session_save(struct session *session, const struct sess
         return NULL;
     if (session_check_saving(session->sandbox->request.policy, session->sandbox->choice.engine,
                              &save.failure) < 0) {
-        if (record(session, &save, err) == 0)
+        if (record_snapshot(session, &save, err) == 0)
             *err = save.failure;
         return NULL;
     }

@@ -1,6 +1,7 @@
 /*
- * Saves a session's VM, for new sessions to start from. A snapshot is a file with no name, so it
- * goes with its last reference, or with this process. It never changes, and threads may share it.
+ * Saves a session's VM, for new sessions to start from. A snapshot is an unnamed file, so it is
+ * deleted with its last reference, or when this process exits. It is immutable, and threads may
+ * share it.
  */
 #pragma once
 
@@ -11,7 +12,7 @@ struct session_snapshot;
 
 struct session_saving {
     const char *purpose; /* a word for the audit log */
-    const char *name;    /* of what is made, for the same; may be NULL */
+    const char *name;    /* the snapshot's name in the audit log; may be NULL */
     bool pauses;         /* the session ends, with the reason "paused", instead of going on */
 
     /* May be NULL. It is called under the session's lock, and if it fails so does the save. */
@@ -23,8 +24,8 @@ struct session_saving {
  * engine that has none. */
 MUST_CHECK int session_check_saving(const struct policy *policy, const struct engine *engine,
                                     struct error *err);
-/* Commands and their listeners are not disturbed. File calls and watches fail, and egress starts
- * afresh. After a failure the session goes on, unless its VM was lost. */
+/* Running commands and their listeners continue. Open file calls and watches fail, and egress is
+ * restarted. After a failure the session continues, unless its VM was lost. */
 MUST_CHECK struct session_snapshot *
 session_save(struct session *session, const struct session_saving *saving, struct error *err);
 
@@ -35,12 +36,12 @@ void session_snapshot_release(struct session_snapshot **snapshot);
 /* The disk space that it takes. */
 uint64_t session_snapshot_size(const struct session_snapshot *snapshot);
 
-/* Makes a session that has not been run start from the snapshot, and gives its request the
- * snapshot's engine, image and shape, which the request then borrows from the session. */
+/* Makes a session that has not yet run start from the snapshot. Sets the request's engine, image
+ * and VM size to the snapshot's. The request borrows them from the session. */
 void session_start_from(struct session *session, struct session_snapshot *snapshot,
                         struct sandbox_request *request);
 
-/* Records, under `id`, that a snapshot is no longer kept. Of the request, only who asks and the
- * audit settings are read. */
+/* Records, under `id`, that a snapshot was discarded. Only the request's caller and audit settings
+ * are read. */
 MUST_CHECK int session_record_discard(const struct sandbox_request *request, const char *id,
                                       const char *reason, struct error *err);

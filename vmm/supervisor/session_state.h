@@ -7,7 +7,7 @@
 #include "vmm/supervisor/sandbox.h"
 #include "vmm/supervisor/session_snapshot.h"
 
-/* How long a guest may leave a question unanswered. It may be short of memory, or emulated. */
+/* How long a guest may take to reply. It may be short of memory, or emulated. */
 #define SESSION_ANSWER_TIMEOUT (60 * SECOND)
 
 struct session {
@@ -16,15 +16,15 @@ struct session {
     atomic_bool open;
     const char *_Atomic reason; /* why it is over; NULL until then */
 
-    /* Set before it runs. */
+    /* These two are set before the session runs. */
     struct session_snapshot *origin;
     void (*on_expiry)(void *context);
 
-    /* The lock guards all below, and the task's trail, VM and control connection. */
+    /* Guards everything below, and the sandbox's audit context, VM and control connection. */
     pthread_mutex_t lock;
     pthread_cond_t changed;
     struct sandbox *sandbox;   /* NULL unless it is open */
-    struct session_save *save; /* one that a caller waits for */
+    struct session_save *save; /* a pending save, which its caller waits for */
     int64_t timeout;
     int64_t expires_at;
     int64_t latest_end;
@@ -42,22 +42,24 @@ struct session {
     int64_t asked_at; /* 0 unless a sample is awaited */
     int64_t sampled_at;
     int64_t cpu_at_sample;
-    size_t sample_count; /* ever taken; they go round the array */
+    size_t sample_count; /* total ever taken; `samples` is a ring buffer */
     struct session_sample samples[SESSION_SAMPLES_MAX];
 };
 
-/* In sandbox_run(), in place of a command. Sets the result's status unless it fails. */
+/* sandbox_run() calls this in place of a command. Sets the result's status unless it fails. */
 MUST_CHECK int session_serve(struct sandbox *sandbox, struct error *err);
 
 /* The rest need the lock. */
 
 #define fail_ended(err) fail(err, ERROR_SESSION_ENDED, "the session has ended")
 MUST_CHECK int session_check_open(const struct session *session, struct error *err);
-/* The same, before the guest is given anything: the policy must still allow that. */
+/* Also checks that the policy still allows the session. Call it before giving the guest more
+ * work. */
 MUST_CHECK int session_admit(struct session *session, struct error *err);
-/* Lets the lock go until something changes. False once the deadline has passed. */
+/* Releases the lock until `changed` is signalled. Returns false once the deadline has passed. */
 bool session_wait(struct session *session, int64_t deadline);
-/* Says whose a request to the agent is: `user`'s, or else the usual user's. */
+/* Sets the user of a request to the agent: `user`, else the session's, else
+ * SESSION_DEFAULT_USER. */
 void session_set_user(const struct session *session, json_object *request, const char *user);
 
 MUST_CHECK int session_take_frame(struct session *session, const struct frame *frame,
@@ -65,21 +67,24 @@ MUST_CHECK int session_take_frame(struct session *session, const struct frame *f
 /* Brings the result's usage up to date. */
 void session_measure(struct session *session);
 
-/* session_snapshot.c: takes on the processes that the VM has already; carries out `save`. */
+/* session_snapshot.c: adopts the processes that a restored or warmed VM already has; performs the
+ * pending `save`. */
 MUST_CHECK int session_inherit(struct session *session, struct error *err);
 MUST_CHECK int session_serve_save(struct session *session, struct error *err);
 
 /* session_stream.c */
 MUST_CHECK int session_processes_take(struct session *session, const struct frame *frame,
                                       struct error *err);
-/* Does what is due, and brings *wake forward to when more is. */
+/* Handles timeouts, exits and credit. Lowers *wake to the next deadline. */
 MUST_CHECK int session_processes_advance(struct session *session, int64_t *wake, struct error *err);
 
-/* Around a save: forgets those that are over, and asks for the others on a new connection. */
+/* Before a save, reap removes the processes that are over. After it, attach moves the others to the
+ * new control connection. */
 MUST_CHECK int session_processes_reap(struct session *session, struct error *err);
 MUST_CHECK int session_processes_attach(struct session *session, struct error *err);
 
-/* At the end, these put on record what was still under way. Listeners are told `why`. */
+/* When the session ends, these record the processes and transfers that were still under way.
+ * Listeners get the error `why`. */
 MUST_CHECK int session_processes_end(struct session *session, const struct error *why,
                                      struct error *err);
 MUST_CHECK int session_files_end(struct session *session, struct error *err);

@@ -1,13 +1,13 @@
-/* What the session's thread does for processes: it checks the guest's frames, and passes them on.
- */
+/* The session thread's side of processes: checks the guest's frames and passes them to
+ * listeners. */
 #include "vmm/supervisor/session_stream.h"
 
 #include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 
-/* Once all that a process wrote has come, what it left running gets this long to close its streams.
- * A terminal cannot tell just how much is still on its way. */
+/* After an exited process's own output has arrived, its children get this long to close its
+ * streams. A terminal gets longer, because the amount still in transit is not known exactly. */
 #define LINGER_TIME (250 * MILLISECOND)
 #define TERMINAL_LINGER_TIME (2 * SECOND)
 
@@ -92,7 +92,7 @@ void session_hash_stream(const struct session *session, struct stream_digest *di
     stream_digest_add(digest, data, size);
 }
 
-/* `failure` is NULL if the process has exited. */
+/* Records the exit and tells the listeners. `failure` is NULL if the process has exited. */
 static int finish(struct session *session, struct session_process *process,
                   const struct error *failure, struct error *err)
 {
@@ -137,7 +137,7 @@ static int pass_output(const struct session *session, struct session_process *pr
     return 0;
 }
 
-/* Records how it ended, unless that has been done, and forgets it. */
+/* Records how the process ended, unless that has been done, and removes it. */
 static int retire(struct session *session, struct session_process *process,
                   const struct error *failure, struct error *err)
 {
@@ -179,7 +179,7 @@ int session_processes_take(struct session *session, const struct frame *frame, s
     }
 }
 
-/* For what the slowest listener has taken. */
+/* Gives the guest credit for the output that the slowest listener has read. */
 static int give_credit(struct link *link, struct session_process *process, size_t index,
                        struct error *err)
 {

@@ -4,7 +4,7 @@
 #include "vmm/supervisor/session_process.h"
 #include "vmm/supervisor/session_state.h"
 
-/* Nothing more is queued for a guest that has left this much unread. */
+/* No more requests are queued while this much is still waiting to be sent to the guest. */
 #define SESSION_BACKLOG_MAX (2 * MIB)
 
 struct session_process {
@@ -19,7 +19,8 @@ struct session_process {
 
     int64_t kill_at;
     int64_t finish_at;
-    bool finished; /* and recorded. What it left running may still hold its streams. */
+    /* Its exit is recorded. Children that it left running may still hold its streams. */
+    bool finished;
 
     struct session_listener *listeners;
     struct session_process *next;
@@ -37,15 +38,16 @@ struct session_listener {
 };
 
 struct session_report session_process_report(const struct session_process *process);
-/* Copies what outlasts a connection. The caller frees the copy's tag and note, even on failure. */
+/* Copies the state that survives a reconnection to the agent. The caller frees the copy's tag and
+ * note, even on failure. */
 MUST_CHECK int session_process_copy(struct session_process *copy,
                                     const struct session_process *model, struct error *err);
-/* Puts such a copy on the session's list. */
+/* Adds a copy of `model` to the session's list. */
 MUST_CHECK struct session_process *session_process_add(struct session *session,
                                                        const struct session_process *model,
                                                        struct error *err);
-/* Adds to one of a process's witnesses. */
+/* Adds data to one of a process's stream digests, keeping text only within SESSION_TEXT_MAX. */
 void session_hash_stream(const struct session *session, struct stream_digest *digest,
                          const void *data, size_t size);
-/* Takes it off the session's list, and frees it. It has no listeners. */
+/* Removes the process from the session's list, and frees it. It must have no listeners. */
 void session_process_remove(struct session *session, struct session_process *process);

@@ -16,7 +16,8 @@
 
 /* Long enough for an emulated guest that is short of memory, on a busy host. */
 #define SILENCE_MAX (15 * SECOND)
-/* A layer has a header for each file, and holds a renamed folder of the image whole. */
+/* A layer can exceed the disk's size: it has a header for each file, and a full copy of each image
+ * folder that was renamed. */
 #define LAYER_SIZE_FACTOR 2
 
 static void sandbox_close(struct sandbox *sandbox)
@@ -79,14 +80,15 @@ static int start_vm(struct sandbox *sandbox, struct error *err)
         return -1;
     spec.expects_python =
         request->session ? sandbox->warm_up.has_interpreter : is_python(sandbox->command.argv[0]);
-    /* A policy that has come this far lists the engine, so its operator knows. */
+    /* With a policy there is no warning: it lists this engine, so its operator expects it. */
     if (sandbox->choice.fell_back && !request->policy && request->on_fallback)
         request->on_fallback(request->context, &sandbox->choice.reason);
     if (request->before_vm && request->before_vm(request->context, err) < 0)
         return -1;
     sandbox->vm = pool_take(request->pool, sandbox->choice.engine, &spec, &sandbox->guest);
     const bool pooled = sandbox->vm != NULL;
-    spec.cancel = &request->cancel; /* only now, as the pool keeps a copy of the spec */
+    /* Set only after pool_take(), because the pool keeps a copy of the spec. */
+    spec.cancel = &request->cancel;
     if (!pooled && !(sandbox->vm = vm_start(sandbox->choice.engine, &spec, err)))
         return -1;
     sandbox->result->start = pooled ? "pool" : vm_start_kind(sandbox->vm);
@@ -94,7 +96,7 @@ static int start_vm(struct sandbox *sandbox, struct error *err)
     if (request->policy &&
         confinement_require(&sandbox->result->confinement, request->policy->jail, err) < 0)
         return -1;
-    /* The decision reaches the disk while the VM comes up, and before it is told anything. */
+    /* Sync the decision to disk while the VM boots, and before the guest is sent anything. */
     if (audit_sync(&sandbox->audit.log, err) < 0)
         return -1;
     return guest_open(&sandbox->guest, sandbox->vm, request->cancel, err);
@@ -154,7 +156,7 @@ int sandbox_open_egress(struct sandbox *sandbox, struct error *err)
                                    err);
 }
 
-/* If egress ended early the task has failed, but its files still come back. */
+/* If egress ended early the run fails, but its output files are still copied back. */
 static void close_egress(struct sandbox *sandbox)
 {
     struct error err;
@@ -164,7 +166,7 @@ static void close_egress(struct sandbox *sandbox)
         sandbox_result_fail(sandbox->result, STATUS_ERROR, &err);
 }
 
-static void digest(void *context, int stream, const void *data, size_t size)
+static void hash_stream(void *context, int stream, const void *data, size_t size)
 {
     struct sandbox *sandbox = context;
 
@@ -186,7 +188,7 @@ static void announce_start(void *context)
         sandbox->request.on_start(sandbox->request.context);
 }
 
-static enum sandbox_status judge(const struct process_outcome *outcome)
+static enum sandbox_status status_of_outcome(const struct process_outcome *outcome)
 {
     /* A shell reports a child that was killed as 128 plus the signal. */
     bool killed = outcome->signal == SIGKILL || outcome->exit_code == 128 + SIGKILL;
@@ -198,7 +200,7 @@ static enum sandbox_status judge(const struct process_outcome *outcome)
     return outcome->signal ? STATUS_SIGNALED : STATUS_EXITED;
 }
 
-static bool is_guests_failure(const struct error *err)
+static bool is_guest_failure(const struct error *err)
 {
     return guest_is_lost(err) || err->code == ERROR_GUEST_PROTOCOL ||
            err->code == ERROR_GUEST_ERROR;
@@ -221,7 +223,7 @@ static int run_command(struct sandbox *sandbox, struct error *err)
         .cpu_used = cpu_used,
         .silence_max = SILENCE_MAX,
         .on_start = announce_start,
-        .tap = digest,
+        .tap = hash_stream,
         .context = sandbox,
     };
 
@@ -235,22 +237,22 @@ static int run_command(struct sandbox *sandbox, struct error *err)
     int status = process_follow(&sandbox->guest.control, &spec, &result->process, err);
     result->usage = vm_usage(sandbox->vm);
     result->usage.cpu_time = MAX(result->usage.cpu_time - sandbox->cpu_before, 0);
-    /* Whatever a guest does after it was stopped for a limit, that limit is how it ended. */
-    if (status < 0 && result->process.limit != LIMIT_NONE && is_guests_failure(err))
+    /* Once a limit has stopped the command, report that limit, even if the guest then fails. */
+    if (status < 0 && result->process.limit != LIMIT_NONE && is_guest_failure(err))
         status = 0;
     if (status == 0)
-        result->status = judge(&result->process);
+        result->status = status_of_outcome(&result->process);
     return status;
 }
 
-static int fetch(struct sandbox *sandbox, struct copier *copier, struct copy_report *report,
-                 struct error *err)
+static int copy_out_one(struct sandbox *sandbox, struct copier *copier, struct copy_report *report,
+                        struct error *err)
 {
     char path[PATH_MAX];
 
     if (sandbox_command_path(&sandbox->command, report->copy_path->guest, path, err) < 0)
         return -1;
-    /* As the policy judged it: in the guest, ".." after a link would lead somewhere else. */
+    /* Fold the path as the policy did. In the guest, ".." after a link would lead elsewhere. */
     if (sandbox->tool && !pathname_fold(TOOL_WORKDIR, report->copy_path->guest, path))
         return fail_errno(err, "cannot find it");
     if (report->copy_path == sandbox->request.changes)
@@ -259,15 +261,15 @@ static int fetch(struct sandbox *sandbox, struct copier *copier, struct copy_rep
     return files_get(copier, path, report->copy_path, NULL, &report->manifest, err);
 }
 
-/* Returns all that it can. A file that is missing fails the task only if nothing else has, but a
- * VM that the host's own failure has ended always does. */
+/* Copies back as many outputs as it can. A failed copy fails the run only if nothing else has. The
+ * exception is a host failure that ended the VM, which always becomes the run's error. */
 static int copy_out(struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
     struct sandbox_result *result = sandbox->result;
     struct copier copier = sandbox_copier(sandbox);
     const struct error *first = NULL;
-    bool hopeless = false;
+    bool guest_gone = false;
     bool host_failed = false;
 
     copier.run_failed = !sandbox_result_is_ok(result);
@@ -277,15 +279,15 @@ static int copy_out(struct sandbox *sandbox, struct error *err)
 
         report->copy_path = i < request->output_count ? &request->outputs[i] : request->changes;
         copier.earlier_count = i;
-        if (!hopeless) {
-            if (fetch(sandbox, &copier, report, err) == 0 ||
+        if (!guest_gone) {
+            if (copy_out_one(sandbox, &copier, report, err) == 0 ||
                 (report->copy_path->inline_file.optional && err->code == ERROR_OUTPUT_MISSING))
                 continue;
             if (err->code == ERROR_INTERRUPTED)
                 return -1;
-            hopeless = guest_is_lost(err);
+            guest_gone = guest_is_lost(err);
             guest_explain(&sandbox->guest, err);
-            host_failed = hopeless && !guest_is_lost(err);
+            host_failed = guest_gone && !guest_is_lost(err);
         }
         report->error = *err;
         error_prefix(&report->error, "cannot copy %s out to %s", report->copy_path->guest,
@@ -299,7 +301,7 @@ static int copy_out(struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
-static int keep_layer(struct sandbox *sandbox, struct error *err)
+static int save_layer(struct sandbox *sandbox, struct error *err)
 {
     struct copier copier = sandbox_copier(sandbox);
 
@@ -319,7 +321,8 @@ static int keep_layer(struct sandbox *sandbox, struct error *err)
     return fail_within(err, "cannot keep the command's changes");
 }
 
-/* A file of an earlier run must not pass for the output of one that never got to its copies. */
+/* If the run ended before its copies, lists each output that already exists on the host as skipped.
+ * Otherwise a file from an earlier run could be mistaken for this run's. */
 static void note_uncopied_outputs(struct sandbox *sandbox)
 {
     for (size_t i = 0; sandbox->result->process.started_at && i < sandbox->request.output_count;
@@ -339,7 +342,7 @@ static bool is_spawn_failure(const struct error *err)
            err->code == ERROR_BAD_WORKDIR || err->code == ERROR_BAD_USER;
 }
 
-static int perform(struct sandbox *sandbox, struct error *err)
+static int run_steps(struct sandbox *sandbox, struct error *err)
 {
     if (audit_context_join(&sandbox->audit, &sandbox->request, sandbox->result->id, err) < 0)
         return -1;
@@ -358,24 +361,24 @@ static int perform(struct sandbox *sandbox, struct error *err)
     close_egress(sandbox);
     if ((sandbox->tool && tool_call_check_output(sandbox, err) < 0) || copy_out(sandbox, err) < 0)
         return -1;
-    return keep_layer(sandbox, err);
+    return save_layer(sandbox, err);
 }
 
-/* Destroys the VM, whether or not that can be recorded. */
+/* Records the result and destroys the VM. The VM is destroyed even if recording fails. */
 static int record_end(struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
     const bool had_vm = sandbox->vm != NULL;
     /* With no stream left to deliver, the caller need not wait for the teardown. */
-    const bool answers_first =
+    const bool result_before_teardown =
         request->on_result && request->io.outputs[0] < 0 && request->io.outputs[1] < 0;
 
-    if (!answers_first)
+    if (!result_before_teardown)
         vm_kill(sandbox->vm);
     int status = sandbox->audit.context
                      ? audit_context_write_result(&sandbox->audit, sandbox->result, err)
                      : 0;
-    if (status == 0 && answers_first) {
+    if (status == 0 && result_before_teardown) {
         if (sandbox->tool)
             tool_call_withhold(sandbox);
         request->on_result(request->context);
@@ -398,10 +401,10 @@ void sandbox_run(const struct sandbox_request *request, struct sandbox_result *r
 
     result->is_session = request->session != NULL;
     result->is_call = request->tool != NULL;
-    if (perform(&sandbox, &err) < 0) {
-        bool unborn = !result->process.started_at && is_spawn_failure(&err);
+    if (run_steps(&sandbox, &err) < 0) {
+        bool spawn_failed = !result->process.started_at && is_spawn_failure(&err);
         guest_explain(&sandbox.guest, &err);
-        sandbox_result_fail(result, unborn ? STATUS_SPAWN_FAILED : sandbox.failure, &err);
+        sandbox_result_fail(result, spawn_failed ? STATUS_SPAWN_FAILED : sandbox.failure, &err);
         note_uncopied_outputs(&sandbox);
     }
     close_egress(&sandbox);

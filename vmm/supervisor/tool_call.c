@@ -31,7 +31,7 @@ const char *tool_call_override(const struct sandbox_request *request)
     return NULL;
 }
 
-/* A relative name that does not lead into the inbox is meant as a name within it. */
+/* A relative path that does not already lead into the inbox is taken as relative to the inbox. */
 static int copy_path_in_inbox(struct copy_path *copy, const struct copy_path *given,
                               struct error *err)
 {
@@ -144,8 +144,9 @@ int tool_call_check_output(struct sandbox *sandbox, struct error *err)
     return sandbox->failure == STATUS_INVALID_OUTPUT ? -1 : 0;
 }
 
-/* A code is always one of mayfly's own words, but a message may hold the guest's. */
-static void reword(struct error *err, const struct sandbox *sandbox)
+/* Replaces the message, which may hold text from the guest. The code is always mayfly's own, so it
+ * stays. */
+static void redact_error(struct error *err, const struct sandbox *sandbox)
 {
     enum error_code code = err->code;
 
@@ -159,7 +160,8 @@ static void reword(struct error *err, const struct sandbox *sandbox)
                   error_code_name(code));
 }
 
-/* A guest can make any path a folder, and say what it likes in the names of the files there. */
+/* A guest can turn any output into a folder, and pass text around the output schema in the file
+ * names. */
 static bool hides_names(const struct tool *tool, const struct copy_path *output)
 {
     char guest[PATH_MAX];
@@ -181,7 +183,7 @@ static bool is_named_in_policy(const struct policy *policy, const char *target)
     return false;
 }
 
-/* The name of any other host is the guest's own text. */
+/* Hides denied hosts that the policy does not name, since the guest chose those names. */
 static void withhold_hosts(const struct sandbox *sandbox)
 {
     json_object *denials = sandbox->result->denials;
@@ -225,5 +227,5 @@ void tool_call_withhold(struct sandbox *sandbox)
         }
     }
     if (has_error)
-        reword(&result->error, sandbox);
+        redact_error(&result->error, sandbox);
 }

@@ -1,17 +1,17 @@
-/* What makes a task a call of one of the policy's tools. */
+/* The extra steps of a sandbox that calls one of the policy's tools. */
 #pragma once
 
 #include "vmm/supervisor/sandbox.h"
 
-/* The first thing in a request that would change how a tool runs; NULL if there is none. */
+/* The name of the first setting in a request that would change how a tool runs, or NULL. */
 const char *tool_call_override(const struct sandbox_request *request);
 
-/* Turns the request into the tool's command and files, and places the caller's. After a failure
- * the caller's files are still in the request, so that they can be judged. */
+/* Gives the request the tool's command and files, and maps the caller's files into the inbox. After
+ * a failure the caller's files are still in the request, so that the policy can check them. */
 MUST_CHECK int tool_call_prepare(struct sandbox *sandbox, struct error *err);
-/* Checks the input, and makes stdin that value written afresh. */
+/* Validates the input. stdin becomes the parsed value, serialised again, not the caller's bytes. */
 MUST_CHECK int tool_call_check_input(struct sandbox *sandbox, struct error *err);
 /* After the command has ended: sets the result's output, or fails. */
 MUST_CHECK int tool_call_check_output(struct sandbox *sandbox, struct error *err);
-/* Takes out of the result all of the guest's text that the policy does not return. */
+/* Removes from the result all guest-chosen text that the policy does not return to the caller. */
 void tool_call_withhold(struct sandbox *sandbox);

@@ -11,9 +11,9 @@
 #include "vmm/supervisor/session.h"
 
 #define SOURCE_VARIABLE "MAYFLY_KERNEL"
-/* Linux takes 128K in one variable. */
+/* Linux limits one environment variable to 128K. */
 #define SOURCE_SIZE_MAX (120 * KIB)
-/* For the command, and again for the imports. */
+/* The command and the imports each get this long. */
 #define WARM_UP_TIME (600 * SECOND)
 #define SILENCE_MAX (60 * SECOND)
 #define QUOTED_MAX 600
@@ -30,7 +30,8 @@ int interpreter_source_variable(struct buffer *variable, struct error *err)
     return buffer_read_fd(variable, fd, "interpreter.py", SOURCE_SIZE_MAX, err);
 }
 
-/* It also writes back what is dirty, which each clone would otherwise do. */
+/* Kills what the command left running. Also syncs dirty pages, which each clone would otherwise
+ * write back. */
 static int kill_leftovers(struct guest *guest, struct error *err)
 {
     SCOPED_JSON json_object *request = json_new_object();
@@ -69,15 +70,17 @@ static int run_command(struct guest *guest, json_object *plan, struct error *err
         return -1;
     if (outcome.limit != LIMIT_NONE)
         return fail(err, ERROR_BAD_IMAGE, "its command took over 10 minutes");
-    const struct buffer *said = &outcome.outputs[1].bytes;
+    const struct buffer *stderr_text = &outcome.outputs[1].bytes;
     if (outcome.signal || outcome.exit_code)
         return fail(err, ERROR_BAD_IMAGE, "its command ended with status %d: %s",
                     outcome.signal ? 128 + outcome.signal : outcome.exit_code,
-                    said->size ? said->data + said->size - MIN(said->size, QUOTED_MAX) : "");
+                    stderr_text->size
+                        ? stderr_text->data + stderr_text->size - MIN(stderr_text->size, QUOTED_MAX)
+                        : "");
     return kill_leftovers(guest, err);
 }
 
-/* Its first line says that it is ready, or why not. */
+/* The interpreter's first line of output says that it is ready, or why it failed. */
 static int await_interpreter(struct link *link, struct agent_process *python, struct error *err)
 {
     SCOPED_BUFFER struct buffer line = {0};
@@ -119,7 +122,7 @@ static int start_interpreter(struct guest *guest, json_object *plan, struct erro
         return fail(err, ERROR_BAD_IMAGE, "its variables are not a list of strings");
     const struct agent_command command = {.argv = argv,
                                           .env = env,
-                                          .user = user ? user : SESSION_USUAL_USER,
+                                          .user = user ? user : SESSION_DEFAULT_USER,
                                           .user_optional = !user,
                                           .login = true,
                                           .has_input = true};
@@ -128,8 +131,8 @@ static int start_interpreter(struct guest *guest, json_object *plan, struct erro
     return await_interpreter(&guest->control, &python, err);
 }
 
-/* No policy, secret or egress comes near this VM: all that it gets is the image's own. */
-static int run(struct vm *vm, const struct vm_warm_up *work, struct error *err)
+/* This VM gets no policy, secret or egress. Everything that it runs comes from the image. */
+static int run_warm_up(struct vm *vm, const struct vm_warm_up *work, struct error *err)
 {
     SCOPED_JSON json_object *plan = json_parse_object(work->key, strlen(work->key), err);
     SCOPED_GUEST struct guest guest = GUEST_NONE;
@@ -144,7 +147,7 @@ static int run(struct vm *vm, const struct vm_warm_up *work, struct error *err)
     return fail_within(err, "the image's warm-up failed");
 }
 
-/* What a new session and its first cell ask of the guest. */
+/* Sends what a new session and its first cell would, so that the prefetch profile covers them. */
 static int exercise_interpreter(struct link *control, struct error *err)
 {
     static const char cell[] = "{\"cell\":1,\"session\":\"rehearsal\",\"session_env\":[\"A=b\"],"
@@ -188,10 +191,10 @@ int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const str
         json_set_text(plan, "imports", image->warm_imports);
         json_set_text(plan, "kernel", sha256_of(source.data, source.size).hex);
     }
-    *warm_up = (struct warm_up){
-        {json_format(plan, false, NULL), run, has_interpreter ? exercise_interpreter : NULL},
-        plan,
-        has_interpreter};
+    *warm_up = (struct warm_up){{json_format(plan, false, NULL), run_warm_up,
+                                 has_interpreter ? exercise_interpreter : NULL},
+                                plan,
+                                has_interpreter};
     spec->warm_up = &warm_up->work;
     return 0;
 }

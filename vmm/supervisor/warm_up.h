@@ -1,16 +1,18 @@
-/* What an image asks to have done once, before its template is saved. */
+/* An image's warm-up: a command and Python imports that run once, before its template is saved. */
 #pragma once
 
 #include "vmm/base/buffer.h"
 #include "vmm/engine/engine.h"
 #include "vmm/image/image.h"
 
-/* The number of the interpreter that a session finds running, if its image has warm imports. */
+/* The process number of the interpreter that is already running when a session opens, if the image
+ * has warm imports. */
 #define WARM_INTERPRETER_PROCESS (UINT32_C(1) << 31)
 
-/* All zeros is none. */
+/* All zeros means no warm-up. */
 struct warm_up {
-    struct vm_warm_up work; /* its key is the whole plan, so a copy of that is a copy of it */
+    /* `work.key` is the whole plan as JSON, so a copy of `work` and its key needs nothing else. */
+    struct vm_warm_up work;
     json_object *plan;
     bool has_interpreter;
 };
@@ -22,6 +24,7 @@ MUST_CHECK int warm_up_plan(struct warm_up *warm_up, const struct engine *engine
                             struct error *err);
 void warm_up_free(struct warm_up *warm_up);
 
-/* The interpreter, guest-agent/interpreter.py, is this command with this variable. */
+/* The command that starts guest-agent/interpreter.py, and the environment variable that passes it
+ * the source. */
 extern const char *const interpreter_argv[];
 MUST_CHECK int interpreter_source_variable(struct buffer *variable, struct error *err);
