@@ -19,7 +19,7 @@ static const char **concatenate(json_object *array, const char *const *list, str
     return all;
 }
 
-/* Of the variables with one name, the last stays. */
+/* If several variables have the same name, keeps only the last. */
 static void drop_overridden(const char **env)
 {
     SCOPED_JSON json_object *names = json_new_object();
@@ -75,12 +75,12 @@ static int resolve_argv(struct sandbox_command *command, const struct sandbox_re
 int sandbox_command_resolve(struct sandbox_command *command, const struct sandbox_request *request,
                             const struct image *image, struct error *err)
 {
-    char usual[PATH_MAX];
+    char image_workdir[PATH_MAX];
 
     command->user = request->user ? request->user : image->user;
     command->make_workdir = !request->workdir;
-    if (join("/", image->workdir ? image->workdir : "", usual, err) < 0 ||
-        join(usual, request->workdir ? request->workdir : "", command->workdir, err) < 0 ||
+    if (join("/", image->workdir ? image->workdir : "", image_workdir, err) < 0 ||
+        join(image_workdir, request->workdir ? request->workdir : "", command->workdir, err) < 0 ||
         resolve_argv(command, request, image, err) < 0)
         return -1;
     command->env = concatenate(image->env, request->env, err);

@@ -1,4 +1,4 @@
-/* What is to run: the request, completed from the image's settings. */
+/* The command to run: the request's settings, completed from the image's. */
 #pragma once
 
 #include "vmm/image/image.h"
@@ -16,14 +16,15 @@ struct sandbox_command {
 MUST_CHECK int sandbox_command_resolve(struct sandbox_command *command,
                                        const struct sandbox_request *request,
                                        const struct image *image, struct error *err);
-/* Sets variables over the image's, but under the request's own. `variables` may be NULL. */
+/* Adds variables that override the image's, but not the request's. `variables` may be NULL. */
 MUST_CHECK int sandbox_command_add_env(struct sandbox_command *command,
                                        const struct sandbox_request *request,
                                        const struct image *image, const char *const *variables,
                                        struct error *err);
 void sandbox_command_free(struct sandbox_command *command);
 
-/* Its variables with `extra` (or NULL) over them, as a list to free() that borrows from both. */
+/* The command's variables, overridden by `extra` (or NULL). free() the list; its strings are
+ * borrowed. */
 MUST_CHECK const char **sandbox_command_env(const struct sandbox_command *command,
                                             const char *const *extra, struct error *err);
 

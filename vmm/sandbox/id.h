@@ -1,4 +1,4 @@
-/* A task's id is random bytes in hex. It has room for a front to put a tag before them. */
+/* A sandbox's id is random bytes in hex. The size leaves room for a front end to add a prefix. */
 #pragma once
 
 #define SANDBOX_ID_BYTES 16

@@ -9,18 +9,19 @@
 
 #define PROCESS_ID 1
 
-/* A guest that has been quiet for this long is asked whether it is still there. */
-/* A command is asked less often as it gets older, so that many idle VMs cost little. */
+/* A guest that has been quiet for this long is pinged. */
+/* The interval grows with the command's age, so that many idle VMs cost little. */
 #define PING_INTERVAL_MIN (1 * SECOND)
 #define PING_INTERVAL_MAX (30 * SECOND)
 /* After the command ends, a child such as `>(tee log)` gets this long to finish writing. */
 #define LINGER_TIME (250 * MILLISECOND)
 /* After a limit, how long the guest gets to send its last output, and a reader to take it. */
-#define PARTING_TIME (5 * SECOND)
+#define DRAIN_TIME (5 * SECOND)
 #define CPU_CHECK_MIN (10 * MILLISECOND)
 /* Input is left unread while this much waits to be sent. */
 #define UNSENT_MAX (64 * KIB)
-/* More than input accounts for. A guest that talks without reading gets nothing more queued. */
+/* More than input alone can queue. Past this, a guest that sends without reading gets no more pings
+ * or credit. */
 #define BACKLOG_MAX (UNSENT_MAX + 2 * FRAME_DATA_MAX)
 
 enum {
@@ -172,7 +173,7 @@ static int take_frames(struct process *process, struct error *err)
     return found;
 }
 
-/* From here the guest needs no more credit, so its time to finish does not depend on a reader. */
+/* Kills the process. After STOP the guest needs no credit, so a slow reader cannot delay it. */
 static int stop(struct process *process, enum process_limit limit, int64_t now, struct error *err)
 {
     int64_t allowed = process->spec->silence_max;
@@ -180,7 +181,7 @@ static int stop(struct process *process, enum process_limit limit, int64_t now, 
     if (limit != LIMIT_NONE) {
         process->outcome->limit = limit;
         process->outcome->ended_at = now;
-        allowed = MIN(allowed, PARTING_TIME);
+        allowed = MIN(allowed, DRAIN_TIME);
     }
     process->timeout_at = process->cpu_check_at = process->stop_at = NO_DEADLINE;
     process->give_up_at = now + allowed;
@@ -199,7 +200,7 @@ static int check_cpu_time(struct process *process, int64_t now, struct error *er
     return 0;
 }
 
-static int keep_deadlines(struct process *process, struct error *err)
+static int enforce_deadlines(struct process *process, struct error *err)
 {
     int64_t now = clock_now();
 
@@ -233,16 +234,16 @@ static int send_input(struct process *process, struct error *err)
 {
     const struct process_io *io = &process->spec->io;
     size_t size = agent_process_input_room(&process->agent);
-    char *room = link_reserve(process->link, size, err);
+    char *payload = link_reserve(process->link, size, err);
 
-    if (!room)
+    if (!payload)
         return -1;
     if (io->input < 0) {
         size = MIN(size, io->input_size - process->input_sent);
-        memcpy(room, io->input_data + process->input_sent, size);
+        memcpy(payload, io->input_data + process->input_sent, size);
         process->input_sent += size;
     } else {
-        ssize_t count = input_stream_read(&process->input_stream, room, size);
+        ssize_t count = input_stream_read(&process->input_stream, payload, size);
         if (count < 0 && (errno == EAGAIN || errno == EINTR))
             return 0;
         /* nohup leaves a stdin that cannot be read, and so does a terminal that has hung up. */
@@ -250,7 +251,7 @@ static int send_input(struct process *process, struct error *err)
             return fail_errno(err, "cannot read the command's input");
         size = (size_t)MAX(count, 0);
     }
-    tap(process, STDIN_FILENO, room, size);
+    tap(process, STDIN_FILENO, payload, size);
     agent_process_commit_input(process->link, &process->agent, size);
     return 0;
 }
@@ -348,7 +349,7 @@ int process_follow(struct link *link, const struct process_spec *spec,
         .outcome = outcome,
         .input_stream = INPUT_STREAM_FROM(spec->io.input),
         .agent = {.id = PROCESS_ID, .input_ended = !has_input(&spec->io)},
-        /* This holds for a guest that never says that the command has started. */
+        /* This applies if the guest never reports the start. Otherwise note_start() resets it. */
         .timeout_at = after(now + spec->silence_max, spec->timeout),
         .cpu_check_at = spec->cpu_time ? now : NO_DEADLINE,
         .stop_at = NO_DEADLINE,
@@ -365,7 +366,7 @@ int process_follow(struct link *link, const struct process_spec *spec,
     while (status == 0 && !is_over(&process)) {
         status = step(&process, err);
         if (status == 0 && !is_over(&process))
-            status = keep_deadlines(&process, err);
+            status = enforce_deadlines(&process, err);
     }
     input_stream_close(&process.input_stream);
     return status;
@@ -375,11 +376,11 @@ int process_deliver(struct process_outcome *outcome, int cancel, struct error *e
 {
     struct pollfd waits[WAIT_COUNT] = {
         [WAIT_LINK].fd = -1, [WAIT_INPUT].fd = -1, [WAIT_RESIZE].fd = -1};
-    bool orderly = outcome->ended_at && outcome->limit == LIMIT_NONE;
+    bool ended_normally = outcome->ended_at && outcome->limit == LIMIT_NONE;
     int ready = 1;
 
     while (ready > 0 && plan_outputs(outcome, waits)) {
-        ready = await(waits, cancel, orderly ? NO_DEADLINE : clock_now() + PARTING_TIME, err);
+        ready = await(waits, cancel, ended_normally ? NO_DEADLINE : clock_now() + DRAIN_TIME, err);
         for (size_t i = 0; ready > 0 && i < ARRAY_LEN(outcome->output_streams); i++) {
             if (output_stream_write(&outcome->output_streams[i], err) < 0)
                 ready = -1;

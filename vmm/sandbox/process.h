@@ -1,6 +1,6 @@
 /*
- * Runs one command over a control connection. The host keeps every deadline itself, and believes
- * nothing but the command's output and exit status.
+ * Runs one command over a control connection. The host enforces every deadline itself. It takes
+ * only the command's output and exit status from the guest.
  */
 #pragma once
 
@@ -18,7 +18,7 @@ struct process_io {
     bool merge_stderr; /* into stdout, in the order of writing */
 
     bool terminal;
-    int window;  /* a terminal of the host, whose size the guest's takes */
+    int window;  /* a host terminal, whose size is copied to the guest's */
     int resized; /* an eventfd, signalled when that size changes */
 };
 #define PROCESS_IO_NONE                                                                            \
@@ -36,7 +36,7 @@ struct process_spec {
     int64_t cpu_time; /* 0 for no limit; otherwise the next two are needed */
     unsigned cpus;
     int64_t (*cpu_used)(void *context);
-    int64_t silence_max; /* how long the guest may leave a question unanswered */
+    int64_t silence_max; /* how long the guest may take to reply */
 
     /* These may be NULL. `tap` sees every byte of stdin (0), stdout (1) and stderr (2). */
     void (*on_start)(void *context);
@@ -53,29 +53,30 @@ enum process_limit {
 struct process_outcome {
     int64_t started_at; /* clock_now() times; 0 if it did not happen */
     int64_t ended_at;
-    enum process_limit limit; /* the one for which it was killed; if none, one of the next two */
+    enum process_limit limit; /* the limit that killed it; if none, see the next two */
     int exit_code;
     int signal;
     int64_t oom_kills;
     struct capture outputs[2];
-    struct output_stream output_streams[2]; /* these hold what a slow reader has yet to take */
+    struct output_stream output_streams[2]; /* these buffer output for a slow reader */
 };
 
 void process_outcome_free(struct process_outcome *outcome);
 
-/* Queues the request, so that it can travel with others. */
+/* Only queues the request, so that it can be sent together with other frames. */
 MUST_CHECK int process_request(struct link *link, const struct process_spec *spec,
                                struct error *err);
 /*
- * Serves the process until it has ended and all its output has come. What it left running is
- * killed if it holds the output open. `outcome` starts as zeros, and keeps the output so far even
- * on failure. A command that cannot start fails with the agent's code, such as
+ * Moves the process's streams until it has ended and all its output has arrived. Children that it
+ * left running are killed if they hold the output open. `outcome` starts as zeros, and keeps the
+ * output so far even on failure. A command that cannot start fails with the agent's code, such as
  * ERROR_COMMAND_NOT_FOUND.
  */
 MUST_CHECK int process_follow(struct link *link, const struct process_spec *spec,
                               struct process_outcome *outcome, struct error *err);
 /*
- * Then hands the rest of the output to its readers. This needs no guest, so destroy the VM first.
- * It waits as long as they like, unless the command was cut short.
+ * Call after process_follow(), to write the remaining output to its readers. This needs no guest,
+ * so destroy the VM first. If the command ended by itself, this waits without limit. Otherwise it
+ * gives up on readers that stall for 5 s.
  */
 MUST_CHECK int process_deliver(struct process_outcome *outcome, int cancel, struct error *err);

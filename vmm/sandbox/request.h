@@ -1,4 +1,4 @@
-/* One task, as every front end describes it. The request borrows all that it points to. */
+/* A request for one sandbox, as every front end builds it. It borrows all that it points to. */
 #pragma once
 
 #include "vmm/copy/copy_path.h"
@@ -12,7 +12,7 @@
 
 /* A VM that was saved. */
 struct resumable {
-    char id[SANDBOX_ID_SIZE]; /* of the session that it was */
+    char id[SANDBOX_ID_SIZE]; /* of the session that was saved */
     int file;                 /* from vm_save() */
     struct image image;       /* held open, since its name may be given to another */
 };
@@ -22,13 +22,13 @@ struct sandbox_request {
     const struct policy *policy; /* with none, everything but a tool is allowed */
     const char *tool;            /* its input is the JSON in io.input_data */
     const char *input_file;      /* or in this host file, which the policy must grant */
-    const char *task;            /* whose history this joins */
+    const char *task;            /* the task whose history this call joins */
     const char *const *labels;   /* KEY=VALUE; ends with NULL */
-    const char *audit_file;      /* these two win over the policy's */
+    const char *audit_file;      /* these two override the policy's */
     const char *audit_key_file;
     bool dry_run;
 
-    /* Who asks, where that is not this process's user. Each key has histories of its own. */
+    /* The caller, if that is not this process's user. Each key has its own task histories. */
     const char *key_id;
     const char *key_name;
     const char *peer;
@@ -36,7 +36,7 @@ struct sandbox_request {
 
     /* In place of a command: see session.h. The policy's lifetime for sessions is the timeout. */
     struct session *session;
-    uint64_t open_sessions;         /* how many others count against the policy's sessions.max */
+    uint64_t open_sessions;         /* other sessions that count against sessions.max */
     const struct resumable *origin; /* set by session_start_from() */
 
     struct pool *pool; /* where to look first for a VM */
@@ -52,8 +52,8 @@ struct sandbox_request {
     const char *user;
     struct process_io io;
 
-    struct requested_egress
-        requested_egress; /* all of its egress or, under a policy, the part that it wants */
+    /* With no policy, all of the sandbox's egress. Under a policy, the part that it asks for. */
+    struct requested_egress requested_egress;
 
     struct vm_size vm_size;
     int64_t timeout; /* NO_DEADLINE for none, which is the default with a terminal */
@@ -64,25 +64,28 @@ struct sandbox_request {
     const struct copy_path *outputs;
     size_t output_count;
     const struct copy_path *changes; /* an output, for what changed under its guest folder */
-    /* Why the last of those places has only its names and no descriptor; otherwise NULL. The task
-     * cannot run, but is judged and recorded: a denial must not depend on what exists. */
+    /* If the last of those copy paths could not be opened, the error; otherwise NULL. That path has
+     * names but no descriptor. The request cannot run, but is still decided and recorded, because a
+     * denial must not depend on which files exist. */
     const struct error *unopened;
     const char *const *exclude; /* as in struct tree_filter */
 
-    /* If the command succeeds, the root file system's changes are written here as an OCI layer
-     * tar of at most twice the disk's size. It is hostile, and whole only if the result is ok. */
+    /* If the command succeeds, the root file system's changes are written to this descriptor as an
+     * OCI layer tar of at most twice the disk's size. The tar is untrusted, and is complete only if
+     * the result is ok. */
     int layer;
     const char *layer_name; /* of the image that it will become */
-    /* Becoming readable ends the task, with the error ERROR_INTERRUPTED. */
+    /* When this descriptor becomes readable, the sandbox ends with ERROR_INTERRUPTED. */
     int cancel;
 
     /* These may be NULL. They are called from within sandbox_run(). */
     void (*on_fallback)(void *context, const struct error *reason); /* "auto" chose emulation */
-    void (*on_approval)(void *context, const char *id);             /* it waits for a person */
+    void (*on_approval)(void *context, const char *id);             /* waiting for approval */
     void (*on_start)(void *context);                                /* the command is running */
-    /* The task is allowed and about to get its VM. This may wait, and its failure is the task's. */
+    /* Called once the request is allowed, before it gets a VM. It may block, or fail the run. */
     int (*before_vm)(void *context, struct error *err);
-    /* The result is final and on record, and only teardown is left. Not called for every task. */
+    /* The result is final and recorded, and only teardown is left. Not called if stdout or stderr
+     * goes to a descriptor, or if recording failed. */
     void (*on_result)(void *context);
     void *context;
 };
@@ -92,6 +95,6 @@ struct sandbox_request {
 /* Fills in the defaults that do not depend on the image, and refuses what is out of range. */
 MUST_CHECK int sandbox_request_complete(struct sandbox_request *request, struct error *err);
 
-/* The request's limits, as a policy has them. */
+/* The request's limits, in the form that a policy uses. */
 struct limits sandbox_request_limits(const struct sandbox_request *request);
 void sandbox_request_set_limits(struct sandbox_request *request, const struct limits *limits);

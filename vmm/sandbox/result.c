@@ -10,7 +10,7 @@
 #include "vmm/base/unicode.h"
 #include "vmm/protocol/guest_text.h"
 
-/* Of the paths in one result's "skipped", before they are escaped. */
+/* The limit on the total size of the paths in a result's "skipped", before escaping. */
 #define SKIPPED_BYTES_MAX (128 * KIB)
 
 enum {
@@ -247,7 +247,7 @@ static json_object *sandbox_json(const struct sandbox_result *result)
     return sandbox;
 }
 
-static void set_ending(json_object *document, const struct sandbox_result *result)
+static void set_status(json_object *document, const struct sandbox_result *result)
 {
     const struct process_outcome *process = &result->process;
     bool killed = result->status == STATUS_SIGNALED || result->status == STATUS_OUT_OF_MEMORY;
@@ -270,8 +270,8 @@ static void set_output(json_object *document, const char *key, const struct capt
     json_set_bytes(document, key, bytes->data, size);
 }
 
-/* Denials name what the caller asked for, in bytes that need not be UTF-8. */
-static json_object *repaired(json_object *value)
+/* Denials quote what the caller asked for, which may not be valid UTF-8. */
+static json_object *copy_as_valid_utf8(json_object *value)
 {
     SCOPED_BUFFER struct buffer text = {0};
     json_object *copy = NULL;
@@ -285,10 +285,11 @@ static json_object *repaired(json_object *value)
     return copy;
 }
 
-static void set_account(json_object *document, const struct sandbox_result *result)
+static void set_errors_and_usage(json_object *document, const struct sandbox_result *result)
 {
     json_set(document, "file_errors", file_errors_json(result));
-    json_set(document, "denials", result->denials ? repaired(result->denials) : json_new_array());
+    json_set(document, "denials",
+             result->denials ? copy_as_valid_utf8(result->denials) : json_new_array());
     json_set(document, "usage", usage_json(result));
     json_set(document, "error",
              sandbox_result_has_error(result) ? error_json(&result->error) : NULL);
@@ -298,8 +299,8 @@ json_object *sandbox_result_summary(const struct sandbox_result *result)
 {
     json_object *summary = json_new_object();
 
-    set_ending(summary, result);
-    set_account(summary, result);
+    set_status(summary, result);
+    set_errors_and_usage(summary, result);
     return summary;
 }
 
@@ -309,7 +310,7 @@ json_object *sandbox_result_json(const struct sandbox_result *result)
     json_object *document = json_new_object();
 
     json_set_text(document, "id", result->id);
-    set_ending(document, result);
+    set_status(document, result);
     set_output(document, "stdout", &outputs[0]);
     set_output(document, "stderr", &outputs[1]);
     json_set_flag(document, "stdout_truncated", outputs[0].truncated);
@@ -321,8 +322,8 @@ json_object *sandbox_result_json(const struct sandbox_result *result)
     if (result->changes)
         json_set(document, "changes", json_object_get(result->changes));
     if (result->decision)
-        json_set(document, "decision", repaired(result->decision));
+        json_set(document, "decision", copy_as_valid_utf8(result->decision));
     json_set(document, "sandbox", sandbox_json(result));
-    set_account(document, result);
+    set_errors_and_usage(document, result);
     return document;
 }

@@ -1,4 +1,4 @@
-/* How one task ended. It borrows the places of its request. */
+/* How one sandbox ended. The result borrows its request's copy paths. */
 #pragma once
 
 #include "vmm/copy/report.h"
@@ -37,10 +37,10 @@ struct sandbox_result {
 
     bool is_session;
     bool is_call;
-    json_object *output;   /* of a tool, once it has passed */
+    json_object *output;   /* a tool's output, once validated */
     json_object *denials;  /* NULL if there are none */
     json_object *decision; /* of a dry run */
-    struct limits limits;  /* what the task got */
+    struct limits limits;  /* the limits that applied */
 
     int64_t requested_at; /* a clock_now() time */
     int64_t finished_at;
@@ -54,7 +54,7 @@ struct sandbox_result {
     char image_digest[80];
 };
 
-/* Gives the task its id, and starts its clock. */
+/* Gives the sandbox its id, and starts its clock. */
 void sandbox_result_init(struct sandbox_result *result);
 void sandbox_result_free(struct sandbox_result *result);
 #define SCOPED_RESULT SCOPED(sandbox_result_free)
@@ -85,8 +85,8 @@ typedef void skipped_visitor(void *context, const struct skipped_path *skipped);
 size_t sandbox_result_each_skipped(const struct sandbox_result *result, size_t limit,
                                    skipped_visitor *visit, void *context);
 
-/* These are for the caller to release: the whole result, how it ended without its streams and
- * files, and the files that copies moved. */
+/* The caller releases these. In order: the whole result; a summary without its streams and files;
+ * and the list of files that were copied. */
 json_object *sandbox_result_json(const struct sandbox_result *result);
 json_object *sandbox_result_summary(const struct sandbox_result *result);
 json_object *copy_reports_json(const struct copy_report *reports, size_t count);

@@ -12,7 +12,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/room.h"
 
-/* What a terminal that polls as writable is sure to take. A pipe takes PIPE_BUF. */
+/* The most that a writable terminal is sure to accept without blocking. For a pipe: PIPE_BUF. */
 #define TERMINAL_WRITE_MAX 256
 
 void output_stream_close(struct output_stream *output)
@@ -30,7 +30,8 @@ static bool is_pipe_or_terminal(int fd)
            (S_ISFIFO(info.st_mode) || (S_ISCHR(info.st_mode) && isatty(fd)));
 }
 
-/* O_NONBLOCK on the caller's descriptor would reach every process that shares it. */
+/* Opens `fd` again, non-blocking. Setting O_NONBLOCK on the caller's descriptor would affect every
+ * process that shares it. */
 static int reopen(int fd, int mode)
 {
     struct fd_path self = fd_path(fd);
@@ -89,7 +90,7 @@ static ssize_t write_polled(int fd, const char *data, size_t size)
     return (ssize_t)done;
 }
 
-/* Returns how many bytes need not be kept. */
+/* Returns how many bytes were written, or dropped because the reader has gone. */
 static ssize_t write_some(struct output_stream *output, const char *data, size_t size,
                           struct error *err)
 {

@@ -1,4 +1,4 @@
-/* The host's ends of a process's streams. None of them ever blocks. */
+/* The host's ends of a process's streams. No call here blocks. */
 #pragma once
 
 #include <stdbool.h>
@@ -43,6 +43,6 @@ struct input_stream {
 };
 #define INPUT_STREAM_FROM(source) ((struct input_stream){.fd = (source), .reopened = -1})
 
-/* Like read(), but fails with EAGAIN if another process has just taken what poll() announced. */
+/* Like read(), but fails with EAGAIN if another process took the data that poll() reported. */
 ssize_t input_stream_read(struct input_stream *input_stream, void *data, size_t size);
 void input_stream_close(struct input_stream *input_stream);
