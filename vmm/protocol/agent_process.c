@@ -101,7 +101,7 @@ int agent_process_await(struct link *link, struct agent_process *process, struct
     int event = AGENT_NO_EVENT;
 
     while (event == AGENT_NO_EVENT) {
-        /* A guest that never stops talking would never make the link wait. */
+        /* Check the deadline here too: the link checks it only when it has to wait. */
         if (clock_now() >= link->deadline)
             return fail_unresponsive(err);
         if (agent_process_give_credit(link, process, 0, 0, err) < 0 ||

@@ -23,11 +23,11 @@ struct agent_command {
     bool has_input; /* otherwise stdin is ended at once */
 };
 
-/* Starts as zeros, with an `id` that is not 0. `pid` and the exit status are the guest's claims. */
+/* Starts as zeros, with an `id` that is not 0. `pid` and the exit status are untrusted. */
 struct agent_process {
     uint32_t id;
     uint32_t pid;
-    bool started; /* the agent has said so on this connection */
+    bool started; /* STARTED has arrived on this connection */
     bool stopping;
 
     size_t input_unread; /* sent, with no credit for it yet */
@@ -84,20 +84,21 @@ MUST_CHECK int agent_process_send_input(struct link *link, struct agent_process 
 /* The same, for input that was read straight into the room from link_reserve(). */
 void agent_process_commit_input(struct link *link, struct agent_process *process, size_t size);
 
-/* `output` is 0 for stdout and 1 for stderr. Lets the guest send more of it, given that `waiting`
- * of the bytes that have come are still held for a reader. Small amounts are saved up. */
+/* Lets the guest send more of an output: 0 for stdout, 1 for stderr. `waiting` is how many received
+ * bytes are still buffered for a reader, and those earn no credit yet. Small amounts of credit are
+ * held back until they add up. */
 MUST_CHECK int agent_process_give_credit(struct link *link, struct agent_process *process,
                                          size_t output, size_t waiting, struct error *err);
 /* Says that the reader of an output has gone, so that the process gets SIGPIPE. */
 MUST_CHECK int agent_process_close_output(struct link *link, const struct agent_process *process,
                                           size_t output, struct error *err);
 
-/* To its process group. */
+/* Signals the process's group. */
 MUST_CHECK int agent_process_signal(struct link *link, const struct agent_process *process,
                                     int signal, struct error *err);
 MUST_CHECK int agent_process_resize(struct link *link, const struct agent_process *process,
                                     struct terminal_size size, struct error *err);
-/* Kills all that it started. The rest of its output then needs no credit. */
+/* Kills the process and its descendants. The rest of its output then needs no credit. */
 MUST_CHECK int agent_process_stop(struct link *link, struct agent_process *process,
                                   struct error *err);
 

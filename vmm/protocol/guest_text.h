@@ -13,5 +13,5 @@ json_object *json_new_valid_text(const char *bytes, size_t size);
 /* Like json_set_bytes(), for a path: `base`, and under it `path` unless that is empty. */
 void json_set_path(json_object *object, const char *key, const char *base, const char *path);
 
-/* `size`, less a character that a cut has left unfinished. */
+/* `size`, less any incomplete UTF-8 sequence that truncation left at the end. */
 size_t text_whole_size(const char *bytes, size_t size);

@@ -12,7 +12,7 @@
 #define READ_SIZE (16 * KIB)
 #define SEND_BATCH (64 * KIB)
 
-/* Far below what an emulated guest on a busy host manages. */
+/* These allow for rates far below those of an emulated guest on a busy host. */
 #define TIME_PER_ENTRY (100 * MILLISECOND)
 #define TIME_PER_BYTE (SECOND / (256 << 10))
 #define TIMEOUT_MAX (120 * SECOND)
@@ -102,7 +102,8 @@ int link_read(struct link *link, struct error *err)
     struct frame_header header;
     size_t wanted = READ_SIZE;
 
-    /* Stopping at the header after a large frame leaves almost nothing to move. */
+    /* Read a large frame only up to the next header, so that the FIFO has almost nothing to
+     * move. */
     if (peek_header(link, &header) && header.size > READ_SIZE && header.size <= link->frame_max &&
         fifo_size(&link->in) < HEADER_SIZE + header.size)
         wanted = 2 * HEADER_SIZE + header.size - fifo_size(&link->in);
@@ -190,10 +191,10 @@ void link_unread(struct link *link, const struct frame *frame)
 
 void link_extend_timeout(struct link *link, size_t entries, size_t bytes)
 {
-    int64_t earned = (int64_t)entries * TIME_PER_ENTRY + (int64_t)bytes * TIME_PER_BYTE;
+    int64_t extension = (int64_t)entries * TIME_PER_ENTRY + (int64_t)bytes * TIME_PER_BYTE;
 
     if (link->timeout_left < TIMEOUT_MAX)
-        link->timeout_left = MIN(link->timeout_left + earned, TIMEOUT_MAX);
+        link->timeout_left = MIN(link->timeout_left + extension, TIMEOUT_MAX);
 }
 
 int frame_copy(const struct frame *frame, void *value, size_t size, struct error *err)
@@ -213,7 +214,7 @@ json_object *frame_json(const struct frame *frame, struct error *err)
     return value;
 }
 
-/* The peer chooses only among these, so it cannot pass for the host. */
+/* The peer may use only these codes, so that it cannot fake a failure of the host. */
 static enum error_code known_code(const char *claimed)
 {
     static const enum error_code codes[] = {

@@ -19,7 +19,7 @@ struct link {
 
     /* For the calls that wait. */
     int64_t timeout_left; /* the waiting time that is left, or NO_DEADLINE */
-    int64_t deadline;     /* for all of them, however much patience is earned */
+    int64_t deadline;     /* absolute; link_extend_timeout() does not move it */
     int cancel;           /* borrowed; ends a wait by becoming readable. May be -1. */
 };
 #define LINK_OVER(socket, largest)                                                                 \
@@ -63,13 +63,14 @@ MUST_CHECK int link_send(struct link *link, uint32_t type, const void *data, siz
 MUST_CHECK int link_receive(struct link *link, struct frame *frame, struct error *err);
 /* Puts back the frame that was last received. */
 void link_unread(struct link *link, const struct frame *frame);
-/* Progress earns patience, so a peer can stretch a job only in proportion to its size. */
+/* Extends the timeout for each entry and byte moved, so that a slow peer can prolong a transfer
+ * only in proportion to its size. */
 void link_extend_timeout(struct link *link, size_t entries, size_t bytes);
 
 /* Copies out a payload that must be exactly `size` bytes. */
 MUST_CHECK int frame_copy(const struct frame *frame, void *value, size_t size, struct error *err);
 MUST_CHECK json_object *frame_json(const struct frame *frame, struct error *err);
-/* Sets `err` from a FAILED frame, in the peer's words, or else calls the frame out of place. */
+/* Sets `err` from a FAILED frame, with the peer's message. Any other frame is a protocol error. */
 void frame_reject(const struct frame *frame, struct error *err);
 
 #define fail_frame(frame, err)                                                                     \

@@ -1,12 +1,12 @@
 /*
- * What the host and the agent say to each other. The host opens every connection, and takes all
- * that it reads as hostile.
+ * The protocol between the host and the agent. The host opens every connection, and trusts nothing
+ * that it reads.
  *
- * A connection carries frames: a header, then `size` bytes that are JSON, one of the structs
- * below, or raw data. Integers are little-endian. A connection whose first frame is PUT, GET,
- * LAYER or FILE serves that one transfer, paced by vsock itself. Any other is a control connection,
- * which carries any number of processes. Their streams are paced by credit, so both sides always
- * read a control connection, and a stalled stream delays no other message.
+ * A connection carries frames: a header, then `size` bytes that are JSON, one of the structs below,
+ * or raw data. Integers are little-endian. A connection whose first frame is PUT, GET, LAYER or
+ * FILE serves that one transfer, with vsock's own flow control. Any other is a control connection,
+ * which carries any number of processes. Their streams use credit for flow control, so both sides
+ * always read a control connection, and a stalled stream delays no other message.
  */
 #pragma once
 
@@ -21,7 +21,7 @@
 
 /* The credit that each stream of a process starts with, in bytes. */
 #define STREAM_WINDOW (1U << 20)
-/* The most that an output stream carries after STOP, which needs no credit. */
+/* The most that an output stream may carry after STOP. That output needs no credit. */
 #define STREAM_TAIL_MAX (2U << 20)
 
 struct frame_header {
@@ -32,21 +32,22 @@ struct frame_header {
 
 /* ">" is from the host, and "<" from the agent. */
 enum frame_type {
-    FRAME_HELLO = 1, /* > struct hello. Until it has succeeded, only PING and DRILL are served. */
+    FRAME_HELLO = 1, /* > struct hello. Until it has succeeded, only PING and PREWARM are served. */
     FRAME_WELCOME,   /* < the version, as a uint32_t: the kernel is reseeded and the clock set */
     FRAME_PING,      /* > */
     FRAME_PONG,      /* < */
     FRAME_FAILED,    /* < {code, message}: the answer to a request that was not carried out */
     FRAME_USAGE,     /* > empty; < struct guest_usage */
     FRAME_DETACH,    /* <> before a save: the answer is the last that this connection will carry */
-    FRAME_PREWARM, /* > for a VM with time to spare: makes its first command quick. Gets a PONG. */
+    FRAME_PREWARM,   /* > for an idle VM: speeds up its first command. Answered by PONG. */
 
     /* > {command, env, workdir, make_workdir, user, user_optional, login, merge_stderr, terminal:
-     * {rows, columns}}. With `user_optional`, root stands in for a user that the image lacks. With
+     * {rows, columns}}. With `user_optional`, root replaces a user that the image lacks. With
      * `login`, `workdir` starts at the user's home, and USER and LOGNAME are set. */
     FRAME_START = 16,
-    /* > moves a process to this connection. Its outputs get fresh credit, less the two uint32_t
-     * counts that may be given. That of stdin carries over. */
+    /* > moves a process to this connection. Each output gets a fresh window of credit, less the
+     * bytes that the host still holds (an optional payload of two uint32_t). stdin's credit is
+     * unchanged. */
     FRAME_ATTACH,
     FRAME_STARTED, /* < the pid, as a uint32_t. Answers START and ATTACH, before all else. */
     FRAME_STDIN,   /* > data; an empty frame ends the stream */
@@ -58,7 +59,7 @@ enum frame_type {
     FRAME_RESIZE,  /* > struct terminal_size */
     FRAME_STOP,    /* > kills all that the process started, and ends its streams once drained */
     /* < {exit_code or signal, oom_kills, stdout_left, stderr_left}. Output may follow, until the
-     * streams end: first that many bytes, which were written before the exit. */
+     * streams end. The `_left` counts say how much of it was written before the exit. */
     FRAME_EXITED,
 
     /* With `quiesce`, a transfer first kills every process. With `sync`, it writes back the
@@ -92,7 +93,7 @@ enum frame_type {
     FRAME_END,
 
     /* > {bundle, hosts, ports: [{address, port, service}]}, on a connection of its own. Answered by
-     * DONE, after which the connection is the relay's `demand` (see relay.h). */
+     * DONE. The relay then uses this connection to ask for egress connections (see relay.h). */
     FRAME_EGRESS = 56,
 };
 
@@ -134,5 +135,5 @@ struct entry_header {
     uint16_t mode; /* the nine permission bits */
     uint32_t mtime_nanoseconds;
     int64_t mtime_seconds;
-    uint64_t size; /* a forecast, so that a file that is too large is refused at once */
+    uint64_t size; /* the expected size, so that a file that is too large is refused at once */
 };

@@ -1,9 +1,10 @@
 /*
- * What the guest's relay and the host's broker agree on.
+ * The protocol between the guest's relay and the host's broker.
  *
- * The host opens every lane, RELAY_SPARE_CONNECTIONS of them ahead of need, and one more for each
- * byte that the relay sends on `demand`. A lane starts with its service as a uint32_t: RELAY_PROXY,
- * or for a forwarded port, one more than the index of its rule.
+ * The host opens every egress connection: RELAY_SPARE_CONNECTIONS in advance, and one more for each
+ * byte that the relay sends on the connection that carried FRAME_EGRESS. An egress connection
+ * starts with its service as a uint32_t: RELAY_PROXY, or for a forwarded port, the index of its
+ * rule plus one.
  */
 #pragma once
 
@@ -11,13 +12,13 @@
 #define RELAY_SPARE_CONNECTIONS 2
 #define RELAY_PROXY 0
 #define RELAY_PORTS_MAX 256
-/* Further clients wait their turn, which leaves the VM connections for its files. */
+/* Further clients wait, so that some of the VM's vsock connections stay free for file transfers. */
 #define RELAY_CLIENTS_MAX 200
 
-/* Above the ports that the kernel hands out, and clear of those that programs favour. */
+/* Above the kernel's ephemeral ports, and clear of those that programs commonly use. */
 #define RELAY_PROXY_PORT 61080
 
-/* Under /dev, which is no part of an image's changes. */
+/* Under /dev, so that these files never end up in a built image. */
 #define RELAY_FOLDER "/dev/.mayfly"
 #define RELAY_BUNDLE RELAY_FOLDER "/ca-certificates.crt"
 #define RELAY_APT_CONFIG RELAY_FOLDER "/apt.conf"

@@ -33,6 +33,6 @@ struct skip_list {
 void skip_list_add(struct skip_list *list, const char *path, enum skip_reason reason);
 void skip_list_free(struct skip_list *list);
 
-/* The reason as a word for programs, and as a clause for people. */
+/* The reason as an identifier for programs, and as a clause for messages. */
 const char *skip_reason_name(enum skip_reason reason);
 const char *skip_reason_text(enum skip_reason reason);

@@ -9,11 +9,12 @@
 
 /* Linux follows no more links than this in one path. */
 #define NESTING_MAX 40
-/* A guest chooses the targets, so the names looked up are limited: for one link, and on average. */
+/* A guest chooses the targets, so name lookups are limited, both for one link and on average. */
 #define STEPS_PER_LINK_MAX 1024
 #define STEPS_PER_LINK_MEAN 32
 #define STEPS_SPARE (64 * STEPS_PER_LINK_MAX)
-/* How often the folder's own links are checked again, after they have had new ones refused. */
+/* The most rounds of checking. A round that refuses a link for an existing link's sake needs
+ * another. */
 #define ROUNDS_MAX 4
 
 enum destination {
@@ -34,7 +35,7 @@ struct check {
     const char *following[NESTING_MAX]; /* the paths of the links now being followed */
     unsigned nesting;
     struct new_symlink *first_new; /* the first new link on the way */
-    bool ignores_refused;          /* look at what the host has in a refused link's place */
+    bool ignores_refused;          /* use what the host has at a refused link's path */
 };
 
 static enum destination follow(struct check *check, const char *target);
@@ -69,7 +70,7 @@ static enum destination follow_link(struct check *check, const char *target)
     return end;
 }
 
-/* Resolves the name that `check->at` has just gained. Clears *plain unless it is a real folder. */
+/* Resolves the last name in `check->at`. Clears *plain unless it is a real folder. */
 static enum destination resolve_name(struct check *check, bool *plain)
 {
     char old_target[PATH_MAX] = "";
@@ -122,7 +123,7 @@ static enum destination follow(struct check *check, const char *target)
     return end;
 }
 
-/* `path` is a link's own, and was within the limits of a tree. */
+/* Whether the link at `path` leads outside the root. `path` must be within a tree's limits. */
 static bool leads_out(struct check *check, const char *path, const char *target)
 {
     check->budget += STEPS_PER_LINK_MEAN;

@@ -15,7 +15,7 @@ struct new_symlink {
     char *target;
     struct timespec mtime;
     bool refused; /* set by the checks */
-    bool made;    /* set by the caller, between them */
+    bool made;    /* set by the caller, between the two checks */
 };
 
 /*
@@ -26,8 +26,8 @@ struct new_symlink {
 void symlinks_check(int root, bool merged, struct new_symlink *links, size_t count);
 
 /*
- * That check counts on each new link replacing the folder's own link of the same name, which stays
- * if the new one is refused or cannot be made. So this follows each link that was made through the
- * folder as it now is. The caller removes those that it refuses.
+ * symlinks_check() assumes that each new link replaces any existing link of the same name. But the
+ * old link stays if the new one is refused or cannot be made. So this follows each link that was
+ * made through the folder as it now is. The caller removes those that it refuses.
  */
 void symlinks_check_made(int root, struct new_symlink *links, size_t count);

@@ -23,8 +23,8 @@ struct tree_entry {
     const char *target;
     mode_t mode;
     struct timespec mtime;
-    uint64_t size; /* a forecast */
-    bool unwanted; /* set by a filter, at the end: drop the entry, unless it holds others */
+    uint64_t size; /* the expected size; the content may differ */
+    bool unwanted; /* a filter sets this for `end`: drop the entry, unless it has children */
 };
 
 static inline bool tree_entry_is_name_only(const struct tree_entry *entry)
@@ -56,11 +56,11 @@ int tree_compare_paths(const char *left, const char *right);
 
 bool tree_excludes(const struct tree_filter *filter, const struct tree_entry *entry);
 
-/* Reads the regular file or folder `root`, following no link. It can be read again. */
+/* Reads the regular file or folder `root`, following no link. `root` can be walked again. */
 MUST_CHECK int tree_walk(int root, const struct tree_filter *filter, struct tree_sink *sink,
                          struct error *err);
-/* Reads a tree from a hostile peer. The sink sees only plain names, each once, within the limits.
- */
+/* Reads a tree from an untrusted peer. The sink sees only single-component names, each once, and
+ * paths within the limits on length and depth. */
 MUST_CHECK int tree_receive(struct link *link, const struct tree_filter *filter,
                             struct tree_sink *sink, struct error *err);
 
@@ -91,8 +91,8 @@ void tree_listing_free(struct tree_listing *listing);
 /* False too if it is not a folder that can be read. */
 bool tree_is_empty(int folder);
 
-/* Files with several names. Sets *first to the path under which this one was seen before, or else
- * to NULL, and remembers `path`. `*seen` starts as NULL. */
+/* Detects hard links. Sets *first to the path under which this file was seen before, or else to
+ * NULL, and remembers `path`. `*seen` starts as NULL. */
 MUST_CHECK int tree_links_find(void **seen, const struct stat *info, const char *path,
                                const char **first, struct error *err);
 void tree_links_free(void **seen);

@@ -56,7 +56,7 @@ struct tree_sender tree_sender(struct link *link)
     return (struct tree_sender){.sink = {send_begin, send_data, send_end}, .link = link};
 }
 
-struct receipt {
+struct receiver {
     struct link *link;
     const struct tree_filter *filter;
     struct tree_sink *sink;
@@ -64,11 +64,11 @@ struct receipt {
     char target[PATH_MAX];
 };
 
-static int receive_entry(struct receipt *receipt, struct tree_entry *entry, struct error *err);
+static int receive_entry(struct receiver *receiver, struct tree_entry *entry, struct error *err);
 
 /* Fills in all but the path. The name still points into the frame. */
-static int parse_entry(struct receipt *receipt, const struct frame *frame, struct tree_entry *entry,
-                       struct error *err)
+static int parse_entry(struct receiver *receiver, const struct frame *frame,
+                       struct tree_entry *entry, struct error *err)
 {
     struct entry_header header;
 
@@ -90,9 +90,9 @@ static int parse_entry(struct receipt *receipt, const struct frame *frame, struc
 
     *entry = (struct tree_entry){
         .kind = header.kind,
-        .path = receipt->path.text,
+        .path = receiver->path.text,
         .name = name,
-        .target = memcpy(receipt->target, name + name_size, target_size),
+        .target = memcpy(receiver->target, name + name_size, target_size),
         .mode = header.mode,
         .mtime = {header.mtime_seconds, header.mtime_nanoseconds},
         .size = header.size,
@@ -100,13 +100,13 @@ static int parse_entry(struct receipt *receipt, const struct frame *frame, struc
     return 0;
 }
 
-static int receive_data(struct receipt *receipt, const struct frame *frame, struct error *err)
+static int receive_data(struct receiver *receiver, const struct frame *frame, struct error *err)
 {
     uint64_t hole;
 
     if (frame->type == FRAME_DATA && frame->size > 0) {
-        link_extend_timeout(receipt->link, 0, frame->size);
-        return receipt->sink->data(receipt->sink, frame->data, frame->size, err);
+        link_extend_timeout(receiver->link, 0, frame->size);
+        return receiver->sink->data(receiver->sink, frame->data, frame->size, err);
     }
     if (frame->type != FRAME_HOLE)
         return fail_frame(frame, err);
@@ -114,48 +114,49 @@ static int receive_data(struct receipt *receipt, const struct frame *frame, stru
         return -1;
     if (hole == 0 || hole > INT64_MAX)
         return fail_protocol(err, "a hole has an impossible size");
-    return receipt->sink->data(receipt->sink, NULL, hole, err);
+    return receiver->sink->data(receiver->sink, NULL, hole, err);
 }
 
-/* Names must ascend, which rules out an empty one, and a second entry in the place of a first. */
-static int receive_child(struct receipt *receipt, const struct frame *frame,
+/* Names must be in ascending order, which rules out empty names and duplicates. */
+static int receive_child(struct receiver *receiver, const struct frame *frame,
                          char previous[NAME_MAX + 1], struct error *err)
 {
     struct tree_entry entry;
 
-    if (parse_entry(receipt, frame, &entry, err) < 0)
+    if (parse_entry(receiver, frame, &entry, err) < 0)
         return -1;
     if (strchr(entry.name, '/') || !strcmp(entry.name, ".") || !strcmp(entry.name, "..") ||
         strcmp(entry.name, previous) <= 0)
         return fail_protocol(err, "a file name is illegal or out of order");
     memcpy(previous, entry.name, strlen(entry.name) + 1);
-    entry.name = tree_path_enter(&receipt->path, entry.name, err);
+    entry.name = tree_path_enter(&receiver->path, entry.name, err);
     if (!entry.name)
         return -1;
-    if (tree_excludes(receipt->filter, &entry) ||
-        (entry.kind == ENTRY_HARD_LINK && receipt->filter->split_links) ||
-        (entry.kind == ENTRY_GIT) != (receipt->filter->skip_git && !strcasecmp(entry.name, ".git")))
+    if (tree_excludes(receiver->filter, &entry) ||
+        (entry.kind == ENTRY_HARD_LINK && receiver->filter->split_links) ||
+        (entry.kind == ENTRY_GIT) !=
+            (receiver->filter->skip_git && !strcasecmp(entry.name, ".git")))
         return fail_protocol(err, "an entry was not asked for");
-    if (receive_entry(receipt, &entry, err) < 0)
+    if (receive_entry(receiver, &entry, err) < 0)
         return -1;
-    tree_path_leave(&receipt->path);
+    tree_path_leave(&receiver->path);
     return 0;
 }
 
-static int receive_entry(struct receipt *receipt, struct tree_entry *entry, struct error *err)
+static int receive_entry(struct receiver *receiver, struct tree_entry *entry, struct error *err)
 {
     char previous[NAME_MAX + 1] = "";
     struct frame frame;
 
-    link_extend_timeout(receipt->link, 1, 0);
-    int status = receipt->sink->begin(receipt->sink, entry, err);
-    while (status == 0 && link_receive(receipt->link, &frame, err) == 0) {
+    link_extend_timeout(receiver->link, 1, 0);
+    int status = receiver->sink->begin(receiver->sink, entry, err);
+    while (status == 0 && link_receive(receiver->link, &frame, err) == 0) {
         if (frame.type == FRAME_END)
-            return receipt->sink->end(receipt->sink, entry, err) < 0 ? -1 : 0;
+            return receiver->sink->end(receiver->sink, entry, err) < 0 ? -1 : 0;
         if (entry->kind == ENTRY_FILE)
-            status = receive_data(receipt, &frame, err);
+            status = receive_data(receiver, &frame, err);
         else if (entry->kind == ENTRY_FOLDER)
-            status = receive_child(receipt, &frame, previous, err);
+            status = receive_child(receiver, &frame, previous, err);
         else
             status = fail_frame(&frame, err);
     }
@@ -165,14 +166,14 @@ static int receive_entry(struct receipt *receipt, struct tree_entry *entry, stru
 int tree_receive(struct link *link, const struct tree_filter *filter, struct tree_sink *sink,
                  struct error *err)
 {
-    struct receipt receipt = {.link = link, .filter = filter, .sink = sink};
+    struct receiver receiver = {.link = link, .filter = filter, .sink = sink};
     struct tree_entry root;
     struct frame frame;
 
-    if (link_receive(link, &frame, err) < 0 || parse_entry(&receipt, &frame, &root, err) < 0)
+    if (link_receive(link, &frame, err) < 0 || parse_entry(&receiver, &frame, &root, err) < 0)
         return -1;
     if (*root.name || (root.kind != ENTRY_FILE && root.kind != ENTRY_FOLDER))
         return fail_protocol(err, "the root of a tree is not a file or a folder");
     root.name = "";
-    return receive_entry(&receipt, &root, err);
+    return receive_entry(&receiver, &root, err);
 }

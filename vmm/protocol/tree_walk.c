@@ -41,7 +41,7 @@ static int pass_hole(struct walk *walk, int file, off_t size, off_t *offset, off
     return skipped ? walk->sink->data(walk->sink, NULL, skipped, err) : 0;
 }
 
-/* Reads to the end, whatever the size said: files in /proc have none. */
+/* Reads to the end, whatever st_size says: files in /proc report 0. */
 static int read_file(struct walk *walk, int file, const struct stat *info, struct error *err)
 {
     bool sparse = info->st_blocks < info->st_size / 512;

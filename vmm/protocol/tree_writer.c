@@ -37,8 +37,8 @@ static const char *name_of(const struct tree_writer *writer, const struct tree_e
     return *entry->path ? entry->name : writer->to.name;
 }
 
-static int leave_out(struct tree_writer *writer, const struct tree_entry *entry,
-                     enum skip_reason reason)
+static int skip_entry(struct tree_writer *writer, const struct tree_entry *entry,
+                      enum skip_reason reason)
 {
     skip_list_add(writer->to.skipped, entry->path, reason);
     return TREE_LEFT_OUT;
@@ -59,10 +59,10 @@ static void note_failure(struct tree_writer *writer, const struct tree_entry *en
                 : errno == ENOTDIR ? "a file or a link is in the way"
                                    : strerror(errno));
     if (*entry->path)
-        leave_out(writer, entry, SKIP_WRITE_FAILED);
+        skip_entry(writer, entry, SKIP_WRITE_FAILED);
 }
 
-static bool holds(int folder, const char *name, struct stat *info)
+static bool entry_exists(int folder, const char *name, struct stat *info)
 {
     return fstatat(folder, name, info, AT_SYMLINK_NOFOLLOW) == 0;
 }
@@ -135,7 +135,7 @@ static int open_folder(struct tree_writer *writer, const char *name)
     return fd < 0 ? -1 : 0;
 }
 
-static int hold_folder(struct tree_writer *writer, const struct tree_entry *entry)
+static int defer_folder(struct tree_writer *writer, const struct tree_entry *entry)
 {
     const struct link_folder folder = {strdup(entry->path), entry->mode, entry->mtime};
     struct error ignored;
@@ -155,7 +155,7 @@ static int close_folder(struct tree_writer *writer, const struct tree_entry *ent
     if (!folder.made)
         return 0;
     if (writer->links.size > folder.links_before)
-        return hold_folder(writer, entry);
+        return defer_folder(writer, entry);
     if (entry->unwanted && unlinkat(innermost(writer), name_of(writer, entry), AT_REMOVEDIR) == 0)
         return TREE_LEFT_OUT;
     return apply_metadata(writer, fd, entry);
@@ -184,7 +184,7 @@ static int open_file(struct tree_writer *writer, const struct tree_entry *entry)
     return writer->file < 0 ? -1 : 0;
 }
 
-/* Gives a link, or the open and still nameless file, a name that is free. */
+/* Creates a link, or links the open O_TMPFILE file, as `name`. Fails if that name exists. */
 static int make_name(struct tree_writer *writer, const struct tree_entry *entry, const char *name)
 {
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, entry->mtime};
@@ -207,8 +207,9 @@ static int make_name(struct tree_writer *writer, const struct tree_entry *entry,
     return utimensat(folder, name, times, AT_SYMLINK_NOFOLLOW);
 }
 
-/* A write can fail on its way to the disk, long after the call, so this waits for it. An fsync also
- * flushes the disk's cache, which takes too long to repeat for each file of a folder. */
+/* Waits for writeback, since a write can fail long after the call returned. Files within a folder
+ * use sync_file_range(): fsync also flushes the disk's cache, which is too slow to repeat for
+ * each. */
 static int await_writes(const struct tree_writer *writer)
 {
     const unsigned flags =
@@ -219,13 +220,13 @@ static int await_writes(const struct tree_writer *writer)
     return status < 0 && errno != EINVAL && errno != ENOSYS ? -1 : 0;
 }
 
-/* Returns 0 if a guarded copy may put `entry` in the place of whatever has its name. */
+/* Returns 0 if a guarded copy may replace whatever has `entry`'s name. */
 static int check_replacement(struct tree_writer *writer, const struct tree_entry *entry)
 {
     const struct tree_destination *to = &writer->to;
     struct stat old;
 
-    if (!holds(innermost(writer), name_of(writer, entry), &old))
+    if (!entry_exists(innermost(writer), name_of(writer, entry), &old))
         return errno == ENOENT ? 0 : -1;
     if (to->is_other_output && to->is_other_output(to->context, entry->path)) {
         errno = EEXIST;
@@ -233,7 +234,7 @@ static int check_replacement(struct tree_writer *writer, const struct tree_entry
         return -1;
     }
     if (to->keep_existing && !S_ISDIR(old.st_mode))
-        return leave_out(writer, entry, SKIP_RUN_FAILED);
+        return skip_entry(writer, entry, SKIP_RUN_FAILED);
     errno = EEXIST;
     if (entry->kind == ENTRY_SYMLINK && !S_ISLNK(old.st_mode))
         return -1;
@@ -269,7 +270,7 @@ static int close_file(struct tree_writer *writer, const struct tree_entry *entry
     return copy < 0 || close(copy) < 0 ? -1 : publish(writer, entry);
 }
 
-static int hold_link(struct tree_writer *writer, const struct tree_entry *entry)
+static int defer_link(struct tree_writer *writer, const struct tree_entry *entry)
 {
     struct error ignored;
 
@@ -290,14 +291,14 @@ static int hold_link(struct tree_writer *writer, const struct tree_entry *entry)
     return -1;
 }
 
-/* No folder is open by now, so the link's own takes the first place. */
-static void make_held_link(struct tree_writer *writer, struct new_symlink *link)
+/* No folder is open by now, so the link's parent goes in folders[0]. */
+static void make_deferred_link(struct tree_writer *writer, struct new_symlink *link)
 {
     struct tree_entry entry = {ENTRY_SYMLINK, link->path, .target = link->target,
                                .mtime = link->mtime};
 
     if (link->refused) {
-        leave_out(writer, &entry, SKIP_LINK_LEADS_OUT);
+        skip_entry(writer, &entry, SKIP_LINK_LEADS_OUT);
         return;
     }
     SCOPED_FD int parent = tree_open_parent(writer->root.fd, link->path, false, &entry.name);
@@ -321,7 +322,7 @@ static void remove_made_link(struct tree_writer *writer, const struct new_symlin
         skip_list_add(writer->to.skipped, link->path, SKIP_LINK_LEADS_OUT);
 }
 
-static void finish_held_folder(struct tree_writer *writer, const struct link_folder *folder)
+static void finish_deferred_folder(struct tree_writer *writer, const struct link_folder *folder)
 {
     const struct tree_entry entry = {.mode = folder->mode, .mtime = folder->mtime};
     const char *name;
@@ -334,7 +335,7 @@ static void finish_held_folder(struct tree_writer *writer, const struct link_fol
         set_failure(writer, folder->path, strerror(errno));
 }
 
-static void make_held_links(struct tree_writer *writer)
+static void make_deferred_links(struct tree_writer *writer)
 {
     struct new_symlink *links = (struct new_symlink *)writer->links.data;
     struct link_folder *folders = (struct link_folder *)writer->link_folders.data;
@@ -342,7 +343,7 @@ static void make_held_links(struct tree_writer *writer)
 
     symlinks_check(writer->root.fd, !writer->root.made, links, count);
     for (size_t i = 0; i < count; i++)
-        make_held_link(writer, &links[i]);
+        make_deferred_link(writer, &links[i]);
     if (count > 0 && !writer->root.made)
         symlinks_check_made(writer->root.fd, links, count);
     for (size_t i = 0; i < count; i++) {
@@ -352,7 +353,7 @@ static void make_held_links(struct tree_writer *writer)
         free(links[i].target);
     }
     for (size_t i = 0; i < writer->link_folders.size / sizeof(*folders); i++) {
-        finish_held_folder(writer, &folders[i]);
+        finish_deferred_folder(writer, &folders[i]);
         free(folders[i].path);
     }
     buffer_free(&writer->links);
@@ -365,15 +366,15 @@ bool tree_is_git_data(int folder, const char *name)
     struct stat info;
     struct stat git;
 
-    if (!holds(folder, name, &info))
+    if (!entry_exists(folder, name, &info))
         return false;
     /* Some file systems take other spellings for the same name. */
-    if (!strcasecmp(name, ".git") ||
-        (holds(folder, ".git", &git) && git.st_dev == info.st_dev && git.st_ino == info.st_ino))
+    if (!strcasecmp(name, ".git") || (entry_exists(folder, ".git", &git) &&
+                                      git.st_dev == info.st_dev && git.st_ino == info.st_ino))
         return true;
     SCOPED_FD int inner = openat(folder, name, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    return inner >= 0 && holds(inner, "HEAD", &info) && holds(inner, "objects", &info) &&
-           holds(inner, "refs", &info);
+    return inner >= 0 && entry_exists(inner, "HEAD", &info) &&
+           entry_exists(inner, "objects", &info) && entry_exists(inner, "refs", &info);
 }
 
 /* Fails for an entry that the host must not get, though nothing in the file system prevents it. */
@@ -383,13 +384,14 @@ static int check_guards(const struct tree_writer *writer, const struct tree_entr
 
     if (!writer->to.guarded)
         return 0;
-    /* Git would obey it the next time that the user worked in a folder of their own. */
+    /* Refuse a new .git in an existing subfolder: Git would obey it the next time that the user
+     * worked there. */
     errno = EPERM;
     if (writer->depth > 1 && !in_new_folder(writer) && !strcasecmp(entry->name, ".git"))
         return -1;
-    if (!in_new_folder(writer) || !holds(innermost(writer), name_of(writer, entry), &info))
+    if (!in_new_folder(writer) || !entry_exists(innermost(writer), name_of(writer, entry), &info))
         return 0;
-    /* It is an earlier entry of the copy, on a file system that ignores case. */
+    /* The name belongs to an earlier entry of this copy, on a file system that ignores case. */
     errno = EEXIST;
     return -1;
 }
@@ -404,7 +406,7 @@ static int write_begin(struct tree_sink *sink, const struct tree_entry *entry, s
         writer->skipping++;
     } else if (writer->to.guarded && !in_new_folder(writer) &&
                tree_is_git_data(innermost(writer), name)) {
-        leave_out(writer, entry, SKIP_GIT_DATA);
+        skip_entry(writer, entry, SKIP_GIT_DATA);
         writer->skipping = 1;
     } else if (check_guards(writer, entry) < 0 ||
                (entry->kind == ENTRY_FOLDER && open_folder(writer, name) < 0) ||
@@ -448,7 +450,7 @@ static int write_end(struct tree_sink *sink, const struct tree_entry *entry, str
     else if (entry->unwanted)
         status = TREE_LEFT_OUT;
     else if (entry->kind == ENTRY_SYMLINK && writer->to.guarded)
-        status = hold_link(writer, entry);
+        status = defer_link(writer, entry);
     else
         status = entry->kind == ENTRY_FILE ? close_file(writer, entry) : publish(writer, entry);
     if (status < 0)
@@ -468,7 +470,7 @@ int tree_writer_finish(struct tree_writer *writer, int status, struct error *err
     drop_unfinished(writer);
     while (writer->depth > 0)
         fd_close(&writer->folders[--writer->depth].fd);
-    make_held_links(writer);
+    make_deferred_links(writer);
     if (status < 0 || !writer->failure.code)
         return status;
     *err = writer->failure;

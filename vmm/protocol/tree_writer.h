@@ -1,8 +1,8 @@
 /*
- * The sink that writes a tree to a file system. It names one entry of one open folder at a time,
- * and never writes through a file that exists: it replaces it. Folders that exist are merged into
- * and keep their modes. An entry that cannot be written is left out and the rest go on, so the
- * sink's calls never fail: tree_writer_finish() reports the first such entry.
+ * The sink that writes a tree to a file system. Each operation uses one name in one open folder. An
+ * existing file is replaced, never written through. An existing folder is merged into, and keeps
+ * its mode. An entry that cannot be written is skipped and the copy continues, so the sink's calls
+ * never fail: tree_writer_finish() reports the first such entry.
  */
 #pragma once
 
@@ -14,9 +14,9 @@ struct tree_destination {
     int parent;       /* a folder; borrowed */
     const char *name; /* what the root is called there; "." for the parent itself */
 
-    /* For the host: follow no link, put none in a file's place and make none that leads out of the
-     * root, leave out the data of any Git repository that exists, make nothing writable by all, and
-     * show a file only once it is whole. */
+    /* Set on the host. A guarded copy follows no link, replaces no file with a link, and makes no
+     * link that leads out of the root. It skips the data of any existing Git repository, makes
+     * nothing world-writable, and gives a file its name only once it is complete. */
     bool guarded;
     bool set_owner;
     uid_t uid;
@@ -42,7 +42,7 @@ struct tree_writer {
         size_t links_before; /* the size of `links` when it was opened */
     } folders[TREE_DEPTH_MAX + 1];
     unsigned depth;
-    unsigned skipping; /* how many of the entries now begun are being left out */
+    unsigned skipping; /* how many of the open, nested entries are being skipped */
 
     const struct tree_entry *current; /* the open file */
     int file;
@@ -53,20 +53,21 @@ struct tree_writer {
     /* A guarded copy makes its symbolic links last, when it can tell where they lead. A folder that
      * holds one gets its mode and time after that. */
     struct buffer links;        /* of struct new_symlink */
-    struct buffer link_folders; /* of struct link_folder, each after those that it holds */
+    struct buffer link_folders; /* of struct link_folder; children before parents */
     struct open_folder root;    /* a copy of folders[0], once there is a link */
 
     struct error failure; /* has a code once something has failed */
 };
 
 void tree_writer_init(struct tree_writer *writer, const struct tree_destination *to);
-/* Takes the source's status, removes what is half written, makes the links that were held back, and
- * returns the status of the whole. */
+/* Takes the source's status, removes any half-written file, makes the deferred links, and returns
+ * the status of the whole copy. */
 MUST_CHECK int tree_writer_finish(struct tree_writer *writer, int status, struct error *err);
 
 /* Opens the folder that holds `path`, which is relative to `folder` and has no "..", following no
  * link. With `make`, missing folders are made. Sets *name to the last part. Fails with errno. */
 MUST_CHECK int tree_open_parent(int folder, const char *path, bool make, const char **name);
 
-/* Whether `name` exists and is Git's own: a .git by any name, or a folder laid out like one. */
+/* Whether `name` exists and is Git's data: .git under any spelling, or a folder laid out like
+ * one. */
 bool tree_is_git_data(int folder, const char *name);
