@@ -8,7 +8,7 @@
 
 #define LIST_VERSION 1
 
-/* Links are split because a changed file may share its content with one that is left out. */
+/* Hard links are split, because a changed file may be linked to one that is left out. */
 static int read_folder(struct copier *copier, const char *path, const struct copy_path *output,
                        const struct manifest *before, struct manifest *now, struct error *err)
 {

@@ -1,19 +1,20 @@
 /*
- * What a task added, changed or deleted in one folder. The host reads the folder before and after,
- * and compares hashes of its own making. Times are ignored, and so is any .git.
+ * What a command added, changed or deleted in one folder. The host reads the folder before and
+ * after, and compares hashes that it computes itself. Times are ignored, and so is any .git.
  */
 #pragma once
 
 #include "vmm/copy/files.h"
 
-/* Before the task. A folder that does not exist yet counts as empty. */
+/* Call before the command. A folder that does not exist yet counts as empty. */
 MUST_CHECK int changes_begin(const struct copier *copier, const char *path, struct manifest *before,
                              struct error *err);
 
 /*
- * After it. Writes what is new or different under "files" in `output`, and lists all changes in
- * "changes.json" there. Sets *list to that list, for the caller to release. A carried output gets
- * only the files, which `reported` then lists. For either kind, it gets what was skipped.
+ * Call after the command. Writes what is new or different under "files" in `output`, and lists all
+ * changes in "changes.json" there. Sets *list to that list, for the caller to release. An inline
+ * output gets only the files, and `reported` then lists them. For either kind of output, `reported`
+ * lists what was skipped.
  */
 MUST_CHECK int changes_collect(struct copier *copier, const char *path,
                                const struct copy_path *output, const struct manifest *before,

@@ -64,7 +64,7 @@ static const struct manifest_entry *find_at(const struct manifest *manifest, con
     return manifest_find(manifest, path + (*path == '/'));
 }
 
-/* The root of `inner` is that of `outer`, or lies below it. Equal entries lose nothing. */
+/* `inner`'s root is at or below `outer`'s. Identical entries do not collide. */
 static int check_overlap(const struct copy_report *outer, const struct copy_report *inner,
                          struct error *err)
 {
@@ -110,7 +110,7 @@ int collisions_check_inputs(const struct copy_report *inputs, size_t count, stru
     return 0;
 }
 
-/* A path that cannot be told counts as written, so that nothing is replaced unseen. */
+/* A path that cannot be resolved counts as written, so that nothing is replaced unnoticed. */
 bool collisions_is_output(const struct copy_report *earlier, size_t count,
                           const struct copy_path *output, const char *path)
 {

@@ -84,7 +84,7 @@ static int read_pipe(int pipe, struct error *err)
     return fail(err, ERROR_TOO_LARGE, "it is a pipe with over 1G to read: save it to a file first");
 }
 
-/* Opening a device can have effects, so its kind is looked at first. */
+/* Opening a device can have side effects, so the file's type is checked first, through O_PATH. */
 static int open_readable(const char *host, bool pipes, struct error *err)
 {
     SCOPED_FD int found = open(host, O_PATH | O_CLOEXEC);
@@ -134,13 +134,13 @@ int copy_path_open_stored_file(struct copy_path *copy_path, const char *host, st
     return copy_path->fd < 0 ? fail_within(err, "cannot read %s", host) : 0;
 }
 
-/* Drops empty parts and "." parts, so that the last part is the name of the place. */
-static void tidy(const char *path, char tidied[PATH_MAX])
+/* Drops empty parts and "." parts, so that the last part is the destination's name. */
+static void normalise(const char *path, char normalised[PATH_MAX])
 {
-    char *end = tidied + (*path == '/');
+    char *end = normalised + (*path == '/');
     const char *first = end;
 
-    *tidied = '/';
+    *normalised = '/';
     for (size_t length; *path; path += length + (path[length] == '/')) {
         length = strcspn(path, "/");
         if (length == 0 || (length == 1 && *path == '.'))
@@ -149,7 +149,7 @@ static void tidy(const char *path, char tidied[PATH_MAX])
             *end++ = '/';
         end = mempcpy(end, path, length);
     }
-    if (end == tidied)
+    if (end == normalised)
         *end++ = '.';
     *end = '\0';
 }
@@ -198,9 +198,10 @@ static bool is_within_git(char *real)
     return false;
 }
 
-/* Looks at what is at the place now. If it is a folder, `place->fd` and *rest move into it. */
-static int inspect(struct copy_path *copy_path, const char **rest, bool overwrite,
-                   struct error *err)
+/* Checks what is at the destination now. If it is a folder, `copy_path->fd` becomes that folder and
+ * *rest becomes ".". */
+static int check_destination(struct copy_path *copy_path, const char **rest, bool overwrite,
+                             struct error *err)
 {
     SCOPED_FD int found = openat(copy_path->fd, *rest, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     struct stat info;
@@ -225,18 +226,18 @@ static int inspect(struct copy_path *copy_path, const char **rest, bool overwrit
     return 0;
 }
 
-static int locate(struct copy_path *copy_path, bool overwrite, struct error *err)
+static int open_destination(struct copy_path *copy_path, bool overwrite, struct error *err)
 {
     char path[PATH_MAX] = "";
     char real[PATH_MAX] = "";
     const char *rest;
 
-    tidy(copy_path->host, path);
+    normalise(copy_path->host, path);
     copy_path->fd = open_ancestor(path, &rest);
     if (copy_path->fd < 0)
         return fail_path(err);
     rest = *rest ? rest : ".";
-    if (inspect(copy_path, &rest, overwrite, err) < 0)
+    if (check_destination(copy_path, &rest, overwrite, err) < 0)
         return -1;
 
     struct fd_path self = fd_path(copy_path->fd);
@@ -252,7 +253,8 @@ static int locate(struct copy_path *copy_path, bool overwrite, struct error *err
 int copy_path_open_output(struct copy_path *copy_path, const char *host, const char *guest,
                           bool overwrite, struct error *err)
 {
-    if (set_names(copy_path, host, guest, err) == 0 && locate(copy_path, overwrite, err) == 0)
+    if (set_names(copy_path, host, guest, err) == 0 &&
+        open_destination(copy_path, overwrite, err) == 0)
         return 0;
     copy_path_close(copy_path);
     return fail_within(err, "cannot copy out to %s", host);

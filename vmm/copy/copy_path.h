@@ -1,6 +1,6 @@
 /*
  * The host's ends of copies. Each is opened once, before the VM starts, and from then on only the
- * descriptor is used: whatever was checked about it is true of what is read or written.
+ * descriptor is used. So the file that was checked is the one that is read or written.
  */
 #pragma once
 
@@ -18,13 +18,14 @@ struct copy_path {
 
     /* An input: the file or folder. An output: the nearest folder that exists, as O_PATH. */
     int fd;
-    /* An output: the rest of the way from `fd`, without ".."; "." if that is the place itself. */
+    /* An output: its path from `fd`, without ".."; "." if `fd` is the destination itself. */
     char *rest;
     bool overwrite; /* an output: even a run that failed replaces what is there */
-    bool lent;      /* an input: it is left out of the image that the task builds */
+    bool lent;      /* an input: it is left out of the image being built */
 
-    /* The caller carries the content, as over HTTP, so no host file is touched: `fd` is -1 and
-     * `host` is only a name. An input is one file, and an output goes to `sink`. Borrowed. */
+    /* The caller supplies or receives the content, as over HTTP, so no host file is touched: `fd`
+     * is -1 and `host` is only a name. An input is one file, and an output goes to `sink`. The
+     * pointers are borrowed. */
     struct inline_file {
         bool is_set;
         const char *data;
@@ -39,14 +40,14 @@ struct copy_path {
 /* `host` may lead through links. A pipe is read to its end now, and becomes a file. */
 MUST_CHECK int copy_path_open_input(struct copy_path *copy_path, const char *host,
                                     const char *guest, struct error *err);
-/* The same, but it refuses a pipe: for a path that a policy has yet to judge, and so must neither
- * be waited for nor emptied. */
+/* The same, but refuses a pipe. Use it for a path that a policy has yet to allow, which must be
+ * neither waited for nor drained. */
 MUST_CHECK int copy_path_open_stored_input(struct copy_path *copy_path, const char *host,
                                            const char *guest, struct error *err);
-/* The same, for a file that is read on the host and has no place in the guest. */
+/* The same, for a file that is read on the host and is not copied to the guest. */
 MUST_CHECK int copy_path_open_stored_file(struct copy_path *copy_path, const char *host,
                                           struct error *err);
-/* Makes nothing yet. Refuses a link, a device, a place in Git's data, and (without `overwrite`) a
+/* Creates nothing yet. Refuses a link, a device, a path in Git's data, and (without `overwrite`) a
  * folder that is not empty. */
 MUST_CHECK int copy_path_open_output(struct copy_path *copy_path, const char *host,
                                      const char *guest, bool overwrite, struct error *err);

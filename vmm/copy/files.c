@@ -13,16 +13,17 @@
 #define COPY_TIME (300 * SECOND)
 #define COPY_RATE (2 * MIB)
 
-/* A tar's blocks. Each frame of a layer is charged at least one, which bounds their number. */
+/* The size of a tar block. Each frame of a layer is charged at least this, to bound their
+ * number. */
 #define LAYER_FRAME_MIN 512
 
-/* `subject` is the request's path or, for a layer, the paths to omit. It is taken. */
-static int dial(struct copier *copier, struct link *link, uint32_t type, json_object *subject,
+/* `paths` is the request's path or, for a layer, the array of paths to omit. Takes ownership. */
+static int dial(struct copier *copier, struct link *link, uint32_t type, json_object *paths,
                 struct error *err)
 {
     SCOPED_JSON json_object *request = json_new_object();
 
-    json_set(request, type == FRAME_LAYER ? "omit" : "path", subject);
+    json_set(request, type == FRAME_LAYER ? "omit" : "path", paths);
     json_set_text(request, "user", copier->user);
     json_set(request, "exclude", json_new_text_array(copier->filter.exclude));
     json_set_flag(request, "split_links", copier->filter.split_links);
@@ -194,7 +195,7 @@ int files_get_layer(struct copier *copier, int fd, json_object *omit, struct err
         if (room_check(fd, written, frame.size) < 0 || fd_write_all(fd, frame.data, frame.size) < 0)
             return fail_state_write(err, "cannot write to the image store");
         written += frame.size;
-        /* At most, the frame was all headers and small files. */
+        /* Allow for the worst case: a frame of nothing but headers and small files. */
         link_extend_timeout(&link, frame.size / (4 * LAYER_FRAME_MIN), frame.size);
     }
     return -1;

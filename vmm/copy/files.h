@@ -39,6 +39,6 @@ MUST_CHECK int files_get(struct copier *copier, const char *path, const struct c
 MUST_CHECK int files_write(struct copier *copier, const struct copy_path *output, const char *data,
                            size_t size, struct error *err);
 
-/* Writes the root file system's changes to `fd` as an OCI layer tar, which is hostile and unread.
- * `omit` is an array of the guest's paths, without links, to leave out. */
+/* Writes the root file system's changes to `fd` as an OCI layer tar, which is untrusted and is not
+ * parsed here. `omit` is an array of the guest's paths, without links, to leave out. */
 MUST_CHECK int files_get_layer(struct copier *copier, int fd, json_object *omit, struct error *err);

@@ -1,4 +1,4 @@
-/* Which symbolic links a task may leave on the host. */
+/* Which symbolic links a sandbox may leave on the host. */
 #pragma once
 
 #include "vmm/copy/copy_path.h"

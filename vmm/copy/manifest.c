@@ -50,7 +50,8 @@ int copy_budget_spend(struct copy_budget *budget, uint64_t bytes, struct error *
     return 0;
 }
 
-/* The most that a path takes in a result: bytes may be escaped, or replaced and also encoded. */
+/* An upper bound on a path's size in a JSON result. Bytes may be escaped, and invalid UTF-8 is both
+ * replaced and repeated in base64. */
 static size_t listed_size(const char *path)
 {
     size_t others = 0;
@@ -144,7 +145,7 @@ static int resolve_link(const struct manifest *manifest, struct manifest_entry *
     record->size = first->size;
     memcpy(record->sha256, first->sha256, sizeof(record->sha256));
     if (!first->kept)
-        entry->target = ""; /* which cannot be linked to */
+        entry->target = ""; /* so that making the link fails */
     return 0;
 }
 

@@ -1,4 +1,4 @@
-/* What a copy held, measured on the host as it went by. */
+/* The entries of a copy, with sizes and hashes that the host computed during the transfer. */
 #pragma once
 
 #include "vmm/base/sha256.h"
@@ -6,7 +6,7 @@
 #include "vmm/protocol/skip_list.h"
 #include "vmm/protocol/tree.h"
 
-/* For all the copies of one task in one direction. */
+/* Limits for all of one sandbox's copies in one direction. */
 #define COPY_ENTRIES_MAX 500000
 #define COPY_NAMES_MAX (64 * MIB)
 
@@ -25,7 +25,7 @@ struct manifest {
     size_t count;
     size_t capacity;
     struct skip_list skipped;
-    char *root; /* where a finished copy in went, without links; otherwise NULL */
+    char *root; /* for a finished input, its guest path with links resolved; else NULL */
 };
 
 void manifest_free(struct manifest *manifest);

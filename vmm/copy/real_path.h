@@ -4,6 +4,7 @@
 
 #include "vmm/copy/copy_path.h"
 
-/* Where a place really is, by the kernel's account of its descriptor. A pipe is "(a pipe)", which
- * lies in no folder. One that could not be opened goes by its name. Fails with errno. */
+/* The real host path of a copy path, read from its descriptor's link in /proc. A pipe gives "(a
+ * pipe)" and an inline file "(the caller)", which lie in no folder. A path that could not be opened
+ * is resolved by name. Fails with errno. */
 MUST_CHECK bool copy_path_real(const struct copy_path *copy_path, char path[PATH_MAX]);

@@ -1,12 +1,12 @@
-/* How one copy, in or out, went. */
+/* The outcome of one copy, in or out. */
 #pragma once
 
 #include "vmm/copy/copy_path.h"
 #include "vmm/copy/manifest.h"
 
 struct copy_report {
-    const struct copy_path *copy_path; /* NULL if the task ended before this copy */
+    const struct copy_path *copy_path; /* NULL if the run ended before this copy */
     struct manifest manifest;
-    struct error error; /* has a code if the copy is not whole */
-    bool hides_names;   /* those in the manifest are text that the caller must not see */
+    struct error error; /* has a code if the copy is incomplete */
+    bool hides_names;   /* the caller must not see the manifest's names */
 };
