@@ -91,8 +91,8 @@ static int start_job(struct agent *agent, struct link *link, const struct frame 
     return 0;
 }
 
-/* Takes the kernel once through starting and reaping a process, so that the host has mapped or
- * translated that code. Nothing of the image's runs: the program is the agent, which exits. */
+/* Starts and reaps one process, so that the host has already mapped or translated the kernel's code
+ * for that. Nothing from the image runs: the program is the agent, which exits at once. */
 static int prewarm(struct agent *agent, struct link *link, struct error *err)
 {
     static const char request[] = "{\"command\":[\"/proc/self/exe\"],\"env\":[],\"workdir\":\"/\"}";
@@ -131,7 +131,7 @@ static void release_jobs(struct agent *agent, const struct link *link)
     }
 }
 
-/* The relay goes too, so that its ports are free for the next. */
+/* Also kills the relay, so that its ports are free for the next one. */
 static int detach(struct agent *agent, struct link *link, struct error *err)
 {
     release_jobs(agent, link);
@@ -141,7 +141,7 @@ static int detach(struct agent *agent, struct link *link, struct error *err)
     return link_put(link, FRAME_DETACH, 0, NULL, 0, err);
 }
 
-/* Hands the connection to a child, which holds no other stream open. */
+/* Hands the connection to a forked child, which closes all other connections and streams. */
 static int start_transfer(struct agent *agent, struct connection *connection,
                           const struct frame *frame, struct error *err)
 {
@@ -165,8 +165,8 @@ static int start_transfer(struct agent *agent, struct connection *connection,
     _exit(transfer_serve(&connection->link, frame, &agent->groups, agent->changes) < 0 ? 1 : 0);
 }
 
-static int carry_out(struct agent *agent, struct connection *connection, const struct frame *frame,
-                     struct error *err)
+static int dispatch(struct agent *agent, struct connection *connection, const struct frame *frame,
+                    struct error *err)
 {
     struct link *link = &connection->link;
     struct job *job = find_job(agent, frame->id);
@@ -196,7 +196,7 @@ static int carry_out(struct agent *agent, struct connection *connection, const s
     case FRAME_DETACH:
         return detach(agent, link, err);
     default:
-        /* A frame may cross with the end of its process. */
+        /* A frame may arrive after its process has ended. It is then ignored. */
         if (job && job->link == link)
             return job_handle(job, frame, err);
         return frame->id ? 0 : fail_frame(frame, err);
@@ -213,7 +213,7 @@ static int serve(struct agent *agent, struct connection *connection, struct erro
         return -1;
     while (!connection->broken && (found = link_next(link, &frame, err)) > 0) {
         struct error refusal;
-        if (carry_out(agent, connection, &frame, &refusal) < 0 &&
+        if (dispatch(agent, connection, &frame, &refusal) < 0 &&
             link_put_failure(link, frame.id, &refusal, err) < 0)
             return -1;
         connection->is_control = true;

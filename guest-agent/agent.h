@@ -1,4 +1,4 @@
-/* The agent's one loop. It never blocks on a task: slow work is done by forked helpers. */
+/* The agent's event loop. It never blocks on a command, and forks children for slow work. */
 #pragma once
 
 #include "guest-agent/process/job.h"
@@ -13,7 +13,7 @@ struct connection {
 };
 
 struct agent {
-    /* What a guest provides. Elsewhere these stay -1 and NULL. */
+    /* main.c sets these in a guest. Elsewhere, as in tests, they stay -1 and NULL. */
     int listener;
     int changes; /* the root file system's upper folder */
     int terminals;

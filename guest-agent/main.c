@@ -40,7 +40,7 @@ static bool is_guest(char command_line[COMMAND_LINE_MAX])
            has_word(command_line, "mayfly.guest=1");
 }
 
-/* There is no console, so the kernel opened nothing. Standard error becomes its log. */
+/* There is no console, so the kernel opened no streams. stderr goes to the kernel's log. */
 static int open_standard_streams(struct error *err)
 {
     close_range(STDIN_FILENO, STDERR_FILENO, 0);
@@ -54,8 +54,8 @@ static int open_standard_streams(struct error *err)
     return 0;
 }
 
-/* Listens, and then says so by dialling the host, which refuses. */
-static int open_for_business(struct agent *agent, struct error *err)
+/* Listens, and then signals readiness by connecting to the host, which refuses the connection. */
+static int listen_and_announce(struct agent *agent, struct error *err)
 {
     struct sockaddr_vm address = {
         .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_ANY, .svm_port = PROTOCOL_PORT};
@@ -91,7 +91,7 @@ static int run(bool is_template, struct error *err)
         boot_warm();
     else
         agent.warm = boot_warm;
-    if (open_for_business(&agent, err) < 0)
+    if (listen_and_announce(&agent, err) < 0)
         return -1;
     while (agent_step(&agent, err) == 0)
         continue;

@@ -1,4 +1,4 @@
-/* Turns a bare kernel into the system that a program finds in a container. In order of use. */
+/* Sets up the system that a program expects in a container. The functions are in calling order. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,10 +14,10 @@ MUST_CHECK int boot_mount_root(struct error *err);
 /* Whether a path, relative to the root, is a file that the agent lays over the image's. */
 bool boot_supplies(const char *path);
 
-/* Sets the host name, loopback, kernel settings and the limits that tasks inherit. */
+/* Sets the host name, loopback, kernel settings and the limits that commands inherit. */
 MUST_CHECK int boot_configure(struct error *err);
 
-/* Reads the files that most tasks need, so that clones find them in memory. Runs none of them. */
+/* Reads the files that most commands need into the page cache, for clones. Runs none of them. */
 void boot_warm(void);
 
 /* Makes this guest differ from the other clones of its template: fresh randomness, and the time. */

@@ -1,5 +1,5 @@
 /*
- * The root file system, an overlay of three layers. From the top: the task's changes, on the
+ * The root file system, an overlay of three layers. From the top: the sandbox's changes, on the
  * scratch disk; the agent's few files and mount points, in memory; and the image.
  */
 #include <errno.h>
@@ -13,7 +13,7 @@
 #include "guest-agent/boot/boot.h"
 #include "vmm/base/fd.h"
 
-#define INERT (MS_NOSUID | MS_NODEV | MS_NOEXEC)
+#define RESTRICTED (MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
 struct mount_point {
     const char *source;
@@ -40,13 +40,13 @@ static const struct mount_point overlay = {
     "redirect_dir=on,xino=on,index=off,metacopy=off,volatile"};
 
 static const struct mount_point system_mounts[] = {
-    {"proc", "/proc", "proc", INERT, NULL},
-    {"sysfs", "/sys", "sysfs", INERT, NULL},
-    {"cgroup", "/sys/fs/cgroup", "cgroup2", INERT, NULL},
+    {"proc", "/proc", "proc", RESTRICTED, NULL},
+    {"sysfs", "/sys", "sysfs", RESTRICTED, NULL},
+    {"cgroup", "/sys/fs/cgroup", "cgroup2", RESTRICTED, NULL},
     {"devtmpfs", "/dev", "devtmpfs", MS_NOSUID, NULL},
     {"devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
     {"shm", "/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"},
-    {"mqueue", "/dev/mqueue", "mqueue", INERT, NULL},
+    {"mqueue", "/dev/mqueue", "mqueue", RESTRICTED, NULL},
 };
 
 static const struct {
@@ -132,7 +132,7 @@ static int prepare_layers(struct error *err)
         mkdir("dev", 0755) < 0 || (image_lacks("/image/tmp") && mkdir("tmp", 01777) < 0) ||
         supply_files() < 0)
         return fail_errno(err, "cannot supply the system's files");
-    /* An image that was made from a private folder must still let its users in. */
+    /* The root is always 0755: an image made from a private folder must still let its users in. */
     if (mkdir("/scratch/upper", 0755) < 0 || mkdir("/scratch/work", 0700) < 0)
         return fail_errno(err, "cannot prepare the scratch disk");
     return 0;

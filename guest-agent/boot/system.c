@@ -28,7 +28,7 @@ static const struct {
 } settings[] = {
     /* A large allocation succeeds, as on a larger host, and using it is what runs out of memory. */
     {"vm/overcommit_memory", "1"},
-    /* Printing takes the VM seconds, and the host hears of these from the agent. */
+    /* Printing these takes the VM seconds, and the agent reports the events to the host anyway. */
     {"vm/oom_dump_tasks", "0"},
     {"debug/exception-trace", "0"},
     /* These would wake an idle VM three times a second, and every waking costs its host. */
@@ -42,7 +42,7 @@ static const struct {
     {"net/ipv4/ping_group_range", "0 2147483647"},
 };
 
-/* Held open, since a task may remove /dev/urandom. */
+/* Held open, since a command may remove /dev/urandom. */
 static int random_device = -1;
 
 static int apply_settings(struct error *err)
@@ -56,7 +56,7 @@ static int apply_settings(struct error *err)
     return 0;
 }
 
-static int raise_loopback(struct error *err)
+static int bring_up_loopback(struct error *err)
 {
     struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
     SCOPED_FD int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -78,13 +78,14 @@ int boot_configure(struct error *err)
     random_device = open("/dev/urandom", O_RDONLY | O_CLOEXEC);
     if (random_device < 0)
         return fail_errno(err, "cannot open /dev/urandom");
-    return apply_settings(err) < 0 ? -1 : raise_loopback(err);
+    return apply_settings(err) < 0 ? -1 : bring_up_loopback(err);
 }
 
 /*
- * The kernel draws boot_id when it is first read, which in a VM that was saved may have been long
- * ago. So a file covers it. A user namespace may mount /proc only if some mount of it has nothing
- * covered, hence the spare. A task that has removed these places goes without.
+ * The kernel generates boot_id once, so a restored VM would keep the old one. A file with a new id
+ * is therefore mounted over it. A user namespace may mount /proc only if some mount of it has
+ * nothing covered, which is what SPARE_PROC is for. If a command has removed these paths, the id is
+ * not renewed.
  */
 static void renew_boot_id(void)
 {
@@ -104,7 +105,7 @@ static void renew_boot_id(void)
 
 int boot_greet(const struct hello *hello, struct error *err)
 {
-    static bool greeted;
+    static bool seeded;
     const struct timespec now = {hello->time / SECOND, hello->time % SECOND};
     struct {
         int bits;
@@ -118,8 +119,8 @@ int boot_greet(const struct hello *hello, struct error *err)
         return fail_errno(err, "cannot reseed the guest's kernel");
     if (clock_settime(CLOCK_REALTIME, &now) < 0)
         return fail_errno(err, "cannot set the guest's clock");
-    if (greeted)
+    if (seeded)
         renew_boot_id();
-    greeted = true;
+    seeded = true;
     return 0;
 }

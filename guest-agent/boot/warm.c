@@ -31,12 +31,12 @@ static const struct {
      "__init__.*[0-9].pyc aliases.*[0-9].pyc utf_8.*[0-9].pyc"},
 };
 
-struct allowance {
+struct budget {
     uint64_t bytes;
     unsigned visits;
 };
 
-static void read_file(int folder, const char *name, struct allowance *left)
+static void read_file(int folder, const char *name, struct budget *left)
 {
     static char chunk[16 * KIB];
     struct stat info;
@@ -52,9 +52,9 @@ static void read_file(int folder, const char *name, struct allowance *left)
     }
 }
 
-static void read_matches(int folder, const char *pattern, struct allowance *left);
+static void read_matches(int folder, const char *pattern, struct budget *left);
 
-static void visit(int folder, const char *name, const char *rest, struct allowance *left)
+static void visit(int folder, const char *name, const char *rest, struct budget *left)
 {
     if (left->visits == 0)
         return;
@@ -69,7 +69,7 @@ static void visit(int folder, const char *name, const char *rest, struct allowan
 }
 
 /* glob(3) would link the name service, which a static program cannot have. */
-static void read_matches(int folder, const char *pattern, struct allowance *left)
+static void read_matches(int folder, const char *pattern, struct budget *left)
 {
     SCOPED(tree_listing_free) struct tree_listing listing = {0};
     size_t length = strcspn(pattern, "/");
@@ -97,7 +97,7 @@ void boot_warm(void)
     struct sysinfo memory = {0};
 
     sysinfo(&memory);
-    struct allowance left = {MIN(BYTES_MAX, memory.freeram * memory.mem_unit / 4), VISITS_MAX};
+    struct budget left = {MIN(BYTES_MAX, memory.freeram * memory.mem_unit / 4), VISITS_MAX};
     for (size_t i = 0; i < ARRAY_LEN(wanted); i++) {
         for (const char *folder = wanted[i].folders; *folder; folder = next_word(folder)) {
             for (const char *name = wanted[i].names; *name; name = next_word(name)) {

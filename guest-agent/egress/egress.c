@@ -18,7 +18,7 @@
 #define HOSTS_FILE "/etc/hosts"
 #define HOSTS_COPY RELAY_FOLDER "/hosts"
 
-static int publish(const char *path, const char *text, struct error *err)
+static int create_file(const char *path, const char *text, struct error *err)
 {
     SCOPED_FD int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
 
@@ -27,7 +27,7 @@ static int publish(const char *path, const char *text, struct error *err)
     return 0;
 }
 
-/* A mount, so that the names are not among the image's changes. */
+/* Uses a bind mount, so that the added names do not end up in a built image. */
 static int add_hosts(const char *lines, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
@@ -35,15 +35,15 @@ static int add_hosts(const char *lines, struct error *err)
     if (!lines || !*lines)
         return 0;
     if (buffer_read_file(&text, HOSTS_FILE, 16 * MIB, err) < 0 ||
-        buffer_printf(&text, err, "\n%s", lines) < 0 || publish(HOSTS_COPY, text.data, err) < 0)
+        buffer_printf(&text, err, "\n%s", lines) < 0 || create_file(HOSTS_COPY, text.data, err) < 0)
         return -1;
     if (mount(HOSTS_COPY, HOSTS_FILE, NULL, MS_BIND, NULL) < 0)
         return fail_errno(err, "cannot add to " HOSTS_FILE);
     return 0;
 }
 
-/* Those of the broker that the VM had before it was saved. */
-static int withdraw_files(void)
+/* Removes the files of the broker that the VM had before it was saved. */
+static int remove_old_files(void)
 {
     if (unlink(HOSTS_COPY) == 0)
         umount2(HOSTS_FILE, MNT_DETACH);
@@ -51,15 +51,15 @@ static int withdraw_files(void)
     return unlink(RELAY_BUNDLE) < 0 && errno != ENOENT ? -1 : 0;
 }
 
-static int publish_files(json_object *request, struct error *err)
+static int create_files(json_object *request, struct error *err)
 {
     const char *bundle = json_get_text(request, "bundle");
 
     umask(022);
-    if (mkdir(RELAY_FOLDER, 0755) < 0 && (errno != EEXIST || withdraw_files() < 0))
+    if (mkdir(RELAY_FOLDER, 0755) < 0 && (errno != EEXIST || remove_old_files() < 0))
         return fail_errno(err, "cannot make " RELAY_FOLDER);
-    if (publish(RELAY_BUNDLE, bundle ? bundle : "", err) < 0 ||
-        publish(RELAY_APT_CONFIG, "Acquire::https::CAInfo \"" RELAY_BUNDLE "\";\n", err) < 0)
+    if (create_file(RELAY_BUNDLE, bundle ? bundle : "", err) < 0 ||
+        create_file(RELAY_APT_CONFIG, "Acquire::https::CAInfo \"" RELAY_BUNDLE "\";\n", err) < 0)
         return -1;
     return add_hosts(json_get_text(request, "hosts"), err);
 }
@@ -95,7 +95,7 @@ int egress_serve(struct link *link, json_object *request, struct error *err)
 {
     struct relay relay = {.connection_requests = link->fd};
 
-    if (publish_files(request, err) < 0 ||
+    if (create_files(request, err) < 0 ||
         open_ports(&relay, json_get(request, "ports", json_type_array), err) < 0 ||
         link_send(link, FRAME_DONE, NULL, 0, err) < 0 || link_flush(link, err) < 0)
         return -1;

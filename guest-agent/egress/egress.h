@@ -1,4 +1,4 @@
-/* Gives this task its proxy, its forwarded ports and its certificates. */
+/* Gives this guest its proxy, its forwarded ports and its certificates. */
 #pragma once
 
 #include "vmm/protocol/link.h"

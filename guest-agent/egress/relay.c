@@ -12,7 +12,7 @@
 #include "vmm/base/fd.h"
 
 #define CHUNK (64 * KIB)
-/* A lane that has not come by then was lost, and is asked for again. */
+/* A requested connection that has not arrived by then was lost, and is requested again. */
 #define CONNECTION_TIMEOUT (3 * SECOND)
 
 enum {
@@ -31,14 +31,14 @@ struct side {
 };
 
 struct pair {
-    struct side sides[2]; /* the client and the lane */
+    struct side sides[2]; /* the client, and its connection to the broker */
 };
 
 struct traffic {
     struct pair *pairs[RELAY_CLIENTS_MAX];
     size_t count;
     int spare;
-    int64_t overdue; /* while there is no spare lane */
+    int64_t retry_at; /* when to ask again, while there is no spare connection */
 };
 
 int relay_listen(struct relay *relay, const struct sockaddr_in *address, uint32_t service,
@@ -59,7 +59,7 @@ int relay_listen(struct relay *relay, const struct sockaddr_in *address, uint32_
 }
 
 /* A side whose reader has gone counts as ended. What that reader sent is still delivered. */
-static void carry(struct side *from, const struct side *to, bool readable)
+static void forward(struct side *from, const struct side *to, bool readable)
 {
     if (readable && !from->ended && from->start == from->end) {
         const ssize_t count = read(from->fd, from->data, sizeof(from->data));
@@ -96,8 +96,8 @@ static void advance(struct traffic *traffic, const struct pollfd *waits)
 
         if (!events[0] && !events[1])
             continue;
-        carry(&sides[0], &sides[1], events[0] & ~POLLOUT);
-        carry(&sides[1], &sides[0], events[1] & ~POLLOUT);
+        forward(&sides[0], &sides[1], events[0] & ~POLLOUT);
+        forward(&sides[1], &sides[0], events[1] & ~POLLOUT);
         if (sides[0].ended && sides[1].ended) {
             close(sides[0].fd);
             close(sides[1].fd);
@@ -110,7 +110,7 @@ static void advance(struct traffic *traffic, const struct pollfd *waits)
 static void ask_for_connection(const struct relay *relay, struct traffic *traffic)
 {
     send(relay->connection_requests, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
-    traffic->overdue = clock_now() + CONNECTION_TIMEOUT;
+    traffic->retry_at = clock_now() + CONNECTION_TIMEOUT;
 }
 
 static int take_connection(int listener)
@@ -119,7 +119,8 @@ static int take_connection(int listener)
     return accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 }
 
-static void admit(const struct relay *relay, const struct relay_port *port, struct traffic *traffic)
+static void accept_client(const struct relay *relay, const struct relay_port *port,
+                          struct traffic *traffic)
 {
     SCOPED_FD int client = take_connection(port->listener);
     struct pair *pair = client < 0 ? NULL : calloc(1, sizeof(*pair));
@@ -138,33 +139,33 @@ void relay_run(const struct relay *relay)
 {
     struct pollfd waits[WAIT_PORTS + RELAY_PORTS_MAX + 2 * RELAY_CLIENTS_MAX];
     struct pollfd *pair_waits = waits + WAIT_PORTS + relay->port_count;
-    struct traffic traffic = {.spare = -1, .overdue = clock_now() + CONNECTION_TIMEOUT};
+    struct traffic traffic = {.spare = -1, .retry_at = clock_now() + CONNECTION_TIMEOUT};
 
     do {
         const bool lacks_connection = traffic.spare < 0;
-        const bool admits = !lacks_connection && traffic.count < RELAY_CLIENTS_MAX;
+        const bool accepts = !lacks_connection && traffic.count < RELAY_CLIENTS_MAX;
 
         waits[WAIT_CONNECTION_REQUESTS] = (struct pollfd){relay->connection_requests, POLLIN, 0};
         waits[WAIT_CONNECTIONS] =
             (struct pollfd){lacks_connection ? relay->connections : -1, POLLIN, 0};
         for (size_t i = 0; i < relay->port_count; i++)
             waits[WAIT_PORTS + i] =
-                (struct pollfd){admits ? relay->ports[i].listener : -1, POLLIN, 0};
+                (struct pollfd){accepts ? relay->ports[i].listener : -1, POLLIN, 0};
         for (size_t i = 0; i < 2 * traffic.count; i++) {
             const struct side *sides = traffic.pairs[i / 2]->sides;
             pair_waits[i] = plan_side(&sides[i % 2], &sides[1 - i % 2]);
         }
         poll(waits, (size_t)(pair_waits - waits) + 2 * traffic.count,
-             clock_poll_timeout(lacks_connection ? traffic.overdue : NO_DEADLINE));
+             clock_poll_timeout(lacks_connection ? traffic.retry_at : NO_DEADLINE));
 
         advance(&traffic, pair_waits);
         if (waits[WAIT_CONNECTIONS].revents)
             traffic.spare = take_connection(relay->connections);
-        else if (lacks_connection && clock_now() >= traffic.overdue)
+        else if (lacks_connection && clock_now() >= traffic.retry_at)
             ask_for_connection(relay, &traffic);
         for (size_t i = 0; i < relay->port_count && traffic.spare >= 0; i++) {
             if (waits[WAIT_PORTS + i].revents)
-                admit(relay, &relay->ports[i], &traffic);
+                accept_client(relay, &relay->ports[i], &traffic);
         }
     } while (!waits[WAIT_CONNECTION_REQUESTS].revents);
 }

@@ -1,4 +1,5 @@
-/* The guest's end of egress: joins each connection to a loopback port with a lane to the broker. */
+/* The guest's end of egress. It pairs each client of a loopback port with a vsock connection to the
+ * broker. */
 #pragma once
 
 #include <netinet/in.h>
@@ -8,7 +9,7 @@
 
 struct relay {
     int connection_requests;
-    int connections; /* listens for them */
+    int connections; /* the vsock listener for the broker's connections */
     struct relay_port {
         int listener;
         uint32_t service;
@@ -18,5 +19,5 @@ struct relay {
 
 MUST_CHECK int relay_listen(struct relay *relay, const struct sockaddr_in *address,
                             uint32_t service, struct error *err);
-/* Serves until the host closes `demand`. */
+/* Serves until the host closes `connection_requests`. */
 void relay_run(const struct relay *relay);

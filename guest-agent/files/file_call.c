@@ -52,7 +52,7 @@ static int send_entry(struct file_call *call, const char *path, struct error *er
 {
     SCOPED_JSON json_object *entry = file_entry_describe(path);
 
-    /* Nothing lies below a file. */
+    /* A path below a file counts as not found. */
     if (!entry && errno == ENOTDIR)
         errno = ENOENT;
     return entry ? file_call_send(call, entry, err) : file_call_fail(err, "find", path);
@@ -130,8 +130,8 @@ static int is_listed(const struct dirent *entry)
 
 static int list_folder(struct file_call *call, int64_t depth, struct error *err);
 
-/* `call->path` is the entry's meanwhile. One that has gone since its folder was read is left out.
- */
+/* Extends `call->path` with `name` while it runs. Skips an entry that was removed after its folder
+ * was read. */
 static int list_entry(struct file_call *call, const char *name, int64_t depth, struct error *err)
 {
     const size_t length = strlen(call->path);

@@ -1,4 +1,4 @@
-/* The calls of a FILE request. They act as root, and give what they make to the request's user. */
+/* The calls of a FILE request. They run as root, and the request's user owns what they create. */
 #pragma once
 
 #include <sys/stat.h>
@@ -13,7 +13,7 @@ struct file_call {
     char path[PATH_MAX]; /* absolute and folded */
 };
 
-/* Carries the request out and answers it, but for the closing DONE or FAILED. */
+/* Performs the request and sends its answer, except for the final DONE or FAILED. */
 MUST_CHECK int file_call_serve(struct link *link, json_object *request, struct error *err);
 /* Sets `err` from errno, with the code that the protocol has for it. Returns -1. */
 int file_call_fail(struct error *err, const char *action, const char *path);

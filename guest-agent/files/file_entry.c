@@ -53,7 +53,7 @@ int file_entry_set_metadata(int fd, json_object *metadata)
     return 0;
 }
 
-/* Where a link leads in the end, or its own text if that is nowhere. */
+/* A link's fully resolved path, or its literal target if it cannot be resolved. */
 static bool read_target(const char *path, char target[PATH_MAX])
 {
     if (realpath(path, target))

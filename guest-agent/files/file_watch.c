@@ -64,7 +64,7 @@ static void close_folder(DIR **folder)
         closedir(*folder);
 }
 
-/* What a new folder gained before it was watched is reported too, if `is_new`. */
+/* With `is_new`, also reports the entries that the folder gained before it was watched. */
 static int add_folder(struct watcher *watcher, const char *path, bool is_new, struct error *err)
 {
     const bool is_root = watcher->root < 0;
@@ -135,7 +135,7 @@ static int take_event(struct watcher *watcher, const struct inotify_event *event
     return event->mask & APPEARED ? add_folder(watcher, path, event->mask & IN_CREATE, err) : 0;
 }
 
-/* Takes what is queued now, and no more, so that a busy folder cannot put off an answer. */
+/* Reads only the events that are queued now, so that a busy folder cannot delay a PONG. */
 static int take_events(struct watcher *watcher, struct error *err)
 {
     _Alignas(struct inotify_event) char events[16 * KIB];

@@ -74,7 +74,7 @@ static int add_marker(struct layer *layer, const char *prefix, const char *name,
 static int read_attributes(struct layer *layer, int folder, const char *name,
                            struct buffer *attributes, struct error *err)
 {
-    /* No call reads attributes relative to a folder. */
+    /* There is no llistxattrat(), so change to the folder. */
     ssize_t length = fchdir(folder) < 0 ? -1 : llistxattr(name, layer->names, sizeof(layer->names));
 
     if (length < 0)
@@ -120,7 +120,7 @@ static int descend(struct layer *layer, int upper, int merged, const char *name,
 
     if (inner_merged < 0 || (upper >= 0 && inner_upper < 0))
         return fail_at(layer, err);
-    /* A layer cannot say "renamed", so such a folder goes whole. */
+    /* A layer cannot express a rename, so such a folder is marked opaque and sent in full. */
     if (upper >= 0 && is_replacement(inner_upper)) {
         fd_close(&inner_upper);
         if (add_marker(layer, "", OPAQUE_MARKER, err) < 0)
@@ -161,8 +161,8 @@ static int add_entry(struct layer *layer, int upper, int merged, const char *nam
     return S_ISDIR(entry.info.st_mode) ? descend(layer, upper, merged, name, err) : 0;
 }
 
-/* A layer cannot hold a socket, but what one has replaced is gone all the same. */
-static bool is_gone(int upper, const char *name)
+/* True for a whiteout, and for a socket: a layer cannot hold one, but what it replaced is gone. */
+static bool is_deleted(int upper, const char *name)
 {
     struct stat info;
 
@@ -189,15 +189,15 @@ static int add_children(struct layer *layer, int upper, int merged, struct error
         return fail_at(layer, err);
     for (int i = 0; i < listing.count; i++) {
         const char *name = listing.entries[i]->d_name;
-        const bool gone = upper >= 0 && is_gone(upper, name);
+        const bool deleted = upper >= 0 && is_deleted(upper, name);
 
         if (!tree_path_enter(&layer->path, name, err))
             return -1;
         const bool omitted = is_omitted(layer);
-        if (!omitted && !gone && add_entry(layer, upper, merged, name, err) < 0)
+        if (!omitted && !deleted && add_entry(layer, upper, merged, name, err) < 0)
             return -1;
         tree_path_leave(&layer->path);
-        if (!omitted && gone && add_marker(layer, WHITEOUT_PREFIX, name, err) < 0)
+        if (!omitted && deleted && add_marker(layer, WHITEOUT_PREFIX, name, err) < 0)
             return -1;
     }
     return 0;

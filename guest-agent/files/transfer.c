@@ -76,8 +76,8 @@ static int get(struct link *link, const char *path, json_object *request, struct
     return tree_walk(root, &filter, &sender.sink, err);
 }
 
-static int carry_out(struct link *link, const struct frame *frame, const struct groups *groups,
-                     int changes, struct error *err)
+static int dispatch(struct link *link, const struct frame *frame, const struct groups *groups,
+                    int changes, struct error *err)
 {
     SCOPED_JSON json_object *request = frame_json(frame, err);
     const char *path = json_get_text(request, "path");
@@ -111,10 +111,11 @@ int transfer_serve(struct link *link, const struct frame *request, const struct 
     struct error err;
     struct frame unread;
 
-    int status = carry_out(link, request, groups, changes, &failure);
+    int status = dispatch(link, request, groups, changes, &failure);
     if ((status < 0 && link_put_failure(link, 0, &failure, &err) < 0) || link_flush(link, &err) < 0)
         return -1;
-    /* The host closes first: until it has finished sending, it would not see the answer. */
+    /* Wait for the host to close first. It does not read the answer until it has finished
+     * sending. */
     while (link_receive(link, &unread, &err) == 0)
         continue;
     return status;

@@ -25,7 +25,7 @@ int upload_stage(const char *path)
     return fd < 0 && errno != ENOSPC ? open("/", flags, FILE_MODE) : fd;
 }
 
-/* Each piece is freed before it is written again, so the move needs no further room. */
+/* Each piece is freed in the staged file before it is written, so the move needs no extra space. */
 static int move_content(int staged, int fd)
 {
     SCOPED_FREE char *piece = malloc(PIECE_SIZE);
@@ -45,7 +45,7 @@ static int move_content(int staged, int fd)
 
 static int give_name(int staged, const char *path, const struct account *owner)
 {
-    /* Setting only this time is reported to watchers as a write, which a new name alone is not. */
+    /* Setting only the mtime makes inotify report a write, which linking the file does not. */
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {.tv_nsec = UTIME_NOW}};
 
     if (linkat(AT_FDCWD, fd_path(staged).text, AT_FDCWD, path, AT_SYMLINK_FOLLOW) < 0)

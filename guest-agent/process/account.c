@@ -17,7 +17,7 @@ static void close_file(FILE **file)
         fclose(*file);
 }
 
-/* The agent has one thread. */
+/* fgetgrent() is not thread-safe, but the agent has one thread. */
 static const struct group *next_group(FILE *file)
 {
     /* cppcheck-suppress fgetgrentCalled */
@@ -117,43 +117,43 @@ bool account_resolve(const struct account *account, const char *path, char absol
     return pathname_fold(account->home, path, absolute);
 }
 
-/* The last answer is kept, since the files of a folder mostly have one owner. */
-struct known_name {
+/* The last lookup is cached, since the files of a folder mostly have one owner. */
+struct name_cache {
     unsigned id;
     char text[LOGIN_NAME_MAX];
 };
 
-static bool recall(struct known_name *known, unsigned id)
+static bool is_cached(struct name_cache *cache, unsigned id)
 {
-    if (*known->text && known->id == id)
+    if (*cache->text && cache->id == id)
         return true;
-    known->id = id;
-    snprintf(known->text, sizeof(known->text), "%u", id);
+    cache->id = id;
+    snprintf(cache->text, sizeof(cache->text), "%u", id);
     return false;
 }
 
 const char *account_user_name(uid_t uid)
 {
-    static struct known_name known;
-    const struct passwd *entry = recall(&known, uid) ? NULL : find_user(known.text);
+    static struct name_cache cache;
+    const struct passwd *entry = is_cached(&cache, uid) ? NULL : find_user(cache.text);
 
     if (entry)
-        snprintf(known.text, sizeof(known.text), "%s", entry->pw_name);
-    return known.text;
+        snprintf(cache.text, sizeof(cache.text), "%s", entry->pw_name);
+    return cache.text;
 }
 
 const char *account_group_name(gid_t gid)
 {
-    static struct known_name known;
-    SCOPED(close_file) FILE *file = recall(&known, gid) ? NULL : fopen("/etc/group", "re");
+    static struct name_cache cache;
+    SCOPED(close_file) FILE *file = is_cached(&cache, gid) ? NULL : fopen("/etc/group", "re");
 
     for (const struct group *entry; (entry = next_group(file));) {
         if (entry->gr_gid == gid) {
-            snprintf(known.text, sizeof(known.text), "%s", entry->gr_name);
+            snprintf(cache.text, sizeof(cache.text), "%s", entry->gr_name);
             break;
         }
     }
-    return known.text;
+    return cache.text;
 }
 
 int account_make_folders(const struct account *account, const char *path)

@@ -19,7 +19,7 @@ struct account {
 /*
  * `spec` is USER[:GROUP], as names or numbers. As in container runtimes, a number needs no entry
  * (its group is then 0 and its home "/"), and naming a group drops the supplementary ones.
- * An unknown name is "bad_user".
+ * An unknown name is ERROR_BAD_USER.
  */
 MUST_CHECK int account_find(const char *spec, struct account *account, struct error *err);
 

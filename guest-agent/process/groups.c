@@ -15,7 +15,7 @@
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 
-/* Kept from tasks, for the agent's buffers and the kernel's own needs. */
+/* Memory that commands may not use, kept for the agent's buffers and the kernel. */
 #define MEMORY_RESERVE(free) MIN((free) / 4, 12 * MIB + (free) / 64)
 /* A fork bomb is refused processes before it has used up all memory. */
 #define MEMORY_PER_PROCESS (128 * KIB)

@@ -18,14 +18,14 @@ enum {
     WAIT_OUTPUTS
 };
 
-/* A frame costs far more than a write to a pipe, so after a small one the stream rests. */
+/* A frame costs far more than a write to a pipe, so reading pauses after a small one. */
 #define SMALL_READ (4 * KIB)
-#define REST_TIME (4 * MILLISECOND)
+#define PAUSE_TIME (4 * MILLISECOND)
 /* Output is left in its pipe while this much waits to be sent. */
 #define UNSENT_MAX (128 * KIB)
-/* A stream that fills its pipe is given a larger one, for fewer frames and task switches. */
+/* A stream that fills its pipe is given a larger one, for fewer frames and context switches. */
 #define PIPE_DEFAULT_SIZE (64 * KIB)
-/* How often a terminal whose input has ended is looked at: often at first, and then less. */
+/* How often to poll a terminal whose input has ended. The interval grows from MIN to MAX. */
 #define END_OF_FILE_WAIT_MIN (10 * MILLISECOND)
 #define END_OF_FILE_WAIT_MAX (250 * MILLISECOND)
 
@@ -204,12 +204,12 @@ int64_t job_plan(const struct job *job, int64_t now, struct pollfd waits[JOB_WAI
     for (size_t i = 0; i < ARRAY_LEN(job->outputs); i++) {
         const struct job_output *output = &job->outputs[i];
         bool open = flowing && output->credit > 0 && output->fd >= 0;
-        bool resting = open && now < output->rest_until;
+        bool paused = open && now < output->paused_until;
 
-        /* A resting stream still wakes us when it ends. */
-        waits[WAIT_OUTPUTS + i] = (struct pollfd){open ? output->fd : -1, resting ? 0 : POLLIN, 0};
-        if (resting)
-            wake = MIN(wake, output->rest_until);
+        /* A paused stream still wakes us when it ends. */
+        waits[WAIT_OUTPUTS + i] = (struct pollfd){open ? output->fd : -1, paused ? 0 : POLLIN, 0};
+        if (paused)
+            wake = MIN(wake, output->paused_until);
     }
     return wake;
 }
@@ -230,7 +230,7 @@ static int read_report(struct job *job, struct error *err)
 
 static void advance_input(struct job *job, short events)
 {
-    /* A terminal that nothing holds open is always ready, and never takes more. */
+    /* Once its slave side is closed, a terminal always polls as ready but accepts no input. */
     if (events & POLLHUP)
         fd_close(&job->input);
     if (events || job->input < 0)
@@ -258,7 +258,7 @@ static int forward_output(struct job *job, uint32_t stream, int64_t now, struct 
     link_commit(job->link, stream, job->id, (size_t)count);
     output->credit -= (size_t)count;
     if ((size_t)count < SMALL_READ && job->terminal < 0)
-        output->rest_until = now + REST_TIME;
+        output->paused_until = now + PAUSE_TIME;
     if (count == PIPE_DEFAULT_SIZE && fcntl(output->fd, F_GETPIPE_SZ) == PIPE_DEFAULT_SIZE)
         fcntl(output->fd, F_SETPIPE_SZ, FRAME_DATA_MAX);
     return 1;

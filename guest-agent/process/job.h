@@ -10,7 +10,7 @@ struct job_output {
     int fd;
     bool ended; /* and the host has been told */
     size_t credit;
-    int64_t rest_until; /* lets small writes gather into one frame */
+    int64_t paused_until; /* no read until then, so that small writes share a frame */
 };
 
 struct job {
@@ -20,7 +20,7 @@ struct job {
     pid_t pid;
     int terminal; /* the master side, or -1 */
 
-    int report; /* open until the command has been executed */
+    int report; /* launch()'s error pipe; open until the exec */
     bool announced;
     bool reaped;
     int wait_status;
@@ -53,10 +53,10 @@ void job_attach(struct job *job, struct link *link, const uint32_t unread[2]);
 /* Fills in what to wait for, and returns the time at which to stop waiting. */
 int64_t job_plan(const struct job *job, int64_t now, struct pollfd waits[JOB_WAITS]);
 
-/* If these fail, the job's connection is at fault. */
+/* If these fail, the fault is in the job's connection, not its process. */
 MUST_CHECK int job_handle(struct job *job, const struct frame *frame, struct error *err);
 MUST_CHECK int job_advance(struct job *job, int64_t now, const struct pollfd waits[JOB_WAITS],
                            struct error *err);
 
-/* Whether the host has been told all that there is to tell. */
+/* Whether the exit and the end of both outputs, or a failure to start, have been reported. */
 bool job_is_over(const struct job *job);

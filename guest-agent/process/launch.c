@@ -35,7 +35,7 @@ static const char *ensure_variable(char **env, const char *name, const char *val
     return *env + length + 1;
 }
 
-static int take_streams(const int streams[3], bool terminal, struct error *err)
+static int set_up_streams(const int streams[3], bool terminal, struct error *err)
 {
     sigset_t none;
 
@@ -51,7 +51,7 @@ static int take_streams(const int streams[3], bool terminal, struct error *err)
     return 0;
 }
 
-static int become(const struct account *account, struct error *err)
+static int switch_user(const struct account *account, struct error *err)
 {
     /* Opening /dev/stdout checks the owner of the pipe or terminal behind it. */
     for (int fd = 0; account->uid != 0 && fd <= STDERR_FILENO; fd++) {
@@ -71,7 +71,7 @@ static int fail_workdir(const char *workdir, struct error *err)
                 strerror(errno));
 }
 
-static int settle(json_object *request, struct account *account, struct error *err)
+static int set_workdir_and_user(json_object *request, struct account *account, struct error *err)
 {
     const char *user = json_get_text(request, "user");
     const char *workdir = json_get_text(request, "workdir");
@@ -91,7 +91,7 @@ static int settle(json_object *request, struct account *account, struct error *e
     /* As in container runtimes, a user may start in a folder that only root could enter. */
     if (workdir && chdir(workdir) < 0)
         return fail_workdir(workdir, err);
-    return user ? become(account, err) : 0;
+    return user ? switch_user(account, err) : 0;
 }
 
 static int fail_to_execute(const char *name, const char *path, struct error *err)
@@ -139,7 +139,8 @@ static int execute(json_object *request, const int streams[3], struct error *err
 
     if (!argv || !argv[0] || !env)
         return fail(err, ERROR_BAD_REQUEST, "cannot read the command and its environment");
-    if (take_streams(streams, terminal, err) < 0 || settle(request, &account, err) < 0)
+    if (set_up_streams(streams, terminal, err) < 0 ||
+        set_workdir_and_user(request, &account, err) < 0)
         return -1;
 
     const char *folders = ensure_variable(env, "PATH", DEFAULT_PATH);

@@ -4,7 +4,7 @@
 #include "vmm/base/json.h"
 
 /*
- * Becomes the command of a START request, with `streams` as its first three descriptors. `report`
- * is close-on-exec, so the parent reads either a struct error or nothing.
+ * Executes the command of a START request, with `streams` as its first three descriptors. `report`
+ * is a close-on-exec pipe, so the parent reads either a struct error or nothing.
  */
 _Noreturn void launch(json_object *request, const int streams[3], int report);
