@@ -1,4 +1,4 @@
-/* Which addresses a task may reach by name. IPv4 is held in its mapped IPv6 form. */
+/* Which addresses a sandbox may connect to by name. IPv4 is held in its mapped IPv6 form. */
 #pragma once
 
 #include <ifaddrs.h>
@@ -9,13 +9,14 @@
 
 MUST_CHECK bool address_parse(const char *text, struct in6_addr *address);
 
-/* Whether it is on the public internet, and none of the `own_count` addresses in `own`. An IPv4
- * address inside a NAT64 or 6to4 one is judged as itself. */
+/* Whether `address` is on the public internet and is none of the `own_count` addresses in `own`.
+ * For a NAT64 or 6to4 address, the IPv4 address inside it is checked. */
 bool address_is_public(const struct in6_addr *address, const struct in6_addr *own,
                        size_t own_count);
 
-/* The same, against this host's interfaces. Read those each time, since they change. */
+/* Like address_is_public(), with the addresses of this host's `interfaces` as `own`. List the
+ * interfaces again for each connection, since they change. */
 bool address_is_elsewhere(const struct sockaddr *socket, const struct ifaddrs *interfaces);
 
-/* Whether a checked host is known to be off the public internet without resolving it. */
+/* Whether a canonical host (host.h) is known to be private without resolving it. */
 bool address_is_plainly_private(const char *host);

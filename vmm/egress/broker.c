@@ -24,11 +24,11 @@
 #include "vmm/jail/jail.h"
 #include "vmm/protocol/relay.h"
 
-/* These bound what one task adds to the audit log. With its CONNECT, a request makes up to four
+/* These bound what one sandbox adds to the audit log. A request and its CONNECT make up to four
  * events. */
 #define EVENTS_PER_REQUEST 4
 #define DENIALS_MAX 10000
-/* How long a broker whose lanes have been cut may take to report them. */
+/* How long the broker has to report its last events after it is told to stop. */
 #define STOP_GRACE SECOND
 
 typedef int spawner(const char *program, const int fds[2], struct child *child, struct error *err);
@@ -49,8 +49,10 @@ static int spawn_jailed(const char *program, const int fds[2], struct child *chi
     return jail_spawn(&spec, child, err);
 }
 
-/* It keeps our environment and files, where secrets, proxies and name servers are found. */
-static int spawn_free(const char *program, const int fds[2], struct child *child, struct error *err)
+/* The gateway is not jailed. It needs our environment and files to find secrets, proxies and name
+ * servers. */
+static int spawn_unjailed(const char *program, const int fds[2], struct child *child,
+                          struct error *err)
 {
     const pid_t parent = getpid();
     int pidfd = -1;
@@ -107,7 +109,8 @@ static int await_greeting(const struct broker_child *child, const char *name, en
     return greeting->failed ? fail(err, code, "%s", greeting->text) : 0;
 }
 
-/* Our own environment may hold a secret. A limit of 1 also stops dumps to a pipe. */
+/* Our own environment may hold a secret. A core limit of 1, unlike 0, also stops dumps to a
+ * pipe. */
 static int forbid_core_dumps(struct error *err)
 {
     struct rlimit limit = {0};
@@ -123,7 +126,7 @@ static int start_children(struct broker *broker, int cancel, struct error *err)
     struct greeting greeting;
 
     if (forbid_core_dumps(err) < 0 ||
-        start_child(&broker->gateway, GATEWAY_PROGRAM, spawn_free, broker->plan, err) < 0 ||
+        start_child(&broker->gateway, GATEWAY_PROGRAM, spawn_unjailed, broker->plan, err) < 0 ||
         trust_gather(broker->plan, err) < 0)
         return -1;
     json_object_object_del(broker->plan, "private");
@@ -153,10 +156,12 @@ struct broker *broker_start(json_object *plan, int cancel, struct error *err)
     return start_children(broker, cancel, err) < 0 ? NULL : TAKE(broker);
 }
 
-/* A child that has no room loses the lane, which the relay asks for again. */
+/* Opens a connection to the guest's relay, and hands it to the broker with a new channel to the
+ * gateway. If the broker's socket is full, the connection is dropped. The relay then asks for
+ * another. */
 static int add_connection(struct broker *broker, struct error *err)
 {
-    const struct connection_message notice = {broker->sandbox_end};
+    const struct connection_message message = {broker->sandbox_end};
     SCOPED_FD int connection = broker->hooks.open_connection(broker->hooks.context, err);
     int ends[2];
 
@@ -164,16 +169,17 @@ static int add_connection(struct broker *broker, struct error *err)
         return -1;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot make a channel for the broker");
-    SCOPED_MESSAGE_FDS struct message_fds near = {{ends[0]}, 1};
-    SCOPED_MESSAGE_FDS struct message_fds far = {{fd_take(&connection), ends[1]}, 2};
-    if (message_send(broker->gateway.control, &notice, sizeof(notice), &near, 0) < 0)
+    SCOPED_MESSAGE_FDS struct message_fds gateway_fds = {{ends[0]}, 1};
+    SCOPED_MESSAGE_FDS struct message_fds broker_fds = {{fd_take(&connection), ends[1]}, 2};
+    if (message_send(broker->gateway.control, &message, sizeof(message), &gateway_fds, 0) < 0)
         return fail(err, ERROR_HOST_ERROR, GATEWAY_PROGRAM " ended abnormally");
-    (void)!message_send(broker->proxy.control, &notice, sizeof(notice), &far, MSG_DONTWAIT);
+    (void)!message_send(broker->proxy.control, &message, sizeof(message), &broker_fds,
+                        MSG_DONTWAIT);
     return 0;
 }
 
-/* Returns 0 once the broker has gone. */
-static int take_event(struct broker *broker, struct error *err)
+/* Receives and records one event. Returns 1, or 0 once the broker has exited, or -1. */
+static int receive_event(struct broker *broker, struct error *err)
 {
     const uint64_t requests = (uint64_t)plan_number(broker->plan, "max_requests");
     struct broker_event event;
@@ -181,7 +187,7 @@ static int take_event(struct broker *broker, struct error *err)
     ssize_t size = message_receive(broker->proxy.control, &event, sizeof(event), NULL, 0);
 
     if (size < 0 && errno == ECONNRESET)
-        return 1; /* it left notices unread; its own events still follow */
+        return 1; /* it exited with messages unread; its own events still follow */
     if (size == 0)
         return 0;
     SCOPED_JSON json_object *details =
@@ -199,7 +205,7 @@ static int take_event(struct broker *broker, struct error *err)
     return 1;
 }
 
-static int keep_serving(struct broker *broker, struct error *err)
+static int serve_loop(struct broker *broker, struct error *err)
 {
     struct pollfd waits[] = {{broker->proxy.control, POLLIN, 0},
                              {broker->connection_requests, POLLIN, 0}};
@@ -214,7 +220,7 @@ static int keep_serving(struct broker *broker, struct error *err)
         if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0)
             return fail_errno(err, "cannot wait for the broker");
         if (waits[0].revents)
-            status = take_event(broker, err);
+            status = receive_event(broker, err);
         else if (read(broker->connection_requests, &byte, 1) != 1)
             waits[1].fd = -1;
         else if (add_connection(broker, err) < 0)
@@ -228,7 +234,7 @@ static void *serve(void *context)
     struct broker *broker = context;
     struct error err;
 
-    if (keep_serving(broker, &err) < 0)
+    if (serve_loop(broker, &err) < 0)
         broker->failure = err;
     child_kill(&broker->proxy.process);
     return NULL;

@@ -1,8 +1,7 @@
-/*
- * One task's egress, as the supervisor holds it. There are two children, which die with the thread
- * that starts them. The broker is jailed, and parses the guest's HTTP and TLS. The gateway is not:
- * it resolves, dials, reads secrets and signs, after checking each errand against the plan itself.
- */
+/* The supervisor's side of one sandbox's egress. There are two child processes, which die with the
+ * thread that starts them. The broker (proxy/) is jailed, and parses the guest's HTTP and TLS. The
+ * gateway is not jailed: it resolves names, dials, reads secrets and signs tokens for the broker.
+ * It checks each of the broker's requests against its own copy of the plan. */
 #pragma once
 
 #include <pthread.h>
@@ -11,10 +10,10 @@
 #include "vmm/base/child.h"
 #include "vmm/base/json.h"
 
-/* These are called on a thread of the broker's own. If one fails, egress ends. */
+/* These are called on the thread that broker_serve() starts. If one fails, egress ends. */
 struct broker_hooks {
-    int (*open_connection)(void *context,
-                           struct error *err); /* returns a socket to the guest's relay */
+    /* Returns a socket to the guest's relay. */
+    int (*open_connection)(void *context, struct error *err);
     int (*record)(void *context, const char *event, json_object *details, struct error *err);
     void *context;
 };
@@ -40,18 +39,20 @@ struct broker {
 
     /* To be read after broker_stop(). */
     json_object *denials;
-    struct error failure; /* has a code if egress ended before the task did */
+    struct error failure; /* has a code if egress ended before the sandbox did */
 };
 
-/* Takes the plan. Returns once the secrets have been read; `cancel` (or -1) ends that wait. */
+/* Takes ownership of `plan`. Returns once the gateway has read the secrets. The wait ends early if
+ * the descriptor `cancel` (-1 for none) becomes readable. */
 MUST_CHECK struct broker *broker_start(json_object *plan, int cancel, struct error *err);
 
-/* Opens a lane for each byte that arrives on `demand`, which is borrowed, and a few ahead.
- * `timeout` is how long the task may last from now, or NO_DEADLINE. */
+/* Starts a thread that opens a few spare connections to the guest's relay, then one more for each
+ * byte that arrives on `connection_requests` (borrowed). `timeout` is how long the sandbox may last
+ * from now, or NO_DEADLINE. */
 MUST_CHECK int broker_serve(struct broker *broker, const struct broker_hooks *hooks,
                             int connection_requests, int64_t timeout, struct error *err);
 
-/* Ends every connection, and waits until all that happened is on record. */
+/* Ends every connection, and waits until all events have been recorded. */
 void broker_stop(struct broker *broker);
 void broker_free(struct broker **broker);
 #define SCOPED_BROKER SCOPED(broker_free)

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Sums of such numbers cannot overflow. */
+/* Sums of numbers with this many digits cannot overflow. */
 #define DIGITS_MAX 18
 
 static bool take_word(const char **text, const char *word)
@@ -47,7 +47,7 @@ bool byte_range_widen(struct byte_range *range, const char *asked, char wider[BY
         return true;
     }
     *range = (struct byte_range){margin, first, .count = ends ? last - first + 1 : 0};
-    /* With no precision, a zero prints as nothing. */
+    /* With a precision of 0, a zero prints as nothing. */
     snprintf(wider, BYTE_RANGE_TEXT_SIZE, "bytes=%" PRIu64 "-%.0" PRIu64,
              first - MIN(first, margin), ends ? last + margin : 0);
     return true;
@@ -69,7 +69,8 @@ bool byte_range_narrow(const struct byte_range *range, const char *sent, struct 
     const uint64_t end = last + 1;
     const uint64_t first = range->from_end ? end - MIN(end, range->count) : range->first;
     const uint64_t wanted_end = range->count ? first + range->count : UINT64_MAX;
-    /* A server may send less than it was asked for, and then its own end needs the margin. */
+    /* A server may send less than was asked for. The margin is then cut from the end of what it
+     * sent. */
     const bool is_all = total == 0 || total == end;
     const uint64_t safe_end = MIN(wanted_end, is_all ? end : end - MIN(end, range->margin));
 

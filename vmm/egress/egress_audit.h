@@ -1,4 +1,4 @@
-/* Turns the broker's events, which are hostile, into audit records and the result's denials. */
+/* Turns the broker's events, which are untrusted, into audit records and the result's denials. */
 #pragma once
 
 #include "vmm/base/json.h"
@@ -7,7 +7,8 @@
 /* The result lists this many different denials. The audit log has them all. */
 #define EGRESS_AUDIT_DENIALS_MAX 100
 
-/* Returns the details of the event that it names in *name, or NULL if there is no such event. */
+/* Returns the audit record's details, and sets *name to its event name. Returns NULL if the event's
+ * type is unknown. */
 json_object *egress_audit_describe(json_object *plan, struct broker_event *event,
                                    const char **name);
 

@@ -10,7 +10,7 @@
 
 #define LOOPBACK "127.0.0.1"
 #define NAMES_NETWORK "127.77.0."
-/* With two listeners for each of a policy's forwarded ports, the relay has room for all. */
+/* This leaves the relay room for two listeners for each of a policy's forwarded ports. */
 #define NAMES_MAX 120
 
 struct listing {
@@ -41,8 +41,8 @@ static bool is_proxied(json_object *plan, const char *host)
     return false;
 }
 
-/* The guest's loopback is its own, unless a rule names the host's. */
-static void add_exceptions(json_object *variables, json_object *plan)
+/* Sets no_proxy so that loopback names mean the guest itself, except those that a rule names. */
+static void add_no_proxy(json_object *variables, json_object *plan)
 {
     static const char *const own[] = {"localhost", LOOPBACK, "::1", "0.0.0.0"};
     char list[64] = "";
@@ -68,7 +68,7 @@ json_object *guest_view_variables(json_object *plan)
     snprintf(url, sizeof(url), "http://" LOOPBACK ":%d", RELAY_PROXY_PORT);
     for (size_t i = 0; i < ARRAY_LEN(proxies); i++)
         add_variable(variables, proxies[i], url);
-    add_exceptions(variables, plan);
+    add_no_proxy(variables, plan);
     for (size_t i = 0; i < ARRAY_LEN(bundles); i++)
         add_variable(variables, bundles[i], RELAY_BUNDLE);
     add_variable(variables, "NODE_USE_ENV_PROXY", "1");
@@ -82,7 +82,7 @@ json_object *guest_view_variables(json_object *plan)
     return variables;
 }
 
-/* The first to ask for an address and port has it. */
+/* If two services want the same address and port, the first gets it. */
 static void add_port(struct listing *listing, const char *address, int64_t port, size_t service)
 {
     char key[64];

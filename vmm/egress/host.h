@@ -1,4 +1,4 @@
-/* Hosts in their one checked form, which is all that rules, resolvers and logs ever see. */
+/* Hosts in canonical form. Rules, resolvers and logs see only this form. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,15 +14,15 @@ struct endpoint {
     uint16_t port;
 };
 
-/* A name becomes lower case and loses one trailing dot. An address, in any spelling and with or
- * without brackets, becomes inet_ntop()'s. Anything else is refused. */
+/* Writes the canonical form. A name is lower-cased and loses one trailing dot. An address, in any
+ * notation and with or without brackets, is written as by inet_ntop(). Anything else is refused. */
 MUST_CHECK bool host_parse(const char *text, size_t size, char host[HOST_SIZE]);
-/* The same for a rule, where a name may follow "*.". */
+/* The same for a rule's host, which may be a name after "*.". */
 MUST_CHECK bool host_parse_pattern(const char *text, char pattern[HOST_SIZE]);
-/* Whether `pattern` is `host`, or a wildcard above it. `host` may be a pattern too. */
+/* Whether `pattern` is `host`, or a wildcard that matches it. `host` may be a pattern too. */
 bool host_covers(const char *pattern, const char *host);
 
-/* The same for ports, where 0 stands for HTTP's and HTTPS's. */
+/* The same for ports. A `wide` of 0 matches 80 and 443. */
 static inline bool port_covers(uint16_t wide, uint16_t port)
 {
     return wide == port || (wide == 0 && (port == HTTP_PORT || port == HTTPS_PORT));

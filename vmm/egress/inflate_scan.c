@@ -4,9 +4,9 @@
 
 #include "vmm/egress/scrub.h"
 
-/* Has zlib take either its own header or gzip's. */
+/* Added to the window bits, this makes zlib accept either a zlib or a gzip header. */
 #define EITHER_HEADER 32
-/* The most that one step takes in, and the most text that it makes. */
+/* The most input that one step reads, and the most text that it produces. */
 #define STEP_SIZE (64 * KIB)
 /* The most compressed bytes that may wait for release. */
 #define HELD_MAX MIB
@@ -68,8 +68,8 @@ static int take_input(struct inflate_scan *scan, const struct buffer *patterns, 
     return refuse_secrets(patterns, &scan->held, err);
 }
 
-/* Offers zlib half of what is left. So checkpoints lie closest together at the end of the input,
- * and little more than the last word of the text is held back. */
+/* Gives zlib half of the remaining input. Checkpoints are then closest together at the end of the
+ * input, so little more than the last word of the text is held back. */
 static int inflate_some(struct inflate_scan *scan, struct error *err)
 {
     z_stream *stream = &scan->stream;
@@ -111,9 +111,9 @@ static int check_text(struct inflate_scan *scan, const struct buffer *patterns, 
     if (refuse_secrets(patterns, &scan->text, err) < 0 ||
         (!scan->more_output && fifo_append(checkpoints, &point, sizeof(point), err) < 0))
         return -1;
-    const size_t settled = scrub_settled(patterns, &scan->text);
-    fifo_drop(&scan->text, settled);
-    scan->clean += settled;
+    const size_t releasable = scrub_settled(patterns, &scan->text);
+    fifo_drop(&scan->text, releasable);
+    scan->clean += releasable;
     for (; fifo_size(checkpoints) > 0; fifo_drop(checkpoints, sizeof(point))) {
         memcpy(&point, fifo_front(checkpoints), sizeof(point));
         if (point.text > scan->clean)
@@ -145,7 +145,7 @@ int inflate_scan_step(struct inflate_scan *scan, const struct buffer *patterns, 
     if ((!has_work(scan) && take_input(scan, patterns, in, err) < 0) ||
         inflate_some(scan, err) < 0 || check_text(scan, patterns, err) < 0)
         return -1;
-    /* Nothing of a piece is released until all of it has been searched. */
+    /* Release nothing from a piece of input until all of it has been searched. */
     if (has_work(scan))
         return 1;
     const size_t size =

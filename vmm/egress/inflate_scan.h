@@ -11,7 +11,8 @@
 #include "vmm/base/buffer.h"
 #include "vmm/base/fifo.h"
 
-/* All zeros is inactive. It must not move once begun. Offsets count from the body's start. */
+/* All zeros is inactive. The struct must not move after inflate_scan_begin(). Offsets count from
+ * the start of the body. */
 struct inflate_scan {
     z_stream stream;
     bool active;

@@ -1,10 +1,9 @@
-/*
- * What the supervisor, the broker and the gateway say to each other, over SOCK_SEQPACKET.
+/* Messages between the supervisor, the broker and the gateway, over SOCK_SEQPACKET.
  *
  * Each child finds its plan and its socket to the supervisor at the descriptors below, and first
- * sends a greeting. For each lane (a connection to the guest) the supervisor makes a channel, and
- * sends the gateway one end and the broker the other. Whatever the broker sends is hostile.
- */
+ * sends a greeting. For each connection to the guest, the supervisor makes a socket pair, called a
+ * channel. It sends one end to the gateway and the other to the broker. Everything that the broker
+ * sends is untrusted. */
 #pragma once
 
 #include "vmm/base/error.h"
@@ -24,12 +23,13 @@ enum {
 
 struct greeting {
     uint32_t failed;
-    char text[2048]; /* why; otherwise, from the broker, its CA's certificate */
+    char text[2048]; /* the error if `failed`; otherwise, from the broker, its CA certificate */
 };
 
-/* To the broker with the lane and the channel; to the gateway with the channel. */
+/* Sent to the broker with the guest connection and a channel, and to the gateway with the other end
+ * of that channel. */
 struct connection_message {
-    int64_t sandbox_end; /* on the calendar, or NO_DEADLINE */
+    int64_t sandbox_end; /* in wall-clock time, or NO_DEADLINE */
 };
 
 enum gateway_request_type {
@@ -52,7 +52,7 @@ enum gateway_status {
     GATEWAY_FAILED,  /* the same */
 };
 
-/* It is sent only as far as the end of `text`. */
+/* From the gateway. Only the bytes up to the NUL in `text` are sent. */
 struct gateway_answer {
     uint32_t status;
     char text[SECRET_SIZE_MAX + 1];

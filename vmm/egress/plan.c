@@ -26,7 +26,7 @@ int64_t plan_number(json_object *object, const char *key)
     return json_object_get_int64(json_get(object, key, json_type_int));
 }
 
-bool rule_reaches(json_object *rule, const struct endpoint *endpoint)
+bool rule_covers(json_object *rule, const struct endpoint *endpoint)
 {
     return host_covers(json_get_text(rule, "host"), endpoint->host) && endpoint->port != 0 &&
            port_covers((uint16_t)plan_number(rule, "port"), endpoint->port);
@@ -44,7 +44,7 @@ static bool is_method(const char *listed, const char *method)
 }
 
 /* Whether each of the lists has an entry that matches. */
-static bool all_admit(json_object *lists, bool (*matches)(const char *, const char *),
+static bool all_match(json_object *lists, bool (*matches)(const char *, const char *),
                       const char *text)
 {
     for (size_t i = 0; lists && i < json_object_array_length(lists); i++) {
@@ -69,13 +69,13 @@ ssize_t plan_match(json_object *plan, const struct endpoint *endpoint, const cha
     for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
         if (!host_covers(json_get_text(rule, "host"), endpoint->host))
             continue;
-        if (!rule_reaches(rule, endpoint))
+        if (!rule_covers(rule, endpoint))
             nearest = MAX(nearest, 1);
         else if (method &&
-                 !all_admit(json_get(rule, "methods", json_type_array), is_method, method))
+                 !all_match(json_get(rule, "methods", json_type_array), is_method, method))
             nearest = MAX(nearest, 2);
         else if (path &&
-                 !all_admit(json_get(rule, "paths", json_type_array), url_path_matches, path))
+                 !all_match(json_get(rule, "paths", json_type_array), url_path_matches, path))
             nearest = 3;
         else
             return (ssize_t)i;

@@ -3,22 +3,22 @@
 #include <ctype.h>
 #include <string.h>
 
-enum spelling {
-    SPELLING_PLAIN,
-    SPELLING_URL,
-    SPELLING_JSON,
-    SPELLING_JSON_SLASHES,
-    SPELLING_COUNT
+enum encoding {
+    ENCODING_PLAIN,
+    ENCODING_URL,
+    ENCODING_JSON,
+    ENCODING_JSON_SLASHES,
+    ENCODING_COUNT
 };
 
-static int spell(struct buffer *out, const char *secret, enum spelling spelling, struct error *err)
+static int encode(struct buffer *out, const char *secret, enum encoding encoding, struct error *err)
 {
     for (const unsigned char *at = (const unsigned char *)secret; *at; at++) {
         int status;
-        if (spelling == SPELLING_URL && !isalnum(*at) && !strchr("-._~", *at))
+        if (encoding == ENCODING_URL && !isalnum(*at) && !strchr("-._~", *at))
             status = buffer_printf(out, err, "%%%02X", *at);
-        else if (spelling >= SPELLING_JSON &&
-                 strchr(spelling == SPELLING_JSON ? "\"\\" : "\"\\/", *at))
+        else if (encoding >= ENCODING_JSON &&
+                 strchr(encoding == ENCODING_JSON ? "\"\\" : "\"\\/", *at))
             status = buffer_printf(out, err, "\\%c", *at);
         else
             status = buffer_append(out, at, 1, err);
@@ -32,18 +32,19 @@ int scrub_add(struct buffer *patterns, const char *secret, struct error *err)
 {
     const size_t length = strlen(secret);
 
-    for (enum spelling each = 0; length >= SCRUB_LENGTH_MIN && each < SPELLING_COUNT; each++) {
+    for (enum encoding each = 0; length >= SCRUB_LENGTH_MIN && each < ENCODING_COUNT; each++) {
         SCOPED_BUFFER struct buffer text = {0};
-        if (spell(&text, secret, each, err) < 0)
+        if (encode(&text, secret, each, err) < 0)
             return -1;
-        if ((each == SPELLING_PLAIN || text.size > length) &&
+        if ((each == ENCODING_PLAIN || text.size > length) &&
             buffer_append(patterns, text.data, text.size + 1, err) < 0)
             return -1;
     }
     return 0;
 }
 
-/* From the bytes that most secrets are made of, to those that none has. */
+/* Ranks a byte by how unlikely it is in a secret: 0 for letters, digits and token punctuation, up
+ * to 3 for control characters. */
 static int rarity(unsigned char byte)
 {
     if (iscntrl(byte))
@@ -53,15 +54,15 @@ static int rarity(unsigned char byte)
     return !isalnum(byte) && !strchr("-._~+/=%\\", byte);
 }
 
-size_t scrub_reach(const struct buffer *patterns)
+size_t scrub_margin(const struct buffer *patterns)
 {
-    size_t reach = 0;
+    size_t margin = 0;
 
     for (size_t next = 0, length; next < patterns->size; next += length + 1) {
         length = strlen(patterns->data + next);
-        reach = MAX(reach, length - 1);
+        margin = MAX(margin, length - 1);
     }
-    return reach;
+    return margin;
 }
 
 bool scrub_finds(const struct buffer *patterns, const struct fifo *text)
@@ -76,19 +77,19 @@ bool scrub_finds(const struct buffer *patterns, const struct fifo *text)
 
 size_t scrub_settled(const struct buffer *patterns, const struct fifo *text)
 {
-    const size_t reach = scrub_reach(patterns);
+    const size_t margin = scrub_margin(patterns);
     const size_t size = fifo_size(text);
-    size_t settled = size;
+    size_t releasable = size;
     int rarest = 0;
 
     for (size_t i = 0; i < patterns->size; i++) {
         if (patterns->data[i])
             rarest = MAX(rarest, rarity((unsigned char)patterns->data[i]));
     }
-    while (settled > 0 && size - settled < reach &&
-           rarity((unsigned char)fifo_front(text)[settled - 1]) <= rarest)
-        settled--;
-    return settled;
+    while (releasable > 0 && size - releasable < margin &&
+           rarity((unsigned char)fifo_front(text)[releasable - 1]) <= rarest)
+        releasable--;
+    return releasable;
 }
 
 void scrubber_free(struct scrubber *scrubber)
@@ -96,8 +97,9 @@ void scrubber_free(struct scrubber *scrubber)
     fifo_free(&scrubber->text);
 }
 
-/* `copy` has the first `size` bytes of `text`. Masks in it each match that starts there, including
- * those that overlap. Returns where the last one ends, which may be past `size`. */
+/* `copy` holds the first `size` bytes of `text`. Masks in `copy` each match that starts in those
+ * bytes, including overlapping ones. Returns where the last match ends, which may be past
+ * `size`. */
 static size_t mask_matches(const char *pattern, const struct fifo *text, char *copy, size_t size)
 {
     const char *data = fifo_front(text);

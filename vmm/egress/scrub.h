@@ -13,25 +13,27 @@
  * escaped in a URL and in JSON. */
 MUST_CHECK int scrub_add(struct buffer *patterns, const char *secret, struct error *err);
 
-/* How far a pattern can extend beyond one of its bytes. */
-size_t scrub_reach(const struct buffer *patterns);
+/* The length of the longest pattern, minus 1: how far a match can extend beyond any of its
+ * bytes. */
+size_t scrub_margin(const struct buffer *patterns);
 
 /* Whether `text` holds any of the patterns. */
 bool scrub_finds(const struct buffer *patterns, const struct fifo *text);
 
-/* How much of `text` is settled, in that no pattern can start there and end in bytes that are yet
- * to come. The rest is its last word. That word is held whether or not a secret starts with it,
- * since a guest that saw the difference could guess a secret byte by byte. */
+/* How many leading bytes of `text` can be released, because no match can start in them and end in
+ * input that is yet to come. The rest is the last word of the text. That word is held back whether
+ * or not a secret starts with it. Otherwise a guest could see the difference, and guess a secret
+ * byte by byte. */
 size_t scrub_settled(const struct buffer *patterns, const struct fifo *text);
 
 /* One stream that is being masked. All zeros is its start. */
 struct scrubber {
     struct fifo text; /* callers append to this; it stays unmasked, so that overlaps are found */
-    size_t covered;   /* how many of its first bytes end a match that began in released text */
+    size_t covered;   /* how many of its first bytes belong to a match that began earlier */
 };
 void scrubber_free(struct scrubber *scrubber);
 
 /* Moves the first `size` bytes of the text to `out`, and masks each that is part of any match.
- * `size` is at most what is settled, unless no secret can continue past the text's end. */
+ * `size` must not exceed scrub_settled(), unless no secret can continue past the text's end. */
 MUST_CHECK int scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
                              struct fifo *out, struct error *err);

@@ -9,7 +9,7 @@
 #define PEM_BEGIN "-----BEGIN CERTIFICATE-----"
 #define PEM_END "-----END CERTIFICATE-----"
 
-/* Takes the certificates alone: such a file may hold a private key too. */
+/* Copies only the certificates, since such a file may hold a private key too. */
 static int append_certificates(struct buffer *out, const char *path, struct error *err)
 {
     SCOPED_BUFFER struct buffer file = {0};
@@ -30,7 +30,7 @@ static int append_certificates(struct buffer *out, const char *path, struct erro
                : fail(err, ERROR_BAD_CERTIFICATE, "%s holds no PEM certificate", path);
 }
 
-static int append_usual_roots(struct buffer *out, json_object *plan, struct error *err)
+static int append_default_roots(struct buffer *out, json_object *plan, struct error *err)
 {
     static const char *const bundles[] = {"/etc/ssl/certs/ca-certificates.crt",
                                           "/etc/pki/tls/certs/ca-bundle.crt",
@@ -68,7 +68,7 @@ int trust_gather(json_object *plan, struct error *err)
 
         if (json_get_text(trust, key))
             continue;
-        if ((*key ? append_certificates(&text, key, err) : append_usual_roots(&text, plan, err)) <
+        if ((*key ? append_certificates(&text, key, err) : append_default_roots(&text, plan, err)) <
             0)
             return -1;
         json_set_text(trust, key, text.data ? text.data : "");

@@ -4,7 +4,7 @@
 #include "vmm/base/buffer.h"
 #include "vmm/base/json.h"
 
-/* Reads the files that a plan's rules need into its "trust". */
+/* Reads the CA files that the plan's rules need, and stores them in the plan's "trust". */
 MUST_CHECK int trust_gather(json_object *plan, struct error *err);
 
 /* Appends the roots of the upstreams to which the guest speaks TLS itself. */

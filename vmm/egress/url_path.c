@@ -95,7 +95,7 @@ bool url_path_matches(const char *pattern, const char *path)
         return false;
     path += star - pattern;
     size_t left = strlen(path);
-    /* The earliest place for each piece between stars is always good enough. */
+    /* Matching each piece between stars as early as possible never needs backtracking. */
     for (pattern = star + 1; (star = strchr(pattern, '*')); pattern = star + 1) {
         const size_t length = (size_t)(star - pattern);
         const char *found = memmem(path, left, pattern, length);

@@ -19,7 +19,7 @@ static pthread_cond_t freed = PTHREAD_COND_INITIALIZER;
 int worker_prepare(struct error *err)
 {
     signal(SIGPIPE, SIG_IGN);
-    /* An arena for each thread would reserve more address space than the jail has. */
+    /* A malloc arena for each thread would reserve more address space than the jail allows. */
     mallopt(M_ARENA_MAX, 2);
     return prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) < 0 ? fail_errno(err, "cannot stop core dumps") : 0;
 }
@@ -72,7 +72,7 @@ void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_SIZE);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    while (message_receive(EGRESS_CONTROL_FD, &connection->notice, sizeof(connection->notice),
+    while (message_receive(EGRESS_CONTROL_FD, &connection->message, sizeof(connection->message),
                            &connection->fds, 0) > 0) {
         if (connection->fds.count != fd_count || !start_thread(&next, &attributes))
             message_fds_close(&connection->fds);

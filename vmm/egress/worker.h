@@ -1,5 +1,5 @@
-/* What the broker and the gateway both do: greet the supervisor, then serve each lane on a thread.
- */
+/* Shared by the broker and the gateway: greet the supervisor, then serve each connection on its own
+ * thread. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,11 +14,11 @@ void worker_greet(bool failed, const char *text);
 
 struct worker_connection {
     struct message_fds fds;
-    struct connection_message notice;
+    struct connection_message message;
 };
 
-/* Returns when the supervisor has no more to say. Each lane's `fd_count` descriptors are closed
- * when `serve` returns. */
+/* Serves connections until the supervisor closes its side of the socket. Each connection comes with
+ * `fd_count` descriptors, which are closed when `serve` returns. */
 void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd_count);
-/* Shuts down the descriptors of the lanes that are still served, and waits for their threads. */
+/* Shuts down the sockets of the connections still being served, and waits for their threads. */
 void worker_finish(void);

@@ -25,8 +25,8 @@ struct launch {
     int output;
 };
 
-/* Its stderr is discarded like ours, since a command's diagnostics may quote the secret. */
-static _Noreturn void become_command(const struct launch *launch, pid_t parent)
+/* The command's stderr is /dev/null, like ours, since its diagnostics may quote the secret. */
+static _Noreturn void exec_command(const struct launch *launch, pid_t parent)
 {
     signal(SIGPIPE, SIG_DFL);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && setpgid(0, 0) == 0 &&
@@ -44,7 +44,7 @@ static int run(const struct launch *launch, struct error *err)
     if (child.pid < 0)
         return fail_errno(err, "cannot start %s", launch->argv[0]);
     if (child.pid == 0)
-        become_command(launch, parent);
+        exec_command(launch, parent);
     child.pidfd = (int)syscall(SYS_pidfd_open, child.pid, 0);
     const int status = child.pidfd < 0 ? -1 : child_wait(&child, clock_now() + COMMAND_TIME_LIMIT);
     if (status < 0) {
@@ -64,21 +64,22 @@ int command_mint(json_object *source, const char *name, json_object *settings, s
     SCOPED_FREE const char **words =
         json_text_list(json_get(source, "from_command", json_type_array), 0);
     /* A copy, since formatting writes to an object that other threads read. */
-    SCOPED_JSON json_object *question = json_copy(json_get(settings, "context", json_type_object));
+    SCOPED_JSON json_object *request = json_copy(json_get(settings, "context", json_type_object));
     SCOPED_FD int input = memfd_create("question", MFD_CLOEXEC);
     int ends[2];
     size_t size;
 
     if (!words)
         return fail_memory(err);
-    json_set_text(question, "secret", name);
-    const char *asked = json_format(question, false, &size);
-    if (input < 0 || fd_write_at(input, asked, size, 0) < 0 || pipe2(ends, O_CLOEXEC) < 0)
+    json_set_text(request, "secret", name);
+    const char *request_text = json_format(request, false, &size);
+    if (input < 0 || fd_write_at(input, request_text, size, 0) < 0 || pipe2(ends, O_CLOEXEC) < 0)
         return fail_errno(err, "cannot start %s", words[0]);
     SCOPED_FD int reader = ends[0];
     SCOPED_FD int writer = ends[1];
-    /* The pipe holds any secret whole, so it is read afterwards: a child that the command leaves
-     * running then holds nothing up. With more, the command's write fails. */
+    /* Any valid secret fits in the pipe, so the pipe is read after the command exits. A child that
+     * the command leaves running then cannot block the read. If the command writes more than fits,
+     * its write fails. */
     if (fcntl(reader, F_SETFL, O_NONBLOCK) < 0 || fcntl(writer, F_SETFL, O_NONBLOCK) < 0)
         return fail_errno(err, "cannot start %s", words[0]);
     if (run(&(struct launch){words, json_get_text(source, "folder"), input, writer}, err) < 0)

@@ -12,17 +12,18 @@
 #include "vmm/egress/gateway/gateway.h"
 
 #define DIAL_TIME_LIMIT (30 * SECOND)
-/* An address that is silent for this long gives way to the next, if there is one. */
+/* After this long without an answer, try the next address, if there is one. */
 #define ATTEMPT_TIME_LIMIT (3 * SECOND)
 
-static int connect_to(const struct addrinfo *place, int64_t deadline)
+static int connect_to(const struct addrinfo *candidate, int64_t deadline)
 {
-    SCOPED_FD int fd = socket(place->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    SCOPED_FD int fd = socket(candidate->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     socklen_t size = sizeof(int);
     const int on = 1;
     int failure = 0;
 
-    if (fd < 0 || (connect(fd, place->ai_addr, place->ai_addrlen) < 0 && errno != EINPROGRESS) ||
+    if (fd < 0 ||
+        (connect(fd, candidate->ai_addr, candidate->ai_addrlen) < 0 && errno != EINPROGRESS) ||
         fd_wait(fd, POLLOUT, deadline) < 0 ||
         getsockopt(fd, SOL_SOCKET, SO_ERROR, &failure, &size) < 0)
         return -1;
@@ -31,32 +32,34 @@ static int connect_to(const struct addrinfo *place, int64_t deadline)
     return failure ? -1 : fd_take(&fd);
 }
 
-static int dial(const struct endpoint *endpoint, bool checked, const struct ifaddrs *interfaces,
+static int dial(const struct endpoint *endpoint, bool public_only, const struct ifaddrs *interfaces,
                 char address[ADDRESS_TEXT_SIZE], struct error *err)
 {
     const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    struct addrinfo *places;
+    struct addrinfo *candidates;
     char port[8];
     int fd = -1;
 
     snprintf(port, sizeof(port), "%u", endpoint->port);
-    const int status = getaddrinfo(endpoint->host, port, &hints, &places);
+    const int status = getaddrinfo(endpoint->host, port, &hints, &candidates);
     if (status != 0)
         return fail(err, ERROR_HOST_ERROR, "cannot resolve the name: %s", gai_strerror(status));
 
     const int64_t deadline = clock_now() + DIAL_TIME_LIMIT;
     error_set(err, ERROR_DENIED, REASON_PRIVATE);
-    for (const struct addrinfo *place = places; place && fd < 0; place = place->ai_next) {
-        const int64_t turn = place->ai_next ? clock_now() + ATTEMPT_TIME_LIMIT : deadline;
-        if (checked && !address_is_elsewhere(place->ai_addr, interfaces))
+    for (const struct addrinfo *candidate = candidates; candidate && fd < 0;
+         candidate = candidate->ai_next) {
+        const int64_t attempt_deadline =
+            candidate->ai_next ? clock_now() + ATTEMPT_TIME_LIMIT : deadline;
+        if (public_only && !address_is_elsewhere(candidate->ai_addr, interfaces))
             continue;
-        getnameinfo(place->ai_addr, place->ai_addrlen, address, ADDRESS_TEXT_SIZE, NULL, 0,
+        getnameinfo(candidate->ai_addr, candidate->ai_addrlen, address, ADDRESS_TEXT_SIZE, NULL, 0,
                     NI_NUMERICHOST);
-        fd = connect_to(place, MIN(turn, deadline));
+        fd = connect_to(candidate, MIN(attempt_deadline, deadline));
         if (fd < 0)
             error_set_errno(err, "cannot connect");
     }
-    freeaddrinfo(places);
+    freeaddrinfo(candidates);
     return fd;
 }
 

@@ -1,4 +1,4 @@
-/* The gateway: the supervisor's dynamically linked half, for all that the broker may not do. */
+/* The gateway: an unjailed, dynamically linked helper that does what the jailed broker may not. */
 #pragma once
 
 #include "vmm/base/buffer.h"
@@ -7,10 +7,11 @@
 
 /* dial.c. These return a non-blocking socket, and write its peer's address to `address`. */
 #define ADDRESS_TEXT_SIZE 48
-/* Resolves once, and dials what it has checked. Fails with ERROR_DENIED if no address is public. */
+/* Resolves the host once, and dials only the addresses that it has checked. Fails with ERROR_DENIED
+ * if no address is public. */
 MUST_CHECK int dial_public(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE],
                            struct error *err);
-/* For an endpoint that the operator named. */
+/* Dials without checking the address. Only for an endpoint that the operator named. */
 MUST_CHECK int dial_trusted(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE],
                             struct error *err);
 
@@ -22,20 +23,20 @@ struct parent_proxy {
 MUST_CHECK int parent_configure(json_object *settings, struct error *err);
 /* NULL if `host` is dialled directly. */
 const struct parent_proxy *parent_for(const char *host, bool plain_http);
-/* Has the proxy at the other end of `socket` join it to `endpoint`. */
+/* Asks the proxy at the other end of `socket` for a CONNECT tunnel to `endpoint`. */
 MUST_CHECK int parent_tunnel(const struct parent_proxy *proxy, int socket,
                              const struct endpoint *endpoint, struct error *err);
 
-/* secrets.c. No error holds a secret, or anything that its command wrote. */
+/* secrets.c. Error messages never hold a secret, or anything that a secret's command wrote. */
 #define SECRET_SOURCE_MAX (4 * SECRET_SIZE_MAX) /* before it is decoded and trimmed */
 MUST_CHECK int secrets_load(json_object *settings, struct error *err);
 MUST_CHECK int secrets_get(const char *name, int64_t sandbox_end, char value[SECRET_SIZE_MAX + 1],
                            struct error *err);
 
-/* command.c: appends what a secret's command writes. */
+/* command.c: runs a secret's command, and appends its output to `out`. */
 MUST_CHECK int command_mint(json_object *source, const char *name, json_object *settings,
                             struct buffer *out, struct error *err);
 
-/* identity.c: appends a token that is valid until `expiry`, on the calendar. */
+/* identity.c: appends a token that is valid until `expiry`, in wall-clock time. */
 MUST_CHECK int identity_sign(json_object *settings, const char *audience, int64_t expiry,
                              struct buffer *token, struct error *err);

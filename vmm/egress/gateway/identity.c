@@ -5,8 +5,8 @@
 #include "vmm/egress/gateway/gateway.h"
 #include "vmm/egress/gateway/identity_keys.h"
 
-/* A caller of the server has an API key. Any other is a user of this host. */
-static void name_caller(json_object *claims, json_object *caller)
+/* A caller of the server is identified by its API key, and any other by its user on this host. */
+static void add_caller_claims(json_object *claims, json_object *caller)
 {
     static const char *const names[] = {"key", "key_id", "user"};
 
@@ -41,7 +41,7 @@ static int append_claims(struct buffer *token, json_object *settings, const char
     json_set_text(claims, "task", task ? task : json_get_text(context, "id"));
     for (size_t i = 0; i < ARRAY_LEN(copied); i++)
         json_set_text(claims, copied[i], json_get_text(context, copied[i]));
-    name_caller(claims, json_get(context, "caller", json_type_object));
+    add_caller_claims(claims, json_get(context, "caller", json_type_object));
     const char *text = json_format(claims, false, &size);
     return base64url_append(token, text, size, err);
 }

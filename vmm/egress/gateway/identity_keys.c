@@ -26,7 +26,7 @@
 #define OVERLAP_SECONDS 3600
 #define OLD_KEYS_MAX 64
 
-/* The folder, locked. */
+/* The identity/ folder, locked while this is open. */
 struct key_store {
     int folder;
     int lock;
@@ -116,8 +116,8 @@ static int describe_public_half(struct identity_key *key, struct error *err)
                       modulus.data) < 0)
         return -1;
     /* The id is the key's thumbprint (RFC 7638). */
-    const struct sha256_digest print = sha256_of(canonical.data, canonical.size);
-    if (base64url_append(&id, print.bytes, sizeof(print.bytes), err) < 0)
+    const struct sha256_digest thumbprint = sha256_of(canonical.data, canonical.size);
+    if (base64url_append(&id, thumbprint.bytes, sizeof(thumbprint.bytes), err) < 0)
         return -1;
     key->public = json_new_object();
     json_set_text(key->public, "alg", "RS256");
@@ -181,8 +181,9 @@ static void keep_old_key(struct key_store *store, json_object *key, int64_t unti
     json_append(store->old, entry);
 }
 
-/* Reads key.pem, and brings public.json up to date with it. A key is found to have been replaced by
- * comparing the two, so the key set also overlaps when someone replaces or removes key.pem. */
+/* Reads key.pem, and brings public.json up to date with it. Comparing the two files shows whether
+ * the key was replaced. So the old key also stays published when someone replaces or removes
+ * key.pem by hand. */
 static int store_refresh(struct key_store *store, bool drop_old, struct error *err)
 {
     SCOPED_JSON json_object *before = read_public_file(store->folder, err);
@@ -250,7 +251,7 @@ static int apply_changes(struct key_store *store, struct key_changes changes, st
     return store_refresh(store, changes.drop_old, err);
 }
 
-/* A verifier may refuse a set that has one id twice. */
+/* Adds `key` unless it is there already: a verifier may refuse a set that has one id twice. */
 static void publish(json_object *keys, json_object *key)
 {
     for (size_t i = 0; i < json_length(keys); i++) {

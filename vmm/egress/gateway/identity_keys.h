@@ -5,7 +5,7 @@
  *   next.pem     is published ahead of a rotation, and signs nothing yet
  *   public.json  the public halves of key.pem and of the keys that it has recently replaced
  *
- * Every call locks the folder and reads it afresh, so running tasks follow a rotation at once.
+ * Every call locks the folder and reads it afresh, so running sandboxes see a rotation at once.
  */
 #pragma once
 
@@ -33,5 +33,5 @@ struct key_changes {
     bool drop_old; /* replaced keys are no longer published */
 };
 
-/* Makes the changes, and returns the JSON Web Key Set. The key that signs is first in it. */
+/* Makes the changes, and returns the JSON Web Key Set, with the signing key first. */
 MUST_CHECK json_object *identity_key_set(struct key_changes changes, struct error *err);

@@ -1,5 +1,6 @@
-/* mayfly-gateway serve: runs the broker's errands.
- * mayfly-gateway jwks [rotate] [prepare] [drop-old]: does the work of `mayfly jwks`. */
+/* mayfly-gateway serve: serves the broker's requests for connections and secrets.
+ *
+ * mayfly-gateway jwks [rotate] [prepare] [drop-old]: implements `mayfly jwks`. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -15,31 +16,31 @@
 
 static json_object *plan;
 
-/* The rule that the errand names, if it allows the errand's endpoint. */
-static json_object *check_gateway_request(const struct gateway_request *gateway_request)
+/* Returns the rule that the request names, or NULL unless that rule allows its endpoint. */
+static json_object *check_request(const struct gateway_request *request)
 {
-    const char *host = gateway_request->endpoint.host;
-    json_object *rule = plan_rule(plan, gateway_request->rule);
+    const char *host = request->endpoint.host;
+    json_object *rule = plan_rule(plan, request->rule);
     char checked[HOST_SIZE];
 
     return rule && host_parse(host, strnlen(host, HOST_SIZE), checked) && !strcmp(host, checked) &&
-                   rule_reaches(rule, &gateway_request->endpoint)
+                   rule_covers(rule, &request->endpoint)
                ? rule
                : NULL;
 }
 
-static int dial(json_object *rule, const struct gateway_request *gateway_request,
+static int dial(json_object *rule, const struct gateway_request *request,
                 struct gateway_answer *answer, struct error *err)
 {
-    const struct endpoint *endpoint = &gateway_request->endpoint;
+    const struct endpoint *endpoint = &request->endpoint;
     const char *pinned = json_get_text(rule, "address");
-    const bool plain_http = gateway_request->type == GATEWAY_DIAL_HTTP;
+    const bool plain_http = request->type == GATEWAY_DIAL_HTTP;
     const struct parent_proxy *proxy = parent_for(endpoint->host, plain_http);
 
     if (pinned) {
-        struct endpoint place = {.port = endpoint->port};
-        snprintf(place.host, sizeof(place.host), "%s", pinned);
-        return dial_trusted(&place, answer->text, err);
+        struct endpoint pinned_endpoint = {.port = endpoint->port};
+        snprintf(pinned_endpoint.host, sizeof(pinned_endpoint.host), "%s", pinned);
+        return dial_trusted(&pinned_endpoint, answer->text, err);
     }
     if (address_is_plainly_private(endpoint->host))
         return fail(err, ERROR_DENIED, REASON_PRIVATE);
@@ -57,23 +58,22 @@ static int dial(json_object *rule, const struct gateway_request *gateway_request
     return fd_take(&socket);
 }
 
-static int run_gateway_request(const struct gateway_request *gateway_request, int64_t sandbox_end,
-                               struct gateway_answer *answer, struct message_fds *fds,
-                               struct error *err)
+static int handle_request(const struct gateway_request *request, int64_t sandbox_end,
+                          struct gateway_answer *answer, struct message_fds *fds, struct error *err)
 {
-    json_object *rule = check_gateway_request(gateway_request);
+    json_object *rule = check_request(request);
     const char *secret = json_get_text(rule, "secret");
 
-    if (secret && gateway_request->type == GATEWAY_SECRET) {
-        /* The cause may name the host's files and commands, and the guest sees this. */
+    if (secret && request->type == GATEWAY_SECRET) {
+        /* The guest sees this message, so leave out the cause: it may name host files and
+         * commands. */
         if (secrets_get(secret, sandbox_end, answer->text, err) < 0)
             return fail(err, ERROR_HOST_ERROR, "the secret '%.100s' could not be renewed", secret);
         return 0;
     }
-    if (!rule ||
-        (gateway_request->type != GATEWAY_DIAL && gateway_request->type != GATEWAY_DIAL_HTTP))
+    if (!rule || (request->type != GATEWAY_DIAL && request->type != GATEWAY_DIAL_HTTP))
         return fail(err, ERROR_DENIED, "no rule allows this host");
-    fds->fds[0] = dial(rule, gateway_request, answer, err);
+    fds->fds[0] = dial(rule, request, answer, err);
     fds->count = fds->fds[0] >= 0;
     return fds->count ? 0 : -1;
 }
@@ -81,16 +81,14 @@ static int run_gateway_request(const struct gateway_request *gateway_request, in
 static void serve_channel(struct worker_connection *connection)
 {
     const int channel = connection->fds.fds[0];
-    struct gateway_request gateway_request;
+    struct gateway_request request;
 
-    while (message_receive(channel, &gateway_request, sizeof(gateway_request), NULL, 0) ==
-           sizeof(gateway_request)) {
+    while (message_receive(channel, &request, sizeof(request), NULL, 0) == sizeof(request)) {
         SCOPED_MESSAGE_FDS struct message_fds fds = {0};
         struct gateway_answer answer = {.status = GATEWAY_DONE};
         struct error err;
 
-        if (run_gateway_request(&gateway_request, connection->notice.sandbox_end, &answer, &fds,
-                                &err) < 0) {
+        if (handle_request(&request, connection->message.sandbox_end, &answer, &fds, &err) < 0) {
             answer.status = err.code != ERROR_DENIED ? GATEWAY_FAILED : GATEWAY_DENIED;
             snprintf(answer.text, sizeof(answer.text), "%s", err.message);
         }
@@ -120,7 +118,8 @@ static int prepare(struct error *err)
     if (worker_prepare(err) < 0 || !(plan = plan_read(EGRESS_PLAN_FD, err)))
         return -1;
     json_object *settings = json_get(plan, "private", json_type_object);
-    /* Whatever a secret's command leaves running may serve its next run, and ends with the task. */
+    /* A secret's command may leave processes running for its next run to use. The reaper ends them
+     * with the sandbox. */
     if (runs_commands(settings) && reaper_enter(getppid()) < 0)
         return fail_errno(err, "cannot start a reaper for the secrets' commands");
     return parent_configure(settings, err) < 0 ? -1 : secrets_load(settings, err);

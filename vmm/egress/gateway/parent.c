@@ -1,4 +1,4 @@
-/* The upstream proxy: the policy's, or the one in the usual variables. */
+/* The upstream proxy, from the policy or else from the usual environment variables. */
 #include <ctype.h>
 #include <poll.h>
 #include <string.h>
@@ -14,7 +14,7 @@
 #define ANSWER_SIZE_MAX 16384
 
 static struct parent_proxy proxies[2]; /* for TLS and TCP, and for plain HTTP */
-static const char *exceptions;
+static const char *no_proxy;
 
 static const char *setting(json_object *settings, const char *key, const char *lower,
                            const char *upper)
@@ -71,24 +71,24 @@ static int read_url(struct parent_proxy *proxy, const char *pasted, struct error
 
 int parent_configure(json_object *settings, struct error *err)
 {
-    exceptions = setting(settings, "no_proxy", "no_proxy", "NO_PROXY");
+    no_proxy = setting(settings, "no_proxy", "no_proxy", "NO_PROXY");
     if (read_url(&proxies[0], setting(settings, "proxy", "https_proxy", "HTTPS_PROXY"), err) < 0)
         return -1;
     return read_url(&proxies[1], setting(settings, "proxy", "http_proxy", "HTTP_PROXY"), err);
 }
 
-/* An entry stands for itself and all below it, with or without a leading "." or "*.". */
-static bool is_excepted(const char *host)
+/* A no_proxy entry matches a name and its subdomains, with or without a leading "." or "*.". */
+static bool bypasses_proxy(const char *host)
 {
-    for (const char *entry = exceptions; *(entry += strspn(entry, ", "));) {
+    for (const char *entry = no_proxy; *(entry += strspn(entry, ", "));) {
         const size_t length = strcspn(entry, ", ");
         const size_t mark = strspn(entry, "*.");
-        char below[2 + HOST_SIZE] = "*.";
+        char wildcard[2 + HOST_SIZE] = "*.";
 
         if (length == 1 && *entry == '*')
             return true;
-        if (host_parse(entry + mark, length - mark, below + 2) &&
-            (!strcmp(below + 2, host) || host_covers(below, host)))
+        if (host_parse(entry + mark, length - mark, wildcard + 2) &&
+            (!strcmp(wildcard + 2, host) || host_covers(wildcard, host)))
             return true;
         entry += length;
     }
@@ -99,7 +99,7 @@ const struct parent_proxy *parent_for(const char *host, bool plain_http)
 {
     const struct parent_proxy *proxy = &proxies[plain_http];
 
-    return proxy->endpoint.port && !is_excepted(host) ? proxy : NULL;
+    return proxy->endpoint.port && !bypasses_proxy(host) ? proxy : NULL;
 }
 
 int parent_tunnel(const struct parent_proxy *proxy, int socket, const struct endpoint *endpoint,
@@ -119,7 +119,7 @@ int parent_tunnel(const struct parent_proxy *proxy, int socket, const struct end
         return -1;
     if (fd_write_all(socket, request.data, request.size) < 0)
         return fail_errno(err, "cannot ask for a tunnel");
-    /* A byte at a time, since what follows the answer is the broker's. */
+    /* Read a byte at a time, since what follows the proxy's answer is for the broker. */
     for (size_t size = 0; size < 4 || strcmp(answer + size - 4, "\r\n\r\n") != 0; size++) {
         if (size == ANSWER_SIZE_MAX || fd_wait(socket, POLLIN, deadline) < 0 ||
             read(socket, answer + size, 1) != 1)

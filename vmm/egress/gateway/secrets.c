@@ -9,28 +9,28 @@
 #include "vmm/egress/gateway/identity_keys.h"
 #include "vmm/egress/scrub.h"
 
-/* Tokens cannot be revoked, so this is how long one can outlive a task that ends early. A token is
- * replaced at half this age, so each request's has at least 15 s left. */
+/* Identity tokens cannot be revoked, so this is how long one can outlive a sandbox that ends early.
+ * A token is replaced at half this age, so each request gets one with at least 15 s left. */
 #define TOKEN_LIFE (30 * SECOND)
 
-struct held {
+struct secret {
     const char *name;
     json_object *source;
     pthread_mutex_t lock;
     char value[SECRET_SIZE_MAX + 1];
-    int64_t expiry; /* on the calendar, which runs on while the host sleeps */
-    struct held *next;
+    int64_t expiry; /* in wall-clock time, which advances while the host is suspended */
+    struct secret *next;
 };
 
-static struct held *all;
+static struct secret *secrets;
 static json_object *context;
 
-static int read_source(const struct held *held, int64_t sandbox_end, struct buffer *out,
+static int read_source(const struct secret *secret, int64_t sandbox_end, struct buffer *out,
                        struct error *err)
 {
-    const char *variable = json_get_text(held->source, "from_env");
-    const char *file = json_get_text(held->source, "from_file");
-    const char *audience = json_get_text(held->source, "from_identity");
+    const char *variable = json_get_text(secret->source, "from_env");
+    const char *file = json_get_text(secret->source, "from_file");
+    const char *audience = json_get_text(secret->source, "from_identity");
 
     if (variable) {
         const char *value = getenv(variable);
@@ -43,10 +43,10 @@ static int read_source(const struct held *held, int64_t sandbox_end, struct buff
         const int64_t latest = calendar_now() + TOKEN_LIFE;
         return identity_sign(context, audience, MIN(sandbox_end, latest), out, err);
     }
-    return command_mint(held->source, held->name, context, out, err);
+    return command_mint(secret->source, secret->name, context, out, err);
 }
 
-static int keep(struct held *held, struct buffer *text, struct error *err)
+static int store_value(struct secret *secret, struct buffer *text, struct error *err)
 {
     const size_t size = pasted_clean(text->data, text->size);
 
@@ -62,23 +62,23 @@ static int keep(struct held *held, struct buffer *text, struct error *err)
         if (iscntrl((unsigned char)text->data[i]))
             return fail(err, ERROR_HOST_ERROR, "it is not one line of text, as a header needs");
     }
-    *(char *)mempcpy(held->value, text->data, size) = '\0';
+    *(char *)mempcpy(secret->value, text->data, size) = '\0';
     return 0;
 }
 
-static int renew(struct held *held, int64_t sandbox_end, struct error *err)
+static int renew(struct secret *secret, int64_t sandbox_end, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
-    const int64_t ttl = json_get_text(held->source, "from_identity")
+    const int64_t ttl = json_get_text(secret->source, "from_identity")
                             ? TOKEN_LIFE / 2
-                            : plan_number(held->source, "ttl");
+                            : plan_number(secret->source, "ttl");
     const int64_t now = calendar_now();
 
-    if (now < held->expiry)
+    if (now < secret->expiry)
         return 0;
-    if (read_source(held, sandbox_end, &text, err) < 0 || keep(held, &text, err) < 0)
-        return fail_within(err, "cannot read the secret '%s'", held->name);
-    held->expiry = ttl ? now + ttl : NO_DEADLINE;
+    if (read_source(secret, sandbox_end, &text, err) < 0 || store_value(secret, &text, err) < 0)
+        return fail_within(err, "cannot read the secret '%s'", secret->name);
+    secret->expiry = ttl ? now + ttl : NO_DEADLINE;
     return 0;
 }
 
@@ -93,14 +93,14 @@ int secrets_load(json_object *settings, struct error *err)
 {
     context = settings;
     json_object_object_foreach (json_get(settings, "sources", json_type_object), name, source) {
-        struct held *held = malloc(sizeof(*held));
-        if (!held)
+        struct secret *secret = malloc(sizeof(*secret));
+        if (!secret)
             return fail_memory(err);
-        *held = (struct held){name, source, PTHREAD_MUTEX_INITIALIZER, .next = all};
-        all = held;
-        /* A token waits for its first use, when the task's end is known. */
+        *secret = (struct secret){name, source, PTHREAD_MUTEX_INITIALIZER, .next = secrets};
+        secrets = secret;
+        /* A token is not signed until its first use, when the sandbox's end time is known. */
         if ((json_get_text(source, "from_identity") ? check_identity_key(err)
-                                                    : renew(held, 0, err)) < 0)
+                                                    : renew(secret, 0, err)) < 0)
             return -1;
     }
     return 0;
@@ -109,16 +109,16 @@ int secrets_load(json_object *settings, struct error *err)
 int secrets_get(const char *name, int64_t sandbox_end, char value[SECRET_SIZE_MAX + 1],
                 struct error *err)
 {
-    struct held *held = all;
+    struct secret *secret = secrets;
 
-    while (held && strcmp(held->name, name) != 0)
-        held = held->next;
-    if (!held)
+    while (secret && strcmp(secret->name, name) != 0)
+        secret = secret->next;
+    if (!secret)
         return fail(err, ERROR_INTERNAL, "the plan lacks the secret '%s'", name);
-    pthread_mutex_lock(&held->lock);
-    const int status = renew(held, sandbox_end, err);
+    pthread_mutex_lock(&secret->lock);
+    const int status = renew(secret, sandbox_end, err);
     if (status == 0)
-        memcpy(value, held->value, strlen(held->value) + 1);
-    pthread_mutex_unlock(&held->lock);
+        memcpy(value, secret->value, strlen(secret->value) + 1);
+    pthread_mutex_unlock(&secret->lock);
     return status;
 }

@@ -10,7 +10,7 @@
 #include "vmm/egress/host.h"
 
 #define DAY (24L * 60 * 60)
-/* Clients refuse anything over 398 days. The keys end with the task in any case. */
+/* Clients refuse certificates valid for over 398 days. The keys end with the sandbox anyway. */
 #define VALIDITY (390 * DAY)
 
 struct extension {
@@ -23,7 +23,7 @@ static EVP_PKEY *server_key;
 static X509 *root;
 
 /* Strict verifiers want both key identifiers. */
-static bool extend(X509 *certificate, X509 *issuer, const struct extension *extensions)
+static bool add_extensions(X509 *certificate, X509 *issuer, const struct extension *extensions)
 {
     const struct extension all[] = {extensions[0],
                                     extensions[1],
@@ -41,7 +41,7 @@ static bool extend(X509 *certificate, X509 *issuer, const struct extension *exte
     return added;
 }
 
-/* Signs itself while there is no root. */
+/* Issues a certificate. The first is the root, and is self-signed. */
 static X509 *issue(const char *name, EVP_PKEY *key, const struct extension extensions[2])
 {
     X509 *made = X509_new();
@@ -56,7 +56,7 @@ static X509 *issue(const char *name, EVP_PKEY *key, const struct extension exten
         X509_NAME_add_entry_by_NID(X509_get_subject_name(made), NID_commonName, MBSTRING_ASC,
                                    (const unsigned char *)name, -1, -1, 0) &&
         X509_set_issuer_name(made, X509_get_subject_name(issuer)) && X509_set_pubkey(made, key) &&
-        extend(made, issuer, extensions) && X509_sign(made, root_key, EVP_sha256()))
+        add_extensions(made, issuer, extensions) && X509_sign(made, root_key, EVP_sha256()))
         return made;
     X509_free(made);
     return NULL;

@@ -1,4 +1,4 @@
-/* The task's certificate authority. Its key is made here, and never leaves this process. */
+/* The sandbox's certificate authority. Its key is made here, and never leaves this process. */
 #pragma once
 
 #include <openssl/ssl.h>
@@ -8,5 +8,5 @@
 
 /* Makes the authority, and appends its certificate as PEM. */
 MUST_CHECK int authority_create(struct buffer *certificate, struct error *err);
-/* Gives `tls` a certificate for a checked host. */
+/* Gives `tls` a certificate for `host`, which is in canonical form. */
 MUST_CHECK bool authority_certify(SSL *tls, const char *host);

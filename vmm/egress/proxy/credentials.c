@@ -1,4 +1,4 @@
-/* Turns a secret into a header, and remembers what must not come back. */
+/* Turns a secret into a request header, and remembers its values to scrub them from responses. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
@@ -10,67 +10,67 @@
 /* How many of each secret's latest values are scrubbed. */
 #define VALUES_KEPT 4
 
-struct sent {
+struct known_secret {
     json_object *secret;
-    struct buffer values[VALUES_KEPT]; /* the patterns of each */
+    struct buffer values[VALUES_KEPT]; /* a ring: the scrub patterns of each value */
     size_t newest;
-    struct sent *next;
+    struct known_secret *next;
 };
 
-static struct sent *all_sent;
+static struct known_secret *known_secrets;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic uint64_t edition = 1; /* goes up with each new value */
+static _Atomic uint64_t generation = 1; /* goes up with each new value */
 
-/* With the lock held. */
-static struct sent *find_sent(const json_object *secret)
+/* The caller holds the lock. */
+static struct known_secret *find_known(const json_object *secret)
 {
-    struct sent *sent = all_sent;
+    struct known_secret *entry = known_secrets;
 
-    while (sent && sent->secret != secret)
-        sent = sent->next;
-    return sent;
+    while (entry && entry->secret != secret)
+        entry = entry->next;
+    return entry;
 }
 
-/* Takes the patterns, if they are new. */
+/* Takes ownership of `patterns`, unless they are those of the secret's newest value. */
 static int remember(json_object *secret, struct buffer *patterns, struct error *err)
 {
     pthread_mutex_lock(&lock);
-    struct sent *sent = find_sent(secret);
-    if (!sent && (sent = malloc(sizeof(*sent)))) {
-        *sent = (struct sent){.secret = secret, .next = all_sent};
-        all_sent = sent;
+    struct known_secret *entry = find_known(secret);
+    if (!entry && (entry = malloc(sizeof(*entry)))) {
+        *entry = (struct known_secret){.secret = secret, .next = known_secrets};
+        known_secrets = entry;
     }
-    const char *newest = sent ? sent->values[sent->newest].data : NULL;
-    if (sent && patterns->data && (!newest || strcmp(newest, patterns->data) != 0)) {
-        sent->newest = (sent->newest + 1) % VALUES_KEPT;
-        buffer_free(&sent->values[sent->newest]);
-        sent->values[sent->newest] = *patterns;
+    const char *newest = entry ? entry->values[entry->newest].data : NULL;
+    if (entry && patterns->data && (!newest || strcmp(newest, patterns->data) != 0)) {
+        entry->newest = (entry->newest + 1) % VALUES_KEPT;
+        buffer_free(&entry->values[entry->newest]);
+        entry->values[entry->newest] = *patterns;
         *patterns = (struct buffer){0};
-        edition++;
+        generation++;
     }
     pthread_mutex_unlock(&lock);
-    return sent ? 0 : fail_memory(err);
+    return entry ? 0 : fail_memory(err);
 }
 
-static int append_patterns(struct exchange_terms *terms, struct error *err)
+static int append_patterns(struct exchange_options *options, struct error *err)
 {
-    struct buffer *patterns = &terms->patterns;
+    struct buffer *patterns = &options->patterns;
     int status = 0;
 
     pthread_mutex_lock(&lock);
-    terms->edition = edition;
-    for (const struct sent *sent = all_sent; sent; sent = sent->next) {
+    options->generation = generation;
+    for (const struct known_secret *entry = known_secrets; entry; entry = entry->next) {
         for (size_t i = 0; i < VALUES_KEPT && status == 0; i++) {
-            if (sent->values[i].data)
-                status = buffer_append(patterns, sent->values[i].data, sent->values[i].size, err);
+            if (entry->values[i].data)
+                status = buffer_append(patterns, entry->values[i].data, entry->values[i].size, err);
         }
     }
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-/* Where the guest put its placeholder, among the headers that services take keys in. Any other
- * header might be stored or shown. */
+/* Finds the header in which the guest put its placeholder. Only headers that services take keys in
+ * are searched, since a service might store or show any other. */
 static const char *find_key_header(const struct http_message *request, const char *placeholder)
 {
     static const char *const headers[] = {"Authorization",  "X-API-Key",     "API-Key",
@@ -107,7 +107,7 @@ static int append_basic(struct buffer *out, const char *user, const char *secret
     return buffer_printf(out, err, "Basic %s", encoded.data);
 }
 
-/* NULL if the rule has none. */
+/* Returns NULL if the rule has no secret. */
 static json_object *secret_of(json_object *plan, size_t rule)
 {
     const char *name = json_get_text(plan_rule(plan, rule), "secret");
@@ -141,12 +141,12 @@ int credential_make(struct session *session, const struct route *route,
     return remember(secret, &patterns, err);
 }
 
-static int learn(struct session *session, const struct route *route, struct error *err)
+static int ensure_known(struct session *session, const struct route *route, struct error *err)
 {
     struct credential unsent = {0};
 
     pthread_mutex_lock(&lock);
-    const bool known = find_sent(secret_of(session->plan, route->rule));
+    const bool known = find_known(secret_of(session->plan, route->rule));
     pthread_mutex_unlock(&lock);
     const int status = known ? 0 : credential_make(session, route, NULL, &unsent, err);
     buffer_free(&unsent.value);
@@ -154,7 +154,7 @@ static int learn(struct session *session, const struct route *route, struct erro
 }
 
 int credential_watch(struct session *session, const struct endpoint *endpoint,
-                     struct exchange_terms *terms, struct error *err)
+                     struct exchange_options *options, struct error *err)
 {
     struct route route = {.endpoint = *endpoint};
     bool gets_any = false;
@@ -165,20 +165,20 @@ int credential_watch(struct session *session, const struct endpoint *endpoint,
             continue;
         const uint16_t port = (uint16_t)plan_number(rule, "port");
         route.endpoint.port = port ? port : HTTPS_PORT;
-        if (learn(session, &route, err) < 0)
+        if (ensure_known(session, &route, err) < 0)
             return -1;
         gets_any = true;
     }
-    if (gets_any && append_patterns(terms, err) < 0)
+    if (gets_any && append_patterns(options, err) < 0)
         return -1;
-    terms->lasting = terms->patterns.size;
+    options->initial_size = options->patterns.size;
     return 0;
 }
 
-int credential_refresh(struct exchange_terms *terms, struct error *err)
+int credential_refresh(struct exchange_options *options, struct error *err)
 {
-    if (terms->edition == 0 || terms->edition == edition)
+    if (options->generation == 0 || options->generation == generation)
         return 0;
-    terms->patterns.size = terms->lasting;
-    return append_patterns(terms, err);
+    options->patterns.size = options->initial_size;
+    return append_patterns(options, err);
 }

@@ -1,4 +1,4 @@
-/* Streams a request's body up and its response down, both at once, each paced by its reader. */
+/* Streams the request's body and the response at the same time, each with backpressure. */
 #include <string.h>
 
 #include "vmm/egress/inflate_scan.h"
@@ -12,7 +12,7 @@
 struct exchange {
     struct session *session;
     struct http_message *request;
-    struct exchange_terms *terms;
+    struct exchange_options *options;
     bool request_sent;
 
     struct http_message response;
@@ -20,10 +20,10 @@ struct exchange {
     struct scrubber scrubber;
     struct inflate_scan compressed;
     struct fifo checked; /* what they have released */
-    struct byte_cut cut; /* what is left of the body, if the response has margins */
+    struct byte_cut cut; /* what remains to skip and to keep, if the response has margins */
     bool cuts;
     bool chunked; /* towards the guest */
-    bool keeps_guest;
+    bool keep_alive;
     bool delivered;
 };
 
@@ -69,25 +69,26 @@ static int choose_decoding(struct exchange *x, struct error *err)
     const struct http_message *response = &x->response;
     const char *coding = http_field(response, "Content-Encoding");
 
-    if (!coding || !response->has_body || x->terms->patterns.size == 0)
+    if (!coding || !response->has_body || x->options->patterns.size == 0)
         return 0;
     return inflate_scan_begin(
         &x->compressed, http_count(response, "Content-Encoding") == 1 ? coding : "several", err);
 }
 
-/* Ranges in units other than bytes, such as rows, split no secret. */
+/* Decides whether the response has margins to cut off (byte_range.h). Ranges in units other than
+ * bytes, such as rows, cannot split a secret. */
 static int choose_cut(struct exchange *x, struct error *err)
 {
     const struct http_message *response = &x->response;
     const char *sent = http_field(response, "Content-Range");
 
     x->cuts = response->parser.status_code == PARTIAL_CONTENT && response->has_body &&
-              x->terms->patterns.size > 0 && (!sent || strcasestr(sent, "bytes"));
+              x->options->patterns.size > 0 && (!sent || strcasestr(sent, "bytes"));
     if (!x->cuts)
         return 0;
     /* Compressed bytes can be inflated only from their start. */
     if (!sent || (x->compressed.active && strncasecmp(sent, "bytes 0-", 8) != 0) ||
-        !byte_range_narrow(&x->terms->range, sent, &x->cut))
+        !byte_range_narrow(&x->options->range, sent, &x->cut))
         return fail(err, ERROR_UPSTREAM,
                     "the response is a range that could hold part of a secret");
     return 0;
@@ -98,9 +99,9 @@ static unsigned status_for_guest(const struct exchange *x)
     return x->cuts && x->cut.keep == 0 ? RANGE_NOT_SATISFIABLE : x->response.parser.status_code;
 }
 
-/* A compressed body's length is withheld. If the body holds a secret, it is shorter when the
- * guest's own text repeats part of that, so a guest could guess the secret byte by byte (as in
- * BREACH). */
+/* A compressed body's length is withheld. A body that holds a secret compresses better when it also
+ * echoes a correct guess at part of that secret. So the length would let a guest guess the secret
+ * byte by byte (as in BREACH). */
 static uint64_t length_for_guest(const struct exchange *x)
 {
     if (x->cuts)
@@ -108,7 +109,8 @@ static uint64_t length_for_guest(const struct exchange *x)
     return x->compressed.active ? HTTP_NO_LENGTH : x->response.length;
 }
 
-/* `connection` is what the guest is told of its own. */
+/* Queues the response's head, scrubbed. `connection` is the Connection header lines for the guest,
+ * if any. */
 static int pass_head(struct exchange *x, const char *connection, uint64_t length, struct error *err)
 {
     const struct http_message *response = &x->response;
@@ -127,42 +129,42 @@ static int pass_head(struct exchange *x, const char *connection, uint64_t length
         (x->cuts && buffer_printf(&head, err, "Content-Range: %s\r\n", x->cut.text) < 0))
         return -1;
     if (fifo_append(&scrubber.text, head.data, head.size, err) < 0 ||
-        scrub_release(&x->terms->patterns, &scrubber, head.size, out, err) < 0 ||
+        scrub_release(&x->options->patterns, &scrubber, head.size, out, err) < 0 ||
         buffer_printf(&framing, err, "%s", connection) < 0 ||
         http_end_head(&framing, x->chunked, length, err) < 0)
         return -1;
     return fifo_append(out, framing.data, framing.size, err);
 }
 
-static int begin_answer(struct exchange *x, struct error *err)
+static int begin_response(struct exchange *x, struct error *err)
 {
     const struct http_message *response = &x->response;
     const unsigned status = response->parser.status_code;
-    const bool modern = http_is_modern(x->request);
+    const bool is_1_1 = http_is_1_1(x->request);
 
-    if (status < 100 || (status == SWITCHING_PROTOCOLS && !x->terms->upgrades))
+    if (status < 100 || (status == SWITCHING_PROTOCOLS && !x->options->upgrades))
         return fail(err, ERROR_UPSTREAM, "the response has a status that is out of place");
     if (status < 200 && status != SWITCHING_PROTOCOLS) {
-        const int passed = modern ? pass_head(x, "", HTTP_NO_LENGTH, err) : 0;
+        const int passed = is_1_1 ? pass_head(x, "", HTTP_NO_LENGTH, err) : 0;
         expect_response(x);
         return passed;
     }
     if (choose_decoding(x, err) < 0 || choose_cut(x, err) < 0)
         return -1;
     const uint64_t length = length_for_guest(x);
-    x->chunked = response->has_body && length == HTTP_NO_LENGTH && modern;
-    x->keeps_guest = modern && x->request->keeps_alive && x->request->complete;
+    x->chunked = response->has_body && length == HTTP_NO_LENGTH && is_1_1;
+    x->keep_alive = is_1_1 && x->request->keeps_alive && x->request->complete;
     x->session->entry.status = status_for_guest(x);
     x->session->answered = true;
     if (status == SWITCHING_PROTOCOLS)
         return pass_head(x, "Connection: Upgrade\r\nUpgrade: websocket\r\n", HTTP_NO_LENGTH, err);
-    return pass_head(x, x->keeps_guest ? "" : "Connection: close\r\n", length, err);
+    return pass_head(x, x->keep_alive ? "" : "Connection: close\r\n", length, err);
 }
 
-/* These two move the body that has arrived to x->checked, and say when it is all there. */
+/* These two move the body received so far to x->checked, and set x->delivered at its end. */
 static int mask_body(struct exchange *x, struct error *err)
 {
-    const struct buffer *patterns = &x->terms->patterns;
+    const struct buffer *patterns = &x->options->patterns;
     struct fifo *body = &x->response.body;
     struct fifo *text = &x->scrubber.text;
     const size_t size = fifo_size(body);
@@ -173,14 +175,14 @@ static int mask_body(struct exchange *x, struct error *err)
     if (fifo_append(text, fifo_front(body), size, err) < 0)
         return -1;
     fifo_drop(body, size);
-    const size_t settled = x->delivered ? fifo_size(text) : scrub_settled(patterns, text);
-    return scrub_release(patterns, &x->scrubber, settled, &x->checked, err) < 0 ? -1 : 1;
+    const size_t releasable = x->delivered ? fifo_size(text) : scrub_settled(patterns, text);
+    return scrub_release(patterns, &x->scrubber, releasable, &x->checked, err) < 0 ? -1 : 1;
 }
 
 static int scan_compressed_body(struct exchange *x, struct error *err)
 {
-    const int moved =
-        inflate_scan_step(&x->compressed, &x->terms->patterns, &x->response.body, &x->checked, err);
+    const int moved = inflate_scan_step(&x->compressed, &x->options->patterns, &x->response.body,
+                                        &x->checked, err);
 
     if (moved != 0 || !x->response.complete)
         return moved;
@@ -222,11 +224,12 @@ static int read_response(struct exchange *x, struct error *err)
     const bool over = upstream->ended && fifo_size(&upstream->in) == 0;
 
     if (egress_usage_charge(session, 0, fifo_size(&upstream->in) - before, err) < 0 ||
-        credential_refresh(x->terms, err) < 0)
+        credential_refresh(x->options, err) < 0)
         return -1;
     if (over && (upstream->cut || session->entry.received == 0)) {
-        /* A client knows what to do when a connection that it kept alive closes unanswered. */
-        session->answered |= x->terms->reused;
+        /* On a reused connection, close without a 502: clients expect that of keep-alive
+         * connections, and handle it. */
+        session->answered |= x->options->reused;
         return fail(err, ERROR_UPSTREAM, "the upstream closed the connection");
     }
     if (http_feed(&x->response, &upstream->in, over, err) < 0) {
@@ -246,16 +249,16 @@ static int receive(struct exchange *x, struct error *err)
     moved = read_response(x, err);
     if (moved < 0 || !x->response.has_head)
         return moved;
-    if (!x->session->answered && begin_answer(x, err) < 0)
+    if (!x->session->answered && begin_response(x, err) < 0)
         return -1;
     /* What has come so far goes out in one write. */
     return x->session->answered && pass_body(x, err) < 0 ? -1 : moved;
 }
 
 int exchange_run(struct session *session, struct http_message *request,
-                 struct exchange_terms *terms, struct error *err)
+                 struct exchange_options *options, struct error *err)
 {
-    SCOPED(exchange_free) struct exchange x = {session, request, .terms = terms};
+    SCOPED(exchange_free) struct exchange x = {session, request, .options = options};
     struct stream *guest = &session->guest;
     struct stream *upstream = &session->upstream;
 
@@ -275,8 +278,8 @@ int exchange_run(struct session *session, struct http_message *request,
             return -1;
     }
     if (session->entry.status == SWITCHING_PROTOCOLS)
-        return tunnel_run(session, terms, err);
+        return tunnel_run(session, options, err);
     if (!x.response.keeps_alive || !x.request_sent || fifo_size(&upstream->out) > 0)
         stream_close(upstream);
-    return x.keeps_guest;
+    return x.keep_alive;
 }

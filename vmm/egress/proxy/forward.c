@@ -1,4 +1,4 @@
-/* Decides on one HTTP request, and writes the request that was decided on. */
+/* Checks one HTTP request against the rules, and writes it out again for the upstream. */
 #include <string.h>
 
 #include "vmm/egress/address.h"
@@ -14,14 +14,14 @@ struct forwarding {
     const char *target; /* the path and query, as the guest wrote them */
     char *path;         /* normalised */
     struct credential credential;
-    struct exchange_terms terms;
+    struct exchange_options options;
 };
 
 static void forwarding_free(struct forwarding *f)
 {
     free(f->path);
     buffer_free(&f->credential.value);
-    buffer_free(&f->terms.patterns);
+    buffer_free(&f->options.patterns);
 }
 
 static uint16_t usual_port(const struct route *route)
@@ -73,7 +73,7 @@ static int check_host(const struct forwarding *f, struct error *err)
     const char *host = http_field(f->request, "Host");
     struct endpoint named;
 
-    if (!host && !http_is_modern(f->request))
+    if (!host && !http_is_1_1(f->request))
         return 0;
     if (!host || http_count(f->request, "Host") != 1)
         return fail(err, ERROR_BAD_HTTP, "a request has one Host header");
@@ -102,32 +102,35 @@ static int decide(struct forwarding *f, struct error *err)
     return egress_usage_allow(f->session, f->route.rule, true, err);
 }
 
-/* Only a rule with paths has a say in how the path is spelled: signed URLs need their own. */
+/* The normalised path is sent only if the rule has paths. Otherwise the guest's spelling is kept,
+ * since signed URLs depend on it. */
 static int write_request_line(const struct forwarding *f, struct buffer *head, struct error *err)
 {
     const struct endpoint_text host = endpoint_format(&f->route.endpoint, usual_port(&f->route));
-    const bool respelled = *f->target != '/' || json_get(plan_rule(f->session->plan, f->route.rule),
-                                                         "paths", json_type_array);
+    const bool normalised =
+        *f->target != '/' ||
+        json_get(plan_rule(f->session->plan, f->route.rule), "paths", json_type_array);
     const bool proxied = f->session->proxied;
 
     return buffer_printf(head, err, "%s %s%s%s%s HTTP/1.1\r\nHost: %s\r\n", f->method,
                          proxied ? "http://" : "", proxied ? host.text : "",
-                         respelled ? f->path : "",
-                         respelled ? strchrnul(f->target, '?') : f->target, host.text);
+                         normalised ? f->path : "",
+                         normalised ? strchrnul(f->target, '?') : f->target, host.text);
 }
 
-/* Azure's storage has a name of its own for Range, which it prefers. Returns whether the guest's
- * fields give way: to a wider range, or for one that cannot be widened, to none. */
+/* Writes the Range header, widened by the scrub margin. Azure Storage prefers its own X-MS-Range,
+ * so that is used if present. Returns 1 if the guest's range headers must be dropped, 0 if not, or
+ * -1. A range that cannot be widened is dropped with no replacement. */
 static int write_range(struct forwarding *f, struct buffer *head, struct error *err)
 {
     const char *name = http_field(f->request, "X-MS-Range") ? "X-MS-Range" : "Range";
     const char *asked = http_field(f->request, name);
     char wider[BYTE_RANGE_TEXT_SIZE];
 
-    f->terms.range.margin = scrub_reach(&f->terms.patterns);
+    f->options.range.margin = scrub_margin(&f->options.patterns);
     if (!asked || f->request->parser.method != HTTP_GET || strncasecmp(asked, "bytes", 5) != 0)
         return 0;
-    if (!byte_range_widen(&f->terms.range, asked, wider))
+    if (!byte_range_widen(&f->options.range, asked, wider))
         return 1;
     return buffer_printf(head, err, "%s: %s\r\n", name, wider) < 0 ? -1 : 1;
 }
@@ -150,8 +153,8 @@ static int write_fields(struct forwarding *f, struct buffer *head, struct error 
     const char *dropped[ARRAY_LEN(overrides) + 6];
     const bool inspects = rule_inspects(plan_rule(f->session->plan, f->route.rule));
     size_t count = inspects ? ARRAY_LEN(overrides) : 0;
-    const struct buffer *pass = &f->session->proxy_credentials;
-    const bool scrubs = f->terms.patterns.size > 0;
+    const struct buffer *proxy_auth = &f->session->proxy_credentials;
+    const bool scrubs = f->options.patterns.size > 0;
     const int ranged = scrubs ? write_range(f, head, err) : 0;
 
     if (ranged < 0)
@@ -169,9 +172,9 @@ static int write_fields(struct forwarding *f, struct buffer *head, struct error 
     dropped[count] = NULL;
     if (http_copy_fields(f->request, dropped, head, err) < 0 ||
         (scrubs && buffer_printf(head, err, "Accept-Encoding: identity\r\n") < 0) ||
-        (pass->size &&
-         buffer_printf(head, err, "Proxy-Authorization: Basic %s\r\n", pass->data) < 0) ||
-        (f->terms.upgrades &&
+        (proxy_auth->size &&
+         buffer_printf(head, err, "Proxy-Authorization: Basic %s\r\n", proxy_auth->data) < 0) ||
+        (f->options.upgrades &&
          buffer_printf(head, err, "Connection: Upgrade\r\nUpgrade: websocket\r\n") < 0))
         return -1;
     if (!f->credential.header)
@@ -179,7 +182,7 @@ static int write_fields(struct forwarding *f, struct buffer *head, struct error 
     return buffer_printf(head, err, "%s: %s\r\n", f->credential.header, f->credential.value.data);
 }
 
-static int agree_terms(struct forwarding *f, struct error *err)
+static int prepare_exchange(struct forwarding *f, struct error *err)
 {
     struct session *session = f->session;
     const struct http_message *request = f->request;
@@ -190,13 +193,13 @@ static int agree_terms(struct forwarding *f, struct error *err)
 
     if (reused < 0 || credential_make(session, &f->route, request, &f->credential, err) < 0)
         return -1;
-    f->terms.reused = reused;
-    f->terms.upgrades = request->parser.method == HTTP_GET && !request->has_body && upgrade &&
-                        !strcasecmp(upgrade, "websocket");
+    f->options.reused = reused;
+    f->options.upgrades = request->parser.method == HTTP_GET && !request->has_body && upgrade &&
+                          !strcasecmp(upgrade, "websocket");
     if (session->proxy_credentials.size &&
-        scrub_add(&f->terms.patterns, session->proxy_credentials.data, err) < 0)
+        scrub_add(&f->options.patterns, session->proxy_credentials.data, err) < 0)
         return -1;
-    return credential_watch(session, &f->route.endpoint, &f->terms, err);
+    return credential_watch(session, &f->route.endpoint, &f->options, err);
 }
 
 int forward_request(struct session *session, struct http_message *request, struct error *err)
@@ -206,11 +209,11 @@ int forward_request(struct session *session, struct http_message *request, struc
     SCOPED_BUFFER struct buffer head = {0};
 
     if (read_target(&f, err) < 0 || read_path(&f, err) < 0 || check_host(&f, err) < 0 ||
-        decide(&f, err) < 0 || agree_terms(&f, err) < 0 || write_request_line(&f, &head, err) < 0 ||
-        write_fields(&f, &head, err) < 0 ||
+        decide(&f, err) < 0 || prepare_exchange(&f, err) < 0 ||
+        write_request_line(&f, &head, err) < 0 || write_fields(&f, &head, err) < 0 ||
         http_end_head(&head, request->chunked, request->length, err) < 0 ||
         egress_usage_charge(session, head.size, 0, err) < 0 ||
         fifo_append(&session->upstream.out, head.data, head.size, err) < 0)
         return -1;
-    return exchange_run(session, request, &f.terms, err);
+    return exchange_run(session, request, &f.options, err);
 }

@@ -13,7 +13,7 @@ static const char *value_of(const char *name)
     return name + strlen(name) + 1;
 }
 
-/* The first name after NULL, and NULL after the last. */
+/* Returns the field name after `name`: the first if `name` is NULL, and NULL after the last. */
 static const char *next_name(const struct http_message *message, const char *name)
 {
     const char *next = name ? value_of(value_of(name)) : message->fields.data;
@@ -39,7 +39,7 @@ size_t http_count(const struct http_message *message, const char *name)
     return count;
 }
 
-bool http_is_modern(const struct http_message *message)
+bool http_is_1_1(const struct http_message *message)
 {
     return message->parser.http_minor > 0;
 }
@@ -100,7 +100,7 @@ static int on_value(http_parser *parser, const char *data, size_t size)
 }
 
 /* RFC 9112, 6.3, with no leniency: one length, or plain chunking, or neither. */
-static bool is_plainly_framed(const struct http_message *message)
+static bool has_strict_framing(const struct http_message *message)
 {
     const char *coding = http_field(message, "Transfer-Encoding");
     const char *length = http_field(message, "Content-Length");
@@ -110,7 +110,7 @@ static bool is_plainly_framed(const struct http_message *message)
         !coding != !(flags & F_CHUNKED) || !length != !(flags & F_CONTENTLENGTH))
         return false;
     if (coding)
-        return !strcasecmp(coding, "chunked") && http_is_modern(message);
+        return !strcasecmp(coding, "chunked") && http_is_1_1(message);
     return !length || (*length && !length[strspn(length, "0123456789")]);
 }
 
@@ -120,7 +120,7 @@ static int on_head(http_parser *parser)
     const unsigned status = parser->status_code;
 
     if ((message->fields.size > 0 && (!message->in_value || end_text(&message->fields) < 0)) ||
-        parser->http_major != 1 || !is_plainly_framed(message))
+        parser->http_major != 1 || !has_strict_framing(message))
         return -1;
     message->has_head = true;
     message->chunked = parser->flags & F_CHUNKED;
@@ -194,7 +194,7 @@ int http_feed(struct http_message *message, struct fifo *in, bool ended, struct 
     return fail(err, ERROR_BAD_HTTP, "%s", http_errno_description(fault));
 }
 
-/* CGI and its heirs give one variable to names that differ only in their punctuation. */
+/* CGI and similar interfaces map names that differ only in punctuation to the same variable. */
 static bool is_same_name(const char *a, const char *b)
 {
     for (; *a && *b; a++, b++) {
@@ -212,7 +212,8 @@ static bool is_listed(const char *const *list, const char *name)
     return *list;
 }
 
-/* The guest's Connection field is never passed on, so it cannot have one of ours removed. */
+/* The guest's Connection field is never passed on, so the guest cannot use it to have the next hop
+ * remove a field that we added. */
 int http_copy_fields(const struct http_message *message, const char *const *dropped,
                      struct buffer *head, struct error *err)
 {

@@ -1,7 +1,5 @@
-/*
- * One HTTP/1 message, taken apart by http-parser. Nothing is passed on as it came: heads and
- * framing are written afresh, so the next reader cannot see another message than we did.
- */
+/* One HTTP/1 message, parsed by http-parser. Nothing is forwarded as it arrived: heads and framing
+ * are written afresh. So the next hop cannot parse the message differently (request smuggling). */
 #pragma once
 
 #include <http_parser.h>
@@ -35,8 +33,8 @@ void http_begin(struct http_message *message, enum http_parser_type type);
 void http_free(struct http_message *message);
 #define SCOPED_HTTP SCOPED(http_free)
 
-/* Takes from `in` as far as the message's end. `ended` says that no more will come. Fails with
- * ERROR_BAD_HTTP, in words that quote nothing. */
+/* Consumes `in` up to the end of the message. `ended` says that no more input will come. Fails with
+ * ERROR_BAD_HTTP, and an error text that quotes none of the input. */
 MUST_CHECK int http_feed(struct http_message *message, struct fifo *in, bool ended,
                          struct error *err);
 
@@ -44,12 +42,12 @@ MUST_CHECK int http_feed(struct http_message *message, struct fifo *in, bool end
 const char *http_field(const struct http_message *message, const char *name);
 size_t http_count(const struct http_message *message, const char *name);
 /* Whether it is HTTP/1.1, and not 1.0. */
-bool http_is_modern(const struct http_message *message);
+bool http_is_1_1(const struct http_message *message);
 
-/* Appends the fields that are for the far end, but for those in `dropped`, which ends with NULL. */
+/* Appends the end-to-end fields, except those in the NULL-terminated list `dropped`. */
 MUST_CHECK int http_copy_fields(const struct http_message *message, const char *const *dropped,
                                 struct buffer *head, struct error *err);
-/* Appends the field that frames a body, if one does, and the empty line. */
+/* Appends Transfer-Encoding or Content-Length, if either applies, and the empty line. */
 MUST_CHECK int http_end_head(struct buffer *head, bool chunked, uint64_t length, struct error *err);
 /* Queues a piece of a body; `last` ends it. */
 MUST_CHECK int http_put_body(struct fifo *out, bool chunked, const char *data, size_t size,

@@ -1,4 +1,4 @@
-/* mayfly-broker: the jailed proxy between one guest and the hosts that its task may reach. */
+/* mayfly-broker: the jailed proxy between one guest and the hosts that its egress rules allow. */
 #include <unistd.h>
 
 #include "vmm/base/fd.h"

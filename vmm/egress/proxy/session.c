@@ -7,11 +7,12 @@
 #include "vmm/egress/proxy/tls.h"
 #include "vmm/protocol/relay.h"
 
-/* Closing on a client that is still sending would reset it before it had read its answer. */
+/* How long to discard input before closing. Closing while a client is still sending would reset the
+ * connection before the client had read its response. */
 #define LINGER (10 * SECOND)
 
 /* Some clients show only the status line, so the reason is there too. */
-static void refuse(struct session *session, const struct error *why, bool bodiless)
+static void send_error(struct session *session, const struct error *why, bool bodiless)
 {
     static const struct {
         enum error_code code;
@@ -39,7 +40,7 @@ static void refuse(struct session *session, const struct error *why, bool bodile
     (void)!fifo_append(&session->guest.out, text.data, text.size, &ignored);
 }
 
-/* Returns 0 if the guest leaves between requests. */
+/* Returns 1 once the head is read, 0 if the guest closes or goes idle first, or -1. */
 static int read_head(struct session *session, struct http_message *request, struct error *err)
 {
     struct stream *guest = &session->guest;
@@ -65,14 +66,15 @@ static int admit_connect(struct session *session, struct route *route, struct er
     json_object *rule = plan_rule(session->plan, route->rule);
     if (!json_get_text(rule, "address") && address_is_plainly_private(route->endpoint.host))
         return fail(err, ERROR_DENIED, REASON_PRIVATE);
-    /* Where the broker sees the requests inside, it is those that count. */
+    /* If the broker inspects the requests inside, those count against max_requests instead. */
     return egress_usage_allow(session, route->rule, !rule_inspects(rule), err);
 }
 
-/* Only TLS passes unread. Anything else must be HTTP, and meets the rules request by request.
- * `established` tells the guest that it may go on. Returns 1 if requests follow. */
-static int join(struct session *session, const struct endpoint *endpoint, const char *established,
-                struct error *err)
+/* Handles a CONNECT to `endpoint`. Only TLS can be tunnelled unread. Anything else must be HTTP,
+ * and each request is checked against the rules. `established` is the reply that tells the guest to
+ * proceed. Returns 1 if requests follow. */
+static int open_connect(struct session *session, const struct endpoint *endpoint,
+                        const char *established, struct error *err)
 {
     struct stream *guest = &session->guest;
     struct route route = {.endpoint = *endpoint};
@@ -111,7 +113,7 @@ static int serve_connect(struct session *session, const struct http_message *req
         return fail(err, ERROR_BAD_HTTP, "CONNECT cannot be nested");
     if (!endpoint_parse(request->line.data, request->line.size, HTTPS_PORT, &endpoint))
         return fail(err, ERROR_BAD_HTTP, "CONNECT does not name a host and port");
-    return join(session, &endpoint, "HTTP/1.1 200 Connection established\r\n\r\n", err);
+    return open_connect(session, &endpoint, "HTTP/1.1 200 Connection established\r\n\r\n", err);
 }
 
 /* Returns whether another request may follow. */
@@ -128,7 +130,7 @@ static bool serve_request(struct session *session)
                                                        : forward_request(session, &request, &err);
     egress_usage_end(session, status < 0 ? &err : NULL);
     if (status < 0 && !session->answered)
-        refuse(session, &err, request.has_head && request.parser.method == HTTP_HEAD);
+        send_error(session, &err, request.has_head && request.parser.method == HTTP_HEAD);
     return status > 0;
 }
 
@@ -141,8 +143,8 @@ static int forward_tcp(struct session *session, const struct route *route, struc
     return tunnel_run(session, NULL, err);
 }
 
-/* A rule's own port in the guest stands for a CONNECT to its host, unless it carries plain TCP.
- * Returns whether requests follow. */
+/* Serves a connection to a rule's own port in the guest. This acts as a CONNECT to the rule's host,
+ * unless the port forwards plain TCP. Returns whether requests follow. */
 static bool serve_port(struct session *session, size_t index)
 {
     json_object *rule = plan_rule(session->plan, index);
@@ -156,7 +158,7 @@ static bool serve_port(struct session *session, size_t index)
     egress_usage_begin(session);
     const int status = plan_number(rule, "guest_port") && !rule_inspects(rule)
                            ? forward_tcp(session, &route, &err)
-                           : join(session, &route.endpoint, "", &err);
+                           : open_connect(session, &route.endpoint, "", &err);
     egress_usage_end(session, status < 0 ? &err : NULL);
     return status > 0;
 }
@@ -175,7 +177,8 @@ static void linger(struct stream *guest, int64_t timeout)
         fifo_drop(&guest->in, fifo_size(&guest->in));
 }
 
-/* A lane is opened ahead of its use, and then starts by naming its service. */
+/* A connection is opened before it is needed. Once the relay uses it, the first bytes name the
+ * service: RELAY_PROXY, or a rule's index plus 1. */
 static bool read_service(struct stream *guest, uint32_t *service)
 {
     struct error ignored;

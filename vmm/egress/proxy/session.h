@@ -1,9 +1,8 @@
-/*
- * One connection from the guest, served by one thread.
+/* One connection from the guest, served by one thread.
  *
- * A request that fails with the code ERROR_DENIED is answered 403, ERROR_BAD_HTTP 400, "idle" 504,
- * and anything else 502. Such messages never quote the guest, since they reach the task's result.
- */
+ * A request that fails with ERROR_DENIED is answered 403, ERROR_BAD_HTTP 400, ERROR_IDLE 504, and
+ * anything else 502. The error messages never quote the guest, since they appear in the sandbox's
+ * result. */
 #pragma once
 
 #include "vmm/egress/byte_range.h"
@@ -15,7 +14,7 @@
 /* Where a request goes. */
 struct route {
     struct endpoint endpoint;
-    bool secure; /* over TLS of ours */
+    bool secure; /* the broker itself speaks TLS to the upstream */
     size_t rule;
 };
 
@@ -31,19 +30,19 @@ struct session {
     struct stream upstream; /* kept between requests */
     struct route held;
     char address[48];
-    bool proxied; /* it leads to an upstream proxy, which takes absolute targets */
+    bool proxied; /* `upstream` is a proxy, which takes absolute URLs */
     struct buffer proxy_credentials;
 
     struct broker_event entry; /* the request under way */
-    bool allowed;              /* it is on record as allowed */
-    bool answered;             /* an answer has begun, so no other can be given */
+    bool allowed;              /* it has been reported as allowed */
+    bool answered;             /* a response has begun, so no error can be sent */
 };
 
 /* How a request's response is treated. */
-struct exchange_terms {
+struct exchange_options {
     struct buffer patterns; /* to scrub */
-    size_t lasting;         /* how much of that was known at the start */
-    uint64_t edition;       /* of the secrets in it; 0 if the host gets none */
+    size_t initial_size;    /* the size of `patterns` at the start */
+    uint64_t generation;    /* of the secrets in `patterns`; 0 if the host gets none */
     struct byte_range range;
     bool upgrades; /* to a WebSocket, if the upstream agrees */
     bool reused;   /* the upstream may have closed the connection meanwhile */
@@ -52,11 +51,12 @@ struct exchange_terms {
 /* session.c. The descriptors are borrowed. */
 void session_serve(json_object *plan, int connection, int channel);
 
-/* ledger.c: the task's caps, and what goes on record. */
+/* usage.c: enforces the sandbox's request and byte limits, and reports each request. */
 void egress_usage_begin(struct session *session);
 void egress_usage_describe(struct session *session, const struct endpoint *endpoint,
                            const char *method, const char *path);
-/* Puts the request on record as allowed, unless a cap denies it. */
+/* Reports the request as allowed, unless a limit denies it. `counts` says whether it counts against
+ * max_requests. */
 MUST_CHECK int egress_usage_allow(struct session *session, size_t rule, bool counts,
                                   struct error *err);
 MUST_CHECK int egress_usage_charge(struct session *session, size_t sent, size_t received,
@@ -65,10 +65,10 @@ MUST_CHECK int egress_usage_charge(struct session *session, size_t sent, size_t 
 void egress_usage_end(struct session *session, const struct error *failure);
 
 /* upstream.c */
-/* Leaves session->upstream ready. `errand` is one of the ways to dial. Returns 1 if it was kept
- * from an earlier request. */
+/* Connects session->upstream. `type` is GATEWAY_DIAL or GATEWAY_DIAL_HTTP. Returns 1 if the
+ * connection of an earlier request was reused. */
 MUST_CHECK int upstream_open(struct session *session, const struct route *route,
-                             enum gateway_request_type gateway_request, struct error *err);
+                             enum gateway_request_type type, struct error *err);
 MUST_CHECK int upstream_fetch_secret(struct session *session, const struct route *route,
                                      struct gateway_answer *answer, struct error *err);
 
@@ -80,12 +80,13 @@ struct credential {
 MUST_CHECK int credential_make(struct session *session, const struct route *route,
                                const struct http_message *request, struct credential *credential,
                                struct error *err);
-/* If the host gets any secret, adds the patterns to scrub. That includes a secret that has not been
- * sent yet: the host may have it from another task, or get it while this response lasts. */
+/* If the host gets any secret, adds the patterns to scrub to `options`. That includes secrets that
+ * have not been sent yet: the host may have one from another sandbox, or get it during this
+ * response. */
 MUST_CHECK int credential_watch(struct session *session, const struct endpoint *endpoint,
-                                struct exchange_terms *terms, struct error *err);
-/* Adds those of the secrets that have been renewed since. */
-MUST_CHECK int credential_refresh(struct exchange_terms *terms, struct error *err);
+                                struct exchange_options *options, struct error *err);
+/* Adds the patterns of secrets that were renewed since `options` was last updated. */
+MUST_CHECK int credential_refresh(struct exchange_options *options, struct error *err);
 
 /* forward.c: checks one request and passes it on. Returns 1 if another may follow. */
 MUST_CHECK int forward_request(struct session *session, struct http_message *request,
@@ -93,7 +94,8 @@ MUST_CHECK int forward_request(struct session *session, struct http_message *req
 
 /* exchange.c: once the head is queued, streams the body up and the response down. */
 MUST_CHECK int exchange_run(struct session *session, struct http_message *request,
-                            struct exchange_terms *terms, struct error *err);
+                            struct exchange_options *options, struct error *err);
 
-/* tunnel.c: copies bytes both ways until both have ended. `terms` is a WebSocket's, or NULL. */
-MUST_CHECK int tunnel_run(struct session *session, struct exchange_terms *terms, struct error *err);
+/* tunnel.c: copies bytes both ways until both have ended. `options` is a WebSocket's, or NULL. */
+MUST_CHECK int tunnel_run(struct session *session, struct exchange_options *options,
+                          struct error *err);

@@ -29,7 +29,8 @@ bool stream_tls_waits(struct stream *stream, int result)
     return true;
 }
 
-/* Reads for POLLIN and writes for POLLOUT. Returns as read() does, with EAGAIN noted. */
+/* Reads for POLLIN and writes for POLLOUT. Returns as read() does. On EAGAIN, adds the event to
+ * wait for to stream->awaited. */
 static ssize_t transfer(struct stream *stream, short direction, char *data, size_t size)
 {
     if (!stream->tls) {
@@ -102,7 +103,7 @@ bool stream_finish(struct stream *stream)
 }
 
 /* A stream that is waiting for nothing is still watched until it hangs up. */
-static struct pollfd plan_wait(struct stream *stream)
+static struct pollfd make_pollfd(struct stream *stream)
 {
     if (!stream || (stream->broken && !stream->awaited))
         return (struct pollfd){.fd = -1};
@@ -112,7 +113,7 @@ static struct pollfd plan_wait(struct stream *stream)
 int stream_wait(struct stream *one, struct stream *other, int64_t timeout, struct error *err)
 {
     struct stream *streams[] = {one, other};
-    struct pollfd waits[] = {plan_wait(one), plan_wait(other)};
+    struct pollfd waits[] = {make_pollfd(one), make_pollfd(other)};
     const int64_t deadline = timeout == NO_DEADLINE ? NO_DEADLINE : clock_now() + timeout;
     const long ready = TEMP_FAILURE_RETRY(poll(waits, 2, clock_poll_timeout(deadline)));
 

@@ -14,9 +14,9 @@ struct stream {
     SSL *tls;
     struct fifo in;
     struct fifo out;
-    short awaited; /* the poll events that attempts since the last wait were short of */
+    short awaited; /* the poll events that blocked reads or writes since the last wait */
     bool ended;    /* nothing more will arrive */
-    bool cut;      /* and that is for an error */
+    bool cut;      /* it ended with an error */
     bool broken;   /* nothing more can be sent */
     bool finished; /* we have ended our side */
 };
@@ -35,11 +35,12 @@ bool stream_drain(struct stream *stream);
 /* Half-closes, once all that was queued has gone. */
 bool stream_finish(struct stream *stream);
 
-/* After a TLS call that returned `result`: whether it only has to wait. */
+/* Whether a TLS call that returned `result` would block. If so, updates `awaited`. */
 bool stream_tls_waits(struct stream *stream, int result);
 
-/* Waits until either can go on, or fails with "idle" after `patience`. `other` may be NULL. */
+/* Waits until either stream is ready, or fails with ERROR_IDLE after `timeout`. `other` may be
+ * NULL. */
 MUST_CHECK int stream_wait(struct stream *one, struct stream *other, int64_t timeout,
                            struct error *err);
-/* Waits for more input, while sending what is queued. Fails with "closed" at the end. */
+/* Waits for more input, while sending what is queued. Fails with ERROR_CLOSED at end of input. */
 MUST_CHECK int stream_await(struct stream *stream, int64_t timeout, struct error *err);

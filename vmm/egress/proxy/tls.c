@@ -21,14 +21,15 @@ struct roots {
 
 struct hello_check {
     const char *host;
-    bool agrees;
+    bool matches;
 };
 
 static SSL_CTX *towards_guest;
 static SSL_CTX *towards_upstream;
 static json_object *trusted;
 
-/* Stops a handshake that was started only to read the name (RFC 6066, section 3). */
+/* For tls_check_hello(): checks the server name (SNI, RFC 6066, section 3), then suspends the
+ * handshake. Other handshakes continue. */
 static int on_hello(SSL *tls, int *alert, void *unused)
 {
     struct hello_check *check = SSL_get_app_data(tls);
@@ -40,7 +41,7 @@ static int on_hello(SSL *tls, int *alert, void *unused)
     (void)unused;
     if (!check)
         return SSL_CLIENT_HELLO_SUCCESS;
-    check->agrees =
+    check->matches =
         !SSL_client_hello_get0_ext(tls, TLSEXT_TYPE_server_name, &list, &size) ||
         (size > 5 && (size_t)(list[0] << 8 | list[1]) == size - 2 && list[2] == 0 &&
          (size_t)(list[3] << 8 | list[4]) == size - 5 &&
@@ -66,7 +67,7 @@ static SSL_CTX *make_context(const SSL_METHOD *method)
 
     if (!context || !SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION))
         return NULL;
-    /* Many peers close without notice; HTTP's own framing shows what was cut short. */
+    /* Many peers close without a close_notify. HTTP's own framing shows any truncation. */
     SSL_CTX_set_options(context,
                         SSL_OP_NO_RENEGOTIATION | SSL_OP_NO_TICKET | SSL_OP_IGNORE_UNEXPECTED_EOF);
     SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
@@ -113,11 +114,11 @@ int tls_check_hello(struct stream *guest, const char *host, struct error *err)
         if (SSL_get_error(tls, SSL_accept(tls)) != SSL_ERROR_WANT_READ)
             break;
     }
-    return check.agrees ? 0
-                        : fail(err, ERROR_DENIED, "the TLS server name is not the CONNECT target");
+    return check.matches ? 0
+                         : fail(err, ERROR_DENIED, "the TLS server name is not the CONNECT target");
 }
 
-/* TLS first reads what the stream had already taken from its socket. */
+/* Starts TLS on the stream. OpenSSL first reads the bytes already buffered in stream->in. */
 static bool attach(struct stream *stream, SSL_CTX *context)
 {
     stream->tls = SSL_new(context);
@@ -138,7 +139,7 @@ static bool attach(struct stream *stream, SSL_CTX *context)
     return ready;
 }
 
-static int shake_hands(struct stream *stream, struct stream *guest, struct error *err)
+static int handshake(struct stream *stream, struct stream *guest, struct error *err)
 {
     for (;;) {
         ERR_clear_error();
@@ -165,7 +166,7 @@ int tls_accept(struct stream *guest, const char *host, struct error *err)
     if (!attach(guest, towards_guest) || !authority_certify(guest->tls, host))
         return fail(err, ERROR_HOST_ERROR, "cannot make a certificate");
     SSL_set_accept_state(guest->tls);
-    return shake_hands(guest, NULL, err);
+    return handshake(guest, NULL, err);
 }
 
 /* A certificate that cannot be read is left out, and so is not trusted. */
@@ -224,5 +225,5 @@ int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
         return fail_memory(err);
     X509_VERIFY_PARAM_set_hostflags(checks, X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS);
     SSL_set_connect_state(tls);
-    return shake_hands(upstream, guest, err);
+    return handshake(upstream, guest, err);
 }

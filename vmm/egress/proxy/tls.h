@@ -7,16 +7,16 @@
 /* The first byte of a TLS connection. */
 #define TLS_HANDSHAKE 0x16
 
-/* `trust` is the plan's, and is borrowed for good. */
+/* `trust` is the plan's "trust", and is borrowed for the life of the process. */
 MUST_CHECK int tls_prepare(json_object *trust, struct error *err);
 
 /* Waits for a whole ClientHello, and leaves it unread. Fails with ERROR_DENIED unless it names
  * `host`, or no server at all. */
 MUST_CHECK int tls_check_hello(struct stream *guest, const char *host, struct error *err);
-/* Answers that hello as `host`. */
+/* Completes the handshake with the guest, using a certificate for `host`. */
 MUST_CHECK int tls_accept(struct stream *guest, const char *host, struct error *err);
 
-/* Succeeds only if the upstream proves to be `host`, by the roots in `ca_file` or, with NULL, the
- * usual ones. Gives up if the guest does. */
+/* Succeeds only if the upstream's certificate is valid for `host`, under the roots in `ca_file`
+ * (NULL for the default roots). Gives up if the guest disconnects. */
 MUST_CHECK int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
                            const char *ca_file, struct error *err);

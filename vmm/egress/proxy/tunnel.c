@@ -1,10 +1,11 @@
-/* Carries bytes that the broker does not read: TLS, a forwarded port, a WebSocket. */
+/* Relays bytes that are not HTTP requests to the broker: TLS, a forwarded port, a WebSocket. */
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/scrub.h"
 
-/* The frames that a WebSocket's server sends (RFC 6455, 5.2), which are not masked. */
+/* Tracks the frames that a WebSocket's server sends (RFC 6455, 5.2). A server's frames have no
+ * masking key, so they can be scrubbed. */
 struct frames {
-    struct exchange_terms *terms;
+    struct exchange_options *options;
     struct scrubber scrubber;
     unsigned head_seen;
     unsigned head_size;
@@ -16,7 +17,7 @@ static void frames_free(struct frames *frames)
     scrubber_free(&frames->scrubber);
 }
 
-static void follow_head(struct frames *frames, unsigned char byte)
+static void parse_head_byte(struct frames *frames, unsigned char byte)
 {
     if (++frames->head_seen == 2) {
         const unsigned length = byte & 0x7fU;
@@ -29,12 +30,13 @@ static void follow_head(struct frames *frames, unsigned char byte)
         frames->head_seen = 0;
 }
 
-/* Returns how much of `data` lies before the payload that it leaves unfinished, if any. */
-static size_t follow_frames(struct frames *frames, const char *data, size_t size)
+/* Tracks frame boundaries. Returns the offset in `data` of an unfinished payload, or `size` if
+ * there is none. */
+static size_t track_frames(struct frames *frames, const char *data, size_t size)
 {
     for (size_t at = 0; at < size;) {
         if (frames->head_seen > 0 || frames->left == 0) {
-            follow_head(frames, (unsigned char)data[at++]);
+            parse_head_byte(frames, (unsigned char)data[at++]);
         } else if (frames->left > size - at) {
             frames->left -= size - at;
             return at;
@@ -46,24 +48,24 @@ static size_t follow_frames(struct frames *frames, const char *data, size_t size
     return size;
 }
 
-/* A frame that is whole is never held back, since nothing may follow it. */
+/* A complete frame is never held back, since no more data may come to release it. */
 static int pass_frames(struct frames *frames, struct fifo *in, struct fifo *out, struct error *err)
 {
     struct fifo *text = &frames->scrubber.text;
     const size_t held = fifo_size(text);
-    const size_t whole = follow_frames(frames, fifo_front(in), fifo_size(in));
+    const size_t whole = track_frames(frames, fifo_front(in), fifo_size(in));
 
-    if (credential_refresh(frames->terms, err) < 0 ||
+    if (credential_refresh(frames->options, err) < 0 ||
         fifo_append(text, fifo_front(in), fifo_size(in), err) < 0)
         return -1;
     fifo_drop(in, fifo_size(in));
-    const struct buffer *patterns = &frames->terms->patterns;
+    const struct buffer *patterns = &frames->options->patterns;
     const size_t size = MAX(scrub_settled(patterns, text), whole ? held + whole : 0);
     return scrub_release(patterns, &frames->scrubber, size, out, err);
 }
 
 /* Returns whether anything moved, or -1. `frames` is NULL unless they are scrubbed. */
-static int carry(struct session *session, struct stream *from, struct stream *to,
+static int relay(struct session *session, struct stream *from, struct stream *to,
                  struct frames *frames, struct error *err)
 {
     const bool upwards = to == &session->upstream;
@@ -86,17 +88,17 @@ static int carry(struct session *session, struct stream *from, struct stream *to
     return (from->ended && fifo_size(&from->in) == 0 && stream_finish(to)) || moved;
 }
 
-int tunnel_run(struct session *session, struct exchange_terms *terms, struct error *err)
+int tunnel_run(struct session *session, struct exchange_options *options, struct error *err)
 {
-    SCOPED(frames_free) struct frames frames = {.terms = terms};
-    struct frames *scrubbed = terms && terms->patterns.size > 0 ? &frames : NULL;
+    SCOPED(frames_free) struct frames frames = {.options = options};
+    struct frames *scrubbed = options && options->patterns.size > 0 ? &frames : NULL;
     struct stream *guest = &session->guest;
     struct stream *upstream = &session->upstream;
 
     session->answered = true;
     while (!(guest->finished || guest->broken) || !(upstream->finished || upstream->broken)) {
-        const int up = carry(session, guest, upstream, NULL, err);
-        const int down = up < 0 ? -1 : carry(session, upstream, guest, scrubbed, err);
+        const int up = relay(session, guest, upstream, NULL, err);
+        const int down = up < 0 ? -1 : relay(session, upstream, guest, scrubbed, err);
         if (down < 0 || (!up && !down && stream_wait(guest, upstream, session->timeout, err) < 0))
             return -1;
     }

@@ -1,4 +1,4 @@
-/* Errands to the gateway: connections to upstreams, and secrets. */
+/* Requests to the gateway, for upstream connections and secrets. */
 #include <stdio.h>
 #include <string.h>
 
@@ -7,13 +7,13 @@
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/proxy/tls.h"
 
-static int ask(const struct session *session, enum gateway_request_type type,
-               const struct route *route, struct gateway_answer *answer, struct message_fds *fds,
-               struct error *err)
+static int call_gateway(const struct session *session, enum gateway_request_type type,
+                        const struct route *route, struct gateway_answer *answer,
+                        struct message_fds *fds, struct error *err)
 {
-    const struct gateway_request gateway_request = {type, (uint32_t)route->rule, route->endpoint};
+    const struct gateway_request request = {type, (uint32_t)route->rule, route->endpoint};
 
-    if (message_send(session->channel, &gateway_request, sizeof(gateway_request), NULL, 0) < 0 ||
+    if (message_send(session->channel, &request, sizeof(request), NULL, 0) < 0 ||
         message_receive(session->channel, answer, sizeof(*answer), fds, 0) <= 0)
         return fail(err, ERROR_HOST_ERROR, "the task's egress has ended");
     if (answer->status == GATEWAY_DENIED || answer->status == GATEWAY_FAILED)
@@ -25,10 +25,11 @@ static int ask(const struct session *session, enum gateway_request_type type,
 int upstream_fetch_secret(struct session *session, const struct route *route,
                           struct gateway_answer *answer, struct error *err)
 {
-    return ask(session, GATEWAY_SECRET, route, answer, NULL, err);
+    return call_gateway(session, GATEWAY_SECRET, route, answer, NULL, err);
 }
 
-/* An upstream that has spoken since its last response, if only to close, is of no more use. */
+/* A connection cannot be reused if the upstream has sent data or closed it since its last
+ * response. */
 static bool can_reuse(struct session *session, const struct route *route)
 {
     const struct route *held = &session->held;
@@ -39,15 +40,15 @@ static bool can_reuse(struct session *session, const struct route *route)
            !upstream->ended && !upstream->broken && fifo_size(&upstream->in) == 0;
 }
 
-static int dial(struct session *session, const struct route *route,
-                enum gateway_request_type gateway_request, struct error *err)
+static int dial(struct session *session, const struct route *route, enum gateway_request_type type,
+                struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     struct gateway_answer answer;
 
     stream_close(&session->upstream);
     buffer_free(&session->proxy_credentials);
-    if (ask(session, gateway_request, route, &answer, &fds, err) < 0)
+    if (call_gateway(session, type, route, &answer, &fds, err) < 0)
         return -1;
     if (fds.count != 1)
         return fail(err, ERROR_HOST_ERROR, "the gateway sent no connection");
@@ -65,11 +66,11 @@ static int dial(struct session *session, const struct route *route,
 }
 
 int upstream_open(struct session *session, const struct route *route,
-                  enum gateway_request_type gateway_request, struct error *err)
+                  enum gateway_request_type type, struct error *err)
 {
     const bool reused = can_reuse(session, route);
 
-    if (!reused && dial(session, route, gateway_request, err) < 0) {
+    if (!reused && dial(session, route, type, err) < 0) {
         stream_close(&session->upstream);
         return -1;
     }

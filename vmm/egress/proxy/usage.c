@@ -1,4 +1,4 @@
-/* Counts requests and bytes against the task's caps, and reports each request. */
+/* Counts requests and bytes against the sandbox's limits, and reports each request. */
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -14,7 +14,7 @@
 #define PATH_WHOLE_MAX 200
 #define PATH_START 96
 
-static _Atomic uint64_t numbered;
+static _Atomic uint64_t last_number;
 static _Atomic uint64_t requests;
 static _Atomic uint64_t bytes;
 
@@ -24,7 +24,7 @@ static int report(struct session *session, enum broker_event_type type)
 
     entry->type = type;
     if (entry->number == 0)
-        entry->number = ++numbered;
+        entry->number = ++last_number;
     return message_send(EGRESS_CONTROL_FD, entry, sizeof(*entry), NULL, 0);
 }
 
