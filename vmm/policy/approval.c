@@ -21,10 +21,10 @@
 #define FILE_SIZE_MAX (256 * MIB)
 #define POLL_INTERVAL (50 * MILLISECOND)
 
-/* The bytes of a request's file that are locked. */
+/* Offsets of the byte-range locks on a request's file. */
 enum {
-    LOCK_WAITING, /* by the caller, throughout */
-    LOCK_CONTENT, /* by whoever reads or writes it */
+    LOCK_WAITING, /* held by the caller for as long as it waits */
+    LOCK_CONTENT, /* held by whoever reads or writes the file */
 };
 
 static bool is_id(const char *id)
@@ -61,8 +61,9 @@ static bool wait_for_growth(int fd, size_t size, int cancel, int64_t deadline)
     return true;
 }
 
-/* Reads what follows the request. The lock is kept, so that no answer is taken after this. */
-static json_object *collect(int fd, const char *digest, bool cancelled, struct error *err)
+/* Reads the answer, which follows the request in the file. The content lock stays held, so that no
+ * answer can be written after this. */
+static json_object *read_answer(int fd, const char *digest, bool cancelled, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
 
@@ -112,7 +113,7 @@ json_object *approval_ask(const struct approval_settings *settings, json_object 
         if (on_waiting)
             on_waiting(context, id);
         bool cancelled = !wait_for_growth(fd, line.size, cancel, deadline);
-        answer = collect(fd, sha256_of(line.data, line.size).hex, cancelled, err);
+        answer = read_answer(fd, sha256_of(line.data, line.size).hex, cancelled, err);
     }
     unlinkat(folder, id, 0);
     fd_close(&fd);
@@ -121,7 +122,7 @@ json_object *approval_ask(const struct approval_settings *settings, json_object 
     return answer;
 }
 
-/* Opens and locks a request that still waits, and reads its line. Otherwise returns -1. */
+/* Opens and locks a request that is still waiting, and reads its line. Returns -1 for any other. */
 static int open_waiting(int folder, const char *id, struct buffer *line)
 {
     SCOPED_FD int fd = is_id(id) ? openat(folder, id, O_RDWR | O_NOFOLLOW | O_CLOEXEC) : -1;
@@ -137,8 +138,9 @@ static int open_waiting(int folder, const char *id, struct buffer *line)
     return strcspn(line->data, "\n") == line->size - 1 ? fd_take(&fd) : -1;
 }
 
-/* A caller that was stopped, or whose machine slept, still waits after its deadline. */
-static bool is_in_time(json_object *request)
+/* The expiry is checked too, because a caller that was stopped, or whose machine slept, still waits
+ * after its deadline. */
+static bool is_unexpired(json_object *request)
 {
     const char *text = json_get_text(request, "expires");
     int64_t expires;
@@ -169,7 +171,7 @@ json_object *approval_list(struct error *err)
         SCOPED_FD int fd = open_waiting(folder, entry->d_name, &line);
         SCOPED_JSON json_object *request =
             fd < 0 ? NULL : json_parse_object(line.data, line.size - 1, err);
-        if (json_get_text(request, "asked") && is_in_time(request))
+        if (json_get_text(request, "asked") && is_unexpired(request))
             json_append(list, TAKE(request));
     }
     closedir(entries);
@@ -190,7 +192,7 @@ int approval_answer(const char *id, bool allow, const char *reason, json_object 
     SCOPED_FD int fd = open_waiting(folder, id, &request);
     SCOPED_JSON json_object *asked =
         fd < 0 ? NULL : json_parse_object(request.data, request.size - 1, err);
-    if (!is_in_time(asked))
+    if (!is_unexpired(asked))
         return fail(err, ERROR_NOT_FOUND,
                     "no call '%s' is waiting: it may have been answered or have expired; "
                     "'mayfly approvals list' shows those that wait",

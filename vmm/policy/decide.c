@@ -71,8 +71,8 @@ static bool grant(const struct evaluation *evaluation, const char *kind, const c
 }
 
 /* Grants by entry `index` of the list called `key`, or denies if it is -1. */
-static bool by_entry(const struct evaluation *evaluation, const char *kind, const char *target,
-                     const char *key, ssize_t index)
+static bool decide_by_entry(const struct evaluation *evaluation, const char *kind,
+                            const char *target, const char *key, ssize_t index)
 {
     if (index >= 0)
         return grant(evaluation, kind, target, rule_name("%s[%zd]", key, index).text);
@@ -83,15 +83,15 @@ static bool by_entry(const struct evaluation *evaluation, const char *kind, cons
 
 static bool check_session(const struct evaluation *evaluation)
 {
-    const uint64_t most = evaluation->policy->sessions_max;
+    const uint64_t max = evaluation->policy->sessions_max;
     struct decision *decision = evaluation->decision;
 
-    if (most == 0)
+    if (max == 0)
         return decision_deny(decision, "session", "session", "sessions",
                              "a session needs \"sessions\" in the policy");
-    if (evaluation->request->open_sessions >= most)
+    if (evaluation->request->open_sessions >= max)
         return decision_deny(decision, "sessions", "session", "sessions.max",
-                             "the policy's sessions.max of %" PRIu64 " are open already", most);
+                             "the policy's sessions.max of %" PRIu64 " are open already", max);
     snprintf(decision->rule, sizeof(decision->rule), "sessions");
     return grant(evaluation, "session", "session", "sessions");
 }
@@ -106,16 +106,16 @@ static bool check_call(const struct evaluation *evaluation)
     if (!evaluation->request->tool) {
         ssize_t index = names_find(&evaluation->policy->commands, program);
         snprintf(decision->rule, sizeof(decision->rule), "commands[%zd]", index);
-        return by_entry(evaluation, "command", program, "commands", index);
+        return decide_by_entry(evaluation, "command", program, "commands", index);
     }
     if (!evaluation->tool)
-        return by_entry(evaluation, "tool", evaluation->call, "tools", -1);
+        return decide_by_entry(evaluation, "tool", evaluation->call, "tools", -1);
     snprintf(decision->rule, sizeof(decision->rule), "tools.%s", evaluation->call);
     return grant(evaluation, "tool", evaluation->call, decision->rule);
 }
 
-static bool by_flag(const struct evaluation *evaluation, const char *kind, const char *target,
-                    const char *key, bool flag, const char *need)
+static bool decide_by_flag(const struct evaluation *evaluation, const char *kind,
+                           const char *target, const char *key, bool flag, const char *need)
 {
     if (flag)
         return grant(evaluation, kind, target, key);
@@ -131,15 +131,17 @@ static bool check_machine(const struct evaluation *evaluation)
 
     if (!image)
         image = IMAGE_DEFAULT;
-    return by_entry(evaluation, "engine", request->engine, "engines",
-                    names_find(&policy->engines, request->engine)) &&
-           by_entry(evaluation, "image", image, "images", policy_find_image(policy, image)) &&
-           (!request->needs_pull || by_flag(evaluation, "image", image, "pull", policy->pull,
-                                            "is not here and would have to be pulled")) &&
-           (!request->builds || by_flag(evaluation, "image", image, "build", policy->build,
-                                        "would be the base of a new image")) &&
-           (!request->weak_jail || by_flag(evaluation, "engine", request->engine, "allow_weak_jail",
-                                           policy->weak_jail, "was asked to accept a weak jail"));
+    return decide_by_entry(evaluation, "engine", request->engine, "engines",
+                           names_find(&policy->engines, request->engine)) &&
+           decide_by_entry(evaluation, "image", image, "images",
+                           policy_find_image(policy, image)) &&
+           (!request->needs_pull || decide_by_flag(evaluation, "image", image, "pull", policy->pull,
+                                                   "is not here and would have to be pulled")) &&
+           (!request->builds || decide_by_flag(evaluation, "image", image, "build", policy->build,
+                                               "would be the base of a new image")) &&
+           (!request->weak_jail ||
+            decide_by_flag(evaluation, "engine", request->engine, "allow_weak_jail",
+                           policy->weak_jail, "was asked to accept a weak jail"));
 }
 
 static bool check_built(const struct evaluation *evaluation)
@@ -189,9 +191,11 @@ static bool overlap(const char *a, const char *b)
     return b && (pathname_is_within(a, b) || pathname_is_within(b, a));
 }
 
-/* A folder that holds the state folder does not grant it. One that lies inside it is meant. */
+/* Returns the index of the folder that grants `host`, or -1. Granting a parent of the state folder
+ * does not grant the state folder: *protected is then set to it. A folder inside the state folder
+ * counts, since the policy names it on purpose. */
 static ssize_t find_folder(const struct evaluation *evaluation, const struct names *folders,
-                           const char *host, const char **spared)
+                           const char *host, const char **protected)
 {
     const char *state = evaluation->request->state_folder;
 
@@ -200,12 +204,12 @@ static ssize_t find_folder(const struct evaluation *evaluation, const struct nam
             continue;
         if (!overlap(host, state) || pathname_is_within(folders->items[i], state))
             return (ssize_t)i;
-        *spared = state;
+        *protected = state;
     }
     return -1;
 }
 
-/* The log, its key or one of the files beside the log, if `host` is or holds it. */
+/* Returns the audit log, its key or a file beside the log (LOG.*), if `host` overlaps one. */
 static const char *find_audit_file(const char *host, const char *log, const char *key)
 {
     if (overlap(host, key))
@@ -215,7 +219,8 @@ static const char *find_audit_file(const char *host, const char *log, const char
     return log && !strncmp(host, log, strlen(log)) && host[strlen(log)] == '.' ? host : NULL;
 }
 
-/* What a copy would expose or could replace, that no grant of a folder covers. */
+/* Returns a protected file that the copy would expose or could replace, or NULL. No folder grant
+ * covers these files. */
 static const char *find_own_file(const struct evaluation *evaluation, const char *host,
                                  bool writing)
 {
@@ -244,23 +249,23 @@ static bool check_host_path(const struct evaluation *evaluation, const char *hos
 {
     const char *kind = writing ? "output" : "input";
     const char *key = writing ? "outputs" : "inputs";
-    const char *spared = NULL;
+    const char *protected = NULL;
 
     if (!host)
         return true;
     ssize_t index = find_folder(
         evaluation, writing ? &evaluation->policy->outputs : &evaluation->policy->inputs, host,
-        &spared);
+        &protected);
 
     if (index >= 0)
-        spared = find_own_file(evaluation, host, writing);
-    if (!spared)
-        return by_entry(evaluation, kind, host, key, index);
+    protected = find_own_file(evaluation, host, writing);
+    if (!protected)
+        return decide_by_entry(evaluation, kind, host, key, index);
     return decision_deny(
         evaluation->decision, kind, host, key,
         "the %s '%.400s' would reach %.400s, which belongs to mayfly or the policy, "
         "and no entry in \"%s\" can allow that",
-        kind, host, spared, key);
+        kind, host, protected, key);
 }
 
 static ssize_t find_accepted(const struct tool *tool, const char *path, bool is_folder)
@@ -275,7 +280,8 @@ static ssize_t find_accepted(const struct tool *tool, const char *path, bool is_
     return -1;
 }
 
-/* Both of the file's names must match, so that renaming it on the way in gains nothing. */
+/* The host name and the guest name must both match, so that renaming a file as it is copied in
+ * cannot bypass "accepts". */
 static bool check_accepted(const struct evaluation *evaluation, const struct policy_copy *copy)
 {
     struct rule_name key = rule_name("tools.%s.accepts", evaluation->call);
@@ -286,16 +292,16 @@ static bool check_accepted(const struct evaluation *evaluation, const struct pol
                              "%s lets files land only in " TOOL_INBOX ", not at '%.600s'", key.text,
                              copy->guest);
     if (copy->host && find_accepted(evaluation->tool, copy->host, copy->is_folder) < 0)
-        return by_entry(evaluation, kind, pathname_last(copy->host), key.text, -1);
-    return by_entry(evaluation, kind, pathname_last(copy->guest), key.text,
-                    find_accepted(evaluation->tool, copy->guest, copy->is_folder));
+        return decide_by_entry(evaluation, kind, pathname_last(copy->host), key.text, -1);
+    return decide_by_entry(evaluation, kind, pathname_last(copy->guest), key.text,
+                           find_accepted(evaluation->tool, copy->guest, copy->is_folder));
 }
 
 static bool check_returned(const struct evaluation *evaluation, const struct policy_copy *copy)
 {
-    return by_entry(evaluation, "file", copy->guest,
-                    rule_name("tools.%s.returns", evaluation->call).text,
-                    names_find_path(&evaluation->tool->returns, copy->guest));
+    return decide_by_entry(evaluation, "file", copy->guest,
+                           rule_name("tools.%s.returns", evaluation->call).text,
+                           names_find_path(&evaluation->tool->returns, copy->guest));
 }
 
 static bool check_copies(const struct evaluation *evaluation)
@@ -317,7 +323,7 @@ static bool check_copies(const struct evaluation *evaluation)
     return true;
 }
 
-static bool check_reach(const struct evaluation *evaluation)
+static bool check_egress_rules(const struct evaluation *evaluation)
 {
     const char *refused;
     SCOPED_JSON json_object *rules = egress_rules_for(
@@ -325,11 +331,11 @@ static bool check_reach(const struct evaluation *evaluation)
     json_object *rule;
 
     if (!rules)
-        return by_entry(evaluation, "egress", refused,
-                        evaluation->tool && !evaluation->tool->inherits_egress
-                            ? rule_name("tools.%s.egress", evaluation->call).text
-                            : "egress",
-                        -1);
+        return decide_by_entry(evaluation, "egress", refused,
+                               evaluation->tool && !evaluation->tool->inherits_egress
+                                   ? rule_name("tools.%s.egress", evaluation->call).text
+                                   : "egress",
+                               -1);
     for (size_t i = 0; (rule = json_object_array_get_idx(rules, i)); i++) {
         struct endpoint target = {.port = (uint16_t)plan_number(rule, "port")};
         snprintf(target.host, sizeof(target.host), "%s", json_get_text(rule, "host"));
@@ -348,7 +354,8 @@ static bool check_webhook(const struct evaluation *evaluation)
     if (!webhook)
         return true;
     policy_find_webhook(evaluation->policy, webhook, &index);
-    return by_entry(evaluation, "webhook", endpoint_format(webhook, 0).text, "webhooks", index);
+    return decide_by_entry(evaluation, "webhook", endpoint_format(webhook, 0).text, "webhooks",
+                           index);
 }
 
 void policy_decide(const struct policy *policy, const struct policy_request *request,
@@ -364,7 +371,7 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
         check_call(&evaluation) && check_machine(&evaluation) && check_built(&evaluation);
     for (enum limit limit = 0; granted && limit < LIMIT_COUNT; limit++)
         granted = check_limit(&evaluation, limit);
-    if (!granted || !check_copies(&evaluation) || !check_reach(&evaluation) ||
+    if (!granted || !check_copies(&evaluation) || !check_egress_rules(&evaluation) ||
         !check_webhook(&evaluation))
         return;
     if (request->session)

@@ -1,4 +1,5 @@
-/* The decision on one request. It reads no file and no clock, and changes nothing. */
+/* Decides whether the policy allows one request. It reads no file or clock, and has no side
+ * effects. */
 #pragma once
 
 #include "vmm/policy/egress_rules.h"
@@ -6,8 +7,8 @@
 
 /* A copy in or out. */
 struct policy_copy {
-    const char *host;  /* where its descriptor really leads; NULL if the caller carries it */
-    const char *guest; /* for a tool, absolute and folded */
+    const char *host;  /* the real path of its descriptor; NULL for an inline file */
+    const char *guest; /* for a tool, absolute and without "." or ".." */
     bool is_folder;    /* known only for a copy in */
 };
 
@@ -32,7 +33,7 @@ struct policy_request {
     const struct endpoint *webhook; /* where its result would be sent; NULL for nowhere */
     const struct history *history;  /* NULL if the request names no task */
 
-    /* mayfly's own places, resolved, which copies must keep clear of. Each may be NULL. */
+    /* mayfly's own paths, resolved. No copy may overlap them. Each may be NULL. */
     const char *state_folder;
     const char *audit_log;
     const char *audit_key;
@@ -51,7 +52,7 @@ struct decision {
     struct error reason;  /* unless allowed outright */
     json_object *denial;  /* if denied: {"kind", "target", "reason", "rule"} */
     json_object *grants;  /* {"kind", "target", "rule"} for each thing granted */
-    struct limits limits; /* what the task gets */
+    struct limits limits; /* what the sandbox gets */
 };
 
 void policy_decide(const struct policy *policy, const struct policy_request *request,

@@ -28,7 +28,7 @@ int requested_host_parse(const char *text, bool has_secret, struct requested_hos
     return 0;
 }
 
-/* The secrets come first, so that their rules do. NULL past the last. */
+/* Indexes the secrets first, so that their rules come first. Returns NULL past the last. */
 static const char *requested_host_at(const struct requested_egress *requested, size_t index,
                                      bool *has_secret)
 {
@@ -68,7 +68,7 @@ int requested_egress_check(const struct requested_egress *requested, struct erro
     return 0;
 }
 
-static bool agrees(const char *own, const char *wide)
+static bool is_unset_or_equal(const char *own, const char *wide)
 {
     return !own || (wide && !strcmp(own, wide));
 }
@@ -77,7 +77,7 @@ bool egress_rule_is_within(const struct egress_rule *own, const struct egress_ru
 {
     return host_covers(wide->host, own->host) &&
            (!own->port || port_covers((uint16_t)wide->port, (uint16_t)own->port)) &&
-           agrees(own->address, wide->address) &&
+           is_unset_or_equal(own->address, wide->address) &&
            (!own->guest_port || own->guest_port == wide->guest_port);
 }
 
@@ -96,8 +96,9 @@ static void require_one_of(json_object *rule, const char *key, const struct name
     json_append(json_get(rule, key, json_type_array), json_new_text_array(names->items));
 }
 
-/* Lays `given` over what the rule has. */
-static void apply(json_object *rule, const struct egress_rule *given)
+/* Merges `given` into `rule`. Its methods and paths are further conditions; its other values
+ * replace the rule's. */
+static void merge_rule(json_object *rule, const struct egress_rule *given)
 {
     json_set_text(rule, "host", given->host);
     if (given->port)
@@ -116,7 +117,7 @@ static json_object *add_rule(json_object *rules, const char *name, const struct 
     json_object *rule = json_new_object();
 
     json_set_text(rule, "name", name);
-    apply(rule, given);
+    merge_rule(rule, given);
     json_append(rules, rule);
     return rule;
 }
@@ -138,16 +139,16 @@ static json_object *granted_rules(const struct policy *policy, const struct tool
         snprintf(name, sizeof(name), "tools.%s.egress[%zu]", tool->name, index++);
         for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
             if (egress_rule_is_within(own, wide))
-                apply(add_rule(rules, name, wide), own);
+                merge_rule(add_rule(rules, name, wide), own);
         }
     }
     return rules;
 }
 
-/* Adds the part of `rule` that the wish shares, if any. Returns whether the rule grants the wish.
- */
-static bool add_shared(json_object *rules, json_object *rule,
-                       const struct requested_host *requested_host)
+/* Adds the intersection of `rule` and the requested host, if any. Returns whether the rule grants
+ * that host. */
+static bool add_intersection(json_object *rules, json_object *rule,
+                             const struct requested_host *requested_host)
 {
     const char *host = json_get_text(rule, "host");
     const uint16_t port = (uint16_t)plan_number(rule, "port");
@@ -164,10 +165,11 @@ static bool add_shared(json_object *rules, json_object *rule,
         json_set_int(part, "port", requested_host->endpoint.port);
     json_append(rules, part);
     return covers && (!*requested_host->secret ||
-                      agrees(requested_host->secret, json_get_text(rule, "secret")));
+                      is_unset_or_equal(requested_host->secret, json_get_text(rule, "secret")));
 }
 
-/* All that a wish adds keeps the policy's order, so a request meets the rule that it would have. */
+/* Rules are added in the policy's order, so an HTTP request matches the same rule that it would
+ * have matched without the narrowing. */
 static bool add_requested_host(json_object *rules, json_object *granted,
                                const struct requested_host *requested_host)
 {
@@ -185,7 +187,7 @@ static bool add_requested_host(json_object *rules, json_object *granted,
         return true;
     }
     for (size_t i = 0; i < json_object_array_length(granted); i++)
-        allowed |= add_shared(rules, json_object_array_get_idx(granted, i), requested_host);
+        allowed |= add_intersection(rules, json_object_array_get_idx(granted, i), requested_host);
     return allowed;
 }
 

@@ -1,4 +1,5 @@
-/* What one task may reach: the policy's egress rules, narrowed by its tool's and by its caller. */
+/* One sandbox's egress rules: the policy's, narrowed by its tool's and by what its caller
+ * requests. */
 #pragma once
 
 #include "vmm/egress/host.h"
@@ -10,7 +11,7 @@
 struct requested_egress {
     const char *const *allow;   /* HOST[:PORT] */
     const char *const *secrets; /* NAME@HOST[:PORT] */
-    bool none; /* with no wishes, it wants nothing rather than all that it may have */
+    bool none; /* if both lists are empty, grant nothing instead of all that is allowed */
 };
 
 struct requested_host {
@@ -18,14 +19,15 @@ struct requested_host {
     struct endpoint endpoint;
 };
 
-/* Fails with ERROR_BAD_USAGE. An error about a secret quotes nothing, in case it was given a value.
- */
+/* Fails with ERROR_BAD_USAGE. An error about a secret does not quote `text`, in case that holds the
+ * secret's value. */
 MUST_CHECK int requested_host_parse(const char *text, bool has_secret,
                                     struct requested_host *requested_host, struct error *err);
 MUST_CHECK int requested_egress_check(const struct requested_egress *requested, struct error *err);
 
-/* The task's rules, as vmm/egress/plan.h has them, for the caller to release. With no policy they
- * are the wishes. NULL if a wish is not granted, which *refused then names. `tool` may be NULL. */
+/* Returns the sandbox's rules in the format of vmm/egress/plan.h, for the caller to release. With
+ * no policy, every requested host gets a rule. Returns NULL if a requested host is not granted, and
+ * sets *refused to it. `tool` may be NULL. */
 json_object *egress_rules_for(const struct policy *policy, const struct tool *tool,
                               const struct requested_egress *requested, const char **refused);
 

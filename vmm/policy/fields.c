@@ -11,27 +11,27 @@
 
 #define COUNT_MAX 1000000000
 
-struct holding {
-    struct holding *next;
+struct allocation {
+    struct allocation *next;
     json_object *value;
     max_align_t memory[];
 };
 
 void *loader_allocate(struct loader *loader, size_t size)
 {
-    struct holding *holding = calloc(1, sizeof(*holding) + size);
+    struct allocation *block = calloc(1, sizeof(*block) + size);
 
-    if (!holding)
+    if (!block)
         abort();
-    holding->next = loader->policy->holdings;
-    loader->policy->holdings = holding;
-    return holding->memory;
+    block->next = loader->policy->allocations;
+    loader->policy->allocations = block;
+    return block->memory;
 }
 
 void loader_keep(struct loader *loader, json_object *value)
 {
     loader_allocate(loader, 0);
-    loader->policy->holdings->value = value;
+    loader->policy->allocations->value = value;
 }
 
 const char *loader_format(struct loader *loader, const char *format, ...)
@@ -49,12 +49,12 @@ const char *loader_format(struct loader *loader, const char *format, ...)
     return kept;
 }
 
-void holdings_free(struct holding *holdings)
+void allocations_free(struct allocation *allocations)
 {
-    for (struct holding *next; holdings; holdings = next) {
-        next = holdings->next;
-        json_object_put(holdings->value);
-        free(holdings);
+    for (struct allocation *next; allocations; allocations = next) {
+        next = allocations->next;
+        json_object_put(allocations->value);
+        free(allocations);
     }
 }
 
@@ -116,8 +116,8 @@ void item_needs(struct loader *loader, const struct item *object, const char *ke
         faults_add(loader->faults, object->line, "%s lacks \"%s\"", object->name, key);
 }
 
-static void refuse_key(struct loader *loader, const struct item *object, const char *key,
-                       const struct field *fields)
+static void report_unknown_key(struct loader *loader, const struct item *object, const char *key,
+                               const struct field *fields)
 {
     struct suggestion word = {key, .length = strlen(key)};
 
@@ -144,7 +144,7 @@ bool read_fields(struct loader *loader, const struct item *item, const struct fi
         if (field->key)
             field->read(loader, &member, (char *)target + field->offset);
         else
-            refuse_key(loader, item, key, fields);
+            report_unknown_key(loader, item, key, fields);
     }
     return true;
 }
@@ -196,9 +196,9 @@ void read_size(struct loader *loader, const struct item *item, void *target)
 {
     struct error ignored;
     uint64_t size = 0;
-    bool sound = units_parse_size(quantity_text(item->value), &size, &ignored) == 0;
+    bool valid = units_parse_size(quantity_text(item->value), &size, &ignored) == 0;
 
-    if (item_require(loader, item, sound && size > 0, "a size above 0, such as \"512M\""))
+    if (item_require(loader, item, valid && size > 0, "a size above 0, such as \"512M\""))
         *(uint64_t *)target = size;
 }
 
@@ -206,9 +206,9 @@ void read_duration(struct loader *loader, const struct item *item, void *target)
 {
     struct error ignored;
     int64_t time = 0;
-    bool sound = units_parse_duration(quantity_text(item->value), &time, &ignored) == 0;
+    bool valid = units_parse_duration(quantity_text(item->value), &time, &ignored) == 0;
 
-    if (item_require(loader, item, sound && time > 0,
+    if (item_require(loader, item, valid && time > 0,
                      "a duration above 0, such as \"90s\", \"5m\" or \"7d\""))
         *(uint64_t *)target = (uint64_t)time;
 }

@@ -37,9 +37,10 @@ void item_needs(struct loader *loader, const struct item *object, const char *ke
 void *loader_allocate(struct loader *loader, size_t size);
 const char *loader_format(struct loader *loader, const char *format, ...) PRINTF_LIKE(2, 3);
 void loader_keep(struct loader *loader, json_object *value);
-void holdings_free(struct holding *holdings);
+void allocations_free(struct allocation *allocations);
 
-/* Notes the way that a host path takes, so that no task's output can change where it leads. */
+/* Records the links and folders that a host path resolves through, so that no copied-out file can
+ * redirect the path. */
 void loader_trace(struct loader *loader, const char *path);
 
 /* Overwrites `target`, so that a file's value replaces that of the file which it extends. */
@@ -73,15 +74,15 @@ field_reader read_text, read_word, read_variable;   /* const char *; a word is n
 field_reader read_path, read_own_path;              /* const char *, resolved */
 field_reader read_words, read_command, read_limits; /* struct names, twice; struct limits */
 
-/* Counts the files that a command on the host names among the policy's own. */
+/* Adds the files that a host command names to the policy's own_files. */
 void loader_own_command(struct loader *loader, const struct item *item,
                         const struct names *command);
 
-/* In the other files that read a part of the policy. */
+/* Readers for parts of the policy, defined in this folder's other files. */
 field_reader read_tools, read_sequences, read_egress, read_tool_egress, read_secrets, read_network;
 field_reader read_webhooks, read_settings;
 void tool_free(struct tool *tool);
-/* These check what only the merged policy can show. */
+/* Checks that need the merged policy, after all its files have been read. */
 void check_tools(struct loader *loader);
 void check_sequences(struct loader *loader);
 void check_egress(struct loader *loader, const struct egress_rule *rules, const struct tool *tool);

@@ -80,7 +80,8 @@ void history_add(struct history *history, const char *name)
     json_set(history->calls, name, entry);
 }
 
-/* All tasks share one lock file, which is never removed; a file's name picks its byte. */
+/* All tasks share one lock file, which is never removed. A history's file name selects the byte to
+ * lock. */
 static uint64_t lock_byte(const char *file)
 {
     char digits[8];
@@ -89,7 +90,7 @@ static uint64_t lock_byte(const char *file)
     return strtoul(digits, NULL, 16);
 }
 
-static bool calls_are_sound(json_object *calls)
+static bool calls_are_valid(json_object *calls)
 {
     int64_t count;
 
@@ -120,7 +121,7 @@ static int read_record(struct history *history, const char *file, json_object **
     if (json_get_int(read, "version", HISTORY_VERSION + 1, INT64_MAX, &version))
         return fail(err, ERROR_HOST_ERROR, "a later mayfly wrote it");
     if (!json_get_int(read, "version", HISTORY_VERSION, HISTORY_VERSION, &version) || !calls ||
-        !calls_are_sound(calls) || !expires || !calendar_parse(expires, &history->expires))
+        !calls_are_valid(calls) || !expires || !calendar_parse(expires, &history->expires))
         return fail(err, ERROR_HOST_ERROR,
                     "it is damaged: start a new task, or clear it with 'mayfly task forget'");
     if (history->expires > history->now)
@@ -143,7 +144,7 @@ static struct sha256_digest file_of(const char *task, const char *owner)
 {
     struct sha256 name;
 
-    /* With the NUL, which no task's id can hold. */
+    /* The owner's NUL is hashed as a separator, since no task id can contain one. */
     sha256_begin(&name);
     if (owner)
         sha256_add(&name, owner, strlen(owner) + 1);
@@ -179,7 +180,7 @@ static void sweep_file(const struct history *history, const char *file)
     struct error ignored;
     struct stat info;
 
-    /* A file's time is set to its expiry, which saves reading the ones that are in use. */
+    /* A file's mtime is set to its expiry, so unexpired files need not be read. */
     if (strlen(file) != 2 * SHA256_SIZE || fstatat(history->folder, file, &info, 0) < 0 ||
         info.st_mtim.tv_sec > history->now / SECOND || lock_try(history->lock, lock_byte(file)) < 0)
         return;
@@ -189,7 +190,7 @@ static void sweep_file(const struct history *history, const char *file)
     lock_release(history->lock, lock_byte(file));
 }
 
-/* Removes expired histories. The lock file's time says when that was last done. */
+/* Removes expired histories. The lock file's mtime records the last sweep. */
 static void sweep(const struct history *history)
 {
     struct stat info;
@@ -210,7 +211,7 @@ static void sweep(const struct history *history)
 int history_save(struct history *history, int64_t lifetime, struct error *err)
 {
     SCOPED_JSON json_object *record = json_new_object();
-    char fresh[sizeof(history->file.hex) + 4];
+    char temporary[sizeof(history->file.hex) + 4];
     size_t size;
 
     history->expires = MAX(history->expires, history->now + MIN(lifetime, LIFETIME_MAX));
@@ -224,12 +225,12 @@ int history_save(struct history *history, int64_t lifetime, struct error *err)
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT},
                                      {.tv_sec = history->expires / SECOND}};
 
-    snprintf(fresh, sizeof(fresh), "%s.new", history->file.hex);
+    snprintf(temporary, sizeof(temporary), "%s.new", history->file.hex);
     SCOPED_FD int fd =
-        openat(history->folder, fresh, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+        openat(history->folder, temporary, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     if (fd < 0 || reserve_write_all(fd, text, size, RESERVE_FOR_RECORDS) < 0 ||
         futimens(fd, times) < 0 || fdatasync(fd) < 0 ||
-        renameat(history->folder, fresh, history->folder, history->file.hex) < 0 ||
+        renameat(history->folder, temporary, history->folder, history->file.hex) < 0 ||
         (fsync(history->folder) < 0 && errno != EINVAL))
         return fail_errno(err, "cannot save the history of task '%s'", history->task);
     return 0;
@@ -313,7 +314,8 @@ json_object *history_list(struct error *err)
     return list;
 }
 
-/* Sets history->file to the one history of its task whose key is named `key`, or is any if NULL. */
+/* Sets history->file to the task's only history whose API key is named `key`. A NULL `key` matches
+ * any. */
 static int search_by_key_name(struct history *history, const char *key, struct error *err)
 {
     SCOPED_JSON json_object *all = describe_all(history->folder, err);

@@ -12,7 +12,7 @@
 /* One task's calls, as seen at `now`. With no `calls` it is empty. */
 struct history {
     json_object *calls; /* by name: {"count", "recent": [milliseconds since 1970, ...]} */
-    int64_t now;        /* calendar time */
+    int64_t now;        /* wall-clock time */
     int64_t expires;
 
     int folder;
@@ -29,16 +29,17 @@ uint64_t history_calls(const struct history *history, const char *name);
 uint64_t history_calls_last_minute(const struct history *history, const char *name);
 void history_add(struct history *history, const char *name);
 
-/* Reads a task's history, and keeps every other caller out of it until it is closed. A history
- * that cannot be read is an error, never an empty one. `task` is borrowed. */
+/* Locks a task's history until history_close(), and reads it. A history that cannot be read is an
+ * error, and is never treated as empty. `task` is borrowed. */
 MUST_CHECK int history_open(struct history *history, const char *task, struct error *err);
 /* Puts it on disk, to be kept for at least `lifetime` from now. */
 MUST_CHECK int history_save(struct history *history, int64_t lifetime, struct error *err);
 void history_close(struct history *history);
 #define SCOPED_HISTORY SCOPED(history_close)
 
-/* Each history that is sound and has not expired, by task: {"task", "key", "key_id", "expires",
- * "calls": {NAME: COUNT}}. A history that does not record its API key has "?" as its "key". */
+/* Each history that is valid and has not expired, sorted by task: {"task", "key", "key_id",
+ * "expires", "calls": {NAME: COUNT}}. A history that does not record its API key has "?" as its
+ * "key". */
 MUST_CHECK json_object *history_list(struct error *err);
 /* Locks a task's history, even a damaged one, and describes it as history_list() does. `key` is an
  * API key's name or id. If it is NULL, the history that belongs to no key is chosen, or else the

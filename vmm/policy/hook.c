@@ -18,7 +18,7 @@
 #define GRACE (2 * SECOND)
 #define ID_VARIABLE "MAYFLY_APPROVAL_ID="
 
-/* Ours, with `extra` in place of any variable of its name. */
+/* A copy of our environment, with `extra` replacing any variable of the same name. */
 static char **environment_with(char *extra)
 {
     size_t count = 0;
@@ -36,11 +36,9 @@ static char **environment_with(char *extra)
     return list;
 }
 
-/*
- * Forks, and returns 0 in the new process. The calling process exits, with the new one's status,
- * only when every descendant has. So the reaper spares a notice that a hook sends in the
- * background.
- */
+/* Forks, and returns 0 in the child. The parent waits for every descendant, and then exits with the
+ * child's status. This keeps the reaper from killing a notification that a hook is still sending in
+ * the background. */
 static int wait_for_descendants(void)
 {
     const pid_t hook = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0 ? _Fork() : -1;
@@ -59,18 +57,18 @@ static int wait_for_descendants(void)
     _exit(hook_status);
 }
 
-static _Noreturn void become_hook(const struct approval_settings *settings, int input, pid_t parent,
-                                  char **environment)
+static _Noreturn void exec_hook(const struct approval_settings *settings, int input, pid_t parent,
+                                char **environment)
 {
-    int nothing = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
     sigset_t none;
 
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
-    /* Our stdout carries the result. */
+    /* The hook's stdout is discarded, since ours is for the result. */
     if (reaper_enter(parent) == 0 && wait_for_descendants() == 0 && setpgid(0, 0) == 0 &&
         sigprocmask(SIG_SETMASK, &none, NULL) == 0 && dup2(input, STDIN_FILENO) >= 0 &&
-        dup2(nothing, STDOUT_FILENO) >= 0 && close_range(STDERR_FILENO + 1, ~0U, 0) == 0 &&
+        dup2(null, STDOUT_FILENO) >= 0 && close_range(STDERR_FILENO + 1, ~0U, 0) == 0 &&
         chdir(settings->hook_folder) == 0)
         execvpe(settings->hook.items[0], (char *const *)settings->hook.items, environment);
     (void)!fd_write_all(STDERR_FILENO, "mayfly: cannot start the approval hook\n", 39);
@@ -92,7 +90,7 @@ int hook_start(struct child *hook, const struct approval_settings *settings, con
         (hook->pid = fork()) < 0)
         return fail_errno(err, "cannot start the approval hook");
     if (hook->pid == 0)
-        become_hook(settings, input, parent, environment);
+        exec_hook(settings, input, parent, environment);
     hook->pidfd = (int)syscall(SYS_pidfd_open, hook->pid, 0);
     if (hook->pidfd >= 0)
         return 0;

@@ -1,4 +1,4 @@
-/* What a task may use, by the names that options and policies give them. */
+/* A sandbox's resource limits, with the names that options and policies give them. */
 #pragma once
 
 #include "vmm/base/clock.h"

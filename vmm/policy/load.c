@@ -17,7 +17,7 @@ struct chain {
     const char *files[FILES_MAX];
     size_t depth;
     struct sha256 hash;
-    bool whole; /* every file so far could be parsed */
+    bool all_parsed; /* every file so far could be parsed */
 };
 
 static void read_file(struct loader *loader, struct chain *chain, const char *path, unsigned line);
@@ -62,14 +62,14 @@ static int open_file(struct loader *loader, struct chain *chain, const char *pat
     return 0;
 }
 
-/* `line` is where the file that is being read names this one. */
+/* `line` is the line of "extends" in the file that names this one. */
 static void read_file(struct loader *loader, struct chain *chain, const char *path, unsigned line)
 {
     SCOPED_BUFFER struct buffer text = {0};
     struct item top = {.line = 1};
     struct error err;
 
-    chain->whole = false;
+    chain->all_parsed = false;
     if (open_file(loader, chain, path, &text, &err) < 0) {
         faults_add(loader->faults, line, "%s", err.message);
         return;
@@ -83,7 +83,7 @@ static void read_file(struct loader *loader, struct chain *chain, const char *pa
         faults_add(loader->faults, 1, "a policy must be a JSON object");
         return;
     }
-    chain->whole = true;
+    chain->all_parsed = true;
     read_base(loader, chain, top.value);
     sha256_add(&chain->hash, text.data, text.size);
     loader->folder = folder;
@@ -92,7 +92,7 @@ static void read_file(struct loader *loader, struct chain *chain, const char *pa
     read_settings(loader, &top, loader->policy);
 }
 
-static void check_whole(struct loader *loader)
+static void check_merged(struct loader *loader)
 {
     const struct policy *policy = loader->policy;
 
@@ -139,8 +139,8 @@ struct policy *policy_check(const char *path, struct faults *faults)
     sha256_begin(&chain.hash);
     read_file(&loader, &chain, path, 0);
     /* Without its base, a policy would show faults that it does not have. */
-    if (chain.whole)
-        check_whole(&loader);
+    if (chain.all_parsed)
+        check_merged(&loader);
     faults->file = path;
     policy->path = chain.files[0];
     policy->hash = sha256_end(&chain.hash);
@@ -172,6 +172,6 @@ void policy_free(struct policy **policy)
         return;
     for (struct tool *tool = (*policy)->tools; tool; tool = tool->next)
         tool_free(tool);
-    holdings_free((*policy)->holdings);
+    allocations_free((*policy)->allocations);
     free(TAKE(*policy));
 }

@@ -247,8 +247,8 @@ void read_network(struct loader *loader, const struct item *item, void *target)
 
 static bool is_granted(const struct policy *policy, const struct egress_rule *rule)
 {
-    for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
-        if (wide->host && egress_rule_is_within(rule, wide))
+    for (const struct egress_rule *outer = policy->egress; outer; outer = outer->next) {
+        if (outer->host && egress_rule_is_within(rule, outer))
             return true;
     }
     return false;

@@ -40,14 +40,14 @@ const struct webhook_rule *policy_find_webhook(const struct policy *policy,
                                                const struct endpoint *endpoint, ssize_t *index)
 {
     const struct webhook_rule *rule = policy->webhooks;
-    ssize_t place = 0;
+    ssize_t position = 0;
 
     for (; rule && !(host_covers(rule->host, endpoint->host) &&
                      port_covers((uint16_t)rule->port, endpoint->port));
          rule = rule->next)
-        place++;
+        position++;
     if (index)
-        *index = rule ? place : -1;
+        *index = rule ? position : -1;
     return rule;
 }
 

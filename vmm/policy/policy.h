@@ -12,7 +12,7 @@
 /* How sequences and histories name a command that is not a tool. No tool can have this name. */
 #define POLICY_RUN "@run"
 
-/* Where a tool starts, where its own files are, and where the caller's land. */
+/* Guest paths: a tool's working folder, its own files, and the files that the caller sends. */
 #define TOOL_WORKDIR "/task"
 #define TOOL_OWN_FOLDER "/opt/tool"
 #define TOOL_INBOX "/task/in"
@@ -37,7 +37,7 @@ struct caps {
 
 struct egress_rule {
     struct origin origin;
-    const char *host; /* a checked pattern */
+    const char *host; /* a canonical pattern (vmm/egress/host.h) */
     uint64_t port;    /* 0 for 80 and 443 */
     uint64_t guest_port;
     struct names methods;
@@ -48,7 +48,7 @@ struct egress_rule {
     struct egress_rule *next;
 };
 
-/* A host that the server may tell when a run has finished. */
+/* A host to which the server may send a webhook when a run has finished. */
 struct webhook_rule {
     struct origin origin;
     const char *host;
@@ -94,7 +94,7 @@ struct tool {
     struct names files; /* not resolved, since their last components name them in the guest */
     struct names accepts;
     struct names returns;
-    struct names returns_names; /* those that are written as folders */
+    struct names returns_names; /* the entries of `returns` that are written as folders */
     struct names env;           /* NAME=VALUE */
     const char *user;
     const char *image;
@@ -112,7 +112,8 @@ struct tool {
     struct tool *next;
 };
 
-/* Once a task has called any of `after`, these calls are denied, and these need approval. */
+/* Once a task has called any of `after`, the calls in `deny` are denied, and those in `approve`
+ * need approval. */
 struct sequence {
     struct origin origin;
     struct names after;
@@ -146,8 +147,8 @@ struct policy_audit {
 struct policy {
     const char *path;
     struct sha256_digest hash; /* of its files joined together, the base first */
-    struct names own_files;    /* those files, and all that they name but folders to copy */
-    struct names routes;       /* where its paths lead, or turn: a link there would redirect one */
+    struct names own_files;    /* those files, and all they name except folders to copy */
+    struct names routes;       /* paths where a new link would redirect one of its paths */
 
     struct names engines;
     struct names images;
@@ -157,7 +158,7 @@ struct policy {
     bool pull;
     bool build;
     bool weak_jail;
-    unsigned jail; /* the bits of enum jail_layer without which nothing runs */
+    unsigned jail; /* the required layers, as bits of enum jail_layer */
     struct limits limits;
     struct tool *tools;
     struct egress_rule *egress;
@@ -175,7 +176,7 @@ struct policy {
     uint64_t session_lifetime;
     struct snapshot_limits snapshots;
 
-    struct holding *holdings; /* all the memory above */
+    struct allocation *allocations; /* all the memory above */
 };
 
 /* Returns NULL if it added any error to `faults`. */
@@ -194,18 +195,19 @@ uint64_t policy_default(const struct policy *policy, const struct tool *tool, en
 /* Whether a link at this resolved host path would change what the policy means. */
 bool policy_passes_through(const struct policy *policy, const char *path);
 
-/* The first rule that covers it, or NULL. `index`, if given, is set to its place or to -1. */
+/* The first rule that covers `endpoint`, or NULL. `index`, if given, gets its position or -1. */
 const struct webhook_rule *policy_find_webhook(const struct policy *policy,
                                                const struct endpoint *endpoint, ssize_t *index);
 
-/* Fills in what `settings` leave open. They then borrow from the policy. */
+/* Completes `settings` from the policy's "audit". They then borrow strings from the policy. */
 void policy_complete_audit(const struct policy *policy, struct audit_settings *settings);
 
 /* The index of the first entry that is `name` or "*"; -1 if there is none. */
 ssize_t names_find(const struct names *names, const char *name);
-/* The index of the first pattern that matches a folded guest path, or a folder above it. */
+/* The index of the first pattern that matches a normalised guest path, or a folder above it. */
 ssize_t names_find_path(const struct names *patterns, const char *path);
 /* As names_find(), for the policy's patterns of image names. */
 ssize_t policy_find_image(const struct policy *policy, const char *image);
-/* For a caller that names none: "default" if that is allowed, or else the first that is named. */
+/* The image for a caller that names none: "default" if that is allowed, or else the first entry
+ * without a wildcard. */
 const char *policy_usual_image(const struct policy *policy);

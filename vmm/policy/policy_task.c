@@ -28,8 +28,9 @@ int policy_task_find(const struct policy *policy, const char *named, struct poli
     if ((*named != '/' && !getcwd(folder, sizeof(folder))) || !pathname_fold(folder, named, path))
         return fail_errno(err, "cannot find the full path of %s", named);
 
-    /* A policy is often updated by pointing a link at a new file, as Kubernetes and Nix do. So the
-     * task that a path first led to is recorded, as a symbolic link named for that path. */
+    /* A policy is often updated by pointing a link at a new file, as Kubernetes and Nix do. The
+     * task id must survive that. So the id that a path first gave is stored, in a symbolic link
+     * named for that path. */
     snprintf(link, sizeof(link), "%s.link", task_of_path(path).id);
     SCOPED_FD int tasks = paths_open_state(HISTORY_FOLDER, err);
     if (tasks < 0)

@@ -1,5 +1,5 @@
-/* A policy's paths are resolved each time that it loads, so whoever can put a link on the way to
- * one decides what it grants next time. */
+/* Records how a policy's host paths resolve. They are resolved each time the policy loads, so
+ * whoever can put a symbolic link along one controls what it grants next time. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -54,7 +54,7 @@ void loader_own_command(struct loader *loader, const struct item *item, const st
 {
     char resolved[PATH_MAX];
 
-    /* Any word of it may name a script, which a task must not be able to replace. */
+    /* Any word of the command may name a script, which a sandbox must not be able to replace. */
     for (size_t i = 0; i < command->count; i++) {
         const char *word = command->items[i];
         const char *path =

@@ -46,23 +46,24 @@ static struct remedy remedy_for(const struct history *history)
 static bool check_caps(const struct caps *caps, const char *counted, const char *call,
                        const struct history *history, struct decision *decision)
 {
-    bool spent = caps->calls > 0 && history_calls(history, counted) >= caps->calls;
-    bool rushed = caps->calls_per_minute > 0 &&
-                  history_calls_last_minute(history, counted) >= caps->calls_per_minute;
+    bool over_total = caps->calls > 0 && history_calls(history, counted) >= caps->calls;
+    bool over_rate = caps->calls_per_minute > 0 &&
+                     history_calls_last_minute(history, counted) >= caps->calls_per_minute;
     bool whole_task = !strcmp(counted, "*");
     char rule[sizeof(decision->rule)];
 
-    if (!spent && !rushed)
+    if (!over_total && !over_rate)
         return true;
     snprintf(rule, sizeof(rule), "%s%s.max_calls%s", whole_task ? "tasks" : "tools.",
-             whole_task ? "" : counted, spent ? "" : "_per_minute");
-    return decision_deny(decision, spent ? "calls" : "rate", call, rule,
+             whole_task ? "" : counted, over_total ? "" : "_per_minute");
+    return decision_deny(decision, over_total ? "calls" : "rate", call, rule,
                          "this task has reached the policy's %s of %" PRIu64 "%s", rule,
-                         spent ? caps->calls : caps->calls_per_minute,
-                         spent ? remedy_for(history).text : "");
+                         over_total ? caps->calls : caps->calls_per_minute,
+                         over_total ? remedy_for(history).text : "");
 }
 
-/* With `joined`, one command in the history is the call that is being decided. */
+/* Returns the first of `names` that the task has called. With `joined`, the history already holds
+ * the open session's own call, which is not counted. */
 static const char *find_called(const struct names *names, const struct history *history,
                                bool joined)
 {

@@ -7,7 +7,7 @@
 #include "vmm/jail/jail.h"
 #include "vmm/policy/fields.h"
 
-static void read_nothing(struct loader *loader, const struct item *item, void *target)
+static void read_ignored_text(struct loader *loader, const struct item *item, void *target)
 {
     const char *text;
 
@@ -90,7 +90,7 @@ static void read_folders(struct loader *loader, const struct item *item, void *t
     read_list(loader, item, read_folder, target);
 }
 
-/* A bare number would be seconds, where whoever writes one here means days. */
+/* Requires a unit: a bare number would mean seconds, but its author probably means days. */
 static void read_period(struct loader *loader, const struct item *item, void *target)
 {
     const char *text = json_text(item->value);
@@ -203,9 +203,9 @@ static void read_sessions(struct loader *loader, const struct item *item, void *
 
 static const struct field top_fields[] = {
     WHOLE("version", read_version),
-    WHOLE("$schema", read_nothing),
-    WHOLE("description", read_nothing),
-    WHOLE("extends", read_nothing),
+    WHOLE("$schema", read_ignored_text),
+    WHOLE("description", read_ignored_text),
+    WHOLE("extends", read_ignored_text),
     FIELD(policy, "engines", read_engines, engines),
     FIELD(policy, "allow_weak_jail", read_flag, weak_jail),
     FIELD(policy, "jail", read_jail, jail),

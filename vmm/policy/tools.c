@@ -184,7 +184,7 @@ static void read_tool(struct loader *loader, const struct item *item, const char
 
 void read_tools(struct loader *loader, const struct item *item, void *target)
 {
-    struct tool **from = target; /* a new name need not be looked for among the others */
+    struct tool **from = target; /* new names are appended without searching the list */
 
     if (!item_is_object(loader, item))
         return;
@@ -208,18 +208,19 @@ void read_tools(struct loader *loader, const struct item *item, void *target)
 
 static void check_tool_limits(struct loader *loader, const struct tool *tool)
 {
-    /* A ceiling may be higher than these, but a tool's limits are also what it asks for. */
-    static const struct limits most = {{[LIMIT_OF_MEMORY] = VM_MEMORY_MAX,
-                                        [LIMIT_OF_DISK] = VM_DISK_MAX,
-                                        [LIMIT_OF_CPUS] = VM_CPUS_MAX,
-                                        [LIMIT_OF_MAX_OUTPUT] = MAX_OUTPUT_MAX}};
+    /* The policy's ceiling may exceed these maximums. A tool's limits may not, since they are also
+     * its defaults. */
+    static const struct limits maximums = {{[LIMIT_OF_MEMORY] = VM_MEMORY_MAX,
+                                            [LIMIT_OF_DISK] = VM_DISK_MAX,
+                                            [LIMIT_OF_CPUS] = VM_CPUS_MAX,
+                                            [LIMIT_OF_MAX_OUTPUT] = MAX_OUTPUT_MAX}};
 
     loader->faults->file = tool->limits_origin.file;
     for (enum limit limit = 0; limit < LIMIT_COUNT; limit++) {
         uint64_t ceiling = policy_ceiling(loader->policy, NULL, limit);
-        const bool impossible = most.of[limit] != LIMIT_UNSET && most.of[limit] < ceiling;
+        const bool impossible = maximums.of[limit] != LIMIT_UNSET && maximums.of[limit] < ceiling;
 
-        ceiling = impossible ? most.of[limit] : ceiling;
+        ceiling = impossible ? maximums.of[limit] : ceiling;
         if (tool->limits.of[limit] > ceiling)
             faults_add(loader->faults, tool->limits_origin.line,
                        "tools.%s.limits.%s is %s, above %s of %s", tool->name,

@@ -18,7 +18,7 @@ int webhook_key_read(const struct webhook_rule *rule, struct buffer *key, struct
         return fail(err, ERROR_BAD_POLICY, "$%s, which signs webhooks to %s, is not set", name,
                     rule->host);
     /* Standard Webhooks' libraries decode a secret with no prefix too, and other code would take it
-     * as it is. Neither reading is safe to guess. */
+     * as it is. So the prefix is required, since either guess could be wrong. */
     if (strncmp(secret, PREFIX, strlen(PREFIX)) != 0)
         return fail(err, ERROR_BAD_POLICY,
                     "$%s, which signs webhooks to %s, must be " PREFIX " and the key in base64, as "

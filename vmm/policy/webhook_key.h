@@ -1,4 +1,5 @@
-/* The keys that sign webhooks. Each is in a variable, as Standard Webhooks writes a secret. */
+/* The keys that sign webhooks. Each is in an environment variable, in the Standard Webhooks
+ * format. */
 #pragma once
 
 #include "vmm/base/buffer.h"
@@ -10,6 +11,6 @@ MUST_CHECK int webhook_key_read(const struct webhook_rule *rule, struct buffer *
                                 struct error *err);
 /* Fails unless every rule's key can be read. */
 MUST_CHECK int webhook_keys_check(const struct policy *policy, struct error *err);
-/* Adds a fault for each variable that is set and cannot be read. One that is unset is no fault,
- * since a policy may be checked away from its server. */
+/* Adds a fault for each variable that is set but malformed. An unset one is not a fault, since a
+ * policy may be checked on another machine than its server. */
 bool webhook_keys_are_sound(const struct policy *policy, struct faults *faults);

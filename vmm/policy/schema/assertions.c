@@ -41,7 +41,8 @@ static int compare_strings(struct check *check, json_object *a, json_object *b)
     return memcmp(json_object_get_string(a), json_object_get_string(b), (size_t)size);
 }
 
-/* Among the members of `a` that `b` lacks or differs in, keeps the one with the least key. */
+/* Finds the members of `a` that `b` lacks or, if `order` is given, has with another value. Lowers
+ * *least to the least of their keys. */
 static void find_difference(struct check *check, json_object *a, json_object *b, const char **least,
                             int *order)
 {
@@ -96,51 +97,51 @@ static int compare(struct check *check, json_object *a, json_object *b)
     return order;
 }
 
-bool test_type(struct check *check, const struct rule *rule, struct subject subject)
+bool test_type(struct check *check, const struct rule *rule, struct instance instance)
 {
-    enum kind kind = kind_of(subject.value);
+    enum kind kind = kind_of(instance.value);
     struct decimal number;
 
     if (rule->number & kind)
         return true;
     if (kind != KIND_NUMBER || !(rule->number & KIND_INTEGER))
         return false;
-    read_number(check, subject.value, &number);
+    read_number(check, instance.value, &number);
     return number.exponent >= 0;
 }
 
-bool test_const(struct check *check, const struct rule *rule, struct subject subject)
+bool test_const(struct check *check, const struct rule *rule, struct instance instance)
 {
-    return compare(check, rule->value, subject.value) == 0;
+    return compare(check, rule->value, instance.value) == 0;
 }
 
-bool test_enum(struct check *check, const struct rule *rule, struct subject subject)
+bool test_enum(struct check *check, const struct rule *rule, struct instance instance)
 {
-    const char *text = json_text(subject.value);
+    const char *text = json_text(instance.value);
 
-    check->budget -= json_object_get_string_len(subject.value) / 16;
+    check->budget -= json_object_get_string_len(instance.value) / 16;
     if (text)
         return json_object_object_get_ex(rule->strings, text, NULL);
     for (size_t i = 0; i < count_of(rule->value); i++) {
-        if (compare(check, json_object_array_get_idx(rule->value, i), subject.value) == 0)
+        if (compare(check, json_object_array_get_idx(rule->value, i), instance.value) == 0)
             return true;
     }
     return false;
 }
 
-bool test_bound(struct check *check, const struct rule *rule, struct subject subject)
+bool test_bound(struct check *check, const struct rule *rule, struct instance instance)
 {
-    int order = compare_numbers(check, subject.value, rule->value);
+    int order = compare_numbers(check, instance.value, rule->value);
 
     return rule->keyword->order & (order < 0 ? BELOW : order > 0 ? ABOVE : EQUAL);
 }
 
-bool test_multiple(struct check *check, const struct rule *rule, struct subject subject)
+bool test_multiple(struct check *check, const struct rule *rule, struct instance instance)
 {
     struct decimal value;
     struct decimal divisor;
 
-    read_number(check, subject.value, &value);
+    read_number(check, instance.value, &value);
     read_number(check, rule->value, &divisor);
     return decimal_is_multiple(&value, &divisor);
 }
@@ -157,29 +158,29 @@ static size_t count_code_points(struct check *check, json_object *string)
     return count;
 }
 
-bool test_size(struct check *check, const struct rule *rule, struct subject subject)
+bool test_size(struct check *check, const struct rule *rule, struct instance instance)
 {
-    size_t size = kind_of(subject.value) == KIND_STRING ? count_code_points(check, subject.value)
-                                                        : count_of(subject.value);
+    size_t size = kind_of(instance.value) == KIND_STRING ? count_code_points(check, instance.value)
+                                                         : count_of(instance.value);
 
     return rule->keyword->order & (size < rule->number   ? BELOW
                                    : size > rule->number ? ABOVE
                                                          : EQUAL);
 }
 
-bool test_pattern(struct check *check, const struct rule *rule, struct subject subject)
+bool test_pattern(struct check *check, const struct rule *rule, struct instance instance)
 {
-    return check_matches(check, rule->pattern, json_object_get_string(subject.value),
-                         (size_t)json_object_get_string_len(subject.value));
+    return check_matches(check, rule->pattern, json_object_get_string(instance.value),
+                         (size_t)json_object_get_string_len(instance.value));
 }
 
-bool test_format(struct check *check, const struct rule *rule, struct subject subject)
+bool test_format(struct check *check, const struct rule *rule, struct instance instance)
 {
     if (!rule->format)
         return true;
-    const char *text = json_text(subject.value);
+    const char *text = json_text(instance.value);
 
-    check->budget -= json_object_get_string_len(subject.value) / 4;
+    check->budget -= json_object_get_string_len(instance.value) / 4;
     return text && rule->format(text);
 }
 
@@ -188,9 +189,9 @@ static int compare_items(const void *a, const void *b, void *check)
     return compare(check, *(json_object *const *)a, *(json_object *const *)b);
 }
 
-bool test_unique(struct check *check, const struct rule *rule, struct subject subject)
+bool test_unique(struct check *check, const struct rule *rule, struct instance instance)
 {
-    size_t count = count_of(subject.value);
+    size_t count = count_of(instance.value);
 
     if (!json_object_get_boolean(rule->value) || count < 2)
         return true;
@@ -200,7 +201,7 @@ bool test_unique(struct check *check, const struct rule *rule, struct subject su
         return false;
     }
     for (size_t i = 0; i < count; i++)
-        items[i] = json_object_array_get_idx(subject.value, i);
+        items[i] = json_object_array_get_idx(instance.value, i);
     qsort_r(items, count, sizeof(*items), compare_items, check);
     for (size_t i = 1; i < count; i++) {
         if (compare(check, items[i - 1], items[i]) == 0)
@@ -220,17 +221,17 @@ static bool has_all(struct check *check, const struct rule *rule, json_object *n
     return true;
 }
 
-bool test_required(struct check *check, const struct rule *rule, struct subject subject)
+bool test_required(struct check *check, const struct rule *rule, struct instance instance)
 {
-    return has_all(check, rule, rule->value, subject.value);
+    return has_all(check, rule, rule->value, instance.value);
 }
 
-bool test_dependent_required(struct check *check, const struct rule *rule, struct subject subject)
+bool test_dependent_required(struct check *check, const struct rule *rule, struct instance instance)
 {
     json_object_object_foreach (rule->value, trigger, names) {
         check->budget--;
-        if (json_object_object_get_ex(subject.value, trigger, NULL) &&
-            !has_all(check, rule, names, subject.value))
+        if (json_object_object_get_ex(instance.value, trigger, NULL) &&
+            !has_all(check, rule, names, instance.value))
             return false;
     }
     return true;

@@ -1,4 +1,4 @@
-/* Walks a value and a schema together, within a budget, and words the first failure. */
+/* Checks a value against a schema, within a budget of steps, and describes the first failure. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -68,53 +68,54 @@ static bool explain_rule(struct check *check, const struct rule *rule)
                          json_format(copy, false, NULL));
 }
 
-static bool check_rules(struct check *check, const struct node *node, struct subject subject)
+static bool check_rules(struct check *check, const struct node *node, struct instance instance)
 {
-    enum kind kind = kind_of(subject.value);
+    enum kind kind = kind_of(instance.value);
 
     for (size_t i = 0; i < node->rule_count; i++) {
         const struct rule *rule = &node->rules[i];
         if (!(rule->keyword->kinds & kind))
             continue;
-        if (--check->budget < 0 || !rule->keyword->test(check, rule, subject))
+        if (--check->budget < 0 || !rule->keyword->test(check, rule, instance))
             return explain_rule(check, rule);
     }
     return true;
 }
 
-/* What a schema has seen counts for its parent only if it passed (Core, 7.7.1.2). */
-static bool check_tracking(struct check *check, const struct node *node, struct subject subject)
+/* The items and members that a subschema evaluated count for its parent only if it passed (Core,
+ * 7.7.1.2). */
+static bool check_tracking(struct check *check, const struct node *node, struct instance instance)
 {
-    size_t count = count_of(subject.value);
+    size_t count = count_of(instance.value);
     SCOPED_FREE bool *seen = calloc(count + 1, sizeof(*seen));
 
     check->budget = seen ? check->budget - (int64_t)(count / 16) : -1;
-    if (!seen || !check_rules(check, node, (struct subject){subject.value, seen}))
+    if (!seen || !check_rules(check, node, (struct instance){instance.value, seen}))
         return false;
-    for (size_t i = 0; subject.seen && i < count; i++)
-        subject.seen[i] |= seen[i];
+    for (size_t i = 0; instance.seen && i < count; i++)
+        instance.seen[i] |= seen[i];
     return true;
 }
 
-bool check_node(struct check *check, const struct node *node, struct subject subject)
+bool check_node(struct check *check, const struct node *node, struct instance instance)
 {
-    bool tracking =
-        (subject.seen || node->needs_seen) && (kind_of(subject.value) & (KIND_ARRAY | KIND_OBJECT));
+    bool tracking = (instance.seen || node->needs_seen) &&
+                    (kind_of(instance.value) & (KIND_ARRAY | KIND_OBJECT));
 
     if (check->nesting >= NESTING_MAX)
         check->budget = -1;
     if (--check->budget < 0 || node->refuses_all)
         return false;
     check->nesting++;
-    bool passed = (tracking ? check_tracking : check_rules)(check, node, subject);
+    bool passed = (tracking ? check_tracking : check_rules)(check, node, instance);
     check->nesting--;
     return passed;
 }
 
-bool check_quietly(struct check *check, const struct node *node, struct subject subject)
+bool check_quietly(struct check *check, const struct node *node, struct instance instance)
 {
     check->quiet++;
-    bool passed = check_node(check, node, subject);
+    bool passed = check_node(check, node, instance);
     check->quiet--;
     return passed;
 }
@@ -127,7 +128,7 @@ bool check_child(struct check *check, const struct rule *rule, const struct node
         return false;
     }
     check->path[check->depth++] = step;
-    bool passed = check_node(check, node, (struct subject){.value = child}) ||
+    bool passed = check_node(check, node, (struct instance){.value = child}) ||
                   check_explain(check, "is not allowed by \"%s\"", rule->keyword->name);
     check->depth--;
     return passed;
@@ -149,14 +150,14 @@ int schema_check(const struct schema *schema, json_object *value, enum schema_qu
                  struct error *err)
 {
     const int64_t budget = STEPS_FREE + budget_for(value);
-    const struct subject subject = {.value = value};
+    const struct instance instance = {.value = value};
     struct check check = {.budget = budget, .quoting = quoting, .err = err};
-    bool passed = check_node(&check, schema->root, subject);
+    bool passed = check_node(&check, schema->root, instance);
 
     if (passed && check.could_round && check.budget >= 0) {
         check.rounding = true;
         check.budget = budget;
-        passed = check_node(&check, schema->root, subject);
+        passed = check_node(&check, schema->root, instance);
     }
     matcher_free(check.matcher);
     if (check.budget < 0)

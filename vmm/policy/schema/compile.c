@@ -5,7 +5,7 @@
 
 #include "vmm/policy/schema/node.h"
 
-/* Subschemas that apply to one value, one through another. */
+/* The longest chain of subschemas that apply to the same value, as through $ref or allOf. */
 #define CHAIN_MAX 200
 
 struct compiler {
@@ -48,16 +48,16 @@ static unsigned kind_named(json_object *value)
 
 static void compile_types(struct compiler *c, struct rule *rule)
 {
-    bool sound = true;
+    bool valid = true;
 
     rule->number = kind_named(rule->value);
     for (size_t i = 0; kind_of(rule->value) == KIND_ARRAY && i < count_of(rule->value); i++) {
         unsigned kind = kind_named(json_object_array_get_idx(rule->value, i));
-        sound = sound && kind != 0 && !(rule->number & kind);
+        valid = valid && kind != 0 && !(rule->number & kind);
         rule->number |= kind;
     }
     require(
-        c, rule, sound && rule->number != 0,
+        c, rule, valid && rule->number != 0,
         "null, boolean, integer, number, string, array or object (in quotes), or a list of them");
 }
 
@@ -68,21 +68,21 @@ static void compile_number(struct compiler *c, struct rule *rule)
     if (!require(c, rule, decimal_is_number(rule->value), "a number"))
         return;
     decimal_read(&number, rule->value);
-    if (rule->keyword->shape == SHAPE_DIVISOR)
+    if (rule->keyword->syntax == SYNTAX_DIVISOR)
         require(c, rule, number.sign > 0 && number.count <= DECIMAL_DIVISOR_DIGITS,
                 "above 0, with at most 18 significant digits");
-    if (rule->keyword->shape == SHAPE_COUNT &&
+    if (rule->keyword->syntax == SYNTAX_COUNT &&
         require(c, rule, number.sign >= 0 && number.exponent >= 0, "a whole number, 0 or more"))
         rule->number = (uint64_t)MIN(json_object_get_double(rule->value), 1e18);
 }
 
 static void compile_names(struct compiler *c, const struct rule *rule, json_object *names)
 {
-    bool sound = kind_of(names) == KIND_ARRAY;
+    bool valid = kind_of(names) == KIND_ARRAY;
 
-    for (size_t i = 0; sound && i < count_of(names); i++)
-        sound = json_text(json_object_array_get_idx(names, i)) != NULL;
-    require(c, rule, sound,
+    for (size_t i = 0; valid && i < count_of(names); i++)
+        valid = json_text(json_object_array_get_idx(names, i)) != NULL;
+    require(c, rule, valid,
             names == rule->value ? "a list of property names" : "an object of lists of names");
 }
 
@@ -129,7 +129,7 @@ static void compile_map(struct compiler *c, struct rule *rule)
     rule->strings = json_new_object();
     json_object_object_foreach (rule->value, name, member) {
         unsigned line = document_key_line(rule->value, name);
-        if (rule->keyword->shape == SHAPE_NAMES_BY_NAME) {
+        if (rule->keyword->syntax == SYNTAX_NAMES_BY_NAME) {
             compile_names(c, rule, member);
             continue;
         }
@@ -137,12 +137,13 @@ static void compile_map(struct compiler *c, struct rule *rule)
         struct branch *branch = &rule->branches[rule->branch_count++];
         branch->name = name;
         branch->node = compile_node(c, member, line);
-        if (rule->keyword->shape == SHAPE_SCHEMAS_BY_PATTERN)
+        if (rule->keyword->syntax == SYNTAX_SCHEMAS_BY_PATTERN)
             branch->pattern = compile_pattern(c, name, strlen(name), line);
     }
 }
 
-/* Zod 3 declares draft 7, whose keywords that differ are refused one by one. */
+/* Draft 7 is accepted because Zod 3 declares it. Its keywords that differ from 2020-12 are refused
+ * individually. */
 static bool is_known_dialect(const char *uri)
 {
     static const char *const known[] = {"https://json-schema.org/draft/2020-12/schema",
@@ -170,63 +171,63 @@ static void compile_format(struct compiler *c, struct rule *rule, json_object *s
 
 static void compile_text(struct compiler *c, struct rule *rule, json_object *source)
 {
-    enum shape shape = rule->keyword->shape;
+    enum syntax syntax = rule->keyword->syntax;
 
     if (!require(c, rule, kind_of(rule->value) == KIND_STRING, "a string"))
         return;
     const char *text = json_object_get_string(rule->value);
-    if (shape == SHAPE_PATTERN)
+    if (syntax == SYNTAX_PATTERN)
         rule->pattern =
             compile_pattern(c, text, (size_t)json_object_get_string_len(rule->value), rule->line);
-    if (shape == SHAPE_DIALECT)
+    if (syntax == SYNTAX_DIALECT)
         require(c, rule, is_known_dialect(text), "https://json-schema.org/draft/2020-12/schema");
-    if (shape == SHAPE_ID)
+    if (syntax == SYNTAX_ID)
         require(c, rule, source == c->schema->source, "at the top of the schema only");
-    if (shape == SHAPE_ANCHOR &&
+    if (syntax == SYNTAX_ANCHOR &&
         require(c, rule, !json_object_object_get_ex(c->anchors, text, NULL), "unique"))
         json_set(c->anchors, text, json_object_get(source));
-    if (shape == SHAPE_FORMAT && require(c, rule, json_text(rule->value), "a string with no NUL"))
+    if (syntax == SYNTAX_FORMAT && require(c, rule, json_text(rule->value), "a string with no NUL"))
         compile_format(c, rule, source);
 }
 
 static void compile_rule(struct compiler *c, struct rule *rule, json_object *source)
 {
-    switch (rule->keyword->shape) {
-    case SHAPE_ANY:
+    switch (rule->keyword->syntax) {
+    case SYNTAX_ANY:
         break;
-    case SHAPE_FLAG:
+    case SYNTAX_FLAG:
         require(c, rule, kind_of(rule->value) == KIND_BOOLEAN, "true or false");
         break;
-    case SHAPE_ARRAY:
+    case SYNTAX_ARRAY:
         require(c, rule, kind_of(rule->value) == KIND_ARRAY, "a list");
         break;
-    case SHAPE_OBJECT:
+    case SYNTAX_OBJECT:
         require(c, rule, kind_of(rule->value) == KIND_OBJECT, "an object");
         break;
-    case SHAPE_NUMBER:
-    case SHAPE_DIVISOR:
-    case SHAPE_COUNT:
+    case SYNTAX_NUMBER:
+    case SYNTAX_DIVISOR:
+    case SYNTAX_COUNT:
         compile_number(c, rule);
         break;
-    case SHAPE_TYPES:
+    case SYNTAX_TYPES:
         compile_types(c, rule);
         break;
-    case SHAPE_ENUM:
+    case SYNTAX_ENUM:
         compile_enum(c, rule);
         break;
-    case SHAPE_NAMES:
+    case SYNTAX_NAMES:
         compile_names(c, rule, rule->value);
         break;
-    case SHAPE_SCHEMA:
+    case SYNTAX_SCHEMA:
         rule->branches = zeroed(1, sizeof(*rule->branches));
         rule->branches[rule->branch_count++].node = compile_node(c, rule->value, rule->line);
         break;
-    case SHAPE_SCHEMAS:
+    case SYNTAX_SCHEMAS:
         compile_list(c, rule);
         break;
-    case SHAPE_NAMES_BY_NAME:
-    case SHAPE_SCHEMAS_BY_NAME:
-    case SHAPE_SCHEMAS_BY_PATTERN:
+    case SYNTAX_NAMES_BY_NAME:
+    case SYNTAX_SCHEMAS_BY_NAME:
+    case SYNTAX_SCHEMAS_BY_PATTERN:
         compile_map(c, rule);
         break;
     default:
@@ -340,7 +341,7 @@ static void resolve(struct compiler *c, struct rule *rule)
     }
 }
 
-/* A schema that comes back to itself without stepping into the value would never finish. */
+/* Reports cycles that do not descend into the value, since checking one would never finish. */
 static void find_loops(struct compiler *c, struct node *node, unsigned depth)
 {
     node->visit = VISITING;
@@ -372,7 +373,7 @@ struct schema *schema_compile(json_object *source, unsigned line, struct faults 
     schema->root = compile_node(&c, source, line);
     for (struct node *node = schema->nodes; node; node = node->next) {
         for (size_t i = 0; i < node->rule_count; i++) {
-            if (node->rules[i].keyword->shape == SHAPE_REFERENCE)
+            if (node->rules[i].keyword->syntax == SYNTAX_REFERENCE)
                 resolve(&c, &node->rules[i]);
         }
     }

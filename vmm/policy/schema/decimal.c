@@ -34,8 +34,8 @@ static void read_text(struct decimal *out, const char *text)
         out->exponent += (int)strtol(text + 1, NULL, 10);
 }
 
-/* json-c keeps a double's text as its user data. Asking for it as a string would write to the
- * value, which threads share. */
+/* json-c keeps a double's text as its user data. json_object_get_string() is avoided because it
+ * writes to the value, which threads share. */
 static const char *written_form(json_object *number)
 {
     return json_object_is_type(number, json_type_double) ? json_object_get_userdata(number) : NULL;

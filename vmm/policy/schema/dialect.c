@@ -6,7 +6,7 @@
 
 #define DIGITS "0123456789"
 
-/* WhiteSpace and LineTerminator (ECMA-262, 12.2 and 12.3), and all else. */
+/* WhiteSpace and LineTerminator (ECMA-262, 12.2 and 12.3), and their complement. */
 #define SPACE                                                                                      \
     "\\t-\\r \\xa0\\x{1680}\\x{2000}-\\x{200a}\\x{2028}\\x{2029}\\x{202f}\\x{205f}\\x{3000}"       \
     "\\x{feff}"
@@ -30,7 +30,7 @@ struct translator {
     const char *at;
     const char *end;
     bool in_class;
-    bool after_set; /* in a class, just after \d or its kind, where '-' is itself */
+    bool after_set; /* in a class, just after a set such as \d, where '-' is literal */
     struct buffer *out;
     struct error *err;
 };
@@ -59,7 +59,7 @@ static int emit_point(struct translator *t, unsigned long point)
     return buffer_printf(t->out, t->err, "\\x{%lx}", point);
 }
 
-static int foreign(struct translator *t, const char *what)
+static int fail_syntax(struct translator *t, const char *what)
 {
     return fail(t->err, ERROR_BAD_PATTERN, "'%.3s' is not ECMA-262 syntax", what);
 }
@@ -153,8 +153,8 @@ static int translate_escape(struct translator *t)
         return emit_point(t, (unsigned char)*t->at++ % 32);
     if ((letter == 'x' && read_hex(t, 2, &point)) || (letter == 'u' && read_unicode(t, &point)))
         return emit_point(t, point);
-    /* Any escaped punctuation is itself, as Annex B has it and as every dialect agrees. */
-    return letter < 0x80 && !isalnum(letter) ? emit_point(t, letter) : foreign(t, start);
+    /* Escaped punctuation is literal, as in ECMA-262's Annex B and every other dialect. */
+    return letter < 0x80 && !isalnum(letter) ? emit_point(t, letter) : fail_syntax(t, start);
 }
 
 static int translate_in_class(struct translator *t)
@@ -164,7 +164,8 @@ static int translate_in_class(struct translator *t)
     t->after_set = is_set_escape(t->at);
     if (*t->at == '\\')
         return translate_escape(t);
-    /* PCRE2 would see a POSIX class in "[:" and its kind, and a range beside a set. */
+    /* Escape these, or PCRE2 would read "[:", "[." and "[=" as POSIX syntax, and a '-' beside a set
+     * as a range. */
     if ((*t->at && strchr("[:.=", *t->at)) ||
         (*t->at == '-' && (after_set || is_set_escape(t->at + 1))))
         return emit_point(t, (unsigned char)*t->at++);
@@ -190,9 +191,9 @@ static int translate_group(struct translator *t)
     for (size_t i = 0; i < ARRAY_LEN(openings); i++) {
         size_t length = strlen(openings[i]);
         if (!strncmp(t->at, openings[i], length))
-            return t->at[length] == '*' ? foreign(t, t->at + 1) : copy(t, length);
+            return t->at[length] == '*' ? fail_syntax(t, t->at + 1) : copy(t, length);
     }
-    return t->at[1] == '?' || t->at[1] == '*' ? foreign(t, t->at) : copy(t, 1);
+    return t->at[1] == '?' || t->at[1] == '*' ? fail_syntax(t, t->at) : copy(t, 1);
 }
 
 static int translate_term(struct translator *t)
@@ -201,7 +202,8 @@ static int translate_term(struct translator *t)
 
     if (length > 0) {
         length += t->at[length] == '?';
-        return quantifier_length(t->at + length) ? foreign(t, t->at + length - 1) : copy(t, length);
+        return quantifier_length(t->at + length) ? fail_syntax(t, t->at + length - 1)
+                                                 : copy(t, length);
     }
     if (*t->at == '\\')
         return translate_escape(t);
@@ -213,7 +215,7 @@ static int translate_term(struct translator *t)
     if (skip(t, "[]"))
         return emit(t, "[^\\x00-\\x{10ffff}]");
     if (!strncmp(t->at, "{,", 2))
-        return foreign(t, t->at);
+        return fail_syntax(t, t->at);
     if (skip(t, "{"))
         return emit(t, "\\{");
     t->in_class = *t->at == '[';

@@ -106,7 +106,7 @@ static bool take_amounts(const char **at, const char *units)
     return *at > start;
 }
 
-/* Wider than RFC 3339's grammar, by what Pydantic writes: a sign, a fraction, a unit left out. */
+/* Also accepts what Pydantic writes beyond RFC 3339: a sign, a fraction, a skipped unit. */
 bool format_is_duration(const char *text)
 {
     take_one_of(&text, "-");

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-/* Takes valid UTF-8, and time in proportion to its length. */
+/* `text` is valid UTF-8. Each test runs in linear time. */
 typedef bool format_test(const char *text);
 
 /* NULL for a format that is not checked. */

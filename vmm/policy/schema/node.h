@@ -7,29 +7,29 @@
 #include "vmm/policy/schema/schema.h"
 
 /* What a keyword's value must be. */
-enum shape {
-    SHAPE_ANY,
-    SHAPE_TEXT,
-    SHAPE_FLAG,
-    SHAPE_ARRAY,
-    SHAPE_OBJECT,
-    SHAPE_NUMBER,
-    SHAPE_DIVISOR,
-    SHAPE_COUNT,
-    SHAPE_TYPES,
-    SHAPE_ENUM,
-    SHAPE_NAMES,
-    SHAPE_NAMES_BY_NAME,
-    SHAPE_PATTERN,
-    SHAPE_FORMAT,
-    SHAPE_DIALECT,
-    SHAPE_ID,
-    SHAPE_ANCHOR,
-    SHAPE_REFERENCE,
-    SHAPE_SCHEMA,
-    SHAPE_SCHEMAS,
-    SHAPE_SCHEMAS_BY_NAME,
-    SHAPE_SCHEMAS_BY_PATTERN,
+enum syntax {
+    SYNTAX_ANY,
+    SYNTAX_TEXT,
+    SYNTAX_FLAG,
+    SYNTAX_ARRAY,
+    SYNTAX_OBJECT,
+    SYNTAX_NUMBER,
+    SYNTAX_DIVISOR,
+    SYNTAX_COUNT,
+    SYNTAX_TYPES,
+    SYNTAX_ENUM,
+    SYNTAX_NAMES,
+    SYNTAX_NAMES_BY_NAME,
+    SYNTAX_PATTERN,
+    SYNTAX_FORMAT,
+    SYNTAX_DIALECT,
+    SYNTAX_ID,
+    SYNTAX_ANCHOR,
+    SYNTAX_REFERENCE,
+    SYNTAX_SCHEMA,
+    SYNTAX_SCHEMAS,
+    SYNTAX_SCHEMAS_BY_NAME,
+    SYNTAX_SCHEMAS_BY_PATTERN,
 };
 
 enum kind {
@@ -43,7 +43,7 @@ enum kind {
     KIND_INTEGER = 1 << 6, /* only in "type" */
 };
 
-/* How a value may stand to a bound. */
+/* The results of comparing a value with a bound, as bits. */
 enum {
     BELOW = 1,
     EQUAL = 2,
@@ -53,18 +53,18 @@ enum {
 struct check;
 struct rule;
 
-/* A value under test. `seen` is NULL unless an unevaluated* keyword will ask; then it has a flag
- * for each item or member, in order. */
-struct subject {
+/* The value being checked. `seen` is NULL unless an unevaluated* keyword needs it. It then has a
+ * flag for each item or member, in order, which is set once that has been evaluated. */
+struct instance {
     json_object *value;
     bool *seen;
 };
 
-typedef bool keyword_test(struct check *check, const struct rule *rule, struct subject subject);
+typedef bool keyword_test(struct check *check, const struct rule *rule, struct instance instance);
 
 struct keyword {
     const char *name;
-    enum shape shape;
+    enum syntax syntax;
     unsigned kinds;     /* the values that it constrains */
     keyword_test *test; /* NULL for annotations, and for keywords that another one reads */
     unsigned order;     /* for a bound */
@@ -140,15 +140,16 @@ enum kind kind_of(json_object *value);
 /* The items of an array, or the members of an object. */
 size_t count_of(json_object *container);
 
-bool check_node(struct check *check, const struct node *node, struct subject subject);
-/* The same, where a failure is not the last word. */
-bool check_quietly(struct check *check, const struct node *node, struct subject subject);
-/* Tests a value inside the subject, for `rule`. */
+bool check_node(struct check *check, const struct node *node, struct instance instance);
+/* The same without reporting a failure, for keywords such as anyOf that can still pass. */
+bool check_quietly(struct check *check, const struct node *node, struct instance instance);
+/* Checks an item or member of the current value, for `rule`. */
 bool check_child(struct check *check, const struct rule *rule, const struct node *node,
                  struct step step, json_object *child);
 bool check_matches(struct check *check, const struct pattern *pattern, const char *text,
                    size_t size);
-/* Says what is wrong with the current value, unless that has been said. Returns false. */
+/* Sets the error for the current value, unless one is set already or the check is quiet. Returns
+ * false. */
 bool check_explain(struct check *check, const char *format, ...) PRINTF_LIKE(2, 3);
 
 keyword_test test_type, test_const, test_enum, test_bound, test_multiple, test_size, test_pattern,

@@ -11,8 +11,8 @@ struct matcher;
 MUST_CHECK struct pattern *pattern_compile(const char *text, size_t size, struct error *err);
 void pattern_free(struct pattern *pattern);
 
-/* Searches valid UTF-8, making *matcher on first use and taking the work done from *budget.
- * Returns 1 or 0, or -1 when that or memory has run out. */
+/* Searches valid UTF-8. Creates *matcher on first use, and subtracts the work done from *budget.
+ * Returns 1 for a match, 0 for none, or -1 if the budget or memory ran out. */
 int pattern_search(const struct pattern *pattern, const char *text, size_t size,
                    struct matcher **matcher, int64_t *budget);
 void matcher_free(struct matcher *matcher);

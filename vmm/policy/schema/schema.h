@@ -19,12 +19,10 @@ enum schema_quoting {
     SCHEMA_QUOTE_KEYS,
 };
 
-/*
- * Checks a value from document_parse(). Fails with ERROR_SCHEMA_MISMATCH, or with ERROR_TOO_COMPLEX
- * when the work outgrows the value's size. Threads may share a schema.
+/* Checks a value from document_parse(). Fails with ERROR_SCHEMA_MISMATCH, or with ERROR_TOO_COMPLEX
+ * if the check needs more steps than the value's size allows. Threads may share a schema.
  *
  * Numbers are compared exactly. Most callers will read fractions as doubles, so a value that has
- * one with more digits than a double holds must also pass when rounded that way.
- */
+ * one with more digits than a double holds must also pass when rounded that way. */
 MUST_CHECK int schema_check(const struct schema *schema, json_object *value,
                             enum schema_quoting quoting, struct error *err);
