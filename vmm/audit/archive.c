@@ -24,8 +24,9 @@ struct archive_path archive_path(const char *log, uint64_t end, const char *suff
     return path;
 }
 
-/* The last record of the archive that has this name; 0 if it is not one. */
-static uint64_t end_named(const char *name, const char *log_name)
+/* Returns the sequence number in an archive's file name, or 0 if `name` is not an archive of this
+ * log. */
+static uint64_t parse_end(const char *name, const char *log_name)
 {
     size_t length = strlen(log_name);
 
@@ -40,23 +41,23 @@ static uint64_t end_named(const char *name, const char *log_name)
 
 static int insert(struct archives *archives, uint64_t end)
 {
-    size_t place = archives->count;
+    size_t position = archives->count;
 
-    while (place > 0 && archives->ends[place - 1] > end)
-        place--;
-    if (place > 0 && archives->ends[place - 1] == end)
+    while (position > 0 && archives->ends[position - 1] > end)
+        position--;
+    if (position > 0 && archives->ends[position - 1] == end)
         return 0;
     uint64_t *ends = reallocarray(archives->ends, archives->count + 1, sizeof(end));
     if (!ends)
         return -1;
-    memmove(&ends[place + 1], &ends[place], (archives->count++ - place) * sizeof(end));
-    ends[place] = end;
+    memmove(&ends[position + 1], &ends[position], (archives->count++ - position) * sizeof(end));
+    ends[position] = end;
     archives->ends = ends;
     return 0;
 }
 
-/* A crash in mid-rotation leaves a second name for the live file. It is not an archive, and a
- * writer removes it. */
+/* A crash during rotation can leave a second hard link to the live file. That is not an archive. It
+ * is removed if the log is open for writing. */
 static bool drop_if_live(DIR *folder, const char *name, int fd)
 {
     struct stat live;
@@ -84,7 +85,7 @@ int archives_list(struct archives *archives, const char *log, int fd, struct err
     const char *log_name = strrchr(archives->log, '/') + 1;
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
     for (const struct dirent *entry; status == 0 && (entry = readdir(folder));) {
-        uint64_t end = end_named(entry->d_name, log_name);
+        uint64_t end = parse_end(entry->d_name, log_name);
         if (end > 0 && !drop_if_live(folder, entry->d_name, fd))
             status = insert(archives, end);
     }
@@ -126,7 +127,7 @@ int archive_sync_folder(const char *path)
     return fd < 0 || (fsync(fd) < 0 && errno != EINVAL) ? -1 : 0;
 }
 
-/* The copy keeps the time of the last record, which retention goes by. */
+/* The copy keeps the original's mtime, which is that of its last record. Retention checks it. */
 static int write_compressed(int from, int to)
 {
     char chunk[16 * KIB];
@@ -164,7 +165,7 @@ int archive_compress(const char *log, uint64_t end, struct error *err)
         return fail_errno(err, "cannot create %s", partial.text);
     if (lock_try(to, 0) < 0)
         return 0;
-    /* Opened under the lock: if another process has just finished, it is gone. */
+    /* Open it under the lock: it is gone if another process has just compressed it. */
     SCOPED_FD int from = open(plain.text, O_RDONLY | O_CLOEXEC);
     if (from >= 0 && write_compressed(from, to) == 0 &&
         rename(partial.text, archive_path(log, end, ".gz").text) == 0 &&

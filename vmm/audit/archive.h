@@ -1,4 +1,5 @@
-/* A log's rotated files, which lie beside it: LOG.SEQ and then LOG.SEQ.gz, by their last record. */
+/* A log's rotated files (archives), in the log's folder. Each is named LOG.SEQ, or LOG.SEQ.gz once
+ * compressed, where SEQ is the sequence number of its last record. */
 #pragma once
 
 #include <limits.h>
@@ -8,7 +9,7 @@
 
 struct archives {
     char log[PATH_MAX]; /* with links resolved */
-    uint64_t *ends;     /* oldest first */
+    uint64_t *ends;     /* each file's SEQ, oldest first */
     size_t count;
 };
 
@@ -22,13 +23,13 @@ struct archive_path {
 };
 struct archive_path archive_path(const char *log, uint64_t end, const char *suffix);
 
-/* Opens whichever form there is, the plain one first, and leaves its name in `path`. */
+/* Opens the plain file, or else the compressed one, and writes its name to `path`. */
 MUST_CHECK int archive_open(const char *log, uint64_t end, struct archive_path *path);
-/* Does nothing if it is compressed already, or another process is at it. */
+/* Does nothing if the file is compressed already, or another process is compressing it. */
 MUST_CHECK int archive_compress(const char *log, uint64_t end, struct error *err);
 MUST_CHECK int archive_remove(const char *log, uint64_t end, struct error *err);
 
 /* Removes a file that was left unfinished. Keeps errno. */
 void archive_discard(const char *path);
-/* Makes the names in a file's folder durable. Fails with errno. */
+/* Syncs the folder that holds `path`. Sets errno on failure. */
 MUST_CHECK int archive_sync_folder(const char *path);

@@ -34,8 +34,9 @@ struct position {
     struct head head;
 };
 
-/* Call it straight after the failure: the code of a host error goes by errno. */
-static int failed(const struct audit *log, struct error *err)
+/* Turns `err` into an audit error. Call it straight after the failure, since it reads errno to
+ * detect a full disk. */
+static int fail_write(const struct audit *log, struct error *err)
 {
     const bool is_full = err->code == ERROR_DISK_FULL ||
                          (err->code == ERROR_HOST_ERROR && (errno == ENOSPC || errno == EDQUOT));
@@ -84,11 +85,11 @@ int audit_open(struct audit *log, const struct audit_settings *settings, struct 
     if (log->fd < 0 && !settings->path) {
         SCOPED_FD int made = paths_open_state(".", err);
         if (made < 0)
-            return failed(log, err);
+            return fail_write(log, err);
         log->fd = live_open(log->path, WRITING, err);
     }
     if (log->fd < 0)
-        return failed(log, err);
+        return fail_write(log, err);
     if (!pathname_resolve(log->path, resolved))
         return fail_errno(err, "cannot tell where the audit log %s leads", log->path);
     return head_locate(resolved, log->head_path, err);
@@ -128,11 +129,12 @@ int audit_add(struct audit *log, const char *event, json_object *context, json_o
         error_set(err, ERROR_AUDIT_ERROR, "an event is too large");
     }
     log->queue.size = before;
-    return failed(log, err);
+    return fail_write(log, err);
 }
 
-/* If this fails too, the next append finds a torn line or whole records, and goes on from there. */
-static int take_back(int fd, uint64_t size)
+/* Truncates the file back to `size`, and returns -1. If that fails too, the next append finds a
+ * torn line or whole records, and continues from there. */
+static int roll_back(int fd, uint64_t size)
 {
     const int cause = errno;
 
@@ -141,7 +143,8 @@ static int take_back(int fd, uint64_t size)
     return -1;
 }
 
-/* Seals and writes events in the form of the queue. A write that fails is taken back. */
+/* Seals and writes `events`, which are in the format of log->queue. A failed write is rolled
+ * back. */
 static int write_events(struct audit *log, int fd, const char *events, size_t size,
                         struct position *end, struct error *err)
 {
@@ -155,7 +158,7 @@ static int write_events(struct audit *log, int fd, const char *events, size_t si
     }
     if (reserve_write_all(fd, lines.data, lines.size, RESERVE_FOR_RECORDS) < 0) {
         error_set_errno(err, "cannot append");
-        return take_back(fd, end->size);
+        return roll_back(fd, end->size);
     }
     log->began_file |= end->size == 0;
     end->size += lines.size;
@@ -169,7 +172,7 @@ static int advance_head(const struct audit *log, struct position *end, struct er
     return head_write(log->head_path, &end->head, err);
 }
 
-/* Adds events to the live file, and then moves the head on to them. Does both or neither. */
+/* Appends events to the live file, and then advances the head to them. Does both or neither. */
 static int append(struct audit *log, const char *events, size_t size, struct position *end,
                   struct error *err)
 {
@@ -177,13 +180,14 @@ static int append(struct audit *log, const char *events, size_t size, struct pos
 
     if (write_events(log, log->fd, events, size, end, err) < 0)
         return -1;
-    return advance_head(log, end, err) < 0 ? take_back(log->fd, before) : 0;
+    return advance_head(log, end, err) < 0 ? roll_back(log->fd, before) : 0;
 }
 
-/* Whether the chain passes through the mark. It has gone past it if a writer was killed before it
- * moved the head, or has another state folder. A mark in a rotated file is left for `verify`. */
-static int chain_holds(const struct audit *log, const struct position *end,
-                       const struct head_mark *mark, struct error *err)
+/* Whether the chain contains the record that `mark` names. The chain extends past the mark if a
+ * writer was killed before it advanced the head, or uses another state folder. A mark in a rotated
+ * file is accepted here, and left for `mayfly audit verify` to check. */
+static int chain_contains(const struct audit *log, const struct position *end,
+                          const struct head_mark *mark, struct error *err)
 {
     struct seal found = end->last;
 
@@ -195,22 +199,22 @@ static int chain_holds(const struct audit *log, const struct position *end,
     return found.sequence == 0 || !strcmp(found.hash, mark->hash);
 }
 
-/* Adds an event to `events` if the log lacks the record that its head names. */
-static int note_loss(const struct audit *log, struct position *end, struct buffer *events,
-                     struct error *err)
+/* Adds a "cut" or "unsynced" event to `events` if the log lacks the record that its head names. */
+static int add_loss_event(const struct audit *log, struct position *end, struct buffer *events,
+                          struct error *err)
 {
     struct head_mark mark = end->head.written;
     const uint64_t found = end->last.sequence;
-    int holds = chain_holds(log, end, &mark, err);
+    int holds = chain_contains(log, end, &mark, err);
 
     if (holds != 0)
         return holds < 0 ? -1 : 0;
     const struct head_mark required = head_required(&end->head);
-    holds = chain_holds(log, end, &required, err);
+    holds = chain_contains(log, end, &required, err);
     if (holds < 0)
         return -1;
-    /* After a cut the chain goes on from the head, so that the gap stays and no number is reused.
-     */
+    /* After a cut, continue the chain from the head. The gap then stays visible, and no sequence
+     * number is reused. */
     if (!holds && found < mark.sequence) {
         end->last.sequence = mark.sequence;
         memcpy(end->last.hash, mark.hash, sizeof(mark.hash));
@@ -221,7 +225,7 @@ static int note_loss(const struct audit *log, struct position *end, struct buffe
                          holds ? "unsynced" : "cut", found, mark.sequence, mark.hash);
 }
 
-/* Locks the live file and finds its end. A torn line, and records that are gone, go on record. */
+/* Locks the live file and finds its end. Appends events for a torn line or missing records. */
 static int lock_end(struct audit *log, struct position *end, struct error *err)
 {
     SCOPED_BUFFER struct buffer events = {0};
@@ -238,7 +242,7 @@ static int lock_end(struct audit *log, struct position *end, struct error *err)
         buffer_printf(&events, err, "\"event\":\"torn\",\"size\":%" PRIu64 ",\"sha256\":\"%s\"\n",
                       tail.torn_size, tail.torn_hash.hex) < 0)
         return -1;
-    if (note_loss(log, end, &events, err) < 0)
+    if (add_loss_event(log, end, &events, err) < 0)
         return -1;
     return events.size > 0 ? append(log, events.data, events.size, end, err) : 0;
 }
@@ -255,8 +259,8 @@ static bool rotation_is_due(const struct audit *log, const struct position *end)
            calendar_now() - began > MIN(log->settings.retention, ROTATE_AGE);
 }
 
-/* The next file is made whole, with the record that carries the chain over, before it takes the
- * log's name. So the name always leads to the end of the chain, whenever a crash comes. */
+/* The new file gets its "rotation" record, which continues the chain, before it is renamed to the
+ * log's name. So after a crash at any point, that name still leads to the end of the chain. */
 static int replace_live_file(struct audit *log, const char *live, const char *fresh,
                              struct position *end, struct error *err)
 {
@@ -311,7 +315,7 @@ int audit_flush(struct audit *log, struct error *err)
     struct error ignored;
     int status = lock_end(log, &end, err);
 
-    /* A log that cannot be rotated grows on, which loses nothing. */
+    /* If rotation fails, the log just keeps growing and nothing is lost. */
     if (status == 0 && rotation_is_due(log, &end))
         rotate(log, &end, &ignored);
     if (status == 0)
@@ -320,11 +324,12 @@ int audit_flush(struct audit *log, struct error *err)
         log->flushed = end.last;
     live_unlock(log->fd);
     log->queue.size = 0;
-    return status < 0 ? failed(log, err) : 0;
+    return status < 0 ? fail_write(log, err) : 0;
 }
 
-/* A failure loses nothing: the head then only asks less of the log after a restart. */
-static void note_synced(struct audit *log)
+/* Marks the flushed records as synced in the head. A failure loses nothing: the head then only
+ * requires fewer records after a reboot. */
+static void mark_synced(struct audit *log)
 {
     struct error ignored;
     struct head head;
@@ -332,7 +337,7 @@ static void note_synced(struct audit *log)
 
     if (log->flushed.sequence == 0 || lock_take(log->fd, 0) < 0)
         return;
-    /* Once the file has been rotated or set aside, the head has moved on without it. */
+    /* If the file was rotated or reset meanwhile, the head has already moved past it. */
     if (live_is_current(log->fd, log->path, &size) &&
         head_read(log->head_path, &head, &ignored) == 0 &&
         head.synced.sequence < log->flushed.sequence &&
@@ -347,14 +352,15 @@ int audit_sync(struct audit *log, struct error *err)
 {
     if (fdatasync(log->fd) < 0 || (log->began_file && archive_sync_folder(log->path) < 0)) {
         error_set_errno(err, "cannot sync it");
-        return failed(log, err);
+        return fail_write(log, err);
     }
     log->began_file = false;
-    note_synced(log);
+    mark_synced(log);
     return 0;
 }
 
-/* The chain says which records go before any does, so that no other loss passes for this one. */
+/* Removes expired archives. A "retention" event is synced first, naming the records to be removed,
+ * so that no other loss can be mistaken for expiry. */
 static int expire(struct audit *log, const struct archives *archives, struct error *err)
 {
     const size_t count = retention_count_expired(archives, &log->settings, &log->key);
@@ -376,8 +382,9 @@ static int expire(struct audit *log, const struct archives *archives, struct err
     return 0;
 }
 
-/* Whatever reads a rotated file does so without the lock, so that nobody's append waits for it. */
-static int tidy(struct audit *log, struct error *err)
+/* Expires and compresses archives. They are read without the log's lock, so that appends do not
+ * wait. */
+static int maintain_archives(struct audit *log, struct error *err)
 {
     SCOPED_ARCHIVES struct archives archives = {0};
     struct position end;
@@ -402,18 +409,18 @@ int audit_rotate(struct audit *log, struct error *err)
     if (status == 0 && end.size > 0)
         status = rotate(log, &end, err);
     live_unlock(log->fd);
-    return status < 0 || tidy(log, err) < 0 ? failed(log, err) : 0;
+    return status < 0 || maintain_archives(log, err) < 0 ? fail_write(log, err) : 0;
 }
 
 void audit_close(struct audit *log)
 {
     struct error ignored;
 
-    /* Those who append later take the file's name to be durable. */
+    /* Later writers assume that the file's folder entry has been synced. */
     if (log->began_file)
         (void)!archive_sync_folder(log->path);
     if (log->rotated)
-        tidy(log, &ignored);
+        maintain_archives(log, &ignored);
     fd_close(&log->fd);
     buffer_free(&log->queue);
     seal_key_wipe(&log->key);

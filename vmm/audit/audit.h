@@ -15,7 +15,8 @@ struct audit_settings {
     const char *key_file; /* NULL for a plain hash chain */
     uint64_t rotate_size; /* 0 for the default */
     int64_t retention;    /* how long this writer's records are kept; 0 for ever */
-    /* The operator's order that `retention` also covers records that were to be kept for ever. */
+    /* Set if the operator asks that `retention` also apply to records that were to be kept for
+     * ever. */
     bool expire_unlimited;
 };
 
@@ -27,15 +28,15 @@ struct audit {
     struct seal_key key;
     struct buffer queue; /* the members of each event that waits to be written, a line each */
     struct seal flushed; /* the last record that this handle wrote to the file now open */
-    bool began_file;     /* so its folder needs a sync too */
+    bool began_file;     /* this handle wrote a file's first record, so the folder needs a sync */
     bool rotated;
 };
 #define AUDIT_NONE ((struct audit){.fd = -1})
 
-/* Reads a duration above 0, but not one whose unit is likely to be a slip. */
+/* Parses a duration above 0. Refuses a bare number or "m" alone, which are likely mistakes. */
 MUST_CHECK int audit_parse_retention(const char *text, int64_t *retention, struct error *err);
 
-/* The log that `settings` name. */
+/* Writes the path of the log that `settings` name. */
 MUST_CHECK int audit_locate(const struct audit_settings *settings, char path[PATH_MAX],
                             struct error *err);
 

@@ -6,8 +6,8 @@
 #include "vmm/base/sha256.h"
 #include "vmm/base/unicode.h"
 
-/* How many bytes of its run's context a record repeats, beyond the id. A guest decides how
- * many egress records there are, so they get the least. */
+/* How many bytes of the run's context each record repeats, besides the id. Egress records get the
+ * least, since the guest controls how many there are. */
 #define CONTEXT_ROOM 1024
 #define EGRESS_CONTEXT_ROOM 128
 /* Counted for a number, a flag, or the punctuation around any other value. */
@@ -21,7 +21,7 @@ struct budget {
 
 static json_object *copy_within(json_object *value, int64_t text_max, struct budget *budget);
 
-/* Cuts between characters, and counts each as it will be written. */
+/* Truncates at a character boundary. Each character costs its size in JSON, with escapes. */
 static json_object *copy_text(json_object *value, int64_t limit, struct budget *budget)
 {
     const char *text = json_object_get_string(value);
@@ -49,7 +49,7 @@ static json_object *copy_text(json_object *value, int64_t limit, struct budget *
     return kept == size ? json_object_get(value) : json_object_new_string_len(text, (int)kept);
 }
 
-/* One text may take all of a list's limit, as the script in a command does. */
+/* One string may use all of a list's limit, as a script among a command's arguments does. */
 static json_object *copy_list(json_object *list, struct budget *budget)
 {
     json_object *copy = json_new_array();
@@ -117,7 +117,7 @@ static void set_bounded(json_object *record, const char *key, json_object *value
     note_cut(record, key, size, sha256_of(whole, size).hex);
 }
 
-/* These are bounded where they are made, with a hash of what they leave out. */
+/* The code that makes these members bounds them, and adds a hash of what it leaves out. */
 static bool has_own_limit(const char *key)
 {
     static const char *const keys[] = {"files", "input", "stdin", "stdout", "stderr", "code", NULL};
@@ -149,7 +149,7 @@ static int64_t set_if_it_fits(json_object *record, const char *key, json_object 
     return budget.left;
 }
 
-/* The task has the first claim on the room, since it is what readers most often filter by. */
+/* The task id goes in first, since it is what readers most often filter by. */
 static void set_brief_context(json_object *record, json_object *context, int64_t room)
 {
     json_set_text(record, "id", json_get_text(context, "id"));
@@ -162,7 +162,7 @@ static void set_brief_context(json_object *record, json_object *context, int64_t
 
 static void set_context(json_object *record, const char *event, json_object *context)
 {
-    /* No request need come before these. */
+    /* These events may have no "request" record before them, so they get the whole context. */
     static const char *const first_events[] = {"request", "discard", "task_forgotten", NULL};
 
     if (text_list_has(first_events, event))

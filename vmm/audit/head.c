@@ -1,10 +1,10 @@
 /*
- * The file has two slots, which are overwritten in turn, so that a write that breaks off spoils
+ * The file has two slots, which are overwritten in turn, so that an interrupted write damages
  * only the older one. Each is a line of text, padded with spaces:
  *
  *   VERSION GENERATION BOOT_ID WRITTEN_SEQ WRITTEN_HASH SYNCED_SEQ SYNCED_HASH CHECKSUM
  *
- * It is not keyed: whoever could forge it could as well remove it.
+ * The checksum is not keyed: whoever could forge the file could also remove it.
  */
 #include "vmm/audit/head.h"
 
@@ -49,7 +49,8 @@ int head_locate(const char *log, char path[PATH_MAX], struct error *err)
 
     if (paths_state(state, err) < 0)
         return -1;
-    /* A log inside the state folder keeps its head when that folder is moved or restored. */
+    /* A log inside the state folder is identified by its relative path, so it keeps its head when
+     * that folder is moved or restored. */
     if (pathname_resolve(state, resolved) && pathname_is_within(log, resolved)) {
         log += strlen(resolved);
         log += *log == '/';
@@ -92,7 +93,7 @@ static uint64_t take_number(char **rest)
     return strtoull(digits, NULL, 10);
 }
 
-/* A slot is sound if writing what was read gives the same bytes, checksum included. */
+/* A slot is valid if formatting what was parsed gives the same bytes, checksum included. */
 static bool parse_slot(const char slot[SLOT_SIZE], struct head *head)
 {
     char text[SLOT_SIZE + 1] = "";
@@ -124,7 +125,8 @@ int head_read(const char *path, struct head *head, struct error *err)
         if (parse_slot(slots[i], &found) && found.generation > head->generation)
             *head = found;
     }
-    /* A first write that broke off, or that a power cut undid, has not reached its newline. */
+    /* If the first slot lacks its final newline, the first write was interrupted or lost in a power
+     * cut. That counts as no head. */
     if (head->generation > 0 || slots[0][SLOT_SIZE - 1] == '\0')
         return 0;
     return fail(err, ERROR_AUDIT_ERROR,
@@ -141,7 +143,7 @@ static int write_slot(const char *path, const struct head *head)
     char slot[SLOT_SIZE];
 
     if (fd < 0 && errno == ENOENT) {
-        errno = EPERM; /* for a folder that is refused, which sets none */
+        errno = EPERM; /* paths_open_state() sets no errno if it refuses the folder */
         SCOPED_FD int folder = paths_open_state(HEADS_FOLDER, &ignored);
         fd = folder < 0 ? -1 : open(path, flags | O_CREAT, 0600);
     }

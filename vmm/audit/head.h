@@ -1,12 +1,10 @@
-/*
- * A log's head: which record is its last. It is kept in the state folder, apart from the log, so
- * that a log whose end was cut off can be told from a shorter one.
+/* A log's head records which record is its last. It is kept in the state folder, apart from the
+ * log, so that truncation of the log can be detected.
  *
- * The head is written after the records that it names, so a killed process only leaves it behind
- * the log. Neither is synced for the other's sake, so a power cut can leave it ahead. It therefore
- * names two records: the last written, which must be there until the host restarts, and the last
- * synced, which must always be there.
- */
+ * The head is written after the records that it names, so a killed process can only leave it behind
+ * the log. No sync orders the two writes, so a power cut can leave it ahead. It therefore names two
+ * records. The last one written must be in the log until the host reboots. The last one synced must
+ * always be there. */
 #pragma once
 
 #include <limits.h>
@@ -28,7 +26,7 @@ struct head {
     struct head_mark synced;
 };
 
-/* The file of the head of `log`, which is an absolute path with its links resolved. */
+/* Writes the path of the head file for `log`, an absolute path with its links resolved. */
 MUST_CHECK int head_locate(const char *log, char path[PATH_MAX], struct error *err);
 MUST_CHECK int head_read(const char *path, struct head *head, struct error *err);
 
@@ -37,5 +35,5 @@ MUST_CHECK int head_write(const char *path, struct head *head, struct error *err
 MUST_CHECK int head_remove(const char *path, struct error *err);
 
 struct head_mark head_mark_of(const struct seal *seal);
-/* The last record that no crash can have taken from the log. */
+/* The last record that the log must contain: `written` in the same boot, or else `synced`. */
 struct head_mark head_required(const struct head *head);

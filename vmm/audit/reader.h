@@ -22,5 +22,5 @@ MUST_CHECK int audit_read_archive(int fd, const char *name, audit_visitor *visit
 
 #define AUDIT_READ_FILE_GONE (-2)
 /* `path` may also be one gzip file. Fails with -1, or with AUDIT_READ_FILE_GONE if a rotated file
- * was removed before its turn came, as another process's expiry may do. */
+ * was removed before it could be read, as when another process expires it. */
 MUST_CHECK int audit_read(const char *path, audit_visitor *visit, void *context, struct error *err);

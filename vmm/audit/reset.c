@@ -22,7 +22,7 @@ static int move_into(int folder, const char *path, struct error *err)
     return 0;
 }
 
-/* The live file goes last: its lock keeps writers out until the head is gone. */
+/* The live file is moved last: its lock keeps writers out until the head is removed. */
 static int move_files(const struct audit *log, const struct archives *archives, const char *path,
                       struct error *err)
 {

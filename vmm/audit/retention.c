@@ -21,7 +21,7 @@ struct scan {
     uint64_t removed_through; /* by the retention events seen */
 };
 
-/* The log's own events belong to no policy, and go with the records around them. */
+/* The log's own events belong to no policy, and expire with the records around them. */
 static bool is_own_event(const struct audit_line *line)
 {
     static const char *const events[] = {"rotation", "retention", "torn", "unsynced", "reset"};
@@ -47,8 +47,9 @@ static int64_t stated_period(const struct scan *scan, const struct audit_line *l
     return units_parse_duration(text.text, &period, &ignored) < 0 ? FOR_EVER : period;
 }
 
-/* Anyone who can write the folder could change a record, or take out one with a long period, and
- * would then have the key's holder vouch for the removal. So a broken chain does not expire. */
+/* A broken chain never expires. Otherwise anyone who can write to the folder could change a record,
+ * or remove one with a long retention. The key's holder would then delete the file and seal a
+ * "retention" event for it. */
 static bool is_next(const struct scan *scan, const struct audit_line *line, const struct seal *seal)
 {
     return seal_holds(line->text, line->size, scan->key, seal) &&
@@ -75,7 +76,7 @@ static int check_expired(void *context, const struct audit_line *line, struct er
     return scan->now - time > MAX(stated, scan->settings->retention) ? 0 : -1;
 }
 
-/* The file's own time only saves reading it. */
+/* The mtime only lets a recent file be skipped unread. The records' own times decide. */
 static bool has_expired(struct scan *scan, const char *log, uint64_t end)
 {
     struct archive_path name;
@@ -105,8 +106,9 @@ static int note_removal(void *context, const struct audit_line *line, struct err
     return 0;
 }
 
-/* Whether the records before the oldest file went by retention. If someone deleted them, a new
- * retention event would cover that up. The last such event is usually in the newest files. */
+/* Whether a "retention" event covers the records before the oldest file. If someone deleted them, a
+ * new event would hide that. The search starts at the newest file, where the last such event
+ * usually is. */
 static bool start_is_accounted_for(struct scan *scan, const struct archives *archives)
 {
     struct archive_path name;

@@ -12,7 +12,7 @@
 #define HASH_MEMBER ",\"hash\":\""
 #define VERSION_MEMBER ",\"version\":"
 
-/* HMAC (RFC 2104), since OpenSSL's needs EVP, which is slow to start. */
+/* HMAC (RFC 2104). It is written here because OpenSSL's needs EVP, which is slow to start. */
 static struct sha256_digest hmac(const struct seal_secret *key, const void *data, size_t size)
 {
     struct sha256_digest digest = {0};
@@ -66,7 +66,7 @@ int seal_key_read(struct seal_key *key, const char *path, struct error *err)
                     path, KEY_SIZE_MIN);
     set_secret(&key->other, file.data, size);
     size = pasted_clean(file.data, file.size);
-    /* Random bytes may begin or end with a blank, and be too few without it. */
+    /* A binary key may begin or end with whitespace bytes, and be too short once trimmed. */
     if (size < KEY_SIZE_MIN)
         key->used = key->other;
     else

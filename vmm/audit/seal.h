@@ -1,5 +1,5 @@
 /*
- * The end of each audit line, which chains it to the line before:
+ * A seal is the end of an audit line. It chains the line to the one before:
  *
  *   {"time":"...","event":"...",...,"version":1,"seq":7,"key":"ID","prev":"HEX","hash":"HEX"}
  *
@@ -26,8 +26,9 @@ struct seal_secret {
     unsigned char block[64];
 };
 
-/* All zeros is no key. A key is its file's text without the blanks around it. A log may also be
- * sealed with the file's exact bytes less final newlines, so both readings are kept. */
+/* All zeros is no key. The key is normally the file's text with surrounding whitespace trimmed
+ * (`used`). A log may instead be sealed with the file's exact bytes, less final newlines
+ * (`other`). */
 struct seal_key {
     struct seal_secret used;
     struct seal_secret other;
@@ -38,7 +39,7 @@ MUST_CHECK int seal_key_read(struct seal_key *key, const char *path, struct erro
 void seal_key_wipe(struct seal_key *key);
 #define SCOPED_SEAL_KEY SCOPED(seal_key_wipe)
 
-/* All zeros stands before the first line. */
+/* The chain fields of one line. All zeros is the state before the first line. */
 struct seal {
     uint64_t version;
     uint64_t sequence;
@@ -47,7 +48,7 @@ struct seal {
     char hash[SEAL_HASH_DIGITS + 1];
 };
 
-/* Adds the line that follows *head to `lines`, and moves *head on to it. `members` is JSON text
+/* Appends the line that follows *head to `lines`, and advances *head to it. `members` is JSON text
  * that begins with "event". */
 MUST_CHECK int seal_line(struct buffer *lines, const char *members, size_t size,
                          const struct seal_key *key, struct seal *head, struct error *err);
@@ -59,6 +60,6 @@ bool seal_read_time(const char *line, size_t size, int64_t *time);
 bool seal_is_event(const char *line, size_t size, const char *event);
 /* Whether a whole line has the hash that seal_parse() found in it. */
 bool seal_holds(const char *line, size_t size, const struct seal_key *key, const struct seal *seal);
-/* Fails unless this release and this key can check and continue the chain. From then on
- * the key is read as it was for that seal. */
+/* Fails unless this release and this key can check and continue the chain. If the seal was made
+ * with key->other, that becomes key->used. */
 MUST_CHECK int seal_check_usable(const struct seal *seal, struct seal_key *key, struct error *err);

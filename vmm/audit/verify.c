@@ -12,7 +12,7 @@
 #define RESET_HINT "'mayfly audit reset' sets the log aside and starts a new one"
 #define ATTEMPTS_MAX 10
 
-struct place {
+struct location {
     char file[PATH_MAX];
     uint64_t line; /* 0 for nowhere */
 };
@@ -20,27 +20,28 @@ struct place {
 struct walk {
     struct audit_verification *found;
     struct seal_key *key;
-    /* What the heads require: that of the file, and that of its name if a link has taken it. */
+    /* The records that two heads require: the head for the resolved path, and the head for the
+     * log's own name. They differ if that name has become a symbolic link. */
     struct head_mark required[2];
-    uint64_t written;       /* the last record that the file's head knows of */
-    struct place rewritten; /* where the chain differs from a head */
-    struct place beginning;
+    uint64_t written;          /* the last record that the file's head knows of */
+    struct location rewritten; /* where the chain differs from a head */
+    struct location beginning;
     uint64_t removed_through;
     bool head_seen;
     /* Lines without a seal, which the next record must account for. */
-    struct place unsealed;
+    struct location unsealed;
     struct sha256 unsealed_hash;
     const char *unsealed_verdict;
     bool unsealed_is_forged; /* no crash leaves such lines, so nothing can account for them */
 };
 
-static void mark(struct place *place, const struct audit_line *line)
+static void set_location(struct location *location, const struct audit_line *line)
 {
-    snprintf(place->file, sizeof(place->file), "%s", line->file);
-    place->line = line->number;
+    snprintf(location->file, sizeof(location->file), "%s", line->file);
+    location->line = line->number;
 }
 
-static int broken(const char *file, uint64_t line, const char *what, struct error *err)
+static int fail_at_line(const char *file, uint64_t line, const char *what, struct error *err)
 {
     return fail(err, ERROR_AUDIT_BROKEN, "%s: line %" PRIu64 " %s", file, line, what);
 }
@@ -50,7 +51,7 @@ static bool is_event(const struct audit_line *line, const char *event)
     return seal_is_event(line->text, line->size, event);
 }
 
-/* The record, if it is that event. */
+/* Returns the parsed record if it is that event, or else NULL. */
 static json_object *parse_event(const struct audit_line *line, const char *event)
 {
     struct error ignored;
@@ -58,7 +59,8 @@ static json_object *parse_event(const struct audit_line *line, const char *event
     return is_event(line, event) ? json_parse_object(line->text, line->size, &ignored) : NULL;
 }
 
-/* Whether a reader could take some of the line for a record, as it cannot the start of one. */
+/* Whether the line holds a complete JSON object, which a reader could mistake for a record. A torn
+ * record never does. */
 static bool closes_an_object(const struct audit_line *line)
 {
     bool quoted = false;
@@ -77,7 +79,7 @@ static bool closes_an_object(const struct audit_line *line)
     return false;
 }
 
-/* All that is ever written after a torn line is the event that says so. */
+/* Only a "torn" event, or the start of one, is ever written after a torn line. */
 static bool begins_torn_event(const struct audit_line *line)
 {
     static const char member[] = "\"event\":\"torn\",";
@@ -87,12 +89,12 @@ static bool begins_torn_event(const struct audit_line *line)
                                                 MIN(size - SEAL_EVENT_START, strlen(member)));
 }
 
-static void hold_unsealed(struct walk *walk, const struct audit_line *line)
+static void add_unsealed(struct walk *walk, const struct audit_line *line)
 {
     walk->unsealed_is_forged |=
         closes_an_object(line) || (walk->unsealed.line > 0 && !begins_torn_event(line));
     if (walk->unsealed.line == 0) {
-        mark(&walk->unsealed, line);
+        set_location(&walk->unsealed, line);
         sha256_begin(&walk->unsealed_hash);
         walk->unsealed_verdict = "was changed or added: it is not a whole record";
         if (!line->ended)
@@ -111,12 +113,12 @@ static int account_for_unsealed(struct walk *walk, const struct audit_line *line
     const char *claimed = json_get_text(record, "sha256");
 
     if (walk->unsealed.line == 0)
-        return record
-                   ? broken(line->file, line->number, "follows a torn line that was removed", err)
-                   : 0;
+        return record ? fail_at_line(line->file, line->number,
+                                     "follows a torn line that was removed", err)
+                      : 0;
     if (!claimed || walk->unsealed_is_forged ||
         strcmp(claimed, sha256_end(&walk->unsealed_hash).hex) != 0)
-        return broken(walk->unsealed.file, walk->unsealed.line, walk->unsealed_verdict, err);
+        return fail_at_line(walk->unsealed.file, walk->unsealed.line, walk->unsealed_verdict, err);
     json_object *torn = json_new_object();
     json_set_text(torn, "file", walk->unsealed.file);
     json_set_int(torn, "line", (int64_t)walk->unsealed.line);
@@ -133,8 +135,8 @@ static int check_order(struct walk *walk, const struct audit_line *line, const s
     if (found->records == 0 && found->after)
         return strcmp(seal->previous, found->after) == 0
                    ? 0
-                   : broken(line->file, line->number, "does not follow the hash given", err);
-    /* Whether the files before this one were meant to go is known only at the end. */
+                   : fail_at_line(line->file, line->number, "does not follow the hash given", err);
+    /* Whether earlier files expired legitimately is checked at the end, in verify_once(). */
     if (found->records == 0 && is_event(line, "rotation"))
         return 0;
     if (seal->sequence != found->last.sequence + 1)
@@ -146,15 +148,15 @@ static int check_order(struct walk *walk, const struct audit_line *line, const s
     if (found->records == 0 || strcmp(seal->previous, found->last.hash) == 0)
         return 0;
     if (line->number == 1)
-        return broken(line->file, 1, "does not follow the file before: one of them was changed",
-                      err);
+        return fail_at_line(line->file, 1,
+                            "does not follow the file before: one of them was changed", err);
     return fail(err, ERROR_AUDIT_BROKEN,
                 "%s: line %" PRIu64 " was changed and hashed again, or line %" PRIu64
                 " was: one does not follow the other",
                 line->file, line->number - 1, line->number);
 }
 
-/* A writer that found records gone has said so in the chain. */
+/* Handles the "cut" or "unsynced" event of a writer that found records missing. */
 static int check_loss_event(struct walk *walk, const struct audit_line *line, struct error *err)
 {
     const bool is_cut = is_event(line, "cut");
@@ -175,12 +177,12 @@ static int check_loss_event(struct walk *walk, const struct audit_line *line, st
                 line->file, line->number, head, found);
 }
 
-static bool contradicts(const struct seal *seal, const struct head_mark *mark)
+static bool contradicts(const struct seal *seal, const struct head_mark *set_location)
 {
-    if (seal->sequence == mark->sequence)
-        return strcmp(seal->hash, mark->hash) != 0;
-    return mark->sequence > 0 && seal->sequence == mark->sequence + 1 &&
-           strcmp(seal->previous, mark->hash) != 0;
+    if (seal->sequence == set_location->sequence)
+        return strcmp(seal->hash, set_location->hash) != 0;
+    return set_location->sequence > 0 && seal->sequence == set_location->sequence + 1 &&
+           strcmp(seal->previous, set_location->hash) != 0;
 }
 
 static int check_line(void *context, const struct audit_line *line, struct error *err)
@@ -191,7 +193,7 @@ static int check_line(void *context, const struct audit_line *line, struct error
     int64_t through;
 
     if (!line->ended || !seal_parse(line->text, line->size, &seal)) {
-        hold_unsealed(walk, line);
+        add_unsealed(walk, line);
         return 0;
     }
     if (account_for_unsealed(walk, line, err) < 0)
@@ -199,16 +201,17 @@ static int check_line(void *context, const struct audit_line *line, struct error
     if (seal_check_usable(&seal, walk->key, err) < 0)
         return fail_within(err, "%s: line %" PRIu64, line->file, line->number);
     if (!seal_holds(line->text, line->size, walk->key, &seal))
-        return broken(line->file, line->number, "was changed: it does not match its hash", err);
+        return fail_at_line(line->file, line->number, "was changed: it does not match its hash",
+                            err);
     if (check_loss_event(walk, line, err) < 0 || check_order(walk, line, &seal, err) < 0)
         return -1;
     for (size_t i = 0; i < ARRAY_LEN(walk->required) && walk->rewritten.line == 0; i++) {
         if (contradicts(&seal, &walk->required[i]))
-            mark(&walk->rewritten, line);
+            set_location(&walk->rewritten, line);
     }
     if (found->records++ == 0) {
         found->first = seal.sequence;
-        mark(&walk->beginning, line);
+        set_location(&walk->beginning, line);
     }
     found->last = seal;
     walk->head_seen |=
@@ -228,7 +231,8 @@ static int read_head(const char *log, struct head *head, struct error *err)
     return 0;
 }
 
-/* Before the log is read: a head is only ever behind its log. */
+/* Call this before reading the log. Writers advance the head after the log, so a head read first is
+ * never ahead of it. */
 static int read_heads(struct walk *walk, const char *path, struct error *err)
 {
     char folder[PATH_MAX];
@@ -259,10 +263,10 @@ static int check_end(const struct walk *walk, const char *path, struct error *er
     const uint64_t required = MAX(walk->required[0].sequence, walk->required[1].sequence);
 
     if (walk->rewritten.line > 0)
-        return broken(walk->rewritten.file, walk->rewritten.line,
-                      "is not as the log's head has it: the log was rewritten or "
-                      "replaced. " RESET_HINT,
-                      err);
+        return fail_at_line(walk->rewritten.file, walk->rewritten.line,
+                            "is not as the log's head has it: the log was rewritten or "
+                            "replaced. " RESET_HINT,
+                            err);
     if (last < required)
         return fail(err, ERROR_AUDIT_BROKEN,
                     "%s was truncated: it %s, but its head names record %" PRIu64 ". " RESET_HINT,
@@ -291,7 +295,7 @@ static int verify_once(const struct audit_settings *settings, struct audit_verif
                     " were removed: no retention event accounts for them",
                     walk.beginning.file, found->first, walk.removed_through + 1, found->first - 1);
     if (walk.unsealed.line > 0)
-        return broken(walk.unsealed.file, walk.unsealed.line, walk.unsealed_verdict, err);
+        return fail_at_line(walk.unsealed.file, walk.unsealed.line, walk.unsealed_verdict, err);
     if (check_end(&walk, path, err) < 0)
         return -1;
     if (found->records == 0)
@@ -305,7 +309,8 @@ static int verify_once(const struct audit_settings *settings, struct audit_verif
     return 0;
 }
 
-/* A file that expires meanwhile is no fault. One that was deleted fails the next attempt. */
+/* Retries if a file is removed while the log is read. If it expired, the retry passes. If it was
+ * deleted, the retry fails. */
 int audit_verify(const struct audit_settings *settings, struct audit_verification *found,
                  struct error *err)
 {
