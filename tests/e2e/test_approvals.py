@@ -102,7 +102,9 @@ def test_an_answer_after_the_deadline_is_refused_though_the_caller_slept(mayfly,
     stop_caller = """kill -STOP $(grep -o '"pid":[0-9]*' | cut -d: -f2)"""
     hook = ["sh", "-c", stop_caller + '; echo "$MAYFLY_APPROVAL_ID" >id.new; mv id.new id']
     governed = Governed(mayfly, tools=PAY, approvals={"timeout": "300ms", "hook": hook})
-    call = governed.popen("call", "pay")
+    # In a session of its own, as under a service manager, where the kernel is quick to send SIGHUP
+    # to a process group that has a stopped member.
+    call = governed.popen("call", "pay", start_new_session=True)
     try:
         wait_until((tmp_path / "id").exists)
         wait_until(lambda: pending(governed) == [], 30)

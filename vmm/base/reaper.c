@@ -77,6 +77,13 @@ static int wait_for_end(pid_t child)
 
 static _Noreturn void become_reaper(pid_t child)
 {
+    /*
+     * Survive a SIGKILL to our parent's process group. The child stays in that group, since it may
+     * need the terminal. Leaving only the group would not do: when a process exits whose parent is
+     * in another group of the same session, the kernel may send its whole group SIGHUP. This fails
+     * only if we lead a group of our own already.
+     */
+    setsid();
     /* Survive a SIGKILL that is sent to every process with mayfly's name. */
     prctl(PR_SET_NAME, "reaper", 0, 0, 0);
     /* Our memory is a copy of the parent's, which may hold secrets. */
@@ -98,7 +105,6 @@ static int set_parent_death_signal(int number, pid_t parent)
 int reaper_enter(pid_t parent)
 {
     const pid_t reaper = getpid();
-    const pid_t group = getpgrp();
     sigset_t all;
     sigset_t before;
 
@@ -107,15 +113,10 @@ int reaper_enter(pid_t parent)
         prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) < 0 ||
         set_parent_death_signal(SIGTERM, parent) < 0)
         return -1;
-    /* The reaper must survive a SIGKILL to its parent's process group, so it leaves that group. The
-     * new process goes back, since it may need to read from the terminal. */
-    if (group != reaper && setpgid(0, 0) < 0)
-        return -1;
     const pid_t child = _Fork();
     if (child > 0)
         become_reaper(child);
-    if (child < 0 || set_parent_death_signal(SIGKILL, reaper) < 0 ||
-        (getpgrp() != group && setpgid(0, group) < 0))
+    if (child < 0 || set_parent_death_signal(SIGKILL, reaper) < 0)
         return -1;
     return sigprocmask(SIG_SETMASK, &before, NULL);
 }

@@ -30,7 +30,7 @@ static const struct run_syntax syntax = {
         "# Give a tool a file\n"
         "mayfly call --policy policy.json --task t1 read-invoice --in invoice.pdf\n"
         "# See whether a call would be allowed, with its input on stdin\n"
-        "mayfly call --policy policy.json --task t1 queue-mail --dry-run --input @- <mail.json\n",
+        "echo {} | mayfly call --policy policy.json --task t1 queue-mail --dry-run --input @-\n",
     .groups = OPTIONS_COMMON | OPTIONS_OUT,
     .own = own_options,
     .takes_operand = true,
