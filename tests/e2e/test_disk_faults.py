@@ -78,6 +78,7 @@ def sweep(attempt, mayfly, fault, most):
     assert set(outcomes) - {"not reached"}
 
 
+@pytest.mark.long_on_kvm
 def test_a_failed_write_or_read_ends_the_sandbox_and_a_short_write_is_finished(mayfly):
     faulty, _ = through_scratch(mayfly, "short", 0)
     late = len(faulty.calls) * 3 // 4
@@ -97,6 +98,7 @@ def test_a_disk_that_cannot_be_formatted(fresh_mayfly, fault):
         assert CAUSES[fault] in result["error"]["message"]
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_a_template_that_cannot_be_stored_is_not_kept(fresh_mayfly):
     assert through_template(fresh_mayfly, "torn", 20)[1] == "disk_full"

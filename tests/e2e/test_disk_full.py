@@ -63,6 +63,7 @@ def test_a_session_that_fills_the_folder_is_told_why_it_ended(small):
         assert "disk_full" in json.dumps(result)
 
 
+@pytest.mark.long_on_kvm
 def test_a_folder_that_another_program_has_filled(small):
     """A running guest's memory needs no more room, and no new one starts until there is some."""
     script = "echo up; read -r _; exec python3 -Bc 'print(len(b\"x\" * (150 << 20)))'"

@@ -79,6 +79,7 @@ def test_pause_and_resume(server, box):
     assert [each["reason"] for each in box.audited("close")] == ["paused"]
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_forks_diverge(server, box):
     counting = box.start("seq 600000; until [ -e done ]; do sleep 1; done")
@@ -105,6 +106,7 @@ def test_forks_diverge(server, box):
     assert output == b"".join(b"%d\n" % number for number in range(1, 600001))
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_named_snapshots_and_their_cap(server, box):
     kept = server.post(f"{box.path}/snapshots", {"name": "ready"}).json
@@ -124,6 +126,7 @@ def test_named_snapshots_and_their_cap(server, box):
     assert server.get("/snapshots").json == []
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_a_timeout_can_pause_and_what_is_paused_expires(mayfly):
     with Server(mayfly, {"sessions": {"snapshots": {"lifetime": "1s"}}}, "--pool", 0) as server:
@@ -170,6 +173,7 @@ def rehearsed_pages(box):
         return struct.unpack_from("<I32764xI", template.read())
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_a_warm_template(server):
     script = f"cat {BOOT_ID} >/warmed; env >/seen; setsid sleep 1234 >/dev/null 2>&1 &"

@@ -62,6 +62,7 @@ def test_curl(world, guest):
     assert guest.sh("ls /sys/class/net") == "lo\n"
 
 
+@pytest.mark.long_on_kvm
 def test_urllib(world, guest):
     for url in f"http://{world.web}/a", f"https://{world.open}/b", f"https://{world.api}/v1/c":
         code = f"__import__('urllib.request').request.urlopen({url!r}).read().decode()"
@@ -99,6 +100,7 @@ def test_an_event_stream_is_not_buffered(world, guest):
     assert (text + guest.more()).endswith("\r\n0\r\n\r\n")
 
 
+@pytest.mark.long_on_kvm
 def test_a_reader_that_stalls_holds_the_upstream_back(world, guest):
     guest.get(f"https://{world.api}/v1/warm")
     before = guest.broker_peak()

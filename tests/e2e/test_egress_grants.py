@@ -84,6 +84,7 @@ def test_a_tool_with_a_schema_cannot_speak_through_its_denials(mayfly, web):
     assert policy.events("egress")[-1]["target"] == "obey-me.test:80"
 
 
+@pytest.mark.long
 def test_caps_and_the_idle_timeout(mayfly, web):
     host = f"a.test:{web.port}"
     rules = [pinned("a.test", web)]
@@ -145,6 +146,7 @@ def test_options_alone_behind_a_company_proxy_and_ca(mayfly, tmp_path):
     assert (tmp_path / "lookups").read_text() == "a.inside.test\n"
 
 
+@pytest.mark.long
 def test_a_built_image_keeps_nothing_of_its_egress(fresh_mayfly, web):
     host = f"a.test:{web.port}"
     policy = governed(fresh_mayfly, build=True,

@@ -50,6 +50,7 @@ def pages_of(path):
     return {offset: checksum for offset, checksum in pages.items() if checksum != zeros}
 
 
+@pytest.mark.long_on_kvm
 def test_auto_agrees_with_doctor(mayfly):
     report = json.loads(mayfly("doctor", "--json").stdout)
     assert report["ok"] and report["engines"][ENGINE]["ok"]
@@ -83,6 +84,7 @@ def test_qemu_may_be_found_through_a_link(mayfly, tmp_path):
     assert mayfly.output("echo ran", "--engine", "qemu", env=env) == "ran\n"
 
 
+@pytest.mark.long_on_kvm
 def test_several_cpus_and_memory_above_4_gib(mayfly):
     script = """
         nproc; grep -cwE 'vmx|svm' /proc/cpuinfo
@@ -100,6 +102,7 @@ def test_the_kernel_boots_without_a_warning_and_with_vectors(mayfly):
     assert mayfly.output(script).split() == ["0", "1"]
 
 
+@pytest.mark.long_on_kvm
 def test_racing_first_runs_share_one_template(fresh_mayfly):
     tasks = [fresh_mayfly.popen("run", "--json", "--", "true") for _ in range(3)]
     results = [json.loads(task.communicate(timeout=PATIENCE)[0]) for task in tasks]
@@ -122,6 +125,7 @@ def test_racing_first_runs_share_one_template(fresh_mayfly):
         assert template.stat().st_size >> 16 == before.st_size >> 16  # its list of pages varies
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_a_template_ends_with_the_pages_that_a_task_touches(fresh_mayfly):
     fresh_mayfly.output("true", "--memory", "96M", "--disk", "16M")
@@ -136,6 +140,7 @@ def test_a_template_ends_with_the_pages_that_a_task_touches(fresh_mayfly):
     assert {page << 1 & 0xffffffff for page in true} < {page << 1 & 0xffffffff for page in python}
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_a_template_that_is_slow_to_build_holds_up_no_other(fresh_mayfly):
     shape = ["--disk", "16M", "--memory"]
@@ -155,6 +160,7 @@ def test_a_cold_start_uses_no_template(fresh_mayfly):
     assert not templates(fresh_mayfly)
 
 
+@pytest.mark.long_on_kvm
 @pytest.mark.parametrize("damaged, words", [("vmlinux", "kernel"), ("initramfs", "failed to boot")])
 def test_a_broken_installation_says_why(fresh_mayfly, tmp_path, damaged, words):
     shipped = tmp_path / "lib/mayfly"

@@ -62,7 +62,7 @@ def test_guest_that_dies(mayfly, key, words):
     assert done.stdout == "before\n" and "my own words" not in done.stderr
 
 
-@pytest.mark.long_on_kvm
+@pytest.mark.long
 def test_guest_that_stops_answering(mayfly):
     tasks = [mayfly.popen("run", *args, "sh", "-c", FREEZE_AGENT)
              for args in (["-t"], ["--timeout", "5s"])]

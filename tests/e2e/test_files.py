@@ -28,6 +28,7 @@ def test_script_keeps_its_mode_and_time(mayfly, tmp_path):
     assert (done.stdout, done.stderr) == ("755 1500000000 user\n", "")
 
 
+@pytest.mark.long_on_kvm
 def test_sizes_survive_both_ways(mayfly, tmp_path):
     files = {f"f{size}": random.Random(size).randbytes(size) for size in (0, 4096, 65537, 15000000)}
     copies = []
@@ -203,6 +204,7 @@ def test_changes_in_a_folder_of_the_image(mayfly):
     assert result["ok"] and changes == [("README", "deleted"), ("user", "deleted")]
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_list_of_changes_counts_against_the_disk(mayfly, tmp_path):
     script = r"""name=$(printf %255s | tr ' ' '\1'); for level in $(seq 14); do

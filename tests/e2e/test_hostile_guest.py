@@ -151,7 +151,7 @@ def test_endless_output_is_cut_off(rogue, tmp_path):
         assert_failed(result, "guest_protocol", "without credit")
 
 
-@pytest.mark.long_on_kvm
+@pytest.mark.long
 def test_endless_chatter_does_not_put_off_the_deadline(rogue, tmp_path):
     result = rogue(tmp_path, [STARTED, PONG * 10], "--timeout", "100ms")
     assert (result["status"], result["returncode"]) == ("timed_out", 124)

@@ -29,6 +29,7 @@ def build(mayfly, name, script, *args, **options):
     return mayfly("image", "build", name, *args, "--", "sh", "-c", script, **options)
 
 
+@pytest.mark.long_on_kvm
 def test_changes_become_an_image(mayfly, tmp_path):
     (tmp_path / "given").write_text("3")
     script = """set -e; echo $ONLY >changed; rm -r gone emptied n*; mkdir emptied; : >emptied/new
@@ -69,6 +70,7 @@ def test_what_is_copied_in_with_no_guest_path_is_only_lent(mayfly, tmp_path):
             if path.startswith("w/")} == {"w/netrc": "the image's", "w/moved": "1", "w/named": "2"}
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_an_image_can_be_built_on_itself(mayfly):
     """Its sparse file is far larger than the guest's disk."""
@@ -125,6 +127,7 @@ def test_a_base_that_is_replaced_meanwhile(mayfly):
     assert (builder.returncode, oci.names(mayfly)) == (125, ["default", "base"])
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_a_debian_package_is_added_to_the_default_image(mayfly, tmp_path):
     (tmp_path / "hello/DEBIAN").mkdir(parents=True)

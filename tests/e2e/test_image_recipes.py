@@ -37,6 +37,7 @@ def import_recipe(mayfly, *args):
          env={**os.environ, "MAYFLY_HOME": str(mayfly.home)})
 
 
+@pytest.mark.long
 def test_a_recipe_goes_into_the_store(fresh_mayfly):
     import_recipe(fresh_mayfly, "default", "copy")
     script = "pwd; echo $LANG $PATH; id user; cksum /usr/bin/git; stat -c %a /usr/bin/sudo /tmp"

@@ -61,6 +61,7 @@ def test_the_config_applies_for_an_ordinary_user():
                              "--env", "WORD=c") == "0\n/\nc\n"
 
 
+@pytest.mark.long_on_kvm
 def test_an_image_of_one_static_program(fresh_mayfly, tmp_path):
     """It has no shell, no libc, no /etc and no mount points."""
     layer = tar(file("echo", TOOLS[0][1], mode=0o755))
@@ -73,7 +74,7 @@ def test_an_image_of_one_static_program(fresh_mayfly, tmp_path):
     assert fresh_mayfly.sh("true", "--image", "bare").returncode == 127
 
 
-@pytest.mark.long_on_kvm
+@pytest.mark.long
 def test_racing_imports_and_first_runs(fresh_mayfly, tmp_path):
     path = oci.layout(tmp_path / "image", tar(*TOOLS, file("noise", NOISE)))
 
@@ -89,6 +90,7 @@ def test_racing_imports_and_first_runs(fresh_mayfly, tmp_path):
     assert [*templates.glob("*"), *fresh_mayfly.home.glob("images/*/*")] == []
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_racing_first_runs_pull_once(fresh_mayfly, tmp_path):
     layout = registries.serving([tar(*TOOLS)], tmp_path / "image")

@@ -42,6 +42,7 @@ def test_no_network(mayfly):
             server.accept()
 
 
+@pytest.mark.long_on_kvm
 def test_nothing_survives_to_the_next_task(mayfly):
     places = "/task/mark /tmp/mark /etc/mark /dev/shm/mark"
     look = f"""ls {places} 2>&-; hostname; pgrep -c sleep; head -c 4 /dev/vda; echo
@@ -122,6 +123,7 @@ def unprivileged():
         yield Mayfly(folder / "state", folder, folder / "mayfly"), identity
 
 
+@pytest.mark.long_on_kvm
 def test_user_who_is_not_root(unprivileged):
     mayfly, identity = unprivileged
     (mayfly.cwd / "data").write_text("in")

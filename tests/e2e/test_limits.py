@@ -56,6 +56,7 @@ def test_timeout_holds_when_nothing_reads_the_output(mayfly):
     os.close(writer)
 
 
+@pytest.mark.long_on_kvm
 def test_out_of_memory_is_named(mayfly):
     hog = "print('before', flush=True); hog = b'x' * (1 << 30)"
     result = mayfly.json(*SMALL, "--", "python3", "-c", hog)
@@ -70,6 +71,7 @@ def test_other_137s_are_not_out_of_memory(mayfly, script, status):
     assert (result["status"], result["returncode"]) == (status, 137)
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_hog_under_a_shell(mayfly):
     hog = "dd if=/dev/zero of=/dev/null bs=200M count=1 2>/dev/null"
@@ -82,11 +84,12 @@ def test_hog_under_a_shell(mayfly):
 WRITE_400_MB = "dd if=/dev/zero of=big bs=1000000 count=400 status=none && stat -c %s big"
 
 
-@pytest.mark.long_on_kvm
+@pytest.mark.long
 def test_a_task_can_write_more_than_its_memory(mayfly):
     assert mayfly.output(WRITE_400_MB, *SMALL, "--disk", "1G") == "400000000\n"
 
 
+@pytest.mark.long_on_kvm
 def test_full_disk_says_so_and_files_still_come_back(mayfly, tmp_path):
     result = mayfly.result(f"echo kept >note; {WRITE_400_MB}", *SMALL, "--disk", "64M",
                            "--out", "note")
@@ -95,6 +98,7 @@ def test_full_disk_says_so_and_files_still_come_back(mayfly, tmp_path):
     assert (tmp_path / "note").read_text() == "kept\n"
 
 
+@pytest.mark.long_on_kvm
 def test_shape(mayfly):
     cpus, memory, disk = mayfly.output(
         "nproc; awk '/MemTotal/ {print $2}' /proc/meminfo; df --output=size / | tail -1",
@@ -102,7 +106,7 @@ def test_shape(mayfly):
     assert int(cpus) == 2 and 0.9 < int(memory) / 2**20 <= 1 and 0.9 < int(disk) / (3 << 20) <= 1
 
 
-@pytest.mark.long_on_kvm
+@pytest.mark.long
 @pytest.mark.parametrize("script, timeout, status", [
     ("exec bash -c 'f() { f | f & }; f 2>&-; read -t 300 <> <(:)'", "5s", 124),
     ("exec tail /dev/zero", "4m", 137),

@@ -23,8 +23,9 @@ def client(server, *command, timeout=PATIENCE):
     return done.stdout
 
 
-@pytest.mark.parametrize("count", [pytest.param(4, marks=pytest.mark.once),
-                                   pytest.param(7, marks=[pytest.mark.once, pytest.mark.long])])
+@pytest.mark.long
+@pytest.mark.once
+@pytest.mark.parametrize("count", [4, 7])
 def test_solutions_are_graded_on_the_host(mayfly, count):
     grading = EXAMPLES / "grading"
     with Server(mayfly, {"extends": str(grading / "policy.json")}, "--max-memory", "512M",
@@ -58,6 +59,7 @@ FROM_A_CONTAINER = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_a_container_calls_a_tool_across_its_bridge(mayfly):
     subprocess.run([EXAMPLES / "invoice/make_invoice.py", mayfly.cwd / "invoice.pdf"], check=True)

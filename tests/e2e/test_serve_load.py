@@ -26,7 +26,7 @@ def await_state(server, pending, state):
     wait_until(lambda: server.get(pending.json["url"]).json.get("state") == state)
 
 
-@pytest.mark.long_on_kvm
+@pytest.mark.long
 def test_a_short_soak(mayfly):
     soak(mayfly, runs=16, clients=4, kill_share=7, retention="4s")
 
@@ -174,6 +174,7 @@ def test_kill_9_leaves_no_vm_and_a_restart_replays_nothing(mayfly):
     assert server.audit.read_bytes() == before and not (mayfly.cwd / "api.sock").exists()
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_the_pool_replaces_a_dead_vm_and_learns_a_size(mayfly):
     with Server(mayfly, SHELL) as server:

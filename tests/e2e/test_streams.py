@@ -140,7 +140,7 @@ def test_script_with_a_missing_interpreter(mayfly, tmp_path):
     assert_refused(mayfly.run("--in", "tool", "./tool"), "./tool", "interpreter", status=127)
 
 
-@pytest.mark.long_on_kvm
+@pytest.mark.long
 def test_both_directions_with_readers_that_pause(mayfly):
     data = random.Random(1).randbytes(MIB) * 32
     script = "sleep 3; exec cat"

@@ -73,6 +73,7 @@ def report(operator):
                   "--html", "report.html", env={"REAL": REAL_SECRET})
 
 
+@pytest.mark.long_on_kvm
 def test_every_check_holds(report):
     failed, untested = having(report, "fail"), having(report, "not_tested")
     # The tests' libvirt daemon has no AppArmor or SELinux, and verify must say so.
@@ -91,6 +92,7 @@ def test_every_check_holds(report):
     assert "the operator's key" in observed["audit.chain"]
 
 
+@pytest.mark.long_on_kvm
 def test_the_report_says_what_was_tested(report, operator):
     def digest(path):
         return "sha256:" + hashlib.sha256(path.read_bytes()).hexdigest()

@@ -111,6 +111,7 @@ def assert_fails(weakened, weakness, expected):
     return report
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_a_sandbox_that_leaks_everywhere_fails_every_check(weakened):
     expected = {id: words for checks in LEAKS.values() for id, words in checks.items()}
@@ -122,6 +123,7 @@ def test_a_sandbox_that_leaks_everywhere_fails_every_check(weakened):
     assert {each["id"]: each["verdict"] for each in report["controls"]}["SC-39"] == "fail"
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_a_sandbox_that_loses_data_and_records_fails_the_other_checks(weakened):
     expected = {id: words for checks in LAPSES.values() for id, words in checks.items()}

@@ -19,6 +19,7 @@ def image(shared_home):
     return ("--image", "workloads", *ROOMY)
 
 
+@pytest.mark.long
 @pytest.mark.once
 def test_git_as_a_user_who_can_sudo(mayfly, tmp_path):
     write_files(tmp_path / "project", {"a": "1\n"})

@@ -20,6 +20,7 @@ def test_interrupts_come_only_where_the_guest_allows_them(shared_home, tmp_path)
                    "failed to boot: each interrupt came where it was allowed")
 
 
+@pytest.mark.long
 @pytest.mark.kvm
 def test_floating_point_on_another_cpu_does_not_disturb_a_guest(mayfly):
     def on_cpu(choose):
