@@ -55,6 +55,7 @@ static size_t forward(struct vsock_stream *stream, struct virtio_span bytes)
 
     if (!(stream->host_shutdown & NO_RECEIVE)) {
         /* The same as writev(), by a call that the monitor's filter allows for its disk. */
+        /* cppcheck-suppress invalidFunctionArg ; -1 is the current position */
         ssize_t count = pwritev2(stream->fd, bytes.parts, (int)bytes.count, -1, 0);
 
         if (count >= 0) {

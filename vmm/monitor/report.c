@@ -26,6 +26,7 @@ static bool tell(const struct monitor_report *report, size_t text_length)
 {
     const struct iovec part = {(void *)report, offsetof(struct monitor_report, text) + text_length};
 
+    /* cppcheck-suppress invalidFunctionArg ; -1 is the current position */
     return pwritev2(MONITOR_FD_CONTROL, &part, 1, -1, 0) >= 0;
 }
 

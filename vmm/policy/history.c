@@ -261,8 +261,10 @@ static json_object *describe_file(int folder, const char *file)
     json_object *about = json_new_object();
     json_object *counts = json_new_object();
 
-    json_object_object_foreach (json_get(record, "calls", json_type_object), name, entry)
+    json_object *stored = json_get(record, "calls", json_type_object);
+    json_object_object_foreach (stored, name, entry) {
         json_set_int(counts, name, (int64_t)count_of(&history, entry, false));
+    }
     json_set_text(about, "task", task);
     json_set_text(about, "key", key || !strcmp(file, file_of(task, NULL).hex) ? key : "?");
     json_set_text(about, "key_id", json_get_text(record, "key_id"));

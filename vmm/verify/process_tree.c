@@ -89,8 +89,8 @@ static int add_related(struct process_tree *process_tree, relation *is_related, 
 
     if (!listing)
         return fail_errno(err, "cannot list /proc");
-    /* cppcheck-suppress readdirCalled ; the stream is not shared */
     for (const struct dirent *entry;
+         /* cppcheck-suppress readdirCalled ; the stream is not shared */
          process_tree->count < PROCESS_TREE_MAX && (entry = readdir(listing));) {
         const pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         if (pid > 0 && is_related(pid, other))
