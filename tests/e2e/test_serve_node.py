@@ -1,4 +1,4 @@
-"""`serve --node`: what a cluster's proxy relies on. tests/release/cluster has the cluster itself."""
+"""`serve --node`: what a cluster's proxy relies on. tests/release/cluster has the cluster."""
 
 import base64
 import hashlib

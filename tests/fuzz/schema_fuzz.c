@@ -15,7 +15,7 @@ static enum answer check(const struct schema *schema, json_object *value,
 
     if (schema_check(schema, value, quoting, &err) == 0)
         return PASSES;
-    if (err.code && err.code == ERROR_TOO_COMPLEX)
+    if (err.code == ERROR_TOO_COMPLEX)
         return TOO_COMPLEX;
     refused(&err, ERROR_SCHEMA_MISMATCH);
     return FAILS;
@@ -67,9 +67,13 @@ void fuzz_seed(void)
         {"{'type':['number','null'],'minimum':-1,'exclusiveMaximum':1e3,'multipleOf':0.01}", "2.5"},
         {"{'maximum':1e30,'exclusiveMinimum':0,'enum':[1,{'a':[2]},12345678901234567890123]}",
          "12345678901234567890123"},
-        {"{'minLength':1,'maxLength':9,'format':'date','pattern':'^(?<a>[\\\\w\\\\s-]|\\\\p{L})+"
+        {"{'minLength':1,'maxLength':9,'pattern':'^(?<a>[\\\\w\\\\s-]|\\\\p{L})+"
          "\\\\d{1,3}[^]?\\\\u0041*(?!x).$'}",
          "'ab 12c'"},
+        {"{'prefixItems':[{'format':'date-time'},{'format':'duration'},{'format':'email'},"
+         "{'format':'ipv6'},{'format':'uri'},{'format':'uuid'}]}",
+         "['2024-02-29T10:00:00+01:00','P1DT2H','a@b.example','::1','https://a.example/b?c#d',"
+         "'123e4567-e89b-12d3-a456-426614174000']"},
         {"{'required':['a'],'properties':{'a':{'const':1}},'patternProperties':{'^b':true},"
          "'additionalProperties':false,'propertyNames':{'maxLength':2},'minProperties':1,"
          "'maxProperties':4,'dependentRequired':{'b':['a']},'dependentSchemas':{'a':{}}}",
