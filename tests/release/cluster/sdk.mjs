@@ -5,9 +5,9 @@ import assert from 'node:assert/strict'
 import dns from 'node:dns'
 import { createRequire } from 'node:module'
 import { createInterface } from 'node:readline'
-import { patient, until } from '../clients/e2b_support.mjs'
+import { patient, until } from '../../clients/e2b_support.mjs'
 
-const require = createRequire(new URL('../clients/', import.meta.url))
+const require = createRequire(new URL('../../clients/', import.meta.url))
 const { Sandbox } = require('@e2b/code-interpreter')
 const Old = require('e2b-old').Sandbox
 

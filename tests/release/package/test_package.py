@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parent / "e2e"))
+sys.path.append(str(HERE.parents[1] / "e2e"))
 
 from harness import BUILD, ROOT, Mayfly  # noqa: E402
 from installing import make, succeeded  # noqa: E402
