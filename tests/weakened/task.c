@@ -12,8 +12,8 @@
 #include "vmm/copy/files.h"
 #include "vmm/policy/decide.h"
 #include "vmm/policy/schema/formats.h"
-#include "vmm/supervisor/audit_context.h"
-#include "vmm/supervisor/supervisor.h"
+#include "vmm/sandbox/audit_context.h"
+#include "vmm/sandbox/run.h"
 #include "vmm/verify/verify_run.h"
 
 #define SHARED_FILE "tasks/carried-over"

@@ -8,7 +8,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/suggest.h"
 #include "vmm/cli/display.h"
-#include "vmm/supervisor/audit_context.h"
+#include "vmm/sandbox/audit_context.h"
 
 struct show_state {
     const struct audit_filter *filter;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "vmm/cli/run_options.h"
-#include "vmm/supervisor/supervisor.h"
+#include "vmm/sandbox/run.h"
 
 /*
  * Calls run_options_open(), then runs the sandbox on this process's standard streams. A request

@@ -8,7 +8,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/mcp/arguments.h"
 #include "vmm/mcp/outcome.h"
-#include "vmm/supervisor/supervisor.h"
+#include "vmm/sandbox/run.h"
 
 #define STACK_SIZE (8 * MIB)
 

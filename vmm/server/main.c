@@ -18,7 +18,7 @@
 #include "vmm/server/options.h"
 #include "vmm/server/priming.h"
 #include "vmm/server/server.h"
-#include "vmm/supervisor/pool.h"
+#include "vmm/server/pool.h"
 
 #define PEM_MAX (1 * MIB)
 #define TICK (1 * SECOND)

@@ -4,7 +4,7 @@
 
 #include "vmm/image/image.h"
 #include "vmm/server/front.h"
-#include "vmm/supervisor/pool.h"
+#include "vmm/server/pool.h"
 #include "vmm/supervisor/warm_up.h"
 
 /* Primes the pool with the VM that a request with default settings would get. This is only a guess:

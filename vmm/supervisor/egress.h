@@ -3,7 +3,7 @@
 
 #include "vmm/egress/broker.h"
 #include "vmm/engine/guest.h"
-#include "vmm/supervisor/audit_context.h"
+#include "vmm/sandbox/audit_context.h"
 
 /* All zeros is a VM with no network. It must not move once started. */
 struct egress {

@@ -6,7 +6,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
-#include "vmm/supervisor/admission.h"
+#include "vmm/sandbox/admission.h"
 #include "vmm/supervisor/session_state.h"
 
 #define EXPIRY_GRACE (300 * SECOND)

@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 
 #include "vmm/base/thread.h"
-#include "vmm/supervisor/sandbox.h"
+#include "vmm/sandbox/sandbox.h"
 #include "vmm/supervisor/session_snapshot.h"
 
 /* How long a guest may take to reply. It may be short of memory, or emulated. */

@@ -11,7 +11,7 @@
 #include "vmm/server/api/e2b/watchers.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
-#include "vmm/supervisor/supervisor.h"
+#include "vmm/sandbox/run.h"
 
 #define CANCEL_CHECK_INTERVAL (100 * MILLISECOND)
 

@@ -9,7 +9,7 @@
 #include "vmm/server/capacity.h"
 #include "vmm/server/connections.h"
 #include "vmm/server/metrics.h"
-#include "vmm/supervisor/pool.h"
+#include "vmm/server/pool.h"
 
 #define SMALL_BODY (16 * KIB)
 #define OPENAPI_SIZE_MAX (1 * MIB)

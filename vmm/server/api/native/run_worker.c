@@ -11,7 +11,7 @@
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
 #include "vmm/server/node.h"
-#include "vmm/supervisor/supervisor.h"
+#include "vmm/sandbox/run.h"
 
 struct run_worker {
     struct run_request *run_request;

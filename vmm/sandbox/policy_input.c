@@ -1,4 +1,4 @@
-#include "vmm/supervisor/policy_input.h"
+#include "vmm/sandbox/policy_input.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -8,7 +8,7 @@
 #include "vmm/copy/collisions.h"
 #include "vmm/copy/real_path.h"
 #include "vmm/image/reference.h"
-#include "vmm/supervisor/tool_call.h"
+#include "vmm/sandbox/tool_call.h"
 
 void policy_input_defer_error(struct policy_input *policy_input, const struct error *err)
 {

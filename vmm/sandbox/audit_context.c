@@ -1,4 +1,4 @@
-#include "vmm/supervisor/audit_context.h"
+#include "vmm/sandbox/audit_context.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "vmm/supervisor/pool.h"
+#include "vmm/server/pool.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -1,7 +1,7 @@
 /* Captures exactly what a sandbox would be given, and asks a person to approve it. */
 #pragma once
 
-#include "vmm/supervisor/sandbox.h"
+#include "vmm/sandbox/sandbox.h"
 
 /* Reads all of stdin and hashes the input files. Returns the answer of approval_ask(). */
 MUST_CHECK json_object *approval_request_ask(struct sandbox *sandbox,

@@ -1,4 +1,4 @@
-#include "vmm/supervisor/supervisor.h"
+#include "vmm/sandbox/run.h"
 
 #include <signal.h>
 #include <string.h>
@@ -7,12 +7,12 @@
 #include "vmm/base/pathname.h"
 #include "vmm/copy/changes.h"
 #include "vmm/copy/collisions.h"
-#include "vmm/supervisor/admission.h"
-#include "vmm/supervisor/approval_request.h"
-#include "vmm/supervisor/policy_input.h"
-#include "vmm/supervisor/pool.h"
+#include "vmm/sandbox/admission.h"
+#include "vmm/sandbox/approval_request.h"
+#include "vmm/sandbox/policy_input.h"
+#include "vmm/server/pool.h"
 #include "vmm/supervisor/session_state.h"
-#include "vmm/supervisor/tool_call.h"
+#include "vmm/sandbox/tool_call.h"
 
 /* Long enough for an emulated guest that is short of memory, on a busy host. */
 #define SILENCE_MAX (15 * SECOND)

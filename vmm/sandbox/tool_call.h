@@ -1,7 +1,7 @@
 /* The extra steps of a sandbox that calls one of the policy's tools. */
 #pragma once
 
-#include "vmm/supervisor/sandbox.h"
+#include "vmm/sandbox/sandbox.h"
 
 /* The name of the first setting in a request that would change how a tool runs, or NULL. */
 const char *tool_call_override(const struct sandbox_request *request);

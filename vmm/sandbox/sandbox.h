@@ -3,7 +3,7 @@
 
 #include "vmm/copy/files.h"
 #include "vmm/sandbox/command.h"
-#include "vmm/supervisor/audit_context.h"
+#include "vmm/sandbox/audit_context.h"
 #include "vmm/supervisor/egress.h"
 #include "vmm/supervisor/warm_up.h"
 

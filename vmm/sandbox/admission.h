@@ -1,7 +1,7 @@
 /* Decides whether a request gets a VM, from the policy, the task's history and approval. */
 #pragma once
 
-#include "vmm/supervisor/sandbox.h"
+#include "vmm/sandbox/sandbox.h"
 
 /*
  * On success the engine is chosen, the request has its limits, and the decision to allow it is in

@@ -1,12 +1,12 @@
-#include "vmm/supervisor/admission.h"
+#include "vmm/sandbox/admission.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "vmm/jail/jail.h"
 #include "vmm/policy/sequence.h"
-#include "vmm/supervisor/approval_request.h"
-#include "vmm/supervisor/policy_input.h"
+#include "vmm/sandbox/approval_request.h"
+#include "vmm/sandbox/policy_input.h"
 
 struct admission {
     struct sandbox *sandbox;

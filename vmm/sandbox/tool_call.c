@@ -1,4 +1,4 @@
-#include "vmm/supervisor/tool_call.h"
+#include "vmm/sandbox/tool_call.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "vmm/supervisor/approval_request.h"
+#include "vmm/sandbox/approval_request.h"
 
 #include <errno.h>
 #include <poll.h>

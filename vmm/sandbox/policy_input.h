@@ -1,7 +1,7 @@
 /* Gathers the input for a policy decision. It starts no VM and pulls no image. */
 #pragma once
 
-#include "vmm/supervisor/sandbox.h"
+#include "vmm/sandbox/sandbox.h"
 
 struct policy_input {
     struct policy_request question; /* all but the history */
