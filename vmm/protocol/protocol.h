@@ -95,6 +95,8 @@ enum frame_type {
     /* > {bundle, hosts, ports: [{address, port, service}]}, on a connection of its own. Answered by
      * DONE. The relay then uses this connection to ask for egress connections (see relay.h). */
     FRAME_EGRESS = 56,
+
+    FRAME_REQUEST = 64, /* never sent to a guest: see vmm/sandbox/control.h */
 };
 
 struct hello {

@@ -10,11 +10,31 @@
 
 #define TOOL_INPUT_MAX (16 * MIB)
 
-/* A VM that was saved. */
-struct resumable {
-    char id[SANDBOX_ID_SIZE]; /* of the session that was saved */
-    int file;                 /* from vm_save() */
-    struct image image;       /* held open, since its name may be given to another */
+struct sandbox_entry;
+
+/* A VM that was saved, from store_open_origin(). Threads may share it, and never write to it. */
+struct origin_vm {
+    json_object *spec;  /* of the paused sandbox or the snapshot */
+    json_object *saved; /* its supervisor's state */
+    int file;
+    struct image image;
+};
+#define ORIGIN_VM_NONE ((struct origin_vm){.file = -1, .image = IMAGE_NONE})
+void origin_vm_close(struct origin_vm *origin);
+
+/* What only a session has. A session runs commands on request, until it is killed or expires. */
+struct session_request {
+    bool wanted;
+    const char *name;   /* may be NULL */
+    int64_t expires_in; /* may be 0. The policy's lifetime caps it, and every later timeout. */
+    bool pauses;        /* at expiry, instead of ending */
+    json_object *note;  /* kept in its folder for the front end; may be NULL */
+    /* The key's other sessions, for sessions.max. Those with no key are counted in the store. */
+    uint64_t others;
+    const struct origin_vm *origin; /* see sandbox_request_start_from() */
+    /* A paused sandbox, locked by store_lock_saved(), whose id and folder this one takes over. If
+     * it fails to start, that stays paused. */
+    struct sandbox_entry *resumes;
 };
 
 /* Start from SANDBOX_REQUEST_INIT. What is left NULL or 0 has its default. */
@@ -34,12 +54,8 @@ struct sandbox_request {
     const char *peer;
     const struct endpoint *webhook; /* where the caller will send the result, if anywhere */
 
-    /* In place of a command: see session.h. The policy's lifetime for sessions is the timeout. */
-    struct session *session;
-    uint64_t open_sessions;         /* other sessions that count against sessions.max */
-    const struct resumable *origin; /* set by session_start_from() */
+    struct session_request session; /* in place of a command */
 
-    struct pool *pool; /* where to look first for a VM */
     const char *engine;
     const char *image;
     bool show_progress; /* of pulling the image, if stderr is a terminal */
@@ -77,17 +93,6 @@ struct sandbox_request {
     const char *layer_name; /* of the image that it will become */
     /* When this descriptor becomes readable, the sandbox ends with ERROR_INTERRUPTED. */
     int cancel;
-
-    /* These may be NULL. They are called from within sandbox_run(). */
-    void (*on_fallback)(void *context, const struct error *reason); /* "auto" chose emulation */
-    void (*on_approval)(void *context, const char *id);             /* waiting for approval */
-    void (*on_start)(void *context);                                /* the command is running */
-    /* Called once the request is allowed, before it gets a VM. It may block, or fail the run. */
-    int (*before_vm)(void *context, struct error *err);
-    /* The result is final and recorded, and only teardown is left. Not called if stdout or stderr
-     * goes to a descriptor, or if recording failed. */
-    void (*on_result)(void *context);
-    void *context;
 };
 #define SANDBOX_REQUEST_INIT                                                                       \
     ((struct sandbox_request){.io = PROCESS_IO_NONE, .layer = -1, .cancel = -1})
@@ -98,3 +103,7 @@ MUST_CHECK int sandbox_request_complete(struct sandbox_request *request, struct 
 /* The request's limits, in the form that a policy uses. */
 struct limits sandbox_request_limits(const struct sandbox_request *request);
 void sandbox_request_set_limits(struct sandbox_request *request, const struct limits *limits);
+
+/* Makes a session start from a saved VM, with its engine, image, size and variables. The request's
+ * own variables override those. */
+void sandbox_request_start_from(struct sandbox_request *request, const struct origin_vm *origin);

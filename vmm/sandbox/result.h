@@ -36,6 +36,7 @@ struct sandbox_result {
     size_t copy_path_count;
 
     bool is_session;
+    bool detached; /* a session is open, or a command runs on with no client; the status is "allowed" */
     bool is_call;
     json_object *output;   /* a tool's output, once validated */
     json_object *denials;  /* NULL if there are none */
@@ -48,8 +49,9 @@ struct sandbox_result {
 
     /* NULL or empty until known. */
     const char *engine;
-    const char *start;
-    struct confinement confinement;
+    struct error fallback; /* has a code if "auto" chose emulation: why kvm cannot be used */
+    const char *start;     /* borrowed from `vm` */
+    json_object *vm;       /* from the supervisor: "start", and what confines the VM */
     char *image;
     char image_digest[80];
 };

@@ -1,13 +1,46 @@
-/* The only entry point for running a sandbox. It has no global state, so any thread may call it. */
+/*
+ * Takes a request through a sandbox's life, from a front end: admission, a supervisor, the copies
+ * in, the command, the copies out, and the audit records of all those. A session stops after the
+ * copies in, and is left to its supervisor.
+ *
+ * sandbox_advance() works until the next point at which a front end may want to act:
+ *
+ *     SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(&request, &supervisor, &result);
+ *     while (sandbox_advance(sandbox) != SANDBOX_DONE)
+ *         continue;
+ *
+ * There is no global state, so any thread may do this. Every failure is reported in the result.
+ */
 #pragma once
 
+#include "vmm/sandbox/launch.h"
 #include "vmm/sandbox/request.h"
 #include "vmm/sandbox/result.h"
 
-/*
- * Checks the request against its policy, and waits for approval if that is required. Then starts a
- * VM, copies the inputs in, runs the command, copies the outputs back and destroys the VM. All of
- * it goes into the audit log. `result` comes from sandbox_result_init(). Every failure is reported
- * in `result`.
- */
-void sandbox_run(const struct sandbox_request *request, struct sandbox_result *result);
+/* In order. All but the last may be skipped. */
+enum sandbox_stage {
+    SANDBOX_NEW,
+    SANDBOX_AWAITING_APPROVAL, /* `mayfly approvals allow` can now answer for the result's id */
+    SANDBOX_ADMITTED,          /* it is allowed, and has no VM yet */
+    SANDBOX_STARTED,           /* its command is running */
+    SANDBOX_RECORDED,          /* the result is final, and only teardown is left */
+    SANDBOX_DONE,
+};
+
+struct sandbox;
+
+/* All three are borrowed. `result` comes from sandbox_result_init(). `supervisor` may be
+ * SUPERVISOR_NONE until SANDBOX_ADMITTED has passed, and one is then spawned. If a session opens,
+ * the result's `detached` is set, and the supervisor's process is the caller's to reap. */
+struct sandbox *sandbox_new(const struct sandbox_request *request,
+                            struct supervisor_handle *supervisor, struct sandbox_result *result);
+enum sandbox_stage sandbox_advance(struct sandbox *sandbox);
+/* Only before the first advance, or at SANDBOX_DONE. */
+void sandbox_free(struct sandbox **sandbox);
+#define SCOPED_SANDBOX SCOPED(sandbox_free)
+
+/* At SANDBOX_ADMITTED: makes the next advance fail, and record that. */
+void sandbox_refuse(struct sandbox *sandbox, const struct error *err);
+/* At SANDBOX_ADMITTED: the spec's "vm" and the image's root, both borrowed, for a pool to match.
+ * NULL if it cannot use a pooled VM. */
+json_object *sandbox_wanted_vm(const struct sandbox *sandbox, int *root);

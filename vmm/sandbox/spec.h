@@ -1,0 +1,54 @@
+/*
+ * The spec: all that admission decided about one sandbox, as plain JSON. It holds no secret and no
+ * variable's value. The supervisor enforces it, and needs no policy.
+ *
+ *   version, id, name, session, created
+ *   key, key_id, task   its owner
+ *   context     the members that all its audit records share
+ *   audit       {path, key_file, rotate_size, retention, full_input, full_output}
+ *   vm          {engine, connect, memory, disk, cpus, image_digest, cold, allow_weak_jail,
+ *               can_save, warm_up}. A pooled VM is used only for an equal one.
+ *   jail        the layers without which it must not run, as bits of enum jail_layer
+ *   image, user, workdir, make_workdir
+ *   image_record   a session's
+ *   timeout     of a run's command; for a session, its lifetime. Absent for none.
+ *   expires_in  a session's first timeout, within its lifetime
+ *   cpu_time    0 for no limit
+ *   policy      {path, sha256, task_expiry, sequences: [{after, deny, approve}]}, or absent
+ *   snapshots   {max, max_size, lifetime, at_expiry}, or {refused: {code, message}}
+ *   source, for_fork   of a snapshot: the sandbox that was saved, and whether it is only to fork
+ *
+ * Times are nanoseconds, and sizes bytes.
+ */
+#pragma once
+
+#include "vmm/audit/audit.h"
+#include "vmm/sandbox/request.h"
+
+#define SPEC_VERSION 1
+
+struct sandbox;
+
+/* For a sandbox that has been admitted. */
+MUST_CHECK json_object *spec_new(const struct sandbox *sandbox, struct error *err);
+
+/* The "vm" member. Reads the request's policy, VM size and flags. */
+json_object *spec_vm(const struct sandbox_request *request, const struct engine *engine,
+                     const struct image *image);
+
+/* Fails with ERROR_DENIED unless the policy grants snapshots, and with ERROR_NOT_SUPPORTED on an
+ * engine that has none. */
+MUST_CHECK int spec_check_saving(const struct policy *policy, const struct engine *engine,
+                                 struct error *err);
+
+/* A member that is absent is 0, or for spec_span(), NO_DEADLINE. */
+int64_t spec_number(json_object *object, const char *key);
+int64_t spec_span(json_object *object, const char *key);
+json_object *spec_part(json_object *spec, const char *key);
+struct vm_size spec_vm_size(json_object *vm);
+
+/* Opens the sandbox's audit log. `log` borrows from `spec`. */
+MUST_CHECK int spec_open_log(json_object *spec, struct audit *log, struct error *err);
+/* Writes one of the sandbox's events. Takes `details`, which may be NULL. */
+MUST_CHECK int spec_record(json_object *spec, struct audit *log, const char *event,
+                           json_object *details, struct error *err);

@@ -1,0 +1,110 @@
+/*
+ * Sandboxes in the state folder. Each is a folder, sandboxes/ID:
+ *
+ *   spec.json   what it is allowed (spec.h). The supervisor cannot change it.
+ *   state.json  {state, started, expires, sandbox}, once a session is open. Replaced by rename.
+ *   note.json   whatever its front end keeps with it, if anything
+ *   lock        locked for as long as a process answers for the sandbox
+ *   control     the supervisor's socket
+ *   image       a hard link, so that a snapshot outlives the removal of its image
+ *   snapshot, saved.json   for one that is paused: the VM, and the supervisor's own state
+ *
+ * A named snapshot is such a folder too. There is no index and no daemon, so readers tidy up: one
+ * that finds a free lock on a sandbox that should be running records the crash in the audit log and
+ * removes the folder. It does the same with a snapshot that has expired.
+ */
+#pragma once
+
+#include "vmm/base/json.h"
+#include "vmm/sandbox/request.h"
+
+enum sandbox_state {
+    SANDBOX_STARTING, /* a session that is not open yet */
+    SANDBOX_RUNNING,
+    SANDBOX_PAUSED,
+    SANDBOX_SNAPSHOT,
+};
+const char *sandbox_state_name(enum sandbox_state state);
+
+/* One folder, as it was when read. The strings are borrowed from `spec`. */
+struct sandbox_entry {
+    int folder;
+    int lock; /* -1 unless this process holds the lock */
+    json_object *spec;
+    json_object *status; /* state.json; NULL if there is none */
+
+    const char *id;
+    const char *name;   /* these two may be NULL */
+    const char *key_id; /* of the API key that owns it */
+    bool is_session;
+    enum sandbox_state state;
+    int64_t created; /* calendar times */
+    int64_t started;
+    int64_t expires; /* NO_DEADLINE for never */
+};
+#define SANDBOX_ENTRY_NONE ((struct sandbox_entry){.folder = -1, .lock = -1})
+
+void store_close(struct sandbox_entry *entry);
+#define SCOPED_ENTRY SCOPED(store_close)
+
+/* By its exact id, which may be any text from a client. Fails with ERROR_NOT_FOUND. */
+MUST_CHECK int store_open(struct sandbox_entry *entry, const char *id, struct error *err);
+/* By id, name or unique prefix of an id, as a person gives it. Snapshots are not found. */
+MUST_CHECK int store_find(struct sandbox_entry *entry, const char *word, struct error *err);
+/* Reads the folder again. Fails with ERROR_NOT_FOUND if the sandbox has gone. */
+MUST_CHECK int store_refresh(struct sandbox_entry *entry, struct error *err);
+
+/* Visits every entry, in no order, and never waits for a supervisor. `problems`, if not NULL, is an
+ * array that gets a message for each crash that was found, and each folder that cannot be read. */
+typedef void store_visitor(void *context, const struct sandbox_entry *entry);
+MUST_CHECK int store_each(store_visitor *visit, void *context, json_object *problems,
+                          struct error *err);
+
+/* {id, name, state, image, key, task, created, expires, kind}, as `mayfly ps` shows it. */
+json_object *store_describe(const struct sandbox_entry *entry);
+/* The request's `note`, or an empty object. */
+MUST_CHECK json_object *store_note(const struct sandbox_entry *entry, struct error *err);
+
+/* Takes the lock of one that is paused, or of a snapshot, so as to resume or remove it. Waits while
+ * another process pauses or resumes it, unless `cancel` (or -1) becomes readable. Returns 1, or 0
+ * with no lock if it is running by then. The entry is read again. */
+MUST_CHECK int store_lock_saved(struct sandbox_entry *entry, int cancel, struct error *err);
+/* Removes an entry that is locked. With a `reason`, first records a "discard" event. */
+MUST_CHECK int store_discard(struct sandbox_entry *entry, const char *reason, struct error *err);
+
+/* Opens a paused sandbox or a snapshot to start from. The origin outlives the entry's removal, and
+ * any number of requests may use it in turn or at once: see sandbox_request_start_from(). */
+MUST_CHECK int store_open_origin(const struct sandbox_entry *entry, struct origin_vm *origin,
+                                 struct error *err);
+
+/* What one key (or NULL for no key) has in the store. */
+struct store_usage {
+    uint64_t sessions; /* starting or running */
+    uint64_t saved;    /* paused sandboxes and named snapshots */
+    uint64_t saved_size;
+};
+MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, struct error *err);
+
+/* The rest is for vmm/sandbox and vmm/supervisor. */
+
+#define STORE_SPEC "spec.json"
+#define STORE_STATE "state.json"
+#define STORE_NOTE "note.json"
+#define STORE_LOCK "lock"
+#define STORE_CONTROL "control"
+#define STORE_IMAGE "image"
+#define STORE_SNAPSHOT "snapshot"
+#define STORE_SAVED "saved.json"
+
+/* Takes the lock under which entries are counted and added. Closing the descriptor releases it. */
+MUST_CHECK int store_lock_all(bool exclusive, struct error *err);
+/* Makes a locked entry in `all`, from store_lock_all(). `spec` and `note` (or NULL) are borrowed. */
+MUST_CHECK int store_create(struct sandbox_entry *entry, int all, json_object *spec,
+                            json_object *note, struct error *err);
+/* Fails with ERROR_CONFLICT if the key has a sandbox (or else a snapshot) of that name. */
+MUST_CHECK int store_check_name(const char *key_id, const char *name, bool of_snapshot,
+                                struct error *err);
+/* Replaces one of a folder's JSON files. */
+MUST_CHECK int store_write(int folder, const char *name, json_object *value, struct error *err);
+/* Removes the folder, and closes the entry. */
+void store_remove(struct sandbox_entry *entry);
