@@ -150,11 +150,14 @@ static int serve_folder(struct run *run, struct error *err)
 static int serve(struct run *run, struct error *err)
 {
     enum conversion_source source = run->job->source;
-    struct pollfd waits[] = {{run->fetcher.socket, POLLIN, 0}, {run->control, POLLIN, 0}};
+    struct pollfd waits[] = {
+        {run->fetcher.socket, POLLIN, 0}, {run->control, POLLIN, 0}, {run->job->cancel, POLLIN, 0}};
     struct image_message message = {0};
 
     if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0)
         return fail_errno(err, "cannot wait for the converter");
+    if (waits[2].revents)
+        return fail_pull_interrupted(err);
     /* The registry client sends a message only on failure. It does so before the converter can see
      * a truncated file. */
     if (waits[0].revents)
@@ -237,7 +240,7 @@ json_object *conversion_run(const struct conversion *job, int output, struct err
 
     SCOPED_JSON json_object *answer = status < 0 ? NULL : read_answer(&run, err);
     if (!answer || check_answer(&run, answer, output, err) < 0 ||
-        (pulling && fetcher_finish(&run.fetcher, err) < 0))
+        (pulling && fetcher_finish(&run.fetcher, job->cancel, err) < 0))
         return NULL;
     return TAKE(answer);
 }

@@ -18,6 +18,7 @@ struct conversion {
     int input;         /* the folder, the archive or the layer of changes */
     int base;          /* the image under the changes */
     const char *known; /* a manifest digest that need not be pulled again, or NULL */
+    int cancel;        /* ends a pull with ERROR_INTERRUPTED once it is readable; or -1 */
 };
 
 /* Writes the image into the empty file `output`. Returns the converter's answer, whose members

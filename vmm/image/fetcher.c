@@ -1,6 +1,8 @@
 #include "vmm/image/fetcher.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -103,11 +105,16 @@ int fetcher_failure(struct fetcher *fetcher, struct error *err)
     return -1;
 }
 
-int fetcher_finish(struct fetcher *fetcher, struct error *err)
+int fetcher_finish(struct fetcher *fetcher, int cancel, struct error *err)
 {
-    if (shutdown(fetcher->socket, SHUT_WR) == 0 && child_wait(&fetcher->child, NO_DEADLINE) == 0)
-        return 0;
-    return fetcher_failure(fetcher, err);
+    struct pollfd waits[] = {{cancel, POLLIN, 0}, {fetcher->child.pidfd, POLLIN, 0}};
+
+    if (shutdown(fetcher->socket, SHUT_WR) < 0 ||
+        TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0)
+        return fail_errno(err, "cannot wait for the registry client");
+    if (waits[0].revents)
+        return fail_pull_interrupted(err);
+    return child_wait(&fetcher->child, NO_DEADLINE) == 0 ? 0 : fetcher_failure(fetcher, err);
 }
 
 void fetcher_stop(struct fetcher *fetcher)

@@ -19,5 +19,5 @@ int fetcher_failure(struct fetcher *fetcher, struct error *err);
 /* Stops the client. Succeeds only if every file requested by digest matched its digest. The
  * converter's own check is not enough: it parses a layer before it can verify it, so a bad layer
  * could have compromised it. */
-MUST_CHECK int fetcher_finish(struct fetcher *fetcher, struct error *err);
+MUST_CHECK int fetcher_finish(struct fetcher *fetcher, int cancel, struct error *err);
 void fetcher_stop(struct fetcher *fetcher);

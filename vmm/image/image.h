@@ -23,9 +23,10 @@ struct image {
 /* An unknown name fails with the code ERROR_IMAGE_NOT_FOUND. Never uses the network. */
 MUST_CHECK int image_open(struct image *image, const char *name, struct error *err);
 /* The same, but first pulls a missing image whose name has a tag, a digest or a slash. Callers
- * that race share one download. With `show_progress`, a terminal on stderr gets a progress bar. */
+ * that race share one download, and its failure. With `show_progress`, a terminal on stderr gets a
+ * progress bar. Fails with ERROR_INTERRUPTED when `cancel` (or -1) becomes readable. */
 MUST_CHECK int image_open_or_pull(struct image *image, const char *name, bool show_progress,
-                                  struct error *err);
+                                  int cancel, struct error *err);
 /* A handle on the same image that shares nothing with `image`, which other threads may be reading.
  */
 MUST_CHECK int image_copy(struct image *copy, const struct image *image, struct error *err);

@@ -9,6 +9,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/image/conversion.h"
+#include "vmm/image/pull_lock.h"
 #include "vmm/image/record.h"
 #include "vmm/image/reference.h"
 #include "vmm/image/store.h"
@@ -120,6 +121,7 @@ json_object *image_import(const char *name, const char *path, const struct image
         .reference = &reference,
         .options = options,
         .input = input,
+        .cancel = -1,
     };
     json_object *record = convert_and_store(&job, "import", NULL, err);
     if (!record)
@@ -137,6 +139,7 @@ json_object *image_derive(const char *name, const struct image *base, int layer,
         .options = options,
         .input = layer,
         .base = base->root,
+        .cancel = -1,
     };
 
     if (parse_local_name(&reference, name, err) < 0)
@@ -155,11 +158,13 @@ static bool is_unmodified_pull(const struct image *image)
     return origin && strcmp(origin, "pull") == 0 && image_store_intact(image);
 }
 
-json_object *image_pull(const char *name, const struct image_options *options, struct error *err)
+static json_object *pull(const char *name, const struct image_options *options, int cancel,
+                         struct error *err)
 {
     struct image_reference reference;
     SCOPED_IMAGE struct image present = IMAGE_NONE;
-    struct conversion job = {.source = FROM_REGISTRY, .reference = &reference, .options = options};
+    struct conversion job = {
+        .source = FROM_REGISTRY, .reference = &reference, .options = options, .cancel = cancel};
 
     if (parse_name(&reference, name, err) < 0)
         return NULL;
@@ -175,7 +180,13 @@ json_object *image_pull(const char *name, const struct image_options *options, s
     return record;
 }
 
-int image_open_or_pull(struct image *image, const char *name, bool show_progress, struct error *err)
+json_object *image_pull(const char *name, const struct image_options *options, struct error *err)
+{
+    return pull(name, options, -1, err);
+}
+
+int image_open_or_pull(struct image *image, const char *name, bool show_progress, int cancel,
+                       struct error *err)
 {
     const struct image_options options = {.show_progress = show_progress};
     struct image_reference reference;
@@ -187,11 +198,13 @@ int image_open_or_pull(struct image *image, const char *name, bool show_progress
         image_reference_parse(&reference, name, &unused) < 0 || !reference.remote)
         return -1;
 
-    SCOPED_FD int lock = image_store_lock_name(reference.name, err);
-    if (lock < 0)
+    SCOPED_PULL_LOCK struct pull_lock lock = PULL_LOCK_NONE;
+    if (pull_lock_take(&lock, reference.name, cancel, err) < 0)
         return -1;
     if (image_open(image, name, err) == 0)
         return 0;
-    SCOPED_JSON json_object *record = image_pull(name, &options, err);
+    SCOPED_JSON json_object *record = pull(name, &options, cancel, err);
+    if (!record && err->code != ERROR_INTERRUPTED)
+        pull_lock_fail(&lock, err);
     return record ? image_open(image, name, err) : -1;
 }

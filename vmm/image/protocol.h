@@ -58,3 +58,5 @@ MUST_CHECK int image_message_receive(int socket, struct image_message *message, 
 /* Sets `err` from the error that a helper reported. A code that helpers do not use becomes
  * ERROR_BAD_IMAGE. */
 void image_error_adopt(struct error *err, const char *code, const char *message);
+
+#define fail_pull_interrupted(err) fail(err, ERROR_INTERRUPTED, "the pull was interrupted")

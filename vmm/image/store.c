@@ -359,21 +359,3 @@ int image_store_remove(const char *name, struct error *err)
     collect_garbage();
     return 0;
 }
-
-int image_store_lock_name(const char *name, struct error *err)
-{
-    SCOPED_FD int images = paths_open_state(IMAGES, err);
-    uint32_t offset;
-
-    if (images < 0)
-        return -1;
-    /* Each image name locks one byte of an empty file, chosen by the name's hash. */
-    memcpy(&offset, sha256_of(name, strlen(name)).bytes, sizeof(offset));
-    struct flock byte = {.l_type = F_WRLCK, .l_start = offset, .l_len = 1};
-    int lock_file = openat(images, "turns", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (lock_file < 0 || TEMP_FAILURE_RETRY(fcntl(lock_file, F_OFD_SETLKW, &byte)) < 0) {
-        error_set_errno(err, "cannot lock the image store");
-        fd_close(&lock_file);
-    }
-    return lock_file;
-}

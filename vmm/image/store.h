@@ -33,7 +33,3 @@ MUST_CHECK int image_store_remove(const char *name, struct error *err);
 /* An array of every record, by name. One that cannot be read is {"name", "error"}, where the name
  * may be that of its file. */
 MUST_CHECK json_object *image_store_list(struct error *err);
-
-/* Locks the image name, waiting while another caller is making that image. Closing the returned
- * descriptor releases the lock. */
-MUST_CHECK int image_store_lock_name(const char *name, struct error *err);

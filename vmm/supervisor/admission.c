@@ -130,7 +130,7 @@ static int pull_image(struct sandbox *sandbox, struct error *err)
 {
     if (audit_sync(&sandbox->audit.log, err) < 0 ||
         image_open_or_pull(&sandbox->image, sandbox->request.image, sandbox->request.show_progress,
-                           err) < 0)
+                           sandbox->request.cancel, err) < 0)
         return -1;
     return policy_input_resolve_command(sandbox, err);
 }
