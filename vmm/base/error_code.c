@@ -54,7 +54,6 @@ static const char *const names[ERROR_CODE_COUNT] = {
     [ERROR_IMAGE_CHANGED] = "image_changed",
     [ERROR_IMAGE_NOT_FOUND] = "image_not_found",
     [ERROR_INTERNAL] = "internal",
-    [ERROR_INTERNAL_ERROR] = "internal_error",
     [ERROR_INTERRUPTED] = "interrupted",
     [ERROR_KERNEL_DIED] = "kernel_died",
     [ERROR_LAYER_FORBIDDEN] = "layer_forbidden",

@@ -168,7 +168,7 @@ static int record_end(struct tree_sink *sink, const struct tree_entry *given, st
     if (tree_entry_is_name_only(given))
         return TREE_LEFT_OUT;
     if (!record)
-        return fail(err, ERROR_INTERNAL_ERROR, "a tree's entries came out of order");
+        return fail(err, ERROR_INTERNAL, "a tree's entries came out of order");
     if (entry.kind == ENTRY_SYMLINK)
         sha256_add(&recorder->hash, entry.target, strlen(entry.target));
     if (entry.kind == ENTRY_FILE || entry.kind == ENTRY_SYMLINK) {

@@ -2,12 +2,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -33,46 +31,6 @@ struct entry {
     uid_t owner;
     gid_t group;
 };
-
-/* Moves a descriptor to JAIL_FDS_MAX or above, clear of the numbers that the program will get. */
-static bool move_fd_up(int *fd)
-{
-    if (*fd < 0 || *fd >= JAIL_FDS_MAX)
-        return true;
-    int moved = fcntl(*fd, F_DUPFD_CLOEXEC, JAIL_FDS_MAX);
-    if (moved >= 0)
-        *fd = moved;
-    return moved >= 0;
-}
-
-static int install_descriptors(struct entry *entry, int null, struct error *err)
-{
-    size_t count = entry->spec->fd_count;
-    int fds[JAIL_FDS_MAX] = {0};
-    bool ok =
-        move_fd_up(&entry->report) && move_fd_up(&entry->program) && move_fd_up(&entry->landlock);
-
-    for (size_t i = 0; i < count && ok; i++) {
-        fds[i] = entry->spec->fds[i] < 0 ? null : entry->spec->fds[i];
-        ok = move_fd_up(&fds[i]);
-    }
-    for (size_t i = 0; i < count && ok; i++)
-        ok = dup2(fds[i], (int)i) >= 0;
-    if (!ok || close_range((unsigned)count, ~0U, CLOSE_RANGE_CLOEXEC) < 0)
-        return fail_errno(err, "cannot hand descriptors to the jail");
-    return 0;
-}
-
-/* Call this after changing ids, which clears the parent-death signal. The poll detects a parent
- * that has already died, since the report pipe then has no reader. */
-static int die_with_parent(int report, struct error *err)
-{
-    struct pollfd report_poll = {.fd = report};
-
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) < 0 || poll(&report_poll, 1, 0) != 0)
-        return fail_errno(err, "cannot tie the jail to its supervisor");
-    return 0;
-}
 
 /* In its own namespace, getpid() is always 1. */
 static pid_t host_pid(void)
@@ -104,6 +62,7 @@ static int enter(struct entry *entry, struct error *err)
 {
     const struct jail_spec *spec = entry->spec;
     SCOPED_FD int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    int *const kept[] = {&entry->report, &entry->program, &entry->landlock, NULL};
     pid_t pid = host_pid();
     sigset_t no_signals;
 
@@ -115,11 +74,14 @@ static int enter(struct entry *entry, struct error *err)
         errno = 0;
     if (entry->namespaces && namespaces_set_up(spec, entry->owner, entry->group, err) < 0)
         return -1;
-    if (install_descriptors(entry, fd_take(&null), err) < 0 ||
-        privilege_limit_resources(spec, err) < 0 ||
-        privilege_drop(entry->owner, pid, entry->namespaces, err) < 0 ||
-        die_with_parent(entry->report, err) < 0 ||
-        (entry->landlock >= 0 && landlock_enter(entry->landlock, err) < 0))
+    if (child_install_fds(spec->fds, spec->fd_count, fd_take(&null), kept) < 0)
+        return fail_errno(err, "cannot hand descriptors to the jail");
+    if (privilege_limit_resources(spec, err) < 0 ||
+        privilege_drop(entry->owner, pid, entry->namespaces, err) < 0)
+        return -1;
+    if (child_die_with_parent(entry->report) < 0)
+        return fail_errno(err, "cannot tie the jail to its supervisor");
+    if (entry->landlock >= 0 && landlock_enter(entry->landlock, err) < 0)
         return -1;
     sigemptyset(&no_signals);
     sigprocmask(SIG_SETMASK, &no_signals, NULL);

@@ -144,8 +144,7 @@ static int handle(struct http_call *call, char *storage, struct routing *found, 
     exchange_limit_body(call->x, limit == BODY_MAX_OF_SERVER ? service.body_max : limit);
     if (found->route->handle(call, err) < 0)
         return -1;
-    return exchange_status(call->x) ? 0
-                                    : fail(err, ERROR_INTERNAL_ERROR, "the route gave no answer");
+    return exchange_status(call->x) ? 0 : fail(err, ERROR_INTERNAL, "the route gave no answer");
 }
 
 /* Logs and counts a request. The query is left out, since it may hold a signature. */
