@@ -187,17 +187,28 @@ void virtio_vsock_notice(struct virtio_vsock *vsock, uint32_t host_port, uint32_
         vsock_stream_notice(stream, events);
 }
 
-void virtio_vsock_hang_up(struct virtio_vsock *vsock)
+_Static_assert(VSOCK_RESETS_MAX >= VSOCK_STREAMS_MAX, "every connection can be reset");
+
+void virtio_vsock_save(const struct virtio_vsock *vsock, struct virtio_vsock_state *state)
 {
+    *state = (struct virtio_vsock_state){.opened = vsock->opened};
     for (unsigned slot = 0; slot < vsock->slots; slot++) {
-        struct vsock_stream *stream = &vsock->streams[slot];
-        const struct virtio_vsock_hdr theirs = {.src_port = stream->guest_port,
-                                                .dst_port = stream->host_port};
+        const struct vsock_stream *stream = &vsock->streams[slot];
 
         if (stream->state == VSOCK_CONNECTING || stream->state == VSOCK_OPEN)
-            owe_reset(vsock, &theirs);
-        vsock_stream_close(stream);
+            state->resets[state->reset_count++] =
+                (struct vsock_reset){stream->host_port, stream->guest_port};
     }
+    for (unsigned i = 0; i < vsock->reset_count && state->reset_count < VSOCK_RESETS_MAX; i++)
+        state->resets[state->reset_count++] = vsock->resets[i];
+}
+
+void virtio_vsock_restore(struct virtio_vsock *vsock, const struct virtio_vsock_state *state)
+{
+    vsock->guest_ready = true;
+    vsock->opened = state->opened;
+    vsock->reset_count = MIN(state->reset_count, VSOCK_RESETS_MAX);
+    memcpy(vsock->resets, state->resets, sizeof(vsock->resets));
 }
 
 bool virtio_vsock_is_idle(const struct virtio_vsock *vsock)

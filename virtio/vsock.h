@@ -13,6 +13,12 @@
 #define VSOCK_STREAMS_MAX 256
 #define VSOCK_RESETS_MAX 256
 
+/* A connection for which the guest is owed a reset. */
+struct vsock_reset {
+    uint32_t host_port;
+    uint32_t guest_port;
+};
+
 struct virtio_vsock {
     struct virtio_device device;
     bool guest_ready;
@@ -24,10 +30,14 @@ struct virtio_vsock {
     uint8_t *backlogs; /* untouched until a host falls behind */
 
     unsigned reset_count;
-    struct {
-        uint32_t host_port;
-        uint32_t guest_port;
-    } resets[VSOCK_RESETS_MAX];
+    struct vsock_reset resets[VSOCK_RESETS_MAX];
+};
+
+/* What a snapshot keeps of the device. */
+struct virtio_vsock_state {
+    uint32_t opened; /* the guest may still remember those connections' ports */
+    uint32_t reset_count;
+    struct vsock_reset resets[VSOCK_RESETS_MAX];
 };
 
 /* `vsock` must be all zeros. */
@@ -44,8 +54,10 @@ uint32_t virtio_vsock_connect(struct virtio_vsock *vsock, int fd, uint32_t guest
  * caller runs the device after these two. */
 void virtio_vsock_notice(struct virtio_vsock *vsock, uint32_t host_port, uint32_t events);
 
-/* Resets every connection, and drops what is in flight. */
-void virtio_vsock_hang_up(struct virtio_vsock *vsock);
+/* A save leaves every connection as it is. A device that is restored from `state`, which may be
+ * hostile, resets them all before it sends the guest anything else. */
+void virtio_vsock_save(const struct virtio_vsock *vsock, struct virtio_vsock_state *state);
+void virtio_vsock_restore(struct virtio_vsock *vsock, const struct virtio_vsock_state *state);
 
-/* No connection is open and no packet is owed: the only state in which to take a snapshot. */
+/* No connection is open and no packet is owed. */
 bool virtio_vsock_is_idle(const struct virtio_vsock *vsock);

@@ -31,7 +31,7 @@ enum action {
     HOST_READ,
     HOST_END,
     GUEST_RESET,
-    HANG_UP,
+    SAVE,
     ACTION_COUNT
 };
 
@@ -234,10 +234,11 @@ static void act(struct input *input)
         guest_send(&header);
     } else if (action == GUEST_RESET) {
         start_driver();
-    } else if (action == HANG_UP) {
-        for (unsigned i = 0; i < CONNECTIONS; i++)
-            connections[i].troubled = true;
-        virtio_vsock_hang_up(&vsock);
+    } else if (action == SAVE) {
+        struct virtio_vsock_state state;
+
+        virtio_vsock_save(&vsock, &state);
+        require(state.reset_count >= vsock.reset_count && state.reset_count <= VSOCK_RESETS_MAX);
     } else {
         host_act(connection, action, take16(input));
     }

@@ -19,6 +19,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/engine/guest.h"
 #include "vmm/engine/internal.h"
+#include "vmm/engine/scratch.h"
 #include "vmm/image/image.h"
 #include "vmm/sandbox/process.h"
 
@@ -84,9 +85,12 @@ static int take_step(const char *step, struct error *err)
 {
     if (!strcmp(step, "save")) {
         fd_close(&snapshot);
-        snapshot = vm_save(vm, err);
+        SCOPED_FD int file = scratch_create(0, err);
+        if (file < 0 || vm_save_to(vm, file, err) < 0)
+            return -1;
+        snapshot = open(fd_path(file).text, O_RDONLY | O_CLOEXEC);
         spec.snapshot = &snapshot;
-        return snapshot;
+        return snapshot < 0 ? fail_errno(err, "cannot open the snapshot") : 0;
     }
     if (!strcmp(step, "resume")) {
         vm_destroy(&vm);

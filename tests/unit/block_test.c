@@ -220,6 +220,16 @@ static void a_lost_write_is_never_read(UNUSED void **state)
     }
 }
 
+/* A file stands in for the socket. Puts each record's bytes in `saved`, up to the machine state. */
+static void read_records(int file, uint8_t *saved)
+{
+    struct save_record record;
+
+    assert_int_equal(lseek(file, 0, SEEK_SET), 0);
+    while (fd_read_full(file, &record, sizeof(record)) > 0 && record.offset < sizeof(original))
+        assert_int_equal(fd_read_full(file, saved + record.offset, record.size), record.size);
+}
+
 static void a_snapshot_has_every_write_or_fails(UNUSED void **state)
 {
     static const struct monitor_config config = {.disk = sizeof(original)};
@@ -229,18 +239,17 @@ static void a_snapshot_has_every_write_or_fails(UNUSED void **state)
 
     /* A base of holes, but for one block */
     assert_int_equal(ftruncate(base, 0) | ftruncate(base, sizeof(original)), 0);
-    assert_int_equal(ftruncate(file, sizeof(original)), 0);
     assert_int_equal(fd_write_at(base, original, BLOCK, (uint64_t)20 * BLOCK), 0);
     use_overlayfs();
     write_filled(3, 7);
     machine.scratch = block;
-    assert_int_equal(dump_guest(&machine, file, &driver.err), 0);
-    assert_int_equal(fd_read_at(file, saved, sizeof(saved), 0), 0);
+    assert_int_equal(dump_guest(&machine, original, 1, file), 0);
+    read_records(file, saved);
     assert_memory_equal(saved + (size_t)3 * BLOCK, driver_at(&driver, DATA), BLOCK);
     assert_memory_equal(saved + (size_t)20 * BLOCK, original, BLOCK);
 
     assert_int_equal(ftruncate(overlay, 0) | ftruncate(overlay, sizeof(original)), 0);
-    assert_int_equal(dump_guest(&machine, file, &driver.err), -1);
+    assert_int_equal(dump_guest(&machine, original, 1, file), -1);
 }
 
 static void other_requests_are_unsupported(UNUSED void **state)

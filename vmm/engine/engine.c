@@ -4,6 +4,8 @@
 
 const struct engine *const engines[] = {&engine_kvm, &engine_qemu, &engine_libvirt, NULL};
 
+static char *connected_uri;
+
 const char *engine_name(const struct engine *engine)
 {
     return engine->name;
@@ -43,7 +45,16 @@ int engine_connect(const char *uri, const char **name, struct error *err)
     if (strcmp(*name, engine_libvirt.name) != 0)
         return fail(err, ERROR_BAD_USAGE, "--connect is for the libvirt engine, not for '%s'",
                     *name);
-    return libvirt_uri_choose(uri, err) < 0 ? fail_within(err, "--connect") : 0;
+    if (libvirt_uri_choose(uri, err) < 0)
+        return fail_within(err, "--connect");
+    free(connected_uri);
+    connected_uri = strdup(uri);
+    return connected_uri ? 0 : fail_memory(err);
+}
+
+const char *engine_connected_uri(void)
+{
+    return connected_uri;
 }
 
 static int choose_automatically(struct engine_choice *choice, struct error *err)

@@ -52,8 +52,8 @@ struct vm_spec {
 
     /* Only for an engine that can save. The others ignore a warm-up, as does a cold boot. */
     const struct vm_warm_up *warm_up; /* or NULL */
-    bool can_save;                    /* allows vm_save(), at the cost of three more system calls */
-    const int *snapshot; /* or NULL: a vm_save() file to resume; same image and VM size */
+    bool can_save;                    /* allows vm_save_begin(), for three more system calls */
+    const int *snapshot;              /* or NULL: a snapshot to resume; same image and VM size */
 };
 
 /* Measured on the host, for all the processes that make up the VM. */
@@ -75,6 +75,8 @@ MUST_CHECK int engine_choose(const char *name, struct engine_choice *choice, str
 /* Applies --connect, which selects the libvirt for this whole process. *name is the value of
  * --engine, and becomes "libvirt" if it is NULL. */
 MUST_CHECK int engine_connect(const char *uri, const char **name, struct error *err);
+/* The text that engine_connect() accepted in this process, or NULL. */
+const char *engine_connected_uri(void);
 const char *engine_name(const struct engine *engine);
 const char *engine_summary(const struct engine *engine);
 /* An emulator is not a security boundary. Under such an engine, the emulator's confinement is the
@@ -96,7 +98,7 @@ MUST_CHECK int vm_size_check(const struct vm_size *vm_size, struct error *err);
 /*
  * Starts a VM: a clone of a template where the engine can (making the template first, if this is
  * the first use of the image and VM size), and otherwise a cold boot, which may still be under way.
- * The VM dies with the calling thread.
+ * The VM dies with the calling thread. No other vm_ function opens a file or starts a process.
  */
 MUST_CHECK struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec,
                                struct error *err);
@@ -119,6 +121,8 @@ int64_t vm_boot_deadline(const struct vm *vm);
  * guest refuses, or when the VM stops.
  */
 MUST_CHECK int vm_connect(struct vm *vm, uint32_t port, struct error *err);
+/* The same for the caller's own non-blocking stream socket, which is borrowed. */
+MUST_CHECK int vm_connect_socket(struct vm *vm, uint32_t port, int socket, struct error *err);
 
 /*
  * Call this when a connection has ended unexpectedly or a deadline has passed. If the VM has
@@ -129,13 +133,22 @@ MUST_CHECK int vm_connect(struct vm *vm, uint32_t port, struct error *err);
 bool vm_explain_stop(struct vm *vm, bool booting, struct error *err);
 
 /*
- * Resets every connection, and writes the VM and its scratch disk to an unnamed file. Returns a
- * read-only descriptor of the file, from which any number of VMs may resume. This VM has then
- * stopped, and can only be destroyed.
+ * Starts a save, and does not wait. `stream` is one end of a blocking SOCK_STREAM socket pair, and
+ * is borrowed: the caller closes its copy, and gives the other end to snapshot_receive().
  *
- * The file is untrusted, so never parse it. After ERROR_NOT_SAVED the VM keeps running. After any
- * other error it is lost.
+ * The guest is frozen until the snapshot has been read or the other end is closed. Then it runs on,
+ * whether or not the save worked. Its connections stay open and lose nothing, and those made
+ * meanwhile wait. Only a VM that is resumed from the snapshot sees its connections reset.
  */
-MUST_CHECK int vm_save(struct vm *vm, struct error *err);
+MUST_CHECK int vm_save_begin(struct vm *vm, int stream, struct error *err);
+/*
+ * Reads a save from `stream` into the empty `file`, and syncs it. Any number of VMs may then resume
+ * from a read-only descriptor of the file. It is untrusted, so never parse it.
+ *
+ * Blocks for at most 60 s, plus 30 s for each GiB of memory and disk. Opens no file. Every failure
+ * is ERROR_NOT_SAVED.
+ */
+MUST_CHECK int snapshot_receive(int stream, int file, const struct vm_size *vm_size,
+                                struct error *err);
 
 struct vm_usage vm_usage(struct vm *vm);

@@ -6,13 +6,23 @@
 #include "vmm/engine/libvirt/launch.h"
 #include "vmm/engine/monitor.h"
 
+/* What vm_usage() reads for one process. It is opened when the VM starts. */
+struct usage_source {
+    const struct child *process;
+    clockid_t clock;
+    bool has_clock;
+    int status; /* /proc/PID/status, or -1 */
+};
+
 struct vm {
     const struct engine *engine;
     struct monitor monitor;
     struct child emulator; /* none under the kvm engine; under libvirt, not this process's child */
     struct libvirt_helper libvirt;
     struct confinement confinement;
+    struct usage_source usage[2]; /* of the monitor and the emulator */
     struct vm_size vm_size;
+    bool can_save;
     const char *start_kind;
     int64_t boot_deadline;
 };
@@ -33,7 +43,7 @@ extern const struct engine engine_kvm;
 extern const struct engine engine_qemu;
 extern const struct engine engine_libvirt;
 
-/* vm_save(), into an empty file. */
+/* vm_save_begin() and snapshot_receive(), both in this process. */
 MUST_CHECK int vm_save_to(struct vm *vm, int file, struct error *err);
 
 /* How long a cold boot may take on a slow and busy host, emulated. */

@@ -14,6 +14,9 @@
 #include "vmm/engine/scratch.h"
 #include "vmm/engine/template.h"
 
+/* A warmed guest gets this long to finish closing its connections, or every clone would. */
+#define SETTLE_MICROSECONDS 100000
+
 static int launch_on_kvm(const struct vm_spec *spec, struct monitor_launch *launch,
                          struct monitor *monitor, struct error *err)
 {
@@ -99,8 +102,12 @@ static int build_warm_template(const struct vm_spec *spec, int fd, struct error 
         .vm_size = spec->vm_size, .root = spec->root, .cold = true, .can_save = true};
     SCOPED_VM struct vm *vm = vm_start(&engine_kvm, &cold, err);
 
-    if (!vm || spec->warm_up->run(vm, spec->warm_up, err) < 0 || vm_save_to(vm, fd, err) < 0)
+    if (!vm || spec->warm_up->run(vm, spec->warm_up, err) < 0)
         return -1;
+    usleep(SETTLE_MICROSECONDS);
+    if (vm_save_to(vm, fd, err) < 0)
+        return -1;
+    vm_destroy(&vm);
     record_profile(spec, fd);
     return 0;
 }

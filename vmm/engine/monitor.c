@@ -58,7 +58,8 @@ int monitor_start(struct monitor *monitor, const struct monitor_launch *launch, 
         /* A template is the largest file that it writes: the disk, the memory, then the machine's
          * state. */
         .file_size_max =
-            launch->config.disk + (launch->config.can_save ? launch->config.memory + MIB : 0),
+            launch->config.disk +
+            (launch->config.mode == MONITOR_TEMPLATE ? launch->config.memory + MIB : 0),
     };
     if (jail_spawn(&jail, &monitor->process, err) < 0)
         return fail_within(err, "cannot start the monitor");
@@ -71,8 +72,7 @@ void monitor_destroy(struct monitor *monitor)
     fd_close(&monitor->control);
 }
 
-/* A dead monitor is not an error here. The caller finds that out at its next wait. */
-static int send_request(struct monitor *monitor, struct monitor_request request, int fd)
+int monitor_request(struct monitor *monitor, struct monitor_request request, int fd)
 {
     const struct message_fds fds = {.fds = {fd}, .count = 1};
     int64_t deadline = clock_now() + REQUEST_TIME_LIMIT;
@@ -86,6 +86,13 @@ static int send_request(struct monitor *monitor, struct monitor_request request,
     return 0;
 }
 
+int monitor_connect_socket(struct monitor *monitor, uint32_t port, int socket, struct error *err)
+{
+    if (monitor_request(monitor, (struct monitor_request){MONITOR_CONNECT, port}, socket) < 0)
+        return fail_errno(err, "cannot connect to the guest");
+    return 0;
+}
+
 int monitor_connect(struct monitor *monitor, uint32_t port, struct error *err)
 {
     int ends[2];
@@ -95,16 +102,7 @@ int monitor_connect(struct monitor *monitor, uint32_t port, struct error *err)
     SCOPED_FD int ours = ends[0];
     SCOPED_FD int theirs = ends[1];
 
-    if (send_request(monitor, (struct monitor_request){MONITOR_CONNECT, port}, theirs) < 0)
-        return fail_errno(err, "cannot connect to the guest");
-    return fd_take(&ours);
-}
-
-int monitor_ask_to_save(struct monitor *monitor, int file, struct error *err)
-{
-    if (send_request(monitor, (struct monitor_request){.type = MONITOR_SAVE}, file) < 0)
-        return fail_errno(err, "cannot reach the monitor");
-    return 0;
+    return monitor_connect_socket(monitor, port, theirs, err) < 0 ? -1 : fd_take(&ours);
 }
 
 /* Leaves the child unreaped, so that its usage can still be read. */

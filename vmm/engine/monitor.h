@@ -28,15 +28,17 @@ MUST_CHECK int monitor_start(struct monitor *monitor, const struct monitor_launc
 void monitor_destroy(struct monitor *monitor);
 #define SCOPED_MONITOR SCOPED(monitor_destroy)
 
-/* See vm_connect(). */
+/* Sends a request with a borrowed descriptor. Fails with -1 and errno. A dead monitor is not an
+ * error here: the caller finds that out at its next wait. */
+MUST_CHECK int monitor_request(struct monitor *monitor, struct monitor_request request, int fd);
+/* See vm_connect() and vm_connect_socket(). */
 MUST_CHECK int monitor_connect(struct monitor *monitor, uint32_t port, struct error *err);
-
-/* monitor_await() gives the answer. */
-MUST_CHECK int monitor_ask_to_save(struct monitor *monitor, int file, struct error *err);
+MUST_CHECK int monitor_connect_socket(struct monitor *monitor, uint32_t port, int socket,
+                                      struct error *err);
 
 struct monitor_ending {
     enum monitor_outcome outcome;
-    int cause;                       /* an errno, for MONITOR_NOT_SAVED and MONITOR_DISK_FAILED */
+    int cause;                       /* an errno, for MONITOR_DISK_FAILED */
     bool tainted;                    /* a guest may have chosen the text */
     char text[MONITOR_TEXT_MAX + 1]; /* printable ASCII and newlines, but not to be trusted */
 };

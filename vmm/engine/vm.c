@@ -3,20 +3,18 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
-#include "vmm/base/room.h"
 #include "vmm/engine/internal.h"
-#include "vmm/engine/scratch.h"
 
 _Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX, "the monitor takes every shape");
 
 /* How long after a connection ends the monitor may take to say why. */
 #define REPORT_GRACE (2 * SECOND)
-#define SAVE_TIME_LIMIT(size) ((60 + 30 * (int64_t)((size) / GIB)) * SECOND)
 
 int vm_size_check(const struct vm_size *vm_size, struct error *err)
 {
@@ -34,6 +32,18 @@ int vm_size_check(const struct vm_size *vm_size, struct error *err)
 int64_t vm_boot_time_limit(const struct vm_size *vm_size)
 {
     return (60 + 5 * (int64_t)vm_size->cpus + 2 * (int64_t)(vm_size->memory / GIB)) * SECOND;
+}
+
+static void open_usage(struct usage_source *source, const struct child *process)
+{
+    char path[32];
+
+    source->process = process;
+    if (process->pidfd < 0)
+        return;
+    source->has_clock = clock_getcpuclockid(process->pid, &source->clock) == 0;
+    snprintf(path, sizeof(path), "/proc/%d/status", process->pid);
+    source->status = open(path, O_RDONLY | O_CLOEXEC);
 }
 
 struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, struct error *err)
@@ -58,7 +68,9 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
                       .monitor = MONITOR_NONE,
                       .libvirt = LIBVIRT_HELPER_NONE,
                       .emulator = CHILD_NONE,
+                      .usage = {{.status = -1}, {.status = -1}},
                       .vm_size = rounded.vm_size,
+                      .can_save = spec->can_save,
                       .start_kind = "cold"};
     if (engine->start(&rounded, vm, err) < 0)
         /* cppcheck-suppress memleak ; it is scoped */
@@ -68,6 +80,8 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
     vm->confinement.jail = vm->monitor.process.jail_layers;
     if (emulator->pidfd >= 0)
         vm->confinement.jail &= emulator->jail_layers;
+    open_usage(&vm->usage[0], &vm->monitor.process);
+    open_usage(&vm->usage[1], &vm->emulator);
     vm->boot_deadline = clock_now() + vm_boot_time_limit(&rounded.vm_size);
     return TAKE(vm);
 }
@@ -90,6 +104,8 @@ void vm_destroy(struct vm **vm)
     child_kill(&(*vm)->emulator);
     monitor_destroy(&(*vm)->monitor);
     child_destroy(&(*vm)->emulator);
+    for (size_t i = 0; i < ARRAY_LEN((*vm)->usage); i++)
+        fd_close(&(*vm)->usage[i].status);
     free(TAKE(*vm));
 }
 
@@ -113,6 +129,11 @@ int vm_connect(struct vm *vm, uint32_t port, struct error *err)
     return monitor_connect(&vm->monitor, port, err);
 }
 
+int vm_connect_socket(struct vm *vm, uint32_t port, int socket, struct error *err)
+{
+    return monitor_connect_socket(&vm->monitor, port, socket, err);
+}
+
 bool vm_explain_stop(struct vm *vm, bool booting, struct error *err)
 {
     struct monitor_ending ending;
@@ -123,62 +144,41 @@ bool vm_explain_stop(struct vm *vm, bool booting, struct error *err)
     return true;
 }
 
-static int fail_not_saved(int cause, struct error *err)
+int vm_save_begin(struct vm *vm, int stream, struct error *err)
 {
-    errno = cause;
-    room_set_error(err, "cannot write a snapshot");
-    err->code = ERROR_NOT_SAVED;
-    return -1;
+    if (!vm->can_save)
+        return fail(err, ERROR_NOT_SUPPORTED, "this VM was not started as one that can be saved");
+    if (monitor_request(&vm->monitor, (struct monitor_request){.type = MONITOR_SAVE}, stream) < 0)
+        return fail_errno(err, "cannot reach the monitor");
+    return 0;
 }
 
 int vm_save_to(struct vm *vm, int file, struct error *err)
 {
-    const uint64_t size = vm->vm_size.disk + vm->vm_size.memory;
-    struct monitor_ending ending;
+    int ends[2];
 
-    if (scratch_resize(file, size) < 0)
-        return fail_not_saved(errno, err);
-    if (monitor_ask_to_save(&vm->monitor, file, err) < 0)
-        return -1;
-    if (!monitor_await(&vm->monitor, clock_now() + SAVE_TIME_LIMIT(size), &ending))
-        return fail(err, ERROR_VM_FAILED, "the VM took too long to be saved");
-    if (ending.outcome == MONITOR_NOT_SAVED)
-        return fail_not_saved(ending.cause, err);
-    /* Whatever it reported, kill the monitor now, so that it cannot write to the file again. */
-    monitor_destroy(&vm->monitor);
-    /* The monitor has flushed the file, by a call that does nothing on overlayfs and FUSE. */
-    if (ending.outcome == MONITOR_SAVED)
-        return fdatasync(file) < 0 ? fail_state_write(err, "cannot write a snapshot") : 0;
-    monitor_explain(&ending, false, err);
-    return -1;
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return fail_errno(err, "cannot save the VM");
+    SCOPED_FD int stream = ends[0];
+    const int status = vm_save_begin(vm, ends[1], err);
+    close(ends[1]);
+    return status < 0 ? -1 : snapshot_receive(stream, file, &vm->vm_size, err);
 }
 
-int vm_save(struct vm *vm, struct error *err)
+static void add_usage(const struct usage_source *source, struct vm_usage *usage)
 {
-    SCOPED_FD int file = scratch_create(0, err);
-    SCOPED_FD int reader = file < 0 ? -1 : open(fd_path(file).text, O_RDONLY | O_CLOEXEC);
-
-    if (reader < 0)
-        return fail_not_saved(errno, err);
-    return vm_save_to(vm, file, err) < 0 ? -1 : fd_take(&reader);
-}
-
-static void add_usage(const struct child *child, struct vm_usage *usage)
-{
-    char path[32];
+    const int pidfd = source->process->pidfd;
     char status[4096];
-    clockid_t clock;
 
     /* A process id is valid only until the process is reaped, and libvirt may have reaped its
      * QEMU. */
-    if (child->pidfd < 0 ||
-        (syscall(SYS_pidfd_send_signal, child->pidfd, 0, NULL, 0) < 0 && errno == ESRCH))
+    if (pidfd < 0 || (syscall(SYS_pidfd_send_signal, pidfd, 0, NULL, 0) < 0 && errno == ESRCH))
         return;
-    if (clock_getcpuclockid(child->pid, &clock) == 0)
-        usage->cpu_time += MAX(clock_read(clock), 0);
+    if (source->has_clock)
+        usage->cpu_time += MAX(clock_read(source->clock), 0);
 
-    snprintf(path, sizeof(path), "/proc/%d/status", child->pid);
-    fd_read_text(AT_FDCWD, path, status, sizeof(status));
+    const ssize_t length = pread(source->status, status, sizeof(status) - 1, 0);
+    status[MAX(length, 0)] = '\0';
     const char *peak = strstr(status, "\nVmHWM:");
     /* Not a sum: QEMU and its monitor both map the guest's memory. */
     if (peak)
@@ -189,7 +189,7 @@ struct vm_usage vm_usage(struct vm *vm)
 {
     struct vm_usage usage = {0};
 
-    add_usage(&vm->monitor.process, &usage);
-    add_usage(&vm->emulator, &usage);
+    for (size_t i = 0; i < ARRAY_LEN(vm->usage); i++)
+        add_usage(&vm->usage[i], &usage);
     return usage;
 }

@@ -26,6 +26,9 @@ MUST_CHECK int arch_boot(struct machine *machine, struct error *err);
 bool arch_handle_exit(struct machine *machine, struct kvm_run *run);
 void arch_interrupt(struct machine *machine, enum device_index device);
 
-/* The vCPUs, the interrupt controller and the clock, at `offset` in the template. */
-MUST_CHECK int arch_save(struct machine *machine, int file, uint64_t offset, struct error *err);
+/* The state of the vCPUs, the interrupt controller and the clock. The first puts it in `buffer`,
+ * and returns its size. The second reads it from `offset` in the template. */
+#define ARCH_STATE_MAX (SNAPSHOT_STATE_MAX - 8 * KIB)
+MUST_CHECK ssize_t arch_save(struct machine *machine, uint8_t buffer[ARCH_STATE_MAX],
+                             struct error *err);
 MUST_CHECK int arch_restore(struct machine *machine, uint64_t offset, struct error *err);

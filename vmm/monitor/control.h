@@ -58,6 +58,8 @@ struct monitor_config {
 
 /* A clone maps each piece of this size of the template's memory that has any data. */
 #define TEMPLATE_GRAIN (2 * MIB)
+/* The most that the machine's state takes in a template or snapshot. */
+#define SNAPSHOT_STATE_MAX (512 * KIB)
 
 /* The pages that a profiling clone had touched after each of its commands. */
 enum {
@@ -66,7 +68,7 @@ enum {
     WORKING_SET_COUNT
 };
 /* They end the template, at this offset from the machine's state. */
-#define WORKING_SET_OFFSET(index) (512 * KIB + (index) * sizeof(struct working_set))
+#define WORKING_SET_OFFSET(index) (SNAPSHOT_STATE_MAX + (index) * sizeof(struct working_set))
 #define WORKING_PAGE (4 * KIB)
 #define WORKING_PAGE_WRITTEN (1U << 31)
 struct working_set {
@@ -76,7 +78,7 @@ struct working_set {
 
 enum monitor_request_type {
     MONITOR_CONNECT, /* joins a non-blocking stream socket to `port` */
-    MONITOR_SAVE,    /* resets every connection, and writes a template to an empty file */
+    MONITOR_SAVE,    /* writes save_records to a blocking stream socket; there is no report */
 };
 
 /* Carries one descriptor. */
@@ -85,10 +87,22 @@ struct monitor_request {
     uint32_t port;
 };
 
+/*
+ * A save is a series of records, each followed by `size` bytes that belong at `offset` in a file
+ * laid out as a template. Offsets ascend, and are multiples of SAVE_PAGE. No record spans two of
+ * the disk, the memory and the machine's state. A record of size 0 ends the save.
+ */
+#define SAVE_PAGE (4 * KIB)
+#define SAVE_RECORD_MAX SNAPSHOT_STATE_MAX
+struct save_record {
+    uint64_t offset;
+    uint32_t size;
+    uint32_t cause; /* in the end record of a save that failed, an errno; otherwise 0 */
+};
+
 enum monitor_outcome {
     MONITOR_JAILED,
-    MONITOR_SAVED,
-    MONITOR_NOT_SAVED,     /* the guest runs on, and the monitor does not exit */
+    MONITOR_SAVED,         /* it has made its template */
     MONITOR_GUEST_STOPPED, /* the text is the end of the console */
     MONITOR_GUEST_FAULT,   /* the text is a message */
     MONITOR_HOST_ERROR,    /* the text is a message */
@@ -99,6 +113,6 @@ enum monitor_outcome {
 /* Sent only as far as the text goes, with no NUL. */
 struct monitor_report {
     uint16_t outcome;
-    uint16_t cause; /* an errno, for MONITOR_NOT_SAVED and MONITOR_DISK_FAILED */
+    uint16_t cause; /* an errno, for MONITOR_DISK_FAILED */
     char text[MONITOR_TEXT_MAX];
 };

@@ -51,7 +51,6 @@ static int take_request(struct events *events, struct virtio_vsock *vsock, struc
         return fail(err, ERROR_HOST_ERROR, "the supervisor has gone, or sent a bad message");
     int fd = fd_take(&fds.fds[0]);
     if (request.type == MONITOR_SAVE) {
-        virtio_vsock_hang_up(vsock);
         events->save_to = fd;
         return 0;
     }

@@ -19,7 +19,7 @@ struct events {
     int epoll;
     struct epoll_event ready[EVENTS_MAX];
     int count;
-    int save_to; /* the file of a MONITOR_SAVE that is still pending; otherwise -1 */
+    int save_to; /* the socket of a MONITOR_SAVE that is still pending; otherwise -1 */
 };
 
 /* Starts by watching the control socket. */

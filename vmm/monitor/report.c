@@ -30,16 +30,13 @@ static bool tell(const struct monitor_report *report, size_t text_length)
     return pwritev2(MONITOR_FD_CONTROL, &part, 1, -1, 0) >= 0;
 }
 
-int report_outcome(enum monitor_outcome outcome, int cause, struct error *err)
-{
-    const struct monitor_report report = {.outcome = (uint16_t)outcome, .cause = (uint16_t)cause};
-
-    return tell(&report, 0) ? 0 : fail_errno(err, "cannot reach the supervisor");
-}
-
 int report_jailed(const struct seccomp_filter *filter, struct error *err)
 {
-    return seccomp_enter(filter, err) < 0 ? -1 : report_outcome(MONITOR_JAILED, 0, err);
+    const struct monitor_report report = {.outcome = MONITOR_JAILED};
+
+    if (seccomp_enter(filter, err) < 0)
+        return -1;
+    return tell(&report, 0) ? 0 : fail_errno(err, "cannot reach the supervisor");
 }
 
 static _Noreturn void finish(const struct monitor_report *report, size_t length)

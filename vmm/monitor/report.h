@@ -9,8 +9,6 @@ void report_console(const void *bytes, size_t size);
 
 /* Enters the filter, and tells the supervisor. To be called before any hostile input is read. */
 MUST_CHECK int report_jailed(const struct seccomp_filter *filter, struct error *err);
-/* `cause` is an errno, or 0. */
-MUST_CHECK int report_outcome(enum monitor_outcome outcome, int cause, struct error *err);
 
 /* These tell the supervisor, and exit. */
 _Noreturn void report_saved(void);

@@ -1,5 +1,4 @@
 #include <errno.h>
-#include <fcntl.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -12,8 +11,8 @@
 #include "vmm/monitor/snapshot.h"
 #include "vmm/monitor/vcpu.h"
 
-/* A guest is frozen once it has been idle for this long. Whatever it has not finished by then,
- * every clone finishes again. */
+/* A template's guest is frozen once it has been idle for this long. Whatever it has not finished by
+ * then, every clone finishes again. */
 #define SETTLE_TICKS 10
 #define TICK_MS 10
 
@@ -29,46 +28,33 @@ static int serve_once(struct machine *machine, struct events *events, int timeou
     return count <= 0 ? count : bus_feed_vsock(machine, events, err);
 }
 
-static int freeze(struct machine *machine, struct events *events, struct error *err)
+static int make_template(struct machine *machine, struct events *events, struct error *err)
 {
     for (int idle = 0; idle < SETTLE_TICKS; idle = bus_guest_is_idle(machine) ? idle + 1 : 0) {
         if (serve_once(machine, events, TICK_MS, err) < 0)
             return -1;
     }
     vcpus_pause(machine);
-    return 0;
-}
-
-static int make_template(struct machine *machine, struct events *events, struct error *err)
-{
-    if (freeze(machine, events, err) < 0 || snapshot_save(machine, MONITOR_FD_TEMPLATE, err) < 0)
+    if (snapshot_save(machine, MONITOR_FD_TEMPLATE, err) < 0)
         return -1;
     report_saved();
 }
 
-/* A write that the host failed later, in the background, would leave zeros in the snapshot. */
-static int await_writeback(int file)
-{
-    return sync_file_range(file, 0, 0,
-                           SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
-                               SYNC_FILE_RANGE_WAIT_AFTER);
-}
-
-/* Returns 0 if the file could not be written, with the guest running again. */
+/* No event is served meanwhile, so connections and requests just wait. Fails only if the host has
+ * lost part of the scratch disk. After any other failure the guest runs on. */
 static int save(struct machine *machine, struct events *events, struct error *err)
 {
-    SCOPED_FD int file = fd_take(&events->save_to);
+    SCOPED_FD int stream = fd_take(&events->save_to);
+    const uint8_t *state;
 
-    if (freeze(machine, events, err) < 0)
-        return -1;
-    if (dump_guest(machine, file, err) == 0 && snapshot_save(machine, file, err) == 0 &&
-        await_writeback(file) == 0)
-        report_saved();
-    const int cause = errno;
+    vcpus_pause(machine);
+    const ssize_t size = snapshot_capture(machine, &state, err);
+    const bool sent = size >= 0 && dump_guest(machine, state, (size_t)size, stream) == 0;
+    (void)!dump_end(stream, sent ? 0 : errno ? errno : EIO);
     if (virtio_block_check(&machine->scratch, err) < 0)
         return -1;
     vcpus_resume(machine);
-    return report_outcome(MONITOR_NOT_SAVED, cause, err);
+    return 0;
 }
 
 static int restore(struct machine *machine, struct error *err)

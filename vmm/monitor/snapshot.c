@@ -1,5 +1,7 @@
 #include "vmm/monitor/snapshot.h"
 
+#include <string.h>
+
 #include "vmm/base/fd.h"
 #include "vmm/monitor/arch.h"
 
@@ -10,25 +12,37 @@ struct header {
     uint64_t memory;
     uint64_t disk;
     uint64_t cpus;
-    uint64_t connections; /* so far: the guest may still remember their ports */
     struct virtio_mmio_state devices[DEVICE_COUNT];
+    struct virtio_vsock_state vsock;
 };
+_Static_assert(sizeof(struct header) + ARCH_STATE_MAX <= SNAPSHOT_STATE_MAX, "the state fits");
 
-int snapshot_save(struct machine *machine, int file, struct error *err)
+ssize_t snapshot_capture(struct machine *machine, const uint8_t **state, struct error *err)
 {
+    static uint8_t buffer[SNAPSHOT_STATE_MAX];
     const struct monitor_config *config = machine->config;
-    uint64_t offset = config->disk + config->memory;
-    struct header header = {.magic = MAGIC,
-                            .memory = config->memory,
-                            .disk = config->disk,
-                            .cpus = config->cpus,
-                            .connections = machine->vsock.opened};
+    struct header header = {
+        .magic = MAGIC, .memory = config->memory, .disk = config->disk, .cpus = config->cpus};
 
     for (unsigned i = 0; i < DEVICE_COUNT; i++)
         virtio_mmio_save(&machine->devices[i].mmio, &header.devices[i]);
-    if (fd_write_at(file, &header, sizeof(header), offset) < 0)
+    virtio_vsock_save(&machine->vsock, &header.vsock);
+    memcpy(buffer, &header, sizeof(header));
+    *state = buffer;
+    const ssize_t size = arch_save(machine, buffer + sizeof(header), err);
+    return size < 0 ? -1 : (ssize_t)sizeof(header) + size;
+}
+
+int snapshot_save(struct machine *machine, int file, struct error *err)
+{
+    const uint8_t *state;
+    const ssize_t size = snapshot_capture(machine, &state, err);
+
+    if (size < 0)
+        return -1;
+    if (fd_write_at(file, state, (size_t)size, machine->config->disk + machine->config->memory) < 0)
         return fail_errno(err, "cannot write the template");
-    return arch_save(machine, file, offset + sizeof(header), err);
+    return 0;
 }
 
 int snapshot_restore(struct machine *machine, struct error *err)
@@ -48,7 +62,6 @@ int snapshot_restore(struct machine *machine, struct error *err)
         if (virtio_mmio_restore(&machine->devices[i].mmio, &header.devices[i], err) < 0)
             return -1;
     }
-    machine->vsock.opened = (uint32_t)header.connections;
-    machine->vsock.guest_ready = true;
+    virtio_vsock_restore(&machine->vsock, &header.vsock);
     return 0;
 }

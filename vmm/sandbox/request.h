@@ -13,7 +13,7 @@
 /* A VM that was saved. */
 struct resumable {
     char id[SANDBOX_ID_SIZE]; /* of the session that was saved */
-    int file;                 /* from vm_save() */
+    int file;                 /* from snapshot_receive() */
     struct image image;       /* held open, since its name may be given to another */
 };
 

@@ -1,10 +1,13 @@
 #include "vmm/supervisor/session_snapshot.h"
 
+#include <fcntl.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/engine/scratch.h"
 #include "vmm/supervisor/session_stream.h"
 
 struct session_snapshot {
@@ -156,27 +159,36 @@ static int record_snapshot(struct session *session, const struct session_save *s
     return audit_context_write(&session->sandbox->audit, "snapshot", details, err);
 }
 
-/* Resumes the session after a save: in a new VM restored from `file`, or in the old VM if the save
- * failed and `file` is -1. */
-static int resume(struct session *session, int file, struct error *err)
+/* Returns a read-only descriptor of the snapshot. The VM runs on, whether or not this works. */
+static int save_vm(struct sandbox *sandbox, struct error *err)
+{
+    SCOPED_FD int file = scratch_create(0, err);
+    int ends[2];
+
+    if (file < 0)
+        return -1;
+    SCOPED_FD int reader = open(fd_path(file).text, O_RDONLY | O_CLOEXEC);
+    if (reader < 0 || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return fail_errno(err, "cannot write a snapshot");
+    SCOPED_FD int stream = ends[0];
+    const int status = vm_save_begin(sandbox->vm, ends[1], err);
+    fd_close(&ends[1]);
+    if (status < 0 || snapshot_receive(stream, file, &sandbox->request.vm_size, err) < 0)
+        return -1;
+    return fd_take(&reader);
+}
+
+/* Opens a new control connection after a save, and attaches the processes to it. */
+static int resume(struct session *session, struct error *err)
 {
     struct sandbox *sandbox = session->sandbox;
 
     guest_close(&sandbox->guest);
-    if (file >= 0) {
-        struct vm_spec spec = sandbox_vm_spec(sandbox);
-        spec.snapshot = &file;
-        sandbox->guest = GUEST_NONE;
-        vm_destroy(&sandbox->vm);
-        sandbox->cpu_before = -sandbox->result->usage.cpu_time;
-        session->cpu_at_sample = 0;
-        sandbox->vm = vm_start(sandbox->choice.engine, &spec, err);
-    }
-    if (!sandbox->vm || guest_open(&sandbox->guest, sandbox->vm, sandbox->request.cancel, err) < 0)
+    if (guest_open(&sandbox->guest, sandbox->vm, sandbox->request.cancel, err) < 0)
         return -1;
     sandbox->guest.command_started = true;
     sandbox->guest.control.timeout_left = SESSION_ANSWER_TIMEOUT;
-    if (guest_confirm(&sandbox->guest, err) < 0 || sandbox_open_egress(sandbox, err) < 0)
+    if (guest_confirm(&sandbox->guest, err) < 0)
         return -1;
     session->asked_at = 0;
     return session_processes_attach(session, err);
@@ -201,16 +213,9 @@ static int perform_save(struct session *session, struct session_save *save, stru
     SCOPED_SNAPSHOT struct session_snapshot *snapshot = snapshot_new(session, err);
     if (!snapshot)
         return -1;
-    /* Ignore an earlier failure of egress: the resumed VM gets a new broker anyway. */
-    (void)!egress_stop(&sandbox->egress, &sandbox->result->denials, err);
-    egress_free(&sandbox->egress);
-    session_measure(session);
-
-    const int file = snapshot->resumable.file = vm_save(sandbox->vm, &save->failure);
-    if (file < 0 && save->failure.code != ERROR_NOT_SAVED) {
-        *err = save->failure;
-        return -1;
-    }
+    const int file = snapshot->resumable.file = save_vm(sandbox, &save->failure);
+    if (file < 0)
+        save->failure.code = ERROR_NOT_SAVED;
     if (file >= 0 && fstat(file, &info) == 0)
         snapshot->size = (uint64_t)info.st_blocks * 512;
     if (file >= 0 &&
@@ -219,7 +224,7 @@ static int perform_save(struct session *session, struct session_save *save, stru
     if (record_snapshot(session, save, err) < 0)
         return -1;
     if (!save->snapshot || !saving->pauses)
-        return resume(session, file, err);
+        return resume(session, err);
     session_close(session, "paused");
     return 0;
 }

@@ -95,6 +95,7 @@ static int restore(struct error *err)
 
 void fuzz_set_up(void)
 {
+    static uint8_t saved[ARCH_STATE_MAX];
     SCOPED_FD int file = memory_file();
     struct error err;
 
@@ -102,7 +103,10 @@ void fuzz_set_up(void)
     for (unsigned i = 0; i < config.cpus; i++)
         machine.vcpus[i] = (struct vcpu){.machine = &machine, .index = i};
     require(arch_identify_vcpus(&machine, &err) == 0 && registers_count() == STATE_REGISTERS);
-    require(arch_save(&machine, MONITOR_FD_TEMPLATE, 0, &err) == 0 && restore(&err) == 0);
+    const ssize_t size = arch_save(&machine, saved, &err);
+    require(size > 0);
+    fill_file(MONITOR_FD_TEMPLATE, saved, (size_t)size);
+    require(restore(&err) == 0);
     sound = asked;
 }
 

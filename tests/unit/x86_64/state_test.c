@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "vmm/base/fd.h"
 #include "vmm/monitor/arch.h"
 
 #define EFER_OF_LINUX 0xd01
@@ -52,7 +53,11 @@ static int set_up(UNUSED void **state)
 
 static int save_and_restore(void)
 {
-    assert_int_equal(arch_save(&machine, MONITOR_FD_TEMPLATE, 0, &err), 0);
+    static uint8_t saved[ARCH_STATE_MAX];
+    const ssize_t size = arch_save(&machine, saved, &err);
+
+    assert_true(size > 0);
+    assert_int_equal(fd_write_at(MONITOR_FD_TEMPLATE, saved, (size_t)size, 0), 0);
     assert_true(kvm.apic_was_read);
     return arch_restore(&machine, 0, &err);
 }

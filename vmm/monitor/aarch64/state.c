@@ -3,6 +3,8 @@
  * its clocks go on from where they stopped. All vCPUs share it: the last to be saved has the latest
  * reading, and is the last to be restored.
  */
+#include <string.h>
+
 #include "vmm/base/fd.h"
 #include "vmm/monitor/aarch64/gic.h"
 #include "vmm/monitor/aarch64/registers.h"
@@ -15,8 +17,8 @@ struct vcpu_state {
     struct gic_state gic;
     struct saved_register registers[REGISTERS_MAX];
 };
-_Static_assert((MONITOR_CPUS_MAX + 1) * sizeof(struct vcpu_state) < WORKING_SET_OFFSET(0),
-               "the working set follows the machine's state");
+_Static_assert((MONITOR_CPUS_MAX + 1) * sizeof(struct vcpu_state) <= ARCH_STATE_MAX,
+               "the state fits");
 
 static size_t vcpu_size(void)
 {
@@ -50,7 +52,7 @@ static int restore_vcpu(const struct vcpu *vcpu, struct vcpu_state *state, struc
     return gic_restore_vcpu(vcpu->index, &state->gic, err);
 }
 
-int arch_save(struct machine *machine, int file, uint64_t offset, struct error *err)
+ssize_t arch_save(struct machine *machine, uint8_t buffer[ARCH_STATE_MAX], struct error *err)
 {
     struct gic_state distributor;
     struct vcpu_state state = {0};
@@ -58,14 +60,12 @@ int arch_save(struct machine *machine, int file, uint64_t offset, struct error *
     for (unsigned i = 0; i < machine->config->cpus; i++) {
         if (save_vcpu(&machine->vcpus[i], &state, err) < 0)
             return -1;
-        if (fd_write_at(file, &state, vcpu_size(), vcpu_offset(offset, i)) < 0)
-            return fail_errno(err, "cannot write the template");
+        memcpy(buffer + vcpu_offset(0, i), &state, vcpu_size());
     }
     if (gic_save_distributor(&distributor, err) < 0)
         return -1;
-    if (fd_write_at(file, &distributor, sizeof(distributor), offset) < 0)
-        return fail_errno(err, "cannot write the template");
-    return 0;
+    memcpy(buffer, &distributor, sizeof(distributor));
+    return (ssize_t)vcpu_offset(0, machine->config->cpus);
 }
 
 int arch_restore(struct machine *machine, uint64_t offset, struct error *err)

@@ -1,4 +1,6 @@
 /* Saving and restoring the processors, the platform and the clock. */
+#include <string.h>
+
 #include "vmm/base/fd.h"
 #include "vmm/monitor/arch.h"
 #include "vmm/monitor/x86_64/cpuid.h"
@@ -33,6 +35,9 @@ struct vcpu_state {
     struct msr_list msrs;
     struct kvm_vcpu_events events;
 };
+_Static_assert(sizeof(struct shared_state) + MONITOR_CPUS_MAX * sizeof(struct vcpu_state) <=
+                   ARCH_STATE_MAX,
+               "the state fits");
 
 static uint64_t vcpu_offset(uint64_t offset, unsigned index)
 {
@@ -99,7 +104,7 @@ static int restore_vcpu(const struct vcpu *vcpu, const struct vcpu_state *state,
     return kvm_call(fd, KVM_SET_VCPU_EVENTS, &state->events, err);
 }
 
-int arch_save(struct machine *machine, int file, uint64_t offset, struct error *err)
+ssize_t arch_save(struct machine *machine, uint8_t buffer[ARCH_STATE_MAX], struct error *err)
 {
     struct shared_state shared = {.platform = platform};
     struct vcpu_state state;
@@ -107,14 +112,12 @@ int arch_save(struct machine *machine, int file, uint64_t offset, struct error *
     for (unsigned i = 0; i < machine->config->cpus; i++) {
         if (save_vcpu(&machine->vcpus[i], &state, err) < 0)
             return -1;
-        if (fd_write_at(file, &state, sizeof(state), vcpu_offset(offset, i)) < 0)
-            return fail_errno(err, "cannot write the template");
+        memcpy(buffer + vcpu_offset(0, i), &state, sizeof(state));
     }
     if (kvm_call(machine->vm, KVM_GET_CLOCK, &shared.clock, err) < 0)
         return -1;
-    if (fd_write_at(file, &shared, sizeof(shared), offset) < 0)
-        return fail_errno(err, "cannot write the template");
-    return 0;
+    memcpy(buffer, &shared, sizeof(shared));
+    return (ssize_t)vcpu_offset(0, machine->config->cpus);
 }
 
 int arch_restore(struct machine *machine, uint64_t offset, struct error *err)
