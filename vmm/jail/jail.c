@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -223,6 +224,21 @@ int jail_survey(const struct seccomp_filter *filter, struct jail_survey *survey,
     SCOPED_CHILD struct child child = CHILD_NONE;
 
     return start(&spec, -1, &child, survey, err);
+}
+
+int jail_confine_self(struct error *err)
+{
+    extern const struct seccomp_filter seccomp_supervisor;
+    struct error refusal;
+    SCOPED_FD int rules = landlock_deny_all(true, &refusal);
+
+    if (rules < 0 && is_fatal(JAIL_LANDLOCK, &refusal, err))
+        return -1;
+    if (prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) < 0 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
+        return fail_errno(err, "cannot give up privileges");
+    if (rules >= 0 && landlock_enter(rules, err) < 0)
+        return -1;
+    return seccomp_enter(&seccomp_supervisor, err);
 }
 
 int jail_require(unsigned layers, struct error *err)

@@ -62,6 +62,11 @@ struct jail_spec {
 /* Returns once the program has been executed, with the layers in force in child->jail_layers. */
 MUST_CHECK int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err);
 
+/* Confines the calling process for good, before it reads a guest's frames: not dumpable, no file
+ * (by Landlock, where the host allows it), and the filter in filters/supervisor.c. It keeps its
+ * user, so that it can still kill its children. */
+MUST_CHECK int jail_confine_self(struct error *err);
+
 /* Fails, with the code ERROR_WEAK_JAIL, if this host forbids one of `layers`. After a success,
  * every jail that this process starts either has those layers or fails to start. Jails with a
  * workspace are the exception. */

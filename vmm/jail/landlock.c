@@ -10,6 +10,8 @@
 
 #include "vmm/base/fd.h"
 
+#define SCOPE_SIGNALS UINT64_C(2)
+
 /* struct landlock_ruleset_attr as of ABI 6, which is newer than the headers that we build with. */
 struct handled {
     uint64_t files;
@@ -44,7 +46,7 @@ static int allow_reading(int rules, int fd, struct error *err)
     return 0;
 }
 
-int landlock_prepare(const struct jail_spec *spec, int program, struct error *err)
+int landlock_deny_all(bool may_signal, struct error *err)
 {
     long abi = syscall(SYS_landlock_create_ruleset, NULL, 0, LANDLOCK_CREATE_RULESET_VERSION);
 
@@ -52,10 +54,18 @@ int landlock_prepare(const struct jail_spec *spec, int program, struct error *er
         return fail(err, ERROR_LAYER_FORBIDDEN, "the kernel does not offer it: %s",
                     strerror(errno));
     struct handled handled = handled_by(abi);
-    SCOPED_FD int rules = (int)syscall(SYS_landlock_create_ruleset, &handled, sizeof(handled), 0);
-    if (rules < 0)
-        return fail_errno(err, "cannot make a Landlock rule set");
+    if (may_signal)
+        handled.scopes &= ~SCOPE_SIGNALS;
+    const int rules = (int)syscall(SYS_landlock_create_ruleset, &handled, sizeof(handled), 0);
+    return rules < 0 ? fail_errno(err, "cannot make a Landlock rule set") : rules;
+}
 
+int landlock_prepare(const struct jail_spec *spec, int program, struct error *err)
+{
+    SCOPED_FD int rules = landlock_deny_all(false, err);
+
+    if (rules < 0)
+        return -1;
     if (program >= 0 && allow_reading(rules, program, err) < 0)
         return -1;
     for (const char *const *path = spec->readable; path && *path; path++) {
