@@ -2,11 +2,14 @@
 #pragma once
 
 #include "vmm/copy/report.h"
-#include "vmm/engine/guest.h"
 
 /* What the copies in one direction have in common. */
 struct copier {
-    struct guest *guest;
+    /* Opens a connection to the agent. `call` ("put", "get" or "layer") and `path` are for the audit
+     * log. */
+    int (*connect)(const void *context, const char *call, const char *path, struct link *link,
+                   struct error *err);
+    const void *context;
     struct tree_filter filter;
     struct copy_budget budget;
     const char *user;       /* owns what is copied in; NULL for root */

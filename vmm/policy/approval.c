@@ -11,6 +11,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/identity.h"
 #include "vmm/base/lock.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/reaper.h"
 #include "vmm/base/reserve.h"
@@ -87,39 +88,57 @@ static json_object *read_answer(int fd, const char *digest, bool cancelled, stru
     return NULL;
 }
 
-json_object *approval_ask(const struct approval_settings *settings, json_object *request,
-                          int cancel, void (*on_waiting)(void *context, const char *id),
-                          void *context, struct error *err)
+int approval_open(struct approval *approval, const struct approval_settings *settings,
+                  json_object *request, struct error *err)
 {
-    const int64_t deadline = clock_now() + (int64_t)settings->timeout;
     const char *id = json_get_text(request, "id");
-    SCOPED_FD int folder = paths_open_state(FOLDER, err);
     SCOPED_BUFFER struct buffer line = {0};
-    SCOPED_REAPER struct child hook = CHILD_NONE;
-    json_object *answer = NULL;
 
+    *approval = APPROVAL_NONE;
+    approval->deadline = clock_now() + (int64_t)settings->timeout;
+    approval->folder = paths_open_state(FOLDER, err);
     json_set_int(request, "version", APPROVAL_VERSION);
     json_set_text(request, "asked", calendar_format(calendar_now()).text);
     json_set_text(request, "expires",
                   calendar_format(calendar_now() + (int64_t)settings->timeout).text);
-    if (folder < 0 || format_line(&line, request, err) < 0)
-        return NULL;
-    SCOPED_FD int fd = openat(folder, id, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (fd < 0) {
-        error_set_errno(err, "cannot store the request for approval");
-        return NULL;
-    }
-    if (publish(fd, &line, err) == 0 && hook_start(&hook, settings, id, &line, err) == 0) {
-        if (on_waiting)
-            on_waiting(context, id);
-        bool cancelled = !wait_for_growth(fd, line.size, cancel, deadline);
-        answer = read_answer(fd, sha256_of(line.data, line.size).hex, cancelled, err);
-    }
-    unlinkat(folder, id, 0);
-    fd_close(&fd);
-    if (answer && hook.pidfd >= 0)
-        json_set_int(answer, "hook_status", hook_finish(&hook));
+    if (approval->folder < 0 || format_line(&line, request, err) < 0)
+        return -1;
+    approval->file = openat(approval->folder, id, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (approval->file < 0)
+        return fail_errno(err, "cannot store the request for approval");
+    approval->id = text_copy(id);
+    approval->size = line.size;
+    approval->digest = sha256_of(line.data, line.size);
+    if (publish(approval->file, &line, err) < 0)
+        return -1;
+    return hook_start(&approval->hook, settings, id, &line, err);
+}
+
+static void withdraw(struct approval *approval)
+{
+    if (approval->id)
+        unlinkat(approval->folder, approval->id, 0);
+    free(TAKE(approval->id));
+    fd_close(&approval->file);
+    fd_close(&approval->folder);
+}
+
+json_object *approval_await(struct approval *approval, int cancel, struct error *err)
+{
+    const bool cancelled =
+        !wait_for_growth(approval->file, approval->size, cancel, approval->deadline);
+    json_object *answer = read_answer(approval->file, approval->digest.hex, cancelled, err);
+
+    withdraw(approval);
+    if (answer && approval->hook.pidfd >= 0)
+        json_set_int(answer, "hook_status", hook_finish(&approval->hook));
     return answer;
+}
+
+void approval_close(struct approval *approval)
+{
+    withdraw(approval);
+    reaper_stop(&approval->hook);
 }
 
 /* Opens and locks a request that is still waiting, and reads its line. Returns -1 for any other. */

@@ -3,18 +3,32 @@
  * request ends when its caller does, and an answer cannot be used for another call. */
 #pragma once
 
+#include "vmm/base/child.h"
 #include "vmm/policy/policy.h"
 
 #define APPROVAL_VERSION 1
 
-/* Announces `request`, an object with an "id" of letters, digits and '-', and waits. Returns
- * {"answer": "allowed", "denied", "expired" or "cancelled", "request_sha256"}, with "by" and
- * "reason" from whoever answered, and "hook_status" if there is a hook. The wait is cancelled when
- * `cancel` becomes readable; it may be -1. `on_waiting`, if any, is called once the request can be
- * answered. */
-MUST_CHECK json_object *approval_ask(const struct approval_settings *settings, json_object *request,
-                                     int cancel, void (*on_waiting)(void *context, const char *id),
-                                     void *context, struct error *err);
+/* One request that waits. */
+struct approval {
+    int folder;
+    int file;
+    char *id;
+    size_t size; /* of the request's line */
+    struct sha256_digest digest;
+    int64_t deadline;
+    struct child hook;
+};
+#define APPROVAL_NONE ((struct approval){.folder = -1, .file = -1, .hook = CHILD_NONE})
+
+/* Announces `request`, an object with an "id" of letters, digits and '-'. It can then be answered.
+ * Call approval_close() even after a failure, and on the same thread. */
+MUST_CHECK int approval_open(struct approval *approval, const struct approval_settings *settings,
+                             json_object *request, struct error *err);
+/* Returns {"answer": "allowed", "denied", "expired" or "cancelled", "request_sha256"}, with "by"
+ * and "reason" from whoever answered, and "hook_status" if there is a hook. The wait is cancelled
+ * when `cancel` becomes readable; it may be -1. */
+MUST_CHECK json_object *approval_await(struct approval *approval, int cancel, struct error *err);
+void approval_close(struct approval *approval);
 
 /* The requests that are waiting, oldest first. */
 MUST_CHECK json_object *approval_list(struct error *err);

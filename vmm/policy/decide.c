@@ -385,6 +385,13 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
     decide_by_history(policy, tool, request->history, decision);
 }
 
+void policy_decide_copies(const struct policy *policy, const struct policy_request *request,
+                          struct decision *decision)
+{
+    *decision = (struct decision){VERDICT_ALLOW, "sessions", .grants = json_new_array()};
+    check_copies(&(struct evaluation){policy, request, .decision = decision});
+}
+
 bool policy_allows_input_file(const struct policy *policy, const struct policy_request *request)
 {
     SCOPED_DECISION struct decision decision = {.grants = json_new_array()};

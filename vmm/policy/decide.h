@@ -57,6 +57,9 @@ struct decision {
 
 void policy_decide(const struct policy *policy, const struct policy_request *request,
                    struct decision *decision);
+/* The same for the request's copies alone, into and out of a session that is open. */
+void policy_decide_copies(const struct policy *policy, const struct policy_request *request,
+                          struct decision *decision);
 /* Whether policy_decide() would grant the request's input_file, which may then be read. */
 bool policy_allows_input_file(const struct policy *policy, const struct policy_request *request);
 /* Turns a decision into a denial. Returns false. */

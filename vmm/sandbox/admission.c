@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/jail/jail.h"
-#include "vmm/policy/sequence.h"
 #include "vmm/sandbox/approval_request.h"
 #include "vmm/sandbox/policy_input.h"
 
@@ -13,13 +13,27 @@ struct admission {
     struct policy_input policy_input;
     struct history history;
     struct decision decision;
+    struct approval approval;
 };
 
-static void admission_close(struct admission *a)
+void admission_free(struct admission **admission)
 {
+    SCOPED_FREE struct admission *a = TAKE(*admission);
+
+    if (!a)
+        return;
     policy_input_free(&a->policy_input);
     history_close(&a->history);
     decision_free(&a->decision);
+    approval_close(&a->approval);
+}
+
+static struct admission *admission_new(struct sandbox *sandbox)
+{
+    struct admission *a = memory_new(1, sizeof(*a));
+
+    *a = (struct admission){sandbox, .history = HISTORY_NONE, .approval = APPROVAL_NONE};
+    return a;
 }
 
 /* Leaves the task's history locked, so that the decision stays valid until this call is added. */
@@ -144,17 +158,24 @@ static int refuse_unapproved(struct admission *a, enum error_code code, const ch
     return refuse(a->sandbox, &a->decision, code, err);
 }
 
-static int await_approval(struct admission *a, struct error *err)
+static int ask_approval(struct admission *a, struct error *err)
 {
-    struct sandbox *sandbox = a->sandbox;
+    const struct sandbox_request *request = &a->sandbox->request;
 
-    if (sandbox->request.io.terminal || sandbox->request.session)
+    if (request->io.terminal || request->session.wanted)
         return refuse_unapproved(a, ERROR_APPROVAL_REQUIRED,
-                                 sandbox->request.session
+                                 request->session.wanted
                                      ? "what a session will run cannot be approved beforehand"
                                      : "what is typed at a terminal cannot be approved beforehand",
                                  err);
-    SCOPED_JSON json_object *answer = approval_request_ask(sandbox, &a->decision, err);
+    return approval_request_open(a->sandbox, &a->decision, &a->approval, err);
+}
+
+static int await_approval(struct admission *a, struct error *err)
+{
+    struct sandbox *sandbox = a->sandbox;
+    SCOPED_JSON json_object *answer = approval_await(&a->approval, sandbox->request.cancel, err);
+
     if (!answer ||
         audit_context_write(&sandbox->audit, "approval", json_object_get(answer), err) < 0)
         return -1;
@@ -171,26 +192,17 @@ static int await_approval(struct admission *a, struct error *err)
     return refuse_unapproved(a, ERROR_APPROVAL_DENIED, why, err);
 }
 
-/* Pulls the image and waits for approval, as needed. Both are slow, so the history is unlocked
- * meanwhile, and the decision is made again afterwards. */
-static int pull_and_ask(struct admission *a, struct error *err)
+/* A pull and an approval are slow, so the history is unlocked during them. Other calls may have
+ * joined it meanwhile. */
+static int decide_again(struct admission *a, struct error *err)
 {
-    bool approved = false;
+    const enum verdict before = a->decision.verdict;
 
-    while (a->policy_input.question.needs_pull ||
-           (a->decision.verdict == VERDICT_APPROVE && !approved)) {
-        history_close(&a->history);
-        if ((a->policy_input.question.needs_pull ? pull_image(a->sandbox, err)
-                                                 : await_approval(a, err)) < 0)
-            return -1;
-        approved = !a->policy_input.question.needs_pull;
-        a->policy_input.question.needs_pull = false;
-        enum verdict before = a->decision.verdict;
-        if (decide(a, err) < 0 || (a->decision.verdict > before && record_decision(a, err) < 0))
-            return -1;
-        if (a->decision.verdict == VERDICT_DENY)
-            return refuse(a->sandbox, &a->decision, ERROR_DENIED, err);
-    }
+    a->policy_input.question.needs_pull = false;
+    if (decide(a, err) < 0 || (a->decision.verdict > before && record_decision(a, err) < 0))
+        return -1;
+    if (a->decision.verdict == VERDICT_DENY)
+        return refuse(a->sandbox, &a->decision, ERROR_DENIED, err);
     return 0;
 }
 
@@ -205,44 +217,68 @@ static int join_history(struct admission *a, struct error *err)
     return save_history(a, request->timeout == NO_DEADLINE ? 0 : request->timeout, err);
 }
 
+/* Sessions with no key have no server to count them. */
+static int count_sessions(struct sandbox_request *request, struct error *err)
+{
+    struct store_usage usage;
+
+    if (!request->session.wanted || !request->policy || request->key_id)
+        return 0;
+    if (store_measure(NULL, &usage, err) < 0)
+        return -1;
+    request->session.others = usage.sessions;
+    return 0;
+}
+
 int admit(struct sandbox *sandbox, struct error *err)
 {
-    SCOPED(admission_close)
-    struct admission a = {.sandbox = sandbox, .history = HISTORY_NONE};
+    SCOPED(admission_free) struct admission *a = admission_new(sandbox);
 
-    if (policy_input_gather(&a.policy_input, sandbox, err) < 0 || decide(&a, err) < 0 ||
-        apply_decision(&a, err) < 0)
+    if (count_sessions(&sandbox->request, err) < 0 ||
+        policy_input_gather(&a->policy_input, sandbox, err) < 0 || decide(a, err) < 0 ||
+        apply_decision(a, err) < 0)
         return -1;
     /* Check this before any jail starts. The first may be the image converter's, during a pull. */
     if (sandbox->request.policy && jail_require(sandbox->request.policy->jail, err) < 0)
         return -1;
-    if (!sandbox->request.dry_run)
-        return pull_and_ask(&a, err) < 0 ? -1 : join_history(&a, err);
-    if (a.decision.verdict == VERDICT_APPROVE)
-        return refuse_unapproved(&a, ERROR_APPROVAL_REQUIRED, "a dry run asks nobody", err);
+    if (sandbox->request.dry_run)
+        return a->decision.verdict == VERDICT_ALLOW
+                   ? 0
+                   : refuse_unapproved(a, ERROR_APPROVAL_REQUIRED, "a dry run asks nobody", err);
+
+    if (a->policy_input.question.needs_pull) {
+        history_close(&a->history);
+        if (pull_image(sandbox, err) < 0 || decide_again(a, err) < 0)
+            return -1;
+    }
+    if (a->decision.verdict == VERDICT_ALLOW)
+        return join_history(a, err);
+    history_close(&a->history);
+    if (ask_approval(a, err) < 0)
+        return -1;
+    sandbox->admission = TAKE(a);
     return 0;
 }
 
-int admit_more(struct sandbox *sandbox, struct error *err)
+int admit_once_approved(struct sandbox *sandbox, struct error *err)
 {
-    const struct sandbox_request *request = &sandbox->request;
-    SCOPED(admission_close)
-    struct admission a = {sandbox, .history = HISTORY_NONE, .decision.verdict = VERDICT_ALLOW};
+    SCOPED(admission_free) struct admission *a = TAKE(sandbox->admission);
 
-    if (!request->policy || !request->policy->sequences)
-        return 0;
-    a.history.owner = request->key_id;
-    a.history.owner_name = request->key_name;
-    if (history_open(&a.history, request->task, err) < 0)
+    return await_approval(a, err) < 0 || decide_again(a, err) < 0 ? -1 : join_history(a, err);
+}
+
+int admit_copies(struct sandbox *sandbox, struct error *err)
+{
+    SCOPED(admission_free) struct admission *a = admission_new(sandbox);
+
+    a->policy_input = (struct policy_input){.sandbox = sandbox, .texts = json_new_array()};
+    if (policy_input_gather_copies(&a->policy_input, err) < 0)
         return -1;
-    decide_open_session(request->policy, &a.history, &a.decision);
-    if (a.decision.verdict == VERDICT_ALLOW)
-        return 0;
-    /* An open session cannot wait for approval, so that verdict becomes a denial too. */
-    a.decision.verdict = VERDICT_DENY;
-    if (record_decision(&a, err) < 0 || save_history(&a, 0, err) < 0)
+    policy_decide_copies(sandbox->request.policy, &a->policy_input.question, &a->decision);
+    if (record_decision(a, err) < 0)
         return -1;
-    return fail(err, ERROR_DENIED, "denied: %s", a.decision.reason.message);
+    return a->decision.verdict == VERDICT_DENY ? refuse(sandbox, &a->decision, ERROR_DENIED, err)
+                                               : 0;
 }
 
 int admit_copied_inputs(struct sandbox *sandbox, struct error *err)

@@ -9,8 +9,11 @@
  * resolved too. A refusal sets sandbox->failure.
  */
 MUST_CHECK int admit(struct sandbox *sandbox, struct error *err);
+/* If admit() has set sandbox->admission, it has only asked for approval. This waits for that. */
+MUST_CHECK int admit_once_approved(struct sandbox *sandbox, struct error *err);
+void admission_free(struct admission **admission);
 /* Call after the inputs are copied in. Denies the run if they differ from what was approved. */
 MUST_CHECK int admit_copied_inputs(struct sandbox *sandbox, struct error *err);
-/* Call before a session is given more work: a later call in its task may have made a sequence rule
- * forbid it. Then this records the denial and fails with ERROR_DENIED. The session stays open. */
-MUST_CHECK int admit_more(struct sandbox *sandbox, struct error *err);
+
+/* Decides and records only whether the policy grants the request's host paths, for `mayfly cp`. */
+MUST_CHECK int admit_copies(struct sandbox *sandbox, struct error *err);

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include "vmm/base/json_list.h"
-#include "vmm/policy/approval.h"
 #include "vmm/protocol/guest_text.h"
 
 #define STDIN_SILENCE_MAX (10 * SECOND)
@@ -91,16 +90,13 @@ static json_object *describe(const struct sandbox *sandbox, const struct decisio
     return shown;
 }
 
-json_object *approval_request_ask(struct sandbox *sandbox, const struct decision *decision,
-                                  struct error *err)
+int approval_request_open(struct sandbox *sandbox, const struct decision *decision,
+                          struct approval *approval, struct error *err)
 {
-    const struct sandbox_request *request = &sandbox->request;
-
     if (buffer_stdin(sandbox, err) < 0 || measure_inputs(sandbox, err) < 0)
-        return NULL;
+        return -1;
     SCOPED_JSON json_object *shown = describe(sandbox, decision);
-    return approval_ask(&request->policy->approvals, shown, request->cancel, request->on_approval,
-                        request->context, err);
+    return approval_open(approval, &sandbox->request.policy->approvals, shown, err);
 }
 
 static bool is_same(const struct manifest *a, const struct manifest *b)

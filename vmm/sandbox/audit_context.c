@@ -11,48 +11,8 @@
 #define TASK_ID_MAX 256
 #define LABELS_MAX 64
 #define LABEL_SIZE_MAX 1024
-#define TEXT_KEPT_MAX (8 * MIB)
 #define FILES_PER_EVENT 1000
 #define FILES_LISTED_MAX (16 * MIB) /* of JSON, in one direction */
-
-void stream_digest_begin(struct stream_digest *digest, bool keeps_text)
-{
-    *digest = (struct stream_digest){.keeps_text = keeps_text};
-    sha256_begin(&digest->hash);
-}
-
-void stream_digest_add(struct stream_digest *digest, const void *data, size_t size)
-{
-    struct error ignored;
-
-    digest->size += size;
-    sha256_add(&digest->hash, data, size);
-    /* Without memory for more, the record says that its text is truncated. */
-    if (digest->keeps_text &&
-        buffer_append(&digest->text, data, MIN(size, TEXT_KEPT_MAX - digest->text.size), &ignored) <
-            0)
-        digest->keeps_text = false;
-}
-
-json_object *stream_digest_end(struct stream_digest *digest)
-{
-    json_object *record = json_new_object();
-
-    json_set_int(record, "size", (int64_t)digest->size);
-    json_set_text(record, "sha256", sha256_end(&digest->hash).hex);
-    if (digest->keeps_text || digest->text.data) {
-        json_set_bytes(record, "text", digest->text.data, digest->text.size);
-        json_set_flag(record, "truncated", digest->text.size < digest->size);
-    }
-    buffer_free(&digest->text);
-    return record;
-}
-
-void audit_context_hash_stream(struct audit_context *audit, int stream, const void *data,
-                               size_t size)
-{
-    stream_digest_add(&audit->streams[stream], data, size);
-}
 
 /* Invalid UTF-8 is refused too: two names that differ only in bad bytes would be recorded as
  * one. */
@@ -194,6 +154,7 @@ static json_object *describe_request(const struct sandbox_request *request, bool
 {
     json_object *details = json_new_object();
     const struct limits limits = sandbox_request_limits(request);
+    const struct origin_vm *origin = request->session.origin;
     struct stream_digest input;
 
     if (request->tool) {
@@ -212,10 +173,14 @@ static json_object *describe_request(const struct sandbox_request *request, bool
     json_set_text(details, "engine", request->engine);
     json_set(details, "limits", audit_context_describe_limits(&limits));
     audit_context_set_copies(details, request);
-    if (request->session)
+    if (request->session.wanted)
         json_set_flag(details, "session", true);
-    if (request->origin)
-        json_set_text(details, "resumes", request->origin->id);
+    if (request->session.name)
+        json_set_text(details, "name", request->session.name);
+    if (origin) {
+        const char *source = json_get_text(origin->spec, "source");
+        json_set_text(details, "resumes", source ? source : json_get_text(origin->spec, "id"));
+    }
     if (request->dry_run)
         json_set_flag(details, "dry_run", true);
     return details;

@@ -4,19 +4,7 @@
 #include "vmm/policy/decide.h"
 #include "vmm/sandbox/request.h"
 #include "vmm/sandbox/result.h"
-
-/* The size and hash of a stream, and optionally its text. */
-struct stream_digest {
-    uint64_t size;
-    struct sha256 hash;
-    bool keeps_text;
-    struct buffer text;
-};
-
-void stream_digest_begin(struct stream_digest *digest, bool keeps_text);
-void stream_digest_add(struct stream_digest *digest, const void *data, size_t size);
-/* Frees the digest's text, and returns the digest as JSON for an event. */
-json_object *stream_digest_end(struct stream_digest *digest);
+#include "vmm/sandbox/stream_digest.h"
 
 struct audit_context {
     struct audit log;
@@ -35,8 +23,6 @@ MUST_CHECK int audit_context_record_request(struct audit_context *audit,
                                             struct error *err);
 void audit_context_close(struct audit_context *audit);
 
-void audit_context_hash_stream(struct audit_context *audit, int stream, const void *data,
-                               size_t size);
 
 /* Writes the queued events, and then this one. Takes ownership of `details`, which may be NULL. */
 MUST_CHECK int audit_context_write(struct audit_context *audit, const char *event,

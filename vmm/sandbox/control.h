@@ -30,8 +30,8 @@
  *             image has one, and `workdir` starts at the user's home. With `owned`, the command is
  *             killed if this connection ends. With `detach`, it is not attached. `note` is text.
  *   attach    TARGET -> the same. Output that no client has had yet comes first.
- *   input     TARGET, then STDIN frames, of which an empty one closes stdin. A PING is answered
- *             when all that came before it has gone to the guest.
+ *   input     TARGET and {only_close} -> DONE. Then STDIN frames, of which an empty one closes
+ *             stdin. A PING is answered when all that came before it has gone to the guest.
  *   signal    TARGET and {signal}
  *   resize    TARGET and {terminal}
  *   commands  -> {commands: [{pid, tag, note}]}: those that run, and have a note
@@ -61,6 +61,8 @@
  */
 #pragma once
 
+#include <poll.h>
+
 #include "vmm/protocol/link.h"
 
 #define CONTROL_VERSION 1
@@ -82,6 +84,10 @@
 MUST_CHECK int control_put(struct link *link, uint32_t type, json_object *value, struct error *err);
 MUST_CHECK int control_put_request(struct link *link, const char *op, json_object *request,
                                    struct error *err);
+
+/* Sends what the socket takes now, and returns what to poll it for. If the peer has closed its end,
+ * the queue is dropped: reading then finds what it last said. */
+struct pollfd control_send_queued(struct link *link);
 
 /* Checks a first frame. Returns the request, which has an "op". */
 MUST_CHECK json_object *control_read_request(const struct frame *frame, struct error *err);

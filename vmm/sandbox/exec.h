@@ -1,5 +1,6 @@
 /* Commands and copies in a session that is open. Every failure is reported in the result, which
- * comes from sandbox_result_init() and gets the session's id. */
+ * comes from sandbox_result_init() and gets the session's id. A request with a policy is denied
+ * unless the session was created under that same file. */
 #pragma once
 
 #include "vmm/sandbox/result.h"
@@ -14,8 +15,8 @@ bool sandbox_exec_start(const struct sandbox_entry *entry, const struct sandbox_
 void sandbox_exec_finish(const struct sandbox_request *request, struct sandbox_result *result);
 
 /* Copies the request's inputs in and its outputs out, with its `exclude`, `unopened` and `cancel`.
- * The policy that the session began with must grant the host's paths, and so must the request's, if
- * it has one. Relative guest paths start at the session's working folder. */
+ * The policy file that the session began with must grant the host's paths, as it reads now.
+ * Relative guest paths start at the session's working folder. */
 void sandbox_copy(const struct sandbox_entry *entry, const struct sandbox_request *request,
                   struct sandbox_result *result);
 

@@ -6,9 +6,9 @@
  *
  *   boot    {vm, prewarm, may_idle, expects_python}; the image, and a snapshot to resume. Starts
  *           the VM. Only `prewarm` is answered, once the guest is ready.
- *   open    {spec, env, egress, saved}; the gateway's environment, then the sandbox's folder, lock
+ *   open    {spec, image_env, env, egress, saved, requested}; the gateway's environment, then the sandbox's folder, lock
  *           and listening socket, if it has them. The supervisor starts its other processes and
- *           confines itself. -> the "sandbox" object of a result.
+ *           confines itself. -> {start, confinement}
  *   detach  Only for a session. From its answer on, the sandbox lives until its deadline, and the
  *           supervisor records its end.
  *

@@ -69,6 +69,7 @@ static void gather_image(struct policy_input *policy_input)
 {
     struct sandbox *sandbox = policy_input->sandbox;
     struct sandbox_request *request = &sandbox->request;
+    const struct origin_vm *origin = request->session.origin;
     struct image_reference reference;
     struct error err;
     struct error ignored;
@@ -79,7 +80,7 @@ static void gather_image(struct policy_input *policy_input)
     policy_input->question.image = request->image;
     policy_input->question.program =
         request->command && *request->command ? *request->command : "(the image's own)";
-    if ((request->origin ? image_copy(&sandbox->image, &request->origin->image, &err)
+    if ((origin ? image_copy(&sandbox->image, &origin->image, &err)
                          : image_open(&sandbox->image, request->image, &err)) == 0 &&
         policy_input_resolve_command(sandbox, &err) == 0)
         policy_input->question.program = sandbox->command.argv[0];
@@ -169,7 +170,7 @@ void policy_input_read_input_file(struct sandbox *sandbox)
         sandbox->input_file.error = err;
 }
 
-static int gather_copies(struct policy_input *policy_input, struct error *err)
+int policy_input_gather_copies(struct policy_input *policy_input, struct error *err)
 {
     const struct sandbox_request *request = &policy_input->sandbox->request;
     struct policy_request *question = &policy_input->question;
@@ -220,8 +221,8 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
         return fail(err, ERROR_BAD_USAGE,
                     "tools are defined by a policy: give --policy FILE, or set MAYFLY_POLICY");
     policy_input->question = (struct policy_request){.tool = request->tool,
-                                                     .session = request->session != NULL,
-                                                     .open_sessions = request->open_sessions,
+                                                     .session = request->session.wanted,
+                                                     .open_sessions = request->session.others,
                                                      .builds = request->layer >= 0,
                                                      .built_name = request->layer_name,
                                                      .weak_jail = request->allow_weak_jail,
@@ -241,7 +242,7 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
     if (!policy_input->deferred_error.code &&
         check_collisions(request, sandbox->command.argv ? &sandbox->command : NULL, err) < 0)
         policy_input->deferred_error = *err;
-    return request->policy ? gather_copies(policy_input, err) : 0;
+    return request->policy ? policy_input_gather_copies(policy_input, err) : 0;
 }
 
 void policy_input_free(struct policy_input *policy_input)

@@ -26,6 +26,8 @@ void policy_input_read_input_file(struct sandbox *sandbox);
 /* Also sets the sandbox's tool, engine, image and command, as far as they are available. */
 MUST_CHECK int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandbox,
                                    struct error *err);
+/* Only the part about host paths. Set `sandbox` and an empty `texts` first. */
+MUST_CHECK int policy_input_gather_copies(struct policy_input *policy_input, struct error *err);
 void policy_input_free(struct policy_input *policy_input);
 
 void policy_input_defer_error(struct policy_input *policy_input, const struct error *err);

@@ -2,30 +2,27 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#define PROCESS_ID 1
+#include "vmm/base/memory.h"
+#include "vmm/protocol/agent_process.h"
+#include "vmm/sandbox/client.h"
+#include "vmm/sandbox/result.h"
+#include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/stream_digest.h"
 
-/* A guest that has been quiet for this long is pinged. */
-/* The interval grows with the command's age, so that many idle VMs cost little. */
-#define PING_INTERVAL_MIN (1 * SECOND)
-#define PING_INTERVAL_MAX (30 * SECOND)
-/* After the command ends, a child such as `>(tee log)` gets this long to finish writing. */
-#define LINGER_TIME (250 * MILLISECOND)
-/* After a limit, how long the guest gets to send its last output, and a reader to take it. */
+/* After a limit or a failure, how long a reader gets to take the last output. */
 #define DRAIN_TIME (5 * SECOND)
-#define CPU_CHECK_MIN (10 * MILLISECOND)
-/* Input is left unread while this much waits to be sent. */
-#define UNSENT_MAX (64 * KIB)
-/* More than input alone can queue. Past this, a guest that sends without reading gets no more pings
- * or credit. */
-#define BACKLOG_MAX (UNSENT_MAX + 2 * FRAME_DATA_MAX)
+/* More than a supervisor may send without credit. */
+#define PENDING_MAX (4 * (STREAM_WINDOW + STREAM_TAIL_MAX))
 
 enum {
-    WAIT_LINK,
+    WAIT_OUTPUT_LINK,
+    WAIT_INPUT_LINK,
     WAIT_CANCEL,
     WAIT_INPUT,
     WAIT_RESIZE,
@@ -34,28 +31,32 @@ enum {
 };
 
 struct process {
-    struct link *link;
-    const struct process_spec *spec;
-    struct process_outcome *outcome;
-    struct agent_process agent;
+    struct process_io io;
+    struct stream_digest *digests;
+    struct attachment attachment;
     bool close_sent[2]; /* for an output whose reader has gone */
 
+    /* stdin has a connection of its own, so that a command that does not read blocks only that. */
+    struct link input;
     struct input_stream input_stream;
     size_t input_sent; /* of `input_data` */
-
-    bool pinged;
-    bool abandoned; /* it was killed for a limit, and the guest never confirmed that */
-
-    /* When each thing is next due, or NO_DEADLINE. */
-    int64_t timeout_at;
-    int64_t cpu_check_at;
-    int64_t stop_at;
-    int64_t give_up_at;
-    int64_t silence_at;
+    bool input_ended;
 };
+
+static void process_free(struct process **freed)
+{
+    SCOPED_FREE struct process *process = TAKE(*freed);
+
+    if (!process)
+        return;
+    attachment_close(&process->attachment);
+    link_close(&process->input);
+    input_stream_close(&process->input_stream);
+}
 
 void process_outcome_free(struct process_outcome *outcome)
 {
+    process_free(&outcome->running);
     for (size_t i = 0; i < ARRAY_LEN(outcome->outputs); i++) {
         buffer_free(&outcome->outputs[i].bytes);
         output_stream_close(&outcome->output_streams[i]);
@@ -71,179 +72,60 @@ static struct terminal_size window_size(const struct process_io *io)
     return (struct terminal_size){size.ws_row, size.ws_col};
 }
 
-static bool has_input(const struct process_io *io)
+int process_start(const struct sandbox_client *client, json_object *request,
+                  const struct process_io *io, struct stream_digest *digests,
+                  struct sandbox_result *result, struct error *err)
 {
-    return io->input >= 0 || io->input_size > 0;
-}
+    struct process_outcome *outcome = &result->process;
+    struct process *process = outcome->running = memory_new(1, sizeof(*process));
+    const struct terminal_size size = window_size(io);
 
-int process_request(struct link *link, const struct process_spec *spec, struct error *err)
-{
-    const struct terminal_size size = window_size(&spec->io);
-    const struct agent_command command = {.argv = spec->command,
-                                          .env = spec->env,
-                                          .workdir = spec->workdir,
-                                          .user = spec->user,
-                                          .terminal = spec->io.terminal ? &size : NULL,
-                                          .make_workdir = spec->make_workdir,
-                                          .merge_stderr = spec->io.merge_stderr,
-                                          .has_input = has_input(&spec->io)};
-
-    return agent_process_start(link, &(struct agent_process){.id = PROCESS_ID}, &command, err);
-}
-
-static int64_t after(int64_t time, int64_t span)
-{
-    return span > NO_DEADLINE - time ? NO_DEADLINE : time + span;
-}
-
-static void note_start(struct process *process)
-{
-    const struct process_spec *spec = process->spec;
-
-    process->outcome->started_at = clock_now();
-    if (!process->agent.stopping)
-        process->timeout_at = after(process->outcome->started_at, spec->timeout);
-    if (spec->on_start)
-        spec->on_start(spec->context);
-}
-
-static void note_exit(struct process *process)
-{
-    struct process_outcome *outcome = process->outcome;
-
-    outcome->exit_code = process->agent.exit_code;
-    outcome->signal = process->agent.signal;
-    outcome->oom_kills = process->agent.oom_kills;
-    if (!process->agent.stopping) {
-        outcome->ended_at = clock_now();
-        process->timeout_at = process->cpu_check_at = NO_DEADLINE;
-        process->stop_at = outcome->ended_at + LINGER_TIME;
+    *process = (struct process){*io,
+                                digests,
+                                ATTACHMENT_NONE,
+                                .input.fd = -1,
+                                .input_stream = INPUT_STREAM_FROM(io->input),
+                                .input_ended = io->input < 0 && io->input_size == 0};
+    for (size_t i = 0; i < ARRAY_LEN(outcome->outputs); i++) {
+        outcome->output_streams[i] = (struct output_stream){
+            .fd = io->outputs[i], .limit = io->max_output, .capture = &outcome->outputs[i]};
     }
-}
-
-static void tap(const struct process *process, int stream, const void *data, size_t size)
-{
-    if (process->spec->tap && size > 0)
-        process->spec->tap(process->spec->context, stream, data, size);
-}
-
-static int64_t next_ping(const struct process_outcome *outcome)
-{
-    const int64_t now = clock_now();
-    const int64_t age = outcome->started_at ? now - outcome->started_at : 0;
-
-    return now + MIN(MAX(age, PING_INTERVAL_MIN), PING_INTERVAL_MAX);
-}
-
-static int take_frame(struct process *process, const struct frame *frame, struct error *err)
-{
-    process->pinged = false;
-    process->silence_at = next_ping(process->outcome);
-    if (frame->type == FRAME_PONG)
-        return 0;
-    const int event = agent_process_take(&process->agent, frame, err);
-    switch (event) {
-    case AGENT_NO_EVENT:
-        return 0;
-    case AGENT_STARTED:
-        note_start(process);
-        return 0;
-    case AGENT_STDOUT:
-    case AGENT_STDERR:
-        tap(process, STDOUT_FILENO + event - AGENT_STDOUT, frame->data, frame->size);
-        return output_stream_put(&process->outcome->output_streams[event - AGENT_STDOUT],
-                                 frame->data, frame->size, err);
-    case AGENT_EXITED:
-        note_exit(process);
-        return 0;
-    default:
+    json_set(request, "terminal", terminal_size_json(io->terminal ? &size : NULL));
+    json_set_flag(request, "merge_stderr", io->merge_stderr);
+    json_set_flag(request, "input", !process->input_ended);
+    if (attachment_open(&process->attachment, client, "exec", request, err) < 0)
         return -1;
-    }
-}
-
-static int take_frames(struct process *process, struct error *err)
-{
-    struct frame frame;
-    int found;
-
-    while ((found = link_next(process->link, &frame, err)) > 0) {
-        if (take_frame(process, &frame, err) < 0)
-            return -1;
-    }
-    return found;
-}
-
-/* Kills the process. After STOP the guest needs no credit, so a slow reader cannot delay it. */
-static int stop(struct process *process, enum process_limit limit, int64_t now, struct error *err)
-{
-    int64_t allowed = process->spec->silence_max;
-
-    if (limit != LIMIT_NONE) {
-        process->outcome->limit = limit;
-        process->outcome->ended_at = now;
-        allowed = MIN(allowed, DRAIN_TIME);
-    }
-    process->timeout_at = process->cpu_check_at = process->stop_at = NO_DEADLINE;
-    process->give_up_at = now + allowed;
-    return agent_process_stop(process->link, &process->agent, err);
-}
-
-/* The next check is at the earliest time at which the limit could have been reached. */
-static int check_cpu_time(struct process *process, int64_t now, struct error *err)
-{
-    const struct process_spec *spec = process->spec;
-    int64_t left = spec->cpu_time - spec->cpu_used(spec->context);
-
-    if (left <= 0)
-        return stop(process, LIMIT_CPU_TIME, now, err);
-    process->cpu_check_at = now + MAX(left / (spec->cpus + 1), CPU_CHECK_MIN);
-    return 0;
-}
-
-static int enforce_deadlines(struct process *process, struct error *err)
-{
-    int64_t now = clock_now();
-
-    if (now >= process->give_up_at || (now >= process->silence_at && process->pinged)) {
-        process->abandoned = true;
-        return process->outcome->limit != LIMIT_NONE ? 0 : fail_unresponsive(err);
-    }
-    if (now >= process->timeout_at)
-        return stop(process, LIMIT_TIMEOUT, now, err);
-    if (now >= process->stop_at)
-        return stop(process, LIMIT_NONE, now, err);
-    if (now >= process->cpu_check_at)
-        return check_cpu_time(process, now, err);
-    if (now < process->silence_at)
+    outcome->started_at = spec_number(process->attachment.answer, "started");
+    if (process->input_ended)
         return 0;
-    process->pinged = true;
-    process->silence_at = now + process->spec->silence_max;
-    if (fifo_size(&process->link->out) > BACKLOG_MAX)
-        return 0;
-    return link_put(process->link, FRAME_PING, 0, NULL, 0, err);
+
+    json_object *target = json_new_object();
+    json_set_int(target, "process", spec_number(process->attachment.answer, "process"));
+    json_set_flag(target, "piped", true);
+    /* If the sandbox has just ended, the other connection says why. */
+    process->input_ended = client_dial(client, &process->input, "input", target, err) < 0;
+    return process->input_ended && err->code != ERROR_SESSION_ENDED ? -1 : 0;
 }
 
-static bool wants_input(const struct process *process)
+static void hash(const struct process *process, size_t stream, const void *data, size_t size)
 {
-    return !process->agent.exited && !process->agent.stopping &&
-           agent_process_input_room(&process->agent) > 0 &&
-           fifo_size(&process->link->out) < UNSENT_MAX;
+    if (process->digests)
+        stream_digest_add(&process->digests[stream], data, size);
 }
 
 static int send_input(struct process *process, struct error *err)
 {
-    const struct process_io *io = &process->spec->io;
-    size_t size = agent_process_input_room(&process->agent);
-    char *payload = link_reserve(process->link, size, err);
+    const struct process_io *io = &process->io;
+    char *payload = link_reserve(&process->input, FRAME_DATA_MAX, err);
+    size_t size = MIN(FRAME_DATA_MAX, io->input_size - process->input_sent);
 
     if (!payload)
         return -1;
     if (io->input < 0) {
-        size = MIN(size, io->input_size - process->input_sent);
         memcpy(payload, io->input_data + process->input_sent, size);
         process->input_sent += size;
     } else {
-        ssize_t count = input_stream_read(&process->input_stream, payload, size);
+        const ssize_t count = input_stream_read(&process->input_stream, payload, FRAME_DATA_MAX);
         if (count < 0 && (errno == EAGAIN || errno == EINTR))
             return 0;
         /* nohup leaves a stdin that cannot be read, and so does a terminal that has hung up. */
@@ -251,35 +133,70 @@ static int send_input(struct process *process, struct error *err)
             return fail_errno(err, "cannot read the command's input");
         size = (size_t)MAX(count, 0);
     }
-    tap(process, STDIN_FILENO, payload, size);
-    agent_process_commit_input(process->link, &process->agent, size);
+    hash(process, STDIN_FILENO, payload, size);
+    link_commit(&process->input, FRAME_STDIN, 0, size);
+    process->input_ended = size == 0;
     return 0;
+}
+
+/* The supervisor closes the input connection once the command has ended. Any other refusal means
+ * that the command would wait for input that never comes. */
+static int check_input(struct process *process, struct error *err)
+{
+    struct frame frame;
+    int found = link_read(&process->input, err) < 0 ? control_fail_link(err) : 1;
+
+    while (found > 0)
+        found = control_next(&process->input, &frame, err);
+    if (found == 0)
+        return 0;
+    link_close(&process->input);
+    process->input_ended = true;
+    return err->code == ERROR_DENIED || err->code == ERROR_OVERLOADED ? -1 : 0;
 }
 
 static int send_size(struct process *process, struct error *err)
 {
+    const struct terminal_size size = window_size(&process->io);
     eventfd_t count;
 
-    eventfd_read(process->spec->io.resized, &count);
-    return agent_process_resize(process->link, &process->agent, window_size(&process->spec->io),
-                                err);
+    eventfd_read(process->io.resized, &count);
+    return link_put(&process->attachment.link, FRAME_RESIZE, 0, &size, sizeof(size), err);
 }
 
-/* Writes what the reader of stdout (0) or stderr (1) will take, and tells the guest. */
-static int pass_output(struct process *process, size_t index, struct error *err)
+static int take_output(struct process *process, struct process_outcome *outcome, struct error *err)
 {
-    struct output_stream *output = &process->outcome->output_streams[index];
+    struct frame frame;
+    int event;
+
+    while ((event = attachment_take(&process->attachment, &frame, err)) > 0 &&
+           event != ATTACHMENT_ENDED) {
+        const size_t index = event != ATTACHMENT_STDOUT;
+        struct output_stream *output = &outcome->output_streams[index];
+
+        if (fifo_size(&output->pending) > PENDING_MAX)
+            return fail(err, ERROR_HOST_ERROR, "the sandbox's supervisor broke the protocol");
+        hash(process, STDOUT_FILENO + index, frame.data, frame.size);
+        if (output_stream_put(output, frame.data, frame.size, err) < 0)
+            return -1;
+    }
+    return MIN(event, 0);
+}
+
+/* Writes what the reader of stdout (0) or stderr (1) will take, and tells the supervisor. */
+static int pass_output(struct process *process, struct output_stream *output, size_t index,
+                       struct error *err)
+{
+    const uint32_t type = FRAME_STDOUT + (uint32_t)index;
 
     if (output_stream_write(output, err) < 0)
         return -1;
     if (output->broken && !process->close_sent[index]) {
         process->close_sent[index] = true;
-        return agent_process_close_output(process->link, &process->agent, index, err);
+        if (link_put(&process->attachment.link, FRAME_CLOSE, 0, &type, sizeof(type), err) < 0)
+            return -1;
     }
-    if (fifo_size(&process->link->out) > BACKLOG_MAX)
-        return 0;
-    return agent_process_give_credit(process->link, &process->agent, index,
-                                     fifo_size(&output->pending), err);
+    return attachment_give_credit(&process->attachment, index, fifo_size(&output->pending), err);
 }
 
 /* Returns whether any output is waiting for its reader. */
@@ -290,6 +207,7 @@ static bool plan_outputs(const struct process_outcome *outcome, struct pollfd wa
     for (size_t i = 0; i < ARRAY_LEN(outcome->output_streams); i++) {
         const struct output_stream *output = &outcome->output_streams[i];
         bool waiting = !output->broken && fifo_size(&output->pending) > 0;
+
         waits[WAIT_OUTPUTS + i] = (struct pollfd){waiting ? output->fd : -1, POLLOUT, 0};
         any |= waiting;
     }
@@ -302,83 +220,106 @@ static int await(struct pollfd waits[WAIT_COUNT], int cancel, int64_t deadline, 
     waits[WAIT_CANCEL] = (struct pollfd){cancel, POLLIN, 0};
     int ready = (int)TEMP_FAILURE_RETRY(poll(waits, WAIT_COUNT, clock_poll_timeout(deadline)));
     if (ready < 0)
-        return fail_errno(err, "cannot wait for the guest");
+        return fail_errno(err, "cannot wait for the command");
     return waits[WAIT_CANCEL].revents ? fail_interrupted(err) : ready;
 }
 
-static int step(struct process *process, struct error *err)
+static int step(struct process *process, struct process_outcome *outcome, struct error *err)
 {
-    const struct process_io *io = &process->spec->io;
-    struct link *link = process->link;
+    struct link *link = &process->attachment.link;
     struct pollfd waits[WAIT_COUNT];
 
-    if (link_write(link, err) < 0)
-        return -1;
-    bool from_memory = wants_input(process) && io->input < 0;
-    int64_t wake = MIN(MIN(process->timeout_at, process->cpu_check_at),
-                       MIN(MIN(process->stop_at, process->give_up_at), process->silence_at));
-    waits[WAIT_LINK] = (struct pollfd){link->fd, POLLIN | (fifo_size(&link->out) ? POLLOUT : 0), 0};
-    waits[WAIT_INPUT] = (struct pollfd){wants_input(process) ? io->input : -1, POLLIN, 0};
-    waits[WAIT_RESIZE] = (struct pollfd){io->resized, POLLIN, 0};
-    plan_outputs(process->outcome, waits);
-    if (await(waits, link->cancel, from_memory ? clock_now() : wake, err) < 0)
+    for (size_t i = 0; i < ARRAY_LEN(outcome->output_streams); i++) {
+        if (pass_output(process, &outcome->output_streams[i], i, err) < 0)
+            return -1;
+    }
+    waits[WAIT_OUTPUT_LINK] = control_send_queued(link);
+    waits[WAIT_INPUT_LINK] = control_send_queued(&process->input);
+    const bool wants_input = !process->input_ended && fifo_size(&process->input.out) == 0;
+    const bool from_memory = wants_input && process->io.input < 0;
+    waits[WAIT_INPUT] = (struct pollfd){wants_input ? process->io.input : -1, POLLIN, 0};
+    waits[WAIT_RESIZE] = (struct pollfd){process->io.resized, POLLIN, 0};
+    plan_outputs(outcome, waits);
+    if (await(waits, link->cancel, from_memory ? clock_now() : NO_DEADLINE, err) < 0)
         return -1;
 
-    if (waits[WAIT_LINK].revents & ~POLLOUT &&
-        (link_read(link, err) < 0 || take_frames(process, err) < 0))
-        return -1;
     if (((from_memory || waits[WAIT_INPUT].revents) && send_input(process, err) < 0) ||
-        (waits[WAIT_RESIZE].revents && send_size(process, err) < 0) ||
-        pass_output(process, 0, err) < 0 || pass_output(process, 1, err) < 0)
+        (waits[WAIT_INPUT_LINK].revents & ~POLLOUT && check_input(process, err) < 0) ||
+        (waits[WAIT_RESIZE].revents && send_size(process, err) < 0))
         return -1;
-    return 0;
+    if (waits[WAIT_OUTPUT_LINK].revents & ~POLLOUT && link_read(link, err) < 0)
+        return control_fail_link(err);
+    return take_output(process, outcome, err);
 }
 
-static bool is_over(const struct process *process)
+void process_read_usage(struct sandbox_result *result, json_object *report)
 {
-    return process->abandoned || agent_process_is_over(&process->agent);
+    json_object *denials = json_get(report, "denials", json_type_array);
+
+    result->usage.cpu_time = spec_number(report, "cpu_time");
+    result->usage.max_memory = (uint64_t)spec_number(report, "max_memory");
+    for (size_t i = 0; i < json_length(denials); i++) {
+        json_object *denial = json_object_array_get_idx(denials, i);
+        if (!json_get_text(denial, "target") || !json_get_text(denial, "reason"))
+            continue;
+        result->denials = result->denials ? result->denials : json_new_array();
+        json_append(result->denials, json_object_get(denial));
+    }
 }
 
-int process_follow(struct link *link, const struct process_spec *spec,
-                   struct process_outcome *outcome, struct error *err)
+static void read_exit(struct sandbox_result *result, json_object *exit)
 {
-    int64_t now = clock_now();
-    struct process process = {
-        .link = link,
-        .spec = spec,
-        .outcome = outcome,
-        .input_stream = INPUT_STREAM_FROM(spec->io.input),
-        .agent = {.id = PROCESS_ID, .input_ended = !has_input(&spec->io)},
-        /* This applies if the guest never reports the start. Otherwise note_start() resets it. */
-        .timeout_at = after(now + spec->silence_max, spec->timeout),
-        .cpu_check_at = spec->cpu_time ? now : NO_DEADLINE,
-        .stop_at = NO_DEADLINE,
-        .give_up_at = NO_DEADLINE,
-        .silence_at = now + PING_INTERVAL_MIN,
-    };
+    struct process_outcome *outcome = &result->process;
+    const char *limit = json_get_text(exit, "limit");
+    struct error egress_error;
 
-    for (size_t i = 0; i < ARRAY_LEN(outcome->outputs); i++) {
-        outcome->output_streams[i] = (struct output_stream){.fd = spec->io.outputs[i],
-                                                            .limit = spec->io.max_output,
-                                                            .capture = &outcome->outputs[i]};
-    }
-    int status = take_frames(&process, err);
-    while (status == 0 && !is_over(&process)) {
-        status = step(&process, err);
-        if (status == 0 && !is_over(&process))
-            status = enforce_deadlines(&process, err);
-    }
-    input_stream_close(&process.input_stream);
+    outcome->ended_at = MAX(spec_number(exit, "ended"), 1);
+    outcome->exit_code = (int)MIN(spec_number(exit, "exit_code"), UINT8_MAX);
+    outcome->signal = (int)MIN(spec_number(exit, "signal"), NSIG - 1);
+    outcome->oom_kills = spec_number(exit, "oom_kills");
+    if (limit)
+        outcome->limit = !strcmp(limit, "cpu_time") ? LIMIT_CPU_TIME : LIMIT_TIMEOUT;
+    result->status = limit                                  ? STATUS_TIMED_OUT
+                     : json_get_flag(exit, "out_of_memory") ? STATUS_OUT_OF_MEMORY
+                     : outcome->signal                      ? STATUS_SIGNALED
+                                                            : STATUS_EXITED;
+    process_read_usage(result, exit);
+    /* If egress ended early the run fails, but its output files are still copied back. */
+    if (control_error_read(spec_part(exit, "egress_error"), &egress_error))
+        sandbox_result_fail(result, STATUS_ERROR, &egress_error);
+}
+
+int process_follow(struct sandbox_result *result, struct error *err)
+{
+    SCOPED(process_free) struct process *process = TAKE(result->process.running);
+    int status = take_output(process, &result->process, err);
+
+    while (status == 0 && !process->attachment.exit)
+        status = step(process, &result->process, err);
+    if (status == 0)
+        read_exit(result, process->attachment.exit);
     return status;
+}
+
+void process_fail(struct sandbox_result *result, int status, const struct error *err)
+{
+    const bool not_started =
+        !result->process.started_at &&
+        (err->code == ERROR_COMMAND_NOT_FOUND || err->code == ERROR_NOT_EXECUTABLE ||
+         err->code == ERROR_BAD_WORKDIR || err->code == ERROR_BAD_USER);
+
+    sandbox_result_fail(result, not_started ? STATUS_SPAWN_FAILED : (enum sandbox_status)status,
+                        err);
 }
 
 int process_deliver(struct process_outcome *outcome, int cancel, struct error *err)
 {
-    struct pollfd waits[WAIT_COUNT] = {
-        [WAIT_LINK].fd = -1, [WAIT_INPUT].fd = -1, [WAIT_RESIZE].fd = -1};
-    bool ended_normally = outcome->ended_at && outcome->limit == LIMIT_NONE;
+    const bool ended_normally = outcome->ended_at && outcome->limit == LIMIT_NONE;
+    struct pollfd waits[WAIT_COUNT];
     int ready = 1;
 
+    for (size_t i = 0; i < WAIT_COUNT; i++)
+        waits[i] = (struct pollfd){.fd = -1};
     while (ready > 0 && plan_outputs(outcome, waits)) {
         ready = await(waits, cancel, ended_normally ? NO_DEADLINE : clock_now() + DRAIN_TIME, err);
         for (size_t i = 0; ready > 0 && i < ARRAY_LEN(outcome->output_streams); i++) {

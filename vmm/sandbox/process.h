@@ -1,10 +1,8 @@
-/*
- * Runs one command over a control connection. The host enforces every deadline itself. It takes
- * only the command's output and exit status from the guest.
- */
+/* Runs one command through a supervisor, which keeps its deadlines, and moves its streams to and
+ * from the caller's descriptors or memory. */
 #pragma once
 
-#include "vmm/protocol/agent_process.h"
+#include "vmm/base/json.h"
 #include "vmm/sandbox/streams.h"
 
 /* Descriptors are borrowed, and are -1 when not used. The caller ignores SIGPIPE. */
@@ -24,26 +22,6 @@ struct process_io {
 #define PROCESS_IO_NONE                                                                            \
     ((struct process_io){.input = -1, .outputs = {-1, -1}, .window = -1, .resized = -1})
 
-struct process_spec {
-    const char *const *command; /* these two end with NULL */
-    const char *const *env;
-    const char *workdir;
-    bool make_workdir;
-    const char *user; /* NULL for root */
-    struct process_io io;
-
-    int64_t timeout;  /* or NO_DEADLINE */
-    int64_t cpu_time; /* 0 for no limit; otherwise the next two are needed */
-    unsigned cpus;
-    int64_t (*cpu_used)(void *context);
-    int64_t silence_max; /* how long the guest may take to reply */
-
-    /* These may be NULL. `tap` sees every byte of stdin (0), stdout (1) and stderr (2). */
-    void (*on_start)(void *context);
-    void (*tap)(void *context, int stream, const void *data, size_t size);
-    void *context;
-};
-
 enum process_limit {
     LIMIT_NONE,
     LIMIT_TIMEOUT,
@@ -59,21 +37,33 @@ struct process_outcome {
     int64_t oom_kills;
     struct capture outputs[2];
     struct output_stream output_streams[2]; /* these buffer output for a slow reader */
+    struct process *running; /* from process_start() until it has ended */
 };
 
 void process_outcome_free(struct process_outcome *outcome);
 
-/* Only queues the request, so that it can be sent together with other frames. */
-MUST_CHECK int process_request(struct link *link, const struct process_spec *spec,
-                               struct error *err);
-/*
- * Moves the process's streams until it has ended and all its output has arrived. Children that it
- * left running are killed if they hold the output open. `outcome` starts as zeros, and keeps the
- * output so far even on failure. A command that cannot start fails with the agent's code, such as
- * ERROR_COMMAND_NOT_FOUND.
- */
-MUST_CHECK int process_follow(struct link *link, const struct process_spec *spec,
-                              struct process_outcome *outcome, struct error *err);
+struct sandbox_client;
+struct sandbox_result;
+struct stream_digest;
+
+/* Sends "exec" with `request`, which it takes and completes from `io`, and waits until the command
+ * runs. `digests` is NULL, or three that get every byte of stdin, stdout and stderr. A command that
+ * cannot start fails with the agent's code, such as ERROR_COMMAND_NOT_FOUND. */
+MUST_CHECK int process_start(const struct sandbox_client *client, json_object *request,
+                             const struct process_io *io, struct stream_digest *digests,
+                             struct sandbox_result *result, struct error *err);
+
+/* Moves the streams until the command has ended and all its output has arrived, and sets the
+ * result's status. The result keeps the output so far even on failure. */
+MUST_CHECK int process_follow(struct sandbox_result *result, struct error *err);
+
+/* Fails the result: as "spawn_failed" if `err` is why a command could not start, and otherwise with
+ * `status`, an enum sandbox_status. */
+void process_fail(struct sandbox_result *result, int status, const struct error *err);
+
+/* Takes the usage and the denials from an exit or an end report. */
+void process_read_usage(struct sandbox_result *result, json_object *report);
+
 /*
  * Call after process_follow(), to write the remaining output to its readers. This needs no guest,
  * so destroy the VM first. If the command ended by itself, this waits without limit. Otherwise it

@@ -2,7 +2,12 @@
 
 #include <string.h>
 
+#include "vmm/base/fd.h"
 #include "vmm/image/image.h"
+#include "vmm/sandbox/spec.h"
+
+#define NAME_SIZE_MAX 64
+#define NAME_START "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 
 static void fill_defaults(struct sandbox_request *request)
 {
@@ -17,9 +22,15 @@ static void fill_defaults(struct sandbox_request *request)
     if (!request->vm_size.cpus)
         request->vm_size.cpus = 1;
     if (!request->timeout)
-        request->timeout = request->io.terminal ? NO_DEADLINE : DEFAULT_TIMEOUT;
+        request->timeout = request->io.terminal || request->session.wanted ? NO_DEADLINE : DEFAULT_TIMEOUT;
     if (!request->io.max_output)
         request->io.max_output = DEFAULT_MAX_OUTPUT;
+}
+
+static bool is_name(const char *name)
+{
+    return strspn(name, NAME_START) > 0 && !name[strspn(name, NAME_START "_.-")] &&
+           strlen(name) <= NAME_SIZE_MAX;
 }
 
 int sandbox_request_complete(struct sandbox_request *request, struct error *err)
@@ -34,6 +45,11 @@ int sandbox_request_complete(struct sandbox_request *request, struct error *err)
         return fail(err, ERROR_BAD_USAGE,
                     "--max-output, or a request's \"max_output\", is at most 128M: for more, "
                     "return a file");
+    if (request->session.name && !is_name(request->session.name))
+        return fail(err, ERROR_BAD_USAGE,
+                    "a sandbox's name is 1 to %d letters, digits, '_', '.' and '-', and begins with "
+                    "a letter or a digit",
+                    NAME_SIZE_MAX);
     if (request->timeout < 0 || request->cpu_time < 0)
         return fail(err, ERROR_BAD_USAGE, "a time limit is negative");
     if (requested_egress_check(&request->requested_egress, err) < 0)
@@ -64,4 +80,22 @@ void sandbox_request_set_limits(struct sandbox_request *request, const struct li
     request->vm_size =
         (struct vm_size){of[LIMIT_OF_MEMORY], of[LIMIT_OF_DISK], (unsigned)of[LIMIT_OF_CPUS]};
     request->io.max_output = of[LIMIT_OF_MAX_OUTPUT];
+}
+
+void sandbox_request_start_from(struct sandbox_request *request, const struct origin_vm *origin)
+{
+    json_object *vm = spec_part(origin->spec, "vm");
+
+    request->session.origin = origin;
+    request->engine = json_get_text(vm, "engine");
+    request->image = json_get_text(origin->spec, "image");
+    request->vm_size = spec_vm_size(vm);
+}
+
+void origin_vm_close(struct origin_vm *origin)
+{
+    json_release(&origin->spec);
+    json_release(&origin->saved);
+    fd_close(&origin->file);
+    image_close(&origin->image);
 }

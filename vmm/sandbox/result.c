@@ -65,6 +65,7 @@ void sandbox_result_free(struct sandbox_result *result)
     json_release(&result->output);
     json_release(&result->denials);
     json_release(&result->decision);
+    json_release(&result->confinement);
     free(result->image);
     *result = (struct sandbox_result){0};
 }
@@ -233,6 +234,29 @@ static json_object *usage_json(const struct sandbox_result *result)
     return usage;
 }
 
+void sandbox_result_set_confinement(const struct sandbox_result *result, json_object *object)
+{
+    json_set(object, "jail", json_new_array());
+    if (!result->confinement)
+        return;
+    json_object_object_foreach (result->confinement, key, value) {
+        json_set(object, key, json_object_get(value));
+    }
+}
+
+void sandbox_result_read_vm(struct sandbox_result *result, json_object *vm)
+{
+    static const char *const starts[] = {"pool", "snapshot", "cold"};
+    const char *start = json_get_text(vm, "start");
+
+    for (size_t i = 0; start && i < ARRAY_LEN(starts); i++) {
+        if (!strcmp(start, starts[i]))
+            result->start = starts[i];
+    }
+    json_release(&result->confinement);
+    result->confinement = json_copy(json_get(vm, "confinement", json_type_object));
+}
+
 static json_object *sandbox_json(const struct sandbox_result *result)
 {
     json_object *sandbox = json_new_object();
@@ -243,7 +267,7 @@ static json_object *sandbox_json(const struct sandbox_result *result)
     if (result->image)
         json_set_path(sandbox, "image", result->image, "");
     json_set_text(sandbox, "image_digest", *result->image_digest ? result->image_digest : NULL);
-    confinement_report(&result->confinement, sandbox);
+    sandbox_result_set_confinement(result, sandbox);
     return sandbox;
 }
 

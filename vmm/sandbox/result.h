@@ -50,8 +50,8 @@ struct sandbox_result {
     /* NULL or empty until known. */
     const char *engine;
     struct error fallback; /* has a code if "auto" chose emulation: why kvm cannot be used */
-    const char *start;     /* borrowed from `vm` */
-    json_object *vm;       /* from the supervisor: "start", and what confines the VM */
+    const char *start;
+    json_object *confinement; /* the members of confinement_report() */
     char *image;
     char image_digest[80];
 };
@@ -71,6 +71,10 @@ bool sandbox_result_is_ok(const struct sandbox_result *result);
 bool sandbox_result_has_error(const struct sandbox_result *result);
 /* What the mayfly command exits with. */
 int sandbox_result_exit_status(const struct sandbox_result *result);
+
+/* Sets `start` and `confinement` from what the supervisor says of its VM: {start, confinement}. */
+void sandbox_result_read_vm(struct sandbox_result *result, json_object *vm);
+void sandbox_result_set_confinement(const struct sandbox_result *result, json_object *object);
 
 /* The name of a status; NULL past the last. */
 const char *sandbox_status_name(size_t status);

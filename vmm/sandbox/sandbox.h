@@ -1,18 +1,21 @@
-/* The state of one sandbox during sandbox_run(). Private to this folder. */
+/* One sandbox, as its front end's steps share it. Private to this folder. */
 #pragma once
 
-#include "vmm/copy/files.h"
-#include "vmm/sandbox/command.h"
 #include "vmm/sandbox/audit_context.h"
-#include "vmm/supervisor/egress.h"
-#include "vmm/supervisor/warm_up.h"
+#include "vmm/sandbox/client.h"
+#include "vmm/sandbox/command.h"
+#include "vmm/sandbox/run.h"
 
 struct sandbox {
     struct sandbox_request request; /* with its defaults, and a tool's settings */
     struct sandbox_result *result;
     struct audit_context audit;
+    enum sandbox_stage stage;
     enum sandbox_status failure; /* the status to report if the current step fails */
+    struct error refusal;        /* has a code after sandbox_refuse() */
 
+    /* Set by admission. */
+    struct admission *admission; /* only while approval is awaited */
     const struct tool *tool;
     size_t own_input_count;  /* the first this many inputs are the tool's own files */
     struct buffer input;     /* stdin, when it is held in memory */
@@ -22,28 +25,50 @@ struct sandbox {
         struct error error; /* has a code if the file was not read */
     } input_file;
     struct copy_report *approved; /* the inputs as they were approved; NULL if nobody was asked */
-
     struct engine_choice choice;
     struct image image;
     struct sandbox_command command;
-    struct warm_up warm_up;
-    struct vm *vm;
-    struct guest guest;
-    struct egress egress;
+    json_object *spec;
+
+    struct supervisor_handle *supervisor;
+    struct sandbox_entry entry; /* its folder, if this process made one */
+    struct sandbox_client client;
+    struct link *end_watch;  /* a connection on which the end report will come */
+    json_object *end_report; /* once it has come */
+    bool command_sent;       /* from then on, the command may control all that the guest says */
     struct manifest baseline; /* for `changes` */
-    int64_t cpu_before;       /* the VM's CPU time when the command started */
+    struct error unrecorded;  /* has a code if its end could not be written to the audit log */
 };
 
-/* Steps of supervisor.c that a session repeats when it resumes after a save. */
-struct vm_spec sandbox_vm_spec(const struct sandbox *sandbox);
-MUST_CHECK int sandbox_open_egress(struct sandbox *sandbox, struct error *err);
-
-static inline struct copier sandbox_copier(struct sandbox *sandbox)
+static inline struct copier sandbox_copier(const struct sandbox *sandbox)
 {
-    return (struct copier){.guest = &sandbox->guest,
+    return (struct copier){.connect = client_connect_copy,
+                           .context = &sandbox->client,
                            .filter.exclude = sandbox->request.exclude,
                            .budget.limit = sandbox->request.vm_size.disk,
                            .user = sandbox->command.user,
                            .links = {sandbox->request.policy, sandbox->tool != NULL},
-                           .quiesce = sandbox->guest.command_started};
+                           .quiesce = sandbox->command_sent};
 }
+
+/* sandbox_start.c: gives an admitted sandbox its folder and its supervisor, which starts the VM. */
+MUST_CHECK int sandbox_start(struct sandbox *sandbox, struct error *err);
+/* Leaves a session to its supervisor. */
+MUST_CHECK int sandbox_detach(struct sandbox *sandbox, struct error *err);
+/* Waits a moment for the end report. Returns whether it has come. */
+bool sandbox_await_end(struct sandbox *sandbox, int64_t timeout);
+/* Whether `err` says only that the guest or its supervisor has gone, or has gone silent. */
+bool sandbox_is_lost(const struct error *err);
+/* If so, and the supervisor knows why, replaces `err` with that. */
+void sandbox_explain(struct sandbox *sandbox, struct error *err);
+
+/* sandbox_copies.c: the request's copies, each with its report in the result. */
+void sandbox_prepare_reports(struct sandbox *sandbox);
+MUST_CHECK int sandbox_copy_in(struct sandbox *sandbox, struct error *err);
+/* Copies as many outputs as it can. A copy that fails makes a result that was ok an error. Fails
+ * only if it is interrupted. */
+MUST_CHECK int sandbox_copy_out(struct sandbox *sandbox, struct error *err);
+MUST_CHECK int sandbox_save_layer(struct sandbox *sandbox, struct error *err);
+/* For a run that ended before its copies: lists each output that already exists on the host as
+ * skipped. Otherwise a file from an earlier run could be mistaken for this run's. */
+void sandbox_note_uncopied(struct sandbox *sandbox);

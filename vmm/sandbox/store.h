@@ -2,7 +2,7 @@
  * Sandboxes in the state folder. Each is a folder, sandboxes/ID:
  *
  *   spec.json   what it is allowed (spec.h). The supervisor cannot change it.
- *   state.json  {state, started, expires, sandbox}, once a session is open. Replaced by rename.
+ *   state.json  {state, started, expires, vm, boot}, once a session is open. Replaced by rename.
  *   note.json   whatever its front end keeps with it, if anything
  *   lock        locked for as long as a process answers for the sandbox
  *   control     the supervisor's socket
@@ -14,6 +14,8 @@
  * removes the folder. It does the same with a snapshot that has expired.
  */
 #pragma once
+
+#include <sys/un.h>
 
 #include "vmm/base/json.h"
 #include "vmm/sandbox/request.h"
@@ -37,6 +39,7 @@ struct sandbox_entry {
     const char *name;   /* these two may be NULL */
     const char *key_id; /* of the API key that owns it */
     bool is_session;
+    bool crashed; /* set by the read that found and recorded that, and failed */
     enum sandbox_state state;
     int64_t created; /* calendar times */
     int64_t started;
@@ -87,6 +90,7 @@ MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, stru
 
 /* The rest is for vmm/sandbox and vmm/supervisor. */
 
+#define STORE_FOLDER "sandboxes"
 #define STORE_SPEC "spec.json"
 #define STORE_STATE "state.json"
 #define STORE_NOTE "note.json"
@@ -96,6 +100,7 @@ MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, stru
 #define STORE_SNAPSHOT "snapshot"
 #define STORE_SAVED "saved.json"
 
+bool store_is_id(const char *id);
 /* Takes the lock under which entries are counted and added. Closing the descriptor releases it. */
 MUST_CHECK int store_lock_all(bool exclusive, struct error *err);
 /* Makes a locked entry in `all`, from store_lock_all(). `spec` and `note` (or NULL) are borrowed. */
@@ -106,5 +111,18 @@ MUST_CHECK int store_check_name(const char *key_id, const char *name, bool of_sn
                                 struct error *err);
 /* Replaces one of a folder's JSON files. */
 MUST_CHECK int store_write(int folder, const char *name, json_object *value, struct error *err);
+/* Reads one. Fails with ERROR_NOT_FOUND if it is missing. */
+MUST_CHECK json_object *store_read(int folder, const char *name, struct error *err);
+/* The address of a folder's control socket, which fits however long the state folder's path is. */
+struct sockaddr_un store_control_address(int folder);
+/* Hard-links an open file into a folder. Fails with -1 and errno. */
+MUST_CHECK int store_link(int file, int folder, const char *name);
+/* Says that a session runs, or is saved, until the calendar time `expires`. `status` is the rest of
+ * state.json, and gains those members. */
+MUST_CHECK int store_set_state(int folder, json_object *status, enum sandbox_state state,
+                               int64_t expires, struct error *err);
+/* Hides an entry from readers at once. store_remove() must follow. */
+void store_hide(const struct sandbox_entry *entry);
 /* Removes the folder, and closes the entry. */
 void store_remove(struct sandbox_entry *entry);
+void store_delete_folder(int folder, const char *id);

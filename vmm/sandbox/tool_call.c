@@ -206,7 +206,7 @@ void tool_call_withhold(struct sandbox *sandbox)
         buffer_free(&outputs[1].bytes);
         outputs[1].truncated = false;
     }
-    if (!sandbox->guest.command_started)
+    if (!sandbox->command_sent)
         return;
     if (sandbox->tool->output_schema)
         withhold_hosts(sandbox);

@@ -1,0 +1,168 @@
+#include "vmm/sandbox/client.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/message.h"
+
+/* A transfer's initial timeout. The link extends it as data moves. */
+#define TRANSFER_TIMEOUT (30 * SECOND)
+/* How long a supervisor gets to obey "kill", before it is sent SIGKILL. */
+#define KILL_TIMEOUT (60 * SECOND)
+/* One that is still building its template does not listen yet. */
+#define END_TIMEOUT (1800 * SECOND)
+#define END_POLL_INTERVAL (5 * MILLISECOND)
+
+static int connect_by_launcher(int launcher, struct error *err)
+{
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
+        return fail_errno(err, "cannot connect to the sandbox");
+    SCOPED_FD int ours = ends[0];
+    SCOPED_MESSAGE_FDS struct message_fds theirs = {{ends[1]}, 1};
+    if (message_send(launcher, "", 1, &theirs, 0) == 0)
+        return fd_take(&ours);
+    return errno == EPIPE || errno == ECONNRESET ? fail_ended(err)
+                                                 : fail_errno(err, "cannot connect to the sandbox");
+}
+
+static int connect_by_folder(int folder, struct error *err)
+{
+    SCOPED_FD int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    const struct sockaddr_un address = store_control_address(folder);
+
+    if (fd >= 0 && connect(fd, &address, sizeof(address)) == 0)
+        return fd_take(&fd);
+    if (errno == EAGAIN)
+        return fail(err, ERROR_OVERLOADED, "the sandbox has too many connections waiting");
+    return errno == ECONNREFUSED || errno == ENOENT
+               ? fail_ended(err)
+               : fail_errno(err, "cannot connect to the sandbox");
+}
+
+int client_dial(const struct sandbox_client *client, struct link *link, const char *op,
+                json_object *request, struct error *err)
+{
+    SCOPED_JSON json_object *taken = request;
+
+    *link = LINK_OVER(client->launcher >= 0 ? connect_by_launcher(client->launcher, err)
+                                            : connect_by_folder(client->folder, err),
+                      CONTROL_FRAME_MAX);
+    link->cancel = client->cancel;
+    return link->fd < 0 ? -1 : control_put_request(link, op, TAKE(taken), err);
+}
+
+json_object *client_call(const struct sandbox_client *client, const char *op, json_object *request,
+                         struct error *err)
+{
+    SCOPED_LINK struct link link = {.fd = -1};
+
+    return client_dial(client, &link, op, request, err) < 0 ? NULL : control_answer(&link, err);
+}
+
+int client_do(const struct sandbox_client *client, const char *op, json_object *request,
+              struct error *err)
+{
+    SCOPED_JSON json_object *answer = client_call(client, op, request, err);
+
+    return answer ? 0 : -1;
+}
+
+/* The socket names the process that listens on it. If that process had died and its id had been
+ * reused, the connection would have been reset. */
+static int kill_listener(int socket, struct error *err)
+{
+    struct ucred peer = {0};
+    socklen_t size = sizeof(peer);
+
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    SCOPED_FD int process = (int)syscall(SYS_pidfd_open, peer.pid, 0);
+    if (fd_wait(socket, POLLRDHUP, clock_now()) == 0 ||
+        (process >= 0 && syscall(SYS_pidfd_send_signal, process, SIGKILL, NULL, 0) == 0))
+        return 0;
+    return fail_errno(err, "the sandbox's supervisor does not answer, and cannot be killed");
+}
+
+static int kill_running(const struct sandbox_entry *entry, const char *reason, json_object *by,
+                        struct error *err)
+{
+    SCOPED_LINK struct link link = {.fd = -1};
+    json_object *request = json_new_object();
+
+    json_set_text(request, "reason", reason);
+    json_set(request, "by", json_copy(by));
+    if (client_dial(&CLIENT_OF(entry, -1), &link, "kill", request, err) < 0)
+        return err->code == ERROR_SESSION_ENDED ? 0 : -1;
+    link.timeout_left = KILL_TIMEOUT;
+    SCOPED_JSON json_object *report = control_answer(&link, err);
+    if (!report && err->code == ERROR_TIMED_OUT)
+        return kill_listener(link.fd, err);
+    return report || err->code == ERROR_SESSION_ENDED ? 0 : -1;
+}
+
+int client_kill(struct sandbox_entry *entry, const char *reason, json_object *by, struct error *err)
+{
+    const int64_t deadline = clock_now() + END_TIMEOUT;
+
+    /* It may be paused or resumed meanwhile, so repeat until its folder has gone. */
+    for (;; poll(NULL, 0, END_POLL_INTERVAL / MILLISECOND)) {
+        const int saved = store_lock_saved(entry, -1, err);
+        if (saved > 0)
+            return store_discard(entry, reason, err);
+        if (saved < 0 || kill_running(entry, reason, by, err) < 0 || store_refresh(entry, err) < 0)
+            return err->code == ERROR_NOT_FOUND ? 0 : -1;
+        if (clock_now() > deadline)
+            return fail(err, ERROR_TIMED_OUT, "the sandbox %s has not ended", entry->id);
+    }
+}
+
+int client_send_input(const struct sandbox_client *client, json_object *target, const void *data,
+                      size_t size, bool close, struct error *err)
+{
+    SCOPED_LINK struct link link = {.fd = -1};
+    struct frame frame;
+    size_t sent = 0;
+
+    json_set_flag(target, "only_close", close && size == 0);
+    if (client_dial(client, &link, "input", target, err) < 0 ||
+        control_receive(&link, &frame, err) < 0)
+        return -1;
+    while (sent < size || close) {
+        const size_t part = MIN(size - sent, FRAME_DATA_MAX);
+        link.timeout_left = GUEST_ANSWER_TIMEOUT;
+        if (link_put(&link, FRAME_STDIN, 0, (const char *)data + sent, part, err) < 0 ||
+            link_put(&link, FRAME_PING, 0, NULL, 0, err) < 0)
+            return -1;
+        if (control_receive(&link, &frame, err) < 0)
+            return err->code != ERROR_TIMED_OUT
+                       ? -1
+                       : fail(err, ERROR_TIMED_OUT, "the process stopped reading after %zu bytes",
+                              sent);
+        sent += part;
+        close &= part > 0;
+    }
+    return 0;
+}
+
+int client_connect_copy(const void *client, const char *call, const char *path, struct link *link,
+                        struct error *err)
+{
+    json_object *request = json_new_object();
+    struct frame frame;
+
+    json_set_text(request, "call", call);
+    json_set_text(request, "path", path);
+    if (client_dial(client, link, "connect", request, err) < 0 ||
+        control_receive(link, &frame, err) < 0)
+        return -1;
+    link->frame_max = FRAME_DATA_MAX;
+    link->timeout_left = TRANSFER_TIMEOUT;
+    return 0;
+}

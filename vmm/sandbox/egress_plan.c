@@ -1,0 +1,113 @@
+#include "vmm/sandbox/egress_plan.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/base/random.h"
+#include "vmm/egress/plan.h"
+
+#define DEFAULT_MAX_REQUESTS 100000
+#define DEFAULT_IDLE_TIMEOUT (600 * SECOND)
+#define DEFAULT_ISSUER "mayfly"
+#define PLACEHOLDER_PREFIX "mayfly-placeholder-"
+#define PLACEHOLDER_DIGITS 32
+
+static json_object *add_object(json_object *parent, const char *key)
+{
+    json_object *child = json_new_object();
+
+    json_set(parent, key, child);
+    return child;
+}
+
+/* With no policy, a secret's name is that of an environment variable, on both host and guest. */
+static struct secret find_secret(const struct policy *policy, const char *name)
+{
+    for (const struct secret *each = policy ? policy->secrets : NULL; each; each = each->next) {
+        if (!strcmp(each->name, name))
+            return *each;
+    }
+    return (struct secret){.name = name, .from_env = name, .guest_env = name};
+}
+
+static void describe_source(json_object *source, const struct secret *secret)
+{
+    json_set_text(source, "from_env", secret->from_env);
+    json_set_text(source, "from_file", secret->from_file);
+    json_set_text(source, "from_identity", secret->from_identity);
+    json_set(source, "from_command", json_new_text_array(secret->from_command.items));
+    json_set_text(source, "folder", secret->folder);
+    json_set_int(source, "ttl", (int64_t)secret->ttl);
+}
+
+static void describe_use(json_object *use, const struct secret *secret)
+{
+    char placeholder[sizeof(PLACEHOLDER_PREFIX) + PLACEHOLDER_DIGITS] = PLACEHOLDER_PREFIX;
+
+    random_hex(placeholder + strlen(placeholder), PLACEHOLDER_DIGITS);
+    const bool is_authorization = !secret->header || !strcasecmp(secret->header, "Authorization");
+    const char *default_format = is_authorization ? "Bearer {}" : "{}";
+    json_set_text(use, "placeholder", placeholder);
+    json_set_text(use, "guest_env", secret->guest_env);
+    json_set_text(use, "header", secret->header ? secret->header : "Authorization");
+    json_set_text(use, "format", secret->format ? secret->format : default_format);
+    json_set_text(use, "basic_user", secret->basic_user);
+    json_set_flag(use, "follows_guest", !secret->origin.file);
+}
+
+/* Adds only the secrets that this sandbox's rules name. */
+static void add_secrets(json_object *plan, const struct policy *policy)
+{
+    json_object *uses = add_object(plan, "secrets");
+    json_object *sources = add_object(json_get(plan, "private", json_type_object), "sources");
+    json_object *rule;
+
+    for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
+        const char *name = json_get_text(rule, "secret");
+        if (!name || json_get(uses, name, json_type_object))
+            continue;
+        const struct secret secret = find_secret(policy, name);
+        describe_source(add_object(sources, name), &secret);
+        describe_use(add_object(uses, name), &secret);
+    }
+}
+
+static void add_settings(json_object *plan, const struct sandbox *sandbox)
+{
+    const struct policy *policy = sandbox->request.policy;
+    const struct network_settings given = policy ? policy->network : (struct network_settings){0};
+    json_object *settings = add_object(plan, "private");
+    json_object *context = json_copy(sandbox->audit.context);
+
+    json_set_int(plan, "max_requests",
+                 given.max_requests ? (int64_t)given.max_requests : DEFAULT_MAX_REQUESTS);
+    json_set_int(plan, "max_bytes", (int64_t)given.max_bytes);
+    json_set_int(plan, "idle_timeout",
+                 given.idle_timeout ? (int64_t)given.idle_timeout : DEFAULT_IDLE_TIMEOUT);
+    json_set_text(settings, "proxy", given.proxy);
+    json_set_text(settings, "no_proxy", given.no_proxy);
+    json_set_text(settings, "ca_file", given.ca_file);
+    json_set_text(settings, "issuer", given.issuer ? given.issuer : DEFAULT_ISSUER);
+    json_set_text(context, "image", sandbox->request.image);
+    json_set_text(context, "image_digest", sandbox->image.digest);
+    json_set(settings, "context", context);
+}
+
+int egress_plan_make(const struct sandbox *sandbox, json_object **plan, struct error *err)
+{
+    const struct policy *policy = sandbox->request.policy;
+    SCOPED_JSON json_object *made = json_new_object();
+    const char *refused;
+
+    json_set(made, "rules",
+             egress_rules_for(policy, sandbox->tool, &sandbox->request.requested_egress, &refused));
+    if (refused)
+        return fail(err, ERROR_DENIED, "denied: a host that was asked for is not granted");
+    if (!plan_rule(made, 0))
+        return 0;
+    add_settings(made, sandbox);
+    add_secrets(made, policy);
+    *plan = TAKE(made);
+    return 0;
+}

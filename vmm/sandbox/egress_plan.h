@@ -1,0 +1,8 @@
+/* Turns what a policy grants one sandbox into the plan that its broker and gateway follow. */
+#pragma once
+
+#include "vmm/sandbox/sandbox.h"
+
+/* Sets *plan (see vmm/egress/plan.h), or leaves it NULL if the sandbox has no egress. */
+MUST_CHECK int egress_plan_make(const struct sandbox *sandbox, json_object **plan,
+                                struct error *err);

@@ -1,0 +1,190 @@
+#include "vmm/sandbox/exec.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
+#include "vmm/sandbox/admission.h"
+#include "vmm/sandbox/spec.h"
+
+static int check_open(const struct sandbox_entry *entry, struct error *err)
+{
+    if (!entry->is_session)
+        return fail(err, ERROR_CONFLICT, "%s is a run, which takes no other command or copy",
+                    entry->id);
+    if (entry->state != SANDBOX_RUNNING)
+        return fail(err, ERROR_CONFLICT, "the sandbox %s is %s", entry->id,
+                    sandbox_state_name(entry->state));
+    return 0;
+}
+
+static void describe_sandbox(const struct sandbox_entry *entry, struct sandbox_result *result)
+{
+    json_object *vm = spec_part(entry->spec, "vm");
+    const char *engine = json_get_text(vm, "engine");
+
+    snprintf(result->id, sizeof(result->id), "%s", entry->id);
+    snprintf(result->image_digest, sizeof(result->image_digest), "%s",
+             json_get_text(vm, "image_digest"));
+    result->image = text_copy(json_get_text(entry->spec, "image"));
+    for (const struct engine *const *each = engines; engine && *each; each++) {
+        if (!strcmp(engine, engine_name(*each)))
+            result->engine = engine_name(*each);
+    }
+    sandbox_result_read_vm(result, spec_part(entry->status, "vm"));
+}
+
+/* A caller that is under a policy may work only in a sandbox that the same policy file admitted. */
+static int check_same_policy(const struct sandbox_entry *entry, const struct policy *policy,
+                             struct error *err)
+{
+    const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
+
+    if (!policy || (path && !strcmp(path, policy->path)))
+        return 0;
+    return fail(err, ERROR_DENIED, "denied: the sandbox %s was not created under the policy %s",
+                entry->id, policy->path);
+}
+
+static json_object *describe_command(const struct sandbox_request *request, bool detach)
+{
+    json_object *command = json_new_object();
+
+    json_set(command, "command", json_new_text_array(request->command));
+    json_set(command, "env", json_new_text_array(request->env));
+    json_set_text(command, "workdir", request->workdir);
+    json_set_text(command, "user", request->user);
+    json_set_flag(command, detach ? "detach" : "owned", true);
+    if (request->timeout != NO_DEADLINE)
+        json_set_int(command, "timeout", request->timeout);
+    return command;
+}
+
+bool sandbox_exec_start(const struct sandbox_entry *entry, const struct sandbox_request *given,
+                        bool detach, struct sandbox_result *result)
+{
+    struct sandbox_request request = *given;
+    struct error err;
+
+    describe_sandbox(entry, result);
+    request.vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
+    request.cpu_time = spec_number(entry->spec, "cpu_time");
+    if (detach) {
+        request.timeout = request.timeout ? request.timeout : NO_DEADLINE;
+        request.io.input = -1;
+    }
+    int status = sandbox_request_complete(&request, &err);
+    result->limits = sandbox_request_limits(&request);
+    if (status < 0 || check_open(entry, &err) < 0 ||
+        check_same_policy(entry, request.policy, &err) < 0 ||
+        process_start(&CLIENT_OF(entry, request.cancel), describe_command(&request, detach),
+                      &request.io, NULL, result, &err) < 0) {
+        process_fail(result, err.code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR, &err);
+        return false;
+    }
+    if (detach) {
+        result->detached = true;
+        result->status = STATUS_ALLOWED;
+    }
+    return true;
+}
+
+void sandbox_exec_finish(const struct sandbox_request *request, struct sandbox_result *result)
+{
+    struct error err;
+
+    if (process_follow(result, &err) < 0)
+        process_fail(result, STATUS_ERROR, &err);
+    result->finished_at = clock_now();
+    if (process_deliver(&result->process, request->cancel, &err) < 0)
+        sandbox_result_fail(result, STATUS_ERROR, &err);
+}
+
+/* The files that did pass are recorded even if the copy failed. */
+static int copy_and_record(struct sandbox *sandbox, struct error *err)
+{
+    struct sandbox_result *result = sandbox->result;
+    struct audit_context *audit = &sandbox->audit;
+    struct error failure;
+
+    sandbox_prepare_reports(sandbox);
+    result->status = STATUS_ALLOWED;
+    if (sandbox_copy_in(sandbox, &failure) < 0 || sandbox_copy_out(sandbox, &failure) < 0) {
+        sandbox_explain(sandbox, &failure);
+        sandbox_result_fail(result, failure.code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR,
+                            &failure);
+    }
+    if (audit_context_add_files(audit, "in", result->inputs, result->input_count, err) < 0 ||
+        audit_context_add_files(audit, "out", result->outputs, result->output_count, err) < 0)
+        return -1;
+    return audit_flush(&audit->log, err);
+}
+
+static int copy(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
+{
+    const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
+    struct sandbox_request *request = &sandbox->request;
+    SCOPED_POLICY struct policy *policy = NULL;
+    SCOPED_LINK struct link watch = {.fd = -1};
+
+    if (check_open(entry, err) < 0 || check_same_policy(entry, request->policy, err) < 0 ||
+        spec_open_log(entry->spec, &sandbox->audit.log, err) < 0)
+        return -1;
+    sandbox->audit.context = json_copy(spec_part(entry->spec, "context"));
+    if (path && !(request->policy = policy = policy_load(path, err)))
+        return fail_within(err, "cannot read the sandbox's policy");
+    if (policy && admit_copies(sandbox, err) < 0)
+        return -1;
+    if (request->unopened) {
+        *err = *request->unopened;
+        return -1;
+    }
+
+    if (client_dial(&sandbox->client, &watch, "wait", NULL, err) < 0)
+        return -1;
+    control_send_queued(&watch);
+    sandbox->end_watch = &watch;
+    const int status = copy_and_record(sandbox, err);
+    sandbox->end_watch = NULL;
+    return status;
+}
+
+void sandbox_copy(const struct sandbox_entry *entry, const struct sandbox_request *request,
+                  struct sandbox_result *result)
+{
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(request, NULL, result);
+    struct error err;
+
+    describe_sandbox(entry, result);
+    sandbox->client = CLIENT_OF(entry, request->cancel);
+    sandbox->request.vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
+    sandbox->command.user = json_get_text(entry->spec, "user");
+    snprintf(sandbox->command.workdir, sizeof(sandbox->command.workdir), "%s",
+             json_get_text(entry->spec, "workdir"));
+    if (copy(sandbox, entry, &err) < 0)
+        sandbox_result_fail(result, err.code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR, &err);
+    result->finished_at = clock_now();
+}
+
+int sandbox_is_folder(const struct sandbox_entry *entry, const char *path, int cancel,
+                      struct error *err)
+{
+    SCOPED_LINK struct link link = {.fd = -1};
+    char absolute[PATH_MAX];
+    struct frame frame;
+
+    if (check_open(entry, err) < 0 ||
+        guest_path_join(json_get_text(entry->spec, "workdir"), path, absolute, err) < 0)
+        return -1;
+    json_object *request = json_new_object();
+    json_set_text(request, "call", "stat");
+    json_set_text(request, "path", absolute);
+    if (client_dial(&CLIENT_OF(entry, cancel), &link, "file", request, err) < 0)
+        return -1;
+    link.timeout_left = 2 * GUEST_ANSWER_TIMEOUT;
+    if (control_receive(&link, &frame, err) < 0)
+        return -1;
+    SCOPED_JSON json_object *item = frame_json(&frame, err);
+    return item ? json_get_flag(item, "is_folder") : -1;
+}

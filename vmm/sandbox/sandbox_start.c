@@ -1,0 +1,201 @@
+/* The creator's side of the requests in launch.h. sandbox.h declares it. */
+#include <fcntl.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/base/room.h"
+#include "vmm/engine/guest.h"
+#include "vmm/sandbox/egress_plan.h"
+#include "vmm/sandbox/sandbox.h"
+#include "vmm/sandbox/spec.h"
+
+/* After a connection to the guest ends, the supervisor may wait 2 s for its monitor to say why. */
+#define EXPLAIN_TIMEOUT (5 * SECOND)
+
+static bool expects_python(const struct sandbox *sandbox)
+{
+    json_object *warm_up = spec_part(spec_part(sandbox->spec, "vm"), "warm_up");
+
+    if (sandbox->request.session.wanted)
+        return json_get_text(warm_up, "imports");
+    return !strncmp(basename(sandbox->command.argv[0]), "python", strlen("python"));
+}
+
+static int send_boot(struct sandbox *sandbox, struct error *err)
+{
+    const struct origin_vm *origin = sandbox->request.session.origin;
+    const struct message_fds fds = {{sandbox->image.root, origin ? origin->file : -1},
+                                    origin ? 2 : 1};
+    json_object *request = json_new_object();
+
+    json_set(request, "vm", json_object_get(spec_part(sandbox->spec, "vm")));
+    json_set_flag(request, "may_idle", sandbox->request.session.wanted);
+    json_set_flag(request, "expects_python", expects_python(sandbox));
+    return supervisor_send(sandbox->supervisor, "boot", request, &fds, err);
+}
+
+/* The count at admission is repeated under the lock, since other commands may be starting too. */
+static int check_room_for_session(const struct sandbox_request *request, struct error *err)
+{
+    struct store_usage usage;
+
+    if (store_check_name(request->key_id, request->session.name, false, err) < 0)
+        return -1;
+    if (!request->policy || request->key_id)
+        return 0;
+    if (store_measure(NULL, &usage, err) < 0)
+        return -1;
+    if (usage.sessions < request->policy->sessions_max)
+        return 0;
+    return fail(err, ERROR_QUOTA_EXCEEDED, "as many are open as the policy's sessions.max allows");
+}
+
+static int make_folder(struct sandbox *sandbox, struct error *err)
+{
+    const struct sandbox_request *request = &sandbox->request;
+    const bool counts = request->session.wanted && (request->session.name || !request->key_id);
+    SCOPED_FD int all = store_lock_all(counts, err);
+
+    if (all < 0 || (counts && check_room_for_session(request, err) < 0) ||
+        store_create(&sandbox->entry, all, sandbox->spec, request->session.note, err) < 0)
+        return -1;
+    /* If this fails, a resume finds the image by its name. */
+    if (json_get_flag(spec_part(sandbox->spec, "vm"), "can_save"))
+        (void)!store_link(sandbox->image.root, sandbox->entry.folder, STORE_IMAGE);
+    return 0;
+}
+
+/* Only binds. The supervisor calls listen(), so that the socket names it as its process. */
+static int bind_control(int folder, struct error *err)
+{
+    SCOPED_FD int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    const struct sockaddr_un address = store_control_address(folder);
+
+    if (fd < 0 || bind(fd, &address, sizeof(address)) < 0)
+        return fail_state_write(err, "cannot make the sandbox's control socket");
+    return fd_take(&fd);
+}
+
+/* Sets *entry to the sandbox's locked folder, or to NULL for a run that needs none. */
+static int prepare_folder(struct sandbox *sandbox, const struct sandbox_entry **entry,
+                          struct error *err)
+{
+    const struct sandbox_request *request = &sandbox->request;
+
+    *entry = request->session.resumes;
+    if (*entry) {
+        unlinkat((*entry)->folder, STORE_CONTROL, 0);
+        return store_write((*entry)->folder, STORE_SPEC, sandbox->spec, err);
+    }
+    if (request->unlisted)
+        return 0;
+    *entry = &sandbox->entry;
+    return make_folder(sandbox, err);
+}
+
+static int send_open(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
+{
+    const struct origin_vm *origin = sandbox->request.session.origin;
+    SCOPED_JSON json_object *plan = NULL;
+    struct message_fds fds = {0};
+
+    if (egress_plan_make(sandbox, &plan, err) < 0)
+        return -1;
+    SCOPED_FD int environment = plan ? supervisor_gateway_environment(plan, err) : -1;
+    SCOPED_FD int listener = entry ? bind_control(entry->folder, err) : -1;
+    if ((plan && environment < 0) || (entry && listener < 0))
+        return -1;
+    if (plan)
+        fds.fds[fds.count++] = environment;
+    if (entry) {
+        fds.fds[fds.count++] = entry->folder;
+        fds.fds[fds.count++] = entry->lock;
+        fds.fds[fds.count++] = listener;
+    }
+
+    json_object *request = json_new_object();
+    json_set(request, "spec", json_object_get(sandbox->spec));
+    json_set(request, "image_env", json_object_get(sandbox->image.env));
+    json_set(request, "env", json_new_text_array(sandbox->request.env));
+    json_set(request, "egress", TAKE(plan));
+    json_set(request, "saved", origin ? json_copy(origin->saved) : NULL);
+    json_set_int(request, "requested", sandbox->result->requested_at);
+    return supervisor_send(sandbox->supervisor, "open", request, &fds, err);
+}
+
+int sandbox_start(struct sandbox *sandbox, struct error *err)
+{
+    struct supervisor_handle *supervisor = sandbox->supervisor;
+    const struct sandbox_entry *entry;
+
+    if (supervisor->process.pidfd < 0 && supervisor_spawn(supervisor, err) < 0)
+        return -1;
+    sandbox->end_watch = &supervisor->lifeline;
+    sandbox->client = (struct sandbox_client){-1, supervisor->launcher, sandbox->request.cancel};
+    supervisor->lifeline.cancel = sandbox->request.cancel;
+    /* The decision is synced to disk while the VM boots, and before the guest is sent anything. */
+    if ((!supervisor->booted && send_boot(sandbox, err) < 0) ||
+        prepare_folder(sandbox, &entry, err) < 0 || audit_sync(&sandbox->audit.log, err) < 0 ||
+        send_open(sandbox, entry, err) < 0)
+        return -1;
+
+    SCOPED_JSON json_object *answer = control_answer(&supervisor->lifeline, err);
+    supervisor->lifeline.cancel = -1;
+    supervisor->opened = answer != NULL;
+    sandbox_result_read_vm(sandbox->result, answer);
+    return answer ? 0 : -1;
+}
+
+/* Nothing cancels this wait, since the answer decides who records the sandbox's end. */
+int sandbox_detach(struct sandbox *sandbox, struct error *err)
+{
+    struct supervisor_handle *supervisor = sandbox->supervisor;
+
+    if (supervisor_send(supervisor, "detach", NULL, NULL, err) < 0)
+        return -1;
+    SCOPED_JSON json_object *answer = control_answer(&supervisor->lifeline, err);
+    if (!answer)
+        return -1;
+    if (json_get_text(answer, "reason")) {
+        sandbox->end_report = TAKE(answer);
+        return fail_ended(err);
+    }
+    link_close(&supervisor->lifeline);
+    fd_close(&supervisor->launcher);
+    store_close(&sandbox->entry);
+    if (sandbox->request.session.resumes)
+        fd_close(&sandbox->request.session.resumes->lock);
+    sandbox->result->detached = true;
+    sandbox->result->status = STATUS_ALLOWED;
+    return 0;
+}
+
+bool sandbox_await_end(struct sandbox *sandbox, int64_t timeout)
+{
+    struct error ignored;
+
+    if (!sandbox->end_report && sandbox->end_watch) {
+        sandbox->end_watch->timeout_left = timeout;
+        sandbox->end_report = control_answer(sandbox->end_watch, &ignored);
+    }
+    return sandbox->end_report;
+}
+
+bool sandbox_is_lost(const struct error *err)
+{
+    return guest_is_lost(err) || err->code == ERROR_SESSION_ENDED;
+}
+
+void sandbox_explain(struct sandbox *sandbox, struct error *err)
+{
+    if (!sandbox_is_lost(err))
+        return;
+    if (sandbox_await_end(sandbox, EXPLAIN_TIMEOUT))
+        control_error_read(spec_part(sandbox->end_report, "error"), err);
+    else if (sandbox->supervisor && sandbox->end_watch &&
+             fd_wait(sandbox->end_watch->fd, POLLRDHUP, clock_now()) == 0)
+        error_set(err, ERROR_HOST_ERROR, "the sandbox's supervisor was killed, or crashed");
+}

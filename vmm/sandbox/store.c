@@ -1,0 +1,398 @@
+/* One sandbox's folder. store_list.c deals with them all. */
+#include "vmm/sandbox/store.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/lock.h"
+#include "vmm/base/paths.h"
+#include "vmm/base/reserve.h"
+#include "vmm/base/room.h"
+#include "vmm/engine/kvm_host.h"
+#include "vmm/image/record.h"
+#include "vmm/protocol/guest_text.h"
+#include "vmm/sandbox/control.h"
+#include "vmm/sandbox/result.h"
+#include "vmm/sandbox/spec.h"
+
+/* Where a JSON file is written before its rename. Only the holder of the lock writes. */
+#define DRAFT "draft"
+#define LOCK_POLL_INTERVAL (5 * MILLISECOND)
+
+static const char *const state_names[] = {"starting", "running", "paused", "snapshot"};
+
+const char *sandbox_state_name(enum sandbox_state state)
+{
+    return state_names[state];
+}
+
+static int fail_not_found(const char *id, struct error *err)
+{
+    return fail(err, ERROR_NOT_FOUND, "the sandbox '%.80s' was not found", id);
+}
+
+void store_close(struct sandbox_entry *entry)
+{
+    fd_close(&entry->folder);
+    fd_close(&entry->lock);
+    json_release(&entry->spec);
+    json_release(&entry->status);
+    *entry = SANDBOX_ENTRY_NONE;
+}
+
+json_object *store_read(int folder, const char *name, struct error *err)
+{
+    SCOPED_FD int fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+    SCOPED_BUFFER struct buffer text = {0};
+
+    if (fd < 0) {
+        error_set_errno(err, "cannot read the sandbox's %s", name);
+        err->code = errno == ENOENT ? ERROR_NOT_FOUND : err->code;
+        return NULL;
+    }
+    if (buffer_read_fd(&text, fd, name, CONTROL_FRAME_MAX, err) < 0)
+        return NULL;
+    return json_parse_object(text.data, text.size, err);
+}
+
+int store_write(int folder, const char *name, json_object *value, struct error *err)
+{
+    SCOPED_FD int fd = openat(folder, DRAFT, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    size_t size;
+    const char *text = json_format(value, false, &size);
+
+    if (fd < 0 || reserve_write_all(fd, text, size, RESERVE_FOR_RECORDS) < 0 ||
+        renameat(folder, DRAFT, folder, name) < 0)
+        return fail_state_write(err, "cannot write to the sandbox's folder");
+    return 0;
+}
+
+int store_link(int file, int folder, const char *name)
+{
+    unlinkat(folder, name, 0);
+    return linkat(AT_FDCWD, fd_path(file).text, folder, name, AT_SYMLINK_FOLLOW);
+}
+
+struct sockaddr_un store_control_address(int folder)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+
+    snprintf(address.sun_path, sizeof(address.sun_path), "%s/" STORE_CONTROL, fd_path(folder).text);
+    return address;
+}
+
+int store_set_state(int folder, json_object *status, enum sandbox_state state, int64_t expires,
+                    struct error *err)
+{
+    char boot[BOOT_ID_SIZE];
+
+    if (kvm_host_boot_id(boot, err) < 0)
+        return -1;
+    json_set_text(status, "state", state_names[state]);
+    json_set_int(status, "expires", expires);
+    json_set_text(status, "boot", boot);
+    return store_write(folder, STORE_STATE, status, err);
+}
+
+static void read_members(struct sandbox_entry *entry)
+{
+    const char *state = json_get_text(entry->status, "state");
+
+    entry->id = json_get_text(entry->spec, "id");
+    entry->name = json_get_text(entry->spec, "name");
+    entry->key_id = json_get_text(entry->spec, "key_id");
+    entry->is_session = json_get_flag(entry->spec, "session");
+    entry->created = spec_number(entry->spec, "created");
+    entry->started = entry->status ? spec_number(entry->status, "started") : entry->created;
+    entry->expires = spec_span(entry->status, "expires");
+    entry->state = entry->is_session ? SANDBOX_STARTING : SANDBOX_RUNNING;
+    for (size_t i = 0; state && i < ARRAY_LEN(state_names); i++) {
+        if (!strcmp(state, state_names[i]))
+            entry->state = (enum sandbox_state)i;
+    }
+}
+
+/* A failure leaves the entry as it was. The state is read first, because a folder that is being
+ * removed loses its spec first: a state that is then missing is not taken for a crash. */
+static int load(struct sandbox_entry *entry, struct error *err)
+{
+    SCOPED_JSON json_object *status = store_read(entry->folder, STORE_STATE, err);
+    int64_t version;
+
+    if (!status && err->code != ERROR_NOT_FOUND && err->code != ERROR_BAD_JSON)
+        return -1;
+    SCOPED_JSON json_object *spec = store_read(entry->folder, STORE_SPEC, err);
+    if (!spec)
+        return -1;
+    if (!json_get_int(spec, "version", 1, SPEC_VERSION, &version) || !json_get_text(spec, "id"))
+        return fail(err, ERROR_NOT_SUPPORTED, "its spec is from a later release of mayfly");
+    json_release(&entry->status);
+    entry->status = TAKE(status);
+    /* Callers hold strings of the spec, so keep it unless a resume has rewritten it. */
+    if (!json_object_equal(entry->spec, spec)) {
+        json_release(&entry->spec);
+        entry->spec = TAKE(spec);
+    }
+    read_members(entry);
+    return 0;
+}
+
+int store_create(struct sandbox_entry *entry, int all, json_object *spec, json_object *note,
+                 struct error *err)
+{
+    const char *id = json_get_text(spec, "id");
+
+    *entry = SANDBOX_ENTRY_NONE;
+    if (!store_is_id(id))
+        return fail(err, ERROR_BAD_REQUEST, "a sandbox's id is malformed");
+    while (mkdirat(all, id, 0700) < 0) {
+        if (!reserve_release(RESERVE_FOR_RECORDS))
+            return fail_state_write(err, "cannot make the sandbox's folder");
+    }
+    entry->spec = json_copy(spec);
+    read_members(entry);
+    entry->folder = openat(all, id, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    entry->lock = openat(entry->folder, STORE_LOCK, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (entry->lock < 0 || lock_try(entry->lock, 0) < 0)
+        room_set_error(err, "cannot lock the sandbox's folder");
+    else if ((!note || store_write(entry->folder, STORE_NOTE, note, err) == 0) &&
+             store_write(entry->folder, STORE_SPEC, spec, err) == 0)
+        return 0;
+    store_remove(entry);
+    return -1;
+}
+
+void store_hide(const struct sandbox_entry *entry)
+{
+    unlinkat(entry->folder, STORE_SPEC, 0);
+}
+
+void store_delete_folder(int folder, const char *id)
+{
+    static const char *const names[] = {STORE_SPEC,    STORE_STATE,    STORE_NOTE,
+                                        STORE_CONTROL, STORE_IMAGE,    STORE_SAVED,
+                                        DRAFT,         STORE_SNAPSHOT, STORE_LOCK};
+    char path[sizeof("../") + NAME_MAX];
+
+    for (size_t i = 0; i < ARRAY_LEN(names); i++)
+        unlinkat(folder, names[i], 0);
+    snprintf(path, sizeof(path), "../%s", id);
+    unlinkat(folder, path, AT_REMOVEDIR);
+}
+
+void store_remove(struct sandbox_entry *entry)
+{
+    if (entry->folder >= 0)
+        store_delete_folder(entry->folder, entry->id);
+    store_close(entry);
+}
+
+static int record_discard(const struct sandbox_entry *entry, const char *reason, struct error *err)
+{
+    SCOPED_AUDIT struct audit log = AUDIT_NONE;
+
+    if (spec_open_log(entry->spec, &log, err) < 0)
+        return -1;
+    json_object *details = json_new_object();
+    json_set_text(details, "reason", reason);
+    return spec_record(entry->spec, &log, "discard", details, err);
+}
+
+/* The folder goes even if the log fails, since it holds a tenant's memory and files. */
+int store_discard(struct sandbox_entry *entry, const char *reason, struct error *err)
+{
+    const bool is_recorded = reason && !json_get_flag(entry->spec, "for_fork");
+    const int status = is_recorded ? record_discard(entry, reason, err) : 0;
+
+    store_delete_folder(entry->folder, entry->id);
+    fd_close(&entry->lock);
+    return status;
+}
+
+static int record_crash(const struct sandbox_entry *entry, struct error *err)
+{
+    SCOPED_AUDIT struct audit log = AUDIT_NONE;
+    struct sandbox_result result = {.status = STATUS_ERROR};
+
+    if (spec_open_log(entry->spec, &log, err) < 0)
+        return -1;
+    if (entry->is_session) {
+        json_object *details = json_new_object();
+        json_set_text(details, "reason", "crashed");
+        if (spec_record(entry->spec, &log, "close", details, err) < 0)
+            return -1;
+    }
+    error_set(&result.error, ERROR_HOST_ERROR,
+              "the sandbox crashed: a process that it needs was killed, or the host stopped");
+    if (spec_record(entry->spec, &log, "result", sandbox_result_summary(&result), err) < 0)
+        return -1;
+    return spec_record(entry->spec, &log, "teardown", NULL, err);
+}
+
+/* The folder stays until the crash is on record, unless the log's own folder has gone. */
+static int clear_crash(struct sandbox_entry *entry, struct error *err)
+{
+    const char *log = json_get_text(spec_part(entry->spec, "audit"), "path");
+    const char *slash = log ? strrchr(log, '/') : NULL;
+    char folder[PATH_MAX];
+
+    snprintf(folder, sizeof(folder), "%.*s/", slash ? (int)(slash - log) : 0, slash ? log : "");
+    const int recorded = record_crash(entry, err);
+    if (recorded == 0 || access(folder, F_OK) < 0)
+        store_delete_folder(entry->folder, entry->id);
+    if (recorded < 0)
+        error_prefix(err, "that is not in the audit log yet");
+    else
+        error_set(err, ERROR_NONE, "the audit log now says so");
+    error_prefix(err, "the sandbox %s%s%s%s crashed", entry->id, entry->name ? " (" : "",
+                 entry->name ? entry->name : "", entry->name ? ")" : "");
+    err->code = ERROR_NOT_FOUND;
+    entry->crashed = true;
+    return -1;
+}
+
+static bool is_saved(const struct sandbox_entry *entry)
+{
+    return entry->state == SANDBOX_PAUSED || entry->state == SANDBOX_SNAPSHOT;
+}
+
+/* A snapshot holds the state of the processor's clocks, so it does not outlast a reboot. */
+static bool has_expired(const struct sandbox_entry *entry)
+{
+    const char *saved_in = json_get_text(entry->status, "boot");
+    char boot[BOOT_ID_SIZE];
+    struct error ignored;
+
+    return calendar_now() >= entry->expires ||
+           (saved_in && kvm_host_boot_id(boot, &ignored) == 0 && strcmp(boot, saved_in) != 0);
+}
+
+/* Returns the lock if it was free, with the entry read again under it. */
+static int try_lock(struct sandbox_entry *entry)
+{
+    SCOPED_FD int lock = openat(entry->folder, STORE_LOCK, O_RDWR | O_CLOEXEC);
+    struct error ignored;
+
+    return lock >= 0 && lock_try(lock, 0) == 0 && load(entry, &ignored) == 0 ? fd_take(&lock) : -1;
+}
+
+int store_refresh(struct sandbox_entry *entry, struct error *err)
+{
+    if (load(entry, err) < 0)
+        return err->code == ERROR_NOT_FOUND ? fail_not_found(entry->id ? entry->id : "", err) : -1;
+    SCOPED_FD int lock = !is_saved(entry) || has_expired(entry) ? try_lock(entry) : -1;
+    if (lock < 0)
+        return 0;
+    if (!is_saved(entry))
+        return clear_crash(entry, err);
+    if (!has_expired(entry))
+        return 0;
+    (void)!store_discard(entry, "expired", err);
+    return fail_not_found(entry->id, err);
+}
+
+bool store_is_id(const char *id)
+{
+    return id && *id && strlen(id) < SANDBOX_ID_SIZE &&
+           !id[strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789-")];
+}
+
+int store_open(struct sandbox_entry *entry, const char *id, struct error *err)
+{
+    char state[PATH_MAX];
+    char path[PATH_MAX + sizeof(STORE_FOLDER) + SANDBOX_ID_SIZE + 1];
+
+    *entry = SANDBOX_ENTRY_NONE;
+    if (!store_is_id(id))
+        return fail_not_found(id ? id : "", err);
+    if (paths_state(state, err) < 0)
+        return -1;
+    snprintf(path, sizeof(path), "%s/" STORE_FOLDER "/%s", state, id);
+    entry->folder = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (entry->folder < 0)
+        return errno == ENOENT ? fail_not_found(id, err) : fail_errno(err, "cannot open %s", path);
+    if (store_refresh(entry, err) == 0)
+        return 0;
+    return err->code == ERROR_NOT_FOUND && !entry->crashed ? fail_not_found(id, err) : -1;
+}
+
+int store_lock_saved(struct sandbox_entry *entry, int cancel, struct error *err)
+{
+    while (store_refresh(entry, err) == 0) {
+        if (!is_saved(entry))
+            return 0;
+        if (entry->lock < 0)
+            entry->lock = try_lock(entry);
+        if (entry->lock >= 0 && is_saved(entry))
+            return 1;
+        fd_close(&entry->lock);
+        if (fd_wait(cancel, POLLIN, clock_now() + LOCK_POLL_INTERVAL) == 0)
+            return fail_interrupted(err);
+    }
+    return -1;
+}
+
+json_object *store_note(const struct sandbox_entry *entry, struct error *err)
+{
+    json_object *note = store_read(entry->folder, STORE_NOTE, err);
+
+    return note || err->code != ERROR_NOT_FOUND ? note : json_new_object();
+}
+
+/* An image that ships with mayfly may be on another file system, and then has no link here. */
+static int open_pinned_image(const struct sandbox_entry *entry, struct image *image,
+                             struct error *err)
+{
+    const char *name = json_get_text(entry->spec, "image");
+    const char *digest = json_get_text(spec_part(entry->spec, "vm"), "image_digest");
+
+    image->root = openat(entry->folder, STORE_IMAGE, O_RDONLY | O_CLOEXEC);
+    if (image->root >= 0) {
+        image->record = json_copy(spec_part(entry->spec, "image_record"));
+        return image_record_read(image, err);
+    }
+    if (image_open(image, name, err) < 0)
+        return -1;
+    if (strcmp(image->digest, digest) != 0)
+        return fail(err, ERROR_IMAGE_CHANGED, "the image '%s' was replaced after the VM was saved",
+                    name);
+    return 0;
+}
+
+int store_open_origin(const struct sandbox_entry *entry, struct origin_vm *origin,
+                      struct error *err)
+{
+    *origin = ORIGIN_VM_NONE;
+    origin->spec = json_copy(entry->spec);
+    origin->file = openat(entry->folder, STORE_SNAPSHOT, O_RDONLY | O_CLOEXEC);
+    if (origin->file < 0)
+        return errno == ENOENT ? fail_not_found(entry->id, err)
+                               : fail_errno(err, "cannot open the snapshot");
+    origin->saved = store_read(entry->folder, STORE_SAVED, err);
+    return origin->saved ? open_pinned_image(entry, &origin->image, err) : -1;
+}
+
+json_object *store_describe(const struct sandbox_entry *entry)
+{
+    json_object *about = json_new_object();
+
+    json_set_text(about, "id", entry->id);
+    json_set_text(about, "name", entry->name);
+    json_set_text(about, "state", state_names[entry->state]);
+    json_set_path(about, "image", json_get_text(entry->spec, "image"), "");
+    json_set_text(about, "key", json_get_text(entry->spec, "key"));
+    json_set_text(about, "task", json_get_text(entry->spec, "task"));
+    json_set_text(about, "created", calendar_format(entry->created).text);
+    json_set_text(about, "expires",
+                  entry->expires == NO_DEADLINE ? NULL : calendar_format(entry->expires).text);
+    json_set_text(about, "kind", entry->is_session ? "session" : "run");
+    return about;
+}

@@ -1,0 +1,157 @@
+/* Lists, finds and counts the sandboxes in the state folder. store.h declares it. */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/paths.h"
+#include "vmm/sandbox/store.h"
+
+int store_lock_all(bool exclusive, struct error *err)
+{
+    SCOPED_FD int all = paths_open_state(STORE_FOLDER, err);
+
+    if (all >= 0 && TEMP_FAILURE_RETRY(flock(all, exclusive ? LOCK_EX : LOCK_SH)) < 0)
+        return fail_errno(err, "cannot lock the state folder's sandboxes");
+    return fd_take(&all);
+}
+
+/* Removes a folder whose creator or remover was killed part-way, or whose spec a power cut emptied.
+ * Creators hold store_lock_all() until the spec is there, so none is at work while we hold it. */
+static void clear_debris(int all, const struct sandbox_entry *entry, const char *id)
+{
+    struct stat info;
+
+    if (entry->folder < 0 || flock(all, LOCK_EX | LOCK_NB) < 0)
+        return;
+    if (fstatat(entry->folder, STORE_SPEC, &info, 0) < 0 ? errno == ENOENT : info.st_size == 0)
+        store_delete_folder(entry->folder, id);
+    flock(all, LOCK_UN);
+}
+
+int store_each(store_visitor *visit, void *context, json_object *problems, struct error *err)
+{
+    SCOPED_FD int all = paths_open_state(STORE_FOLDER, err);
+    DIR *listing = all < 0 ? NULL : opendir(fd_path(all).text);
+
+    if (!listing)
+        return all < 0 ? -1 : fail_errno(err, "cannot list the sandboxes");
+    /* cppcheck-suppress readdirCalled ; the stream is not shared */
+    for (const struct dirent *found; (found = readdir(listing));) {
+        SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+        struct error problem;
+
+        if (store_open(&entry, found->d_name, &problem) == 0) {
+            visit(context, &entry);
+            continue;
+        }
+        if (problem.code != ERROR_NOT_FOUND)
+            error_prefix(&problem, "cannot read the sandbox %s", found->d_name);
+        if (problems && (entry.crashed || problem.code != ERROR_NOT_FOUND))
+            json_append_text(problems, problem.message);
+        clear_debris(all, &entry, found->d_name);
+    }
+    closedir(listing);
+    return 0;
+}
+
+static bool is_same(const char *a, const char *b)
+{
+    return a && b ? !strcmp(a, b) : a == b;
+}
+
+struct search {
+    const char *word;
+    /* What the word matches: a name, which counts for more, and the start of an id. */
+    struct matches {
+        size_t count;
+        char id[SANDBOX_ID_SIZE];
+    } by[2];
+};
+
+static void offer(void *context, const struct sandbox_entry *entry)
+{
+    struct search *search = context;
+    const bool is_named = is_same(entry->name, search->word);
+    struct matches *matches = &search->by[!is_named];
+
+    if (entry->state == SANDBOX_SNAPSHOT || !*search->word ||
+        (!is_named && strncmp(entry->id, search->word, strlen(search->word)) != 0))
+        return;
+    matches->count++;
+    snprintf(matches->id, sizeof(matches->id), "%s", entry->id);
+}
+
+int store_find(struct sandbox_entry *entry, const char *word, struct error *err)
+{
+    SCOPED_JSON json_object *problems = json_new_array();
+    struct search search = {.word = word};
+
+    if (store_open(entry, word, err) == 0 ? entry->state != SANDBOX_SNAPSHOT : entry->crashed)
+        return entry->crashed ? -1 : 0;
+    store_close(entry);
+    if (store_each(offer, &search, problems, err) < 0)
+        return -1;
+    const struct matches *best = &search.by[search.by[0].count == 0];
+    if (best->count > 1)
+        return fail(err, ERROR_BAD_USAGE, "'%.80s' fits %zu sandboxes: give more of the id", word,
+                    best->count);
+    if (best->count == 1)
+        return store_open(entry, best->id, err);
+    /* This search has cleared any crash, so no later command could report it. */
+    const char *problem = json_text(json_object_array_get_idx(problems, 0));
+    return fail(err, ERROR_NOT_FOUND, "there is no sandbox '%.80s': %s", word,
+                problem ? problem : "'mayfly ps' lists them");
+}
+
+struct tally {
+    const char *key_id;
+    const char *name;
+    bool of_snapshot;
+    bool name_taken;
+    struct store_usage usage;
+};
+
+static void count(void *context, const struct sandbox_entry *entry)
+{
+    struct tally *tally = context;
+    struct stat info;
+
+    if (!entry->is_session || !is_same(entry->key_id, tally->key_id) ||
+        json_get_flag(entry->spec, "for_fork"))
+        return;
+    if (tally->name && (entry->state == SANDBOX_SNAPSHOT) == tally->of_snapshot)
+        tally->name_taken |= is_same(entry->name, tally->name) || is_same(entry->id, tally->name);
+    if (entry->state == SANDBOX_STARTING || entry->state == SANDBOX_RUNNING) {
+        tally->usage.sessions++;
+    } else if (fstatat(entry->folder, STORE_SNAPSHOT, &info, 0) == 0) {
+        tally->usage.saved++;
+        tally->usage.saved_size += (uint64_t)info.st_blocks * 512;
+    }
+}
+
+int store_measure(const char *key_id, struct store_usage *usage, struct error *err)
+{
+    struct tally tally = {.key_id = key_id};
+    const int status = store_each(count, &tally, NULL, err);
+
+    *usage = tally.usage;
+    return status;
+}
+
+int store_check_name(const char *key_id, const char *name, bool of_snapshot, struct error *err)
+{
+    struct tally tally = {key_id, name, .of_snapshot = of_snapshot};
+
+    if (name && store_each(count, &tally, NULL, err) < 0)
+        return -1;
+    if (tally.name_taken)
+        return fail(err, ERROR_CONFLICT, "there is a %s named '%s' already",
+                    of_snapshot ? "snapshot" : "sandbox", name);
+    return 0;
+}
