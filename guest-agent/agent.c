@@ -131,14 +131,28 @@ static void release_jobs(struct agent *agent, const struct link *link)
     }
 }
 
-/* Also kills the relay, so that its ports are free for the next one. */
-static int detach(struct agent *agent, struct link *link, struct error *err)
+/* A relay from before a save may still hold the ports that the next one needs. */
+static void end_relay(struct agent *agent)
 {
-    release_jobs(agent, link);
     if (agent->relay > 0 && kill(agent->relay, SIGKILL) == 0)
         waitpid(agent->relay, NULL, 0);
     agent->relay = 0;
-    return link_put(link, FRAME_DETACH, 0, NULL, 0, err);
+}
+
+/* STOP and SIGNAL still reach the descendants of a process that has ended. Its other frames are
+ * ignored. */
+static int handle_ended(const struct agent *agent, const struct frame *frame, struct error *err)
+{
+    uint32_t number = SIGKILL;
+
+    if (frame->type != FRAME_STOP && frame->type != FRAME_SIGNAL)
+        return 0;
+    if (frame->type == FRAME_SIGNAL && frame_copy(frame, &number, sizeof(number), err) < 0)
+        return -1;
+    struct group group = group_open_leftover(&agent->groups, frame->id);
+    group_signal(&group, 0, (int)number);
+    fd_close(&group.fd);
+    return 0;
 }
 
 /* Hands the connection to a forked child, which closes all other connections and streams. */
@@ -147,6 +161,8 @@ static int start_transfer(struct agent *agent, struct connection *connection,
 {
     if (connection->is_control)
         return fail(err, ERROR_GUEST_ERROR, "a transfer needs a connection of its own");
+    if (frame->type == FRAME_EGRESS)
+        end_relay(agent);
     pid_t pid = fork();
     if (pid < 0)
         return fail_errno(err, "cannot start a transfer in the guest");
@@ -194,12 +210,12 @@ static int dispatch(struct agent *agent, struct connection *connection, const st
     case FRAME_ATTACH:
         return attach(job, link, frame, err);
     case FRAME_DETACH:
-        return detach(agent, link, err);
+        release_jobs(agent, link);
+        return link_put(link, FRAME_DETACH, 0, NULL, 0, err);
     default:
-        /* A frame may arrive after its process has ended. It is then ignored. */
-        if (job && job->link == link)
-            return job_handle(job, frame, err);
-        return frame->id ? 0 : fail_frame(frame, err);
+        if (job)
+            return job->link == link ? job_handle(job, frame, err) : 0;
+        return frame->id ? handle_ended(agent, frame, err) : fail_frame(frame, err);
     }
 }
 
@@ -268,7 +284,7 @@ static void flush_and_tidy(struct agent *agent)
     for (size_t i = agent->job_count; i-- > 0;) {
         struct job *job = agent->jobs[i];
         if (job->link && job_is_over(job)) {
-            group_release(&agent->groups, &job->group);
+            group_release(&agent->groups, &job->group, job->id);
             job_free(job);
             agent->jobs[i] = agent->jobs[--agent->job_count];
         }

@@ -100,5 +100,4 @@ int egress_serve(struct link *link, json_object *request, struct error *err)
         link_send(link, FRAME_DONE, NULL, 0, err) < 0 || link_flush(link, err) < 0)
         return -1;
     relay_run(&relay);
-    return 0;
 }

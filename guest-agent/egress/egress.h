@@ -3,5 +3,5 @@
 
 #include "vmm/protocol/link.h"
 
-/* Answers FRAME_EGRESS, and then is the relay until the host closes the link. */
+/* Answers FRAME_EGRESS, and then is the relay until the link ends. Returns only on failure. */
 MUST_CHECK int egress_serve(struct link *link, json_object *request, struct error *err);

@@ -135,13 +135,23 @@ static void accept_client(const struct relay *relay, const struct relay_port *po
     ask_for_connection(relay, traffic);
 }
 
+/* A reset, unlike a close, tells a client that what it has received may be incomplete. */
+static _Noreturn void reset_clients_and_exit(const struct traffic *traffic)
+{
+    const struct linger reset = {.l_onoff = 1, .l_linger = 0};
+
+    for (size_t i = 0; i < traffic->count; i++)
+        setsockopt(traffic->pairs[i]->sides[0].fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+    _exit(0);
+}
+
 void relay_run(const struct relay *relay)
 {
     struct pollfd waits[WAIT_PORTS + RELAY_PORTS_MAX + 2 * RELAY_CLIENTS_MAX];
     struct pollfd *pair_waits = waits + WAIT_PORTS + relay->port_count;
     struct traffic traffic = {.spare = -1, .retry_at = clock_now() + CONNECTION_TIMEOUT};
 
-    do {
+    for (;;) {
         const bool lacks_connection = traffic.spare < 0;
         const bool accepts = !lacks_connection && traffic.count < RELAY_CLIENTS_MAX;
 
@@ -158,6 +168,8 @@ void relay_run(const struct relay *relay)
         poll(waits, (size_t)(pair_waits - waits) + 2 * traffic.count,
              clock_poll_timeout(lacks_connection ? traffic.retry_at : NO_DEADLINE));
 
+        if (waits[WAIT_CONNECTION_REQUESTS].revents)
+            reset_clients_and_exit(&traffic);
         advance(&traffic, pair_waits);
         if (waits[WAIT_CONNECTIONS].revents)
             traffic.spare = take_connection(relay->connections);
@@ -167,5 +179,5 @@ void relay_run(const struct relay *relay)
             if (waits[WAIT_PORTS + i].revents)
                 accept_client(relay, &relay->ports[i], &traffic);
         }
-    } while (!waits[WAIT_CONNECTION_REQUESTS].revents);
+    }
 }

@@ -19,5 +19,6 @@ struct relay {
 
 MUST_CHECK int relay_listen(struct relay *relay, const struct sockaddr_in *address,
                             uint32_t service, struct error *err);
-/* Serves until the host closes `connection_requests`. */
-void relay_run(const struct relay *relay);
+/* Serves until `connection_requests` ends, and then exits. That resets every client, accepted or
+ * waiting, and later ones are refused. */
+_Noreturn void relay_run(const struct relay *relay);

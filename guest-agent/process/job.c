@@ -133,9 +133,7 @@ static int take_credit(struct job *job, const struct frame *frame, struct error 
 
 static void send_signal(const struct job *job, int number)
 {
-    /* Until it has been executed, the child may not lead a process group yet. */
-    if (!job->reaped && kill(-job->pid, number) < 0)
-        kill(job->pid, number);
+    group_signal(&job->group, job->reaped ? 0 : job->pid, number);
 }
 
 static int close_output(struct job *job, uint32_t stream, struct error *err)
@@ -155,7 +153,6 @@ static int close_output(struct job *job, uint32_t stream, struct error *err)
 
 static void stop(struct job *job)
 {
-    group_kill(&job->group);
     send_signal(job, SIGKILL);
     if (!job->stopping)
         job->outputs[0].credit = job->outputs[1].credit = STREAM_TAIL_MAX;

@@ -79,7 +79,7 @@ static int spawn(struct job *job, json_object *request, struct groups *groups, i
 
     if (status < 0 || open_pipe(&job->report, &ends.report, false) < 0)
         return fail_errno(err, "cannot make the command's streams");
-    if (group_create(groups, &job->group, err) < 0)
+    if (group_create(groups, &job->group, job->id, err) < 0)
         return -1;
     job->pid = group_fork(&job->group);
     if (job->pid == 0)
@@ -87,7 +87,7 @@ static int spawn(struct job *job, json_object *request, struct groups *groups, i
     if (job->pid > 0)
         return 0;
     error_set_errno(err, "cannot start a process in the guest");
-    group_release(groups, &job->group);
+    group_release(groups, &job->group, job->id);
     return -1;
 }
 

@@ -55,9 +55,12 @@ enum frame_type {
     FRAME_STDERR,  /* < the same */
     FRAME_CREDIT,  /* <> struct credit */
     FRAME_CLOSE,   /* > a stream's frame type, as a uint32_t: its reader has gone */
-    FRAME_SIGNAL,  /* > a signal for the process group, as a uint32_t */
-    FRAME_RESIZE,  /* > struct terminal_size */
-    FRAME_STOP,    /* > kills all that the process started, and ends its streams once drained */
+    /* > a signal for the process group, as a uint32_t. SIGKILL and SIGTERM go to all that the
+     * process started. Those two and STOP work even after the process and its streams have ended.
+     */
+    FRAME_SIGNAL,
+    FRAME_RESIZE, /* > struct terminal_size */
+    FRAME_STOP,   /* > kills all that the process started, and ends its streams once drained */
     /* < {exit_code or signal, oom_kills, stdout_left, stderr_left}. Output may follow, until the
      * streams end. The `_left` counts say how much of it was written before the exit. */
     FRAME_EXITED,
@@ -93,7 +96,8 @@ enum frame_type {
     FRAME_END,
 
     /* > {bundle, hosts, ports: [{address, port, service}]}, on a connection of its own. Answered by
-     * DONE. The relay then uses this connection to ask for egress connections (see relay.h). */
+     * DONE. The relay then uses this connection to ask for egress connections (see relay.h).
+     * It lasts until this connection ends, or another FRAME_EGRESS replaces it. */
     FRAME_EGRESS = 56,
 };
 
