@@ -1,4 +1,4 @@
-"""Reads the --help of every mayfly command. vmm/base/usage.h describes the layout."""
+"""Reads the --help of every mayfly command. vmm/base/options.h describes the layout."""
 
 import re
 import subprocess

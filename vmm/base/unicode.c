@@ -1,6 +1,7 @@
 #include "vmm/base/unicode.h"
 
 #include <stdbool.h>
+#include <string.h>
 
 size_t unicode_decode(const char *text, size_t size, uint32_t *point)
 {
@@ -91,4 +92,34 @@ int unicode_append_valid(struct buffer *buffer, const char *text, size_t size, s
 int unicode_append_visible(struct buffer *buffer, const char *text, size_t size, struct error *err)
 {
     return append_cleaned(buffer, text, size, true, err);
+}
+
+static uint32_t utf16_unit(const char *data, bool big_endian)
+{
+    return (uint32_t)(unsigned char)data[!big_endian] << 8 | (unsigned char)data[big_endian];
+}
+
+int unicode_append_file(struct buffer *buffer, const char *data, size_t size, struct error *err)
+{
+    const bool big_endian = size >= 2 && !memcmp(data, "\xfe\xff", 2);
+    size_t at = 2;
+
+    if (size >= 3 && !memcmp(data, "\xef\xbb\xbf", 3))
+        return buffer_append(buffer, data + 3, size - 3, err);
+    if (size < 2 || utf16_unit(data, big_endian) != 0xfeff)
+        return buffer_append(buffer, size ? data : "", size, err);
+    for (; at + 2 <= size; at += 2) {
+        uint32_t point = utf16_unit(data + at, big_endian);
+        const uint32_t next = at + 4 <= size ? utf16_unit(data + at + 2, big_endian) : 0;
+
+        if ((point & 0xfc00) == 0xd800 && (next & 0xfc00) == 0xdc00) {
+            point = 0x10000 + ((point & 0x3ff) << 10) + (next & 0x3ff);
+            at += 2;
+        } else if ((point & 0xf800) == 0xd800) {
+            break;
+        }
+        if (unicode_append(buffer, point, err) < 0)
+            return -1;
+    }
+    return at == size ? 0 : fail(err, ERROR_BAD_USAGE, "the text is not valid UTF-16");
 }

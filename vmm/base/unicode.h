@@ -17,3 +17,8 @@ MUST_CHECK int unicode_append_valid(struct buffer *buffer, const char *text, siz
  * controls, direction overrides and invisible characters. */
 MUST_CHECK int unicode_append_visible(struct buffer *buffer, const char *text, size_t size,
                                       struct error *err);
+
+/* Appends a text file's content without its byte order mark. If that mark is UTF-16's, the content
+ * is converted to UTF-8. Other content is not checked. */
+MUST_CHECK int unicode_append_file(struct buffer *buffer, const char *data, size_t size,
+                                   struct error *err);

@@ -9,61 +9,12 @@
 #include "vmm/cli/run_console.h"
 #include "vmm/image/store.h"
 
-/* Defines an option's `apply` function, which forwards the value to image_arguments_take(). */
-#define FORWARD(function, name)                                                                    \
-    static int function(struct run_options *options, const char *value, struct error *err)         \
-    {                                                                                              \
-        return image_arguments_take(options->context, name, value, err);                           \
-    }
+static const char *base_name;
 
-FORWARD(set_env, "set-env")
-FORWARD(set_user, "set-user")
-FORWARD(set_workdir, "set-workdir")
-FORWARD(set_entrypoint, "set-entrypoint")
-FORWARD(set_cmd, "set-cmd")
-FORWARD(set_warm_up, "set-warm-up")
-FORWARD(set_warm_imports, "set-warm-imports")
-FORWARD(set_max_size, "max-size")
-FORWARD(set_quiet, "quiet")
-
-static int set_base(struct run_options *options, const char *value, struct error *err)
+static int prepare(struct run_options *options, const struct command *command, char **argv,
+                   struct error *err)
 {
-    options->request.image = value;
-    return *value ? 0 : fail(err, ERROR_BAD_USAGE, "the value is empty");
-}
-
-static const struct run_option own_options[] = {
-    {"--from", NULL, "IMAGE", "the image to start from (the one called default)", set_base, 0},
-    {"--set-env", NULL, "NAME=VALUE", "a variable for the new image; repeatable", set_env, 0},
-    {"--set-user", NULL, "USER[:GROUP]", "the new image's user (the base's)", set_user, 0},
-    {"--set-workdir", NULL, "GUEST", "its working directory (the base's)", set_workdir, 0},
-    {"--set-entrypoint", NULL, "COMMAND", "a JSON array, or a line for /bin/sh", set_entrypoint, 0},
-    {"--set-cmd", NULL, "COMMAND", "the same; '' clears either", set_cmd, 0},
-    {"--set-warm-up", NULL, "COMMAND", "on kvm, runs once before its template is saved",
-     set_warm_up, 0},
-    {"--set-warm-imports", NULL, "MODULE,...", "on kvm, sessions find Python with these imported",
-     set_warm_imports, 0},
-    {"--max-size", NULL, "SIZE", "the most that the new image may hold (64G)", set_max_size, 0},
-    {"--quiet", "-q", NULL, "show no progress and no summary", set_quiet, 0},
-    {0},
-};
-
-static const struct run_syntax syntax = {
-    .command = "image build",
-    .usage = "Usage: mayfly image build NAME [--from IMAGE] [options] -- COMMAND [ARG...]\n\n"
-             "Runs COMMAND in a microVM and, if it succeeds, keeps the root file system as the\n"
-             "image NAME. --env, --user and --workdir apply to COMMAND only. Exits as 'run' does.\n"
-             "--in HOST only lends HOST to COMMAND. --in HOST:GUEST keeps it in the image.\n",
-    .examples = "# Add a package to the default image\n"
-                "mayfly image build tools --in jq.deb -- dpkg -i jq.deb\n",
-    .groups = OPTIONS_COMMON | OPTIONS_COMMAND | OPTIONS_OUT,
-    .own = own_options,
-    .takes_operand = true,
-};
-
-static int prepare(struct run_options *options, int argc, char **argv, struct error *err)
-{
-    if (run_options_parse(options, &syntax, argc, argv, err) < 0)
+    if (run_options_parse(options, command, FOR_BUILD, argv, err) < 0)
         return -1;
     if (options->help)
         return 0;
@@ -72,6 +23,7 @@ static int prepare(struct run_options *options, int argc, char **argv, struct er
                     "usage: mayfly image build NAME [--from IMAGE] [options] -- COMMAND [ARG...]");
     if (image_check_name(options->operand, err) < 0)
         return -1;
+    options->request.image = base_name;
     options->request.layer_name = options->operand;
     options->request.layer = image_store_scratch(err);
     return options->request.layer < 0 ? -1 : 0;
@@ -81,7 +33,6 @@ static int prepare(struct run_options *options, int argc, char **argv, struct er
 static json_object *store_image(const struct run_options *options,
                                 const struct sandbox_result *result, struct error *err)
 {
-    const struct image_arguments *arguments = options->context;
     SCOPED_IMAGE struct image base = IMAGE_NONE;
 
     if (image_open(&base, result->image, err) < 0)
@@ -91,7 +42,8 @@ static json_object *store_image(const struct run_options *options,
                   result->image);
         return NULL;
     }
-    return image_derive(options->operand, &base, options->request.layer, &arguments->options, err);
+    return image_derive(options->operand, &base, options->request.layer, &image_arguments.options,
+                        err);
 }
 
 /* With --json, prints the run's result with the new image's record added as "built". */
@@ -100,21 +52,19 @@ static int report_built(const struct run_options *options, const struct sandbox_
 {
     run_console_print_skipped(options, result);
     if (!options->json)
-        return image_report_stored(built, options->context, err);
+        return image_report_stored(built, err);
     SCOPED_JSON json_object *document = sandbox_result_json(result);
     json_set(document, "built", json_object_get(built));
     return image_report_json(document, err);
 }
 
-int image_build_main(int argc, char **argv, struct error *err)
+static int build_main(const struct command *command, char **argv, struct error *err)
 {
-    SCOPED(image_arguments_destroy) struct image_arguments arguments = image_arguments_new();
     SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     SCOPED_RESULT struct sandbox_result result = {0};
 
     sandbox_result_init(&result);
-    options.context = &arguments;
-    int status = prepare(&options, argc, argv, err);
+    int status = prepare(&options, command, argv, err);
     SCOPED_FD int layer = options.request.layer;
     if (status == 0 && options.help)
         return 0;
@@ -132,3 +82,25 @@ int image_build_main(int argc, char **argv, struct error *err)
         sandbox_result_fail(&result, STATUS_ERROR, err);
     return run_console_report(&options, &result);
 }
+
+const struct command image_build_action = {
+    .name = "image build",
+    .summary = "run a command in a microVM, and keep the result as an image",
+    .usage = "NAME [--from IMAGE] [options] -- COMMAND [ARG...]",
+    .description =
+        "Runs COMMAND in a microVM and, if it succeeds, keeps the root file system as the\n"
+        "image NAME. --env, --user and --workdir apply to COMMAND only. Exits as 'run' does.\n"
+        "--in HOST only lends HOST to COMMAND. --in HOST:GUEST keeps it in the image.\n",
+    .examples = "# Add a package to the default image\n"
+                "mayfly image build tools --in jq.deb -- dpkg -i jq.deb\n",
+    .options =
+        OPTIONS({"--from IMAGE", option_text, &base_name,
+                 "the image to start from (the one called default)", NULL},
+                {"--max-size SIZE", option_size, &image_arguments.options.max_size,
+                 "the most that the new image may hold (64G)", NULL},
+                {"-q, --quiet", image_read_quiet, NULL, "show no progress and no summary", NULL}),
+    .more_options = image_setting_options,
+    .operands_max = 1,
+    .takes_command = true,
+    .main = build_main,
+};

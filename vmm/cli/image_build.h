@@ -1,7 +1,6 @@
-/* mayfly image build: a command's changes to an image, kept as a new image. */
+/* mayfly image build. */
 #pragma once
 
-#include "vmm/base/error.h"
+#include "vmm/base/options.h"
 
-/* As a command's main(); argv[0] is "build". */
-int image_build_main(int argc, char **argv, struct error *err);
+extern const struct command image_build_action;

@@ -29,12 +29,11 @@ static struct meter_size size_of(json_object *record)
     return meter_format_size(json_object_get_uint64(json_get(record, "size", json_type_int)));
 }
 
-int image_report_stored(json_object *record, const struct image_arguments *arguments,
-                        struct error *err)
+int image_report_stored(json_object *record, struct error *err)
 {
-    if (arguments->json)
+    if (image_arguments.json)
         return image_report_json(record, err);
-    if (!arguments->quiet)
+    if (!image_arguments.quiet)
         printf("%s  %s  %s\n", json_get_text(record, "name"), json_get_text(record, "digest"),
                size_of(record).text);
     return 0;
@@ -89,7 +88,7 @@ static void print_table(json_object *records, bool names_only)
         print_row(json_object_array_get_idx(records, i), (int)width);
 }
 
-int image_report_all(const struct image_arguments *arguments, struct error *err)
+int image_report_all(struct error *err)
 {
     SCOPED_JSON json_object *stored = image_store_list(err);
     SCOPED_JSON json_object *records = json_new_array();
@@ -100,8 +99,8 @@ int image_report_all(const struct image_arguments *arguments, struct error *err)
     json_append(records, shipped);
     for (size_t i = 0; i < json_object_array_length(stored); i++)
         json_append(records, json_object_get(json_object_array_get_idx(stored, i)));
-    if (arguments->json)
+    if (image_arguments.json)
         return image_report_json(records, err);
-    print_table(records, arguments->quiet);
+    print_table(records, image_arguments.quiet);
     return 0;
 }

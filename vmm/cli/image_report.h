@@ -6,7 +6,6 @@
 /* Prints valid UTF-8, whatever bytes an image's settings hold. */
 MUST_CHECK int image_report_json(json_object *value, struct error *err);
 /* Says that an image is now stored: its record with --json, nothing with --quiet, else one line. */
-MUST_CHECK int image_report_stored(json_object *record, const struct image_arguments *arguments,
-                                   struct error *err);
+MUST_CHECK int image_report_stored(json_object *record, struct error *err);
 /* Every image: an array of records with --json, names with --quiet, else a table. */
-MUST_CHECK int image_report_all(const struct image_arguments *arguments, struct error *err);
+MUST_CHECK int image_report_all(struct error *err);

@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "vmm/base/usage.h"
+#include "vmm/base/suggest.h"
 #include "vmm/base/version.h"
 #include "vmm/cli/command.h"
 
@@ -37,73 +37,73 @@ static int print_help(void)
     printf("Usage: mayfly COMMAND [options]\n\n"
            "Runs untrusted code in a microVM that is thrown away afterwards. The guest has no\n"
            "network card, no shared folder and no credential.\n\n"
-           "'mayfly COMMAND --help' lists a command's options, with examples.\n");
-    usage_print_title("Commands");
+           "'mayfly COMMAND --help' lists a command's options, with examples.\n\nCommands:\n");
     for (const struct command *const *command = commands; *command; command++)
-        usage_print_row((*command)->name, (*command)->summary);
-    usage_begin_options();
-    usage_print_option('V', "version", NULL, "print the version");
-    usage_print_title("Environment");
-    usage_print_row("MAYFLY_HOME", "the state folder (~/.local/share/mayfly)");
-    usage_print_row("MAYFLY_ENGINE", "stands for --engine");
-    usage_print_row("MAYFLY_CONNECT", "stands for --connect, but does not choose the engine");
-    usage_print_row("MAYFLY_POLICY", "stands for --policy");
-    usage_print_row("MAYFLY_AUDIT", "stands for --audit");
-    usage_print_title("Examples");
-    usage_print_examples("# See what works on this host\n"
-                         "mayfly doctor\n"
-                         "# Run a command in a new VM\n"
-                         "mayfly run -- uname -a\n");
+        help_print_row((*command)->name, (*command)->summary);
+    printf("\nOptions, with their defaults:\n");
+    help_print_row("-h, --help", "print the help");
+    help_print_row("-V, --version", "print the version");
+    printf("\nEnvironment:\n");
+    help_print_row("MAYFLY_HOME", "the state folder (~/.local/share/mayfly)");
+    help_print_row("MAYFLY_ENGINE", "stands for --engine");
+    help_print_row("MAYFLY_CONNECT", "stands for --connect, but does not choose the engine");
+    help_print_row("MAYFLY_POLICY", "stands for --policy");
+    help_print_row("MAYFLY_AUDIT", "stands for --audit");
+    printf("\nExamples:\n"
+           "  # See what works on this host\n"
+           "  mayfly doctor\n"
+           "  # Run a command in a new VM\n"
+           "  mayfly run -- uname -a\n");
     return 0;
 }
 
-static int run_command(int argc, char **argv, struct error *err)
+static int run_command(char **argv, struct error *err)
 {
-    struct suggestion word = {argv[0], .length = strlen(argv[0])};
+    static const struct command mayfly = {"", .actions = commands, .action_noun = "command"};
 
-    for (const struct command *const *command = commands; *command; command++) {
-        if (!strcmp(argv[0], (*command)->name))
-            return (*command)->main(argc, argv, err);
-        suggestion_offer(&word, (*command)->name);
-    }
+    if (!argv[1] || *argv[1] != '-')
+        return command_dispatch(&mayfly, argv, err);
+
+    struct suggestion word = {argv[1], .length = strcspn(argv[1], "=")};
     suggestion_offer(&word, "--help");
     suggestion_offer(&word, "--version");
-    if (*argv[0] != '-')
-        return usage_fail_unknown("command", &word, "", err);
-    word.length = strcspn(argv[0], "=");
-    if (word.best && *word.best == '-')
-        return usage_fail_option(&word, "", err);
+    if (word.best)
+        return fail(err, ERROR_BAD_USAGE, "unknown option %.*s: did you mean %s?", (int)word.length,
+                    argv[1], word.best);
     return fail(err, ERROR_BAD_USAGE, "a command must come before %.*s: 'mayfly --help' lists them",
-                (int)word.length, argv[0]);
+                (int)word.length, argv[1]);
 }
 
-/* mayfly help [COMMAND [ACTION]]. An ACTION after `run` is refused, because `run` would execute it
- * as a command. */
-static int help(char **topic, struct error *err)
+/* mayfly help [COMMAND [ACTION]]. Only a command with actions gets the second word: another one
+ * might take it for something to run. */
+static int help(char **argv, struct error *err)
 {
     static char option[] = "--help";
+    char **topic = argv + 2;
 
-    if (!topic[0] || usage_is_help(topic[0]))
+    if (!topic[0] || option_is_help(topic[0]))
         return print_help();
     if (!topic[1])
-        return run_command(2, (char *[]){topic[0], option, NULL}, err);
-    if (!strcmp(topic[0], "run") || *topic[1] == '-')
-        return fail(err, ERROR_BAD_USAGE, "'%s' is not an action of 'mayfly %s'", topic[1],
-                    topic[0]);
-    return run_command(3, (char *[]){topic[0], topic[1], option, NULL}, err);
+        return run_command((char *[]){argv[0], topic[0], option, NULL}, err);
+    for (const struct command *const *command = commands; *command; command++) {
+        if (!strcmp(topic[0], (*command)->name) && (!(*command)->actions || *topic[1] == '-'))
+            return fail(err, ERROR_BAD_USAGE, "'%s' is not an action of 'mayfly %s'", topic[1],
+                        topic[0]);
+    }
+    return run_command((char *[]){argv[0], topic[0], topic[1], option, NULL}, err);
 }
 
 static int dispatch(int argc, char **argv, struct error *err)
 {
-    if (argc < 2)
-        return fail(err, ERROR_BAD_USAGE, "no command given: 'mayfly --help' lists them");
-    if (usage_is_help(argv[1]))
+    const char *word = argc > 1 ? argv[1] : "";
+
+    if (option_is_help(word))
         return print_help();
-    if (!strcmp(argv[1], "help"))
-        return help(argv + 2, err);
-    if (!strcmp(argv[1], "--version") || !strcmp(argv[1], "-V") || !strcmp(argv[1], "version"))
+    if (!strcmp(word, "help"))
+        return help(argv, err);
+    if (!strcmp(word, "--version") || !strcmp(word, "-V") || !strcmp(word, "version"))
         return puts("mayfly " MAYFLY_VERSION) < 0;
-    return run_command(argc - 1, argv + 1, err);
+    return run_command(argc > 1 ? argv : (char *[]){NULL, NULL}, err);
 }
 
 int main(int argc, char **argv)

@@ -4,6 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/cli/run_options.h"
 
@@ -71,28 +73,25 @@ static void base_name(const char *path, char name[PATH_MAX])
 }
 
 /* Treats input->guest as a folder, and appends the host path's base name to it. */
-static int add_base_name(struct copy_path *input, struct error *err)
+static void add_base_name(struct copy_path *input)
 {
     char name[PATH_MAX];
     char real[PATH_MAX];
-    char *path;
 
     base_name(input->host, name);
     if ((!strcmp(name, ".") || !strcmp(name, "..")) && realpath(input->host, real))
         base_name(real, name);
     bool has_slash = input->guest[strlen(input->guest) - 1] == '/';
-    if (asprintf(&path, "%s%s%s", input->guest, has_slash ? "" : "/", name) < 0)
-        return fail_memory(err);
+    char *path = text_format("%s%s%s", input->guest, has_slash ? "" : "/", name);
     free(input->guest);
     input->guest = path;
-    return 0;
 }
 
 /* Keeps the names of a path that could not be opened, for the policy to check. Returns -1. */
 static int fail_unopened(struct copy_path *copy_path, const char *host, const char *guest)
 {
     if (*host && *guest)
-        *copy_path = (struct copy_path){strdup(host), strdup(guest), .fd = -1};
+        *copy_path = (struct copy_path){text_copy(host), text_copy(guest), .fd = -1};
     return -1;
 }
 
@@ -112,9 +111,9 @@ static int open_input(struct copy_path *input, const char *text,
         return fail_unopened(input, pair.first, pair.has_second ? pair.second : default_guest);
     input->lent = request->layer >= 0 && !pair.has_second;
     bool names_folder = input->guest[strlen(input->guest) - 1] == '/' || !strcmp(input->guest, ".");
-    if (pair.has_second && (!names_folder || copy_path_is_folder(input)))
-        return 0;
-    return add_base_name(input, err);
+    if (!pair.has_second || (names_folder && !copy_path_is_folder(input)))
+        add_base_name(input);
+    return 0;
 }
 
 static int open_output(struct copy_path *output, const char *text, bool overwrite,
@@ -204,10 +203,20 @@ int run_options_open(struct run_options *options, struct error *err)
         if (!request->policy)
             return -1;
     }
-    options->copy_paths =
-        calloc(options->inputs.count + options->outputs.count + 1, sizeof(*options->copy_paths));
-    if (!options->copy_paths)
-        return fail_memory(err);
+    if (options->env_files.count > 0 && request->policy)
+        return fail(err, ERROR_BAD_USAGE, "--env-file cannot be used under a policy");
+    for (size_t i = 0; i < options->env_files.count; i++) {
+        const char *path = options->env_files.words[i];
+        SCOPED_FD int file = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
+        if (file < 0)
+            return fail_errno(err, "cannot read %s", path);
+        if (env_files_read(&options->file_env, file, path, true, options->secrets.words, err) < 0)
+            return -1;
+    }
+    if (options->env_files.count > 0)
+        request->env = env_files_merge(&options->file_env, options->env.words);
+    options->copy_paths = memory_new(options->inputs.count + options->outputs.count + 1,
+                                     sizeof(*options->copy_paths));
     if (open_copy_paths(options, err) == 0)
         return 0;
     const struct copy_path *last = &options->copy_paths[options->copy_path_count - 1];

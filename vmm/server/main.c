@@ -187,12 +187,12 @@ static void drain(const struct serve_options *options)
     log_event("stopped", NULL);
 }
 
-static int serve(int argc, char **argv, struct error *err)
+static int serve(char **argv, struct error *err)
 {
     struct serve_options options = {0};
     struct listener listener;
 
-    if (serve_options_parse(&options, argc, argv, err) < 0)
+    if (serve_options_parse(&options, argv, err) < 0)
         return -1;
     if (options.help)
         return fflush(stdout);
@@ -210,8 +210,9 @@ static int serve(int argc, char **argv, struct error *err)
 int main(int argc, char **argv)
 {
     struct error err = {0};
-    const int status = serve(argc, argv, &err);
 
+    (void)argc;
+    const int status = serve(argv, &err);
     if (status < 0)
         fprintf(stderr, "mayfly: %s\n", err.message);
     /* Skip exit handlers, since remaining threads may still use the libraries. Each VM dies with

@@ -6,7 +6,7 @@
 #include <sys/sysinfo.h>
 
 #include "vmm/base/fd.h"
-#include "vmm/base/usage.h"
+#include "vmm/base/options.h"
 #include "vmm/server/node.h"
 
 /* Leaves room for a sandbox's label in a name of 253 bytes. */
@@ -14,86 +14,9 @@
 #define COUNT_MAX 10000
 #define BODY_MAX_MAX (1 * GIB)
 
-struct setting {
-    const char *name;
-    const char *value; /* its placeholder in the help, which also selects its parser */
-    void *target;
-    const char *default_value; /* a value, or $VARIABLE */
-    const char *help;
-};
-
-static int read_setting(const struct setting *setting, const char *text, struct error *err)
+static int read_count(void *count, const char *value, struct error *err)
 {
-    uint64_t *number = setting->target;
-
-    if (!setting->value) {
-        *(bool *)setting->target = true;
-        return 0;
-    }
-    if (!strcmp(setting->value, "N")) {
-        *number =
-            *text && !text[strspn(text, "0123456789")] ? strtoull(text, NULL, 10) : UINT64_MAX;
-        return *number <= COUNT_MAX ? 0
-                                    : fail(err, ERROR_BAD_USAGE,
-                                           "'%s' is not a number from 0 to %d", text, COUNT_MAX);
-    }
-    const bool is_size = !strcmp(setting->value, "SIZE");
-    if (!is_size && strcmp(setting->value, "TIME") != 0) {
-        *(const char **)setting->target = text;
-        return *text ? 0 : fail(err, ERROR_BAD_USAGE, "the value is empty");
-    }
-    if ((is_size ? units_parse_size(text, number, err)
-                 : units_parse_duration(text, setting->target, err)) < 0)
-        return -1;
-    return *number ? 0 : fail(err, ERROR_BAD_USAGE, "it must be more than 0");
-}
-
-static void print_help(const struct setting *settings, size_t count)
-{
-    printf("Usage: mayfly serve [options]\n\n"
-           "Serves the HTTP API and E2B's. SIGHUP reloads the keys and policies; SIGTERM drains.\n"
-           "Keys come from 'mayfly key create', or one from $MAYFLY_API_KEY.\n");
-    usage_begin_options();
-    for (const struct setting *each = settings; each < settings + count; each++) {
-        char text[128];
-
-        if (!each->help)
-            continue;
-        snprintf(text, sizeof(text), each->default_value ? "%s (%s)" : "%s", each->help,
-                 each->default_value);
-        usage_print_option(0, each->name, each->value, text);
-    }
-    usage_print_title("Examples");
-    usage_print_examples("# Make a key, and serve this machine\n"
-                         "mayfly key create my-agent\n"
-                         "mayfly serve --policy policy.json\n"
-                         "# Serve other machines\n"
-                         "mayfly serve --policy policy.json --listen 0.0.0.0:8443 \\\n"
-                         "  --tls-cert cert.pem --tls-key key.pem\n");
-}
-
-static int read_arguments(const struct setting *settings, const struct option *known,
-                          const char **given, int argc, char **argv, struct error *err)
-{
-    for (int found; (found = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
-        const int index = found == 'h' ? 0 : found - USAGE_FIRST_OPTION;
-
-        if (index < 0)
-            return usage_fail_getopt(found, known, argv, "serve", err);
-        if (given[index])
-            return fail(err, ERROR_BAD_USAGE, "--%s is given twice", settings[index].name);
-        given[index] = optarg ? optarg : "";
-    }
-    return optind == argc ? 0
-                          : fail(err, ERROR_BAD_USAGE, "unexpected argument '%s'", argv[optind]);
-}
-
-static const char *default_of(const struct setting *setting)
-{
-    if (!setting->default_value || *setting->default_value != '$')
-        return setting->default_value;
-    const char *value = getenv(setting->default_value + 1);
-    return value && *value ? value : NULL;
+    return option_parse_number(value, 0, COUNT_MAX, count, err);
 }
 
 static uint64_t lower_by_file(uint64_t size, const char *path)
@@ -151,62 +74,73 @@ static int finish_options(struct serve_options *options, struct error *err)
     return 0;
 }
 
-int serve_options_parse(struct serve_options *options, int argc, char **argv, struct error *err)
+int serve_options_parse(struct serve_options *options, char **argv, struct error *err)
 {
-    /* clang-format off */
-    const struct setting settings[] = {
-        {"help", NULL, &options->help, NULL, NULL},
-        {"listen", "ADDRESS", &options->listen, "127.0.0.1:8080", "HOST:PORT or unix:PATH"},
-        {"policy", "FILE", &options->keys.policy_file, "$MAYFLY_POLICY",
-         "for keys that have none of their own"},
-        {"keys", "FILE", &options->keys.keys_file, "$MAYFLY_KEYS",
-         "the keys, if not those in the state folder"},
-        {"tls-cert", "FILE", &options->tls_certificate, NULL, "serve HTTPS, with this PEM chain"},
-        {"tls-key", "FILE", &options->tls_key, NULL, "and this PEM key"},
-        {"node", "NAME", &service.node, NULL, "begin ids with this, for a cluster's proxy"},
-        {"sandbox-domain", "DOMAIN", &service.sandbox_domain, NULL,
-         "under which that proxy answers for E2B's host names"},
-        {"engine", "NAME", &service.engine, "$MAYFLY_ENGINE", "as for 'mayfly run'"},
-        {"connect", "URI", &options->connect, NULL, "as for 'mayfly run'"},
-        {"expose-emulation", NULL, &options->expose_emulation, NULL,
-         "serve other machines even where guests are emulated"},
-        {"allow-weak-jail", NULL, &service.allow_weak_jail, NULL, "as for 'mayfly run'"},
-        {"audit", "FILE", &service.audit_file, "$MAYFLY_AUDIT", "one audit log for every key"},
-        {"audit-key", "FILE", &service.audit_key_file, "$MAYFLY_AUDIT_KEY_FILE",
-         "a key for the log's chain"},
-        {"pool", "N", &options->pool, "4", "VMs kept ready, of each image and size in use"},
-        {"max-memory", "SIZE", &options->memory, NULL,
-         "for all running VMs (three quarters of the host's)"},
-        {"queue", "N", &options->queue, "256", "requests that may wait for memory"},
-        {"queue-timeout", "TIME", &options->queue_timeout, "5m", "how long they may wait"},
-        {"max-body", "SIZE", &service.body_max, "64M", "of a request, and of a run's files back"},
-        {"client-timeout", "TIME", &options->client_timeout, "30s", "for a silent client"},
-        {"retention", "TIME", &service.retention, "1h", "of results and idempotency keys"},
-        {"max-stored", "SIZE", &service.stored_max, "256M", "of each key's stored results"},
-        {"drain-timeout", "TIME", &options->drain_timeout, "1m", "for running work, on SIGTERM"},
+    const struct option_row table[] = {
+        {"--listen ADDRESS", option_once, &options->listen, "HOST:PORT or unix:PATH",
+         "127.0.0.1:8080"},
+        {"--policy FILE", option_once, &options->keys.policy_file,
+         "for keys that have none of their own", "$MAYFLY_POLICY"},
+        {"--keys FILE", option_once, &options->keys.keys_file,
+         "the keys, if not those in the state folder", "$MAYFLY_KEYS"},
+        {"--tls-cert FILE", option_once, &options->tls_certificate,
+         "serve HTTPS, with this PEM chain", NULL},
+        {"--tls-key FILE", option_once, &options->tls_key, "and this PEM key", NULL},
+        {"--node NAME", option_once, &service.node, "begin ids with this, for a cluster's proxy",
+         NULL},
+        {"--sandbox-domain DOMAIN", option_once, &service.sandbox_domain,
+         "under which that proxy answers for E2B's host names", NULL},
+        {"--engine NAME", option_once, &service.engine, "as for 'mayfly run' ($MAYFLY_ENGINE)",
+         NULL},
+        {"--connect URI", option_once, &options->connect, "as for 'mayfly run'", NULL},
+        {"--expose-emulation", option_flag, &options->expose_emulation,
+         "serve other machines even where guests are emulated", NULL},
+        {"--allow-weak-jail", option_flag, &service.allow_weak_jail, "as for 'mayfly run'", NULL},
+        {"--audit FILE", option_once, &service.audit_file, "one audit log for every key",
+         "$MAYFLY_AUDIT"},
+        {"--audit-key FILE", option_once, &service.audit_key_file, "a key for the log's chain",
+         "$MAYFLY_AUDIT_KEY_FILE"},
+        {"--pool N", read_count, &options->pool, "VMs kept ready, of each image and size in use",
+         "4"},
+        {"--max-memory SIZE", option_size, &options->memory,
+         "for all running VMs (three quarters of the host's)", NULL},
+        {"--queue N", read_count, &options->queue, "requests that may wait for memory", "256"},
+        {"--queue-timeout TIME", option_duration, &options->queue_timeout, "how long they may wait",
+         "5m"},
+        {"--max-body SIZE", option_size, &service.body_max,
+         "of a request, and of a run's files back", "64M"},
+        {"--client-timeout TIME", option_duration, &options->client_timeout, "for a silent client",
+         "30s"},
+        {"--retention TIME", option_duration, &service.retention, "of results and idempotency keys",
+         "1h"},
+        {"--max-stored SIZE", option_size, &service.stored_max, "of each key's stored results",
+         "256M"},
+        {"--drain-timeout TIME", option_duration, &options->drain_timeout,
+         "for running work, on SIGTERM", "1m"},
+        {0},
     };
-    /* clang-format on */
-    struct option known[ARRAY_LEN(settings) + 1] = {0};
-    const char *given[ARRAY_LEN(settings)] = {0};
-    bool names_engine = false;
+    const struct command command = {
+        .name = "serve",
+        .description =
+            "Serves the HTTP API and E2B's. SIGHUP reloads the keys and policies; SIGTERM drains.\n"
+            "Keys come from 'mayfly key create', or one from $MAYFLY_API_KEY.\n",
+        .examples = "# Make a key, and serve this machine\n"
+                    "mayfly key create my-agent\n"
+                    "mayfly serve --policy policy.json\n"
+                    "# Serve other machines\n"
+                    "mayfly serve --policy policy.json --listen 0.0.0.0:8443 \\\n"
+                    "  --tls-cert cert.pem --tls-key key.pem\n",
+        .options = table,
+    };
+    struct arguments arguments;
 
-    for (size_t i = 0; i < ARRAY_LEN(settings); i++)
-        known[i] = (struct option){settings[i].name, settings[i].value != NULL, NULL,
-                                   USAGE_FIRST_OPTION + (int)i};
-    if (read_arguments(settings, known, given, argc, argv, err) < 0)
+    if (options_parse(&command, argv, &arguments, err) < 0)
         return -1;
-    for (size_t i = 0; i < ARRAY_LEN(settings); i++) {
-        const char *text = given[i] ? given[i] : default_of(&settings[i]);
-        if (text && read_setting(&settings[i], text, err) < 0)
-            return fail_within(err, "--%s", settings[i].name);
-        names_engine |= given[i] && settings[i].target == &service.engine;
-    }
+    options->help = arguments.help;
     /* --connect wins over $MAYFLY_ENGINE. */
-    if (options->connect && !names_engine)
-        service.engine = NULL;
     if (options->connect && engine_connect(options->connect, &service.engine, err) < 0)
         return -1;
-    if (options->help)
-        print_help(settings, ARRAY_LEN(settings));
-    return finish_options(options, err);
+    if (!service.engine)
+        service.engine = option_from_environment("MAYFLY_ENGINE");
+    return options->help ? 0 : finish_options(options, err);
 }

@@ -13,9 +13,9 @@ struct serve_options {
     const char *tls_key;
     const char *connect;
     bool expose_emulation;
-    uint64_t pool;
+    unsigned pool;
     uint64_t memory;
-    uint64_t queue;
+    unsigned queue;
     int64_t queue_timeout;
     int64_t client_timeout;
     int64_t drain_timeout;
@@ -23,5 +23,4 @@ struct serve_options {
 };
 
 /* Fills in `options` and `service`, from the arguments, the environment and the defaults. */
-MUST_CHECK int serve_options_parse(struct serve_options *options, int argc, char **argv,
-                                   struct error *err);
+MUST_CHECK int serve_options_parse(struct serve_options *options, char **argv, struct error *err);

@@ -14,77 +14,42 @@
 #define EXIT_CHECK_FAILED 1
 #define MARKERS_MAX 256
 
-static int add_marker(struct run_options *shared, const char *value, struct error *err)
-{
-    struct verify_options *options = shared->context;
+static struct verify_options given;
 
-    if (options->markers.count == MARKERS_MAX)
+static int add_marker(void *markers, const char *value, struct error *err)
+{
+    if (given.markers.count == MARKERS_MAX)
         return fail(err, ERROR_BAD_USAGE, "there may be at most %d", MARKERS_MAX);
-    return word_list_add(&options->markers, value, err);
+    return option_list(markers, value, err);
 }
 
-static int add_only(struct run_options *shared, const char *value, struct error *err)
+static int add_only(void *only, const char *value, struct error *err)
 {
-    struct verify_options *options = shared->context;
-
     if (!checks_have(value))
         return fail(err, ERROR_BAD_USAGE, "no check or group of checks is called '%s'", value);
-    return word_list_add(&options->only, value, err);
+    return option_list(only, value, err);
 }
 
-static int set_strict(struct run_options *shared, const char *value, struct error *err)
-{
-    (void)value;
-    (void)err;
-    ((struct verify_options *)shared->context)->strict = true;
-    return 0;
-}
-
-#define TEXT_SETTER(member)                                                                        \
-    static int set_##member(struct run_options *shared, const char *value, struct error *err)      \
-    {                                                                                              \
-        struct verify_options *options = shared->context;                                          \
-        if (options->member || !*value)                                                            \
-            return fail(err, ERROR_BAD_USAGE, "it takes one value, which is not empty");           \
-        options->member = value;                                                                   \
-        return 0;                                                                                  \
-    }
-
-TEXT_SETTER(tool)
-TEXT_SETTER(input)
-TEXT_SETTER(html)
-TEXT_SETTER(baseline)
-
-static int set_json(struct run_options *shared, const char *value, struct error *err)
-{
-    (void)value;
-    (void)err;
-    shared->json = true;
-    return 0;
-}
-
-static int add_input(struct run_options *shared, const char *value, struct error *err)
-{
-    return word_list_add(&shared->inputs, value, err);
-}
-
-static const struct run_option own_options[] = {
-    {"--json", NULL, NULL, "print the report as JSON", set_json, 0},
-    {"--html", NULL, "FILE", "also write it as one web page", set_html, 0},
-    {"--baseline", NULL, "FILE", "show what changed since this JSON report", set_baseline, 0},
-    {"--strict", NULL, NULL, "also fail if a check was not tested", set_strict, 0},
-    {"--marker", NULL, "PATH", "a file of yours that no task may reach; repeatable", add_marker, 0},
-    {"--tool", NULL, "NAME", "also call this tool, with canaries for secrets", set_tool, 0},
-    {"--input", NULL, "JSON|@FILE", "that tool's input ({})", set_input, 0},
-    {"--in", NULL, "HOST[:GUEST]", "a file for that tool; repeatable", add_input, 0},
-    {"--only", NULL, "CHECK", "run just this check or group; repeatable", add_only, 0},
+static const struct option_row own_options[] = {
+    {"--json", option_flag, &given.shared.json, "print the report as JSON", NULL},
+    {"--html FILE", option_once, &given.html, "also write it as one web page", NULL},
+    {"--baseline FILE", option_once, &given.baseline, "show what changed since this JSON report",
+     NULL},
+    {"--strict", option_flag, &given.strict, "also fail if a check was not tested", NULL},
+    {"--marker PATH", add_marker, &given.markers,
+     "a file of yours that no task may reach; repeatable", NULL},
+    {"--tool NAME", option_once, &given.tool, "also call this tool, with canaries for secrets",
+     NULL},
+    {"--input JSON|@FILE", option_once, &given.input, "that tool's input ({})", NULL},
+    {"--in HOST[:GUEST]", option_list, &given.shared.inputs, "a file for that tool; repeatable",
+     NULL},
+    {"--only CHECK", add_only, &given.only, "run just this check or group; repeatable", NULL},
     {0},
 };
 
-static const struct run_syntax syntax = {
-    .command = "verify",
-    .usage =
-        "Usage: mayfly verify [options]\n\n"
+static const struct command command = {
+    .name = "verify",
+    .description =
         "Tests the boundary on this host, with ordinary tasks under your policy, and reports\n"
         "what held. It reads no real secret, and contacts only servers that it starts. It exits\n"
         "with 0 if all holds, 1 if a check fails, and 125 if it could not run.\n",
@@ -92,11 +57,7 @@ static const struct run_syntax syntax = {
                 "mayfly verify --policy policy.json --html report.html\n"
                 "# Show that no task can reach a file of yours\n"
                 "mayfly verify --marker ~/.ssh/id_ed25519\n",
-    .groups = OPTIONS_COMMON | OPTIONS_IMAGE,
-    .own = own_options,
-    .without = WORDS("--json", "--in", "--timeout", "--cpu-time", "--memory", "--disk", "--cpus",
-                     "--max-output", "--no-stdin", "--cold", "--dry-run", "--task", "--label",
-                     "--audit", "--audit-key", "--allow", "--secret"),
+    .options = own_options,
 };
 
 static int load_policy(struct verify_options *options, struct error *err)
@@ -182,18 +143,18 @@ static int verify(struct verify_options *options, const char *program, struct er
 
 int main(int argc, char **argv)
 {
-    struct verify_options options = {.shared = RUN_OPTIONS_INIT};
+    const char *program = argc < 2 ? NULL : argv[1];
     struct error err;
 
-    options.shared.context = &options;
-    int status = argc < 2 ? fail(&err, ERROR_BAD_USAGE, "run 'mayfly verify' instead")
-                          : run_options_parse(&options.shared, &syntax, argc - 1, argv + 1, &err);
-    if (status == 0 && !options.shared.help)
-        status = verify(&options, argv[1], &err);
+    given.shared = RUN_OPTIONS_INIT;
+    int status = !program ? fail(&err, ERROR_BAD_USAGE, "run 'mayfly verify' instead")
+                          : run_options_parse(&given.shared, &command, FOR_VERIFY, argv + 1, &err);
+    if (status == 0 && !given.shared.help)
+        status = verify(&given, program, &err);
     if (status < 0)
         display_error(&err);
-    run_options_free(&options.shared);
-    free(options.markers.words);
-    free(options.only.words);
+    run_options_free(&given.shared);
+    free(given.markers.words);
+    free(given.only.words);
     return status < 0 ? EXIT_MAYFLY : status;
 }

@@ -2,12 +2,16 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "vmm/cli/actions.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
 #include "vmm/policy/approval.h"
 
 #define REASON_MAX 1000
+
+static struct {
+    bool json;
+    const char *reason;
+} given;
 
 static void print_request(json_object *request)
 {
@@ -28,13 +32,14 @@ static void print_request(json_object *request)
     }
 }
 
-static int list(const struct action_arguments *arguments, struct error *err)
+static int list(char **operands, struct error *err)
 {
     SCOPED_JSON json_object *requests = approval_list(err);
 
+    (void)operands;
     if (!requests)
         return -1;
-    if (arguments->values[0]) {
+    if (given.json) {
         display_json(requests);
         return 0;
     }
@@ -43,71 +48,71 @@ static int list(const struct action_arguments *arguments, struct error *err)
     return 0;
 }
 
-static int answer(const struct action_arguments *arguments, bool allowed, struct error *err)
+static int answer(char **operands, bool allowed, struct error *err)
 {
-    const char *reason = arguments->values[0];
+    const char *reason = given.reason;
 
     if (reason && strlen(reason) > REASON_MAX)
         return fail(err, ERROR_BAD_USAGE, "--reason is over %d bytes", REASON_MAX);
-    return approval_answer(arguments->operands[0], allowed, reason, NULL, err);
+    return approval_answer(operands[0], allowed, reason, NULL, err);
 }
 
-static int allow(const struct action_arguments *arguments, struct error *err)
+static int allow(char **operands, struct error *err)
 {
-    return answer(arguments, true, err);
+    return answer(operands, true, err);
 }
 
-static int deny(const struct action_arguments *arguments, struct error *err)
+static int deny(char **operands, struct error *err)
 {
-    return answer(arguments, false, err);
+    return answer(operands, false, err);
 }
 
-static const char description[] =
-    "An answer covers the one call that 'list' shows under that ID, with its input and files.\n"
-    "A call that gets no answer by its deadline is denied.\n";
-
-static const struct action actions[] = {
-    {
-        .name = "list",
-        .summary = "list the calls that wait",
-        .description = "Shows each call that waits for approval: its ID, its whole input, and its "
-                       "files' hashes.\n",
-        .examples = "# See what waits\n"
-                    "mayfly approvals list\n",
-        .options = {{"json", NULL, "print JSON"}},
-        .run = list,
-    },
-    {
-        .name = "allow",
-        .summary = "let a waiting call run",
-        .operands = "ID",
-        .description = "Lets the call that 'mayfly approvals list' shows under ID run, once.\n",
-        .examples = "# Let a call run\n"
-                    "mayfly approvals allow \"$id\"\n",
-        .options = {{"reason", "TEXT", "why, for the audit log"}},
-        .needs = "the ID of a waiting call",
-        .operands_max = 1,
-        .run = allow,
-    },
-    {
-        .name = "deny",
-        .summary = "refuse a waiting call",
-        .operands = "ID",
-        .description = "Refuses the call that 'mayfly approvals list' shows under ID.\n",
-        .examples = "# Refuse a call, and record why\n"
-                    "mayfly approvals deny \"$id\" --reason 'wrong recipient'\n",
-        .options = {{"reason", "TEXT", "why, for the audit log"}},
-        .needs = "the ID of a waiting call",
-        .operands_max = 1,
-        .run = deny,
-    },
-    {0},
+static const struct command list_action = {
+    .name = "approvals list",
+    .summary = "list the calls that wait",
+    .description = "Shows each call that waits for approval: its ID, its whole input, and its "
+                   "files' hashes.\n",
+    .examples = "# See what waits\n"
+                "mayfly approvals list\n",
+    .options = OPTIONS({"--json", option_flag, &given.json, "print JSON", NULL}),
+    .run = list,
 };
 
-static int approvals_main(int argc, char **argv, struct error *err)
-{
-    return actions_run(actions, description, argc, argv, err);
-}
+static const struct command allow_action = {
+    .name = "approvals allow",
+    .summary = "let a waiting call run",
+    .usage = "[options] ID",
+    .description = "Lets the call that 'mayfly approvals list' shows under ID run, once.\n",
+    .examples = "# Let a call run\n"
+                "mayfly approvals allow \"$id\"\n",
+    .options =
+        OPTIONS({"--reason TEXT", option_any, &given.reason, "why, for the audit log", NULL}),
+    .operands_min = 1,
+    .needs = "the ID of a waiting call",
+    .operands_max = 1,
+    .run = allow,
+};
+
+static const struct command deny_action = {
+    .name = "approvals deny",
+    .summary = "refuse a waiting call",
+    .usage = "[options] ID",
+    .description = "Refuses the call that 'mayfly approvals list' shows under ID.\n",
+    .examples = "# Refuse a call, and record why\n"
+                "mayfly approvals deny \"$id\" --reason 'wrong recipient'\n",
+    .options =
+        OPTIONS({"--reason TEXT", option_any, &given.reason, "why, for the audit log", NULL}),
+    .operands_min = 1,
+    .needs = "the ID of a waiting call",
+    .operands_max = 1,
+    .run = deny,
+};
 
 const struct command command_approvals = {
-    "approvals", "list and answer calls that wait for approval", approvals_main};
+    .name = "approvals",
+    .summary = "list and answer calls that wait for approval",
+    .description =
+        "An answer covers the one call that 'list' shows under that ID, with its input and files.\n"
+        "A call that gets no answer by its deadline is denied.\n",
+    .actions = ACTIONS(&list_action, &allow_action, &deny_action),
+};

@@ -8,7 +8,6 @@
 #include "vmm/audit/reset.h"
 #include "vmm/audit/verify.h"
 #include "vmm/base/calendar.h"
-#include "vmm/cli/actions.h"
 #include "vmm/cli/audit_show.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
@@ -20,42 +19,36 @@
     "\nFILE defaults to $MAYFLY_AUDIT, then the policy's, then audit.jsonl in the state folder.\n" \
     "Its rotated files are read with it.\n"
 
-/* Every action's options begin with these. */
-/* clang-format off */
-#define COMMON_OPTIONS                                                                             \
-    {"policy", "FILE", "take the log, key and retention from a policy ($MAYFLY_POLICY)"},          \
-    {"audit", "FILE", "the log, if it is not given as an argument ($MAYFLY_AUDIT)"},               \
-    {"audit-key", "FILE", "the key of a keyed log ($MAYFLY_AUDIT_KEY_FILE)"},                      \
-    {"json", NULL, "print JSON"}
-/* clang-format on */
-enum {
-    POLICY,
-    LOG,
-    KEY,
-    JSON,
-    OWN
+static struct {
+    const char *policy, *log, *key_file, *since, *until, *head, *after, *retention;
+    struct audit_filter filter;
+    bool json;
+} given;
+
+static const struct option_row log_options[] = {
+    {"--policy FILE", option_once, &given.policy, "take the log, key and retention from a policy",
+     "$MAYFLY_POLICY"},
+    {"--audit FILE", option_once, &given.log,
+     "the log, if it is not given as an argument ($MAYFLY_AUDIT)", NULL},
+    {"--audit-key FILE", option_once, &given.key_file, "the key of a keyed log",
+     "$MAYFLY_AUDIT_KEY_FILE"},
+    {"--json", option_flag, &given.json, "print JSON", NULL},
+    {0},
 };
 
 /* `settings` borrows from *policy. */
-static int find_log(const struct action_arguments *arguments, struct policy **policy,
-                    struct audit_settings *settings, struct error *err)
+static int find_log(char **operands, struct policy **policy, struct audit_settings *settings,
+                    struct error *err)
 {
-    const char *path = arguments->values[POLICY];
-
-    *settings = (struct audit_settings){arguments->operands[0], .key_file = arguments->values[KEY]};
-    if (settings->path && arguments->values[LOG])
+    *settings =
+        (struct audit_settings){operands[0] ? operands[0] : given.log, .key_file = given.key_file};
+    if (operands[0] && given.log)
         return fail(err, ERROR_BAD_USAGE, "name the log once: with --audit, or as an argument");
     if (!settings->path)
-        settings->path = arguments->values[LOG];
-    if (!path)
-        path = setting_from_environment("MAYFLY_POLICY");
-    if (!settings->path)
-        settings->path = setting_from_environment("MAYFLY_AUDIT");
-    if (!settings->key_file)
-        settings->key_file = setting_from_environment("MAYFLY_AUDIT_KEY_FILE");
-    if (!path)
+        settings->path = option_from_environment("MAYFLY_AUDIT");
+    if (!given.policy)
         return 0;
-    *policy = policy_load(path, err);
+    *policy = policy_load(given.policy, err);
     if (!*policy)
         return -1;
     policy_complete_audit(*policy, settings);
@@ -84,24 +77,23 @@ static int parse_time(const char *text, int64_t day_offset, struct calendar_text
     return 0;
 }
 
-static int show(const struct action_arguments *arguments, struct error *err)
+static int show(char **operands, struct error *err)
 {
-    const char *const *own = arguments->values + OWN;
-    struct audit_filter filter = {
-        own[0], own[1], own[2], own[3], own[4], own[5], .json = arguments->values[JSON]};
+    struct audit_filter filter = given.filter;
     SCOPED_POLICY struct policy *policy = NULL;
     struct audit_settings settings;
     char path[PATH_MAX];
 
-    if (parse_time(own[6], 0, &filter.since, err) < 0 ||
-        parse_time(own[7], END_OF_DAY, &filter.until, err) < 0 ||
-        audit_filter_check(&filter, err) < 0 || find_log(arguments, &policy, &settings, err) < 0 ||
+    filter.json = given.json;
+    if (parse_time(given.since, 0, &filter.since, err) < 0 ||
+        parse_time(given.until, END_OF_DAY, &filter.until, err) < 0 ||
+        audit_filter_check(&filter, err) < 0 || find_log(operands, &policy, &settings, err) < 0 ||
         audit_locate(&settings, path, err) < 0)
         return -1;
     return audit_show(path, &filter, err);
 }
 
-static int parse_hash(const char *text, char hash[SEAL_HASH_DIGITS + 1], const char **given,
+static int parse_hash(const char *text, char hash[SEAL_HASH_DIGITS + 1], const char **parsed,
                       struct error *err)
 {
     if (!text)
@@ -111,7 +103,7 @@ static int parse_hash(const char *text, char hash[SEAL_HASH_DIGITS + 1], const c
                     SEAL_HASH_DIGITS);
     for (size_t i = 0; i <= SEAL_HASH_DIGITS; i++)
         hash[i] = (char)tolower(text[i]);
-    *given = hash;
+    *parsed = hash;
     return 0;
 }
 
@@ -148,7 +140,7 @@ static void print_report(const struct audit_verification *found, const struct er
     display_json(report);
 }
 
-static int verify(const struct action_arguments *arguments, struct error *err)
+static int verify(char **operands, struct error *err)
 {
     SCOPED_POLICY struct policy *policy = NULL;
     SCOPED_JSON json_object *torn = json_new_array();
@@ -156,26 +148,26 @@ static int verify(const struct action_arguments *arguments, struct error *err)
     struct audit_settings settings;
     char hashes[2][SEAL_HASH_DIGITS + 1];
 
-    if (parse_hash(arguments->values[OWN], hashes[0], &found.head, err) < 0 ||
-        parse_hash(arguments->values[OWN + 1], hashes[1], &found.after, err) < 0 ||
-        find_log(arguments, &policy, &settings, err) < 0)
+    if (parse_hash(given.head, hashes[0], &found.head, err) < 0 ||
+        parse_hash(given.after, hashes[1], &found.after, err) < 0 ||
+        find_log(operands, &policy, &settings, err) < 0)
         return -1;
     int status = audit_verify(&settings, &found, err);
-    if (arguments->values[JSON])
+    if (given.json)
         print_report(&found, status < 0 ? err : NULL);
     else if (status == 0)
         print_verified(&found);
     return status;
 }
 
-static int rotate(const struct action_arguments *arguments, struct error *err)
+static int rotate(char **operands, struct error *err)
 {
     SCOPED_POLICY struct policy *policy = NULL;
     SCOPED_AUDIT struct audit log = AUDIT_NONE;
     struct audit_settings settings;
-    const char *retention = arguments->values[OWN];
+    const char *retention = given.retention;
 
-    if (find_log(arguments, &policy, &settings, err) < 0 ||
+    if (find_log(operands, &policy, &settings, err) < 0 ||
         (retention && audit_parse_retention(retention, &settings.retention, err) < 0))
         return -1;
     settings.expire_unlimited = retention != NULL;
@@ -184,102 +176,101 @@ static int rotate(const struct action_arguments *arguments, struct error *err)
     return audit_open(&log, &settings, err) < 0 ? -1 : audit_rotate(&log, err);
 }
 
-static int reset(const struct action_arguments *arguments, struct error *err)
+static int reset(char **operands, struct error *err)
 {
     SCOPED_POLICY struct policy *policy = NULL;
     SCOPED_JSON json_object *report = json_new_object();
     struct audit_settings settings;
     struct archive_path folder;
 
-    if (find_log(arguments, &policy, &settings, err) < 0 ||
-        audit_reset(&settings, &folder, err) < 0)
+    if (find_log(operands, &policy, &settings, err) < 0 || audit_reset(&settings, &folder, err) < 0)
         return -1;
     json_set_text(report, "moved_to", folder.text);
-    if (arguments->values[JSON])
+    if (given.json)
         display_json(report);
     else
         puts(folder.text);
     return 0;
 }
 
-static const char description[] =
-    "Every task is recorded in the audit log, as lines of JSON that are chained by hashes.\n";
-
-static const struct action actions[] = {
-    {
-        .name = "show",
-        .summary = "print the events that pass filters",
-        .operands = "[FILE]",
-        .description = "Prints the events that pass every filter. WHEN is 2026-01-31, or "
-                       "2026-01-31T09:30Z (UTC\n"
-                       "unless a zone is given), or a time ago, such as 2h. A date is all of that "
-                       "day.\n" WHICH_LOG,
-        .examples = "# What was denied in the last two hours\n"
-                    "mayfly audit show --status denied --since 2h\n",
-        .options = {COMMON_OPTIONS,
-                    {"id", "ID", "events of the run with this id"},
-                    {"task", "ID", "events of this task"},
-                    {"tool", "NAME", "calls of this tool"},
-                    {"event", "NAME", "events of this kind, such as egress"},
-                    {"status", "STATUS", "results with this status, such as denied"},
-                    {"label", "KEY=VALUE", "events with this label"},
-                    {"since", "WHEN", "none earlier"},
-                    {"until", "WHEN", "none later"}},
-        .operands_max = 1,
-        .run = show,
-    },
-    {
-        .name = "verify",
-        .summary = "check that the log is unbroken",
-        .operands = "[FILE]",
-        .description =
-            "Exits 0 only for an unbroken log that reaches the head kept in the state folder,\n"
-            "and prints its head hash. Keep that elsewhere, to check a copy with "
-            "--head.\n" WHICH_LOG,
-        .examples = "# Check the chain\n"
-                    "mayfly audit verify\n",
-        .options = {COMMON_OPTIONS,
-                    {"head", "HASH",
-                     "a head that was printed earlier, which the log must still hold"},
-                    {"after", "HASH",
-                     "for a part of a log: the hash that its first line must follow"}},
-        .operands_max = 1,
-        .run = verify,
-    },
-    {
-        .name = "rotate",
-        .summary = "start a new file, and remove expired ones",
-        .operands = "[FILE]",
-        .description = "Starts a new file, compresses the old one, and removes those that have "
-                       "expired.\n" WHICH_LOG,
-        .examples = "# Keep 90 days\n"
-                    "mayfly audit rotate --retention 90d\n",
-        .options = {COMMON_OPTIONS,
-                    {"retention", "TIME",
-                     "remove what is older, unless its policy set a longer period"}},
-        .operands_max = 1,
-        .run = rotate,
-    },
-    {
-        .name = "reset",
-        .summary = "set the log aside, and start a new one",
-        .operands = "[FILE]",
-        .description =
-            "Moves the log and its rotated files into a new folder beside it, prints that "
-            "folder,\n"
-            "and starts a new chain. Nothing is deleted.\n" WHICH_LOG,
-        .examples = "# Start afresh, after a log was cut or moved away\n"
-                    "mayfly audit reset\n",
-        .options = {COMMON_OPTIONS},
-        .operands_max = 1,
-        .run = reset,
-    },
-    {0},
+static const struct command show_action = {
+    .name = "audit show",
+    .summary = "print the events that pass filters",
+    .usage = "[options] [FILE]",
+    .description = "Prints the events that pass every filter. WHEN is 2026-01-31, or "
+                   "2026-01-31T09:30Z (UTC\n"
+                   "unless a zone is given), or a time ago, such as 2h. A date is all of that "
+                   "day.\n" WHICH_LOG,
+    .examples = "# What was denied in the last two hours\n"
+                "mayfly audit show --status denied --since 2h\n",
+    .options = OPTIONS(
+        {"--id ID", option_any, &given.filter.id, "events of the run with this id", NULL},
+        {"--task ID", option_any, &given.filter.task, "events of this task", NULL},
+        {"--tool NAME", option_any, &given.filter.tool, "calls of this tool", NULL},
+        {"--event NAME", option_any, &given.filter.event, "events of this kind, such as egress",
+         NULL},
+        {"--status STATUS", option_any, &given.filter.status,
+         "results with this status, such as denied", NULL},
+        {"--label KEY=VALUE", option_any, &given.filter.label, "events with this label", NULL},
+        {"--since WHEN", option_any, &given.since, "none earlier", NULL},
+        {"--until WHEN", option_any, &given.until, "none later", NULL}),
+    .more_options = log_options,
+    .operands_max = 1,
+    .run = show,
 };
 
-static int audit_main(int argc, char **argv, struct error *err)
-{
-    return actions_run(actions, description, argc, argv, err);
-}
+static const struct command verify_action = {
+    .name = "audit verify",
+    .summary = "check that the log is unbroken",
+    .usage = "[options] [FILE]",
+    .description =
+        "Exits 0 only for an unbroken log that reaches the head kept in the state folder,\n"
+        "and prints its head hash. Keep that elsewhere, to check a copy with "
+        "--head.\n" WHICH_LOG,
+    .examples = "# Check the chain\n"
+                "mayfly audit verify\n",
+    .options = OPTIONS({"--head HASH", option_any, &given.head,
+                        "a head that was printed earlier, which the log must still hold", NULL},
+                       {"--after HASH", option_any, &given.after,
+                        "for a part of a log: the hash that its first line must follow", NULL}),
+    .more_options = log_options,
+    .operands_max = 1,
+    .run = verify,
+};
 
-const struct command command_audit = {"audit", "show, verify or rotate the audit log", audit_main};
+static const struct command rotate_action = {
+    .name = "audit rotate",
+    .summary = "start a new file, and remove expired ones",
+    .usage = "[options] [FILE]",
+    .description = "Starts a new file, compresses the old one, and removes those that have "
+                   "expired.\n" WHICH_LOG,
+    .examples = "# Keep 90 days\n"
+                "mayfly audit rotate --retention 90d\n",
+    .options = OPTIONS({"--retention TIME", option_any, &given.retention,
+                        "remove what is older, unless its policy set a longer period", NULL}),
+    .more_options = log_options,
+    .operands_max = 1,
+    .run = rotate,
+};
+
+static const struct command reset_action = {
+    .name = "audit reset",
+    .summary = "set the log aside, and start a new one",
+    .usage = "[options] [FILE]",
+    .description = "Moves the log and its rotated files into a new folder beside it, prints that "
+                   "folder,\n"
+                   "and starts a new chain. Nothing is deleted.\n" WHICH_LOG,
+    .examples = "# Start afresh, after a log was cut or moved away\n"
+                "mayfly audit reset\n",
+    .more_options = log_options,
+    .operands_max = 1,
+    .run = reset,
+};
+
+const struct command command_audit = {
+    .name = "audit",
+    .summary = "show, verify or rotate the audit log",
+    .description =
+        "Every task is recorded in the audit log, as lines of JSON that are chained by hashes.\n",
+    .actions = ACTIONS(&show_action, &verify_action, &rotate_action, &reset_action),
+};

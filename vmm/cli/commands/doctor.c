@@ -4,7 +4,6 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
-#include "vmm/cli/actions.h"
 #include "vmm/cli/command.h"
 #include "vmm/engine/engine.h"
 #include "vmm/engine/guest.h"
@@ -215,13 +214,16 @@ static void print_report(json_object *report, const char *engine)
         printf("\nTasks cannot run here yet: see the lines marked \"no\".\n");
 }
 
-static int examine(const struct action_arguments *arguments, struct error *err)
+static bool as_json;
+static const char *connect_uri;
+
+static int examine(char **operands, struct error *err)
 {
     SCOPED_JSON json_object *report = json_new_object();
-    const bool as_json = arguments->values[0];
     const char *asked = NULL;
 
-    if (arguments->values[1] && engine_connect(arguments->values[1], &asked, err) < 0)
+    (void)operands;
+    if (connect_uri && engine_connect(connect_uri, &asked, err) < 0)
         return -1;
     bool ready = examine_setup(add_section(report, "setup"));
     int layers = examine_jail(add_section(report, "jail"));
@@ -240,25 +242,16 @@ static int examine(const struct action_arguments *arguments, struct error *err)
     return ready && chosen ? 0 : EXIT_MAYFLY;
 }
 
-static const struct action action = {
+const struct command command_doctor = {
+    .name = "doctor",
+    .summary = "say which engines and jail layers work here, and why not",
     .description =
         "Tries each engine and each layer of the jail, and says how to mend what does not work.\n"
         "Exits 0 if tasks can run here, and 125 if not.\n",
     .examples = "# See what works on this host\n"
                 "mayfly doctor\n",
-    .options = {{"json", NULL, "print JSON"},
-                {"connect", "URI",
-                 "the libvirt to try; the exit status is then about that engine"}},
+    .options = OPTIONS({"--json", option_flag, &as_json, "print JSON", NULL},
+                       {"--connect URI", option_once, &connect_uri,
+                        "the libvirt to try; the exit status is then about that engine", NULL}),
     .run = examine,
-};
-
-static int doctor(int argc, char **argv, struct error *err)
-{
-    return action_run(&action, argv[0], argc, argv, err);
-}
-
-const struct command command_doctor = {
-    .name = "doctor",
-    .summary = "say which engines and jail layers work here, and why not",
-    .main = doctor,
 };

@@ -2,30 +2,34 @@
 #include <unistd.h>
 
 #include "vmm/base/paths.h"
-#include "vmm/cli/actions.h"
 #include "vmm/cli/command.h"
 #include "vmm/egress/messages.h"
 
-static const struct action action;
+static bool prepare, rotate, drop_old;
 
-/* Executes the gateway program, which has the signing code. Each option that was given is passed on
- * by name, without its dashes. */
-static int print_keys(const struct action_arguments *arguments, struct error *err)
+/* Executes the gateway program, which has the signing code. */
+static int print_keys(char **operands, struct error *err)
 {
-    const char *argv[ACTION_OPTIONS_MAX + 3] = {GATEWAY_PROGRAM, "jwks"};
+    const char *argv[6] = {GATEWAY_PROGRAM, "jwks"};
+    const char **next = argv + 2;
     char program[PATH_MAX];
 
-    for (size_t i = 0, count = 2; i < ACTION_OPTIONS_MAX; i++) {
-        if (arguments->values[i])
-            argv[count++] = action.options[i].name;
-    }
+    (void)operands;
+    if (prepare)
+        *next++ = "prepare";
+    if (rotate)
+        *next++ = "rotate";
+    if (drop_old)
+        *next = "drop-old";
     if (paths_shipped(GATEWAY_PROGRAM, program, err) < 0)
         return -1;
     execv(program, (char *const *)argv);
     return fail_errno(err, "cannot run %s", program);
 }
 
-static const struct action action = {
+const struct command command_jwks = {
+    .name = "jwks",
+    .summary = "print or rotate the keys of identity tokens",
     .description =
         "Prints the public keys that verify tasks' identity tokens, as a JSON Web Key Set.\n"
         "A key is made in the state folder if there is none. A key that has been replaced stays\n"
@@ -35,16 +39,11 @@ static const struct action action = {
                 "# Publish the next key, and sign with it once services have the new set\n"
                 "mayfly jwks --prepare >jwks.json\n"
                 "mayfly jwks --rotate >jwks.json\n",
-    .options = {{"prepare", NULL, "add the next key to the set, without signing with it yet"},
-                {"rotate", NULL, "sign with the prepared key from now on, or else with a new one"},
-                {"drop-old", NULL, "take replaced keys out of the set now, as after a leak"}},
+    .options = OPTIONS({"--prepare", option_flag, &prepare,
+                        "add the next key to the set, without signing with it yet", NULL},
+                       {"--rotate", option_flag, &rotate,
+                        "sign with the prepared key from now on, or else with a new one", NULL},
+                       {"--drop-old", option_flag, &drop_old,
+                        "take replaced keys out of the set now, as after a leak", NULL}),
     .run = print_keys,
 };
-
-static int jwks_main(int argc, char **argv, struct error *err)
-{
-    return action_run(&action, argv[0], argc, argv, err);
-}
-
-const struct command command_jwks = {"jwks", "print or rotate the keys of identity tokens",
-                                     jwks_main};

@@ -5,11 +5,11 @@
 #include "vmm/base/paths.h"
 #include "vmm/cli/command.h"
 
-static int serve_main(int argc, char **argv, struct error *err)
+static int serve_main(const struct command *command, char **argv, struct error *err)
 {
     char program[PATH_MAX];
 
-    (void)argc;
+    (void)command;
     if (paths_shipped("mayfly-serve", program, err) < 0)
         return -1;
     argv[0] = program;
@@ -17,4 +17,5 @@ static int serve_main(int argc, char **argv, struct error *err)
     return fail_errno(err, "cannot run %s", program);
 }
 
-const struct command command_serve = {"serve", "serve the HTTP API and E2B's", serve_main};
+const struct command command_serve = {"serve", .summary = "serve the HTTP API and E2B's",
+                                      .main = serve_main};

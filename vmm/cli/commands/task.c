@@ -3,18 +3,17 @@
 #include <string.h>
 
 #include "vmm/base/identity.h"
-#include "vmm/cli/actions.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
 #include "vmm/policy/history.h"
 #include "vmm/policy/policy.h"
 
-enum forget_option {
-    KEY,
-    POLICY,
-    AUDIT,
-    AUDIT_KEY
-};
+static struct {
+    bool json;
+    const char *key;
+    const char *policy;
+    struct audit_settings audit;
+} given;
 
 static void print_cell(const char *text, int width)
 {
@@ -29,13 +28,14 @@ static void print_row(const char *task, const char *key, const char *expires)
     print_cell(expires, 24);
 }
 
-static int list(const struct action_arguments *arguments, struct error *err)
+static int list(char **operands, struct error *err)
 {
     SCOPED_JSON json_object *tasks = history_list(err);
 
+    (void)operands;
     if (!tasks)
         return -1;
-    if (arguments->values[0]) {
+    if (given.json) {
         display_json(tasks);
         return 0;
     }
@@ -51,15 +51,10 @@ static int list(const struct action_arguments *arguments, struct error *err)
     return 0;
 }
 
-static int record_forgetting(const struct action_arguments *arguments, json_object *details,
-                             struct error *err)
+static int record_forgetting(json_object *details, struct error *err)
 {
-    const char *const *given = arguments->values;
-    const char *path = given[POLICY] ? given[POLICY] : setting_from_environment("MAYFLY_POLICY");
-    struct audit_settings settings = {
-        .path = given[AUDIT] ? given[AUDIT] : setting_from_environment("MAYFLY_AUDIT"),
-        .key_file = given[AUDIT_KEY] ? given[AUDIT_KEY]
-                                     : setting_from_environment("MAYFLY_AUDIT_KEY_FILE")};
+    const char *path = given.policy;
+    struct audit_settings settings = given.audit;
     SCOPED_POLICY struct policy *policy = path ? policy_load(path, err) : NULL;
     SCOPED_JSON json_object *context = json_new_object();
     SCOPED_AUDIT struct audit log = AUDIT_NONE;
@@ -75,14 +70,14 @@ static int record_forgetting(const struct action_arguments *arguments, json_obje
     return audit_sync(&log, err);
 }
 
-static int forget(const struct action_arguments *arguments, struct error *err)
+static int forget(char **operands, struct error *err)
 {
-    const char *task = arguments->operands[0];
+    const char *task = operands[0];
     SCOPED_HISTORY struct history history = HISTORY_NONE;
-    SCOPED_JSON json_object *found = history_find(&history, task, arguments->values[KEY], err);
+    SCOPED_JSON json_object *found = history_find(&history, task, given.key, err);
 
     /* Write the audit record first, so that a history is never cleared without one. */
-    if (!found || record_forgetting(arguments, found, err) < 0 || history_remove(&history, err) < 0)
+    if (!found || record_forgetting(found, err) < 0 || history_remove(&history, err) < 0)
         return fail_within(err, "cannot forget the task '%.300s'", task);
     fputs("forgot ", stdout);
     display_value(json_get(found, "task", json_type_string));
@@ -94,45 +89,45 @@ static int forget(const struct action_arguments *arguments, struct error *err)
     return 0;
 }
 
-static const char description[] =
-    "Calls with the same --task share a history, which a policy's sequences and caps go by.\n"
-    "It is kept in the state folder until it expires, or until it is forgotten.\n";
-
-static const struct action actions[] = {
-    {
-        .name = "list",
-        .summary = "list the tasks that have a history",
-        .description =
-            "Shows each task's id, its API key if it has one, when its history expires,\n"
-            "and how often it has called each tool.\n",
-        .examples = "# See which tasks have a history\n"
-                    "mayfly task list\n",
-        .options = {{"json", NULL, "print JSON"}},
-        .run = list,
-    },
-    {
-        .name = "forget",
-        .summary = "clear a task's history",
-        .operands = "ID",
-        .description =
-            "Clears the history of a task, which lifts its sequence rules and resets its caps.\n"
-            "Do so only once the model has lost what it read. It is recorded in the audit log.\n",
-        .examples = "# Clear the task that a denial named\n"
-                    "mayfly task forget \"$id\"\n",
-        .options = {{"key", "NAME", "the API key whose task it is, by name or id"},
-                    {"policy", "FILE", "take the audit log from a policy ($MAYFLY_POLICY)"},
-                    {"audit", "FILE", "the audit log ($MAYFLY_AUDIT)"},
-                    {"audit-key", "FILE", "the key of a keyed log ($MAYFLY_AUDIT_KEY_FILE)"}},
-        .needs = "the ID of a task",
-        .operands_max = 1,
-        .run = forget,
-    },
-    {0},
+static const struct command list_action = {
+    .name = "task list",
+    .summary = "list the tasks that have a history",
+    .description = "Shows each task's id, its API key if it has one, when its history expires,\n"
+                   "and how often it has called each tool.\n",
+    .examples = "# See which tasks have a history\n"
+                "mayfly task list\n",
+    .options = OPTIONS({"--json", option_flag, &given.json, "print JSON", NULL}),
+    .run = list,
 };
 
-static int task_main(int argc, char **argv, struct error *err)
-{
-    return actions_run(actions, description, argc, argv, err);
-}
+static const struct command forget_action = {
+    .name = "task forget",
+    .summary = "clear a task's history",
+    .usage = "[options] ID",
+    .description =
+        "Clears the history of a task, which lifts its sequence rules and resets its caps.\n"
+        "Do so only once the model has lost what it read. It is recorded in the audit log.\n",
+    .examples = "# Clear the task that a denial named\n"
+                "mayfly task forget \"$id\"\n",
+    .options =
+        OPTIONS({"--key NAME", option_once, &given.key,
+                 "the API key whose task it is, by name or id", NULL},
+                {"--policy FILE", option_once, &given.policy, "take the audit log from a policy",
+                 "$MAYFLY_POLICY"},
+                {"--audit FILE", option_once, &given.audit.path, "the audit log", "$MAYFLY_AUDIT"},
+                {"--audit-key FILE", option_once, &given.audit.key_file, "the key of a keyed log",
+                 "$MAYFLY_AUDIT_KEY_FILE"}),
+    .operands_min = 1,
+    .needs = "the ID of a task",
+    .operands_max = 1,
+    .run = forget,
+};
 
-const struct command command_task = {"task", "list and forget the histories of tasks", task_main};
+const struct command command_task = {
+    .name = "task",
+    .summary = "list and forget the histories of tasks",
+    .description =
+        "Calls with the same --task share a history, which a policy's sequences and caps go by.\n"
+        "It is kept in the state folder until it expires, or until it is forgotten.\n",
+    .actions = ACTIONS(&list_action, &forget_action),
+};

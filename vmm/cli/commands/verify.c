@@ -2,22 +2,25 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/cli/command.h"
 
-static int verify_main(int argc, char **argv, struct error *err)
+static int verify_main(const struct command *command, char **argv, struct error *err)
 {
     char program[PATH_MAX];
     char self[PATH_MAX];
+    size_t argc = 0;
 
+    (void)command;
+    while (argv[argc])
+        argc++;
     if (paths_shipped("mayfly-verify", program, err) < 0)
         return -1;
     if (!realpath("/proc/self/exe", self))
         return fail_errno(err, "cannot tell where mayfly is");
-    char **arguments = calloc((size_t)argc + 2, sizeof(*arguments));
-    if (!arguments)
-        return fail_memory(err);
-    memcpy(arguments + 1, argv, (size_t)argc * sizeof(*argv));
+    char **arguments = memory_new(argc + 2, sizeof(*arguments));
+    memcpy(arguments + 1, argv, argc * sizeof(*argv));
     arguments[0] = program;
     arguments[1] = self;
     execv(program, arguments);
@@ -25,5 +28,5 @@ static int verify_main(int argc, char **argv, struct error *err)
     return fail_errno(err, "cannot run %s", program);
 }
 
-const struct command command_verify = {"verify", "test the boundary on this host, under a policy",
-                                       verify_main};
+const struct command command_verify = {
+    "verify", .summary = "test the boundary on this host, under a policy", .main = verify_main};
