@@ -18,10 +18,10 @@ struct show_state {
 static const char *event_name(size_t index)
 {
     static const char *const names[] = {
-        "request",    "decision", "approval", "files",     "start",          "egress",
-        "egress_end", "result",   "teardown", "command",   "exit",           "code",
-        "file_call",  "snapshot", "close",    "discard",   "task_forgotten", "torn",
-        "cut",        "unsynced", "rotation", "retention", "reset",
+        "request",      "decision",   "approval", "files",    "start",     "egress",
+        "egress_ended", "egress_end", "result",   "teardown", "command",   "exit",
+        "code",         "file_call",  "snapshot", "close",    "discard",   "task_forgotten",
+        "torn",         "cut",        "unsynced", "rotation", "retention", "reset",
     };
 
     return index < ARRAY_LEN(names) ? names[index] : NULL;
