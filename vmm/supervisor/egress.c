@@ -1,195 +1,180 @@
 #include "vmm/supervisor/egress.h"
 
-#include <stdio.h>
+#include <errno.h>
 #include <string.h>
+#include <unistd.h>
 
-#include "vmm/base/json_list.h"
-#include "vmm/base/random.h"
+#include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
+#include "vmm/egress/egress_audit.h"
 #include "vmm/egress/guest_view.h"
-#include "vmm/egress/plan.h"
+#include "vmm/egress/messages.h"
 #include "vmm/protocol/relay.h"
+#include "vmm/supervisor/command.h"
 
-#define DEFAULT_MAX_REQUESTS 100000
-#define DEFAULT_IDLE_TIMEOUT (600 * SECOND)
-#define DEFAULT_ISSUER "mayfly"
-#define PLACEHOLDER_PREFIX "mayfly-placeholder-"
-#define PLACEHOLDER_DIGITS 32
+/* How long the broker has to report its last events after it is told to stop. */
+#define STOP_GRACE SECOND
 
-static json_object *add_object(json_object *parent, const char *key)
+int egress_start(struct supervisor *s, json_object *plan, int environment, struct error *err)
 {
-    json_object *child = json_new_object();
+    struct egress *egress = &s->egress;
 
-    json_set(parent, key, child);
-    return child;
-}
-
-/* With no policy, a secret's name is that of an environment variable, on both host and guest. */
-static struct secret find_secret(const struct policy *policy, const char *name)
-{
-    for (const struct secret *each = policy ? policy->secrets : NULL; each; each = each->next) {
-        if (!strcmp(each->name, name))
-            return *each;
-    }
-    return (struct secret){.name = name, .from_env = name, .guest_env = name};
-}
-
-static void describe_source(json_object *source, const struct secret *secret)
-{
-    json_set_text(source, "from_env", secret->from_env);
-    json_set_text(source, "from_file", secret->from_file);
-    json_set_text(source, "from_identity", secret->from_identity);
-    json_set(source, "from_command", json_new_text_array(secret->from_command.items));
-    json_set_text(source, "folder", secret->folder);
-    json_set_int(source, "ttl", (int64_t)secret->ttl);
-}
-
-static void describe_use(json_object *use, const struct secret *secret)
-{
-    char placeholder[sizeof(PLACEHOLDER_PREFIX) + PLACEHOLDER_DIGITS] = PLACEHOLDER_PREFIX;
-
-    random_hex(placeholder + strlen(placeholder), PLACEHOLDER_DIGITS);
-    const bool is_authorization = !secret->header || !strcasecmp(secret->header, "Authorization");
-    const char *default_format = is_authorization ? "Bearer {}" : "{}";
-    json_set_text(use, "placeholder", placeholder);
-    json_set_text(use, "guest_env", secret->guest_env);
-    json_set_text(use, "header", secret->header ? secret->header : "Authorization");
-    json_set_text(use, "format", secret->format ? secret->format : default_format);
-    json_set_text(use, "basic_user", secret->basic_user);
-    json_set_flag(use, "follows_guest", !secret->origin.file);
-}
-
-/* Adds only the secrets that this sandbox's rules name. */
-static void add_secrets(json_object *plan, const struct policy *policy)
-{
-    json_object *uses = add_object(plan, "secrets");
-    json_object *sources = add_object(json_get(plan, "private", json_type_object), "sources");
-    json_object *rule;
-
-    for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
-        const char *name = json_get_text(rule, "secret");
-        if (!name || json_get(uses, name, json_type_object))
-            continue;
-        const struct secret secret = find_secret(policy, name);
-        describe_source(add_object(sources, name), &secret);
-        describe_use(add_object(uses, name), &secret);
-    }
-}
-
-static void add_settings(json_object *plan, const struct egress_spec *spec)
-{
-    const struct policy *policy = spec->request->policy;
-    const struct network_settings given = policy ? policy->network : (struct network_settings){0};
-    json_object *settings = add_object(plan, "private");
-    json_object *context = json_copy(spec->audit->context);
-
-    json_set_int(plan, "max_requests",
-                 given.max_requests ? (int64_t)given.max_requests : DEFAULT_MAX_REQUESTS);
-    json_set_int(plan, "max_bytes", (int64_t)given.max_bytes);
-    json_set_int(plan, "idle_timeout",
-                 given.idle_timeout ? (int64_t)given.idle_timeout : DEFAULT_IDLE_TIMEOUT);
-    json_set_text(settings, "proxy", given.proxy);
-    json_set_text(settings, "no_proxy", given.no_proxy);
-    json_set_text(settings, "ca_file", given.ca_file);
-    json_set_text(settings, "issuer", given.issuer ? given.issuer : DEFAULT_ISSUER);
-    json_set_text(context, "image", spec->request->image);
-    json_set_text(context, "image_digest", spec->image_digest);
-    json_set(settings, "context", context);
-}
-
-static int open_connection(void *context, struct error *err)
-{
-    const struct egress *egress = context;
-
-    return vm_connect(egress->vm, RELAY_VSOCK_PORT, err);
-}
-
-static int record(void *context, const char *event, json_object *details, struct error *err)
-{
-    struct egress *egress = context;
-
-    if (audit_add(&egress->log, event, egress->context, details, err) < 0)
+    egress->broker = broker_start(json_object_get(plan), environment, s->lifeline.fd, err);
+    if (!egress->broker)
         return -1;
-    return audit_flush(&egress->log, err);
+    egress->variables = guest_view_variables(plan);
+    egress->denials = json_new_array();
+    return 0;
 }
 
-static int start_relay(struct egress *egress, struct guest *guest, struct error *err)
+static int add_connection(struct supervisor *s, struct error *err)
 {
-    SCOPED_JSON json_object *request = guest_view_ports(egress->broker->plan);
+    const int connection = vm_connect(s->vm, RELAY_VSOCK_PORT, err);
+
+    return connection < 0
+               ? -1
+               : broker_add_connection(s->egress.broker, connection, s->egress.sandbox_end, err);
+}
+
+int egress_connect(struct supervisor *s, struct error *err)
+{
+    struct egress *egress = &s->egress;
     struct frame answer;
 
-    json_set_text(request, "bundle", egress->broker->bundle.data);
-    if (guest_dial(guest, &egress->relay, FRAME_EGRESS, request, err) < 0 ||
-        link_receive(&egress->relay, &answer, err) < 0)
-        return -1;
-    return answer.type == FRAME_DONE ? 0 : fail_frame(&answer, err);
-}
-
-static int connect_guest(struct egress *egress, const struct egress_spec *spec, struct guest *guest,
-                         struct error *err)
-{
-    const struct broker_hooks hooks = {open_connection, record, egress};
-
-    egress->vm = guest->vm;
-    egress->relay = LINK_OVER(-1, 0);
-    egress->log = AUDIT_NONE;
-    egress->context = json_copy(spec->audit->context);
-    egress->variables = guest_view_variables(egress->broker->plan);
-    egress->env = json_text_list(egress->variables, 0);
-    if (!egress->env)
-        return fail_memory(err);
-    if (audit_open(&egress->log, &spec->audit->log.settings, err) < 0 ||
-        start_relay(egress, guest, err) < 0)
-        return -1;
-    return broker_serve(egress->broker, &hooks, egress->relay.fd, spec->lifetime, err);
-}
-
-int egress_start(struct egress *egress, const struct egress_spec *spec, struct guest *guest,
-                 struct error *err)
-{
-    const struct sandbox_request *request = spec->request;
-    const struct policy *policy = request->policy;
-    const struct tool *tool = policy && request->tool ? policy_tool(policy, request->tool) : NULL;
-    SCOPED_JSON json_object *plan = json_new_object();
-    const char *refused;
-
-    json_set(plan, "rules", egress_rules_for(policy, tool, &request->requested_egress, &refused));
-    if (refused)
-        return fail(err, ERROR_DENIED, "denied: a host that was asked for is not granted");
-    if (!plan_rule(plan, 0))
+    if (!egress->broker)
         return 0;
-    add_settings(plan, spec);
-    add_secrets(plan, policy);
-    egress->broker = broker_start(TAKE(plan), request->cancel, err);
-    return egress->broker ? connect_guest(egress, spec, guest, err) : -1;
+    SCOPED_JSON json_object *request = guest_view_ports(egress->broker->plan);
+    json_set_text(request, "bundle", egress->broker->bundle.data);
+    buffer_free(&egress->broker->bundle);
+    egress->sandbox_end = time_after(calendar_now(), spec_span(s->spec, "timeout"));
+    if (guest_dial(&s->guest, &egress->relay, FRAME_EGRESS, request, err) < 0)
+        return -1;
+    egress->relay.cancel = s->lifeline.fd;
+    if (link_receive(&egress->relay, &answer, err) < 0)
+        return -1;
+    if (answer.type != FRAME_DONE)
+        return fail_frame(&answer, err);
+    fifo_free(&egress->relay.out);
+    for (size_t i = 0; i < RELAY_SPARE_CONNECTIONS + MIN(fifo_size(&egress->relay.in), 1); i++) {
+        if (add_connection(s, err) < 0)
+            return -1;
+    }
+    return 0;
 }
 
-int egress_stop(struct egress *egress, json_object **denials, struct error *err)
+static void note_denial(struct supervisor *s, json_object *details)
 {
-    struct broker *broker = egress->broker;
+    const char *target = json_get_text(details, "target");
+    const char *reason = json_get_text(details, "reason");
+
+    egress_audit_deny(s->egress.denials, target, reason);
+    for (struct command *command = s->commands; command; command = command->next) {
+        if (!command->finished)
+            egress_audit_deny(command->denials, target, reason);
+    }
+}
+
+/* Returns 1, or 0 once the broker has exited. */
+static int record_event(struct supervisor *s, struct error *err)
+{
+    struct broker *broker = s->egress.broker;
+    struct broker_report report;
+    const int found = broker_receive(broker, &report, err);
+
+    if (found <= 0)
+        return found;
+    if (report.is_denial)
+        note_denial(s, report.details);
+    if (recorder_record(&s->recorder, report.event, report.details, err) < 0)
+        return -1;
+    return broker_check_limits(broker, err) < 0 ? -1 : 1;
+}
+
+static void note_failure(struct supervisor *s, const struct error *cause)
+{
+    json_object *details = json_new_object();
+    struct error ignored;
+
+    s->egress.failure = *cause;
+    error_prefix(&s->egress.failure, "the task's egress ended early");
+    json_set_text(details, "error", error_code_name(cause->code));
+    json_set_text(details, "message", cause->message);
+    (void)!recorder_record(&s->recorder, "egress_ended", details, &ignored);
+}
+
+/* Closing the relay's connection makes the guest refuse every waiting and later client. */
+static void end(struct supervisor *s, const struct error *failure)
+{
+    broker_free(&s->egress.broker);
+    link_close(&s->egress.relay);
+    if (failure)
+        note_failure(s, failure);
+}
+
+void egress_stop(struct supervisor *s)
+{
+    struct broker *broker = s->egress.broker;
+    const int64_t deadline = clock_now() + STOP_GRACE;
+    struct error err;
+    bool overdue = false;
+    int status = 1;
 
     if (!broker)
-        return 0;
-    broker_stop(broker);
-    SCOPED_JSON json_object *found = TAKE(broker->denials);
-    for (size_t i = 0; found && i < json_object_array_length(found); i++) {
-        *denials = *denials ? *denials : json_new_array();
-        json_append(*denials, json_object_get(json_object_array_get_idx(found, i)));
+        return;
+    broker_ask_to_stop(broker);
+    /* Once it has been killed, the events that it had sent can still be read. */
+    while (status > 0) {
+        if (!overdue &&
+            (clock_now() >= deadline || fd_wait(broker->proxy.control, POLLIN, deadline) < 0)) {
+            overdue = true;
+            child_kill(&broker->proxy.process);
+        }
+        status = record_event(s, &err);
     }
-    if (!broker->failure.code)
-        return 0;
-    *err = broker->failure;
-    return fail_within(err, "the task's egress ended early");
+    if (status == 0 && !overdue && child_wait(&broker->proxy.process, clock_now() + STOP_GRACE) > 0)
+        status = fail(&err, ERROR_HOST_ERROR, BROKER_PROGRAM " ended abnormally");
+    end(s, status < 0 ? &err : NULL);
 }
 
-void egress_free(struct egress *egress)
+static int serve(struct supervisor *s, struct error *err)
 {
+    struct egress *egress = &s->egress;
+    char byte;
+
+    if (egress->broker_ready) {
+        const int found = record_event(s, err);
+        if (found <= 0)
+            return found < 0 ? -1 : fail(err, ERROR_HOST_ERROR, BROKER_PROGRAM " ended abnormally");
+    } else if (egress->gateway_ready) {
+        return fail(err, ERROR_HOST_ERROR, GATEWAY_PROGRAM " ended abnormally");
+    }
+    if (!egress->relay_ready)
+        return 0;
+    const ssize_t count = read(egress->relay.fd, &byte, 1);
+    if (count == 1)
+        return add_connection(s, err);
+    if (count == 0 || errno != EAGAIN)
+        link_close(&egress->relay);
+    return 0;
+}
+
+void egress_advance(struct supervisor *s)
+{
+    struct error err;
+
+    if (s->egress.broker && serve(s, &err) < 0)
+        end(s, &err);
+}
+
+void egress_watch(struct supervisor *s)
+{
+    struct egress *egress = &s->egress;
+
     if (!egress->broker)
         return;
-    broker_free(&egress->broker);
-    link_close(&egress->relay);
-    audit_close(&egress->log);
-    json_release(&egress->context);
-    json_release(&egress->variables);
-    free(egress->env);
-    *egress = (struct egress){0};
+    supervisor_watch(s, egress->broker->proxy.control, POLLIN, &egress->broker_ready);
+    supervisor_watch(s, egress->broker->gateway.process.pidfd, POLLIN, &egress->gateway_ready);
+    /* A monitor that is saving takes no new connection. */
+    supervisor_watch(s, s->save.phase == SAVE_IDLE ? egress->relay.fd : -1, POLLIN,
+                     &egress->relay_ready);
 }

@@ -1,39 +1,35 @@
-/* Egress for a run or a session: its broker, the relay in its guest, and their audit events. */
+/* The supervisor's part in egress: it joins the guest's relay to the broker, and records the broker's
+ * events. Every function does nothing for a sandbox that has no egress. */
 #pragma once
 
 #include "vmm/egress/broker.h"
-#include "vmm/engine/guest.h"
-#include "vmm/sandbox/audit_context.h"
+#include "vmm/protocol/link.h"
 
-/* All zeros is a VM with no network. It must not move once started. */
+struct supervisor;
+
 struct egress {
-    struct broker *broker;
-    const char **env; /* NAME=VALUE for each of the guest's commands; ends with NULL, or is NULL */
-    json_object *variables; /* holds those strings */
+    struct broker *broker;  /* NULL if there is none, or once it has stopped */
+    json_object *variables; /* for each of the guest's commands */
+    struct link relay;      /* each byte on it asks for a connection */
+    int64_t sandbox_end;    /* a calendar time: identity tokens do not outlast it */
+    short broker_ready;
+    short gateway_ready;
+    short relay_ready;
 
-    /* For the broker's thread. */
-    struct vm *vm;
-    struct link relay;
-    struct audit log;
-    json_object *context;
+    json_object *denials;
+    struct error failure; /* has a code if egress ended before the sandbox did */
 };
 
-struct egress_spec {
-    /* Only its policy, tool, requested_egress, image and cancel are read. The policy has already
-     * allowed them. */
-    const struct sandbox_request *request;
-    const struct audit_context *audit; /* open; gives the log and the events' context */
-    const char *image_digest;
-    int64_t lifetime; /* from now, or NO_DEADLINE: identity tokens do not outlast it */
-};
+/* Starts the broker and the gateway, before the supervisor is confined. `plan` is borrowed, and
+ * `environment` is for the gateway. */
+MUST_CHECK int egress_start(struct supervisor *s, json_object *plan, int environment,
+                            struct error *err);
+/* Starts the relay in the guest, and waits until it listens. */
+MUST_CHECK int egress_connect(struct supervisor *s, struct error *err);
 
-/* Does nothing unless a rule applies. The broker dies with the calling thread, as the VM does. */
-MUST_CHECK int egress_start(struct egress *egress, const struct egress_spec *spec,
-                            struct guest *guest, struct error *err);
+/* If egress fails, its connections end, the guest's new ones are refused, and the sandbox runs on. */
+void egress_advance(struct supervisor *s);
+void egress_watch(struct supervisor *s);
 
-/* Ends every connection, and waits until all are in the audit log. Call it before vm_destroy(); it
- * may be repeated. Appends to *denials, creating the array if that is NULL. Fails if egress had
- * ended early. */
-int egress_stop(struct egress *egress, json_object **denials, struct error *err);
-/* Also stops egress if it is running. It may then be started again. */
-void egress_free(struct egress *egress);
+/* Ends every connection, and waits until all are in the audit log. */
+void egress_stop(struct supervisor *s);

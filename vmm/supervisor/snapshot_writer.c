@@ -1,0 +1,154 @@
+#include "vmm/supervisor/snapshot_writer.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/room.h"
+#include "vmm/engine/scratch.h"
+#include "vmm/sandbox/control.h"
+#include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/store.h"
+
+/* Its client opens it and removes it at once. This is for a client that is killed first. */
+#define FORK_SNAPSHOT_LIFETIME (120 * SECOND)
+#define NAME_SIZE_MAX 128
+
+struct job {
+    json_object *spec;
+    json_object *request;
+    int folder;
+    int file;
+    uint64_t size;
+    bool pauses;
+    bool for_fork;
+};
+
+/* A sandbox that pauses at its expiry has no client to be refused, so the quota cannot apply. Its
+ * front end bounds how many such sandboxes a key may start. */
+static int check_quota(const struct job *job, struct error *err)
+{
+    json_object *limits = spec_part(job->spec, "snapshots");
+    const uint64_t max = (uint64_t)spec_number(limits, "max");
+    const uint64_t max_size = (uint64_t)spec_number(limits, "max_size");
+    struct store_usage usage;
+
+    if (job->for_fork || (job->pauses && json_get_flag(job->request, "at_expiry") &&
+                          json_get_flag(limits, "at_expiry")))
+        return 0;
+    if (store_measure(json_get_text(job->spec, "key_id"), &usage, err) < 0)
+        return -1;
+    if (usage.saved >= max)
+        return fail(err, ERROR_QUOTA_EXCEEDED,
+                    "the policy's sessions.snapshots.max of %" PRIu64 " are kept already", max);
+    if (usage.saved_size + job->size > max_size)
+        return fail(err, ERROR_QUOTA_EXCEEDED,
+                    "this would take more than the policy's sessions.snapshots.max_size of %s",
+                    units_format_size(max_size).text);
+    return 0;
+}
+
+/* The state is written last: it is what makes the folder count as saved. */
+static int fill(const struct job *job, int folder, enum sandbox_state state, struct error *err)
+{
+    const int64_t lifetime = job->for_fork
+                                 ? FORK_SNAPSHOT_LIFETIME
+                                 : spec_number(spec_part(job->spec, "snapshots"), "lifetime");
+    SCOPED_JSON json_object *status = store_read(job->folder, STORE_STATE, err);
+
+    if (!status || store_write(folder, STORE_SAVED, spec_part(job->request, "saved"), err) < 0)
+        return -1;
+    if (store_link(job->file, folder, STORE_SNAPSHOT) < 0)
+        return fail_state_write(err, "cannot store the snapshot");
+    return store_set_state(folder, status, state, calendar_now() + lifetime, err);
+}
+
+static int keep_as_paused(const struct job *job, struct error *err)
+{
+    if (fill(job, job->folder, SANDBOX_PAUSED, err) == 0)
+        return 0;
+    unlinkat(job->folder, STORE_SNAPSHOT, 0);
+    unlinkat(job->folder, STORE_SAVED, 0);
+    return -1;
+}
+
+static int keep_as_snapshot(const struct job *job, int all, struct error *err)
+{
+    const char *id = json_get_text(job->request, "id");
+    const char *name = json_get_text(job->request, "name");
+    SCOPED_JSON json_object *spec = json_copy(job->spec);
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+
+    json_set_text(spec, "source", json_get_text(job->spec, "id"));
+    json_set_text(spec, "id", id);
+    json_set_text(spec_part(spec, "context"), "id", id);
+    json_set_text(spec, "name", name);
+    json_set_int(spec, "created", calendar_now());
+    json_set_flag(spec, "for_fork", job->for_fork);
+    if (store_create(&entry, all, spec, spec_part(job->request, "note"), err) < 0)
+        return -1;
+    /* It has none if the sandbox's image could not be linked either. */
+    (void)!linkat(job->folder, STORE_IMAGE, entry.folder, STORE_IMAGE, 0);
+    if (fill(job, entry.folder, SANDBOX_SNAPSHOT, err) == 0)
+        return 0;
+    store_remove(&entry);
+    return -1;
+}
+
+static int store(struct job *job, int stream, struct error *err)
+{
+    const struct vm_size vm_size = spec_vm_size(spec_part(job->spec, "vm"));
+    const char *name = json_get_text(job->request, "name");
+    struct stat info;
+
+    if (control_error_read(spec_part(spec_part(job->spec, "snapshots"), "refused"), err))
+        return -1;
+    if (!spec_part(job->request, "saved") || (name && strlen(name) > NAME_SIZE_MAX))
+        return fail(err, ERROR_BAD_REQUEST, "the request to save is malformed");
+    /* The quota is checked first too, so that a key that is over it cannot keep the disk busy. */
+    if (check_quota(job, err) < 0 || (job->file = scratch_create(0, err)) < 0 ||
+        snapshot_receive(stream, job->file, &vm_size, err) < 0)
+        return -1;
+    if (fstat(job->file, &info) < 0)
+        return fail_errno(err, "cannot measure the snapshot");
+    job->size = (uint64_t)info.st_blocks * 512;
+
+    SCOPED_FD int all = store_lock_all(true, err);
+    if (all < 0 || store_check_name(json_get_text(job->spec, "key_id"), name, true, err) < 0 ||
+        check_quota(job, err) < 0)
+        return -1;
+    return job->pauses ? keep_as_paused(job, err) : keep_as_snapshot(job, all, err);
+}
+
+void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection)
+{
+    SCOPED_LINK struct link link = LINK_OVER(connection, CONTROL_FRAME_MAX);
+    struct frame frame;
+    struct error err;
+
+    if (link_receive(&link, &frame, &err) < 0)
+        return;
+    SCOPED_JSON json_object *request = control_read_request(&frame, &err);
+    const bool pauses = request && !strcmp(json_get_text(request, "op"), "pause");
+    struct job job = {spec, request, folder, .file = -1, .pauses = pauses,
+                      .for_fork = !pauses && json_get_flag(request, "for_fork")};
+    int status;
+
+    if (request && store(&job, stream, &err) == 0) {
+        json_object *answer = json_new_object();
+        json_set_int(answer, "size", (int64_t)job.size);
+        status = control_put(&link, FRAME_DONE, answer, &err);
+    } else {
+        /* To a client, a full disk here must not read as if its sandbox had ended. */
+        if (err.code == ERROR_DISK_FULL || err.code == ERROR_HOST_ERROR)
+            err.code = ERROR_NOT_SAVED;
+        status = link_put_failure(&link, 0, &err, &err);
+    }
+    fd_close(&job.file);
+    if (status == 0)
+        (void)!link_flush(&link, &err);
+}

@@ -1,0 +1,323 @@
+/* A supervisor's life, as a list of stages. supervisor_main(), at the end, has them in order. */
+#include "vmm/supervisor/supervisor.h"
+
+#include <signal.h>
+#include <string.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
+#include "vmm/jail/jail.h"
+#include "vmm/sandbox/launch.h"
+#include "vmm/sandbox/result.h"
+#include "vmm/supervisor/command.h"
+#include "vmm/supervisor/variables.h"
+
+/* Waits for the creator's next request, which must be `op`, and for its descriptors. */
+static json_object *receive(struct supervisor *s, const char *op, struct message_fds *fds,
+                            struct error *err)
+{
+    struct frame frame;
+    char byte;
+
+    if (link_receive(&s->lifeline, &frame, err) < 0)
+        return NULL;
+    SCOPED_JSON json_object *request = control_read_request(&frame, err);
+    if (!request)
+        return NULL;
+    if (!strcmp(json_get_text(request, "op"), op) &&
+        message_receive(s->launcher, &byte, 1, fds, 0) == 1)
+        return TAKE(request);
+    error_set(err, ERROR_INTERNAL, "the supervisor did not get \"%s\" and its descriptors", op);
+    return NULL;
+}
+
+static int answer(struct supervisor *s, json_object *value, struct error *err)
+{
+    return control_put(&s->lifeline, FRAME_DONE, value, err) < 0 ? -1
+                                                                 : link_flush(&s->lifeline, err);
+}
+
+/* Waits until the guest has answered, but leaves the answer unread: this process is not confined
+ * yet. Then waits for a sandbox, unless the VM ends first. */
+static int prewarm(struct supervisor *s, struct error *err)
+{
+    struct link *control = &s->guest.control;
+
+    s->prewarmed = true;
+    s->guest.vm = s->vm;
+    *control = LINK_OVER(vm_connect(s->vm, PROTOCOL_PORT, err), FRAME_DATA_MAX);
+    if (control->fd < 0 || link_put(control, FRAME_PREWARM, 0, NULL, 0, err) < 0 ||
+        link_write(control, err) < 0)
+        return -1;
+    struct pollfd waits[] = {{control->fd, POLLIN | POLLRDHUP, 0}, {s->lifeline.fd, POLLIN, 0}};
+    if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(vm_boot_deadline(s->vm))) <= 0)
+        return fail_unresponsive(err);
+    waits[0].events = POLLRDHUP;
+    if (!(waits[0].revents & POLLRDHUP) &&
+        (answer(s, NULL, err) < 0 || poll(waits, ARRAY_LEN(waits), -1) < 0))
+        return -1;
+    return waits[0].revents ? fail(err, ERROR_GUEST_LOST, "the connection to the guest ended") : 0;
+}
+
+static int start_vm(struct supervisor *s, struct error *err)
+{
+    SCOPED_MESSAGE_FDS struct message_fds fds = {0};
+    SCOPED_JSON json_object *request = receive(s, "boot", &fds, err);
+    json_object *vm = spec_part(request, "vm");
+    const char *name = json_get_text(vm, "engine");
+    const char *uri = json_get_text(vm, "connect");
+    const struct engine *const *engine = engines;
+
+    if (!request || (uri && engine_connect(uri, &name, err) < 0))
+        return -1;
+    while (*engine && (!name || strcmp(name, engine_name(*engine)) != 0))
+        engine++;
+    if (!*engine || fds.count == 0)
+        return fail(err, ERROR_INTERNAL, "the supervisor was given no engine or no image");
+    struct vm_spec spec = {.vm_size = s->vm_size = spec_vm_size(vm),
+                           .root = fds.fds[0],
+                           .root_digest = json_get_text(vm, "image_digest"),
+                           .cold = json_get_flag(vm, "cold"),
+                           .allow_weak_jail = json_get_flag(vm, "allow_weak_jail"),
+                           .may_idle = json_get_flag(request, "may_idle"),
+                           .expects_python = json_get_flag(request, "expects_python"),
+                           .can_save = json_get_flag(vm, "can_save"),
+                           .snapshot = fds.count > 1 ? &fds.fds[1] : NULL};
+    if (warm_up_prepare(&s->warm_up, spec_part(vm, "warm_up"), &spec, err) < 0 ||
+        !(s->vm = vm_start(*engine, &spec, err)))
+        return -1;
+    return json_get_flag(request, "prewarm") ? prewarm(s, err) : 0;
+}
+
+/* SIGTERM ends the sandbox in order, as when the host shuts down. The recorder inherits the mask,
+ * and so lasts until the end is on record. */
+static int watch_signals(struct supervisor *s, struct error *err)
+{
+    sigset_t signals;
+
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    if (sigprocmask(SIG_BLOCK, &signals, NULL) < 0 ||
+        (s->signals = signalfd(-1, &signals, SFD_CLOEXEC)) < 0)
+        return fail_errno(err, "cannot watch for signals");
+    return 0;
+}
+
+/* Takes the sandbox, and does all that will not be possible once this process is confined. */
+static int start_helpers(struct supervisor *s, struct error *err)
+{
+    SCOPED_MESSAGE_FDS struct message_fds fds = {0};
+
+    if (!(s->opening = receive(s, "open", &fds, err)))
+        return -1;
+    json_object *plan = spec_part(s->opening, "egress");
+    const size_t first = plan != NULL;
+    const int folder = fds.count == first + 3 ? fds.fds[first] : -1;
+
+    s->spec = spec_part(s->opening, "spec");
+    s->is_session = json_get_flag(s->spec, "session");
+    if (folder >= 0) {
+        s->lock = fd_take(&fds.fds[first + 1]);
+        s->listener = fd_take(&fds.fds[first + 2]);
+    }
+    if (confinement_require(vm_confinement(s->vm), (unsigned)spec_number(s->spec, "jail"), err) <
+            0 ||
+        (s->listener >= 0 && watch_signals(s, err) < 0) ||
+        ((s->is_session || plan) && recorder_start(&s->recorder, s->spec, folder, err) < 0) ||
+        (plan && egress_start(s, plan, fds.fds[0], err) < 0) ||
+        (s->is_session && interpreter_open(&s->interpreter, err) < 0))
+        return -1;
+    if ((s->listener >= 0 && listen(s->listener, SOMAXCONN) < 0) || chdir("/") < 0)
+        return fail_errno(err, "cannot listen on the sandbox's control socket");
+    return 0;
+}
+
+static json_object *describe_vm(const struct supervisor *s)
+{
+    json_object *about = json_new_object();
+    json_object *confinement = json_new_object();
+
+    confinement_report(vm_confinement(s->vm), confinement);
+    json_set_text(about, "start", s->prewarmed ? "pool" : vm_start_kind(s->vm));
+    json_set(about, "confinement", confinement);
+    return about;
+}
+
+/* Sends the guest entropy and the time. The loop takes its answer. */
+static int greet_guest(struct supervisor *s, struct error *err)
+{
+    struct link *control = &s->guest.control;
+    struct frame pong;
+
+    if (s->prewarmed) {
+        control->timeout_left = GUEST_ANSWER_TIMEOUT;
+        if (link_receive(control, &pong, err) < 0)
+            return -1;
+        if (pong.type != FRAME_PONG)
+            return fail_frame(&pong, err);
+    }
+    if (guest_open(&s->guest, s->vm, s->lifeline.fd, err) < 0 || link_write(control, err) < 0)
+        return -1;
+    control->cancel = -1;
+    health_expect_welcome(&s->health, control->timeout_left);
+    return answer(s, describe_vm(s), err);
+}
+
+int supervisor_expire_in(struct supervisor *s, int64_t timeout, struct error *err)
+{
+    const int64_t now = clock_now();
+    const int64_t expires_at = MIN(time_after(now, timeout), s->lifetime_end);
+    const int64_t to_calendar = calendar_now() - now;
+    json_object *status = json_new_object();
+
+    json_set_int(status, "started", s->started_at + to_calendar);
+    json_set_int(status, "expires", time_after(to_calendar, expires_at));
+    json_set(status, "vm", describe_vm(s));
+    if (recorder_call(&s->recorder, "state", status, err) < 0)
+        return -1;
+    s->expires_at = expires_at;
+    return 0;
+}
+
+int supervisor_begin_work(struct supervisor *s, struct error *err)
+{
+    json_object *saved = spec_part(s->opening, "saved");
+
+    s->started_at = clock_now();
+    s->lifetime_end = time_after(s->started_at, spec_span(s->spec, "timeout"));
+    s->own_env = variables_merge(json_get(saved, "env", json_type_array),
+                                 json_get(s->opening, "env", json_type_array));
+    if (egress_connect(s, err) < 0)
+        return -1;
+    SCOPED_JSON json_object *base =
+        variables_merge(json_get(s->opening, "image_env", json_type_array), s->egress.variables);
+    s->env = variables_merge(base, s->own_env);
+    s->working = s->guest.command_started = true;
+    health_begin(s);
+    const int status = save_restore(s, saved, err);
+    json_object_object_del(s->opening, "saved");
+    return status;
+}
+
+static json_object *describe_end(const struct supervisor *s)
+{
+    json_object *report = json_new_object();
+
+    json_set_text(report, "reason", s->reason);
+    json_set(report, "error", s->failure.code ? control_error_json(&s->failure) : NULL);
+    json_set(report, "denials", json_object_get(s->egress.denials));
+    json_set_int(report, "cpu_time", s->health.usage.cpu_time);
+    json_set_int(report, "max_memory", (int64_t)s->health.usage.max_memory);
+    return report;
+}
+
+/* A log that fails now cannot be told so. The recorder then leaves the folder, for its next reader
+ * to record as a crash. */
+static void record(struct supervisor *s, const char *event, json_object *details)
+{
+    struct error ignored;
+
+    (void)!recorder_record(&s->recorder, event, details, &ignored);
+}
+
+static void record_close(struct supervisor *s)
+{
+    json_object *details = json_new_object();
+    json_object *by = spec_part(s->kill, "by");
+
+    json_set_text(details, "reason", s->reason);
+    if (by)
+        json_set(details, "by", json_object_get(by));
+    record(s, "close", details);
+}
+
+static void record_result(struct supervisor *s)
+{
+    const struct error *failure = s->failure.code ? &s->failure : &s->egress.failure;
+    struct sandbox_result result = {
+        .status = s->limit == LIMIT_NONE ? STATUS_CLOSED : STATUS_TIMED_OUT,
+        .process = {s->started_at, clock_now(), .limit = s->limit},
+        .denials = s->egress.denials,
+        .requested_at = spec_number(s->opening, "requested"),
+        .usage = s->health.usage,
+    };
+
+    if (failure->code)
+        sandbox_result_fail(&result, STATUS_ERROR, failure);
+    record(s, "result", sandbox_result_summary(&result));
+}
+
+/* The creator of a sandbox that is not detached records its end, and gets the report at once.
+ * Everyone else hears of the end last, when the folder and the audit log already show it. */
+static void finish(struct supervisor *s)
+{
+    struct error ignored;
+
+    if (!s->detached && !s->failure.code)
+        error_set(&s->failure, ERROR_INTERRUPTED, "the sandbox was ended (%s)", s->reason);
+    guest_explain(&s->guest, &s->failure);
+    health_measure(s);
+    commands_end(s);
+    connections_end(s);
+    if (s->detached)
+        record_close(s);
+    egress_stop(s);
+
+    SCOPED_JSON json_object *report = describe_end(s);
+    if (s->detached) {
+        vm_kill(s->vm);
+        record_result(s);
+    } else if (control_put(&s->lifeline, FRAME_DONE, json_object_get(report), &ignored) == 0) {
+        control_send_queued(&s->lifeline);
+    }
+    vm_destroy(&s->vm);
+    if (s->detached) {
+        record(s, "teardown", NULL);
+        recorder_finish(&s->recorder, !strcmp(s->reason, "paused"));
+    }
+    recorder_stop(&s->recorder);
+    fd_close(&s->lock);
+    connections_report_end(s, report);
+}
+
+/* The VM goes first, since the creator kills a supervisor that has not opened. */
+static void refuse(struct supervisor *s, struct error *err)
+{
+    struct error ignored;
+
+    guest_explain(&s->guest, err);
+    egress_stop(s);
+    vm_destroy(&s->vm);
+    recorder_stop(&s->recorder);
+    if (link_put_failure(&s->lifeline, 0, err, &ignored) == 0)
+        control_send_queued(&s->lifeline);
+}
+
+int supervisor_main(void)
+{
+    /* Static, so that its untouched pages cost nothing. It lasts as long as the process. */
+    static struct supervisor s;
+    struct error err;
+
+    signal(SIGPIPE, SIG_IGN);
+    s.lifeline = LINK_OVER(SUPERVISOR_FD_LIFELINE, CONTROL_FRAME_MAX);
+    s.launcher = SUPERVISOR_FD_LAUNCHER;
+    s.listener = s.lock = s.signals = -1;
+    s.guest = GUEST_NONE;
+    s.recorder = RECORDER_NONE;
+    s.save = SAVE_NONE;
+    s.egress.relay.fd = -1;
+    s.expires_at = NO_DEADLINE;
+
+    if (start_vm(&s, &err) < 0 || start_helpers(&s, &err) < 0 || jail_confine_self(&err) < 0 ||
+        greet_guest(&s, &err) < 0) {
+        refuse(&s, &err);
+        return EXIT_MAYFLY;
+    }
+    supervisor_loop(&s);
+    finish(&s);
+    return 0;
+}
