@@ -18,10 +18,10 @@ def test_copies_keep_processes_memory_and_disk_and_then_diverge(snapshots):
     count = """sync; echo 3 >/proc/sys/vm/drop_caches; cksum /file | cmp - /sum
         taskset -c 1 sleep 0.05; echo >/ask; cat /answer"""
     change = "head -c 9999 /dev/urandom >>/file; cksum /file >/sum; " + count
-    done = snapshots(start, count, "sealed", count, "save",
+    done = snapshots(start, count, "sealed", count, "save", count,
                      "resume", change, "resume", change, "save", "resume", count)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.split() == ["1", "not_saved", "2", "3", "3", "4"]
+    assert done.stdout.split() == ["1", "not_saved", "2", "3", "3", "3", "4"]
 
 
 def test_a_snapshot_cannot_name_other_registers(snapshots):

@@ -435,6 +435,31 @@ static void a_device_reset_ends_connections(UNUSED void **state)
     assert_host_reads(&link, "");
 }
 
+static void a_save_leaves_connections_and_a_restore_resets_them(UNUSED void **state)
+{
+    struct link link = establish(100);
+    struct virtio_vsock_state saved;
+
+    assert_int_equal(write(link.host, "in", 2), 2);
+    virtio_vsock_save(&vsock, &saved);
+    assert_string_equal(expect(OP(RW)).data, "in");
+    guest_write(&link, "out", 3);
+    assert_host_reads(&link, "out");
+
+    start_driver();
+    vsock.opened = 0;
+    virtio_vsock_restore(&vsock, &saved);
+    host_dial();
+    const struct virtio_vsock_hdr reset = expect(OP(RST)).header;
+    assert_int_equal(reset.src_port, link.host_port);
+    assert_int_equal(reset.dst_port, PORT);
+    assert_int_not_equal(expect(OP(REQUEST)).header.src_port, link.host_port);
+
+    saved.reset_count = UINT32_MAX;
+    virtio_vsock_restore(&vsock, &saved);
+    assert_int_equal(vsock.reset_count, VSOCK_RESETS_MAX);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -457,6 +482,7 @@ int main(void)
         TEST(a_packet_shorter_than_it_says_is_refused),
         TEST(a_tiny_receive_buffer_is_refused),
         TEST(a_device_reset_ends_connections),
+        TEST(a_save_leaves_connections_and_a_restore_resets_them),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

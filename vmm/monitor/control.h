@@ -90,7 +90,8 @@ struct monitor_request {
 /*
  * A save is a series of records, each followed by `size` bytes that belong at `offset` in a file
  * laid out as a template. Offsets ascend, and are multiples of SAVE_PAGE. No record spans two of
- * the disk, the memory and the machine's state. A record of size 0 ends the save.
+ * the disk, the memory and the machine's state. A record of size 0 ends the save. The guest stays
+ * frozen until the reader has closed the socket.
  */
 #define SAVE_PAGE (4 * KIB)
 #define SAVE_RECORD_MAX SNAPSHOT_STATE_MAX
