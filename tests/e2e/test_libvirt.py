@@ -120,13 +120,14 @@ def test_verify_finds_qemu_and_says_whether_it_is_kept_apart(mayfly, uri):
     assert ("namespaces" in report["subject"]["confinement"]) == (uri == EMBEDDED)
 
 
-@pytest.mark.parametrize("victims", ["supervisor", "helper", "supervisor and helper"])
+@pytest.mark.parametrize("victims", ["supervisor", "helper", "supervisor and helper",
+                                     "supervisor and helpers"])
 def test_kill_9_leaves_nothing(mayfly, libvirtd, uri, place, victims):
     with running(mayfly, uri) as task:
         family = descendants(task.pid)
         assert len(named("qemu-system", task)) == 1
         doomed = ([task.pid] * ("supervisor" in victims)
-                  + named("mayfly-libvirt", task)[:1] * ("helper" in victims))
+                  + named("mayfly-libvirt", task)[:("helper" in victims) + ("helpers" in victims)])
         for number in signal.SIGSTOP, signal.SIGKILL:  # so that neither sees the other go
             for pid in doomed:
                 with contextlib.suppress(ProcessLookupError):
@@ -134,7 +135,7 @@ def test_kill_9_leaves_nothing(mayfly, libvirtd, uri, place, victims):
         assert task.wait(PATIENCE) == (125 if victims == "helper" else -signal.SIGKILL)
     await_end(family)
     wait_until(lambda: not libvirtd.domains(), seconds=60)
-    if len(doomed) == 2 and uri != EMBEDDED and IS_ROOT:
+    if "helpers" in victims and uri != EMBEDDED and IS_ROOT:
         [folder] = place.iterdir()
         assert not os.listdir(folder)
         assert mayfly("doctor", "--connect", uri).returncode == 0

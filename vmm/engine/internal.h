@@ -19,6 +19,7 @@ struct vm {
     struct monitor monitor;
     struct child emulator; /* none under the kvm engine; under libvirt, not this process's child */
     struct libvirt_helper libvirt;
+    struct libvirt_helper libvirt_cleaner; /* only with a daemon */
     struct confinement confinement;
     struct usage_source usage[2]; /* of the monitor and the emulator */
     struct vm_size vm_size;

@@ -67,6 +67,7 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
     *vm = (struct vm){.engine = engine,
                       .monitor = MONITOR_NONE,
                       .libvirt = LIBVIRT_HELPER_NONE,
+                      .libvirt_cleaner = LIBVIRT_HELPER_NONE,
                       .emulator = CHILD_NONE,
                       .usage = {{.status = -1}, {.status = -1}},
                       .vm_size = rounded.vm_size,

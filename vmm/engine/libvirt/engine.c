@@ -213,6 +213,9 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
         scratch_format(start.scratch, spec->vm_size.disk, err) < 0 ||
         libvirt_launch(&vm->libvirt, start.uri, spec, vm->confinement.accelerated, err) < 0)
         return -1;
+    if (*vm->libvirt.folder &&
+        libvirt_launch_cleaner(&vm->libvirt_cleaner, start.uri, &vm->libvirt, err) < 0)
+        return -1;
     while (status == 0) {
         struct pollfd waits[] = {{start.listener, POLLIN, 0},
                                  {vm->libvirt.control, POLLIN, 0},
@@ -235,18 +238,10 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
 /* Returns the helper's exit status, or -1. */
 static int stop_helper(struct libvirt_helper *helper)
 {
+    if (helper->process.pidfd < 0)
+        return -1;
     shutdown(helper->control, SHUT_RDWR);
     return child_wait(&helper->process, clock_now() + STOP_TIME_LIMIT);
-}
-
-static void run_cleanup_helper(const char folder[FOLDER_PATH_MAX])
-{
-    SCOPED(libvirt_helper_destroy) struct libvirt_helper cleaner = LIBVIRT_HELPER_NONE;
-    struct error ignored;
-    const struct libvirt_uri *uri = libvirt_uri_chosen(&ignored);
-
-    if (uri && libvirt_launch_cleanup(&cleaner, uri, folder, &ignored) == 0)
-        stop_helper(&cleaner);
 }
 
 /* Each step is a fallback for the one before. Killing a jailed helper also kills its QEMU. */
@@ -254,8 +249,9 @@ static void stop(struct vm *vm)
 {
     struct libvirt_helper *helper = &vm->libvirt;
 
-    if (*helper->folder && helper->process.pidfd >= 0 && stop_helper(helper) > 128)
-        run_cleanup_helper(helper->folder);
+    if (*helper->folder && stop_helper(helper) > 128)
+        stop_helper(&vm->libvirt_cleaner);
+    libvirt_helper_destroy(&vm->libvirt_cleaner);
     libvirt_helper_destroy(helper);
     child_kill(&vm->emulator);
     if (vm->emulator.pidfd >= 0)

@@ -2,15 +2,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
-#include <spawn.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "vmm/base/buffer.h"
@@ -31,8 +27,6 @@
 
 /* For copies of the kernel and the initramfs, and libvirt's own files. */
 #define WORKSPACE_SIZE (256 * MIB)
-
-#define STANDARD_STREAMS 3
 
 extern const struct seccomp_filter seccomp_libvirt;
 
@@ -164,53 +158,22 @@ static void pick_environment(const char **picked, size_t size)
     picked[count] = NULL;
 }
 
-/* Duplicates the descriptors first, since the originals may themselves be 0, 1 or 2. */
-static int add_stream_actions(posix_spawn_file_actions_t *actions, const int fds[STANDARD_STREAMS],
-                              struct message_fds *copies)
-{
-    int failure = 0;
-
-    for (int i = 0; i < STANDARD_STREAMS && !failure; i++) {
-        const int copy = fcntl(fds[i], F_DUPFD_CLOEXEC, STANDARD_STREAMS);
-
-        copies->fds[copies->count++] = copy;
-        failure = copy < 0 ? errno : posix_spawn_file_actions_adddup2(actions, copy, i);
-    }
-    if (!failure)
-        failure = posix_spawn_file_actions_addclosefrom_np(actions, STANDARD_STREAMS);
-    return failure ? failure : posix_spawn_file_actions_addchdir_np(actions, "/");
-}
-
 /* The helper gets its own session, so that signals to the supervisor's process group miss it. */
 static int spawn_unjailed(struct libvirt_helper *helper, const char *program, int control,
                           struct error *err)
 {
-    SCOPED_MESSAGE_FDS struct message_fds copies = {0};
-    posix_spawn_file_actions_t actions;
-    posix_spawnattr_t attributes;
+    const int fds[] = {control, helper->log, helper->log};
     const char *environment[16];
-    pid_t pid = 0;
+    const struct child_spec spec = {.program = program,
+                                    .argv = argv,
+                                    .env = environment,
+                                    .fds = fds,
+                                    .fd_count = ARRAY_LEN(fds),
+                                    .folder = "/",
+                                    .outlives_parent = true};
 
     pick_environment(environment, ARRAY_LEN(environment));
-    posix_spawn_file_actions_init(&actions);
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-    int failure =
-        add_stream_actions(&actions, (const int[]){control, helper->log, helper->log}, &copies);
-    if (!failure)
-        failure = posix_spawn(&pid, program, &actions, &attributes, (char *const *)argv,
-                              (char *const *)environment);
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&actions);
-    if (failure)
-        return fail(err, ERROR_HOST_ERROR, "cannot run %s: %s", program, strerror(failure));
-    helper->process = (struct child){.pid = pid, .pidfd = (int)syscall(SYS_pidfd_open, pid, 0)};
-    if (helper->process.pidfd >= 0)
-        return 0;
-    error_set_errno(err, "cannot run %s", program);
-    kill(pid, SIGKILL);
-    waitpid(pid, NULL, 0);
-    return -1;
+    return child_spawn(&spec, &helper->process, err);
 }
 
 /* In the order of enum request_fd. */
@@ -270,14 +233,15 @@ int libvirt_launch(struct libvirt_helper *helper, const struct libvirt_uri *uri,
     return spawn_unjailed(helper, program, theirs, err);
 }
 
-int libvirt_launch_cleanup(struct libvirt_helper *cleaner, const struct libvirt_uri *uri,
-                           const char folder[FOLDER_PATH_MAX], struct error *err)
+int libvirt_launch_cleaner(struct libvirt_helper *cleaner, const struct libvirt_uri *uri,
+                           const struct libvirt_helper *helper, struct error *err)
 {
-    struct libvirt_request request = {.uri = *uri, .only_clears_up = true};
+    const struct message_fds fds = {.fds = {helper->process.pidfd}, .count = 1};
+    struct libvirt_request request = {.uri = *uri, .is_cleaner = true};
     char program[PATH_MAX];
 
-    memcpy(request.folder, folder, sizeof(request.folder));
-    SCOPED_FD int theirs = post_request(cleaner, &request, NULL, err);
+    memcpy(request.folder, helper->folder, sizeof(request.folder));
+    SCOPED_FD int theirs = post_request(cleaner, &request, &fds, err);
     if (theirs < 0 || paths_shipped(LIBVIRT_HELPER, program, err) < 0)
         return -1;
     return spawn_unjailed(cleaner, program, theirs, err);

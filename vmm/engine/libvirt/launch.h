@@ -23,9 +23,11 @@ struct libvirt_helper {
 MUST_CHECK int libvirt_launch(struct libvirt_helper *helper, const struct libvirt_uri *uri,
                               const struct vm_spec *spec, bool accelerated, struct error *err);
 
-/* Starts a helper that only removes the domain and the folder that a killed helper left. */
-MUST_CHECK int libvirt_launch_cleanup(struct libvirt_helper *cleaner, const struct libvirt_uri *uri,
-                                      const char folder[FOLDER_PATH_MAX], struct error *err);
+/* Starts a second helper, for when the first is killed: a confined supervisor could not start one
+ * then. It waits until its control socket has closed and `helper` has ended. Then it removes the
+ * domain and the folder, if they are still there. */
+MUST_CHECK int libvirt_launch_cleaner(struct libvirt_helper *cleaner, const struct libvirt_uri *uri,
+                                      const struct libvirt_helper *helper, struct error *err);
 void libvirt_helper_destroy(struct libvirt_helper *helper);
 
 /* Caches the file of a REPORT_CAPABILITIES for later helpers. A failure only makes them slower. */

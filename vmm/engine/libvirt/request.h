@@ -23,8 +23,8 @@ enum request_fd {
 struct libvirt_request {
     struct libvirt_uri uri;
     char folder[FOLDER_PATH_MAX];
-    bool only_clears_up; /* clean up after a killed helper; comes with no descriptors */
-    uid_t socket_owner;  /* or -1, to leave that to libvirt */
+    bool is_cleaner;    /* see libvirt_launch_cleaner(); comes with only the helper's pidfd */
+    uid_t socket_owner; /* or -1, to leave that to libvirt */
     pid_t supervisor;
     uint64_t memory;
     unsigned cpus;

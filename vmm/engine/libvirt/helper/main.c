@@ -149,10 +149,17 @@ static void hold_domain(const struct libvirt_request *request, struct message_fd
         clear_up(request, connection);
 }
 
+static void clean_up_after(const struct libvirt_request *request, int helper_pidfd)
+{
+    await_supervisor_close();
+    (void)!fd_wait(helper_pidfd, POLLIN, NO_DEADLINE);
+    clear_up(request, NULL);
+}
+
 static size_t descriptors_for(const struct libvirt_request *request)
 {
-    if (request->only_clears_up)
-        return 0;
+    if (request->is_cleaner)
+        return 1;
     return request->uri.driver == LIBVIRT_EMBEDDED ? REQUEST_FD_COUNT : REQUEST_FD_INITRAMFS + 1;
 }
 
@@ -172,8 +179,8 @@ int main(void)
         (request.uri.driver == LIBVIRT_EMBEDDED && embedded_fork(&err) < 0) ||
         thread_start(run_watchdog, &request, &err) < 0)
         (void)!helper_report(REPORT_FAILED, err.message, -1, &ignored);
-    else if (request.only_clears_up)
-        clear_up(&request, NULL);
+    else if (request.is_cleaner)
+        clean_up_after(&request, fds.fds[0]);
     else
         hold_domain(&request, &fds);
     /* Skip exit handlers, which would tear libvirt down while its threads still run. */
