@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from architecture import NATIVE
-from harness import (BUILD, PATIENCE, Mayfly, assert_refused, descendants, process_status,
-                     wait_until)
+from harness import (BUILD, PATIENCE, Mayfly, assert_refused, descendants, is_running,
+                     process_status, wait_until)
 
 ENGINE = os.environ["MAYFLY_ENGINE"]
 AUTO = {"MAYFLY_ENGINE": "auto"}
@@ -152,6 +152,25 @@ def test_a_template_that_is_slow_to_build_holds_up_no_other(fresh_mayfly):
             assert len(templates(fresh_mayfly)) == 1
         finally:
             slow.kill()
+
+
+@pytest.mark.long
+@pytest.mark.kvm
+def test_a_killed_build_leaves_nothing_and_a_waiter_takes_over(fresh_mayfly):
+    command = "run", "--disk", "16M", "--memory", "80M", "echo", "built"
+    with fresh_mayfly.popen(*command) as builder:
+        try:
+            wait_until(lambda: any("memfd:template" in path.name for path in held(builder.pid)))
+            children = wait_until(lambda: descendants(builder.pid))
+            builder.send_signal(signal.SIGSTOP)
+            waiter = fresh_mayfly.popen(*command)
+            wait_until(lambda: fresh_mayfly.home / "templates" in held(waiter.pid))
+            children += descendants(builder.pid)
+            assert not templates(fresh_mayfly)
+        finally:
+            builder.kill()
+    assert waiter.communicate(timeout=PATIENCE) == ("built\n", "")
+    assert len(templates(fresh_mayfly)) == 1 and not any(map(is_running, children))
 
 
 def test_a_cold_start_uses_no_template(fresh_mayfly):

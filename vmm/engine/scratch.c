@@ -3,15 +3,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/random.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/child.h"
@@ -31,19 +26,6 @@ static const char features[] =
     "dir_index,dir_nlink,ext_attr,extra_isize";
 #define OPTIONS "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"
 
-/* For file systems without O_TMPFILE. */
-static int create_and_unlink(int folder)
-{
-    char name[32];
-    uint64_t unique;
-
-    if (getrandom(&unique, sizeof(unique), 0) != sizeof(unique))
-        return -1;
-    snprintf(name, sizeof(name), ".scratch-%016" PRIx64, unique);
-    SCOPED_FD int fd = openat(folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    return fd < 0 || unlinkat(folder, name, 0) < 0 ? -1 : fd_take(&fd);
-}
-
 int scratch_resize(int fd, uint64_t size)
 {
     struct rlimit limit;
@@ -62,8 +44,6 @@ int scratch_create(uint64_t size, struct error *err)
         return -1;
     reserve_fill(folder);
     SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_EXCL | O_CLOEXEC, 0600);
-    if (fd < 0 && errno == EOPNOTSUPP)
-        fd = create_and_unlink(folder);
     if (fd < 0 || room_check(fd, 0, 0) < 0 || scratch_resize(fd, size) < 0)
         return fail_state_write(err, "cannot make a scratch disk in the state folder");
     return fd_take(&fd);
@@ -89,22 +69,9 @@ int scratch_copy(int from, struct sparse_writer *to, uint64_t start, uint64_t en
 }
 
 /* mke2fs reads nothing that a guest wrote, so it runs unjailed. The disk is its standard input. */
-static int spawn(const char *const *argv, int disk, int log, struct child *child)
-{
-    static const char *const environment[] = {"MKE2FS_CONFIG=/dev/null", NULL};
-
-    child->pid = (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &child->pidfd, NULL, NULL);
-    if (child->pid == 0) {
-        if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && dup2(disk, 0) == 0 && dup2(log, 1) == 1 &&
-            dup2(log, 2) == 2 && close_range(3, ~0U, 0) == 0)
-            execve(argv[0], (char *const *)argv, (char *const *)environment);
-        _exit(127);
-    }
-    return child->pid < 0 ? -1 : 0;
-}
-
 static int run_mke2fs(int fd, uint64_t size, struct error *err)
 {
+    static const char *const environment[] = {"MKE2FS_CONFIG=/dev/null", NULL};
     SCOPED_CHILD struct child child = CHILD_NONE;
     SCOPED_FD int log = memfd_create("mke2fs", MFD_CLOEXEC);
     char program[PATH_MAX];
@@ -119,9 +86,17 @@ static int run_mke2fs(int fd, uint64_t size, struct error *err)
     const char *const argv[] = {program, "-qF", "-b4096", "-I256", "-m0",   "-N",
                                 inodes,  "-O",  features, "-E",    OPTIONS, "/proc/self/fd/0",
                                 blocks,  NULL};
+    const int fds[] = {fd, log, log};
+    const struct child_spec spec = {.program = program,
+                                    .argv = argv,
+                                    .env = environment,
+                                    .fds = fds,
+                                    .fd_count = ARRAY_LEN(fds)};
 
-    if (log < 0 || spawn(argv, fd, log, &child) < 0)
+    if (log < 0)
         return fail_errno(err, "cannot run mke2fs");
+    if (child_spawn(&spec, &child, err) < 0)
+        return -1;
     int status = child_wait(&child, clock_now() + FORMAT_TIME_LIMIT);
     if (status < 0)
         return fail_errno(err, "cannot format a scratch disk");

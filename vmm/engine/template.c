@@ -1,11 +1,9 @@
 #include "vmm/engine/template.h"
 
 #include <dirent.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -13,19 +11,16 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
-#include "vmm/base/lock.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/room.h"
 #include "vmm/base/sha256.h"
 #include "vmm/engine/arch.h"
 #include "vmm/engine/kvm_host.h"
 #include "vmm/engine/scratch.h"
+#include "vmm/engine/template_lock.h"
 #include "vmm/monitor/control.h"
 
 #define NAME_SIZE 128
-/* Holds a template while it is written, on file systems without O_TMPFILE. */
-#define PARTIAL_SUFFIX ".partial"
-#define LOCK_PAUSE_MICROSECONDS 5000
 /* Using a template updates its mtime, for LRU eviction, at most this often. That spares most starts
  * a write. */
 #define TOUCH_SECONDS 600
@@ -59,7 +54,7 @@ static int name_template(const struct vm_spec *spec, char name[NAME_SIZE], struc
         return -1;
     sha256_begin(&hash);
     sha256_add(&hash, boot_id, strlen(boot_id));
-    /* The digest is in the name too, but lock_build() tells templates apart by the key alone. */
+    /* The digest is in the name too, but template_lock() tells templates apart by the key alone. */
     sha256_add(&hash, digest, strlen(digest));
     sha256_add(&hash, vm_size, sizeof(vm_size));
     sha256_add(&hash, arch_command_line, strlen(arch_command_line));
@@ -140,22 +135,12 @@ static int copy_draft(int draft, int fd, const struct vm_size *vm_size)
 static int store(int folder, const char *name, int draft, const struct vm_size *vm_size,
                  struct error *err)
 {
-    SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
-    bool named = fd < 0 && errno == EOPNOTSUPP;
-    char partial[NAME_SIZE + sizeof(PARTIAL_SUFFIX)];
-    int status = 0;
+    SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0400);
 
-    snprintf(partial, sizeof(partial), "%s" PARTIAL_SUFFIX, name);
-    if (named) {
-        unlinkat(folder, partial, 0);
-        fd = openat(folder, partial, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    }
-    if (fd < 0 || copy_draft(draft, fd, vm_size) < 0 || fchmod(fd, 0400) < 0 ||
-        (named ? renameat(folder, partial, folder, name)
-               : linkat(AT_FDCWD, fd_path(fd).text, folder, name, AT_SYMLINK_FOLLOW)) < 0)
-        status = fail_state_write(err, "cannot store a template in the state folder");
-    unlinkat(folder, partial, 0);
-    return status;
+    if (fd < 0 || copy_draft(draft, fd, vm_size) < 0 ||
+        linkat(AT_FDCWD, fd_path(fd).text, folder, name, AT_SYMLINK_FOLLOW) < 0)
+        return fail_state_write(err, "cannot store a template in the state folder");
+    return 0;
 }
 
 /* A template is built in memory. Its guest writes through a mapping, where a full or failing disk
@@ -195,24 +180,6 @@ static int open_cached(int folder, const char *name, const struct vm_size *vm_si
     return fd_take(&fd);
 }
 
-/* Waits until no other process or thread is building this template; each build has a deadline. The
- * lock is released when `folder` closes. A folder supports only shared byte-range locks, so the
- * test and the lock are done under an flock to make this one exclusive. */
-static int lock_build(int folder, const char *name)
-{
-    const uint64_t byte = strtoull(name + strlen(name) - 15, NULL, 16);
-
-    for (;; usleep(LOCK_PAUSE_MICROSECONDS)) {
-        if (TEMP_FAILURE_RETRY(flock(folder, LOCK_EX)) < 0)
-            return -1;
-        const bool is_free = !lock_is_held(folder, byte);
-        if ((is_free && lock_try(folder, byte) < 0) || flock(folder, LOCK_UN) < 0)
-            return -1;
-        if (is_free)
-            return 0;
-    }
-}
-
 int template_open(const struct vm_spec *spec, template_builder *build, struct error *err)
 {
     SCOPED_FD int folder = paths_open_state("templates", err);
@@ -224,13 +191,15 @@ int template_open(const struct vm_spec *spec, template_builder *build, struct er
     if (fd >= 0)
         return fd;
 
-    if (lock_build(folder, name) < 0)
-        return fail_errno(err, "cannot lock the templates");
+    if (template_lock(folder, name, err) < 0)
+        return -1;
     fd = open_cached(folder, name, &spec->vm_size);
     if (fd >= 0)
         return fd;
-    if (build_as(folder, name, spec, build, err) < 0)
+    if (build_as(folder, name, spec, build, err) < 0) {
+        template_share_failure(folder, name, err);
         return -1;
+    }
     fd = open_cached(folder, name, &spec->vm_size);
     if (fd < 0)
         return fail_errno(err, "cannot open the new template");
