@@ -67,6 +67,16 @@ def test_a_rule_outlasts_the_mcp_server_until_its_task_is_forgotten(governed, tm
     assert_refused(governed("task", "forget", "absent"), "no history")
 
 
+def test_forgetting_is_recorded_in_a_keyed_log(governed, tmp_path):
+    governed.call("read-mail", "--task", "t")
+    (tmp_path / "chain.key").write_text("k" * 64)
+    (tmp_path / "chain.key").chmod(0o600)
+    keyed = "--audit", "keyed.jsonl", "--audit-key", "chain.key"
+    assert governed("task", "forget", "t", *keyed).returncode == 0
+    assert (tmp_path / "keyed.jsonl").read_text().count('"key":') == 1
+    assert json.loads(governed("audit", "show", "--json", *keyed).stdout)["key_name"] is None
+
+
 def test_a_damaged_history_can_be_forgotten(governed):
     task = "it's $(odd)"
     governed.call("read-mail", "--task", task)

@@ -51,18 +51,22 @@ static int list(char **operands, struct error *err)
     return 0;
 }
 
-static int record_forgetting(json_object *details, struct error *err)
+static int record_forgetting(json_object *task, struct error *err)
 {
     const char *path = given.policy;
     struct audit_settings settings = given.audit;
     SCOPED_POLICY struct policy *policy = path ? policy_load(path, err) : NULL;
     SCOPED_JSON json_object *context = json_new_object();
+    SCOPED_JSON json_object *details = json_copy(task);
     SCOPED_AUDIT struct audit log = AUDIT_NONE;
 
     if (path && !policy)
         return -1;
     if (policy)
         policy_complete_audit(policy, &settings);
+    /* In a keyed log, a record's "key" is the chain's. */
+    json_set_text(details, "key_name", json_get_text(task, "key"));
+    json_object_object_del(details, "key");
     json_set(context, "caller", identity_describe());
     if (audit_open(&log, &settings, err) < 0 ||
         audit_add(&log, "task_forgotten", context, details, err) < 0 || audit_flush(&log, err) < 0)
