@@ -60,12 +60,28 @@ static void a_wait_ends_at_its_deadline(UNUSED void **state)
 
 static void json_must_be_one_object(UNUSED void **state)
 {
-    static const char *const bad[] = {"", "[]", "1", "{", "{} {}", "{\"a\":1,}", "null"};
+    static const char *const bad[] = {
+        "", "[]", "1", "{", "{} {}", "{\"a\":1,}", "null", "{\"a\":1,\"a\":2}", "{\"a\":NaN}"};
     struct error err;
 
     for (size_t i = 0; i < ARRAY_LEN(bad); i++)
         assert_null(json_parse_object(bad[i], strlen(bad[i]), &err));
     assert_null(json_parse_object("{}\0x", 4, &err));
+}
+
+static void json_strings_carry_every_byte(UNUSED void **state)
+{
+    SCOPED_JSON json_object *sent = json_new_object();
+    char bytes[256] = "";
+    struct error err;
+    size_t size;
+
+    for (int i = 0; i < 255; i++)
+        bytes[i] = (char)(255 - i);
+    json_set_text(sent, bytes, bytes);
+    const char *text = json_format(sent, false, &size);
+    SCOPED_JSON json_object *received = json_parse_object(text, size, &err);
+    assert_string_equal(json_get_text(received, bytes), bytes);
 }
 
 static void json_members_are_typed_and_ranged(UNUSED void **state)
@@ -118,6 +134,7 @@ int main(void)
         cmocka_unit_test(reading_stops_at_the_limit),
         cmocka_unit_test(a_wait_ends_at_its_deadline),
         cmocka_unit_test(json_must_be_one_object),
+        cmocka_unit_test(json_strings_carry_every_byte),
         cmocka_unit_test(json_members_are_typed_and_ranged),
         cmocka_unit_test(sha256_matches_the_standard),
         cmocka_unit_test(the_state_folder_follows_the_environment),

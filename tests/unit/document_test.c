@@ -39,6 +39,17 @@ static void values_come_back_exactly(void **state UNUSED)
                     4, "7");
 }
 
+static void only_a_saved_file_may_be_utf16(void **state UNUSED)
+{
+    SCOPED_JSON json_object *value = NULL;
+    struct error err;
+
+    assert_reads_as("\xff\xfe{\0}\0", 6, "{}");
+    assert_null(json_parse_object("\xff\xfe{\0}\0", 6, &err));
+    assert_int_equal(document_parse_utf8("\xff\xfe{\0}\0", 6, &value, &err), -1);
+    assert_int_equal(document_parse_utf8("\xef\xbb\xbf{}", 5, &value, &err), 0);
+}
+
 static void text_with_two_meanings_is_refused_unquoted(void **state UNUSED)
 {
     static const char *const cases[][2] = {
@@ -147,6 +158,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_come_back_exactly),
+        cmocka_unit_test(only_a_saved_file_may_be_utf16),
         cmocka_unit_test(text_with_two_meanings_is_refused_unquoted),
         cmocka_unit_test(nesting_is_bounded),
         cmocka_unit_test(a_source_keeps_lines_and_names_every_duplicate),

@@ -4,34 +4,18 @@
 #include <stdio.h>
 #include <string.h>
 
-#define DAY (86400 * SECOND)
+#include "vmm/base/macros.h"
 
-static int days_in_month(int year, int month)
-{
-    static const int days[] = {31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31};
-
-    return days[month] + (month == 1 && year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
-}
-
-/* By hand, because gmtime() reads the time zone file on first use. */
 struct calendar_text calendar_format(int64_t time)
 {
+    const int64_t since = MAX(time, 0);
+    const time_t seconds = since / SECOND;
     struct calendar_text out;
-    int64_t since = time > 0 ? time : 0;
-    unsigned milliseconds = (unsigned)(since % DAY / MILLISECOND);
-    int day = (int)(since / DAY);
-    int year = 1970;
-    int month = 0;
+    struct tm parts;
 
-    while (day >= days_in_month(year, month)) {
-        day -= days_in_month(year, month);
-        month = (month + 1) % 12;
-        year += month == 0;
-    }
-    snprintf(out.text, sizeof(out.text), "%04hu-%02hhu-%02hhuT%02hhu:%02u:%02u.%03uZ",
-             (unsigned short)year, (unsigned char)(month + 1), (unsigned char)(day + 1),
-             (unsigned char)(milliseconds / 3600000), milliseconds / 60000 % 60,
-             milliseconds / 1000 % 60, milliseconds % 1000);
+    const size_t size = strftime(out.text, sizeof(out.text), "%FT%T", gmtime_r(&seconds, &parts));
+    snprintf(out.text + size, sizeof(out.text) - size, ".%03dZ",
+             (int)(since % SECOND / MILLISECOND));
     return out;
 }
 
@@ -56,13 +40,15 @@ bool calendar_parse(const char *text, int64_t *time)
 
     if (at && *at)
         at = parse_time_of_day(at, &parts, &fraction);
-    if (!at || *at || parts.tm_year < 70 || parts.tm_year > 360 ||
-        parts.tm_mday > days_in_month(1900 + parts.tm_year, parts.tm_mon))
+    if (!at || *at || parts.tm_year < 70 || parts.tm_year > 360)
         return false;
-    int64_t seconds = parts.tm_hour * 3600 + parts.tm_min * 60 + parts.tm_sec - parts.tm_gmtoff;
-    int64_t days = parts.tm_mday - 1;
-    for (int month = 0; month < (parts.tm_year - 70) * 12 + parts.tm_mon; month++)
-        days += days_in_month(1970 + month / 12, month % 12);
-    *time = days * DAY + seconds * SECOND + fraction;
+    /* timegm() turns a day that the month lacks into one of the next month. */
+    struct tm day = {.tm_year = parts.tm_year, .tm_mon = parts.tm_mon, .tm_mday = parts.tm_mday};
+    const int64_t midnight = timegm(&day);
+    if (day.tm_mon != parts.tm_mon)
+        return false;
+    const int64_t seconds =
+        parts.tm_hour * 3600 + parts.tm_min * 60 + parts.tm_sec - parts.tm_gmtoff;
+    *time = (midnight + seconds) * SECOND + fraction;
     return true;
 }

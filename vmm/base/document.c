@@ -14,6 +14,7 @@ struct reader {
     unsigned line;
     size_t weight;
     struct buffer text;    /* the string or number last read */
+    bool any_bytes;        /* strings need not be UTF-8 */
     struct faults *faults; /* only for a source file */
     struct error *err;
 };
@@ -127,17 +128,25 @@ static int read_escape(struct reader *in)
     return unicode_append(&in->text, point, in->err);
 }
 
+/* The length of the next character, if a string may hold it unescaped; otherwise 0. */
+static size_t plain_length(const struct reader *in)
+{
+    const unsigned char byte = in->at < in->end ? (unsigned char)*in->at : 0;
+    uint32_t point;
+
+    if (byte < 0x80 || in->any_bytes)
+        return byte >= ' ' && byte != '"' && byte != '\\';
+    return unicode_decode(in->at, (size_t)(in->end - in->at), &point);
+}
+
 /* Reads into in->text, from after the opening quote. */
 static int read_string(struct reader *in)
 {
     in->text.size = 0;
     for (;;) {
         const char *start = in->at;
-        uint32_t point;
-        size_t length;
 
-        while ((length = unicode_decode(in->at, (size_t)(in->end - in->at), &point)) > 0 &&
-               point >= ' ' && point != '"' && point != '\\')
+        for (size_t length; (length = plain_length(in)) > 0;)
             in->at += length;
         if (buffer_append(&in->text, start, (size_t)(in->at - start), in->err) < 0)
             return -1;
@@ -145,7 +154,7 @@ static int read_string(struct reader *in)
             return 0;
         if (in->at == in->end || next_is_any(in, "\r\n"))
             return fail_syntax(in, "a string is not closed on its line");
-        if (length == 0)
+        if ((unsigned char)*in->at >= 0x80)
             return fail_syntax(in, "a string is not valid UTF-8");
         if (!take(in, "\\"))
             return fail_syntax(in, "a string has a control character that is not escaped");
@@ -338,15 +347,13 @@ static uint32_t take_unit(struct reader *in, bool big_endian)
     return (uint32_t)bytes[!big_endian] << 8 | bytes[big_endian];
 }
 
-/* Skips a byte order mark. UTF-16 is converted to UTF-8, and then read from `converted`. */
-static int detect_encoding(struct reader *in, struct buffer *converted)
+/* If the text is UTF-16, converts it to UTF-8, and points the reader at `converted`. */
+static int convert_utf16(struct reader *in, struct buffer *converted)
 {
     bool big_endian = take(in, "\xfe\xff");
 
-    if (!big_endian && !take(in, "\xff\xfe")) {
-        take(in, "\xef\xbb\xbf");
+    if (!big_endian && !take(in, "\xff\xfe"))
         return 0;
-    }
     if ((in->end - in->at) % 2 != 0)
         return fail_syntax(in, "the text is not valid UTF-16");
     while (in->at < in->end) {
@@ -362,16 +369,19 @@ static int detect_encoding(struct reader *in, struct buffer *converted)
     return 0;
 }
 
-static int read_document(struct reader *in, const char *text, size_t size, json_object **value)
+static struct reader new_reader(const char *text, size_t size, struct error *err)
 {
-    SCOPED_BUFFER struct buffer converted = {0};
+    text = text ? text : "";
+    return (struct reader){.at = text, .end = text + size, .line = 1, .err = err};
+}
+
+static int read_document(struct reader *in, json_object **value)
+{
     SCOPED_JSON json_object *found = NULL;
     int status = 0;
 
-    in->at = text ? text : "";
-    in->end = in->at + size;
-    in->line = 1;
-    if (detect_encoding(in, &converted) < 0 || read_value(in, 0, &found) < 0 || skip_blanks(in) < 0)
+    take(in, "\xef\xbb\xbf");
+    if (read_value(in, 0, &found) < 0 || skip_blanks(in) < 0)
         status = -1;
     else if (in->at != in->end)
         status = fail_syntax(in, "more text follows the JSON value");
@@ -380,21 +390,50 @@ static int read_document(struct reader *in, const char *text, size_t size, json_
     return status;
 }
 
+static int read_saved_document(struct reader *in, json_object **value)
+{
+    SCOPED_BUFFER struct buffer converted = {0};
+
+    *value = NULL;
+    return convert_utf16(in, &converted) < 0 ? -1 : read_document(in, value);
+}
+
+json_object *json_parse_object(const char *text, size_t size, struct error *err)
+{
+    struct reader in = new_reader(text, size, err);
+    SCOPED_JSON json_object *value = NULL;
+
+    in.any_bytes = true;
+    if (read_document(&in, &value) < 0)
+        error_prefix(err, "bad JSON at byte %zu", size - (size_t)(in.end - in.at));
+    else if (!json_object_is_type(value, json_type_object))
+        error_set(err, ERROR_BAD_JSON, "the JSON is not one object");
+    else
+        return TAKE(value);
+    return NULL;
+}
+
+int document_parse_utf8(const char *text, size_t size, json_object **value, struct error *err)
+{
+    struct reader in = new_reader(text, size, err);
+
+    return read_document(&in, value) < 0 ? fail_within(err, "line %u", in.line) : 0;
+}
+
 int document_parse(const char *text, size_t size, json_object **value, struct error *err)
 {
-    struct reader in = {.err = err};
+    struct reader in = new_reader(text, size, err);
 
-    if (read_document(&in, text, size, value) < 0)
-        return fail_within(err, "line %u", in.line);
-    return 0;
+    return read_saved_document(&in, value) < 0 ? fail_within(err, "line %u", in.line) : 0;
 }
 
 int document_parse_source(const char *text, size_t size, json_object **value, struct faults *faults)
 {
     struct error err;
-    struct reader in = {.faults = faults, .err = &err};
+    struct reader in = new_reader(text, size, &err);
 
-    if (read_document(&in, text, size, value) == 0)
+    in.faults = faults;
+    if (read_saved_document(&in, value) == 0)
         return 0;
     faults_add(faults, in.line, "%s", err.message);
     return -1;

@@ -1,14 +1,14 @@
 /*
- * Reads JSON that is checked here and then acted on elsewhere, so that it must have one meaning.
- * json-c's own parser keeps the last of two equal keys, cuts a key at a NUL, clamps large
+ * mayfly's JSON parser. JSON is checked here and then acted on elsewhere, so it must have one
+ * meaning. json-c's own parser keeps the last of two equal keys, cuts a key at a NUL, clamps large
  * integers, accepts NaN, and forgets lines. This one builds the same json-c values, and refuses:
  *
  *   - a duplicate key, or one that holds a NUL;
  *   - bytes that are not UTF-8, and an escaped surrogate that lacks its partner;
  *   - a number that a double would turn into infinity, or into zero when it is not.
  *
- * Every number keeps its exact text, which json_object_get_string() returns. A byte order mark is
- * skipped, and one for UTF-16 is honoured. JSON's null is NULL, as everywhere in json-c.
+ * Every number keeps its exact text, which json_object_get_string() returns. A UTF-8 byte order
+ * mark is skipped. JSON's null is NULL, as everywhere in json-c.
  */
 #pragma once
 
@@ -21,6 +21,9 @@
 #define DOCUMENT_OBJECT_WEIGHT 8
 
 /* Reads RFC 8259 JSON of any type. Fails with ERROR_BAD_JSON, in a message that quotes nothing. */
+MUST_CHECK int document_parse_utf8(const char *text, size_t size, json_object **value,
+                                   struct error *err);
+/* The same for a file that a person may have saved, which can be UTF-16 with a byte order mark. */
 MUST_CHECK int document_parse(const char *text, size_t size, json_object **value,
                               struct error *err);
 

@@ -1,37 +1,10 @@
 #include "vmm/base/json.h"
 
-#include <limits.h>
 #include <string.h>
 
 void json_release(json_object **value)
 {
     json_object_put(TAKE(*value));
-}
-
-json_object *json_parse_object(const char *text, size_t size, struct error *err)
-{
-    json_tokener *parser = size <= INT_MAX ? json_tokener_new_ex(JSON_DEPTH_MAX) : NULL;
-
-    if (!parser) {
-        error_set(err, ERROR_BAD_JSON, "the JSON is too large to read");
-        return NULL;
-    }
-    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
-    SCOPED_JSON json_object *value = json_tokener_parse_ex(parser, text ? text : "", (int)size);
-    enum json_tokener_error fault = json_tokener_get_error(parser);
-    size_t end = json_tokener_get_parse_end(parser);
-    json_tokener_free(parser);
-
-    if (fault == json_tokener_continue)
-        fault = json_tokener_error_parse_eof;
-    if (fault != json_tokener_success)
-        error_set(err, ERROR_BAD_JSON, "bad JSON at byte %zu: %s", end,
-                  json_tokener_error_desc(fault));
-    else if (end != size || !json_object_is_type(value, json_type_object))
-        error_set(err, ERROR_BAD_JSON, "the JSON is not one object");
-    else
-        return TAKE(value);
-    return NULL;
 }
 
 const char *json_text(json_object *value)

@@ -11,7 +11,8 @@
 void json_release(json_object **value);
 #define SCOPED_JSON SCOPED(json_release)
 
-/* Parses text that is one object and nothing more. The caller has bounded `size`. */
+/* Parses text that is one object and nothing more, by the rules in document.h. Its strings may hold
+ * any bytes, as arguments and paths do: they need not be UTF-8. The caller has bounded `size`. */
 MUST_CHECK json_object *json_parse_object(const char *text, size_t size, struct error *err);
 
 /* The text of a string value; NULL if it is another type or holds a NUL. */

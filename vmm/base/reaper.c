@@ -57,10 +57,12 @@ static void kill_descendants(void)
     }
 }
 
-/* Reaps orphans until `child` exits or SIGTERM arrives. Returns the status to exit with. */
-static int wait_for_end(pid_t child)
+/* Reaps orphans until SIGTERM arrives, or `child` has exited and, with `wait_for_all`, every other
+ * descendant too. Returns the status to exit with. */
+static int wait_for_end(pid_t child, bool wait_for_all)
 {
     sigset_t awaited;
+    int result = -1;
     int status;
 
     sigemptyset(&awaited);
@@ -68,14 +70,16 @@ static int wait_for_end(pid_t child)
     sigaddset(&awaited, SIGTERM);
     while (sigwaitinfo(&awaited, NULL) != SIGTERM) {
         for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
-            if (ended == child)
-                return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+            if (ended == child && result < 0)
+                result = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
         }
+        if (result >= 0 && !(wait_for_all && has_child(P_ALL, 0)))
+            return result;
     }
     return 128 + SIGKILL;
 }
 
-static _Noreturn void become_reaper(pid_t child)
+static _Noreturn void become_reaper(pid_t child, bool wait_for_all)
 {
     /*
      * Survive a SIGKILL to our parent's process group. The child stays in that group, since it may
@@ -89,7 +93,7 @@ static _Noreturn void become_reaper(pid_t child)
     /* Our memory is a copy of the parent's, which may hold secrets. */
     prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
     close_range(0, ~0U, 0);
-    const int status = wait_for_end(child);
+    const int status = wait_for_end(child, wait_for_all);
     kill_descendants();
     _exit(status);
 }
@@ -102,7 +106,7 @@ static int set_parent_death_signal(int number, pid_t parent)
     return getppid() == parent ? 0 : -1;
 }
 
-int reaper_enter(pid_t parent)
+static int enter(pid_t parent, bool wait_for_all)
 {
     const pid_t reaper = getpid();
     sigset_t all;
@@ -115,10 +119,20 @@ int reaper_enter(pid_t parent)
         return -1;
     const pid_t child = _Fork();
     if (child > 0)
-        become_reaper(child);
+        become_reaper(child, wait_for_all);
     if (child < 0 || set_parent_death_signal(SIGKILL, reaper) < 0)
         return -1;
     return sigprocmask(SIG_SETMASK, &before, NULL);
+}
+
+int reaper_enter(pid_t parent)
+{
+    return enter(parent, false);
+}
+
+int reaper_enter_waiting(pid_t parent)
+{
+    return enter(parent, true);
 }
 
 void reaper_stop(struct child *child)

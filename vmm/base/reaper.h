@@ -15,9 +15,11 @@
  * that started the reaper ends, or at reaper_stop(). It then exits with the new process's status,
  * or 128+N for signal N.
  *
- * This is async-signal-safe, so it can be called between fork() and exec in a program with threads.
+ * This is async-signal-safe, so it can be called from the `prepare` step of child_spawn().
  */
 MUST_CHECK int reaper_enter(pid_t parent);
+/* The same, but when the new process exits, the reaper waits for the other descendants to exit. */
+MUST_CHECK int reaper_enter_waiting(pid_t parent);
 
 /* Ends a child and all its descendants, and waits for that. Use it in place of child_destroy(),
  * whose SIGKILL would end only the reaper. Does nothing if there is no child. */

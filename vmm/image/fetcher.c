@@ -3,13 +3,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/clock.h"
@@ -17,30 +13,13 @@
 #include "vmm/base/paths.h"
 #include "vmm/image/protocol.h"
 
-/* The client keeps our environment and files, for proxies, certificates and credentials. */
-static _Noreturn void become_client(const char *const *argv, int socket, pid_t parent)
-{
-    int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
-    sigset_t none;
-
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) == 0 && getppid() == parent && null >= 0 &&
-        dup2(socket, STDIN_FILENO) >= 0 && dup2(null, STDOUT_FILENO) >= 0 &&
-        close_range(STDERR_FILENO + 1, ~0U, 0) == 0)
-        execv(argv[0], (char *const *)argv);
-    _exit(127);
-}
-
 int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference, bool plain_http,
                   struct error *err)
 {
     char program[PATH_MAX];
     const char *const argv[] = {program, reference->registry, reference->repository,
                                 plain_http ? "--plain-http" : NULL, NULL};
-    pid_t parent = getpid();
     int ends[2];
-    int pidfd = -1;
 
     if (paths_shipped(FETCHER_PROGRAM, program, err) < 0)
         return -1;
@@ -49,13 +28,15 @@ int fetcher_start(struct fetcher *fetcher, const struct image_reference *referen
     fetcher->socket = ends[0];
     SCOPED_FD int theirs = ends[1];
 
-    pid_t pid = (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &pidfd, NULL, NULL);
-    if (pid == 0)
-        become_client(argv, theirs, parent);
-    if (pid < 0)
-        return fail_errno(err, "cannot start the registry client");
-    fetcher->child = (struct child){.pid = pid, .pidfd = pidfd};
-    return 0;
+    /* The client keeps our environment and files, for proxies, certificates and credentials. A
+     * credential helper may use the terminal to ask for a passphrase. */
+    const int fds[] = {theirs, -1, STDERR_FILENO};
+    const struct child_spec spec = {.program = program,
+                                    .argv = argv,
+                                    .fds = fds,
+                                    .fd_count = ARRAY_LEN(fds),
+                                    .shares_terminal = true};
+    return child_spawn(&spec, &fetcher->child, err);
 }
 
 /* The name goes into a URL, which must stay within the repository. */

@@ -104,17 +104,10 @@ int image_store_open(struct image *image, const char *name, struct error *err)
 int image_store_scratch(struct error *err)
 {
     SCOPED_FD int images = paths_open_state(IMAGES, err);
-    char path[64];
 
     if (images < 0)
         return -1;
     int fd = openat(images, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    if (fd < 0 && errno == EOPNOTSUPP) {
-        snprintf(path, sizeof(path), "%s/scratch-XXXXXX", fd_path(images).text);
-        fd = mkostemp(path, O_CLOEXEC);
-        if (fd >= 0)
-            unlink(path);
-    }
     if (fd < 0)
         room_set_error(err, "cannot make a file in the image store");
     return fd;

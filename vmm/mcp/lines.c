@@ -66,7 +66,7 @@ json_object *mcp_line_id(const struct mcp_line *line)
     SCOPED_JSON json_object *id = NULL;
     struct error ignored;
 
-    if (!*line->finder.found || document_parse(text, strlen(text), &id, &ignored) < 0)
+    if (!*line->finder.found || document_parse_utf8(text, strlen(text), &id, &ignored) < 0)
         return NULL;
     return mcp_is_id(id) ? TAKE(id) : NULL;
 }

@@ -287,7 +287,7 @@ void client_receive(struct mcp_client *client, const struct mcp_line *line)
                       units_format_size(MCP_LINE_MAX).text);
     else if (text->size == 0 || strspn(text->data, " \t\r") == text->size)
         return;
-    else if (document_parse(text->data, text->size, &message, &err) < 0)
+    else if (document_parse_utf8(text->data, text->size, &message, &err) < 0)
         client_refuse(client, &sender, RPC_PARSE_ERROR, NULL, "the message is not valid JSON: %s",
                       err.message);
     else if (json_object_is_type(message, json_type_array))

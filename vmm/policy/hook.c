@@ -1,33 +1,27 @@
 #include "vmm/policy/hook.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/reaper.h"
 
 #define GRACE (2 * SECOND)
+#define STATUS_NOT_STARTED 127
 #define ID_VARIABLE "MAYFLY_APPROVAL_ID="
 
 /* A copy of our environment, with `extra` replacing any variable of the same name. */
-static char **environment_with(char *extra)
+static const char **environment_with(const char *extra)
 {
-    size_t count = 0;
+    const size_t count = text_list_length((const char *const *)environ);
+    const char **list = memory_new(count + 2, sizeof(*list));
 
-    while (environ[count])
-        count++;
-    char **list = calloc(count + 2, sizeof(*list));
-    if (!list)
-        return NULL;
     list[0] = extra;
     for (size_t i = 0, kept = 1; i < count; i++) {
         if (strncmp(environ[i], ID_VARIABLE, strlen(ID_VARIABLE)) != 0)
@@ -36,43 +30,11 @@ static char **environment_with(char *extra)
     return list;
 }
 
-/* Forks, and returns 0 in the child. The parent waits for every descendant, and then exits with the
- * child's status. This keeps the reaper from killing a notification that a hook is still sending in
- * the background. */
-static int wait_for_descendants(void)
+/* The reaper waits for all descendants, since a hook may send its notification in the background.
+ * In a process group of its own, the hook does not get the terminal's Ctrl-C. */
+static int enter_reaper(const void *parent)
 {
-    const pid_t hook = prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0 ? _Fork() : -1;
-    int hook_status = 0;
-    int status;
-
-    if (hook <= 0)
-        return hook;
-    /* Our memory is a copy of mayfly's, which may hold secrets. */
-    prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
-    close_range(0, ~0U, 0);
-    for (pid_t ended; (ended = (pid_t)TEMP_FAILURE_RETRY(waitpid(-1, &status, __WALL))) > 0;) {
-        if (ended == hook)
-            hook_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-    }
-    _exit(hook_status);
-}
-
-static _Noreturn void exec_hook(const struct approval_settings *settings, int input, pid_t parent,
-                                char **environment)
-{
-    int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
-    sigset_t none;
-
-    sigemptyset(&none);
-    signal(SIGPIPE, SIG_DFL);
-    /* The hook's stdout is discarded, since ours is for the result. */
-    if (reaper_enter(parent) == 0 && wait_for_descendants() == 0 && setpgid(0, 0) == 0 &&
-        sigprocmask(SIG_SETMASK, &none, NULL) == 0 && dup2(input, STDIN_FILENO) >= 0 &&
-        dup2(null, STDOUT_FILENO) >= 0 && close_range(STDERR_FILENO + 1, ~0U, 0) == 0 &&
-        chdir(settings->hook_folder) == 0)
-        execvpe(settings->hook.items[0], (char *const *)settings->hook.items, environment);
-    (void)!fd_write_all(STDERR_FILENO, "mayfly: cannot start the approval hook\n", 39);
-    _exit(127);
+    return reaper_enter_waiting(*(const pid_t *)parent) < 0 ? -1 : setpgid(0, 0);
 }
 
 int hook_start(struct child *hook, const struct approval_settings *settings, const char *id,
@@ -83,27 +45,37 @@ int hook_start(struct child *hook, const struct approval_settings *settings, con
     if (settings->hook.count == 0)
         return 0;
     snprintf(variable, sizeof(variable), ID_VARIABLE "%s", id);
-    SCOPED_FREE char **environment = environment_with(variable);
+    SCOPED_FREE const char **environment = environment_with(variable);
     SCOPED_FD int input = memfd_create("approval", MFD_CLOEXEC);
-    const pid_t parent = getpid();
-    if (!environment || input < 0 || fd_write_at(input, request->data, request->size, 0) < 0 ||
-        (hook->pid = fork()) < 0)
+    if (input < 0 || fd_write_at(input, request->data, request->size, 0) < 0)
         return fail_errno(err, "cannot start the approval hook");
-    if (hook->pid == 0)
-        exec_hook(settings, input, parent, environment);
-    hook->pidfd = (int)syscall(SYS_pidfd_open, hook->pid, 0);
-    if (hook->pidfd >= 0)
-        return 0;
-    error_set_errno(err, "cannot watch the approval hook");
-    kill(hook->pid, SIGTERM);
-    waitpid(hook->pid, NULL, 0);
-    return -1;
+    /* The hook's stdout is discarded, since ours is for the result. */
+    const int fds[] = {input, -1, STDERR_FILENO};
+    const struct child_spec spec = {
+        .program = settings->hook.items[0],
+        .argv = settings->hook.items,
+        .env = environment,
+        .fds = fds,
+        .fd_count = ARRAY_LEN(fds),
+        .folder = settings->hook_folder,
+        .search_path = true,
+        .shares_terminal = true,
+        .prepare = enter_reaper,
+        .argument = &(pid_t){getpid()},
+    };
+    struct error failure;
+
+    /* A hook decides nothing, so the request waits for its answer all the same. */
+    if (child_spawn(&spec, hook, &failure) < 0)
+        dprintf(STDERR_FILENO, "mayfly: cannot start the approval hook: %s\n", failure.message);
+    return 0;
 }
 
 int hook_finish(struct child *hook)
 {
-    int status = child_wait(hook, clock_now() + GRACE);
-
+    if (hook->pidfd < 0)
+        return STATUS_NOT_STARTED;
+    const int status = child_wait(hook, clock_now() + GRACE);
     if (status >= 0)
         return status;
     reaper_stop(hook);

@@ -9,5 +9,6 @@
  * arguments. It dies with the calling thread. */
 MUST_CHECK int hook_start(struct child *hook, const struct approval_settings *settings,
                           const char *id, const struct buffer *request, struct error *err);
-/* Waits up to 2 s for the hook to exit, kills it otherwise, and returns its status. */
+/* Waits up to 2 s for the hook to exit, kills it otherwise, and returns its status: 127 if it
+ * could not be started. */
 int hook_finish(struct child *hook);

@@ -173,8 +173,7 @@ static int open_file(struct tree_writer *writer, const struct tree_entry *entry)
     if (!strcmp(name, ".")) {
         errno = EISDIR;
     } else if (writer->to.guarded) {
-        writer->file = openat(folder, ".", O_WRONLY | O_TMPFILE | O_CLOEXEC, mode);
-        if (writer->file < 0 && choose_temporary(writer) == 0)
+        if (choose_temporary(writer) == 0)
             writer->file = openat(folder, writer->temporary, NEW_FILE, mode);
     } else {
         writer->file = openat(folder, name, NEW_FILE, mode);
@@ -184,16 +183,12 @@ static int open_file(struct tree_writer *writer, const struct tree_entry *entry)
     return writer->file < 0 ? -1 : 0;
 }
 
-/* Creates a link, or links the open O_TMPFILE file, as `name`. Fails if that name exists. */
-static int make_name(struct tree_writer *writer, const struct tree_entry *entry, const char *name)
+/* Creates a hard or symbolic link as `name`. Fails if that name exists. */
+static int make_link(struct tree_writer *writer, const struct tree_entry *entry, const char *name)
 {
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, entry->mtime};
     int folder = innermost(writer);
 
-    if (entry->kind == ENTRY_FILE) {
-        struct fd_path self = fd_path(writer->file);
-        return linkat(AT_FDCWD, self.text, folder, name, AT_SYMLINK_FOLLOW);
-    }
     if (entry->kind == ENTRY_HARD_LINK) {
         const char *first;
         SCOPED_FD int parent =
@@ -249,10 +244,10 @@ static int publish(struct tree_writer *writer, const struct tree_entry *entry)
     if (status != 0)
         return status;
     if (!*writer->temporary) {
-        if (make_name(writer, entry, name) == 0)
+        if (make_link(writer, entry, name) == 0)
             return 0;
         if (errno != EEXIST || choose_temporary(writer) < 0 ||
-            make_name(writer, entry, writer->temporary) < 0)
+            make_link(writer, entry, writer->temporary) < 0)
             return -1;
     }
     return rename_temporary(writer, name);
@@ -265,7 +260,7 @@ static int close_file(struct tree_writer *writer, const struct tree_entry *entry
         return -1;
     if (!writer->to.guarded)
         return 0;
-    /* NFS and FUSE report failed writes at each close, and the file must stay open to be named. */
+    /* NFS and FUSE report failed writes at each close, and await_writes() needs the file open. */
     const int copy = fcntl(writer->file, F_DUPFD_CLOEXEC, 0);
     return copy < 0 || close(copy) < 0 ? -1 : publish(writer, entry);
 }

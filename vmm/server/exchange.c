@@ -262,7 +262,7 @@ int exchange_parse_json(struct exchange *x, const struct buffer *text, json_obje
                                        : text->data[i] == ',' || text->data[i] == '[';
     if (exchange_hold(x, MIN(values, DOCUMENT_VALUES_MAX) * VALUE_COST, err) < 0)
         return -1;
-    return document_parse(text->data, text->size, value, err);
+    return document_parse_utf8(text->data, text->size, value, err);
 }
 
 static int read_all(struct exchange *x, struct buffer *body, struct error *err)

@@ -4,12 +4,8 @@
 #include <fcntl.h>
 #include <linux/seccomp.h>
 #include <poll.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -44,7 +40,7 @@ struct task_name job_new_task(void)
     return name;
 }
 
-static bool block_syscall(const struct job_host *host)
+static int block_syscall(const struct job_host *host)
 {
     const struct sock_filter code[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -54,23 +50,16 @@ static bool block_syscall(const struct job_host *host)
     };
     struct error ignored;
 
-    return seccomp_enter(&(struct seccomp_filter){code, ARRAY_LEN(code)}, &ignored) == 0;
+    return seccomp_enter(&(struct seccomp_filter){code, ARRAY_LEN(code)}, &ignored);
 }
 
-static _Noreturn void exec_mayfly(const char *const *argv, const char *const *variables,
-                                  const int streams[3], pid_t parent, const struct job_host *host)
+static int change_host(const void *argument)
 {
-    sigset_t none;
-    bool ready = (!host->namespaces || small_disk_enter(host->namespaces) == 0) &&
-                 prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
-                 sigemptyset(&none) == 0 && sigprocmask(SIG_SETMASK, &none, NULL) == 0 &&
-                 (!host->refusal || block_syscall(host));
+    const struct job_host *host = argument;
 
-    for (int i = 0; ready && i < 3; i++)
-        ready = dup2(streams[i], i) == i;
-    if (ready)
-        execve(argv[0], (char *const *)argv, (char *const *)variables);
-    _exit(127);
+    if (host->namespaces && small_disk_enter(host->namespaces) < 0)
+        return -1;
+    return host->refusal ? block_syscall(host) : 0;
 }
 
 static int open_pipe(int *reader, int *writer)
@@ -128,12 +117,11 @@ int job_spawn(struct verify_run *verify, struct job *job, json_object *arguments
     SCOPED_FREE const char **argv = json_text_list(arguments, 1);
     SCOPED_FD int input = -1;
     SCOPED_FD int output = -1;
-    const pid_t parent = getpid();
 
     job->record = new_pair("arguments", shorten_words(taken));
     json_append(verify->commands, job->record);
-    if (!argv || !variables)
-        return fail_memory(err);
+    if (!argv)
+        return fail(err, ERROR_INTERNAL, "a command has a word that is not a string");
     if (fail_if_interrupted(verify, err) < 0)
         return -1;
     memmove(argv + 1, argv, (item_count(arguments) + 1) * sizeof(*argv));
@@ -142,11 +130,18 @@ int job_spawn(struct verify_run *verify, struct job *job, json_object *arguments
     if (job->errors < 0 || open_pipe(&input, &job->input) < 0 ||
         open_pipe(&job->output, &output) < 0)
         return fail_errno(err, "cannot start %s", verify->program);
-    job->process.pid =
-        (pid_t)syscall(SYS_clone, CLONE_PIDFD | SIGCHLD, NULL, &job->process.pidfd, NULL, NULL);
-    if (job->process.pid == 0)
-        exec_mayfly(argv, variables, (const int[]){input, output, job->errors}, parent, &chosen);
-    return job->process.pid < 0 ? fail_errno(err, "cannot start %s", verify->program) : 0;
+    const int fds[] = {input, output, job->errors};
+    const struct child_spec spec = {
+        .program = verify->program,
+        .argv = argv,
+        .env = variables,
+        .fds = fds,
+        .fd_count = ARRAY_LEN(fds),
+        .shares_terminal = true,
+        .prepare = change_host,
+        .argument = &chosen,
+    };
+    return child_spawn(&spec, &job->process, err);
 }
 
 static void add_words(json_object *arguments, const char *const *words)

@@ -233,7 +233,7 @@ static int apply_saved(struct converter *converter, struct source *source,
 {
     SCOPED_JSON json_object *list = NULL;
 
-    if (document_parse(text->data, text->size, &list, err) < 0)
+    if (document_parse_utf8(text->data, text->size, &list, err) < 0)
         return fail_within(err, "manifest.json");
     if (!json_object_is_type(list, json_type_array) || json_length(list) == 0)
         return fail(err, ERROR_BAD_IMAGE, "manifest.json lists no image");

@@ -37,7 +37,7 @@ json_object *manifest_parse(const struct buffer *text, struct error *err)
 {
     SCOPED_JSON json_object *document = NULL;
 
-    if (document_parse(text->data, text->size, &document, err) < 0)
+    if (document_parse_utf8(text->data, text->size, &document, err) < 0)
         return NULL;
     if (json_object_is_type(document, json_type_object))
         return TAKE(document);

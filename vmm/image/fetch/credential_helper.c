@@ -1,11 +1,8 @@
 /* Asks a docker-credential-NAME program: the server on stdin, JSON on stdout. */
-#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/buffer.h"
@@ -36,6 +33,11 @@ static int read_answer(int fd, int64_t deadline, struct buffer *answer, struct e
     return count == 0 ? 0 : fail(err, ERROR_BAD_USAGE, "its answer is over the limit of 1 MiB");
 }
 
+static int enter_reaper(const void *parent)
+{
+    return reaper_enter(*(const pid_t *)parent);
+}
+
 /* Returns its exit status. Whatever it leaves running is killed when it exits. */
 static int run(const char *program, const char *server, struct buffer *answer, struct error *err)
 {
@@ -50,17 +52,19 @@ static int run(const char *program, const char *server, struct buffer *answer, s
     if (!piped || fd_write_all(question, server, strlen(server)) < 0)
         return fail_errno(err, "cannot start it");
     fd_close(&question);
-    const pid_t parent = getpid();
-    SCOPED_REAPER struct child helper = {.pid = fork(), .pidfd = -1};
-    if (helper.pid == 0) {
-        signal(SIGPIPE, SIG_DFL);
-        if (reaper_enter(parent) == 0 && dup2(its_input, STDIN_FILENO) >= 0 &&
-            dup2(its_output, STDOUT_FILENO) >= 0)
-            execl(program, program, "get", NULL);
-        _exit(127);
-    }
-    if (helper.pid < 0 || (helper.pidfd = (int)syscall(SYS_pidfd_open, helper.pid, 0)) < 0)
-        return fail_errno(err, "cannot start it");
+    const int fds[] = {its_input, its_output, STDERR_FILENO};
+    const struct child_spec spec = {
+        .program = program,
+        .argv = (const char *const[]){program, "get", NULL},
+        .fds = fds,
+        .fd_count = ARRAY_LEN(fds),
+        .shares_terminal = true,
+        .prepare = enter_reaper,
+        .argument = &(pid_t){getpid()},
+    };
+    SCOPED_REAPER struct child helper = CHILD_NONE;
+    if (child_spawn(&spec, &helper, err) < 0)
+        return -1;
     fd_close(&its_output);
     const int64_t deadline = clock_now() + TIMEOUT;
     if (read_answer(reader, deadline, answer, err) < 0)

@@ -10,9 +10,10 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/utsname.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
+#include "vmm/base/child.h"
+#include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/unicode.h"
 #include "vmm/verify/probe/requests.h"
@@ -38,14 +39,17 @@ static json_object *probe_request_subprocess(json_object *requests)
     struct error err;
     size_t size;
     const char *line = json_format(requests, false, &size);
-    const pid_t child = output < 0 || fd_write_at(input, line, size, 0) < 0 ? -1 : fork();
+    const int fds[] = {input, output, STDERR_FILENO};
+    const struct child_spec spec = {.program = "/proc/self/exe",
+                                    .argv = (const char *const[]){"subprocess", NULL},
+                                    .fds = fds,
+                                    .fd_count = ARRAY_LEN(fds),
+                                    .outlives_parent = true};
+    struct child child;
 
-    if (child == 0) {
-        if (setsid() >= 0 && dup2(input, STDIN_FILENO) >= 0 && dup2(output, STDOUT_FILENO) >= 0)
-            execl("/proc/self/exe", "subprocess", NULL);
-        _exit(127);
-    }
-    if (child < 0 || waitpid(child, NULL, 0) < 0 || lseek(output, 0, SEEK_SET) < 0 ||
+    if (output < 0 || fd_write_at(input, line, size, 0) < 0 ||
+        child_spawn(&spec, &child, &err) < 0 || child_wait(&child, NO_DEADLINE) < 0 ||
+        lseek(output, 0, SEEK_SET) < 0 ||
         buffer_read_fd(&text, output, "the answers", ANSWER_MAX, &err) < 0)
         return probe_outcome(false);
     return json_parse_object(text.data, text.size, &err);
