@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b_api import Box, messages, plant, read_message
-from harness import Mayfly, assert_refused, descendants, wait_until
+from harness import PATIENCE, Mayfly, assert_refused, descendants, wait_until
 from server import Server
 from upstreams import Authority, Web, pinned
 from upstreams import Server as Upstream
@@ -77,6 +77,44 @@ def test_pause_and_resume(server, box):
         ("pause", True)]
     assert [each.get("resumes") for each in box.audited("request")] == [None, box.id]
     assert [each["reason"] for each in box.audited("close")] == ["paused"]
+
+
+@pytest.mark.kvm
+def test_a_snapshot_or_fork_leaves_the_original_untouched(mayfly):
+    identity = "echo $TOKEN; cksum <$SSL_CERT_FILE"
+    tls = Authority(mayfly.cwd / "ca.pem").context("api.test")
+    with Upstream(Web, tls) as api:
+        url = f"https://api.test:{api.port}"
+        policy = {"sessions": {"snapshots": {}}, "network": {"max_requests": 3},
+                  "secrets": {"api": {"from_env": "TOKEN", "guest_env": "TOKEN"}},
+                  "egress": [pinned("api.test", api, secret="api", ca_file="ca.pem")]}
+        status = f"curl -s -o /dev/null -w '%{{http_code}} ' {url}/;"
+        with Server(mayfly, policy, "--pool", 0, env={"TOKEN": "on-the-host"}) as server, \
+                Box(server) as box:
+            before = box.sh(f"mkdir watched; {identity}")
+            watcher = box.files("CreateWatcher", path="watched").json
+            # This download is still under way during both saves.
+            download = box.start(f"curl -sS '{url}/events?2'; echo $? >ended; cat ended")
+            wait_until(lambda: api.seen)
+            assert server.post(f"{box.path}/snapshots", {"name": "kept"}).status == 201
+            api.go_on.release()
+            [forked] = server.post(f"{box.path}/fork", {"count": 1, "timeout": 1200}).json
+            api.go_on.release()
+
+            output = b"".join(base64.b64decode(text) for event in messages(download)
+                              for text in event.get("data", {}).values())
+            assert output == b"data: 0\n\ndata: 1\n\n0\n"
+            assert box.sh(f"touch watched/a; {identity}") == before
+            assert box.files("GetWatcherEvents", **watcher).json["events"][0]["name"] == "a"
+            assert box.sh(status * 3) == "200 200 403 " and len(api.seen) == 3
+
+            # In the fork the download was cut, and egress starts afresh.
+            with Box(server, about=forked["sandbox"]) as fork:
+                ended, fetched, *own = fork.sh(
+                    f"until [ -s ended ]; do sleep 0.1; done; cat ended; {status} {identity}"
+                ).split()
+                assert (ended != "0", fetched) == (True, "200")
+                assert own[0] != before.split()[0] and own[1] != before.split()[1]
 
 
 @pytest.mark.long
@@ -191,6 +229,18 @@ def test_a_warm_template(server):
             assert box.sh("grep -ic proxy /seen; grep -l '123[4]' /proc/*/cmdline 2>&-") == "0\n"
     assert seen[0][0] == seen[1][0] != seen[0][1][-1]
     assert_all_differ([draws for _, draws in seen])
+
+
+@pytest.mark.kvm
+@pytest.mark.long
+def test_those_who_wait_for_a_warm_up_share_its_failure(fresh_mayfly):
+    plant(fresh_mayfly, "warm", warm_up=["sh", "-c", f"cat {BOOT_ID} >&2; exit 3"])
+    command = "run", "--image", "warm", "--memory", "96M", "--disk", "16M", "true"
+    racing = [fresh_mayfly.popen(*command) for _ in range(3)]
+    [failure] = {each.communicate(timeout=PATIENCE)[1] for each in racing}
+    later = fresh_mayfly(*command).stderr
+    assert "status 3" in failure and "status 3" in later and later != failure
+    assert not list((fresh_mayfly.home / "templates").iterdir())
 
 
 @pytest.mark.kvm

@@ -31,7 +31,8 @@ struct vm_size {
 struct link;
 struct vm;
 
-/* A warm-up runs once, in a VM of its own. That VM is then saved as the template. */
+/* A warm-up runs once, in a VM of its own. That VM is then saved as the template. Both
+ * functions run in a confined child process, which has none of the caller's descriptors. */
 struct vm_warm_up {
     const char *key; /* any text that identifies this warm-up */
     int (*run)(struct vm *vm, const struct vm_warm_up *warm_up, struct error *err);
@@ -136,7 +137,8 @@ bool vm_explain_stop(struct vm *vm, bool booting, struct error *err);
  * Starts a save, and does not wait. `stream` is one end of a blocking SOCK_STREAM socket pair, and
  * is borrowed: the caller closes its copy, and gives the other end to snapshot_receive().
  *
- * The guest is frozen until the snapshot has been read or the other end is closed. Then it runs on,
+ * The guest is frozen until every copy of the other end is closed, or snapshot_receive() fails. So
+ * a VM that is killed before that has done nothing since it was saved. Otherwise it runs on,
  * whether or not the save worked. Its connections stay open and lose nothing, and those made
  * meanwhile wait. Only a VM that is resumed from the snapshot sees its connections reset.
  */

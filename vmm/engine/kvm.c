@@ -8,6 +8,7 @@
 #include "vmm/base/paths.h"
 #include "vmm/base/room.h"
 #include "vmm/engine/arch.h"
+#include "vmm/engine/confined_call.h"
 #include "vmm/engine/internal.h"
 #include "vmm/engine/kvm_host.h"
 #include "vmm/engine/prefetch_profile.h"
@@ -16,6 +17,8 @@
 
 /* A warmed guest gets this long to finish closing its connections, or every clone would. */
 #define SETTLE_MICROSECONDS 100000
+/* A warm-up keeps its own, shorter deadlines. This one is for a process that no longer does. */
+#define WARM_UP_TIME_LIMIT (30 * 60 * SECOND)
 
 static int launch_on_kvm(const struct vm_spec *spec, struct monitor_launch *launch,
                          struct monitor *monitor, struct error *err)
@@ -96,13 +99,32 @@ static int build_template(const struct vm_spec *spec, int fd, struct error *err)
     return 0;
 }
 
+struct warming {
+    struct vm *vm;
+    const struct vm_warm_up *warm_up;
+};
+
+static int run_warm_up(void *context, struct error *err)
+{
+    const struct warming *warming = context;
+
+    /* The monitor is not this process's child, and its pidfd has been closed. */
+    warming->vm->monitor.process = CHILD_NONE;
+    return warming->warm_up->run(warming->vm, warming->warm_up, err);
+}
+
 static int build_warm_template(const struct vm_spec *spec, int fd, struct error *err)
 {
     const struct vm_spec cold = {
         .vm_size = spec->vm_size, .root = spec->root, .cold = true, .can_save = true};
     SCOPED_VM struct vm *vm = vm_start(&engine_kvm, &cold, err);
 
-    if (!vm || spec->warm_up->run(vm, spec->warm_up, err) < 0)
+    if (!vm)
+        return -1;
+    struct warming warming = {vm, spec->warm_up};
+    const struct confined_call call = {run_warm_up, &warming, vm->monitor.control,
+                                       WARM_UP_TIME_LIMIT};
+    if (confined_call(&call, err) < 0)
         return -1;
     usleep(SETTLE_MICROSECONDS);
     if (vm_save_to(vm, fd, err) < 0)

@@ -110,7 +110,7 @@ static void describe_death(const struct child *process, struct monitor_ending *e
 {
     siginfo_t info = {0};
 
-    if (fd_wait(process->pidfd, POLLIN, clock_now() + SECOND) == 0)
+    if (process->pidfd >= 0 && fd_wait(process->pidfd, POLLIN, clock_now() + SECOND) == 0)
         waitid(P_PIDFD, (id_t)process->pidfd, &info, WEXITED | WNOWAIT | WNOHANG);
     if (info.si_pid == 0 || info.si_code == CLD_EXITED)
         snprintf(ending->text, sizeof(ending->text), "it ended without a report");

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/engine/confined_call.h"
 #include "vmm/protocol/agent_process.h"
 
 #define TIME_LIMIT (20 * SECOND)
@@ -37,12 +38,25 @@ static int run(struct link *link, uint32_t id, const char *const *argv, struct e
     return 0;
 }
 
-static int run_workload(struct link *link, const struct vm_warm_up *warm_up, uint32_t set,
-                        struct error *err)
+struct workload {
+    int connection;
+    uint32_t set;
+    const struct vm_warm_up *warm_up;
+};
+
+/* Runs in a confined child. */
+static int run_workload(void *context, struct error *err)
 {
-    if (set == WORKING_SET_PYTHON && warm_up && warm_up->exercise)
-        return warm_up->exercise(link, err);
-    return run(link, set + 1, commands[set], err);
+    const struct workload *workload = context;
+    const struct hello hello = {.version = PROTOCOL_VERSION, .time = clock_read(CLOCK_REALTIME)};
+    SCOPED_LINK struct link link = LINK_OVER(workload->connection, FRAME_DATA_MAX);
+
+    link.timeout_left = TIME_LIMIT;
+    if (link_put(&link, FRAME_HELLO, 0, &hello, sizeof(hello), err) < 0)
+        return -1;
+    if (workload->set == WORKING_SET_PYTHON && workload->warm_up && workload->warm_up->exercise)
+        return workload->warm_up->exercise(&link, err);
+    return run(&link, workload->set + 1, commands[workload->set], err);
 }
 
 /* The address of the guest's memory in the monitor, or 0. No file but the template is mapped from
@@ -96,19 +110,18 @@ static int read_page_map(pid_t pid, const struct vm_size *vm_size, struct workin
 void prefetch_profile_record(struct monitor *clone, const struct vm_spec *spec, int template)
 {
     const struct vm_size *vm_size = &spec->vm_size;
-    const struct hello hello = {.version = PROTOCOL_VERSION, .time = clock_read(CLOCK_REALTIME)};
     struct working_set set = {0};
     struct error ignored;
-    SCOPED_LINK struct link link =
-        LINK_OVER(monitor_connect(clone, PROTOCOL_PORT, &ignored), FRAME_DATA_MAX);
 
-    link.deadline = clock_now() + TIME_LIMIT;
-    link.timeout_left = TIME_LIMIT;
-    if (link.fd < 0 || link_put(&link, FRAME_HELLO, 0, &hello, sizeof(hello), &ignored) < 0)
-        return;
     for (uint32_t i = 0; i < WORKING_SET_COUNT; i++) {
+        SCOPED_FD int connection = monitor_connect(clone, PROTOCOL_PORT, &ignored);
+        struct workload workload = {connection, i, spec->warm_up};
+        const struct confined_call call = {run_workload, &workload, connection, TIME_LIMIT};
+
+        if (connection < 0)
+            return;
         /* If a command does not finish, its working set is a copy of the previous one. */
-        if (run_workload(&link, spec->warm_up, i, &ignored) == 0 &&
+        if (confined_call(&call, &ignored) == 0 &&
             read_page_map(clone->process.pid, vm_size, &set) < 0)
             return;
         if (fd_write_at(template, &set, sizeof(set.count) + set.count * sizeof(*set.pages),

@@ -5,7 +5,6 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/paths.h"
-#include "vmm/base/sha256.h"
 #include "vmm/engine/guest.h"
 #include "vmm/sandbox/process.h"
 #include "vmm/supervisor/session.h"
@@ -105,17 +104,14 @@ static int await_interpreter(struct link *link, struct agent_process *python, st
 
 static int start_interpreter(struct guest *guest, json_object *plan, struct error *err)
 {
-    SCOPED_BUFFER struct buffer source = {0};
     SCOPED_JSON json_object *words = json_new_text_array(interpreter_argv);
     json_object *given = json_get(plan, "env", json_type_array);
     SCOPED_JSON json_object *variables = given ? json_copy(given) : json_new_array();
     const char *user = json_get_text(plan, "user");
     struct agent_process python = {.id = WARM_INTERPRETER_PROCESS};
 
-    if (interpreter_source_variable(&source, err) < 0)
-        return -1;
     json_append_text(words, json_get_text(plan, "imports"));
-    json_append_text(variables, source.data);
+    json_append_text(variables, json_get_text(plan, "source"));
     SCOPED_FREE const char **argv = json_text_list(words, 0);
     SCOPED_FREE const char **env = json_text_list(variables, 0);
     if (!argv || !env)
@@ -189,7 +185,7 @@ int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const str
     json_set_text(plan, "workdir", image->workdir);
     if (has_interpreter) {
         json_set_text(plan, "imports", image->warm_imports);
-        json_set_text(plan, "kernel", sha256_of(source.data, source.size).hex);
+        json_set_text(plan, "source", source.data);
     }
     *warm_up = (struct warm_up){{json_format(plan, false, NULL), run_warm_up,
                                  has_interpreter ? exercise_interpreter : NULL},
