@@ -1,108 +1,88 @@
 #include "vmm/sandbox/streams.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
-#include "vmm/base/fd.h"
+#include "vmm/base/clock.h"
 #include "vmm/base/room.h"
 
-/* The most that a writable terminal is sure to accept without blocking. For a pipe: PIPE_BUF. */
-#define TERMINAL_WRITE_MAX 256
+/* The longest that one read or write waits for the other end. */
+#define WAIT_MAX (5 * MILLISECOND)
+/* Ignored by default, and otherwise unused. */
+#define WAKE_SIGNAL SIGURG
 
-void output_stream_close(struct output_stream *output)
+static void wake(int number)
 {
-    if (output->method == OUTPUT_STREAM_REOPENED)
-        fd_close(&output->fd);
-    fifo_free(&output->pending);
+    (void)number;
 }
 
-static bool is_pipe_or_terminal(int fd)
+/* Makes a timer that interrupts this thread's system calls until it is deleted. It repeats, since
+ * its first signal may come before the call has begun. */
+static int start_interrupting(timer_t *timer)
 {
-    struct stat info;
+    const struct itimerspec interval = {{0, WAIT_MAX}, {0, WAIT_MAX}};
+    struct sigevent event = {
+        .sigev_notify = SIGEV_THREAD_ID, .sigev_signo = WAKE_SIGNAL, ._sigev_un._tid = gettid()};
+    sigset_t signals;
 
-    return fstat(fd, &info) == 0 &&
-           (S_ISFIFO(info.st_mode) || (S_ISCHR(info.st_mode) && isatty(fd)));
-}
-
-/* Opens `fd` again, non-blocking. Setting O_NONBLOCK on the caller's descriptor would affect every
- * process that shares it. */
-static int reopen(int fd, int mode)
-{
-    struct fd_path self = fd_path(fd);
-    int flags = fcntl(fd, F_GETFL) & O_ACCMODE;
-    unsigned number;
-
-    /* Opening a terminal's master side again would make another terminal. */
-    if ((flags != mode && flags != O_RDWR) || ioctl(fd, TIOCGPTN, &number) == 0)
+    sigemptyset(&signals);
+    sigaddset(&signals, WAKE_SIGNAL);
+    sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);
+    pthread_sigmask(SIG_UNBLOCK, &signals, NULL);
+    if (timer_create(CLOCK_MONOTONIC, &event, timer) < 0) {
+        /* Its EAGAIN means that RLIMIT_SIGPENDING is used up, and a retry would not help. */
+        errno = ENOMEM;
         return -1;
-    return open(self.text, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    }
+    timer_settime(*timer, 0, &interval, NULL);
+    return 0;
+}
+
+/* Reads for POLLIN, and writes for POLLOUT. Fails with EAGAIN if `fd` is not ready. poll() alone
+ * would not do: it does not say how much fits, and another process may get there first. */
+static ssize_t transfer(int fd, short direction, void *data, size_t size)
+{
+    timer_t timer;
+    ssize_t count = -1;
+
+    errno = EAGAIN;
+    if (poll(&(struct pollfd){fd, direction, 0}, 1, 0) > 0 && start_interrupting(&timer) == 0) {
+        count = direction == POLLIN ? read(fd, data, size) : write(fd, data, size);
+        timer_delete(timer);
+    }
+    if (count < 0 && errno == EINTR)
+        errno = EAGAIN;
+    return count;
 }
 
 ssize_t input_stream_read(struct input_stream *input_stream, void *data, size_t size)
 {
-    if (!input_stream->prepared && is_pipe_or_terminal(input_stream->fd))
-        input_stream->reopened = reopen(input_stream->fd, O_RDONLY);
-    input_stream->prepared = true;
-    if (input_stream->reopened >= 0)
-        return read(input_stream->reopened, data, size);
-    ssize_t count = recv(input_stream->fd, data, size, MSG_DONTWAIT);
-    return count < 0 && errno == ENOTSOCK ? read(input_stream->fd, data, size) : count;
+    return transfer(input_stream->fd, POLLIN, data, size);
 }
 
 void input_stream_close(struct input_stream *input_stream)
 {
-    fd_close(&input_stream->reopened);
+    input_stream->fd = -1;
 }
 
-/* Where a pipe or a terminal cannot be reopened, writes are kept small enough to fit. */
-static void choose_method(struct output_stream *output)
+void output_stream_close(struct output_stream *output)
 {
-    struct stat info;
-
-    if (!is_pipe_or_terminal(output->fd)) {
-        bool is_socket = fstat(output->fd, &info) == 0 && S_ISSOCK(info.st_mode);
-        output->method = is_socket ? OUTPUT_STREAM_SOCKET : OUTPUT_STREAM_PLAIN;
-        return;
-    }
-    int fd = reopen(output->fd, O_WRONLY);
-    output->method = fd < 0 ? OUTPUT_STREAM_POLLED : OUTPUT_STREAM_REOPENED;
-    output->fd = fd < 0 ? output->fd : fd;
-}
-
-static ssize_t write_polled(int fd, const char *data, size_t size)
-{
-    size_t step = isatty(fd) ? TERMINAL_WRITE_MAX : PIPE_BUF;
-    struct pollfd writable = {fd, POLLOUT, 0};
-    size_t done = 0;
-
-    while (done < size && poll(&writable, 1, 0) > 0) {
-        ssize_t count = write(fd, data + done, MIN(size - done, step));
-        if (count < 0)
-            return done ? (ssize_t)done : -1;
-        done += (size_t)count;
-    }
-    return (ssize_t)done;
+    fifo_free(&output->pending);
 }
 
 /* Returns how many bytes were written, or dropped because the reader has gone. */
 static ssize_t write_some(struct output_stream *output, const char *data, size_t size,
                           struct error *err)
 {
-    if (output->method == OUTPUT_STREAM_UNKNOWN)
-        choose_method(output);
-    ssize_t count = output->method == OUTPUT_STREAM_POLLED ? write_polled(output->fd, data, size)
-                    : output->method == OUTPUT_STREAM_SOCKET
-                        ? send(output->fd, data, size, MSG_DONTWAIT | MSG_NOSIGNAL)
-                        : write(output->fd, data, size);
+    const ssize_t count = transfer(output->fd, POLLOUT, (void *)data, size);
+
     if (count >= 0)
         return count;
-    if (errno == EAGAIN || errno == EINTR)
+    if (errno == EAGAIN)
         return 0;
     output->broken = true;
     if (errno != EPIPE && errno != ECONNRESET)

@@ -1,4 +1,10 @@
-/* The host's ends of a process's streams. No call here blocks. */
+/*
+ * The host's ends of a process's streams: pipes, terminals, sockets or files.
+ *
+ * Other processes may share these descriptors, so O_NONBLOCK is never set on them. Instead a timer
+ * interrupts any read or write that waits for more than a few milliseconds. This takes over SIGURG,
+ * and the program must ignore SIGPIPE.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -19,14 +25,6 @@ struct output_stream {
 
     struct fifo pending;
     bool broken; /* the reader has gone, and the rest is dropped */
-
-    enum {
-        OUTPUT_STREAM_UNKNOWN,
-        OUTPUT_STREAM_PLAIN,
-        OUTPUT_STREAM_SOCKET,
-        OUTPUT_STREAM_REOPENED,
-        OUTPUT_STREAM_POLLED
-    } method;
 };
 
 void output_stream_close(struct output_stream *output);
@@ -37,11 +35,9 @@ MUST_CHECK int output_stream_put(struct output_stream *output, const char *data,
 MUST_CHECK int output_stream_write(struct output_stream *output, struct error *err);
 
 struct input_stream {
-    int fd;       /* borrowed; the one to poll */
-    int reopened; /* the same pipe or terminal, non-blocking; or -1 */
-    bool prepared;
+    int fd; /* borrowed */
 };
-#define INPUT_STREAM_FROM(source) ((struct input_stream){.fd = (source), .reopened = -1})
+#define INPUT_STREAM_FROM(source) ((struct input_stream){.fd = (source)})
 
 /* Like read(), but fails with EAGAIN if another process took the data that poll() reported. */
 ssize_t input_stream_read(struct input_stream *input_stream, void *data, size_t size);
