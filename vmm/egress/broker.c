@@ -208,7 +208,8 @@ static int receive_event(struct broker *broker, struct error *err)
 static int serve_loop(struct broker *broker, struct error *err)
 {
     struct pollfd waits[] = {{broker->proxy.control, POLLIN, 0},
-                             {broker->connection_requests, POLLIN, 0}};
+                             {broker->connection_requests, POLLIN, 0},
+                             {broker->gateway.process.pidfd, POLLIN, 0}};
     int status = 1;
     char byte;
 
@@ -221,11 +222,15 @@ static int serve_loop(struct broker *broker, struct error *err)
             return fail_errno(err, "cannot wait for the broker");
         if (waits[0].revents)
             status = receive_event(broker, err);
+        else if (waits[2].revents)
+            return fail(err, ERROR_HOST_ERROR, GATEWAY_PROGRAM " ended abnormally");
         else if (read(broker->connection_requests, &byte, 1) != 1)
             waits[1].fd = -1;
         else if (add_connection(broker, err) < 0)
             return -1;
     }
+    if (status == 0 && !broker->stopping)
+        return fail(err, ERROR_HOST_ERROR, BROKER_PROGRAM " ended abnormally");
     return status;
 }
 
@@ -237,6 +242,14 @@ static void *serve(void *context)
     if (serve_loop(broker, &err) < 0)
         broker->failure = err;
     child_kill(&broker->proxy.process);
+    if (broker->failure.code) {
+        SCOPED_JSON json_object *details = json_new_object();
+        json_set_text(details, "error", error_code_name(broker->failure.code));
+        json_set_text(details, "message", broker->failure.message);
+        (void)!broker->hooks.record(broker->hooks.context, "egress_ended", details, &err);
+        /* The guest's relay then fails its clients. */
+        shutdown(broker->connection_requests, SHUT_RDWR);
+    }
     return NULL;
 }
 
@@ -260,6 +273,7 @@ int broker_serve(struct broker *broker, const struct broker_hooks *hooks, int co
 void broker_stop(struct broker *broker)
 {
     if (broker->serving) {
+        broker->stopping = true;
         shutdown(broker->proxy.control, SHUT_WR);
         const bool overdue =
             fd_wait(broker->proxy.process.pidfd, POLLIN, clock_now() + STOP_GRACE) < 0;

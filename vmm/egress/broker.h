@@ -34,6 +34,7 @@ struct broker {
     int64_t sandbox_end;
     pthread_t thread;
     bool serving;
+    _Atomic bool stopping;
     uint64_t events;
     uint64_t denied;
 

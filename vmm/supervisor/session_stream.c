@@ -30,14 +30,15 @@ struct session_report session_process_report(const struct session_process *proce
 {
     const struct agent_process *agent = &process->agent;
 
-    return (struct session_report){.number = agent->id,
-                                   .pid = agent->pid,
-                                   .terminal = process->terminal,
-                                   .timed_out = process->timed_out,
-                                   .exit_code = agent->exit_code,
-                                   .signal = agent->signal,
-                                   .out_of_memory =
-                                       agent->oom_kills > 0 && agent->signal == SIGKILL};
+    return (struct session_report){
+        .number = agent->id,
+        .pid = agent->pid,
+        .terminal = process->terminal,
+        .timed_out = process->timed_out,
+        .exit_code = agent->exit_code,
+        .signal = agent->signal,
+        .out_of_memory = agent->oom_kills > 0 &&
+                         (agent->signal == SIGKILL || agent->exit_code == 128 + SIGKILL)};
 }
 
 int session_process_copy(struct session_process *copy, const struct session_process *model,

@@ -34,7 +34,8 @@ static json_object *describe_end(const struct session_report *report)
         snprintf(status, sizeof(status), "signal: %s%s", sigdescr_np(report->signal) ?: "unknown",
                  report->out_of_memory ? " (out of memory)" : "");
     else
-        snprintf(status, sizeof(status), "exit status %d", report->exit_code);
+        snprintf(status, sizeof(status), "exit status %d%s", report->exit_code,
+                 report->out_of_memory ? " (out of memory)" : "");
     for (char *each = status; *each; each++)
         *each = (char)tolower((unsigned char)*each);
     json_set_int(end, "exitCode", report->signal ? -1 : report->exit_code);
