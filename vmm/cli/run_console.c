@@ -11,6 +11,7 @@
 
 #include "vmm/cli/display.h"
 #include "vmm/cli/run_hints.h"
+#include "vmm/supervisor/supervisor.h"
 
 #define DENIALS_SHOWN 5
 #define SKIPPED_SHOWN 100
@@ -96,28 +97,14 @@ static int catch_signals(struct sandbox_request *request, struct error *err)
 }
 
 /* The guest's terminal does the echoing and the editing, and gets Ctrl-C as a key. */
-static void enter_raw_mode(void *context)
+void run_console_enter_raw_mode(const struct process_io *io)
 {
-    (void)context;
-    if (tcgetattr(STDIN_FILENO, &saved_modes) < 0)
+    if (!io->terminal || io->input < 0 || tcgetattr(STDIN_FILENO, &saved_modes) < 0)
         return;
     struct termios raw = saved_modes;
     cfmakeraw(&raw);
     is_raw = true;
     tcsetattr(STDIN_FILENO, TCSANOW, &raw);
-}
-
-static void warn_of_emulation(void *context, const struct error *reason)
-{
-    (void)context;
-    fprintf(stderr, "mayfly: using the slower qemu engine (--engine qemu hides this): %s\n",
-            reason->message);
-}
-
-static void announce_wait(void *context, const char *id)
-{
-    (void)context;
-    fprintf(stderr, "mayfly: waiting for 'mayfly approvals allow %s'\n", id);
 }
 
 static bool outputs_are_one_file(void)
@@ -139,28 +126,50 @@ static void connect_streams(struct run_options *options)
         io->input = STDIN_FILENO;
     if (io->terminal)
         io->window = interactive ? STDIN_FILENO : isatty(STDOUT_FILENO) ? STDOUT_FILENO : -1;
-    if (interactive && io->input >= 0)
-        request->on_start = enter_raw_mode;
     request->show_progress = true;
-    if (isatty(STDERR_FILENO))
-        request->on_approval = announce_wait;
     if (options->json)
         return;
     io->outputs[0] = STDOUT_FILENO;
     io->outputs[1] = STDERR_FILENO;
     io->merge_stderr = outputs_are_one_file();
-    request->on_fallback = warn_of_emulation;
 }
 
+int run_console_prepare(struct run_options *options, struct error *err)
+{
+    connect_streams(options);
+    return run_options_open(options, err) < 0 ? -1 : catch_signals(&options->request, err);
+}
+
+static void run_sandbox(const struct run_options *options, struct supervisor_handle *supervisor,
+                        struct sandbox_result *result)
+{
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(&options->request, supervisor, result);
+
+    for (enum sandbox_stage stage; (stage = sandbox_advance(sandbox)) != SANDBOX_DONE;) {
+        if (stage == SANDBOX_AWAITING_APPROVAL && isatty(STDERR_FILENO))
+            fprintf(stderr, "mayfly: waiting for 'mayfly approvals allow %s'\n", result->id);
+        if (stage == SANDBOX_ADMITTED && result->fallback.code && !options->json)
+            fprintf(stderr, "mayfly: using the slower qemu engine (--engine qemu hides this): %s\n",
+                    result->fallback.message);
+        if (stage == SANDBOX_STARTED)
+            run_console_enter_raw_mode(&options->request.io);
+    }
+}
+
+/* A run's supervisor is a copy of this process, made before it reads the policy or the audit key. It
+ * costs no exec, dies with this process, and needs no folder. A session's must outlive it. */
 void run_console_start(struct run_options *options, struct sandbox_result *result)
 {
+    SCOPED_SUPERVISOR struct supervisor_handle supervisor = SUPERVISOR_NONE;
+    struct sandbox_request *request = &options->request;
     struct error err;
 
-    connect_streams(options);
-    if (run_options_open(options, &err) < 0 || catch_signals(&options->request, &err) < 0)
+    request->unlisted = !request->session.wanted;
+    if ((request->unlisted && supervisor_fork(&supervisor, supervisor_main, &err) < 0) ||
+        run_console_prepare(options, &err) < 0)
         sandbox_result_fail(result, STATUS_ERROR, &err);
     else
-        sandbox_run(&options->request, result);
+        run_sandbox(options, &supervisor, result);
     restore_terminal();
     run_hints_add(options, result);
 }
@@ -260,6 +269,7 @@ static void print_messages(const struct sandbox_result *result)
 
 int run_console_report(const struct run_options *options, const struct sandbox_result *result)
 {
+    restore_terminal();
     if (!fatal_signal)
         run_console_print_skipped(options, result);
     if (options->json) {

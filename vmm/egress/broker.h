@@ -4,19 +4,9 @@
  * It checks each of the broker's requests against its own copy of the plan. */
 #pragma once
 
-#include <pthread.h>
-
 #include "vmm/base/buffer.h"
 #include "vmm/base/child.h"
 #include "vmm/base/json.h"
-
-/* These are called on the thread that broker_serve() starts. If one fails, egress ends. */
-struct broker_hooks {
-    /* Returns a socket to the guest's relay. */
-    int (*open_connection)(void *context, struct error *err);
-    int (*record)(void *context, const char *event, json_object *details, struct error *err);
-    void *context;
-};
 
 struct broker_child {
     struct child process;
@@ -25,35 +15,39 @@ struct broker_child {
 
 struct broker {
     json_object *plan;
-    struct broker_child proxy;
+    struct broker_child proxy; /* its `control` is readable when it has an event, or has exited */
     struct broker_child gateway;
     struct buffer bundle; /* the certificates that the guest should trust */
-
-    struct broker_hooks hooks;
-    int connection_requests;
-    int64_t sandbox_end;
-    pthread_t thread;
-    bool serving;
-    _Atomic bool stopping;
     uint64_t events;
     uint64_t denied;
-
-    /* To be read after broker_stop(). */
-    json_object *denials;
-    struct error failure; /* has a code if egress ended before the sandbox did */
 };
 
-/* Takes ownership of `plan`. Returns once the gateway has read the secrets. The wait ends early if
- * the descriptor `cancel` (-1 for none) becomes readable. */
-MUST_CHECK struct broker *broker_start(json_object *plan, int cancel, struct error *err);
+/* Takes ownership of `plan`. `environment` is a file of variables for the gateway. Returns once that
+ * has read the secrets. The wait ends early if `cancel` (-1 for none) becomes readable. No other
+ * function here opens a file or starts a process. */
+MUST_CHECK struct broker *broker_start(json_object *plan, int environment, int cancel,
+                                       struct error *err);
 
-/* Starts a thread that opens a few spare connections to the guest's relay, then one more for each
- * byte that arrives on `connection_requests` (borrowed). `timeout` is how long the sandbox may last
- * from now, or NO_DEADLINE. */
-MUST_CHECK int broker_serve(struct broker *broker, const struct broker_hooks *hooks,
-                            int connection_requests, int64_t timeout, struct error *err);
+/* Takes a connection to the guest's relay, and hands it to the broker with a new channel to the
+ * gateway. If either's socket is full, the connection is dropped. The relay then asks for another.
+ * `sandbox_end` is as in struct connection_message. */
+MUST_CHECK int broker_add_connection(struct broker *broker, int connection, int64_t sandbox_end,
+                                     struct error *err);
 
-/* Ends every connection, and waits until all events have been recorded. */
-void broker_stop(struct broker *broker);
+/* One of the broker's events, checked, for the audit log. The caller releases `details`. */
+struct broker_report {
+    const char *event;
+    json_object *details;
+    bool is_denial;
+};
+/* Waits for the next. Returns 1, or 0 once the broker has exited. */
+MUST_CHECK int broker_receive(struct broker *broker, struct broker_report *report,
+                              struct error *err);
+/* Fails once the sandbox has added as much to the audit log as it may. */
+MUST_CHECK int broker_check_limits(const struct broker *broker, struct error *err);
+
+/* The broker then ends every connection, reports them, and exits. */
+void broker_ask_to_stop(const struct broker *broker);
+/* Kills both processes, and waits for them. */
 void broker_free(struct broker **broker);
 #define SCOPED_BROKER SCOPED(broker_free)

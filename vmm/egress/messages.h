@@ -15,6 +15,7 @@
 enum {
     EGRESS_PLAN_FD = 3,
     EGRESS_CONTROL_FD,
+    GATEWAY_ENVIRONMENT_FD, /* the variables that it needs: NAME=VALUE, each with a NUL */
 };
 
 #define CONNECTIONS_MAX 256

@@ -18,18 +18,21 @@ static void set_stage(struct mcp_call *call, enum mcp_stage stage)
     eventfd_write(call->changed, 1);
 }
 
-static void on_approval(void *context, const char *id)
+static void run_sandbox(struct mcp_call *call, const struct sandbox_request *request,
+                        struct sandbox_result *result)
 {
-    struct mcp_call *call = context;
+    SCOPED_SUPERVISOR struct supervisor_handle supervisor = SUPERVISOR_NONE;
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(request, &supervisor, result);
 
-    snprintf(call->sandbox_id, sizeof(call->sandbox_id), "%s", id);
-    fprintf(stderr, "mayfly: waiting for 'mayfly approvals allow %s'\n", id);
-    set_stage(call, STAGE_AWAITING_APPROVAL);
-}
-
-static void on_start(void *context)
-{
-    set_stage(context, STAGE_RUNNING);
+    for (enum sandbox_stage stage; (stage = sandbox_advance(sandbox)) != SANDBOX_DONE;) {
+        if (stage == SANDBOX_STARTED)
+            set_stage(call, STAGE_RUNNING);
+        if (stage != SANDBOX_AWAITING_APPROVAL)
+            continue;
+        snprintf(call->sandbox_id, sizeof(call->sandbox_id), "%s", result->id);
+        fprintf(stderr, "mayfly: waiting for 'mayfly approvals allow %s'\n", result->id);
+        set_stage(call, STAGE_AWAITING_APPROVAL);
+    }
 }
 
 static json_object *run_call(struct mcp_call *call)
@@ -41,7 +44,7 @@ static json_object *run_call(struct mcp_call *call)
     sandbox_result_init(&result);
     if (mcp_arguments_read(&parsed, call->name, call->arguments, &err) < 0)
         return mcp_outcome_of_error(&err);
-    sandbox_run(&parsed.request, &result);
+    run_sandbox(call, &parsed.request, &result);
     return mcp_outcome(&parsed.request, &result);
 }
 
@@ -58,9 +61,6 @@ int mcp_call_init(struct mcp_call *call, const struct sandbox_request *common, c
                   json_object *arguments, struct error *err)
 {
     *call = (struct mcp_call){.name = strdup(name), .arguments = arguments, .request = *common};
-    call->request.on_approval = on_approval;
-    call->request.on_start = on_start;
-    call->request.context = call;
     call->request.cancel = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     return call->name && call->request.cancel >= 0 ? 0 : fail_errno(err, "cannot take the call");
 }

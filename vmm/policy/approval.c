@@ -107,6 +107,7 @@ int approval_open(struct approval *approval, const struct approval_settings *set
     if (approval->file < 0)
         return fail_errno(err, "cannot store the request for approval");
     approval->id = text_copy(id);
+    approval->has_hook = settings->hook.count > 0;
     approval->size = line.size;
     approval->digest = sha256_of(line.data, line.size);
     if (publish(approval->file, &line, err) < 0)
@@ -130,7 +131,7 @@ json_object *approval_await(struct approval *approval, int cancel, struct error 
     json_object *answer = read_answer(approval->file, approval->digest.hex, cancelled, err);
 
     withdraw(approval);
-    if (answer && approval->hook.pidfd >= 0)
+    if (answer && approval->has_hook)
         json_set_int(answer, "hook_status", hook_finish(&approval->hook));
     return answer;
 }

@@ -16,6 +16,7 @@ struct approval {
     size_t size; /* of the request's line */
     struct sha256_digest digest;
     int64_t deadline;
+    bool has_hook;
     struct child hook;
 };
 #define APPROVAL_NONE ((struct approval){.folder = -1, .file = -1, .hook = CHILD_NONE})

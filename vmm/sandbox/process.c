@@ -101,7 +101,6 @@ int process_start(const struct sandbox_client *client, json_object *request,
 
     json_object *target = json_new_object();
     json_set_int(target, "process", spec_number(process->attachment.answer, "process"));
-    json_set_flag(target, "piped", true);
     /* If the sandbox has just ended, the other connection says why. */
     process->input_ended = client_dial(client, &process->input, "input", target, err) < 0;
     return process->input_ended && err->code != ERROR_SESSION_ENDED ? -1 : 0;

@@ -75,12 +75,6 @@ int store_write(int folder, const char *name, json_object *value, struct error *
     return 0;
 }
 
-int store_link(int file, int folder, const char *name)
-{
-    unlinkat(folder, name, 0);
-    return linkat(AT_FDCWD, fd_path(file).text, folder, name, AT_SYMLINK_FOLLOW);
-}
-
 struct sockaddr_un store_control_address(int folder)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -179,7 +173,7 @@ void store_delete_folder(int folder, const char *id)
 {
     static const char *const names[] = {STORE_SPEC,    STORE_STATE,    STORE_NOTE,
                                         STORE_CONTROL, STORE_IMAGE,    STORE_SAVED,
-                                        DRAFT,         STORE_SNAPSHOT, STORE_LOCK};
+                                        DRAFT, STORE_UNFINISHED, STORE_SNAPSHOT, STORE_LOCK};
     char path[sizeof("../") + NAME_MAX];
 
     for (size_t i = 0; i < ARRAY_LEN(names); i++)

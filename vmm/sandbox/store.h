@@ -98,6 +98,7 @@ MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, stru
 #define STORE_CONTROL "control"
 #define STORE_IMAGE "image"
 #define STORE_SNAPSHOT "snapshot"
+#define STORE_UNFINISHED "snapshot.partial"
 #define STORE_SAVED "saved.json"
 
 bool store_is_id(const char *id);
@@ -115,8 +116,6 @@ MUST_CHECK int store_write(int folder, const char *name, json_object *value, str
 MUST_CHECK json_object *store_read(int folder, const char *name, struct error *err);
 /* The address of a folder's control socket, which fits however long the state folder's path is. */
 struct sockaddr_un store_control_address(int folder);
-/* Hard-links an open file into a folder. Fails with -1 and errno. */
-MUST_CHECK int store_link(int file, int folder, const char *name);
 /* Says that a session runs, or is saved, until the calendar time `expires`. `status` is the rest of
  * state.json, and gains those members. */
 MUST_CHECK int store_set_state(int folder, json_object *status, enum sandbox_state state,

@@ -65,7 +65,7 @@ int egress_connect(struct supervisor *s, struct error *err)
 static void note_denial(struct supervisor *s, json_object *details)
 {
     const char *target = json_get_text(details, "target");
-    const char *reason = json_get_text(details, "reason");
+    const char *reason = json_get_text(details, "reason") ?: "";
 
     egress_audit_deny(s->egress.denials, target, reason);
     for (struct command *command = s->commands; command; command = command->next) {

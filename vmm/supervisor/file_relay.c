@@ -101,7 +101,7 @@ int file_relay_start(struct supervisor *s, struct connection *c, struct error *e
     if (strlen(path) >= PATH_MAX || (destination && strlen(destination) >= PATH_MAX))
         return fail(err, ERROR_BAD_PATH, "a path is over %d bytes long", PATH_MAX - 1);
     const bool is_watch = !strcmp(call, "watch");
-    const int room = s->guest.confirmed ? find_room(s, c, is_watch, err) : OPERATION_LATER;
+    const int room = find_room(s, c, is_watch, err);
     if (room != OPERATION_DONE)
         return room;
     if (recorder_admit(s, err) < 0 || record_call(s, c->request, destination, err) < 0)

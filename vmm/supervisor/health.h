@@ -28,7 +28,7 @@ struct health {
     } samples[SAMPLES_MAX];
 };
 
-/* Call when a new control connection has been sent HELLO. */
+/* Call when the guest has been sent HELLO. */
 void health_expect_welcome(struct health *health, int64_t timeout);
 void health_begin(struct supervisor *s);
 /* Brings `usage` up to date. */

@@ -151,7 +151,7 @@ static int start(struct supervisor *s, struct connection *c, bool pauses, struct
             *err = refusal;
         return -1;
     }
-    if (s->save.phase != SAVE_IDLE || !s->guest.confirmed)
+    if (s->save.phase != SAVE_IDLE)
         return OPERATION_LATER;
     json_object_object_del(c->request, "at_expiry");
     if (begin(s, c->request, pauses, err) < 0)
@@ -221,18 +221,16 @@ int save_take_detach(struct supervisor *s, struct error *err)
     return vm_save_begin(s->vm, for_monitor, err);
 }
 
-/* Thaws the guest, and reseeds it as its copies will be. */
+/* Thaws the guest. It is not reseeded: its copies are, so they differ from it and from each other. */
 static int run_on(struct supervisor *s, struct error *err)
 {
     struct link *control = &s->guest.control;
 
     fd_close(&s->save.stream);
     *control = LINK_OVER(vm_connect(s->vm, PROTOCOL_PORT, err), FRAME_DATA_MAX);
-    s->guest.confirmed = false;
-    if (control->fd < 0 || guest_open(&s->guest, s->vm, -1, err) < 0)
-        return -1;
-    health_expect_welcome(&s->health, GUEST_ANSWER_TIMEOUT);
-    return attach_commands(s, err);
+    /* The agent had answered every question before it detached. */
+    s->health.answer_due = 0;
+    return control->fd < 0 ? -1 : attach_commands(s, err);
 }
 
 static int conclude(struct supervisor *s, json_object *answer, const struct error *failure,

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,7 +10,6 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/room.h"
-#include "vmm/engine/scratch.h"
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/store.h"
@@ -22,7 +22,6 @@ struct job {
     json_object *spec;
     json_object *request;
     int folder;
-    int file;
     uint64_t size;
     bool pauses;
     bool for_fork;
@@ -62,7 +61,7 @@ static int fill(const struct job *job, int folder, enum sandbox_state state, str
 
     if (!status || store_write(folder, STORE_SAVED, spec_part(job->request, "saved"), err) < 0)
         return -1;
-    if (store_link(job->file, folder, STORE_SNAPSHOT) < 0)
+    if (renameat(job->folder, STORE_UNFINISHED, folder, STORE_SNAPSHOT) < 0)
         return fail_state_write(err, "cannot store the snapshot");
     return store_set_state(folder, status, state, calendar_now() + lifetime, err);
 }
@@ -110,10 +109,16 @@ static int store(struct job *job, int stream, struct error *err)
     if (!spec_part(job->request, "saved") || (name && strlen(name) > NAME_SIZE_MAX))
         return fail(err, ERROR_BAD_REQUEST, "the request to save is malformed");
     /* The quota is checked first too, so that a key that is over it cannot keep the disk busy. */
-    if (check_quota(job, err) < 0 || (job->file = scratch_create(0, err)) < 0 ||
-        snapshot_receive(stream, job->file, &vm_size, err) < 0)
+    if (check_quota(job, err) < 0)
         return -1;
-    if (fstat(job->file, &info) < 0)
+    unlinkat(job->folder, STORE_UNFINISHED, 0);
+    SCOPED_FD int file =
+        openat(job->folder, STORE_UNFINISHED, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0400);
+    if (file < 0)
+        return fail_state_write(err, "cannot write a snapshot");
+    if (snapshot_receive(stream, file, &vm_size, err) < 0)
+        return -1;
+    if (fstat(file, &info) < 0)
         return fail_errno(err, "cannot measure the snapshot");
     job->size = (uint64_t)info.st_blocks * 512;
 
@@ -134,7 +139,7 @@ void snapshot_writer_serve(json_object *spec, int folder, int stream, int connec
         return;
     SCOPED_JSON json_object *request = control_read_request(&frame, &err);
     const bool pauses = request && !strcmp(json_get_text(request, "op"), "pause");
-    struct job job = {spec, request, folder, .file = -1, .pauses = pauses,
+    struct job job = {spec, request, folder, .pauses = pauses,
                       .for_fork = !pauses && json_get_flag(request, "for_fork")};
     int status;
 
@@ -148,7 +153,7 @@ void snapshot_writer_serve(json_object *spec, int folder, int stream, int connec
             err.code = ERROR_NOT_SAVED;
         status = link_put_failure(&link, 0, &err, &err);
     }
-    fd_close(&job.file);
+    unlinkat(folder, STORE_UNFINISHED, 0);
     if (status == 0)
         (void)!link_flush(&link, &err);
 }

@@ -6,28 +6,11 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/paths.h"
 #include "vmm/engine/guest.h"
-#include "vmm/sandbox/process.h"
-#include "vmm/supervisor/session.h"
+#include "vmm/supervisor/command.h"
 
-#define SOURCE_VARIABLE "MAYFLY_KERNEL"
-/* Linux limits one environment variable to 128K. */
-#define SOURCE_SIZE_MAX (120 * KIB)
 /* The command and the imports each get this long. */
 #define WARM_UP_TIME (600 * SECOND)
-#define SILENCE_MAX (60 * SECOND)
 #define QUOTED_MAX 600
-
-const char *const interpreter_argv[] = {
-    "python3", "-c", "import os; exec(os.environ.pop('" SOURCE_VARIABLE "'))", NULL};
-
-int interpreter_source_variable(struct buffer *variable, struct error *err)
-{
-    SCOPED_FD int fd = paths_open_shipped("interpreter.py", err);
-
-    if (fd < 0 || buffer_printf(variable, err, SOURCE_VARIABLE "=") < 0)
-        return -1;
-    return buffer_read_fd(variable, fd, "interpreter.py", SOURCE_SIZE_MAX, err);
-}
 
 /* Kills what the command left running. Also syncs dirty pages, which each clone would otherwise
  * write back. */
@@ -47,36 +30,63 @@ static int kill_leftovers(struct guest *guest, struct error *err)
     return answer.type == FRAME_ITEM ? 0 : fail_frame(&answer, err);
 }
 
+/* Returns once the command has exited and its stderr has come. `tail` gets the end of that. */
+static int await_exit(struct link *link, struct agent_process *process, struct fifo *tail,
+                      struct error *err)
+{
+    struct frame frame;
+
+    link->timeout_left = WARM_UP_TIME;
+    link->deadline = clock_now() + WARM_UP_TIME;
+    while (!process->exited || process->outputs[1].left > 0) {
+        const int event = agent_process_await(link, process, &frame, err);
+        if (event < 0)
+            return clock_now() < link->deadline
+                       ? -1
+                       : fail(err, ERROR_BAD_IMAGE, "its command took over 10 minutes");
+        if (event == AGENT_STDERR && fifo_append(tail, frame.data, frame.size, err) < 0)
+            return -1;
+        fifo_drop(tail, fifo_size(tail) - MIN(fifo_size(tail), QUOTED_MAX));
+    }
+    return 0;
+}
+
+/* Reads to the end of the command's streams, after which the agent forgets it. */
+static int await_end(struct link *link, struct agent_process *process, struct error *err)
+{
+    struct frame frame;
+
+    if (agent_process_stop(link, process, err) < 0)
+        return -1;
+    while (!agent_process_is_over(process)) {
+        if (link_receive(link, &frame, err) < 0 || agent_process_take(process, &frame, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 static int run_command(struct guest *guest, json_object *plan, struct error *err)
 {
     SCOPED_FREE const char **argv = json_text_list(json_get(plan, "command", json_type_array), 0);
     SCOPED_FREE const char **env = json_text_list(json_get(plan, "env", json_type_array), 0);
-    SCOPED(process_outcome_free) struct process_outcome outcome = {0};
-    struct process_spec spec = {.command = argv,
-                                .env = env,
-                                .workdir = json_get_text(plan, "workdir"),
-                                .make_workdir = true,
-                                .user = json_get_text(plan, "user"),
-                                .io = PROCESS_IO_NONE,
-                                .timeout = WARM_UP_TIME,
-                                .silence_max = SILENCE_MAX};
+    SCOPED(fifo_free) struct fifo tail = {0};
+    struct agent_process process = {.id = 1};
+    const struct agent_command command = {.argv = argv,
+                                          .env = env,
+                                          .workdir = json_get_text(plan, "workdir"),
+                                          .user = json_get_text(plan, "user"),
+                                          .make_workdir = true};
 
     if (!argv || !env)
         return fail(err, ERROR_BAD_IMAGE, "its command or variables are not a list of strings");
-    spec.io.max_output = MIB;
-    if (process_request(&guest->control, &spec, err) < 0 ||
-        process_follow(&guest->control, &spec, &outcome, err) < 0)
+    if (agent_process_start(&guest->control, &process, &command, err) < 0 ||
+        await_exit(&guest->control, &process, &tail, err) < 0)
         return -1;
-    if (outcome.limit != LIMIT_NONE)
-        return fail(err, ERROR_BAD_IMAGE, "its command took over 10 minutes");
-    const struct buffer *stderr_text = &outcome.outputs[1].bytes;
-    if (outcome.signal || outcome.exit_code)
-        return fail(err, ERROR_BAD_IMAGE, "its command ended with status %d: %s",
-                    outcome.signal ? 128 + outcome.signal : outcome.exit_code,
-                    stderr_text->size
-                        ? stderr_text->data + stderr_text->size - MIN(stderr_text->size, QUOTED_MAX)
-                        : "");
-    return kill_leftovers(guest, err);
+    if (process.signal || process.exit_code)
+        return fail(err, ERROR_BAD_IMAGE, "its command ended with status %d: %.*s",
+                    process.signal ? 128 + process.signal : process.exit_code, (int)fifo_size(&tail),
+                    fifo_front(&tail));
+    return await_end(&guest->control, &process, err) < 0 ? -1 : kill_leftovers(guest, err);
 }
 
 /* The interpreter's first line of output says that it is ready, or why it failed. */
@@ -118,7 +128,7 @@ static int start_interpreter(struct guest *guest, json_object *plan, struct erro
         return fail(err, ERROR_BAD_IMAGE, "its variables are not a list of strings");
     const struct agent_command command = {.argv = argv,
                                           .env = env,
-                                          .user = user ? user : SESSION_DEFAULT_USER,
+                                          .user = user ? user : LOGIN_USER,
                                           .user_optional = !user,
                                           .login = true,
                                           .has_input = true};
@@ -167,35 +177,22 @@ static int exercise_interpreter(struct link *control, struct error *err)
     return fail(err, ERROR_BAD_IMAGE, "Python ended during its first cell");
 }
 
-int warm_up_plan(struct warm_up *warm_up, const struct engine *engine, const struct image *image,
-                 bool for_session, struct vm_spec *spec, struct error *err)
+int warm_up_prepare(struct warm_up *warm_up, json_object *plan, struct vm_spec *spec,
+                    struct error *err)
 {
-    SCOPED_BUFFER struct buffer source = {0};
-    const bool has_interpreter = for_session && image->warm_imports;
+    SCOPED_BUFFER struct buffer variable = {0};
 
-    if (!engine_can_save(engine) || spec->cold || spec->snapshot ||
-        (!image->warm_up && !has_interpreter))
+    if (!plan)
         return 0;
-    if (has_interpreter && interpreter_source_variable(&source, err) < 0)
-        return -1;
-    json_object *plan = json_new_object();
-    json_set(plan, "command", json_copy(image->warm_up));
-    json_set(plan, "env", json_copy(image->env));
-    json_set_text(plan, "user", image->user);
-    json_set_text(plan, "workdir", image->workdir);
-    if (has_interpreter) {
-        json_set_text(plan, "imports", image->warm_imports);
-        json_set_text(plan, "source", source.data);
+    warm_up->has_interpreter = json_get_text(plan, "imports");
+    if (warm_up->has_interpreter) {
+        SCOPED_FD int source = paths_open_shipped("interpreter.py", err);
+        if (source < 0 || interpreter_source_variable(source, &variable, err) < 0)
+            return -1;
+        json_set_text(plan, "source", variable.data);
     }
-    *warm_up = (struct warm_up){{json_format(plan, false, NULL), run_warm_up,
-                                 has_interpreter ? exercise_interpreter : NULL},
-                                plan,
-                                has_interpreter};
+    warm_up->work = (struct vm_warm_up){json_format(plan, false, NULL), run_warm_up,
+                                        warm_up->has_interpreter ? exercise_interpreter : NULL};
     spec->warm_up = &warm_up->work;
     return 0;
-}
-
-void warm_up_free(struct warm_up *warm_up)
-{
-    json_release(&warm_up->plan);
 }

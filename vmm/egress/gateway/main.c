@@ -14,6 +14,9 @@
 #include "vmm/egress/gateway/identity_keys.h"
 #include "vmm/egress/worker.h"
 
+/* More than Linux lets a program start with. */
+#define ENVIRONMENT_SIZE_MAX (16 * MIB)
+
 static json_object *plan;
 
 /* Returns the rule that the request names, or NULL unless that rule allows its endpoint. */
@@ -108,6 +111,21 @@ static bool runs_commands(json_object *settings)
     return false;
 }
 
+/* The supervisor has none of these variables itself. The text stays, as the environment. */
+static int load_environment(struct error *err)
+{
+    static struct buffer text;
+    SCOPED_FD int file = GATEWAY_ENVIRONMENT_FD;
+
+    if (buffer_read_fd(&text, file, "the environment", ENVIRONMENT_SIZE_MAX, err) < 0)
+        return -1;
+    for (size_t at = 0; at < text.size; at += strlen(text.data + at) + 1) {
+        if (putenv(text.data + at) != 0)
+            return fail_errno(err, "cannot set a variable");
+    }
+    return 0;
+}
+
 static int prepare(struct error *err)
 {
     sigset_t none;
@@ -115,7 +133,7 @@ static int prepare(struct error *err)
     sigemptyset(&none);
     signal(SIGTERM, SIG_DFL); /* the supervisor stops us with it */
     sigprocmask(SIG_SETMASK, &none, NULL);
-    if (worker_prepare(err) < 0 || !(plan = plan_read(EGRESS_PLAN_FD, err)))
+    if (worker_prepare(err) < 0 || load_environment(err) < 0 || !(plan = plan_read(EGRESS_PLAN_FD, err)))
         return -1;
     json_object *settings = json_get(plan, "private", json_type_object);
     /* A secret's command may leave processes running for its next run to use. The reaper ends them
