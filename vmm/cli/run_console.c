@@ -156,8 +156,8 @@ static void run_sandbox(const struct run_options *options, struct supervisor_han
     }
 }
 
-/* A run's supervisor is a copy of this process, made before it reads the policy or the audit key. It
- * costs no exec, dies with this process, and needs no folder. A session's must outlive it. */
+/* A run's supervisor is a copy of this process, made before it reads the policy or the audit key.
+ * It costs no exec, dies with this process, and needs no folder. A session's must outlive it. */
 void run_console_start(struct run_options *options, struct sandbox_result *result)
 {
     SCOPED_SUPERVISOR struct supervisor_handle supervisor = SUPERVISOR_NONE;

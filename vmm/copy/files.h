@@ -5,8 +5,8 @@
 
 /* What the copies in one direction have in common. */
 struct copier {
-    /* Opens a connection to the agent. `call` ("put", "get" or "layer") and `path` are for the audit
-     * log. */
+    /* Opens a connection to the agent. `call` ("put", "get" or "layer") and `path` are for the
+     * audit log. */
     int (*connect)(const void *context, const char *call, const char *path, struct link *link,
                    struct error *err);
     const void *context;

@@ -106,8 +106,7 @@ static int start_children(struct broker *broker, int environment, int cancel, st
 {
     struct greeting greeting;
 
-    if (forbid_core_dumps(err) < 0 ||
-        start_gateway(broker, environment, err) < 0 ||
+    if (forbid_core_dumps(err) < 0 || start_gateway(broker, environment, err) < 0 ||
         trust_gather(broker->plan, err) < 0)
         return -1;
     json_object_object_del(broker->plan, "private");

@@ -22,9 +22,9 @@ struct broker {
     uint64_t denied;
 };
 
-/* Takes ownership of `plan`. `environment` is a file of variables for the gateway. Returns once that
- * has read the secrets. The wait ends early if `cancel` (-1 for none) becomes readable. No other
- * function here opens a file or starts a process. */
+/* Takes ownership of `plan`. `environment` is a file of variables for the gateway. Returns once
+ * that has read the secrets. The wait ends early if `cancel` (-1 for none) becomes readable. No
+ * other function here opens a file or starts a process. */
 MUST_CHECK struct broker *broker_start(json_object *plan, int environment, int cancel,
                                        struct error *err);
 

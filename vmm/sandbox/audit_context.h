@@ -23,7 +23,6 @@ MUST_CHECK int audit_context_record_request(struct audit_context *audit,
                                             struct error *err);
 void audit_context_close(struct audit_context *audit);
 
-
 /* Writes the queued events, and then this one. Takes ownership of `details`, which may be NULL. */
 MUST_CHECK int audit_context_write(struct audit_context *audit, const char *event,
                                    json_object *details, struct error *err);

@@ -12,14 +12,14 @@ static const char **concatenate(json_object *array, const char *const *list, str
     const char **all = json_text_list(array, count);
 
     if (!all)
-        error_set(err, ERROR_BAD_IMAGE,
-                  "the image's command is not a list of strings");
+        error_set(err, ERROR_BAD_IMAGE, "the image's command is not a list of strings");
     else if (list)
         memcpy(all + text_list_length(all), list, count * sizeof(*list));
     return all;
 }
 
-int guest_path_join(const char *folder, const char *path, char absolute[PATH_MAX], struct error *err)
+int guest_path_join(const char *folder, const char *path, char absolute[PATH_MAX],
+                    struct error *err)
 {
     const char *base = *path == '/' ? "" : folder;
     const char *slash = *path == '/' || !strcmp(folder, "/") ? "" : "/";
@@ -56,7 +56,8 @@ int sandbox_command_resolve(struct sandbox_command *command, const struct sandbo
     command->user = request->user ? request->user : image->user;
     command->make_workdir = !request->workdir;
     if (guest_path_join("/", image->workdir ? image->workdir : "", image_workdir, err) < 0 ||
-        guest_path_join(image_workdir, request->workdir ? request->workdir : "", command->workdir, err) < 0 ||
+        guest_path_join(image_workdir, request->workdir ? request->workdir : "", command->workdir,
+                        err) < 0 ||
         resolve_argv(command, request, image, err) < 0)
         return -1;
     return 0;

@@ -25,18 +25,16 @@
  *
  * Commands. A TARGET is one of {process}, the number that the supervisor gave it, {pid} or {tag}.
  *   exec      {command, env, workdir, user, terminal: {rows, columns}, merge_stderr, input,
- *             timeout, login, owned, tag, note} -> {process, pid, terminal, started}, then attached.
- *             Without `input`, stdin is empty. With `login`, the default user is "user" if the
- *             image has one, and `workdir` starts at the user's home. With `owned`, the command is
- *             killed if this connection ends. With `detach`, it is not attached. `note` is text.
- *   attach    TARGET -> the same. Output that no client has had yet comes first.
- *   input     TARGET and {only_close} -> DONE. Then STDIN frames, of which an empty one closes
- *             stdin. A PING is answered when all that came before it has gone to the guest.
- *   signal    TARGET and {signal}
- *   resize    TARGET and {terminal}
- *   commands  -> {commands: [{pid, tag, note}]}: those that run, and have a note
- *   logs      {follow} -> DONE, then STDOUT, STDERR and HOLE frames with the output that came while
- *             no client was attached, then END. With `follow`, END comes when the sandbox ends.
+ *             timeout, login, owned, tag, note} -> {process, pid, terminal, started}, then
+ * attached. Without `input`, stdin is empty. With `login`, the default user is "user" if the image
+ * has one, and `workdir` starts at the user's home. With `owned`, the command is killed if this
+ * connection ends. With `detach`, it is not attached. `note` is text. attach    TARGET -> the same.
+ * Output that no client has had yet comes first. input     TARGET and {only_close} -> DONE. Then
+ * STDIN frames, of which an empty one closes stdin. A PING is answered when all that came before it
+ * has gone to the guest. signal    TARGET and {signal} resize    TARGET and {terminal} commands  ->
+ * {commands: [{pid, tag, note}]}: those that run, and have a note logs      {follow} -> DONE, then
+ * STDOUT, STDERR and HOLE frames with the output that came while no client was attached, then END.
+ * With `follow`, END comes when the sandbox ends.
  *
  * An attached connection gets STDOUT and STDERR frames, and returns CREDIT for them. A HOLE says
  * how many bytes were dropped. Last comes EXITED: {exit_code or signal, limit ("timeout" or
@@ -99,7 +97,8 @@ MUST_CHECK int control_receive(struct link *link, struct frame *frame, struct er
 MUST_CHECK int control_next(struct link *link, struct frame *frame, struct error *err);
 /* Waits for DONE, and returns its object. */
 MUST_CHECK json_object *control_answer(struct link *link, struct error *err);
-/* Rewords an error of link.h, whose peer is a guest, for a peer that is a supervisor. Returns -1. */
+/* Rewords an error of link.h, whose peer is a guest, for a peer that is a supervisor. Returns -1.
+ */
 int control_fail_link(struct error *err);
 
 /* An error as {code, message}, and back. control_error_read() returns false if `value` is NULL. */

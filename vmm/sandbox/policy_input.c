@@ -81,7 +81,7 @@ static void gather_image(struct policy_input *policy_input)
     policy_input->question.program =
         request->command && *request->command ? *request->command : "(the image's own)";
     if ((origin ? image_copy(&sandbox->image, &origin->image, &err)
-                         : image_open(&sandbox->image, request->image, &err)) == 0 &&
+                : image_open(&sandbox->image, request->image, &err)) == 0 &&
         policy_input_resolve_command(sandbox, &err) == 0)
         policy_input->question.program = sandbox->command.argv[0];
     else if (err.code == ERROR_IMAGE_NOT_FOUND &&

@@ -37,7 +37,7 @@ struct process_outcome {
     int64_t oom_kills;
     struct capture outputs[2];
     struct output_stream output_streams[2]; /* these buffer output for a slow reader */
-    struct process *running; /* from process_start() until it has ended */
+    struct process *running;                /* from process_start() until it has ended */
 };
 
 void process_outcome_free(struct process_outcome *outcome);

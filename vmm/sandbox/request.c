@@ -22,7 +22,8 @@ static void fill_defaults(struct sandbox_request *request)
     if (!request->vm_size.cpus)
         request->vm_size.cpus = 1;
     if (!request->timeout)
-        request->timeout = request->io.terminal || request->session.wanted ? NO_DEADLINE : DEFAULT_TIMEOUT;
+        request->timeout =
+            request->io.terminal || request->session.wanted ? NO_DEADLINE : DEFAULT_TIMEOUT;
     if (!request->io.max_output)
         request->io.max_output = DEFAULT_MAX_OUTPUT;
 }
@@ -46,10 +47,11 @@ int sandbox_request_complete(struct sandbox_request *request, struct error *err)
                     "--max-output, or a request's \"max_output\", is at most 128M: for more, "
                     "return a file");
     if (request->session.name && !is_name(request->session.name))
-        return fail(err, ERROR_BAD_USAGE,
-                    "a sandbox's name is 1 to %d letters, digits, '_', '.' and '-', and begins with "
-                    "a letter or a digit",
-                    NAME_SIZE_MAX);
+        return fail(
+            err, ERROR_BAD_USAGE,
+            "a sandbox's name is 1 to %d letters, digits, '_', '.' and '-', and begins with "
+            "a letter or a digit",
+            NAME_SIZE_MAX);
     if (request->timeout < 0 || request->cpu_time < 0)
         return fail(err, ERROR_BAD_USAGE, "a time limit is negative");
     if (requested_egress_check(&request->requested_egress, err) < 0)

@@ -47,7 +47,8 @@ struct sandbox_request {
     const char *audit_file;      /* these two override the policy's */
     const char *audit_key_file;
     bool dry_run;
-    bool unlisted; /* a run that needs no folder, since it ends with the command that asked for it */
+    bool
+        unlisted; /* a run that needs no folder, since it ends with the command that asked for it */
 
     /* The caller, if that is not this process's user. Each key has its own task histories. */
     const char *key_id;

@@ -36,7 +36,8 @@ struct sandbox_result {
     size_t copy_path_count;
 
     bool is_session;
-    bool detached; /* a session is open, or a command runs on with no client; the status is "allowed" */
+    bool detached; /* a session is open, or a command runs on with no client; the status is
+                      "allowed" */
     bool is_call;
     json_object *output;   /* a tool's output, once validated */
     json_object *denials;  /* NULL if there are none */

@@ -33,9 +33,9 @@ struct sandbox {
     struct supervisor_handle *supervisor;
     struct sandbox_entry entry; /* its folder, if this process made one */
     struct sandbox_client client;
-    struct link *end_watch;  /* a connection on which the end report will come */
-    json_object *end_report; /* once it has come */
-    bool command_sent;       /* from then on, the command may control all that the guest says */
+    struct link *end_watch;   /* a connection on which the end report will come */
+    json_object *end_report;  /* once it has come */
+    bool command_sent;        /* from then on, the command may control all that the guest says */
     struct manifest baseline; /* for `changes` */
     struct error unrecorded;  /* has a code if its end could not be written to the audit log */
 };

@@ -131,4 +131,3 @@ void sandbox_note_uncopied(struct sandbox *sandbox)
         skip_list_add(&report->manifest.skipped, "", SKIP_NOT_COPIED);
     }
 }
-

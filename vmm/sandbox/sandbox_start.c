@@ -64,7 +64,8 @@ static int make_folder(struct sandbox *sandbox, struct error *err)
         return -1;
     /* If this fails, a resume finds the image by its name. */
     if (json_get_flag(spec_part(sandbox->spec, "vm"), "can_save"))
-        (void)!linkat(AT_FDCWD, fd_path(sandbox->image.root).text, sandbox->entry.folder, STORE_IMAGE, AT_SYMLINK_FOLLOW);
+        (void)!linkat(AT_FDCWD, fd_path(sandbox->image.root).text, sandbox->entry.folder,
+                      STORE_IMAGE, AT_SYMLINK_FOLLOW);
     return 0;
 }
 

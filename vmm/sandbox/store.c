@@ -171,9 +171,9 @@ void store_hide(const struct sandbox_entry *entry)
 
 void store_delete_folder(int folder, const char *id)
 {
-    static const char *const names[] = {STORE_SPEC,    STORE_STATE,    STORE_NOTE,
-                                        STORE_CONTROL, STORE_IMAGE,    STORE_SAVED,
-                                        DRAFT, STORE_UNFINISHED, STORE_SNAPSHOT, STORE_LOCK};
+    static const char *const names[] = {STORE_SPEC,     STORE_STATE, STORE_NOTE, STORE_CONTROL,
+                                        STORE_IMAGE,    STORE_SAVED, DRAFT,      STORE_UNFINISHED,
+                                        STORE_SNAPSHOT, STORE_LOCK};
     char path[sizeof("../") + NAME_MAX];
 
     for (size_t i = 0; i < ARRAY_LEN(names); i++)

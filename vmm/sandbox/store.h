@@ -104,7 +104,8 @@ MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, stru
 bool store_is_id(const char *id);
 /* Takes the lock under which entries are counted and added. Closing the descriptor releases it. */
 MUST_CHECK int store_lock_all(bool exclusive, struct error *err);
-/* Makes a locked entry in `all`, from store_lock_all(). `spec` and `note` (or NULL) are borrowed. */
+/* Makes a locked entry in `all`, from store_lock_all(). `spec` and `note` (or NULL) are borrowed.
+ */
 MUST_CHECK int store_create(struct sandbox_entry *entry, int all, json_object *spec,
                             json_object *note, struct error *err);
 /* Fails with ERROR_CONFLICT if the key has a sandbox (or else a snapshot) of that name. */

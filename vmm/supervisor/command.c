@@ -1,4 +1,5 @@
-/* Follows the commands in the guest: checks their frames, keeps their deadlines, records their ends. */
+/* Follows the commands in the guest: checks their frames, keeps their deadlines, records their
+ * ends. */
 #include "vmm/supervisor/command.h"
 
 #include <signal.h>
@@ -37,8 +38,8 @@ int check_backlog(const struct supervisor *s, struct error *err)
     return 0;
 }
 
-struct command *command_add(struct supervisor *s, uint32_t number, const char *tag, const char *note,
-                            bool is_interpreter)
+struct command *command_add(struct supervisor *s, uint32_t number, const char *tag,
+                            const char *note, bool is_interpreter)
 {
     json_object *audit = spec_part(s->spec, "audit");
     struct command *command = memory_new(1, sizeof(*command));
@@ -53,7 +54,8 @@ struct command *command_add(struct supervisor *s, uint32_t number, const char *t
                                 .finish_at = NO_DEADLINE,
                                 .denials = json_new_array(),
                                 .next = s->commands};
-    stream_digest_begin(&command->digests[0], json_get_flag(audit, "full_input") && !is_interpreter);
+    stream_digest_begin(&command->digests[0],
+                        json_get_flag(audit, "full_input") && !is_interpreter);
     stream_digest_begin(&command->digests[1], json_get_flag(audit, "full_output"));
     stream_digest_begin(&command->digests[2], json_get_flag(audit, "full_output"));
     s->command_count++;

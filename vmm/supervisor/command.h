@@ -17,7 +17,8 @@
 struct command {
     struct agent_process agent; /* its id is the command's number */
     bool terminal;
-    bool is_interpreter; /* only cells reach it, and its stdin, which holds variables, is not kept */
+    bool
+        is_interpreter; /* only cells reach it, and its stdin, which holds variables, is not kept */
     char *tag;
     char *note;
     struct stream_digest digests[3]; /* a run's creator keeps its own instead */
@@ -37,7 +38,8 @@ struct command {
     bool must_stop;
     enum process_limit limit;
     json_object *denials; /* of egress, while it ran */
-    /* Its end is recorded and reported. Children that it left running may still hold its streams. */
+    /* Its end is recorded and reported. Children that it left running may still hold its streams.
+     */
     bool finished;
 
     struct command *next;
@@ -51,8 +53,8 @@ bool is_backlogged(const struct supervisor *s);
 MUST_CHECK int check_backlog(const struct supervisor *s, struct error *err);
 
 /* Copies `tag` and `note`, which may be NULL. */
-struct command *command_add(struct supervisor *s, uint32_t number, const char *tag, const char *note,
-                            bool is_interpreter);
+struct command *command_add(struct supervisor *s, uint32_t number, const char *tag,
+                            const char *note, bool is_interpreter);
 void command_remove(struct supervisor *s, struct command *command);
 /* NULL if there is none. It may have finished. */
 struct command *command_find(const struct supervisor *s, uint32_t number);

@@ -84,7 +84,8 @@ struct command *command_spawn(struct supervisor *s, json_object *request, bool i
 {
     SCOPED_JSON json_object *variables =
         variables_merge(s->env, json_get(request, "env", json_type_array));
-    SCOPED_FREE const char **argv = json_text_list(json_get(request, "command", json_type_array), 0);
+    SCOPED_FREE const char **argv =
+        json_text_list(json_get(request, "command", json_type_array), 0);
     SCOPED_FREE const char **env = json_text_list(variables, 0);
     struct terminal_size size;
     char workdir[PATH_MAX];

@@ -52,18 +52,19 @@ struct connection {
     size_t owed[2];
     bool owns_command;
 
-    uint32_t process;          /* "input" */
-    uint64_t cursor;           /* "logs" */
-    bool follows;              /* "logs" */
-    struct context *context;   /* "cell" */
-    struct file_relay *relay;  /* "file" */
+    uint32_t process;         /* "input" */
+    uint64_t cursor;          /* "logs" */
+    bool follows;             /* "logs" */
+    struct context *context;  /* "cell" */
+    struct file_relay *relay; /* "file" */
 
     struct connection *next;
 };
 
 /* Queues the last frame, which takes `value` (or NULL), and releases the operation. Returns
  * OPERATION_DONE. */
-int connection_finish(struct supervisor *s, struct connection *c, uint32_t type, json_object *value);
+int connection_finish(struct supervisor *s, struct connection *c, uint32_t type,
+                      json_object *value);
 void connection_fail(struct supervisor *s, struct connection *c, const struct error *failure);
 
 /* Take a new connection from the launcher, and from the control socket. */

@@ -1,5 +1,5 @@
-/* The supervisor's part in egress: it joins the guest's relay to the broker, and records the broker's
- * events. Every function does nothing for a sandbox that has no egress. */
+/* The supervisor's part in egress: it joins the guest's relay to the broker, and records the
+ * broker's events. Every function does nothing for a sandbox that has no egress. */
 #pragma once
 
 #include "vmm/egress/broker.h"
@@ -27,7 +27,8 @@ MUST_CHECK int egress_start(struct supervisor *s, json_object *plan, int environ
 /* Starts the relay in the guest, and waits until it listens. */
 MUST_CHECK int egress_connect(struct supervisor *s, struct error *err);
 
-/* If egress fails, its connections end, the guest's new ones are refused, and the sandbox runs on. */
+/* If egress fails, its connections end, the guest's new ones are refused, and the sandbox runs on.
+ */
 void egress_advance(struct supervisor *s);
 void egress_watch(struct supervisor *s);
 

@@ -185,7 +185,8 @@ static json_object *clean_entry(json_object *claim, struct error *err)
     int64_t seconds;
 
     if (!copy_text(entry, claim, "path") || !copy_text(entry, claim, "owner") ||
-        !copy_text(entry, claim, "group") || !copy_number(entry, claim, "mode", S_IFMT | ALLPERMS) ||
+        !copy_text(entry, claim, "group") ||
+        !copy_number(entry, claim, "mode", S_IFMT | ALLPERMS) ||
         !copy_number(entry, claim, "size", INT64_MAX) ||
         !copy_number(entry, claim, "nanoseconds", SECOND - 1) ||
         !json_get_int(claim, "seconds", INT64_MIN, INT64_MAX, &seconds)) {
@@ -246,7 +247,8 @@ static int pass_frame(struct supervisor *s, struct connection *c, const struct f
     }
     if (frame->type != FRAME_DONE || relay->is_watch)
         return fail_frame(frame, err);
-    return record_transfer(s, relay, true, err) < 0 ? -1 : connection_finish(s, c, FRAME_DONE, NULL);
+    return record_transfer(s, relay, true, err) < 0 ? -1
+                                                    : connection_finish(s, c, FRAME_DONE, NULL);
 }
 
 int file_relay_advance(struct supervisor *s, struct connection *c, struct error *err)

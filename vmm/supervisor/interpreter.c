@@ -133,7 +133,8 @@ static void reset(struct supervisor *s, struct context *context, bool remove)
         *context->id = '\0';
 }
 
-static struct command *spawn_python(struct supervisor *s, struct context *context, struct error *err)
+static struct command *spawn_python(struct supervisor *s, struct context *context,
+                                    struct error *err)
 {
     SCOPED_BUFFER struct buffer source = {0};
     SCOPED_JSON json_object *request = json_new_object();

@@ -117,7 +117,8 @@ static int act(struct supervisor *s, const struct ready *ready, struct error *er
     if (ready->lifeline && link_read(&s->lifeline, err) < 0)
         supervisor_end(s, "abandoned");
     if (ready->recorder)
-        return fail(err, ERROR_HOST_ERROR, "the process that keeps the sandbox's records has ended");
+        return fail(err, ERROR_HOST_ERROR,
+                    "the process that keeps the sandbox's records has ended");
     if ((ready->guest & ~POLLOUT && read_guest(s, err) < 0) || save_advance(s, err) < 0 ||
         (!s->reason && s->is_session && !s->detached && serve_creator(s, err) < 0))
         return -1;

@@ -87,14 +87,17 @@ static const struct operation operations[] = {
     {"connect", NEEDS_GUEST, .start = start_connect},
 
     {"exec", NEEDS_GUEST, command_start_exec, attached_take, attached_advance, attached_release},
-    {"attach", NEEDS_GUEST, command_start_attach, attached_take, attached_advance, attached_release},
-    {"input", NEEDS_GUEST, command_start_input, command_take_input, .advance = command_advance_input},
+    {"attach", NEEDS_GUEST, command_start_attach, attached_take, attached_advance,
+     attached_release},
+    {"input", NEEDS_GUEST, command_start_input, command_take_input,
+     .advance = command_advance_input},
     {"signal", NEEDS_GUEST, .start = command_start_signal},
     {"resize", NEEDS_GUEST, .start = command_start_resize},
     {"commands", NEEDS_SESSION, .start = command_start_list},
     {"logs", NEEDS_SESSION, output_log_start, output_log_take, .advance = output_log_advance},
 
-    {"file", NEEDS_GUEST, file_relay_start, file_relay_take, file_relay_advance, file_relay_release},
+    {"file", NEEDS_GUEST, file_relay_start, file_relay_take, file_relay_advance,
+     file_relay_release},
 
     {"cell", NEEDS_GUEST, interpreter_start_cell, interpreter_take, attached_advance,
      interpreter_release},

@@ -78,7 +78,8 @@ int output_log_replay(struct output_log *log, struct connection *c, struct error
     if (put_gap(c, command->dropped, err) < 0)
         return -1;
     command->dropped = 0;
-    TAILQ_FOREACH(chunk, &log->chunks, link) {
+    TAILQ_FOREACH(chunk, &log->chunks, link)
+    {
         if (chunk->process != command->agent.id || chunk->delivered)
             continue;
         if (link_put(&c->link, chunk->type, 0, chunk->data, chunk->size, err) < 0)
@@ -95,7 +96,8 @@ json_object *output_log_save(const struct output_log *log)
     json_object *chunks = json_new_array();
     const struct output_chunk *chunk;
 
-    TAILQ_FOREACH(chunk, &log->chunks, link) {
+    TAILQ_FOREACH(chunk, &log->chunks, link)
+    {
         SCOPED_BUFFER struct buffer text = {0};
         json_object *about = json_new_object();
         struct error ignored;
@@ -148,7 +150,8 @@ static int feed(const struct output_log *log, struct connection *c, size_t room,
         chunk = TAILQ_PREV(chunk, output_chunks, link);
     for (; chunk && fifo_size(&c->link.out) < room; chunk = TAILQ_NEXT(chunk, link)) {
         const size_t skipped = c->cursor - chunk->offset;
-        if (link_put(&c->link, chunk->type, 0, chunk->data + skipped, chunk->size - skipped, err) < 0)
+        if (link_put(&c->link, chunk->type, 0, chunk->data + skipped, chunk->size - skipped, err) <
+            0)
             return -1;
         c->cursor = chunk->offset + chunk->size;
     }

@@ -65,7 +65,8 @@ void recorder_stop(struct recorder *recorder)
         child_wait(&recorder->process, NO_DEADLINE);
 }
 
-int recorder_call(struct recorder *recorder, const char *op, json_object *request, struct error *err)
+int recorder_call(struct recorder *recorder, const char *op, json_object *request,
+                  struct error *err)
 {
     struct link *link = &recorder->link;
 

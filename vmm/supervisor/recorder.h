@@ -3,9 +3,9 @@
  * can open none. It appends to the audit log, reads the task's history, and keeps the sandbox's
  * folder. It never reads from the guest, and it alone holds the audit key.
  *
- * It does not trust the supervisor, which a guest may have taken over. It takes the paths, the owner
- * and the limits from its own copy of the spec, and writes only this sandbox's events. Its requests
- * are those of the control protocol:
+ * It does not trust the supervisor, which a guest may have taken over. It takes the paths, the
+ * owner and the limits from its own copy of the spec, and writes only this sandbox's events. Its
+ * requests are those of the control protocol:
  *
  *   record  {event, details}
  *   admit   fails, and records the denial, if the task's history now forbids the session more work

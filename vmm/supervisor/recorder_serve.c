@@ -33,8 +33,9 @@ static int record(struct records *records, const char *event, json_object *detai
                   struct error *err)
 {
     *err = records->unopened;
-    return err->code ? -1
-                     : spec_record(records->spec, &records->log, event, json_object_get(details), err);
+    return err->code
+               ? -1
+               : spec_record(records->spec, &records->log, event, json_object_get(details), err);
 }
 
 /* Whether a member would stand in for one that the log or the sandbox's context sets. */
@@ -97,8 +98,8 @@ static void decide(json_object *rules, const struct history *history, struct dec
     }
 }
 
-/* An open session cannot wait for approval, so that verdict is a denial too. The history's expiry is
- * renewed, or a task could retry until it had passed. */
+/* An open session cannot wait for approval, so that verdict is a denial too. The history's expiry
+ * is renewed, or a task could retry until it had passed. */
 static int serve_admit(struct records *records, struct error *err)
 {
     json_object *policy = spec_part(records->spec, "policy");
@@ -156,7 +157,8 @@ static int serve_finish(struct records *records, json_object *request, struct er
     child_destroy(&records->writer);
     if (json_get_flag(request, "paused"))
         return 0;
-    if (!records->end_recorded && store_set_state(records->folder, status, SANDBOX_RUNNING, 0, err) == 0)
+    if (!records->end_recorded &&
+        store_set_state(records->folder, status, SANDBOX_RUNNING, 0, err) == 0)
         return 0;
     store_delete_folder(records->folder, json_get_text(records->spec, "id"));
     return 0;

@@ -21,7 +21,8 @@ static json_object *save_command(const struct command *command)
     json_object *saved = json_new_object();
     struct error ignored;
 
-    if (base64_append(&input, fifo_front(&command->input), fifo_size(&command->input), &ignored) < 0)
+    if (base64_append(&input, fifo_front(&command->input), fifo_size(&command->input), &ignored) <
+        0)
         abort();
     json_set_int(saved, "number", agent->id);
     json_set_int(saved, "pid", agent->pid);
@@ -221,7 +222,8 @@ int save_take_detach(struct supervisor *s, struct error *err)
     return vm_save_begin(s->vm, for_monitor, err);
 }
 
-/* Thaws the guest. It is not reseeded: its copies are, so they differ from it and from each other. */
+/* Thaws the guest. It is not reseeded: its copies are, so they differ from it and from each other.
+ */
 static int run_on(struct supervisor *s, struct error *err)
 {
     struct link *control = &s->guest.control;

@@ -34,8 +34,8 @@ int save_start_pause(struct supervisor *s, struct connection *c, struct error *e
 int save_start_snapshot(struct supervisor *s, struct connection *c, struct error *err);
 void save_release(struct supervisor *s, struct connection *c);
 
-/* For a session that has expired. Starts a pause, if its spec asks for that and there is still time.
- * Returns whether it did. */
+/* For a session that has expired. Starts a pause, if its spec asks for that and there is still
+ * time. Returns whether it did. */
 bool save_at_expiry(struct supervisor *s);
 
 MUST_CHECK int save_take_detach(struct supervisor *s, struct error *err);

@@ -1,11 +1,12 @@
-/* The process that stores one save. The recorder forks it, so it trusts only its copy of the spec. */
+/* The process that stores one save. The recorder forks it, so it trusts only its copy of the spec.
+ */
 #pragma once
 
 #include "vmm/base/json.h"
 
 /*
- * Takes one request on `connection`: "pause" {saved, at_expiry}, or "snapshot" {saved, id, name, note,
- * for_fork}. Reads the monitor's `stream` into a file, and if the owner's quota allows, puts that in
- * the sandbox's `folder` or in a new one. Answers {size}.
+ * Takes one request on `connection`: "pause" {saved, at_expiry}, or "snapshot" {saved, id, name,
+ * note, for_fork}. Reads the monitor's `stream` into a file, and if the owner's quota allows, puts
+ * that in the sandbox's `folder` or in a new one. Answers {size}.
  */
 void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection);

@@ -84,8 +84,8 @@ static int run_command(struct guest *guest, json_object *plan, struct error *err
         return -1;
     if (process.signal || process.exit_code)
         return fail(err, ERROR_BAD_IMAGE, "its command ended with status %d: %.*s",
-                    process.signal ? 128 + process.signal : process.exit_code, (int)fifo_size(&tail),
-                    fifo_front(&tail));
+                    process.signal ? 128 + process.signal : process.exit_code,
+                    (int)fifo_size(&tail), fifo_front(&tail));
     return await_end(&guest->control, &process, err) < 0 ? -1 : kill_leftovers(guest, err);
 }
 

@@ -133,7 +133,8 @@ static int prepare(struct error *err)
     sigemptyset(&none);
     signal(SIGTERM, SIG_DFL); /* the supervisor stops us with it */
     sigprocmask(SIG_SETMASK, &none, NULL);
-    if (worker_prepare(err) < 0 || load_environment(err) < 0 || !(plan = plan_read(EGRESS_PLAN_FD, err)))
+    if (worker_prepare(err) < 0 || load_environment(err) < 0 ||
+        !(plan = plan_read(EGRESS_PLAN_FD, err)))
         return -1;
     json_object *settings = json_get(plan, "private", json_type_object);
     /* A secret's command may leave processes running for its next run to use. The reaper ends them
