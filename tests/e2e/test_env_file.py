@@ -1,9 +1,12 @@
 """--env-file."""
 
 import json
+import os
 
 import pytest
 from harness import assert_refused
+from policies import Governed, assert_denied
+from trees import write_files
 
 LINES = ["# comment", "", " \t{0}_PLAIN=a b ", "{0}_QUOTED=\"x\" # $HOME", "{0}_EMPTY=",
          "{0}_WIDE=é=🦋"]
@@ -57,3 +60,24 @@ def test_a_bad_file(mayfly, tmp_path, content, said):
 def test_a_file_that_cannot_be_read(mayfly):
     assert_refused(mayfly.run("--env-file", "absent", "true"), "absent", "No such file")
     assert_refused(mayfly.run("--env-file", ".", "true"), "directory")
+
+
+@pytest.mark.no_vm
+def test_a_policy_must_grant_the_file_and_gives_no_variable_of_the_hosts(mayfly, tmp_path):
+    governed = Governed(mayfly, commands=["*"], secrets={"api": {"from_file": "inbox/secret"}})
+    write_files(tmp_path, {"inbox/good": "A=1", "inbox/bare": "A=1\nHOME", "private": "UNSEEN=1",
+                           "inbox/secret": "UNSEEN=1"})
+    (tmp_path / "inbox/link").symlink_to("../private")
+    os.mkfifo(tmp_path / "inbox/pipe")
+
+    def run(path):
+        return governed.run("--dry-run", "--env-file", "inbox/good", "--env-file", path, "true")
+
+    assert run("inbox/good")["status"] == "allowed"
+    [request] = governed.events("request")
+    assert (set(request["env"]), request["env_files"]) == ({"A"}, ["inbox/good"] * 2)
+    for path in "private", "absent", "inbox/link", "inbox/secret", "/proc/self/environ":
+        assert_denied(run(path), "inputs")
+    for path, said in [("bare", "line 2: under a policy"), ("pipe", "pipe"), ("none", "No such")]:
+        assert said in run(f"inbox/{path}")["error"]["message"]
+    assert "UNSEEN" not in governed.log.read_text()

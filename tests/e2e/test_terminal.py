@@ -12,13 +12,13 @@ from harness import PATIENCE, wait_until
 
 
 class Terminal:
-    def __init__(self, mayfly, *args):
+    def __init__(self, mayfly, *args, command="run"):
         self.master, self.slave = os.openpty()
         self.modes = termios.tcgetattr(self.slave)
         self.seen = b""
         self.resize(31, 97)
         self.task = mayfly.popen(
-            "run", *args, stdin=self.slave, stdout=self.slave, stderr=self.slave,
+            command, *args, stdin=self.slave, stdout=self.slave, stderr=self.slave,
             start_new_session=True, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0))
 
     def __enter__(self):

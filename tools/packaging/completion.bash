@@ -16,6 +16,7 @@ _mayfly_values() {
 	file) compopt -o default ;;
 	folder) compopt -o dirnames ;;
 	image) _mayfly_offer "$2" < <("$program" image list --quiet 2>/dev/null) ;;
+	sandbox) _mayfly_offer "$2" < <("$program" ps 2>/dev/null | awk 'NR > 1 { print ($2 == "-" ? $1 : $2) }') ;;
 	words*) _mayfly_offer "$2" < <(tr -s ' ' '\n' <<<"${1#words }") ;;
 	esac
 }
@@ -49,7 +50,9 @@ _mayfly() {
 			[[ " $actions " == *" $word "* ]] || return 0
 			command+=" $word"
 			_mayfly_describe "$command"
-		elif [[ $operand == command ]] && ((names-- == 0)); then
+		elif [[ $names ]]; then
+			names=
+		elif [[ $operand == command ]]; then
 			ended=yes
 		fi
 	done
@@ -63,7 +66,7 @@ _mayfly() {
 	elif [[ $actions ]]; then
 		_mayfly_values "words $actions" "$word"
 	else
-		_mayfly_values "$operand" "$word"
+		_mayfly_values "${names:-$operand}" "$word"
 	fi
 }
 

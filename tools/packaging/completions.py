@@ -8,8 +8,10 @@ from helptext import Command, Option
 
 # What to offer for a value, by the name that the help gives it. GUEST is not on this machine.
 KINDS = {"FILE": "file", "PATH": "file", "HOST[:GUEST]": "file", "DIR": "folder",
-         "[GUEST:]DIR": "folder", "IMAGE": "image", "COMMAND": "command"}
-ZSH_ACTIONS = {"file": "_files", "folder": "_files -/", "image": "_mayfly_images"}
+         "[GUEST:]DIR": "folder", "IMAGE": "image", "COMMAND": "command", "SOURCE": "file",
+         "SANDBOX": "sandbox"}
+ZSH_ACTIONS = {"file": "_files", "folder": "_files -/", "image": "_mayfly_images",
+               "sandbox": "_mayfly_sandboxes"}
 HERE = Path(__file__).parent
 
 
@@ -29,12 +31,14 @@ def engines(root: Command) -> list[str]:
 
 def operand_kind(command: Command) -> str:
     operands = re.sub(r"\[--\w[^]]*]|--\w\S* \S+", "", command.usage)
-    return next((KINDS[word] for word in re.findall("[A-Z]+", operands) if word in KINDS), "text")
+    kinds = [KINDS[word] for word in re.findall("[A-Z]+", operands) if word in KINDS]
+    return kinds[-1] if kinds else "text"
 
 
-def names_before_command(command: Command) -> int:
-    """How many operands come before the guest's command, whose options are not ours."""
-    return len(re.findall(r"(?:^| )NAME ", command.usage))
+def names_before_command(command: Command) -> list[str]:
+    """The kinds of the operands before the guest's command, whose options are not ours."""
+    return [KINDS.get(word, "text") for word in re.findall(r"(?:^| )(NAME|SANDBOX) ", command.usage)
+            if operand_kind(command) == "command"]
 
 
 def bash(root: Command) -> str:
@@ -45,7 +49,7 @@ def bash(root: Command) -> str:
         settings = {
             "actions": " ".join(child.words[-1] for child in command.children),
             "operand": "text" if command.children else operand_kind(command),
-            "names": str(names_before_command(command)),
+            "names": " ".join(names_before_command(command)),
         }
         pairs = " ".join(f"[{name}]={shlex.quote(kind)}"
                          for name, kind in {"--help": "flag", **options}.items())
@@ -84,7 +88,8 @@ def zsh_specs(command: Command, root: Command) -> list[str]:
                           for child in command.children)
         return [*specs, f"1:command:(({listed}))", f"*:: :_mayfly_descend {zsh_function(command)}"]
     if operand_kind(command) == "command":
-        return [*specs, *[":name:false"] * names_before_command(command), "(-)*::command:false"]
+        names = [f":name:{ZSH_ACTIONS.get(kind, 'false')}" for kind in names_before_command(command)]
+        return [*specs, *names, "(-)*::command:false"]
     # An empty action would show its message, and so keep an option from being completed.
     return [*specs, f"*:argument:{ZSH_ACTIONS.get(operand_kind(command), 'false')}"]
 

@@ -13,7 +13,6 @@ void run_options_free(struct run_options *options)
     free(options->secrets.words);
     free(options->env.words);
     free(options->env_files.words);
-    env_files_free(&options->file_env);
     free(options->exclude.words);
     free(options->inputs.words);
     free(options->outputs.words);
@@ -53,8 +52,8 @@ static void add_shared_options(struct run_options *options, enum run_front front
     enum {
         COMMANDS = FOR_RUN | FOR_BUILD, /* those that run a command of the caller's */
         CONSOLES = COMMANDS | FOR_CALL, /* those that run one sandbox in the foreground */
-        STARTERS = CONSOLES | FOR_MCP,
-        ALL = STARTERS | FOR_VERIFY,
+        STARTERS = CONSOLES | FOR_MCP | FOR_CREATE,
+        ENGINES = STARTERS | FOR_VERIFY,
     };
     struct sandbox_request *request = &options->request;
     /* clang-format off */
@@ -62,15 +61,16 @@ static void add_shared_options(struct run_options *options, enum run_front front
         unsigned fronts;
         struct option_row row;
     } shared[] = {
-        {CONSOLES, {"--json", option_flag, &options->json,
+        {CONSOLES | FOR_CREATE | FOR_EXEC | FOR_CP, {"--json", option_flag, &options->json,
          "print one result document instead of streaming", NULL}},
-        {FOR_RUN | FOR_MCP | FOR_VERIFY, {"--image IMAGE", option_text, &request->image,
+        {FOR_RUN | FOR_MCP | FOR_VERIFY | FOR_CREATE,
+         {"--image IMAGE", option_text, &request->image,
          "the root image (the one called default)", NULL}},
-        {ALL, {"--engine NAME", option_text, &request->engine,
+        {ENGINES, {"--engine NAME", option_text, &request->engine,
          "auto, kvm, qemu or libvirt ($MAYFLY_ENGINE, or auto)", NULL}},
-        {ALL, {"--connect URI", option_once, &options->connect,
+        {ENGINES, {"--connect URI", option_once, &options->connect,
          "the libvirt to use ($MAYFLY_CONNECT, or the user's own)", NULL}},
-        {CONSOLES, {"--in HOST[:GUEST]", option_list, &options->inputs,
+        {CONSOLES | FOR_CREATE, {"--in HOST[:GUEST]", option_list, &options->inputs,
          "copy a file or folder in; repeatable", NULL}},
         {CONSOLES, {"--out GUEST[:HOST]", option_list, &options->outputs,
          "copy a file or folder back; repeatable", NULL}},
@@ -78,21 +78,21 @@ static void add_shared_options(struct run_options *options, enum run_front front
          "put what changed in the copied-in folder in DIR", NULL}},
         {CONSOLES, {"--overwrite", option_flag, &options->overwrite,
          "fill a non-empty folder; let a failed run replace files", NULL}},
-        {COMMANDS, {"--exclude GLOB", option_list, &options->exclude,
+        {COMMANDS | FOR_CREATE | FOR_CP, {"--exclude GLOB", option_list, &options->exclude,
          "leave matching paths out of copies; repeatable", NULL}},
-        {COMMANDS, {"-e, --env NAME=VALUE", option_list, &options->env,
+        {COMMANDS | FOR_CREATE | FOR_EXEC, {"-e, --env NAME=VALUE", option_list, &options->env,
          "set a variable; repeatable. None is inherited", NULL}},
-        {COMMANDS, {"--env-file FILE", option_list, &options->env_files,
+        {COMMANDS | FOR_CREATE | FOR_EXEC, {"--env-file FILE", option_list, &options->env_files,
          "set the variables in FILE, one a line; repeatable", NULL}},
-        {COMMANDS, {"-w, --workdir GUEST", option_text, &request->workdir,
+        {COMMANDS | FOR_CREATE | FOR_EXEC, {"-w, --workdir GUEST", option_text, &request->workdir,
          "the working directory (the image's)", NULL}},
-        {COMMANDS, {"-u, --user USER[:GROUP]", option_text, &request->user,
+        {COMMANDS | FOR_CREATE | FOR_EXEC, {"-u, --user USER[:GROUP]", option_text, &request->user,
          "who runs the command (the image's user)", NULL}},
         {STARTERS, {"--allow HOST[:PORT]", read_host, &options->allow,
          "let it reach HOST (ports 80 and 443); repeatable", NULL}},
         {STARTERS, {"--secret NAME@HOST", read_secret, &options->secrets,
          "send $NAME to HOST for it, unseen by it; repeatable", NULL}},
-        {STARTERS, {"--timeout TIME", read_timeout, &request->timeout,
+        {CONSOLES | FOR_MCP | FOR_EXEC, {"--timeout TIME", read_timeout, &request->timeout,
          "such as 500ms, 90s, 2m or none (60s; none with -t)", NULL}},
         {STARTERS, {"--cpu-time TIME", option_duration, &request->cpu_time,
          "a limit on CPU time (none)", NULL}},
@@ -102,19 +102,19 @@ static void add_shared_options(struct run_options *options, enum run_front front
          "room for all that the task writes (1G)", NULL}},
         {STARTERS, {"--cpus N", read_cpus, &request->vm_size.cpus,
          "virtual CPUs (1)", NULL}},
-        {STARTERS, {"--max-output SIZE", option_size, &request->io.max_output,
+        {CONSOLES | FOR_MCP | FOR_EXEC, {"--max-output SIZE", option_size, &request->io.max_output,
          "what --json keeps of each stream (16M)", NULL}},
-        {COMMANDS, {"-t, --tty", option_flag, &request->io.terminal,
+        {COMMANDS | FOR_EXEC, {"-t, --tty", option_flag, &request->io.terminal,
          "give the command a terminal", NULL}},
-        {CONSOLES, {"-n, --no-stdin", option_flag, &options->no_stdin,
+        {CONSOLES | FOR_EXEC, {"-n, --no-stdin", option_flag, &options->no_stdin,
          "do not read standard input", NULL}},
-        {ALL, {"--allow-weak-jail", option_flag, &request->allow_weak_jail,
+        {ENGINES, {"--allow-weak-jail", option_flag, &request->allow_weak_jail,
          "run QEMU even without namespaces or Landlock", NULL}},
         {STARTERS, {"--cold", option_flag, &request->cold,
          "boot afresh instead of cloning a template", NULL}},
-        {ALL, {"--policy FILE", option_once, &options->policy_file,
+        {ENGINES | FOR_EXEC | FOR_CP, {"--policy FILE", option_once, &options->policy_file,
          "deny whatever FILE does not grant", "$MAYFLY_POLICY"}},
-        {CONSOLES, {"--dry-run", option_flag, &request->dry_run,
+        {CONSOLES | FOR_CREATE, {"--dry-run", option_flag, &request->dry_run,
          "say what the request would get, and start no VM", NULL}},
         {STARTERS, {"--task ID", option_once, &request->task,
          "the task whose history this joins", NULL}},
@@ -154,12 +154,14 @@ int run_options_parse(struct run_options *options, const struct command *command
         return -1;
     }
     options->help = arguments.help;
+    options->operands = arguments.operands;
     options->operand = arguments.operands[0];
     request->command = (const char *const *)arguments.rest;
     request->labels = options->labels.words;
     request->requested_egress =
         (struct requested_egress){.allow = options->allow.words, .secrets = options->secrets.words};
     request->env = options->env.words;
+    request->env_files = options->env_files.words;
     request->exclude = options->exclude.words;
     /* --connect wins over $MAYFLY_ENGINE. */
     if (options->connect && engine_connect(options->connect, &request->engine, err) < 0)

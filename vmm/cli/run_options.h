@@ -1,7 +1,6 @@
 /* The options that describe a sandbox, shared by the commands that start one. */
 #pragma once
 
-#include "vmm/base/env_file.h"
 #include "vmm/base/options.h"
 #include "vmm/sandbox/request.h"
 
@@ -12,11 +11,15 @@ enum run_front {
     FOR_BUILD = 1 << 2,
     FOR_MCP = 1 << 3,
     FOR_VERIFY = 1 << 4,
+    FOR_CREATE = 1 << 5,
+    FOR_EXEC = 1 << 6,
+    FOR_CP = 1 << 7,
 };
 
 struct run_options {
     struct sandbox_request request;
-    const char *operand;
+    char **operands;
+    const char *operand; /* the first of those */
     const char *connect;
     bool help;
     bool json;
@@ -25,7 +28,6 @@ struct run_options {
     const char *policy_file;
     struct policy *policy;
     struct word_list env, env_files, exclude, inputs, outputs, labels, allow, secrets;
-    struct env_files file_env; /* what env_files hold */
     const char *changes;
     bool overwrite;
     struct copy_path *copy_paths;

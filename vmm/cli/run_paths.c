@@ -4,7 +4,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/cli/run_options.h"
@@ -203,18 +202,6 @@ int run_options_open(struct run_options *options, struct error *err)
         if (!request->policy)
             return -1;
     }
-    if (options->env_files.count > 0 && request->policy)
-        return fail(err, ERROR_BAD_USAGE, "--env-file cannot be used under a policy");
-    for (size_t i = 0; i < options->env_files.count; i++) {
-        const char *path = options->env_files.words[i];
-        SCOPED_FD int file = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
-        if (file < 0)
-            return fail_errno(err, "cannot read %s", path);
-        if (env_files_read(&options->file_env, file, path, true, options->secrets.words, err) < 0)
-            return -1;
-    }
-    if (options->env_files.count > 0)
-        request->env = env_files_merge(&options->file_env, options->env.words);
     options->copy_paths = memory_new(options->inputs.count + options->outputs.count + 1,
                                      sizeof(*options->copy_paths));
     if (open_copy_paths(options, err) == 0)

@@ -92,6 +92,11 @@ static bool check_session(const struct evaluation *evaluation)
     if (evaluation->request->open_sessions >= max)
         return decision_deny(decision, "sessions", "session", "sessions.max",
                              "the policy's sessions.max of %" PRIu64 " are open already", max);
+    if (evaluation->request->lifetime > evaluation->policy->session_lifetime)
+        return decision_deny(
+            decision, "limit", "lifetime", "sessions.lifetime",
+            "the lifetime is over the policy's sessions.lifetime of %s",
+            limit_format(LIMIT_OF_TIMEOUT, evaluation->policy->session_lifetime).text);
     snprintf(decision->rule, sizeof(decision->rule), "sessions");
     return grant(evaluation, "session", "session", "sessions");
 }
@@ -308,8 +313,11 @@ static bool check_copies(const struct evaluation *evaluation)
 {
     const struct policy_request *request = evaluation->request;
 
-    if (!check_host_path(evaluation, request->input_file, false))
-        return false;
+    for (size_t i = 0; i < json_length(request->read_files); i++) {
+        if (!check_host_path(evaluation,
+                             json_text(json_object_array_get_idx(request->read_files, i)), false))
+            return false;
+    }
     for (size_t i = 0; i < request->input_count; i++) {
         if (!check_host_path(evaluation, request->inputs[i].host, false) ||
             (evaluation->tool && !check_accepted(evaluation, &request->inputs[i])))
@@ -392,12 +400,13 @@ void policy_decide_copies(const struct policy *policy, const struct policy_reque
     check_copies(&(struct evaluation){policy, request, .decision = decision});
 }
 
-bool policy_allows_input_file(const struct policy *policy, const struct policy_request *request)
+bool policy_allows_reading(const struct policy *policy, const struct policy_request *request,
+                           const char *path)
 {
     SCOPED_DECISION struct decision decision = {.grants = json_new_array()};
     const struct evaluation evaluation = {policy, request, .decision = &decision};
 
-    return check_host_path(&evaluation, request->input_file, false);
+    return check_host_path(&evaluation, path, false);
 }
 
 void decision_free(struct decision *decision)

@@ -19,13 +19,14 @@ struct policy_request {
     const char *engine;     /* the one that would really run it */
     bool session;           /* it asks for a session, and names no program */
     uint64_t open_sessions; /* how many its caller has already */
+    uint64_t lifetime;      /* the least that the session must last; may be 0 */
     bool needs_pull;
     bool builds;            /* its changes would be kept as an image */
     const char *built_name; /* of that image; may be NULL */
     bool weak_jail;
     struct limits limits; /* those that were asked for */
     struct requested_egress requested_egress;
-    const char *input_file; /* the host file that holds a tool's input, resolved; or NULL */
+    json_object *read_files; /* host files with a tool's input or variables, resolved; or NULL */
     const struct policy_copy *inputs;
     size_t input_count;
     const struct policy_copy *outputs;
@@ -60,8 +61,9 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
 /* The same for the request's copies alone, into and out of a session that is open. */
 void policy_decide_copies(const struct policy *policy, const struct policy_request *request,
                           struct decision *decision);
-/* Whether policy_decide() would grant the request's input_file, which may then be read. */
-bool policy_allows_input_file(const struct policy *policy, const struct policy_request *request);
+/* Whether policy_decide() would grant `path` among `read_files`, so that it may be read. */
+bool policy_allows_reading(const struct policy *policy, const struct policy_request *request,
+                           const char *path);
 /* Turns a decision into a denial. Returns false. */
 bool decision_deny(struct decision *decision, const char *kind, const char *target,
                    const char *rule, const char *format, ...) PRINTF_LIKE(5, 6);

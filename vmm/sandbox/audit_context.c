@@ -166,6 +166,8 @@ static json_object *describe_request(const struct sandbox_request *request, bool
     } else {
         json_set(details, "command", json_new_text_array(request->command));
         json_set(details, "env", audit_context_variable_names(request->env));
+        if (request->env_files)
+            json_set(details, "env_files", json_new_text_array(request->env_files));
         json_set_text(details, "user", request->user);
         json_set_text(details, "workdir", request->workdir);
         json_set_text(details, "image", request->image);

@@ -6,6 +6,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
 #include "vmm/sandbox/admission.h"
+#include "vmm/sandbox/policy_input.h"
 #include "vmm/sandbox/spec.h"
 
 static int check_open(const struct sandbox_entry *entry, struct error *err)
@@ -61,25 +62,51 @@ static json_object *describe_command(const struct sandbox_request *request, bool
     return command;
 }
 
+/* Reads the request's `env_files`, and checks those and its copies against the session's policy. */
+static int admit_host_paths(struct sandbox *sandbox, const struct sandbox_entry *entry,
+                            struct policy **policy, struct error *err)
+{
+    const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
+    SCOPED_FREE const char **secrets =
+        json_text_list(json_get(entry->spec, "secrets", json_type_array), 0);
+    struct sandbox_request *request = &sandbox->request;
+
+    if (spec_open_log(entry->spec, &sandbox->audit.log, err) < 0)
+        return -1;
+    sandbox->audit.context = json_copy(spec_part(entry->spec, "context"));
+    if (path && !(request->policy = *policy = policy_load(path, err)))
+        return fail_within(err, "cannot read the sandbox's policy");
+    request->requested_egress.secrets = secrets;
+    policy_input_read_host_files(sandbox);
+    request->requested_egress.secrets = NULL;
+    if (*policy && admit_copies(sandbox, err) < 0)
+        return -1;
+    *err = request->unopened ? *request->unopened : sandbox->host_files.error;
+    return err->code ? -1 : 0;
+}
+
 bool sandbox_exec_start(const struct sandbox_entry *entry, const struct sandbox_request *given,
                         bool detach, struct sandbox_result *result)
 {
-    struct sandbox_request request = *given;
+    SCOPED_POLICY struct policy *policy = NULL;
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(given, NULL, result);
+    struct sandbox_request *request = &sandbox->request;
     struct error err;
 
     describe_sandbox(entry, result);
-    request.vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
-    request.cpu_time = spec_number(entry->spec, "cpu_time");
+    request->vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
+    request->cpu_time = spec_number(entry->spec, "cpu_time");
     if (detach) {
-        request.timeout = request.timeout ? request.timeout : NO_DEADLINE;
-        request.io.input = -1;
+        request->timeout = request->timeout ? request->timeout : NO_DEADLINE;
+        request->io.input = -1;
     }
-    int status = sandbox_request_complete(&request, &err);
-    result->limits = sandbox_request_limits(&request);
+    int status = sandbox_request_complete(request, &err);
+    result->limits = sandbox_request_limits(request);
     if (status < 0 || check_open(entry, &err) < 0 ||
-        check_same_policy(entry, request.policy, &err) < 0 ||
-        process_start(&CLIENT_OF(entry, request.cancel), describe_command(&request, detach),
-                      &request.io, NULL, result, &err) < 0) {
+        check_same_policy(entry, request->policy, &err) < 0 ||
+        (request->env_files && admit_host_paths(sandbox, entry, &policy, &err) < 0) ||
+        process_start(&CLIENT_OF(entry, request->cancel), describe_command(request, detach),
+                      &request->io, NULL, result, &err) < 0) {
         process_fail(result, err.code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR, &err);
         return false;
     }
@@ -123,24 +150,12 @@ static int copy_and_record(struct sandbox *sandbox, struct error *err)
 
 static int copy(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
 {
-    const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
-    struct sandbox_request *request = &sandbox->request;
     SCOPED_POLICY struct policy *policy = NULL;
     SCOPED_LINK struct link watch = {.fd = -1};
 
-    if (check_open(entry, err) < 0 || check_same_policy(entry, request->policy, err) < 0 ||
-        spec_open_log(entry->spec, &sandbox->audit.log, err) < 0)
+    if (check_open(entry, err) < 0 || check_same_policy(entry, sandbox->request.policy, err) < 0 ||
+        admit_host_paths(sandbox, entry, &policy, err) < 0)
         return -1;
-    sandbox->audit.context = json_copy(spec_part(entry->spec, "context"));
-    if (path && !(request->policy = policy = policy_load(path, err)))
-        return fail_within(err, "cannot read the sandbox's policy");
-    if (policy && admit_copies(sandbox, err) < 0)
-        return -1;
-    if (request->unopened) {
-        *err = *request->unopened;
-        return -1;
-    }
-
     if (client_dial(&sandbox->client, &watch, "wait", NULL, err) < 0)
         return -1;
     control_send_queued(&watch);

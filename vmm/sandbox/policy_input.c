@@ -1,8 +1,10 @@
 #include "vmm/sandbox/policy_input.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/fd.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
 #include "vmm/copy/collisions.h"
@@ -25,7 +27,7 @@ static void gather_tool(struct policy_input *policy_input)
     sandbox->tool = policy_tool(sandbox->request.policy, sandbox->request.tool);
     if (!sandbox->tool)
         return;
-    policy_input->deferred_error = sandbox->input_file.error;
+    policy_input->deferred_error = sandbox->host_files.error;
     policy_input->bad_input = policy_input->deferred_error.code ||
                               tool_call_check_input(sandbox, &policy_input->deferred_error) < 0;
     if (tool_call_prepare(sandbox, &err) < 0)
@@ -136,38 +138,62 @@ static int gather_own_paths(struct policy_input *policy_input, struct error *err
     return resolve_own_path(policy_input, log->settings.key_file, &question->audit_key, err);
 }
 
-static int read_input_file(struct sandbox *sandbox, struct error *err)
+/* Opens a file that is read on the host for the guest, if the policy grants it. */
+static int open_host_file(struct sandbox *sandbox, const char *name, struct error *err)
 {
-    struct sandbox_request *request = &sandbox->request;
-    struct input_file *file = &sandbox->input_file;
     SCOPED(policy_input_free)
     struct policy_input policy_input = {.sandbox = sandbox, .texts = json_new_array()};
-    SCOPED(copy_path_close) struct copy_path copy_path = COPY_PATH_NONE;
+    SCOPED(copy_path_close) struct copy_path file = COPY_PATH_NONE;
+    char path[PATH_MAX];
 
+    if (!sandbox->request.policy) {
+        const int fd = open(name, O_RDONLY | O_CLOEXEC | O_NOCTTY);
+        return fd < 0 ? fail_errno(err, "cannot read %s", name) : fd;
+    }
     /* Open it once, so that the file that the policy checks is the one that is read. */
-    const int opened = copy_path_open_stored_file(&copy_path, request->input_file, err);
-    if (!(opened < 0 ? pathname_resolve(request->input_file, file->path)
-                     : copy_path_real(&copy_path, file->path)))
-        return fail_errno(err, "cannot tell where %s leads", request->input_file);
+    const int opened = copy_path_open_stored_file(&file, name, err);
+    if (!(opened < 0 ? pathname_resolve(name, path) : copy_path_real(&file, path)))
+        return fail_errno(err, "cannot tell where %s leads", name);
+    json_append_text(sandbox->host_files.paths, path);
     if (opened < 0 || gather_own_paths(&policy_input, err) < 0)
         return -1;
-    policy_input.question.input_file = file->path;
-    if (!policy_allows_input_file(request->policy, &policy_input.question))
-        return fail(err, ERROR_DENIED, "the policy does not grant %s", request->input_file);
-    if (buffer_read_fd(&file->content, copy_path.fd, request->input_file, TOOL_INPUT_MAX, err) < 0)
-        return -1;
-    request->io.input_data = file->content.data;
-    request->io.input_size = file->content.size;
+    if (!policy_allows_reading(sandbox->request.policy, &policy_input.question, path))
+        return fail(err, ERROR_DENIED, "the policy does not grant %s", name);
+    return fd_take(&file.fd);
+}
+
+static int read_host_files(struct sandbox *sandbox, struct error *err)
+{
+    struct sandbox_request *request = &sandbox->request;
+    struct host_files *files = &sandbox->host_files;
+
+    if (request->input_file && request->policy) {
+        SCOPED_FD int fd = open_host_file(sandbox, request->input_file, err);
+        if (fd < 0 ||
+            buffer_read_fd(&files->input, fd, request->input_file, TOOL_INPUT_MAX, err) < 0)
+            return -1;
+        request->io.input_data = files->input.data;
+        request->io.input_size = files->input.size;
+    }
+    if (!request->env_files)
+        return 0;
+    for (const char *const *name = request->env_files; *name; name++) {
+        SCOPED_FD int fd = open_host_file(sandbox, *name, err);
+        if (fd < 0 || env_files_read(&files->env, fd, *name, !request->policy,
+                                     request->requested_egress.secrets, err) < 0)
+            return -1;
+    }
+    request->env = env_files_merge(&files->env, request->env);
     return 0;
 }
 
-void policy_input_read_input_file(struct sandbox *sandbox)
+void policy_input_read_host_files(struct sandbox *sandbox)
 {
     struct error err;
 
-    if (sandbox->request.input_file && sandbox->request.policy &&
-        read_input_file(sandbox, &err) < 0)
-        sandbox->input_file.error = err;
+    sandbox->host_files.paths = json_new_array();
+    if (read_host_files(sandbox, &err) < 0)
+        sandbox->host_files.error = err;
 }
 
 int policy_input_gather_copies(struct policy_input *policy_input, struct error *err)
@@ -177,9 +203,9 @@ int policy_input_gather_copies(struct policy_input *policy_input, struct error *
     const size_t inputs = request->input_count - policy_input->sandbox->own_input_count;
     const size_t count = inputs + request->output_count + (request->changes != NULL);
 
-    if (count == 0 && !request->input_file)
+    question->read_files = policy_input->sandbox->host_files.paths;
+    if (count == 0 && json_length(question->read_files) == 0)
         return 0;
-    question->input_file = request->input_file ? policy_input->sandbox->input_file.path : NULL;
     policy_input->copies = calloc(count + 1, sizeof(*policy_input->copies));
     if (!policy_input->copies)
         return fail_memory(err);
@@ -233,8 +259,12 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
     if (request->policy && request->io.terminal && !request->timeout)
         policy_input->question.limits.of[LIMIT_OF_TIMEOUT] =
             policy_ceiling(request->policy, NULL, LIMIT_OF_TIMEOUT);
+    if (request->session.refuse_cap)
+        policy_input->question.lifetime = (uint64_t)request->session.expires_in;
     if (request->tool)
         gather_tool(policy_input);
+    else
+        policy_input->deferred_error = sandbox->host_files.error;
     if (request->unopened && !policy_input->bad_input)
         policy_input->deferred_error = *request->unopened;
     gather_engine(policy_input);

@@ -18,10 +18,10 @@ struct policy_input {
     json_object *texts; /* owns the path strings in `question` */
 };
 
-/* Reads the request's `input_file`, if any, as the tool's input. The audit log must be open. A file
- * that the policy does not grant is not read, because the log records the input before the
- * decision. policy_input_gather() reports any failure. */
-void policy_input_read_input_file(struct sandbox *sandbox);
+/* Reads the request's `input_file` as the tool's input, and adds its `env_files` to its variables.
+ * The audit log must be open. A file that the policy does not grant is not read, because the log
+ * records the request before the decision. policy_input_gather() reports any failure. */
+void policy_input_read_host_files(struct sandbox *sandbox);
 
 /* Also sets the sandbox's tool, engine, image and command, as far as they are available. */
 MUST_CHECK int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandbox,

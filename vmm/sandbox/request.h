@@ -27,6 +27,7 @@ struct session_request {
     bool wanted;
     const char *name;   /* may be NULL */
     int64_t expires_in; /* may be 0. The policy's lifetime caps it, and every later timeout. */
+    bool refuse_cap;    /* deny the request if that would shorten `expires_in` */
     bool pauses;        /* at expiry, instead of ending */
     json_object *note;  /* kept in its folder for the front end; may be NULL */
     /* The key's other sessions, for sessions.max. Those with no key are counted in the store. */
@@ -64,8 +65,9 @@ struct sandbox_request {
     bool allow_weak_jail;
     bool cold; /* as in struct vm_spec */
 
-    const char *const *command; /* ends with NULL; by default the image's ENTRYPOINT and CMD */
-    const char *const *env;     /* NAME=VALUE, over the image's; ends with NULL */
+    const char *const *command;   /* ends with NULL; by default the image's ENTRYPOINT and CMD */
+    const char *const *env;       /* NAME=VALUE, over the image's; ends with NULL */
+    const char *const *env_files; /* host files with more, which the policy must grant */
     const char *workdir;
     const char *user;
     struct process_io io;

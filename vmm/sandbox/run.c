@@ -47,7 +47,9 @@ void sandbox_free(struct sandbox **freed)
     image_close(&sandbox->image);
     approval_request_free(sandbox);
     buffer_free(&sandbox->input);
-    buffer_free(&sandbox->input_file.content);
+    json_release(&sandbox->host_files.paths);
+    buffer_free(&sandbox->host_files.input);
+    env_files_free(&sandbox->host_files.env);
     audit_context_close(&sandbox->audit);
 }
 
@@ -80,7 +82,7 @@ static int decide(struct sandbox *sandbox, struct error *err)
 {
     if (audit_context_join(&sandbox->audit, &sandbox->request, sandbox->result->id, err) < 0)
         return -1;
-    policy_input_read_input_file(sandbox);
+    policy_input_read_host_files(sandbox);
     if (audit_context_record_request(&sandbox->audit, &sandbox->request, err) < 0 ||
         admit(sandbox, err) < 0)
         return -1;

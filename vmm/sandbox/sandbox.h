@@ -1,6 +1,7 @@
 /* One sandbox, as its front end's steps share it. Private to this folder. */
 #pragma once
 
+#include "vmm/base/env_file.h"
 #include "vmm/sandbox/audit_context.h"
 #include "vmm/sandbox/client.h"
 #include "vmm/sandbox/command.h"
@@ -17,13 +18,14 @@ struct sandbox {
     /* Set by admission. */
     struct admission *admission; /* only while approval is awaited */
     const struct tool *tool;
-    size_t own_input_count;  /* the first this many inputs are the tool's own files */
-    struct buffer input;     /* stdin, when it is held in memory */
-    struct input_file {      /* for the request's `input_file` */
-        char path[PATH_MAX]; /* with links resolved */
-        struct buffer content;
-        struct error error; /* has a code if the file was not read */
-    } input_file;
+    size_t own_input_count; /* the first this many inputs are the tool's own files */
+    struct buffer input;    /* stdin, when it is held in memory */
+    struct host_files {     /* the request's `input_file` and `env_files` */
+        json_object *paths; /* with links resolved, up to the first that failed */
+        struct buffer input;
+        struct env_files env;
+        struct error error; /* has a code if one was not read */
+    } host_files;
     struct copy_report *approved; /* the inputs as they were approved; NULL if nobody was asked */
     struct engine_choice choice;
     struct image image;

@@ -176,6 +176,7 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
     json_set_flag(spec, "session", true);
     json_set_text(spec, "name", resumed ? resumed->name : request->session.name);
     json_set_int(spec, "expires_in", request->session.expires_in);
+    json_set(spec, "secrets", json_new_text_array(request->requested_egress.secrets));
     json_set(spec, "image_record", json_copy(sandbox->image.record));
     json_set(spec, "snapshots", describe_snapshots(sandbox));
     if (resumed)

@@ -11,6 +11,7 @@
  *   jail        the layers without which it must not run, as bits of enum jail_layer
  *   image, user, workdir, make_workdir
  *   image_record   a session's
+ *   secrets     a session's NAME@HOST requests, so that no later --env-file passes $NAME in
  *   timeout     of a run's command; for a session, its lifetime. Absent for none.
  *   expires_in  a session's first timeout, within its lifetime
  *   cpu_time    0 for no limit

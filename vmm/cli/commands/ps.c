@@ -1,0 +1,109 @@
+/* mayfly ps: lists the sandboxes in the state folder, whichever front end started them. */
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/unicode.h"
+#include "vmm/cli/command.h"
+#include "vmm/cli/display.h"
+#include "vmm/sandbox/store.h"
+
+static bool as_json;
+static bool quiet;
+
+static const struct {
+    const char *member;
+    const char *title;
+} columns[] = {
+    {"id", "ID"},     {"name", "NAME"},       {"state", "STATE"},
+    {"kind", "KIND"}, {"image", "IMAGE"},     {"key", "KEY"},
+    {"task", "TASK"}, {"created", "CREATED"}, {"expires", "EXPIRES"},
+};
+
+static void add_sandbox(void *list, const struct sandbox_entry *entry)
+{
+    if (entry->state != SANDBOX_SNAPSHOT)
+        json_append(list, store_describe(entry));
+}
+
+static int newest_first(const void *left, const void *right)
+{
+    return strcmp(json_get_text(*(json_object *const *)right, "created"),
+                  json_get_text(*(json_object *const *)left, "created"));
+}
+
+/* Prints a cell, or only measures it. Returns its width in characters. A NULL sandbox stands for
+ * the titles. */
+static int show_cell(json_object *sandbox, size_t column, bool print)
+{
+    const char *text =
+        sandbox ? json_get_text(sandbox, columns[column].member) : columns[column].title;
+    SCOPED_BUFFER struct buffer shown = {0};
+    struct error ignored;
+    int width = 0;
+
+    text = text && *text ? text : "-";
+    if (unicode_append_visible(&shown, text, strlen(text), &ignored) < 0)
+        abort();
+    if (print)
+        fputs(shown.data, stdout);
+    for (size_t i = 0; i < shown.size; i++)
+        width += (shown.data[i] & 0xc0) != 0x80;
+    return width;
+}
+
+static void print_table(json_object *list)
+{
+    int widths[ARRAY_LEN(columns)] = {0};
+
+    for (int print = false; print <= true; print++) {
+        for (size_t row = 0; row <= json_length(list); row++) {
+            json_object *sandbox = row ? json_object_array_get_idx(list, row - 1) : NULL;
+
+            for (size_t i = 0; i < ARRAY_LEN(columns); i++) {
+                const int width = show_cell(sandbox, i, print);
+
+                widths[i] = MAX(widths[i], width);
+                if (print && i + 1 < ARRAY_LEN(columns))
+                    printf("%*s", widths[i] - width + 2, "");
+            }
+            if (print)
+                putchar('\n');
+        }
+    }
+}
+
+static int list_sandboxes(char **operands, struct error *err)
+{
+    SCOPED_JSON json_object *list = json_new_array();
+    SCOPED_JSON json_object *problems = json_new_array();
+
+    (void)operands;
+    if (store_each(add_sandbox, list, problems, err) < 0)
+        return -1;
+    for (size_t i = 0; i < json_length(problems); i++) {
+        error_set(err, ERROR_HOST_ERROR, "%s", json_text(json_object_array_get_idx(problems, i)));
+        display_error(err);
+    }
+    json_object_array_sort(list, newest_first);
+    if (as_json)
+        display_json(list);
+    else if (!quiet)
+        print_table(list);
+    for (size_t i = 0; quiet && !as_json && i < json_length(list); i++)
+        puts(json_get_text(json_object_array_get_idx(list, i), "id"));
+    return 0;
+}
+
+const struct command command_ps = {
+    .name = "ps",
+    .summary = "list the sandboxes",
+    .description =
+        "Lists the sandboxes of this state folder, newest first. A server's sandboxes and runs "
+        "are\n"
+        "among them. One that is found to have crashed is reported, recorded and cleared away.\n",
+    .examples = "# See what is running\n"
+                "mayfly ps\n",
+    .options = OPTIONS({"--json", option_flag, &as_json, "print JSON", NULL},
+                       {"-q, --quiet", option_flag, &quiet, "print only the ids", NULL}),
+    .run = list_sandboxes,
+};
