@@ -160,11 +160,14 @@ def test_values_complete(shell, fresh_mayfly, tmp_path):
         "image build new --from te": "image build new --from team/app:1.2",
         "call --policy my": "call --policy my policy.json",
         "policy check --json my": "policy check --json my policy.json",
+        "cp my": "cp my policy.json",
+        "exec -t work --tim": "exec -t work --timeout",
         "run --changes rev": "run --changes reviews",
         "run -e A=b --env 'C=d e' --in a:b --tim": "run -e A=b --env C=d e --in a:b --timeout",
     }.items():
         assert shell.complete(typed).rstrip("=/") == completed
     # The guest's command has options and files of its own.
     for typed in ["run -- ls --tim", "run ls --tim", "run -- cat my", "run --timeout my",
-                  "image build new make --tim", "key list --ima", "nonsense --js"]:
+                  "image build new make --tim", "exec work ls --tim",
+                  "key list --ima", "nonsense --js"]:
         assert shell.complete(typed) == typed

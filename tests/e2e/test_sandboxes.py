@@ -17,7 +17,7 @@ from server import Server
 from test_terminal import Terminal
 from trees import read_files, write_files
 
-# Runs a command, prints its status, and adopts what it leaves running. Exits when all that has gone.
+# Runs a command, prints its status, and adopts what it leaves running. Exits once that has gone.
 ADOPTER = """import ctypes, os, subprocess, sys
 PR_SET_CHILD_SUBREAPER = 36
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -148,8 +148,8 @@ def test_exec_has_the_statuses_and_result_of_run(mayfly, box, tmp_path):
     wait_until(lambda: sleepers(box, 902) == 0)
 
     (tmp_path / "vars").write_text("A=file\nB=file\n")
-    assert box.output("echo $(id -un) $PWD $A $B; cat", "-u", "user", "-w", "/tmp", "-e", "A=option",
-                      "--env-file", tmp_path / "vars", "-n", input="unread") == \
+    assert box.output("echo $(id -un) $PWD $A $B; cat", "-u", "user", "-w", "/tmp", "-e",
+                      "A=option", "--env-file", tmp_path / "vars", "-n", input="unread") == \
         "user /tmp option file\n"
     data = os.urandom(1 << 20)
     assert box.output("cat", "-i", input=data, text=False) == data
@@ -181,7 +181,8 @@ def test_exec_with_a_terminal(mayfly, box):
 @pytest.mark.once
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_command_ends_with_its_client(mayfly, box, number):
-    with mayfly.popen("exec", box.id, "sh", "-c", "setsid sleep 903 & echo up; sleep 903") as client:
+    script = "setsid sleep 903 & echo up; sleep 903"
+    with mayfly.popen("exec", box.id, "sh", "-c", script) as client:
         assert client.stdout.readline() == "up\n"
         client.send_signal(number)
         assert client.wait(PATIENCE) == -number
@@ -191,9 +192,9 @@ def test_a_command_ends_with_its_client(mayfly, box, number):
 @pytest.mark.once
 def test_where_a_copy_lands(mayfly, box, tmp_path):
     cases = [("f", "new", "new"), ("f", "file", "file"), ("f", "dir", "dir/f"),
-             ("f", "dir/", "dir/f"), ("f", ".", "f"), ("d", "new", "new/f"), ("d/", "new/", "new/f"),
-             ("d", "dir", "dir/d/f"), ("d/", "dir/.", "dir/d/f"), ("d/.", "dir", "dir/f"),
-             ("a:b", "dir", "dir/a:b"),
+             ("f", "dir/", "dir/f"), ("f", ".", "f"), ("d", "new", "new/f"),
+             ("d/", "new/", "new/f"), ("d", "dir", "dir/d/f"), ("d/", "dir/.", "dir/d/f"),
+             ("d/.", "dir", "dir/f"), ("a:b", "dir", "dir/a:b"),
              ("f", "new/", None), ("f", "file/", None), ("d", "file", None), ("f/", "new", None),
              ("absent", "dir", None)]
     before = {"file": "old", "dir/kept": "old"}
@@ -218,7 +219,8 @@ def test_where_a_copy_lands(mayfly, box, tmp_path):
     assert sorted(read_files(tmp_path / "x:y")) == ["a:b", "f"]
     (tmp_path / "link").symlink_to("x:y/f")
     assert_refused(mayfly("cp", f"{box.id}:all/to/0/file", "link"), "symbolic link")
-    result = json.loads(succeeded(mayfly("cp", "--json", "--overwrite", f"{box.id}:all/from/f", ".")))
+    done = mayfly("cp", "--json", "--overwrite", f"{box.id}:all/from/f", ".")
+    result = json.loads(succeeded(done))
     assert result["ok"] and [file["size"] for file in result["files"]] == [6]
 
 

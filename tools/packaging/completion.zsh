@@ -6,6 +6,11 @@ _mayfly_images() {
 	_wanted images expl image compadd -a images
 }
 
+_mayfly_sandboxes() {
+	local -a expl names=(${(f)"$($program ps 2>/dev/null | awk 'NR > 1 { print ($2 == "-" ? $1 : $2) }')"})
+	_wanted sandboxes expl sandbox compadd -a names
+}
+
 # Goes on with the command or action that follows the function $1's own.
 _mayfly_descend() {
 	local next=$@[-1]_$words[1]_arguments

@@ -88,7 +88,8 @@ def zsh_specs(command: Command, root: Command) -> list[str]:
                           for child in command.children)
         return [*specs, f"1:command:(({listed}))", f"*:: :_mayfly_descend {zsh_function(command)}"]
     if operand_kind(command) == "command":
-        names = [f":name:{ZSH_ACTIONS.get(kind, 'false')}" for kind in names_before_command(command)]
+        names = [f":name:{ZSH_ACTIONS.get(kind, 'false')}"
+                 for kind in names_before_command(command)]
         return [*specs, *names, "(-)*::command:false"]
     # An empty action would show its message, and so keep an option from being completed.
     return [*specs, f"*:argument:{ZSH_ACTIONS.get(operand_kind(command), 'false')}"]

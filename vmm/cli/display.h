@@ -12,3 +12,5 @@ void display_value(json_object *value);
 void display_json(json_object *value);
 /* The same, over many lines. */
 void display_json_indented(json_object *value);
+/* An array of objects as a table. `members` ends with NULL, and names its columns. */
+void display_table(json_object *rows, const char *const *members);

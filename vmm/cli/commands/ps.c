@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "vmm/base/unicode.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
 #include "vmm/sandbox/store.h"
@@ -10,14 +9,8 @@
 static bool as_json;
 static bool quiet;
 
-static const struct {
-    const char *member;
-    const char *title;
-} columns[] = {
-    {"id", "ID"},     {"name", "NAME"},       {"state", "STATE"},
-    {"kind", "KIND"}, {"image", "IMAGE"},     {"key", "KEY"},
-    {"task", "TASK"}, {"created", "CREATED"}, {"expires", "EXPIRES"},
-};
+static const char *const columns[] = {"id",  "name", "state",   "kind",    "image",
+                                      "key", "task", "created", "expires", NULL};
 
 static void add_sandbox(void *list, const struct sandbox_entry *entry)
 {
@@ -29,47 +22,6 @@ static int newest_first(const void *left, const void *right)
 {
     return strcmp(json_get_text(*(json_object *const *)right, "created"),
                   json_get_text(*(json_object *const *)left, "created"));
-}
-
-/* Prints a cell, or only measures it. Returns its width in characters. A NULL sandbox stands for
- * the titles. */
-static int show_cell(json_object *sandbox, size_t column, bool print)
-{
-    const char *text =
-        sandbox ? json_get_text(sandbox, columns[column].member) : columns[column].title;
-    SCOPED_BUFFER struct buffer shown = {0};
-    struct error ignored;
-    int width = 0;
-
-    text = text && *text ? text : "-";
-    if (unicode_append_visible(&shown, text, strlen(text), &ignored) < 0)
-        abort();
-    if (print)
-        fputs(shown.data, stdout);
-    for (size_t i = 0; i < shown.size; i++)
-        width += (shown.data[i] & 0xc0) != 0x80;
-    return width;
-}
-
-static void print_table(json_object *list)
-{
-    int widths[ARRAY_LEN(columns)] = {0};
-
-    for (int print = false; print <= true; print++) {
-        for (size_t row = 0; row <= json_length(list); row++) {
-            json_object *sandbox = row ? json_object_array_get_idx(list, row - 1) : NULL;
-
-            for (size_t i = 0; i < ARRAY_LEN(columns); i++) {
-                const int width = show_cell(sandbox, i, print);
-
-                widths[i] = MAX(widths[i], width);
-                if (print && i + 1 < ARRAY_LEN(columns))
-                    printf("%*s", widths[i] - width + 2, "");
-            }
-            if (print)
-                putchar('\n');
-        }
-    }
 }
 
 static int list_sandboxes(char **operands, struct error *err)
@@ -88,7 +40,7 @@ static int list_sandboxes(char **operands, struct error *err)
     if (as_json)
         display_json(list);
     else if (!quiet)
-        print_table(list);
+        display_table(list, columns);
     for (size_t i = 0; quiet && !as_json && i < json_length(list); i++)
         puts(json_get_text(json_object_array_get_idx(list, i), "id"));
     return 0;

@@ -1,6 +1,5 @@
 /* mayfly task: lists and clears task histories, which a policy's sequence rules and caps use. */
 #include <stdio.h>
-#include <string.h>
 
 #include "vmm/base/identity.h"
 #include "vmm/cli/command.h"
@@ -15,19 +14,6 @@ static struct {
     struct audit_settings audit;
 } given;
 
-static void print_cell(const char *text, int width)
-{
-    display_text(text, strlen(text));
-    printf("%*s", MAX(width - (int)strlen(text), 0) + 2, "");
-}
-
-static void print_row(const char *task, const char *key, const char *expires)
-{
-    print_cell(task, 24);
-    print_cell(key, 12);
-    print_cell(expires, 24);
-}
-
 static int list(char **operands, struct error *err)
 {
     SCOPED_JSON json_object *tasks = history_list(err);
@@ -35,19 +21,10 @@ static int list(char **operands, struct error *err)
     (void)operands;
     if (!tasks)
         return -1;
-    if (given.json) {
+    if (given.json)
         display_json(tasks);
-        return 0;
-    }
-    print_row("TASK", "KEY", "EXPIRES");
-    puts("CALLS");
-    for (size_t i = 0; i < json_length(tasks); i++) {
-        json_object *task = json_object_array_get_idx(tasks, i);
-        const char *key = json_get_text(task, "key");
-
-        print_row(json_get_text(task, "task"), key ? key : "-", json_get_text(task, "expires"));
-        display_json(json_get(task, "calls", json_type_object));
-    }
+    else
+        display_table(tasks, (const char *const[]){"task", "key", "expires", "calls", NULL});
     return 0;
 }
 
