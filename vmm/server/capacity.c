@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 
 #define MINUTE (60 * SECOND)
@@ -63,8 +64,9 @@ static struct account *find_account(const char *id)
 
     while (account && strcmp(account->id, id) != 0)
         account = account->next;
-    if (account || !(account = calloc(1, sizeof(*account))))
+    if (account)
         return account;
+    account = memory_new(1, sizeof(*account));
     memcpy(account->id, id, sizeof(account->id));
     account->next = accounts;
     return accounts = account;
@@ -97,7 +99,7 @@ static void set_state(struct reservation *reservation, enum reservation_state st
 
 static bool fits(uint64_t memory)
 {
-    return memory <= usage.memory_max - usage.memory;
+    return usage.memory <= usage.memory_max && memory <= usage.memory_max - usage.memory;
 }
 
 /* Grants memory strictly in queue order, so that small VMs cannot starve a large one. */
@@ -162,26 +164,36 @@ static int check_quotas(struct account *account, const struct quotas *quotas, ui
     return 0;
 }
 
-struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory, struct error *err)
+static struct reservation *reserve(struct account *account, uint64_t memory,
+                                   enum reservation_state state)
 {
-    HOLD(&mutex);
-    struct account *account = find_account(tenant->id);
-    SCOPED_FREE struct reservation *reservation = account ? malloc(sizeof(*reservation)) : NULL;
+    struct reservation *reservation = memory_new(1, sizeof(*reservation));
 
-    if (!reservation) {
-        (void)fail_memory(err);
-        return NULL;
-    }
-    if (check_server(memory, err) < 0 || check_unread(account, err) < 0 ||
-        check_quotas(account, &tenant->quotas, memory, err) < 0)
-        return NULL;
     *reservation =
-        (struct reservation){.account = account, .memory = memory, .state = QUEUED, .wake = -1};
+        (struct reservation){.account = account, .memory = memory, .state = state, .wake = -1};
     account->reservations++;
     account->memory += memory;
     tally(reservation, 1);
     serve_queue();
-    return TAKE(reservation);
+    return reservation;
+}
+
+struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory, struct error *err)
+{
+    HOLD(&mutex);
+    struct account *account = find_account(tenant->id);
+
+    if (check_server(memory, err) < 0 || check_unread(account, err) < 0 ||
+        check_quotas(account, &tenant->quotas, memory, err) < 0)
+        return NULL;
+    return reserve(account, memory, QUEUED);
+}
+
+struct reservation *capacity_adopt(const struct tenant *tenant, uint64_t memory)
+{
+    HOLD(&mutex);
+
+    return reserve(find_account(tenant->id), memory, GRANTED);
 }
 
 int capacity_await(struct reservation *reservation, int cancel, struct error *err)
@@ -234,10 +246,8 @@ void capacity_leave(struct reservation **reservation)
 void capacity_count_unread(const struct tenant *tenant, int64_t change)
 {
     HOLD(&mutex);
-    struct account *account = find_account(tenant->id);
 
-    if (account)
-        account->unread += (uint64_t)change;
+    find_account(tenant->id)->unread += (uint64_t)change;
 }
 
 void capacity_drain(void)

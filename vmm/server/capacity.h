@@ -14,6 +14,8 @@ void capacity_configure(uint64_t memory, size_t queue_max, int64_t timeout, uint
  */
 MUST_CHECK struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory,
                                               struct error *err);
+/* For a VM that is running already: it counts like any other, but is never refused. */
+MUST_CHECK struct reservation *capacity_adopt(const struct tenant *tenant, uint64_t memory);
 /* Waits for the reservation's memory. Fails with ERROR_OVERLOADED or ERROR_QUOTA_EXCEEDED, or with
  * ERROR_INTERRUPTED when `cancel` (or -1) becomes readable. */
 MUST_CHECK int capacity_await(struct reservation *reservation, int cancel, struct error *err);

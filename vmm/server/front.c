@@ -5,6 +5,7 @@
 
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
+#include "vmm/server/pool.h"
 
 #define RETRY_AFTER_SECONDS "1"
 
@@ -206,7 +207,6 @@ struct sandbox_request front_request(const struct tenant *tenant)
     request.key_name = tenant->name;
     request.engine = service.engine;
     request.allow_weak_jail = service.allow_weak_jail;
-    request.pool = service.pool;
     request.audit_file = service.audit_file;
     request.audit_key_file = service.audit_key_file;
     return request;
@@ -222,4 +222,17 @@ uint64_t front_request_memory(const struct sandbox_request *request)
         return 0;
     return request->vm_size.memory ? request->vm_size.memory
                                    : policy_default(request->policy, tool, LIMIT_OF_MEMORY);
+}
+
+void front_provide_vm(struct sandbox *sandbox, struct reservation *reservation, int cancel,
+                      struct supervisor_handle *supervisor)
+{
+    struct error err;
+    int root;
+    json_object *vm = sandbox_wanted_vm(sandbox, &root);
+
+    if (capacity_await(reservation, cancel, &err) < 0)
+        sandbox_refuse(sandbox, &err);
+    else if (vm && service.pool)
+        pool_take(service.pool, vm, root, supervisor);
 }

@@ -1,7 +1,8 @@
 /* A front is one API on the server's port: its routes, and its lifecycle hooks. */
 #pragma once
 
-#include "vmm/sandbox/request.h"
+#include "vmm/sandbox/run.h"
+#include "vmm/server/capacity.h"
 #include "vmm/server/exchange.h"
 #include "vmm/server/tenant.h"
 
@@ -36,8 +37,6 @@ struct front {
     void (*tick)(void);   /* each second: expire old items, and end revoked keys' work */
     size_t (*busy)(void); /* how much work a drain should wait for, beyond requests in flight */
     void (*stop)(void);   /* after the drain: end everything. `busy` is then awaited briefly. */
-
-    void (*metrics)(struct buffer *page); /* may be NULL; called on a request's thread */
 };
 
 /* Ends with NULL. */
@@ -75,8 +74,12 @@ struct service {
 };
 extern struct service service;
 
-/* A request with the tenant's policy and name, and the server's engine, pool and audit log. It
+/* A request with the tenant's policy and name, and the server's engine and audit log. It
  * borrows from the tenant. */
 struct sandbox_request front_request(const struct tenant *tenant);
 /* The memory that the policy would give the request's VM, for capacity_enter(). */
 uint64_t front_request_memory(const struct sandbox_request *request);
+/* At SANDBOX_ADMITTED: waits for the reservation's memory, and then sets the sandbox's `supervisor`
+ * if the pool has one ready. If the wait fails, the sandbox is refused. */
+void front_provide_vm(struct sandbox *sandbox, struct reservation *reservation, int cancel,
+                      struct supervisor_handle *supervisor);

@@ -16,9 +16,10 @@
 #include "vmm/server/listener.h"
 #include "vmm/server/log.h"
 #include "vmm/server/options.h"
+#include "vmm/server/pool.h"
 #include "vmm/server/priming.h"
 #include "vmm/server/server.h"
-#include "vmm/server/pool.h"
+#include "vmm/server/sessions.h"
 
 #define PEM_MAX (1 * MIB)
 #define TICK (1 * SECOND)
@@ -39,7 +40,7 @@ static void configure_process(void)
     sigaddset(&signals, SIGTERM);
     sigprocmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
-    /* Starting a VM copies this process's page tables, so freed memory must not linger. */
+    /* Requests and results can be large, so freed memory must not linger. */
     mallopt(M_ARENA_MAX, 2);
     mallopt(M_MMAP_THRESHOLD, 1 * MIB);
     mallopt(M_TRIM_THRESHOLD, 4 * MIB);
@@ -113,7 +114,7 @@ static int start_serving(const struct serve_options *options, struct listener *l
         return -1;
     const struct server_settings settings = {listener_open(listener, err), options->client_timeout,
                                              certificate.data, key.data};
-    if (settings.listener < 0 || server_start(&settings, err) < 0)
+    if (settings.listener < 0 || sessions_begin(err) < 0 || server_start(&settings, err) < 0)
         return -1;
     priming_refresh();
 
@@ -149,6 +150,7 @@ static bool tick_and_wait(const struct serve_options *options, int64_t span)
     connections_sweep();
     /* First, so that the fronts end the work of a revoked key in this same round. */
     keys_watch_poll(&options->keys);
+    sessions_tick();
     for (const struct front *const *front = fronts; *front; front++) {
         if ((*front)->tick)
             (*front)->tick();
@@ -165,7 +167,7 @@ static void await_idle(const struct serve_options *options, int64_t span)
     size_t busy;
 
     do {
-        busy = exchange_count();
+        busy = exchange_count() + sessions_busy() + (service.pool ? pool_busy(service.pool) : 0);
         for (const struct front *const *front = fronts; *front; front++)
             busy += (*front)->busy ? (*front)->busy() : 0;
     } while (busy > 0 && clock_now() < deadline && tick_and_wait(options, DRAIN_TICK));
@@ -179,6 +181,7 @@ static void drain(const struct serve_options *options)
     await_idle(options, options->drain_timeout);
     if (service.pool)
         pool_close(service.pool);
+    sessions_stop();
     for (const struct front *const *front = fronts; *front; front++) {
         if ((*front)->stop)
             (*front)->stop();
@@ -215,7 +218,6 @@ int main(int argc, char **argv)
     const int status = serve(argv, &err);
     if (status < 0)
         fprintf(stderr, "mayfly: %s\n", err.message);
-    /* Skip exit handlers, since remaining threads may still use the libraries. Each VM dies with
-     * its thread. */
+    /* Skip exit handlers, since remaining threads may still use the libraries. */
     _exit(status < 0 ? EXIT_MAYFLY : 0);
 }

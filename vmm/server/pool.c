@@ -2,12 +2,11 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 
 #define KINDS_MAX 8
@@ -24,16 +23,13 @@
 #define PRUNE_INTERVAL (5 * SECOND)
 
 struct spare {
-    struct vm *vm;
-    struct guest guest;
+    struct supervisor_handle supervisor;
     struct spare *next;
 };
 
 struct kind {
-    const struct engine *engine; /* NULL for a free slot */
-    struct vm_spec spec;         /* it owns `root` */
-    char digest[80];
-    struct vm_warm_up warm_up; /* it owns `key` */
+    json_object *vm; /* NULL for a free slot */
+    int root;
     bool primed;
     int64_t asked_at;
     int64_t hurried_until;
@@ -53,6 +49,7 @@ struct pool {
     void (*on_failure)(const struct error *err);
     int closing; /* an eventfd, which ends the boots under way */
     bool closed;
+    size_t threads;
     struct kind kinds[KINDS_MAX];
     struct spare *discarded; /* to be destroyed without the lock */
 };
@@ -62,18 +59,17 @@ static void spares_destroy(struct spare *list)
     while (list) {
         struct spare *spare = list;
         list = spare->next;
-        guest_close(&spare->guest);
-        vm_destroy(&spare->vm);
+        supervisor_destroy(&spare->supervisor);
         free(spare);
     }
 }
 
-/* An idle agent sends nothing, so a readable connection means that its VM has ended. */
+/* A waiting supervisor sends nothing, so a readable lifeline means that its VM has ended. */
 static bool is_alive(const struct spare *spare)
 {
-    struct pollfd control = {spare->guest.control.fd, POLLIN, 0};
+    struct pollfd lifeline = {spare->supervisor.lifeline.fd, POLLIN, 0};
 
-    return poll(&control, 1, 0) == 0;
+    return poll(&lifeline, 1, 0) == 0;
 }
 
 static void discard(struct pool *pool, struct kind *kind, struct spare **slot)
@@ -90,8 +86,8 @@ static void drop_kind(struct pool *pool, struct kind *kind)
 {
     while (kind->spares)
         discard(pool, kind, &kind->spares);
-    fd_close(&kind->spec.root);
-    free((char *)kind->warm_up.key);
+    fd_close(&kind->root);
+    json_release(&kind->vm);
     *kind = (struct kind){0};
 }
 
@@ -100,85 +96,50 @@ static bool is_idle(const struct kind *kind, int64_t span)
     return !kind->primed && kind->starting == 0 && clock_now() - kind->asked_at > span;
 }
 
-static const char *warm_up_key(const struct vm_spec *spec)
-{
-    return spec->warm_up ? spec->warm_up->key : "";
-}
-
-static bool matches(const struct kind *kind, const struct engine *engine,
-                    const struct vm_spec *spec)
-{
-    const struct vm_size *vm_size = &kind->spec.vm_size;
-
-    return kind->engine == engine && vm_size->memory == spec->vm_size.memory &&
-           vm_size->disk == spec->vm_size.disk && vm_size->cpus == spec->vm_size.cpus &&
-           kind->spec.allow_weak_jail == spec->allow_weak_jail &&
-           kind->spec.can_save == spec->can_save && !strcmp(kind->digest, spec->root_digest) &&
-           !strcmp(warm_up_key(&kind->spec), warm_up_key(spec));
-}
-
 /* Finds or adds a kind. A new one has `wanted` 0. Returns NULL if there is no slot for it. */
-static struct kind *find_kind(struct pool *pool, const struct engine *engine,
-                              const struct vm_spec *spec, bool *is_new)
+static struct kind *find_kind(struct pool *pool, json_object *vm, int root, bool *is_new)
 {
     struct kind *slot = NULL;
 
     for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
-        if (matches(kind, engine, spec))
+        if (json_object_equal(kind->vm, vm))
             return kind;
-        if ((!kind->engine || is_idle(kind, kind->wanted ? IDLE_MIN : 0)) &&
+        if ((!kind->vm || is_idle(kind, kind->wanted ? IDLE_MIN : 0)) &&
             (!slot || kind->asked_at < slot->asked_at))
             slot = kind;
     }
-    SCOPED_FREE char *key = strdup(warm_up_key(spec));
-    int root = slot && key ? open(fd_path(spec->root).text, O_RDONLY | O_CLOEXEC) : -1;
-    if (root < 0)
+    const int own_root = slot ? open(fd_path(root).text, O_RDONLY | O_CLOEXEC) : -1;
+    if (own_root < 0)
         return NULL;
-    if (slot->engine)
+    if (slot->vm)
         drop_kind(pool, slot);
-    *slot = (struct kind){.engine = engine, .spec = *spec, .asked_at = clock_now()};
-    snprintf(slot->digest, sizeof(slot->digest), "%s", spec->root_digest);
-    slot->spec.root = root;
-    slot->spec.root_digest = slot->digest;
-    if (spec->warm_up) {
-        slot->warm_up = *spec->warm_up;
-        slot->warm_up.key = TAKE(key);
-        slot->spec.warm_up = &slot->warm_up;
-    }
+    *slot = (struct kind){json_copy(vm), own_root, .asked_at = clock_now()};
     *is_new = true;
     return slot;
 }
 
 /* Runs without the lock: a kind stays as it is while one of its VMs is starting. */
-static struct spare *start_spare(const struct pool *pool, const struct engine *engine,
-                                 struct vm_spec spec, struct error *err)
+static struct spare *start_spare(const struct pool *pool, const struct kind *kind,
+                                 bool expects_python, struct error *err)
 {
-    SCOPED_FD int root = open(fd_path(spec.root).text, O_RDONLY | O_CLOEXEC);
-    struct spare *spare = root < 0 ? NULL : malloc(sizeof(*spare));
+    struct spare *spare = memory_new(1, sizeof(*spare));
 
-    if (!spare) {
-        error_set_errno(err, "cannot start a VM");
-        return NULL;
-    }
-    spec.root = root;
-    *spare = (struct spare){.vm = vm_start(engine, &spec, err), .guest = GUEST_NONE};
-    if (spare->vm && guest_connect(&spare->guest, spare->vm, pool->closing, err) == 0)
+    if (supervisor_spawn(&spare->supervisor, err) == 0 &&
+        supervisor_prewarm(&spare->supervisor, kind->vm, kind->root, expects_python, pool->closing,
+                           err) == 0)
         return spare;
-    guest_explain(&spare->guest, err);
     spares_destroy(spare);
     return NULL;
 }
 
 static void refill(struct pool *pool, struct kind *kind)
 {
-    struct vm_spec spec = kind->spec;
+    const bool expects_python = clock_now() >= kind->hurried_until;
     struct error err;
 
-    spec.expects_python = clock_now() >= kind->hurried_until;
-    spec.may_idle = true;
     kind->starting++;
     pthread_mutex_unlock(&pool->mutex);
-    struct spare *spare = start_spare(pool, kind->engine, spec, &err);
+    struct spare *spare = start_spare(pool, kind, expects_python, &err);
     if (!spare && err.code != ERROR_INTERRUPTED)
         pool->on_failure(&err);
     pthread_mutex_lock(&pool->mutex);
@@ -202,7 +163,7 @@ static void prune(struct pool *pool, struct kind *kind)
         else
             discard(pool, kind, slot);
     }
-    if (kind->engine && is_idle(kind, IDLE_MAX))
+    if (kind->vm && is_idle(kind, IDLE_MAX))
         drop_kind(pool, kind);
 }
 
@@ -223,12 +184,11 @@ static struct kind *find_kind_to_refill(struct pool *pool, int64_t *wake)
     return found;
 }
 
-/* It never returns, since the VMs that it started would die with it. */
-static _Noreturn void *pool_thread(void *argument)
+static void *pool_thread(void *argument)
 {
     struct pool *pool = argument;
+    HOLD(&pool->mutex);
 
-    pthread_mutex_lock(&pool->mutex);
     for (;;) {
         int64_t wake = clock_now() + PRUNE_INTERVAL;
         struct kind *kind = find_kind_to_refill(pool, &wake);
@@ -240,6 +200,9 @@ static _Noreturn void *pool_thread(void *argument)
             pthread_mutex_lock(&pool->mutex);
         } else if (kind) {
             refill(pool, kind);
+        } else if (pool->closed) {
+            pool->threads--;
+            return NULL;
         } else {
             condition_wait(&pool->changed, &pool->mutex, wake);
         }
@@ -251,14 +214,14 @@ struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *e
 {
     const long threads = MIN(MIN((long)size, THREADS_MAX), MAX(sysconf(_SC_NPROCESSORS_ONLN), 1));
     SCOPED_FD int closing = eventfd(0, EFD_CLOEXEC);
-    struct pool *pool = closing < 0 ? NULL : malloc(sizeof(*pool));
 
-    if (!pool) {
+    if (closing < 0) {
         error_set_errno(err, "cannot make the pool");
         return NULL;
     }
-    *pool = (struct pool){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, size, on_failure,
-                          .closing = fd_take(&closing)};
+    struct pool *pool = memory_new(1, sizeof(*pool));
+    *pool = (struct pool){PTHREAD_MUTEX_INITIALIZER,    PTHREAD_COND_INITIALIZER,  size, on_failure,
+                          .closing = fd_take(&closing), .threads = (size_t)threads};
     for (long i = 0; i < threads; i++) {
         if (thread_start(pool_thread, pool, err) < 0)
             return NULL;
@@ -266,7 +229,7 @@ struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *e
     return pool;
 }
 
-void pool_prime(struct pool *pool, const struct engine *engine, const struct vm_spec *spec)
+void pool_prime(struct pool *pool, json_object *vm, int root)
 {
     HOLD(&pool->mutex);
     bool is_new = false;
@@ -275,7 +238,7 @@ void pool_prime(struct pool *pool, const struct engine *engine, const struct vm_
     /* At most half of the slots are primed. The rest are for kinds that requests bring. */
     for (size_t i = 0; i < KINDS_MAX; i++)
         primed += pool->kinds[i].primed;
-    struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, engine, spec, &is_new) : NULL;
+    struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, vm, root, &is_new) : NULL;
     if (!kind)
         return;
     kind->primed = true;
@@ -294,16 +257,13 @@ void pool_unprime(struct pool *pool)
     }
 }
 
-struct vm *pool_take(struct pool *pool, const struct engine *engine, const struct vm_spec *spec,
-                     struct guest *guest)
+void pool_take(struct pool *pool, json_object *vm, int root, struct supervisor_handle *supervisor)
 {
-    if (!pool || spec->cold || spec->snapshot)
-        return NULL;
     HOLD(&pool->mutex);
     bool is_new = false;
-    struct kind *kind = find_kind(pool, engine, spec, &is_new);
+    struct kind *kind = find_kind(pool, vm, root, &is_new);
     if (!kind)
-        return NULL;
+        return;
     while (kind->spares && !is_alive(kind->spares))
         discard(pool, kind, &kind->spares);
     kind->asked_at = clock_now();
@@ -313,7 +273,7 @@ struct vm *pool_take(struct pool *pool, const struct engine *engine, const struc
     if (spare) {
         kind->spares = spare->next;
         kind->ready--;
-        *guest = spare->guest;
+        *supervisor = spare->supervisor;
     } else {
         kind->hurried_until = kind->asked_at + HURRY_TIME;
         if (!is_new && kind->wanted < pool->size)
@@ -321,7 +281,6 @@ struct vm *pool_take(struct pool *pool, const struct engine *engine, const struc
     }
     if (kind->retry_delay == 0)
         kind->start_after = 2 * kind->ready >= kind->wanted ? kind->asked_at + REFILL_DELAY : 0;
-    return spare ? spare->vm : NULL;
 }
 
 void pool_close(struct pool *pool)
@@ -331,6 +290,13 @@ void pool_close(struct pool *pool)
     pool->closed = true;
     eventfd_write(pool->closing, 1);
     pthread_cond_broadcast(&pool->changed);
+}
+
+size_t pool_busy(struct pool *pool)
+{
+    HOLD(&pool->mutex);
+
+    return pool->closed ? pool->threads : 0;
 }
 
 size_t pool_ready(struct pool *pool)

@@ -1,14 +1,13 @@
 /*
- * A pool of VMs that are jailed and booted, with their control connection open. They have been sent
- * nothing: no entropy, no time, no command. A VM that is taken is never returned.
+ * A pool of waiting supervisors, whose VMs are jailed and booted. The guests have been sent
+ * nothing: no entropy, no time, no command. A supervisor that is taken is never returned.
  *
- * The pool keeps a few kinds of VM (engine, image and VM size): those it was primed with, and those
- * that are requested repeatedly. A VM dies with the thread that started it, so the pool starts them
- * on its own threads, which last as long as the process.
+ * The pool keeps a few kinds of VM: those it was primed with, and those that are requested
+ * repeatedly. A kind is a value of spec_vm(). The functions below borrow it, and its image's root.
  */
 #pragma once
 
-#include "vmm/engine/guest.h"
+#include "vmm/sandbox/launch.h"
 
 struct pool;
 
@@ -16,15 +15,15 @@ struct pool;
 MUST_CHECK struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *err),
                                     struct error *err);
 /* Keeps this kind ready from now on, even while nobody asks for it. */
-void pool_prime(struct pool *pool, const struct engine *engine, const struct vm_spec *spec);
+void pool_prime(struct pool *pool, json_object *vm, int root);
 /* Undoes every pool_prime(). Those kinds then stay only while they are requested. */
 void pool_unprime(struct pool *pool);
 
-/* Returns a VM and sets `guest` as guest_connect() does, or returns NULL if none is ready. `pool`
- * may be NULL. */
-struct vm *pool_take(struct pool *pool, const struct engine *engine, const struct vm_spec *spec,
-                     struct guest *guest);
-
-/* Makes the pool's threads destroy the idle VMs, and start no more. */
-void pool_close(struct pool *pool);
+/* Sets `supervisor` if one of this kind is ready. */
+void pool_take(struct pool *pool, json_object *vm, int root, struct supervisor_handle *supervisor);
 size_t pool_ready(struct pool *pool);
+
+/* Makes the pool's threads destroy the idle VMs, and end. */
+void pool_close(struct pool *pool);
+/* After pool_close(): how many of those threads are still at work. Until then, 0. */
+size_t pool_busy(struct pool *pool);

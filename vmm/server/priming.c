@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "vmm/image/image.h"
+#include "vmm/sandbox/spec.h"
 #include "vmm/server/front.h"
 #include "vmm/server/pool.h"
-#include "vmm/supervisor/warm_up.h"
 
 /* Primes the pool with the VM that a request with default settings would get. This is only a guess:
  * the pool hands out a VM only if it matches what the policy decides for the request. */
@@ -17,7 +17,7 @@ static void prime(const struct policy *policy, const struct tool *tool, bool for
                        : tool->image ? tool->image
                                      : IMAGE_DEFAULT;
     SCOPED_IMAGE struct image image = IMAGE_NONE;
-    SCOPED(warm_up_free) struct warm_up warm_up = {0};
+    struct sandbox_request request = SANDBOX_REQUEST_INIT;
     struct engine_choice choice;
     struct error ignored;
 
@@ -26,15 +26,14 @@ static void prime(const struct policy *policy, const struct tool *tool, bool for
     if (names_find(&policy->engines, engine) < 0 || engine_choose(engine, &choice, &ignored) < 0 ||
         policy_find_image(policy, name) < 0 || image_open(&image, name, &ignored) < 0)
         return;
-    struct vm_spec spec = {.vm_size = {policy_default(policy, tool, LIMIT_OF_MEMORY),
+    request.policy = policy;
+    request.session.wanted = for_session;
+    request.allow_weak_jail = service.allow_weak_jail;
+    request.vm_size = (struct vm_size){policy_default(policy, tool, LIMIT_OF_MEMORY),
                                        policy_default(policy, tool, LIMIT_OF_DISK),
-                                       (unsigned)policy_default(policy, tool, LIMIT_OF_CPUS)},
-                           .root = image.root,
-                           .root_digest = image.digest,
-                           .allow_weak_jail = service.allow_weak_jail};
-    spec.can_save = for_session && policy->snapshots.max > 0 && engine_can_save(choice.engine);
-    if (warm_up_plan(&warm_up, choice.engine, &image, for_session, &spec, &ignored) == 0)
-        pool_prime(service.pool, choice.engine, &spec);
+                                       (unsigned)policy_default(policy, tool, LIMIT_OF_CPUS)};
+    SCOPED_JSON json_object *vm = spec_vm(&request, choice.engine, &image);
+    pool_prime(service.pool, vm, image.root);
 }
 
 void priming_refresh(void)

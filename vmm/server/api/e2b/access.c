@@ -11,44 +11,50 @@
 
 static bool is_token(const char *given, const char *token)
 {
-    return given && strlen(given) == strlen(token) && !CRYPTO_memcmp(given, token, strlen(token));
+    return given && token && strlen(given) == strlen(token) &&
+           !CRYPTO_memcmp(given, token, strlen(token));
 }
 
-static bool has_access_token(const struct e2b_sandbox *sandbox, const void *token)
+static bool has_access_token(json_object *index, const void *token)
 {
-    return is_token(token, sandbox->access_token);
+    return is_token(token, json_get_text(index, "access_token"));
 }
 
-static struct e2b_sandbox *admit(struct http_call *call, struct e2b_sandbox *sandbox)
+static int open_running(struct session *session, const char *id, struct error *err)
 {
-    if (sandbox)
-        call->tenant = tenant_hold(sandbox->tenant);
-    return sandbox;
+    if (sessions_open(session, id, err) < 0)
+        return err->code == ERROR_NOT_FOUND ? fail_ended(err) : -1;
+    return session->entry.state == SANDBOX_RUNNING ? 0 : fail_ended(err);
 }
 
-struct e2b_sandbox *access_by_token(struct http_call *call, const char *port, struct error *err)
+static int fail_no_token(struct error *err)
+{
+    return fail(err, ERROR_UNAUTHORIZED, "this needs the sandbox's token in X-Access-Token");
+}
+
+int access_by_token(struct http_call *call, const char *port, struct session *session,
+                    struct error *err)
 {
     const char *id = exchange_header(call->x, "E2b-Sandbox-Id");
     const char *asked = exchange_header(call->x, "E2b-Sandbox-Port");
     const char *token = exchange_header(call->x, "X-Access-Token");
     const char *traffic = exchange_header(call->x, "E2B-Traffic-Access-Token");
+    char found[SANDBOX_ID_SIZE];
 
-    if (asked && strcmp(asked, port) != 0) {
-        error_set(err, ERROR_NOT_SUPPORTED,
-                  "mayfly does not forward requests to a sandbox's ports");
-        return NULL;
-    }
+    if (asked && strcmp(asked, port) != 0)
+        return fail(err, ERROR_NOT_SUPPORTED,
+                    "mayfly does not forward requests to a sandbox's ports");
     /* Old SDKs name no sandbox for /files and /health. */
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox =
-        id ? e2b_sandbox_find_id(id) : e2b_sandbox_find(has_access_token, token);
-    if (sandbox && (has_access_token(sandbox, token) ||
-                    (!strcmp(port, INTERPRETER_PORT) && is_token(traffic, sandbox->traffic_token))))
-        return admit(call, TAKE(sandbox));
-    if (sandbox || (!id && !token))
-        error_set(err, ERROR_UNAUTHORIZED, "this needs the sandbox's token in X-Access-Token");
-    else
-        error_set(err, ERROR_SESSION_ENDED, "the session has ended");
-    return NULL;
+    if (!id && !sessions_search(has_access_token, token, found))
+        return token ? fail_ended(err) : fail_no_token(err);
+    if (open_running(session, id ? id : found, err) < 0)
+        return -1;
+    if (!has_access_token(session->index, token) &&
+        (strcmp(port, INTERPRETER_PORT) != 0 ||
+         !is_token(traffic, json_get_text(session->index, "traffic_token"))))
+        return fail_no_token(err);
+    call->tenant = tenant_hold(session->tenant);
+    return 0;
 }
 
 /* The SHA-256 of PATH:OPERATION:USER:TOKEN, and :EXPIRY if there is one. */
@@ -64,12 +70,15 @@ static void hash_field(struct sha256 *hash, const char *text)
     sha256_add(hash, ":", 1);
 }
 
-static bool is_signer(const struct e2b_sandbox *sandbox, const void *wanted)
+static bool is_signer(json_object *index, const void *wanted)
 {
     const struct signature *signature = wanted;
+    const char *token = json_get_text(index, "access_token");
     struct sha256 hash = signature->prefix;
 
-    sha256_add(&hash, sandbox->access_token, strlen(sandbox->access_token));
+    if (!token)
+        return false;
+    sha256_add(&hash, token, strlen(token));
     if (signature->expiry) {
         sha256_add(&hash, ":", 1);
         sha256_add(&hash, signature->expiry, strlen(signature->expiry));
@@ -77,8 +86,8 @@ static bool is_signer(const struct e2b_sandbox *sandbox, const void *wanted)
     return !CRYPTO_memcmp(sha256_end(&hash).bytes, signature->claimed.data, SHA256_SIZE);
 }
 
-static struct e2b_sandbox *find_signer(const struct exchange *x, const char *given,
-                                       const char *operation, const char *expiry)
+static bool find_signer(const struct exchange *x, const char *given, const char *operation,
+                        const char *expiry, char id[SANDBOX_ID_SIZE])
 {
     const size_t skipped = strlen(SIGNATURE_PREFIX);
     const char *user = exchange_query(x, "username");
@@ -87,7 +96,7 @@ static struct e2b_sandbox *find_signer(const struct exchange *x, const char *giv
 
     /* With a colon in the user's name, one signature could be read as that of another request. */
     if (strncmp(given, SIGNATURE_PREFIX, skipped) != 0 || (user && strchr(user, ':')))
-        return NULL;
+        return false;
     sha256_begin(&signature.prefix);
     hash_field(&signature.prefix, exchange_query(x, "path"));
     hash_field(&signature.prefix, operation);
@@ -95,28 +104,27 @@ static struct e2b_sandbox *find_signer(const struct exchange *x, const char *giv
     const bool valid = base64_decode(&signature.claimed, given + skipped, strlen(given + skipped),
                                      &ignored) == 0 &&
                        signature.claimed.size == SHA256_SIZE;
-    struct e2b_sandbox *sandbox = valid ? e2b_sandbox_find(is_signer, &signature) : NULL;
+    const bool found = valid && sessions_search(is_signer, &signature, id);
     buffer_free(&signature.claimed);
-    return sandbox;
+    return found;
 }
 
-struct e2b_sandbox *access_to_file(struct http_call *call, const char *operation, struct error *err)
+int access_to_file(struct http_call *call, const char *operation, struct session *session,
+                   struct error *err)
 {
     const char *given = exchange_query(call->x, "signature");
     const char *expiry = exchange_query(call->x, "signature_expiration");
+    char id[SANDBOX_ID_SIZE];
     int64_t seconds;
 
     if (!given)
-        return access_by_token(call, ENVD_PORT, err);
-    if (expiry &&
-        (!digits_parse(expiry, INT64_MAX, &seconds) || seconds < calendar_now() / SECOND)) {
-        error_set(err, ERROR_UNAUTHORIZED, "the signature has expired");
-        return NULL;
-    }
-    struct e2b_sandbox *sandbox = find_signer(call->x, given, operation, expiry);
-    if (!sandbox)
-        error_set(err, ERROR_UNAUTHORIZED, "the signature is wrong, or its sandbox has ended");
-    return admit(call, sandbox);
+        return access_by_token(call, ENVD_PORT, session, err);
+    if (expiry && (!digits_parse(expiry, INT64_MAX, &seconds) || seconds < calendar_now() / SECOND))
+        return fail(err, ERROR_UNAUTHORIZED, "the signature has expired");
+    if (!find_signer(call->x, given, operation, expiry, id) || open_running(session, id, err) < 0)
+        return fail(err, ERROR_UNAUTHORIZED, "the signature is wrong, or its sandbox has ended");
+    call->tenant = tenant_hold(session->tenant);
+    return 0;
 }
 
 int access_user(const struct exchange *x, char **user, struct error *err)

@@ -2,17 +2,44 @@
 #include <string.h>
 
 #include "vmm/protocol/guest_text.h"
+#include "vmm/sandbox/interpreter.h"
 #include "vmm/server/api/e2b/access.h"
-#include "vmm/server/api/e2b/interpreter.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/routes.h"
 
 #define CELL_SIZE_MAX (16 * MIB)
 
-static json_object *read_body(struct exchange *x, struct error *err)
+static int hold(void *x, size_t size, struct error *err)
 {
+    return exchange_hold(x, size, err);
+}
+
+static int parse(void *x, const struct buffer *text, json_object **value, struct error *err)
+{
+    return exchange_parse_json(x, text, value, err);
+}
+
+static void release_all(void *x)
+{
+    exchange_return_held(exchange_take_held(x));
+}
+
+/* Takes `request`. The cell's messages count among the requests that the server holds. */
+static int open_cell(struct cell *cell, const struct session *session, struct exchange *x,
+                     json_object *request, struct error *err)
+{
+    return cell_open(cell, ACCESS_CLIENT(session, x), request,
+                     (struct interpreter_budget){hold, parse, release_all, x}, err);
+}
+
+/* Opens the session, and then reads the request. */
+static json_object *read_body(struct http_call *call, struct session *session, struct error *err)
+{
+    struct exchange *x = call->x;
     const char *language;
 
+    if (access_by_token(call, INTERPRETER_PORT, session, err) < 0)
+        return NULL;
     exchange_limit_body(x, CELL_SIZE_MAX);
     SCOPED_JSON json_object *body = exchange_read_json(x, err);
     if (!body || member_text(body, "language", &language, err) < 0)
@@ -36,7 +63,7 @@ static int send_line(struct exchange *x, json_object *message, struct error *err
 
 /* Reports `err` to the client as the cell's error. If the server is overloaded, the cell is only
  * interrupted. Otherwise the Python process is killed, and the next cell gets a new one. */
-static int report_failure(struct exchange *x, struct context *context, struct error *err)
+static int report_failure(struct exchange *x, struct cell *cell, struct error *err)
 {
     SCOPED_JSON json_object *error = json_new_object();
     SCOPED_JSON json_object *end = json_new_object();
@@ -45,9 +72,9 @@ static int report_failure(struct exchange *x, struct context *context, struct er
         return -1;
     const bool overloaded = err->code == ERROR_OVERLOADED;
     if (overloaded)
-        interpreter_process_interrupt(&context->python);
+        cell_interrupt(cell);
     else
-        context_reset(context, context->python.session);
+        cell_kill_python(cell);
     json_set_text(error, "type", "error");
     json_set_text(error, "name", overloaded ? "ServerOverloaded" : "InterpreterDied");
     json_set(error, "value", json_new_valid_text(err->message, strlen(err->message)));
@@ -58,18 +85,16 @@ static int report_failure(struct exchange *x, struct context *context, struct er
 
 /* Streams the cell's messages. If the client leaves, as it does on its timeout, the cell is
  * interrupted. */
-static int follow_cell(struct exchange *x, struct context *context, struct error *err)
+static int follow_cell(struct exchange *x, struct cell *cell, struct error *err)
 {
-    struct interpreter_process *python = &context->python;
-
     for (;;) {
-        SCOPED_JSON json_object *message = interpreter_process_next(python, x, err);
+        SCOPED_JSON json_object *message = cell_next(cell, err);
         if (!message && err->code != ERROR_INTERRUPTED)
-            return report_failure(x, context, err);
+            return report_failure(x, cell, err);
         if (message && !strcmp(json_get_text(message, "type"), "end_of_execution"))
             return send_line(x, message, err);
         if (!message || send_line(x, message, err) < 0) {
-            interpreter_process_interrupt(python);
+            cell_interrupt(cell);
             return -1;
         }
     }
@@ -77,9 +102,9 @@ static int follow_cell(struct exchange *x, struct context *context, struct error
 
 int contexts_execute(struct http_call *call, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
-    SCOPED_JSON json_object *body = sandbox ? read_body(call->x, err) : NULL;
-    const int gone = exchange_gone(call->x);
+    SCOPED_SESSION struct session session = SESSION_NONE;
+    SCOPED_JSON json_object *body = read_body(call, &session, err);
+    SCOPED_CELL struct cell cell = CELL_NONE;
     json_object *code = json_get(body, "code", json_type_string);
     json_object *variables;
     const char *id;
@@ -89,62 +114,88 @@ int contexts_execute(struct http_call *call, struct error *err)
         return -1;
     if (!code)
         return fail(err, ERROR_BAD_REQUEST, "'code' must be a string");
-    SCOPED_CONTEXT struct context *context =
-        interpreter_take(sandbox->interpreter, id ? id : DEFAULT_CONTEXT, NULL, gone, err);
-    if (!context || context_start(context, sandbox->session, call->x, err) < 0 ||
-        session_record_code(sandbox->session, context->python.process, json_object_get_string(code),
-                            (size_t)json_object_get_string_len(code), err) < 0)
+    json_object *request = json_wrap("code", json_object_get(code));
+    json_set_text(request, "context", id ? id : DEFAULT_CONTEXT);
+    json_set(request, "env", json_object_get(variables));
+    json_release(&body);
+    if (open_cell(&cell, &session, call->x, request, err) < 0)
         return -1;
     exchange_stream(call->x, 200, "application/x-ndjson", EXCHANGE_SIZE_UNKNOWN);
-    if (interpreter_process_submit(&context->python, sandbox->id, code, variables, err) < 0)
-        return report_failure(call->x, context, err);
-    json_release(&body);
-    return follow_cell(call->x, context, err);
+    return follow_cell(call->x, &cell, err);
+}
+
+static json_object *describe_context(const char *id, const char *workdir)
+{
+    json_object *about = json_new_object();
+
+    json_set_text(about, "id", id);
+    json_set_text(about, "language", "python");
+    json_set_text(about, "cwd", workdir ? workdir : "~");
+    return about;
+}
+
+static json_object *new_reset(const char *id, bool remove_context)
+{
+    json_object *request = json_new_object();
+
+    json_set_text(request, "context", id);
+    json_set_flag(request, "remove", remove_context);
+    return request;
 }
 
 int contexts_create(struct http_call *call, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
-    SCOPED_JSON json_object *body = sandbox ? read_body(call->x, err) : NULL;
+    SCOPED_SESSION struct session session = SESSION_NONE;
+    SCOPED_JSON json_object *body = read_body(call, &session, err);
+    SCOPED_CELL struct cell cell = CELL_NONE;
     const char *workdir;
+    struct error ignored;
 
     if (!body || member_text(body, "cwd", &workdir, err) < 0)
         return -1;
-    SCOPED_CONTEXT struct context *context = interpreter_add(sandbox->interpreter, workdir, err);
-    if (!context)
-        return -1;
-    if (context_start(context, sandbox->session, call->x, err) < 0) {
-        context_remove(context, sandbox->session);
-        return -1;
+    json_object *request = json_new_object();
+    json_set_text(request, "workdir", workdir);
+    if (open_cell(&cell, &session, call->x, request, err) == 0) {
+        exchange_reply_json(call->x, 200, describe_context(cell.context, cell.workdir));
+        return 0;
     }
-    exchange_reply_json(call->x, 200, context_describe(context));
-    return 0;
+    if (cell.context) {
+        json_object *reset = new_reset(cell.context, true);
+        cell_close(&cell);
+        (void)!client_do(&CLIENT_OF(&session.entry, -1), "reset", reset, &ignored);
+    }
+    return -1;
 }
 
 int contexts_list(struct http_call *call, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
+    SCOPED_SESSION struct session session = SESSION_NONE;
 
-    if (!sandbox)
+    if (access_by_token(call, INTERPRETER_PORT, &session, err) < 0)
         return -1;
-    exchange_reply_json(call->x, 200, interpreter_list(sandbox->interpreter));
+    SCOPED_JSON json_object *answer =
+        client_call(ACCESS_CLIENT(&session, call->x), "contexts", NULL, err);
+    if (!answer)
+        return -1;
+    json_object *contexts = json_get(answer, "contexts", json_type_array);
+    json_object *list = json_new_array();
+    for (size_t i = 0; i < MIN(json_length(contexts), CONTROL_CONTEXTS_MAX); i++) {
+        json_object *each = json_object_array_get_idx(contexts, i);
+        json_append(list,
+                    describe_context(json_get_text(each, "id"), json_get_text(each, "workdir")));
+    }
+    exchange_reply_json(call->x, 200, list);
     return 0;
 }
 
 static int end_interpreter(struct http_call *call, bool remove_context, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, INTERPRETER_PORT, err);
-    SCOPED_CONTEXT struct context *context =
-        sandbox ? interpreter_take(sandbox->interpreter, call->parameters[0], sandbox->session,
-                                   exchange_gone(call->x), err)
-                : NULL;
+    SCOPED_SESSION struct session session = SESSION_NONE;
 
-    if (!context)
+    if (access_by_token(call, INTERPRETER_PORT, &session, err) < 0 ||
+        client_do(ACCESS_CLIENT(&session, call->x), "reset",
+                  new_reset(call->parameters[0], remove_context), err) < 0)
         return -1;
-    if (remove_context)
-        context_remove(context, sandbox->session);
-    else
-        context_reset(context, sandbox->session);
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
 }

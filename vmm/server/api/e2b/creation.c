@@ -2,13 +2,17 @@
 
 #include <string.h>
 
+#include "vmm/base/calendar.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/random.h"
+#include "vmm/base/thread.h"
 #include "vmm/image/image.h"
+#include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/members.h"
-#include "vmm/server/api/e2b/saving.h"
 #include "vmm/server/node.h"
 
 #define E2B_DEFAULT_TIMEOUT (300 * SECOND)
+#define TOKEN_DIGITS 64
 #define ALL_TRAFFIC "0.0.0.0/0"
 #define INTERPRETER_TEMPLATE "code-interpreter-v1"
 
@@ -126,7 +130,7 @@ static int read_offline(json_object *config, bool *offline, struct error *err)
 }
 
 /* A sandbox can only narrow what its policy grants: to some hosts, or to none. */
-static int read_network(struct e2b_sandbox *sandbox, struct error *err)
+static int read_network(struct creation *creation, json_object *config, struct error *err)
 {
     static const char *const known[] = {"allowOut", "denyOut", NULL};
     json_object *network;
@@ -134,24 +138,24 @@ static int read_network(struct e2b_sandbox *sandbox, struct error *err)
     json_object *denied;
     bool offline;
 
-    if (read_offline(sandbox->config, &offline, err) < 0 ||
-        member_of_type(sandbox->config, "network", json_type_object, &network, err) < 0 ||
+    if (read_offline(config, &offline, err) < 0 ||
+        member_of_type(config, "network", json_type_object, &network, err) < 0 ||
         (network && refuse_unknown_members(network, "network.", known, err) < 0) ||
         member_of_type(network, "allowOut", json_type_array, &allowed, err) < 0 ||
         member_of_type(network, "denyOut", json_type_array, &denied, err) < 0)
         return -1;
     SCOPED_FREE const char **denials = json_text_list(denied, 0);
-    sandbox->allow = json_text_list(allowed, 0);
-    if (!sandbox->allow || !denials)
+    creation->allow = json_text_list(allowed, 0);
+    if (!creation->allow || !denials)
         return fail(err, ERROR_BAD_REQUEST, "'allowOut' and 'denyOut' must be lists of strings");
     if (*denials && !text_list_has(denials, ALL_TRAFFIC))
         return fail(
             err, ERROR_NOT_SUPPORTED,
             "'network.denyOut' can only deny all traffic: list what is wanted in 'allowOut'");
-    if (text_list_has(sandbox->allow, ALL_TRAFFIC))
+    if (text_list_has(creation->allow, ALL_TRAFFIC))
         return 0;
-    sandbox->request.requested_egress.allow = sandbox->allow;
-    sandbox->request.requested_egress.none = !*sandbox->allow && (*denials || offline);
+    creation->start.request.requested_egress.allow = creation->allow;
+    creation->start.request.requested_egress.none = !*creation->allow && (*denials || offline);
     return 0;
 }
 
@@ -167,26 +171,68 @@ int creation_check_memory(json_object *body, const char *key, struct error *err)
 }
 
 /* Reads "autoPause". If saving is not possible it fails now, not when the sandbox expires. */
-static int read_expiry(struct e2b_sandbox *sandbox, struct error *err)
+static int read_expiry(struct sandbox_request *request, json_object *config, struct error *err)
 {
-    const struct policy *policy = sandbox->tenant->policy;
+    const struct policy *policy = request->policy;
     struct engine_choice choice;
     bool pauses;
 
-    if (member_flag(sandbox->config, "autoPause", &pauses, err) < 0 ||
-        (pauses && creation_check_memory(sandbox->config, "autoPauseMemory", err) < 0))
+    if (member_flag(config, "autoPause", &pauses, err) < 0 ||
+        (pauses && creation_check_memory(config, "autoPauseMemory", err) < 0))
         return -1;
     if (!pauses)
         return 0;
-    if (engine_choose(names_find(&policy->engines, "kvm") < 0 ? "qemu" : sandbox->request.engine,
-                      &choice, err) < 0 ||
-        session_check_saving(policy, choice.engine, err) < 0)
+    if (engine_choose(names_find(&policy->engines, "kvm") < 0 ? "qemu" : request->engine, &choice,
+                      err) < 0 ||
+        spec_check_saving(policy, choice.engine, err) < 0)
         return -1;
-    session_on_expiry(sandbox->session, saving_pause_later);
+    request->session.pauses = true;
     return 0;
 }
 
-int creation_read(struct e2b_sandbox *sandbox, struct session_snapshot *snapshot, struct error *err)
+static int64_t next_serial(void)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static int64_t last;
+    HOLD(&lock);
+
+    return last = MAX(calendar_now() / 1000, last + 1);
+}
+
+json_object *creation_new_note(const struct tenant *tenant, json_object *config)
+{
+    json_object *note = sessions_new_note(tenant);
+
+    json_set_int(note, "serial", next_serial());
+    json_set(note, "config", json_copy(config));
+    return note;
+}
+
+json_object *creation_stored_config(const struct session *session, struct error *err)
+{
+    SCOPED_JSON json_object *note = store_note(&session->entry, err);
+    json_object *config = spec_part(note, "config");
+
+    if (note && !config)
+        (void)fail_ended(err);
+    return json_object_get(config);
+}
+
+static json_object *new_tokens(void)
+{
+    json_object *tokens = json_new_object();
+    char token[NODE_TAG_MAX + TOKEN_DIGITS + 1];
+
+    random_hex(token, TOKEN_DIGITS);
+    json_set_text(tokens, "traffic_token", token);
+    /* The access token is tagged, since some requests of old SDKs carry nothing else. */
+    random_hex(token, TOKEN_DIGITS);
+    node_tag(token);
+    json_set_text(tokens, "access_token", token);
+    return tokens;
+}
+
+static int read_config(struct creation *creation, json_object *config, struct error *err)
 {
     static const char *const known[] = {"templateID",
                                         "timeout",
@@ -199,31 +245,53 @@ int creation_read(struct e2b_sandbox *sandbox, struct session_snapshot *snapshot
                                         "autoPauseMemory",
                                         "allowInternetAccess",
                                         NULL};
+    struct sandbox_request *request = &creation->start.request;
+    const char *template;
     json_object *metadata;
-    int64_t timeout;
     bool flag;
 
-    if (refuse_unknown_members(sandbox->config, "", known, err) < 0 ||
-        member_flag(sandbox->config, "secure", &flag, err) < 0 ||
-        member_flag(sandbox->config, "autoPauseMemory", &flag, err) < 0 ||
-        member_text(sandbox->config, "templateID", &sandbox->template, err) < 0 ||
-        creation_timeout(sandbox->config, &timeout, err) < 0 ||
-        member_map(sandbox->config, "metadata", &metadata, err) < 0 ||
-        read_settings(&sandbox->request, metadata, err) < 0 ||
-        node_check_task(&sandbox->request, err) < 0 || read_network(sandbox, err) < 0 ||
-        !(sandbox->variables = member_variables(sandbox->config, "envVars", err)) ||
-        !(sandbox->session = session_new(timeout, err)))
+    if (refuse_unknown_members(config, "", known, err) < 0 ||
+        member_flag(config, "secure", &flag, err) < 0 ||
+        member_flag(config, "autoPauseMemory", &flag, err) < 0 ||
+        member_text(config, "templateID", &template, err) < 0 ||
+        creation_timeout(config, &request->session.expires_in, err) < 0 ||
+        member_map(config, "metadata", &metadata, err) < 0 ||
+        read_settings(request, metadata, err) < 0 || node_check_task(request, err) < 0 ||
+        read_network(creation, config, err) < 0 ||
+        !(creation->variables = member_variables(config, "envVars", err)))
         return -1;
-    sandbox->request.env = sandbox->env = json_text_list(sandbox->variables, 0);
-    if (!sandbox->env)
-        return fail_memory(err);
-    if (!sandbox->template || !*sandbox->template) {
-        json_set_text(sandbox->config, "templateID", "base");
-        sandbox->template = "base";
-    }
-    if (snapshot)
-        session_start_from(sandbox->session, snapshot, &sandbox->request);
+    request->env = creation->env = json_text_list(creation->variables, 0);
+    /* Variables may be secrets, and the note is a file. The supervisor keeps them. */
+    json_object_object_del(config, "envVars");
+    if (!template || !*template)
+        json_set_text(config, "templateID", "base");
+    return 0;
+}
+
+int creation_read(struct creation *creation, const struct http_call *call, json_object *config,
+                  const struct origin_vm *origin, struct error *err)
+{
+    struct sandbox_request *request = &creation->start.request;
+
+    *creation = (struct creation){{call->tenant, .request = front_request(call->tenant)},
+                                  .note = creation_new_note(call->tenant, config)};
+    json_set(creation->note, "index", new_tokens());
+    request->peer = exchange_peer(call->x);
+    request->session = (struct session_request){.wanted = true, .note = creation->note};
+    json_object *own = spec_part(creation->note, "config");
+    if (read_config(creation, own, err) < 0)
+        return -1;
+    if (origin)
+        sandbox_request_start_from(request, origin);
     else
-        sandbox->request.image = image_for(sandbox->tenant->policy, sandbox->template);
-    return read_expiry(sandbox, err);
+        request->image = image_for(request->policy, json_get_text(own, "templateID"));
+    return read_expiry(request, own, err);
+}
+
+void creation_free(struct creation *creation)
+{
+    json_release(&creation->note);
+    json_release(&creation->variables);
+    free(TAKE(creation->env));
+    free(TAKE(creation->allow));
 }

@@ -5,16 +5,16 @@
 #include "vmm/server/api/e2b/refusal.h"
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/e2b/rpc.h"
-#include "vmm/server/api/e2b/snapshot_store.h"
+#include "vmm/server/api/e2b/watchers.h"
 
 /* The largest body of a control-plane request. A sandbox keeps the body that created it. */
 #define CONTROL_BODY_MAX (1 * MIB)
 
 static int check_health(struct http_call *call, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_by_token(call, ENVD_PORT, err);
+    SCOPED_SESSION struct session session = SESSION_NONE;
 
-    if (!sandbox)
+    if (access_by_token(call, ENVD_PORT, &session, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
@@ -24,11 +24,11 @@ static int check_health(struct http_call *call, struct error *err)
  * it. */
 static int check_signature(struct http_call *call, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *reader = access_to_file(call, "read", err);
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *writer =
-        reader ? NULL : access_to_file(call, "write", err);
+    SCOPED_SESSION struct session reader = SESSION_NONE;
+    SCOPED_SESSION struct session writer = SESSION_NONE;
 
-    if (!reader && !writer)
+    if (access_to_file(call, "read", &reader, err) < 0 &&
+        access_to_file(call, "write", &writer, err) < 0)
         return fail(err, ERROR_NOT_FOUND, "no sandbox of this server has signed that");
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
@@ -60,18 +60,6 @@ static void refuse(struct exchange *x, unsigned status, const struct error *err)
         return;
     }
     exchange_reply_json(x, refusal.status, refusal_json(refusal));
-}
-
-static void tick(void)
-{
-    e2b_sandboxes_tick();
-    snapshot_store_sweep(false);
-}
-
-static void stop(void)
-{
-    e2b_sandboxes_stop();
-    snapshot_store_sweep(true);
 }
 
 /* The data plane's handlers set their own limits on the body, once they know the caller. */
@@ -120,11 +108,4 @@ static const struct route routes[] = {
     {0},
 };
 
-const struct front front_e2b = {
-    .routes = routes,
-    .refuse = refuse,
-    .tick = tick,
-    .busy = e2b_sandboxes_busy,
-    .stop = stop,
-    .metrics = e2b_sandboxes_metrics,
-};
+const struct front front_e2b = {.routes = routes, .refuse = refuse, .tick = watchers_sweep};

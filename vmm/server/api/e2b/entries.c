@@ -31,7 +31,7 @@ static void set_permissions(json_object *message, mode_t mode)
 }
 
 /* Nanoseconds since 1970 could not hold every year that a file may have. */
-static void set_time(json_object *message, const struct session_entry *entry)
+static void set_time(json_object *message, const struct file_entry *entry)
 {
     const time_t seconds = entry->seconds;
     struct tm parts;
@@ -44,7 +44,7 @@ static void set_time(json_object *message, const struct session_entry *entry)
     json_set_text(message, "modifiedTime", text);
 }
 
-json_object *entry_message(const struct session_entry *entry)
+json_object *entry_message(const struct file_entry *entry)
 {
     json_object *message = json_new_object();
     char size[24];
@@ -64,12 +64,12 @@ json_object *entry_message(const struct session_entry *entry)
         json_set_text(message, "symlinkTarget", entry->target);
         json_set_flag(message, "isSymlink", true);
     }
-    if (json_object_object_length(entry->metadata) > 0)
+    if (entry->metadata && json_object_object_length(entry->metadata) > 0)
         json_set(message, "metadata", json_copy(entry->metadata));
     return message;
 }
 
-json_object *change_message(const struct session_item *item)
+json_object *change_message(const struct file_item *item)
 {
     json_object *message = json_new_object();
     char type[32];
@@ -85,16 +85,15 @@ json_object *change_message(const struct session_item *item)
 }
 
 /* The messages are gathered as text, which takes far less memory than JSON objects. */
-json_object *entries_gather(struct exchange *x, struct session_file *file, bool changes,
-                            struct error *err)
+json_object *entries_gather(struct exchange *x, struct file_call *file, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
-    struct session_item item;
+    struct file_item item;
     int found;
 
-    while ((found = session_file_next(file, &item, err)) > 0) {
+    while ((found = file_call_next(file, &item, err)) > 0) {
         SCOPED_JSON json_object *message =
-            changes ? change_message(&item) : entry_message(&item.entry);
+            file->is_watch ? change_message(&item) : entry_message(&item.entry);
         size_t size;
         const char *written = json_format(message, false, &size);
         if (exchange_hold(x, size, err) < 0 ||

@@ -6,37 +6,38 @@
 #include "vmm/server/api/e2b/watchers.h"
 
 /* Takes `arguments`. `key` names the request's path, which is the user's home if it is left out. */
-static struct session_file *open_call(struct rpc *rpc, const char *call, const char *key,
-                                      json_object *arguments, struct error *err)
+static int open_call(struct rpc *rpc, struct file_call *file, const char *call, const char *key,
+                     json_object *arguments, struct error *err)
 {
     SCOPED_JSON json_object *taken = arguments;
     const char *path;
 
     if (member_text(rpc->request, key, &path, err) < 0)
-        return NULL;
-    return session_file_open(rpc->sandbox->session, call, path ? path : "", rpc->user, TAKE(taken),
-                             err);
+        return -1;
+    return file_call_open(file, &rpc->client, call, path ? path : "", rpc->user, TAKE(taken), err);
 }
 
-/* Takes `opened`, which may be NULL. */
-static json_object *answer_entry(struct session_file *opened, struct error *err)
+/* The same, for a call that answers with one entry. */
+static json_object *call_for_entry(struct rpc *rpc, const char *call, const char *key,
+                                   json_object *arguments, struct error *err)
 {
-    SCOPED_SESSION_FILE struct session_file *file = opened;
-    struct session_entry entry;
+    SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
+    struct file_entry entry;
 
-    if (!file || session_file_finish(file, &entry, err) < 0)
+    if (open_call(rpc, &file, call, key, arguments, err) < 0 ||
+        file_call_finish(&file, &entry, err) < 0)
         return NULL;
     return json_wrap("entry", entry_message(&entry));
 }
 
 static json_object *stat_path(struct rpc *rpc, struct error *err)
 {
-    return answer_entry(open_call(rpc, "stat", "path", NULL, err), err);
+    return call_for_entry(rpc, "stat", "path", NULL, err);
 }
 
 static json_object *make_folder(struct rpc *rpc, struct error *err)
 {
-    return answer_entry(open_call(rpc, "make_folder", "path", NULL, err), err);
+    return call_for_entry(rpc, "make_folder", "path", NULL, err);
 }
 
 /* A path that was left out by mistake must not stand for the whole home. */
@@ -58,50 +59,53 @@ static json_object *move(struct rpc *rpc, struct error *err)
         return NULL;
     json_object *arguments = json_new_object();
     json_set_text(arguments, "destination", destination);
-    return answer_entry(open_call(rpc, "move", "source", arguments, err), err);
+    return call_for_entry(rpc, "move", "source", arguments, err);
 }
 
 static json_object *remove_path(struct rpc *rpc, struct error *err)
 {
-    SCOPED_SESSION_FILE struct session_file *file =
-        needed_path(rpc, "path", err) ? open_call(rpc, "remove", "path", NULL, err) : NULL;
+    SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
 
-    return file && session_file_finish(file, NULL, err) == 0 ? json_new_object() : NULL;
+    if (!needed_path(rpc, "path", err) || open_call(rpc, &file, "remove", "path", NULL, err) < 0 ||
+        file_call_finish(&file, NULL, err) < 0)
+        return NULL;
+    return json_new_object();
 }
 
 static json_object *list_folder(struct rpc *rpc, struct error *err)
 {
+    SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
     int64_t depth;
 
-    if (member_number(rpc->request, "depth", UINT32_MAX, &depth, err) < 0)
+    if (member_number(rpc->request, "depth", UINT32_MAX, &depth, err) < 0 ||
+        open_call(rpc, &file, "list", "path", json_wrap("depth", json_object_new_int64(depth)),
+                  err) < 0)
         return NULL;
-    SCOPED_SESSION_FILE struct session_file *file =
-        open_call(rpc, "list", "path", json_wrap("depth", json_object_new_int64(depth)), err);
-    json_object *entries = file ? entries_gather(rpc->x, file, false, err) : NULL;
+    json_object *entries = entries_gather(rpc->x, &file, err);
     return entries ? json_wrap("entries", entries) : NULL;
 }
 
-static struct session_file *open_watch(struct rpc *rpc, struct error *err)
+static int open_watch(struct rpc *rpc, struct file_call *watch, struct error *err)
 {
     bool recursive;
     bool entries;
 
     if (member_flag(rpc->request, "recursive", &recursive, err) < 0 ||
         member_flag(rpc->request, "includeEntry", &entries, err) < 0)
-        return NULL;
+        return -1;
     json_object *arguments = json_new_object();
     json_set_flag(arguments, "recursive", recursive);
     json_set_flag(arguments, "entries", entries);
-    return open_call(rpc, "watch", "path", arguments, err);
+    return open_call(rpc, watch, "watch", "path", arguments, err);
 }
 
-static int pass_change(struct rpc *rpc, struct session_file *watch, struct error *err)
+static int pass_change(struct rpc *rpc, struct file_call *watch, struct error *err)
 {
-    struct session_item item;
-    int found = session_file_await(watch, exchange_gone(rpc->x), rpc_wake(rpc), err);
+    struct file_item item;
+    int found = file_call_await(watch, rpc_wake(rpc), err);
 
     if (found > 0)
-        found = session_file_next(watch, &item, err);
+        found = file_call_next(watch, &item, err);
     if (found < 0 ||
         (found && rpc_send(rpc, json_wrap("filesystem", change_message(&item)), err) < 0))
         return -1;
@@ -110,22 +114,25 @@ static int pass_change(struct rpc *rpc, struct session_file *watch, struct error
 
 static json_object *watch_folder(struct rpc *rpc, struct error *err)
 {
-    SCOPED_SESSION_FILE struct session_file *watch = open_watch(rpc, err);
-    int status = watch ? rpc_send(rpc, json_wrap("start", json_new_object()), err) : -1;
+    SCOPED_FILE_CALL struct file_call watch = FILE_CALL_NONE;
 
-    while (status == 0)
-        status = pass_change(rpc, watch, err);
+    if (open_watch(rpc, &watch, err) < 0 ||
+        rpc_send(rpc, json_wrap("start", json_new_object()), err) < 0)
+        return NULL;
+    while (pass_change(rpc, &watch, err) == 0)
+        continue;
     return NULL;
 }
 
 static json_object *create_watcher(struct rpc *rpc, struct error *err)
 {
-    struct session_file *watch = open_watch(rpc, err);
+    SCOPED_FILE_CALL struct file_call watch = FILE_CALL_NONE;
+    struct watcher_id id;
 
-    if (!watch)
+    if (open_watch(rpc, &watch, err) < 0 || watchers_add(&rpc->session.entry, &watch, &id, err) < 0)
         return NULL;
     json_object *answer = json_new_object();
-    json_set_text(answer, "watcherId", watchers_add(rpc->sandbox->watchers, watch).text);
+    json_set_text(answer, "watcherId", id.text);
     return answer;
 }
 
@@ -136,15 +143,15 @@ static const char *watcher_id(const struct rpc *rpc)
 
 static json_object *poll_watcher(struct rpc *rpc, struct error *err)
 {
-    json_object *changes = watchers_poll(rpc->sandbox->watchers, rpc->x, watcher_id(rpc), err);
+    json_object *changes = watchers_poll(&rpc->session.entry, watcher_id(rpc), rpc->x, err);
 
     return changes ? json_wrap("events", changes) : NULL;
 }
 
 static json_object *remove_watcher(struct rpc *rpc, struct error *err)
 {
-    return watchers_remove(rpc->sandbox->watchers, watcher_id(rpc), err) < 0 ? NULL
-                                                                             : json_new_object();
+    return watchers_remove(&rpc->session.entry, watcher_id(rpc), err) < 0 ? NULL
+                                                                          : json_new_object();
 }
 
 int filesystem_serve(struct http_call *call, struct error *err)

@@ -5,9 +5,11 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/memory.h"
+#include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/lifecycle.h"
+#include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/routes.h"
-#include "vmm/server/api/e2b/snapshot_store.h"
 
 #define DEFAULT_PAGE_SIZE 100
 
@@ -16,16 +18,18 @@ struct listing {
     const char *template;
     const char *name; /* these two are of snapshots */
     const char *source;
-    bool kinds[E2B_SANDBOX_SNAPSHOT + 1];
+    bool states[SANDBOX_SNAPSHOT + 1];
     bool oldest_first;
     int64_t started_after;
     int64_t limit;
-    int64_t cursor; /* the serial number of the first to show; 0 for none */
+    int64_t cursor;     /* the serial number of the first to show; 0 for none */
+    json_object *found; /* an array of {serial, about} */
 };
 
 static void listing_free(struct listing *listing)
 {
     json_release(&listing->metadata);
+    json_release(&listing->found);
 }
 
 /* Undoes one round of a query's encoding, in place. NULL if `text` is, or would hold a NUL. */
@@ -50,10 +54,8 @@ static char *unescape(char *text)
 /* The filter is itself a query string, whose keys and values the SDKs have encoded once more. */
 static int read_metadata_filter(const char *given, json_object *filter, struct error *err)
 {
-    SCOPED_FREE char *copy = strdup(given ? given : "");
+    SCOPED_FREE char *copy = text_copy(given ? given : "");
 
-    if (!copy)
-        return fail_memory(err);
     for (char *rest = copy, *pair; (pair = strsep(&rest, "&"));) {
         char *key = strsep(&pair, "=");
         if (!pair && !*key)
@@ -74,9 +76,7 @@ static int read_states(const struct exchange *x, struct listing *listing, struct
     bool paused = !states;
 
     for (size_t i = 0; i < json_length(states); i++) {
-        SCOPED_FREE char *copy = strdup(json_text(json_object_array_get_idx(states, i)));
-        if (!copy)
-            return fail_memory(err);
+        SCOPED_FREE char *copy = text_copy(json_text(json_object_array_get_idx(states, i)));
         for (char *rest = copy, *state; (state = strsep(&rest, ","));) {
             running |= !strcmp(state, "running");
             paused |= !strcmp(state, "paused");
@@ -84,8 +84,8 @@ static int read_states(const struct exchange *x, struct listing *listing, struct
                 return fail(err, ERROR_BAD_REQUEST, "'state' must be running or paused");
         }
     }
-    listing->kinds[E2B_SANDBOX_RUNNING] &= running;
-    listing->kinds[E2B_SANDBOX_PAUSED] &= paused;
+    listing->states[SANDBOX_RUNNING] &= running;
+    listing->states[SANDBOX_PAUSED] &= paused;
     return 0;
 }
 
@@ -116,101 +116,94 @@ static bool matches_filter(const char *wanted, const char *text)
     return !wanted || (text && !strcmp(wanted, text));
 }
 
-static bool is_listed(const struct listing *listing, const struct e2b_sandbox *sandbox)
+static bool is_listed(const struct listing *listing, const struct sandbox_entry *entry,
+                      json_object *config, int64_t serial)
 {
-    json_object *metadata = json_get(sandbox->config, "metadata", json_type_object);
-
     json_object_object_foreach (listing->metadata, key, wanted) {
-        if (!matches_filter(json_text(wanted), json_get_text(metadata, key)))
+        if (!matches_filter(json_text(wanted), json_get_text(spec_part(config, "metadata"), key)))
             return false;
     }
-    if (listing->cursor && (listing->oldest_first ? sandbox->serial < listing->cursor
-                                                  : sandbox->serial > listing->cursor))
+    if (listing->cursor &&
+        (listing->oldest_first ? serial < listing->cursor : serial > listing->cursor))
         return false;
-    return listing->kinds[sandbox->kind] && matches_filter(listing->template, sandbox->template) &&
-           matches_filter(listing->name, sandbox->name) &&
-           matches_filter(listing->source, json_get_text(sandbox->config, "sandboxID")) &&
-           e2b_sandbox_facts(sandbox).started_at >= listing->started_after;
+    return listing->states[entry->state] &&
+           matches_filter(listing->template, json_get_text(config, "templateID")) &&
+           matches_filter(listing->name, entry->name) &&
+           matches_filter(listing->source, json_get_text(entry->spec, "source")) &&
+           entry->started >= listing->started_after;
+}
+
+static void collect(void *context, const struct sandbox_entry *entry, json_object *note)
+{
+    const struct listing *listing = context;
+    const int64_t serial = spec_number(note, "serial");
+    json_object *config = spec_part(note, "config");
+
+    if (!config || !is_listed(listing, entry, config, serial))
+        return;
+    json_object *item = json_wrap("about", entry->state == SANDBOX_SNAPSHOT
+                                               ? copies_about_snapshot(entry->id, entry->name)
+                                               : lifecycle_summary(entry, config));
+    json_set_int(item, "serial", serial);
+    json_append(listing->found, item);
 }
 
 static int by_age(const void *a, const void *b)
 {
-    const int64_t first = (*(struct e2b_sandbox *const *)a)->serial;
-    const int64_t second = (*(struct e2b_sandbox *const *)b)->serial;
+    const int64_t first = spec_number(*(json_object *const *)a, "serial");
+    const int64_t second = spec_number(*(json_object *const *)b, "serial");
 
     return (first > second) - (first < second);
 }
 
-static size_t length_of(struct e2b_sandbox *const *list)
+static json_object *make_page(struct exchange *x, const struct listing *listing)
 {
-    size_t count = 0;
-
-    while (list[count])
-        count++;
-    return count;
-}
-
-static json_object *make_page(struct exchange *x, const struct listing *listing,
-                              struct e2b_sandbox *const *all, size_t count)
-{
+    const size_t count = json_length(listing->found);
     json_object *page = json_new_array();
     char token[24];
 
+    json_object_array_sort(listing->found, by_age);
     for (size_t i = 0; i < count; i++) {
-        const struct e2b_sandbox *sandbox = all[listing->oldest_first ? i : count - 1 - i];
-        if (!is_listed(listing, sandbox))
-            continue;
-        if (json_object_array_length(page) == (size_t)listing->limit) {
-            snprintf(token, sizeof(token), "%" PRId64, sandbox->serial);
+        json_object *item =
+            json_object_array_get_idx(listing->found, listing->oldest_first ? i : count - 1 - i);
+        if (i == (size_t)listing->limit) {
+            snprintf(token, sizeof(token), "%" PRId64, spec_number(item, "serial"));
             exchange_set_header(x, "X-Next-Token", token);
             break;
         }
-        json_append(page, sandbox->kind == E2B_SANDBOX_SNAPSHOT ? copies_about_snapshot(sandbox)
-                                                                : lifecycle_about(sandbox, false));
+        json_append(page, json_object_get(spec_part(item, "about")));
     }
     return page;
 }
 
-/* `defaults` has the route's kinds and page size. */
+/* `defaults` has the route's states and page size. */
 static int list(const struct http_call *call, struct listing defaults, struct error *err)
 {
     SCOPED(listing_free) struct listing listing = defaults;
-    SCOPED(e2b_sandbox_list_release)
-    struct e2b_sandbox **running = e2b_sandbox_list(call->tenant, err);
-    SCOPED(e2b_sandbox_list_release)
-    struct e2b_sandbox **saved = snapshot_store_list(call->tenant, err);
 
-    if (!running || !saved || read_listing(call->x, &listing, err) < 0)
+    listing.found = json_new_array();
+    if (read_listing(call->x, &listing, err) < 0 ||
+        sessions_each(call->tenant, collect, &listing, err) < 0)
         return -1;
-    const size_t size = sizeof(struct e2b_sandbox *);
-    const size_t count = length_of(running) + length_of(saved);
-    SCOPED_FREE struct e2b_sandbox **all = calloc(count + 1, size);
-    if (!all)
-        return fail_memory(err);
-    memcpy(mempcpy(all, running, length_of(running) * size), saved, length_of(saved) * size);
-    qsort(all, count, size, by_age);
-    exchange_reply_json(call->x, 200, make_page(call->x, &listing, all, count));
+    exchange_reply_json(call->x, 200, make_page(call->x, &listing));
     return 0;
 }
 
 int listing_sandboxes(struct http_call *call, struct error *err)
 {
-    return list(
-        call,
-        (struct listing){.kinds = {[E2B_SANDBOX_RUNNING] = true, [E2B_SANDBOX_PAUSED] = true},
-                         .limit = DEFAULT_PAGE_SIZE},
-        err);
+    return list(call,
+                (struct listing){.states = {[SANDBOX_RUNNING] = true, [SANDBOX_PAUSED] = true},
+                                 .limit = DEFAULT_PAGE_SIZE},
+                err);
 }
 
 int listing_running(struct http_call *call, struct error *err)
 {
-    return list(call, (struct listing){.kinds[E2B_SANDBOX_RUNNING] = true, .limit = INT64_MAX},
-                err);
+    return list(call, (struct listing){.states[SANDBOX_RUNNING] = true, .limit = INT64_MAX}, err);
 }
 
 int listing_snapshots(struct http_call *call, struct error *err)
 {
-    return list(call,
-                (struct listing){.kinds[E2B_SANDBOX_SNAPSHOT] = true, .limit = DEFAULT_PAGE_SIZE},
-                err);
+    return list(
+        call, (struct listing){.states[SANDBOX_SNAPSHOT] = true, .limit = DEFAULT_PAGE_SIZE}, err);
 }

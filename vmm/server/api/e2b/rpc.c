@@ -19,7 +19,7 @@
 static void rpc_close(struct rpc *rpc)
 {
     json_release(&rpc->request);
-    e2b_sandbox_release(&rpc->sandbox);
+    session_close(&rpc->session);
     free(rpc->user);
 }
 
@@ -159,11 +159,12 @@ static int read_request(struct rpc *rpc, const struct rpc_method *method, struct
 
 int rpc_serve(struct http_call *call, const struct rpc_method *methods, struct error *err)
 {
-    SCOPED(rpc_close) struct rpc rpc = {call->x, .sandbox = access_by_token(call, ENVD_PORT, err)};
+    SCOPED(rpc_close) struct rpc rpc = {call->x, .session = SESSION_NONE};
     const struct rpc_method *method = methods;
 
-    if (!rpc.sandbox)
+    if (access_by_token(call, ENVD_PORT, &rpc.session, err) < 0)
         return -1;
+    rpc.client = *ACCESS_CLIENT(&rpc.session, call->x);
     while (method->name && strcmp(method->name, call->parameters[0]) != 0)
         method++;
     if (!method->name)

@@ -1,14 +1,16 @@
 /* The Connect protocol with its JSON codec, as far as E2B's data plane uses it. */
 #pragma once
 
-#include "vmm/server/api/e2b/sandbox.h"
+#include "vmm/server/front.h"
+#include "vmm/server/sessions.h"
 
 /* The largest message from a client. */
 #define RPC_MESSAGE_MAX (16 * MIB)
 
 struct rpc {
     struct exchange *x;
-    struct e2b_sandbox *sandbox;
+    struct session session;
+    struct sandbox_client client;
     char *user;           /* NULL for the default user */
     json_object *request; /* the first message */
     int64_t timeout;      /* the client's; 0 for none */

@@ -2,12 +2,14 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
+#include "vmm/sandbox/file_call.h"
+#include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/access.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/multipart.h"
-#include "vmm/supervisor/session_file.h"
 
 #define METADATA_PREFIX "X-Metadata-"
 /* The guest keeps a file's metadata in one block of extended attributes, with a header for each. */
@@ -22,6 +24,15 @@ static const char *query_text(const struct exchange *x, const char *name)
     const char *text = exchange_query(x, name);
 
     return text && *text ? text : NULL;
+}
+
+/* Takes `arguments`. */
+static int open_call(const struct exchange *x, const struct session *session,
+                     struct file_call *file, const char *call, const char *path,
+                     json_object *arguments, struct error *err)
+{
+    return file_call_open(file, ACCESS_CLIENT(session, x), call, path, query_text(x, "username"),
+                          arguments, err);
 }
 
 /* Marks the answer as an attachment. The content comes from a guest, and a browser may follow a
@@ -43,24 +54,25 @@ static int name_download(struct exchange *x, const char *name, struct error *err
 
 int transfer_download(struct http_call *call, struct error *err)
 {
-    SCOPED_E2B_SANDBOX struct e2b_sandbox *sandbox = access_to_file(call, "read", err);
+    SCOPED_SESSION struct session session = SESSION_NONE;
+    SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
     const char *path = query_text(call->x, "path");
-    struct session_item item;
+    struct file_item item;
     const char *data;
 
-    if (!sandbox)
+    if (access_to_file(call, "read", &session, err) < 0)
         return -1;
     if (!path)
         return fail(err, ERROR_BAD_REQUEST, "'path' is missing");
-    SCOPED_SESSION_FILE struct session_file *file = session_file_open(
-        sandbox->session, "read", path, query_text(call->x, "username"), NULL, err);
-    ssize_t size =
-        file && session_file_next(file, &item, err) >= 0 ? session_file_read(file, &data, err) : -1;
+    if (open_call(call->x, &session, &file, "read", path, NULL, err) < 0 ||
+        file_call_next(&file, &item, err) < 0)
+        return -1;
+    ssize_t size = file_call_read(&file, &data, err);
     if (size < 0 || name_download(call->x, pathname_last(path), err) < 0)
         return -1;
     /* No size is declared: the file may be growing, or be one of /proc. */
     exchange_stream(call->x, 200, "application/octet-stream", size ? EXCHANGE_SIZE_UNKNOWN : 0);
-    for (; size > 0; size = session_file_read(file, &data, err)) {
+    for (; size > 0; size = file_call_read(&file, &data, err)) {
         if (exchange_write(call->x, data, (size_t)size, err) < 0)
             return -1;
     }
@@ -69,7 +81,7 @@ int transfer_download(struct http_call *call, struct error *err)
 
 struct upload {
     struct exchange *x;
-    struct e2b_sandbox *sandbox;
+    struct session session;
     struct multipart parts; /* not opened for a plain body */
     bool in_parts;
     json_object *metadata;
@@ -84,7 +96,7 @@ static void upload_close(struct upload *upload)
     json_release(&upload->metadata);
     json_release(&upload->written);
     json_release(&upload->seen);
-    e2b_sandbox_release(&upload->sandbox);
+    session_close(&upload->session);
 }
 
 static int read_metadata(struct upload *upload, struct error *err)
@@ -107,19 +119,17 @@ static int read_metadata(struct upload *upload, struct error *err)
     return 0;
 }
 
-static int pass_content(struct upload *upload, struct session_file *file, struct error *err)
+static int pass_content(struct upload *upload, struct file_call *file, struct error *err)
 {
-    SCOPED_FREE char *piece = malloc(PIECE_SIZE);
+    SCOPED_FREE char *piece = memory_new(1, PIECE_SIZE);
 
-    if (!piece)
-        return fail_memory(err);
     for (;;) {
         const ssize_t size = upload->in_parts
                                  ? multipart_read(&upload->parts, piece, PIECE_SIZE, err)
                                  : exchange_read(upload->x, piece, PIECE_SIZE, err);
         if (size <= 0)
             return (int)size;
-        if (session_file_write(file, piece, (size_t)size, err) < 0)
+        if (file_call_write(file, piece, (size_t)size, err) < 0)
             return -1;
     }
 }
@@ -128,14 +138,14 @@ static int pass_content(struct upload *upload, struct session_file *file, struct
  * resolve the path whenever the file's last name has been seen before. */
 static int check_not_written(struct upload *upload, const char *path, struct error *err)
 {
-    struct session_entry entry;
+    struct file_entry entry;
     char folded[PATH_MAX];
 
     if (!pathname_fold("/", path, folded) || !json_get_flag(upload->seen, pathname_last(folded)))
         return 0;
-    SCOPED_SESSION_FILE struct session_file *file = session_file_open(
-        upload->sandbox->session, "stat", path, query_text(upload->x, "username"), NULL, err);
-    if (!file || session_file_finish(file, &entry, err) < 0)
+    SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
+    if (open_call(upload->x, &upload->session, &file, "stat", path, NULL, err) < 0 ||
+        file_call_finish(&file, &entry, err) < 0)
         return err->code != ERROR_NOT_FOUND ? -1 : 0;
     if (json_get_flag(upload->seen, entry.path))
         return fail(err, ERROR_BAD_REQUEST,
@@ -145,7 +155,7 @@ static int check_not_written(struct upload *upload, const char *path, struct err
 
 static int store(struct upload *upload, const char *path, struct error *err)
 {
-    struct session_entry entry;
+    struct file_entry entry;
 
     if (!path || !*path)
         return fail(err, ERROR_BAD_REQUEST,
@@ -154,10 +164,10 @@ static int store(struct upload *upload, const char *path, struct error *err)
         return fail(err, ERROR_TOO_LARGE, "one upload may hold %d files", UPLOAD_FILES_MAX);
     if (check_not_written(upload, path, err) < 0)
         return -1;
-    SCOPED_SESSION_FILE struct session_file *file = session_file_open(
-        upload->sandbox->session, "write", path, query_text(upload->x, "username"),
-        json_wrap("metadata", json_object_get(upload->metadata)), err);
-    if (!file || pass_content(upload, file, err) < 0 || session_file_finish(file, &entry, err) < 0)
+    SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
+    if (open_call(upload->x, &upload->session, &file, "write", path,
+                  json_wrap("metadata", json_object_get(upload->metadata)), err) < 0 ||
+        pass_content(upload, &file, err) < 0 || file_call_finish(&file, &entry, err) < 0)
         return -1;
     if (strlen(entry.path) >= PATH_MAX)
         return fail(err, ERROR_GUEST_PROTOCOL, "the guest broke the protocol: a path is too long");
@@ -199,16 +209,16 @@ int transfer_upload(struct http_call *call, struct error *err)
 {
     SCOPED(upload_close)
     struct upload upload = {.x = call->x,
-                            .sandbox = access_to_file(call, "write", err),
+                            .session = SESSION_NONE,
                             .in_parts = exchange_has_type(call->x, "multipart/form-data"),
                             .metadata = json_new_object(),
                             .written = json_new_array(),
                             .seen = json_new_object()};
     const char *path = query_text(call->x, "path");
 
-    if (!upload.sandbox || read_metadata(&upload, err) < 0)
+    if (access_to_file(call, "write", &upload.session, err) < 0 || read_metadata(&upload, err) < 0)
         return -1;
-    const struct vm_size vm_size = session_facts(upload.sandbox->session).vm_size;
+    const struct vm_size vm_size = spec_vm_size(spec_part(upload.session.entry.spec, "vm"));
     exchange_limit_body(call->x, 2 * MAX(vm_size.disk, vm_size.memory));
     if ((upload.in_parts ? store_parts(&upload, path, err) : store(&upload, path, err)) < 0)
         return -1;

@@ -10,6 +10,7 @@
 #include "vmm/server/connections.h"
 #include "vmm/server/metrics.h"
 #include "vmm/server/pool.h"
+#include "vmm/server/sessions.h"
 
 #define SMALL_BODY (16 * KIB)
 #define OPENAPI_SIZE_MAX (1 * MIB)
@@ -38,6 +39,7 @@ static int route_metrics(struct http_call *call, struct error *err)
         {"mayfly_approvals_waiting", "Runs that wait for a person.", usage.awaiting_approval},
         {"mayfly_memory_reserved_bytes", "The memory of the running VMs.", usage.memory},
         {"mayfly_memory_limit_bytes", "The most that they may have.", usage.memory_max},
+        {"mayfly_sessions", "Sessions that are starting or open.", sessions_count()},
         {"mayfly_pool_ready", "VMs that wait in the pool.",
          service.pool ? pool_ready(service.pool) : 0},
         {"mayfly_runs_stored", "Runs that can be looked up.", runs_stored()},
@@ -48,10 +50,6 @@ static int route_metrics(struct http_call *call, struct error *err)
     (void)err;
     for (size_t i = 0; i < ARRAY_LEN(gauges); i++)
         metrics_print_gauge(&page, gauges[i].name, gauges[i].help, gauges[i].value);
-    for (const struct front *const *front = fronts; *front; front++) {
-        if ((*front)->metrics)
-            (*front)->metrics(&page);
-    }
     metrics_print(&page);
     exchange_reply(call->x, 200, "text/plain; version=0.0.4; charset=utf-8", page.data, page.size);
     return 0;
@@ -139,4 +137,4 @@ static size_t busy(void)
     return runs + webhooks_busy();
 }
 
-const struct front front_native = {routes, refuse, tick, busy, runs_stop, NULL};
+const struct front front_native = {routes, refuse, tick, busy, runs_stop};

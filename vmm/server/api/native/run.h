@@ -1,6 +1,6 @@
 /*
- * A run is a run request that was accepted. It belongs to one key, and has a thread with which its
- * VM lives and dies. Runs are held in memory only, so a restart replays nothing.
+ * A run is a run request that was accepted. It belongs to one key, and has a thread that follows
+ * its sandbox. Runs are held in memory only, so a restart replays nothing.
  */
 #pragma once
 

@@ -11,14 +11,12 @@
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
 #include "vmm/server/node.h"
-#include "vmm/sandbox/run.h"
 
 struct run_worker {
     struct run_request *run_request;
     struct reservation *reservation;
     struct sandbox_result result;
     struct run *run;
-    bool reported;
 };
 
 static const struct metric runs_total = {"mayfly_runs_total", "Finished runs, by status."};
@@ -109,15 +107,13 @@ static void log_run(const struct run_worker *worker, json_object *document)
 
 /* Releases the reservation before publishing the result, so that a client's next request is never
  * refused because of its last one. */
-static void report(void *context)
+static void report(struct run_worker *worker)
 {
-    struct run_worker *worker = context;
     SCOPED_JSON json_object *document = sandbox_result_json(&worker->result);
     SCOPED_BUFFER struct buffer text = {0};
     struct error err;
     size_t size;
 
-    worker->reported = true;
     output_files_attach(&worker->run_request->output_files, document);
     const char *written = json_format(document, false, &size);
     if (buffer_append(&text, written, size, &err) < 0 || buffer_append(&text, "\n", 1, &err) < 0)
@@ -130,26 +126,29 @@ static void report(void *context)
     run_finish(worker->run, status_of(&worker->result), &text);
 }
 
-static void on_approval(void *context, const char *id)
+static void run_sandbox(struct run_worker *worker)
 {
-    struct run_worker *worker = context;
+    const struct sandbox_request *request = &worker->run_request->request;
+    SCOPED_SUPERVISOR struct supervisor_handle supervisor = SUPERVISOR_NONE;
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(request, &supervisor, &worker->result);
+    bool reported = false;
 
-    (void)id;
-    capacity_await_approval(worker->reservation);
-    run_advance(worker->run, RUN_AWAITING_APPROVAL);
-}
-
-static int before_vm(void *context, struct error *err)
-{
-    struct run_worker *worker = context;
-
-    run_advance(worker->run, RUN_QUEUED);
-    return capacity_await(worker->reservation, worker->run_request->request.cancel, err);
-}
-
-static void on_start(void *context)
-{
-    run_advance(((struct run_worker *)context)->run, RUN_RUNNING);
+    for (enum sandbox_stage stage; (stage = sandbox_advance(sandbox)) != SANDBOX_DONE;) {
+        if (stage == SANDBOX_AWAITING_APPROVAL) {
+            capacity_await_approval(worker->reservation);
+            run_advance(worker->run, RUN_AWAITING_APPROVAL);
+        } else if (stage == SANDBOX_ADMITTED) {
+            run_advance(worker->run, RUN_QUEUED);
+            front_provide_vm(sandbox, worker->reservation, request->cancel, &supervisor);
+        } else if (stage == SANDBOX_STARTED) {
+            run_advance(worker->run, RUN_RUNNING);
+        } else if (stage == SANDBOX_RECORDED) {
+            report(worker);
+            reported = true;
+        }
+    }
+    if (!reported)
+        report(worker);
 }
 
 static void *worker_main(void *argument)
@@ -157,9 +156,7 @@ static void *worker_main(void *argument)
     SCOPED_RUN_WORKER struct run_worker *worker = argument;
     const struct sandbox_request *request = &worker->run_request->request;
 
-    sandbox_run(request, &worker->result);
-    if (!worker->reported)
-        report(worker);
+    run_sandbox(worker);
     /* A child that another thread is starting may hold copies of these for a moment. */
     for (size_t i = 0; i < ARRAY_LEN(request->io.outputs); i++) {
         if (request->io.outputs[i] >= 0)
@@ -175,11 +172,6 @@ int run_worker_start(struct run_worker **worker, struct run *run, int cancel, st
 
     (*worker)->run = run;
     request->cancel = cancel;
-    request->on_approval = on_approval;
-    request->before_vm = before_vm;
-    request->on_start = on_start;
-    request->on_result = report;
-    request->context = *worker;
     if (thread_start(worker_main, *worker, err) < 0) {
         request->cancel = -1;
         return -1;

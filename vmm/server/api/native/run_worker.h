@@ -1,4 +1,4 @@
-/* A run's thread: it passes the request to sandbox_run(), and formats the result. */
+/* A run's thread: it takes the request through sandbox_advance(), and formats the result. */
 #pragma once
 
 #include "vmm/server/api/native/run.h"

@@ -1,0 +1,194 @@
+#include "vmm/sandbox/interpreter.h"
+
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
+#include "vmm/sandbox/spec.h"
+
+#define START_TIMEOUT (120 * SECOND)
+/* A buffer that has grown past this is not used again. */
+#define BUFFER_KEPT_MAX (1 * MIB)
+
+static int explain_death(const struct cell *cell, struct error *err)
+{
+    json_object *exit = cell->attachment.exit;
+    const int signal = (int)spec_number(exit, "signal");
+
+    return fail(err, ERROR_KERNEL_DIED, "Python %s %d%s, and its variables are lost%s%s",
+                signal ? "was killed by signal" : "exited with status",
+                signal ? signal : (int)spec_number(exit, "exit_code"),
+                json_get_flag(exit, "out_of_memory") ? " for lack of memory" : "",
+                *cell->stderr_tail ? ": " : "", cell->stderr_tail);
+}
+
+static int drop_taken(struct cell *cell, struct error *err)
+{
+    struct buffer *received = &cell->received;
+    const size_t left = received->size - cell->taken;
+    struct buffer rest = {0};
+
+    if (received->capacity <= BUFFER_KEPT_MAX) {
+        memmove(received->data, received->data + cell->taken, left);
+        received->size = left;
+    } else {
+        if (buffer_append(&rest, received->data + cell->taken, left, err) < 0)
+            return -1;
+        buffer_free(received);
+        *received = rest;
+    }
+    cell->taken = 0;
+    return 0;
+}
+
+static void keep_stderr_tail(struct cell *cell, const struct frame *frame)
+{
+    const size_t kept = MIN(frame->size, sizeof(cell->stderr_tail) - 1);
+
+    memcpy(cell->stderr_tail, frame->data + frame->size - kept, kept);
+    cell->stderr_tail[kept] = '\0';
+}
+
+static int receive(struct cell *cell, int64_t deadline, struct error *err)
+{
+    struct frame frame;
+
+    if (cell->taken > 0 && drop_taken(cell, err) < 0)
+        return -1;
+    if (cell->received.size > INTERPRETER_LINE_MAX)
+        return fail(err, ERROR_TOO_LARGE, "a cell's result is over the limit of 64M");
+    switch (attachment_next(&cell->attachment, &frame, deadline, err)) {
+    case ATTACHMENT_STDOUT:
+        if (cell->budget.hold(cell->budget.context, frame.size, err) < 0)
+            return -1;
+        return buffer_append(&cell->received, frame.data, frame.size, err);
+    case ATTACHMENT_STDERR:
+        keep_stderr_tail(cell, &frame);
+        return 0;
+    case ATTACHMENT_GAP:
+        cell->received.size = cell->scanned = 0;
+        cell->mid_line = true;
+        return 0;
+    case ATTACHMENT_IDLE:
+        return fail(err, ERROR_KERNEL_DIED, "Python did not start in time");
+    case ATTACHMENT_ENDED:
+        return explain_death(cell, err);
+    default:
+        return -1;
+    }
+}
+
+/* The tail of an earlier cell's line is returned as an empty object. */
+static json_object *next_line(struct cell *cell, int64_t deadline, struct error *err)
+{
+    const struct buffer *received = &cell->received;
+    const char *end = NULL;
+    json_object *message = NULL;
+
+    while (!end) {
+        const size_t from = cell->taken + cell->scanned;
+        end = from < received->size ? memchr(received->data + from, '\n', received->size - from)
+                                    : NULL;
+        cell->scanned = end ? 0 : received->size - cell->taken;
+        if (!end && receive(cell, deadline, err) < 0)
+            return NULL;
+    }
+    char *start = received->data + cell->taken;
+    const struct buffer line = {.data = start, .size = (size_t)(end - start)};
+    cell->taken += line.size + 1;
+    const bool is_partial = cell->mid_line;
+    cell->mid_line = false;
+    if (cell->budget.parse(cell->budget.context, &line, &message, err) < 0 &&
+        err->code == ERROR_OVERLOADED)
+        return NULL;
+    if (json_get_text(message, "type"))
+        return message;
+    json_release(&message);
+    if (is_partial)
+        return json_new_object();
+    error_set(err, ERROR_KERNEL_DIED, "Python sent a message that cannot be read, and was stopped");
+    return NULL;
+}
+
+/* Python's first line says where it started, which the supervisor then keeps for the context. */
+static int await_ready(struct cell *cell, struct error *err)
+{
+    SCOPED_JSON json_object *ready = next_line(cell, clock_now() + START_TIMEOUT, err);
+    const char *workdir = json_get_text(ready, "cwd");
+
+    if (!workdir)
+        return ready ? 0 : -1;
+    free(cell->workdir);
+    cell->workdir = text_copy_n(workdir, PATH_MAX);
+    json_object *item = json_new_object();
+    json_set_text(item, "workdir", cell->workdir);
+    if (control_put(&cell->attachment.link, FRAME_ITEM, item, err) < 0)
+        return -1;
+    control_send_queued(&cell->attachment.link);
+    return 0;
+}
+
+int cell_open(struct cell *cell, const struct sandbox_client *client, json_object *request,
+              struct interpreter_budget budget, struct error *err)
+{
+    *cell = (struct cell){ATTACHMENT_NONE, .budget = budget};
+    if (attachment_open(&cell->attachment, client, "cell", request, err) < 0)
+        return -1;
+    json_object *answer = cell->attachment.answer;
+    cell->context = json_get_text(answer, "context");
+    cell->workdir = text_copy(json_get_text(answer, "workdir"));
+    cell->number = spec_number(answer, "cell");
+    cell->mid_line = json_get_flag(answer, "mid_line");
+    if (!json_get_flag(answer, "fresh") || await_ready(cell, err) == 0)
+        return 0;
+    cell_kill_python(cell);
+    return -1;
+}
+
+void cell_close(struct cell *cell)
+{
+    attachment_close(&cell->attachment);
+    buffer_free(&cell->received);
+    free(cell->workdir);
+    *cell = CELL_NONE;
+}
+
+json_object *cell_next(struct cell *cell, struct error *err)
+{
+    static const char *const types[] = {
+        "stdout", "stderr", "result", "error", "number_of_executions", "end_of_execution", NULL};
+    int64_t number;
+
+    for (;;) {
+        cell->budget.release_all(cell->budget.context);
+        SCOPED_JSON json_object *message = next_line(cell, NO_DEADLINE, err);
+        if (!message)
+            return NULL;
+        if (json_get_int(message, "cell", cell->number, cell->number, &number) &&
+            text_list_has(types, json_get_text(message, "type"))) {
+            json_object_object_del(message, "cell");
+            return TAKE(message);
+        }
+    }
+}
+
+void cell_interrupt(struct cell *cell)
+{
+    attachment_signal(&cell->attachment, SIGINT);
+}
+
+void cell_kill_python(struct cell *cell)
+{
+    const int64_t deadline = clock_now() + GUEST_ANSWER_TIMEOUT;
+    struct error ignored;
+    struct frame frame;
+
+    cell->attachment.link.cancel = -1;
+    attachment_signal(&cell->attachment, SIGKILL);
+    while (!cell->attachment.exit && clock_now() < deadline &&
+           attachment_next(&cell->attachment, &frame, deadline, &ignored) >= 0)
+        continue;
+}

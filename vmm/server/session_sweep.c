@@ -1,0 +1,194 @@
+/* Periodic work on sessions: taking over those of a server that was killed, and ending those that
+ * may no longer be kept. sessions.h declares it. */
+#include <string.h>
+
+#include "vmm/base/calendar.h"
+#include "vmm/sandbox/spec.h"
+#include "vmm/server/log.h"
+#include "vmm/server/session_table.h"
+
+/* How often the whole store is read, to find what other processes have done to it. */
+#define SCAN_INTERVAL (10 * SECOND)
+
+/* The sweeper is a thread, since reading the store can mean waiting for the audit log. */
+static pthread_cond_t sweep_wanted = PTHREAD_COND_INITIALIZER;
+
+/* Why a saved session must be discarded now; NULL if it need not be. */
+static const char *reason_to_discard(const struct session_record *record)
+{
+    SCOPED_TENANT struct tenant *tenant = tenants_find(record->key_id);
+
+    if (session_table.stopped)
+        return "shutdown";
+    return tenant && tenant->policy->snapshots.max > 0 ? NULL : "revoked";
+}
+
+/* The claim is taken before the check, so that two servers cannot both succeed. A server that
+ * resumes another's paused session claims it too, and the other then gives it up here. */
+static bool renew_claim(struct session_record *record)
+{
+    if (!record->claimed && session_is_claimed_elsewhere(record->id))
+        return false;
+    session_claim(record->id);
+    record->claimed = !session_is_claimed_elsewhere(record->id);
+    if (!record->claimed)
+        session_unclaim(record->id);
+    return record->claimed;
+}
+
+static void take_over(struct session_record *record, const struct sandbox_entry *entry)
+{
+    SCOPED_TENANT struct tenant *tenant = tenants_find(record->key_id);
+    struct error err;
+
+    if (!tenant) {
+        session_table_remove(record);
+        return;
+    }
+    SCOPED_RESERVATION struct reservation *reservation =
+        capacity_adopt(tenant, spec_vm_size(spec_part(entry->spec, "vm")).memory);
+    if (session_thread_start(record, tenant, NULL, &reservation, &err) < 0)
+        log_failure("takeover_failed", &err);
+    else if (session_table.stopped)
+        session_thread_cancel(record, "shutdown");
+}
+
+/* Brings an idle record up to date with its entry, which is NULL if that has gone. Returns a reason
+ * if the entry must be discarded. */
+static const char *update_record(const char *id, uint64_t generation,
+                                 const struct sandbox_entry *entry)
+{
+    HOLD(&session_table.lock);
+    struct session_record *record = session_table_find(id);
+
+    if (!record || record->stage != SESSION_IDLE || record->generation != generation)
+        return NULL;
+    if (!entry || !entry->key_id || strcmp(entry->key_id, record->key_id) != 0) {
+        session_table_remove(record);
+        return NULL;
+    }
+    record->expires = entry->expires;
+    if (!renew_claim(record))
+        return NULL;
+    if (entry->state != SANDBOX_RUNNING)
+        return reason_to_discard(record);
+    take_over(record, entry);
+    return NULL;
+}
+
+/* Opening an entry that has expired discards it. */
+static void sweep_one(const char *id, uint64_t generation)
+{
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+    struct error err;
+    const bool exists = store_open(&entry, id, &err) == 0;
+
+    if (!exists && err.code != ERROR_NOT_FOUND)
+        return;
+    const char *reason = update_record(id, generation, exists ? &entry : NULL);
+    if (!reason || store_lock_saved(&entry, -1, &err) <= 0)
+        return;
+    if (store_discard(&entry, reason, &err) < 0)
+        log_failure("audit_failed", &err);
+    update_record(id, generation, NULL);
+}
+
+/* Maps the id of each idle record that needs a look to its generation. */
+static json_object *list_due(bool all)
+{
+    HOLD(&session_table.lock);
+    json_object *due = json_new_object();
+
+    for (const struct session_record *each = session_table.first; each; each = each->next) {
+        if (each->stage == SESSION_IDLE &&
+            (all ||
+             (each->claimed && (calendar_now() >= each->expires || reason_to_discard(each)))))
+            json_set_int(due, each->id, (int64_t)each->generation);
+    }
+    return due;
+}
+
+static void sweep(bool all)
+{
+    SCOPED_JSON json_object *due = list_due(all);
+
+    json_object_object_foreach (due, id, generation) {
+        sweep_one(id, (uint64_t)json_object_get_int64(generation));
+    }
+}
+
+static void learn(void *unused, const struct sandbox_entry *entry)
+{
+    struct tenant *tenant = session_table_learn(entry);
+
+    (void)unused;
+    tenant_release(&tenant);
+}
+
+static int scan(struct error *err)
+{
+    const int status = store_each(learn, NULL, NULL, err);
+
+    sweep(true);
+    return status;
+}
+
+static _Noreturn void *sweeper_main(void *unused)
+{
+    int64_t scan_at = clock_now() + SCAN_INTERVAL;
+    struct error err;
+
+    (void)unused;
+    for (;;) {
+        pthread_mutex_lock(&session_table.lock);
+        pthread_cond_wait(&sweep_wanted, &session_table.lock);
+        pthread_mutex_unlock(&session_table.lock);
+        if (clock_now() < scan_at) {
+            sweep(false);
+            continue;
+        }
+        if (scan(&err) < 0)
+            log_failure("scan_failed", &err);
+        scan_at = clock_now() + SCAN_INTERVAL;
+    }
+}
+
+int sessions_begin(struct error *err)
+{
+    if (session_claims_open(err) < 0 || scan(err) < 0)
+        return -1;
+    return thread_start(sweeper_main, NULL, err);
+}
+
+void sessions_tick(void)
+{
+    HOLD(&session_table.lock);
+
+    for (struct session_record *each = session_table.first; each; each = each->next) {
+        SCOPED_TENANT struct tenant *tenant = tenants_find(each->key_id);
+        if (!tenant || tenant->policy->sessions_max == 0)
+            session_thread_cancel(each, "revoked");
+    }
+    pthread_cond_signal(&sweep_wanted);
+}
+
+void sessions_stop(void)
+{
+    HOLD(&session_table.lock);
+
+    session_table.stopped = true;
+    for (struct session_record *each = session_table.first; each; each = each->next)
+        session_thread_cancel(each, "shutdown");
+    pthread_cond_signal(&sweep_wanted);
+}
+
+/* An idle session would outlast any drain, so only their teardown is waited for. */
+size_t sessions_busy(void)
+{
+    HOLD(&session_table.lock);
+    size_t count = 0;
+
+    for (const struct session_record *each = session_table.first; each; each = each->next)
+        count += session_table.stopped && each->claimed;
+    return count;
+}

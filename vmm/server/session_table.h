@@ -1,0 +1,65 @@
+/*
+ * What the files behind sessions.h share: the server's table of sessions and snapshots. It caches
+ * the store, and tracks the threads that follow the running sessions.
+ *
+ * Servers may share a state folder, so each one claims the entries that it answers for. A claim is
+ * a lock, which a killed server loses. Only an entry that nobody has claimed is taken over.
+ */
+#pragma once
+
+#include "vmm/base/thread.h"
+#include "vmm/server/capacity.h"
+#include "vmm/server/sessions.h"
+
+enum session_stage {
+    SESSION_IDLE, /* it has no thread: it is saved, or another server's */
+    SESSION_STARTING,
+    SESSION_RUNNING,
+};
+
+/* A record that has a thread is changed and removed only by that thread, but for `end_reason`. */
+struct session_record {
+    char id[SANDBOX_ID_SIZE];
+    char key_id[sizeof(((struct tenant *)NULL)->id)];
+    json_object *index;
+    int64_t expires; /* of one that is saved; a calendar time */
+    bool claimed;
+
+    enum session_stage stage;
+    uint64_t generation;    /* how many threads it has had */
+    int cancel;             /* an eventfd, while it has a thread */
+    const char *end_reason; /* once its thread has been told to end it */
+    struct session_record *next;
+};
+
+struct session_table {
+    pthread_mutex_t lock; /* guards the table, its records, and the outcome of each session_start */
+    pthread_cond_t changed;
+    struct session_record *first;
+    bool stopped;
+};
+extern struct session_table session_table;
+
+MUST_CHECK int session_claims_open(struct error *err);
+void session_claim(const char *id);
+void session_unclaim(const char *id);
+bool session_is_claimed_elsewhere(const char *id);
+
+/* Returns a reference to the entry's owner, and caches the entry. NULL if it is not for this
+ * server. */
+struct tenant *session_table_learn(const struct sandbox_entry *entry);
+
+/* The caller holds the table's lock for the rest. */
+
+struct session_record *session_table_find(const char *id);
+/* Copies `index`, which may be NULL. */
+struct session_record *session_table_add(const char *id, const char *key_id, json_object *index);
+void session_table_remove(struct session_record *record);
+
+/* Gives an idle record a thread, and claims it. The thread carries out `start`, or if that is NULL,
+ * follows a session that is running already and takes `reservation`. */
+MUST_CHECK int session_thread_start(struct session_record *record, struct tenant *tenant,
+                                    struct session_start *start, struct reservation **reservation,
+                                    struct error *err);
+/* Tells the record's thread, if it has one, to end the session. The first reason counts. */
+void session_thread_cancel(struct session_record *record, const char *reason);

@@ -1,0 +1,270 @@
+/* What requests do to sessions: start, resume, pause, copy and kill them. */
+#include "vmm/server/sessions.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
+#include "vmm/base/random.h"
+#include "vmm/sandbox/spec.h"
+#include "vmm/server/node.h"
+#include "vmm/server/session_table.h"
+
+#define CLIENT_CHECK_INTERVAL (100 * MILLISECOND)
+/* Longer than a session's thread waits for a supervisor to exit. */
+#define RELEASE_TIMEOUT (70 * SECOND)
+#define ANY_GENERATION UINT64_MAX
+
+static void new_id(char id[SANDBOX_ID_SIZE])
+{
+    random_hex(id, 2 * SANDBOX_ID_BYTES);
+    node_tag(id);
+}
+
+/* A supervisor keeps a session that pauses at its expiry even beyond the quota, since it would be
+ * lost otherwise. So the excess is bounded here, before there is anything to lose. */
+static int check_room_to_pause(const struct session_start *start, struct error *err)
+{
+    const struct policy *policy = start->tenant->policy;
+    struct store_usage usage;
+
+    if (!start->request.session.pauses || start->request.session.resumes)
+        return 0;
+    if (store_measure(start->tenant->id, &usage, err) < 0)
+        return -1;
+    if (usage.saved < policy->snapshots.max + policy->sessions_max &&
+        usage.saved_size / 2 < policy->snapshots.max_size)
+        return 0;
+    return fail(err, ERROR_QUOTA_EXCEEDED,
+                "there is no room to pause another sandbox: this key's %" PRIu64
+                " paused ones and snapshots take %s, which is beyond the policy's "
+                "sessions.snapshots. Kill or delete some of them",
+                usage.saved, units_format_size(usage.saved_size).text);
+}
+
+/* Only hashes are stored. The fingerprint covers variables, so it is salted with the key. */
+static void index_idempotency_key(const struct session_start *start, json_object *index)
+{
+    const char *key = start->idempotency_key;
+    SCOPED_FREE char *salted = text_format("%s%s", start->fingerprint.hex, key);
+
+    json_set_text(index, "idempotency_key", sha256_of(key, strlen(key)).hex);
+    json_set_text(index, "fingerprint", sha256_of(salted, strlen(salted)).hex);
+}
+
+static bool have_same(json_object *index, json_object *other, const char *key)
+{
+    const char *first = json_get_text(index, key);
+    const char *second = json_get_text(other, key);
+
+    return first && second && !strcmp(first, second);
+}
+
+/* Counts the key's sessions. Returns the one that this attempt repeats, if any. */
+static const struct session_record *find_earlier(struct session_start *start, json_object *index)
+{
+    start->request.session.others = 0;
+    for (const struct session_record *each = session_table.first; each; each = each->next) {
+        if (each->stage == SESSION_IDLE || strcmp(each->key_id, start->tenant->id) != 0)
+            continue;
+        if (!strcmp(each->id, start->id) ||
+            (start->idempotency_key && have_same(each->index, index, "idempotency_key")))
+            return each;
+        start->request.session.others++;
+    }
+    return NULL;
+}
+
+/* Waits under the table's lock. Fails if the client has left. */
+static int wait_for_change(int gone, struct error *err)
+{
+    condition_wait(&session_table.changed, &session_table.lock,
+                   clock_now() + CLIENT_CHECK_INTERVAL);
+    if (gone >= 0 && fd_wait(gone, POLLIN, clock_now()) == 0)
+        return fail(err, ERROR_CLIENT_GONE, "the client left before its sandbox had started");
+    return 0;
+}
+
+/* A retry waits for the first attempt, and takes its place if that fails. A resume waits for the
+ * thread that followed the session until its pause. */
+static int launch(struct session_start *start, json_object *index, int gone, struct error *err)
+{
+    HOLD(&session_table.lock);
+    const bool resumes = start->request.session.resumes;
+
+    for (const struct session_record *earlier; (earlier = find_earlier(start, index));) {
+        if (resumes && earlier->end_reason)
+            return fail(err, ERROR_NOT_FOUND, "the sandbox '%s' was not found", start->id);
+        if (!resumes && !have_same(earlier->index, index, "fingerprint"))
+            return fail(err, ERROR_CONFLICT,
+                        "this Idempotency-Key was used for a different request");
+        if (!resumes && earlier->stage == SESSION_RUNNING) {
+            memcpy(start->id, earlier->id, sizeof(start->id));
+            start->done = true;
+            return 0;
+        }
+        if (wait_for_change(gone, err) < 0)
+            return -1;
+    }
+    if (session_table.stopped)
+        return fail(err, ERROR_DRAINING, "the server is shutting down");
+    struct session_record *record = session_table_find(start->id);
+    if (!record)
+        record = session_table_add(start->id, start->tenant->id, index);
+    return session_thread_start(record, start->tenant, start, NULL, err);
+}
+
+void sessions_launch(struct session_start *start, int gone)
+{
+    const struct session_request *session = &start->request.session;
+    struct error err;
+
+    if (session->resumes)
+        snprintf(start->id, sizeof(start->id), "%s", session->resumes->id);
+    else
+        new_id(start->id);
+    if (!spec_part(session->note, "index"))
+        json_set(session->note, "index", json_new_object());
+    json_object *index = spec_part(session->note, "index");
+    if (start->idempotency_key)
+        index_idempotency_key(start, index);
+    if (check_room_to_pause(start, &err) < 0 || launch(start, index, gone, &err) < 0) {
+        start->failure = err;
+        start->done = true;
+    }
+}
+
+static int await_outcome(const struct session_start *start, int gone, struct error *err)
+{
+    HOLD(&session_table.lock);
+    bool abandoned = false;
+
+    while (!start->done) {
+        if (wait_for_change(abandoned || start->idempotency_key ? -1 : gone, err) == 0)
+            continue;
+        struct session_record *record = session_table_find(start->id);
+        if (record)
+            session_thread_cancel(record, "abandoned");
+        abandoned = true;
+    }
+    if (!abandoned)
+        *err = start->failure;
+    return err->code ? -1 : 0;
+}
+
+int sessions_await(struct session_start *start, int gone, struct session *session,
+                   struct error *err)
+{
+    const int status = await_outcome(start, gone, err);
+
+    if (status == 0 && sessions_open(session, start->id, err) == 0)
+        return 0;
+    if (err->code == (status == 0 ? ERROR_NOT_FOUND : ERROR_SESSION_ENDED))
+        return fail(err, ERROR_CONFLICT, "the sandbox ended as soon as it had started");
+    return -1;
+}
+
+static uint64_t generation_of(const char *id)
+{
+    HOLD(&session_table.lock);
+    const struct session_record *record = session_table_find(id);
+
+    return record ? record->generation : 0;
+}
+
+/* Waits until the session's thread has released its reservation, so that a client's next request is
+ * never refused because of a session that it has just ended. */
+static void await_release(const char *id, uint64_t generation)
+{
+    const int64_t deadline = clock_now() + RELEASE_TIMEOUT;
+    HOLD(&session_table.lock);
+
+    for (const struct session_record *record;
+         (record = session_table_find(id)) && record->stage != SESSION_IDLE &&
+         (generation == ANY_GENERATION || generation == record->generation) &&
+         clock_now() < deadline;)
+        condition_wait(&session_table.changed, &session_table.lock, deadline);
+}
+
+int sessions_kill(struct session *session, const char *reason, struct error *err)
+{
+    if (client_kill(&session->entry, reason, NULL, err) < 0)
+        return -1;
+    await_release(session->entry.id, ANY_GENERATION);
+    return 0;
+}
+
+int sessions_pause(const struct session *session, struct error *err)
+{
+    const uint64_t generation = generation_of(session->entry.id);
+
+    if (client_do(&CLIENT_OF(&session->entry, -1), "pause", NULL, err) < 0)
+        return -1;
+    await_release(session->entry.id, generation);
+    return 0;
+}
+
+/* Takes `request`, and opens the new entry. */
+static int save(const struct session *session, const char *id, json_object *request,
+                struct sandbox_entry *saved, struct error *err)
+{
+    json_set_text(request, "id", id);
+    if (client_do(&CLIENT_OF(&session->entry, -1), "snapshot", request, err) < 0)
+        return -1;
+    return store_open(saved, id, err);
+}
+
+int sessions_snapshot(const struct session *session, const char *name, json_object *note,
+                      char id[SANDBOX_ID_SIZE], struct error *err)
+{
+    SCOPED_ENTRY struct sandbox_entry saved = SANDBOX_ENTRY_NONE;
+    json_object *request = json_new_object();
+
+    new_id(id);
+    json_set_text(request, "name", name);
+    json_set(request, "note", note);
+    session_claim(id);
+    if (save(session, id, request, &saved, err) < 0) {
+        session_unclaim(id);
+        return -1;
+    }
+    HOLD(&session_table.lock);
+    struct session_record *record = session_table_find(id);
+    if (!record)
+        record = session_table_add(id, session->tenant->id, NULL);
+    record->claimed = true;
+    record->expires = saved.expires;
+    return 0;
+}
+
+/* The snapshot is removed at once. The open origin keeps its files for as long as they are used. */
+static int save_as_origin(const struct session *session, struct origin_vm *origin,
+                          struct error *err)
+{
+    SCOPED_ENTRY struct sandbox_entry saved = SANDBOX_ENTRY_NONE;
+    json_object *request = json_new_object();
+    char id[SANDBOX_ID_SIZE];
+    struct error ignored;
+
+    new_id(id);
+    json_set_flag(request, "for_fork", true);
+    if (save(session, id, request, &saved, err) < 0 || store_lock_saved(&saved, -1, err) < 0)
+        return -1;
+    const int status = store_open_origin(&saved, origin, err);
+    (void)!store_discard(&saved, NULL, &ignored);
+    return status;
+}
+
+int sessions_open_origin(struct session *session, struct origin_vm *origin, struct error *err)
+{
+    const int saved = store_lock_saved(&session->entry, -1, err);
+
+    if (saved <= 0)
+        return saved < 0 ? -1 : save_as_origin(session, origin, err);
+    const int status = store_open_origin(&session->entry, origin, err);
+    fd_close(&session->entry.lock);
+    return status;
+}

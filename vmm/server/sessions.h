@@ -1,0 +1,83 @@
+/*
+ * The sessions of this server's keys, for any front. The store (vmm/sandbox/store.h) says what
+ * exists, and each session's supervisor runs it. This adds what only a server has: keys, capacity
+ * and the pool. A session outlives a server that is killed, and the next one takes it over.
+ *
+ * A session's note (see sessions_new_note()) may have an "index": a small object of strings, which
+ * is cached in memory for sessions_search().
+ */
+#pragma once
+
+#include "vmm/sandbox/client.h"
+#include "vmm/server/tenant.h"
+
+/* A session that is running or paused, or a snapshot, as one request sees it. */
+struct session {
+    struct sandbox_entry entry;
+    struct tenant *tenant; /* its owner */
+    json_object *index;
+};
+#define SESSION_NONE ((struct session){.entry = SANDBOX_ENTRY_NONE})
+void session_close(struct session *session);
+#define SCOPED_SESSION SCOPED(session_close)
+
+/* Reads one folder. `id` may be any text. Fails with ERROR_NOT_FOUND unless the session belongs to
+ * this server's node and to a key that is valid now. */
+MUST_CHECK int sessions_open(struct session *session, const char *id, struct error *err);
+/* Finds a session by its index, without reading the store. `matches` is called under a lock. */
+bool sessions_search(bool (*matches)(json_object *index, const void *wanted), const void *wanted,
+                     char id[SANDBOX_ID_SIZE]);
+/* Visits a key's sessions and snapshots. It reads the whole store. The note is borrowed. */
+typedef void session_visitor(void *context, const struct sandbox_entry *entry, json_object *note);
+MUST_CHECK int sessions_each(const struct tenant *tenant, session_visitor *visit, void *context,
+                             struct error *err);
+/* Whether this server has started or taken over the session, and not yet seen it pause or end. */
+bool sessions_is_running(const char *id);
+
+/* Every note must begin as this, which names the node and the key. */
+json_object *sessions_new_note(const struct tenant *tenant);
+
+/* One attempt to start or resume a session. All that it points to is borrowed until
+ * sessions_await() returns. */
+struct session_start {
+    struct tenant *tenant;
+    struct sandbox_request request; /* from front_request(), with `session` filled in */
+    /* May be NULL. If the key has a running session that was started with the same idempotency key,
+     * the attempt yields that one, or fails with ERROR_CONFLICT if the fingerprints differ. */
+    const char *idempotency_key;
+    struct sha256_digest fingerprint;
+
+    char id[SANDBOX_ID_SIZE]; /* the rest is set by sessions_launch() */
+    bool done;
+    struct error failure;
+};
+
+/* Begins the attempt on a thread of its own. sessions_await() must follow, and reports any error.
+ * `gone` (or -1) becomes readable when the client has left. */
+void sessions_launch(struct session_start *start, int gone);
+/* Waits for the attempt, and opens its session. If the client leaves, a session that no retry could
+ * claim is abandoned. */
+MUST_CHECK int sessions_await(struct session_start *start, int gone, struct session *session,
+                              struct error *err);
+
+/* When these two return, the session no longer counts against any quota of running ones. */
+MUST_CHECK int sessions_kill(struct session *session, const char *reason, struct error *err);
+MUST_CHECK int sessions_pause(const struct session *session, struct error *err);
+/* Saves a running session as a new snapshot. Takes `note`. `name` may be NULL. */
+MUST_CHECK int sessions_snapshot(const struct session *session, const char *name, json_object *note,
+                                 char id[SANDBOX_ID_SIZE], struct error *err);
+/* Opens what new sessions need in order to start as copies of this one, saving it if it runs. */
+MUST_CHECK int sessions_open_origin(struct session *session, struct origin_vm *origin,
+                                    struct error *err);
+
+/* For the main thread. None of these waits for a supervisor. */
+
+/* Takes over the sessions that an earlier server left. Call it before serving. */
+MUST_CHECK int sessions_begin(struct error *err);
+/* Each second: ends the sessions and snapshots that their keys may no longer have. */
+void sessions_tick(void);
+/* Ends this server's sessions and snapshots. sessions_busy() then says how many are left. */
+void sessions_stop(void);
+size_t sessions_busy(void);
+/* How many are starting or running. */
+size_t sessions_count(void);
