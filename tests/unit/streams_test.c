@@ -17,10 +17,9 @@ static void check_stalled(int reader, int writer)
     static char sent[512 * KIB];
     static char received[sizeof(sent)];
     struct output_stream output = {.fd = writer};
-    struct input_stream input = INPUT_STREAM_FROM(reader);
     uint64_t seed = 1;
 
-    assert_int_equal(input_stream_read(&input, received, 1), -1);
+    assert_int_equal(input_stream_read(reader, received, 1), -1);
     assert_int_equal(errno, EAGAIN);
 
     for (size_t i = 0; i < sizeof(sent); i++)
@@ -31,7 +30,7 @@ static void check_stalled(int reader, int writer)
     assert_int_equal((fcntl(reader, F_GETFL) | fcntl(writer, F_GETFL)) & O_NONBLOCK, 0);
 
     for (size_t size = 0; size < sizeof(sent);) {
-        const ssize_t count = input_stream_read(&input, received + size, sizeof(sent) - size);
+        const ssize_t count = input_stream_read(reader, received + size, sizeof(sent) - size);
         if (count > 0)
             size += (size_t)count;
         else

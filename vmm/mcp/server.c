@@ -16,7 +16,6 @@
 
 struct server {
     struct mcp_client client;
-    struct input_stream input_stream;
     struct fifo unread;
     struct mcp_line line;
     bool input_ended;
@@ -114,7 +113,7 @@ static int read_input(struct server *server, struct error *err)
 
     if (!room)
         return -1;
-    ssize_t count = input_stream_read(&server->input_stream, room, size);
+    ssize_t count = input_stream_read(server->client.settings->input, room, size);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;
     server->input_ended = count <= 0;
@@ -196,7 +195,6 @@ static void run(struct server *server)
 int mcp_serve(const struct mcp_settings *settings, struct error *err)
 {
     struct server server = {.client = {settings, .out.fd = settings->output},
-                            .input_stream = INPUT_STREAM_FROM(settings->input),
                             .changed = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 
     if (server.changed < 0)
@@ -208,7 +206,6 @@ int mcp_serve(const struct mcp_settings *settings, struct error *err)
                     "a call did not stop in time, and ends with this process");
     json_release(&server.client.catalog);
     output_stream_close(&server.client.out);
-    input_stream_close(&server.input_stream);
     fifo_free(&server.unread);
     mcp_line_clear(&server.line);
     fd_close(&server.changed);

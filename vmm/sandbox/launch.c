@@ -22,6 +22,7 @@
 /* The variables that say where things are. The caller's others may be secrets, of any sandbox. */
 static const char *const needed[] = {"PATH",
                                      "HOME",
+                                     "LD_LIBRARY_PATH",
                                      "MAYFLY_HOME",
                                      "MAYFLY_CONNECT",
                                      "MAYFLY_LIBVIRT_DIR",
@@ -60,7 +61,8 @@ static const char **needed_environment(void)
     return kept;
 }
 
-/* A secret's command is the operator's own, and gets all of the operator's variables. */
+/* A secret's command, and a library that is preloaded (to resolve names, say), are the operator's
+ * own code. They may need any of the operator's variables. */
 static bool is_for_gateway(const char *variable, json_object *sources)
 {
     json_object_object_foreach (sources, name, source) {
@@ -69,7 +71,7 @@ static bool is_for_gateway(const char *variable, json_object *sources)
             sets(variable, json_get_text(source, "from_env")))
             return true;
     }
-    return sets_any(variable, needed) || sets_any(variable, for_dialling);
+    return sets_any(variable, needed) || sets_any(variable, for_dialling) || getenv("LD_PRELOAD");
 }
 
 int supervisor_gateway_environment(json_object *plan, struct error *err)

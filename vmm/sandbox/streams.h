@@ -34,11 +34,5 @@ MUST_CHECK int output_stream_put(struct output_stream *output, const char *data,
 /* Writes as much of `pending` as `fd` takes now. */
 MUST_CHECK int output_stream_write(struct output_stream *output, struct error *err);
 
-struct input_stream {
-    int fd; /* borrowed */
-};
-#define INPUT_STREAM_FROM(source) ((struct input_stream){.fd = (source)})
-
 /* Like read(), but fails with EAGAIN if another process took the data that poll() reported. */
-ssize_t input_stream_read(struct input_stream *input_stream, void *data, size_t size);
-void input_stream_close(struct input_stream *input_stream);
+ssize_t input_stream_read(int fd, void *data, size_t size);
