@@ -266,11 +266,11 @@ def test_logs_mark_a_gap_in_a_state_folder_with_a_long_path(tmp_path):
     mayfly = Mayfly(tmp_path.joinpath(*["long" * 50] * 5), tmp_path)
     with Sandbox(mayfly) as box:
         box.output("echo unlogged")
-        box.output("echo first; head -c 3000000 /dev/zero; echo last", "-d")
+        box.output("echo first; head -c 6000000 /dev/zero; echo last", "-d")
         wait_until(lambda: box.events("exit")[1:])
         done = mayfly("logs", box.id)
         assert done.stdout.endswith("\0last\n") and "first" not in done.stdout
-        assert str(3000011 - len(done.stdout)) in done.stderr and "dropped" in done.stderr
+        assert str(6000011 - len(done.stdout)) in done.stderr and "dropped" in done.stderr
         with mayfly.popen("logs", "-f", box.id) as follower:
             assert follower.stdout.readline() == done.stdout
             box.output("echo later", "-d")

@@ -65,14 +65,20 @@ static char *landing_path(const struct end *from, const struct end *to)
     return text_format("%s%s%s", to->path, *pathname_last(to->path) ? "/" : "", name);
 }
 
+/* Whether a path ends in "/" or "/.", as only a folder's may. */
+static bool names_folder(const char *path)
+{
+    return !*pathname_last(path) || !strcmp(pathname_last(path), ".");
+}
+
 static int check_kinds(const struct end *from, const struct end *to, struct error *err)
 {
-    const char *name = pathname_last(to->path);
-
+    if (from->kind == PATH_FILE && names_folder(from->path))
+        return fail(err, ERROR_BAD_PATH, "cannot copy %s: it is not a folder", from->path);
     if (from->kind == PATH_FOLDER && to->kind == PATH_FILE)
         return fail(err, ERROR_BAD_PATH, "cannot copy the folder %s onto the file %s", from->path,
                     to->path);
-    if (from->kind == PATH_FILE && to->kind != PATH_FOLDER && (!*name || !strcmp(name, ".")))
+    if (from->kind == PATH_FILE && to->kind != PATH_FOLDER && names_folder(to->path))
         return fail(err, ERROR_BAD_PATH, "cannot copy %s into %s: there is no such folder",
                     from->path, to->path);
     return 0;
