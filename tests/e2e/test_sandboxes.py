@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from datetime import datetime
+from operator import itemgetter
 
 import pytest
 from harness import (PATIENCE, Mayfly, arguments_of, assert_refused, descendants, is_running,
@@ -217,6 +218,8 @@ def test_where_a_copy_lands(mayfly, box, tmp_path):
 
     succeeded(mayfly("cp", "--exclude", "d", f"{box.id}:all/from", "./x:y"))
     assert sorted(read_files(tmp_path / "x:y")) == ["a:b", "f"]
+    succeeded(mayfly("cp", "./x:y/f", f"{box.id}:/bin"))
+    assert box.output("test -L /bin && cat /usr/bin/f") == "copied"
     (tmp_path / "link").symlink_to("x:y/f")
     assert_refused(mayfly("cp", f"{box.id}:all/to/0/file", "link"), "symbolic link")
     done = mayfly("cp", "--json", "--overwrite", f"{box.id}:all/from/f", ".")
@@ -295,30 +298,41 @@ def test_a_run_dies_with_its_caller(mayfly, tmp_path):
     wait_until(lambda: not any(map(is_running, processes)))
 
 
-@pytest.mark.long_on_kvm
-def test_killing_a_process_harms_only_its_sandbox(mayfly, box):
-    """Each round kills another of the processes of a sandbox that has all that one can have."""
-    victims, number = [None], 0
-    while number < len(victims):
-        with Sandbox(mayfly, "--secret", "TOKEN@api.invalid", env={"TOKEN": "t" * 20}) as victim:
-            victims = victim.processes()
-            name = arguments_of(victims[number])[0]
-            with mayfly.popen("exec", victim.id, "sh", "-c", "echo up; read -r line; exit 5",
-                              stdin=subprocess.PIPE) as client:
-                assert client.stdout.readline() == "up\n"
-                os.kill(victims[number], signal.SIGKILL)
-                wait_until(lambda: victim.events("egress_ended") or victim.adopter.poll() == 0)
-                survived = victim.adopter.poll() is None
-                client.communicate("\n", PATIENCE)
-            ps = mayfly("ps")
-            assert (client.returncode, victim.id in ps.stdout) == \
-                ((5, True) if survived else (125, False)), name
-            if not survived:
-                assert [event["status"] for event in victim.events("result")] == ["error"], name
-        assert box.output("echo alive") == "alive\n"
-        number += 1
-    assert len(victims) >= 4
-    succeeded(mayfly("audit", "verify", "audit.jsonl"))
+def kill_one_process(mayfly, choose):
+    """Starts a sandbox that has every kind of process, and kills choose(their ids) while a command
+    runs. Returns how many processes there were."""
+    with Sandbox(mayfly, "--secret", "TOKEN@api.invalid", env={"TOKEN": "t" * 20}) as box:
+        processes = box.processes()
+        victim = choose(processes)
+        name = arguments_of(victim)[0]
+        survives = name in ("mayfly-broker", "mayfly-gateway")
+        with mayfly.popen("exec", box.id, "sh", "-c", "echo up; read -r line; exit 5",
+                          stdin=subprocess.PIPE) as client:
+            assert client.stdout.readline() == "up\n"
+            os.kill(victim, signal.SIGKILL)
+            wait_until(lambda: box.events("egress_ended") if survives else box.adopter.poll() == 0)
+            client.communicate("\n", PATIENCE)
+        assert (client.returncode, box.id in listed(mayfly)) == (5 if survives else 125, survives)
+        if not survives:
+            assert [event["status"] for event in box.events("result")] == ["error"], name
+    succeeded(mayfly("audit", "verify", box.log))
+    return len(processes)
+
+
+@pytest.mark.once
+def test_a_dead_monitor_ends_only_its_sandbox(mayfly, box):
+    kill_one_process(mayfly, lambda ids: next(
+        each for each in ids if arguments_of(each)[0] == "mayfly-monitor"))
+    assert box.output("echo alive") == "alive\n"
+
+
+@pytest.mark.long
+def test_killing_any_process_harms_only_its_sandbox(mayfly, box):
+    count = kill_one_process(mayfly, itemgetter(0))
+    assert count >= 5
+    for number in range(1, count):
+        kill_one_process(mayfly, itemgetter(number))
+    assert box.output("echo alive") == "alive\n"
 
 
 @pytest.mark.once
