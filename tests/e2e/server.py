@@ -1,11 +1,14 @@
 """Runs `mayfly serve` on loopback. Every answer of the native API is held to openapi.json."""
 
+import contextlib
 import functools
 import http.client
 import json
 import re
+import secrets
 import signal
 import socket
+import subprocess
 import time
 from dataclasses import dataclass
 
@@ -80,11 +83,12 @@ class UnixConnection(http.client.HTTPConnection):
 
 class Server:
     """A server in mayfly's working folder, for `with`. `policy` adds to one that grants the engines
-    and the default image. `key` may be None, for a server that has only a file of keys."""
+    and the default image. `key` may be None, for a server that has only a file of keys. By default
+    it is new, so that servers which share a state folder do not take over each other's sessions."""
 
-    def __init__(self, mayfly: Mayfly, policy, *flags, key="e2b_" + "5e" * 20, env=None, tls=None):
+    def __init__(self, mayfly: Mayfly, policy, *flags, key=OWN_KEY, env=None, tls=None):
         self.mayfly = mayfly
-        self.key = key
+        self.key = key = f"e2b_{secrets.token_hex(20)}" if key is OWN_KEY else key
         self.tls = tls
         # Slow in the lab, and the same on every engine.
         self.checks = ENGINE != "kvm"
@@ -107,9 +111,25 @@ class Server:
 
     def __exit__(self, *exception):
         crashed = self.process.poll() not in (None, 0, -signal.SIGKILL)
+        # Sessions outlive SIGKILL. The second signal cuts the drain short.
+        if self.stored_sessions():
+            self.process.send_signal(signal.SIGTERM)
+            self.process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(PATIENCE)
         self.process.kill()
         self.process.wait()
         assert not crashed, (self.process.returncode, self.log_file.read_text()[-2000:])
+
+    def stored_sessions(self):
+        """The ids of the sessions and snapshots in the state folder that use this audit log."""
+        found = []
+        for path in self.mayfly.home.glob("sandboxes/*/spec.json"):
+            with contextlib.suppress(FileNotFoundError):
+                spec = json.loads(path.read_bytes())
+                if spec.get("session") and spec["audit"]["path"] == str(self.audit.resolve()):
+                    found.append(spec["id"])
+        return found
 
     def write_policy(self, policy, name="policy.json"):
         (self.mayfly.cwd / name).write_text(json.dumps(

@@ -14,7 +14,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import process_status, wait_until
+from harness import descendants, process_status, wait_until
 from server import Server
 
 POOL = 2
@@ -44,10 +44,10 @@ class Soak:
             self.tally[what] += 1
 
     def kill_a_monitor(self, chance):
-        for child in chance.sample(found := children(self.pid), len(found)):
+        for child in chance.sample(found := descendants(self.pid), len(found)):
             with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(child)) as handle:
-                status = process_status(child)
-                if status.get("PPid") == str(self.pid) and is_monitor(child):
+                supervisor = process_status(child).get("PPid", 0)
+                if process_status(supervisor).get("PPid") == str(self.pid) and is_monitor(child):
                     signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
                     return self.count("monitors killed")
         return None
@@ -111,7 +111,7 @@ class Soak:
     def measure(self):
         status = process_status(self.pid)
         return {"descriptors": len(os.listdir(f"/proc/{self.pid}/fd")),
-                "processes": len(children(self.pid)), "threads": int(status["Threads"]),
+                "processes": len(descendants(self.pid)), "threads": int(status["Threads"]),
                 "KiB": int(status["RssAnon"].split()[0])}
 
 

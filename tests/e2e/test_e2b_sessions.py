@@ -1,8 +1,10 @@
 """What mayfly adds to E2B's API: policy, privacy, audit, egress, and answers to bad requests."""
 
+import base64
 import hashlib
 import json
 import os
+import re
 import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from e2b_api import Box, envelope, messages, read_message
 from harness import Mayfly, descendants, is_running, process_status, wait_until
 from policies import tool
 from server import Server
+from soak import is_monitor
 from upstreams import Authority, Web, pinned
 from upstreams import Server as Upstream
 
@@ -230,6 +233,51 @@ def test_a_client_that_stops_reading_holds_up_only_its_own_command(server, box):
     assert list(messages(stalled))[-2]["end"]["status"] == "signal: terminated"
 
 
+def abandon_and_reconnect(server, box, script):
+    """What a client gets of `script`, which runs while no client is connected: the pieces of
+    output, each with the name of its stream."""
+    def await_file(name):
+        return f"until rm {name} 2>/dev/null; do sleep 0.1; done"
+
+    running = box.start(f"{await_file('begin')}; {script}; touch written; {await_file('end')}")
+    pid = read_message(running)["event"]["start"]["pid"]
+    served = len(server.logged("request"))
+    running.close()
+    wait_until(lambda: any(each["path"].endswith("/Start")
+                           for each in server.logged("request")[served:]))
+    box.sh(f"touch begin; {await_file('written')}")
+    again = box.connect(pid)
+    assert read_message(again)["event"]["start"]["pid"] == pid
+    box.sh("touch end")
+    *events, end, _ = messages(again)
+    assert end["end"]["exitCode"] == 0
+    return [(stream, base64.b64decode(text))
+            for event in events for stream, text in event["data"].items()]
+
+
+@pytest.mark.once
+def test_output_waits_for_the_next_client_and_a_gap_is_marked(server, box):
+    assert sorted(abandon_and_reconnect(server, box, "echo out; echo err >&2")) == [
+        ("stderr", b"err\n"), ("stdout", b"out\n")]
+
+    (stream, gap), *rest = abandon_and_reconnect(server, box, "head -c 6M /dev/zero; echo last")
+    dropped = re.fullmatch(rb"\n\[mayfly: (\d+) bytes of output were dropped\]\n", gap)
+    assert stream == "stderr" and {stream for stream, _ in rest} == {"stdout"}
+    assert b"".join(data for _, data in rest) == bytes((6 << 20) - int(dropped[1])) + b"last\n"
+
+
+@pytest.mark.once
+def test_a_command_whose_child_runs_out_of_memory_says_so(server):
+    with Box(server, metadata={"mayfly.memory": "128M"}) as box:
+        for script, code, status in [
+            ("tail /dev/zero; exit $?", 137, "exit status 137 (out of memory)"),
+            ("exec tail /dev/zero", -1, "signal: killed (out of memory)"),
+            ("exit 137", 137, "exit status 137"),
+        ]:
+            end = list(messages(box.start(script)))[-2]["end"]
+            assert (end["exitCode"], end["status"], end["error"]) == (code, status, status)
+
+
 @pytest.mark.once
 def test_watchers_that_are_polled(box):
     box.files("MakeDir", path="polled")
@@ -290,7 +338,8 @@ def test_a_session_ends_with_its_vm_its_key_or_the_server(mayfly):
     key = new_key(mayfly, "passing")
     with Server(mayfly, {"sessions": {}}, "--keys", "keys.json", "--pool", 0) as server:
         crashed = Box(server)
-        os.kill(descendants(server.process.pid)[0], signal.SIGKILL)
+        [monitor] = filter(is_monitor, descendants(server.process.pid))
+        os.kill(monitor, signal.SIGKILL)
         assert wait_until(lambda: crashed.audited("result"))[0]["status"] == "error"
         assert crashed.request("GET", "/health").status == 502
 

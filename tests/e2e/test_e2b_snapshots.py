@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import signal
 import struct
 from ast import literal_eval
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import pytest
 from e2b_api import Box, messages, plant, read_message
 from harness import PATIENCE, Mayfly, assert_refused, descendants, wait_until
 from server import Server
+from soak import is_monitor
 from upstreams import Authority, Web, pinned
 from upstreams import Server as Upstream
 
@@ -178,6 +181,55 @@ def test_a_timeout_can_pause_and_what_is_paused_expires(mayfly):
         box = Box(server)
         assert "max_size of 1M" in server.post(f"{box.path}/pause").json["message"]
         assert box.sh("echo still here") == "still here\n"
+
+
+@pytest.mark.kvm
+def test_a_save_blocks_no_listing_and_connect_outlasts_a_pause(server, box):
+    def is_saving():
+        return (server.mayfly.home / "sandboxes" / box.id / "snapshot.partial").exists()
+
+    [monitor] = filter(is_monitor, descendants(server.process.pid))
+    with ThreadPoolExecutor() as threads:
+        pause = threads.submit(server.post, f"{box.path}/pause")
+        while not is_saving():
+            assert not pause.done()
+        os.kill(monitor, signal.SIGSTOP)
+        try:
+            connect = threads.submit(server.post, f"{box.path}/connect", {"timeout": 1200})
+            assert [each["state"] for each in server.get("/v2/sandboxes").json] == ["running"]
+            assert server.get(box.path).json["sandboxID"] == box.id
+            assert server.get(f"{box.path}/metrics").json
+            assert not pause.done() and not connect.done()
+        finally:
+            os.kill(monitor, signal.SIGCONT)
+        assert (pause.result().status, connect.result().status) == (204, 201)
+    assert box.sh("echo $NAME") == "kept\n"
+
+
+@pytest.mark.long
+@pytest.mark.kvm
+def test_a_timeout_pauses_beyond_the_quota_and_a_restart_keeps_it(fresh_mayfly):
+    def await_paused(box):
+        wait_until(lambda: box.audited("teardown"))
+        server.await_metric("mayfly_sessions", 0)
+        assert server.get(box.path).json["state"] == "paused"
+        return box
+
+    policy = {"sessions": {"max": 1, "snapshots": {"max": 1}}}
+    with Server(fresh_mayfly, policy, "--pool", 0) as server:
+        boxes = [await_paused(Box(server, autoPause=True, timeout=1, envVars={"NAME": name}))
+                 for name in ("within", "beyond")]
+        refused = server.post("/v2/sandboxes", {"autoPause": True}).json
+        assert refused["code"] == 429 and "sessions.snapshots" in refused["message"]
+        server.process.kill()
+    with Server(fresh_mayfly, policy, "--pool", 0, key=server.key) as server:
+        assert server.post(f"{boxes[1].path}/connect").status == 201
+        assert Box(server, about=boxes[1].about).sh("echo $NAME") == "beyond\n"
+        server.process.terminate()
+        assert server.process.wait() == 0
+    assert [each["reason"] for each in boxes[0].audited("discard")] == ["shutdown"]
+    assert [each["reason"] for each in boxes[1].audited("close")] == ["paused", "shutdown"]
+    assert server.stored_sessions() == []
 
 
 @pytest.mark.once

@@ -15,7 +15,7 @@ import pytest
 
 from harness import PATIENCE, assert_refused, descendants, is_running, process_status, wait_until
 from server import Server
-from soak import children, is_monitor, soak
+from soak import is_monitor, soak
 
 SHELL = {"commands": ["sh"], "limits": {"timeout": "10m"}}
 FOREVER = {"timeout": "10m", "async": True}
@@ -171,7 +171,12 @@ def test_kill_9_leaves_no_vm_and_a_restart_replays_nothing(mayfly):
         assert server.get(held.json["url"]).status == 404
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
-    assert server.audit.read_bytes() == before and not (mayfly.cwd / "api.sock").exists()
+    # The restart adds only how the run ended.
+    after = server.audit.read_bytes()
+    assert after.startswith(before) and not (mayfly.cwd / "api.sock").exists()
+    added = [json.loads(line) for line in after[len(before):].splitlines()]
+    assert [(each["id"], each["event"], each.get("status")) for each in added] == [
+        (held.json["id"], "result", "error"), (held.json["id"], "teardown", None)]
 
 
 @pytest.mark.long
@@ -179,7 +184,7 @@ def test_kill_9_leaves_no_vm_and_a_restart_replays_nothing(mayfly):
 def test_the_pool_replaces_a_dead_vm_and_learns_a_size(mayfly):
     with Server(mayfly, SHELL) as server:
         server.await_metric("mayfly_pool_ready", 1)
-        [monitor] = filter(is_monitor, children(server.process.pid))
+        [monitor] = filter(is_monitor, descendants(server.process.pid))
         os.kill(monitor, signal.SIGKILL)
         wait_until(lambda: not is_running(monitor))
         assert server.sh("true").json["ok"]

@@ -182,13 +182,5 @@ void cell_interrupt(struct cell *cell)
 
 void cell_kill_python(struct cell *cell)
 {
-    const int64_t deadline = clock_now() + GUEST_ANSWER_TIMEOUT;
-    struct error ignored;
-    struct frame frame;
-
-    cell->attachment.link.cancel = -1;
     attachment_signal(&cell->attachment, SIGKILL);
-    while (!cell->attachment.exit && clock_now() < deadline &&
-           attachment_next(&cell->attachment, &frame, deadline, &ignored) >= 0)
-        continue;
 }

@@ -46,5 +46,5 @@ void cell_close(struct cell *cell);
 MUST_CHECK json_object *cell_next(struct cell *cell, struct error *err);
 /* Raises KeyboardInterrupt in the cell. Its later output is left out of the next cell's. */
 void cell_interrupt(struct cell *cell);
-/* Kills Python, and waits for that, so that the context's next cell gets a new process. */
+/* The context's next cell gets a new process. */
 void cell_kill_python(struct cell *cell);
