@@ -161,7 +161,7 @@ def test_values_complete(shell, fresh_mayfly, tmp_path):
         "call --policy my": "call --policy my policy.json",
         "policy check --json my": "policy check --json my policy.json",
         "cp my": "cp my policy.json",
-        "exec -t work --tim": "exec -t work --timeout",
+        "exec -t --tim": "exec -t --timeout",
         "run --changes rev": "run --changes reviews",
         "run -e A=b --env 'C=d e' --in a:b --tim": "run -e A=b --env C=d e --in a:b --timeout",
     }.items():
