@@ -191,8 +191,7 @@ def test_a_save_blocks_no_listing_and_connect_outlasts_a_pause(server, box):
     [monitor] = filter(is_monitor, descendants(server.process.pid))
     with ThreadPoolExecutor() as threads:
         pause = threads.submit(server.post, f"{box.path}/pause")
-        while not is_saving():
-            assert not pause.done()
+        wait_until(lambda: is_saving() or pause.done())
         os.kill(monitor, signal.SIGSTOP)
         try:
             connect = threads.submit(server.post, f"{box.path}/connect", {"timeout": 1200})

@@ -10,11 +10,13 @@
 /* The largest body of a control-plane request. A sandbox keeps the body that created it. */
 #define CONTROL_BODY_MAX (1 * MIB)
 
+/* The supervisor is asked, since the folder of a sandbox that is ending still says that it runs. */
 static int check_health(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
 
-    if (access_by_token(call, ENVD_PORT, &session, err) < 0)
+    if (access_by_token(call, ENVD_PORT, &session, err) < 0 ||
+        client_do(ACCESS_CLIENT(&session, call->x), "info", NULL, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
