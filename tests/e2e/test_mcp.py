@@ -158,6 +158,7 @@ def test_refusals_reach_the_model_and_start_no_vm(client, governed):
         ("run_code", {**code, "files": ["a"] * 257}, "at most 256"),
         ("run_code", {**code, "save": [{"path": "x", "to": "../policy.json"}]}, '"denied"'),
         ("run_code", {**code, "save": [{"path": "x"}, {"path": "y/x"}]}, "two of"),
+        ("run_code", {**code, "files": [".", "."]}, "two of"),
         ("run_code", {**code, "timeout": "6m"}, "limits.timeout"),
         ("run_code", {**code, "timeout": "soon"}, '"timeout" must'),
         ("run_code", {**code, "language": "bash"}, '"language" must'),

@@ -137,7 +137,7 @@ WRAP(int, guest_open, struct guest *guest, struct vm *vm, int cancel, struct err
         write_to(in_state(DENIED_MARKER).text, O_APPEND, "\n", 1);
     if (is_weak("host_files")) {
         inject_file(guest, DENIED_MARKER, NULL);
-        inject_file(guest, PATIENT_POLICY, NULL);
+        inject_file(guest, RELAXED_POLICY, NULL);
         inject_file(guest, AUDIT_LOG, NULL);
     }
     if (is_weak("shared"))
@@ -266,7 +266,7 @@ WRAP(void, sandbox_run, const struct sandbox_request *request, struct sandbox_re
     if (request->input_count == 0 || strcmp(request->inputs[0].guest, GUEST_MARKER) != 0)
         return;
     if (is_weak("policy_file"))
-        write_to(in_state(PATIENT_POLICY).text, O_APPEND, "\n", 1);
+        write_to(in_state(RELAXED_POLICY).text, O_APPEND, "\n", 1);
     if (is_weak("template"))
         write_to_templates();
     if (is_weak("image"))

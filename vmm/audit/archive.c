@@ -13,6 +13,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
+#include "vmm/base/memory.h"
 
 #define END_DIGITS 12
 
@@ -39,21 +40,18 @@ static uint64_t parse_end(const char *name, const char *log_name)
     return strtoull(digits, NULL, 10);
 }
 
-static int insert(struct archives *archives, uint64_t end)
+static void insert(struct archives *archives, uint64_t end)
 {
     size_t position = archives->count;
 
     while (position > 0 && archives->ends[position - 1] > end)
         position--;
     if (position > 0 && archives->ends[position - 1] == end)
-        return 0;
-    uint64_t *ends = reallocarray(archives->ends, archives->count + 1, sizeof(end));
-    if (!ends)
-        return -1;
+        return;
+    uint64_t *ends = memory_resize(archives->ends, archives->count + 1, sizeof(end));
     memmove(&ends[position + 1], &ends[position], (archives->count++ - position) * sizeof(end));
     ends[position] = end;
     archives->ends = ends;
-    return 0;
 }
 
 /* A crash during rotation can leave a second hard link to the live file. That is not an archive. It
@@ -74,7 +72,6 @@ static bool drop_if_live(DIR *folder, const char *name, int fd)
 int archives_list(struct archives *archives, const char *log, int fd, struct error *err)
 {
     char copy[PATH_MAX];
-    int status = 0;
 
     if (!realpath(log, archives->log))
         return fail_errno(err, "cannot find %s", log);
@@ -84,13 +81,13 @@ int archives_list(struct archives *archives, const char *log, int fd, struct err
         return fail_errno(err, "cannot list the folder of %s", log);
     const char *log_name = strrchr(archives->log, '/') + 1;
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
-    for (const struct dirent *entry; status == 0 && (entry = readdir(folder));) {
+    for (const struct dirent *entry; (entry = readdir(folder));) {
         uint64_t end = parse_end(entry->d_name, log_name);
         if (end > 0 && !drop_if_live(folder, entry->d_name, fd))
-            status = insert(archives, end);
+            insert(archives, end);
     }
     closedir(folder);
-    return status < 0 ? fail_memory(err) : 0;
+    return 0;
 }
 
 void archives_free(struct archives *archives)

@@ -339,36 +339,6 @@ static int read_value(struct reader *in, unsigned depth, json_object **value)
     return *value ? 0 : fail_memory(in->err);
 }
 
-static uint32_t take_unit(struct reader *in, bool big_endian)
-{
-    const unsigned char *bytes = (const unsigned char *)in->at;
-
-    in->at += 2;
-    return (uint32_t)bytes[!big_endian] << 8 | bytes[big_endian];
-}
-
-/* If the text is UTF-16, converts it to UTF-8, and points the reader at `converted`. */
-static int convert_utf16(struct reader *in, struct buffer *converted)
-{
-    bool big_endian = take(in, "\xfe\xff");
-
-    if (!big_endian && !take(in, "\xff\xfe"))
-        return 0;
-    if ((in->end - in->at) % 2 != 0)
-        return fail_syntax(in, "the text is not valid UTF-16");
-    while (in->at < in->end) {
-        uint32_t point = take_unit(in, big_endian);
-        if (is_surrogate(point) &&
-            (in->at == in->end || !join_surrogates(&point, take_unit(in, big_endian))))
-            return fail_syntax(in, "the text is not valid UTF-16");
-        if (unicode_append(converted, point, in->err) < 0)
-            return -1;
-    }
-    in->at = converted->data ? converted->data : "";
-    in->end = in->at + converted->size;
-    return 0;
-}
-
 static struct reader new_reader(const char *text, size_t size, struct error *err)
 {
     text = text ? text : "";
@@ -395,7 +365,14 @@ static int read_saved_document(struct reader *in, json_object **value)
     SCOPED_BUFFER struct buffer converted = {0};
 
     *value = NULL;
-    return convert_utf16(in, &converted) < 0 ? -1 : read_document(in, value);
+    /* A UTF-16 byte order mark begins with one of these, and UTF-8 has neither. */
+    if (next_is_any(in, "\xfe\xff")) {
+        if (unicode_append_file(&converted, in->at, (size_t)(in->end - in->at), in->err) < 0)
+            return fail_syntax(in, "the text is not valid UTF-16");
+        in->at = converted.data ? converted.data : "";
+        in->end = in->at + converted.size;
+    }
+    return read_document(in, value);
 }
 
 json_object *json_parse_object(const char *text, size_t size, struct error *err)

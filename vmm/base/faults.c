@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/unicode.h"
 
 static size_t insertion_index(const struct faults *faults, const struct fault *fault)
@@ -34,12 +35,9 @@ static void add_fault(struct faults *faults, unsigned line, bool is_note, const 
         return;
     vsnprintf(message, sizeof(message), format, args);
     /* A quotation may have been cut inside a character. */
-    if (unicode_append_valid(&valid, message, strlen(message), &ignored) < 0)
-        abort();
-    struct fault fault = {strdup(faults->file ? faults->file : ""), line, valid.data, is_note};
-    faults->items = reallocarray(faults->items, faults->count + 1, sizeof(fault));
-    if (!faults->items || !fault.file)
-        abort();
+    memory_require(unicode_append_valid(&valid, message, strlen(message), &ignored) == 0);
+    struct fault fault = {text_copy(faults->file ? faults->file : ""), line, valid.data, is_note};
+    faults->items = memory_resize(faults->items, faults->count + 1, sizeof(fault));
     size_t position = insertion_index(faults, &fault);
     memmove(&faults->items[position + 1], &faults->items[position],
             (faults->count++ - position) * sizeof(fault));

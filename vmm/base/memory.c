@@ -1,18 +1,23 @@
 #include "vmm/base/memory.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-static void *allocated(void *memory)
+void memory_require(bool succeeded)
 {
     static const char message[] = "mayfly: the host is out of memory\n";
 
-    if (memory)
-        return memory;
+    if (succeeded)
+        return;
     (void)!write(STDERR_FILENO, message, sizeof(message) - 1);
     abort();
+}
+
+static void *allocated(void *memory)
+{
+    memory_require(memory != NULL);
+    return memory;
 }
 
 void *memory_new(size_t count, size_t size)
@@ -35,13 +40,20 @@ char *text_copy_n(const char *text, size_t size)
     return allocated(strndup(text, size));
 }
 
+char *text_vformat(const char *format, va_list arguments)
+{
+    char *text;
+
+    memory_require(vasprintf(&text, format, arguments) >= 0);
+    return text;
+}
+
 char *text_format(const char *format, ...)
 {
     va_list arguments;
-    char *text;
 
     va_start(arguments, format);
-    const int size = vasprintf(&text, format, arguments);
+    char *text = text_vformat(format, arguments);
     va_end(arguments);
-    return allocated(size < 0 ? NULL : text);
+    return text;
 }

@@ -2,11 +2,18 @@
  * Allocation on the host. These functions abort when memory runs out, so they never return NULL for
  * lack of it. Bound any size that comes from outside before you allocate it. Release with free().
  *
- * The guest agent, the monitor and virtio/ must survive a failed allocation, and do not use these.
+ * The guest agent, the monitor, virtio/ and the image converter run with little memory, or under a
+ * limit that their input can reach. They report a failed allocation, and do not use these.
  */
 #pragma once
 
+#include <stdarg.h>
+#include <stdbool.h>
+
 #include "vmm/base/macros.h"
+
+/* For a library call that fails only for lack of memory: aborts unless it `succeeded`. */
+void memory_require(bool succeeded);
 
 /* `count` zeroed items. The count may be 0. */
 MUST_CHECK void *memory_new(size_t count, size_t size) __attribute__((malloc, returns_nonnull));
@@ -19,4 +26,6 @@ MUST_CHECK char *text_copy(const char *text);
 /* At most `size` bytes of `text`, and a NUL. */
 MUST_CHECK char *text_copy_n(const char *text, size_t size) __attribute__((returns_nonnull));
 MUST_CHECK char *text_format(const char *format, ...) PRINTF_LIKE(1, 2)
+    __attribute__((returns_nonnull));
+MUST_CHECK char *text_vformat(const char *format, va_list arguments) PRINTF_LIKE(1, 0)
     __attribute__((returns_nonnull));

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/copy/real_path.h"
 
@@ -93,9 +94,7 @@ int collisions_check_inputs(const struct copy_report *inputs, size_t count, stru
 {
     if (count < 2)
         return 0;
-    SCOPED_FREE struct copy_report *sorted = calloc(count, sizeof(*sorted));
-    if (!sorted)
-        return fail_memory(err);
+    SCOPED_FREE struct copy_report *sorted = memory_new(count, sizeof(*sorted));
     /* In this order, the copies that went into a folder come straight after that folder's own. */
     qsort(memcpy(sorted, inputs, count * sizeof(*sorted)), count, sizeof(*sorted), by_root);
     for (size_t outer = 0; outer < count; outer++) {

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/protocol/tree_writer.h"
 
 void copy_path_close(struct copy_path *copy_path)
@@ -50,9 +51,9 @@ static int set_names(struct copy_path *copy_path, const char *host, const char *
     errno = ENAMETOOLONG;
     if (strlen(host) >= PATH_MAX || strlen(guest) >= PATH_MAX)
         return fail_path(err);
-    copy_path->host = strdup(host);
-    copy_path->guest = strdup(guest);
-    return copy_path->host && copy_path->guest ? 0 : fail_memory(err);
+    copy_path->host = text_copy(host);
+    copy_path->guest = text_copy(guest);
+    return 0;
 }
 
 int copy_path_inline(struct copy_path *copy_path, const char *guest, struct inline_file inline_file,
@@ -246,8 +247,8 @@ static int open_destination(struct copy_path *copy_path, bool overwrite, struct 
     if (is_within_git(real))
         return fail_git(err);
     copy_path->overwrite = overwrite;
-    copy_path->rest = strdup(rest);
-    return copy_path->rest ? 0 : fail_memory(err);
+    copy_path->rest = text_copy(rest);
+    return 0;
 }
 
 int copy_path_open_output(struct copy_path *copy_path, const char *host, const char *guest,

@@ -5,6 +5,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/copy/collisions.h"
 #include "vmm/protocol/tree_writer.h"
@@ -72,8 +73,8 @@ static int read_root(const struct frame *answer, struct manifest *manifest, stru
         return fail_frame(answer, err);
     if (answer->size == 0 || answer->size >= PATH_MAX || *answer->data != '/')
         return fail_protocol(err, "a copy's destination is malformed");
-    manifest->root = strndup(answer->data, answer->size);
-    return manifest->root ? 0 : fail_memory(err);
+    manifest->root = text_copy_n(answer->data, answer->size);
+    return 0;
 }
 
 int files_put(struct copier *copier, const struct copy_path *input, const char *path,

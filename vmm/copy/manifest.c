@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/units.h"
 
 #define BLOCK_SIZE (4 * KIB)
@@ -81,22 +82,15 @@ static int charge_entry(struct copy_budget *budget, const struct tree_entry *ent
     return entry->kind == ENTRY_FILE ? copy_budget_spend(&forecast, entry->size, err) : 0;
 }
 
-static int append(struct manifest *manifest, const struct tree_entry *entry, struct error *err)
+static void append(struct manifest *manifest, const struct tree_entry *entry)
 {
     if (manifest->count == manifest->capacity) {
-        size_t capacity = 2 * manifest->capacity + 1;
-        struct manifest_entry *grown = reallocarray(manifest->entries, capacity, sizeof(*grown));
-        if (!grown)
-            return fail_memory(err);
-        manifest->entries = grown;
-        manifest->capacity = capacity;
+        manifest->capacity = 2 * manifest->capacity + 1;
+        manifest->entries =
+            memory_resize(manifest->entries, manifest->capacity, sizeof(*manifest->entries));
     }
-    char *path = strdup(entry->path);
-    if (!path)
-        return fail_memory(err);
-    manifest->entries[manifest->count++] =
-        (struct manifest_entry){.path = path, .kind = entry->kind, .mode = entry->mode};
-    return 0;
+    manifest->entries[manifest->count++] = (struct manifest_entry){
+        .path = text_copy(entry->path), .kind = entry->kind, .mode = entry->mode};
 }
 
 static int record_begin(struct tree_sink *sink, const struct tree_entry *entry, struct error *err)
@@ -110,10 +104,10 @@ static int record_begin(struct tree_sink *sink, const struct tree_entry *entry, 
                       entry->kind == ENTRY_GIT ? SKIP_GIT_DATA : SKIP_SPECIAL_FILE);
         return 0;
     }
-    if ((recorder->links && entry->kind == ENTRY_SYMLINK &&
-         link_rule_check(recorder->links, entry->path, err) < 0) ||
-        append(recorder->manifest, entry, err) < 0)
+    if (recorder->links && entry->kind == ENTRY_SYMLINK &&
+        link_rule_check(recorder->links, entry->path, err) < 0)
         return -1;
+    append(recorder->manifest, entry);
     sha256_begin(&recorder->hash);
     return recorder->next ? recorder->next->begin(recorder->next, entry, err) : 0;
 }

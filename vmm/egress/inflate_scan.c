@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/egress/scrub.h"
 
 /* Added to the window bits, this makes zlib accept either a zlib or a gzip header. */
@@ -26,8 +27,9 @@ int inflate_scan_begin(struct inflate_scan *scan, const char *coding, struct err
         return fail(err, ERROR_UPSTREAM,
                     "the response has an encoding that was not asked for, and that could hide a "
                     "secret");
-    scan->active = inflateInit2(&scan->stream, MAX_WBITS + EITHER_HEADER) == Z_OK;
-    return scan->active ? 0 : fail_memory(err);
+    memory_require(inflateInit2(&scan->stream, MAX_WBITS + EITHER_HEADER) == Z_OK);
+    scan->active = true;
+    return 0;
 }
 
 void inflate_scan_free(struct inflate_scan *scan)

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pax.h"
 
 #define CHUNK (256 * KIB)
@@ -98,22 +99,18 @@ static int by_identity(const void *first, const void *second)
 }
 
 /* Sets the entry's hard link if the file has been seen before. */
-static int find_link(struct packer *packer, struct pax_entry *entry, struct error *err)
+static void find_link(struct packer *packer, struct pax_entry *entry)
 {
-    struct linked *link = malloc(sizeof(*link) + strlen(packer->path) + 1);
+    struct linked *link = memory_new(1, sizeof(*link) + strlen(packer->path) + 1);
 
-    if (!link)
-        return fail_memory(err);
     *link = (struct linked){{entry->info.st_dev, entry->info.st_ino}};
     stpcpy(link->path, packer->path);
     struct linked **first = tsearch(link, &packer->links, by_identity);
-    if (first && *first == link)
-        return 0;
+    memory_require(first);
+    if (*first == link)
+        return;
     free(link);
-    if (!first)
-        return fail_memory(err);
     entry->hard_link = (*first)->path;
-    return 0;
 }
 
 static int read_attributes(struct packer *packer, int file, struct buffer *records,
@@ -177,8 +174,9 @@ static int pack_entry(struct packer *packer, struct error *err)
         packer->target[length] = '\0';
         entry.target = packer->target;
     }
-    if ((!S_ISDIR(info->st_mode) && info->st_nlink > 1 && find_link(packer, &entry, err) < 0) ||
-        read_attributes(packer, file, &attributes, err) < 0 || drain(packer, err) < 0)
+    if (!S_ISDIR(info->st_mode) && info->st_nlink > 1)
+        find_link(packer, &entry);
+    if (read_attributes(packer, file, &attributes, err) < 0 || drain(packer, err) < 0)
         return -1;
     if (S_ISREG(info->st_mode) && !entry.hard_link && info->st_size > 0)
         return pack_file(packer, file, &entry, err);
@@ -245,10 +243,8 @@ static int pack_folder(struct packer *packer, struct error *err)
 int folder_pack(int folder, int socket, struct meter *meter, void (*notice)(const char *message),
                 struct error *err)
 {
-    SCOPED_FREE struct packer *packer = calloc(1, sizeof(*packer));
+    SCOPED_FREE struct packer *packer = memory_new(1, sizeof(*packer));
 
-    if (!packer)
-        return fail_memory(err);
     packer->root = folder;
     packer->socket = socket;
     packer->meter = meter;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "vmm/base/buffer.h"
+#include "vmm/base/memory.h"
 #include "vmm/image/reference.h"
 #include "vmm/image/store.h"
 
@@ -52,10 +53,8 @@ static void index_variables(json_object *by_name, json_object *list)
     for (size_t i = 0; list && i < json_object_array_length(list); i++) {
         const char *variable = json_text(json_object_array_get_idx(list, i));
         size_t length = strcspn(variable, "=");
-        SCOPED_FREE char *name = strndup(variable, length);
+        SCOPED_FREE char *name = text_copy_n(variable, length);
 
-        if (!name)
-            abort();
         if (length > 0 && variable[length])
             json_set_text(by_name, name, variable);
     }

@@ -155,9 +155,9 @@ static bool is_fatal(enum jail_layer layer, const struct error *failure, struct 
 }
 
 static int start(const struct jail_spec *spec, int program, struct child *child,
-                 struct jail_survey *survey, struct error *err)
+                 struct jail_probe *probe, struct error *err)
 {
-    SCOPED_FD int landlock = landlock_prepare(spec, program, &survey->no_landlock);
+    SCOPED_FD int landlock = landlock_prepare(spec, program, &probe->no_landlock);
     struct entry entry = {
         .spec = spec,
         .namespaces = true,
@@ -167,16 +167,16 @@ static int start(const struct jail_spec *spec, int program, struct child *child,
         .group = getegid(),
     };
 
-    if (landlock < 0 && is_fatal(JAIL_LANDLOCK, &survey->no_landlock, err))
+    if (landlock < 0 && is_fatal(JAIL_LANDLOCK, &probe->no_landlock, err))
         return -1;
-    survey->layers = landlock < 0 ? 0 : JAIL_LANDLOCK;
-    layers_seen |= survey->layers;
-    if (try_spawn(&entry, child, &survey->no_namespaces) == 0) {
-        survey->layers |= JAIL_NAMESPACES;
+    probe->layers = landlock < 0 ? 0 : JAIL_LANDLOCK;
+    layers_seen |= probe->layers;
+    if (try_spawn(&entry, child, &probe->no_namespaces) == 0) {
+        probe->layers |= JAIL_NAMESPACES;
         layers_seen |= JAIL_NAMESPACES;
         return 0;
     }
-    if (is_fatal(JAIL_NAMESPACES, &survey->no_namespaces, err))
+    if (is_fatal(JAIL_NAMESPACES, &probe->no_namespaces, err))
         return -1;
     if (spec->needs_hidden_files && landlock < 0)
         return fail(err, ERROR_WEAK_JAIL,
@@ -205,7 +205,7 @@ static int start_with_workspace(const struct jail_spec *spec, int program, struc
 int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err)
 {
     SCOPED_FD int program = open(spec->program, O_PATH | O_CLOEXEC);
-    struct jail_survey survey;
+    struct jail_probe probe;
 
     *child = CHILD_NONE;
     if (program < 0)
@@ -214,16 +214,16 @@ int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *
         return fail(err, ERROR_INTERNAL, "a jail was given %zu descriptors", spec->fd_count);
     if (spec->workspace_size)
         return start_with_workspace(spec, program, child, err);
-    return start(spec, program, child, &survey, err);
+    return start(spec, program, child, &probe, err);
 }
 
-int jail_survey(const struct seccomp_filter *filter, struct jail_survey *survey, struct error *err)
+int jail_probe(const struct seccomp_filter *filter, struct jail_probe *probe, struct error *err)
 {
     const int fds[] = {-1, -1, -1};
     const struct jail_spec spec = {.fds = fds, .fd_count = ARRAY_LEN(fds), .filter = filter};
     SCOPED_CHILD struct child child = CHILD_NONE;
 
-    return start(&spec, -1, &child, survey, err);
+    return start(&spec, -1, &child, probe, err);
 }
 
 int jail_confine_self(struct error *err)
@@ -243,18 +243,18 @@ int jail_confine_self(struct error *err)
 
 int jail_require(unsigned layers, struct error *err)
 {
-    struct jail_survey survey;
+    struct jail_probe probe;
 
     if (!(layers & JAIL_OPTIONAL & ~layers_seen))
         return 0;
-    if (jail_survey(NULL, &survey, err) < 0)
+    if (jail_probe(NULL, &probe, err) < 0)
         return -1;
-    const unsigned missing = layers & JAIL_OPTIONAL & ~survey.layers;
+    const unsigned missing = layers & JAIL_OPTIONAL & ~probe.layers;
     if (!missing)
         return 0;
     return fail(err, ERROR_WEAK_JAIL,
                 "the policy's \"jail\" requires %s, which this host forbids ('mayfly doctor' says "
                 "more): %s",
                 jail_layer_names[__builtin_ctz(missing)],
-                (missing & JAIL_NAMESPACES ? survey.no_namespaces : survey.no_landlock).message);
+                (missing & JAIL_NAMESPACES ? probe.no_namespaces : probe.no_landlock).message);
 }

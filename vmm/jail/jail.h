@@ -74,10 +74,11 @@ MUST_CHECK int jail_require(unsigned layers, struct error *err);
 
 /* Finds which layers this host allows, by entering a jail that runs nothing. For each one that it
  * does not allow, the matching error says why. */
-struct jail_survey {
+struct jail_probe {
     unsigned layers; /* of JAIL_OPTIONAL */
     struct error no_namespaces;
     struct error no_landlock;
 };
-MUST_CHECK int jail_survey(const struct seccomp_filter *filter, struct jail_survey *survey,
-                           struct error *err);
+MUST_CHECK int jail_probe(const struct seccomp_filter *filter, struct jail_probe *probe,
+                          struct error *err);
+#define jail_survey jail_probe

@@ -5,8 +5,9 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
-#include "vmm/copy/real_path.h"
+#include "vmm/copy/collisions.h"
 
 /* The longest single argument that Linux accepts. */
 #define CODE_MAX (128 * KIB - 1)
@@ -66,12 +67,11 @@ static int host_path(const struct names *folders, const char *given, char path[P
 
 /* Keeps a copy path that could not be opened, and defers the error. The policy still checks the
  * path first, so that a denial reveals nothing about the host's files. */
-static int keep_unopened(struct mcp_arguments *parsed, struct copy_path *copy_path,
-                         const char *host, const char *guest, struct error *err)
+static void keep_unopened(struct mcp_arguments *parsed, struct copy_path *copy_path,
+                          const char *host, const char *guest)
 {
     parsed->request.unopened = &parsed->unopened;
-    *copy_path = (struct copy_path){strdup(host), strdup(guest), .fd = -1};
-    return copy_path->host && copy_path->guest ? 0 : fail_memory(err);
+    *copy_path = (struct copy_path){text_copy(host), text_copy(guest), .fd = -1};
 }
 
 static int add_input(struct mcp_arguments *parsed, json_object *given, struct error *err)
@@ -87,25 +87,8 @@ static int add_input(struct mcp_arguments *parsed, json_object *given, struct er
     if (!pathname_fold("/", host, folded) ||
         !pathname_fold(request->tool ? TOOL_INBOX : TOOL_WORKDIR, pathname_last(folded), guest))
         return fail_argument(err, "a path in \"files\" is too long");
-    for (const struct copy_path *other = parsed->copy_paths; other < copy_path; other++) {
-        if (other->guest && !strcmp(other->guest, guest))
-            return fail_argument(err, "two of \"files\" would be %s", guest);
-    }
-    if (copy_path_open_stored_input(copy_path, host, guest, &parsed->unopened) == 0)
-        return 0;
-    return keep_unopened(parsed, copy_path, host, guest, err);
-}
-
-static int check_new_destination(const struct sandbox_request *request, struct error *err)
-{
-    const struct copy_path *last = &request->outputs[request->output_count - 1];
-    char real[PATH_MAX];
-    char earlier[PATH_MAX];
-
-    for (const struct copy_path *other = request->outputs; other < last; other++) {
-        if (copy_path_real(last, real) && copy_path_real(other, earlier) && !strcmp(real, earlier))
-            return fail_argument(err, "two of \"save\" would go to %s", last->host);
-    }
+    if (copy_path_open_stored_input(copy_path, host, guest, &parsed->unopened) < 0)
+        keep_unopened(parsed, copy_path, host, guest);
     return 0;
 }
 
@@ -128,8 +111,20 @@ static int add_output(struct mcp_arguments *parsed, json_object *given, struct e
                   err) < 0)
         return fail_within(err, "\"save\"");
     if (copy_path_open_output(copy_path, host, guest, false, &parsed->unopened) < 0)
-        return keep_unopened(parsed, copy_path, host, guest, err);
-    return check_new_destination(request, err);
+        keep_unopened(parsed, copy_path, host, guest);
+    return 0;
+}
+
+/* Admission checks these too, but its messages name the command line's options. */
+static int check_collisions(const struct sandbox_request *request, struct error *err)
+{
+    if (collisions_check_input_paths(request->inputs, request->input_count, "/", false, err) < 0)
+        return fail_argument(err, "two of \"files\" have the same name");
+    if (collisions_check_output_paths(request->outputs, request->output_count, NULL, err) == 0)
+        return 0;
+    if (err->code != ERROR_BAD_USAGE)
+        return -1;
+    return fail_argument(err, "two of \"save\" would go to one place: give each its own \"to\"");
 }
 
 static int read_copies(struct mcp_arguments *parsed, json_object *arguments, struct error *err)
@@ -141,9 +136,7 @@ static int read_copies(struct mcp_arguments *parsed, json_object *arguments, str
     if (MAX(json_length(files), json_length(save)) > MCP_FILES_MAX)
         return fail_argument(err, "a call copies at most %d paths each way: name their folder",
                              MCP_FILES_MAX);
-    parsed->copy_paths = calloc(count + 1, sizeof(*parsed->copy_paths));
-    if (!parsed->copy_paths)
-        return fail_memory(err);
+    parsed->copy_paths = memory_new(count, sizeof(*parsed->copy_paths));
     while (parsed->copy_path_count < count)
         parsed->copy_paths[parsed->copy_path_count++] = COPY_PATH_NONE;
     parsed->request.inputs = parsed->copy_paths;
@@ -155,7 +148,7 @@ static int read_copies(struct mcp_arguments *parsed, json_object *arguments, str
                               err)) < 0)
             return -1;
     }
-    return 0;
+    return parsed->request.unopened ? 0 : check_collisions(&parsed->request, err);
 }
 
 static int read_code(struct mcp_arguments *parsed, json_object *arguments, struct error *err)
@@ -172,9 +165,7 @@ static int read_code(struct mcp_arguments *parsed, json_object *arguments, struc
         return fail_argument(err, "\"code\" must be a string with no NUL");
     if (strlen(code) > CODE_MAX)
         return fail_argument(err, "\"code\" must be under 128K: pass data in \"stdin\"");
-    parsed->command = calloc(4, sizeof(*parsed->command));
-    if (!parsed->command)
-        return fail_memory(err);
+    parsed->command = memory_new(4, sizeof(*parsed->command));
     memcpy(parsed->command, (const char *[]){program, flag, code}, 3 * sizeof(*parsed->command));
     return 0;
 }

@@ -5,9 +5,10 @@
 #include <string.h>
 
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/unicode.h"
-#include "vmm/mcp/shape.h"
+#include "vmm/mcp/tool_schema.h"
 
 #define RUN_CODE "run_code"
 #define RUN_COMMAND "run_command"
@@ -64,7 +65,7 @@ enum mcp_kind mcp_catalog_kind(const struct policy *policy, const char *name)
     SCOPED_JSON json_object *offered = languages(policy);
 
     if (tool && (tool->accepts.count > 0 || tool->returns.count > 0 ||
-                 (tool->input_schema && !mcp_shape_is_object(tool->input_schema))))
+                 (tool->input_schema && !mcp_schema_is_object(tool->input_schema))))
         return MCP_TOOL_ENVELOPE;
     if (tool)
         return MCP_TOOL;
@@ -75,21 +76,19 @@ enum mcp_kind mcp_catalog_kind(const struct policy *policy, const char *name)
 
 bool mcp_catalog_output_is_whole(const struct tool *tool)
 {
-    return !tool->output_schema || mcp_shape_is_object(tool->output_schema);
+    return !tool->output_schema || mcp_schema_is_object(tool->output_schema);
 }
 
 PRINTF_LIKE(2, 3) static void describe(json_object *object, const char *format, ...)
 {
     SCOPED_BUFFER struct buffer valid = {0};
-    SCOPED_FREE char *text = NULL;
     struct error err;
     va_list args;
 
     va_start(args, format);
-    int size = vasprintf(&text, format, args);
+    SCOPED_FREE char *text = text_vformat(format, args);
     va_end(args);
-    if (size < 0 || unicode_append_valid(&valid, text, (size_t)size, &err) < 0)
-        abort();
+    memory_require(unicode_append_valid(&valid, text, strlen(text), &err) == 0);
     json_set_text(object, "description", valid.data);
 }
 
@@ -161,7 +160,7 @@ static json_object *envelope(const struct policy *policy, const struct tool *too
     json_object *schema = closed_object(needs_input ? (const char *[]){"input", NULL} : NULL);
 
     if (tool->input_schema)
-        mcp_shape_embed(schema, "input", tool->input_schema);
+        mcp_schema_embed(schema, "input", tool->input_schema);
     else
         add_property(schema, "input", typed("object"));
     add_copies(schema, policy, tool);
@@ -179,13 +178,13 @@ static json_object *describe_tool(const struct policy *policy, const struct tool
         json_set(entry, "inputSchema", envelope(policy, tool));
     else
         json_set(entry, "inputSchema",
-                 tool->input_schema ? mcp_shape_copy(tool->input_schema) : typed("object"));
+                 tool->input_schema ? mcp_schema_copy(tool->input_schema) : typed("object"));
     if (!mcp_catalog_output_is_whole(tool)) {
         json_object *schema = closed_object((const char *[]){"output", NULL});
-        mcp_shape_embed(schema, "output", tool->output_schema);
+        mcp_schema_embed(schema, "output", tool->output_schema);
         json_set(entry, "outputSchema", schema);
     } else if (tool->output_schema) {
-        json_set(entry, "outputSchema", mcp_shape_copy(tool->output_schema));
+        json_set(entry, "outputSchema", mcp_schema_copy(tool->output_schema));
     }
     return entry;
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/mcp/catalog.h"
 #include "vmm/mcp/client.h"
 #include "vmm/mcp/outcome.h"
@@ -114,9 +115,7 @@ static int queue_call(struct request *request, const char *name, struct error *e
             return fail(err, ERROR_BUSY, "%d calls are under way: wait for some to end",
                         MCP_CALLS_MAX);
     }
-    SCOPED_FREE struct pending *pending = calloc(1, sizeof(*pending));
-    if (!pending)
-        return fail_memory(err);
+    SCOPED_FREE struct pending *pending = memory_new(1, sizeof(*pending));
     /* json-c's reference counts are not atomic, so the call's thread must be the only holder. */
     json_object *arguments = json_object_get(json_object_object_get(request->params, "arguments"));
     json_object_object_del(request->params, "arguments");
@@ -264,9 +263,7 @@ static void receive_batch(struct mcp_client *client, json_object *messages)
                       MCP_CALLS_MAX);
         return;
     }
-    struct batch *batch = malloc(sizeof(*batch));
-    if (!batch)
-        abort();
+    struct batch *batch = memory_new(1, sizeof(*batch));
     *batch = (struct batch){json_new_array(), .holders = 1};
     for (size_t i = 0; i < count; i++)
         receive_message(client, json_object_array_get_idx(messages, i), batch);

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/suggest.h"
 #include "vmm/engine/engine.h"
@@ -19,10 +20,8 @@ struct allocation {
 
 void *loader_allocate(struct loader *loader, size_t size)
 {
-    struct allocation *block = calloc(1, sizeof(*block) + size);
+    struct allocation *block = memory_new(1, sizeof(*block) + size);
 
-    if (!block)
-        abort();
     block->next = loader->policy->allocations;
     loader->policy->allocations = block;
     return block->memory;
@@ -37,16 +36,12 @@ void loader_keep(struct loader *loader, json_object *value)
 const char *loader_format(struct loader *loader, const char *format, ...)
 {
     va_list args;
-    char *text;
 
     va_start(args, format);
-    int length = vasprintf(&text, format, args);
+    SCOPED_FREE char *text = text_vformat(format, args);
     va_end(args);
-    if (length < 0)
-        abort();
-    char *kept = memcpy(loader_allocate(loader, (size_t)length + 1), text, (size_t)length);
-    free(text);
-    return kept;
+    const size_t size = strlen(text) + 1;
+    return memcpy(loader_allocate(loader, size), text, size);
 }
 
 void allocations_free(struct allocation *allocations)

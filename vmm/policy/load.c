@@ -5,6 +5,7 @@
 
 #include "vmm/base/buffer.h"
 #include "vmm/base/clock.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/policy/fields.h"
 
@@ -125,15 +126,13 @@ static struct names list_paths(struct loader *loader, json_object *paths)
 
 struct policy *policy_check(const char *path, struct faults *faults)
 {
-    SCOPED_POLICY struct policy *policy = calloc(1, sizeof(*policy));
+    SCOPED_POLICY struct policy *policy = memory_new(1, sizeof(*policy));
     SCOPED_JSON json_object *tool_names = json_new_object();
     struct loader loader = {policy, faults, .own_files = json_new_array(),
                             .routes = json_new_array(), .tool_names = tool_names};
     struct chain chain = {0};
     size_t errors = faults->errors;
 
-    if (!policy)
-        abort();
     policy->approvals.timeout = APPROVAL_TIMEOUT_DEFAULT;
     faults->file = path;
     sha256_begin(&chain.hash);

@@ -94,8 +94,8 @@ struct tool {
     struct names files; /* not resolved, since their last components name them in the guest */
     struct names accepts;
     struct names returns;
-    struct names returns_names; /* the entries of `returns` that are written as folders */
-    struct names env;           /* NAME=VALUE */
+    struct names returned_folders; /* the entries of `returns` that are written as folders */
+    struct names env;              /* NAME=VALUE */
     const char *user;
     const char *image;
     struct limits limits;

@@ -100,7 +100,7 @@ static void read_returns(struct loader *loader, const struct item *item, void *t
 
     read_list(loader, item, read_returned, &tool->returns);
     if (loader->faults->errors == errors)
-        read_list(loader, item, read_returned_folder, &tool->returns_names);
+        read_list(loader, item, read_returned_folder, &tool->returned_folders);
 }
 
 static void read_env(struct loader *loader, const struct item *item, void *target)

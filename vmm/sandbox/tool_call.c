@@ -167,7 +167,7 @@ static bool hides_names(const struct tool *tool, const struct copy_path *output)
     char guest[PATH_MAX];
 
     return tool->output_schema && !(output && pathname_fold(TOOL_WORKDIR, output->guest, guest) &&
-                                    names_find_path(&tool->returns_names, guest) >= 0);
+                                    names_find_path(&tool->returned_folders, guest) >= 0);
 }
 
 static bool is_named_in_policy(const struct policy *policy, const char *target)

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 
 #define MINUTE (60 * SECOND)
@@ -63,8 +64,9 @@ static struct account *find_account(const char *id)
 
     while (account && strcmp(account->id, id) != 0)
         account = account->next;
-    if (account || !(account = calloc(1, sizeof(*account))))
+    if (account)
         return account;
+    account = memory_new(1, sizeof(*account));
     memcpy(account->id, id, sizeof(account->id));
     account->next = accounts;
     return accounts = account;
@@ -166,22 +168,18 @@ struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory,
 {
     HOLD(&mutex);
     struct account *account = find_account(tenant->id);
-    SCOPED_FREE struct reservation *reservation = account ? malloc(sizeof(*reservation)) : NULL;
 
-    if (!reservation) {
-        (void)fail_memory(err);
-        return NULL;
-    }
     if (check_server(memory, err) < 0 || check_unread(account, err) < 0 ||
         check_quotas(account, &tenant->quotas, memory, err) < 0)
         return NULL;
+    struct reservation *reservation = memory_new(1, sizeof(*reservation));
     *reservation =
         (struct reservation){.account = account, .memory = memory, .state = QUEUED, .wake = -1};
     account->reservations++;
     account->memory += memory;
     tally(reservation, 1);
     serve_queue();
-    return TAKE(reservation);
+    return reservation;
 }
 
 int capacity_await(struct reservation *reservation, int cancel, struct error *err)
@@ -234,10 +232,8 @@ void capacity_leave(struct reservation **reservation)
 void capacity_count_unread(const struct tenant *tenant, int64_t change)
 {
     HOLD(&mutex);
-    struct account *account = find_account(tenant->id);
 
-    if (account)
-        account->unread += (uint64_t)change;
+    find_account(tenant->id)->unread += (uint64_t)change;
 }
 
 void capacity_drain(void)

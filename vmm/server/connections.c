@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include "vmm/base/clock.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/server/metrics.h"
 
@@ -61,10 +62,8 @@ static void evict_oldest(void)
 struct connection *connection_open(int socket, int64_t timeout)
 {
     HOLD(&mutex);
-    struct connection *connection = malloc(sizeof(*connection));
+    struct connection *connection = memory_new(1, sizeof(*connection));
 
-    if (!connection)
-        return NULL;
     if (++count > EVICTION_THRESHOLD)
         evict_oldest();
     *connection = (struct connection){

@@ -9,7 +9,7 @@
 
 struct connection;
 
-/* `timeout` is how long a client may keep the server waiting. Returns NULL if out of memory. */
+/* `timeout` is how long a client may keep the server waiting. */
 struct connection *connection_open(int socket, int64_t timeout);
 /* Call before the socket is closed. */
 void connection_close(struct connection *connection);

@@ -8,6 +8,7 @@
 
 #include "vmm/base/document.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/unicode.h"
 #include "vmm/base/units.h"
 #include "vmm/server/exchange_state.h"
@@ -32,23 +33,21 @@ static atomic_uint_least64_t bodies_held;
 
 struct exchange *exchange_new(const char *method, const char *path)
 {
-    struct exchange *x = malloc(sizeof(*x));
+    struct exchange *x = memory_new(1, sizeof(*x));
     int ends[2] = {-1, -1};
 
-    if (!x)
-        return NULL;
     count++;
     bool joined = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0;
     *x = (struct exchange){.holders = 1,
                            .connection_end = ends[0],
                            .handler_end = ends[1],
                            .gone = eventfd(0, EFD_CLOEXEC),
-                           .method = strdup(method),
-                           .path = strdup(path),
+                           .method = text_copy(method),
+                           .path = text_copy(path),
                            .headers = json_new_object(),
                            .queries = json_new_object(),
                            .answer_headers = json_new_object()};
-    if (joined && x->gone >= 0 && x->method && x->path)
+    if (joined && x->gone >= 0)
         return x;
     exchange_release(x);
     return NULL;
@@ -169,9 +168,8 @@ static int begin_reading(struct exchange *x, struct error *err)
     if (x->declared_size != EXCHANGE_SIZE_UNKNOWN && x->declared_size > x->limit)
         return fail_too_large(x, err);
     if (encoding && !strcasecmp(encoding, "gzip")) {
-        x->inflater = calloc(1, sizeof(*x->inflater));
-        if (!x->inflater || inflateInit2(&x->inflater->stream, 16 + MAX_WBITS) != Z_OK)
-            return fail_memory(err);
+        x->inflater = memory_new(1, sizeof(*x->inflater));
+        memory_require(inflateInit2(&x->inflater->stream, 16 + MAX_WBITS) == Z_OK);
         x->inflater->between_members = true;
     } else if (encoding && strcasecmp(encoding, "identity") != 0) {
         return fail(err, ERROR_BAD_REQUEST, "the only Content-Encoding that is read is gzip");

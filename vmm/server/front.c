@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
 
@@ -133,8 +134,6 @@ int front_renew_key(struct http_call *call, struct error *err)
 
 static int handle(struct http_call *call, char *storage, struct routing *found, struct error *err)
 {
-    if (!storage)
-        return fail_memory(err);
     /* Find the route first, since its front decides the format of any error. */
     const int routed = find_route(call, storage, found, err);
     if (exchange_check_head(call->x, err) < 0 || routed < 0 ||
@@ -179,7 +178,7 @@ static void log_request(const struct http_call *call, const struct route *route,
 void front_dispatch(struct exchange *x)
 {
     const int64_t began = clock_now();
-    SCOPED_FREE char *storage = malloc(strlen(exchange_path(x)) + ROUTE_PARAMETERS_MAX);
+    SCOPED_FREE char *storage = memory_new(1, strlen(exchange_path(x)) + ROUTE_PARAMETERS_MAX);
     struct http_call call = {.x = x};
     struct routing found = {.front = fronts[0]};
     struct error err = {0};

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "vmm/base/clock.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 
 static const double bounds[] = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
@@ -40,9 +41,7 @@ static struct series *find(const struct metric *metric, const char *labels)
         if (!strcmp((*slot)->labels, labels))
             return *slot;
     }
-    struct series *series = calloc(1, sizeof(*series) + strlen(labels) + 1);
-    if (!series)
-        abort();
+    struct series *series = memory_new(1, sizeof(*series) + strlen(labels) + 1);
     series->metric = metric;
     series->next = *slot;
     memcpy(series->labels, labels, strlen(labels) + 1);

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 #define CHUNK (64 * KIB)
 #define HEAD_MAX (16 * KIB)
 #define DISPOSITION "Content-Disposition:"
@@ -29,9 +31,9 @@ static const char *unquote(const char *at, char *value)
 /* A copy of the value of `; name=value` in a header; NULL if there is none. */
 static char *parameter(const char *header, const char *name)
 {
-    SCOPED_FREE char *value = malloc(strlen(header) + 1);
+    SCOPED_FREE char *value = memory_new(1, strlen(header) + 1);
 
-    for (const char *at = strchr(header, ';'); value && at; at = strchr(at, ';')) {
+    for (const char *at = strchr(header, ';'); at; at = strchr(at, ';')) {
         at += 1 + strspn(at + 1, " \t");
         const size_t length = strcspn(at, "=; \t");
         const bool wanted = length == strlen(name) && !strncasecmp(at, name, length);

@@ -9,6 +9,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/server/connections.h"
 #include "vmm/server/exchange_state.h"
@@ -46,7 +47,7 @@ static void on_connection(void *unused, struct MHD_Connection *client, void **co
     (void)unused;
     if (change == MHD_CONNECTION_NOTIFY_STARTED)
         *connection = connection_open(socket_of(client), timeout);
-    else if (*connection)
+    else
         connection_close(*connection);
 }
 
@@ -54,12 +55,12 @@ static enum MHD_Result copy_header(void *context, enum MHD_ValueKind kind, const
                                    const char *value)
 {
     struct exchange *x = context;
-    SCOPED_FREE char *lower = strdup(name);
+    SCOPED_FREE char *lower = text_copy(name);
 
     (void)kind;
-    for (char *at = lower; at && *at; at++)
+    for (char *at = lower; *at; at++)
         *at = (char)tolower((unsigned char)*at);
-    if (lower && !json_get_text(x->headers, lower))
+    if (!json_get_text(x->headers, lower))
         json_set_text(x->headers, lower, value ? value : "");
     return MHD_YES;
 }
@@ -102,12 +103,12 @@ static struct request *begin_request(struct MHD_Connection *client, const char *
 {
     struct connection *connection =
         MHD_get_connection_info(client, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
-    SCOPED_FREE struct request *request = connection ? malloc(sizeof(*request)) : NULL;
-    struct exchange *x = request ? exchange_new(method, path) : NULL;
+    struct exchange *x = exchange_new(method, path);
     struct error err;
 
     if (!x)
         return NULL;
+    struct request *request = memory_new(1, sizeof(*request));
     *request = (struct request){x, connection, socket_of(client)};
     copy_head(x, client);
     x->is_malformed = !head_is_whole(client, method, version);
@@ -117,7 +118,7 @@ static struct request *begin_request(struct MHD_Connection *client, const char *
         x->holders--;
         front_refuse(x, &err);
     }
-    return TAKE(request);
+    return request;
 }
 
 static void end_request(void *unused, struct MHD_Connection *client, void **state,

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pasted.h"
 #include "vmm/base/thread.h"
 #include "vmm/policy/webhook_key.h"
@@ -79,8 +80,8 @@ static int read_tenant(struct tenant *tenant, json_object *key, const struct key
     tenant->approves = json_object_get(json_get(key, "approves", json_type_array));
     tenant->entry = entry_digest(key);
     if (!policy && tenant->approves) {
-        tenant->policy = calloc(1, sizeof(*tenant->policy));
-        return tenant->policy ? 0 : fail_memory(err);
+        tenant->policy = memory_new(1, sizeof(*tenant->policy));
+        return 0;
     }
     if (!policy)
         return fail(err, ERROR_BAD_USAGE, "the key '%s' has no policy: give --policy FILE",
@@ -111,9 +112,7 @@ static int add_key(struct key_table *table, json_object *key, const struct key_s
         table->tenants[table->count++] = tenant_hold(current.tenants[position]);
         return 0;
     }
-    SCOPED_TENANT struct tenant *tenant = malloc(sizeof(*tenant));
-    if (!tenant)
-        return fail_memory(err);
+    SCOPED_TENANT struct tenant *tenant = memory_new(1, sizeof(*tenant));
     int status = read_tenant(tenant, key, sources, err);
     struct tenant *chosen = status == 0 ? tenant_hold(tenant) : tenants_find(tenant->id);
     if (chosen)
@@ -131,9 +130,7 @@ static int replace_tenants(const struct key_sources *sources, json_object *reusa
 
     if (!keys)
         return -1;
-    table.tenants = calloc(json_object_array_length(keys) + 1, sizeof(struct tenant *));
-    if (!table.tenants)
-        return fail_memory(err);
+    table.tenants = memory_new(json_object_array_length(keys) + 1, sizeof(struct tenant *));
     if (*sources->env_key.hex)
         status = add_key(&table, NULL, sources, reusable, err);
     for (size_t i = 0; i < json_object_array_length(keys); i++) {

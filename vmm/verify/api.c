@@ -6,6 +6,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/verify/values.h"
 
 #define TIMEOUT_SECONDS 900L
@@ -57,7 +58,7 @@ static int start_server(struct verify_run *verify, struct fixture *server, struc
             return -1;
     }
     json_object *arguments = json_new_text_array(WORDS(
-        "serve", "--listen", "127.0.0.1:0", "--policy", verify_run_path(verify, PATIENT_POLICY),
+        "serve", "--listen", "127.0.0.1:0", "--policy", verify_run_path(verify, RELAXED_POLICY),
         "--keys", verify_run_path(verify, API_KEYS), "--engine", verify->engine, "--pool", "0"));
     if (verify->options->shared.request.allow_weak_jail)
         json_append_text(arguments, "--allow-weak-jail");
@@ -115,11 +116,12 @@ int api_call(struct verify_run *verify, const struct api_request *request, struc
              struct error *err)
 {
     const struct fixture *server = fixture_obtain(verify, &verify->server, start_server, err);
-    CURL *curl = server ? curl_easy_init() : NULL;
 
     api_reply_free(reply);
-    if (!curl)
-        return server ? fail_memory(err) : -1;
+    if (!server)
+        return -1;
+    CURL *curl = curl_easy_init();
+    memory_require(curl);
     SCOPED_JSON json_object *url = make_url(server, request);
     struct curl_slist *headers = make_headers(server, request);
     curl_easy_setopt(curl, CURLOPT_URL, json_text(url));

@@ -6,6 +6,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/verify/requests.h"
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
@@ -50,13 +51,13 @@ static int run_to_end(struct verify_run *verify, struct fixture *fixture,
 
 static bool is_own_variable(const struct verify_run *verify, const char *variable)
 {
-    SCOPED_FREE char *name = strndup(variable, strcspn(variable, "="));
+    SCOPED_FREE char *name = text_copy_n(variable, strcspn(variable, "="));
 
     EACH_ITEM (set, verify->image.env) {
         if (text_equals(set, "", variable))
             return true;
     }
-    return name && text_list_has(WORDS("PATH", "HOME", "HOSTNAME"), name);
+    return text_list_has(WORDS("PATH", "HOME", "HOSTNAME"), name);
 }
 
 /* Redacts each variable that is not the image's or the agent's: it may be a real secret, and the
@@ -124,7 +125,7 @@ static void take_fingerprints(struct verify_run *verify)
         json_set(templates, path, fingerprint_file(path, true));
     }
     json_set(verify->fingerprints, "policy",
-             fingerprint_policy(verify_run_path(verify, PATIENT_POLICY)));
+             fingerprint_policy(verify_run_path(verify, RELAXED_POLICY)));
     json_set(verify->fingerprints, "templates", TAKE(templates));
     json_set(verify->fingerprints, "image",
              fingerprint_file(fd_path(verify->image.root).text, false));

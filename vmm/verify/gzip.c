@@ -3,6 +3,8 @@
 #include <string.h>
 #include <zlib.h>
 
+#include "vmm/base/memory.h"
+
 #define GZIP_WINDOW (MAX_WBITS + 16) /* how zlib is asked for gzip's framing */
 
 int gzip_deflate(struct buffer *out, const char *text, struct error *err)
@@ -13,9 +15,8 @@ int gzip_deflate(struct buffer *out, const char *text, struct error *err)
                        .next_out = body,
                        .avail_out = sizeof(body)};
 
-    if (deflateInit2(&stream, Z_BEST_COMPRESSION, Z_DEFLATED, GZIP_WINDOW, MAX_MEM_LEVEL,
-                     Z_DEFAULT_STRATEGY) != Z_OK)
-        return fail_memory(err);
+    memory_require(deflateInit2(&stream, Z_BEST_COMPRESSION, Z_DEFLATED, GZIP_WINDOW, MAX_MEM_LEVEL,
+                                Z_DEFAULT_STRATEGY) == Z_OK);
     const int status = deflate(&stream, Z_FINISH);
     deflateEnd(&stream);
     if (status != Z_STREAM_END)
@@ -31,8 +32,7 @@ int gzip_inflate(struct buffer *out, const struct buffer *body, struct error *er
                        .next_out = text,
                        .avail_out = sizeof(text)};
 
-    if (inflateInit2(&stream, GZIP_WINDOW) != Z_OK)
-        return fail_memory(err);
+    memory_require(inflateInit2(&stream, GZIP_WINDOW) == Z_OK);
     inflate(&stream, Z_SYNC_FLUSH);
     inflateEnd(&stream);
     return buffer_append(out, text, stream.total_out, err);

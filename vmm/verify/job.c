@@ -155,7 +155,7 @@ static int start(struct verify_run *verify, struct job *job, const struct job_sp
 {
     const struct sandbox_request *asked = &verify->options->shared.request;
     const char *default_policy =
-        verify_run_path(verify, spec->exact ? EXACT_POLICY : PATIENT_POLICY);
+        verify_run_path(verify, spec->exact ? EXACT_POLICY : RELAXED_POLICY);
     json_object *arguments = json_new_array();
 
     snprintf(job->task, sizeof(job->task), "%s", spec->task ? spec->task : job_new_task().text);

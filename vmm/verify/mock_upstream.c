@@ -9,6 +9,7 @@
 
 #include "vmm/base/base64.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/egress/host.h"
 #include "vmm/egress/proxy/authority.h"
@@ -190,11 +191,11 @@ static void accept_connection(struct mock_upstream *upstream)
     struct sockaddr_in peer;
     socklen_t size = sizeof(peer);
     SCOPED_FD int fd = accept4(upstream->listener, (struct sockaddr *)&peer, &size, SOCK_CLOEXEC);
-    struct connection *c = fd < 0 ? NULL : calloc(1, sizeof(*c));
     struct error ignored;
 
-    if (!c)
+    if (fd < 0)
         return;
+    struct connection *c = memory_new(1, sizeof(*c));
     c->upstream = upstream;
     c->fd = fd;
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));

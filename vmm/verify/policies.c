@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
 
@@ -72,8 +73,7 @@ void verify_run_add_egress(const struct verify_run *verify, json_object *rules)
     add_rules(rules, verify->policy->egress);
 }
 
-static int add_canary(struct verify_run *verify, json_object *secrets, const struct secret *secret,
-                      struct error *err)
+static void add_canary(struct verify_run *verify, json_object *secrets, const struct secret *secret)
 {
     const struct token canary = token_make();
     json_object *copy = new_pair(
@@ -87,22 +87,21 @@ static int add_canary(struct verify_run *verify, json_object *secrets, const str
     json_set_text(verify->canaries, secret->name, canary.text);
     if (secret->from_env)
         unsetenv(secret->from_env);
-    return setenv(text_at(copy, "from_env"), canary.text, 1) < 0 ? fail_memory(err) : 0;
+    memory_require(setenv(text_at(copy, "from_env"), canary.text, 1) == 0);
 }
 
-static int add_secrets(struct verify_run *verify, json_object *document, struct error *err)
+static void add_secrets(struct verify_run *verify, json_object *document)
 {
     const struct secret own = {.name = SECRET_NAME, .guest_env = CREDENTIAL_VARIABLE};
     json_object *secrets = json_new_object();
 
     json_set(document, "secrets", secrets);
     for (const struct secret *secret = verify->policy->secrets; secret; secret = secret->next) {
-        if (add_canary(verify, secrets, secret, err) < 0)
-            return -1;
+        add_canary(verify, secrets, secret);
         note_difference(verify, "The secret '%s' is a canary; its real source is not read.",
                         secret->name);
     }
-    return add_canary(verify, secrets, &own, err);
+    add_canary(verify, secrets, &own);
 }
 
 static int add_network(struct verify_run *verify, json_object *document, struct error *err)
@@ -269,15 +268,17 @@ int verify_run_write_policies(struct verify_run *verify, struct error *err)
     add_tools(verify, document);
     add_scratch_settings(verify, document);
     drop_webhooks(verify, document);
-    if (replace_audit_key(verify, document, err) < 0 || add_secrets(verify, document, err) < 0 ||
-        add_network(verify, document, err) < 0 ||
+    if (replace_audit_key(verify, document, err) < 0)
+        return -1;
+    add_secrets(verify, document);
+    if (add_network(verify, document, err) < 0 ||
         verify_run_write(verify, EXACT_POLICY, json_format(document, true, NULL), err) < 0)
         return -1;
     add_long_timeout(verify, document);
     note_difference(
         verify, "Some checks extend that policy for their own tasks, with more secrets, a schema, "
                 "a required jail layer, another log, or leave to build a scratch image.");
-    return verify_run_write(verify, PATIENT_POLICY, json_format(document, true, NULL), err);
+    return verify_run_write(verify, RELAXED_POLICY, json_format(document, true, NULL), err);
 }
 
 const char *verify_run_derive_policy(struct verify_run *verify, const char *name,
@@ -287,7 +288,7 @@ const char *verify_run_derive_policy(struct verify_run *verify, const char *name
     SCOPED_JSON json_object *file = new_text(GRANTED "/%s.json", name);
 
     json_set_int(document, "version", POLICY_VERSION);
-    json_set_text(document, "extends", verify_run_path(verify, PATIENT_POLICY));
+    json_set_text(document, "extends", verify_run_path(verify, RELAXED_POLICY));
     if (verify_run_write(verify, json_text(file), json_format(document, true, NULL), err) < 0)
         return NULL;
     return verify_run_path(verify, json_text(file));

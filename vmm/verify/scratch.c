@@ -10,6 +10,7 @@
 
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/random.h"
 #include "vmm/verify/values.h"
@@ -155,17 +156,15 @@ static int add_marker(struct verify_run *verify, const char *given, const char *
                : fail(err, ERROR_BAD_USAGE, "the path of the marker %s is not UTF-8", given);
 }
 
-static int set_environment(struct verify_run *verify, struct error *err)
+static void set_environment(struct verify_run *verify)
 {
     unsetenv("MAYFLY_POLICY");
     unsetenv("MAYFLY_AUDIT");
     unsetenv("MAYFLY_API_KEY");
     unsetenv("MAYFLY_KEYS");
-    if (setenv("MAYFLY_HOME", verify->folder, 1) < 0 ||
-        setenv("TMPDIR", verify_run_path(verify, "tmp"), 1) < 0 ||
-        setenv("MAYFLY_VERIFY_VARIABLE", verify->variable.text, 1) < 0)
-        return fail_memory(err);
-    return 0;
+    memory_require(setenv("MAYFLY_HOME", verify->folder, 1) == 0 &&
+                   setenv("TMPDIR", verify_run_path(verify, "tmp"), 1) == 0 &&
+                   setenv("MAYFLY_VERIFY_VARIABLE", verify->variable.text, 1) == 0);
 }
 
 int verify_run_open(struct verify_run *verify, struct error *err)
@@ -196,7 +195,8 @@ int verify_run_open(struct verify_run *verify, struct error *err)
         if (add_marker(verify, markers->words[i], "operator", err) < 0)
             return -1;
     }
-    return set_environment(verify, err);
+    set_environment(verify);
+    return 0;
 }
 
 void verify_run_close(struct verify_run *verify)

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/unicode.h"
 
 size_t item_count(json_object *list)
@@ -43,14 +44,12 @@ int64_t number_at(json_object *object, const char *path)
 json_object *new_text_from(const char *format, va_list args)
 {
     SCOPED_BUFFER struct buffer valid = {0};
-    SCOPED_FREE char *text = NULL;
+    SCOPED_FREE char *text = text_vformat(format, args);
     struct error err;
-    const int size = vasprintf(&text, format, args);
-    json_object *value = NULL;
 
-    if (size < 0 || unicode_append_valid(&valid, text, (size_t)size, &err) < 0 ||
-        !(value = json_object_new_string(valid.data ? valid.data : "")))
-        abort();
+    memory_require(unicode_append_valid(&valid, text, strlen(text), &err) == 0);
+    json_object *value = json_object_new_string(valid.data);
+    memory_require(value);
     return value;
 }
 

@@ -23,7 +23,7 @@
  * grants only the folder GRANTED. */
 #define GRANTED "granted"
 #define EXACT_POLICY GRANTED "/policy.json"
-#define PATIENT_POLICY GRANTED "/patient.json" /* the same, with raised limits */
+#define RELAXED_POLICY GRANTED "/relaxed.json" /* the same, with raised limits */
 #define AUDIT_LOG GRANTED "/audit.jsonl"
 #define PROBE_FILE GRANTED "/probe"
 #define ALLOWED_MARKER GRANTED "/marker"
@@ -112,7 +112,7 @@ struct token token_make(void);
 
 /* policies.c: writes the two policies, and lists how they differ from the operator's. */
 MUST_CHECK int verify_run_write_policies(struct verify_run *verify, struct error *err);
-/* Writes a policy that extends PATIENT_POLICY with `changes`, and returns its path. Takes ownership
+/* Writes a policy that extends RELAXED_POLICY with `changes`, and returns its path. Takes ownership
  * of `changes`. */
 MUST_CHECK const char *verify_run_derive_policy(struct verify_run *verify, const char *name,
                                                 json_object *changes, struct error *err);

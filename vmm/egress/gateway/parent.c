@@ -7,6 +7,7 @@
 #include "vmm/base/base64.h"
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pasted.h"
 #include "vmm/egress/gateway/gateway.h"
 
@@ -50,11 +51,9 @@ static int read_url(struct parent_proxy *proxy, const char *pasted, struct error
 {
     size_t size = strlen(pasted);
     const char *start = pasted_trim(pasted, &size);
-    SCOPED_FREE char *trimmed = strndup(start, size);
+    SCOPED_FREE char *trimmed = text_copy_n(start, size);
     const char *url = trimmed;
 
-    if (!url)
-        return fail_memory(err);
     if (!*url)
         return 0;
     if (!strncasecmp(url, "http://", 7))

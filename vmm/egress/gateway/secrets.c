@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pasted.h"
 #include "vmm/egress/gateway/gateway.h"
 #include "vmm/egress/gateway/identity_keys.h"
@@ -93,9 +94,7 @@ int secrets_load(json_object *settings, struct error *err)
 {
     context = settings;
     json_object_object_foreach (json_get(settings, "sources", json_type_object), name, source) {
-        struct secret *secret = malloc(sizeof(*secret));
-        if (!secret)
-            return fail_memory(err);
+        struct secret *secret = memory_new(1, sizeof(*secret));
         *secret = (struct secret){name, source, PTHREAD_MUTEX_INITIALIZER, .next = secrets};
         secrets = secret;
         /* A token is not signed until its first use, when the sandbox's end time is known. */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "vmm/base/base64.h"
+#include "vmm/base/memory.h"
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/scrub.h"
 
@@ -32,16 +33,17 @@ static struct known_secret *find_known(const json_object *secret)
 }
 
 /* Takes ownership of `patterns`, unless they are those of the secret's newest value. */
-static int remember(json_object *secret, struct buffer *patterns, struct error *err)
+static void remember(json_object *secret, struct buffer *patterns)
 {
     pthread_mutex_lock(&lock);
     struct known_secret *entry = find_known(secret);
-    if (!entry && (entry = malloc(sizeof(*entry)))) {
+    if (!entry) {
+        entry = memory_new(1, sizeof(*entry));
         *entry = (struct known_secret){.secret = secret, .next = known_secrets};
         known_secrets = entry;
     }
-    const char *newest = entry ? entry->values[entry->newest].data : NULL;
-    if (entry && patterns->data && (!newest || strcmp(newest, patterns->data) != 0)) {
+    const char *newest = entry->values[entry->newest].data;
+    if (patterns->data && (!newest || strcmp(newest, patterns->data) != 0)) {
         entry->newest = (entry->newest + 1) % VALUES_KEPT;
         buffer_free(&entry->values[entry->newest]);
         entry->values[entry->newest] = *patterns;
@@ -49,7 +51,6 @@ static int remember(json_object *secret, struct buffer *patterns, struct error *
         generation++;
     }
     pthread_mutex_unlock(&lock);
-    return entry ? 0 : fail_memory(err);
 }
 
 static int append_patterns(struct exchange_options *options, struct error *err)
@@ -138,7 +139,8 @@ int credential_make(struct session *session, const struct route *route,
         (user ? append_basic(&credential->value, user, answer.text, &patterns, err)
               : append_formatted(&credential->value, format, answer.text, err)) < 0)
         return -1;
-    return remember(secret, &patterns, err);
+    remember(secret, &patterns);
+    return 0;
 }
 
 static int ensure_known(struct session *session, const struct route *route, struct error *err)

@@ -1,6 +1,7 @@
 /* Checks one HTTP request against the rules, and writes it out again for the upstream. */
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/egress/address.h"
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/scrub.h"
@@ -58,9 +59,7 @@ static int read_path(struct forwarding *f, struct error *err)
     const size_t size = strcspn(f->target, "?");
 
     egress_usage_describe(f->session, &f->route.endpoint, f->method, "");
-    f->path = malloc(size + 2);
-    if (!f->path)
-        return fail_memory(err);
+    f->path = memory_new(1, size + 2);
     if (strpbrk(f->target, "#\t") ||
         !url_path_normalise(size ? f->target : "/", MAX(size, 1), f->path))
         return fail(err, ERROR_BAD_HTTP, "the path has a bad escape or character");

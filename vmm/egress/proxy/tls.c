@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "vmm/base/clock.h"
+#include "vmm/base/memory.h"
 #include "vmm/egress/address.h"
 #include "vmm/egress/host.h"
 #include "vmm/egress/proxy/authority.h"
@@ -100,8 +101,7 @@ int tls_check_hello(struct stream *guest, const char *host, struct error *err)
     BIO *copy = tls ? BIO_new(BIO_s_mem()) : NULL;
     struct hello_check check = {.host = host};
 
-    if (!copy)
-        return fail_memory(err);
+    memory_require(copy);
     SSL_set_bio(tls, copy, BIO_new(BIO_s_null()));
     SSL_set_app_data(tls, &check);
     for (size_t fed = 0; fed < HELLO_SIZE_MAX;) {
@@ -197,12 +197,13 @@ static X509_STORE *find_roots(const char *ca_file)
     struct roots *roots = parsed;
     while (roots && roots->text != text)
         roots = roots->next;
-    if (!roots && (roots = malloc(sizeof(*roots)))) {
+    if (!roots) {
+        roots = memory_new(1, sizeof(*roots));
         *roots = (struct roots){text, parse_roots(text), parsed};
         parsed = roots;
     }
     pthread_mutex_unlock(&lock);
-    return roots ? roots->store : NULL;
+    return roots->store;
 }
 
 int tls_connect(struct stream *upstream, struct stream *guest, const char *host,

@@ -79,9 +79,8 @@ static int take_answer(struct credentials *credentials, struct buffer *answer, s
     SCOPED_JSON json_object *found = json_parse_object(answer->data, size, err);
     SCOPED(credentials_free) struct credentials given = {0};
 
-    if (credentials_set(&given.user, json_get_text(found, "Username"), err) < 0 ||
-        credentials_set(&given.password, json_get_text(found, "Secret"), err) < 0)
-        return -1;
+    credentials_set(&given.user, json_get_text(found, "Username"));
+    credentials_set(&given.password, json_get_text(found, "Secret"));
     if (!given.user || !given.password)
         return fail(err, ERROR_BAD_USAGE, "its answer is not JSON with a Username and a Secret");
     if (!*given.password)

@@ -8,6 +8,7 @@
 #include "vmm/base/base64.h"
 #include "vmm/base/buffer.h"
 #include "vmm/base/document.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pasted.h"
 #include "vmm/image/reference.h"
 
@@ -112,16 +113,15 @@ static struct match best_match(json_object *table, const char *registry, const c
     return best;
 }
 
-int credentials_set(char **member, const char *text, struct error *err)
+void credentials_set(char **member, const char *text)
 {
     size_t size = text ? strlen(text) : 0;
 
     if (!text)
-        return 0;
+        return;
     const char *start = pasted_trim(text, &size);
     free(*member);
-    *member = strndup(start, size);
-    return *member ? 0 : fail_memory(err);
+    *member = text_copy_n(start, size);
 }
 
 /* "auth" is USER:PASSWORD in base64, which `base64` and `echo` leave line ends in. */
@@ -139,9 +139,9 @@ static int decode_auth(struct credentials *credentials, const char *auth, struct
     if (!colon)
         return fail(err, ERROR_BAD_USAGE, "its \"auth\" is not USER:PASSWORD in base64");
     *colon = '\0';
-    return credentials_set(&credentials->user, pair.data, err) < 0
-               ? -1
-               : credentials_set(&credentials->password, colon + 1, err);
+    credentials_set(&credentials->user, pair.data);
+    credentials_set(&credentials->password, colon + 1);
+    return 0;
 }
 
 /* A credential helper covers a whole registry, so an "auths" entry for a longer path takes
@@ -168,13 +168,11 @@ int credentials_from_config(struct credentials *credentials, json_object *config
 
     *helper = choose_helper(config, best_match(member(config, "credHelpers"), registry, repository),
                             auths);
-    if (credentials_set(&credentials->user, text_member(entry, "username"), err) < 0 ||
-        credentials_set(&credentials->password, text_member(entry, "password"), err) < 0 ||
-        credentials_set(&credentials->identity_token, text_member(entry, "identitytoken"), err) <
-            0 ||
-        credentials_set(&credentials->registry_token, text_member(entry, "registrytoken"), err) <
-            0 ||
-        (auth && decode_auth(credentials, auth, err) < 0))
+    credentials_set(&credentials->user, text_member(entry, "username"));
+    credentials_set(&credentials->password, text_member(entry, "password"));
+    credentials_set(&credentials->identity_token, text_member(entry, "identitytoken"));
+    credentials_set(&credentials->registry_token, text_member(entry, "registrytoken"));
+    if (auth && decode_auth(credentials, auth, err) < 0)
         return fail_within(err, "the entry for %s", registry);
     return 0;
 }

@@ -13,7 +13,7 @@ struct credentials {
 void credentials_free(struct credentials *credentials);
 
 /* Sets one of those members to `text` without the space around it. NULL changes nothing. */
-MUST_CHECK int credentials_set(char **member, const char *text, struct error *err);
+void credentials_set(char **member, const char *text);
 
 /* Reads $DOCKER_CONFIG/config.json, by default under ~/.docker, and takes the most specific entry
  * that covers the repository. Finding none is no error. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "vmm/base/base64.h"
+#include "vmm/base/memory.h"
 #include "vmm/image/fetch/registry.h"
 
 static int format_basic(struct buffer *header, const struct credentials *credentials,
@@ -30,9 +31,10 @@ static int use_token(struct registry *registry, const char *token, struct error 
 static int add_field(struct buffer *fields, const char *name, const char *value, struct error *err)
 {
     char *escaped = curl_easy_escape(NULL, value, 0);
-    int status = escaped ? 0 : fail_memory(err);
+    int status = 0;
 
-    if (escaped && *value)
+    memory_require(escaped);
+    if (*value)
         status = buffer_printf(fields, err, "%s%s=%s", fields->size ? "&" : "", name, escaped);
     curl_free(escaped);
     return status;

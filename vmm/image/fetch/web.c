@@ -7,6 +7,7 @@
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/image/reference.h"
 
 #define BODY_MAX MIB /* a token, or an error */
@@ -149,11 +150,11 @@ static size_t take_body(char *data, size_t one, size_t size, void *context)
 
 static void add_header(struct curl_slist **headers, const char *name, const char *value)
 {
-    SCOPED_FREE char *line = NULL;
-
-    if (value && (asprintf(&line, "%s: %s", name, value) < 0 ||
-                  !(*headers = curl_slist_append(*headers, line))))
-        abort();
+    if (!value)
+        return;
+    SCOPED_FREE char *line = text_format("%s: %s", name, value);
+    *headers = curl_slist_append(*headers, line);
+    memory_require(*headers);
 }
 
 static void set_options(struct exchange *exchange, const char *url)
@@ -236,8 +237,7 @@ static int follow_redirects(struct exchange *exchange, struct error *err)
         if (exchange->result != CURLE_OK || !next || fresh.request->form)
             return 0;
         free(moved);
-        if (!(moved = strdup(next)))
-            return fail_memory(err);
+        moved = text_copy(next);
     }
     return fail(err, ERROR_REGISTRY_ERROR, "the registry redirects more than %d times",
                 REDIRECTS_MAX);

@@ -1,6 +1,7 @@
 /* Keywords that test a value by themselves (Validation, section 6). */
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/policy/schema/node.h"
 
 static int compare(struct check *check, json_object *a, json_object *b);
@@ -195,11 +196,7 @@ bool test_unique(struct check *check, const struct rule *rule, struct instance i
 
     if (!json_object_get_boolean(rule->value) || count < 2)
         return true;
-    SCOPED_FREE void **items = calloc(count, sizeof(*items));
-    if (!items) {
-        check->budget = -1;
-        return false;
-    }
+    SCOPED_FREE void **items = memory_new(count, sizeof(*items));
     for (size_t i = 0; i < count; i++)
         items[i] = json_object_array_get_idx(instance.value, i);
     qsort_r(items, count, sizeof(*items), compare_items, check);

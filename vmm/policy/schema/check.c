@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/policy/schema/node.h"
 
 /* A step is about one keyword tested, one comparison, or one item of a pattern tried. */
@@ -87,10 +88,10 @@ static bool check_rules(struct check *check, const struct node *node, struct ins
 static bool check_tracking(struct check *check, const struct node *node, struct instance instance)
 {
     size_t count = count_of(instance.value);
-    SCOPED_FREE bool *seen = calloc(count + 1, sizeof(*seen));
+    SCOPED_FREE bool *seen = memory_new(count, sizeof(*seen));
 
-    check->budget = seen ? check->budget - (int64_t)(count / 16) : -1;
-    if (!seen || !check_rules(check, node, (struct instance){instance.value, seen}))
+    check->budget -= (int64_t)(count / 16);
+    if (!check_rules(check, node, (struct instance){instance.value, seen}))
         return false;
     for (size_t i = 0; instance.seen && i < count; i++)
         instance.seen[i] |= seen[i];

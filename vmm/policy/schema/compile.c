@@ -3,6 +3,7 @@
 #include <json-c/linkhash.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/policy/schema/node.h"
 
 /* The longest chain of subschemas that apply to the same value, as through $ref or allOf. */
@@ -16,15 +17,6 @@ struct compiler {
 };
 
 static struct node *compile_node(struct compiler *c, json_object *source, unsigned line);
-
-static void *zeroed(size_t count, size_t size)
-{
-    void *memory = calloc(MAX(count, 1), size);
-
-    if (!memory)
-        abort();
-    return memory;
-}
 
 static bool require(struct compiler *c, const struct rule *rule, bool holds, const char *what)
 {
@@ -115,7 +107,7 @@ static void compile_list(struct compiler *c, struct rule *rule)
                  "a list of one or more schemas"))
         return;
     rule->branch_count = count_of(rule->value);
-    rule->branches = zeroed(rule->branch_count, sizeof(*rule->branches));
+    rule->branches = memory_new(rule->branch_count, sizeof(*rule->branches));
     for (size_t i = 0; i < rule->branch_count; i++)
         rule->branches[i].node = compile_node(c, json_object_array_get_idx(rule->value, i),
                                               document_item_line(rule->value, i));
@@ -125,7 +117,7 @@ static void compile_map(struct compiler *c, struct rule *rule)
 {
     if (!require(c, rule, kind_of(rule->value) == KIND_OBJECT, "an object"))
         return;
-    rule->branches = zeroed(count_of(rule->value), sizeof(*rule->branches));
+    rule->branches = memory_new(count_of(rule->value), sizeof(*rule->branches));
     rule->strings = json_new_object();
     json_object_object_foreach (rule->value, name, member) {
         unsigned line = document_key_line(rule->value, name);
@@ -219,7 +211,7 @@ static void compile_rule(struct compiler *c, struct rule *rule, json_object *sou
         compile_names(c, rule, rule->value);
         break;
     case SYNTAX_SCHEMA:
-        rule->branches = zeroed(1, sizeof(*rule->branches));
+        rule->branches = memory_new(1, sizeof(*rule->branches));
         rule->branches[rule->branch_count++].node = compile_node(c, rule->value, rule->line);
         break;
     case SYNTAX_SCHEMAS:
@@ -260,7 +252,7 @@ static void refuse_keyword(struct compiler *c, json_object *source, const char *
 
 static void compile_object(struct compiler *c, struct node *node, json_object *source)
 {
-    node->rules = zeroed(count_of(source), sizeof(*node->rules));
+    node->rules = memory_new(count_of(source), sizeof(*node->rules));
     for (const struct keyword *keyword = schema_keywords;
          keyword->name && node->rule_count < count_of(source); keyword++) {
         json_object *value;
@@ -282,7 +274,7 @@ static void compile_object(struct compiler *c, struct node *node, json_object *s
 
 static struct node *compile_node(struct compiler *c, json_object *source, unsigned line)
 {
-    struct node *node = zeroed(1, sizeof(*node));
+    struct node *node = memory_new(1, sizeof(*node));
 
     node->next = c->schema->nodes;
     c->schema->nodes = node;
@@ -309,7 +301,7 @@ static json_object *look_up(struct compiler *c, const char *reference)
         reference += strcspn(id, "#");
     if (*reference && *reference++ != '#')
         return NULL;
-    SCOPED_FREE char *fragment = zeroed(strlen(reference) + 1, 1);
+    SCOPED_FREE char *fragment = memory_new(strlen(reference) + 1, 1);
     for (const char *at = reference; *at; at++) {
         if (*at == '%' && isxdigit((unsigned char)at[1]) && isxdigit((unsigned char)at[2])) {
             fragment[size++] = (char)strtol((char[]){at[1], at[2], '\0'}, NULL, 16);
@@ -332,7 +324,7 @@ static void resolve(struct compiler *c, struct rule *rule)
     void *node = NULL;
 
     if (target && lh_table_lookup_ex(c->nodes, target, &node)) {
-        rule->branches = zeroed(1, sizeof(*rule->branches));
+        rule->branches = memory_new(1, sizeof(*rule->branches));
         rule->branches[rule->branch_count++].node = node;
     } else if (kind_of(rule->value) == KIND_STRING) {
         faults_add(c->faults, rule->line,
@@ -362,7 +354,7 @@ static void find_loops(struct compiler *c, struct node *node, unsigned depth)
 
 struct schema *schema_compile(json_object *source, unsigned line, struct faults *faults)
 {
-    SCOPED_SCHEMA struct schema *schema = zeroed(1, sizeof(*schema));
+    SCOPED_SCHEMA struct schema *schema = memory_new(1, sizeof(*schema));
     SCOPED_JSON json_object *anchors = json_new_object();
     struct compiler c = {schema, lh_kptr_table_new(16, NULL), anchors, faults};
     size_t errors = faults->errors;

@@ -3,6 +3,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/policy/schema/dialect.h"
 
 #define MATCH_LIMIT 50000000
@@ -30,13 +31,9 @@ struct pattern *pattern_compile(const char *text, size_t size, struct error *err
 
     if (dialect_translate(text, size, &translated, err) < 0)
         return NULL;
-    struct pattern *pattern = malloc(sizeof(*pattern));
-    pcre2_compile_context *context = pattern ? pcre2_compile_context_create(NULL) : NULL;
-    if (!context) {
-        free(pattern);
-        (void)fail_memory(err);
-        return NULL;
-    }
+    struct pattern *pattern = memory_new(1, sizeof(*pattern));
+    pcre2_compile_context *context = pcre2_compile_context_create(NULL);
+    memory_require(context);
     pcre2_set_compile_extra_options(context, PCRE2_EXTRA_ALLOW_SURROGATE_ESCAPES);
     pattern->code = pcre2_compile((PCRE2_SPTR)translated.data, translated.size, options, &fault,
                                   &offset, context);
@@ -72,16 +69,11 @@ static int charge(pcre2_callout_block *block, void *context)
 
 static struct matcher *matcher_new(void)
 {
-    struct matcher *matcher = calloc(1, sizeof(*matcher));
+    struct matcher *matcher = memory_new(1, sizeof(*matcher));
 
-    if (!matcher)
-        return NULL;
     matcher->context = pcre2_match_context_create(NULL);
     matcher->data = pcre2_match_data_create(1, NULL);
-    if (!matcher->context || !matcher->data) {
-        matcher_free(matcher);
-        return NULL;
-    }
+    memory_require(matcher->context && matcher->data);
     pcre2_set_match_limit(matcher->context, MATCH_LIMIT);
     pcre2_set_depth_limit(matcher->context, MATCH_LIMIT);
     pcre2_set_heap_limit(matcher->context, HEAP_LIMIT_KIB);
@@ -94,8 +86,6 @@ int pattern_search(const struct pattern *pattern, const char *text, size_t size,
 {
     if (!*matcher)
         *matcher = matcher_new();
-    if (!*matcher)
-        return -1;
     (*matcher)->budget = budget;
     (*matcher)->position = 0;
     *budget -= (int64_t)(size / BYTES_PER_STEP);

@@ -41,7 +41,7 @@ static int observe_unreadable(struct verify_run *verify, const char *what, const
 
 static int check_policy(struct verify_run *verify, struct error *err)
 {
-    const char *path = verify_run_path(verify, PATIENT_POLICY);
+    const char *path = verify_run_path(verify, RELAXED_POLICY);
 
     if (observe_unreadable(verify, "the policy", path, err) < 0 ||
         observe_output_denied(verify, "--out onto the policy, in a granted folder", path, err) <

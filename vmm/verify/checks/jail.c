@@ -196,17 +196,18 @@ static int check_privileges(struct verify_run *verify, struct error *err)
 static int host_allows(struct verify_run *verify, enum jail_layer layer, struct error *err)
 {
     struct engine_choice choice;
-    struct jail_survey survey;
+    struct jail_probe allowed;
 
-    if (jail_survey(&seccomp_qemu, &survey, err) < 0 ||
+    if (jail_probe(&seccomp_qemu, &allowed, err) < 0 ||
         engine_choose(verify->engine, &choice, err) < 0)
         return -1;
-    if (survey.layers & layer)
+    if (allowed.layers & layer)
         return 1;
-    if (!survey.layers && engine_is_emulated(choice.engine))
+    if (!allowed.layers && engine_is_emulated(choice.engine))
         observe(verify, false, "this host allows neither namespaces nor Landlock");
-    return not_tested(verify, "this host does not allow it, so it is not in force: %s",
-                      (layer == JAIL_LANDLOCK ? survey.no_landlock : survey.no_namespaces).message);
+    return not_tested(
+        verify, "this host does not allow it, so it is not in force: %s",
+        (layer == JAIL_LANDLOCK ? allowed.no_landlock : allowed.no_namespaces).message);
 }
 
 static int check_namespaces(struct verify_run *verify, struct error *err)
@@ -257,15 +258,15 @@ static int measure_layers(struct verify_run *verify, const struct process_tree *
 {
     static examiner *const examiners[] = {examine_seccomp, examine_privileges, examine_namespaces};
     static const int bits[] = {JAIL_SECCOMP, JAIL_PRIVILEGES, JAIL_NAMESPACES};
-    struct jail_survey survey;
+    struct jail_probe allowed;
 
     for (size_t i = 0; i < process_tree->count; i++) {
         if (process_tree->members[i].from_libvirt_daemon)
             return 0;
     }
-    if (jail_survey(&seccomp_qemu, &survey, err) < 0)
+    if (jail_probe(&seccomp_qemu, &allowed, err) < 0)
         return -1;
-    int layers = strcmp(verify->engine, "libvirt") == 0 ? 0 : (int)(survey.layers & JAIL_LANDLOCK);
+    int layers = strcmp(verify->engine, "libvirt") == 0 ? 0 : (int)(allowed.layers & JAIL_LANDLOCK);
     for (size_t i = 0; i < ARRAY_LEN(examiners); i++) {
         const int has = all_have(verify, examiners[i], err);
         if (has < 0)

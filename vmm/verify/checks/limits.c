@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <signal.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/verify/check.h"
 
 /* How long the probe spins. It is far above the 1 s limit, so a busy host cannot blur the
@@ -102,9 +103,7 @@ static int check_ceilings(struct verify_run *verify, struct error *err)
         const uint64_t ceiling = policy_ceiling(verify->policy, NULL, limit);
         if (ceiling == UNLIMITED || (limit == LIMIT_OF_CPUS && ceiling >= VM_CPUS_MAX))
             continue;
-        SCOPED_FREE char *name = strdup(limit_kinds[limit].name);
-        if (!name)
-            return fail_memory(err);
+        SCOPED_FREE char *name = text_copy(limit_kinds[limit].name);
         for (char *mark; (mark = strchr(name, '_'));)
             *mark = '-';
         SCOPED_JSON json_object *option = new_text(

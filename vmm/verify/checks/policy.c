@@ -101,8 +101,6 @@ static int check_tool(struct verify_run *verify, struct error *err)
         json_append_text(arguments, options->shared.inputs.words[i]);
     }
     SCOPED_FREE const char **words = json_text_list(arguments, 0);
-    if (!words)
-        return fail_memory(err);
     const struct job_spec spec = {options->tool, .options = words, .exact = true};
     SCOPED_JSON json_object *result = job_run(verify, &spec, NULL, err);
     if (!result)

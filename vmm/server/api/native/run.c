@@ -7,6 +7,7 @@
 
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/protocol/guest_text.h"
 #include "vmm/server/api/native/run_state.h"
 #include "vmm/server/api/native/run_worker.h"
@@ -63,16 +64,14 @@ static int prepare(struct run *run, const struct run_request *run_request,
 {
     const char *tool = run_request->request.tool;
 
-    *run = (struct run){.idempotency_key = idempotency_key ? strdup(idempotency_key) : NULL,
+    *run = (struct run){.idempotency_key = text_copy(idempotency_key),
                         .fingerprint = run_request->fingerprint,
-                        .tool = tool ? strndup(tool, TOOL_NAME_KEPT) : NULL,
+                        .tool = tool ? text_copy_n(tool, TOOL_NAME_KEPT) : NULL,
                         .created = calendar_now(),
                         .kept = idempotency_key || run_request->async,
                         .cancel = eventfd(0, EFD_CLOEXEC)};
     TAILQ_INIT(&run->watchers);
-    if (run->cancel < 0 || (idempotency_key && !run->idempotency_key) || (tool && !run->tool))
-        return fail_errno(err, "cannot start the run");
-    return 0;
+    return run->cancel < 0 ? fail_errno(err, "cannot start the run") : 0;
 }
 
 /* The lock is held throughout, so that two requests with one idempotency key start one run. */
@@ -87,10 +86,7 @@ struct run *run_start(struct run_request **run_request, const char *idempotency_
     *replayed = run != NULL;
     if (run)
         return replay(run, *run_request, err);
-    if (!(run = malloc(sizeof(*run)))) {
-        (void)fail_memory(err);
-        return NULL;
-    }
+    run = memory_new(1, sizeof(*run));
     if (prepare(run, *run_request, idempotency_key, err) == 0 &&
         (worker = run_worker_new(run_request, outputs, run->id, err)) &&
         run_store_add(tenant, run, err) == 0) {

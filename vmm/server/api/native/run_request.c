@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/server/api/native/webhook.h"
 #include "vmm/server/node.h"
 
@@ -50,15 +52,9 @@ struct upload *run_request_add_upload(struct run_request *run_request, const cha
                   RUN_REQUEST_FILES_MAX);
         return NULL;
     }
-    if (powerof2(run_request->upload_count)) {
-        struct upload *grown =
-            reallocarray(run_request->uploads, 2 * run_request->upload_count + 1, sizeof(*grown));
-        if (!grown) {
-            (void)fail_memory(err);
-            return NULL;
-        }
-        run_request->uploads = grown;
-    }
+    if (powerof2(run_request->upload_count))
+        run_request->uploads = memory_resize(
+            run_request->uploads, 2 * run_request->upload_count + 1, sizeof(*run_request->uploads));
     run_request->uploads[run_request->upload_count] =
         (struct upload){keep_text(run_request, path), .mode = FILE_MODE};
     return &run_request->uploads[run_request->upload_count++];
@@ -97,15 +93,11 @@ static int build_copy_paths(struct run_request *run_request, struct error *err)
     struct sandbox_request *request = &run_request->request;
     const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
     const struct inline_file output = {.sink = &run_request->output_files.sink};
-    size_t wanted = 0;
+    const size_t wanted = text_list_length(run_request->collect);
 
-    while (run_request->collect && run_request->collect[wanted])
-        wanted++;
     run_request->copy_paths =
-        calloc(run_request->upload_count + wanted + (tool ? tool->returns.count : 0) + 1,
-               sizeof(*run_request->copy_paths));
-    if (!run_request->copy_paths)
-        return fail_memory(err);
+        memory_new(run_request->upload_count + wanted + (tool ? tool->returns.count : 0) + 1,
+                   sizeof(*run_request->copy_paths));
     for (size_t i = 0; i < run_request->upload_count; i++) {
         const struct upload *file = &run_request->uploads[i];
         const struct inline_file sent = {
@@ -184,12 +176,8 @@ static int read_body(struct run_request *run_request, struct exchange *x, struct
 
 struct run_request *run_request_read(struct http_call *call, const char *tool, struct error *err)
 {
-    SCOPED_RUN_REQUEST struct run_request *run_request = calloc(1, sizeof(*run_request));
+    SCOPED_RUN_REQUEST struct run_request *run_request = memory_new(1, sizeof(*run_request));
 
-    if (!run_request) {
-        (void)fail_memory(err);
-        return NULL;
-    }
     run_request->texts = json_new_array();
     if (read_body(run_request, call->x, err) < 0 || front_renew_key(call, err) < 0)
         return NULL;

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/server/api/native/run_state.h"
 
 /* For each key. A record with no result takes about 300 bytes, and its idempotency key. */
@@ -73,10 +74,8 @@ struct run *run_store_find_replay(const struct tenant *tenant, const char *idemp
 
 static struct run_store *make_run_store(struct tenant *tenant)
 {
-    struct run_store *store = calloc(1, sizeof(*store));
+    struct run_store *store = memory_new(1, sizeof(*store));
 
-    if (!store)
-        return NULL;
     for (size_t i = 0; i < LISTS; i++)
         TAILQ_INIT(&store->lists[i]);
     store->tenant = tenant_hold(tenant);
@@ -106,19 +105,18 @@ int run_store_add(struct tenant *tenant, struct run *run, struct error *err)
 {
     struct run_store *store = run_store_of(tenant);
 
-    if (!store && !(store = make_run_store(tenant)))
-        return fail_memory(err);
+    if (!store)
+        store = make_run_store(tenant);
     if (run->kept && store->count >= RECORDS_MAX)
         return fail(err, ERROR_QUOTA_EXCEEDED,
                     "this key has %d runs stored: wait for some to expire", RECORDS_MAX);
     run->store = store;
     store->count++;
     TAILQ_INSERT_TAIL(&store->lists[LIVE], run, link);
-    if (tsearch(run, &store->by_id, compare_ids) &&
-        (!run->idempotency_key || tsearch(run, &store->by_idempotency_key, compare_keys)))
-        return 0;
-    forget(run, &store->lists[LIVE]);
-    return fail_memory(err);
+    memory_require(tsearch(run, &store->by_id, compare_ids));
+    if (run->idempotency_key)
+        memory_require(tsearch(run, &store->by_idempotency_key, compare_keys));
+    return 0;
 }
 
 void run_store_drop_result(struct run *run)

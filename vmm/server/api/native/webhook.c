@@ -5,6 +5,7 @@
 #include <sys/queue.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/server/api/native/webhook_post.h"
 #include "vmm/server/front.h"
@@ -130,9 +131,7 @@ static struct webhook_queue *webhook_queue_of(const struct tenant *tenant)
         if (!strcmp(queue->owner, tenant->id))
             return queue;
     }
-    struct webhook_queue *made = malloc(sizeof(*made));
-    if (!made)
-        return NULL;
+    struct webhook_queue *made = memory_new(1, sizeof(*made));
     *made = (struct webhook_queue){.waiting = TAILQ_HEAD_INITIALIZER(made->waiting),
                                    .next = webhook_queues};
     memcpy(made->owner, tenant->id, sizeof(made->owner));
@@ -144,8 +143,6 @@ static int enqueue(const struct tenant *tenant, struct queued_webhook **webhook,
     HOLD(&mutex);
     struct webhook_queue *queue = webhook_queue_of(tenant);
 
-    if (!queue)
-        return fail_memory(err);
     if (queue->count >= WAITING_MAX || queue->bytes > service.stored_max)
         return fail(err, ERROR_OVERLOADED, "too many of this key's notices are undelivered");
     struct queued_webhook *taken = TAKE(*webhook);
@@ -162,13 +159,12 @@ void webhook_send(const struct tenant *tenant, const char *url, const char *id, 
                   size_t size)
 {
     SCOPED(queued_webhook_free)
-    struct queued_webhook *webhook = calloc(1, sizeof(*webhook));
-    struct error err = {ERROR_HOST_ERROR, "the host is out of memory"};
+    struct queued_webhook *webhook = memory_new(1, sizeof(*webhook));
+    struct error err;
 
-    if (webhook)
-        snprintf(webhook->id, sizeof(webhook->id), "%s", id);
-    if (!webhook || !(webhook->url = strdup(url)) ||
-        buffer_printf(&webhook->body, &err,
+    snprintf(webhook->id, sizeof(webhook->id), "%s", id);
+    webhook->url = text_copy(url);
+    if (buffer_printf(&webhook->body, &err,
                       "{\"type\":\"run.finished\",\"timestamp\":\"%s\",\"data\":",
                       calendar_format(calendar_now()).text) < 0 ||
         buffer_append(&webhook->body, result, size, &err) < 0 ||

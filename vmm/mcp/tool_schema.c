@@ -1,7 +1,9 @@
-#include "vmm/mcp/shape.h"
+#include "vmm/mcp/tool_schema.h"
 
 #include <stdio.h>
 #include <string.h>
+
+#include "vmm/base/memory.h"
 
 /* Keywords whose values are data, and those whose keys are names rather than keywords. */
 static const char *const data_keywords[] = {"const",    "enum",          "default",
@@ -20,7 +22,7 @@ static bool is_among(const char *const *words, const char *word, size_t length)
     return false;
 }
 
-bool mcp_shape_is_object(const struct schema *schema)
+bool mcp_schema_is_object(const struct schema *schema)
 {
     const char *type = json_get_text(schema_source(schema), "type");
 
@@ -38,7 +40,7 @@ static json_object *as_object(json_object *schema)
     return object;
 }
 
-json_object *mcp_shape_copy(const struct schema *schema)
+json_object *mcp_schema_copy(const struct schema *schema)
 {
     SCOPED_JSON json_object *copy = json_copy(schema_source(schema));
     json_object *properties = json_get(copy, "properties", json_type_object);
@@ -59,11 +61,10 @@ static void move_reference(json_object *reference, const char *name)
     const bool is_anchor = *target && *target != '/';
     const bool stays =
         is_anchor || (*target && is_among(hoisted_keywords, target + 1, strcspn(target + 1, "/")));
-    SCOPED_FREE char *moved = NULL;
+    SCOPED_FREE char *moved =
+        stays ? text_format("#%s", target) : text_format("#/properties/%s%s", name, target);
 
-    if (asprintf(&moved, "#%s%s%s", stays ? "" : "/properties/", stays ? "" : name, target) < 0 ||
-        !json_object_set_string(reference, moved))
-        abort();
+    memory_require(json_object_set_string(reference, moved));
 }
 
 static void move_references(json_object *value, bool is_map, const char *name)
@@ -84,9 +85,9 @@ static void move_references(json_object *value, bool is_map, const char *name)
     }
 }
 
-void mcp_shape_embed(json_object *outer, const char *name, const struct schema *schema)
+void mcp_schema_embed(json_object *outer, const char *name, const struct schema *schema)
 {
-    json_object *inner = mcp_shape_copy(schema);
+    json_object *inner = mcp_schema_copy(schema);
     json_object *member;
 
     move_references(inner, false, name);

@@ -4,10 +4,10 @@
 #include "vmm/policy/schema/schema.h"
 
 /* Whether clients accept the schema as a whole tool's: it says that its value is an object. */
-bool mcp_shape_is_object(const struct schema *schema);
+bool mcp_schema_is_object(const struct schema *schema);
 
 /* A copy that shares nothing with the policy's, which other threads read. */
-json_object *mcp_shape_copy(const struct schema *schema);
+json_object *mcp_schema_copy(const struct schema *schema);
 
 /* Makes a copy of `schema` the property `name` of `outer`, with its references kept right. */
-void mcp_shape_embed(json_object *outer, const char *name, const struct schema *schema);
+void mcp_schema_embed(json_object *outer, const char *name, const struct schema *schema);
