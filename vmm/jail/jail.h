@@ -81,4 +81,3 @@ struct jail_probe {
 };
 MUST_CHECK int jail_probe(const struct seccomp_filter *filter, struct jail_probe *probe,
                           struct error *err);
-#define jail_survey jail_probe

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
 #include "vmm/cli/stop_signals.h"
@@ -123,8 +124,8 @@ static int verify(struct verify_options *options, const char *program, struct er
         (options->baseline && !(baseline = baseline_load(options->baseline, err))))
         return -1;
     /* Every mayfly that verify starts inherits this. */
-    if (options->shared.connect && setenv("MAYFLY_CONNECT", options->shared.connect, 1) < 0)
-        return fail_memory(err);
+    if (options->shared.connect)
+        memory_require(setenv("MAYFLY_CONNECT", options->shared.connect, 1) == 0);
     if (options->html && (page = open(options->html, O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) < 0)
         return fail_errno(err, "cannot write %s", options->html);
     SCOPED_JSON json_object *report = verify_boundary(options, program, baseline, err);

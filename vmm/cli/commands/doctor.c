@@ -78,25 +78,25 @@ static void add_layer(json_object *section, const char *name, bool works, const 
 /* Returns the jail layers that work, as bits of enum jail_layer, or -1 if no jail can be made. */
 static int examine_jail(json_object *section)
 {
-    struct jail_survey survey;
+    struct jail_probe allowed;
     struct error err;
 
-    if (jail_survey(&seccomp_qemu, &survey, &err) < 0) {
+    if (jail_probe(&seccomp_qemu, &allowed, &err) < 0) {
         add_finding(section, "seccomp", false, err.message);
         return -1;
     }
     add_finding(section, "seccomp", true,
                 "only listed system calls; not root, no capabilities, no new privileges");
-    add_layer(section, "namespaces", survey.layers & JAIL_NAMESPACES,
+    add_layer(section, "namespaces", allowed.layers & JAIL_NAMESPACES,
               "an empty file system and network, and no other process in sight",
-              &survey.no_namespaces,
+              &allowed.no_namespaces,
               "To have it on Ubuntu, give mayfly an AppArmor profile that allows 'userns'; in a "
               "container, allow user namespaces in its seccomp and AppArmor profiles; elsewhere, "
               "check the sysctl user.max_user_namespaces");
-    add_layer(section, "landlock", survey.layers & JAIL_LANDLOCK, "no access to the host's files",
-              &survey.no_landlock,
+    add_layer(section, "landlock", allowed.layers & JAIL_LANDLOCK, "no access to the host's files",
+              &allowed.no_landlock,
               "To have it, boot Linux 5.13 or later with 'landlock' in its lsm= list");
-    return (int)survey.layers;
+    return (int)allowed.layers;
 }
 
 static int check_engine(const struct engine *engine, int layers, struct error *err)
