@@ -93,7 +93,7 @@ MUST_CHECK int agent_process_give_credit(struct link *link, struct agent_process
 MUST_CHECK int agent_process_close_output(struct link *link, const struct agent_process *process,
                                           size_t output, struct error *err);
 
-/* Signals the process's group. */
+/* Signals the process's group. SIGKILL and SIGTERM reach all of its descendants. */
 MUST_CHECK int agent_process_signal(struct link *link, const struct agent_process *process,
                                     int signal, struct error *err);
 MUST_CHECK int agent_process_resize(struct link *link, const struct agent_process *process,
