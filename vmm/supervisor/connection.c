@@ -180,7 +180,9 @@ static bool advance(struct supervisor *s, struct connection *c)
 {
     struct error err;
 
-    if (c->revents & ~POLLOUT && (!wants_input(c) || link_read(&c->link, &err) < 0))
+    /* It may have finished since the poll, so unwanted input does not mean that its client left. */
+    if (wants_input(c) ? c->revents & ~POLLOUT && link_read(&c->link, &err) < 0
+                       : c->revents & ~(POLLIN | POLLOUT))
         return false;
     c->revents = 0;
     if (!c->finished && serve(s, c, &err) < 0)

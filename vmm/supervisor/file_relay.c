@@ -21,6 +21,7 @@ struct file_relay {
     bool in_place; /* a watch has had its first PONG; changes before that predate it */
     bool is_read;
     bool is_write;
+    bool owes_entry; /* the call is answered by an entry, which has not come yet */
     bool recorded;
     char *path;
     struct stream_digest content;
@@ -92,6 +93,7 @@ static json_object *request_for_agent(const struct supervisor *s, json_object *r
 
 int file_relay_start(struct supervisor *s, struct connection *c, struct error *err)
 {
+    static const char *const with_entry[] = {"stat", "make_folder", "move", "read", "write", NULL};
     const char *call = json_get_text(c->request, "call");
     const char *path = json_get_text(c->request, "path");
     const char *destination = json_get_text(spec_part(c->request, "arguments"), "destination");
@@ -113,6 +115,7 @@ int file_relay_start(struct supervisor *s, struct connection *c, struct error *e
                                  .is_watch = is_watch,
                                  .is_read = !strcmp(call, "read"),
                                  .is_write = !strcmp(call, "write"),
+                                 .owes_entry = text_list_has(with_entry, call),
                                  .path = text_copy(path)};
     stream_digest_begin(&relay->content, false);
     if (guest_dial(&s->guest, &relay->guest, FRAME_FILE, request, err) < 0 ||
@@ -235,8 +238,12 @@ static int pass_frame(struct supervisor *s, struct connection *c, const struct f
 {
     struct file_relay *relay = c->relay;
 
-    if (frame->type == FRAME_ITEM && frame->size <= ITEM_SIZE_MAX)
+    if (frame->type == FRAME_ITEM && frame->size <= ITEM_SIZE_MAX) {
+        relay->owes_entry = false;
         return pass_item(c, frame, err);
+    }
+    if (relay->owes_entry)
+        return fail_frame(frame, err);
     if (frame->type == FRAME_DATA && relay->is_read && frame->size > 0) {
         stream_digest_add(&relay->content, frame->data, frame->size);
         return link_put(&c->link, FRAME_DATA, 0, frame->data, frame->size, err);
