@@ -39,14 +39,25 @@ soak:
 UNIT_SOURCES := $(wildcard tests/unit/*_test.c tests/unit/$(ARCH)/*_test.c)
 UNIT_SUPPORT := $(filter-out $(UNIT_SOURCES),$(wildcard tests/unit/*.c))
 UNIT_TESTS := $(UNIT_SOURCES:%.c=$(B)/obj/%) $(if $(CROSS),,$(UNIT_SOURCES:%.c=$(B)/san/%))
+UNIT_LINK = $(filter %.o,$^) $(filter %.a,$^) $(WRAPS) -Wl,--as-needed $(LIBRARY_LIBS) \
+	$(MONITOR_LIBS_$(ARCH)) -lcmocka
+
+# These tests run a supervisor with no VM: see tests/unit/simulation/fixture.h.
+SIMULATED := $(patsubst %,tests/unit/%_test,output_log process session store)
+SIMULATION := $(wildcard tests/unit/simulation/*.c)
+SIMULATION_WRAPS := $(patsubst %,-Xlinker --wrap=%,poll __poll_chk clock_gettime chdir vm_start \
+	recorder_start paths_open_shipped jail_confine_self)
+$(SIMULATED:%=$(B)/obj/%): $(call objects,$(SIMULATION))
+$(SIMULATED:%=$(B)/san/%): $(call sanitized,$(SIMULATION))
+$(SIMULATED:%=$(B)/obj/%) $(SIMULATED:%=$(B)/san/%): private WRAPS = $(SIMULATION_WRAPS)
 
 $(B)/obj/%_test: $(B)/obj/%_test.o $(call objects,$(UNIT_SUPPORT)) $(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -o $@ $^ -Wl,--as-needed $(LIBRARY_LIBS) $(MONITOR_LIBS_$(ARCH)) -lcmocka
+	$(Q)$(LINK) -o $@ $(UNIT_LINK)
 
 $(B)/san/%_test: $(B)/san/%_test.o $(call sanitized,$(UNIT_SUPPORT)) $(SANITIZED_LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) $(SANITIZERS) -o $@ $^ -Wl,--as-needed $(LIBRARY_LIBS) $(MONITOR_LIBS_$(ARCH)) -lcmocka
+	$(Q)$(LINK) $(SANITIZERS) -o $@ $(UNIT_LINK)
 
 # Each tests/programs/NAME.c is a static program that tests run, on the host or in a guest.
 TEST_PROGRAMS := $(patsubst tests/programs/%.c,$(B)/tests/%,$(wildcard tests/programs/*.c))

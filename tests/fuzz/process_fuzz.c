@@ -1,12 +1,15 @@
 /* The supervisor following a command, while the agent sends any frames. What it keeps of each
  * stream is a prefix of what came, and an outcome that it accepts is a possible one. */
 #include <signal.h>
+#include <sys/socket.h>
 
 #include "tests/fuzz/frames.h"
+#include "tests/unit/simulation/fixture.h"
 #include "vmm/base/document.h"
-#include "vmm/base/fd.h"
 #include "vmm/protocol/guest_text.h"
-#include "vmm/sandbox/process.h"
+#include "vmm/sandbox/result.h"
+
+static struct input script;
 
 static void check_stream(struct input frames, uint32_t type, const struct capture *capture)
 {
@@ -37,31 +40,49 @@ static void check_text(const struct buffer *bytes)
     require(document_parse(text, size, &parsed, &err) == 0);
 }
 
+/* Says all of the script as soon as the command comes. */
+static void be_agent(void)
+{
+    struct link *agent = &fixture.agent;
+    struct frame frame;
+    struct error err;
+
+    if (link_receive(agent, &frame, &err) == 0 &&
+        fifo_append(&agent->out, script.data, script.size, &err) == 0)
+        (void)!link_flush(agent, &err);
+    shutdown(agent->fd, SHUT_WR);
+}
+
 bool fuzz_one(struct input *input)
 {
-    struct process_spec spec = {
-        .io = PROCESS_IO_NONE, .timeout = NO_DEADLINE, .silence_max = 60 * SECOND};
-    SCOPED(process_outcome_free) struct process_outcome outcome = {0};
-    SCOPED_FD int agent = -1;
+    SCOPED_RESULT struct sandbox_result result = {0};
+    const struct process_outcome *outcome = &result.process;
+    struct process_io io = PROCESS_IO_NONE;
     struct error err = {0};
 
-    spec.io.max_output = take8(input);
-    spec.io.input_data = "input";
-    spec.io.input_size = take8(input) % 6;
-    SCOPED_LINK struct link link = LINK_OVER(socket_holding(*input, &agent), FRAME_DATA_MAX);
-    int status = process_follow(&link, &spec, &outcome, &err);
-    for (uint32_t i = 0; i < ARRAY_LEN(outcome.outputs); i++) {
-        require(outcome.outputs[i].bytes.size <= spec.io.max_output);
-        check_stream(*input, FRAME_STDOUT + i, &outcome.outputs[i]);
-        check_text(&outcome.outputs[i].bytes);
+    io.max_output = take8(input);
+    io.input_data = "input";
+    io.input_size = take8(input) % 6;
+    script = *input;
+    require(fixture_open(fixture_spec(false), NULL));
+    scheduler_start(be_agent);
+    int status =
+        process_start(&fixture.client, fixture_json("{'command':['x']}"), &io, NULL, &result, &err);
+    if (status == 0)
+        status = process_follow(&result, &err);
+    fixture_close();
+    for (uint32_t i = 0; i < ARRAY_LEN(outcome->outputs); i++) {
+        require(outcome->outputs[i].bytes.size <= io.max_output);
+        check_stream(script, FRAME_STDOUT + i, &outcome->outputs[i]);
+        check_text(&outcome->outputs[i].bytes);
     }
     if (status < 0) {
         require(err.code != ERROR_HOST_ERROR && err.code != ERROR_DENIED);
         return refused(&err, ERROR_NONE);
     }
-    require(outcome.started_at && outcome.limit == LIMIT_NONE && outcome.oom_kills >= 0);
-    require(outcome.exit_code >= 0 && outcome.exit_code <= 255 && outcome.signal >= 0 &&
-            outcome.signal < NSIG && !(outcome.exit_code && outcome.signal));
+    require(outcome->started_at && outcome->limit == LIMIT_NONE && outcome->oom_kills >= 0);
+    require(outcome->exit_code >= 0 && outcome->exit_code <= 255 && outcome->signal >= 0 &&
+            outcome->signal < NSIG && !(outcome->exit_code && outcome->signal));
     return true;
 }
 

@@ -24,6 +24,8 @@ FUZZ_DRIVER := $(FUZZ_QUEUE) virtio/mmio.c tests/unit/driver.c
 FUZZ_ECHO := $(FUZZ_QUEUE) tests/fuzz/echo.c
 FUZZ_LINK := vmm/protocol/link.c vmm/base/fifo.c
 FUZZ_JSON := vmm/base/document.c vmm/base/unicode.c vmm/base/faults.c
+FUZZ_SUPERVISOR := $(SIMULATION) $(FUZZ_LINK) vmm/protocol/agent_process.c vmm/sandbox/control.c \
+	$(filter-out $(patsubst %,vmm/supervisor/%.c,main warm_up),$(wildcard vmm/supervisor/*.c))
 FUZZ_PLATFORM := $(addprefix vmm/monitor/x86_64/,ioapic.c platform.c)
 
 $(eval $(call fuzz_target,queue,30000,$(FUZZ_QUEUE)))
@@ -41,8 +43,8 @@ $(eval $(call fuzz_target,save_stream,3000,vmm/engine/snapshot_receive.c,$(call 
 $(eval $(call fuzz_target,arm64_image,20000,vmm/monitor/aarch64/image.c))
 $(eval $(call fuzz_target,arm64_snapshot,5000,$(patsubst %,vmm/monitor/aarch64/%.c,features gic \
 	platform registers state),$(call wrap,ioctl)))
-$(eval $(call fuzz_target,process,5000,$(FUZZ_LINK) vmm/base/json.c \
-	vmm/sandbox/process.c vmm/sandbox/streams.c $(addprefix vmm/protocol/,agent_process.c guest_text.c)))
+$(eval $(call fuzz_target,process,3000,$(FUZZ_SUPERVISOR) vmm/base/json.c vmm/protocol/guest_text.c \
+	$(addprefix vmm/sandbox/,attachment.c process.c streams.c),$(SIMULATION_WRAPS)))
 $(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/copy/manifest.c \
 	$(addprefix vmm/protocol/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
 $(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec layer node rootfs \

@@ -21,30 +21,46 @@
 #include "vmm/engine/internal.h"
 #include "vmm/engine/scratch.h"
 #include "vmm/image/image.h"
-#include "vmm/sandbox/process.h"
+#include "vmm/protocol/agent_process.h"
 
 static struct vm_spec spec = {.vm_size = {128 * MIB, 64 * MIB, 2}, .can_save = true};
 static struct vm *vm;
 static int snapshot = -1;
 
+static int print_output(struct link *control, struct agent_process *process, struct error *err)
+{
+    struct frame frame;
+
+    control->timeout_left = 240 * SECOND;
+    while (!agent_process_is_over(process)) {
+        if (agent_process_give_credit(control, process, 0, 0, err) < 0 ||
+            agent_process_give_credit(control, process, 1, 0, err) < 0 ||
+            link_receive(control, &frame, err) < 0)
+            return -1;
+        const int event = agent_process_take(process, &frame, err);
+        if (event < 0 || event == AGENT_NOT_STARTED)
+            return -1;
+        if (event == AGENT_STDOUT || event == AGENT_STDERR)
+            fwrite(frame.data, 1, frame.size, event == AGENT_STDOUT ? stdout : stderr);
+        /* Children that it left running may hold its streams open. */
+        if (event == AGENT_EXITED && agent_process_stop(control, process, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 static int shell(const char *script, struct error *err)
 {
     const char *const command[] = {"sh", "-c", script, NULL};
     const char *const env[] = {NULL};
-    struct process_spec process = {.command = command,
-                                   .env = env,
-                                   .io = PROCESS_IO_NONE,
-                                   .timeout = 240 * SECOND,
-                                   .silence_max = 240 * SECOND};
-    SCOPED(process_outcome_free) struct process_outcome outcome = {0};
+    const struct agent_command start = {.argv = command, .env = env};
+    struct agent_process process = {.id = 1};
     SCOPED_GUEST struct guest guest = GUEST_NONE;
 
-    process.io.outputs[0] = STDOUT_FILENO;
-    process.io.outputs[1] = STDERR_FILENO;
     if (guest_open(&guest, vm, -1, err) == 0 &&
-        process_request(&guest.control, &process, err) == 0 && guest_confirm(&guest, err) == 0 &&
-        process_follow(&guest.control, &process, &outcome, err) == 0)
-        return process_deliver(&outcome, -1, err);
+        agent_process_start(&guest.control, &process, &start, err) == 0 &&
+        guest_confirm(&guest, err) == 0 && print_output(&guest.control, &process, err) == 0)
+        return 0;
     if (guest_is_lost(err))
         vm_explain_stop(vm, true, err);
     return -1;

@@ -1,32 +1,32 @@
-/* The host's side of a process, against a scripted guest that lies, floods or goes silent. */
-#include <sys/socket.h>
-#include <sys/timerfd.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
+/* A run, from its client to a scripted guest that lies, floods or goes silent. */
+#include "tests/unit/simulation/fixture.h"
 #include "tests/unit/unit.h"
-#include "vmm/base/fd.h"
 #include "vmm/protocol/guest_text.h"
-#include "vmm/sandbox/process.h"
+#include "vmm/sandbox/result.h"
 
 #define EXIT_0 "{\"exit_code\":0,\"oom_kills\":0}"
 
 static struct error err;
 static struct link script; /* only its queue is used */
-static struct process_spec spec;
-static struct process_outcome outcome;
+static struct process_io io;
+static int64_t timeout;
+static struct sandbox_result result;
+static struct buffer input; /* what the guest got, with a '$' for the end */
 
 static int set_up(UNUSED void **state)
 {
-    spec = (struct process_spec){
-        .io = PROCESS_IO_NONE, .timeout = NO_DEADLINE, .silence_max = 50 * MILLISECOND};
-    spec.io.max_output = 4;
+    fixture_reset_home();
+    io = PROCESS_IO_NONE;
+    io.max_output = 4;
+    timeout = NO_DEADLINE;
     return 0;
 }
 
 static int tear_down(UNUSED void **state)
 {
-    process_outcome_free(&outcome);
+    sandbox_result_free(&result);
+    result = (struct sandbox_result){0};
+    buffer_free(&input);
     return 0;
 }
 
@@ -41,67 +41,66 @@ static void claim_start(void)
                      0);
 }
 
-/* The guest says all of its script at once, and then nothing. Returns the error's code, or "". */
+/* Says all of the script as soon as the command comes, and then only listens. */
+static void be_agent(void)
+{
+    struct link *agent = &fixture.agent;
+    struct error ignored;
+    struct frame frame;
+
+    while (link_receive(agent, &frame, &ignored) == 0) {
+        if (frame.type == FRAME_START) {
+            fifo_free(&agent->out);
+            agent->out = script.out;
+            script.out = (struct fifo){0};
+        }
+        if (frame.type == FRAME_STDIN)
+            check(buffer_append(&input, frame.size ? frame.data : "$", MAX(frame.size, 1),
+                                &ignored) == 0);
+    }
+}
+
+/* Returns the error's code, or "". */
 static const char *follow(void)
 {
-    int ends[2];
+    json_object *spec = fixture_spec(false);
 
-    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-    SCOPED_LINK struct link link = LINK_OVER(ends[0], FRAME_DATA_MAX);
-    link.in = script.out;
-    script.out = (struct fifo){0};
-    process_outcome_free(&outcome);
-    outcome = (struct process_outcome){0};
-    int status = process_follow(&link, &spec, &outcome, &err);
-    close(ends[1]);
+    tear_down(NULL);
+    json_set_int(spec, "timeout", timeout);
+    assert_true(fixture_open(spec, NULL));
+    scheduler_start(be_agent);
+    int status =
+        process_start(&fixture.client, fixture_json("{'command':['x']}"), &io, NULL, &result, &err);
+    if (status == 0)
+        status = process_follow(&result, &err);
+    fixture_close();
     return status < 0 ? error_code_name(err.code) : "";
 }
 
 static void input_from_memory_is_sent_whole(UNUSED void **state)
 {
-    struct frame frame;
-    int ends[2];
-
-    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-    SCOPED_LINK struct link host = LINK_OVER(ends[0], FRAME_DATA_MAX);
-    SCOPED_LINK struct link guest = LINK_OVER(ends[1], FRAME_DATA_MAX);
-    spec.io.input_data = "abc";
-    spec.io.input_size = 3;
-    spec.timeout = MILLISECOND;
-    outcome = (struct process_outcome){0};
-    assert_int_equal(process_follow(&host, &spec, &outcome, &err), 0);
-    assert_true(link_receive(&guest, &frame, &err) == 0 && frame.type == FRAME_STDIN);
-    assert_true(frame.size == 3 && !memcmp(frame.data, "abc", 3));
-    assert_true(link_receive(&guest, &frame, &err) == 0 && frame.size == 0);
+    io.input_data = "abc";
+    io.input_size = 3;
+    timeout = MILLISECOND;
+    claim_start();
+    assert_string_equal(follow(), "");
+    assert_string_equal(input.data, "abc$");
 }
 
 /* Input that is queued but unanswered must not stand in for the question. */
 static void a_quiet_guest_is_pinged_while_input_trickles(UNUSED void **state)
 {
-    struct itimerspec steady = {{0, MILLISECOND / 10}, {0, 1}};
-    SCOPED_FD int trickle = timerfd_create(CLOCK_MONOTONIC, 0);
-    struct frame frame;
-    int ends[2];
-
-    assert_int_equal(timerfd_settime(trickle, 0, &steady, NULL), 0);
-    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-    pid_t guest_pid = fork();
-    SCOPED_LINK struct link link = LINK_OVER(ends[guest_pid == 0], FRAME_DATA_MAX);
-    close(ends[guest_pid != 0]);
-    while (guest_pid == 0) {
-        if (link_receive(&link, &frame, &err) < 0)
-            _exit(1);
-        if (frame.type == FRAME_PING)
-            _exit(0);
+    assert_true(fixture_open(fixture_spec(false), NULL));
+    SCOPED_LINK struct link exec = fixture_dial("exec", "{'command':['x'],'input':true}");
+    fixture_confirm_start();
+    SCOPED_LINK struct link trickle = fixture_dial("input", "{'process':1}");
+    for (size_t i = 0; i < 20; i++) {
+        fixture_say(&trickle, FRAME_STDIN, 0, "x", 1);
+        scheduler_run(100 * MILLISECOND);
     }
-    spec.io.input = trickle;
-    spec.silence_max = 20 * SECOND;
-    outcome = (struct process_outcome){0};
-    assert_int_equal(process_follow(&link, &spec, &outcome, &err), -1);
-    link_close(&link);
-    int status = -1;
-    waitpid(guest_pid, &status, 0);
-    assert_int_equal(status, 0);
+    assert_int_equal(fixture_next(&fixture.agent).type, FRAME_STDIN);
+    assert_int_equal(fixture_find(&fixture.agent, FRAME_PING).type, FRAME_PING);
+    fixture_close();
 }
 
 static void output_may_follow_the_exit(UNUSED void **state)
@@ -112,8 +111,8 @@ static void output_may_follow_the_exit(UNUSED void **state)
     claim(FRAME_STDOUT, "");
     claim(FRAME_STDERR, "");
     assert_string_equal(follow(), "");
-    assert_string_equal(outcome.outputs[0].bytes.data, "long");
-    assert_true(outcome.outputs[0].truncated && !outcome.outputs[1].truncated);
+    assert_string_equal(result.process.outputs[0].bytes.data, "long");
+    assert_true(result.process.outputs[0].truncated && !result.process.outputs[1].truncated);
 }
 
 static void illegal_frames_end_the_task(UNUSED void **state)
@@ -150,11 +149,15 @@ static void floods_end_the_task(UNUSED void **state)
     assert_string_equal(follow(), "guest_protocol");
     assert_contains(err.message, "too large");
 
-    claim_start();
+    /* This client reads nothing, so the guest earns no credit. */
+    assert_true(fixture_open(fixture_spec(false), NULL));
+    SCOPED_LINK struct link exec = fixture_dial("exec", "{'command':['x']}");
+    fixture_confirm_start();
     for (size_t sent = 0; sent <= STREAM_WINDOW; sent += FRAME_DATA_MAX)
-        assert_int_equal(link_put(&script, FRAME_STDOUT, 1, data, FRAME_DATA_MAX, &err), 0);
-    assert_string_equal(follow(), "guest_protocol");
-    assert_contains(err.message, "without credit");
+        fixture_say(&fixture.agent, FRAME_STDOUT, 1, data, FRAME_DATA_MAX);
+    assert_int_equal(fixture.supervisor.failure.code, ERROR_GUEST_PROTOCOL);
+    assert_contains(fixture.supervisor.failure.message, "without credit");
+    fixture_close();
 }
 
 static void a_guest_cannot_choose_a_code_or_steer_a_terminal(UNUSED void **state)
@@ -170,9 +173,12 @@ static void silence_ends_the_task(UNUSED void **state)
     claim(FRAME_EXITED, EXIT_0);
     assert_string_equal(follow(), "guest_unresponsive");
 
-    spec.timeout = MILLISECOND;
+    assert_string_equal(follow(), "guest_unresponsive");
+
+    timeout = MILLISECOND;
+    claim_start();
     assert_string_equal(follow(), "");
-    assert_int_equal(outcome.limit, LIMIT_TIMEOUT);
+    assert_int_equal(result.process.limit, LIMIT_TIMEOUT);
 }
 
 static void bytes_become_valid_text_and_base64(UNUSED void **state)

@@ -1,19 +1,10 @@
-/* A session against an agent that lies. The test plays the monitor and the agent. */
-#include <pthread.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
+/* A session against an agent that lies, and clients that misbehave. */
+#include "tests/unit/simulation/fixture.h"
 #include "tests/unit/unit.h"
-#include "vmm/base/fd.h"
-#include "vmm/base/message.h"
-#include "vmm/engine/internal.h"
-#include "vmm/supervisor/session_file.h"
-#include "vmm/supervisor/session_stream.h"
 
 #define ENTRY(members)                                                                             \
     "{\"owner\":\"o\",\"group\":\"g\",\"mode\":33188,\"size\":1,\"nanoseconds\":0," members "}"
+#define TRUE_COMMAND "{'command':['true']}"
 
 struct claim {
     uint32_t type;
@@ -21,143 +12,48 @@ struct claim {
     const void *data;
     size_t size;
 };
-#define TEXT(type, id, text)                                                                       \
-    {                                                                                              \
-        type, id, text, sizeof(text) - 1                                                           \
-    }
+#define TEXT(type, id, text) ((struct claim){type, id, text, sizeof(text) - 1})
 
-static const uint32_t pid = 42;
+static const uint32_t pid = FIXTURE_PID;
 static const char zeros[FRAME_DATA_MAX];
-
-static struct world {
-    char log[32];
-    struct vm vm;
-    int monitor;
-    struct link agent;
-    struct link call;
-    struct sandbox_result result;
-    struct sandbox sandbox;
-    struct session *session;
-    pthread_t thread;
-    int status;
-    struct error failure;
-} world;
 static struct error err;
 
-static struct link accept_link(void)
+static void say(struct link *link, struct claim claim)
 {
-    struct message_fds fds = {0};
-    char request[64];
+    fixture_say(link, claim.type, claim.id, claim.data, claim.size);
+}
 
-    assert_true(message_receive(world.monitor, request, sizeof(request), &fds, 0) > 0);
-    struct link link = LINK_OVER(fds.fds[0], FRAME_REQUEST_MAX);
-    link.timeout_left = 60 * SECOND;
+static int open_session(UNUSED void **state)
+{
+    fixture_reset_home();
+    return fixture_open(fixture_spec(true), NULL) ? 0 : -1;
+}
+
+static int close_session(UNUSED void **state)
+{
+    const bool survived = !fixture.supervisor.reason;
+
+    fixture_close();
+    return survived ? 0 : -1;
+}
+
+static struct link spawn(const char *request)
+{
+    struct link link = fixture_dial("exec", request);
+
+    fixture_confirm_start();
+    assert_int_equal(fixture_next(&link).type, FRAME_DONE);
     return link;
 }
 
-/* The host may have stopped listening. */
-static void say(struct link *link, const struct claim *claim)
+/* Reads to the end of a connection, and returns the code of its failure. */
+static enum error_code failure_of(struct link *link)
 {
-    struct error ignored;
+    struct frame frame;
 
-    if (link_put(link, claim->type, claim->id, claim->data, claim->size, &ignored) == 0)
-        (void)!link_flush(link, &ignored);
-}
-
-static void *serve(UNUSED void *unused)
-{
-    world.status = session_serve(&world.sandbox, &world.failure);
-    shutdown(world.sandbox.guest.control.fd, SHUT_RDWR);
-    return NULL;
-}
-
-static void open_session(void)
-{
-    const struct guest_usage boast = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
-    int ends[2];
-
-    world = (struct world){.log = "/tmp/mayfly-session-XXXXXX",
-                           .vm = {.monitor = MONITOR_NONE,
-                                  .emulator = CHILD_NONE,
-                                  .start_kind = "snapshot",
-                                  .boot_deadline = clock_now() + 60 * SECOND},
-                           .call.fd = -1,
-                           .session = session_new(600 * SECOND, &err)};
-    close(mkstemp(world.log));
-    assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), 0);
-    world.vm.monitor.control = ends[0];
-    world.monitor = ends[1];
-    sandbox_result_init(&world.result);
-    world.sandbox = (struct sandbox){.request = {.audit_file = world.log,
-                                                 .session = world.session,
-                                                 .vm_size = {64 * MIB, 8 * MIB, 1},
-                                                 .timeout = NO_DEADLINE},
-                                     .result = &world.result,
-                                     .audit = AUDIT_CONTEXT_NONE,
-                                     .guest = GUEST_NONE,
-                                     .vm = &world.vm};
-    assert_int_equal(
-        audit_context_join(&world.sandbox.audit, &world.sandbox.request, world.result.id, &err), 0);
-    assert_int_equal(
-        audit_context_record_request(&world.sandbox.audit, &world.sandbox.request, &err), 0);
-    assert_int_equal(
-        guest_open(&world.sandbox.guest, &world.vm, session_cancel_fd(world.session), &err), 0);
-    world.agent = accept_link();
-    say(&world.agent, &(struct claim){FRAME_WELCOME, 0, &(uint32_t){PROTOCOL_VERSION}, 4});
-    say(&world.agent, &(struct claim){FRAME_USAGE, 0, &boast, sizeof(boast)});
-    assert_int_equal(pthread_create(&world.thread, NULL, serve, NULL), 0);
-    while (!session_is_open(world.session))
-        usleep(1000);
-}
-
-/* Returns the code with which it failed, or "". */
-static const char *await_end(void)
-{
-    pthread_join(world.thread, NULL);
-    return world.status < 0 ? error_code_name(world.failure.code) : "";
-}
-
-static void clean_up(void)
-{
-    guest_close(&world.sandbox.guest);
-    audit_context_close(&world.sandbox.audit);
-    sandbox_result_free(&world.result);
-    session_free(&world.session);
-    link_close(&world.agent);
-    link_close(&world.call);
-    close(world.monitor);
-    close(world.vm.monitor.control);
-    unlink(world.log);
-}
-
-static void close_session(void)
-{
-    session_close(world.session, "killed");
-    assert_string_equal(await_end(), "");
-    clean_up();
-}
-
-static void *confirm_start(UNUSED void *unused)
-{
-    struct frame frame = {0};
-    struct error ignored;
-
-    while (link_receive(&world.agent, &frame, &ignored) == 0 && frame.type != FRAME_START)
+    while (control_receive(link, &frame, &err) == 0)
         continue;
-    say(&world.agent, &(struct claim){FRAME_STARTED, frame.id, &pid, sizeof(pid)});
-    return NULL;
-}
-
-static struct session_listener *spawn(const char *note)
-{
-    const struct session_command command = {.argv = (const char *[]){"true", NULL}, .note = note};
-    pthread_t agent;
-
-    assert_int_equal(pthread_create(&agent, NULL, confirm_start, NULL), 0);
-    struct session_listener *listener = session_spawn(world.session, &command, &err);
-    pthread_join(agent, NULL);
-    assert_non_null(listener);
-    return listener;
+    return err.code;
 }
 
 static void a_lie_on_the_control_connection_ends_the_session(UNUSED void **state)
@@ -171,98 +67,135 @@ static void a_lie_on_the_control_connection_ends_the_session(UNUSED void **state
         {FRAME_STARTED, 1, &pid, sizeof(pid)},
         {FRAME_CREDIT, 1, &credit, sizeof(credit)},
         {FRAME_USAGE, 0, zeros, 1},
+        {FRAME_USAGE, 0, zeros, sizeof(struct guest_usage)},
+        {.type = FRAME_DETACH},
         /* Five of these are more than the credit of a stream that nobody reads. */
         {FRAME_STDOUT, 1, zeros, sizeof(zeros)},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(lies); i++) {
-        SCOPED_BUFFER struct buffer output = {0};
-        int news;
+        struct frame frame;
+        size_t output = 0;
 
-        open_session();
-        struct session_listener *listener = spawn(NULL);
+        assert_int_equal(open_session(NULL), 0);
+        SCOPED_LINK struct link exec = spawn(TRUE_COMMAND);
         for (size_t n = 0; n < (lies[i].size == sizeof(zeros) ? 5 : 1); n++)
-            say(&world.agent, &lies[i]);
-        assert_string_equal(await_end(), "guest_protocol");
-        while ((news = session_listener_next(listener, &output, -1, NO_DEADLINE, &err)) > 0)
-            assert_int_equal(news, NEWS_STDOUT);
+            say(&fixture.agent, lies[i]);
+        assert_int_equal(fixture.supervisor.failure.code, ERROR_GUEST_PROTOCOL);
+        for (; control_receive(&exec, &frame, &err) == 0; output += frame.size)
+            assert_int_equal(frame.type, FRAME_STDOUT);
         assert_int_equal(err.code, ERROR_SESSION_ENDED);
-        assert_true(output.size <= STREAM_WINDOW);
-        session_listener_close(&listener);
-        clean_up();
+        assert_contains(err.message, "broke the protocol");
+        assert_true(output <= STREAM_WINDOW);
+        fixture_close();
     }
+}
+
+static void a_silent_guest_ends_the_session_on_record(UNUSED void **state)
+{
+    static const char *const events[] = {"command", "exit", "close", "result", "teardown"};
+
+    assert_int_equal(open_session(NULL), 0);
+    SCOPED_LINK struct link exec = spawn(TRUE_COMMAND);
+    scheduler_run(GUEST_ANSWER_TIMEOUT);
+    assert_null(fixture.supervisor.reason);
+    assert_int_equal(failure_of(&exec), ERROR_SESSION_ENDED);
+    assert_int_equal(fixture.supervisor.failure.code, ERROR_GUEST_UNRESPONSIVE);
+    assert_int_equal(store_refresh(&fixture.entry, &err), -1);
+    assert_false(fixture.entry.crashed);
+    fixture_close();
+
+    SCOPED_JSON json_object *log = fixture_read_log();
+    assert_int_equal(json_length(log), ARRAY_LEN(events));
+    for (size_t i = 0; i < ARRAY_LEN(events); i++)
+        assert_string_equal(json_get_text(json_object_array_get_idx(log, i), "event"), events[i]);
 }
 
 static void the_end_waits_for_output_from_before_the_exit(UNUSED void **state)
 {
-    SCOPED_BUFFER struct buffer output = {0};
+    SCOPED_LINK struct link exec = spawn(TRUE_COMMAND);
+    struct frame frame;
 
-    open_session();
-    struct session_listener *listener = spawn(NULL);
-    say(&world.agent, &(struct claim)TEXT(FRAME_EXITED, 1,
-                                          "{\"exit_code\":3,\"oom_kills\":0,\"stdout_left\":4}"));
-    assert_int_equal(session_listener_next(listener, &output, -1, clock_now() + SECOND / 2, &err),
-                     NEWS_NONE);
-    say(&world.agent, &(struct claim)TEXT(FRAME_STDOUT, 1, "late"));
-    assert_int_equal(session_listener_next(listener, &output, -1, NO_DEADLINE, &err), NEWS_STDOUT);
-    assert_int_equal(session_listener_next(listener, &output, -1, NO_DEADLINE, &err), NEWS_ENDED);
-    assert_string_equal(output.data, "late");
-    assert_int_equal(session_listener_report(listener).exit_code, 3);
-    session_listener_close(&listener);
-    close_session();
+    say(&fixture.agent,
+        TEXT(FRAME_EXITED, 1, "{\"exit_code\":3,\"oom_kills\":0,\"stdout_left\":4}"));
+    scheduler_run(10 * SECOND);
+    assert_int_equal(fixture_next(&exec).type, 0);
+    say(&fixture.agent, TEXT(FRAME_STDOUT, 1, "late"));
+    frame = fixture_next(&exec);
+    assert_true(frame.type == FRAME_STDOUT && frame.size == 4 && !memcmp(frame.data, "late", 4));
+    assert_true(control_receive(&exec, &frame, &err) == 0 && frame.type == FRAME_EXITED);
+    SCOPED_JSON json_object *exit = frame_json(&frame, &err);
+    assert_int_equal(spec_number(exit, "exit_code"), 3);
+}
+
+static void a_client_that_speaks_as_its_command_fails_is_still_told_why(UNUSED void **state)
+{
+    static const char refusal[] = "{\"code\":\"command_not_found\",\"message\":\"m\"}";
+    const struct terminal_size size = {24, 80};
+    SCOPED_LINK struct link exec = fixture_dial("exec", TRUE_COMMAND);
+
+    assert_int_equal(link_put(&exec, FRAME_RESIZE, 0, &size, sizeof(size), &err), 0);
+    control_send_queued(&exec);
+    say(&fixture.agent, TEXT(FRAME_FAILED, 1, refusal));
+    assert_int_equal(failure_of(&exec), ERROR_COMMAND_NOT_FOUND);
+}
+
+static struct link spawn_with_note(const char *note)
+{
+    json_object *request = fixture_json("{'command':['true'],'detach':true}");
+    struct link link;
+
+    json_set_text(request, "note", note);
+    assert_int_equal(client_dial(&fixture.client, &link, "exec", request, &err), 0);
+    fixture_flush(&link);
+    return link;
 }
 
 static void the_commands_of_a_session_share_its_limits(UNUSED void **state)
 {
-    static char note[SESSION_NOTES_MAX / 2 + 1];
-    const struct session_command one_more = {.argv = (const char *[]){"true", NULL}, .note = "1"};
+    static char note[4 * MIB + 1];
+    json_object *spec = fixture_spec(true);
     size_t kept = 0;
 
-    open_session();
+    fixture_reset_home();
+    json_set_flag(spec_part(spec, "audit"), "full_output", true);
+    assert_true(fixture_open(spec, NULL));
     memset(note, '1', sizeof(note) - 1);
-    for (size_t i = 0; i < 2; i++)
-        session_listener_close(&(struct session_listener *){spawn(note)});
-    assert_null(session_spawn(world.session, &one_more, &err));
-    assert_int_equal(err.code, ERROR_OVERLOADED);
-
-    pthread_mutex_lock(&world.session->lock);
-    for (struct session_process *each = world.session->processes; each; each = each->next) {
-        for (size_t i = 0; i < ARRAY_LEN(each->digests); i++) {
-            struct stream_digest *digest = &each->digests[i];
-            digest->keeps_text = true;
-            while (digest->size < SESSION_TEXT_MAX / 5)
-                session_hash_stream(world.session, digest, zeros, sizeof(zeros));
-            kept += digest->text.size;
-        }
+    for (size_t i = 0; i < 2; i++) {
+        SCOPED_LINK struct link link = spawn_with_note(note);
+        fixture_confirm_start();
     }
-    for (struct session_process *each = world.session->processes; each; each = each->next)
+    SCOPED_LINK struct link one_more = spawn_with_note("1");
+    assert_int_equal(failure_of(&one_more), ERROR_OVERLOADED);
+
+    for (uint32_t i = 0; i < 36 * MIB / sizeof(zeros); i++)
+        fixture_say(&fixture.agent, FRAME_STDOUT + i % 2, 1 + i / 2 % 2, zeros, sizeof(zeros));
+    for (struct command *each = fixture.supervisor.commands; each; each = each->next) {
+        kept += each->digests[1].text.size + each->digests[2].text.size;
         each->finished = true; /* so that all that text is not written to the log */
-    pthread_mutex_unlock(&world.session->lock);
-    assert_int_equal(kept, SESSION_TEXT_MAX);
-    close_session();
+    }
+    assert_int_equal(kept, 32 * MIB);
+    assert_int_equal(close_session(NULL), 0);
 }
 
 static void usage_is_cut_to_the_size_of_the_vm(UNUSED void **state)
 {
-    static struct session_sample samples[SESSION_SAMPLES_MAX];
+    SCOPED_JSON json_object *info = client_call(&fixture.client, "info", NULL, &err);
+    json_object *samples = json_get(info, "samples", json_type_array);
 
-    open_session();
-    assert_int_equal(session_samples(world.session, samples), 1);
-    assert_int_equal(samples[0].usage.memory, 64 * MIB);
-    assert_int_equal(samples[0].usage.disk, 8 * MIB);
-    close_session();
+    assert_int_equal(json_length(samples), 1);
+    assert_int_equal(spec_number(json_object_array_get_idx(samples, 0), "memory"), FIXTURE_MEMORY);
+    assert_int_equal(spec_number(json_object_array_get_idx(samples, 0), "disk"), FIXTURE_DISK);
 }
 
-static struct session_file *answered(const char *call, const struct claim *answer)
+static struct link answered_stat(struct claim answer)
 {
-    struct session_file *file = session_file_open(world.session, call, "x", NULL, NULL, &err);
+    struct link client = fixture_dial("file", "{'call':'stat','path':'x'}");
+    SCOPED_LINK struct link call = fixture_accept();
 
-    assert_non_null(file);
-    link_close(&world.call);
-    world.call = accept_link();
-    say(&world.call, answer);
-    say(&world.call, &(struct claim){.type = FRAME_DONE});
-    return file;
+    say(&call, answer);
+    say(&call, (struct claim){.type = FRAME_DONE});
+    return client;
 }
 
 static void a_lie_about_a_file_fails_only_that_call(UNUSED void **state)
@@ -276,67 +209,60 @@ static void a_lie_about_a_file_fails_only_that_call(UNUSED void **state)
         TEXT(FRAME_DATA, 0, "data"),
         {.type = FRAME_DONE},
     };
-    struct session_entry entry;
 
-    open_session();
     for (size_t i = 0; i < ARRAY_LEN(lies); i++) {
-        SCOPED_SESSION_FILE struct session_file *file = answered("stat", &lies[i]);
-        assert_int_equal(session_file_finish(file, &entry, &err), -1);
-        assert_int_equal(err.code, ERROR_GUEST_PROTOCOL);
+        SCOPED_LINK struct link client = answered_stat(lies[i]);
+        assert_int_equal(failure_of(&client), ERROR_GUEST_PROTOCOL);
     }
-    struct session_file *file = answered(
-        "stat", &(struct claim)TEXT(FRAME_FAILED, 0, "{\"code\":\"denied\",\"message\":\"m\"}"));
-    assert_int_equal(session_file_finish(file, &entry, &err), -1);
-    assert_int_equal(err.code, ERROR_GUEST_ERROR);
-    session_file_close(&file);
-    close_session();
+    SCOPED_LINK struct link client =
+        answered_stat(TEXT(FRAME_FAILED, 0, "{\"code\":\"denied\",\"message\":\"m\"}"));
+    assert_int_equal(failure_of(&client), ERROR_GUEST_ERROR);
 }
 
 static void an_entry_is_made_safe_to_pass_on(UNUSED void **state)
 {
-    struct session_entry entry;
+    SCOPED_LINK struct link client =
+        answered_stat(TEXT(FRAME_ITEM, 0,
+                           ENTRY("\"seconds\":9000000000000000000,\"path\":\"/\xff\","
+                                 "\"metadata\":{\"\xff\":\"\xfe\",\"n\":[1]}")));
+    const struct frame item = fixture_next(&client);
+    SCOPED_JSON json_object *entry = frame_json(&item, &err);
 
-    open_session();
-    struct session_file *file = answered(
-        "stat", &(struct claim)TEXT(FRAME_ITEM, 0,
-                                    ENTRY("\"seconds\":9000000000000000000,\"path\":\"/\xff\","
-                                          "\"metadata\":{\"\xff\":\"\xfe\",\"n\":[1]}")));
-    assert_int_equal(session_file_finish(file, &entry, &err), 0);
-    assert_string_equal(entry.path, "/\ufffd");
-    assert_int_equal(entry.seconds, 253402300799);
-    assert_string_equal(json_format(entry.metadata, false, NULL), "{\"\ufffd\":\"\ufffd\"}");
-    session_file_close(&file);
-    close_session();
+    assert_string_equal(json_get_text(entry, "path"), "/\ufffd");
+    assert_int_equal(spec_number(entry, "seconds"), 253402300799);
+    assert_string_equal(json_format(spec_part(entry, "metadata"), false, NULL),
+                        "{\"\ufffd\":\"\ufffd\"}");
+    assert_int_equal(fixture_next(&client).type, FRAME_DONE);
 }
 
 static void a_guest_that_swallows_an_upload_is_given_no_more_than_fits(UNUSED void **state)
 {
-    struct frame frame;
+    SCOPED_LINK struct link client = fixture_dial("file", "{'call':'write','path':'x'}");
+    SCOPED_LINK struct link call = fixture_accept();
     size_t sent = 0;
 
-    open_session();
-    struct session_file *file = session_file_open(world.session, "write", "x", NULL, NULL, &err);
-    SCOPED_LINK struct link link = accept_link();
-    for (struct error own; session_file_write(file, zeros, 64 * KIB, &err) == 0; sent += 64 * KIB) {
-        while (link_receive(&link, &frame, &own) == 0 && frame.type != FRAME_DATA)
-            continue;
+    for (size_t size = 1; size > 0; sent += size) {
+        fixture_say(&client, FRAME_DATA, 0, zeros, 64 * KIB);
+        size = fixture_find(&call, FRAME_DATA).size;
     }
-    assert_int_equal(err.code, ERROR_DISK_FULL);
-    assert_int_equal(sent, 64 * MIB);
-    session_file_close(&file);
-    close_session();
+    assert_int_equal(failure_of(&client), ERROR_DISK_FULL);
+    assert_int_equal(sent, FIXTURE_MEMORY);
 }
+
+#define IN_SESSION(test) cmocka_unit_test_setup_teardown(test, open_session, close_session)
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_lie_on_the_control_connection_ends_the_session),
-        cmocka_unit_test(the_end_waits_for_output_from_before_the_exit),
+        cmocka_unit_test(a_silent_guest_ends_the_session_on_record),
+        IN_SESSION(the_end_waits_for_output_from_before_the_exit),
+        IN_SESSION(a_client_that_speaks_as_its_command_fails_is_still_told_why),
         cmocka_unit_test(the_commands_of_a_session_share_its_limits),
-        cmocka_unit_test(usage_is_cut_to_the_size_of_the_vm),
-        cmocka_unit_test(a_lie_about_a_file_fails_only_that_call),
-        cmocka_unit_test(an_entry_is_made_safe_to_pass_on),
-        cmocka_unit_test(a_guest_that_swallows_an_upload_is_given_no_more_than_fits),
+        IN_SESSION(usage_is_cut_to_the_size_of_the_vm),
+        IN_SESSION(a_lie_about_a_file_fails_only_that_call),
+        IN_SESSION(an_entry_is_made_safe_to_pass_on),
+        IN_SESSION(a_guest_that_swallows_an_upload_is_given_no_more_than_fits),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -11,16 +11,6 @@
 /* Consecutive writes to one stream are joined up to this size. */
 #define CHUNK_SIZE_MAX (32 * KIB)
 
-struct output_chunk {
-    TAILQ_ENTRY(output_chunk) link;
-    uint64_t offset;
-    uint32_t process;
-    uint32_t type;
-    bool delivered; /* an attached client has had it */
-    size_t size;
-    char *data;
-};
-
 static void drop_oldest(struct supervisor *s)
 {
     struct output_log *log = &s->log;

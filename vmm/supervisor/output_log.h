@@ -11,6 +11,16 @@
 struct supervisor;
 struct connection;
 
+struct output_chunk {
+    TAILQ_ENTRY(output_chunk) link;
+    uint64_t offset;
+    uint32_t process;
+    uint32_t type;
+    bool delivered; /* an attached client has had it */
+    size_t size;
+    char *data;
+};
+
 /* All zeros is an empty log. Offsets count every byte that was ever added. */
 struct output_log {
     TAILQ_HEAD(output_chunks, output_chunk) chunks;

@@ -65,6 +65,10 @@ struct supervisor {
     int64_t wake_at;
 };
 
+/* A supervisor's whole life. `s` starts as zeros, and what it holds afterwards is left to the
+ * process's exit. Returns the exit status. */
+int supervisor_serve(struct supervisor *s, int lifeline, int launcher);
+
 /* Makes the loop end. The first reason counts. */
 void supervisor_end(struct supervisor *s, const char *reason);
 void supervisor_fail(struct supervisor *s, const struct error *err);

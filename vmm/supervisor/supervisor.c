@@ -1,4 +1,4 @@
-/* A supervisor's life, as a list of stages. supervisor_main(), at the end, has them in order. */
+/* A supervisor's life, as a list of stages. supervisor_serve(), at the end, has them in order. */
 #include "vmm/supervisor/supervisor.h"
 
 #include <signal.h>
@@ -296,28 +296,34 @@ static void refuse(struct supervisor *s, struct error *err)
         control_send_queued(&s->lifeline);
 }
 
+int supervisor_serve(struct supervisor *s, int lifeline, int launcher)
+{
+    struct error err;
+
+    signal(SIGPIPE, SIG_IGN);
+    s->lifeline = LINK_OVER(lifeline, CONTROL_FRAME_MAX);
+    s->launcher = launcher;
+    s->listener = s->lock = s->signals = -1;
+    s->guest = GUEST_NONE;
+    s->recorder = RECORDER_NONE;
+    s->save = SAVE_NONE;
+    s->egress.relay.fd = -1;
+    s->expires_at = NO_DEADLINE;
+
+    if (start_vm(s, &err) < 0 || start_helpers(s, &err) < 0 || jail_confine_self(&err) < 0 ||
+        greet_guest(s, &err) < 0) {
+        refuse(s, &err);
+        return EXIT_MAYFLY;
+    }
+    supervisor_loop(s);
+    finish(s);
+    return 0;
+}
+
 int supervisor_main(void)
 {
     /* Static, so that its untouched pages cost nothing. It lasts as long as the process. */
     static struct supervisor s;
-    struct error err;
 
-    signal(SIGPIPE, SIG_IGN);
-    s.lifeline = LINK_OVER(SUPERVISOR_FD_LIFELINE, CONTROL_FRAME_MAX);
-    s.launcher = SUPERVISOR_FD_LAUNCHER;
-    s.listener = s.lock = s.signals = -1;
-    s.guest = GUEST_NONE;
-    s.recorder = RECORDER_NONE;
-    s.save = SAVE_NONE;
-    s.egress.relay.fd = -1;
-    s.expires_at = NO_DEADLINE;
-
-    if (start_vm(&s, &err) < 0 || start_helpers(&s, &err) < 0 || jail_confine_self(&err) < 0 ||
-        greet_guest(&s, &err) < 0) {
-        refuse(&s, &err);
-        return EXIT_MAYFLY;
-    }
-    supervisor_loop(&s);
-    finish(&s);
-    return 0;
+    return supervisor_serve(&s, SUPERVISOR_FD_LIFELINE, SUPERVISOR_FD_LAUNCHER);
 }
