@@ -38,7 +38,6 @@ struct process {
 
     /* stdin has a connection of its own, so that a command that does not read blocks only that. */
     struct link input;
-    struct input_stream input_stream;
     size_t input_sent; /* of `input_data` */
     bool input_ended;
 };
@@ -51,7 +50,6 @@ static void process_free(struct process **freed)
         return;
     attachment_close(&process->attachment);
     link_close(&process->input);
-    input_stream_close(&process->input_stream);
 }
 
 void process_outcome_free(struct process_outcome *outcome)
@@ -80,11 +78,7 @@ int process_start(const struct sandbox_client *client, json_object *request,
     struct process *process = outcome->running = memory_new(1, sizeof(*process));
     const struct terminal_size size = window_size(io);
 
-    *process = (struct process){*io,
-                                digests,
-                                ATTACHMENT_NONE,
-                                .input.fd = -1,
-                                .input_stream = INPUT_STREAM_FROM(io->input),
+    *process = (struct process){*io, digests, ATTACHMENT_NONE, .input.fd = -1,
                                 .input_ended = io->input < 0 && io->input_size == 0};
     for (size_t i = 0; i < ARRAY_LEN(outcome->outputs); i++) {
         outcome->output_streams[i] = (struct output_stream){
@@ -124,7 +118,7 @@ static int send_input(struct process *process, struct error *err)
         memcpy(payload, io->input_data + process->input_sent, size);
         process->input_sent += size;
     } else {
-        const ssize_t count = input_stream_read(&process->input_stream, payload, FRAME_DATA_MAX);
+        const ssize_t count = input_stream_read(io->input, payload, FRAME_DATA_MAX);
         if (count < 0 && (errno == EAGAIN || errno == EINTR))
             return 0;
         /* nohup leaves a stdin that cannot be read, and so does a terminal that has hung up. */

@@ -99,7 +99,7 @@ static void set_state(struct reservation *reservation, enum reservation_state st
 
 static bool fits(uint64_t memory)
 {
-    return memory <= usage.memory_max - usage.memory;
+    return usage.memory <= usage.memory_max && memory <= usage.memory_max - usage.memory;
 }
 
 /* Grants memory strictly in queue order, so that small VMs cannot starve a large one. */
@@ -164,6 +164,20 @@ static int check_quotas(struct account *account, const struct quotas *quotas, ui
     return 0;
 }
 
+static struct reservation *reserve(struct account *account, uint64_t memory,
+                                   enum reservation_state state)
+{
+    struct reservation *reservation = memory_new(1, sizeof(*reservation));
+
+    *reservation =
+        (struct reservation){.account = account, .memory = memory, .state = state, .wake = -1};
+    account->reservations++;
+    account->memory += memory;
+    tally(reservation, 1);
+    serve_queue();
+    return reservation;
+}
+
 struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory, struct error *err)
 {
     HOLD(&mutex);
@@ -172,14 +186,14 @@ struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory,
     if (check_server(memory, err) < 0 || check_unread(account, err) < 0 ||
         check_quotas(account, &tenant->quotas, memory, err) < 0)
         return NULL;
-    struct reservation *reservation = memory_new(1, sizeof(*reservation));
-    *reservation =
-        (struct reservation){.account = account, .memory = memory, .state = QUEUED, .wake = -1};
-    account->reservations++;
-    account->memory += memory;
-    tally(reservation, 1);
-    serve_queue();
-    return reservation;
+    return reserve(account, memory, QUEUED);
+}
+
+struct reservation *capacity_adopt(const struct tenant *tenant, uint64_t memory)
+{
+    HOLD(&mutex);
+
+    return reserve(find_account(tenant->id), memory, GRANTED);
 }
 
 int capacity_await(struct reservation *reservation, int cancel, struct error *err)
