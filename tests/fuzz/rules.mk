@@ -45,6 +45,10 @@ $(eval $(call fuzz_target,arm64_snapshot,5000,$(patsubst %,vmm/monitor/aarch64/%
 	platform registers state),$(call wrap,ioctl)))
 $(eval $(call fuzz_target,process,3000,$(FUZZ_SUPERVISOR) vmm/base/json.c vmm/protocol/guest_text.c \
 	$(addprefix vmm/sandbox/,attachment.c process.c streams.c),$(SIMULATION_WRAPS)))
+$(eval $(call fuzz_target,control,1000,$(FUZZ_SUPERVISOR),$(SIMULATION_WRAPS)))
+$(eval $(call fuzz_target,saved,1000,$(FUZZ_SUPERVISOR) $(FUZZ_JSON),$(SIMULATION_WRAPS)))
+$(eval $(call fuzz_target,recorder,2000,$(FUZZ_SUPERVISOR) $(FUZZ_JSON) vmm/audit/audit.c \
+	vmm/audit/bounds.c,$(SIMULATION_WRAPS)))
 $(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/copy/manifest.c \
 	$(addprefix vmm/protocol/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
 $(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec layer node rootfs \

@@ -140,6 +140,58 @@ static void a_client_that_speaks_as_its_command_fails_is_still_told_why(UNUSED v
     assert_int_equal(failure_of(&exec), ERROR_COMMAND_NOT_FOUND);
 }
 
+static void input_that_waited_for_a_full_queue_goes_as_soon_as_it_has_drained(UNUSED void **state)
+{
+    SCOPED_LINK struct link exec = spawn("{'command':['cat'],'input':true}");
+    SCOPED_LINK struct link input = fixture_dial("input", "{'process':1}");
+    const size_t sizes[] = {100 * KIB, 100 * KIB, 100 * KIB, 100 * KIB, 0};
+
+    for (size_t i = 0; i < ARRAY_LEN(sizes); i++)
+        fixture_say(&input, FRAME_STDIN, 0, zeros, sizes[i]);
+    for (size_t i = 0; i < ARRAY_LEN(sizes); i++) {
+        const struct frame frame = fixture_next(&fixture.agent);
+        assert_true(frame.type == FRAME_STDIN && frame.size == sizes[i]);
+    }
+}
+
+static void a_writer_hears_at_once_that_a_detached_command_has_ended(UNUSED void **state)
+{
+    SCOPED_LINK struct link exec = spawn("{'command':['cat'],'input':true,'detach':true}");
+    SCOPED_LINK struct link input = fixture_dial("input", "{'process':1}");
+
+    say(&fixture.agent, TEXT(FRAME_STDOUT, 1, ""));
+    say(&fixture.agent, TEXT(FRAME_STDERR, 1, ""));
+    say(&fixture.agent, TEXT(FRAME_EXITED, 1, "{\"exit_code\":0,\"oom_kills\":0}"));
+    assert_int_equal(fixture_find(&input, FRAME_FAILED).type, FRAME_FAILED);
+}
+
+/* The saved state would lack it. */
+static void input_is_not_acknowledged_during_a_save(UNUSED void **state)
+{
+    SCOPED_LINK struct link exec = spawn("{'command':['cat'],'input':true}");
+    SCOPED_LINK struct link input = fixture_dial("input", "{'process':1}");
+    SCOPED_LINK struct link snapshot = fixture_dial("snapshot", "{}");
+
+    say(&fixture.agent, (struct claim){.type = FRAME_DETACH});
+    SCOPED_LINK struct link writer = fixture_accept_writer();
+    say(&input, TEXT(FRAME_STDIN, 0, ""));
+    say(&input, TEXT(FRAME_PING, 0, ""));
+    assert_int_equal(fixture_find(&input, FRAME_PONG).type, 0);
+    say(&writer, TEXT(FRAME_DONE, 0, "{}"));
+    assert_int_equal(fixture_next(&input).type, FRAME_PONG);
+}
+
+static void a_close_is_recorded_whatever_its_caller_says_of_itself(UNUSED void **state)
+{
+    assert_int_equal(open_session(NULL), 0);
+    SCOPED_LINK struct link kill =
+        fixture_dial("kill", "{'reason':'killed','by':{'\xfe':1,'\xff':2}}");
+    fixture_close();
+
+    SCOPED_JSON json_object *log = fixture_read_log();
+    assert_string_equal(json_get_text(json_object_array_get_idx(log, 0), "reason"), "killed");
+}
+
 static struct link spawn_with_note(const char *note)
 {
     json_object *request = fixture_json("{'command':['true'],'detach':true}");
@@ -258,6 +310,10 @@ int main(void)
         cmocka_unit_test(a_silent_guest_ends_the_session_on_record),
         IN_SESSION(the_end_waits_for_output_from_before_the_exit),
         IN_SESSION(a_client_that_speaks_as_its_command_fails_is_still_told_why),
+        IN_SESSION(input_that_waited_for_a_full_queue_goes_as_soon_as_it_has_drained),
+        IN_SESSION(a_writer_hears_at_once_that_a_detached_command_has_ended),
+        IN_SESSION(input_is_not_acknowledged_during_a_save),
+        cmocka_unit_test(a_close_is_recorded_whatever_its_caller_says_of_itself),
         cmocka_unit_test(the_commands_of_a_session_share_its_limits),
         IN_SESSION(usage_is_cut_to_the_size_of_the_vm),
         IN_SESSION(a_lie_about_a_file_fails_only_that_call),

@@ -48,10 +48,15 @@ static json_object *save_command(const struct command *command)
 static int restore_command(struct supervisor *s, json_object *saved, struct error *err)
 {
     const char *text = json_get_text(saved, "input");
+    const uint32_t number = (uint32_t)spec_number(saved, "number");
     SCOPED_BUFFER struct buffer input = {0};
+
+    if (number == 0 || command_find(s, number) ||
+        (number > s->last_number && number != WARM_INTERPRETER_PROCESS))
+        return fail(err, ERROR_HOST_ERROR, "the saved sandbox's list of commands is damaged");
     struct command *command =
-        command_add(s, (uint32_t)spec_number(saved, "number"), json_get_text(saved, "tag"),
-                    json_get_text(saved, "note"), json_get_flag(saved, "interpreter"));
+        command_add(s, number, json_get_text(saved, "tag"), json_get_text(saved, "note"),
+                    json_get_flag(saved, "interpreter"));
     struct agent_process *agent = &command->agent;
 
     agent->pid = (uint32_t)spec_number(saved, "pid");
@@ -103,13 +108,13 @@ int save_restore(struct supervisor *s, json_object *saved, struct error *err)
 {
     json_object *commands = json_get(saved, "commands", json_type_array);
 
+    s->last_number = (uint32_t)MIN(spec_number(saved, "last_number"), WARM_INTERPRETER_PROCESS / 2);
     if (s->warm_up.has_interpreter)
         command_add(s, WARM_INTERPRETER_PROCESS, NULL, NULL, true)->started_at = clock_now();
     for (size_t i = MIN(json_length(commands), CONTROL_COMMANDS_MAX); i-- > 0;) {
         if (restore_command(s, json_object_array_get_idx(commands, i), err) < 0)
             return -1;
     }
-    s->last_number = (uint32_t)spec_number(saved, "last_number");
     interpreter_restore(&s->interpreter, spec_part(saved, "interpreter"));
     output_log_restore(s, spec_part(saved, "log"));
     return attach_commands(s, err);

@@ -1,0 +1,280 @@
+/* The folders of sandboxes, and the tidying that their readers do. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "tests/unit/simulation/fixture.h"
+#include "tests/unit/unit.h"
+#include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/paths.h"
+
+#define READERS 4
+
+static struct sandbox_entry entries[6];
+static size_t entry_count;
+static const char *home;
+static int all;
+static json_object *problems;
+static struct error err;
+
+static int set_up(UNUSED void **state)
+{
+    home = fixture_reset_home();
+    all = paths_open_state(STORE_FOLDER, &err);
+    problems = json_new_array();
+    return 0;
+}
+
+static int tear_down(UNUSED void **state)
+{
+    while (entry_count > 0)
+        store_close(&entries[--entry_count]);
+    fd_close(&all);
+    json_release(&problems);
+    return 0;
+}
+
+/* A session, with these members in its spec. It is locked, as if its supervisor ran. */
+static struct sandbox_entry *create(const char *members)
+{
+    SCOPED_JSON json_object *spec = fixture_spec(true);
+    SCOPED_JSON json_object *extra = fixture_json(members);
+    struct sandbox_entry *entry = &entries[entry_count++];
+
+    json_object_object_foreach (extra, key, value)
+        json_set(spec, key, json_object_get(value));
+    json_set_text(spec_part(spec, "context"), "id", json_get_text(spec, "id"));
+    assert_int_equal(store_create(entry, all, spec, NULL, &err), 0);
+    return entry;
+}
+
+/* Sets its state, and releases its lock. */
+static struct sandbox_entry *leave(struct sandbox_entry *entry, enum sandbox_state state,
+                                   int64_t lifetime)
+{
+    SCOPED_JSON json_object *status = json_new_object();
+
+    close(openat(entry->folder, STORE_SNAPSHOT, O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    assert_int_equal(store_set_state(entry->folder, status, state, calendar_now() + lifetime, &err),
+                     0);
+    fd_close(&entry->lock);
+    return entry;
+}
+
+static void count_entry(void *count, UNUSED const struct sandbox_entry *entry)
+{
+    ++*(size_t *)count;
+}
+
+static size_t count_listed(void)
+{
+    size_t count = 0;
+
+    assert_int_equal(store_each(count_entry, &count, problems, &err), 0);
+    return count;
+}
+
+static bool exists(const char *id)
+{
+    return faccessat(all, id, F_OK, 0) == 0;
+}
+
+/* Each record as "ID EVENT REASON;". */
+static const char *logged(void)
+{
+    static char text[1024];
+    SCOPED_JSON json_object *log = fixture_read_log();
+    size_t size = 0;
+
+    *text = '\0';
+    for (size_t i = 0; i < json_length(log) && size < sizeof(text); i++) {
+        json_object *record = json_object_array_get_idx(log, i);
+        const char *reason = json_get_text(record, "reason");
+        size += (size_t)snprintf(text + size, sizeof(text) - size, "%s %s%s%s;",
+                                 json_get_text(record, "id"), json_get_text(record, "event"),
+                                 reason ? " " : "", reason ? reason : "");
+    }
+    return text;
+}
+
+/* The id that a word leads to, or the code of the error. */
+static const char *found_by(const char *word)
+{
+    static char id[SANDBOX_ID_SIZE];
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+
+    if (store_find(&entry, word, &err) < 0)
+        return error_code_name(err.code);
+    snprintf(id, sizeof(id), "%s", entry.id);
+    return id;
+}
+
+static void a_free_lock_is_a_crash_that_is_recorded_once(UNUSED void **state)
+{
+    struct sandbox_entry *session = create("{'id':'a','name':'work'}");
+    struct sandbox_entry *run = create("{'id':'b','session':false}");
+
+    assert_int_equal(count_listed(), 2);
+    assert_string_equal(logged(), "");
+    leave(session, SANDBOX_RUNNING, SECOND);
+    assert_string_equal(found_by("work"), "not_found");
+    assert_contains(err.message, "the sandbox a (work) crashed");
+    fd_close(&run->lock);
+    assert_int_equal(count_listed() + count_listed(), 0);
+    assert_int_equal(json_length(problems), 1);
+    assert_string_equal(logged(), "a close crashed;a result;a teardown;b result;b teardown;");
+    assert_false(exists("a") || exists("b"));
+}
+
+static void a_crash_stays_until_the_log_takes_it(UNUSED void **state)
+{
+    const char *log = json_get_text(spec_part(create("{'id':'a'}")->spec, "audit"), "path");
+
+    leave(&entries[0], SANDBOX_RUNNING, SECOND);
+    assert_int_equal(mkdir(log, 0700), 0);
+    assert_int_equal(count_listed(), 0);
+    assert_contains(json_text(json_object_array_get_idx(problems, 0)), "not in the audit log yet");
+    assert_true(exists("a") && rmdir(log) == 0);
+    assert_int_equal(count_listed(), 0);
+    assert_string_equal(logged(), "a close crashed;a result;a teardown;");
+    assert_false(exists("a"));
+}
+
+static void readers_at_once_record_one_crash_once(UNUSED void **state)
+{
+    for (size_t round = 1; round <= 10; round++) {
+        size_t reports = 0;
+        int gate[2];
+
+        store_close(leave(create("{'id':'a'}"), SANDBOX_RUNNING, SECOND));
+        entry_count = 0;
+        assert_int_equal(pipe(gate), 0);
+        for (size_t i = 0; i < READERS; i++) {
+            if (fork() != 0)
+                continue;
+            close(gate[1]);
+            (void)!read(gate[0], &(char){0}, 1);
+            count_listed();
+            _exit((int)json_length(problems));
+        }
+        close(gate[0]);
+        close(gate[1]);
+        for (int status; wait(&status) > 0; reports += (size_t)WEXITSTATUS(status))
+            assert_true(WIFEXITED(status));
+        SCOPED_JSON json_object *log = fixture_read_log();
+        assert_true(reports == 1 && json_length(log) == 3 * round && !exists("a"));
+    }
+}
+
+static void debris_goes_unless_a_creator_is_at_work(UNUSED void **state)
+{
+    struct sandbox_entry *hidden = create("{'id':'hidden'}");
+    struct sandbox_entry *emptied = create("{'id':'emptied'}");
+
+    store_hide(hidden);
+    close(openat(emptied->folder, STORE_SPEC, O_WRONLY | O_TRUNC | O_CLOEXEC));
+    fd_close(&hidden->lock);
+    fd_close(&emptied->lock);
+    assert_int_equal(mkdirat(all, "new", 0700) + mkdirat(all, "Not Ours", 0700), 0);
+    assert_int_equal(symlinkat(home, all, "link"), 0);
+
+    int creator = store_lock_all(false, &err);
+    assert_true(count_listed() == 0 && exists("new") && exists("hidden"));
+    fd_close(&creator);
+    assert_int_equal(count_listed(), 0);
+    assert_false(exists("new") || exists("hidden") || exists("emptied"));
+    assert_true(exists("Not Ours") && exists("link"));
+    assert_string_equal(logged(), "");
+}
+
+static void a_folder_from_a_later_release_is_reported_and_kept(UNUSED void **state)
+{
+    fd_close(&create("{'id':'a','version':2}")->lock);
+    assert_int_equal(count_listed(), 0);
+    assert_contains(json_text(json_object_array_get_idx(problems, 0)), "later release");
+    assert_true(exists("a"));
+}
+
+static void what_is_saved_lasts_until_its_expiry_or_a_reboot(UNUSED void **state)
+{
+    SCOPED_JSON json_object *earlier = fixture_json("{'state':'paused','boot':'another'}");
+
+    leave(create("{'id':'a'}"), SANDBOX_PAUSED, 10 * SECOND);
+    leave(create("{'id':'b','for_fork':true}"), SANDBOX_SNAPSHOT, 10 * SECOND);
+    struct sandbox_entry *resuming = leave(create("{'id':'c'}"), SANDBOX_PAUSED, 10 * SECOND);
+    assert_int_equal(store_lock_saved(resuming, -1, &err), 1);
+    scheduler_run(10 * SECOND - 1);
+    assert_int_equal(count_listed(), 3);
+    scheduler_run(1);
+    assert_true(count_listed() == 1 && exists("c"));
+
+    struct sandbox_entry *old = create("{'id':'d'}");
+    assert_int_equal(store_write(old->folder, STORE_STATE, earlier, &err), 0);
+    fd_close(&old->lock);
+    assert_int_equal(count_listed(), 1);
+    assert_string_equal(logged(), "a discard expired;d discard expired;");
+    assert_int_equal(json_length(problems), 0);
+}
+
+static void an_id_comes_before_a_name_and_a_name_before_a_prefix(UNUSED void **state)
+{
+    static const char *const unknown[] = {"",     "x", "A", ".", "..", "../sandboxes/abc",
+                                          "snap", "s1"};
+
+    create("{'id':'abc','name':'abd'}");
+    create("{'id':'abd'}");
+    create("{'id':'c1','name':'c2'}");
+    create("{'id':'c22'}");
+    leave(create("{'id':'s1','name':'snap'}"), SANDBOX_SNAPSHOT, SECOND);
+    assert_string_equal(found_by("abd"), "abd");
+    assert_string_equal(found_by("c2"), "c1");
+    assert_string_equal(found_by("ab"), "bad_usage");
+    store_remove(&entries[0]);
+    assert_string_equal(found_by("ab"), "abd");
+    for (size_t i = 0; i < ARRAY_LEN(unknown); i++)
+        assert_string_equal(found_by(unknown[i]), "not_found");
+}
+
+static void names_and_usage_belong_to_one_key(UNUSED void **state)
+{
+    struct store_usage usage;
+
+    create("{'id':'a','name':'n','key_id':'k'}");
+    create("{'id':'b','key_id':'k','session':false}");
+    leave(create("{'id':'c','name':'p','key_id':'k'}"), SANDBOX_PAUSED, SECOND);
+    leave(create("{'id':'d','name':'s','key_id':'k'}"), SANDBOX_SNAPSHOT, SECOND);
+    leave(create("{'id':'e','key_id':'k','for_fork':true}"), SANDBOX_SNAPSHOT, SECOND);
+    assert_true(store_measure("k", &usage, &err) == 0 && usage.sessions == 1 && usage.saved == 2);
+    assert_true(store_measure(NULL, &usage, &err) == 0 && usage.sessions + usage.saved == 0);
+
+    for (const char *name = "npa"; *name; name++) {
+        assert_int_equal(store_check_name("k", (char[]){*name, '\0'}, false, &err), -1);
+        assert_int_equal(err.code, ERROR_CONFLICT);
+    }
+    assert_int_equal(store_check_name("k", "s", true, &err), -1);
+    assert_int_equal(store_check_name("k", "s", false, &err), 0);
+    assert_int_equal(store_check_name("k", "n", true, &err), 0);
+    assert_int_equal(store_check_name("other", "n", false, &err), 0);
+    assert_int_equal(store_check_name(NULL, "n", false, &err), 0);
+}
+
+#define IN_STORE(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        IN_STORE(a_free_lock_is_a_crash_that_is_recorded_once),
+        IN_STORE(a_crash_stays_until_the_log_takes_it),
+        IN_STORE(readers_at_once_record_one_crash_once),
+        IN_STORE(debris_goes_unless_a_creator_is_at_work),
+        IN_STORE(a_folder_from_a_later_release_is_reported_and_kept),
+        IN_STORE(what_is_saved_lasts_until_its_expiry_or_a_reboot),
+        IN_STORE(an_id_comes_before_a_name_and_a_name_before_a_prefix),
+        IN_STORE(names_and_usage_belong_to_one_key),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
