@@ -105,10 +105,10 @@ __attribute__((no_sanitize_address)) static int run_child(void *argument)
 {
     struct start start = *(const struct start *)argument;
     const struct child_spec *spec = start.spec;
-    char *const *env = spec->env ? (char *const *)spec->env : environ;
 
     if (set_up_child(&start) == 0)
-        (spec->search_path ? execvpe : execve)(spec->program, (char *const *)spec->argv, env);
+        (spec->search_path ? execvpe : execve)(spec->program, (char *const *)spec->argv,
+                                               spec->env ? (char *const *)spec->env : environ);
     const int cause = errno;
     (void)!write(start.writer, &cause, sizeof(cause));
     return 127;

@@ -22,6 +22,8 @@
  * events. */
 #define EVENTS_PER_REQUEST 4
 #define DENIALS_MAX 10000
+/* More than Linux lets a program start with. */
+#define ENVIRONMENT_MAX (16 * MIB)
 /* Fills in a child's plan and its socket, in the places that messages.h gives them. */
 static int prepare_child(struct broker_child *child, json_object *plan, struct message_fds *fds,
                          struct error *err)
@@ -59,6 +61,23 @@ static int start_proxy(struct broker *broker, struct error *err)
     return jail_spawn(&spec, &broker->proxy.process, err);
 }
 
+/* Runs in the gateway's process before its exec, so the supervisor's memory never holds these. It
+ * may allocate, since a supervisor has only one thread. The text stays, as the environment. */
+static int load_environment(const void *file)
+{
+    static struct buffer text;
+    struct error err;
+
+    errno = E2BIG;
+    if (buffer_read_fd(&text, *(const int *)file, "the environment", ENVIRONMENT_MAX, &err) < 0)
+        return -1;
+    for (size_t at = 0; at < text.size; at += strlen(text.data + at) + 1) {
+        if (putenv(text.data + at) != 0)
+            return -1;
+    }
+    return 0;
+}
+
 /* The gateway is not jailed. It needs the host's files to find secrets and name servers. */
 static int start_gateway(struct broker *broker, int environment, struct error *err)
 {
@@ -68,11 +87,12 @@ static int start_gateway(struct broker *broker, int environment, struct error *e
     if (paths_shipped(GATEWAY_PROGRAM, program, err) < 0 ||
         prepare_child(&broker->gateway, broker->plan, &fds, err) < 0)
         return -1;
-    fds.fds[GATEWAY_ENVIRONMENT_FD] = environment;
     const struct child_spec spec = {.program = program,
                                     .argv = (const char *const[]){GATEWAY_PROGRAM, "serve", NULL},
                                     .fds = fds.fds,
-                                    .fd_count = GATEWAY_ENVIRONMENT_FD + 1};
+                                    .fd_count = fds.count,
+                                    .prepare = load_environment,
+                                    .argument = &environment};
     return child_spawn(&spec, &broker->gateway.process, err);
 }
 

@@ -59,14 +59,9 @@ static ssize_t transfer(int fd, short direction, void *data, size_t size)
     return count;
 }
 
-ssize_t input_stream_read(struct input_stream *input_stream, void *data, size_t size)
+ssize_t input_stream_read(int fd, void *data, size_t size)
 {
-    return transfer(input_stream->fd, POLLIN, data, size);
-}
-
-void input_stream_close(struct input_stream *input_stream)
-{
-    input_stream->fd = -1;
+    return transfer(fd, POLLIN, data, size);
 }
 
 void output_stream_close(struct output_stream *output)
