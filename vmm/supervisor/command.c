@@ -15,9 +15,6 @@
 /* Long enough for an emulated guest that is short of memory, on a busy host. */
 #define RUN_SILENCE_MAX (15 * SECOND)
 
-/* While this much waits to be sent to the guest: no more input, and no more requests. */
-#define INPUT_BACKLOG_MAX (64 * KIB)
-#define REQUEST_BACKLOG_MAX (2 * MIB)
 /* Of the streams' text that is kept for the audit log, for all running commands together. */
 #define TEXT_KEPT_MAX (32 * MIB)
 
@@ -191,6 +188,8 @@ static int finish(struct supervisor *s, struct command *command, const struct er
         failure ? control_error_json(failure) : describe_exit(s, command);
     command->finished = true;
     fifo_free(&command->input);
+    /* Those who send it input find out in the next round. */
+    supervisor_wake_at(s, 0);
     /* A client that still awaits the start has nothing to be told but that it never came. */
     while (command->attached) {
         struct connection *c = command->attached;

@@ -14,6 +14,10 @@
  * such user, root runs it. */
 #define LOGIN_USER "user"
 
+/* While this much waits to be sent to the guest: no more input, and no more requests. */
+#define INPUT_BACKLOG_MAX (64 * KIB)
+#define REQUEST_BACKLOG_MAX (2 * MIB)
+
 struct command {
     struct agent_process agent; /* its id is the command's number */
     bool terminal;

@@ -201,7 +201,8 @@ int command_take_input(struct supervisor *s, struct connection *c, const struct 
 
     if (!command || command->finished)
         return fail_no_command(err);
-    if (fifo_size(&command->input) > 0)
+    /* What came during a save would be missing from the saved state. */
+    if (fifo_size(&command->input) > 0 || s->save.phase != SAVE_IDLE)
         return OPERATION_LATER;
     if (frame->type == FRAME_PING)
         return link_put(&c->link, FRAME_PONG, 0, NULL, 0, err) < 0 ? -1 : OPERATION_DONE;

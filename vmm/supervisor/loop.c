@@ -145,12 +145,14 @@ static int await(struct supervisor *s, struct ready *ready, struct error *err)
     struct link *control = &s->guest.control;
     const bool has_room = s->connection_count < SUPERVISOR_CONNECTIONS_MAX;
 
+    /* Asked before the write: even if that empties the queue, input may have waited for room. */
+    const short events = POLLIN | (fifo_size(&control->out) > INPUT_BACKLOG_MAX ? POLLOUT : 0);
     if (link_write(control, err) < 0)
         return -1;
     s->wait_count = 0;
     s->waits = memory_resize(s->waits, WAITS_FOR(s->connection_count), sizeof(*s->waits));
     s->results = memory_resize(s->results, WAITS_FOR(s->connection_count), sizeof(*s->results));
-    supervisor_watch(s, control->fd, POLLIN | (fifo_size(&control->out) ? POLLOUT : 0),
+    supervisor_watch(s, control->fd, events | (fifo_size(&control->out) ? POLLOUT : 0),
                      &ready->guest);
     supervisor_watch(s, s->lifeline.fd, POLLIN, &ready->lifeline);
     supervisor_watch(s, has_room ? s->launcher : -1, POLLIN, &ready->launcher);

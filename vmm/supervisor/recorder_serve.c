@@ -11,6 +11,7 @@
 #include "vmm/base/message.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/unicode.h"
 #include "vmm/policy/sequence.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/store.h"
@@ -53,6 +54,29 @@ static bool forges_member(json_object *details)
     return false;
 }
 
+/* The log replaces bytes that are not UTF-8, which could give two members one name. */
+static bool has_invalid_name(json_object *value)
+{
+    const bool is_list = json_object_is_type(value, json_type_array);
+    uint32_t point;
+
+    for (size_t i = 0; is_list && i < json_length(value); i++) {
+        if (has_invalid_name(json_object_array_get_idx(value, i)))
+            return true;
+    }
+    if (!json_object_is_type(value, json_type_object))
+        return false;
+    json_object_object_foreach (value, key, member) {
+        for (size_t at = 0, size = strlen(key), length; at < size; at += length) {
+            if ((length = unicode_decode(key + at, size - at, &point)) == 0)
+                return true;
+        }
+        if (has_invalid_name(member))
+            return true;
+    }
+    return false;
+}
+
 static int serve_record(struct records *records, json_object *request, struct error *err)
 {
     static const char *const of_egress[] = {"egress", "egress_end", "egress_ended", NULL};
@@ -61,7 +85,7 @@ static int serve_record(struct records *records, json_object *request, struct er
     const char *event = json_get_text(request, "event");
     json_object *details = spec_part(request, "details");
 
-    if (!event || (details && forges_member(details)) ||
+    if (!event || (details && forges_member(details)) || has_invalid_name(details) ||
         !(text_list_has(of_egress, event) ||
           (json_get_flag(records->spec, "session") && text_list_has(of_session, event))))
         return fail(err, ERROR_INTERNAL, "the supervisor may not record that event");

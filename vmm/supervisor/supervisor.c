@@ -225,13 +225,19 @@ static void record(struct supervisor *s, const char *event, json_object *details
 
 static void record_close(struct supervisor *s)
 {
-    json_object *details = json_new_object();
+    SCOPED_JSON json_object *details = json_new_object();
     json_object *by = spec_part(s->kill, "by");
+    struct error ignored;
 
     json_set_text(details, "reason", s->reason);
-    if (by)
-        json_set(details, "by", json_object_get(by));
-    record(s, "close", details);
+    /* A client's `by` that the log refuses must not keep the close itself off the record. */
+    if (by) {
+        json_object *full = json_copy(details);
+        json_set(full, "by", json_object_get(by));
+        if (recorder_record(&s->recorder, "close", full, &ignored) == 0)
+            return;
+    }
+    record(s, "close", TAKE(details));
 }
 
 static void record_result(struct supervisor *s)
