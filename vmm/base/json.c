@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 void json_release(json_object **value)
 {
     json_object_put(TAKE(*value));
@@ -46,8 +48,7 @@ bool json_get_int(json_object *object, const char *key, int64_t min, int64_t max
 
 static json_object *allocated(json_object *value)
 {
-    if (!value)
-        abort();
+    memory_require(value);
     return value;
 }
 
@@ -68,8 +69,7 @@ json_object *json_new_array(void)
 
 void json_set(json_object *object, const char *key, json_object *value)
 {
-    if (json_object_object_add(object, key, value) != 0)
-        abort();
+    memory_require(json_object_object_add(object, key, value) == 0);
 }
 
 void json_set_text(json_object *object, const char *key, const char *text)
@@ -89,8 +89,7 @@ void json_set_flag(json_object *object, const char *key, bool value)
 
 void json_append(json_object *array, json_object *value)
 {
-    if (json_object_array_add(array, value) != 0)
-        abort();
+    memory_require(json_object_array_add(array, value) == 0);
 }
 
 void json_append_text(json_object *array, const char *text)
@@ -113,8 +112,8 @@ json_object *json_copy(json_object *value)
 {
     json_object *copy = NULL;
 
-    if (value && json_object_deep_copy(value, &copy, copy_part) != 0)
-        abort();
+    if (value)
+        memory_require(json_object_deep_copy(value, &copy, copy_part) == 0);
     return copy;
 }
 
@@ -125,7 +124,6 @@ const char *json_format(json_object *value, bool indented, size_t *size)
     if (indented)
         flags |= JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED;
     const char *text = json_object_to_json_string_length(value, flags, size);
-    if (!text)
-        abort();
+    memory_require(text);
     return text;
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "vmm/base/buffer.h"
+#include "vmm/base/memory.h"
 #include "vmm/egress/address.h"
 #include "vmm/egress/plan.h"
 #include "vmm/protocol/relay.h"
@@ -22,12 +23,9 @@ struct listing {
 
 static void add_variable(json_object *variables, const char *name, const char *value)
 {
-    SCOPED_BUFFER struct buffer text = {0};
-    struct error ignored;
+    SCOPED_FREE char *text = text_format("%s=%s", name, value);
 
-    if (buffer_printf(&text, &ignored, "%s=%s", name, value) < 0)
-        abort();
-    json_append_text(variables, text.data);
+    json_append_text(variables, text);
 }
 
 static bool is_proxied(json_object *plan, const char *host)
@@ -112,8 +110,7 @@ static void add_named_port(struct listing *listing, const char *host, int64_t po
             return;
         snprintf(address, sizeof(address), NAMES_NETWORK "%d", count + 1);
         json_set_text(listing->addresses, host, address);
-        if (buffer_printf(&listing->hosts, &ignored, "%s\t%s\n", address, host) < 0)
-            abort();
+        memory_require(buffer_printf(&listing->hosts, &ignored, "%s\t%s\n", address, host) == 0);
     }
     add_port(listing, json_get_text(listing->addresses, host), port, service);
 }

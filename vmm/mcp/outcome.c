@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/unicode.h"
 #include "vmm/mcp/catalog.h"
 
@@ -23,9 +24,8 @@ static void add_text(json_object *outcome, const char *label, const char *text, 
     json_object *block = json_new_object();
     struct error err;
 
-    if (buffer_printf(&whole, &err, "%s", label) < 0 ||
-        unicode_append_valid(&whole, text, size, &err) < 0)
-        abort();
+    memory_require(buffer_printf(&whole, &err, "%s", label) == 0 &&
+                   unicode_append_valid(&whole, text, size, &err) == 0);
     json_set_text(block, "type", "text");
     json_set(block, "text", json_object_new_string_len(whole.data, (int)whole.size));
     json_append(json_get(outcome, "content", json_type_array), block);

@@ -88,8 +88,8 @@ json_object *new_joined(json_object *list, const char *separator)
 
     for (size_t i = 0; i < item_count(list); i++) {
         const char *item = json_object_get_string(item_at(list, i));
-        if (buffer_printf(&text, &err, "%s%s", i ? separator : "", item ? item : "null") < 0)
-            abort();
+        memory_require(
+            buffer_printf(&text, &err, "%s%s", i ? separator : "", item ? item : "null") == 0);
     }
     return new_text("%s", text.data ? text.data : "");
 }

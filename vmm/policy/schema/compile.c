@@ -278,8 +278,8 @@ static struct node *compile_node(struct compiler *c, json_object *source, unsign
 
     node->next = c->schema->nodes;
     c->schema->nodes = node;
-    if (source && lh_table_insert(c->nodes, source, node) != 0)
-        abort();
+    if (source)
+        memory_require(lh_table_insert(c->nodes, source, node) == 0);
     if (kind_of(source) == KIND_OBJECT)
         compile_object(c, node, source);
     else if (kind_of(source) == KIND_BOOLEAN)
@@ -359,8 +359,7 @@ struct schema *schema_compile(json_object *source, unsigned line, struct faults 
     struct compiler c = {schema, lh_kptr_table_new(16, NULL), anchors, faults};
     size_t errors = faults->errors;
 
-    if (!c.nodes)
-        abort();
+    memory_require(c.nodes);
     schema->source = json_object_get(source);
     schema->root = compile_node(&c, source, line);
     for (struct node *node = schema->nodes; node; node = node->next) {
