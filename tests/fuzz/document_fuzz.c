@@ -48,10 +48,13 @@ bool fuzz_one(struct input *input)
     struct error err = {0};
     size_t size;
 
+    SCOPED_JSON json_object *any_bytes = json_parse_object(text, input->size, &err);
     require(document_parse_source(text, input->size, &source, &faults) == 0 || faults.errors > 0);
     if (document_parse(text, input->size, &value, &err) < 0)
         return refused(&err, ERROR_NONE) || faults.errors == 0;
     require(faults.errors == 0 && agree(value, source));
+    if (input->data[0] == '{')
+        require(any_bytes && agree(value, any_bytes));
     compare_with_json_c(input, value);
     text = json_format(value, false, &size);
     require(document_parse(text, size, &again, &err) == 0 && agree(value, again));
