@@ -104,12 +104,17 @@ int image_store_open(struct image *image, const char *name, struct error *err)
 int image_store_scratch(struct error *err)
 {
     SCOPED_FD int images = paths_open_state(IMAGES, err);
+    char path[64];
 
     if (images < 0)
         return -1;
-    int fd = openat(images, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    /* Not O_TMPFILE, which NFS and some overlay file systems lack. */
+    snprintf(path, sizeof(path), "%s/scratch-XXXXXX", fd_path(images).text);
+    const int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0)
         room_set_error(err, "cannot make a file in the image store");
+    else
+        unlink(path);
     return fd;
 }
 
