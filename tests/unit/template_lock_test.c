@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -109,6 +110,19 @@ static void a_waiter_takes_over_from_a_killed_builder(UNUSED void **state)
     assert_int_equal(outcome_of(start_caller(false)), TOOK_THE_LOCK);
 }
 
+static void only_the_files_of_a_live_build_are_kept(UNUSED void **state)
+{
+    static const char live[] = "digest-000000000000007.partial";
+    SCOPED_FD int folder = open_folder();
+    struct error err;
+
+    assert_int_equal(template_lock(folder, "digest-000000000000007", &err), 0);
+    assert_int_equal(mknodat(folder, live, 0600, 0), 0);
+    assert_int_equal(mknodat(folder, "digest-000000000000008.partial", 0600, 0), 0);
+    assert_int_equal(outcome_of(start_caller(false)), TOOK_THE_LOCK);
+    assert_int_equal(unlinkat(folder, live, 0), 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, make_folder, remove_folder)
 
 int main(void)
@@ -116,6 +130,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(a_waiter_gets_the_failure_and_a_later_caller_builds),
         TEST(a_waiter_takes_over_from_a_killed_builder),
+        TEST(only_the_files_of_a_live_build_are_kept),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -51,12 +51,6 @@ void room_set_error(struct error *err, const char *action)
         error_set(err, ERROR_DISK_FULL, "%s: %s (%s)", action, strerror(errno),
                   errno == EFBIG ? "raise the host's limit on file size, or ask for less"
                                  : "free some space for the host's state folder, or move it");
-    else if (errno == EOPNOTSUPP)
-        error_set(
-            err, ERROR_HOST_ERROR,
-            "%s: its file system has no unnamed files (O_TMPFILE): set MAYFLY_HOME to a folder "
-            "on ext4, XFS, Btrfs or tmpfs, such as a container's volume",
-            action);
     else
         error_set_errno(err, "%s", action);
 }

@@ -31,7 +31,7 @@ MUST_CHECK int room_write_at(int fd, const void *data, size_t size, uint64_t off
 bool room_ran_out(int error_number);
 
 /* Like fail_errno(), for a write to the state folder. If room ran out, the code is ERROR_DISK_FULL
- * and the message has the remedy. EOPNOTSUPP is explained as a lack of O_TMPFILE. */
+ * and the message has the remedy. */
 void room_set_error(struct error *err, const char *action);
 #define fail_state_write(err, action)                                                              \
     __extension__({                                                                                \

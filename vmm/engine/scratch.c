@@ -39,12 +39,15 @@ int scratch_resize(int fd, uint64_t size)
 int scratch_create(uint64_t size, struct error *err)
 {
     SCOPED_FD int folder = paths_open_state(".", err);
+    char path[64];
 
     if (folder < 0)
         return -1;
     reserve_fill(folder);
-    SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_EXCL | O_CLOEXEC, 0600);
-    if (fd < 0 || room_check(fd, 0, 0) < 0 || scratch_resize(fd, size) < 0)
+    /* Not O_TMPFILE: NFS lacks it, as does overlayfs before Linux 6.10. */
+    snprintf(path, sizeof(path), "%s/.scratch-XXXXXX", fd_path(folder).text);
+    SCOPED_FD int fd = mkostemp(path, O_CLOEXEC);
+    if (fd < 0 || unlink(path) < 0 || room_check(fd, 0, 0) < 0 || scratch_resize(fd, size) < 0)
         return fail_state_write(err, "cannot make a scratch disk in the state folder");
     return fd_take(&fd);
 }

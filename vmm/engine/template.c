@@ -80,7 +80,9 @@ static uint64_t scan_cache(DIR *listing, const char *keep, char oldest[NAME_MAX 
     rewinddir(listing);
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
     for (const struct dirent *entry; (entry = readdir(listing));) {
-        if (fstatat(dirfd(listing), entry->d_name, &info, AT_SYMLINK_NOFOLLOW) < 0 ||
+        /* A name with a dot belongs to a build: see template_lock.h. */
+        if (strchr(entry->d_name, '.') ||
+            fstatat(dirfd(listing), entry->d_name, &info, AT_SYMLINK_NOFOLLOW) < 0 ||
             !S_ISREG(info.st_mode))
             continue;
         total += (uint64_t)info.st_blocks * 512;
@@ -135,12 +137,16 @@ static int copy_draft(int draft, int fd, const struct vm_size *vm_size)
 static int store(int folder, const char *name, int draft, const struct vm_size *vm_size,
                  struct error *err)
 {
-    SCOPED_FD int fd = openat(folder, ".", O_RDWR | O_TMPFILE | O_CLOEXEC, 0400);
+    char partial[NAME_MAX + 1];
 
-    if (fd < 0 || copy_draft(draft, fd, vm_size) < 0 ||
-        linkat(AT_FDCWD, fd_path(fd).text, folder, name, AT_SYMLINK_FOLLOW) < 0)
-        return fail_state_write(err, "cannot store a template in the state folder");
-    return 0;
+    snprintf(partial, sizeof(partial), "%s.partial", name);
+    SCOPED_FD int fd = openat(folder, partial, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0400);
+    if (fd >= 0 && copy_draft(draft, fd, vm_size) == 0 &&
+        renameat(folder, partial, folder, name) == 0)
+        return 0;
+    room_set_error(err, "cannot store a template in the state folder");
+    unlinkat(folder, partial, 0);
+    return -1;
 }
 
 /* A template is built in memory. Its guest writes through a mapping, where a full or failing disk

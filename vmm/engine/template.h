@@ -14,8 +14,8 @@
 typedef int template_builder(const struct vm_spec *spec, int fd, struct error *err);
 
 /* Returns a read-only descriptor, having built the template if need be. Racing callers build it
- * once, and share its failure. None ever sees part of one, or waits for another template's build. A
- * builder that is killed leaves nothing behind. */
+ * once, and share its failure. None ever sees part of one, or waits for another template's build.
+ */
 MUST_CHECK int template_open(const struct vm_spec *spec, template_builder *build,
                              struct error *err);
 

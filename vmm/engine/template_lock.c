@@ -1,5 +1,6 @@
 #include "vmm/engine/template_lock.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -12,6 +13,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
 
+#define KEY_DIGITS 15
 #define PAUSE_MICROSECONDS 5000
 /* How long a failed builder waits for the others to read its error. One that misses it builds. */
 #define SHARE_TIME_LIMIT (2 * SECOND)
@@ -22,13 +24,35 @@ struct lock_names {
     char failure[NAME_MAX + 1]; /* a file with a struct error, while a failure is being shared */
 };
 
+/* `end` is where a template's name ends. */
+static uint64_t builder_byte(const char *end)
+{
+    return 2 * strtoull(end - KEY_DIGITS, NULL, 16);
+}
+
 static struct lock_names names_for(const char *name)
 {
-    const uint64_t byte = 2 * strtoull(name + strlen(name) - 15, NULL, 16);
+    const uint64_t byte = builder_byte(name + strlen(name));
     struct lock_names names = {.builder = byte, .waiters = byte + 1};
 
     snprintf(names.failure, sizeof(names.failure), "%s.failed", name);
     return names;
+}
+
+static void remove_leftovers(int folder)
+{
+    DIR *listing = opendir(fd_path(folder).text);
+
+    if (!listing)
+        return;
+    /* cppcheck-suppress readdirCalled ; the stream is not shared */
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        const char *dot = strchr(entry->d_name, '.');
+
+        if (dot && dot - entry->d_name >= KEY_DIGITS && !lock_is_held(folder, builder_byte(dot)))
+            unlinkat(folder, entry->d_name, 0);
+    }
+    closedir(listing);
 }
 
 /* Returns 1 if it took the lock. A folder supports only shared byte-range locks, so the test and
@@ -39,8 +63,7 @@ static int try_to_lock(int folder, const struct lock_names *names)
         return -1;
     const bool is_free = !lock_is_held(folder, names->builder);
     if (is_free) {
-        /* The last builder may have been killed while it shared a failure. */
-        unlinkat(folder, names->failure, 0);
+        remove_leftovers(folder);
         lock_release(folder, names->waiters);
     }
     if ((is_free && lock_try(folder, names->builder) < 0) || flock(folder, LOCK_UN) < 0)
@@ -85,12 +108,11 @@ void template_share_failure(int folder, const char *name, const struct error *fa
 
     if (!lock_is_held(folder, names.waiters))
         return;
-    SCOPED_FD int file = openat(folder, ".", O_WRONLY | O_TMPFILE | O_CLOEXEC, 0400);
+    SCOPED_FD int file =
+        openat(folder, names.failure, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0400);
     snprintf(copy.message, sizeof(copy.message), "%s", failure->message);
-    if (file < 0 || fd_write_all(file, &copy, sizeof(copy)) < 0 ||
-        linkat(AT_FDCWD, fd_path(file).text, folder, names.failure, AT_SYMLINK_FOLLOW) < 0)
-        return;
-    while (lock_is_held(folder, names.waiters) && clock_now() < deadline)
+    const bool written = file >= 0 && fd_write_all(file, &copy, sizeof(copy)) == 0;
+    while (written && lock_is_held(folder, names.waiters) && clock_now() < deadline)
         usleep(PAUSE_MICROSECONDS);
     unlinkat(folder, names.failure, 0);
 }

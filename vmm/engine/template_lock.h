@@ -1,8 +1,9 @@
 /*
  * Lets one caller at a time build a template, across threads and processes.
  *
- * The locks are on bytes of the templates folder, so a builder that is killed leaves no file, and a
- * waiter takes over. They are released when `folder` closes.
+ * The locks are on bytes of the templates folder, and are released when `folder` closes. So if a
+ * builder is killed, a waiter takes over. A file named NAME.SUFFIX belongs to the holder of NAME's
+ * lock. Those that a killed holder left are removed when any of the locks is next taken.
  */
 #pragma once
 
