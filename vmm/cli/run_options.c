@@ -99,7 +99,7 @@ static void add_shared_options(struct run_options *options, enum run_front front
         {STARTERS, {"--memory SIZE", option_size, &request->vm_size.memory,
          "such as 256M or 2G (512M)", NULL}},
         {STARTERS, {"--disk SIZE", option_size, &request->vm_size.disk,
-         "room for all that the task writes (1G)", NULL}},
+         "room for all that the sandbox writes (1G)", NULL}},
         {STARTERS, {"--cpus N", read_cpus, &request->vm_size.cpus,
          "virtual CPUs (1)", NULL}},
         {CONSOLES | FOR_MCP | FOR_EXEC, {"--max-output SIZE", option_size, &request->io.max_output,

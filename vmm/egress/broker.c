@@ -104,7 +104,7 @@ static int await_greeting(const struct broker_child *child, const char *name, en
     if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0)
         return fail_errno(err, "cannot wait for %s", name);
     if (waits[1].revents)
-        return fail(err, ERROR_INTERRUPTED, "the task was interrupted");
+        return fail(err, ERROR_INTERRUPTED, "the run was interrupted");
     if (message_receive(child->control, greeting, sizeof(*greeting), NULL, 0) != sizeof(*greeting))
         return fail(err, ERROR_HOST_ERROR, "%s did not start: are its libraries installed?", name);
     greeting->text[sizeof(greeting->text) - 1] = '\0';

@@ -121,10 +121,11 @@ static const char *risk_note(const struct confinement *confinement)
     if (confinement->layers & CONFINED_APART)
         return confinement->accelerated ? "" : ". That is the only boundary";
     if (confinement->layers & CONFINED_BY_USER)
-        return ". With no AppArmor or SELinux, a task that takes QEMU over has the network, and "
+        return ". With no AppArmor or SELinux, a guest that takes QEMU over has the network, and "
                "libvirt's other VMs";
     return confinement->accelerated
-               ? ". With no AppArmor or SELinux, a task that takes QEMU over has all of its user's "
+               ? ". With no AppArmor or SELinux, a guest that takes QEMU over has all of its "
+                 "user's "
                  "files"
                : ". That is no boundary: turn on AppArmor or SELinux in libvirt, or use "
                  "--connect qemu:///embed";

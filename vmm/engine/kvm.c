@@ -150,7 +150,7 @@ static int start(const struct vm_spec *spec, struct vm *vm, struct error *err)
 
 const struct engine engine_kvm = {
     .name = "kvm",
-    .summary = "hardware virtualisation; each task starts from a snapshot",
+    .summary = "hardware virtualisation; each sandbox starts from a snapshot",
     .can_save = true,
     .check = kvm_host_check,
     .start = start,

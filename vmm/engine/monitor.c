@@ -216,7 +216,7 @@ void monitor_explain(const struct monitor_ending *ending, bool booting, struct e
     } else if (stopped && strstr(text, "Kernel panic")) {
         error_set(err, ERROR_GUEST_PANIC, "the guest kernel panicked");
     } else if (stopped) {
-        error_set(err, ERROR_VM_STOPPED, "the VM stopped before the task had finished");
+        error_set(err, ERROR_VM_STOPPED, "the VM stopped before the sandbox had finished");
     } else if (booting || !ending->tainted) {
         error_set(err, ERROR_VM_FAILED, "%s: %.*s", what, quote_length(text), text);
     } else {

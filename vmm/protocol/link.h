@@ -80,5 +80,5 @@ void frame_reject(const struct frame *frame, struct error *err);
     })
 #define fail_protocol(err, what)                                                                   \
     fail(err, ERROR_GUEST_PROTOCOL, "the guest broke the protocol: " what)
-#define fail_interrupted(err) fail(err, ERROR_INTERRUPTED, "the task was interrupted")
+#define fail_interrupted(err) fail(err, ERROR_INTERRUPTED, "the run was interrupted")
 #define fail_unresponsive(err) fail(err, ERROR_GUEST_UNRESPONSIVE, "the guest stopped answering")

@@ -189,7 +189,7 @@ static void tear_down(struct sandbox *sandbox)
         tool_call_withhold(sandbox);
     if (unrecorded->code && (sandbox->command_sent || sandbox_result_is_ok(result))) {
         if (sandbox->command_sent)
-            error_prefix(unrecorded, "the task ran, but its end is not on record");
+            error_prefix(unrecorded, "the command ran, but its end is not on record");
         sandbox_result_fail(result, STATUS_ERROR, unrecorded);
     }
 }

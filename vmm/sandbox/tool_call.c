@@ -151,7 +151,7 @@ static void redact_error(struct error *err, const struct sandbox *sandbox)
     enum error_code code = err->code;
 
     if (code == ERROR_INTERRUPTED)
-        error_set(err, code, "the task was interrupted");
+        error_set(err, code, "the run was interrupted");
     else if (sandbox->result->status == STATUS_SPAWN_FAILED)
         error_set(err, code, "cannot start the tool's command '%s' (%s)",
                   sandbox->tool->command.items[0], error_code_name(code));

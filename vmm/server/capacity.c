@@ -216,7 +216,7 @@ int capacity_await(struct reservation *reservation, int cancel, struct error *er
     pthread_mutex_lock(&mutex);
     fd_close(&reservation->wake);
     if (waits[1].revents)
-        return fail(err, ERROR_INTERRUPTED, "the task was interrupted");
+        return fail(err, ERROR_INTERRUPTED, "the run was interrupted");
     if (reservation->state == GRANTED)
         return check_unread(reservation->account, err);
     return fail(err, ERROR_OVERLOADED, "no memory came free within %s: try again shortly",

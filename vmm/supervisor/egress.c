@@ -96,7 +96,7 @@ static void note_failure(struct supervisor *s, const struct error *cause)
     struct error ignored;
 
     s->egress.failure = *cause;
-    error_prefix(&s->egress.failure, "the task's egress ended early");
+    error_prefix(&s->egress.failure, "the sandbox's egress ended early");
     json_set_text(details, "error", error_code_name(cause->code));
     json_set_text(details, "message", cause->message);
     (void)!recorder_record(&s->recorder, "egress_ended", details, &ignored);

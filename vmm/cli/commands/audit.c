@@ -270,7 +270,7 @@ static const struct command reset_action = {
 const struct command command_audit = {
     .name = "audit",
     .summary = "show, verify or rotate the audit log",
-    .description =
-        "Every task is recorded in the audit log, as lines of JSON that are chained by hashes.\n",
+    .description = "Every sandbox is recorded in the audit log, as lines of JSON that are chained "
+                   "by hashes.\n",
     .actions = ACTIONS(&show_action, &verify_action, &rotate_action, &reset_action),
 };

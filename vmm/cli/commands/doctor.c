@@ -247,7 +247,7 @@ const struct command command_doctor = {
     .summary = "say which engines and jail layers work here, and why not",
     .description =
         "Tries each engine and each layer of the jail, and says how to mend what does not work.\n"
-        "Exits 0 if tasks can run here, and 125 if not.\n",
+        "Exits 0 if sandboxes can run here, and 125 if not.\n",
     .examples = "# See what works on this host\n"
                 "mayfly doctor\n",
     .options = OPTIONS({"--json", option_flag, &as_json, "print JSON", NULL},

@@ -102,7 +102,7 @@ static const struct command remove_action = {
     .usage = "[options] IMAGE...",
     .description =
         "Removes images. A file and its templates are freed once no name uses them. Running\n"
-        "tasks carry on.\n",
+        "sandboxes carry on.\n",
     .examples = "# Free an image's space\n"
                 "mayfly image remove app\n",
     .options = OPTIONS(QUIET_OPTION),

@@ -31,7 +31,7 @@ const struct command command_jwks = {
     .name = "jwks",
     .summary = "print or rotate the keys of identity tokens",
     .description =
-        "Prints the public keys that verify tasks' identity tokens, as a JSON Web Key Set.\n"
+        "Prints the public keys that verify sandboxes' identity tokens, as a JSON Web Key Set.\n"
         "A key is made in the state folder if there is none. A key that has been replaced stays\n"
         "in the set for an hour.\n",
     .examples = "# Save it for a service that is to trust the tokens\n"

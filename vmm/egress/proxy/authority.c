@@ -78,7 +78,7 @@ int authority_create(struct buffer *certificate, struct error *err)
     const long size =
         root && sink && PEM_write_bio_X509(sink, root) ? BIO_get_mem_data(sink, &text) : 0;
     const int status = size > 0 ? buffer_append(certificate, text, (size_t)size, err)
-                                : fail(err, ERROR_HOST_ERROR, "cannot make the task's CA");
+                                : fail(err, ERROR_HOST_ERROR, "cannot make the sandbox's CA");
     BIO_free(sink);
     return status;
 }

@@ -15,7 +15,7 @@ static int call_gateway(const struct session *session, enum gateway_request_type
 
     if (message_send(session->channel, &request, sizeof(request), NULL, 0) < 0 ||
         message_receive(session->channel, answer, sizeof(*answer), fds, 0) <= 0)
-        return fail(err, ERROR_HOST_ERROR, "the task's egress has ended");
+        return fail(err, ERROR_HOST_ERROR, "the sandbox's egress has ended");
     if (answer->status == GATEWAY_DENIED || answer->status == GATEWAY_FAILED)
         return fail(err, answer->status == GATEWAY_DENIED ? ERROR_DENIED : ERROR_HOST_ERROR,
                     "%.255s", answer->text);

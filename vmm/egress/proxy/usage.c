@@ -57,7 +57,7 @@ int egress_usage_charge(struct session *session, size_t sent, size_t received, s
     const uint64_t cap = (uint64_t)plan_number(session->plan, "max_bytes");
 
     if (atomic_fetch_add(&bytes, sent + received) + sent + received > cap && cap)
-        return fail(err, ERROR_DENIED, "the task has moved all of its %s (network.max_bytes)",
+        return fail(err, ERROR_DENIED, "the sandbox has moved all of its %s (network.max_bytes)",
                     units_format_size(cap).text);
     session->entry.sent += sent;
     session->entry.received += received;
@@ -72,7 +72,7 @@ int egress_usage_allow(struct session *session, size_t rule, bool counts, struct
         return -1;
     if (counts && ++requests > cap)
         return fail(err, ERROR_DENIED,
-                    "the task has made all of its %" PRIu64 " requests (network.max_requests)",
+                    "the sandbox has made all of its %" PRIu64 " requests (network.max_requests)",
                     cap);
     session->entry.rule = (int32_t)rule;
     if (report(session, BROKER_ALLOWED) < 0)

@@ -30,7 +30,7 @@ static const char template[] =
     "<domain type='{type}' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>"
       "<name>{name}</name>"
       "<uuid>{uuid}</uuid>"
-      "<title>A task of mayfly, process {supervisor}</title>"
+      "<title>A sandbox of mayfly, process {supervisor}</title>"
       "<memory unit='MiB' dumpCore='off'>{memory}</memory>"
       "<memoryBacking><source type='memfd'/><access mode='shared'/></memoryBacking>"
       "<vcpu>{cpus}</vcpu>"
