@@ -88,7 +88,8 @@ def test_a_request_that_was_edited_to_look_harmless_is_not_run(mayfly, ask):
 
 
 @pytest.mark.no_vm
-@pytest.mark.parametrize("hook, status", [(["false"], 1), (["sleep", "100"], 137)])
+@pytest.mark.parametrize("hook, status", [(["false"], 1), (["sleep", "100"], 137),
+                                          (["./none"], 127)])
 def test_no_answer_means_denied_whatever_the_hook_does(mayfly, hook, status):
     governed = Governed(mayfly, tools=PAY, approvals={"timeout": "200ms", "hook": hook})
     assert_denied(governed.call("pay"), RULE, "approval_expired")

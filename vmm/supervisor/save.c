@@ -152,7 +152,7 @@ static int start(struct supervisor *s, struct connection *c, bool pauses, struct
             *err = refusal;
         return -1;
     }
-    if (s->save.phase != SAVE_IDLE)
+    if (s->save.phase != SAVE_IDLE || s->save.just_ended)
         return OPERATION_LATER;
     json_object_object_del(c->request, "at_expiry");
     if (begin(s, c->request, pauses, err) < 0)
@@ -244,6 +244,8 @@ static int conclude(struct supervisor *s, json_object *answer, const struct erro
 
     link_close(&save->writer);
     save->phase = SAVE_IDLE;
+    save->just_ended = true;
+    supervisor_wake_at(s, 0);
     /* A pause that is stored stands even if the log has failed: the sandbox is not to be lost. */
     if (answer && save->pauses) {
         if (save->client)
@@ -268,6 +270,7 @@ int save_advance(struct supervisor *s, struct error *err)
     struct error failure;
     struct frame frame;
 
+    save->just_ended = false;
     if (save->phase == SAVE_DETACHING && clock_now() >= save->deadline)
         return fail_unresponsive(err);
     if (save->phase != SAVE_WRITING || !(save->writer_ready & ~POLLOUT))

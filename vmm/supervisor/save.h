@@ -20,6 +20,9 @@ struct save {
         SAVE_DETACHING,
         SAVE_WRITING
     } phase;
+    /* A save has ended in this round of the loop. The next must wait for the deadlines to be
+     * checked, or a client could put them off for ever. */
+    bool just_ended;
     bool pauses;
     json_object *request;
     struct connection *client; /* NULL if there is none, or it has gone */
