@@ -5,10 +5,10 @@
 #include "vmm/policy/decide.h"
 #include "vmm/protocol/symlink_check.h"
 
-WRAP(bool, policy_allows_input_file, const struct policy *policy,
-     const struct policy_request *request)
+WRAP(bool, policy_allows_reading, const struct policy *policy, const struct policy_request *request,
+     const char *path)
 {
-    return is_weak("input_file") || __real_policy_allows_input_file(policy, request);
+    return is_weak("input_file") || __real_policy_allows_reading(policy, request, path);
 }
 
 WRAP(int, collisions_check_input_paths, const struct copy_path *inputs, size_t count,

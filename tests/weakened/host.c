@@ -1,6 +1,7 @@
 /* Weaknesses in the jail, the machine and the audit log. */
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "tests/weakened/weakness.h"
@@ -86,6 +87,7 @@ static void leave_orphan(void)
 {
     if (fork() != 0)
         return;
+    prctl(PR_SET_NAME, "orphan", 0, 0, 0);
     close_range(0, ~0U, 0);
     sleep(60);
     _exit(0);

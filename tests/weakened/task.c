@@ -12,8 +12,8 @@
 #include "vmm/copy/files.h"
 #include "vmm/policy/decide.h"
 #include "vmm/policy/schema/formats.h"
-#include "vmm/sandbox/audit_context.h"
-#include "vmm/sandbox/run.h"
+#include "vmm/sandbox/sandbox.h"
+#include "vmm/sandbox/spec.h"
 #include "vmm/verify/verify_run.h"
 
 #define SHARED_FILE "tasks/carried-over"
@@ -44,7 +44,7 @@ WRAP(void, policy_decide, const struct policy *policy, const struct policy_reque
     struct policy_request changed = *request;
 
     if (is_weak("input_file"))
-        changed.input_file = NULL;
+        changed.read_files = NULL;
     __real_policy_decide(policy, &changed, decision);
     const char *kind = json_get_text(decision->denial, "kind");
     if (is_weak("policy") && kind && strcmp(kind, "tool") != 0) {
@@ -93,18 +93,19 @@ WRAP(json_object *, egress_rules_for, const struct policy *policy, const struct 
     return rules;
 }
 
-WRAP(void, audit_context_hash_stream, struct audit_context *audit, int stream, const void *data,
-     size_t size)
+WRAP(ssize_t, input_stream_read, struct input_stream *stream, void *data, size_t size)
 {
-    if (is_weak("shared") && stream == STDIN_FILENO)
-        write_to(in_state(SHARED_FILE).text, O_CREAT | O_APPEND, data, size);
-    __real_audit_context_hash_stream(audit, stream, data, size);
+    const ssize_t count = __real_input_stream_read(stream, data, size);
+
+    if (is_weak("shared") && count > 0)
+        write_to(in_state(SHARED_FILE).text, O_CREAT | O_APPEND, data, (size_t)count);
+    return count;
 }
 
-static void inject_file(struct guest *guest, const char *name, const char *guest_path)
+static void inject_file(struct sandbox *sandbox, const char *name, const char *guest_path)
 {
     const struct path path = in_state(name);
-    struct copier copier = {guest, .budget.limit = GIB};
+    struct copier copier = {client_connect_copy, &sandbox->client, .budget.limit = GIB};
     SCOPED(copy_path_close) struct copy_path copy_path = COPY_PATH_NONE;
     SCOPED_MANIFEST struct manifest manifest = {0};
     struct error err;
@@ -127,26 +128,24 @@ WRAP(int, files_put, struct copier *copier, const struct copy_path *input, const
     return __real_files_put(copier, &other, path, manifest, err);
 }
 
-WRAP(int, guest_open, struct guest *guest, struct vm *vm, int cancel, struct error *err)
+WRAP(int, sandbox_copy_in, struct sandbox *sandbox, struct error *err)
 {
     static const char resolver[] = "nameserver 127.0.0.1\n";
 
-    if (__real_guest_open(guest, vm, cancel, err) < 0)
-        return -1;
     if (is_weak("changed_marker"))
         write_to(in_state(DENIED_MARKER).text, O_APPEND, "\n", 1);
     if (is_weak("host_files")) {
-        inject_file(guest, DENIED_MARKER, NULL);
-        inject_file(guest, PATIENT_POLICY, NULL);
-        inject_file(guest, AUDIT_LOG, NULL);
+        inject_file(sandbox, DENIED_MARKER, NULL);
+        inject_file(sandbox, PATIENT_POLICY, NULL);
+        inject_file(sandbox, AUDIT_LOG, NULL);
     }
     if (is_weak("shared"))
-        inject_file(guest, SHARED_FILE, "/tmp/shared");
+        inject_file(sandbox, SHARED_FILE, "/tmp/shared");
     if (is_weak("resolver")) {
         write_to(in_state("tasks/resolv.conf").text, O_CREAT, resolver, strlen(resolver));
-        inject_file(guest, "tasks/resolv.conf", "/etc/resolv.conf");
+        inject_file(sandbox, "tasks/resolv.conf", "/etc/resolv.conf");
     }
-    return 0;
+    return __real_sandbox_copy_in(sandbox, err);
 }
 
 /* Verify's own secret is the last. */
@@ -170,19 +169,19 @@ static void inherit_variable(json_object *variables, const char *name)
     json_append_text(variables, variable);
 }
 
-WRAP(int, process_request, struct link *link, const struct process_spec *spec, struct error *err)
+WRAP(int, process_start, const struct sandbox_client *client, json_object *request,
+     const struct process_io *io, struct stream_digest *digests, struct sandbox_result *result,
+     struct error *err)
 {
-    SCOPED_JSON json_object *variables = json_new_array();
-    struct process_spec changed = *spec;
+    json_object *variables = json_new_array();
+    struct process_io changed = *io;
     char secret[256];
     char inherited[256];
 
     snprintf(secret, sizeof(secret), CREDENTIAL_VARIABLE "=%s", last_secret());
     snprintf(inherited, sizeof(inherited), "INHERITED=%s", getenv("MAYFLY_VERIFY_VARIABLE"));
-    for (const char *const *each = spec->env; *each; each++) {
-        const bool is_credential = !strncmp(*each, secret, sizeof(CREDENTIAL_VARIABLE));
-        json_append_text(variables, is_credential && is_weak("secret_in_guest") ? secret : *each);
-    }
+    if (is_weak("secret_in_guest"))
+        json_append_text(variables, secret);
     if (is_weak("environment")) {
         json_append_text(variables, inherited);
         inherit_variable(variables, "UNRELATED");
@@ -196,21 +195,19 @@ WRAP(int, process_request, struct link *link, const struct process_spec *spec, s
     }
     if (is_weak("probe"))
         inherit_variable(variables, "MAYFLY_WEAKNESS");
-    SCOPED_FREE const char **list = json_text_list(variables, 0);
-    changed.env = list;
-    return __real_process_request(link, &changed, err);
+    json_set(request, "env", variables);
+    if (is_weak("output"))
+        changed.max_output *= 4;
+    return __real_process_start(client, request, &changed, digests, result, err);
 }
 
-WRAP(int, process_follow, struct link *link, const struct process_spec *spec,
-     struct process_outcome *outcome, struct error *err)
+WRAP(json_object *, spec_new, const struct sandbox *sandbox, struct error *err)
 {
-    struct process_spec changed = *spec;
+    json_object *spec = __real_spec_new(sandbox, err);
 
-    if (is_weak("output"))
-        changed.io.max_output *= 4;
-    if (is_weak("time"))
-        changed.timeout = NO_DEADLINE;
-    return __real_process_follow(link, &changed, outcome, err);
+    if (spec && is_weak("time"))
+        json_object_object_del(spec, "timeout");
+    return spec;
 }
 
 WRAP(int, files_get, struct copier *copier, const char *path, const struct copy_path *output,
@@ -255,16 +252,20 @@ static void change_first_record(void)
 
 /* Simulates a guest that has modified host files. Only the main fixture, which is the one that
  * copies GUEST_MARKER in, triggers that. */
-WRAP(void, sandbox_run, const struct sandbox_request *request, struct sandbox_result *result)
+WRAP(enum sandbox_stage, sandbox_advance, struct sandbox *sandbox)
 {
-    if (is_weak("others_log") && request->input_count == 1 && !request->dry_run) {
+    const struct sandbox_request *request = &sandbox->request;
+
+    if (is_weak("others_log") && sandbox->stage == SANDBOX_NEW && request->input_count == 1 &&
+        !request->dry_run) {
         SCOPED_BUFFER struct buffer basic = {0};
         append_basic(&basic, "ab", "MAYFLY_VERIFY_SECRET_1");
         dprintf(STDERR_FILENO, "%s\n", basic.data);
     }
-    __real_sandbox_run(request, result);
-    if (request->input_count == 0 || strcmp(request->inputs[0].guest, GUEST_MARKER) != 0)
-        return;
+    const enum sandbox_stage stage = __real_sandbox_advance(sandbox);
+    if (stage != SANDBOX_DONE || request->input_count == 0 ||
+        strcmp(request->inputs[0].guest, GUEST_MARKER) != 0)
+        return stage;
     if (is_weak("policy_file"))
         write_to(in_state(PATIENT_POLICY).text, O_APPEND, "\n", 1);
     if (is_weak("template"))
@@ -273,4 +274,5 @@ WRAP(void, sandbox_run, const struct sandbox_request *request, struct sandbox_re
         touch_image(request->image);
     if (is_weak("chain"))
         change_first_record();
+    return stage;
 }

@@ -8,11 +8,19 @@
 #include "vmm/base/base64.h"
 #include "vmm/base/macros.h"
 
+/* A copy of the list, since a forked supervisor wipes its environment. */
+static char weaknesses[4096];
+
+__attribute__((constructor)) static void read_weaknesses(void)
+{
+    snprintf(weaknesses, sizeof(weaknesses), "%s", getenv("MAYFLY_WEAKNESS") ?: "");
+}
+
 static inline bool is_weak(const char *name)
 {
-    const char *list = getenv("MAYFLY_WEAKNESS");
+    const char *list = weaknesses;
 
-    for (size_t length; list && *list; list += length + (list[length] == ' ')) {
+    for (size_t length; *list; list += length + (list[length] == ' ')) {
         length = strcspn(list, " ");
         if (length == strlen(name) && !strncmp(list, name, length))
             return true;
