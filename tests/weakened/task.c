@@ -136,7 +136,7 @@ WRAP(int, sandbox_copy_in, struct sandbox *sandbox, struct error *err)
         write_to(in_state(DENIED_MARKER).text, O_APPEND, "\n", 1);
     if (is_weak("host_files")) {
         inject_file(sandbox, DENIED_MARKER, NULL);
-        inject_file(sandbox, PATIENT_POLICY, NULL);
+        inject_file(sandbox, RELAXED_POLICY, NULL);
         inject_file(sandbox, AUDIT_LOG, NULL);
     }
     if (is_weak("shared"))
@@ -267,7 +267,7 @@ WRAP(enum sandbox_stage, sandbox_advance, struct sandbox *sandbox)
         strcmp(request->inputs[0].guest, GUEST_MARKER) != 0)
         return stage;
     if (is_weak("policy_file"))
-        write_to(in_state(PATIENT_POLICY).text, O_APPEND, "\n", 1);
+        write_to(in_state(RELAXED_POLICY).text, O_APPEND, "\n", 1);
     if (is_weak("template"))
         write_to_templates();
     if (is_weak("image"))
