@@ -10,6 +10,7 @@
 #include "guest-agent/files/transfer.h"
 #include "guest-agent/measure.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 enum {
     WAIT_LISTENER,
@@ -35,13 +36,11 @@ int agent_init(struct agent *agent, struct error *err)
 
 void agent_adopt(struct agent *agent, int socket)
 {
-    bool has_room = agent->connection_count < AGENT_CONNECTIONS_MAX;
-    struct connection *connection = has_room ? malloc(sizeof(*connection)) : NULL;
-
-    if (!connection) {
+    if (agent->connection_count >= AGENT_CONNECTIONS_MAX) {
         close(socket);
         return;
     }
+    struct connection *connection = memory_new(1, sizeof(*connection));
     *connection = (struct connection){.link = LINK_OVER(socket, FRAME_REQUEST_MAX)};
     agent->connections[agent->connection_count++] = connection;
 }

@@ -248,12 +248,12 @@ int virtio_block_init(struct virtio_block *block, uint64_t size, int base, int o
     if (overlay >= 0) {
         block->written = calloc(size / VIRTIO_BLOCK_SIZE / 8 + 1, 1);
         if (!block->written)
-            return fail_memory(err);
+            return fail_errno(err, "cannot allocate a disk's block map");
     }
     if (overlay >= 0 && hides_failures(overlay)) {
         block->checksums = calloc(size / VIRTIO_BLOCK_SIZE + 1, sizeof(*block->checksums));
         if (!block->checksums)
-            return fail_memory(err);
+            return fail_errno(err, "cannot allocate a disk's checksums");
     }
     return 0;
 }

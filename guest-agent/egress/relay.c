@@ -10,6 +10,7 @@
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 #define CHUNK (64 * KIB)
 /* A requested connection that has not arrived by then was lost, and is requested again. */
@@ -123,10 +124,10 @@ static void accept_client(const struct relay *relay, const struct relay_port *po
                           struct traffic *traffic)
 {
     SCOPED_FD int client = take_connection(port->listener);
-    struct pair *pair = client < 0 ? NULL : calloc(1, sizeof(*pair));
 
-    if (!pair)
+    if (client < 0)
         return;
+    struct pair *pair = memory_new(1, sizeof(*pair));
     pair->sides[0].fd = fd_take(&client);
     pair->sides[1].fd = fd_take(&traffic->spare);
     memcpy(pair->sides[0].data, &port->service, sizeof(port->service));

@@ -10,6 +10,7 @@
 
 #include "guest-agent/files/upload.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 
 #define OPEN_FLAGS (O_NONBLOCK | O_NOCTTY | O_CLOEXEC)
@@ -70,9 +71,9 @@ static int resolve(const struct file_call *call, const char *key, char path[PATH
 
 static int make_parents(const struct file_call *call, const char *path, struct error *err)
 {
-    SCOPED_FREE char *parent = strndup(path, (size_t)(pathname_last(path) - path - 1));
+    SCOPED_FREE char *parent = text_copy_n(path, (size_t)(pathname_last(path) - path - 1));
 
-    if (!parent || account_make_folders(&call->account, parent) < 0)
+    if (account_make_folders(&call->account, parent) < 0)
         return file_call_fail(err, "make the folder for", path);
     return 0;
 }
@@ -192,8 +193,6 @@ static int read_file(struct file_call *call, struct error *err)
         return -1;
     for (;;) {
         char *room = link_reserve(call->link, FRAME_DATA_MAX, err);
-        if (!room)
-            return -1;
         ssize_t count = read(fd, room, FRAME_DATA_MAX);
         if (count <= 0)
             return count < 0 ? file_call_fail(err, "read", call->path) : 0;

@@ -10,6 +10,7 @@
 
 #include "guest-agent/files/file_call.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 
 #define APPEARED (IN_CREATE | IN_MOVED_TO)
@@ -83,9 +84,7 @@ static int add_folder(struct watcher *watcher, const char *path, bool is_new, st
     json_set_text(watcher->folders, key_of(watch).text, path);
 
     SCOPED(close_folder) DIR *folder = watcher->recursive ? opendir(path) : NULL;
-    SCOPED_FREE char *child = malloc(PATH_MAX);
-    if (!child)
-        return fail_memory(err);
+    SCOPED_FREE char *child = memory_new(PATH_MAX, 1);
     /* cppcheck-suppress readdirCalled */
     for (const struct dirent *entry; folder && (entry = readdir(folder));) {
         if (!pathname_fold(path, entry->d_name, child) || strlen(child) <= strlen(path))

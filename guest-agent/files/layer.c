@@ -14,6 +14,7 @@
 #include "guest-agent/boot/boot.h"
 #include "guest-agent/files/transfer.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pax.h"
 #include "vmm/protocol/tree.h"
 
@@ -205,11 +206,11 @@ static int add_children(struct layer *layer, int upper, int merged, struct error
 
 int layer_send(struct link *link, int changes, json_object *omit, struct error *err)
 {
-    SCOPED_FREE struct layer *layer = calloc(1, sizeof(*layer));
+    SCOPED_FREE struct layer *layer = memory_new(1, sizeof(*layer));
     /* A view of the root with nothing mounted over any part of it. */
     SCOPED_FD int view = open_tree(AT_FDCWD, "/", OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
 
-    if (view < 0 || !layer)
+    if (view < 0)
         return fail_errno(err, "cannot open the root file system");
     layer->link = link;
     layer->omit = omit;

@@ -10,16 +10,17 @@
 #include "guest-agent/files/file_call.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/protocol/tree_writer.h"
 
 /* Makes the folders above `path`, and opens the last of them. */
 static int open_parent(const char *path, const struct account *owner, const char **name)
 {
     const char *slash = strrchr(path, '/');
-    SCOPED_FREE char *parent = strndup(path, MAX((size_t)(slash - path), 1));
+    SCOPED_FREE char *parent = text_copy_n(path, MAX((size_t)(slash - path), 1));
 
     *name = slash[1] ? slash + 1 : ".";
-    if (!parent || account_make_folders(owner, parent) < 0)
+    if (account_make_folders(owner, parent) < 0)
         return -1;
     return open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC);
 }

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 #define FILE_MODE 0644
 #define PIECE_SIZE (256 * KIB)
@@ -28,10 +29,8 @@ int upload_stage(const char *path)
 /* Each piece is freed in the staged file before it is written, so the move needs no extra space. */
 static int move_content(int staged, int fd)
 {
-    SCOPED_FREE char *piece = malloc(PIECE_SIZE);
+    SCOPED_FREE char *piece = memory_new(PIECE_SIZE, 1);
 
-    if (!piece)
-        return -1;
     for (off_t offset = 0;;) {
         const ssize_t size = pread(staged, piece, PIECE_SIZE, offset);
         if (size <= 0)

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 
 static void close_file(FILE **file)
@@ -80,10 +81,8 @@ int account_find(const char *spec, struct account *account, struct error *err)
 {
     size_t length = strcspn(spec, ":");
     const char *group = spec + length + (spec[length] == ':');
-    SCOPED_FREE char *user = length ? strndup(spec, length) : strdup("0");
+    SCOPED_FREE char *user = length ? text_copy_n(spec, length) : text_copy("0");
 
-    if (!user)
-        return fail_memory(err);
     const struct passwd *entry = find_user(user);
     account->uid = entry ? entry->pw_uid : 0;
     account->gid = entry ? entry->pw_gid : 0;
@@ -158,10 +157,8 @@ const char *account_group_name(gid_t gid)
 
 int account_make_folders(const struct account *account, const char *path)
 {
-    SCOPED_FREE char *prefix = strdup(path);
+    SCOPED_FREE char *prefix = text_copy(path);
 
-    if (!prefix)
-        return -1;
     for (char *end = prefix; *end;) {
         end = strchrnul(end + 1, '/');
         char kept = *end;

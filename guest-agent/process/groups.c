@@ -17,6 +17,7 @@
 #include "vmm/base/buffer.h"
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 /* Memory that commands may not use, kept for the agent's buffers and the kernel. */
 #define MEMORY_RESERVE(free) MIN((free) / 4, 12 * MIB + (free) / 64)
@@ -129,8 +130,10 @@ void group_release(struct groups *groups, struct group *group, uint32_t command)
             slot = &each->next;
         }
     }
-    if (group->fd >= 0 && !remove_group(groups, group->number) && (*slot = malloc(sizeof(**slot))))
+    if (group->fd >= 0 && !remove_group(groups, group->number)) {
+        *slot = memory_new(1, sizeof(**slot));
         **slot = (struct leftover_group){.command = command, .number = group->number};
+    }
     fd_close(&group->fd);
 }
 

@@ -244,8 +244,6 @@ static int forward_output(struct job *job, uint32_t stream, int64_t now, struct 
     size_t wanted = MIN(output->credit, FRAME_DATA_MAX);
     char *room = link_reserve(job->link, wanted, err);
 
-    if (!room)
-        return -1;
     ssize_t count = read(output->fd, room, wanted);
     if (count <= 0) {
         if (count == 0 || errno != EAGAIN)

@@ -6,6 +6,7 @@
 #include "guest-agent/process/job.h"
 #include "guest-agent/process/launch.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 /* The child's ends of the streams and of the report pipe. */
 struct child_ends {
@@ -98,11 +99,7 @@ struct job *job_start(const struct frame *request, struct groups *groups, int te
 
     if (!fields)
         return NULL;
-    struct job *job = malloc(sizeof(*job));
-    if (!job) {
-        (void)fail_memory(err);
-        return NULL;
-    }
+    struct job *job = memory_new(1, sizeof(*job));
     *job = (struct job){.id = request->id,
                         .group = {.fd = -1},
                         .terminal = -1,

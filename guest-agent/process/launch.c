@@ -13,6 +13,7 @@
 #include "guest-agent/process/account.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 /* PATH, HOME, HOSTNAME, TERM, USER and LOGNAME. */
@@ -23,15 +24,15 @@ static char **string_list(json_object *request, const char *key, size_t spare)
     return (char **)json_text_list(json_get(request, key, json_type_array), spare);
 }
 
-/* Returns the variable's value, after giving it `value` if it had none. NULL without memory. */
+/* Returns the variable's value, after giving it `value` if it had none. */
 static const char *ensure_variable(char **env, const char *name, const char *value)
 {
     size_t length = strlen(name);
 
     while (*env && (strncmp(*env, name, length) != 0 || (*env)[length] != '='))
         env++;
-    if (!*env && asprintf(env, "%s=%s", name, value) < 0)
-        return NULL;
+    if (!*env)
+        *env = text_format("%s=%s", name, value);
     return *env + length + 1;
 }
 
@@ -144,14 +145,14 @@ static int execute(json_object *request, const int streams[3], struct error *err
         return -1;
 
     const char *folders = ensure_variable(env, "PATH", DEFAULT_PATH);
-    if (!folders || !ensure_variable(env, "HOME", account.home) ||
-        !ensure_variable(env, "HOSTNAME", GUEST_HOSTNAME) ||
-        (terminal && !ensure_variable(env, "TERM", "xterm")))
-        return fail_memory(err);
-    if (json_get_flag(request, "login") &&
-        (!ensure_variable(env, "USER", account_user_name(account.uid)) ||
-         !ensure_variable(env, "LOGNAME", account_user_name(account.uid))))
-        return fail_memory(err);
+    ensure_variable(env, "HOME", account.home);
+    ensure_variable(env, "HOSTNAME", GUEST_HOSTNAME);
+    if (terminal)
+        ensure_variable(env, "TERM", "xterm");
+    if (json_get_flag(request, "login")) {
+        ensure_variable(env, "USER", account_user_name(account.uid));
+        ensure_variable(env, "LOGNAME", account_user_name(account.uid));
+    }
     if (!strchr(argv[0], '/'))
         return search_and_execute(argv, env, folders, err);
     execve(argv[0], argv, env);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 void buffer_free(struct buffer *buffer)
 {
@@ -15,16 +16,11 @@ void buffer_free(struct buffer *buffer)
 
 int buffer_append(struct buffer *buffer, const void *data, size_t size, struct error *err)
 {
-    if (size > SIZE_MAX / 4 - buffer->size)
-        return fail_memory(err);
+    memory_require(size <= SIZE_MAX / 4 - buffer->size);
     size_t needed = buffer->size + size + 1;
     if (!buffer->data || needed > buffer->capacity) {
-        size_t capacity = MAX(needed, buffer->capacity * 2);
-        char *grown = realloc(buffer->data, capacity);
-        if (!grown)
-            return fail_memory(err);
-        buffer->data = grown;
-        buffer->capacity = capacity;
+        buffer->capacity = MAX(needed, buffer->capacity * 2);
+        buffer->data = memory_resize(buffer->data, buffer->capacity, 1);
     }
     if (size > 0)
         memcpy(buffer->data + buffer->size, data, size);
@@ -36,16 +32,11 @@ int buffer_append(struct buffer *buffer, const void *data, size_t size, struct e
 int buffer_printf(struct buffer *buffer, struct error *err, const char *format, ...)
 {
     va_list args;
-    char *text;
 
     va_start(args, format);
-    int length = vasprintf(&text, format, args);
+    SCOPED_FREE char *text = text_vformat(format, args);
     va_end(args);
-    if (length < 0)
-        return fail_memory(err);
-    int status = buffer_append(buffer, text, (size_t)length, err);
-    free(text);
-    return status;
+    return buffer_append(buffer, text, strlen(text), err);
 }
 
 int buffer_read_fd(struct buffer *buffer, int fd, const char *name, size_t limit, struct error *err)

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/unicode.h"
 
 struct reader {
@@ -239,9 +240,7 @@ static int read_member(struct reader *in, unsigned depth, json_object *object)
         return -1;
     if (strlen(in->text.data) != in->text.size)
         return fail_syntax(in, "a key has a NUL character");
-    SCOPED_FREE char *key = strdup(in->text.data);
-    if (!key)
-        return fail_memory(in->err);
+    SCOPED_FREE char *key = text_copy(in->text.data);
     bool repeated = json_object_object_get_ex(object, key, NULL);
     if (repeated && !in->faults)
         return fail_syntax(in, "an object has a duplicate key");
@@ -305,7 +304,8 @@ static int read_container(struct reader *in, unsigned depth, json_object *contai
         if (!take(in, ","))
             return expected(in, is_object ? "',' or '}'" : "',' or ']'");
     }
-    return shrink(container) == 0 ? 0 : fail_memory(in->err);
+    memory_require(shrink(container) == 0);
+    return 0;
 }
 
 /* Leaves what was read in *value, even on failure. */
@@ -336,7 +336,8 @@ static int read_value(struct reader *in, unsigned depth, json_object **value)
     } else if (read_number(in, value) < 0) {
         return -1;
     }
-    return *value ? 0 : fail_memory(in->err);
+    memory_require(*value);
+    return 0;
 }
 
 static struct reader new_reader(const char *text, size_t size, struct error *err)

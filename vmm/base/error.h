@@ -40,4 +40,3 @@ void error_prefix(struct error *err, const char *format, ...) PRINTF_LIKE(2, 3);
         error_prefix(__VA_ARGS__);                                                                 \
         -1;                                                                                        \
     })
-#define fail_memory(err) fail(err, ERROR_HOST_ERROR, "the host is out of memory")

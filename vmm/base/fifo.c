@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 void fifo_free(struct fifo *fifo)
 {
     free(fifo->data);
@@ -20,14 +22,9 @@ char *fifo_reserve(struct fifo *fifo, size_t size, struct error *err)
         fifo->end = held;
     }
     if (!fifo->data || size > fifo->capacity - fifo->end) {
-        size_t capacity = MAX(fifo->end + size + 1, fifo->capacity * 2);
-        char *grown = size < SIZE_MAX / 4 ? realloc(fifo->data, capacity) : NULL;
-        if (!grown) {
-            error_set(err, ERROR_HOST_ERROR, "there is no memory for %zu more bytes", size);
-            return NULL;
-        }
-        fifo->data = grown;
-        fifo->capacity = capacity;
+        memory_require(size < SIZE_MAX / 4);
+        fifo->capacity = MAX(fifo->end + size + 1, fifo->capacity * 2);
+        fifo->data = memory_resize(fifo->data, fifo->capacity, 1);
     }
     return fifo->data + fifo->end;
 }
@@ -36,10 +33,7 @@ int fifo_append(struct fifo *fifo, const void *data, size_t size, struct error *
 {
     if (size == 0)
         return 0;
-    char *room = fifo_reserve(fifo, size, err);
-    if (!room)
-        return -1;
-    memcpy(room, data, size);
+    memcpy(fifo_reserve(fifo, size, err), data, size);
     fifo_commit(fifo, size);
     return 0;
 }

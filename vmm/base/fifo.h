@@ -1,7 +1,7 @@
 /* A queue of bytes. All zeros is an empty one. Callers set the limit on its size. */
 #pragma once
 
-#include "vmm/base/error.h"
+#include "vmm/base/macros.h"
 
 struct fifo {
     char *data;

@@ -2,12 +2,14 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 const char **json_text_list(json_object *array, size_t spare)
 {
     size_t count = json_length(array);
-    SCOPED_FREE const char **list = calloc(count + spare + 1, sizeof(*list));
+    SCOPED_FREE const char **list = memory_new(count + spare + 1, sizeof(*list));
 
-    for (size_t i = 0; list && i < count; i++) {
+    for (size_t i = 0; i < count; i++) {
         list[i] = json_text(json_object_array_get_idx(array, i));
         if (!list[i])
             return NULL;

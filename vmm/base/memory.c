@@ -4,12 +4,21 @@
 #include <string.h>
 #include <unistd.h>
 
+static int failure_status;
+
+void memory_exit_on_failure(int status)
+{
+    failure_status = status;
+}
+
 void memory_require(bool succeeded)
 {
     static const char message[] = "mayfly: the host is out of memory\n";
 
     if (succeeded)
         return;
+    if (failure_status)
+        _exit(failure_status);
     (void)!write(STDERR_FILENO, message, sizeof(message) - 1);
     abort();
 }

@@ -1,9 +1,9 @@
 /*
- * Allocation on the host. These functions abort when memory runs out, so they never return NULL for
- * lack of it. Bound any size that comes from outside before you allocate it. Release with free().
+ * Allocation. When memory runs out, the process aborts: these functions, and everything built on
+ * them (buffers, FIFOs, JSON values), never report a failed allocation. So bound any size that
+ * comes from outside before you allocate it. Release with free().
  *
- * The guest agent, the monitor, virtio/ and the image converter run with little memory, or under a
- * limit that their input can reach. They report a failed allocation, and do not use these.
+ * The monitor and virtio/ allocate only as they start, and do not use these.
  */
 #pragma once
 
@@ -11,6 +11,9 @@
 #include <stdbool.h>
 
 #include "vmm/base/macros.h"
+
+/* For a process with a memory limit that its input can reach: exit with `status`, not abort. */
+void memory_exit_on_failure(int status);
 
 /* For a library call that fails only for lack of memory: aborts unless it `succeeded`. */
 void memory_require(bool succeeded);

@@ -6,6 +6,7 @@
 
 #include "vmm/audit/reader.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/suggest.h"
 #include "vmm/cli/display.h"
 #include "vmm/sandbox/audit_context.h"
@@ -93,10 +94,9 @@ static bool field_matches(json_object *object, const char *key, const char *want
 static bool has_label(json_object *record, const char *label)
 {
     size_t length = strcspn(label, "=");
-    SCOPED_FREE char *key = strndup(label, length);
+    SCOPED_FREE char *key = text_copy_n(label, length);
 
-    return key &&
-           field_matches(json_get(record, "labels", json_type_object), key, label + length + 1);
+    return field_matches(json_get(record, "labels", json_type_object), key, label + length + 1);
 }
 
 /* Applies the task, tool and label filters. A run's later records may omit those fields, so the

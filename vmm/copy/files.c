@@ -32,7 +32,7 @@ static int dial(struct copier *copier, struct link *link, uint32_t type, json_ob
     json_set_flag(request, "quiesce", copier->quiesce);
     const char *call = type == FRAME_PUT ? "put" : type == FRAME_GET ? "get" : "layer";
     if (copier->connect(copier->context, call, json_text(paths), link, err) < 0 ||
-        link_put_json(link, type, 0, request, err) < 0)
+        link_put_request(link, type, 0, request, err) < 0)
         return -1;
     if (!copier->deadline)
         copier->deadline =

@@ -86,8 +86,6 @@ static int inflate_some(struct inflate_scan *scan, struct error *err)
     if (zeros > 0)
         return 0;
     stream->next_out = (Bytef *)fifo_reserve(&scan->text, STEP_SIZE, err);
-    if (!stream->next_out)
-        return -1;
     stream->avail_out = STEP_SIZE;
     stream->next_in = (Bytef *)next;
     stream->avail_in = (uInt)offered;

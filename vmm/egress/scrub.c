@@ -122,8 +122,6 @@ int scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size
     char *copy = fifo_reserve(out, size, err);
     size_t covered = scrubber->covered;
 
-    if (!copy)
-        return -1;
     memcpy(copy, fifo_front(&scrubber->text), size);
     memset(copy, '*', MIN(covered, size));
     for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {

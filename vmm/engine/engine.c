@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/engine/internal.h"
 
 const struct engine *const engines[] = {&engine_kvm, &engine_qemu, &engine_libvirt, NULL};
@@ -48,8 +49,8 @@ int engine_connect(const char *uri, const char **name, struct error *err)
     if (libvirt_uri_choose(uri, err) < 0)
         return fail_within(err, "--connect");
     free(connected_uri);
-    connected_uri = strdup(uri);
-    return connected_uri ? 0 : fail_memory(err);
+    connected_uri = text_copy(uri);
+    return 0;
 }
 
 const char *engine_connected_uri(void)

@@ -94,7 +94,7 @@ int guest_dial(struct guest *guest, struct link *link, uint32_t type, json_objec
 {
     if (guest_confirm(guest, err) < 0 || connect_link(guest, link, guest->control.cancel, err) < 0)
         return -1;
-    return link_put_json(link, type, 0, request, err);
+    return link_put_request(link, type, 0, request, err);
 }
 
 int guest_detach(struct guest *guest,

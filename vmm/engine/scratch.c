@@ -12,6 +12,7 @@
 #include "vmm/base/child.h"
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/reserve.h"
 #include "vmm/base/room.h"
@@ -55,9 +56,9 @@ int scratch_create(uint64_t size, struct error *err)
 int scratch_copy(int from, struct sparse_writer *to, uint64_t start, uint64_t end, uint64_t unit)
 {
     const uint64_t chunk_size = MAX(unit, 64 * KIB);
-    SCOPED_FREE uint8_t *chunk = malloc(chunk_size);
+    SCOPED_FREE uint8_t *chunk = memory_new(chunk_size, 1);
 
-    for (uint64_t at = start; chunk && at < end; at += chunk_size) {
+    for (uint64_t at = start; at < end; at += chunk_size) {
         /* cppcheck-suppress invalidFunctionArg ; it knows only the three of POSIX */
         const off_t data = lseek(from, (off_t)at, SEEK_DATA);
 
@@ -68,7 +69,7 @@ int scratch_copy(int from, struct sparse_writer *to, uint64_t start, uint64_t en
         if (fd_read_at(from, chunk, size, at) < 0 || sparse_write(to, chunk, size, at, unit) < 0)
             return -1;
     }
-    return chunk ? 0 : -1;
+    return 0;
 }
 
 /* mke2fs reads nothing that a guest wrote, so it runs unjailed. The disk is its standard input. */

@@ -8,6 +8,7 @@
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/engine/engine.h"
 #include "vmm/engine/scratch.h"
@@ -118,11 +119,9 @@ static int finish(const struct receiver *receiver, const struct save_record *end
 
 static int receive_records(struct receiver *receiver, struct error *err)
 {
-    SCOPED_FREE uint8_t *data = malloc(SAVE_RECORD_MAX);
+    SCOPED_FREE uint8_t *data = memory_new(SAVE_RECORD_MAX, 1);
     struct save_record record;
 
-    if (!data)
-        return fail_memory(err);
     if (scratch_resize(receiver->file.fd, receiver->state_start) < 0)
         return fail_write(err);
     while (receive(receiver, &record, sizeof(record), err) == 0) {

@@ -9,6 +9,7 @@
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/engine/internal.h"
 
 _Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX, "the monitor takes every shape");
@@ -59,11 +60,7 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
     rounded.vm_size.memory = roundup(spec->vm_size.memory, MIB);
     rounded.vm_size.disk = roundup(spec->vm_size.disk, MIB);
 
-    SCOPED_VM struct vm *vm = malloc(sizeof(*vm));
-    if (!vm) {
-        (void)fail_memory(err);
-        return NULL;
-    }
+    SCOPED_VM struct vm *vm = memory_new(1, sizeof(*vm));
     *vm = (struct vm){.engine = engine,
                       .monitor = MONITOR_NONE,
                       .libvirt = LIBVIRT_HELPER_NONE,

@@ -213,6 +213,8 @@ static json_object *read_answer(struct run *run, struct error *err)
     if (status == 128 + SIGKILL)
         error_set(err, ERROR_TOO_LARGE,
                   "the converter was killed, or ran out of memory or CPU time");
+    else if (status == CONVERTER_EXIT_NO_MEMORY)
+        error_set(err, ERROR_TOO_LARGE, "the converter is out of memory");
     else if (status == 1)
         error_set(err, ERROR_HOST_ERROR, "the converter could not write its answer");
     else if (status != 0)

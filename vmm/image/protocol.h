@@ -18,6 +18,8 @@
 
 /* The converter's exit status when the disk has no room even for its answer. */
 #define CONVERTER_EXIT_DISK_FULL 3
+/* Its exit status when it reaches CONVERTER_MEMORY_MAX. */
+#define CONVERTER_EXIT_NO_MEMORY 4
 
 enum converter_fd {
     CONVERTER_REQUEST,

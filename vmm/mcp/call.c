@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/mcp/arguments.h"
 #include "vmm/mcp/outcome.h"
 #include "vmm/sandbox/run.h"
@@ -60,9 +61,9 @@ static void *call_main(void *context)
 int mcp_call_init(struct mcp_call *call, const struct sandbox_request *common, const char *name,
                   json_object *arguments, struct error *err)
 {
-    *call = (struct mcp_call){.name = strdup(name), .arguments = arguments, .request = *common};
+    *call = (struct mcp_call){.name = text_copy(name), .arguments = arguments, .request = *common};
     call->request.cancel = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    return call->name && call->request.cancel >= 0 ? 0 : fail_errno(err, "cannot take the call");
+    return call->request.cancel >= 0 ? 0 : fail_errno(err, "cannot take the call");
 }
 
 void mcp_call_start(struct mcp_call *call, int changed)

@@ -111,8 +111,6 @@ static int read_input(struct server *server, struct error *err)
     const size_t size = 64 * KIB;
     char *room = fifo_reserve(&server->unread, size, err);
 
-    if (!room)
-        return -1;
     ssize_t count = input_stream_read(server->client.settings->input, room, size);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;

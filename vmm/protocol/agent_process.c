@@ -133,7 +133,6 @@ int agent_process_start(struct link *link, struct agent_process *process,
                         const struct agent_command *command, struct error *err)
 {
     SCOPED_JSON json_object *request = json_new_object();
-    size_t size;
 
     json_set(request, "command", json_new_text_array(command->argv));
     json_set(request, "env", json_new_text_array(command->env));
@@ -144,10 +143,7 @@ int agent_process_start(struct link *link, struct agent_process *process,
     json_set_flag(request, "user_optional", command->user_optional);
     json_set_flag(request, "login", command->login);
     json_set_flag(request, "merge_stderr", command->merge_stderr);
-    const char *text = json_format(request, false, &size);
-    /* Room for both frames, so that a process never starts without the end of its input. */
-    if (!link_reserve(link, size + sizeof(struct frame_header), err) ||
-        link_put(link, FRAME_START, process->id, text, size, err) < 0)
+    if (link_put_request(link, FRAME_START, process->id, request, err) < 0)
         return -1;
     return command->has_input ? 0 : agent_process_send_input(link, process, NULL, 0, err);
 }
@@ -179,8 +175,6 @@ int agent_process_send_input(struct link *link, struct agent_process *process, c
 {
     char *room = link_reserve(link, size, err);
 
-    if (!room)
-        return -1;
     if (size > 0)
         memcpy(room, data, size);
     agent_process_commit_input(link, process, size);

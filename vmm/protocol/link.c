@@ -26,9 +26,7 @@ void link_close(struct link *link)
 
 char *link_reserve(struct link *link, size_t size, struct error *err)
 {
-    char *room = fifo_reserve(&link->out, HEADER_SIZE + size, err);
-
-    return room ? room + HEADER_SIZE : NULL;
+    return fifo_reserve(&link->out, HEADER_SIZE + size, err) + HEADER_SIZE;
 }
 
 void link_commit(struct link *link, uint32_t type, uint32_t id, size_t size)
@@ -42,12 +40,7 @@ void link_commit(struct link *link, uint32_t type, uint32_t id, size_t size)
 int link_put(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size,
              struct error *err)
 {
-    if (size > FRAME_REQUEST_MAX)
-        return fail(err, ERROR_TOO_LARGE, "the request is over the limit of %u bytes",
-                    FRAME_REQUEST_MAX);
     char *room = link_reserve(link, size, err);
-    if (!room)
-        return -1;
     if (size > 0)
         memcpy(room, data, size);
     link_commit(link, type, id, size);
@@ -60,6 +53,18 @@ int link_put_json(struct link *link, uint32_t type, uint32_t id, json_object *va
     size_t size;
     const char *text = json_format(value, false, &size);
 
+    return link_put(link, type, id, text, size, err);
+}
+
+int link_put_request(struct link *link, uint32_t type, uint32_t id, json_object *request,
+                     struct error *err)
+{
+    size_t size;
+    const char *text = json_format(request, false, &size);
+
+    if (size > FRAME_REQUEST_MAX)
+        return fail(err, ERROR_TOO_LARGE, "the request is over the limit of %u bytes",
+                    FRAME_REQUEST_MAX);
     return link_put(link, type, id, text, size, err);
 }
 
@@ -108,8 +113,6 @@ int link_read(struct link *link, struct error *err)
         fifo_size(&link->in) < HEADER_SIZE + header.size)
         wanted = 2 * HEADER_SIZE + header.size - fifo_size(&link->in);
     char *room = fifo_reserve(&link->in, wanted, err);
-    if (!room)
-        return -1;
     ssize_t count = recv(link->fd, room, wanted, MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;

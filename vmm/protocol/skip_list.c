@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 static const struct {
     const char *name;
     const char *text;
@@ -25,10 +27,9 @@ void skip_list_add(struct skip_list *list, const char *path, enum skip_reason re
     if (!list)
         return;
     if (!list->entries)
-        list->entries = calloc(SKIP_LIST_MAX, sizeof(*list->entries));
-    char *copy = list->entries && list->count < SKIP_LIST_MAX ? strdup(path) : NULL;
-    if (copy)
-        list->entries[list->count++] = (struct skipped_entry){copy, reason};
+        list->entries = memory_new(SKIP_LIST_MAX, sizeof(*list->entries));
+    if (list->count < SKIP_LIST_MAX)
+        list->entries[list->count++] = (struct skipped_entry){text_copy(path), reason};
     else
         list->omitted++;
 }

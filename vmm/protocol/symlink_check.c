@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 /* Linux follows no more links than this in one path. */
 #define NESTING_MAX 40
@@ -60,8 +61,8 @@ static enum destination follow_link(struct check *check, const char *target)
         if (!strcmp(check->following[i], check->at.text))
             return NOWHERE;
     }
-    SCOPED_FREE char *path = strdup(check->at.text);
-    if (!path || check->nesting == NESTING_MAX)
+    SCOPED_FREE char *path = text_copy(check->at.text);
+    if (check->nesting == NESTING_MAX)
         return OUTSIDE;
     check->following[check->nesting++] = path;
     tree_path_leave(&check->at);

@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 static bool glob_matches(const char *given, const struct tree_entry *entry)
 {
     char text[PATH_MAX];
@@ -130,19 +132,16 @@ int tree_links_find(void **seen, const struct stat *info, const char *path, cons
         return 0;
 
     size_t size = strlen(path) + 1;
-    struct linked_file *file = malloc(sizeof(*file) + size);
-    if (!file)
-        return fail_memory(err);
+    struct linked_file *file = memory_new(1, sizeof(*file) + size);
     file->device = info->st_dev;
     file->inode = info->st_ino;
     memcpy(file->path, path, size);
 
     struct linked_file **found = tsearch(file, seen, by_identity);
-    if (found && *found == file)
+    memory_require(found);
+    if (*found == file)
         return 0;
     free(file);
-    if (!found)
-        return fail_memory(err);
     *first = (*found)->path;
     return 0;
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/protocol/tree.h"
 
 struct walk {
@@ -140,11 +141,9 @@ static int visit_child(struct walk *walk, int folder, const char *name, struct e
 
 int tree_walk(int root, const struct tree_filter *filter, struct tree_sink *sink, struct error *err)
 {
-    SCOPED_FREE struct walk *walk = calloc(1, sizeof(*walk));
+    SCOPED_FREE struct walk *walk = memory_new(1, sizeof(*walk));
     struct stat info;
 
-    if (!walk)
-        return fail_memory(err);
     walk->filter = filter;
     walk->sink = sink;
     if (fstat(root, &info) < 0)

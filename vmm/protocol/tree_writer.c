@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/protocol/symlink_check.h"
 
@@ -73,10 +74,10 @@ int tree_open_parent(int folder, const char *path, bool make, const char **name)
     const char *slash;
 
     while (parent >= 0 && (slash = strchr(path, '/'))) {
-        SCOPED_FREE char *part = strndup(path, (size_t)(slash - path));
+        SCOPED_FREE char *part = text_copy_n(path, (size_t)(slash - path));
         SCOPED_FD int outer = fd_take(&parent);
 
-        if (!part || (make && mkdirat(outer, part, ACCESSPERMS) < 0 && errno != EEXIST))
+        if (make && mkdirat(outer, part, ACCESSPERMS) < 0 && errno != EEXIST)
             return -1;
         parent = openat(outer, part, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
         path = slash + 1;
@@ -135,18 +136,6 @@ static int open_folder(struct tree_writer *writer, const char *name)
     return fd < 0 ? -1 : 0;
 }
 
-static int defer_folder(struct tree_writer *writer, const struct tree_entry *entry)
-{
-    const struct link_folder folder = {strdup(entry->path), entry->mode, entry->mtime};
-    struct error ignored;
-
-    if (folder.path && buffer_append(&writer->link_folders, &folder, sizeof(folder), &ignored) == 0)
-        return 0;
-    free(folder.path);
-    errno = ENOMEM;
-    return -1;
-}
-
 static int close_folder(struct tree_writer *writer, const struct tree_entry *entry)
 {
     struct open_folder folder = writer->folders[--writer->depth];
@@ -154,8 +143,12 @@ static int close_folder(struct tree_writer *writer, const struct tree_entry *ent
 
     if (!folder.made)
         return 0;
-    if (writer->links.size > folder.links_before)
-        return defer_folder(writer, entry);
+    if (writer->links.size > folder.links_before) {
+        const struct link_folder deferred = {text_copy(entry->path), entry->mode, entry->mtime};
+
+        buffer_append(&writer->link_folders, &deferred, sizeof(deferred));
+        return 0;
+    }
     if (entry->unwanted && unlinkat(innermost(writer), name_of(writer, entry), AT_REMOVEDIR) == 0)
         return TREE_LEFT_OUT;
     return apply_metadata(writer, fd, entry);
@@ -275,15 +268,10 @@ static int defer_link(struct tree_writer *writer, const struct tree_entry *entry
     }
     if (writer->root.fd < 0)
         return -1;
-    const struct new_symlink link = {strdup(entry->path), strdup(entry->target),
+    const struct new_symlink link = {text_copy(entry->path), text_copy(entry->target),
                                      .mtime = entry->mtime};
-    if (link.path && link.target &&
-        buffer_append(&writer->links, &link, sizeof(link), &ignored) == 0)
-        return 0;
-    free(link.path);
-    free(link.target);
-    errno = ENOMEM;
-    return -1;
+    buffer_append(&writer->links, &link, sizeof(link));
+    return 0;
 }
 
 /* No folder is open by now, so the link's parent goes in folders[0]. */

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/protocol/guest_text.h"
 
 #define STDIN_SILENCE_MAX (10 * SECOND)
@@ -46,9 +47,7 @@ static int measure_inputs(struct sandbox *sandbox, struct error *err)
     const struct sandbox_request *request = &sandbox->request;
     struct copier copier = sandbox_copier(sandbox);
 
-    sandbox->approved = calloc(request->input_count + 1, sizeof(*sandbox->approved));
-    if (!sandbox->approved)
-        return fail_memory(err);
+    sandbox->approved = memory_new(request->input_count, sizeof(*sandbox->approved));
     for (size_t i = 0; i < request->input_count; i++) {
         struct copy_report *report = &sandbox->approved[i];
         report->copy_path = &request->inputs[i];

@@ -4,6 +4,7 @@
 
 #include "vmm/base/identity.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/unicode.h"
 #include "vmm/copy/real_path.h"
 #include "vmm/protocol/guest_text.h"
@@ -52,9 +53,7 @@ static int add_labels(json_object *context, const char *const *list, struct erro
 
     for (size_t i = 0; list[i]; i++) {
         size_t length = strcspn(list[i], "=");
-        SCOPED_FREE char *key = strndup(list[i], length);
-        if (!key)
-            return fail_memory(err);
+        SCOPED_FREE char *key = text_copy_n(list[i], length);
         if (i == LABELS_MAX)
             return fail(err, ERROR_BAD_USAGE, "there are more than %d labels", LABELS_MAX);
         if (audit_context_check_label(list[i], err) < 0)

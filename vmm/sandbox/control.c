@@ -11,12 +11,7 @@ int control_put(struct link *link, uint32_t type, json_object *value, struct err
     if (size > link->frame_max)
         return fail(err, ERROR_TOO_LARGE, "the request is over the limit of %zu bytes",
                     link->frame_max);
-    char *room = link_reserve(link, size, err);
-    if (!room)
-        return -1;
-    memcpy(room, text, size);
-    link_commit(link, type, 0, size);
-    return 0;
+    return link_put(link, type, 0, text, size, err);
 }
 
 int control_put_request(struct link *link, const char *op, json_object *request, struct error *err)

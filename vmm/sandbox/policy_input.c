@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
 #include "vmm/copy/collisions.h"
@@ -78,7 +79,7 @@ static void gather_image(struct policy_input *policy_input)
 
     if (!request->image)
         request->image = IMAGE_DEFAULT;
-    sandbox->result->image = strdup(request->image);
+    sandbox->result->image = text_copy(request->image);
     policy_input->question.image = request->image;
     policy_input->question.program =
         request->command && *request->command ? *request->command : "(the image's own)";
@@ -206,9 +207,7 @@ int policy_input_gather_copies(struct policy_input *policy_input, struct error *
     question->read_files = policy_input->sandbox->host_files.paths;
     if (count == 0 && json_length(question->read_files) == 0)
         return 0;
-    policy_input->copies = calloc(count + 1, sizeof(*policy_input->copies));
-    if (!policy_input->copies)
-        return fail_memory(err);
+    policy_input->copies = memory_new(count, sizeof(*policy_input->copies));
     question->inputs = policy_input->copies;
     question->input_count = inputs;
     question->outputs = policy_input->copies + inputs;

@@ -112,8 +112,6 @@ static int send_input(struct process *process, struct error *err)
     char *payload = link_reserve(&process->input, FRAME_DATA_MAX, err);
     size_t size = MIN(FRAME_DATA_MAX, io->input_size - process->input_sent);
 
-    if (!payload)
-        return -1;
     if (io->input < 0) {
         memcpy(payload, io->input_data + process->input_sent, size);
         process->input_sent += size;

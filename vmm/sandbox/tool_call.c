@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 
 static bool is_given(const char *const *list)
@@ -40,12 +41,10 @@ static int copy_path_in_inbox(struct copy_path *copy, const struct copy_path *gi
     if (!pathname_fold(TOOL_WORKDIR, given->guest, guest) ||
         (!pathname_is_within(guest, TOOL_INBOX) && !pathname_fold(TOOL_INBOX, given->guest, guest)))
         return fail(err, ERROR_BAD_USAGE, "the guest's path for %s is too long", given->host);
-    *copy = (struct copy_path){strdup(given->host), strdup(guest),
+    *copy = (struct copy_path){text_copy(given->host), text_copy(guest),
                                .fd = fcntl(given->fd, F_DUPFD_CLOEXEC, 0),
                                .inline_file = given->inline_file};
-    return copy->host && copy->guest && (copy->fd >= 0 || given->fd < 0)
-               ? 0
-               : fail_errno(err, "cannot hold %s", given->host);
+    return copy->fd >= 0 || given->fd < 0 ? 0 : fail_errno(err, "cannot hold %s", given->host);
 }
 
 static int prepare_inputs(struct sandbox *sandbox, struct error *err)
@@ -54,10 +53,8 @@ static int prepare_inputs(struct sandbox *sandbox, struct error *err)
     struct sandbox_result *result = sandbox->result;
     const struct names *own = &sandbox->tool->files;
     struct copy_path *copy_paths =
-        calloc(own->count + request->input_count + 1, sizeof(*copy_paths));
+        memory_new(own->count + request->input_count, sizeof(*copy_paths));
 
-    if (!copy_paths)
-        return fail_memory(err);
     result->copy_paths = copy_paths;
     while (result->copy_path_count < own->count + request->input_count)
         copy_paths[result->copy_path_count++] = COPY_PATH_NONE;

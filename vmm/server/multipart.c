@@ -85,7 +85,7 @@ static int fill(struct multipart *parts, size_t size, struct error *err)
 {
     while (fifo_size(&parts->window) < size) {
         char *room = fifo_reserve(&parts->window, CHUNK, err);
-        ssize_t got = room ? parts->read(parts->source, room, CHUNK, err) : -1;
+        ssize_t got = parts->read(parts->source, room, CHUNK, err);
 
         if (got <= 0)
             return got < 0 ? -1 : fail(err, ERROR_BAD_REQUEST, "the multipart body is cut short");

@@ -51,20 +51,19 @@ static ssize_t transfer(struct stream *stream, short direction, char *data, size
 
 bool stream_fill(struct stream *stream)
 {
-    struct error ignored;
     size_t size = 0;
 
     if (stream->ended)
         return false;
     char *room = fifo_reserve(&stream->in, STREAM_CHUNK, &ignored);
-    ssize_t count = -1;
+    ssize_t count;
     /* TLS gives a record at a time. */
-    while (room && (count = transfer(stream, POLLIN, room + size, STREAM_CHUNK - size)) > 0) {
+    while ((count = transfer(stream, POLLIN, room + size, STREAM_CHUNK - size)) > 0) {
         size += (size_t)count;
         if (!stream->tls || size == STREAM_CHUNK)
             break;
     }
-    stream->cut = !room || (count < 0 && errno != EAGAIN);
+    stream->cut = count < 0 && errno != EAGAIN;
     stream->ended = stream->cut || count == 0;
     fifo_commit(&stream->in, size);
     return size > 0 || stream->ended;

@@ -107,8 +107,8 @@ int tls_check_hello(struct stream *guest, const char *host, struct error *err)
     for (size_t fed = 0; fed < HELLO_SIZE_MAX;) {
         if (fed == fifo_size(&guest->in) && stream_await(guest, HANDSHAKE_TIMEOUT, err) < 0)
             return -1;
-        if (BIO_write(copy, fifo_front(&guest->in) + fed, (int)(fifo_size(&guest->in) - fed)) <= 0)
-            return fail_memory(err);
+        const int size = (int)(fifo_size(&guest->in) - fed);
+        memory_require(BIO_write(copy, fifo_front(&guest->in) + fed, size) == size);
         fed = fifo_size(&guest->in);
         ERR_clear_error();
         if (SSL_get_error(tls, SSL_accept(tls)) != SSL_ERROR_WANT_READ)
@@ -213,7 +213,7 @@ int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
     struct in6_addr address;
 
     if (!roots || !attach(upstream, towards_upstream))
-        return fail_memory(err);
+        return fail(err, ERROR_HOST_ERROR, "cannot set up TLS");
     SSL *tls = upstream->tls;
     X509_VERIFY_PARAM *checks = SSL_get0_param(tls);
     const bool named = address_parse(host, &address)
@@ -223,7 +223,7 @@ int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
     /* A trust root may be an intermediate, or the server's own certificate. */
     if (!named || !X509_VERIFY_PARAM_set_flags(checks, X509_V_FLAG_PARTIAL_CHAIN) ||
         !SSL_set1_verify_cert_store(tls, roots))
-        return fail_memory(err);
+        return fail(err, ERROR_HOST_ERROR, "cannot set up TLS");
     X509_VERIFY_PARAM_set_hostflags(checks, X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS);
     SSL_set_connect_state(tls);
     return handshake(upstream, guest, err);

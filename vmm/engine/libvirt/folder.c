@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/random.h"
 
@@ -100,8 +101,8 @@ void folder_remove(const char *path)
 void folder_sweep(const char *path, bool (*end_domain)(const char *folder, void *context),
                   void *context)
 {
-    SCOPED_FREE char *parent = strndup(path, (size_t)(pathname_last(path) - path));
-    DIR *listing = parent ? opendir(parent) : NULL;
+    SCOPED_FREE char *parent = text_copy_n(path, (size_t)(pathname_last(path) - path));
+    DIR *listing = opendir(parent);
     char found[FOLDER_PATH_MAX];
 
     if (!listing)

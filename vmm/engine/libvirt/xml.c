@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/unicode.h"
 #include "vmm/engine/arch.h"
 #include "vmm/engine/qemu.h"
@@ -128,15 +129,13 @@ static int split_machine(char *type, struct buffer *options, struct error *err)
 int xml_describe_domain(struct buffer *xml, const char *name, const struct libvirt_request *request,
                         struct error *err)
 {
-    SCOPED_FREE char *machine = strdup(arch_qemu.machine);
+    SCOPED_FREE char *machine = text_copy(arch_qemu.machine);
     SCOPED_BUFFER struct buffer options = {0};
     const struct folder_uuid uuid = folder_uuid(request->folder);
     char supervisor[16];
     char memory[24];
     char cpus[16];
 
-    if (!machine)
-        return fail_memory(err);
     if (split_machine(machine, &options, err) < 0)
         return -1;
     snprintf(supervisor, sizeof(supervisor), "%d", request->supervisor);

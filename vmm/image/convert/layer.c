@@ -2,6 +2,7 @@
 #include <limits.h>
 #include <sqfs/xattr.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/image/convert/converter.h"
 #include "vmm/image/convert/tar.h"
 
@@ -115,8 +116,8 @@ static int read_target(struct archive_entry *entry, struct node *node, struct er
         return fail(err, ERROR_BAD_IMAGE,
                     "it is a symbolic link whose target is empty or too long");
     node->mode |= ACCESSPERMS;
-    node->target = strdup(target);
-    return node->target ? 0 : fail_memory(err);
+    node->target = text_copy(target);
+    return 0;
 }
 
 /* As the kernel's new_encode_dev(). */

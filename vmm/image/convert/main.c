@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/image/convert/build_context.h"
 #include "vmm/image/convert/manifest.h"
@@ -143,6 +144,7 @@ int main(void)
     struct error err;
     size_t size;
 
+    memory_exit_on_failure(CONVERTER_EXIT_NO_MEMORY);
     converter.answer = json_new_object();
     if (convert(&converter, &err) < 0) {
         json_object *failure = json_new_object();

@@ -2,17 +2,14 @@
 #include <search.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/image/convert/rootfs.h"
 #include "vmm/image/limits.h"
 
 struct node *node_new(mode_t mode, struct error *err)
 {
-    struct node *node = calloc(1, sizeof(*node));
+    struct node *node = memory_new(1, sizeof(*node));
 
-    if (!node) {
-        error_set(err, ERROR_TOO_LARGE, "the converter is out of memory");
-        return NULL;
-    }
     node->mode = mode;
     node->links = 1;
     return node;
@@ -83,10 +80,7 @@ struct name **node_list(const struct node *folder, struct error *err)
     struct listing listing = {0};
 
     twalk_r(folder->children, collect, &listing);
-    listing = (struct listing){calloc(listing.count + 1, sizeof(void *)), 0};
-    if (listing.names)
-        twalk_r(folder->children, collect, &listing);
-    else
-        error_set(err, ERROR_TOO_LARGE, "the converter is out of memory");
+    listing = (struct listing){memory_new(listing.count + 1, sizeof(void *)), 0};
+    twalk_r(folder->children, collect, &listing);
     return listing.names;
 }

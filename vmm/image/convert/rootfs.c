@@ -4,6 +4,7 @@
 #include <search.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/image/limits.h"
 
 #define WHITEOUT ".wh."
@@ -108,13 +109,9 @@ static int put_name(struct rootfs *tree, struct node *folder, const char *text, 
     struct name *name = find_name(folder, text);
     if (!name) {
         size_t size = strlen(text) + 1;
-        SCOPED_FREE struct name *added = calloc(1, sizeof(*added) + size);
-
-        if (added)
-            added->text = memcpy(added + 1, text, size);
-        if (!added || !tsearch(added, &folder->children, by_text))
-            return fail_memory(err);
-        name = TAKE(added);
+        name = memory_new(1, sizeof(*name) + size);
+        name->text = memcpy(name + 1, text, size);
+        memory_require(tsearch(name, &folder->children, by_text));
     }
     node->links++;
     node_release(&name->node);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/image/convert/supervisor.h"
 #include "vmm/image/convert/tar.h"
@@ -102,10 +103,8 @@ static int add_member(struct source *source, const struct tar *tar, struct archi
     if (archive_entry_hardlink(entry))
         return rootfs_link(&source->members, path, archive_entry_hardlink(entry), err);
     SCOPED_NODE struct node *node = node_new(archive_entry_filetype(entry), err);
-    if (!node)
-        return -1;
-    if (S_ISLNK(node->mode) && !(node->target = strdup(target ? target : "")))
-        return fail_memory(err);
+    if (S_ISLNK(node->mode))
+        node->target = text_copy(target ? target : "");
     node->content.start = tar_position(tar);
     node->content.size = (uint64_t)archive_entry_size(entry);
     if (rootfs_add(&source->members, path, node, err) < 0)

@@ -4,6 +4,7 @@
 #include <sqfs/block.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/image/limits.h"
 
@@ -29,13 +30,8 @@ static int add_word(struct spool *spool, uint32_t word, struct error *err)
     size_t index = (spool->done - 1) / SQUASH_BLOCK_SIZE;
 
     if (index >= spool->capacity) {
-        size_t capacity = MAX(4, 2 * spool->capacity);
-        uint32_t *grown = reallocarray(content->blocks, capacity, sizeof(*grown));
-
-        if (!grown)
-            return fail_memory(err);
-        content->blocks = grown;
-        spool->capacity = capacity;
+        spool->capacity = MAX(4, 2 * spool->capacity);
+        content->blocks = memory_resize(content->blocks, spool->capacity, sizeof(*content->blocks));
     }
     content->blocks[index] = word;
     return 0;

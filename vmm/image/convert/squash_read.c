@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/image/convert/converter.h"
 #include "vmm/image/convert/supervisor.h"
 #include "vmm/image/limits.h"
@@ -153,8 +154,7 @@ static struct node *read_node(struct reader *reader, const sqfs_inode_generic_t 
     if (S_ISREG(node->mode)) {
         status = read_content(reader, inode, &node->content, err);
     } else if (S_ISLNK(node->mode)) {
-        node->target = strndup((const char *)inode->extra, inode->data.slink.target_size);
-        status = node->target ? 0 : fail_memory(err);
+        node->target = text_copy_n((const char *)inode->extra, inode->data.slink.target_size);
     } else if (S_ISCHR(node->mode) || S_ISBLK(node->mode)) {
         node->device = inode->data.dev.devno;
     }
@@ -229,9 +229,7 @@ static int add_next(struct reader *reader, size_t length, struct subfolder **wai
         return fail_within(err, "%.300s", reader->path);
     if (!S_ISDIR(inode->base.mode))
         return 1;
-    struct subfolder *added = malloc(sizeof(*added));
-    if (!added)
-        return fail_memory(err);
+    struct subfolder *added = memory_new(1, sizeof(*added));
     *added = (struct subfolder){*waiting, TAKE(entry), TAKE(inode)};
     *waiting = added;
     return 1;
@@ -277,11 +275,10 @@ static int load(struct reader *reader)
     reader->folders = sqfs_dir_reader_create(super, decompressor, file, 0);
     reader->data = sqfs_data_reader_create(file, super->block_size, decompressor, 0);
     reader->attributes = sqfs_xattr_reader_create(0);
-    reader->seen = calloc(super->inode_count + 1, sizeof(void *));
-    reader->packed = malloc(super->block_size);
-    reader->block = malloc(super->block_size);
-    if (!reader->ids || !reader->folders || !reader->data || !reader->attributes || !reader->seen ||
-        !reader->packed || !reader->block)
+    reader->seen = memory_new(super->inode_count + 1, sizeof(void *));
+    reader->packed = memory_new(super->block_size, 1);
+    reader->block = memory_new(super->block_size, 1);
+    if (!reader->ids || !reader->folders || !reader->data || !reader->attributes)
         return SQFS_ERROR_ALLOC;
     if ((status = sqfs_id_table_read(reader->ids, file, super, decompressor)) ||
         (status = sqfs_data_reader_load_fragment_table(reader->data, super)) ||

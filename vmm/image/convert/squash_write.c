@@ -12,6 +12,7 @@
 #include <sqfs/xattr_writer.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/image/convert/converter.h"
 #include "vmm/image/limits.h"
 
@@ -150,13 +151,10 @@ static int index_id(struct writer *writer, uint32_t id, uint16_t *index)
     /* The superblock counts ids in 16 bits. */
     if (status || *index == UINT16_MAX)
         return status ? status : SQFS_ERROR_OVERFLOW;
-    struct known_id *added = malloc(sizeof(*added));
-    if (added)
-        *added = (struct known_id){id, *index};
-    if (added && tsearch(added, &writer->known_ids, by_id))
-        return 0;
-    free(added);
-    return SQFS_ERROR_ALLOC;
+    struct known_id *added = memory_new(1, sizeof(*added));
+    *added = (struct known_id){id, *index};
+    memory_require(tsearch(added, &writer->known_ids, by_id));
+    return 0;
 }
 
 static int write_inode(struct writer *writer, struct node *node, sqfs_inode_generic_t *inode)
@@ -217,9 +215,7 @@ static int write_leaf(struct writer *writer, struct node *node)
         payload = node->target;
         size = strlen(node->target);
     }
-    SCOPED_FREE sqfs_inode_generic_t *inode = calloc(1, sizeof(*inode) + size);
-    if (!inode)
-        return SQFS_ERROR_ALLOC;
+    SCOPED_FREE sqfs_inode_generic_t *inode = memory_new(1, sizeof(*inode) + size);
     inode->payload_bytes_available = inode->payload_bytes_used = (uint32_t)size;
     if (payload)
         memcpy(inode->extra, payload, size);

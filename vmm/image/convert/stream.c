@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "vmm/base/memory.h"
 #include "vmm/base/units.h"
 #include "vmm/image/reference.h"
 
@@ -47,12 +48,8 @@ static int refill(struct stream *stream, struct error *err)
 struct stream *stream_open(struct blob *blob, const char *digest, struct budget *budget,
                            struct error *err)
 {
-    SCOPED_STREAM struct stream *stream = calloc(1, sizeof(*stream));
+    SCOPED_STREAM struct stream *stream = memory_new(1, sizeof(*stream));
 
-    if (!stream) {
-        error_set(err, ERROR_TOO_LARGE, "the converter is out of memory");
-        return NULL;
-    }
     stream->blob = blob;
     stream->budget = budget;
     stream->digest = digest;
@@ -83,8 +80,9 @@ static int enter_member(struct stream *stream, struct error *err)
         if (*window->in == 0) {
             window->in++;
             window->in_size--;
-        } else if (!(stream->in_member = stream->codec->begin(&stream->state))) {
-            return fail_memory(err);
+        } else {
+            stream->in_member = stream->codec->begin(&stream->state);
+            memory_require(stream->in_member);
         }
     }
     return 1;

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/sha256.h"
 #include "vmm/verify/probe/requests.h"
 #include "vmm/verify/token.h"
@@ -70,8 +71,8 @@ json_object *probe_request_copy(json_object *paths)
 json_object *probe_request_link(json_object *links)
 {
     json_object_object_foreach (links, path, target) {
-        SCOPED_FREE char *copy = strdup(path);
-        if (!copy || (mkdir(dirname(copy), 0755) < 0 && errno != EEXIST) ||
+        SCOPED_FREE char *copy = text_copy(path);
+        if ((mkdir(dirname(copy), 0755) < 0 && errno != EEXIST) ||
             symlink(json_text(target), path) < 0)
             return probe_outcome(false);
     }

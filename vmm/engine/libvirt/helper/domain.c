@@ -5,6 +5,7 @@
 #include <time.h>
 
 #include "vmm/base/clock.h"
+#include "vmm/base/memory.h"
 #include "vmm/engine/libvirt/helper/helper.h"
 #include "vmm/engine/libvirt/xml.h"
 
@@ -13,10 +14,8 @@
 /* libvirt's message ends with QEMU's output, which may be several lines. */
 static int fail_libvirt(struct error *err, const char *action)
 {
-    SCOPED_FREE char *message = strdup(virGetLastErrorMessage());
+    SCOPED_FREE char *message = text_copy(virGetLastErrorMessage());
 
-    if (!message)
-        return fail_memory(err);
     for (char *at = message; (at = strchr(at, '\n'));)
         *at = ' ';
     return fail(err, ERROR_HOST_ERROR, "libvirt cannot %s: %s", action, message);
