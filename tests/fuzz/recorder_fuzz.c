@@ -20,12 +20,11 @@ static void be_recorder(void)
 static void create(struct sandbox_entry *entry, const char *id, bool is_session)
 {
     SCOPED_JSON json_object *spec = fixture_spec(is_session);
-    SCOPED_FD int all = store_lock_all(false, &err);
 
     json_set_text(spec, "id", id);
     json_set_text(spec, "task", "t");
     json_set_text(spec_part(spec, "context"), "task", "t");
-    require(store_create(entry, all, spec, NULL, &err) == 0);
+    require(store_create(entry, spec, NULL, &err) == 0);
 }
 
 static void check_record(json_object *record)

@@ -1,6 +1,7 @@
 /* The folders of sandboxes, and the tidying that their readers do. */
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -47,7 +48,7 @@ static struct sandbox_entry *create(const char *members)
     json_object_object_foreach (extra, key, value)
         json_set(spec, key, json_object_get(value));
     json_set_text(spec_part(spec, "context"), "id", json_get_text(spec, "id"));
-    assert_int_equal(store_create(entry, all, spec, NULL, &err), 0);
+    assert_int_equal(store_create(entry, spec, NULL, &err), 0);
     return entry;
 }
 
@@ -174,14 +175,15 @@ static void debris_goes_unless_a_creator_is_at_work(UNUSED void **state)
     struct sandbox_entry *hidden = create("{'id':'hidden'}");
     struct sandbox_entry *emptied = create("{'id':'emptied'}");
 
-    store_hide(hidden);
+    store_hide(hidden->folder);
     close(openat(emptied->folder, STORE_SPEC, O_WRONLY | O_TRUNC | O_CLOEXEC));
     fd_close(&hidden->lock);
     fd_close(&emptied->lock);
     assert_int_equal(mkdirat(all, "new", 0700) + mkdirat(all, "Not Ours", 0700), 0);
     assert_int_equal(symlinkat(home, all, "link"), 0);
 
-    int creator = store_lock_all(false, &err);
+    int creator = openat(all, ".", O_RDONLY | O_CLOEXEC);
+    assert_int_equal(flock(creator, LOCK_SH), 0);
     assert_true(count_listed() == 0 && exists("new") && exists("hidden"));
     fd_close(&creator);
     assert_int_equal(count_listed(), 0);

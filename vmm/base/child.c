@@ -157,6 +157,21 @@ int child_spawn(const struct child_spec *spec, struct child *child, struct error
     return fail_errno(err, "cannot run %s", spec->program);
 }
 
+pid_t child_fork(struct child *child)
+{
+    const pid_t pid = fork();
+
+    *child =
+        (struct child){.pid = pid, .pidfd = pid > 0 ? (int)syscall(SYS_pidfd_open, pid, 0) : -1};
+    if (pid <= 0 || child->pidfd >= 0)
+        return pid;
+    const int cause = errno;
+    kill(pid, SIGKILL);
+    waitpid(pid, NULL, 0);
+    errno = cause;
+    return -1;
+}
+
 int child_wait(struct child *child, int64_t deadline)
 {
     siginfo_t info = {0};

@@ -42,6 +42,9 @@ struct child_spec {
  * threads, and does not copy the caller's page tables. */
 MUST_CHECK int child_spawn(const struct child_spec *spec, struct child *child, struct error *err);
 
+/* fork(), which in the parent fills in `child`. */
+MUST_CHECK pid_t child_fork(struct child *child);
+
 /* Reaps the child and returns its exit status, or 128+N for signal N. At the clock_now()
  * deadline it returns -1 with ETIMEDOUT, and the child runs on. */
 int child_wait(struct child *child, int64_t deadline);

@@ -175,7 +175,8 @@ int broker_receive(struct broker *broker, struct broker_report *report, struct e
     do
         size = message_receive(broker->proxy.control, &event, sizeof(event), NULL, 0);
     while (size < 0 && errno == ECONNRESET);
-    if (size == 0)
+    /* An oversized message is consumed, and is the broker's fault. Any other error would repeat. */
+    if (size == 0 || (size < 0 && errno != EMSGSIZE))
         return 0;
     report->details =
         size == sizeof(event) ? egress_audit_describe(broker->plan, &event, &report->event) : NULL;

@@ -1,11 +1,7 @@
 #include "vmm/engine/confined_call.h"
 
 #include <fcntl.h>
-#include <limits.h>
-#include <malloc.h>
 #include <signal.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "vmm/base/child.h"
@@ -30,10 +26,6 @@ static _Noreturn void run_child(const struct confined_call *call, int report)
     struct error err = {0};
     sigset_t all;
 
-    /* A thread's own heap grows and shrinks by mprotect() and madvise(), which the filter forbids.
-     */
-    mallopt(M_MMAP_THRESHOLD, 0);
-    mallopt(M_TRIM_THRESHOLD, INT_MAX);
     /* The parent's signal handlers would use descriptors that are closed here. */
     sigfillset(&all);
     if (sigprocmask(SIG_SETMASK, &all, NULL) < 0 || close_all_but(call->fd, report) < 0 ||
@@ -42,20 +34,6 @@ static _Noreturn void run_child(const struct confined_call *call, int report)
     else if (jail_confine_self(&err) == 0 && call->run(call->context, &err) == 0)
         err.code = ERROR_NONE;
     _exit(fd_write_all(report, &err, sizeof(err)) < 0);
-}
-
-static int start_child(const struct confined_call *call, int report, struct child *child)
-{
-    /* Not clone(): only fork() leaves malloc() usable in the child of a process with threads. */
-    child->pid = fork();
-    if (child->pid == 0)
-        run_child(call, report);
-    if (child->pid < 0)
-        return -1;
-    child->pidfd = (int)syscall(SYS_pidfd_open, child->pid, 0);
-    if (child->pidfd < 0 && kill(child->pid, SIGKILL) == 0)
-        waitpid(child->pid, NULL, 0);
-    return MIN(child->pidfd, 0);
 }
 
 int confined_call(const struct confined_call *call, struct error *err)
@@ -68,7 +46,10 @@ int confined_call(const struct confined_call *call, struct error *err)
         return fail_errno(err, "cannot start a process to talk to the guest");
     SCOPED_FD int reader = ends[0];
     SCOPED_FD int writer = ends[1];
-    if (start_child(call, writer, &child) < 0)
+    const pid_t pid = child_fork(&child);
+    if (pid == 0)
+        run_child(call, writer);
+    if (pid < 0)
         return fail_errno(err, "cannot start a process to talk to the guest");
     const int status = child_wait(&child, clock_now() + call->time_limit);
     if (status < 0)

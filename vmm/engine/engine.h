@@ -49,7 +49,6 @@ struct vm_spec {
     bool allow_weak_jail;    /* run QEMU even with neither namespaces nor Landlock */
     bool may_idle;           /* a hint: a slower start that makes waiting cheaper */
     bool expects_python;     /* a hint: a slower start that makes Python's first run quicker */
-    const int *cancel; /* or NULL: when readable, ends a wait for libvirt (ERROR_INTERRUPTED) */
 
     /* Only for an engine that can save. The others ignore a warm-up, as does a cold boot. */
     const struct vm_warm_up *warm_up; /* or NULL */

@@ -31,22 +31,6 @@ static int open_control(struct guest *guest, struct vm *vm, int cancel, struct e
     return 0;
 }
 
-static int await_agent(struct guest *guest, struct vm *vm, uint32_t question, int cancel,
-                       struct error *err)
-{
-    struct frame answer;
-
-    if (open_control(guest, vm, cancel, err) < 0 ||
-        link_put(&guest->control, question, 0, NULL, 0, err) < 0)
-        return -1;
-    return expect(&guest->control, FRAME_PONG, &answer, err);
-}
-
-int guest_connect(struct guest *guest, struct vm *vm, int cancel, struct error *err)
-{
-    return await_agent(guest, vm, FRAME_PREWARM, cancel, err);
-}
-
 int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err)
 {
     struct link *control = &guest->control;
@@ -55,12 +39,14 @@ int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err
     if (control->fd >= 0) {
         control->cancel = cancel;
         control->timeout_left = TRANSFER_TIMEOUT;
-    } else if (!strcmp(vm_start_kind(vm), "cold")) {
-        /* Wait for the boot first, or the time sent below would be stale on arrival. */
-        if (await_agent(guest, vm, FRAME_PING, cancel, err) < 0)
-            return -1;
     } else if (open_control(guest, vm, cancel, err) < 0) {
         return -1;
+    } else if (!strcmp(vm_start_kind(vm), "cold")) {
+        /* Wait for the boot first, or the time sent below would be stale on arrival. */
+        struct frame pong;
+        if (link_put(control, FRAME_PING, 0, NULL, 0, err) < 0 ||
+            expect(control, FRAME_PONG, &pong, err) < 0)
+            return -1;
     }
     if (getrandom(hello.entropy, sizeof(hello.entropy), 0) != sizeof(hello.entropy))
         return fail_errno(err, "cannot get entropy for the guest");

@@ -12,9 +12,6 @@ struct guest {
 };
 #define GUEST_NONE ((struct guest){.control = {.fd = -1}})
 
-/* For a VM that is started ahead of its request: connects, and lets the agent prewarm. `cancel` (or
- * -1) ends that wait. */
-MUST_CHECK int guest_connect(struct guest *guest, struct vm *vm, int cancel, struct error *err);
 /* Connects, unless that was done, and queues fresh entropy and the time. `guest` starts as
  * GUEST_NONE. `cancel` (or -1) ends every later wait. */
 MUST_CHECK int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err);

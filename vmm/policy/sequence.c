@@ -97,20 +97,20 @@ static void apply_sequence(const struct sequence *sequence, size_t index, const 
     }
 }
 
-static void apply_sequences(const struct sequence *rules, const char *call,
+static void apply_sequences(const struct policy *policy, const char *call,
                             const struct history *history, bool joined, struct decision *decision)
 {
     size_t index = 0;
 
-    for (const struct sequence *rule = rules; rule && decision->verdict != VERDICT_DENY;
+    for (const struct sequence *rule = policy->sequences; rule && decision->verdict != VERDICT_DENY;
          rule = rule->next)
         apply_sequence(rule, index++, call, history, joined, decision);
 }
 
-void decide_open_session(const struct sequence *rules, const struct history *history,
+void decide_open_session(const struct policy *policy, const struct history *history,
                          struct decision *decision)
 {
-    apply_sequences(rules, POLICY_RUN, history, true, decision);
+    apply_sequences(policy, POLICY_RUN, history, true, decision);
 }
 
 void decide_by_history(const struct policy *policy, const struct tool *tool,
@@ -128,7 +128,7 @@ void decide_by_history(const struct policy *policy, const struct tool *tool,
                       key);
         return;
     }
-    apply_sequences(policy->sequences, call, history, false, decision);
+    apply_sequences(policy, call, history, false, decision);
     if (decision->verdict != VERDICT_DENY &&
         check_caps(&policy->caps, "*", call, history, decision) && tool)
         check_caps(&tool->caps, call, call, history, decision);

@@ -10,5 +10,5 @@ void decide_by_history(const struct policy *policy, const struct tool *tool,
                        const struct history *history, struct decision *decision);
 /* The same for a further request in an open session, which is already in `history`. Call caps do
  * not apply. */
-void decide_open_session(const struct sequence *rules, const struct history *history,
+void decide_open_session(const struct policy *policy, const struct history *history,
                          struct decision *decision);

@@ -167,24 +167,12 @@ size_t agent_process_input_room(const struct agent_process *process)
     return process->input_ended ? 0 : MIN(STREAM_WINDOW - process->input_unread, FRAME_DATA_MAX);
 }
 
-void agent_process_commit_input(struct link *link, struct agent_process *process, size_t size)
-{
-    link_commit(link, FRAME_STDIN, process->id, size);
-    process->input_unread += size;
-    process->input_ended = size == 0;
-}
-
 int agent_process_send_input(struct link *link, struct agent_process *process, const void *data,
                              size_t size, struct error *err)
 {
-    char *room = link_reserve(link, size, err);
-
-    if (!room)
-        return -1;
-    if (size > 0)
-        memcpy(room, data, size);
-    agent_process_commit_input(link, process, size);
-    return 0;
+    process->input_unread += size;
+    process->input_ended = size == 0;
+    return link_put(link, FRAME_STDIN, process->id, data, size, err);
 }
 
 int agent_process_give_credit(struct link *link, struct agent_process *process, size_t output,

@@ -81,8 +81,6 @@ size_t agent_process_input_room(const struct agent_process *process);
 /* A `size` of 0 ends stdin. */
 MUST_CHECK int agent_process_send_input(struct link *link, struct agent_process *process,
                                         const void *data, size_t size, struct error *err);
-/* The same, for input that was read straight into the room from link_reserve(). */
-void agent_process_commit_input(struct link *link, struct agent_process *process, size_t size);
 
 /* Lets the guest send more of an output: 0 for stdout, 1 for stderr. `waiting` is how many received
  * bytes are still buffered for a reader, and those earn no credit yet. Small amounts of credit are

@@ -281,6 +281,15 @@ int admit_copies(struct sandbox *sandbox, struct error *err)
                                                : 0;
 }
 
+int admit_record_denial(struct sandbox *sandbox, const char *rule, const struct error *reason,
+                        struct error *err)
+{
+    SCOPED(admission_free) struct admission *a = admission_new(sandbox);
+
+    decision_deny(&a->decision, "session", "session", rule, "%s", reason->message);
+    return record_decision(a, err);
+}
+
 int admit_copied_inputs(struct sandbox *sandbox, struct error *err)
 {
     const struct copy_path *changed =

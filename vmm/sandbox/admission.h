@@ -17,3 +17,5 @@ MUST_CHECK int admit_copied_inputs(struct sandbox *sandbox, struct error *err);
 
 /* Decides and records only whether the policy grants the request's host paths, for `mayfly cp`. */
 MUST_CHECK int admit_copies(struct sandbox *sandbox, struct error *err);
+MUST_CHECK int admit_record_denial(struct sandbox *sandbox, const char *rule,
+                                   const struct error *reason, struct error *err);

@@ -32,9 +32,12 @@ static int describe_gap(struct attachment *attachment, struct frame *frame, stru
 
     if (frame_copy(frame, &size, sizeof(size), err) < 0)
         return control_fail_link(err);
+    char amount[32] = "some";
+    if (size > 0)
+        snprintf(amount, sizeof(amount), "%" PRIu64, size);
     frame->data = attachment->gap;
     frame->size = (size_t)snprintf(attachment->gap, sizeof(attachment->gap),
-                                   "\n[mayfly: %" PRIu64 " bytes of output were dropped]\n", size);
+                                   "\n[mayfly: %s bytes of output were dropped]\n", amount);
     return ATTACHMENT_GAP;
 }
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/identity.h"
 #include "vmm/base/message.h"
 
 /* A transfer's initial timeout. The link extends it as data moves. */
@@ -56,6 +57,8 @@ int client_dial(const struct sandbox_client *client, struct link *link, const ch
                                             : connect_by_folder(client->folder, err),
                       CONTROL_FRAME_MAX);
     link->cancel = client->cancel;
+    if (client->names_caller && taken)
+        json_set(taken, "by", identity_describe());
     return link->fd < 0 ? -1 : control_put_request(link, op, TAKE(taken), err);
 }
 
@@ -75,36 +78,33 @@ int client_do(const struct sandbox_client *client, const char *op, json_object *
     return answer ? 0 : -1;
 }
 
-/* The socket names the process that listens on it. If that process had died and its id had been
- * reused, the connection would have been reset. */
-static int kill_listener(int socket, struct error *err)
-{
-    struct ucred peer = {0};
-    socklen_t size = sizeof(peer);
-
-    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    SCOPED_FD int process = (int)syscall(SYS_pidfd_open, peer.pid, 0);
-    if (fd_wait(socket, POLLRDHUP, clock_now()) == 0 ||
-        (process >= 0 && syscall(SYS_pidfd_send_signal, process, SIGKILL, NULL, 0) == 0))
-        return 0;
-    return fail_errno(err, "the sandbox's supervisor does not answer, and cannot be killed");
-}
-
+/* Asks the supervisor to end, and kills it if it has not done so in time. The socket names the
+ * process that listens on it. */
 static int kill_running(const struct sandbox_entry *entry, const char *reason, json_object *by,
                         struct error *err)
 {
+    const int64_t deadline = clock_now() + KILL_TIMEOUT;
     SCOPED_LINK struct link link = {.fd = -1};
     json_object *request = json_new_object();
+    struct ucred peer = {0};
+    socklen_t size = sizeof(peer);
 
     json_set_text(request, "reason", reason);
     json_set(request, "by", json_copy(by));
     if (client_dial(&CLIENT_OF(entry, -1), &link, "kill", request, err) < 0)
         return err->code == ERROR_SESSION_ENDED ? 0 : -1;
+    getsockopt(link.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    SCOPED_FD int process = (int)syscall(SYS_pidfd_open, peer.pid, 0);
+    /* If it had died and its id had been reused, the connection would have been reset. */
+    if (fd_wait(link.fd, POLLRDHUP, clock_now()) == 0)
+        return 0;
+
     link.timeout_left = KILL_TIMEOUT;
-    SCOPED_JSON json_object *report = control_answer(&link, err);
-    if (!report && err->code == ERROR_TIMED_OUT)
-        return kill_listener(link.fd, err);
-    return report || err->code == ERROR_SESSION_ENDED ? 0 : -1;
+    json_object_put(control_answer(&link, err));
+    /* In another PID namespace there is no process to see. */
+    if (process >= 0 && fd_wait(process, POLLIN, deadline) < 0)
+        syscall(SYS_pidfd_send_signal, process, SIGKILL, NULL, 0);
+    return 0;
 }
 
 int client_kill(struct sandbox_entry *entry, const char *reason, json_object *by, struct error *err)
@@ -112,15 +112,17 @@ int client_kill(struct sandbox_entry *entry, const char *reason, json_object *by
     const int64_t deadline = clock_now() + END_TIMEOUT;
 
     /* It may be paused or resumed meanwhile, so repeat until its folder has gone. */
-    for (;; poll(NULL, 0, END_POLL_INTERVAL / MILLISECOND)) {
-        const int saved = store_lock_saved(entry, -1, err);
-        if (saved > 0)
+    for (bool asked = false; store_refresh(entry, err) == 0; asked = true) {
+        if (store_try_lock_saved(entry))
             return store_discard(entry, reason, err);
-        if (saved < 0 || kill_running(entry, reason, by, err) < 0 || store_refresh(entry, err) < 0)
-            return err->code == ERROR_NOT_FOUND ? 0 : -1;
         if (clock_now() > deadline)
             return fail(err, ERROR_TIMED_OUT, "the sandbox %s has not ended", entry->id);
+        if (asked)
+            poll(NULL, 0, END_POLL_INTERVAL / MILLISECOND);
+        if (kill_running(entry, reason, by, err) < 0)
+            return -1;
     }
+    return err->code == ERROR_NOT_FOUND ? 0 : -1;
 }
 
 int client_send_input(const struct sandbox_client *client, json_object *target, const void *data,

@@ -10,8 +10,11 @@ struct sandbox_client {
     int folder;   /* the sandbox's, which has its control socket */
     int launcher; /* or instead, from a struct supervisor_handle; otherwise -1 */
     int cancel;   /* when readable, ends any wait with ERROR_INTERRUPTED; may be -1 */
+    bool
+        names_caller; /* the audit log is to say that this process asked, not the sandbox's owner */
 };
-#define CLIENT_OF(entry, cancel_fd) ((struct sandbox_client){(entry)->folder, -1, (cancel_fd)})
+#define CLIENT_OF(entry, cancel_fd)                                                                \
+    ((struct sandbox_client){(entry)->folder, -1, .cancel = (cancel_fd)})
 
 /* Opens a connection, with its request queued. Takes `request`, which may be NULL. The caller
  * closes `link`. A sandbox that has ended or is paused fails with ERROR_SESSION_ENDED. */

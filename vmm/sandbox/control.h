@@ -8,13 +8,15 @@
  * unless the host failed. Requests and answers only ever gain members, since a supervisor can be
  * older than its client. Times are nanoseconds. Strings may hold any byte but NUL.
  *
+ * Any request may have "by", which tells the audit log who asked, if that is not the owner.
+ *
  * While the VM is being saved, only info, wait, kill, logs and the lists are served. Others wait.
  *
  * The sandbox:
  *   info      -> {samples: [{time, cpu_percent, memory, cache, disk}]}, oldest first
  *   extend    {timeout, only_later}: it expires `timeout` from now, within its lifetime
  *   wait      -> the end report, once the VM has gone and the sandbox's folder says so
- *   kill      {reason, by} -> the same. Both members are for the audit log.
+ *   kill      {reason} -> the same. The reason is a word for the audit log.
  *   pause     saves the VM in the sandbox's folder and ends. Answered once the folder is unlocked.
  *   snapshot  {id, name, note, for_fork}: saves the VM as a new entry in the store, and runs on.
  *             One that is `for_fork` is outside the quota, and expires within minutes.
@@ -24,22 +26,24 @@
  * The end report is {reason, error: {code, message}, denials, cpu_time, max_memory}.
  *
  * Commands. A TARGET is one of {process}, the number that the supervisor gave it, {pid} or {tag}.
- *   exec      {command, env, workdir, user, terminal: {rows, columns}, merge_stderr, input,
- *             timeout, login, owned, tag, note} -> {process, pid, terminal, started}, then
- * attached. Without `input`, stdin is empty. With `login`, the default user is "user" if the image
- * has one, and `workdir` starts at the user's home. With `owned`, the command is killed if this
- * connection ends. With `detach`, it is not attached. `note` is text. attach    TARGET -> the same.
- * Output that no client has had yet comes first. input     TARGET and {only_close} -> DONE. Then
- * STDIN frames, of which an empty one closes stdin. A PING is answered when all that came before it
- * has gone to the guest. signal    TARGET and {signal} resize    TARGET and {terminal} commands  ->
- * {commands: [{pid, tag, note}]}: those that run, and have a note logs      {follow} -> DONE, then
- * STDOUT, STDERR and HOLE frames with the output that came while no client was attached, then END.
- * With `follow`, END comes when the sandbox ends.
+ *   exec      {command, env, workdir, user, terminal: {rows, columns}, merge_stderr, timeout, tag,
+ *             note} -> {process, pid, terminal, started}, and the connection is then attached.
+ *             Without the flag `input`, stdin is empty. With `login`, the default user is "user"
+ *             if the image has one, and `workdir` starts at the user's home. With `owned`, the
+ *             command is killed if this connection ends. With `detach`, it is not attached.
+ *   attach    TARGET -> the same. Output that no client has had yet comes first.
+ *   input     TARGET and {only_close} -> DONE. Then STDIN frames, of which an empty one closes
+ *             stdin. A PING is answered when all that came before it has gone to the guest.
+ *   signal    TARGET and {signal}
+ *   resize    TARGET and {terminal}
+ *   commands  -> {commands: [{pid, tag, note}]}: those that run, and have a note
+ *   logs      {follow} -> DONE, then STDOUT, STDERR and HOLE frames, then END. This is the output
+ *             that came while no client was attached. With `follow`, END awaits the sandbox's.
  *
  * An attached connection gets STDOUT and STDERR frames, and returns CREDIT for them. A HOLE says
- * how many bytes were dropped. Last comes EXITED: {exit_code or signal, limit ("timeout" or
- * "cpu_time"), oom_kills, out_of_memory, ended, cpu_time, max_memory, denials, egress_error}. The
- * client may send SIGNAL, RESIZE and CLOSE.
+ * how many bytes were dropped, or 0 if that is not known. Last comes EXITED: {exit_code or signal,
+ * limit ("timeout" or "cpu_time"), oom_kills, out_of_memory, ended, cpu_time, max_memory, denials,
+ * egress_error}. The client may send SIGNAL, RESIZE and CLOSE.
  *
  * Files:
  *   file      {call, path, user, arguments}: one of the calls of FRAME_FILE. There is no DONE to

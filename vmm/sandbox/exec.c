@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/identity.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
+#include "vmm/policy/excerpt.h"
 #include "vmm/sandbox/admission.h"
 #include "vmm/sandbox/policy_input.h"
 #include "vmm/sandbox/spec.h"
@@ -36,16 +38,38 @@ static void describe_sandbox(const struct sandbox_entry *entry, struct sandbox_r
     sandbox_result_read_vm(result, spec_part(entry->status, "vm"));
 }
 
+/* Its records name this process, which need not be the sandbox's owner. */
+static int join_log(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
+{
+    if (sandbox->audit.context)
+        return 0;
+    if (spec_open_log(entry->spec, &sandbox->audit.log, err) < 0)
+        return -1;
+    sandbox->audit.context = json_copy(spec_part(entry->spec, "context"));
+    json_set(sandbox->audit.context, "caller", identity_describe());
+    return 0;
+}
+
 /* A caller that is under a policy may work only in a sandbox that the same policy file admitted. */
-static int check_same_policy(const struct sandbox_entry *entry, const struct policy *policy,
-                             struct error *err)
+static int enter(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
 {
     const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
+    const struct policy *policy = sandbox->request.policy;
+    struct error denial;
 
+    sandbox->client = CLIENT_OF(entry, sandbox->request.cancel);
+    sandbox->client.names_caller = true;
+    sandbox->request.vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
+    if (check_open(entry, err) < 0)
+        return -1;
     if (!policy || (path && !strcmp(path, policy->path)))
         return 0;
-    return fail(err, ERROR_DENIED, "denied: the sandbox %s was not created under the policy %s",
-                entry->id, policy->path);
+    error_set(&denial, ERROR_DENIED, "the sandbox %s was not created under the policy %s",
+              entry->id, policy->path);
+    if (join_log(sandbox, entry, err) < 0 ||
+        admit_record_denial(sandbox, "sessions", &denial, err) < 0)
+        return -1;
+    return fail(err, ERROR_DENIED, "denied: %s", denial.message);
 }
 
 static json_object *describe_command(const struct sandbox_request *request, bool detach)
@@ -66,16 +90,13 @@ static json_object *describe_command(const struct sandbox_request *request, bool
 static int admit_host_paths(struct sandbox *sandbox, const struct sandbox_entry *entry,
                             struct policy **policy, struct error *err)
 {
-    const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
     SCOPED_FREE const char **secrets =
         json_text_list(json_get(entry->spec, "secrets", json_type_array), 0);
     struct sandbox_request *request = &sandbox->request;
 
-    if (spec_open_log(entry->spec, &sandbox->audit.log, err) < 0)
+    if (join_log(sandbox, entry, err) < 0)
         return -1;
-    sandbox->audit.context = json_copy(spec_part(entry->spec, "context"));
-    if (path && !(request->policy = *policy = policy_load(path, err)))
-        return fail_within(err, "cannot read the sandbox's policy");
+    request->policy = *policy = policy_from_excerpt(spec_part(entry->spec, "policy"));
     request->requested_egress.secrets = secrets;
     policy_input_read_host_files(sandbox);
     request->requested_egress.secrets = NULL;
@@ -94,20 +115,18 @@ bool sandbox_exec_start(const struct sandbox_entry *entry, const struct sandbox_
     struct error err;
 
     describe_sandbox(entry, result);
-    request->vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
     request->cpu_time = spec_number(entry->spec, "cpu_time");
     if (detach) {
         request->timeout = request->timeout ? request->timeout : NO_DEADLINE;
         request->io.input = -1;
     }
-    int status = sandbox_request_complete(request, &err);
+    const int status =
+        enter(sandbox, entry, &err) < 0 ? -1 : sandbox_request_complete(request, &err);
     result->limits = sandbox_request_limits(request);
-    if (status < 0 || check_open(entry, &err) < 0 ||
-        check_same_policy(entry, request->policy, &err) < 0 ||
-        (request->env_files && admit_host_paths(sandbox, entry, &policy, &err) < 0) ||
-        process_start(&CLIENT_OF(entry, request->cancel), describe_command(request, detach),
-                      &request->io, NULL, result, &err) < 0) {
-        process_fail(result, err.code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR, &err);
+    if (status < 0 || (request->env_files && admit_host_paths(sandbox, entry, &policy, &err) < 0) ||
+        process_start(&sandbox->client, describe_command(request, detach), &request->io, NULL,
+                      result, &err) < 0) {
+        process_fail(result, STATUS_ERROR, &err);
         return false;
     }
     if (detach) {
@@ -139,8 +158,7 @@ static int copy_and_record(struct sandbox *sandbox, struct error *err)
     result->status = STATUS_ALLOWED;
     if (sandbox_copy_in(sandbox, &failure) < 0 || sandbox_copy_out(sandbox, &failure) < 0) {
         sandbox_explain(sandbox, &failure);
-        sandbox_result_fail(result, failure.code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR,
-                            &failure);
+        sandbox_result_fail(result, STATUS_ERROR, &failure);
     }
     if (audit_context_add_files(audit, "in", result->inputs, result->input_count, err) < 0 ||
         audit_context_add_files(audit, "out", result->outputs, result->output_count, err) < 0)
@@ -153,8 +171,7 @@ static int copy(struct sandbox *sandbox, const struct sandbox_entry *entry, stru
     SCOPED_POLICY struct policy *policy = NULL;
     SCOPED_LINK struct link watch = {.fd = -1};
 
-    if (check_open(entry, err) < 0 || check_same_policy(entry, sandbox->request.policy, err) < 0 ||
-        admit_host_paths(sandbox, entry, &policy, err) < 0)
+    if (enter(sandbox, entry, err) < 0 || admit_host_paths(sandbox, entry, &policy, err) < 0)
         return -1;
     if (client_dial(&sandbox->client, &watch, "wait", NULL, err) < 0)
         return -1;
@@ -172,30 +189,29 @@ void sandbox_copy(const struct sandbox_entry *entry, const struct sandbox_reques
     struct error err;
 
     describe_sandbox(entry, result);
-    sandbox->client = CLIENT_OF(entry, request->cancel);
-    sandbox->request.vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
     sandbox->command.user = json_get_text(entry->spec, "user");
     snprintf(sandbox->command.workdir, sizeof(sandbox->command.workdir), "%s",
              json_get_text(entry->spec, "workdir"));
     if (copy(sandbox, entry, &err) < 0)
-        sandbox_result_fail(result, err.code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR, &err);
+        sandbox_result_fail(result, STATUS_ERROR, &err);
     result->finished_at = clock_now();
 }
 
-int sandbox_is_folder(const struct sandbox_entry *entry, const char *path, int cancel,
-                      struct error *err)
+int sandbox_is_folder(const struct sandbox_entry *entry, const struct sandbox_request *given,
+                      const char *path, struct error *err)
 {
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(given, NULL, &(struct sandbox_result){0});
     SCOPED_LINK struct link link = {.fd = -1};
     char absolute[PATH_MAX];
     struct frame frame;
 
-    if (check_open(entry, err) < 0 ||
+    if (enter(sandbox, entry, err) < 0 ||
         guest_path_join(json_get_text(entry->spec, "workdir"), path, absolute, err) < 0)
         return -1;
     json_object *request = json_new_object();
     json_set_text(request, "call", "stat");
     json_set_text(request, "path", absolute);
-    if (client_dial(&CLIENT_OF(entry, cancel), &link, "file", request, err) < 0)
+    if (client_dial(&sandbox->client, &link, "file", request, err) < 0)
         return -1;
     link.timeout_left = 2 * GUEST_ANSWER_TIMEOUT;
     if (control_receive(&link, &frame, err) < 0)

@@ -15,12 +15,13 @@ bool sandbox_exec_start(const struct sandbox_entry *entry, const struct sandbox_
 void sandbox_exec_finish(const struct sandbox_request *request, struct sandbox_result *result);
 
 /* Copies the request's inputs in and its outputs out, with its `exclude`, `unopened` and `cancel`.
- * The policy file that the session began with must grant the host's paths, as it reads now.
+ * The policy that the session began with must grant the host's paths.
  * Relative guest paths start at the session's working folder. */
 void sandbox_copy(const struct sandbox_entry *entry, const struct sandbox_request *request,
                   struct sandbox_result *result);
 
 /* Returns 1 if a guest path is a folder or a link to one, 0 if it is anything else, and fails with
  * ERROR_NOT_FOUND if it does not exist. */
-MUST_CHECK int sandbox_is_folder(const struct sandbox_entry *entry, const char *path, int cancel,
+MUST_CHECK int sandbox_is_folder(const struct sandbox_entry *entry,
+                                 const struct sandbox_request *request, const char *path,
                                  struct error *err);

@@ -7,7 +7,6 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -152,12 +151,10 @@ int supervisor_fork(struct supervisor_handle *handle, int (*serve)(void), struct
 
     if (make_sockets(handle, &theirs, err) < 0)
         return -1;
-    handle->process.pid = fork();
-    if (handle->process.pid == 0)
+    const pid_t pid = child_fork(&handle->process);
+    if (pid == 0)
         _exit(become_supervisor(&theirs, parent) < 0 ? EXIT_MAYFLY : serve());
-    if (handle->process.pid > 0)
-        handle->process.pidfd = (int)syscall(SYS_pidfd_open, handle->process.pid, 0);
-    return handle->process.pidfd < 0 ? fail_errno(err, "cannot start a supervisor") : 0;
+    return pid < 0 ? fail_errno(err, "cannot start a supervisor") : 0;
 }
 
 int supervisor_send(struct supervisor_handle *handle, const char *op, json_object *request,

@@ -145,7 +145,7 @@ static int check_input(struct process *process, struct error *err)
         return 0;
     link_close(&process->input);
     process->input_ended = true;
-    return err->code == ERROR_DENIED || err->code == ERROR_OVERLOADED ? -1 : 0;
+    return err->code == ERROR_NOT_FOUND || err->code == ERROR_SESSION_ENDED ? 0 : -1;
 }
 
 static int send_size(struct process *process, struct error *err)
@@ -236,8 +236,10 @@ static int step(struct process *process, struct process_outcome *outcome, struct
     if (await(waits, link->cancel, from_memory ? clock_now() : NO_DEADLINE, err) < 0)
         return -1;
 
+    /* When the sandbox ends, both connections fail. The output comes first. */
     if (((from_memory || waits[WAIT_INPUT].revents) && send_input(process, err) < 0) ||
-        (waits[WAIT_INPUT_LINK].revents & ~POLLOUT && check_input(process, err) < 0) ||
+        (waits[WAIT_INPUT_LINK].revents & ~POLLOUT && !waits[WAIT_OUTPUT_LINK].revents &&
+         check_input(process, err) < 0) ||
         (waits[WAIT_RESIZE].revents && send_size(process, err) < 0))
         return -1;
     if (waits[WAIT_OUTPUT_LINK].revents & ~POLLOUT && link_read(link, err) < 0)

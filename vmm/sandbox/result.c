@@ -73,7 +73,7 @@ void sandbox_result_free(struct sandbox_result *result)
 void sandbox_result_fail(struct sandbox_result *result, enum sandbox_status status,
                          const struct error *err)
 {
-    result->status = status;
+    result->status = err->code == ERROR_DENIED ? STATUS_DENIED : status;
     result->error = *err;
 }
 
@@ -236,11 +236,13 @@ static json_object *usage_json(const struct sandbox_result *result)
 
 void sandbox_result_set_confinement(const struct sandbox_result *result, json_object *object)
 {
+    static const char *const keys[] = {"jail", "accelerator", "confinement", "driver", "domain"};
+    json_object *value;
+
     json_set(object, "jail", json_new_array());
-    if (!result->confinement)
-        return;
-    json_object_object_foreach (result->confinement, key, value) {
-        json_set(object, key, json_object_get(value));
+    for (size_t i = 0; i < ARRAY_LEN(keys); i++) {
+        if (json_object_object_get_ex(result->confinement, keys[i], &value))
+            json_set(object, keys[i], json_object_get(value));
     }
 }
 

@@ -167,7 +167,7 @@ static void record_result(struct sandbox *sandbox)
     if (sandbox->audit.context && audit_context_write_result(&sandbox->audit, result, &err) < 0)
         sandbox->unrecorded = err;
     else if (sandbox->entry.folder >= 0)
-        store_hide(&sandbox->entry);
+        store_hide(sandbox->entry.folder);
 }
 
 /* The VM is destroyed even if recording has failed. */

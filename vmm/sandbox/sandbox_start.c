@@ -57,10 +57,10 @@ static int make_folder(struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
     const bool counts = request->session.wanted && (request->session.name || !request->key_id);
-    SCOPED_FD int all = store_lock_all(counts, err);
+    SCOPED_FD int lock = counts ? store_lock_key(request->key_id, err) : -1;
 
-    if (all < 0 || (counts && check_room_for_session(request, err) < 0) ||
-        store_create(&sandbox->entry, all, sandbox->spec, request->session.note, err) < 0)
+    if ((counts && (lock < 0 || check_room_for_session(request, err) < 0)) ||
+        store_create(&sandbox->entry, sandbox->spec, request->session.note, err) < 0)
         return -1;
     /* If this fails, a resume finds the image by its name. */
     if (json_get_flag(spec_part(sandbox->spec, "vm"), "can_save"))
@@ -135,7 +135,8 @@ int sandbox_start(struct sandbox *sandbox, struct error *err)
     if (supervisor->process.pidfd < 0 && supervisor_spawn(supervisor, err) < 0)
         return -1;
     sandbox->end_watch = &supervisor->lifeline;
-    sandbox->client = (struct sandbox_client){-1, supervisor->launcher, sandbox->request.cancel};
+    sandbox->client =
+        (struct sandbox_client){-1, supervisor->launcher, .cancel = sandbox->request.cancel};
     supervisor->lifeline.cancel = sandbox->request.cancel;
     /* The decision is synced to disk while the VM boots, and before the guest is sent anything. */
     if ((!supervisor->booted && send_boot(sandbox, err) < 0) ||

@@ -3,6 +3,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/pathname.h"
+#include "vmm/policy/excerpt.h"
 #include "vmm/sandbox/sandbox.h"
 
 int64_t spec_number(json_object *object, const char *key)
@@ -128,25 +129,6 @@ int spec_record(json_object *spec, struct audit *log, const char *event, json_ob
     return audit_flush(log, err);
 }
 
-static json_object *describe_policy(const struct policy *policy)
-{
-    json_object *about = json_new_object();
-    json_object *sequences = json_new_array();
-
-    for (const struct sequence *each = policy->sequences; each; each = each->next) {
-        json_object *rule = json_new_object();
-        json_set(rule, "after", json_new_text_array(each->after.items));
-        json_set(rule, "deny", json_new_text_array(each->deny.items));
-        json_set(rule, "approve", json_new_text_array(each->approve.items));
-        json_append(sequences, rule);
-    }
-    json_set_text(about, "path", policy->path);
-    json_set_text(about, "sha256", policy->hash.hex);
-    json_set_int(about, "task_expiry", (int64_t)policy->task_expiry);
-    json_set(about, "sequences", sequences);
-    return about;
-}
-
 static json_object *describe_snapshots(const struct sandbox *sandbox)
 {
     const struct policy *policy = sandbox->request.policy;
@@ -182,7 +164,7 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
     if (resumed)
         json_set_int(spec, "created", resumed->created);
     if (request->policy)
-        json_set(spec, "policy", describe_policy(request->policy));
+        json_set(spec, "policy", policy_excerpt(request->policy));
 }
 
 json_object *spec_new(const struct sandbox *sandbox, struct error *err)

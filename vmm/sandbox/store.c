@@ -3,9 +3,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,6 +15,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/reserve.h"
 #include "vmm/base/room.h"
@@ -139,7 +142,7 @@ static int load(struct sandbox_entry *entry, struct error *err)
     return 0;
 }
 
-int store_create(struct sandbox_entry *entry, int all, json_object *spec, json_object *note,
+int store_create(struct sandbox_entry *entry, json_object *spec, json_object *note,
                  struct error *err)
 {
     const char *id = json_get_text(spec, "id");
@@ -147,6 +150,12 @@ int store_create(struct sandbox_entry *entry, int all, json_object *spec, json_o
     *entry = SANDBOX_ENTRY_NONE;
     if (!store_is_id(id))
         return fail(err, ERROR_BAD_REQUEST, "a sandbox's id is malformed");
+    /* This keeps readers from taking the folder for debris. They hold it only for a moment. */
+    SCOPED_FD int all = paths_open_state(STORE_FOLDER, err);
+    if (all < 0)
+        return -1;
+    if (TEMP_FAILURE_RETRY(flock(all, LOCK_SH)) < 0)
+        return fail_errno(err, "cannot lock the state folder's sandboxes");
     while (mkdirat(all, id, 0700) < 0) {
         if (!reserve_release(RESERVE_FOR_RECORDS))
             return fail_state_write(err, "cannot make the sandbox's folder");
@@ -164,9 +173,9 @@ int store_create(struct sandbox_entry *entry, int all, json_object *spec, json_o
     return -1;
 }
 
-void store_hide(const struct sandbox_entry *entry)
+void store_hide(int folder)
 {
-    unlinkat(entry->folder, STORE_SPEC, 0);
+    unlinkat(folder, STORE_SPEC, 0);
 }
 
 void store_delete_folder(int folder, const char *id)
@@ -211,36 +220,42 @@ int store_discard(struct sandbox_entry *entry, const char *reason, struct error 
     return status;
 }
 
+/* The records are written together, so that a failure leaves none to be repeated. */
 static int record_crash(const struct sandbox_entry *entry, struct error *err)
 {
+    json_object *context = spec_part(entry->spec, "context");
     SCOPED_AUDIT struct audit log = AUDIT_NONE;
+    SCOPED_JSON json_object *close = json_new_object();
     struct sandbox_result result = {.status = STATUS_ERROR};
 
-    if (spec_open_log(entry->spec, &log, err) < 0)
-        return -1;
-    if (entry->is_session) {
-        json_object *details = json_new_object();
-        json_set_text(details, "reason", "crashed");
-        if (spec_record(entry->spec, &log, "close", details, err) < 0)
-            return -1;
-    }
+    json_set_text(close, "reason", "crashed");
     error_set(&result.error, ERROR_HOST_ERROR,
               "the sandbox crashed: a process that it needs was killed, or the host stopped");
-    if (spec_record(entry->spec, &log, "result", sandbox_result_summary(&result), err) < 0)
+    SCOPED_JSON json_object *summary = sandbox_result_summary(&result);
+    if (spec_open_log(entry->spec, &log, err) < 0 ||
+        (entry->is_session && audit_add(&log, "close", context, close, err) < 0) ||
+        audit_add(&log, "result", context, summary, err) < 0)
         return -1;
     return spec_record(entry->spec, &log, "teardown", NULL, err);
 }
 
-/* The folder stays until the crash is on record, unless the log's own folder has gone. */
+/* Whether the log's folder or its key has gone, so that nothing can ever be recorded. */
+static bool has_lost_log(const struct sandbox_entry *entry)
+{
+    json_object *audit = spec_part(entry->spec, "audit");
+    SCOPED_FREE char *path = text_copy(json_get_text(audit, "path"));
+    const char *key = json_get_text(audit, "key_file");
+
+    return (access(dirname(path), F_OK) < 0 && errno == ENOENT) ||
+           (key && access(key, F_OK) < 0 && errno == ENOENT);
+}
+
+/* The folder stays until the crash is on record. */
 static int clear_crash(struct sandbox_entry *entry, struct error *err)
 {
-    const char *log = json_get_text(spec_part(entry->spec, "audit"), "path");
-    const char *slash = log ? strrchr(log, '/') : NULL;
-    char folder[PATH_MAX];
-
-    snprintf(folder, sizeof(folder), "%.*s/", slash ? (int)(slash - log) : 0, slash ? log : "");
     const int recorded = record_crash(entry, err);
-    if (recorded == 0 || access(folder, F_OK) < 0)
+
+    if (recorded == 0 || has_lost_log(entry))
         store_delete_folder(entry->folder, entry->id);
     if (recorded < 0)
         error_prefix(err, "that is not in the audit log yet");
@@ -318,16 +333,22 @@ int store_open(struct sandbox_entry *entry, const char *id, struct error *err)
     return err->code == ERROR_NOT_FOUND && !entry->crashed ? fail_not_found(id, err) : -1;
 }
 
+bool store_try_lock_saved(struct sandbox_entry *entry)
+{
+    if (entry->lock < 0 && is_saved(entry))
+        entry->lock = try_lock(entry);
+    if (!is_saved(entry))
+        fd_close(&entry->lock);
+    return entry->lock >= 0;
+}
+
 int store_lock_saved(struct sandbox_entry *entry, int cancel, struct error *err)
 {
     while (store_refresh(entry, err) == 0) {
         if (!is_saved(entry))
             return 0;
-        if (entry->lock < 0)
-            entry->lock = try_lock(entry);
-        if (entry->lock >= 0 && is_saved(entry))
+        if (store_try_lock_saved(entry))
             return 1;
-        fd_close(&entry->lock);
         if (fd_wait(cancel, POLLIN, clock_now() + LOCK_POLL_INTERVAL) == 0)
             return fail_interrupted(err);
     }

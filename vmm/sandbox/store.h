@@ -72,6 +72,8 @@ MUST_CHECK json_object *store_note(const struct sandbox_entry *entry, struct err
  * another process pauses or resumes it, unless `cancel` (or -1) becomes readable. Returns 1, or 0
  * with no lock if it is running by then. The entry is read again. */
 MUST_CHECK int store_lock_saved(struct sandbox_entry *entry, int cancel, struct error *err);
+/* The same without waiting or reading first. Returns whether it took the lock. */
+bool store_try_lock_saved(struct sandbox_entry *entry);
 /* Removes an entry that is locked. With a `reason`, first records a "discard" event. */
 MUST_CHECK int store_discard(struct sandbox_entry *entry, const char *reason, struct error *err);
 
@@ -85,6 +87,7 @@ struct store_usage {
     uint64_t sessions; /* starting or running */
     uint64_t saved;    /* paused sandboxes and named snapshots */
     uint64_t saved_size;
+    uint64_t for_forks; /* snapshots that their clients have yet to open and remove */
 };
 MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, struct error *err);
 
@@ -102,12 +105,12 @@ MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, stru
 #define STORE_SAVED "saved.json"
 
 bool store_is_id(const char *id);
-/* Takes the lock under which entries are counted and added. Closing the descriptor releases it. */
-MUST_CHECK int store_lock_all(bool exclusive, struct error *err);
-/* Makes a locked entry in `all`, from store_lock_all(). `spec` and `note` (or NULL) are borrowed.
- */
-MUST_CHECK int store_create(struct sandbox_entry *entry, int all, json_object *spec,
-                            json_object *note, struct error *err);
+/* Takes the lock under which one key's entries are counted and added. Closing the descriptor
+ * releases it. */
+MUST_CHECK int store_lock_key(const char *key_id, struct error *err);
+/* Makes a locked entry. `spec` and `note` (or NULL) are borrowed. */
+MUST_CHECK int store_create(struct sandbox_entry *entry, json_object *spec, json_object *note,
+                            struct error *err);
 /* Fails with ERROR_CONFLICT if the key has a sandbox (or else a snapshot) of that name. */
 MUST_CHECK int store_check_name(const char *key_id, const char *name, bool of_snapshot,
                                 struct error *err);
@@ -122,7 +125,7 @@ struct sockaddr_un store_control_address(int folder);
 MUST_CHECK int store_set_state(int folder, json_object *status, enum sandbox_state state,
                                int64_t expires, struct error *err);
 /* Hides an entry from readers at once. store_remove() must follow. */
-void store_hide(const struct sandbox_entry *entry);
+void store_hide(int folder);
 /* Removes the folder, and closes the entry. */
 void store_remove(struct sandbox_entry *entry);
 void store_delete_folder(int folder, const char *id);

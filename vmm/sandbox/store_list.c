@@ -9,20 +9,31 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/lock.h"
 #include "vmm/base/paths.h"
 #include "vmm/sandbox/store.h"
 
-int store_lock_all(bool exclusive, struct error *err)
-{
-    SCOPED_FD int all = paths_open_state(STORE_FOLDER, err);
+/* So that a name such as "db", whose sandbox has expired, does not pick a tenant's by its id. */
+#define TENANT_PREFIX_MIN 6U
 
-    if (all >= 0 && TEMP_FAILURE_RETRY(flock(all, exclusive ? LOCK_EX : LOCK_SH)) < 0)
-        return fail_errno(err, "cannot lock the state folder's sandboxes");
-    return fd_take(&all);
+int store_lock_key(const char *key_id, struct error *err)
+{
+    SCOPED_FD int state = paths_open_state(".", err);
+    const char *owner = key_id ? key_id : "";
+    uint32_t byte;
+
+    if (state < 0)
+        return -1;
+    SCOPED_FD int file = openat(state, STORE_FOLDER ".lock", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    memcpy(&byte, sha256_of(owner, strlen(owner)).bytes, sizeof(byte));
+    if (file < 0 || lock_take(file, byte) < 0)
+        return fail_errno(err, "cannot lock the list of sandboxes");
+    return fd_take(&file);
 }
 
 /* Removes a folder whose creator or remover was killed part-way, or whose spec a power cut emptied.
- * Creators hold store_lock_all() until the spec is there, so none is at work while we hold it. */
+ * Creators hold a shared lock on `all` until the spec is there, so none is at work while we hold
+ * it. */
 static void clear_debris(int all, const struct sandbox_entry *entry, const char *id)
 {
     struct stat info;
@@ -79,9 +90,11 @@ static void offer(void *context, const struct sandbox_entry *entry)
     struct search *search = context;
     const bool is_named = is_same(entry->name, search->word);
     struct matches *matches = &search->by[!is_named];
+    const size_t length = strlen(search->word);
 
-    if (entry->state == SANDBOX_SNAPSHOT || !*search->word ||
-        (!is_named && strncmp(entry->id, search->word, strlen(search->word)) != 0))
+    if (entry->state == SANDBOX_SNAPSHOT ||
+        (!is_named && (length < (entry->key_id ? TENANT_PREFIX_MIN : 1) ||
+                       strncmp(entry->id, search->word, length) != 0)))
         return;
     matches->count++;
     snprintf(matches->id, sizeof(matches->id), "%s", entry->id);
@@ -122,9 +135,12 @@ static void count(void *context, const struct sandbox_entry *entry)
     struct tally *tally = context;
     struct stat info;
 
-    if (!entry->is_session || !is_same(entry->key_id, tally->key_id) ||
-        json_get_flag(entry->spec, "for_fork"))
+    if (!entry->is_session || !is_same(entry->key_id, tally->key_id))
         return;
+    if (json_get_flag(entry->spec, "for_fork")) {
+        tally->usage.for_forks++;
+        return;
+    }
     if (tally->name && (entry->state == SANDBOX_SNAPSHOT) == tally->of_snapshot)
         tally->name_taken |= is_same(entry->name, tally->name) || is_same(entry->id, tally->name);
     if (entry->state == SANDBOX_STARTING || entry->state == SANDBOX_RUNNING) {

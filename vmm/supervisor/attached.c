@@ -28,8 +28,8 @@ int attached_add(struct supervisor *s, struct connection *c, struct command *com
     c->answer = answer;
     for (const struct connection *each = s->connections; each; each = each->next)
         count += each->command != NULL;
-    /* A command that has just been sent must be followed, and commands have their own limit. */
-    if (count >= CONTROL_ATTACHED_MAX && command->agent.pid)
+    /* A command or a cell that has just been sent must be followed. Each has its own limit. */
+    if (count >= CONTROL_ATTACHED_MAX && command->agent.pid && !c->context)
         return fail(err, ERROR_OVERLOADED, "the session's processes already have %d listeners",
                     CONTROL_ATTACHED_MAX);
     c->command = command;
@@ -133,7 +133,6 @@ void attached_release(struct supervisor *s, struct connection *c)
         return;
     if (c->owns_command)
         command_stop(command, LIMIT_NONE);
-    /* What was queued for the last client, and never sent, is a gap for the next. */
     if (!command->attached && !command->is_interpreter && !c->finished)
-        command->dropped += MIN(fifo_size(&c->link.out), c->owed[0] + c->owed[1]);
+        command->has_gap |= c->lost_data || fifo_size(&c->link.out) > 0;
 }

@@ -243,7 +243,6 @@ int commands_take_frame(struct supervisor *s, const struct frame *frame, struct 
         hash(s, command, (size_t)(1 + event - AGENT_STDOUT), frame->data, frame->size);
         return attached_pass(s, command, (size_t)(event - AGENT_STDOUT), frame, err);
     case AGENT_EXITED:
-        command->kill_at = NO_DEADLINE;
         if (!command->ended_at)
             command->ended_at = clock_now();
         return 0;
@@ -297,8 +296,11 @@ static int keep_deadlines(struct supervisor *s, struct command *command, struct 
     const int64_t now = clock_now();
     const bool all_read = !agent->outputs[0].left && !agent->outputs[1].left;
 
+    /* The timeout holds until the output that the guest promised at the exit has come. */
+    if (agent->exited && (all_read || !s->is_session))
+        command->kill_at = NO_DEADLINE;
     if (now >= command->kill_at)
-        command_stop(command, LIMIT_TIMEOUT);
+        command_stop(command, agent->exited ? LIMIT_NONE : LIMIT_TIMEOUT);
     if (agent->exited && command->finish_at == NO_DEADLINE && (all_read || !s->is_session))
         command->finish_at =
             now + (command->terminal && s->is_session ? TERMINAL_LINGER_TIME : LINGER_TIME);

@@ -31,6 +31,7 @@ struct command {
     bool input_closed; /* nothing more will be added */
     struct connection *attached;
     uint64_t dropped; /* output that no client has had, and that the log no longer holds */
+    bool has_gap;     /* a client left with some output unread */
     bool mid_line;    /* its stdout so far does not end in a newline */
 
     int64_t timeout; /* from its start, or NO_DEADLINE */

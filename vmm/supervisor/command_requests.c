@@ -54,7 +54,7 @@ static int record_command(struct supervisor *s, uint32_t number, json_object *re
     json_set_text(details, "user", json_get_text(request, "user"));
     json_set_text(details, "workdir", json_get_text(request, "workdir"));
     json_set(details, "terminal", terminal_size_json(read_terminal(request, &size)));
-    return recorder_record(&s->recorder, "command", details, err);
+    return recorder_record_for(&s->recorder, request, "command", details, err);
 }
 
 /* Fills in the sandbox's defaults. `workdir` holds the text that start->workdir may point to. */

@@ -180,6 +180,8 @@ static bool advance(struct supervisor *s, struct connection *c)
 {
     struct error err;
 
+    /* The kernel reports an error if the client closed its end with data unread. */
+    c->lost_data |= (c->revents & POLLERR) != 0;
     /* It may have finished since the poll, so unwanted input does not mean that its client left. */
     if (wants_input(c) ? c->revents & ~POLLOUT && link_read(&c->link, &err) < 0
                        : c->revents & ~(POLLIN | POLLOUT))
@@ -217,7 +219,13 @@ void connections_watch(struct supervisor *s)
     for (struct connection **slot = &s->connections; *slot;) {
         struct connection *c = *slot;
         const size_t queued = fifo_size(&c->link.out);
-        const short events = control_send_queued(&c->link).events;
+        struct error ignored;
+
+        if (link_write(&c->link, &ignored) < 0) {
+            c->lost_data = true;
+            fifo_free(&c->link.out);
+        }
+        const int events = (wants_input(c) ? POLLIN : 0) | (fifo_size(&c->link.out) ? POLLOUT : 0);
 
         if (c->finished && fifo_size(&c->link.out) == 0) {
             drop(s, slot);
@@ -226,8 +234,7 @@ void connections_watch(struct supervisor *s)
         /* An operation that was waiting for room has some now. */
         if (queued >= FRAME_DATA_MAX && fifo_size(&c->link.out) < FRAME_DATA_MAX)
             supervisor_wake_at(s, 0);
-        supervisor_watch(s, c->link.fd, (short)(events & (wants_input(c) ? ~0 : POLLOUT)),
-                         &c->revents);
+        supervisor_watch(s, c->link.fd, (short)events, &c->revents);
         if (c->relay)
             file_relay_watch(s, c);
         slot = &c->next;

@@ -44,6 +44,7 @@ struct connection {
     bool stalled;  /* it has a frame that the operation cannot take yet */
     bool finished; /* it is closed once its queue has been sent */
     bool awaits_end;
+    bool lost_data; /* its client has gone, and left something unread */
 
     /* Attached to a command. */
     struct command *command;

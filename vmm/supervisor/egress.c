@@ -102,38 +102,48 @@ static void note_failure(struct supervisor *s, const struct error *cause)
     (void)!recorder_record(&s->recorder, "egress_ended", details, &ignored);
 }
 
-/* Closing the relay's connection makes the guest refuse every waiting and later client. */
-static void end(struct supervisor *s, const struct error *failure)
+/* Records the events that the broker has sent, up to its exit. It is killed at the deadline, and
+ * what it had sent can still be read then. Returns whether it had to be. */
+static bool drain(struct supervisor *s, int64_t deadline, struct error *failure)
 {
+    const struct broker_child *proxy = &s->egress.broker->proxy;
+    bool killed = false;
+    struct error err;
+
+    for (int found = 1; found != 0;) {
+        if (!killed && (failure->code || clock_now() >= deadline ||
+                        fd_wait(proxy->control, POLLIN, deadline) < 0)) {
+            killed = true;
+            child_kill(&proxy->process);
+        }
+        found = record_event(s, &err);
+        if (found < 0 && !failure->code)
+            *failure = err;
+    }
+    return killed;
+}
+
+/* `failure` has a code if egress has failed. Closing the relay's connection makes the guest refuse
+ * every waiting and later client. */
+static void end(struct supervisor *s, struct error *failure)
+{
+    struct broker *broker = s->egress.broker;
+    const int64_t deadline = clock_now() + STOP_GRACE;
+
+    broker_ask_to_stop(broker);
+    if (!drain(s, deadline, failure) && !failure->code &&
+        child_wait(&broker->proxy.process, deadline + STOP_GRACE) > 0)
+        error_set(failure, ERROR_HOST_ERROR, BROKER_PROGRAM " ended abnormally");
     broker_free(&s->egress.broker);
     link_close(&s->egress.relay);
-    if (failure)
+    if (failure->code)
         note_failure(s, failure);
 }
 
 void egress_stop(struct supervisor *s)
 {
-    struct broker *broker = s->egress.broker;
-    const int64_t deadline = clock_now() + STOP_GRACE;
-    struct error err;
-    bool overdue = false;
-    int status = 1;
-
-    if (!broker)
-        return;
-    broker_ask_to_stop(broker);
-    /* Once it has been killed, the events that it had sent can still be read. */
-    while (status > 0) {
-        if (!overdue &&
-            (clock_now() >= deadline || fd_wait(broker->proxy.control, POLLIN, deadline) < 0)) {
-            overdue = true;
-            child_kill(&broker->proxy.process);
-        }
-        status = record_event(s, &err);
-    }
-    if (status == 0 && !overdue && child_wait(&broker->proxy.process, clock_now() + STOP_GRACE) > 0)
-        status = fail(&err, ERROR_HOST_ERROR, BROKER_PROGRAM " ended abnormally");
-    end(s, status < 0 ? &err : NULL);
+    if (s->egress.broker)
+        end(s, &(struct error){0});
 }
 
 static int serve(struct supervisor *s, struct error *err)

@@ -22,6 +22,7 @@ struct file_relay {
     bool is_read;
     bool is_write;
     bool owes_entry; /* the call is answered by an entry, which has not come yet */
+    bool all_sent;   /* of a write */
     bool recorded;
     char *path;
     struct stream_digest content;
@@ -64,17 +65,20 @@ static int find_room(struct supervisor *s, const struct connection *c, bool is_w
     return OPERATION_LATER;
 }
 
-static int record_call(struct supervisor *s, json_object *request, const char *destination,
-                       struct error *err)
+int file_call_admit(struct supervisor *s, json_object *request, struct error *err)
 {
-    json_object *details = json_new_object();
+    const char *path = json_get_text(request, "path");
+    const char *destination = json_get_text(spec_part(request, "arguments"), "destination");
 
+    if (recorder_admit(s, err) < 0)
+        return -1;
+    json_object *details = json_new_object();
     json_set_text(details, "call", json_get_text(request, "call"));
-    json_set_path(details, "path", json_get_text(request, "path"), "");
+    json_set_path(details, "path", path ? path : "", "");
     if (destination)
         json_set_path(details, "destination", destination, "");
     json_set_text(details, "user", json_get_text(request, "user"));
-    return recorder_record(&s->recorder, "file_call", details, err);
+    return recorder_record_for(&s->recorder, request, "file_call", details, err);
 }
 
 static json_object *request_for_agent(const struct supervisor *s, json_object *request)
@@ -106,7 +110,7 @@ int file_relay_start(struct supervisor *s, struct connection *c, struct error *e
     const int room = find_room(s, c, is_watch, err);
     if (room != OPERATION_DONE)
         return room;
-    if (recorder_admit(s, err) < 0 || record_call(s, c->request, destination, err) < 0)
+    if (file_call_admit(s, c->request, err) < 0)
         return -1;
 
     SCOPED_JSON json_object *request = request_for_agent(s, c->request);
@@ -139,6 +143,7 @@ int file_relay_take(struct supervisor *s, struct connection *c, const struct fra
         return OPERATION_LATER;
     if (is_data && frame->size > size_max - relay->content.size)
         return fail(err, ERROR_DISK_FULL, "%.700s is larger than the session's disk", relay->path);
+    relay->all_sent |= frame->type == FRAME_DONE;
     if (is_data)
         stream_digest_add(&relay->content, frame->data, frame->size);
     return link_put(&relay->guest, frame->type, 0, frame->data, is_data ? frame->size : 0, err) < 0
@@ -252,7 +257,7 @@ static int pass_frame(struct supervisor *s, struct connection *c, const struct f
         relay->in_place = true;
         return link_put(&c->link, FRAME_PONG, 0, NULL, 0, err);
     }
-    if (frame->type != FRAME_DONE || relay->is_watch)
+    if (frame->type != FRAME_DONE || relay->is_watch || (relay->is_write && !relay->all_sent))
         return fail_frame(frame, err);
     return record_transfer(s, relay, true, err) < 0 ? -1
                                                     : connection_finish(s, c, FRAME_DONE, NULL);

@@ -4,6 +4,9 @@
 
 #include "vmm/supervisor/connection.h"
 
+/* Checks that the session may have more work, and records a file call or a copy. */
+MUST_CHECK int file_call_admit(struct supervisor *s, json_object *request, struct error *err);
+
 int file_relay_start(struct supervisor *s, struct connection *c, struct error *err);
 int file_relay_take(struct supervisor *s, struct connection *c, const struct frame *frame,
                     struct error *err);

@@ -87,21 +87,26 @@ static int ask(struct supervisor *s, int64_t now, struct error *err)
 }
 
 /* The next check is at the earliest time at which the limit could have been reached. */
-static void check_cpu_time(struct supervisor *s, int64_t now)
+void health_check_cpu_time(struct supervisor *s)
 {
-    health_measure(s);
-    const int64_t left = spec_number(s->spec, "cpu_time") - s->health.usage.cpu_time;
+    struct health *health = &s->health;
+    const int64_t now = clock_now();
 
-    s->health.cpu_check_at =
-        left <= 0 ? NO_DEADLINE : now + MAX(left / (s->vm_size.cpus + 1), CPU_CHECK_MIN);
-    if (left > 0)
+    if (!s->working || s->reason)
         return;
-    if (s->is_session) {
-        s->limit = LIMIT_CPU_TIME;
-        supervisor_end(s, "cpu_time");
-    } else if (s->commands && !s->commands->agent.exited) {
-        command_stop(s->commands, LIMIT_CPU_TIME);
+    if (now >= health->cpu_check_at) {
+        health_measure(s);
+        const int64_t left = spec_number(s->spec, "cpu_time") - health->usage.cpu_time;
+        health->cpu_check_at =
+            left <= 0 ? NO_DEADLINE : now + MAX(left / (s->vm_size.cpus + 1), CPU_CHECK_MIN);
+        if (left <= 0 && s->is_session) {
+            s->limit = LIMIT_CPU_TIME;
+            supervisor_end(s, "cpu_time");
+        } else if (left <= 0 && s->commands && !s->commands->agent.exited) {
+            command_stop(s->commands, LIMIT_CPU_TIME);
+        }
     }
+    supervisor_wake_at(s, health->cpu_check_at);
 }
 
 int health_advance(struct supervisor *s, struct error *err)
@@ -111,10 +116,6 @@ int health_advance(struct supervisor *s, struct error *err)
     /* Before and after a run's command, each copy has a timeout of its own. */
     const bool watched = s->is_session || !s->guest.confirmed || commands_are_running(s);
 
-    if (s->working && now >= health->cpu_check_at)
-        check_cpu_time(s, now);
-    if (s->working)
-        supervisor_wake_at(s, health->cpu_check_at);
     if (!watched)
         return 0;
     if (health->answer_due && now >= health->answer_due)

@@ -37,6 +37,8 @@ void health_measure(struct supervisor *s);
 void health_note_frame(struct supervisor *s);
 MUST_CHECK int health_take_sample(struct supervisor *s, const struct frame *frame,
                                   struct error *err);
+void health_check_cpu_time(struct supervisor *s);
+/* Asks the guest for a sign of life when that is due, and fails if none comes. */
 MUST_CHECK int health_advance(struct supervisor *s, struct error *err);
 
 /* Oldest first. */

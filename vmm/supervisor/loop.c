@@ -131,6 +131,7 @@ static int act(struct supervisor *s, const struct ready *ready, struct error *er
     if (ready->listener)
         connections_accept(s);
     connections_advance(s);
+    health_check_cpu_time(s);
     /* From the start of a save, nothing may be sent to the guest until it has a new connection. */
     if (s->save.phase != SAVE_IDLE || s->reason)
         return 0;

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "vmm/base/fd.h"
-#include "vmm/protocol/guest_text.h"
 #include "vmm/supervisor/command.h"
 #include "vmm/supervisor/file_relay.h"
 
@@ -51,25 +50,12 @@ static int start_kill(struct supervisor *s, struct connection *c, struct error *
     return start_wait(s, c, err);
 }
 
-static int record_copy(struct supervisor *s, json_object *request, struct error *err)
-{
-    const char *path = json_get_text(request, "path");
-
-    if (recorder_admit(s, err) < 0)
-        return -1;
-    json_object *details = json_new_object();
-    json_set_text(details, "call", json_get_text(request, "call"));
-    json_set_path(details, "path", path ? path : "", "");
-    json_set_text(details, "user", json_get_text(s->spec, "user"));
-    return recorder_record(&s->recorder, "file_call", details, err);
-}
-
 /* The monitor gets the client's own socket, so a copy's bytes take no extra hop. */
 static int start_connect(struct supervisor *s, struct connection *c, struct error *err)
 {
     if (!s->guest.confirmed)
         return OPERATION_LATER;
-    if ((s->detached && record_copy(s, c->request, err) < 0) ||
+    if ((s->detached && file_call_admit(s, c->request, err) < 0) ||
         control_put(&c->link, FRAME_DONE, NULL, err) < 0 || link_write(&c->link, err) < 0 ||
         vm_connect_socket(s->vm, PROTOCOL_PORT, c->link.fd, err) < 0)
         return -1;

@@ -57,7 +57,7 @@ void output_log_add(struct supervisor *s, uint32_t process, uint32_t type, const
 
 static int put_gap(struct connection *c, uint64_t size, struct error *err)
 {
-    return size == 0 ? 0 : link_put(&c->link, FRAME_HOLE, 0, &size, sizeof(size), err);
+    return link_put(&c->link, FRAME_HOLE, 0, &size, sizeof(size), err);
 }
 
 int output_log_replay(struct output_log *log, struct connection *c, struct error *err)
@@ -65,8 +65,10 @@ int output_log_replay(struct output_log *log, struct connection *c, struct error
     struct command *command = c->command;
     struct output_chunk *chunk;
 
-    if (put_gap(c, command->dropped, err) < 0)
+    if ((command->has_gap || command->dropped) &&
+        put_gap(c, command->has_gap ? 0 : command->dropped, err) < 0)
         return -1;
+    command->has_gap = false;
     command->dropped = 0;
     TAILQ_FOREACH(chunk, &log->chunks, link)
     {

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -48,12 +47,10 @@ int recorder_start(struct recorder *recorder, json_object *spec, int folder, str
     recorder->saves = ends[0];
     theirs.fds[theirs.count++] = ends[1];
 
-    recorder->process.pid = fork();
-    if (recorder->process.pid == 0)
+    const pid_t pid = child_fork(&recorder->process);
+    if (pid == 0)
         become_recorder(spec, folder, &theirs);
-    if (recorder->process.pid > 0)
-        recorder->process.pidfd = (int)syscall(SYS_pidfd_open, recorder->process.pid, 0);
-    return recorder->process.pidfd < 0 ? fail_errno(err, "cannot start the sandbox's recorder") : 0;
+    return pid < 0 ? fail_errno(err, "cannot start the sandbox's recorder") : 0;
 }
 
 /* This waits, since a recorder that has rotated the log compresses the old file before it exits. */
@@ -88,6 +85,14 @@ int recorder_record(struct recorder *recorder, const char *event, json_object *d
     json_set_text(request, "event", event);
     json_set(request, "details", details);
     return recorder_call(recorder, "record", request, err);
+}
+
+int recorder_record_for(struct recorder *recorder, json_object *request, const char *event,
+                        json_object *details, struct error *err)
+{
+    if (spec_part(request, "by"))
+        json_set(details, "by", json_object_get(spec_part(request, "by")));
+    return recorder_record(recorder, event, details, err);
 }
 
 int recorder_admit(struct supervisor *s, struct error *err)

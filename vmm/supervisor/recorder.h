@@ -38,6 +38,9 @@ MUST_CHECK int recorder_call(struct recorder *recorder, const char *op, json_obj
                              struct error *err);
 MUST_CHECK int recorder_record(struct recorder *recorder, const char *event, json_object *details,
                                struct error *err);
+/* The same, for an event that a client's `request` caused. Its "by", if it has one, is added. */
+MUST_CHECK int recorder_record_for(struct recorder *recorder, json_object *request,
+                                   const char *event, json_object *details, struct error *err);
 /* Call before the guest is given more work. */
 MUST_CHECK int recorder_admit(struct supervisor *s, struct error *err);
 void recorder_finish(struct recorder *recorder, bool paused);

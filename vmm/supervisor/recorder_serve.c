@@ -3,15 +3,14 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/json_list.h"
-#include "vmm/base/memory.h"
 #include "vmm/base/message.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/unicode.h"
+#include "vmm/policy/excerpt.h"
 #include "vmm/policy/sequence.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/store.h"
@@ -26,6 +25,7 @@ struct records {
     int folder;
     struct audit log;
     struct error unopened; /* has a code if the log could not be opened */
+    bool pausing;
     bool end_recorded;
     struct child writer;
 };
@@ -42,13 +42,15 @@ static int record(struct records *records, const char *event, json_object *detai
 /* Whether a member would stand in for one that the log or the sandbox's context sets. */
 static bool forges_member(json_object *details)
 {
-    static const char *const reserved[] = {"time", "event",  "version", "seq",       "key",
-                                           "prev", "hash",   "cut",     "retention", "id",
-                                           "task", "caller", "labels",  "tool",      NULL};
+    static const char *const reserved[] = {"time",   "event",  "version",   "seq", "key",
+                                           "prev",   "hash",   "retention", "id",  "task",
+                                           "caller", "labels", "tool",      NULL};
 
     json_object_object_foreach (details, key, value) {
-        (void)value;
-        if (text_list_has(reserved, key))
+        /* The broker cuts a long path itself. */
+        const bool cuts_more = !strcmp(key, "cut") &&
+                               !(spec_part(value, "path") && json_object_object_length(value) == 1);
+        if (cuts_more || text_list_has(reserved, key))
             return true;
     }
     return false;
@@ -91,54 +93,31 @@ static int serve_record(struct records *records, json_object *request, struct er
         return fail(err, ERROR_INTERNAL, "the supervisor may not record that event");
     if (record(records, event, details, err) < 0)
         return -1;
+    /* From here on a crash must not be recorded as a second end. A paused folder stays. */
+    if (!strcmp(event, "result") && !records->pausing)
+        store_hide(records->folder);
+    const char *reason = strcmp(event, "close") ? NULL : json_get_text(details, "reason");
+    records->pausing |= reason && !strcmp(reason, "paused");
     records->end_recorded |= !strcmp(event, "result");
     return 0;
-}
-
-static struct names read_names(json_object *rule, const char *key)
-{
-    json_object *list = json_get(rule, key, json_type_array);
-
-    return (struct names){json_text_list(list, 0), json_length(list)};
-}
-
-static void decide(json_object *rules, const struct history *history, struct decision *decision)
-{
-    const size_t count = json_length(rules);
-    SCOPED_FREE struct sequence *sequences = memory_new(count, sizeof(*sequences));
-
-    for (size_t i = 0; i < count; i++) {
-        json_object *rule = json_object_array_get_idx(rules, i);
-        sequences[i] = (struct sequence){.after = read_names(rule, "after"),
-                                         .deny = read_names(rule, "deny"),
-                                         .approve = read_names(rule, "approve"),
-                                         .next = i + 1 < count ? &sequences[i + 1] : NULL};
-    }
-    decide_open_session(count ? sequences : NULL, history, decision);
-    for (size_t i = 0; i < count; i++) {
-        free(sequences[i].after.items);
-        free(sequences[i].deny.items);
-        free(sequences[i].approve.items);
-    }
 }
 
 /* An open session cannot wait for approval, so that verdict is a denial too. The history's expiry
  * is renewed, or a task could retry until it had passed. */
 static int serve_admit(struct records *records, struct error *err)
 {
-    json_object *policy = spec_part(records->spec, "policy");
+    SCOPED_POLICY struct policy *policy = policy_from_excerpt(spec_part(records->spec, "policy"));
     const char *task = json_get_text(records->spec, "task");
-    const int64_t expiry = spec_number(policy, "task_expiry");
     SCOPED_HISTORY struct history history = HISTORY_NONE;
     SCOPED_DECISION struct decision decision = {.verdict = VERDICT_ALLOW};
 
-    if (!task)
+    if (!task || !policy)
         return 0;
     history.owner = json_get_text(records->spec, "key_id");
     history.owner_name = json_get_text(records->spec, "key");
     if (history_open(&history, task, err) < 0)
         return -1;
-    decide(json_get(policy, "sequences", json_type_array), &history, &decision);
+    decide_open_session(policy, &history, &decision);
     if (decision.verdict == VERDICT_ALLOW)
         return 0;
 
@@ -146,10 +125,12 @@ static int serve_admit(struct records *records, struct error *err)
     json_set_text(details, "verdict", verdict_name(VERDICT_DENY));
     json_set_text(details, "rule", decision.rule);
     json_set_text(details, "reason", decision.reason.message);
-    json_set_text(details, "policy", json_get_text(policy, "path"));
-    json_set_text(details, "policy_sha256", json_get_text(policy, "sha256"));
+    json_set_text(details, "policy", policy->path);
+    json_set_text(details, "policy_sha256", policy->hash.hex);
     if (record(records, "decision", details, err) < 0 ||
-        history_save(&history, expiry ? expiry : HISTORY_EXPIRY_DEFAULT, err) < 0)
+        history_save(&history,
+                     policy->task_expiry ? (int64_t)policy->task_expiry : HISTORY_EXPIRY_DEFAULT,
+                     err) < 0)
         return -1;
     return fail(err, ERROR_DENIED, "denied: %s", decision.reason.message);
 }
@@ -239,10 +220,7 @@ static int start_writer(struct records *records, int saves, int link)
         return -1;
     child_destroy(&records->writer);
     const pid_t parent = getpid();
-    const pid_t pid = records->writer.pid = fork();
-    if (pid > 0)
-        records->writer.pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
-    if (pid != 0)
+    if (child_fork(&records->writer) != 0)
         return 0;
     close(saves);
     close(link);

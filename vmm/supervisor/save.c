@@ -35,6 +35,7 @@ static json_object *save_command(const struct command *command)
     json_set_flag(saved, "timed_out", command->limit != LIMIT_NONE);
     json_set_flag(saved, "terminal", command->terminal);
     json_set_flag(saved, "interpreter", command->is_interpreter);
+    json_set_flag(saved, "has_gap", command->has_gap);
     json_set_flag(saved, "mid_line", command->mid_line);
     json_set_flag(saved, "finished", command->finished);
     json_set_int(saved, "dropped", (int64_t)command->dropped);
@@ -65,6 +66,7 @@ static int restore_command(struct supervisor *s, json_object *saved, struct erro
     agent->stopping = json_get_flag(saved, "stopping");
     command->input_closed = json_get_flag(saved, "input_closed");
     command->terminal = json_get_flag(saved, "terminal");
+    command->has_gap = json_get_flag(saved, "has_gap");
     command->mid_line = json_get_flag(saved, "mid_line");
     command->finished = json_get_flag(saved, "finished");
     command->dropped = (uint64_t)spec_number(saved, "dropped");
@@ -144,7 +146,9 @@ static int begin(struct supervisor *s, json_object *request, bool pauses, struct
     save->phase = SAVE_DETACHING;
     save->pauses = pauses;
     save->request = json_object_get(request);
-    save->deadline = clock_now() + DETACH_TIMEOUT;
+    /* The guest runs until it answers, so it must not be able to stall far past its expiry. */
+    save->deadline = MIN(clock_now() + DETACH_TIMEOUT,
+                         time_after(MAX(s->expires_at, clock_now()), RETRY_INTERVAL));
     return 0;
 }
 
@@ -264,6 +268,9 @@ static int conclude(struct supervisor *s, json_object *answer, const struct erro
         connection_finish(s, save->client, FRAME_DONE, NULL);
     else if (save->client)
         connection_fail(s, save->client, failure);
+    /* A writer that was killed may have marked the folder as paused. */
+    if (save->pauses)
+        (void)!supervisor_expire_in(s, MAX(s->expires_at - clock_now(), 0), err);
     if (json_get_flag(request, "at_expiry"))
         s->expires_at = clock_now() + RETRY_INTERVAL;
     return run_on(s, err);

@@ -16,6 +16,7 @@
 
 /* Its client opens it and removes it at once. This is for a client that is killed first. */
 #define FORK_SNAPSHOT_LIFETIME (120 * SECOND)
+#define FORK_SNAPSHOTS_MAX 32
 #define NAME_SIZE_MAX 128
 
 struct job {
@@ -36,11 +37,15 @@ static int check_quota(const struct job *job, struct error *err)
     const uint64_t max_size = (uint64_t)spec_number(limits, "max_size");
     struct store_usage usage;
 
-    if (job->for_fork || (job->pauses && json_get_flag(job->request, "at_expiry") &&
-                          json_get_flag(limits, "at_expiry")))
+    if (job->pauses && json_get_flag(job->request, "at_expiry") &&
+        json_get_flag(limits, "at_expiry"))
         return 0;
     if (store_measure(json_get_text(job->spec, "key_id"), &usage, err) < 0)
         return -1;
+    if (job->for_fork)
+        return usage.for_forks < FORK_SNAPSHOTS_MAX
+                   ? 0
+                   : fail(err, ERROR_OVERLOADED, "too many forks are starting: try again shortly");
     if (usage.saved >= max)
         return fail(err, ERROR_QUOTA_EXCEEDED,
                     "the policy's sessions.snapshots.max of %" PRIu64 " are kept already", max);
@@ -75,7 +80,7 @@ static int keep_as_paused(const struct job *job, struct error *err)
     return -1;
 }
 
-static int keep_as_snapshot(const struct job *job, int all, struct error *err)
+static int keep_as_snapshot(const struct job *job, struct error *err)
 {
     const char *id = json_get_text(job->request, "id");
     const char *name = json_get_text(job->request, "name");
@@ -88,7 +93,7 @@ static int keep_as_snapshot(const struct job *job, int all, struct error *err)
     json_set_text(spec, "name", name);
     json_set_int(spec, "created", calendar_now());
     json_set_flag(spec, "for_fork", job->for_fork);
-    if (store_create(&entry, all, spec, spec_part(job->request, "note"), err) < 0)
+    if (store_create(&entry, spec, spec_part(job->request, "note"), err) < 0)
         return -1;
     /* It has none if the sandbox's image could not be linked either. */
     (void)!linkat(job->folder, STORE_IMAGE, entry.folder, STORE_IMAGE, 0);
@@ -122,11 +127,11 @@ static int store(struct job *job, int stream, struct error *err)
         return fail_errno(err, "cannot measure the snapshot");
     job->size = (uint64_t)info.st_blocks * 512;
 
-    SCOPED_FD int all = store_lock_all(true, err);
-    if (all < 0 || store_check_name(json_get_text(job->spec, "key_id"), name, true, err) < 0 ||
+    SCOPED_FD int lock = store_lock_key(json_get_text(job->spec, "key_id"), err);
+    if (lock < 0 || store_check_name(json_get_text(job->spec, "key_id"), name, true, err) < 0 ||
         check_quota(job, err) < 0)
         return -1;
-    return job->pauses ? keep_as_paused(job, err) : keep_as_snapshot(job, all, err);
+    return job->pauses ? keep_as_paused(job, err) : keep_as_snapshot(job, err);
 }
 
 void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection)

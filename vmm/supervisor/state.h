@@ -47,6 +47,7 @@ struct supervisor {
     struct output_log log;
     struct interpreter interpreter;
 
+    int64_t start_time; /* `started_at`, by the calendar */
     /* clock_now() times. */
     int64_t started_at;
     int64_t expires_at;

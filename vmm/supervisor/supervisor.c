@@ -173,7 +173,7 @@ int supervisor_expire_in(struct supervisor *s, int64_t timeout, struct error *er
     const int64_t to_calendar = calendar_now() - now;
     json_object *status = json_new_object();
 
-    json_set_int(status, "started", s->started_at + to_calendar);
+    json_set_int(status, "started", s->start_time);
     json_set_int(status, "expires", time_after(to_calendar, expires_at));
     json_set(status, "vm", describe_vm(s));
     if (recorder_call(&s->recorder, "state", status, err) < 0)
@@ -187,6 +187,7 @@ int supervisor_begin_work(struct supervisor *s, struct error *err)
     json_object *saved = spec_part(s->opening, "saved");
 
     s->started_at = clock_now();
+    s->start_time = calendar_now();
     s->lifetime_end = time_after(s->started_at, spec_span(s->spec, "timeout"));
     s->own_env = variables_merge(json_get(saved, "env", json_type_array),
                                  json_get(s->opening, "env", json_type_array));
@@ -225,19 +226,11 @@ static void record(struct supervisor *s, const char *event, json_object *details
 
 static void record_close(struct supervisor *s)
 {
-    SCOPED_JSON json_object *details = json_new_object();
-    json_object *by = spec_part(s->kill, "by");
+    json_object *details = json_new_object();
     struct error ignored;
 
     json_set_text(details, "reason", s->reason);
-    /* A client's `by` that the log refuses must not keep the close itself off the record. */
-    if (by) {
-        json_object *full = json_copy(details);
-        json_set(full, "by", json_object_get(by));
-        if (recorder_record(&s->recorder, "close", full, &ignored) == 0)
-            return;
-    }
-    record(s, "close", TAKE(details));
+    (void)!recorder_record_for(&s->recorder, s->kill, "close", details, &ignored);
 }
 
 static void record_result(struct supervisor *s)
@@ -268,13 +261,12 @@ static void finish(struct supervisor *s)
     health_measure(s);
     commands_end(s);
     connections_end(s);
-    if (s->detached)
-        record_close(s);
     egress_stop(s);
 
     SCOPED_JSON json_object *report = describe_end(s);
     if (s->detached) {
         vm_kill(s->vm);
+        record_close(s);
         record_result(s);
     } else if (control_put(&s->lifeline, FRAME_DONE, json_object_get(report), &ignored) == 0) {
         control_send_queued(&s->lifeline);

@@ -204,8 +204,7 @@ static void send_sandbox(json_object *spec, json_object *saved)
     json_set(request, "vm", json_copy(spec_part(spec, "vm")));
     check(supervisor_send(&fixture.handle, "boot", request, &image, &err) == 0);
     if (json_get_flag(spec, "session")) {
-        SCOPED_FD int all = store_lock_all(false, &err);
-        check(store_create(&fixture.entry, all, spec, NULL, &err) == 0);
+        check(store_create(&fixture.entry, spec, NULL, &err) == 0);
         const struct sockaddr_un address = store_control_address(fixture.entry.folder);
         listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
         check(bind(listener, &address, sizeof(address)) == 0);

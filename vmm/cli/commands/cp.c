@@ -41,10 +41,10 @@ static void examine_host(struct end *end)
         end->kind = S_ISDIR(info.st_mode) ? PATH_FOLDER : PATH_FILE;
 }
 
-static int examine_guest(struct end *end, const struct sandbox_entry *entry, int cancel,
-                         struct error *err)
+static int examine_guest(struct end *end, const struct sandbox_entry *entry,
+                         const struct sandbox_request *request, struct error *err)
 {
-    const int is_folder = sandbox_is_folder(entry, end->path, cancel, err);
+    const int is_folder = sandbox_is_folder(entry, request, end->path, err);
 
     if (is_folder >= 0)
         end->kind = is_folder ? PATH_FOLDER : PATH_FILE;
@@ -126,7 +126,7 @@ static int copy(struct run_options *options, struct sandbox_result *result, stru
     SCOPED_FREE char *sandbox = text_copy_n(inside, strcspn(inside, ":"));
     options->no_stdin = true;
     if (store_find(&entry, sandbox, err) < 0 || run_console_prepare(options, err) < 0 ||
-        examine_guest(&guest, &entry, options->request.cancel, err) < 0)
+        examine_guest(&guest, &entry, &options->request, err) < 0)
         return -1;
     examine_host(&host);
     add_copy(options, is_input ? &host : &guest, is_input ? &guest : &host, is_input);
@@ -142,7 +142,7 @@ static int cp_main(const struct command *command, char **argv, struct error *err
     sandbox_result_init(&result);
     if (run_options_parse(&options, command, FOR_CP, argv, err) < 0 ||
         (!options.help && copy(&options, &result, err) < 0))
-        sandbox_result_fail(&result, err->code == ERROR_DENIED ? STATUS_DENIED : STATUS_ERROR, err);
+        sandbox_result_fail(&result, STATUS_ERROR, err);
     return options.help ? 0 : run_console_report(&options, &result);
 }
 

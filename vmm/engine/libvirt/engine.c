@@ -217,9 +217,7 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
         libvirt_launch_cleaner(&vm->libvirt_cleaner, start.uri, &vm->libvirt, err) < 0)
         return -1;
     while (status == 0) {
-        struct pollfd waits[] = {{start.listener, POLLIN, 0},
-                                 {vm->libvirt.control, POLLIN, 0},
-                                 {spec->cancel ? *spec->cancel : -1, POLLIN, 0}};
+        struct pollfd waits[] = {{start.listener, POLLIN, 0}, {vm->libvirt.control, POLLIN, 0}};
         const int ready = poll(waits, ARRAY_LEN(waits), clock_poll_timeout(deadline));
 
         if (ready < 0 && errno != EINTR)
@@ -227,8 +225,6 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
         if (ready == 0)
             return fail(err, ERROR_VM_FAILED, "libvirt did not start the domain in %d s",
                         (int)(START_TIME_LIMIT / SECOND));
-        if (waits[2].revents)
-            return fail_interrupted(err);
         if (ready > 0)
             status = waits[0].revents ? accept_connection(&start, err) : handle_report(&start, err);
     }

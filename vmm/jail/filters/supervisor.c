@@ -48,6 +48,7 @@ static const struct rule rules[] = {
     REFUSE(openat, EACCES),
     REFUSE(newfstatat, EACCES),
     REFUSE(sysinfo, ENOSYS),
+    REFUSE(madvise, ENOSYS),
 };
 
 const struct rule_set rule_set = {SCMP_ACT_KILL_PROCESS, rules, ARRAY_LEN(rules)};
