@@ -283,6 +283,7 @@ def test_watchers_that_are_polled(box):
     box.files("MakeDir", path="polled")
     watcher = box.files("CreateWatcher", path="polled").json
     box.request("POST", "/files?path=polled/a", b"x")
+    assert box.server.post(f"{box.path}/timeout", {"timeout": 1200}).status == 204
     events = box.files("GetWatcherEvents", **watcher).json["events"]
     assert events[0] == {"name": "a", "type": "EVENT_TYPE_CREATE"}
     assert events[-1] == {"name": "a", "type": "EVENT_TYPE_WRITE"}

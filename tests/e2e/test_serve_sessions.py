@@ -78,6 +78,18 @@ def test_sessions_survive_kill_9_of_the_server(mayfly):
     assert mayfly("audit", "verify", server.audit).returncode == 0
 
 
+def test_a_restart_ends_the_sessions_of_keys_that_have_gone(mayfly):
+    key = mayfly("key", "create", "passing", "--keys", "keys.json").stdout.strip()
+    with Server(mayfly, ONE, "--pool", 0, "--keys", "keys.json") as first:
+        boxes = Box(first, key), Box(first)
+        first.process.kill()
+    assert mayfly("key", "revoke", "passing", "--keys", "keys.json").returncode == 0
+    with Server(mayfly, ONE, "--pool", 0, "--keys", "keys.json") as server:
+        assert server.key != first.key
+        wait_until(lambda: server.stored_sessions() == [])
+    assert [box.audited("close")[0]["reason"] for box in boxes] == ["revoked"] * 2
+
+
 def test_servers_that_share_a_state_folder_end_only_their_own(mayfly):
     with Server(mayfly, ONE, "--pool", 0) as first:
         box = Box(first)

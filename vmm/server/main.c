@@ -114,7 +114,8 @@ static int start_serving(const struct serve_options *options, struct listener *l
         return -1;
     const struct server_settings settings = {listener_open(listener, err), options->client_timeout,
                                              certificate.data, key.data};
-    if (settings.listener < 0 || sessions_begin(err) < 0 || server_start(&settings, err) < 0)
+    if (settings.listener < 0 || sessions_begin(&options->keys, options->listen, err) < 0 ||
+        server_start(&settings, err) < 0)
         return -1;
     priming_refresh();
 

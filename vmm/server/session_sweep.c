@@ -101,8 +101,8 @@ static json_object *list_due(bool all)
 
     for (const struct session_record *each = session_table.first; each; each = each->next) {
         if (each->stage == SESSION_IDLE &&
-            (all ||
-             (each->claimed && (calendar_now() >= each->expires || reason_to_discard(each)))))
+            (all || (each->claimed && (calendar_now() >= each->expires || !each->may_be_saved ||
+                                       session_table.stopped))))
             json_set_int(due, each->id, (int64_t)each->generation);
     }
     return due;
@@ -117,56 +117,71 @@ static void sweep(bool all)
     }
 }
 
-static void learn(void *unused, const struct sandbox_entry *entry)
+/* `orphans` gets the id of an entry whose key has gone, and that no other server will end. */
+static void learn(void *orphans, const struct sandbox_entry *entry)
 {
-    struct tenant *tenant = session_table_learn(entry);
+    SCOPED_TENANT struct tenant *tenant = session_table_learn(entry);
 
-    (void)unused;
-    tenant_release(&tenant);
+    if (orphans && !tenant && session_has_lost_its_key(entry) &&
+        !session_is_claimed_elsewhere(entry->id))
+        json_append_text(orphans, entry->id);
 }
 
-static int scan(struct error *err)
+static void scan(void)
 {
-    const int status = store_each(learn, NULL, NULL, err);
+    SCOPED_JSON json_object *orphans = json_new_array();
+    struct error err;
 
-    sweep(true);
-    return status;
+    if (store_each(learn, orphans, NULL, &err) < 0)
+        log_failure("scan_failed", &err);
+    for (size_t i = 0; i < json_length(orphans); i++) {
+        SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+
+        if (store_open(&entry, json_text(json_object_array_get_idx(orphans, i)), &err) == 0 &&
+            client_kill(&entry, "revoked", NULL, &err) < 0)
+            log_failure("kill_failed", &err);
+    }
 }
 
 static _Noreturn void *sweeper_main(void *unused)
 {
-    int64_t scan_at = clock_now() + SCAN_INTERVAL;
-    struct error err;
-
     (void)unused;
-    for (;;) {
-        pthread_mutex_lock(&session_table.lock);
-        pthread_cond_wait(&sweep_wanted, &session_table.lock);
-        pthread_mutex_unlock(&session_table.lock);
-        if (clock_now() < scan_at) {
-            sweep(false);
-            continue;
+    for (int64_t scan_at = 0;;) {
+        const bool scans = clock_now() >= scan_at;
+
+        if (scans) {
+            scan();
+            scan_at = clock_now() + SCAN_INTERVAL;
         }
-        if (scan(&err) < 0)
-            log_failure("scan_failed", &err);
-        scan_at = clock_now() + SCAN_INTERVAL;
+        sweep(scans);
+        HOLD(&session_table.lock);
+        pthread_cond_wait(&sweep_wanted, &session_table.lock);
     }
 }
 
-int sessions_begin(struct error *err)
+int sessions_begin(const struct key_sources *keys, const char *listen, struct error *err)
 {
-    if (session_claims_open(err) < 0 || scan(err) < 0)
+    if (session_table_open(keys, listen, err) < 0 || store_each(learn, NULL, NULL, err) < 0)
         return -1;
+    sweep(true);
     return thread_start(sweeper_main, NULL, err);
 }
 
 void sessions_tick(void)
 {
+    /* By key id: whether it may have sessions, and saved ones. Each key is looked up once. */
+    SCOPED_JSON json_object *may_run = json_new_object();
+    SCOPED_JSON json_object *may_save = json_new_object();
     HOLD(&session_table.lock);
 
     for (struct session_record *each = session_table.first; each; each = each->next) {
-        SCOPED_TENANT struct tenant *tenant = tenants_find(each->key_id);
-        if (!tenant || tenant->policy->sessions_max == 0)
+        if (!json_get(may_run, each->key_id, json_type_boolean)) {
+            SCOPED_TENANT struct tenant *tenant = tenants_find(each->key_id);
+            json_set_flag(may_run, each->key_id, tenant && tenant->policy->sessions_max > 0);
+            json_set_flag(may_save, each->key_id, tenant && tenant->policy->snapshots.max > 0);
+        }
+        each->may_be_saved = json_get_flag(may_save, each->key_id);
+        if (!json_get_flag(may_run, each->key_id))
             session_thread_cancel(each, "revoked");
     }
     pthread_cond_signal(&sweep_wanted);

@@ -5,6 +5,7 @@
 
 #include "vmm/base/lock.h"
 #include "vmm/base/memory.h"
+#include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/front.h"
@@ -18,8 +19,26 @@ struct session_table session_table = {.lock = PTHREAD_MUTEX_INITIALIZER,
  * before the entry exists, and all claims together need one descriptor. */
 static int claims = -1;
 
-int session_claims_open(struct error *err)
+/* Hashes that stand for where this server's keys come from: the keys file, and the environment. A
+ * server that is started again in the same way has the same ones, whatever its keys are then. */
+static struct sha256_digest file_source;
+static struct sha256_digest env_source;
+
+static struct sha256_digest hash_with_node(const char *first, const char *second)
 {
+    SCOPED_FREE char *text = text_format("%s\n%s\n%s", service.node ?: "", first, second);
+
+    return sha256_of(text, strlen(text));
+}
+
+int session_table_open(const struct key_sources *keys, const char *listen, struct error *err)
+{
+    char path[PATH_MAX];
+
+    if (keys->keys_file && pathname_resolve(keys->keys_file, path))
+        file_source = hash_with_node(path, "");
+    if (keys->policy_file && pathname_resolve(keys->policy_file, path))
+        env_source = hash_with_node(path, listen);
     claims = paths_open_state(STORE_FOLDER, err);
     if (claims < 0)
         return -1;
@@ -68,6 +87,7 @@ struct session_record *session_table_add(const char *id, const char *key_id, jso
 
     *record = (struct session_record){.index = json_copy(index),
                                       .expires = NO_DEADLINE,
+                                      .may_be_saved = true,
                                       .cancel = -1,
                                       .next = session_table.first};
     snprintf(record->id, sizeof(record->id), "%s", id);
@@ -87,21 +107,26 @@ void session_table_remove(struct session_record *record)
     free(record);
 }
 
-/* Stands for this node and one key. A key's id is not enough, since every key that comes from
- * MAYFLY_API_KEY has the same one. */
-static struct sha256_digest owner_mark(const struct tenant *tenant)
+static const char *source_of(const char *key_id)
 {
-    SCOPED_FREE char *text = text_format("%s:%s", service.node ? service.node : "", tenant->secret);
-
-    return sha256_of(text, strlen(text));
+    return strcmp(key_id, ENV_KEY) ? file_source.hex : env_source.hex;
 }
 
+/* A key's id would not do as the owner, since every key from MAYFLY_API_KEY has the same one. */
 json_object *sessions_new_note(const struct tenant *tenant)
 {
     json_object *note = json_new_object();
 
-    json_set_text(note, "owner", owner_mark(tenant).hex);
+    json_set_text(note, "owner", hash_with_node(tenant->secret, "").hex);
+    json_set_text(note, "key_source", source_of(tenant->id));
     return note;
+}
+
+static bool is_owner(const struct tenant *tenant, json_object *note)
+{
+    const char *owner = json_get_text(note, "owner");
+
+    return tenant && owner && !strcmp(owner, hash_with_node(tenant->secret, "").hex);
 }
 
 static bool is_open_session(const struct sandbox_entry *entry)
@@ -118,8 +143,20 @@ static json_object *read_own_note(const struct sandbox_entry *entry, const struc
     if (!is_open_session(entry) || strcmp(entry->key_id, tenant->id) != 0)
         return NULL;
     SCOPED_JSON json_object *note = store_note(entry, &ignored);
-    const char *owner = json_get_text(note, "owner");
-    return owner && !strcmp(owner, owner_mark(tenant).hex) ? TAKE(note) : NULL;
+    return is_owner(tenant, note) ? TAKE(note) : NULL;
+}
+
+bool session_has_lost_its_key(const struct sandbox_entry *entry)
+{
+    struct error ignored;
+
+    if (!is_open_session(entry))
+        return false;
+    SCOPED_TENANT struct tenant *tenant = tenants_find(entry->key_id);
+    SCOPED_JSON json_object *note = store_note(entry, &ignored);
+    const char *source = json_get_text(note, "key_source");
+    return source && *source && !strcmp(source, source_of(entry->key_id)) &&
+           !is_owner(tenant, note);
 }
 
 static bool is_cached(const struct sandbox_entry *entry)
@@ -166,7 +203,7 @@ int sessions_open(struct session *session, const char *id, struct error *err)
     HOLD(&session_table.lock);
     const struct session_record *record = session->tenant ? session_table_find(id) : NULL;
     if (!record)
-        return fail(err, ERROR_NOT_FOUND, "the sandbox '%.80s' was not found", id);
+        return fail_no_sandbox(id, err);
     session->index = json_copy(record->index);
     return 0;
 }

@@ -24,6 +24,7 @@ struct session_record {
     json_object *index;
     int64_t expires; /* of one that is saved; a calendar time */
     bool claimed;
+    bool may_be_saved; /* as its key's policy was at the last tick */
 
     enum session_stage stage;
     uint64_t generation;    /* how many threads it has had */
@@ -40,7 +41,8 @@ struct session_table {
 };
 extern struct session_table session_table;
 
-MUST_CHECK int session_claims_open(struct error *err);
+MUST_CHECK int session_table_open(const struct key_sources *keys, const char *listen,
+                                  struct error *err);
 void session_claim(const char *id);
 void session_unclaim(const char *id);
 bool session_is_claimed_elsewhere(const char *id);
@@ -48,6 +50,10 @@ bool session_is_claimed_elsewhere(const char *id);
 /* Returns a reference to the entry's owner, and caches the entry. NULL if it is not for this
  * server. */
 struct tenant *session_table_learn(const struct sandbox_entry *entry);
+
+/* Whether the entry was made under this server's node and source of keys, by a key that has since
+ * been revoked, replaced or has expired. */
+bool session_has_lost_its_key(const struct sandbox_entry *entry);
 
 /* The caller holds the table's lock for the rest. */
 

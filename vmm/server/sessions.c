@@ -97,7 +97,7 @@ static int launch(struct session_start *start, json_object *index, int gone, str
 
     for (const struct session_record *earlier; (earlier = find_earlier(start, index));) {
         if (resumes && earlier->end_reason)
-            return fail(err, ERROR_NOT_FOUND, "the sandbox '%s' was not found", start->id);
+            return fail_no_sandbox(start->id, err);
         if (!resumes && !have_same(earlier->index, index, "fingerprint"))
             return fail(err, ERROR_CONFLICT,
                         "this Idempotency-Key was used for a different request");
@@ -225,7 +225,7 @@ int sessions_snapshot(const struct session *session, const char *name, json_obje
 
     new_id(id);
     json_set_text(request, "name", name);
-    json_set(request, "note", note);
+    json_set(request, "note", json_object_get(note));
     session_claim(id);
     if (save(session, id, request, &saved, err) < 0) {
         session_unclaim(id);
@@ -234,7 +234,7 @@ int sessions_snapshot(const struct session *session, const char *name, json_obje
     HOLD(&session_table.lock);
     struct session_record *record = session_table_find(id);
     if (!record)
-        record = session_table_add(id, session->tenant->id, NULL);
+        record = session_table_add(id, session->tenant->id, spec_part(note, "index"));
     record->claimed = true;
     record->expires = saved.expires;
     return 0;

@@ -21,6 +21,8 @@ struct session {
 void session_close(struct session *session);
 #define SCOPED_SESSION SCOPED(session_close)
 
+#define fail_no_sandbox(id, err) fail(err, ERROR_NOT_FOUND, "the sandbox '%.80s' was not found", id)
+
 /* Reads one folder. `id` may be any text. Fails with ERROR_NOT_FOUND unless the session belongs to
  * this server's node and to a key that is valid now. */
 MUST_CHECK int sessions_open(struct session *session, const char *id, struct error *err);
@@ -34,7 +36,7 @@ MUST_CHECK int sessions_each(const struct tenant *tenant, session_visitor *visit
 /* Whether this server has started or taken over the session, and not yet seen it pause or end. */
 bool sessions_is_running(const char *id);
 
-/* Every note must begin as this, which names the node and the key. */
+/* Every note must begin as this, which names the key and the server. */
 json_object *sessions_new_note(const struct tenant *tenant);
 
 /* One attempt to start or resume a session. All that it points to is borrowed until
@@ -63,7 +65,7 @@ MUST_CHECK int sessions_await(struct session_start *start, int gone, struct sess
 /* When these two return, the session no longer counts against any quota of running ones. */
 MUST_CHECK int sessions_kill(struct session *session, const char *reason, struct error *err);
 MUST_CHECK int sessions_pause(const struct session *session, struct error *err);
-/* Saves a running session as a new snapshot. Takes `note`. `name` may be NULL. */
+/* Saves a running session as a new snapshot. `name` may be NULL. */
 MUST_CHECK int sessions_snapshot(const struct session *session, const char *name, json_object *note,
                                  char id[SANDBOX_ID_SIZE], struct error *err);
 /* Opens what new sessions need in order to start as copies of this one, saving it if it runs. */
@@ -72,8 +74,10 @@ MUST_CHECK int sessions_open_origin(struct session *session, struct origin_vm *o
 
 /* For the main thread. None of these waits for a supervisor. */
 
-/* Takes over the sessions that an earlier server left. Call it before serving. */
-MUST_CHECK int sessions_begin(struct error *err);
+/* Takes over the sessions that an earlier server left, and soon ends those whose keys have gone
+ * since. Call it before serving. */
+MUST_CHECK int sessions_begin(const struct key_sources *keys, const char *listen,
+                              struct error *err);
 /* Each second: ends the sessions and snapshots that their keys may no longer have. */
 void sessions_tick(void);
 /* Ends this server's sessions and snapshots. sessions_busy() then says how many are left. */

@@ -10,9 +10,6 @@
 #include "vmm/policy/webhook_key.h"
 #include "vmm/server/keys.h"
 
-/* The name and id of the key that comes from the environment. No key in a file has this id. */
-#define ENV_KEY "default"
-
 struct key_table {
     struct tenant **tenants;
     size_t count;

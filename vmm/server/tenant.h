@@ -5,6 +5,9 @@
 
 #include "vmm/policy/policy.h"
 
+/* The name and id of the key that comes from the environment. No key in a file has this id. */
+#define ENV_KEY "default"
+
 /* 0 is no quota. */
 struct quotas {
     uint64_t running; /* runs and sessions at once, those that wait included */

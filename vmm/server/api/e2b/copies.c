@@ -117,8 +117,12 @@ int copies_keep_snapshot(struct http_call *call, struct error *err)
     if (session.entry.state == SANDBOX_PAUSED)
         return fail(err, ERROR_CONFLICT, "the sandbox is paused: connect to it first");
     SCOPED_JSON json_object *config = creation_stored_config(&session, err);
-    if (!config ||
-        sessions_snapshot(&session, name, creation_new_note(call->tenant, config), id, err) < 0)
+    SCOPED_JSON json_object *note = creation_new_note(call->tenant, config);
+    if (name) {
+        SCOPED_FREE char *full_name = text_format(SNAPSHOT_NAME_FORMAT, call->tenant->id, name);
+        json_set(note, "index", json_wrap("snapshot_name", json_object_new_string(full_name)));
+    }
+    if (!config || sessions_snapshot(&session, name, note, id, err) < 0)
         return lifecycle_fail(&session, err);
     exchange_reply_json(call->x, 201, copies_about_snapshot(id, name));
     return 0;

@@ -5,12 +5,15 @@
  *
  *   config   the body that created it, without its variables
  *   serial   rises with each sandbox and snapshot, and says nothing of other tenants
- *   index    {access_token, traffic_token}; a snapshot has none
+ *   index    {access_token, traffic_token}, or for a snapshot that has a name, {snapshot_name}
  */
 #pragma once
 
 #include "vmm/server/front.h"
 #include "vmm/server/sessions.h"
+
+/* A "snapshot_name" is made of its key's id and its own name. */
+#define SNAPSHOT_NAME_FORMAT "%s/%s"
 
 /* All zeros is an empty one. */
 struct creation {

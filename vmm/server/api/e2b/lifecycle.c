@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/memory.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/creation.h"
 #include "vmm/server/api/e2b/members.h"
@@ -27,14 +28,9 @@ json_object *lifecycle_read(struct http_call *call, struct error *err)
     return body && front_renew_key(call, err) == 0 ? TAKE(body) : NULL;
 }
 
-static int fail_not_found(const char *id, struct error *err)
-{
-    return fail(err, ERROR_NOT_FOUND, "the sandbox '%.80s' was not found", id);
-}
-
 int lifecycle_fail(const struct session *session, struct error *err)
 {
-    return err->code == ERROR_SESSION_ENDED ? fail_not_found(session->entry.id, err) : -1;
+    return err->code == ERROR_SESSION_ENDED ? fail_no_sandbox(session->entry.id, err) : -1;
 }
 
 int lifecycle_find(const struct http_call *call, struct session *session, struct error *err)
@@ -43,37 +39,29 @@ int lifecycle_find(const struct http_call *call, struct session *session, struct
         return -1;
     if (session->entry.state == SANDBOX_SNAPSHOT ||
         strcmp(session->tenant->id, call->tenant->id) != 0)
-        return fail_not_found(call->parameters[0], err);
+        return fail_no_sandbox(call->parameters[0], err);
     return 0;
 }
 
-struct snapshot_search {
-    const char *name;
-    char id[SANDBOX_ID_SIZE];
-};
-
-static void match_snapshot(void *context, const struct sandbox_entry *entry, json_object *note)
+static bool has_name(json_object *index, const void *wanted)
 {
-    struct snapshot_search *search = context;
+    const char *name = json_get_text(index, "snapshot_name");
 
-    (void)note;
-    if (entry->state == SANDBOX_SNAPSHOT &&
-        (!strcmp(entry->id, search->name) || (entry->name && !strcmp(entry->name, search->name))))
-        snprintf(search->id, sizeof(search->id), "%s", entry->id);
+    return name && !strcmp(name, wanted);
 }
 
 int lifecycle_find_snapshot(const struct http_call *call, const char *name,
                             struct session *snapshot, struct error *err)
 {
-    struct snapshot_search search = {.name = name};
+    char id[SANDBOX_ID_SIZE];
 
-    if (!name || call->tenant->policy->snapshots.max == 0)
+    if (!name)
         return 0;
-    if (sessions_each(call->tenant, match_snapshot, &search, err) < 0)
-        return -1;
-    if (sessions_open(snapshot, search.id, err) == 0)
-        return 1;
-    return err->code == ERROR_NOT_FOUND ? 0 : -1;
+    SCOPED_FREE char *full_name = text_format(SNAPSHOT_NAME_FORMAT, call->tenant->id, name);
+    if (sessions_open(snapshot, sessions_search(has_name, full_name, id) ? id : name, err) < 0)
+        return err->code == ERROR_NOT_FOUND ? 0 : -1;
+    return snapshot->entry.state == SANDBOX_SNAPSHOT &&
+           !strcmp(snapshot->tenant->id, call->tenant->id);
 }
 
 json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *config)
