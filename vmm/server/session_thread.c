@@ -1,7 +1,6 @@
 /* The thread that starts a session, and holds its reservation until its supervisor has exited. The
  * session does not depend on it. session_table.h declares it. */
 #include <poll.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 

@@ -5,6 +5,7 @@
 
 #include "vmm/base/base64.h"
 #include "vmm/base/calendar.h"
+#include "vmm/base/memory.h"
 #include "vmm/server/api/e2b/members.h"
 
 #define SIGNATURE_PREFIX "v1_"
@@ -141,8 +142,7 @@ int access_user(const struct exchange *x, char **user, struct error *err)
         return fail(err, ERROR_BAD_REQUEST, "the user in the Authorization header is not base64");
     if (text.size > 0 && memchr(text.data, '\0', text.size))
         return fail(err, ERROR_BAD_REQUEST, "the user in the Authorization header holds a NUL");
-    if (text.size > 0 && *text.data != ':' &&
-        !(*user = strndup(text.data, strcspn(text.data, ":"))))
-        return fail_memory(err);
+    if (text.size > 0 && *text.data != ':')
+        *user = text_copy_n(text.data, strcspn(text.data, ":"));
     return 0;
 }

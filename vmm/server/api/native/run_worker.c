@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/server/api/native/webhook.h"
 #include "vmm/server/capacity.h"
@@ -52,12 +53,8 @@ struct run_worker *run_worker_new(struct run_request **run_request, int outputs[
                                   struct error *err)
 {
     struct sandbox_request *request = &(*run_request)->request;
-    SCOPED_RUN_WORKER struct run_worker *worker = calloc(1, sizeof(*worker));
+    SCOPED_RUN_WORKER struct run_worker *worker = memory_new(1, sizeof(*worker));
 
-    if (!worker) {
-        (void)fail_memory(err);
-        return NULL;
-    }
     count++;
     worker->run_request = TAKE(*run_request);
     for (size_t i = 0; outputs && i < ARRAY_LEN(request->io.outputs); i++)
