@@ -104,7 +104,8 @@ void fuzz_seed(void)
     seed_number(1, 1);
     seed_request("'op':'state','started':1,'expires':2,'vm':{'start':'cold'}");
     seed_request("'op':'admit'");
-    seed_request("'op':'record','event':'command','details':{'command':['a\\n\xff'],'\xfe':1.5}");
+    seed_request(
+        "'op':'record','event':'command','details':{'command':['a\\n\xff'],'\xc3\xa9':1.5}");
     seed_request("'op':'finish','paused':true");
     seed_request("'op':'record','event':'result','details':{'stdout':{'text':'a'}}");
     seed_request("'op':'finish','paused':false");

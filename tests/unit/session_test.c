@@ -181,6 +181,63 @@ static void input_is_not_acknowledged_during_a_save(UNUSED void **state)
     assert_int_equal(fixture_next(&input).type, FRAME_PONG);
 }
 
+static void a_command_is_stopped_at_its_timeout_or_when_its_owner_leaves(UNUSED void **state)
+{
+    SCOPED_LINK struct link timed = spawn("{'command':['x'],'timeout':2000000000}");
+    SCOPED_LINK struct link owner = spawn("{'command':['x'],'owned':true}");
+    struct frame frame;
+
+    link_close(&owner);
+    assert_int_equal(fixture_find(&fixture.agent, FRAME_STOP).id, 2);
+    scheduler_run(2 * SECOND - MILLISECOND);
+    assert_int_equal(fixture_find(&fixture.agent, FRAME_STOP).id, 0);
+    scheduler_run(MILLISECOND);
+    assert_int_equal(fixture_find(&fixture.agent, FRAME_STOP).id, 1);
+
+    /* The guest never confirms it. */
+    assert_true(control_receive(&timed, &frame, &err) == 0 && frame.type == FRAME_EXITED);
+    SCOPED_JSON json_object *exit = frame_json(&frame, &err);
+    assert_string_equal(json_get_text(exit, "limit"), "timeout");
+}
+
+static void no_extension_outlasts_the_lifetime(UNUSED void **state)
+{
+    json_object *spec = fixture_spec(true);
+    const int64_t start = clock_now();
+
+    fixture_reset_home();
+    json_set_int(spec, "expires_in", SECOND);
+    json_set_int(spec, "timeout", 3 * SECOND);
+    assert_true(fixture_open(spec, NULL));
+    SCOPED_LINK struct link longer = fixture_dial("extend", "{'timeout':9223372036854775807}");
+    SCOPED_LINK struct link shorter = fixture_dial("extend", "{'timeout':1,'only_later':true}");
+    SCOPED_JSON json_object *report = client_call(&fixture.client, "wait", NULL, &err);
+    assert_string_equal(json_get_text(report, "reason"), "expired");
+    assert_int_equal(clock_now() - start, 3 * SECOND);
+    fixture_close();
+}
+
+static void a_pause_at_expiry_that_fails_is_tried_again(UNUSED void **state)
+{
+    json_object *spec = fixture_spec(true);
+
+    fixture_reset_home();
+    json_set_int(spec, "expires_in", SECOND);
+    json_set_flag(spec_part(spec, "snapshots"), "at_expiry", true);
+    assert_true(fixture_open(spec, NULL));
+    for (size_t attempt = 0; attempt < 2; attempt++) {
+        scheduler_run(attempt == 0 ? SECOND : 30 * SECOND);
+        assert_int_equal(fixture_find(&fixture.agent, FRAME_DETACH).type, FRAME_DETACH);
+        say(&fixture.agent, (struct claim){.type = FRAME_DETACH});
+        SCOPED_LINK struct link writer = fixture_accept_writer();
+        say(&writer, attempt == 0 ? TEXT(FRAME_FAILED, 0, "{}") : TEXT(FRAME_DONE, 0, "{}"));
+        link_close(&fixture.agent);
+        fixture.agent = fixture_accept();
+    }
+    assert_string_equal(fixture.supervisor.reason, "paused");
+    fixture_close();
+}
+
 static void a_close_is_recorded_whatever_its_caller_says_of_itself(UNUSED void **state)
 {
     assert_int_equal(open_session(NULL), 0);
@@ -313,6 +370,9 @@ int main(void)
         IN_SESSION(input_that_waited_for_a_full_queue_goes_as_soon_as_it_has_drained),
         IN_SESSION(a_writer_hears_at_once_that_a_detached_command_has_ended),
         IN_SESSION(input_is_not_acknowledged_during_a_save),
+        IN_SESSION(a_command_is_stopped_at_its_timeout_or_when_its_owner_leaves),
+        cmocka_unit_test(no_extension_outlasts_the_lifetime),
+        cmocka_unit_test(a_pause_at_expiry_that_fails_is_tried_again),
         cmocka_unit_test(a_close_is_recorded_whatever_its_caller_says_of_itself),
         cmocka_unit_test(the_commands_of_a_session_share_its_limits),
         IN_SESSION(usage_is_cut_to_the_size_of_the_vm),

@@ -71,7 +71,7 @@ void interpreter_restore(struct interpreter *interpreter, json_object *saved)
     for (size_t i = 0; i < MIN(json_length(list), CONTROL_CONTEXTS_MAX); i++) {
         json_object *each = json_object_array_get_idx(list, i);
         struct context *context = &interpreter->contexts[i];
-        const char *id = json_get_text(each, "id");
+        const char *id = i == 0 ? DEFAULT_CONTEXT : json_get_text(each, "id");
 
         snprintf(context->id, sizeof(context->id), "%s", id ? id : "");
         context->workdir = text_copy(json_get_text(each, "workdir"));
