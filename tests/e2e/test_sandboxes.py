@@ -374,6 +374,20 @@ def test_a_policy_governs_a_sandbox(fresh_mayfly, tmp_path):
         assert [event["verdict"] for event in box.events("decision")].count("deny") == 7
         assert len(box.events("files")) >= 2
 
+        # A caller under another policy is denied, on record, before the guest hears of it.
+        calls = len(box.events("file_call"))
+        (tmp_path / "other.json").write_text((tmp_path / "policy.json").read_text())
+        assert_refused(fresh_mayfly("cp", "--policy", "other.json", "inbox/a", f"{box.id}:"), "denied")
+        assert box.events("decision")[-1]["rule"] == "sessions"
+        assert len(box.events("file_call")) == calls
+
+        # The sandbox keeps the policy that it began with.
+        kept = (tmp_path / "policy.json").read_text()
+        (tmp_path / "policy.json").write_text('{"version": 1, "inputs": ["."]}')
+        assert_refused(fresh_mayfly("cp", "private", f"{box.id}:"), "denied")
+        succeeded(fresh_mayfly("cp", "inbox/a", f"{box.id}:"))
+        (tmp_path / "policy.json").write_text(kept)
+
         assert governed.call("read-mail", *task)["ok"]
         assert_refused(box.sh("true"), "sequences")
         assert_refused(fresh_mayfly("cp", f"{box.id}:a", "reports/b"), "sequences")
@@ -404,6 +418,8 @@ def test_an_operator_sees_and_ends_a_servers_work(mayfly):
             assert [entries[each]["kind"] for each in (session, run)] == ["session", "run"]
             assert entries[session]["key"] and entries[run]["key"] == entries[session]["key"]
             assert succeeded(mayfly("exec", session, "echo", "hello")) == "hello\n"
+            assert server.audited(session)["command"]["by"]["uid"] == os.geteuid()
+            assert_refused(mayfly("kill", session[:2]), "no sandbox")
             assert_refused(mayfly("exec", run, "true"))
             assert succeeded(mayfly("kill", session, run)).split() == [session, run]
         assert server.get(f"/sandboxes/{session}").status == 404

@@ -106,16 +106,27 @@ static void a_tool_gets_only_the_egress_that_it_asks_for(void **state UNUSED)
     ALLOWS("tools.all", .tool = "all", .requested_egress.allow = (const char *[]){"b.test", NULL});
 }
 
+/* A list of one path, which lasts until the next call. */
+static json_object *only(const char *path)
+{
+    static json_object *list;
+
+    json_release(&list);
+    list = json_new_array();
+    json_append_text(list, path);
+    return list;
+}
+
 static void an_input_file_needs_a_grant_as_a_copy_does(void **state UNUSED)
 {
     SCOPED_POLICY struct policy *policy =
         load("{" BASICS "'inputs':['/none/in'],'tools':{'t':{'command':['x']}},"
              "'audit':{'file':'/none/in/log','key_file':'/none/in/key'}}");
 
-    ALLOWS("tools.t", .tool = "t", .input_file = "/none/in/a.json");
-    DENIES("inputs", .tool = "t", .input_file = "/none/a.json");
-    DENIES("inputs", .tool = "t", .input_file = "/none/in/key", .audit_key = "/none/other");
-    DENIES("inputs", .tool = "t", .input_file = "/none/in/log.1", .audit_log = "/none/other");
+    ALLOWS("tools.t", .tool = "t", .read_files = only("/none/in/a.json"));
+    DENIES("inputs", .tool = "t", .read_files = only("/none/a.json"));
+    DENIES("inputs", .tool = "t", .read_files = only("/none/in/key"), .audit_key = "/none/other");
+    DENIES("inputs", .tool = "t", .read_files = only("/none/in/log.1"), .audit_log = "/none/other");
 }
 
 static void images_match_under_any_spelling(void **state UNUSED)

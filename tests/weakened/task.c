@@ -93,7 +93,7 @@ WRAP(json_object *, egress_rules_for, const struct policy *policy, const struct 
     return rules;
 }
 
-WRAP(ssize_t, input_stream_read, struct input_stream *stream, void *data, size_t size)
+WRAP(ssize_t, input_stream_read, int stream, void *data, size_t size)
 {
     const ssize_t count = __real_input_stream_read(stream, data, size);
 

@@ -232,7 +232,7 @@ bool fixture_open(json_object *spec, json_object *saved)
     fixture.agent = fixture_accept();
     check(fixture_next(&fixture.agent).type == FRAME_HELLO);
     fixture_say(&fixture.agent, FRAME_WELCOME, 0, &(uint32_t){PROTOCOL_VERSION}, sizeof(uint32_t));
-    fixture.client = (struct sandbox_client){-1, handle->launcher, -1};
+    fixture.client = (struct sandbox_client){-1, handle->launcher, .cancel = -1};
     if (!fixture.supervisor.is_session)
         return true;
 
