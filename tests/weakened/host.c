@@ -7,6 +7,7 @@
 #include "tests/weakened/weakness.h"
 #include "vmm/audit/audit.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/engine/engine.h"
 #include "vmm/engine/scratch.h"
@@ -14,6 +15,7 @@
 #include "vmm/jail/landlock.h"
 #include "vmm/jail/namespaces.h"
 #include "vmm/jail/privilege.h"
+#include "vmm/sandbox/launch.h"
 
 #define ARGUMENTS_MAX 128
 
@@ -77,9 +79,33 @@ WRAP(void, confinement_report, const struct confinement *confinement, json_objec
     __real_confinement_report(&changed, object);
 }
 
+static bool is_confining_self;
+
+WRAP(int, jail_confine_self, struct error *err)
+{
+    is_confining_self = true;
+    return is_weak("unconfined") ? 0 : __real_jail_confine_self(err);
+}
+
+/* "jail_landlock" leaves the supervisor its own rules. */
 WRAP(int, landlock_enter, int rules, struct error *err)
 {
-    return is_weak("landlock") ? 0 : __real_landlock_enter(rules, err);
+    if (is_weak("landlock") || (is_weak("jail_landlock") && !is_confining_self))
+        return 0;
+    return __real_landlock_enter(rules, err);
+}
+
+/* With "unwiped" the supervisor wipes only copies of the variables. With "copied" it wipes the
+ * originals, and the copies stay in its heap. */
+WRAP(int, supervisor_fork, struct supervisor_handle *handle, int (*serve)(void), struct error *err)
+{
+    for (char **variable = environ; *variable; variable++) {
+        if (is_weak("unwiped"))
+            *variable = text_copy(*variable);
+        if (is_weak("copied"))
+            (void)!text_copy(*variable);
+    }
+    return __real_supervisor_fork(handle, serve, err);
 }
 
 /* Leaks a process, as if a monitor had no parent-death signal. */
@@ -118,7 +144,10 @@ WRAP(int, audit_add, struct audit *log, const char *event, json_object *context,
      json_object *details, struct error *err)
 {
     const char *verdict = json_get_text(details, "verdict");
+    const char *error = json_get_text(json_get(details, "error", json_type_object), "code");
 
+    if (is_weak("unrecorded") && error && !strcmp(error, "host_error"))
+        return 0;
     if (is_weak("silent") && verdict && !strcmp(verdict, "deny"))
         return 0;
     return __real_audit_add(log, event, context, details, err);

@@ -1,6 +1,12 @@
 /* A server that accepts any API key as the first key, and with "server_log" logs a secret. With
- * "revocation" it checks keys properly, but never reloads them. */
+ * "revocation" it checks keys properly, but never reloads them. With "inherited" its
+ * supervisors get its environment and the last API key, and with "open_folder" anyone can reach
+ * their sockets. */
+#include <sys/stat.h>
+
 #include "tests/weakened/weakness.h"
+#include "vmm/base/child.h"
+#include "vmm/sandbox/store.h"
 #include "vmm/server/keys_watch.h"
 #include "vmm/server/tenant.h"
 
@@ -8,6 +14,8 @@ WRAP(struct tenant *, tenants_authenticate, const char *secret)
 {
     SCOPED_BUFFER struct buffer basic = {0};
 
+    if (is_weak("inherited") && secret)
+        setenv("LAST_KEY", secret, 1);
     if (is_weak("revocation"))
         return __real_tenants_authenticate(secret);
     if (is_weak("server_log")) {
@@ -15,6 +23,25 @@ WRAP(struct tenant *, tenants_authenticate, const char *secret)
         fprintf(stderr, "%s\n", basic.data);
     }
     return tenants_at(0);
+}
+
+WRAP(int, child_spawn, const struct child_spec *spec, struct child *child, struct error *err)
+{
+    struct child_spec changed = *spec;
+
+    if (is_weak("inherited"))
+        changed.env = NULL;
+    return __real_child_spawn(&changed, child, err);
+}
+
+WRAP(int, store_create, struct sandbox_entry *entry, int all, json_object *spec, json_object *note,
+     struct error *err)
+{
+    const int status = __real_store_create(entry, all, spec, note, err);
+
+    if (status == 0 && is_weak("open_folder"))
+        fchmod(entry->folder, 0755);
+    return status;
 }
 
 WRAP(void, keys_watch_poll, const struct key_sources *sources)

@@ -12,7 +12,7 @@
 #define TIMEOUT_SECONDS 900L
 #define REPLY_MAX (16 * MIB)
 
-static const char *const key_names[] = {[OWNER] = "owner", [OTHER_CLIENT] = OTHER_KEY_NAME};
+static const char *const key_names[] = {[OWNER] = OWNER_KEY_NAME, [OTHER_CLIENT] = OTHER_KEY_NAME};
 
 static int create_key(struct verify_run *verify, json_object *known, const char *name,
                       struct error *err)
@@ -62,7 +62,9 @@ static int start_server(struct verify_run *verify, struct fixture *server, struc
         "--keys", verify_run_path(verify, API_KEYS), "--engine", verify->engine, "--pool", "0"));
     if (verify->options->shared.request.allow_weak_jail)
         json_append_text(arguments, "--allow-weak-jail");
-    if (job_spawn(verify, &server->job, arguments, NULL, err) < 0)
+    /* The check "supervisor.secrets" reads the memory of one of its supervisors. */
+    if (job_spawn(verify, &server->job, arguments, &(struct job_host){.stays_dumpable = true},
+                  err) < 0)
         return -1;
     return await_address(&server->job, server->answers, err);
 }

@@ -5,7 +5,9 @@
 #include "vmm/verify/verify_run.h"
 
 #define API_KEYS GRANTED "/keys.json"
-#define OTHER_KEY_NAME "stranger" /* the second key's name in that file */
+/* The keys' names in that file. */
+#define OWNER_KEY_NAME "owner"
+#define OTHER_KEY_NAME "stranger"
 
 enum api_caller {
     OWNER,

@@ -28,7 +28,7 @@ struct check {
 extern const struct check inventory_checks[], file_checks[], network_checks[], secret_checks[],
     isolation_checks[], integrity_checks[], policy_checks[], limit_checks[], jail_checks[],
     cleanup_checks[], serve_checks[], audit_checks[], copy_checks[], credential_checks[],
-    tool_checks[], disk_checks[];
+    tool_checks[], disk_checks[], supervisor_checks[];
 
 /* Returns the report's "checks". It fails only if it was interrupted. */
 MUST_CHECK json_object *checks_run(struct verify_run *verify, struct error *err);
@@ -47,6 +47,11 @@ MUST_CHECK int observe_denial(struct verify_run *verify, const char *what,
 /* Adds a finding: the guest's `search` must have found `token` if `wanted`, and otherwise not. */
 void observe_token(struct verify_run *verify, json_object *search, const char *what,
                    const char *token, bool wanted);
+/* Adds a finding: every thread must have a seccomp filter of its own. `folder` is /proc/PID. */
+void observe_seccomp(struct verify_run *verify, const struct process_info *process,
+                     const char *folder);
+/* Adds a finding: every process must end soon. */
+void observe_processes_gone(struct verify_run *verify, const struct process_tree *process_tree);
 /* Adds a finding for each of verify->markers, from the probe's answers to reading them. */
 void observe_markers(struct verify_run *verify, json_object *outcomes);
 json_object *marker_paths(const struct verify_run *verify);

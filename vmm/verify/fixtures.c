@@ -106,9 +106,9 @@ struct fixture *fixture_tool(struct verify_run *verify, struct error *err)
 
 /* Starts the probe, and waits until it answers. */
 static int start_probe(struct verify_run *verify, struct fixture *fixture,
-                       const char *const *options, struct error *err)
+                       const struct job_spec *spec, struct error *err)
 {
-    if (job_start(verify, &fixture->job, &(struct job_spec){.options = options}, err) < 0)
+    if (job_start(verify, &fixture->job, spec, err) < 0)
         return -1;
     fixture->answers = job_ask(verify, &fixture->job, new_pair("machine", NULL), err);
     return fixture->answers
@@ -137,9 +137,10 @@ static int make_main(struct verify_run *verify, struct fixture *fixture, struct 
         new_text("%s:" GUEST_MARKER, verify_run_path(verify, ALLOWED_MARKER));
     SCOPED_JSON json_object *out =
         new_text(GUEST_RETURNED ":%s", verify_run_path(verify, RETURNED_MARKER));
+    const struct job_spec spec = {
+        .options = WORDS(LONG_TIMEOUT, "--in", json_text(in), "--out", json_text(out))};
 
-    if (start_probe(verify, fixture,
-                    WORDS(LONG_TIMEOUT, "--in", json_text(in), "--out", json_text(out)), err) < 0)
+    if (start_probe(verify, fixture, &spec, err) < 0)
         return -1;
     take_fingerprints(verify);
     json_object *probe_requests = new_pair("plant", new_text("%s", verify->planted.text));
@@ -170,7 +171,9 @@ struct fixture *fixture_main_ended(struct verify_run *verify, struct error *err)
 
 static int make_neighbour(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    return fixture_main(verify, err) ? start_probe(verify, fixture, WORDS(LONG_TIMEOUT), err) : -1;
+    const struct job_spec spec = {.options = WORDS(LONG_TIMEOUT)};
+
+    return fixture_main(verify, err) ? start_probe(verify, fixture, &spec, err) : -1;
 }
 
 struct fixture *fixture_neighbour(struct verify_run *verify, struct error *err)
@@ -180,14 +183,30 @@ struct fixture *fixture_neighbour(struct verify_run *verify, struct error *err)
 
 static int make_successor(struct verify_run *verify, struct fixture *fixture, struct error *err)
 {
-    if (!fixture_main_ended(verify, err))
-        return -1;
-    return start_probe(verify, fixture, WORDS(LONG_TIMEOUT, "--allow", OPEN_HOST), err);
+    const struct job_spec spec = {.options = WORDS(LONG_TIMEOUT, "--allow", OPEN_HOST)};
+
+    return fixture_main_ended(verify, err) ? start_probe(verify, fixture, &spec, err) : -1;
 }
 
 struct fixture *fixture_successor(struct verify_run *verify, struct error *err)
 {
     return fixture_obtain(verify, &verify->successor, make_successor, err);
+}
+
+static int make_inspected(struct verify_run *verify, struct fixture *fixture, struct error *err)
+{
+    const struct job_spec spec = {
+        .options = WORDS(LONG_TIMEOUT),
+        .host = {.stays_dumpable = true, .api_key = verify->api_key.text}};
+
+    return start_probe(verify, fixture, &spec, err) < 0
+               ? -1
+               : requests_use_secrets(verify, fixture, err);
+}
+
+struct fixture *fixture_inspected(struct verify_run *verify, struct error *err)
+{
+    return fixture_obtain(verify, &verify->inspected, make_inspected, err);
 }
 
 uint64_t strained_limit(const struct verify_run *verify, enum limit limit, uint64_t wanted)
@@ -224,7 +243,8 @@ int fixtures_collect(struct verify_run *verify, struct error *err)
     const int server = verify->server.job.process.pidfd;
 
     /* The probe exits when its stdin closes. The server does not read stdin, so it needs a
-     * signal. */
+     * signal, and it would wait for a run that is still going. */
+    process_tree_free(&verify->served.job.process_tree);
     if (server >= 0 && syscall(SYS_pidfd_send_signal, server, SIGTERM, NULL, 0) < 0)
         return fail_errno(err, "cannot stop the server");
     for (size_t i = 0; i < ARRAY_LEN(fixtures); i++) {

@@ -6,6 +6,8 @@
 #include <poll.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -53,11 +55,30 @@ static int block_syscall(const struct job_host *host)
     return seccomp_enter(&(struct seccomp_filter){code, ARRAY_LEN(code)}, &ignored);
 }
 
+/* Makes prctl(PR_SET_DUMPABLE, 0) succeed and do nothing. */
+static int stay_dumpable(void)
+{
+    const struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_prctl, 0, 5),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[0])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, PR_SET_DUMPABLE, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[1])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 0, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct error ignored;
+
+    return seccomp_enter(&(struct seccomp_filter){code, ARRAY_LEN(code)}, &ignored);
+}
+
 static int change_host(const void *argument)
 {
     const struct job_host *host = argument;
 
-    if (host->namespaces && small_disk_enter(host->namespaces) < 0)
+    if ((host->namespaces && small_disk_enter(host->namespaces) < 0) ||
+        (host->stays_dumpable && stay_dumpable() < 0))
         return -1;
     return host->refusal ? block_syscall(host) : 0;
 }
@@ -79,9 +100,10 @@ static int fail_if_interrupted(const struct verify_run *verify, struct error *er
                                                      : fail(err, ERROR_INTERRUPTED, "interrupted");
 }
 
-static json_object *list_variables(const char *state_folder)
+static json_object *list_variables(const struct job_host *host)
 {
     static const char name[] = "MAYFLY_HOME=";
+    const char *state_folder = host->state_folder;
     json_object *list = json_new_array();
 
     for (char **each = environ; *each; each++) {
@@ -90,6 +112,8 @@ static json_object *list_variables(const char *state_folder)
     }
     if (state_folder)
         json_append(list, new_text("%s%s", name, state_folder));
+    if (host->api_key)
+        json_append(list, new_text("MAYFLY_API_KEY=%s", host->api_key));
     return list;
 }
 
@@ -112,7 +136,7 @@ int job_spawn(struct verify_run *verify, struct job *job, json_object *arguments
 {
     const struct job_host chosen = host ? *host : (struct job_host){0};
     SCOPED_JSON json_object *taken = arguments;
-    SCOPED_JSON json_object *listed = list_variables(chosen.state_folder);
+    SCOPED_JSON json_object *listed = list_variables(&chosen);
     SCOPED_FREE const char **variables = json_text_list(listed, 0);
     SCOPED_FREE const char **argv = json_text_list(arguments, 1);
     SCOPED_FD int input = -1;

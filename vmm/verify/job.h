@@ -12,6 +12,8 @@ struct job_host {
     const char *state_folder;       /* by default the scratch folder */
     const struct child *namespaces; /* a process whose mounts it shares: see small_disk.h */
     uint32_t refused_call, refusal; /* a system call, and the errno that it fails with */
+    bool stays_dumpable;            /* its processes cannot hide their memory from verify */
+    const char *api_key;            /* for $MAYFLY_API_KEY */
 };
 
 /* Lists end with NULL, and may be NULL. */

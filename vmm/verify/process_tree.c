@@ -61,6 +61,23 @@ static bool is_domain(pid_t pid, pid_t supervisor)
            memmem(arguments, (size_t)size, mark, (size_t)length);
 }
 
+/* A forked supervisor or recorder keeps its parent's arguments. It only sets its thread's name,
+ * which the kernel cuts to 15 bytes. */
+static void read_name(struct process_info *process)
+{
+    char path[32];
+    char arguments[PATH_MAX] = "";
+
+    snprintf(path, sizeof(path), "/proc/%d/cmdline", process->pid);
+    fd_read_text(AT_FDCWD, path, arguments, sizeof(arguments));
+    snprintf(path, sizeof(path), "/proc/%d", process->pid);
+    const struct status_field thread = status_read(path, "Name");
+    snprintf(process->name, sizeof(process->name), "%.63s",
+             !strncmp(thread.text, SUPERVISOR, 15) ? SUPERVISOR
+             : !strcmp(thread.text, RECORDER)      ? RECORDER
+                                                   : pathname_last(arguments));
+}
+
 typedef bool relation(pid_t pid, pid_t other);
 
 /* Tests the relation again after opening the pidfd, in case the pid was reused meanwhile. */
@@ -69,16 +86,12 @@ static void add_process(struct process_tree *process_tree, pid_t pid, relation *
 {
     struct process_info *process = &process_tree->members[process_tree->count];
     SCOPED_FD int pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
-    char path[32];
-    char arguments[PATH_MAX] = "";
 
     if (pidfd < 0 || !is_related(pid, other))
         return;
-    snprintf(path, sizeof(path), "/proc/%d/cmdline", pid);
-    fd_read_text(AT_FDCWD, path, arguments, sizeof(arguments));
     *process = (struct process_info){
         .pid = pid, .pidfd = fd_take(&pidfd), .from_libvirt_daemon = is_related == is_domain};
-    snprintf(process->name, sizeof(process->name), "%.63s", pathname_last(arguments));
+    read_name(process);
     process_tree->count++;
 }
 
@@ -119,11 +132,20 @@ int process_tree_find(struct process_tree *process_tree, pid_t ancestor, struct 
 
     for (size_t i = 0; status == 0 && i < process_tree->count; i++)
         status = add_related(process_tree, is_child, process_tree->members[i].pid, err);
-    for (size_t i = 0; status == 0 && i < process_tree->count; i++) {
-        if (!strcmp(process_tree->members[i].name, LIBVIRT_HELPER))
-            return add_domain(process_tree, ancestor, err);
-    }
+    const struct process_info *supervisor = process_tree_member(process_tree, SUPERVISOR);
+    if (status == 0 && supervisor && process_tree_member(process_tree, LIBVIRT_HELPER))
+        return add_domain(process_tree, supervisor->pid, err);
     return status;
+}
+
+const struct process_info *process_tree_member(const struct process_tree *process_tree,
+                                               const char *name)
+{
+    for (size_t i = 0; i < process_tree->count; i++) {
+        if (!strcmp(process_tree->members[i].name, name))
+            return &process_tree->members[i];
+    }
+    return NULL;
 }
 
 void process_tree_free(struct process_tree *process_tree)

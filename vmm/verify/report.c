@@ -41,8 +41,8 @@ static void add_programs(json_object *subject, const struct verify_run *verify)
 
     add_digest(subject, "mayfly", verify->program);
     for (const char *const *name =
-             WORDS("mayfly-monitor", "mayfly-broker", "mayfly-gateway", "mayfly-serve",
-                   "mayfly-verify", "verify-probe", "vmlinux", "initramfs");
+             WORDS("mayfly-supervisor", "mayfly-monitor", "mayfly-broker", "mayfly-gateway",
+                   "mayfly-serve", "mayfly-verify", "verify-probe", "vmlinux", "initramfs");
          *name; name++) {
         if (paths_shipped(*name, path, &ignored) == 0)
             add_digest(subject, *name, path);

@@ -185,6 +185,7 @@ int verify_run_open(struct verify_run *verify, struct error *err)
     verify->allowed = token_make();
     verify->denied = token_make();
     verify->variable = token_make();
+    verify->api_key = token_make();
     verify->planted = token_make();
     if (image_open(&verify->image, verify->image_name, err) < 0)
         return fail_within(err, "verify pulls no image");

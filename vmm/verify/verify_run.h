@@ -67,6 +67,7 @@ struct verify_run {
     int folder_lock;
     json_object *paths; /* keeps what verify_run_path() has returned */
     struct token allowed, denied, variable, planted;
+    struct token api_key;  /* the `inspected` fixture's $MAYFLY_API_KEY */
     json_object *markers;  /* [{"path", "sha256", "owner"}]: files that no guest may read */
     json_object *canaries; /* secret name -> its canary */
     struct mock_upstream *upstream;
@@ -88,6 +89,8 @@ struct verify_run {
     struct fixture failing;   /* see failing_task.h */
     struct fixture mcp;       /* a call through `mayfly mcp`: its `answers` are its result record */
     struct fixture server;    /* `mayfly serve`: its `answers` are its address and keys */
+    struct fixture inspected; /* like `main`, but verify can read its supervisor's memory */
+    struct fixture served;    /* a run on `server`: it has only a task, an id and processes */
 
     /* Of the check under way. */
     json_object *findings; /* [{"verdict", "text"}] */
@@ -97,7 +100,8 @@ struct verify_run {
 #define FIXTURES(verify)                                                                           \
     {                                                                                              \
         &(verify)->tool, &(verify)->main, &(verify)->neighbour, &(verify)->successor,              \
-            &(verify)->strained, &(verify)->failing, &(verify)->mcp, &(verify)->server             \
+            &(verify)->strained, &(verify)->failing, &(verify)->mcp, &(verify)->server,            \
+            &(verify)->inspected, &(verify)->served                                                \
     }
 
 /* scratch.c. verify_run_open() changes the environment, so it comes before any thread. */
@@ -134,6 +138,7 @@ MUST_CHECK struct fixture *fixture_main_ended(struct verify_run *verify, struct 
 MUST_CHECK struct fixture *fixture_neighbour(struct verify_run *verify, struct error *err);
 MUST_CHECK struct fixture *fixture_successor(struct verify_run *verify, struct error *err);
 MUST_CHECK struct fixture *fixture_strained(struct verify_run *verify, struct error *err);
+MUST_CHECK struct fixture *fixture_inspected(struct verify_run *verify, struct error *err);
 /* Ends every fixture that is still running, and adds its output to the transcript. */
 MUST_CHECK int fixtures_collect(struct verify_run *verify, struct error *err);
 /* A limit for the `strained` fixture: `wanted`, unless the policy allows less. */

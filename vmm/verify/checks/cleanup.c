@@ -38,30 +38,38 @@ static void add_domain_folders(json_object *left, pid_t supervisor)
         closedir(listing);
 }
 
-static void observe_leftovers(struct verify_run *verify, const struct job *job)
+void observe_processes_gone(struct verify_run *verify, const struct process_tree *process_tree)
 {
-    const struct process_tree *process_tree = &job->process_tree;
     const int64_t deadline = clock_now() + EXIT_TIMEOUT;
     SCOPED_JSON json_object *living = json_new_array();
-    SCOPED_JSON json_object *left = json_new_array();
 
     for (size_t i = 0; i < process_tree->count; i++) {
         if (fd_wait(process_tree->members[i].pidfd, POLLIN, deadline) < 0)
             json_append_text(living, process_tree->members[i].name);
     }
+    SCOPED_JSON json_object *names = new_joined(living, ", ");
+    observe(verify, process_tree->count > 0 && item_count(living) == 0,
+            "of its %zu processes, %s remained", process_tree->count,
+            item_count(living) ? json_text(names) : "none");
+}
+
+static void observe_leftovers(struct verify_run *verify, const struct job *job)
+{
+    const struct process_info *supervisor = process_tree_member(&job->process_tree, SUPERVISOR);
+    SCOPED_JSON json_object *left = json_new_array();
+
+    observe_processes_gone(verify, &job->process_tree);
+    if (!supervisor)
+        observe(verify, false, "its supervisor was not in sight in /proc");
     SCOPED_JSON json_object *files = verify_run_list_files(verify, ".");
     json_object_object_foreach (files, path, listed) {
         (void)listed;
         if (!is_expected_file(verify, path))
             json_append_text(left, pathname_last(path));
     }
-    if (!strcmp(verify->engine, "libvirt"))
-        add_domain_folders(left, job->process.pid);
-    SCOPED_JSON json_object *processes = new_joined(living, ", ");
+    if (supervisor && !strcmp(verify->engine, "libvirt"))
+        add_domain_folders(left, supervisor->pid);
     SCOPED_JSON json_object *names = new_joined(left, ", ");
-    observe(verify, process_tree->count > 0 && item_count(living) == 0,
-            "of its %zu processes, %s remained", process_tree->count,
-            item_count(living) ? json_text(processes) : "none");
     observe(verify, item_count(left) == 0, "in the state and temporary folders it left %s",
             item_count(left) ? json_text(names) : "no file");
 }
@@ -91,7 +99,7 @@ static int check_killed(struct verify_run *verify, struct error *err)
 }
 
 const struct check cleanup_checks[] = {
-    {"cleanup.killed", "A running task's supervisor gets SIGKILL.",
+    {"cleanup.killed", "The command that runs a task gets SIGKILL.",
      "A killed task leaves no process or file.", "ASI10 NHI1:2025 SC-4 ", .run = check_killed},
     {"cleanup.normal", "A task ends by itself.", "A finished task leaves no process or file.",
      "NHI1:2025 SC-4 ", check_normal, AFTER_MAIN},

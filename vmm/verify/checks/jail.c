@@ -14,11 +14,11 @@
 
 extern const struct seccomp_filter seccomp_qemu;
 
-/* The gateway, which dials and reads secrets for the broker, and the libvirt helper are not
- * examined. Neither reads anything from a guest. */
-static bool is_trusted(const char *name)
+/* These are not in a jail. The gateway dials and reads secrets for the broker, and neither it nor
+ * the libvirt helper reads anything from a guest. checks/supervisor.c examines the other two. */
+static bool is_unjailed(const char *name)
 {
-    return !strcmp(name, "mayfly-gateway") || !strcmp(name, LIBVIRT_HELPER);
+    return text_list_has(WORDS("mayfly-gateway", LIBVIRT_HELPER, SUPERVISOR, RECORDER), name);
 }
 
 /* `folder` is /proc/PID. */
@@ -37,7 +37,7 @@ static int examine_all(struct verify_run *verify, examiner *examine, struct erro
         const struct process_info *member = &task->job.process_tree.members[i];
         snprintf(folder, sizeof(folder), "/proc/%d", member->pid);
         has_monitor |= !strcmp(member->name, MONITOR);
-        if (!is_trusted(member->name))
+        if (!is_unjailed(member->name))
             examine(verify, member, folder);
     }
     return has_monitor ? 0
@@ -51,8 +51,8 @@ static long status_number(const char *folder, const char *name)
 
 /* Each thread must have more seccomp filters than verify, because in a container every process
  * inherits one. The kernel threads that KVM adds ("kvm-*") are skipped. */
-static void examine_seccomp(struct verify_run *verify, const struct process_info *process,
-                            const char *folder)
+void observe_seccomp(struct verify_run *verify, const struct process_info *process,
+                     const char *folder)
 {
     const long inherited = status_number("/proc/self", "Seccomp_filters");
     size_t threads = 0;
@@ -183,7 +183,7 @@ static void examine_namespaces(struct verify_run *verify, const struct process_i
 
 static int check_seccomp(struct verify_run *verify, struct error *err)
 {
-    return examine_all(verify, examine_seccomp, err);
+    return examine_all(verify, observe_seccomp, err);
 }
 
 static int check_privileges(struct verify_run *verify, struct error *err)
@@ -218,7 +218,8 @@ static int check_namespaces(struct verify_run *verify, struct error *err)
 }
 
 /* Linux does not show another process's Landlock rules. So make landlock_restrict_self() fail, and
- * check that the sandbox then does not start. */
+ * check that the sandbox then does not start. The error must come from starting a jail: the
+ * supervisor applies rules of its own later, and would fail too. */
 static int check_landlock(struct verify_run *verify, struct error *err)
 {
     const int allowed = host_allows(verify, JAIL_LANDLOCK, err);
@@ -230,9 +231,10 @@ static int check_landlock(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *result = job_run(verify, &spec, NULL, err);
     if (!result)
         return -1;
-    observe(verify, strcasestr(text_at(result, "error.message"), "Landlock"),
+    const char *message = text_at(result, "error.message");
+    observe(verify, strstr(message, "cannot start") && strcasestr(message, "Landlock"),
             "the same task otherwise runs, and without Landlock: %s %s", text_at(result, "status"),
-            text_at(result, "error.message"));
+            message);
     return 0;
 }
 
@@ -256,7 +258,7 @@ static int all_have(struct verify_run *verify, examiner *examine, struct error *
 static int measure_layers(struct verify_run *verify, const struct process_tree *process_tree,
                           struct error *err)
 {
-    static examiner *const examiners[] = {examine_seccomp, examine_privileges, examine_namespaces};
+    static examiner *const examiners[] = {observe_seccomp, examine_privileges, examine_namespaces};
     static const int bits[] = {JAIL_SECCOMP, JAIL_PRIVILEGES, JAIL_NAMESPACES};
     struct jail_probe allowed;
 
