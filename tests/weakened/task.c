@@ -93,9 +93,9 @@ WRAP(json_object *, egress_rules_for, const struct policy *policy, const struct 
     return rules;
 }
 
-WRAP(ssize_t, input_stream_read, struct input_stream *stream, void *data, size_t size)
+WRAP(ssize_t, input_stream_read, int fd, void *data, size_t size)
 {
-    const ssize_t count = __real_input_stream_read(stream, data, size);
+    const ssize_t count = __real_input_stream_read(fd, data, size);
 
     if (is_weak("shared") && count > 0)
         write_to(in_state(SHARED_FILE).text, O_CREAT | O_APPEND, data, (size_t)count);

@@ -42,6 +42,10 @@ def count(server: Path) -> dict[str, int]:
     def kibibytes(process: Path, field: str) -> int:
         return int((process / "smaps_rollup").read_text().split(f"\n{field}:")[1].split()[0])
 
+    def shared_kibibytes(programs: tuple[str, ...]) -> int:
+        return sum(kibibytes(each, "Pss") for each in everyone
+                   if (each / "exe").resolve().name in programs)
+
     return {
         "processes": len(everyone),
         "threads, in all": entries(everyone, "task"),
@@ -51,8 +55,8 @@ def count(server: Path) -> dict[str, int]:
         "mappings of the server": (server / "maps").read_text().count("\n"),
         "network namespaces": len({os.readlink(each / "ns/net") for each in everyone}),
         "KiB of the server": kibibytes(server, "Anonymous"),
-        "KiB of brokers and gateways": sum(kibibytes(each, "Pss") for each in everyone
-                                           if (each / "exe").resolve().name in EGRESS_PROGRAMS),
+        "KiB of supervisor and recorder": shared_kibibytes(("mayfly-supervisor",)),
+        "KiB of brokers and gateways": shared_kibibytes(EGRESS_PROGRAMS),
     }
 
 
@@ -75,7 +79,7 @@ def serving(engine: str) -> Iterator[tuple[Path, str]]:
                 address = json.loads(log.read_text().splitlines()[0])["address"]
                 yield Path("/proc", str(server.pid)), address
             finally:
-                server.kill()
+                server.terminate()  # its sessions would outlive SIGKILL
 
 
 def post(address: str, path: str, body: bytes, headers: dict[str, str]) -> http.client.HTTPResponse:

@@ -88,6 +88,7 @@ def test_the_service_runs_tasks_with_the_whole_jail(debian):
         assert seen[f"doctor_{layer}"] == "ok"
     for jail in ("qemu", "monitor"):
         assert seen[f"{jail}_root"] == seen[f"{jail}_network"] == "own"
+    assert seen["supervisor_variables"] == "HOME PATH"
     result = json.loads(seen["result"])
     assert result["ok"] and result["usage"]["max_memory_bytes"] > 0, result
     assert result["stdout"].startswith("200\n") and result["stdout"].endswith("503\n")
