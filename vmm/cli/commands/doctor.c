@@ -33,7 +33,8 @@ static json_object *add_section(json_object *report, const char *name)
 
 static int check_files(struct error *err)
 {
-    static const char *const names[] = {"mayfly-monitor", "probe", "vmlinux", "initramfs"};
+    static const char *const names[] = {"mayfly-supervisor", "mayfly-monitor", "probe", "vmlinux",
+                                        "initramfs"};
     SCOPED_IMAGE struct image image = IMAGE_NONE;
 
     for (size_t i = 0; i < ARRAY_LEN(names); i++) {
