@@ -89,6 +89,7 @@ def test_every_check_holds(report):
     assert "payroll.txt: denied by inputs" in observed["files.refused"]
     assert "the other key, GET /sandboxes/{id}: 404" in observed["serve.sessions"]
     assert "offline is granted 0 hosts and secrets" in observed["policy.tool_egress"]
+    assert observed["supervisor.secrets"].count("holds no secret and no API key") == 6
     assert "the operator's key" in observed["audit.chain"]
 
 

@@ -87,7 +87,7 @@ OTHERS = {
     "unrecorded": {"supervisor.killed": "a run's sandbox the log has no result"},
     "copied": {"supervisor.secrets": "memory of a run's mayfly-supervisor holds the secret"},
     "serve inherited": {"supervisor.secrets": "canary variable, the caller's API key"},
-    "jail_landlock": {"jail.landlock": "without Landlock: error cannot apply"},
+    "jail_landlock": {"jail.landlock": "without Landlock: error cannot confine the supervisor"},
     "probe no_search": {"isolation.side_by_side": "missed a token",
                         "isolation.in_turn": "missed a token"},
     "probe no_memory": {"isolation.in_turn": "the memory of no process"},

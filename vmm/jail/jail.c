@@ -237,7 +237,7 @@ int jail_confine_self(struct error *err)
     if (prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) < 0 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
         return fail_errno(err, "cannot give up privileges");
     if (rules >= 0 && landlock_enter(rules, err) < 0)
-        return -1;
+        return fail_within(err, "cannot confine the supervisor");
     return seccomp_enter(&seccomp_supervisor, err);
 }
 

@@ -232,7 +232,7 @@ static int check_landlock(struct verify_run *verify, struct error *err)
     if (!result)
         return -1;
     const char *message = text_at(result, "error.message");
-    observe(verify, strstr(message, "cannot start") && strcasestr(message, "Landlock"),
+    observe(verify, strcasestr(message, "Landlock") && !strstr(message, "supervisor"),
             "the same task otherwise runs, and without Landlock: %s %s", text_at(result, "status"),
             message);
     return 0;
