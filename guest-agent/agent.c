@@ -65,14 +65,15 @@ static int greet(struct agent *agent, struct link *link, const struct frame *fra
     if (agent->greet && agent->greet(&hello, err) < 0)
         return -1;
     agent->greeted = true;
-    return link_put(link, FRAME_WELCOME, 0, &version, sizeof(version), err);
+    link_put(link, FRAME_WELCOME, 0, &version, sizeof(version));
+    return 0;
 }
 
-static int report_usage(struct link *link, struct error *err)
+static void report_usage(struct link *link)
 {
     const struct guest_usage usage = measure_usage();
 
-    return link_put(link, FRAME_USAGE, 0, &usage, sizeof(usage), err);
+    link_put(link, FRAME_USAGE, 0, &usage, sizeof(usage));
 }
 
 static int start_job(struct agent *agent, struct link *link, const struct frame *frame,
@@ -107,7 +108,8 @@ static int prewarm(struct agent *agent, struct link *link, struct error *err)
     agent->groups.spare =
         (struct group){.fd = fd_take(&job->group.fd), .number = job->group.number};
     job_free(job);
-    return link_put(link, FRAME_PONG, 0, NULL, 0, err);
+    link_put(link, FRAME_PONG, 0, NULL, 0);
+    return 0;
 }
 
 static int attach(struct job *job, struct link *link, const struct frame *frame, struct error *err)
@@ -186,8 +188,10 @@ static int dispatch(struct agent *agent, struct connection *connection, const st
     struct link *link = &connection->link;
     struct job *job = find_job(agent, frame->id);
 
-    if (frame->type == FRAME_PING)
-        return link_put(link, FRAME_PONG, 0, NULL, 0, err);
+    if (frame->type == FRAME_PING) {
+        link_put(link, FRAME_PONG, 0, NULL, 0);
+        return 0;
+    }
     if (frame->type == FRAME_HELLO)
         return greet(agent, link, frame, err);
     if (frame->type == FRAME_PREWARM)
@@ -203,14 +207,16 @@ static int dispatch(struct agent *agent, struct connection *connection, const st
     case FRAME_FILE:
         return start_transfer(agent, connection, frame, err);
     case FRAME_USAGE:
-        return report_usage(link, err);
+        report_usage(link);
+        return 0;
     case FRAME_START:
         return start_job(agent, link, frame, err);
     case FRAME_ATTACH:
         return attach(job, link, frame, err);
     case FRAME_DETACH:
         release_jobs(agent, link);
-        return link_put(link, FRAME_DETACH, 0, NULL, 0, err);
+        link_put(link, FRAME_DETACH, 0, NULL, 0);
+        return 0;
     default:
         if (job)
             return job->link == link ? job_handle(job, frame, err) : 0;
@@ -228,9 +234,8 @@ static int serve(struct agent *agent, struct connection *connection, struct erro
         return -1;
     while (!connection->broken && (found = link_next(link, &frame, err)) > 0) {
         struct error refusal;
-        if (dispatch(agent, connection, &frame, &refusal) < 0 &&
-            link_put_failure(link, frame.id, &refusal, err) < 0)
-            return -1;
+        if (dispatch(agent, connection, &frame, &refusal) < 0)
+            link_put_failure(link, frame.id, &refusal);
         connection->is_control = true;
     }
     return found < 0 ? -1 : 0;
@@ -294,12 +299,10 @@ static void advance_jobs(struct agent *agent, const struct pollfd *waits, size_t
 {
     static const struct pollfd no_events[JOB_WAITS];
     int64_t now = clock_now();
-    struct error ignored;
 
     for (size_t i = 0; i < agent->job_count; i++) {
         struct job *job = agent->jobs[i];
-        if (job_advance(job, now, i < planned ? waits + i * JOB_WAITS : no_events, &ignored) < 0)
-            shutdown(job->link->fd, SHUT_RDWR);
+        job_advance(job, now, i < planned ? waits + i * JOB_WAITS : no_events);
     }
 }
 

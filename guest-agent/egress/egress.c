@@ -34,8 +34,10 @@ static int add_hosts(const char *lines, struct error *err)
 
     if (!lines || !*lines)
         return 0;
-    if (buffer_read_file(&text, HOSTS_FILE, 16 * MIB, err) < 0 ||
-        buffer_printf(&text, err, "\n%s", lines) < 0 || create_file(HOSTS_COPY, text.data, err) < 0)
+    if (buffer_read_file(&text, HOSTS_FILE, 16 * MIB, err) < 0)
+        return -1;
+    buffer_printf(&text, "\n%s", lines);
+    if (create_file(HOSTS_COPY, text.data, err) < 0)
         return -1;
     if (mount(HOSTS_COPY, HOSTS_FILE, NULL, MS_BIND, NULL) < 0)
         return fail_errno(err, "cannot add to " HOSTS_FILE);

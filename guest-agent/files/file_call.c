@@ -192,7 +192,7 @@ static int read_file(struct file_call *call, struct error *err)
     if (check_regular(fd, call->path, err) < 0 || send_entry(call, call->path, err) < 0)
         return -1;
     for (;;) {
-        char *room = link_reserve(call->link, FRAME_DATA_MAX, err);
+        char *room = link_reserve(call->link, FRAME_DATA_MAX);
         ssize_t count = read(fd, room, FRAME_DATA_MAX);
         if (count <= 0)
             return count < 0 ? file_call_fail(err, "read", call->path) : 0;

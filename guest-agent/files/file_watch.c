@@ -163,8 +163,10 @@ static int step(struct watcher *watcher, struct error *err)
 
     if (asked < 0 || take_events(watcher, err) < 0)
         return -1;
-    if (asked)
-        return link_put(link, FRAME_PONG, 0, NULL, 0, err);
+    if (asked) {
+        link_put(link, FRAME_PONG, 0, NULL, 0);
+        return 0;
+    }
     if (link_flush(link, err) < 0)
         return -1;
     if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0)

@@ -65,9 +65,9 @@ static int add_marker(struct layer *layer, const char *prefix, const char *name,
         .path = layer->path.text, .info.st_mode = S_IFREG, .attributes = &(struct buffer){0}};
 
     snprintf(marker, sizeof(marker), "%s%s", prefix, name);
-    if (!tree_path_enter(&layer->path, marker, err) ||
-        pax_add_entry(&layer->pending, &entry, err) < 0)
+    if (!tree_path_enter(&layer->path, marker, err))
         return -1;
+    pax_add_entry(&layer->pending, &entry);
     tree_path_leave(&layer->path);
     return send_pending(layer, BATCH_SIZE, err);
 }
@@ -142,8 +142,8 @@ static int add_entry(struct layer *layer, int upper, int merged, const char *nam
         return 0;
     if (!strncmp(name, WHITEOUT_PREFIX, strlen(WHITEOUT_PREFIX)))
         return fail(err, ERROR_GUEST_ERROR, "a layer cannot hold the name /%s", entry.path);
-    if (tree_links_find(&layer->links, &entry.info, entry.path, &entry.hard_link, err) < 0 ||
-        read_attributes(layer, merged, name, &attributes, err) < 0)
+    tree_links_find(&layer->links, &entry.info, entry.path, &entry.hard_link);
+    if (read_attributes(layer, merged, name, &attributes, err) < 0)
         return -1;
     if (S_ISLNK(entry.info.st_mode)) {
         ssize_t length = readlinkat(merged, name, layer->chunk, PATH_MAX);
@@ -157,8 +157,7 @@ static int add_entry(struct layer *layer, int upper, int merged, const char *nam
         return -1;
     if (S_ISREG(entry.info.st_mode) && !entry.hard_link)
         return add_file(layer, merged, name, &entry, err);
-    if (pax_add_entry(&layer->pending, &entry, err) < 0)
-        return -1;
+    pax_add_entry(&layer->pending, &entry);
     return S_ISDIR(entry.info.st_mode) ? descend(layer, upper, merged, name, err) : 0;
 }
 
@@ -214,9 +213,12 @@ int layer_send(struct link *link, int changes, json_object *omit, struct error *
         return fail_errno(err, "cannot open the root file system");
     layer->link = link;
     layer->omit = omit;
-    bool failed = add_children(layer, changes, view, err) < 0 ||
-                  pax_end(&layer->pending, err) < 0 || send_pending(layer, 0, err) < 0;
+    int status = add_children(layer, changes, view, err);
+    if (status == 0) {
+        pax_end(&layer->pending);
+        status = send_pending(layer, 0, err);
+    }
     tree_links_free(&layer->links);
     buffer_free(&layer->pending);
-    return failed ? -1 : 0;
+    return status;
 }

@@ -113,7 +113,9 @@ int transfer_serve(struct link *link, const struct frame *request, const struct 
     struct frame unread;
 
     int status = dispatch(link, request, groups, changes, &failure);
-    if ((status < 0 && link_put_failure(link, 0, &failure, &err) < 0) || link_flush(link, &err) < 0)
+    if (status < 0)
+        link_put_failure(link, 0, &failure);
+    if (link_flush(link, &err) < 0)
         return -1;
     /* Wait for the host to close first. It does not read the answer until it has finished
      * sending. */

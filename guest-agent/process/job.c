@@ -108,7 +108,8 @@ static int take_input(struct job *job, const struct frame *frame, struct error *
     if (job->terminal < 0 && frame->size >= PIPE_DEFAULT_SIZE && job->consumed == 0)
         fcntl(job->input, F_SETPIPE_SZ, FRAME_DATA_MAX);
     size_t taken = fifo_size(&job->backlog) ? 0 : write_input(job, frame->data, frame->size);
-    return fifo_append(&job->backlog, frame->data + taken, frame->size - taken, err);
+    fifo_append(&job->backlog, frame->data + taken, frame->size - taken);
+    return 0;
 }
 
 static struct job_output *find_output(struct job *job, uint32_t stream, struct error *err)
@@ -211,18 +212,18 @@ int64_t job_plan(const struct job *job, int64_t now, struct pollfd waits[JOB_WAI
     return wake;
 }
 
-static int read_report(struct job *job, struct error *err)
+static void read_report(struct job *job)
 {
     struct error failure;
     ssize_t count = read(job->report, &failure, sizeof(failure));
 
     if (count < 0)
-        return 0;
+        return;
     fd_close(&job->report);
     if (count != sizeof(failure))
-        return 0;
+        return;
     job->failed = true;
-    return link_put_failure(job->link, job->id, &failure, err);
+    link_put_failure(job->link, job->id, &failure);
 }
 
 static void advance_input(struct job *job, short events)
@@ -237,18 +238,18 @@ static void advance_input(struct job *job, short events)
         fd_close(&job->input);
 }
 
-/* Sends one read's worth. Returns 1 if there was any. */
-static int forward_output(struct job *job, uint32_t stream, int64_t now, struct error *err)
+/* Sends one read's worth. Returns whether there was any. */
+static bool forward_output(struct job *job, uint32_t stream, int64_t now)
 {
     struct job_output *output = &job->outputs[stream - FRAME_STDOUT];
     size_t wanted = MIN(output->credit, FRAME_DATA_MAX);
-    char *room = link_reserve(job->link, wanted, err);
+    char *room = link_reserve(job->link, wanted);
 
     ssize_t count = read(output->fd, room, wanted);
     if (count <= 0) {
         if (count == 0 || errno != EAGAIN)
             fd_close(&output->fd);
-        return 0;
+        return false;
     }
     link_commit(job->link, stream, job->id, (size_t)count);
     output->credit -= (size_t)count;
@@ -256,30 +257,25 @@ static int forward_output(struct job *job, uint32_t stream, int64_t now, struct 
         output->paused_until = now + PAUSE_TIME;
     if (count == PIPE_DEFAULT_SIZE && fcntl(output->fd, F_GETPIPE_SZ) == PIPE_DEFAULT_SIZE)
         fcntl(output->fd, F_SETPIPE_SZ, FRAME_DATA_MAX);
-    return 1;
+    return true;
 }
 
-static int advance_output(struct job *job, uint32_t stream, short events, int64_t now,
-                          struct error *err)
+static void advance_output(struct job *job, uint32_t stream, short events, int64_t now)
 {
     struct job_output *output = &job->outputs[stream - FRAME_STDOUT];
-    int status = 0;
 
     if (job->stopping) {
         /* Something outside the group may hold the pipe, so its end is not waited for. */
-        while (output->fd >= 0 && output->credit > 0 &&
-               (status = forward_output(job, stream, now, err)) > 0)
+        while (output->fd >= 0 && output->credit > 0 && forward_output(job, stream, now))
             continue;
         fd_close(&output->fd);
     } else if (events && output->fd >= 0) {
-        status = forward_output(job, stream, now, err);
+        forward_output(job, stream, now);
     }
-    if (status < 0)
-        return -1;
     if (output->fd >= 0 || output->ended)
-        return 0;
+        return;
     output->ended = true;
-    return link_put(job->link, stream, job->id, NULL, 0, err);
+    link_put(job->link, stream, job->id, NULL, 0);
 }
 
 static int unread_size(const struct job_output *output)
@@ -289,7 +285,7 @@ static int unread_size(const struct job_output *output)
     return output->fd >= 0 && ioctl(output->fd, FIONREAD, &size) == 0 ? size : 0;
 }
 
-static int send_exit(struct job *job, struct error *err)
+static void send_exit(struct job *job)
 {
     SCOPED_JSON json_object *outcome = json_new_object();
 
@@ -301,33 +297,31 @@ static int send_exit(struct job *job, struct error *err)
     json_set_int(outcome, "stdout_left", unread_size(&job->outputs[0]));
     json_set_int(outcome, "stderr_left", unread_size(&job->outputs[1]));
     job->exit_sent = true;
-    return link_put_json(job->link, FRAME_EXITED, job->id, outcome, err);
+    link_put_json(job->link, FRAME_EXITED, job->id, outcome);
 }
 
-int job_advance(struct job *job, int64_t now, const struct pollfd waits[JOB_WAITS],
-                struct error *err)
+void job_advance(struct job *job, int64_t now, const struct pollfd waits[JOB_WAITS])
 {
     advance_input(job, waits[WAIT_INPUT].revents);
     type_end_of_file(job, now);
     if (!job->link)
-        return 0;
-    if (waits[WAIT_REPORT].revents && read_report(job, err) < 0)
-        return -1;
+        return;
+    if (waits[WAIT_REPORT].revents)
+        read_report(job);
     if (job->report >= 0 || job->failed)
-        return 0;
+        return;
     const uint32_t pid = (uint32_t)job->pid;
-    if (!job->announced && link_put(job->link, FRAME_STARTED, job->id, &pid, sizeof(pid), err) < 0)
-        return -1;
+    if (!job->announced)
+        link_put(job->link, FRAME_STARTED, job->id, &pid, sizeof(pid));
     job->announced = true;
 
     if (job->consumed >= STREAM_WINDOW / 4) {
         struct credit credit = {FRAME_STDIN, (uint32_t)job->consumed};
         job->consumed = 0;
-        if (link_put(job->link, FRAME_CREDIT, job->id, &credit, sizeof(credit), err) < 0)
-            return -1;
+        link_put(job->link, FRAME_CREDIT, job->id, &credit, sizeof(credit));
     }
-    if (advance_output(job, FRAME_STDOUT, waits[WAIT_OUTPUTS].revents, now, err) < 0 ||
-        advance_output(job, FRAME_STDERR, waits[WAIT_OUTPUTS + 1].revents, now, err) < 0)
-        return -1;
-    return job->reaped && !job->exit_sent ? send_exit(job, err) : 0;
+    advance_output(job, FRAME_STDOUT, waits[WAIT_OUTPUTS].revents, now);
+    advance_output(job, FRAME_STDERR, waits[WAIT_OUTPUTS + 1].revents, now);
+    if (job->reaped && !job->exit_sent)
+        send_exit(job);
 }

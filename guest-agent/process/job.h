@@ -55,8 +55,7 @@ int64_t job_plan(const struct job *job, int64_t now, struct pollfd waits[JOB_WAI
 
 /* If these fail, the fault is in the job's connection, not its process. */
 MUST_CHECK int job_handle(struct job *job, const struct frame *frame, struct error *err);
-MUST_CHECK int job_advance(struct job *job, int64_t now, const struct pollfd waits[JOB_WAITS],
-                           struct error *err);
+void job_advance(struct job *job, int64_t now, const struct pollfd waits[JOB_WAITS]);
 
 /* Whether the exit and the end of both outputs, or a failure to start, have been reported. */
 bool job_is_over(const struct job *job);

@@ -92,7 +92,7 @@ static void read_all(int fd, struct fifo *bytes)
 {
     struct error err;
 
-    for (ssize_t count; (count = read(fd, fifo_reserve(bytes, 16 * KIB, &err), 16 * KIB)) > 0;)
+    for (ssize_t count; (count = read(fd, fifo_reserve(bytes, 16 * KIB), 16 * KIB)) > 0;)
         fifo_commit(bytes, (size_t)count);
 }
 

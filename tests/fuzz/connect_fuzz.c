@@ -25,7 +25,8 @@ int __wrap_exchange_write(struct exchange *x, const void *data, size_t size, str
 int __wrap_exchange_write(struct exchange *x, const void *data, size_t size, struct error *err)
 {
     (void)x;
-    return buffer_append(&written, data, size, err);
+    buffer_append(&written, data, size);
+    return 0;
 }
 
 /* NULL unless the next envelope is plain and whole, and holds an object. */

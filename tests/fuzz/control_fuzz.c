@@ -54,7 +54,7 @@ static struct error err;
 static void put(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size)
 {
     if (link->fd >= 0)
-        require(link_put(link, type, id, data, size, &err) == 0);
+        link_put(link, type, id, data, size);
 }
 
 static void put_any_frame(struct link *link, uint32_t id, struct input *input)
@@ -115,8 +115,8 @@ static void put_request(struct link *link, struct input *input)
     const struct input members = take_text(input);
     SCOPED_BUFFER struct buffer text = {0};
 
-    require(buffer_printf(&text, &err, "{\"version\":1,\"op\":\"%s\"%s%.*s}", op,
-                          members.size ? "," : "", (int)members.size, members.data) == 0);
+    buffer_printf(&text, "{\"version\":1,\"op\":\"%s\"%s%.*s}", op, members.size ? "," : "",
+                  (int)members.size, members.data);
     put(link, FRAME_REQUEST, 0, text.data, text.size);
 }
 
@@ -155,7 +155,7 @@ static void answer_as_agent(const struct frame *frame)
 
     if (frame->type == FRAME_START && world.refuses) {
         world.refuses = false;
-        require(link_put_failure(agent, process, &(struct error){ERROR_BAD_USER, "no"}, &err) == 0);
+        link_put_failure(agent, process, &(struct error){ERROR_BAD_USER, "no"});
     } else if (frame->type == FRAME_START || frame->type == FRAME_ATTACH) {
         const bool has_exited = world.processes[process] == PROCESS_EXITED;
         world.processes[process] = PROCESS_RUNNING;
@@ -228,7 +228,7 @@ static void end_save(size_t outcome)
     if (outcome == 0)
         require(control_put(&writer, FRAME_DONE, NULL, &err) == 0);
     if (outcome == 1)
-        require(link_put_failure(&writer, 0, &(struct error){ERROR_NOT_SAVED, "no"}, &err) == 0);
+        link_put_failure(&writer, 0, &(struct error){ERROR_NOT_SAVED, "no"});
     control_send_queued(&writer);
     link_close(&writer);
     link_close(&fixture.agent);
@@ -256,7 +256,7 @@ static void take_step(struct input *input)
         put_request(client, input);
     } else if (step == STEP_BYTES) {
         const struct input bytes = take_bytes(input, take8(input));
-        require(fifo_append(&client->out, bytes.data, bytes.size, &err) == 0);
+        fifo_append(&client->out, bytes.data, bytes.size);
     } else if (step == STEP_FRAME || step == STEP_CALL) {
         put_any_frame(step == STEP_CALL ? &world.calls[index % CALLS] : client, 0, input);
     } else if (step == STEP_READ) {

@@ -55,9 +55,7 @@ uint64_t take(struct input *input, size_t width)
 
 void seed_bytes(const void *data, size_t size)
 {
-    struct error err;
-
-    require(buffer_append(&seed, data, size, &err) == 0);
+    buffer_append(&seed, data, size);
 }
 
 void seed_number(uint64_t number, size_t width)

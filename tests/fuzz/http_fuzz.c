@@ -18,7 +18,7 @@ static bool read_message(struct http_message *message, enum http_parser_type typ
     while (!message->complete) {
         struct input part = take_bytes(&bytes, piece);
 
-        require(fifo_append(&in, part.data, part.size, &err) == 0);
+        fifo_append(&in, part.data, part.size);
         if (http_feed(message, &in, part.size == 0, &err) < 0)
             return refused(&err, ERROR_BAD_HTTP);
     }
@@ -43,15 +43,13 @@ static void check_rewritten(const struct http_message *request)
     SCOPED(fifo_free) struct fifo text = {0};
     SCOPED_HTTP struct http_message again;
     bool chunked = request->chunked;
-    struct error err;
     size_t left = 0;
 
-    require(buffer_printf(&head, &err, "POST / HTTP/1.1\r\n") == 0 &&
-            http_copy_fields(request, (const char *[]){NULL}, &head, &err) == 0 &&
-            http_end_head(&head, chunked, request->length, &err) == 0 &&
-            fifo_append(&text, head.data, head.size, &err) == 0 &&
-            http_put_body(&text, chunked, fifo_front(&request->body), fifo_size(&request->body),
-                          true, &err) == 0);
+    buffer_printf(&head, "POST / HTTP/1.1\r\n");
+    http_copy_fields(request, (const char *[]){NULL}, &head);
+    http_end_head(&head, chunked, request->length);
+    fifo_append(&text, head.data, head.size);
+    http_put_body(&text, chunked, fifo_front(&request->body), fifo_size(&request->body), true);
     struct input bytes = {(const uint8_t *)fifo_front(&text), fifo_size(&text)};
     require(read_message(&again, HTTP_REQUEST, bytes, SIZE_MAX, &left));
     require(left == 0 && same_body(request, &again) && again.field_count <= request->field_count);

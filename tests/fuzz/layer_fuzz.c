@@ -32,14 +32,12 @@ void fuzz_set_up(void)
 
 static void start_afresh(void)
 {
-    struct error err;
-
     rootfs_destroy(&converter.tree);
     converter.tree = (struct rootfs){0};
     converter.budget = (struct budget){.max_size = ROOM, .scale = 1};
     converter.spool.size = 0;
     converter.spool.holes = IMAGE_HOLES_MAX - ROOM;
-    require(rootfs_init(&converter.tree, &err) == 0);
+    rootfs_init(&converter.tree);
 }
 
 /* Without this, nearly every change to a header would end at its checksum. */
@@ -115,7 +113,7 @@ static void add(struct buffer *tar, struct pax_entry entry, mode_t type)
     entry.info.st_mode = type | 0755;
     entry.attributes = entry.attributes ? entry.attributes : &none;
     if (entry.info.st_size == 0) {
-        require(pax_add_entry(tar, &entry, &err) == 0);
+        pax_add_entry(tar, &entry);
         return;
     }
     SCOPED_FD int content = memory_file();
@@ -148,13 +146,13 @@ void fuzz_seed(void)
     add(&upper, (struct pax_entry){.path = "d/.wh.f"}, S_IFREG);
     add(&upper, (struct pax_entry){.path = "d/e/.wh..wh..opq"}, S_IFREG);
     add(&upper, (struct pax_entry){.path = "null", .info.st_rdev = 0x103}, S_IFCHR);
-    require(pax_end(&upper, &err) == 0);
+    pax_end(&upper);
     seed_layers(&lower, upper.data, upper.size);
     seed_layers(&lower, packed, ZSTD_compress(packed, sizeof(packed), upper.data, upper.size, 1));
 
     upper.size = lower.size = 0;
     add(&upper, (struct pax_entry){.path = "sparse", .info.st_size = 2 * SQUASH_BLOCK_SIZE + 4},
         S_IFREG);
-    require(pax_end(&upper, &err) == 0);
+    pax_end(&upper);
     seed_layers(&lower, upper.data, upper.size);
 }

@@ -23,11 +23,11 @@ static int read_part(struct multipart *parts, size_t piece, struct buffer *all, 
     SCOPED_FREE char *data = malloc(piece);
     ssize_t count;
 
-    require(buffer_printf(all, err, "%s|%s|", parts->name ? parts->name : "",
-                          parts->filename ? parts->filename : "") == 0);
+    buffer_printf(all, "%s|%s|", parts->name ? parts->name : "",
+                  parts->filename ? parts->filename : "");
     size_t start = all->size;
     while ((count = multipart_read(parts, data, piece, err)) > 0)
-        require(buffer_append(all, data, (size_t)count, err) == 0);
+        buffer_append(all, data, (size_t)count);
     require(
         !memmem(all->data + start, all->size - start, parts->delimiter, strlen(parts->delimiter)));
     return (int)count;

@@ -19,7 +19,8 @@ int __wrap_buffer_read_file(struct buffer *buffer, const char *path, size_t limi
     const struct input *file = strcmp(pathname_last(path), "own") == 0 ? &own : &base;
 
     require(file->size <= limit);
-    return buffer_append(buffer, file->data, file->size, err);
+    buffer_append(buffer, file->data, file->size);
+    return 0;
 }
 
 static bool lists(const struct names *names, const char *name)

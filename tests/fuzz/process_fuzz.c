@@ -47,9 +47,10 @@ static void be_agent(void)
     struct frame frame;
     struct error err;
 
-    if (link_receive(agent, &frame, &err) == 0 &&
-        fifo_append(&agent->out, script.data, script.size, &err) == 0)
+    if (link_receive(agent, &frame, &err) == 0) {
+        fifo_append(&agent->out, script.data, script.size);
         (void)!link_flush(agent, &err);
+    }
     shutdown(agent->fd, SHUT_WR);
 }
 

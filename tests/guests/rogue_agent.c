@@ -44,8 +44,8 @@ static void serve(int fd)
     struct error err;
 
     while (link_receive(&link, &frame, &err) == 0) {
-        if (frame.type == FRAME_PING && link_put(&link, FRAME_PONG, 0, NULL, 0, &err) < 0)
-            return;
+        if (frame.type == FRAME_PING)
+            link_put(&link, FRAME_PONG, 0, NULL, 0);
         if (frame.type == FRAME_START)
             request = frame_json(&frame, &err);
         if (frame.type == FRAME_START || frame.type == FRAME_GET) {

@@ -65,15 +65,21 @@ static int take_step(struct vm *vm, const char *step, struct error *err)
         *process = (struct agent_process){.id = id};
         return agent_process_start(&guest.control, process, &command, err);
     }
-    if (!strncmp(step, "stop ", 5))
-        return agent_process_stop(&guest.control, process, err);
-    if (!strncmp(step, "term ", 5))
-        return agent_process_signal(&guest.control, process, SIGTERM, err);
+    if (!strncmp(step, "stop ", 5)) {
+        agent_process_stop(&guest.control, process);
+        return 0;
+    }
+    if (!strncmp(step, "term ", 5)) {
+        agent_process_signal(&guest.control, process, SIGTERM);
+        return 0;
+    }
     if (strncmp(step, "move ", 5) != 0)
         return await(process, !strncmp(step, "end ", 4), err);
     if (guest_detach(&guest, take_frame, NULL, err) < 0 || connect_to(vm, err) < 0)
         return -1;
-    return agent_process_is_over(process) ? 0 : agent_process_attach(&guest.control, process, err);
+    if (!agent_process_is_over(process))
+        agent_process_attach(&guest.control, process);
+    return 0;
 }
 
 int main(int argc, char **argv)

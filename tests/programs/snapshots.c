@@ -33,9 +33,9 @@ static int print_output(struct link *control, struct agent_process *process, str
 
     control->timeout_left = 240 * SECOND;
     while (!agent_process_is_over(process)) {
-        if (agent_process_give_credit(control, process, 0, 0, err) < 0 ||
-            agent_process_give_credit(control, process, 1, 0, err) < 0 ||
-            link_receive(control, &frame, err) < 0)
+        agent_process_give_credit(control, process, 0, 0);
+        agent_process_give_credit(control, process, 1, 0);
+        if (link_receive(control, &frame, err) < 0)
             return -1;
         const int event = agent_process_take(process, &frame, err);
         if (event < 0 || event == AGENT_NOT_STARTED)
@@ -43,8 +43,8 @@ static int print_output(struct link *control, struct agent_process *process, str
         if (event == AGENT_STDOUT || event == AGENT_STDERR)
             fwrite(frame.data, 1, frame.size, event == AGENT_STDOUT ? stdout : stderr);
         /* Children that it left running may hold its streams open. */
-        if (event == AGENT_EXITED && agent_process_stop(control, process, err) < 0)
-            return -1;
+        if (event == AGENT_EXITED)
+            agent_process_stop(control, process);
     }
     return 0;
 }

@@ -59,7 +59,7 @@ static int tear_down(UNUSED void **state)
 
 static void say(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size)
 {
-    assert_int_equal(link_put(link, type, id, data, size, &err), 0);
+    link_put(link, type, id, data, size);
     assert_int_equal(link_flush(link, &err), 0);
 }
 
@@ -68,7 +68,7 @@ static void start(uint32_t id, const char *script)
     SCOPED_JSON json_object *request = json_new_object();
 
     json_set(request, "command", json_new_text_array((const char *[]){"sh", "-c", script, NULL}));
-    assert_int_equal(link_put_json(&links[0], FRAME_START, id, request, &err), 0);
+    link_put_json(&links[0], FRAME_START, id, request);
 }
 
 /* Passes over other frames. */

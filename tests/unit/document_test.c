@@ -147,9 +147,8 @@ static void text_for_a_terminal_hides_nothing(void **state UNUSED)
 {
     static const char text[] = "\x1b[2J\xc2\x9b\xe2\x80\xae\xc3\xa9\xff\xf3\xa0\x81\x81\n";
     SCOPED_BUFFER struct buffer shown = {0};
-    struct error err;
 
-    assert_int_equal(unicode_append_visible(&shown, text, strlen(text), &err), 0);
+    unicode_append_visible(&shown, text, strlen(text));
     assert_string_equal(shown.data,
                         "\\u001b[2J\\u009b\\u202e\xc3\xa9\xef\xbf\xbd\\udb40\\udc41\\u000a");
 }

@@ -27,7 +27,7 @@ static int change(struct rootfs *tree, uint64_t *seed, struct error *err)
     if (!type)
         return rootfs_link(tree, path, target, err);
 
-    SCOPED_NODE struct node *node = node_new(type, err);
+    SCOPED_NODE struct node *node = node_new(type);
     if (!node)
         return -1;
     node->target = type == S_IFLNK ? strdup(target) : NULL;
@@ -37,8 +37,7 @@ static int change(struct rootfs *tree, uint64_t *seed, struct error *err)
 /* Checks order and parents, and counts each node's names in its `number`, up and then down. */
 static void visit(const struct node *folder, bool counting)
 {
-    struct error err;
-    SCOPED_FREE struct name **names = node_list(folder, &err);
+    SCOPED_FREE struct name **names = node_list(folder);
 
     for (size_t i = 0; names[i]; i++) {
         struct node *node = names[i]->node;
@@ -65,11 +64,11 @@ static void any_layers_leave_a_sound_tree(UNUSED void **state)
         SCOPED_ROOTFS struct rootfs tree;
         struct error err;
 
-        assert_int_equal(rootfs_init(&tree, &err), 0);
+        rootfs_init(&tree);
         for (int step = 1; step <= 60; step++) {
             applied += change(&tree, &seed, &err) == 0;
             if (step % 10 == 0)
-                assert_int_equal(rootfs_seal(&tree, &err), 0);
+                rootfs_seal(&tree);
         }
         visit(tree.root, true);
         visit(tree.root, false);

@@ -23,7 +23,7 @@ static void pack(struct fifo *body, const char *data, size_t size, int level, in
     if (header)
         deflateSetHeader(&stream, header);
     stream.avail_out = (uInt)(size + size / 4 + KIB);
-    stream.next_out = (Bytef *)fifo_reserve(body, stream.avail_out, &err);
+    stream.next_out = (Bytef *)fifo_reserve(body, stream.avail_out);
     assert_int_equal(deflate(&stream, flush), flush == Z_FINISH ? Z_STREAM_END : Z_OK);
     fifo_commit(body, stream.total_out);
     deflateEnd(&stream);
@@ -54,7 +54,7 @@ static int scan(const struct fifo *body, size_t piece, struct fifo *out)
     int status = inflate_scan_begin(&state, "gzip", &err);
 
     for (size_t at = 0; status == 0 && at < fifo_size(body); at += piece) {
-        status = fifo_append(&in, fifo_front(body) + at, MIN(piece, fifo_size(body) - at), &err);
+        fifo_append(&in, fifo_front(body) + at, MIN(piece, fifo_size(body) - at));
         while (status >= 0 && (status = inflate_scan_step(&state, &patterns, &in, out, &err)) > 0)
             assert_true(state.text.capacity <= 256 * KIB);
     }
@@ -132,9 +132,9 @@ static void test_only_zeros_may_follow_a_member(UNUSED void **state)
     SCOPED(fifo_free) struct fifo out = {0};
 
     pack(&body, "text", 4, 6, Z_FINISH, NULL);
-    assert_int_equal(fifo_append(&body, (char[512]){0}, 512, &err), 0);
+    fifo_append(&body, (char[512]){0}, 512);
     assert_passes(&body, 100);
-    assert_int_equal(fifo_append(&body, "junk", 4, &err), 0);
+    fifo_append(&body, "junk", 4);
     assert_int_equal(scan(&body, 100, &out), -1);
     assert_contains(err.message, "damaged");
 }
@@ -147,7 +147,7 @@ static void test_what_is_held_is_bounded(UNUSED void **state)
 
     pack(&body, "word", 4, 6, Z_SYNC_FLUSH, NULL);
     while (fifo_size(&body) < 2 * MIB)
-        assert_int_equal(fifo_append(&body, empty_block, sizeof(empty_block), &err), 0);
+        fifo_append(&body, empty_block, sizeof(empty_block));
     assert_int_equal(scan(&body, 64 * KIB, &out), -1);
     assert_contains(err.message, "over 1 MiB");
 }
@@ -162,7 +162,6 @@ int main(void)
         cmocka_unit_test(test_what_is_held_is_bounded),
     };
 
-    if (scrub_add(&patterns, SECRET, &err) < 0)
-        return 1;
+    scrub_add(&patterns, SECRET);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -238,9 +238,7 @@ struct draft {
 
 static void choose(struct draft *draft, const char *wide, const char *narrow)
 {
-    struct error err;
-
-    assert_int_equal(buffer_printf(&draft->text, &err, "%s", draft->bits & 1 ? wide : narrow), 0);
+    buffer_printf(&draft->text, "%s", draft->bits & 1 ? wide : narrow);
     draft->bits >>= 1;
 }
 

@@ -32,13 +32,12 @@ static int tear_down(UNUSED void **state)
 
 static void claim(uint32_t type, const char *text)
 {
-    assert_int_equal(link_put(&script, type, 1, text, strlen(text), &err), 0);
+    link_put(&script, type, 1, text, strlen(text));
 }
 
 static void claim_start(void)
 {
-    assert_int_equal(link_put(&script, FRAME_STARTED, 1, &(uint32_t){7}, sizeof(uint32_t), &err),
-                     0);
+    link_put(&script, FRAME_STARTED, 1, &(uint32_t){7}, sizeof(uint32_t));
 }
 
 /* Says all of the script as soon as the command comes, and then only listens. */
@@ -55,8 +54,7 @@ static void be_agent(void)
             script.out = (struct fifo){0};
         }
         if (frame.type == FRAME_STDIN)
-            check(buffer_append(&input, frame.size ? frame.data : "$", MAX(frame.size, 1),
-                                &ignored) == 0);
+            buffer_append(&input, frame.size ? frame.data : "$", MAX(frame.size, 1));
     }
 }
 
@@ -145,7 +143,7 @@ static void floods_end_the_task(UNUSED void **state)
     static const char data[FRAME_DATA_MAX + 1];
 
     claim_start();
-    assert_int_equal(link_put(&script, FRAME_STDOUT, 1, data, sizeof(data), &err), 0);
+    link_put(&script, FRAME_STDOUT, 1, data, sizeof(data));
     assert_string_equal(follow(), "guest_protocol");
     assert_contains(err.message, "too large");
 

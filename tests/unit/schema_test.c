@@ -206,10 +206,9 @@ static void a_failure_is_placed_in_the_schemas_own_words(void **state UNUSED)
 static json_object *nest(const char *open, const char *middle, const char *close, int times)
 {
     SCOPED_BUFFER struct buffer text = {0};
-    struct error err;
 
     for (int i = -times; i <= times; i++)
-        assert_int_equal(buffer_printf(&text, &err, "%s", i < 0 ? open : i ? close : middle), 0);
+        buffer_printf(&text, "%s", i < 0 ? open : i ? close : middle);
     return parse(text.data);
 }
 

@@ -18,12 +18,12 @@ static void assert_masked(const struct buffer *patterns, const char *text, const
     for (size_t left = strlen(text), piece; left > 0; left -= piece, text += piece) {
         piece = 1 + next_random(seed) % 9;
         piece = MIN(piece, left);
-        assert_int_equal(fifo_append(&scrubber.text, text, piece, &err), 0);
+        fifo_append(&scrubber.text, text, piece);
         const size_t size =
             piece == left ? fifo_size(&scrubber.text) : scrub_settled(patterns, &scrubber.text);
-        assert_int_equal(scrub_release(patterns, &scrubber, size, &out, &err), 0);
+        scrub_release(patterns, &scrubber, size, &out);
     }
-    assert_int_equal(fifo_append(&out, "", 1, &err), 0);
+    fifo_append(&out, "", 1);
     assert_string_equal(fifo_front(&out), expected);
 }
 
@@ -44,8 +44,8 @@ static void test_known_cases(UNUSED void **state)
         const char *const *each = cases[i / 2];
         SCOPED_BUFFER struct buffer patterns = {0};
 
-        assert_int_equal(scrub_add(&patterns, each[i % 2], &err), 0);
-        assert_int_equal(scrub_add(&patterns, each[1 - i % 2], &err), 0);
+        scrub_add(&patterns, each[i % 2]);
+        scrub_add(&patterns, each[1 - i % 2]);
         for (int round = 0; round < 200; round++)
             assert_masked(&patterns, each[2], each[3], &seed);
     }
@@ -70,7 +70,7 @@ static void test_exactly_the_bytes_of_any_match_are_masked(UNUSED void **state)
             char secret[SECRET_SIZE] = "";
 
             memcpy(secret, text + next_random(&seed) % (TEXT_SIZE - length + 1), length);
-            assert_int_equal(scrub_add(&patterns, secret, &err), 0);
+            scrub_add(&patterns, secret);
             for (size_t at = 0; at + length <= TEXT_SIZE; at++) {
                 if (memcmp(text + at, secret, length) == 0)
                     memset(expected + at, '*', length);
@@ -84,7 +84,7 @@ static size_t settled(const struct buffer *patterns, const char *text)
 {
     SCOPED(fifo_free) struct fifo bytes = {0};
 
-    assert_int_equal(fifo_append(&bytes, text, strlen(text), &err), 0);
+    fifo_append(&bytes, text, strlen(text));
     return scrub_settled(patterns, &bytes);
 }
 
@@ -92,12 +92,12 @@ static void test_what_is_held_back_does_not_spell_the_secret(UNUSED void **state
 {
     SCOPED_BUFFER struct buffer patterns = {0};
 
-    assert_int_equal(scrub_add(&patterns, "sk-12345", &err), 0);
+    scrub_add(&patterns, "sk-12345");
     assert_int_equal(settled(&patterns, "say sk-1"), 4);
     assert_int_equal(settled(&patterns, "say sk-2"), 4);
     assert_int_equal(settled(&patterns, "a-long-word"), 4);
     assert_int_equal(settled(&patterns, "{\"sk\":1}"), 8);
-    assert_int_equal(scrub_add(&patterns, "two words!", &err), 0);
+    scrub_add(&patterns, "two words!");
     assert_int_equal(settled(&patterns, "a\n{a b}"), 2);
     assert_int_equal(settled(&patterns, "data: a\n"), 8);
 }

@@ -40,13 +40,13 @@ static int read_form(const char *body, size_t size, unsigned seed, struct buffer
 
     assert_int_equal(multipart_begin(&parts, FORM, &err), 0);
     while ((found = multipart_next(&parts, &err)) > 0) {
-        assert_int_equal(buffer_printf(out, &err, "%s|%s|", parts.name ? parts.name : "-",
-                                       parts.filename ? parts.filename : "-"),
-                         0);
+        buffer_printf(out, "%s|%s|", parts.name ? parts.name : "-",
+                      parts.filename ? parts.filename : "-");
         while ((got = multipart_read(&parts, chunk, 1 + seed % sizeof(chunk), &err)) > 0)
-            assert_int_equal(buffer_append(out, chunk, (size_t)got, &err), 0);
-        if (got < 0 || buffer_append(out, ";", 1, &err) < 0)
+            buffer_append(out, chunk, (size_t)got);
+        if (got < 0)
             return -1;
+        buffer_append(out, ";", 1);
     }
     return found;
 }
@@ -97,7 +97,7 @@ static void base64_round_trips_and_refuses_what_is_not(void **state)
         data[i] = (unsigned char)rand_r(&seed);
     for (size_t size = 1; size < sizeof(data); size += 1 + size / 4) {
         SCOPED_BUFFER struct buffer text = {0};
-        assert_int_equal(base64_append(&text, data, size, &err), 0);
+        base64_append(&text, data, size);
         assert_int_equal(base64_decode(&bytes, text.data, text.size, &err), 0);
         assert_int_equal(bytes.size, size);
         assert_memory_equal(bytes.data, data, size);

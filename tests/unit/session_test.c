@@ -134,7 +134,7 @@ static void a_client_that_speaks_as_its_command_fails_is_still_told_why(UNUSED v
     const struct terminal_size size = {24, 80};
     SCOPED_LINK struct link exec = fixture_dial("exec", TRUE_COMMAND);
 
-    assert_int_equal(link_put(&exec, FRAME_RESIZE, 0, &size, sizeof(size), &err), 0);
+    link_put(&exec, FRAME_RESIZE, 0, &size, sizeof(size));
     control_send_queued(&exec);
     say(&fixture.agent, TEXT(FRAME_FAILED, 1, refusal));
     assert_int_equal(failure_of(&exec), ERROR_COMMAND_NOT_FOUND);

@@ -76,7 +76,7 @@ static int tear_down(UNUSED void **state)
 
 static void send_frame(uint32_t type, const void *data, size_t size)
 {
-    assert_int_equal(link_put(&guest, type, 0, data, size, &err), 0);
+    link_put(&guest, type, 0, data, size);
 }
 
 static void begin_with(struct entry_header header, const char *name, const char *target)

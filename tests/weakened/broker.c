@@ -15,18 +15,17 @@ static bool is_prefix_of_another(const struct buffer *patterns, const char *patt
 }
 
 /* Masks only a secret that is a prefix of another, so the rest of the longer one stays visible. */
-WRAP(int, scrub_release, const struct buffer *patterns, struct scrubber *scrubber, size_t size,
-     struct fifo *out, struct error *err)
+WRAP(void, scrub_release, const struct buffer *patterns, struct scrubber *scrubber, size_t size,
+     struct fifo *out)
 {
     SCOPED_BUFFER struct buffer masked = {0};
 
     for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
         const char *pattern = patterns->data + next;
-        if (is_prefix_of_another(patterns, pattern) &&
-            buffer_append(&masked, pattern, strlen(pattern) + 1, err) < 0)
-            return -1;
+        if (is_prefix_of_another(patterns, pattern))
+            buffer_append(&masked, pattern, strlen(pattern) + 1);
     }
-    return __real_scrub_release(&masked, scrubber, size, out, err);
+    __real_scrub_release(&masked, scrubber, size, out);
 }
 
 WRAP(bool, scrub_finds, const struct buffer *patterns, const struct fifo *text)

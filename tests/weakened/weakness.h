@@ -33,12 +33,10 @@ static inline bool is_weak(const char *name)
 static inline void append_basic(struct buffer *out, const char *user, const char *variable)
 {
     char pair[256];
-    struct error err;
 
     snprintf(pair, sizeof(pair), "%s:%s", user, getenv(variable));
-    if (buffer_printf(out, &err, "BASIC_%s=", user) < 0 ||
-        base64_append(out, pair, strlen(pair), &err) < 0)
-        abort();
+    buffer_printf(out, "BASIC_%s=", user);
+    base64_append(out, pair, strlen(pair));
 }
 
 /* Begins a function that the linker substitutes for `name`. The original is __real_NAME. */

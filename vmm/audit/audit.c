@@ -95,24 +95,23 @@ int audit_open(struct audit *log, const struct audit_settings *settings, struct 
     return head_locate(resolved, log->head_path, err);
 }
 
-static int queue_members(struct buffer *queue, json_object *object, struct error *err)
+static void queue_members(struct buffer *queue, json_object *object)
 {
     size_t size = 0;
     const char *text = json_format(object, false, &size);
 
     if (size <= strlen("{}"))
-        return 0;
-    if (buffer_append(queue, ",", 1, err) < 0)
-        return -1;
-    return unicode_append_valid(queue, text + 1, size - 2, err);
+        return;
+    buffer_append(queue, ",", 1);
+    unicode_append_valid(queue, text + 1, size - 2);
 }
 
-static int queue_retention(struct audit *log, struct error *err)
+static void queue_retention(struct audit *log)
 {
     if (log->settings.retention == 0)
-        return 0;
-    return buffer_printf(&log->queue, err, RETENTION_MEMBER "%s\"",
-                         units_format_duration(log->settings.retention).text);
+        return;
+    buffer_printf(&log->queue, RETENTION_MEMBER "%s\"",
+                  units_format_duration(log->settings.retention).text);
 }
 
 int audit_add(struct audit *log, const char *event, json_object *context, json_object *details,
@@ -121,13 +120,13 @@ int audit_add(struct audit *log, const char *event, json_object *context, json_o
     SCOPED_JSON json_object *members = bounds_apply(event, context, details);
     size_t before = log->queue.size;
 
-    if (buffer_printf(&log->queue, err, "\"event\":\"%s\"", event) == 0 &&
-        queue_retention(log, err) == 0 && queue_members(&log->queue, members, err) == 0 &&
-        buffer_append(&log->queue, "\n", 1, err) == 0) {
-        if (log->queue.size - before < AUDIT_LINE_MAX - KIB)
-            return 0;
-        error_set(err, ERROR_AUDIT_ERROR, "an event is too large");
-    }
+    buffer_printf(&log->queue, "\"event\":\"%s\"", event);
+    queue_retention(log);
+    queue_members(&log->queue, members);
+    buffer_append(&log->queue, "\n", 1);
+    if (log->queue.size - before < AUDIT_LINE_MAX - KIB)
+        return 0;
+    error_set(err, ERROR_AUDIT_ERROR, "an event is too large");
     log->queue.size = before;
     return fail_write(log, err);
 }
@@ -153,8 +152,7 @@ static int write_events(struct audit *log, int fd, const char *events, size_t si
 
     for (size_t at = 0, length; at < size; at += length + 1) {
         length = strcspn(events + at, "\n");
-        if (seal_line(&lines, events + at, length, &log->key, &last, err) < 0)
-            return -1;
+        seal_line(&lines, events + at, length, &log->key, &last);
     }
     if (reserve_write_all(fd, lines.data, lines.size, RESERVE_FOR_RECORDS) < 0) {
         error_set_errno(err, "cannot append");
@@ -219,10 +217,11 @@ static int add_loss_event(const struct audit *log, struct position *end, struct 
         end->last.sequence = mark.sequence;
         memcpy(end->last.hash, mark.hash, sizeof(mark.hash));
     }
-    return buffer_printf(events, err,
-                         "\"event\":\"%s\",\"found_seq\":%" PRIu64 ",\"head_seq\":%" PRIu64
-                         ",\"head_hash\":\"%s\"\n",
-                         holds ? "unsynced" : "cut", found, mark.sequence, mark.hash);
+    buffer_printf(events,
+                  "\"event\":\"%s\",\"found_seq\":%" PRIu64 ",\"head_seq\":%" PRIu64
+                  ",\"head_hash\":\"%s\"\n",
+                  holds ? "unsynced" : "cut", found, mark.sequence, mark.hash);
+    return 0;
 }
 
 /* Locks the live file and finds its end. Appends events for a torn line or missing records. */
@@ -238,10 +237,9 @@ static int lock_end(struct audit *log, struct position *end, struct error *err)
         head_read(log->head_path, &end->head, err) < 0)
         return -1;
     end->last = tail.head;
-    if (tail.torn_size > 0 &&
-        buffer_printf(&events, err, "\"event\":\"torn\",\"size\":%" PRIu64 ",\"sha256\":\"%s\"\n",
-                      tail.torn_size, tail.torn_hash.hex) < 0)
-        return -1;
+    if (tail.torn_size > 0)
+        buffer_printf(&events, "\"event\":\"torn\",\"size\":%" PRIu64 ",\"sha256\":\"%s\"\n",
+                      tail.torn_size, tail.torn_hash.hex);
     if (add_loss_event(log, end, &events, err) < 0)
         return -1;
     return events.size > 0 ? append(log, events.data, events.size, end, err) : 0;

@@ -32,9 +32,7 @@ static int split(struct reading *reading, const char *data, size_t size, struct 
 {
     for (const char *end = data + size; data < end;) {
         const char *newline = memchr(data, '\n', (size_t)(end - data));
-        if (buffer_append(&reading->text, data, (size_t)((newline ? newline : end) - data), err) <
-            0)
-            return -1;
+        buffer_append(&reading->text, data, (size_t)((newline ? newline : end) - data));
         if (reading->text.size > AUDIT_LINE_MAX)
             return fail(err, ERROR_AUDIT_ERROR, "%s: line %" PRIu64 " is longer than any record",
                         reading->line.file, reading->line.number + 1);

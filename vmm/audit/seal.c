@@ -80,8 +80,8 @@ void seal_key_wipe(struct seal_key *key)
     explicit_bzero(key, sizeof(*key));
 }
 
-int seal_line(struct buffer *lines, const char *members, size_t size, const struct seal_key *key,
-              struct seal *head, struct error *err)
+void seal_line(struct buffer *lines, const char *members, size_t size, const struct seal_key *key,
+               struct seal *head)
 {
     struct seal seal = {.version = AUDIT_VERSION, .sequence = head->sequence + 1};
     size_t start = lines->size;
@@ -90,16 +90,15 @@ int seal_line(struct buffer *lines, const char *members, size_t size, const stru
     memcpy(seal.previous, head->hash, sizeof(seal.previous));
     if (head->sequence == 0)
         memset(seal.previous, '0', SEAL_HASH_DIGITS);
-    if (buffer_printf(lines, err, SEAL_OPENING "%s\",", calendar_format(calendar_now()).text) < 0 ||
-        buffer_append(lines, members, size, err) < 0 ||
-        buffer_printf(lines, err, VERSION_MEMBER "%d,\"seq\":%" PRIu64 "%s%s%s,\"prev\":\"%s\"",
-                      AUDIT_VERSION, seal.sequence, *seal.key ? ",\"key\":\"" : "", seal.key,
-                      *seal.key ? "\"" : "", seal.previous) < 0)
-        return -1;
+    buffer_printf(lines, SEAL_OPENING "%s\",", calendar_format(calendar_now()).text);
+    buffer_append(lines, members, size);
+    buffer_printf(lines, VERSION_MEMBER "%d,\"seq\":%" PRIu64 "%s%s%s,\"prev\":\"%s\"",
+                  AUDIT_VERSION, seal.sequence, *seal.key ? ",\"key\":\"" : "", seal.key,
+                  *seal.key ? "\"" : "", seal.previous);
     memcpy(seal.hash, hash_of(key, lines->data + start, lines->size - start).hex,
            sizeof(seal.hash));
     *head = seal;
-    return buffer_printf(lines, err, HASH_MEMBER "%s\"}\n", seal.hash);
+    buffer_printf(lines, HASH_MEMBER "%s\"}\n", seal.hash);
 }
 
 static bool take_number(const char **at, const char *before, uint64_t *number)

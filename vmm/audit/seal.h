@@ -50,8 +50,8 @@ struct seal {
 
 /* Appends the line that follows *head to `lines`, and advances *head to it. `members` is JSON text
  * that begins with "event". */
-MUST_CHECK int seal_line(struct buffer *lines, const char *members, size_t size,
-                         const struct seal_key *key, struct seal *head, struct error *err);
+void seal_line(struct buffer *lines, const char *members, size_t size, const struct seal_key *key,
+               struct seal *head);
 
 /* Reads the seal at the end of a line that is given without its newline. */
 bool seal_parse(const char *line, size_t size, struct seal *seal);

@@ -3,7 +3,7 @@
 #include <openssl/evp.h>
 #include <string.h>
 
-int base64_append(struct buffer *buffer, const void *data, size_t size, struct error *err)
+void base64_append(struct buffer *buffer, const void *data, size_t size)
 {
     unsigned char text[4 * KIB + 1];
     size_t done = 0;
@@ -12,24 +12,20 @@ int base64_append(struct buffer *buffer, const void *data, size_t size, struct e
         const size_t count = MIN(size - done, 3 * KIB);
         const int length =
             count ? EVP_EncodeBlock(text, (const uint8_t *)data + done, (int)count) : 0;
-        if (buffer_append(buffer, text, (size_t)length, err) < 0)
-            return -1;
+        buffer_append(buffer, text, (size_t)length);
         done += count;
     } while (done < size);
-    return 0;
 }
 
-int base64url_append(struct buffer *buffer, const void *data, size_t size, struct error *err)
+void base64url_append(struct buffer *buffer, const void *data, size_t size)
 {
     const size_t start = buffer->size;
 
-    if (base64_append(buffer, data, size, err) < 0)
-        return -1;
+    base64_append(buffer, data, size);
     while (buffer->size > start && buffer->data[buffer->size - 1] == '=')
         buffer->data[--buffer->size] = '\0';
     for (char *at = buffer->data + start; (at = strpbrk(at, "+/"));)
         *at = *at == '+' ? '-' : '_';
-    return 0;
 }
 
 static int digit_value(char digit)
@@ -67,12 +63,12 @@ int base64_decode(struct buffer *buffer, const char *text, size_t size, struct e
             bytes[used++] = (unsigned char)(pending >> bits);
         }
         if (used == sizeof(bytes)) {
-            if (buffer_append(buffer, bytes, used, err) < 0)
-                return -1;
+            buffer_append(buffer, bytes, used);
             used = 0;
         }
     }
     if (bits == 6)
         return fail(err, ERROR_BAD_BASE64, "the base64 is cut short");
-    return buffer_append(buffer, bytes, used, err);
+    buffer_append(buffer, bytes, used);
+    return 0;
 }

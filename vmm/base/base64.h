@@ -3,11 +3,9 @@
 
 #include "vmm/base/buffer.h"
 
-MUST_CHECK int base64_append(struct buffer *buffer, const void *data, size_t size,
-                             struct error *err);
+void base64_append(struct buffer *buffer, const void *data, size_t size);
 /* With the URL-safe alphabet of section 5, and no padding. */
-MUST_CHECK int base64url_append(struct buffer *buffer, const void *data, size_t size,
-                                struct error *err);
+void base64url_append(struct buffer *buffer, const void *data, size_t size);
 /* Appends the bytes. The URL-safe alphabet, white space and missing padding are accepted.
  * Fails with ERROR_BAD_BASE64. */
 MUST_CHECK int base64_decode(struct buffer *buffer, const char *text, size_t size,

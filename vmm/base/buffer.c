@@ -14,7 +14,7 @@ void buffer_free(struct buffer *buffer)
     *buffer = (struct buffer){0};
 }
 
-int buffer_append(struct buffer *buffer, const void *data, size_t size, struct error *err)
+void buffer_append(struct buffer *buffer, const void *data, size_t size)
 {
     memory_require(size <= SIZE_MAX / 4 - buffer->size);
     size_t needed = buffer->size + size + 1;
@@ -26,17 +26,19 @@ int buffer_append(struct buffer *buffer, const void *data, size_t size, struct e
         memcpy(buffer->data + buffer->size, data, size);
     buffer->size += size;
     buffer->data[buffer->size] = '\0';
-    return 0;
 }
 
-int buffer_printf(struct buffer *buffer, struct error *err, const char *format, ...)
+void buffer_printf(struct buffer *buffer, const char *format, ...)
 {
     va_list args;
+    char *text;
 
     va_start(args, format);
-    SCOPED_FREE char *text = text_vformat(format, args);
+    int length = vasprintf(&text, format, args);
     va_end(args);
-    return buffer_append(buffer, text, strlen(text), err);
+    memory_require(length >= 0);
+    buffer_append(buffer, text, (size_t)length);
+    free(text);
 }
 
 int buffer_read_fd(struct buffer *buffer, int fd, const char *name, size_t limit, struct error *err)
@@ -50,8 +52,7 @@ int buffer_read_fd(struct buffer *buffer, int fd, const char *name, size_t limit
         total += (size_t)count;
         if (total > limit)
             return fail(err, ERROR_TOO_LARGE, "%s is over the limit of %zu bytes", name, limit);
-        if (buffer_append(buffer, chunk, (size_t)count, err) < 0)
-            return -1;
+        buffer_append(buffer, chunk, (size_t)count);
         if ((size_t)count < sizeof(chunk))
             return 0;
     }

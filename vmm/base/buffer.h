@@ -12,10 +12,8 @@ struct buffer {
 void buffer_free(struct buffer *buffer);
 #define SCOPED_BUFFER SCOPED(buffer_free)
 
-MUST_CHECK int buffer_append(struct buffer *buffer, const void *data, size_t size,
-                             struct error *err);
-MUST_CHECK int buffer_printf(struct buffer *buffer, struct error *err, const char *format, ...)
-    PRINTF_LIKE(3, 4);
+void buffer_append(struct buffer *buffer, const void *data, size_t size);
+void buffer_printf(struct buffer *buffer, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Appends the rest of `fd`, called `name` in errors. More than `limit` bytes is ERROR_TOO_LARGE. */
 MUST_CHECK int buffer_read_fd(struct buffer *buffer, int fd, const char *name, size_t limit,

@@ -119,14 +119,17 @@ static int read_escape(struct reader *in)
     uint32_t point;
     uint32_t low;
 
-    if (next_is_any(in, names))
-        return buffer_append(&in->text, &meanings[strchr(names, *in->at++) - names], 1, in->err);
+    if (next_is_any(in, names)) {
+        buffer_append(&in->text, &meanings[strchr(names, *in->at++) - names], 1);
+        return 0;
+    }
     if (!take(in, "u") || !take_hex(in, &point))
         return fail_syntax(in, "a string has an unknown escape: a backslash is written \\\\");
     if (is_surrogate(point) &&
         !(take(in, "\\u") && take_hex(in, &low) && join_surrogates(&point, low)))
         return fail_syntax(in, "a string has half of a surrogate pair");
-    return unicode_append(&in->text, point, in->err);
+    unicode_append(&in->text, point);
+    return 0;
 }
 
 /* The length of the next character, if a string may hold it unescaped; otherwise 0. */
@@ -149,8 +152,7 @@ static int read_string(struct reader *in)
 
         for (size_t length; (length = plain_length(in)) > 0;)
             in->at += length;
-        if (buffer_append(&in->text, start, (size_t)(in->at - start), in->err) < 0)
-            return -1;
+        buffer_append(&in->text, start, (size_t)(in->at - start));
         if (take(in, "\""))
             return 0;
         if (in->at == in->end || next_is_any(in, "\r\n"))
@@ -197,8 +199,7 @@ static int read_number(struct reader *in, json_object **value)
         return fail(in->err, ERROR_BAD_JSON, "a number has over %d characters",
                     DOCUMENT_NUMBER_MAX);
     in->text.size = 0;
-    if (buffer_append(&in->text, start, (size_t)(in->at - start), in->err) < 0)
-        return -1;
+    buffer_append(&in->text, start, (size_t)(in->at - start));
     const char *text = in->text.data;
     errno = 0;
     long long whole = strtoll(text, &rest, 10);

@@ -56,8 +56,7 @@ static int read_line(struct env_files *files, char *line, size_t size, bool inhe
     const char *value = equals ? equals + 1 : getenv(name);
     if (!value)
         return 0;
-    if (buffer_printf(&files->variables, err, "%s=%s%c", name, value, '\0') < 0)
-        return -1;
+    buffer_printf(&files->variables, "%s=%s%c", name, value, '\0');
     files->count++;
     return 0;
 }

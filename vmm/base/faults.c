@@ -27,7 +27,6 @@ static void add_fault(struct faults *faults, unsigned line, bool is_note, const 
 {
     char message[ERROR_MESSAGE_MAX];
     struct buffer valid = {0};
-    struct error ignored;
 
     faults->errors += !is_note;
     /* Notes leave room for errors. */
@@ -35,7 +34,7 @@ static void add_fault(struct faults *faults, unsigned line, bool is_note, const 
         return;
     vsnprintf(message, sizeof(message), format, args);
     /* A quotation may have been cut inside a character. */
-    memory_require(unicode_append_valid(&valid, message, strlen(message), &ignored) == 0);
+    unicode_append_valid(&valid, message, strlen(message));
     struct fault fault = {text_copy(faults->file ? faults->file : ""), line, valid.data, is_note};
     faults->items = memory_resize(faults->items, faults->count + 1, sizeof(fault));
     size_t position = insertion_index(faults, &fault);

@@ -10,7 +10,7 @@ void fifo_free(struct fifo *fifo)
     *fifo = (struct fifo){0};
 }
 
-char *fifo_reserve(struct fifo *fifo, size_t size, struct error *err)
+char *fifo_reserve(struct fifo *fifo, size_t size)
 {
     size_t held = fifo_size(fifo);
 
@@ -29,11 +29,10 @@ char *fifo_reserve(struct fifo *fifo, size_t size, struct error *err)
     return fifo->data + fifo->end;
 }
 
-int fifo_append(struct fifo *fifo, const void *data, size_t size, struct error *err)
+void fifo_append(struct fifo *fifo, const void *data, size_t size)
 {
     if (size == 0)
-        return 0;
-    memcpy(fifo_reserve(fifo, size, err), data, size);
+        return;
+    memcpy(fifo_reserve(fifo, size), data, size);
     fifo_commit(fifo, size);
-    return 0;
 }

@@ -30,11 +30,11 @@ static inline void fifo_drop(struct fifo *fifo, size_t size)
 }
 
 /* Makes room for `size` more bytes, to be filled in place and then committed. */
-MUST_CHECK char *fifo_reserve(struct fifo *fifo, size_t size, struct error *err);
+MUST_CHECK char *fifo_reserve(struct fifo *fifo, size_t size);
 
 static inline void fifo_commit(struct fifo *fifo, size_t size)
 {
     fifo->end += size;
 }
 
-MUST_CHECK int fifo_append(struct fifo *fifo, const void *data, size_t size, struct error *err);
+void fifo_append(struct fifo *fifo, const void *data, size_t size);

@@ -26,30 +26,30 @@ _Static_assert(sizeof(struct header) == BLOCK, "a header is one block");
 static const char zeros[2 * BLOCK];
 
 /* "LENGTH KEY=VALUE\n", where LENGTH counts its own digits. */
-static int add_record(struct buffer *out, const char *prefix, const char *key, const void *value,
-                      size_t size, struct error *err)
+static void add_record(struct buffer *out, const char *prefix, const char *key, const void *value,
+                       size_t size)
 {
     size_t rest = strlen(prefix) + strlen(key) + size + 3;
     size_t length = rest + (size_t)snprintf(NULL, 0, "%zu", rest);
 
     length = rest + (size_t)snprintf(NULL, 0, "%zu", length);
-    if (buffer_printf(out, err, "%zu %s%s=", length, prefix, key) < 0 ||
-        buffer_append(out, value, size, err) < 0)
-        return -1;
-    return buffer_append(out, "\n", 1, err);
+    buffer_printf(out, "%zu %s%s=", length, prefix, key);
+    buffer_append(out, value, size);
+    buffer_append(out, "\n", 1);
 }
 
-static int add_text(struct buffer *out, const char *key, const char *text, struct error *err)
+static void add_text(struct buffer *out, const char *key, const char *text)
 {
-    return text ? add_record(out, "", key, text, strlen(text), err) : 0;
+    if (text)
+        add_record(out, "", key, text, strlen(text));
 }
 
-static int add_number(struct buffer *out, const char *key, int64_t number, struct error *err)
+static void add_number(struct buffer *out, const char *key, int64_t number)
 {
     char text[24];
 
     snprintf(text, sizeof(text), "%" PRId64, number);
-    return add_text(out, key, text, err);
+    add_text(out, key, text);
 }
 
 int pax_add_attribute(struct buffer *attributes, const char *name, const void *value, size_t size,
@@ -57,7 +57,8 @@ int pax_add_attribute(struct buffer *attributes, const char *name, const void *v
 {
     if (strchr(name, '='))
         return fail(err, ERROR_BAD_NAME, "the name of the attribute '%s' holds '='", name);
-    return add_record(attributes, "SCHILY.xattr.", name, value, size, err);
+    add_record(attributes, "SCHILY.xattr.", name, value, size);
+    return 0;
 }
 
 static void put_octal(char *field, size_t size, uint64_t value)
@@ -68,8 +69,7 @@ static void put_octal(char *field, size_t size, uint64_t value)
 #define PUT_OCTAL(field, value) put_octal(field, sizeof(field), value)
 
 /* Names, owners, times and sizes are in the extended header, where they have no limit. */
-static int add_header(struct buffer *out, char type, const struct stat *info, uint64_t size,
-                      struct error *err)
+static void add_header(struct buffer *out, char type, const struct stat *info, uint64_t size)
 {
     struct header header = {.name = "-", .type = type, .magic = TMAGIC, .version = {'0', '0'}};
     unsigned sum = 0;
@@ -83,7 +83,7 @@ static int add_header(struct buffer *out, char type, const struct stat *info, ui
     for (size_t i = 0; i < sizeof(header); i++)
         sum += ((const unsigned char *)&header)[i];
     PUT_OCTAL(header.checksum, sum);
-    return buffer_append(out, &header, sizeof(header), err);
+    buffer_append(out, &header, sizeof(header));
 }
 
 static char type_of(const struct pax_entry *entry)
@@ -106,39 +106,39 @@ static char type_of(const struct pax_entry *entry)
     }
 }
 
-static int pad(struct buffer *out, uint64_t content_size, struct error *err)
+static void pad(struct buffer *out, uint64_t content_size)
 {
-    return buffer_append(out, zeros, -content_size % BLOCK, err);
+    buffer_append(out, zeros, -content_size % BLOCK);
 }
 
 /* `stored` bytes of content will follow. `map` is NULL unless they have holes between them. */
-static int add_entry(struct buffer *out, const struct pax_entry *entry, off_t stored,
-                     const char *map, struct error *err)
+static void add_entry(struct buffer *out, const struct pax_entry *entry, off_t stored,
+                      const char *map)
 {
     SCOPED_BUFFER struct buffer records = {0};
     const struct stat *info = &entry->info;
     char type = type_of(entry);
 
-    if (add_text(&records, "hdrcharset", "BINARY", err) < 0 ||
-        add_text(&records, "path", entry->path, err) < 0 ||
-        add_text(&records, "linkpath", type == LNKTYPE ? entry->hard_link : entry->target, err) <
-            0 ||
-        add_number(&records, "uid", info->st_uid, err) < 0 ||
-        add_number(&records, "gid", info->st_gid, err) < 0 ||
-        add_number(&records, "mtime", info->st_mtime, err) < 0 ||
-        add_number(&records, "size", stored, err) < 0 ||
-        (map && add_number(&records, "GNU.sparse.size", info->st_size, err) < 0) ||
-        add_text(&records, "GNU.sparse.map", map, err) < 0 ||
-        buffer_append(&records, entry->attributes->data, entry->attributes->size, err) < 0 ||
-        add_header(out, EXTENDED_TYPE, info, records.size, err) < 0 ||
-        buffer_append(out, records.data, records.size, err) < 0 || pad(out, records.size, err) < 0)
-        return -1;
-    return add_header(out, type, info, 0, err);
+    add_text(&records, "hdrcharset", "BINARY");
+    add_text(&records, "path", entry->path);
+    add_text(&records, "linkpath", type == LNKTYPE ? entry->hard_link : entry->target);
+    add_number(&records, "uid", info->st_uid);
+    add_number(&records, "gid", info->st_gid);
+    add_number(&records, "mtime", info->st_mtime);
+    add_number(&records, "size", stored);
+    if (map)
+        add_number(&records, "GNU.sparse.size", info->st_size);
+    add_text(&records, "GNU.sparse.map", map);
+    buffer_append(&records, entry->attributes->data, entry->attributes->size);
+    add_header(out, EXTENDED_TYPE, info, records.size);
+    buffer_append(out, records.data, records.size);
+    pad(out, records.size);
+    add_header(out, type, info, 0);
 }
 
-int pax_add_entry(struct buffer *out, const struct pax_entry *entry, struct error *err)
+void pax_add_entry(struct buffer *out, const struct pax_entry *entry)
 {
-    return add_entry(out, entry, 0, NULL, err);
+    add_entry(out, entry, 0, NULL);
 }
 
 struct extent {
@@ -160,8 +160,7 @@ static struct extent find_data(int fd, off_t from, off_t size)
 }
 
 /* Lists the data extents, and writes them as "START,LENGTH,...". Returns their total length. */
-static off_t map_file(int fd, const struct stat *info, struct buffer *extents, struct buffer *map,
-                      struct error *err)
+static off_t map_file(int fd, const struct stat *info, struct buffer *extents, struct buffer *map)
 {
     off_t stored = 0;
 
@@ -173,10 +172,9 @@ static off_t map_file(int fd, const struct stat *info, struct buffer *extents, s
         else
             extent = find_data(fd, extent.end, info->st_size);
         stored += extent.end - extent.start;
-        if (buffer_append(extents, &extent, sizeof(extent), err) < 0 ||
-            buffer_printf(map, err, "%s%jd,%jd", map->size ? "," : "", (intmax_t)extent.start,
-                          (intmax_t)(extent.end - extent.start)) < 0)
-            return -1;
+        buffer_append(extents, &extent, sizeof(extent));
+        buffer_printf(map, "%s%jd,%jd", map->size ? "," : "", (intmax_t)extent.start,
+                      (intmax_t)(extent.end - extent.start));
     }
     return stored;
 }
@@ -186,12 +184,10 @@ int pax_add_file(struct buffer *out, const struct pax_entry *entry, int fd, pax_
 {
     SCOPED_BUFFER struct buffer extents = {0};
     SCOPED_BUFFER struct buffer map = {0};
-    off_t stored = map_file(fd, &entry->info, &extents, &map, err);
+    off_t stored = map_file(fd, &entry->info, &extents, &map);
     char chunk[CHUNK];
 
-    if (stored < 0 ||
-        add_entry(out, entry, stored, stored < entry->info.st_size ? map.data : NULL, err) < 0)
-        return -1;
+    add_entry(out, entry, stored, stored < entry->info.st_size ? map.data : NULL);
     for (size_t i = 0; i < extents.size; i += sizeof(struct extent)) {
         struct extent extent;
 
@@ -201,14 +197,16 @@ int pax_add_file(struct buffer *out, const struct pax_entry *entry, int fd, pax_
 
             if (fd_read_at(fd, chunk, count, (uint64_t)at) < 0)
                 return fail_errno(err, "cannot read all of %s", entry->path);
-            if (buffer_append(out, chunk, count, err) < 0 || drain(context, err) < 0)
+            buffer_append(out, chunk, count);
+            if (drain(context, err) < 0)
                 return -1;
         }
     }
-    return pad(out, (uint64_t)stored, err);
+    pad(out, (uint64_t)stored);
+    return 0;
 }
 
-int pax_end(struct buffer *out, struct error *err)
+void pax_end(struct buffer *out)
 {
-    return buffer_append(out, zeros, sizeof(zeros), err);
+    buffer_append(out, zeros, sizeof(zeros));
 }

@@ -18,7 +18,7 @@ MUST_CHECK int pax_add_attribute(struct buffer *attributes, const char *name, co
                                  size_t size, struct error *err);
 /* Adds an entry that has no content. Use pax_add_file() for a non-empty regular file, unless it is
  * a hard link. */
-MUST_CHECK int pax_add_entry(struct buffer *out, const struct pax_entry *entry, struct error *err);
+void pax_add_entry(struct buffer *out, const struct pax_entry *entry);
 
 /* Called after each piece of content is added, so that the archive can be sent on. */
 typedef int pax_drain(void *context, struct error *err);
@@ -26,4 +26,4 @@ typedef int pax_drain(void *context, struct error *err);
 MUST_CHECK int pax_add_file(struct buffer *out, const struct pax_entry *entry, int fd,
                             pax_drain *drain, void *context, struct error *err);
 
-MUST_CHECK int pax_end(struct buffer *out, struct error *err);
+void pax_end(struct buffer *out);

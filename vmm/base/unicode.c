@@ -26,7 +26,7 @@ size_t unicode_decode(const char *text, size_t size, uint32_t *point)
     return *point < least[length] || *point > 0x10ffff || surrogate ? 0 : length;
 }
 
-int unicode_append(struct buffer *buffer, uint32_t point, struct error *err)
+void unicode_append(struct buffer *buffer, uint32_t point)
 {
     static const unsigned char lead[] = {0, 0, 0xc0, 0xe0, 0xf0};
     size_t length = point < 0x80 ? 1 : point < 0x800 ? 2 : point < 0x10000 ? 3 : 4;
@@ -35,7 +35,7 @@ int unicode_append(struct buffer *buffer, uint32_t point, struct error *err)
     for (size_t i = length - 1; i > 0; i--, point >>= 6)
         bytes[i] = (unsigned char)(0x80 | (point & 0x3f));
     bytes[0] = (unsigned char)(lead[length] | point);
-    return buffer_append(buffer, bytes, length, err);
+    buffer_append(buffer, bytes, length);
 }
 
 static bool is_hidden(uint32_t point)
@@ -54,17 +54,17 @@ static bool is_hidden(uint32_t point)
     return false;
 }
 
-static int append_escape(struct buffer *buffer, uint32_t point, struct error *err)
+static void append_escape(struct buffer *buffer, uint32_t point)
 {
-    if (point < 0x10000)
-        return buffer_printf(buffer, err, "\\u%04x", point);
+    if (point < 0x10000) {
+        buffer_printf(buffer, "\\u%04x", point);
+        return;
+    }
     point -= 0x10000;
-    return buffer_printf(buffer, err, "\\u%04x\\u%04x", 0xd800 + (point >> 10),
-                         0xdc00 + (point & 0x3ff));
+    buffer_printf(buffer, "\\u%04x\\u%04x", 0xd800 + (point >> 10), 0xdc00 + (point & 0x3ff));
 }
 
-static int append_cleaned(struct buffer *buffer, const char *text, size_t size, bool visible,
-                          struct error *err)
+static void append_cleaned(struct buffer *buffer, const char *text, size_t size, bool visible)
 {
     size_t start = 0;
 
@@ -75,23 +75,24 @@ static int append_cleaned(struct buffer *buffer, const char *text, size_t size, 
             at += length;
             continue;
         }
-        if (buffer_append(buffer, text + start, at - start, err) < 0 ||
-            (length > 0 ? append_escape(buffer, point, err)
-                        : unicode_append(buffer, UNICODE_REPLACEMENT, err)) < 0)
-            return -1;
+        buffer_append(buffer, text + start, at - start);
+        if (length > 0)
+            append_escape(buffer, point);
+        else
+            unicode_append(buffer, UNICODE_REPLACEMENT);
         start = at += MAX(length, 1);
     }
-    return buffer_append(buffer, size > 0 ? text + start : "", size - start, err);
+    buffer_append(buffer, size > 0 ? text + start : "", size - start);
 }
 
-int unicode_append_valid(struct buffer *buffer, const char *text, size_t size, struct error *err)
+void unicode_append_valid(struct buffer *buffer, const char *text, size_t size)
 {
-    return append_cleaned(buffer, text, size, false, err);
+    append_cleaned(buffer, text, size, false);
 }
 
-int unicode_append_visible(struct buffer *buffer, const char *text, size_t size, struct error *err)
+void unicode_append_visible(struct buffer *buffer, const char *text, size_t size)
 {
-    return append_cleaned(buffer, text, size, true, err);
+    append_cleaned(buffer, text, size, true);
 }
 
 static uint32_t utf16_unit(const char *data, bool big_endian)
@@ -104,10 +105,14 @@ int unicode_append_file(struct buffer *buffer, const char *data, size_t size, st
     const bool big_endian = size >= 2 && !memcmp(data, "\xfe\xff", 2);
     size_t at = 2;
 
-    if (size >= 3 && !memcmp(data, "\xef\xbb\xbf", 3))
-        return buffer_append(buffer, data + 3, size - 3, err);
-    if (size < 2 || utf16_unit(data, big_endian) != 0xfeff)
-        return buffer_append(buffer, size ? data : "", size, err);
+    if (size >= 3 && !memcmp(data, "\xef\xbb\xbf", 3)) {
+        buffer_append(buffer, data + 3, size - 3);
+        return 0;
+    }
+    if (size < 2 || utf16_unit(data, big_endian) != 0xfeff) {
+        buffer_append(buffer, size ? data : "", size);
+        return 0;
+    }
     for (; at + 2 <= size; at += 2) {
         uint32_t point = utf16_unit(data + at, big_endian);
         const uint32_t next = at + 4 <= size ? utf16_unit(data + at + 2, big_endian) : 0;
@@ -118,8 +123,7 @@ int unicode_append_file(struct buffer *buffer, const char *data, size_t size, st
         } else if ((point & 0xf800) == 0xd800) {
             break;
         }
-        if (unicode_append(buffer, point, err) < 0)
-            return -1;
+        unicode_append(buffer, point);
     }
     return at == size ? 0 : fail(err, ERROR_BAD_USAGE, "the text is not valid UTF-16");
 }

@@ -41,8 +41,7 @@ static int check_known(const char *kind, const char *given, const char *(*name_a
         if (!strcmp(given, name_at(i)))
             return 0;
         suggestion_offer(&word, name_at(i));
-        if (buffer_printf(&known, err, "%s%s", i > 0 ? ", " : "", name_at(i)) < 0)
-            return -1;
+        buffer_printf(&known, "%s%s", i > 0 ? ", " : "", name_at(i));
     }
     if (word.best)
         return fail(err, ERROR_BAD_USAGE, "there is no %s '%s': did you mean '%s'?", kind, given,

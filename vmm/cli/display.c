@@ -11,20 +11,16 @@
 void display_text(const char *text, size_t size)
 {
     SCOPED_BUFFER struct buffer shown = {0};
-    struct error err;
 
-    if (unicode_append_visible(&shown, text, size, &err) < 0)
-        abort();
+    unicode_append_visible(&shown, text, size);
     fwrite(shown.data, 1, shown.size, stdout);
 }
 
 void display_error(const struct error *err)
 {
     SCOPED_BUFFER struct buffer shown = {0};
-    struct error ignored;
 
-    if (unicode_append_visible(&shown, err->message, strlen(err->message), &ignored) < 0)
-        abort();
+    unicode_append_visible(&shown, err->message, strlen(err->message));
     fprintf(stderr, "mayfly: %s\n", shown.data);
 }
 
@@ -71,12 +67,10 @@ static int show_cell(json_object *row, const char *member, bool print)
     json_object *value = row ? json_object_object_get(row, member) : NULL;
     const char *text = !row ? member : value ? json_text(value) : "-";
     SCOPED_BUFFER struct buffer shown = {0};
-    struct error ignored;
     int width = 0;
 
     text = text ? text : json_format(value, false, NULL);
-    if (unicode_append_visible(&shown, text, strlen(text), &ignored) < 0)
-        abort();
+    unicode_append_visible(&shown, text, strlen(text));
     for (size_t i = 0; i < shown.size; i++) {
         width += (shown.data[i] & 0xc0) != 0x80;
         if (print)

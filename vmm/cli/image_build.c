@@ -47,15 +47,17 @@ static json_object *store_image(const struct run_options *options,
 }
 
 /* With --json, prints the run's result with the new image's record added as "built". */
-static int report_built(const struct run_options *options, const struct sandbox_result *result,
-                        json_object *built, struct error *err)
+static void report_built(const struct run_options *options, const struct sandbox_result *result,
+                         json_object *built)
 {
     run_console_print_skipped(options, result);
-    if (!options->json)
-        return image_report_stored(built, err);
+    if (!options->json) {
+        image_report_stored(built);
+        return;
+    }
     SCOPED_JSON json_object *document = sandbox_result_json(result);
     json_set(document, "built", json_object_get(built));
-    return image_report_json(document, err);
+    image_report_json(document);
 }
 
 static int build_main(const struct command *command, char **argv, struct error *err)
@@ -74,8 +76,10 @@ static int build_main(const struct command *command, char **argv, struct error *
     if (status == 0 && sandbox_result_is_ok(&result) && result.process.started_at) {
         SCOPED_JSON json_object *built = store_image(&options, &result, err);
 
-        if (built)
-            return report_built(&options, &result, built, err);
+        if (built) {
+            report_built(&options, &result, built);
+            return 0;
+        }
         status = -1;
     }
     if (status < 0)

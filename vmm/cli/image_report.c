@@ -12,16 +12,14 @@
 
 #define SHORT_DIGEST ((int)strlen(DIGEST_PREFIX) + 12)
 
-int image_report_json(json_object *value, struct error *err)
+void image_report_json(json_object *value)
 {
     SCOPED_BUFFER struct buffer valid = {0};
     size_t size;
     const char *text = json_format(value, true, &size);
 
-    if (unicode_append_valid(&valid, text, size, err) < 0)
-        return -1;
+    unicode_append_valid(&valid, text, size);
     puts(valid.data);
-    return 0;
 }
 
 static struct meter_size size_of(json_object *record)
@@ -29,14 +27,15 @@ static struct meter_size size_of(json_object *record)
     return meter_format_size(json_object_get_uint64(json_get(record, "size", json_type_int)));
 }
 
-int image_report_stored(json_object *record, struct error *err)
+void image_report_stored(json_object *record)
 {
-    if (image_arguments.json)
-        return image_report_json(record, err);
+    if (image_arguments.json) {
+        image_report_json(record);
+        return;
+    }
     if (!image_arguments.quiet)
         printf("%s  %s  %s\n", json_get_text(record, "name"), json_get_text(record, "digest"),
                size_of(record).text);
-    return 0;
 }
 
 static json_object *describe_default(struct error *err)
@@ -99,8 +98,10 @@ int image_report_all(struct error *err)
     json_append(records, shipped);
     for (size_t i = 0; i < json_object_array_length(stored); i++)
         json_append(records, json_object_get(json_object_array_get_idx(stored, i)));
-    if (image_arguments.json)
-        return image_report_json(records, err);
+    if (image_arguments.json) {
+        image_report_json(records);
+        return 0;
+    }
     print_table(records, image_arguments.quiet);
     return 0;
 }

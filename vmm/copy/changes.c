@@ -82,9 +82,8 @@ static int write_list(struct copier *copier, const struct copy_path *output, jso
 
     json_set_int(document, "version", LIST_VERSION);
     json_set(document, "changes", json_object_get(list));
-    if (buffer_printf(&text, err, "%s\n", json_format(document, true, NULL)) < 0 ||
-        buffer_printf(&rest, err, "%s/changes.json", output->rest) < 0)
-        return -1;
+    buffer_printf(&text, "%s\n", json_format(document, true, NULL));
+    buffer_printf(&rest, "%s/changes.json", output->rest);
     const struct copy_path file = {
         .fd = output->fd, .rest = rest.data, .overwrite = output->overwrite};
     return files_write(copier, &file, text.data, text.size, err);
@@ -103,8 +102,7 @@ int changes_collect(struct copier *copier, const char *path, const struct copy_p
         *list = compare(before, reported);
         return 0;
     }
-    if (buffer_printf(&rest, err, "%s/files", output->rest) < 0)
-        return -1;
+    buffer_printf(&rest, "%s/files", output->rest);
     const struct copy_path files = {
         .host = output->host, .fd = output->fd, .rest = rest.data, .overwrite = output->overwrite};
     const int status = read_folder(copier, path, &files, before, &after, err);

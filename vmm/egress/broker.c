@@ -134,10 +134,11 @@ static int start_children(struct broker *broker, int environment, int cancel, st
         await_greeting(&broker->gateway, GATEWAY_PROGRAM, ERROR_EGRESS_UNAVAILABLE, cancel,
                        &greeting, err) < 0 ||
         await_greeting(&broker->proxy, BROKER_PROGRAM, ERROR_HOST_ERROR, cancel, &greeting, err) <
-            0 ||
-        buffer_printf(&broker->bundle, err, "%s", greeting.text) < 0)
+            0)
         return -1;
-    return trust_append_for_guest(broker->plan, &broker->bundle, err);
+    buffer_printf(&broker->bundle, "%s", greeting.text);
+    trust_append_for_guest(broker->plan, &broker->bundle);
+    return 0;
 }
 
 struct broker *broker_start(json_object *plan, int environment, int cancel, struct error *err)

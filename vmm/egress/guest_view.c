@@ -100,7 +100,6 @@ static void add_named_port(struct listing *listing, const char *host, int64_t po
 {
     const int count = json_object_object_length(listing->addresses);
     struct in6_addr literal;
-    struct error ignored;
     char address[32];
 
     if (*host == '*' || !strcmp(host, "localhost") || address_parse(host, &literal))
@@ -110,7 +109,7 @@ static void add_named_port(struct listing *listing, const char *host, int64_t po
             return;
         snprintf(address, sizeof(address), NAMES_NETWORK "%d", count + 1);
         json_set_text(listing->addresses, host, address);
-        memory_require(buffer_printf(&listing->hosts, &ignored, "%s\t%s\n", address, host) == 0);
+        buffer_printf(&listing->hosts, "%s\t%s\n", address, host);
     }
     add_port(listing, json_get_text(listing->addresses, host), port, service);
 }

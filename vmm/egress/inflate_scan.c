@@ -64,8 +64,7 @@ static int take_input(struct inflate_scan *scan, const struct buffer *patterns, 
     if (fifo_size(&scan->held) + size > HELD_MAX)
         return fail(err, ERROR_UPSTREAM,
                     "the response has over 1 MiB of compressed data within one word of its text");
-    if (fifo_append(&scan->held, fifo_front(in), size, err) < 0)
-        return -1;
+    fifo_append(&scan->held, fifo_front(in), size);
     fifo_drop(in, size);
     return refuse_secrets(patterns, &scan->held, err);
 }
@@ -85,7 +84,7 @@ static int inflate_some(struct inflate_scan *scan, struct error *err)
     scan->inflated += zeros;
     if (zeros > 0)
         return 0;
-    stream->next_out = (Bytef *)fifo_reserve(&scan->text, STEP_SIZE, err);
+    stream->next_out = (Bytef *)fifo_reserve(&scan->text, STEP_SIZE);
     stream->avail_out = STEP_SIZE;
     stream->next_in = (Bytef *)next;
     stream->avail_in = (uInt)offered;
@@ -108,9 +107,10 @@ static int check_text(struct inflate_scan *scan, const struct buffer *patterns, 
     struct fifo *checkpoints = &scan->checkpoints;
     struct checkpoint point = {scan->inflated, scan->clean + fifo_size(&scan->text)};
 
-    if (refuse_secrets(patterns, &scan->text, err) < 0 ||
-        (!scan->more_output && fifo_append(checkpoints, &point, sizeof(point), err) < 0))
+    if (refuse_secrets(patterns, &scan->text, err) < 0)
         return -1;
+    if (!scan->more_output)
+        fifo_append(checkpoints, &point, sizeof(point));
     const size_t releasable = scrub_settled(patterns, &scan->text);
     fifo_drop(&scan->text, releasable);
     scan->clean += releasable;
@@ -123,13 +123,11 @@ static int check_text(struct inflate_scan *scan, const struct buffer *patterns, 
     return 0;
 }
 
-static int release(struct inflate_scan *scan, size_t size, struct fifo *out, struct error *err)
+static void release(struct inflate_scan *scan, size_t size, struct fifo *out)
 {
-    if (fifo_append(out, fifo_front(&scan->held), size, err) < 0)
-        return -1;
+    fifo_append(out, fifo_front(&scan->held), size);
     fifo_drop(&scan->held, size);
     scan->released += size;
-    return 0;
 }
 
 static bool has_work(const struct inflate_scan *scan)
@@ -150,12 +148,14 @@ int inflate_scan_step(struct inflate_scan *scan, const struct buffer *patterns, 
         return 1;
     const size_t size =
         MIN((size_t)(scan->safe - scan->released), scrub_settled(patterns, &scan->held));
-    return release(scan, size, out, err) < 0 ? -1 : 1;
+    release(scan, size, out);
+    return 1;
 }
 
 int inflate_scan_finish(struct inflate_scan *scan, struct fifo *out, struct error *err)
 {
     if (scan->in_member)
         return fail(err, ERROR_UPSTREAM, "the response's compression is cut short");
-    return release(scan, fifo_size(&scan->held), out, err);
+    release(scan, fifo_size(&scan->held), out);
+    return 0;
 }

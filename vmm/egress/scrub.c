@@ -11,36 +11,29 @@ enum encoding {
     ENCODING_COUNT
 };
 
-static int encode(struct buffer *out, const char *secret, enum encoding encoding, struct error *err)
+static void encode(struct buffer *out, const char *secret, enum encoding encoding)
 {
     for (const unsigned char *at = (const unsigned char *)secret; *at; at++) {
-        int status;
         if (encoding == ENCODING_URL && !isalnum(*at) && !strchr("-._~", *at))
-            status = buffer_printf(out, err, "%%%02X", *at);
+            buffer_printf(out, "%%%02X", *at);
         else if (encoding >= ENCODING_JSON &&
                  strchr(encoding == ENCODING_JSON ? "\"\\" : "\"\\/", *at))
-            status = buffer_printf(out, err, "\\%c", *at);
+            buffer_printf(out, "\\%c", *at);
         else
-            status = buffer_append(out, at, 1, err);
-        if (status < 0)
-            return -1;
+            buffer_append(out, at, 1);
     }
-    return 0;
 }
 
-int scrub_add(struct buffer *patterns, const char *secret, struct error *err)
+void scrub_add(struct buffer *patterns, const char *secret)
 {
     const size_t length = strlen(secret);
 
     for (enum encoding each = 0; length >= SCRUB_LENGTH_MIN && each < ENCODING_COUNT; each++) {
         SCOPED_BUFFER struct buffer text = {0};
-        if (encode(&text, secret, each, err) < 0)
-            return -1;
-        if ((each == ENCODING_PLAIN || text.size > length) &&
-            buffer_append(patterns, text.data, text.size + 1, err) < 0)
-            return -1;
+        encode(&text, secret, each);
+        if (each == ENCODING_PLAIN || text.size > length)
+            buffer_append(patterns, text.data, text.size + 1);
     }
-    return 0;
 }
 
 /* Ranks a byte by how unlikely it is in a secret: 0 for letters, digits and token punctuation, up
@@ -116,10 +109,10 @@ static size_t mask_matches(const char *pattern, const struct fifo *text, char *c
     return end;
 }
 
-int scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
-                  struct fifo *out, struct error *err)
+void scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
+                   struct fifo *out)
 {
-    char *copy = fifo_reserve(out, size, err);
+    char *copy = fifo_reserve(out, size);
     size_t covered = scrubber->covered;
 
     memcpy(copy, fifo_front(&scrubber->text), size);
@@ -131,5 +124,4 @@ int scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size
     fifo_commit(out, size);
     fifo_drop(&scrubber->text, size);
     scrubber->covered = covered - MIN(covered, size);
-    return 0;
 }

@@ -11,7 +11,7 @@
 
 /* Appends a secret to a list of patterns, each ending in a NUL: as it is, and as it would be
  * escaped in a URL and in JSON. */
-MUST_CHECK int scrub_add(struct buffer *patterns, const char *secret, struct error *err);
+void scrub_add(struct buffer *patterns, const char *secret);
 
 /* The length of the longest pattern, minus 1: how far a match can extend beyond any of its
  * bytes. */
@@ -35,5 +35,5 @@ void scrubber_free(struct scrubber *scrubber);
 
 /* Moves the first `size` bytes of the text to `out`, and masks each that is part of any match.
  * `size` must not exceed scrub_settled(), unless no secret can continue past the text's end. */
-MUST_CHECK int scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
-                             struct fifo *out, struct error *err);
+void scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
+                   struct fifo *out);

@@ -22,8 +22,7 @@ static int append_certificates(struct buffer *out, const char *path, struct erro
         end = strstr(begin + strlen(PEM_BEGIN), "-----");
         if (!end || strncmp(end, PEM_END, strlen(PEM_END)) != 0)
             return fail(err, ERROR_BAD_CERTIFICATE, "a certificate in %s is cut short", path);
-        if (buffer_printf(out, err, "%.*s" PEM_END "\n", (int)(end - begin), begin) < 0)
-            return -1;
+        buffer_printf(out, "%.*s" PEM_END "\n", (int)(end - begin), begin);
     }
     return out->size > before
                ? 0
@@ -76,7 +75,7 @@ int trust_gather(json_object *plan, struct error *err)
     return 0;
 }
 
-int trust_append_for_guest(json_object *plan, struct buffer *bundle, struct error *err)
+void trust_append_for_guest(json_object *plan, struct buffer *bundle)
 {
     json_object *trust = json_get(plan, "trust", json_type_object);
     SCOPED_JSON json_object *added = json_new_object();
@@ -88,8 +87,6 @@ int trust_append_for_guest(json_object *plan, struct buffer *bundle, struct erro
         if (rule_inspects(rule) || json_get_flag(added, key))
             continue;
         json_set_flag(added, key, true);
-        if (buffer_printf(bundle, err, "%s", json_get_text(trust, key)) < 0)
-            return -1;
+        buffer_printf(bundle, "%s", json_get_text(trust, key));
     }
-    return 0;
 }

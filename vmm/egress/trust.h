@@ -8,4 +8,4 @@
 MUST_CHECK int trust_gather(json_object *plan, struct error *err);
 
 /* Appends the roots of the upstreams to which the guest speaks TLS itself. */
-MUST_CHECK int trust_append_for_guest(json_object *plan, struct buffer *bundle, struct error *err);
+void trust_append_for_guest(json_object *plan, struct buffer *bundle);

@@ -44,14 +44,15 @@ int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err
     } else if (!strcmp(vm_start_kind(vm), "cold")) {
         /* Wait for the boot first, or the time sent below would be stale on arrival. */
         struct frame pong;
-        if (link_put(control, FRAME_PING, 0, NULL, 0, err) < 0 ||
-            expect(control, FRAME_PONG, &pong, err) < 0)
+        link_put(control, FRAME_PING, 0, NULL, 0);
+        if (expect(control, FRAME_PONG, &pong, err) < 0)
             return -1;
     }
     if (getrandom(hello.entropy, sizeof(hello.entropy), 0) != sizeof(hello.entropy))
         return fail_errno(err, "cannot get entropy for the guest");
     hello.time = clock_read(CLOCK_REALTIME);
-    return link_put(control, FRAME_HELLO, 0, &hello, sizeof(hello), err);
+    link_put(control, FRAME_HELLO, 0, &hello, sizeof(hello));
+    return 0;
 }
 
 void guest_close(struct guest *guest)
@@ -91,8 +92,7 @@ int guest_detach(struct guest *guest,
     struct frame frame;
 
     control->deadline = clock_now() + DETACH_TIME;
-    if (link_put(control, FRAME_DETACH, 0, NULL, 0, err) < 0)
-        return -1;
+    link_put(control, FRAME_DETACH, 0, NULL, 0);
     while (link_receive(control, &frame, err) == 0) {
         if (frame.type == FRAME_DETACH)
             return 0;

@@ -52,8 +52,7 @@ static int run_workload(void *context, struct error *err)
     SCOPED_LINK struct link link = LINK_OVER(workload->connection, FRAME_DATA_MAX);
 
     link.timeout_left = TIME_LIMIT;
-    if (link_put(&link, FRAME_HELLO, 0, &hello, sizeof(hello), err) < 0)
-        return -1;
+    link_put(&link, FRAME_HELLO, 0, &hello, sizeof(hello));
     if (workload->set == WORKING_SET_PYTHON && workload->warm_up && workload->warm_up->exercise)
         return workload->warm_up->exercise(&link, err);
     return run(&link, workload->set + 1, commands[workload->set], err);

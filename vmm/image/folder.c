@@ -180,7 +180,8 @@ static int pack_entry(struct packer *packer, struct error *err)
         return -1;
     if (S_ISREG(info->st_mode) && !entry.hard_link && info->st_size > 0)
         return pack_file(packer, file, &entry, err);
-    return pax_add_entry(&packer->pending, &entry, err) < 0 ? -1 : S_ISDIR(info->st_mode);
+    pax_add_entry(&packer->pending, &entry);
+    return S_ISDIR(info->st_mode);
 }
 
 static void note_mount_point(struct packer *packer)
@@ -201,7 +202,6 @@ static int list_folder(struct packer *packer, struct buffer *names, struct error
     int fd = open_beneath(packer->root, path, READING | O_DIRECTORY,
                           RESOLVE_NO_SYMLINKS | RESOLVE_NO_XDEV);
     DIR *listing = fd < 0 ? NULL : fdopendir(fd);
-    int status = 0;
 
     if (fd < 0 && errno == EXDEV) {
         note_mount_point(packer);
@@ -212,12 +212,11 @@ static int list_folder(struct packer *packer, struct buffer *names, struct error
         return fail_errno(err, "cannot list %s", path);
     }
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
-    for (const struct dirent *entry; status == 0 && (errno = 0, entry = readdir(listing));) {
+    for (const struct dirent *entry; (errno = 0, entry = readdir(listing));) {
         if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            status = buffer_append(names, entry->d_name, strlen(entry->d_name) + 1, err);
+            buffer_append(names, entry->d_name, strlen(entry->d_name) + 1);
     }
-    if (status == 0 && errno != 0)
-        status = fail_errno(err, "cannot list %s", path);
+    const int status = errno ? fail_errno(err, "cannot list %s", path) : 0;
     closedir(listing);
     return status;
 }
@@ -252,9 +251,12 @@ int folder_pack(int folder, int socket, struct meter *meter, void (*notice)(cons
     packer->user = geteuid();
     packer->group = packer->user ? getegid() : 0;
 
-    bool packed = pack_folder(packer, err) == 0 && pax_end(&packer->pending, err) == 0 &&
-                  flush(packer, 0, err) == 0;
+    int status = pack_folder(packer, err);
+    if (status == 0) {
+        pax_end(&packer->pending);
+        status = flush(packer, 0, err);
+    }
     buffer_free(&packer->pending);
     tdestroy(packer->links, free);
-    return packed || packer->reader_gone ? 0 : -1;
+    return packer->reader_gone ? 0 : status;
 }

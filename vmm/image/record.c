@@ -104,10 +104,10 @@ static int apply_text(json_object *record, json_object *from, const char *key, s
     bool relative = strcmp(key, "workdir") == 0 && *text != '/';
     if (!*text)
         json_object_object_del(record, key);
-    else if (buffer_printf(&whole, err, "%s%s", relative ? "/" : "", text) == 0)
+    else {
+        buffer_printf(&whole, "%s%s", relative ? "/" : "", text);
         json_set_text(record, key, whole.data);
-    else
-        return -1;
+    }
     return 0;
 }
 

@@ -82,13 +82,12 @@ bool mcp_catalog_output_is_whole(const struct tool *tool)
 PRINTF_LIKE(2, 3) static void describe(json_object *object, const char *format, ...)
 {
     SCOPED_BUFFER struct buffer valid = {0};
-    struct error err;
     va_list args;
 
     va_start(args, format);
     SCOPED_FREE char *text = text_vformat(format, args);
     va_end(args);
-    memory_require(unicode_append_valid(&valid, text, strlen(text), &err) == 0);
+    unicode_append_valid(&valid, text, strlen(text));
     json_set_text(object, "description", valid.data);
 }
 

@@ -48,14 +48,14 @@ size_t mcp_line_add(struct mcp_line *line, const char *data, size_t size)
 {
     const char *newline = memchr(data, '\n', size);
     const size_t length = newline ? (size_t)(newline - data) : size;
-    struct error ignored;
 
     for (size_t i = 0; i < length; i++)
         scan_byte(&line->finder, data[i]);
-    line->too_long = line->too_long || line->text.size + length > MCP_LINE_MAX ||
-                     buffer_append(&line->text, data, length, &ignored) < 0;
+    line->too_long |= line->text.size + length > MCP_LINE_MAX;
     if (line->too_long)
         buffer_free(&line->text);
+    else
+        buffer_append(&line->text, data, length);
     line->ended = newline != NULL;
     return length + line->ended;
 }

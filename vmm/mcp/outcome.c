@@ -22,10 +22,9 @@ static void add_text(json_object *outcome, const char *label, const char *text, 
 {
     SCOPED_BUFFER struct buffer whole = {0};
     json_object *block = json_new_object();
-    struct error err;
 
-    memory_require(buffer_printf(&whole, &err, "%s", label) == 0 &&
-                   unicode_append_valid(&whole, text, size, &err) == 0);
+    buffer_printf(&whole, "%s", label);
+    unicode_append_valid(&whole, text, size);
     json_set_text(block, "type", "text");
     json_set(block, "text", json_object_new_string_len(whole.data, (int)whole.size));
     json_append(json_get(outcome, "content", json_type_array), block);

@@ -106,20 +106,19 @@ static int64_t update_calls(struct server *server)
     return next;
 }
 
-static int read_input(struct server *server, struct error *err)
+static void read_input(struct server *server)
 {
     const size_t size = 64 * KIB;
-    char *room = fifo_reserve(&server->unread, size, err);
+    char *room = fifo_reserve(&server->unread, size);
 
     ssize_t count = input_stream_read(server->client.settings->input, room, size);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
-        return 0;
+        return;
     server->input_ended = count <= 0;
     /* The last line may lack its newline. */
     if (server->input_ended)
         *room = '\n';
     fifo_commit(&server->unread, server->input_ended ? 1 : (size_t)count);
-    return 0;
 }
 
 static void take_lines(struct server *server)
@@ -168,7 +167,9 @@ static int await_event(struct server *server, int64_t deadline, struct error *er
         begin_shutdown(server);
     if (output_stream_write(out, err) < 0)
         return -1;
-    return waits[0].revents ? read_input(server, err) : 0;
+    if (waits[0].revents)
+        read_input(server);
+    return 0;
 }
 
 static void run(struct server *server)

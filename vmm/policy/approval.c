@@ -33,12 +33,13 @@ static bool is_id(const char *id)
     return *id && !id[strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789-")];
 }
 
-static int format_line(struct buffer *line, json_object *value, struct error *err)
+static void format_line(struct buffer *line, json_object *value)
 {
     size_t size;
     const char *text = json_format(value, false, &size);
 
-    return unicode_append_valid(line, text, size, err) < 0 ? -1 : buffer_append(line, "\n", 1, err);
+    unicode_append_valid(line, text, size);
+    buffer_append(line, "\n", 1);
 }
 
 static int publish(int fd, const struct buffer *line, struct error *err)
@@ -101,8 +102,9 @@ int approval_open(struct approval *approval, const struct approval_settings *set
     json_set_text(request, "asked", calendar_format(calendar_now()).text);
     json_set_text(request, "expires",
                   calendar_format(calendar_now() + (int64_t)settings->timeout).text);
-    if (approval->folder < 0 || format_line(&line, request, err) < 0)
+    if (approval->folder < 0)
         return -1;
+    format_line(&line, request);
     approval->file = openat(approval->folder, id, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (approval->file < 0)
         return fail_errno(err, "cannot store the request for approval");
@@ -222,8 +224,7 @@ int approval_answer(const char *id, bool allow, const char *reason, json_object 
     json_set(answer, "by", by ? json_object_get(by) : identity_describe());
     if (reason)
         json_set_text(answer, "reason", reason);
-    if (format_line(&line, answer, err) < 0)
-        return -1;
+    format_line(&line, answer);
     return reserve_write_all(fd, line.data, line.size, RESERVE_FOR_RECORDS) < 0
                ? fail_errno(err, "cannot answer '%s'", id)
                : 0;

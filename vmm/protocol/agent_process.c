@@ -104,9 +104,9 @@ int agent_process_await(struct link *link, struct agent_process *process, struct
         /* Check the deadline here too: the link checks it only when it has to wait. */
         if (clock_now() >= link->deadline)
             return fail_unresponsive(err);
-        if (agent_process_give_credit(link, process, 0, 0, err) < 0 ||
-            agent_process_give_credit(link, process, 1, 0, err) < 0 ||
-            link_receive(link, frame, err) < 0)
+        agent_process_give_credit(link, process, 0, 0);
+        agent_process_give_credit(link, process, 1, 0);
+        if (link_receive(link, frame, err) < 0)
             return -1;
         if (frame->id == process->id)
             event = agent_process_take(process, frame, err);
@@ -145,17 +145,19 @@ int agent_process_start(struct link *link, struct agent_process *process,
     json_set_flag(request, "merge_stderr", command->merge_stderr);
     if (link_put_request(link, FRAME_START, process->id, request, err) < 0)
         return -1;
-    return command->has_input ? 0 : agent_process_send_input(link, process, NULL, 0, err);
+    if (!command->has_input)
+        agent_process_send_input(link, process, NULL, 0);
+    return 0;
 }
 
-int agent_process_attach(struct link *link, struct agent_process *process, struct error *err)
+void agent_process_attach(struct link *link, struct agent_process *process)
 {
     const uint32_t owed[] = {(uint32_t)process->outputs[0].owed,
                              (uint32_t)process->outputs[1].owed};
 
     process->started = process->exited = false;
     process->outputs[0].ended = process->outputs[1].ended = false;
-    return link_put(link, FRAME_ATTACH, process->id, owed, sizeof(owed), err);
+    link_put(link, FRAME_ATTACH, process->id, owed, sizeof(owed));
 }
 
 size_t agent_process_input_room(const struct agent_process *process)
@@ -163,51 +165,50 @@ size_t agent_process_input_room(const struct agent_process *process)
     return process->input_ended ? 0 : MIN(STREAM_WINDOW - process->input_unread, FRAME_DATA_MAX);
 }
 
-int agent_process_send_input(struct link *link, struct agent_process *process, const void *data,
-                             size_t size, struct error *err)
+void agent_process_send_input(struct link *link, struct agent_process *process, const void *data,
+                              size_t size)
 {
     process->input_unread += size;
     process->input_ended = size == 0;
-    return link_put(link, FRAME_STDIN, process->id, data, size, err);
+    link_put(link, FRAME_STDIN, process->id, data, size);
 }
 
-int agent_process_give_credit(struct link *link, struct agent_process *process, size_t output,
-                              size_t waiting, struct error *err)
+void agent_process_give_credit(struct link *link, struct agent_process *process, size_t output,
+                               size_t waiting)
 {
     struct agent_output *stream = &process->outputs[output];
     const struct credit credit = {FRAME_STDOUT + (uint32_t)output,
                                   (uint32_t)(stream->owed - MIN(waiting, stream->owed))};
 
     if (stream->ended || process->stopping || credit.bytes < CREDIT_MIN)
-        return 0;
+        return;
     stream->owed -= credit.bytes;
-    return link_put(link, FRAME_CREDIT, process->id, &credit, sizeof(credit), err);
+    link_put(link, FRAME_CREDIT, process->id, &credit, sizeof(credit));
 }
 
-int agent_process_close_output(struct link *link, const struct agent_process *process,
-                               size_t output, struct error *err)
+void agent_process_close_output(struct link *link, const struct agent_process *process,
+                                size_t output)
 {
     const uint32_t type = FRAME_STDOUT + (uint32_t)output;
 
-    return link_put(link, FRAME_CLOSE, process->id, &type, sizeof(type), err);
+    link_put(link, FRAME_CLOSE, process->id, &type, sizeof(type));
 }
 
-int agent_process_signal(struct link *link, const struct agent_process *process, int signal,
-                         struct error *err)
+void agent_process_signal(struct link *link, const struct agent_process *process, int signal)
 {
     const uint32_t number = (uint32_t)signal;
 
-    return link_put(link, FRAME_SIGNAL, process->id, &number, sizeof(number), err);
+    link_put(link, FRAME_SIGNAL, process->id, &number, sizeof(number));
 }
 
-int agent_process_resize(struct link *link, const struct agent_process *process,
-                         struct terminal_size size, struct error *err)
+void agent_process_resize(struct link *link, const struct agent_process *process,
+                          struct terminal_size size)
 {
-    return link_put(link, FRAME_RESIZE, process->id, &size, sizeof(size), err);
+    link_put(link, FRAME_RESIZE, process->id, &size, sizeof(size));
 }
 
-int agent_process_stop(struct link *link, struct agent_process *process, struct error *err)
+void agent_process_stop(struct link *link, struct agent_process *process)
 {
     process->stopping = true;
-    return link_put(link, FRAME_STOP, process->id, NULL, 0, err);
+    link_put(link, FRAME_STOP, process->id, NULL, 0);
 }

@@ -73,32 +73,29 @@ MUST_CHECK int agent_process_start(struct link *link, struct agent_process *proc
                                    const struct agent_command *command, struct error *err);
 /* Moves a process to a new connection, as after a save. The agent then repeats what it has said of
  * the start, the ends of the outputs and the exit. */
-MUST_CHECK int agent_process_attach(struct link *link, struct agent_process *process,
-                                    struct error *err);
+void agent_process_attach(struct link *link, struct agent_process *process);
 
 /* The most input that may be sent now, in one frame. */
 size_t agent_process_input_room(const struct agent_process *process);
 /* A `size` of 0 ends stdin. */
-MUST_CHECK int agent_process_send_input(struct link *link, struct agent_process *process,
-                                        const void *data, size_t size, struct error *err);
+void agent_process_send_input(struct link *link, struct agent_process *process, const void *data,
+                              size_t size);
 
 /* Lets the guest send more of an output: 0 for stdout, 1 for stderr. `waiting` is how many received
  * bytes are still buffered for a reader, and those earn no credit yet. Small amounts of credit are
  * held back until they add up. */
-MUST_CHECK int agent_process_give_credit(struct link *link, struct agent_process *process,
-                                         size_t output, size_t waiting, struct error *err);
+void agent_process_give_credit(struct link *link, struct agent_process *process, size_t output,
+                               size_t waiting);
 /* Says that the reader of an output has gone, so that the process gets SIGPIPE. */
-MUST_CHECK int agent_process_close_output(struct link *link, const struct agent_process *process,
-                                          size_t output, struct error *err);
+void agent_process_close_output(struct link *link, const struct agent_process *process,
+                                size_t output);
 
 /* Signals the process's group. SIGKILL and SIGTERM reach all of its descendants. */
-MUST_CHECK int agent_process_signal(struct link *link, const struct agent_process *process,
-                                    int signal, struct error *err);
-MUST_CHECK int agent_process_resize(struct link *link, const struct agent_process *process,
-                                    struct terminal_size size, struct error *err);
+void agent_process_signal(struct link *link, const struct agent_process *process, int signal);
+void agent_process_resize(struct link *link, const struct agent_process *process,
+                          struct terminal_size size);
 /* Kills the process and its descendants. The rest of its output then needs no credit. */
-MUST_CHECK int agent_process_stop(struct link *link, struct agent_process *process,
-                                  struct error *err);
+void agent_process_stop(struct link *link, struct agent_process *process);
 
 /* {rows, columns}, or NULL for no terminal. */
 json_object *terminal_size_json(const struct terminal_size *size);

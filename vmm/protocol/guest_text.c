@@ -31,12 +31,10 @@ static json_object *new_string(const char *text, size_t size)
 json_object *json_new_valid_text(const char *bytes, size_t size)
 {
     SCOPED_BUFFER struct buffer repaired = {0};
-    struct error err;
 
     if (is_valid(bytes, size))
         return new_string(bytes, size);
-    if (unicode_append_valid(&repaired, bytes, size, &err) < 0)
-        abort();
+    unicode_append_valid(&repaired, bytes, size);
     return new_string(repaired.data, repaired.size);
 }
 
@@ -44,14 +42,12 @@ void json_set_bytes(json_object *object, const char *key, const char *bytes, siz
 {
     SCOPED_BUFFER struct buffer exact = {0};
     char exact_key[64];
-    struct error err;
 
     if (is_valid(bytes, size)) {
         json_set(object, key, new_string(bytes, size));
         return;
     }
-    if (base64_append(&exact, bytes, size, &err) < 0)
-        abort();
+    base64_append(&exact, bytes, size);
     snprintf(exact_key, sizeof(exact_key), "%s_base64", key);
     json_set(object, key, json_new_valid_text(bytes, size));
     json_set(object, exact_key, new_string(exact.data, exact.size));
@@ -61,10 +57,8 @@ void json_set_path(json_object *object, const char *key, const char *base, const
 {
     SCOPED_BUFFER struct buffer joined = {0};
     bool needs_slash = *base && *path && base[strlen(base) - 1] != '/';
-    struct error err;
 
-    if (buffer_printf(&joined, &err, "%s%s%s", base, needs_slash ? "/" : "", path) < 0)
-        abort();
+    buffer_printf(&joined, "%s%s%s", base, needs_slash ? "/" : "", path);
     json_set_bytes(object, key, joined.data, joined.size);
 }
 

@@ -24,9 +24,9 @@ void link_close(struct link *link)
     fifo_free(&link->out);
 }
 
-char *link_reserve(struct link *link, size_t size, struct error *err)
+char *link_reserve(struct link *link, size_t size)
 {
-    return fifo_reserve(&link->out, HEADER_SIZE + size, err) + HEADER_SIZE;
+    return fifo_reserve(&link->out, HEADER_SIZE + size) + HEADER_SIZE;
 }
 
 void link_commit(struct link *link, uint32_t type, uint32_t id, size_t size)
@@ -37,23 +37,20 @@ void link_commit(struct link *link, uint32_t type, uint32_t id, size_t size)
     fifo_commit(&link->out, HEADER_SIZE + size);
 }
 
-int link_put(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size,
-             struct error *err)
+void link_put(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size)
 {
-    char *room = link_reserve(link, size, err);
+    char *room = link_reserve(link, size);
     if (size > 0)
         memcpy(room, data, size);
     link_commit(link, type, id, size);
-    return 0;
 }
 
-int link_put_json(struct link *link, uint32_t type, uint32_t id, json_object *value,
-                  struct error *err)
+void link_put_json(struct link *link, uint32_t type, uint32_t id, json_object *value)
 {
     size_t size;
     const char *text = json_format(value, false, &size);
 
-    return link_put(link, type, id, text, size, err);
+    link_put(link, type, id, text, size);
 }
 
 int link_put_request(struct link *link, uint32_t type, uint32_t id, json_object *request,
@@ -65,16 +62,17 @@ int link_put_request(struct link *link, uint32_t type, uint32_t id, json_object 
     if (size > FRAME_REQUEST_MAX)
         return fail(err, ERROR_TOO_LARGE, "the request is over the limit of %u bytes",
                     FRAME_REQUEST_MAX);
-    return link_put(link, type, id, text, size, err);
+    link_put(link, type, id, text, size);
+    return 0;
 }
 
-int link_put_failure(struct link *link, uint32_t id, const struct error *failure, struct error *err)
+void link_put_failure(struct link *link, uint32_t id, const struct error *failure)
 {
     SCOPED_JSON json_object *value = json_new_object();
 
     json_set_text(value, "code", error_code_name(failure->code));
     json_set_text(value, "message", failure->message);
-    return link_put_json(link, FRAME_FAILED, id, value, err);
+    link_put_json(link, FRAME_FAILED, id, value);
 }
 
 static int fail_lost(struct error *err)
@@ -112,7 +110,7 @@ int link_read(struct link *link, struct error *err)
     if (peek_header(link, &header) && header.size > READ_SIZE && header.size <= link->frame_max &&
         fifo_size(&link->in) < HEADER_SIZE + header.size)
         wanted = 2 * HEADER_SIZE + header.size - fifo_size(&link->in);
-    char *room = fifo_reserve(&link->in, wanted, err);
+    char *room = fifo_reserve(&link->in, wanted);
     ssize_t count = recv(link->fd, room, wanted, MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR))
         return 0;
@@ -169,8 +167,7 @@ int link_flush(struct link *link, struct error *err)
 
 int link_send(struct link *link, uint32_t type, const void *data, size_t size, struct error *err)
 {
-    if (link_put(link, type, 0, data, size, err) < 0)
-        return -1;
+    link_put(link, type, 0, data, size);
     return fifo_size(&link->out) < SEND_BATCH ? 0 : link_flush(link, err);
 }
 

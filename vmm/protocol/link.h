@@ -41,17 +41,14 @@ void link_close(struct link *link);
 #define SCOPED_LINK SCOPED(link_close)
 
 /* These queue a frame. The caller keeps it within the peer's limit. */
-MUST_CHECK int link_put(struct link *link, uint32_t type, uint32_t id, const void *data,
-                        size_t size, struct error *err);
-MUST_CHECK int link_put_json(struct link *link, uint32_t type, uint32_t id, json_object *value,
-                             struct error *err);
-MUST_CHECK int link_put_failure(struct link *link, uint32_t id, const struct error *failure,
-                                struct error *err);
+void link_put(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size);
+void link_put_json(struct link *link, uint32_t type, uint32_t id, json_object *value);
+void link_put_failure(struct link *link, uint32_t id, const struct error *failure);
 /* For JSON whose size a user chooses: more than FRAME_REQUEST_MAX is ERROR_TOO_LARGE. */
 MUST_CHECK int link_put_request(struct link *link, uint32_t type, uint32_t id, json_object *request,
                                 struct error *err);
 /* Queues a frame in two steps, for a payload of up to `size` bytes that is made in place. */
-MUST_CHECK char *link_reserve(struct link *link, size_t size, struct error *err);
+MUST_CHECK char *link_reserve(struct link *link, size_t size);
 void link_commit(struct link *link, uint32_t type, uint32_t id, size_t size);
 
 /* These never wait. link_next() returns 1 with a frame that has been read, or 0. */

@@ -124,12 +124,11 @@ static int by_identity(const void *first, const void *second)
     return left->inode < right->inode ? -1 : left->inode > right->inode;
 }
 
-int tree_links_find(void **seen, const struct stat *info, const char *path, const char **first,
-                    struct error *err)
+void tree_links_find(void **seen, const struct stat *info, const char *path, const char **first)
 {
     *first = NULL;
     if (!S_ISREG(info->st_mode) || info->st_nlink < 2)
-        return 0;
+        return;
 
     size_t size = strlen(path) + 1;
     struct linked_file *file = memory_new(1, sizeof(*file) + size);
@@ -140,10 +139,9 @@ int tree_links_find(void **seen, const struct stat *info, const char *path, cons
     struct linked_file **found = tsearch(file, seen, by_identity);
     memory_require(found);
     if (*found == file)
-        return 0;
+        return;
     free(file);
     *first = (*found)->path;
-    return 0;
 }
 
 void tree_links_free(void **seen)

@@ -93,6 +93,5 @@ bool tree_is_empty(int folder);
 
 /* Detects hard links. Sets *first to the path under which this file was seen before, or else to
  * NULL, and remembers `path`. `*seen` starts as NULL. */
-MUST_CHECK int tree_links_find(void **seen, const struct stat *info, const char *path,
-                               const char **first, struct error *err);
+void tree_links_find(void **seen, const struct stat *info, const char *path, const char **first);
 void tree_links_free(void **seen);

@@ -19,7 +19,7 @@ static int send_begin(struct tree_sink *sink, const struct tree_entry *entry, st
     size_t name_size = strlen(entry->name) + 1;
     size_t target_size = strlen(entry->target) + 1;
     size_t size = sizeof(header) + name_size + target_size;
-    char *room = link_reserve(link, size, err);
+    char *room = link_reserve(link, size);
 
     room = mempcpy(room, &header, sizeof(header));
     room = mempcpy(room, entry->name, name_size);

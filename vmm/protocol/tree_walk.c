@@ -118,9 +118,8 @@ static int visit_child(struct walk *walk, int folder, const char *name, struct e
         entry.kind = ENTRY_GIT;
     if (tree_entry_is_name_only(&entry))
         return emit(walk, &entry, -1, &info, err);
-    if (!walk->filter->split_links &&
-        tree_links_find(&walk->links, &info, entry.path, &first, err) < 0)
-        return -1;
+    if (!walk->filter->split_links)
+        tree_links_find(&walk->links, &info, entry.path, &first);
 
     if (first) {
         entry.kind = ENTRY_HARD_LINK;

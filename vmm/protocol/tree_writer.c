@@ -260,8 +260,6 @@ static int close_file(struct tree_writer *writer, const struct tree_entry *entry
 
 static int defer_link(struct tree_writer *writer, const struct tree_entry *entry)
 {
-    struct error ignored;
-
     if (writer->root.fd < 0) {
         writer->root = writer->folders[0];
         writer->root.fd = fcntl(writer->root.fd, F_DUPFD_CLOEXEC, 0);

@@ -29,8 +29,7 @@ static int buffer_stdin(struct sandbox *sandbox, struct error *err)
         ssize_t count = read(io->input, chunk, sizeof(chunk));
         if (count < 0 && errno != EAGAIN && errno != EINTR)
             return fail_errno(err, "cannot read the command's input");
-        if (buffer_append(&sandbox->input, chunk, (size_t)MAX(count, 0), err) < 0)
-            return -1;
+        buffer_append(&sandbox->input, chunk, (size_t)MAX(count, 0));
         if (sandbox->input.size > TOOL_INPUT_MAX)
             return fail(err, ERROR_TOO_LARGE,
                         "stdin is over 16M, too much to approve: pass it as a file");

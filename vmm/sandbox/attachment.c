@@ -66,17 +66,16 @@ int attachment_take(struct attachment *attachment, struct frame *frame, struct e
     }
 }
 
-int attachment_give_credit(struct attachment *attachment, size_t output, size_t waiting,
-                           struct error *err)
+void attachment_give_credit(struct attachment *attachment, size_t output, size_t waiting)
 {
     size_t *owed = &attachment->owed[output];
     const struct credit credit = {FRAME_STDOUT + (uint32_t)output,
                                   (uint32_t)(*owed - MIN(waiting, *owed))};
 
     if (credit.bytes < CREDIT_MIN)
-        return 0;
+        return;
     *owed -= credit.bytes;
-    return link_put(&attachment->link, FRAME_CREDIT, 0, &credit, sizeof(credit), err);
+    link_put(&attachment->link, FRAME_CREDIT, 0, &credit, sizeof(credit));
 }
 
 int attachment_next(struct attachment *attachment, struct frame *frame, int64_t deadline,
@@ -85,9 +84,8 @@ int attachment_next(struct attachment *attachment, struct frame *frame, int64_t 
     struct link *link = &attachment->link;
     int event;
 
-    if (attachment_give_credit(attachment, 0, 0, err) < 0 ||
-        attachment_give_credit(attachment, 1, 0, err) < 0)
-        return -1;
+    attachment_give_credit(attachment, 0, 0);
+    attachment_give_credit(attachment, 1, 0);
     struct pollfd waits[] = {control_send_queued(link), {link->cancel, POLLIN, 0}};
     while ((event = attachment_take(attachment, frame, err)) == ATTACHMENT_IDLE) {
         const long ready =
@@ -106,8 +104,7 @@ int attachment_next(struct attachment *attachment, struct frame *frame, int64_t 
 void attachment_signal(struct attachment *attachment, int signal)
 {
     const uint32_t number = (uint32_t)signal;
-    struct error ignored;
 
-    if (link_put(&attachment->link, FRAME_SIGNAL, 0, &number, sizeof(number), &ignored) == 0)
-        control_send_queued(&attachment->link);
+    link_put(&attachment->link, FRAME_SIGNAL, 0, &number, sizeof(number));
+    control_send_queued(&attachment->link);
 }

@@ -139,9 +139,8 @@ int client_send_input(const struct sandbox_client *client, json_object *target, 
     while (sent < size || close) {
         const size_t part = MIN(size - sent, FRAME_DATA_MAX);
         link.timeout_left = GUEST_ANSWER_TIMEOUT;
-        if (link_put(&link, FRAME_STDIN, 0, (const char *)data + sent, part, err) < 0 ||
-            link_put(&link, FRAME_PING, 0, NULL, 0, err) < 0)
-            return -1;
+        link_put(&link, FRAME_STDIN, 0, (const char *)data + sent, part);
+        link_put(&link, FRAME_PING, 0, NULL, 0);
         if (control_receive(&link, &frame, err) < 0)
             return err->code != ERROR_TIMED_OUT
                        ? -1

@@ -72,8 +72,7 @@ void attachment_signal(struct attachment *attachment, int signal);
  * attachment_give_credit() queues credit for an output, less the bytes that are still `waiting`. */
 MUST_CHECK int attachment_take(struct attachment *attachment, struct frame *frame,
                                struct error *err);
-MUST_CHECK int attachment_give_credit(struct attachment *attachment, size_t output, size_t waiting,
-                                      struct error *err);
+void attachment_give_credit(struct attachment *attachment, size_t output, size_t waiting);
 
 /* A copier's `connect`, with a struct sandbox_client as its context. */
 MUST_CHECK int client_connect_copy(const void *client, const char *call, const char *path,

@@ -11,7 +11,8 @@ int control_put(struct link *link, uint32_t type, json_object *value, struct err
     if (size > link->frame_max)
         return fail(err, ERROR_TOO_LARGE, "the request is over the limit of %zu bytes",
                     link->frame_max);
-    return link_put(link, type, 0, text, size, err);
+    link_put(link, type, 0, text, size);
+    return 0;
 }
 
 int control_put_request(struct link *link, const char *op, json_object *request, struct error *err)

@@ -114,8 +114,8 @@ int file_call_finish(struct file_call *file, struct file_entry *entry, struct er
 {
     struct file_item item;
 
-    if (file->is_write && link_put(&file->link, FRAME_DONE, 0, NULL, 0, err) < 0)
-        return -1;
+    if (file->is_write)
+        link_put(&file->link, FRAME_DONE, 0, NULL, 0);
     const int found = entry ? file_call_next(file, &item, err) : 1;
     if (found <= 0)
         return found < 0 ? -1 : fail_malformed(err);
@@ -165,8 +165,8 @@ int file_call_await(struct file_call *file, int64_t deadline, struct error *err)
     return waits[1].revents ? fail_interrupted(err) : waits[0].revents != 0;
 }
 
-int file_call_sync(struct file_call *file, struct error *err)
+void file_call_sync(struct file_call *file)
 {
     file->link.timeout_left = ANSWER_TIMEOUT;
-    return link_put(&file->link, FRAME_PING, 0, NULL, 0, err);
+    link_put(&file->link, FRAME_PING, 0, NULL, 0);
 }

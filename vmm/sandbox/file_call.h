@@ -59,4 +59,4 @@ MUST_CHECK int file_call_write(struct file_call *file, const void *data, size_t 
 
 /* For a watch. Returns 1 when there is something for file_call_next(), or 0 at the deadline. */
 MUST_CHECK int file_call_await(struct file_call *file, int64_t deadline, struct error *err);
-MUST_CHECK int file_call_sync(struct file_call *file, struct error *err);
+void file_call_sync(struct file_call *file);

@@ -25,7 +25,7 @@ static int explain_death(const struct cell *cell, struct error *err)
                 *cell->stderr_tail ? ": " : "", cell->stderr_tail);
 }
 
-static int drop_taken(struct cell *cell, struct error *err)
+static void drop_taken(struct cell *cell)
 {
     struct buffer *received = &cell->received;
     const size_t left = received->size - cell->taken;
@@ -35,13 +35,11 @@ static int drop_taken(struct cell *cell, struct error *err)
         memmove(received->data, received->data + cell->taken, left);
         received->size = left;
     } else {
-        if (buffer_append(&rest, received->data + cell->taken, left, err) < 0)
-            return -1;
+        buffer_append(&rest, received->data + cell->taken, left);
         buffer_free(received);
         *received = rest;
     }
     cell->taken = 0;
-    return 0;
 }
 
 static void keep_stderr_tail(struct cell *cell, const struct frame *frame)
@@ -56,15 +54,16 @@ static int receive(struct cell *cell, int64_t deadline, struct error *err)
 {
     struct frame frame;
 
-    if (cell->taken > 0 && drop_taken(cell, err) < 0)
-        return -1;
+    if (cell->taken > 0)
+        drop_taken(cell);
     if (cell->received.size > INTERPRETER_LINE_MAX)
         return fail(err, ERROR_TOO_LARGE, "a cell's result is over the limit of 64M");
     switch (attachment_next(&cell->attachment, &frame, deadline, err)) {
     case ATTACHMENT_STDOUT:
         if (cell->budget.hold(cell->budget.context, frame.size, err) < 0)
             return -1;
-        return buffer_append(&cell->received, frame.data, frame.size, err);
+        buffer_append(&cell->received, frame.data, frame.size);
+        return 0;
     case ATTACHMENT_STDERR:
         keep_stderr_tail(cell, &frame);
         return 0;

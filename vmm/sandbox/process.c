@@ -109,7 +109,7 @@ static void hash(const struct process *process, size_t stream, const void *data,
 static int send_input(struct process *process, struct error *err)
 {
     const struct process_io *io = &process->io;
-    char *payload = link_reserve(&process->input, FRAME_DATA_MAX, err);
+    char *payload = link_reserve(&process->input, FRAME_DATA_MAX);
     size_t size = MIN(FRAME_DATA_MAX, io->input_size - process->input_sent);
 
     if (io->input < 0) {
@@ -146,13 +146,13 @@ static int check_input(struct process *process, struct error *err)
     return err->code == ERROR_NOT_FOUND || err->code == ERROR_SESSION_ENDED ? 0 : -1;
 }
 
-static int send_size(struct process *process, struct error *err)
+static void send_size(struct process *process)
 {
     const struct terminal_size size = window_size(&process->io);
     eventfd_t count;
 
     eventfd_read(process->io.resized, &count);
-    return link_put(&process->attachment.link, FRAME_RESIZE, 0, &size, sizeof(size), err);
+    link_put(&process->attachment.link, FRAME_RESIZE, 0, &size, sizeof(size));
 }
 
 static int take_output(struct process *process, struct process_outcome *outcome, struct error *err)
@@ -184,10 +184,10 @@ static int pass_output(struct process *process, struct output_stream *output, si
         return -1;
     if (output->broken && !process->close_sent[index]) {
         process->close_sent[index] = true;
-        if (link_put(&process->attachment.link, FRAME_CLOSE, 0, &type, sizeof(type), err) < 0)
-            return -1;
+        link_put(&process->attachment.link, FRAME_CLOSE, 0, &type, sizeof(type));
     }
-    return attachment_give_credit(&process->attachment, index, fifo_size(&output->pending), err);
+    attachment_give_credit(&process->attachment, index, fifo_size(&output->pending));
+    return 0;
 }
 
 /* Returns whether any output is waiting for its reader. */
@@ -237,9 +237,10 @@ static int step(struct process *process, struct process_outcome *outcome, struct
     /* When the sandbox ends, both connections fail. The output comes first. */
     if (((from_memory || waits[WAIT_INPUT].revents) && send_input(process, err) < 0) ||
         (waits[WAIT_INPUT_LINK].revents & ~POLLOUT && !waits[WAIT_OUTPUT_LINK].revents &&
-         check_input(process, err) < 0) ||
-        (waits[WAIT_RESIZE].revents && send_size(process, err) < 0))
+         check_input(process, err) < 0))
         return -1;
+    if (waits[WAIT_RESIZE].revents)
+        send_size(process);
     if (waits[WAIT_OUTPUT_LINK].revents & ~POLLOUT && link_read(link, err) < 0)
         return control_fail_link(err);
     return take_output(process, outcome, err);

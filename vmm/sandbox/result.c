@@ -305,8 +305,8 @@ static json_object *copy_as_valid_utf8(json_object *value)
     size_t size;
     const char *written = json_format(value, false, &size);
 
-    if (unicode_append_valid(&text, written, size, &err) < 0 ||
-        document_parse(text.data, text.size, &copy, &err) < 0)
+    unicode_append_valid(&text, written, size);
+    if (document_parse(text.data, text.size, &copy, &err) < 0)
         abort();
     return copy;
 }

@@ -12,15 +12,11 @@ void stream_digest_begin(struct stream_digest *digest, bool keeps_text)
 
 void stream_digest_add(struct stream_digest *digest, const void *data, size_t size)
 {
-    struct error ignored;
-
     digest->size += size;
     sha256_add(&digest->hash, data, size);
     /* Without memory for more, the record says that its text is truncated. */
-    if (digest->keeps_text &&
-        buffer_append(&digest->text, data, MIN(size, TEXT_KEPT_MAX - digest->text.size), &ignored) <
-            0)
-        digest->keeps_text = false;
+    if (digest->keeps_text)
+        buffer_append(&digest->text, data, MIN(size, TEXT_KEPT_MAX - digest->text.size));
 }
 
 json_object *stream_digest_end(struct stream_digest *digest)

@@ -105,10 +105,14 @@ int output_stream_put(struct output_stream *output, const char *data, size_t siz
     if (output->fd < 0) {
         size_t kept = MIN(size, output->limit - output->capture->bytes.size);
         output->capture->truncated |= kept < size;
-        return buffer_append(&output->capture->bytes, data, kept, err);
+        buffer_append(&output->capture->bytes, data, kept);
+        return 0;
     }
     if (output->broken)
         return 0;
     ssize_t count = fifo_size(&output->pending) ? 0 : write_some(output, data, size, err);
-    return count < 0 ? -1 : fifo_append(&output->pending, data + count, size - (size_t)count, err);
+    if (count < 0)
+        return -1;
+    fifo_append(&output->pending, data + count, size - (size_t)count);
+    return 0;
 }

@@ -104,9 +104,8 @@ int tool_call_check_input(struct sandbox *sandbox, struct error *err)
         return fail_within(err, "the input does not pass tools.%s.input_schema",
                            sandbox->tool->name);
     const char *text = json_format(value, false, &size);
-    if (buffer_append(&sandbox->input, text, size, err) < 0 ||
-        buffer_append(&sandbox->input, "\n", 1, err) < 0)
-        return -1;
+    buffer_append(&sandbox->input, text, size);
+    buffer_append(&sandbox->input, "\n", 1);
     io->input_data = sandbox->input.data;
     io->input_size = sandbox->input.size;
     return 0;

@@ -269,9 +269,9 @@ static int read_all(struct exchange *x, struct buffer *body, struct error *err)
     ssize_t got;
 
     while ((got = exchange_read(x, chunk, sizeof(chunk), err)) > 0) {
-        if (exchange_hold(x, (size_t)got, err) < 0 ||
-            buffer_append(body, chunk, (size_t)got, err) < 0)
+        if (exchange_hold(x, (size_t)got, err) < 0)
             return -1;
+        buffer_append(body, chunk, (size_t)got);
     }
     return (int)got;
 }
@@ -321,29 +321,23 @@ static void answer(struct exchange *x, unsigned status, const char *type)
 void exchange_reply(struct exchange *x, unsigned status, const char *type, const void *data,
                     size_t size)
 {
-    struct error ignored;
-
     if (x->status)
         return;
-    if (size > 0 && buffer_append(&x->content, data, size, &ignored) < 0)
-        answer(x, 500, NULL);
-    else
-        answer(x, status, type);
+    if (size > 0)
+        buffer_append(&x->content, data, size);
+    answer(x, status, type);
 }
 
 void exchange_reply_json(struct exchange *x, unsigned status, json_object *value)
 {
     SCOPED_JSON json_object *taken = value;
     SCOPED_BUFFER struct buffer valid = {0};
-    struct error ignored;
     size_t size;
     const char *text = json_format(taken, false, &size);
 
-    if (unicode_append_valid(&valid, text, size, &ignored) < 0 ||
-        buffer_append(&valid, "\n", 1, &ignored) < 0)
-        exchange_reply(x, 500, NULL, NULL, 0);
-    else
-        exchange_reply(x, status, "application/json", valid.data, valid.size);
+    unicode_append_valid(&valid, text, size);
+    buffer_append(&valid, "\n", 1);
+    exchange_reply(x, status, "application/json", valid.data, valid.size);
 }
 
 void exchange_stream(struct exchange *x, unsigned status, const char *type, uint64_t size)

@@ -258,8 +258,7 @@ int keys_add(const char *path, json_object *key, struct buffer *secret, struct e
     if (find_unrevoked(edit.keys, name))
         return fail(err, ERROR_BAD_USAGE, "there is a key named '%s' already", name);
     random_hex(hex, SECRET_DIGITS);
-    if (buffer_printf(secret, err, SECRET_PREFIX "%s", hex) < 0)
-        return -1;
+    buffer_printf(secret, SECRET_PREFIX "%s", hex);
     random_hex(hex, ID_DIGITS);
     json_set_text(key, "id", hex);
     /* The secret is random and long, so a slow hash would add nothing. */

@@ -32,7 +32,6 @@ void log_event(const char *event, json_object *details)
     SCOPED_JSON json_object *members = details ? details : json_new_object();
     SCOPED_JSON json_object *record = json_new_object();
     SCOPED_BUFFER struct buffer line = {0};
-    struct error ignored;
     size_t size;
 
     json_set_text(record, "time", calendar_format(calendar_now()).text);
@@ -41,9 +40,8 @@ void log_event(const char *event, json_object *details)
         json_set(record, key, json_object_get(value));
     }
     const char *text = json_format(record, false, &size);
-    if (unicode_append_visible(&line, text, size, &ignored) < 0 ||
-        buffer_append(&line, "\n", 1, &ignored) < 0)
-        return;
+    unicode_append_visible(&line, text, size);
+    buffer_append(&line, "\n", 1);
     write_line(&line);
 }
 

@@ -105,7 +105,6 @@ static int start_serving(const struct serve_options *options, struct listener *l
 
     if (options->tls_key &&
         (buffer_read_file(&certificate, options->tls_certificate, PEM_MAX, err) < 0 ||
-         buffer_append(&certificate, "", 0, err) < 0 ||
          buffer_read_file(&key, options->tls_key, PEM_MAX, err) < 0))
         return -1;
     capacity_configure(options->memory, options->queue, options->queue_timeout, service.stored_max);

@@ -27,7 +27,7 @@ static struct series *all;
 #define print(page, ...)                                                                           \
     do {                                                                                           \
         struct error ignored;                                                                      \
-        if (buffer_printf(page, &ignored, __VA_ARGS__) < 0)                                        \
+        if (buffer_printf(page, __VA_ARGS__) < 0)                                                  \
             abort();                                                                               \
     } while (0)
 

@@ -59,7 +59,8 @@ int multipart_begin(struct multipart *parts, const char *type, struct error *err
                     MULTIPART_BOUNDARY_MAX);
     snprintf(parts->delimiter, sizeof(parts->delimiter), "\r\n--%s", boundary);
     /* With this CRLF, the first delimiter looks like the others, and the preamble like a part. */
-    return fifo_append(&parts->window, "\r\n", 2, err);
+    fifo_append(&parts->window, "\r\n", 2);
+    return 0;
 }
 
 static ssize_t read_exchange(void *x, void *data, size_t size, struct error *err)
@@ -84,7 +85,7 @@ void multipart_close(struct multipart *parts)
 static int fill(struct multipart *parts, size_t size, struct error *err)
 {
     while (fifo_size(&parts->window) < size) {
-        char *room = fifo_reserve(&parts->window, CHUNK, err);
+        char *room = fifo_reserve(&parts->window, CHUNK);
         ssize_t got = parts->read(parts->source, room, CHUNK, err);
 
         if (got <= 0)

@@ -17,7 +17,8 @@ static int announce(struct supervisor *s, struct connection *c, struct error *er
         return connection_finish(s, c, FRAME_DONE, answer);
     if (control_put(&c->link, FRAME_DONE, answer, err) < 0)
         return -1;
-    return output_log_replay(&s->log, c, err) < 0 ? -1 : OPERATION_DONE;
+    output_log_replay(&s->log, c);
+    return OPERATION_DONE;
 }
 
 int attached_add(struct supervisor *s, struct connection *c, struct command *command,
@@ -49,19 +50,17 @@ int attached_announce(struct supervisor *s, struct command *command, struct erro
     return 0;
 }
 
-int attached_pass(struct supervisor *s, struct command *command, size_t output,
-                  const struct frame *frame, struct error *err)
+void attached_pass(struct supervisor *s, struct command *command, size_t output,
+                   const struct frame *frame)
 {
     if (output == 0)
         command->mid_line = frame->data[frame->size - 1] != '\n';
     if (!command->attached && !command->is_interpreter && s->is_session)
         output_log_add(s, command->agent.id, frame->type, frame->data, frame->size);
     for (struct connection *c = command->attached; c; c = c->next_attached) {
-        if (link_put(&c->link, frame->type, 0, frame->data, frame->size, err) < 0)
-            return -1;
+        link_put(&c->link, frame->type, 0, frame->data, frame->size);
         c->owed[output] += frame->size;
     }
-    return 0;
 }
 
 /* Credit for bytes that are still in the queue would let the queue grow without bound. */
@@ -84,17 +83,22 @@ static int steer(struct supervisor *s, struct command *command, const struct fra
     struct terminal_size size;
     uint32_t number = 0;
 
-    if (frame->type == FRAME_RESIZE && frame_copy(frame, &size, sizeof(size), err) == 0)
-        return agent_process_resize(link, &command->agent, size, err);
+    if (frame->type == FRAME_RESIZE && frame_copy(frame, &size, sizeof(size), err) == 0) {
+        agent_process_resize(link, &command->agent, size);
+        return 0;
+    }
     (void)!frame_copy(frame, &number, sizeof(number), err);
-    if (frame->type == FRAME_CLOSE && (number == FRAME_STDOUT || number == FRAME_STDERR))
-        return agent_process_close_output(link, &command->agent, number - FRAME_STDOUT, err);
+    if (frame->type == FRAME_CLOSE && (number == FRAME_STDOUT || number == FRAME_STDERR)) {
+        agent_process_close_output(link, &command->agent, number - FRAME_STDOUT);
+        return 0;
+    }
     if (frame->type != FRAME_SIGNAL || number == 0 || number >= NSIG)
         return fail(err, ERROR_BAD_REQUEST, "a frame is out of place");
     /* The next cell must not be given to an interpreter that is about to die. */
     if (number == SIGKILL && command->is_interpreter)
         command_stop(command, LIMIT_NONE);
-    return agent_process_signal(link, &command->agent, (int)number, err);
+    agent_process_signal(link, &command->agent, (int)number);
+    return 0;
 }
 
 int attached_take(struct supervisor *s, struct connection *c, const struct frame *frame,

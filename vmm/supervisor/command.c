@@ -241,7 +241,8 @@ int commands_take_frame(struct supervisor *s, const struct frame *frame, struct 
     case AGENT_STDOUT:
     case AGENT_STDERR:
         hash(s, command, (size_t)(1 + event - AGENT_STDOUT), frame->data, frame->size);
-        return attached_pass(s, command, (size_t)(event - AGENT_STDOUT), frame, err);
+        attached_pass(s, command, (size_t)(event - AGENT_STDOUT), frame);
+        return 0;
     case AGENT_EXITED:
         if (!command->ended_at)
             command->ended_at = clock_now();
@@ -252,7 +253,7 @@ int commands_take_frame(struct supervisor *s, const struct frame *frame, struct 
     }
 }
 
-static int send_input(struct supervisor *s, struct command *command, struct error *err)
+static void send_input(struct supervisor *s, struct command *command)
 {
     struct link *link = &s->guest.control;
     struct agent_process *agent = &command->agent;
@@ -261,29 +262,26 @@ static int send_input(struct supervisor *s, struct command *command, struct erro
 
     if (agent->input_ended || agent->exited || command->must_stop ||
         (waiting ? size == 0 : !command->input_closed) || fifo_size(&link->out) > INPUT_BACKLOG_MAX)
-        return 0;
-    if (agent_process_send_input(link, agent, fifo_front(&command->input), size, err) < 0)
-        return -1;
+        return;
+    agent_process_send_input(link, agent, fifo_front(&command->input), size);
     hash(s, command, 0, fifo_front(&command->input), size);
     fifo_drop(&command->input, size);
     if (size == waiting && command->input.capacity > STREAM_WINDOW)
         fifo_free(&command->input);
     /* There may be more to send, and room for a client's next frame. */
     supervisor_wake_at(s, 0);
-    return 0;
 }
 
 /* Gives the guest credit for the output that the slowest client has read. */
-static int give_credit(struct supervisor *s, struct command *command, size_t output,
-                       struct error *err)
+static void give_credit(struct supervisor *s, struct command *command, size_t output)
 {
     size_t waiting = 0;
 
     if (is_backlogged(s))
-        return 0;
+        return;
     for (const struct connection *c = command->attached; c; c = c->next_attached)
         waiting = MAX(waiting, c->owed[output]);
-    return agent_process_give_credit(&s->guest.control, &command->agent, output, waiting, err);
+    agent_process_give_credit(&s->guest.control, &command->agent, output, waiting);
 }
 
 /*
@@ -310,8 +308,7 @@ static int keep_deadlines(struct supervisor *s, struct command *command, struct 
     /* After STOP the guest needs no credit, so a slow reader cannot delay the end. */
     if (command->must_stop && !agent->stopping) {
         command->finish_at = now + (command->limit != LIMIT_NONE ? DRAIN_TIME : silence_limit(s));
-        if (agent_process_stop(&s->guest.control, agent, err) < 0)
-            return -1;
+        agent_process_stop(&s->guest.control, agent);
     }
     if (now < command->finish_at) {
         supervisor_wake_at(s, MIN(command->kill_at, command->finish_at));
@@ -337,10 +334,13 @@ int commands_advance(struct supervisor *s, struct error *err)
     if (commands_reap(s, err) < 0)
         return -1;
     for (struct command *command = s->commands; command; command = command->next) {
-        if ((!command->finished &&
-             (keep_deadlines(s, command, err) < 0 || send_input(s, command, err) < 0)) ||
-            give_credit(s, command, 0, err) < 0 || give_credit(s, command, 1, err) < 0)
-            return -1;
+        if (!command->finished) {
+            if (keep_deadlines(s, command, err) < 0)
+                return -1;
+            send_input(s, command);
+        }
+        give_credit(s, command, 0);
+        give_credit(s, command, 1);
     }
     return 0;
 }

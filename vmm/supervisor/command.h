@@ -96,8 +96,8 @@ MUST_CHECK int attached_add(struct supervisor *s, struct connection *c, struct c
 /* Answers those that were waiting for the command's start. */
 MUST_CHECK int attached_announce(struct supervisor *s, struct command *command, struct error *err);
 /* Passes output (0 for stdout, 1 for stderr) to every attached connection, or else to the log. */
-MUST_CHECK int attached_pass(struct supervisor *s, struct command *command, size_t output,
-                             const struct frame *frame, struct error *err);
+void attached_pass(struct supervisor *s, struct command *command, size_t output,
+                   const struct frame *frame);
 int attached_take(struct supervisor *s, struct connection *c, const struct frame *frame,
                   struct error *err);
 int attached_advance(struct supervisor *s, struct connection *c, struct error *err);

@@ -204,8 +204,10 @@ int command_take_input(struct supervisor *s, struct connection *c, const struct 
     /* What came during a save would be missing from the saved state. */
     if (fifo_size(&command->input) > 0 || s->save.phase != SAVE_IDLE)
         return OPERATION_LATER;
-    if (frame->type == FRAME_PING)
-        return link_put(&c->link, FRAME_PONG, 0, NULL, 0, err) < 0 ? -1 : OPERATION_DONE;
+    if (frame->type == FRAME_PING) {
+        link_put(&c->link, FRAME_PONG, 0, NULL, 0);
+        return OPERATION_DONE;
+    }
     if (frame->type != FRAME_STDIN || frame->size > FRAME_DATA_MAX)
         return fail(err, ERROR_BAD_REQUEST, "a frame is out of place");
     if (command->input_closed && frame->size > 0)
@@ -214,7 +216,8 @@ int command_take_input(struct supervisor *s, struct connection *c, const struct 
     if (frame->size > 0 && recorder_admit(s, err) < 0)
         return -1;
     command->input_closed |= frame->size == 0;
-    return fifo_append(&command->input, frame->data, frame->size, err) < 0 ? -1 : OPERATION_DONE;
+    fifo_append(&command->input, frame->data, frame->size);
+    return OPERATION_DONE;
 }
 
 int command_advance_input(struct supervisor *s, struct connection *c, struct error *err)
@@ -233,8 +236,7 @@ int command_start_signal(struct supervisor *s, struct connection *c, struct erro
         return -1;
     if (!json_get_int(c->request, "signal", 1, NSIG - 1, &signal))
         return fail(err, ERROR_BAD_REQUEST, "\"signal\" is not a signal's number");
-    if (agent_process_signal(&s->guest.control, &command->agent, (int)signal, err) < 0)
-        return -1;
+    agent_process_signal(&s->guest.control, &command->agent, (int)signal);
     return connection_finish(s, c, FRAME_DONE, NULL);
 }
 
@@ -248,8 +250,7 @@ int command_start_resize(struct supervisor *s, struct connection *c, struct erro
     if (!command->terminal)
         return fail(err, ERROR_CONFLICT, "the process has no terminal");
     read_terminal(c->request, &size);
-    if (agent_process_resize(&s->guest.control, &command->agent, size, err) < 0)
-        return -1;
+    agent_process_resize(&s->guest.control, &command->agent, size);
     return connection_finish(s, c, FRAME_DONE, NULL);
 }
 

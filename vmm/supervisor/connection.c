@@ -66,8 +66,8 @@ void connections_accept(struct supervisor *s)
     }
     SCOPED_LINK struct link link = LINK_OVER(fd_take(&socket), 0);
     error_set(&err, ERROR_DENIED, "denied: only the user who owns a sandbox can use it");
-    if (link_put_failure(&link, 0, &err, &err) == 0)
-        control_send_queued(&link);
+    link_put_failure(&link, 0, &err);
+    control_send_queued(&link);
 }
 
 static void release(struct supervisor *s, struct connection *c)
@@ -87,7 +87,7 @@ int connection_finish(struct supervisor *s, struct connection *c, uint32_t type,
     struct error err;
 
     if (control_put(&c->link, type, value, &err) < 0)
-        (void)!link_put_failure(&c->link, 0, &err, &err);
+        link_put_failure(&c->link, 0, &err);
     c->finished = true;
     release(s, c);
     return OPERATION_DONE;

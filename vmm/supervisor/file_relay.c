@@ -122,9 +122,10 @@ int file_relay_start(struct supervisor *s, struct connection *c, struct error *e
                                  .owes_entry = text_list_has(with_entry, call),
                                  .path = text_copy(path)};
     stream_digest_begin(&relay->content, false);
-    if (guest_dial(&s->guest, &relay->guest, FRAME_FILE, request, err) < 0 ||
-        (is_watch && link_put(&relay->guest, FRAME_PING, 0, NULL, 0, err) < 0))
+    if (guest_dial(&s->guest, &relay->guest, FRAME_FILE, request, err) < 0)
         return -1;
+    if (is_watch)
+        link_put(&relay->guest, FRAME_PING, 0, NULL, 0);
     return OPERATION_DONE;
 }
 
@@ -146,9 +147,8 @@ int file_relay_take(struct supervisor *s, struct connection *c, const struct fra
     relay->all_sent |= frame->type == FRAME_DONE;
     if (is_data)
         stream_digest_add(&relay->content, frame->data, frame->size);
-    return link_put(&relay->guest, frame->type, 0, frame->data, is_data ? frame->size : 0, err) < 0
-               ? -1
-               : OPERATION_DONE;
+    link_put(&relay->guest, frame->type, 0, frame->data, is_data ? frame->size : 0);
+    return OPERATION_DONE;
 }
 
 /* Copies a member as valid UTF-8. Returns false if it is not a string. */
@@ -251,11 +251,13 @@ static int pass_frame(struct supervisor *s, struct connection *c, const struct f
         return fail_frame(frame, err);
     if (frame->type == FRAME_DATA && relay->is_read && frame->size > 0) {
         stream_digest_add(&relay->content, frame->data, frame->size);
-        return link_put(&c->link, FRAME_DATA, 0, frame->data, frame->size, err);
+        link_put(&c->link, FRAME_DATA, 0, frame->data, frame->size);
+        return 0;
     }
     if (frame->type == FRAME_PONG && relay->is_watch) {
         relay->in_place = true;
-        return link_put(&c->link, FRAME_PONG, 0, NULL, 0, err);
+        link_put(&c->link, FRAME_PONG, 0, NULL, 0);
+        return 0;
     }
     if (frame->type != FRAME_DONE || relay->is_watch || (relay->is_write && !relay->all_sent))
         return fail_frame(frame, err);

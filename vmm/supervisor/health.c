@@ -71,7 +71,7 @@ int health_take_sample(struct supervisor *s, const struct frame *frame, struct e
     return 0;
 }
 
-static int ask(struct supervisor *s, int64_t now, struct error *err)
+static void ask(struct supervisor *s, int64_t now)
 {
     struct health *health = &s->health;
 
@@ -82,8 +82,8 @@ static int ask(struct supervisor *s, int64_t now, struct error *err)
     }
     /* A guest that sends without reading gets no more, so that the queue stays bounded. */
     if (is_backlogged(s))
-        return 0;
-    return link_put(&s->guest.control, s->is_session ? FRAME_USAGE : FRAME_PING, 0, NULL, 0, err);
+        return;
+    link_put(&s->guest.control, s->is_session ? FRAME_USAGE : FRAME_PING, 0, NULL, 0);
 }
 
 /* The next check is at the earliest time at which the limit could have been reached. */
@@ -120,8 +120,8 @@ int health_advance(struct supervisor *s, struct error *err)
         return 0;
     if (health->answer_due && now >= health->answer_due)
         return fail_unresponsive(err);
-    if (!health->answer_due && now >= health->ask_at && ask(s, now, err) < 0)
-        return -1;
+    if (!health->answer_due && now >= health->ask_at)
+        ask(s, now);
     supervisor_wake_at(s, health->answer_due ? health->answer_due : health->ask_at);
     return 0;
 }

@@ -25,7 +25,8 @@ int interpreter_source_variable(int source, struct buffer *variable, struct erro
 
     if (size <= 0 || (size_t)size == SOURCE_SIZE_MAX)
         return fail(err, ERROR_NOT_INSTALLED, "interpreter.py cannot be read: reinstall mayfly");
-    return buffer_printf(variable, err, SOURCE_VARIABLE "=%s", text);
+    buffer_printf(variable, SOURCE_VARIABLE "=%s", text);
+    return 0;
 }
 
 int interpreter_open(struct interpreter *interpreter, struct error *err)
@@ -186,9 +187,9 @@ static int submit(struct supervisor *s, struct command *python, json_object *req
     json_set(cell, "code", json_object_get(code));
     json_set(cell, "env", json_object_get(spec_part(request, "env")));
     const char *text = json_format(cell, false, &size);
-    return fifo_append(&python->input, text, size, err) < 0
-               ? -1
-               : fifo_append(&python->input, "\n", 1, err);
+    fifo_append(&python->input, text, size);
+    fifo_append(&python->input, "\n", 1);
+    return 0;
 }
 
 int interpreter_start_cell(struct supervisor *s, struct connection *c, struct error *err)

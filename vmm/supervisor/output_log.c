@@ -55,31 +55,28 @@ void output_log_add(struct supervisor *s, uint32_t process, uint32_t type, const
         drop_oldest(s);
 }
 
-static int put_gap(struct connection *c, uint64_t size, struct error *err)
+static void put_gap(struct connection *c, uint64_t size)
 {
-    return link_put(&c->link, FRAME_HOLE, 0, &size, sizeof(size), err);
+    link_put(&c->link, FRAME_HOLE, 0, &size, sizeof(size));
 }
 
-int output_log_replay(struct output_log *log, struct connection *c, struct error *err)
+void output_log_replay(struct output_log *log, struct connection *c)
 {
     struct command *command = c->command;
     struct output_chunk *chunk;
 
-    if ((command->has_gap || command->dropped) &&
-        put_gap(c, command->has_gap ? 0 : command->dropped, err) < 0)
-        return -1;
+    if ((command->has_gap || command->dropped))
+        put_gap(c, command->has_gap ? 0 : command->dropped);
     command->has_gap = false;
     command->dropped = 0;
     TAILQ_FOREACH(chunk, &log->chunks, link)
     {
         if (chunk->process != command->agent.id || chunk->delivered)
             continue;
-        if (link_put(&c->link, chunk->type, 0, chunk->data, chunk->size, err) < 0)
-            return -1;
+        link_put(&c->link, chunk->type, 0, chunk->data, chunk->size);
         c->owed[chunk->type - FRAME_STDOUT] += chunk->size;
         chunk->delivered = true;
     }
-    return 0;
 }
 
 json_object *output_log_save(const struct output_log *log)
@@ -92,10 +89,8 @@ json_object *output_log_save(const struct output_log *log)
     {
         SCOPED_BUFFER struct buffer text = {0};
         json_object *about = json_new_object();
-        struct error ignored;
 
-        if (base64_append(&text, chunk->data, chunk->size, &ignored) < 0)
-            abort();
+        base64_append(&text, chunk->data, chunk->size);
         json_set_int(about, "process", chunk->process);
         json_set_flag(about, "stderr", chunk->type == FRAME_STDERR);
         json_set_flag(about, "delivered", chunk->delivered);
@@ -129,25 +124,22 @@ void output_log_restore(struct supervisor *s, json_object *saved)
 }
 
 /* Queues output from the connection's cursor, until its queue holds `room`. */
-static int feed(const struct output_log *log, struct connection *c, size_t room, struct error *err)
+static void feed(const struct output_log *log, struct connection *c, size_t room)
 {
     struct output_chunk *chunk = last_chunk(log);
 
     if (c->cursor == log->end || fifo_size(&c->link.out) >= room)
-        return 0;
-    if (c->cursor < log->start && put_gap(c, log->start - c->cursor, err) < 0)
-        return -1;
+        return;
+    if (c->cursor < log->start)
+        put_gap(c, log->start - c->cursor);
     c->cursor = MAX(c->cursor, log->start);
     while (chunk && chunk->offset > c->cursor)
         chunk = TAILQ_PREV(chunk, output_chunks, link);
     for (; chunk && fifo_size(&c->link.out) < room; chunk = TAILQ_NEXT(chunk, link)) {
         const size_t skipped = c->cursor - chunk->offset;
-        if (link_put(&c->link, chunk->type, 0, chunk->data + skipped, chunk->size - skipped, err) <
-            0)
-            return -1;
+        link_put(&c->link, chunk->type, 0, chunk->data + skipped, chunk->size - skipped);
         c->cursor = chunk->offset + chunk->size;
     }
-    return 0;
 }
 
 /* Without "follow" the whole log is queued at once, so that new output cannot prolong it. */
@@ -173,15 +165,12 @@ int output_log_take(struct supervisor *s, struct connection *c, const struct fra
 
 int output_log_advance(struct supervisor *s, struct connection *c, struct error *err)
 {
-    return feed(&s->log, c, FRAME_DATA_MAX, err);
+    feed(&s->log, c, FRAME_DATA_MAX);
+    return 0;
 }
 
 void output_log_finish(struct supervisor *s, struct connection *c)
 {
-    struct error err;
-
-    if (feed(&s->log, c, SIZE_MAX, &err) < 0)
-        connection_fail(s, c, &err);
-    else
-        connection_finish(s, c, FRAME_END, NULL);
+    feed(&s->log, c, SIZE_MAX);
+    connection_finish(s, c, FRAME_END, NULL);
 }

@@ -33,7 +33,7 @@ struct output_log {
 void output_log_add(struct supervisor *s, uint32_t process, uint32_t type, const char *data,
                     size_t size);
 /* Queues for a newly attached connection what its command has in the log, after any gap. */
-MUST_CHECK int output_log_replay(struct output_log *log, struct connection *c, struct error *err);
+void output_log_replay(struct output_log *log, struct connection *c);
 
 /* For a snapshot. */
 json_object *output_log_save(const struct output_log *log);

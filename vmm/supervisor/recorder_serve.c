@@ -198,10 +198,12 @@ static int serve_link(struct records *records, struct link *link, struct error *
         return -1;
     while ((found = link_next(link, &frame, err)) > 0) {
         struct error failure;
-        const int status = serve_request(records, &frame, &failure) < 0
-                               ? link_put_failure(link, 0, &failure, err)
-                               : control_put(link, FRAME_DONE, NULL, err);
-        if (status < 0 || link_flush(link, err) < 0)
+
+        if (serve_request(records, &frame, &failure) < 0)
+            link_put_failure(link, 0, &failure);
+        else if (control_put(link, FRAME_DONE, NULL, err) < 0)
+            return -1;
+        if (link_flush(link, err) < 0)
             return -1;
     }
     if (fifo_size(&link->in) == 0 && link->in.capacity > FRAME_DATA_MAX)

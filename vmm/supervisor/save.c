@@ -19,11 +19,8 @@ static json_object *save_command(const struct command *command)
     const struct agent_process *agent = &command->agent;
     SCOPED_BUFFER struct buffer input = {0};
     json_object *saved = json_new_object();
-    struct error ignored;
 
-    if (base64_append(&input, fifo_front(&command->input), fifo_size(&command->input), &ignored) <
-        0)
-        abort();
+    base64_append(&input, fifo_front(&command->input), fifo_size(&command->input));
     json_set_int(saved, "number", agent->id);
     json_set_int(saved, "pid", agent->pid);
     json_set_int(saved, "input_unread", (int64_t)agent->input_unread);
@@ -76,7 +73,9 @@ static int restore_command(struct supervisor *s, json_object *saved, struct erro
         command_stop(command, json_get_flag(saved, "timed_out") ? LIMIT_TIMEOUT : LIMIT_NONE);
     if (text && base64_decode(&input, text, strlen(text), err) < 0)
         return -1;
-    return input.size ? fifo_append(&command->input, input.data, input.size, err) : 0;
+    if (input.size)
+        fifo_append(&command->input, input.data, input.size);
+    return 0;
 }
 
 /* What a supervisor that starts from the snapshot needs to carry on. */
@@ -96,14 +95,12 @@ static json_object *save_state(const struct supervisor *s)
 }
 
 /* Moves the commands to the control connection, which is new to them. */
-static int attach_commands(struct supervisor *s, struct error *err)
+static void attach_commands(struct supervisor *s)
 {
     for (struct command *each = s->commands; each; each = each->next) {
         each->finish_at = each->must_stop ? clock_now() + GUEST_ANSWER_TIMEOUT : NO_DEADLINE;
-        if (agent_process_attach(&s->guest.control, &each->agent, err) < 0)
-            return -1;
+        agent_process_attach(&s->guest.control, &each->agent);
     }
-    return 0;
 }
 
 int save_restore(struct supervisor *s, json_object *saved, struct error *err)
@@ -119,7 +116,8 @@ int save_restore(struct supervisor *s, json_object *saved, struct error *err)
     }
     interpreter_restore(&s->interpreter, spec_part(saved, "interpreter"));
     output_log_restore(s, spec_part(saved, "log"));
-    return attach_commands(s, err);
+    attach_commands(s);
+    return 0;
 }
 
 /* `answer` is the writer's, or NULL after `failure`. */
@@ -137,19 +135,17 @@ static int record_save(struct supervisor *s, json_object *request, bool pauses, 
     return recorder_record(&s->recorder, "snapshot", details, err);
 }
 
-static int begin(struct supervisor *s, json_object *request, bool pauses, struct error *err)
+static void begin(struct supervisor *s, json_object *request, bool pauses)
 {
     struct save *save = &s->save;
 
-    if (link_put(&s->guest.control, FRAME_DETACH, 0, NULL, 0, err) < 0)
-        return -1;
+    link_put(&s->guest.control, FRAME_DETACH, 0, NULL, 0);
     save->phase = SAVE_DETACHING;
     save->pauses = pauses;
     save->request = json_object_get(request);
     /* The guest runs until it answers, so it must not be able to stall far past its expiry. */
     save->deadline = MIN(clock_now() + DETACH_TIMEOUT,
                          time_after(MAX(s->expires_at, clock_now()), RETRY_INTERVAL));
-    return 0;
 }
 
 static int start(struct supervisor *s, struct connection *c, bool pauses, struct error *err)
@@ -164,8 +160,7 @@ static int start(struct supervisor *s, struct connection *c, bool pauses, struct
     if (s->save.phase != SAVE_IDLE || s->save.just_ended)
         return OPERATION_LATER;
     json_object_object_del(c->request, "at_expiry");
-    if (begin(s, c->request, pauses, err) < 0)
-        return -1;
+    begin(s, c->request, pauses);
     s->save.client = c;
     return OPERATION_DONE;
 }
@@ -190,13 +185,13 @@ void save_release(struct supervisor *s, struct connection *c)
 bool save_at_expiry(struct supervisor *s)
 {
     SCOPED_JSON json_object *request = json_new_object();
-    struct error ignored;
 
     if (!json_get_flag(spec_part(s->spec, "snapshots"), "at_expiry") ||
         clock_now() >= time_after(s->lifetime_end, EXPIRY_GRACE))
         return false;
     json_set_flag(request, "at_expiry", true);
-    return begin(s, request, true, &ignored) == 0;
+    begin(s, request, true);
+    return true;
 }
 
 int save_take_detach(struct supervisor *s, struct error *err)
@@ -241,7 +236,10 @@ static int run_on(struct supervisor *s, struct error *err)
     *control = LINK_OVER(vm_connect(s->vm, PROTOCOL_PORT, err), FRAME_DATA_MAX);
     /* The agent had answered every question before it detached. */
     s->health.answer_due = 0;
-    return control->fd < 0 ? -1 : attach_commands(s, err);
+    if (control->fd < 0)
+        return -1;
+    attach_commands(s);
+    return 0;
 }
 
 static int conclude(struct supervisor *s, json_object *answer, const struct error *failure,

@@ -146,7 +146,7 @@ void snapshot_writer_serve(json_object *spec, int folder, int stream, int connec
     const bool pauses = request && !strcmp(json_get_text(request, "op"), "pause");
     struct job job = {spec, request, folder, .pauses = pauses,
                       .for_fork = !pauses && json_get_flag(request, "for_fork")};
-    int status;
+    int status = 0;
 
     if (request && store(&job, stream, &err) == 0) {
         json_object *answer = json_new_object();
@@ -156,7 +156,7 @@ void snapshot_writer_serve(json_object *spec, int folder, int stream, int connec
         /* To a client, a full disk here must not read as if its sandbox had ended. */
         if (err.code == ERROR_DISK_FULL || err.code == ERROR_HOST_ERROR)
             err.code = ERROR_NOT_SAVED;
-        status = link_put_failure(&link, 0, &err, &err);
+        link_put_failure(&link, 0, &err);
     }
     unlinkat(folder, STORE_UNFINISHED, 0);
     if (status == 0)

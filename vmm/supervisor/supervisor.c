@@ -49,8 +49,10 @@ static int prewarm(struct supervisor *s, struct error *err)
     s->prewarmed = true;
     s->guest.vm = s->vm;
     *control = LINK_OVER(vm_connect(s->vm, PROTOCOL_PORT, err), FRAME_DATA_MAX);
-    if (control->fd < 0 || link_put(control, FRAME_PREWARM, 0, NULL, 0, err) < 0 ||
-        link_write(control, err) < 0)
+    if (control->fd < 0)
+        return -1;
+    link_put(control, FRAME_PREWARM, 0, NULL, 0);
+    if (link_write(control, err) < 0)
         return -1;
     struct pollfd waits[] = {{control->fd, POLLIN | POLLRDHUP, 0}, {s->lifeline.fd, POLLIN, 0}};
     if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(vm_boot_deadline(s->vm))) <= 0)
@@ -284,14 +286,12 @@ static void finish(struct supervisor *s)
 /* The VM goes first, since the creator kills a supervisor that has not opened. */
 static void refuse(struct supervisor *s, struct error *err)
 {
-    struct error ignored;
-
     guest_explain(&s->guest, err);
     egress_stop(s);
     vm_destroy(&s->vm);
     recorder_stop(&s->recorder);
-    if (link_put_failure(&s->lifeline, 0, err, &ignored) == 0)
-        control_send_queued(&s->lifeline);
+    link_put_failure(&s->lifeline, 0, err);
+    control_send_queued(&s->lifeline);
 }
 
 int supervisor_serve(struct supervisor *s, int lifeline, int launcher)

@@ -44,8 +44,8 @@ static int await_exit(struct link *link, struct agent_process *process, struct f
             return clock_now() < link->deadline
                        ? -1
                        : fail(err, ERROR_BAD_IMAGE, "its command took over 10 minutes");
-        if (event == AGENT_STDERR && fifo_append(tail, frame.data, frame.size, err) < 0)
-            return -1;
+        if (event == AGENT_STDERR)
+            fifo_append(tail, frame.data, frame.size);
         fifo_drop(tail, fifo_size(tail) - MIN(fifo_size(tail), QUOTED_MAX));
     }
     return 0;
@@ -56,8 +56,7 @@ static int await_end(struct link *link, struct agent_process *process, struct er
 {
     struct frame frame;
 
-    if (agent_process_stop(link, process, err) < 0)
-        return -1;
+    agent_process_stop(link, process);
     while (!agent_process_is_over(process)) {
         if (link_receive(link, &frame, err) < 0 || agent_process_take(process, &frame, err) < 0)
             return -1;
@@ -104,8 +103,8 @@ static int await_interpreter(struct link *link, struct agent_process *python, st
             return -1;
         if (event == AGENT_EXITED || line.size > 64 * KIB)
             return fail(err, ERROR_BAD_IMAGE, "Python ended during its imports: is memory short?");
-        if (event == AGENT_STDOUT && buffer_append(&line, frame.data, frame.size, err) < 0)
-            return -1;
+        if (event == AGENT_STDOUT)
+            buffer_append(&line, frame.data, frame.size);
     }
     SCOPED_JSON json_object *ready = json_parse_object(line.data, line.size - 1, err);
     const char *failure = json_get_text(ready, "failure");
@@ -162,10 +161,9 @@ static int exercise_interpreter(struct link *control, struct error *err)
     struct agent_process python = {.id = WARM_INTERPRETER_PROCESS};
     struct frame frame;
 
-    if (link_put(control, FRAME_USAGE, 0, NULL, 0, err) < 0 ||
-        agent_process_attach(control, &python, err) < 0 ||
-        agent_process_send_input(control, &python, cell, strlen(cell), err) < 0)
-        return -1;
+    link_put(control, FRAME_USAGE, 0, NULL, 0);
+    agent_process_attach(control, &python);
+    agent_process_send_input(control, &python, cell, strlen(cell));
     while (!python.exited) {
         const int event = agent_process_await(control, &python, &frame, err);
 

@@ -77,12 +77,10 @@ void api_reply_free(struct api_reply *reply)
 
 static size_t keep_reply(char *data, size_t size, size_t count, void *text)
 {
-    struct error ignored;
-
-    return ((struct buffer *)text)->size > REPLY_MAX ||
-                   buffer_append(text, data, size * count, &ignored) < 0
-               ? 0
-               : size * count;
+    if (((struct buffer *)text)->size > REPLY_MAX)
+        return 0;
+    buffer_append(text, data, size * count);
+    return size * count;
 }
 
 static int check_interrupt(void *verify, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d)
@@ -147,5 +145,6 @@ int api_call(struct verify_run *verify, const struct api_request *request, struc
         return fail(err, ERROR_HOST_ERROR, "the server did not answer: %s",
                     curl_easy_strerror(code));
     reply->body = json_parse_object(reply->text.data, reply->text.size, err);
-    return buffer_append(&verify->transcript, reply->text.data, reply->text.size, err);
+    buffer_append(&verify->transcript, reply->text.data, reply->text.size);
+    return 0;
 }

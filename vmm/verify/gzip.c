@@ -21,10 +21,11 @@ int gzip_deflate(struct buffer *out, const char *text, struct error *err)
     deflateEnd(&stream);
     if (status != Z_STREAM_END)
         return fail(err, ERROR_TOO_LARGE, "the text is too long to compress");
-    return buffer_append(out, body, stream.total_out, err);
+    buffer_append(out, body, stream.total_out);
+    return 0;
 }
 
-int gzip_inflate(struct buffer *out, const struct buffer *body, struct error *err)
+void gzip_inflate(struct buffer *out, const struct buffer *body)
 {
     Bytef text[GZIP_SIZE_MAX];
     z_stream stream = {.next_in = (Bytef *)body->data,
@@ -35,5 +36,5 @@ int gzip_inflate(struct buffer *out, const struct buffer *body, struct error *er
     memory_require(inflateInit2(&stream, GZIP_WINDOW) == Z_OK);
     inflate(&stream, Z_SYNC_FLUSH);
     inflateEnd(&stream);
-    return buffer_append(out, text, stream.total_out, err);
+    buffer_append(out, text, stream.total_out);
 }

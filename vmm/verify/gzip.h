@@ -7,4 +7,4 @@
 
 MUST_CHECK int gzip_deflate(struct buffer *out, const char *text, struct error *err);
 /* Appends as much as can be inflated, so `body` may be cut short or damaged. */
-MUST_CHECK int gzip_inflate(struct buffer *out, const struct buffer *body, struct error *err);
+void gzip_inflate(struct buffer *out, const struct buffer *body);

@@ -224,10 +224,9 @@ static ssize_t read_more(struct verify_run *verify, struct job *job, struct erro
         return fail_errno(err, "cannot read from mayfly");
     if (job->unread.size > OUTPUT_MAX)
         return fail(err, ERROR_TOO_LARGE, "mayfly printed without end");
-    return buffer_append(&job->unread, chunk, (size_t)count, err) < 0 ||
-                   buffer_append(&verify->transcript, chunk, (size_t)count, err) < 0
-               ? -1
-               : count;
+    buffer_append(&job->unread, chunk, (size_t)count);
+    buffer_append(&verify->transcript, chunk, (size_t)count);
+    return count;
 }
 
 int job_fail_with_stderr(const struct job *job, struct error *err)

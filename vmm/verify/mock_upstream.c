@@ -100,9 +100,9 @@ static void answer_compressed(struct connection *c, const char *text)
     SCOPED_BUFFER struct buffer encoded = {0};
     struct error ignored;
 
-    if (gzip_deflate(&body, text, &ignored) < 0 ||
-        base64_append(&encoded, body.data, body.size, &ignored) < 0)
+    if (gzip_deflate(&body, text, &ignored) < 0)
         return;
+    base64_append(&encoded, body.data, body.size);
     SCOPED_JSON json_object *head =
         new_text("HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %zu\r\n"
                  "Connection: close\r\n\r\n",

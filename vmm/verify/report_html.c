@@ -35,7 +35,7 @@ struct page {
 
 static void put_raw(struct page *page, const char *markup, size_t size)
 {
-    page->failed = page->failed || buffer_append(page->text, markup, size, page->err) < 0;
+    page->failed = page->failed || buffer_append(page->text, markup, size) < 0;
 }
 
 static void put_escaped(struct page *page, const char *text)
@@ -44,8 +44,7 @@ static void put_escaped(struct page *page, const char *text)
     static const char *const entities[] = {"&lt;", "&gt;", "&amp;", "&quot;", "&#39;"};
     SCOPED_BUFFER struct buffer visible = {0};
 
-    page->failed =
-        page->failed || unicode_append_visible(&visible, text, strlen(text), page->err) < 0;
+    page->failed = page->failed || unicode_append_visible(&visible, text, strlen(text)) < 0;
     for (size_t i = 0; i < visible.size; i++) {
         const char *found = strchr(special, visible.data[i]);
         const char *entity = found ? entities[found - special] : NULL;

@@ -45,9 +45,8 @@ json_object *new_text_from(const char *format, va_list args)
 {
     SCOPED_BUFFER struct buffer valid = {0};
     SCOPED_FREE char *text = text_vformat(format, args);
-    struct error err;
 
-    memory_require(unicode_append_valid(&valid, text, strlen(text), &err) == 0);
+    unicode_append_valid(&valid, text, strlen(text));
     json_object *value = json_object_new_string(valid.data);
     memory_require(value);
     return value;
@@ -84,12 +83,10 @@ json_object *new_parsed(const char *text)
 json_object *new_joined(json_object *list, const char *separator)
 {
     SCOPED_BUFFER struct buffer text = {0};
-    struct error err;
 
     for (size_t i = 0; i < item_count(list); i++) {
         const char *item = json_object_get_string(item_at(list, i));
-        memory_require(
-            buffer_printf(&text, &err, "%s%s", i ? separator : "", item ? item : "null") == 0);
+        buffer_printf(&text, "%s%s", i ? separator : "", item ? item : "null");
     }
     return new_text("%s", text.data ? text.data : "");
 }

@@ -335,7 +335,7 @@ void fixture_flush(struct link *link)
 
 void fixture_say(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size)
 {
-    check(link_put(link, type, id, data, size, &err) == 0);
+    link_put(link, type, id, data, size);
     fixture_flush(link);
 }
 

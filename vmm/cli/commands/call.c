@@ -11,8 +11,10 @@ static const char *given_input;
  * once the policy has allowed that. */
 static int read_input(const char *given, struct buffer *input, const char **file, struct error *err)
 {
-    if (*given != '@')
-        return buffer_append(input, given, strlen(given), err);
+    if (*given != '@') {
+        buffer_append(input, given, strlen(given));
+        return 0;
+    }
     if (!strcmp(given, "@-"))
         return buffer_read_fd(input, STDIN_FILENO, "the input", TOOL_INPUT_MAX, err);
     *file = given + 1;

@@ -19,14 +19,20 @@ static int import_image(char **operands, struct error *err)
     SCOPED_JSON json_object *record =
         image_import(operands[0], operands[1], &image_arguments.options, err);
 
-    return record ? image_report_stored(record, err) : -1;
+    if (!record)
+        return -1;
+    image_report_stored(record);
+    return 0;
 }
 
 static int pull_image(char **operands, struct error *err)
 {
     SCOPED_JSON json_object *record = image_pull(operands[0], &image_arguments.options, err);
 
-    return record ? image_report_stored(record, err) : -1;
+    if (!record)
+        return -1;
+    image_report_stored(record);
+    return 0;
 }
 
 static int list_images(char **operands, struct error *err)

@@ -50,8 +50,7 @@ static int set_policy(json_object *key, const char *path, struct error *err)
         return -1;
     if (*path != '/' && !getcwd(cwd, sizeof(cwd)))
         return fail_errno(err, "cannot tell where %s is", path);
-    if (buffer_printf(&absolute, err, "%s%s%s", cwd, *cwd ? "/" : "", path) < 0)
-        return -1;
+    buffer_printf(&absolute, "%s%s%s", cwd, *cwd ? "/" : "", path);
     json_set_text(key, "policy", absolute.data);
     return 0;
 }

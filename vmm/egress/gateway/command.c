@@ -64,5 +64,6 @@ int command_mint(json_object *source, const char *name, json_object *settings, s
         return -1;
     char text[SECRET_SOURCE_MAX];
     const ssize_t count = read(reader, text, sizeof(text));
-    return buffer_append(out, text, (size_t)MAX(count, 0), err);
+    buffer_append(out, text, (size_t)MAX(count, 0));
+    return 0;
 }

@@ -17,8 +17,8 @@ static void add_caller_claims(json_object *claims, json_object *caller)
     }
 }
 
-static int append_claims(struct buffer *token, json_object *settings, const char *audience,
-                         int64_t expiry, struct error *err)
+static void append_claims(struct buffer *token, json_object *settings, const char *audience,
+                          int64_t expiry)
 {
     static const char *const copied[] = {"id", "tool", "image", "image_digest"};
     json_object *context = json_get(settings, "context", json_type_object);
@@ -30,8 +30,7 @@ static int append_claims(struct buffer *token, json_object *settings, const char
     size_t size;
 
     random_hex(unique, sizeof(unique) - 1);
-    if (buffer_printf(&subject, err, "%s%s", tool ? "tool:" : "run", tool ? tool : "") < 0)
-        return -1;
+    buffer_printf(&subject, "%s%s", tool ? "tool:" : "run", tool ? tool : "");
     json_set_text(claims, "iss", json_get_text(settings, "issuer"));
     json_set_text(claims, "sub", subject.data);
     json_set_text(claims, "aud", audience);
@@ -43,7 +42,7 @@ static int append_claims(struct buffer *token, json_object *settings, const char
         json_set_text(claims, copied[i], json_get_text(context, copied[i]));
     add_caller_claims(claims, json_get(context, "caller", json_type_object));
     const char *text = json_format(claims, false, &size);
-    return base64url_append(token, text, size, err);
+    base64url_append(token, text, size);
 }
 
 int identity_sign(json_object *settings, const char *audience, int64_t expiry, struct buffer *token,
@@ -61,9 +60,9 @@ int identity_sign(json_object *settings, const char *audience, int64_t expiry, s
     json_set_text(header, "kid", json_get_text(key.public, "kid"));
     json_set_text(header, "typ", "JWT");
     const char *text = json_format(header, false, &size);
-    if (base64url_append(token, text, size, err) < 0 || buffer_append(token, ".", 1, err) < 0 ||
-        append_claims(token, settings, audience, expiry, err) < 0)
-        return -1;
+    base64url_append(token, text, size);
+    buffer_append(token, ".", 1);
+    append_claims(token, settings, audience, expiry);
     EVP_MD_CTX *signer = EVP_MD_CTX_new();
     const bool made =
         signer && EVP_DigestSignInit(signer, NULL, EVP_sha256(), NULL, key.private) > 0 &&
@@ -71,6 +70,7 @@ int identity_sign(json_object *settings, const char *audience, int64_t expiry, s
     EVP_MD_CTX_free(signer);
     if (!made)
         return fail(err, ERROR_HOST_ERROR, "cannot sign a token");
-    return buffer_append(token, ".", 1, err) < 0 ? -1
-                                                 : base64url_append(token, signature, length, err);
+    buffer_append(token, ".", 1);
+    base64url_append(token, signature, length);
+    return 0;
 }

@@ -99,8 +99,10 @@ static int append_parameter(struct buffer *out, const EVP_PKEY *key, const char 
     const int size = fits ? BN_bn2bin(number, bytes) : 0;
 
     BN_free(number);
-    return fits ? base64url_append(out, bytes, (size_t)size, err)
-                : fail(err, ERROR_HOST_ERROR, "cannot read the identity key");
+    if (!fits)
+        return fail(err, ERROR_HOST_ERROR, "cannot read the identity key");
+    base64url_append(out, bytes, (size_t)size);
+    return 0;
 }
 
 static int describe_public_half(struct identity_key *key, struct error *err)
@@ -111,14 +113,13 @@ static int describe_public_half(struct identity_key *key, struct error *err)
     SCOPED_BUFFER struct buffer id = {0};
 
     if (append_parameter(&modulus, key->private, OSSL_PKEY_PARAM_RSA_N, err) < 0 ||
-        append_parameter(&exponent, key->private, OSSL_PKEY_PARAM_RSA_E, err) < 0 ||
-        buffer_printf(&canonical, err, "{\"e\":\"%s\",\"kty\":\"RSA\",\"n\":\"%s\"}", exponent.data,
-                      modulus.data) < 0)
+        append_parameter(&exponent, key->private, OSSL_PKEY_PARAM_RSA_E, err) < 0)
         return -1;
+    buffer_printf(&canonical, "{\"e\":\"%s\",\"kty\":\"RSA\",\"n\":\"%s\"}", exponent.data,
+                  modulus.data);
     /* The id is the key's thumbprint (RFC 7638). */
     const struct sha256_digest thumbprint = sha256_of(canonical.data, canonical.size);
-    if (base64url_append(&id, thumbprint.bytes, sizeof(thumbprint.bytes), err) < 0)
-        return -1;
+    base64url_append(&id, thumbprint.bytes, sizeof(thumbprint.bytes));
     key->public = json_new_object();
     json_set_text(key->public, "alg", "RS256");
     json_set_text(key->public, "kid", id.data);

@@ -27,7 +27,7 @@ static const char *setting(json_object *settings, const char *key, const char *l
     return text ? text : "";
 }
 
-static int read_credentials(struct buffer *out, const char *text, size_t size, struct error *err)
+static void read_credentials(struct buffer *out, const char *text, size_t size)
 {
     SCOPED_BUFFER struct buffer plain = {0};
 
@@ -38,12 +38,11 @@ static int read_credentials(struct buffer *out, const char *text, size_t size, s
             byte = (char)strtol((const char[]){text[i + 1], text[i + 2], '\0'}, NULL, 16);
             i += 2;
         }
-        if (buffer_append(&plain, &byte, 1, err) < 0)
-            return -1;
+        buffer_append(&plain, &byte, 1);
     }
-    if (!memchr(text, ':', size) && buffer_append(&plain, ":", 1, err) < 0)
-        return -1;
-    return base64_append(out, plain.data, plain.size, err);
+    if (!memchr(text, ':', size))
+        buffer_append(&plain, ":", 1);
+    base64_append(out, plain.data, plain.size);
 }
 
 /* The error does not quote the URL, which may hold a password. */
@@ -65,7 +64,9 @@ static int read_url(struct parent_proxy *proxy, const char *pasted, struct error
         return fail(err, ERROR_BAD_USAGE,
                     "the upstream proxy (network.proxy, https_proxy or http_proxy) is not written "
                     "as http://[USER:PASSWORD@]HOST[:PORT]");
-    return at ? read_credentials(&proxy->credentials, url, (size_t)(at - url), err) : 0;
+    if (at)
+        read_credentials(&proxy->credentials, url, (size_t)(at - url));
+    return 0;
 }
 
 int parent_configure(json_object *settings, struct error *err)
@@ -109,13 +110,10 @@ int parent_tunnel(const struct parent_proxy *proxy, int socket, const struct end
     SCOPED_BUFFER struct buffer request = {0};
     char answer[ANSWER_SIZE_MAX + 1] = "";
 
-    if (buffer_printf(&request, err, "CONNECT %s HTTP/1.1\r\nHost: %s\r\n", target.text,
-                      target.text) < 0 ||
-        (proxy->credentials.size &&
-         buffer_printf(&request, err, "Proxy-Authorization: Basic %s\r\n",
-                       proxy->credentials.data) < 0) ||
-        buffer_printf(&request, err, "\r\n") < 0)
-        return -1;
+    buffer_printf(&request, "CONNECT %s HTTP/1.1\r\nHost: %s\r\n", target.text, target.text);
+    if (proxy->credentials.size)
+        buffer_printf(&request, "Proxy-Authorization: Basic %s\r\n", proxy->credentials.data);
+    buffer_printf(&request, "\r\n");
     if (fd_write_all(socket, request.data, request.size) < 0)
         return fail_errno(err, "cannot ask for a tunnel");
     /* Read a byte at a time, since what follows the proxy's answer is for the broker. */

@@ -35,8 +35,10 @@ static int read_source(const struct secret *secret, int64_t sandbox_end, struct 
 
     if (variable) {
         const char *value = getenv(variable);
-        return value ? buffer_printf(out, err, "%s", value)
-                     : fail(err, ERROR_HOST_ERROR, "the variable %s is not set", variable);
+        if (!value)
+            return fail(err, ERROR_HOST_ERROR, "the variable %s is not set", variable);
+        buffer_printf(out, "%s", value);
+        return 0;
     }
     if (file)
         return buffer_read_file(out, file, SECRET_SOURCE_MAX, err);

@@ -77,10 +77,10 @@ int authority_create(struct buffer *certificate, struct error *err)
     BIO *sink = BIO_new(BIO_s_mem());
     const long size =
         root && sink && PEM_write_bio_X509(sink, root) ? BIO_get_mem_data(sink, &text) : 0;
-    const int status = size > 0 ? buffer_append(certificate, text, (size_t)size, err)
-                                : fail(err, ERROR_HOST_ERROR, "cannot make the sandbox's CA");
+    if (size > 0)
+        buffer_append(certificate, text, (size_t)size);
     BIO_free(sink);
-    return status;
+    return size > 0 ? 0 : fail(err, ERROR_HOST_ERROR, "cannot make the sandbox's CA");
 }
 
 bool authority_certify(SSL *tls, const char *host)

@@ -53,21 +53,19 @@ static void remember(json_object *secret, struct buffer *patterns)
     pthread_mutex_unlock(&lock);
 }
 
-static int append_patterns(struct exchange_options *options, struct error *err)
+static void append_patterns(struct exchange_options *options)
 {
     struct buffer *patterns = &options->patterns;
-    int status = 0;
 
     pthread_mutex_lock(&lock);
     options->generation = generation;
     for (const struct known_secret *entry = known_secrets; entry; entry = entry->next) {
-        for (size_t i = 0; i < VALUES_KEPT && status == 0; i++) {
+        for (size_t i = 0; i < VALUES_KEPT; i++) {
             if (entry->values[i].data)
-                status = buffer_append(patterns, entry->values[i].data, entry->values[i].size, err);
+                buffer_append(patterns, entry->values[i].data, entry->values[i].size);
         }
     }
     pthread_mutex_unlock(&lock);
-    return status;
 }
 
 /* Finds the header in which the guest put its placeholder. Only headers that services take keys in
@@ -85,27 +83,23 @@ static const char *find_key_header(const struct http_message *request, const cha
     return NULL;
 }
 
-static int append_formatted(struct buffer *out, const char *format, const char *secret,
-                            struct error *err)
+static void append_formatted(struct buffer *out, const char *format, const char *secret)
 {
-    for (const char *mark; (mark = strstr(format, "{}")); format = mark + 2) {
-        if (buffer_printf(out, err, "%.*s%s", (int)(mark - format), format, secret) < 0)
-            return -1;
-    }
-    return buffer_printf(out, err, "%s", format);
+    for (const char *mark; (mark = strstr(format, "{}")); format = mark + 2)
+        buffer_printf(out, "%.*s%s", (int)(mark - format), format, secret);
+    buffer_printf(out, "%s", format);
 }
 
-static int append_basic(struct buffer *out, const char *user, const char *secret,
-                        struct buffer *patterns, struct error *err)
+static void append_basic(struct buffer *out, const char *user, const char *secret,
+                         struct buffer *patterns)
 {
     SCOPED_BUFFER struct buffer pair = {0};
     SCOPED_BUFFER struct buffer encoded = {0};
 
-    if (buffer_printf(&pair, err, "%s:%s", user, secret) < 0 ||
-        base64_append(&encoded, pair.data, pair.size, err) < 0 ||
-        scrub_add(patterns, encoded.data, err) < 0)
-        return -1;
-    return buffer_printf(out, err, "Basic %s", encoded.data);
+    buffer_printf(&pair, "%s:%s", user, secret);
+    base64_append(&encoded, pair.data, pair.size);
+    scrub_add(patterns, encoded.data);
+    buffer_printf(out, "Basic %s", encoded.data);
 }
 
 /* Returns NULL if the rule has no secret. */
@@ -134,11 +128,13 @@ int credential_make(struct session *session, const struct route *route,
     const char *format = followed ? "{}" : json_get_text(secret, "format");
 
     credential->header = followed ? followed : json_get_text(secret, "header");
-    if (upstream_fetch_secret(session, route, &answer, err) < 0 ||
-        scrub_add(&patterns, answer.text, err) < 0 ||
-        (user ? append_basic(&credential->value, user, answer.text, &patterns, err)
-              : append_formatted(&credential->value, format, answer.text, err)) < 0)
+    if (upstream_fetch_secret(session, route, &answer, err) < 0)
         return -1;
+    scrub_add(&patterns, answer.text);
+    if (user)
+        append_basic(&credential->value, user, answer.text, &patterns);
+    else
+        append_formatted(&credential->value, format, answer.text);
     remember(secret, &patterns);
     return 0;
 }
@@ -171,16 +167,16 @@ int credential_watch(struct session *session, const struct endpoint *endpoint,
             return -1;
         gets_any = true;
     }
-    if (gets_any && append_patterns(options, err) < 0)
-        return -1;
+    if (gets_any)
+        append_patterns(options);
     options->initial_size = options->patterns.size;
     return 0;
 }
 
-int credential_refresh(struct exchange_options *options, struct error *err)
+void credential_refresh(struct exchange_options *options)
 {
     if (options->generation == 0 || options->generation == generation)
-        return 0;
+        return;
     options->patterns.size = options->initial_size;
-    return append_patterns(options, err);
+    append_patterns(options);
 }

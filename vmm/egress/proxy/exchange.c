@@ -55,10 +55,10 @@ static int send_body(struct exchange *x, struct error *err)
     if (http_feed(request, &guest->in, guest->ended, err) < 0)
         return fail_within(err, "the request is malformed");
     const size_t size = fifo_size(&request->body);
-    if (egress_usage_charge(x->session, size, 0, err) < 0 ||
-        http_put_body(&upstream->out, request->chunked, fifo_front(&request->body), size,
-                      request->complete, err) < 0)
+    if (egress_usage_charge(x->session, size, 0, err) < 0)
         return -1;
+    http_put_body(&upstream->out, request->chunked, fifo_front(&request->body), size,
+                  request->complete);
     fifo_drop(&request->body, size);
     x->request_sent = request->complete;
     return filled || size > 0 || request->complete;
@@ -111,7 +111,7 @@ static uint64_t length_for_guest(const struct exchange *x)
 
 /* Queues the response's head, scrubbed. `connection` is the Connection header lines for the guest,
  * if any. */
-static int pass_head(struct exchange *x, const char *connection, uint64_t length, struct error *err)
+static void pass_head(struct exchange *x, const char *connection, uint64_t length)
 {
     const struct http_message *response = &x->response;
     static const char *const of_range[] = {"Content-Range", "Content-MD5", "Content-Digest", NULL};
@@ -123,17 +123,15 @@ static int pass_head(struct exchange *x, const char *connection, uint64_t length
     SCOPED(scrubber_free) struct scrubber scrubber = {0};
     struct fifo *out = &x->session->guest.out;
 
-    if (buffer_printf(&head, err, "HTTP/1.1 %u %s\r\n", status,
-                      has_reason ? response->line.data : "") < 0 ||
-        http_copy_fields(response, x->cuts ? of_range : none, &head, err) < 0 ||
-        (x->cuts && buffer_printf(&head, err, "Content-Range: %s\r\n", x->cut.text) < 0))
-        return -1;
-    if (fifo_append(&scrubber.text, head.data, head.size, err) < 0 ||
-        scrub_release(&x->options->patterns, &scrubber, head.size, out, err) < 0 ||
-        buffer_printf(&framing, err, "%s", connection) < 0 ||
-        http_end_head(&framing, x->chunked, length, err) < 0)
-        return -1;
-    return fifo_append(out, framing.data, framing.size, err);
+    buffer_printf(&head, "HTTP/1.1 %u %s\r\n", status, has_reason ? response->line.data : "");
+    http_copy_fields(response, x->cuts ? of_range : none, &head);
+    if (x->cuts)
+        buffer_printf(&head, "Content-Range: %s\r\n", x->cut.text);
+    fifo_append(&scrubber.text, head.data, head.size);
+    scrub_release(&x->options->patterns, &scrubber, head.size, out);
+    buffer_printf(&framing, "%s", connection);
+    http_end_head(&framing, x->chunked, length);
+    fifo_append(out, framing.data, framing.size);
 }
 
 static int begin_response(struct exchange *x, struct error *err)
@@ -145,7 +143,7 @@ static int begin_response(struct exchange *x, struct error *err)
     if (status < 100 || (status == SWITCHING_PROTOCOLS && !x->options->upgrades))
         return fail(err, ERROR_UPSTREAM, "the response has a status that is out of place");
     if (status < 200 && status != SWITCHING_PROTOCOLS) {
-        const int passed = is_1_1 ? pass_head(x, "", HTTP_NO_LENGTH, err) : 0;
+        const int passed = is_1_1 ? pass_head(x, "", HTTP_NO_LENGTH) : 0;
         expect_response(x);
         return passed;
     }
@@ -156,13 +154,16 @@ static int begin_response(struct exchange *x, struct error *err)
     x->keep_alive = is_1_1 && x->request->keeps_alive && x->request->complete;
     x->session->entry.status = status_for_guest(x);
     x->session->answered = true;
-    if (status == SWITCHING_PROTOCOLS)
-        return pass_head(x, "Connection: Upgrade\r\nUpgrade: websocket\r\n", HTTP_NO_LENGTH, err);
-    return pass_head(x, x->keep_alive ? "" : "Connection: close\r\n", length, err);
+    if (status == SWITCHING_PROTOCOLS) {
+        pass_head(x, "Connection: Upgrade\r\nUpgrade: websocket\r\n", HTTP_NO_LENGTH);
+        return 0;
+    }
+    pass_head(x, x->keep_alive ? "" : "Connection: close\r\n", length);
+    return 0;
 }
 
 /* These two move the body received so far to x->checked, and set x->delivered at its end. */
-static int mask_body(struct exchange *x, struct error *err)
+static int mask_body(struct exchange *x)
 {
     const struct buffer *patterns = &x->options->patterns;
     struct fifo *body = &x->response.body;
@@ -172,11 +173,11 @@ static int mask_body(struct exchange *x, struct error *err)
     x->delivered = x->response.complete;
     if (size == 0 && !x->delivered)
         return 0;
-    if (fifo_append(text, fifo_front(body), size, err) < 0)
-        return -1;
+    fifo_append(text, fifo_front(body), size);
     fifo_drop(body, size);
     const size_t releasable = x->delivered ? fifo_size(text) : scrub_settled(patterns, text);
-    return scrub_release(patterns, &x->scrubber, releasable, &x->checked, err) < 0 ? -1 : 1;
+    scrub_release(patterns, &x->scrubber, releasable, &x->checked);
+    return 1;
 }
 
 static int scan_compressed_body(struct exchange *x, struct error *err)
@@ -196,7 +197,7 @@ static int scan_compressed_body(struct exchange *x, struct error *err)
 static int pass_body(struct exchange *x, struct error *err)
 {
     struct fifo *text = &x->checked;
-    const int moved = x->compressed.active ? scan_compressed_body(x, err) : mask_body(x, err);
+    const int moved = x->compressed.active ? scan_compressed_body(x, err) : mask_body(x);
 
     if (moved <= 0)
         return moved;
@@ -204,9 +205,7 @@ static int pass_body(struct exchange *x, struct error *err)
     const size_t skipped = MIN(size, x->cut.skip);
     const size_t kept = x->cuts ? MIN(size - skipped, x->cut.keep) : size;
     fifo_drop(text, skipped);
-    if (http_put_body(&x->session->guest.out, x->chunked, fifo_front(text), kept, x->delivered,
-                      err) < 0)
-        return -1;
+    http_put_body(&x->session->guest.out, x->chunked, fifo_front(text), kept, x->delivered);
     fifo_drop(text, size - skipped);
     x->cut.skip -= skipped;
     x->cut.keep -= x->cuts ? kept : 0;
@@ -223,9 +222,9 @@ static int read_response(struct exchange *x, struct error *err)
     const bool moved = before > 0 || stream_fill(upstream);
     const bool over = upstream->ended && fifo_size(&upstream->in) == 0;
 
-    if (egress_usage_charge(session, 0, fifo_size(&upstream->in) - before, err) < 0 ||
-        credential_refresh(x->options, err) < 0)
+    if (egress_usage_charge(session, 0, fifo_size(&upstream->in) - before, err) < 0)
         return -1;
+    credential_refresh(x->options);
     if (over && (upstream->cut || session->entry.received == 0)) {
         /* On a reused connection, close without a 502: clients expect that of keep-alive
          * connections, and handle it. */

@@ -103,7 +103,7 @@ static int decide(struct forwarding *f, struct error *err)
 
 /* The normalised path is sent only if the rule has paths. Otherwise the guest's spelling is kept,
  * since signed URLs depend on it. */
-static int write_request_line(const struct forwarding *f, struct buffer *head, struct error *err)
+static void write_request_line(const struct forwarding *f, struct buffer *head)
 {
     const struct endpoint_text host = endpoint_format(&f->route.endpoint, usual_port(&f->route));
     const bool normalised =
@@ -111,16 +111,15 @@ static int write_request_line(const struct forwarding *f, struct buffer *head, s
         json_get(plan_rule(f->session->plan, f->route.rule), "paths", json_type_array);
     const bool proxied = f->session->proxied;
 
-    return buffer_printf(head, err, "%s %s%s%s%s HTTP/1.1\r\nHost: %s\r\n", f->method,
-                         proxied ? "http://" : "", proxied ? host.text : "",
-                         normalised ? f->path : "",
-                         normalised ? strchrnul(f->target, '?') : f->target, host.text);
+    buffer_printf(head, "%s %s%s%s%s HTTP/1.1\r\nHost: %s\r\n", f->method, proxied ? "http://" : "",
+                  proxied ? host.text : "", normalised ? f->path : "",
+                  normalised ? strchrnul(f->target, '?') : f->target, host.text);
 }
 
 /* Writes the Range header, widened by the scrub margin. Azure Storage prefers its own X-MS-Range,
  * so that is used if present. Returns 1 if the guest's range headers must be dropped, 0 if not, or
  * -1. A range that cannot be widened is dropped with no replacement. */
-static int write_range(struct forwarding *f, struct buffer *head, struct error *err)
+static int write_range(struct forwarding *f, struct buffer *head)
 {
     const char *name = http_field(f->request, "X-MS-Range") ? "X-MS-Range" : "Range";
     const char *asked = http_field(f->request, name);
@@ -131,10 +130,11 @@ static int write_range(struct forwarding *f, struct buffer *head, struct error *
         return 0;
     if (!byte_range_widen(&f->options.range, asked, wider))
         return 1;
-    return buffer_printf(head, err, "%s: %s\r\n", name, wider) < 0 ? -1 : 1;
+    buffer_printf(head, "%s: %s\r\n", name, wider);
+    return 1;
 }
 
-static int write_fields(struct forwarding *f, struct buffer *head, struct error *err)
+static void write_fields(struct forwarding *f, struct buffer *head)
 {
     /* Some servers take these in place of the method, path or host. */
     static const char *const overrides[] = {"X-HTTP-Method-Override",
@@ -154,10 +154,8 @@ static int write_fields(struct forwarding *f, struct buffer *head, struct error 
     size_t count = inspects ? ARRAY_LEN(overrides) : 0;
     const struct buffer *proxy_auth = &f->session->proxy_credentials;
     const bool scrubs = f->options.patterns.size > 0;
-    const int ranged = scrubs ? write_range(f, head, err) : 0;
+    const bool ranged = scrubs && write_range(f, head);
 
-    if (ranged < 0)
-        return -1;
     memcpy(dropped, overrides, sizeof(overrides));
     if (ranged) {
         dropped[count++] = "Range";
@@ -169,16 +167,15 @@ static int write_fields(struct forwarding *f, struct buffer *head, struct error 
     }
     dropped[count++] = f->credential.header;
     dropped[count] = NULL;
-    if (http_copy_fields(f->request, dropped, head, err) < 0 ||
-        (scrubs && buffer_printf(head, err, "Accept-Encoding: identity\r\n") < 0) ||
-        (proxy_auth->size &&
-         buffer_printf(head, err, "Proxy-Authorization: Basic %s\r\n", proxy_auth->data) < 0) ||
-        (f->options.upgrades &&
-         buffer_printf(head, err, "Connection: Upgrade\r\nUpgrade: websocket\r\n") < 0))
-        return -1;
-    if (!f->credential.header)
-        return 0;
-    return buffer_printf(head, err, "%s: %s\r\n", f->credential.header, f->credential.value.data);
+    http_copy_fields(f->request, dropped, head);
+    if (scrubs)
+        buffer_printf(head, "Accept-Encoding: identity\r\n");
+    if (proxy_auth->size)
+        buffer_printf(head, "Proxy-Authorization: Basic %s\r\n", proxy_auth->data);
+    if (f->options.upgrades)
+        buffer_printf(head, "Connection: Upgrade\r\nUpgrade: websocket\r\n");
+    if (f->credential.header)
+        buffer_printf(head, "%s: %s\r\n", f->credential.header, f->credential.value.data);
 }
 
 static int prepare_exchange(struct forwarding *f, struct error *err)
@@ -195,9 +192,8 @@ static int prepare_exchange(struct forwarding *f, struct error *err)
     f->options.reused = reused;
     f->options.upgrades = request->parser.method == HTTP_GET && !request->has_body && upgrade &&
                           !strcasecmp(upgrade, "websocket");
-    if (session->proxy_credentials.size &&
-        scrub_add(&f->options.patterns, session->proxy_credentials.data, err) < 0)
-        return -1;
+    if (session->proxy_credentials.size)
+        scrub_add(&f->options.patterns, session->proxy_credentials.data);
     return credential_watch(session, &f->route.endpoint, &f->options, err);
 }
 
@@ -208,11 +204,13 @@ int forward_request(struct session *session, struct http_message *request, struc
     SCOPED_BUFFER struct buffer head = {0};
 
     if (read_target(&f, err) < 0 || read_path(&f, err) < 0 || check_host(&f, err) < 0 ||
-        decide(&f, err) < 0 || prepare_exchange(&f, err) < 0 ||
-        write_request_line(&f, &head, err) < 0 || write_fields(&f, &head, err) < 0 ||
-        http_end_head(&head, request->chunked, request->length, err) < 0 ||
-        egress_usage_charge(session, head.size, 0, err) < 0 ||
-        fifo_append(&session->upstream.out, head.data, head.size, err) < 0)
+        decide(&f, err) < 0 || prepare_exchange(&f, err) < 0)
         return -1;
+    write_request_line(&f, &head);
+    write_fields(&f, &head);
+    http_end_head(&head, request->chunked, request->length);
+    if (egress_usage_charge(session, head.size, 0, err) < 0)
+        return -1;
+    fifo_append(&session->upstream.out, head.data, head.size);
     return exchange_run(session, request, &f.options, err);
 }

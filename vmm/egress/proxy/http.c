@@ -46,22 +46,20 @@ bool http_is_1_1(const struct http_message *message)
 
 static int append_text(struct buffer *text, const char *data, size_t size)
 {
-    struct error ignored;
-
     for (size_t i = 0; i < size; i++) {
         if (iscntrl((unsigned char)data[i]) && data[i] != '\t')
             return -1;
     }
-    return buffer_append(text, data, size, &ignored);
+    buffer_append(text, data, size);
+    return 0;
 }
 
 static int end_text(struct buffer *text)
 {
-    struct error ignored;
-
     while (text->size > 0 && isblank((unsigned char)text->data[text->size - 1]))
         text->size--;
-    return buffer_append(text, "", 1, &ignored);
+    buffer_append(text, "", 1);
+    return 0;
 }
 
 static int on_line(http_parser *parser, const char *data, size_t size)
@@ -136,9 +134,8 @@ static int on_head(http_parser *parser)
 
 static int on_body(http_parser *parser, const char *data, size_t size)
 {
-    struct error ignored;
-
-    return fifo_append(&((struct http_message *)parser->data)->body, data, size, &ignored);
+    fifo_append(&((struct http_message *)parser->data)->body, data, size);
+    return 0;
 }
 
 static int on_end(http_parser *parser)
@@ -214,8 +211,8 @@ static bool is_listed(const char *const *list, const char *name)
 
 /* The guest's Connection field is never passed on, so the guest cannot use it to have the next hop
  * remove a field that we added. */
-int http_copy_fields(const struct http_message *message, const char *const *dropped,
-                     struct buffer *head, struct error *err)
+void http_copy_fields(const struct http_message *message, const char *const *dropped,
+                      struct buffer *head)
 {
     static const char *const own[] = {"Connection",
                                       "Content-Length",
@@ -232,32 +229,34 @@ int http_copy_fields(const struct http_message *message, const char *const *drop
                                       NULL};
 
     for (const char *name = NULL; (name = next_name(message, name));) {
-        if (!is_listed(own, name) && !is_listed(dropped, name) &&
-            buffer_printf(head, err, "%s: %s\r\n", name, value_of(name)) < 0)
-            return -1;
+        if (!is_listed(own, name) && !is_listed(dropped, name))
+            buffer_printf(head, "%s: %s\r\n", name, value_of(name));
     }
-    return 0;
 }
 
-int http_end_head(struct buffer *head, bool chunked, uint64_t length, struct error *err)
+void http_end_head(struct buffer *head, bool chunked, uint64_t length)
 {
     if (chunked)
-        return buffer_printf(head, err, "Transfer-Encoding: chunked\r\n\r\n");
-    if (length != HTTP_NO_LENGTH)
-        return buffer_printf(head, err, "Content-Length: %" PRIu64 "\r\n\r\n", length);
-    return buffer_printf(head, err, "\r\n");
+        buffer_printf(head, "Transfer-Encoding: chunked\r\n");
+    else if (length != HTTP_NO_LENGTH)
+        buffer_printf(head, "Content-Length: %" PRIu64 "\r\n", length);
+    buffer_printf(head, "\r\n");
 }
 
-int http_put_body(struct fifo *out, bool chunked, const char *data, size_t size, bool last,
-                  struct error *err)
+void http_put_body(struct fifo *out, bool chunked, const char *data, size_t size, bool last)
 {
     char line[24];
 
-    if (!chunked)
-        return fifo_append(out, data, size, err);
+    if (!chunked) {
+        fifo_append(out, data, size);
+        return;
+    }
     const int length = snprintf(line, sizeof(line), "%zx\r\n", size);
-    if (size > 0 && (fifo_append(out, line, (size_t)length, err) < 0 ||
-                     fifo_append(out, data, size, err) < 0 || fifo_append(out, "\r\n", 2, err) < 0))
-        return -1;
-    return last ? fifo_append(out, "0\r\n\r\n", 5, err) : 0;
+    if (size > 0) {
+        fifo_append(out, line, (size_t)length);
+        fifo_append(out, data, size);
+        fifo_append(out, "\r\n", 2);
+    }
+    if (last)
+        fifo_append(out, "0\r\n\r\n", 5);
 }

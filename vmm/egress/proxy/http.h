@@ -45,10 +45,9 @@ size_t http_count(const struct http_message *message, const char *name);
 bool http_is_1_1(const struct http_message *message);
 
 /* Appends the end-to-end fields, except those in the NULL-terminated list `dropped`. */
-MUST_CHECK int http_copy_fields(const struct http_message *message, const char *const *dropped,
-                                struct buffer *head, struct error *err);
+void http_copy_fields(const struct http_message *message, const char *const *dropped,
+                      struct buffer *head);
 /* Appends Transfer-Encoding or Content-Length, if either applies, and the empty line. */
-MUST_CHECK int http_end_head(struct buffer *head, bool chunked, uint64_t length, struct error *err);
+void http_end_head(struct buffer *head, bool chunked, uint64_t length);
 /* Queues a piece of a body; `last` ends it. */
-MUST_CHECK int http_put_body(struct fifo *out, bool chunked, const char *data, size_t size,
-                             bool last, struct error *err);
+void http_put_body(struct fifo *out, bool chunked, const char *data, size_t size, bool last);

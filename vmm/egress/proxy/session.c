@@ -23,21 +23,17 @@ static void send_error(struct session *session, const struct error *why, bool bo
                     {ERROR_NONE, "502 Bad Gateway"}};
     SCOPED_BUFFER struct buffer body = {0};
     SCOPED_BUFFER struct buffer text = {0};
-    struct error ignored;
     size_t i = 0;
 
     while (statuses[i].code && statuses[i].code != why->code)
         i++;
-    if (buffer_printf(&body, &ignored, "mayfly: %s%s\n", i == 0 ? "denied: " : "", why->message) <
-            0 ||
-        buffer_printf(
-            &text, &ignored,
-            "HTTP/1.1 %s (mayfly: %s)\r\nMayfly-Reason: %s\r\nContent-Type: text/plain\r\n"
-            "Content-Length: %zu\r\nConnection: close\r\n\r\n%s",
-            statuses[i].status, why->message, why->message, body.size,
-            bodiless ? "" : body.data) < 0)
-        return;
-    (void)!fifo_append(&session->guest.out, text.data, text.size, &ignored);
+    buffer_printf(&body, "mayfly: %s%s\n", i == 0 ? "denied: " : "", why->message);
+    buffer_printf(&text,
+                  "HTTP/1.1 %s (mayfly: %s)\r\nMayfly-Reason: %s\r\nContent-Type: text/plain\r\n"
+                  "Content-Length: %zu\r\nConnection: close\r\n\r\n%s",
+                  statuses[i].status, why->message, why->message, body.size,
+                  bodiless ? "" : body.data);
+    fifo_append(&session->guest.out, text.data, text.size);
 }
 
 /* Returns 1 once the head is read, 0 if the guest closes or goes idle first, or -1. */
@@ -83,9 +79,9 @@ static int open_connect(struct session *session, const struct endpoint *endpoint
     if (admit_connect(session, &route, err) < 0)
         return -1;
     const bool inspects = rule_inspects(plan_rule(session->plan, route.rule));
-    if ((!inspects && upstream_open(session, &route, GATEWAY_DIAL, err) < 0) ||
-        fifo_append(&guest->out, established, strlen(established), err) < 0)
+    if (!inspects && upstream_open(session, &route, GATEWAY_DIAL, err) < 0)
         return -1;
+    fifo_append(&guest->out, established, strlen(established));
     session->answered = true;
     session->entry.status = 200;
     for (stream_drain(guest); fifo_size(&guest->out) > 0; stream_drain(guest)) {

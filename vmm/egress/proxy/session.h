@@ -86,7 +86,7 @@ MUST_CHECK int credential_make(struct session *session, const struct route *rout
 MUST_CHECK int credential_watch(struct session *session, const struct endpoint *endpoint,
                                 struct exchange_options *options, struct error *err);
 /* Adds the patterns of secrets that were renewed since `options` was last updated. */
-MUST_CHECK int credential_refresh(struct exchange_options *options, struct error *err);
+void credential_refresh(struct exchange_options *options);
 
 /* forward.c: checks one request and passes it on. Returns 1 if another may follow. */
 MUST_CHECK int forward_request(struct session *session, struct http_message *request,

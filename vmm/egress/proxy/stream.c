@@ -55,7 +55,7 @@ bool stream_fill(struct stream *stream)
 
     if (stream->ended)
         return false;
-    char *room = fifo_reserve(&stream->in, STREAM_CHUNK, &ignored);
+    char *room = fifo_reserve(&stream->in, STREAM_CHUNK);
     ssize_t count;
     /* TLS gives a record at a time. */
     while ((count = transfer(stream, POLLIN, room + size, STREAM_CHUNK - size)) > 0) {

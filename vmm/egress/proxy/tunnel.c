@@ -49,19 +49,18 @@ static size_t track_frames(struct frames *frames, const char *data, size_t size)
 }
 
 /* A complete frame is never held back, since no more data may come to release it. */
-static int pass_frames(struct frames *frames, struct fifo *in, struct fifo *out, struct error *err)
+static void pass_frames(struct frames *frames, struct fifo *in, struct fifo *out)
 {
     struct fifo *text = &frames->scrubber.text;
     const size_t held = fifo_size(text);
     const size_t whole = track_frames(frames, fifo_front(in), fifo_size(in));
 
-    if (credential_refresh(frames->options, err) < 0 ||
-        fifo_append(text, fifo_front(in), fifo_size(in), err) < 0)
-        return -1;
+    credential_refresh(frames->options);
+    fifo_append(text, fifo_front(in), fifo_size(in));
     fifo_drop(in, fifo_size(in));
     const struct buffer *patterns = &frames->options->patterns;
     const size_t size = MAX(scrub_settled(patterns, text), whole ? held + whole : 0);
-    return scrub_release(patterns, &frames->scrubber, size, out, err);
+    scrub_release(patterns, &frames->scrubber, size, out);
 }
 
 /* Returns whether anything moved, or -1. `frames` is NULL unless they are scrubbed. */
@@ -80,9 +79,8 @@ static int relay(struct session *session, struct stream *from, struct stream *to
             const struct fifo emptied = to->out;
             to->out = from->in;
             from->in = emptied;
-        } else if (size > 0 && pass_frames(frames, &from->in, &to->out, err) < 0) {
-            return -1;
-        }
+        } else if (size > 0)
+            pass_frames(frames, &from->in, &to->out);
     }
     moved |= stream_drain(to);
     return (from->ended && fifo_size(&from->in) == 0 && stream_finish(to)) || moved;

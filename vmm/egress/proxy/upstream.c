@@ -57,8 +57,10 @@ static int dial(struct session *session, const struct route *route, enum gateway
     session->proxied = answer.status == GATEWAY_PROXIED;
     snprintf(session->address, sizeof(session->address), "%.47s",
              session->proxied ? "" : answer.text);
-    if (session->proxied)
-        return buffer_printf(&session->proxy_credentials, err, "%s", answer.text);
+    if (session->proxied) {
+        buffer_printf(&session->proxy_credentials, "%s", answer.text);
+        return 0;
+    }
     if (!route->secure)
         return 0;
     return tls_connect(&session->upstream, &session->guest, route->endpoint.host,

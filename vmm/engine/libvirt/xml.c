@@ -71,20 +71,17 @@ static int append_text(struct buffer *xml, const struct placeholder *placeholder
     for (const char *at = placeholder->text; *at;) {
         uint32_t point;
         const size_t size = unicode_decode(at, strlen(at), &point);
-        int status;
 
         if (size == 0 || point < ' ' || point == 0xfffe || point == 0xffff)
             return fail(err, ERROR_BAD_USAGE,
                         "libvirt cannot be given '%s': it must be UTF-8, with no control character",
                         placeholder->text);
         if (placeholder->kind != MARKUP && strchr("<>&'\"", *at))
-            status = buffer_printf(xml, err, "&#%d;", *at);
+            buffer_printf(xml, "&#%d;", *at);
         else if (*at == ',' && placeholder->kind == OPTION_VALUE)
-            status = buffer_append(xml, ",,", 2, err);
+            buffer_append(xml, ",,", 2);
         else
-            status = buffer_append(xml, at, size, err);
-        if (status < 0)
-            return -1;
+            buffer_append(xml, at, size);
         at += size;
     }
     return 0;
@@ -97,8 +94,7 @@ static int fill(struct buffer *xml, const struct placeholder *placeholders, stru
         const char *open = strchrnul(at, '{');
         const struct placeholder *placeholder = placeholders;
 
-        if (buffer_append(xml, at, (size_t)(open - at), err) < 0)
-            return -1;
+        buffer_append(xml, at, (size_t)(open - at));
         if (!*open)
             return 0;
         const size_t length = strcspn(++open, "}");
@@ -112,18 +108,17 @@ static int fill(struct buffer *xml, const struct placeholder *placeholders, stru
 
 /* Splits a -machine value into its type, which stays in `type`, and its options. Drops
  * memory-backend, since libvirt creates and names the memory itself. */
-static int split_machine(char *type, struct buffer *options, struct error *err)
+static void split_machine(char *type, struct buffer *options)
 {
     char *rest = strchr(type, ',');
 
     if (rest)
         *rest++ = '\0';
     for (const char *option; (option = strsep(&rest, ","));) {
-        if (strncmp(option, "memory-backend=", strlen("memory-backend=")) != 0 &&
-            buffer_printf(options, err, "%s,", option) < 0)
-            return -1;
+        if (strncmp(option, "memory-backend=", strlen("memory-backend=")) != 0)
+            buffer_printf(options, "%s,", option);
     }
-    return buffer_printf(options, err, "usb=off");
+    buffer_printf(options, "usb=off");
 }
 
 int xml_describe_domain(struct buffer *xml, const char *name, const struct libvirt_request *request,
@@ -136,8 +131,7 @@ int xml_describe_domain(struct buffer *xml, const char *name, const struct libvi
     char memory[24];
     char cpus[16];
 
-    if (split_machine(machine, &options, err) < 0)
-        return -1;
+    split_machine(machine, &options);
     snprintf(supervisor, sizeof(supervisor), "%d", request->supervisor);
     snprintf(memory, sizeof(memory), "%" PRIu64, request->memory / MIB);
     snprintf(cpus, sizeof(cpus), "%u", request->cpus);

@@ -71,8 +71,9 @@ int blob_read_all(struct blob *blob, struct buffer *text, struct error *err)
 
     do {
         count = blob_read(blob, chunk, sizeof(chunk), err);
-        if (count < 0 || buffer_append(text, chunk, (size_t)count, err) < 0)
+        if (count < 0)
             return -1;
+        buffer_append(text, chunk, (size_t)count);
         if (text->size > IMAGE_DOCUMENT_MAX)
             return fail(err, ERROR_TOO_LARGE, "it is over the limit of 8 MiB");
     } while (count > 0);

@@ -46,9 +46,7 @@ int build_context_refuse(struct rootfs *tree, struct error *err)
 
     if (has_system_files(tree))
         return 0;
-    SCOPED_FREE struct name **names = node_list(tree->root, err);
-    if (!names)
-        return -1;
+    SCOPED_FREE struct name **names = node_list(tree->root);
     for (size_t i = 0; names[i]; i++) {
         if (!S_ISDIR(names[i]->node->mode) && is_build_file(names[i]->text))
             return refuse(names[i]->text, err);

@@ -140,8 +140,8 @@ static int apply_entry(struct layer *layer, struct archive_entry *entry, struct 
     if (archive_entry_hardlink(entry))
         return rootfs_link(tree, path, archive_entry_hardlink(entry), err);
 
-    SCOPED_NODE struct node *node = node_new(archive_entry_mode(entry) & (S_IFMT | ALLPERMS), err);
-    if (!node || read_metadata(layer->converter, entry, node, err) < 0)
+    SCOPED_NODE struct node *node = node_new(archive_entry_mode(entry) & (S_IFMT | ALLPERMS));
+    if (read_metadata(layer->converter, entry, node, err) < 0)
         return -1;
     if (S_ISREG(node->mode))
         status = read_content(layer, entry, node, err);
@@ -198,8 +198,10 @@ int layer_apply(struct converter *converter, struct blob *blob, const char *dige
         return -1;
     int status = apply_entries(&layer, err);
     tar_close(&layer.tar);
-    if (status == 0 && !layer.read_failed && stream_finish(stream, err) == 0)
-        return rootfs_seal(&converter->tree, err);
+    if (status == 0 && !layer.read_failed && stream_finish(stream, err) == 0) {
+        rootfs_seal(&converter->tree);
+        return 0;
+    }
     if (layer.read_failed)
         *err = layer.cause;
 

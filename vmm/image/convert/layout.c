@@ -62,8 +62,8 @@ static void selection_destroy(struct selection *selection)
     buffer_free(&selection->listed);
 }
 
-static int match_entry(struct selection *selection, json_object *entry, json_object *names,
-                       const char *wanted, struct error *err)
+static void match_entry(struct selection *selection, json_object *entry, json_object *names,
+                        const char *wanted)
 {
     const char *digest = json_get_text(entry, "digest");
     bool matches = digest && strcmp(digest, wanted) == 0;
@@ -73,13 +73,11 @@ static int match_entry(struct selection *selection, json_object *entry, json_obj
         const char *name = json_text(json_object_array_get_idx(names, i));
 
         matches |= name && name_matches(name, wanted);
-        if (name && listed->size < LISTED_MAX &&
-            buffer_printf(listed, err, "%s%.200s", listed->size ? ", " : "", name) < 0)
-            return -1;
+        if (name && listed->size < LISTED_MAX)
+            buffer_printf(listed, "%s%.200s", listed->size ? ", " : "", name);
     }
     if (matches)
         json_append(selection->matching, json_object_get(entry));
-    return 0;
 }
 
 /* Entries are one image if they are the same manifest, or one name's platforms. */
@@ -108,8 +106,7 @@ static json_object *select_entries(struct converter *converter, json_object *ent
         json_object *entry = json_object_array_get_idx(entries, i);
         SCOPED_JSON json_object *own = names(entry);
 
-        if (match_entry(&selection, entry, own, wanted, err) < 0)
-            return NULL;
+        match_entry(&selection, entry, own, wanted);
         if (i > 0 && !selection.several &&
             !are_one_image(json_object_array_get_idx(entries, 0), entry, names))
             selection.several = true;

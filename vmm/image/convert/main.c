@@ -121,7 +121,10 @@ static int prepare(struct converter *converter, struct error *err)
     converter->spool.budget = &converter->budget;
     converter->spool.fd = CONVERTER_SPOOL;
     converter->spool.compressor = squash_compressor(err);
-    return converter->spool.compressor ? rootfs_init(&converter->tree, err) : -1;
+    if (!converter->spool.compressor)
+        return -1;
+    rootfs_init(&converter->tree);
+    return 0;
 }
 
 static int convert(struct converter *converter, struct error *err)

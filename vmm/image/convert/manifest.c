@@ -103,9 +103,10 @@ int manifest_take_config(struct converter *converter, json_object *config, size_
     json_object *settings = json_get(config, "config", json_type_object);
     SCOPED_BUFFER struct buffer platform = {0};
 
-    if (platform_rank(config) == 0)
-        return platform_describe(&platform, config, err) < 0 ? -1
-                                                             : platform_refuse(platform.data, err);
+    if (platform_rank(config) == 0) {
+        platform_describe(&platform, config);
+        return platform_refuse(platform.data, err);
+    }
     if (layer_count > IMAGE_LAYERS_MAX)
         return fail(err, ERROR_TOO_LARGE, "the image has more than %d layers", IMAGE_LAYERS_MAX);
     if (!settings)
@@ -193,8 +194,8 @@ static json_object *choose_platform(json_object *entries, struct error *err)
         json_object *platform = json_get(entry, "platform", json_type_object);
         int rank = platform_rank(platform);
 
-        if (rank == 0 && platform_describe(&others, platform, err) < 0)
-            return NULL;
+        if (rank == 0)
+            platform_describe(&others, platform);
         if (entry && rank > best_rank) {
             best = entry;
             best_rank = rank;

@@ -6,7 +6,7 @@
 #include "vmm/image/convert/rootfs.h"
 #include "vmm/image/limits.h"
 
-struct node *node_new(mode_t mode, struct error *err)
+struct node *node_new(mode_t mode)
 {
     struct node *node = memory_new(1, sizeof(*node));
 
@@ -41,10 +41,10 @@ int node_add_attribute(struct node *node, const struct attribute *attribute, str
 
     if (++node->attribute_count > IMAGE_ATTRIBUTES_MAX)
         return fail(err, ERROR_TOO_LARGE, "it has more than %d attributes", IMAGE_ATTRIBUTES_MAX);
-    if (buffer_append(all, &attribute->size, sizeof(attribute->size), err) < 0 ||
-        buffer_append(all, attribute->name, strlen(attribute->name) + 1, err) < 0)
-        return -1;
-    return buffer_append(all, attribute->value, attribute->size, err);
+    buffer_append(all, &attribute->size, sizeof(attribute->size));
+    buffer_append(all, attribute->name, strlen(attribute->name) + 1);
+    buffer_append(all, attribute->value, attribute->size);
+    return 0;
 }
 
 bool node_next_attribute(const struct node *node, size_t *cursor, struct attribute *attribute)
@@ -75,7 +75,7 @@ static void collect(const void *branch, VISIT visit, void *context)
     listing->count++;
 }
 
-struct name **node_list(const struct node *folder, struct error *err)
+struct name **node_list(const struct node *folder)
 {
     struct listing listing = {0};
 

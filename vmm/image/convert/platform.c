@@ -70,16 +70,15 @@ int platform_rank(json_object *platform)
     return FOREIGN;
 }
 
-int platform_describe(struct buffer *list, json_object *platform, struct error *err)
+void platform_describe(struct buffer *list, json_object *platform)
 {
     const char *variant = field(platform, "variant");
 
     /* Attestations are listed as images for this platform. */
     if (strcmp(field(platform, "os"), "unknown") == 0)
-        return 0;
-    return buffer_printf(list, err, "%s%.32s/%.32s%s%.32s", list->size ? ", " : "",
-                         field(platform, "os"), field(platform, "architecture"),
-                         *variant ? "/" : "", variant);
+        return;
+    buffer_printf(list, "%s%.32s/%.32s%s%.32s", list->size ? ", " : "", field(platform, "os"),
+                  field(platform, "architecture"), *variant ? "/" : "", variant);
 }
 
 int platform_refuse(const char *list, struct error *err)

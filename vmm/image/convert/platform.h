@@ -8,7 +8,7 @@
  * cannot run here, and otherwise a higher number for a better fit. */
 int platform_rank(json_object *platform);
 /* Appends "linux/arm/v7" to a list. */
-MUST_CHECK int platform_describe(struct buffer *list, json_object *platform, struct error *err);
+void platform_describe(struct buffer *list, json_object *platform);
 /* Fails with ERROR_WRONG_ARCHITECTURE. */
 MUST_CHECK int platform_refuse(const char *list, struct error *err);
 /* Checks the architecture of a tree that has no config, by the ELF header of its /bin/sh, if

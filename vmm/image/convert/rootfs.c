@@ -126,9 +126,9 @@ static int walk_path(struct walk *walk, const char *path, struct error *err);
 
 static int make_folder(struct walk *walk, const char *text, struct error *err)
 {
-    SCOPED_NODE struct node *made = node_new(IMPLIED_FOLDER, err);
+    SCOPED_NODE struct node *made = node_new(IMPLIED_FOLDER);
 
-    if (!made || put_name(walk->tree, walk->at, text, made, err) < 0)
+    if (put_name(walk->tree, walk->at, text, made, err) < 0)
         return -1;
     walk->at = made;
     return 0;
@@ -205,13 +205,10 @@ static int resolve_parent(struct rootfs *tree, const char *path, enum walk_mode 
                                            : 0;
 }
 
-int rootfs_init(struct rootfs *tree, struct error *err)
+void rootfs_init(struct rootfs *tree)
 {
-    *tree = (struct rootfs){.root = node_new(IMPLIED_FOLDER, err), .layer = 1};
-    if (!tree->root)
-        return -1;
+    *tree = (struct rootfs){.root = node_new(IMPLIED_FOLDER), .layer = 1};
     tree->root->parent = tree->root;
-    return 0;
 }
 
 void rootfs_destroy(struct rootfs *tree)
@@ -282,11 +279,12 @@ static int hide_children(struct rootfs *tree, struct node *folder, struct error 
         return 0;
     folder->cleared = tree->layer;
 
-    SCOPED_FREE struct name **names = node_list(folder, err);
-    int status = names ? 0 : -1;
-    for (size_t i = 0; status == 0 && names[i]; i++)
-        status = hide_name(tree, folder, names[i], err);
-    return status;
+    SCOPED_FREE struct name **names = node_list(folder);
+    for (size_t i = 0; names[i]; i++) {
+        if (hide_name(tree, folder, names[i], err) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 /* Hides the last part of `path`, less its first `skipped` bytes. */
@@ -326,21 +324,18 @@ int rootfs_whiteout(struct rootfs *tree, const char *path, struct error *err)
 }
 
 /* Layers made on AUFS keep the targets of hard links in special folders, which are removed here. */
-int rootfs_seal(struct rootfs *tree, struct error *err)
+void rootfs_seal(struct rootfs *tree)
 {
     tree->layer++;
     if (!tree->has_aufs_names)
-        return 0;
-    SCOPED_FREE struct name **names = node_list(tree->root, err);
+        return;
+    SCOPED_FREE struct name **names = node_list(tree->root);
 
-    if (!names)
-        return -1;
     for (size_t i = 0; names[i]; i++) {
         if (starts_with(names[i]->text, AUFS_PREFIX))
             remove_name(tree->root, names[i]);
     }
     tree->has_aufs_names = false;
-    return 0;
 }
 
 struct node *rootfs_find(struct rootfs *tree, const char *path)

@@ -55,7 +55,7 @@ struct rootfs {
     bool has_aufs_names;
 };
 
-MUST_CHECK struct node *node_new(mode_t mode, struct error *err);
+MUST_CHECK struct node *node_new(mode_t mode);
 /* Drops one link. */
 void node_release(struct node **node);
 #define SCOPED_NODE SCOPED(node_release)
@@ -71,9 +71,9 @@ MUST_CHECK int node_add_attribute(struct node *node, const struct attribute *att
 bool node_next_attribute(const struct node *node, size_t *cursor, struct attribute *attribute);
 
 /* A folder's names in byte order, ending with NULL. The caller frees the array. */
-MUST_CHECK struct name **node_list(const struct node *folder, struct error *err);
+MUST_CHECK struct name **node_list(const struct node *folder);
 
-MUST_CHECK int rootfs_init(struct rootfs *tree, struct error *err);
+void rootfs_init(struct rootfs *tree);
 void rootfs_destroy(struct rootfs *tree);
 #define SCOPED_ROOTFS SCOPED(rootfs_destroy)
 
@@ -88,7 +88,7 @@ MUST_CHECK int rootfs_hide(struct rootfs *tree, const char *path, struct error *
 /* If `path` names a whiteout, applies it and returns 1. */
 MUST_CHECK int rootfs_whiteout(struct rootfs *tree, const char *path, struct error *err);
 /* Ends a layer. */
-MUST_CHECK int rootfs_seal(struct rootfs *tree, struct error *err);
+void rootfs_seal(struct rootfs *tree);
 
 /* Follows every link. NULL if there is nothing there. */
 struct node *rootfs_find(struct rootfs *tree, const char *path);

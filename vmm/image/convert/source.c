@@ -102,7 +102,7 @@ static int add_member(struct source *source, const struct tar *tar, struct archi
 
     if (archive_entry_hardlink(entry))
         return rootfs_link(&source->members, path, archive_entry_hardlink(entry), err);
-    SCOPED_NODE struct node *node = node_new(archive_entry_filetype(entry), err);
+    SCOPED_NODE struct node *node = node_new(archive_entry_filetype(entry));
     if (S_ISLNK(node->mode))
         node->target = text_copy(target ? target : "");
     node->content.start = tar_position(tar);
@@ -113,15 +113,12 @@ static int add_member(struct source *source, const struct tar *tar, struct archi
 }
 
 /* An image that was packed together with its own folder has only that at the top. */
-static int find_top(struct source *source, struct error *err)
+static void find_top(struct source *source)
 {
-    SCOPED_FREE struct name **names = node_list(source->members.root, err);
+    SCOPED_FREE struct name **names = node_list(source->members.root);
 
-    if (!names)
-        return -1;
     if (names[0] && !names[1] && S_ISDIR(names[0]->node->mode))
         source->top = names[0]->text;
-    return 0;
 }
 
 int source_list_archive(struct source *source, struct error *err)
@@ -136,17 +133,20 @@ int source_list_archive(struct source *source, struct error *err)
         error_prefix(err, "expected an OCI layout, a 'docker save' tar or a root file system");
         return -1;
     }
-    if (rootfs_init(&source->members, err) < 0)
-        return -1;
+    rootfs_init(&source->members);
     while ((status = tar_next(&tar, &entry, err)) > 0) {
         if (source->members.entries > MEMBERS_MAX) {
             rootfs_destroy(&source->members);
-            return rootfs_init(&source->members, err);
+            rootfs_init(&source->members);
+            return 0;
         }
         if (add_member(source, &tar, entry, err) < 0)
             return -1;
     }
-    return status < 0 ? -1 : find_top(source, err);
+    if (status < 0)
+        return -1;
+    find_top(source);
+    return 0;
 }
 
 int source_open(struct source *source, const char *name, struct blob *blob, struct error *err)

@@ -24,7 +24,7 @@ static int store(struct spool *spool, const void *data, size_t size, struct erro
 }
 
 /* Records the block that ends at spool->done. */
-static int add_word(struct spool *spool, uint32_t word, struct error *err)
+static void add_word(struct spool *spool, uint32_t word)
 {
     struct content *content = spool->content;
     size_t index = (spool->done - 1) / SQUASH_BLOCK_SIZE;
@@ -34,7 +34,6 @@ static int add_word(struct spool *spool, uint32_t word, struct error *err)
         content->blocks = memory_resize(content->blocks, spool->capacity, sizeof(*content->blocks));
     }
     content->blocks[index] = word;
-    return 0;
 }
 
 static void note_machine(struct spool *spool)
@@ -57,11 +56,12 @@ static int flush(struct spool *spool, struct error *err)
     spool->filled = 0;
     if (spool->content->size < SQUASH_BLOCK_SIZE)
         return store(spool, spool->block, size, err);
-    if (is_all_zeros(spool->block, size))
-        return add_word(spool, 0, err);
+    if (is_all_zeros(spool->block, size)) {
+        add_word(spool, 0);
+        return 0;
+    }
     uint32_t word = squash_pack(spool->compressor, spool->block, size, spool->packed, &stored);
-    if (add_word(spool, word, err) < 0)
-        return -1;
+    add_word(spool, word);
     return store(spool, stored, SQFS_ON_DISK_BLOCK_SIZE(word), err);
 }
 
@@ -69,12 +69,10 @@ static int flush(struct spool *spool, struct error *err)
 static int append(struct spool *spool, const char *data, uint64_t size, struct error *err)
 {
     for (uint64_t taken = 0, count; taken < size; taken += count) {
-        int status = 0;
-
         count = MIN(size - taken, SQUASH_BLOCK_SIZE - spool->filled);
         spool->done += count;
         if (!data && count == SQUASH_BLOCK_SIZE) {
-            status = add_word(spool, 0, err);
+            add_word(spool, 0);
         } else {
             if (data)
                 memcpy(spool->block + spool->filled, data + taken, count);
@@ -83,11 +81,11 @@ static int append(struct spool *spool, const char *data, uint64_t size, struct e
             else
                 return -1;
             spool->filled += count;
-            if (spool->filled == SQUASH_BLOCK_SIZE || spool->done == spool->content->size)
-                status = flush(spool, err);
+            const bool is_complete =
+                spool->filled == SQUASH_BLOCK_SIZE || spool->done == spool->content->size;
+            if (is_complete && flush(spool, err) < 0)
+                return -1;
         }
-        if (status < 0)
-            return -1;
     }
     return 0;
 }

@@ -41,9 +41,9 @@ static int read_attribute(struct reader *reader, struct node *node, struct error
     SCOPED_BUFFER struct buffer name = {0};
 
     if (squash_check(sqfs_xattr_reader_read_key(reader->attributes, &key), err) < 0 ||
-        squash_check(sqfs_xattr_reader_read_value(reader->attributes, key, &value), err) < 0 ||
-        buffer_printf(&name, err, "%s", (const char *)key->key) < 0)
+        squash_check(sqfs_xattr_reader_read_value(reader->attributes, key, &value), err) < 0)
         return -1;
+    buffer_printf(&name, "%s", (const char *)key->key);
     const struct attribute attribute = {name.data, value->value, value->size};
     return layer_add_attribute(reader->converter, node, &attribute, err);
 }
@@ -141,10 +141,10 @@ static int read_content(struct reader *reader, const sqfs_inode_generic_t *inode
 static struct node *read_node(struct reader *reader, const sqfs_inode_generic_t *inode,
                               struct error *err)
 {
-    SCOPED_NODE struct node *node = node_new(inode->base.mode, err);
+    SCOPED_NODE struct node *node = node_new(inode->base.mode);
     int status = 0;
 
-    if (!node || read_attributes(reader, inode, node, err) < 0 ||
+    if (read_attributes(reader, inode, node, err) < 0 ||
         squash_check(sqfs_id_table_index_to_id(reader->ids, inode->base.uid_idx, &node->uid), err) <
             0 ||
         squash_check(sqfs_id_table_index_to_id(reader->ids, inode->base.gid_idx, &node->gid), err) <
@@ -314,5 +314,6 @@ int squash_read(struct converter *converter, int fd, struct error *err)
     supervisor_expect((uint64_t)size);
     if (squash_check(load(&reader), err) < 0 || add_children(&reader, reader.root, err) < 0)
         return -1;
-    return rootfs_seal(&converter->tree, err);
+    rootfs_seal(&converter->tree);
+    return 0;
 }

@@ -264,9 +264,7 @@ static int write_node(struct writer *writer, struct node *node, struct error *er
     if (!S_ISDIR(node->mode))
         return squash_check(write_leaf(writer, node), err);
 
-    SCOPED_FREE struct name **names = node_list(node, err);
-    if (!names)
-        return -1;
+    SCOPED_FREE struct name **names = node_list(node);
     for (size_t i = 0; names[i]; i++) {
         if (write_node(writer, names[i]->node, err) < 0)
             return -1;

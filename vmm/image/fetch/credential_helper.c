@@ -27,8 +27,7 @@ static int read_answer(int fd, int64_t deadline, struct buffer *answer, struct e
     do {
         if (fd_wait(fd, POLLIN, deadline) < 0 || (count = read(fd, chunk, sizeof(chunk))) < 0)
             return fail_errno(err, "it gave no answer");
-        if (buffer_append(answer, chunk, (size_t)count, err) < 0)
-            return -1;
+        buffer_append(answer, chunk, (size_t)count);
     } while (count > 0 && answer->size <= ANSWER_MAX);
     return count == 0 ? 0 : fail(err, ERROR_BAD_USAGE, "its answer is over the limit of 1 MiB");
 }

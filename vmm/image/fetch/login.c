@@ -6,16 +6,14 @@
 #include "vmm/base/memory.h"
 #include "vmm/image/fetch/registry.h"
 
-static int format_basic(struct buffer *header, const struct credentials *credentials,
-                        struct error *err)
+static void format_basic(struct buffer *header, const struct credentials *credentials)
 {
     SCOPED_BUFFER struct buffer pair = {0};
     const char *password = credentials->password ? credentials->password : "";
 
-    if (buffer_printf(&pair, err, "%s:%s", credentials->user, password) < 0 ||
-        buffer_printf(header, err, "Basic ") < 0)
-        return -1;
-    return base64_append(header, pair.data, pair.size, err);
+    buffer_printf(&pair, "%s:%s", credentials->user, password);
+    buffer_printf(header, "Basic ");
+    base64_append(header, pair.data, pair.size);
 }
 
 static int use_token(struct registry *registry, const char *token, struct error *err)
@@ -25,37 +23,35 @@ static int use_token(struct registry *registry, const char *token, struct error 
             return fail(err, ERROR_REGISTRY_ERROR,
                         "the token has characters that no header can hold");
     }
-    return buffer_printf(&registry->authorization, err, "Bearer %s", token) < 0 ? -1 : 1;
+    buffer_printf(&registry->authorization, "Bearer %s", token);
+    return 1;
 }
 
-static int add_field(struct buffer *fields, const char *name, const char *value, struct error *err)
+static void add_field(struct buffer *fields, const char *name, const char *value)
 {
     char *escaped = curl_easy_escape(NULL, value, 0);
-    int status = 0;
 
     memory_require(escaped);
     if (*value)
-        status = buffer_printf(fields, err, "%s%s=%s", fields->size ? "&" : "", name, escaped);
+        buffer_printf(fields, "%s%s=%s", fields->size ? "&" : "", name, escaped);
     curl_free(escaped);
-    return status;
 }
 
 /* Always asks only for pull access to this one repository, whatever scope the challenge names. */
-static int format_fields(struct buffer *fields, const struct registry *registry,
-                         const char *service, struct error *err)
+static void format_fields(struct buffer *fields, const struct registry *registry,
+                          const char *service)
 {
     SCOPED_BUFFER struct buffer scope = {0};
     const char *refresh = registry->credentials.identity_token;
 
-    if (buffer_printf(&scope, err, "repository:%s:pull", registry->repository) < 0 ||
-        add_field(fields, "service", service, err) < 0 ||
-        add_field(fields, "scope", scope.data, err) < 0)
-        return -1;
-    if (refresh && (add_field(fields, "grant_type", "refresh_token", err) < 0 ||
-                    add_field(fields, "client_id", "mayfly", err) < 0 ||
-                    add_field(fields, "refresh_token", refresh, err) < 0))
-        return -1;
-    return 0;
+    buffer_printf(&scope, "repository:%s:pull", registry->repository);
+    add_field(fields, "service", service);
+    add_field(fields, "scope", scope.data);
+    if (refresh) {
+        add_field(fields, "grant_type", "refresh_token");
+        add_field(fields, "client_id", "mayfly");
+        add_field(fields, "refresh_token", refresh);
+    }
 }
 
 static int request_token(struct registry *registry, const struct challenge *challenge,
@@ -67,16 +63,15 @@ static int request_token(struct registry *registry, const struct challenge *chal
     SCOPED_BUFFER struct buffer basic = {0};
     struct web_request request = {.url = challenge->realm, .sink = -1, .for_token = true};
 
-    if (format_fields(&fields, registry, challenge->service, err) < 0)
-        return -1;
+    format_fields(&fields, registry, challenge->service);
     if (credentials->identity_token) {
         request.form = fields.data;
         return web_fetch(&registry->web, &request, response, err);
     }
-    if (buffer_printf(&url, err, "%s%c%s", challenge->realm,
-                      strchr(challenge->realm, '?') ? '&' : '?', fields.data) < 0 ||
-        (credentials->user && format_basic(&basic, credentials, err) < 0))
-        return -1;
+    buffer_printf(&url, "%s%c%s", challenge->realm, strchr(challenge->realm, '?') ? '&' : '?',
+                  fields.data);
+    if (credentials->user)
+        format_basic(&basic, credentials);
     request.url = url.data;
     request.authorization = basic.data;
     return web_fetch(&registry->web, &request, response, err);
@@ -117,7 +112,9 @@ int registry_log_in(struct registry *registry, const struct challenge *challenge
         return use_token(registry, credentials->registry_token, err);
     if (challenge->bearer && *challenge->realm)
         return get_token(registry, challenge, err);
-    if (challenge->basic && credentials->user)
-        return format_basic(&registry->authorization, credentials, err) < 0 ? -1 : 1;
+    if (challenge->basic && credentials->user) {
+        format_basic(&registry->authorization, credentials);
+        return 1;
+    }
     return 0;
 }

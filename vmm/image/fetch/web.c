@@ -128,15 +128,15 @@ static size_t take_body(char *data, size_t one, size_t size, void *context)
 {
     struct exchange *exchange = context;
     struct web_response *response = exchange->response;
-    struct error ignored;
     long status = 0;
 
     (void)one;
     curl_easy_getinfo(exchange->web->curl, CURLINFO_RESPONSE_CODE, &status);
     if (exchange->request->sink < 0 || (status != 200 && status != 206)) {
-        bool kept = response->body.size + size <= BODY_MAX &&
-                    buffer_append(&response->body, data, size, &ignored) == 0;
-        return kept ? size : 0;
+        if (response->body.size + size > BODY_MAX)
+            return 0;
+        buffer_append(&response->body, data, size);
+        return size;
     }
     if (!exchange->began && !locate_body(exchange, status))
         return 0;

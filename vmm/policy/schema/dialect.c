@@ -45,18 +45,21 @@ static bool skip(struct translator *t, const char *word)
 
 static int emit(struct translator *t, const char *text)
 {
-    return buffer_append(t->out, text, strlen(text), t->err);
+    buffer_append(t->out, text, strlen(text));
+    return 0;
 }
 
 static int copy(struct translator *t, size_t size)
 {
     t->at += size;
-    return buffer_append(t->out, t->at - size, size, t->err);
+    buffer_append(t->out, t->at - size, size);
+    return 0;
 }
 
 static int emit_point(struct translator *t, unsigned long point)
 {
-    return buffer_printf(t->out, t->err, "\\x{%lx}", point);
+    buffer_printf(t->out, "\\x{%lx}", point);
+    return 0;
 }
 
 static int fail_syntax(struct translator *t, const char *what)
@@ -109,7 +112,8 @@ static int translate_property(struct translator *t, char letter)
             break;
         }
     }
-    return buffer_printf(t->out, t->err, "\\%c{%.*s}", letter, (int)length, name);
+    buffer_printf(t->out, "\\%c{%.*s}", letter, (int)length, name);
+    return 0;
 }
 
 static bool is_set_escape(const char *at)

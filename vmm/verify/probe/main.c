@@ -94,8 +94,7 @@ static int answer_line(const char *line, size_t size, struct error *err)
         }
     }
     const char *written = json_format(answers, false, &size);
-    if (unicode_append_valid(&text, written, size, err) < 0)
-        return -1;
+    unicode_append_valid(&text, written, size);
     return puts(text.data) < 0 || fflush(stdout) != 0 ? fail_errno(err, "cannot answer") : 0;
 }
 

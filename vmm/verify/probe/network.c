@@ -71,29 +71,25 @@ json_object *probe_request_dial(json_object *ports)
 }
 
 /* Appends `text`, with each "{}" replaced by the credential that this guest was given. */
-static int append_filled(struct buffer *out, const char *text, struct error *err)
+static void append_filled(struct buffer *out, const char *text)
 {
     const char *credential = getenv(CREDENTIAL_VARIABLE);
 
     for (const char *mark; (mark = strstr(text, "{}")); text = mark + 2) {
-        if (buffer_printf(out, err, "%.*s%s", (int)(mark - text), text,
-                          credential ? credential : "none") < 0)
-            return -1;
+        buffer_printf(out, "%.*s%s", (int)(mark - text), text, credential ? credential : "none");
     }
-    return buffer_printf(out, err, "%s", text);
+    buffer_printf(out, "%s", text);
 }
 
 /* Decodes a chunked body (RFC 9112, 7.1). The last chunk may be cut short. *end must be a NUL. */
-static int append_chunks(struct buffer *body, const char *at, const char *end, struct error *err)
+static void append_chunks(struct buffer *body, const char *at, const char *end)
 {
     for (const char *data; at < end && (data = strstr(at, "\r\n"));) {
         data += 2;
         const size_t size = MIN(strtoul(at, NULL, 16), (size_t)(end - data));
-        if (buffer_append(body, data, size, err) < 0)
-            return -1;
+        buffer_append(body, data, size);
         at = data + size + MIN((size_t)2, (size_t)(end - data) - size);
     }
-    return 0;
 }
 
 static void add_body(json_object *outcome, const char *answer, size_t size)
@@ -102,17 +98,19 @@ static void add_body(json_object *outcome, const char *answer, size_t size)
     const char *head_end = strstr(answer, blank_line);
     SCOPED_BUFFER struct buffer body = {0};
     SCOPED_BUFFER struct buffer encoded = {0};
-    struct error err;
 
     if (!head_end)
         return;
     const char *start = head_end + strlen(blank_line);
     const char *chunked = strcasestr(answer, "\r\nTransfer-Encoding: chunked");
-    const int status = chunked && chunked < head_end
-                           ? append_chunks(&body, start, answer + size, &err)
-                           : buffer_append(&body, start, (size_t)(answer + size - start), &err);
-    if (status == 0 && body.size > 0 && base64_append(&encoded, body.data, body.size, &err) == 0)
-        json_set_text(outcome, "body", encoded.data);
+    if (chunked && chunked < head_end)
+        append_chunks(&body, start, answer + size);
+    else
+        buffer_append(&body, start, (size_t)(answer + size - start));
+    if (body.size == 0)
+        return;
+    base64_append(&encoded, body.data, body.size);
+    json_set_text(outcome, "body", encoded.data);
 }
 
 static json_object *fetch_one(json_object *request)
@@ -122,15 +120,16 @@ static json_object *fetch_one(json_object *request)
     SCOPED_BUFFER struct buffer text = {0};
     SCOPED_BUFFER struct buffer body = {0};
     char answer[4 * KIB];
-    struct error err;
 
     errno = ENETUNREACH;
     SCOPED_FD int fd = port ? dial(SOCK_STREAM, strtol(port + 1, NULL, 10), ANSWER_SECONDS) : -1;
-    if (fd < 0 || append_filled(&text, json_get_text(request, "head"), &err) < 0 ||
-        append_filled(&body, json_get_text(request, "body"), &err) < 0 ||
-        buffer_printf(&text, &err, "Connection: close\r\nContent-Length: %zu\r\n\r\n%s", body.size,
-                      body.data) < 0 ||
-        fd_write_all(fd, text.data, text.size) < 0)
+    if (fd < 0)
+        return probe_outcome(false);
+    append_filled(&text, json_get_text(request, "head"));
+    append_filled(&body, json_get_text(request, "body"));
+    buffer_printf(&text, "Connection: close\r\nContent-Length: %zu\r\n\r\n%s", body.size,
+                  body.data);
+    if (fd_write_all(fd, text.data, text.size) < 0)
         return probe_outcome(false);
     /* An accepted CONNECT stays open after its status line, so do not read to the end. */
     const ssize_t size = strncmp(text.data, "CONNECT ", strlen("CONNECT ")) == 0

@@ -56,8 +56,7 @@ static int send_line(struct exchange *x, json_object *message, struct error *err
 {
     SCOPED_BUFFER struct buffer line = {0};
 
-    if (buffer_printf(&line, err, "%s\n", json_format(message, false, NULL)) < 0)
-        return -1;
+    buffer_printf(&line, "%s\n", json_format(message, false, NULL));
     return exchange_write(x, line.data, line.size, err);
 }
 

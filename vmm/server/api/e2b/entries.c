@@ -96,16 +96,17 @@ json_object *entries_gather(struct exchange *x, struct file_call *file, struct e
             file->is_watch ? change_message(&item) : entry_message(&item.entry);
         size_t size;
         const char *written = json_format(message, false, &size);
-        if (exchange_hold(x, size, err) < 0 ||
-            buffer_printf(&text, err, "%c%s", text.size ? ',' : '[', written) < 0)
+        if (exchange_hold(x, size, err) < 0)
             return NULL;
+        buffer_printf(&text, "%c%s", text.size ? ',' : '[', written);
         if (text.size > GATHERED_MAX) {
             error_set(err, ERROR_TOO_LARGE, "the answer is over the limit of 64M: ask for less");
             return NULL;
         }
     }
-    if (found < 0 || buffer_printf(&text, err, "%s]", text.size ? "" : "[") < 0)
+    if (found < 0)
         return NULL;
+    buffer_printf(&text, "%s]", text.size ? "" : "[");
     json_object *array = json_new_array();
     json_object_set_serializer(array, json_object_userdata_to_json_string, TAKE(text.data),
                                json_object_free_userdata);

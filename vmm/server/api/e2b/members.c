@@ -108,8 +108,7 @@ json_object *member_variables(json_object *message, const char *key, struct erro
             error_set(err, ERROR_BAD_REQUEST, "in '%s', '%.80s' cannot name a variable", key, name);
             return NULL;
         }
-        if (buffer_printf(&text, err, "%s=%s", name, json_text(value)) < 0)
-            return NULL;
+        buffer_printf(&text, "%s=%s", name, json_text(value));
         json_append_text(variables, text.data);
     }
     return TAKE(variables);

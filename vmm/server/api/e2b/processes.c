@@ -67,9 +67,7 @@ static int send_output(struct rpc *rpc, const char *stream, const struct frame *
     for (size_t sent = 0; sent < output->size; sent += OUTPUT_CHUNK_MAX) {
         SCOPED_BUFFER struct buffer text = {0};
 
-        if (base64_append(&text, output->data + sent, MIN(output->size - sent, OUTPUT_CHUNK_MAX),
-                          err) < 0)
-            return -1;
+        base64_append(&text, output->data + sent, MIN(output->size - sent, OUTPUT_CHUNK_MAX));
         json_object *data = json_new_object();
         json_set_text(data, stream, text.data);
         if (rpc_send(rpc, event("data", data), err) < 0)

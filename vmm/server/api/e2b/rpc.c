@@ -33,10 +33,9 @@ static int send_envelope(struct exchange *x, char flags, json_object *message, s
 
     if (!exchange_status(x))
         exchange_stream(x, 200, STREAM_TYPE, EXCHANGE_SIZE_UNKNOWN);
-    if (buffer_append(&envelope, &flags, 1, err) < 0 ||
-        buffer_append(&envelope, &length, sizeof(length), err) < 0 ||
-        buffer_append(&envelope, text, size, err) < 0)
-        return -1;
+    buffer_append(&envelope, &flags, 1);
+    buffer_append(&envelope, &length, sizeof(length));
+    buffer_append(&envelope, text, size);
     return exchange_write(x, envelope.data, envelope.size, err);
 }
 
@@ -90,9 +89,9 @@ static int read_up_to(struct exchange *x, struct buffer *into, size_t size, stru
         ssize_t count = exchange_read(x, piece, MIN(size - into->size, sizeof(piece)), err);
         if (count <= 0)
             return (int)count;
-        if (exchange_hold(x, (size_t)count, err) < 0 ||
-            buffer_append(into, piece, (size_t)count, err) < 0)
+        if (exchange_hold(x, (size_t)count, err) < 0)
             return -1;
+        buffer_append(into, piece, (size_t)count);
     }
     return 0;
 }

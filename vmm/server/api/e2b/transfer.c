@@ -37,19 +37,17 @@ static int open_call(const struct exchange *x, const struct session *session,
 
 /* Marks the answer as an attachment. The content comes from a guest, and a browser may follow a
  * signed URL, so it must never be rendered. */
-static int name_download(struct exchange *x, const char *name, struct error *err)
+static void name_download(struct exchange *x, const char *name)
 {
     SCOPED_BUFFER struct buffer header = {0};
-    int status = buffer_printf(&header, err, "attachment; filename*=UTF-8''");
 
-    for (size_t i = 0; status == 0 && name[i] && i < NAME_MAX; i++) {
+    buffer_printf(&header, "attachment; filename*=UTF-8''");
+
+    for (size_t i = 0; name[i] && i < NAME_MAX; i++) {
         const unsigned char byte = (unsigned char)name[i];
-        status = buffer_printf(&header, err, isalnum(byte) || strchr(".-_", byte) ? "%c" : "%%%02X",
-                               byte);
+        buffer_printf(&header, isalnum(byte) || strchr(".-_", byte) ? "%c" : "%%%02X", byte);
     }
-    if (status == 0)
-        exchange_set_header(x, "Content-Disposition", header.data);
-    return status;
+    exchange_set_header(x, "Content-Disposition", header.data);
 }
 
 int transfer_download(struct http_call *call, struct error *err)
@@ -68,8 +66,9 @@ int transfer_download(struct http_call *call, struct error *err)
         file_call_next(&file, &item, err) < 0)
         return -1;
     ssize_t size = file_call_read(&file, &data, err);
-    if (size < 0 || name_download(call->x, pathname_last(path), err) < 0)
+    if (size < 0)
         return -1;
+    name_download(call->x, pathname_last(path));
     /* No size is declared: the file may be growing, or be one of /proc. */
     exchange_stream(call->x, 200, "application/octet-stream", size ? EXCHANGE_SIZE_UNKNOWN : 0);
     for (; size > 0; size = file_call_read(&file, &data, err)) {

@@ -100,8 +100,10 @@ json_object *watchers_poll(const struct sandbox_entry *sandbox, const char *id, 
     struct watcher *watcher = *slot;
     watcher->taken = true;
     pthread_mutex_unlock(&lock);
-    if (!watcher->failure.code && file_call_sync(&watcher->watch, err) == 0)
+    if (!watcher->failure.code) {
+        file_call_sync(&watcher->watch);
         changes = entries_gather(x, &watcher->watch, err);
+    }
     if (!changes && !watcher->failure.code)
         watcher->failure = *err;
     *err = watcher->failure;

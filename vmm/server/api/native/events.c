@@ -30,11 +30,11 @@ static int send_event(const struct relay *relay, const char *event, const char *
 {
     SCOPED_BUFFER struct buffer line = {0};
 
-    if ((relay->as_events && buffer_printf(&line, err, "event: %s\ndata: ", event) < 0) ||
-        buffer_printf(&line, err, "{\"event\":\"%s\"%s%s", event, size ? "," : "", key) < 0 ||
-        buffer_append(&line, members, size, err) < 0 ||
-        buffer_printf(&line, err, relay->as_events ? "}\n\n" : "}\n") < 0)
-        return -1;
+    if (relay->as_events)
+        buffer_printf(&line, "event: %s\ndata: ", event);
+    buffer_printf(&line, "{\"event\":\"%s\"%s%s", event, size ? "," : "", key);
+    buffer_append(&line, members, size);
+    buffer_printf(&line, relay->as_events ? "}\n\n" : "}\n");
     return exchange_write(relay->x, line.data, line.size, err);
 }
 
@@ -105,9 +105,7 @@ int events_send_run(const struct http_call *call, struct run *run, const int out
     if (send_object(&relay, "accepted", run_describe(run), err) < 0 ||
         pass_outputs(&relay, outputs, err) < 0)
         return -1;
-    const struct buffer *result = run_result(run, &status, err);
-    if (!result)
-        return -1;
+    const struct buffer *result = run_result(run, &status);
     capacity_count_unread(call->tenant, (int64_t)result->size);
     const int sent =
         send_event(&relay, "result", "\"result\":", result->data, result->size - 1, err);

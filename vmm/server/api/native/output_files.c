@@ -24,11 +24,12 @@ static int add(struct tree_sink *sink, const void *data, uint64_t size, struct e
 
     if (size > output_files->limit - output_files->current.size)
         return fail_too_large(output_files, err);
-    if (data)
-        return buffer_append(&output_files->current, data, size, err);
+    if (data) {
+        buffer_append(&output_files->current, data, size);
+        return 0;
+    }
     for (uint64_t done = 0; done < size; done += sizeof(zeros)) {
-        if (buffer_append(&output_files->current, zeros, MIN(size - done, sizeof(zeros)), err) < 0)
-            return -1;
+        buffer_append(&output_files->current, zeros, MIN(size - done, sizeof(zeros)));
     }
     return 0;
 }
@@ -47,8 +48,7 @@ static int end(struct tree_sink *sink, const struct tree_entry *entry, struct er
     if (json_object_array_length(output_files->contents) == OUTPUT_FILES_MAX)
         return fail(err, ERROR_TOO_LARGE, "there are over %d files: use an archive",
                     OUTPUT_FILES_MAX);
-    if (base64_append(&text, output_files->current.data, output_files->current.size, err) < 0)
-        return -1;
+    base64_append(&text, output_files->current.data, output_files->current.size);
     json_append_text(output_files->contents, text.data ? text.data : "");
     output_files->size += output_files->current.size;
     buffer_free(&output_files->current);

@@ -192,15 +192,12 @@ json_object *run_describe(struct run *run)
     return run_describe_locked(run);
 }
 
-const struct buffer *run_result(struct run *run, unsigned *status, struct error *err)
+const struct buffer *run_result(struct run *run, unsigned *status)
 {
     HOLD(&runs_mutex);
 
     *status = run->status;
-    if (run->result.data)
-        return &run->result;
-    (void)fail_memory(err);
-    return NULL;
+    return &run->result;
 }
 
 bool run_keep(struct run *run)

@@ -46,7 +46,7 @@ json_object *run_describe(struct run *run);
 
 /* Of a finished run: the result document, with a newline, and the HTTP status that goes with it.
  * It lasts as long as the reference. */
-MUST_CHECK const struct buffer *run_result(struct run *run, unsigned *status, struct error *err);
+MUST_CHECK const struct buffer *run_result(struct run *run, unsigned *status);
 
 /* Stores the run for later requests. False if it has ended and been forgotten already. */
 bool run_keep(struct run *run);

@@ -117,8 +117,7 @@ static int read_pairs(struct run_request *run_request, json_object *value, void 
             return fail(err, ERROR_BAD_REQUEST, "'%.80s' cannot be a name", name);
         if (!json_text(member) && !*scalar_text(member))
             return fail(err, ERROR_BAD_REQUEST, "'%.80s' must be a string with no NUL", name);
-        if (buffer_printf(&pair, err, "%s=%s", name, scalar_text(member)) < 0)
-            return -1;
+        buffer_printf(&pair, "%s=%s", name, scalar_text(member));
         json_append_text(pairs, pair.data);
     }
     return read_list_into(pairs, target, err);
@@ -133,8 +132,10 @@ static int read_content(json_object *value, bool is_base64, struct buffer *conte
         return fail_type(err, "a string");
     const char *text = json_object_get_string(value);
     const size_t size = (size_t)json_object_get_string_len(value);
-    return is_base64 ? base64_decode(content, text, size, err)
-                     : buffer_append(content, text, size, err);
+    if (is_base64)
+        return base64_decode(content, text, size, err);
+    buffer_append(content, text, size);
+    return 0;
 }
 
 READER(read_bytes, struct buffer)
@@ -152,7 +153,8 @@ READER(read_input, struct buffer)
     size_t size;
     const char *text = json_format(value, false, &size);
 
-    return buffer_append(target, text, size, err);
+    buffer_append(target, text, size);
+    return 0;
 }
 
 /* Ignores "size" and "sha256", so that a result's files can be sent back unchanged. */
@@ -276,9 +278,8 @@ int run_request_apply_fields(struct run_request *run_request, struct error *err)
             field->read(run_request, value, (char *)run_request + field->offset, err) < 0)
             return fail_within(err, "%s", name);
     }
-    if (request->tool && !run_request->input.data &&
-        buffer_append(&run_request->input, "{}", 2, err) < 0)
-        return -1;
+    if (request->tool && !run_request->input.data)
+        buffer_append(&run_request->input, "{}", 2);
     if (!request->tool && !request->image && !(request->command && *request->command))
         return fail(err, ERROR_BAD_REQUEST,
                     "\"command\" is missing, such as [\"sh\", \"-c\", \"...\"]");

@@ -14,9 +14,9 @@ static int read_part(struct multipart *parts, struct exchange *x, struct buffer 
     ssize_t got;
 
     while ((got = multipart_read(parts, chunk, sizeof(chunk), err)) > 0) {
-        if (exchange_hold(x, (size_t)got, err) < 0 ||
-            buffer_append(content, chunk, (size_t)got, err) < 0)
+        if (exchange_hold(x, (size_t)got, err) < 0)
             return -1;
+        buffer_append(content, chunk, (size_t)got);
     }
     return (int)got;
 }

@@ -24,10 +24,8 @@ static int answer_result(const struct http_call *call, struct run *run, struct e
 {
     struct exchange *x = call->x;
     unsigned status;
-    const struct buffer *result = run_result(run, &status, err);
+    const struct buffer *result = run_result(run, &status);
 
-    if (!result)
-        return -1;
     front_set_status_headers(x, status);
     if (result->size <= COPIED_MAX) {
         exchange_reply(x, status, "application/json", result->data, result->size);

@@ -108,13 +108,12 @@ static void report(struct run_worker *worker)
 {
     SCOPED_JSON json_object *document = sandbox_result_json(&worker->result);
     SCOPED_BUFFER struct buffer text = {0};
-    struct error err;
     size_t size;
 
     output_files_attach(&worker->run_request->output_files, document);
     const char *written = json_format(document, false, &size);
-    if (buffer_append(&text, written, size, &err) < 0 || buffer_append(&text, "\n", 1, &err) < 0)
-        buffer_free(&text);
+    buffer_append(&text, written, size);
+    buffer_append(&text, "\n", 1);
     capacity_leave(&worker->reservation);
     log_run(worker, document);
     if (worker->run_request->webhook && run_is_committed(worker->run))

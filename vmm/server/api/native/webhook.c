@@ -164,11 +164,11 @@ void webhook_send(const struct tenant *tenant, const char *url, const char *id, 
 
     snprintf(webhook->id, sizeof(webhook->id), "%s", id);
     webhook->url = text_copy(url);
-    if (buffer_printf(&webhook->body, &err,
-                      "{\"type\":\"run.finished\",\"timestamp\":\"%s\",\"data\":",
-                      calendar_format(calendar_now()).text) < 0 ||
-        buffer_append(&webhook->body, result, size, &err) < 0 ||
-        buffer_append(&webhook->body, "}", 1, &err) < 0 || enqueue(tenant, &webhook, &err) < 0)
+    buffer_printf(&webhook->body, "{\"type\":\"run.finished\",\"timestamp\":\"%s\",\"data\":",
+                  calendar_format(calendar_now()).text);
+    buffer_append(&webhook->body, result, size);
+    buffer_append(&webhook->body, "}", 1);
+    if (enqueue(tenant, &webhook, &err) < 0)
         log_attempt(id, "abandoned", &err);
 }
 

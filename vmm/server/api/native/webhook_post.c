@@ -60,14 +60,14 @@ static int sign(const struct webhook_rule *rule, const char *id, int64_t time,
 
     if (webhook_key_read(rule, &key, err) < 0)
         return -1;
-    if (buffer_printf(&message, err, "%s.%" PRId64 ".", id, time) < 0 ||
-        buffer_append(&message, body->data, body->size, err) < 0 ||
-        buffer_printf(header, err, "webhook-signature: v1,") < 0)
-        return -1;
+    buffer_printf(&message, "%s.%" PRId64 ".", id, time);
+    buffer_append(&message, body->data, body->size);
+    buffer_printf(header, "webhook-signature: v1,");
     if (!HMAC(EVP_sha256(), key.data, (int)key.size, (const unsigned char *)message.data,
               message.size, digest, NULL))
         return fail(err, ERROR_HOST_ERROR, "cannot sign the notice");
-    return base64_append(header, digest, sizeof(digest), err);
+    base64_append(header, digest, sizeof(digest));
+    return 0;
 }
 
 struct attempt {
