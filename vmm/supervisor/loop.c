@@ -64,12 +64,21 @@ static int take_guest_frame(struct supervisor *s, const struct frame *frame, str
     return commands_take_frame(s, frame, err);
 }
 
+/* After a run's command the guest has nothing more to say here. The connection is then watched only
+ * for the VM's end. */
+static bool is_guest_done(const struct supervisor *s)
+{
+    return !s->is_session && s->working && !commands_are_running(s);
+}
+
 static int read_guest(struct supervisor *s, struct error *err)
 {
     struct link *control = &s->guest.control;
     struct frame frame;
     int found = 0;
 
+    if (is_guest_done(s))
+        return fail(err, ERROR_GUEST_LOST, "the connection to the guest ended");
     if (link_read(control, err) < 0)
         return -1;
     while (!s->reason && (found = link_next(control, &frame, err)) > 0) {
@@ -147,14 +156,14 @@ static int await(struct supervisor *s, struct ready *ready, struct error *err)
     const bool has_room = s->connection_count < SUPERVISOR_CONNECTIONS_MAX;
 
     /* Asked before the write: even if that empties the queue, input may have waited for room. */
-    const short events = POLLIN | (fifo_size(&control->out) > INPUT_BACKLOG_MAX ? POLLOUT : 0);
-    if (link_write(control, err) < 0)
+    const bool was_full = fifo_size(&control->out) > INPUT_BACKLOG_MAX;
+    if (!is_guest_done(s) && link_write(control, err) < 0)
         return -1;
+    const int events = POLLIN | (was_full || fifo_size(&control->out) ? POLLOUT : 0);
     s->wait_count = 0;
     s->waits = memory_resize(s->waits, WAITS_FOR(s->connection_count), sizeof(*s->waits));
     s->results = memory_resize(s->results, WAITS_FOR(s->connection_count), sizeof(*s->results));
-    supervisor_watch(s, control->fd, events | (fifo_size(&control->out) ? POLLOUT : 0),
-                     &ready->guest);
+    supervisor_watch(s, control->fd, (short)(is_guest_done(s) ? 0 : events), &ready->guest);
     supervisor_watch(s, s->lifeline.fd, POLLIN, &ready->lifeline);
     supervisor_watch(s, has_room ? s->launcher : -1, POLLIN, &ready->launcher);
     supervisor_watch(s, has_room ? s->listener : -1, POLLIN, &ready->listener);
