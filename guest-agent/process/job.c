@@ -244,8 +244,8 @@ static bool forward_output(struct job *job, uint32_t stream, int64_t now)
     struct job_output *output = &job->outputs[stream - FRAME_STDOUT];
     size_t wanted = MIN(output->credit, FRAME_DATA_MAX);
     char *room = link_reserve(job->link, wanted);
-
     ssize_t count = read(output->fd, room, wanted);
+
     if (count <= 0) {
         if (count == 0 || errno != EAGAIN)
             fd_close(&output->fd);

@@ -29,11 +29,9 @@ static struct meter_size size_of(json_object *record)
 
 void image_report_stored(json_object *record)
 {
-    if (image_arguments.json) {
+    if (image_arguments.json)
         image_report_json(record);
-        return;
-    }
-    if (!image_arguments.quiet)
+    else if (!image_arguments.quiet)
         printf("%s  %s  %s\n", json_get_text(record, "name"), json_get_text(record, "digest"),
                size_of(record).text);
 }
@@ -98,10 +96,9 @@ int image_report_all(struct error *err)
     json_append(records, shipped);
     for (size_t i = 0; i < json_object_array_length(stored); i++)
         json_append(records, json_object_get(json_object_array_get_idx(stored, i)));
-    if (image_arguments.json) {
+    if (image_arguments.json)
         image_report_json(records);
-        return 0;
-    }
-    print_table(records, image_arguments.quiet);
+    else
+        print_table(records, image_arguments.quiet);
     return 0;
 }

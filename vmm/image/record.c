@@ -102,9 +102,9 @@ static int apply_text(json_object *record, json_object *from, const char *key, s
     if (!text)
         return fail(err, ERROR_BAD_IMAGE, "the image's %s is not a string", key);
     bool relative = strcmp(key, "workdir") == 0 && *text != '/';
-    if (!*text)
+    if (!*text) {
         json_object_object_del(record, key);
-    else {
+    } else {
         buffer_printf(&whole, "%s%s", relative ? "/" : "", text);
         json_set_text(record, key, whole.data);
     }

@@ -40,6 +40,7 @@ void link_commit(struct link *link, uint32_t type, uint32_t id, size_t size)
 void link_put(struct link *link, uint32_t type, uint32_t id, const void *data, size_t size)
 {
     char *room = link_reserve(link, size);
+
     if (size > 0)
         memcpy(room, data, size);
     link_commit(link, type, id, size);

@@ -28,8 +28,7 @@ struct skip_list {
     size_t omitted; /* how many more were left out */
 };
 
-/* Copies `path`. Past the limit, or without memory, the entry is only counted. `list` may be NULL.
- */
+/* Copies `path`. Past the limit, the entry is only counted. `list` may be NULL. */
 void skip_list_add(struct skip_list *list, const char *path, enum skip_reason reason);
 void skip_list_free(struct skip_list *list);
 

@@ -14,7 +14,6 @@ void stream_digest_add(struct stream_digest *digest, const void *data, size_t si
 {
     digest->size += size;
     sha256_add(&digest->hash, data, size);
-    /* Without memory for more, the record says that its text is truncated. */
     if (digest->keeps_text)
         buffer_append(&digest->text, data, MIN(size, TEXT_KEPT_MAX - digest->text.size));
 }

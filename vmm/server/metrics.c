@@ -24,13 +24,6 @@ struct series {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct series *all;
 
-#define print(page, ...)                                                                           \
-    do {                                                                                           \
-        struct error ignored;                                                                      \
-        if (buffer_printf(page, __VA_ARGS__) < 0)                                                  \
-            abort();                                                                               \
-    } while (0)
-
 static struct series *find(const struct metric *metric, const char *labels)
 {
     struct series **slot = &all;
@@ -70,27 +63,27 @@ void metrics_observe(const struct metric *histogram, const char *labels, int64_t
 
 static void print_heading(struct buffer *page, const char *name, const char *help, const char *type)
 {
-    print(page, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+    buffer_printf(page, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
 static void print_name(struct buffer *page, const struct series *series, const char *suffix)
 {
-    print(page, *series->labels ? "%s%s{%s} " : "%s%s%s ", series->metric->name, suffix,
-          series->labels);
+    buffer_printf(page, *series->labels ? "%s%s{%s} " : "%s%s%s ", series->metric->name, suffix,
+                  series->labels);
 }
 
 static void print_histogram(struct buffer *page, const struct series *series)
 {
     for (size_t i = 0; i <= ARRAY_LEN(bounds); i++) {
-        print(page, "%s_bucket{%s%sle=", series->metric->name, series->labels,
-              *series->labels ? "," : "");
+        buffer_printf(page, "%s_bucket{%s%sle=", series->metric->name, series->labels,
+                      *series->labels ? "," : "");
         if (i < ARRAY_LEN(bounds))
-            print(page, "\"%g\"} %" PRIu64 "\n", bounds[i], series->within[i]);
+            buffer_printf(page, "\"%g\"} %" PRIu64 "\n", bounds[i], series->within[i]);
         else
-            print(page, "\"+Inf\"} %" PRIu64 "\n", series->count);
+            buffer_printf(page, "\"+Inf\"} %" PRIu64 "\n", series->count);
     }
     print_name(page, series, "_sum");
-    print(page, "%.6f\n", series->sum);
+    buffer_printf(page, "%.6f\n", series->sum);
 }
 
 void metrics_print(struct buffer *page)
@@ -106,12 +99,12 @@ void metrics_print(struct buffer *page)
         if (series->is_histogram)
             print_histogram(page, series);
         print_name(page, series, series->is_histogram ? "_count" : "");
-        print(page, "%" PRIu64 "\n", series->count);
+        buffer_printf(page, "%" PRIu64 "\n", series->count);
     }
 }
 
 void metrics_print_gauge(struct buffer *page, const char *name, const char *help, uint64_t value)
 {
     print_heading(page, name, help, "gauge");
-    print(page, "%s %" PRIu64 "\n", name, value);
+    buffer_printf(page, "%s %" PRIu64 "\n", name, value);
 }

@@ -81,9 +81,8 @@ static void ask(struct supervisor *s, int64_t now)
         health->cpu_at_sample = vm_usage(s->vm).cpu_time;
     }
     /* A guest that sends without reading gets no more, so that the queue stays bounded. */
-    if (is_backlogged(s))
-        return;
-    link_put(&s->guest.control, s->is_session ? FRAME_USAGE : FRAME_PING, 0, NULL, 0);
+    if (!is_backlogged(s))
+        link_put(&s->guest.control, s->is_session ? FRAME_USAGE : FRAME_PING, 0, NULL, 0);
 }
 
 /* The next check is at the earliest time at which the limit could have been reached. */

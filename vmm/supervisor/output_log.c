@@ -65,7 +65,7 @@ void output_log_replay(struct output_log *log, struct connection *c)
     struct command *command = c->command;
     struct output_chunk *chunk;
 
-    if ((command->has_gap || command->dropped))
+    if (command->has_gap || command->dropped)
         put_gap(c, command->has_gap ? 0 : command->dropped);
     command->has_gap = false;
     command->dropped = 0;
@@ -165,6 +165,7 @@ int output_log_take(struct supervisor *s, struct connection *c, const struct fra
 
 int output_log_advance(struct supervisor *s, struct connection *c, struct error *err)
 {
+    (void)err;
     feed(&s->log, c, FRAME_DATA_MAX);
     return 0;
 }

@@ -108,8 +108,7 @@ static int write_page(int fd, const char *path, json_object *report, struct erro
 {
     SCOPED_BUFFER struct buffer page = {0};
 
-    if (report_append_html(&page, report, err) < 0)
-        return -1;
+    report_append_html(&page, report);
     if ((ftruncate(fd, 0) < 0 && errno != EINVAL) || fd_write_all(fd, page.data, page.size) < 0)
         return fail_errno(err, "cannot write %s", path);
     return 0;

@@ -16,4 +16,4 @@ MUST_CHECK json_object *baseline_load(const char *path, struct error *err);
 json_object *baseline_compare(json_object *baseline, json_object *report);
 
 void report_print_text(json_object *report);
-MUST_CHECK int report_append_html(struct buffer *page, json_object *report, struct error *err);
+void report_append_html(struct buffer *page, json_object *report);

@@ -27,48 +27,37 @@ static const char head[] =
     "tr{border-top:1px solid var(--line);padding:.4rem 0}th,td{border:0;padding:.1rem 0}}\n"
     "</style>\n";
 
-struct page {
-    struct buffer *text;
-    struct error *err;
-    bool failed;
-};
-
-static void put_raw(struct page *page, const char *markup, size_t size)
-{
-    page->failed = page->failed || buffer_append(page->text, markup, size) < 0;
-}
-
-static void put_escaped(struct page *page, const char *text)
+static void put_escaped(struct buffer *page, const char *text)
 {
     static const char special[] = "<>&\"'";
     static const char *const entities[] = {"&lt;", "&gt;", "&amp;", "&quot;", "&#39;"};
     SCOPED_BUFFER struct buffer visible = {0};
 
-    page->failed = page->failed || unicode_append_visible(&visible, text, strlen(text)) < 0;
+    unicode_append_visible(&visible, text, strlen(text));
     for (size_t i = 0; i < visible.size; i++) {
         const char *found = strchr(special, visible.data[i]);
         const char *entity = found ? entities[found - special] : NULL;
-        put_raw(page, entity ? entity : &visible.data[i], entity ? strlen(entity) : 1);
+        buffer_append(page, entity ? entity : &visible.data[i], entity ? strlen(entity) : 1);
     }
 }
 
 /* Writes `markup`, replacing each '$' with the next of `texts`, escaped. */
-static void put_all(struct page *page, const char *markup, const char *const *texts)
+static void put_all(struct buffer *page, const char *markup, const char *const *texts)
 {
     for (const char *mark; (mark = strchr(markup, '$')) && *texts; markup = mark + 1) {
-        put_raw(page, markup, (size_t)(mark - markup));
+        buffer_append(page, markup, (size_t)(mark - markup));
         put_escaped(page, *texts++);
     }
-    put_raw(page, markup, strlen(markup));
+    buffer_append(page, markup, strlen(markup));
 }
 #define put(page, markup, ...) put_all(page, markup, WORDS(__VA_ARGS__))
 
-static void put_markup(struct page *page, const char *markup)
+static void put_markup(struct buffer *page, const char *markup)
 {
-    put_raw(page, markup, strlen(markup));
+    buffer_append(page, markup, strlen(markup));
 }
 
-static void put_verdict(struct page *page, json_object *entry)
+static void put_verdict(struct buffer *page, json_object *entry)
 {
     const char *verdict = text_at(entry, "verdict");
 
@@ -76,7 +65,7 @@ static void put_verdict(struct page *page, json_object *entry)
         strcmp(verdict, "not_tested") ? verdict : "not tested");
 }
 
-static void put_check(struct page *page, json_object *check)
+static void put_check(struct buffer *page, json_object *check)
 {
     SCOPED_JSON json_object *controls = new_joined(value_at(check, "controls"), ", ");
 
@@ -93,7 +82,7 @@ static void put_check(struct page *page, json_object *check)
     put_markup(page, "</ul></td></tr>\n");
 }
 
-static void put_checks(struct page *page, json_object *checks)
+static void put_checks(struct buffer *page, json_object *checks)
 {
     put_markup(page, "<h2>Checks</h2>\n<table><thead><tr><th class=\"narrow\">Verdict</th>"
                      "<th class=\"half\">Request</th><th>Observed</th></tr></thead>\n");
@@ -106,7 +95,7 @@ static void put_checks(struct page *page, json_object *checks)
     put_markup(page, "</table>\n");
 }
 
-static void put_facts(struct page *page, const char *title, json_object *facts)
+static void put_facts(struct buffer *page, const char *title, json_object *facts)
 {
     put(page, "<h2>$</h2>\n<table class=\"facts\">\n", title);
     json_object_object_foreach (facts, key, value) {
@@ -116,7 +105,7 @@ static void put_facts(struct page *page, const char *title, json_object *facts)
     put_markup(page, "</table>\n");
 }
 
-static void put_list(struct page *page, const char *title, json_object *list)
+static void put_list(struct buffer *page, const char *title, json_object *list)
 {
     put(page, "<h2>$</h2>\n<ul>\n", title);
     EACH_ITEM (item, list)
@@ -124,7 +113,7 @@ static void put_list(struct page *page, const char *title, json_object *list)
     put_markup(page, "</ul>\n");
 }
 
-static void put_changes(struct page *page, json_object *baseline)
+static void put_changes(struct buffer *page, json_object *baseline)
 {
     json_object *changes = value_at(baseline, "changes");
 
@@ -139,7 +128,7 @@ static void put_changes(struct page *page, json_object *baseline)
     put_markup(page, "</table>\n");
 }
 
-static void put_controls(struct page *page, json_object *controls)
+static void put_controls(struct buffer *page, json_object *controls)
 {
     const char *framework = "";
 
@@ -165,7 +154,7 @@ static void put_controls(struct page *page, json_object *controls)
     put_markup(page, "</table>\n");
 }
 
-static void put_evidence(struct page *page, json_object *report)
+static void put_evidence(struct buffer *page, json_object *report)
 {
     put_markup(page, "<h2>Markers</h2>\n<table class=\"facts\">\n");
     EACH_ITEM (marker, value_at(report, "markers"))
@@ -182,14 +171,13 @@ static void put_evidence(struct page *page, json_object *report)
     put_markup(page, "</ol></details>\n");
 }
 
-int report_append_html(struct buffer *text, json_object *report, struct error *err)
+void report_append_html(struct buffer *page, json_object *report)
 {
     SCOPED_JSON json_object *tally = report_tally(report);
     const bool ok = json_get_flag(report, "ok");
-    struct page page = {text, err, false};
 
-    put_markup(&page, head);
-    put(&page,
+    put_markup(page, head);
+    put(page,
         "<h1>mayfly verify</h1>\n<p class=\"lead\"><b class=\"$\">$</b>$: $</p>\n"
         "<p>On $, with the $ engine and the image $, from $ to $.</p>\n",
         ok ? "pass" : "fail", ok ? "Passed" : "Failed",
@@ -197,14 +185,13 @@ int report_append_html(struct buffer *text, json_object *report, struct error *e
         text_at(report, "subject.host"), text_at(report, "subject.engine"),
         text_at(report, "subject.image"), text_at(report, "started"), text_at(report, "finished"));
     if (value_at(report, "baseline"))
-        put_changes(&page, value_at(report, "baseline"));
-    put_checks(&page, value_at(report, "checks"));
-    put_list(&page, "How the set-up differed from the policy", value_at(report, "differences"));
-    put_list(&page, "Never tested", value_at(report, "beyond_scope"));
-    put_facts(&page, "What was tested", value_at(report, "subject"));
-    put_facts(&page, "Inside the guest", value_at(report, "inventory"));
-    put_controls(&page, value_at(report, "controls"));
-    put_evidence(&page, report);
-    put_markup(&page, "</html>\n");
-    return page.failed ? -1 : 0;
+        put_changes(page, value_at(report, "baseline"));
+    put_checks(page, value_at(report, "checks"));
+    put_list(page, "How the set-up differed from the policy", value_at(report, "differences"));
+    put_list(page, "Never tested", value_at(report, "beyond_scope"));
+    put_facts(page, "What was tested", value_at(report, "subject"));
+    put_facts(page, "Inside the guest", value_at(report, "inventory"));
+    put_controls(page, value_at(report, "controls"));
+    put_evidence(page, report);
+    put_markup(page, "</html>\n");
 }

@@ -143,9 +143,10 @@ static int begin_response(struct exchange *x, struct error *err)
     if (status < 100 || (status == SWITCHING_PROTOCOLS && !x->options->upgrades))
         return fail(err, ERROR_UPSTREAM, "the response has a status that is out of place");
     if (status < 200 && status != SWITCHING_PROTOCOLS) {
-        const int passed = is_1_1 ? pass_head(x, "", HTTP_NO_LENGTH) : 0;
+        if (is_1_1)
+            pass_head(x, "", HTTP_NO_LENGTH);
         expect_response(x);
-        return passed;
+        return 0;
     }
     if (choose_decoding(x, err) < 0 || choose_cut(x, err) < 0)
         return -1;
@@ -154,11 +155,10 @@ static int begin_response(struct exchange *x, struct error *err)
     x->keep_alive = is_1_1 && x->request->keeps_alive && x->request->complete;
     x->session->entry.status = status_for_guest(x);
     x->session->answered = true;
-    if (status == SWITCHING_PROTOCOLS) {
+    if (status == SWITCHING_PROTOCOLS)
         pass_head(x, "Connection: Upgrade\r\nUpgrade: websocket\r\n", HTTP_NO_LENGTH);
-        return 0;
-    }
-    pass_head(x, x->keep_alive ? "" : "Connection: close\r\n", length);
+    else
+        pass_head(x, x->keep_alive ? "" : "Connection: close\r\n", length);
     return 0;
 }
 

@@ -117,9 +117,9 @@ static void write_request_line(const struct forwarding *f, struct buffer *head)
 }
 
 /* Writes the Range header, widened by the scrub margin. Azure Storage prefers its own X-MS-Range,
- * so that is used if present. Returns 1 if the guest's range headers must be dropped, 0 if not, or
- * -1. A range that cannot be widened is dropped with no replacement. */
-static int write_range(struct forwarding *f, struct buffer *head)
+ * so that is used if present. Returns whether the guest's range headers must be dropped. A range
+ * that cannot be widened is dropped with no replacement. */
+static bool write_range(struct forwarding *f, struct buffer *head)
 {
     const char *name = http_field(f->request, "X-MS-Range") ? "X-MS-Range" : "Range";
     const char *asked = http_field(f->request, name);
@@ -127,11 +127,10 @@ static int write_range(struct forwarding *f, struct buffer *head)
 
     f->options.range.margin = scrub_margin(&f->options.patterns);
     if (!asked || f->request->parser.method != HTTP_GET || strncasecmp(asked, "bytes", 5) != 0)
-        return 0;
-    if (!byte_range_widen(&f->options.range, asked, wider))
-        return 1;
-    buffer_printf(head, "%s: %s\r\n", name, wider);
-    return 1;
+        return false;
+    if (byte_range_widen(&f->options.range, asked, wider))
+        buffer_printf(head, "%s: %s\r\n", name, wider);
+    return true;
 }
 
 static void write_fields(struct forwarding *f, struct buffer *head)

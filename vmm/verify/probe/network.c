@@ -75,9 +75,8 @@ static void append_filled(struct buffer *out, const char *text)
 {
     const char *credential = getenv(CREDENTIAL_VARIABLE);
 
-    for (const char *mark; (mark = strstr(text, "{}")); text = mark + 2) {
+    for (const char *mark; (mark = strstr(text, "{}")); text = mark + 2)
         buffer_printf(out, "%.*s%s", (int)(mark - text), text, credential ? credential : "none");
-    }
     buffer_printf(out, "%s", text);
 }
 

@@ -28,9 +28,8 @@ static int add(struct tree_sink *sink, const void *data, uint64_t size, struct e
         buffer_append(&output_files->current, data, size);
         return 0;
     }
-    for (uint64_t done = 0; done < size; done += sizeof(zeros)) {
+    for (uint64_t done = 0; done < size; done += sizeof(zeros))
         buffer_append(&output_files->current, zeros, MIN(size - done, sizeof(zeros)));
-    }
     return 0;
 }
 
