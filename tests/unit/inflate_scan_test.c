@@ -152,6 +152,35 @@ static void test_what_is_held_is_bounded(UNUSED void **state)
     assert_contains(err.message, "over 1 MiB");
 }
 
+static int hold_much(struct inflate_scan *held)
+{
+    static const char empty_block[] = {0, 0, 0, '\xff', '\xff'};
+    SCOPED(fifo_free) struct fifo body = {0};
+    SCOPED(fifo_free) struct fifo out = {0};
+    int status;
+
+    pack(&body, "word", 4, 6, Z_SYNC_FLUSH, NULL);
+    while (fifo_size(&body) < 256 * KIB)
+        fifo_append(&body, empty_block, sizeof(empty_block));
+    assert_int_equal(inflate_scan_begin(held, "gzip", &err), 0);
+    while ((status = inflate_scan_step(held, &patterns, &body, &out, &err)) > 0)
+        continue;
+    return status;
+}
+
+static void test_only_16_scans_hold_much_at_once(UNUSED void **state)
+{
+    for (int round = 0; round < 2; round++) {
+        struct inflate_scan scans[17] = {0};
+
+        for (size_t i = 0; i < ARRAY_LEN(scans); i++)
+            assert_int_equal(hold_much(&scans[i]), i < 16 ? 0 : -1);
+        assert_contains(err.message, "over 16 compressed responses");
+        for (size_t i = 0; i < ARRAY_LEN(scans); i++)
+            inflate_scan_free(&scans[i]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -160,6 +189,7 @@ int main(void)
         cmocka_unit_test(test_a_secret_in_the_gzip_header_is_found),
         cmocka_unit_test(test_only_zeros_may_follow_a_member),
         cmocka_unit_test(test_what_is_held_is_bounded),
+        cmocka_unit_test(test_only_16_scans_hold_much_at_once),
     };
 
     scrub_add(&patterns, SECRET);

@@ -1,5 +1,6 @@
 #include "vmm/egress/inflate_scan.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 #include "vmm/base/memory.h"
@@ -9,8 +10,13 @@
 #define EITHER_HEADER 32
 /* The most input that one step reads, and the most text that it produces. */
 #define STEP_SIZE (64 * KIB)
-/* The most compressed bytes that may wait for release. */
+/* The most bytes, of compressed data and its checkpoints, that may wait for release. */
 #define HELD_MAX MIB
+/* Only a few scans at a time may hold more than this, so that all fit in the broker's memory. */
+#define HELD_USUAL (2 * STEP_SIZE)
+#define LARGE_SCANS_MAX 16
+
+static atomic_uint large_scans;
 
 /* The first `compressed` bytes of the body inflate to exactly `text` bytes. */
 struct checkpoint {
@@ -36,6 +42,8 @@ void inflate_scan_free(struct inflate_scan *scan)
 {
     if (scan->active)
         inflateEnd(&scan->stream);
+    if (scan->is_large)
+        large_scans--;
     fifo_free(&scan->held);
     fifo_free(&scan->text);
     fifo_free(&scan->checkpoints);
@@ -60,10 +68,18 @@ static int take_input(struct inflate_scan *scan, const struct buffer *patterns, 
                       struct error *err)
 {
     const size_t size = MIN(fifo_size(in), STEP_SIZE);
+    const size_t held = fifo_size(&scan->held) + fifo_size(&scan->checkpoints) + size;
 
-    if (fifo_size(&scan->held) + size > HELD_MAX)
+    if (held > HELD_MAX)
         return fail(err, ERROR_UPSTREAM,
                     "the response has over 1 MiB of compressed data within one word of its text");
+    if (held > HELD_USUAL && !scan->is_large) {
+        scan->is_large = true;
+        if (++large_scans > LARGE_SCANS_MAX)
+            return fail(err, ERROR_UPSTREAM,
+                        "over %d compressed responses are being held back at once: try again",
+                        LARGE_SCANS_MAX);
+    }
     fifo_append(&scan->held, fifo_front(in), size);
     fifo_drop(in, size);
     return refuse_secrets(patterns, &scan->held, err);

@@ -16,6 +16,7 @@
 struct inflate_scan {
     z_stream stream;
     bool active;
+    bool is_large;    /* counts towards the limit on scans that hold much */
     bool in_member;   /* the input so far ends inside a compressed stream */
     bool more_output; /* zlib may have text left for the input that it has taken */
 

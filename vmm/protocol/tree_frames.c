@@ -21,6 +21,7 @@ static int send_begin(struct tree_sink *sink, const struct tree_entry *entry, st
     size_t size = sizeof(header) + name_size + target_size;
     char *room = link_reserve(link, size);
 
+    (void)err;
     room = mempcpy(room, &header, sizeof(header));
     room = mempcpy(room, entry->name, name_size);
     memcpy(room, entry->target, target_size);

@@ -276,6 +276,9 @@ int exchange_run(struct session *session, struct http_message *request,
         if (!moved && !sent && !received && stream_wait(guest, upstream, session->timeout, err) < 0)
             return -1;
     }
+    /* A compressed body may have made the queue large. */
+    if (x.compressed.is_large)
+        fifo_free(&guest->out);
     if (session->entry.status == SWITCHING_PROTOCOLS)
         return tunnel_run(session, options, err);
     if (!x.response.keeps_alive || !x.request_sent || fifo_size(&upstream->out) > 0)
