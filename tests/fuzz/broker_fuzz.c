@@ -90,8 +90,6 @@ ssize_t __wrap_message_receive(int socket, struct gateway_answer *answer, size_t
 
 static void read_all(int fd, struct fifo *bytes)
 {
-    struct error err;
-
     for (ssize_t count; (count = read(fd, fifo_reserve(bytes, 16 * KIB), 16 * KIB)) > 0;)
         fifo_commit(bytes, (size_t)count);
 }

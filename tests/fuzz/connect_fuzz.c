@@ -24,6 +24,7 @@ ssize_t __wrap_exchange_read(struct exchange *x, void *data, size_t size)
 int __wrap_exchange_write(struct exchange *x, const void *data, size_t size, struct error *err);
 int __wrap_exchange_write(struct exchange *x, const void *data, size_t size, struct error *err)
 {
+    (void)err;
     (void)x;
     buffer_append(&written, data, size);
     return 0;

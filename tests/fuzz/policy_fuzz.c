@@ -16,6 +16,7 @@ int __wrap_buffer_read_file(struct buffer *buffer, const char *path, size_t limi
 int __wrap_buffer_read_file(struct buffer *buffer, const char *path, size_t limit,
                             struct error *err)
 {
+    (void)err;
     const struct input *file = strcmp(pathname_last(path), "own") == 0 ? &own : &base;
 
     require(file->size <= limit);
