@@ -16,9 +16,9 @@ int __wrap_buffer_read_file(struct buffer *buffer, const char *path, size_t limi
 int __wrap_buffer_read_file(struct buffer *buffer, const char *path, size_t limit,
                             struct error *err)
 {
-    (void)err;
     const struct input *file = strcmp(pathname_last(path), "own") == 0 ? &own : &base;
 
+    (void)err;
     require(file->size <= limit);
     buffer_append(buffer, file->data, file->size);
     return 0;

@@ -153,6 +153,7 @@ READER(read_input, struct buffer)
     size_t size;
     const char *text = json_format(value, false, &size);
 
+    (void)err;
     buffer_append(target, text, size);
     return 0;
 }
