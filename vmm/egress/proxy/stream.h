@@ -4,6 +4,7 @@
 #include <openssl/ssl.h>
 #include <stdbool.h>
 
+#include "vmm/base/error.h"
 #include "vmm/base/fifo.h"
 
 /* The most that is read at once. No more is read while this much waits to go out. */
