@@ -17,6 +17,7 @@
 
 /* How long a supervisor gets to destroy its VM, which libvirt can make slow. */
 #define TEARDOWN_TIMEOUT (60 * SECOND)
+#define PING_TIMEOUT (10 * SECOND)
 
 /* The variables that say where things are. The caller's others may be secrets, of any sandbox. */
 static const char *const needed[] = {"PATH",
@@ -190,6 +191,19 @@ int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, int ro
     SCOPED_JSON json_object *answer = control_answer(&handle->lifeline, err);
     handle->lifeline.cancel = -1;
     return answer ? 0 : -1;
+}
+
+bool supervisor_is_ready(struct supervisor_handle *handle)
+{
+    struct link *lifeline = &handle->lifeline;
+    struct error ignored;
+
+    lifeline->timeout_left = PING_TIMEOUT;
+    SCOPED_JSON json_object *answer = link_put(lifeline, FRAME_PING, 0, NULL, 0, &ignored) < 0
+                                          ? NULL
+                                          : control_answer(lifeline, &ignored);
+    lifeline->timeout_left = NO_DEADLINE;
+    return answer;
 }
 
 void supervisor_destroy(struct supervisor_handle *handle)

@@ -53,6 +53,9 @@ MUST_CHECK int supervisor_fork(struct supervisor_handle *handle, int (*serve)(vo
 MUST_CHECK int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, int root,
                                   bool expects_python, int cancel, struct error *err);
 
+/* Asks a prewarmed supervisor whether its VM still runs. Its lifeline can be a moment late. */
+bool supervisor_is_ready(struct supervisor_handle *handle);
+
 /* Ends the sandbox, unless it is detached, and waits until its processes have gone. A handle that
  * was detached is only closed: take its `process` first, to reap it later. */
 void supervisor_destroy(struct supervisor_handle *handle);

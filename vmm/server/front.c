@@ -234,4 +234,6 @@ void front_provide_vm(struct sandbox *sandbox, struct reservation *reservation, 
         sandbox_refuse(sandbox, &err);
     else if (vm && service.pool)
         pool_take(service.pool, vm, root, supervisor);
+    if (supervisor->booted && !supervisor_is_ready(supervisor))
+        supervisor_destroy(supervisor);
 }

@@ -56,10 +56,18 @@ static int prewarm(struct supervisor *s, struct error *err)
     if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(vm_boot_deadline(s->vm))) <= 0)
         return fail_unresponsive(err);
     waits[0].events = POLLRDHUP;
-    if (!(waits[0].revents & POLLRDHUP) &&
-        (answer(s, NULL, err) < 0 || poll(waits, ARRAY_LEN(waits), -1) < 0))
-        return -1;
-    return waits[0].revents ? fail(err, ERROR_GUEST_LOST, "the connection to the guest ended") : 0;
+    waits[0].revents &= POLLRDHUP;
+    /* The first answer is to "boot", and the others are to a pool's PINGs. */
+    for (struct frame frame; !waits[0].revents;) {
+        if (answer(s, NULL, err) < 0 || poll(waits, ARRAY_LEN(waits), -1) < 0 ||
+            (!waits[0].revents && link_receive(&s->lifeline, &frame, err) < 0))
+            return -1;
+        if (!waits[0].revents && frame.type != FRAME_PING) {
+            link_unread(&s->lifeline, &frame);
+            return 0;
+        }
+    }
+    return fail(err, ERROR_GUEST_LOST, "the connection to the guest ended");
 }
 
 static int start_vm(struct supervisor *s, struct error *err)
