@@ -7,9 +7,11 @@
  *   boot    {vm, prewarm, may_idle, expects_python}; the image, and a snapshot to resume. Starts
  *           the VM. Only `prewarm` is answered, once the guest is ready.
  *   open    {spec, image_env, env, egress, saved, requested}; the gateway's environment, then the
- * sandbox's folder, lock and listening socket, if it has them. The supervisor starts its other
- * processes and confines itself. -> {start, confinement} detach  Only for a session. From its
- * answer on, the sandbox lives until its deadline, and the supervisor records its end.
+ *           sandbox's folder, lock and listening socket, if it has them. The supervisor starts its
+ *           other processes and confines itself. -> {start, confinement, error}
+ *           With `error`, the VM had started and has gone. FAILED means that there was none.
+ *   detach  Only for a session. From its answer on, the sandbox lives until its deadline, and the
+ *           supervisor records its end.
  *
  * Until then the sandbox ends when the lifeline does, and its creator records that. The last frame
  * on the lifeline is the end report. Each later message on the launcher is a new control

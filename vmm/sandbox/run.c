@@ -175,7 +175,7 @@ static void tear_down(struct sandbox *sandbox)
 {
     struct sandbox_result *result = sandbox->result;
     struct error *unrecorded = &sandbox->unrecorded;
-    const bool had_vm = sandbox->supervisor->opened;
+    const bool had_vm = result->start != NULL;
     struct error err;
 
     supervisor_destroy(sandbox->supervisor);

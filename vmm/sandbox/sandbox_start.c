@@ -146,9 +146,9 @@ int sandbox_start(struct sandbox *sandbox, struct error *err)
 
     SCOPED_JSON json_object *answer = control_answer(&supervisor->lifeline, err);
     supervisor->lifeline.cancel = -1;
-    supervisor->opened = answer != NULL;
+    supervisor->opened = answer && !control_error_read(spec_part(answer, "error"), err);
     sandbox_result_read_vm(sandbox->result, answer);
-    return answer ? 0 : -1;
+    return supervisor->opened ? 0 : -1;
 }
 
 /* Nothing cancels this wait, since the answer decides who records the sandbox's end. */

@@ -287,10 +287,14 @@ static void refuse(struct supervisor *s, struct error *err)
     struct error ignored;
 
     guest_explain(&s->guest, err);
+    json_object *about = s->vm && s->opening ? describe_vm(s) : NULL;
     egress_stop(s);
     vm_destroy(&s->vm);
     recorder_stop(&s->recorder);
-    if (link_put_failure(&s->lifeline, 0, err, &ignored) == 0)
+    if (about)
+        json_set(about, "error", control_error_json(err));
+    if ((about ? control_put(&s->lifeline, FRAME_DONE, about, &ignored)
+               : link_put_failure(&s->lifeline, 0, err, &ignored)) == 0)
         control_send_queued(&s->lifeline);
 }
 
