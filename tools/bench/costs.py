@@ -1,4 +1,4 @@
-"""Counts what a task costs on the kvm engine: VM exits, host system calls and memory.
+"""Counts what a sandbox costs on the kvm engine: VM exits, host system calls and memory.
 
 These carry over from the lab to hardware. Both kinds of count need root.
 """
@@ -6,6 +6,7 @@ These carry over from the lab to hardware. Both kinds of count need root.
 import argparse
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ EVENTS = {"kvm:kvm_exit": "VM exits", "kvm:kvm_page_fault": "  of which page fau
           "raw_syscalls:sys_enter": "host system calls"}
 GUEST_MEMORY = 512 << 20
 IDLE_SECONDS = 20
+SUPERVISOR = "mayfly-supervis"
 
 
 def perf_stat(*arguments: str) -> dict[str, str]:
@@ -41,9 +43,15 @@ def kibibytes(text: str, *fields: str) -> int:
     return sum(int(row[1]) for row in rows if row and row[0].rstrip(":") in fields)
 
 
-def monitor_of(task: "subprocess.Popen[bytes]") -> Path:
-    [pid] = Path(f"/proc/{task.pid}/task/{task.pid}/children").read_text().split()
-    return Path("/proc", pid)
+def children(process: Path) -> dict[str, Path]:
+    """By the name that each has in /proc, which is cut to 15 characters."""
+    pids = (process / "task" / process.name / "children").read_text().split()
+    return {Path("/proc", pid, "comm").read_text().strip(): Path("/proc", pid) for pid in pids}
+
+
+def mean(processes: list[Path], field: str) -> int:
+    return sum(kibibytes((each / "smaps_rollup").read_text(), field)
+               for each in processes) // len(processes)
 
 
 def private_memory(process: Path) -> tuple[int, int]:
@@ -78,24 +86,23 @@ def measure_idle(count: int) -> None:
     def available() -> int:
         return kibibytes(Path("/proc/meminfo").read_text(), "MemAvailable")
 
-    def mean(processes: list[Path], file: str, field: str) -> int:
-        return sum(kibibytes((each / file).read_text(), field) for each in processes) // count
-
     alone, before = start_ms(), available()
     tasks = [start_idle() for _ in range(count)]
     used = (before - available()) // count
     time.sleep(IDLE_SECONDS)
     exits = int(perf_stat("-a", "sleep", str(IDLE_SECONDS))["kvm:kvm_exit"])
-    monitors = [monitor_of(task) for task in tasks]
+    callers = [Path("/proc", str(task.pid)) for task in tasks]
+    supervisors = [children(caller)[SUPERVISOR] for caller in callers]
+    monitors = [next(iter(children(each).values())) for each in supervisors]
     guest, own = private_memory(monitors[-1])
-    supervisors = [Path("/proc", str(task.pid)) for task in tasks]
 
-    print(f"\nFor each of {count} tasks that wait in `cat`")
+    print(f"\nFor each of {count} runs that wait in `cat`")
     for name, value in {
         "guest pages dirtied": guest // 4,
         "the monitor's private KiB, guest pages aside": own,
-        "PSS of the monitor with its guest, in KiB": mean(monitors, "smaps_rollup", "Pss"),
-        "PSS of its `mayfly run`, in KiB": mean(supervisors, "smaps_rollup", "Pss"),
+        "PSS of the monitor with its guest, in KiB": mean(monitors, "Pss"),
+        "PSS of its supervisor, in KiB": mean(supervisors, "Pss"),
+        "PSS of its `mayfly run`, in KiB": mean(callers, "Pss"),
         "fall in the host's available KiB, its kernel's too": used,
         "VM exits a second": round(exits / count / IDLE_SECONDS, 2),
         "start time beside them, over start time alone": round(start_ms() / alone, 2),
@@ -105,6 +112,29 @@ def measure_idle(count: int) -> None:
         task.terminate()
     for task in tasks:
         task.wait()
+
+
+def supervisor_of(sandbox: str) -> Path:
+    """The process that listens on its control socket."""
+    with socket.socket(socket.AF_UNIX) as control:
+        control.connect(f"{os.environ['MAYFLY_HOME']}/sandboxes/{sandbox}/control")
+        credentials = control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return Path("/proc", str(int.from_bytes(credentials[:4], sys.byteorder)))
+
+
+def measure_sessions(count: int = 20) -> None:
+    sandboxes = [checked([MAYFLY, "create", "--engine", "kvm"]).stdout.decode().strip()
+                 for _ in range(count)]
+    try:
+        for sandbox in sandboxes:
+            checked([MAYFLY, "exec", "-n", sandbox, "--", "true"])
+        supervisors = [supervisor_of(sandbox) for sandbox in sandboxes]
+        recorders = [children(each)["mayfly-recorder"] for each in supervisors]
+        print(f"\nFor each of {count} idle sessions, after one command")
+        for name, processes in {"supervisor": supervisors, "recorder": recorders}.items():
+            print(f"  {f'PSS of its {name}, in KiB':54}{mean(processes, 'Pss'):10}", flush=True)
+    finally:
+        checked([MAYFLY, "kill", *sandboxes])
 
 
 def main() -> None:
@@ -121,6 +151,7 @@ def main() -> None:
         count_events(["true"])
         count_events(["python3", "-c", "1"])
         measure_idle(clones)
+        measure_sessions()
 
 
 if __name__ == "__main__":
