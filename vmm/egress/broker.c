@@ -137,7 +137,13 @@ static int start_children(struct broker *broker, int environment, int cancel, st
             0 ||
         buffer_printf(&broker->bundle, err, "%s", greeting.text) < 0)
         return -1;
-    return trust_append_for_guest(broker->plan, &broker->bundle, err);
+    const int status = trust_append_for_guest(broker->plan, &broker->bundle, err);
+    /* The certificates would be most of an idle supervisor's memory. json-c keeps the text that it
+     * made of them, but a copy has none. */
+    SCOPED_JSON json_object *whole = broker->plan;
+    json_object_object_del(whole, "trust");
+    broker->plan = json_copy(whole);
+    return status;
 }
 
 struct broker *broker_start(json_object *plan, int environment, int cancel, struct error *err)

@@ -19,7 +19,7 @@ int egress_start(struct supervisor *s, json_object *plan, int environment, struc
 {
     struct egress *egress = &s->egress;
 
-    egress->broker = broker_start(json_object_get(plan), environment, s->lifeline.fd, err);
+    egress->broker = broker_start(json_copy(plan), environment, s->lifeline.fd, err);
     if (!egress->broker)
         return -1;
     egress->variables = guest_view_variables(plan);

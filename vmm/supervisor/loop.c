@@ -1,6 +1,7 @@
 /* The supervisor's poll loop. In each round every part acts on what has come, does what is due, and
  * says what it waits for. Nothing in it waits for the guest or for a client. */
 #include <errno.h>
+#include <malloc.h>
 #include <string.h>
 
 #include "vmm/base/fd.h"
@@ -74,7 +75,7 @@ static bool is_guest_done(const struct supervisor *s)
 static int read_guest(struct supervisor *s, struct error *err)
 {
     struct link *control = &s->guest.control;
-    struct frame frame;
+    struct frame frame = {0};
     int found = 0;
 
     if (is_guest_done(s))
@@ -84,6 +85,14 @@ static int read_guest(struct supervisor *s, struct error *err)
     while (!s->reason && (found = link_next(control, &frame, err)) > 0) {
         if (take_guest_frame(s, &frame, err) < 0)
             return -1;
+    }
+    /* If a sample is the last to come, the session may be idle. Give back what its work took. */
+    if (found == 0 && frame.type == FRAME_USAGE) {
+        if (fifo_size(&control->in) == 0)
+            fifo_free(&control->in);
+        if (fifo_size(&control->out) == 0)
+            fifo_free(&control->out);
+        malloc_trim(0);
     }
     return MIN(found, 0);
 }

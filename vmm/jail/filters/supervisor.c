@@ -15,6 +15,8 @@ static const struct rule rules[] = {
     ALLOW_IF(mmap, ARG_LACKS(2, PROT_EXEC), ARG_BITS(3, MAP_ANONYMOUS, MAP_ANONYMOUS)),
     ALLOW(mremap),
     ALLOW(munmap),
+    ALLOW_IF(madvise, ARG_IS(2, MADV_DONTNEED)),
+    REFUSE_IF(madvise, EINVAL, ARG_IS(2, MADV_HUGEPAGE)),
     ALLOW(futex), /* libc's one-time initialisers */
 
     /* Connections. A datagram socket is not allowed, since it could send to any named socket. */
@@ -48,7 +50,6 @@ static const struct rule rules[] = {
     REFUSE(openat, EACCES),
     REFUSE(newfstatat, EACCES),
     REFUSE(sysinfo, ENOSYS),
-    REFUSE(madvise, ENOSYS),
 };
 
 const struct rule_set rule_set = {SCMP_ACT_KILL_PROCESS, rules, ARRAY_LEN(rules)};
