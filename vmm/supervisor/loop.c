@@ -1,6 +1,7 @@
 /* The supervisor's poll loop. In each round every part acts on what has come, does what is due, and
  * says what it waits for. Nothing in it waits for the guest or for a client. */
 #include <errno.h>
+#include <malloc.h>
 #include <string.h>
 
 #include "vmm/base/fd.h"
@@ -64,17 +65,34 @@ static int take_guest_frame(struct supervisor *s, const struct frame *frame, str
     return commands_take_frame(s, frame, err);
 }
 
+/* After a run's command the guest has nothing more to say here. The connection is then watched only
+ * for the VM's end. */
+static bool is_guest_done(const struct supervisor *s)
+{
+    return !s->is_session && s->working && !commands_are_running(s);
+}
+
 static int read_guest(struct supervisor *s, struct error *err)
 {
     struct link *control = &s->guest.control;
-    struct frame frame;
+    struct frame frame = {0};
     int found = 0;
 
+    if (is_guest_done(s))
+        return fail(err, ERROR_GUEST_LOST, "the connection to the guest ended");
     if (link_read(control, err) < 0)
         return -1;
     while (!s->reason && (found = link_next(control, &frame, err)) > 0) {
         if (take_guest_frame(s, &frame, err) < 0)
             return -1;
+    }
+    /* If a sample is the last to come, the session may be idle. Give back what its work took. */
+    if (found == 0 && frame.type == FRAME_USAGE) {
+        if (fifo_size(&control->in) == 0)
+            fifo_free(&control->in);
+        if (fifo_size(&control->out) == 0)
+            fifo_free(&control->out);
+        malloc_trim(0);
     }
     return MIN(found, 0);
 }
@@ -147,14 +165,14 @@ static int await(struct supervisor *s, struct ready *ready, struct error *err)
     const bool has_room = s->connection_count < SUPERVISOR_CONNECTIONS_MAX;
 
     /* Asked before the write: even if that empties the queue, input may have waited for room. */
-    const short events = POLLIN | (fifo_size(&control->out) > INPUT_BACKLOG_MAX ? POLLOUT : 0);
-    if (link_write(control, err) < 0)
+    const bool was_full = fifo_size(&control->out) > INPUT_BACKLOG_MAX;
+    if (!is_guest_done(s) && link_write(control, err) < 0)
         return -1;
+    const int events = POLLIN | (was_full || fifo_size(&control->out) ? POLLOUT : 0);
     s->wait_count = 0;
     s->waits = memory_resize(s->waits, WAITS_FOR(s->connection_count), sizeof(*s->waits));
     s->results = memory_resize(s->results, WAITS_FOR(s->connection_count), sizeof(*s->results));
-    supervisor_watch(s, control->fd, events | (fifo_size(&control->out) ? POLLOUT : 0),
-                     &ready->guest);
+    supervisor_watch(s, control->fd, (short)(is_guest_done(s) ? 0 : events), &ready->guest);
     supervisor_watch(s, s->lifeline.fd, POLLIN, &ready->lifeline);
     supervisor_watch(s, has_room ? s->launcher : -1, POLLIN, &ready->launcher);
     supervisor_watch(s, has_room ? s->listener : -1, POLLIN, &ready->listener);
