@@ -34,10 +34,10 @@ WRAP(int, child_spawn, const struct child_spec *spec, struct child *child, struc
     return __real_child_spawn(&changed, child, err);
 }
 
-WRAP(int, store_create, struct sandbox_entry *entry, int all, json_object *spec, json_object *note,
+WRAP(int, store_create, struct sandbox_entry *entry, json_object *spec, json_object *note,
      struct error *err)
 {
-    const int status = __real_store_create(entry, all, spec, note, err);
+    const int status = __real_store_create(entry, spec, note, err);
 
     if (status == 0 && is_weak("open_folder"))
         fchmod(entry->folder, 0755);
