@@ -205,8 +205,8 @@ static void add_scratch_settings(struct verify_run *verify, json_object *documen
 /* Uses a scratch audit key. With the real one, the scratch log's records could pass as genuine. */
 static int replace_audit_key(struct verify_run *verify, json_object *document, struct error *err)
 {
-    const bool keyed =
-        verify->policy->audit.key_file || verify->options->shared.request.audit_key_file;
+    const char *variable = getenv("MAYFLY_AUDIT_KEY_FILE");
+    const bool keyed = verify->policy->audit.key_file || (variable && *variable);
 
     unsetenv("MAYFLY_AUDIT_KEY_FILE");
     if (!keyed)
