@@ -90,9 +90,19 @@ int recorder_record(struct recorder *recorder, const char *event, json_object *d
 int recorder_record_for(struct recorder *recorder, json_object *request, const char *event,
                         json_object *details, struct error *err)
 {
-    if (spec_part(request, "by"))
-        json_set(details, "by", json_object_get(spec_part(request, "by")));
-    return recorder_record(recorder, event, details, err);
+    SCOPED_JSON json_object *taken = details;
+    json_object *by = spec_part(request, "by");
+
+    /* A "by" that the recorder refuses must not keep the event itself off the record. */
+    if (by) {
+        json_set(taken, "by", json_object_get(by));
+        if (recorder_record(recorder, event, json_object_get(taken), err) == 0)
+            return 0;
+        if (err->code != ERROR_INTERNAL && err->code != ERROR_BAD_REQUEST)
+            return -1;
+        json_object_object_del(taken, "by");
+    }
+    return recorder_record(recorder, event, TAKE(taken), err);
 }
 
 int recorder_admit(struct supervisor *s, struct error *err)
