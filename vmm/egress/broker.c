@@ -138,6 +138,11 @@ static int start_children(struct broker *broker, int environment, int cancel, st
         return -1;
     buffer_printf(&broker->bundle, "%s", greeting.text);
     trust_append_for_guest(broker->plan, &broker->bundle);
+    /* The certificates would be most of an idle supervisor's memory. json-c keeps the text that it
+     * made of them, but a copy has none. */
+    SCOPED_JSON json_object *whole = broker->plan;
+    json_object_object_del(whole, "trust");
+    broker->plan = json_copy(whole);
     return 0;
 }
 

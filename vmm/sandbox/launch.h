@@ -7,9 +7,11 @@
  *   boot    {vm, prewarm, may_idle, expects_python}; the image, and a snapshot to resume. Starts
  *           the VM. Only `prewarm` is answered, once the guest is ready.
  *   open    {spec, image_env, env, egress, saved, requested}; the gateway's environment, then the
- * sandbox's folder, lock and listening socket, if it has them. The supervisor starts its other
- * processes and confines itself. -> {start, confinement} detach  Only for a session. From its
- * answer on, the sandbox lives until its deadline, and the supervisor records its end.
+ *           sandbox's folder, lock and listening socket, if it has them. The supervisor starts its
+ *           other processes and confines itself. -> {start, confinement, error}
+ *           With `error`, the VM had started and has gone. FAILED means that there was none.
+ *   detach  Only for a session. From its answer on, the sandbox lives until its deadline, and the
+ *           supervisor records its end.
  *
  * Until then the sandbox ends when the lifeline does, and its creator records that. The last frame
  * on the lifeline is the end report. Each later message on the launcher is a new control
@@ -52,6 +54,9 @@ MUST_CHECK int supervisor_fork(struct supervisor_handle *handle, int (*serve)(vo
  * lifeline becomes readable. */
 MUST_CHECK int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, int root,
                                   bool expects_python, int cancel, struct error *err);
+
+/* Asks a prewarmed supervisor whether its VM still runs. Its lifeline can be a moment late. */
+bool supervisor_is_ready(struct supervisor_handle *handle);
 
 /* Ends the sandbox, unless it is detached, and waits until its processes have gone. A handle that
  * was detached is only closed: take its `process` first, to reap it later. */

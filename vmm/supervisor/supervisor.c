@@ -58,10 +58,18 @@ static int prewarm(struct supervisor *s, struct error *err)
     if (poll(waits, ARRAY_LEN(waits), clock_poll_timeout(vm_boot_deadline(s->vm))) <= 0)
         return fail_unresponsive(err);
     waits[0].events = POLLRDHUP;
-    if (!(waits[0].revents & POLLRDHUP) &&
-        (answer(s, NULL, err) < 0 || poll(waits, ARRAY_LEN(waits), -1) < 0))
-        return -1;
-    return waits[0].revents ? fail(err, ERROR_GUEST_LOST, "the connection to the guest ended") : 0;
+    waits[0].revents &= POLLRDHUP;
+    /* The first answer is to "boot", and the others are to a pool's PINGs. */
+    for (struct frame frame; !waits[0].revents;) {
+        if (answer(s, NULL, err) < 0 || poll(waits, ARRAY_LEN(waits), -1) < 0 ||
+            (!waits[0].revents && link_receive(&s->lifeline, &frame, err) < 0))
+            return -1;
+        if (!waits[0].revents && frame.type != FRAME_PING) {
+            link_unread(&s->lifeline, &frame);
+            return 0;
+        }
+    }
+    return fail(err, ERROR_GUEST_LOST, "the connection to the guest ended");
 }
 
 static int start_vm(struct supervisor *s, struct error *err)
@@ -287,10 +295,16 @@ static void finish(struct supervisor *s)
 static void refuse(struct supervisor *s, struct error *err)
 {
     guest_explain(&s->guest, err);
+    SCOPED_JSON json_object *about = s->vm && s->opening ? describe_vm(s) : NULL;
     egress_stop(s);
     vm_destroy(&s->vm);
     recorder_stop(&s->recorder);
-    link_put_failure(&s->lifeline, 0, err);
+    if (about) {
+        json_set(about, "error", control_error_json(err));
+        link_put_json(&s->lifeline, FRAME_DONE, 0, about);
+    } else {
+        link_put_failure(&s->lifeline, 0, err);
+    }
     control_send_queued(&s->lifeline);
 }
 
