@@ -199,8 +199,8 @@ bool supervisor_is_ready(struct supervisor_handle *handle)
     struct error ignored;
 
     lifeline->timeout_left = PING_TIMEOUT;
-    SCOPED_JSON json_object *answer =
-        link_put(lifeline, FRAME_PING, 0, NULL, 0) < 0 ? NULL : control_answer(lifeline, &ignored);
+    link_put(lifeline, FRAME_PING, 0, NULL, 0);
+    SCOPED_JSON json_object *answer = control_answer(lifeline, &ignored);
     lifeline->timeout_left = NO_DEADLINE;
     return answer;
 }
