@@ -11,6 +11,7 @@
 
 /* How long a client may take to send its request. */
 #define REQUEST_TIMEOUT (60 * SECOND)
+#define ACCEPT_PAUSE (100 * MILLISECOND)
 /* At the sandbox's end, how long clients get to read their last frames. */
 #define FAREWELL_TIME (2 * SECOND)
 /* A client that does not read is not read from either, once this much waits for it. */
@@ -58,6 +59,9 @@ void connections_accept(struct supervisor *s)
     SCOPED_FD int socket = accept4(s->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     struct error err;
 
+    /* With no descriptor to spare, the listener would be ready again at once. */
+    if (socket < 0 && errno != EAGAIN)
+        s->accept_at = clock_now() + ACCEPT_PAUSE;
     if (socket < 0)
         return;
     if (is_from_owner(socket, s->listener)) {

@@ -169,13 +169,16 @@ static int await(struct supervisor *s, struct ready *ready, struct error *err)
     if (!is_guest_done(s) && link_write(control, err) < 0)
         return -1;
     const int events = POLLIN | (was_full || fifo_size(&control->out) ? POLLOUT : 0);
+    const bool accepts = clock_now() >= s->accept_at;
+    if (!accepts)
+        supervisor_wake_at(s, s->accept_at);
     s->wait_count = 0;
     s->waits = memory_resize(s->waits, WAITS_FOR(s->connection_count), sizeof(*s->waits));
     s->results = memory_resize(s->results, WAITS_FOR(s->connection_count), sizeof(*s->results));
     supervisor_watch(s, control->fd, (short)(is_guest_done(s) ? 0 : events), &ready->guest);
     supervisor_watch(s, s->lifeline.fd, POLLIN, &ready->lifeline);
     supervisor_watch(s, has_room ? s->launcher : -1, POLLIN, &ready->launcher);
-    supervisor_watch(s, has_room ? s->listener : -1, POLLIN, &ready->listener);
+    supervisor_watch(s, has_room && accepts ? s->listener : -1, POLLIN, &ready->listener);
     supervisor_watch(s, s->signals, POLLIN, &ready->signals);
     supervisor_watch(s, s->recorder.link.fd, POLLIN, &ready->recorder);
     egress_watch(s);

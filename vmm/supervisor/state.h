@@ -52,6 +52,7 @@ struct supervisor {
     int64_t started_at;
     int64_t expires_at;
     int64_t lifetime_end;
+    int64_t accept_at; /* no connection is accepted before this */
 
     /* Why it is ending: a word for the audit log, or NULL while it is not. */
     const char *reason;
