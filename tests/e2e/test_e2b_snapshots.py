@@ -1,9 +1,9 @@
 """Pausing, forking, snapshots and warm templates, which only the kvm engine has."""
 
 import base64
+import fcntl
 import json
 import os
-import signal
 import struct
 from ast import literal_eval
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,6 @@ import pytest
 from e2b_api import Box, messages, plant, read_message
 from harness import PATIENCE, Mayfly, assert_refused, descendants, wait_until
 from server import Server
-from soak import is_monitor
 from upstreams import Authority, Web, pinned
 from upstreams import Server as Upstream
 
@@ -188,19 +187,20 @@ def test_a_save_blocks_no_listing_and_connect_outlasts_a_pause(server, box):
     def is_saving():
         return (server.mayfly.home / "sandboxes" / box.id / "snapshot.partial").exists()
 
-    [monitor] = filter(is_monitor, descendants(server.process.pid))
+    # A save ends by locking the store, so it cannot end while this lock is held.
+    store = os.open(server.mayfly.home / "sandboxes", os.O_RDONLY)
     with ThreadPoolExecutor() as threads:
-        pause = threads.submit(server.post, f"{box.path}/pause")
-        wait_until(lambda: is_saving() or pause.done())
-        os.kill(monitor, signal.SIGSTOP)
         try:
+            fcntl.flock(store, fcntl.LOCK_SH)
+            pause = threads.submit(server.post, f"{box.path}/pause")
+            wait_until(lambda: is_saving() or pause.done())
             connect = threads.submit(server.post, f"{box.path}/connect", {"timeout": 1200})
             assert [each["state"] for each in server.get("/v2/sandboxes").json] == ["running"]
             assert server.get(box.path).json["sandboxID"] == box.id
             assert server.get(f"{box.path}/metrics").json
             assert not pause.done() and not connect.done()
         finally:
-            os.kill(monitor, signal.SIGCONT)
+            os.close(store)
         assert (pause.result().status, connect.result().status) == (204, 201)
     assert box.sh("echo $NAME") == "kept\n"
 
