@@ -6,8 +6,17 @@
 #include "vmm/image/image.h"
 #include "vmm/sandbox/spec.h"
 
+#define DEFAULT_LIFETIME (3600 * SECOND)
 #define NAME_SIZE_MAX 64
 #define NAME_START "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+
+void session_request_begin(struct session_request *session)
+{
+    session->wanted = true;
+    session->refuse_cap = session->expires_in > 0;
+    if (!session->expires_in)
+        session->expires_in = DEFAULT_LIFETIME;
+}
 
 static void fill_defaults(struct sandbox_request *request)
 {

@@ -38,6 +38,10 @@ struct session_request {
     struct sandbox_entry *resumes;
 };
 
+/* Asks for a session. A lifetime that was given must be granted whole, and the default is an hour,
+ * or less if the policy says so. */
+void session_request_begin(struct session_request *session);
+
 /* Start from SANDBOX_REQUEST_INIT. What is left NULL or 0 has its default. */
 struct sandbox_request {
     const struct policy *policy; /* with none, everything but a tool is allowed */
@@ -71,6 +75,7 @@ struct sandbox_request {
     const char *workdir;
     const char *user;
     struct process_io io;
+    bool detach; /* in a session: the command runs on alone, and its output goes to the log */
 
     /* With no policy, all of the sandbox's egress. Under a policy, the part that it asks for. */
     struct requested_egress requested_egress;

@@ -38,6 +38,7 @@ struct reservation {
     struct account *account;
     uint64_t memory;
     enum reservation_state state;
+    bool promised;
     int wake; /* its waiter's eventfd, or -1 */
 };
 
@@ -196,6 +197,21 @@ struct reservation *capacity_adopt(const struct tenant *tenant, uint64_t memory)
     return reserve(find_account(tenant->id), memory, GRANTED);
 }
 
+struct reservation *capacity_readmit(const struct tenant *tenant, uint64_t memory)
+{
+    HOLD(&mutex);
+    struct reservation *reservation = reserve(find_account(tenant->id), memory, QUEUED);
+
+    reservation->promised = true;
+    return reservation;
+}
+
+void capacity_promise(struct reservation *reservation)
+{
+    HOLD(&mutex);
+    reservation->promised = true;
+}
+
 int capacity_await(struct reservation *reservation, int cancel, struct error *err)
 {
     HOLD(&mutex);
@@ -205,20 +221,21 @@ int capacity_await(struct reservation *reservation, int cancel, struct error *er
         serve_queue();
     }
     if (reservation->state == GRANTED)
-        return check_unread(reservation->account, err);
+        return reservation->promised ? 0 : check_unread(reservation->account, err);
     reservation->wake = eventfd(0, EFD_CLOEXEC);
     if (reservation->wake < 0)
         return fail_errno(err, "cannot wait for memory");
 
     struct pollfd waits[] = {{reservation->wake, POLLIN, 0}, {cancel, POLLIN, 0}};
+    const int64_t deadline = reservation->promised ? NO_DEADLINE : clock_now() + wait_limit;
     pthread_mutex_unlock(&mutex);
-    TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), clock_poll_timeout(clock_now() + wait_limit)));
+    TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), clock_poll_timeout(deadline)));
     pthread_mutex_lock(&mutex);
     fd_close(&reservation->wake);
     if (waits[1].revents)
         return fail(err, ERROR_INTERRUPTED, "the run was interrupted");
     if (reservation->state == GRANTED)
-        return check_unread(reservation->account, err);
+        return reservation->promised ? 0 : check_unread(reservation->account, err);
     return fail(err, ERROR_OVERLOADED, "no memory came free within %s: try again shortly",
                 units_format_duration(wait_limit).text);
 }

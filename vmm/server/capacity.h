@@ -16,6 +16,12 @@ MUST_CHECK struct reservation *capacity_enter(const struct tenant *tenant, uint6
                                               struct error *err);
 /* For a VM that is running already: it counts like any other, but is never refused. */
 MUST_CHECK struct reservation *capacity_adopt(const struct tenant *tenant, uint64_t memory);
+/* For a run whose client is told that it was accepted. Its wait then has no timeout, and is refused
+ * only if it could never fit. Call it before capacity_await(). */
+void capacity_promise(struct reservation *reservation);
+/* Queues a run that an earlier server had accepted. It is promised, and passes no limit. */
+MUST_CHECK struct reservation *capacity_readmit(const struct tenant *tenant, uint64_t memory);
+
 /* Waits for the reservation's memory. Fails with ERROR_OVERLOADED or ERROR_QUOTA_EXCEEDED, or with
  * ERROR_INTERRUPTED when `cancel` (or -1) becomes readable. */
 MUST_CHECK int capacity_await(struct reservation *reservation, int cancel, struct error *err);

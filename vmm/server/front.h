@@ -59,6 +59,13 @@ MUST_CHECK int front_renew_key(struct http_call *call, struct error *err);
 /* Routes, authenticates, handles and logs one request. */
 void front_dispatch(struct exchange *x);
 
+/* What SIGTERM does to the sessions. All but the last leave stored runs for the next server. */
+enum on_stop {
+    ON_STOP_KEEP,
+    ON_STOP_PAUSE,
+    ON_STOP_KILL,
+};
+
 /* What the server was started with. */
 struct service {
     const char *engine;
@@ -70,7 +77,9 @@ struct service {
     uint64_t body_max;
     int64_t retention; /* of results and idempotency records */
     uint64_t stored_max;
+    enum on_stop on_stop;
     bool allow_weak_jail;
+    bool has_tls;
 };
 extern struct service service;
 

@@ -19,6 +19,19 @@ static int read_count(void *count, const char *value, struct error *err)
     return option_parse_number(value, 0, COUNT_MAX, count, err);
 }
 
+static int read_on_stop(void *target, const char *value, struct error *err)
+{
+    static const char *const words[] = {"keep", "pause", "kill"};
+
+    for (size_t i = 0; i < ARRAY_LEN(words); i++) {
+        if (!strcasecmp(value, words[i])) {
+            *(enum on_stop *)target = (enum on_stop)i;
+            return 0;
+        }
+    }
+    return fail(err, ERROR_BAD_USAGE, "'%.80s' is not keep, pause or kill", value);
+}
+
 static uint64_t lower_by_file(uint64_t size, const char *path)
 {
     char text[32] = "";
@@ -64,6 +77,7 @@ static int finish_options(struct serve_options *options, struct error *err)
         return fail(err, ERROR_BAD_USAGE, "--max-body is at most 1G");
     if (!options->tls_certificate != !options->tls_key)
         return fail(err, ERROR_BAD_USAGE, "TLS needs both --tls-cert and --tls-key");
+    service.has_tls = options->tls_key;
     if (service.node && node_check_name(service.node, err) < 0)
         return fail_within(err, "--node");
     if (service.sandbox_domain && !is_domain(service.sandbox_domain))
@@ -117,6 +131,8 @@ int serve_options_parse(struct serve_options *options, char **argv, struct error
          "256M"},
         {"--drain-timeout TIME", option_duration, &options->drain_timeout,
          "for running work, on SIGTERM", "1m"},
+        {"--on-stop WORD", read_on_stop, &service.on_stop,
+         "what SIGTERM does to sandboxes: keep, pause or kill", "keep"},
         {0},
     };
     const struct command command = {

@@ -20,6 +20,7 @@ struct tenant {
     char name[65]; /* for people */
     struct policy *policy; /* grants nothing, for a key that only approves */
     struct quotas quotas;
+    bool admin; /* it may see and end every key's work, and manage keys */
 
     json_object *approves;            /* see tenant_approves() */
     char secret[2 * SHA256_SIZE + 1]; /* its hash */

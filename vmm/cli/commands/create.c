@@ -4,9 +4,7 @@
 #include "vmm/cli/command.h"
 #include "vmm/cli/run_console.h"
 
-#define DEFAULT_LIFETIME (3600 * SECOND)
-
-static struct session_request session = {.wanted = true};
+static struct session_request session;
 
 /* For an option of `run` that makes no sense here. The target is the remedy. */
 static int refuse(void *remedy, const char *value, struct error *err)
@@ -44,9 +42,7 @@ static int parse(struct run_options *options, const struct command *command, cha
                     "'mayfly exec'",
                     *options->request.command);
     options->request.command = NULL;
-    session.refuse_cap = session.expires_in > 0;
-    if (!session.expires_in)
-        session.expires_in = DEFAULT_LIFETIME;
+    session_request_begin(&session);
     options->request.session = session;
     options->no_stdin = true;
     return 0;

@@ -174,7 +174,8 @@ static int read_body(struct run_request *run_request, struct exchange *x, struct
     return run_request->fields ? 0 : -1;
 }
 
-struct run_request *run_request_read(struct http_call *call, const char *tool, struct error *err)
+struct run_request *run_request_read(struct http_call *call, enum request_kind kind,
+                                     const char *target, struct error *err)
 {
     SCOPED_RUN_REQUEST struct run_request *run_request = memory_new(1, sizeof(*run_request));
 
@@ -184,7 +185,9 @@ struct run_request *run_request_read(struct http_call *call, const char *tool, s
     run_request->tenant = tenant_hold(call->tenant);
     run_request->request = front_request(run_request->tenant);
     run_request->request.peer = keep_text(run_request, exchange_peer(call->x));
-    run_request->request.tool = tool ? keep_text(run_request, tool) : NULL;
+    run_request->kind = kind;
+    run_request->target = target ? keep_text(run_request, target) : NULL;
+    run_request->request.tool = kind == REQUEST_TOOL ? run_request->target : NULL;
     output_files_init(&run_request->output_files, service.body_max);
     if (run_request_apply_fields(run_request, err) < 0 ||
         check_response_mode(run_request, call->x, err) < 0 ||

@@ -1,4 +1,4 @@
-/* What a client asks of POST /v1/run or /v1/tools/NAME, read and checked. One thread at a time. */
+/* A client's request for a run or a sandbox, read and checked. One thread at a time. */
 #pragma once
 
 #include "vmm/server/api/native/output_files.h"
@@ -6,7 +6,19 @@
 
 #define RUN_REQUEST_FILES_MAX 10000
 
+/* These are stored with runs, so their values are fixed. */
+enum request_kind {
+    REQUEST_RUN = 1,  /* POST /v1/run */
+    REQUEST_TOOL = 2, /* POST /v1/tools/NAME */
+    REQUEST_EXEC = 4, /* POST /v1/sandboxes/ID/exec */
+    REQUEST_SANDBOX =
+        8, /* POST /v1/sandboxes: the request's `session` is filled in, but its note */
+};
+
 struct run_request {
+    enum request_kind kind;
+    const char *target; /* the tool's name, or the id of the sandbox to run in; otherwise NULL */
+    const char *from;   /* for a new sandbox: the snapshot to start from, or NULL */
     struct tenant *tenant;
     struct sandbox_request request;
     struct output_files output_files;
@@ -29,9 +41,8 @@ struct run_request {
     uint64_t held; /* see exchange_take_held() */
 };
 
-/* `tool` is NULL for a command. */
-MUST_CHECK struct run_request *run_request_read(struct http_call *call, const char *tool,
-                                                struct error *err);
+MUST_CHECK struct run_request *run_request_read(struct http_call *call, enum request_kind kind,
+                                                const char *target, struct error *err);
 void run_request_free(struct run_request **run_request);
 #define SCOPED_RUN_REQUEST SCOPED(run_request_free)
 

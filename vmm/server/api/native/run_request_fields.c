@@ -205,11 +205,11 @@ static int read_files(struct run_request *run_request, json_object *value, void 
     return 0;
 }
 
-enum use {
-    FOR_BOTH, /* includes fields that a tool may not set, so that the denial is audited */
-    FOR_COMMANDS,
-    FOR_TOOLS,
-};
+/* A tool takes fields that it may not set, so that the denial is audited. */
+#define FOR_RUNS (REQUEST_RUN | REQUEST_TOOL)
+#define FOR_NEW_VMS (FOR_RUNS | REQUEST_SANDBOX)
+#define FOR_COMMANDS (FOR_RUNS | REQUEST_EXEC)
+#define FOR_ALL (FOR_COMMANDS | REQUEST_SANDBOX)
 
 #define AT(member) offsetof(struct run_request, member)
 
@@ -217,52 +217,70 @@ static const struct field {
     const char *name;
     field_reader *read;
     size_t offset;
-    enum use use;
+    unsigned kinds;
 } fields[] = {
-    {"command", read_list, AT(request.command), FOR_BOTH},
-    {"input", read_input, AT(input), FOR_TOOLS},
-    {"stdin", read_bytes, AT(input), FOR_COMMANDS},
-    {"stdin_base64", read_base64, AT(input), FOR_COMMANDS},
-    {"env", read_pairs, AT(request.env), FOR_BOTH},
-    {"files", read_files, 0, FOR_BOTH},
-    {"collect", read_list, AT(collect), FOR_BOTH},
-    {"changes", read_text, AT(changes), FOR_BOTH},
-    {"exclude", read_list, AT(request.exclude), FOR_BOTH},
-    {"image", read_text, AT(request.image), FOR_BOTH},
-    {"engine", read_engine, AT(request.engine), FOR_BOTH},
-    {"workdir", read_text, AT(request.workdir), FOR_BOTH},
-    {"user", read_text, AT(request.user), FOR_BOTH},
-    {"tty", read_flag, AT(request.io.terminal), FOR_BOTH},
-    {"timeout", read_timeout, AT(request.timeout), FOR_BOTH},
-    {"cpu_time", read_duration, AT(request.cpu_time), FOR_BOTH},
-    {"memory", read_size, AT(request.vm_size.memory), FOR_BOTH},
-    {"disk", read_size, AT(request.vm_size.disk), FOR_BOTH},
-    {"cpus", read_cpus, AT(request.vm_size.cpus), FOR_BOTH},
-    {"max_output", read_size, AT(request.io.max_output), FOR_BOTH},
-    {"allow", read_list, AT(request.requested_egress.allow), FOR_BOTH},
-    {"secret", read_list, AT(request.requested_egress.secrets), FOR_BOTH},
-    {"cold", read_flag, AT(request.cold), FOR_BOTH},
-    {"dry_run", read_flag, AT(request.dry_run), FOR_BOTH},
-    {"task", read_text, AT(request.task), FOR_BOTH},
-    {"labels", read_pairs, AT(request.labels), FOR_BOTH},
-    {"label", read_pairs, AT(request.labels), FOR_BOTH},
-    {"async", read_flag, AT(async), FOR_BOTH},
-    {"webhook", read_text, AT(webhook), FOR_BOTH},
-    {"stream", read_flag, AT(stream), FOR_COMMANDS},
+    {"command", read_list, AT(request.command), FOR_COMMANDS},
+    {"input", read_input, AT(input), REQUEST_TOOL},
+    {"stdin", read_bytes, AT(input), REQUEST_RUN | REQUEST_EXEC},
+    {"stdin_base64", read_base64, AT(input), REQUEST_RUN | REQUEST_EXEC},
+    {"env", read_pairs, AT(request.env), FOR_ALL},
+    {"files", read_files, 0, FOR_ALL},
+    {"collect", read_list, AT(collect), FOR_COMMANDS},
+    {"changes", read_text, AT(changes), FOR_COMMANDS},
+    {"exclude", read_list, AT(request.exclude), FOR_ALL},
+    {"image", read_text, AT(request.image), FOR_NEW_VMS},
+    {"engine", read_engine, AT(request.engine), FOR_NEW_VMS},
+    {"workdir", read_text, AT(request.workdir), FOR_ALL},
+    {"user", read_text, AT(request.user), FOR_ALL},
+    {"tty", read_flag, AT(request.io.terminal), FOR_COMMANDS},
+    {"timeout", read_timeout, AT(request.timeout), FOR_COMMANDS},
+    {"cpu_time", read_duration, AT(request.cpu_time), FOR_NEW_VMS},
+    {"memory", read_size, AT(request.vm_size.memory), FOR_NEW_VMS},
+    {"disk", read_size, AT(request.vm_size.disk), FOR_NEW_VMS},
+    {"cpus", read_cpus, AT(request.vm_size.cpus), FOR_NEW_VMS},
+    {"max_output", read_size, AT(request.io.max_output), FOR_COMMANDS},
+    {"allow", read_list, AT(request.requested_egress.allow), FOR_NEW_VMS},
+    {"secret", read_list, AT(request.requested_egress.secrets), FOR_NEW_VMS},
+    {"cold", read_flag, AT(request.cold), FOR_NEW_VMS},
+    {"dry_run", read_flag, AT(request.dry_run), FOR_RUNS},
+    {"task", read_text, AT(request.task), FOR_NEW_VMS},
+    {"labels", read_pairs, AT(request.labels), FOR_NEW_VMS},
+    {"label", read_pairs, AT(request.labels), FOR_NEW_VMS},
+    {"async", read_flag, AT(async), FOR_COMMANDS},
+    {"webhook", read_text, AT(webhook), FOR_COMMANDS},
+    {"stream", read_flag, AT(stream), REQUEST_RUN | REQUEST_EXEC},
+    {"detach", read_flag, AT(request.detach), REQUEST_EXEC},
+    {"name", read_text, AT(request.session.name), REQUEST_SANDBOX},
+    {"lifetime", read_duration, AT(request.session.expires_in), REQUEST_SANDBOX},
+    {"from", read_text, AT(from), REQUEST_SANDBOX},
 };
 
 /* "cpu-time" means the same as "cpu_time". */
-static const struct field *find_field(const char *given, enum use use)
+static const struct field *find_field(const char *given)
 {
     char name[FIELD_NAME_MAX] = "";
 
     for (size_t i = 0; i < strnlen(given, sizeof(name) - 1); i++)
         name[i] = (char)(given[i] == '-' ? '_' : given[i]);
     for (const struct field *field = fields; field < fields + ARRAY_LEN(fields); field++) {
-        if (!strcmp(field->name, name) && (field->use == FOR_BOTH || field->use == use))
+        if (!strcmp(field->name, name))
             return field;
     }
     return NULL;
+}
+
+static int fail_no_field(const struct run_request *run_request, const char *name, bool is_known,
+                         struct error *err)
+{
+    const char *hint = "GET /openapi.json lists them";
+
+    if (run_request->kind == REQUEST_TOOL)
+        hint = "a tool's arguments go in \"input\"";
+    else if (is_known && run_request->kind == REQUEST_SANDBOX)
+        hint = "a new sandbox runs no command, and \"lifetime\" limits it";
+    else if (is_known && run_request->kind == REQUEST_EXEC)
+        hint = "a command cannot change what its sandbox was created with";
+    return fail(err, ERROR_BAD_REQUEST, "there is no field '%.80s': %s", name, hint);
 }
 
 int run_request_apply_fields(struct run_request *run_request, struct error *err)
@@ -270,18 +288,19 @@ int run_request_apply_fields(struct run_request *run_request, struct error *err)
     struct sandbox_request *request = &run_request->request;
 
     json_object_object_foreach (run_request->fields, name, value) {
-        const struct field *field = find_field(name, request->tool ? FOR_TOOLS : FOR_COMMANDS);
-        if (!field)
-            return fail(err, ERROR_BAD_REQUEST, "there is no field '%.80s'%s", name,
-                        request->tool ? ": a tool's arguments go in \"input\""
-                                      : ": GET /openapi.json lists them");
+        const struct field *field = find_field(name);
+        if (!field || !(field->kinds & run_request->kind))
+            return fail_no_field(run_request, name, field, err);
         if ((value || field->read == read_input) &&
             field->read(run_request, value, (char *)run_request + field->offset, err) < 0)
             return fail_within(err, "%s", name);
     }
+    if (run_request->kind == REQUEST_SANDBOX)
+        session_request_begin(&request->session);
     if (request->tool && !run_request->input.data)
         buffer_append(&run_request->input, "{}", 2);
-    if (!request->tool && !request->image && !(request->command && *request->command))
+    if (!request->tool && !request->session.wanted && !request->image &&
+        !(request->command && *request->command))
         return fail(err, ERROR_BAD_REQUEST,
                     "\"command\" is missing, such as [\"sh\", \"-c\", \"...\"]");
     if (requested_egress_check(&request->requested_egress, err) < 0)

@@ -115,7 +115,8 @@ static int submit(struct http_call *call, const char *tool, struct error *err)
     if (key && (!*key || strlen(key) > IDEMPOTENCY_KEY_MAX))
         return fail(err, ERROR_BAD_REQUEST, "an Idempotency-Key has 1 to %d bytes",
                     IDEMPOTENCY_KEY_MAX);
-    SCOPED_RUN_REQUEST struct run_request *run_request = run_request_read(call, tool, err);
+    SCOPED_RUN_REQUEST struct run_request *run_request =
+        run_request_read(call, tool ? REQUEST_TOOL : REQUEST_RUN, tool, err);
     if (!run_request)
         return -1;
     if (run_request->stream)
