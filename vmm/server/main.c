@@ -11,6 +11,7 @@
 #include "vmm/server/capacity.h"
 #include "vmm/server/connections.h"
 #include "vmm/server/exchange_state.h"
+#include "vmm/server/host_memory.h"
 #include "vmm/server/keys.h"
 #include "vmm/server/keys_watch.h"
 #include "vmm/server/listener.h"
@@ -107,6 +108,7 @@ static int start_serving(const struct serve_options *options, struct listener *l
         (buffer_read_file(&certificate, options->tls_certificate, PEM_MAX, err) < 0 ||
          buffer_read_file(&key, options->tls_key, PEM_MAX, err) < 0))
         return -1;
+    host_memory_configure(options->memory, options->overcommit, options->memory_floor);
     capacity_configure(options->memory, options->queue, options->queue_timeout, service.stored_max);
     if (options->pool &&
         !(service.pool = pool_create((unsigned)options->pool, log_pool_failure, err)))

@@ -12,6 +12,7 @@
 /* Leaves room for a sandbox's label in a name of 253 bytes. */
 #define DOMAIN_MAX 189
 #define COUNT_MAX 10000
+#define OVERCOMMIT_MAX 1000
 #define BODY_MAX_MAX (1 * GIB)
 
 static int read_count(void *count, const char *value, struct error *err)
@@ -30,6 +31,11 @@ static int read_on_stop(void *target, const char *value, struct error *err)
         }
     }
     return fail(err, ERROR_BAD_USAGE, "'%.80s' is not keep, pause or kill", value);
+}
+
+static int read_overcommit(void *times, const char *value, struct error *err)
+{
+    return option_parse_number(value, 1, OVERCOMMIT_MAX, times, err);
 }
 
 static uint64_t lower_by_file(uint64_t size, const char *path)
@@ -117,7 +123,11 @@ int serve_options_parse(struct serve_options *options, char **argv, struct error
         {"--pool N", read_count, &options->pool, "VMs kept ready, of each image and size in use",
          "4"},
         {"--max-memory SIZE", option_size, &options->memory,
-         "for all running VMs (three quarters of the host's)", NULL},
+         "that VMs may use in all (three quarters of the host's)", NULL},
+        {"--overcommit N", read_overcommit, &options->overcommit,
+         "their sizes may add up to N times that", "4"},
+        {"--memory-floor SIZE", option_size, &options->memory_floor,
+         "the least that an idle VM counts as using", "32M"},
         {"--queue N", read_count, &options->queue, "requests that may wait for memory", "256"},
         {"--queue-timeout TIME", option_duration, &options->queue_timeout, "how long they may wait",
          "5m"},

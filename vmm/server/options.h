@@ -15,6 +15,8 @@ struct serve_options {
     bool expose_emulation;
     unsigned pool;
     uint64_t memory;
+    unsigned overcommit;
+    uint64_t memory_floor;
     unsigned queue;
     int64_t queue_timeout;
     int64_t client_timeout;

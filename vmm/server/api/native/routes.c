@@ -7,10 +7,8 @@
 #include "vmm/server/api/native/run.h"
 #include "vmm/server/api/native/webhook.h"
 #include "vmm/server/capacity.h"
-#include "vmm/server/connections.h"
 #include "vmm/server/metrics.h"
-#include "vmm/server/pool.h"
-#include "vmm/server/sessions.h"
+#include "vmm/server/metrics_page.h"
 
 #define SMALL_BODY (16 * KIB)
 #define OPENAPI_SIZE_MAX (1 * MIB)
@@ -28,29 +26,11 @@ static int route_health(struct http_call *call, struct error *err)
 
 static int route_metrics(struct http_call *call, struct error *err)
 {
-    const struct capacity_usage usage = capacity_usage();
-    const struct {
-        const char *name;
-        const char *help;
-        uint64_t value;
-    } gauges[] = {
-        {"mayfly_vms_running", "Runs and sessions that have their memory.", usage.running},
-        {"mayfly_vms_queued", "Runs and sessions that wait for memory.", usage.queued},
-        {"mayfly_approvals_waiting", "Runs that wait for a person.", usage.awaiting_approval},
-        {"mayfly_memory_reserved_bytes", "The memory of the running VMs.", usage.memory},
-        {"mayfly_memory_limit_bytes", "The most that they may have.", usage.memory_max},
-        {"mayfly_sessions", "Sessions that are starting or open.", sessions_count()},
-        {"mayfly_pool_ready", "VMs that wait in the pool.",
-         service.pool ? pool_ready(service.pool) : 0},
-        {"mayfly_runs_stored", "Runs that can be looked up.", runs_stored()},
-        {"mayfly_connections", "Open connections.", connections_count()},
-    };
     SCOPED_BUFFER struct buffer page = {0};
 
     (void)err;
-    for (size_t i = 0; i < ARRAY_LEN(gauges); i++)
-        metrics_print_gauge(&page, gauges[i].name, gauges[i].help, gauges[i].value);
-    metrics_print(&page);
+    metrics_print_gauge(&page, "mayfly_runs_stored", "Runs that can be looked up.", runs_stored());
+    metrics_page_print(&page, call->tenant);
     exchange_reply(call->x, 200, "text/plain; version=0.0.4; charset=utf-8", page.data, page.size);
     return 0;
 }
