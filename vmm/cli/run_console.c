@@ -97,7 +97,7 @@ static int catch_signals(struct sandbox_request *request, struct error *err)
 }
 
 /* The guest's terminal does the echoing and the editing, and gets Ctrl-C as a key. */
-void run_console_enter_raw_mode(const struct process_io *io)
+static void enter_raw_mode(const struct process_io *io)
 {
     if (!io->terminal || io->input < 0 || tcgetattr(STDIN_FILENO, &saved_modes) < 0)
         return;
@@ -152,8 +152,13 @@ static void run_sandbox(const struct run_options *options, struct supervisor_han
             fprintf(stderr, "mayfly: using the slower qemu engine (--engine qemu hides this): %s\n",
                     result->fallback.message);
         if (stage == SANDBOX_STARTED)
-            run_console_enter_raw_mode(&options->request.io);
+            enter_raw_mode(&options->request.io);
     }
+}
+
+void run_console_within(const struct run_options *options, struct sandbox_result *result)
+{
+    run_sandbox(options, NULL, result);
 }
 
 /* A run's supervisor is a copy of this process, made before it reads the policy or the audit key.

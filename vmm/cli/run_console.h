@@ -15,8 +15,8 @@ void run_console_start(struct run_options *options, struct sandbox_result *resul
 /* The first part of that, for a command that starts no sandbox: the streams, the host's paths and
  * the signals. */
 MUST_CHECK int run_console_prepare(struct run_options *options, struct error *err);
-/* Call once a command with a terminal is running. run_console_report() undoes it. */
-void run_console_enter_raw_mode(const struct process_io *io);
+/* Call after that, to carry out a request that has `within`. */
+void run_console_within(const struct run_options *options, struct sandbox_result *result);
 
 /* Prints the result, as JSON or as messages for what went wrong, and returns the exit status. */
 int run_console_report(const struct run_options *options, const struct sandbox_result *result);

@@ -1,8 +1,10 @@
 #include "vmm/policy/approval.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -20,6 +22,8 @@
 
 #define FOLDER "approvals"
 #define FILE_SIZE_MAX (256 * MIB)
+/* A lasting request that nobody has come back for is removed this long after it expired. */
+#define ABANDONED_AFTER (7 * 86400 * SECOND)
 #define POLL_INTERVAL (50 * MILLISECOND)
 
 /* Offsets of the byte-range locks on a request's file. */
@@ -42,22 +46,64 @@ static void format_line(struct buffer *line, json_object *value)
     buffer_append(line, "\n", 1);
 }
 
-static int publish(int fd, const struct buffer *line, struct error *err)
+static int64_t expiry_of(json_object *request)
 {
-    if (lock_take(fd, LOCK_CONTENT) < 0 || lock_try(fd, LOCK_WAITING) < 0 ||
-        reserve_write_all(fd, line->data, line->size, RESERVE_FOR_RECORDS) < 0)
-        return fail_errno(err, "cannot store the request for approval");
+    const char *text = json_get_text(request, "expires");
+    int64_t expires;
+
+    return text && calendar_parse(text, &expires) ? expires : 0;
+}
+
+/* Whether the file holds this same request, from an earlier process. If so, the request takes that
+ * one's times. `line` gets the request as it is in the file. */
+static bool was_asked(int fd, json_object *request, struct buffer *line)
+{
+    SCOPED_BUFFER struct buffer text = {0};
+    struct error ignored;
+
+    if (buffer_read_fd(&text, fd, "it", FILE_SIZE_MAX, &ignored) < 0 || text.size == 0)
+        return false;
+    SCOPED_JSON json_object *earlier =
+        json_parse_object(text.data, strcspn(text.data, "\n"), &ignored);
+    SCOPED_JSON json_object *same = json_copy(request);
+    json_set_text(same, "asked", json_get_text(earlier, "asked"));
+    json_set_text(same, "expires", json_get_text(earlier, "expires"));
+    format_line(line, same);
+    if (line->size > text.size || memcmp(line->data, text.data, line->size) != 0) {
+        buffer_free(line);
+        return false;
+    }
+    json_set_text(request, "expires", json_get_text(earlier, "expires"));
+    return true;
+}
+
+/* Leaves the file's position at the end of the request, where the answer will be. */
+static int publish(int fd, json_object *request, struct buffer *line, struct error *err)
+{
+    if (lock_take(fd, LOCK_CONTENT) < 0 || lock_try(fd, LOCK_WAITING) < 0)
+        return fail_errno(err, "cannot lock the request for approval");
+    if (!was_asked(fd, request, line)) {
+        format_line(line, request);
+        if (ftruncate(fd, 0) < 0 || lseek(fd, 0, SEEK_SET) < 0 ||
+            reserve_write_all(fd, line->data, line->size, RESERVE_FOR_RECORDS) < 0)
+            return fail_errno(err, "cannot store the request for approval");
+    }
+    lseek(fd, (off_t)line->size, SEEK_SET);
     lock_release(fd, LOCK_CONTENT);
     return 0;
 }
 
-/* Returns false if cancelled. */
-static bool wait_for_growth(int fd, size_t size, int cancel, int64_t deadline)
+static bool is_answered(const struct approval *approval)
 {
     struct stat info;
 
-    while (fstat(fd, &info) == 0 && (size_t)info.st_size == size && clock_now() < deadline) {
-        if (fd_wait(cancel, POLLIN, MIN(deadline, clock_now() + POLL_INTERVAL)) == 0)
+    return fstat(approval->file, &info) < 0 || (size_t)info.st_size != approval->size;
+}
+
+bool approval_wait(const struct approval *approval, int cancel)
+{
+    while (!is_answered(approval) && clock_now() < approval->deadline) {
+        if (fd_wait(cancel, POLLIN, MIN(approval->deadline, clock_now() + POLL_INTERVAL)) == 0)
             return false;
     }
     return true;
@@ -90,36 +136,53 @@ static json_object *read_answer(int fd, const char *digest, bool cancelled, stru
 }
 
 int approval_open(struct approval *approval, const struct approval_settings *settings,
-                  json_object *request, struct error *err)
+                  json_object *request, bool lasting, struct error *err)
 {
     const char *id = json_get_text(request, "id");
+    const int64_t now = calendar_now();
     SCOPED_BUFFER struct buffer line = {0};
 
     *approval = APPROVAL_NONE;
-    approval->deadline = clock_now() + (int64_t)settings->timeout;
+    approval->lasting = lasting;
     approval->folder = paths_open_state(FOLDER, err);
     json_set_int(request, "version", APPROVAL_VERSION);
-    json_set_text(request, "asked", calendar_format(calendar_now()).text);
-    json_set_text(request, "expires",
-                  calendar_format(calendar_now() + (int64_t)settings->timeout).text);
+    if (lasting)
+        json_set_flag(request, "lasting", true);
+    json_set_text(request, "asked", calendar_format(now).text);
+    json_set_text(request, "expires", calendar_format(now + (int64_t)settings->timeout).text);
     if (approval->folder < 0)
         return -1;
-    format_line(&line, request);
-    approval->file = openat(approval->folder, id, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    approval->file =
+        openat(approval->folder, id,
+               O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC | (lasting ? 0 : O_EXCL), 0600);
     if (approval->file < 0)
         return fail_errno(err, "cannot store the request for approval");
     approval->id = text_copy(id);
-    approval->has_hook = settings->hook.count > 0;
+    if (publish(approval->file, request, &line, err) < 0) {
+        approval->lasting = false;
+        return -1;
+    }
+    approval->deadline = clock_now() + expiry_of(request) - calendar_now();
     approval->size = line.size;
     approval->digest = sha256_of(line.data, line.size);
-    if (publish(approval->file, &line, err) < 0)
-        return -1;
+    /* The hook runs again after a restart, since the first one may not have got through. */
+    if (is_answered(approval) || approval->deadline < clock_now())
+        return 0;
+    approval->has_hook = settings->hook.count > 0;
     return hook_start(&approval->hook, settings, id, &line, err);
+}
+
+void approval_remove(const char *id)
+{
+    struct error ignored;
+    SCOPED_FD int folder = paths_open_state(FOLDER, &ignored);
+
+    unlinkat(folder, id, 0);
 }
 
 static void withdraw(struct approval *approval)
 {
-    if (approval->id)
+    if (approval->id && !approval->lasting)
         unlinkat(approval->folder, approval->id, 0);
     free(TAKE(approval->id));
     fd_close(&approval->file);
@@ -128,10 +191,11 @@ static void withdraw(struct approval *approval)
 
 json_object *approval_await(struct approval *approval, int cancel, struct error *err)
 {
-    const bool cancelled =
-        !wait_for_growth(approval->file, approval->size, cancel, approval->deadline);
+    const bool cancelled = !approval_wait(approval, cancel);
     json_object *answer = read_answer(approval->file, approval->digest.hex, cancelled, err);
 
+    /* One that was not answered must not be answerable any longer. */
+    approval->lasting &= is_answered(approval);
     withdraw(approval);
     if (answer && approval->has_hook)
         json_set_int(answer, "hook_status", hook_finish(&approval->hook));
@@ -144,30 +208,25 @@ void approval_close(struct approval *approval)
     reaper_stop(&approval->hook);
 }
 
-/* Opens and locks a request that is still waiting, and reads its line. Returns -1 for any other. */
-static int open_waiting(int folder, const char *id, struct buffer *line)
+/* Opens and locks a request, and reads its line. Returns the request only if it is still waiting.
+ * Its expiry is checked, because a caller that was stopped still waits after its deadline. */
+static json_object *open_waiting(int folder, const char *id, int *fd, struct buffer *line)
 {
-    SCOPED_FD int fd = is_id(id) ? openat(folder, id, O_RDWR | O_NOFOLLOW | O_CLOEXEC) : -1;
     struct error ignored;
 
-    if (fd < 0 || lock_take(fd, LOCK_CONTENT) < 0 ||
-        buffer_read_fd(line, fd, id, FILE_SIZE_MAX, &ignored) < 0 || line->size == 0)
-        return -1;
-    if (!lock_is_held(fd, LOCK_WAITING)) {
+    *fd = is_id(id) ? openat(folder, id, O_RDWR | O_NOFOLLOW | O_CLOEXEC) : -1;
+    if (*fd < 0 || lock_take(*fd, LOCK_CONTENT) < 0 ||
+        buffer_read_fd(line, *fd, id, FILE_SIZE_MAX, &ignored) < 0 || line->size == 0)
+        return NULL;
+    const size_t size = strcspn(line->data, "\n");
+    SCOPED_JSON json_object *request = json_parse_object(line->data, size, &ignored);
+    const int64_t left = expiry_of(request) - calendar_now();
+    if (!lock_is_held(*fd, LOCK_WAITING) &&
+        (!json_get_flag(request, "lasting") || left < -ABANDONED_AFTER)) {
         unlinkat(folder, id, 0); /* its caller was killed */
-        return -1;
+        return NULL;
     }
-    return strcspn(line->data, "\n") == line->size - 1 ? fd_take(&fd) : -1;
-}
-
-/* The expiry is checked too, because a caller that was stopped, or whose machine slept, still waits
- * after its deadline. */
-static bool is_unexpired(json_object *request)
-{
-    const char *text = json_get_text(request, "expires");
-    int64_t expires;
-
-    return text && calendar_parse(text, &expires) && calendar_now() < expires;
+    return size == line->size - 1 && left > 0 ? TAKE(request) : NULL;
 }
 
 static int compare_age(const void *a, const void *b)
@@ -190,10 +249,10 @@ json_object *approval_list(struct error *err)
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
     for (const struct dirent *entry; (entry = readdir(entries));) {
         SCOPED_BUFFER struct buffer line = {0};
-        SCOPED_FD int fd = open_waiting(folder, entry->d_name, &line);
-        SCOPED_JSON json_object *request =
-            fd < 0 ? NULL : json_parse_object(line.data, line.size - 1, err);
-        if (json_get_text(request, "asked") && is_unexpired(request))
+        SCOPED_FD int fd = -1;
+        SCOPED_JSON json_object *request = open_waiting(folder, entry->d_name, &fd, &line);
+
+        if (json_get_text(request, "asked"))
             json_append(list, TAKE(request));
     }
     closedir(entries);
@@ -211,10 +270,9 @@ int approval_answer(const char *id, bool allow, const char *reason, json_object 
 
     if (folder < 0)
         return -1;
-    SCOPED_FD int fd = open_waiting(folder, id, &request);
-    SCOPED_JSON json_object *asked =
-        fd < 0 ? NULL : json_parse_object(request.data, request.size - 1, err);
-    if (!is_unexpired(asked))
+    SCOPED_FD int fd = -1;
+    SCOPED_JSON json_object *asked = open_waiting(folder, id, &fd, &request);
+    if (!asked)
         return fail(err, ERROR_NOT_FOUND,
                     "no call '%s' is waiting: it may have been answered or have expired; "
                     "'mayfly approvals list' shows those that wait",
@@ -225,7 +283,8 @@ int approval_answer(const char *id, bool allow, const char *reason, json_object 
     if (reason)
         json_set_text(answer, "reason", reason);
     format_line(&line, answer);
-    return reserve_write_all(fd, line.data, line.size, RESERVE_FOR_RECORDS) < 0
-               ? fail_errno(err, "cannot answer '%s'", id)
-               : 0;
+    if (reserve_write_all(fd, line.data, line.size, RESERVE_FOR_RECORDS) < 0 || fdatasync(fd) < 0 ||
+        (fsync(folder) < 0 && errno != EINVAL))
+        return fail_errno(err, "cannot answer '%s'", id);
+    return 0;
 }

@@ -1,6 +1,9 @@
 /* Calls that wait for a person's approval. Each is a file in the state folder, with the request on
  * its first line and the answer after it. The waiting process holds a lock on the file. So a
- * request ends when its caller does, and an answer cannot be used for another call. */
+ * request ends when its caller does, and an answer cannot be used for another call.
+ *
+ * A request that is `lasting` is the exception. It can be answered while no process waits, and a
+ * later process that asks exactly the same under the same id gets that answer. */
 #pragma once
 
 #include "vmm/base/child.h"
@@ -16,6 +19,7 @@ struct approval {
     size_t size; /* of the request's line */
     struct sha256_digest digest;
     int64_t deadline;
+    bool lasting;
     bool has_hook;
     struct child hook;
 };
@@ -24,12 +28,16 @@ struct approval {
 /* Announces `request`, an object with an "id" of letters, digits and '-'. It can then be answered.
  * Call approval_close() even after a failure, and on the same thread. */
 MUST_CHECK int approval_open(struct approval *approval, const struct approval_settings *settings,
-                             json_object *request, struct error *err);
+                             json_object *request, bool lasting, struct error *err);
+/* Waits until approval_await() would not. Returns false if `cancel` ended the wait. */
+bool approval_wait(const struct approval *approval, int cancel);
 /* Returns {"answer": "allowed", "denied", "expired" or "cancelled", "request_sha256"}, with "by"
  * and "reason" from whoever answered, and "hook_status" if there is a hook. The wait is cancelled
  * when `cancel` becomes readable; it may be -1. */
 MUST_CHECK json_object *approval_await(struct approval *approval, int cancel, struct error *err);
 void approval_close(struct approval *approval);
+/* A lasting request stays, even once it is answered, until this is called. */
+void approval_remove(const char *id);
 
 /* The requests that are waiting, oldest first. */
 MUST_CHECK json_object *approval_list(struct error *err);

@@ -390,7 +390,8 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
         error_set(&decision->reason, ERROR_APPROVAL, "every call of '%s' needs approval",
                   tool->name);
     }
-    decide_by_history(policy, tool, request->history, decision);
+    if (!request->passed_history)
+        decide_by_history(policy, tool, request->history, decision);
 }
 
 void policy_decide_copies(const struct policy *policy, const struct policy_request *request,
@@ -398,6 +399,16 @@ void policy_decide_copies(const struct policy *policy, const struct policy_reque
 {
     *decision = (struct decision){VERDICT_ALLOW, "sessions", .grants = json_new_array()};
     check_copies(&(struct evaluation){policy, request, .decision = decision});
+}
+
+void policy_decide_command(const struct policy *policy, const struct policy_request *request,
+                           struct decision *decision)
+{
+    const struct evaluation evaluation = {policy, request, .decision = decision};
+
+    *decision = (struct decision){VERDICT_ALLOW, "sessions", .grants = json_new_array()};
+    if (check_limit(&evaluation, LIMIT_OF_MAX_OUTPUT))
+        check_webhook(&evaluation);
 }
 
 bool policy_allows_reading(const struct policy *policy, const struct policy_request *request,

@@ -32,7 +32,8 @@ struct policy_request {
     const struct policy_copy *outputs;
     size_t output_count;
     const struct endpoint *webhook; /* where its result would be sent; NULL for nowhere */
-    const struct history *history;  /* NULL if the request names no task */
+    bool passed_history; /* this same policy has applied the history's rules to it already */
+    const struct history *history; /* NULL if the request names no task */
 
     /* mayfly's own paths, resolved. No copy may overlap them. Each may be NULL. */
     const char *state_folder;
@@ -61,6 +62,9 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
 /* The same for the request's copies alone, into and out of a session that is open. */
 void policy_decide_copies(const struct policy *policy, const struct policy_request *request,
                           struct decision *decision);
+/* The same for what a command in such a session asks besides: its `max_output` and its webhook. */
+void policy_decide_command(const struct policy *policy, const struct policy_request *request,
+                           struct decision *decision);
 /* Whether policy_decide() would grant `path` among `read_files`, so that it may be read. */
 bool policy_allows_reading(const struct policy *policy, const struct policy_request *request,
                            const char *path);

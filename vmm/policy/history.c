@@ -75,9 +75,31 @@ void history_add(struct history *history, const char *name)
     json_append(recent, json_object_new_int64(history->now / MILLISECOND));
     json_set_int(entry, "count", (int64_t)history_calls(history, name) + 1);
     json_set(entry, "recent", recent);
-    if (!history->calls)
+    if (!history->calls) {
         history->calls = json_new_object();
+        history->began = history->now;
+    }
     json_set(history->calls, name, entry);
+}
+
+bool history_withdraw(struct history *history, const char *name, int64_t added)
+{
+    json_object *entry = json_get(history->calls, name, json_type_object);
+    json_object *recent = json_get(entry, "recent", json_type_array);
+    const uint64_t count = count_of(history, entry, false);
+
+    if (count == 0 || history->began > added)
+        return false;
+    json_set_int(entry, "count", (int64_t)count - 1);
+    for (size_t i = 0; i < json_length(recent); i++) {
+        if (json_object_get_int64(json_object_array_get_idx(recent, i)) == added / MILLISECOND) {
+            json_object_array_del_idx(recent, i, 1);
+            break;
+        }
+    }
+    if (count == 1)
+        json_object_object_del(history->calls, name);
+    return true;
 }
 
 /* All tasks share one lock file, which is never removed. A history's file name selects the byte to
@@ -137,6 +159,7 @@ static int read_history(struct history *history, const char *file, struct error 
     if (read_record(history, file, &record, err) < 0)
         return -1;
     history->calls = json_object_get(json_get(record, "calls", json_type_object));
+    history->began = json_object_get_int64(json_get(record, "began", json_type_int));
     return 0;
 }
 
@@ -220,6 +243,7 @@ int history_save(struct history *history, int64_t lifetime, struct error *err)
     json_set_text(record, "key", history->owner_name);
     json_set_text(record, "key_id", history->owner);
     json_set_text(record, "expires", calendar_format(history->expires).text);
+    json_set_int(record, "began", history->began);
     json_set(record, "calls", json_object_get(history->calls));
     const char *text = json_format(record, false, &size);
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT},

@@ -13,6 +13,7 @@
 struct history {
     json_object *calls; /* by name: {"count", "recent": [milliseconds since 1970, ...]} */
     int64_t now;        /* wall-clock time */
+    int64_t began;      /* when its first call was added; 0 if that is not recorded */
     int64_t expires;
 
     int folder;
@@ -28,6 +29,9 @@ struct history {
 uint64_t history_calls(const struct history *history, const char *name);
 uint64_t history_calls_last_minute(const struct history *history, const char *name);
 void history_add(struct history *history, const char *name);
+/* Takes back a call that was added at the wall-clock time `added`. Returns false if the history
+ * has been forgotten or has expired since, and so no longer holds that call. */
+bool history_withdraw(struct history *history, const char *name, int64_t added);
 
 /* Locks a task's history until history_close(), and reads it. A history that cannot be read is an
  * error, and is never treated as empty. `task` is borrowed. */

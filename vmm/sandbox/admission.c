@@ -12,6 +12,7 @@ struct admission {
     struct sandbox *sandbox;
     struct policy_input policy_input;
     struct history history;
+    bool is_in_history;
     struct decision decision;
     struct approval approval;
 };
@@ -36,6 +37,30 @@ static struct admission *admission_new(struct sandbox *sandbox)
     return a;
 }
 
+static const char *call_name(const struct sandbox_request *request)
+{
+    return request->tool ? request->tool : POLICY_RUN;
+}
+
+/* A call that was admitted before a restart is in the history already. Under the same policy that
+ * verdict stands, whatever was called since. Under another, it is decided without itself. */
+static void apply_policy(struct admission *a)
+{
+    const struct sandbox_request *request = &a->sandbox->request;
+    const struct stored_request *stored = &request->stored;
+    struct policy_request question = a->policy_input.question;
+    SCOPED_JSON json_object *calls = json_copy(a->history.calls);
+    struct history others = a->history;
+
+    others.calls = calls;
+    if (stored->admitted && history_withdraw(&others, call_name(request), stored->admitted)) {
+        a->is_in_history = true;
+        question.history = &others;
+        question.passed_history = !strcmp(stored->policy_sha256, request->policy->hash.hex);
+    }
+    policy_decide(request->policy, &question, &a->decision);
+}
+
 /* Leaves the task's history locked, so that the decision stays valid until this call is added. */
 static int decide(struct admission *a, struct error *err)
 {
@@ -52,7 +77,7 @@ static int decide(struct admission *a, struct error *err)
         *decision = (struct decision){.verdict = VERDICT_ALLOW, .rule = "no policy"};
         return 0;
     }
-    policy_decide(request->policy, &a->policy_input.question, decision);
+    apply_policy(a);
     if (sandbox->tool && a->policy_input.override)
         decision_deny(decision, "override", a->policy_input.override, "tools",
                       "the policy fixes how a tool runs, so a call cannot set '%s'",
@@ -212,7 +237,9 @@ static int join_history(struct admission *a, struct error *err)
 
     if (!request->task)
         return 0;
-    history_add(&a->history, request->tool ? request->tool : POLICY_RUN);
+    if (!a->is_in_history)
+        history_add(&a->history, call_name(request));
+    a->sandbox->joined_history = a->is_in_history ? request->stored.admitted : a->history.now;
     /* The history must outlast this call, since the rules guard later calls against its output. */
     return save_history(a, request->timeout == NO_DEADLINE ? 0 : request->timeout, err);
 }
@@ -260,6 +287,25 @@ int admit(struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
+void admit_await_answer(const struct sandbox *sandbox)
+{
+    approval_wait(&sandbox->admission->approval, sandbox->request.cancel);
+}
+
+/* If this fails the call stays counted, which is the safe side. */
+void admit_withdraw(const struct sandbox *sandbox)
+{
+    const struct sandbox_request *request = &sandbox->request;
+    SCOPED_HISTORY struct history history = HISTORY_NONE;
+    struct error ignored;
+
+    history.owner = request->key_id;
+    history.owner_name = request->key_name;
+    if (sandbox->joined_history && history_open(&history, request->task, &ignored) == 0 &&
+        history_withdraw(&history, call_name(request), sandbox->joined_history))
+        (void)!history_save(&history, 0, &ignored);
+}
+
 int admit_once_approved(struct sandbox *sandbox, struct error *err)
 {
     SCOPED(admission_free) struct admission *a = TAKE(sandbox->admission);
@@ -279,6 +325,22 @@ int admit_copies(struct sandbox *sandbox, struct error *err)
         return -1;
     return a->decision.verdict == VERDICT_DENY ? refuse(sandbox, &a->decision, ERROR_DENIED, err)
                                                : 0;
+}
+
+int admit_command(struct sandbox *sandbox, struct error *err)
+{
+    SCOPED(admission_free) struct admission *a = admission_new(sandbox);
+    struct sandbox_request *request = &sandbox->request;
+    const struct policy_request question = {.limits = sandbox_request_limits(request),
+                                            .webhook = request->webhook};
+
+    policy_decide_command(request->policy, &question, &a->decision);
+    request->io.max_output = a->decision.limits.of[LIMIT_OF_MAX_OUTPUT];
+    if (a->decision.verdict != VERDICT_DENY)
+        return 0;
+    if (exec_join_log(sandbox, err) < 0 || record_decision(a, err) < 0)
+        return -1;
+    return refuse(sandbox, &a->decision, ERROR_DENIED, err);
 }
 
 int admit_record_denial(struct sandbox *sandbox, const char *rule, const struct error *reason,

@@ -11,11 +11,17 @@
 MUST_CHECK int admit(struct sandbox *sandbox, struct error *err);
 /* If admit() has set sandbox->admission, it has only asked for approval. This waits for that. */
 MUST_CHECK int admit_once_approved(struct sandbox *sandbox, struct error *err);
+/* Returns when admit_once_approved() would not wait. */
+void admit_await_answer(const struct sandbox *sandbox);
+/* For a call whose command was never sent: takes it out of its task's history again. */
+void admit_withdraw(const struct sandbox *sandbox);
 void admission_free(struct admission **admission);
 /* Call after the inputs are copied in. Denies the run if they differ from what was approved. */
 MUST_CHECK int admit_copied_inputs(struct sandbox *sandbox, struct error *err);
 
 /* Decides and records only whether the policy grants the request's host paths, for `mayfly cp`. */
 MUST_CHECK int admit_copies(struct sandbox *sandbox, struct error *err);
+/* Decides the `max_output` and the webhook of a command in a session. Records only a denial. */
+MUST_CHECK int admit_command(struct sandbox *sandbox, struct error *err);
 MUST_CHECK int admit_record_denial(struct sandbox *sandbox, const char *rule,
                                    const struct error *reason, struct error *err);

@@ -94,7 +94,8 @@ int approval_request_open(struct sandbox *sandbox, const struct decision *decisi
     if (buffer_stdin(sandbox, err) < 0 || measure_inputs(sandbox, err) < 0)
         return -1;
     SCOPED_JSON json_object *shown = describe(sandbox, decision);
-    return approval_open(approval, &sandbox->request.policy->approvals, shown, err);
+    return approval_open(approval, &sandbox->request.policy->approvals, shown,
+                         sandbox->request.stored.is_stored, err);
 }
 
 static bool is_same(const struct manifest *a, const struct manifest *b)

@@ -182,6 +182,8 @@ static json_object *describe_request(const struct sandbox_request *request, bool
         const char *source = json_get_text(origin->spec, "source");
         json_set_text(details, "resumes", source ? source : json_get_text(origin->spec, "id"));
     }
+    if (request->stored.is_repeat)
+        json_set_flag(details, "after_restart", true);
     if (request->dry_run)
         json_set_flag(details, "dry_run", true);
     return details;
@@ -285,6 +287,8 @@ int audit_context_write_result(struct audit_context *audit, const struct sandbox
     if (audit_context_add_files(audit, "out", result->outputs, result->output_count, err) < 0)
         return -1;
     json_object *details = sandbox_result_summary(result);
+    if (result->cancelled_by)
+        json_set(details, "by", json_object_get(result->cancelled_by));
     for (size_t i = 0; result->process.started_at && !result->is_session && i < ARRAY_LEN(names);
          i++)
         json_set(details, names[i], stream_digest_end(&audit->streams[i]));

@@ -23,7 +23,7 @@
  *   connect   {call, path}, for the audit log. After DONE the connection leads to the agent, for
  *             one PUT, GET or LAYER. Send nothing before DONE.
  *
- * The end report is {reason, error: {code, message}, denials, cpu_time, max_memory}.
+ * The end report is {reason, by, error: {code, message}, denials, cpu_time, max_memory}.
  *
  * Commands. A TARGET is one of {process}, the number that the supervisor gave it, {pid} or {tag}.
  *   exec      {command, env, workdir, user, terminal: {rows, columns}, merge_stderr, timeout, tag,

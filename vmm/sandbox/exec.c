@@ -1,3 +1,4 @@
+/* The steps of a request within a session that is open. sandbox.h declares them. */
 #include "vmm/sandbox/exec.h"
 
 #include <stdio.h>
@@ -38,41 +39,49 @@ static void describe_sandbox(const struct sandbox_entry *entry, struct sandbox_r
     sandbox_result_read_vm(result, spec_part(entry->status, "vm"));
 }
 
-/* Its records name this process, which need not be the sandbox's owner. */
-static int join_log(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
+/* The records name this process, which need not be the sandbox's owner. A key is always that. */
+int exec_join_log(struct sandbox *sandbox, struct error *err)
 {
+    json_object *spec = sandbox->request.within->spec;
+
     if (sandbox->audit.context)
         return 0;
-    if (spec_open_log(entry->spec, &sandbox->audit.log, err) < 0)
+    if (spec_open_log(spec, &sandbox->audit.log, err) < 0)
         return -1;
-    sandbox->audit.context = json_copy(spec_part(entry->spec, "context"));
-    json_set(sandbox->audit.context, "caller", identity_describe());
+    sandbox->audit.context = json_copy(spec_part(spec, "context"));
+    if (!sandbox->request.key_id)
+        json_set(sandbox->audit.context, "caller", identity_describe());
     return 0;
 }
 
-/* A caller that is under a policy may work only in a sandbox that the same policy file admitted. */
-static int enter(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
+/* A user who is under a policy may work only in a sandbox that the same policy file admitted. */
+static int check_caller(struct sandbox *sandbox, struct error *err)
 {
+    struct sandbox_request *request = &sandbox->request;
+    const struct sandbox_entry *entry = request->within;
     const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
-    const struct policy *policy = sandbox->request.policy;
+    const char *workdir = json_get_text(entry->spec, "workdir");
     struct error denial;
 
-    sandbox->client = CLIENT_OF(entry, sandbox->request.cancel);
-    sandbox->client.names_caller = true;
-    sandbox->request.vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
-    if (check_open(entry, err) < 0)
+    sandbox->client = CLIENT_OF(entry, request->cancel);
+    sandbox->client.names_caller = !request->key_id;
+    sandbox->command.user = request->user ? request->user : json_get_text(entry->spec, "user");
+    request->vm_size = spec_vm_size(spec_part(entry->spec, "vm"));
+    if (check_open(entry, err) < 0 ||
+        guest_path_join(workdir ? workdir : "/", request->workdir ? request->workdir : "",
+                        sandbox->command.workdir, err) < 0)
         return -1;
-    if (!policy || (path && !strcmp(path, policy->path)))
+    if (request->key_id || !request->policy || (path && !strcmp(path, request->policy->path)))
         return 0;
     error_set(&denial, ERROR_DENIED, "the sandbox %s was not created under the policy %s",
-              entry->id, policy->path);
-    if (join_log(sandbox, entry, err) < 0 ||
+              entry->id, request->policy->path);
+    if (exec_join_log(sandbox, err) < 0 ||
         admit_record_denial(sandbox, "sessions", &denial, err) < 0)
         return -1;
     return fail(err, ERROR_DENIED, "denied: %s", denial.message);
 }
 
-static json_object *describe_command(const struct sandbox_request *request, bool detach)
+static json_object *describe_command(const struct sandbox_request *request)
 {
     json_object *command = json_new_object();
 
@@ -80,133 +89,120 @@ static json_object *describe_command(const struct sandbox_request *request, bool
     json_set(command, "env", json_new_text_array(request->env));
     json_set_text(command, "workdir", request->workdir);
     json_set_text(command, "user", request->user);
-    json_set_flag(command, detach ? "detach" : "owned", true);
+    json_set_flag(command, request->detach ? "detach" : "owned", true);
     if (request->timeout != NO_DEADLINE)
         json_set_int(command, "timeout", request->timeout);
     return command;
 }
 
-/* Reads the request's `env_files`, and checks those and its copies against the session's policy. */
-static int admit_host_paths(struct sandbox *sandbox, const struct sandbox_entry *entry,
-                            struct policy **policy, struct error *err)
+static bool has_copies(const struct sandbox_request *request)
 {
-    SCOPED_FREE const char **secrets =
-        json_text_list(json_get(entry->spec, "secrets", json_type_array), 0);
-    struct sandbox_request *request = &sandbox->request;
+    return request->input_count > 0 || request->output_count > 0 || request->changes;
+}
 
-    if (join_log(sandbox, entry, err) < 0)
+/* Reads the request's `env_files`, and checks those and its copies against the policy that the
+ * session began with. */
+static int admit_host_paths(struct sandbox *sandbox, struct error *err)
+{
+    struct sandbox_request *request = &sandbox->request;
+    json_object *spec = request->within->spec;
+    SCOPED_FREE const char **secrets =
+        json_text_list(json_get(spec, "secrets", json_type_array), 0);
+
+    if (exec_join_log(sandbox, err) < 0)
         return -1;
-    request->policy = *policy = policy_from_excerpt(spec_part(entry->spec, "policy"));
+    request->policy = sandbox->session_policy = policy_from_excerpt(spec_part(spec, "policy"));
     request->requested_egress.secrets = secrets;
     policy_input_read_host_files(sandbox);
     request->requested_egress.secrets = NULL;
-    if (*policy && admit_copies(sandbox, err) < 0)
+    if (request->policy && admit_copies(sandbox, err) < 0)
         return -1;
     *err = request->unopened ? *request->unopened : sandbox->host_files.error;
     return err->code ? -1 : 0;
 }
 
-bool sandbox_exec_start(const struct sandbox_entry *entry, const struct sandbox_request *given,
-                        bool detach, struct sandbox_result *result)
+int exec_enter(struct sandbox *sandbox, struct error *err)
 {
-    SCOPED_POLICY struct policy *policy = NULL;
-    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(given, NULL, result);
     struct sandbox_request *request = &sandbox->request;
-    struct error err;
 
-    describe_sandbox(entry, result);
-    request->cpu_time = spec_number(entry->spec, "cpu_time");
-    if (detach) {
+    describe_sandbox(request->within, sandbox->result);
+    request->cpu_time = spec_number(request->within->spec, "cpu_time");
+    if (request->detach) {
         request->timeout = request->timeout ? request->timeout : NO_DEADLINE;
         request->io.input = -1;
     }
-    const int status =
-        enter(sandbox, entry, &err) < 0 ? -1 : sandbox_request_complete(request, &err);
-    result->limits = sandbox_request_limits(request);
-    if (status < 0 || (request->env_files && admit_host_paths(sandbox, entry, &policy, &err) < 0) ||
-        process_start(&sandbox->client, describe_command(request, detach), &request->io, NULL,
-                      result, &err) < 0) {
-        process_fail(result, STATUS_ERROR, &err);
-        return false;
-    }
-    if (detach) {
-        result->detached = true;
-        result->status = STATUS_ALLOWED;
-    }
-    return true;
-}
-
-void sandbox_exec_finish(const struct sandbox_request *request, struct sandbox_result *result)
-{
-    struct error err;
-
-    if (process_follow(result, &err) < 0)
-        process_fail(result, STATUS_ERROR, &err);
-    result->finished_at = clock_now();
-    if (process_deliver(&result->process, request->cancel, &err) < 0)
-        sandbox_result_fail(result, STATUS_ERROR, &err);
+    if (check_caller(sandbox, err) < 0 || (request->policy && admit_command(sandbox, err) < 0) ||
+        sandbox_request_complete(request, err) < 0)
+        return -1;
+    sandbox->result->limits = sandbox_request_limits(request);
+    if ((request->env_files || has_copies(request)) && admit_host_paths(sandbox, err) < 0)
+        return -1;
+    sandbox_prepare_reports(sandbox);
+    return SANDBOX_ADMITTED;
 }
 
 /* The files that did pass are recorded even if the copy failed. */
-static int copy_and_record(struct sandbox *sandbox, struct error *err)
+static int copy(struct sandbox *sandbox, bool inwards, struct error *err)
 {
-    struct sandbox_result *result = sandbox->result;
-    struct audit_context *audit = &sandbox->audit;
-    struct error failure;
+    const struct sandbox_result *result = sandbox->result;
+    struct error unrecorded;
 
-    sandbox_prepare_reports(sandbox);
-    result->status = STATUS_ALLOWED;
-    if (sandbox_copy_in(sandbox, &failure) < 0 || sandbox_copy_out(sandbox, &failure) < 0) {
-        sandbox_explain(sandbox, &failure);
-        sandbox_result_fail(result, STATUS_ERROR, &failure);
+    if (!has_copies(&sandbox->request))
+        return 0;
+    if (!sandbox->end_watch) {
+        if (client_dial(&sandbox->client, &sandbox->own_watch, "wait", NULL, err) < 0)
+            return -1;
+        control_send_queued(sandbox->end_watch = &sandbox->own_watch);
     }
-    if (audit_context_add_files(audit, "in", result->inputs, result->input_count, err) < 0 ||
-        audit_context_add_files(audit, "out", result->outputs, result->output_count, err) < 0)
-        return -1;
-    return audit_flush(&audit->log, err);
+    const int status = inwards ? sandbox_copy_in(sandbox, err) : sandbox_copy_out(sandbox, err);
+    if (audit_context_add_files(
+            &sandbox->audit, inwards ? "in" : "out", inwards ? result->inputs : result->outputs,
+            inwards ? result->input_count : result->output_count, &unrecorded) == 0 &&
+        audit_flush(&sandbox->audit.log, &unrecorded) == 0)
+        return status;
+    *err = unrecorded;
+    return -1;
 }
 
-static int copy(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
+int exec_start(struct sandbox *sandbox, struct error *err)
 {
-    SCOPED_POLICY struct policy *policy = NULL;
-    SCOPED_LINK struct link watch = {.fd = -1};
+    const struct sandbox_request *request = &sandbox->request;
+    struct sandbox_result *result = sandbox->result;
 
-    if (enter(sandbox, entry, err) < 0 || admit_host_paths(sandbox, entry, &policy, err) < 0)
+    if (copy(sandbox, true, err) < 0)
         return -1;
-    if (client_dial(&sandbox->client, &watch, "wait", NULL, err) < 0)
-        return -1;
-    control_send_queued(&watch);
-    sandbox->end_watch = &watch;
-    const int status = copy_and_record(sandbox, err);
-    sandbox->end_watch = NULL;
-    return status;
+    if (!request->command || !*request->command) {
+        result->status = STATUS_ALLOWED;
+        return copy(sandbox, false, err) < 0 ? -1 : SANDBOX_RECORDED;
+    }
+    const int status =
+        process_start(&sandbox->client, describe_command(request), &request->io, NULL, result, err);
+    /* A supervisor that answers with one of these has sent the guest nothing. */
+    result->may_have_run =
+        status == 0 || (err->code != ERROR_OVERLOADED && err->code != ERROR_DENIED);
+    if (status < 0 || !request->detach)
+        return status < 0 ? -1 : SANDBOX_STARTED;
+    result->detached = true;
+    result->status = STATUS_ALLOWED;
+    return SANDBOX_RECORDED;
 }
 
-void sandbox_copy(const struct sandbox_entry *entry, const struct sandbox_request *request,
-                  struct sandbox_result *result)
+int exec_follow(struct sandbox *sandbox, struct error *err)
 {
-    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(request, NULL, result);
-    struct error err;
-
-    describe_sandbox(entry, result);
-    sandbox->command.user = json_get_text(entry->spec, "user");
-    snprintf(sandbox->command.workdir, sizeof(sandbox->command.workdir), "%s",
-             json_get_text(entry->spec, "workdir"));
-    if (copy(sandbox, entry, &err) < 0)
-        sandbox_result_fail(result, STATUS_ERROR, &err);
-    result->finished_at = clock_now();
+    if (process_follow(sandbox->result, err) < 0 || copy(sandbox, false, err) < 0)
+        return -1;
+    return SANDBOX_RECORDED;
 }
 
-int sandbox_is_folder(const struct sandbox_entry *entry, const struct sandbox_request *given,
-                      const char *path, struct error *err)
+int sandbox_is_folder(const struct sandbox_request *given, const char *path, struct error *err)
 {
     SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(given, NULL, &(struct sandbox_result){0});
     SCOPED_LINK struct link link = {.fd = -1};
     char absolute[PATH_MAX];
     struct frame frame;
 
-    if (enter(sandbox, entry, err) < 0 ||
-        guest_path_join(json_get_text(entry->spec, "workdir"), path, absolute, err) < 0)
+    if (check_caller(sandbox, err) < 0 ||
+        guest_path_join(sandbox->command.workdir, path, absolute, err) < 0)
         return -1;
     json_object *request = json_new_object();
     json_set_text(request, "call", "stat");

@@ -168,6 +168,8 @@ static int take_output(struct process *process, struct process_outcome *outcome,
         if (fifo_size(&output->pending) > PENDING_MAX)
             return fail(err, ERROR_HOST_ERROR, "the sandbox's supervisor broke the protocol");
         hash(process, STDOUT_FILENO + index, frame.data, frame.size);
+        if (process->io.tail)
+            output_tail_add(process->io.tail, index, frame.data, frame.size);
         if (output_stream_put(output, frame.data, frame.size, err) < 0)
             return -1;
     }

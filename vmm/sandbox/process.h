@@ -3,6 +3,7 @@
 #pragma once
 
 #include "vmm/base/json.h"
+#include "vmm/sandbox/output_tail.h"
 #include "vmm/sandbox/streams.h"
 
 /* Descriptors are borrowed, and are -1 when not used. The caller ignores SIGPIPE. */
@@ -16,8 +17,9 @@ struct process_io {
     bool merge_stderr; /* into stdout, in the order of writing */
 
     bool terminal;
-    int window;  /* a host terminal, whose size is copied to the guest's */
-    int resized; /* an eventfd, signalled when that size changes */
+    struct output_tail *tail; /* or NULL; gets a copy of the output */
+    int window;               /* a host terminal, whose size is copied to the guest's */
+    int resized;              /* an eventfd, signalled when that size changes */
 };
 #define PROCESS_IO_NONE                                                                            \
     ((struct process_io){.input = -1, .outputs = {-1, -1}, .window = -1, .resized = -1})

@@ -42,6 +42,15 @@ struct session_request {
  * or less if the policy says so. */
 void session_request_begin(struct session_request *session);
 
+/* For a run that its front end stores, so that a later process can carry on with it. Its request
+ * for approval outlasts this process, and its task's history counts it once. */
+struct stored_request {
+    bool is_stored;
+    bool is_repeat;            /* an earlier process had begun to admit it */
+    int64_t admitted;          /* the calendar time at which that had succeeded, or 0 */
+    const char *policy_sha256; /* of the policy that had admitted it */
+};
+
 /* Start from SANDBOX_REQUEST_INIT. What is left NULL or 0 has its default. */
 struct sandbox_request {
     const struct policy *policy; /* with none, everything but a tool is allowed */
@@ -63,6 +72,11 @@ struct sandbox_request {
 
     struct session_request session; /* in place of a command */
 
+    struct stored_request stored;
+    /* An open session in which to run the command and make the copies, in place of a new VM.
+     * Relative guest paths start at the command's folder. There need be no command. */
+    const struct sandbox_entry *within;
+
     const char *engine;
     const char *image;
     bool show_progress; /* of pulling the image, if stderr is a terminal */
@@ -75,7 +89,7 @@ struct sandbox_request {
     const char *workdir;
     const char *user;
     struct process_io io;
-    bool detach; /* in a session: the command runs on alone, and its output goes to the log */
+    bool detach; /* with `within`: the command runs on alone, and its output goes to the log */
 
     /* With no policy, all of the sandbox's egress. Under a policy, the part that it asks for. */
     struct requested_egress requested_egress;
@@ -102,6 +116,9 @@ struct sandbox_request {
     const char *layer_name; /* of the image that it will become */
     /* When this descriptor becomes readable, the sandbox ends with ERROR_INTERRUPTED. */
     int cancel;
+    /* May be NULL. If this points to a caller by then, the status is "cancelled" and not "error",
+     * and the audit log names that caller. */
+    json_object *_Atomic const *cancelled_by;
 };
 #define SANDBOX_REQUEST_INIT                                                                       \
     ((struct sandbox_request){.io = PROCESS_IO_NONE, .layer = -1, .cancel = -1})

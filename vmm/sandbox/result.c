@@ -33,6 +33,7 @@ static const char *const status_names[] = {
     [STATUS_DENIED] = "denied",
     [STATUS_INVALID_INPUT] = "invalid_input",
     [STATUS_INVALID_OUTPUT] = "invalid_output",
+    [STATUS_CANCELLED] = "cancelled",
 };
 
 const char *sandbox_status_name(size_t status)
@@ -65,6 +66,7 @@ void sandbox_result_free(struct sandbox_result *result)
     json_release(&result->output);
     json_release(&result->denials);
     json_release(&result->decision);
+    json_release(&result->cancelled_by);
     json_release(&result->confinement);
     free(result->image);
     *result = (struct sandbox_result){0};

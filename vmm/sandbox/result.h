@@ -19,6 +19,7 @@ enum sandbox_status {
     STATUS_DENIED,
     STATUS_INVALID_INPUT,
     STATUS_INVALID_OUTPUT,
+    STATUS_CANCELLED, /* a caller or an operator ended it */
 };
 
 struct sandbox_result {
@@ -39,10 +40,12 @@ struct sandbox_result {
     bool detached; /* a session is open, or a command runs on with no client; the status is
                       "allowed" */
     bool is_call;
-    json_object *output;   /* a tool's output, once validated */
-    json_object *denials;  /* NULL if there are none */
-    json_object *decision; /* of a dry run */
-    struct limits limits;  /* the limits that applied */
+    bool may_have_run;         /* its command was sent to the guest */
+    json_object *cancelled_by; /* for the audit log; may be NULL */
+    json_object *output;       /* a tool's output, once validated */
+    json_object *denials;      /* NULL if there are none */
+    json_object *decision;     /* of a dry run */
+    struct limits limits;      /* the limits that applied */
 
     int64_t requested_at; /* a clock_now() time */
     int64_t finished_at;

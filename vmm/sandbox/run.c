@@ -1,6 +1,7 @@
 #include "vmm/sandbox/run.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <sys/socket.h>
 
 #include "vmm/base/json_list.h"
@@ -25,6 +26,7 @@ struct sandbox *sandbox_new(const struct sandbox_request *request,
                                 .failure = STATUS_ERROR,
                                 .image = IMAGE_NONE,
                                 .supervisor = supervisor,
+                                .own_watch.fd = -1,
                                 .entry = SANDBOX_ENTRY_NONE};
     result->is_session = request->session.wanted;
     result->is_call = request->tool != NULL;
@@ -40,6 +42,8 @@ void sandbox_free(struct sandbox **freed)
     if (!sandbox)
         return;
     admission_free(&sandbox->admission);
+    link_close(&sandbox->own_watch);
+    policy_free(&sandbox->session_policy);
     json_release(&sandbox->spec);
     json_release(&sandbox->end_report);
     manifest_free(&sandbox->baseline);
@@ -66,7 +70,22 @@ json_object *sandbox_wanted_vm(const struct sandbox *sandbox, int *root)
                : spec_part(sandbox->spec, "vm");
 }
 
-/* Each step below returns the stage that it has reached, or -1. */
+void sandbox_await_answer(const struct sandbox *sandbox)
+{
+    admit_await_answer(sandbox);
+}
+
+int64_t sandbox_joined_history(const struct sandbox *sandbox)
+{
+    return sandbox->joined_history;
+}
+
+/* A stored run keeps its answer for as long as a later process may need it. */
+static void remove_approval(const struct sandbox *sandbox)
+{
+    if (sandbox->request.stored.is_repeat || sandbox->approved)
+        approval_remove(sandbox->result->id);
+}
 
 static int write_spec(struct sandbox *sandbox, struct error *err)
 {
@@ -90,7 +109,10 @@ static int decide(struct sandbox *sandbox, struct error *err)
         sandbox->result->status = STATUS_ALLOWED;
         return SANDBOX_RECORDED;
     }
-    return sandbox->admission ? SANDBOX_AWAITING_APPROVAL : write_spec(sandbox, err);
+    if (sandbox->admission)
+        return SANDBOX_AWAITING_APPROVAL;
+    remove_approval(sandbox);
+    return write_spec(sandbox, err);
 }
 
 static int await_approval(struct sandbox *sandbox, struct error *err)
@@ -118,8 +140,8 @@ static int record_start(struct sandbox *sandbox, struct error *err)
 
 static int start(struct sandbox *sandbox, struct error *err)
 {
-    *err = sandbox->refusal;
-    if (err->code || sandbox_start(sandbox, err) < 0 || sandbox_copy_in(sandbox, err) < 0 ||
+    remove_approval(sandbox);
+    if (sandbox_start(sandbox, err) < 0 || sandbox_copy_in(sandbox, err) < 0 ||
         record_start(sandbox, err) < 0)
         return -1;
     if (sandbox->request.session.wanted)
@@ -127,7 +149,7 @@ static int start(struct sandbox *sandbox, struct error *err)
 
     json_object *request = json_new_object();
     json_set(request, "command", json_new_text_array(sandbox->command.argv));
-    sandbox->command_sent = true;
+    sandbox->result->may_have_run = true;
     if (process_start(&sandbox->client, request, &sandbox->request.io, sandbox->audit.streams,
                       sandbox->result, err) < 0)
         return -1;
@@ -143,6 +165,20 @@ static int follow(struct sandbox *sandbox, struct error *err)
     return SANDBOX_RECORDED;
 }
 
+/* Tells a cancellation from a failure. A run's supervisor knows who has killed it. */
+static void note_cancellation(struct sandbox *sandbox)
+{
+    struct sandbox_result *result = sandbox->result;
+    json_object *by = sandbox->request.cancelled_by ? *sandbox->request.cancelled_by : NULL;
+    const char *reason = json_get_text(sandbox->end_report, "reason");
+
+    if (result->status != STATUS_ERROR || result->error.code != ERROR_INTERRUPTED ||
+        !(by || (reason && !strcmp(reason, "killed"))))
+        return;
+    result->status = STATUS_CANCELLED;
+    result->cancelled_by = json_copy(by ? by : spec_part(sandbox->end_report, "by"));
+}
+
 /* Ends the sandbox, and takes from its end report what its command's exit would have said. */
 static void note_failure(struct sandbox *sandbox, struct error *err)
 {
@@ -151,7 +187,11 @@ static void note_failure(struct sandbox *sandbox, struct error *err)
     sandbox_explain(sandbox, err);
     process_fail(result, sandbox->failure, err);
     sandbox_note_uncopied(sandbox);
-    if (!sandbox->command_sent || result->process.ended_at)
+    remove_approval(sandbox);
+    /* A session that has failed to start may have been resumed, with its commands running. */
+    if (!result->may_have_run && (!result->is_session || sandbox->refusal.code))
+        admit_withdraw(sandbox);
+    if (!result->may_have_run || result->process.ended_at || sandbox->request.within)
         return;
     shutdown(sandbox->supervisor->lifeline.fd, SHUT_WR);
     if (sandbox_await_end(sandbox, END_REPORT_TIMEOUT))
@@ -164,6 +204,9 @@ static void record_result(struct sandbox *sandbox)
     struct error err;
 
     result->finished_at = clock_now();
+    note_cancellation(sandbox);
+    if (sandbox->request.within)
+        return;
     if (sandbox->audit.context && audit_context_write_result(&sandbox->audit, result, &err) < 0)
         sandbox->unrecorded = err;
     else if (sandbox->entry.folder >= 0)
@@ -175,10 +218,11 @@ static void tear_down(struct sandbox *sandbox)
 {
     struct sandbox_result *result = sandbox->result;
     struct error *unrecorded = &sandbox->unrecorded;
-    const bool had_vm = result->start != NULL;
+    const bool had_vm = result->start && !sandbox->request.within;
     struct error err;
 
-    supervisor_destroy(sandbox->supervisor);
+    if (sandbox->supervisor)
+        supervisor_destroy(sandbox->supervisor);
     store_remove(&sandbox->entry);
     if (had_vm && !unrecorded->code &&
         audit_context_write(&sandbox->audit, "teardown", NULL, &err) < 0)
@@ -187,8 +231,8 @@ static void tear_down(struct sandbox *sandbox)
         sandbox_result_fail(result, STATUS_ERROR, &err);
     if (sandbox->tool)
         tool_call_withhold(sandbox);
-    if (unrecorded->code && (sandbox->command_sent || sandbox_result_is_ok(result))) {
-        if (sandbox->command_sent)
+    if (unrecorded->code && (sandbox->result->may_have_run || sandbox_result_is_ok(result))) {
+        if (sandbox->result->may_have_run)
             error_prefix(unrecorded, "the command ran, but its end is not on record");
         sandbox_result_fail(result, STATUS_ERROR, unrecorded);
     }
@@ -196,17 +240,19 @@ static void tear_down(struct sandbox *sandbox)
 
 enum sandbox_stage sandbox_advance(struct sandbox *sandbox)
 {
-    static int (*const steps[])(struct sandbox *, struct error *) = {
-        [SANDBOX_NEW] = decide,
-        [SANDBOX_AWAITING_APPROVAL] = await_approval,
-        [SANDBOX_ADMITTED] = start,
-        [SANDBOX_STARTED] = follow,
+    /* For each stage: the step in a new VM, and the step within a session. */
+    static sandbox_step *const steps[][2] = {
+        [SANDBOX_NEW] = {decide, exec_enter},
+        [SANDBOX_AWAITING_APPROVAL] = {await_approval},
+        [SANDBOX_ADMITTED] = {start, exec_start},
+        [SANDBOX_STARTED] = {follow, exec_follow},
     };
     const struct process_io *io = &sandbox->request.io;
-    struct error err = {0};
+    struct error err = sandbox->refusal;
 
     if (sandbox->stage < SANDBOX_RECORDED) {
-        const int reached = steps[sandbox->stage](sandbox, &err);
+        const int reached =
+            err.code ? -1 : steps[sandbox->stage][sandbox->request.within != NULL](sandbox, &err);
         if (reached >= 0 && reached != SANDBOX_RECORDED)
             return sandbox->stage = (enum sandbox_stage)reached;
         if (reached < 0)

@@ -3,6 +3,10 @@
  * in, the command, the copies out, and the audit records of all those. A session stops after the
  * copies in, and is left to its supervisor.
  *
+ * A request with `within` goes through the same stages in a session that is open, and needs no
+ * supervisor. Its result gets the session's id. Its command is killed if this process ends, unless
+ * it is detached: that one has no stdin, and no timeout unless one is given.
+ *
  * sandbox_advance() works until the next point at which a front end may want to act:
  *
  *     SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(&request, &supervisor, &result);
@@ -35,11 +39,16 @@ struct sandbox;
 struct sandbox *sandbox_new(const struct sandbox_request *request,
                             struct supervisor_handle *supervisor, struct sandbox_result *result);
 enum sandbox_stage sandbox_advance(struct sandbox *sandbox);
-/* Only before the first advance, or at SANDBOX_DONE. */
+/* Only before the first advance, or at SANDBOX_DONE. A request that is stored may also be freed at
+ * SANDBOX_AWAITING_APPROVAL or SANDBOX_ADMITTED, and is then left for a later process. */
 void sandbox_free(struct sandbox **sandbox);
 #define SCOPED_SANDBOX SCOPED(sandbox_free)
 
-/* At SANDBOX_ADMITTED: makes the next advance fail, and record that. */
+/* At SANDBOX_AWAITING_APPROVAL: waits for an answer, the timeout or `cancel`, and acts on none. */
+void sandbox_await_answer(const struct sandbox *sandbox);
+/* At SANDBOX_ADMITTED: the value for a later `stored.admitted`, or 0 if it has no task. */
+int64_t sandbox_joined_history(const struct sandbox *sandbox);
+/* At either of those two: makes the next advance fail, and record that. */
 void sandbox_refuse(struct sandbox *sandbox, const struct error *err);
 /* At SANDBOX_ADMITTED: the spec's "vm" and the image's root, both borrowed, for a pool to match.
  * NULL if it cannot use a pooled VM. */

@@ -18,15 +18,17 @@ struct sandbox {
     /* Set by admission. */
     struct admission *admission; /* only while approval is awaited */
     const struct tool *tool;
-    size_t own_input_count; /* the first this many inputs are the tool's own files */
-    struct buffer input;    /* stdin, when it is held in memory */
-    struct host_files {     /* the request's `input_file` and `env_files` */
-        json_object *paths; /* with links resolved, up to the first that failed */
+    struct policy *session_policy; /* with `within`: what is kept of the session's policy */
+    size_t own_input_count;        /* the first this many inputs are the tool's own files */
+    struct buffer input;           /* stdin, when it is held in memory */
+    struct host_files {            /* the request's `input_file` and `env_files` */
+        json_object *paths;        /* with links resolved, up to the first that failed */
         struct buffer input;
         struct env_files env;
         struct error error; /* has a code if one was not read */
     } host_files;
     struct copy_report *approved; /* the inputs as they were approved; NULL if nobody was asked */
+    int64_t joined_history;       /* the calendar time at which its task counted it, or 0 */
     struct engine_choice choice;
     struct image image;
     struct sandbox_command command;
@@ -37,7 +39,7 @@ struct sandbox {
     struct sandbox_client client;
     struct link *end_watch;   /* a connection on which the end report will come */
     json_object *end_report;  /* once it has come */
-    bool command_sent;        /* from then on, the command may control all that the guest says */
+    struct link own_watch;    /* that connection, for a request with `within` */
     struct manifest baseline; /* for `changes` */
     struct error unrecorded;  /* has a code if its end could not be written to the audit log */
 };
@@ -50,8 +52,15 @@ static inline struct copier sandbox_copier(const struct sandbox *sandbox)
                            .budget.limit = sandbox->request.vm_size.disk,
                            .user = sandbox->command.user,
                            .links = {sandbox->request.policy, sandbox->tool != NULL},
-                           .quiesce = sandbox->command_sent};
+                           .quiesce = sandbox->result->may_have_run && !sandbox->request.within};
 }
+
+/* Takes a sandbox from one stage, and returns the stage that it has reached, or -1. */
+typedef int sandbox_step(struct sandbox *sandbox, struct error *err);
+
+/* exec.c: the steps of a request with `within`. */
+sandbox_step exec_enter, exec_start, exec_follow;
+MUST_CHECK int exec_join_log(struct sandbox *sandbox, struct error *err);
 
 /* sandbox_start.c: gives an admitted sandbox its folder and its supervisor, which starts the VM. */
 MUST_CHECK int sandbox_start(struct sandbox *sandbox, struct error *err);

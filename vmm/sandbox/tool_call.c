@@ -202,7 +202,7 @@ void tool_call_withhold(struct sandbox *sandbox)
         buffer_free(&outputs[1].bytes);
         outputs[1].truncated = false;
     }
-    if (!sandbox->command_sent)
+    if (!sandbox->result->may_have_run)
         return;
     if (sandbox->tool->output_schema)
         withhold_hosts(sandbox);

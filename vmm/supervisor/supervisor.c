@@ -218,6 +218,7 @@ static json_object *describe_end(const struct supervisor *s)
     json_object *report = json_new_object();
 
     json_set_text(report, "reason", s->reason);
+    json_set(report, "by", json_object_get(spec_part(s->kill, "by")));
     json_set(report, "error", s->failure.code ? control_error_json(&s->failure) : NULL);
     json_set(report, "denials", json_object_get(s->egress.denials));
     json_set_int(report, "cpu_time", s->health.usage.cpu_time);

@@ -7,6 +7,7 @@
 #include "vmm/cli/command.h"
 #include "vmm/cli/run_console.h"
 #include "vmm/sandbox/exec.h"
+#include "vmm/sandbox/store.h"
 
 static bool overwrite;
 
@@ -41,10 +42,9 @@ static void examine_host(struct end *end)
         end->kind = S_ISDIR(info.st_mode) ? PATH_FOLDER : PATH_FILE;
 }
 
-static int examine_guest(struct end *end, const struct sandbox_entry *entry,
-                         const struct sandbox_request *request, struct error *err)
+static int examine_guest(struct end *end, const struct sandbox_request *request, struct error *err)
 {
-    const int is_folder = sandbox_is_folder(entry, request, end->path, err);
+    const int is_folder = sandbox_is_folder(request, end->path, err);
 
     if (is_folder >= 0)
         end->kind = is_folder ? PATH_FOLDER : PATH_FILE;
@@ -125,12 +125,13 @@ static int copy(struct run_options *options, struct sandbox_result *result, stru
                     "'%s' is not a path: for a stream, pipe it through 'mayfly exec'", host.path);
     SCOPED_FREE char *sandbox = text_copy_n(inside, strcspn(inside, ":"));
     options->no_stdin = true;
+    options->request.within = &entry;
     if (store_find(&entry, sandbox, err) < 0 || run_console_prepare(options, err) < 0 ||
-        examine_guest(&guest, &entry, &options->request, err) < 0)
+        examine_guest(&guest, &options->request, err) < 0)
         return -1;
     examine_host(&host);
     add_copy(options, is_input ? &host : &guest, is_input ? &guest : &host, is_input);
-    sandbox_copy(&entry, &options->request, result);
+    run_console_within(options, result);
     return 0;
 }
 

@@ -1,5 +1,5 @@
 /* mayfly exec: one command in a sandbox that is running. */
-#include "vmm/sandbox/exec.h"
+#include "vmm/sandbox/store.h"
 
 #include <unistd.h>
 
@@ -21,10 +21,9 @@ static int execute(struct run_options *options, struct sandbox_result *result, s
         options->request.io.input = STDIN_FILENO;
     if (store_find(&entry, options->operand, err) < 0 || run_console_prepare(options, err) < 0)
         return -1;
-    if (sandbox_exec_start(&entry, &options->request, detach, result) && !detach) {
-        run_console_enter_raw_mode(&options->request.io);
-        sandbox_exec_finish(&options->request, result);
-    }
+    options->request.within = &entry;
+    options->request.detach = detach;
+    run_console_within(options, result);
     return 0;
 }
 
