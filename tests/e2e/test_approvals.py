@@ -92,7 +92,9 @@ def test_a_request_that_was_edited_to_look_harmless_is_not_run(mayfly, ask):
                                           (["./none"], 127)])
 def test_no_answer_means_denied_whatever_the_hook_does(mayfly, hook, status):
     governed = Governed(mayfly, tools=PAY, approvals={"timeout": "200ms", "hook": hook})
-    assert_denied(governed.call("pay"), RULE, "approval_expired")
+    done = governed("call", "pay")
+    assert_denied(json.loads(done.stdout), RULE, "approval_expired")
+    assert ("cannot start the approval hook" in done.stderr) if status == 127 else not done.stderr
     [event] = governed.events("approval")
     assert (event["answer"], event["hook_status"]) == ("expired", status)
     assert_refused(governed("approvals", "allow", event["id"]), "no call")

@@ -188,10 +188,10 @@ def test_a_save_blocks_no_listing_and_connect_outlasts_a_pause(server, box):
         return (server.mayfly.home / "sandboxes" / box.id / "snapshot.partial").exists()
 
     # A save ends by locking the store, so it cannot end while this lock is held.
-    store = os.open(server.mayfly.home / "sandboxes", os.O_RDONLY)
+    store = os.open(server.mayfly.home / "sandboxes.lock", os.O_RDWR | os.O_CREAT, 0o600)
     with ThreadPoolExecutor() as threads:
         try:
-            fcntl.flock(store, fcntl.LOCK_SH)
+            fcntl.lockf(store, fcntl.LOCK_EX)
             pause = threads.submit(server.post, f"{box.path}/pause")
             wait_until(lambda: is_saving() or pause.done())
             connect = threads.submit(server.post, f"{box.path}/connect", {"timeout": 1200})

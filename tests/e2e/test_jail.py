@@ -53,7 +53,9 @@ def test_every_process_of_a_running_vm_is_jailed(mayfly):
     with mayfly.popen("run", "--timeout", PATIENCE, "--", "sh", "-c", "echo up; cat",
                       stdin=subprocess.PIPE) as task:
         assert task.stdout.readline() == "up\n"
-        pids = descendants(task.pid)
+        supervisor, *pids = descendants(task.pid)
+        status = process_status(supervisor)
+        assert (status["Seccomp"], status["NoNewPrivs"]) == ("2", "1")
         if ENGINE == "libvirt":  # test_libvirt.py has its helper and QEMU
             pids = [pid for pid in pids if process_status(pid)["Name"] == "mayfly-monitor"]
         assert len(pids) == (2 if ENGINE == "qemu" else 1)
