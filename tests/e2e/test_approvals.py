@@ -93,7 +93,8 @@ def test_a_request_that_was_edited_to_look_harmless_is_not_run(mayfly, ask):
 def test_no_answer_means_denied_whatever_the_hook_does(mayfly, hook, status):
     governed = Governed(mayfly, tools=PAY, approvals={"timeout": "200ms", "hook": hook})
     done = governed("call", "pay")
-    assert_denied(json.loads(done.stdout), RULE, "approval_expired")
+    assert_denied({**json.loads(done.stdout), "returncode": done.returncode}, RULE,
+                  "approval_expired")
     assert ("cannot start the approval hook" in done.stderr) if status == 127 else not done.stderr
     [event] = governed.events("approval")
     assert (event["answer"], event["hook_status"]) == ("expired", status)
