@@ -93,6 +93,12 @@ int audit_read_archive(int fd, const char *name, audit_visitor *visit, void *con
 
 int audit_read(const char *path, audit_visitor *visit, void *context, struct error *err)
 {
+    return audit_read_from(path, 0, visit, context, err);
+}
+
+int audit_read_from(const char *path, uint64_t first, audit_visitor *visit, void *context,
+                    struct error *err)
+{
     SCOPED_ARCHIVES struct archives archives = {0};
     SCOPED_FD int live = -1;
     struct reading reading = {.visit = visit, .context = context};
@@ -104,6 +110,8 @@ int audit_read(const char *path, audit_visitor *visit, void *context, struct err
     live_unlock(live);
     for (size_t i = 0; i < archives.count; i++) {
         struct archive_path name;
+        if (archives.ends[i] < first)
+            continue;
         int fd = archive_open(archives.log, archives.ends[i], &name);
         if (fd < 0 && errno == ENOENT) {
             error_set(err, ERROR_AUDIT_ERROR,

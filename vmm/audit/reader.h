@@ -24,3 +24,7 @@ MUST_CHECK int audit_read_archive(int fd, const char *name, audit_visitor *visit
 /* `path` may also be one gzip file. Fails with -1, or with AUDIT_READ_FILE_GONE if a rotated file
  * was removed before it could be read, as when another process expires it. */
 MUST_CHECK int audit_read(const char *path, audit_visitor *visit, void *context, struct error *err);
+/* The same, but it skips the rotated files whose records all come before the one numbered `first`.
+ */
+MUST_CHECK int audit_read_from(const char *path, uint64_t first, audit_visitor *visit,
+                               void *context, struct error *err);

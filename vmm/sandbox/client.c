@@ -114,7 +114,7 @@ int client_kill(struct sandbox_entry *entry, const char *reason, json_object *by
     /* It may be paused or resumed meanwhile, so repeat until its folder has gone. */
     for (bool asked = false; store_refresh(entry, err) == 0; asked = true) {
         if (store_try_lock_saved(entry))
-            return store_discard(entry, reason, err);
+            return store_discard(entry, reason, by, err);
         if (clock_now() > deadline)
             return fail(err, ERROR_TIMED_OUT, "the sandbox %s has not ended", entry->id);
         if (asked)

@@ -198,7 +198,8 @@ void store_remove(struct sandbox_entry *entry)
     store_close(entry);
 }
 
-static int record_discard(const struct sandbox_entry *entry, const char *reason, struct error *err)
+static int record_discard(const struct sandbox_entry *entry, const char *reason, json_object *by,
+                          struct error *err)
 {
     SCOPED_AUDIT struct audit log = AUDIT_NONE;
 
@@ -206,14 +207,17 @@ static int record_discard(const struct sandbox_entry *entry, const char *reason,
         return -1;
     json_object *details = json_new_object();
     json_set_text(details, "reason", reason);
+    if (by)
+        json_set(details, "by", json_copy(by));
     return spec_record(entry->spec, &log, "discard", details, err);
 }
 
 /* The folder goes even if the log fails, since it holds a tenant's memory and files. */
-int store_discard(struct sandbox_entry *entry, const char *reason, struct error *err)
+int store_discard(struct sandbox_entry *entry, const char *reason, json_object *by,
+                  struct error *err)
 {
     const bool is_recorded = reason && !json_get_flag(entry->spec, "for_fork");
-    const int status = is_recorded ? record_discard(entry, reason, err) : 0;
+    const int status = is_recorded ? record_discard(entry, reason, by, err) : 0;
 
     store_delete_folder(entry->folder, entry->id);
     fd_close(&entry->lock);
@@ -304,7 +308,7 @@ int store_refresh(struct sandbox_entry *entry, struct error *err)
         return clear_crash(entry, err);
     if (!has_expired(entry))
         return 0;
-    (void)!store_discard(entry, "expired", err);
+    (void)!store_discard(entry, "expired", NULL, err);
     return fail_not_found(entry->id, err);
 }
 

@@ -74,8 +74,10 @@ MUST_CHECK json_object *store_note(const struct sandbox_entry *entry, struct err
 MUST_CHECK int store_lock_saved(struct sandbox_entry *entry, int cancel, struct error *err);
 /* The same without waiting or reading first. Returns whether it took the lock. */
 bool store_try_lock_saved(struct sandbox_entry *entry);
-/* Removes an entry that is locked. With a `reason`, first records a "discard" event. */
-MUST_CHECK int store_discard(struct sandbox_entry *entry, const char *reason, struct error *err);
+/* Removes an entry that is locked. With a `reason`, first records a "discard" event. `by`
+ * (borrowed, or NULL) says who asked. */
+MUST_CHECK int store_discard(struct sandbox_entry *entry, const char *reason, json_object *by,
+                             struct error *err);
 
 /* Opens a paused sandbox or a snapshot to start from. The origin outlives the entry's removal, and
  * any number of requests may use it in turn or at once: see sandbox_request_start_from(). */

@@ -27,7 +27,8 @@ unsigned front_status(const struct error *err)
         {ERROR_FORBIDDEN, 403},     {ERROR_NOT_FOUND, 404},    {ERROR_BAD_METHOD, 405},
         {ERROR_CONFLICT, 409},      {ERROR_INTERRUPTED, 409},  {ERROR_RESULT_DROPPED, 410},
         {ERROR_TOO_LARGE, 413},     {ERROR_OVERLOADED, 429},   {ERROR_QUOTA_EXCEEDED, 429},
-        {ERROR_NOT_SUPPORTED, 501}, {ERROR_DRAINING, 503},
+        {ERROR_NOT_SUPPORTED, 501}, {ERROR_DRAINING, 503},     {ERROR_BAD_USER, 400},
+        {ERROR_EXISTS, 409},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(statuses); i++) {
@@ -131,6 +132,23 @@ int front_renew_key(struct http_call *call, struct error *err)
 {
     tenant_release(&call->tenant);
     return authenticate(call, err);
+}
+
+json_object *front_read_json(struct http_call *call, struct error *err)
+{
+    SCOPED_JSON json_object *body = exchange_read_json(call->x, err);
+
+    return body && front_renew_key(call, err) == 0 ? TAKE(body) : NULL;
+}
+
+json_object *front_describe_caller(const struct http_call *call)
+{
+    json_object *caller = json_new_object();
+
+    json_set_text(caller, "key", call->tenant->name);
+    json_set_text(caller, "key_id", call->tenant->id);
+    json_set_text(caller, "peer", exchange_peer(call->x));
+    return caller;
 }
 
 static int handle(struct http_call *call, char *storage, struct routing *found, struct error *err)

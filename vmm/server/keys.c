@@ -17,8 +17,11 @@
 #include "vmm/base/paths.h"
 #include "vmm/base/random.h"
 #include "vmm/base/reserve.h"
+#include "vmm/base/units.h"
 
 #define FILE_SIZE_MAX (16 * MIB)
+/* New keys leave this much of it, so that every key can still be marked as revoked. */
+#define ROOM_TO_REVOKE (1 * MIB)
 #define HEX_DIGITS "0123456789abcdef"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-@"
 /* Some versions of E2B's clients refuse a key of any other form. */
@@ -37,7 +40,7 @@ int keys_default_path(char path[PATH_MAX], struct error *err)
     return 0;
 }
 
-bool key_is_name(const char *name)
+static bool key_is_name(const char *name)
 {
     return name && *name && strlen(name) < sizeof(((struct tenant *)NULL)->name) &&
            !name[strspn(name, NAME_CHARACTERS)];
@@ -98,6 +101,10 @@ static bool read_member(json_object *key, const char *name, json_object *value,
         return read_quota(key, name, INT64_MAX, &tenant->quotas.memory);
     if (!strcmp(name, "max_per_minute"))
         return read_quota(key, name, INT32_MAX, &tenant->quotas.per_minute);
+    if (!strcmp(name, "admin")) {
+        tenant->admin = json_get_flag(key, name);
+        return json_object_is_type(value, json_type_boolean);
+    }
     if (!strcmp(name, "policy"))
         return text && *text == '/';
     return !strcmp(name, "approves") && is_list_of_names(value);
@@ -150,6 +157,37 @@ json_object *keys_read(const char *path, struct error *err)
     error_prefix(err, "cannot use the keys in %s", path);
     err->code = ERROR_BAD_KEYS;
     return NULL;
+}
+
+json_object *keys_list(const char *path, struct error *err)
+{
+    json_object *keys = keys_read(path, err);
+
+    for (size_t i = 0; i < json_length(keys); i++)
+        json_object_object_del(json_object_array_get_idx(keys, i), "sha256");
+    return keys;
+}
+
+json_object *key_describe(const struct key_settings *settings)
+{
+    json_object *key = json_new_object();
+
+    json_set_text(key, "name", settings->name);
+    if (settings->policy)
+        json_set_text(key, "policy", settings->policy);
+    if (settings->quotas.running)
+        json_set_int(key, "max_running", (int64_t)settings->quotas.running);
+    if (settings->quotas.memory)
+        json_set_int(key, "max_memory", (int64_t)settings->quotas.memory);
+    if (settings->quotas.per_minute)
+        json_set_int(key, "max_per_minute", (int64_t)settings->quotas.per_minute);
+    if (settings->expires)
+        json_set_text(key, "expires", calendar_format(settings->expires).text);
+    if (settings->approves)
+        json_set(key, "approves", json_copy(settings->approves));
+    if (settings->admin)
+        json_set_flag(key, "admin", true);
+    return key;
 }
 
 struct edit {
@@ -216,7 +254,7 @@ static int fail_to_save(const struct edit *edit, struct error *err)
     return fail_within(err, "the disk is full, so free some space and try again");
 }
 
-static int edit_save(const struct edit *edit, struct error *err)
+static int edit_save(const struct edit *edit, size_t size_max, struct error *err)
 {
     SCOPED_JSON json_object *document = json_new_object();
     size_t size;
@@ -226,6 +264,9 @@ static int edit_save(const struct edit *edit, struct error *err)
     if (check_keys(document, err) < 0)
         return fail_within(err, "cannot write %s", edit->path);
     const char *text = json_format(document, true, &size);
+    if (size >= size_max)
+        return fail(err, ERROR_TOO_LARGE, "the file of keys may have %s",
+                    units_format_size(size_max).text);
     while (replace_file(edit->path, text, size) < 0) {
         if (!reserve_release(RESERVE_FOR_KEYS))
             return fail_to_save(edit, err);
@@ -247,16 +288,60 @@ static json_object *find_unrevoked(json_object *keys, const char *name)
     return NULL;
 }
 
-int keys_add(const char *path, json_object *key, struct buffer *secret, struct error *err)
+static int fail_name(const char *name, struct error *err)
+{
+    return fail(err, ERROR_BAD_USAGE,
+                "'%.80s' cannot name a key: use 1 to 64 letters, digits and ._-@",
+                name ? name : "");
+}
+
+static int check_names(const struct key_settings *settings, struct error *err)
+{
+    if (!key_is_name(settings->name))
+        return fail_name(settings->name, err);
+    for (size_t i = 0; i < json_length(settings->approves); i++) {
+        const char *name = json_text(json_object_array_get_idx(settings->approves, i));
+        if (!name || (!key_is_name(name) && strcmp(name, "*") != 0))
+            return fail_name(name, err);
+    }
+    return 0;
+}
+
+/* A full file gives up the entry of its oldest revoked key, which grants nothing. */
+static int make_room(json_object *keys, const char *name, struct error *err)
+{
+    if (find_unrevoked(keys, name))
+        return fail(err, ERROR_CONFLICT, "there is a key named '%s' already", name);
+    if (json_length(keys) < KEYS_MAX)
+        return 0;
+    for (size_t i = 0; i < json_length(keys); i++) {
+        if (json_get_text(json_object_array_get_idx(keys, i), "revoked"))
+            return json_object_array_del_idx(keys, i, 1);
+    }
+    return fail(err, ERROR_QUOTA_EXCEEDED, "there may be %d keys: revoke some", KEYS_MAX);
+}
+
+/* Saves the file, and returns `key`, which is one of its entries. */
+static json_object *edit_finish(const struct edit *edit, json_object *key, struct error *err)
+{
+    if (edit_save(edit,
+                  json_get_text(key, "revoked") ? FILE_SIZE_MAX : FILE_SIZE_MAX - ROOM_TO_REVOKE,
+                  err) < 0)
+        return NULL;
+    json_object_object_del(key, "sha256");
+    return json_object_get(key);
+}
+
+json_object *keys_add(const char *path, const struct key_settings *settings, struct buffer *secret,
+                      struct error *err)
 {
     SCOPED(edit_close) struct edit edit = {.folder = -1};
-    const char *name = json_get_text(key, "name");
     char hex[SECRET_DIGITS + 1];
 
-    if (edit_open(&edit, path, err) < 0)
-        return -1;
-    if (find_unrevoked(edit.keys, name))
-        return fail(err, ERROR_BAD_USAGE, "there is a key named '%s' already", name);
+    if (check_names(settings, err) < 0 || edit_open(&edit, path, err) < 0 ||
+        make_room(edit.keys, settings->name, err) < 0)
+        return NULL;
+    json_object *key = key_describe(settings);
     random_hex(hex, SECRET_DIGITS);
     buffer_printf(secret, SECRET_PREFIX "%s", hex);
     random_hex(hex, ID_DIGITS);
@@ -264,19 +349,21 @@ int keys_add(const char *path, json_object *key, struct buffer *secret, struct e
     /* The secret is random and long, so a slow hash would add nothing. */
     json_set_text(key, "sha256", sha256_of(secret->data, secret->size).hex);
     json_set_text(key, "created", calendar_format(calendar_now()).text);
-    json_append(edit.keys, json_object_get(key));
-    return edit_save(&edit, err);
+    json_append(edit.keys, key);
+    return edit_finish(&edit, key, err);
 }
 
-int keys_revoke(const char *path, const char *name, struct error *err)
+json_object *keys_revoke(const char *path, const char *name, struct error *err)
 {
     SCOPED(edit_close) struct edit edit = {.folder = -1};
 
     if (edit_open(&edit, path, err) < 0)
-        return -1;
+        return NULL;
     json_object *key = find_unrevoked(edit.keys, name);
-    if (!key)
-        return fail(err, ERROR_NOT_FOUND, "%s has no key named '%s' to revoke", path, name);
+    if (!key) {
+        error_set(err, ERROR_NOT_FOUND, "%s has no key named '%.80s' to revoke", path, name);
+        return NULL;
+    }
     json_set_text(key, "revoked", calendar_format(calendar_now()).text);
-    return edit_save(&edit, err);
+    return edit_finish(&edit, key, err);
 }

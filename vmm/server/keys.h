@@ -15,11 +15,25 @@ MUST_CHECK int keys_default_path(char path[PATH_MAX], struct error *err);
 MUST_CHECK json_object *keys_read(const char *path, struct error *err);
 /* Checks one key, and fills in all of `tenant` but its policy, `approves` and `holders`. */
 MUST_CHECK int key_parse(json_object *key, struct tenant *tenant, struct error *err);
-bool key_is_name(const char *name);
+/* The keys as people may see them: without their hashes. */
+MUST_CHECK json_object *keys_list(const char *path, struct error *err);
 
-/* The functions below change the file atomically, under a lock. */
+/* What is left NULL or 0 is left out. */
+struct key_settings {
+    const char *name;
+    const char *policy; /* an absolute path */
+    struct quotas quotas;
+    int64_t expires;       /* a calendar time */
+    json_object *approves; /* an array of names; borrowed */
+    bool admin;
+};
+/* The settings as a key's entry has them. */
+json_object *key_describe(const struct key_settings *settings);
 
-/* Gives `key` an id and a secret, and adds it. A missing file is made. */
-MUST_CHECK int keys_add(const char *path, json_object *key, struct buffer *secret,
-                        struct error *err);
-MUST_CHECK int keys_revoke(const char *path, const char *name, struct error *err);
+/* The functions below change the file atomically, under a lock. They return the key's entry, as
+ * keys_list() has it. */
+
+/* A missing file is made. Fails with ERROR_CONFLICT if the name is in use. */
+MUST_CHECK json_object *keys_add(const char *path, const struct key_settings *settings,
+                                 struct buffer *secret, struct error *err);
+MUST_CHECK json_object *keys_revoke(const char *path, const char *name, struct error *err);

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "vmm/base/thread.h"
 #include "vmm/server/log.h"
 #include "vmm/server/priming.h"
 
@@ -15,6 +16,8 @@ struct file_version {
     struct timespec changed;
 };
 
+static const struct key_sources *watched;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* held through each load */
 static struct file_version seen;
 static bool has_failed;
 
@@ -29,11 +32,18 @@ static struct file_version version_of(const char *path)
 
 void keys_watch_begin(const struct key_sources *sources)
 {
+    watched = sources;
     seen = version_of(sources->keys_file);
+}
+
+const struct key_sources *keys_watch_sources(void)
+{
+    return watched;
 }
 
 void keys_watch_poll(const struct key_sources *sources)
 {
+    HOLD(&lock);
     const struct file_version now = version_of(sources->keys_file);
     const bool changed = memcmp(&now, &seen, sizeof(now)) != 0;
     struct error err;
@@ -49,4 +59,17 @@ void keys_watch_poll(const struct key_sources *sources)
         log_failure("reload_failed", &err);
     else
         log_event("keys_reloaded", NULL);
+}
+
+void keys_watch_reload(void)
+{
+    HOLD(&lock);
+    struct error err;
+    const int status = tenants_load(watched, &err);
+
+    priming_refresh();
+    if (status < 0)
+        log_failure("reload_failed", &err);
+    else
+        log_event("reloaded", NULL);
 }

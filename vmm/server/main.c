@@ -8,6 +8,7 @@
 #include "vmm/base/pasted.h"
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/native/routes.h"
+#include "vmm/server/audit_logs.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/connections.h"
 #include "vmm/server/exchange_state.h"
@@ -116,7 +117,7 @@ static int start_serving(const struct serve_options *options, struct listener *l
     const struct server_settings settings = {listener_open(listener, err), options->client_timeout,
                                              certificate.data, key.data};
     if (settings.listener < 0 || sessions_begin(&options->keys, options->listen, err) < 0 ||
-        server_start(&settings, err) < 0)
+        audit_logs_watch(err) < 0 || server_start(&settings, err) < 0)
         return -1;
     priming_refresh();
 
@@ -130,18 +131,6 @@ static int start_serving(const struct serve_options *options, struct listener *l
     json_set_text(details, "max_memory", units_format_size(options->memory).text);
     log_event("listening", details);
     return 0;
-}
-
-static void reload(const struct key_sources *sources)
-{
-    struct error err;
-    const int status = tenants_load(sources, &err);
-
-    priming_refresh();
-    if (status < 0)
-        log_failure("reload_failed", &err);
-    else
-        log_event("reloaded", NULL);
 }
 
 /* Does the periodic work, then waits up to `span` for a signal. Returns false on one to stop. */
@@ -159,7 +148,7 @@ static bool tick_and_wait(const struct serve_options *options, int64_t span)
     }
     const int received = sigtimedwait(&signals, NULL, &timeout);
     if (received == SIGHUP)
-        reload(&options->keys);
+        keys_watch_reload();
     return received != SIGINT && received != SIGTERM;
 }
 

@@ -42,7 +42,7 @@ void priming_refresh(void)
         return;
     pool_unprime(service.pool);
     for (size_t i = 0;; i++) {
-        SCOPED_TENANT struct tenant *tenant = tenants_at(i);
+        SCOPED_TENANT struct tenant *tenant = tenants_at_policy(i);
         if (!tenant)
             return;
         const struct policy *policy = tenant->policy;

@@ -88,7 +88,7 @@ static void sweep_one(const char *id, uint64_t generation)
     const char *reason = update_record(id, generation, exists ? &entry : NULL);
     if (!reason || store_lock_saved(&entry, -1, &err) <= 0)
         return;
-    if (store_discard(&entry, reason, &err) < 0)
+    if (store_discard(&entry, reason, NULL, &err) < 0)
         log_failure("audit_failed", &err);
     update_record(id, generation, NULL);
 }

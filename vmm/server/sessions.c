@@ -189,9 +189,9 @@ static void await_release(const char *id, uint64_t generation)
         condition_wait(&session_table.changed, &session_table.lock, deadline);
 }
 
-int sessions_kill(struct session *session, const char *reason, struct error *err)
+int sessions_kill(struct session *session, const char *reason, json_object *by, struct error *err)
 {
-    if (client_kill(&session->entry, reason, NULL, err) < 0)
+    if (client_kill(&session->entry, reason, by, err) < 0)
         return -1;
     await_release(session->entry.id, ANY_GENERATION);
     return 0;
@@ -254,7 +254,7 @@ static int save_as_origin(const struct session *session, struct origin_vm *origi
     if (save(session, id, request, &saved, err) < 0 || store_lock_saved(&saved, -1, err) < 0)
         return -1;
     const int status = store_open_origin(&saved, origin, err);
-    (void)!store_discard(&saved, NULL, &ignored);
+    (void)!store_discard(&saved, NULL, NULL, &ignored);
     return status;
 }
 

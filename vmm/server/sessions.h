@@ -62,8 +62,10 @@ void sessions_launch(struct session_start *start, int gone);
 MUST_CHECK int sessions_await(struct session_start *start, int gone, struct session *session,
                               struct error *err);
 
-/* When these two return, the session no longer counts against any quota of running ones. */
-MUST_CHECK int sessions_kill(struct session *session, const char *reason, struct error *err);
+/* When these two return, the session no longer counts against any quota of running ones. `by` is
+ * as for client_kill(). */
+MUST_CHECK int sessions_kill(struct session *session, const char *reason, json_object *by,
+                             struct error *err);
 MUST_CHECK int sessions_pause(const struct session *session, struct error *err);
 /* Saves a running session as a new snapshot. `name` may be NULL. */
 MUST_CHECK int sessions_snapshot(const struct session *session, const char *name, json_object *note,

@@ -18,10 +18,12 @@ struct quotas {
 struct tenant {
     char id[33];   /* the same after a reload, and never another key's: compare owners by this */
     char name[65]; /* for people */
-    struct policy *policy; /* grants nothing, for a key that only approves */
+    /* Keys that name one file share a copy. It grants nothing if an approver or admin has none. */
+    struct policy *policy;
     struct quotas quotas;
     bool admin; /* it may see and end every key's work, and manage keys */
 
+    struct shared_policy *shared;     /* holds `policy` */
     json_object *approves;            /* see tenant_approves() */
     char secret[2 * SHA256_SIZE + 1]; /* its hash */
     struct sha256_digest entry;       /* of its entry in the file of keys */
@@ -50,8 +52,8 @@ struct key_sources {
  * delayed.
  */
 MUST_CHECK int tenants_load(const struct key_sources *sources, struct error *err);
-/* The same, but a key whose entry has not changed keeps the policy that it has. Only one thread may
- * call these two. */
+/* The same, but a key whose entry has not changed keeps the policy that it has. Only one thread at
+ * a time may call these two: see keys_watch.h. */
 MUST_CHECK int tenants_update(const struct key_sources *sources, struct error *err);
 
 /* These return a reference, or NULL if there is no such key now. */
@@ -59,3 +61,5 @@ struct tenant *tenants_authenticate(const char *secret);
 struct tenant *tenants_find(const char *id);
 /* The same, by position, and even if it has expired. */
 struct tenant *tenants_at(size_t index);
+/* The same, among one key for each copy of a policy. */
+struct tenant *tenants_at_policy(size_t index);

@@ -7,20 +7,17 @@
 
 #include "vmm/audit/reset.h"
 #include "vmm/audit/verify.h"
-#include "vmm/base/calendar.h"
 #include "vmm/cli/audit_show.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
 #include "vmm/policy/policy.h"
-
-#define END_OF_DAY (86400 * SECOND - MILLISECOND)
 
 #define WHICH_LOG                                                                                  \
     "\nFILE defaults to $MAYFLY_AUDIT, then the policy's, then audit.jsonl in the state folder.\n" \
     "Its rotated files are read with it.\n"
 
 static struct {
-    const char *policy, *log, *key_file, *since, *until, *head, *after, *retention;
+    const char *policy, *log, *key_file, *head, *after, *retention;
     struct audit_filter filter;
     bool json;
 } given;
@@ -55,42 +52,17 @@ static int find_log(char **operands, struct policy **policy, struct audit_settin
     return 0;
 }
 
-/* Parses a timestamp, a date, or a duration before now. A date with no time means the start of that
- * day plus `day_offset`. */
-static int parse_time(const char *text, int64_t day_offset, struct calendar_text *formatted,
-                      struct error *err)
-{
-    int64_t time;
-
-    if (!text)
-        return 0;
-    if (!calendar_parse(text, &time)) {
-        if (isdigit((unsigned char)text[strlen(text) - (*text != '\0')]) ||
-            units_parse_duration(text, &time, err) < 0)
-            return fail(err, ERROR_BAD_USAGE,
-                        "'%s' is not a time such as 2026-01-31, 2026-01-31T09:30Z or 2h", text);
-        time = calendar_now() - time;
-    } else if (!strchr(text, ':')) {
-        time += day_offset;
-    }
-    *formatted = calendar_format(time);
-    return 0;
-}
-
 static int show(char **operands, struct error *err)
 {
-    struct audit_filter filter = given.filter;
+    SCOPED_AUDIT_FILTER struct audit_filter filter = given.filter;
     SCOPED_POLICY struct policy *policy = NULL;
     struct audit_settings settings;
     char path[PATH_MAX];
 
-    filter.json = given.json;
-    if (parse_time(given.since, 0, &filter.since, err) < 0 ||
-        parse_time(given.until, END_OF_DAY, &filter.until, err) < 0 ||
-        audit_filter_check(&filter, err) < 0 || find_log(operands, &policy, &settings, err) < 0 ||
+    if (audit_filter_begin(&filter, err) < 0 || find_log(operands, &policy, &settings, err) < 0 ||
         audit_locate(&settings, path, err) < 0)
         return -1;
-    return audit_show(path, &filter, err);
+    return audit_show(path, &filter, given.json, err);
 }
 
 static int parse_hash(const char *text, char hash[SEAL_HASH_DIGITS + 1], const char **parsed,
@@ -207,13 +179,14 @@ static const struct command show_action = {
         {"--id ID", option_any, &given.filter.id, "events of the run with this id", NULL},
         {"--task ID", option_any, &given.filter.task, "events of this task", NULL},
         {"--tool NAME", option_any, &given.filter.tool, "calls of this tool", NULL},
+        {"--key NAME", option_any, &given.filter.key, "what this API key did", NULL},
         {"--event NAME", option_any, &given.filter.event, "events of this kind, such as egress",
          NULL},
         {"--status STATUS", option_any, &given.filter.status,
          "results with this status, such as denied", NULL},
         {"--label KEY=VALUE", option_any, &given.filter.label, "events with this label", NULL},
-        {"--since WHEN", option_any, &given.since, "none earlier", NULL},
-        {"--until WHEN", option_any, &given.until, "none later", NULL}),
+        {"--since WHEN", option_any, &given.filter.since, "none earlier", NULL},
+        {"--until WHEN", option_any, &given.filter.until, "none later", NULL}),
     .more_options = log_options,
     .operands_max = 1,
     .run = show,

@@ -15,6 +15,7 @@
 
 static struct {
     bool json;
+    bool admin;
     const char *keys;
     const char *policy;
     const char *approves;
@@ -38,20 +39,18 @@ static const char *find_keys_file(char default_path[PATH_MAX], struct error *err
     return state < 0 || keys_default_path(default_path, err) < 0 ? NULL : default_path;
 }
 
-/* Checks the policy, and stores its absolute path. Symlinks are not resolved, so pointing one at a
+/* Checks the policy, and finds its absolute path. Symlinks are not resolved, so pointing one at a
  * new policy takes effect. */
-static int set_policy(json_object *key, const char *path, struct error *err)
+static int find_policy(const char *path, struct buffer *absolute, struct error *err)
 {
     SCOPED_POLICY struct policy *policy = policy_load(path, err);
-    SCOPED_BUFFER struct buffer absolute = {0};
     char cwd[PATH_MAX] = "";
 
     if (!policy)
         return -1;
     if (*path != '/' && !getcwd(cwd, sizeof(cwd)))
         return fail_errno(err, "cannot tell where %s is", path);
-    buffer_printf(&absolute, "%s%s%s", cwd, *cwd ? "/" : "", path);
-    json_set_text(key, "policy", absolute.data);
+    buffer_printf(absolute, "%s%s%s", cwd, *cwd ? "/" : "", path);
     return 0;
 }
 
@@ -62,50 +61,39 @@ static int read_count(void *count, const char *value, struct error *err)
     return 0;
 }
 
-static int fail_name(const char *name, struct error *err)
-{
-    return fail(err, ERROR_BAD_USAGE,
-                "'%s' cannot name a key: use 1 to 64 letters, digits and ._-@", name);
-}
-
-static int set_approves(json_object *key, const char *list, struct error *err)
+static json_object *split_names(const char *list)
 {
     SCOPED_FREE char *copy = text_copy(list);
     json_object *names = json_new_array();
     char *rest = copy;
 
-    json_set(key, "approves", names);
-    for (const char *name; (name = strsep(&rest, ","));) {
-        if (!key_is_name(name) && strcmp(name, "*") != 0)
-            return fail_name(name, err);
+    for (const char *name; (name = strsep(&rest, ","));)
         json_append_text(names, name);
-    }
-    return 0;
+    return names;
 }
 
 static int create(char **operands, struct error *err)
 {
-    SCOPED_JSON json_object *key = json_new_object();
+    SCOPED_JSON json_object *approves = given.approves ? split_names(given.approves) : NULL;
+    SCOPED_BUFFER struct buffer policy = {0};
     SCOPED_BUFFER struct buffer secret = {0};
     char default_path[PATH_MAX];
 
-    if (!key_is_name(operands[0]))
-        return fail_name(operands[0], err);
-    json_set_text(key, "name", operands[0]);
-    if (given.policy && set_policy(key, given.policy, err) < 0)
+    if (given.policy && find_policy(given.policy, &policy, err) < 0)
         return -1;
-    if (given.max_running)
-        json_set_int(key, "max_running", given.max_running);
-    if (given.max_memory)
-        json_set_int(key, "max_memory", (int64_t)given.max_memory);
-    if (given.max_per_minute)
-        json_set_int(key, "max_per_minute", given.max_per_minute);
-    if (given.expires)
-        json_set_text(key, "expires", calendar_format(calendar_now() + given.expires).text);
-    if (given.approves && set_approves(key, given.approves, err) < 0)
-        return -1;
+    const struct key_settings settings = {
+        .name = operands[0],
+        .policy = policy.data,
+        .quotas = {.running = given.max_running,
+                   .memory = given.max_memory,
+                   .per_minute = given.max_per_minute},
+        .expires = given.expires ? calendar_now() + given.expires : 0,
+        .approves = approves,
+        .admin = given.admin,
+    };
     const char *path = find_keys_file(default_path, err);
-    if (!path || keys_add(path, key, &secret, err) < 0)
+    SCOPED_JSON json_object *key = path ? keys_add(path, &settings, &secret, err) : NULL;
+    if (!key)
         return -1;
     puts(secret.data);
     /* Fill the state folder's reserve file, so that the key can be revoked even on a full disk. */
@@ -137,15 +125,11 @@ static int list(char **operands, struct error *err)
     if (!path)
         return -1;
     const bool none_yet = path == default_path && access(path, F_OK) < 0 && errno == ENOENT;
-    SCOPED_JSON json_object *keys = none_yet ? json_new_array() : keys_read(path, err);
+    SCOPED_JSON json_object *keys = none_yet ? json_new_array() : keys_list(path, err);
     if (!keys)
         return -1;
-    for (size_t i = 0; i < json_object_array_length(keys); i++) {
-        json_object *key = json_object_array_get_idx(keys, i);
-        json_object_object_del(key, "sha256");
-        if (!given.json)
-            print_key(key);
-    }
+    for (size_t i = 0; !given.json && i < json_length(keys); i++)
+        print_key(json_object_array_get_idx(keys, i));
     if (given.json)
         display_json(keys);
     return 0;
@@ -155,8 +139,9 @@ static int revoke_key(char **operands, struct error *err)
 {
     char default_path[PATH_MAX];
     const char *path = find_keys_file(default_path, err);
+    SCOPED_JSON json_object *key = path ? keys_revoke(path, operands[0], err) : NULL;
 
-    return path ? keys_revoke(path, operands[0], err) : -1;
+    return key ? 0 : -1;
 }
 
 static const struct command create_action = {
@@ -177,7 +162,9 @@ static const struct command create_action = {
          "how many it may start in a minute", NULL},
         {"--expires TIME", option_duration, &given.expires, "how long it lasts, such as 90d", NULL},
         {"--approves NAME,...", option_once, &given.approves,
-         "the other keys whose calls it may approve, or '*'", NULL}),
+         "the other keys whose calls it may approve, or '*'", NULL},
+        {"--admin", option_flag, &given.admin,
+         "it may list and kill any sandbox, read the audit log, and manage keys", NULL}),
     .operands_min = 1,
     .needs = "a NAME for the key",
     .operands_max = 1,

@@ -2,17 +2,11 @@
 
 #include <string.h>
 
-#include "vmm/base/calendar.h"
 #include "vmm/base/json_list.h"
-#include "vmm/base/random.h"
-#include "vmm/base/thread.h"
 #include "vmm/image/image.h"
-#include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/members.h"
-#include "vmm/server/node.h"
 
 #define E2B_DEFAULT_TIMEOUT (300 * SECOND)
-#define TOKEN_DIGITS 64
 #define ALL_TRAFFIC "0.0.0.0/0"
 #define INTERPRETER_TEMPLATE "code-interpreter-v1"
 
@@ -33,8 +27,7 @@ static bool is_set(json_object *value)
     return json_object_get_boolean(value);
 }
 
-/* Refuses a member that is not in `known`, unless it is null, false or empty. Those are deleted,
- * since the config is kept and they could hold anything. */
+/* Refuses a member that is not in `known`, unless it is null, false or empty. */
 static int refuse_unknown_members(json_object *object, const char *prefix, const char *const *known,
                                   struct error *err)
 {
@@ -45,7 +38,6 @@ static int refuse_unknown_members(json_object *object, const char *prefix, const
         if (is_set(enabled ? enabled : value))
             return fail(err, ERROR_NOT_SUPPORTED, "mayfly does not support '%s%.80s' in a sandbox",
                         prefix, key);
-        json_object_object_del(object, key);
     }
     return 0;
 }
@@ -154,8 +146,8 @@ static int read_network(struct creation *creation, json_object *config, struct e
             "'network.denyOut' can only deny all traffic: list what is wanted in 'allowOut'");
     if (text_list_has(creation->allow, ALL_TRAFFIC))
         return 0;
-    creation->start.request.requested_egress.allow = creation->allow;
-    creation->start.request.requested_egress.none = !*creation->allow && (*denials || offline);
+    creation->request.requested_egress.allow = creation->allow;
+    creation->request.requested_egress.none = !*creation->allow && (*denials || offline);
     return 0;
 }
 
@@ -170,69 +162,8 @@ int creation_check_memory(json_object *body, const char *key, struct error *err)
     return 0;
 }
 
-/* Reads "autoPause". If saving is not possible it fails now, not when the sandbox expires. */
-static int read_expiry(struct sandbox_request *request, json_object *config, struct error *err)
-{
-    const struct policy *policy = request->policy;
-    struct engine_choice choice;
-    bool pauses;
-
-    if (member_flag(config, "autoPause", &pauses, err) < 0 ||
-        (pauses && creation_check_memory(config, "autoPauseMemory", err) < 0))
-        return -1;
-    if (!pauses)
-        return 0;
-    if (engine_choose(names_find(&policy->engines, "kvm") < 0 ? "qemu" : request->engine, &choice,
-                      err) < 0 ||
-        spec_check_saving(policy, choice.engine, err) < 0)
-        return -1;
-    request->session.pauses = true;
-    return 0;
-}
-
-static int64_t next_serial(void)
-{
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static int64_t last;
-    HOLD(&lock);
-
-    return last = MAX(calendar_now() / 1000, last + 1);
-}
-
-json_object *creation_new_note(const struct tenant *tenant, json_object *config)
-{
-    json_object *note = sessions_new_note(tenant);
-
-    json_set_int(note, "serial", next_serial());
-    json_set(note, "config", json_copy(config));
-    return note;
-}
-
-json_object *creation_stored_config(const struct session *session, struct error *err)
-{
-    SCOPED_JSON json_object *note = store_note(&session->entry, err);
-    json_object *config = spec_part(note, "config");
-
-    if (note && !config)
-        (void)fail_ended(err);
-    return json_object_get(config);
-}
-
-static json_object *new_tokens(void)
-{
-    json_object *tokens = json_new_object();
-    char token[NODE_TAG_MAX + TOKEN_DIGITS + 1];
-
-    random_hex(token, TOKEN_DIGITS);
-    json_set_text(tokens, "traffic_token", token);
-    /* The access token is tagged, since some requests of old SDKs carry nothing else. */
-    random_hex(token, TOKEN_DIGITS);
-    node_tag(token);
-    json_set_text(tokens, "access_token", token);
-    return tokens;
-}
-
-static int read_config(struct creation *creation, json_object *config, struct error *err)
+int creation_read(struct creation *creation, const struct tenant *tenant, json_object *body,
+                  struct error *err)
 {
     static const char *const known[] = {"templateID",
                                         "timeout",
@@ -245,52 +176,34 @@ static int read_config(struct creation *creation, json_object *config, struct er
                                         "autoPauseMemory",
                                         "allowInternetAccess",
                                         NULL};
-    struct sandbox_request *request = &creation->start.request;
+    struct sandbox_request *request = &creation->request;
     const char *template;
     json_object *metadata;
     bool flag;
 
-    if (refuse_unknown_members(config, "", known, err) < 0 ||
-        member_flag(config, "secure", &flag, err) < 0 ||
-        member_flag(config, "autoPauseMemory", &flag, err) < 0 ||
-        member_text(config, "templateID", &template, err) < 0 ||
-        creation_timeout(config, &request->session.expires_in, err) < 0 ||
-        member_map(config, "metadata", &metadata, err) < 0 ||
-        read_settings(request, metadata, err) < 0 || node_check_task(request, err) < 0 ||
-        read_network(creation, config, err) < 0 ||
-        !(creation->variables = member_variables(config, "envVars", err)))
+    *creation = (struct creation){front_request(tenant), .config = json_new_object()};
+    if (refuse_unknown_members(body, "", known, err) < 0 ||
+        member_flag(body, "secure", &flag, err) < 0 ||
+        member_flag(body, "autoPauseMemory", &flag, err) < 0 ||
+        member_flag(body, "autoPause", &request->session.pauses, err) < 0 ||
+        (request->session.pauses && creation_check_memory(body, "autoPauseMemory", err) < 0) ||
+        member_text(body, "templateID", &template, err) < 0 ||
+        creation_timeout(body, &request->session.expires_in, err) < 0 ||
+        member_map(body, "metadata", &metadata, err) < 0 ||
+        read_settings(request, metadata, err) < 0 || read_network(creation, body, err) < 0 ||
+        !(creation->variables = member_variables(body, "envVars", err)))
         return -1;
+    template = template &&*template ? template : "base";
     request->env = creation->env = json_text_list(creation->variables, 0);
-    /* Variables may be secrets, and the note is a file. The supervisor keeps them. */
-    json_object_object_del(config, "envVars");
-    if (!template || !*template)
-        json_set_text(config, "templateID", "base");
+    request->image = image_for(request->policy, template);
+    json_set_text(creation->config, "templateID", template);
+    json_set(creation->config, "metadata", json_object_get(metadata));
     return 0;
-}
-
-int creation_read(struct creation *creation, const struct http_call *call, json_object *config,
-                  const struct origin_vm *origin, struct error *err)
-{
-    struct sandbox_request *request = &creation->start.request;
-
-    *creation = (struct creation){{call->tenant, .request = front_request(call->tenant)},
-                                  .note = creation_new_note(call->tenant, config)};
-    json_set(creation->note, "index", new_tokens());
-    request->peer = exchange_peer(call->x);
-    request->session = (struct session_request){.wanted = true, .note = creation->note};
-    json_object *own = spec_part(creation->note, "config");
-    if (read_config(creation, own, err) < 0)
-        return -1;
-    if (origin)
-        sandbox_request_start_from(request, origin);
-    else
-        request->image = image_for(request->policy, json_get_text(own, "templateID"));
-    return read_expiry(request, own, err);
 }
 
 void creation_free(struct creation *creation)
 {
-    json_release(&creation->note);
+    json_release(&creation->config);
     json_release(&creation->variables);
     free(TAKE(creation->env));
     free(TAKE(creation->allow));

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
-#include "vmm/base/memory.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/creation.h"
 #include "vmm/server/api/e2b/members.h"
@@ -16,63 +15,36 @@
 /* A client that has not been given E2B_SANDBOX_URL sends its data to this domain, which by RFC 6761
  * never resolves. With no domain, the data would go to E2B's own. */
 #define DOMAIN "set-e2b-sandbox-url.invalid"
-/* A supervisor closes its connections a moment before its folder says why. */
-#define SETTLE_TIMEOUT (60 * SECOND)
-#define SETTLE_INTERVAL_MS 5
 #define SAMPLES_MAX 720
-
-json_object *lifecycle_read(struct http_call *call, struct error *err)
-{
-    SCOPED_JSON json_object *body = exchange_read_json(call->x, err);
-
-    return body && front_renew_key(call, err) == 0 ? TAKE(body) : NULL;
-}
-
-int lifecycle_fail(const struct session *session, struct error *err)
-{
-    return err->code == ERROR_SESSION_ENDED ? fail_no_sandbox(session->entry.id, err) : -1;
-}
 
 int lifecycle_find(const struct http_call *call, struct session *session, struct error *err)
 {
-    if (sessions_open(session, call->parameters[0], err) < 0)
-        return -1;
-    if (session->entry.state == SANDBOX_SNAPSHOT ||
-        strcmp(session->tenant->id, call->tenant->id) != 0)
-        return fail_no_sandbox(call->parameters[0], err);
-    return 0;
+    return sandboxes_open(session, call->tenant, call->parameters[0], err);
 }
 
-static bool has_name(json_object *index, const void *wanted)
+const char *lifecycle_template(const struct sandbox_entry *entry, json_object *note)
 {
-    const char *name = json_get_text(index, "snapshot_name");
+    const char *template = json_get_text(spec_part(note, "config"), "templateID");
 
-    return name && !strcmp(name, wanted);
+    return template ? template : json_get_text(entry->spec, "image");
 }
 
-int lifecycle_find_snapshot(const struct http_call *call, const char *name,
-                            struct session *snapshot, struct error *err)
+json_object *lifecycle_metadata(const struct sandbox_entry *entry, json_object *note)
 {
-    char id[SANDBOX_ID_SIZE];
+    json_object *metadata = spec_part(spec_part(note, "config"), "metadata");
 
-    if (!name)
-        return 0;
-    SCOPED_FREE char *full_name = text_format(SNAPSHOT_NAME_FORMAT, call->tenant->id, name);
-    if (sessions_open(snapshot, sessions_search(has_name, full_name, id) ? id : name, err) < 0)
-        return err->code == ERROR_NOT_FOUND ? 0 : -1;
-    return snapshot->entry.state == SANDBOX_SNAPSHOT &&
-           !strcmp(snapshot->tenant->id, call->tenant->id);
+    return metadata ? metadata : spec_part(spec_part(entry->spec, "context"), "labels");
 }
 
-json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *config)
+json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *note)
 {
     const struct vm_size size = spec_vm_size(spec_part(entry->spec, "vm"));
-    json_object *metadata = json_object_get(spec_part(config, "metadata"));
+    json_object *metadata = json_copy(lifecycle_metadata(entry, note));
     json_object *about = json_new_object();
 
     json_set_text(about, "sandboxID", entry->id);
-    json_set_text(about, "templateID", json_get_text(config, "templateID"));
-    json_set_text(about, "alias", json_get_text(config, "templateID"));
+    json_set_text(about, "templateID", lifecycle_template(entry, note));
+    json_set_text(about, "alias", lifecycle_template(entry, note));
     json_set_text(about, "clientID", "mayfly");
     json_set_text(about, "envdVersion", ENVD_VERSION);
     json_set_text(about, "state", sandbox_state_name(entry->state));
@@ -87,13 +59,11 @@ json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *c
 
 json_object *lifecycle_about(const struct session *session, struct error *err)
 {
-    SCOPED_JSON json_object *config = creation_stored_config(session, err);
+    SCOPED_JSON json_object *note = store_note(&session->entry, err);
 
-    if (!config) {
-        lifecycle_fail(session, err);
+    if (!note)
         return NULL;
-    }
-    json_object *about = lifecycle_summary(&session->entry, config);
+    json_object *about = lifecycle_summary(&session->entry, note);
     json_set_text(about, "domain", service.sandbox_domain ? service.sandbox_domain : DOMAIN);
     json_set_text(about, "envdAccessToken", json_get_text(session->index, "access_token"));
     json_set_text(about, "trafficAccessToken", json_get_text(session->index, "traffic_token"));
@@ -111,94 +81,50 @@ static int reply_about(const struct http_call *call, unsigned status, const stru
     return 0;
 }
 
-static int start_and_reply(const struct http_call *call, struct session_start *start, int gone,
-                           struct error *err)
+/* A template is one of the key's snapshots, or else an image. */
+int lifecycle_create(struct http_call *call, struct error *err)
 {
+    SCOPED_JSON json_object *body = front_read_json(call, err);
+    SCOPED_CREATION struct creation creation = {0};
+    SCOPED_SESSION struct session snapshot = SESSION_NONE;
+    SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
+    SCOPED_JSON json_object *snapshot_note = NULL;
     SCOPED_SESSION struct session session = SESSION_NONE;
+    size_t size;
 
-    sessions_launch(start, gone);
-    if (sessions_await(start, gone, &session, err) < 0)
+    if (!body || creation_read(&creation, call->tenant, body, err) < 0)
+        return -1;
+    const char *template = json_get_text(creation.config, "templateID");
+    if (sandboxes_find_snapshot(&snapshot, call->tenant, template, err) == 0) {
+        if (sandboxes_start_from(&creation.request, &snapshot, &origin, &snapshot_note, err) < 0)
+            return -1;
+    } else if (err->code != ERROR_NOT_FOUND) {
+        return -1;
+    }
+    const char *text = json_format(body, false, &size);
+    if (sandboxes_create(call, &creation.request, creation.config, sha256_of(text, size), &session,
+                         err) < 0)
         return -1;
     return reply_about(call, 201, &session, err);
 }
 
-int lifecycle_create(struct http_call *call, struct error *err)
-{
-    SCOPED_JSON json_object *body = lifecycle_read(call, err);
-    SCOPED_SESSION struct session snapshot = SESSION_NONE;
-    SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
-    SCOPED_CREATION struct creation creation = {0};
-    size_t size;
-
-    if (!body)
-        return -1;
-    const int found =
-        lifecycle_find_snapshot(call, json_get_text(body, "templateID"), &snapshot, err);
-    if (found < 0 || (found && sessions_open_origin(&snapshot, &origin, err) < 0) ||
-        creation_read(&creation, call, body, found ? &origin : NULL, err) < 0)
-        return -1;
-    const char *text = json_format(body, false, &size);
-    creation.start.fingerprint = sha256_of(text, size);
-    creation.start.idempotency_key = exchange_header(call->x, "Idempotency-Key");
-    return start_and_reply(call, &creation.start, exchange_gone(call->x), err);
-}
-
-/* The session's entry is locked. A resume is completed even if the client leaves. */
-static int resume(const struct http_call *call, struct session *paused, int64_t timeout,
-                  struct error *err)
-{
-    SCOPED_JSON json_object *config = creation_stored_config(paused, err);
-    SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
-    SCOPED_CREATION struct creation creation = {0};
-
-    if (!config || store_open_origin(&paused->entry, &origin, err) < 0 ||
-        creation_read(&creation, call, config, &origin, err) < 0)
-        return lifecycle_fail(paused, err);
-    creation.start.request.session.expires_in = timeout;
-    creation.start.request.session.resumes = &paused->entry;
-    return start_and_reply(call, &creation.start, -1, err);
-}
-
-static int extend(const struct http_call *call, const struct session *session, int64_t timeout,
-                  bool only_later, struct error *err)
-{
-    json_object *request = json_new_object();
-
-    json_set_int(request, "timeout", timeout);
-    json_set_flag(request, "only_later", only_later);
-    return client_do(&CLIENT_OF(&session->entry, exchange_gone(call->x)), "extend", request, err);
-}
-
-/* If the sandbox is being paused, "extend" waits for that and then fails, and the next round
- * resumes it. */
 int lifecycle_connect(struct http_call *call, struct error *err)
 {
-    SCOPED_JSON json_object *body = lifecycle_read(call, err);
+    SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_SESSION struct session session = SESSION_NONE;
-    int64_t deadline = NO_DEADLINE;
     int64_t timeout;
 
     if (!body || lifecycle_find(call, &session, err) < 0 ||
-        creation_timeout(body, &timeout, err) < 0)
+        creation_timeout(body, &timeout, err) < 0 ||
+        (session.entry.state == SANDBOX_PAUSED && creation_check_memory(body, "memory", err) < 0))
         return -1;
-    do {
-        const int paused = store_lock_saved(&session.entry, exchange_gone(call->x), err);
-        if (paused < 0 || (paused && creation_check_memory(body, "memory", err) < 0))
-            return -1;
-        if (paused)
-            return resume(call, &session, timeout, err);
-        if (extend(call, &session, timeout, true, err) == 0)
-            return store_refresh(&session.entry, err) < 0 ? -1
-                                                          : reply_about(call, 200, &session, err);
-        deadline = MIN(deadline, clock_now() + SETTLE_TIMEOUT);
-        poll(NULL, 0, SETTLE_INTERVAL_MS);
-    } while (err->code == ERROR_SESSION_ENDED && clock_now() < deadline);
-    return lifecycle_fail(&session, err);
+    const int resumed = sandboxes_resume(call, &session, timeout, err);
+    return resumed < 0 ? -1 : reply_about(call, resumed ? 201 : 200, &session, err);
 }
 
 int lifecycle_set_timeout(struct http_call *call, struct error *err)
 {
-    SCOPED_JSON json_object *body = lifecycle_read(call, err);
+    SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_SESSION struct session session = SESSION_NONE;
     int64_t timeout;
 
@@ -207,10 +133,8 @@ int lifecycle_set_timeout(struct http_call *call, struct error *err)
         return -1;
     if (!member_find(body, "timeout"))
         return fail(err, ERROR_BAD_REQUEST, "'timeout' is missing");
-    if (session.entry.state == SANDBOX_PAUSED)
-        return fail(err, ERROR_CONFLICT, "the sandbox is paused: connect to it first");
-    if (extend(call, &session, timeout, false, err) < 0)
-        return lifecycle_fail(&session, err);
+    if (sandboxes_set_lifetime(call, &session, timeout, err) < 0)
+        return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
 }
@@ -226,7 +150,7 @@ int lifecycle_kill(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
 
-    if (lifecycle_find(call, &session, err) < 0 || sessions_kill(&session, "killed", err) < 0)
+    if (lifecycle_find(call, &session, err) < 0 || sessions_kill(&session, "killed", NULL, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;

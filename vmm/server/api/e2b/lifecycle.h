@@ -1,24 +1,19 @@
 /* What the control plane's handlers share. */
 #pragma once
 
-#include "vmm/server/front.h"
-#include "vmm/server/sessions.h"
+#include "vmm/server/sandboxes.h"
 
-/* Reads the body, then checks the key again, since the client may have delayed the body. Look up
- * nothing before calling this. */
-MUST_CHECK json_object *lifecycle_read(struct http_call *call, struct error *err);
 /* Opens the caller's sandbox that the route names, running or paused. */
 MUST_CHECK int lifecycle_find(const struct http_call *call, struct session *session,
                               struct error *err);
-/* Opens the caller's snapshot with this id or name, which may be NULL. Returns 1, or 0 if there is
- * none. */
-MUST_CHECK int lifecycle_find_snapshot(const struct http_call *call, const char *name,
-                                       struct session *snapshot, struct error *err);
-/* Returns -1. The control plane reports a sandbox that has just ended as not found. */
-int lifecycle_fail(const struct session *session, struct error *err);
+
+/* These borrow from the entry and its note. A sandbox that the native API made has its image as its
+ * template, and its labels as its metadata, which may be NULL. */
+const char *lifecycle_template(const struct sandbox_entry *entry, json_object *note);
+json_object *lifecycle_metadata(const struct sandbox_entry *entry, json_object *note);
 
 /* A sandbox as lists show it, and with its tokens. */
-json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *config);
+json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *note);
 MUST_CHECK json_object *lifecycle_about(const struct session *session, struct error *err);
 /* `name` may be NULL. */
 json_object *copies_about_snapshot(const char *id, const char *name);

@@ -117,17 +117,17 @@ static bool matches_filter(const char *wanted, const char *text)
 }
 
 static bool is_listed(const struct listing *listing, const struct sandbox_entry *entry,
-                      json_object *config, int64_t serial)
+                      json_object *note, int64_t serial)
 {
     json_object_object_foreach (listing->metadata, key, wanted) {
-        if (!matches_filter(json_text(wanted), json_get_text(spec_part(config, "metadata"), key)))
+        if (!matches_filter(json_text(wanted), json_get_text(lifecycle_metadata(entry, note), key)))
             return false;
     }
     if (listing->cursor &&
         (listing->oldest_first ? serial < listing->cursor : serial > listing->cursor))
         return false;
     return listing->states[entry->state] &&
-           matches_filter(listing->template, json_get_text(config, "templateID")) &&
+           matches_filter(listing->template, lifecycle_template(entry, note)) &&
            matches_filter(listing->name, entry->name) &&
            matches_filter(listing->source, json_get_text(entry->spec, "source")) &&
            entry->started >= listing->started_after;
@@ -137,13 +137,12 @@ static void collect(void *context, const struct sandbox_entry *entry, json_objec
 {
     const struct listing *listing = context;
     const int64_t serial = spec_number(note, "serial");
-    json_object *config = spec_part(note, "config");
 
-    if (!config || !is_listed(listing, entry, config, serial))
+    if (!is_listed(listing, entry, note, serial))
         return;
     json_object *item = json_wrap("about", entry->state == SANDBOX_SNAPSHOT
                                                ? copies_about_snapshot(entry->id, entry->name)
-                                               : lifecycle_summary(entry, config));
+                                               : lifecycle_summary(entry, note));
     json_set_int(item, "serial", serial);
     json_append(listing->found, item);
 }

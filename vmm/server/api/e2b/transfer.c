@@ -1,15 +1,11 @@
-/* /files: content passes through in pieces, so a file of any size takes the same memory. */
-#include <ctype.h>
+/* /files: downloads, and uploads of one file or of a form. */
 #include <string.h>
 
-#include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
-#include "vmm/sandbox/file_call.h"
-#include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/access.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/routes.h"
-#include "vmm/server/multipart.h"
+#include "vmm/server/file_transfer.h"
 
 #define METADATA_PREFIX "X-Metadata-"
 /* The guest keeps a file's metadata in one block of extended attributes, with a header for each. */
@@ -17,7 +13,6 @@
 #define METADATA_OVERHEAD 32
 #define METADATA_KEY_MAX 246
 #define UPLOAD_FILES_MAX 10000
-#define PIECE_SIZE (64 * KIB)
 
 static const char *query_text(const struct exchange *x, const char *name)
 {
@@ -35,47 +30,19 @@ static int open_call(const struct exchange *x, const struct session *session,
                           arguments, err);
 }
 
-/* Marks the answer as an attachment. The content comes from a guest, and a browser may follow a
- * signed URL, so it must never be rendered. */
-static void name_download(struct exchange *x, const char *name)
-{
-    SCOPED_BUFFER struct buffer header = {0};
-
-    buffer_printf(&header, "attachment; filename*=UTF-8''");
-
-    for (size_t i = 0; name[i] && i < NAME_MAX; i++) {
-        const unsigned char byte = (unsigned char)name[i];
-        buffer_printf(&header, isalnum(byte) || strchr(".-_", byte) ? "%c" : "%%%02X", byte);
-    }
-    exchange_set_header(x, "Content-Disposition", header.data);
-}
-
 int transfer_download(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
     SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
     const char *path = query_text(call->x, "path");
-    struct file_item item;
-    const char *data;
 
     if (access_to_file(call, "read", &session, err) < 0)
         return -1;
     if (!path)
         return fail(err, ERROR_BAD_REQUEST, "'path' is missing");
-    if (open_call(call->x, &session, &file, "read", path, NULL, err) < 0 ||
-        file_call_next(&file, &item, err) < 0)
+    if (open_call(call->x, &session, &file, "read", path, NULL, err) < 0)
         return -1;
-    ssize_t size = file_call_read(&file, &data, err);
-    if (size < 0)
-        return -1;
-    name_download(call->x, pathname_last(path));
-    /* No size is declared: the file may be growing, or be one of /proc. */
-    exchange_stream(call->x, 200, "application/octet-stream", size ? EXCHANGE_SIZE_UNKNOWN : 0);
-    for (; size > 0; size = file_call_read(&file, &data, err)) {
-        if (exchange_write(call->x, data, (size_t)size, err) < 0)
-            return -1;
-    }
-    return (int)size;
+    return file_transfer_send(call->x, &file, path, err);
 }
 
 struct upload {
@@ -118,21 +85,6 @@ static int read_metadata(struct upload *upload, struct error *err)
     return 0;
 }
 
-static int pass_content(struct upload *upload, struct file_call *file, struct error *err)
-{
-    SCOPED_FREE char *piece = memory_new(1, PIECE_SIZE);
-
-    for (;;) {
-        const ssize_t size = upload->in_parts
-                                 ? multipart_read(&upload->parts, piece, PIECE_SIZE, err)
-                                 : exchange_read(upload->x, piece, PIECE_SIZE, err);
-        if (size <= 0)
-            return (int)size;
-        if (file_call_write(file, piece, (size_t)size, err) < 0)
-            return -1;
-    }
-}
-
 /* Refuses a second upload to the same file. Only the guest knows the user's home, so it is asked to
  * resolve the path whenever the file's last name has been seen before. */
 static int check_not_written(struct upload *upload, const char *path, struct error *err)
@@ -166,10 +118,9 @@ static int store(struct upload *upload, const char *path, struct error *err)
     SCOPED_FILE_CALL struct file_call file = FILE_CALL_NONE;
     if (open_call(upload->x, &upload->session, &file, "write", path,
                   json_wrap("metadata", json_object_get(upload->metadata)), err) < 0 ||
-        pass_content(upload, &file, err) < 0 || file_call_finish(&file, &entry, err) < 0)
+        file_transfer_receive(upload->x, upload->in_parts ? &upload->parts : NULL, &file, &entry,
+                              err) < 0)
         return -1;
-    if (strlen(entry.path) >= PATH_MAX)
-        return fail(err, ERROR_GUEST_PROTOCOL, "the guest broke the protocol: a path is too long");
 
     json_object *about = json_new_object();
     json_set_text(about, "name", pathname_last(entry.path));
@@ -217,8 +168,7 @@ int transfer_upload(struct http_call *call, struct error *err)
 
     if (access_to_file(call, "write", &upload.session, err) < 0 || read_metadata(&upload, err) < 0)
         return -1;
-    const struct vm_size vm_size = spec_vm_size(spec_part(upload.session.entry.spec, "vm"));
-    exchange_limit_body(call->x, 2 * MAX(vm_size.disk, vm_size.memory));
+    file_transfer_allow_body(call->x, &upload.session.entry);
     if ((upload.in_parts ? store_parts(&upload, path, err) : store(&upload, path, err)) < 0)
         return -1;
     exchange_reply_json(call->x, 200, TAKE(upload.written));

@@ -6,6 +6,7 @@
 #include "vmm/base/paths.h"
 #include "vmm/server/api/native/run.h"
 #include "vmm/server/api/native/webhook.h"
+#include "vmm/server/audit_logs.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/metrics.h"
 #include "vmm/server/metrics_page.h"
@@ -17,6 +18,11 @@ static int route_health(struct http_call *call, struct error *err)
 {
     if (capacity_usage().draining)
         return fail(err, ERROR_DRAINING, "the server is shutting down");
+    if (audit_logs_check(err) < 0) {
+        front_set_status_headers(call->x, 503);
+        front_native.refuse(call->x, 503, err);
+        return 0;
+    }
     json_object *health = json_new_object();
     json_set_flag(health, "ok", true);
     json_set_text(health, "status", "ok");
@@ -97,6 +103,25 @@ static const struct route routes[] = {
     {"GET", "/v1/approvals", route_list_approvals, .body_max = 0},
     {"POST", "/v1/approvals/{id}/allow", route_allow, .body_max = SMALL_BODY},
     {"POST", "/v1/approvals/{id}/deny", route_deny, .body_max = SMALL_BODY},
+    {"POST", "/v1/sandboxes", route_create_sandbox, .body_max = BODY_MAX_OF_SERVER},
+    {"GET", "/v1/sandboxes", route_list_sandboxes, .body_max = 0},
+    {"GET", "/v1/sandboxes/{id}", route_get_sandbox, .body_max = 0},
+    {"DELETE", "/v1/sandboxes/{id}", route_kill_sandbox, .body_max = 0},
+    {"GET", "/v1/sandboxes/{id}/files", route_read_file, .body_max = 0},
+    /* Its handler sets the limit, from the sandbox's size. */
+    {"PUT", "/v1/sandboxes/{id}/files", route_write_file, .body_max = 0},
+    {"POST", "/v1/sandboxes/{id}/extend", route_set_lifetime, .body_max = SMALL_BODY},
+    {"POST", "/v1/sandboxes/{id}/pause", route_pause, .body_max = SMALL_BODY},
+    {"POST", "/v1/sandboxes/{id}/resume", route_resume, .body_max = SMALL_BODY},
+    {"POST", "/v1/sandboxes/{id}/fork", route_fork, .body_max = SMALL_BODY},
+    {"POST", "/v1/sandboxes/{id}/snapshots", route_create_snapshot, .body_max = SMALL_BODY},
+    {"GET", "/v1/snapshots", route_list_snapshots, .body_max = 0},
+    {"GET", "/v1/snapshots/{id}", route_get_snapshot, .body_max = 0},
+    {"DELETE", "/v1/snapshots/{id}", route_delete_snapshot, .body_max = 0},
+    {"GET", "/v1/keys", route_list_keys, .body_max = 0},
+    {"POST", "/v1/keys", route_create_key, .body_max = SMALL_BODY},
+    {"DELETE", "/v1/keys/{name}", route_revoke_key, .body_max = 0},
+    {"GET", "/v1/audit", route_read_audit, .body_max = 0},
     {"GET", "/healthz", route_health, .open = true},
     {"GET", "/metrics", route_metrics, .body_max = 0},
     {"GET", "/openapi.json", route_openapi, .body_max = 0},
