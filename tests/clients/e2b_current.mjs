@@ -213,3 +213,13 @@ export async function test_what_is_not_supported_says_so() {
   await assert.rejects(Sandbox.create({ apiKey: 'e2b_00' }), e2b.AuthenticationError)
   assert.equal(await box.isRunning(), true)
 }
+
+// For tests/e2e/test_api_sandboxes.py, which has made the sandbox.
+export async function use_a_native_sandbox() {
+  const [info] = await Sandbox.list({ query: { metadata: { made: 'natively' } } }).nextItems()
+  const box = await Sandbox.connect(info.sandboxId, patient)
+  const { stdout } = await box.commands.run('printf %s $WHO', patient)
+  const note = await box.files.read('/tmp/note')
+  await box.kill()
+  return [info.sandboxId, info.templateId, `${stdout} ${note}`]
+}

@@ -68,6 +68,9 @@ class Reply:
             assert self.body == b""
             return
         kind = self.headers.get_content_type()
+        if kind == "application/octet-stream":
+            assert kind in described["content"]
+            return
         values = ([self.json] if kind == "application/json"
                   else [self.body.decode()] if kind == "text/plain" else self.events)
         for value in values:

@@ -9,6 +9,7 @@
 #include "vmm/server/pool.h"
 
 #define RETRY_AFTER_SECONDS "1"
+#define IDEMPOTENCY_KEY_MAX 255
 
 struct service service;
 
@@ -139,6 +140,15 @@ json_object *front_read_json(struct http_call *call, struct error *err)
     SCOPED_JSON json_object *body = exchange_read_json(call->x, err);
 
     return body && front_renew_key(call, err) == 0 ? TAKE(body) : NULL;
+}
+
+int front_idempotency_key(const struct http_call *call, const char **key, struct error *err)
+{
+    *key = exchange_header(call->x, "Idempotency-Key");
+    if (*key && (!**key || strlen(*key) > IDEMPOTENCY_KEY_MAX))
+        return fail(err, ERROR_BAD_REQUEST, "an Idempotency-Key has 1 to %d bytes",
+                    IDEMPOTENCY_KEY_MAX);
+    return 0;
 }
 
 json_object *front_describe_caller(const struct http_call *call)

@@ -57,6 +57,9 @@ void front_refuse(struct exchange *x, const struct error *err);
 MUST_CHECK int front_renew_key(struct http_call *call, struct error *err);
 /* exchange_read_json(), and then front_renew_key(). Look up nothing before calling this. */
 MUST_CHECK json_object *front_read_json(struct http_call *call, struct error *err);
+/* Sets *key to the Idempotency-Key header, or to NULL. Fails if it is empty or too long. */
+MUST_CHECK int front_idempotency_key(const struct http_call *call, const char **key,
+                                     struct error *err);
 /* The caller, as the audit log names it: {key, key_id, peer}. */
 json_object *front_describe_caller(const struct http_call *call);
 

@@ -220,10 +220,10 @@ int sandboxes_create(const struct http_call *call, const struct sandbox_request 
     SCOPED(start_free) struct session_start start = new_start(call, request, config);
     const int gone = exchange_gone(call->x);
 
-    if (check_request(request, err) < 0)
+    if (check_request(request, err) < 0 ||
+        front_idempotency_key(call, &start.idempotency_key, err) < 0)
         return -1;
     start.fingerprint = fingerprint;
-    start.idempotency_key = exchange_header(call->x, "Idempotency-Key");
     sessions_launch(&start, gone);
     if (sessions_await(&start, gone, session, err) < 0)
         return -1;

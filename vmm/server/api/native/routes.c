@@ -85,6 +85,8 @@ static void refuse(struct exchange *x, unsigned status, const struct error *err)
     json_object *answer = json_new_object();
     json_object *error = json_new_object();
 
+    if (status == 500 && (err->code == ERROR_DISK_FULL || err->code == ERROR_NOT_SAVED))
+        status = 507;
     json_set_text(error, "code", error_code_name(err->code));
     json_set_text(error, "message", err->message);
     json_set_flag(answer, "ok", false);
