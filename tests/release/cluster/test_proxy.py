@@ -95,9 +95,14 @@ def test_what_a_node_owns_goes_to_it(start):
     proxy = start(a=echo, b=echo, c=echo)
     box = f"b-{HEX}"
     paths = [f"/sandboxes/{box}/{call}" for call in ("fork", "pause", "snapshots", "connect")] + [
-        f"/v2/sandboxes/{box}/connect", f"/v1/runs/{box}/cancel", f"/v1/approvals/{box}/allow"]
+        f"/v2/sandboxes/{box}/connect", f"/v1/runs/{box}/cancel", f"/v1/approvals/{box}/allow",
+        f"/v1/sandboxes/{box}/exec"]
     requests = [("POST", path, {}, {"Mayfly-Node": "a"}) for path in paths] + [
         ("DELETE", f"/templates/{box}", None, {}),
+        ("DELETE", f"/v1/snapshots/{box}", None, {}),
+        ("GET", f"/v1/sandboxes/{box}/files?path=a", None, {}),
+        ("POST", "/v1/sandboxes", {"from": box}, {}),
+        ("GET", "/v1/audit?task=t", None, {"Mayfly-Node": "b"}),
         ("POST", "/v2/sandboxes", {"templateID": box}, {}),
         ("POST", "/sandboxes", {"templateID": box}, {"Idempotency-Key": "1"}),
         ("GET", "/files?path=a%2F%20b+%26", None, {"E2b-Sandbox-Id": box}),
@@ -129,6 +134,31 @@ def test_a_snapshot_is_found_by_its_name(start):
     assert proxy.post("/sandboxes", {"templateID": "twice"}).json["code"] == 409
     spread = [proxy.post("/sandboxes", {"templateID": "data"}).json["node"] for _ in range(3)]
     assert sorted(spread) == ["a", "b", "c"]
+
+
+def test_the_native_api_finds_what_has_a_name(start):
+    def holder(*names):
+        def answer(request):
+            if request.command == "GET" and request.route == "/v1/sandboxes":
+                return request.reply(200, {"sandboxes": list(names), "next": None})
+            if request.command == "GET" and request.route.count("/") == 3:
+                return request.reply(200 if request.route.split("/")[3] in names else 404, {})
+            return keeper(*names)(request)
+
+        return answer
+
+    proxy = start(a=holder("twice"), b=holder("mine", "twice"), c=holder())
+    for _ in range(3):
+        assert proxy.post("/v1/sandboxes/mine/exec", bytes(3 << 20)).json == {
+            "node": "b", "target": "/v1/sandboxes/mine/exec", "size": 3 << 20}
+        assert proxy.post("/v1/sandboxes", {"from": "mine"}).json["node"] == "b"
+        assert proxy.request("DELETE", "/v1/snapshots/mine").json["node"] == "b"
+    assert proxy.post("/v1/sandboxes/twice/exec", {}).refusal == (409, "conflict")
+    assert proxy.get("/v1/sandboxes/none").status == 404
+    assert proxy.post("/v1/sandboxes", bytes(3 << 20)).json["size"] == 3 << 20
+    assert proxy.get("/v1/sandboxes").json == {"sandboxes": ["twice", "mine", "twice"], "next": None}
+    for target in "/v1/sandboxes?limit=1", "/v1/audit", "/v1/keys":
+        assert proxy.get(target).refusal == (400, "bad_request")
 
 
 def test_no_node_is_asked_about_an_image_or_a_body_that_is_not_json(start):

@@ -5,7 +5,11 @@ import route from 'route.js';
 // The default of the nodes' paged listings.
 const PAGE_SIZE = 100;
 // The member that holds a native listing. E2B's are bare arrays.
-const MEMBERS = { '/v1/runs': 'runs', '/v1/approvals': 'approvals' };
+const MEMBERS = {
+  '/v1/runs': 'runs', '/v1/approvals': 'approvals', '/v1/sandboxes': 'sandboxes', '/v1/snapshots': 'snapshots',
+};
+// These also have a cursor. The proxy joins only whole listings, in which it is null.
+const WITH_NEXT = ['sandboxes', 'snapshots'];
 const PAGED = ['/v2/sandboxes', '/snapshots'];
 
 // Calls `then` with {node, status, text, token} for each of `names`, in their order.
@@ -47,6 +51,14 @@ function findSigner(r) {
 
   askEach(r, nodes, '/files/signer', () => target.slice(target.indexOf('?') + 1), (answers) => {
     r.variables.next = locationOf(r, answers.filter((each) => each.status === 204), answers);
+    r.return(204);
+  });
+}
+
+// This too runs as a subrequest, so that an upload is not read first.
+function findNamed(r) {
+  askEach(r, nodes, `/v1/sandboxes/${r.variables.sandbox_name}`, () => '', (answers) => {
+    r.variables.next = locationOf(r, answers.filter((each) => each.status === 200), answers);
     r.return(204);
   });
 }
@@ -95,7 +107,8 @@ function join(r, answers, limit) {
     }
   }
   const text = JSON.stringify(items);
-  return reply(r, 200, member ? `{"${member}":${text}}\n` : `${text}\n`);
+  const next = WITH_NEXT.includes(member) ? ',"next":null' : '';
+  return reply(r, 200, member ? `{"${member}":${text}${next}}\n` : `${text}\n`);
 }
 
 function list(r) {
@@ -116,4 +129,4 @@ function names(r) {
   reply(r, 200, `${JSON.stringify({ nodes })}\n`);
 }
 
-export default { findSigner, findSnapshot, list, names };
+export default { findNamed, findSigner, findSnapshot, list, names };

@@ -12,7 +12,7 @@ const FAILURES = {
   node_needed: [400, 'this is per node: name one of GET /nodes in the header Mayfly-Node', 'bad_request'],
   bad_node: [400, 'the header Mayfly-Node must hold one name from GET /nodes', 'bad_request'],
   bad_cursor: [400, "'nextToken' must be the X-Next-Token of an earlier page", 'bad_request'],
-  conflict: [409, 'several nodes have a snapshot of that name: use its id'],
+  conflict: [409, 'several nodes have a sandbox or a snapshot of that name: use its id'],
   too_large: [413, 'the body of this request may have at most 1M'],
   overloaded: [429, 'this address has sent too many requests that go to every node'],
 };

@@ -3,10 +3,13 @@ import nodes from 'nodes.js';
 
 // What `mayfly serve --node NAME` makes: ids, and sandboxes' tokens.
 const TAGGED = /^([a-z0-9]{1,24})-(?:[0-9a-f]{32}){1,2}$/;
-const OWNED = /^\/(?:v1\/runs|v1\/approvals|sandboxes|v2\/sandboxes|templates)\/([^/]+)/;
+const OWNED = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots)|sandboxes|v2\/sandboxes|templates)\/([^/]+)/;
 const SANDBOX_HOST = /^([0-9]{1,5})-([a-z0-9]{1,24}-[0-9a-f]{32})\./;
 const SANDBOXES = /^(?:\/v2)?\/sandboxes$/;
-const LISTING = /^\/(?:v1\/runs|v1\/approvals|sandboxes|v2\/sandboxes|snapshots)$/;
+const LISTING = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots)|sandboxes|v2\/sandboxes|snapshots)$/;
+const PER_NODE = /^\/(?:metrics|v1\/audit|v1\/keys(?:\/.*)?)$/;
+const NAMED_SANDBOX = /^\/v1\/sandboxes\/([A-Za-z0-9][A-Za-z0-9_.-]*)(?:\/|$)/;
+const NAMED_SNAPSHOT = /^\/v1\/snapshots\/([^/]+)$/;
 // Templates that are taken for images without asking whether some node has such a snapshot.
 const IMAGE = /^(?:base|default|code-interpreter-v1|.*@sha256:.*|)$/;
 // As in nginx.conf, which does not check a declared length in a named location.
@@ -50,14 +53,35 @@ function reading(r, location) {
   return Number(r.headersIn['Content-Length']) > READ_MAX ? refuse(r, 'too_large') : location;
 }
 
+// The native API's cursors are each node's own.
+function isNativePage(r) {
+  return /^\/v1\/(?:sandboxes|snapshots)$/.test(r.uri) && (r.variables.arg_limit || r.variables.arg_cursor);
+}
+
+// A native creation may carry files. One that is too large to read here is not searched for "from".
+function isSmallCreation(r) {
+  return r.method === 'POST' && r.uri === '/v1/sandboxes' && Number(r.headersIn['Content-Length']) <= READ_MAX;
+}
+
 function choose(r) {
   const owner = ownerOf(r);
+  const sandbox = NAMED_SANDBOX.exec(r.uri);
+  const snapshot = NAMED_SNAPSHOT.exec(r.uri);
 
   if (owner) return toNode(r, owner);
-  if (r.uri === '/metrics') return refuse(r, 'node_needed');
+  if (PER_NODE.test(r.uri) || isNativePage(r)) return refuse(r, 'node_needed');
   if (r.uri === '/nodes') return reading(r, '@nodes');
   if (r.uri === '/files' && r.variables.arg_signature) return '@signed';
   if (r.method === 'POST' && SANDBOXES.test(r.uri)) return reading(r, '@create');
+  if (isSmallCreation(r)) return '@create';
+  if (sandbox) {
+    r.variables.sandbox_name = sandbox[1];
+    return '@named';
+  }
+  if (snapshot) {
+    r.variables.snapshot = snapshot[1];
+    return reading(r, '@snapshot');
+  }
   if (r.method === 'GET' && LISTING.test(r.uri)) return reading(r, '@list');
   if (r.method === 'DELETE' && r.uri.startsWith('/templates/')) {
     r.variables.snapshot = r.uri.slice('/templates/'.length);
@@ -67,9 +91,9 @@ function choose(r) {
 }
 
 // A node will say what is wrong with a body that cannot be read here.
-function templateOf(r) {
+function templateOf(r, member) {
   try {
-    const template = JSON.parse(r.requestBuffer.toString()).templateID;
+    const template = JSON.parse(r.requestBuffer.toString())[member];
     return typeof template === 'string' ? template : '';
   } catch (error) {
     return '';
@@ -78,10 +102,11 @@ function templateOf(r) {
 
 // A sandbox that starts from a snapshot must start on the snapshot's node.
 function create(r) {
-  const template = templateOf(r);
+  const isNative = r.uri === '/v1/sandboxes';
+  const template = templateOf(r, isNative ? 'from' : 'templateID');
 
   if (nodeOf(template)) return r.internalRedirect(toNode(r, nodeOf(template)));
-  if (IMAGE.test(template)) return r.internalRedirect(toAny(r));
+  if (isNative ? !template : IMAGE.test(template)) return r.internalRedirect(toAny(r));
   r.variables.snapshot = template;
   return r.internalRedirect('@snapshot');
 }
