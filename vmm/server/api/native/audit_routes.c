@@ -16,6 +16,7 @@
 #include "vmm/base/thread.h"
 #include "vmm/sandbox/audit_filter.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/server/api/native/audit_redact.h"
 #include "vmm/server/api/native/body.h"
 #include "vmm/server/api/native/routes.h"
 #include "vmm/server/audit_logs.h"
@@ -43,12 +44,14 @@ struct page {
     size_t size;
     bool is_full;
     json_object *records;
+    json_object *commands; /* for audit_redact() */
 };
 
 static void page_free(struct page *page)
 {
     audit_filter_end(&page->filter);
     json_release(&page->records);
+    json_release(&page->commands);
 }
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -71,47 +74,6 @@ static int64_t charge(const char *key_id, int64_t span, bool may_refuse)
         return until - now - CREDIT;
     json_set_int(paid_until, key_id, until + COST_FACTOR * span);
     return 0;
-}
-
-/*
- * What an ordinary key sees of its own record. Only the members that are listed here pass, so that
- * a new one is private until someone has thought about it. Left out are the policy's path, the
- * addresses that the host dialled, the chain's hashes, and errors' messages, which may name files
- * of the host.
- */
-static json_object *redact(json_object *record, const char *key_id)
-{
-    static const char *const shown[] = {
-        "time",         "event",     "seq",           "id",       "caller",
-        "task",         "labels",    "tool",          "cut",      "retention",
-        "command",      "env",       "user",          "workdir",  "image",
-        "image_digest", "engine",    "limits",        "inputs",   "outputs",
-        "changes",      "exclude",   "allow",         "secrets",  "input",
-        "session",      "name",      "resumes",       "dry_run",  "verdict",
-        "rule",         "reason",    "policy_sha256", "answer",   "request_sha256",
-        "direction",    "files",     "omitted",       "complete", "start",
-        "jail",         "request",   "target",        "method",   "path",
-        "path_base64",  "secret",    "sent",          "received", "status",
-        "ok",           "exit_code", "signal",        "limit",    "denials",
-        "usage",        "stdin",     "stdout",        "stderr",   "process",
-        "terminal",     "timed_out", "code",          "call",     "destination",
-        "purpose",      "size",      "error",         "by",       NULL};
-    json_object *by = spec_part(record, "by");
-    const char *by_key = json_get_text(by, "key_id");
-    json_object *error = spec_part(record, "error");
-
-    if (by && (!by_key || strcmp(by_key, key_id) != 0)) {
-        json_set(record, "by", json_new_object());
-        json_set_flag(spec_part(record, "by"), "other", true);
-    }
-    if (error)
-        json_object_object_del(error, "message");
-    json_object_object_foreach (record, member, value) {
-        (void)value;
-        if (!text_list_has(shown, member))
-            json_object_object_del(record, member);
-    }
-    return record;
 }
 
 static int read_line(void *context, const struct audit_line *line, struct error *err)
@@ -137,11 +99,13 @@ static int read_line(void *context, const struct audit_line *line, struct error 
     SCOPED_JSON json_object *record = audit_filter_may_pass(&page->filter, line->text)
                                           ? json_parse_object(line->text, line->size, err)
                                           : NULL;
-    if (!audit_filter_passes(&page->filter, record) || !is_new)
+    if (!page->is_whole)
+        audit_redact_learn(page->commands, record);
+    if (!audit_filter_passes(&page->filter, record) || !is_new ||
+        (!page->is_whole && !audit_redact(page->commands, record, page->filter.key_id)))
         return 0;
     page->size += line->size;
-    json_append(page->records,
-                page->is_whole ? TAKE(record) : redact(TAKE(record), page->filter.key_id));
+    json_append(page->records, TAKE(record));
     return 0;
 }
 
@@ -243,7 +207,8 @@ int route_read_audit(struct http_call *call, struct error *err)
     struct page page = {.is_whole = is_admin,
                         .limit = RECORDS_DEFAULT,
                         .deadline = NO_DEADLINE,
-                        .records = json_new_array()};
+                        .records = json_new_array(),
+                        .commands = json_new_object()};
     SCOPED_JSON json_object *logs = is_admin ? audit_logs_list() : NULL;
     char path[PATH_MAX];
     char cursor[48];

@@ -158,6 +158,11 @@ int route_revoke_key(struct http_call *call, struct error *err)
     keys_watch_poll(sources);
     if (record(call, "key_revoked", key, err) < 0)
         log_failure("audit_failed", err);
+    SCOPED_TENANT struct tenant *left = tenants_find(json_get_text(key, "id"));
+    if (left)
+        return fail(
+            err, ERROR_BAD_KEYS,
+            "the key is revoked in the file, but works until the server can read that again");
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
 }

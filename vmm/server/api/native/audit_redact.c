@@ -1,0 +1,64 @@
+#include "vmm/server/api/native/audit_redact.h"
+
+#include <string.h>
+
+#include "vmm/base/json_list.h"
+#include "vmm/sandbox/spec.h"
+
+/* Only what is listed is shown, so a new event or member is private until it is added here. */
+
+/* clang-format off */
+static const char *const events_of_calls[] = {
+    "request", "decision", "approval", "start", "result", "teardown", "discard", NULL,
+};
+static const char *const members_of_calls[] = {
+    "time", "event", "seq", "id", "caller", "task", "labels", "tool", "retention", "by", "input",
+    "engine", "image", "image_digest", "start", "jail", "limits", "dry_run", "verdict", "rule",
+    "reason", "policy_sha256", "answer", "request_sha256", "status", "ok", "exit_code", "signal",
+    "limit", "usage", "error", NULL,
+};
+/* A key has a free hand in its own commands' VMs, so it may also see what they did. */
+static const char *const members_of_commands[] = {
+    "cut", "command", "env", "user", "workdir", "inputs", "outputs", "changes", "exclude", "allow",
+    "secrets", "session", "name", "resumes", "direction", "files", "omitted", "complete", "request",
+    "target", "method", "path", "path_base64", "secret", "sent", "received", "denials", "stdin",
+    "stdout", "stderr", "process", "terminal", "timed_out", "code", "call", "destination",
+    "purpose", "size", NULL,
+};
+/* clang-format on */
+
+/* Only a "request" is sure to name its tool. A later record may have had no room for that. */
+void audit_redact_learn(json_object *commands, json_object *record)
+{
+    const char *event = json_get_text(record, "event");
+    const char *id = json_get_text(record, "id");
+
+    if (id && event && !strcmp(event, "request"))
+        json_set_flag(commands, id, !json_get_text(record, "tool"));
+}
+
+bool audit_redact(json_object *commands, json_object *record, const char *key_id)
+{
+    const char *id = json_get_text(record, "id");
+    const char *event = json_get_text(record, "event");
+    const bool is_command = id && json_get_flag(commands, id);
+    json_object *by = spec_part(record, "by");
+    const char *by_key = json_get_text(by, "key_id");
+    json_object *error = spec_part(record, "error");
+
+    if (!event || (!is_command && !text_list_has(events_of_calls, event)))
+        return false;
+    if (by && (!by_key || strcmp(by_key, key_id) != 0)) {
+        json_set(record, "by", json_new_object());
+        json_set_flag(spec_part(record, "by"), "other", true);
+    }
+    if (error)
+        json_object_object_del(error, "message");
+    json_object_object_foreach (record, member, value) {
+        (void)value;
+        if (!text_list_has(members_of_calls, member) &&
+            !(is_command && text_list_has(members_of_commands, member)))
+            json_object_object_del(record, member);
+    }
+    return true;
+}

@@ -1,0 +1,14 @@
+/*
+ * What an ordinary key may see of its own records in the audit log. The log is written for the
+ * operator, so it also holds the host's paths, other callers' names, and whatever a tool's policy
+ * withholds from its caller.
+ */
+#pragma once
+
+#include "vmm/base/json.h"
+
+/* Call it for each of the key's records, in order. `commands` is an object that gathers the ids of
+ * the runs and sandboxes that are known not to be a tool's call. `record` may be NULL. */
+void audit_redact_learn(json_object *commands, json_object *record);
+/* Removes members from the record. Returns false if none of it may be shown. */
+bool audit_redact(json_object *commands, json_object *record, const char *key_id);
