@@ -74,6 +74,7 @@ $(TEST_PRELOADS): $(B)/tests/%.so: tests/preload/%.c
 	$(Q)$(COMPILE) -fPIC -shared -o $@ $<
 
 include tests/weakened/rules.mk
+include tests/vmless/rules.mk
 
 # All that the end-to-end tests run.
 e2e-programs: all test-clients $(WEAKENED) $(TEST_PROGRAMS) $(TEST_PRELOADS)

@@ -7,7 +7,7 @@ import pytest
 pytest.register_assert_rewrite("harness", "server", "soak")
 
 from architecture import ARCHITECTURES  # noqa: E402
-from harness import Mayfly  # noqa: E402
+from harness import VMLESS, Mayfly  # noqa: E402
 from libvirts import ABSENT, EMBEDDED, Libvirtd  # noqa: E402
 
 collect_ignore = [f"test_{arch}.py" for arch in ARCHITECTURES if arch != platform.machine()]
@@ -47,3 +47,16 @@ def mayfly(shared_home, tmp_path):
 def fresh_mayfly(tmp_path_factory, tmp_path):
     """The same, with an empty state folder of its own."""
     return Mayfly(tmp_path_factory.mktemp("state") / "mayfly", tmp_path)
+
+
+@pytest.fixture
+def vmless_mayfly(fresh_mayfly):
+    """The same, but its sandboxes are jailed processes, not VMs. Guests see `shared` in its state
+    folder as /shared. All of its sandboxes are ended afterwards."""
+    mayfly = Mayfly(fresh_mayfly.home, fresh_mayfly.cwd, VMLESS)
+    mayfly.home.mkdir(0o700)
+    (mayfly.home / "shared").mkdir()
+    (mayfly.home / "shared").chmod(0o777)
+    yield mayfly
+    if left := [path.name for path in mayfly.home.glob("sandboxes/*")]:
+        mayfly("kill", *left)

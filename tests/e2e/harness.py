@@ -9,6 +9,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("MAYFLY_TEST_BUILD", "build")
+# The command, with an engine that runs the agent on the host in the place of qemu: tests/vmless.
+VMLESS = BUILD / "tests/vmless/mayfly"
 
 # Only there to turn a hang into a failure: guests are emulated, and hosts are busy.
 PATIENCE = 300
@@ -34,6 +36,8 @@ class Mayfly:
             for name, value in os.environ.items()
             if name in PASSED_ON or not name.startswith("MAYFLY_")
         }
+        if self.program == VMLESS:
+            inherited["MAYFLY_ENGINE"] = "qemu"
         options["env"] = {**inherited, "MAYFLY_HOME": str(self.home), **options.get("env", {})}
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
