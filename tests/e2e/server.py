@@ -6,9 +6,9 @@ import http.client
 import json
 import re
 import secrets
+import shutil
 import signal
 import socket
-import subprocess
 import time
 from dataclasses import dataclass
 
@@ -93,6 +93,7 @@ class Server:
         self.mayfly = mayfly
         self.key = key = f"e2b_{secrets.token_hex(20)}" if key is OWN_KEY else key
         self.tls = tls
+        self.leaves_sessions = False
         # Slow in the lab, and the same on every engine.
         self.checks = ENGINE != "kvm"
         self.audit = mayfly.cwd / "audit.jsonl"
@@ -100,29 +101,55 @@ class Server:
         self.write_policy(policy)
         usual = {"--listen": "127.0.0.1:0", "--pool": 1, "--max-memory": "8G"}
         usual = [word for pair in usual.items() if pair[0] not in flags for word in pair]
-        env = {"MAYFLY_ENGINE": ENGINE, "MAYFLY_API_KEY": key or "", **(env or {})}
-        with self.log_file.open("w") as log:
-            self.process = mayfly.popen("serve", "--policy", "policy.json", "--audit", self.audit,
-                                        *usual, *flags, env=env, stdout=log, stderr=log)
-        wait_until(lambda: self.process.poll() is not None or self.logged("listening"))
-        assert self.process.poll() is None, self.log_file.read_text()
+        self.flags = [*usual, *flags]
+        self.env = {"MAYFLY_ENGINE": ENGINE, "MAYFLY_API_KEY": key or "", **(env or {})}
+        self.log_file.write_text("")
+        self.start()
         self.address = self.logged("listening")[0]["address"]
         self.url = f"{'https' if tls else 'http'}://{self.address}"
+        self.flags[self.flags.index("--listen") + 1] = self.address
+
+    def start(self):
+        """Starts the process. After stop(), it has the same options and address as before."""
+        def is_listening():
+            with self.log_file.open("rb") as log:
+                log.seek(logged_before)
+                return re.search(rb'"listening".*\n', log.read())
+
+        logged_before = self.log_file.stat().st_size
+        with self.log_file.open("a") as log:
+            self.process = self.mayfly.popen(
+                "serve", "--policy", "policy.json", "--audit", self.audit, *self.flags,
+                env=self.env, stdout=log, stderr=log)
+        wait_until(lambda: self.process.poll() is not None or is_listening())
+        assert self.process.poll() is None, self.log_file.read_text()[-2000:]
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        assert self.process.wait(PATIENCE) == (-number if number == signal.SIGKILL else 0)
+
+    def restart(self, number=signal.SIGTERM):
+        self.stop(number)
+        self.start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
+        """Sessions outlive their server, so this ends them, unless `leaves_sessions` is set."""
         crashed = self.process.poll() not in (None, 0, -signal.SIGKILL)
-        # Sessions outlive SIGKILL. The second signal cuts the drain short.
-        if self.stored_sessions():
-            self.process.send_signal(signal.SIGTERM)
-            self.process.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(PATIENCE)
         self.process.kill()
         self.process.wait()
+        if not self.leaves_sessions:
+            self.end_sessions()
         assert not crashed, (self.process.returncode, self.log_file.read_text()[-2000:])
+
+    def end_sessions(self):
+        """`mayfly kill` does not take snapshots, so those are removed as folders."""
+        if left := self.stored_sessions():
+            self.mayfly("kill", *left)
+        for name in self.stored_sessions():
+            shutil.rmtree(self.mayfly.home / "sandboxes" / name, ignore_errors=True)
 
     def stored_sessions(self):
         """The ids of the sessions and snapshots in the state folder that use this audit log."""

@@ -337,7 +337,8 @@ def test_bad_requests_get_clear_answers(box):
 @pytest.mark.once
 def test_a_session_ends_with_its_vm_its_key_or_the_server(mayfly):
     key = new_key(mayfly, "passing")
-    with Server(mayfly, {"sessions": {}}, "--keys", "keys.json", "--pool", 0) as server:
+    flags = "--keys", "keys.json", "--pool", 0, "--on-stop", "kill"
+    with Server(mayfly, {"sessions": {}}, *flags) as server:
         crashed = Box(server)
         [monitor] = filter(is_monitor, descendants(server.process.pid))
         os.kill(monitor, signal.SIGKILL)

@@ -220,8 +220,9 @@ def test_a_timeout_pauses_beyond_the_quota_and_a_restart_keeps_it(fresh_mayfly):
                  for name in ("within", "beyond")]
         refused = server.post("/v2/sandboxes", {"autoPause": True}).json
         assert refused["code"] == 429 and "sessions.snapshots" in refused["message"]
-        server.process.kill()
-    with Server(fresh_mayfly, policy, "--pool", 0, key=server.key) as server:
+        server.leaves_sessions = True
+    with Server(fresh_mayfly, policy, "--pool", 0, "--on-stop", "kill",
+                key=server.key) as server:
         assert server.post(f"{boxes[1].path}/connect").status == 201
         assert Box(server, about=boxes[1].about).sh("echo $NAME") == "beyond\n"
         server.process.terminate()

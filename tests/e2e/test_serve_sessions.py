@@ -40,13 +40,14 @@ def test_sessions_survive_kill_9_of_the_server(mayfly):
         pid = read_message(running)["event"]["start"]["pid"]
         watcher = box.files("CreateWatcher", path="/tmp").json
         processes = descendants(first.process.pid)
-        first.process.kill()
+        first.leaves_sessions = True
     for path in (mayfly.home / "sandboxes" / box.id).glob("*.json"):
         assert "a-private-value" not in path.read_text()
 
     # Neither another key from the environment, nor another node, inherits it.
     for name, flags, key in ("key", (), "e2b_" + "0" * 40), ("node", ("--node", "n"), first.key):
-        with Server(beside(mayfly, name), ONE, "--pool", 0, *flags, key=key) as other:
+        with Server(beside(mayfly, name), ONE, "--pool", 0, "--on-stop", "kill", *flags,
+                    key=key) as other:
             assert (listed(other), other.metric("mayfly_sessions")) == ([], 0)
             assert other.get(box.path).status == 404
             assert other.get("/health", headers=box.headers).status == 502
@@ -82,7 +83,7 @@ def test_a_restart_ends_the_sessions_of_keys_that_have_gone(mayfly):
     key = mayfly("key", "create", "passing", "--keys", "keys.json").stdout.strip()
     with Server(mayfly, ONE, "--pool", 0, "--keys", "keys.json") as first:
         boxes = Box(first, key), Box(first)
-        first.process.kill()
+        first.leaves_sessions = True
     assert mayfly("key", "revoke", "passing", "--keys", "keys.json").returncode == 0
     with Server(mayfly, ONE, "--pool", 0, "--keys", "keys.json") as server:
         assert server.key != first.key
@@ -91,16 +92,17 @@ def test_a_restart_ends_the_sessions_of_keys_that_have_gone(mayfly):
 
 
 def test_servers_that_share_a_state_folder_end_only_their_own(mayfly):
+    kills = "--pool", 0, "--on-stop", "kill"
     with Server(mayfly, ONE, "--pool", 0) as first:
         box = Box(first)
-        with Server(beside(mayfly, "second"), ONE, "--pool", 0, key=first.key) as second:
+        with Server(beside(mayfly, "second"), ONE, *kills, key=first.key) as second:
             assert Box(second, about=box.about).sh("echo shared") == "shared\n"
             assert (listed(second), second.metric("mayfly_sessions")) == ([box.id], 0)
             second.process.terminate()
             assert second.process.wait() == 0
         assert box.sh("echo still here") == "still here\n"
-        first.process.kill()
-    with Server(mayfly, ONE, "--pool", 0, key=first.key) as heir:
+        first.leaves_sessions = True
+    with Server(mayfly, ONE, *kills, key=first.key) as heir:
         heir.process.terminate()
         assert heir.process.wait() == 0
     assert [each["reason"] for each in box.audited("close")] == ["shutdown"]

@@ -17,7 +17,8 @@ POOL = 2
 
 
 class Client:
-    def __init__(self, address: str, image: str) -> None:
+    def __init__(self, address: str, image: str, pid: int) -> None:
+        self.pid = pid
         self.image = image
         host, _, port = address.rpartition(":")
         self.address = host, int(port)
@@ -76,21 +77,25 @@ class Client:
 
 
 @contextlib.contextmanager
-def serve(engine: str, image: str = "default") -> Iterator[Client]:
+def serve(engine: str, image: str = "default", *options: str, sessions: int = 4,
+          program: str = MAYFLY) -> Iterator[Client]:
+    """The server's sessions end with it, unless `options` say otherwise."""
     home = Path(os.environ["MAYFLY_HOME"])
     (home / "policy.json").write_text(json.dumps({
         "version": 1, "engines": [engine], "images": [image], "commands": ["*"],
-        "sessions": {"max": 4, "lifetime": "1h"}}))
+        "sessions": {"max": sessions, "lifetime": "1h"}}))
+    usual = {"--listen": "127.0.0.1:0", "--policy": str(home / "policy.json"), "--engine": engine,
+             "--pool": str(POOL), "--on-stop": "kill"}
+    words = [word for pair in usual.items() if pair[0] not in options for word in pair]
     with open(home / "log", "w") as log, open(home / "log") as logged:
-        server = subprocess.Popen(
-            [MAYFLY, "serve", "--listen", "127.0.0.1:0", "--policy", home / "policy.json", "--pool",
-             str(POOL)], env={**os.environ, "MAYFLY_API_KEY": KEY}, stdout=log, stderr=log)
+        server = subprocess.Popen([program, "serve", *words, *options], stdout=log, stderr=log,
+                                  env={**os.environ, "MAYFLY_API_KEY": KEY})
         try:
             while '"listening"' not in (line := logged.readline()):
                 if not line and server.poll() is not None:
                     sys.exit(f"mayfly serve failed:\n{(home / 'log').read_text()}")
-                time.sleep(0.05)
-            yield Client(json.loads(line)["address"], image)
+                time.sleep(0.01)
+            yield Client(json.loads(line)["address"], image, server.pid)
         except AssertionError:
             sys.stderr.write(logged.read()[-2000:])
             raise

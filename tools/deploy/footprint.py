@@ -69,7 +69,7 @@ def serving(engine: str) -> Iterator[tuple[Path, str]]:
         env = {**os.environ, "MAYFLY_HOME": f"{home}/state", "MAYFLY_API_KEY": KEY}
         with log.open("w") as output, subprocess.Popen(
                 [str(MAYFLY), "serve", "--engine", engine, "--policy", str(policy), "--pool", "0",
-                 "--listen", "127.0.0.1:0", "--max-memory", "1024G"],
+                 "--listen", "127.0.0.1:0", "--max-memory", "1024G", "--on-stop", "kill"],
                 stderr=output, env=env) as server:
             try:
                 while "\n" not in log.read_text() and server.poll() is None:

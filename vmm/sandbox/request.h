@@ -32,6 +32,7 @@ struct session_request {
     json_object *note;  /* kept in its folder for the front end; may be NULL */
     /* The key's other sessions, for sessions.max. Those with no key are counted in the store. */
     uint64_t others;
+    bool name_is_free;              /* the caller knows that, so the store need not be searched */
     const struct origin_vm *origin; /* see sandbox_request_start_from() */
     /* A paused sandbox, locked by store_lock_saved(), whose id and folder this one takes over. If
      * it fails to start, that stays paused. */

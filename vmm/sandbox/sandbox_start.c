@@ -56,7 +56,8 @@ static int check_room_for_session(const struct sandbox_request *request, struct 
 static int make_folder(struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
-    const bool counts = request->session.wanted && (request->session.name || !request->key_id);
+    const bool checks_name = request->session.name && !request->session.name_is_free;
+    const bool counts = request->session.wanted && (checks_name || !request->key_id);
     SCOPED_FD int lock = counts ? store_lock_key(request->key_id, err) : -1;
 
     if ((counts && (lock < 0 || check_room_for_session(request, err) < 0)) ||

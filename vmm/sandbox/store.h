@@ -62,6 +62,9 @@ MUST_CHECK int store_refresh(struct sandbox_entry *entry, struct error *err);
 typedef void store_visitor(void *context, const struct sandbox_entry *entry);
 MUST_CHECK int store_each(store_visitor *visit, void *context, json_object *problems,
                           struct error *err);
+/* The same, but does not read the folders whose ids `skips` (or NULL) returns true for. */
+MUST_CHECK int store_each_except(bool (*skips)(const char *id), store_visitor *visit, void *context,
+                                 json_object *problems, struct error *err);
 
 /* {id, name, state, image, key, task, created, expires, kind}, as `mayfly ps` shows it. */
 json_object *store_describe(const struct sandbox_entry *entry);
@@ -92,6 +95,8 @@ struct store_usage {
     uint64_t for_forks; /* snapshots that their clients have yet to open and remove */
 };
 MUST_CHECK int store_measure(const char *key_id, struct store_usage *usage, struct error *err);
+/* Adds one entry to `usage`. */
+void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usage);
 
 /* The rest is for vmm/sandbox and vmm/supervisor. */
 

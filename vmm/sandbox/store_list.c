@@ -45,7 +45,8 @@ static void clear_debris(int all, const struct sandbox_entry *entry, const char 
     flock(all, LOCK_UN);
 }
 
-int store_each(store_visitor *visit, void *context, json_object *problems, struct error *err)
+int store_each_except(bool (*skips)(const char *id), store_visitor *visit, void *context,
+                      json_object *problems, struct error *err)
 {
     SCOPED_FD int all = paths_open_state(STORE_FOLDER, err);
     DIR *listing = all < 0 ? NULL : opendir(fd_path(all).text);
@@ -57,6 +58,8 @@ int store_each(store_visitor *visit, void *context, json_object *problems, struc
         SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
         struct error problem;
 
+        if (skips && skips(found->d_name))
+            continue;
         if (store_open(&entry, found->d_name, &problem) == 0) {
             visit(context, &entry);
             continue;
@@ -69,6 +72,11 @@ int store_each(store_visitor *visit, void *context, json_object *problems, struc
     }
     closedir(listing);
     return 0;
+}
+
+int store_each(store_visitor *visit, void *context, json_object *problems, struct error *err)
+{
+    return store_each_except(NULL, visit, context, problems, err);
 }
 
 static bool is_same(const char *a, const char *b)
@@ -130,25 +138,30 @@ struct tally {
     struct store_usage usage;
 };
 
+void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usage)
+{
+    struct stat info;
+
+    if (json_get_flag(entry->spec, "for_fork")) {
+        usage->for_forks++;
+    } else if (entry->state == SANDBOX_STARTING || entry->state == SANDBOX_RUNNING) {
+        usage->sessions++;
+    } else if (fstatat(entry->folder, STORE_SNAPSHOT, &info, 0) == 0) {
+        usage->saved++;
+        usage->saved_size += (uint64_t)info.st_blocks * 512;
+    }
+}
+
 static void count(void *context, const struct sandbox_entry *entry)
 {
     struct tally *tally = context;
-    struct stat info;
 
     if (!entry->is_session || !is_same(entry->key_id, tally->key_id))
         return;
-    if (json_get_flag(entry->spec, "for_fork")) {
-        tally->usage.for_forks++;
-        return;
-    }
-    if (tally->name && (entry->state == SANDBOX_SNAPSHOT) == tally->of_snapshot)
+    store_add_usage(entry, &tally->usage);
+    if (tally->name && (entry->state == SANDBOX_SNAPSHOT) == tally->of_snapshot &&
+        !json_get_flag(entry->spec, "for_fork"))
         tally->name_taken |= is_same(entry->name, tally->name) || is_same(entry->id, tally->name);
-    if (entry->state == SANDBOX_STARTING || entry->state == SANDBOX_RUNNING) {
-        tally->usage.sessions++;
-    } else if (fstatat(entry->folder, STORE_SNAPSHOT, &info, 0) == 0) {
-        tally->usage.saved++;
-        tally->usage.saved_size += (uint64_t)info.st_blocks * 512;
-    }
 }
 
 int store_measure(const char *key_id, struct store_usage *usage, struct error *err)

@@ -28,6 +28,9 @@
 #define DRAIN_TICK (20 * MILLISECOND)
 /* How long stopped sandboxes get to write their audit records and answer their clients. */
 #define STOP_GRACE_TIME (10 * SECOND)
+/* How long a drain waits for the streams of sessions that will outlive it. Quick commands finish.
+ */
+#define STREAM_GRACE_TIME (2 * SECOND)
 
 const struct front *const fronts[] = {&front_native, &front_e2b, NULL};
 
@@ -152,13 +155,17 @@ static bool tick_and_wait(const struct serve_options *options, int64_t span)
     return received != SIGINT && received != SIGTERM;
 }
 
-static void await_idle(const struct serve_options *options, int64_t span)
+static void await_idle(const struct serve_options *options, int64_t span, int64_t cut_streams_at)
 {
     const int64_t deadline = clock_now() + span;
     size_t busy;
 
     do {
-        busy = exchange_count() + sessions_busy() + (service.pool ? pool_busy(service.pool) : 0);
+        const size_t cut = clock_now() < cut_streams_at ? 0 : sessions_stream_count();
+        const size_t requests = exchange_count();
+
+        busy = requests - MIN(cut, requests) + sessions_busy() +
+               (service.pool ? pool_busy(service.pool) : 0);
         for (const struct front *const *front = fronts; *front; front++)
             busy += (*front)->busy ? (*front)->busy() : 0;
     } while (busy > 0 && clock_now() < deadline && tick_and_wait(options, DRAIN_TICK));
@@ -167,9 +174,13 @@ static void await_idle(const struct serve_options *options, int64_t span)
 /* The port stays open, so that results can be fetched. Another signal cuts each wait short. */
 static void drain(const struct serve_options *options)
 {
+    const int64_t cut_streams_at =
+        service.on_stop == ON_STOP_KILL ? NO_DEADLINE : clock_now() + STREAM_GRACE_TIME;
+    const int64_t pause_time = service.on_stop == ON_STOP_PAUSE ? options->drain_timeout : 0;
+
     capacity_drain();
     log_event("draining", NULL);
-    await_idle(options, options->drain_timeout);
+    await_idle(options, options->drain_timeout, cut_streams_at);
     if (service.pool)
         pool_close(service.pool);
     sessions_stop();
@@ -177,7 +188,7 @@ static void drain(const struct serve_options *options)
         if ((*front)->stop)
             (*front)->stop();
     }
-    await_idle(options, STOP_GRACE_TIME);
+    await_idle(options, pause_time + STOP_GRACE_TIME, cut_streams_at);
     log_event("stopped", NULL);
 }
 

@@ -26,31 +26,12 @@ int sandboxes_open(struct session *session, const struct tenant *tenant, const c
     return 0;
 }
 
-struct name_search {
-    const char *name;
-    char id[SANDBOX_ID_SIZE];
-};
-
-static void match_name(void *context, const struct sandbox_entry *entry, json_object *note)
-{
-    struct name_search *search = context;
-
-    (void)note;
-    if (entry->state != SANDBOX_SNAPSHOT && entry->name && !strcmp(entry->name, search->name))
-        memccpy(search->id, entry->id, 0, sizeof(search->id) - 1);
-}
-
 int sandboxes_find(struct session *session, const struct tenant *tenant, const char *word,
                    struct error *err)
 {
-    struct name_search search = {.name = word};
-
-    if (sandboxes_open(session, tenant, word, err) == 0)
-        return 0;
-    session_close(session);
-    if (err->code != ERROR_NOT_FOUND || sessions_each(tenant, match_name, &search, err) < 0)
+    if (sessions_open_named(session, tenant, word, err) < 0)
         return -1;
-    return sandboxes_open(session, tenant, *search.id ? search.id : word, err);
+    return session->entry.state == SANDBOX_SNAPSHOT ? fail_no_sandbox(word, err) : 0;
 }
 
 static bool has_snapshot_name(json_object *index, const void *wanted)
@@ -146,7 +127,6 @@ static json_object *new_note(const struct tenant *tenant, json_object *settings,
 {
     json_object *note = sessions_new_note(tenant);
 
-    json_set_int(note, "serial", calendar_now() / 1000);
     json_set(note, "settings", settings);
     json_set(note, "config", json_copy(config));
     return note;

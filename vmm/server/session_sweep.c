@@ -1,4 +1,4 @@
-/* Periodic work on sessions: taking over those of a server that was killed, and ending those that
+/* Periodic work on sessions: taking over those of a server that has gone, and ending those that
  * may no longer be kept. sessions.h declares it. */
 #include <string.h>
 
@@ -7,7 +7,8 @@
 #include "vmm/server/log.h"
 #include "vmm/server/session_table.h"
 
-/* How often the whole store is read, to find what other processes have done to it. */
+/* How often the store is read, to find what other processes have done to it. The folders of
+ * sessions that a thread follows are left out. */
 #define SCAN_INTERVAL (10 * SECOND)
 
 /* The sweeper is a thread, since reading the store can mean waiting for the audit log. */
@@ -18,7 +19,7 @@ static const char *reason_to_discard(const struct session_record *record)
 {
     SCOPED_TENANT struct tenant *tenant = tenants_find(record->key_id);
 
-    if (session_table.stopped)
+    if (session_table.ending_all)
         return "shutdown";
     return tenant && tenant->policy->snapshots.max > 0 ? NULL : "revoked";
 }
@@ -49,7 +50,7 @@ static void take_over(struct session_record *record, const struct sandbox_entry 
         capacity_adopt(tenant, spec_vm_size(spec_part(entry->spec, "vm")).memory);
     if (session_thread_start(record, tenant, NULL, &reservation, &err) < 0)
         log_failure("takeover_failed", &err);
-    else if (session_table.stopped)
+    else if (session_table.ending_all)
         session_thread_cancel(record, "shutdown");
 }
 
@@ -68,7 +69,7 @@ static const char *update_record(const char *id, uint64_t generation,
         return NULL;
     }
     record->expires = entry->expires;
-    if (!renew_claim(record))
+    if ((session_table.stopped && !session_table.ending_all) || !renew_claim(record))
         return NULL;
     if (entry->state != SANDBOX_RUNNING)
         return reason_to_discard(record);
@@ -99,10 +100,10 @@ static json_object *list_due(bool all)
     HOLD(&session_table.lock);
     json_object *due = json_new_object();
 
-    for (const struct session_record *each = session_table.first; each; each = each->next) {
+    EACH_SESSION_RECORD (each) {
         if (each->stage == SESSION_IDLE &&
             (all || (each->claimed && (calendar_now() >= each->expires || !each->may_be_saved ||
-                                       session_table.stopped))))
+                                       session_table.ending_all))))
             json_set_int(due, each->id, (int64_t)each->generation);
     }
     return due;
@@ -132,7 +133,7 @@ static void scan(void)
     SCOPED_JSON json_object *orphans = json_new_array();
     struct error err;
 
-    if (store_each(learn, orphans, NULL, &err) < 0)
+    if (store_each_except(session_table_has, learn, orphans, NULL, &err) < 0)
         log_failure("scan_failed", &err);
     for (size_t i = 0; i < json_length(orphans); i++) {
         SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
@@ -174,7 +175,7 @@ void sessions_tick(void)
     SCOPED_JSON json_object *may_save = json_new_object();
     HOLD(&session_table.lock);
 
-    for (struct session_record *each = session_table.first; each; each = each->next) {
+    EACH_SESSION_RECORD (each) {
         if (!json_get(may_run, each->key_id, json_type_boolean)) {
             SCOPED_TENANT struct tenant *tenant = tenants_find(each->key_id);
             json_set_flag(may_run, each->key_id, tenant && tenant->policy->sessions_max > 0);
@@ -185,25 +186,4 @@ void sessions_tick(void)
             session_thread_cancel(each, "revoked");
     }
     pthread_cond_signal(&sweep_wanted);
-}
-
-void sessions_stop(void)
-{
-    HOLD(&session_table.lock);
-
-    session_table.stopped = true;
-    for (struct session_record *each = session_table.first; each; each = each->next)
-        session_thread_cancel(each, "shutdown");
-    pthread_cond_signal(&sweep_wanted);
-}
-
-/* An idle session would outlast any drain, so only their teardown is waited for. */
-size_t sessions_busy(void)
-{
-    HOLD(&session_table.lock);
-    size_t count = 0;
-
-    for (const struct session_record *each = session_table.first; each; each = each->next)
-        count += session_table.stopped && each->claimed;
-    return count;
 }

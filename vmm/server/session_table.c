@@ -1,8 +1,10 @@
 #include "vmm/server/session_table.h"
 
+#include <search.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/calendar.h"
 #include "vmm/base/lock.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
@@ -13,7 +15,9 @@
 #define INDEX_SIZE_MAX (4 * KIB)
 
 struct session_table session_table = {.lock = PTHREAD_MUTEX_INITIALIZER,
-                                      .changed = PTHREAD_COND_INITIALIZER};
+                                      .changed = PTHREAD_COND_INITIALIZER,
+                                      .records = TAILQ_HEAD_INITIALIZER(session_table.records)};
+static atomic_size_t stream_count;
 
 /* The store's folder. A claim is a shared lock on the byte that an id hashes to, so it can be taken
  * before the entry exists, and all claims together need one descriptor. */
@@ -72,39 +76,77 @@ bool session_is_claimed_elsewhere(const char *id)
     return lock_is_held(claims, byte_of(id));
 }
 
-struct session_record *session_table_find(const char *id)
+static int compare_ids(const void *first, const void *second)
 {
-    struct session_record *record = session_table.first;
-
-    while (record && strcmp(record->id, id) != 0)
-        record = record->next;
-    return record;
+    return strcmp(first, second);
 }
 
-struct session_record *session_table_add(const char *id, const char *key_id, json_object *index)
+struct session_record *session_table_find(const char *id)
+{
+    struct session_record **found = tfind(id, &session_table.by_id, compare_ids);
+
+    return found ? *found : NULL;
+}
+
+bool session_table_has(const char *id)
+{
+    HOLD(&session_table.lock);
+
+    return session_table_find(id);
+}
+
+json_object *session_table_ids(enum session_stage stage, const char *key_id)
+{
+    HOLD(&session_table.lock);
+    json_object *ids = json_new_array();
+
+    EACH_SESSION_RECORD (each) {
+        if (each->stage == stage && (!key_id || !strcmp(each->key_id, key_id)))
+            json_append_text(ids, each->id);
+    }
+    return ids;
+}
+
+struct session_record *session_table_add(const char *id, const char *key_id, const char *name,
+                                         json_object *note)
 {
     struct session_record *record = memory_new(1, sizeof(*record));
+    struct session_record *older = TAILQ_LAST(&session_table.records, session_records);
 
-    *record = (struct session_record){.index = json_copy(index),
+    *record = (struct session_record){.name = text_copy(name),
+                                      .serial = spec_number(note, "serial"),
+                                      .index = json_copy(spec_part(note, "index")),
                                       .expires = NO_DEADLINE,
                                       .may_be_saved = true,
-                                      .cancel = -1,
-                                      .next = session_table.first};
+                                      .cancel = -1};
     snprintf(record->id, sizeof(record->id), "%s", id);
     snprintf(record->key_id, sizeof(record->key_id), "%s", key_id);
-    return session_table.first = record;
+    memory_require(tsearch(record, &session_table.by_id, compare_ids));
+    while (older && older->serial > record->serial)
+        older = TAILQ_PREV(older, session_records, link);
+    if (older)
+        TAILQ_INSERT_AFTER(&session_table.records, older, record, link);
+    else
+        TAILQ_INSERT_HEAD(&session_table.records, record, link);
+    return record;
 }
 
 void session_table_remove(struct session_record *record)
 {
-    struct session_record **slot = &session_table.first;
-
-    while (*slot != record)
-        slot = &(*slot)->next;
-    *slot = record->next;
+    tdelete(record, &session_table.by_id, compare_ids);
+    TAILQ_REMOVE(&session_table.records, record, link);
     session_unclaim(record->id);
     json_release(&record->index);
+    free(record->name);
     free(record);
+}
+
+static int64_t next_serial(void)
+{
+    static int64_t last;
+    HOLD(&session_table.lock);
+
+    return last = MAX(calendar_now() / 1000, last + 1);
 }
 
 static const char *source_of(const char *key_id)
@@ -119,6 +161,7 @@ json_object *sessions_new_note(const struct tenant *tenant)
 
     json_set_text(note, "owner", hash_with_node(tenant->secret, "").hex);
     json_set_text(note, "key_source", source_of(tenant->id));
+    json_set_int(note, "serial", next_serial());
     return note;
 }
 
@@ -181,7 +224,8 @@ struct tenant *session_table_learn(const struct sandbox_entry *entry)
         return NULL;
     HOLD(&session_table.lock);
     if (!session_table_find(entry->id))
-        session_table_add(entry->id, tenant->id, spec_part(note, "index"));
+        session_table_add(entry->id, tenant->id,
+                          entry->state == SANDBOX_SNAPSHOT ? NULL : entry->name, note);
     return TAKE(tenant);
 }
 
@@ -190,6 +234,8 @@ void session_close(struct session *session)
     store_close(&session->entry);
     tenant_release(&session->tenant);
     json_release(&session->index);
+    stream_count -= session->is_stream;
+    session->is_stream = false;
 }
 
 int sessions_open(struct session *session, const char *id, struct error *err)
@@ -208,12 +254,36 @@ int sessions_open(struct session *session, const char *id, struct error *err)
     return 0;
 }
 
+/* Sets `id` to that of the key's newest sandbox with that name. */
+static bool find_named(const struct tenant *tenant, const char *name, char id[SANDBOX_ID_SIZE])
+{
+    HOLD(&session_table.lock);
+
+    *id = '\0';
+    EACH_SESSION_RECORD (each) {
+        if (each->name && (each->stage != SESSION_STARTING || each->resumes) &&
+            !strcmp(each->name, name) && !strcmp(each->key_id, tenant->id))
+            memcpy(id, each->id, sizeof(each->id));
+    }
+    return *id;
+}
+
+int sessions_open_named(struct session *session, const struct tenant *tenant, const char *word,
+                        struct error *err)
+{
+    char id[SANDBOX_ID_SIZE];
+
+    if (sessions_open(session, find_named(tenant, word, id) ? id : word, err) < 0)
+        return -1;
+    return strcmp(session->tenant->id, tenant->id) ? fail_no_sandbox(word, err) : 0;
+}
+
 bool sessions_search(bool (*matches)(json_object *index, const void *wanted), const void *wanted,
                      char id[SANDBOX_ID_SIZE])
 {
     HOLD(&session_table.lock);
 
-    for (const struct session_record *each = session_table.first; each; each = each->next) {
+    EACH_SESSION_RECORD (each) {
         if (matches(each->index, wanted)) {
             memcpy(id, each->id, sizeof(each->id));
             return true;
@@ -222,25 +292,66 @@ bool sessions_search(bool (*matches)(json_object *index, const void *wanted), co
     return false;
 }
 
-struct visit {
-    const struct tenant *tenant;
-    session_visitor *visit;
-    void *context;
+/* What a list needs of a record, copied so that the folders are read without the table's lock. */
+struct listed {
+    char id[SANDBOX_ID_SIZE];
+    int64_t serial;
 };
 
-static void visit_if_own(void *context, const struct sandbox_entry *entry)
+/* Appends a struct listed for each record from the page's cursor on, oldest first. */
+static void copy_candidates(const struct session_page *page, struct buffer *candidates)
 {
-    const struct visit *visit = context;
-    SCOPED_JSON json_object *note = read_own_note(entry, visit->tenant);
+    HOLD(&session_table.lock);
 
-    if (note)
-        visit->visit(visit->context, entry, note);
+    EACH_SESSION_RECORD (each) {
+        struct listed listed = {.serial = each->serial};
+
+        if ((page->key_id && strcmp(each->key_id, page->key_id) != 0) ||
+            (page->cursor &&
+             (page->oldest_first ? each->serial < page->cursor : each->serial > page->cursor)))
+            continue;
+        memcpy(listed.id, each->id, sizeof(listed.id));
+        buffer_append(candidates, &listed, sizeof(listed));
+    }
 }
 
-int sessions_each(const struct tenant *tenant, session_visitor *visit, void *context,
-                  struct error *err)
+json_object *sessions_list(struct session_page *page, struct error *err)
 {
-    return store_each(visit_if_own, &(struct visit){tenant, visit, context}, NULL, err);
+    SCOPED_BUFFER struct buffer candidates = {0};
+    SCOPED_JSON json_object *items = json_new_array();
+
+    copy_candidates(page, &candidates);
+    const size_t count = candidates.size / sizeof(struct listed);
+    page->next = 0;
+    for (size_t i = 0; i < count && !page->next; i++) {
+        const struct listed *listed =
+            (const struct listed *)candidates.data + (page->oldest_first ? i : count - 1 - i);
+        SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+        SCOPED_JSON json_object *note =
+            store_open(&entry, listed->id, err) < 0 ? NULL : store_note(&entry, err);
+
+        /* A folder that is damaged is left out, but a host that cannot read any must say so. */
+        if (!note && err->code == ERROR_HOST_ERROR)
+            return NULL;
+        SCOPED_JSON json_object *item =
+            note && is_open_session(&entry) ? page->describe(page->context, &entry, note) : NULL;
+        if (item && (int64_t)json_length(items) == page->limit)
+            page->next = listed->serial;
+        else if (item)
+            json_append(items, TAKE(item));
+    }
+    return TAKE(items);
+}
+
+void sessions_mark_stream(struct session *session)
+{
+    stream_count += !session->is_stream;
+    session->is_stream = true;
+}
+
+size_t sessions_stream_count(void)
+{
+    return stream_count;
 }
 
 bool sessions_is_running(const char *id)
@@ -256,7 +367,7 @@ size_t sessions_count(void)
     HOLD(&session_table.lock);
     size_t count = 0;
 
-    for (const struct session_record *each = session_table.first; each; each = each->next)
+    EACH_SESSION_RECORD (each)
         count += each->stage != SESSION_IDLE;
     return count;
 }

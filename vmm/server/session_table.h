@@ -3,9 +3,11 @@
  * the store, and tracks the threads that follow the running sessions.
  *
  * Servers may share a state folder, so each one claims the entries that it answers for. A claim is
- * a lock, which a killed server loses. Only an entry that nobody has claimed is taken over.
+ * a lock, which a server loses when it exits. Only an entry that nobody has claimed is taken over.
  */
 #pragma once
+
+#include <sys/queue.h>
 
 #include "vmm/base/thread.h"
 #include "vmm/server/capacity.h"
@@ -19,8 +21,10 @@ enum session_stage {
 
 /* A record that has a thread is changed and removed only by that thread, but for `end_reason`. */
 struct session_record {
-    char id[SANDBOX_ID_SIZE];
+    char id[SANDBOX_ID_SIZE]; /* first, so that a record can be compared as a string */
     char key_id[sizeof(((struct tenant *)NULL)->id)];
+    char *name; /* of a sandbox; may be NULL */
+    int64_t serial;
     json_object *index;
     int64_t expires; /* of one that is saved; a calendar time */
     bool claimed;
@@ -30,16 +34,22 @@ struct session_record {
     uint64_t generation;    /* how many threads it has had */
     int cancel;             /* an eventfd, while it has a thread */
     const char *end_reason; /* once its thread has been told to end it */
-    struct session_record *next;
+    bool resumes;           /* while it is starting: it was paused */
+    TAILQ_ENTRY(session_record) link;
 };
 
 struct session_table {
     pthread_mutex_t lock; /* guards the table, its records, and the outcome of each session_start */
     pthread_cond_t changed;
-    struct session_record *first;
-    bool stopped;
+    TAILQ_HEAD(session_records, session_record) records; /* oldest first */
+    void *by_id;                                         /* a tree of them, for tfind() */
+    bool stopped;                                        /* it starts no more sessions */
+    bool ending_all;                                     /* for --on-stop kill */
 };
 extern struct session_table session_table;
+#define EACH_SESSION_RECORD(each)                                                                  \
+    for (struct session_record *each = TAILQ_FIRST(&session_table.records); each;                  \
+         each = TAILQ_NEXT(each, link))
 
 MUST_CHECK int session_table_open(const struct key_sources *keys, const char *listen,
                                   struct error *err);
@@ -55,15 +65,21 @@ struct tenant *session_table_learn(const struct sandbox_entry *entry);
  * been revoked, replaced or has expired. */
 bool session_has_lost_its_key(const struct sandbox_entry *entry);
 
+bool session_table_has(const char *id);
+/* An array of the ids of one key's records (or with NULL, of all) that are at that stage. */
+json_object *session_table_ids(enum session_stage stage, const char *key_id);
+
 /* The caller holds the table's lock for the rest. */
 
 struct session_record *session_table_find(const char *id);
-/* Copies `index`, which may be NULL. */
-struct session_record *session_table_add(const char *id, const char *key_id, json_object *index);
+/* Copies `name`, which may be NULL, and what it needs of the note. */
+struct session_record *session_table_add(const char *id, const char *key_id, const char *name,
+                                         json_object *note);
 void session_table_remove(struct session_record *record);
 
 /* Gives an idle record a thread, and claims it. The thread carries out `start`, or if that is NULL,
- * follows a session that is running already and takes `reservation`. */
+ * follows a session that is running already and takes `reservation`. A failure removes the record.
+ */
 MUST_CHECK int session_thread_start(struct session_record *record, struct tenant *tenant,
                                     struct session_start *start, struct reservation **reservation,
                                     struct error *err);

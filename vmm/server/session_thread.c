@@ -69,6 +69,21 @@ static int open_session(struct session_thread *thread, struct error *err)
     return 0;
 }
 
+/* Opens the session's folder afresh, which is also what records a crash in the audit log. Returns
+ * false if it has gone. */
+static bool open_entry(struct session_thread *thread)
+{
+    struct error err;
+
+    for (;; poll(NULL, 0, REDIAL_DELAY_MS)) {
+        store_close(&thread->entry);
+        if (store_open(&thread->entry, thread->record->id, &err) == 0)
+            return true;
+        if (err.code == ERROR_NOT_FOUND)
+            return false;
+    }
+}
+
 static void end_session(struct session_thread *thread)
 {
     struct error err;
@@ -76,7 +91,7 @@ static void end_session(struct session_thread *thread)
     pthread_mutex_lock(&session_table.lock);
     const char *reason = thread->record->end_reason;
     pthread_mutex_unlock(&session_table.lock);
-    if (client_kill(&thread->entry, reason, NULL, &err) < 0)
+    if (open_entry(thread) && client_kill(&thread->entry, reason, NULL, &err) < 0)
         log_failure("kill_failed", &err);
 }
 
@@ -89,6 +104,8 @@ static json_object *await_report(struct session_thread *thread)
 
     if (client_dial(&CLIENT_OF(&thread->entry, cancel), &link, "wait", NULL, &err) < 0)
         return NULL;
+    /* Descriptors are what a server with thousands of sessions runs out of first. */
+    store_close(&thread->entry);
     control_send_queued(&link);
     json_object *report = control_answer(&link, &err);
     if (report || err.code != ERROR_INTERRUPTED)
@@ -99,28 +116,12 @@ static json_object *await_report(struct session_thread *thread)
     return control_answer(&link, &err);
 }
 
-static bool is_running(struct session_thread *thread)
-{
-    struct error err;
-
-    if (store_refresh(&thread->entry, &err) < 0)
-        return err.code != ERROR_NOT_FOUND;
-    return thread->entry.state == SANDBOX_RUNNING;
-}
-
-/* Reading the entry again is also what records a crash in the audit log. */
 static void follow(struct session_thread *thread)
 {
     SCOPED_JSON json_object *report = NULL;
-    struct error err;
-    int opened;
 
-    while ((opened = store_open(&thread->entry, thread->record->id, &err)) < 0 &&
-           err.code != ERROR_NOT_FOUND) {
-        store_close(&thread->entry);
-        poll(NULL, 0, REDIAL_DELAY_MS);
-    }
-    while (opened == 0 && !(report = await_report(thread)) && is_running(thread))
+    while (open_entry(thread) && thread->entry.state == SANDBOX_RUNNING &&
+           !(report = await_report(thread)))
         poll(NULL, 0, REDIAL_DELAY_MS);
     const int exit_status =
         thread->process.pidfd < 0 ? 0 : child_wait(&thread->process, clock_now() + EXIT_TIMEOUT);
@@ -213,9 +214,10 @@ int session_thread_start(struct session_record *record, struct tenant *tenant,
     session_claim(record->id);
     record->claimed = true;
     if (record->cancel < 0 || thread_start(session_main, thread, err) < 0) {
-        fd_close(&record->cancel);
         tenant_release(&thread->tenant);
         free(thread);
+        fd_close(&record->cancel);
+        session_table_remove(record);
         return -1;
     }
     record->stage = start ? SESSION_STARTING : SESSION_RUNNING;

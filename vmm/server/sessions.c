@@ -24,17 +24,31 @@ static void new_id(char id[SANDBOX_ID_SIZE])
     node_tag(id);
 }
 
+/* Only an idle record can be a saved one, so the folders of the others are not read. */
+static struct store_usage measure_saved(const struct tenant *tenant)
+{
+    SCOPED_JSON json_object *ids = session_table_ids(SESSION_IDLE, tenant->id);
+    struct store_usage usage = {0};
+    struct error ignored;
+
+    for (size_t i = 0; i < json_length(ids); i++) {
+        SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+
+        if (store_open(&entry, json_text(json_object_array_get_idx(ids, i)), &ignored) == 0)
+            store_add_usage(&entry, &usage);
+    }
+    return usage;
+}
+
 /* A supervisor keeps a session that pauses at its expiry even beyond the quota, since it would be
  * lost otherwise. So the excess is bounded here, before there is anything to lose. */
 static int check_room_to_pause(const struct session_start *start, struct error *err)
 {
     const struct policy *policy = start->tenant->policy;
-    struct store_usage usage;
 
     if (!start->request.session.pauses || start->request.session.resumes)
         return 0;
-    if (store_measure(start->tenant->id, &usage, err) < 0)
-        return -1;
+    const struct store_usage usage = measure_saved(start->tenant);
     if (usage.saved < policy->snapshots.max + policy->sessions_max &&
         usage.saved_size / 2 < policy->snapshots.max_size)
         return 0;
@@ -67,15 +81,34 @@ static bool have_same(json_object *index, json_object *other, const char *key)
 static const struct session_record *find_earlier(struct session_start *start, json_object *index)
 {
     start->request.session.others = 0;
-    for (const struct session_record *each = session_table.first; each; each = each->next) {
-        if (each->stage == SESSION_IDLE || strcmp(each->key_id, start->tenant->id) != 0)
+    EACH_SESSION_RECORD (each) {
+        if (strcmp(each->key_id, start->tenant->id) != 0)
             continue;
-        if (!strcmp(each->id, start->id) ||
+        if ((each->stage != SESSION_IDLE && !strcmp(each->id, start->id)) ||
             (start->idempotency_key && have_same(each->index, index, "idempotency_key")))
             return each;
-        start->request.session.others++;
+        start->request.session.others += each->stage != SESSION_IDLE;
     }
     return NULL;
+}
+
+/* A record that is idle may be out of date, so if one has the name, the store decides. */
+static int check_name(struct session_start *start, struct error *err)
+{
+    struct session_request *session = &start->request.session;
+
+    if (!session->name || session->resumes)
+        return 0;
+    session->name_is_free = !session_table_find(session->name);
+    EACH_SESSION_RECORD (each) {
+        if (!each->name || strcmp(each->name, session->name) != 0 ||
+            strcmp(each->key_id, start->tenant->id) != 0)
+            continue;
+        if (each->stage != SESSION_IDLE)
+            return fail(err, ERROR_CONFLICT, "there is a sandbox named '%s' already", each->name);
+        session->name_is_free = false;
+    }
+    return 0;
 }
 
 /* Waits under the table's lock. Fails if the client has left. */
@@ -101,7 +134,7 @@ static int launch(struct session_start *start, json_object *index, int gone, str
         if (!resumes && !have_same(earlier->index, index, "fingerprint"))
             return fail(err, ERROR_CONFLICT,
                         "this Idempotency-Key was used for a different request");
-        if (!resumes && earlier->stage == SESSION_RUNNING) {
+        if (!resumes && earlier->stage != SESSION_STARTING) {
             memcpy(start->id, earlier->id, sizeof(start->id));
             start->done = true;
             return 0;
@@ -111,9 +144,13 @@ static int launch(struct session_start *start, json_object *index, int gone, str
     }
     if (session_table.stopped)
         return fail(err, ERROR_DRAINING, "the server is shutting down");
+    if (check_name(start, err) < 0)
+        return -1;
     struct session_record *record = session_table_find(start->id);
     if (!record)
-        record = session_table_add(start->id, start->tenant->id, index);
+        record = session_table_add(start->id, start->tenant->id, start->request.session.name,
+                                   start->request.session.note);
+    record->resumes = resumes;
     return session_thread_start(record, start->tenant, start, NULL, err);
 }
 
@@ -194,6 +231,10 @@ int sessions_kill(struct session *session, const char *reason, json_object *by, 
     if (client_kill(&session->entry, reason, by, err) < 0)
         return -1;
     await_release(session->entry.id, ANY_GENERATION);
+    HOLD(&session_table.lock);
+    struct session_record *record = session_table_find(session->entry.id);
+    if (record && record->stage == SESSION_IDLE)
+        session_table_remove(record);
     return 0;
 }
 
@@ -234,7 +275,7 @@ int sessions_snapshot(const struct session *session, const char *name, json_obje
     HOLD(&session_table.lock);
     struct session_record *record = session_table_find(id);
     if (!record)
-        record = session_table_add(id, session->tenant->id, spec_part(note, "index"));
+        record = session_table_add(id, session->tenant->id, NULL, note);
     record->claimed = true;
     record->expires = saved.expires;
     return 0;

@@ -1,7 +1,7 @@
 /*
  * The sessions of this server's keys, for any front. The store (vmm/sandbox/store.h) says what
  * exists, and each session's supervisor runs it. This adds what only a server has: keys, capacity
- * and the pool. A session outlives a server that is killed, and the next one takes it over.
+ * and the pool. A session outlives its server, and the next one takes it over.
  *
  * A session's note (see sessions_new_note()) may have an "index": a small object of strings, which
  * is cached in memory for sessions_search().
@@ -16,6 +16,7 @@ struct session {
     struct sandbox_entry entry;
     struct tenant *tenant; /* its owner */
     json_object *index;
+    bool is_stream; /* see sessions_mark_stream() */
 };
 #define SESSION_NONE ((struct session){.entry = SANDBOX_ENTRY_NONE})
 void session_close(struct session *session);
@@ -26,17 +27,37 @@ void session_close(struct session *session);
 /* Reads one folder. `id` may be any text. Fails with ERROR_NOT_FOUND unless the session belongs to
  * this server's node and to a key that is valid now. */
 MUST_CHECK int sessions_open(struct session *session, const char *id, struct error *err);
+/* The same for one of a key's sandboxes or snapshots, by its id, or else by a sandbox's name. */
+MUST_CHECK int sessions_open_named(struct session *session, const struct tenant *tenant,
+                                   const char *word, struct error *err);
 /* Finds a session by its index, without reading the store. `matches` is called under a lock. */
 bool sessions_search(bool (*matches)(json_object *index, const void *wanted), const void *wanted,
                      char id[SANDBOX_ID_SIZE]);
-/* Visits a key's sessions and snapshots. It reads the whole store. The note is borrowed. */
-typedef void session_visitor(void *context, const struct sandbox_entry *entry, json_object *note);
-MUST_CHECK int sessions_each(const struct tenant *tenant, session_visitor *visit, void *context,
-                             struct error *err);
+
+/* One page of a list of sessions and snapshots, in the order of their creation. */
+struct session_page {
+    const char *key_id; /* NULL for every key's */
+    bool oldest_first;
+    int64_t cursor; /* 0, or the `next` of an earlier page */
+    int64_t limit;
+    /* Returns the item for an entry, or NULL to leave it out. The note is borrowed. */
+    json_object *(*describe)(void *context, const struct sandbox_entry *entry, json_object *note);
+    void *context;
+    int64_t next; /* set by sessions_list(); 0 on the last page */
+};
+/* Returns an array of the items. It reads folders only until the page is full. */
+MUST_CHECK json_object *sessions_list(struct session_page *page, struct error *err);
+
+/* Says that the request which opened `session` is a stream from a command that goes on without it.
+ * A server that leaves its sessions running does not wait for such a request before it exits. */
+void sessions_mark_stream(struct session *session);
+size_t sessions_stream_count(void);
+
 /* Whether this server has started or taken over the session, and not yet seen it pause or end. */
 bool sessions_is_running(const char *id);
 
-/* Every note must begin as this, which names the key and the server. */
+/* Every note must begin as this, which names the key and the server, and has the "serial" number
+ * that orders lists. */
 json_object *sessions_new_note(const struct tenant *tenant);
 
 /* One attempt to start or resume a session. All that it points to is borrowed until
@@ -44,7 +65,7 @@ json_object *sessions_new_note(const struct tenant *tenant);
 struct session_start {
     struct tenant *tenant;
     struct sandbox_request request; /* from front_request(), with `session` filled in */
-    /* May be NULL. If the key has a running session that was started with the same idempotency key,
+    /* May be NULL. If the key has a session that was started with the same idempotency key,
      * the attempt yields that one, or fails with ERROR_CONFLICT if the fingerprints differ. */
     const char *idempotency_key;
     struct sha256_digest fingerprint;
@@ -82,7 +103,8 @@ MUST_CHECK int sessions_begin(const struct key_sources *keys, const char *listen
                               struct error *err);
 /* Each second: ends the sessions and snapshots that their keys may no longer have. */
 void sessions_tick(void);
-/* Ends this server's sessions and snapshots. sessions_busy() then says how many are left. */
+/* Does to this server's sessions and snapshots what --on-stop says. sessions_busy() is then above
+ * zero until that is done. */
 void sessions_stop(void);
 size_t sessions_busy(void);
 /* How many are starting or running. */

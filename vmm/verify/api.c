@@ -57,9 +57,10 @@ static int start_server(struct verify_run *verify, struct fixture *server, struc
         if (create_key(verify, server->answers, key_names[i], err) < 0)
             return -1;
     }
-    json_object *arguments = json_new_text_array(WORDS(
-        "serve", "--listen", "127.0.0.1:0", "--policy", verify_run_path(verify, RELAXED_POLICY),
-        "--keys", verify_run_path(verify, API_KEYS), "--engine", verify->engine, "--pool", "0"));
+    json_object *arguments = json_new_text_array(
+        WORDS("serve", "--listen", "127.0.0.1:0", "--policy",
+              verify_run_path(verify, RELAXED_POLICY), "--keys", verify_run_path(verify, API_KEYS),
+              "--engine", verify->engine, "--pool", "0", "--on-stop", "kill"));
     if (verify->options->shared.request.allow_weak_jail)
         json_append_text(arguments, "--allow-weak-jail");
     /* The check "supervisor.secrets" reads the memory of one of its supervisors. */

@@ -117,6 +117,7 @@ int contexts_execute(struct http_call *call, struct error *err)
     json_set_text(request, "context", id ? id : DEFAULT_CONTEXT);
     json_set(request, "env", json_object_get(variables));
     json_release(&body);
+    sessions_mark_stream(&session);
     if (open_cell(&cell, &session, call->x, request, err) < 0)
         return -1;
     exchange_stream(call->x, 200, "application/x-ndjson", EXCHANGE_SIZE_UNKNOWN);

@@ -19,17 +19,13 @@ struct listing {
     const char *name; /* these two are of snapshots */
     const char *source;
     bool states[SANDBOX_SNAPSHOT + 1];
-    bool oldest_first;
     int64_t started_after;
-    int64_t limit;
-    int64_t cursor;     /* the serial number of the first to show; 0 for none */
-    json_object *found; /* an array of {serial, about} */
+    struct session_page page;
 };
 
 static void listing_free(struct listing *listing)
 {
     json_release(&listing->metadata);
-    json_release(&listing->found);
 }
 
 /* Undoes one round of a query's encoding, in place. NULL if `text` is, or would hold a NUL. */
@@ -98,15 +94,16 @@ static int read_listing(const struct exchange *x, struct listing *listing, struc
     listing->template = exchange_query(x, "template");
     listing->name = exchange_query(x, "name");
     listing->source = exchange_query(x, "sandboxID");
-    listing->oldest_first = order && !strcmp(order, "asc");
-    if (order && !listing->oldest_first && strcmp(order, "desc") != 0)
+    listing->page.oldest_first = order && !strcmp(order, "asc");
+    if (order && !listing->page.oldest_first && strcmp(order, "desc") != 0)
         return fail(err, ERROR_BAD_REQUEST, "'order' must be asc or desc");
     if (after && !calendar_parse(after, &listing->started_after))
         return fail(err, ERROR_BAD_REQUEST, "'startedAfter' must be a time, as in RFC 3339");
-    if (read_states(x, listing, err) < 0 || query_number(x, "limit", &listing->limit, err) < 0 ||
-        query_number(x, "nextToken", &listing->cursor, err) < 0)
+    if (read_states(x, listing, err) < 0 ||
+        query_number(x, "limit", &listing->page.limit, err) < 0 ||
+        query_number(x, "nextToken", &listing->page.cursor, err) < 0)
         return -1;
-    if (listing->limit == 0)
+    if (listing->page.limit == 0)
         return fail(err, ERROR_BAD_REQUEST, "'limit' must be at least 1");
     return read_metadata_filter(exchange_query(x, "metadata"), listing->metadata, err);
 }
@@ -117,15 +114,12 @@ static bool matches_filter(const char *wanted, const char *text)
 }
 
 static bool is_listed(const struct listing *listing, const struct sandbox_entry *entry,
-                      json_object *note, int64_t serial)
+                      json_object *note)
 {
     json_object_object_foreach (listing->metadata, key, wanted) {
         if (!matches_filter(json_text(wanted), json_get_text(lifecycle_metadata(entry, note), key)))
             return false;
     }
-    if (listing->cursor &&
-        (listing->oldest_first ? serial < listing->cursor : serial > listing->cursor))
-        return false;
     return listing->states[entry->state] &&
            matches_filter(listing->template, lifecycle_template(entry, note)) &&
            matches_filter(listing->name, entry->name) &&
@@ -133,58 +127,31 @@ static bool is_listed(const struct listing *listing, const struct sandbox_entry 
            entry->started >= listing->started_after;
 }
 
-static void collect(void *context, const struct sandbox_entry *entry, json_object *note)
+static json_object *describe(void *listing, const struct sandbox_entry *entry, json_object *note)
 {
-    const struct listing *listing = context;
-    const int64_t serial = spec_number(note, "serial");
-
-    if (!is_listed(listing, entry, note, serial))
-        return;
-    json_object *item = json_wrap("about", entry->state == SANDBOX_SNAPSHOT
-                                               ? copies_about_snapshot(entry->id, entry->name)
-                                               : lifecycle_summary(entry, note));
-    json_set_int(item, "serial", serial);
-    json_append(listing->found, item);
-}
-
-static int by_age(const void *a, const void *b)
-{
-    const int64_t first = spec_number(*(json_object *const *)a, "serial");
-    const int64_t second = spec_number(*(json_object *const *)b, "serial");
-
-    return (first > second) - (first < second);
-}
-
-static json_object *make_page(struct exchange *x, const struct listing *listing)
-{
-    const size_t count = json_length(listing->found);
-    json_object *page = json_new_array();
-    char token[24];
-
-    json_object_array_sort(listing->found, by_age);
-    for (size_t i = 0; i < count; i++) {
-        json_object *item =
-            json_object_array_get_idx(listing->found, listing->oldest_first ? i : count - 1 - i);
-        if (i == (size_t)listing->limit) {
-            snprintf(token, sizeof(token), "%" PRId64, spec_number(item, "serial"));
-            exchange_set_header(x, "X-Next-Token", token);
-            break;
-        }
-        json_append(page, json_object_get(spec_part(item, "about")));
-    }
-    return page;
+    if (!is_listed(listing, entry, note))
+        return NULL;
+    return entry->state == SANDBOX_SNAPSHOT ? copies_about_snapshot(entry->id, entry->name)
+                                            : lifecycle_summary(entry, note);
 }
 
 /* `defaults` has the route's states and page size. */
 static int list(const struct http_call *call, struct listing defaults, struct error *err)
 {
     SCOPED(listing_free) struct listing listing = defaults;
+    char token[24];
 
-    listing.found = json_new_array();
-    if (read_listing(call->x, &listing, err) < 0 ||
-        sessions_each(call->tenant, collect, &listing, err) < 0)
+    listing.page.key_id = call->tenant->id;
+    listing.page.describe = describe;
+    listing.page.context = &listing;
+    json_object *items =
+        read_listing(call->x, &listing, err) < 0 ? NULL : sessions_list(&listing.page, err);
+    if (!items)
         return -1;
-    exchange_reply_json(call->x, 200, make_page(call->x, &listing));
+    snprintf(token, sizeof(token), "%" PRId64, listing.page.next);
+    if (listing.page.next)
+        exchange_set_header(call->x, "X-Next-Token", token);
+    exchange_reply_json(call->x, 200, items);
     return 0;
 }
 
@@ -192,17 +159,19 @@ int listing_sandboxes(struct http_call *call, struct error *err)
 {
     return list(call,
                 (struct listing){.states = {[SANDBOX_RUNNING] = true, [SANDBOX_PAUSED] = true},
-                                 .limit = DEFAULT_PAGE_SIZE},
+                                 .page.limit = DEFAULT_PAGE_SIZE},
                 err);
 }
 
 int listing_running(struct http_call *call, struct error *err)
 {
-    return list(call, (struct listing){.states[SANDBOX_RUNNING] = true, .limit = INT64_MAX}, err);
+    return list(call, (struct listing){.states[SANDBOX_RUNNING] = true, .page.limit = INT64_MAX},
+                err);
 }
 
 int listing_snapshots(struct http_call *call, struct error *err)
 {
-    return list(
-        call, (struct listing){.states[SANDBOX_SNAPSHOT] = true, .limit = DEFAULT_PAGE_SIZE}, err);
+    return list(call,
+                (struct listing){.states[SANDBOX_SNAPSHOT] = true, .page.limit = DEFAULT_PAGE_SIZE},
+                err);
 }

@@ -170,6 +170,8 @@ int rpc_serve(struct http_call *call, const struct rpc_method *methods, struct e
         return fail(err, ERROR_NOT_SUPPORTED, "mayfly has no method '%.80s'", call->parameters[0]);
     if (read_request(&rpc, method, err) < 0)
         return -1;
+    if (method->streams)
+        sessions_mark_stream(&rpc.session);
     json_object *answer = method->serve(&rpc, err);
     if (answer && method->streams)
         return send_envelope(rpc.x, FLAG_END, answer, err);

@@ -12,13 +12,6 @@
 /* Each of these in the query keeps only the items whose member of that name has its value. */
 #define FILTERS "name", "state", "kind", "image", "key", "task", "source"
 
-struct session_page {
-    const char *key_id;
-    int64_t cursor;
-    int64_t limit;
-    int64_t next;
-};
-
 struct listing {
     const struct exchange *x;
     bool of_snapshots;
@@ -50,10 +43,6 @@ static void collect(void *context, const struct sandbox_entry *entry)
 {
     const struct listing *listing = context;
     const int64_t cursor = listing->page.cursor;
-    const char *key_id = listing->page.key_id;
-
-    if (key_id && (!entry->is_session || !entry->key_id || strcmp(key_id, entry->key_id) != 0))
-        return;
     json_object *item =
         cursor && entry->created > cursor ? NULL : describe_if_wanted(context, entry, NULL);
 
@@ -99,12 +88,13 @@ static int list(const struct http_call *call, bool of_snapshots, struct error *e
     struct session_page *page = &listing.page;
     char next[24];
 
-    *page = (struct session_page){call->tenant->admin ? NULL : call->tenant->id, .limit = INT64_MAX};
+    *page = (struct session_page){call->tenant->id, .limit = INT64_MAX,
+                                  .describe = describe_if_wanted, .context = &listing};
     if (query_check(call->x, FIELDS(FILTERS, "limit", "cursor"), err) < 0 ||
         query_count(call->x, "limit", INT64_MAX, &page->limit, err) < 0 ||
         query_count(call->x, "cursor", INT64_MAX, &page->cursor, err) < 0)
         return -1;
-    json_object *items = list_store(&listing, err);
+    json_object *items = call->tenant->admin ? list_store(&listing, err) : sessions_list(page, err);
     if (!items)
         return -1;
     json_object *answer = json_new_object();
