@@ -195,7 +195,7 @@ class Server:
             body = json.dumps(body).encode()
             headers.setdefault("Content-Type", "application/json")
         connection = self.connect()
-        connection.request(method, target, body, headers)
+        connection.request(method, target.removeprefix(self.url), body, headers)
         return connection
 
     def request(self, method, target, body=None, headers=None, key=OWN_KEY):
@@ -203,7 +203,7 @@ class Server:
         response = connection.getresponse()
         reply = Reply(response.status, response.headers, response.read())
         connection.close()
-        if self.checks and (operation := find_operation(method, target)):
+        if self.checks and (operation := find_operation(method, target.removeprefix(self.url))):
             reply.check(operation, body if isinstance(body, dict) else None)
         return reply
 

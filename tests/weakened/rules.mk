@@ -27,7 +27,7 @@ $(B)/tests/weakened-monitor: $(call objects,tests/weakened/monitor.c vmm/monitor
 
 $(B)/tests/weakened-serve: $(call objects,tests/weakened/serve.c vmm/server/main.c) $(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,serve) -Wl,--as-needed -lmicrohttpd -lcurl $(LIBRARY_LIBS)
+	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,serve) -Wl,--as-needed -lmicrohttpd -lcurl -lsqlite3 $(LIBRARY_LIBS)
 
 $(B)/tests/weakened-probe: LDLIBS = -s -ljson-c -lcrypto $(call wrapping,probe)
 $(B)/tests/weakened-probe: $(call objects,tests/weakened/probe.c $(wildcard vmm/verify/probe/*.c) \

@@ -41,6 +41,7 @@ struct sandbox_result {
                       "allowed" */
     bool is_call;
     bool may_have_run;         /* its command was sent to the guest */
+    bool is_unrecorded;        /* its end could not be written to the audit log */
     json_object *cancelled_by; /* for the audit log; may be NULL */
     json_object *output;       /* a tool's output, once validated */
     json_object *denials;      /* NULL if there are none */

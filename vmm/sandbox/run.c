@@ -235,6 +235,7 @@ static void tear_down(struct sandbox *sandbox)
         if (sandbox->result->may_have_run)
             error_prefix(unrecorded, "the command ran, but its end is not on record");
         sandbox_result_fail(result, STATUS_ERROR, unrecorded);
+        result->is_unrecorded = true;
     }
 }
 

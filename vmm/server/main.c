@@ -8,6 +8,7 @@
 #include "vmm/base/pasted.h"
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/native/routes.h"
+#include "vmm/server/api/native/run.h"
 #include "vmm/server/audit_logs.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/connections.h"
@@ -120,7 +121,7 @@ static int start_serving(const struct serve_options *options, struct listener *l
     const struct server_settings settings = {listener_open(listener, err), options->client_timeout,
                                              certificate.data, key.data};
     if (settings.listener < 0 || sessions_begin(&options->keys, options->listen, err) < 0 ||
-        audit_logs_watch(err) < 0 || server_start(&settings, err) < 0)
+        audit_logs_watch(err) < 0 || runs_begin(err) < 0 || server_start(&settings, err) < 0)
         return -1;
     priming_refresh();
 
@@ -179,6 +180,7 @@ static void drain(const struct serve_options *options)
     const int64_t pause_time = service.on_stop == ON_STOP_PAUSE ? options->drain_timeout : 0;
 
     capacity_drain();
+    runs_drain();
     log_event("draining", NULL);
     await_idle(options, options->drain_timeout, cut_streams_at);
     if (service.pool)

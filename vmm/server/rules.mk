@@ -4,7 +4,7 @@ LIBRARY_SOURCES += $(wildcard vmm/server/api/native/*.c vmm/server/api/e2b/*.c)
 
 define link_server
 $(call step,LD)
-$(Q)$(LINK) -pie -o $@ $^ -Wl,--as-needed -lmicrohttpd -lcurl $(LIBRARY_LIBS) && chmod 755 $@
+$(Q)$(LINK) -pie -o $@ $^ -Wl,--as-needed -lmicrohttpd -lcurl -lsqlite3 $(LIBRARY_LIBS) && chmod 755 $@
 endef
 
 $(SHIPPED)/mayfly-serve: $(B)/obj/vmm/server/main.o $(LIBRARY)

@@ -9,17 +9,16 @@
 
 static bool is_own(const struct tenant *tenant, const char *id)
 {
-    struct error ignored;
-    SCOPED_RUN struct run *run = run_find(tenant, id, &ignored);
+    SCOPED_TENANT struct tenant *owner = run_find_owner(id);
 
-    return run;
+    return owner && !strcmp(owner->id, tenant->id);
 }
 
 static bool may_answer(const struct tenant *tenant, const char *id)
 {
-    SCOPED_RUN struct run *run = run_find_to_approve(tenant, id);
+    SCOPED_TENANT struct tenant *owner = run_find_owner(id);
 
-    return run;
+    return owner && tenant_approves(tenant, owner);
 }
 
 int route_list_approvals(struct http_call *call, struct error *err)

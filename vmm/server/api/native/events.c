@@ -12,6 +12,8 @@
 /* Proxies close a connection that is silent for long. */
 #define KEEPALIVE_INTERVAL (15 * SECOND)
 
+#define RESULT_HEAD "{\"event\":\"result\",\"result\":"
+
 struct relay {
     struct exchange *x;
     bool as_events;
@@ -23,16 +25,15 @@ struct source {
     size_t size; /* bytes of an incomplete character, kept between reads */
 };
 
-/* Sends {"event":EVENT,KEYMEMBERS}. `key` is "" or a quoted name with its colon. `members` is the
- * JSON text that follows, without the closing brace. */
-static int send_event(const struct relay *relay, const char *event, const char *key,
-                      const char *members, size_t size, struct error *err)
+/* `members` is JSON text, without its braces. */
+static int send_event(const struct relay *relay, const char *event, const char *members,
+                      size_t size, struct error *err)
 {
     SCOPED_BUFFER struct buffer line = {0};
 
     if (relay->as_events)
         buffer_printf(&line, "event: %s\ndata: ", event);
-    buffer_printf(&line, "{\"event\":\"%s\"%s%s", event, size ? "," : "", key);
+    buffer_printf(&line, "{\"event\":\"%s\"%s", event, size ? "," : "");
     buffer_append(&line, members, size);
     buffer_printf(&line, relay->as_events ? "}\n\n" : "}\n");
     return exchange_write(relay->x, line.data, line.size, err);
@@ -46,7 +47,7 @@ static int send_object(const struct relay *relay, const char *event, json_object
     size_t size;
     const char *text = json_format(taken, false, &size);
 
-    return send_event(relay, event, "", text + 1, size - 2, err);
+    return send_event(relay, event, text + 1, size - 2, err);
 }
 
 static int pass_output(const struct relay *relay, struct source *source, struct pollfd *wait,
@@ -80,7 +81,7 @@ static int pass_outputs(const struct relay *relay, const int outputs[2], struct 
             TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), KEEPALIVE_INTERVAL / MILLISECOND));
         if (ready < 0 || waits[2].revents)
             return fail(err, ERROR_CLIENT_GONE, "the client has gone");
-        if (ready == 0 && send_event(relay, "keepalive", "", "", 0, err) < 0)
+        if (ready == 0 && send_event(relay, "keepalive", "", 0, err) < 0)
             return -1;
         for (size_t i = 0; i < ARRAY_LEN(sources); i++) {
             if (waits[i].revents && pass_output(relay, &sources[i], &waits[i], err) < 0)
@@ -90,6 +91,22 @@ static int pass_outputs(const struct relay *relay, const int outputs[2], struct 
     return 0;
 }
 
+int events_write_result(const struct http_call *call, struct run *run, size_t size,
+                        struct error *err)
+{
+    SCOPED_BUFFER struct buffer part = {0};
+    int status = 0;
+
+    capacity_count_unread(call->tenant, (int64_t)size);
+    for (size_t done = 0; status == 0 && done < size; done += part.size) {
+        part.size = 0;
+        if ((status = run_read_result(run, done, &part, err)) == 0)
+            status = exchange_write(call->x, part.data, MIN(part.size, size - done), err);
+    }
+    capacity_count_unread(call->tenant, -(int64_t)size);
+    return status;
+}
+
 /* The outputs end only after the run has finished. */
 int events_send_run(const struct http_call *call, struct run *run, const int outputs[2],
                     struct error *err)
@@ -97,18 +114,17 @@ int events_send_run(const struct http_call *call, struct run *run, const int out
     struct exchange *x = call->x;
     const char *accepted = exchange_header(x, "Accept");
     const struct relay relay = {x, accepted && strcasestr(accepted, "text/event-stream")};
-    unsigned status;
+    const struct run_record record = run_read(run);
 
     exchange_set_header(x, "X-Accel-Buffering", "no");
     exchange_stream(x, 200, relay.as_events ? "text/event-stream" : "application/x-ndjson",
                     EXCHANGE_SIZE_UNKNOWN);
-    if (send_object(&relay, "accepted", run_describe(run), err) < 0 ||
+    if (send_object(&relay, "accepted", run_describe(&record, x), err) < 0 ||
         pass_outputs(&relay, outputs, err) < 0)
         return -1;
-    const struct buffer *result = run_result(run, &status);
-    capacity_count_unread(call->tenant, (int64_t)result->size);
-    const int sent =
-        send_event(&relay, "result", "\"result\":", result->data, result->size - 1, err);
-    capacity_count_unread(call->tenant, -(int64_t)result->size);
-    return sent;
+    const char *head = relay.as_events ? "event: result\ndata: " RESULT_HEAD : RESULT_HEAD;
+    if (exchange_write(x, head, strlen(head), err) < 0 ||
+        events_write_result(call, run, run_read(run).size - 1, err) < 0)
+        return -1;
+    return exchange_write(x, "}\n\n", relay.as_events ? 3 : 2, err);
 }

@@ -6,3 +6,6 @@
 /* `outputs` are the reading ends of stdout and stderr. It ends with the result, or fails. */
 MUST_CHECK int events_send_run(const struct http_call *call, struct run *run, const int outputs[2],
                                struct error *err);
+/* Writes the first `size` bytes of a finished run's result to an answer that is a stream. */
+MUST_CHECK int events_write_result(const struct http_call *call, struct run *run, size_t size,
+                                   struct error *err);

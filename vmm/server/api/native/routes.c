@@ -100,6 +100,7 @@ static const struct route routes[] = {
     {"POST", "/v1/tools/{name}", route_call_tool, .body_max = BODY_MAX_OF_SERVER},
     {"GET", "/v1/runs", route_list_runs, .body_max = 0},
     {"GET", "/v1/runs/{id}", route_get_run, .body_max = 0},
+    {"GET", "/v1/runs/{id}/logs", route_run_logs, .body_max = 0},
     {"DELETE", "/v1/runs/{id}", route_delete_run, .body_max = 0},
     {"POST", "/v1/runs/{id}/cancel", route_cancel_run, .body_max = 0},
     {"GET", "/v1/approvals", route_list_approvals, .body_max = 0},
@@ -109,6 +110,7 @@ static const struct route routes[] = {
     {"GET", "/v1/sandboxes", route_list_sandboxes, .body_max = 0},
     {"GET", "/v1/sandboxes/{id}", route_get_sandbox, .body_max = 0},
     {"DELETE", "/v1/sandboxes/{id}", route_kill_sandbox, .body_max = 0},
+    {"POST", "/v1/sandboxes/{id}/exec", route_exec, .body_max = BODY_MAX_OF_SERVER},
     {"GET", "/v1/sandboxes/{id}/files", route_read_file, .body_max = 0},
     /* Its handler sets the limit, from the sandbox's size. */
     {"PUT", "/v1/sandboxes/{id}/files", route_write_file, .body_max = 0},
@@ -130,12 +132,6 @@ static const struct route routes[] = {
     {0},
 };
 
-static void tick(void)
-{
-    runs_tick();
-    webhooks_tick();
-}
-
 /* Count the runs first, since a run queues its webhook before it ends. */
 static size_t busy(void)
 {
@@ -144,4 +140,4 @@ static size_t busy(void)
     return runs + webhooks_busy();
 }
 
-const struct front front_native = {routes, refuse, tick, busy, runs_stop};
+const struct front front_native = {routes, refuse, runs_tick, busy, runs_stop};

@@ -1,3 +1,4 @@
+/* What clients do with runs: start, find, follow and cancel them. */
 #include <errno.h>
 #include <poll.h>
 #include <stdio.h>
@@ -8,142 +9,136 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
+#include "vmm/base/random.h"
 #include "vmm/protocol/guest_text.h"
 #include "vmm/server/api/native/run_state.h"
 #include "vmm/server/api/native/run_worker.h"
+#include "vmm/server/node.h"
 
-#define TOOL_NAME_KEPT 128
+/* How often the store is read, for a run that another server is working on. */
+#define POLL_INTERVAL (200 * MILLISECOND)
+#define MEMORY_PART_SIZE (256 * KIB)
+#define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_:[]"
 
-void run_free_unused(struct run *run)
+/* Returns the live run that a record stands for, or else a view of the record. */
+static struct run *open_stored(const struct run_record *record, struct tenant *tenant,
+                               struct run_store *store, struct error *err)
 {
-    if (run->holders > 0)
-        return;
-    if (run->dropped || !run->store)
-        buffer_free(&run->result);
-    if (run->store)
-        return;
-    fd_close(&run->cancel);
-    free(run->idempotency_key);
-    free(run->tool);
-    free(run);
-}
-
-void run_release(struct run **released)
-{
-    struct run *run = TAKE(*released);
-
-    if (!run)
-        return;
-    HOLD(&runs_mutex);
-    run->holders--;
-    run_free_unused(run);
-}
-
-struct run *run_hold(struct run *run, struct error *err)
-{
-    if (run->dropped && run->state == RUN_FINISHED) {
-        error_set(err, ERROR_RESULT_DROPPED,
-                  "the run has finished, but its result was deleted, or made way for later ones");
+    if (record->state == RUN_FINISHED && record->dropped) {
+        (void)fail_result_dropped(err);
         return NULL;
     }
-    run->holders++;
-    return run;
+    if (record->state == RUN_FINISHED)
+        return run_new(record, tenant, store);
+    store->due_at = 0;
+    return run_find_live(record->id) ?: run_new(record, tenant, store);
 }
 
-static struct run *replay(struct run *run, const struct run_request *run_request, struct error *err)
+static struct run *replay(const struct run_record *record, const struct run_request *run_request,
+                          struct run_store *store, struct error *err)
 {
-    if (strcmp(run->fingerprint.hex, run_request->fingerprint.hex) != 0) {
-        error_set(err, ERROR_CONFLICT, "this Idempotency-Key was used for a different request");
-        return NULL;
-    }
-    return run_hold(run, err);
-}
-
-static int prepare(struct run *run, const struct run_request *run_request,
-                   const char *idempotency_key, struct error *err)
-{
-    const char *tool = run_request->request.tool;
-
-    *run = (struct run){.idempotency_key = text_copy(idempotency_key),
-                        .fingerprint = run_request->fingerprint,
-                        .tool = tool ? text_copy_n(tool, TOOL_NAME_KEPT) : NULL,
-                        .created = calendar_now(),
-                        .kept = idempotency_key || run_request->async,
-                        .cancel = eventfd(0, EFD_CLOEXEC)};
-    TAILQ_INIT(&run->watchers);
-    return run->cancel < 0 ? fail_errno(err, "cannot start the run") : 0;
-}
-
-/* The lock is held throughout, so that two requests with one idempotency key start one run. */
-struct run *run_start(struct run_request **run_request, const char *idempotency_key, int outputs[2],
-                      bool *replayed, struct error *err)
-{
-    SCOPED_RUN_WORKER struct run_worker *worker = NULL;
-    HOLD(&runs_mutex);
-    struct tenant *tenant = (*run_request)->tenant;
-    struct run *run = idempotency_key ? run_store_find_replay(tenant, idempotency_key) : NULL;
-
-    *replayed = run != NULL;
-    if (run)
-        return replay(run, *run_request, err);
-    run = memory_new(1, sizeof(*run));
-    if (prepare(run, *run_request, idempotency_key, err) == 0 &&
-        (worker = run_worker_new(run_request, outputs, run->id, err)) &&
-        run_store_add(tenant, run, err) == 0) {
-        if (run_worker_start(&worker, run, run->cancel, err) == 0) {
-            run->holders = 2;
-            return run;
-        }
-        run->kept = false;
-        run_store_finish(run);
-    }
-    run_free_unused(run);
+    if (!strcmp(record->fingerprint, run_request->fingerprint.hex))
+        return open_stored(record, run_request->tenant, store, err);
+    error_set(err, ERROR_CONFLICT, "this Idempotency-Key was used for a different request");
     return NULL;
 }
 
-static void wake_watchers(const struct run *run)
+static struct run *make_run(const struct run_request *run_request, struct run_store *store)
 {
-    for (const struct watcher *each = TAILQ_FIRST(&run->watchers); each;
-         each = TAILQ_NEXT(each, link)) {
-        if (each->states & RUN_IN(run->state))
-            eventfd_write(each->wake, 1);
+    struct run_record record = {.created = calendar_now()};
+
+    random_hex(record.id, 2 * SANDBOX_ID_BYTES);
+    node_tag(record.id);
+    snprintf(record.tool, sizeof(record.tool), "%s", run_request->request.tool ?: "");
+    memcpy(record.fingerprint, run_request->fingerprint.hex, sizeof(record.fingerprint));
+    struct run *run = run_new(&record, run_request->tenant, store);
+    run->kept = store;
+    return run;
+}
+
+/* It is all one transaction, so that two requests with one idempotency key start one run. */
+struct run *run_start(struct run_request **run_request, const char *idempotency_key, int outputs[2],
+                      bool *replayed, struct error *err)
+{
+    const struct run_request *asked = *run_request;
+    struct run_store *store = idempotency_key || asked->async ? run_store_of(asked->tenant) : NULL;
+    SCOPED_RUN struct run *run = make_run(asked, store);
+    SCOPED_RUN_WORKER struct run_worker *worker = NULL;
+    struct run_record earlier;
+
+    if (store && run_store_begin(store, err) < 0)
+        return NULL;
+    int status = idempotency_key ? run_store_find_replay(store, idempotency_key, &earlier, err) : 0;
+    *replayed = status > 0;
+    if (*replayed)
+        return run_store_end(store, 0, err) < 0 ? NULL : replay(&earlier, asked, store, err);
+    if (status == 0 &&
+        (!(worker = run_worker_new(run, run_request, outputs, err)) ||
+         (store && run_store_add(store, &run->record, idempotency_key, asked, err) < 0) ||
+         run_make_live(run, err) < 0))
+        status = -1;
+    if ((store ? run_store_end(store, status, err) : status) < 0) {
+        run_retire(run);
+        return NULL;
     }
+    run_worker_start(&worker);
+    return TAKE(run);
 }
 
-void run_advance(struct run *run, enum run_state state)
+struct run *run_find(struct tenant *tenant, const char *id, struct error *err)
+{
+    SCOPED_RUN struct run *live = run_find_live(id);
+    struct run_store *store = run_store_of(tenant);
+    struct run_record record;
+
+    if (live && (tenant->admin || !strcmp(live->tenant->id, tenant->id)))
+        return TAKE(live);
+    int found = run_store_find(store, id, &record, err);
+    for (struct run_store *each = run_stores_first(); tenant->admin && each && found == 0;
+         each = each->next)
+        found = run_store_find(store = each, id, &record, err);
+    if (found == 0)
+        error_set(err, ERROR_NOT_FOUND, "this key has no such run: it may have expired");
+    return found > 0 ? open_stored(&record, tenant, store, err) : NULL;
+}
+
+struct tenant *run_find_owner(const char *id)
+{
+    SCOPED_RUN struct run *run = run_find_live(id);
+
+    return run ? tenant_hold(run->tenant) : NULL;
+}
+
+struct run_record run_read(struct run *run)
 {
     HOLD(&runs_mutex);
 
-    run->state = state;
-    run->committed = true;
-    wake_watchers(run);
+    return run->record;
 }
 
-void run_finish(struct run *run, unsigned status, struct buffer *result)
+/* No other thread has a view, so this needs no lock. */
+static enum run_state poll_store(struct run *view, unsigned states, int gone, int64_t deadline)
 {
-    HOLD(&runs_mutex);
+    struct error ignored;
 
-    run->status = status;
-    run->result = *result;
-    *result = (struct buffer){0};
-    /* Nothing ran, so a retry with the same idempotency key must be able to start a run. */
-    if (status == 429)
-        run_store_free_idempotency_key(run);
-    run_store_finish(run);
-    run->cancel = -1;
-    wake_watchers(run);
+    while (!(states & RUN_IN(view->record.state)) && !runs_are_suspended() &&
+           clock_now() < deadline &&
+           fd_wait(gone, POLLIN, MIN(deadline, clock_now() + POLL_INTERVAL)) < 0 &&
+           run_store_find(view->store, view->record.id, &view->record, &ignored) > 0)
+        continue;
+    return view->record.state;
 }
 
 enum run_state run_wait(struct run *run, unsigned states, int gone, int64_t deadline)
 {
-    HOLD(&runs_mutex);
     struct watcher watcher = {.states = states | RUN_IN(RUN_FINISHED)};
 
-    if (watcher.states & RUN_IN(run->state) || deadline <= clock_now())
-        return run->state;
-    watcher.wake = eventfd(0, EFD_CLOEXEC);
-    if (watcher.wake < 0)
-        return run->state;
+    if (run->cancel < 0)
+        return poll_store(run, watcher.states, gone, deadline);
+    HOLD(&runs_mutex);
+    if (watcher.states & RUN_IN(run->record.state) || run->suspended || deadline <= clock_now() ||
+        (watcher.wake = eventfd(0, EFD_CLOEXEC)) < 0)
+        return run->record.state;
     struct pollfd waits[] = {{watcher.wake, POLLIN, 0}, {gone, POLLIN, 0}};
     TAILQ_INSERT_HEAD(&run->watchers, &watcher, link);
     pthread_mutex_unlock(&runs_mutex);
@@ -151,88 +146,87 @@ enum run_state run_wait(struct run *run, unsigned states, int gone, int64_t dead
     pthread_mutex_lock(&runs_mutex);
     TAILQ_REMOVE(&run->watchers, &watcher, link);
     fd_close(&watcher.wake);
-    return run->state;
-}
-
-bool run_is_committed(struct run *run)
-{
-    HOLD(&runs_mutex);
-
-    return run->committed;
+    return run->record.state;
 }
 
 bool run_commit(struct run *run)
 {
     HOLD(&runs_mutex);
 
-    return run->committed |= run->state != RUN_FINISHED;
+    return run->record.committed |= !run->closing && run->record.state != RUN_FINISHED;
 }
 
-json_object *run_describe_locked(const struct run *run)
+/* The address under which the client reached this server, through any proxy. It goes back only to
+ * the client that sent those headers. */
+static char *url_of(const char *id, const struct exchange *x)
+{
+    const char *scheme = exchange_header(x, "X-Forwarded-Proto");
+    const char *host = exchange_header(x, "X-Forwarded-Host") ?: exchange_header(x, "Host");
+    const size_t length = host ? strspn(host, HOST_CHARACTERS) : 0;
+    const bool is_secure =
+        scheme ? !strncasecmp(scheme, "https", strlen("https")) : service.has_tls;
+
+    if (length == 0 || length > UINT8_MAX)
+        return text_format("/v1/runs/%s", id);
+    return text_format("%s://%.*s/v1/runs/%s", is_secure ? "https" : "http", (int)length, host, id);
+}
+
+json_object *run_describe(const struct run_record *record, const struct exchange *x)
 {
     static const char *const names[] = {[RUN_ACCEPTED] = "queued",
                                         [RUN_AWAITING_APPROVAL] = "awaiting_approval",
                                         [RUN_QUEUED] = "queued",
                                         [RUN_RUNNING] = "running",
                                         [RUN_FINISHED] = "finished"};
+    SCOPED_FREE char *url = url_of(record->id, x);
     json_object *description = json_new_object();
 
-    json_set_text(description, "id", run->id);
-    json_set_text(description, "state", names[run->state]);
-    json_set_path(description, "url", "/v1/runs", run->id);
-    json_set_text(description, "created", calendar_format(run->created).text);
-    json_set_text(description, "tool", run->tool);
+    json_set_text(description, "id", record->id);
+    json_set_text(description, "state", names[record->state]);
+    json_set_text(description, "url", url);
+    json_set_text(description, "created", calendar_format(record->created).text);
+    json_set_text(description, "tool", *record->tool ? record->tool : NULL);
     return description;
 }
 
-json_object *run_describe(struct run *run)
+int run_read_result(struct run *run, size_t done, struct buffer *part, struct error *err)
+{
+    if (!run->result.data)
+        return run_store_read_result(run->store, run->record.number, done, part, err);
+    buffer_append(part, run->result.data + done, MIN(run->result.size - done, MEMORY_PART_SIZE));
+    return 0;
+}
+
+void run_describe_output(struct run *run, json_object *object)
+{
+    output_tail_describe(&run->tail, object);
+}
+
+void run_keep(struct run *run)
 {
     HOLD(&runs_mutex);
 
-    return run_describe_locked(run);
+    run->kept = true;
 }
 
-const struct buffer *run_result(struct run *run, unsigned *status)
+/* The worker is told first, so that a store that fails cannot keep the command running. */
+int run_cancel(struct run *run, const struct http_call *call, bool drop, struct error *err)
 {
-    HOLD(&runs_mutex);
+    SCOPED_JSON json_object *by = front_describe_caller(call);
 
-    *status = run->status;
-    return &run->result;
+    run_interrupt(run, by);
+    const int64_t number = run_read(run).number;
+    return number ? run_store_cancel(run->store, number, by, drop, err) : 0;
 }
 
-bool run_keep(struct run *run)
+void run_abandon(struct run *run, const struct http_call *call)
 {
-    HOLD(&runs_mutex);
+    SCOPED_JSON json_object *by = front_describe_caller(call);
 
-    run->kept = run->store != NULL;
-    return run->kept;
-}
-
-static void cancel_locked(const struct run *run)
-{
-    if (run->cancel >= 0)
-        eventfd_write(run->cancel, 1);
-}
-
-void run_cancel(struct run *run)
-{
-    HOLD(&runs_mutex);
-
-    cancel_locked(run);
-}
-
-void run_abandon(struct run *run)
-{
-    HOLD(&runs_mutex);
-
-    if (!run->kept)
-        cancel_locked(run);
-}
-
-void run_delete(struct run *run)
-{
-    HOLD(&runs_mutex);
-
-    cancel_locked(run);
-    run_store_drop_result(run);
+    pthread_mutex_lock(&runs_mutex);
+    const bool kept = run->kept;
+    pthread_mutex_unlock(&runs_mutex);
+    json_set_flag(by, "hung_up", true);
+    if (!kept)
+        run_interrupt(run, by);
 }

@@ -4,6 +4,7 @@
 
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
+#include "vmm/sandbox/spec.h"
 #include "vmm/server/api/native/webhook.h"
 #include "vmm/server/node.h"
 
@@ -36,8 +37,7 @@ void run_request_free(struct run_request **freed)
     tenant_release(&run_request->tenant);
 }
 
-/* A copy that lasts as long as the run request. */
-static const char *keep_text(struct run_request *run_request, const char *text)
+const char *run_request_keep_text(struct run_request *run_request, const char *text)
 {
     json_append_text(run_request->texts, text);
     return json_text(json_object_array_get_idx(run_request->texts,
@@ -56,7 +56,7 @@ struct upload *run_request_add_upload(struct run_request *run_request, const cha
         run_request->uploads = memory_resize(
             run_request->uploads, 2 * run_request->upload_count + 1, sizeof(*run_request->uploads));
     run_request->uploads[run_request->upload_count] =
-        (struct upload){keep_text(run_request, path), .mode = FILE_MODE};
+        (struct upload){run_request_keep_text(run_request, path), .mode = FILE_MODE};
     return &run_request->uploads[run_request->upload_count++];
 }
 
@@ -130,13 +130,14 @@ static void hash_item(struct sha256 *hash, const void *data, uint64_t size)
 /* Hashes the parsed request, not the raw body, since a form has a new boundary each time. */
 static void take_fingerprint(struct run_request *run_request)
 {
-    const char *tool = run_request->request.tool ? run_request->request.tool : "";
+    const char *target = run_request->target ? run_request->target : "";
     struct sha256 hash;
     size_t size;
     const char *fields = json_format(run_request->fields, false, &size);
 
     sha256_begin(&hash);
-    hash_item(&hash, tool, strlen(tool));
+    hash_item(&hash, &run_request->kind, sizeof(run_request->kind));
+    hash_item(&hash, target, strlen(target));
     hash_item(&hash, fields, size);
     for (size_t i = 0; i < run_request->upload_count; i++) {
         hash_item(&hash, run_request->uploads[i].path, strlen(run_request->uploads[i].path));
@@ -157,13 +158,85 @@ static int check_response_mode(struct run_request *run_request, const struct exc
         return fail(err, ERROR_BAD_REQUEST,
                     "a stream is not stored, so it cannot be asynchronous or have a webhook or an "
                     "Idempotency-Key");
-    if (!run_request->webhook)
-        return 0;
-    run_request->request.webhook = &run_request->webhook_endpoint;
-    if (webhook_parse(run_request->webhook, run_request->request.policy,
-                      &run_request->webhook_endpoint, err) < 0)
-        return fail_within(err, "webhook");
+    if (run_request->request.detach && (run_request->stream || run_request->request.io.input_data ||
+                                        run_request->collect || run_request->changes))
+        return fail(err, ERROR_BAD_REQUEST,
+                    "a detached command has no stdin or stream, and returns no files");
     return 0;
+}
+
+int run_request_complete(struct run_request *run_request, struct tenant *tenant, struct error *err)
+{
+    struct sandbox_request *request = &run_request->request;
+
+    run_request->tenant = tenant_hold(tenant);
+    run_request->form_upload_count = run_request->upload_count;
+    *request = front_request(tenant);
+    request->peer = run_request->peer;
+    request->tool = run_request->kind == REQUEST_TOOL ? run_request->target : NULL;
+    output_files_init(&run_request->output_files, service.body_max);
+    if (run_request_apply_fields(run_request, err) < 0)
+        return -1;
+    request->webhook = run_request->webhook ? &run_request->webhook_endpoint : NULL;
+    if (request->webhook && webhook_parse(run_request->webhook, request->policy,
+                                          &run_request->webhook_endpoint, err) < 0)
+        return fail_within(err, "webhook");
+    return node_check_task(request, err) < 0 ? -1 : build_copy_paths(run_request, err);
+}
+
+static struct run_request *run_request_new(enum request_kind kind, const char *target,
+                                           const char *peer)
+{
+    struct run_request *run_request = memory_new(1, sizeof(*run_request));
+
+    run_request->texts = json_new_array();
+    run_request->kind = kind;
+    run_request->target = run_request_keep_text(run_request, target);
+    run_request->peer = run_request_keep_text(run_request, peer);
+    return run_request;
+}
+
+json_object *run_request_describe(const struct run_request *run_request)
+{
+    json_object *about = json_new_object();
+    json_object *paths = json_new_array();
+
+    for (size_t i = 0; i < run_request->form_upload_count; i++)
+        json_append_text(paths, run_request->uploads[i].path);
+    json_set_int(about, "kind", run_request->kind);
+    json_set_text(about, "target", run_request->target);
+    json_set_text(about, "peer", run_request->peer);
+    json_set(about, "uploads", paths);
+    return about;
+}
+
+struct run_request *run_request_restore(json_object *about, const struct buffer *fields,
+                                        struct error *err)
+{
+    json_object *paths = json_get(about, "uploads", json_type_array);
+    SCOPED_RUN_REQUEST struct run_request *run_request =
+        run_request_new((enum request_kind)spec_number(about, "kind"),
+                        json_get_text(about, "target"), json_get_text(about, "peer"));
+
+    for (size_t i = 0; i < json_length(paths); i++) {
+        if (!run_request_add_upload(run_request, json_text(json_object_array_get_idx(paths, i)),
+                                    err))
+            return NULL;
+    }
+    run_request->fields = json_parse_object(fields->data, fields->size, err);
+    return run_request->fields ? TAKE(run_request) : NULL;
+}
+
+/* What a command in a sandbox may bring back. A run's is bounded by the number of VMs. */
+static size_t output_allowance(const struct run_request *run_request)
+{
+    const struct sandbox_request *request = &run_request->request;
+    const size_t captured = MIN(request->io.max_output ?: DEFAULT_MAX_OUTPUT, MAX_OUTPUT_MAX);
+
+    if (run_request->kind != REQUEST_EXEC)
+        return 0;
+    return (run_request->stream || request->detach ? 0 : 2 * captured) +
+           (request->output_count > 0 || request->changes ? service.body_max : 0);
 }
 
 static int read_body(struct run_request *run_request, struct exchange *x, struct error *err)
@@ -177,21 +250,13 @@ static int read_body(struct run_request *run_request, struct exchange *x, struct
 struct run_request *run_request_read(struct http_call *call, enum request_kind kind,
                                      const char *target, struct error *err)
 {
-    SCOPED_RUN_REQUEST struct run_request *run_request = memory_new(1, sizeof(*run_request));
+    SCOPED_RUN_REQUEST struct run_request *run_request =
+        run_request_new(kind, target, exchange_peer(call->x));
 
-    run_request->texts = json_new_array();
-    if (read_body(run_request, call->x, err) < 0 || front_renew_key(call, err) < 0)
-        return NULL;
-    run_request->tenant = tenant_hold(call->tenant);
-    run_request->request = front_request(run_request->tenant);
-    run_request->request.peer = keep_text(run_request, exchange_peer(call->x));
-    run_request->kind = kind;
-    run_request->target = target ? keep_text(run_request, target) : NULL;
-    run_request->request.tool = kind == REQUEST_TOOL ? run_request->target : NULL;
-    output_files_init(&run_request->output_files, service.body_max);
-    if (run_request_apply_fields(run_request, err) < 0 ||
+    if (read_body(run_request, call->x, err) < 0 || front_renew_key(call, err) < 0 ||
+        run_request_complete(run_request, call->tenant, err) < 0 ||
         check_response_mode(run_request, call->x, err) < 0 ||
-        node_check_task(&run_request->request, err) < 0 || build_copy_paths(run_request, err) < 0)
+        exchange_hold(call->x, output_allowance(run_request), err) < 0)
         return NULL;
     if (exchange_header(call->x, "Idempotency-Key"))
         take_fingerprint(run_request);

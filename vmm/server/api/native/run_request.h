@@ -29,11 +29,13 @@ struct run_request {
     struct sha256_digest fingerprint; /* set only if the request has an Idempotency-Key */
 
     /* Storage that `request` borrows. */
+    const char *peer;
     json_object *fields;
     json_object *texts;
     struct buffer input;
     struct upload *uploads;
     size_t upload_count;
+    size_t form_upload_count; /* the first this many are not among the `fields` */
     struct copy_path *copy_paths;
     size_t copy_path_count;
     const char *const *collect;
@@ -45,6 +47,18 @@ MUST_CHECK struct run_request *run_request_read(struct http_call *call, enum req
                                                 const char *target, struct error *err);
 void run_request_free(struct run_request **run_request);
 #define SCOPED_RUN_REQUEST SCOPED(run_request_free)
+
+/* For storing a request: all of it but its `fields` and the contents of a form's uploads. */
+json_object *run_request_describe(const struct run_request *run_request);
+/* The reverse, from that and the text of the fields. Fill in each upload's content, and then call
+ * run_request_complete(). */
+MUST_CHECK struct run_request *run_request_restore(json_object *about, const struct buffer *fields,
+                                                   struct error *err);
+/* Checks the fields, and builds `request` from them under this key's policy. */
+MUST_CHECK int run_request_complete(struct run_request *run_request, struct tenant *tenant,
+                                    struct error *err);
+/* A copy that lasts as long as the request. NULL gives NULL. */
+const char *run_request_keep_text(struct run_request *run_request, const char *text);
 
 /* The rest is for the files that read a run request. */
 

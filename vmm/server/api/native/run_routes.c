@@ -4,13 +4,12 @@
 #include <sys/socket.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/server/api/native/events.h"
 #include "vmm/server/api/native/routes.h"
+#include "vmm/server/api/native/sandbox_routes.h"
 #include "vmm/server/capacity.h"
 
-#define IDEMPOTENCY_KEY_MAX 255
-/* A larger result is sent from the run's own copy, however many clients ask for it. */
-#define COPIED_MAX (256 * KIB)
 #define LISTED_MAX 1000
 #define WAIT_MAX (300 * SECOND)
 /* An asynchronous request waits this long for the policy's decision, which an image pull can
@@ -23,47 +22,50 @@
 static int answer_result(const struct http_call *call, struct run *run, struct error *err)
 {
     struct exchange *x = call->x;
-    unsigned status;
-    const struct buffer *result = run_result(run, &status);
+    SCOPED_BUFFER struct buffer part = {0};
 
-    front_set_status_headers(x, status);
-    if (result->size <= COPIED_MAX) {
-        exchange_reply(x, status, "application/json", result->data, result->size);
+    run_wait(run, 0, -1, NO_DEADLINE);
+    const struct run_record record = run_read(run);
+    if (run_read_result(run, 0, &part, err) < 0)
+        return -1;
+    front_set_status_headers(x, record.status);
+    if (part.size == record.size) {
+        exchange_reply(x, record.status, "application/json", part.data, part.size);
         return 0;
     }
-    exchange_stream(x, status, "application/json", result->size);
-    capacity_count_unread(call->tenant, (int64_t)result->size);
-    const int sent = exchange_write(x, result->data, result->size, err);
-    capacity_count_unread(call->tenant, -(int64_t)result->size);
-    return sent;
+    exchange_stream(x, record.status, "application/json", record.size);
+    return events_write_result(call, run, record.size, err);
 }
 
 static int answer_pending(struct exchange *x, struct run *run)
 {
-    json_object *description = run_describe(run);
+    const struct run_record record = run_read(run);
+    SCOPED_FREE char *path = text_format("/v1/runs/%s", record.id);
 
-    exchange_set_header(x, "Location", json_get_text(description, "url"));
+    exchange_set_header(x, "Location", path);
     exchange_set_header(x, "Retry-After", "1");
-    exchange_reply_json(x, 202, description);
+    exchange_reply_json(x, 202, run_describe(&record, x));
     return 0;
-}
-
-static int fail_gone(struct run *run, struct error *err)
-{
-    run_abandon(run);
-    return fail(err, ERROR_CLIENT_GONE, "the client has gone");
 }
 
 static int answer_when_done(const struct http_call *call, struct run *run, struct error *err)
 {
-    struct exchange *x = call->x;
-    const int gone = exchange_gone(x);
+    const int gone = exchange_gone(call->x);
+    const enum run_state state = run_wait(run, RUN_IN(RUN_AWAITING_APPROVAL), gone, NO_DEADLINE);
 
-    if (run_wait(run, RUN_IN(RUN_AWAITING_APPROVAL), gone, NO_DEADLINE) == RUN_FINISHED)
+    if (state == RUN_FINISHED)
         return answer_result(call, run, err);
-    if (fd_wait(gone, POLLIN, clock_now()) == 0)
-        return fail_gone(run, err);
-    return run_keep(run) ? answer_pending(x, run) : answer_result(call, run, err);
+    if (fd_wait(gone, POLLIN, clock_now()) == 0) {
+        run_abandon(run, call);
+        return fail(err, ERROR_CLIENT_GONE, "the client has gone");
+    }
+    if (state != RUN_AWAITING_APPROVAL && capacity_usage().draining &&
+        exchange_header(call->x, "Idempotency-Key"))
+        return fail(err, ERROR_DRAINING,
+                    "the server is restarting, and has stored the run: for its result, repeat the "
+                    "request with the same Idempotency-Key");
+    run_keep(run);
+    return answer_pending(call->x, run);
 }
 
 /* A refusal is given at once, so that 202 always means that the run was accepted. */
@@ -103,21 +105,32 @@ static int answer_as_stream(const struct http_call *call, struct run_request **r
     if (!run_commit(run))
         return answer_result(call, run, err);
     const int status = events_send_run(call, run, readers, err);
-    run_abandon(run);
+    run_abandon(run, call);
     return status;
 }
 
-static int submit(struct http_call *call, const char *tool, struct error *err)
+/* Replaces a sandbox's name with its id. A retry is answered even after its sandbox has gone. */
+static int find_target(const struct http_call *call, struct run_request *run_request,
+                       bool may_replay, struct error *err)
 {
-    const char *key = exchange_header(call->x, "Idempotency-Key");
+    SCOPED_SESSION struct session session = SESSION_NONE;
+
+    if (sandbox_routes_find(call, &session, err) < 0)
+        return may_replay && err->code == ERROR_NOT_FOUND ? 0 : -1;
+    run_request->target = run_request_keep_text(run_request, session.entry.id);
+    return 0;
+}
+
+static int submit(struct http_call *call, enum request_kind kind, struct error *err)
+{
+    const char *key;
     bool replayed;
 
-    if (key && (!*key || strlen(key) > IDEMPOTENCY_KEY_MAX))
-        return fail(err, ERROR_BAD_REQUEST, "an Idempotency-Key has 1 to %d bytes",
-                    IDEMPOTENCY_KEY_MAX);
+    if (front_idempotency_key(call, &key, err) < 0)
+        return -1;
     SCOPED_RUN_REQUEST struct run_request *run_request =
-        run_request_read(call, tool ? REQUEST_TOOL : REQUEST_RUN, tool, err);
-    if (!run_request)
+        run_request_read(call, kind, kind == REQUEST_RUN ? NULL : call->parameters[0], err);
+    if (!run_request || (kind == REQUEST_EXEC && find_target(call, run_request, key, err) < 0))
         return -1;
     if (run_request->stream)
         return answer_as_stream(call, &run_request, err);
@@ -134,20 +147,27 @@ static int submit(struct http_call *call, const char *tool, struct error *err)
 
 int route_run(struct http_call *call, struct error *err)
 {
-    return submit(call, NULL, err);
+    return submit(call, REQUEST_RUN, err);
 }
 
 int route_call_tool(struct http_call *call, struct error *err)
 {
-    return submit(call, call->parameters[0], err);
+    return submit(call, REQUEST_TOOL, err);
+}
+
+int route_exec(struct http_call *call, struct error *err)
+{
+    return submit(call, REQUEST_EXEC, err);
 }
 
 int route_list_runs(struct http_call *call, struct error *err)
 {
-    json_object *answer = json_new_object();
+    json_object *runs = runs_list(call, LISTED_MAX, err);
 
-    (void)err;
-    json_set(answer, "runs", runs_list(call->tenant, LISTED_MAX));
+    if (!runs)
+        return -1;
+    json_object *answer = json_new_object();
+    json_set(answer, "runs", runs);
     exchange_reply_json(call->x, 200, answer);
     return 0;
 }
@@ -173,26 +193,69 @@ int route_get_run(struct http_call *call, struct error *err)
     return run ? answer_within(call, run, MIN(span, WAIT_MAX), err) : -1;
 }
 
-int route_cancel_run(struct http_call *call, struct error *err)
+/* Takes the output from a finished run's result. */
+static int describe_final_output(struct exchange *x, struct run *run, size_t size,
+                                 json_object *answer, struct error *err)
+{
+    SCOPED_BUFFER struct buffer text = {0};
+
+    if (exchange_hold(x, 3 * size, err) < 0)
+        return -1;
+    while (text.size < size) {
+        if (run_read_result(run, text.size, &text, err) < 0)
+            return -1;
+    }
+    SCOPED_JSON json_object *result = json_parse_object(text.data, text.size - 1, err);
+    if (!result)
+        return -1;
+    json_object_object_foreach (result, name, value) {
+        if (!strncmp(name, "stdout", strlen("stdout")) ||
+            !strncmp(name, "stderr", strlen("stderr")))
+            json_set(answer, name, json_object_get(value));
+    }
+    return 0;
+}
+
+int route_run_logs(struct http_call *call, struct error *err)
 {
     SCOPED_RUN struct run *run = run_find(call->tenant, call->parameters[0], err);
 
     if (!run)
         return -1;
-    run_cancel(run);
-    run_wait(run, 0, exchange_gone(call->x), clock_now() + CANCEL_WAIT);
-    exchange_reply_json(call->x, 200, run_describe(run));
+    const struct run_record record = run_read(run);
+    if (*record.tool && !call->tenant->admin)
+        return fail(err, ERROR_FORBIDDEN,
+                    "a tool's caller gets only its checked output: its logs need an admin's key");
+    SCOPED_JSON json_object *answer = run_describe(&record, call->x);
+    if (record.state != RUN_FINISHED)
+        run_describe_output(run, answer);
+    else if (describe_final_output(call->x, run, record.size, answer, err) < 0)
+        return -1;
+    exchange_reply_json(call->x, 200, TAKE(answer));
     return 0;
+}
+
+static int cancel(struct http_call *call, bool drop, struct error *err)
+{
+    SCOPED_RUN struct run *run = run_find(call->tenant, call->parameters[0], err);
+
+    if (!run || run_cancel(run, call, drop, err) < 0)
+        return -1;
+    run_wait(run, 0, exchange_gone(call->x), clock_now() + CANCEL_WAIT);
+    const struct run_record record = run_read(run);
+    if (drop)
+        exchange_reply(call->x, 204, NULL, NULL, 0);
+    else
+        exchange_reply_json(call->x, 200, run_describe(&record, call->x));
+    return 0;
+}
+
+int route_cancel_run(struct http_call *call, struct error *err)
+{
+    return cancel(call, false, err);
 }
 
 int route_delete_run(struct http_call *call, struct error *err)
 {
-    SCOPED_RUN struct run *run = run_find(call->tenant, call->parameters[0], err);
-
-    if (!run)
-        return -1;
-    run_delete(run);
-    run_wait(run, 0, exchange_gone(call->x), clock_now() + CANCEL_WAIT);
-    exchange_reply(call->x, 204, NULL, NULL, 0);
-    return 0;
+    return cancel(call, true, err);
 }

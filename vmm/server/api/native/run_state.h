@@ -1,13 +1,12 @@
-/* The state that run.c, which drives runs, shares with run_store.c, which stores them. */
+/* What the files behind run.h share: the runs that this process holds in memory. */
 #pragma once
 
 #include <sys/queue.h>
 
 #include "vmm/base/thread.h"
-#include "vmm/sandbox/result.h"
-#include "vmm/server/api/native/run.h"
+#include "vmm/server/api/native/run_store.h"
 
-/* Guards everything below. */
+/* Guards every run, and the table of live ones. A thread that holds it must not use a store. */
 extern pthread_mutex_t runs_mutex;
 
 struct watcher {
@@ -16,41 +15,47 @@ struct watcher {
     int wake;
 };
 
+/* A live run has a worker in this process. Any other is one client's view of a stored run. */
 struct run {
-    char id[SANDBOX_ID_SIZE];
-    char *idempotency_key; /* may be NULL */
-    struct sha256_digest fingerprint;
-    char *tool;
-    int64_t created; /* calendar time */
+    struct run_record record;
+    struct tenant *tenant;
+    struct run_store *store; /* NULL if it is not stored */
+    unsigned holders;
 
-    unsigned holders; /* references, not counting its store's */
-    enum run_state state;
-    bool committed;
-    bool kept;
-    bool dropped; /* its result is gone, or will be when nobody holds the run */
-    int cancel;   /* -1 once finished */
+    bool is_live;
+    bool kept;      /* see run_keep() */
+    bool began;     /* it may have started, so it can no longer be left for the next server */
+    bool suspended; /* it has been left for the next server */
+    bool closing;   /* its result is being stored, and `committed` no longer changes */
+    int cancel;     /* an eventfd, while it is live */
+    json_object *_Atomic cancelled_by;
+    struct output_tail tail;
+    struct buffer result; /* if it finished in this process */
     TAILQ_HEAD(, watcher) watchers;
-
-    unsigned status;
-    struct buffer result;
-    int64_t finished_at;
-
-    struct run_store *store; /* NULL once forgotten */
-    TAILQ_ENTRY(run) link;   /* in one of the store's lists */
+    TAILQ_ENTRY(run) link;
 };
 
-/* The caller holds the mutex for all of these. */
+/* Whether the server is stopping, and leaves its stored work for the next one. */
+bool runs_are_suspended(void);
 
-/* Finds the run that has this idempotency key, if any. */
-struct run *run_store_find_replay(const struct tenant *tenant, const char *idempotency_key);
-MUST_CHECK int run_store_add(struct tenant *tenant, struct run *run, struct error *err);
-/* Marks the run finished, and stores it if it is kept. Otherwise it is forgotten. */
-void run_store_finish(struct run *run);
-void run_store_free_idempotency_key(struct run *run);
-void run_store_drop_result(struct run *run);
-/* Returns a new reference, or fails with ERROR_RESULT_DROPPED. References from before the result
- * was dropped can still read it. */
-MUST_CHECK struct run *run_hold(struct run *run, struct error *err);
-/* If the run has no references, frees a dropped result, and the run too if it is in no store. */
-void run_free_unused(struct run *run);
-json_object *run_describe_locked(const struct run *run);
+/* Returns one reference to a run that is not live. */
+struct run *run_new(const struct run_record *record, struct tenant *tenant,
+                    struct run_store *store);
+/* Puts a run in the table, which then has a reference of its own. */
+MUST_CHECK int run_make_live(struct run *run, struct error *err);
+/* Takes it out again, and wakes its watchers. */
+void run_retire(struct run *run);
+/* A reference, or NULL. */
+struct run *run_find_live(const char *id);
+/* Tells a run's worker to end it. `by` is borrowed, and is NULL if no caller asked for that. */
+void run_interrupt(struct run *run, json_object *by);
+
+/* A run's worker reports with the rest. */
+
+void run_advance(struct run *run, enum run_state state);
+/* Returns true if the run is left for the next server, and the worker must stop. Otherwise, with
+ * `begins`, the run will not be left from now on. */
+bool run_suspend(struct run *run, bool begins);
+/* Stores the result, which it takes, and then publishes it. */
+void run_finish(struct run *run, unsigned status, struct buffer *result,
+                bool frees_idempotency_key);

@@ -1,59 +1,30 @@
 #include "vmm/server/api/native/webhook.h"
 
+#include <poll.h>
 #include <stdio.h>
-#include <string.h>
-#include <sys/queue.h>
 
 #include "vmm/base/calendar.h"
 #include "vmm/base/memory.h"
-#include "vmm/base/thread.h"
+#include "vmm/sandbox/spec.h"
+#include "vmm/server/api/native/run_state.h"
 #include "vmm/server/api/native/webhook_post.h"
-#include "vmm/server/front.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
-
-/* For each key, so that one slow host holds up no other key's webhooks. */
-#define SENDING_MAX 8
-#define WAITING_MAX 10000
 
 static const int64_t retry_delays[] = {1 * SECOND, 5 * SECOND, 30 * SECOND, 120 * SECOND,
                                        600 * SECOND};
 
-struct queued_webhook {
-    TAILQ_ENTRY(queued_webhook) link;
-    struct webhook_queue *queue;
-    char id[SANDBOX_ID_SIZE];
-    char *url;
-    struct buffer body;
-    size_t attempts;
-    int64_t due;
-};
-
-struct webhook_queue {
-    char owner[sizeof(((struct tenant *)NULL)->id)];
-    TAILQ_HEAD(, queued_webhook) waiting;
-    size_t count; /* these two include the webhooks that are being sent */
-    uint64_t bytes;
-    size_t sending;
-    struct webhook_queue *next;
+/* One attempt, which has a thread and a slot in its store's `sending`. */
+struct delivery {
+    struct run_store *store;
+    int64_t *slot;
+    json_object *row;
 };
 
 static const struct metric attempts_total = {"mayfly_webhook_attempts_total",
                                              "Attempts to deliver a webhook, by outcome."};
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct webhook_queue *webhook_queues;
-static size_t busy;
-
-static void queued_webhook_free(struct queued_webhook **freed)
-{
-    SCOPED_FREE struct queued_webhook *webhook = TAKE(*freed);
-
-    if (!webhook)
-        return;
-    free(webhook->url);
-    buffer_free(&webhook->body);
-}
+static atomic_size_t busy;
 
 /* Logs and counts an attempt. The URL is left out: its path or query may be a secret. */
 static void log_attempt(const char *id, const char *outcome, const struct error *err)
@@ -70,119 +41,90 @@ static void log_attempt(const char *id, const char *outcome, const struct error 
     log_event("webhook", details);
 }
 
-/* Returns whether to try again. */
-static bool attempt(const struct queued_webhook *webhook)
+static int post(struct run_store *store, json_object *row, struct error *err)
 {
-    SCOPED_TENANT struct tenant *tenant = tenants_find(webhook->queue->owner);
-    struct error err = {ERROR_DENIED, "the key is no longer valid"};
+    SCOPED_TENANT struct tenant *tenant = run_store_tenant(store);
+    SCOPED_BUFFER struct buffer body = {0};
 
-    if (tenant &&
-        webhook_post(tenant->policy, webhook->url, webhook->id, &webhook->body, &err) == 0) {
-        log_attempt(webhook->id, "delivered", NULL);
-        return false;
+    if (!tenant)
+        return fail(err, ERROR_DENIED, "the key is no longer valid");
+    buffer_printf(&body, "{\"type\":\"run.finished\",\"timestamp\":\"%s\",\"data\":",
+                  calendar_format(spec_number(row, "finished")).text);
+    for (const size_t head = body.size; body.size - head < (size_t)spec_number(row, "size");) {
+        if (run_store_read_result(store, spec_number(row, "number"), body.size - head, &body, err) <
+            0)
+            return -1;
     }
-    const bool again = webhook->attempts < ARRAY_LEN(retry_delays) && err.code != ERROR_DENIED;
-    log_attempt(webhook->id, again ? "retrying" : "abandoned", &err);
-    return again;
+    body.data[body.size - 1] = '}'; /* in place of the result's newline */
+    return webhook_post(tenant->policy, json_get_text(row, "webhook"), json_get_text(row, "id"),
+                        &body, err);
 }
-
-static void start_due(struct webhook_queue *queue);
 
 static void *deliver(void *argument)
 {
-    SCOPED(queued_webhook_free) struct queued_webhook *webhook = argument;
-    struct webhook_queue *queue = webhook->queue;
-    const bool again = attempt(webhook);
-    HOLD(&mutex);
+    SCOPED_FREE struct delivery *delivery = argument;
+    SCOPED_JSON json_object *row = delivery->row;
+    struct run_store *store = delivery->store;
+    const size_t attempts = (size_t)spec_number(row, "attempts");
+    struct error err;
+    const bool failed = post(store, row, &err) < 0;
+    const bool again = failed && attempts < ARRAY_LEN(retry_delays) && err.code != ERROR_DENIED;
+    struct error unstored;
+    const int noted = run_store_note_attempt(
+        store, *delivery->slot, again ? calendar_now() + retry_delays[attempts] : 0, &unstored);
 
-    queue->sending--;
-    busy--;
-    if (again) {
-        webhook->due = clock_now() + retry_delays[webhook->attempts++];
-        TAILQ_INSERT_TAIL(&queue->waiting, webhook, link);
-        webhook = NULL;
-    } else {
-        queue->count--;
-        queue->bytes -= webhook->body.size;
+    log_attempt(json_get_text(row, "id"),
+                !failed ? "delivered"
+                : again ? "retrying"
+                        : "abandoned",
+                failed ? &err : NULL);
+    /* The webhook is still due, so wait before it is sent again. */
+    if (noted < 0) {
+        log_failure("store_failed", &unstored);
+        poll(NULL, 0, 30 * SECOND / MILLISECOND);
     }
-    start_due(queue);
+    HOLD(&store->mutex);
+    *delivery->slot = 0;
+    if (!runs_are_suspended())
+        webhooks_send_due(store);
+    busy--;
     return NULL;
 }
 
-static void start_due(struct webhook_queue *queue)
+static int64_t *find_slot(struct run_store *store, int64_t number)
 {
-    const int64_t now = clock_now();
+    for (size_t i = 0; i < ARRAY_LEN(store->sending); i++) {
+        if (store->sending[i] == number)
+            return &store->sending[i];
+    }
+    return NULL;
+}
+
+void webhooks_send_due(struct run_store *store)
+{
+    HOLD(&store->mutex);
     struct error ignored;
+    SCOPED_JSON json_object *rows =
+        find_slot(store, 0) ? run_store_due_webhooks(store, &ignored) : NULL;
 
-    for (struct queued_webhook *webhook = TAILQ_FIRST(&queue->waiting), *next;
-         webhook && queue->sending < SENDING_MAX; webhook = next) {
-        next = TAILQ_NEXT(webhook, link);
-        if (webhook->due > now || thread_start(deliver, webhook, &ignored) < 0)
+    for (size_t i = 0; i < json_length(rows) && find_slot(store, 0); i++) {
+        json_object *row = json_object_array_get_idx(rows, i);
+        if (find_slot(store, spec_number(row, "number")))
             continue;
-        TAILQ_REMOVE(&queue->waiting, webhook, link);
-        queue->sending++;
-        busy += webhook->attempts > 0;
+        struct delivery *delivery = memory_new(1, sizeof(*delivery));
+        *delivery = (struct delivery){store, find_slot(store, 0), json_copy(row)};
+        *delivery->slot = spec_number(row, "number");
+        busy++;
+        if (thread_start(deliver, delivery, &ignored) == 0)
+            continue;
+        busy--;
+        *delivery->slot = 0;
+        json_release(&delivery->row);
+        free(delivery);
     }
-}
-
-static struct webhook_queue *webhook_queue_of(const struct tenant *tenant)
-{
-    for (struct webhook_queue *queue = webhook_queues; queue; queue = queue->next) {
-        if (!strcmp(queue->owner, tenant->id))
-            return queue;
-    }
-    struct webhook_queue *made = memory_new(1, sizeof(*made));
-    *made = (struct webhook_queue){.waiting = TAILQ_HEAD_INITIALIZER(made->waiting),
-                                   .next = webhook_queues};
-    memcpy(made->owner, tenant->id, sizeof(made->owner));
-    return webhook_queues = made;
-}
-
-static int enqueue(const struct tenant *tenant, struct queued_webhook **webhook, struct error *err)
-{
-    HOLD(&mutex);
-    struct webhook_queue *queue = webhook_queue_of(tenant);
-
-    if (queue->count >= WAITING_MAX || queue->bytes > service.stored_max)
-        return fail(err, ERROR_OVERLOADED, "too many of this key's notices are undelivered");
-    struct queued_webhook *taken = TAKE(*webhook);
-    taken->queue = queue;
-    queue->count++;
-    queue->bytes += taken->body.size;
-    busy++;
-    TAILQ_INSERT_TAIL(&queue->waiting, taken, link);
-    start_due(queue);
-    return 0;
-}
-
-void webhook_send(const struct tenant *tenant, const char *url, const char *id, const char *result,
-                  size_t size)
-{
-    SCOPED(queued_webhook_free)
-    struct queued_webhook *webhook = memory_new(1, sizeof(*webhook));
-    struct error err;
-
-    snprintf(webhook->id, sizeof(webhook->id), "%s", id);
-    webhook->url = text_copy(url);
-    buffer_printf(&webhook->body, "{\"type\":\"run.finished\",\"timestamp\":\"%s\",\"data\":",
-                  calendar_format(calendar_now()).text);
-    buffer_append(&webhook->body, result, size);
-    buffer_append(&webhook->body, "}", 1);
-    if (enqueue(tenant, &webhook, &err) < 0)
-        log_attempt(id, "abandoned", &err);
-}
-
-void webhooks_tick(void)
-{
-    HOLD(&mutex);
-
-    for (struct webhook_queue *queue = webhook_queues; queue; queue = queue->next)
-        start_due(queue);
 }
 
 size_t webhooks_busy(void)
 {
-    HOLD(&mutex);
-
     return busy;
 }

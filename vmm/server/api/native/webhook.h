@@ -1,6 +1,7 @@
 /*
  * Webhooks tell a host, which the policy must name, that a run has finished. They are signed as in
- * the Standard Webhooks specification, and retried for a while if they fail.
+ * the Standard Webhooks specification, and retried for a while if they fail. They wait in their
+ * key's store of runs, so one may be sent twice if the server is killed, but none is lost.
  */
 #pragma once
 
@@ -10,11 +11,9 @@
 /* Checks a URL's form, and sets the endpoint that the policy must grant. */
 MUST_CHECK int webhook_parse(const char *url, const struct policy *policy,
                              struct endpoint *endpoint, struct error *err);
-/* Queues a webhook with `result`, a JSON object. Each attempt checks the key's current policy. */
-void webhook_send(const struct tenant *tenant, const char *url, const char *id, const char *result,
-                  size_t size);
+struct run_store;
 
-/* Starts the attempts that are due. */
-void webhooks_tick(void);
-/* How many webhooks are being sent, or have not been tried yet. */
+/* Starts the attempts that are due. Each checks the key's current policy. */
+void webhooks_send_due(struct run_store *store);
+/* How many attempts are under way. */
 size_t webhooks_busy(void);
