@@ -68,33 +68,41 @@ static const char *written(json_object *body, const char *field)
     return !value || json_text(value) ? json_text(value) : json_format(value, false, NULL);
 }
 
-static int parse_count(const char *name, const char *text, int64_t max, int64_t *count,
-                       struct error *err)
+static int fail_count(const char *name, int64_t max, struct error *err)
 {
-    if (!text)
-        return 0;
-    errno = 0;
-    *count = strtoll(text, NULL, 10);
-    if (errno || text[strspn(text, "0123456789")] || *count < 1 || *count > max)
-        return fail(err, ERROR_BAD_REQUEST, "%s: it must be a whole number from 1 to %" PRId64,
-                    name, max);
-    return 0;
+    return fail(err, ERROR_BAD_REQUEST, "%s: it must be a whole number from 1 to %" PRId64, name,
+                max);
 }
 
+/* In JSON, 2.0 is a whole number too. */
 int body_count(json_object *body, const char *field, unsigned max, unsigned *count,
                struct error *err)
 {
-    int64_t number = *count;
-    const int status = parse_count(field, written(body, field), max, &number, err);
+    json_object *value = json_object_object_get(body, field);
+    const bool is_number =
+        json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
+    const double number = is_number ? json_object_get_double(value) : 0;
 
+    if (!value)
+        return 0;
+    if (!(number >= 1 && number <= max) || number != (unsigned)number)
+        return fail_count(field, max, err);
     *count = (unsigned)number;
-    return status;
+    return 0;
 }
 
 int query_count(const struct exchange *x, const char *name, int64_t max, int64_t *count,
                 struct error *err)
 {
-    return parse_count(name, exchange_query(x, name), max, count, err);
+    const char *text = exchange_query(x, name);
+
+    if (!text)
+        return 0;
+    errno = 0;
+    *count = strtoll(text, NULL, 10);
+    if (errno || text[strspn(text, "0123456789")] || *count < 1 || *count > max)
+        return fail_count(name, max, err);
+    return 0;
 }
 
 int body_size(json_object *body, const char *field, uint64_t *size, struct error *err)

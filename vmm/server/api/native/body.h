@@ -12,8 +12,7 @@ MUST_CHECK json_object *body_read(struct http_call *call, const char *const *fie
 /* Each of `names` may be given once. */
 MUST_CHECK int query_check(const struct exchange *x, const char *const *names, struct error *err);
 
-/* These leave their target as it is if the field is absent or null. A number must be above 0, and
- * may be written as a string. */
+/* These leave their target as it is if the field is absent or null. A number must be above 0. */
 MUST_CHECK int body_text(json_object *body, const char *field, const char **text,
                          struct error *err);
 MUST_CHECK int body_flag(json_object *body, const char *field, bool *flag, struct error *err);
