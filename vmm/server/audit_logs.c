@@ -93,9 +93,9 @@ static void probe_and_publish(int64_t began)
 
     /* Only this thread writes the member, so it may read it with no lock. */
     if (failure && failure != probing.failure)
-        log_failure("audit_unwritable", &err);
+        log_failure("audit_probe_failed", &err);
     else if (failure != probing.failure)
-        log_event("audit_writable", NULL);
+        log_event("audit_recovered", NULL);
     HOLD(&probing.lock);
     probing.failure = failure;
     probing.last_began = began;

@@ -173,7 +173,7 @@ static int read_log(const char *path, struct page *page, struct error *err)
         !page->is_full) {
         if (page->is_whole)
             return -1;
-        log_failure("audit_unreadable", err);
+        log_failure("audit_read_failed", err);
         return fail(err, ERROR_AUDIT_ERROR,
                     "the audit log cannot be read now: the server's log says why");
     }
