@@ -136,12 +136,15 @@ class Server:
         return self
 
     def __exit__(self, *exception):
-        """Sessions outlive their server, so this ends them, unless `leaves_sessions` is set."""
+        """Sessions and approvals outlive their server, so end them, unless `leaves_sessions`."""
         crashed = self.process.poll() not in (None, 0, -signal.SIGKILL)
         self.process.kill()
         self.process.wait()
         if not self.leaves_sessions:
             self.end_sessions()
+            for call in self.mayfly.home.glob("approvals/*"):
+                if self.audit.is_file() and self.audited(call.name):
+                    call.unlink(missing_ok=True)
         assert not crashed, (self.process.returncode, self.log_file.read_text()[-2000:])
 
     def end_sessions(self):

@@ -88,7 +88,8 @@ def test_a_damaged_history_can_be_forgotten(governed):
     assert governed.call("pay", "--task", task, "--dry-run")["ok"]
 
 
-def test_forgetting_one_keys_task_leaves_anothers(governed):
+def test_forgetting_one_keys_task_leaves_anothers(vmless_mayfly):
+    governed = Governed(vmless_mayfly, **RULES)
     keys = {name: governed("key", "create", name).stdout.strip() for name in "abc"}
     with Server(governed.mayfly, RULES, "--pool", "0", key=None) as server:
         def pay(name):

@@ -188,8 +188,10 @@ static void note_failure(struct sandbox *sandbox, struct error *err)
     process_fail(result, sandbox->failure, err);
     sandbox_note_uncopied(sandbox);
     remove_approval(sandbox);
-    /* A session that has failed to start may have been resumed, with its commands running. */
-    if (!result->may_have_run && (!result->is_session || sandbox->refusal.code))
+    /* A server tells its client that nothing ran, and to try again. But a session that has failed
+     * to start may have been resumed, with its commands running. */
+    if (sandbox->request.key_id && !result->may_have_run &&
+        (!result->is_session || sandbox->refusal.code))
         admit_withdraw(sandbox);
     if (!result->may_have_run || result->process.ended_at || sandbox->request.within)
         return;
