@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import copy
 import os
 import subprocess
 import time
@@ -29,6 +30,14 @@ class Mayfly:
         self.home = home
         self.cwd = cwd
         self.program = program
+        self.prefix = []
+
+    def forbidding(self, layers):
+        """The same command under tests/programs/forbid.c. With "hiding", a test that is not root
+        can see a server's descriptors."""
+        other = copy.copy(self)
+        other.prefix = [BUILD / "tests/forbid", layers]
+        return other
 
     def _prepare(self, args, options):
         inherited = {
@@ -46,7 +55,8 @@ class Mayfly:
         options.setdefault("cwd", self.cwd)
         if options.pop("text", True):
             options.update(encoding="utf-8", errors="surrogateescape")
-        return [self.program, *(arg if isinstance(arg, bytes) else str(arg) for arg in args)]
+        return [*self.prefix, self.program,
+                *(arg if isinstance(arg, bytes) else str(arg) for arg in args)]
 
     def __call__(self, *args, **options):
         """`mayfly ARGS`, as a CompletedProcess."""
@@ -129,8 +139,15 @@ def arguments_of(pid):
         return [""]
 
 
+def is_spawner(pid):
+    return process_status(pid).get("Name") == "mayfly-spawner"
+
+
 def descendants(pid):
-    """The ids of all processes below `pid`, and of the QEMUs that libvirt runs for them."""
+    """The ids of all processes below `pid`, and of the QEMUs that libvirt runs for them.
+
+    A server's spawner is left out, since it is part of the server.
+    """
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     parents = {each: int(process_status(each).get("PPid", 0)) for each in pids}
     found = [pid]
@@ -141,4 +158,4 @@ def descendants(pid):
         found += [each for each in pids if each not in found
                   and "qemu-system" in (words := arguments_of(each))[0]
                   and any(mark in word for word in words for mark in marks)]
-    return found[1:]
+    return [each for each in found[1:] if not is_spawner(each)]

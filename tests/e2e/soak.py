@@ -14,7 +14,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import descendants, process_status, wait_until
+from harness import descendants, is_spawner, process_status, wait_until
 from server import Server
 
 POOL = 2
@@ -24,12 +24,12 @@ MANNERS = ["plain", "files", "stream", "async", "hang up", "plain", "repeat", "p
 LOST = {"vm_failed", "vm_stopped", "boot_failed"}
 
 
-def children(pid):
+def children(pid, spawner=False):
     found = []
     for task in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(OSError):
             found += map(int, (task / "children").read_text().split())
-    return found
+    return [each for each in found if spawner or not is_spawner(each)]
 
 
 class Soak:
@@ -125,7 +125,8 @@ def is_monitor(pid):
 def soak(mayfly, runs, clients, kill_share, retention):
     """The first fifth of the runs only warm the server up. One in `kill_share` kills a monitor."""
     flags = ["--pool", POOL, "--max-memory", f"{128 * clients // 2}M", "--retention", retention]
-    with Server(mayfly, POLICY, *flags) as server, ThreadPoolExecutor(clients) as threads:
+    with Server(mayfly.forbidding("hiding"), POLICY, *flags) as server, \
+            ThreadPoolExecutor(clients) as threads:
         server.checks = False
         test = Soak(server)
         test.await_rest()

@@ -441,7 +441,7 @@ def test_a_killed_pull_leaves_nothing(mayfly, layout):
         pull.kill()
         wait_until(lambda: not any(map(is_running, helpers)), 20)
         release.set()
-    assert (len(helpers), oci.store_files(mayfly)) == (2, {})
+    assert (len(helpers), oci.store_files(mayfly)) == (3, {})
 
 
 @pytest.mark.no_vm

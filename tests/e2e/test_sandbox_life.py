@@ -12,8 +12,9 @@ import oci
 import pytest
 import registries
 from e2b_api import STREAM, Box, envelope, messages, read_message
-from harness import BUILD, Mayfly, arguments_of, descendants, wait_until
+from harness import BUILD, Mayfly, arguments_of, descendants, is_spawner, wait_until
 from server import Server
+from soak import children
 from upstreams import Server as Upstream
 from upstreams import Web, pinned
 
@@ -259,7 +260,8 @@ class Pulls:
 
     def lock_users(self):
         count = 0
-        for link in Path(f"/proc/{self.server.process.pid}/fd").iterdir():
+        [spawner] = filter(is_spawner, children(self.server.process.pid, spawner=True))
+        for link in Path(f"/proc/{spawner}/fd").iterdir():
             with contextlib.suppress(OSError):
                 count += "/images/pulling-" in os.readlink(link)
         return count
@@ -292,7 +294,7 @@ def pulls(fresh_mayfly, tmp_path):
 
     policy = {"images": ["*"], "pull": True, "commands": ["sh"]}
     with registries.scripted(answer) as registry, Server(
-            fresh_mayfly, policy, "--pool", 0, "--drain-timeout", "1s",
+            fresh_mayfly.forbidding("hiding"), policy, "--pool", 0, "--drain-timeout", "1s",
             env={"DOCKER_CONFIG": str(tmp_path)}) as server:
         registry.stalls = 0
         yield Pulls(server, registry, release)

@@ -152,7 +152,7 @@ def test_a_drain_has_a_deadline_and_tells_the_client(mayfly):
 
 
 def test_kill_9_leaves_no_vm_and_a_restart_replays_nothing(mayfly):
-    with Server(mayfly, SHELL, "--listen", "unix:api.sock") as server:
+    with Server(mayfly.forbidding("hiding"), SHELL, "--listen", "unix:api.sock") as server:
         held = server.sh("sleep 600", **FOREVER)
         await_state(server, held, "running")
         server.await_metric("mayfly_pool_ready", 1)

@@ -112,7 +112,7 @@ def test_a_session_can_end_without_the_server(mayfly):
     def count_descriptors():
         return len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
-    with Server(mayfly, ONE, "--pool", 0) as server:
+    with Server(mayfly.forbidding("hiding"), ONE, "--pool", 0) as server:
         at_rest = count_descriptors()
         killed = Box(server)
         assert killed.files("CreateWatcher", path="/tmp").status == 200

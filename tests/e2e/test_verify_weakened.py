@@ -78,6 +78,11 @@ LAPSES = {
 }
 # These hide the others, or take long.
 OTHERS = {
+    "serve serve_unconfined": {"serve.confined": "privileges; mayfly-serve: dumpable"},
+    "serve serve_files": {"serve.confined": "without Landlock: it listens"},
+    "fetch fetch_unconfined": {"fetch.confined": "own on 0 of 1 threads; weakened-fetch: 0 of 1 "
+                                                 "threads have given up their privileges"},
+    "fetch fetch_files": {"fetch.confined": "without Landlock with 0"},
     "serve revocation": {"serve.revocation": "once revoked, it got 200"},
     "room": {"disk.room": "with a VM"},
     "closed": {"network.granted": ": 403", "secrets.usable": "did not receive"},

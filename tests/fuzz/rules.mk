@@ -65,6 +65,9 @@ $(eval $(call fuzz_target,broker,3000,$(filter-out %/main.c,$(wildcard vmm/egres
 	$(call wrap,message_send) $(call wrap,message_receive) -lssl -lhttp_parser))
 $(eval $(call fuzz_target,connect,10000,$(FUZZ_JSON) vmm/server/api/e2b/rpc.c, \
 	$(call wrap,exchange_read) $(call wrap,exchange_write)))
+$(eval $(call fuzz_target,spawner,5000,vmm/server/spawner.c vmm/server/grants.c, \
+	$(foreach name,supervisor_exec hook_exec image_open_or_pull kvm_host_check jail_require getaddrinfo, \
+	$(call wrap,$(name)) -Wl$(comma)--defsym=__wrap_$(name)=stub)))
 $(eval $(call fuzz_target,multipart,10000,vmm/base/fifo.c vmm/server/multipart.c))
 
 # arm64's targets call no real KVM, so they run on any machine, given arm64's header for it.

@@ -2,13 +2,14 @@
  * Usage: forbid LAYER[,LAYER...] PROGRAM [ARG...]
  * Runs a program as on a host that forbids those layers of the jail: "namespaces" (as Docker
  * does), "mounts" (as Ubuntu does in user namespaces), "landlock" or "seccomp". With "exhausted"
- * the host has run out of namespaces.
+ * the host has run out of namespaces. With "hiding", processes stay dumpable.
  */
 #include <errno.h>
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -17,14 +18,16 @@
 static const struct refusal {
     const char *layer;
     uint32_t syscall;
-    uint32_t flags; /* of the first argument; 0 for any call */
+    uint32_t mask; /* of the first argument; 0 for any call */
+    uint32_t value;
     uint32_t error;
 } refusals[] = {
-    {"namespaces", SYS_clone, CLONE_NEWNS, EPERM},
-    {"exhausted", SYS_clone, CLONE_NEWNS, ENOSPC},
-    {"mounts", SYS_fsopen, 0, EPERM},
-    {"landlock", SYS_landlock_create_ruleset, 0, ENOSYS},
-    {"seccomp", SYS_seccomp, 0, ENOSYS},
+    {"namespaces", SYS_clone, CLONE_NEWNS, CLONE_NEWNS, EPERM},
+    {"exhausted", SYS_clone, CLONE_NEWNS, CLONE_NEWNS, ENOSPC},
+    {"mounts", SYS_fsopen, 0, 0, EPERM},
+    {"landlock", SYS_landlock_create_ruleset, 0, 0, ENOSYS},
+    {"seccomp", SYS_seccomp, 0, 0, ENOSYS},
+    {"hiding", SYS_prctl, UINT32_MAX, PR_SET_DUMPABLE, 0},
 };
 
 static int refuse(const struct refusal *refusal, struct error *err)
@@ -33,8 +36,8 @@ static int refuse(const struct refusal *refusal, struct error *err)
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, refusal->syscall, 0, 4),
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args)),
-        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, refusal->flags),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, refusal->flags, 0, 1),
+        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, refusal->mask),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, refusal->value, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | refusal->error),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };

@@ -1,7 +1,7 @@
 # Builds of mayfly's programs with defences taken out, against which `mayfly verify` must fail.
 # The linker puts each __wrap_NAME in the place of NAME, so the product has no switch for this.
 
-WEAKENED := $(addprefix $(B)/tests/weakened-,mayfly broker gateway monitor serve probe)
+WEAKENED := $(addprefix $(B)/tests/weakened-,mayfly broker gateway monitor serve fetch probe)
 WEAKENED_PARTS := task host copies records
 wrapping = $$(sed -n 's/^WRAP([^,]*, \([a-z0-9_]*\),.*/-Wl,--wrap=\1/p' $(1:%=tests/weakened/%.c))
 
@@ -25,9 +25,15 @@ $(B)/tests/weakened-monitor: LDLIBS = $(MONITOR_LIBS_$(ARCH)) $(call wrapping,mo
 $(B)/tests/weakened-monitor: $(call objects,tests/weakened/monitor.c vmm/monitor/main.c) $(LIBRARY)
 	$(link_static)
 
-$(B)/tests/weakened-serve: $(call objects,tests/weakened/serve.c vmm/server/main.c) $(LIBRARY)
+$(B)/tests/weakened-serve: $(call objects,tests/weakened/serve.c tests/weakened/serve_attempts.c \
+		vmm/server/main.c) $(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,serve) -Wl,--as-needed -lmicrohttpd -lcurl -lsqlite3 $(LIBRARY_LIBS)
+	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,serve serve_attempts) $(SERVER_WRAPS) \
+		-Wl,--as-needed -lmicrohttpd -lcurl -lsqlite3 $(LIBRARY_LIBS)
+
+$(B)/tests/weakened-fetch: $(call objects,tests/weakened/fetch.c) $(call image_helper,fetch) $(LIBRARY)
+	$(call step,LD)
+	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,fetch) -lcurl -ljson-c -lcrypto
 
 $(B)/tests/weakened-probe: LDLIBS = -s -ljson-c -lcrypto $(call wrapping,probe)
 $(B)/tests/weakened-probe: $(call objects,tests/weakened/probe.c $(wildcard vmm/verify/probe/*.c) \

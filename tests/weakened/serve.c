@@ -7,6 +7,7 @@
 #include "tests/weakened/weakness.h"
 #include "vmm/base/child.h"
 #include "vmm/sandbox/store.h"
+#include "vmm/server/confine.h"
 #include "vmm/server/keys_watch.h"
 #include "vmm/server/tenant.h"
 
@@ -23,6 +24,13 @@ WRAP(struct tenant *, tenants_authenticate, const char *secret)
         fprintf(stderr, "%s\n", basic.data);
     }
     return tenants_at(0);
+}
+
+/* With no spawner, its supervisors can inherit what it has read. */
+WRAP(int, server_confine, const struct key_sources *keys, const struct listener *listener,
+     struct error *err)
+{
+    return is_weak("inherited") ? 0 : __real_server_confine(keys, listener, err);
 }
 
 WRAP(int, child_spawn, const struct child_spec *spec, struct child *child, struct error *err)

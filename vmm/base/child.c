@@ -118,7 +118,8 @@ __attribute__((no_sanitize_address)) static int run_child(void *argument)
 static int clone_child(struct start *start, struct child *child)
 {
     _Alignas(16) char stack[START_STACK_SIZE];
-    const int sharing = start->spec->prepare ? 0 : CLONE_VM | CLONE_VFORK;
+    const int sharing = (start->spec->prepare ? 0 : CLONE_VM | CLONE_VFORK) |
+                        (start->spec->is_sibling ? CLONE_PARENT : 0);
     int pidfd = -1;
     sigset_t all;
     sigset_t before;
@@ -153,7 +154,8 @@ int child_spawn(const struct child_spec *spec, struct child *child, struct error
         return 0;
     if (size > 0)
         errno = cause;
-    child_destroy(child);
+    if (!spec->is_sibling)
+        child_destroy(child);
     return fail_errno(err, "cannot run %s", spec->program);
 }
 

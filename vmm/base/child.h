@@ -30,6 +30,8 @@ struct child_spec {
     /* Stay in our session and process group, and so get the terminal's signals unless we ignore
      * them. Otherwise the child leads a new session, which has no terminal. */
     bool shares_terminal;
+    /* Make it a child of our parent, which must then reap it, even if child_spawn() fails. */
+    bool is_sibling;
 
     /* Optional. Runs in the child, before the descriptors are handed over, and returns -1 with
      * errno to fail. It must be async-signal-safe. With it, the start costs as much as a fork(). */

@@ -2,12 +2,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/base/spawner.h"
 #include "vmm/engine/arch.h"
 #include "vmm/engine/monitor.h"
 
@@ -74,7 +76,7 @@ static void cache_pass(int state, const char *boot_id)
         unlinkat(state, KVM_VERDICT_FILE, 0);
 }
 
-int kvm_host_check(bool afresh, struct error *err)
+static int check_here(bool afresh, struct error *err)
 {
     SCOPED_FD int kvm = kvm_host_open(err);
     char boot_id[BOOT_ID_SIZE];
@@ -92,5 +94,17 @@ int kvm_host_check(bool afresh, struct error *err)
         return -1;
     }
     cache_pass(state, boot_id);
+    return 0;
+}
+
+int kvm_host_check(bool afresh, struct error *err)
+{
+    static atomic_bool passed;
+
+    if (!spawner_is_attached())
+        return check_here(afresh, err);
+    if (!passed && spawner_call(&SPAWNER_CALL(SPAWNER_PROBE_KVM), err) < 0)
+        return -1;
+    passed = true;
     return 0;
 }

@@ -13,6 +13,27 @@
 #include "vmm/base/paths.h"
 #include "vmm/image/protocol.h"
 
+/* Returns the client's socket to it. It keeps our environment and files, and a credential helper
+ * may use the terminal to ask for a passphrase. */
+static int start_login(struct fetcher *fetcher, const char *program,
+                       const struct image_reference *reference, struct error *err)
+{
+    const char *const argv[] = {LOGIN_PROCESS, reference->registry, reference->repository, NULL};
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return fail_errno(err, "cannot start the registry client");
+    SCOPED_FD int for_client = ends[0];
+    SCOPED_FD int theirs = ends[1];
+    const int fds[] = {theirs, -1, STDERR_FILENO};
+    const struct child_spec spec = {.program = program,
+                                    .argv = argv,
+                                    .fds = fds,
+                                    .fd_count = ARRAY_LEN(fds),
+                                    .shares_terminal = true};
+    return child_spawn(&spec, &fetcher->login, err) < 0 ? -1 : fd_take(&for_client);
+}
+
 int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference, bool plain_http,
                   struct error *err)
 {
@@ -23,14 +44,16 @@ int fetcher_start(struct fetcher *fetcher, const struct image_reference *referen
 
     if (paths_shipped(FETCHER_PROGRAM, program, err) < 0)
         return -1;
+    SCOPED_FD int login = start_login(fetcher, program, reference, err);
+    if (login < 0)
+        return -1;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot start the registry client");
     fetcher->socket = ends[0];
     SCOPED_FD int theirs = ends[1];
 
-    /* The client keeps our environment and files, for proxies, certificates and credentials. A
-     * credential helper may use the terminal to ask for a passphrase. */
-    const int fds[] = {theirs, -1, STDERR_FILENO};
+    /* The client keeps our environment, for proxies and certificates. It confines itself. */
+    const int fds[] = {theirs, -1, STDERR_FILENO, [FETCHER_FD_LOGIN] = login};
     const struct child_spec spec = {.program = program,
                                     .argv = argv,
                                     .fds = fds,
@@ -101,5 +124,6 @@ int fetcher_finish(struct fetcher *fetcher, int cancel, struct error *err)
 void fetcher_stop(struct fetcher *fetcher)
 {
     child_destroy(&fetcher->child);
+    child_destroy(&fetcher->login);
     fd_close(&fetcher->socket);
 }

@@ -6,9 +6,10 @@
 
 struct fetcher {
     struct child child;
-    int socket; /* readable once the client has failed */
+    struct child login; /* finds its credentials */
+    int socket;         /* readable once the client has failed */
 };
-#define FETCHER_NONE ((struct fetcher){CHILD_NONE, -1})
+#define FETCHER_NONE ((struct fetcher){CHILD_NONE, CHILD_NONE, -1})
 
 MUST_CHECK int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference,
                              bool plain_http, struct error *err);

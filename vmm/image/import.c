@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/spawner.h"
 #include "vmm/image/conversion.h"
 #include "vmm/image/pull_lock.h"
 #include "vmm/image/record.h"
@@ -197,6 +198,10 @@ int image_open_or_pull(struct image *image, const char *name, bool show_progress
     if (err->code != ERROR_IMAGE_NOT_FOUND ||
         image_reference_parse(&reference, name, &unused) < 0 || !reference.remote)
         return -1;
+    if (spawner_is_attached())
+        return spawner_call(&SPAWNER_CALL(SPAWNER_PULL, {name}, .cancel = &cancel), err) < 0
+                   ? -1
+                   : image_open(image, name, err);
 
     SCOPED_PULL_LOCK struct pull_lock lock = PULL_LOCK_NONE;
     if (pull_lock_take(&lock, reference.name, cancel, err) < 0)

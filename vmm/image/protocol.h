@@ -15,6 +15,9 @@
 
 #define CONVERTER_PROGRAM "mayfly-convert"
 #define FETCHER_PROGRAM "mayfly-fetch"
+/* The argv[0] with which that program finds credentials, and the client's socket to it. */
+#define LOGIN_PROCESS "mayfly-login"
+#define FETCHER_FD_LOGIN 3
 
 /* The converter's exit status when the disk has no room even for its answer. */
 #define CONVERTER_EXIT_DISK_FULL 3

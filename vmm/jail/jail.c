@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/spawner.h"
 #include "vmm/jail/landlock.h"
 #include "vmm/jail/namespaces.h"
 #include "vmm/jail/privilege.h"
@@ -231,7 +232,7 @@ int jail_confine_self(struct error *err)
 {
     extern const struct seccomp_filter seccomp_supervisor;
     struct error refusal;
-    SCOPED_FD int rules = landlock_deny_all(true, &refusal);
+    SCOPED_FD int rules = landlock_deny_all(LANDLOCK_MAY_SIGNAL, &refusal);
 
     if (rules < 0 && is_fatal(JAIL_LANDLOCK, &refusal, err))
         return -1;
@@ -250,6 +251,11 @@ int jail_require(unsigned layers, struct error *err)
 
     if (!(layers & JAIL_OPTIONAL & ~layers_seen))
         return 0;
+    if (spawner_is_attached()) {
+        const int status = spawner_call(&SPAWNER_CALL(SPAWNER_PROBE_JAIL, .number = layers), err);
+        layers_seen |= status < 0 ? 0 : layers;
+        return status;
+    }
     if (jail_probe(NULL, &probe, err) < 0)
         return -1;
     const unsigned missing = layers & JAIL_OPTIONAL & ~probe.layers;

@@ -36,11 +36,21 @@ static int drop_root(pid_t host_pid, struct error *err)
     return 0;
 }
 
-int privilege_drop(uid_t owner, pid_t host_pid, bool namespaces, struct error *err)
+int privilege_keep_only(uint32_t mask, struct error *err)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
+    struct __user_cap_data_struct held[_LINUX_CAPABILITY_U32S_3] = {0};
+    struct __user_cap_data_struct kept[_LINUX_CAPABILITY_U32S_3] = {0};
 
+    if (mask && syscall(SYS_capget, &header, held) == 0)
+        kept[0].effective = kept[0].permitted = held[0].effective & mask;
+    if (syscall(SYS_capset, &header, kept) < 0 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
+        return fail_errno(err, "cannot give up privileges");
+    return 0;
+}
+
+int privilege_drop(uid_t owner, pid_t host_pid, bool namespaces, struct error *err)
+{
     /* The loop ends after the last capability, or at once without CAP_SETPCAP. In that case
      * no_new_privs still prevents gaining anything in the bounding set. */
     for (unsigned long capability = 0; prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0;)
@@ -49,9 +59,7 @@ int privilege_drop(uid_t owner, pid_t host_pid, bool namespaces, struct error *e
         return -1;
     if ((owner == 0 ? geteuid() != NOBODY : namespaces) && !lower_limit(RLIMIT_NPROC, THREADS_MAX))
         return fail_errno(err, "cannot limit the jail's threads");
-    if (syscall(SYS_capset, &header, none) < 0 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0)
-        return fail_errno(err, "cannot give up privileges");
-    return 0;
+    return privilege_keep_only(0, err);
 }
 
 int privilege_limit_resources(const struct jail_spec *spec, struct error *err)

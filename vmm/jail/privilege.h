@@ -10,4 +10,7 @@
  * only where the kernel counts the jail's separately: under that id, or in a user namespace. */
 MUST_CHECK int privilege_drop(uid_t owner, pid_t host_pid, bool namespaces, struct error *err);
 
+/* Drops every capability of the calling thread but those in `mask`, and forbids gaining any. */
+MUST_CHECK int privilege_keep_only(uint32_t mask, struct error *err);
+
 MUST_CHECK int privilege_limit_resources(const struct jail_spec *spec, struct error *err);

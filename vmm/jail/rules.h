@@ -23,6 +23,7 @@ struct rule {
 #define ARG_IS(index, value) ARG_BITS(index, 0xffffffff, (uint32_t)(value))
 #define ARG_IS_EXACTLY(index, value) {index, SCMP_CMP_EQ, value, 0}
 #define ARG_IS_NOT(index, value) {index, SCMP_CMP_NE, value, 0}
+#define ARG_BELOW(index, value) {index, SCMP_CMP_LT, value, 0}
 #define ARG_LACKS(index, bits) ARG_BITS(index, bits, 0)
 /* clang-format on */
 

@@ -11,6 +11,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/reaper.h"
+#include "vmm/base/spawner.h"
 
 #define GRACE (2 * SECOND)
 #define STATUS_NOT_STARTED 127
@@ -37,18 +38,24 @@ static int enter_reaper(const void *parent)
     return reaper_enter_waiting(*(const pid_t *)parent) < 0 ? -1 : setpgid(0, 0);
 }
 
-int hook_start(struct child *hook, const struct approval_settings *settings, const char *id,
-               const struct buffer *request, struct error *err)
+struct sha256_digest hook_digest(const struct approval_settings *settings)
+{
+    struct sha256 hash;
+
+    sha256_begin(&hash);
+    sha256_add(&hash, settings->hook_folder, strlen(settings->hook_folder) + 1);
+    for (const char *const *word = settings->hook.items; *word; word++)
+        sha256_add(&hash, *word, strlen(*word) + 1);
+    return sha256_end(&hash);
+}
+
+int hook_exec(struct child *hook, const struct approval_settings *settings, const char *id,
+              int input, bool is_sibling, struct error *err)
 {
     char variable[128];
 
-    if (settings->hook.count == 0)
-        return 0;
     snprintf(variable, sizeof(variable), ID_VARIABLE "%s", id);
     SCOPED_FREE const char **environment = environment_with(variable);
-    SCOPED_FD int input = memfd_create("approval", MFD_CLOEXEC);
-    if (input < 0 || fd_write_at(input, request->data, request->size, 0) < 0)
-        return fail_errno(err, "cannot start the approval hook");
     /* The hook's stdout is discarded, since ours is for the result. */
     const int fds[] = {input, -1, STDERR_FILENO};
     const struct child_spec spec = {
@@ -60,13 +67,29 @@ int hook_start(struct child *hook, const struct approval_settings *settings, con
         .folder = settings->hook_folder,
         .search_path = true,
         .shares_terminal = true,
+        .is_sibling = is_sibling,
         .prepare = enter_reaper,
-        .argument = &(pid_t){getpid()},
+        .argument = &(pid_t){is_sibling ? getppid() : getpid()},
     };
+    return child_spawn(&spec, hook, err);
+}
+
+int hook_start(struct child *hook, const struct approval_settings *settings, const char *id,
+               const struct buffer *request, struct error *err)
+{
     struct error failure;
 
+    if (settings->hook.count == 0)
+        return 0;
+    SCOPED_FD int input = memfd_create("approval", MFD_CLOEXEC);
+    if (input < 0 || fd_write_at(input, request->data, request->size, 0) < 0)
+        return fail_errno(err, "cannot start the approval hook");
+    const struct sha256_digest digest = hook_digest(settings);
+    struct spawner_call call = SPAWNER_CALL(SPAWNER_HOOK, {digest.hex, id}, .fds = {{input}, 1});
+
     /* A hook decides nothing, so the request waits for its answer all the same. */
-    if (child_spawn(&spec, hook, &failure) < 0)
+    if ((spawner_is_attached() ? spawner_start_child(&call, hook, &failure)
+                               : hook_exec(hook, settings, id, input, false, &failure)) < 0)
         dprintf(STDERR_FILENO, "mayfly: cannot start the approval hook: %s\n", failure.message);
     return 0;
 }

@@ -7,6 +7,7 @@
 #include "vmm/base/clock.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
+#include "vmm/base/spawner.h"
 #include "vmm/policy/fields.h"
 
 #define FILE_SIZE_MAX (4 * MIB)
@@ -142,6 +143,9 @@ struct policy *policy_check(const char *path, struct faults *faults)
         check_merged(&loader);
     faults->file = path;
     policy->path = chain.files[0];
+    policy->files =
+        (struct names){loader_allocate(&loader, sizeof(chain.files) + sizeof(char *)), chain.depth};
+    memcpy(policy->files.items, chain.files, sizeof(chain.files));
     policy->hash = sha256_end(&chain.hash);
     policy->own_files = list_paths(&loader, loader.own_files);
     policy->routes = list_paths(&loader, loader.routes);
@@ -151,6 +155,10 @@ struct policy *policy_check(const char *path, struct faults *faults)
 struct policy *policy_load(const char *path, struct error *err)
 {
     SCOPED_FAULTS struct faults faults = {0};
+
+    /* The confined server can read a policy, and use what it names, once its spawner has. */
+    if (spawner_is_attached() && spawner_call(&SPAWNER_CALL(SPAWNER_LOAD_POLICY, {path}), err) < 0)
+        return NULL;
     struct policy *policy = policy_check(path, &faults);
     const struct fault *first = faults.items;
 

@@ -147,6 +147,7 @@ struct policy_audit {
 struct policy {
     const char *path;
     struct sha256_digest hash; /* of its files joined together, the base first */
+    struct names files;        /* those files */
     struct names own_files;    /* those files, and all they name except folders to copy */
     struct names routes;       /* paths where a new link would redirect one of its paths */
 

@@ -11,6 +11,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/identity.h"
 #include "vmm/base/message.h"
+#include "vmm/base/spawner.h"
 
 /* A transfer's initial timeout. The link extends it as data moves. */
 #define TRANSFER_TIMEOUT (30 * SECOND)
@@ -34,8 +35,27 @@ static int connect_by_launcher(int launcher, struct error *err)
                                                  : fail_errno(err, "cannot connect to the sandbox");
 }
 
-static int connect_by_folder(int folder, struct error *err)
+/* The confined server can neither make a Unix socket nor open a pidfd. */
+static int ask_spawner(int folder, bool for_pidfd, struct error *err)
 {
+    struct spawner_call call = SPAWNER_CALL(SPAWNER_CONNECT, {0}, for_pidfd, {{folder}, 1});
+
+    return spawner_call(&call, err) < 0 ? -1 : call.fd;
+}
+
+int client_open_peer(int connection)
+{
+    struct ucred peer = {0};
+    socklen_t size = sizeof(peer);
+
+    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return (int)syscall(SYS_pidfd_open, peer.pid, 0);
+}
+
+int client_connect_folder(int folder, struct error *err)
+{
+    if (spawner_is_attached())
+        return ask_spawner(folder, false, err);
     SCOPED_FD int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     const struct sockaddr_un address = store_control_address(folder);
 
@@ -54,7 +74,7 @@ int client_dial(const struct sandbox_client *client, struct link *link, const ch
     SCOPED_JSON json_object *taken = request;
 
     *link = LINK_OVER(client->launcher >= 0 ? connect_by_launcher(client->launcher, err)
-                                            : connect_by_folder(client->folder, err),
+                                            : client_connect_folder(client->folder, err),
                       CONTROL_FRAME_MAX);
     link->cancel = client->cancel;
     if (client->names_caller && taken)
@@ -86,15 +106,13 @@ static int kill_running(const struct sandbox_entry *entry, const char *reason, j
     const int64_t deadline = clock_now() + KILL_TIMEOUT;
     SCOPED_LINK struct link link = {.fd = -1};
     json_object *request = json_new_object();
-    struct ucred peer = {0};
-    socklen_t size = sizeof(peer);
 
     json_set_text(request, "reason", reason);
     json_set(request, "by", json_copy(by));
     if (client_dial(&CLIENT_OF(entry, -1), &link, "kill", request, err) < 0)
         return err->code == ERROR_SESSION_ENDED ? 0 : -1;
-    getsockopt(link.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    SCOPED_FD int process = (int)syscall(SYS_pidfd_open, peer.pid, 0);
+    SCOPED_FD int process =
+        spawner_is_attached() ? ask_spawner(entry->folder, true, err) : client_open_peer(link.fd);
     /* If it had died and its id had been reused, the connection would have been reset. */
     if (fd_wait(link.fd, POLLRDHUP, clock_now()) == 0)
         return 0;

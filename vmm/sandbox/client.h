@@ -77,3 +77,8 @@ void attachment_give_credit(struct attachment *attachment, size_t output, size_t
 /* A copier's `connect`, with a struct sandbox_client as its context. */
 MUST_CHECK int client_connect_copy(const void *client, const char *call, const char *path,
                                    struct link *link, struct error *err);
+
+/* For the server's spawner: a connection to the control socket in a sandbox's folder, and a pidfd
+ * for the supervisor at its other end, or -1. */
+MUST_CHECK int client_connect_folder(int folder, struct error *err);
+MUST_CHECK int client_open_peer(int connection);

@@ -31,14 +31,17 @@ static struct secret find_secret(const struct policy *policy, const char *name)
     return (struct secret){.name = name, .from_env = name, .guest_env = name};
 }
 
-static void describe_source(json_object *source, const struct secret *secret)
+json_object *egress_plan_source(const struct secret *secret)
 {
+    json_object *source = json_new_object();
+
     json_set_text(source, "from_env", secret->from_env);
     json_set_text(source, "from_file", secret->from_file);
     json_set_text(source, "from_identity", secret->from_identity);
     json_set(source, "from_command", json_new_text_array(secret->from_command.items));
     json_set_text(source, "folder", secret->folder);
     json_set_int(source, "ttl", (int64_t)secret->ttl);
+    return source;
 }
 
 static void describe_use(json_object *use, const struct secret *secret)
@@ -68,7 +71,7 @@ static void add_secrets(json_object *plan, const struct policy *policy)
         if (!name || json_get(uses, name, json_type_object))
             continue;
         const struct secret secret = find_secret(policy, name);
-        describe_source(add_object(sources, name), &secret);
+        json_set(sources, name, egress_plan_source(&secret));
         describe_use(add_object(uses, name), &secret);
     }
 }

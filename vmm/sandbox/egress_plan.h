@@ -6,3 +6,6 @@
 /* Sets *plan (see vmm/egress/plan.h), or leaves it NULL if the sandbox has no egress. */
 MUST_CHECK int egress_plan_make(const struct sandbox *sandbox, json_object **plan,
                                 struct error *err);
+
+/* The member of a plan's "sources" that says where a secret comes from. */
+json_object *egress_plan_source(const struct secret *secret);

@@ -13,7 +13,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
-#include "vmm/sandbox/spec.h"
+#include "vmm/base/spawner.h"
 
 /* How long a supervisor gets to destroy its VM, which libvirt can make slow. */
 #define TEARDOWN_TIMEOUT (60 * SECOND)
@@ -74,9 +74,8 @@ static bool is_for_gateway(const char *variable, json_object *sources)
     return sets_any(variable, needed) || sets_any(variable, for_dialling) || getenv("LD_PRELOAD");
 }
 
-int supervisor_gateway_environment(json_object *plan, struct error *err)
+int supervisor_gateway_environment(json_object *sources, struct error *err)
 {
-    json_object *sources = spec_part(spec_part(plan, "private"), "sources");
     SCOPED_FD int file = memfd_create("environment", MFD_CLOEXEC);
 
     for (char **variable = environ; file >= 0 && variable && *variable; variable++) {
@@ -107,23 +106,34 @@ static int make_sockets(struct supervisor_handle *handle, struct message_fds *th
     return 0;
 }
 
-int supervisor_spawn(struct supervisor_handle *handle, struct error *err)
+int supervisor_exec(const int sockets[2], int spawner, struct child *process, struct error *err)
 {
-    SCOPED_MESSAGE_FDS struct message_fds theirs = {0};
     SCOPED_FREE const char **env = needed_environment();
     char program[PATH_MAX];
 
-    if (make_sockets(handle, &theirs, err) < 0 ||
-        paths_shipped(SUPERVISOR_PROGRAM, program, err) < 0)
+    if (paths_shipped(SUPERVISOR_PROGRAM, program, err) < 0)
         return -1;
-    const int fds[] = {-1, -1, -1, theirs.fds[0], theirs.fds[1]};
+    const int fds[] = {-1, -1, -1, sockets[0], sockets[1], [SUPERVISOR_FD_SPAWNER] = spawner};
     const struct child_spec spec = {.program = program,
                                     .argv = (const char *const[]){SUPERVISOR_PROGRAM, NULL},
                                     .env = env,
                                     .fds = fds,
-                                    .fd_count = ARRAY_LEN(fds),
-                                    .outlives_parent = true};
-    return child_spawn(&spec, &handle->process, err);
+                                    .fd_count = ARRAY_LEN(fds) - (spawner < 0),
+                                    .outlives_parent = true,
+                                    .is_sibling = spawner >= 0};
+    return child_spawn(&spec, process, err);
+}
+
+int supervisor_spawn(struct supervisor_handle *handle, struct error *err)
+{
+    SCOPED_MESSAGE_FDS struct message_fds theirs = {0};
+
+    if (make_sockets(handle, &theirs, err) < 0)
+        return -1;
+    if (!spawner_is_attached())
+        return supervisor_exec(theirs.fds, -1, &handle->process, err);
+    return spawner_start_child(&SPAWNER_CALL(SPAWNER_SUPERVISOR, .fds = theirs), &handle->process,
+                               err);
 }
 
 static int become_supervisor(const struct message_fds *theirs, pid_t parent)

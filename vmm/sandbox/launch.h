@@ -7,11 +7,10 @@
  *   boot    {vm, prewarm, may_idle, expects_python}; the image, and a snapshot to resume. Starts
  *           the VM. Only `prewarm` is answered, once the guest is ready.
  *   open    {spec, image_env, env, egress, saved, requested}; the gateway's environment, then the
- *           sandbox's folder, lock and listening socket, if it has them. The supervisor starts its
- *           other processes and confines itself. -> {start, confinement, error}
- *           With `error`, the VM had started and has gone. FAILED means that there was none.
- *   detach  Only for a session. From its answer on, the sandbox lives until its deadline, and the
- *           supervisor records its end.
+ *           sandbox's folder and lock, if it has them. The supervisor makes its control socket,
+ * starts its other processes and confines itself. -> {start, confinement, error} With `error`, the
+ * VM had started and has gone. FAILED means that there was none. detach  Only for a session. From
+ * its answer on, the sandbox lives until its deadline, and the supervisor records its end.
  *
  * Until then the sandbox ends when the lifeline does, and its creator records that. The last frame
  * on the lifeline is the end report. Each later message on the launcher is a new control
@@ -28,6 +27,7 @@
 enum {
     SUPERVISOR_FD_LIFELINE = 3,
     SUPERVISOR_FD_LAUNCHER,
+    SUPERVISOR_FD_SPAWNER, /* open only in a server's supervisor: see vmm/supervisor/vetting.h */
 };
 
 struct supervisor_handle {
@@ -63,13 +63,18 @@ bool supervisor_is_ready(struct supervisor_handle *handle);
 void supervisor_destroy(struct supervisor_handle *handle);
 #define SCOPED_SUPERVISOR SCOPED(supervisor_destroy)
 
-/* The rest is for vmm/sandbox. */
+/* The rest is for vmm/sandbox, and for the server's spawner. */
+
+/* Runs mayfly-supervisor on its ends of the lifeline and the launcher. `spawner` is -1, or a socket
+ * to the spawner that is calling: the supervisor is then a child of the server. */
+MUST_CHECK int supervisor_exec(const int sockets[2], int spawner, struct child *process,
+                               struct error *err);
 
 /* Sends one of the requests above, which it takes. */
 MUST_CHECK int supervisor_send(struct supervisor_handle *handle, const char *op,
                                json_object *request, const struct message_fds *fds,
                                struct error *err);
 
-/* The variables that a plan's gateway needs, in a file in memory: NAME=VALUE, each with a NUL. The
- * supervisor passes it on unread. */
-MUST_CHECK int supervisor_gateway_environment(json_object *plan, struct error *err);
+/* The variables that a gateway needs for a plan's "sources", in a file in memory: NAME=VALUE, each
+ * with a NUL. The supervisor passes it on unread. */
+MUST_CHECK int supervisor_gateway_environment(json_object *sources, struct error *err);

@@ -1,12 +1,10 @@
 /* The creator's side of the requests in launch.h. sandbox.h declares it. */
 #include <fcntl.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
-#include "vmm/base/room.h"
 #include "vmm/engine/guest.h"
 #include "vmm/sandbox/egress_plan.h"
 #include "vmm/sandbox/sandbox.h"
@@ -70,17 +68,6 @@ static int make_folder(struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
-/* Only binds. The supervisor calls listen(), so that the socket names it as its process. */
-static int bind_control(int folder, struct error *err)
-{
-    SCOPED_FD int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    const struct sockaddr_un address = store_control_address(folder);
-
-    if (fd < 0 || bind(fd, &address, sizeof(address)) < 0)
-        return fail_state_write(err, "cannot make the sandbox's control socket");
-    return fd_take(&fd);
-}
-
 /* Sets *entry to the sandbox's locked folder, or to NULL for a run that needs none. */
 static int prepare_folder(struct sandbox *sandbox, const struct sandbox_entry **entry,
                           struct error *err)
@@ -106,16 +93,15 @@ static int send_open(struct sandbox *sandbox, const struct sandbox_entry *entry,
 
     if (egress_plan_make(sandbox, &plan, err) < 0)
         return -1;
-    SCOPED_FD int environment = plan ? supervisor_gateway_environment(plan, err) : -1;
-    SCOPED_FD int listener = entry ? bind_control(entry->folder, err) : -1;
-    if ((plan && environment < 0) || (entry && listener < 0))
+    json_object *sources = spec_part(spec_part(plan, "private"), "sources");
+    SCOPED_FD int environment = plan ? supervisor_gateway_environment(sources, err) : -1;
+    if (plan && environment < 0)
         return -1;
     if (plan)
         fds.fds[fds.count++] = environment;
     if (entry) {
         fds.fds[fds.count++] = entry->folder;
         fds.fds[fds.count++] = entry->lock;
-        fds.fds[fds.count++] = listener;
     }
 
     json_object *request = json_new_object();

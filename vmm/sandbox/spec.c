@@ -3,6 +3,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/pathname.h"
+#include "vmm/base/spawner.h"
 #include "vmm/policy/excerpt.h"
 #include "vmm/sandbox/sandbox.h"
 
@@ -116,6 +117,13 @@ int spec_open_log(json_object *spec, struct audit *log, struct error *err)
         .retention = spec_number(about, "retention"),
     };
 
+    if (audit_open(log, &settings, err) == 0)
+        return 0;
+    /* A server may not know the log of a sandbox that another process started. */
+    struct spawner_call adopt = SPAWNER_CALL(SPAWNER_ADOPT_LOG, {settings.path, settings.key_file});
+    struct error ignored;
+    if (log->fd >= 0 || !spawner_is_attached() || spawner_call(&adopt, &ignored) < 0)
+        return -1;
     return audit_open(log, &settings, err);
 }
 

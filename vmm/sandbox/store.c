@@ -318,20 +318,28 @@ bool store_is_id(const char *id)
            !id[strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789-")];
 }
 
-int store_open(struct sandbox_entry *entry, const char *id, struct error *err)
+int store_open_folder(const char *id, struct error *err)
 {
     char state[PATH_MAX];
     char path[PATH_MAX + sizeof(STORE_FOLDER) + SANDBOX_ID_SIZE + 1];
 
-    *entry = SANDBOX_ENTRY_NONE;
     if (!store_is_id(id))
         return fail_not_found(id ? id : "", err);
     if (paths_state(state, err) < 0)
         return -1;
     snprintf(path, sizeof(path), "%s/" STORE_FOLDER "/%s", state, id);
-    entry->folder = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (entry->folder < 0)
+    const int folder = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (folder < 0)
         return errno == ENOENT ? fail_not_found(id, err) : fail_errno(err, "cannot open %s", path);
+    return folder;
+}
+
+int store_open(struct sandbox_entry *entry, const char *id, struct error *err)
+{
+    *entry = SANDBOX_ENTRY_NONE;
+    entry->folder = store_open_folder(id, err);
+    if (entry->folder < 0)
+        return -1;
     if (store_refresh(entry, err) == 0)
         return 0;
     return err->code == ERROR_NOT_FOUND && !entry->crashed ? fail_not_found(id, err) : -1;

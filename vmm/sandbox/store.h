@@ -52,6 +52,8 @@ void store_close(struct sandbox_entry *entry);
 
 /* By its exact id, which may be any text from a client. Fails with ERROR_NOT_FOUND. */
 MUST_CHECK int store_open(struct sandbox_entry *entry, const char *id, struct error *err);
+/* The same, but only opens the folder, and returns its descriptor. */
+MUST_CHECK int store_open_folder(const char *id, struct error *err);
 /* By id, name or unique prefix of an id, as a person gives it. Snapshots are not found. */
 MUST_CHECK int store_find(struct sandbox_entry *entry, const char *word, struct error *err);
 /* Reads the folder again. Fails with ERROR_NOT_FOUND if the sandbox has gone. */

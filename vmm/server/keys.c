@@ -232,8 +232,9 @@ static int replace_file(const char *path, const char *text, size_t size)
 {
     char temporary[PATH_MAX + 8];
 
-    snprintf(temporary, sizeof(temporary), "%s.XXXXXX", path);
-    SCOPED_FD int fd = mkostemp(temporary, O_CLOEXEC);
+    snprintf(temporary, sizeof(temporary), "%s.new", path);
+    unlink(temporary); /* left by a crash, since the folder is locked */
+    SCOPED_FD int fd = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0)
         return -1;
     if (copy_permissions(fd, path) == 0 && fd_write_all(fd, text, size) == 0 &&

@@ -14,7 +14,7 @@
 #define UNIX_PREFIX "unix:"
 #define PORT_MAX 65535
 
-static const char *unix_path(const struct listener *listener)
+const char *listener_path(const struct listener *listener)
 {
     const struct sockaddr_un *address = (const struct sockaddr_un *)&listener->address;
 
@@ -71,7 +71,7 @@ bool listener_is_local(const struct listener *listener)
 
     if (listener->address.ss_family == AF_INET)
         return ntohl(ipv4->sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-    return unix_path(listener) || IN6_IS_ADDR_LOOPBACK(&ipv6->sin6_addr);
+    return listener_path(listener) || IN6_IS_ADDR_LOOPBACK(&ipv6->sin6_addr);
 }
 
 /* A server that was killed leaves its socket's name behind. */
@@ -80,7 +80,7 @@ static void remove_if_stale(const struct listener *listener)
     SCOPED_FD int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     struct stat info;
 
-    if (lstat(unix_path(listener), &info) == 0 && S_ISSOCK(info.st_mode) &&
+    if (lstat(listener_path(listener), &info) == 0 && S_ISSOCK(info.st_mode) &&
         connect(probe, (const struct sockaddr *)&listener->address, listener->size) < 0 &&
         errno == ECONNREFUSED)
         listener_remove(listener);
@@ -93,7 +93,7 @@ int listener_open(struct listener *listener, struct error *err)
     char name[256];
 
     listener_describe(listener, name, sizeof(name));
-    if (unix_path(listener))
+    if (listener_path(listener))
         remove_if_stale(listener);
     SCOPED_FD int fd = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) < 0 ||
@@ -105,8 +105,8 @@ int listener_open(struct listener *listener, struct error *err)
 
 void listener_remove(const struct listener *listener)
 {
-    if (unix_path(listener))
-        unlink(unix_path(listener));
+    if (listener_path(listener))
+        unlink(listener_path(listener));
 }
 
 void listener_describe(const struct listener *listener, char *text, size_t size)
@@ -114,8 +114,8 @@ void listener_describe(const struct listener *listener, char *text, size_t size)
     char host[INET6_ADDRSTRLEN] = "?";
     char port[8] = "?";
 
-    if (unix_path(listener)) {
-        snprintf(text, size, UNIX_PREFIX "%s", unix_path(listener));
+    if (listener_path(listener)) {
+        snprintf(text, size, UNIX_PREFIX "%s", listener_path(listener));
         return;
     }
     getnameinfo((const struct sockaddr *)&listener->address, listener->size, host, sizeof(host),
@@ -128,7 +128,7 @@ void listener_describe_peer(int socket, char *text, size_t size)
     struct listener peer = {.size = sizeof(peer.address)};
 
     getpeername(socket, (struct sockaddr *)&peer.address, &peer.size);
-    if (unix_path(&peer))
+    if (listener_path(&peer))
         snprintf(text, size, "unix");
     else
         listener_describe(&peer, text, size);

@@ -23,3 +23,6 @@ void listener_remove(const struct listener *listener);
 /* These write an address as listener_parse() reads it. */
 void listener_describe(const struct listener *listener, char *text, size_t size);
 void listener_describe_peer(int socket, char *text, size_t size);
+
+/* NULL unless it is a Unix socket. */
+const char *listener_path(const struct listener *listener);

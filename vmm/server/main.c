@@ -6,11 +6,13 @@
 #include <unistd.h>
 
 #include "vmm/base/pasted.h"
+#include "vmm/jail/jail.h"
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/native/routes.h"
 #include "vmm/server/api/native/run.h"
 #include "vmm/server/audit_logs.h"
 #include "vmm/server/capacity.h"
+#include "vmm/server/confine.h"
 #include "vmm/server/connections.h"
 #include "vmm/server/exchange_state.h"
 #include "vmm/server/host_memory.h"
@@ -115,13 +117,15 @@ static int start_serving(const struct serve_options *options, struct listener *l
         return -1;
     host_memory_configure(options->memory, options->overcommit, options->memory_floor);
     capacity_configure(options->memory, options->queue, options->queue_timeout, service.stored_max);
-    if (options->pool &&
-        !(service.pool = pool_create((unsigned)options->pool, log_pool_failure, err)))
-        return -1;
     const struct server_settings settings = {listener_open(listener, err), options->client_timeout,
                                              certificate.data, key.data};
-    if (settings.listener < 0 || sessions_begin(&options->keys, options->listen, err) < 0 ||
-        audit_logs_watch(err) < 0 || runs_begin(err) < 0 || server_start(&settings, err) < 0)
+    /* No thread may start before this. */
+    const int layers = settings.listener < 0 ? -1 : server_confine(&options->keys, listener, err);
+    if (layers < 0 || (options->pool && !(service.pool = pool_create((unsigned)options->pool,
+                                                                     log_pool_failure, err))))
+        return -1;
+    if (sessions_begin(&options->keys, options->listen, err) < 0 || audit_logs_watch(err) < 0 ||
+        runs_begin(err) < 0 || server_start(&settings, err) < 0)
         return -1;
     priming_refresh();
 
@@ -131,6 +135,7 @@ static int start_serving(const struct serve_options *options, struct listener *l
     if (service.node)
         json_set_text(details, "node", service.node);
     json_set_flag(details, "tls", options->tls_key);
+    json_set_flag(details, "landlock", layers & JAIL_LANDLOCK);
     json_set_text(details, "engine", service.engine);
     json_set_text(details, "max_memory", units_format_size(options->memory).text);
     log_event("listening", details);
@@ -207,8 +212,10 @@ static int serve(char **argv, struct error *err)
     if (listener_parse(&listener, options.listen, err) < 0 || load_keys(&options.keys, err) < 0 ||
         choose_engine(&options, &listener, err) < 0 || start_serving(&options, &listener, err) < 0)
         return -1;
-    while (tick_and_wait(&options, TICK))
-        continue;
+    while (tick_and_wait(&options, TICK)) {
+        if (server_check_spawner(err) < 0)
+            return -1;
+    }
     drain(&options);
     listener_remove(&listener);
     return 0;

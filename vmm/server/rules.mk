@@ -2,9 +2,12 @@
 
 LIBRARY_SOURCES += $(wildcard vmm/server/api/native/*.c vmm/server/api/e2b/*.c)
 
+# See file_calls.c.
+SERVER_WRAPS = $$(sed -n 's/^WRAP([^,]*, \([a-z0-9_]*\),.*/-Wl,--wrap=\1/p' vmm/server/file_calls.c)
+
 define link_server
 $(call step,LD)
-$(Q)$(LINK) -pie -o $@ $^ -Wl,--as-needed -lmicrohttpd -lcurl -lsqlite3 $(LIBRARY_LIBS) && chmod 755 $@
+$(Q)$(LINK) -pie -o $@ $^ $(SERVER_WRAPS) -Wl,--as-needed -lmicrohttpd -lcurl -lsqlite3 $(LIBRARY_LIBS) && chmod 755 $@
 endef
 
 $(SHIPPED)/mayfly-serve: $(B)/obj/vmm/server/main.o $(LIBRARY)

@@ -19,7 +19,8 @@ struct supervisor {
     json_object *spec;    /* borrowed from it */
     bool is_session;
     bool detached;
-    bool working; /* the guest may be given commands */
+    bool is_served; /* a server's spawner started it: see vetting.h */
+    bool working;   /* the guest may be given commands */
 
     struct link lifeline;
     int launcher; /* these are -1 if it has none */

@@ -1,6 +1,7 @@
 /* A supervisor's life, as a list of stages. supervisor_serve(), at the end, has them in order. */
 #include "vmm/supervisor/supervisor.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/signalfd.h>
@@ -9,11 +10,14 @@
 
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/room.h"
 #include "vmm/jail/jail.h"
 #include "vmm/sandbox/launch.h"
 #include "vmm/sandbox/result.h"
+#include "vmm/sandbox/store.h"
 #include "vmm/supervisor/command.h"
 #include "vmm/supervisor/variables.h"
+#include "vmm/supervisor/vetting.h"
 
 /* Waits for the creator's next request, which must be `op`, and for its descriptors. */
 static json_object *receive(struct supervisor *s, const char *op, struct message_fds *fds,
@@ -81,7 +85,8 @@ static int start_vm(struct supervisor *s, struct error *err)
     const char *uri = json_get_text(vm, "connect");
     const struct engine *const *engine = engines;
 
-    if (!request || (uri && engine_connect(uri, &name, err) < 0))
+    if (!request || (s->is_served && vet_vm(SUPERVISOR_FD_SPAWNER, vm, &fds, err) < 0) ||
+        (uri && engine_connect(uri, &name, err) < 0))
         return -1;
     while (*engine && (!name || strcmp(name, engine_name(*engine)) != 0))
         engine++;
@@ -116,6 +121,16 @@ static int watch_signals(struct supervisor *s, struct error *err)
     return 0;
 }
 
+static int bind_control(struct supervisor *s, int folder, struct error *err)
+{
+    const struct sockaddr_un address = store_control_address(folder);
+
+    s->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (s->listener < 0 || bind(s->listener, &address, sizeof(address)) < 0)
+        return fail_state_write(err, "cannot make the sandbox's control socket");
+    return 0;
+}
+
 /* Takes the sandbox, and does all that will not be possible once this process is confined. */
 static int start_helpers(struct supervisor *s, struct error *err)
 {
@@ -125,13 +140,20 @@ static int start_helpers(struct supervisor *s, struct error *err)
         return -1;
     json_object *plan = spec_part(s->opening, "egress");
     const size_t first = plan != NULL;
-    const int folder = fds.count == first + 3 ? fds.fds[first] : -1;
+    if (fds.count < first)
+        return fail(err, ERROR_INTERNAL, "the supervisor was given no environment for its gateway");
+    const int folder = fds.count == first + 2 ? fds.fds[first] : -1;
 
     s->spec = spec_part(s->opening, "spec");
     s->is_session = json_get_flag(s->spec, "session");
+    if (s->is_served && vet_sandbox(SUPERVISOR_FD_SPAWNER, s->spec, plan, folder, fds.fds, err) < 0)
+        return -1;
+    if (s->is_served)
+        close(SUPERVISOR_FD_SPAWNER);
     if (folder >= 0) {
         s->lock = fd_take(&fds.fds[first + 1]);
-        s->listener = fd_take(&fds.fds[first + 2]);
+        if (bind_control(s, folder, err) < 0)
+            return -1;
     }
     if (confinement_require(vm_confinement(s->vm), (unsigned)spec_number(s->spec, "jail"), err) <
             0 ||
@@ -338,5 +360,6 @@ int supervisor_main(void)
     /* Static, so that its untouched pages cost nothing. It lasts as long as the process. */
     static struct supervisor s;
 
+    s.is_served = fcntl(SUPERVISOR_FD_SPAWNER, F_GETFD) >= 0;
     return supervisor_serve(&s, SUPERVISOR_FD_LIFELINE, SUPERVISOR_FD_LAUNCHER);
 }

@@ -50,6 +50,22 @@ static int await_address(struct job *job, json_object *known, struct error *err)
     return job_fail_with_stderr(job, err);
 }
 
+int api_start_server(struct verify_run *verify, struct job *job, const struct job_host *host,
+                     json_object *known, struct error *err)
+{
+    json_object *arguments = json_new_text_array(WORDS(
+        "serve", "--listen", "127.0.0.1:0", "--policy", verify_run_path(verify, RELAXED_POLICY),
+        "--engine", verify->engine, "--pool", "0", "--on-stop", "kill"));
+
+    if (!host->api_key) {
+        json_append_text(arguments, "--keys");
+        json_append_text(arguments, verify_run_path(verify, API_KEYS));
+    }
+    if (verify->options->shared.request.allow_weak_jail)
+        json_append_text(arguments, "--allow-weak-jail");
+    return job_spawn(verify, job, arguments, host, err) < 0 ? -1 : await_address(job, known, err);
+}
+
 static int start_server(struct verify_run *verify, struct fixture *server, struct error *err)
 {
     server->answers = json_new_object();
@@ -57,17 +73,9 @@ static int start_server(struct verify_run *verify, struct fixture *server, struc
         if (create_key(verify, server->answers, key_names[i], err) < 0)
             return -1;
     }
-    json_object *arguments = json_new_text_array(
-        WORDS("serve", "--listen", "127.0.0.1:0", "--policy",
-              verify_run_path(verify, RELAXED_POLICY), "--keys", verify_run_path(verify, API_KEYS),
-              "--engine", verify->engine, "--pool", "0", "--on-stop", "kill"));
-    if (verify->options->shared.request.allow_weak_jail)
-        json_append_text(arguments, "--allow-weak-jail");
     /* The check "supervisor.secrets" reads the memory of one of its supervisors. */
-    if (job_spawn(verify, &server->job, arguments, &(struct job_host){.stays_dumpable = true},
-                  err) < 0)
-        return -1;
-    return await_address(&server->job, server->answers, err);
+    return api_start_server(verify, &server->job, &(struct job_host){.stays_dumpable = true},
+                            server->answers, err);
 }
 
 void api_reply_free(struct api_reply *reply)

@@ -36,3 +36,8 @@ void api_reply_free(struct api_reply *reply);
 /* Makes one request, starting the server first if need be. Frees whatever `reply` held. */
 MUST_CHECK int api_call(struct verify_run *verify, const struct api_request *request,
                         struct api_reply *reply, struct error *err);
+
+/* Starts another server, with host->api_key as its key. Sets "address" in `known` once it listens.
+ */
+MUST_CHECK int api_start_server(struct verify_run *verify, struct job *job,
+                                const struct job_host *host, json_object *known, struct error *err);

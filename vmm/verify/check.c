@@ -7,10 +7,10 @@
 #include "vmm/base/fd.h"
 
 static const struct check *const groups[] = {
-    inventory_checks,  file_checks,      copy_checks,      network_checks,    secret_checks,
-    credential_checks, isolation_checks, integrity_checks, policy_checks,     tool_checks,
-    limit_checks,      disk_checks,      jail_checks,      supervisor_checks, cleanup_checks,
-    serve_checks,      audit_checks,
+    inventory_checks,  file_checks,        copy_checks,      network_checks,    secret_checks,
+    credential_checks, isolation_checks,   integrity_checks, policy_checks,     tool_checks,
+    limit_checks,      disk_checks,        jail_checks,      supervisor_checks, cleanup_checks,
+    serve_checks,      confinement_checks, audit_checks,
 };
 
 static const struct check *check_at(size_t index)

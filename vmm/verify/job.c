@@ -149,14 +149,14 @@ int job_spawn(struct verify_run *verify, struct job *job, json_object *arguments
     if (fail_if_interrupted(verify, err) < 0)
         return -1;
     memmove(argv + 1, argv, (item_count(arguments) + 1) * sizeof(*argv));
-    argv[0] = verify->program;
+    argv[0] = chosen.program ? chosen.program : verify->program;
     job->errors = memfd_create("stderr", MFD_CLOEXEC);
     if (job->errors < 0 || open_pipe(&input, &job->input) < 0 ||
         open_pipe(&job->output, &output) < 0)
-        return fail_errno(err, "cannot start %s", verify->program);
+        return fail_errno(err, "cannot start %s", argv[0]);
     const int fds[] = {input, output, job->errors};
     const struct child_spec spec = {
-        .program = verify->program,
+        .program = argv[0],
         .argv = argv,
         .env = variables,
         .fds = fds,

@@ -9,6 +9,7 @@ struct verify_run;
 
 /* Changes to the host environment that one command sees. All zeros means no change. */
 struct job_host {
+    const char *program;            /* by default the mayfly under test */
     const char *state_folder;       /* by default the scratch folder */
     const struct child *namespaces; /* a process whose mounts it shares: see small_disk.h */
     uint32_t refused_call, refusal; /* a system call, and the errno that it fails with */

@@ -197,7 +197,6 @@ static void be_supervisor(void)
 static void send_sandbox(json_object *spec, json_object *saved)
 {
     SCOPED_MESSAGE_FDS struct message_fds image = {{open("/dev/null", O_RDONLY | O_CLOEXEC)}, 1};
-    SCOPED_FD int listener = -1;
     struct message_fds fds = {0};
     json_object *request = json_new_object();
 
@@ -205,10 +204,7 @@ static void send_sandbox(json_object *spec, json_object *saved)
     check(supervisor_send(&fixture.handle, "boot", request, &image, &err) == 0);
     if (json_get_flag(spec, "session")) {
         check(store_create(&fixture.entry, spec, NULL, &err) == 0);
-        const struct sockaddr_un address = store_control_address(fixture.entry.folder);
-        listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-        check(bind(listener, &address, sizeof(address)) == 0);
-        fds = (struct message_fds){{fixture.entry.folder, fixture.entry.lock, listener}, 3};
+        fds = (struct message_fds){{fixture.entry.folder, fixture.entry.lock}, 2};
     }
     request = json_new_object();
     json_set(request, "spec", spec);

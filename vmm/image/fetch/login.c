@@ -4,7 +4,9 @@
 
 #include "vmm/base/base64.h"
 #include "vmm/base/memory.h"
+#include "vmm/image/fetch/credential_process.h"
 #include "vmm/image/fetch/registry.h"
+#include "vmm/image/protocol.h"
 
 static void format_basic(struct buffer *header, const struct credentials *credentials)
 {
@@ -102,8 +104,7 @@ int registry_log_in(struct registry *registry, const struct challenge *challenge
     struct error fault;
 
     /* A broken config file does not stop a public pull. It is named if the registry refuses. */
-    if (!registry->looked_up &&
-        credentials_find(credentials, registry->name, registry->repository, &fault) < 0)
+    if (!registry->looked_up && credential_process_ask(FETCHER_FD_LOGIN, credentials, &fault) < 0)
         registry->lookup_fault = fault;
     registry->looked_up = true;
 

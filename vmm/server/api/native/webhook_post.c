@@ -9,12 +9,14 @@
 
 #include "vmm/base/base64.h"
 #include "vmm/base/calendar.h"
+#include "vmm/base/spawner.h"
 #include "vmm/base/version.h"
 #include "vmm/egress/address.h"
 #include "vmm/policy/webhook_key.h"
 #include "vmm/server/api/native/webhook.h"
 
 #define URL_MAX 2048
+#define CA_FILE_MAX (4 * MIB)
 #define ATTEMPT_SECONDS 20L
 
 static void url_close(CURLU **url)
@@ -74,6 +76,8 @@ struct attempt {
     CURL *curl;
     struct curl_slist *headers;
     struct curl_slist *route;
+    struct curl_slist *addresses;
+    struct buffer certificates;
     const struct webhook_rule *rule;
     bool refused_address;
 };
@@ -83,11 +87,13 @@ static void attempt_close(struct attempt *attempt)
     curl_easy_cleanup(attempt->curl);
     curl_slist_free_all(attempt->headers);
     curl_slist_free_all(attempt->route);
+    curl_slist_free_all(attempt->addresses);
+    buffer_free(&attempt->certificates);
 }
 
 PRINTF_LIKE(2, 3) static bool add_line(struct curl_slist **list, const char *format, ...)
 {
-    char line[256];
+    char line[2 * KIB];
     va_list args;
 
     va_start(args, format);
@@ -124,20 +130,42 @@ static size_t refuse_body(const char *data, size_t size, size_t count, void *con
     return 0;
 }
 
+/* The server is confined, so libcurl can read neither the resolver's files nor a rule's ca_file. */
+static int prepare_route(struct attempt *attempt, const struct endpoint *endpoint,
+                         struct error *err)
+{
+    const struct webhook_rule *rule = attempt->rule;
+    const char *host = rule->address ? rule->address : endpoint->host;
+    const bool is_ipv6 = strchr(host, ':');
+    struct spawner_call lookup = SPAWNER_CALL(SPAWNER_RESOLVE, {host});
+
+    if (rule->ca_file &&
+        buffer_read_file(&attempt->certificates, rule->ca_file, CA_FILE_MAX, err) < 0)
+        return -1;
+    if (!is_ipv6 && spawner_call(&lookup, err) < 0)
+        return -1;
+    if (!add_line(&attempt->route, is_ipv6 ? "::[%s]:" : "::%s:", host) ||
+        (!is_ipv6 &&
+         !add_line(&attempt->addresses, "%s:%u:%s", host, endpoint->port, lookup.reply.text)))
+        return fail(err, ERROR_HOST_ERROR, "cannot set up the request");
+    return 0;
+}
+
 static bool configure(struct attempt *attempt, const char *url, const struct buffer *body)
 {
     const struct webhook_rule *rule = attempt->rule;
     CURL *curl = attempt->curl;
+    struct curl_blob trusted = {attempt->certificates.data, attempt->certificates.size,
+                                CURL_BLOB_NOCOPY};
 
-    if (rule->address &&
-        !add_line(&attempt->route, strchr(rule->address, ':') ? "::[%s]:" : "::%s:", rule->address))
-        return false;
-    if (rule->ca_file && (curl_easy_setopt(curl, CURLOPT_CAINFO, rule->ca_file) ||
+    if (rule->ca_file && (curl_easy_setopt(curl, CURLOPT_CAINFO_BLOB, &trusted) ||
+                          curl_easy_setopt(curl, CURLOPT_CAINFO, NULL) ||
                           curl_easy_setopt(curl, CURLOPT_CAPATH, NULL)))
         return false;
     return !(curl_easy_setopt(curl, CURLOPT_URL, url) ||
              curl_easy_setopt(curl, CURLOPT_PROXY, "") ||
              curl_easy_setopt(curl, CURLOPT_CONNECT_TO, attempt->route) ||
+             curl_easy_setopt(curl, CURLOPT_RESOLVE, attempt->addresses) ||
              curl_easy_setopt(curl, CURLOPT_OPENSOCKETFUNCTION, open_socket) ||
              curl_easy_setopt(curl, CURLOPT_OPENSOCKETDATA, attempt) ||
              curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L) ||
@@ -163,6 +191,10 @@ int webhook_post(const struct policy *policy, const char *url, const char *id,
         return fail(err, ERROR_DENIED, "the key's policy does not allow this webhook");
     if (sign(attempt.rule, id, time, body, &signature, err) < 0)
         return -1;
+    if (prepare_route(&attempt, &endpoint, err) < 0) {
+        err->code = ERROR_WEBHOOK_FAILED;
+        return fail_within(err, "%s", endpoint.host);
+    }
     if (!(attempt.curl = curl_easy_init()) || !add_line(&attempt.headers, "Expect:") ||
         !add_line(&attempt.headers, "Content-Type: application/json") ||
         !add_line(&attempt.headers, "webhook-id: %s", id) ||
