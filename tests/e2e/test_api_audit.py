@@ -173,7 +173,8 @@ def test_each_policy_may_have_a_log_of_its_own(vmless_mayfly):
 
 
 def await_health(server, status):
-    return wait_until(lambda: (reply := server.get("/healthz", key=None)).status == status and reply)
+    return wait_until(
+        lambda: (reply := server.get("/healthz", key=None)).status == status and reply)
 
 
 def assert_unhealthy_until(server, repair, code="audit_error", runs_fail=True):

@@ -4,6 +4,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from http.client import IncompleteRead
 
 import pytest
 from e2b_api import Box
@@ -40,7 +41,8 @@ def test_a_sandbox_is_created_found_and_killed(server):
     assert server.get("/v1/sandboxes").json == {"sandboxes": [box.about], "next": None}
     shown, = json.loads(server.mayfly("ps", "--json").stdout)
     assert shown.items() <= box.about.items()
-    assert server.mayfly("exec", "work", "--", "sh", "-c", "echo $A; cat in.txt").stdout == "1\nsent"
+    done = server.mayfly("exec", "work", "--", "sh", "-c", "echo $A; cat in.txt")
+    assert done.stdout == "1\nsent"
 
     assert server.post("/v1/sandboxes", {"name": "work"}).refusal == (409, "conflict")
     assert server.request("DELETE", "/v1/sandboxes/work").status == 204
@@ -58,7 +60,7 @@ def test_another_key_finds_nothing_and_has_names_of_its_own(server):
                   ("POST", "/exec", {"command": ["sh"]}),
                   *(("POST", f"/{call}", {})
                     for call in ("extend", "pause", "resume", "fork", "snapshots"))]
-        for call in [("GET", "", None), ("DELETE", "", None), *inside]:
+        for call in [("GET", "", None), ("GET", "/logs", None), ("DELETE", "", None), *inside]:
             assert box.request(*call, key=server.bob).refusal == (404, "not_found"), call
         for call in inside:
             assert box.request(*call, key=server.admin).refusal == (404, "not_found"), call
@@ -163,6 +165,51 @@ def test_an_upload_that_breaks_off_leaves_the_old_file(server, head, sent):
 
 
 @pytest.mark.no_vm
+def test_a_detached_command_writes_to_the_log(server):
+    def detach(script):
+        assert box.post("exec", command=["sh", "-c", script], detach=True).json["ok"]
+
+    def logs(**options):
+        return box.request("GET", "/logs", **options).json
+
+    with Sandbox(server) as box:
+        box.sh("echo attached")
+        detach(r"echo oops >&2; printf 'caf\303'; until [ -e go ]; do sleep .05; done; "
+               r"printf '\251'")
+        wait_until(lambda: logs()["stdout"] and logs()["stderr"])
+        stream = server.send("GET", f"{box.path}/logs?follow=true").getresponse()
+        first = [json.loads(stream.readline()) for _ in range(2)]
+        assert {each["event"]: each["data"] for each in first} == {
+            "stdout": "caf", "stderr": "oops\n"}
+        box.put("go", b"")
+        assert json.loads(stream.readline()) == {"event": "stdout", "data": "é"}
+        assert logs() == logs(key=server.admin) == {
+            "id": box.id, "state": "running", "stdout": "café", "stderr": "oops\n",
+            "stdout_truncated": False, "stderr_truncated": False}
+        assert server.mayfly("logs", box.id).stdout == "café"
+        assert box.request("GET", "/logs?follow=yes").status == 400
+    assert stream.read() == b'{"event":"end"}\n'
+
+    with Sandbox(server) as box:
+        detach("yes | head -c 5000000; echo last")
+        kept = wait_until(lambda: (found := logs())["stdout"].endswith("last\n") and found)
+        assert kept["stdout_truncated"] and len(kept["stdout"]) <= 4 << 20
+
+
+@pytest.mark.no_vm
+def test_a_revoked_admin_follows_a_log_no_further(server):
+    key = server.post("/v1/keys", {"name": "brief", "admin": True}, key=server.admin).json["key"]
+    with Sandbox(server) as box:
+        stream = server.send("GET", f"{box.path}/logs?follow=true", key=key).getresponse()
+        assert stream.status == 200
+        server.request("DELETE", "/v1/keys/brief", key=server.admin)
+        box.post("exec", command=["echo", "later"], detach=True)
+        with pytest.raises(IncompleteRead) as cut:
+            stream.read()
+        assert b"later" not in cut.value.partial
+
+
+@pytest.mark.no_vm
 def test_e2b_and_the_native_api_share_sandboxes(server):
     with Sandbox(server, labels={"made": "natively"}, env={"WHO": "native"}) as box:
         box.put("/tmp/note", b"from the native API")
@@ -190,6 +237,7 @@ def test_files_have_the_user_and_the_disk_of_the_sandbox(mayfly):
 
 
 @pytest.mark.kvm
+@pytest.mark.long
 def test_pause_resume_fork_and_snapshots(mayfly):
     with shared_server(mayfly, POLICY) as server:
         box = Sandbox(server, name="work", lifetime="50m", env={"A": "kept"}, workdir="/tmp",

@@ -28,6 +28,11 @@ positive_data_acceptance.enabled = false
 [[operations]]
 include-operation-id = ["run", "callTool", "createSandbox", "exec"]
 checks.negative_data_rejection.enabled = false
+
+# Following would last as long as the sandbox.
+[[operations]]
+include-operation-id = "getSandboxLogs"
+parameters = { follow = "false" }
 """
 
 
@@ -59,6 +64,7 @@ def test_as_an_ordinary_key(vmless_mayfly):
         check(server, server.key, "--exclude-operation-id", "exec")
         assert succeeded(server) >= {
             "run", "getRun", "getRunLogs", "createSandbox", "getSandbox", "listSandboxes",
+            "getSandboxLogs",
             "writeFile", "extendSandbox", "killSandbox", "listKeys", "readAudit"}
 
 

@@ -156,7 +156,8 @@ def test_the_native_api_finds_what_has_a_name(start):
     assert proxy.post("/v1/sandboxes/twice/exec", {}).refusal == (409, "conflict")
     assert proxy.get("/v1/sandboxes/none").status == 404
     assert proxy.post("/v1/sandboxes", bytes(3 << 20)).json["size"] == 3 << 20
-    assert proxy.get("/v1/sandboxes").json == {"sandboxes": ["twice", "mine", "twice"], "next": None}
+    assert proxy.get("/v1/sandboxes").json == {
+        "sandboxes": ["twice", "mine", "twice"], "next": None}
     for target in "/v1/sandboxes?limit=1", "/v1/audit", "/v1/keys":
         assert proxy.get(target).refusal == (400, "bad_request")
 

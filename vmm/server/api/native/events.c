@@ -50,6 +50,22 @@ static int send_object(const struct relay *relay, const char *event, json_object
     return send_event(relay, event, text + 1, size - 2, err);
 }
 
+/* Sends what the source holds. Unless it `has_ended`, an incomplete character waits for its rest.
+ */
+static int send_held(const struct relay *relay, struct source *source, bool has_ended,
+                     struct error *err)
+{
+    const size_t whole = has_ended ? source->size : text_whole_size(source->bytes, source->size);
+
+    if (whole == 0)
+        return 0;
+    json_object *piece = json_new_object();
+    json_set_bytes(piece, "data", source->bytes, whole);
+    source->size -= whole;
+    memmove(source->bytes, source->bytes + whole, source->size);
+    return send_object(relay, source->name, piece, err);
+}
+
 static int pass_output(const struct relay *relay, struct source *source, struct pollfd *wait,
                        struct error *err)
 {
@@ -60,14 +76,7 @@ static int pass_output(const struct relay *relay, struct source *source, struct 
         return fail_errno(err, "cannot read the command's %s", source->name);
     source->size += (size_t)got;
     wait->fd = got > 0 ? wait->fd : -1;
-    const size_t whole = got > 0 ? text_whole_size(source->bytes, source->size) : source->size;
-    if (whole == 0)
-        return 0;
-    json_object *piece = json_new_object();
-    json_set_bytes(piece, "data", source->bytes, whole);
-    source->size -= whole;
-    memmove(source->bytes, source->bytes + whole, source->size);
-    return send_object(relay, source->name, piece, err);
+    return send_held(relay, source, got == 0, err);
 }
 
 static int pass_outputs(const struct relay *relay, const int outputs[2], struct error *err)
@@ -107,18 +116,25 @@ int events_write_result(const struct http_call *call, struct run *run, size_t si
     return status;
 }
 
+static struct relay begin_stream(struct exchange *x)
+{
+    const char *accepted = exchange_header(x, "Accept");
+    const struct relay relay = {x, accepted && strcasestr(accepted, "text/event-stream")};
+
+    exchange_set_header(x, "X-Accel-Buffering", "no");
+    exchange_stream(x, 200, relay.as_events ? "text/event-stream" : "application/x-ndjson",
+                    EXCHANGE_SIZE_UNKNOWN);
+    return relay;
+}
+
 /* The outputs end only after the run has finished. */
 int events_send_run(const struct http_call *call, struct run *run, const int outputs[2],
                     struct error *err)
 {
     struct exchange *x = call->x;
-    const char *accepted = exchange_header(x, "Accept");
-    const struct relay relay = {x, accepted && strcasestr(accepted, "text/event-stream")};
     const struct run_record record = run_read(run);
+    const struct relay relay = begin_stream(x);
 
-    exchange_set_header(x, "X-Accel-Buffering", "no");
-    exchange_stream(x, 200, relay.as_events ? "text/event-stream" : "application/x-ndjson",
-                    EXCHANGE_SIZE_UNKNOWN);
     if (send_object(&relay, "accepted", run_describe(&record, x), err) < 0 ||
         pass_outputs(&relay, outputs, err) < 0)
         return -1;
@@ -127,4 +143,43 @@ int events_send_run(const struct http_call *call, struct run *run, const int out
         events_write_result(call, run, run_read(run).size - 1, err) < 0)
         return -1;
     return exchange_write(x, "}\n\n", relay.as_events ? 3 : 2, err);
+}
+
+static int pass_frame(const struct relay *relay, struct source *source, const struct frame *frame,
+                      struct error *err)
+{
+    for (size_t done = 0, part; done < frame->size; done += part) {
+        part = MIN(frame->size - done, sizeof(source->bytes) - source->size);
+        memcpy(source->bytes + source->size, (const char *)frame->data + done, part);
+        source->size += part;
+        if (send_held(relay, source, false, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* An admin may be following another key's sandbox, which outlasts the admin's own key. */
+int events_send_log(const struct http_call *call, struct attachment *logs, struct error *err)
+{
+    struct source sources[] = {{.name = "stdout"}, {.name = "stderr"}};
+    const struct relay relay = begin_stream(call->x);
+    struct frame frame;
+    int event;
+
+    while ((event = attachment_next(logs, &frame, clock_now() + KEEPALIVE_INTERVAL, err)) !=
+           ATTACHMENT_ENDED) {
+        SCOPED_TENANT struct tenant *reader = tenants_find(call->tenant->id);
+
+        if (!reader)
+            return fail(err, ERROR_UNAUTHORIZED, "the API key is revoked or has expired");
+        if (event < 0 ||
+            (event == ATTACHMENT_IDLE
+                 ? send_event(&relay, "keepalive", "", 0, err)
+                 : pass_frame(&relay, &sources[event != ATTACHMENT_STDOUT], &frame, err)) < 0)
+            return -1;
+    }
+    if (send_held(&relay, &sources[0], true, err) < 0 ||
+        send_held(&relay, &sources[1], true, err) < 0)
+        return -1;
+    return send_event(&relay, "end", "", 0, err);
 }

@@ -111,6 +111,7 @@ static const struct route routes[] = {
     {"GET", "/v1/sandboxes/{id}", route_get_sandbox, .body_max = 0},
     {"DELETE", "/v1/sandboxes/{id}", route_kill_sandbox, .body_max = 0},
     {"POST", "/v1/sandboxes/{id}/exec", route_exec, .body_max = BODY_MAX_OF_SERVER},
+    {"GET", "/v1/sandboxes/{id}/logs", route_sandbox_logs, .body_max = 0},
     {"GET", "/v1/sandboxes/{id}/files", route_read_file, .body_max = 0},
     /* Its handler sets the limit, from the sandbox's size. */
     {"PUT", "/v1/sandboxes/{id}/files", route_write_file, .body_max = 0},

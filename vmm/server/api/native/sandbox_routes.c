@@ -37,10 +37,8 @@ static int reply_with(const struct http_call *call, unsigned status, const struc
     return 0;
 }
 
-/* Opens a sandbox or a snapshot to inspect or end it. For an admin it may be any in the state
- * folder, given by its id. Only `session`'s entry is then set. */
-static int find_to_manage(const struct http_call *call, bool is_snapshot, struct session *session,
-                          struct error *err)
+int sandbox_routes_find_to_manage(const struct http_call *call, bool is_snapshot,
+                                  struct session *session, struct error *err)
 {
     const char *word = call->parameters[0];
 
@@ -93,14 +91,18 @@ int route_get_sandbox(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
 
-    return find_to_manage(call, false, &session, err) < 0 ? -1 : reply_with(call, 200, &session);
+    return sandbox_routes_find_to_manage(call, false, &session, err) < 0
+               ? -1
+               : reply_with(call, 200, &session);
 }
 
 int route_get_snapshot(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session snapshot = SESSION_NONE;
 
-    return find_to_manage(call, true, &snapshot, err) < 0 ? -1 : reply_with(call, 200, &snapshot);
+    return sandbox_routes_find_to_manage(call, true, &snapshot, err) < 0
+               ? -1
+               : reply_with(call, 200, &snapshot);
 }
 
 static int end(const struct http_call *call, bool is_snapshot, struct error *err)
@@ -108,7 +110,7 @@ static int end(const struct http_call *call, bool is_snapshot, struct error *err
     SCOPED_SESSION struct session session = SESSION_NONE;
     SCOPED_JSON json_object *by = front_describe_caller(call);
 
-    if (find_to_manage(call, is_snapshot, &session, err) < 0 ||
+    if (sandbox_routes_find_to_manage(call, is_snapshot, &session, err) < 0 ||
         sessions_kill(&session, is_snapshot ? "removed" : "killed", by, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
