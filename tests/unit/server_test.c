@@ -1,10 +1,9 @@
-/* The server's parts that need no socket: multipart bodies, base64 and admission. */
+/* The server's parts that need no socket: multipart bodies and base64. */
 #include <stdio.h>
 #include <string.h>
 
 #include "tests/unit/unit.h"
 #include "vmm/base/base64.h"
-#include "vmm/server/capacity.h"
 #include "vmm/server/multipart.h"
 
 #define FORM "multipart/form-data; charset=utf-8; Boundary=ab"
@@ -109,38 +108,12 @@ static void base64_round_trips_and_refuses_what_is_not(void **state)
         assert_int_equal(base64_decode(&bytes, bad[i], strlen(bad[i]), &err), -1);
 }
 
-static void memory_is_granted_in_order(void **state)
-{
-    const struct tenant tenant = {.id = "a"};
-    struct error err;
-
-    (void)state;
-    capacity_configure(10, 2, 0, 0);
-    SCOPED_RESERVATION struct reservation *first = capacity_enter(&tenant, 6, &err);
-    SCOPED_RESERVATION struct reservation *large = capacity_enter(&tenant, 8, &err);
-    SCOPED_RESERVATION struct reservation *small = capacity_enter(&tenant, 2, &err);
-    assert_null(capacity_enter(&tenant, 1, &err));
-    assert_int_equal(err.code, ERROR_OVERLOADED);
-    assert_int_equal(capacity_await(first, -1, &err), 0);
-    assert_int_equal(capacity_await(small, -1, &err), -1);
-
-    capacity_await_approval(first);
-    assert_int_equal(capacity_await(small, -1, &err), 0);
-    assert_int_equal(capacity_usage().memory, 10);
-    assert_int_equal(capacity_await(first, -1, &err), -1);
-    capacity_leave(&large);
-    assert_int_equal(capacity_await(first, -1, &err), 0);
-    assert_int_equal(capacity_usage().memory, 8);
-    assert_int_equal(capacity_usage().queued + capacity_usage().awaiting_approval, 0);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_form_reads_the_same_however_it_arrives),
         cmocka_unit_test(a_form_that_is_cut_fails_and_one_that_is_damaged_does_no_harm),
         cmocka_unit_test(base64_round_trips_and_refuses_what_is_not),
-        cmocka_unit_test(memory_is_granted_in_order),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

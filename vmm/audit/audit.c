@@ -12,6 +12,7 @@
 #include "vmm/audit/bounds.h"
 #include "vmm/audit/head.h"
 #include "vmm/audit/live.h"
+#include "vmm/audit/payer.h"
 #include "vmm/audit/retention.h"
 #include "vmm/audit/tail.h"
 #include "vmm/base/calendar.h"
@@ -124,6 +125,7 @@ int audit_add(struct audit *log, const char *event, json_object *context, json_o
     queue_retention(log);
     queue_members(&log->queue, members);
     buffer_append(&log->queue, "\n", 1);
+    audit_payer_charge(log->queue.size - before + SEAL_SIZE_MAX);
     if (log->queue.size - before < AUDIT_LINE_MAX - KIB)
         return 0;
     error_set(err, ERROR_AUDIT_ERROR, "an event is too large");

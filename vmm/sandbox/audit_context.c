@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "vmm/audit/payer.h"
 #include "vmm/base/identity.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
@@ -201,7 +202,7 @@ int audit_context_join(struct audit_context *audit, const struct sandbox_request
     for (size_t i = 0; i < ARRAY_LEN(audit->streams); i++)
         stream_digest_begin(&audit->streams[i], policy && (i == 0 ? policy->audit.full_input
                                                                   : policy->audit.full_output));
-    if (!context || audit_open(&audit->log, &settings, err) < 0)
+    if (!context || audit_payer_admit(err) < 0 || audit_open(&audit->log, &settings, err) < 0)
         return -1;
     audit->context = TAKE(context);
     return 0;

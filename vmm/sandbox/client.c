@@ -8,8 +8,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "vmm/audit/bounds.h"
+#include "vmm/audit/payer.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/identity.h"
+#include "vmm/base/json_list.h"
 #include "vmm/base/message.h"
 #include "vmm/base/spawner.h"
 
@@ -20,6 +23,8 @@
 /* One that is still building its template does not listen yet. */
 #define END_TIMEOUT (1800 * SECOND)
 #define END_POLL_INTERVAL (5 * MILLISECOND)
+/* About what an operation's two records add to the audit log, besides the request's own text. */
+#define RECORDS_SIZE (3 * KIB / 2)
 
 static int connect_by_launcher(int launcher, struct error *err)
 {
@@ -68,11 +73,29 @@ int client_connect_folder(int folder, struct error *err)
                : fail_errno(err, "cannot connect to the sandbox");
 }
 
+/* A session's operations are recorded by another process, so their payer is charged an estimate. */
+static int pay_for_records(const char *op, json_object *request, struct error *err)
+{
+    static const char *const recorded[] = {"exec", "file", "cell", "connect", "snapshot", NULL};
+    size_t size = 0;
+
+    if (!text_list_has(recorded, op))
+        return 0;
+    if (audit_payer_admit(err) < 0)
+        return -1;
+    json_format(request, false, &size);
+    audit_payer_charge(RECORDS_SIZE + MIN(size, 2 * BOUNDS_LIST_MAX));
+    return 0;
+}
+
 int client_dial(const struct sandbox_client *client, struct link *link, const char *op,
                 json_object *request, struct error *err)
 {
     SCOPED_JSON json_object *taken = request;
 
+    *link = (struct link){.fd = -1};
+    if (client->launcher < 0 && pay_for_records(op, taken, err) < 0)
+        return -1;
     *link = LINK_OVER(client->launcher >= 0 ? connect_by_launcher(client->launcher, err)
                                             : client_connect_folder(client->folder, err),
                       CONTROL_FRAME_MAX);

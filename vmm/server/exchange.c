@@ -12,11 +12,12 @@
 #include "vmm/base/unicode.h"
 #include "vmm/base/units.h"
 #include "vmm/server/exchange_state.h"
+#include "vmm/server/pacing.h"
 
-/* The limit on all bodies in memory together. A small body is always accepted, and so is a body
- * that is the only one. */
-#define BODIES_HELD_MAX (1 * GIB)
-#define SMALL_BODY (1 * MIB)
+/* The limit on all requests and answers in memory together, unless --max-body is very large. */
+#define HELD_MAX (1 * GIB)
+/* A request may always hold this much, so that a kill gets through. */
+#define SMALL_BODY (64 * KIB)
 /* Roughly the bytes that json-c allocates for one value. */
 #define VALUE_COST 96
 
@@ -29,7 +30,11 @@ struct inflater {
 };
 
 static atomic_size_t count;
-static atomic_uint_least64_t bodies_held;
+
+void exchange_configure(uint64_t body_max)
+{
+    share_configure(RESOURCE_REQUEST_MEMORY, MAX(HELD_MAX, 2 * body_max));
+}
 
 struct exchange *exchange_new(const char *method, const char *path)
 {
@@ -46,6 +51,7 @@ struct exchange *exchange_new(const char *method, const char *path)
                            .path = text_copy(path),
                            .headers = json_new_object(),
                            .queries = json_new_object(),
+                           .account = account_of(NULL),
                            .answer_headers = json_new_object()};
     if (joined && x->gone >= 0)
         return x;
@@ -57,6 +63,9 @@ void exchange_release(struct exchange *x)
 {
     if (--x->holders > 0)
         return;
+    if (x->is_charged)
+        share_charge(x->account, RESOURCE_CONNECTIONS, -1);
+    exchange_return_held((struct held_memory){x->account, x->content.size});
     fd_close(&x->connection_end);
     fd_close(&x->handler_end);
     fd_close(&x->gone);
@@ -72,7 +81,9 @@ void exchange_release(struct exchange *x)
 
 void exchange_finish(struct exchange *x)
 {
-    bodies_held -= x->held;
+    exchange_return_held(exchange_take_held(x));
+    if (x->is_paced)
+        pacing_end(x->account);
     if (x->inflater)
         inflateEnd(&x->inflater->stream);
     free(TAKE(x->inflater));
@@ -222,6 +233,8 @@ ssize_t exchange_read(struct exchange *x, void *data, size_t size, struct error 
 {
     if (!x->reading && begin_reading(x, err) < 0)
         return -1;
+    if (x->is_paced)
+        pacing_continue(x->account, x->gone);
     ssize_t got = x->inflater ? read_inflated(x, data, size, err) : read_raw(x, data, size, err);
     x->taken += (uint64_t)MAX(got, 0);
     return x->taken > x->limit ? fail_too_large(x, err) : got;
@@ -229,25 +242,26 @@ ssize_t exchange_read(struct exchange *x, void *data, size_t size, struct error 
 
 int exchange_hold(struct exchange *x, size_t size, struct error *err)
 {
+    if (x->held + size <= SMALL_BODY)
+        share_charge(x->account, RESOURCE_REQUEST_MEMORY, (int64_t)size);
+    else if (share_take(x->account, RESOURCE_REQUEST_MEMORY, size, err) < 0)
+        return -1;
     x->held += size;
-    const uint64_t total = atomic_fetch_add(&bodies_held, size) + size;
-    if (total <= BODIES_HELD_MAX || total == x->held || x->held <= SMALL_BODY)
-        return 0;
-    return fail(err, ERROR_OVERLOADED,
-                "the server holds too many large requests: try again shortly");
+    return 0;
 }
 
-uint64_t exchange_take_held(struct exchange *x)
+struct held_memory exchange_take_held(struct exchange *x)
 {
-    const uint64_t held = x->held;
+    const struct held_memory held = {x->account, x->held};
 
     x->held = 0;
     return held;
 }
 
-void exchange_return_held(uint64_t size)
+void exchange_return_held(struct held_memory held)
 {
-    bodies_held -= size;
+    if (held.size > 0)
+        share_charge(held.account, RESOURCE_REQUEST_MEMORY, -(int64_t)held.size);
 }
 
 int exchange_parse_json(struct exchange *x, const struct buffer *text, json_object **value,
@@ -325,6 +339,7 @@ void exchange_reply(struct exchange *x, unsigned status, const char *type, const
         return;
     if (size > 0)
         buffer_append(&x->content, data, size);
+    share_charge(x->account, RESOURCE_REQUEST_MEMORY, (int64_t)size);
     answer(x, status, type);
 }
 
@@ -351,6 +366,8 @@ void exchange_stream(struct exchange *x, unsigned status, const char *type, uint
 
 int exchange_write(struct exchange *x, const void *data, size_t size, struct error *err)
 {
+    if (x->is_paced)
+        pacing_continue(x->account, x->gone);
     for (size_t done = 0; done < size;) {
         ssize_t sent = send(x->handler_end, (const char *)data + done, size - done, MSG_NOSIGNAL);
         if (sent < 0 && errno != EINTR)
@@ -366,9 +383,31 @@ void exchange_abort(struct exchange *x)
     shutdown(x->handler_end, SHUT_RDWR);
 }
 
-void exchange_mark_unauthenticated(struct exchange *x)
+/*
+ * Some requests go on even if their connections cannot be charged: an urgent one, and that of a key
+ * which holds none. Those connections can be evicted, so they keep nobody out.
+ *
+ * Answers are charged once they exist, so unread ones could take a key far past its share of
+ * memory. It is therefore checked here too.
+ */
+int exchange_charge(struct exchange *x, struct account *account, bool urgent, struct error *err)
 {
-    x->is_unauthenticated = true;
+    int status = 0;
+
+    x->account = account;
+    share_pay_for_audit(account, !urgent);
+    if (urgent || share_held(account, RESOURCE_CONNECTIONS) == 0)
+        x->is_charged = share_try(account, RESOURCE_CONNECTIONS, 1);
+    else if ((status = share_take(account, RESOURCE_CONNECTIONS, 1, err)) == 0)
+        x->is_charged = true;
+    if (urgent)
+        return 0;
+    x->is_paced = pacing_begin(account, x->gone, err) == 0;
+    if (!x->is_paced || status < 0)
+        return -1;
+    if (share_held(account, RESOURCE_REQUEST_MEMORY) <= SMALL_BODY)
+        return 0;
+    return share_take(account, RESOURCE_REQUEST_MEMORY, 0, err);
 }
 
 unsigned exchange_status(const struct exchange *x)

@@ -12,6 +12,13 @@
 #include "vmm/base/json.h"
 
 struct exchange;
+struct account;
+
+/* Memory that is charged to an account. All zeros is none. */
+struct held_memory {
+    struct account *account;
+    uint64_t size;
+};
 
 /* These last as long as the exchange. The path and the query are percent-decoded once. */
 const char *exchange_method(const struct exchange *x);
@@ -33,13 +40,13 @@ bool exchange_has_type(const struct exchange *x, const char *type);
 void exchange_limit_body(struct exchange *x, uint64_t limit);
 /* Returns some bytes of the body, or 0 at its end. A body that is cut short is an error. */
 MUST_CHECK ssize_t exchange_read(struct exchange *x, void *data, size_t size, struct error *err);
-/* Counts bytes that the handler keeps in memory. Fails with ERROR_OVERLOADED if all requests
+/* Counts bytes that the handler keeps in memory. Fails as share_take() does if the key's requests
  * together would hold too much. */
 MUST_CHECK int exchange_hold(struct exchange *x, size_t size, struct error *err);
 /* For memory that outlives the handler: takes over the bytes counted by exchange_hold() so far. The
  * caller must later pass them to exchange_return_held(). */
-uint64_t exchange_take_held(struct exchange *x);
-void exchange_return_held(uint64_t size);
+struct held_memory exchange_take_held(struct exchange *x);
+void exchange_return_held(struct held_memory held);
 /* Calls document_parse(), and counts the parsed values' memory with exchange_hold(). */
 MUST_CHECK int exchange_parse_json(struct exchange *x, const struct buffer *text,
                                    json_object **value, struct error *err);
@@ -68,8 +75,10 @@ MUST_CHECK int exchange_write(struct exchange *x, const void *data, size_t size,
 /* Breaks the connection, so that the client does not take part of a stream for the whole. */
 void exchange_abort(struct exchange *x);
 
-/* The request had no valid key, so its connection may be evicted when there are too many. */
-void exchange_mark_unauthenticated(struct exchange *x);
+/* Charges the request to a key's account, before its body is read. Fails if the key has its share
+ * of the connections or of the CPU time, unless the request is `urgent`. */
+MUST_CHECK int exchange_charge(struct exchange *x, struct account *account, bool urgent,
+                               struct error *err);
 
 /* The status of the answer; 0 until there is one. */
 unsigned exchange_status(const struct exchange *x);

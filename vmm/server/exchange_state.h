@@ -39,10 +39,12 @@ struct exchange {
     uint64_t dropped;
 
     /* Written by the handler thread. */
+    struct account *account;
     uint64_t limit;
     uint64_t taken;
     uint64_t held;
     bool reading;
+    bool is_paced;
     struct inflater *inflater;
 
     atomic_uint status;
@@ -51,9 +53,11 @@ struct exchange {
     bool streams;
     uint64_t stream_size;
     atomic_bool aborted;
-    atomic_bool is_unauthenticated;
+    atomic_bool is_charged; /* its connection is, to `account` */
 };
 
+/* Call once, before the rest, with the largest body that a route takes. */
+void exchange_configure(uint64_t body_max);
 /* Returns one reference, or NULL if the host is short of memory or descriptors. */
 struct exchange *exchange_new(const char *method, const char *path);
 void exchange_release(struct exchange *x);

@@ -3,9 +3,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "vmm/base/calendar.h"
 #include "vmm/base/memory.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
+#include "vmm/server/pacing.h"
 #include "vmm/server/pool.h"
 
 #define RETRY_AFTER_SECONDS "1"
@@ -161,12 +163,22 @@ json_object *front_describe_caller(const struct http_call *call)
     return caller;
 }
 
+int front_identify(struct http_call *call, struct tenant *tenant, struct error *err)
+{
+    call->tenant = tenant_hold(tenant);
+    return exchange_charge(call->x, account_of(tenant), call->urgent, err);
+}
+
 static int handle(struct http_call *call, char *storage, struct routing *found, struct error *err)
 {
     /* Find the route first, since its front decides the format of any error. */
     const int routed = find_route(call, storage, found, err);
-    if (exchange_check_head(call->x, err) < 0 || routed < 0 ||
-        (!found->route->open && authenticate(call, err) < 0))
+    if (exchange_check_head(call->x, err) < 0 || routed < 0)
+        return -1;
+    call->urgent = found->route->urgent || !strcmp(exchange_method(call->x), "DELETE");
+    if (!found->route->open &&
+        (authenticate(call, err) < 0 ||
+         exchange_charge(call->x, account_of(call->tenant), call->urgent, err) < 0))
         return -1;
     const uint64_t limit = found->route->body_max;
     exchange_limit_body(call->x, limit == BODY_MAX_OF_SERVER ? service.body_max : limit);
@@ -187,6 +199,8 @@ static void log_request(const struct http_call *call, const struct route *route,
              status);
     metrics_count(&requests, labels);
     if (status == 200 && (!strcmp(path, "/healthz") || !strcmp(path, "/metrics")))
+        return;
+    if (share_take(account_of(call->tenant), RESOURCE_LOG, 1, &(struct error){0}) < 0)
         return;
     json_object *details = json_new_object();
     json_set(details, "method",
@@ -215,14 +229,39 @@ void front_dispatch(struct exchange *x)
     if (service.node)
         exchange_set_header(x, "Mayfly-Node", service.node);
     const bool failed = handle(&call, storage, &found, &err) < 0;
+    if (failed && !call.tenant && front_status(&err) != 503)
+        (void)!pacing_begin(account_of(NULL), exchange_gone(x), &(struct error){0});
     if (failed && exchange_status(x))
         exchange_abort(x);
     else if (failed)
         refuse_as(found.front, x, &err);
     log_request(&call, found.route, began, failed ? &err : NULL);
-    if (!call.tenant)
-        exchange_mark_unauthenticated(x);
     tenant_release(&call.tenant);
+}
+
+static bool can_run(const struct tenant *tenant)
+{
+    const struct policy *policy = tenant->policy;
+
+    return tenant->expires > calendar_now() &&
+           (policy->commands.count > 0 || policy->tools || policy->sessions_max > 0);
+}
+
+static bool several_keys_can_run(void)
+{
+    for (size_t i = 0, count = 0; count < 2; i++) {
+        SCOPED_TENANT struct tenant *tenant = tenants_at(i);
+        if (!tenant)
+            return false;
+        count += can_run(tenant);
+    }
+    return true;
+}
+
+void front_tick(void)
+{
+    share_tick(several_keys_can_run());
+    capacity_serve();
 }
 
 struct sandbox_request front_request(const struct tenant *tenant)
@@ -257,11 +296,16 @@ void front_provide_vm(struct sandbox *sandbox, struct reservation *reservation, 
     struct error err;
     int root;
     json_object *vm = sandbox_wanted_vm(sandbox, &root);
+    int status = capacity_await(reservation, cancel, &err);
 
-    if (capacity_await(reservation, cancel, &err) < 0)
-        sandbox_refuse(sandbox, &err);
-    else if (vm && service.pool)
-        pool_take(service.pool, vm, root, supervisor);
+    if (status == 0 && vm && service.pool)
+        pool_take(service.pool, capacity_account(reservation), vm, root, supervisor);
     if (supervisor->booted && !supervisor_is_ready(supervisor))
         supervisor_destroy(supervisor);
+    if (status == 0 && !supervisor->booted)
+        status = capacity_await_turn(reservation, cancel, &err);
+    if (status < 0) {
+        capacity_refund(reservation);
+        sandbox_refuse(sandbox, &err);
+    }
 }

@@ -10,8 +10,8 @@
 
 struct http_call {
     struct exchange *x;
-    /* Released afterwards. An open route's handler may set it, to name the caller in the log. */
-    struct tenant *tenant;
+    struct tenant *tenant; /* on an open route, NULL until front_identify() */
+    bool urgent;           /* as in struct route; a handler may set it before front_identify() */
     const char *parameters[ROUTE_PARAMETERS_MAX]; /* what the route's braces matched */
 };
 
@@ -26,6 +26,8 @@ struct route {
     int (*handle)(struct http_call *call, struct error *err);
     uint64_t body_max;
     bool open; /* it needs no API key: its handler checks whatever it does need */
+    /* It is a health check or it ends something, so no share refuses it. Every DELETE is urgent. */
+    bool urgent;
 };
 
 struct front {
@@ -49,6 +51,9 @@ unsigned front_status(const struct error *err);
 void front_set_status_headers(struct exchange *x, unsigned status);
 /* Answers with an error, in the first front's form. */
 void front_refuse(struct exchange *x, const struct error *err);
+/* For an open route, once its handler knows whose request it is: sets call->tenant, and charges the
+ * request to that key. Fails as exchange_charge() does. */
+MUST_CHECK int front_identify(struct http_call *call, struct tenant *tenant, struct error *err);
 /*
  * Replaces call->tenant with the key as it is now, or fails with ERROR_UNAUTHORIZED. Call it after
  * reading a body: a client can delay the body until after its key is revoked or its policy
@@ -65,6 +70,8 @@ json_object *front_describe_caller(const struct http_call *call);
 
 /* Routes, authenticates, handles and logs one request. */
 void front_dispatch(struct exchange *x);
+/* Call before serving, and then each second: brings the keys' shares up to date. */
+void front_tick(void);
 
 /* What SIGTERM does to the sessions. All but the last leave stored runs for the next server. */
 enum on_stop {
@@ -96,6 +103,7 @@ struct sandbox_request front_request(const struct tenant *tenant);
 /* The memory that the policy would give the request's VM, for capacity_enter(). */
 uint64_t front_request_memory(const struct sandbox_request *request);
 /* At SANDBOX_ADMITTED: waits for the reservation's memory, and then sets the sandbox's `supervisor`
- * if the pool has one ready. If the wait fails, the sandbox is refused. */
+ * if the pool has one ready, or else waits for a turn to start one: see capacity_end_turn(). If a
+ * wait fails, the sandbox is refused. */
 void front_provide_vm(struct sandbox *sandbox, struct reservation *reservation, int cancel,
                       struct supervisor_handle *supervisor);

@@ -116,9 +116,13 @@ static int start_serving(const struct serve_options *options, struct listener *l
          buffer_read_file(&key, options->tls_key, PEM_MAX, err) < 0))
         return -1;
     host_memory_configure(options->memory, options->overcommit, options->memory_floor);
-    capacity_configure(options->memory, options->queue, options->queue_timeout, service.stored_max);
+    capacity_configure(options->queue, options->queue_timeout, service.stored_max);
+    exchange_configure(service.body_max);
+    share_configure(RESOURCE_AUDIT, options->audit_rate);
+    share_configure(RESOURCE_LOG, LOG_REQUESTS_PER_MINUTE);
+    front_tick();
     const struct server_settings settings = {listener_open(listener, err), options->client_timeout,
-                                             certificate.data, key.data};
+                                             options->connections, certificate.data, key.data};
     /* No thread may start before this. */
     const int layers = settings.listener < 0 ? -1 : server_confine(&options->keys, listener, err);
     if (layers < 0 || (options->pool && !(service.pool = pool_create((unsigned)options->pool,
@@ -150,6 +154,7 @@ static bool tick_and_wait(const struct serve_options *options, int64_t span)
     connections_sweep();
     /* First, so that the fronts end the work of a revoked key in this same round. */
     keys_watch_poll(&options->keys);
+    front_tick();
     sessions_tick();
     for (const struct front *const *front = fronts; *front; front++) {
         if ((*front)->tick)

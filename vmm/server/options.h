@@ -17,6 +17,8 @@ struct serve_options {
     uint64_t memory;
     unsigned overcommit;
     uint64_t memory_floor;
+    unsigned connections;
+    uint64_t audit_rate;
     unsigned queue;
     int64_t queue_timeout;
     int64_t client_timeout;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -31,10 +32,14 @@ struct kind {
     json_object *vm; /* NULL for a free slot */
     int root;
     bool primed;
+    const struct account *owner; /* whose request brought it; NULL if it was primed */
     int64_t asked_at;
     int64_t hurried_until;
 
     struct spare *spares;
+    /* Who took the VMs that have not been replaced yet, oldest first. It has the pool's size. */
+    const struct account **takers;
+    unsigned taken;
     unsigned ready;
     unsigned starting;
     unsigned wanted;
@@ -88,6 +93,7 @@ static void drop_kind(struct pool *pool, struct kind *kind)
         discard(pool, kind, &kind->spares);
     fd_close(&kind->root);
     json_release(&kind->vm);
+    free(kind->takers);
     *kind = (struct kind){0};
 }
 
@@ -96,24 +102,54 @@ static bool is_idle(const struct kind *kind, int64_t span)
     return !kind->primed && kind->starting == 0 && clock_now() - kind->asked_at > span;
 }
 
-/* Finds or adds a kind. A new one has `wanted` 0. Returns NULL if there is no slot for it. */
-static struct kind *find_kind(struct pool *pool, json_object *vm, int root, bool *is_new)
+static size_t count_kinds(const struct pool *pool, const struct account *owner)
 {
-    struct kind *slot = NULL;
+    size_t count = 0;
 
+    for (const struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++)
+        count += kind->vm && kind->owner == owner;
+    return count;
+}
+
+/* An empty slot if the account's share allows it one. Otherwise the longest idle kind, among its
+ * own and those of keys that have more. A NULL account, for priming, may have any. */
+static struct kind *choose_slot(struct pool *pool, const struct account *account)
+{
+    const size_t held = account ? count_kinds(pool, account) : 0;
+    struct kind *empty = NULL;
+    struct kind *idle = NULL;
+    size_t free = 0;
+
+    for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
+        if (!kind->vm) {
+            empty = kind;
+            free++;
+        } else if (is_idle(kind, kind->wanted ? IDLE_MIN : 0) &&
+                   (!kind->owner || kind->owner == account ||
+                    count_kinds(pool, kind->owner) > held) &&
+                   (!idle || kind->asked_at < idle->asked_at)) {
+            idle = kind;
+        }
+    }
+    return share_allows(account, held, 1, free) ? empty : idle;
+}
+
+/* Finds or adds a kind. A new one has `wanted` 0. Returns NULL if there is no slot for it. */
+static struct kind *find_kind(struct pool *pool, const struct account *account, json_object *vm,
+                              int root, bool *is_new)
+{
     for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
         if (json_object_equal(kind->vm, vm))
             return kind;
-        if ((!kind->vm || is_idle(kind, kind->wanted ? IDLE_MIN : 0)) &&
-            (!slot || kind->asked_at < slot->asked_at))
-            slot = kind;
     }
+    struct kind *slot = choose_slot(pool, account);
     const int own_root = slot ? open(fd_path(root).text, O_RDONLY | O_CLOEXEC) : -1;
     if (own_root < 0)
         return NULL;
     if (slot->vm)
         drop_kind(pool, slot);
-    *slot = (struct kind){json_copy(vm), own_root, .asked_at = clock_now()};
+    *slot = (struct kind){json_copy(vm), own_root, .owner = account, .asked_at = clock_now(),
+                          .takers = memory_new(pool->size, sizeof(struct account *))};
     *is_new = true;
     return slot;
 }
@@ -153,6 +189,8 @@ static void refill(struct pool *pool, struct kind *kind)
     spare->next = kind->spares;
     kind->spares = spare;
     kind->ready++;
+    if (kind->taken > 0)
+        memmove(kind->takers, kind->takers + 1, --kind->taken * sizeof(struct account *));
 }
 
 static void prune(struct pool *pool, struct kind *kind)
@@ -238,10 +276,11 @@ void pool_prime(struct pool *pool, json_object *vm, int root)
     /* At most half of the slots are primed. The rest are for kinds that requests bring. */
     for (size_t i = 0; i < KINDS_MAX; i++)
         primed += pool->kinds[i].primed;
-    struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, vm, root, &is_new) : NULL;
+    struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, NULL, vm, root, &is_new) : NULL;
     if (!kind)
         return;
     kind->primed = true;
+    kind->owner = NULL;
     kind->wanted = pool->size;
     pthread_cond_broadcast(&pool->changed);
 }
@@ -257,11 +296,25 @@ void pool_unprime(struct pool *pool)
     }
 }
 
-void pool_take(struct pool *pool, json_object *vm, int root, struct supervisor_handle *supervisor)
+static bool may_take(const struct kind *kind, const struct account *account)
+{
+    size_t held = 0;
+
+    for (size_t i = 0; i < kind->taken; i++)
+        held += kind->takers[i] == account;
+    if (share_allows(account, held, 1, kind->ready))
+        return true;
+    if (kind->ready > 0)
+        share_count_refusal(account, RESOURCE_POOL);
+    return false;
+}
+
+void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
+               struct supervisor_handle *supervisor)
 {
     HOLD(&pool->mutex);
     bool is_new = false;
-    struct kind *kind = find_kind(pool, vm, root, &is_new);
+    struct kind *kind = find_kind(pool, account, vm, root, &is_new);
     if (!kind)
         return;
     while (kind->spares && !is_alive(kind->spares))
@@ -269,8 +322,9 @@ void pool_take(struct pool *pool, json_object *vm, int root, struct supervisor_h
     kind->asked_at = clock_now();
     pthread_cond_broadcast(&pool->changed);
 
-    SCOPED_FREE struct spare *spare = kind->spares;
+    SCOPED_FREE struct spare *spare = may_take(kind, account) ? kind->spares : NULL;
     if (spare) {
+        kind->takers[kind->taken++] = account;
         kind->spares = spare->next;
         kind->ready--;
         *supervisor = spare->supervisor;

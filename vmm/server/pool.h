@@ -4,10 +4,14 @@
  *
  * The pool keeps a few kinds of VM: those it was primed with, and those that are requested
  * repeatedly. A kind is a value of spec_vm(). The functions below borrow it, and its image's root.
+ *
+ * Keys share the pool by the rule in share.h. A key holds the kinds that its requests brought, and
+ * each VM that it took until that one has been replaced.
  */
 #pragma once
 
 #include "vmm/sandbox/launch.h"
+#include "vmm/server/share.h"
 
 struct pool;
 
@@ -19,8 +23,9 @@ void pool_prime(struct pool *pool, json_object *vm, int root);
 /* Undoes every pool_prime(). Those kinds then stay only while they are requested. */
 void pool_unprime(struct pool *pool);
 
-/* Sets `supervisor` if one of this kind is ready. */
-void pool_take(struct pool *pool, json_object *vm, int root, struct supervisor_handle *supervisor);
+/* Sets `supervisor` if one of this kind is ready, and within the account's share. */
+void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
+               struct supervisor_handle *supervisor);
 size_t pool_ready(struct pool *pool);
 
 /* Makes the pool's threads destroy the idle VMs, and end. */

@@ -112,7 +112,7 @@ static struct request *begin_request(struct MHD_Connection *client, const char *
     *request = (struct request){x, connection, socket_of(client)};
     copy_head(x, client);
     x->is_malformed = !head_is_whole(client, method, version);
-    connection_watch(connection, &x->is_unauthenticated);
+    connection_watch(connection, &x->is_charged);
     x->holders++;
     if (thread_start(run_handler, x, &err) < 0) {
         x->holders--;
@@ -260,7 +260,7 @@ int server_start(const struct server_settings *settings, struct error *err)
     };
     const struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, settings->listener, NULL},
-        {MHD_OPTION_CONNECTION_LIMIT, CONNECTIONS_MAX, NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, connections_configure(settings->connections), NULL},
         {MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_MEMORY, NULL},
         {MHD_OPTION_THREAD_STACK_SIZE, CONNECTION_STACK, NULL},
         {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},

@@ -6,6 +6,7 @@
 struct server_settings {
     int listener; /* taken */
     int64_t timeout;
+    unsigned connections;    /* as for connections_configure() */
     const char *certificate; /* PEM text, borrowed for good; both NULL for no TLS */
     const char *private_key;
 };

@@ -46,6 +46,7 @@ static int open_session(struct session_thread *thread, struct error *err)
     SCOPED_SUPERVISOR struct supervisor_handle supervisor = SUPERVISOR_NONE;
     SCOPED_RESULT struct sandbox_result result;
 
+    share_pay_for_audit(account_of(thread->tenant), true);
     sandbox_result_init(&result);
     memcpy(result.id, thread->record->id, sizeof(result.id));
     SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(request, &supervisor, &result);
@@ -58,6 +59,8 @@ static int open_session(struct session_thread *thread, struct error *err)
         else
             sandbox_refuse(sandbox, err);
     }
+    if (thread->reservation)
+        capacity_end_turn(thread->reservation);
     if (!result.detached) {
         thread->status = sandbox_status_name(result.status);
         thread->error = result.error;

@@ -54,8 +54,7 @@ int access_by_token(struct http_call *call, const char *port, struct session *se
         (strcmp(port, INTERPRETER_PORT) != 0 ||
          !is_token(traffic, json_get_text(session->index, "traffic_token"))))
         return fail_no_token(err);
-    call->tenant = tenant_hold(session->tenant);
-    return 0;
+    return front_identify(call, session->tenant, err);
 }
 
 /* The SHA-256 of PATH:OPERATION:USER:TOKEN, and :EXPIRY if there is one. */
@@ -124,8 +123,7 @@ int access_to_file(struct http_call *call, const char *operation, struct session
         return fail(err, ERROR_UNAUTHORIZED, "the signature has expired");
     if (!find_signer(call->x, given, operation, expiry, id) || open_running(session, id, err) < 0)
         return fail(err, ERROR_UNAUTHORIZED, "the signature is wrong, or its sandbox has ended");
-    call->tenant = tenant_hold(session->tenant);
-    return 0;
+    return front_identify(call, session->tenant, err);
 }
 
 int access_user(const struct exchange *x, char **user, struct error *err)

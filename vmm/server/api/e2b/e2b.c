@@ -70,7 +70,7 @@ static const struct route routes[] = {
     {"POST", "/filesystem.Filesystem/{method}", filesystem_serve, .open = true},
     {"GET", "/files", transfer_download, .open = true},
     {"POST", "/files", transfer_upload, .open = true},
-    {"GET", "/files/signer", check_signature, .open = true},
+    {"GET", "/files/signer", check_signature, .open = true, .urgent = true},
     {"GET", "/health", check_health, .open = true},
     {"POST", "/execute", contexts_execute, .open = true},
     {"POST", "/contexts", contexts_create, .open = true},

@@ -331,5 +331,6 @@ int processes_serve(struct http_call *call, struct error *err)
         {0},
     };
 
+    call->urgent = !strcmp(call->parameters[0], "SendSignal");
     return rpc_serve(call, methods, err);
 }

@@ -40,7 +40,7 @@ struct run_request {
     size_t copy_path_count;
     const char *const *collect;
     const char *changes;
-    uint64_t held; /* see exchange_take_held() */
+    struct held_memory held; /* see exchange_take_held() */
 };
 
 MUST_CHECK struct run_request *run_request_read(struct http_call *call, enum request_kind kind,

@@ -11,12 +11,15 @@
 #include "vmm/server/capacity.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
+#include "vmm/server/pacing.h"
 #include "vmm/server/sandboxes.h"
 
 struct run_worker {
     struct run *run;
     struct run_request *run_request;
     struct reservation *reservation; /* a command in a sandbox has none */
+    struct account *account;
+    bool holds_connection; /* see reserve_for_command() */
     struct sandbox_result result;
 };
 
@@ -40,13 +43,33 @@ void run_worker_free(struct run_worker **freed)
     if (!worker)
         return;
     struct sandbox_request *request = &worker->run_request->request;
+    /* It still has its reservation only if it never ran. */
+    if (worker->reservation)
+        capacity_refund(worker->reservation);
     capacity_leave(&worker->reservation);
+    if (worker->holds_connection)
+        share_charge(worker->account, RESOURCE_CONNECTIONS, -1);
     sandbox_result_free(&worker->result);
     fd_close(&request->io.outputs[0]);
     fd_close(&request->io.outputs[1]);
     run_request_free(&worker->run_request);
     run_release(&worker->run);
     count--;
+}
+
+/* A command in a sandbox needs no VM. But it has a thread and descriptors, which can outlast its
+ * request, so it is charged as a connection. */
+static int reserve_for_command(struct run_worker *worker, struct error *err)
+{
+    if (worker->run_request->request.stored.is_repeat)
+        return 0;
+    if (capacity_usage().draining)
+        return fail(err, ERROR_DRAINING, "the server is shutting down, and takes no new work");
+    if (share_take(worker->account, RESOURCE_AUDIT, 0, err) < 0 ||
+        share_take(worker->account, RESOURCE_CONNECTIONS, 1, err) < 0)
+        return -1;
+    worker->holds_connection = true;
+    return 0;
 }
 
 static int reserve(struct run_worker *worker, struct error *err)
@@ -56,9 +79,7 @@ static int reserve(struct run_worker *worker, struct error *err)
     const uint64_t memory = request->dry_run ? 0 : front_request_memory(request);
 
     if (run_request->kind == REQUEST_EXEC)
-        return capacity_usage().draining && !request->stored.is_repeat
-                   ? fail(err, ERROR_DRAINING, "the server is shutting down, and takes no new work")
-                   : 0;
+        return reserve_for_command(worker, err);
     worker->reservation = request->stored.is_repeat
                               ? capacity_readmit(run_request->tenant, memory)
                               : capacity_enter(run_request->tenant, memory, err);
@@ -77,6 +98,7 @@ struct run_worker *run_worker_new(struct run *run, struct run_request **run_requ
     run->holders++;
     worker->run = run;
     worker->run_request = TAKE(*run_request);
+    worker->account = account_of(worker->run_request->tenant);
     for (size_t i = 0; outputs && i < ARRAY_LEN(request->io.outputs); i++)
         request->io.outputs[i] = fd_take(&outputs[i]);
     request->io.tail = &run->tail;
@@ -165,6 +187,8 @@ static void report(struct run_worker *worker)
 {
     const struct sandbox_result *result = &worker->result;
 
+    if (worker->reservation && (status_of(result) == 429 || status_of(result) == 503))
+        capacity_refund(worker->reservation);
     capacity_leave(&worker->reservation);
     /* A pull that the server's stop has cut short is left for the next server. */
     if (result->error.code != ERROR_INTERRUPTED || !run_suspend(worker->run, true))
@@ -244,6 +268,8 @@ static void run_sandbox(struct run_worker *worker)
         if ((stage == SANDBOX_AWAITING_APPROVAL && !await_approval(worker, sandbox)) ||
             (stage == SANDBOX_ADMITTED && !await_turn(worker, sandbox, &supervisor)))
             return;
+        if (stage == SANDBOX_STARTED && worker->reservation)
+            capacity_end_turn(worker->reservation);
         if (stage == SANDBOX_STARTED)
             run_advance(worker->run, RUN_RUNNING);
         if (stage == SANDBOX_RECORDED) {
@@ -272,6 +298,7 @@ static void *worker_main(void *argument)
     struct sandbox_request *request = &worker->run_request->request;
     struct error err;
 
+    share_pay_for_audit(worker->account, false);
     request->cancel = worker->run->cancel;
     if (open_target(worker->run_request, &session, &err) < 0)
         run_fail(worker->run, &err, false);
@@ -282,6 +309,7 @@ static void *worker_main(void *argument)
         if (request->io.outputs[i] >= 0)
             shutdown(request->io.outputs[i], SHUT_WR);
     }
+    pacing_end(worker->account);
     return NULL;
 }
 

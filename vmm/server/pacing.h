@@ -1,0 +1,21 @@
+/*
+ * Shares the CPU time that the server itself spends on requests: parsing, listing, relaying and
+ * refusing. While another key is active, a key's requests are slowed to a fixed part of the CPUs.
+ *
+ * Each call charges the account for the CPU time that this thread has used since its last call.
+ * `gone` ends a wait when it becomes readable.
+ */
+#pragma once
+
+#include "vmm/server/share.h"
+
+/* At the start of a request: waits for its turn. Fails with ERROR_QUOTA_EXCEEDED if the key has so
+ * many waiting that the turn is far off. */
+MUST_CHECK int pacing_begin(struct account *account, int gone, struct error *err);
+/* Between the pieces of a body or of an answer. */
+void pacing_continue(struct account *account, int gone);
+/* At the end of a request. It does not wait. */
+void pacing_end(struct account *account);
+
+/* How many CPUs this process may use. */
+unsigned pacing_cpu_count(void);
