@@ -144,6 +144,37 @@ def test_an_answer_covers_only_what_was_shown(vmless_mayfly):
         assert "start" not in events(server, changed.json["id"])
 
 
+@pytest.mark.parametrize("changes_file", [False, True])
+def test_an_approval_that_a_sequence_asked_for_is_checked_again(vmless_mayfly, changes_file):
+    script = vmless_mayfly.cwd / "send.sh"
+    script.write_text("cat")
+    rules = {"tools": {"read": tool("cat"), "send": tool("cat", files=["send.sh"])},
+             "sequences": [{"after": "read", "approve": "send"}]}
+    with serve(vmless_mayfly, *ONE_AT_A_TIME, **rules) as server:
+        server.post("/v1/tools/read", {"task": "t"})
+        fill_memory(server, task="t")
+        call = server.post("/v1/tools/send", {"task": "t", "input": 1})
+        vmless_mayfly("approvals", "allow", call.json["id"])
+        await_state(server, call, "queued")
+        server.stop(signal.SIGKILL)
+        script.write_text("echo 2" if changes_file else "cat")
+        server.start()
+        if changes_file:
+            wait_until(lambda: server.get("/v1/approvals").json["approvals"])
+        else:
+            assert server.outcome(call).json["output"] == 1
+
+
+def test_a_stored_run_that_no_longer_fits_fails_and_holds_up_nobody(vmless_mayfly):
+    with serve(vmless_mayfly, *ONE_AT_A_TIME) as first:
+        fill_memory(first)
+        large = first.sh("true", **{"async": True})
+    with Server(vmless_mayfly, POLICY, "--pool", "0", "--max-memory", "256M",
+                key=first.key) as server:
+        assert server.outcome(large).refusal == (400, "bad_request")
+        assert server.sh("true", memory="128M").json["ok"]
+
+
 @pytest.mark.parametrize("changes_policy", [False, True])
 def test_a_task_counts_a_resumed_call_once(vmless_mayfly, changes_policy):
     limited = {"tools": {"read": tool("cat", max_calls=2)}}

@@ -194,8 +194,8 @@ json_object *approval_await(struct approval *approval, int cancel, struct error 
     const bool cancelled = !approval_wait(approval, cancel);
     json_object *answer = read_answer(approval->file, approval->digest.hex, cancelled, err);
 
-    /* One that was not answered must not be answerable any longer. */
-    approval->lasting &= is_answered(approval);
+    /* One that was cancelled must not be answerable any longer. */
+    approval->lasting &= !cancelled;
     withdraw(approval);
     if (answer && approval->has_hook)
         json_set_int(answer, "hook_status", hook_finish(&approval->hook));
@@ -235,7 +235,7 @@ static int compare_age(const void *a, const void *b)
                   json_get_text(*(json_object *const *)b, "asked"));
 }
 
-json_object *approval_list(struct error *err)
+json_object *approval_list(approval_filter *filter, void *context, struct error *err)
 {
     SCOPED_FD int folder = paths_open_state(FOLDER, err);
     DIR *entries = folder < 0 ? NULL : opendir(fd_path(folder).text);
@@ -245,19 +245,24 @@ json_object *approval_list(struct error *err)
             error_set_errno(err, "cannot list the requests for approval");
         return NULL;
     }
-    json_object *list = json_new_array();
+    SCOPED_JSON json_object *list = json_new_array();
+    int wanted = 1;
     /* cppcheck-suppress readdirCalled ; the stream is not shared */
-    for (const struct dirent *entry; (entry = readdir(entries));) {
+    for (const struct dirent *entry; wanted >= 0 && (entry = readdir(entries));) {
         SCOPED_BUFFER struct buffer line = {0};
         SCOPED_FD int fd = -1;
-        SCOPED_JSON json_object *request = open_waiting(folder, entry->d_name, &fd, &line);
+        struct stat info;
 
+        if (filter && (fstatat(folder, entry->d_name, &info, 0) < 0 ||
+                       (wanted = filter(context, entry->d_name, (size_t)info.st_size, err)) <= 0))
+            continue;
+        SCOPED_JSON json_object *request = open_waiting(folder, entry->d_name, &fd, &line);
         if (json_get_text(request, "asked"))
             json_append(list, TAKE(request));
     }
     closedir(entries);
     json_object_array_sort(list, compare_age);
-    return list;
+    return wanted < 0 ? NULL : TAKE(list);
 }
 
 int approval_answer(const char *id, bool allow, const char *reason, json_object *by,

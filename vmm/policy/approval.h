@@ -39,8 +39,10 @@ void approval_close(struct approval *approval);
 /* A lasting request stays, even once it is answered, until this is called. */
 void approval_remove(const char *id);
 
-/* The requests that are waiting, oldest first. */
-MUST_CHECK json_object *approval_list(struct error *err);
+/* The requests that are waiting, oldest first. `filter`, unless NULL, is asked before each is read:
+ * it returns 1 to list it, 0 to leave it out, or fails. */
+typedef int approval_filter(void *context, const char *id, size_t size, struct error *err);
+MUST_CHECK json_object *approval_list(approval_filter *filter, void *context, struct error *err);
 /* Answers a waiting request. `reason` may be NULL. `by` is borrowed; NULL means this process's
  * user. */
 MUST_CHECK int approval_answer(const char *id, bool allow, const char *reason, json_object *by,

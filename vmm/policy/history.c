@@ -16,6 +16,8 @@
 #include "vmm/base/reserve.h"
 
 #define FILE_SIZE_MAX (16 * MIB)
+/* More than one key has in the queue by default. A call that has lost its note stays counted. */
+#define NOTES_MAX 512
 #define MINUTE (60 * SECOND)
 #define LIFETIME_MAX (36525 * 86400LL * SECOND)
 #define SWEEP_INTERVAL_SECONDS 3600
@@ -75,31 +77,45 @@ void history_add(struct history *history, const char *name)
     json_append(recent, json_object_new_int64(history->now / MILLISECOND));
     json_set_int(entry, "count", (int64_t)history_calls(history, name) + 1);
     json_set(entry, "recent", recent);
-    if (!history->calls) {
+    if (!history->calls)
         history->calls = json_new_object();
-        history->began = history->now;
-    }
     json_set(history->calls, name, entry);
 }
 
-bool history_withdraw(struct history *history, const char *name, int64_t added)
+void history_note(struct history *history, const char *id, json_object *note)
 {
+    if (!history->latest)
+        history->latest = json_new_object();
+    json_set_int(note, "time", history->now / MILLISECOND);
+    json_set(history->latest, id, note);
+    json_object_object_foreach (history->latest, oldest, value) {
+        (void)value;
+        if (json_object_object_length(history->latest) <= NOTES_MAX)
+            break;
+        json_object_object_del(history->latest, oldest);
+    }
+}
+
+void history_withdraw(struct history *history, const char *name, const char *id)
+{
+    json_object *time =
+        json_get(json_get(history->latest, id, json_type_object), "time", json_type_int);
     json_object *entry = json_get(history->calls, name, json_type_object);
     json_object *recent = json_get(entry, "recent", json_type_array);
     const uint64_t count = count_of(history, entry, false);
 
-    if (count == 0 || history->began > added)
-        return false;
+    if (!time || count == 0)
+        return;
     json_set_int(entry, "count", (int64_t)count - 1);
     for (size_t i = 0; i < json_length(recent); i++) {
-        if (json_object_get_int64(json_object_array_get_idx(recent, i)) == added / MILLISECOND) {
+        if (json_object_equal(json_object_array_get_idx(recent, i), time)) {
             json_object_array_del_idx(recent, i, 1);
             break;
         }
     }
     if (count == 1)
         json_object_object_del(history->calls, name);
-    return true;
+    json_object_object_del(history->latest, id);
 }
 
 /* All tasks share one lock file, which is never removed. A history's file name selects the byte to
@@ -159,7 +175,7 @@ static int read_history(struct history *history, const char *file, struct error 
     if (read_record(history, file, &record, err) < 0)
         return -1;
     history->calls = json_object_get(json_get(record, "calls", json_type_object));
-    history->began = json_object_get_int64(json_get(record, "began", json_type_int));
+    history->latest = json_object_get(json_get(record, "latest", json_type_object));
     return 0;
 }
 
@@ -210,6 +226,7 @@ static void sweep_file(const struct history *history, const char *file)
     if (read_history(&other, file, &ignored) == 0 && !other.calls)
         unlinkat(history->folder, file, 0);
     json_release(&other.calls);
+    json_release(&other.latest);
     lock_release(history->lock, lock_byte(file));
 }
 
@@ -243,7 +260,8 @@ int history_save(struct history *history, int64_t lifetime, struct error *err)
     json_set_text(record, "key", history->owner_name);
     json_set_text(record, "key_id", history->owner);
     json_set_text(record, "expires", calendar_format(history->expires).text);
-    json_set_int(record, "began", history->began);
+    if (history->latest)
+        json_set(record, "latest", json_object_get(history->latest));
     json_set(record, "calls", json_object_get(history->calls));
     const char *text = json_format(record, false, &size);
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT},
@@ -267,6 +285,7 @@ void history_close(struct history *history)
         sweep(history);
     }
     json_release(&history->calls);
+    json_release(&history->latest);
     fd_close(&history->lock);
     fd_close(&history->folder);
 }

@@ -11,9 +11,9 @@
 
 /* One task's calls, as seen at `now`. With no `calls` it is empty. */
 struct history {
-    json_object *calls; /* by name: {"count", "recent": [milliseconds since 1970, ...]} */
-    int64_t now;        /* wall-clock time */
-    int64_t began;      /* when its first call was added; 0 if that is not recorded */
+    json_object *calls;  /* by name: {"count", "recent": [milliseconds since 1970, ...]} */
+    int64_t now;         /* wall-clock time */
+    json_object *latest; /* by id, oldest first: see history_note() */
     int64_t expires;
 
     int folder;
@@ -29,9 +29,11 @@ struct history {
 uint64_t history_calls(const struct history *history, const char *name);
 uint64_t history_calls_last_minute(const struct history *history, const char *name);
 void history_add(struct history *history, const char *name);
-/* Takes back a call that was added at the wall-clock time `added`. Returns false if the history
- * has been forgotten or has expired since, and so no longer holds that call. */
-bool history_withdraw(struct history *history, const char *name, int64_t added);
+/* After history_add(): keeps an object, which it takes, under the call's id. Only the latest few
+ * hundred are kept. */
+void history_note(struct history *history, const char *id, json_object *note);
+/* Takes back a call that has a note. */
+void history_withdraw(struct history *history, const char *name, const char *id);
 
 /* Locks a task's history until history_close(), and reads it. A history that cannot be read is an
  * error, and is never treated as empty. `task` is borrowed. */

@@ -12,7 +12,6 @@ struct admission {
     struct sandbox *sandbox;
     struct policy_input policy_input;
     struct history history;
-    bool is_in_history;
     struct decision decision;
     struct approval approval;
 };
@@ -42,23 +41,38 @@ static const char *call_name(const struct sandbox_request *request)
     return request->tool ? request->tool : POLICY_RUN;
 }
 
-/* A call that was admitted before a restart is in the history already. Under the same policy that
- * verdict stands, whatever was called since. Under another, it is decided without itself. */
+/* What the history noted when it counted this same call, before a restart; otherwise NULL. */
+static json_object *earlier_admission(const struct admission *a)
+{
+    return json_get(a->history.latest, a->sandbox->result->id, json_type_object);
+}
+
+/* A call that was admitted before a restart is decided without itself. Under the same policy the
+ * history's verdict stands, whatever was called since, and so does any need for approval. */
 static void apply_policy(struct admission *a)
 {
     const struct sandbox_request *request = &a->sandbox->request;
-    const struct stored_request *stored = &request->stored;
     struct policy_request question = a->policy_input.question;
-    SCOPED_JSON json_object *calls = json_copy(a->history.calls);
+    json_object *earlier = earlier_admission(a);
+    const char *policy = json_get_text(earlier, "policy_sha256");
+    SCOPED_JSON json_object *calls = earlier ? json_copy(a->history.calls) : NULL;
+    SCOPED_JSON json_object *latest = earlier ? json_copy(a->history.latest) : NULL;
     struct history others = a->history;
 
-    others.calls = calls;
-    if (stored->admitted && history_withdraw(&others, call_name(request), stored->admitted)) {
-        a->is_in_history = true;
+    if (earlier) {
+        others.calls = calls;
+        others.latest = latest;
+        history_withdraw(&others, call_name(request), a->sandbox->result->id);
         question.history = &others;
-        question.passed_history = !strcmp(stored->policy_sha256, request->policy->hash.hex);
+        question.passed_history = policy && !strcmp(policy, request->policy->hash.hex);
     }
     policy_decide(request->policy, &question, &a->decision);
+    if (!question.passed_history || a->decision.verdict != VERDICT_ALLOW ||
+        !json_get_text(earlier, "rule"))
+        return;
+    a->decision.verdict = VERDICT_APPROVE;
+    snprintf(a->decision.rule, sizeof(a->decision.rule), "%s", json_get_text(earlier, "rule"));
+    error_set(&a->decision.reason, ERROR_APPROVAL, "%s", json_get_text(earlier, "reason") ?: "");
 }
 
 /* Leaves the task's history locked, so that the decision stays valid until this call is added. */
@@ -237,9 +251,19 @@ static int join_history(struct admission *a, struct error *err)
 
     if (!request->task)
         return 0;
-    if (!a->is_in_history)
+    if (!earlier_admission(a)) {
         history_add(&a->history, call_name(request));
-    a->sandbox->joined_history = a->is_in_history ? request->stored.admitted : a->history.now;
+        if (request->key_id)
+            history_note(&a->history, a->sandbox->result->id, json_new_object());
+    }
+    json_object *note = earlier_admission(a);
+    if (note && request->policy)
+        json_set_text(note, "policy_sha256", request->policy->hash.hex);
+    if (note && a->decision.verdict == VERDICT_APPROVE) {
+        json_set_text(note, "rule", a->decision.rule);
+        json_set_text(note, "reason", a->decision.reason.message);
+    }
+    a->sandbox->joined_history = true;
     /* The history must outlast this call, since the rules guard later calls against its output. */
     return save_history(a, request->timeout == NO_DEADLINE ? 0 : request->timeout, err);
 }
@@ -301,9 +325,12 @@ void admit_withdraw(const struct sandbox *sandbox)
 
     history.owner = request->key_id;
     history.owner_name = request->key_name;
-    if (sandbox->joined_history && history_open(&history, request->task, &ignored) == 0 &&
-        history_withdraw(&history, call_name(request), sandbox->joined_history))
-        (void)!history_save(&history, 0, &ignored);
+    if (!request->task || !(sandbox->joined_history || request->stored.is_repeat) ||
+        history_open(&history, request->task, &ignored) < 0 ||
+        !json_get(history.latest, sandbox->result->id, json_type_object))
+        return;
+    history_withdraw(&history, call_name(request), sandbox->result->id);
+    (void)!history_save(&history, 0, &ignored);
 }
 
 int admit_once_approved(struct sandbox *sandbox, struct error *err)

@@ -13,7 +13,7 @@ MUST_CHECK int admit(struct sandbox *sandbox, struct error *err);
 MUST_CHECK int admit_once_approved(struct sandbox *sandbox, struct error *err);
 /* Returns when admit_once_approved() would not wait. */
 void admit_await_answer(const struct sandbox *sandbox);
-/* For a call whose command was never sent: takes it out of its task's history again. */
+/* For a key's call whose command was never sent: takes it out of its task's history again. */
 void admit_withdraw(const struct sandbox *sandbox);
 void admission_free(struct admission **admission);
 /* Call after the inputs are copied in. Denies the run if they differ from what was approved. */

@@ -47,9 +47,7 @@ void session_request_begin(struct session_request *session);
  * for approval outlasts this process, and its task's history counts it once. */
 struct stored_request {
     bool is_stored;
-    bool is_repeat;            /* an earlier process had begun to admit it */
-    int64_t admitted;          /* the calendar time at which that had succeeded, or 0 */
-    const char *policy_sha256; /* of the policy that had admitted it */
+    bool is_repeat; /* an earlier process had begun to admit it */
 };
 
 /* Start from SANDBOX_REQUEST_INIT. What is left NULL or 0 has its default. */

@@ -75,11 +75,6 @@ void sandbox_await_answer(const struct sandbox *sandbox)
     admit_await_answer(sandbox);
 }
 
-int64_t sandbox_joined_history(const struct sandbox *sandbox)
-{
-    return sandbox->joined_history;
-}
-
 /* A stored run keeps its answer for as long as a later process may need it. */
 static void remove_approval(const struct sandbox *sandbox)
 {
@@ -187,7 +182,6 @@ static void note_failure(struct sandbox *sandbox, struct error *err)
     sandbox_explain(sandbox, err);
     process_fail(result, sandbox->failure, err);
     sandbox_note_uncopied(sandbox);
-    remove_approval(sandbox);
     /* A server tells its client that nothing ran, and to try again. But a session that has failed
      * to start may have been resumed, with its commands running. */
     if (sandbox->request.key_id && !result->may_have_run &&
@@ -226,6 +220,8 @@ static void tear_down(struct sandbox *sandbox)
     if (sandbox->supervisor)
         supervisor_destroy(sandbox->supervisor);
     store_remove(&sandbox->entry);
+    if (!had_vm)
+        remove_approval(sandbox);
     if (had_vm && !unrecorded->code &&
         audit_context_write(&sandbox->audit, "teardown", NULL, &err) < 0)
         *unrecorded = err;

@@ -46,9 +46,7 @@ void sandbox_free(struct sandbox **sandbox);
 
 /* At SANDBOX_AWAITING_APPROVAL: waits for an answer, the timeout or `cancel`, and acts on none. */
 void sandbox_await_answer(const struct sandbox *sandbox);
-/* At SANDBOX_ADMITTED: the value for a later `stored.admitted`, or 0 if it has no task. */
-int64_t sandbox_joined_history(const struct sandbox *sandbox);
-/* At either of those two: makes the next advance fail, and record that. */
+/* There, or at SANDBOX_ADMITTED: makes the next advance fail, and record that. */
 void sandbox_refuse(struct sandbox *sandbox, const struct error *err);
 /* At SANDBOX_ADMITTED: the spec's "vm" and the image's root, both borrowed, for a pool to match.
  * NULL if it cannot use a pooled VM. */

@@ -28,7 +28,7 @@ struct sandbox {
         struct error error; /* has a code if one was not read */
     } host_files;
     struct copy_report *approved; /* the inputs as they were approved; NULL if nobody was asked */
-    int64_t joined_history;       /* the calendar time at which its task counted it, or 0 */
+    bool joined_history;
     struct engine_choice choice;
     struct image image;
     struct sandbox_command command;

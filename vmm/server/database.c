@@ -8,9 +8,9 @@
 /* How long to wait for another process's transaction. */
 #define BUSY_TIMEOUT_MS 30000
 
-/* auto_vacuum gives freed space back to the file system. It must come first. */
-static const char settings[] = "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
-                               "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
+/* These are kept in the file. auto_vacuum gives freed space back, and must come first. */
+static const char file_settings[] = "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL";
+static const char settings[] = "PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
                                "PRAGMA journal_size_limit = 4194304; PRAGMA cache_size = -256;"
                                "PRAGMA temp_store = MEMORY";
 
@@ -25,20 +25,33 @@ static int execute(sqlite3 *database, const char *script, struct error *err)
     return sqlite3_exec(database, script, NULL, NULL, NULL) ? fail_database(database, err) : 0;
 }
 
-static int prepare_file(sqlite3 *database, const char *schema, int version, struct error *err)
+/* Returns the file's version, which is 0 for a new one. */
+static int read_version(sqlite3 *database, int latest, struct error *err)
 {
-    SCOPED_FREE char *script = text_format("%s; PRAGMA user_version = %d", schema, version);
+    SCOPED_JSON json_object *rows = database_query(database, err, "PRAGMA user_version", "");
     int64_t found;
 
-    if (execute(database, settings, err) < 0 || execute(database, "BEGIN IMMEDIATE", err) < 0)
-        return -1;
-    SCOPED_JSON json_object *rows = database_query(database, err, "PRAGMA user_version", "");
     if (!rows)
         return -1;
-    if (!json_get_int(json_object_array_get_idx(rows, 0), "user_version", 0, version, &found))
-        return fail(err, ERROR_HOST_ERROR, "a later mayfly wrote %s",
-                    sqlite3_db_filename(database, NULL));
-    return found == 0 && execute(database, script, err) < 0 ? -1 : execute(database, "COMMIT", err);
+    if (!json_get_int(json_object_array_get_idx(rows, 0), "user_version", 0, latest, &found))
+        return fail(err, ERROR_HOST_ERROR, "a later mayfly wrote this key's stored runs");
+    return (int)found;
+}
+
+/* The version is read again under the lock, since another process may be creating the file too. */
+static int prepare_file(sqlite3 *database, const char *schema, int version, struct error *err)
+{
+    int found = execute(database, settings, err) < 0 ? -1 : read_version(database, version, err);
+
+    if (found != 0)
+        return MIN(found, 0);
+    SCOPED_FREE char *script = text_format("%s; PRAGMA user_version = %d", schema, version);
+    if (execute(database, file_settings, err) < 0 ||
+        execute(database, "BEGIN IMMEDIATE", err) < 0 ||
+        (found = read_version(database, version, err)) < 0 ||
+        (found == 0 && execute(database, script, err) < 0))
+        return -1;
+    return execute(database, "COMMIT", err);
 }
 
 sqlite3 *database_open(const char *path, const char *schema, int version, struct error *err)

@@ -34,7 +34,7 @@ static void print_request(json_object *request)
 
 static int list(char **operands, struct error *err)
 {
-    SCOPED_JSON json_object *requests = approval_list(err);
+    SCOPED_JSON json_object *requests = approval_list(NULL, NULL, err);
 
     (void)operands;
     if (!requests)

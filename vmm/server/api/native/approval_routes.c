@@ -21,20 +21,23 @@ static bool may_answer(const struct tenant *tenant, const char *id)
     return owner && tenant_approves(tenant, owner);
 }
 
+/* A request is held as its text, its values and the answer. */
+static int is_visible(void *context, const char *id, size_t size, struct error *err)
+{
+    const struct http_call *call = context;
+
+    if (!is_own(call->tenant, id) && !may_answer(call->tenant, id))
+        return 0;
+    return exchange_hold(call->x, 3 * size, err) < 0 ? -1 : 1;
+}
+
 int route_list_approvals(struct http_call *call, struct error *err)
 {
-    SCOPED_JSON json_object *all = approval_list(err);
+    json_object *visible = approval_list(is_visible, call, err);
 
-    if (!all)
+    if (!visible)
         return -1;
     json_object *answer = json_new_object();
-    json_object *visible = json_new_array();
-    for (size_t i = 0; i < json_object_array_length(all); i++) {
-        json_object *request = json_object_array_get_idx(all, i);
-        const char *id = json_get_text(request, "id");
-        if (id && (is_own(call->tenant, id) || may_answer(call->tenant, id)))
-            json_append(visible, json_object_get(request));
-    }
     json_set(answer, "approvals", visible);
     exchange_reply_json(call->x, 200, answer);
     return 0;

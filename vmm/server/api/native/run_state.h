@@ -23,8 +23,9 @@ struct run {
     unsigned holders;
 
     bool is_live;
-    bool kept;      /* see run_keep() */
-    bool began;     /* it may have started, so it can no longer be left for the next server */
+    bool kept;  /* see run_keep() */
+    bool began; /* it may have started, so it can no longer be left for the next server */
+    bool stored_as_running;
     bool suspended; /* it has been left for the next server */
     bool closing;   /* its result is being stored, and `committed` no longer changes */
     int cancel;     /* an eventfd, while it is live */
@@ -49,9 +50,13 @@ void run_retire(struct run *run);
 struct run *run_find_live(const char *id);
 /* Tells a run's worker to end it. `by` is borrowed, and is NULL if no caller asked for that. */
 void run_interrupt(struct run *run, json_object *by);
+/* Does that if a row of its store says that it was cancelled, perhaps through another server. */
+void run_interrupt_if_cancelled(struct run *run, json_object *row);
 
 /* A run's worker reports with the rest. */
 
+/* Puts a stored run's state on disk. */
+MUST_CHECK int run_store_state(struct run *run, enum run_state state, struct error *err);
 void run_advance(struct run *run, enum run_state state);
 /* Returns true if the run is left for the next server, and the worker must stop. Otherwise, with
  * `begins`, the run will not be left from now on. */

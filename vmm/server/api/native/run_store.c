@@ -30,7 +30,7 @@ enum item {
 static const char schema[] =
     "CREATE TABLE runs ("
     "  number INTEGER PRIMARY KEY AUTOINCREMENT, id NOT NULL UNIQUE, idempotency_key UNIQUE,"
-    "  fingerprint, created, tool, state, server, request, admitted, policy_sha256, cancelled_by,"
+    "  fingerprint, created, tool, state, server, request, cancelled_by,"
     "  committed, finished, expires, status, size DEFAULT 0, dropped DEFAULT 0,"
     "  webhook, attempts DEFAULT 0, retry_at);"
     "CREATE TABLE parts (run, item, part, data, PRIMARY KEY (run, item, part));"
@@ -87,8 +87,6 @@ int run_store_end(struct run_store *store, int status, struct error *err)
 static int write_item(struct run_store *store, int64_t number, size_t item, const char *data,
                       size_t size, struct error *err)
 {
-    if (run_stores_check_room(size, err) < 0)
-        return -1;
     for (size_t done = 0; done < size; done += PART_SIZE) {
         if (execute(store, err, "INSERT INTO parts VALUES (?, ?, ?, ?)", "iiib", number,
                     (int64_t)item, (int64_t)(done / PART_SIZE), data + done,
@@ -158,7 +156,12 @@ int run_store_add(struct run_store *store, struct run_record *record, const char
     size_t size;
     const char *fields = json_format(run_request->fields, false, &size);
 
+    size_t total = size;
+
+    for (size_t i = 0; i < run_request->form_upload_count; i++)
+        total += run_request->uploads[i].content.size + strlen(run_request->uploads[i].path);
     if (check_limits(store, run_request->webhook, err) < 0 ||
+        run_stores_check_room(total, false, err) < 0 ||
         execute(store, err,
                 "INSERT INTO runs (id, idempotency_key, fingerprint, created, tool, state, server,"
                 "  request, webhook) VALUES (?, ?, ?, ?, nullif(?, ''), ?, ?, ?, ?)",
@@ -194,9 +197,7 @@ struct run_request *run_store_read_request(struct run_store *store, json_object 
     }
     if (!run_request || run_request_complete(run_request, tenant, err) < 0)
         return NULL;
-    run_request->request.stored = (struct stored_request){
-        true, true, spec_number(row, "admitted"),
-        run_request_keep_text(run_request, json_get_text(row, "policy_sha256") ?: "")};
+    run_request->request.stored.is_repeat = true;
     return TAKE(run_request);
 }
 
@@ -253,21 +254,19 @@ json_object *run_store_list(struct run_store *store, size_t most, struct error *
 }
 
 /* The conditions make sure that a run starts once, whatever the servers believe. */
-int run_store_advance(struct run_store *store, int64_t number, enum run_state state,
-                      const struct stored_request *stored, struct error *err)
+json_object *run_store_advance(struct run_store *store, int64_t number, enum run_state state,
+                               struct error *err)
 {
     HOLD(&store->mutex);
-    const int changed =
-        execute(store, err,
-                "UPDATE runs SET state = ?, admitted = coalesce(nullif(?, 0), admitted),"
-                "  policy_sha256 = coalesce(?, policy_sha256)"
-                "  WHERE number = ? AND server = ? AND state < ? RETURNING 1",
-                "iitiii", (int64_t)state, stored ? stored->admitted : 0,
-                stored ? stored->policy_sha256 : NULL, number, run_stores_this_server(),
-                (int64_t)RUN_RUNNING);
+    SCOPED_JSON json_object *rows =
+        query(store, err,
+              "UPDATE runs SET state = ? WHERE number = ? AND server = ? AND state < ?"
+              "  RETURNING cancelled_by",
+              "iiii", (int64_t)state, number, run_stores_this_server(), (int64_t)RUN_RUNNING);
 
-    return changed == 0 ? fail(err, ERROR_CONFLICT, "the run has started already")
-                        : MIN(changed, 0);
+    if (rows && !first_row(rows))
+        error_set(err, ERROR_CONFLICT, "the run has started already");
+    return json_object_get(first_row(rows));
 }
 
 int run_store_cancel(struct run_store *store, int64_t number, json_object *by, bool drop,
@@ -304,12 +303,12 @@ static int finish(struct run_store *store, const struct run_record *record,
     SCOPED_JSON json_object *rows = query(
         store, err,
         "UPDATE runs SET state = ?, status = ?, size = ?, committed = ?4, finished = ?5,"
-        "  retry_at = ?5, expires = ?6, dropped = dropped OR NOT ?7,"
-        "  webhook = iif(?4 AND ?7, webhook, NULL), request = NULL,"
+        "  retry_at = ?5, expires = ?6, dropped = dropped OR ?7,"
+        "  webhook = iif(?4, webhook, NULL), request = NULL,"
         "  idempotency_key = iif(?8, NULL, idempotency_key)"
         "  WHERE number = ?9 AND finished ISNULL RETURNING NOT dropped OR webhook NOT NULL AS kept",
         "iiiiiiiii", (int64_t)RUN_FINISHED, (int64_t)record->status, (int64_t)record->size,
-        (int64_t)record->committed, now, now + service.retention, (int64_t)(result != NULL),
+        (int64_t)record->committed, now, now + service.retention, (int64_t)record->dropped,
         (int64_t)frees_idempotency_key, record->number);
 
     if (!first_row(rows))
@@ -317,8 +316,10 @@ static int finish(struct run_store *store, const struct run_record *record,
     if (execute(store, err, "DELETE FROM parts WHERE run = ?", "i", record->number) < 0 ||
         drop_oldest(store, record->number, err) < 0)
         return -1;
-    if (!result || !spec_number(first_row(rows), "kept"))
+    if (!spec_number(first_row(rows), "kept"))
         return 0;
+    if (run_stores_check_room(result->size, true, err) < 0)
+        return -1;
     return write_item(store, record->number, ITEM_RESULT, result->data, result->size, err);
 }
 
@@ -389,7 +390,7 @@ json_object *run_store_sweep(struct run_store *store, bool has_key, struct error
         take_over(store, has_key, taken, err) < 0 || plan_next_sweep(store, has_key, err) < 0)
         return NULL;
     json_object *rows = query(store, err,
-                              "SELECT " RECORD ", request, admitted, policy_sha256, cancelled_by"
+                              "SELECT " RECORD ", request, cancelled_by"
                               "  FROM runs WHERE expires ISNULL AND server = ? ORDER BY number",
                               "i", run_stores_this_server());
     for (size_t i = 0; i < json_length(rows); i++) {

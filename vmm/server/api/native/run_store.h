@@ -60,13 +60,14 @@ MUST_CHECK int run_store_find_replay(struct run_store *store, const char *idempo
 MUST_CHECK json_object *run_store_list(struct run_store *store, size_t most, struct error *err);
 void run_record_read(struct run_record *record, json_object *row);
 
-/* Records a later state. `stored` may be NULL, and otherwise says how the run was admitted. */
-MUST_CHECK int run_store_advance(struct run_store *store, int64_t number, enum run_state state,
-                                 const struct stored_request *stored, struct error *err);
+/* Records a later state. Returns a row that has "cancelled_by" if run_store_cancel() came first. */
+MUST_CHECK json_object *run_store_advance(struct run_store *store, int64_t number,
+                                          enum run_state state, struct error *err);
 /* Notes who cancelled a run, unless it has finished. With `drop`, its result is not kept. */
 MUST_CHECK int run_store_cancel(struct run_store *store, int64_t number, json_object *by, bool drop,
                                 struct error *err);
-/* Replaces a run's request with its result, or with none if that is NULL, and queues its webhook.
+/* Replaces a run's request with its result, and queues its webhook. If the record says `dropped`,
+ * the result is only for that.
  */
 MUST_CHECK int run_store_finish(struct run_store *store, const struct run_record *record,
                                 const struct buffer *result, bool frees_idempotency_key,
@@ -100,5 +101,6 @@ MUST_CHECK sqlite3 *run_store_database(struct run_store *store, const char *sche
 /* Whether a server, named by its number, is running. */
 bool run_stores_server_lives(int64_t server);
 int64_t run_stores_this_server(void);
-/* Fails with ERROR_DISK_FULL unless `size` more bytes would leave room for the audit log. */
-MUST_CHECK int run_stores_check_room(size_t size, struct error *err);
+/* Fails with ERROR_DISK_FULL unless `size` more bytes would leave room for the audit log. A small
+ * result may use that room, since its run has happened. */
+MUST_CHECK int run_stores_check_room(size_t size, bool is_result, struct error *err);

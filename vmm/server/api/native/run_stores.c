@@ -23,8 +23,7 @@
 /* An open database takes three descriptors. Closing it also deletes SQLite's journal, with the
  * old requests and results that are still in there. */
 #define IDLE_TIME (5 * SECOND)
-/* Smaller writes use the room that is kept for records. */
-#define SMALL_WRITE (64 * KIB)
+#define SMALL_RESULT (64 * KIB)
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void *by_name;
@@ -58,10 +57,10 @@ bool run_stores_server_lives(int64_t server)
     return server == this_server || lock_is_held(folder, (uint64_t)server);
 }
 
-int run_stores_check_room(size_t size, struct error *err)
+int run_stores_check_room(size_t size, bool is_result, struct error *err)
 {
     /* It is written twice: to the journal, and then to the database. */
-    if (size > SMALL_WRITE && room_check(folder, size, 2 * size) < 0)
+    if ((!is_result || size > SMALL_RESULT) && room_check(folder, size, 2 * size) < 0)
         return fail_state_write(err, "cannot store the run");
     return 0;
 }

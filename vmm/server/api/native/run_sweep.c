@@ -14,16 +14,6 @@
 /* How often the folder is read, to find what other servers have written. */
 #define SCAN_INTERVAL (10 * SECOND)
 
-static void interrupt_if_cancelled(struct run *run, json_object *row)
-{
-    const char *text = json_get_text(row, "cancelled_by");
-    struct error ignored;
-    SCOPED_JSON json_object *by = text ? json_parse_object(text, strlen(text), &ignored) : NULL;
-
-    if (text)
-        run_interrupt(run, by);
-}
-
 /* The request is read and decided again, since the key's policy may have changed. */
 static int resume(struct run *run, json_object *row, struct error *err)
 {
@@ -34,7 +24,7 @@ static int resume(struct run *run, json_object *row, struct error *err)
 
     if (!worker || run_make_live(run, err) < 0)
         return -1;
-    interrupt_if_cancelled(run, row);
+    run_interrupt_if_cancelled(run, row);
     run_worker_start(&worker);
     return 0;
 }
@@ -50,7 +40,7 @@ static void tend(struct run_store *store, struct tenant *tenant, json_object *ro
     run_record_read(&record, row);
     SCOPED_RUN struct run *run = run_find_live(record.id);
     if (run) {
-        interrupt_if_cancelled(run, row);
+        run_interrupt_if_cancelled(run, row);
         return;
     }
     if (run_store_find(store, record.id, &record, &err) <= 0 || record.state == RUN_FINISHED)

@@ -1,4 +1,5 @@
 /* The table of live runs, and what their workers do to it. run_state.h declares it. */
+#include <poll.h>
 #include <search.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -8,6 +9,8 @@
 #include "vmm/server/api/native/run_state.h"
 #include "vmm/server/api/native/webhook.h"
 #include "vmm/server/log.h"
+
+#define STORE_RETRY_MS 1000
 
 pthread_mutex_t runs_mutex = PTHREAD_MUTEX_INITIALIZER;
 static TAILQ_HEAD(, run) live = TAILQ_HEAD_INITIALIZER(live); /* newest first */
@@ -112,6 +115,25 @@ void run_interrupt(struct run *run, json_object *by)
         eventfd_write(run->cancel, 1);
 }
 
+void run_interrupt_if_cancelled(struct run *run, json_object *row)
+{
+    const char *text = json_get_text(row, "cancelled_by");
+    struct error ignored;
+    SCOPED_JSON json_object *by = text ? json_parse_object(text, strlen(text), &ignored) : NULL;
+
+    if (text)
+        run_interrupt(run, by);
+}
+
+int run_store_state(struct run *run, enum run_state state, struct error *err)
+{
+    SCOPED_JSON json_object *row = run_store_advance(run->store, run->record.number, state, err);
+
+    run_interrupt_if_cancelled(run, row);
+    run->stored_as_running = row && state == RUN_RUNNING;
+    return row ? 0 : -1;
+}
+
 static bool is_to_be_suspended(const struct run *run)
 {
     return suspending && run->store && !run->began && !run->cancelled_by;
@@ -157,8 +179,25 @@ static struct run_record close_record(struct run *run, unsigned status, struct b
     return run->record;
 }
 
-/* If the result does not fit on the disk, the clients that wait still get it. The store then says
- * that it was dropped. */
+/* In place of a result that does not fit on the disk, its webhook gets one that says so. */
+static int store_as_dropped(struct run *run, struct run_record record, bool frees_idempotency_key,
+                            struct error *err)
+{
+    SCOPED_RESULT struct sandbox_result result = {.is_call = *record.tool};
+    SCOPED_BUFFER struct buffer text = {0};
+
+    memcpy(result.id, record.id, sizeof(result.id));
+    error_set(&result.error, ERROR_RESULT_DROPPED,
+              "the run has finished, but its result could not be stored");
+    SCOPED_JSON json_object *document = sandbox_result_json(&result);
+    buffer_printf(&text, "%s\n", json_format(document, false, NULL));
+    record.dropped = true;
+    record.size = text.size;
+    return run_store_finish(run->store, &record, &text, frees_idempotency_key, err);
+}
+
+/* The clients that wait get the result even if it cannot be stored. But if the store still has the
+ * run as waiting, the next server would start it, so then nobody is told that it has ended. */
 void run_finish(struct run *run, unsigned status, struct buffer *result, bool frees_idempotency_key)
 {
     const struct run_record record = close_record(run, status, result);
@@ -167,7 +206,9 @@ void run_finish(struct run *run, unsigned status, struct buffer *result, bool fr
     if (run->store &&
         run_store_finish(run->store, &record, &run->result, frees_idempotency_key, &err) < 0) {
         log_failure("store_failed", &err);
-        (void)!run_store_finish(run->store, &record, NULL, frees_idempotency_key, &err);
+        while (store_as_dropped(run, record, frees_idempotency_key, &err) < 0 && run->is_live &&
+               !run->stored_as_running)
+            poll(NULL, 0, STORE_RETRY_MS);
     }
     run_retire(run);
     if (run->store)

@@ -203,7 +203,7 @@ static int store_for_approval(struct run_worker *worker, struct error *err)
     struct run_store *store = run_store_of(run->tenant);
 
     if (run->store)
-        return run_store_advance(store, record.number, RUN_AWAITING_APPROVAL, NULL, err);
+        return run_store_state(run, RUN_AWAITING_APPROVAL, err);
     record.state = RUN_AWAITING_APPROVAL;
     if (run_store_begin(store, err) < 0 ||
         run_store_end(store, run_store_add(store, &record, NULL, worker->run_request, err), err) <
@@ -235,25 +235,17 @@ static bool await_approval(struct run_worker *worker, struct sandbox *sandbox)
 static bool await_turn(struct run_worker *worker, struct sandbox *sandbox,
                        struct supervisor_handle *supervisor)
 {
-    const struct stored_request stored = {.admitted = sandbox_joined_history(sandbox),
-                                          .policy_sha256 = worker->run->tenant->policy->hash.hex};
     struct run *run = worker->run;
-    const int64_t number = run->record.number;
-    struct error err = {0};
+    struct error err;
 
-    if (!number || (!stored.admitted && run->record.state == RUN_ACCEPTED) ||
-        run_store_advance(run->store, number, RUN_QUEUED, &stored, &err) == 0) {
-        run_advance(run, RUN_QUEUED);
-        if (worker->reservation)
-            front_provide_vm(sandbox, worker->reservation, run->cancel, supervisor);
-        if (run_suspend(run, true))
-            return false;
-        if (fd_wait(run->cancel, POLLIN, clock_now()) == 0)
-            (void)fail_interrupted(&err);
-        else if (!number || run_store_advance(run->store, number, RUN_RUNNING, NULL, &err) == 0)
-            return true;
-    }
-    sandbox_refuse(sandbox, &err);
+    run_advance(run, RUN_QUEUED);
+    if (worker->reservation)
+        front_provide_vm(sandbox, worker->reservation, run->cancel, supervisor);
+    if (run_suspend(run, true))
+        return false;
+    if ((run->store && run_store_state(run, RUN_RUNNING, &err) < 0) ||
+        (fd_wait(run->cancel, POLLIN, clock_now()) == 0 && fail_interrupted(&err) < 0))
+        sandbox_refuse(sandbox, &err);
     return true;
 }
 
