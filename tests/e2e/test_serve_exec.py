@@ -83,3 +83,11 @@ def test_a_retry_runs_once_even_after_a_crash_or_the_sandboxs_end(server):
     assert server.outcome(cut).refusal == (200, "interrupted")
     server.request("DELETE", "/v1/sandboxes/brief")
     assert ask().json["stdout"] == "1\n"
+
+
+def test_commands_are_charged_for_the_output_that_they_have_not_what_they_may_have(vmless_mayfly):
+    with Server(vmless_mayfly, {"sessions": {"max": 1}}, "--pool", "0") as server:
+        server.post("/v1/sandboxes", {"name": "work"})
+        for _ in range(50):
+            assert sh(server, "sleep 600", collect=["a"], **{"async": True}).status == 202
+        assert len(sh(server, "head -c 3000000 /dev/zero | tr '\\0' x").json["stdout"]) == 3000000

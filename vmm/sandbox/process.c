@@ -170,7 +170,10 @@ static int take_output(struct process *process, struct process_outcome *outcome,
         hash(process, STDOUT_FILENO + index, frame.data, frame.size);
         if (process->io.tail)
             output_tail_add(process->io.tail, index, frame.data, frame.size);
-        if (output_stream_put(output, frame.data, frame.size, err) < 0)
+        const size_t before = output->capture->bytes.size;
+        struct output_budget *budget = process->io.budget;
+        if (output_stream_put(output, frame.data, frame.size, err) < 0 ||
+            (budget && budget->hold(budget, output->capture->bytes.size - before, err) < 0))
             return -1;
     }
     return MIN(event, 0);

@@ -6,6 +6,11 @@
 #include "vmm/sandbox/output_tail.h"
 #include "vmm/sandbox/streams.h"
 
+/* Accounts for memory that a command's output takes. A failure ends the command. */
+struct output_budget {
+    int (*hold)(struct output_budget *budget, size_t size, struct error *err);
+};
+
 /* Descriptors are borrowed, and are -1 when not used. The caller ignores SIGPIPE. */
 struct process_io {
     int input; /* read until it ends; without it, stdin is `input_data` */
@@ -17,9 +22,10 @@ struct process_io {
     bool merge_stderr; /* into stdout, in the order of writing */
 
     bool terminal;
-    struct output_tail *tail; /* or NULL; gets a copy of the output */
-    int window;               /* a host terminal, whose size is copied to the guest's */
-    int resized;              /* an eventfd, signalled when that size changes */
+    struct output_budget *budget; /* or NULL; for what is captured */
+    struct output_tail *tail;     /* or NULL; gets a copy of the output */
+    int window;                   /* a host terminal, whose size is copied to the guest's */
+    int resized;                  /* an eventfd, signalled when that size changes */
 };
 #define PROCESS_IO_NONE                                                                            \
     ((struct process_io){.input = -1, .outputs = {-1, -1}, .window = -1, .resized = -1})

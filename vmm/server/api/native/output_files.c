@@ -24,6 +24,8 @@ static int add(struct tree_sink *sink, const void *data, uint64_t size, struct e
 
     if (size > output_files->limit - output_files->current.size)
         return fail_too_large(output_files, err);
+    if (output_files->budget && output_files->budget->hold(output_files->budget, size, err) < 0)
+        return -1;
     if (data) {
         buffer_append(&output_files->current, data, size);
         return 0;

@@ -3,6 +3,7 @@
 
 #include "vmm/base/buffer.h"
 #include "vmm/protocol/tree.h"
+#include "vmm/sandbox/process.h"
 
 #define OUTPUT_FILES_MAX 10000
 
@@ -10,6 +11,7 @@ struct output_files {
     struct tree_sink sink;
     uint64_t limit; /* of all the files' bytes */
     uint64_t size;
+    struct output_budget *budget; /* or NULL */
     struct buffer current;
     json_object *contents; /* in base64, in the order of the result's files */
 };

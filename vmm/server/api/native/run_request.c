@@ -7,7 +7,9 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/api/native/webhook.h"
 #include "vmm/server/node.h"
+#include "vmm/server/share.h"
 
+#define OUTPUT_ALWAYS_HELD (256 * KIB)
 #define FILE_MODE 0644
 
 void run_request_free(struct run_request **freed)
@@ -165,6 +167,22 @@ static int check_response_mode(struct run_request *run_request, const struct exc
     return 0;
 }
 
+/* What a command in a sandbox brings back is charged to its key. A run's is bounded by its VM's
+ * place in the server. */
+static int hold_output(struct output_budget *budget, size_t size, struct error *err)
+{
+    struct run_request *run_request = CONTAINER_OF(budget, struct run_request, budget);
+    struct held_memory *held = &run_request->held;
+
+    held->account = held->account ?: account_of(run_request->tenant);
+    if (size == 0 || held->size + size <= OUTPUT_ALWAYS_HELD)
+        share_charge(held->account, RESOURCE_REQUEST_MEMORY, (int64_t)size);
+    else if (share_take(held->account, RESOURCE_REQUEST_MEMORY, size, err) < 0)
+        return fail_within(err, "cannot keep the command's output");
+    held->size += size;
+    return 0;
+}
+
 int run_request_complete(struct run_request *run_request, struct tenant *tenant, struct error *err)
 {
     struct sandbox_request *request = &run_request->request;
@@ -175,6 +193,9 @@ int run_request_complete(struct run_request *run_request, struct tenant *tenant,
     request->peer = run_request->peer;
     request->tool = run_request->kind == REQUEST_TOOL ? run_request->target : NULL;
     output_files_init(&run_request->output_files, service.body_max);
+    run_request->budget.hold = hold_output;
+    if (run_request->kind == REQUEST_EXEC)
+        request->io.budget = run_request->output_files.budget = &run_request->budget;
     if (run_request_apply_fields(run_request, err) < 0)
         return -1;
     request->webhook = run_request->webhook ? &run_request->webhook_endpoint : NULL;
@@ -227,18 +248,6 @@ struct run_request *run_request_restore(json_object *about, const struct buffer 
     return run_request->fields ? TAKE(run_request) : NULL;
 }
 
-/* What a command in a sandbox may bring back. A run's is bounded by the number of VMs. */
-static size_t output_allowance(const struct run_request *run_request)
-{
-    const struct sandbox_request *request = &run_request->request;
-    const size_t captured = MIN(request->io.max_output ?: DEFAULT_MAX_OUTPUT, MAX_OUTPUT_MAX);
-
-    if (run_request->kind != REQUEST_EXEC)
-        return 0;
-    return (run_request->stream || request->detach ? 0 : 2 * captured) +
-           (request->output_count > 0 || request->changes ? service.body_max : 0);
-}
-
 static int read_body(struct run_request *run_request, struct exchange *x, struct error *err)
 {
     if (exchange_has_type(x, "multipart/form-data"))
@@ -255,8 +264,7 @@ struct run_request *run_request_read(struct http_call *call, enum request_kind k
 
     if (read_body(run_request, call->x, err) < 0 || front_renew_key(call, err) < 0 ||
         run_request_complete(run_request, call->tenant, err) < 0 ||
-        check_response_mode(run_request, call->x, err) < 0 ||
-        exchange_hold(call->x, output_allowance(run_request), err) < 0)
+        check_response_mode(run_request, call->x, err) < 0)
         return NULL;
     if (exchange_header(call->x, "Idempotency-Key"))
         take_fingerprint(run_request);

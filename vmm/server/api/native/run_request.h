@@ -40,6 +40,7 @@ struct run_request {
     size_t copy_path_count;
     const char *const *collect;
     const char *changes;
+    struct output_budget budget;
     struct held_memory held; /* see exchange_take_held() */
 };
 
