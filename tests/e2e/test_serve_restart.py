@@ -15,7 +15,7 @@ POLICY = {"sessions": {"max": 100}}
 SAVING = {"sessions": {"max": 3, "snapshots": {"max": 2}}}
 WAITS = "echo before; until [ -e go ]; do sleep 0.05; done; echo $NAME"
 # Longer than the tests' patience, so a server that waited for a stream would fail them.
-FLAGS = "--pool", 0, "--drain-timeout", "1h"
+FLAGS = "--pool", 0, "--drain-timeout", "1h", "--max-memory", "64G"
 
 
 def start_waiting(box):
@@ -166,3 +166,6 @@ def test_pages_keep_their_order_across_a_restart(vmless_mayfly):
         assert list(pages("metadata=odd%3D1")) == [[ids[7], ids[5], ids[3]], [ids[1]]]
         assert vmless_mayfly("kill", ids[8]).returncode == 0
         assert next(pages("")) == [ids[7], ids[6], ids[5]]
+        more = [Box(server, metadata={"odd": "no"}).id for _ in range(50)]
+        assert list(pages("metadata=odd%3D1")) == [[ids[7], ids[5], ids[3]], [ids[1]]]
+        assert [*states(server)] == (ids[:8] + more)[::-1]

@@ -5,10 +5,11 @@
 #include "vmm/base/calendar.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/log.h"
+#include "vmm/server/parking.h"
 #include "vmm/server/session_table.h"
 
 /* How often the store is read, to find what other processes have done to it. The folders of
- * sessions that a thread follows are left out. */
+ * sessions that are followed are left out. */
 #define SCAN_INTERVAL (10 * SECOND)
 
 /* The sweeper is a thread, since reading the store can mean waiting for the audit log. */
@@ -162,7 +163,8 @@ static _Noreturn void *sweeper_main(void *unused)
 
 int sessions_begin(const struct key_sources *keys, const char *listen, struct error *err)
 {
-    if (session_table_open(keys, listen, err) < 0 || store_each(learn, NULL, NULL, err) < 0)
+    if (session_table_open(keys, listen, err) < 0 || parking_begin(err) < 0 ||
+        store_each(learn, NULL, NULL, err) < 0)
         return -1;
     sweep(true);
     return thread_start(sweeper_main, NULL, err);

@@ -13,6 +13,7 @@
 #include "vmm/server/front.h"
 
 #define INDEX_SIZE_MAX (4 * KIB)
+#define FIRST_BATCH_SIZE 16
 
 struct session_table session_table = {.lock = PTHREAD_MUTEX_INITIALIZER,
                                       .changed = PTHREAD_COND_INITIALIZER,
@@ -292,54 +293,66 @@ bool sessions_search(bool (*matches)(json_object *index, const void *wanted), co
     return false;
 }
 
-/* What a list needs of a record, copied so that the folders are read without the table's lock. */
-struct listed {
-    char id[SANDBOX_ID_SIZE];
-    int64_t serial;
-};
-
-/* Appends a struct listed for each record from the page's cursor on, oldest first. */
-static void copy_candidates(const struct session_page *page, struct buffer *candidates)
+/* Returns the ids of up to `count` of the page's records, from *cursor on, and moves *cursor to the
+ * next one, or to 0. The folders can then be read without the table's lock. */
+static json_object *next_batch(const struct session_page *page, size_t count, int64_t *cursor)
 {
     HOLD(&session_table.lock);
+    json_object *batch = json_new_object(); /* each id's serial, in order */
+    const int64_t from = *cursor;
+    const struct session_record *each = page->oldest_first
+                                            ? TAILQ_FIRST(&session_table.records)
+                                            : TAILQ_LAST(&session_table.records, session_records);
 
-    EACH_SESSION_RECORD (each) {
-        struct listed listed = {.serial = each->serial};
-
-        if ((page->key_id && strcmp(each->key_id, page->key_id) != 0) ||
-            (page->cursor &&
-             (page->oldest_first ? each->serial < page->cursor : each->serial > page->cursor)))
+    for (*cursor = 0; each && !*cursor; each = page->oldest_first
+                                                   ? TAILQ_NEXT(each, link)
+                                                   : TAILQ_PREV(each, session_records, link)) {
+        if ((from && (page->oldest_first ? each->serial < from : each->serial > from)) ||
+            (page->key_id && strcmp(each->key_id, page->key_id) != 0))
             continue;
-        memcpy(listed.id, each->id, sizeof(listed.id));
-        buffer_append(candidates, &listed, sizeof(listed));
+        if (count-- > 0)
+            json_set_int(batch, each->id, each->serial);
+        else
+            *cursor = each->serial;
     }
+    return batch;
+}
+
+/* A folder that is damaged is left out, but a host that cannot read one must say so. */
+static int add_item(struct session_page *page, json_object *items, const char *id, int64_t serial,
+                    struct error *err)
+{
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+    SCOPED_JSON json_object *note =
+        store_open(&entry, id, err) < 0 ? NULL : store_note(&entry, err);
+
+    if (!note)
+        return err->code == ERROR_HOST_ERROR ? -1 : 0;
+    SCOPED_JSON json_object *item =
+        is_open_session(&entry) ? page->describe(page->context, &entry, note) : NULL;
+    if (item && (int64_t)json_length(items) == page->limit)
+        page->next = serial;
+    else if (item)
+        json_append(items, TAKE(item));
+    return 0;
 }
 
 json_object *sessions_list(struct session_page *page, struct error *err)
 {
-    SCOPED_BUFFER struct buffer candidates = {0};
     SCOPED_JSON json_object *items = json_new_array();
+    int64_t cursor = page->cursor;
+    size_t count = FIRST_BATCH_SIZE;
 
-    copy_candidates(page, &candidates);
-    const size_t count = candidates.size / sizeof(struct listed);
     page->next = 0;
-    for (size_t i = 0; i < count && !page->next; i++) {
-        const struct listed *listed =
-            (const struct listed *)candidates.data + (page->oldest_first ? i : count - 1 - i);
-        SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
-        SCOPED_JSON json_object *note =
-            store_open(&entry, listed->id, err) < 0 ? NULL : store_note(&entry, err);
+    do {
+        SCOPED_JSON json_object *batch = next_batch(page, count, &cursor);
 
-        /* A folder that is damaged is left out, but a host that cannot read any must say so. */
-        if (!note && err->code == ERROR_HOST_ERROR)
-            return NULL;
-        SCOPED_JSON json_object *item =
-            note && is_open_session(&entry) ? page->describe(page->context, &entry, note) : NULL;
-        if (item && (int64_t)json_length(items) == page->limit)
-            page->next = listed->serial;
-        else if (item)
-            json_append(items, TAKE(item));
-    }
+        json_object_object_foreach (batch, id, serial) {
+            if (!page->next && add_item(page, items, id, json_object_get_int64(serial), err) < 0)
+                return NULL;
+        }
+        count *= 2;
+    } while (cursor && !page->next);
     return TAKE(items);
 }
 

@@ -1,6 +1,6 @@
 /*
  * What the files behind sessions.h share: the server's table of sessions and snapshots. It caches
- * the store, and tracks the threads that follow the running sessions.
+ * the store, and says which running sessions this server follows.
  *
  * Servers may share a state folder, so each one claims the entries that it answers for. A claim is
  * a lock, which a server loses when it exits. Only an entry that nobody has claimed is taken over.
@@ -14,12 +14,12 @@
 #include "vmm/server/sessions.h"
 
 enum session_stage {
-    SESSION_IDLE, /* it has no thread: it is saved, or another server's */
+    SESSION_IDLE, /* it is not followed: it is saved, or another server's */
     SESSION_STARTING,
     SESSION_RUNNING,
 };
 
-/* A record that has a thread is changed and removed only by that thread, but for `end_reason`. */
+/* Only session_thread.c changes or removes a record that is not idle, but for `end_reason`. */
 struct session_record {
     char id[SANDBOX_ID_SIZE]; /* first, so that a record can be compared as a string */
     char key_id[sizeof(((struct tenant *)NULL)->id)];
@@ -31,9 +31,9 @@ struct session_record {
     bool may_be_saved; /* as its key's policy was at the last tick */
 
     enum session_stage stage;
-    uint64_t generation;    /* how many threads it has had */
-    int cancel;             /* an eventfd, while it has a thread */
-    const char *end_reason; /* once its thread has been told to end it */
+    uint64_t generation;    /* how many times it has been followed */
+    int cancel;             /* an eventfd, while it is starting */
+    const char *end_reason; /* once it is being ended */
     bool resumes;           /* while it is starting: it was paused */
     TAILQ_ENTRY(session_record) link;
 };
@@ -83,5 +83,5 @@ void session_table_remove(struct session_record *record);
 MUST_CHECK int session_thread_start(struct session_record *record, struct tenant *tenant,
                                     struct session_start *start, struct reservation **reservation,
                                     struct error *err);
-/* Tells the record's thread, if it has one, to end the session. The first reason counts. */
+/* Begins to end the session, unless the record is idle. The first reason counts. */
 void session_thread_cancel(struct session_record *record, const char *reason);

@@ -1,5 +1,6 @@
-/* The thread that starts a session, and holds its reservation until its supervisor has exited. The
- * session does not depend on it. session_table.h declares it. */
+/* Starts a session, and holds its reservation until its supervisor has exited. One thread does the
+ * start, and another the end: in between, the session is parked. The session does not depend on any
+ * of this. session_table.h declares it. */
 #include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -9,11 +10,13 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/front.h"
 #include "vmm/server/log.h"
+#include "vmm/server/parking.h"
 #include "vmm/server/session_table.h"
 
 /* How long a supervisor gets to exit, once it has reported its end. */
 #define EXIT_TIMEOUT (60 * SECOND)
 #define REDIAL_DELAY_MS 20
+#define KILL_AGAIN_DELAY_MS 1000
 
 struct session_thread {
     struct session_record *record;
@@ -22,6 +25,8 @@ struct session_thread {
     struct reservation *reservation;
     struct child process; /* none if an earlier server started the session */
     struct sandbox_entry entry;
+    struct link wait; /* the end report comes on it */
+    struct parked parked;
 
     /* How it ended, for the log. */
     const char *status;
@@ -87,45 +92,43 @@ static bool open_entry(struct session_thread *thread)
     }
 }
 
-static void end_session(struct session_thread *thread)
+/* Takes {id, reason}. */
+static void *killer_main(void *argument)
 {
-    struct error err;
+    SCOPED_JSON json_object *order = argument;
+    const char *id = json_get_text(order, "id");
 
-    pthread_mutex_lock(&session_table.lock);
-    const char *reason = thread->record->end_reason;
-    pthread_mutex_unlock(&session_table.lock);
-    if (open_entry(thread) && client_kill(&thread->entry, reason, NULL, &err) < 0)
+    for (; sessions_is_running(id); poll(NULL, 0, KILL_AGAIN_DELAY_MS)) {
+        SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+        struct error err;
+
+        if (store_open(&entry, id, &err) < 0
+                ? err.code == ERROR_NOT_FOUND
+                : client_kill(&entry, json_get_text(order, "reason"), NULL, &err) == 0)
+            break;
         log_failure("kill_failed", &err);
+    }
+    return NULL;
 }
 
-/* Returns the end report, or NULL if the connection failed first. */
-static json_object *await_report(struct session_thread *thread)
+/* Under the table's lock. After a failure the record can be cancelled again. */
+static void start_killer(struct session_record *record)
 {
-    SCOPED_LINK struct link link = {.fd = -1};
-    const int cancel = thread->record->cancel;
+    json_object *order = json_new_object();
     struct error err;
 
-    if (client_dial(&CLIENT_OF(&thread->entry, cancel), &link, "wait", NULL, &err) < 0)
-        return NULL;
-    /* Descriptors are what a server with thousands of sessions runs out of first. */
-    store_close(&thread->entry);
-    control_send_queued(&link);
-    json_object *report = control_answer(&link, &err);
-    if (report || err.code != ERROR_INTERRUPTED)
-        return report;
-    end_session(thread);
-    link.cancel = -1;
-    link.timeout_left = EXIT_TIMEOUT;
-    return control_answer(&link, &err);
+    json_set_text(order, "id", record->id);
+    json_set_text(order, "reason", record->end_reason);
+    if (thread_start(killer_main, order, &err) == 0)
+        return;
+    json_release(&order);
+    record->end_reason = NULL;
+    log_failure("kill_failed", &err);
 }
 
-static void follow(struct session_thread *thread)
+/* `report` is NULL if the supervisor sent none. */
+static void note_end(struct session_thread *thread, json_object *report)
 {
-    SCOPED_JSON json_object *report = NULL;
-
-    while (open_entry(thread) && thread->entry.state == SANDBOX_RUNNING &&
-           !(report = await_report(thread)))
-        poll(NULL, 0, REDIAL_DELAY_MS);
     const int exit_status =
         thread->process.pidfd < 0 ? 0 : child_wait(&thread->process, clock_now() + EXIT_TIMEOUT);
     child_destroy(&thread->process);
@@ -156,8 +159,10 @@ static void publish_open(struct session_thread *thread)
     HOLD(&session_table.lock);
 
     thread->record->stage = SESSION_RUNNING;
-    if (thread->start)
-        TAKE(thread->start)->done = true;
+    fd_close(&thread->record->cancel);
+    if (thread->record->end_reason)
+        start_killer(thread->record);
+    TAKE(thread->start)->done = true;
     pthread_cond_broadcast(&session_table.changed);
 }
 
@@ -176,27 +181,81 @@ static void publish_end(struct session_thread *thread, const struct error *failu
     record->expires = left.expires;
     if (is_gone)
         session_table_remove(record);
-    if (thread->start) {
+    if (failure) {
         thread->start->failure = *failure;
         thread->start->done = true;
     }
     pthread_cond_broadcast(&session_table.changed);
 }
 
-static void *session_main(void *argument)
+/* Frees `thread`. `failure` is NULL unless the session failed to start. */
+static void finish(struct session_thread *thread, const struct error *failure)
 {
-    SCOPED_FREE struct session_thread *thread = argument;
-    struct error failure = {0};
-
-    if (!thread->start || open_session(thread, &failure) == 0) {
-        publish_open(thread);
-        follow(thread);
-    }
     store_close(&thread->entry);
     capacity_leave(&thread->reservation);
     log_end(thread);
-    publish_end(thread, &failure);
+    publish_end(thread, failure);
     tenant_release(&thread->tenant);
+    free(thread);
+}
+
+static void *report_main(void *argument);
+
+/* Asks for the end report, and parks the session until that comes. */
+static int park(struct session_thread *thread)
+{
+    struct error err;
+
+    if (client_dial(&CLIENT_OF(&thread->entry, -1), &thread->wait, "wait", NULL, &err) < 0 ||
+        link_flush(&thread->wait, &err) < 0)
+        return -1;
+    store_close(&thread->entry);
+    thread->parked = (struct parked){thread->wait.fd, report_main, thread};
+    return parking_add(&thread->parked);
+}
+
+/* Parks a session that still runs, or else finishes with it. Either way `thread` is given up. */
+static void follow(struct session_thread *thread)
+{
+    while (open_entry(thread) && thread->entry.state == SANDBOX_RUNNING) {
+        if (park(thread) == 0)
+            return;
+        link_close(&thread->wait);
+        poll(NULL, 0, REDIAL_DELAY_MS);
+    }
+    note_end(thread, NULL);
+    finish(thread, NULL);
+}
+
+static void *report_main(void *argument)
+{
+    struct session_thread *thread = argument;
+    struct error err;
+    SCOPED_JSON json_object *report = control_answer(&thread->wait, &err);
+
+    link_close(&thread->wait);
+    if (report) {
+        note_end(thread, report);
+        finish(thread, NULL);
+    } else {
+        poll(NULL, 0, REDIAL_DELAY_MS);
+        follow(thread);
+    }
+    return NULL;
+}
+
+static void *session_main(void *argument)
+{
+    struct session_thread *thread = argument;
+    struct error failure = {0};
+
+    if (thread->start && open_session(thread, &failure) < 0) {
+        finish(thread, &failure);
+        return NULL;
+    }
+    if (thread->start)
+        publish_open(thread);
+    follow(thread);
     return NULL;
 }
 
@@ -209,14 +268,12 @@ int session_thread_start(struct session_record *record, struct tenant *tenant,
     *thread = (struct session_thread){record,     tenant_hold(tenant),
                                       start,      start ? NULL : *reservation,
                                       CHILD_NONE, .entry = SANDBOX_ENTRY_NONE};
-    record->cancel = eventfd(0, EFD_CLOEXEC);
-    if (record->cancel < 0)
-        error_set_errno(err, "cannot start a session");
     if (start)
-        start->request.cancel = record->cancel;
+        start->request.cancel = record->cancel = eventfd(0, EFD_CLOEXEC);
+    const int status = start && record->cancel < 0 ? fail_errno(err, "cannot start a session") : 0;
     session_claim(record->id);
     record->claimed = true;
-    if (record->cancel < 0 || thread_start(session_main, thread, err) < 0) {
+    if (status < 0 || thread_start(session_main, thread, err) < 0) {
         tenant_release(&thread->tenant);
         free(thread);
         fd_close(&record->cancel);
@@ -235,6 +292,9 @@ void session_thread_cancel(struct session_record *record, const char *reason)
     if (record->stage == SESSION_IDLE || record->end_reason)
         return;
     record->end_reason = reason;
-    eventfd_write(record->cancel, 1);
+    if (record->stage == SESSION_STARTING)
+        eventfd_write(record->cancel, 1);
+    else
+        start_killer(record);
     pthread_cond_broadcast(&session_table.changed);
 }
