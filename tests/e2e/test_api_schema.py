@@ -62,6 +62,7 @@ def succeeded(server):
 def test_as_an_ordinary_key(vmless_mayfly):
     with shared_server(vmless_mayfly, POLICY, "--max-memory", "64G") as server:
         check(server, server.key, "--exclude-operation-id", "exec")
+        assert '"event":"command"' not in server.audit.read_text()
         assert succeeded(server) >= {
             "run", "getRun", "getRunLogs", "createSandbox", "getSandbox", "listSandboxes",
             "getSandboxLogs",
@@ -82,5 +83,5 @@ def test_as_an_admin(vmless_mayfly):
 def test_commands_in_a_sandbox(mayfly):
     with shared_server(mayfly, POLICY) as server, Sandbox(server) as box:
         check(server, server.key, "--include-operation-id", "exec",
-              config=f'[parameters]\nid = "{box.id}"\n')
+              "--phases", "examples,coverage,fuzzing", config=f'[parameters]\nid = "{box.id}"\n')
         assert succeeded(server) >= {"exec"}
