@@ -152,6 +152,20 @@ def test_reading_is_bounded_for_each_page_and_each_key(vmless_mayfly):
         assert search(server.bob).status == search(server.admin).status == 200
 
 
+def test_a_replay_is_spread_over_pages_and_done_once(vmless_mayfly):
+    """The run that began the log is still open at its end, where the cursor is."""
+    with shared_server(vmless_mayfly, POLICY) as server:
+        count = 600
+        filler = {"event": "exit", "id": "b", "command": ["x"] * 4000}
+        write_log(server, [{"event": "request", "id": "a", "task": "t"}, *[filler] * count,
+                           *[{"event": "egress_end", "id": "a"}] * 3])
+        cursor = f"1-{count + 2}"
+        pages = list(audit_pages(server, server.admin, task="t", limit=1, cursor=cursor))
+        replay, found = pages[:-3], pages[-3:]
+        assert replay and all((page["records"], page["next"]) == ([], cursor) for page in replay)
+        assert [numbers(page["records"]) for page in found] == [[count + n] for n in (2, 3, 4)]
+
+
 def test_each_policy_may_have_a_log_of_its_own(vmless_mayfly):
     mayfly = vmless_mayfly
     (mayfly.cwd / "logs").mkdir()

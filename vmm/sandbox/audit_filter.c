@@ -207,12 +207,13 @@ bool audit_filter_may_pass(const struct audit_filter *filter, const char *line)
     return !filter->key_id || strstr(line, filter->key_id) || names_known_run(filter, line);
 }
 
-uint64_t audit_filter_needs_from(const struct audit_filter *filter, uint64_t next)
+uint64_t audit_filter_keep_open(const struct audit_filter *filter, uint64_t next)
 {
     json_object_object_foreach (filter->runs, id, first) {
-        (void)id;
         if (json_object_get_int64(first) > 0)
             next = MIN(next, json_object_get_uint64(first));
+        else
+            json_object_object_del(filter->runs, id);
     }
     return next;
 }

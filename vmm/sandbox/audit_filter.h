@@ -33,6 +33,6 @@ void audit_filter_end(struct audit_filter *filter);
 bool audit_filter_passes(const struct audit_filter *filter, json_object *record);
 /* A quick test of a line's text. If it is false, the line need not be parsed or passed in. */
 bool audit_filter_may_pass(const struct audit_filter *filter, const char *line);
-/* For a reader that stops before the record numbered `next`: from which record a new filter must be
- * fed, so that it knows the runs that are still open there. */
-uint64_t audit_filter_needs_from(const struct audit_filter *filter, uint64_t next);
+/* For a reader that stops before the record numbered `next`. Forgets the runs that have ended, and
+ * returns the record from which a new filter would have to be fed to know the others. */
+uint64_t audit_filter_keep_open(const struct audit_filter *filter, uint64_t next);

@@ -27,21 +27,23 @@ static const char *const members_of_commands[] = {
 };
 /* clang-format on */
 
-/* Only a "request" is sure to name its tool. A later record may have had no room for that. */
-void audit_redact_learn(json_object *commands, json_object *record)
+/* Returns whether the record is a command's. Only a "request" is sure to name its tool. A later
+ * record may have had no room for that. */
+static bool learn(json_object *commands, const char *event, const char *id, json_object *record)
 {
-    const char *event = json_get_text(record, "event");
-    const char *id = json_get_text(record, "id");
-
-    if (id && event && !strcmp(event, "request"))
-        json_set_flag(commands, id, !json_get_text(record, "tool"));
+    if (!strcmp(event, "request") && !json_get_text(record, "tool"))
+        json_set_flag(commands, id, true);
+    const bool is_command = json_get_flag(commands, id);
+    if (!strcmp(event, "result"))
+        json_object_object_del(commands, id);
+    return is_command;
 }
 
 bool audit_redact(json_object *commands, json_object *record, const char *key_id)
 {
     const char *id = json_get_text(record, "id");
     const char *event = json_get_text(record, "event");
-    const bool is_command = id && json_get_flag(commands, id);
+    const bool is_command = id && event && learn(commands, event, id, record);
     json_object *by = spec_part(record, "by");
     const char *by_key = json_get_text(by, "key_id");
     json_object *error = spec_part(record, "error");

@@ -7,8 +7,7 @@
 
 #include "vmm/base/json.h"
 
-/* Call it for each of the key's records, in order. `commands` is an object that gathers the ids of
- * the runs and sandboxes that are known not to be a tool's call. `record` may be NULL. */
-void audit_redact_learn(json_object *commands, json_object *record);
-/* Removes members from the record. Returns false if none of it may be shown. */
+/* Removes members from the record, which may be NULL. Returns false if none of it may be shown.
+ * Call it for each of the key's records, in order: it keeps in the object `commands` the ids of the
+ * open runs and sandboxes that are known not to be a tool's call. */
 bool audit_redact(json_object *commands, json_object *record, const char *key_id);
