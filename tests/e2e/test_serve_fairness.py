@@ -199,7 +199,36 @@ def test_a_run_that_got_202_runs_and_a_429_spends_nothing(vmless_mayfly):
         assert_share(server.sh("true", key=server.flood), "2 a minute")
 
 
-def test_request_memory_is_shared(vmless_mayfly):
+def test_bodies_are_refused_before_they_are_read(vmless_mayfly):
+    def announce(key):
+        """The status line that answers the head of a request with the largest body."""
+        return server.open(stack, f"POST /v1/run HTTP/1.1\r\nX-API-KEY: {key}\r\n"
+                           f"Expect: 100-continue\r\nContent-Length: {64 << 20}\r\n\r\n").recv(12)
+
+    with Shared(vmless_mayfly) as server, contextlib.ExitStack() as stack:
+        assert [announce(server.flood) for _ in range(13)] == [
+            *[b"HTTP/1.1 100"] * 12, b"HTTP/1.1 429"]
+        assert announce(server.key) == b"HTTP/1.1 100"
+        assert server.sh("cat", stdin="x" * 500_000).json["ok"]
+        assert server.request("DELETE", "/v1/runs/none", key=server.flood).status == 404
+        stack.close()
+        wait_until(lambda: server.sh("true", key=server.flood).status == 200)
+
+
+def test_commands_that_outlast_their_requests_count_as_connections(vmless_mayfly):
+    with Shared(vmless_mayfly, "--max-connections", "16") as server:
+        box = Box(server, server.flood)
+        body = {"command": ["sh", "-c", "sleep 600"], **FOREVER}
+        replies = [server.post(f"/v1/sandboxes/{box.id}/exec", body, key=server.flood)
+                   for _ in range(20)]
+        assert 8 <= [reply.status for reply in replies].count(202) <= 11
+        assert_share(replies[-1], "--max-connections 16")
+        assert server.request("DELETE", box.path, key=server.flood).status == 204
+        wait_until(lambda: server.sh("true", key=server.flood).status == 200)
+
+
+@pytest.mark.long
+def test_a_queued_run_holds_its_requests_memory(vmless_mayfly):
     # Each value counts as 96 bytes, so these 6 MB count as 280 MiB for as long as the run lasts.
     def call(key):
         body = b'{"async": true, "input": [' + b"0," * 3_000_000 + b"0]}"

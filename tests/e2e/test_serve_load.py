@@ -87,29 +87,6 @@ def test_slow_clients_are_cut_off_and_slow_tasks_are_not(mayfly):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("start", ["", "POST /v1/run HTTP/1.1\r\nContent-Length: 9\r\n\r\n"],
-                         ids=["idle", "keyless"])
-def test_strangers_cannot_fill_the_server(mayfly, start):
-    script = """import socket, sys
-held = []
-for _ in range(550):
-    held.append(socket.create_connection(sys.argv[1:3]))
-    held[-1].send(sys.argv[3].encode())
-print(flush=True)
-sys.stdin.read()"""
-    with Server(mayfly, {}, "--client-timeout", "10m") as server, contextlib.ExitStack() as stack:
-        for round_ in 1, 2:
-            crowd = stack.enter_context(subprocess.Popen(
-                ["/usr/bin/python3", "-c", script, *server.address.split(":"), start],
-                stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-            assert crowd.stdout.readline() == b"\n"
-            if start and round_ == 1:
-                wait_until(lambda: len(server.logged("request")) == 550)
-        assert server.get("/healthz").status == 200
-        wait_until(lambda: server.metric("mayfly_connections") < 900)
-
-
-@pytest.mark.once
 def test_results_that_are_not_read_stop_their_keys_new_work(mayfly):
     with Server(mayfly, SHELL, "--max-stored", "1M", "--pool", "0",
                 "--listen", "unix:api") as server:

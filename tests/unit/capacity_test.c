@@ -6,6 +6,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/host_memory.h"
+#include "vmm/server/pacing.h"
 
 #define LONG_WAIT (3600 * SECOND)
 
@@ -236,6 +237,27 @@ static void a_key_waits_only_for_its_own_starts(void **state UNUSED)
     assert_int_equal(share_held(account_of(&a), RESOURCE_STARTS), 0);
 }
 
+static void cpu_time_is_paced_only_while_another_key_is_active(void **state UNUSED)
+{
+    struct account *busy = account_of(&a);
+
+    share_tick(true);
+    assert_int_equal(pacing_begin(busy, cancelled, &err), 0);
+    assert_int_equal(busy->cpu_paid_until, 0);
+    assert_int_equal(pacing_begin(account_of(&b), cancelled, &err), 0);
+    const int64_t before = clock_now();
+    assert_int_equal(pacing_begin(busy, cancelled, &err), 0);
+    assert_true(busy->cpu_paid_until > before);
+
+    /* However much it owes, a key is refused only if many of its requests wait. */
+    busy->cpu_paid_until += LONG_WAIT;
+    assert_int_equal(pacing_begin(busy, cancelled, &err), 0);
+    share_charge(busy, RESOURCE_CPU, 100);
+    assert_int_equal(pacing_begin(busy, cancelled, &err), -1);
+    assert_contains(err.message, "CPU time");
+    assert_int_equal(pacing_begin(account_of(&b), -1, &err), 0);
+}
+
 /* Three keys keep the queue full of requests of any size, and VMs end in the order they began. */
 static void under_any_load_memory_is_never_exceeded_and_nothing_starves(void **state UNUSED)
 {
@@ -279,6 +301,7 @@ int main(void)
         cmocka_unit_test(a_promised_run_outlasts_the_timeout_and_the_queues_limit),
         cmocka_unit_test(a_refusal_spends_none_of_the_rate),
         cmocka_unit_test(a_key_waits_only_for_its_own_starts),
+        cmocka_unit_test(cpu_time_is_paced_only_while_another_key_is_active),
         cmocka_unit_test(under_any_load_memory_is_never_exceeded_and_nothing_starves),
     };
     SCOPED_FD int readable = eventfd(1, EFD_CLOEXEC);

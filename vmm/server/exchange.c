@@ -82,8 +82,7 @@ void exchange_release(struct exchange *x)
 void exchange_finish(struct exchange *x)
 {
     exchange_return_held(exchange_take_held(x));
-    if (x->is_paced)
-        pacing_end(x->account);
+    pacing_charge(x->account);
     if (x->inflater)
         inflateEnd(&x->inflater->stream);
     free(TAKE(x->inflater));
@@ -242,7 +241,7 @@ ssize_t exchange_read(struct exchange *x, void *data, size_t size, struct error 
 
 int exchange_hold(struct exchange *x, size_t size, struct error *err)
 {
-    if (x->held + size <= SMALL_BODY)
+    if (size == 0 || x->held + size <= SMALL_BODY)
         share_charge(x->account, RESOURCE_REQUEST_MEMORY, (int64_t)size);
     else if (share_take(x->account, RESOURCE_REQUEST_MEMORY, size, err) < 0)
         return -1;
@@ -281,10 +280,17 @@ static int read_all(struct exchange *x, struct buffer *body, struct error *err)
 {
     char chunk[64 * KIB];
     ssize_t got;
+    /* Charged first, so that a refusal is quick, and does not come after most has been read. */
+    const bool is_known = x->declared_size != EXCHANGE_SIZE_UNKNOWN && x->declared_size <= x->limit;
+    size_t held = is_known ? x->declared_size : 0;
 
+    if (exchange_hold(x, held, err) < 0)
+        return -1;
     while ((got = exchange_read(x, chunk, sizeof(chunk), err)) > 0) {
-        if (exchange_hold(x, (size_t)got, err) < 0)
+        const size_t needed = MAX(held, body->size + (size_t)got);
+        if (exchange_hold(x, needed - held, err) < 0)
             return -1;
+        held = needed;
         buffer_append(body, chunk, (size_t)got);
     }
     return (int)got;
@@ -400,11 +406,13 @@ int exchange_charge(struct exchange *x, struct account *account, bool urgent, st
         x->is_charged = share_try(account, RESOURCE_CONNECTIONS, 1);
     else if ((status = share_take(account, RESOURCE_CONNECTIONS, 1, err)) == 0)
         x->is_charged = true;
-    if (urgent)
-        return 0;
-    x->is_paced = pacing_begin(account, x->gone, err) == 0;
-    if (!x->is_paced || status < 0)
+    if (urgent || !x->is_charged) {
+        pacing_begin_briefly(account, x->gone);
+        return status;
+    }
+    if (pacing_begin(account, x->gone, err) < 0)
         return -1;
+    x->is_paced = true;
     if (share_held(account, RESOURCE_REQUEST_MEMORY) <= SMALL_BODY)
         return 0;
     return share_take(account, RESOURCE_REQUEST_MEMORY, 0, err);

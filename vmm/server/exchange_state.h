@@ -39,7 +39,6 @@ struct exchange {
     uint64_t dropped;
 
     /* Written by the handler thread. */
-    struct account *account;
     uint64_t limit;
     uint64_t taken;
     uint64_t held;
@@ -53,6 +52,7 @@ struct exchange {
     bool streams;
     uint64_t stream_size;
     atomic_bool aborted;
+    struct account *_Atomic account;
     atomic_bool is_charged; /* its connection is, to `account` */
 };
 

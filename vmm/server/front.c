@@ -176,6 +176,8 @@ static int handle(struct http_call *call, char *storage, struct routing *found, 
     if (exchange_check_head(call->x, err) < 0 || routed < 0)
         return -1;
     call->urgent = found->route->urgent || !strcmp(exchange_method(call->x), "DELETE");
+    if (found->route->open && call->urgent)
+        pacing_begin_briefly(account_of(NULL), exchange_gone(call->x));
     if (!found->route->open &&
         (authenticate(call, err) < 0 ||
          exchange_charge(call->x, account_of(call->tenant), call->urgent, err) < 0))
@@ -229,8 +231,8 @@ void front_dispatch(struct exchange *x)
     if (service.node)
         exchange_set_header(x, "Mayfly-Node", service.node);
     const bool failed = handle(&call, storage, &found, &err) < 0;
-    if (failed && !call.tenant && front_status(&err) != 503)
-        (void)!pacing_begin(account_of(NULL), exchange_gone(x), &(struct error){0});
+    if (failed && !call.tenant)
+        pacing_begin_briefly(account_of(NULL), exchange_gone(x));
     if (failed && exchange_status(x))
         exchange_abort(x);
     else if (failed)

@@ -18,6 +18,9 @@
 #define WAITING_MIN 16
 /* A refusal waits too, or a client that retries at once would use the CPUs all the same. */
 #define REFUSAL_DELAY (250 * MILLISECOND)
+#define BRIEF_WAIT (100 * MILLISECOND)
+/* So an account recovers this soon after a flood. */
+#define DEBT_MAX (10 * SECOND)
 /* A key counts as active for this long after a request. */
 #define ACTIVE_TIME (60 * SECOND)
 
@@ -64,7 +67,7 @@ static int64_t charge(struct account *account, int64_t extra)
     const int64_t start = MAX(account->cpu_paid_until, now);
     if (recent[recent[0].account == account].active_until < now)
         return 0;
-    account->cpu_paid_until = start + cost * CPU_PARTS / pacing_cpu_count();
+    account->cpu_paid_until = MIN(start + cost * CPU_PARTS / pacing_cpu_count(), now + DEBT_MAX);
     return start - BURST;
 }
 
@@ -84,8 +87,7 @@ static bool has_backlog(const struct account *account)
 
 int pacing_begin(struct account *account, int gone, struct error *err)
 {
-    if (*account->id)
-        note_active(account);
+    note_active(account);
     if (!has_backlog(account)) {
         share_charge(account, RESOURCE_CPU, 1);
         wait_until(gone, charge(account, REQUEST_COST));
@@ -100,12 +102,19 @@ int pacing_begin(struct account *account, int gone, struct error *err)
                 CPU_PARTS);
 }
 
+void pacing_begin_briefly(struct account *account, int gone)
+{
+    const int64_t turn = charge(account, REQUEST_COST);
+
+    wait_until(gone, MIN(turn, clock_now() + BRIEF_WAIT));
+}
+
 void pacing_continue(struct account *account, int gone)
 {
     wait_until(gone, charge(account, 0));
 }
 
-void pacing_end(struct account *account)
+int64_t pacing_charge(struct account *account)
 {
-    charge(account, 0);
+    return charge(account, 0);
 }

@@ -12,10 +12,13 @@
 /* At the start of a request: waits for its turn. Fails with ERROR_QUOTA_EXCEEDED if the key has so
  * many waiting that the turn is far off. */
 MUST_CHECK int pacing_begin(struct account *account, int gone, struct error *err);
+/* The same, for a request that must not be refused, or whose connection is not charged to a key. It
+ * waits 100 ms at most. */
+void pacing_begin_briefly(struct account *account, int gone);
 /* Between the pieces of a body or of an answer. */
 void pacing_continue(struct account *account, int gone);
-/* At the end of a request. It does not wait. */
-void pacing_end(struct account *account);
+/* Only charges, and returns when the account may go on. Call it at the end of a request. */
+int64_t pacing_charge(struct account *account);
 
 /* How many CPUs this process may use. */
 unsigned pacing_cpu_count(void);

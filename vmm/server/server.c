@@ -9,6 +9,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/server/connections.h"
@@ -16,6 +17,7 @@
 #include "vmm/server/front.h"
 #include "vmm/server/head_check.h"
 #include "vmm/server/listener.h"
+#include "vmm/server/pacing.h"
 
 /* For a request's head, and as the buffer of its body and answer. */
 #define CONNECTION_MEMORY (64 * KIB)
@@ -134,6 +136,7 @@ static void end_request(void *unused, struct MHD_Connection *client, void **stat
     eventfd_write(request->x->gone, 1);
     shutdown(request->x->connection_end, SHUT_RDWR);
     connection_set_idle(request->connection);
+    pacing_charge(request->x->account);
     exchange_release(request->x);
 }
 
@@ -153,6 +156,7 @@ static ssize_t pass_stream(void *context, uint64_t position, char *data, size_t 
     const struct request *request = context;
 
     (void)position;
+    pacing_charge(request->x->account);
     connection_pause(request->connection);
     ssize_t got = read_from_handler(request, data, size);
     connection_resume_stream(request->connection);
@@ -206,6 +210,11 @@ static enum MHD_Result pass_body(const struct request *request, const char *data
         *size -= (size_t)MAX(sent, 0);
     }
     x->dropped += *size;
+    /* While the handler reads, it is the one that waits. */
+    if (x->dropped)
+        (void)!fd_wait(request->socket, POLLRDHUP, pacing_charge(x->account));
+    else if (x->is_charged)
+        pacing_charge(x->account);
     *size = 0;
     connection_resume(request->connection, given);
     return x->dropped > DROPPED_MAX ? MHD_NO : MHD_YES;

@@ -301,7 +301,7 @@ static void *worker_main(void *argument)
         if (request->io.outputs[i] >= 0)
             shutdown(request->io.outputs[i], SHUT_WR);
     }
-    pacing_end(worker->account);
+    pacing_charge(worker->account);
     return NULL;
 }
 
