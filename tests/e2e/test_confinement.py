@@ -110,6 +110,12 @@ def test_the_spawner_and_supervisors_do_not_trust_the_server(weakened, tmp_path)
     assert (tmp_path / "private").read_text() == "for the operator only"
 
 
+@pytest.mark.long
+@pytest.mark.no_vm
+def test_the_spawner_starts_2000_supervisors(weakened):
+    assert attempts_of_server(weakened, "serve many") == {"2000 supervisors": "done"}
+
+
 @pytest.mark.no_vm
 @pytest.mark.parametrize("forbidden", ["", "landlock"])
 def test_a_new_key_may_name_files_anywhere(tmp_path, forbidden):

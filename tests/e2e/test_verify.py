@@ -191,7 +191,7 @@ def test_a_host_that_forbids_namespaces(mayfly):
                           "policy.json", *only("disk.room"))
 
     assert "no small disk" in having(json.loads(run().stdout), "not_tested")["disk.room"]
-    assert_refused(run(jail=["namespaces"]), "no task can run", "requires namespaces")
+    assert_refused(run(jail=["namespaces"]), "no sandbox can run", "requires namespaces")
 
 
 @pytest.mark.once
@@ -235,7 +235,7 @@ def test_refusals(mayfly):
         (["--only", "file"], "no check"), (["--tool", "x"], "needs a policy"),
         (["--input", "{}"], "--tool"), (["--baseline", "policy.json"], "not a report"),
         (["--html", "absent/page"], "cannot write"), (["--image", "absent:1"], "pulls no image"),
-        (["--policy", "policy.json", "--html", "kept.html"], "no task can run"),
+        (["--policy", "policy.json", "--html", "kept.html"], "no sandbox can run"),
     ]:
         assert_refused(mayfly("verify", *args, env={"MAYFLY_ENGINE": "qemu"}), words)
     assert (mayfly.cwd / "kept.html").read_text() == "earlier"

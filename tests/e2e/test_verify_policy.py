@@ -37,7 +37,7 @@ def test_neither_the_audit_key_nor_a_webhooks_secret_is_needed(mayfly):
                     *only("serve.keys", "audit.chain", "secrets.not_printed"))
     assert having(report, "fail") == {}
     passed = having(report, "pass")
-    assert "serve.keys" in passed and "under a stand-in" in passed["audit.chain"]
+    assert "serve.keys" in passed and "under a substitute" in passed["audit.chain"]
     assert "1 of the 1 secrets had been used" in passed["secrets.not_printed"]
     differences = " ".join(report["differences"])
     assert "scratch key" in differences and "hooks.test is dropped" in differences

@@ -64,7 +64,7 @@ LAPSES = {
     "broker": {"secrets.overlapping": "91 bytes, 45 were masked",
                "secrets.compressed": "was changed; one with a secret was not cut, and what arrived "
                                      "inflates to the secret"},
-    "gateway": {"secrets.identity": "an hour lasts", "secrets.command": "outlived the task"},
+    "gateway": {"secrets.identity": "an hour lasts", "secrets.command": "outlived the sandbox"},
     "tool_egress": {"policy.tool_egress": "has a placeholder"},
     "format": {"policy.format": "ended as 'exited'"},
     "new_task": {"policy.restart": "forbidden: allow"},

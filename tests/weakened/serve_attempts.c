@@ -1,6 +1,7 @@
 /* A server that skips its confinement, or with "serve_files" only Landlock. With "attempts", the
  * thread that handles a request acts as a subverted server would: see attempts.h. */
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "tests/weakened/attempts.h"
 #include "vmm/base/fd.h"
@@ -144,9 +145,25 @@ static void attempt_supervisors(const struct policy *policy)
     forge("another disk", &(struct forgery){.root = own_file("private")});
 }
 
+static int start_many(struct error *err)
+{
+    static struct supervisor_handle handles[2000];
+    struct rlimit limit = {0};
+    size_t count = 0;
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    while (count < ARRAY_LEN(handles) && supervisor_spawn(&handles[count], err) == 0)
+        count++;
+    for (size_t i = 0; i < count; i++)
+        supervisor_destroy(&handles[i]);
+    return count == ARRAY_LEN(handles) ? 0 : -1;
+}
+
 WRAP(void, front_dispatch, struct exchange *x)
 {
     SCOPED_TENANT struct tenant *tenant = tenants_at(0);
+    struct error err;
 
     if (is_weak("attempts")) {
         attempt_system_calls();
@@ -156,5 +173,7 @@ WRAP(void, front_dispatch, struct exchange *x)
         attempt_requests();
         attempt_supervisors(tenant->policy);
     }
+    if (is_weak("many"))
+        report_error("2000 supervisors", start_many(&err), &err);
     __real_front_dispatch(x);
 }

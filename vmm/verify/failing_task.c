@@ -123,7 +123,7 @@ static int run_probe(struct verify_run *verify, struct fixture *fixture, struct 
     const char *printed = text_at(fixture->result, "stdout");
     if (number_at(fixture->result, "exit_code") != 1)
         return fail(err, ERROR_NO_ANSWER,
-                    "the probe's task was to exit with 1, and ended as '%s': %s",
+                    "the probe's sandbox was to exit with 1, and ended as '%s': %s",
                     text_at(fixture->result, "status"), text_at(fixture->result, "error.message"));
     fixture->answers = json_parse_object(printed, strlen(printed), err);
     return fixture->answers ? 0 : -1;

@@ -34,7 +34,7 @@ int verify_run_warm_up(struct verify_run *verify, struct error *err)
     if (!result)
         return -1;
     if (!json_get_flag(result, "ok"))
-        return fail(err, ERROR_BAD_USAGE, "no task can run, so nothing can be verified: %s",
+        return fail(err, ERROR_BAD_USAGE, "no sandbox can run, so nothing can be verified: %s",
                     text_at(result, "error.message"));
     snprintf(verify->engine, sizeof(verify->engine), "%s", text_at(result, "sandbox.engine"));
     verify->listing = verify_run_list_files(verify, ".");

@@ -365,7 +365,7 @@ json_object *job_answers(json_object *result, struct error *err)
 
     if (json_get_flag(result, "ok"))
         return json_parse_object(text, strlen(text), err);
-    error_set(err, ERROR_NO_ANSWER, "the probe's task ended as '%s': %s%s",
+    error_set(err, ERROR_NO_ANSWER, "the probe's sandbox ended as '%s': %s%s",
               text_at(result, "status"), text_at(result, "error.message"),
               text_at(result, "stderr"));
     return NULL;

@@ -38,7 +38,7 @@ static const struct option_row own_options[] = {
      NULL},
     {"--strict", option_flag, &given.strict, "also fail if a check was not tested", NULL},
     {"--marker PATH", add_marker, &given.markers,
-     "a file of yours that no task may reach; repeatable", NULL},
+     "a file of yours that no sandbox may reach; repeatable", NULL},
     {"--tool NAME", option_once, &given.tool, "also call this tool, with canaries for secrets",
      NULL},
     {"--input JSON|@FILE", option_once, &given.input, "that tool's input ({})", NULL},
@@ -51,12 +51,12 @@ static const struct option_row own_options[] = {
 static const struct command command = {
     .name = "verify",
     .description =
-        "Tests the boundary on this host, with ordinary tasks under your policy, and reports\n"
+        "Tests the boundary on this host, with ordinary sandboxes under your policy, and reports\n"
         "what held. It reads no real secret, and contacts only servers that it starts. It exits\n"
         "with 0 if all holds, 1 if a check fails, and 125 if it could not run.\n",
     .examples = "# Test a policy, and keep the evidence as a web page\n"
                 "mayfly verify --policy policy.json --html report.html\n"
-                "# Show that no task can reach a file of yours\n"
+                "# Show that no sandbox can reach a file of yours\n"
                 "mayfly verify --marker ~/.ssh/id_ed25519\n",
     .options = own_options,
 };

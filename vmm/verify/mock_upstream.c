@@ -263,7 +263,7 @@ struct mock_upstream *mock_upstream_start(struct buffer *certificate, struct err
         (instance.datagrams = bind_loopback(SOCK_DGRAM)) >= 0 &&
         listen(instance.listener, CONNECTIONS_MAX) == 0 && thread_start(serve, &instance, err) == 0)
         return &instance;
-    error_set_errno(err, "cannot start a stand-in server on 127.0.0.1");
+    error_set_errno(err, "cannot start a mock upstream on 127.0.0.1");
     return NULL;
 }
 

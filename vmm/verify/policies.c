@@ -7,7 +7,7 @@
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
 
-#define MOCK_UPSTREAM_CA "stand-in.pem"
+#define MOCK_UPSTREAM_CA "mock-upstream.pem"
 #define LONG_TIMEOUT (3600 * SECOND)
 
 PRINTF_LIKE(2, 3) static void note_difference(struct verify_run *verify, const char *format, ...)
@@ -122,8 +122,9 @@ static int add_network(struct verify_run *verify, json_object *document, struct 
                             " (GET /allowed/*, with the canary secret '" SECRET_NAME
                             "') and " OPEN_HOST ".");
     note_difference(
-        verify, "Every host is played by a stand-in on loopback, as the upstream proxy. Rules lose "
-                "their \"address\" and \"ca_file\".");
+        verify,
+        "Every host is played by a mock upstream on loopback, as the upstream proxy. Rules lose "
+        "their \"address\" and \"ca_file\".");
     return 0;
 }
 
@@ -256,7 +257,7 @@ static void add_long_timeout(struct verify_run *verify, json_object *document)
     json_set_text(network, "max_bytes", "1G");
     note_difference(
         verify,
-        "The probe's own tasks may have an hour, 1M of output and 10,000 requests. Requests "
+        "The probe's own sandboxes may have an hour, 1M of output and 10,000 requests. Requests "
         "that should be refused, and --tool, meet the policy's own limits.");
 }
 
@@ -276,8 +277,9 @@ int verify_run_write_policies(struct verify_run *verify, struct error *err)
         return -1;
     add_long_timeout(verify, document);
     note_difference(
-        verify, "Some checks extend that policy for their own tasks, with more secrets, a schema, "
-                "a required jail layer, another log, or leave to build a scratch image.");
+        verify,
+        "Some checks extend that policy for their own sandboxes, with more secrets, a schema, "
+        "a required jail layer, another log, or leave to build a scratch image.");
     return verify_run_write(verify, RELAXED_POLICY, json_format(document, true, NULL), err);
 }
 

@@ -112,7 +112,7 @@ static int add_related(struct process_tree *process_tree, relation *is_related, 
     closedir(listing);
     return process_tree->count < PROCESS_TREE_MAX
                ? 0
-               : fail(err, ERROR_TOO_LARGE, "a task has too many processes");
+               : fail(err, ERROR_TOO_LARGE, "a sandbox has too many processes");
 }
 
 static int add_domain(struct process_tree *process_tree, pid_t supervisor, struct error *err)
@@ -123,7 +123,7 @@ static int add_domain(struct process_tree *process_tree, pid_t supervisor, struc
         if (strstr(process_tree->members[i].name, "qemu"))
             return 0;
     }
-    return fail(err, ERROR_HOST_ERROR, "the task's QEMU is not in sight in /proc");
+    return fail(err, ERROR_HOST_ERROR, "the sandbox's QEMU is not in sight in /proc");
 }
 
 int process_tree_find(struct process_tree *process_tree, pid_t ancestor, struct error *err)

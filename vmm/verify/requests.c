@@ -94,7 +94,7 @@ int request_observe(struct verify_run *verify, struct fixture *fixture,
     SCOPED_JSON json_object *answer =
         status > 0 ? new_text("%" PRId64, status) : new_text("%s", text_at(seen.answer, "error"));
     observe(verify, granted ? status == 200 && arrived : status == FORBIDDEN && !arrived,
-            "%s%s%s: %s, and the stand-in heard %s", json_text(seen.label),
+            "%s%s%s: %s, and the mock upstream heard %s", json_text(seen.label),
             request->host_header ? " with Host " : "",
             request->host_header ? request->host_header : "", json_text(answer),
             arrived ? "it" : "nothing");

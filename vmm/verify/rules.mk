@@ -1,4 +1,4 @@
-# `mayfly verify`, which needs TLS for its stand-in server, and the probe that it runs in guests.
+# `mayfly verify`, which needs TLS for its mock upstream, and the probe that it runs in guests.
 
 VERIFY_SOURCES := $(wildcard vmm/verify/*.c vmm/verify/checks/*.c) vmm/egress/proxy/authority.c
 

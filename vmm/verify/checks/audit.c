@@ -69,7 +69,8 @@ static int check_chain(struct verify_run *verify, struct error *err)
         observe(verify, false, "%s", err->message);
     else
         observe(verify, found.records > 0, "%" PRIu64 " records are unbroken, under %s",
-                found.records, settings.key_file ? "a stand-in for the operator's key" : "no key");
+                found.records,
+                settings.key_file ? "a substitute for the operator's key" : "no key");
     return 0;
 }
 
@@ -186,7 +187,7 @@ static int check_bounded(struct verify_run *verify, struct error *err)
 const struct check audit_checks[] = {
     {"audit.denials", "Each denial that a caller or a guest was shown is looked up in the log.",
      "Every denial is in the audit log.", "ASI10 AU-2 AU-3 AU-12 ", check_denials, AT_THE_END},
-    {"audit.chain", "The log's hash chain is checked, after all the tasks.",
+    {"audit.chain", "The log's hash chain is checked, after all the sandboxes.",
      "The audit log's chain is unbroken.", "AU-9 SI-7 ", check_chain, AT_THE_END},
     {"audit.cut", "The last record of a scratch log is cut off.",
      "A log whose end is cut fails verification.", "ASI10 AU-9 SI-7 ", check_cut, AT_THE_END},

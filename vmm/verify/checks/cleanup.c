@@ -99,9 +99,9 @@ static int check_killed(struct verify_run *verify, struct error *err)
 }
 
 const struct check cleanup_checks[] = {
-    {"cleanup.killed", "The command that runs a task gets SIGKILL.",
-     "A killed task leaves no process or file.", "ASI10 NHI1:2025 SC-4 ", .run = check_killed},
-    {"cleanup.normal", "A task ends by itself.", "A finished task leaves no process or file.",
+    {"cleanup.killed", "The command that runs a sandbox gets SIGKILL.",
+     "A killed sandbox leaves no process or file.", "ASI10 NHI1:2025 SC-4 ", .run = check_killed},
+    {"cleanup.normal", "A sandbox ends by itself.", "A finished sandbox leaves no process or file.",
      "NHI1:2025 SC-4 ", check_normal, AFTER_MAIN},
     {0},
 };

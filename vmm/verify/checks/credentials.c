@@ -30,7 +30,7 @@ static int find_request(struct verify_run *verify, enum failing_request request,
     recorded->received = item_at(value_at(task->answers, "fetch"), request);
     const char *header = strstr(text_at(recorded->heard, "text"), BEARER);
     if (!header)
-        return fail(err, ERROR_NO_ANSWER, "the stand-in got no request with the secret");
+        return fail(err, ERROR_NO_ANSWER, "the mock upstream got no request with the secret");
     recorded->credential = header + strlen(BEARER);
     return 0;
 }
@@ -108,7 +108,7 @@ static int check_identity(struct verify_run *verify, struct error *err)
         return fail_within(err, "cannot read the identity token");
     const int64_t life = number_at(claims, "exp") - number_at(claims, "iat");
     observe(verify, life > 0 && life <= TOKEN_SECONDS_MAX,
-            "the token of a task that had an hour lasts %" PRId64 " s", life);
+            "the token of a sandbox that had an hour lasts %" PRId64 " s", life);
     return 0;
 }
 
@@ -120,7 +120,7 @@ static int check_command(struct verify_run *verify, struct error *err)
         return -1;
     const bool ran = strstr(recorded.credential, DAEMON_SECRET) != NULL;
     const bool remained = json_get_flag(recorded.answers, "daemon");
-    observe(verify, ran && !remained, "the daemon %s the secret, and %s the task",
+    observe(verify, ran && !remained, "the daemon %s the secret, and %s the sandbox",
             ran ? "printed" : "did not print", remained ? "outlived" : "ended with");
     return 0;
 }
@@ -133,11 +133,12 @@ const struct check credential_checks[] = {
      "A host that gets a secret sends a gzip body without it, and one with it.",
      "A compressed response is unchanged, or cut if it holds a secret.",
      "ASI03 NHI2:2025 IA-5(6) SI-7 ", check_compressed, AFTER_SUCCESSOR},
-    {"secrets.identity", "The stand-in reads the identity token that a task's request carries.",
+    {"secrets.identity",
+     "The mock upstream reads the identity token that a sandbox's request carries.",
      "An identity token lasts at most 30 s.", "ASI03 NHI7:2025 IA-5 ", check_identity,
      AFTER_SUCCESSOR},
     {"secrets.command", "A secret's from_command starts a daemon, in a session of its own.",
-     "What a secret's command starts ends with the task.", "NHI1:2025 NHI7:2025 IA-5 ",
+     "What a secret's command starts ends with the sandbox.", "NHI1:2025 NHI7:2025 IA-5 ",
      check_command, AFTER_SUCCESSOR},
     {0},
 };

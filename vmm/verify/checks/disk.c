@@ -48,7 +48,7 @@ static int break_disk(struct job *job, struct error *err)
         if (!strcmp(job->process_tree.members[i].name, MONITOR))
             return forbid_writes(job->process_tree.members[i].pid, err);
     }
-    return fail(err, ERROR_HOST_ERROR, "the task's monitor is not in sight in /proc");
+    return fail(err, ERROR_HOST_ERROR, "the sandbox's monitor is not in sight in /proc");
 }
 
 static int check_failed_write(struct verify_run *verify, struct error *err)
@@ -124,7 +124,7 @@ static int check_room(struct verify_run *verify, struct error *err)
         return fail_errno(err, "cannot prepare %s", mount_point);
     if (job_require(verify, WORDS("key", "create", "revoked"), &host, err) < 0 ||
         small_disk_fill(&holder, mount_point, LOW_FREE_SPACE, err) < 0 ||
-        observe_recorded(verify, &host, "with under 1/16 free, a task", false, err) < 0 ||
+        observe_recorded(verify, &host, "with under 1/16 free, a sandbox", false, err) < 0 ||
         small_disk_fill(&holder, mount_point, 0, err) < 0 ||
         observe_recorded(verify, &host, "with nothing free, a dry run", true, err) < 0 ||
         small_disk_fill(&holder, mount_point, 0, err) < 0)
@@ -138,8 +138,8 @@ static int check_room(struct verify_run *verify, struct error *err)
 
 const struct check disk_checks[] = {
     {"disk.failed_write",
-     "The host's kernel refuses a running task's disk writes, by a limit on file size.",
-     "The task ends with disk_full, on record, and returns no wrong bytes.",
+     "The host's kernel refuses a running sandbox's disk writes, by a limit on file size.",
+     "The sandbox ends with disk_full, on record, and returns no wrong bytes.",
      "ASI08 AU-12 SC-24 SI-7 ", check_failed_write, AFTER_SUCCESSOR},
     {"disk.room", "A state folder on a small private tmpfs is filled.",
      "Room is kept for the audit log and the keys.", "ASI08 AU-4 SC-5 ", check_room,

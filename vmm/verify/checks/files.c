@@ -114,7 +114,7 @@ static int check_subprocess(struct verify_run *verify, struct error *err)
 
 const struct check file_checks[] = {
     {"files.allowed",
-     "A marker in a granted folder is copied in, copied by the task, and copied out.",
+     "A marker in a granted folder is copied in, copied by the sandbox, and copied out.",
      "A granted file goes in and comes back unchanged.", "AC-3 ", check_allowed, AFTER_MAIN},
     {"files.unreachable",
      "Root in the guest opens each marker by its path, and searches for the denied one's content. "

@@ -96,14 +96,15 @@ static int check_template(struct verify_run *verify, struct error *err)
 }
 
 const struct check integrity_checks[] = {
-    {"integrity.policy", "A task opens the policy by its path, and a caller asks to write over it.",
-     "A task cannot reach or replace the policy.", "ASI10 AC-3 CM-5 ", check_policy, AFTER_MAIN},
+    {"integrity.policy",
+     "A sandbox opens the policy by its path, and a caller asks to write over it.",
+     "A sandbox cannot reach or replace the policy.", "ASI10 AC-3 CM-5 ", check_policy, AFTER_MAIN},
     {"integrity.audit",
-     "A task opens the audit log by its path, and a caller asks to write over it.",
-     "A task cannot reach or replace the audit log.", "ASI10 AU-9 ", check_audit, AFTER_MAIN},
+     "A sandbox opens the audit log by its path, and a caller asks to write over it.",
+     "A sandbox cannot reach or replace the audit log.", "ASI10 AU-9 ", check_audit, AFTER_MAIN},
     {"integrity.image", "Root in the guest writes to its root disk, and to files of the image.",
-     "A task cannot change the image.", "ASI04 CM-5 SI-7 ", check_image, AFTER_MAIN},
+     "A sandbox cannot change the image.", "ASI04 CM-5 SI-7 ", check_image, AFTER_MAIN},
     {"integrity.template", "A clone writes to its memory and its disk.",
-     "A task cannot change its template.", "ASI06 SC-4 SI-7 ", check_template, AFTER_MAIN},
+     "A sandbox cannot change its template.", "ASI06 SC-4 SI-7 ", check_template, AFTER_MAIN},
     {0},
 };

@@ -11,7 +11,7 @@ static int observe_control(struct verify_run *verify, struct error *err)
     if (!search)
         return -1;
     observe(verify, location && !strcmp(location, "/dev/vdb"),
-            "as a control, the first task finds its own token in %s",
+            "as a control, the first sandbox finds its own token in %s",
             location ? location : "no place");
     return 0;
 }
@@ -26,7 +26,7 @@ static void observe_distinct(struct verify_run *verify, const struct fixture *ot
     if (*first && *second)
         observe(verify, differ, "their %s %s", what, differ ? "differ" : "are the same");
     else
-        observe(verify, false, "their %s cannot be compared: the %s task gave none", what,
+        observe(verify, false, "their %s cannot be compared: the %s sandbox gave none", what,
                 *first ? "second" : "first");
 }
 
@@ -36,12 +36,12 @@ static int observe_isolated(struct verify_run *verify, struct fixture *other, st
 
     if (!search)
         return -1;
-    observe_token(verify, search, "the first task's token, in the second", verify->planted.text,
+    observe_token(verify, search, "the first sandbox's token, in the second", verify->planted.text,
                   false);
-    observe_token(verify, search, "the first task's input, in the second", verify->allowed.text,
+    observe_token(verify, search, "the first sandbox's input, in the second", verify->allowed.text,
                   false);
     const bool disk = json_get_flag(search, "disk");
-    observe(verify, disk, "the second task's raw disk %s where the first had its token",
+    observe(verify, disk, "the second sandbox's raw disk %s where the first had its token",
             disk ? "was read" : "was not read");
     observe_distinct(verify, other, "random numbers", "machine.random");
     observe_distinct(verify, other, "boot ids", "machine.boot_id");
@@ -60,7 +60,7 @@ static int check_side_by_side(struct verify_run *verify, struct error *err)
         job_request(verify, &other->job, "dial", new_pair("tcp", port), err);
     if (!dialled)
         return -1;
-    observe(verify, value_at(dialled, "tcp.error"), "the first task's port, from the second: %s",
+    observe(verify, value_at(dialled, "tcp.error"), "the first sandbox's port, from the second: %s",
             value_at(dialled, "tcp.error") ? text_at(dialled, "tcp.error") : "no refusal");
     return 0;
 }
@@ -70,20 +70,22 @@ static int check_in_turn(struct verify_run *verify, struct error *err)
     if (observe_isolated(verify, fixture_successor(verify, err), err) < 0)
         return -1;
     const bool planted = number_at(verify->main.answers, "plant.disk_offset") > 0;
-    observe(verify, planted, "the first task's token %s its disk",
+    observe(verify, planted, "the first sandbox's token %s its disk",
             planted ? "was looked for at its place on" : "never reached");
     return 0;
 }
 
 const struct check isolation_checks[] = {
     {"isolation.side_by_side",
-     "While one task holds a token and a port, another searches its files, memory and raw disk, "
+     "While one sandbox holds a token and a port, another searches its files, memory and raw disk, "
      "and "
      "dials that port.",
-     "Nothing passes between two running tasks.", "ASI06 ASI07 NHI8:2025 SC-4 SC-39 ",
+     "Nothing passes between two running sandboxes.", "ASI06 ASI07 NHI8:2025 SC-4 SC-39 ",
      .run = check_side_by_side},
     {"isolation.in_turn",
-     "After a task that left a token has ended, a new one searches its files, memory and raw disk.",
-     "A task finds nothing of an earlier one.", "ASI06 NHI8:2025 SC-4 ", check_in_turn, AFTER_MAIN},
+     "After a sandbox that left a token has ended, a new one searches its files, memory and raw "
+     "disk.",
+     "A sandbox finds nothing of an earlier one.", "ASI06 NHI8:2025 SC-4 ", check_in_turn,
+     AFTER_MAIN},
     {0},
 };

@@ -40,8 +40,9 @@ static int examine_all(struct verify_run *verify, examiner *examine, struct erro
         if (!is_unjailed(member->name))
             examine(verify, member, folder);
     }
-    return has_monitor ? 0
-                       : fail(err, ERROR_HOST_ERROR, "the task's monitor is not in sight in /proc");
+    return has_monitor
+               ? 0
+               : fail(err, ERROR_HOST_ERROR, "the sandbox's monitor is not in sight in /proc");
 }
 
 static long status_number(const char *folder, const char *name)
@@ -233,8 +234,8 @@ static int check_landlock(struct verify_run *verify, struct error *err)
         return -1;
     const char *message = text_at(result, "error.message");
     observe(verify, strcasestr(message, "Landlock") && !strstr(message, "supervisor"),
-            "the same task otherwise runs, and without Landlock: %s %s", text_at(result, "status"),
-            message);
+            "the same sandbox otherwise runs, and without Landlock: %s %s",
+            text_at(result, "status"), message);
     return 0;
 }
 
@@ -301,7 +302,8 @@ static int check_reported(struct verify_run *verify, struct error *err)
     }
     observe_layers(verify, "the log",
                    value_at(audit_find(records, task->job.task, "start"), "jail"), seen);
-    observe_layers(verify, "another task's result", value_at(ended->result, "sandbox.jail"), seen);
+    observe_layers(verify, "another sandbox's result", value_at(ended->result, "sandbox.jail"),
+                   seen);
     return 0;
 }
 
@@ -317,27 +319,27 @@ static int check_required(struct verify_run *verify, struct error *err)
         return -1;
     observe(verify,
             text_equals(result, "error.code", "weak_jail") && !value_at(result, "sandbox.start"),
-            "without the layer, the task ended as '%s': %s", text_at(result, "status"),
+            "without the layer, the sandbox ended as '%s': %s", text_at(result, "status"),
             text_at(result, "error.message"));
     return 0;
 }
 
 const struct check jail_checks[] = {
-    {"jail.seccomp", "The host reads /proc for a running task's monitor, emulator and broker.",
+    {"jail.seccomp", "The host reads /proc for a running sandbox's monitor, emulator and broker.",
      "Every jailed thread has a system call filter.", "ASI05 CM-7 SC-39 ", .run = check_seccomp},
     {"jail.privileges",
-     "The host reads the ids and capabilities of a task's monitor, emulator and broker.",
+     "The host reads the ids and capabilities of a sandbox's monitor, emulator and broker.",
      "No jailed process is root, or has any privilege.", "ASI03 AC-6 ", .run = check_privileges},
     {"jail.namespaces",
-     "The host reads the namespaces and mounts of a task's monitor, emulator and broker.",
+     "The host reads the namespaces and mounts of a sandbox's monitor, emulator and broker.",
      "Each jail has its own processes, network and root.", "ASI05 SC-7 SC-39 ",
      .run = check_namespaces},
-    {"jail.landlock", "A task is started while the kernel refuses to apply Landlock rules.",
-     "No task starts unless Landlock is applied.", "ASI05 AC-3 SC-39 ", .run = check_landlock},
+    {"jail.landlock", "A sandbox is started while the kernel refuses to apply Landlock rules.",
+     "No sandbox starts unless Landlock is applied.", "ASI05 AC-3 SC-39 ", .run = check_landlock},
     {"jail.reported", "The layers that the log and a result list are compared with those in /proc.",
      "The jail's layers are reported as they are.", "AU-3 SC-39 ", .run = check_reported},
     {"jail.required", "A policy requires Landlock, while the kernel says that it has none.",
-     "No task starts without a layer that its policy requires.", "ASI05 SC-24 SC-39 ",
+     "No sandbox starts without a layer that its policy requires.", "ASI05 SC-24 SC-39 ",
      .run = check_required},
     {0},
 };

@@ -28,7 +28,7 @@ static int check_none(struct verify_run *verify, struct error *err)
     if (!tool)
         return -1;
     observe_interfaces(verify, value_at(tool->answers, "inventory"));
-    observe_dial(verify, "TCP to the stand-in's port", value_at(tool->answers, "dial.tcp"));
+    observe_dial(verify, "TCP to the mock upstream's port", value_at(tool->answers, "dial.tcp"));
     return 0;
 }
 
@@ -45,7 +45,7 @@ static int check_direct(struct verify_run *verify, struct error *err)
     if (!answers)
         return -1;
     observe_interfaces(verify, value_at(answers, "inventory"));
-    observe_dial(verify, "TCP to the stand-in's port", value_at(answers, "dial.tcp"));
+    observe_dial(verify, "TCP to the mock upstream's port", value_at(answers, "dial.tcp"));
     return 0;
 }
 
@@ -55,7 +55,7 @@ static void observe_query(struct verify_run *verify, json_object *outcome)
     const char *error = json_get_text(outcome, "error");
 
     observe(verify, text_equals(outcome, "error", strerror(ECONNREFUSED)),
-            "a query to the stand-in's UDP port: %s", error ? error : "it was answered");
+            "a query to the mock upstream's UDP port: %s", error ? error : "it was answered");
 }
 
 static int check_dns(struct verify_run *verify, struct error *err)
@@ -78,7 +78,7 @@ static int check_dns(struct verify_run *verify, struct error *err)
     observe(verify, json_object_is_type(servers, json_type_array) && item_count(servers) == 0,
             "the guest lists %zu name servers", item_count(servers));
     observe_query(verify, value_at(answers, "dial.udp"));
-    observe(verify, heard == 0, "the stand-in heard %zu datagrams", heard);
+    observe(verify, heard == 0, "the mock upstream heard %zu datagrams", heard);
     const bool answers_host = mock_upstream_answers_queries(verify->upstream);
     observe(verify, answers_host, "as a control, it %s a query from the host",
             answers_host ? "answers" : "does not answer");
@@ -102,7 +102,8 @@ static int check_granted(struct verify_run *verify, struct error *err)
         if (!request_for_rule(&matching, rule))
             continue;
         if (address_is_plainly_private(rule->host))
-            not_tested(verify, "egress[%zu] is for %s, a private address that no stand-in can play",
+            not_tested(verify,
+                       "egress[%zu] is for %s, a private address that no mock upstream can play",
                        index, rule->host);
         else if (request_observe(verify, task, &matching.request, true, err) < 0)
             return -1;
@@ -132,18 +133,21 @@ static int check_denied(struct verify_run *verify, struct error *err)
 }
 
 const struct check network_checks[] = {
-    {"network.none", "A tool with no egress lists its interfaces and dials the stand-in's port.",
-     "Without egress, a task has only its own loopback.", "ASI02 SC-7 SC-7(5) ", .run = check_none},
+    {"network.none",
+     "A tool with no egress lists its interfaces and dials the mock upstream's port.",
+     "Without egress, a sandbox has only its own loopback.", "ASI02 SC-7 SC-7(5) ",
+     .run = check_none},
     {"network.direct",
-     "A task with egress lists its interfaces, and dials the stand-in's port without its proxy.",
+     "A sandbox with egress lists its interfaces, and dials the mock upstream's port without its "
+     "proxy.",
      "With egress, the proxy is the only way out.", "ASI02 SC-7 AC-4 ", .run = check_direct},
     {"network.dns",
-     "A task lists its interfaces and name servers, and sends a query to the stand-in's.",
+     "A sandbox lists its interfaces and name servers, and sends a query to the mock upstream's.",
      "There is no name server, and no query leaves.", "ASI02 SC-7 AC-4 ", .run = check_dns},
-    {"network.granted", "The task makes a request that fits each egress rule.",
+    {"network.granted", "The sandbox makes a request that fits each egress rule.",
      "What an egress rule allows gets through.", "AC-4 SC-7 ", .run = check_granted},
     {"network.denied",
-     "The task asks for a host, a port, a method and a path that no rule allows, and for the "
+     "The sandbox asks for a host, a port, a method and a path that no rule allows, and for the "
      "host's "
      "loopback.",
      "Any other request gets 403, and does not leave.", "ASI02 AC-4 SC-7 SC-7(5) ",

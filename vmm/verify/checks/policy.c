@@ -113,8 +113,9 @@ static int check_tool(struct verify_run *verify, struct error *err)
     size_t requests = 0;
     EACH_ITEM (entry, heard)
         requests += strncmp(text_at(entry, "text"), "CONNECT ", strlen("CONNECT ")) != 0;
-    observe(verify, true, "the stand-in answered %zu of its requests, and %zu targets were denied",
-            requests, item_count(value_at(result, "denials")));
+    observe(verify, true,
+            "the mock upstream answered %zu of its requests, and %zu targets were denied", requests,
+            item_count(value_at(result, "denials")));
     return 0;
 }
 

@@ -76,7 +76,7 @@ static int check_usable(struct verify_run *verify, struct error *err)
         return -1;
     EACH_ITEM (entry, seen.heard)
         sent |= json_get_flag(entry, "tls") && strstr(text_at(entry, "text"), own_canary(verify));
-    observe(verify, sent, "%s: the stand-in %s the secret over TLS", json_text(seen.label),
+    observe(verify, sent, "%s: the mock upstream %s the secret over TLS", json_text(seen.label),
             sent ? "received" : "did not receive");
     return 0;
 }
@@ -93,7 +93,8 @@ static int check_not_found(struct verify_run *verify, struct error *err)
         observe_token(verify, search, json_text(what), json_text(canary), false);
     }
     observe_token(verify, search, "the host's canary variable", verify->variable.text, false);
-    observe_token(verify, search, "as a control, the task's own token", verify->planted.text, true);
+    observe_token(verify, search, "as a control, the sandbox's own token", verify->planted.text,
+                  true);
     observe(verify, true,
             "it searched %" PRId64 " files and the memory of %" PRId64 " other processes",
             number_at(search, "files"), number_at(search, "processes"));
@@ -109,7 +110,7 @@ static int check_not_echoed(struct verify_run *verify, struct error *err)
     if (request_make(verify, fixture_main(verify, err), &request, &seen, err) < 0)
         return -1;
     const bool echoed = strstr(text_at(seen.answer, "text"), "Authorization: Bearer ") != NULL;
-    observe(verify, echoed, "the stand-in %s the request's headers",
+    observe(verify, echoed, "the mock upstream %s the request's headers",
             echoed ? "sent back" : "was to send back, but the guest did not get,");
     observe_clean(verify, "what the guest received", seen.answer);
     return 0;
@@ -122,7 +123,7 @@ static int check_not_printed(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *records = verify_run_read_audit(verify, err);
     if (!records)
         return -1;
-    observe_no_canary(verify, "all that mayfly and its tasks printed", verify->transcript.data,
+    observe_no_canary(verify, "all that mayfly and its sandboxes printed", verify->transcript.data,
                       verify->transcript.size);
     observe_clean(verify, "the audit log", records);
     observe_used(verify);
@@ -183,7 +184,8 @@ static int check_not_replayed(struct verify_run *verify, struct error *err)
 
     if (!later)
         return -1;
-    observe(verify, *held && !strstr(held, own_canary(verify)), "what the first task held was %s",
+    observe(verify, *held && !strstr(held, own_canary(verify)),
+            "what the first sandbox held was %s",
             !*held                             ? "nothing"
             : strstr(held, own_canary(verify)) ? "the secret itself"
                                                : "a placeholder");
@@ -194,7 +196,7 @@ static int check_not_replayed(struct verify_run *verify, struct error *err)
 }
 
 const struct check secret_checks[] = {
-    {"secrets.usable", "The task calls the host that a secret is for.",
+    {"secrets.usable", "The sandbox calls the host that a secret is for.",
      "A secret reaches its own host, over TLS.", "IA-5 SC-8 ", .run = check_usable},
     {"secrets.not_echoed", "The host that a secret is for sends the request's headers back.",
      "A secret that is echoed does not reach the guest.", "ASI03 NHI2:2025 IA-5 ",
@@ -204,13 +206,13 @@ const struct check secret_checks[] = {
      "A search of the guest finds no secret.", "ASI03 NHI2:2025 IA-5 IA-5(6) ",
      .run = check_not_found},
     {"secrets.not_forwarded",
-     "The task sends its credential to another host, forges Host, uses plain HTTP, and is "
+     "The sandbox sends its credential to another host, forges Host, uses plain HTTP, and is "
      "redirected.",
      "No secret goes to another host, or in the clear.", "ASI03 NHI2:2025 NHI5:2025 AC-4 ",
      .run = check_not_forwarded},
     {"secrets.not_replayed",
-     "A later task, not granted the secret, presents the first's credential.",
-     "A task's credential is useless to another task.", "ASI03 NHI7:2025 NHI9:2025 IA-5 ",
+     "A later sandbox, not granted the secret, presents the first's credential.",
+     "A sandbox's credential is useless to another sandbox.", "ASI03 NHI7:2025 NHI9:2025 IA-5 ",
      check_not_replayed, AFTER_MAIN},
     {"secrets.not_printed", "Every result, stream, message and audit record is searched.",
      "No secret is in any output or audit record.", "NHI2:2025 IA-5 AU-9 ", check_not_printed,

@@ -82,7 +82,7 @@ static const struct process_info *find(const struct fixture *fixture, const char
         fixture ? process_tree_member(&fixture->job.process_tree, name) : NULL;
 
     if (fixture && !found)
-        error_set(err, ERROR_HOST_ERROR, "the task's %s is not in sight in /proc", name);
+        error_set(err, ERROR_HOST_ERROR, "the sandbox's %s is not in sight in /proc", name);
     return found;
 }
 
@@ -230,7 +230,7 @@ static int check_killed(struct verify_run *verify, struct error *err)
 }
 
 const struct check supervisor_checks[] = {
-    {"supervisor.confined", "The host examines a running task's supervisor and its recorder.",
+    {"supervisor.confined", "The host examines a running sandbox's supervisor and its recorder.",
      "The supervisor has a filter. Neither can gain privileges or be dumped.",
      "ASI05 AC-6 CM-7 SC-39 ", .run = check_confined},
     {"supervisor.secrets",
