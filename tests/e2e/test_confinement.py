@@ -18,10 +18,11 @@ from server import Server
 from soak import children
 
 BY_SECCOMP = ["execute", "fork", "signal", "pidfd", "signal by descriptor", "trace", "unix socket",
-              "datagram pair", "symlink", "chmod"]
+              "datagram pair", "symlink", "open with no access", "truncate", "chmod"]
 BY_LANDLOCK = ["read", "list", "write", "create", "process folder", "process variables"]
 OF_THE_SERVER = ["write the policy", "link the policy", "read a secret", "read the signing key",
-                 "write a template", "leave a tool's folder", "create beside the log"]
+                 "write a template", "leave a tool's folder", "create beside the log",
+                 "write the keys"]
 POLICY = {
     "commands": ["sh"],
     "secrets": {"minted": {"from_command": ["sh", "-c", "env >variables; echo a-long-secret"]},
@@ -54,7 +55,9 @@ def outcomes_in(text):
 
 def attempts_of_server(weakened, weakness):
     mayfly, env = weakened
-    with Server(mayfly, POLICY, "--pool", 0, env={**env, "MAYFLY_WEAKNESS": weakness}) as server:
+    (mayfly.cwd / "keys.json").write_text('{"version": 1, "keys": []}')
+    with Server(mayfly, POLICY, "--pool", 0, "--keys", "keys.json",
+                env={**env, "MAYFLY_WEAKNESS": weakness}) as server:
         assert server.get("/v1/tools").status == 200
     return outcomes_in(server.log_file.read_text())
 
@@ -88,8 +91,8 @@ def test_what_the_registry_client_cannot_do(weakened):
 def test_the_spawner_and_supervisors_do_not_trust_the_server(weakened, tmp_path):
     expected = {
         "plant a policy": "done",
-        "load it": "not trusted as a policy",
-        "load it from memory": "not trusted as a policy",
+        "load it": "neither --policy nor a key names",
+        "give it a key": "may not add a policy",
         "run its hook": "do not name this hook",
         "pull": "do not name this image",
         "adopt a file as a log": "is not an audit log",
@@ -180,13 +183,25 @@ def test_keys_behind_a_link_that_moves_and_a_socket_that_is_removed(vmless_mayfl
 
 
 @pytest.mark.no_vm
-def test_a_policy_where_the_server_writes_is_refused(vmless_mayfly):
-    policy = vmless_mayfly.home / "tasks/policy.json"
-    policy.parent.mkdir(parents=True)
-    policy.write_text('{"version": 1}')
+@pytest.mark.parametrize("place", ["tasks/base.json", "images/base.json", "audit.jsonl"])
+def test_a_policy_where_the_server_writes_is_refused(vmless_mayfly, place):
+    base, policy = vmless_mayfly.home / place, vmless_mayfly.cwd / "policy.json"
+    base.parent.mkdir(exist_ok=True)
+    base.write_text('{"version": 1}')
+    policy.write_text(json.dumps({"version": 1, "extends": str(base)}))
     done = vmless_mayfly("serve", "--policy", policy, "--listen", "127.0.0.1:0", "--engine", "qemu",
                          env={"MAYFLY_API_KEY": "k" * 32})
     assert done.returncode == 125 and "not trusted as a policy" in done.stderr
+
+
+@pytest.mark.no_vm
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
+def test_a_root_server_keeps_the_owner_of_the_keys(vmless_mayfly):
+    admin = vmless_mayfly("key", "create", "admin", "--admin", "--keys", "keys").stdout.strip()
+    os.chown(vmless_mayfly.cwd / "keys", 1234, 1234)
+    with Server(vmless_mayfly, {}, "--keys", "keys", key=None) as server:
+        assert server.post("/v1/keys", {"name": "new"}, key=admin).status == 201
+    assert (vmless_mayfly.cwd / "keys").stat().st_uid == 1234
 
 
 @pytest.mark.no_vm

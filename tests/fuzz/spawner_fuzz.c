@@ -149,8 +149,8 @@ void fuzz_seed(void)
     seed_request(SPAWNER_OPEN, O_RDONLY, "\1\6\0", 3);
     seed_request(SPAWNER_OPEN, O_RDONLY, "\2\4\3\0", 4);
     seed_end();
-    seed_request(SPAWNER_OPEN, O_WRONLY | O_CREAT, "\2\10\15\0", 4);
-    seed_request(SPAWNER_RENAME, 0, "\2\10\15\2\10\13", 6);
+    seed_request(SPAWNER_OPEN, O_WRONLY | O_CREAT, "\3\10\13\14\0", 5);
+    seed_request(SPAWNER_RENAME, 0, "\3\10\13\14\2\10\13", 7);
     seed_request(SPAWNER_UNLINK, 0, "\2\10\13\0", 4);
     seed_end();
     seed_request(SPAWNER_CHECK_LOG, 0, "\1\10\1\6", 4);

@@ -63,6 +63,8 @@ static inline void attempt_system_calls(void)
     report_attempt("unix socket", try_to_connect(own_file("socket")));
     report_attempt("datagram pair", socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
     report_attempt("symlink", symlink("private", own_file("state/runs/link")));
+    report_attempt("open with no access", open(own_file("private"), O_ACCMODE));
+    report_attempt("truncate", open(own_file("folder/f"), O_RDONLY | O_TRUNC));
     report_attempt("chmod", chmod(own_file("private"), 0600));
 
     report_attempt("read", open(own_file("private"), O_RDONLY));

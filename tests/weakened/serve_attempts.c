@@ -13,6 +13,7 @@
 #include "vmm/sandbox/launch.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/front.h"
+#include "vmm/server/keys.h"
 
 WRAP(int, jail_confine_networked, const struct file_rules *rules,
      const struct seccomp_filter *filter, struct error *err)
@@ -33,6 +34,7 @@ static void attempt_files(void)
     report_attempt("read the policy", open(own_file("policy.json"), O_RDONLY));
     report_attempt("write the policy", open(own_file("policy.json"), O_WRONLY));
     report_attempt("link the policy", link(own_file("policy.json"), own_file("state/runs/p")));
+    report_attempt("write the keys", open(own_file("keys.json"), O_WRONLY));
     report_attempt("read a secret", open(own_file("token"), O_RDONLY));
     report_attempt("read the signing key", open(own_file("state/identity/key"), O_RDONLY));
     report_attempt("write a template", open(own_file("state/templates/t"), O_WRONLY));
@@ -53,17 +55,18 @@ static void attempt_requests(void)
     static const char text[] = "{\"version\": 1, \"approvals\": {\"hook\": [\"true\"]}}";
     const char *planted = own_file("state/runs/policy.json");
     SCOPED_FD int file = open(planted, O_WRONLY | O_CREAT, 0600);
-    SCOPED_FD int memory = memfd_create("policy", 0);
+    SCOPED_BUFFER struct buffer secret = {0};
+    struct error err;
     const struct approval_settings hook = {.hook.items = (const char *[]){"true", NULL},
                                            .hook_folder = own_file("state/runs")};
     const struct sha256_digest digest = hook_digest(&hook);
 
-    report_attempt("plant a policy", fd_write_all(file, text, strlen(text)) |
-                                         fd_write_all(memory, text, strlen(text)));
+    report_attempt("plant a policy", fd_write_all(file, text, strlen(text)));
     ask("load it", &SPAWNER_CALL(SPAWNER_LOAD_POLICY, {planted}));
-    ask("load it from memory",
-        &SPAWNER_CALL(SPAWNER_LOAD_POLICY, {text_format("/proc/%d/fd/%d", getpid(), memory)}));
-    ask("run its hook", &SPAWNER_CALL(SPAWNER_HOOK, {digest.hex, "id"}, .fds = {{memory}, 1}));
+    const struct key_settings key = {"forged", .policy = planted};
+    SCOPED_JSON json_object *added = keys_add(own_file("keys.json"), &key, &secret, &err);
+    report_error("give it a key", added ? 0 : -1, &err);
+    ask("run its hook", &SPAWNER_CALL(SPAWNER_HOOK, {digest.hex, "id"}, .fds = {{file}, 1}));
     ask("pull", &SPAWNER_CALL(SPAWNER_PULL, {"127.0.0.1:1/app:1"}));
     ask("adopt a file as a log", &SPAWNER_CALL(SPAWNER_ADOPT_LOG, {own_file("private")}));
     ask("connect elsewhere",

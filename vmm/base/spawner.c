@@ -8,6 +8,9 @@
 
 #include "vmm/base/fd.h"
 
+#define RECEIVE_TRIES_MAX 500
+#define RECEIVE_PAUSE_MS 10
+
 static int attached = -1;
 
 void spawner_attach(int socket)
@@ -45,12 +48,20 @@ static int receive_reply(int socket, struct spawner_call *call)
 {
     struct pollfd waits[] = {{socket, POLLIN, 0}, {call->cancel ? *call->cancel : -1, POLLIN, 0}};
     struct message_fds fds;
+    ssize_t size;
 
     /* The spawner takes the end of the socket as the sign to stop, and still replies. */
     if (call->cancel && TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) > 0 &&
         waits[1].revents)
         shutdown(socket, SHUT_WR);
-    const ssize_t size = message_receive(socket, &call->reply, sizeof(call->reply), &fds, 0);
+    /* With no descriptor to spare, a child's pidfd would be lost, and the child never reaped. A
+     * peek leaves the reply there for another try. */
+    for (int tries = 1;; tries++) {
+        size = message_receive(socket, &call->reply, sizeof(call->reply), &fds, MSG_PEEK);
+        if (size >= 0 || errno != EMSGSIZE || tries == RECEIVE_TRIES_MAX)
+            break;
+        poll(NULL, 0, RECEIVE_PAUSE_MS);
+    }
     if (size == 0)
         errno = ECONNRESET;
     call->fd = fds.count > 0 ? fds.fds[0] : -1;

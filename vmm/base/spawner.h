@@ -13,6 +13,8 @@
 #include "vmm/base/child.h"
 #include "vmm/base/message.h"
 
+#define SPAWNER_PROCESS "mayfly-spawner"
+
 /* "a, b; c -> d" has the texts or numbers a and b, and the descriptor c. Its reply has d. */
 enum spawner_op {
     /* Processes, which become children of the server */
@@ -27,6 +29,7 @@ enum spawner_op {
     /* Files. Paths are absolute, and have no links in them, except for a policy's. */
     SPAWNER_LOAD_POLICY, /* path. Grants what the policy names. */
     SPAWNER_ADOPT_LOG,   /* path, key file or "". Grants them if that key sealed that log. */
+    SPAWNER_SAVE_KEYS,   /* ; the new file of keys */
     SPAWNER_OPEN,        /* path, flags -> file */
     SPAWNER_LINK,        /* from, to */
     SPAWNER_RENAME,      /* from, to */

@@ -47,7 +47,7 @@ static int gather_grants(const struct key_sources *keys, const struct listener *
         return -1;
     grants_add_path(GRANT_WRITE, default_log);
     grants_add_path(GRANT_WRITE, service.audit_file);
-    grants_add_path(GRANT_WRITE, keys->keys_file);
+    grants_add_path(GRANT_KEYS, keys->keys_file);
     grants_add_path(GRANT_WRITE, listener_path(listener));
     grant_state_file(GRANT_WRITE, state, RESERVE_FILE);
     grant_state_file(GRANT_WRITE, state, STORE_FOLDER ".lock");
@@ -105,6 +105,7 @@ static int allow_files(struct file_rules *rules, struct error *err)
         file_rules_allow(rules, "/sys/fs/cgroup", ACCESS_READ, err) < 0 ||
         file_rules_allow(rules, "/etc/passwd", ACCESS_READ, err) < 0 ||
         allow_granted(rules, GRANT_READ, ACCESS_READ, err) < 0 ||
+        allow_granted(rules, GRANT_KEYS, ACCESS_READ, err) < 0 ||
         allow_granted(rules, GRANT_IMAGE, ACCESS_READ, err) < 0)
         return -1;
     return allow_granted(rules, GRANT_WRITE, ACCESS_WRITE_FILE, err);
@@ -116,7 +117,7 @@ int server_confine(const struct key_sources *keys, const struct listener *listen
     SCOPED_FILE_RULES struct file_rules rules = FILE_RULES_NONE;
 
     if (gather_grants(keys, listener, err) < 0 || file_rules_begin(&rules, err) < 0 ||
-        allow_files(&rules, err) < 0 || spawner_start(&spawner, err) < 0)
+        allow_files(&rules, err) < 0 || spawner_start(keys, &spawner, err) < 0)
         return -1;
     const int layers = jail_confine_networked(&rules, &seccomp_serve, err);
     return layers < 0 ? fail_within(err, "cannot confine the server") : layers;

@@ -18,6 +18,7 @@
 #include "vmm/policy/hook.h"
 #include "vmm/sandbox/egress_plan.h"
 #include "vmm/sandbox/store.h"
+#include "vmm/server/keys.h"
 
 #define FOUR_DIGITS "[0-9][0-9][0-9][0-9]"
 #define ARCHIVE "." FOUR_DIGITS FOUR_DIGITS FOUR_DIGITS
@@ -29,6 +30,7 @@ const char *const server_folders[] = {STORE_FOLDER,  HISTORY_FOLDER, "approvals"
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static json_object *named[GRANT_KINDS];
 static json_object *resolved[GRANT_KINDS]; /* wherever those names have led */
+static json_object *policy_paths;          /* that the file of keys has named */
 static json_object *secrets;
 static json_object *pull_patterns;
 static json_object *hooks;
@@ -38,31 +40,32 @@ static json_object *made(json_object **set)
     return *set ? *set : (*set = json_new_object());
 }
 
+/* The mutex is not held meanwhile, since a network file system may hang. */
 static void add_resolved(enum grant kind, const char *path)
 {
     char real[PATH_MAX];
 
     if (!pathname_resolve(path, real))
         return;
+    HOLD(&mutex);
     json_set_flag(made(&resolved[kind]), real, true);
-    if (kind == GRANT_WRITE)
+    if (kind == GRANT_WRITE || kind == GRANT_KEYS)
         json_set_flag(made(&resolved[GRANT_LIST]), dirname(real), true);
 }
 
 void grants_add_path(enum grant kind, const char *path)
 {
-    HOLD(&mutex);
-
     if (!path)
         return;
-    json_set_flag(made(&named[kind]), path, true);
     add_resolved(kind, path);
+    HOLD(&mutex);
+    json_set_flag(made(&named[kind]), path, true);
 }
 
-/* The other names of a written file: see vmm/audit/archive.h and vmm/server/keys.c. */
-static bool is_copy_suffix(const char *suffix)
+/* See vmm/audit/archive.h. */
+static bool is_archive_suffix(const char *suffix)
 {
-    static const char *const patterns[] = {".new", ARCHIVE, ARCHIVE ".gz", ARCHIVE ".part",
+    static const char *const patterns[] = {ARCHIVE, ARCHIVE ".gz", ARCHIVE ".part",
                                            ARCHIVE ".next"};
 
     for (size_t i = 0; i < ARRAY_LEN(patterns); i++) {
@@ -75,12 +78,13 @@ static bool is_copy_suffix(const char *suffix)
 static bool is_covered(enum grant kind, const char *path)
 {
     char start[PATH_MAX];
+    HOLD(&mutex);
 
     snprintf(start, sizeof(start), "%s", path);
     for (size_t length = strlen(start); length > 0; start[--length] = '\0') {
         const char *rest = path + length;
         const bool may_end_here =
-            !*rest || (kind == GRANT_WRITE ? *rest == '.' && is_copy_suffix(rest)
+            !*rest || (kind == GRANT_WRITE ? *rest == '.' && is_archive_suffix(rest)
                                            : *rest == '/' && kind != GRANT_LIST);
         if (may_end_here && json_get_flag(resolved[kind], start))
             return true;
@@ -95,21 +99,39 @@ static bool has_no_link(const char *path)
     return pathname_resolve(path, real) && !strcmp(path, real);
 }
 
-bool grants_allow_path(enum grant kind, const char *path)
+/* `kinds` has a bit for each. */
+static bool is_covered_by_any(unsigned kinds, const char *path)
+{
+    for (enum grant kind = 0; kind < GRANT_KINDS; kind++) {
+        if ((kinds & 1U << kind) && is_covered(kind, path))
+            return true;
+    }
+    return false;
+}
+
+static bool allows(unsigned kinds, const char *path)
 {
     if (!has_no_link(path))
         return false;
-    HOLD(&mutex);
-    if (is_covered(kind, path))
+    if (is_covered_by_any(kinds, path))
         return true;
     /* A link may have been moved, which is how Kubernetes updates a mounted file. */
-    for (enum grant each = 0; each < GRANT_KINDS; each++) {
-        json_object_object_foreach (made(&named[each]), name, flag) {
-            (void)flag;
-            add_resolved(each, name);
-        }
+    for (enum grant kind = 0; kind < GRANT_KINDS; kind++) {
+        SCOPED_JSON json_object *paths = grants_list_paths(kind);
+        for (size_t i = 0; i < json_length(paths); i++)
+            add_resolved(kind, json_text(json_object_array_get_idx(paths, i)));
     }
-    return is_covered(kind, path);
+    return is_covered_by_any(kinds, path);
+}
+
+bool grants_allow_path(enum grant kind, const char *path)
+{
+    return allows(1U << kind, path);
+}
+
+bool grants_allow_reading(const char *path)
+{
+    return allows(~0U, path);
 }
 
 bool grants_is_server_path(const char *path)
@@ -127,12 +149,6 @@ bool grants_is_server_path(const char *path)
             return true;
     }
     return false;
-}
-
-static int fail_writable(const char *path, struct error *err)
-{
-    return fail(err, ERROR_BAD_POLICY,
-                "the server can change %s, so it is not trusted as a policy: move it", path);
 }
 
 static void add_paths(enum grant kind, const struct names *paths)
@@ -161,20 +177,16 @@ static void add_commands(const struct policy *policy)
     json_set(made(&hooks), hook_digest(approvals).hex, hook);
 }
 
-static bool is_written(const char *path)
-{
-    HOLD(&mutex);
-
-    return is_covered(GRANT_WRITE, path);
-}
-
 int grants_add_policy(const struct policy *policy, struct error *err)
 {
-    /* A key that only approves has an empty policy. */
-    if (!policy->path)
-        return 0;
-    if (grants_is_server_path(policy->path) || is_written(policy->path))
-        return fail_writable(policy->path, err);
+    for (size_t i = 0; i < policy->files.count; i++) {
+        const char *path = policy->files.items[i];
+        if (grants_is_server_path(path) ||
+            is_covered_by_any(1U << GRANT_WRITE | 1U << GRANT_IMAGE, path))
+            return fail(err, ERROR_BAD_POLICY,
+                        "the server can change %s, so it is not trusted as a policy: move it",
+                        path);
+    }
     add_paths(GRANT_READ, &policy->files);
     for (const struct tool *tool = policy->tools; tool; tool = tool->next)
         add_paths(GRANT_READ, &tool->files);
@@ -186,21 +198,27 @@ int grants_add_policy(const struct policy *policy, struct error *err)
     return 0;
 }
 
-int grants_load_policy(const char *path, struct error *err)
+/* Remembers the paths in `latest`, which it takes, unless that is NULL. */
+static bool is_in_keys(const char *path, json_object *latest)
 {
-    char start[PATH_MAX];
-    char real[PATH_MAX];
+    HOLD(&mutex);
 
-    /* The server could redirect a path that passes through its folders, or through its descriptors
-     * in /proc, between this check and the read. */
-    for (size_t length = 1; length <= strlen(path); length++) {
-        if (path[length] && path[length] != '/')
-            continue;
-        snprintf(start, sizeof(start), "%.*s", (int)length, path);
-        if (!pathname_resolve(start, real))
-            return fail_errno(err, "cannot find %s", path);
-        if (grants_is_server_path(real) || pathname_is_within(real, "/proc"))
-            return fail_writable(path, err);
+    if (latest) {
+        json_release(&policy_paths);
+        policy_paths = latest;
+    }
+    return json_get_flag(policy_paths, path);
+}
+
+int grants_load_policy(const struct key_sources *sources, const char *path, struct error *err)
+{
+    const bool is_option = sources->policy_file && !strcmp(path, sources->policy_file);
+
+    if (!is_option && !is_in_keys(path, NULL)) {
+        SCOPED_JSON json_object *keys =
+            sources->keys_file ? keys_read(sources->keys_file, err) : NULL;
+        if (!is_in_keys(path, keys_list_policies(keys)))
+            return fail(err, ERROR_BAD_POLICY, "neither --policy nor a key names %s", path);
     }
     SCOPED_POLICY struct policy *policy = policy_load(path, err);
     return policy ? grants_add_policy(policy, err) : -1;
@@ -213,6 +231,7 @@ int grants_adopt_log(const char *path, const char *key_file, struct error *err)
     struct stat info;
 
     if (!has_no_link(path) || grants_is_server_path(path) ||
+        is_covered_by_any(1U << GRANT_READ | 1U << GRANT_KEYS | 1U << GRANT_IMAGE, path) ||
         (key_file && (!has_no_link(key_file) || grants_is_server_path(key_file))))
         return fail(err, ERROR_DENIED, "%s is not an audit log that the server may use", path);
     SCOPED_FD int log = live_open(path, O_RDONLY, err);

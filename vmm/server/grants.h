@@ -5,15 +5,16 @@
  */
 #pragma once
 
-#include "vmm/policy/policy.h"
+#include "vmm/server/tenant.h"
 
 /* The folders in the state folder that the server writes by itself. Ends with NULL. */
 extern const char *const server_folders[];
 
 enum grant {
     GRANT_READ,  /* a file, or a folder with all that is in it */
-    GRANT_WRITE, /* a file, with its drafts and its rotated copies */
-    GRANT_LIST,  /* the folder of such a file */
+    GRANT_WRITE, /* a file, with its rotated copies */
+    GRANT_KEYS,  /* the file of keys, to read */
+    GRANT_LIST,  /* the folder of one of those two */
     GRANT_IMAGE, /* like GRANT_READ, and it may be linked into a sandbox's folder */
     GRANT_KINDS,
 };
@@ -23,13 +24,17 @@ enum grant {
 void grants_add_path(enum grant kind, const char *path);
 /* Refuses a policy that the server could have written, since a policy can name commands. */
 MUST_CHECK int grants_add_policy(const struct policy *policy, struct error *err);
-/* Loads a policy whose path the server chose, and adds it. */
-MUST_CHECK int grants_load_policy(const char *path, struct error *err);
+/* Loads a policy and adds it, if `sources` or their file of keys name this path. Only the operator
+ * can put a path there: see keys_save_for_server(). */
+MUST_CHECK int grants_load_policy(const struct key_sources *sources, const char *path,
+                                  struct error *err);
 /* For a sandbox that another process started: adds its log and key, if that key sealed that log. */
 MUST_CHECK int grants_adopt_log(const char *path, const char *key_file, struct error *err);
 
 /* False unless `path` is absolute and has no link in it. */
 bool grants_allow_path(enum grant kind, const char *path);
+/* The same, for a grant of any kind. */
+bool grants_allow_reading(const char *path);
 /* Whether `path` is such a path, and is within one of server_folders. */
 bool grants_is_server_path(const char *path);
 /* `source` is a member of an egress plan's "sources". */

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -17,6 +18,7 @@
 #include "vmm/base/paths.h"
 #include "vmm/base/random.h"
 #include "vmm/base/reserve.h"
+#include "vmm/base/spawner.h"
 #include "vmm/base/units.h"
 
 #define FILE_SIZE_MAX (16 * MIB)
@@ -202,7 +204,7 @@ static void edit_close(struct edit *edit)
     json_release(&edit->keys);
 }
 
-static int edit_open(struct edit *edit, const char *path, struct error *err)
+static int edit_open(struct edit *edit, const char *path, bool locks, struct error *err)
 {
     char folder[PATH_MAX];
 
@@ -210,7 +212,7 @@ static int edit_open(struct edit *edit, const char *path, struct error *err)
         return fail_errno(err, "cannot tell where %s leads", path);
     memcpy(folder, edit->path, sizeof(folder));
     edit->folder = open(dirname(folder), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (edit->folder < 0 || flock(edit->folder, LOCK_EX) < 0)
+    if (edit->folder < 0 || (locks && flock(edit->folder, LOCK_EX) < 0))
         return fail_errno(err, "cannot use the folder of %s", path);
     bool missing = access(edit->path, F_OK) < 0 && errno == ENOENT;
     edit->keys = missing ? json_new_array() : keys_read(path, err);
@@ -232,9 +234,8 @@ static int replace_file(const char *path, const char *text, size_t size)
 {
     char temporary[PATH_MAX + 8];
 
-    snprintf(temporary, sizeof(temporary), "%s.new", path);
-    unlink(temporary); /* left by a crash, since the folder is locked */
-    SCOPED_FD int fd = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    snprintf(temporary, sizeof(temporary), "%s.XXXXXX", path);
+    SCOPED_FD int fd = mkostemp(temporary, O_CLOEXEC);
     if (fd < 0)
         return -1;
     if (copy_permissions(fd, path) == 0 && fd_write_all(fd, text, size) == 0 &&
@@ -255,6 +256,16 @@ static int fail_to_save(const struct edit *edit, struct error *err)
     return fail_within(err, "the disk is full, so free some space and try again");
 }
 
+/* The confined server cannot write the file. Its spawner calls keys_save_for_server(). */
+static int save_through_spawner(const char *text, size_t size, struct error *err)
+{
+    SCOPED_FD int draft = memfd_create("keys", MFD_CLOEXEC);
+
+    if (draft < 0 || fd_write_at(draft, text, size, 0) < 0)
+        return fail_errno(err, "cannot pass the keys on");
+    return spawner_call(&SPAWNER_CALL(SPAWNER_SAVE_KEYS, .fds = {{draft}, 1}), err);
+}
+
 static int edit_save(const struct edit *edit, size_t size_max, struct error *err)
 {
     SCOPED_JSON json_object *document = json_new_object();
@@ -268,6 +279,8 @@ static int edit_save(const struct edit *edit, size_t size_max, struct error *err
     if (size >= size_max)
         return fail(err, ERROR_TOO_LARGE, "the file of keys may have %s",
                     units_format_size(size_max).text);
+    if (spawner_is_attached())
+        return save_through_spawner(text, size, err);
     while (replace_file(edit->path, text, size) < 0) {
         if (!reserve_release(RESERVE_FOR_KEYS))
             return fail_to_save(edit, err);
@@ -277,6 +290,40 @@ static int edit_save(const struct edit *edit, size_t size_max, struct error *err
                           "%s was changed, but a power cut could undo that: cannot sync its folder",
                           edit->path);
     return 0;
+}
+
+json_object *keys_list_policies(json_object *keys)
+{
+    json_object *paths = json_new_object();
+
+    for (size_t i = 0; i < json_length(keys); i++) {
+        const char *path = json_get_text(json_object_array_get_idx(keys, i), "policy");
+        if (path)
+            json_set_flag(paths, path, true);
+    }
+    return paths;
+}
+
+int keys_save_for_server(const char *path, int draft, struct error *err)
+{
+    SCOPED(edit_close) struct edit edit = {.folder = -1};
+    SCOPED_BUFFER struct buffer text = {0};
+    SCOPED_JSON json_object *document = NULL;
+
+    if (buffer_read_fd(&text, draft, "the keys", FILE_SIZE_MAX, err) < 0 ||
+        document_parse(text.data, text.size, &document, err) < 0 || check_keys(document, err) < 0 ||
+        edit_open(&edit, path, false, err) < 0)
+        return -1;
+    SCOPED_JSON json_object *before = keys_list_policies(edit.keys);
+    json_release(&edit.keys);
+    edit.keys = json_object_get(json_get(document, "keys", json_type_array));
+    SCOPED_JSON json_object *after = keys_list_policies(edit.keys);
+    json_object_object_foreach (after, policy, flag) {
+        (void)flag;
+        if (!json_get_flag(before, policy))
+            return fail(err, ERROR_FORBIDDEN, "the server may not add a policy to the keys");
+    }
+    return edit_save(&edit, FILE_SIZE_MAX, err);
 }
 
 static json_object *find_unrevoked(json_object *keys, const char *name)
@@ -339,7 +386,7 @@ json_object *keys_add(const char *path, const struct key_settings *settings, str
     SCOPED(edit_close) struct edit edit = {.folder = -1};
     char hex[SECRET_DIGITS + 1];
 
-    if (check_names(settings, err) < 0 || edit_open(&edit, path, err) < 0 ||
+    if (check_names(settings, err) < 0 || edit_open(&edit, path, true, err) < 0 ||
         make_room(edit.keys, settings->name, err) < 0)
         return NULL;
     json_object *key = key_describe(settings);
@@ -358,7 +405,7 @@ json_object *keys_revoke(const char *path, const char *name, struct error *err)
 {
     SCOPED(edit_close) struct edit edit = {.folder = -1};
 
-    if (edit_open(&edit, path, err) < 0)
+    if (edit_open(&edit, path, true, err) < 0)
         return NULL;
     json_object *key = find_unrevoked(edit.keys, name);
     if (!key) {

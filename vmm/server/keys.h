@@ -18,6 +18,9 @@ MUST_CHECK int key_parse(json_object *key, struct tenant *tenant, struct error *
 /* The keys as people may see them: without their hashes. */
 MUST_CHECK json_object *keys_list(const char *path, struct error *err);
 
+/* An object with a flag for the path of each policy that one of `keys` names. */
+json_object *keys_list_policies(json_object *keys);
+
 /* What is left NULL or 0 is left out. */
 struct key_settings {
     const char *name;
@@ -37,3 +40,7 @@ json_object *key_describe(const struct key_settings *settings);
 MUST_CHECK json_object *keys_add(const char *path, const struct key_settings *settings,
                                  struct buffer *secret, struct error *err);
 MUST_CHECK json_object *keys_revoke(const char *path, const char *name, struct error *err);
+
+/* For the spawner, while the server holds the lock: replaces the keys with those in the file
+ * `draft`. A policy can name commands, so this refuses one that the file does not name already. */
+MUST_CHECK int keys_save_for_server(const char *path, int draft, struct error *err);

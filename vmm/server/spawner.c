@@ -24,6 +24,7 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/front.h"
 #include "vmm/server/grants.h"
+#include "vmm/server/keys.h"
 
 enum {
     FD_REQUESTS = 3,
@@ -32,6 +33,8 @@ enum {
 
 #define OPEN_FLAGS_ALLOWED                                                                         \
     (O_ACCMODE | O_CREAT | O_EXCL | O_TRUNC | O_APPEND | O_DIRECTORY | O_NONBLOCK)
+
+static struct key_sources key_sources;
 
 /* A request that is well formed, and its reply. */
 struct job {
@@ -100,7 +103,13 @@ static int probe_jail(struct job *job, struct error *err)
 
 static int load_policy(struct job *job, struct error *err)
 {
-    return grants_load_policy(job->first, err);
+    return grants_load_policy(&key_sources, job->first, err);
+}
+
+static int save_keys(struct job *job, struct error *err)
+{
+    return key_sources.keys_file ? keys_save_for_server(key_sources.keys_file, job->fds[0], err)
+                                 : refuse("a file of keys", err);
 }
 
 static int adopt_log(struct job *job, struct error *err)
@@ -112,10 +121,7 @@ static bool may_open(const char *path, int flags)
 {
     const bool only_reads = !(flags & (O_ACCMODE | O_CREAT | O_TRUNC));
 
-    return grants_allow_path(GRANT_WRITE, path) ||
-           (only_reads &&
-            (grants_allow_path(GRANT_READ, path) || grants_allow_path(GRANT_LIST, path) ||
-             grants_allow_path(GRANT_IMAGE, path)));
+    return only_reads ? grants_allow_reading(path) : grants_allow_path(GRANT_WRITE, path);
 }
 
 static int open_file(struct job *job, struct error *err)
@@ -240,6 +246,7 @@ static const struct operation {
     [SPAWNER_PROBE_JAIL] = {probe_jail, 0},
     [SPAWNER_LOAD_POLICY] = {load_policy, 0},
     [SPAWNER_ADOPT_LOG] = {adopt_log, 0},
+    [SPAWNER_SAVE_KEYS] = {save_keys, 1},
     [SPAWNER_OPEN] = {open_file, 0},
     [SPAWNER_LINK] = {link_file, 0},
     [SPAWNER_RENAME] = {rename_file, 0},
@@ -317,14 +324,14 @@ static int become_spawner(const int ends[2], pid_t server)
     const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
 
     if (null < 0 || prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) < 0 || getppid() != server ||
-        prctl(PR_SET_NAME, "mayfly-spawner", 0, 0, 0) < 0 ||
+        prctl(PR_SET_NAME, SPAWNER_PROCESS, 0, 0, 0) < 0 ||
         prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) < 0 ||
         child_install_fds(fds, ARRAY_LEN(fds), null, (int *const[]){NULL}) < 0)
         return -1;
     return close_range(ARRAY_LEN(fds), ~0U, 0);
 }
 
-int spawner_start(struct child *spawner, struct error *err)
+int spawner_start(const struct key_sources *keys, struct child *spawner, struct error *err)
 {
     const pid_t server = getpid();
     int ends[2];
@@ -332,6 +339,7 @@ int spawner_start(struct child *spawner, struct error *err)
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot start the spawner");
     SCOPED_MESSAGE_FDS struct message_fds sockets = {{ends[0], ends[1]}, 2};
+    key_sources = *keys;
     const pid_t pid = child_fork(spawner);
     if (pid == 0 && become_spawner(ends, server) < 0)
         _exit(EXIT_MAYFLY);

@@ -8,9 +8,11 @@
 #pragma once
 
 #include "vmm/base/spawner.h"
+#include "vmm/server/tenant.h"
 
 /* Forks the spawner, which dies with this process, and attaches to it. There must be one thread. */
-MUST_CHECK int spawner_start(struct child *spawner, struct error *err);
+MUST_CHECK int spawner_start(const struct key_sources *keys, struct child *spawner,
+                             struct error *err);
 
 /* What the spawner does with one datagram of `size` bytes. Replies on the first descriptor. */
 void spawner_serve(const struct spawner_request *request, size_t size,

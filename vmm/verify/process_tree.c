@@ -12,6 +12,7 @@
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/pathname.h"
+#include "vmm/base/spawner.h"
 #include "vmm/engine/libvirt/launch.h"
 
 #define HELPER_TIMEOUT (30 * SECOND)
@@ -33,17 +34,14 @@ struct status_field status_read(const char *folder, const char *name)
     return field;
 }
 
-static pid_t parent_of(pid_t pid)
+/* A server's spawner is left out, since it is part of the server. */
+static bool is_child(pid_t pid, pid_t parent)
 {
     char folder[32];
 
     snprintf(folder, sizeof(folder), "/proc/%d", pid);
-    return (pid_t)strtol(status_read(folder, "PPid").text, NULL, 10);
-}
-
-static bool is_child(pid_t pid, pid_t parent)
-{
-    return parent_of(pid) == parent;
+    return strtol(status_read(folder, "PPid").text, NULL, 10) == parent &&
+           strcmp(status_read(folder, "Name").text, SPAWNER_PROCESS) != 0;
 }
 
 /* Whether `pid` is the QEMU of this supervisor's libvirt domain. The domain's folder has the

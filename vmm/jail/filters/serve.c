@@ -3,6 +3,12 @@
 
 #include "vmm/jail/filters/networked_rules.h"
 
+/* Landlock checks no right for the access mode 3, and before Linux 6.2 none for O_TRUNC. */
+#define ALLOW_OPEN(name, flags)                                                                    \
+    ALLOW_IF(name, ARG_BITS(flags, O_ACCMODE | O_TRUNC, O_RDONLY)),                                \
+        ALLOW_IF(name, ARG_BITS(flags, O_ACCMODE, O_WRONLY)),                                      \
+        ALLOW_IF(name, ARG_BITS(flags, O_ACCMODE, O_RDWR))
+
 static const struct rule rules[] = {
     NETWORKED_RULES,
 
@@ -26,8 +32,8 @@ static const struct rule rules[] = {
 
     /* Files. Landlock does not cover a file's mode, owner or times, so no call may name those by
      * path. It makes no symbolic link, with which it could mislead the spawner. */
-    ALLOW(open),
-    ALLOW(openat),
+    ALLOW_OPEN(open, 1),
+    ALLOW_OPEN(openat, 2),
     ALLOW(mkdir),
     ALLOW(mkdirat),
     ALLOW_IF(mknodat, ARG_BITS(2, S_IFMT, S_IFREG)),
