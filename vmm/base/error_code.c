@@ -57,6 +57,7 @@ static const char *const names[ERROR_CODE_COUNT] = {
     [ERROR_INTERRUPTED] = "interrupted",
     [ERROR_KERNEL_DIED] = "kernel_died",
     [ERROR_LAYER_FORBIDDEN] = "layer_forbidden",
+    [ERROR_MEMORY_PRESSURE] = "memory_pressure",
     [ERROR_NO_ANSWER] = "no_answer",
     [ERROR_NOT_EXECUTABLE] = "not_executable",
     [ERROR_NOT_FOUND] = "not_found",

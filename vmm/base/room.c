@@ -11,7 +11,7 @@
 #define HEADROOM_FRACTION 4
 #define HEADROOM_MAX GIB
 
-int room_check(int fd, uint64_t held, uint64_t size)
+int room_measure(int fd, int64_t *spare)
 {
     struct statfs info;
 
@@ -19,10 +19,21 @@ int room_check(int fd, uint64_t held, uint64_t size)
         return -1;
     const uint64_t unit = (uint64_t)info.f_frsize;
     const uint64_t kept = MIN(info.f_blocks * unit / KEPT_FRACTION, KEPT_MAX);
-    const uint64_t headroom = MIN((held + size) / HEADROOM_FRACTION, HEADROOM_MAX);
 
     /* A file system with no limit, such as a memfd's, reports no blocks. */
-    if (info.f_blocks == 0 || info.f_bavail * unit >= size + kept + headroom)
+    *spare =
+        info.f_blocks ? (int64_t)MIN(info.f_bavail * unit, INT64_MAX) - (int64_t)kept : INT64_MAX;
+    return 0;
+}
+
+int room_check(int fd, uint64_t held, uint64_t size)
+{
+    const uint64_t headroom = MIN((held + size) / HEADROOM_FRACTION, HEADROOM_MAX);
+    int64_t spare;
+
+    if (room_measure(fd, &spare) < 0)
+        return -1;
+    if (spare >= 0 && (uint64_t)spare >= size + headroom)
         return 0;
     errno = ENOSPC;
     return -1;

@@ -22,6 +22,8 @@
  * overshoot. */
 #define ROOM_STEP MIB
 
+/* The free space beyond the first of those amounts. It is negative if even that is not free. */
+MUST_CHECK int room_measure(int fd, int64_t *spare);
 /* Whether a writer that holds `held` bytes on the file system of `fd` may take `size` more. */
 MUST_CHECK int room_check(int fd, uint64_t held, uint64_t size);
 /* fd_write_at(), if there is room. */

@@ -60,6 +60,8 @@ struct vm_spec {
 struct vm_usage {
     int64_t cpu_time; /* nanoseconds since the VM was started */
     uint64_t max_memory;
+    uint64_t memory; /* now, without the pages that it shares with a template or the host's cache */
+    uint64_t disk;   /* what its scratch disk takes now */
 };
 
 struct engine;
@@ -153,3 +155,6 @@ MUST_CHECK int snapshot_receive(int stream, int file, const struct vm_size *vm_s
                                 struct error *err);
 
 struct vm_usage vm_usage(struct vm *vm);
+/* Has the kernel send this process `signal` each time that one of the VM's processes has used
+ * another `step` of CPU time. */
+MUST_CHECK int vm_signal_on_cpu_use(struct vm *vm, int signal, int64_t step, struct error *err);

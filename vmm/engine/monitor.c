@@ -1,6 +1,7 @@
 #include "vmm/engine/monitor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -63,6 +64,9 @@ int monitor_start(struct monitor *monitor, const struct monitor_launch *launch, 
     };
     if (jail_spawn(&jail, &monitor->process, err) < 0)
         return fail_within(err, "cannot start the monitor");
+    if (fds[MONITOR_FD_SCRATCH] >= 0 &&
+        (monitor->scratch = open(fd_path(fds[MONITOR_FD_SCRATCH]).text, O_PATH | O_CLOEXEC)) < 0)
+        return fail_errno(err, "cannot open the scratch disk again");
     return 0;
 }
 
@@ -70,6 +74,7 @@ void monitor_destroy(struct monitor *monitor)
 {
     child_destroy(&monitor->process);
     fd_close(&monitor->control);
+    fd_close(&monitor->scratch);
 }
 
 int monitor_request(struct monitor *monitor, struct monitor_request request, int fd)

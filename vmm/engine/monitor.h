@@ -10,9 +10,10 @@
 struct monitor {
     struct child process;
     int control;
+    int scratch;  /* its scratch disk, if it has one, opened only to be measured */
     bool exposed; /* it has reported MONITOR_JAILED, so a guest may have run since */
 };
-#define MONITOR_NONE ((struct monitor){.process = CHILD_NONE, .control = -1})
+#define MONITOR_NONE ((struct monitor){.process = CHILD_NONE, .control = -1, .scratch = -1})
 
 struct monitor_launch {
     struct monitor_config config;

@@ -1,9 +1,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -163,7 +165,15 @@ int vm_save_to(struct vm *vm, int file, struct error *err)
     return status < 0 ? -1 : snapshot_receive(stream, file, &vm->vm_size, err);
 }
 
-static void add_usage(const struct usage_source *source, struct vm_usage *usage)
+static uint64_t status_size(const char *status, const char *field)
+{
+    const char *found = strstr(status, field);
+
+    return found ? strtoull(found + strlen(field), NULL, 10) * KIB : 0;
+}
+
+/* QEMU and its monitor both map the guest's memory, so the sizes that include it are not added. */
+static void add_usage(const struct usage_source *source, struct vm_usage *usage, uint64_t *shared)
 {
     const int pidfd = source->process->pidfd;
     char status[4096];
@@ -177,17 +187,45 @@ static void add_usage(const struct usage_source *source, struct vm_usage *usage)
 
     const ssize_t length = pread(source->status, status, sizeof(status) - 1, 0);
     status[MAX(length, 0)] = '\0';
-    const char *peak = strstr(status, "\nVmHWM:");
-    /* Not a sum: QEMU and its monitor both map the guest's memory. */
-    if (peak)
-        usage->max_memory = MAX(usage->max_memory, strtoull(peak + 7, NULL, 10) * KIB);
+    usage->max_memory = MAX(usage->max_memory, status_size(status, "\nVmHWM:"));
+    usage->memory += status_size(status, "\nRssAnon:") + status_size(status, "\nVmSwap:") +
+                     status_size(status, "\nVmPTE:");
+    *shared = MAX(*shared, status_size(status, "\nRssShmem:"));
 }
 
 struct vm_usage vm_usage(struct vm *vm)
 {
     struct vm_usage usage = {0};
+    uint64_t shared = 0;
+    struct stat scratch = {0};
 
     for (size_t i = 0; i < ARRAY_LEN(vm->usage); i++)
-        add_usage(&vm->usage[i], &usage);
+        add_usage(&vm->usage[i], &usage, &shared);
+    /* With no QEMU, the only shared memory is a template that is stored on a tmpfs. */
+    if (vm->emulator.pidfd >= 0)
+        usage.memory += shared;
+    /* libc's fstat() makes a call that also takes paths, which a confined supervisor may not. */
+    if (vm->monitor.scratch >= 0 && syscall(SYS_fstat, vm->monitor.scratch, &scratch) == 0)
+        usage.disk = (uint64_t)scratch.st_blocks * S_BLKSIZE;
     return usage;
+}
+
+/* The timers last as long as this process. One whose process has died is never due, and making it
+ * fails with EINVAL: the caller learns of that death in its own way. */
+int vm_signal_on_cpu_use(struct vm *vm, int signal, int64_t step, struct error *err)
+{
+    const struct timespec span = {step / SECOND, step % SECOND};
+
+    for (size_t i = 0; i < ARRAY_LEN(vm->usage); i++) {
+        struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = signal};
+        timer_t timer;
+
+        if (!vm->usage[i].has_clock)
+            continue;
+        if (timer_create(vm->usage[i].clock, &event, &timer) == 0)
+            timer_settime(timer, 0, &(struct itimerspec){span, span}, NULL);
+        else if (errno != EINVAL)
+            return fail_errno(err, "cannot watch the VM's CPU time");
+    }
+    return 0;
 }

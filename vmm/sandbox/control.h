@@ -16,14 +16,16 @@
  *   info      -> {samples: [{time, cpu_percent, memory, cache, disk}]}, oldest first
  *   extend    {timeout, only_later}: it expires `timeout` from now, within its lifetime
  *   wait      -> the end report, once the VM has gone and the sandbox's folder says so
- *   kill      {reason} -> the same. The reason is a word for the audit log.
+ *   kill      {reason, error} -> the same. The reason is a word for the audit log. With `error`,
+ *             the sandbox ends as having failed with that.
  *   pause     saves the VM in the sandbox's folder and ends. Answered once the folder is unlocked.
  *   snapshot  {id, name, note, for_fork}: saves the VM as a new entry in the store, and runs on.
  *             One that is `for_fork` is outside the quota, and expires within minutes.
  *   connect   {call, path}, for the audit log. After DONE the connection leads to the agent, for
  *             one PUT, GET or LAYER. Send nothing before DONE.
  *
- * The end report is {reason, by, error: {code, message}, denials, cpu_time, max_memory}.
+ * The end report is {reason, by, error: {code, message}, denials, cpu_time, max_memory, totals}.
+ * usage_file.h describes the totals.
  *
  * Commands. A TARGET is one of {process}, the number that the supervisor gave it, {pid} or {tag}.
  *   exec      {command, env, workdir, user, terminal: {rows, columns}, merge_stderr, timeout, tag,

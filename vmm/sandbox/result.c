@@ -68,6 +68,7 @@ void sandbox_result_free(struct sandbox_result *result)
     json_release(&result->decision);
     json_release(&result->cancelled_by);
     json_release(&result->confinement);
+    json_release(&result->totals);
     free(result->image);
     *result = (struct sandbox_result){0};
 }
@@ -329,6 +330,8 @@ json_object *sandbox_result_summary(const struct sandbox_result *result)
 
     set_status(summary, result);
     set_errors_and_usage(summary, result);
+    if (result->totals)
+        json_set(summary, "totals", json_object_get(result->totals));
     return summary;
 }
 

@@ -51,6 +51,7 @@ struct sandbox_result {
     int64_t requested_at; /* a clock_now() time */
     int64_t finished_at;
     struct vm_usage usage; /* CPU time counts from the command's start */
+    json_object *totals;   /* for the audit log, as in usage_file.h; NULL if it had no such file */
 
     /* NULL or empty until known. */
     const char *engine;

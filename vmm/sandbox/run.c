@@ -11,6 +11,7 @@
 #include "vmm/sandbox/policy_input.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/tool_call.h"
+#include "vmm/sandbox/usage_file.h"
 
 /* How long a supervisor gets to stop its broker, and say what that had denied. */
 #define END_REPORT_TIMEOUT (10 * SECOND)
@@ -60,6 +61,11 @@ void sandbox_free(struct sandbox **freed)
 void sandbox_refuse(struct sandbox *sandbox, const struct error *err)
 {
     sandbox->refusal = *err;
+}
+
+json_object *sandbox_spec(const struct sandbox *sandbox)
+{
+    return sandbox->spec;
 }
 
 json_object *sandbox_wanted_vm(const struct sandbox *sandbox, int *root)
@@ -203,6 +209,8 @@ static void record_result(struct sandbox *sandbox)
     note_cancellation(sandbox);
     if (sandbox->request.within)
         return;
+    if (sandbox->entry.folder >= 0)
+        result->totals = usage_file_totals(sandbox->entry.folder);
     if (sandbox->audit.context && audit_context_write_result(&sandbox->audit, result, &err) < 0)
         sandbox->unrecorded = err;
     else if (sandbox->entry.folder >= 0)

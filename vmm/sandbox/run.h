@@ -48,6 +48,8 @@ void sandbox_free(struct sandbox **sandbox);
 void sandbox_await_answer(const struct sandbox *sandbox);
 /* There, or at SANDBOX_ADMITTED: makes the next advance fail, and record that. */
 void sandbox_refuse(struct sandbox *sandbox, const struct error *err);
+/* From SANDBOX_ADMITTED on: its spec (spec.h), borrowed. */
+json_object *sandbox_spec(const struct sandbox *sandbox);
 /* At SANDBOX_ADMITTED: the spec's "vm" and the image's root, both borrowed, for a pool to match.
  * NULL if it cannot use a pooled VM. */
 json_object *sandbox_wanted_vm(const struct sandbox *sandbox, int *root);

@@ -25,6 +25,7 @@
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/result.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/usage_file.h"
 
 /* Where a JSON file is written before its rename. Only the holder of the lock writes. */
 #define DRAFT "draft"
@@ -182,7 +183,7 @@ void store_delete_folder(int folder, const char *id)
 {
     static const char *const names[] = {STORE_SPEC,     STORE_STATE, STORE_NOTE, STORE_CONTROL,
                                         STORE_IMAGE,    STORE_SAVED, DRAFT,      STORE_UNFINISHED,
-                                        STORE_SNAPSHOT, STORE_LOCK};
+                                        STORE_SNAPSHOT, STORE_USAGE, STORE_LOCK};
     char path[sizeof("../") + NAME_MAX];
 
     for (size_t i = 0; i < ARRAY_LEN(names); i++)
@@ -230,7 +231,8 @@ static int record_crash(const struct sandbox_entry *entry, struct error *err)
     json_object *context = spec_part(entry->spec, "context");
     SCOPED_AUDIT struct audit log = AUDIT_NONE;
     SCOPED_JSON json_object *close = json_new_object();
-    struct sandbox_result result = {.status = STATUS_ERROR};
+    SCOPED_JSON json_object *totals = usage_file_totals(entry->folder);
+    struct sandbox_result result = {.status = STATUS_ERROR, .totals = totals};
 
     json_set_text(close, "reason", "crashed");
     error_set(&result.error, ERROR_HOST_ERROR,

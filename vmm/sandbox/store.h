@@ -6,6 +6,7 @@
  *   note.json   whatever its front end keeps with it, if anything
  *   lock        locked for as long as a process answers for the sandbox
  *   control     the supervisor's socket
+ *   usage       what it uses, for metrics and limits (usage_file.h)
  *   image       a hard link, so that a snapshot outlives the removal of its image
  *   snapshot, saved.json   for one that is paused: the VM, and the supervisor's own state
  *
@@ -108,6 +109,7 @@ void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usag
 #define STORE_NOTE "note.json"
 #define STORE_LOCK "lock"
 #define STORE_CONTROL "control"
+#define STORE_USAGE "usage"
 #define STORE_IMAGE "image"
 #define STORE_SNAPSHOT "snapshot"
 #define STORE_UNFINISHED "snapshot.partial"

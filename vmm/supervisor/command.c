@@ -166,8 +166,10 @@ static json_object *describe_exit(struct supervisor *s, const struct command *co
     json_set_int(exit, "cpu_time", s->health.usage.cpu_time - command->cpu_before);
     json_set_int(exit, "max_memory", (int64_t)s->health.usage.max_memory);
     /* A run's egress ends with its command, before any file is copied out. */
-    if (!s->is_session)
+    if (!s->is_session) {
         egress_stop(s);
+        metering_stop(s);
+    }
     if (!s->is_session && s->egress.failure.code)
         json_set(exit, "egress_error", control_error_json(&s->egress.failure));
     json_set(exit, "denials", json_object_get(command->denials));

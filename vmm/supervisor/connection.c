@@ -252,7 +252,8 @@ struct error connections_end_error(const struct supervisor *s)
     const enum error_code code = s->failure.code;
     struct error err = s->failure;
 
-    if (s->detached && code != ERROR_DISK_FULL && code != ERROR_HOST_ERROR)
+    if (s->detached && code != ERROR_DISK_FULL && code != ERROR_MEMORY_PRESSURE &&
+        code != ERROR_HOST_ERROR)
         error_set(&err, ERROR_SESSION_ENDED, "the sandbox has ended (%s)",
                   code ? s->failure.message : s->reason);
     return err;

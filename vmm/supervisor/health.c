@@ -16,7 +16,10 @@ void health_expect_welcome(struct health *health, int64_t timeout)
 
 void health_begin(struct supervisor *s)
 {
-    s->health.cpu_before = vm_usage(s->vm).cpu_time;
+    const struct vm_usage usage = vm_usage(s->vm);
+
+    metering_update(s, &usage);
+    s->health.cpu_before = usage.cpu_time;
     s->health.cpu_check_at = spec_number(s->spec, "cpu_time") ? 0 : NO_DEADLINE;
     if (!s->is_session)
         s->health.ask_at = clock_now() + PING_INTERVAL_MIN;
@@ -32,6 +35,7 @@ void health_measure(struct supervisor *s)
     const struct vm_usage now = vm_usage(s->vm);
     usage->cpu_time = MAX(usage->cpu_time, now.cpu_time - s->health.cpu_before);
     usage->max_memory = MAX(usage->max_memory, now.max_memory);
+    metering_update(s, &now);
 }
 
 /* For a run any frame is a sign of life. A session must answer each request for a sample. */
@@ -75,6 +79,7 @@ static void ask(struct supervisor *s, int64_t now)
 {
     struct health *health = &s->health;
 
+    health_measure(s);
     health->answer_due = now + silence_limit(s);
     if (!health->sampled_at) {
         health->sampled_at = now;

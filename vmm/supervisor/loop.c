@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <malloc.h>
 #include <string.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
@@ -128,10 +130,22 @@ static void expire_if_due(struct supervisor *s)
     }
 }
 
+static void take_signal(struct supervisor *s)
+{
+    struct signalfd_siginfo info;
+
+    if (read(s->signals, &info, sizeof(info)) != sizeof(info))
+        return;
+    if (info.ssi_signo == METERING_SIGNAL)
+        health_measure(s);
+    else
+        supervisor_end(s, "shutdown");
+}
+
 static int act(struct supervisor *s, const struct ready *ready, struct error *err)
 {
     if (ready->signals)
-        supervisor_end(s, "shutdown");
+        take_signal(s);
     if (ready->lifeline && link_read(&s->lifeline, err) < 0)
         supervisor_end(s, "abandoned");
     if (ready->recorder)

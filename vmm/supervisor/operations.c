@@ -46,6 +46,7 @@ static int start_kill(struct supervisor *s, struct connection *c, struct error *
     if (!reason || strlen(reason) > REASON_SIZE_MAX || !strcmp(reason, "paused"))
         return fail(err, ERROR_BAD_REQUEST, "\"reason\" is not a word for why it is killed");
     s->kill = json_object_get(c->request);
+    control_error_read(spec_part(c->request, "error"), &s->failure);
     supervisor_end(s, reason);
     return start_wait(s, c, err);
 }

@@ -7,6 +7,7 @@
 #include "vmm/supervisor/egress.h"
 #include "vmm/supervisor/health.h"
 #include "vmm/supervisor/interpreter.h"
+#include "vmm/supervisor/metering.h"
 #include "vmm/supervisor/output_log.h"
 #include "vmm/supervisor/recorder.h"
 #include "vmm/supervisor/save.h"
@@ -36,6 +37,7 @@ struct supervisor {
     struct recorder recorder;
     struct egress egress;
     struct health health;
+    struct metering metering;
     struct save save;
 
     struct connection *connections; /* oldest first */

@@ -115,8 +115,9 @@ static int watch_signals(struct supervisor *s, struct error *err)
 
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, METERING_SIGNAL);
     if (sigprocmask(SIG_BLOCK, &signals, NULL) < 0 ||
-        (s->signals = signalfd(-1, &signals, SFD_CLOEXEC)) < 0)
+        (s->signals = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK)) < 0)
         return fail_errno(err, "cannot watch for signals");
     return 0;
 }
@@ -158,6 +159,7 @@ static int start_helpers(struct supervisor *s, struct error *err)
     if (confinement_require(vm_confinement(s->vm), (unsigned)spec_number(s->spec, "jail"), err) <
             0 ||
         (s->listener >= 0 && watch_signals(s, err) < 0) ||
+        (folder >= 0 && metering_open(s, folder, err) < 0) ||
         ((s->is_session || plan) && recorder_start(&s->recorder, s->spec, folder, err) < 0) ||
         (plan && egress_start(s, plan, fds.fds[0], err) < 0) ||
         (s->is_session && interpreter_open(&s->interpreter, err) < 0))
@@ -245,6 +247,7 @@ static json_object *describe_end(const struct supervisor *s)
     json_set(report, "denials", json_object_get(s->egress.denials));
     json_set_int(report, "cpu_time", s->health.usage.cpu_time);
     json_set_int(report, "max_memory", (int64_t)s->health.usage.max_memory);
+    json_set(report, "totals", usage_totals_json(&s->metering.current));
     return report;
 }
 
@@ -269,12 +272,14 @@ static void record_close(struct supervisor *s)
 static void record_result(struct supervisor *s)
 {
     const struct error *failure = s->failure.code ? &s->failure : &s->egress.failure;
+    SCOPED_JSON json_object *totals = usage_totals_json(&s->metering.current);
     struct sandbox_result result = {
         .status = s->limit == LIMIT_NONE ? STATUS_CLOSED : STATUS_TIMED_OUT,
         .process = {s->started_at, clock_now(), .limit = s->limit},
         .denials = s->egress.denials,
         .requested_at = spec_number(s->opening, "requested"),
         .usage = s->health.usage,
+        .totals = totals,
     };
 
     if (failure->code)
@@ -295,6 +300,7 @@ static void finish(struct supervisor *s)
     commands_end(s);
     connections_end(s);
     egress_stop(s);
+    metering_stop(s);
 
     SCOPED_JSON json_object *report = describe_end(s);
     if (s->detached) {
@@ -338,7 +344,7 @@ int supervisor_serve(struct supervisor *s, int lifeline, int launcher)
     signal(SIGPIPE, SIG_IGN);
     s->lifeline = LINK_OVER(lifeline, CONTROL_FRAME_MAX);
     s->launcher = launcher;
-    s->listener = s->lock = s->signals = -1;
+    s->listener = s->lock = s->signals = s->metering.file = -1;
     s->guest = GUEST_NONE;
     s->recorder = RECORDER_NONE;
     s->save = SAVE_NONE;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/cli/command.h"
 #include "vmm/engine/engine.h"
@@ -10,6 +11,7 @@
 #include "vmm/engine/scratch.h"
 #include "vmm/image/image.h"
 #include "vmm/jail/jail.h"
+#include "vmm/server/cgroup_root.h"
 
 extern const struct seccomp_filter seccomp_qemu;
 
@@ -63,6 +65,23 @@ static bool examine_setup(json_object *section)
                       : err.message);
     bool usable = check_state(state, &err) == 0;
     return add_finding(section, "state", usable, usable ? state : err.message) && files;
+}
+
+static void examine_cgroup(json_object *section, const char *setting)
+{
+    char path[PATH_MAX];
+    struct error err;
+    const bool found = cgroup_root_find(setting, path, &err) == 0;
+    SCOPED_FREE char *detail =
+        found ? text_format("a server started like this gives each sandbox a cgroup below %s", path)
+              : text_format("%s. %s", err.message,
+                            cgroup_root_is_required(setting)
+                                ? "A server will not start with this --cgroup"
+                                : "A server works without, but CPU time and I/O are then not "
+                                  "shared fairly between keys. To have them, start it with "
+                                  "'systemd-run --scope -p Delegate=yes', or give it --cgroup");
+
+    add_finding(section, "cgroup", found, detail);
 }
 
 static void add_layer(json_object *section, const char *name, bool works, const char *effect,
@@ -208,6 +227,7 @@ static void print_report(json_object *report, const char *engine)
 {
     print_section(report, "engines", "Engines");
     print_section(report, "jail", "Jail");
+    print_section(report, "limits", "Limits");
     print_section(report, "setup", "Set-up");
     if (json_get_flag(report, "ok"))
         printf("\nTasks will run on the %s engine.\n", engine);
@@ -217,6 +237,7 @@ static void print_report(json_object *report, const char *engine)
 
 static bool as_json;
 static const char *connect_uri;
+static const char *cgroup;
 
 static int examine(char **operands, struct error *err)
 {
@@ -227,6 +248,7 @@ static int examine(char **operands, struct error *err)
     if (connect_uri && engine_connect(connect_uri, &asked, err) < 0)
         return -1;
     bool ready = examine_setup(add_section(report, "setup"));
+    examine_cgroup(add_section(report, "limits"), cgroup);
     int layers = examine_jail(add_section(report, "jail"));
     json_object *findings = add_section(report, "engines");
     const char *chosen = examine_engines(findings, layers);
@@ -251,8 +273,10 @@ const struct command command_doctor = {
         "Exits 0 if sandboxes can run here, and 125 if not.\n",
     .examples = "# See what works on this host\n"
                 "mayfly doctor\n",
-    .options = OPTIONS({"--json", option_flag, &as_json, "print JSON", NULL},
-                       {"--connect URI", option_once, &connect_uri,
-                        "the libvirt to try; the exit status is then about that engine", NULL}),
+    .options = OPTIONS(
+        {"--json", option_flag, &as_json, "print JSON", NULL},
+        {"--connect URI", option_once, &connect_uri,
+         "the libvirt to try; the exit status is then about that engine", NULL},
+        {"--cgroup FOLDER", option_once, &cgroup, "as for 'mayfly serve'", "$MAYFLY_CGROUP"}),
     .run = examine,
 };

@@ -42,6 +42,10 @@ static const struct rule rules[] = {
     ALLOW(clock_getres),
     ALLOW(clock_gettime),
 
+    /* Its usage file, and the size of the scratch disk */
+    ALLOW_IF(pwrite64, ARG_IS_EXACTLY(3, 0)),
+    ALLOW(fstat),
+
     ALLOW(getrandom),
     ALLOW(restart_syscall), /* after being stopped and continued */
     ALLOW(exit_group),

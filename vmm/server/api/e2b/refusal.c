@@ -15,6 +15,7 @@ static const struct {
     {ERROR_BAD_TYPE, 415, "unimplemented"},
     {ERROR_NOT_SAVED, 507, "resource_exhausted"},
     {ERROR_DISK_FULL, 507, "resource_exhausted"},
+    {ERROR_MEMORY_PRESSURE, 507, "resource_exhausted"},
     {ERROR_TIMED_OUT, 504, "deadline_exceeded"},
     {ERROR_INTERRUPTED, 499, "canceled"},
     {ERROR_GUEST_LOST, 502, "unavailable"},

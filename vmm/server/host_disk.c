@@ -1,0 +1,88 @@
+#include "vmm/server/host_disk.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
+#include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/store.h"
+
+/* room.h asks a writer to leave a quarter of what it holds, up to 1 GiB. With two keys or more,
+ * that is at most half of this for one within its share. The rest covers the time to react. */
+#define SHORT_FRACTION 4
+#define SHORT_MAX (4 * GIB)
+
+bool host_disk_is_short(uint64_t spare, uint64_t charged)
+{
+    return spare < MIN((spare + charged) / SHORT_FRACTION, SHORT_MAX);
+}
+
+bool host_disk_allows(uint64_t spare, uint64_t charged, size_t holders, uint64_t held)
+{
+    return held <= spare || held <= (spare + charged) / MAX(holders, 2);
+}
+
+static int64_t size_of(int folder, const char *path)
+{
+    struct stat info;
+
+    return fstatat(folder, path, &info, 0) == 0 ? info.st_blocks * S_BLKSIZE : 0;
+}
+
+static void charge(json_object *sizes, const char *key_id, int64_t size)
+{
+    if (key_id)
+        json_set_int(sizes, key_id, spec_number(sizes, key_id) + size);
+}
+
+/* Not store_open(), which would parse every running sandbox's spec, and may wait for the log. */
+static void charge_saved(json_object *sizes, int store, const char *id)
+{
+    SCOPED_FREE char *whole = text_format("%s/" STORE_SNAPSHOT, id);
+    SCOPED_FREE char *unfinished = text_format("%s/" STORE_UNFINISHED, id);
+    const int64_t size = size_of(store, whole) + size_of(store, unfinished);
+    struct error ignored;
+
+    if (size == 0)
+        return;
+    SCOPED_FD int folder = openat(store, id, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    SCOPED_JSON json_object *spec = store_read(folder, STORE_SPEC, &ignored);
+    charge(sizes, json_get_text(spec, "key_id"), size);
+}
+
+/* The name of each file begins with its key's id and a hyphen. */
+static void charge_runs(json_object *sizes, int runs, const char *name)
+{
+    SCOPED_FREE char *key_id = text_copy_n(name, strcspn(name, "-"));
+
+    charge(sizes, key_id, size_of(runs, name));
+}
+
+static json_object *measure(int folder, void (*charge_one)(json_object *, int, const char *))
+{
+    json_object *sizes = json_new_object();
+    DIR *listing = opendir(fd_path(folder).text);
+
+    if (!listing)
+        return sizes;
+    /* cppcheck-suppress readdirCalled ; the stream is not shared */
+    for (const struct dirent *found; (found = readdir(listing));) {
+        if (found->d_name[0] != '.')
+            charge_one(sizes, folder, found->d_name);
+    }
+    closedir(listing);
+    return sizes;
+}
+
+json_object *host_disk_measure_saved(int store)
+{
+    return measure(store, charge_saved);
+}
+
+json_object *host_disk_measure_runs(int runs)
+{
+    return measure(runs, charge_runs);
+}

@@ -1,0 +1,33 @@
+/*
+ * Ends sandboxes when memory or the state folder's disk runs short.
+ *
+ * The keys that hold some of a resource have equal shares of it. A key may go over its share while
+ * there is enough for all. Once there is not, the largest sandbox of the key that is furthest over
+ * its share ends. A key that is within its share never loses one.
+ */
+#pragma once
+
+#include "vmm/base/error.h"
+
+enum resource {
+    RESOURCE_MEMORY,
+    RESOURCE_DISK,
+    RESOURCE_COUNT,
+};
+
+/* What one key holds of a resource. */
+struct holding {
+    const char *key_id;
+    const char *key_name;
+    uint64_t total;
+    uint64_t largest; /* what its largest running sandbox holds; 0 if it has none */
+    const char *largest_id;
+};
+
+/* Returns the key whose largest sandbox must end for all to fit in `limit`, and sets *share.
+ * Returns NULL if they fit, or if no key that is over its share has a sandbox to end. */
+const struct holding *pressure_choose(const struct holding *keys, size_t count, uint64_t limit,
+                                      uint64_t *share);
+/* Starts to end that sandbox, and tells the log and the metrics. It does not wait. */
+MUST_CHECK int pressure_evict(enum resource resource, const struct holding *key, uint64_t share,
+                              struct error *err);
