@@ -16,11 +16,12 @@ static const struct metric evictions = {"mayfly_evictions_total",
 
 static const struct {
     const char *name;
+    const char *lack;   /* for people */
     const char *reason; /* for the audit log */
     enum error_code code;
 } resources[RESOURCE_COUNT] = {
-    [RESOURCE_MEMORY] = {"memory", "memory_pressure", ERROR_MEMORY_PRESSURE},
-    [RESOURCE_DISK] = {"disk", "disk_pressure", ERROR_DISK_FULL},
+    [RESOURCE_MEMORY] = {"memory", "memory", "memory_pressure", ERROR_MEMORY_PRESSURE},
+    [RESOURCE_DISK] = {"disk", "space in its state folder", "disk_pressure", ERROR_DISK_FULL},
 };
 
 struct eviction {
@@ -82,7 +83,6 @@ int pressure_evict(enum resource resource, const struct holding *key, uint64_t s
 {
     struct eviction eviction = {.reason = resources[resource].reason};
     struct eviction *copy = memory_new(1, sizeof(*copy));
-    const char *name = resources[resource].name;
     char labels[32];
 
     snprintf(eviction.id, sizeof(eviction.id), "%s", key->largest_id);
@@ -90,13 +90,13 @@ int pressure_evict(enum resource resource, const struct holding *key, uint64_t s
               "the sandbox ended because the server is short of %s: its key held %" PRIu64
               "M, which is over its share of %" PRIu64 "M, and this sandbox held most (%" PRIu64
               "M). Run fewer or smaller sandboxes at once",
-              name, howmany(key->total, MIB), share / MIB, howmany(key->largest, MIB));
+              resources[resource].lack, howmany(key->total, MIB), share / MIB, howmany(key->largest, MIB));
     *copy = eviction;
     if (thread_start(eviction_main, copy, err) < 0) {
         free(copy);
         return -1;
     }
-    snprintf(labels, sizeof(labels), "resource=\"%s\"", name);
+    snprintf(labels, sizeof(labels), "resource=\"%s\"", resources[resource].name);
     metrics_add_for(&evictions, key->key_id, key->key_name, labels, 1);
 
     json_object *details = json_new_object();
