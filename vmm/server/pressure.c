@@ -19,9 +19,9 @@ static const struct {
     const char *lack;   /* for people */
     const char *reason; /* for the audit log */
     enum error_code code;
-} resources[RESOURCE_COUNT] = {
-    [RESOURCE_MEMORY] = {"memory", "memory", "memory_pressure", ERROR_MEMORY_PRESSURE},
-    [RESOURCE_DISK] = {"disk", "space in its state folder", "disk_pressure", ERROR_DISK_FULL},
+} kinds[PRESSURE_COUNT] = {
+    [PRESSURE_MEMORY] = {"memory", "memory", "memory_pressure", ERROR_MEMORY_PRESSURE},
+    [PRESSURE_DISK] = {"disk", "space in its state folder", "disk_pressure", ERROR_DISK_FULL},
 };
 
 struct eviction {
@@ -78,25 +78,25 @@ static void *eviction_main(void *argument)
     return NULL;
 }
 
-int pressure_evict(enum resource resource, const struct holding *key, uint64_t share,
+int pressure_evict(enum pressure kind, const struct holding *key, uint64_t share,
                    struct error *err)
 {
-    struct eviction eviction = {.reason = resources[resource].reason};
+    struct eviction eviction = {.reason = kinds[kind].reason};
     struct eviction *copy = memory_new(1, sizeof(*copy));
     char labels[32];
 
     snprintf(eviction.id, sizeof(eviction.id), "%s", key->largest_id);
-    error_set(&eviction.error, resources[resource].code,
+    error_set(&eviction.error, kinds[kind].code,
               "the sandbox ended because the server is short of %s: its key held %" PRIu64
               "M, which is over its share of %" PRIu64 "M, and this sandbox held most (%" PRIu64
               "M). Run fewer or smaller sandboxes at once",
-              resources[resource].lack, howmany(key->total, MIB), share / MIB, howmany(key->largest, MIB));
+              kinds[kind].lack, howmany(key->total, MIB), share / MIB, howmany(key->largest, MIB));
     *copy = eviction;
     if (thread_start(eviction_main, copy, err) < 0) {
         free(copy);
         return -1;
     }
-    snprintf(labels, sizeof(labels), "resource=\"%s\"", resources[resource].name);
+    snprintf(labels, sizeof(labels), "resource=\"%s\"", kinds[kind].name);
     metrics_add_for(&evictions, key->key_id, key->key_name, labels, 1);
 
     json_object *details = json_new_object();

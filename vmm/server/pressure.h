@@ -9,10 +9,10 @@
 
 #include "vmm/base/error.h"
 
-enum resource {
-    RESOURCE_MEMORY,
-    RESOURCE_DISK,
-    RESOURCE_COUNT,
+enum pressure {
+    PRESSURE_MEMORY,
+    PRESSURE_DISK,
+    PRESSURE_COUNT,
 };
 
 /* What one key holds of a resource. */
@@ -29,5 +29,5 @@ struct holding {
 const struct holding *pressure_choose(const struct holding *keys, size_t count, uint64_t limit,
                                       uint64_t *share);
 /* Starts to end that sandbox, and tells the log and the metrics. It does not wait. */
-MUST_CHECK int pressure_evict(enum resource resource, const struct holding *key, uint64_t share,
+MUST_CHECK int pressure_evict(enum pressure kind, const struct holding *key, uint64_t share,
                               struct error *err);

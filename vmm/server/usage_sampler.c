@@ -29,7 +29,7 @@ struct sampler {
     uint64_t spare_then; /* when the snapshots were last measured */
     /* What all keys held when the host last had enough. If another program makes it short, no
      * sandbox ends unless they grow beyond this. */
-    uint64_t allowed[RESOURCE_COUNT];
+    uint64_t allowed[PRESSURE_COUNT];
 };
 
 /* A session's file says what has been counted, for the server that may adopt it. Its page has just
@@ -134,9 +134,9 @@ static bool sample_disk(struct sampler *sampler, int64_t now)
 
 /* Fills in `keys`, by their positions, and returns the sum. A sandbox that is being ended is left
  * out. What an emulator takes beyond the VM's size is not the key's doing, and is left out too. */
-static uint64_t list_holdings(enum resource resource, struct holding *keys)
+static uint64_t list_holdings(enum pressure kind, struct holding *keys)
 {
-    const bool is_disk = resource == RESOURCE_DISK;
+    const bool is_disk = kind == PRESSURE_DISK;
     uint64_t sum = 0;
 
     for (const struct key_usage *key = usage_table.keys; key; key = key->next) {
@@ -163,10 +163,10 @@ static uint64_t list_holdings(enum resource resource, struct holding *keys)
 
 /* Ends sandboxes until the keys hold at most `max`, and while the host is short, at most
  * *allowed. */
-static void relieve(enum resource resource, uint64_t max, bool is_short, uint64_t *allowed)
+static void relieve(enum pressure kind, uint64_t max, bool is_short, uint64_t *allowed)
 {
     SCOPED_FREE struct holding *keys = memory_new(usage_table.key_count, sizeof(*keys));
-    const uint64_t sum = list_holdings(resource, keys);
+    const uint64_t sum = list_holdings(kind, keys);
     struct error err;
     uint64_t share;
 
@@ -174,8 +174,8 @@ static void relieve(enum resource resource, uint64_t max, bool is_short, uint64_
         *allowed = sum;
     for (const struct holding *key;
          (key = pressure_choose(keys, usage_table.key_count, MIN(max, *allowed), &share));
-         list_holdings(resource, keys)) {
-        if (pressure_evict(resource, key, share, &err) < 0) {
+         list_holdings(kind, keys)) {
+        if (pressure_evict(kind, key, share, &err) < 0) {
             log_failure("kill_failed", &err);
             return;
         }
@@ -204,9 +204,9 @@ static void run_round(struct sampler *sampler)
         sampler->read_all_at = now + IDLE_TIME;
     HOLD(&usage_table.lock);
     release_idle_memory(now);
-    relieve(RESOURCE_MEMORY, host_memory_max(), memory_is_short,
-            &sampler->allowed[RESOURCE_MEMORY]);
-    relieve(RESOURCE_DISK, UINT64_MAX, disk_is_short, &sampler->allowed[RESOURCE_DISK]);
+    relieve(PRESSURE_MEMORY, host_memory_max(), memory_is_short,
+            &sampler->allowed[PRESSURE_MEMORY]);
+    relieve(PRESSURE_DISK, UINT64_MAX, disk_is_short, &sampler->allowed[PRESSURE_DISK]);
 }
 
 static _Noreturn void *sampler_main(void *unused)
