@@ -8,6 +8,7 @@
 #include "vmm/base/random.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/node.h"
+#include "vmm/server/usage.h"
 
 #define TOKEN_DIGITS 64
 /* A "snapshot_name" is made of its key's id and its own name. */
@@ -253,6 +254,8 @@ int sandboxes_pause(struct session *session, struct error *err)
 {
     if (session->entry.state == SANDBOX_PAUSED)
         return 0;
+    if (usage_check_disk(session->tenant, err) < 0)
+        return -1;
     if (sessions_pause(session, err) == 0)
         return store_refresh(&session->entry, err) < 0 ? -1 : 1;
     /* Another call may have paused it first. */

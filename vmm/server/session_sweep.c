@@ -7,6 +7,7 @@
 #include "vmm/server/log.h"
 #include "vmm/server/parking.h"
 #include "vmm/server/session_table.h"
+#include "vmm/server/usage.h"
 
 /* How often the store is read, to find what other processes have done to it. The folders of
  * sessions that are followed are left out. */
@@ -49,10 +50,13 @@ static void take_over(struct session_record *record, const struct sandbox_entry 
     }
     SCOPED_RESERVATION struct reservation *reservation =
         capacity_adopt(tenant, spec_vm_size(spec_part(entry->spec, "vm")).memory);
-    if (session_thread_start(record, tenant, NULL, &reservation, &err) < 0)
+    usage_adopt(entry->spec);
+    if (session_thread_start(record, tenant, NULL, &reservation, &err) < 0) {
+        usage_end(entry->id, NULL);
         log_failure("takeover_failed", &err);
-    else if (session_table.ending_all)
+    } else if (session_table.ending_all) {
         session_thread_cancel(record, "shutdown");
+    }
 }
 
 /* Brings an idle record up to date with its entry, which is NULL if that has gone. Returns a reason

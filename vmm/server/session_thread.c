@@ -10,8 +10,10 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/front.h"
 #include "vmm/server/log.h"
+#include "vmm/server/metrics.h"
 #include "vmm/server/parking.h"
 #include "vmm/server/session_table.h"
+#include "vmm/server/usage.h"
 
 /* How long a supervisor gets to exit, once it has reported its end. */
 #define EXIT_TIMEOUT (60 * SECOND)
@@ -28,8 +30,9 @@ struct session_thread {
     struct link wait; /* the end report comes on it */
     struct parked parked;
 
-    /* How it ended, for the log. */
+    /* How it ended, for the log and the metrics. */
     const char *status;
+    json_object *totals;
     struct error error;
 };
 
@@ -133,6 +136,7 @@ static void note_end(struct session_thread *thread, json_object *report)
         thread->process.pidfd < 0 ? 0 : child_wait(&thread->process, clock_now() + EXIT_TIMEOUT);
     child_destroy(&thread->process);
 
+    thread->totals = json_object_get(spec_part(report, "totals"));
     const char *reason = json_get_text(report, "reason");
     const bool timed_out = reason && (!strcmp(reason, "expired") || !strcmp(reason, "cpu_time"));
     control_error_read(spec_part(report, "error"), &thread->error);
@@ -145,8 +149,12 @@ static void note_end(struct session_thread *thread, json_object *report)
 
 static void log_end(const struct session_thread *thread)
 {
+    static const struct metric ended = {"mayfly_sessions_ended_total",
+                                        "Sessions that have ended or paused, by status."};
+    SCOPED_FREE char *labels = text_format("status=\"%s\"", thread->status);
     json_object *details = json_new_object();
 
+    metrics_count_for(&ended, thread->tenant, labels);
     json_set_text(details, "id", thread->record->id);
     json_set_text(details, "key", thread->tenant->name);
     json_set_text(details, "status", thread->status);
@@ -192,6 +200,8 @@ static void publish_end(struct session_thread *thread, const struct error *failu
 static void finish(struct session_thread *thread, const struct error *failure)
 {
     store_close(&thread->entry);
+    usage_end(thread->record->id, thread->totals);
+    json_release(&thread->totals);
     capacity_leave(&thread->reservation);
     log_end(thread);
     publish_end(thread, failure);

@@ -12,6 +12,7 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/node.h"
 #include "vmm/server/session_table.h"
+#include "vmm/server/usage.h"
 
 #define CLIENT_CHECK_INTERVAL (100 * MILLISECOND)
 /* Longer than a session's thread waits for a supervisor to exit. */
@@ -252,8 +253,11 @@ int sessions_pause(const struct session *session, struct error *err)
 static int save(const struct session *session, const char *id, json_object *request,
                 struct sandbox_entry *saved, struct error *err)
 {
-    json_set_text(request, "id", id);
-    if (client_do(&CLIENT_OF(&session->entry, -1), "snapshot", request, err) < 0)
+    SCOPED_JSON json_object *taken = request;
+
+    json_set_text(taken, "id", id);
+    if (usage_check_disk(session->tenant, err) < 0 ||
+        client_do(&CLIENT_OF(&session->entry, -1), "snapshot", TAKE(taken), err) < 0)
         return -1;
     return store_open(saved, id, err);
 }
