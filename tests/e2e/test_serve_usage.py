@@ -113,7 +113,9 @@ def test_idle_sessions_count_as_the_floor_within_the_overcommit(vmless_mayfly, f
 
         opened = 0
         while opened < admitted:
-            opened += list(threads.map(create, range(4))).count(201)
+            burst = list(threads.map(create, range(4)))
+            assert 201 in burst and set(burst) <= {201, 429}
+            opened += burst.count(201)
             assert server.metric("mayfly_memory_counted_bytes") <= 512 * MIB
             server.await_metric("mayfly_memory_counted_bytes", opened * floor * MIB)
         assert (opened, create()) == (admitted, 429)

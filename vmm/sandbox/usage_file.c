@@ -1,6 +1,7 @@
 #include "vmm/sandbox/usage_file.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/sandbox/spec.h"
@@ -27,7 +28,7 @@ static uint64_t checksum(const struct usage_record *record)
 void usage_file_write(int file, enum usage_slot slot, struct usage_record record)
 {
     record.check = checksum(&record);
-    (void)!fd_write_at(file, &record, sizeof(record), slot * sizeof(record));
+    (void)!pwrite(file, &record, sizeof(record), (off_t)(slot * sizeof(record)));
 }
 
 bool usage_file_read(int file, enum usage_slot slot, struct usage_record *record)
