@@ -236,9 +236,8 @@ int jail_confine_self(struct error *err)
 
     if (rules < 0 && is_fatal(JAIL_LANDLOCK, &refusal, err))
         return -1;
-    /* It may hold a file open for writing, as a lock, but cannot make that grow. */
     if (prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) < 0 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0 ||
-        setrlimit(RLIMIT_FSIZE, &(struct rlimit){0, 0}) < 0)
+        setrlimit(RLIMIT_FSIZE, &(struct rlimit){JAIL_SELF_FILE_MAX, JAIL_SELF_FILE_MAX}) < 0)
         return fail_errno(err, "cannot give up privileges");
     if (rules >= 0 && landlock_enter(rules, err) < 0)
         return fail_within(err, "cannot confine the supervisor");

@@ -64,7 +64,9 @@ MUST_CHECK int jail_spawn(const struct jail_spec *spec, struct child *child, str
 
 /* Confines the calling process for good, before it reads a guest's frames: not dumpable, no file
  * (by Landlock, where the host allows it), and the filter in filters/supervisor.c. It keeps its
- * user, so that it can still kill its children. */
+ * user, so that it can still kill its children. Of a file that it holds open, it can write only the
+ * first JAIL_SELF_FILE_MAX bytes. */
+#define JAIL_SELF_FILE_MAX 128
 MUST_CHECK int jail_confine_self(struct error *err);
 
 /* Fails, with the code ERROR_WEAK_JAIL, if this host forbids one of `layers`. After a success,

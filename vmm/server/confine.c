@@ -9,6 +9,7 @@
 #include "vmm/base/reserve.h"
 #include "vmm/jail/networked.h"
 #include "vmm/sandbox/store.h"
+#include "vmm/server/cgroups.h"
 #include "vmm/server/front.h"
 #include "vmm/server/grants.h"
 #include "vmm/server/spawner.h"
@@ -103,6 +104,7 @@ static int allow_files(struct file_rules *rules, struct error *err)
     if (allow_state_folder(rules, ".", ACCESS_LIST, err) < 0 ||
         file_rules_allow(rules, "/proc", ACCESS_READ_FILES, err) < 0 ||
         file_rules_allow(rules, "/sys/fs/cgroup", ACCESS_READ, err) < 0 ||
+        file_rules_allow(rules, cgroups_folder(), ACCESS_WRITE_FOLDER, err) < 0 ||
         file_rules_allow(rules, "/etc/passwd", ACCESS_READ, err) < 0 ||
         allow_granted(rules, GRANT_READ, ACCESS_READ, err) < 0 ||
         allow_granted(rules, GRANT_KEYS, ACCESS_READ, err) < 0 ||

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "vmm/base/room.h"
+#include "vmm/jail/jail.h"
 #include "vmm/sandbox/store.h"
 #include "vmm/supervisor/state.h"
 
@@ -14,6 +15,9 @@
 #define CPU_CHANGE_MIN (CPU_STEP / 2 / MICROSECOND)
 #define SIZE_CHANGE_MIN MIB
 #define WRITE_INTERVAL_MAX (60 * SECOND)
+
+_Static_assert(USAGE_MEASURED == 0 && sizeof(struct usage_record) <= JAIL_SELF_FILE_MAX,
+               "a confined supervisor can write its record");
 
 int metering_open(struct supervisor *s, int folder, struct error *err)
 {

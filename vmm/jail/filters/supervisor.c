@@ -43,7 +43,7 @@ static const struct rule rules[] = {
     ALLOW(clock_gettime),
 
     /* Its usage file, and the size of the scratch disk */
-    ALLOW_IF(pwrite64, ARG_IS_EXACTLY(3, 0)),
+    ALLOW(pwrite64),
     ALLOW(fstat),
 
     ALLOW(getrandom),
