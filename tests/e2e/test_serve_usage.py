@@ -136,6 +136,7 @@ def test_a_vm_is_measured_on_the_host(mayfly):
         running = server.counted("ann")
         assert 20000 <= running["egress_sent_bytes"] < 22000
         assert 0 <= running["egress_received_bytes"] - 3 * len(BLOCK) < 2000
+        assert running["egress_requests"] == 2
         assert 0 < running["cpu_us"] and 2e6 < running["sandbox_us"]
 
         server.post(f"/v1/runs/{run.json['id']}/cancel", key=server.keys["ann"])

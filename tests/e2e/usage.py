@@ -10,7 +10,8 @@ MIB = 1 << 20
 TOTALS = {"sandbox_us": ("sandbox_seconds_total", 1e6), "cpu_us": ("cpu_seconds_total", 1e6),
           "memory_byte_seconds": ("memory_byte_seconds_total", 1),
           "egress_sent_bytes": ("egress_sent_bytes_total", 1),
-          "egress_received_bytes": ("egress_received_bytes_total", 1)}
+          "egress_received_bytes": ("egress_received_bytes_total", 1),
+          "egress_requests": ("egress_requests_total", 1)}
 
 
 class SharedServer(Server):

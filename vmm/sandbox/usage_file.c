@@ -13,6 +13,7 @@ static const char *const names[TOTAL_COUNT] = {
     [TOTAL_MEMORY] = "memory_byte_seconds",
     [TOTAL_EGRESS_SENT] = "egress_sent_bytes",
     [TOTAL_EGRESS_RECEIVED] = "egress_received_bytes",
+    [TOTAL_EGRESS_REQUESTS] = "egress_requests",
 };
 
 /* It is not 0 for a record of zeros, which is what a hole in the file reads as. */

@@ -16,6 +16,7 @@ enum usage_total {
     TOTAL_MEMORY,      /* byte-seconds */
     TOTAL_EGRESS_SENT, /* these two are bytes */
     TOTAL_EGRESS_RECEIVED,
+    TOTAL_EGRESS_REQUESTS, /* allowed or denied */
     TOTAL_COUNT,
 };
 #define TOTAL_SLOTS 13

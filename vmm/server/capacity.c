@@ -11,6 +11,7 @@
 #include "vmm/base/thread.h"
 #include "vmm/server/host_memory.h"
 #include "vmm/server/pacing.h"
+#include "vmm/server/usage.h"
 
 #define MINUTE (60 * SECOND)
 /* A run that awaits approval holds no VM, but it does hold a thread, a request and maybe a hook. */
@@ -339,6 +340,8 @@ static int check_place(struct account *account, struct error *err)
 
 struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory, struct error *err)
 {
+    if (memory > 0 && usage_check_disk(tenant, err) < 0)
+        return NULL;
     HOLD(&mutex);
     struct account *account = open_account(tenant);
     struct key_vms *vms = account->vms;

@@ -5,10 +5,12 @@
 
 #include "vmm/base/calendar.h"
 #include "vmm/base/memory.h"
+#include "vmm/server/cgroups.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
 #include "vmm/server/pacing.h"
 #include "vmm/server/pool.h"
+#include "vmm/server/usage.h"
 
 #define RETRY_AFTER_SECONDS "1"
 #define IDEMPOTENCY_KEY_MAX 255
@@ -306,6 +308,10 @@ void front_provide_vm(struct sandbox *sandbox, struct reservation *reservation, 
         supervisor_destroy(supervisor);
     if (status == 0 && !supervisor->booted)
         status = capacity_await_turn(reservation, cancel, &err);
+    if (status == 0) {
+        usage_begin(sandbox_spec(sandbox));
+        status = cgroups_assign(supervisor, sandbox_spec(sandbox), &err);
+    }
     if (status < 0) {
         capacity_refund(reservation);
         sandbox_refuse(sandbox, &err);

@@ -12,6 +12,7 @@
 #include "vmm/server/api/native/run.h"
 #include "vmm/server/audit_logs.h"
 #include "vmm/server/capacity.h"
+#include "vmm/server/cgroups.h"
 #include "vmm/server/confine.h"
 #include "vmm/server/connections.h"
 #include "vmm/server/exchange_state.h"
@@ -25,6 +26,7 @@
 #include "vmm/server/priming.h"
 #include "vmm/server/server.h"
 #include "vmm/server/sessions.h"
+#include "vmm/server/usage.h"
 
 #define PEM_MAX (1 * MIB)
 #define TICK (1 * SECOND)
@@ -115,6 +117,8 @@ static int start_serving(const struct serve_options *options, struct listener *l
         (buffer_read_file(&certificate, options->tls_certificate, PEM_MAX, err) < 0 ||
          buffer_read_file(&key, options->tls_key, PEM_MAX, err) < 0))
         return -1;
+    if (cgroups_begin(options->cgroup, options->disk_rate, err) < 0 || usage_open(err) < 0)
+        return -1;
     host_memory_configure(options->memory, options->overcommit, options->memory_floor);
     capacity_configure(options->queue, options->queue_timeout, service.stored_max);
     exchange_configure(service.body_max);
@@ -129,7 +133,8 @@ static int start_serving(const struct serve_options *options, struct listener *l
                                                                      log_pool_failure, err))))
         return -1;
     if (sessions_begin(&options->keys, options->listen, err) < 0 || audit_logs_watch(err) < 0 ||
-        runs_begin(err) < 0 || server_start(&settings, err) < 0)
+        runs_begin(err) < 0 || usage_start(err) < 0 || cgroups_start(err) < 0 ||
+        server_start(&settings, err) < 0)
         return -1;
     priming_refresh();
 
@@ -142,6 +147,7 @@ static int start_serving(const struct serve_options *options, struct listener *l
     json_set_flag(details, "landlock", layers & JAIL_LANDLOCK);
     json_set_text(details, "engine", service.engine);
     json_set_text(details, "max_memory", units_format_size(options->memory).text);
+    cgroups_describe(details);
     log_event("listening", details);
     return 0;
 }
@@ -201,6 +207,7 @@ static void drain(const struct serve_options *options)
             (*front)->stop();
     }
     await_idle(options, pause_time + STOP_GRACE_TIME, cut_streams_at);
+    cgroups_remove_empty();
     log_event("stopped", NULL);
 }
 

@@ -17,6 +17,8 @@ struct serve_options {
     uint64_t memory;
     unsigned overcommit;
     uint64_t memory_floor;
+    const char *cgroup;
+    uint64_t disk_rate;
     unsigned connections;
     uint64_t audit_rate;
     unsigned queue;

@@ -9,6 +9,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
+#include "vmm/server/cgroups.h"
 
 #define KINDS_MAX 8
 #define THREADS_MAX 8
@@ -160,7 +161,7 @@ static struct spare *start_spare(const struct pool *pool, const struct kind *kin
 {
     struct spare *spare = memory_new(1, sizeof(*spare));
 
-    if (supervisor_spawn(&spare->supervisor, err) == 0 &&
+    if (cgroups_spawn_pooled(&spare->supervisor, kind->vm, err) == 0 &&
         supervisor_prewarm(&spare->supervisor, kind->vm, kind->root, expects_python, pool->closing,
                            err) == 0)
         return spare;

@@ -12,7 +12,11 @@
 #include "vmm/server/capacity.h"
 #include "vmm/server/host_disk.h"
 #include "vmm/server/metrics.h"
+#include "vmm/server/share.h"
 #include "vmm/server/usage_table.h"
+
+/* About the size of an "egress" record and its "egress_end". */
+#define AUDIT_BYTES_PER_REQUEST 800
 
 struct usage_table usage_table = {PTHREAD_MUTEX_INITIALIZER, -1, -1, .disk_spare = INT64_MAX};
 
@@ -26,6 +30,7 @@ static const struct {
     [TOTAL_MEMORY] = {{"mayfly_memory_byte_seconds_total", "Memory of VMs, over time."}, 1},
     [TOTAL_EGRESS_SENT] = {{"mayfly_egress_sent_bytes_total", "Bytes from guests."}, 1},
     [TOTAL_EGRESS_RECEIVED] = {{"mayfly_egress_received_bytes_total", "Bytes to guests."}, 1},
+    [TOTAL_EGRESS_REQUESTS] = {{"mayfly_egress_requests_total", "Requests from guests."}, 1},
 };
 
 static const struct metric disk = {"mayfly_disk_bytes", "Space held in the state folder."};
@@ -90,6 +95,13 @@ uint64_t usage_disk_of(const struct key_usage *key)
     return key->gauges[GAUGE_SCRATCH] + key->gauges[GAUGE_SAVED] + key->gauges[GAUGE_STORED_RUNS];
 }
 
+/* A guest's requests are recorded by its own recorder, so this is how its key pays for them. */
+static void charge_audit(const struct key_usage *key, uint64_t requests)
+{
+    share_charge(account_by_id(key->id), RESOURCE_AUDIT,
+                 (int64_t)MIN(requests, UINT32_MAX) * AUDIT_BYTES_PER_REQUEST);
+}
+
 /* Totals only rise, so one that is seen twice, or late, adds nothing. */
 void usage_count(struct sandbox_usage *sandbox, const struct usage_record *record)
 {
@@ -101,6 +113,8 @@ void usage_count(struct sandbox_usage *sandbox, const struct usage_record *recor
             continue;
         metrics_add_for(&counters[i].metric, key->id, key->name, "",
                         (double)(record->totals[i] - counted->totals[i]) * counters[i].unit);
+        if (i == TOTAL_EGRESS_REQUESTS)
+            charge_audit(key, record->totals[i] - counted->totals[i]);
         counted->totals[i] = record->totals[i];
     }
     const uint64_t memory = sandbox->ended ? 0 : record->memory;
@@ -186,7 +200,7 @@ void usage_end(const char *id, json_object *totals)
 
 int usage_check_disk(const struct tenant *tenant, struct error *err)
 {
-    SCOPED_TENANT struct tenant *second_key = tenants_at(1);
+    const bool must_share = share_applies(account_of(tenant));
     uint64_t charged = 0;
     uint64_t held = 0;
     size_t holders = 0;
@@ -198,7 +212,7 @@ int usage_check_disk(const struct tenant *tenant, struct error *err)
         if (!strcmp(key->id, tenant->id))
             held = usage_disk_of(key);
     }
-    if (!second_key || host_disk_allows(usage_table.disk_spare, charged, holders, held))
+    if (!must_share || host_disk_allows(usage_table.disk_spare, charged, holders, held))
         return 0;
     return fail(err, ERROR_QUOTA_EXCEEDED,
                 "this key's scratch disks, snapshots and stored runs take %" PRIu64

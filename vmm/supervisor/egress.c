@@ -85,8 +85,7 @@ static int record_event(struct supervisor *s, struct error *err)
         return found;
     if (report.is_denial)
         note_denial(s, report.details);
-    if (!strcmp(report.event, "egress_end"))
-        metering_add_egress(s, report.details);
+    metering_add_egress(s, &report);
     if (recorder_record(&s->recorder, report.event, report.details, err) < 0)
         return -1;
     return broker_check_limits(broker, err) < 0 ? -1 : 1;

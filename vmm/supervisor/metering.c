@@ -1,6 +1,7 @@
 #include "vmm/supervisor/metering.h"
 
 #include <fcntl.h>
+#include <string.h>
 
 #include "vmm/base/room.h"
 #include "vmm/jail/jail.h"
@@ -42,6 +43,7 @@ static bool is_worth_writing(const struct supervisor *s, int64_t now)
            differ(a->memory, b->memory, SIZE_CHANGE_MIN) ||
            differ(a->disk, b->disk, SIZE_CHANGE_MIN) ||
            differ(a->totals[TOTAL_CPU_TIME], b->totals[TOTAL_CPU_TIME], CPU_CHANGE_MIN) ||
+           a->totals[TOTAL_EGRESS_REQUESTS] != b->totals[TOTAL_EGRESS_REQUESTS] ||
            a->totals[TOTAL_EGRESS_SENT] != b->totals[TOTAL_EGRESS_SENT] ||
            a->totals[TOTAL_EGRESS_RECEIVED] != b->totals[TOTAL_EGRESS_RECEIVED];
 }
@@ -75,12 +77,13 @@ void metering_update(struct supervisor *s, const struct vm_usage *usage)
         write_record(metering);
 }
 
-void metering_add_egress(struct supervisor *s, json_object *details)
+void metering_add_egress(struct supervisor *s, const struct broker_report *report)
 {
     uint64_t *totals = s->metering.current.totals;
 
-    totals[TOTAL_EGRESS_SENT] += (uint64_t)spec_number(details, "sent");
-    totals[TOTAL_EGRESS_RECEIVED] += (uint64_t)spec_number(details, "received");
+    totals[TOTAL_EGRESS_SENT] += (uint64_t)spec_number(report->details, "sent");
+    totals[TOTAL_EGRESS_RECEIVED] += (uint64_t)spec_number(report->details, "received");
+    totals[TOTAL_EGRESS_REQUESTS] += !strcmp(report->event, "egress");
     health_measure(s);
 }
 

@@ -3,6 +3,7 @@
 
 #include <signal.h>
 
+#include "vmm/egress/broker.h"
 #include "vmm/engine/engine.h"
 #include "vmm/sandbox/usage_file.h"
 
@@ -25,7 +26,7 @@ struct metering {
 MUST_CHECK int metering_open(struct supervisor *s, int folder, struct error *err);
 /* For health_measure(), which has just measured `usage`. */
 void metering_update(struct supervisor *s, const struct vm_usage *usage);
-/* Adds the bytes in the details of an "egress_end" record. */
-void metering_add_egress(struct supervisor *s, json_object *details);
+/* Adds a request that has begun, or the bytes of one that has ended. */
+void metering_add_egress(struct supervisor *s, const struct broker_report *report);
 /* Makes the totals final, and writes them. */
 void metering_stop(struct supervisor *s);

@@ -13,6 +13,7 @@
 #include "vmm/server/metrics.h"
 #include "vmm/server/pacing.h"
 #include "vmm/server/sandboxes.h"
+#include "vmm/server/usage.h"
 
 struct run_worker {
     struct run *run;
@@ -131,7 +132,7 @@ static void log_run(const struct run *run, const struct sandbox_result *result)
     char labels[64];
 
     snprintf(labels, sizeof(labels), "status=\"%s\"", status);
-    metrics_count(&runs_total, labels);
+    metrics_count_for(&runs_total, run->tenant, labels);
     metrics_observe(&run_seconds, "", clock_now() - result->requested_at);
     if (result->process.started_at && !strcmp(result->id, run->record.id)) {
         snprintf(labels, sizeof(labels), "start=\"%s\"", result->start);
@@ -189,6 +190,8 @@ static void report(struct run_worker *worker)
 
     if (worker->reservation && (status_of(result) == 429 || status_of(result) == 503))
         capacity_refund(worker->reservation);
+    if (worker->reservation)
+        usage_end(result->id, result->totals);
     capacity_leave(&worker->reservation);
     /* A pull that the server's stop has cut short is left for the next server. */
     if (result->error.code != ERROR_INTERRUPTED || !run_suspend(worker->run, true))
