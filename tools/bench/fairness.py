@@ -30,7 +30,7 @@ from timing import BUILD, checked
 VMLESS = str(BUILD / "tests/vmless/mayfly")
 POLICY = {"version": 1, "engines": ["qemu"], "images": ["default"], "commands": ["true", "sleep"],
           "limits": {"timeout": "10m"}, "sessions": {"max": 20, "lifetime": "1h"}}
-TRUE = {"command": ["true"]}
+TRUE: dict[str, object] = {"command": ["true"]}
 SLEEP = {"command": ["sleep", "600"], "timeout": "10m", "async": True}
 CLIENTS = 32
 # Seconds for a flood to reach its limit, and between two of the timed requests.
