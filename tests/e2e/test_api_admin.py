@@ -124,6 +124,21 @@ def write_keys(mayfly, count, revoked=()):
     (mayfly.cwd / "keys.json").write_text(json.dumps({"version": 1, "keys": keys}))
 
 
+def test_a_broken_policy_delays_no_change_to_a_key(vmless_mayfly):
+    write_keys(vmless_mayfly, 2)
+    with Server(vmless_mayfly, POLICY, "--keys", "keys.json", "--pool", 0, key=None) as server:
+        server.write_policy({"comands": []})
+        stored = json.loads((vmless_mayfly.cwd / "keys.json").read_text())
+        stored["keys"][0]["admin"] = False
+        stored["keys"][1]["sha256"] = hashlib.sha256(b"rotated").hexdigest()
+        (vmless_mayfly.cwd / "keys.json").write_text(json.dumps(stored))
+        wait_until(lambda: server.get("/v1/keys", key="k1").status == 401)
+        assert server.post("/v1/keys", {"name": "x"}, key="k0").status == 403
+        assert server.post("/v1/run", DRY, key="rotated").status == 200
+        server.write_policy({})
+        wait_until(lambda: server.post("/v1/run", DRY, key="rotated").status == 403)
+
+
 def test_keys_share_one_copy_of_a_policy(vmless_mayfly):
     """Whether they were there at the start, came one at a time, or have been reloaded."""
     def memory_with(count, added):

@@ -205,10 +205,16 @@ static int add_key(struct key_load *load, json_object *key, struct error *err)
         return 0;
     }
     SCOPED_TENANT struct tenant *tenant = memory_new(1, sizeof(*tenant));
-    int status = read_tenant(tenant, key, load, err);
-    struct tenant *chosen = status == 0 ? tenant_hold(tenant) : tenants_find(tenant->id);
-    if (chosen)
-        table->tenants[table->count++] = chosen;
+    const int status = read_tenant(tenant, key, load, err);
+    const struct tenant *old = status < 0 ? look_up(&current, current.by_id, tenant->id) : NULL;
+    /* Only its policy stays as it was. With no digest, its entry is read again the next time. */
+    if (old) {
+        tenant->shared = share_policy_of(old);
+        tenant->policy = old->policy;
+        tenant->entry = (struct sha256_digest){0};
+    }
+    if (tenant->policy)
+        table->tenants[table->count++] = tenant_hold(tenant);
     return status;
 }
 

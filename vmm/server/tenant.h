@@ -48,8 +48,8 @@ struct key_sources {
 
 /*
  * Replaces the tenants. If the keys cannot be read, nothing changes. It also fails if one key's
- * policy cannot be loaded, but then only that key stays as it was, so that no revocation is
- * delayed.
+ * policy cannot be loaded, but then that key keeps the policy that it had, or is left out if it is
+ * new. Every other change applies, so that no revocation or demotion is delayed.
  */
 MUST_CHECK int tenants_load(const struct key_sources *sources, struct error *err);
 /* The same, but a key whose entry has not changed keeps the policy that it has. Only one thread at
