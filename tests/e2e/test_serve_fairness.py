@@ -5,6 +5,7 @@ import json
 import re
 import resource
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ import pytest
 from e2b_api import Box, read_message
 from harness import PATIENCE, wait_until
 from policies import tool
+from registries import scripted
 from server import Server
 
 pytestmark = pytest.mark.no_vm
@@ -26,12 +28,13 @@ DRY = {"command": ["sh"], "dry_run": True}
 class Shared(Server):
     """A server with two keys: `flood`, and `key`, which requests use by default."""
 
-    def __init__(self, mayfly, *flags, quotas=()):
+    def __init__(self, mayfly, *flags, quotas=(), policy=None, env=None):
         self.flood, other = (
             mayfly("key", "create", name, "--keys", "keys.json", *more).stdout.strip()
             for name, more in [("flood", quotas), ("other", ())])
         pool = () if "--pool" in flags else ("--pool", "0")
-        super().__init__(mayfly, POLICY, "--keys", "keys.json", *pool, *flags, key=None)
+        super().__init__(mayfly, POLICY | (policy or {}), "--keys", "keys.json", *pool, *flags,
+                         key=None, env=env)
         self.key = other
         self.checks = False
 
@@ -314,3 +317,33 @@ def test_one_key_neither_drains_the_pool_nor_takes_all_its_kinds(vmless_mayfly):
         # The flood has four of the six slots that were left, and each learnt kind has one VM.
         server.await_metric("mayfly_pool_ready", 2 + 4 + 1)
         assert start(server.key, memory="100M") == "pool"
+
+
+def test_a_key_pulls_one_image_at_a_time(vmless_mayfly, tmp_path):
+    release = threading.Event()
+
+    def answer(request):
+        if "/manifests/" in request.route:
+            release.wait(PATIENCE)
+        request.reply(404 if "/manifests/" in request.route else 200)
+
+    def pulled():
+        return sorted({path.split("/")[2] for path, *_ in registry.seen if "/manifests/" in path})
+
+    def run(key, name):
+        return threads.submit(server.sh, "true", key=key, image=f"{registry.address}/{name}:1")
+
+    with (scripted(answer) as registry, ThreadPoolExecutor(4) as threads,
+          Shared(vmless_mayfly, policy={"images": ["*"], "pull": True},
+                 env={"DOCKER_CONFIG": str(tmp_path)}) as server):
+        runs = [run(server.flood, "first")]
+        wait_until(pulled)
+        runs += [run(server.flood, name) for name in ("second", "third")]
+        wait_until(lambda: server.audit.read_text().count('"event":"decision"') == 3)
+        # Another key does not wait for those, even for one of the same images.
+        runs.append(run(server.key, "third"))
+        wait_until(lambda: "third" in pulled())
+        assert pulled() == ["first", "third"]
+        release.set()
+        assert not any(each.result().json["ok"] for each in runs)
+        assert pulled() == ["first", "second", "third"]

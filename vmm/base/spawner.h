@@ -22,7 +22,7 @@ enum spawner_op {
     SPAWNER_HOOK,       /* hook_digest(), approval id; stdin -> child */
 
     /* Jobs that start a jail */
-    SPAWNER_PULL,       /* image name */
+    SPAWNER_PULL,       /* image name, queue */
     SPAWNER_PROBE_KVM,  /* */
     SPAWNER_PROBE_JAIL, /* layers */
 

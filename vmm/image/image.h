@@ -22,11 +22,16 @@ struct image {
 
 /* An unknown name fails with the code ERROR_IMAGE_NOT_FOUND. Never uses the network. */
 MUST_CHECK int image_open(struct image *image, const char *name, struct error *err);
-/* The same, but first pulls a missing image whose name has a tag, a digest or a slash. Callers
- * that race share one download, and its failure. With `show_progress`, a terminal on stderr gets a
- * progress bar. Fails with ERROR_INTERRUPTED when `cancel` (or -1) becomes readable. */
-MUST_CHECK int image_open_or_pull(struct image *image, const char *name, bool show_progress,
-                                  int cancel, struct error *err);
+
+struct pull_settings {
+    bool show_progress; /* a terminal on stderr gets a progress bar */
+    int cancel;        /* or -1. When it becomes readable, the pull fails with ERROR_INTERRUPTED. */
+    const char *queue; /* or NULL. Callers that name one queue pull one image at a time. */
+};
+/* Like image_open(), but first pulls a missing image whose name has a tag, a digest or a slash.
+ * Callers that race share one download, and its failure. */
+MUST_CHECK int image_open_or_pull(struct image *image, const char *name,
+                                  const struct pull_settings *settings, struct error *err);
 /* A handle on the same image that shares nothing with `image`, which other threads may be reading.
  */
 MUST_CHECK int image_copy(struct image *copy, const struct image *image, struct error *err);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/spawner.h"
 #include "vmm/image/conversion.h"
 #include "vmm/image/pull_lock.h"
@@ -186,10 +187,49 @@ json_object *image_pull(const char *name, const struct image_options *options, s
     return pull(name, options, -1, err);
 }
 
-int image_open_or_pull(struct image *image, const char *name, bool show_progress, int cancel,
+/* Pulls the image, unless another caller is pulling it. */
+static int pull_once(struct image *image, const char *name, const struct image_reference *reference,
+                     const struct pull_settings *settings, struct error *err)
+{
+    const struct image_options options = {.show_progress = settings->show_progress};
+    SCOPED_PULL_LOCK struct pull_lock lock = PULL_LOCK_NONE;
+
+    if (pull_lock_take(&lock, reference->name, settings->cancel, err) < 0)
+        return -1;
+    if (image_open(image, name, err) == 0)
+        return 0;
+    SCOPED_JSON json_object *record = pull(name, &options, settings->cancel, err);
+    if (!record && err->code != ERROR_INTERRUPTED)
+        pull_lock_fail(&lock, err);
+    return record ? image_open(image, name, err) : -1;
+}
+
+/* The image's own lock is taken last, so that no other queue waits for this one. The first lock
+ * lets this queue's callers for one image share a failure. No image has a space in its name. */
+static int pull_in_turn(struct image *image, const char *name,
+                        const struct image_reference *reference,
+                        const struct pull_settings *settings, struct error *err)
+{
+    SCOPED_FREE char *queue_name = text_format("%s ", settings->queue);
+    SCOPED_FREE char *place_name = text_format("%s %s", settings->queue, reference->name);
+    SCOPED_PULL_LOCK struct pull_lock place = PULL_LOCK_NONE;
+    SCOPED_PULL_LOCK struct pull_lock turn = PULL_LOCK_NONE;
+
+    if (pull_lock_take(&place, place_name, settings->cancel, err) < 0)
+        return -1;
+    if (image_open(image, name, err) == 0)
+        return 0;
+    if (pull_lock_take(&turn, queue_name, settings->cancel, err) == 0 &&
+        pull_once(image, name, reference, settings, err) == 0)
+        return 0;
+    if (err->code != ERROR_INTERRUPTED)
+        pull_lock_fail(&place, err);
+    return -1;
+}
+
+int image_open_or_pull(struct image *image, const char *name, const struct pull_settings *settings,
                        struct error *err)
 {
-    const struct image_options options = {.show_progress = show_progress};
     struct image_reference reference;
     struct error unused;
 
@@ -198,18 +238,10 @@ int image_open_or_pull(struct image *image, const char *name, bool show_progress
     if (err->code != ERROR_IMAGE_NOT_FOUND ||
         image_reference_parse(&reference, name, &unused) < 0 || !reference.remote)
         return -1;
-    if (spawner_is_attached())
-        return spawner_call(&SPAWNER_CALL(SPAWNER_PULL, {name}, .cancel = &cancel), err) < 0
-                   ? -1
-                   : image_open(image, name, err);
-
-    SCOPED_PULL_LOCK struct pull_lock lock = PULL_LOCK_NONE;
-    if (pull_lock_take(&lock, reference.name, cancel, err) < 0)
-        return -1;
-    if (image_open(image, name, err) == 0)
-        return 0;
-    SCOPED_JSON json_object *record = pull(name, &options, cancel, err);
-    if (!record && err->code != ERROR_INTERRUPTED)
-        pull_lock_fail(&lock, err);
-    return record ? image_open(image, name, err) : -1;
+    if (!spawner_is_attached())
+        return settings->queue ? pull_in_turn(image, name, &reference, settings, err)
+                               : pull_once(image, name, &reference, settings, err);
+    struct spawner_call call =
+        SPAWNER_CALL(SPAWNER_PULL, {name, settings->queue}, .cancel = &settings->cancel);
+    return spawner_call(&call, err) < 0 ? -1 : image_open(image, name, err);
 }

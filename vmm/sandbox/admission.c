@@ -181,9 +181,12 @@ static int apply_decision(struct admission *a, struct error *err)
 
 static int pull_image(struct sandbox *sandbox, struct error *err)
 {
+    const struct sandbox_request *request = &sandbox->request;
+    const struct pull_settings settings = {request->show_progress, request->cancel,
+                                           request->pull_queue};
+
     if (audit_sync(&sandbox->audit.log, err) < 0 ||
-        image_open_or_pull(&sandbox->image, sandbox->request.image, sandbox->request.show_progress,
-                           sandbox->request.cancel, err) < 0)
+        image_open_or_pull(&sandbox->image, request->image, &settings, err) < 0)
         return -1;
     return policy_input_resolve_command(sandbox, err);
 }

@@ -78,7 +78,8 @@ struct sandbox_request {
 
     const char *engine;
     const char *image;
-    bool show_progress; /* of pulling the image, if stderr is a terminal */
+    const char *pull_queue; /* as in struct pull_settings */
+    bool show_progress;     /* of pulling the image, if stderr is a terminal */
     bool allow_weak_jail;
     bool cold; /* as in struct vm_spec */
 

@@ -276,6 +276,7 @@ struct sandbox_request front_request(const struct tenant *tenant)
     request.key_id = tenant->id;
     request.key_name = tenant->name;
     request.engine = service.engine;
+    request.pull_queue = share_applies(account_of(tenant)) ? tenant->id : NULL;
     request.allow_weak_jail = service.allow_weak_jail;
     request.audit_file = service.audit_file;
     request.audit_key_file = service.audit_key_file;

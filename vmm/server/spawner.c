@@ -87,7 +87,9 @@ static int pull(struct job *job, struct error *err)
 
     if (!grants_allow_pull(job->first))
         return refuse("this image", err);
-    return image_open_or_pull(&image, job->first, false, job->reply_socket, err);
+    const struct pull_settings settings = {.cancel = job->reply_socket,
+                                           .queue = *job->second ? job->second : NULL};
+    return image_open_or_pull(&image, job->first, &settings, err);
 }
 
 static int probe_kvm(struct job *job, struct error *err)
