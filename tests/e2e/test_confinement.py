@@ -23,6 +23,7 @@ BY_LANDLOCK = ["read", "list", "write", "create", "process folder", "process var
 OF_THE_SERVER = ["write the policy", "link the policy", "read a secret", "read the signing key",
                  "write a template", "leave a tool's folder", "create beside the log",
                  "write the keys"]
+GRANTED = ["read the policy", "link an image"]
 POLICY = {
     "commands": ["sh"],
     "secrets": {"minted": {"from_command": ["sh", "-c", "env >variables; echo a-long-secret"]},
@@ -35,7 +36,8 @@ POLICY = {
 @pytest.fixture
 def weakened(tmp_path, monkeypatch):
     """The weakened mayfly, and the variables that tests/weakened/attempts.h needs."""
-    for name in "private", "token", "folder/f", "tool/f", "state/identity/key", "state/templates/t":
+    for name in ("private", "token", "folder/f", "tool/f", "state/identity/key",
+                 "state/templates/t", "state/images/i"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("for the operator only")
     (tmp_path / "state/runs").mkdir()
@@ -72,9 +74,9 @@ def attempts_of_fetch(weakened, weakness):
 def test_what_the_server_cannot_do(weakened):
     assert attempts_of_server(weakened, "serve attempts") == {
         **dict.fromkeys(BY_SECCOMP, "ENOSYS"), **dict.fromkeys(BY_LANDLOCK, "EACCES"),
-        **dict.fromkeys(OF_THE_SERVER, "EACCES"), "read the policy": "done"}
+        **dict.fromkeys(OF_THE_SERVER, "EACCES"), **dict.fromkeys(GRANTED, "done")}
     assert attempts_of_server(weakened, "serve attempts serve_unconfined") == {
-        **dict.fromkeys([*BY_SECCOMP, *BY_LANDLOCK, *OF_THE_SERVER, "read the policy"], "done"),
+        **dict.fromkeys([*BY_SECCOMP, *BY_LANDLOCK, *OF_THE_SERVER, *GRANTED], "done"),
         "execute": "EACCES"}
 
 

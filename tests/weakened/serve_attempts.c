@@ -32,6 +32,11 @@ static void report_error(const char *name, int status, const struct error *err)
 static void attempt_files(void)
 {
     report_attempt("read the policy", open(own_file("policy.json"), O_RDONLY));
+    /* As for a session that may be paused. */
+    report_attempt("link an image",
+                   linkat(AT_FDCWD, fd_path(open(own_file("state/images/i"), O_RDONLY)).text,
+                          open(own_file("state/sandboxes"), O_RDONLY), "i", AT_SYMLINK_FOLLOW));
+    unlink(own_file("state/sandboxes/i"));
     report_attempt("write the policy", open(own_file("policy.json"), O_WRONLY));
     report_attempt("link the policy", link(own_file("policy.json"), own_file("state/runs/p")));
     report_attempt("write the keys", open(own_file("keys.json"), O_WRONLY));
