@@ -70,6 +70,21 @@ static void an_only_key_takes_everything_but_the_keyless_do_not(void **state UNU
     assert_int_equal(err.code, ERROR_OVERLOADED);
 }
 
+static void a_charge_after_the_fact_stops_only_its_own_key(void **state UNUSED)
+{
+    share_configure(RESOURCE_LOG, 64);
+    share_tick(true);
+    for (int i = 0; i < 1000; i++)
+        share_charge(account_of(&a), RESOURCE_LOG, 1);
+    share_charge(account_of(&b), RESOURCE_LOG, 1000);
+    assert_int_equal(take_all(&a, RESOURCE_LOG), 1000);
+    assert_int_equal(take_all(&b, RESOURCE_LOG), 1000);
+    assert_int_equal(take_all(&c, RESOURCE_LOG), 12);
+
+    share_charge(account_of(&a), RESOURCE_LOG, -1000);
+    assert_int_equal(take_all(&c, RESOURCE_LOG), 48);
+}
+
 static void a_key_that_fills_memory_and_queue_leaves_room_in_both(void **state UNUSED)
 {
     struct reservation *flood[13] = {0};
@@ -249,9 +264,10 @@ static void cpu_time_is_paced_only_while_another_key_is_active(void **state UNUS
     assert_int_equal(pacing_begin(busy, cancelled, &err), 0);
     assert_true(busy->cpu_paid_until > before);
 
-    /* However much it owes, a key is refused only if many of its requests wait. */
+    /* However much it owes, a key waits, and is refused only if many of its requests do. */
     busy->cpu_paid_until += LONG_WAIT;
-    assert_int_equal(pacing_begin(busy, cancelled, &err), 0);
+    assert_int_equal(pacing_begin(busy, cancelled, &err), -1);
+    assert_int_equal(err.code, ERROR_CLIENT_GONE);
     share_charge(busy, RESOURCE_CPU, 100);
     assert_int_equal(pacing_begin(busy, cancelled, &err), -1);
     assert_contains(err.message, "CPU time");
@@ -292,6 +308,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_key_takes_three_quarters_of_what_the_others_leave),
         cmocka_unit_test(an_only_key_takes_everything_but_the_keyless_do_not),
+        cmocka_unit_test(a_charge_after_the_fact_stops_only_its_own_key),
         cmocka_unit_test(a_key_that_fills_memory_and_queue_leaves_room_in_both),
         cmocka_unit_test(small_requests_pass_a_large_one_and_do_not_starve_it),
         cmocka_unit_test(a_session_that_passed_does_not_stop_the_queue_for_good),

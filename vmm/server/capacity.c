@@ -516,10 +516,8 @@ void capacity_set_unused(const char *key_id, uint64_t bytes)
 void capacity_count_unread(const struct tenant *tenant, int64_t change)
 {
     HOLD(&mutex);
-    struct account *account = open_account(tenant);
 
-    account->vms->unread += (uint64_t)change;
-    share_charge(account, RESOURCE_REQUEST_MEMORY, change);
+    open_account(tenant)->vms->unread += (uint64_t)change;
 }
 
 void capacity_drain(void)

@@ -71,10 +71,10 @@ static int64_t charge(struct account *account, int64_t extra)
     return start - BURST;
 }
 
-static void wait_until(int gone, int64_t time)
+/* Returns false if the client has left. */
+static bool wait_until(int gone, int64_t time)
 {
-    if (time > clock_now())
-        (void)!fd_wait(gone, POLLIN, time);
+    return time <= clock_now() || fd_wait(gone, POLLIN, time) < 0;
 }
 
 static bool has_backlog(const struct account *account)
@@ -90,9 +90,9 @@ int pacing_begin(struct account *account, int gone, struct error *err)
     note_active(account);
     if (!has_backlog(account)) {
         share_charge(account, RESOURCE_CPU, 1);
-        wait_until(gone, charge(account, REQUEST_COST));
+        const bool stayed = wait_until(gone, charge(account, REQUEST_COST));
         share_charge(account, RESOURCE_CPU, -1);
-        return 0;
+        return stayed ? 0 : fail(err, ERROR_CLIENT_GONE, "the client has gone");
     }
     wait_until(gone, clock_now() + REFUSAL_DELAY);
     share_count_refusal(account, RESOURCE_CPU);

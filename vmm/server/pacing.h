@@ -10,7 +10,7 @@
 #include "vmm/server/share.h"
 
 /* At the start of a request: waits for its turn. Fails with ERROR_QUOTA_EXCEEDED if the key has so
- * many waiting that the turn is far off. */
+ * many waiting that the turn is far off, and with ERROR_CLIENT_GONE on `gone`. */
 MUST_CHECK int pacing_begin(struct account *account, int gone, struct error *err);
 /* The same, for a request that must not be refused, or whose connection is not charged to a key. It
  * waits 100 ms at most. */

@@ -43,7 +43,7 @@ static struct account keyless;
 static struct account *accounts = &keyless;
 static void *accounts_by_id; /* for tsearch() */
 static uint64_t totals[RESOURCE_COUNT];
-static uint64_t used[RESOURCE_COUNT];
+static uint64_t used[RESOURCE_COUNT]; /* the sum of the accounts' `counted` */
 static atomic_bool has_several_keys;
 
 /* An account begins with its id. */
@@ -83,10 +83,23 @@ void share_configure(enum resource resource, uint64_t total)
     totals[resource] = total;
 }
 
+static uint64_t free_of(enum resource resource)
+{
+    return totals[resource] - MIN(used[resource], totals[resource]);
+}
+
+/* Only what the rule would have allowed counts against the other keys. So however much one key is
+ * charged after the fact, it cannot use up their room. */
 static void add(struct account *account, enum resource resource, int64_t change)
 {
+    uint64_t *counted = &account->counted[resource];
+    const uint64_t before = *counted;
+
     account->held[resource] += (uint64_t)change;
-    used[resource] += (uint64_t)change;
+    if (change > 0 && share_allows(account, before, (uint64_t)change, free_of(resource)))
+        *counted += (uint64_t)change;
+    *counted = MIN(*counted, account->held[resource]);
+    used[resource] += *counted - before;
 }
 
 static void drain_rates(void)
@@ -124,14 +137,13 @@ bool share_allows(const struct account *account, uint64_t held, uint64_t amount,
     return held == 0 || !share_applies(account) || held + amount <= HELD_PER_FREE * (free - amount);
 }
 
-static uint64_t free_of(enum resource resource)
-{
-    return totals[resource] - MIN(used[resource], totals[resource]);
-}
-
 static bool take(struct account *account, enum resource resource, uint64_t amount)
 {
-    if (!share_allows(account, account->held[resource], MAX(amount, 1), free_of(resource)))
+    const uint64_t held = account->held[resource];
+    const uint64_t uncounted = held - account->counted[resource];
+
+    if (uncounted > free_of(resource) ||
+        !share_allows(account, held, MAX(amount, 1), free_of(resource) - uncounted))
         return false;
     add(account, resource, (int64_t)amount);
     return true;

@@ -32,9 +32,10 @@ struct account {
     struct account *next;
 
     /* Each of these belongs to one file, and is guarded by that file's lock. */
-    uint64_t held[RESOURCE_COUNT]; /* share.c */
-    struct key_vms *vms;           /* capacity.c */
-    int64_t cpu_paid_until;        /* pacing.c */
+    uint64_t held[RESOURCE_COUNT];    /* share.c */
+    uint64_t counted[RESOURCE_COUNT]; /* share.c: the part of `held` that was within the rule */
+    struct key_vms *vms;              /* capacity.c */
+    int64_t cpu_paid_until;           /* pacing.c */
 };
 
 /* Requests with no valid key have one account between them: that of a NULL tenant. */
@@ -60,7 +61,8 @@ MUST_CHECK int share_take(struct account *account, enum resource resource, uint6
                           struct error *err);
 /* The same, for a caller that will wait: this is no refusal. */
 bool share_try(struct account *account, enum resource resource, uint64_t amount);
-/* Charges the account whatever the rule says. A negative `change` gives back. */
+/* Charges the account whatever the rule says. What is past its share takes no room from the other
+ * keys. A negative `change` gives back. */
 void share_charge(struct account *account, enum resource resource, int64_t change);
 uint64_t share_held(const struct account *account, enum resource resource);
 void share_count_refusal(const struct account *account, enum resource resource);

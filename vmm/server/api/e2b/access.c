@@ -1,14 +1,52 @@
 #include "vmm/server/api/e2b/access.h"
 
 #include <openssl/crypto.h>
+#include <poll.h>
 #include <string.h>
 
 #include "vmm/base/base64.h"
 #include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
+#include "vmm/base/thread.h"
 #include "vmm/server/api/e2b/members.h"
 
 #define SIGNATURE_PREFIX "v1_"
+/* Searches that find nothing may hold the table of sessions for one part in this many of the time.
+ */
+#define SEARCH_PARTS 4
+#define SEARCH_WAIT_MAX (5 * SECOND)
+
+static pthread_mutex_t search_mutex = PTHREAD_MUTEX_INITIALIZER;
+static int64_t next_search_at;
+static int64_t search_interval; /* from the time that the last fruitless search took */
+
+/* Returns 1 with the session's id, or 0. Anybody can ask for this search, which reads every session
+ * under the table's lock, so searches are spaced out. One that succeeds gives its time back. */
+static int search(const struct exchange *x, bool (*matches)(json_object *, const void *),
+                  const void *wanted, char id[SANDBOX_ID_SIZE], struct error *err)
+{
+    pthread_mutex_lock(&search_mutex);
+    const int64_t interval = search_interval;
+    const int64_t turn = MAX(next_search_at, clock_now());
+    const bool is_far_off = turn > clock_now() + SEARCH_WAIT_MAX;
+    next_search_at = is_far_off ? turn : turn + interval;
+    pthread_mutex_unlock(&search_mutex);
+
+    if (is_far_off)
+        return fail(err, ERROR_OVERLOADED,
+                    "over 5 s of requests that name no sandbox are waiting: try again shortly");
+    if (fd_wait(exchange_gone(x), POLLIN, turn) == 0)
+        return fail(err, ERROR_CLIENT_GONE, "the client has gone");
+    const int64_t began = clock_read(CLOCK_THREAD_CPUTIME_ID);
+    const bool found = sessions_search(matches, wanted, id);
+    HOLD(&search_mutex);
+    if (found)
+        next_search_at -= interval;
+    else
+        search_interval = SEARCH_PARTS * (clock_read(CLOCK_THREAD_CPUTIME_ID) - began);
+    return found;
+}
 
 static bool is_token(const char *given, const char *token)
 {
@@ -46,8 +84,11 @@ int access_by_token(struct http_call *call, const char *port, struct session *se
         return fail(err, ERROR_NOT_SUPPORTED,
                     "mayfly does not forward requests to a sandbox's ports");
     /* Old SDKs name no sandbox for /files and /health. */
-    if (!id && !sessions_search(has_access_token, token, found))
-        return token ? fail_ended(err) : fail_no_token(err);
+    if (!id && !token)
+        return fail_no_token(err);
+    const int named = id ? 1 : search(call->x, has_access_token, token, found, err);
+    if (named <= 0)
+        return named < 0 ? -1 : fail_ended(err);
     if (open_running(session, id ? id : found, err) < 0)
         return -1;
     if (!has_access_token(session->index, token) &&
@@ -86,8 +127,9 @@ static bool is_signer(json_object *index, const void *wanted)
     return !CRYPTO_memcmp(sha256_end(&hash).bytes, signature->claimed.data, SHA256_SIZE);
 }
 
-static bool find_signer(const struct exchange *x, const char *given, const char *operation,
-                        const char *expiry, char id[SANDBOX_ID_SIZE])
+/* Returns as search() does. */
+static int find_signer(const struct exchange *x, const char *given, const char *operation,
+                       const char *expiry, char id[SANDBOX_ID_SIZE], struct error *err)
 {
     const size_t skipped = strlen(SIGNATURE_PREFIX);
     const char *user = exchange_query(x, "username");
@@ -96,7 +138,7 @@ static bool find_signer(const struct exchange *x, const char *given, const char 
 
     /* With a colon in the user's name, one signature could be read as that of another request. */
     if (strncmp(given, SIGNATURE_PREFIX, skipped) != 0 || (user && strchr(user, ':')))
-        return false;
+        return 0;
     sha256_begin(&signature.prefix);
     hash_field(&signature.prefix, exchange_query(x, "path"));
     hash_field(&signature.prefix, operation);
@@ -104,7 +146,7 @@ static bool find_signer(const struct exchange *x, const char *given, const char 
     const bool valid = base64_decode(&signature.claimed, given + skipped, strlen(given + skipped),
                                      &ignored) == 0 &&
                        signature.claimed.size == SHA256_SIZE;
-    const bool found = valid && sessions_search(is_signer, &signature, id);
+    const int found = valid ? search(x, is_signer, &signature, id, err) : 0;
     buffer_free(&signature.claimed);
     return found;
 }
@@ -121,7 +163,10 @@ int access_to_file(struct http_call *call, const char *operation, struct session
         return access_by_token(call, ENVD_PORT, session, err);
     if (expiry && (!digits_parse(expiry, INT64_MAX, &seconds) || seconds < calendar_now() / SECOND))
         return fail(err, ERROR_UNAUTHORIZED, "the signature has expired");
-    if (!find_signer(call->x, given, operation, expiry, id) || open_running(session, id, err) < 0)
+    const int found = find_signer(call->x, given, operation, expiry, id, err);
+    if (found < 0)
+        return -1;
+    if (!found || open_running(session, id, err) < 0)
         return fail(err, ERROR_UNAUTHORIZED, "the signature is wrong, or its sandbox has ended");
     return front_identify(call, session->tenant, err);
 }

@@ -31,7 +31,9 @@ static int check_signature(struct http_call *call, struct error *err)
 
     if (access_to_file(call, "read", &reader, err) < 0 &&
         access_to_file(call, "write", &writer, err) < 0)
-        return fail(err, ERROR_NOT_FOUND, "no sandbox of this server has signed that");
+        return err->code == ERROR_OVERLOADED
+                   ? -1
+                   : fail(err, ERROR_NOT_FOUND, "no sandbox of this server has signed that");
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
 }

@@ -103,14 +103,18 @@ static int pass_outputs(const struct relay *relay, const int outputs[2], struct 
 int events_write_result(const struct http_call *call, struct run *run, size_t size,
                         struct error *err)
 {
+    struct account *account = account_of(call->tenant);
     SCOPED_BUFFER struct buffer part = {0};
     int status = 0;
 
     capacity_count_unread(call->tenant, (int64_t)size);
     for (size_t done = 0; status == 0 && done < size; done += part.size) {
         part.size = 0;
-        if ((status = run_read_result(run, done, &part, err)) == 0)
-            status = exchange_write(call->x, part.data, MIN(part.size, size - done), err);
+        if ((status = run_read_result(run, done, &part, err)) < 0)
+            break;
+        share_charge(account, RESOURCE_REQUEST_MEMORY, (int64_t)part.size);
+        status = exchange_write(call->x, part.data, MIN(part.size, size - done), err);
+        share_charge(account, RESOURCE_REQUEST_MEMORY, -(int64_t)part.size);
     }
     capacity_count_unread(call->tenant, -(int64_t)size);
     return status;
