@@ -30,6 +30,7 @@ static const struct {
     [RESOURCE_AUDIT] = {"audit", "audit log growth for a minute (--audit-rate", true, true},
     [RESOURCE_LOG] = {"log", "log lines for a minute (a total of", .is_rate = true},
     [RESOURCE_VM_MEMORY] = {.label = "vm_memory"},
+    [RESOURCE_DISK] = {.label = "disk"},
     [RESOURCE_POOL] = {.label = "pool"},
     [RESOURCE_CPU] = {.label = "cpu"},
     [RESOURCE_KEY_QUOTA] = {.label = "key_quota"},

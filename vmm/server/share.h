@@ -20,6 +20,7 @@ enum resource {
     RESOURCE_LOG,
     /* These are counted by the files that own them, and are named here for their refusals. */
     RESOURCE_VM_MEMORY,
+    RESOURCE_DISK,
     RESOURCE_POOL,
     RESOURCE_KEY_QUOTA,
     RESOURCE_COUNT,

@@ -214,6 +214,7 @@ int usage_check_disk(const struct tenant *tenant, struct error *err)
     }
     if (!must_share || host_disk_allows(usage_table.disk_spare, charged, holders, held))
         return 0;
+    share_count_refusal(account_of(tenant), RESOURCE_DISK);
     return fail(err, ERROR_QUOTA_EXCEEDED,
                 "this key's scratch disks, snapshots and stored runs take %" PRIu64
                 "M, which is over its share of the server's disk: kill or delete some of them",
