@@ -51,8 +51,8 @@ def group_of(pid):
 
 
 def members(group):
-    """The names of the processes in a cgroup."""
-    pids = (group / "cgroup.procs").read_text().split()
+    """The names of the processes in a cgroup. KVM's kernel threads are listed as 0."""
+    pids = set((group / "cgroup.procs").read_text().split()) - {"0"}
     return sorted(Path(f"/proc/{pid}/comm").read_text().strip() for pid in pids)
 
 
@@ -92,9 +92,10 @@ def test_a_sandbox_has_its_own_cgroup_until_it_ends(mayfly, group):
         assert box.audited("start")[0]["start"] == "pool"
         own = find(group, box)
         assert own.parent.name == box.audited("start")[0]["caller"]["key_id"]
-        wait_until(lambda: not pooled.exists())
+        wait_until(lambda: len(members(own)) == 5)
         assert members(own) == ["mayfly-broker", "mayfly-gateway", "mayfly-monitor",
                                 "mayfly-recorder", "mayfly-supervis"]
+        assert group_of(server.process.pid) == group / "server"
         assert 128 * MIB < int((own / "memory.max").read_text()) < 4096 * MIB
         assert [(own / name).read_text() for name in ("cpu.weight", "pids.max", "io.weight")] == [
             "100\n", "1024\n", "default 100\n"]
@@ -104,10 +105,11 @@ def test_a_sandbox_has_its_own_cgroup_until_it_ends(mayfly, group):
         server.restart(signal.SIGKILL)
         assert box.sh("echo still here") == "still here\n" and len(members(own)) == 5
         assert server.request("DELETE", box.path, key=box.key).status == 204
-        wait_until(lambda: not own.parent.exists())
+        wait_until(lambda: not own.parent.exists() and not pooled.exists())
 
 
 @pytest.mark.kvm
+@pytest.mark.long
 def test_only_a_delegated_cgroup_is_touched_and_crashes_leave_none(vmless_mayfly, group):
     inside = InCgroup(vmless_mayfly, group)
     with Server(inside, {}, "--pool", 0, env=NO_VM) as server:
@@ -147,7 +149,7 @@ def test_cpu_time_is_shared_by_key(vmless_mayfly, group):
     def cpu_time(box):
         return int((find(group, box).parent / "cpu.stat").read_text().split()[1])
 
-    with SharedServer(vmless_mayfly, "--cgroup", group, env=NO_VM) as server:
+    with SharedServer(InCgroup(vmless_mayfly, group), "--cgroup", group, env=NO_VM) as server:
         (TOP / "cgroup.subtree_control").write_text("+cpuset")
         (group / "cpuset.cpus").write_text("0")
         boxes = [Box(server, key=server.keys[name]) for name in ["bob"] + ["ann"] * 12]

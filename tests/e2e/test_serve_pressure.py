@@ -51,13 +51,13 @@ def test_memory_ends_the_largest_sandbox_of_the_key_that_is_over(mayfly):
 
 @pytest.mark.long
 def test_many_small_disks_of_one_key_end_no_sandbox_of_another(mayfly):
-    """Each of Ann's is smaller than Bob's, which is the one that the monitors' own rule would end."""
+    """Each of Ann's is smaller than Bob's, which the monitors' own rule would end first."""
     with on_tmpfs(mayfly, "400m") as small, SharedServer(small, memory="128M") as server:
         bobs, *anns = (Box(server, key=server.keys[name]) for name in ["bob"] + ["ann"] * 5)
         fill(small, leave=125 * MIB)
         bobs.sh(take_disk(28))
         for box in anns:
-            list(messages(box.start(take_disk(16))))
+            list(messages(box.start(take_disk(18))))
         assert bobs.sh("head -c 6M held >more; sync; echo done") == "done\n"
         ended = wait_until(lambda: [box for box in anns if box.audited("result")])
         assert len(ended) < len(anns)
@@ -66,13 +66,44 @@ def test_many_small_disks_of_one_key_end_no_sandbox_of_another(mayfly):
         assert server.sh("true", key=server.keys["bob"]).json["ok"]
 
 
-@pytest.mark.once
+@pytest.mark.long
 def test_a_run_is_told_why_it_ended(mayfly):
-    with on_tmpfs(mayfly, "100m") as small, SharedServer(small) as server:
-        result = server.sh(take_disk(200), key=server.keys["ann"], timeout="10m").json
+    """With its key's session beside it, the run stays under the monitors' own threshold."""
+    with on_tmpfs(mayfly, "400m") as small, SharedServer(small) as server:
+        box = Box(server, key=server.keys["ann"])
+        box.sh(take_disk(50))
+        fill(small, leave=115 * MIB)
+        script = "for n in $(seq 99); do yes | head -c 1M >$n; sync; sleep 0.1; done"
+        result = server.sh(script, key=box.key, timeout="10m").json
         assert (result["status"], result["error"]["code"]) == ("error", "disk_full")
         assert "over its share" in result["error"]["message"]
         assert server.audited(result["id"])["result"]["error"] == result["error"]
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_disk_that_another_program_fills_ends_no_sandbox(mayfly):
+    with on_tmpfs(mayfly, "400m") as small, SharedServer(small) as server:
+        box = Box(server, key=server.keys["ann"])
+        box.sh(take_disk(100))
+        wait_until(lambda: server.used("ann", "disk_bytes", kind="scratch") > 100 * MIB)
+        fill(small, leave=35 * MIB)
+        wait_until(lambda: server.sh("true", key=box.key).status == 429)
+        assert server.used("ann", "refusals_total", resource="disk") == 1
+        assert box.sh("sleep 1; echo here") == "here\n" and not server.logged("evicted")
+
+
+@pytest.mark.long
+@pytest.mark.no_vm
+def test_room_is_made_for_a_key_that_has_no_vm(vmless_mayfly):
+    """A smaller server adopts Ann's sessions, which then fill it as if they had grown."""
+    with SharedServer(vmless_mayfly, "--memory-floor", "128M") as server:
+        anns = [Box(server, key=server.keys["ann"]) for _ in range(4)]
+        server.flags[server.flags.index("--max-memory") + 1] = "640M"
+        server.restart()
+        assert server.sh("echo mine", key=server.keys["bob"]).json["stdout"] == "mine\n"
+        [ended] = [box for box in anns if box.audited("result")]
+        assert_explained(server, ended, "memory_pressure", "memory_pressure")
 
 
 @pytest.mark.long

@@ -5,7 +5,10 @@
 #include "vmm/server/host_memory.h"
 #include "vmm/server/pressure.h"
 
-#define KEY(name, total, largest) {name, name, total, largest, "sandbox"}
+#define KEY(name, total, largest)                                                                  \
+    {                                                                                              \
+        name, name, total, largest, "sandbox"                                                      \
+    }
 
 static const char *loser(const struct holding *keys, size_t count, uint64_t limit)
 {
@@ -22,26 +25,25 @@ static void many_small_sandboxes_lose_to_one_large_one(UNUSED void **state)
 
     assert_string_equal(loser(keys, ARRAY_LEN(keys), 1100), "nobody");
     assert_ptr_equal(pressure_choose(keys, ARRAY_LEN(keys), 1000, &share), &keys[1]);
-    assert_int_equal(share, 500);
+    assert_int_equal(share, 600);
 }
 
 static void snapshots_of_one_key_cost_no_other_its_share(UNUSED void **state)
 {
-    const struct holding within[] = {KEY("saver", 900, 0), KEY("other", 200, 200)};
-    const struct holding over[] = {KEY("saver", 600, 0), KEY("big", 400, 9), KEY("small", 9, 9)};
+    const struct holding within[] = {KEY("saver", 900, 0), KEY("other", 490, 490)};
+    const struct holding over[] = {KEY("saver", 900, 0), KEY("other", 510, 9)};
 
     assert_string_equal(loser(within, ARRAY_LEN(within), 1000), "nobody");
-    assert_string_equal(loser(over, ARRAY_LEN(over), 1000), "big");
+    assert_string_equal(loser(over, ARRAY_LEN(over), 1000), "other");
 }
 
-static void a_key_leaves_disk_for_keys_that_have_none_yet(UNUSED void **state)
+static void keys_that_hold_little_take_little_of_the_shares(UNUSED void **state)
 {
-    assert_true(host_disk_allows(50 * GIB, 50 * GIB, 1, 50 * GIB));
-    assert_false(host_disk_allows(49 * GIB, 51 * GIB, 1, 51 * GIB));
-    /* Over an equal share of a disk with much left, and within it on a full one. */
-    assert_true(host_disk_allows(60 * GIB, 40 * GIB, 10, 30 * GIB));
-    assert_true(host_disk_allows(0, 100 * GIB, 10, 10 * GIB));
-    assert_false(host_disk_allows(0, 100 * GIB, 10, 11 * GIB));
+    struct holding keys[102] = {KEY("saver", 900, 0), KEY("other", 400, 400)};
+
+    for (size_t i = 2; i < ARRAY_LEN(keys); i++)
+        keys[i] = (struct holding)KEY("tiny", 1, 0);
+    assert_string_equal(loser(keys, ARRAY_LEN(keys), 1000), "nobody");
 }
 
 /* room.h refuses a writer that would leave less than a quarter of what it holds, or 1 GiB. */
@@ -49,9 +51,10 @@ static void the_disk_is_short_before_a_writer_within_its_share_is_refused(UNUSED
 {
     for (uint64_t all = 16 * MIB; all <= 16384 * GIB; all *= 2) {
         const uint64_t spare = MIN(all / 2 / 4, GIB);
+        const uint64_t with_slack = spare + 2 * host_disk_slack(spare, all - spare);
 
-        assert_true(host_disk_is_short(spare * 3 / 2, all - spare * 3 / 2));
-        assert_false(host_disk_is_short(all / 2, all / 2));
+        assert_true(host_disk_is_short(with_slack, all - with_slack));
+        assert_false(host_disk_is_short(2 * spare, all - 2 * spare));
     }
 }
 
@@ -70,7 +73,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(many_small_sandboxes_lose_to_one_large_one),
         cmocka_unit_test(snapshots_of_one_key_cost_no_other_its_share),
-        cmocka_unit_test(a_key_leaves_disk_for_keys_that_have_none_yet),
+        cmocka_unit_test(keys_that_hold_little_take_little_of_the_shares),
         cmocka_unit_test(the_disk_is_short_before_a_writer_within_its_share_is_refused),
         cmocka_unit_test(a_vm_counts_between_the_floor_and_its_size),
     };

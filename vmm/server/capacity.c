@@ -501,6 +501,20 @@ void capacity_leave(struct reservation **reservation)
     release(TAKE(*reservation));
 }
 
+uint64_t capacity_first_vm_wanted(void)
+{
+    HOLD(&mutex);
+    uint64_t smallest = 0;
+
+    for (const struct key_vms *vms = LIST_FIRST(&waiting_keys); vms; vms = LIST_NEXT(vms, link)) {
+        const uint64_t size = TAILQ_FIRST(&vms->queue)->memory;
+
+        if (vms->granted == 0 && (!smallest || size < smallest))
+            smallest = size;
+    }
+    return smallest;
+}
+
 void capacity_set_unused(const char *key_id, uint64_t bytes)
 {
     HOLD(&mutex);

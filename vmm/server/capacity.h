@@ -45,6 +45,8 @@ struct account *capacity_account(const struct reservation *reservation);
 void capacity_leave(struct reservation **reservation);
 #define SCOPED_RESERVATION SCOPED(capacity_leave)
 
+/* The size of the smallest VM that a key which has none is waiting for; 0 if no such key waits. */
+uint64_t capacity_first_vm_wanted(void);
 /* Sets how much of a key's granted memory its idle VMs do not count as using. */
 void capacity_set_unused(const char *key_id, uint64_t bytes);
 /* Call each second: a waiter's hold on the queue may have ended. */

@@ -87,7 +87,10 @@ static int move_all(int from, int to)
          i++) {
         for (char *line = list, *end; (end = strchr(line, '\n')); line = end + 1) {
             *end = '\0';
-            if (fd_write_text(to, "cgroup.procs", line) < 0 && errno != ESRCH)
+            /* A process outside our PID namespace, such as a kernel thread of KVM's, is listed as
+             * 0. To write that would move the server. */
+            if (strcmp(line, "0") != 0 && fd_write_text(to, "cgroup.procs", line) < 0 &&
+                errno != ESRCH)
                 return -1;
         }
     }

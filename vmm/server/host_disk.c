@@ -10,19 +10,25 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/store.h"
 
-/* room.h asks a writer to leave a quarter of what it holds, up to 1 GiB. With two keys or more,
- * that is at most half of this for one within its share. The rest covers the time to react. */
-#define SHORT_FRACTION 4
-#define SHORT_MAX (4 * GIB)
+/* room.h asks a writer to leave a quarter of what it holds, up to 1 GiB. A key that is within its
+ * share holds at most half, so its writers leave at most an eighth. */
+#define HEADROOM_FRACTION 8
+#define HEADROOM_MAX (1 * GIB)
 
-bool host_disk_is_short(uint64_t spare, uint64_t charged)
+static uint64_t headroom(uint64_t spare, uint64_t charged)
 {
-    return spare < MIN((spare + charged) / SHORT_FRACTION, SHORT_MAX);
+    return MIN((spare + charged) / HEADROOM_FRACTION, HEADROOM_MAX);
 }
 
-bool host_disk_allows(uint64_t spare, uint64_t charged, size_t holders, uint64_t held)
+/* The extra half covers the slack, and the time that it takes to react. */
+bool host_disk_is_short(uint64_t spare, uint64_t charged)
 {
-    return held <= spare || held <= (spare + charged) / MAX(holders, 2);
+    return spare < headroom(spare, charged) * 3 / 2;
+}
+
+uint64_t host_disk_slack(uint64_t spare, uint64_t charged)
+{
+    return headroom(spare, charged) / 8;
 }
 
 static int64_t size_of(int folder, const char *path)

@@ -30,21 +30,37 @@ struct eviction {
     struct error error;
 };
 
+/* Raises the share until the keys that are over it have split all that the others leave. Returns
+ * UINT64_MAX if all fit. */
+static uint64_t find_share(const struct holding *keys, size_t count, uint64_t limit)
+{
+    for (uint64_t share = 0;;) {
+        uint64_t left = limit;
+        size_t over = 0;
+
+        for (const struct holding *key = keys; key < keys + count; key++) {
+            over += key->total > share;
+            left -= key->total > share ? 0 : key->total;
+        }
+        if (over == 0)
+            return UINT64_MAX;
+        if (left / over <= share)
+            return share;
+        share = left / over;
+    }
+}
+
 const struct holding *pressure_choose(const struct holding *keys, size_t count, uint64_t limit,
                                       uint64_t *share)
 {
     const struct holding *chosen = NULL;
-    uint64_t total = 0;
-    size_t holders = 0;
 
+    *share = find_share(keys, count, limit);
     for (const struct holding *key = keys; key < keys + count; key++) {
-        total += key->total;
-        holders += key->total > 0;
-        if (key->largest > 0 && (!chosen || key->total > chosen->total))
+        if (key->largest > 0 && key->total > (chosen ? chosen->total : *share))
             chosen = key;
     }
-    *share = limit / MAX(holders, 1);
-    return total > limit && chosen && chosen->total > *share ? chosen : NULL;
+    return chosen;
 }
 
 /* The supervisor gives the error to the sandbox's clients and to the audit log. If it does not
@@ -78,8 +94,7 @@ static void *eviction_main(void *argument)
     return NULL;
 }
 
-int pressure_evict(enum pressure kind, const struct holding *key, uint64_t share,
-                   struct error *err)
+int pressure_evict(enum pressure kind, const struct holding *key, uint64_t share, struct error *err)
 {
     struct eviction eviction = {.reason = kinds[kind].reason};
     struct eviction *copy = memory_new(1, sizeof(*copy));

@@ -1,9 +1,9 @@
 /*
  * Ends sandboxes when memory or the state folder's disk runs short.
  *
- * The keys that hold some of a resource have equal shares of it. A key may go over its share while
- * there is enough for all. Once there is not, the largest sandbox of the key that is furthest over
- * its share ends. A key that is within its share never loses one.
+ * Shares are max-min fair: they are equal, but what one key does not use of its share goes to the
+ * others. Once there is not enough, the largest sandbox of the key that is furthest over its share
+ * ends. A key that is within its share never loses one.
  */
 #pragma once
 

@@ -254,9 +254,12 @@ int sandboxes_pause(struct session *session, struct error *err)
 {
     if (session->entry.state == SANDBOX_PAUSED)
         return 0;
-    if (usage_check_disk(session->tenant, err) < 0)
+    const int64_t size = usage_begin_save(session->tenant, session->entry.id, err);
+    if (size < 0)
         return -1;
-    if (sessions_pause(session, err) == 0)
+    const int status = sessions_pause(session, err);
+    usage_end_save(session->tenant, size);
+    if (status == 0)
         return store_refresh(&session->entry, err) < 0 ? -1 : 1;
     /* Another call may have paused it first. */
     sandboxes_explain(session, err);

@@ -254,12 +254,14 @@ static int save(const struct session *session, const char *id, json_object *requ
                 struct sandbox_entry *saved, struct error *err)
 {
     SCOPED_JSON json_object *taken = request;
+    const int64_t size = usage_begin_save(session->tenant, session->entry.id, err);
 
-    json_set_text(taken, "id", id);
-    if (usage_check_disk(session->tenant, err) < 0 ||
-        client_do(&CLIENT_OF(&session->entry, -1), "snapshot", TAKE(taken), err) < 0)
+    if (size < 0)
         return -1;
-    return store_open(saved, id, err);
+    json_set_text(taken, "id", id);
+    const int status = client_do(&CLIENT_OF(&session->entry, -1), "snapshot", TAKE(taken), err);
+    usage_end_save(session->tenant, size);
+    return status < 0 ? -1 : store_open(saved, id, err);
 }
 
 int sessions_snapshot(const struct session *session, const char *name, json_object *note,

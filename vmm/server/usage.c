@@ -18,6 +18,9 @@
 /* About the size of an "egress" record and its "egress_end". */
 #define AUDIT_BYTES_PER_REQUEST 800
 
+/* About what a snapshot has of its template. */
+#define SNAPSHOT_BASE_SIZE (32 * MIB)
+
 struct usage_table usage_table = {PTHREAD_MUTEX_INITIALIZER, -1, -1, .disk_spare = INT64_MAX};
 
 static const struct {
@@ -182,41 +185,80 @@ void usage_adopt(json_object *spec)
     follow(spec, usage_open_file(json_get_text(spec, "id")));
 }
 
+static struct sandbox_usage *find_sandbox(const char *id)
+{
+    struct sandbox_usage *each = usage_table.sandboxes;
+
+    while (each && (each->ended || strcmp(each->id, id) != 0))
+        each = each->next;
+    return each;
+}
+
 void usage_end(const char *id, json_object *totals)
 {
     const struct usage_record record = usage_totals_read(totals);
     HOLD(&usage_table.lock);
+    struct sandbox_usage *sandbox = find_sandbox(id);
 
-    for (struct sandbox_usage *each = usage_table.sandboxes; each; each = each->next) {
-        if (each->ended || strcmp(each->id, id) != 0)
-            continue;
-        each->ended = true;
-        usage_count(each, &record);
-        usage_set_unused(each, 0);
-        change_gauge(each->key, GAUGE_SANDBOXES, 1, 0);
+    if (!sandbox)
         return;
+    sandbox->ended = true;
+    usage_count(sandbox, &record);
+    usage_set_unused(sandbox, 0);
+    change_gauge(sandbox->key, GAUGE_SANDBOXES, 1, 0);
+}
+
+/* A key is within its share if one more key could have as much, and so could each that has more. */
+static int check_disk(const struct tenant *tenant, uint64_t more, struct error *err)
+{
+    const struct account *account = account_of(tenant);
+    const struct key_usage *own = usage_find_key(tenant->id);
+    const uint64_t held = more + (own ? usage_disk_of(own) + own->saving : 0);
+    uint64_t there_is = usage_table.disk_spare;
+    uint64_t needed = 2 * held;
+
+    for (const struct key_usage *key = usage_table.keys; key; key = key->next) {
+        there_is += usage_disk_of(key);
+        needed += key == own ? 0 : MIN(usage_disk_of(key) + key->saving, held);
     }
+    if (needed <= there_is || !share_applies(account))
+        return 0;
+    share_count_refusal(account, RESOURCE_DISK);
+    return fail(err, ERROR_QUOTA_EXCEEDED,
+                "this key's scratch disks, snapshots and stored runs would take %" PRIu64
+                "M, which is over its share of the server's disk: kill or delete some of them",
+                howmany(held, MIB));
 }
 
 int usage_check_disk(const struct tenant *tenant, struct error *err)
 {
-    const bool must_share = share_applies(account_of(tenant));
-    uint64_t charged = 0;
-    uint64_t held = 0;
-    size_t holders = 0;
     HOLD(&usage_table.lock);
 
-    for (const struct key_usage *key = usage_table.keys; key; key = key->next) {
-        charged += usage_disk_of(key);
-        holders += usage_disk_of(key) > 0;
-        if (!strcmp(key->id, tenant->id))
-            held = usage_disk_of(key);
-    }
-    if (!must_share || host_disk_allows(usage_table.disk_spare, charged, holders, held))
-        return 0;
-    share_count_refusal(account_of(tenant), RESOURCE_DISK);
-    return fail(err, ERROR_QUOTA_EXCEEDED,
-                "this key's scratch disks, snapshots and stored runs take %" PRIu64
-                "M, which is over its share of the server's disk: kill or delete some of them",
-                howmany(held, MIB));
+    return check_disk(tenant, 0, err);
+}
+
+int64_t usage_begin_save(const struct tenant *tenant, const char *id, struct error *err)
+{
+    HOLD(&usage_table.lock);
+    const struct sandbox_usage *sandbox = find_sandbox(id);
+    const uint64_t size = sandbox
+                              ? SNAPSHOT_BASE_SIZE + MIN(sandbox->counted.memory, sandbox->size) +
+                                    sandbox->counted.disk
+                              : 0;
+
+    if (check_disk(tenant, size, err) < 0)
+        return -1;
+    if (sandbox)
+        sandbox->key->saving += size;
+    return (int64_t)size;
+}
+
+void usage_end_save(const struct tenant *tenant, int64_t size)
+{
+    HOLD(&usage_table.lock);
+    struct key_usage *key = usage_find_key(tenant->id);
+
+    if (key)
+        key->saving -= (uint64_t)size;
+    usage_table.has_saved = true;
 }

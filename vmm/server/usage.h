@@ -23,6 +23,13 @@ void usage_adopt(json_object *spec);
  * it before capacity_leave(). An id that is not being followed is ignored. */
 void usage_end(const char *id, json_object *totals);
 
-/* Call before a key starts or saves a sandbox. Fails with ERROR_QUOTA_EXCEEDED if it holds too
- * much of the state folder's disk. */
+/*
+ * Call before a key starts a sandbox. Fails with ERROR_QUOTA_EXCEEDED if it is over its share of
+ * the state folder's disk, counting a share for one more key. Snapshots are never ended to make
+ * room, so this is what keeps room for keys that hold nothing yet.
+ */
 MUST_CHECK int usage_check_disk(const struct tenant *tenant, struct error *err);
+/* The same before a sandbox is saved. Returns the snapshot's likely size, which counts as held
+ * until it is passed to usage_end_save(). */
+MUST_CHECK int64_t usage_begin_save(const struct tenant *tenant, const char *id, struct error *err);
+void usage_end_save(const struct tenant *tenant, int64_t size);

@@ -5,10 +5,12 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/server/capacity.h"
 #include "vmm/server/host_disk.h"
 #include "vmm/server/host_memory.h"
 #include "vmm/server/log.h"
 #include "vmm/server/pressure.h"
+#include "vmm/server/share.h"
 #include "vmm/server/usage_table.h"
 
 #define TICK_MS 100
@@ -22,14 +24,30 @@
  * sixteenth. */
 #define SAVED_INTERVAL (10 * SECOND)
 #define SAVED_CHANGE_FRACTION 16
+/* How much VMs may still grow by once the host is short of memory. */
+#define MEMORY_SLACK (64 * MIB)
+/* How long a key waits for its first VM before room is made for that. */
+#define FIRST_VM_WAIT (5 * SECOND)
+#define NO_MARK UINT64_MAX
+
+/* The ways to say what a sandbox holds. */
+enum measure {
+    MEMORY_USED,
+    MEMORY_SETTLED, /* what admission counts, of those that are no longer counted in full */
+    SCRATCH_USED,
+};
 
 struct sampler {
     int64_t read_all_at;
     int64_t measure_saved_at;
     uint64_t spare_then; /* when the snapshots were last measured */
-    /* What all keys held when the host last had enough. If another program makes it short, no
-     * sandbox ends unless they grow beyond this. */
-    uint64_t allowed[PRESSURE_COUNT];
+    bool disk_is_short;
+    uint64_t disk_slack;
+    /* What all sandboxes held when the host last had enough. If snapshots or another program make
+     * it short, no sandbox ends unless they grow beyond this. */
+    uint64_t memory_mark;
+    uint64_t scratch_mark;
+    int64_t none_waited_at; /* when every key that wanted a VM last had one */
 };
 
 /* A session's file says what has been counted, for the server that may adopt it. Its page has just
@@ -106,7 +124,8 @@ static void sample_saved(struct sampler *sampler, uint64_t spare, int64_t now)
 {
     const uint64_t change = MAX(spare, sampler->spare_then) - MIN(spare, sampler->spare_then);
 
-    if (now < sampler->measure_saved_at && change <= sampler->spare_then / SAVED_CHANGE_FRACTION)
+    if (!atomic_exchange(&usage_table.has_saved, false) && now < sampler->measure_saved_at &&
+        change <= sampler->spare_then / SAVED_CHANGE_FRACTION)
         return;
     sampler->measure_saved_at = now + SAVED_INTERVAL;
     sampler->spare_then = spare;
@@ -114,67 +133,76 @@ static void sample_saved(struct sampler *sampler, uint64_t spare, int64_t now)
     set_sizes(GAUGE_STORED_RUNS, host_disk_measure_runs(usage_table.runs));
 }
 
-/* Returns whether the disk is short. */
-static bool sample_disk(struct sampler *sampler, int64_t now)
+static void sample_disk(struct sampler *sampler, int64_t now)
 {
     int64_t spare;
     uint64_t charged = 0;
 
     if (room_measure(usage_table.store, &spare) < 0)
-        return false;
+        return;
     sample_saved(sampler, (uint64_t)MAX(spare, 0), now);
     HOLD(&usage_table.lock);
     usage_table.disk_spare = (uint64_t)MAX(spare, 0);
     for (const struct key_usage *key = usage_table.keys; key; key = key->next)
         charged += usage_disk_of(key);
-    return host_disk_is_short(usage_table.disk_spare, charged);
+    sampler->disk_is_short = host_disk_is_short(usage_table.disk_spare, charged);
+    sampler->disk_slack = host_disk_slack(usage_table.disk_spare, charged);
 }
 
-/* The caller holds the table's lock for the next three. */
+/* The caller holds the table's lock from here to run_round(). */
 
-/* Fills in `keys`, by their positions, and returns the sum. A sandbox that is being ended is left
- * out. What an emulator takes beyond the VM's size is not the key's doing, and is left out too. */
-static uint64_t list_holdings(enum pressure kind, struct holding *keys)
+/* What an emulator takes beyond the VM's size is not the key's doing, and is left out. */
+static uint64_t held_by(const struct sandbox_usage *sandbox, enum measure measure)
 {
-    const bool is_disk = kind == PRESSURE_DISK;
-    uint64_t sum = 0;
+    if (sandbox->evicted || sandbox->ended)
+        return 0;
+    if (measure == MEMORY_SETTLED)
+        return sandbox->settled ? sandbox->size - sandbox->unused : 0;
+    return measure == SCRATCH_USED ? sandbox->counted.disk
+                                   : MIN(sandbox->counted.memory, sandbox->size);
+}
 
-    for (const struct key_usage *key = usage_table.keys; key; key = key->next) {
-        const uint64_t lasting = key->gauges[GAUGE_SAVED] + key->gauges[GAUGE_STORED_RUNS];
+/* What of the disk a key holds besides its scratch disks. */
+static uint64_t lasting_of(const struct key_usage *key)
+{
+    return key->gauges[GAUGE_SAVED] + key->gauges[GAUGE_STORED_RUNS];
+}
 
-        keys[key->position] = (struct holding){key->id, key->name, .total = is_disk ? lasting : 0};
-        sum += keys[key->position].total;
-    }
+/* Fills in `keys`, by their positions. */
+static void list_holdings(enum measure measure, struct holding *keys)
+{
+    for (const struct key_usage *key = usage_table.keys; key; key = key->next)
+        keys[key->position] = (struct holding){
+            key->id, key->name, .total = measure == SCRATCH_USED ? lasting_of(key) : 0};
     for (const struct sandbox_usage *each = usage_table.sandboxes; each; each = each->next) {
-        const uint64_t held = is_disk ? each->counted.disk : MIN(each->counted.memory, each->size);
+        const uint64_t held = held_by(each, measure);
         struct holding *key = &keys[each->key->position];
 
-        if (each->evicted)
-            continue;
-        sum += held;
         key->total += held;
         if (held > key->largest) {
             key->largest = held;
             key->largest_id = each->id;
         }
     }
-    return sum;
 }
 
-/* Ends sandboxes until the keys hold at most `max`, and while the host is short, at most
- * *allowed. */
-static void relieve(enum pressure kind, uint64_t max, bool is_short, uint64_t *allowed)
+/* Ends sandboxes until the keys fit in `limit`, with one more key that holds `wanted`. A server's
+ * only key has no share of the disk: its writers are stopped by room.h alone. */
+static void relieve(enum measure measure, uint64_t limit, uint64_t wanted)
 {
-    SCOPED_FREE struct holding *keys = memory_new(usage_table.key_count, sizeof(*keys));
-    const uint64_t sum = list_holdings(kind, keys);
+    const enum pressure kind = measure == SCRATCH_USED ? PRESSURE_DISK : PRESSURE_MEMORY;
+    const size_t count = usage_table.key_count + 1;
+    SCOPED_FREE struct holding *keys = memory_new(count, sizeof(*keys));
     struct error err;
     uint64_t share;
 
-    if (!is_short || *allowed == UINT64_MAX)
-        *allowed = sum;
-    for (const struct holding *key;
-         (key = pressure_choose(keys, usage_table.key_count, MIN(max, *allowed), &share));
-         list_holdings(kind, keys)) {
+    keys[count - 1].total = wanted;
+    for (;;) {
+        list_holdings(measure, keys);
+        const struct holding *key = pressure_choose(keys, count, limit, &share);
+        if (!key || wanted > share ||
+            (kind == PRESSURE_DISK && !share_applies(account_by_id(key->key_id))))
+            return;
         if (pressure_evict(kind, key, share, &err) < 0) {
             log_failure("kill_failed", &err);
             return;
@@ -183,10 +211,51 @@ static void relieve(enum pressure kind, uint64_t max, bool is_short, uint64_t *a
     }
 }
 
+static uint64_t held_by_all(enum measure measure)
+{
+    uint64_t sum = 0;
+
+    for (const struct sandbox_usage *each = usage_table.sandboxes; each; each = each->next)
+        sum += held_by(each, measure);
+    return sum;
+}
+
+static void relieve_disk(struct sampler *sampler)
+{
+    if (!sampler->disk_is_short || sampler->scratch_mark == NO_MARK) {
+        sampler->scratch_mark = held_by_all(SCRATCH_USED);
+        return;
+    }
+    uint64_t limit = sampler->scratch_mark + sampler->disk_slack;
+    for (const struct key_usage *key = usage_table.keys; key; key = key->next)
+        limit += lasting_of(key);
+    relieve(SCRATCH_USED, limit, 0);
+}
+
+/* Admission leaves room for one more key, but idle sandboxes can then grow into that. With no
+ * overcommit they cannot. */
+static void relieve_memory(struct sampler *sampler, bool is_short, int64_t now)
+{
+    const uint64_t used = held_by_all(MEMORY_USED);
+    const uint64_t wanted = capacity_first_vm_wanted();
+
+    if (!is_short || sampler->memory_mark == NO_MARK)
+        sampler->memory_mark = used;
+    const uint64_t limit = MIN(host_memory_max(), sampler->memory_mark + MEMORY_SLACK);
+    if (used > limit)
+        relieve(MEMORY_USED, limit, 0);
+    if (!wanted || is_short)
+        sampler->none_waited_at = now;
+    else if (now - sampler->none_waited_at >= FIRST_VM_WAIT &&
+             host_memory_promise_max() > host_memory_max())
+        relieve(MEMORY_SETTLED, host_memory_max(), wanted);
+}
+
 static void release_idle_memory(int64_t now)
 {
     for (struct sandbox_usage *each = usage_table.sandboxes; each; each = each->next) {
-        if (!each->ended && now >= each->settles_at)
+        each->settled = now >= each->settles_at;
+        if (each->settled && !each->ended)
             usage_set_unused(each,
                              each->size - host_memory_count(each->size, each->counted.memory));
     }
@@ -196,22 +265,22 @@ static void run_round(struct sampler *sampler)
 {
     const int64_t now = clock_now();
     const bool memory_is_short = host_memory_check_short();
-    const bool disk_is_short = sample_disk(sampler, now);
     const bool is_due = now >= sampler->read_all_at;
 
-    sample_sandboxes(is_due || memory_is_short || disk_is_short, now);
+    sample_disk(sampler, now);
+    sample_sandboxes(is_due || memory_is_short || sampler->disk_is_short, now);
     if (is_due)
         sampler->read_all_at = now + IDLE_TIME;
     HOLD(&usage_table.lock);
     release_idle_memory(now);
-    relieve(PRESSURE_MEMORY, host_memory_max(), memory_is_short,
-            &sampler->allowed[PRESSURE_MEMORY]);
-    relieve(PRESSURE_DISK, UINT64_MAX, disk_is_short, &sampler->allowed[PRESSURE_DISK]);
+    relieve_memory(sampler, memory_is_short, now);
+    relieve_disk(sampler);
 }
 
 static _Noreturn void *sampler_main(void *unused)
 {
-    struct sampler sampler = {.allowed = {UINT64_MAX, UINT64_MAX}};
+    struct sampler sampler = {
+        .memory_mark = NO_MARK, .scratch_mark = NO_MARK, .none_waited_at = clock_now()};
 
     (void)unused;
     for (;; poll(NULL, 0, TICK_MS))

@@ -22,6 +22,7 @@ struct key_usage {
     size_t position; /* from 0, in the order in which they were added */
     uint64_t gauges[GAUGE_COUNT];
     uint64_t unused; /* of the memory that its sandboxes were promised */
+    uint64_t saving; /* the likely size of the snapshots that it is making */
     struct key_usage *next;
 };
 
@@ -32,6 +33,7 @@ struct sandbox_usage {
     struct key_usage *key;
     uint64_t size;
     bool is_session;
+    bool settled;
     bool evicted;
     bool ended;
 
@@ -51,7 +53,8 @@ struct usage_table {
     struct key_usage *keys;
     size_t key_count;
     struct sandbox_usage *sandboxes;
-    uint64_t disk_spare; /* see host_disk.h */
+    uint64_t disk_spare;   /* see host_disk.h */
+    atomic_bool has_saved; /* a save has ended since the snapshots were measured */
 };
 extern struct usage_table usage_table;
 
