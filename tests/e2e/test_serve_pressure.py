@@ -84,13 +84,14 @@ def test_a_run_is_told_why_it_ended(mayfly):
 @pytest.mark.once
 def test_a_disk_that_another_program_fills_ends_no_sandbox(mayfly):
     with on_tmpfs(mayfly, "400m") as small, SharedServer(small) as server:
-        box = Box(server, key=server.keys["ann"])
-        box.sh(take_disk(100))
+        box, other = (Box(server, key=server.keys["ann"]) for _ in range(2))
+        assert [each.sh(take_disk(50)) for each in (box, other)] == [""] * 2
         wait_until(lambda: server.used("ann", "disk_bytes", kind="scratch") > 100 * MIB)
-        fill(small, leave=35 * MIB)
+        fill(small, leave=43 * MIB)
         wait_until(lambda: server.sh("true", key=box.key).status == 429)
         assert server.used("ann", "refusals_total", resource="disk") == 1
-        assert box.sh("sleep 1; echo here") == "here\n" and not server.logged("evicted")
+        assert box.sh("head -c 1M held >more; sync; sleep 1; echo here") == "here\n"
+        assert not server.logged("evicted")
 
 
 @pytest.mark.long
