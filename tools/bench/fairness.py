@@ -214,7 +214,7 @@ def p99(times: list[float]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("floods", nargs="*", default=list(FLOODS), help=", ".join(FLOODS))
-    parser.add_argument("--seconds", type=float, default=7, help="of timing, for each flood")
+    parser.add_argument("--seconds", type=float, default=6, help="of timing, for each flood")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 

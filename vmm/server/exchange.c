@@ -20,6 +20,9 @@
 #define SMALL_BODY (64 * KIB)
 /* Roughly the bytes that json-c allocates for one value. */
 #define VALUE_COST 96
+/* Roughly the nanoseconds that parsing takes, for each byte and each value. */
+#define BYTE_TIME 4
+#define VALUE_TIME 200
 
 #define fail_gone(err) fail(err, ERROR_CLIENT_GONE, "the client has gone, or was too slow")
 
@@ -233,7 +236,7 @@ ssize_t exchange_read(struct exchange *x, void *data, size_t size, struct error 
     if (!x->reading && begin_reading(x, err) < 0)
         return -1;
     if (x->is_paced)
-        pacing_continue(x->account, x->gone);
+        pacing_continue(x->account, x->gone, 0);
     ssize_t got = x->inflater ? read_inflated(x, data, size, err) : read_raw(x, data, size, err);
     x->taken += (uint64_t)MAX(got, 0);
     return x->taken > x->limit ? fail_too_large(x, err) : got;
@@ -273,6 +276,10 @@ int exchange_parse_json(struct exchange *x, const struct buffer *text, json_obje
                                        : text->data[i] == ',' || text->data[i] == '[';
     if (exchange_hold(x, MIN(values, DOCUMENT_VALUES_MAX) * VALUE_COST, err) < 0)
         return -1;
+    if (x->is_paced)
+        pacing_continue(
+            x->account, x->gone,
+            (int64_t)(text->size * BYTE_TIME + MIN(values, DOCUMENT_VALUES_MAX) * VALUE_TIME));
     return document_parse_utf8(text->data, text->size, value, err);
 }
 
@@ -373,7 +380,7 @@ void exchange_stream(struct exchange *x, unsigned status, const char *type, uint
 int exchange_write(struct exchange *x, const void *data, size_t size, struct error *err)
 {
     if (x->is_paced)
-        pacing_continue(x->account, x->gone);
+        pacing_continue(x->account, x->gone, 0);
     for (size_t done = 0; done < size;) {
         ssize_t sent = send(x->handler_end, (const char *)data + done, size - done, MSG_NOSIGNAL);
         if (sent < 0 && errno != EINTR)

@@ -109,9 +109,10 @@ void pacing_begin_briefly(struct account *account, int gone)
     wait_until(gone, MIN(turn, clock_now() + BRIEF_WAIT));
 }
 
-void pacing_continue(struct account *account, int gone)
+void pacing_continue(struct account *account, int gone, int64_t expected)
 {
-    wait_until(gone, charge(account, 0));
+    wait_until(gone, charge(account, expected));
+    thread_time_charged += expected;
 }
 
 int64_t pacing_charge(struct account *account)

@@ -15,8 +15,9 @@ MUST_CHECK int pacing_begin(struct account *account, int gone, struct error *err
 /* The same, for a request that must not be refused, or whose connection is not charged to a key. It
  * waits 100 ms at most. */
 void pacing_begin_briefly(struct account *account, int gone);
-/* Between the pieces of a body or of an answer. */
-void pacing_continue(struct account *account, int gone);
+/* Between the pieces of a body or of an answer, or before a long computation. `expected` is the CPU
+ * time that the next step will take. It is charged in advance, so that such steps take turns. */
+void pacing_continue(struct account *account, int gone, int64_t expected);
 /* Only charges, and returns when the account may go on. Call it at the end of a request. */
 int64_t pacing_charge(struct account *account);
 
