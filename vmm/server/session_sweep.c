@@ -1,5 +1,6 @@
 /* Periodic work on sessions: taking over those of a server that has gone, and ending those that
  * may no longer be kept. sessions.h declares it. */
+#include <poll.h>
 #include <string.h>
 
 #include "vmm/base/calendar.h"
@@ -12,6 +13,8 @@
 /* How often the store is read, to find what other processes have done to it. The folders of
  * sessions that are followed are left out. */
 #define SCAN_INTERVAL (10 * SECOND)
+#define SETTLE_TIMEOUT (3 * SECOND)
+#define SETTLE_INTERVAL_MS 5
 
 /* The sweeper is a thread, since reading the store can mean waiting for the audit log. */
 static pthread_cond_t sweep_wanted = PTHREAD_COND_INITIALIZER;
@@ -149,11 +152,24 @@ static void scan(void)
     }
 }
 
+/* Whether another server has exited and left its sessions. It loses all its claims at once, so one
+ * record is tried: to try thousands each second would cost too much. */
+static bool has_other_server_gone(void)
+{
+    HOLD(&session_table.lock);
+
+    EACH_SESSION_RECORD (each) {
+        if (!each->claimed)
+            return !session_table.stopped && !session_is_claimed_elsewhere(each->id);
+    }
+    return false;
+}
+
 static _Noreturn void *sweeper_main(void *unused)
 {
     (void)unused;
     for (int64_t scan_at = 0;;) {
-        const bool scans = clock_now() >= scan_at;
+        const bool scans = clock_now() >= scan_at || has_other_server_gone();
 
         if (scans) {
             scan();
@@ -165,10 +181,29 @@ static _Noreturn void *sweeper_main(void *unused)
     }
 }
 
+/* A session whose server died as it started is about to open, or to end. Wait to see which, or a
+ * retry with its idempotency key would start a second one. */
+static void learn_once_settled(void *deadline, const struct sandbox_entry *found)
+{
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+    struct error err;
+
+    if (found->state == SANDBOX_STARTING && found->key_id &&
+        !session_is_claimed_elsewhere(found->id) && store_open(&entry, found->id, &err) == 0) {
+        while (entry.state == SANDBOX_STARTING && clock_now() < *(const int64_t *)deadline &&
+               store_refresh(&entry, &err) == 0)
+            poll(NULL, 0, SETTLE_INTERVAL_MS);
+        found = &entry;
+    }
+    learn(NULL, found);
+}
+
 int sessions_begin(const struct key_sources *keys, const char *listen, struct error *err)
 {
+    int64_t deadline = clock_now() + SETTLE_TIMEOUT;
+
     if (session_table_open(keys, listen, err) < 0 || parking_begin(err) < 0 ||
-        store_each(learn, NULL, NULL, err) < 0)
+        store_each(learn_once_settled, &deadline, NULL, err) < 0)
         return -1;
     sweep(true);
     return thread_start(sweeper_main, NULL, err);

@@ -48,8 +48,8 @@ struct session_table {
 };
 extern struct session_table session_table;
 #define EACH_SESSION_RECORD(each)                                                                  \
-    for (struct session_record *each = TAILQ_FIRST(&session_table.records); each;                  \
-         each = TAILQ_NEXT(each, link))
+    for (struct session_record * (each) = TAILQ_FIRST(&session_table.records); (each);             \
+         (each) = TAILQ_NEXT(each, link))
 
 MUST_CHECK int session_table_open(const struct key_sources *keys, const char *listen,
                                   struct error *err);
