@@ -146,10 +146,11 @@ job "mayfly-serve" {
       user   = var.user
       env    = local.environment
 
-      # First the proxies learn that it is leaving. Then it drains, for a minute at most.
+      # First the proxies learn that it is leaving. Then it drains, and then saves its sandboxes,
+      # each for a minute at most.
       shutdown_delay = "5s"
       kill_signal    = "SIGTERM"
-      kill_timeout   = "80s"
+      kill_timeout   = "150s"
 
       config {
         command = var.mayfly
@@ -162,6 +163,8 @@ job "mayfly-serve" {
           "--tls-cert", "${NOMAD_SECRETS_DIR}/node.crt",
           "--tls-key", "${NOMAD_SECRETS_DIR}/node.key",
           "--max-memory", "${floor(var.memory * 3 / 4)}M",
+          # Nomad kills every process of a task that has ended, so sandboxes cannot run on.
+          "--on-stop", "pause",
         ], var.options)
       }
 

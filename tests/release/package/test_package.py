@@ -76,7 +76,7 @@ def test_the_package_runs_the_example_for_an_ordinary_user(debian):
 def test_the_service_runs_tasks_with_the_whole_jail(debian):
     debian.as_root(f"{APT} install --no-install-recommends systemd curl qemu-system-x86"
                    " ca-certificates; dpkg-reconfigure mayfly")
-    assert debian.as_root("systemd-analyze verify --man=no mayfly.service 2>&1") == ""
+    assert debian.as_root("systemd-analyze verify --man=no mayfly{,-sandboxes}.service 2>&1") == ""
     debian.as_root("systemd-analyze security --offline=yes --threshold=30 mayfly.service")
 
     shutil.copy(HERE / "service", debian.folder / "service")
@@ -93,6 +93,12 @@ def test_the_service_runs_tasks_with_the_whole_jail(debian):
     assert result["ok"] and result["usage"]["max_memory_bytes"] > 0, result
     assert result["stdout"].startswith("200\n") and result["stdout"].endswith("503\n")
     assert seen["stopped"] == "success" and "unbroken" in seen["audit"]
+
+    for event in ("restart", "crash", "upgrade"):
+        assert json.loads(seen[f"after_{event}"])["stdout"] == "kept\n"
+    assert "/mayfly-sandboxes.service/sandboxes/" in seen["cgroup"]
+    assert seen["memory_max"].isdigit() and seen["tmp"] == "usable"
+    assert (seen["left"], json.loads(seen["closed"])["reason"]) == ("", "shutdown")
 
 
 def test_settings_outlast_an_upgrade_and_a_purge_leaves_no_program(debian):
