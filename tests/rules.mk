@@ -31,7 +31,8 @@ test-libvirt:
 
 soak:
 	@tools/setup test
-	@$(MAKE) -j$(JOBS) all
+	@$(MAKE) -j$(JOBS) vmless
+	@tests/run --engine qemu tests/e2e/soak_restart.py -s
 	@tests/run --engine kvm tests/e2e/soak.py -s
 
 # Each tests/unit/NAME_test.c is a program, built plain and under ASan and UBSan. The other files

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "server", "soak")
+pytest.register_assert_rewrite("harness", "server", "soak", "soak_restart")
 
 from architecture import ARCHITECTURES  # noqa: E402
 from harness import VMLESS, Mayfly  # noqa: E402

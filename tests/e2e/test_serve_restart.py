@@ -1,15 +1,18 @@
 """What a stop, a crash and an upgrade of the server do to its sessions: --on-stop."""
 
 import base64
+import contextlib
 import http.client
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b_api import Box, messages, read_message
-from harness import VMLESS, descendants, is_running, wait_until
+from harness import VMLESS, Mayfly, descendants, is_running, wait_until
 from server import Server
+from soak_restart import soak
 
 POLICY = {"sessions": {"max": 100}}
 SAVING = {"sessions": {"max": 3, "snapshots": {"max": 2}}}
@@ -169,3 +172,51 @@ def test_pages_keep_their_order_across_a_restart(vmless_mayfly):
         more = [Box(server, metadata={"odd": "no"}).id for _ in range(50)]
         assert list(pages("metadata=odd%3D1")) == [[ids[7], ids[5], ids[3]], [ids[1]]]
         assert [*states(server)] == (ids[:8] + more)[::-1]
+
+
+@pytest.mark.no_vm
+def test_a_server_that_is_already_running_takes_over(vmless_mayfly):
+    (vmless_mayfly.cwd / "new").mkdir()
+    beside = Mayfly(vmless_mayfly.home, vmless_mayfly.cwd / "new", VMLESS)
+    with Server(vmless_mayfly, POLICY, *FLAGS) as old:
+        boxes = [Box(old)]
+        with Server(beside, POLICY, *FLAGS, key=old.key) as new:
+            boxes.append(Box(old))
+            assert new.metric("mayfly_sessions") == 0
+            old.stop()
+            new.await_metric("mayfly_sessions", 2)
+            assert [*states(new)] == [box.id for box in reversed(boxes)]
+
+
+@pytest.mark.no_vm
+def test_a_name_is_taken_until_its_sandbox_ends(vmless_mayfly):
+    def create():
+        return server.post("/v1/sandboxes", {"name": "work"})
+
+    with Server(vmless_mayfly, POLICY, *FLAGS) as server, ThreadPoolExecutor(6) as threads:
+        replies = list(threads.map(lambda _: create(), range(6)))
+        assert sorted(reply.status for reply in replies) == [201] + [409] * 5
+        server.restart(signal.SIGKILL)
+        assert create().refusal == (409, "conflict")
+        assert server.request("DELETE", "/v1/sandboxes/work").status == 204
+        assert create().json["id"] == server.get("/v1/sandboxes/work").json["id"]
+
+
+@pytest.mark.no_vm
+def test_a_short_soak(vmless_mayfly):
+    assert soak(vmless_mayfly, 5, "short")["in a sandbox"]
+
+
+@pytest.mark.no_vm
+def test_sigterm_to_every_process_ends_a_session_on_record(vmless_mayfly):
+    """That is how systemd stops the unit that holds the sandboxes."""
+    with Server(vmless_mayfly, POLICY, *FLAGS) as server:
+        box = Box(server)
+        processes = descendants(server.process.pid)
+        server.stop()
+        for pid in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: not any(map(is_running, processes)))
+        assert [each["reason"] for each in box.audited("close")] == ["shutdown"]
+        assert server.stored_sessions() == []

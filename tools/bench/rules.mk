@@ -20,13 +20,16 @@ ROUNDS ?= 21
 bench: export LAB_KERNEL ?= 6.12
 bench:
 	@tools/setup bench
-	@$(MAKE) -j$(JOBS) all $(addprefix $(B)/bench/,initramfs restore stop)
+	@$(MAKE) -j$(JOBS) vmless $(addprefix $(B)/bench/,initramfs restore stop)
 	@MAYFLY_HOME=$(B)/bench/home $(B)/mayfly image import warm $(SHIPPED)/default.sqfs \
 		--set-warm-imports json >/dev/null
 	@tools/with-kvm sh -ec 'cd tools/bench; $(PYTHON) start.py kvm --rounds $(ROUNDS); \
-		$(PYTHON) egress.py; $(PYTHON) streams.py kvm; $(PYTHON) costs.py' </dev/null
+		$(PYTHON) egress.py; $(PYTHON) streams.py kvm; $(PYTHON) costs.py; \
+		$(PYTHON) scale.py kvm' </dev/null
 	@$(PYTHON) tools/bench/start.py qemu --rounds $(ROUNDS)
 	@$(PYTHON) tools/bench/streams.py qemu
+	@$(PYTHON) tools/bench/scale.py vmless
+	@$(PYTHON) tools/bench/fairness.py
 	@[ ! -w /dev/kvm ] || $(B)/bench/restore $(B)/bench/stop 500
 
 .PHONY: bench-import
