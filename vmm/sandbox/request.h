@@ -60,8 +60,9 @@ struct sandbox_request {
     const char *audit_file;      /* these two override the policy's */
     const char *audit_key_file;
     bool dry_run;
-    bool
-        unlisted; /* a run that needs no folder, since it ends with the command that asked for it */
+    bool unlisted; /* a run that needs no folder, since it ends with its caller */
+    bool detach;   /* with `within`: the command runs on alone, and its output goes to the log */
+    struct stored_request stored;
 
     /* The caller, if that is not this process's user. Each key has its own task histories. */
     const char *key_id;
@@ -71,7 +72,6 @@ struct sandbox_request {
 
     struct session_request session; /* in place of a command */
 
-    struct stored_request stored;
     /* An open session in which to run the command and make the copies, in place of a new VM.
      * Relative guest paths start at the command's folder. There need be no command. */
     const struct sandbox_entry *within;
@@ -89,7 +89,6 @@ struct sandbox_request {
     const char *workdir;
     const char *user;
     struct process_io io;
-    bool detach; /* with `within`: the command runs on alone, and its output goes to the log */
 
     /* With no policy, all of the sandbox's egress. Under a policy, the part that it asks for. */
     struct requested_egress requested_egress;
@@ -109,11 +108,11 @@ struct sandbox_request {
     const struct error *unopened;
     const char *const *exclude; /* as in struct tree_filter */
 
-    /* If the command succeeds, the root file system's changes are written to this descriptor as an
+    /* If the command succeeds, the root file system's changes are written to `layer` as an
      * OCI layer tar of at most twice the disk's size. The tar is untrusted, and is complete only if
      * the result is ok. */
-    int layer;
     const char *layer_name; /* of the image that it will become */
+    int layer;
     /* When this descriptor becomes readable, the sandbox ends with ERROR_INTERRUPTED. */
     int cancel;
     /* May be NULL. If this points to a caller by then, the status is "cancelled" and not "error",

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -151,10 +152,15 @@ static int link_file(struct job *job, struct error *err)
     return link(job->first, job->second) < 0 ? fail_errno(err, "cannot link it") : 0;
 }
 
+/* A log that root rotates stays its owner's. The server cannot see to that, having no CAP_CHOWN. */
 static int rename_file(struct job *job, struct error *err)
 {
+    struct stat replaced;
+
     if (!may_write_both(job))
         return refuse(job->first, err);
+    if (lstat(job->second, &replaced) == 0)
+        (void)!lchown(job->first, replaced.st_uid, replaced.st_gid);
     return rename(job->first, job->second) < 0 ? fail_errno(err, "cannot rename it") : 0;
 }
 
