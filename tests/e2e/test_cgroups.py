@@ -40,7 +40,7 @@ def group(tmp_path):
         pytest.skip("this changes cgroups, so it runs only under tools/lab")
     if not (TOP / "cgroup.procs").exists():
         subprocess.run(["mount", "-t", "cgroup2", "none", TOP], check=True)
-    (TOP / "cgroup.subtree_control").write_text("+cpu +io +memory +pids")
+    (TOP / "cgroup.subtree_control").write_text("+cpuset +cpu +io +memory +pids")
     (made := TOP / tmp_path.name).mkdir()
     yield made
     (made / "cgroup.kill").write_text("1")
@@ -150,7 +150,6 @@ def test_cpu_time_is_shared_by_key(vmless_mayfly, group):
         return int((find(group, box).parent / "cpu.stat").read_text().split()[1])
 
     with SharedServer(InCgroup(vmless_mayfly, group), "--cgroup", group, env=NO_VM) as server:
-        (TOP / "cgroup.subtree_control").write_text("+cpuset")
         (group / "cpuset.cpus").write_text("0")
         boxes = [Box(server, key=server.keys[name]) for name in ["bob"] + ["ann"] * 12]
         streams = [box.start("until [ -e /shared/go ]; do sleep 1; done; while :; do :; done")

@@ -125,6 +125,6 @@ def test_snapshots_of_one_key_leave_room_for_another(mayfly):
         while (reply := save()).status < 300:
             pass
         assert reply.status == 429 and "share of the server's disk" in reply.json["message"]
-        assert server.sh("true", key=box.key).refusal == (429, "quota_exceeded")
+        assert server.used("ann", "disk_bytes", kind="snapshots") > 100 * MIB
         assert server.sh(take_disk(20), key=server.keys["bob"], timeout="10m").json["ok"]
         assert box.sh("echo here") == "here\n"

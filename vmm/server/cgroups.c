@@ -156,6 +156,17 @@ const char *cgroups_folder(void)
     return sandboxes < 0 ? NULL : root_path;
 }
 
+/* Root's supervisors have capabilities that the confined server lacks, so it could not move them to
+ * another cpuset. They must be born in the right one. */
+int cgroups_place_spawner(pid_t spawner, struct error *err)
+{
+    SCOPED_FREE char *members = text_format("%s/" CGROUP_SERVER "/cgroup.procs", root_path);
+
+    if (sandboxes >= 0 && geteuid() == 0 && write_number(AT_FDCWD, members, (uint64_t)spawner) < 0)
+        return fail_errno(err, "cannot write to %s", members);
+    return 0;
+}
+
 void cgroups_describe(json_object *details)
 {
     json_set_text(details, "cgroup", cgroups_folder());

@@ -18,6 +18,8 @@
 MUST_CHECK int cgroups_begin(const char *setting, uint64_t disk_rate, struct error *err);
 /* The delegated cgroup; NULL if there is none. */
 const char *cgroups_folder(void);
+/* Call with the process that spawns supervisors, before the server gives up its capabilities. */
+MUST_CHECK int cgroups_place_spawner(pid_t spawner, struct error *err);
 /* Adds "cgroup" to a line of the log, and if that is null, "no_cgroup" with the reason. */
 void cgroups_describe(json_object *details);
 /* Starts the thread that moves pooled VMs to their keys, and removes empty cgroups. */

@@ -119,7 +119,8 @@ int server_confine(const struct key_sources *keys, const struct listener *listen
     SCOPED_FILE_RULES struct file_rules rules = FILE_RULES_NONE;
 
     if (gather_grants(keys, listener, err) < 0 || file_rules_begin(&rules, err) < 0 ||
-        allow_files(&rules, err) < 0 || spawner_start(keys, &spawner, err) < 0)
+        allow_files(&rules, err) < 0 || spawner_start(keys, &spawner, err) < 0 ||
+        cgroups_place_spawner(spawner.pid, err) < 0)
         return -1;
     const int layers = jail_confine_networked(&rules, &seccomp_serve, err);
     return layers < 0 ? fail_within(err, "cannot confine the server") : layers;
