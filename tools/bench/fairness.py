@@ -30,7 +30,7 @@ from timing import BUILD, checked
 VMLESS = str(BUILD / "tests/vmless/mayfly")
 POLICY = {"version": 1, "engines": ["qemu"], "images": ["default"], "commands": ["true", "sleep"],
           "limits": {"timeout": "10m"}, "sessions": {"max": 20, "lifetime": "1h"}}
-TRUE: dict[str, object] = {"command": ["true"]}
+TRUE = {"command": ["true"]}
 SLEEP = {"command": ["sleep", "600"], "timeout": "10m", "async": True}
 CLIENTS = 32
 # Seconds for a flood to reach its limit, and between two of the timed requests.
@@ -109,7 +109,7 @@ def starts(client: Client) -> Step:
 
 def pool_kinds(client: Client) -> Step:
     sizes = itertools.cycle(range(100, 132))
-    return lambda: client.request("POST /v1/run", {**TRUE, "memory": f"{next(sizes)}M"})
+    return lambda: client.request("POST /v1/run", {"command": ["true"], "memory": f"{next(sizes)}M"})
 
 
 def bodies(client: Client) -> Step:

@@ -42,17 +42,17 @@ struct exchange {
     uint64_t limit;
     uint64_t taken;
     uint64_t held;
+    struct inflater *inflater;
     bool reading;
     bool is_paced;
-    struct inflater *inflater;
 
     atomic_uint status;
     json_object *answer_headers;
     struct buffer content;
-    bool streams;
     uint64_t stream_size;
-    atomic_bool aborted;
     struct account *_Atomic account;
+    bool streams;
+    atomic_bool aborted;
     atomic_bool is_charged; /* its connection is, to `account` */
 };
 
