@@ -102,7 +102,8 @@ def test_a_session_with_no_usage_file_counts_in_full(vmless_mayfly):
 
 @pytest.mark.no_vm
 @pytest.mark.parametrize("flags, admitted", [
-    ((), 8), (("--overcommit", 1), 2), (("--memory-floor", "128M"), 3)], ids=str)
+    pytest.param((), 8, marks=pytest.mark.long),
+    (("--overcommit", 1), 2), (("--memory-floor", "128M"), 3)], ids=str)
 def test_idle_sessions_count_as_the_floor_within_the_overcommit(vmless_mayfly, flags, admitted):
     policy = {"sessions": {"max": 20}, "limits": {"memory": "256M"}}
     floor = 128 if "--memory-floor" in flags else 32

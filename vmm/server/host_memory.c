@@ -56,5 +56,6 @@ bool host_memory_check_short(void)
 
     fd_read_text(AT_FDCWD, "/proc/meminfo", text, sizeof(text));
     const uint64_t spare = MIN(read_field(text, "MemTotal:") / SPARE_FRACTION, SPARE_MAX);
-    return is_short = read_field(text, "MemAvailable:") < spare;
+    is_short = read_field(text, "MemAvailable:") < spare;
+    return is_short;
 }
