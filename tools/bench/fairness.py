@@ -109,7 +109,8 @@ def starts(client: Client) -> Step:
 
 def pool_kinds(client: Client) -> Step:
     sizes = itertools.cycle(range(100, 132))
-    return lambda: client.request("POST /v1/run", {"command": ["true"], "memory": f"{next(sizes)}M"})
+    return lambda: client.request("POST /v1/run",
+                                  {"command": ["true"], "memory": f"{next(sizes)}M"})
 
 
 def bodies(client: Client) -> Step:

@@ -115,6 +115,11 @@ void pacing_continue(struct account *account, int gone, int64_t expected)
     thread_time_charged += expected;
 }
 
+void pacing_add(struct account *account, int64_t cost)
+{
+    charge(account, cost);
+}
+
 int64_t pacing_charge(struct account *account)
 {
     return charge(account, 0);

@@ -21,5 +21,8 @@ void pacing_continue(struct account *account, int gone, int64_t expected);
 /* Only charges, and returns when the account may go on. Call it at the end of a request. */
 int64_t pacing_charge(struct account *account);
 
+/* Charges for work that other threads or processes do for the account. */
+void pacing_add(struct account *account, int64_t cost);
+
 /* How many CPUs this process may use. */
 unsigned pacing_cpu_count(void);

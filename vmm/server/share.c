@@ -10,10 +10,14 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/server/metrics.h"
+#include "vmm/server/pacing.h"
 
 /* A key may hold this many times what it leaves free. */
 #define HELD_PER_FREE 3
 #define RATE_SECONDS 60
+/* Nanoseconds of the server's time for each byte of the audit log, which others must sync and
+ * compress. Without this a key could spend its whole share of the log in one burst. */
+#define AUDIT_BYTE_TIME 100
 
 static const struct {
     const char *label;
@@ -204,6 +208,7 @@ void share_count_refusal(const struct account *account, enum resource resource)
 static void charge_audit(void *account, uint64_t size)
 {
     share_charge(account, RESOURCE_AUDIT, (int64_t)size);
+    pacing_add(account, (int64_t)size * AUDIT_BYTE_TIME);
 }
 
 static int admit_audit(void *account, struct error *err)
