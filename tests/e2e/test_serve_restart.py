@@ -209,7 +209,7 @@ def test_a_short_soak(vmless_mayfly):
 
 @pytest.mark.no_vm
 def test_sigterm_to_every_process_ends_a_session_on_record(vmless_mayfly):
-    """That is how systemd stops the unit that holds the sandboxes."""
+    """That is how mayfly-sandboxes.service stops."""
     with Server(vmless_mayfly, POLICY, *FLAGS) as server:
         box = Box(server)
         processes = descendants(server.process.pid)

@@ -98,7 +98,7 @@ def test_the_service_runs_tasks_with_the_whole_jail(debian):
         assert json.loads(seen[f"after_{event}"])["stdout"] == "kept\n"
     assert "/mayfly-sandboxes.service/sandboxes/" in seen["cgroup"]
     assert seen["memory_max"].isdigit() and seen["tmp"] == "usable"
-    assert (seen["left"], json.loads(seen["closed"])["reason"]) == ("", "shutdown")
+    assert seen["left"] == seen["folders"] == "" and '"reason":"shutdown"' in seen["closed"]
 
 
 def test_settings_outlast_an_upgrade_and_a_purge_leaves_no_program(debian):
