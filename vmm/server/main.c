@@ -193,7 +193,7 @@ static void drain(const struct serve_options *options)
 {
     const int64_t cut_streams_at =
         service.on_stop == ON_STOP_KILL ? NO_DEADLINE : clock_now() + STREAM_GRACE_TIME;
-    const int64_t pause_time = service.on_stop == ON_STOP_PAUSE ? options->drain_timeout : 0;
+    const int64_t session_time = service.on_stop == ON_STOP_KEEP ? 0 : options->drain_timeout;
 
     capacity_drain();
     runs_drain();
@@ -206,7 +206,7 @@ static void drain(const struct serve_options *options)
         if ((*front)->stop)
             (*front)->stop();
     }
-    await_idle(options, pause_time + STOP_GRACE_TIME, cut_streams_at);
+    await_idle(options, session_time + STOP_GRACE_TIME, cut_streams_at);
     cgroups_remove_empty();
     log_event("stopped", NULL);
 }
