@@ -377,7 +377,8 @@ def test_a_policy_governs_a_sandbox(fresh_mayfly, tmp_path):
         # A caller under another policy is denied, on record, before the guest hears of it.
         calls = len(box.events("file_call"))
         (tmp_path / "other.json").write_text((tmp_path / "policy.json").read_text())
-        assert_refused(fresh_mayfly("cp", "--policy", "other.json", "inbox/a", f"{box.id}:"), "denied")
+        assert_refused(fresh_mayfly("cp", "--policy", "other.json", "inbox/a", f"{box.id}:"),
+                       "denied")
         assert box.events("decision")[-1]["rule"] == "sessions"
         assert len(box.events("file_call")) == calls
 

@@ -182,7 +182,8 @@ def test_a_task_counts_a_resumed_call_once(vmless_mayfly, changes_policy):
     with serve(vmless_mayfly, *ONE_AT_A_TIME, **limited) as server:
         fill_memory(server)
         queued = [server.post("/v1/tools/read", call) for _ in range(2)]
-        server.write_policy(POLICY | limited | ({"commands": ["sh", "ls"]} if changes_policy else {}))
+        if changes_policy:
+            server.write_policy(POLICY | limited | {"commands": ["sh", "ls"]})
         server.restart(signal.SIGKILL)
         assert [server.outcome(each).status for each in queued] == [200, 200]
         assert server.post("/v1/tools/read", call).status == 403
@@ -219,10 +220,11 @@ def test_a_webhook_is_retried_by_the_next_server(vmless_mayfly, stop):
         def on_hook(self):
             self.reply(b"", Receiver.status)
 
+    signed = {"secret_from_env": "SIGNING"}
     secret = {"SIGNING": "whsec_" + base64.b64encode(bytes(24)).decode()}
     with upstreams.Server(Receiver) as receiver, serve(
             vmless_mayfly, "--max-stored", "1M", "--drain-timeout", "100ms", env=secret,
-            webhooks=[upstreams.pinned("hooks.test", receiver, secret_from_env="SIGNING")]) as server:
+            webhooks=[upstreams.pinned("hooks.test", receiver, **signed)]) as server:
         url = f"http://hooks.test:{receiver.port}/hook"
         done, cut = server.sh(UNIQUE, webhook=url), fill_memory(server, webhook=url)
         result = server.outcome(done).json
@@ -255,13 +257,14 @@ def test_a_second_server_follows_cancels_and_takes_over(vmless_mayfly, tmp_path)
 
 def test_only_what_was_asked_for_is_on_disk_and_only_for_its_key(vmless_mayfly):
     def on_disk():
-        return b"".join(path.read_bytes() for path in (vmless_mayfly.home / "runs").iterdir())
+        return b"".join(path.read_bytes() for path in folder.iterdir())
 
+    folder = vmless_mayfly.home / "runs"
     with serve(vmless_mayfly) as server:
         assert server.sh("echo $V", env={"V": "fleeting"}).json["ok"]
         stored = server.sh("echo kept", {"Idempotency-Key": "k"}).json["id"]
         assert b"kept" in on_disk() and b"fleeting" not in on_disk()
-        assert {path.stat().st_mode & 0o777 for path in vmless_mayfly.home.glob("runs/*")} == {0o600}
+        assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
     with serve(vmless_mayfly) as stranger:
         assert stranger.get(f"/v1/runs/{stored}").status == 404
 
@@ -300,7 +303,8 @@ def test_a_cancelled_run_has_its_own_status_and_the_log_says_who(vmless_mayfly):
 def test_the_url_of_a_pending_run_can_be_fetched_as_it_is(vmless_mayfly):
     with serve(vmless_mayfly) as server:
         pending = server.sh("echo hi", **{"async": True}).json
-        request = urllib.request.Request(pending["url"] + "?wait=5m", headers={"X-API-KEY": server.key})
+        request = urllib.request.Request(pending["url"] + "?wait=5m",
+                                         headers={"X-API-KEY": server.key})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
             assert json.load(reply)["stdout"] == "hi\n"
         proxied = {"X-Forwarded-Proto": "https", "X-Forwarded-Host": "api.example.org, inner"}
@@ -326,7 +330,8 @@ def test_the_output_of_a_running_command_can_be_read(vmless_mayfly):
 
     with serve(vmless_mayfly) as server:
         run = server.sh("seq 100000; echo oops >&2; sleep 600", **{"async": True})
-        wait_until(lambda: logs(run).json["stderr"] and logs(run).json["stdout"].endswith("00000\n"))
+        wait_until(lambda: logs(run).json["stderr"])
+        wait_until(lambda: logs(run).json["stdout"].endswith("100000\n"))
         seen = logs(run).json
         assert (seen["state"], len(seen["stdout"]), seen["stderr"]) == ("running", 65536, "oops\n")
         assert (seen["stdout_truncated"], seen["stderr_truncated"]) == (True, False)

@@ -7,7 +7,6 @@
 #define SECRETS_MAX 4
 #define SECRET_SIZE 12
 
-
 static void assert_masked(const struct buffer *patterns, const char *text, const char *expected,
                           uint64_t *seed)
 {

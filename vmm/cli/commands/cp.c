@@ -107,14 +107,14 @@ static void add_copy(struct run_options *options, const struct end *from, const 
     request->output_count = !is_input;
 }
 
-static int copy(struct run_options *options, struct sandbox_result *result, struct error *err)
+static int copy(struct run_options *options, struct sandbox_entry *entry,
+                struct sandbox_result *result, struct error *err)
 {
     char **operands = options->operands;
     const bool is_input = guest_path(operands[1]) != NULL;
     const char *inside = operands[is_input];
     struct end host = {operands[!is_input], PATH_MISSING};
     struct end guest = {guest_path(inside), PATH_MISSING};
-    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
 
     if (!guest.path || guest_path(host.path))
         return fail(err, ERROR_BAD_USAGE,
@@ -125,8 +125,8 @@ static int copy(struct run_options *options, struct sandbox_result *result, stru
                     "'%s' is not a path: for a stream, pipe it through 'mayfly exec'", host.path);
     SCOPED_FREE char *sandbox = text_copy_n(inside, strcspn(inside, ":"));
     options->no_stdin = true;
-    options->request.within = &entry;
-    if (store_find(&entry, sandbox, err) < 0 || run_console_prepare(options, err) < 0 ||
+    options->request.within = entry;
+    if (store_find(entry, sandbox, err) < 0 || run_console_prepare(options, err) < 0 ||
         examine_guest(&guest, &options->request, err) < 0)
         return -1;
     examine_host(&host);
@@ -137,12 +137,13 @@ static int copy(struct run_options *options, struct sandbox_result *result, stru
 
 static int cp_main(const struct command *command, char **argv, struct error *err)
 {
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
     SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     SCOPED_RESULT struct sandbox_result result = {0};
 
     sandbox_result_init(&result);
     if (run_options_parse(&options, command, FOR_CP, argv, err) < 0 ||
-        (!options.help && copy(&options, &result, err) < 0))
+        (!options.help && copy(&options, &entry, &result, err) < 0))
         sandbox_result_fail(&result, STATUS_ERROR, err);
     return options.help ? 0 : run_console_report(&options, &result);
 }

@@ -9,19 +9,18 @@
 static bool detach;
 static bool interactive;
 
-static int execute(struct run_options *options, struct sandbox_result *result, struct error *err)
+static int execute(struct run_options *options, struct sandbox_entry *entry,
+                   struct sandbox_result *result, struct error *err)
 {
-    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
-
     if (!*options->request.command)
         return fail(err, ERROR_BAD_USAGE,
                     "no command given: write 'mayfly exec SANDBOX -- COMMAND'");
     options->no_stdin |= detach;
     if (interactive && !options->no_stdin)
         options->request.io.input = STDIN_FILENO;
-    if (store_find(&entry, options->operand, err) < 0 || run_console_prepare(options, err) < 0)
+    if (store_find(entry, options->operand, err) < 0 || run_console_prepare(options, err) < 0)
         return -1;
-    options->request.within = &entry;
+    options->request.within = entry;
     options->request.detach = detach;
     run_console_within(options, result);
     return 0;
@@ -29,12 +28,13 @@ static int execute(struct run_options *options, struct sandbox_result *result, s
 
 static int exec_main(const struct command *command, char **argv, struct error *err)
 {
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
     SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     SCOPED_RESULT struct sandbox_result result = {0};
 
     sandbox_result_init(&result);
     if (run_options_parse(&options, command, FOR_EXEC, argv, err) < 0 ||
-        (!options.help && execute(&options, &result, err) < 0))
+        (!options.help && execute(&options, &entry, &result, err) < 0))
         sandbox_result_fail(&result, STATUS_ERROR, err);
     return options.help ? 0 : run_console_report(&options, &result);
 }

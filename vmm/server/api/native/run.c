@@ -68,7 +68,8 @@ struct run *run_start(struct run_request **run_request, const char *idempotency_
 
     if (store && run_store_begin(store, err) < 0)
         return NULL;
-    int status = idempotency_key ? run_store_find_replay(store, idempotency_key, &earlier, err) : 0;
+    int status =
+        store && idempotency_key ? run_store_find_replay(store, idempotency_key, &earlier, err) : 0;
     *replayed = status > 0;
     if (*replayed)
         return run_store_end(store, 0, err) < 0 ? NULL : replay(&earlier, asked, store, err);

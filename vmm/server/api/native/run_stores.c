@@ -84,7 +84,8 @@ static struct run_store *store_named(const char *name)
     store->due_at = NO_DEADLINE;
     store->next = first;
     memory_require(tsearch(store, &by_name, compare_names));
-    return first = store;
+    first = store;
+    return store;
 }
 
 /* A key's id would not do alone, since every key from MAYFLY_API_KEY has the same one. */

@@ -17,9 +17,6 @@ static TAILQ_HEAD(, run) live = TAILQ_HEAD_INITIALIZER(live); /* newest first */
 static void *by_id;
 static atomic_bool suspending;
 
-#define EACH_LIVE(run)                                                                             \
-    for (struct run *run = TAILQ_FIRST(&live); (run); (run) = TAILQ_NEXT(run, link))
-
 bool runs_are_suspended(void)
 {
     return suspending;
@@ -219,8 +216,7 @@ void runs_tick(void)
 {
     HOLD(&runs_mutex);
 
-    EACH_LIVE(run)
-    {
+    for (const struct run *run = TAILQ_FIRST(&live); run; run = TAILQ_NEXT(run, link)) {
         SCOPED_TENANT struct tenant *valid = tenants_find(run->tenant->id);
         if (!valid)
             eventfd_write(run->cancel, 1);
@@ -232,16 +228,16 @@ void runs_drain(void)
     HOLD(&runs_mutex);
 
     suspending = service.on_stop != ON_STOP_KILL;
-    EACH_LIVE(run)
-    wake_to_suspend(run);
+    for (const struct run *run = TAILQ_FIRST(&live); run; run = TAILQ_NEXT(run, link))
+        wake_to_suspend(run);
 }
 
 void runs_stop(void)
 {
     HOLD(&runs_mutex);
 
-    EACH_LIVE(run)
-    eventfd_write(run->cancel, 1);
+    for (const struct run *run = TAILQ_FIRST(&live); run; run = TAILQ_NEXT(run, link))
+        eventfd_write(run->cancel, 1);
 }
 
 size_t runs_stored(void)
@@ -249,8 +245,8 @@ size_t runs_stored(void)
     HOLD(&runs_mutex);
     size_t count = 0;
 
-    EACH_LIVE(run)
-    count++;
+    for (const struct run *run = TAILQ_FIRST(&live); run; run = TAILQ_NEXT(run, link))
+        count++;
     for (const struct run_store *store = run_stores_first(); store; store = store->next)
         count += store->count;
     return count;
@@ -261,8 +257,7 @@ static void list_live(const struct http_call *call, size_t most, json_object *li
 {
     HOLD(&runs_mutex);
 
-    EACH_LIVE(run)
-    {
+    for (const struct run *run = TAILQ_FIRST(&live); run; run = TAILQ_NEXT(run, link)) {
         const bool is_own = !strcmp(run->tenant->id, call->tenant->id);
         if (json_length(list) == most || !(is_own || call->tenant->admin))
             continue;
