@@ -24,6 +24,9 @@
     receive((struct save_record[]){__VA_ARGS__},                                                   \
             sizeof((struct save_record[]){__VA_ARGS__}) / sizeof(struct save_record))
 
+/* cppcheck knows neither SEEK_DATA nor SEEK_HOLE. */
+static off_t (*const seek)(int, off_t, int) = lseek;
+
 static struct error err;
 static int file = -1;
 static struct statfs file_system;
@@ -100,7 +103,7 @@ static void records_make_a_sparse_file(UNUSED void **state)
                      0);
     assert_int_equal(fstat(file, &info), 0);
     assert_int_equal(info.st_size, STATE + 5);
-    assert_int_equal(lseek(file, DISK, SEEK_DATA), 4 * MIB);
+    assert_int_equal(seek(file, DISK, SEEK_DATA), 4 * MIB);
     assert_int_equal(byte_at(DISK - 1), 'x');
     assert_int_equal(byte_at(DISK), 0);
     assert_int_equal(byte_at(4 * MIB), 'x');
@@ -115,10 +118,10 @@ static void on_tmpfs_a_grain_of_memory_is_whole_or_absent(UNUSED void **state)
                              {DISK + TEMPLATE_GRAIN - SAVE_PAGE, 2 * SAVE_PAGE, 0},
                              {STATE - SAVE_PAGE, 1, 0}, {STATE, 1, 0}, END),
                      0);
-    assert_int_equal(lseek(file, 0, SEEK_DATA), DISK);
-    assert_int_equal(lseek(file, DISK, SEEK_HOLE), DISK + 2 * TEMPLATE_GRAIN);
-    assert_int_equal(lseek(file, DISK + 2 * TEMPLATE_GRAIN, SEEK_DATA), DISK + 3 * TEMPLATE_GRAIN);
-    assert_int_equal(lseek(file, DISK + 3 * TEMPLATE_GRAIN, SEEK_HOLE), STATE + 1);
+    assert_int_equal(seek(file, 0, SEEK_DATA), DISK);
+    assert_int_equal(seek(file, DISK, SEEK_HOLE), DISK + 2 * TEMPLATE_GRAIN);
+    assert_int_equal(seek(file, DISK + 2 * TEMPLATE_GRAIN, SEEK_DATA), DISK + 3 * TEMPLATE_GRAIN);
+    assert_int_equal(seek(file, DISK + 3 * TEMPLATE_GRAIN, SEEK_HOLE), STATE + 1);
     assert_int_equal(byte_at(DISK + SAVE_PAGE), 'x');
     assert_int_equal(byte_at(DISK + TEMPLATE_GRAIN), 'x');
 }

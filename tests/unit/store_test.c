@@ -45,8 +45,9 @@ static struct sandbox_entry *create(const char *members)
     SCOPED_JSON json_object *extra = fixture_json(members);
     struct sandbox_entry *entry = &entries[entry_count++];
 
-    json_object_object_foreach (extra, key, value)
+    json_object_object_foreach (extra, key, value) {
         json_set(spec, key, json_object_get(value));
+    }
     json_set_text(spec_part(spec, "context"), "id", json_get_text(spec, "id"));
     assert_int_equal(store_create(entry, spec, NULL, &err), 0);
     return entry;

@@ -33,7 +33,7 @@ static _Noreturn void run_child(const struct confined_call *call, int report)
         error_set_errno(&err, "cannot confine a process");
     else if (jail_confine_self(&err) == 0 && call->run(call->context, &err) == 0)
         err.code = ERROR_NONE;
-    _exit(fd_write_all(report, &err, sizeof(err)) < 0);
+    _exit(fd_write_all(report, &err, sizeof(err)) < 0 ? EXIT_FAILURE : 0);
 }
 
 int confined_call(const struct confined_call *call, struct error *err)

@@ -59,6 +59,8 @@ struct key_vms {
     LIST_ENTRY(key_vms) link; /* while its queue is not empty */
 };
 
+LIST_HEAD(key_list, key_vms);
+
 /* The memory of some running VMs, and the part of it that is one key's. */
 struct vm_total {
     uint64_t all;
@@ -66,7 +68,7 @@ struct vm_total {
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, key_vms) waiting_keys;
+static struct key_list waiting_keys;
 static struct reservations granted = TAILQ_HEAD_INITIALIZER(granted);
 static uint64_t last_number;
 static struct capacity_usage usage;

@@ -39,7 +39,7 @@
 
 /* A pooled VM that has been handed out, and is still in the pool's cgroup. */
 struct move {
-    STAILQ_ENTRY(move) link;
+    TAILQ_ENTRY(move) link;
     pid_t supervisor;
     json_object *spec; /* only its key_id, id and vm */
     int64_t due;
@@ -53,7 +53,7 @@ static char io_max[96];
 static bool state_is_in_memory;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static STAILQ_HEAD(, move) moves = STAILQ_HEAD_INITIALIZER(moves);
+static TAILQ_HEAD(, move) moves = TAILQ_HEAD_INITIALIZER(moves);
 
 /* The functions that take no `struct error` fail with -1 and errno. */
 
@@ -246,18 +246,18 @@ int cgroups_assign(struct supervisor_handle *supervisor, json_object *spec, stru
     json_set_text(move->spec, "id", json_get_text(spec, "id"));
     json_set(move->spec, "vm", json_copy(spec_part(spec, "vm")));
     HOLD(&mutex);
-    STAILQ_INSERT_TAIL(&moves, move, link);
+    TAILQ_INSERT_TAIL(&moves, move, link);
     return 0;
 }
 
 static struct move *take_due_move(void)
 {
     HOLD(&mutex);
-    struct move *first = STAILQ_FIRST(&moves);
+    struct move *first = TAILQ_FIRST(&moves);
 
     if (!first || first->due > clock_now())
         return NULL;
-    STAILQ_REMOVE_HEAD(&moves, link);
+    TAILQ_REMOVE(&moves, first, link);
     return first;
 }
 

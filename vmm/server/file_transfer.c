@@ -17,7 +17,7 @@ static void name_download(struct exchange *x, const char *name)
 
     buffer_printf(&header, "attachment; filename*=UTF-8''");
 
-    for (size_t i = 0; name[i] && i < NAME_MAX; i++) {
+    for (size_t i = 0; i < NAME_MAX && name[i]; i++) {
         const unsigned char byte = (unsigned char)name[i];
         buffer_printf(&header, isalnum(byte) || strchr(".-_", byte) ? "%c" : "%%%02X", byte);
     }

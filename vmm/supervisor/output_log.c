@@ -63,14 +63,13 @@ static void put_gap(struct connection *c, uint64_t size)
 void output_log_replay(struct output_log *log, struct connection *c)
 {
     struct command *command = c->command;
-    struct output_chunk *chunk;
 
     if (command->has_gap || command->dropped)
         put_gap(c, command->has_gap ? 0 : command->dropped);
     command->has_gap = false;
     command->dropped = 0;
-    TAILQ_FOREACH(chunk, &log->chunks, link)
-    {
+    for (struct output_chunk *chunk = TAILQ_FIRST(&log->chunks); chunk;
+         chunk = TAILQ_NEXT(chunk, link)) {
         if (chunk->process != command->agent.id || chunk->delivered)
             continue;
         link_put(&c->link, chunk->type, 0, chunk->data, chunk->size);
@@ -83,10 +82,9 @@ json_object *output_log_save(const struct output_log *log)
 {
     json_object *saved = json_new_object();
     json_object *chunks = json_new_array();
-    const struct output_chunk *chunk;
 
-    TAILQ_FOREACH(chunk, &log->chunks, link)
-    {
+    for (const struct output_chunk *chunk = TAILQ_FIRST(&log->chunks); chunk;
+         chunk = TAILQ_NEXT(chunk, link)) {
         SCOPED_BUFFER struct buffer text = {0};
         json_object *about = json_new_object();
 

@@ -48,6 +48,7 @@ void scheduler_start(void (*body)(void))
 {
     static ucontext_t model;
 
+    /* cppcheck-suppress getcontextCalled ; threads would make the order of events vary */
     check(getcontext(&model) == 0);
     size_t slot = 0;
     while (tasks[slot].body)
@@ -57,6 +58,7 @@ void scheduler_start(void (*body)(void))
     *task = (struct task){body, .context = model};
     task->context.uc_stack = (stack_t){.ss_sp = stacks[slot], .ss_size = STACK_SIZE};
     task->context.uc_link = &test;
+    /* cppcheck-suppress makecontextCalled ; threads would make the order of events vary */
     makecontext(&task->context, run_task, 0);
     /* Otherwise ASan would forget the stack's red zones at every switch. */
     task->context.uc_stack = (stack_t){0};
@@ -84,6 +86,8 @@ static int64_t settle(void)
         for (size_t i = 0; i < TASKS_MAX; i++) {
             running = &tasks[i];
             if (tasks[i].body)
+                /* cppcheck-suppress swapcontextCalled ; threads would make the order of events vary
+                 */
                 check(swapcontext(&test, &tasks[i].context) == 0);
             if (tasks[i].body)
                 next = MIN(next, tasks[i].wake_at);
@@ -109,6 +113,7 @@ int __wrap_poll(struct pollfd *waits, nfds_t count, int timeout)
     while ((ready = __real_poll(waits, count, 0)) == 0 && now < deadline) {
         if (running) {
             running->wake_at = deadline;
+            /* cppcheck-suppress swapcontextCalled ; threads would make the order of events vary */
             check(swapcontext(&running->context, &test) == 0);
             continue;
         }

@@ -49,7 +49,7 @@ static int observe_dumpable(struct verify_run *verify, const struct process_info
     const pid_t pid = child_fork(&control);
 
     if (pid == 0)
-        _exit(prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) < 0 || pause() < 0);
+        _exit(prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) < 0 || pause() < 0 ? EXIT_FAILURE : 0);
     if (pid < 0)
         return fail_errno(err, "cannot start a process");
     if (!process_is_dumpable(pid))

@@ -146,7 +146,8 @@ static int choose_log(const struct http_call *call, json_object *logs, char path
     if (asked && !text_list_has(known, asked))
         return fail(err, ERROR_FORBIDDEN,
                     "log: only an admin may choose one, and only from \"logs\"");
-    return audit_locate(asked ? &(struct audit_settings){.path = asked} : &own, path, err);
+    const struct audit_settings chosen = {.path = asked};
+    return audit_locate(asked ? &chosen : &own, path, err);
 }
 
 /* Names a search at its cursor, by all that decides what the filter learns. */
