@@ -47,6 +47,9 @@ struct sampler {
      * it short, no sandbox ends unless they grow beyond this. */
     uint64_t memory_mark;
     uint64_t scratch_mark;
+    /* The least that they have held. It is above --max-memory if a restart has lowered that, and
+     * then too no sandbox ends unless they grow. */
+    uint64_t least_memory;
     int64_t none_waited_at; /* when every key that wanted a VM last had one */
 };
 
@@ -241,7 +244,11 @@ static void relieve_memory(struct sampler *sampler, bool is_short, int64_t now)
 
     if (!is_short || sampler->memory_mark == NO_MARK)
         sampler->memory_mark = used;
-    const uint64_t limit = MIN(host_memory_max(), sampler->memory_mark + MEMORY_SLACK);
+    sampler->least_memory = MIN(sampler->least_memory, used);
+    const uint64_t most = sampler->least_memory > host_memory_max()
+                              ? sampler->least_memory + MEMORY_SLACK
+                              : host_memory_max();
+    const uint64_t limit = MIN(most, sampler->memory_mark + MEMORY_SLACK);
     if (used > limit)
         relieve(MEMORY_USED, limit, 0);
     if (!wanted || is_short)
@@ -279,8 +286,10 @@ static void run_round(struct sampler *sampler)
 
 static _Noreturn void *sampler_main(void *unused)
 {
-    struct sampler sampler = {
-        .memory_mark = NO_MARK, .scratch_mark = NO_MARK, .none_waited_at = clock_now()};
+    struct sampler sampler = {.memory_mark = NO_MARK,
+                              .scratch_mark = NO_MARK,
+                              .least_memory = NO_MARK,
+                              .none_waited_at = clock_now()};
 
     (void)unused;
     for (;; poll(NULL, 0, TICK_MS))
