@@ -7,7 +7,7 @@
  *   try         save and resume it if the host can, and print "saved" or ERROR_NOT_SAVED
  *   resume      replace it with a new VM from the last snapshot
  *   swap A B    put B for each 64-bit A in that snapshot's machine state (one argument, in hex)
- *   otherwise   run the step in a shell
+ *   otherwise   run the step in a shell, until its streams end
  */
 #include <fcntl.h>
 #include <signal.h>
@@ -42,9 +42,6 @@ static int print_output(struct link *control, struct agent_process *process, str
             return -1;
         if (event == AGENT_STDOUT || event == AGENT_STDERR)
             fwrite(frame.data, 1, frame.size, event == AGENT_STDOUT ? stdout : stderr);
-        /* Children that it left running may hold its streams open. */
-        if (event == AGENT_EXITED)
-            agent_process_stop(control, process);
     }
     return 0;
 }
