@@ -92,7 +92,7 @@ def compare_starts(engine: str) -> None:
 
     rounds = [(start_ms([]), start_ms([{}])) for _ in range(START_ROUNDS)]
     without, with_egress = map(statistics.median, zip(*rounds))
-    print(f"\nA task starts in {without:.1f} ms with no egress, and {with_egress:.1f} ms with it")
+    print(f"\nA run starts in {without:.1f} ms with no egress, and {with_egress:.1f} ms with it")
 
 
 def main() -> None:
