@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cluster import DOMAIN, REGISTRY, Cluster
-from harness import PATIENCE, ROOT
+from harness import PATIENCE, ROOT, wait_until
 from network import WORK
 from nomad import DEPLOY, poll
 
@@ -93,8 +93,10 @@ def test_nomad_looked_for_no_cloud_and_made_no_control_group(cluster):
         skipped = re.search(r"skipped_fingerprinters=(.*)", log)
         assert set(re.findall(r"\w+", skipped[1])) == {
             "env_aws", "env_gce", "env_azure", "env_digitalocean", "consul", "vault"}
-    groups = subprocess.run("cat /proc/[0-9]*/cgroup", shell=True, capture_output=True, text=True)
-    assert set(groups.stdout.split()) == set(Path("/proc/self/cgroup").read_text().split())
+    # Under cgroup v1, a process that is exiting shows as in the root group, so look again.
+    own = set(Path("/proc/self/cgroup").read_text().split())
+    wait_until(lambda: own == set(subprocess.run("cat /proc/[0-9]*/cgroup", shell=True, text=True,
+                                                 capture_output=True).stdout.split()), 10)
 
 
 def test_no_job_holds_a_secret_and_no_other_user_can_read_one(cluster):
