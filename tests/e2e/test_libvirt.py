@@ -57,6 +57,10 @@ def named(name, task):
     return [pid for pid in descendants(task.pid) if name in arguments_of(pid)[0]]
 
 
+def supervisor_of(task):
+    return descendants(task.pid)[0]
+
+
 def open_files(pid):
     return {os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()}
 
@@ -72,7 +76,7 @@ def test_a_task_is_a_transient_domain_with_nothing_named(mayfly, libvirtd, place
         assert libvirtd.domains() == ["mayfly-2"]
 
         domain = xml.fromstring(libvirtd.virsh("dumpxml", "mayfly-2"))
-        assert str(task.pid) in domain.findtext("title")
+        assert domain.findtext("title").endswith(f" {supervisor_of(task)}")
         assert {device.tag for device in domain.find("devices")}.isdisjoint(
             {"interface", "vsock", "filesystem", "graphics", "channel", "hostdev"})
         assert Path(domain.findtext("os/kernel")).parent.parent == place
@@ -156,7 +160,8 @@ def starting(mayfly, libvirtd, place):
 def test_kill_9_while_the_files_have_names(mayfly, libvirtd, place, victim):
     with starting(mayfly, libvirtd, place) as (task, _):
         family = descendants(task.pid)
-        os.kill(task.pid if victim == "supervisor" else family[0], signal.SIGKILL)
+        os.kill(supervisor_of(task) if victim == "supervisor" else named("mayfly-libvirt", task)[0],
+                signal.SIGKILL)
         assert task.communicate(timeout=PATIENCE)[0] == "" and task.returncode != 0
     await_end(family)
     wait_until(lambda: not libvirtd.domains(), seconds=60)
@@ -203,8 +208,11 @@ def test_the_next_start_removes_a_domain_that_lost_everything(mayfly, libvirtd):
         family = descendants(task.pid)
         libvirtd.process.kill()
         libvirtd.process.wait()
-        for pid in *named("mayfly-libvirt", task), task.pid:
-            os.kill(pid, signal.SIGKILL)
+        doomed = *named("mayfly-libvirt", task), supervisor_of(task), task.pid
+        for number in signal.SIGSTOP, signal.SIGKILL:  # so that none sees another go
+            for pid in doomed:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
     libvirtd.start()
     assert libvirtd.domains() == ["mayfly-1"]
     assert mayfly("doctor", "--connect", libvirtd.uri).returncode == 0
