@@ -6,6 +6,7 @@
 #include "vmm/base/document.h"
 #include "vmm/server/api/e2b/rpc.h"
 #include "vmm/server/exchange_state.h"
+#include "vmm/server/share.h"
 
 static struct input body;
 static size_t piece;
@@ -60,11 +61,12 @@ static void check_echo(struct rpc *rpc)
 
 bool fuzz_one(struct input *input)
 {
-    struct exchange x = {.status = 200};
+    struct exchange x = {.status = 200, .gone = -1, .account = account_of(NULL)};
     struct rpc rpc = {.x = &x};
     struct error err = {0};
     int found;
 
+    share_configure(RESOURCE_REQUEST_MEMORY, UINT64_MAX / 4);
     piece = take8(input) + 1U;
     body = *input;
     do {

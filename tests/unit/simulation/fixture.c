@@ -190,6 +190,7 @@ static void be_supervisor(void)
     fd_close(&s->listener);
     fd_close(&s->lock);
     fd_close(&s->signals);
+    fd_close(&s->metering.file);
     if (s->is_session)
         fd_close(&s->interpreter.source);
 }
