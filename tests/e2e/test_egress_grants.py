@@ -162,7 +162,7 @@ def test_a_built_image_keeps_nothing_of_its_egress(fresh_mayfly, web):
 
 @pytest.mark.no_vm
 def test_faults_in_a_policy_are_named(mayfly):
-    done = governed(mayfly, network={"proxy": "socks5://me:hunter2@proxy.test"}, secrets={
+    done = governed(mayfly, network={"proxy": "ftp://me:hunter2@proxy.test"}, secrets={
         "none": {}, "two": {"from_env": "A", "from_file": "a"}, "ttl": {"from_env": "A", "ttl": 5},
         "host": {"from_env": "A", "header": "host"},
     }, egress=[{"host": "*.test", "port": 1, "guest_port": 1}, {"host": "localhost"}], tools={

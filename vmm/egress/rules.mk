@@ -2,7 +2,7 @@
 
 $(SHIPPED)/mayfly-broker: LDLIBS = -lssl -lcrypto -lhttp_parser -ljson-c -lz
 $(SHIPPED)/mayfly-broker: $(call objects,$(wildcard vmm/egress/proxy/*.c)) $(LIBRARY)
-$(SHIPPED)/mayfly-gateway: LDLIBS = -lcrypto -ljson-c
+$(SHIPPED)/mayfly-gateway: LDLIBS = -lssl -lcrypto -ljson-c
 $(SHIPPED)/mayfly-gateway: $(call objects,$(wildcard vmm/egress/gateway/*.c)) $(LIBRARY)
 $(SHIPPED)/mayfly-broker $(SHIPPED)/mayfly-gateway:
 	$(call step,LD)

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "vmm/egress/address.h"
+#include "vmm/egress/proxy_settings.h"
 #include "vmm/policy/egress_rules.h"
 #include "vmm/policy/fields.h"
 #include "vmm/protocol/relay.h"
@@ -74,9 +75,11 @@ static void read_proxy(struct loader *loader, const struct item *item, void *tar
 {
     const char *text = json_text(item->value);
 
-    if (!text || (*text && strncasecmp(text, "http://", strlen("http://")) != 0))
+    if (!text || (*text && !proxy_scheme_of(text)))
         faults_add(loader->faults, item->line,
-                   "%s must be http://[USER:PASSWORD@]HOST[:PORT], or \"\" for none", item->name);
+                   "%s must be http://[USER:PASSWORD@]HOST[:PORT], the same with https, socks4 or "
+                   "socks5, or \"\" for none",
+                   item->name);
     *(const char **)target = text;
 }
 
@@ -181,13 +184,14 @@ static void check_secret(struct loader *loader, const struct item *item,
 
     for (size_t i = 0; i < ARRAY_LEN(sources); i++)
         count += json_object_object_get_ex(item->value, sources[i], NULL) != 0;
-    item_require(
-        loader, item, count == 1,
-        "given one of \"from_env\", \"from_file\", \"from_command\" and \"from_identity\"");
+    const bool exchanges = secret->from_identity && secret->from_command.items;
+    item_require(loader, item, count == (exchanges ? 2 : 1),
+                 "given one of \"from_env\", \"from_file\", \"from_command\" and "
+                 "\"from_identity\", or the last two");
     if (secret->format && secret->basic_user)
         faults_add(loader->faults, item->line, "%s has both \"format\" and \"basic_user\"",
                    item->name);
-    if (secret->ttl && (secret->from_env || secret->from_identity))
+    if (secret->ttl && (secret->from_env || secret->from_identity) && !exchanges)
         faults_add(loader->faults, item->line,
                    "%s has a \"ttl\", which is for \"from_file\" and \"from_command\"", item->name);
 }

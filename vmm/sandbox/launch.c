@@ -32,8 +32,8 @@ static const char *const needed[] = {"PATH",
                                      "XDG_DATA_HOME",
                                      "XDG_RUNTIME_DIR",
                                      NULL};
-static const char *const for_dialling[] = {"https_proxy", "HTTPS_PROXY", "http_proxy",
-                                           "HTTP_PROXY",  "no_proxy",    "NO_PROXY",
+static const char *const for_dialling[] = {"https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY",
+                                           "no_proxy",    "NO_PROXY",    "all_proxy",  "ALL_PROXY",
                                            "LOCALDOMAIN", "RES_OPTIONS", NULL};
 
 static bool sets(const char *variable, const char *name)

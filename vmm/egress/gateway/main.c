@@ -35,7 +35,7 @@ static int dial(json_object *rule, const struct gateway_request *request,
     const struct endpoint *endpoint = &request->endpoint;
     const char *pinned = json_get_text(rule, "address");
     const bool plain_http = request->type == GATEWAY_DIAL_HTTP;
-    const struct parent_proxy *proxy = parent_for(endpoint->host, plain_http);
+    const struct parent_proxy *proxy = parent_for(endpoint, plain_http);
 
     if (pinned) {
         struct endpoint pinned_endpoint = {.port = endpoint->port};
@@ -47,13 +47,18 @@ static int dial(json_object *rule, const struct gateway_request *request,
     if (!proxy)
         return dial_public(endpoint, answer->text, err);
 
+    const bool takes_requests =
+        plain_http && (proxy->protocol == PROXY_HTTP || proxy->protocol == PROXY_HTTPS);
     SCOPED_FD int socket = dial_trusted(&proxy->endpoint, answer->text, err);
-    if (socket < 0 || (!plain_http && parent_tunnel(proxy, socket, endpoint, err) < 0))
+    if (socket < 0 ||
+        (proxy->protocol == PROXY_HTTPS &&
+         parent_tls_start(proxy->endpoint.host, &socket, err) < 0) ||
+        (!takes_requests && parent_tunnel(proxy, socket, endpoint, err) < 0))
         return fail_within(err, "the upstream proxy");
-    if (plain_http) {
+    if (takes_requests) {
         answer->status = GATEWAY_PROXIED;
         snprintf(answer->text, sizeof(answer->text), "%s",
-                 proxy->credentials.data ? proxy->credentials.data : "");
+                 proxy->basic.size ? proxy->basic.data : "");
     }
     return fd_take(&socket);
 }

@@ -13,6 +13,8 @@
 /* Identity tokens cannot be revoked, so this is how long one can outlive a sandbox that ends early.
  * A token is replaced at half this age, so each request gets one with at least 15 s left. */
 #define TOKEN_LIFE (30 * SECOND)
+/* What a token is exchanged for expires too, so it is renewed even if the policy has no "ttl". */
+#define EXCHANGE_TTL (300 * SECOND)
 
 struct secret {
     const char *name;
@@ -25,6 +27,23 @@ struct secret {
 
 static struct secret *secrets;
 static json_object *context;
+
+/* Whether the secret is an identity token itself, rather than what a command gets for one. */
+static bool is_token(json_object *source)
+{
+    return json_get_text(source, "from_identity") &&
+           json_length(json_get(source, "from_command", json_type_array)) == 0;
+}
+
+/* How long a value is used before it is read again, or 0 for ever. */
+static int64_t time_to_live(json_object *source)
+{
+    const int64_t stated = plan_number(source, "ttl");
+
+    if (is_token(source))
+        return TOKEN_LIFE / 2;
+    return !stated && json_get_text(source, "from_identity") ? EXCHANGE_TTL : stated;
+}
 
 static int read_source(const struct secret *secret, int64_t sandbox_end, struct buffer *out,
                        struct error *err)
@@ -42,11 +61,13 @@ static int read_source(const struct secret *secret, int64_t sandbox_end, struct 
     }
     if (file)
         return buffer_read_file(out, file, SECRET_SOURCE_MAX, err);
-    if (audience) {
-        const int64_t latest = calendar_now() + TOKEN_LIFE;
-        return identity_sign(context, audience, MIN(sandbox_end, latest), out, err);
-    }
-    return command_mint(secret->source, secret->name, context, out, err);
+    SCOPED_BUFFER struct buffer token = {0};
+    const int64_t expiry = MIN(sandbox_end, calendar_now() + TOKEN_LIFE);
+    if (is_token(secret->source))
+        return identity_sign(context, audience, expiry, out, err);
+    if (audience && identity_sign(context, audience, expiry, &token, err) < 0)
+        return -1;
+    return command_mint(secret->source, secret->name, context, &token, out, err);
 }
 
 static int store_value(struct secret *secret, struct buffer *text, struct error *err)
@@ -72,9 +93,7 @@ static int store_value(struct secret *secret, struct buffer *text, struct error 
 static int renew(struct secret *secret, int64_t sandbox_end, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
-    const int64_t ttl = json_get_text(secret->source, "from_identity")
-                            ? TOKEN_LIFE / 2
-                            : plan_number(secret->source, "ttl");
+    const int64_t ttl = time_to_live(secret->source);
     const int64_t now = calendar_now();
 
     if (now < secret->expiry)
@@ -100,8 +119,7 @@ int secrets_load(json_object *settings, struct error *err)
         *secret = (struct secret){name, source, PTHREAD_MUTEX_INITIALIZER, .next = secrets};
         secrets = secret;
         /* A token is not signed until its first use, when the sandbox's end time is known. */
-        if ((json_get_text(source, "from_identity") ? check_identity_key(err)
-                                                    : renew(secret, 0, err)) < 0)
+        if ((is_token(source) ? check_identity_key(err) : renew(secret, NO_DEADLINE, err)) < 0)
             return -1;
     }
     return 0;

@@ -1,0 +1,82 @@
+#include "vmm/egress/proxy_settings.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#include "vmm/base/memory.h"
+#include "vmm/egress/address.h"
+
+#define SOCKS_PORT 1080
+#define NO_PROXY_SEPARATORS ", \t\r\n"
+
+/* Every kind of SOCKS proxy is sent the host's name to resolve, as an HTTP proxy is. */
+static const struct proxy_scheme schemes[] = {
+    {"http://", PROXY_HTTP, HTTP_PORT},       {"https://", PROXY_HTTPS, HTTPS_PORT},
+    {"socks://", PROXY_SOCKS5, SOCKS_PORT},   {"socks5://", PROXY_SOCKS5, SOCKS_PORT},
+    {"socks5h://", PROXY_SOCKS5, SOCKS_PORT}, {"socks4://", PROXY_SOCKS4, SOCKS_PORT},
+    {"socks4a://", PROXY_SOCKS4, SOCKS_PORT},
+};
+
+const struct proxy_scheme *proxy_scheme_of(const char *url)
+{
+    for (size_t i = 0; i < ARRAY_LEN(schemes); i++) {
+        if (!strncasecmp(url, schemes[i].prefix, strlen(schemes[i].prefix)))
+            return &schemes[i];
+    }
+    return NULL;
+}
+
+/* Whether `host` is an address in the range ADDRESS/BITS. As in curl, a name never is: to find out,
+ * it would have to be resolved here, where only the proxy may be able to. */
+static bool range_covers(const char *range, const char *slash, const char *host)
+{
+    struct in6_addr first, address;
+    char text[HOST_SIZE];
+    char *end;
+
+    if (!host_parse(range, (size_t)(slash - range), text) || !address_parse(text, &first) ||
+        !address_parse(host, &address) || !isdigit((unsigned char)slash[1]))
+        return false;
+    const unsigned long ipv4_prefix = strchr(text, ':') ? 0 : 96;
+    const unsigned long bits = strtoul(slash + 1, &end, 10);
+    if (*end || bits > 128 - ipv4_prefix)
+        return false;
+    for (unsigned long bit = 0; bit < ipv4_prefix + bits; bit++) {
+        if ((first.s6_addr[bit / 8] ^ address.s6_addr[bit / 8]) & (0x80 >> bit % 8))
+            return false;
+    }
+    return true;
+}
+
+/* An entry is "*", a range of addresses, or HOST[:PORT]. A name also matches its subdomains, with
+ * or without a leading "." or "*.". */
+static bool entry_covers(const char *entry, const struct endpoint *endpoint)
+{
+    const char *slash = strchr(entry, '/');
+    const char *name = entry + strspn(entry, "*.");
+    struct endpoint listed = {0};
+    char wildcard[2 + HOST_SIZE] = "*.";
+
+    if (!strcmp(entry, "*"))
+        return true;
+    if (slash)
+        return range_covers(entry, slash, endpoint->host);
+    /* An IPv6 address with no brackets has colons, but no port. */
+    if (!host_parse(name, strlen(name), listed.host) &&
+        !endpoint_parse(name, strlen(name), 0, &listed))
+        return false;
+    memcpy(wildcard + 2, listed.host, HOST_SIZE);
+    return (!listed.port || listed.port == endpoint->port) &&
+           (!strcmp(listed.host, endpoint->host) || host_covers(wildcard, endpoint->host));
+}
+
+bool no_proxy_covers(const char *list, const struct endpoint *endpoint)
+{
+    while (*(list += strspn(list, NO_PROXY_SEPARATORS))) {
+        SCOPED_FREE char *entry = text_copy_n(list, strcspn(list, NO_PROXY_SEPARATORS));
+        if (entry_covers(entry, endpoint))
+            return true;
+        list += strlen(entry);
+    }
+    return false;
+}
