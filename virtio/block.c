@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <linux/virtio_blk.h>
 #include <linux/virtio_ids.h>
 #include <string.h>
 #include <sys/vfs.h>
@@ -27,8 +26,7 @@ uint64_t virtio_block_next_written(const struct virtio_block *block, uint64_t of
     return offset;
 }
 
-/* Moves all of `data`, however few bytes each call takes. */
-static int transfer(int fd, bool writing, uint64_t offset, struct virtio_span data)
+int virtio_block_transfer(int fd, bool writing, uint64_t offset, struct virtio_span data)
 {
     struct iovec parts[VIRTIO_CHAIN_PARTS_MAX];
 
@@ -76,23 +74,23 @@ static uint32_t checksum(const uint64_t words[BLOCK_WORDS])
     return (uint32_t)(sum >> 32);
 }
 
-/* transfer() for the overlay. Checksums are taken of a copy, since the guest can change its memory
- * meanwhile. Only one disk has an overlay, so one buffer is enough. */
+/* virtio_block_transfer() for the overlay. Checksums are taken of a copy, since the guest can
+ * change its memory meanwhile. Only one disk has an overlay, so one buffer is enough. */
 static int transfer_overlay(struct virtio_block *block, bool writing, uint64_t offset,
                             struct virtio_span data)
 {
     static uint64_t copy[64][BLOCK_WORDS];
 
     if (!block->checksums)
-        return transfer(block->overlay, writing, offset, data);
+        return virtio_block_transfer(block->overlay, writing, offset, data);
     for (size_t done = 0; done < data.size; done += sizeof(copy)) {
         const size_t size = MIN(sizeof(copy), data.size - done);
         uint32_t *kept = &block->checksums[(offset + done) / VIRTIO_BLOCK_SIZE];
 
         if (writing)
             virtio_span_read(data, done, copy, size);
-        if (transfer(block->overlay, writing, offset + done,
-                     (struct virtio_span){&(struct iovec){copy, size}, 1, size}) < 0)
+        if (virtio_block_transfer(block->overlay, writing, offset + done,
+                                  (struct virtio_span){&(struct iovec){copy, size}, 1, size}) < 0)
             return -1;
         for (size_t i = 0; i < size / VIRTIO_BLOCK_SIZE; i++) {
             const uint32_t sum = checksum(copy[i]);
@@ -127,7 +125,7 @@ int virtio_block_read(struct virtio_block *block, uint64_t offset, struct virtio
             run += VIRTIO_BLOCK_SIZE;
         const struct virtio_span slice = virtio_span_slice(data, done, run, parts);
         if ((written ? transfer_overlay(block, false, offset + done, slice)
-                     : transfer(block->base, false, offset + done, slice)) < 0)
+                     : virtio_block_transfer(block->base, false, offset + done, slice)) < 0)
             return record_failure(block);
     }
     return check_writeback(block) < 0 ? record_failure(block) : 0;
@@ -177,31 +175,40 @@ static bool is_whole_blocks(const struct virtio_block *block, uint64_t sector, s
            (sector * SECTOR_SIZE) % VIRTIO_BLOCK_SIZE == 0 && size % VIRTIO_BLOCK_SIZE == 0;
 }
 
-static uint8_t serve(struct virtio_block *block, const struct virtio_blk_outhdr *request,
-                     const struct virtio_chain *chain)
+/* Flush is not offered: nothing on this disk outlives the VM. */
+static int serve(struct virtio_block *block, uint32_t type, uint64_t offset,
+                 struct virtio_span data)
+{
+    if (type == VIRTIO_BLK_T_IN)
+        return virtio_block_read(block, offset, data);
+    return block->overlay < 0 ? VIRTIO_BLK_S_IOERR : write_blocks(block, offset, data);
+}
+
+static uint8_t take_request(struct virtio_block *block, virtio_block_server *server,
+                            const struct virtio_blk_outhdr *request,
+                            const struct virtio_chain *chain)
 {
     struct iovec parts[VIRTIO_CHAIN_PARTS_MAX];
-    bool reading = request->type == VIRTIO_BLK_T_IN;
+    const bool reading = request->type == VIRTIO_BLK_T_IN;
+    const bool flushing =
+        request->type == VIRTIO_BLK_T_FLUSH && block->device.features >> VIRTIO_BLK_F_FLUSH & 1;
 
-    /* Flush is not offered: nothing on the disk outlives the VM. */
-    if (!reading && request->type != VIRTIO_BLK_T_OUT)
+    if (!reading && !flushing && request->type != VIRTIO_BLK_T_OUT)
         return VIRTIO_BLK_S_UNSUPP;
     struct virtio_span data =
         reading ? virtio_span_slice(chain->writable, 0, chain->writable.size - 1, parts)
                 : virtio_span_slice(chain->readable, sizeof(*request), SIZE_MAX, parts);
-    if (block->failure || !is_whole_blocks(block, request->sector, data.size) ||
-        (!reading && block->overlay < 0))
+    if (block->failure || !is_whole_blocks(block, request->sector, data.size))
         return VIRTIO_BLK_S_IOERR;
-    uint64_t offset = request->sector * SECTOR_SIZE;
-    int status =
-        reading ? virtio_block_read(block, offset, data) : write_blocks(block, offset, data);
-    return status == 0 ? VIRTIO_BLK_S_OK : VIRTIO_BLK_S_IOERR;
+    const int status = server(block, request->type, request->sector * SECTOR_SIZE, data);
+    if (status < 0)
+        record_failure(block);
+    return status < 0 ? VIRTIO_BLK_S_IOERR : (uint8_t)status;
 }
 
-static int process(struct virtio_device *device, struct error *err)
+int virtio_block_process(struct virtio_block *block, virtio_block_server *server, struct error *err)
 {
-    struct virtio_block *block = CONTAINER_OF(device, struct virtio_block, device);
-    struct virtio_queue *queue = &device->queues[0];
+    struct virtio_queue *queue = &block->device.queues[0];
     struct virtio_blk_outhdr request;
     struct virtio_chain chain;
 
@@ -211,7 +218,7 @@ static int process(struct virtio_device *device, struct error *err)
         if (!virtio_span_read(chain.readable, 0, &request, sizeof(request)) ||
             chain.writable.size == 0)
             return guest_fault(err, "a block request lacks its header or its status byte");
-        uint8_t status = serve(block, &request, &chain);
+        uint8_t status = take_request(block, server, &request, &chain);
         if (virtio_block_check(block, err) < 0)
             return -1;
         virtio_span_write(chain.writable, chain.writable.size - 1, &status, 1);
@@ -219,6 +226,11 @@ static int process(struct virtio_device *device, struct error *err)
         virtio_queue_complete(queue, &chain, filled ? chain.writable.size : 1);
     }
     return 0;
+}
+
+static int process(struct virtio_device *device, struct error *err)
+{
+    return virtio_block_process(CONTAINER_OF(device, struct virtio_block, device), serve, err);
 }
 
 static const struct virtio_device_ops ops = {

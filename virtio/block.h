@@ -7,6 +7,8 @@
  */
 #pragma once
 
+#include <linux/virtio_blk.h>
+
 #include "virtio/device.h"
 
 #define VIRTIO_BLOCK_SIZE 4096
@@ -39,3 +41,16 @@ MUST_CHECK int virtio_block_read(struct virtio_block *block, uint64_t offset,
                                  struct virtio_span data);
 /* Fails with ERROR_DISK_FAILED if a host read or write ever has, and leaves its cause in errno. */
 MUST_CHECK int virtio_block_check(const struct virtio_block *block, struct error *err);
+
+/* The rest is shared with volumes.c. */
+
+/* Carries out a read, write or flush of whole blocks within the disk. Returns a VIRTIO_BLK_S_
+ * status, or -1 with errno if the host has failed. */
+typedef int virtio_block_server(struct virtio_block *block, uint32_t type, uint64_t offset,
+                                struct virtio_span data);
+/* Checks each request in the queue, and has `server` carry it out. */
+MUST_CHECK int virtio_block_process(struct virtio_block *block, virtio_block_server *server,
+                                    struct error *err);
+/* Moves all of `data`, however few bytes each call takes. Fails with -1 and errno. */
+MUST_CHECK int virtio_block_transfer(int fd, bool writing, uint64_t offset,
+                                     struct virtio_span data);

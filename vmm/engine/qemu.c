@@ -40,9 +40,10 @@ int qemu_find(char program[PATH_MAX], struct error *err)
 const char *qemu_disk(unsigned position)
 {
     static const char *const disks[] = {"vhost-user-blk,chardev=root,num-queues=1",
-                                        "vhost-user-blk,chardev=scratch,num-queues=1"};
+                                        "vhost-user-blk,chardev=scratch,num-queues=1",
+                                        "vhost-user-blk,chardev=volumes,num-queues=1"};
 
-    return disks[position != arch_qemu.reverses_disks];
+    return disks[arch_qemu.reverses_disks ? ARRAY_LEN(disks) - 1 - position : position];
 }
 
 static bool is_emulated(void)
@@ -84,8 +85,9 @@ static int spawn_qemu(const struct vm_spec *spec, const int fds[FDS], struct chi
         "-chardev", "socket,id=console,fd=3", "-serial", "chardev:console",
         "-global", "virtio-mmio.force-legacy=false",
         "-chardev", "socket,id=root,fd=6", "-chardev", "socket,id=scratch,fd=7",
-        "-chardev", "socket,id=vsock,fd=8",
-        "-device", qemu_disk(0), "-device", qemu_disk(1), "-device", QEMU_VSOCK,
+        "-chardev", "socket,id=vsock,fd=8", "-chardev", "socket,id=volumes,fd=9",
+        "-device", qemu_disk(0), "-device", qemu_disk(1), "-device", qemu_disk(2),
+        "-device", QEMU_VSOCK,
         NULL,
     };
     /* clang-format on */

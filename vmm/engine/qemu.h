@@ -17,8 +17,9 @@
 
 MUST_CHECK int qemu_find(char program[PATH_MAX], struct error *err);
 
-/* The values of -device, which use the character devices "root", "scratch" and "vsock". QEMU holds
- * no disk itself, since it would turn a failed write into an I/O error and let the guest go on. */
+/* The values of -device, which use the character devices "root", "scratch", "volumes" and "vsock".
+ * QEMU holds no disk itself, since it would turn a failed write into an I/O error and let the guest
+ * go on. */
 const char *qemu_disk(unsigned position);
 #define QEMU_VSOCK "vhost-user-vsock-device,chardev=vsock"
 

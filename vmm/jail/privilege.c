@@ -7,18 +7,28 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "vmm/base/clock.h"
+#include "vmm/base/room.h"
+
 /* The start of a range that neither Debian nor systemd hands out; a pid is below 2^22. */
 #define JAIL_ID_BASE 0x7e000000U
 #define THREADS_MAX 256
+#define PRLIMIT_TIMEOUT (60 * SECOND)
 
-static bool lower_limit(__rlimit_resource_t resource, rlim_t ceiling)
+static bool lower_limits(__rlimit_resource_t resource, rlim_t soft, rlim_t hard)
 {
     struct rlimit limit;
 
     if (getrlimit(resource, &limit) < 0)
         return false;
-    limit.rlim_cur = limit.rlim_max = MIN(limit.rlim_max, ceiling);
+    limit.rlim_max = MIN(limit.rlim_max, MAX(soft, hard));
+    limit.rlim_cur = MIN(limit.rlim_max, soft);
     return setrlimit(resource, &limit) == 0;
+}
+
+static bool lower_limit(__rlimit_resource_t resource, rlim_t ceiling)
+{
+    return lower_limits(resource, ceiling, ceiling);
 }
 
 /* Raw calls: libc's would signal threads that this copy of the process does not have. */
@@ -68,7 +78,37 @@ int privilege_limit_resources(const struct jail_spec *spec, struct error *err)
     setrlimit(RLIMIT_CORE, &(struct rlimit){1, 1});
     if (!lower_limit(RLIMIT_CORE, 1) || !lower_limit(RLIMIT_NOFILE, 1024) ||
         (spec->memory_max && !lower_limit(RLIMIT_AS, spec->memory_max)) ||
-        (spec->file_size_max && !lower_limit(RLIMIT_FSIZE, spec->file_size_max)))
+        (spec->file_size_max &&
+         !lower_limits(RLIMIT_FSIZE, spec->file_size_max, spec->file_size_ceiling)))
         return fail_errno(err, "cannot set the jail's resource limits");
     return 0;
+}
+
+/* Returns 0 or an errno. */
+static int raise_file_size(pid_t pid, uint64_t size)
+{
+    struct rlimit limit;
+    struct error ignored;
+
+    if ((geteuid() == 0 && drop_root(pid, &ignored) < 0) ||
+        prlimit(pid, RLIMIT_FSIZE, NULL, &limit) < 0)
+        return errno;
+    if (size > limit.rlim_max)
+        return EFBIG;
+    limit.rlim_cur = MAX(limit.rlim_cur, size);
+    return prlimit(pid, RLIMIT_FSIZE, &limit, NULL) < 0 ? errno : 0;
+}
+
+/* Root in a container may lack CAP_SYS_RESOURCE, so a process with the jail's own ids does it. */
+int jail_allow_file_size(const struct child *child, uint64_t size, struct error *err)
+{
+    SCOPED_CHILD struct child helper = CHILD_NONE;
+    const pid_t pid = child_fork(&helper);
+
+    if (pid == 0)
+        _exit(raise_file_size(child->pid, size));
+    const int status = pid < 0 ? -1 : child_wait(&helper, clock_now() + PRLIMIT_TIMEOUT);
+    if (status > 0)
+        errno = status;
+    return status == 0 ? 0 : fail_state_write(err, "cannot let the monitor write a larger file");
 }

@@ -6,6 +6,7 @@
 int bus_add_devices(struct machine *machine, struct error *err)
 {
     if (disks_init(machine->config, &machine->root, &machine->scratch, err) < 0 ||
+        virtio_volumes_init(&machine->volumes, machine->config->awaited_volumes, err) < 0 ||
         virtio_vsock_init(&machine->vsock, err) < 0)
         return -1;
 
@@ -13,6 +14,7 @@ int bus_add_devices(struct machine *machine, struct error *err)
         [DEVICE_ROOT] = &machine->root.device,
         [DEVICE_SCRATCH] = &machine->scratch.device,
         [DEVICE_VSOCK] = &machine->vsock.device,
+        [DEVICE_VOLUMES] = &machine->volumes.block.device,
     };
     for (unsigned i = 0; i < DEVICE_COUNT; i++) {
         pthread_mutex_init(&machine->devices[i].lock, NULL);
@@ -41,6 +43,20 @@ int bus_access(struct machine *machine, struct kvm_run *run, struct error *err)
     return status < 0 ? -1 : 1;
 }
 
+static int take_volume(struct machine *machine, struct events *events, struct error *err)
+{
+    struct device *device = &machine->devices[DEVICE_VOLUMES];
+
+    pthread_mutex_lock(&device->lock);
+    int status = disks_take_volume(events, &machine->volumes, err);
+    if (status == 0)
+        status = virtio_mmio_run(&device->mmio, err);
+    pthread_mutex_unlock(&device->lock);
+    if (status > 0)
+        arch_interrupt(machine, DEVICE_VOLUMES);
+    return MIN(status, 0);
+}
+
 int bus_feed_vsock(struct machine *machine, struct events *events, struct error *err)
 {
     struct device *device = &machine->devices[DEVICE_VSOCK];
@@ -52,7 +68,7 @@ int bus_feed_vsock(struct machine *machine, struct events *events, struct error 
     pthread_mutex_unlock(&device->lock);
     if (status > 0)
         arch_interrupt(machine, DEVICE_VSOCK);
-    return MIN(status, 0);
+    return status < 0 || events->volume < 0 ? MIN(status, 0) : take_volume(machine, events, err);
 }
 
 bool bus_guest_is_idle(struct machine *machine)

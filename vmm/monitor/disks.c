@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include "vmm/base/fd.h"
+
 int disks_init(const struct monitor_config *config, struct virtio_block *root,
                struct virtio_block *scratch, struct error *err)
 {
@@ -15,4 +17,13 @@ int disks_init(const struct monitor_config *config, struct virtio_block *root,
     if (virtio_block_init(root, (uint64_t)image.st_size, MONITOR_FD_ROOT, -1, err) < 0)
         return -1;
     return virtio_block_init(scratch, config->disk, base, overlay, err);
+}
+
+int disks_take_volume(struct events *events, struct virtio_volumes *volumes, struct error *err)
+{
+    if (events->volume < 0)
+        return 0;
+    return virtio_volumes_attach(volumes, fd_take(&events->volume),
+                                 (events->volume_size & ~MONITOR_VOLUME_READ_ONLY) * MIB,
+                                 events->volume_size & MONITOR_VOLUME_READ_ONLY, err);
 }

@@ -6,8 +6,8 @@
 #include <stdatomic.h>
 #include <sys/types.h>
 
-#include "virtio/block.h"
 #include "virtio/mmio.h"
+#include "virtio/volumes.h"
 #include "virtio/vsock.h"
 #include "vmm/monitor/control.h"
 
@@ -38,6 +38,7 @@ struct machine {
     struct virtio_block root;
     struct virtio_block scratch;
     struct virtio_vsock vsock;
+    struct virtio_volumes volumes;
 };
 
 /* Makes the VM with its memory, devices and vCPUs, in no state to run yet. `machine` is zeros. */

@@ -55,8 +55,10 @@ static const char template[] =
         ARGUMENTS("-chardev", "socket,id=root,path={folder in option}/" FOLDER_SOCKET)
         ARGUMENTS("-chardev", "socket,id=scratch,path={folder in option}/" FOLDER_SOCKET)
         ARGUMENTS("-chardev", "socket,id=vsock,path={folder in option}/" FOLDER_SOCKET)
+        ARGUMENTS("-chardev", "socket,id=volumes,path={folder in option}/" FOLDER_SOCKET)
         ARGUMENTS("-device", "{first disk}")
         ARGUMENTS("-device", "{second disk}")
+        ARGUMENTS("-device", "{third disk}")
         ARGUMENTS("-device", QEMU_VSOCK)
       "</qemu:commandline>"
     "</domain>";
@@ -148,6 +150,7 @@ int xml_describe_domain(struct buffer *xml, const char *name, const struct libvi
         {"cpu", request->accelerated ? arch_qemu.kvm_cpu : arch_qemu.cpu, TEXT},
         {"first disk", qemu_disk(0), TEXT},
         {"second disk", qemu_disk(1), TEXT},
+        {"third disk", qemu_disk(2), TEXT},
         {"command line", request->command_line, TEXT},
         {"folder", request->folder, TEXT},
         {"folder in option", request->folder, OPTION_VALUE},
