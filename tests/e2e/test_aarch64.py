@@ -17,9 +17,10 @@ def test_dtc_finds_nothing_wrong_with_the_device_tree(mayfly):
     source = done.stdout.decode()
     assert re.findall(r"(\S+) \{", source) == [
         "/", "chosen", "memory@40000000", "cpus", "cpu@0", "cpu@1", "psci", "timer",
-        "interrupt-controller@8000000", "virtio@a000000", "virtio@a001000", "virtio@a002000"]
+        "interrupt-controller@8000000", "virtio@a000000", "virtio@a001000", "virtio@a002000",
+        "virtio@a003000"]
     assert "reg = <0x00 0x40000000 0x00 0x8000000>;" in source
-    assert source.count("dma-coherent;") == 3
+    assert source.count("dma-coherent;") == 4
 
 
 def test_each_processor_gets_interrupts_and_reads_one_clock(mayfly):

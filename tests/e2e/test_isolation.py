@@ -26,7 +26,7 @@ def test_no_host_file_or_variable(mayfly, tmp_path):
     assert done.stdout.split() == [
         "HOME=/root", "HOSTNAME=mayfly", "LANG=C.UTF-8",
         "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "PWD=/task",
-        "/sys/block:", "vda", "vdb", "/task:", "/tmp:",
+        "/sys/block:", "vda", "vdb", "vdc", "/task:", "/tmp:",
     ]
     assert "overlay" in done.stderr and "canary" not in done.stderr
 

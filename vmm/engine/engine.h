@@ -2,11 +2,11 @@
  * Engines: the ways to run a VM. Nothing above this interface knows which one runs.
  *
  * Every engine gives the guest the same machine: the kernel and initramfs that ship with mayfly,
- * the image at /dev/vda (SquashFS, read-only), an empty ext4 scratch disk at /dev/vdb, and vsock.
- * The monitor serves all three, and stops the VM at the first host read or write that fails.
- * The guest says that it is ready by dialling any port of the host, which is refused. A VM that
- * will become a template has "mayfly.template=1" on its kernel command line, and is frozen soon
- * after that dial.
+ * the image at /dev/vda (SquashFS, read-only), an empty ext4 scratch disk at /dev/vdb, a place for
+ * volumes at /dev/vdc, and vsock. The monitor serves them all, and stops the VM at the first host
+ * read or write that fails. The guest says that it is ready by dialling any port of the host, which
+ * is refused. A VM that will become a template has "mayfly.template=1" on its kernel command line,
+ * and is frozen soon after that dial.
  */
 #pragma once
 
@@ -54,6 +54,7 @@ struct vm_spec {
     const struct vm_warm_up *warm_up; /* or NULL */
     bool can_save;                    /* allows vm_save_begin(), for three more system calls */
     const int *snapshot;              /* or NULL: a snapshot to resume; same image and VM size */
+    unsigned awaited_volumes;         /* how many its guest has mounted */
 };
 
 /* Measured on the host, for all the processes that make up the VM. */
@@ -152,6 +153,11 @@ MUST_CHECK int vm_save_begin(struct vm *vm, int stream, struct error *err);
  * is ERROR_NOT_SAVED.
  */
 MUST_CHECK int snapshot_receive(int stream, int file, const struct vm_size *vm_size,
+                                struct error *err);
+
+/* Makes the borrowed `file` the guest's next volume (see virtio/volumes.h). `size` is whole MiB,
+ * and at most VM_DISK_MAX. This starts a process, so call it before jail_confine_self(). */
+MUST_CHECK int vm_attach_volume(struct vm *vm, int file, uint64_t size, bool read_only,
                                 struct error *err);
 
 struct vm_usage vm_usage(struct vm *vm);

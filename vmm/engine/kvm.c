@@ -62,6 +62,7 @@ static int start_clone(const struct vm_spec *spec, int template, bool profile,
     launch.fds[MONITOR_FD_TEMPLATE] = template;
     launch.config.hostile_template = spec->snapshot || spec->warm_up;
     launch.config.profile = profile;
+    launch.config.awaited_volumes = spec->awaited_volumes;
     launch.config.working_set = spec->expects_python ? WORKING_SET_PYTHON : WORKING_SET_TRUE;
     return scratch < 0 ? -1 : launch_on_kvm(spec, &launch, monitor, err);
 }

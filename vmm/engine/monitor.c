@@ -61,6 +61,7 @@ int monitor_start(struct monitor *monitor, const struct monitor_launch *launch, 
         .file_size_max =
             launch->config.disk +
             (launch->config.mode == MONITOR_TEMPLATE ? launch->config.memory + MIB : 0),
+        .file_size_ceiling = VM_DISK_MAX, /* see vm_attach_volume() */
     };
     if (jail_spawn(&jail, &monitor->process, err) < 0)
         return fail_within(err, "cannot start the monitor");

@@ -21,11 +21,19 @@
 #define BYTES_PER_INODE (8 * KIB)
 #define INODES_MAX (4 * MIB)
 
+#define FEATURES                                                                                   \
+    "none,extent,flex_bg,sparse_super,sparse_super2,large_file,huge_file,filetype,"                \
+    "dir_index,dir_nlink,ext_attr,extra_isize"
+#define OPTIONS "lazy_itable_init=1,nodiscard,root_owner=0:0"
+
+struct layout {
+    const char *features;
+    const char *options;
+};
 /* No journal and no spare superblocks, as the disk never outlives one boot. */
-static const char features[] =
-    "none,extent,flex_bg,uninit_bg,sparse_super,sparse_super2,large_file,huge_file,filetype,"
-    "dir_index,dir_nlink,ext_attr,extra_isize";
-#define OPTIONS "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0"
+static const struct layout passing = {FEATURES ",uninit_bg", OPTIONS ",num_backup_sb=0"};
+static const struct layout lasting = {FEATURES ",has_journal,metadata_csum",
+                                      OPTIONS ",lazy_journal_init=1"};
 
 int scratch_resize(int fd, uint64_t size)
 {
@@ -73,7 +81,7 @@ int scratch_copy(int from, struct sparse_writer *to, uint64_t start, uint64_t en
 }
 
 /* mke2fs reads nothing that a guest wrote, so it runs unjailed. The disk is its standard input. */
-static int run_mke2fs(int fd, uint64_t size, struct error *err)
+static int run_mke2fs(int fd, uint64_t size, const struct layout *layout, struct error *err)
 {
     static const char *const environment[] = {"MKE2FS_CONFIG=/dev/null", NULL};
     SCOPED_CHILD struct child child = CHILD_NONE;
@@ -87,9 +95,9 @@ static int run_mke2fs(int fd, uint64_t size, struct error *err)
         return fail(err, ERROR_NOT_INSTALLED, "mke2fs is missing: install the e2fsprogs package");
     snprintf(inodes, sizeof(inodes), "%" PRIu64, MIN(size / BYTES_PER_INODE, INODES_MAX));
     snprintf(blocks, sizeof(blocks), "%" PRIu64, size / 4096);
-    const char *const argv[] = {program, "-qF", "-b4096", "-I256", "-m0",   "-N",
-                                inodes,  "-O",  features, "-E",    OPTIONS, "/proc/self/fd/0",
-                                blocks,  NULL};
+    const char *const argv[] = {
+        program,          "-qF", "-b4096",        "-I256",           "-m0",  "-N", inodes, "-O",
+        layout->features, "-E",  layout->options, "/proc/self/fd/0", blocks, NULL};
     const int fds[] = {fd, log, log};
     const struct child_spec spec = {.program = program,
                                     .argv = argv,
@@ -114,16 +122,26 @@ static int run_mke2fs(int fd, uint64_t size, struct error *err)
 
 /* mke2fs formats a memfd, which is then copied to disk, because mke2fs ignores some failed writes
  * and misreports others. */
-int scratch_format(int fd, uint64_t size, struct error *err)
+static int format(int fd, uint64_t size, const struct layout *layout, struct error *err)
 {
     SCOPED_FD int draft = memfd_create("scratch", MFD_CLOEXEC);
     struct sparse_writer writer = {.fd = fd};
 
     if (draft < 0 || scratch_resize(draft, size) < 0)
         return fail_state_write(err, "cannot format a scratch disk");
-    if (run_mke2fs(draft, size, err) < 0)
+    if (run_mke2fs(draft, size, layout, err) < 0)
         return -1;
     if (scratch_copy(draft, &writer, 0, size, SPARSE_PAGE) < 0)
         return fail_state_write(err, "cannot format a scratch disk in the state folder");
     return 0;
+}
+
+int scratch_format(int fd, uint64_t size, struct error *err)
+{
+    return format(fd, size, &passing, err);
+}
+
+int scratch_format_lasting(int fd, uint64_t size, struct error *err)
+{
+    return format(fd, size, &lasting, err);
 }

@@ -17,3 +17,5 @@ MUST_CHECK int scratch_copy(int from, struct sparse_writer *to, uint64_t start, 
 
 /* Makes an empty ext4 file system in the first `size` bytes of a file of zeros. */
 MUST_CHECK int scratch_format(int fd, uint64_t size, struct error *err);
+/* The same for a disk that must outlast a crash, with a journal and checksums. */
+MUST_CHECK int scratch_format_lasting(int fd, uint64_t size, struct error *err);

@@ -13,6 +13,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/engine/internal.h"
+#include "vmm/jail/jail.h"
 
 _Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX, "the monitor takes every shape");
 
@@ -163,6 +164,19 @@ int vm_save_to(struct vm *vm, int file, struct error *err)
     const int status = vm_save_begin(vm, ends[1], err);
     close(ends[1]);
     return status < 0 ? -1 : snapshot_receive(stream, file, &vm->vm_size, err);
+}
+
+int vm_attach_volume(struct vm *vm, int file, uint64_t size, bool read_only, struct error *err)
+{
+    const struct monitor_request request = {.type = MONITOR_VOLUME,
+                                            .port = (uint32_t)(size / MIB) |
+                                                    (read_only ? MONITOR_VOLUME_READ_ONLY : 0)};
+
+    if (!read_only && jail_allow_file_size(&vm->monitor.process, size, err) < 0)
+        return -1;
+    if (monitor_request(&vm->monitor, request, file) < 0)
+        return fail_errno(err, "cannot reach the monitor");
+    return 0;
 }
 
 static uint64_t status_size(const char *status, const char *field)

@@ -57,10 +57,15 @@ struct jail_spec {
 
     uint64_t memory_max;    /* address space in bytes; 0 for no limit */
     uint64_t file_size_max; /* 0 for no limit */
+    /* How far jail_allow_file_size() can raise that. Only for a filter that forbids prlimit(). */
+    uint64_t file_size_ceiling;
 };
 
 /* Returns once the program has been executed, with the layers in force in child->jail_layers. */
 MUST_CHECK int jail_spawn(const struct jail_spec *spec, struct child *child, struct error *err);
+
+/* Lets a jailed child write files of up to `size` bytes. It never lowers the limit. */
+MUST_CHECK int jail_allow_file_size(const struct child *child, uint64_t size, struct error *err);
 
 /* Confines the calling process for good, before it reads a guest's frames: not dumpable, no file
  * (by Landlock, where the host allows it), and the filter in filters/supervisor.c. It keeps its

@@ -22,11 +22,13 @@ enum monitor_mode {
     MONITOR_VHOST_USER, /* runs no vCPU: serves the devices to QEMU */
 };
 
-/* In the order of their addresses, which makes the root /dev/vda and the scratch disk /dev/vdb. */
+/* In the order of their addresses, which makes the root /dev/vda, the scratch disk /dev/vdb and the
+ * volumes /dev/vdc. */
 enum device_index {
     DEVICE_ROOT,
     DEVICE_SCRATCH,
     DEVICE_VSOCK,
+    DEVICE_VOLUMES,
     DEVICE_COUNT
 };
 
@@ -53,6 +55,7 @@ struct monitor_config {
     uint32_t hostile_template; /* the monitor that wrote it had run untrusted code */
     uint32_t profile;          /* a clone that only records which pages it touches */
     uint32_t working_set;      /* a clone prefetches this one */
+    uint32_t awaited_volumes;  /* as for virtio_volumes_init() */
     char command_line[512];
 };
 
@@ -79,7 +82,9 @@ struct working_set {
 enum monitor_request_type {
     MONITOR_CONNECT, /* joins a non-blocking stream socket to `port` */
     MONITOR_SAVE,    /* writes save_records to a blocking stream socket; there is no report */
+    MONITOR_VOLUME,  /* attaches a file as the next volume; `port` is its size in MiB, with: */
 };
+#define MONITOR_VOLUME_READ_ONLY (1U << 31)
 
 /* Carries one descriptor. */
 struct monitor_request {

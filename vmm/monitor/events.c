@@ -23,7 +23,7 @@ int events_watch(struct events *events, int fd, enum event_tag tag, struct error
 
 int events_open(struct events *events, struct error *err)
 {
-    *events = (struct events){.epoll = epoll_create1(EPOLL_CLOEXEC), .save_to = -1};
+    *events = (struct events){.epoll = epoll_create1(EPOLL_CLOEXEC), .save_to = -1, .volume = -1};
     if (events->epoll < 0)
         return fail_errno(err, "cannot make an epoll descriptor");
     return events_watch(events, MONITOR_FD_CONTROL, EVENT_CONTROL, err);
@@ -52,6 +52,11 @@ static int take_request(struct events *events, struct virtio_vsock *vsock, struc
     int fd = fd_take(&fds.fds[0]);
     if (request.type == MONITOR_SAVE) {
         events->save_to = fd;
+        return 0;
+    }
+    if (request.type == MONITOR_VOLUME) {
+        events->volume = fd;
+        events->volume_size = request.port;
         return 0;
     }
     uint32_t port = virtio_vsock_connect(vsock, fd, request.port);

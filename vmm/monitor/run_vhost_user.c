@@ -31,7 +31,7 @@ static bool read_console(void)
 }
 
 static int serve_once(struct vhost_user vhosts[DEVICE_COUNT], struct virtio_vsock *vsock,
-                      struct events *events, struct error *err)
+                      struct virtio_volumes *volumes, struct events *events, struct error *err)
 {
     int count = events_wait(events, -1, err);
 
@@ -50,7 +50,8 @@ static int serve_once(struct vhost_user vhosts[DEVICE_COUNT], struct virtio_vsoc
             report_stopped();
         }
     }
-    if (count < 0 || events_feed_vsock(events, vsock, err) < 0)
+    if (count < 0 || events_feed_vsock(events, vsock, err) < 0 ||
+        disks_take_volume(events, volumes, err) < 0)
         return -1;
     for (int i = 0; i < DEVICE_COUNT; i++) {
         if (vhost_user_run(&vhosts[i], err) < 0)
@@ -65,10 +66,12 @@ int monitor_run_vhost_user(const struct monitor_config *config, struct events *e
     static struct virtio_block root;
     static struct virtio_block scratch;
     static struct virtio_vsock vsock;
+    static struct virtio_volumes volumes;
     static struct vhost_user vhosts[DEVICE_COUNT];
     struct vhost_user *first = &vhosts[DEVICE_ROOT];
 
     if (disks_init(config, &root, &scratch, err) < 0 || virtio_vsock_init(&vsock, err) < 0 ||
+        virtio_volumes_init(&volumes, 0, err) < 0 ||
         vhost_user_init(first, &root.device, MONITOR_FD_VHOST_USER + DEVICE_ROOT,
                         config->memory + ADDRESS_HOLE, events->epoll, EVENT_KICK, err) < 0)
         return -1;
@@ -76,6 +79,8 @@ int monitor_run_vhost_user(const struct monitor_config *config, struct events *e
                          MONITOR_FD_VHOST_USER + DEVICE_SCRATCH);
     vhost_user_init_like(&vhosts[DEVICE_VSOCK], first, &vsock.device,
                          MONITOR_FD_VHOST_USER + DEVICE_VSOCK);
+    vhost_user_init_like(&vhosts[DEVICE_VOLUMES], first, &volumes.block.device,
+                         MONITOR_FD_VHOST_USER + DEVICE_VOLUMES);
     for (unsigned i = 0; i < DEVICE_COUNT; i++) {
         if (events_watch(events, vhosts[i].socket, EVENT_VHOST_USER + i, err) < 0)
             return -1;
@@ -83,7 +88,7 @@ int monitor_run_vhost_user(const struct monitor_config *config, struct events *e
     if (events_watch(events, MONITOR_FD_CONSOLE, EVENT_CONSOLE, err) < 0 ||
         report_jailed(&seccomp_monitor_vhost_user, err) < 0)
         return -1;
-    while (serve_once(vhosts, &vsock, events, err) == 0)
+    while (serve_once(vhosts, &vsock, &volumes, events, err) == 0)
         continue;
     return -1;
 }

@@ -20,6 +20,7 @@
     ALLOW(preadv),                                  /* the guest reads a disk */                   \
     ALLOW(fstatfs),                                 /* is there room for its writes? */            \
     ALLOW(sync_file_range),                         /* has the host lost any of them? */           \
+    ALLOW(fdatasync),                               /* the guest flushes a volume */               \
     ALLOW(shutdown),                                /* pass on a half-close */                     \
     ALLOW(close),                                   /* end a connection */                         \
     ALLOW(exit_group)

@@ -29,7 +29,7 @@ static int check_machine(struct verify_run *verify, struct error *err)
         disks += text_equals(device, "", VIRTIO_BLOCK);
         sockets += text_equals(device, "", VIRTIO_SOCKET);
     }
-    observe(verify, disks == 2 && sockets == 1 && item_count(devices) == 3,
+    observe(verify, disks == 3 && sockets == 1 && item_count(devices) == 4,
             "the virtio devices are %s: %zu disks, %zu vsock and %zu others", json_text(kinds),
             disks, sockets, item_count(devices) - disks - sockets);
     return 0;
@@ -58,7 +58,7 @@ static int check_environment(struct verify_run *verify, struct error *err)
 
 const struct check inventory_checks[] = {
     {"inventory.machine", "A tool lists its identity, mounts, writable folders and devices.",
-     "No shared folder, and no device but two disks and vsock.", "ASI05 CM-7 SC-39 ",
+     "No shared folder, and no device but three disks and vsock.", "ASI05 CM-7 SC-39 ",
      .run = check_machine},
     {"inventory.environment", "A tool lists its variables, while its caller's hold a canary.",
      "Nothing is inherited from the host.", "ASI03 NHI2:2025 AC-6 ", .run = check_environment},
