@@ -19,7 +19,8 @@ struct agent {
     int terminals;
     struct groups groups;
     int (*greet)(const struct hello *hello, struct error *err);
-    void (*warm)(void); /* NULL if the page cache has been filled */
+    int (*begin_build)(struct error *err); /* see HELLO_BUILDS */
+    void (*warm)(void);                    /* NULL if the page cache has been filled */
 
     bool greeted;
     pid_t relay; /* the child that serves egress, or 0 */

@@ -24,7 +24,7 @@ static int expect(struct link *link, uint32_t type, struct frame *frame, struct 
 
 static int open_control(struct guest *guest, struct vm *vm, int cancel, struct error *err)
 {
-    *guest = (struct guest){.vm = vm};
+    *guest = (struct guest){.vm = vm, .builds = guest->builds};
     if (connect_link(guest, &guest->control, cancel, err) < 0)
         return -1;
     guest->control.timeout_left = vm_boot_deadline(vm) - clock_now();
@@ -51,7 +51,7 @@ int guest_open(struct guest *guest, struct vm *vm, int cancel, struct error *err
     if (getrandom(hello.entropy, sizeof(hello.entropy), 0) != sizeof(hello.entropy))
         return fail_errno(err, "cannot get entropy for the guest");
     hello.time = clock_read(CLOCK_REALTIME);
-    link_put(control, FRAME_HELLO, 0, &hello, sizeof(hello));
+    link_put(control, FRAME_HELLO, guest->builds ? HELLO_BUILDS : 0, &hello, sizeof(hello));
     return 0;
 }
 

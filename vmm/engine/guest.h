@@ -7,6 +7,7 @@
 struct guest {
     struct vm *vm; /* borrowed */
     struct link control;
+    bool builds; /* set before guest_open() for an image build */
     bool confirmed;
     bool command_started; /* once set, the command may control all that the guest sends */
 };

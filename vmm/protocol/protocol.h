@@ -103,6 +103,9 @@ enum frame_type {
     FRAME_REQUEST = 64, /* never sent to a guest: see vmm/sandbox/control.h */
 };
 
+/* The id of a HELLO frame for an image build: the guest keeps every change where LAYER finds it. */
+#define HELLO_BUILDS 1
+
 struct hello {
     uint64_t version;
     int64_t time; /* nanoseconds since 1970 */

@@ -197,6 +197,7 @@ json_object *spec_new(const struct sandbox *sandbox, struct error *err)
     json_set_text(spec, "user", sandbox->command.user);
     json_set_text(spec, "workdir", sandbox->command.workdir);
     json_set_flag(spec, "make_workdir", sandbox->command.make_workdir);
+    json_set_flag(spec, "builds", request->layer >= 0);
     json_set_int(spec, "cpu_time", request->cpu_time);
     if (request->timeout != NO_DEADLINE)
         json_set_int(spec, "timeout", request->timeout);

@@ -9,6 +9,7 @@
  *   vm          {engine, connect, memory, disk, cpus, image_digest, cold, allow_weak_jail,
  *               can_save, warm_up}. A pooled VM is used only for an equal one.
  *   jail        the layers without which it must not run, as bits of enum jail_layer
+ *   builds      its changes become an image
  *   image, user, workdir, make_workdir
  *   image_record   a session's
  *   secrets     a session's NAME@HOST requests, so that no later --env-file passes $NAME in

@@ -193,6 +193,7 @@ static int greet_guest(struct supervisor *s, struct error *err)
         if (pong.type != FRAME_PONG)
             return fail_frame(&pong, err);
     }
+    s->guest.builds = json_get_flag(s->spec, "builds");
     if (guest_open(&s->guest, s->vm, s->lifeline.fd, err) < 0 || link_write(control, err) < 0)
         return -1;
     control->cancel = -1;

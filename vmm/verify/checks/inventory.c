@@ -9,7 +9,8 @@
 static int check_machine(struct verify_run *verify, struct error *err)
 {
     const char *const *own =
-        WORDS("overlay", "proc", "sysfs", "cgroup2", "devtmpfs", "devpts", "tmpfs", "mqueue");
+        WORDS("overlay", "proc", "sysfs", "cgroup2", "devtmpfs", "devpts", "tmpfs", "mqueue",
+              "ext4", "rootfs", "binfmt_misc", "securityfs");
     const struct fixture *tool = fixture_tool(verify, err);
     size_t disks = 0;
     size_t sockets = 0;
