@@ -1,6 +1,7 @@
 /* The agent's event loop. It never blocks on a command, and forks children for slow work. */
 #pragma once
 
+#include "guest-agent/ports/ports.h"
 #include "guest-agent/process/job.h"
 
 #define AGENT_CONNECTIONS_MAX 128
@@ -30,6 +31,7 @@ struct agent {
     size_t connection_count;
     struct job *jobs[AGENT_JOBS_MAX];
     size_t job_count;
+    struct forwarder ports;
 };
 
 /* Takes over SIGCHLD and SIGPIPE: from here on, the agent reaps all children of this process. */

@@ -63,7 +63,8 @@ static struct vsock_stream *next_sender(struct virtio_vsock *vsock)
     for (unsigned tried = 0; vsock->guest_ready && tried < vsock->slots; tried++) {
         struct vsock_stream *stream = &vsock->streams[vsock->next_slot];
 
-        vsock->next_slot = (vsock->next_slot + 1) % vsock->slots;
+        if (++vsock->next_slot == vsock->slots)
+            vsock->next_slot = 0;
         if (vsock_stream_has_packet(stream))
             return stream;
     }
@@ -110,6 +111,14 @@ static int send_all(struct virtio_vsock *vsock, struct error *err)
     return 0;
 }
 
+static void shrink_slots(struct virtio_vsock *vsock)
+{
+    while (vsock->slots > 0 && vsock->streams[vsock->slots - 1].state == VSOCK_FREE)
+        vsock->slots--;
+    if (vsock->next_slot >= vsock->slots)
+        vsock->next_slot = 0;
+}
+
 static int process(struct virtio_device *device, struct error *err)
 {
     struct virtio_vsock *vsock = CONTAINER_OF(device, struct virtio_vsock, device);
@@ -118,6 +127,7 @@ static int process(struct virtio_device *device, struct error *err)
         return -1;
     for (unsigned slot = 0; slot < vsock->slots; slot++)
         vsock_stream_flush(&vsock->streams[slot]);
+    shrink_slots(vsock);
     return send_all(vsock, err);
 }
 
@@ -167,7 +177,7 @@ uint32_t virtio_vsock_connect(struct virtio_vsock *vsock, int fd, uint32_t guest
     for (unsigned slot = 0; slot < VSOCK_STREAMS_MAX; slot++) {
         if (vsock->streams[slot].state != VSOCK_FREE)
             continue;
-        /* The port names the slot, and comes round again only after millions of connections. */
+        /* The port names the slot, and comes round again only after 2^19 connections. */
         uint32_t port =
             VSOCK_FIRST_HOST_PORT + (vsock->opened++ * VSOCK_STREAMS_MAX) % VSOCK_FIRST_HOST_PORT;
         vsock_stream_open(&vsock->streams[slot], fd, port + slot, guest_port,
@@ -208,7 +218,7 @@ void virtio_vsock_restore(struct virtio_vsock *vsock, const struct virtio_vsock_
     vsock->guest_ready = true;
     vsock->opened = state->opened;
     vsock->reset_count = MIN(state->reset_count, VSOCK_RESETS_MAX);
-    memcpy(vsock->resets, state->resets, sizeof(vsock->resets));
+    memcpy(vsock->resets, state->resets, vsock->reset_count * sizeof(*state->resets));
 }
 
 bool virtio_vsock_is_idle(const struct virtio_vsock *vsock)

@@ -10,8 +10,8 @@
 #define VSOCK_HOST_CID 2
 #define VSOCK_GUEST_CID 3
 #define VSOCK_FIRST_HOST_PORT (1U << 30)
-#define VSOCK_STREAMS_MAX 256
-#define VSOCK_RESETS_MAX 256
+#define VSOCK_STREAMS_MAX 2048
+#define VSOCK_RESETS_MAX 2048
 
 /* A connection for which the guest is owed a reset. */
 struct vsock_reset {
@@ -24,7 +24,7 @@ struct virtio_vsock {
     bool guest_ready;
 
     uint32_t opened;    /* connections so far, from which host ports are made */
-    unsigned slots;     /* streams from this one on have never been used */
+    unsigned slots;     /* streams from this one on are free, and cost no time or memory */
     unsigned next_slot; /* whose turn it is to send */
     struct vsock_stream streams[VSOCK_STREAMS_MAX];
     uint8_t *backlogs; /* untouched until a host falls behind */
@@ -33,7 +33,7 @@ struct virtio_vsock {
     struct vsock_reset resets[VSOCK_RESETS_MAX];
 };
 
-/* What a snapshot keeps of the device. */
+/* What a snapshot keeps of the device. Only the first `reset_count` resets are ever read. */
 struct virtio_vsock_state {
     uint32_t opened; /* the guest may still remember those connections' ports */
     uint32_t reset_count;

@@ -10,6 +10,7 @@
 #include "vmm/egress/plan.h"
 #include "vmm/image/image.h"
 #include "vmm/image/reference.h"
+#include "vmm/policy/ports.h"
 #include "vmm/policy/sequence.h"
 
 struct evaluation {
@@ -380,7 +381,7 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
     for (enum limit limit = 0; granted && limit < LIMIT_COUNT; limit++)
         granted = check_limit(&evaluation, limit);
     if (!granted || !check_copies(&evaluation) || !check_egress_rules(&evaluation) ||
-        !check_webhook(&evaluation))
+        !check_webhook(&evaluation) || !decide_published_ports(policy, request->publish, decision))
         return;
     if (request->session)
         decision->limits.of[LIMIT_OF_TIMEOUT] = policy->session_lifetime;

@@ -26,7 +26,8 @@ struct policy_request {
     bool weak_jail;
     struct limits limits; /* those that were asked for */
     struct requested_egress requested_egress;
-    json_object *read_files; /* host files with a tool's input or variables, resolved; or NULL */
+    const char *const *publish; /* each -p; may be NULL */
+    json_object *read_files;    /* host files with a tool's input or variables, resolved; or NULL */
     const struct policy_copy *inputs;
     size_t input_count;
     const struct policy_copy *outputs;

@@ -175,6 +175,8 @@ static json_object *describe_request(const struct sandbox_request *request, bool
     json_set_text(details, "engine", request->engine);
     json_set(details, "limits", audit_context_describe_limits(&limits));
     audit_context_set_copies(details, request);
+    if (request->publish)
+        json_set(details, "publish", json_new_text_array(request->publish));
     if (request->session.wanted)
         json_set_flag(details, "session", true);
     if (request->session.name)

@@ -72,6 +72,7 @@ static const struct operation operations[] = {
     {"pause", NEEDS_SESSION, save_start_pause, .release = save_release},
     {"snapshot", NEEDS_SESSION, save_start_snapshot, .release = save_release},
     {"connect", NEEDS_GUEST, .start = start_connect},
+    {"port", NEEDS_GUEST, .start = ports_start_connect},
 
     {"exec", NEEDS_GUEST, command_start_exec, attached_take, attached_advance, attached_release},
     {"attach", NEEDS_GUEST, command_start_attach, attached_take, attached_advance,

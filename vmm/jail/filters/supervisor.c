@@ -34,6 +34,11 @@ static const struct rule rules[] = {
     ALLOW(close),
     ALLOW(poll),
     ALLOW(ppoll),
+    ALLOW(epoll_create1),
+    ALLOW(epoll_ctl),
+    ALLOW(epoll_pwait),
+    ALLOW_IF(setsockopt, ARG_IS(1, SOL_SOCKET),
+             ARG_IS(2, SO_LINGER)), /* to reset a port's client */
 
     /* Its children, which it can name only by the pidfds that it holds */
     ALLOW(pidfd_send_signal),
