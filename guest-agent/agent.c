@@ -15,6 +15,7 @@
 enum {
     WAIT_LISTENER,
     WAIT_CHILDREN,
+    WAIT_PORTS,
     WAIT_CONNECTIONS
 };
 
@@ -26,6 +27,7 @@ int agent_init(struct agent *agent, struct error *err)
     sigset_t children;
 
     *agent = (struct agent){.listener = -1, .changes = -1, .terminals = -1, .groups = GROUPS_NONE};
+    agent->ports = FORWARDER_NONE;
     sigemptyset(&children);
     sigaddset(&children, SIGCHLD);
     sigprocmask(SIG_BLOCK, &children, NULL);
@@ -179,6 +181,7 @@ static int start_transfer(struct agent *agent, struct connection *connection,
         if (agent->connections[i] != connection)
             link_close(&agent->connections[i]->link);
     }
+    forwarder_abandon(&agent->ports);
     _exit(transfer_serve(&connection->link, frame, &agent->groups, agent->changes) < 0 ? 1 : 0);
 }
 
@@ -206,6 +209,11 @@ static int dispatch(struct agent *agent, struct connection *connection, const st
     case FRAME_EGRESS:
     case FRAME_FILE:
         return start_transfer(agent, connection, frame, err);
+    case FRAME_PORT:
+        if (connection->is_control)
+            return fail_frame(frame, err);
+        connection->broken = true;
+        return guest_ports_open(&agent->ports, link, frame, err);
     case FRAME_USAGE:
         report_usage(link);
         return 0;
@@ -328,6 +336,7 @@ int agent_step(struct agent *agent, struct error *err)
 
     waits[WAIT_LISTENER] = (struct pollfd){agent->listener, POLLIN, 0};
     waits[WAIT_CHILDREN] = (struct pollfd){agent->child_signals, POLLIN, 0};
+    waits[WAIT_PORTS] = (struct pollfd){agent->ports.epoll, POLLIN, 0};
     for (size_t i = 0; i < connections; i++) {
         const struct link *link = &agent->connections[i]->link;
         short events = POLLIN | (fifo_size(&link->out) ? POLLOUT : 0);
@@ -350,6 +359,8 @@ int agent_step(struct agent *agent, struct error *err)
             serve(agent, agent->connections[i], &ignored) < 0)
             agent->connections[i]->broken = true;
     }
+    if (waits[WAIT_PORTS].revents)
+        guest_ports_advance(&agent->ports);
     advance_jobs(agent, job_waits, jobs);
     flush_and_tidy(agent);
     return 0;

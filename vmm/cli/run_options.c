@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "vmm/policy/ports.h"
+
 void run_options_free(struct run_options *options)
 {
     for (size_t i = 0; i < options->copy_path_count; i++)
@@ -9,6 +11,7 @@ void run_options_free(struct run_options *options)
     free(options->copy_paths);
     policy_free(&options->policy);
     free(options->labels.words);
+    free(options->publish.words);
     free(options->allow.words);
     free(options->secrets.words);
     free(options->env.words);
@@ -34,6 +37,15 @@ static int read_host(void *list, const char *value, struct error *err)
     struct requested_host host;
 
     return requested_host_parse(value, false, &host, err) < 0 ? -1 : option_list(list, value, err);
+}
+
+static int read_publish(void *list, const char *value, struct error *err)
+{
+    struct publish publish;
+
+    if (((struct word_list *)list)->count == PUBLISH_MAX)
+        return fail(err, ERROR_BAD_USAGE, "at most %d ports can be published", PUBLISH_MAX);
+    return publish_parse(value, &publish, err) < 0 ? -1 : option_list(list, value, err);
 }
 
 static int read_secret(void *list, const char *value, struct error *err)
@@ -92,6 +104,8 @@ static void add_shared_options(struct run_options *options, enum run_front front
          "let it reach HOST (ports 80 and 443); repeatable", NULL}},
         {STARTERS, {"--secret NAME@HOST", read_secret, &options->secrets,
          "send $NAME to HOST for it, unseen by it; repeatable", NULL}},
+        {FOR_RUN | FOR_CREATE, {"-p, --publish [ADDRESS:]HOST_PORT:GUEST_PORT", read_publish,
+         &options->publish, "forward a TCP port of 127.0.0.1 to it; repeatable", NULL}},
         {CONSOLES | FOR_MCP | FOR_EXEC, {"--timeout TIME", read_timeout, &request->timeout,
          "such as 500ms, 90s, 2m or none (60s; none with -t)", NULL}},
         {STARTERS, {"--cpu-time TIME", option_duration, &request->cpu_time,
@@ -158,6 +172,7 @@ int run_options_parse(struct run_options *options, const struct command *command
     options->operand = arguments.operands[0];
     request->command = (const char *const *)arguments.rest;
     request->labels = options->labels.words;
+    request->publish = options->publish.words;
     request->requested_egress =
         (struct requested_egress){.allow = options->allow.words, .secrets = options->secrets.words};
     request->env = options->env.words;

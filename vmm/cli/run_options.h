@@ -28,6 +28,7 @@ struct run_options {
     const char *policy_file;
     struct policy *policy;
     struct word_list env, env_files, exclude, inputs, outputs, labels, allow, secrets;
+    struct word_list publish;
     const char *changes;
     bool overwrite;
     struct copy_path *copy_paths;

@@ -13,6 +13,8 @@
 /* The start of a range that neither Debian nor systemd hands out; a pid is below 2^22. */
 #define JAIL_ID_BASE 0x7e000000U
 #define THREADS_MAX 256
+/* A monitor has one for each vsock connection. */
+#define DESCRIPTORS_MAX 4096
 #define PRLIMIT_TIMEOUT (60 * SECOND)
 
 static bool lower_limits(__rlimit_resource_t resource, rlim_t soft, rlim_t hard)
@@ -76,7 +78,7 @@ int privilege_limit_resources(const struct jail_spec *spec, struct error *err)
 {
     /* A core limit of 1 also stops dumps to a pipe, which a limit of 0 does not. */
     setrlimit(RLIMIT_CORE, &(struct rlimit){1, 1});
-    if (!lower_limit(RLIMIT_CORE, 1) || !lower_limit(RLIMIT_NOFILE, 1024) ||
+    if (!lower_limit(RLIMIT_CORE, 1) || !lower_limit(RLIMIT_NOFILE, DESCRIPTORS_MAX) ||
         (spec->memory_max && !lower_limit(RLIMIT_AS, spec->memory_max)) ||
         (spec->file_size_max &&
          !lower_limits(RLIMIT_FSIZE, spec->file_size_max, spec->file_size_ceiling)))

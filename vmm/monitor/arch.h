@@ -28,7 +28,7 @@ void arch_interrupt(struct machine *machine, enum device_index device);
 
 /* The state of the vCPUs, the interrupt controller and the clock. The first puts it in `buffer`,
  * and returns its size. The second reads it from `offset` in the template. */
-#define ARCH_STATE_MAX (SNAPSHOT_STATE_MAX - 8 * KIB)
+#define ARCH_STATE_MAX (SNAPSHOT_STATE_MAX - 24 * KIB)
 MUST_CHECK ssize_t arch_save(struct machine *machine, uint8_t buffer[ARCH_STATE_MAX],
                              struct error *err);
 MUST_CHECK int arch_restore(struct machine *machine, uint64_t offset, struct error *err);

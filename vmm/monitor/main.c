@@ -11,6 +11,9 @@
 #include "vmm/monitor/modes.h"
 #include "vmm/monitor/report.h"
 
+/* What a VM has unless its ports are busy. Room for more would cost every VM kernel memory. */
+#define USUAL_CONNECTIONS 264
+
 static int check_config(struct monitor_config *config, struct error *err)
 {
     config->command_line[sizeof(config->command_line) - 1] = '\0';
@@ -24,7 +27,7 @@ static int check_config(struct monitor_config *config, struct error *err)
 static int prepare_process(const struct monitor_config *config, struct error *err)
 {
     /* Growing the descriptor table stalls for tens of milliseconds once there are threads. */
-    close(fcntl(0, F_DUPFD_CLOEXEC, MONITOR_FD_COUNT + MONITOR_CPUS_MAX + VSOCK_STREAMS_MAX + 8));
+    close(fcntl(0, F_DUPFD_CLOEXEC, MONITOR_FD_COUNT + MONITOR_CPUS_MAX + USUAL_CONNECTIONS));
     /* The write fails instead, which closes a connection or is reported. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);

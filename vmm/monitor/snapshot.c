@@ -49,9 +49,14 @@ int snapshot_restore(struct machine *machine, struct error *err)
 {
     const struct monitor_config *config = machine->config;
     uint64_t offset = config->disk + config->memory;
-    struct header header;
+    static struct header header;
 
-    if (fd_read_at(MONITOR_FD_TEMPLATE, &header, sizeof(header), offset) < 0)
+    /* A template owes no resets, so its clones leave those pages untouched. */
+    if (fd_read_at(MONITOR_FD_TEMPLATE, &header, offsetof(struct header, vsock.resets), offset) <
+            0 ||
+        (header.vsock.reset_count &&
+         fd_read_at(MONITOR_FD_TEMPLATE, header.vsock.resets, sizeof(header.vsock.resets),
+                    offset + offsetof(struct header, vsock.resets)) < 0))
         return fail_errno(err, "cannot read the template");
     if (header.magic != MAGIC || header.memory != config->memory || header.disk != config->disk ||
         header.cpus != config->cpus)

@@ -135,6 +135,12 @@ struct snapshot_limits {
     uint64_t lifetime;
 };
 
+/* The guests' ports that may be reached: see ports.h. */
+struct port_grant {
+    struct names allow; /* in decimal, or "*" */
+    bool is_public;     /* they need no token */
+};
+
 struct policy_audit {
     const char *file;
     const char *key_file;
@@ -173,6 +179,7 @@ struct policy {
     struct approval_settings approvals;
     struct policy_audit audit;
 
+    struct port_grant ports;
     uint64_t sessions_max; /* 0 if none is granted */
     uint64_t session_lifetime;
     struct snapshot_limits snapshots;

@@ -188,6 +188,7 @@ static void read_sessions(struct loader *loader, const struct item *item, void *
 {
     static const struct field fields[] = {
         FIELD(policy, "max", read_count, sessions_max),
+        FIELD(policy, "ports", read_ports, ports),
         FIELD(policy, "lifetime", read_duration, session_lifetime),
         FIELD(policy, "snapshots", read_snapshots, snapshots),
         {0},

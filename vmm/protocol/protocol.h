@@ -100,6 +100,11 @@ enum frame_type {
      * It lasts until this connection ends, or another FRAME_EGRESS replaces it. */
     FRAME_EGRESS = 56,
 
+    /* > a TCP port, as a uint16_t, on a connection of its own. The agent dials it on 127.0.0.1, and
+     * then on ::1. It answers with one zero byte, after which the connection is the server's, or
+     * else it closes the connection. Send nothing before that byte. */
+    FRAME_PORT = 63,
+
     FRAME_REQUEST = 64, /* never sent to a guest: see vmm/sandbox/control.h */
 };
 

@@ -23,6 +23,9 @@
  *             One that is `for_fork` is outside the quota, and expires within minutes.
  *   connect   {call, path}, for the audit log. After DONE the connection leads to the agent, for
  *             one PUT, GET or LAYER. Send nothing before DONE.
+ *   port      {port, peer, withdrawn}: after DONE the connection leads to that TCP port of the
+ * guest. Send nothing before DONE. Fails with ERROR_CLOSED if nothing listens. `peer` is the
+ *             client's address. With `withdrawn`, the caller only wants its denial recorded.
  *
  * The end report is {reason, by, error: {code, message}, denials, cpu_time, max_memory, totals}.
  * usage_file.h describes the totals.

@@ -254,6 +254,7 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
                                                      .webhook = request->webhook,
                                                      .requested_egress = request->requested_egress,
                                                      .limits = sandbox_request_limits(request)};
+    policy_input->question.publish = request->publish;
     /* A run with a terminal has no default timeout, so it gets the policy's maximum. */
     if (request->policy && request->io.terminal && !request->timeout)
         policy_input->question.limits.of[LIMIT_OF_TIMEOUT] =

@@ -89,6 +89,7 @@ struct sandbox_request {
     const char *workdir;
     const char *user;
     struct process_io io;
+    const char *const *publish; /* [ADDRESS:]HOST_PORT:GUEST_PORT; ends with NULL */
 
     /* With no policy, all of the sandbox's egress. Under a policy, the part that it asks for. */
     struct requested_egress requested_egress;

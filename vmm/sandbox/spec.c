@@ -5,6 +5,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/base/spawner.h"
 #include "vmm/policy/excerpt.h"
+#include "vmm/sandbox/publish.h"
 #include "vmm/sandbox/sandbox.h"
 
 int64_t spec_number(json_object *object, const char *key)
@@ -199,6 +200,7 @@ json_object *spec_new(const struct sandbox *sandbox, struct error *err)
     json_set_flag(spec, "make_workdir", sandbox->command.make_workdir);
     json_set_flag(spec, "builds", request->layer >= 0);
     json_set_int(spec, "cpu_time", request->cpu_time);
+    spec_add_ports(spec, request);
     if (request->timeout != NO_DEADLINE)
         json_set_int(spec, "timeout", request->timeout);
     if (request->session.wanted)

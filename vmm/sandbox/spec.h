@@ -16,6 +16,7 @@
  *   timeout     of a run's command; for a session, its lifetime. Absent for none.
  *   expires_in  a session's first timeout, within its lifetime
  *   cpu_time    0 for no limit
+ *   publish, ports   see publish.h
  *   policy      a session's: see vmm/policy/excerpt.h
  *   snapshots   {max, max_size, lifetime, at_expiry}, or {refused: {code, message}}
  *   source, for_fork   of a snapshot: the sandbox that was saved, and whether it is only to fork

@@ -23,6 +23,7 @@
 #include "vmm/image/record.h"
 #include "vmm/protocol/guest_text.h"
 #include "vmm/sandbox/control.h"
+#include "vmm/sandbox/publish.h"
 #include "vmm/sandbox/result.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/usage_file.h"
@@ -419,6 +420,8 @@ json_object *store_describe(const struct sandbox_entry *entry)
     json_set_path(about, "image", json_get_text(entry->spec, "image"), "");
     json_set_text(about, "key", json_get_text(entry->spec, "key"));
     json_set_text(about, "task", json_get_text(entry->spec, "task"));
+    if (entry->state != SANDBOX_SNAPSHOT && json_get(entry->spec, "publish", json_type_array))
+        json_set(about, "ports", spec_describe_published(entry->spec));
     json_set_text(about, "created", calendar_format(entry->created).text);
     json_set_text(about, "expires",
                   entry->expires == NO_DEADLINE ? NULL : calendar_format(entry->expires).text);

@@ -163,6 +163,8 @@ static int act(struct supervisor *s, const struct ready *ready, struct error *er
     if (ready->listener)
         connections_accept(s);
     connections_advance(s);
+    if (ports_advance(s, err) < 0)
+        return -1;
     health_check_cpu_time(s);
     /* From the start of a save, nothing may be sent to the guest until it has a new connection. */
     if (s->save.phase != SAVE_IDLE || s->reason)
@@ -196,6 +198,7 @@ static int await(struct supervisor *s, struct ready *ready, struct error *err)
     supervisor_watch(s, s->signals, POLLIN, &ready->signals);
     supervisor_watch(s, s->recorder.link.fd, POLLIN, &ready->recorder);
     egress_watch(s);
+    ports_watch(s);
     save_watch(s);
     connections_watch(s);
 

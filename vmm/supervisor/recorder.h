@@ -12,7 +12,8 @@
  *   state   {started, expires, vm}: the session is running
  *   finish  {paused}: leaves the folder as a paused sandbox, or removes it
  *
- * A run has a recorder only if it has egress. Its other events are its creator's to write.
+ * A run has a recorder only if it has egress or publishes ports. Its other events are its creator's
+ * to write.
  */
 #pragma once
 

@@ -81,14 +81,15 @@ static bool has_invalid_name(json_object *value)
 
 static int serve_record(struct records *records, json_object *request, struct error *err)
 {
-    static const char *const of_egress[] = {"egress", "egress_end", "egress_ended", NULL};
+    static const char *const of_network[] = {"egress", "egress_end",   "egress_ended",
+                                             "port",   "port_traffic", NULL};
     static const char *const of_session[] = {"command",  "exit",  "code",   "file_call", "files",
                                              "snapshot", "close", "result", "teardown",  NULL};
     const char *event = json_get_text(request, "event");
     json_object *details = spec_part(request, "details");
 
     if (!event || (details && forges_member(details)) || has_invalid_name(details) ||
-        !(text_list_has(of_egress, event) ||
+        !(text_list_has(of_network, event) ||
           (json_get_flag(records->spec, "session") && text_list_has(of_session, event))))
         return fail(err, ERROR_INTERNAL, "the supervisor may not record that event");
     if (record(records, event, details, err) < 0)

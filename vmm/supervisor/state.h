@@ -9,6 +9,7 @@
 #include "vmm/supervisor/interpreter.h"
 #include "vmm/supervisor/metering.h"
 #include "vmm/supervisor/output_log.h"
+#include "vmm/supervisor/ports.h"
 #include "vmm/supervisor/recorder.h"
 #include "vmm/supervisor/save.h"
 #include "vmm/supervisor/warm_up.h"
@@ -36,6 +37,7 @@ struct supervisor {
     bool prewarmed;
     struct recorder recorder;
     struct egress egress;
+    struct ports ports;
     struct health health;
     struct metering metering;
     struct save save;

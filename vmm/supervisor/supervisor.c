@@ -159,8 +159,9 @@ static int start_helpers(struct supervisor *s, struct error *err)
     if (confinement_require(vm_confinement(s->vm), (unsigned)spec_number(s->spec, "jail"), err) <
             0 ||
         (s->listener >= 0 && watch_signals(s, err) < 0) ||
-        (folder >= 0 && metering_open(s, folder, err) < 0) ||
-        ((s->is_session || plan) && recorder_start(&s->recorder, s->spec, folder, err) < 0) ||
+        (folder >= 0 && metering_open(s, folder, err) < 0) || ports_listen(s, err) < 0 ||
+        ((s->is_session || plan || ports_are_busy(s)) &&
+         recorder_start(&s->recorder, s->spec, folder, err) < 0) ||
         (plan && egress_start(s, plan, fds.fds[0], err) < 0) ||
         (s->is_session && interpreter_open(&s->interpreter, err) < 0))
         return -1;
@@ -300,6 +301,7 @@ static void finish(struct supervisor *s)
     health_measure(s);
     commands_end(s);
     connections_end(s);
+    ports_stop(s);
     egress_stop(s);
     metering_stop(s);
 
@@ -350,6 +352,7 @@ int supervisor_serve(struct supervisor *s, int lifeline, int launcher)
     s->recorder = RECORDER_NONE;
     s->save = SAVE_NONE;
     s->egress.relay.fd = -1;
+    ports_init(&s->ports);
     s->expires_at = NO_DEADLINE;
 
     if (start_vm(s, &err) < 0 || start_helpers(s, &err) < 0 || jail_confine_self(&err) < 0 ||
