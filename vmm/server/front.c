@@ -33,7 +33,7 @@ unsigned front_status(const struct error *err)
         {ERROR_CONFLICT, 409},      {ERROR_INTERRUPTED, 409},  {ERROR_RESULT_DROPPED, 410},
         {ERROR_TOO_LARGE, 413},     {ERROR_OVERLOADED, 429},   {ERROR_QUOTA_EXCEEDED, 429},
         {ERROR_NOT_SUPPORTED, 501}, {ERROR_DRAINING, 503},     {ERROR_BAD_USER, 400},
-        {ERROR_EXISTS, 409},
+        {ERROR_EXISTS, 409},        {ERROR_BAD_SNAPSHOT, 409}, {ERROR_INCOMPATIBLE_SNAPSHOT, 409},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(statuses); i++) {

@@ -39,6 +39,13 @@ static int start_wait(struct supervisor *s, struct connection *c, struct error *
     return OPERATION_DONE;
 }
 
+/* The connection stays open, and is what keeps the session from going idle. */
+static int start_hold(struct supervisor *s, struct connection *c, struct error *err)
+{
+    (void)s;
+    return control_put(&c->link, FRAME_DONE, NULL, err) < 0 ? -1 : OPERATION_DONE;
+}
+
 static int start_kill(struct supervisor *s, struct connection *c, struct error *err)
 {
     const char *reason = json_get_text(c->request, "reason");
@@ -71,6 +78,7 @@ static const struct operation operations[] = {
     {"extend", NEEDS_SESSION, .start = start_extend},
     {"pause", NEEDS_SESSION, save_start_pause, .release = save_release},
     {"snapshot", NEEDS_SESSION, save_start_snapshot, .release = save_release},
+    {"hold", NEEDS_GUEST, .start = start_hold},
     {"connect", NEEDS_GUEST, .start = start_connect},
     {"port", NEEDS_GUEST, .start = ports_start_connect},
 
