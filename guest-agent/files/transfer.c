@@ -8,6 +8,7 @@
 
 #include "guest-agent/egress/egress.h"
 #include "guest-agent/files/file_call.h"
+#include "guest-agent/files/prune.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
@@ -64,7 +65,8 @@ static int get(struct link *link, const char *path, json_object *request, struct
     SCOPED_FREE const char **globs =
         json_text_list(json_get(request, "exclude", json_type_array), 0);
     struct tree_filter filter = {globs, json_get_flag(request, "split_links"),
-                                 json_get_flag(request, "skip_git")};
+                                 .skip_git = json_get_flag(request, "skip_git")};
+    SCOPED(pruner_free) struct pruner pruner = {0};
     struct tree_sender sender = tree_sender(link);
 
     if (!globs)
@@ -74,6 +76,8 @@ static int get(struct link *link, const char *path, json_object *request, struct
         return fail(err, ERROR_OUTPUT_MISSING, "it does not exist");
     if (root < 0)
         return fail_errno(err, "cannot open it");
+    if (json_get_flag(request, "prune") && pruner_begin(&pruner, link, root, &filter, err) < 0)
+        return -1;
     return tree_walk(root, &filter, &sender.sink, err);
 }
 

@@ -88,6 +88,8 @@ static void add_shared_options(struct run_options *options, enum run_front front
          "copy a file or folder back; repeatable", NULL}},
         {FOR_RUN, {"--changes [GUEST:]DIR", option_text, &options->changes,
          "put what changed in the copied-in folder in DIR", NULL}},
+        {FOR_RUN, {"--patch [GUEST:]FILE", option_text, &options->patch,
+         "write those changes to FILE, for 'git apply'", NULL}},
         {CONSOLES, {"--overwrite", option_flag, &options->overwrite,
          "fill a non-empty folder; let a failed run replace files", NULL}},
         {COMMANDS | FOR_CREATE | FOR_CP, {"--exclude GLOB", option_list, &options->exclude,

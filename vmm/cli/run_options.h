@@ -30,6 +30,7 @@ struct run_options {
     struct word_list env, env_files, exclude, inputs, outputs, labels, allow, secrets;
     struct word_list publish;
     const char *changes;
+    const char *patch;
     bool overwrite;
     struct copy_path *copy_paths;
     size_t copy_path_count;
@@ -45,7 +46,7 @@ void run_options_free(struct run_options *options);
 MUST_CHECK int run_options_parse(struct run_options *options, const struct command *command,
                                  enum run_front front, char **argv, struct error *err);
 
-/* Loads the policy, opens the host paths of --in, --out and --changes, and puts them in the
- * request. If a path cannot be opened, the error is deferred in `unopened`, so that the policy
+/* Loads the policy, opens the host paths of --in, --out, --patch and --changes, and puts them in
+ * the request. If a path cannot be opened, the error is deferred in `unopened`, so that the policy
  * decides first. */
 MUST_CHECK int run_options_open(struct run_options *options, struct error *err);

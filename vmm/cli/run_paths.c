@@ -1,7 +1,8 @@
-/* The values of --in, --out and --changes: one path, or two with a colon between them. */
+/* The values of --in, --out, --patch and --changes: one path, or two with a colon between them. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "vmm/base/memory.h"
@@ -164,6 +165,33 @@ static int open_changes(struct copy_path *output, const struct run_options *opti
     return 0;
 }
 
+static int open_patch(struct copy_path *output, const struct run_options *options,
+                      struct error *err)
+{
+    struct path_pair pair = {0};
+    struct stat info;
+
+    if (split(options->patch, &pair, err) < 0)
+        return -1;
+    const char *host = pair.has_second ? pair.second : pair.first;
+    const char *guest = pair.has_second ? pair.first : project_folder(&options->request);
+    if (options->inputs.count == 0)
+        return fail(err, ERROR_BAD_USAGE,
+                    "--patch needs --in: a patch is against what was copied in");
+    if (!strcmp(host, "-"))
+        return fail(err, ERROR_BAD_USAGE, "--patch needs a file, since stdout is the command's");
+    if (copy_path_open_output(output, host, guest, true, err) < 0)
+        return fail_unopened(output, host, guest);
+    if (fstatat(output->fd, output->rest, &info, 0) == 0 && S_ISDIR(info.st_mode)) {
+        copy_path_close(output);
+        error_set(err, ERROR_BAD_PATH, "--patch needs a file, and %s is a folder", host);
+        return fail_unopened(output, host, guest);
+    }
+    output->overwrite = options->overwrite;
+    output->patch = pair.has_second ? PATCH_OF_GUEST_PATH : PATCH_OF_PROJECT;
+    return 0;
+}
+
 static struct copy_path *next_copy_path(struct run_options *options)
 {
     options->copy_paths[options->copy_path_count] = COPY_PATH_NONE;
@@ -186,6 +214,9 @@ static int open_copy_paths(struct run_options *options, struct error *err)
                         options->overwrite, err) < 0)
             return -1;
     }
+    request->output_count += options->patch != NULL;
+    if (options->patch && open_patch(next_copy_path(options), options, err) < 0)
+        return -1;
     if (!options->changes)
         return 0;
     struct copy_path *changes = next_copy_path(options);
@@ -202,7 +233,7 @@ int run_options_open(struct run_options *options, struct error *err)
         if (!request->policy)
             return -1;
     }
-    options->copy_paths = memory_new(options->inputs.count + options->outputs.count + 1,
+    options->copy_paths = memory_new(options->inputs.count + options->outputs.count + 2,
                                      sizeof(*options->copy_paths));
     if (open_copy_paths(options, err) == 0)
         return 0;

@@ -22,6 +22,13 @@ struct copy_path {
     char *rest;
     bool overwrite; /* an output: even a run that failed replaces what is there */
     bool lent;      /* an input: it is left out of the image being built */
+    /* An output may be a patch, and not the guest's files. For the folder that was copied in,
+     * `guest` is not used. */
+    enum {
+        PATCH_NONE,
+        PATCH_OF_PROJECT,
+        PATCH_OF_GUEST_PATH
+    } patch;
 
     /* The caller supplies or receives the content, as over HTTP, so no host file is touched: `fd`
      * is -1 and `host` is only a name. An input is one file, and an output goes to `sink`. The

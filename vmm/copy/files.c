@@ -30,6 +30,7 @@ static int dial(struct copier *copier, struct link *link, uint32_t type, json_ob
     json_set_flag(request, "split_links", copier->filter.split_links);
     json_set_flag(request, "skip_git", copier->filter.skip_git);
     json_set_flag(request, "quiesce", copier->quiesce);
+    json_set_flag(request, "prune", copier->kept != NULL);
     const char *call = type == FRAME_PUT ? "put" : type == FRAME_GET ? "get" : "layer";
     if (copier->connect(copier->context, call, json_text(paths), link, err) < 0 ||
         link_put_request(link, type, 0, request, err) < 0)
@@ -82,8 +83,10 @@ int files_put(struct copier *copier, const struct copy_path *input, const char *
 {
     SCOPED_LINK struct link link = {.fd = -1};
     struct tree_sender sender = tree_sender(&link);
-    struct manifest_recorder recorder = {
-        .manifest = manifest, .budget = &copier->budget, .next = &sender.sink};
+    struct manifest_recorder recorder = {.manifest = manifest,
+                                         .budget = &copier->budget,
+                                         .next = &sender.sink,
+                                         .observer = copier->observer};
     struct frame answer;
 
     if (dial(copier, &link, FRAME_PUT, json_object_new_string(path), err) < 0 ||
@@ -91,6 +94,17 @@ int files_put(struct copier *copier, const struct copy_path *input, const char *
         link_receive(&link, &answer, err) < 0)
         return -1;
     return read_root(&answer, manifest, err);
+}
+
+static int send_kept(struct link *link, const struct buffer *kept, struct error *err)
+{
+    link_extend_timeout(link, 0, kept->size);
+    for (size_t done = 0; done < kept->size; done += FRAME_DATA_MAX) {
+        if (link_send(link, FRAME_DATA, kept->data + done, MIN(kept->size - done, FRAME_DATA_MAX),
+                      err) < 0)
+            return -1;
+    }
+    return link_send(link, FRAME_DONE, NULL, 0, err);
 }
 
 /* Waits for the answer to begin, so that no folder is made for a file that is missing. */
@@ -143,8 +157,10 @@ int files_get(struct copier *copier, const char *path, const struct copy_path *o
               const struct manifest *baseline, struct manifest *manifest, struct error *err)
 {
     SCOPED_LINK struct link link = {.fd = -1};
-    struct manifest_recorder recorder = {
-        .manifest = manifest, .budget = &copier->budget, .baseline = baseline};
+    struct manifest_recorder recorder = {.manifest = manifest,
+                                         .budget = &copier->budget,
+                                         .observer = copier->observer,
+                                         .baseline = baseline};
     struct host_copy copy = {copier, .output = output};
 
     if (output && output->inline_file.is_set) {
@@ -153,7 +169,7 @@ int files_get(struct copier *copier, const char *path, const struct copy_path *o
         recorder.files_only = true;
     }
     if (dial(copier, &link, FRAME_GET, json_object_new_string(path), err) < 0 ||
-        await_tree(&link, err) < 0)
+        (copier->kept && send_kept(&link, copier->kept, err) < 0) || await_tree(&link, err) < 0)
         return -1;
     if (!output || recorder.next)
         return tree_receive(&link, &copier->filter, manifest_sink(&recorder), err);
@@ -168,18 +184,30 @@ int files_get(struct copier *copier, const char *path, const struct copy_path *o
     return tree_writer_finish(&copy.writer, status, err);
 }
 
+int files_write_from(struct copier *copier, const struct copy_path *output,
+                     const struct copy_path *input, struct manifest *manifest, struct error *err)
+{
+    struct manifest_recorder recorder = {manifest, &copier->budget,
+                                         .next = output->inline_file.sink};
+    struct host_copy copy = {copier, .output = output};
+
+    if (output->inline_file.is_set)
+        return read_input(copier, input, manifest_sink(&recorder), err);
+    SCOPED_FD int parent = host_copy_open(&copy, &manifest->skipped, err);
+    if (parent < 0)
+        return -1;
+    recorder.next = &copy.writer.sink;
+    const int status = read_input(copier, input, manifest_sink(&recorder), err);
+    return tree_writer_finish(&copy.writer, status, err);
+}
+
 int files_write(struct copier *copier, const struct copy_path *output, const char *data,
                 size_t size, struct error *err)
 {
     const struct copy_path file = {.inline_file = {true, data, size, .mode = 0644}};
-    struct host_copy copy = {copier, .output = output};
+    SCOPED_MANIFEST struct manifest unused = {0};
 
-    if (copy_budget_spend(&copier->budget, size, err) < 0)
-        return -1;
-    SCOPED_FD int parent = host_copy_open(&copy, NULL, err);
-    if (parent < 0)
-        return -1;
-    return tree_writer_finish(&copy.writer, read_input(copier, &file, &copy.writer.sink, err), err);
+    return files_write_from(copier, output, &file, &unused, err);
 }
 
 int files_get_layer(struct copier *copier, int fd, json_object *omit, struct error *err)

@@ -97,7 +97,8 @@ static int record_begin(struct tree_sink *sink, const struct tree_entry *entry, 
 {
     struct manifest_recorder *recorder = CONTAINER_OF(sink, struct manifest_recorder, sink);
 
-    if (charge_entry(recorder->budget, entry, err) < 0)
+    if (charge_entry(recorder->budget, entry, err) < 0 ||
+        (recorder->observer && recorder->observer->begin(recorder->observer, entry, err) < 0))
         return -1;
     if (tree_entry_is_name_only(entry)) {
         skip_list_add(&recorder->manifest->skipped, entry->path,
@@ -118,7 +119,8 @@ static int record_data(struct tree_sink *sink, const void *data, uint64_t size, 
     struct manifest_recorder *recorder = CONTAINER_OF(sink, struct manifest_recorder, sink);
 
     /* Rounding each piece up also bounds how many pieces there can be. */
-    if (copy_budget_spend(recorder->budget, roundup(size, BLOCK_SIZE), err) < 0)
+    if (copy_budget_spend(recorder->budget, roundup(size, BLOCK_SIZE), err) < 0 ||
+        (recorder->observer && recorder->observer->data(recorder->observer, data, size, err) < 0))
         return -1;
     recorder->manifest->entries[recorder->manifest->count - 1].size += size;
     if (data)
@@ -159,6 +161,8 @@ static int record_end(struct tree_sink *sink, const struct tree_entry *given, st
     struct manifest_entry *record = manifest_find(recorder->manifest, given->path);
     struct tree_entry entry = *given;
 
+    if (recorder->observer && recorder->observer->end(recorder->observer, given, err) < 0)
+        return -1;
     if (tree_entry_is_name_only(given))
         return TREE_LEFT_OUT;
     if (!record)

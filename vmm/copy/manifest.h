@@ -25,7 +25,9 @@ struct manifest {
     size_t count;
     size_t capacity;
     struct skip_list skipped;
-    char *root; /* for a finished input, its guest path with links resolved; else NULL */
+    /* For a finished input, its guest path with links resolved. For a patch, its folder in the
+     * guest. Otherwise NULL. */
+    char *root;
 };
 
 void manifest_free(struct manifest *manifest);
@@ -55,6 +57,7 @@ struct manifest_recorder {
     struct manifest *manifest;
     struct copy_budget *budget;
     struct tree_sink *next;          /* may be NULL */
+    struct tree_sink *observer;      /* may be NULL; also sees the entries that have only a name */
     const struct manifest *baseline; /* may be NULL; entries that match it are unwanted */
     const struct link_rule *links;   /* may be NULL */
     bool files_only; /* `next` keeps nothing else, so the rest is listed as skipped */

@@ -10,3 +10,10 @@ struct copy_report {
     struct error error; /* has a code if the copy is incomplete */
     bool hides_names;   /* the caller must not see the manifest's names */
 };
+
+/* The guest's path from which the manifest's paths start. */
+static inline const char *copy_report_root(const struct copy_report *report)
+{
+    return report->copy_path->patch && report->manifest.root ? report->manifest.root
+                                                             : report->copy_path->guest;
+}

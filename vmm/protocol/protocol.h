@@ -68,8 +68,11 @@ enum frame_type {
     /* With `quiesce`, a transfer first kills every process. With `sync`, it writes back the
      * page cache. */
     FRAME_PUT = 32, /* > {path, user}, then a tree. DONE answers, with the path without links. */
-    FRAME_GET,      /* > {path, exclude, split_links, skip_git, quiesce}. Answered by a tree. */
-    FRAME_LAYER,    /* > {omit: paths, quiesce}. Answered by an OCI layer tar in DATA, then DONE. */
+    /* > {path, exclude, split_links, skip_git, quiesce, prune}. Answered by a tree. With `prune`,
+     * it leaves out what .gitignore files ignore, but for a list that follows in DATA, then DONE.
+     * Its items are in the order of the tree: an enum kept_kind as a byte, a path and a NUL. */
+    FRAME_GET,
+    FRAME_LAYER, /* > {omit: paths, quiesce}. Answered by an OCI layer tar in DATA, then DONE. */
     FRAME_DONE,
 
     /*
@@ -132,6 +135,11 @@ struct credit {
 struct terminal_size {
     uint16_t rows;
     uint16_t columns;
+};
+
+enum kept_kind {
+    KEPT_FILE = 'f',
+    KEPT_REPOSITORY = 'r', /* a folder in which the rules from above it do not apply */
 };
 
 enum entry_kind {

@@ -20,6 +20,8 @@ static const struct {
                          "the run ended before the copy, so the host's file was not replaced"},
     [SKIP_WRITE_FAILED] = {"write_failed", "it could not be written"},
     [SKIP_LENT] = {"lent", "it was only lent to the build (--in HOST:GUEST keeps it in the image)"},
+    [SKIP_CANNOT_APPLY] = {"cannot_apply", "Git could not make it: something that the patch leaves "
+                                           "alone is in its way, or its path is too long"},
 };
 
 void skip_list_add(struct skip_list *list, const char *path, enum skip_reason reason)

@@ -16,6 +16,7 @@ enum skip_reason {
     SKIP_NOT_COPIED,
     SKIP_WRITE_FAILED,
     SKIP_LENT,
+    SKIP_CANNOT_APPLY,
 };
 
 /* All zeros is an empty list. */

@@ -26,6 +26,7 @@ enum destination {
 
 struct check {
     int root;
+    const struct folder_model *model; /* in place of `root`; or NULL */
     struct new_symlink *links;
     size_t count;
     size_t budget; /* the steps that earlier links have left unused */
@@ -71,23 +72,34 @@ static enum destination follow_link(struct check *check, const char *target)
     return end;
 }
 
+/* As in struct folder_model. `target` must be all zeros. */
+static int examine(const struct check *check, const char *path, char target[PATH_MAX])
+{
+    struct stat info;
+
+    if (check->model)
+        return check->model->examine(check->model->context, path, target);
+    if (fstatat(check->root, path, &info, AT_SYMLINK_NOFOLLOW) < 0)
+        return errno == ENOENT || errno == ENOTDIR ? 0 : -1;
+    if (!S_ISLNK(info.st_mode))
+        return S_ISDIR(info.st_mode) ? ENTRY_FOLDER : ENTRY_FILE;
+    return readlinkat(check->root, path, target, PATH_MAX - 1) < 0 ? -1 : ENTRY_SYMLINK;
+}
+
 /* Resolves the last name in `check->at`. Clears *plain unless it is a real folder. */
 static enum destination resolve_name(struct check *check, bool *plain)
 {
     char old_target[PATH_MAX] = "";
-    struct stat info = {0};
+    const int kind = examine(check, check->at.text, old_target);
 
-    if (fstatat(check->root, check->at.text, &info, AT_SYMLINK_NOFOLLOW) < 0 && errno != ENOENT &&
-        errno != ENOTDIR)
+    if (kind < 0)
         return OUTSIDE;
-    if (S_ISDIR(info.st_mode))
+    if (kind == ENTRY_FOLDER)
         return INSIDE;
     *plain = false;
     /* A new link never takes the place of a file. */
-    if (info.st_mode && !S_ISLNK(info.st_mode))
+    if (kind == ENTRY_FILE)
         return NOWHERE;
-    if (info.st_mode && readlinkat(check->root, check->at.text, old_target, PATH_MAX - 1) < 0)
-        return OUTSIDE;
 
     struct new_symlink *link = find_new(check, check->at.text);
     if (!link || !strcmp(link->target, old_target))
@@ -158,7 +170,7 @@ static int check_old_link(struct check *check, const char *path)
 {
     char target[PATH_MAX] = "";
 
-    if (readlinkat(check->root, path, target, sizeof(target) - 1) < 0)
+    if (examine(check, path, target) != ENTRY_SYMLINK)
         return -1;
     if (find_new(check, path) || !leads_out(check, path, target))
         return 0;
@@ -200,18 +212,45 @@ static int check_old_links(struct check *check, struct tree_path *path)
     return refused;
 }
 
-void symlinks_check(int root, bool merged, struct new_symlink *links, size_t count)
+/* The same, for a model. */
+static int check_model_links(struct check *check)
 {
-    struct check check = {.root = root, .links = links, .count = count};
-    int refused = count > 0;
+    int refused = 0;
+
+    check->ignores_refused = true;
+    for (const char *const *path = check->model->links; *path; path++) {
+        const int more = check_old_link(check, *path);
+
+        if (more < 0)
+            return -1;
+        refused += more;
+    }
+    return refused;
+}
+
+static void check_all(struct check *check, bool merged)
+{
+    int refused = check->count > 0;
 
     /* A refusal changes where other links lead, so both checks repeat until there is none. */
     for (int round = 0; refused > 0 && round < ROUNDS_MAX; round++) {
-        check_new_links(&check);
-        refused = merged ? check_old_links(&check, &(struct tree_path){0}) : 0;
+        check_new_links(check);
+        refused = !merged        ? 0
+                  : check->model ? check_model_links(check)
+                                 : check_old_links(check, &(struct tree_path){0});
     }
-    for (size_t i = 0; refused != 0 && i < count; i++)
-        links[i].refused = true;
+    for (size_t i = 0; refused != 0 && i < check->count; i++)
+        check->links[i].refused = true;
+}
+
+void symlinks_check(int root, bool merged, struct new_symlink *links, size_t count)
+{
+    check_all(&(struct check){.root = root, .links = links, .count = count}, merged);
+}
+
+void symlinks_check_model(const struct folder_model *model, struct new_symlink *links, size_t count)
+{
+    check_all(&(struct check){.root = -1, .model = model, .links = links, .count = count}, true);
 }
 
 void symlinks_check_made(int root, struct new_symlink *links, size_t count)

@@ -25,6 +25,18 @@ struct new_symlink {
  */
 void symlinks_check(int root, bool merged, struct new_symlink *links, size_t count);
 
+/* A folder that is known only from a record, without the new links. */
+struct folder_model {
+    /* Returns ENTRY_FOLDER, ENTRY_FILE, ENTRY_SYMLINK with its target, 0 for a missing name, or -1
+     * for one that is unknown or out of bounds. */
+    int (*examine)(const void *context, const char *path, char target[PATH_MAX]);
+    const void *context;
+    const char *const *links; /* the paths of its own links, ending with NULL */
+};
+/* symlinks_check(), for such a folder. */
+void symlinks_check_model(const struct folder_model *model, struct new_symlink *links,
+                          size_t count);
+
 /*
  * symlinks_check() assumes that each new link replaces any existing link of the same name. But the
  * old link stays if the new one is refused or cannot be made. So this follows each link that was

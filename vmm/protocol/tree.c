@@ -52,6 +52,31 @@ int tree_compare_paths(const char *left, const char *right)
     return rank(*left) - rank(*right);
 }
 
+const char *tree_path_below(const char *path, const char *folder)
+{
+    const size_t length = strlen(folder);
+
+    if (length == 0)
+        return path;
+    if (strncmp(path, folder, length) != 0 || (path[length] && path[length] != '/'))
+        return NULL;
+    return path + length + (path[length] == '/');
+}
+
+bool tree_path_is_plain(const char *path, size_t size)
+{
+    if (size >= PATH_MAX || memchr(path, '\0', size))
+        return false;
+    for (size_t start = 0, end; size > 0 && start <= size; start = end + 1) {
+        const char *slash = memchr(path + start, '/', size - start);
+
+        end = slash ? (size_t)(slash - path) : size;
+        if (end - start <= 2 && !memcmp(path + start, "..", end - start))
+            return false;
+    }
+    return true;
+}
+
 const char *tree_path_enter(struct tree_path *path, const char *name, struct error *err)
 {
     size_t length = strlen(name);

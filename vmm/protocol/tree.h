@@ -49,10 +49,18 @@ struct tree_filter {
     const char *const *exclude;
     bool split_links; /* hard links become separate files */
     bool skip_git;    /* anything called .git becomes an ENTRY_GIT */
+    /* For tree_walk(); may be NULL. Sees each entry but the root, with the folder that holds it. */
+    bool (*omits)(void *context, int parent, const struct tree_entry *entry);
+    void *context;
 };
 
 /* Orders paths as a tree does: a folder, then all that it holds, then its next sibling. */
 int tree_compare_paths(const char *left, const char *right);
+
+/* What follows `folder` in `path`: "" if they are the same, and NULL if `path` is not within it. */
+const char *tree_path_below(const char *path, const char *folder);
+/* Whether `size` bytes are a path that a tree could have: no part of it is empty, "." or "..". */
+bool tree_path_is_plain(const char *path, size_t size);
 
 bool tree_excludes(const struct tree_filter *filter, const struct tree_entry *entry);
 

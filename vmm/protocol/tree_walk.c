@@ -116,6 +116,8 @@ static int visit_child(struct walk *walk, int folder, const char *name, struct e
         return 0;
     if (walk->filter->skip_git && !strcasecmp(name, ".git"))
         entry.kind = ENTRY_GIT;
+    if (walk->filter->omits && walk->filter->omits(walk->filter->context, folder, &entry))
+        return 0;
     if (tree_entry_is_name_only(&entry))
         return emit(walk, &entry, -1, &info, err);
     if (!walk->filter->split_links)

@@ -126,7 +126,7 @@ json_object *copy_reports_json(const struct copy_report *reports, size_t count)
                 continue;
             json_object *file = json_new_object();
             hex_encode(hex, entry->sha256, sizeof(entry->sha256));
-            json_set_path(file, "path", report->copy_path->guest,
+            json_set_path(file, "path", copy_report_root(report),
                           report->hides_names && *entry->path ? "*" : entry->path);
             json_set_int(file, "size", (int64_t)entry->size);
             json_set_text(file, "sha256", hex);
@@ -151,7 +151,7 @@ size_t sandbox_result_each_skipped(const struct sandbox_result *result, size_t l
         omitted += list->omitted;
         for (size_t j = 0; j < list->count; j++) {
             const char *path = list->entries[j].path;
-            const struct skipped_path skipped = {report->copy_path->guest,
+            const struct skipped_path skipped = {copy_report_root(report),
                                                  report->hides_names && *path ? "*" : path,
                                                  list->entries[j].reason, is_input};
 
@@ -204,7 +204,7 @@ static json_object *file_errors_json(const struct sandbox_result *result)
         if (!result->outputs[i].error.code)
             continue;
         json_object *item = error_json(&result->outputs[i].error);
-        json_set_path(item, "path", result->outputs[i].copy_path->guest, "");
+        json_set_path(item, "path", copy_report_root(&result->outputs[i]), "");
         json_append(list, item);
     }
     return list;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vmm/base/env_file.h"
+#include "vmm/patch/baseline.h"
 #include "vmm/sandbox/audit_context.h"
 #include "vmm/sandbox/client.h"
 #include "vmm/sandbox/command.h"
@@ -37,11 +38,12 @@ struct sandbox {
     struct supervisor_handle *supervisor;
     struct sandbox_entry entry; /* its folder, if this process made one */
     struct sandbox_client client;
-    struct link *end_watch;   /* a connection on which the end report will come */
-    json_object *end_report;  /* once it has come */
-    struct link own_watch;    /* that connection, for a request with `within` */
-    struct manifest baseline; /* for `changes` */
-    struct error unrecorded;  /* has a code if its end could not be written to the audit log */
+    struct link *end_watch;    /* a connection on which the end report will come */
+    json_object *end_report;   /* once it has come */
+    struct link own_watch;     /* that connection, for a request with `within` */
+    struct manifest baseline;  /* for `changes` */
+    struct baseline copied_in; /* for a patch */
+    struct error unrecorded;   /* has a code if its end could not be written to the audit log */
 };
 
 static inline struct copier sandbox_copier(const struct sandbox *sandbox)
