@@ -28,6 +28,7 @@ struct sandbox *sandbox_new(const struct sandbox_request *request,
                                 .image = IMAGE_NONE,
                                 .supervisor = supervisor,
                                 .own_watch.fd = -1,
+                                .copied_in = BASELINE_NONE,
                                 .entry = SANDBOX_ENTRY_NONE};
     result->is_session = request->session.wanted;
     result->is_call = request->tool != NULL;
@@ -48,6 +49,7 @@ void sandbox_free(struct sandbox **freed)
     json_release(&sandbox->spec);
     json_release(&sandbox->end_report);
     manifest_free(&sandbox->baseline);
+    baseline_close(&sandbox->copied_in);
     sandbox_command_free(&sandbox->command);
     image_close(&sandbox->image);
     approval_request_free(sandbox);

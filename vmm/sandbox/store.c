@@ -184,7 +184,8 @@ void store_delete_folder(int folder, const char *id)
 {
     static const char *const names[] = {STORE_SPEC,     STORE_STATE, STORE_NOTE, STORE_CONTROL,
                                         STORE_IMAGE,    STORE_SAVED, DRAFT,      STORE_UNFINISHED,
-                                        STORE_SNAPSHOT, STORE_USAGE, STORE_LOCK};
+                                        STORE_SNAPSHOT, STORE_USAGE, STORE_LOCK, "baseline",
+                                        "baseline.new"};
     char path[sizeof("../") + NAME_MAX];
 
     for (size_t i = 0; i < ARRAY_LEN(names); i++)
