@@ -21,9 +21,11 @@ static bool is_written(const struct virtio_block *block, uint64_t offset)
 
 uint64_t virtio_block_next_written(const struct virtio_block *block, uint64_t offset, uint64_t end)
 {
+    const uint64_t stride = 8 * VIRTIO_BLOCK_SIZE; /* a byte of the map */
+
     while (offset < end && !is_written(block, offset))
-        offset += VIRTIO_BLOCK_SIZE;
-    return offset;
+        offset += block->written[offset / stride] ? VIRTIO_BLOCK_SIZE : stride - offset % stride;
+    return MIN(offset, end);
 }
 
 int virtio_block_transfer(int fd, bool writing, uint64_t offset, struct virtio_span data)
@@ -113,6 +115,12 @@ static int record_failure(struct virtio_block *block)
     return -1;
 }
 
+static int read_base(const struct virtio_block *block, uint64_t offset, struct virtio_span data)
+{
+    return block->read_base ? block->read_base(offset, data)
+                            : virtio_block_transfer(block->base, false, offset, data);
+}
+
 int virtio_block_read(struct virtio_block *block, uint64_t offset, struct virtio_span data)
 {
     struct iovec parts[VIRTIO_CHAIN_PARTS_MAX];
@@ -125,7 +133,7 @@ int virtio_block_read(struct virtio_block *block, uint64_t offset, struct virtio
             run += VIRTIO_BLOCK_SIZE;
         const struct virtio_span slice = virtio_span_slice(data, done, run, parts);
         if ((written ? transfer_overlay(block, false, offset + done, slice)
-                     : virtio_block_transfer(block->base, false, offset + done, slice)) < 0)
+                     : read_base(block, offset + done, slice)) < 0)
             return record_failure(block);
     }
     return check_writeback(block) < 0 ? record_failure(block) : 0;

@@ -17,6 +17,8 @@ struct virtio_block {
     struct virtio_device device;
     uint64_t size;
     int base;
+    /* If not NULL, reads in the place of `base`. Fails with -1 and errno. */
+    int (*read_base)(uint64_t offset, struct virtio_span data);
     int overlay;
     uint8_t *written;    /* a bit for each block; NULL if the disk is read-only */
     uint64_t held;       /* the size of those blocks */

@@ -232,7 +232,7 @@ static void end_save(size_t outcome)
     control_send_queued(&writer);
     link_close(&writer);
     link_close(&fixture.agent);
-    fixture.agent = fixture_accept();
+    fixture_reconnect();
 }
 
 static void wait_for(uint8_t tenths)

@@ -27,8 +27,7 @@ static json_object *save(void)
     SCOPED_JSON json_object *request = control_read_request(&frame, &err);
     require(request);
     link_close(&writer);
-    link_close(&fixture.agent);
-    fixture.agent = fixture_accept();
+    fixture_reconnect();
     return json_copy(spec_part(request, "saved"));
 }
 

@@ -1,11 +1,14 @@
 /*
  * Usage: snapshots STEP...
- * Starts a two-CPU VM on the kvm engine, and takes it through these steps:
+ * Starts a two-CPU VM on MAYFLY_ENGINE, or kvm, and takes it through these steps:
  *
- *   save        save it
+ *   save        save it, or only its disk if the engine cannot do more
+ *   flatten     merge that snapshot with its base
  *   sealed      try to save it to a file that takes no writes, and print the error's code
  *   try         save and resume it if the host can, and print "saved" or ERROR_NOT_SAVED
  *   resume      replace it with a new VM from the last snapshot
+ *   boot        the same, from its disk alone
+ *   freeze      stop it in place, and let it run again
  *   swap A B    put B for each 64-bit A in that snapshot's machine state (one argument, in hex)
  *   otherwise   run the step in a shell, until its streams end
  */
@@ -15,17 +18,20 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/engine/guest.h"
 #include "vmm/engine/internal.h"
 #include "vmm/engine/scratch.h"
+#include "vmm/engine/snapshot_format.h"
 #include "vmm/image/image.h"
 #include "vmm/protocol/agent_process.h"
 
 static struct vm_spec spec = {.vm_size = {128 * MIB, 64 * MIB, 2}, .can_save = true};
 static struct vm *vm;
-static int snapshot = -1;
+static const struct engine *engine;
+static struct vm_snapshot snapshot = {.file = -1, .base = -1};
 
 static int print_output(struct link *control, struct agent_process *process, struct error *err)
 {
@@ -63,53 +69,89 @@ static int shell(const char *script, struct error *err)
     return -1;
 }
 
+/* The next step's greeting thaws the guest's file system. */
+static int save_to(int file, struct error *err)
+{
+    const struct snapshot_source source = {spec.vm_size, spec.root_digest, !engine_can_save(engine),
+                                           .base = vm_base(vm)};
+    SCOPED_GUEST struct guest guest = GUEST_NONE;
+    struct frame answer;
+
+    if (guest_open(&guest, vm, -1, err) < 0 || guest_confirm(&guest, err) < 0)
+        return -1;
+    link_put(&guest.control, FRAME_DETACH, 0, &(uint32_t){DETACH_FREEZES_DISK}, sizeof(uint32_t));
+    if (link_receive(&guest.control, &answer, err) < 0)
+        return -1;
+    SCOPED_FD int stream = vm_save_stream(vm, source.disk_only, err);
+    return stream < 0 ? -1 : snapshot_receive(stream, file, &source, err);
+}
+
+static int save(bool flattens, struct error *err)
+{
+    SCOPED_FD int file = scratch_create(0, err);
+
+    if (file < 0 || (flattens ? snapshot_flatten(&snapshot, file, err) : save_to(file, err)) < 0)
+        return -1;
+    fd_close(&snapshot.file);
+    fd_close(&snapshot.base);
+    snapshot.file = open(fd_path(file).text, O_RDONLY | O_CLOEXEC);
+    snapshot.base = flattens ? -1 : fcntl(vm_base(vm), F_DUPFD_CLOEXEC, 0);
+    spec.snapshot = &snapshot;
+    return snapshot.file < 0 ? fail_errno(err, "cannot open the snapshot") : 0;
+}
+
 static int save_to_sealed_file(struct error *err)
 {
     SCOPED_FD int file = memfd_create("sealed", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
     if (fcntl(file, F_ADD_SEALS, F_SEAL_WRITE) < 0)
         return fail_errno(err, "cannot seal a file");
-    puts(vm_save_to(vm, file, err) < 0 ? error_code_name(err->code) : "saved");
+    puts(save_to(file, err) < 0 ? error_code_name(err->code) : "saved");
     return 0;
 }
 
+/* Mends the checksums too, as the maker of a hostile snapshot would. */
 static int swap_values(const char *numbers, struct error *err)
 {
-    static char state[64 * KIB];
-    const uint64_t offset = spec.vm_size.disk + spec.vm_size.memory;
+    static unsigned char state[SNAPSHOT_STATE_MAX];
     char *rest;
     const uint64_t saved = strtoull(numbers, &rest, 16);
     const uint64_t other = strtoull(rest, NULL, 16);
-    SCOPED_FD int file = open(fd_path(snapshot).text, O_RDWR | O_CLOEXEC);
-    ssize_t size = pread(file, state, sizeof(state), (off_t)offset);
+    SCOPED_FD int file = open(fd_path(snapshot.file).text, O_RDWR | O_CLOEXEC);
+    struct snapshot_header headers[SNAPSHOT_HEADER_COPIES];
     unsigned count = 0;
 
-    for (ssize_t at = 0; at + (ssize_t)sizeof(saved) <= size; at++) {
-        if (memcmp(state + at, &saved, sizeof(saved)) != 0)
-            continue;
-        if (fd_write_at(file, &other, sizeof(other), offset + (uint64_t)at) < 0)
-            return fail_errno(err, "cannot change the snapshot");
-        count++;
-    }
+    if (snapshot_read_header(file, false, headers, err) < 0)
+        return -1;
+    const uint64_t offset = snapshot_section_offset(headers, SECTION_MACHINE);
+    const size_t size = headers->sections[SECTION_MACHINE].size;
+    if (fd_read_at(file, state, size, offset) < 0)
+        return fail_errno(err, "cannot read the snapshot");
+    for (unsigned char *at = state;
+         (at = memmem(at, size - (size_t)(at - state), &saved, sizeof(saved))); count++)
+        at = mempcpy(at, &other, sizeof(other));
+    headers->sections[SECTION_MACHINE].checksum = (uint32_t)crc32_z(0, state, size);
+    headers->checksum = snapshot_header_checksum(headers);
+    headers[1] = headers[0];
+    if (fd_write_at(file, state, size, offset) < 0 ||
+        fd_write_at(file, headers, sizeof(headers), 0) < 0)
+        return fail_errno(err, "cannot change the snapshot");
     return count ? 0 : fail(err, ERROR_NOT_FOUND, "the snapshot does not hold that value");
 }
 
 static int take_step(const char *step, struct error *err)
 {
-    if (!strcmp(step, "save")) {
-        fd_close(&snapshot);
-        SCOPED_FD int file = scratch_create(0, err);
-        if (file < 0 || vm_save_to(vm, file, err) < 0)
-            return -1;
-        snapshot = open(fd_path(file).text, O_RDONLY | O_CLOEXEC);
-        spec.snapshot = &snapshot;
-        return snapshot < 0 ? fail_errno(err, "cannot open the snapshot") : 0;
-    }
-    if (!strcmp(step, "resume")) {
+    if (!strcmp(step, "save") || !strcmp(step, "flatten"))
+        return save(!strcmp(step, "flatten"), err);
+    if (!strcmp(step, "resume") || !strcmp(step, "boot")) {
         vm_destroy(&vm);
-        vm = vm_start(&engine_kvm, &spec, err);
+        snapshot.disk_only = !strcmp(step, "boot");
+        vm = vm_start(engine, &spec, err);
+        snapshot.disk_only = false;
         return vm ? 0 : -1;
     }
+    if (!strcmp(step, "freeze"))
+        return vm_freeze(vm, true, err) < 0 ? -1 : vm_freeze(vm, false, err);
     if (!strcmp(step, "try")) {
         const bool saved = take_step("save", err) >= 0;
 
@@ -126,11 +168,15 @@ static int take_step(const char *step, struct error *err)
 int main(int argc, char **argv)
 {
     SCOPED_IMAGE struct image image = IMAGE_NONE;
+    struct engine_choice choice;
     struct error err;
 
     signal(SIGPIPE, SIG_IGN);
     setvbuf(stdout, NULL, _IONBF, 0);
     int status = image_open(&image, IMAGE_DEFAULT, &err);
+    if (status >= 0)
+        status = engine_choose(getenv("MAYFLY_ENGINE") ?: "kvm", &choice, &err);
+    engine = status < 0 ? NULL : choice.engine;
     spec.root = image.root;
     spec.root_digest = image.digest;
     for (int i = 0; i < argc && status >= 0; i++)

@@ -9,6 +9,9 @@
 /* The kernel's command line under every engine. */
 extern const char arch_command_line[];
 
+/* ELF's number for the architecture, which a snapshot records. */
+extern const uint32_t arch_elf_machine;
+
 /* The name of the processor feature that KVM needs, for error messages. */
 extern const char arch_virtualisation[];
 

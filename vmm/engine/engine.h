@@ -41,6 +41,13 @@ struct vm_warm_up {
     int (*exercise)(struct link *control, struct error *err);
 };
 
+/* A snapshot to start from: see snapshot.h. The descriptors are borrowed. */
+struct vm_snapshot {
+    int file;
+    int base;       /* the template that its memory rests on, or -1 */
+    bool disk_only; /* boot afresh on its disk, as one that has no memory always does */
+};
+
 struct vm_spec {
     struct vm_size vm_size;
     int root;                /* the image; borrowed; opened for this VM alone */
@@ -50,11 +57,11 @@ struct vm_spec {
     bool may_idle;           /* a hint: a slower start that makes waiting cheaper */
     bool expects_python;     /* a hint: a slower start that makes Python's first run quicker */
 
-    /* Only for an engine that can save. The others ignore a warm-up, as does a cold boot. */
-    const struct vm_warm_up *warm_up; /* or NULL */
-    bool can_save;                    /* allows vm_save_begin(), for three more system calls */
-    const int *snapshot;              /* or NULL: a snapshot to resume; same image and VM size */
-    unsigned awaited_volumes;         /* how many its guest has mounted */
+    /* A cold boot ignores a warm-up. */
+    const struct vm_warm_up *warm_up;   /* or NULL */
+    bool can_save;                      /* allows vm_save_begin() */
+    const struct vm_snapshot *snapshot; /* or NULL; it must be of this image and VM size */
+    unsigned awaited_volumes;           /* how many its guest has mounted */
 };
 
 /* Measured on the host, for all the processes that make up the VM. */
@@ -87,6 +94,7 @@ const char *engine_summary(const struct engine *engine);
 bool engine_is_emulated(const struct engine *engine);
 /* The site, not mayfly, configures libvirt's confinement, so "auto" never picks this engine. */
 bool engine_is_libvirt(const struct engine *engine);
+/* Whether it can save and load memory. Every engine can save and load the disk. */
 bool engine_can_save(const struct engine *engine);
 
 /* Ends with NULL. "auto" takes the first that works. */
@@ -101,6 +109,7 @@ MUST_CHECK int vm_size_check(const struct vm_size *vm_size, struct error *err);
 /*
  * Starts a VM: a clone of a template where the engine can (making the template first, if this is
  * the first use of the image and VM size), and otherwise a cold boot, which may still be under way.
+ * A snapshot is checked first. If its processor does not fit, vm_explain_stop() says so.
  * The VM dies with the calling thread. No other vm_ function opens a file or starts a process.
  */
 MUST_CHECK struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec,
@@ -143,17 +152,18 @@ bool vm_explain_stop(struct vm *vm, bool booting, struct error *err);
  * a VM that is killed before that has done nothing since it was saved. Otherwise it runs on,
  * whether or not the save worked. Its connections stay open and lose nothing, and those made
  * meanwhile wait. Only a VM that is resumed from the snapshot sees its connections reset.
- */
-MUST_CHECK int vm_save_begin(struct vm *vm, int stream, struct error *err);
-/*
- * Reads a save from `stream` into the empty `file`, and syncs it. Any number of VMs may then resume
- * from a read-only descriptor of the file. It is untrusted, so never parse it.
  *
- * Blocks for at most 60 s, plus 30 s for each GiB of memory and disk. Opens no file. Every failure
- * is ERROR_NOT_SAVED.
+ * Unless engine_can_save(), it must be `disk_only`, and only the guest's devices are frozen.
  */
-MUST_CHECK int snapshot_receive(int stream, int file, const struct vm_size *vm_size,
-                                struct error *err);
+MUST_CHECK int vm_save_begin(struct vm *vm, int stream, bool disk_only, struct error *err);
+/* The template that a save of the memory rests on, or -1. The VM keeps the descriptor. */
+int vm_base(const struct vm *vm);
+
+/* Whether the VM can only be paused in place, by vm_freeze(), since its memory cannot be saved. */
+bool vm_pauses_in_place(const struct vm *vm);
+/* Stops such a VM's CPUs, or lets them run again; its clock may then be wrong. Do not call it
+ * during a save. For any other VM it does nothing, since an open save holds that one still. */
+MUST_CHECK int vm_freeze(struct vm *vm, bool frozen, struct error *err);
 
 /* Makes the borrowed `file` the guest's next volume (see virtio/volumes.h). `size` is whole MiB,
  * and at most VM_DISK_MAX. This starts a process, so call it before jail_confine_self(). */

@@ -24,6 +24,8 @@ struct vm {
     struct usage_source usage[2]; /* of the monitor and the emulator */
     struct vm_size vm_size;
     bool can_save;
+    bool is_resumed; /* from a snapshot's memory */
+    int base;        /* see vm_base() */
     const char *start_kind;
     int64_t boot_deadline;
 };
@@ -38,14 +40,18 @@ struct engine {
      * started. */
     int (*start)(const struct vm_spec *spec, struct vm *vm, struct error *err);
     void (*stop)(struct vm *vm); /* or NULL: cleanup beyond killing the VM's child processes */
+    int (*freeze)(struct vm *vm, bool frozen, struct error *err); /* NULL if it can save */
 };
 
 extern const struct engine engine_kvm;
 extern const struct engine engine_qemu;
 extern const struct engine engine_libvirt;
 
-/* vm_save_begin() and snapshot_receive(), both in this process. */
-MUST_CHECK int vm_save_to(struct vm *vm, int file, struct error *err);
+/* vm_save_begin() on a new stream, whose other end it returns. */
+MUST_CHECK int vm_save_stream(struct vm *vm, bool disk_only, struct error *err);
+/* Reads the save of a VM that has no base into the empty `file`, laid out as a template. */
+MUST_CHECK int template_receive(int stream, int file, const struct vm_size *vm_size,
+                                struct error *err);
 
 /* How long a cold boot may take on a slow and busy host, emulated. */
 int64_t vm_boot_time_limit(const struct vm_size *vm_size);

@@ -13,6 +13,7 @@
 #include "vmm/engine/kvm_host.h"
 #include "vmm/engine/prefetch_profile.h"
 #include "vmm/engine/scratch.h"
+#include "vmm/engine/snapshot_format.h"
 #include "vmm/engine/template.h"
 
 /* A warmed guest gets this long to finish closing its connections, or every clone would. */
@@ -24,16 +25,19 @@ static int launch_on_kvm(const struct vm_spec *spec, struct monitor_launch *laun
                          struct monitor *monitor, struct error *err)
 {
     SCOPED_FD int kvm = kvm_host_open(err);
+    const bool makes_template = launch->config.mode == MONITOR_TEMPLATE;
 
-    launch->config.can_save =
-        (spec->can_save && !launch->config.profile) || launch->config.mode == MONITOR_TEMPLATE;
+    launch->config.wants_page_map = spec->can_save && !launch->config.profile && !makes_template;
+    launch->config.can_save = launch->config.wants_page_map || makes_template;
     launch->fds[MONITOR_FD_KVM] = kvm;
     launch->fds[MONITOR_FD_ROOT] = spec->root;
-    return kvm < 0 ? -1 : monitor_start(monitor, launch, err);
+    if (kvm < 0 || (spec->snapshot && snapshot_hand_over(spec->snapshot, launch, err) < 0))
+        return -1;
+    return monitor_start(monitor, launch, err);
 }
 
 /* `disk` is the template file in MONITOR_TEMPLATE mode, and otherwise a scratch disk. It is
- * formatted here. */
+ * formatted here, unless a snapshot has the file system. */
 static int boot(const struct vm_spec *spec, enum monitor_mode mode, int disk,
                 struct monitor *monitor, struct error *err)
 {
@@ -42,7 +46,7 @@ static int boot(const struct vm_spec *spec, enum monitor_mode mode, int disk,
     SCOPED_FD int initramfs = kernel < 0 ? -1 : paths_open_shipped("initramfs", err);
     bool is_template = mode == MONITOR_TEMPLATE;
 
-    if (initramfs < 0 || scratch_format(disk, spec->vm_size.disk, err) < 0)
+    if (initramfs < 0 || (!spec->snapshot && scratch_format(disk, spec->vm_size.disk, err) < 0))
         return -1;
     launch.fds[MONITOR_FD_KERNEL] = kernel;
     launch.fds[MONITOR_FD_INITRAMFS] = initramfs;
@@ -128,7 +132,8 @@ static int build_warm_template(const struct vm_spec *spec, int fd, struct error 
     if (confined_call(&call, err) < 0)
         return -1;
     usleep(SETTLE_MICROSECONDS);
-    if (vm_save_to(vm, fd, err) < 0)
+    SCOPED_FD int stream = vm_save_stream(vm, false, err);
+    if (stream < 0 || template_receive(stream, fd, &spec->vm_size, err) < 0)
         return -1;
     vm_destroy(&vm);
     record_profile(spec, fd);
@@ -137,16 +142,26 @@ static int build_warm_template(const struct vm_spec *spec, int fd, struct error 
 
 static int start(const struct vm_spec *spec, struct vm *vm, struct error *err)
 {
-    if (spec->cold && !spec->snapshot) {
+    if (spec->snapshot ? spec->snapshot->disk_only : spec->cold) {
         SCOPED_FD int scratch = scratch_create(spec->vm_size.disk, err);
         return scratch < 0 ? -1 : boot(spec, MONITOR_BOOT, scratch, &vm->monitor, err);
     }
     vm->start_kind = "snapshot";
-    if (spec->snapshot)
-        return start_clone(spec, *spec->snapshot, false, &vm->monitor, err);
-    SCOPED_FD int cached =
-        template_open(spec, spec->warm_up ? build_warm_template : build_template, err);
-    return cached < 0 ? -1 : start_clone(spec, cached, false, &vm->monitor, err);
+    vm->is_resumed = spec->snapshot;
+    if (spec->snapshot) {
+        const int base = spec->snapshot->base;
+
+        if (base >= 0 && (vm->base = fcntl(base, F_DUPFD_CLOEXEC, 0)) < 0)
+            return fail_errno(err, "cannot resume the snapshot");
+    } else {
+        vm->base = template_open(spec, spec->warm_up ? build_warm_template : build_template, err);
+        if (vm->base < 0)
+            return -1;
+    }
+    const int status = start_clone(spec, vm->base, false, &vm->monitor, err);
+    if (!spec->can_save)
+        fd_close(&vm->base);
+    return status;
 }
 
 const struct engine engine_kvm = {

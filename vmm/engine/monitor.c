@@ -2,12 +2,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
@@ -17,6 +20,7 @@
 #include "vmm/jail/jail.h"
 
 #define QUOTE_MAX 200
+#define START_TIME_LIMIT (60 * SECOND)
 #define REQUEST_TIME_LIMIT (10 * SECOND)
 
 struct monitor_launch monitor_launch_for(enum monitor_mode mode, const struct vm_size *vm_size)
@@ -31,6 +35,41 @@ struct monitor_launch monitor_launch_for(enum monitor_mode mode, const struct vm
     for (size_t i = 0; i < ARRAY_LEN(launch.fds); i++)
         launch.fds[i] = -1;
     return launch;
+}
+
+/* Opened with CAP_SYS_ADMIN, a page map would also show the host's physical addresses. */
+static int open_page_map(pid_t pid)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct own[_LINUX_CAPABILITY_U32S_3];
+    struct __user_cap_data_struct fewer[_LINUX_CAPABILITY_U32S_3];
+    char path[32];
+
+    if (syscall(SYS_capget, &header, own) < 0)
+        return -1;
+    memcpy(fewer, own, sizeof(fewer));
+    fewer[CAP_TO_INDEX(CAP_SYS_ADMIN)].effective &= ~CAP_TO_MASK(CAP_SYS_ADMIN);
+    const bool is_admin = memcmp(fewer, own, sizeof(own)) != 0;
+    if (is_admin && syscall(SYS_capset, &header, fewer) < 0)
+        return -1;
+    snprintf(path, sizeof(path), "/proc/%d/pagemap", pid);
+    const int map = open(path, O_RDONLY | O_CLOEXEC);
+    if (is_admin)
+        syscall(SYS_capset, &header, own);
+    return map;
+}
+
+/* See control.h. If the monitor has failed instead, its report is left to be read. */
+static void send_page_map(const struct monitor *monitor)
+{
+    char bytes[2];
+
+    if (fd_wait(monitor->control, POLLIN, clock_now() + START_TIME_LIMIT) < 0 ||
+        recv(monitor->control, bytes, sizeof(bytes), MSG_PEEK) != 1 ||
+        recv(monitor->control, bytes, 1, 0) != 1)
+        return;
+    SCOPED_FD int map = open_page_map(monitor->process.pid);
+    (void)!message_send(monitor->control, bytes, 1, &(struct message_fds){{map}, map >= 0}, 0);
 }
 
 int monitor_start(struct monitor *monitor, const struct monitor_launch *launch, struct error *err)
@@ -65,6 +104,9 @@ int monitor_start(struct monitor *monitor, const struct monitor_launch *launch, 
     };
     if (jail_spawn(&jail, &monitor->process, err) < 0)
         return fail_within(err, "cannot start the monitor");
+    fd_close(&theirs);
+    if (launch->config.wants_page_map)
+        send_page_map(monitor);
     if (fds[MONITOR_FD_SCRATCH] >= 0 &&
         (monitor->scratch = open(fd_path(fds[MONITOR_FD_SCRATCH]).text, O_PATH | O_CLOEXEC)) < 0)
         return fail_errno(err, "cannot open the scratch disk again");
@@ -214,6 +256,9 @@ void monitor_explain(const struct monitor_ending *ending, bool booting, struct e
                        room_ran_out(errno)
                            ? "the sandbox ended because the host cannot store its writes"
                            : "the sandbox ended because the host cannot read or write its disk");
+    } else if (booting && ending->outcome == MONITOR_BAD_SNAPSHOT) {
+        error_set(err, ERROR_VM_FAILED,
+                  "a template is damaged: delete templates/ in the state folder");
     } else if (stopped && booting) {
         text = quote_length(find_failure_line(text)) ? find_failure_line(text)
                                                      : "it stopped without a word";

@@ -2,15 +2,19 @@
 #include "vmm/engine/qemu.h"
 
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
 #include "vmm/engine/arch.h"
 #include "vmm/engine/internal.h"
 #include "vmm/engine/scratch.h"
+#include "vmm/engine/snapshot_format.h"
 #include "vmm/jail/jail.h"
 
 extern const struct seccomp_filter seccomp_qemu;
@@ -137,6 +141,9 @@ int qemu_start_monitor(const struct vm_spec *spec, int scratch, const struct mes
     launch.fds[MONITOR_FD_CONSOLE] = sockets->fds[0];
     for (int i = 0; i < DEVICE_COUNT; i++)
         launch.fds[MONITOR_FD_VHOST_USER + i] = sockets->fds[1 + i];
+    launch.config.can_save = spec->can_save;
+    if (spec->snapshot && snapshot_hand_over(spec->snapshot, &launch, err) < 0)
+        return -1;
     return monitor_start(monitor, &launch, err);
 }
 
@@ -148,7 +155,7 @@ static int start(const struct vm_spec *spec, struct vm *vm, struct error *err)
     SCOPED_MESSAGE_FDS struct message_fds for_qemu = {0};
     SCOPED_MESSAGE_FDS struct message_fds for_monitor = {0};
 
-    if (scratch < 0 || scratch_format(scratch, spec->vm_size.disk, err) < 0 ||
+    if (scratch < 0 || (!spec->snapshot && scratch_format(scratch, spec->vm_size.disk, err) < 0) ||
         open_sockets(&for_qemu, &for_monitor, err) < 0)
         return -1;
 
@@ -167,10 +174,18 @@ static int start(const struct vm_spec *spec, struct vm *vm, struct error *err)
     return qemu_start_monitor(spec, scratch, &for_monitor, &vm->monitor, err);
 }
 
+static int freeze(struct vm *vm, bool frozen, struct error *err)
+{
+    if (syscall(SYS_pidfd_send_signal, vm->emulator.pidfd, frozen ? SIGSTOP : SIGCONT, NULL, 0) < 0)
+        return fail_errno(err, "cannot signal QEMU");
+    return 0;
+}
+
 const struct engine engine_qemu = {
     .name = "qemu",
     .summary = "software emulation: much slower, and the jail is the only boundary",
     .is_emulated = is_emulated,
     .check = check,
     .start = start,
+    .freeze = freeze,
 };

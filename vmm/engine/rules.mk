@@ -5,7 +5,7 @@ LIBRARY_SOURCES += $(wildcard vmm/engine/libvirt/*.c)
 
 $(SHIPPED)/mayfly-libvirt: $(call objects,$(LIBVIRT_HELPER_SOURCES)) $(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ -lvirt -ljson-c && chmod 755 $@
+	$(Q)$(LINK) -pie -o $@ $^ -lvirt -ljson-c -lz && chmod 755 $@
 
 ifneq ($(shell $(CC) -print-file-name=libvirt.so),libvirt.so)
 all: $(SHIPPED)/mayfly-libvirt

@@ -15,8 +15,10 @@
 #include "vmm/base/room.h"
 #include "vmm/base/sha256.h"
 #include "vmm/engine/arch.h"
+#include "vmm/engine/check_stamp.h"
 #include "vmm/engine/kvm_host.h"
 #include "vmm/engine/scratch.h"
+#include "vmm/engine/snapshot_base.h"
 #include "vmm/engine/template_lock.h"
 #include "vmm/monitor/control.h"
 
@@ -123,15 +125,19 @@ static int copy_draft(int draft, int fd, const struct vm_size *vm_size)
 {
     const uint64_t state = vm_size->disk + vm_size->memory;
     struct sparse_writer writer = {.fd = fd};
+    struct base_seal seal;
     struct stat info;
 
-    if (fstat(draft, &info) < 0 || scratch_resize(fd, (uint64_t)info.st_size) < 0 ||
+    if (base_seal(draft, vm_size, &seal) < 0 || fstat(draft, &info) < 0 ||
+        scratch_resize(fd, (uint64_t)info.st_size) < 0 ||
         scratch_copy(draft, &writer, 0, vm_size->disk, SPARSE_PAGE) < 0 ||
         scratch_copy(draft, &writer, vm_size->disk, state,
                      sparse_unit_for_mapping(&writer, TEMPLATE_GRAIN)) < 0 ||
-        scratch_copy(draft, &writer, state, (uint64_t)info.st_size, SPARSE_PAGE) < 0)
+        scratch_copy(draft, &writer, state, (uint64_t)info.st_size, SPARSE_PAGE) < 0 ||
+        fdatasync(fd) < 0)
         return -1;
-    return fdatasync(fd);
+    check_stamp_set(fd, seal.checksum);
+    return 0;
 }
 
 static int store(int folder, const char *name, int draft, const struct vm_size *vm_size,
@@ -169,15 +175,19 @@ static int build_as(int folder, const char *name, const struct vm_spec *spec,
     return store(folder, name, draft, &spec->vm_size, err);
 }
 
-/* Returns -1 if the template is missing or truncated. A truncated one is removed. */
-static int open_cached(int folder, const char *name, const struct vm_size *vm_size)
+/* Returns -1 if the template is missing or truncated, or is damaged and snapshots may come to rest
+ * on it. It is then removed. */
+static int open_cached(int folder, const char *name, const struct vm_spec *spec)
 {
+    const struct vm_size *vm_size = &spec->vm_size;
     SCOPED_FD int fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+    struct base_seal seal;
     struct stat info;
 
     if (fd < 0 || fstat(fd, &info) < 0)
         return -1;
-    if ((uint64_t)info.st_size <= vm_size->disk + vm_size->memory) {
+    if ((uint64_t)info.st_size <= vm_size->disk + vm_size->memory ||
+        (spec->can_save && base_check(fd, &seal) < 0)) {
         unlinkat(folder, name, 0);
         return -1;
     }
@@ -193,20 +203,20 @@ int template_open(const struct vm_spec *spec, template_builder *build, struct er
 
     if (folder < 0 || name_template(spec, name, err) < 0)
         return -1;
-    int fd = open_cached(folder, name, &spec->vm_size);
+    int fd = open_cached(folder, name, spec);
     if (fd >= 0)
         return fd;
 
     if (template_lock(folder, name, err) < 0)
         return -1;
-    fd = open_cached(folder, name, &spec->vm_size);
+    fd = open_cached(folder, name, spec);
     if (fd >= 0)
         return fd;
     if (build_as(folder, name, spec, build, err) < 0) {
         template_share_failure(folder, name, err);
         return -1;
     }
-    fd = open_cached(folder, name, &spec->vm_size);
+    fd = open_cached(folder, name, spec);
     if (fd < 0)
         return fail_errno(err, "cannot open the new template");
     template_prune(folder, name, cache_size_max(folder));

@@ -13,9 +13,11 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/engine/internal.h"
+#include "vmm/engine/snapshot.h"
 #include "vmm/jail/jail.h"
 
-_Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX, "the monitor takes every shape");
+_Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX && VM_MEMORY_MAX <= MONITOR_MEMORY_MAX,
+               "the monitor takes every shape");
 
 /* How long after a connection ends the monitor may take to say why. */
 #define REPORT_GRACE (2 * SECOND)
@@ -50,18 +52,44 @@ static void open_usage(struct usage_source *source, const struct child *process)
     source->status = open(path, O_RDONLY | O_CLOEXEC);
 }
 
+/* Also sets `disk_only` for a snapshot that has no memory. */
+static int accept_snapshot(const struct engine *engine, const struct vm_spec *spec,
+                           struct vm_snapshot *snapshot, struct error *err)
+{
+    const struct vm_size *wanted = &spec->vm_size;
+    struct snapshot_info info;
+
+    if (snapshot_check(snapshot, err) < 0 || snapshot_describe(snapshot->file, &info, err) < 0)
+        return -1;
+    snapshot->disk_only |= !info.has_memory;
+    if (snapshot->disk_only || !info.has_base)
+        snapshot->base = -1;
+    if (strcmp(info.image_digest, spec->root_digest) != 0 || info.vm_size.disk != wanted->disk ||
+        (!snapshot->disk_only &&
+         (info.vm_size.memory != wanted->memory || info.vm_size.cpus != wanted->cpus)))
+        return fail(err, ERROR_BAD_SNAPSHOT, "the snapshot is of another image or size of VM");
+    if (!snapshot->disk_only && !engine->can_save)
+        return fail(err, ERROR_INCOMPATIBLE_SNAPSHOT,
+                    "the %s engine cannot load the snapshot's memory. " SNAPSHOT_REMEDY,
+                    engine->name);
+    return 0;
+}
+
 struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, struct error *err)
 {
     struct vm_spec rounded = *spec;
+    struct vm_snapshot snapshot;
 
     if (vm_size_check(&spec->vm_size, err) < 0)
         return NULL;
-    if ((spec->can_save || spec->snapshot) && !engine->can_save) {
-        error_set(err, ERROR_NOT_SUPPORTED, "the %s engine cannot save a VM", engine->name);
-        return NULL;
-    }
     rounded.vm_size.memory = roundup(spec->vm_size.memory, MIB);
     rounded.vm_size.disk = roundup(spec->vm_size.disk, MIB);
+    if (spec->snapshot) {
+        snapshot = *spec->snapshot;
+        rounded.snapshot = &snapshot;
+        if (accept_snapshot(engine, &rounded, &snapshot, err) < 0)
+            return NULL;
+    }
 
     SCOPED_VM struct vm *vm = memory_new(1, sizeof(*vm));
     *vm = (struct vm){.engine = engine,
@@ -72,6 +100,7 @@ struct vm *vm_start(const struct engine *engine, const struct vm_spec *spec, str
                       .usage = {{.status = -1}, {.status = -1}},
                       .vm_size = rounded.vm_size,
                       .can_save = spec->can_save,
+                      .base = -1,
                       .start_kind = "cold"};
     if (engine->start(&rounded, vm, err) < 0)
         /* cppcheck-suppress memleak ; it is scoped */
@@ -107,6 +136,7 @@ void vm_destroy(struct vm **vm)
     child_destroy(&(*vm)->emulator);
     for (size_t i = 0; i < ARRAY_LEN((*vm)->usage); i++)
         fd_close(&(*vm)->usage[i].status);
+    fd_close(&(*vm)->base);
     free(TAKE(*vm));
 }
 
@@ -142,28 +172,53 @@ bool vm_explain_stop(struct vm *vm, bool booting, struct error *err)
     if (!monitor_await(&vm->monitor, clock_now() + REPORT_GRACE, &ending))
         return false;
     monitor_explain(&ending, booting, err);
+    /* The monitor refuses a machine's state before the guest runs. Later, only a guest says so. */
+    if (booting && vm->is_resumed && ending.outcome == MONITOR_INCOMPATIBLE)
+        error_set(err, ERROR_INCOMPATIBLE_SNAPSHOT,
+                  "the snapshot is from an incompatible processor: %.120s. " SNAPSHOT_REMEDY,
+                  ending.text);
+    if (booting && vm->is_resumed && ending.outcome == MONITOR_BAD_SNAPSHOT)
+        error_set(err, ERROR_BAD_SNAPSHOT,
+                  "the snapshot is damaged, in its machine's state, and was left as it "
+                  "is. " SNAPSHOT_REMEDY);
     return true;
 }
 
-int vm_save_begin(struct vm *vm, int stream, struct error *err)
+int vm_save_begin(struct vm *vm, int stream, bool disk_only, struct error *err)
 {
-    if (!vm->can_save)
+    const struct monitor_request request = {.type = disk_only ? MONITOR_SAVE_DISK : MONITOR_SAVE};
+
+    if (!vm->can_save || !(disk_only || vm->engine->can_save))
         return fail(err, ERROR_NOT_SUPPORTED, "this VM was not started as one that can be saved");
-    if (monitor_request(&vm->monitor, (struct monitor_request){.type = MONITOR_SAVE}, stream) < 0)
+    if (monitor_request(&vm->monitor, request, stream) < 0)
         return fail_errno(err, "cannot reach the monitor");
     return 0;
 }
 
-int vm_save_to(struct vm *vm, int file, struct error *err)
+int vm_save_stream(struct vm *vm, bool disk_only, struct error *err)
 {
     int ends[2];
 
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot save the VM");
-    SCOPED_FD int stream = ends[0];
-    const int status = vm_save_begin(vm, ends[1], err);
-    close(ends[1]);
-    return status < 0 ? -1 : snapshot_receive(stream, file, &vm->vm_size, err);
+    SCOPED_FD int ours = ends[0];
+    SCOPED_FD int theirs = ends[1];
+    return vm_save_begin(vm, theirs, disk_only, err) < 0 ? -1 : fd_take(&ours);
+}
+
+int vm_base(const struct vm *vm)
+{
+    return vm->base;
+}
+
+bool vm_pauses_in_place(const struct vm *vm)
+{
+    return !vm->engine->can_save;
+}
+
+int vm_freeze(struct vm *vm, bool frozen, struct error *err)
+{
+    return vm->engine->freeze ? vm->engine->freeze(vm, frozen, err) : 0;
 }
 
 int vm_attach_volume(struct vm *vm, int file, uint64_t size, bool read_only, struct error *err)

@@ -27,7 +27,8 @@ bool arch_handle_exit(struct machine *machine, struct kvm_run *run);
 void arch_interrupt(struct machine *machine, enum device_index device);
 
 /* The state of the vCPUs, the interrupt controller and the clock. The first puts it in `buffer`,
- * and returns its size. The second reads it from `offset` in the template. */
+ * and returns its size. The second reads it from `offset` in the saved state, and fails with
+ * ERROR_INCOMPATIBLE_SNAPSHOT if it is of a processor that this one cannot stand in for. */
 #define ARCH_STATE_MAX (SNAPSHOT_STATE_MAX - 24 * KIB)
 MUST_CHECK ssize_t arch_save(struct machine *machine, uint8_t buffer[ARCH_STATE_MAX],
                              struct error *err);

@@ -5,6 +5,11 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "vmm/base/message.h"
+#include "vmm/monitor/page_map.h"
+#include "vmm/monitor/ram.h"
+#include "vmm/monitor/saved.h"
+
 static int send_all(int stream, const void *data, size_t size)
 {
     for (size_t done = 0; done < size;) {
@@ -27,61 +32,110 @@ static int send_record(int stream, const uint8_t *data, uint64_t size, uint64_t 
     return send_all(stream, &record, sizeof(record)) < 0 ? -1 : send_all(stream, data, size);
 }
 
-static bool is_zero_page(const uint8_t *page)
+/* Sends each run of the `count` pages at `data` that are `wanted`. */
+static int send_pages(int stream, const uint8_t *data, uint64_t offset, size_t page_size,
+                      const bool *wanted, size_t count)
 {
-    return page[0] == 0 && memcmp(page, page + 1, SAVE_PAGE - 1) == 0;
-}
+    for (size_t start = 0, end; start < count; start = MAX(end, start + 1)) {
+        const size_t limit = MIN(count, start + SAVE_RECORD_MAX / page_size);
 
-/* Sends each run of pages that are not all zeros. `size` is whole pages. */
-static int send_pages(int stream, const uint8_t *data, uint64_t size, uint64_t offset)
-{
-    for (uint64_t start = 0, end; start < size; start = MAX(end, start + SAVE_PAGE)) {
-        const uint64_t limit = MIN(size, start + SAVE_RECORD_MAX);
-
-        for (end = start; end < limit && !is_zero_page(data + end);)
-            end += SAVE_PAGE;
-        if (end > start && send_record(stream, data + start, end - start, offset + start) < 0)
+        for (end = start; end < limit && wanted[end];)
+            end++;
+        if (end > start && send_record(stream, data + start * page_size, (end - start) * page_size,
+                                       offset + start * page_size) < 0)
             return -1;
     }
     return 0;
 }
 
-/* Reads the disk wherever its base has data or the guest has written. The overlay's holes are no
- * guide, since a write that the host has lost leaves one. */
-static int send_disk(struct virtio_block *disk, int stream)
+static bool is_zeros(const uint8_t *page, size_t size)
 {
-    static uint8_t chunk[256 * KIB];
+    return page[0] == 0 && memcmp(page, page + 1, size - 1) == 0;
+}
+
+/* Reads the disk wherever it started with data or the guest has written. The overlay's holes are no
+ * guide, since a write that the host has lost leaves one. */
+int dump_disk(struct virtio_block *disk, int stream)
+{
+    static uint8_t chunk[128 * KIB];
+    bool wanted[sizeof(chunk) / SAVE_PAGE];
 
     for (uint64_t at = 0; at < disk->size; at += sizeof(chunk)) {
-        /* cppcheck-suppress invalidFunctionArg ; it knows only the three of POSIX */
-        const off_t found = lseek(disk->base, (off_t)at, SEEK_DATA);
+        const struct saved_extent *extent = saved_find(&saved_disk, at);
 
-        if (found < 0 && errno != ENXIO)
-            return -1;
-        const uint64_t data = found < 0 ? disk->size : MIN((uint64_t)found, disk->size);
-        at = virtio_block_next_written(disk, at, data - data % VIRTIO_BLOCK_SIZE);
+        at = virtio_block_next_written(disk, at, extent ? MAX(extent->start, at) : disk->size);
         struct iovec part = {chunk, MIN(sizeof(chunk), disk->size - at)};
-        if (virtio_block_read(disk, at, (struct virtio_span){&part, 1, part.iov_len}) < 0 ||
-            send_pages(stream, chunk, part.iov_len, at) < 0)
+        const size_t count = part.iov_len / SAVE_PAGE;
+        if (virtio_block_read(disk, at, (struct virtio_span){&part, 1, part.iov_len}) < 0)
+            return -1;
+        for (size_t i = 0; i < count; i++)
+            wanted[i] = !is_zeros(chunk + i * SAVE_PAGE, SAVE_PAGE);
+        if (send_pages(stream, chunk, at, SAVE_PAGE, wanted, count) < 0)
             return -1;
     }
     return 0;
 }
 
-int dump_guest(struct machine *machine, const uint8_t *state, size_t size, int stream)
+/* A page that cannot be compared counts as different. */
+static bool differs_from_template(const struct monitor_config *config, const uint8_t *ram,
+                                  uint64_t offset, size_t size)
+{
+    static uint8_t original[64 * KIB];
+
+    if (!ram_is_in_template(offset))
+        return !is_zeros(ram + offset, size);
+    return saved_read_file(MONITOR_FD_TEMPLATE, original, size, config->disk + offset) < 0 ||
+           memcmp(ram + offset, original, size) != 0;
+}
+
+/* Adds the pages that came from a snapshot, so that the new one does not depend on it. Returns
+ * whether there are any. */
+static bool add_inherited(uint64_t start, size_t page_size, bool *wanted, size_t count)
+{
+    const uint64_t end = start + count * page_size;
+    uint64_t at = start;
+
+    for (const struct saved_extent *extent;
+         at < end && (extent = saved_find(&saved_memory, at)) && extent->start < end;) {
+        const size_t first = (MAX(extent->start, start) - start) / page_size;
+
+        at = MIN(extent->start + extent->size, end);
+        memset(wanted + first, true, (at - start + page_size - 1) / page_size - first);
+    }
+    return at > start;
+}
+
+int dump_memory(const struct machine *machine, const uint8_t *state, size_t size, int stream)
 {
     const struct monitor_config *config = machine->config;
-
     /* The regions of memory are one mapping, in order. */
-    if (send_disk(&machine->scratch, stream) < 0 ||
-        send_pages(stream, machine->memory.regions[0].host, config->memory, config->disk) < 0)
-        return -1;
+    const uint8_t *ram = machine->memory.regions[0].host;
+    const size_t page_size = (size_t)getpagesize();
+    bool wanted[PAGE_MAP_BATCH];
+
+    for (uint64_t at = 0; at < config->memory; at += PAGE_MAP_BATCH * page_size) {
+        const size_t count = MIN(PAGE_MAP_BATCH, (config->memory - at) / page_size);
+        const bool any_written = page_map_find_written(ram + at, count, wanted);
+
+        if (!add_inherited(at, page_size, wanted, count) && !any_written)
+            continue;
+        for (size_t i = 0; i < count; i++)
+            wanted[i] =
+                wanted[i] && differs_from_template(config, ram, at + i * page_size, page_size);
+        if (send_pages(stream, ram + at, config->disk + at, page_size, wanted, count) < 0)
+            return -1;
+    }
     return send_record(stream, state, size, config->disk + config->memory);
 }
 
-int dump_end(int stream, int cause)
+int dump_end(const struct virtio_block *disk, int stream, bool sent, struct error *err)
 {
-    const struct save_record end = {.cause = (uint32_t)cause};
+    const struct save_record end = {.cause = sent ? 0 : errno ? (uint32_t)errno : EIO};
+    char byte;
 
-    return send_all(stream, &end, sizeof(end));
+    (void)!send_all(stream, &end, sizeof(end));
+    if (virtio_block_check(disk, err) < 0)
+        return -1;
+    (void)!TEMP_FAILURE_RETRY(message_receive(stream, &byte, 1, NULL, 0));
+    return 0;
 }

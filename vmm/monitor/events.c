@@ -50,7 +50,8 @@ static int take_request(struct events *events, struct virtio_vsock *vsock, struc
     if (size != sizeof(request) || fds.count != 1)
         return fail(err, ERROR_HOST_ERROR, "the supervisor has gone, or sent a bad message");
     int fd = fd_take(&fds.fds[0]);
-    if (request.type == MONITOR_SAVE) {
+    if (request.type == MONITOR_SAVE || request.type == MONITOR_SAVE_DISK) {
+        events->save_disk_only = request.type == MONITOR_SAVE_DISK;
         events->save_to = fd;
         return 0;
     }

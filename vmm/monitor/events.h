@@ -20,7 +20,8 @@ struct events {
     struct epoll_event ready[EVENTS_MAX];
     int count;
     int save_to; /* the socket of a MONITOR_SAVE that is still pending; otherwise -1 */
-    int volume;  /* the same for a MONITOR_VOLUME */
+    bool save_disk_only;
+    int volume; /* the same for a MONITOR_VOLUME */
     uint32_t volume_size;
 };
 

@@ -45,8 +45,8 @@ struct machine {
 MUST_CHECK int machine_create(struct machine *machine, const struct monitor_config *config,
                               struct error *err);
 
-#define fail_template(err)                                                                         \
-    fail(err, ERROR_HOST_ERROR, "a template is damaged: delete templates/ in the state folder")
+/* For a machine's state that no monitor would have saved. */
+#define fail_template(err) fail(err, ERROR_BAD_SNAPSHOT, "the machine's state is damaged")
 
 /* An ioctl whose failure is a host error that names it. */
 #define kvm_call(fd, request, argument, err)                                                       \

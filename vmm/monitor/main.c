@@ -9,7 +9,9 @@
 #include "vmm/base/message.h"
 #include "vmm/monitor/events.h"
 #include "vmm/monitor/modes.h"
+#include "vmm/monitor/page_map.h"
 #include "vmm/monitor/report.h"
+#include "vmm/monitor/saved.h"
 
 /* What a VM has unless its ports are busy. Room for more would cost every VM kernel memory. */
 #define USUAL_CONNECTIONS 264
@@ -19,7 +21,7 @@ static int check_config(struct monitor_config *config, struct error *err)
     config->command_line[sizeof(config->command_line) - 1] = '\0';
     if (config->mode > MONITOR_VHOST_USER || config->cpus < 1 || config->cpus > MONITOR_CPUS_MAX ||
         config->memory == 0 || config->memory % MIB || config->disk % MIB ||
-        config->memory > 1024 * GIB || config->disk > 1024 * GIB)
+        config->memory > MONITOR_MEMORY_MAX || config->disk > 1024 * GIB)
         return fail(err, ERROR_HOST_ERROR, "the monitor was given a bad configuration");
     return 0;
 }
@@ -50,7 +52,8 @@ int main(void)
         fputs("mayfly-monitor is started by mayfly, not by hand\n", stderr);
         return 125;
     }
-    if (check_config(&config, &err) < 0 || prepare_process(&config, &err) < 0 ||
+    if (check_config(&config, &err) < 0 || (config.wants_page_map && page_map_receive(&err) < 0) ||
+        prepare_process(&config, &err) < 0 || saved_open(&config, &err) < 0 ||
         events_open(&events, &err) < 0)
         report_error(&err);
     if (config.mode == MONITOR_VHOST_USER)

@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 
 #include "vmm/monitor/pre_fault.h"
+#include "vmm/monitor/saved.h"
 
 static uint64_t offset_of(uint32_t page)
 {
@@ -37,6 +38,9 @@ void prefetch(const struct machine *machine)
     const struct monitor_config *config = machine->config;
     struct working_set set;
     const uint64_t at = config->disk + config->memory + WORKING_SET_OFFSET(config->working_set);
+
+    if (!has_template(config))
+        return;
     ssize_t size = preadv(MONITOR_FD_TEMPLATE, &(struct iovec){&set, sizeof(set)}, 1, (off_t)at);
 
     if (size < (ssize_t)sizeof(set.count) ||

@@ -72,6 +72,10 @@ void report_error(const struct error *err)
         report.outcome = MONITOR_GUEST_FAULT;
     if (err->code == ERROR_DISK_FAILED)
         report.outcome = MONITOR_DISK_FAILED;
+    if (err->code == ERROR_BAD_SNAPSHOT)
+        report.outcome = MONITOR_BAD_SNAPSHOT;
+    if (err->code == ERROR_INCOMPATIBLE_SNAPSHOT)
+        report.outcome = MONITOR_INCOMPATIBLE;
     pthread_mutex_lock(&lock);
     memcpy(report.text, err->message, length);
     finish(&report, length);

@@ -1,8 +1,6 @@
-#include <errno.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
-#include "vmm/base/message.h"
 #include "vmm/monitor/arch.h"
 #include "vmm/monitor/bus.h"
 #include "vmm/monitor/dump.h"
@@ -47,16 +45,15 @@ static int save(struct machine *machine, struct events *events, struct error *er
 {
     SCOPED_FD int stream = fd_take(&events->save_to);
     const uint8_t *state;
-    char byte;
 
     vcpus_pause(machine);
-    const ssize_t size = snapshot_capture(machine, &state, err);
-    const bool sent = size >= 0 && dump_guest(machine, state, (size_t)size, stream) == 0;
-    (void)!dump_end(stream, sent ? 0 : errno ? errno : EIO);
-    if (virtio_block_check(&machine->scratch, err) < 0)
+    bool sent = dump_disk(&machine->scratch, stream) == 0;
+    if (sent && !events->save_disk_only) {
+        const ssize_t size = snapshot_capture(machine, &state, err);
+        sent = size >= 0 && dump_memory(machine, state, (size_t)size, stream) == 0;
+    }
+    if (dump_end(&machine->scratch, stream, sent, err) < 0)
         return -1;
-    /* Stay frozen until the reader closes. To pause the sandbox, it kills this process instead. */
-    (void)!TEMP_FAILURE_RETRY(message_receive(stream, &byte, 1, NULL, 0));
     vcpus_resume(machine);
     return 0;
 }

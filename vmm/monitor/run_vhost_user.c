@@ -2,8 +2,10 @@
 #include <sys/socket.h>
 
 #include "virtio/vhost_user.h"
+#include "vmm/base/fd.h"
 #include "vmm/base/message.h"
 #include "vmm/monitor/disks.h"
+#include "vmm/monitor/dump.h"
 #include "vmm/monitor/events.h"
 #include "vmm/monitor/modes.h"
 #include "vmm/monitor/report.h"
@@ -60,6 +62,14 @@ static int serve_once(struct vhost_user vhosts[DEVICE_COUNT], struct virtio_vsoc
     return 0;
 }
 
+/* The guest runs on, but its disk cannot change, since no request is served meanwhile. */
+static int save_disk(struct virtio_block *disk, struct events *events, struct error *err)
+{
+    SCOPED_FD int stream = fd_take(&events->save_to);
+
+    return dump_end(disk, stream, dump_disk(disk, stream) == 0, err);
+}
+
 int monitor_run_vhost_user(const struct monitor_config *config, struct events *events,
                            struct error *err)
 {
@@ -88,7 +98,9 @@ int monitor_run_vhost_user(const struct monitor_config *config, struct events *e
     if (events_watch(events, MONITOR_FD_CONSOLE, EVENT_CONSOLE, err) < 0 ||
         report_jailed(&seccomp_monitor_vhost_user, err) < 0)
         return -1;
-    while (serve_once(vhosts, &vsock, &volumes, events, err) == 0)
-        continue;
+    while (serve_once(vhosts, &vsock, &volumes, events, err) == 0) {
+        if (events->save_to >= 0 && save_disk(&scratch, events, err) < 0)
+            break;
+    }
     return -1;
 }

@@ -4,6 +4,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/monitor/arch.h"
+#include "vmm/monitor/saved.h"
 
 #define MAGIC UINT64_C(0x01796c6679616d00)
 
@@ -48,20 +49,19 @@ int snapshot_save(struct machine *machine, int file, struct error *err)
 int snapshot_restore(struct machine *machine, struct error *err)
 {
     const struct monitor_config *config = machine->config;
-    uint64_t offset = config->disk + config->memory;
+    const size_t resets = offsetof(struct header, vsock.resets);
     static struct header header;
 
     /* A template owes no resets, so its clones leave those pages untouched. */
-    if (fd_read_at(MONITOR_FD_TEMPLATE, &header, offsetof(struct header, vsock.resets), offset) <
-            0 ||
+    if (saved_read_state(config, &header, resets, 0, err) < 0 ||
         (header.vsock.reset_count &&
-         fd_read_at(MONITOR_FD_TEMPLATE, header.vsock.resets, sizeof(header.vsock.resets),
-                    offset + offsetof(struct header, vsock.resets)) < 0))
-        return fail_errno(err, "cannot read the template");
+         saved_read_state(config, header.vsock.resets, sizeof(header.vsock.resets), resets, err) <
+             0))
+        return -1;
     if (header.magic != MAGIC || header.memory != config->memory || header.disk != config->disk ||
         header.cpus != config->cpus)
         return fail_template(err);
-    if (arch_restore(machine, offset + sizeof(header), err) < 0)
+    if (arch_restore(machine, sizeof(header), err) < 0)
         return -1;
     for (unsigned i = 0; i < DEVICE_COUNT; i++) {
         if (virtio_mmio_restore(&machine->devices[i].mmio, &header.devices[i], err) < 0)

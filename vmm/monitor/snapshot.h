@@ -1,7 +1,6 @@
 /*
- * The machine's state, in a template after its scratch disk and memory. A template is only ever
- * read by the monitor build that wrote it, on the same boot of the same host, so the format has no
- * versions.
+ * The machine's state, in a template or a snapshot. Snapshots outlast this build, so its layout and
+ * the machine that it describes are a stored format: see docs/snapshot-format.md.
  */
 #pragma once
 

@@ -136,7 +136,8 @@ static int serve_admit(struct records *records, struct error *err)
     return fail(err, ERROR_DENIED, "denied: %s", decision.reason.message);
 }
 
-/* A session that was resumed needs its snapshot no more. Its VM holds the file open. */
+/* A session that was resumed needs its snapshot no more. Its VM holds the file open. The base
+ * stays, for the next save to rest on. */
 static int serve_state(struct records *records, json_object *request, struct error *err)
 {
     SCOPED_JSON json_object *status = json_new_object();
@@ -150,7 +151,6 @@ static int serve_state(struct records *records, json_object *request, struct err
                                      spec_span(request, "expires"), err) < 0)
         return -1;
     unlinkat(records->folder, STORE_SNAPSHOT, 0);
-    unlinkat(records->folder, STORE_SAVED, 0);
     return 0;
 }
 
@@ -219,7 +219,7 @@ static int start_writer(struct records *records, int saves, int link)
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     char byte;
 
-    if (message_receive(saves, &byte, 1, &fds, 0) <= 0 || fds.count != 2)
+    if (message_receive(saves, &byte, 1, &fds, 0) <= 0 || fds.count < 2)
         return -1;
     child_destroy(&records->writer);
     const pid_t parent = getpid();
@@ -228,7 +228,8 @@ static int start_writer(struct records *records, int saves, int link)
     close(saves);
     close(link);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) == 0 && getppid() == parent)
-        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1]);
+        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1],
+                              fds.count > 2 ? fds.fds[2] : -1);
     _exit(0);
 }
 

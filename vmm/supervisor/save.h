@@ -2,13 +2,20 @@
  * Pauses and snapshots. A save goes through these phases, and the loop runs throughout:
  *
  *   DETACHING  The agent finishes sending on the control connection, so that the supervisor's state
- *              and the guest's agree.
+ *              and the guest's agree. It also freezes the file system, so that the saved disk can
+ *              be used without the memory.
  *   WRITING    The guest is frozen, and the monitor streams it to a snapshot writer.
  *
  * Then a pause ends the sandbox. Otherwise the guest runs on, with a new control connection.
+ *
+ *   FROZEN     Where memory cannot be saved, a pause keeps the VM, stopped, until "resume". The
+ *              folder has its disk, so however the supervisor ends, short of a "kill", it leaves an
+ *              ordinary paused sandbox.
  */
 #pragma once
 
+#include "vmm/base/buffer.h"
+#include "vmm/engine/engine.h"
 #include "vmm/protocol/link.h"
 
 struct supervisor;
@@ -18,7 +25,8 @@ struct save {
     enum {
         SAVE_IDLE,
         SAVE_DETACHING,
-        SAVE_WRITING
+        SAVE_WRITING,
+        SAVE_FROZEN
     } phase;
     /* A save has ended in this round of the loop. The next must wait for the deadlines to be
      * checked, or a client could put them off for ever. */
@@ -30,22 +38,43 @@ struct save {
     int stream; /* the guest stays frozen until this is closed */
     struct link writer;
     short writer_ready;
+    int64_t frozen_at;
+    struct buffer state; /* of the snapshot that the VM started from, until it has been restored */
 };
 #define SAVE_NONE ((struct save){.stream = -1, .writer.fd = -1})
 
 int save_start_pause(struct supervisor *s, struct connection *c, struct error *err);
 int save_start_snapshot(struct supervisor *s, struct connection *c, struct error *err);
+int save_start_resume(struct supervisor *s, struct connection *c, struct error *err);
 void save_release(struct supervisor *s, struct connection *c);
 
 /* For a session that has expired. Starts a pause, if its spec asks for that and there is still
  * time. Returns whether it did. */
 bool save_at_expiry(struct supervisor *s);
 
+bool save_is_frozen(const struct supervisor *s);
+/* The error for an operation that a frozen sandbox cannot serve. Returns -1. */
+int save_fail_frozen(struct error *err);
+/* Lets a frozen sandbox run, and expire `timeout` from now. */
+MUST_CHECK int save_thaw(struct supervisor *s, int64_t timeout, struct error *err);
+
 MUST_CHECK int save_take_detach(struct supervisor *s, struct error *err);
 /* These fail only if the sandbox cannot go on. */
 MUST_CHECK int save_advance(struct supervisor *s, struct error *err);
 void save_watch(struct supervisor *s);
 
-/* Takes over the commands that the VM already has: those of `saved`, or if that is NULL, a warmed
- * interpreter. */
+/* save_state.c */
+
+/* What a supervisor that starts from the snapshot needs to carry on. */
+json_object *save_state(const struct supervisor *s);
+/* Keeps that from a snapshot, unparsed, since the supervisor is not confined yet. A boot from the
+ * disk alone does without it if it is damaged. */
+MUST_CHECK int save_read_state(struct save *save, const struct vm_snapshot *snapshot,
+                               struct error *err);
+/* Parses it, and leaves out the processes if the guest has booted afresh. With no snapshot, it is
+ * an empty object. */
+MUST_CHECK json_object *save_take_state(struct supervisor *s, struct error *err);
+/* Moves the commands to the control connection, which is new to them. */
+void save_attach_commands(struct supervisor *s);
+/* Takes over the commands that the VM already has: those of `saved`, or a warmed interpreter. */
 MUST_CHECK int save_restore(struct supervisor *s, json_object *saved, struct error *err);

@@ -10,6 +10,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/room.h"
+#include "vmm/engine/snapshot.h"
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/store.h"
@@ -23,6 +24,7 @@ struct job {
     json_object *spec;
     json_object *request;
     int folder;
+    int base; /* what the snapshot rests on, or -1 */
     uint64_t size;
     bool pauses;
     bool for_fork;
@@ -64,8 +66,12 @@ static int fill(const struct job *job, int folder, enum sandbox_state state, str
                                  : spec_number(spec_part(job->spec, "snapshots"), "lifetime");
     SCOPED_JSON json_object *status = store_read(job->folder, STORE_STATE, err);
 
-    if (!status || store_write(folder, STORE_SAVED, spec_part(job->request, "saved"), err) < 0)
+    if (!status || (job->base >= 0 && snapshot_pin_base(job->base, folder, STORE_BASE, err) < 0))
         return -1;
+    if (job->base < 0)
+        unlinkat(folder, STORE_BASE, 0);
+    json_set_flag(status, "disk_only", json_get_flag(job->request, "disk_only"));
+    json_set_flag(status, "frozen", job->pauses && json_get_flag(job->request, "frozen"));
     if (renameat(job->folder, STORE_UNFINISHED, folder, STORE_SNAPSHOT) < 0)
         return fail_state_write(err, "cannot store the snapshot");
     return store_set_state(folder, status, state, calendar_now() + lifetime, err);
@@ -76,7 +82,6 @@ static int keep_as_paused(const struct job *job, struct error *err)
     if (fill(job, job->folder, SANDBOX_PAUSED, err) == 0)
         return 0;
     unlinkat(job->folder, STORE_SNAPSHOT, 0);
-    unlinkat(job->folder, STORE_SAVED, 0);
     return -1;
 }
 
@@ -103,9 +108,20 @@ static int keep_as_snapshot(const struct job *job, struct error *err)
     return -1;
 }
 
+static int receive(struct job *job, int stream, int file, struct error *err)
+{
+    json_object *vm = spec_part(job->spec, "vm");
+    struct snapshot_source source = {.vm_size = spec_vm_size(vm),
+                                     .image_digest = json_get_text(vm, "image_digest"),
+                                     .disk_only = json_get_flag(job->request, "disk_only")};
+
+    source.base = job->base = source.disk_only ? -1 : job->base;
+    source.session = json_format(spec_part(job->request, "saved"), false, &source.session_size);
+    return snapshot_receive(stream, file, &source, err);
+}
+
 static int store(struct job *job, int stream, struct error *err)
 {
-    const struct vm_size vm_size = spec_vm_size(spec_part(job->spec, "vm"));
     const char *name = json_get_text(job->request, "name");
     struct stat info;
 
@@ -121,7 +137,7 @@ static int store(struct job *job, int stream, struct error *err)
         openat(job->folder, STORE_UNFINISHED, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0400);
     if (file < 0)
         return fail_state_write(err, "cannot write a snapshot");
-    if (snapshot_receive(stream, file, &vm_size, err) < 0)
+    if (receive(job, stream, file, err) < 0)
         return -1;
     if (fstat(file, &info) < 0)
         return fail_errno(err, "cannot measure the snapshot");
@@ -134,7 +150,7 @@ static int store(struct job *job, int stream, struct error *err)
     return job->pauses ? keep_as_paused(job, err) : keep_as_snapshot(job, err);
 }
 
-void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection)
+void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int base)
 {
     SCOPED_LINK struct link link = LINK_OVER(connection, CONTROL_FRAME_MAX);
     struct frame frame;
@@ -144,8 +160,9 @@ void snapshot_writer_serve(json_object *spec, int folder, int stream, int connec
         return;
     SCOPED_JSON json_object *request = control_read_request(&frame, &err);
     const bool pauses = request && !strcmp(json_get_text(request, "op"), "pause");
-    struct job job = {spec, request, folder, .pauses = pauses,
-                      .for_fork = !pauses && json_get_flag(request, "for_fork")};
+    struct job job = {
+        spec, request,          folder,
+        base, .pauses = pauses, .for_fork = !pauses && json_get_flag(request, "for_fork")};
     int status = 0;
 
     if (request && store(&job, stream, &err) == 0) {

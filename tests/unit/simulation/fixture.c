@@ -195,7 +195,7 @@ static void be_supervisor(void)
         fd_close(&s->interpreter.source);
 }
 
-static void send_sandbox(json_object *spec, json_object *saved)
+static void send_sandbox(json_object *spec)
 {
     SCOPED_MESSAGE_FDS struct message_fds image = {{open("/dev/null", O_RDONLY | O_CLOEXEC)}, 1};
     struct message_fds fds = {0};
@@ -209,7 +209,6 @@ static void send_sandbox(json_object *spec, json_object *saved)
     }
     request = json_new_object();
     json_set(request, "spec", spec);
-    json_set(request, "saved", saved);
     check(supervisor_send(&fixture.handle, "open", request, &fds, &err) == 0);
     fd_close(&fixture.entry.lock);
 }
@@ -223,12 +222,14 @@ bool fixture_open(json_object *spec, json_object *saved)
     handle->lifeline = LINK_OVER(make_pair(SOCK_STREAM, &lifeline), CONTROL_FRAME_MAX);
     handle->launcher = make_pair(SOCK_SEQPACKET, &launcher);
     scheduler_start(be_supervisor);
-    send_sandbox(spec, saved);
+    send_sandbox(spec);
     SCOPED_JSON json_object *opened = control_answer(&handle->lifeline, &err);
     check(opened);
-    fixture.agent = fixture_accept();
-    check(fixture_next(&fixture.agent).type == FRAME_HELLO);
-    fixture_say(&fixture.agent, FRAME_WELCOME, 0, &(uint32_t){PROTOCOL_VERSION}, sizeof(uint32_t));
+    if (saved)
+        buffer_printf(&fixture.supervisor.save.state, "%s", json_format(saved, false, NULL));
+    json_release(&saved);
+    fixture.agent.fd = -1;
+    fixture_reconnect();
     fixture.client = (struct sandbox_client){-1, handle->launcher, .cancel = -1};
     if (!fixture.supervisor.is_session)
         return true;
@@ -256,6 +257,7 @@ static void free_supervisor(struct supervisor *s)
     for (size_t i = 0; i < CONTROL_CONTEXTS_MAX; i++)
         free(s->interpreter.contexts[i].workdir);
     json_release(&s->save.request);
+    buffer_free(&s->save.state);
     json_release(&s->opening);
     json_release(&s->own_env);
     json_release(&s->env);
@@ -297,6 +299,16 @@ struct link fixture_accept(void)
         if (request.type == MONITOR_CONNECT)
             return LINK_OVER(fd_take(&fds.fds[0]), FRAME_REQUEST_MAX);
     }
+}
+
+void fixture_reconnect(void)
+{
+    link_close(&fixture.agent);
+    fixture.agent = fixture_accept();
+    if (fixture.agent.fd < 0)
+        return;
+    check(fixture_next(&fixture.agent).type == FRAME_HELLO);
+    fixture_say(&fixture.agent, FRAME_WELCOME, 0, &(uint32_t){PROTOCOL_VERSION}, sizeof(uint32_t));
 }
 
 struct link fixture_accept_writer(void)

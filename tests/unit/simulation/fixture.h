@@ -42,6 +42,8 @@ void fixture_close(void);
 /* The next connection that the supervisor has made to the guest. Its `fd` is -1 if there is none.
  */
 struct link fixture_accept(void);
+/* Makes that connection the agent's, as at the start and after a save, and answers its HELLO. */
+void fixture_reconnect(void);
 /* The same for a connection to a snapshot writer. */
 struct link fixture_accept_writer(void);
 /* Opens a client's connection. `request` is JSON that is written with ' for ". */

@@ -1,5 +1,6 @@
 #include "vmm/engine/arch.h"
 
+#include <elf.h>
 #include <stdio.h>
 
 /*
@@ -13,6 +14,8 @@
 const char arch_command_line[] =
     "mayfly.guest=1 loglevel=1 earlycon=pl011,0x9000000 keep_bootcon console=null panic=-1 "
     "oops=panic mitigations=off swiotlb=noforce rcupdate.rcu_expedited=1";
+
+const uint32_t arch_elf_machine = EM_AARCH64;
 
 const char arch_virtualisation[] = "EL2";
 

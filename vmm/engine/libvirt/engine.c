@@ -210,7 +210,7 @@ static int start_domain(const struct vm_spec *spec, struct vm *vm, struct error 
 
     vm->confinement.accelerated = has_kvm();
     if (!start.uri || (start.scratch = scratch_create(spec->vm_size.disk, err)) < 0 ||
-        scratch_format(start.scratch, spec->vm_size.disk, err) < 0 ||
+        (!spec->snapshot && scratch_format(start.scratch, spec->vm_size.disk, err) < 0) ||
         libvirt_launch(&vm->libvirt, start.uri, spec, vm->confinement.accelerated, err) < 0)
         return -1;
     if (*vm->libvirt.folder &&
@@ -255,6 +255,23 @@ static void stop(struct vm *vm)
     fd_close(&vm->emulator.pidfd);
 }
 
+/* A daemon's QEMU may be another user's, which no signal of ours could stop. The guest has run by
+ * now, so the helper's text is not passed on. */
+static int freeze(struct vm *vm, bool frozen, struct error *err)
+{
+    const int control = vm->libvirt.control;
+    const char order = frozen ? ORDER_SUSPEND : ORDER_RESUME;
+    struct libvirt_report report;
+
+    if (message_send(control, &order, 1, NULL, MSG_DONTWAIT) < 0 ||
+        fd_wait(control, POLLIN, clock_now() + STOP_TIME_LIMIT) < 0 ||
+        message_receive(control, &report, sizeof(report), NULL, MSG_DONTWAIT) != sizeof(report) ||
+        report.type != REPORT_DONE)
+        return fail(err, ERROR_HOST_ERROR, "libvirt did not %s the domain",
+                    frozen ? "suspend" : "resume");
+    return 0;
+}
+
 const struct engine engine_libvirt = {
     .name = "libvirt",
     .summary = "a transient domain, confined as libvirt is set up to",
@@ -262,4 +279,5 @@ const struct engine engine_libvirt = {
     .check = check,
     .start = start_domain,
     .stop = stop,
+    .freeze = freeze,
 };

@@ -2,7 +2,8 @@
  * What passes between the supervisor and mayfly-libvirt, on the SOCK_SEQPACKET socket that is the
  * helper's standard input. The supervisor sends one request, and the helper sends reports until the
  * domain has started or failed. A daemon's helper is then sent a byte with QEMU's pidfd. The domain
- * then lasts until either closes the socket.
+ * then lasts until either closes the socket. Meanwhile the supervisor may send orders of one byte,
+ * each of which is answered by a report.
  */
 #pragma once
 
@@ -36,10 +37,16 @@ struct libvirt_request {
     char capabilities_name[80];
 };
 
+enum order {
+    ORDER_SUSPEND = 1,
+    ORDER_RESUME,
+};
+
 enum report_type {
     REPORT_CAPABILITIES, /* with a file, if the embedded driver had to examine QEMU again */
     REPORT_LISTENING, /* with the socket that QEMU will dial: for its console, then each device */
     REPORT_STARTED,   /* the text is the domain's name, and the folder is empty again */
+    REPORT_DONE,      /* an order was carried out */
     REPORT_FAILED,    /* the text is a message */
 };
 

@@ -1,5 +1,6 @@
 #include "vmm/engine/arch.h"
 
+#include <elf.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <x86intrin.h>
@@ -16,6 +17,8 @@
 const char arch_command_line[] =
     "mayfly.guest=1 loglevel=1 earlyprintk=ttyS0,keep panic=-1 oops=panic reboot=t tsc=reliable "
     "no_timer_check swiotlb=noforce rcupdate.rcu_expedited=1";
+
+const uint32_t arch_elf_machine = EM_X86_64;
 
 const char arch_virtualisation[] = "VT-x or AMD-V";
 

@@ -37,6 +37,5 @@
 #define SAVING_RULES                                                                               \
     ALLOW_IF(tgkill, ARG_IS(0, SECCOMP_OWN_PID), ARG_IS(2, SIGUSR1)), /* pause a vCPU */           \
     ALLOW(rt_sigreturn),                            /* the same */                                 \
-    ALLOW_IF(lseek, ARG_IS(2, SEEK_DATA)),          /* pass over the scratch disk's holes */       \
     GET_STATE_RULES
 /* clang-format on */

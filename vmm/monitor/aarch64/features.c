@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 
 #include "vmm/monitor/aarch64/registers.h"
+#include "vmm/monitor/saved.h"
 
 /* KVM_ARM_GET_REG_WRITABLE_MASKS is from Linux 6.7, which is newer than the headers that we build
  * with. It gives a mask for each register with op0 = 3 and CRn = 0, by op1, CRm and op2. */
@@ -81,4 +82,43 @@ static int restrict_hypercalls(const struct vcpu *vcpu, struct error *err)
 int features_restrict(const struct vcpu *vcpu, struct error *err)
 {
     return restrict_instructions(vcpu, err) < 0 ? -1 : restrict_hypercalls(vcpu, err);
+}
+
+int features_read(const struct vcpu *vcpu, struct features *features, struct error *err)
+{
+    _Static_assert(ARRAY_LEN(features->registers) == ARRAY_LEN(allowed), "one for each row");
+
+    *features = (struct features){0};
+#ifdef __aarch64__ /* the fuzz target is built for any machine */
+    __asm__("mrs %0, cntfrq_el0" : "=r"(features->counter_rate));
+#endif
+    for (size_t i = 0; i < ARRAY_LEN(allowed); i++) {
+        const uint64_t id = ARM64_SYS_REG(3, 0, 0, allowed[i].crm, allowed[i].op2);
+
+        if (register_get(vcpu, id, &features->registers[i], err) < 0)
+            return -1;
+        features->registers[i] &= allowed[i].fields;
+    }
+    return register_get(vcpu, ARM64_SYS_REG(3, 0, 0, 0, 0), &features->model, err);
+}
+
+int features_check(const struct vcpu *vcpu, const struct features *saved, struct error *err)
+{
+    const uint64_t design = 0xff00fff0; /* of MIDR_EL1: the maker and the part, in any revision */
+    struct features own;
+
+    if (features_read(vcpu, &own, err) < 0)
+        return -1;
+    if ((own.model ^ saved->model) & design)
+        return fail_processor(err, "it was another model");
+    if (own.counter_rate != saved->counter_rate)
+        return fail_processor(err, "its counter ran at %u Hz, and this one runs at %u Hz",
+                              (unsigned)saved->counter_rate, (unsigned)own.counter_rate);
+    for (size_t i = 0; i < ARRAY_LEN(allowed); i++) {
+        for (unsigned field = 0; field < 16; field++) {
+            if ((saved->registers[i] & FIELD(field)) > (own.registers[i] & FIELD(field)))
+                return fail_processor(err, "it had features that this one lacks");
+        }
+    }
+    return 0;
 }

@@ -1,5 +1,7 @@
 #include "vmm/monitor/aarch64/registers.h"
 
+#include "vmm/monitor/saved.h"
+
 #define CSSELR_EL1 ARM64_SYS_REG(3, 2, 0, 0, 0)
 
 static uint64_t listed[REGISTERS_MAX];
@@ -72,13 +74,23 @@ int registers_save(const struct vcpu *vcpu, struct saved_register *saved, struct
 }
 
 int registers_restore(const struct vcpu *vcpu, const struct saved_register *saved,
-                      struct error *err)
+                      size_t saved_count, struct error *err)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (saved[i].id != listed[i])
+    size_t restored = 0;
+
+    for (size_t i = 0; i < saved_count; i++) {
+        if (!is_state(saved[i].id))
             return fail_template(err);
-        if (register_set(vcpu, listed[i], saved[i].value, err) < 0)
-            return -1;
     }
-    return 0;
+    for (size_t i = 0; i < count; i++) {
+        size_t at = i < saved_count && saved[i].id == listed[i] ? i : 0;
+
+        while (at < saved_count && saved[at].id != listed[i])
+            at++;
+        if (at < saved_count && register_set(vcpu, listed[i], saved[at].value, err) < 0)
+            return -1;
+        restored += at < saved_count;
+    }
+    return restored == saved_count ? 0
+                                   : fail_processor(err, "it had registers that this one lacks");
 }

@@ -23,8 +23,9 @@ MUST_CHECK int register_set(const struct vcpu *vcpu, uint64_t id, const void *va
 MUST_CHECK int registers_list(const struct vcpu *vcpu, struct error *err);
 size_t registers_count(void);
 
-/* Each takes registers_count() of them. To restore, they must be the listed ones, in order. */
+/* Saves registers_count() of them. */
 MUST_CHECK int registers_save(const struct vcpu *vcpu, struct saved_register *saved,
                               struct error *err);
+/* Each must be a listed one. A later host kernel may list more, which keep their first values. */
 MUST_CHECK int registers_restore(const struct vcpu *vcpu, const struct saved_register *saved,
-                                 struct error *err);
+                                 size_t saved_count, struct error *err);

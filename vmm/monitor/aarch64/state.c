@@ -5,12 +5,19 @@
  */
 #include <string.h>
 
-#include "vmm/base/fd.h"
+#include "vmm/monitor/aarch64/features.h"
 #include "vmm/monitor/aarch64/gic.h"
 #include "vmm/monitor/aarch64/registers.h"
 #include "vmm/monitor/arch.h"
+#include "vmm/monitor/saved.h"
 
-/* In the template it ends with the last register that this host has. */
+struct shared_state {
+    struct features features;
+    uint64_t register_count;
+    struct gic_state distributor;
+};
+
+/* It is saved only as far as the last register. */
 struct vcpu_state {
     struct kvm_mp_state mp_state;
     uint32_t padding;
@@ -20,15 +27,15 @@ struct vcpu_state {
 _Static_assert((MONITOR_CPUS_MAX + 1) * sizeof(struct vcpu_state) <= ARCH_STATE_MAX,
                "the state fits");
 
-static size_t vcpu_size(void)
+static size_t vcpu_size(const struct shared_state *shared)
 {
     return offsetof(struct vcpu_state, registers) +
-           registers_count() * sizeof(struct saved_register);
+           shared->register_count * sizeof(struct saved_register);
 }
 
-static uint64_t vcpu_offset(uint64_t offset, unsigned index)
+static uint64_t vcpu_offset(const struct shared_state *shared, unsigned index)
 {
-    return offset + sizeof(struct gic_state) + index * vcpu_size();
+    return sizeof(*shared) + index * vcpu_size(shared);
 }
 
 /* Reading a register first carries out a reset that PSCI has asked for. */
@@ -40,13 +47,14 @@ static int save_vcpu(const struct vcpu *vcpu, struct vcpu_state *state, struct e
     return gic_save_vcpu(vcpu->index, &state->gic, err);
 }
 
-static int restore_vcpu(const struct vcpu *vcpu, struct vcpu_state *state, struct error *err)
+static int restore_vcpu(const struct vcpu *vcpu, struct vcpu_state *state, size_t register_count,
+                        struct error *err)
 {
     const uint32_t power = state->mp_state.mp_state;
 
     if (power != KVM_MP_STATE_RUNNABLE && power != KVM_MP_STATE_STOPPED)
         return fail_template(err);
-    if (registers_restore(vcpu, state->registers, err) < 0 ||
+    if (registers_restore(vcpu, state->registers, register_count, err) < 0 ||
         kvm_call(vcpu->fd, KVM_SET_MP_STATE, &state->mp_state, err) < 0)
         return -1;
     return gic_restore_vcpu(vcpu->index, &state->gic, err);
@@ -54,36 +62,41 @@ static int restore_vcpu(const struct vcpu *vcpu, struct vcpu_state *state, struc
 
 ssize_t arch_save(struct machine *machine, uint8_t buffer[ARCH_STATE_MAX], struct error *err)
 {
-    struct gic_state distributor;
+    struct shared_state shared = {.register_count = registers_count()};
     struct vcpu_state state = {0};
 
     for (unsigned i = 0; i < machine->config->cpus; i++) {
         if (save_vcpu(&machine->vcpus[i], &state, err) < 0)
             return -1;
-        memcpy(buffer + vcpu_offset(0, i), &state, vcpu_size());
+        memcpy(buffer + vcpu_offset(&shared, i), &state, vcpu_size(&shared));
     }
-    if (gic_save_distributor(&distributor, err) < 0)
+    if (features_read(&machine->vcpus[0], &shared.features, err) < 0 ||
+        gic_save_distributor(&shared.distributor, err) < 0)
         return -1;
-    memcpy(buffer, &distributor, sizeof(distributor));
-    return (ssize_t)vcpu_offset(0, machine->config->cpus);
+    memcpy(buffer, &shared, sizeof(shared));
+    return (ssize_t)vcpu_offset(&shared, machine->config->cpus);
 }
 
 int arch_restore(struct machine *machine, uint64_t offset, struct error *err)
 {
-    struct gic_state distributor;
+    const struct monitor_config *config = machine->config;
+    struct shared_state shared;
     struct vcpu_state state;
 
     /* No template says what the processor is, so a trusted one needs this as a hostile one did. */
-    if (!machine->config->hostile_template && arch_identify_vcpus(machine, err) < 0)
+    if ((!config->hostile_template && arch_identify_vcpus(machine, err) < 0) ||
+        saved_read_state(config, &shared, sizeof(shared), offset, err) < 0)
         return -1;
-    if (fd_read_at(MONITOR_FD_TEMPLATE, &distributor, sizeof(distributor), offset) < 0)
-        return fail_errno(err, "cannot read the template");
-    if (gic_restore_distributor(&distributor, err) < 0)
+    if (shared.register_count > REGISTERS_MAX)
+        return fail_template(err);
+    /* A template is used only on the boot of the host that made it. */
+    if ((config->has_snapshot && features_check(&machine->vcpus[0], &shared.features, err) < 0) ||
+        gic_restore_distributor(&shared.distributor, err) < 0)
         return -1;
-    for (unsigned i = 0; i < machine->config->cpus; i++) {
-        if (fd_read_at(MONITOR_FD_TEMPLATE, &state, vcpu_size(), vcpu_offset(offset, i)) < 0)
-            return fail_errno(err, "cannot read the template");
-        if (restore_vcpu(&machine->vcpus[i], &state, err) < 0)
+    for (unsigned i = 0; i < config->cpus; i++) {
+        if (saved_read_state(config, &state, vcpu_size(&shared), offset + vcpu_offset(&shared, i),
+                             err) < 0 ||
+            restore_vcpu(&machine->vcpus[i], &state, shared.register_count, err) < 0)
             return -1;
     }
     return 0;

@@ -2,6 +2,8 @@
 
 #include <stdbool.h>
 
+#include "vmm/monitor/saved.h"
+
 #define BIT(n) (1U << (n))
 #define BITS(low, high) (BIT(high) - BIT(low) + BIT(high))
 #define ALL 0xffffffffU
@@ -161,11 +163,58 @@ void cpuid_for_guest(const struct cpuid_table *host, unsigned index, unsigned cp
     }
 }
 
-uint32_t cpuid_xsave_components(const struct cpuid_table *table)
+/* A leaf that the table lacks is zeros. */
+static struct kvm_cpuid_entry2 find(const struct cpuid_table *table, uint32_t leaf, uint32_t index)
 {
     for (uint32_t i = 0; i < table->count; i++) {
-        if (table->entries[i].function == LEAF_XSAVE && table->entries[i].index == 0)
-            return table->entries[i].eax;
+        if (table->entries[i].function == leaf && table->entries[i].index == index)
+            return table->entries[i];
+    }
+    return (struct kvm_cpuid_entry2){0};
+}
+
+uint32_t cpuid_xsave_components(const struct cpuid_table *table)
+{
+    return find(table, LEAF_XSAVE, 0).eax;
+}
+
+/* The bits that stand for features. Those that follow the guest's own settings are not among them.
+ */
+static const struct allowed features[] = {
+    {LEAF_FEATURES, 0, 0, 0, FEATURES_ECX, FEATURES_EDX & ~BIT(9)},
+    {7, 0, 0, ALL, ALL, ALL},
+    {LEAF_XSAVE, 0, ALL, 0, 0, 0},
+    {LEAF_XSAVE, 1, ALL, 0, 0, 0},
+    {LEAF_KVM + 1, 0, ALL, 0, 0, 0},
+    {LEAF_EXTENDED + 1, 0, 0, 0, ALL, ~BIT(9)},
+    {LEAF_EXTENDED + 7, 0, 0, 0, 0, ALL},
+};
+
+int cpuid_check_covers(const struct cpuid_table *offered, const struct cpuid_table *saved,
+                       struct error *err)
+{
+    struct kvm_cpuid_entry2 has = find(offered, 0, 0);
+    struct kvm_cpuid_entry2 had = find(saved, 0, 0);
+
+    if (has.ebx != had.ebx || has.ecx != had.ecx || has.edx != had.edx)
+        return fail_processor(err, "it was from another maker");
+    for (const struct allowed *row = features; row < features + ARRAY_LEN(features); row++) {
+        has = find(offered, row->leaf, row->index);
+        had = find(saved, row->leaf, row->index);
+        const uint32_t lost[] = {had.eax & ~has.eax & row->eax, had.ebx & ~has.ebx & row->ebx,
+                                 had.ecx & ~has.ecx & row->ecx, had.edx & ~has.edx & row->edx};
+        for (unsigned i = 0; i < ARRAY_LEN(lost); i++) {
+            if (lost[i])
+                return fail_processor(err,
+                                      "it had features that this one lacks (CPUID %#x, E%cX %#x)",
+                                      row->leaf, "ABCD"[i], lost[i]);
+        }
+    }
+    for (uint32_t component = 2; component < 8; component++) {
+        has = find(offered, LEAF_XSAVE, component);
+        had = find(saved, LEAF_XSAVE, component);
+        if (had.eax && (has.eax != had.eax || has.ebx != had.ebx))
+            return fail_processor(err, "it laid out its saved registers differently");
     }
     return 0;
 }

@@ -21,3 +21,7 @@ void cpuid_for_guest(const struct cpuid_table *host, unsigned index, unsigned cp
                      struct cpuid_table *guest);
 /* What XCR0 may enable; 0 without XSAVE. */
 uint32_t cpuid_xsave_components(const struct cpuid_table *table);
+/* Fails with ERROR_INCOMPATIBLE_SNAPSHOT unless a guest that has seen `saved` can run with
+ * `offered`. */
+MUST_CHECK int cpuid_check_covers(const struct cpuid_table *offered,
+                                  const struct cpuid_table *saved, struct error *err);

@@ -20,6 +20,7 @@
 const struct guest_address arch_device_base = {DEVICE_ADDRESS};
 
 struct platform platform;
+bool platform_scales_tsc;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 int arch_create_vm(struct error *err)
@@ -44,6 +45,8 @@ int arch_prepare_vm(struct machine *machine, struct error *err)
     /* On AMD a guest has performance counters whatever CPUID says. Before Linux 5.18, and where
      * the host has none to give, this fails. */
     ioctl(machine->vm, KVM_ENABLE_CAP, &no_counters);
+    platform_scales_tsc = machine->config->has_snapshot &&
+                          ioctl(MONITOR_FD_KVM, KVM_CHECK_EXTENSION, KVM_CAP_TSC_CONTROL) > 0;
     ioapic_reset(&platform.ioapic);
     if (kvm_call(machine->vm, KVM_SET_TSS_ADDR, TSS_ADDRESS, err) < 0)
         return -1;

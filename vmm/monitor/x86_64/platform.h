@@ -11,3 +11,6 @@ struct platform {
 
 /* Snapshots copy it while no vCPU runs. */
 extern struct platform platform;
+
+/* Whether the host can run a guest's TSC at another rate. It is set only for a snapshot. */
+extern bool platform_scales_tsc;

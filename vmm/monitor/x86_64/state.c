@@ -1,8 +1,8 @@
 /* Saving and restoring the processors, the platform and the clock. */
 #include <string.h>
 
-#include "vmm/base/fd.h"
 #include "vmm/monitor/arch.h"
+#include "vmm/monitor/saved.h"
 #include "vmm/monitor/x86_64/cpuid.h"
 #include "vmm/monitor/x86_64/layout.h"
 #include "vmm/monitor/x86_64/msr.h"
@@ -12,13 +12,16 @@
 #define CR4_VIRTUALISATION UINT64_C(0x6000) /* VMXE and SMXE */
 #define APIC_BASE_BOOT_CPU 0x100
 #define APIC_BASE_MODE 0xc00 /* enabled, and x2APIC */
+/* A host measures its TSC's rate anew at each boot, to within about 1 part in 1,000. */
+#define TSC_TOLERANCE(rate) ((rate) / 500)
+#define TSC_SCALE_MAX 8
 
 struct shared_state {
     struct platform platform;
     struct kvm_clock_data clock;
+    uint64_t tsc_khz;
 };
 
-/* The TSC's rate is not here, since a template never leaves the host that made it. */
 struct vcpu_state {
     struct {
         uint32_t count;
@@ -82,6 +85,35 @@ static int restrict_state(const struct vcpu *vcpu, struct vcpu_state *state, str
     return 0;
 }
 
+/* The guest's kernel and programs have seen the saved features, and may be using any of them. */
+static int check_features(const struct vcpu *vcpu, const struct vcpu_state *state,
+                          struct error *err)
+{
+    struct cpuid_table saved = {.count = state->cpuid.count};
+    struct cpuid_table offered = {.count = CPUID_GUEST_ENTRIES_MAX};
+
+    memcpy(saved.entries, state->cpuid.entries, sizeof(state->cpuid.entries));
+    if (kvm_call(vcpu->fd, KVM_GET_CPUID2, &offered, err) < 0)
+        return -1;
+    return cpuid_check_covers(&offered, &saved, err);
+}
+
+/* The guest's kernel has measured the TSC once, and keeps its time and its timers by it. */
+static int restore_tsc_rate(const struct vcpu *vcpu, uint64_t saved, struct error *err)
+{
+    const int rate = kvm_call(vcpu->fd, KVM_GET_TSC_KHZ, 0, err);
+    const uint64_t own = (uint64_t)rate;
+
+    if (rate < 0)
+        return -1;
+    if (platform_scales_tsc && saved > own / TSC_SCALE_MAX && saved < own * TSC_SCALE_MAX)
+        return kvm_call(vcpu->fd, KVM_SET_TSC_KHZ, saved, err);
+    if (MAX(saved, own) - MIN(saved, own) <= TSC_TOLERANCE(own))
+        return 0;
+    return fail_processor(err, "its TSC ran at %u kHz, and this one runs at %d kHz",
+                          (unsigned)saved, rate);
+}
+
 /* Any other order can report success and lose a timer or an interrupt: the special registers set
  * the APIC's mode, the APIC must be in deadline mode before the deadline MSR is written, and the
  * registers clear pending exceptions. */
@@ -114,26 +146,35 @@ ssize_t arch_save(struct machine *machine, uint8_t buffer[ARCH_STATE_MAX], struc
             return -1;
         memcpy(buffer + vcpu_offset(0, i), &state, sizeof(state));
     }
-    if (kvm_call(machine->vm, KVM_GET_CLOCK, &shared.clock, err) < 0)
+    const int rate = kvm_call(machine->vcpus[0].fd, KVM_GET_TSC_KHZ, 0, err);
+    if (rate < 0 || kvm_call(machine->vm, KVM_GET_CLOCK, &shared.clock, err) < 0)
         return -1;
+    shared.tsc_khz = (uint64_t)rate;
     memcpy(buffer, &shared, sizeof(shared));
     return (ssize_t)vcpu_offset(0, machine->config->cpus);
 }
 
 int arch_restore(struct machine *machine, uint64_t offset, struct error *err)
 {
+    const struct monitor_config *config = machine->config;
     struct shared_state shared;
     struct vcpu_state state;
 
-    for (unsigned i = 0; i < machine->config->cpus; i++) {
-        if (fd_read_at(MONITOR_FD_TEMPLATE, &state, sizeof(state), vcpu_offset(offset, i)) < 0)
-            return fail_errno(err, "cannot read the template");
-        if (restrict_state(&machine->vcpus[i], &state, err) < 0 ||
-            restore_vcpu(&machine->vcpus[i], &state, err) < 0)
+    if (saved_read_state(config, &shared, sizeof(shared), offset, err) < 0)
+        return -1;
+    for (unsigned i = 0; i < config->cpus; i++) {
+        const struct vcpu *vcpu = &machine->vcpus[i];
+
+        if (saved_read_state(config, &state, sizeof(state), vcpu_offset(offset, i), err) < 0 ||
+            restrict_state(vcpu, &state, err) < 0)
+            return -1;
+        /* A template is used only on the boot of the host that made it. */
+        if (config->has_snapshot && (check_features(vcpu, &state, err) < 0 ||
+                                     restore_tsc_rate(vcpu, shared.tsc_khz, err) < 0))
+            return -1;
+        if (restore_vcpu(vcpu, &state, err) < 0)
             return -1;
     }
-    if (fd_read_at(MONITOR_FD_TEMPLATE, &shared, sizeof(shared), offset) < 0)
-        return fail_errno(err, "cannot read the template");
     platform = shared.platform;
 
     /* The guest's clocks go on from where they stopped. The agent is told the time of day. */

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/sendfile.h>
@@ -20,6 +21,8 @@
 #define CONTROL STDIN_FILENO
 /* How long the helper waits for libvirt once the supervisor has gone. */
 #define CLEANUP_SECONDS 25
+
+static atomic_int qemu_pidfd = -1;
 
 int helper_report(enum report_type type, const char *text, int fd, struct error *err)
 {
@@ -68,7 +71,7 @@ static void unlink_files(const struct libvirt_request *request)
 
 /* Once *folder is open, there may be a domain. */
 static int start(const struct libvirt_request *request, const struct message_fds *fds,
-                 virConnectPtr connection, int *folder, struct error *err)
+                 virConnectPtr connection, int *folder, virDomainPtr *domain, struct error *err)
 {
     folder_sweep(request->folder, domain_end, connection);
     /* Copy the boot files, because libvirt changes their owner and security label. */
@@ -77,16 +80,34 @@ static int start(const struct libvirt_request *request, const struct message_fds
         helper_copy(NULL, fds->fds[REQUEST_FD_INITRAMFS], *folder, FOLDER_INITRAMFS, err) < 0 ||
         listen_for_qemu(request, err) < 0)
         return -1;
-    virDomainPtr domain = domain_create(connection, request, err);
+    *domain = domain_create(connection, request, err);
     unlink_files(request);
-    if (!domain || domain_run(domain, err) < 0)
+    if (!*domain || domain_run(*domain, err) < 0)
         return -1;
-    return helper_report(REPORT_STARTED, virDomainGetName(domain), -1, err);
+    return helper_report(REPORT_STARTED, virDomainGetName(*domain), -1, err);
 }
 
 static void await_supervisor_close(void)
 {
     (void)!fd_wait(CONTROL, POLLRDHUP, NO_DEADLINE);
+}
+
+/* Returns when the supervisor has closed its end. */
+static void serve_orders(virDomainPtr domain)
+{
+    struct message_fds fds;
+    struct error ignored;
+    char order;
+
+    while (TEMP_FAILURE_RETRY(message_receive(CONTROL, &order, 1, &fds, 0)) == 1) {
+        if (fds.count) {
+            qemu_pidfd = fds.fds[0];
+            continue;
+        }
+        const int status =
+            order == ORDER_SUSPEND ? virDomainSuspend(domain) : virDomainResume(domain);
+        (void)!helper_report(status < 0 ? REPORT_FAILED : REPORT_DONE, "", -1, &ignored);
+    }
 }
 
 /* If the daemon hangs during cleanup, kills QEMU (if permitted) and exits, so that neither process
@@ -98,8 +119,10 @@ static void *run_watchdog(void *request)
 
     await_supervisor_close();
     nanosleep(&(struct timespec){.tv_sec = CLEANUP_SECONDS}, NULL);
+    /* It is still unread if the start itself has hung. */
     if (message_receive(CONTROL, &byte, 1, &qemu, MSG_DONTWAIT) == 1 && qemu.count == 1)
-        child_kill(&(struct child){.pidfd = qemu.fds[0]});
+        qemu_pidfd = qemu.fds[0];
+    child_kill(&(struct child){.pidfd = qemu_pidfd});
     unlink_files(request);
     _exit(1);
 }
@@ -138,11 +161,12 @@ static void hold_domain(const struct libvirt_request *request, struct message_fd
                                    ? embedded_connect(request, fds, &err)
                                    : domain_connect(&request->uri, &err);
     SCOPED_FD int folder = -1;
-    const bool started = connection && start(request, fds, connection, &folder, &err) == 0;
+    virDomainPtr domain = NULL;
+    const bool started = connection && start(request, fds, connection, &folder, &domain, &err) == 0;
 
     message_fds_close(fds);
     if (started)
-        await_supervisor_close();
+        serve_orders(domain);
     else
         (void)!helper_report(REPORT_FAILED, err.message, -1, &ignored);
     if (folder >= 0)

@@ -15,6 +15,7 @@
     ALLOW_IF(ioctl, ARG_IS(1, KVM_GET_LAPIC)),                                                     \
     ALLOW_IF(ioctl, ARG_IS(1, KVM_GET_MSRS)),                                                      \
     ALLOW_IF(ioctl, ARG_IS(1, KVM_GET_VCPU_EVENTS)),                                               \
+    ALLOW_IF(ioctl, ARG_IS(1, KVM_GET_TSC_KHZ)),                                                   \
     ALLOW_IF(ioctl, ARG_IS(1, KVM_GET_CLOCK))
 
 #define SET_STATE_RULES                                                                            \
@@ -27,6 +28,7 @@
     ALLOW_IF(ioctl, ARG_IS(1, KVM_SET_LAPIC)),                                                     \
     ALLOW_IF(ioctl, ARG_IS(1, KVM_SET_MSRS)),                                                      \
     ALLOW_IF(ioctl, ARG_IS(1, KVM_SET_VCPU_EVENTS)),                                               \
+    ALLOW_IF(ioctl, ARG_IS(1, KVM_SET_TSC_KHZ)),                                                   \
     ALLOW_IF(ioctl, ARG_IS(1, KVM_SET_CLOCK))
 /* clang-format on */
 

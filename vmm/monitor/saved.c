@@ -1,0 +1,136 @@
+#include "vmm/monitor/saved.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "vmm/monitor/machine.h"
+
+struct saved_pages saved_disk;
+struct saved_pages saved_memory;
+
+int saved_read_file(int fd, void *data, size_t size, uint64_t offset)
+{
+    for (size_t done = 0; done < size;) {
+        const struct iovec rest = {(char *)data + done, size - done};
+        const ssize_t count = TEMP_FAILURE_RETRY(preadv(fd, &rest, 1, (off_t)(offset + done)));
+
+        if (count == 0)
+            errno = ENODATA;
+        if (count <= 0)
+            return -1;
+        done += (size_t)count;
+    }
+    return 0;
+}
+
+/* The bounds are checked again, since the file could have changed after the engine read it. */
+static int load_index(struct saved_pages *pages, struct saved_range index, uint64_t limit)
+{
+    const size_t count = index.size / sizeof(*pages->extents);
+    struct saved_extent *extents = calloc(count + 1, sizeof(*extents));
+    uint64_t next = 0;
+
+    *pages = (struct saved_pages){extents, count};
+    if (!extents ||
+        saved_read_file(MONITOR_FD_SNAPSHOT, extents, count * sizeof(*extents), index.offset) < 0)
+        return -1;
+    for (const struct saved_extent *each = extents; each < extents + count; each++) {
+        if (each->start < next || each->start > limit || each->size > limit - each->start) {
+            errno = EBADMSG;
+            return -1;
+        }
+        next = each->start + each->size;
+    }
+    return 0;
+}
+
+int saved_open(const struct monitor_config *config, struct error *err)
+{
+    if (config->has_snapshot &&
+        (load_index(&saved_disk, config->disk_index, config->disk) < 0 ||
+         load_index(&saved_memory, config->memory_index, config->memory) < 0))
+        return fail_errno(err, "cannot read the snapshot's index");
+    return 0;
+}
+
+int saved_list_disk(int fd, uint64_t size)
+{
+    struct saved_extent *extents = NULL;
+
+    for (uint64_t at = 0; at < size;) {
+        /* cppcheck-suppress invalidFunctionArg ; it knows only the three of POSIX */
+        const off_t data = lseek(fd, (off_t)at, SEEK_DATA);
+        /* cppcheck-suppress invalidFunctionArg ; the same */
+        const off_t hole = data < 0 ? -1 : lseek(fd, data, SEEK_HOLE);
+
+        if (hole < 0)
+            return errno == ENXIO ? 0 : -1;
+        const uint64_t start = MIN((uint64_t)data - (uint64_t)data % SAVE_PAGE, size);
+        at = MIN(roundup((uint64_t)hole, SAVE_PAGE), size);
+        /* cppcheck-suppress memleakOnRealloc ; saved_disk still has it */
+        if (!(extents = reallocarray(extents, saved_disk.count + 1, sizeof(*extents))))
+            return -1;
+        extents[saved_disk.count++] = (struct saved_extent){start, at - start, start};
+        saved_disk.extents = extents;
+    }
+    return 0;
+}
+
+const struct saved_extent *saved_find(const struct saved_pages *pages, uint64_t offset)
+{
+    size_t low = 0;
+
+    for (size_t high = pages->count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+
+        if (pages->extents[middle].start + pages->extents[middle].size > offset)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low < pages->count ? &pages->extents[low] : NULL;
+}
+
+static int read_disk_part(uint64_t offset, uint8_t *data, size_t size)
+{
+    for (size_t done = 0, run; done < size; done += run) {
+        const uint64_t at = offset + done;
+        const struct saved_extent *extent = saved_find(&saved_disk, at);
+
+        if (!extent || extent->start > at) {
+            run = extent ? MIN(size - done, extent->start - at) : size - done;
+            memset(data + done, 0, run);
+            continue;
+        }
+        run = MIN(size - done, extent->start + extent->size - at);
+        if (saved_read_file(MONITOR_FD_SNAPSHOT, data + done, run,
+                            extent->position + (at - extent->start)) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int saved_read_disk(uint64_t offset, struct virtio_span data)
+{
+    for (size_t i = 0; i < data.count; offset += data.parts[i++].iov_len) {
+        if (read_disk_part(offset, data.parts[i].iov_base, data.parts[i].iov_len) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int saved_read_state(const struct monitor_config *config, void *data, size_t size, uint64_t offset,
+                     struct error *err)
+{
+    const bool own = config->has_snapshot;
+    const uint64_t start = own ? config->state.offset : config->disk + config->memory;
+
+    if (saved_read_file(own ? MONITOR_FD_SNAPSHOT : MONITOR_FD_TEMPLATE, data, size,
+                        start + offset) == 0)
+        return 0;
+    return errno == ENODATA ? fail_template(err)
+                            : fail_errno(err, "cannot read the machine's state");
+}
