@@ -1,7 +1,9 @@
 #include "guest-agent/agent.h"
 
 #include <errno.h>
+#include <linux/fs.h>
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -66,6 +68,7 @@ static int greet(struct agent *agent, struct link *link, const struct frame *fra
         return fail(err, ERROR_GUEST_ERROR, "the agent is from another release: reinstall mayfly");
     if (agent->greet && agent->greet(&hello, err) < 0)
         return -1;
+    ioctl(agent->changes, FITHAW, 0); /* fails unless a save has frozen it */
     agent->greeted = true;
     link_put(link, FRAME_WELCOME, 0, &version, sizeof(version));
     return 0;
@@ -185,6 +188,16 @@ static int start_transfer(struct agent *agent, struct connection *connection,
     _exit(transfer_serve(&connection->link, frame, &agent->groups, agent->changes) < 0 ? 1 : 0);
 }
 
+/* The scratch disk has no journal, so a copy of it is sound only if it is taken while it is frozen.
+ * The sync is for file systems in files on it. The freeze fails if it is frozen already. */
+static void freeze_disk(const struct agent *agent)
+{
+    if (agent->changes < 0)
+        return;
+    sync();
+    ioctl(agent->changes, FIFREEZE, 0);
+}
+
 static int dispatch(struct agent *agent, struct connection *connection, const struct frame *frame,
                     struct error *err)
 {
@@ -223,6 +236,8 @@ static int dispatch(struct agent *agent, struct connection *connection, const st
         return attach(job, link, frame, err);
     case FRAME_DETACH:
         release_jobs(agent, link);
+        if (frame->size)
+            freeze_disk(agent);
         link_put(link, FRAME_DETACH, 0, NULL, 0);
         return 0;
     default:

@@ -133,8 +133,13 @@ static int prepare_layers(struct error *err)
         supply_files() < 0)
         return fail_errno(err, "cannot supply the system's files");
     /* The root is always 0755: an image made from a private folder must still let its users in. */
-    if (mkdir("/scratch/upper", 0755) < 0 || mkdir("/scratch/work", 0700) < 0)
+    if ((mkdir("/scratch/upper", 0755) < 0 && errno != EEXIST) ||
+        (mkdir("/scratch/work", 0700) < 0 && errno != EEXIST))
         return fail_errno(err, "cannot prepare the scratch disk");
+    /* A snapshot's disk has this mark of a volatile overlay, which says that it may not have been
+     * written back. It was, before it was saved. */
+    unlink("/scratch/work/work/incompat/volatile/dirty");
+    rmdir("/scratch/work/work/incompat/volatile");
     return 0;
 }
 

@@ -231,8 +231,7 @@ static void a_pause_at_expiry_that_fails_is_tried_again(UNUSED void **state)
         say(&fixture.agent, (struct claim){.type = FRAME_DETACH});
         SCOPED_LINK struct link writer = fixture_accept_writer();
         say(&writer, attempt == 0 ? TEXT(FRAME_FAILED, 0, "{}") : TEXT(FRAME_DONE, 0, "{}"));
-        link_close(&fixture.agent);
-        fixture.agent = fixture_accept();
+        fixture_reconnect();
     }
     assert_string_equal(fixture.supervisor.reason, "paused");
     fixture_close();

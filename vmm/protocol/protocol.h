@@ -114,6 +114,10 @@ enum frame_type {
 /* The id of a HELLO frame for an image build: the guest keeps every change where LAYER finds it. */
 #define HELLO_BUILDS 1
 
+/* The payload of the host's DETACH, as a uint32_t, if it has one: write back the scratch disk, and
+ * hold every write to it until the next HELLO. */
+#define DETACH_FREEZES_DISK 1U
+
 struct hello {
     uint64_t version;
     int64_t time; /* nanoseconds since 1970 */

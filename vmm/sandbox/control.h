@@ -18,8 +18,10 @@
  *   wait      -> the end report, once the VM has gone and the sandbox's folder says so
  *   kill      {reason, error} -> the same. The reason is a word for the audit log. With `error`,
  *             the sandbox ends as having failed with that.
- *   pause     saves the VM in the sandbox's folder and ends. Answered once the folder is unlocked.
- *   snapshot  {id, name, note, for_fork}: saves the VM as a new entry in the store, and runs on.
+ *   pause     {disk_only}: saves the VM in the sandbox's folder and ends. Answered once the folder
+ *             is unlocked. Where memory cannot be saved, it stops the VM instead -> {frozen}.
+ *   resume    {timeout}: lets a frozen VM run. Until then, what needs the guest fails.
+ *   snapshot  {id, name, note, for_fork, disk_only}: saves the VM in the store, and runs on.
  *             One that is `for_fork` is outside the quota, and expires within minutes.
  *   connect   {call, path}, for the audit log. After DONE the connection leads to the agent, for
  *             one PUT, GET or LAYER. Send nothing before DONE.

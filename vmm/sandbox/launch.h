@@ -4,9 +4,9 @@
  * A supervisor starts with two sockets to its creator. On the lifeline, a control connection, it
  * takes these requests in order. The descriptors of each come first, on the launcher.
  *
- *   boot    {vm, prewarm, may_idle, expects_python}; the image, and a snapshot to resume. Starts
- *           the VM. Only `prewarm` is answered, once the guest is ready.
- *   open    {spec, image_env, env, egress, saved, requested}; the gateway's environment, then the
+ *   boot    {vm, prewarm, may_idle, expects_python, disk_only}; the image, and any snapshot and its
+ *           base. Starts the VM. Only `prewarm` is answered, once the guest is ready.
+ *   open    {spec, image_env, env, egress, requested}; the gateway's environment, then the
  *           sandbox's folder and lock, if it has them. The supervisor makes its control socket,
  * starts its other processes and confines itself. -> {start, confinement, error} With `error`, the
  * VM had started and has gone. FAILED means that there was none. detach  Only for a session. From

@@ -106,7 +106,7 @@ void sandbox_request_start_from(struct sandbox_request *request, const struct or
 void origin_vm_close(struct origin_vm *origin)
 {
     json_release(&origin->spec);
-    json_release(&origin->saved);
+    fd_close(&origin->base);
     fd_close(&origin->file);
     image_close(&origin->image);
 }

@@ -14,12 +14,13 @@ struct sandbox_entry;
 
 /* A VM that was saved, from store_open_origin(). Threads may share it, and never write to it. */
 struct origin_vm {
-    json_object *spec;  /* of the paused sandbox or the snapshot */
-    json_object *saved; /* its supervisor's state */
+    json_object *spec; /* of the paused sandbox or the snapshot */
     int file;
+    int base;       /* what its memory rests on, or -1 */
+    bool disk_only; /* boot afresh on its disk */
     struct image image;
 };
-#define ORIGIN_VM_NONE ((struct origin_vm){.file = -1, .image = IMAGE_NONE})
+#define ORIGIN_VM_NONE ((struct origin_vm){.file = -1, .base = -1, .image = IMAGE_NONE})
 void origin_vm_close(struct origin_vm *origin);
 
 /* What only a session has. A session runs commands on request, until it is killed or expires. */

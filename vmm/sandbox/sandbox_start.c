@@ -25,10 +25,14 @@ static bool expects_python(const struct sandbox *sandbox)
 static int send_boot(struct sandbox *sandbox, struct error *err)
 {
     const struct origin_vm *origin = sandbox->request.session.origin;
-    const struct message_fds fds = {{sandbox->image.root, origin ? origin->file : -1},
-                                    origin ? 2 : 1};
+    struct message_fds fds = {{sandbox->image.root}, 1};
     json_object *request = json_new_object();
 
+    if (origin)
+        fds.fds[fds.count++] = origin->file;
+    if (origin && origin->base >= 0)
+        fds.fds[fds.count++] = origin->base;
+    json_set_flag(request, "disk_only", origin && origin->disk_only);
     json_set(request, "vm", json_object_get(spec_part(sandbox->spec, "vm")));
     json_set_flag(request, "may_idle", sandbox->request.session.wanted);
     json_set_flag(request, "expects_python", expects_python(sandbox));
@@ -87,7 +91,6 @@ static int prepare_folder(struct sandbox *sandbox, const struct sandbox_entry **
 
 static int send_open(struct sandbox *sandbox, const struct sandbox_entry *entry, struct error *err)
 {
-    const struct origin_vm *origin = sandbox->request.session.origin;
     SCOPED_JSON json_object *plan = NULL;
     struct message_fds fds = {0};
 
@@ -109,7 +112,6 @@ static int send_open(struct sandbox *sandbox, const struct sandbox_entry *entry,
     json_set(request, "image_env", json_object_get(sandbox->image.env));
     json_set(request, "env", json_new_text_array(sandbox->request.env));
     json_set(request, "egress", TAKE(plan));
-    json_set(request, "saved", origin ? json_copy(origin->saved) : NULL);
     json_set_int(request, "requested", sandbox->result->requested_at);
     return supervisor_send(sandbox->supervisor, "open", request, &fds, err);
 }

@@ -39,10 +39,7 @@ int spec_check_saving(const struct policy *policy, const struct engine *engine, 
         return fail(err, ERROR_DENIED,
                     "denied: pausing, forking and snapshots need \"sessions.snapshots\" in the "
                     "policy");
-    if (!engine_can_save(engine))
-        return fail(err, ERROR_NOT_SUPPORTED,
-                    "pausing, forking and snapshots need the kvm engine, and this is %s",
-                    engine_name(engine));
+    (void)engine; /* each can save at least the disk */
     return 0;
 }
 

@@ -39,8 +39,7 @@ MUST_CHECK json_object *spec_new(const struct sandbox *sandbox, struct error *er
 json_object *spec_vm(const struct sandbox_request *request, const struct engine *engine,
                      const struct image *image);
 
-/* Fails with ERROR_DENIED unless the policy grants snapshots, and with ERROR_NOT_SUPPORTED on an
- * engine that has none. */
+/* Fails with ERROR_DENIED unless the policy grants snapshots. */
 MUST_CHECK int spec_check_saving(const struct policy *policy, const struct engine *engine,
                                  struct error *err);
 

@@ -183,7 +183,7 @@ void store_hide(int folder)
 void store_delete_folder(int folder, const char *id)
 {
     static const char *const names[] = {STORE_SPEC,     STORE_STATE, STORE_NOTE, STORE_CONTROL,
-                                        STORE_IMAGE,    STORE_SAVED, DRAFT,      STORE_UNFINISHED,
+                                        STORE_IMAGE,    STORE_BASE,  DRAFT,      STORE_UNFINISHED,
                                         STORE_SNAPSHOT, STORE_USAGE, STORE_LOCK, "baseline",
                                         "baseline.new"};
     char path[sizeof("../") + NAME_MAX];
@@ -407,8 +407,10 @@ int store_open_origin(const struct sandbox_entry *entry, struct origin_vm *origi
     if (origin->file < 0)
         return errno == ENOENT ? fail_not_found(entry->id, err)
                                : fail_errno(err, "cannot open the snapshot");
-    origin->saved = store_read(entry->folder, STORE_SAVED, err);
-    return origin->saved ? open_pinned_image(entry, &origin->image, err) : -1;
+    origin->base = openat(entry->folder, STORE_BASE, O_RDONLY | O_CLOEXEC);
+    if (origin->base < 0 && errno != ENOENT)
+        return fail_errno(err, "cannot open the snapshot");
+    return open_pinned_image(entry, &origin->image, err);
 }
 
 json_object *store_describe(const struct sandbox_entry *entry)

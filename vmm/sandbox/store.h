@@ -8,7 +8,7 @@
  *   control     the supervisor's socket
  *   usage       what it uses, for metrics and limits (usage_file.h)
  *   image       a hard link, so that a snapshot outlives the removal of its image
- *   snapshot, saved.json   for one that is paused: the VM, and the supervisor's own state
+ *   snapshot, base   for one that is paused: the VM, and any template that it rests on
  *
  * A named snapshot is such a folder too. There is no index and no daemon, so readers tidy up: one
  * that finds a free lock on a sandbox that should be running records the crash in the audit log and
@@ -113,7 +113,7 @@ void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usag
 #define STORE_IMAGE "image"
 #define STORE_SNAPSHOT "snapshot"
 #define STORE_UNFINISHED "snapshot.partial"
-#define STORE_SAVED "saved.json"
+#define STORE_BASE "base"
 
 bool store_is_id(const char *id);
 /* Takes the lock under which one key's entries are counted and added. Closing the descriptor

@@ -129,6 +129,8 @@ static int try_start(struct supervisor *s, struct connection *c, struct error *e
 
     if (needs != NEEDS_NOTHING && !is_creators && !s->is_session)
         return fail(err, ERROR_CONFLICT, "the sandbox is a run, which takes no other work");
+    if (needs == NEEDS_GUEST && save_is_frozen(s))
+        return save_fail_frozen(err);
     if ((needs != NEEDS_NOTHING && !is_creators && !s->detached) ||
         (needs == NEEDS_GUEST && s->save.phase != SAVE_IDLE))
         return OPERATION_LATER;

@@ -26,7 +26,7 @@ struct ready {
 void supervisor_end(struct supervisor *s, const char *reason)
 {
     if (!s->reason)
-        s->reason = reason;
+        s->reason = save_is_frozen(s) && !s->kill ? "paused" : reason;
 }
 
 void supervisor_fail(struct supervisor *s, const struct error *err)

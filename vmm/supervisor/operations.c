@@ -22,6 +22,8 @@ static int start_extend(struct supervisor *s, struct connection *c, struct error
 
     if (!json_get_int(c->request, "timeout", 0, INT64_MAX, &timeout))
         return fail(err, ERROR_BAD_REQUEST, "\"timeout\" is missing");
+    if (save_is_frozen(s))
+        return save_fail_frozen(err);
     /* After a pause it would promise time to a sandbox that is no longer running. */
     if (s->save.phase != SAVE_IDLE)
         return OPERATION_LATER;
@@ -78,6 +80,7 @@ static const struct operation operations[] = {
     {"extend", NEEDS_SESSION, .start = start_extend},
     {"pause", NEEDS_SESSION, save_start_pause, .release = save_release},
     {"snapshot", NEEDS_SESSION, save_start_snapshot, .release = save_release},
+    {"resume", NEEDS_SESSION, .start = save_start_resume},
     {"hold", NEEDS_GUEST, .start = start_hold},
     {"connect", NEEDS_GUEST, .start = start_connect},
     {"port", NEEDS_GUEST, .start = ports_start_connect},

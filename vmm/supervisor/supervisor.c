@@ -92,6 +92,8 @@ static int start_vm(struct supervisor *s, struct error *err)
         engine++;
     if (!*engine || fds.count == 0)
         return fail(err, ERROR_INTERNAL, "the supervisor was given no engine or no image");
+    const struct vm_snapshot snapshot = {fds.fds[1], fds.count > 2 ? fds.fds[2] : -1,
+                                         json_get_flag(request, "disk_only")};
     struct vm_spec spec = {.vm_size = s->vm_size = spec_vm_size(vm),
                            .root = fds.fds[0],
                            .root_digest = json_get_text(vm, "image_digest"),
@@ -100,9 +102,10 @@ static int start_vm(struct supervisor *s, struct error *err)
                            .may_idle = json_get_flag(request, "may_idle"),
                            .expects_python = json_get_flag(request, "expects_python"),
                            .can_save = json_get_flag(vm, "can_save"),
-                           .snapshot = fds.count > 1 ? &fds.fds[1] : NULL};
+                           .snapshot = fds.count > 1 ? &snapshot : NULL};
     if (warm_up_prepare(&s->warm_up, spec_part(vm, "warm_up"), &spec, err) < 0 ||
-        !(s->vm = vm_start(*engine, &spec, err)))
+        !(s->vm = vm_start(*engine, &spec, err)) ||
+        (spec.snapshot && save_read_state(&s->save, spec.snapshot, err) < 0))
         return -1;
     return json_get_flag(request, "prewarm") ? prewarm(s, err) : 0;
 }
@@ -220,8 +223,10 @@ int supervisor_expire_in(struct supervisor *s, int64_t timeout, struct error *er
 
 int supervisor_begin_work(struct supervisor *s, struct error *err)
 {
-    json_object *saved = spec_part(s->opening, "saved");
+    SCOPED_JSON json_object *saved = save_take_state(s, err);
 
+    if (!saved)
+        return -1;
     s->started_at = clock_now();
     s->start_time = calendar_now();
     s->lifetime_end = time_after(s->started_at, spec_span(s->spec, "timeout"));
@@ -234,9 +239,7 @@ int supervisor_begin_work(struct supervisor *s, struct error *err)
     s->env = variables_merge(base, s->own_env);
     s->working = s->guest.command_started = true;
     health_begin(s);
-    const int status = save_restore(s, saved, err);
-    json_object_object_del(s->opening, "saved");
-    return status;
+    return save_restore(s, saved, err);
 }
 
 static json_object *describe_end(const struct supervisor *s)
