@@ -50,7 +50,8 @@ static void add_name(struct formatter *f, const char *lead, char side, const cha
 {
     static const char escaped[] = "\a\b\t\n\v\f\r\"\\";
     SCOPED_FREE char *name = text_format("%c/%s%s", side, f->prefix, path);
-    const char *quote = "";
+    /* Git does not quote a folder that ends in a space, but cannot read that back. */
+    const char *quote = strstr(name, " /") ? "\"" : "";
 
     for (const char *at = name; *at; at++)
         quote = needs_escape(*at) ? "\"" : quote;
