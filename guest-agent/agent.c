@@ -11,6 +11,7 @@
 
 #include "guest-agent/files/transfer.h"
 #include "guest-agent/measure.h"
+#include "guest-agent/volumes/volumes.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 
@@ -221,12 +222,15 @@ static int dispatch(struct agent *agent, struct connection *connection, const st
     case FRAME_LAYER:
     case FRAME_EGRESS:
     case FRAME_FILE:
+    case FRAME_VOLUME_FILE:
         return start_transfer(agent, connection, frame, err);
     case FRAME_PORT:
         if (connection->is_control)
             return fail_frame(frame, err);
         connection->broken = true;
         return guest_ports_open(&agent->ports, link, frame, err);
+    case FRAME_VOLUMES:
+        return volumes_serve(link, frame, agent->changes, err);
     case FRAME_USAGE:
         report_usage(link);
         return 0;

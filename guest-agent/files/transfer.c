@@ -9,6 +9,7 @@
 #include "guest-agent/egress/egress.h"
 #include "guest-agent/files/file_call.h"
 #include "guest-agent/files/prune.h"
+#include "guest-agent/volumes/volumes.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
@@ -91,6 +92,8 @@ static int dispatch(struct link *link, const struct frame *frame, const struct g
         return -1;
     if (frame->type == FRAME_EGRESS)
         return egress_serve(link, request, err);
+    if (frame->type == FRAME_VOLUME_FILE)
+        return volume_file_serve(link, request, err);
     if (json_get_flag(request, "quiesce"))
         groups_quiesce(groups);
     if (json_get_flag(request, "sync"))

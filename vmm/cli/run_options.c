@@ -17,6 +17,7 @@ void run_options_free(struct run_options *options)
     free(options->env.words);
     free(options->env_files.words);
     free(options->exclude.words);
+    free(options->volumes.words);
     free(options->inputs.words);
     free(options->outputs.words);
 }
@@ -92,6 +93,8 @@ static void add_shared_options(struct run_options *options, enum run_front front
          "write those changes to FILE, for 'git apply'", NULL}},
         {CONSOLES, {"--overwrite", option_flag, &options->overwrite,
          "fill a non-empty folder; let a failed run replace files", NULL}},
+        {FOR_RUN | FOR_CREATE, {"--volume NAME:GUEST[:ro]", option_list, &options->volumes,
+         "mount a volume, which outlives the sandbox; repeatable", NULL}},
         {COMMANDS | FOR_CREATE | FOR_CP, {"--exclude GLOB", option_list, &options->exclude,
          "leave matching paths out of copies; repeatable", NULL}},
         {COMMANDS | FOR_CREATE | FOR_EXEC, {"-e, --env NAME=VALUE", option_list, &options->env,
@@ -179,6 +182,7 @@ int run_options_parse(struct run_options *options, const struct command *command
         (struct requested_egress){.allow = options->allow.words, .secrets = options->secrets.words};
     request->env = options->env.words;
     request->env_files = options->env_files.words;
+    request->volumes = options->volumes.words;
     request->exclude = options->exclude.words;
     /* --connect wins over $MAYFLY_ENGINE. */
     if (options->connect && engine_connect(options->connect, &request->engine, err) < 0)

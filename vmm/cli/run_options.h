@@ -29,6 +29,7 @@ struct run_options {
     struct policy *policy;
     struct word_list env, env_files, exclude, inputs, outputs, labels, allow, secrets;
     struct word_list publish;
+    struct word_list volumes;
     const char *changes;
     const char *patch;
     bool overwrite;

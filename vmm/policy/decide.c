@@ -12,6 +12,7 @@
 #include "vmm/image/reference.h"
 #include "vmm/policy/ports.h"
 #include "vmm/policy/sequence.h"
+#include "vmm/policy/volume_rules.h"
 
 struct evaluation {
     const struct policy *policy;
@@ -109,6 +110,10 @@ static bool check_call(const struct evaluation *evaluation)
 
     if (evaluation->request->session)
         return check_session(evaluation);
+    if (evaluation->request->is_volume_helper) {
+        snprintf(decision->rule, sizeof(decision->rule), "volumes");
+        return true;
+    }
     if (!evaluation->request->tool) {
         ssize_t index = names_find(&evaluation->policy->commands, program);
         snprintf(decision->rule, sizeof(decision->rule), "commands[%zd]", index);
@@ -139,8 +144,8 @@ static bool check_machine(const struct evaluation *evaluation)
         image = IMAGE_DEFAULT;
     return decide_by_entry(evaluation, "engine", request->engine, "engines",
                            names_find(&policy->engines, request->engine)) &&
-           decide_by_entry(evaluation, "image", image, "images",
-                           policy_find_image(policy, image)) &&
+           (request->is_volume_helper || decide_by_entry(evaluation, "image", image, "images",
+                                                         policy_find_image(policy, image))) &&
            (!request->needs_pull || decide_by_flag(evaluation, "image", image, "pull", policy->pull,
                                                    "is not here and would have to be pulled")) &&
            (!request->builds || decide_by_flag(evaluation, "image", image, "build", policy->build,
@@ -355,6 +360,18 @@ static bool check_egress_rules(const struct evaluation *evaluation)
     return true;
 }
 
+static bool check_volumes(const struct evaluation *evaluation)
+{
+    for (size_t i = 0; i < json_length(evaluation->request->volumes); i++) {
+        json_object *mount = json_object_array_get_idx(evaluation->request->volumes, i);
+
+        if (!volume_rules_decide(evaluation->policy, json_get_text(mount, "name"),
+                                 !json_get_flag(mount, "read_only"), evaluation->decision))
+            return false;
+    }
+    return true;
+}
+
 static bool check_webhook(const struct evaluation *evaluation)
 {
     const struct endpoint *webhook = evaluation->request->webhook;
@@ -376,8 +393,8 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
 
     decision_free(decision);
     *decision = (struct decision){.verdict = VERDICT_ALLOW, .grants = json_new_array()};
-    bool granted =
-        check_call(&evaluation) && check_machine(&evaluation) && check_built(&evaluation);
+    bool granted = check_call(&evaluation) && check_machine(&evaluation) &&
+                   check_built(&evaluation) && check_volumes(&evaluation);
     for (enum limit limit = 0; granted && limit < LIMIT_COUNT; limit++)
         granted = check_limit(&evaluation, limit);
     if (!granted || !check_copies(&evaluation) || !check_egress_rules(&evaluation) ||
@@ -385,6 +402,11 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
         return;
     if (request->session)
         decision->limits.of[LIMIT_OF_TIMEOUT] = policy->session_lifetime;
+    if (request->is_volume_helper) {
+        decision->limits.of[LIMIT_OF_TIMEOUT] = VOLUME_HELPER_TIMEOUT;
+        decision->limits.of[LIMIT_OF_CPU_TIME] = UNLIMITED;
+        return;
+    }
     if (tool && tool->approval) {
         decision->verdict = VERDICT_APPROVE;
         snprintf(decision->rule, sizeof(decision->rule), "tools.%s.approval", tool->name);

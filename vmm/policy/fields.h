@@ -81,6 +81,7 @@ void loader_own_command(struct loader *loader, const struct item *item,
 /* Readers for parts of the policy, defined in this folder's other files. */
 field_reader read_tools, read_sequences, read_egress, read_tool_egress, read_secrets, read_network;
 field_reader read_webhooks, read_ports, read_settings;
+field_reader read_volumes;
 void tool_free(struct tool *tool);
 /* Checks that need the merged policy, after all its files have been read. */
 void check_tools(struct loader *loader);

@@ -141,6 +141,15 @@ struct port_grant {
     bool is_public;     /* they need no token */
 };
 
+/* For one key's volumes. `max` is 0 if none is granted. The lists are of patterns for names. With
+ * neither, every name is allowed. */
+struct volume_rules {
+    uint64_t max;
+    uint64_t max_size;
+    struct names allow;
+    struct names read_only;
+};
+
 struct policy_audit {
     const char *file;
     const char *key_file;
@@ -172,6 +181,7 @@ struct policy {
     struct secret *secrets;
     struct webhook_rule *webhooks;
     struct network_settings network;
+    struct volume_rules volumes;
 
     struct sequence *sequences;
     struct caps caps;

@@ -224,6 +224,7 @@ static const struct field top_fields[] = {
     FIELD(policy, "audit", read_audit, audit),
     WHOLE("sessions", read_sessions),
     FIELD(policy, "egress", read_egress, egress),
+    FIELD(policy, "volumes", read_volumes, volumes),
     FIELD(policy, "secrets", read_secrets, secrets),
     FIELD(policy, "webhooks", read_webhooks, webhooks),
     FIELD(policy, "network", read_network, network),

@@ -24,6 +24,10 @@
 /* The most that an output stream may carry after STOP. That output needs no credit. */
 #define STREAM_TAIL_MAX (2U << 20)
 
+/* The Nth volume starts N strides into /dev/vdc, as in virtio/volumes.h. */
+#define VOLUMES_MAX 8
+#define VOLUME_STRIDE (INT64_C(1) << 41)
+
 struct frame_header {
     uint32_t size;
     uint32_t type;
@@ -107,6 +111,23 @@ enum frame_type {
      * then on ::1. It answers with one zero byte, after which the connection is the server's, or
      * else it closes the connection. Send nothing before that byte. */
     FRAME_PORT = 63,
+
+    /*
+     * > {volumes, user}, with the spec's list (volume_mounts.h): mounts each, or checks that one
+     * which is mounted already has not changed. > {frozen}: freezes or thaws those that are
+     * writable. DONE answers. With `quiet`, nothing does, even after a failure.
+     */
+    FRAME_VOLUMES = 44,
+    /*
+     * > {volume, call, path, force, uid, gid, mode, depth}, on a connection of its own. `volume` is
+     * an id, and paths start at its root. Answered as below, and then by DONE. An entry is an ITEM
+     * of {path, mode, size, uid, gid, target, atime, mtime, ctime}, with times in milliseconds.
+     *
+     *   stat, change, make_folder   the entry      list     entries
+     *   write, then DATA and DONE   the entry      read     DATA
+     *                                              remove   nothing more
+     */
+    FRAME_VOLUME_FILE,
 
     FRAME_REQUEST = 64, /* never sent to a guest: see vmm/sandbox/control.h */
 };

@@ -123,6 +123,8 @@ void audit_context_set_copies(json_object *details, const struct sandbox_request
         json_set(details, "secrets", json_new_text_array(request->requested_egress.secrets));
     if (request->layer >= 0)
         json_set_flag(details, "build", true);
+    if (request->volumes)
+        json_set(details, "volumes", json_new_text_array(request->volumes));
     if (request->layer_name)
         json_set_text(details, "build_name", request->layer_name);
     if (request->exclude && *request->exclude)

@@ -29,7 +29,8 @@
  * guest. Send nothing before DONE. Fails with ERROR_CLOSED if nothing listens. `peer` is the
  *             client's address. With `withdrawn`, the caller only wants its denial recorded.
  *
- * The end report is {reason, by, error: {code, message}, denials, cpu_time, max_memory, totals}.
+ * The end report is {reason, by, error: {code, message}, denials, cpu_time, max_memory, totals},
+ * and `volume_error` if the guest did not write its volumes back.
  * usage_file.h describes the totals.
  *
  * Commands. A TARGET is one of {process}, the number that the supervisor gave it, {pid} or {tag}.

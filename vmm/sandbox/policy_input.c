@@ -267,6 +267,10 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
         policy_input->deferred_error = sandbox->host_files.error;
     if (request->unopened && !policy_input->bad_input)
         policy_input->deferred_error = *request->unopened;
+    if (volume_mounts_gather(sandbox, err) < 0)
+        policy_input_defer_error(policy_input, err);
+    policy_input->question.volumes = sandbox->volumes;
+    policy_input->question.is_volume_helper = request->is_volume_helper;
     gather_engine(policy_input);
     gather_image(policy_input);
     if (!policy_input->deferred_error.code &&

@@ -95,6 +95,10 @@ struct sandbox_request {
     /* With no policy, all of the sandbox's egress. Under a policy, the part that it asks for. */
     struct requested_egress requested_egress;
 
+    const char *const *volumes; /* NAME:GUEST[:ro]; ends with NULL. A saved VM keeps its own. */
+    const char *volume_owner;   /* the id of their key, if the operator acts for one */
+    bool is_volume_helper;      /* see volume_actions.h */
+
     struct vm_size vm_size;
     int64_t timeout; /* NO_DEADLINE for none, which is the default with a terminal */
     int64_t cpu_time;

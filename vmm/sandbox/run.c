@@ -48,6 +48,7 @@ void sandbox_free(struct sandbox **freed)
     policy_free(&sandbox->session_policy);
     json_release(&sandbox->spec);
     json_release(&sandbox->end_report);
+    json_release(&sandbox->volumes);
     manifest_free(&sandbox->baseline);
     baseline_close(&sandbox->copied_in);
     sandbox_command_free(&sandbox->command);
@@ -163,7 +164,8 @@ static int follow(struct sandbox *sandbox, struct error *err)
 {
     if (process_follow(sandbox->result, err) < 0 ||
         (sandbox->tool && tool_call_check_output(sandbox, err) < 0) ||
-        sandbox_copy_out(sandbox, err) < 0 || sandbox_save_layer(sandbox, err) < 0)
+        sandbox_copy_out(sandbox, err) < 0 || sandbox_save_layer(sandbox, err) < 0 ||
+        volume_mounts_finish(sandbox, err) < 0)
         return -1;
     return SANDBOX_RECORDED;
 }
@@ -195,6 +197,9 @@ static void note_failure(struct sandbox *sandbox, struct error *err)
     if (sandbox->request.key_id && !result->may_have_run &&
         (!result->is_session || sandbox->refusal.code))
         admit_withdraw(sandbox);
+    /* A server answers before the teardown, and its client may want the volumes at once. */
+    if (result->may_have_run)
+        (void)!volume_mounts_finish(sandbox, &(struct error){0});
     if (!result->may_have_run || result->process.ended_at || sandbox->request.within)
         return;
     shutdown(sandbox->supervisor->lifeline.fd, SHUT_WR);

@@ -7,6 +7,7 @@
 #include "vmm/sandbox/client.h"
 #include "vmm/sandbox/command.h"
 #include "vmm/sandbox/run.h"
+#include "vmm/sandbox/volume_mounts.h"
 
 struct sandbox {
     struct sandbox_request request; /* with its defaults, and a tool's settings */
@@ -32,6 +33,7 @@ struct sandbox {
     bool joined_history;
     struct engine_choice choice;
     struct image image;
+    json_object *volumes; /* as in volume_mounts.h; NULL for none */
     struct sandbox_command command;
     json_object *spec;
 
@@ -51,7 +53,10 @@ static inline struct copier sandbox_copier(const struct sandbox *sandbox)
     return (struct copier){.connect = client_connect_copy,
                            .context = &sandbox->client,
                            .filter.exclude = sandbox->request.exclude,
-                           .budget.limit = sandbox->request.vm_size.disk,
+                           .budget.limit = sandbox->request.vm_size.disk +
+                                           volume_mounts_size(sandbox->request.within
+                                                                  ? sandbox->request.within->spec
+                                                                  : sandbox->spec),
                            .user = sandbox->command.user,
                            .links = {sandbox->request.policy, sandbox->tool != NULL},
                            .quiesce = sandbox->result->may_have_run && !sandbox->request.within};

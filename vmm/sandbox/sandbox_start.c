@@ -34,6 +34,7 @@ static int send_boot(struct sandbox *sandbox, struct error *err)
         fds.fds[fds.count++] = origin->base;
     json_set_flag(request, "disk_only", origin && origin->disk_only);
     json_set(request, "vm", json_object_get(spec_part(sandbox->spec, "vm")));
+    json_set_int(request, "volumes", (int64_t)json_length(sandbox->volumes));
     json_set_flag(request, "may_idle", sandbox->request.session.wanted);
     json_set_flag(request, "expects_python", expects_python(sandbox));
     return supervisor_send(sandbox->supervisor, "boot", request, &fds, err);

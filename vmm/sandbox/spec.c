@@ -196,6 +196,10 @@ json_object *spec_new(const struct sandbox *sandbox, struct error *err)
     json_set_text(spec, "workdir", sandbox->command.workdir);
     json_set_flag(spec, "make_workdir", sandbox->command.make_workdir);
     json_set_flag(spec, "builds", request->layer >= 0);
+    if (sandbox->volumes) {
+        json_set(spec, "volumes", json_copy(sandbox->volumes));
+        json_set_flag(spec, "volume_helper", request->is_volume_helper);
+    }
     json_set_int(spec, "cpu_time", request->cpu_time);
     spec_add_ports(spec, request);
     if (request->timeout != NO_DEADLINE)

@@ -12,6 +12,7 @@
  *   builds      its changes become an image
  *   image, user, workdir, make_workdir
  *   image_record   a session's
+ *   volumes     see volume_mounts.h; absent for none. `volume_helper`: see volume_actions.h.
  *   secrets     a session's NAME@HOST requests, so that no later --env-file passes $NAME in
  *   timeout     of a run's command; for a session, its lifetime. Absent for none.
  *   expires_in  a session's first timeout, within its lifetime

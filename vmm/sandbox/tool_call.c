@@ -22,7 +22,7 @@ const char *tool_call_override(const struct sandbox_request *request)
         {"exclude", is_given(request->exclude)}, {"user", request->user},
         {"workdir", request->workdir},           {"image", request->image},
         {"terminal", request->io.terminal},      {"changes", request->changes},
-        {"build", request->layer >= 0},
+        {"build", request->layer >= 0},          {"volumes", is_given(request->volumes)},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(overrides); i++) {

@@ -6,6 +6,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/volume_mounts.h"
 
 #define PIECE_SIZE (64 * KIB)
 
@@ -49,7 +50,8 @@ void file_transfer_allow_body(struct exchange *x, const struct sandbox_entry *sa
 {
     const struct vm_size vm_size = spec_vm_size(spec_part(sandbox->spec, "vm"));
 
-    exchange_limit_body(x, 2 * MAX(vm_size.disk, vm_size.memory));
+    exchange_limit_body(x,
+                        2 * MAX(vm_size.disk, vm_size.memory) + volume_mounts_size(sandbox->spec));
 }
 
 int file_transfer_receive(struct exchange *x, struct multipart *parts, struct file_call *file,

@@ -18,13 +18,14 @@
 #include "vmm/policy/hook.h"
 #include "vmm/sandbox/egress_plan.h"
 #include "vmm/sandbox/store.h"
+#include "vmm/sandbox/volume_store.h"
 #include "vmm/server/keys.h"
 
 #define FOUR_DIGITS "[0-9][0-9][0-9][0-9]"
 #define ARCHIVE "." FOUR_DIGITS FOUR_DIGITS FOUR_DIGITS
 
-const char *const server_folders[] = {STORE_FOLDER,  HISTORY_FOLDER, "approvals",
-                                      "audit-heads", "runs",         NULL};
+const char *const server_folders[] = {STORE_FOLDER, HISTORY_FOLDER, "approvals", "audit-heads",
+                                      "runs",       VOLUME_FOLDER,  NULL};
 
 /* Each of these is a JSON object that is used as a set, or NULL while it is empty. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;

@@ -46,6 +46,7 @@ static const struct {
     [GAUGE_SCRATCH] = {&disk, "kind=\"scratch\""},
     [GAUGE_SAVED] = {&disk, "kind=\"snapshots\""},
     [GAUGE_STORED_RUNS] = {&disk, "kind=\"runs\""},
+    [GAUGE_VOLUMES] = {&disk, "kind=\"volumes\""},
 };
 
 int usage_open(struct error *err)
@@ -95,7 +96,8 @@ static void change_gauge(struct key_usage *key, enum usage_gauge gauge, uint64_t
 
 uint64_t usage_disk_of(const struct key_usage *key)
 {
-    return key->gauges[GAUGE_SCRATCH] + key->gauges[GAUGE_SAVED] + key->gauges[GAUGE_STORED_RUNS];
+    return key->gauges[GAUGE_SCRATCH] + key->gauges[GAUGE_SAVED] + key->gauges[GAUGE_STORED_RUNS] +
+           key->gauges[GAUGE_VOLUMES];
 }
 
 /* A guest's requests are recorded by its own recorder, so this is how its key pays for them. */
@@ -225,7 +227,7 @@ static int check_disk(const struct tenant *tenant, uint64_t more, struct error *
         return 0;
     share_count_refusal(account, RESOURCE_DISK);
     return fail(err, ERROR_QUOTA_EXCEEDED,
-                "this key's scratch disks, snapshots and stored runs would take %" PRIu64
+                "this key's scratch disks, snapshots, volumes and stored runs would take %" PRIu64
                 "M, which is over its share of the server's disk: kill or delete some of them",
                 howmany(held, MIB));
 }

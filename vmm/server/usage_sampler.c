@@ -5,6 +5,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/volume_store.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/host_disk.h"
 #include "vmm/server/host_memory.h"
@@ -134,6 +135,7 @@ static void sample_saved(struct sampler *sampler, uint64_t spare, int64_t now)
     sampler->spare_then = spare;
     set_sizes(GAUGE_SAVED, host_disk_measure_saved(usage_table.store));
     set_sizes(GAUGE_STORED_RUNS, host_disk_measure_runs(usage_table.runs));
+    set_sizes(GAUGE_VOLUMES, volume_measure_keys());
 }
 
 static void sample_disk(struct sampler *sampler, int64_t now)
@@ -168,7 +170,7 @@ static uint64_t held_by(const struct sandbox_usage *sandbox, enum measure measur
 /* What of the disk a key holds besides its scratch disks. */
 static uint64_t lasting_of(const struct key_usage *key)
 {
-    return key->gauges[GAUGE_SAVED] + key->gauges[GAUGE_STORED_RUNS];
+    return usage_disk_of(key) - key->gauges[GAUGE_SCRATCH];
 }
 
 /* Fills in `keys`, by their positions. */

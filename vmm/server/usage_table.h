@@ -9,9 +9,10 @@
 enum usage_gauge {
     GAUGE_SANDBOXES,
     GAUGE_MEMORY,
-    GAUGE_SCRATCH, /* the last three are parts of the disk */
+    GAUGE_SCRATCH, /* the last four are parts of the disk */
     GAUGE_SAVED,
     GAUGE_STORED_RUNS,
+    GAUGE_VOLUMES,
     GAUGE_COUNT,
 };
 

@@ -6,6 +6,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
 #include "vmm/protocol/guest_text.h"
+#include "vmm/sandbox/volume_mounts.h"
 #include "vmm/supervisor/command.h"
 
 /* The years 1 to 9999. */
@@ -134,7 +135,7 @@ int file_relay_take(struct supervisor *s, struct connection *c, const struct fra
 {
     struct file_relay *relay = c->relay;
     const bool is_data = relay->is_write && frame->type == FRAME_DATA;
-    const uint64_t size_max = MAX(s->vm_size.disk, s->vm_size.memory);
+    const uint64_t size_max = MAX(s->vm_size.disk, s->vm_size.memory) + volume_mounts_size(s->spec);
 
     if (frame->size > FRAME_DATA_MAX ||
         !(is_data || (relay->is_write && frame->type == FRAME_DONE) ||

@@ -5,6 +5,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
+#include "vmm/sandbox/volume_mounts.h"
 #include "vmm/supervisor/command.h"
 
 #define DETACH_TIMEOUT (120 * SECOND)
@@ -42,6 +43,7 @@ static void begin(struct supervisor *s, json_object *request, bool pauses)
     json_set_flag(request, "frozen",
                   pauses && !disk_only && (lacks_memory || json_get_flag(request, "frozen")));
     json_set_flag(request, "disk_only", disk_only || lacks_memory);
+    volumes_freeze(s);
     link_put(&s->guest.control, FRAME_DETACH, 0, &flags, sizeof(flags));
     save->phase = SAVE_DETACHING;
     save->pauses = pauses;
@@ -71,9 +73,13 @@ static int pause_again(struct supervisor *s, struct connection *c)
 
 static int start(struct supervisor *s, struct connection *c, bool pauses, struct error *err)
 {
+    const bool for_fork = json_get_flag(c->request, "for_fork");
+    const bool disk_only =
+        json_get_flag(c->request, "disk_only") || (!for_fork && vm_pauses_in_place(s->vm));
     struct error refusal;
 
-    if (control_error_read(spec_part(spec_part(s->spec, "snapshots"), "refused"), &refusal)) {
+    if (control_error_read(spec_part(spec_part(s->spec, "snapshots"), "refused"), &refusal) ||
+        (!pauses && volume_mounts_check_copy(s->spec, for_fork, disk_only, &refusal) < 0)) {
         if (record_save(s, c->request, pauses, NULL, &refusal, err) == 0)
             *err = refusal;
         return -1;
@@ -166,6 +172,7 @@ static int run_on(struct supervisor *s, bool was_frozen, struct error *err)
         return -1;
     s->guest.confirmed = false;
     health_expect_welcome(&s->health, GUEST_ANSWER_TIMEOUT);
+    volumes_thaw(s);
     save_attach_commands(s);
     return 0;
 }

@@ -12,6 +12,7 @@
 #include "vmm/supervisor/ports.h"
 #include "vmm/supervisor/recorder.h"
 #include "vmm/supervisor/save.h"
+#include "vmm/supervisor/volumes.h"
 #include "vmm/supervisor/warm_up.h"
 
 #define SUPERVISOR_CONNECTIONS_MAX 1024
@@ -40,6 +41,7 @@ struct supervisor {
     struct ports ports;
     struct health health;
     struct metering metering;
+    struct volumes volumes;
     struct save save;
 
     struct connection *connections; /* oldest first */

@@ -97,6 +97,7 @@ static int start_vm(struct supervisor *s, struct error *err)
     struct vm_spec spec = {.vm_size = s->vm_size = spec_vm_size(vm),
                            .root = fds.fds[0],
                            .root_digest = json_get_text(vm, "image_digest"),
+                           .awaited_volumes = (unsigned)spec_number(request, "volumes"),
                            .cold = json_get_flag(vm, "cold"),
                            .allow_weak_jail = json_get_flag(vm, "allow_weak_jail"),
                            .may_idle = json_get_flag(request, "may_idle"),
@@ -161,7 +162,7 @@ static int start_helpers(struct supervisor *s, struct error *err)
     }
     if (confinement_require(vm_confinement(s->vm), (unsigned)spec_number(s->spec, "jail"), err) <
             0 ||
-        (s->listener >= 0 && watch_signals(s, err) < 0) ||
+        volumes_attach(s, err) < 0 || (s->listener >= 0 && watch_signals(s, err) < 0) ||
         (folder >= 0 && metering_open(s, folder, err) < 0) || ports_listen(s, err) < 0 ||
         ((s->is_session || plan || ports_are_busy(s)) &&
          recorder_start(&s->recorder, s->spec, folder, err) < 0) ||
@@ -198,10 +199,12 @@ static int greet_guest(struct supervisor *s, struct error *err)
             return fail_frame(&pong, err);
     }
     s->guest.builds = json_get_flag(s->spec, "builds");
-    if (guest_open(&s->guest, s->vm, s->lifeline.fd, err) < 0 || link_write(control, err) < 0)
+    if (guest_open(&s->guest, s->vm, s->lifeline.fd, err) < 0 || link_write(control, err) < 0 ||
+        volumes_mount(s, err) < 0)
         return -1;
     control->cancel = -1;
-    health_expect_welcome(&s->health, control->timeout_left);
+    if (!s->guest.confirmed)
+        health_expect_welcome(&s->health, control->timeout_left);
     return answer(s, describe_vm(s), err);
 }
 
@@ -239,6 +242,7 @@ int supervisor_begin_work(struct supervisor *s, struct error *err)
     s->env = variables_merge(base, s->own_env);
     s->working = s->guest.command_started = true;
     health_begin(s);
+    volumes_thaw(s);
     return save_restore(s, saved, err);
 }
 
@@ -250,6 +254,8 @@ static json_object *describe_end(const struct supervisor *s)
     json_set(report, "by", json_object_get(spec_part(s->kill, "by")));
     json_set(report, "error", s->failure.code ? control_error_json(&s->failure) : NULL);
     json_set(report, "denials", json_object_get(s->egress.denials));
+    if (s->volumes.failure.code)
+        json_set(report, "volume_error", control_error_json(&s->volumes.failure));
     json_set_int(report, "cpu_time", s->health.usage.cpu_time);
     json_set_int(report, "max_memory", (int64_t)s->health.usage.max_memory);
     json_set(report, "totals", usage_totals_json(&s->metering.current));
@@ -271,6 +277,8 @@ static void record_close(struct supervisor *s)
     struct error ignored;
 
     json_set_text(details, "reason", s->reason);
+    if (s->volumes.has_writable)
+        json_set_flag(details, "volumes_synced", !s->volumes.failure.code);
     (void)!recorder_record_for(&s->recorder, s->kill, "close", details, &ignored);
 }
 
@@ -306,6 +314,7 @@ static void finish(struct supervisor *s)
     connections_end(s);
     ports_stop(s);
     egress_stop(s);
+    volumes_end(s);
     metering_stop(s);
 
     SCOPED_JSON json_object *report = describe_end(s);

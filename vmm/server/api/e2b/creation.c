@@ -5,6 +5,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/image/image.h"
 #include "vmm/server/api/e2b/members.h"
+#include "vmm/server/api/e2b/volumes.h"
 
 #define E2B_DEFAULT_TIMEOUT (300 * SECOND)
 #define ALL_TRAFFIC "0.0.0.0/0"
@@ -169,6 +170,7 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
                                         "timeout",
                                         "metadata",
                                         "envVars",
+                                        "volumeMounts",
                                         "secure",
                                         "allow_internet_access",
                                         "network",
@@ -191,10 +193,13 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
         creation_timeout(body, &request->session.expires_in, err) < 0 ||
         member_map(body, "metadata", &metadata, err) < 0 ||
         read_settings(request, metadata, err) < 0 || read_network(creation, body, err) < 0 ||
+        !(creation->mounts = volumes_read_mounts(body, err)) ||
         !(creation->variables = member_variables(body, "envVars", err)))
         return -1;
     template = template &&*template ? template : "base";
     request->env = creation->env = json_text_list(creation->variables, 0);
+    if (json_length(creation->mounts))
+        request->volumes = creation->volumes = json_text_list(creation->mounts, 0);
     request->image = image_for(request->policy, template);
     json_set_text(creation->config, "templateID", template);
     json_set(creation->config, "metadata", json_object_get(metadata));
@@ -206,5 +211,7 @@ void creation_free(struct creation *creation)
     json_release(&creation->config);
     json_release(&creation->variables);
     free(TAKE(creation->env));
+    json_release(&creation->mounts);
+    free(TAKE(creation->volumes));
     free(TAKE(creation->allow));
 }

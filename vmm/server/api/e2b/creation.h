@@ -11,6 +11,8 @@ struct creation {
     /* Storage that `request` borrows. */
     json_object *variables;
     const char **env;
+    json_object *mounts;
+    const char **volumes;
     const char **allow;
 };
 void creation_free(struct creation *creation);

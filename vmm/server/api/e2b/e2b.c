@@ -5,6 +5,7 @@
 #include "vmm/server/api/e2b/refusal.h"
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/e2b/rpc.h"
+#include "vmm/server/api/e2b/volumes.h"
 #include "vmm/server/api/e2b/watchers.h"
 
 /* The largest body of a control-plane request. A sandbox keeps the body that created it. */
@@ -94,6 +95,11 @@ static const struct route routes[] = {
     {"POST", "/sandboxes/{id}/resume", lifecycle_connect, .body_max = CONTROL_BODY_MAX},
     {"POST", "/sandboxes/{id}/fork", copies_fork, .body_max = CONTROL_BODY_MAX},
     {"POST", "/sandboxes/{id}/snapshots", copies_keep_snapshot, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/volumes", volumes_route_create, .body_max = CONTROL_BODY_MAX},
+    {"GET", "/volumes", volumes_route_list, .body_max = 0},
+    {"GET", "/volumes/{id}", volumes_route_describe, .body_max = 0},
+    {"DELETE", "/volumes/{id}", volumes_route_remove, .body_max = 0},
+    {NULL, "/volumecontent/{id}/{noun}", volume_content_serve, .open = true},
     {"GET", "/snapshots", listing_snapshots, .body_max = 0},
     {"DELETE", "/templates/tags", refuse_templates, .body_max = 0},
     {"DELETE", "/templates/{name...}", copies_remove_snapshot, .body_max = 0},
@@ -101,8 +107,6 @@ static const struct route routes[] = {
     /* The SDKs take a 404 to mean that the thing has gone already. */
     {NULL, "/sandboxes/{id}/{rest...}", refuse_unsupported, .body_max = 0},
     {NULL, "/v2/sandboxes/{id}/{rest...}", refuse_unsupported, .body_max = 0},
-    {NULL, "/volumes", refuse_unsupported, .body_max = 0},
-    {NULL, "/volumes/{rest...}", refuse_unsupported, .body_max = 0},
     {NULL, "/secrets", refuse_unsupported, .body_max = 0},
     {NULL, "/secrets/{rest...}", refuse_unsupported, .body_max = 0},
     {NULL, "/templates", refuse_templates, .body_max = 0},

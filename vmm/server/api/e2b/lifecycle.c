@@ -9,6 +9,7 @@
 #include "vmm/server/api/e2b/creation.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/routes.h"
+#include "vmm/server/api/e2b/volumes.h"
 
 /* The SDKs enable features by this version. Every feature up to it works here. */
 #define ENVD_VERSION "0.6.4"
@@ -53,6 +54,7 @@ json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *n
     json_set_int(about, "cpuCount", size.cpus);
     json_set_int(about, "memoryMB", (int64_t)(size.memory / MIB));
     json_set_int(about, "diskSizeMB", (int64_t)(size.disk / MIB));
+    json_set(about, "volumeMounts", volumes_describe_mounts(entry->spec));
     json_set(about, "metadata", metadata ? metadata : json_new_object());
     return about;
 }

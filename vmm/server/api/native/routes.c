@@ -123,6 +123,13 @@ static const struct route routes[] = {
     {"GET", "/v1/snapshots", route_list_snapshots, .body_max = 0},
     {"GET", "/v1/snapshots/{id}", route_get_snapshot, .body_max = 0},
     {"DELETE", "/v1/snapshots/{id}", route_delete_snapshot, .body_max = 0},
+    {"POST", "/v1/volumes", route_create_volume, .body_max = SMALL_BODY},
+    {"GET", "/v1/volumes", route_list_volumes, .body_max = 0},
+    {"GET", "/v1/volumes/{name}", route_get_volume, .body_max = 0},
+    {"DELETE", "/v1/volumes/{name}", route_delete_volume, .body_max = 0},
+    {"GET", "/v1/volumes/{name}/export", route_export_volume, .body_max = 0},
+    /* Its handler sets the limit, from the volume's size. */
+    {"POST", "/v1/volumes/{name}/import", route_import_volume, .body_max = 0},
     {"GET", "/v1/keys", route_list_keys, .body_max = 0},
     {"POST", "/v1/keys", route_create_key, .body_max = SMALL_BODY},
     {"DELETE", "/v1/keys/{name}", route_revoke_key, .body_max = 0},

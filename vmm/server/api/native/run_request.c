@@ -30,6 +30,7 @@ void run_request_free(struct run_request **freed)
     free((void *)run_request->request.exclude);
     free((void *)run_request->request.requested_egress.allow);
     free((void *)run_request->request.requested_egress.secrets);
+    free((void *)run_request->request.volumes);
     free((void *)run_request->collect);
     buffer_free(&run_request->input);
     json_release(&run_request->fields);

@@ -241,6 +241,8 @@ static const struct field {
     {"max_output", read_size, AT(request.io.max_output), FOR_COMMANDS},
     {"allow", read_list, AT(request.requested_egress.allow), FOR_NEW_VMS},
     {"secret", read_list, AT(request.requested_egress.secrets), FOR_NEW_VMS},
+    {"volumes", read_list, AT(request.volumes), FOR_NEW_VMS},
+    {"volume", read_list, AT(request.volumes), FOR_NEW_VMS},
     {"cold", read_flag, AT(request.cold), FOR_NEW_VMS},
     {"dry_run", read_flag, AT(request.dry_run), FOR_RUNS},
     {"task", read_text, AT(request.task), FOR_NEW_VMS},
