@@ -14,7 +14,7 @@
 static bool is_name(const char *text)
 {
     for (;; text++) {
-        size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyz-" DIGITS);
+        size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyz-_" DIGITS);
         if (length == 0 || length > LABEL_MAX)
             return false;
         text += length;
@@ -85,6 +85,11 @@ bool host_covers(const char *pattern, const char *host)
     if (*pattern != '*')
         return !strcmp(pattern, host);
     return strlen(host) >= length && !strcmp(host + strlen(host) - (length - 1), pattern + 1);
+}
+
+bool host_is_localhost(const char *host)
+{
+    return !strcmp(host, "localhost") || !strcmp(host, "127.0.0.1") || !strcmp(host, "::1");
 }
 
 bool endpoint_parse(const char *text, size_t size, uint16_t usual, struct endpoint *endpoint)

@@ -28,6 +28,9 @@ static inline bool port_covers(uint16_t wide, uint16_t port)
     return wide == port || (wide == 0 && (port == HTTP_PORT || port == HTTPS_PORT));
 }
 
+/* Whether a canonical host is localhost, or one of its two addresses. */
+bool host_is_localhost(const char *host);
+
 /* HOST[:PORT], with an IPv6 address in brackets. The port is `usual` unless it is named. */
 MUST_CHECK bool endpoint_parse(const char *text, size_t size, uint16_t usual,
                                struct endpoint *endpoint);

@@ -3,6 +3,9 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "vmm/base/base64.h"
+#include "vmm/base/memory.h"
+
 enum encoding {
     ENCODING_PLAIN,
     ENCODING_URL,
@@ -33,6 +36,28 @@ void scrub_add(struct buffer *patterns, const char *secret)
         encode(&text, secret, each);
         if (each == ENCODING_PLAIN || text.size > length)
             buffer_append(patterns, text.data, text.size + 1);
+    }
+}
+
+/* Base64 spells the secret in three ways, according to how many bytes come before it. The first
+ * and last digits are left out where they also depend on the secret's neighbours. */
+void scrub_add_base64(struct buffer *patterns, const char *secret)
+{
+    for (size_t before = 0; before < 3; before++) {
+        SCOPED_FREE char *shifted = text_format("%*s%s", (int)before, "", secret);
+        SCOPED_BUFFER struct buffer usual = {0};
+        SCOPED_BUFFER struct buffer for_urls = {0};
+        const size_t first = (8 * before + 5) / 6;
+        const size_t end = 8 * strlen(shifted) / 6;
+
+        if (end < first + SCRUB_LENGTH_MIN)
+            continue;
+        base64_append(&usual, shifted, strlen(shifted));
+        base64url_append(&for_urls, shifted, strlen(shifted));
+        usual.data[end] = for_urls.data[end] = '\0';
+        buffer_append(patterns, usual.data + first, end - first + 1);
+        if (strcmp(usual.data + first, for_urls.data + first) != 0)
+            buffer_append(patterns, for_urls.data + first, end - first + 1);
     }
 }
 
@@ -124,4 +149,16 @@ void scrub_release(const struct buffer *patterns, struct scrubber *scrubber, siz
     fifo_commit(out, size);
     fifo_drop(&scrubber->text, size);
     scrubber->covered = covered - MIN(covered, size);
+}
+
+void scrub_whole(const struct buffer *patterns, struct buffer *text)
+{
+    SCOPED(scrubber_free) struct scrubber scrubber = {0};
+    SCOPED(fifo_free) struct fifo masked = {0};
+
+    if (text->size == 0 || patterns->size == 0)
+        return;
+    fifo_append(&scrubber.text, text->data, text->size);
+    scrub_release(patterns, &scrubber, text->size, &masked);
+    memcpy(text->data, fifo_front(&masked), text->size);
 }

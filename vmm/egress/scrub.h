@@ -12,6 +12,8 @@
 /* Appends a secret to a list of patterns, each ending in a NUL: as it is, and as it would be
  * escaped in a URL and in JSON. */
 void scrub_add(struct buffer *patterns, const char *secret);
+/* Appends the secret as it appears inside any base64 text, such as Basic authentication. */
+void scrub_add_base64(struct buffer *patterns, const char *secret);
 
 /* The length of the longest pattern, minus 1: how far a match can extend beyond any of its
  * bytes. */
@@ -37,3 +39,6 @@ void scrubber_free(struct scrubber *scrubber);
  * `size` must not exceed scrub_settled(), unless no secret can continue past the text's end. */
 void scrub_release(const struct buffer *patterns, struct scrubber *scrubber, size_t size,
                    struct fifo *out);
+
+/* Masks a text that is all there, in place. */
+void scrub_whole(const struct buffer *patterns, struct buffer *text);

@@ -1,33 +1,41 @@
 #include "vmm/egress/url_path.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <string.h>
 
-/* Decodes what needs no escape, and writes the other escapes in upper case. */
-static bool normalise_escapes(const char *path, size_t size, char *out)
+#include "vmm/base/memory.h"
+
+/* The byte that `text` starts by escaping, or -1. */
+static int escaped_byte(const char *text, size_t size)
 {
+    if (size < 3 || text[0] != '%' || !isxdigit((unsigned char)text[1]) ||
+        !isxdigit((unsigned char)text[2]))
+        return -1;
+    return (int)strtol((const char[]){text[1], text[2], '\0'}, NULL, 16);
+}
+
+/* Decodes what needs no escape, and writes the other escapes in upper case. A '%' that starts no
+ * escape stays. So does an escape just after one, since decoding it could complete another. */
+static void normalise_escapes(const char *path, size_t size, char *out)
+{
+    size_t used = 0;
+
     for (size_t i = 0; i < size; i++) {
-        if (path[i] != '%') {
-            *out++ = path[i];
+        const int byte = escaped_byte(path + i, size - i);
+        const bool follows_stray = memchr(out + used - MIN(used, 2), '%', MIN(used, 2));
+
+        if (byte < 0) {
+            out[used++] = path[i];
             continue;
         }
-        if (size - i < 3 || !isxdigit((unsigned char)path[i + 1]) ||
-            !isxdigit((unsigned char)path[i + 2]))
-            return false;
-        const char digits[] = {(char)toupper(path[i + 1]), (char)toupper(path[i + 2]), '\0'};
-        const int byte = (int)strtol(digits, NULL, 16);
-        if (byte == 0)
-            return false;
-        if (isalnum(byte) || strchr("-._~", byte)) {
-            *out++ = (char)byte;
-        } else {
-            *out++ = '%';
-            out = mempcpy(out, digits, 2);
-        }
+        if (!follows_stray && (isalnum(byte) || (byte && strchr("-._~", byte))))
+            out[used++] = (char)byte;
+        else
+            used += (size_t)snprintf(out + used, 4, "%%%02X", (unsigned char)byte);
         i += 2;
     }
-    *out = '\0';
-    return true;
+    out[used] = '\0';
 }
 
 static void remove_dot_segments(char *path)
@@ -55,40 +63,69 @@ static void remove_dot_segments(char *path)
 
 bool url_path_normalise(const char *path, size_t size, char *out)
 {
-    if (size == 0 || *path != '/' || !normalise_escapes(path, size, out))
+    if (size == 0 || *path != '/')
         return false;
+    normalise_escapes(path, size, out);
     remove_dot_segments(out);
     return true;
 }
 
-static bool is_ambiguous(const char *pattern, const char *path)
+/* The most that a chain of servers could make of a path: escapes decoded until none is left, and
+ * backslashes as slashes. A NUL becomes a line feed, which is refused in the same way. */
+static char *read_loosely(const char *path)
 {
-    /* Backslashes, twice-escaped separators, overlong UTF-8, the blanks that URL parsers remove,
-     * and dots with something after them that a server may strip. */
-    static const char *const tricks[] = {"\\",   "%5C", "%252E", "%252F", "%255C", "%2525",
-                                         "%C0",  "%C1", "\xc0",  "\xc1",  "/..;",  "/.;",
-                                         "/..%", "%09", "%0A",   "%0D"};
-    /* Some servers ignore what follows these, which may be the text that a pattern requires. */
-    static const char *const stops[] = {";", "%3B", "%3F", "%23"};
-    const char *star = strchr(pattern, '*');
+    char *out = memory_new(1, strlen(path) + 1);
+    size_t used = 0;
 
-    for (size_t i = 0; i < ARRAY_LEN(tricks); i++) {
-        if (strcasestr(path, tricks[i]))
-            return true;
+    for (; *path; path++) {
+        out[used++] = *path;
+        for (int byte; used >= 3 && (byte = escaped_byte(out + used - 3, 3)) >= 0; used -= 2)
+            out[used - 3] = (char)(byte ? byte : '\n');
+        if (out[used - 1] == '\\')
+            out[used - 1] = '/';
     }
-    for (size_t i = 0; star && star[1] && i < ARRAY_LEN(stops); i++) {
-        if (strstr(path, stops[i]) && !strstr(pattern, stops[i]))
-            return true;
-    }
-    return strstr(path, "%2F") && (!strstr(pattern, "%2F") || strstr(path, ".."));
+    out[used] = '\0';
+    return out;
 }
 
-bool url_path_matches(const char *pattern, const char *path)
+/* Whether a segment is one or two dots, once a server has stripped what follows them. */
+static bool has_dot_segment(const char *path)
+{
+    for (const char *at = path; (at = strstr(at, "/.")); at++) {
+        const unsigned char next = (unsigned char)at[at[2] == '.' ? 3 : 2];
+        if (strchr("/;?#", next) || (at[2] == '.' && (!isgraph(next) || next == '%')))
+            return true;
+    }
+    return false;
+}
+
+/* An escaped slash alone is harmless: a '*' matches it whether or not the server decodes it. */
+static const char *find_ambiguity(const char *pattern, const char *path)
+{
+    if (!strcmp(pattern, "*") || !strcmp(pattern, "/*"))
+        return NULL;
+    SCOPED_FREE char *loose = read_loosely(path);
+    SCOPED_FREE char *wanted = read_loosely(pattern);
+    const char *star = strchr(pattern, '*');
+
+    if (has_dot_segment(loose))
+        return "it has a disguised dot segment";
+    if (strpbrk(loose, "\t\r\n"))
+        return "it has an escaped tab, line end or NUL";
+    if (strpbrk(loose, "\xc0\xc1") || strcasestr(loose, "%u00"))
+        return "it has overlong UTF-8 or a %u escape";
+    /* Some servers ignore what follows these, which may be the text that a pattern requires. */
+    for (const char *stop = ";?#"; star && star[1] && *stop; stop++) {
+        if (strchr(loose, *stop) && !strchr(wanted, *stop))
+            return "it has a ';', '?' or '#' that could hide its end";
+    }
+    return NULL;
+}
+
+static bool matches_literally(const char *pattern, const char *path)
 {
     const char *star = strchr(pattern, '*');
 
-    if (is_ambiguous(pattern, path))
-        return false;
     if (!star)
         return !strcmp(pattern, path);
     if (strncmp(pattern, path, (size_t)(star - pattern)) != 0)
@@ -105,4 +142,22 @@ bool url_path_matches(const char *pattern, const char *path)
         path = found + length;
     }
     return left >= strlen(pattern) && !strcmp(path + left - strlen(pattern), pattern);
+}
+
+static bool matches_as_written(const char *pattern, const char *path)
+{
+    SCOPED_FREE char *normal = memory_new(1, strlen(pattern) + 1);
+
+    normalise_escapes(pattern, strlen(pattern), normal);
+    return matches_literally(normal, path);
+}
+
+bool url_path_matches(const char *pattern, const char *path)
+{
+    return matches_as_written(pattern, path) && !find_ambiguity(pattern, path);
+}
+
+const char *url_path_ambiguity(const char *pattern, const char *path)
+{
+    return matches_as_written(pattern, path) ? find_ambiguity(pattern, path) : NULL;
 }

@@ -83,16 +83,27 @@ int authority_create(struct buffer *certificate, struct error *err)
     return size > 0 ? 0 : fail(err, ERROR_HOST_ERROR, "cannot make the sandbox's CA");
 }
 
-bool authority_certify(SSL *tls, const char *host)
+static bool certify(SSL *tls, const char *host, const char *other_names)
 {
     struct in6_addr address;
-    char subject[HOST_SIZE + 4];
+    char subject[HOST_SIZE + 64];
 
-    snprintf(subject, sizeof(subject), "%s:%s", address_parse(host, &address) ? "IP" : "DNS", host);
+    snprintf(subject, sizeof(subject), "%s:%s%s", address_parse(host, &address) ? "IP" : "DNS",
+             host, other_names);
     const struct extension extensions[] = {{NID_subject_alt_name, subject},
                                            {NID_ext_key_usage, "serverAuth"}};
     X509 *certificate = issue("mayfly broker", server_key, extensions);
     const bool used = certificate && SSL_use_cert_and_key(tls, certificate, server_key, NULL, 1);
     X509_free(certificate);
     return used;
+}
+
+bool authority_certify(SSL *tls, const char *host)
+{
+    return certify(tls, host, "");
+}
+
+bool authority_certify_local(SSL *tls, const char *host)
+{
+    return certify(tls, host, ",DNS:localhost,IP:127.0.0.1,IP:::1");
 }

@@ -10,3 +10,5 @@
 MUST_CHECK int authority_create(struct buffer *certificate, struct error *err);
 /* Gives `tls` a certificate for `host`, which is in canonical form. */
 MUST_CHECK bool authority_certify(SSL *tls, const char *host);
+/* The same, with a certificate that is valid for localhost too. */
+MUST_CHECK bool authority_certify_local(SSL *tls, const char *host);

@@ -1,11 +1,11 @@
-/* Turns a secret into a request header, and remembers its values to scrub them from responses. */
+#include "vmm/egress/proxy/credentials.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 
-#include "vmm/base/base64.h"
 #include "vmm/base/memory.h"
-#include "vmm/egress/proxy/session.h"
+#include "vmm/egress/proxy/placeholder.h"
 #include "vmm/egress/scrub.h"
 
 /* How many of each secret's latest values are scrubbed. */
@@ -42,8 +42,9 @@ static void remember(json_object *secret, struct buffer *patterns)
         *entry = (struct known_secret){.secret = secret, .next = known_secrets};
         known_secrets = entry;
     }
-    const char *newest = entry->values[entry->newest].data;
-    if (patterns->data && (!newest || strcmp(newest, patterns->data) != 0)) {
+    const struct buffer *newest = &entry->values[entry->newest];
+    if (patterns->data && (newest->size != patterns->size ||
+                           memcmp(newest->data, patterns->data, patterns->size) != 0)) {
         entry->newest = (entry->newest + 1) % VALUES_KEPT;
         buffer_free(&entry->values[entry->newest]);
         entry->values[entry->newest] = *patterns;
@@ -53,12 +54,12 @@ static void remember(json_object *secret, struct buffer *patterns)
     pthread_mutex_unlock(&lock);
 }
 
-static void append_patterns(struct exchange_options *options)
+static void append_patterns(struct masks *masks)
 {
-    struct buffer *patterns = &options->patterns;
+    struct buffer *patterns = &masks->patterns;
 
     pthread_mutex_lock(&lock);
-    options->generation = generation;
+    masks->generation = generation;
     for (const struct known_secret *entry = known_secrets; entry; entry = entry->next) {
         for (size_t i = 0; i < VALUES_KEPT; i++) {
             if (entry->values[i].data)
@@ -66,40 +67,6 @@ static void append_patterns(struct exchange_options *options)
         }
     }
     pthread_mutex_unlock(&lock);
-}
-
-/* Finds the header in which the guest put its placeholder. Only headers that services take keys in
- * are searched, since a service might store or show any other. */
-static const char *find_key_header(const struct http_message *request, const char *placeholder)
-{
-    static const char *const headers[] = {"Authorization",  "X-API-Key",     "API-Key",
-                                          "X-Goog-API-Key", "Private-Token", "X-Auth-Token"};
-
-    for (size_t i = 0; request && placeholder && i < ARRAY_LEN(headers); i++) {
-        const char *value = http_field(request, headers[i]);
-        if (value && !strcmp(value, placeholder))
-            return headers[i];
-    }
-    return NULL;
-}
-
-static void append_formatted(struct buffer *out, const char *format, const char *secret)
-{
-    for (const char *mark; (mark = strstr(format, "{}")); format = mark + 2)
-        buffer_printf(out, "%.*s%s", (int)(mark - format), format, secret);
-    buffer_printf(out, "%s", format);
-}
-
-static void append_basic(struct buffer *out, const char *user, const char *secret,
-                         struct buffer *patterns)
-{
-    SCOPED_BUFFER struct buffer pair = {0};
-    SCOPED_BUFFER struct buffer encoded = {0};
-
-    buffer_printf(&pair, "%s:%s", user, secret);
-    base64_append(&encoded, pair.data, pair.size);
-    scrub_add(patterns, encoded.data);
-    buffer_printf(out, "Basic %s", encoded.data);
 }
 
 /* Returns NULL if the rule has no secret. */
@@ -111,48 +78,70 @@ static json_object *secret_of(json_object *plan, size_t rule)
                 : NULL;
 }
 
-int credential_make(struct session *session, const struct route *route,
-                    const struct http_message *request, struct credential *credential,
-                    struct error *err)
+static void add_forms(struct buffer *patterns, const char *text)
+{
+    scrub_add(patterns, text);
+    scrub_add_base64(patterns, text);
+}
+
+/* Gets the current value of the route's secret, and remembers it. `key` is set only for AWS. */
+static int fetch(struct session *session, const struct route *route, struct gateway_answer *answer,
+                 struct aws_key *key, struct error *err)
 {
     json_object *secret = secret_of(session->plan, route->rule);
+    const char *user = json_get_text(secret, "basic_user");
     SCOPED_BUFFER struct buffer patterns = {0};
+
+    if (upstream_fetch_secret(session, route, answer, err) < 0)
+        return -1;
+    if (json_get_flag(secret, "aws")) {
+        if (aws_key_parse(answer->text, strlen(answer->text), key, err) < 0)
+            return -1;
+        add_forms(&patterns, key->secret);
+        add_forms(&patterns, key->id);
+        add_forms(&patterns, key->token ? key->token : "");
+    } else {
+        add_forms(&patterns, answer->text);
+    }
+    if (user) {
+        SCOPED_FREE char *encoded = placeholder_encode_basic(user, answer->text);
+        scrub_add(&patterns, encoded);
+    }
+    remember(secret, &patterns);
+    return 0;
+}
+
+int credential_apply(struct session *session, const struct route *route,
+                     struct http_message *request, struct masks *masks, struct aws_signer **signer,
+                     struct error *err)
+{
+    json_object *secret = secret_of(session->plan, route->rule);
+    SCOPED(aws_key_free) struct aws_key key = {0};
     struct gateway_answer answer;
 
     if (!secret)
         return 0;
-    const char *user = json_get_text(secret, "basic_user");
-    const char *followed = json_get_flag(secret, "follows_guest")
-                               ? find_key_header(request, json_get_text(secret, "placeholder"))
-                               : NULL;
-    const char *format = followed ? "{}" : json_get_text(secret, "format");
-
-    credential->header = followed ? followed : json_get_text(secret, "header");
-    if (upstream_fetch_secret(session, route, &answer, err) < 0)
+    if (fetch(session, route, &answer, &key, err) < 0)
         return -1;
-    scrub_add(&patterns, answer.text);
-    if (user)
-        append_basic(&credential->value, user, answer.text, &patterns);
-    else
-        append_formatted(&credential->value, format, answer.text);
-    remember(secret, &patterns);
+    if (key.id)
+        return aws_signer_begin(&key, request, signer, err);
+    placeholder_replace(secret, answer.text, &request->fields, &masks->patterns);
     return 0;
 }
 
 static int ensure_known(struct session *session, const struct route *route, struct error *err)
 {
-    struct credential unsent = {0};
+    SCOPED(aws_key_free) struct aws_key key = {0};
+    struct gateway_answer answer;
 
     pthread_mutex_lock(&lock);
     const bool known = find_known(secret_of(session->plan, route->rule));
     pthread_mutex_unlock(&lock);
-    const int status = known ? 0 : credential_make(session, route, NULL, &unsent, err);
-    buffer_free(&unsent.value);
-    return status;
+    return known ? 0 : fetch(session, route, &answer, &key, err);
 }
 
-int credential_watch(struct session *session, const struct endpoint *endpoint,
-                     struct exchange_options *options, struct error *err)
+int credential_watch(struct session *session, const struct endpoint *endpoint, struct masks *masks,
+                     struct error *err)
 {
     struct route route = {.endpoint = *endpoint};
     bool gets_any = false;
@@ -168,15 +157,23 @@ int credential_watch(struct session *session, const struct endpoint *endpoint,
         gets_any = true;
     }
     if (gets_any)
-        append_patterns(options);
-    options->initial_size = options->patterns.size;
+        append_patterns(masks);
+    masks->initial_size = masks->patterns.size;
     return 0;
 }
 
-void credential_refresh(struct exchange_options *options)
+void credential_refresh(struct masks *masks)
 {
-    if (options->generation == 0 || options->generation == generation)
+    if (masks->generation == 0 || masks->generation == generation)
         return;
-    options->patterns.size = options->initial_size;
-    append_patterns(options);
+    masks->patterns.size = masks->initial_size;
+    append_patterns(masks);
+}
+
+void credential_add_mask(struct masks *masks, const char *text)
+{
+    masks->patterns.size = masks->initial_size;
+    scrub_add(&masks->patterns, text);
+    masks->initial_size = masks->patterns.size;
+    append_patterns(masks);
 }

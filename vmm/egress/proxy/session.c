@@ -3,7 +3,9 @@
 #include <string.h>
 
 #include "vmm/base/clock.h"
+#include "vmm/base/memory.h"
 #include "vmm/egress/address.h"
+#include "vmm/egress/proxy/exchange.h"
 #include "vmm/egress/proxy/tls.h"
 #include "vmm/protocol/relay.h"
 
@@ -11,29 +13,27 @@
  * connection before the client had read its response. */
 #define LINGER (10 * SECOND)
 
-/* Some clients show only the status line, so the reason is there too. */
-static void send_error(struct session *session, const struct error *why, bool bodiless)
+bool session_pump(struct session *session)
 {
-    static const struct {
-        enum error_code code;
-        const char *status;
-    } statuses[] = {{ERROR_DENIED, "403 Forbidden"},
-                    {ERROR_BAD_HTTP, "400 Bad Request"},
-                    {ERROR_IDLE, "504 Gateway Timeout"},
-                    {ERROR_NONE, "502 Bad Gateway"}};
-    SCOPED_BUFFER struct buffer body = {0};
-    SCOPED_BUFFER struct buffer text = {0};
-    size_t i = 0;
+    bool moved = session->http2 ? http2_pump(session->http2) : stream_drain(&session->guest);
 
-    while (statuses[i].code && statuses[i].code != why->code)
-        i++;
-    buffer_printf(&body, "mayfly: %s%s\n", i == 0 ? "denied: " : "", why->message);
-    buffer_printf(&text,
-                  "HTTP/1.1 %s (mayfly: %s)\r\nMayfly-Reason: %s\r\nContent-Type: text/plain\r\n"
-                  "Content-Length: %zu\r\nConnection: close\r\n\r\n%s",
-                  statuses[i].status, why->message, why->message, body.size,
-                  bodiless ? "" : body.data);
-    fifo_append(&session->guest.out, text.data, text.size);
+    for (struct upstream *each = session->upstreams; each; each = each->next)
+        moved |= each->http2 ? http2_pump(each->http2) : stream_drain(&each->socket);
+    return moved;
+}
+
+int session_wait(struct session *session, struct error *err)
+{
+    size_t count = 1;
+
+    for (const struct upstream *each = session->upstreams; each; each = each->next)
+        count++;
+    SCOPED_FREE struct stream **streams = memory_new(count, sizeof(struct stream *));
+    struct stream **next = streams;
+    *next++ = &session->guest;
+    for (struct upstream *each = session->upstreams; each; each = each->next)
+        *next++ = &each->socket;
+    return stream_wait_any(streams, count, session->timeout, err);
 }
 
 /* Returns 1 once the head is read, 0 if the guest closes or goes idle first, or -1. */
@@ -50,11 +50,11 @@ static int read_head(struct session *session, struct http_message *request, stru
     return fail_within(err, "the request is malformed");
 }
 
-static int admit_connect(struct session *session, struct route *route, struct error *err)
+int session_admit(struct session *session, struct route *route, struct error *err)
 {
     const char *reason;
 
-    egress_usage_describe(session, &route->endpoint, "CONNECT", "");
+    egress_usage_describe(&session->usage, &route->endpoint, "CONNECT", "");
     const ssize_t index = plan_match(session->plan, &route->endpoint, NULL, NULL, &reason);
     if (index < 0)
         return fail(err, ERROR_DENIED, "%s", reason);
@@ -63,41 +63,52 @@ static int admit_connect(struct session *session, struct route *route, struct er
     if (!json_get_text(rule, "address") && address_is_plainly_private(route->endpoint.host))
         return fail(err, ERROR_DENIED, REASON_PRIVATE);
     /* If the broker inspects the requests inside, those count against max_requests instead. */
-    return egress_usage_allow(session, route->rule, !rule_inspects(rule), err);
+    return egress_usage_allow(&session->usage, route->rule, !rule_inspects(rule), err);
 }
 
-/* Handles a CONNECT to `endpoint`. Only TLS can be tunnelled unread. Anything else must be HTTP,
- * and each request is checked against the rules. `established` is the reply that tells the guest to
- * proceed. Returns 1 if requests follow. */
-static int open_connect(struct session *session, const struct endpoint *endpoint,
-                        const char *established, struct error *err)
+/* Sends `established`, and waits for the guest's first bytes. */
+static int await_guest(struct session *session, const char *established, struct error *err)
 {
     struct stream *guest = &session->guest;
-    struct route route = {.endpoint = *endpoint};
 
-    stream_close(&session->upstream);
-    if (admit_connect(session, &route, err) < 0)
-        return -1;
-    const bool inspects = rule_inspects(plan_rule(session->plan, route.rule));
-    if (!inspects && upstream_open(session, &route, GATEWAY_DIAL, err) < 0)
-        return -1;
     fifo_append(&guest->out, established, strlen(established));
     session->answered = true;
-    session->entry.status = 200;
+    session->usage.entry.status = 200;
     for (stream_drain(guest); fifo_size(&guest->out) > 0; stream_drain(guest)) {
         if (stream_wait(guest, NULL, session->timeout, err) < 0)
             return -1;
     }
-    if (fifo_size(&guest->in) == 0 && stream_await(guest, session->timeout, err) < 0)
+    return fifo_size(&guest->in) > 0 ? 0 : stream_await(guest, session->timeout, err);
+}
+
+/* Only TLS can be tunnelled unread. Anything else must be HTTP, and each request is checked against
+ * the rules. */
+int session_open(struct session *session, const struct endpoint *endpoint, const char *established,
+                 struct error *err)
+{
+    struct stream *guest = &session->guest;
+    struct route route = {.endpoint = *endpoint};
+    struct upstream *unread = NULL;
+
+    guest_port_resolve(session->plan, &route.endpoint);
+    if (session_admit(session, &route, err) < 0)
         return -1;
+    if (!rule_inspects(plan_rule(session->plan, route.rule)) &&
+        !(unread = upstream_open(session, &route, UPSTREAM_TUNNEL, &session->usage, err)))
+        return -1;
+    if (await_guest(session, established, err) < 0)
+        return -1;
+    const bool local = !unread && guest_port_exists(session->plan, &route.endpoint);
     route.secure = *fifo_front(&guest->in) == TLS_HANDSHAKE;
-    if (route.secure && tls_check_hello(guest, route.endpoint.host, err) < 0)
+    if (route.secure && tls_check_hello(guest, route.endpoint.host, local, err) < 0)
         return -1;
-    if (route.secure && !inspects)
-        return tunnel_run(session, NULL, err);
+    if (route.secure && unread)
+        return tunnel_run(session, &session->usage, &unread->socket, NULL, err);
+    if (unread)
+        upstream_release(session, unread, true);
     session->connected = true;
     session->fixed = route;
-    return route.secure && tls_accept(guest, route.endpoint.host, err) < 0 ? -1 : 1;
+    return route.secure && tls_accept(guest, route.endpoint.host, local, err) < 0 ? -1 : 1;
 }
 
 static int serve_connect(struct session *session, const struct http_message *request,
@@ -109,7 +120,7 @@ static int serve_connect(struct session *session, const struct http_message *req
         return fail(err, ERROR_BAD_HTTP, "CONNECT cannot be nested");
     if (!endpoint_parse(request->line.data, request->line.size, HTTPS_PORT, &endpoint))
         return fail(err, ERROR_BAD_HTTP, "CONNECT does not name a host and port");
-    return open_connect(session, &endpoint, "HTTP/1.1 200 Connection established\r\n\r\n", err);
+    return session_open(session, &endpoint, "HTTP/1.1 200 Connection established\r\n\r\n", err);
 }
 
 /* Returns whether another request may follow. */
@@ -119,24 +130,60 @@ static bool serve_request(struct session *session)
     struct error err;
 
     http_begin(&request, HTTP_REQUEST);
-    egress_usage_begin(session);
+    egress_usage_begin(&session->usage, session);
+    session->answered = false;
     int status = read_head(session, &request, &err);
+    if (status > 0 && !http_is_method(&request, "CONNECT"))
+        return exchange_run(session, &request);
     if (status > 0)
-        status = request.parser.method == HTTP_CONNECT ? serve_connect(session, &request, &err)
-                                                       : forward_request(session, &request, &err);
-    egress_usage_end(session, status < 0 ? &err : NULL);
+        status = serve_connect(session, &request, &err);
+    egress_usage_end(&session->usage, status < 0 ? &err : NULL);
     if (status < 0 && !session->answered)
-        send_error(session, &err, request.has_head && request.parser.method == HTTP_HEAD);
+        response_send_error(&(struct peer){.socket = &session->guest}, &request, &err);
     return status > 0;
+}
+
+/* With TLS the handshake has said so. Without, the guest starts with HTTP/2's preface. */
+static bool speaks_http2(struct session *session)
+{
+    static const char preface[] = "PRI *";
+    struct stream *guest = &session->guest;
+    struct error ignored;
+
+    if (!session->connected || guest->tls)
+        return tls_is_http2(guest);
+    while (!memcmp(fifo_front(&guest->in), preface, MIN(fifo_size(&guest->in), strlen(preface)))) {
+        if (fifo_size(&guest->in) >= strlen(preface))
+            return true;
+        if (stream_await(guest, session->timeout, &ignored) < 0)
+            break;
+    }
+    return false;
+}
+
+static void serve_requests(struct session *session)
+{
+    while (!session->connected) {
+        if (!serve_request(session))
+            return;
+    }
+    if (speaks_http2(session)) {
+        multiplex_serve(session);
+        return;
+    }
+    while (serve_request(session))
+        continue;
 }
 
 static int forward_tcp(struct session *session, const struct route *route, struct error *err)
 {
-    egress_usage_describe(session, &route->endpoint, "TCP", "");
-    if (egress_usage_allow(session, route->rule, true, err) < 0 ||
-        upstream_open(session, route, GATEWAY_DIAL, err) < 0)
+    struct usage *usage = &session->usage;
+
+    egress_usage_describe(usage, &route->endpoint, "TCP", "");
+    if (egress_usage_allow(usage, route->rule, true, err) < 0)
         return -1;
-    return tunnel_run(session, NULL, err);
+    struct upstream *upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err);
+    return upstream ? tunnel_run(session, usage, &upstream->socket, NULL, err) : -1;
 }
 
 /* Serves a connection to a rule's own port in the guest. This acts as a CONNECT to the rule's host,
@@ -151,11 +198,11 @@ static bool serve_port(struct session *session, size_t index)
 
     if (!host || !host_parse(host, strlen(host), route.endpoint.host))
         return false;
-    egress_usage_begin(session);
+    egress_usage_begin(&session->usage, session);
     const int status = plan_number(rule, "guest_port") && !rule_inspects(rule)
                            ? forward_tcp(session, &route, &err)
-                           : open_connect(session, &route.endpoint, "", &err);
-    egress_usage_end(session, status < 0 ? &err : NULL);
+                           : session_open(session, &route.endpoint, "", &err);
+    egress_usage_end(&session->usage, status < 0 ? &err : NULL);
     return status > 0;
 }
 
@@ -193,18 +240,14 @@ void session_serve(json_object *plan, int connection, int channel)
     struct session session = {.plan = plan,
                               .timeout = plan_number(plan, "idle_timeout"),
                               .channel = channel,
-                              .guest = STREAM_OVER(connection),
-                              .upstream = STREAM_OVER(-1)};
+                              .guest = STREAM_OVER(connection)};
     uint32_t service;
 
     if (read_service(&session.guest, &service) &&
-        (service == RELAY_PROXY || serve_port(&session, service - 1))) {
-        while (serve_request(&session))
-            continue;
-    }
-    stream_close(&session.upstream);
+        (service == RELAY_PROXY || serve_port(&session, service - 1)))
+        serve_requests(&session);
+    upstream_close_all(&session);
     linger(&session.guest, session.timeout);
     session.guest.fd = -1;
     stream_close(&session.guest);
-    buffer_free(&session.proxy_credentials);
 }

@@ -8,6 +8,7 @@
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/units.h"
 
 void stream_close(struct stream *stream)
@@ -104,25 +105,31 @@ bool stream_finish(struct stream *stream)
 /* A stream that is waiting for nothing is still watched until it hangs up. */
 static struct pollfd make_pollfd(struct stream *stream)
 {
-    if (!stream || (stream->broken && !stream->awaited))
+    if (stream->broken && !stream->awaited)
         return (struct pollfd){.fd = -1};
     return (struct pollfd){stream->fd, stream->awaited, 0};
 }
 
-int stream_wait(struct stream *one, struct stream *other, int64_t timeout, struct error *err)
+int stream_wait_any(struct stream **streams, size_t count, int64_t timeout, struct error *err)
 {
-    struct stream *streams[] = {one, other};
-    struct pollfd waits[] = {make_pollfd(one), make_pollfd(other)};
+    SCOPED_FREE struct pollfd *waits = memory_new(count, sizeof(*waits));
     const int64_t deadline = timeout == NO_DEADLINE ? NO_DEADLINE : clock_now() + timeout;
-    const long ready = TEMP_FAILURE_RETRY(poll(waits, 2, clock_poll_timeout(deadline)));
 
-    for (size_t i = 0; i < 2 && streams[i]; i++) {
+    for (size_t i = 0; i < count; i++)
+        waits[i] = make_pollfd(streams[i]);
+    const long ready = TEMP_FAILURE_RETRY(poll(waits, count, clock_poll_timeout(deadline)));
+    for (size_t i = 0; i < count; i++) {
         streams[i]->awaited = 0;
         streams[i]->broken |= (waits[i].revents & (POLLHUP | POLLERR)) != 0;
     }
     if (ready == 0)
         return fail(err, ERROR_IDLE, "nothing moved for %s", units_format_duration(timeout).text);
     return ready < 0 ? fail_errno(err, "cannot wait") : 0;
+}
+
+int stream_wait(struct stream *one, struct stream *other, int64_t timeout, struct error *err)
+{
+    return stream_wait_any((struct stream *[]){one, other}, other ? 2 : 1, timeout, err);
 }
 
 int stream_await(struct stream *stream, int64_t timeout, struct error *err)

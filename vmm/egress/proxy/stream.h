@@ -39,8 +39,10 @@ bool stream_finish(struct stream *stream);
 /* Whether a TLS call that returned `result` would block. If so, updates `awaited`. */
 bool stream_tls_waits(struct stream *stream, int result);
 
-/* Waits until either stream is ready, or fails with ERROR_IDLE after `timeout`. `other` may be
- * NULL. */
+/* Waits until any of the streams is ready, or fails with ERROR_IDLE after `timeout`. */
+MUST_CHECK int stream_wait_any(struct stream **streams, size_t count, int64_t timeout,
+                               struct error *err);
+/* The same for two. `other` may be NULL. */
 MUST_CHECK int stream_wait(struct stream *one, struct stream *other, int64_t timeout,
                            struct error *err);
 /* Waits for more input, while sending what is queued. Fails with ERROR_CLOSED at end of input. */

@@ -12,6 +12,9 @@
 
 #define HANDSHAKE_TIMEOUT (60 * SECOND)
 #define HELLO_SIZE_MAX (64 * KIB)
+/* As ALPN spells them (RFC 7301) */
+#define ALPN_HTTP1 "\x08http/1.1"
+#define ALPN_BOTH "\x02h2" ALPN_HTTP1
 
 /* Roots are parsed at their first use: a system's bundle takes tens of milliseconds. */
 struct roots {
@@ -22,6 +25,7 @@ struct roots {
 
 struct hello_check {
     const char *host;
+    bool local;
     bool matches;
 };
 
@@ -42,24 +46,34 @@ static int on_hello(SSL *tls, int *alert, void *unused)
     (void)unused;
     if (!check)
         return SSL_CLIENT_HELLO_SUCCESS;
-    check->matches =
-        !SSL_client_hello_get0_ext(tls, TLSEXT_TYPE_server_name, &list, &size) ||
-        (size > 5 && (size_t)(list[0] << 8 | list[1]) == size - 2 && list[2] == 0 &&
-         (size_t)(list[3] << 8 | list[4]) == size - 5 &&
-         host_parse((const char *)list + 5, size - 5, name) && !strcmp(name, check->host));
+    check->matches = !SSL_client_hello_get0_ext(tls, TLSEXT_TYPE_server_name, &list, &size) ||
+                     (size > 5 && (size_t)(list[0] << 8 | list[1]) == size - 2 && list[2] == 0 &&
+                      (size_t)(list[3] << 8 | list[4]) == size - 5 &&
+                      host_parse((const char *)list + 5, size - 5, name) &&
+                      (!strcmp(name, check->host) || (check->local && host_is_localhost(name))));
     return SSL_CLIENT_HELLO_RETRY;
 }
 
 static int choose_protocol(SSL *tls, const unsigned char **chosen, unsigned char *chosen_size,
                            const unsigned char *offered, unsigned size, void *unused)
 {
-    static const unsigned char http[] = "\x08http/1.1";
+    const int found =
+        SSL_select_next_proto((unsigned char **)chosen, chosen_size,
+                              (const unsigned char *)ALPN_BOTH, strlen(ALPN_BOTH), offered, size);
 
     (void)tls;
     (void)unused;
-    *chosen = http + 1;
-    *chosen_size = http[0];
-    return memmem(offered, size, http, sizeof(http) - 1) ? SSL_TLSEXT_ERR_OK : SSL_TLSEXT_ERR_NOACK;
+    return found == OPENSSL_NPN_NEGOTIATED ? SSL_TLSEXT_ERR_OK : SSL_TLSEXT_ERR_NOACK;
+}
+
+bool tls_is_http2(const struct stream *stream)
+{
+    const unsigned char *name = NULL;
+    unsigned size = 0;
+
+    if (stream->tls)
+        SSL_get0_alpn_selected(stream->tls, &name, &size);
+    return size == 2 && !memcmp(name, "h2", 2);
 }
 
 static SSL_CTX *make_context(const SSL_METHOD *method)
@@ -95,11 +109,11 @@ static void release_tls(SSL **tls)
     SSL_free(*tls);
 }
 
-int tls_check_hello(struct stream *guest, const char *host, struct error *err)
+int tls_check_hello(struct stream *guest, const char *host, bool local, struct error *err)
 {
     SCOPED(release_tls) SSL *tls = SSL_new(towards_guest);
     BIO *copy = tls ? BIO_new(BIO_s_mem()) : NULL;
-    struct hello_check check = {.host = host};
+    struct hello_check check = {.host = host, .local = local};
 
     memory_require(copy);
     SSL_set_bio(tls, copy, BIO_new(BIO_s_null()));
@@ -161,9 +175,10 @@ static int handshake(struct stream *stream, struct stream *guest, struct error *
                 cause ? cause : "the connection was closed");
 }
 
-int tls_accept(struct stream *guest, const char *host, struct error *err)
+int tls_accept(struct stream *guest, const char *host, bool local, struct error *err)
 {
-    if (!attach(guest, towards_guest) || !authority_certify(guest->tls, host))
+    if (!attach(guest, towards_guest) ||
+        !(local ? authority_certify_local : authority_certify)(guest->tls, host))
         return fail(err, ERROR_HOST_ERROR, "cannot make a certificate");
     SSL_set_accept_state(guest->tls);
     return handshake(guest, NULL, err);
@@ -206,9 +221,22 @@ static X509_STORE *find_roots(const char *ca_file)
     return roots->store;
 }
 
-int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
-                const char *ca_file, struct error *err)
+/* OpenSSL lets no wildcard match a label with an underscore, as browsers and curl do. But it
+ * matches a wildcard with itself. */
+static bool expect_name(X509_VERIFY_PARAM *checks, const char *host)
 {
+    const size_t label = strcspn(host, ".");
+    SCOPED_FREE char *wildcard = text_format("*%s", host + label);
+
+    return X509_VERIFY_PARAM_set1_host(checks, host, 0) &&
+           (!memchr(host, '_', label) || !host[label] || !strchr(host + label + 1, '.') ||
+            X509_VERIFY_PARAM_add1_host(checks, wildcard, 0));
+}
+
+int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
+                const char *ca_file, bool http2, struct error *err)
+{
+    const char *offered = http2 ? ALPN_BOTH : ALPN_HTTP1;
     X509_STORE *roots = find_roots(ca_file);
     struct in6_addr address;
 
@@ -216,13 +244,14 @@ int tls_connect(struct stream *upstream, struct stream *guest, const char *host,
         return fail(err, ERROR_HOST_ERROR, "cannot set up TLS");
     SSL *tls = upstream->tls;
     X509_VERIFY_PARAM *checks = SSL_get0_param(tls);
-    const bool named = address_parse(host, &address)
-                           ? X509_VERIFY_PARAM_set1_ip_asc(checks, host)
-                           : X509_VERIFY_PARAM_set1_host(checks, host, 0) &&
-                                 SSL_set_tlsext_host_name(tls, (char *)host);
+    const bool named =
+        address_parse(host, &address)
+            ? X509_VERIFY_PARAM_set1_ip_asc(checks, host)
+            : expect_name(checks, host) && SSL_set_tlsext_host_name(tls, (char *)host);
     /* A trust root may be an intermediate, or the server's own certificate. */
     if (!named || !X509_VERIFY_PARAM_set_flags(checks, X509_V_FLAG_PARTIAL_CHAIN) ||
-        !SSL_set1_verify_cert_store(tls, roots))
+        !SSL_set1_verify_cert_store(tls, roots) ||
+        SSL_set_alpn_protos(tls, (const unsigned char *)offered, (unsigned)strlen(offered)) != 0)
         return fail(err, ERROR_HOST_ERROR, "cannot set up TLS");
     X509_VERIFY_PARAM_set_hostflags(checks, X509_CHECK_FLAG_NO_PARTIAL_WILDCARDS);
     SSL_set_connect_state(tls);

@@ -1,11 +1,11 @@
 /* Relays bytes that are not HTTP requests to the broker: TLS, a forwarded port, a WebSocket. */
-#include "vmm/egress/proxy/session.h"
+#include "vmm/egress/proxy/credentials.h"
 #include "vmm/egress/scrub.h"
 
 /* Tracks the frames that a WebSocket's server sends (RFC 6455, 5.2). A server's frames have no
  * masking key, so they can be scrubbed. */
 struct frames {
-    struct exchange_options *options;
+    struct masks *masks;
     struct scrubber scrubber;
     unsigned head_seen;
     unsigned head_size;
@@ -55,25 +55,24 @@ static void pass_frames(struct frames *frames, struct fifo *in, struct fifo *out
     const size_t held = fifo_size(text);
     const size_t whole = track_frames(frames, fifo_front(in), fifo_size(in));
 
-    credential_refresh(frames->options);
+    credential_refresh(frames->masks);
     fifo_append(text, fifo_front(in), fifo_size(in));
     fifo_drop(in, fifo_size(in));
-    const struct buffer *patterns = &frames->options->patterns;
+    const struct buffer *patterns = &frames->masks->patterns;
     const size_t size = MAX(scrub_settled(patterns, text), whole ? held + whole : 0);
     scrub_release(patterns, &frames->scrubber, size, out);
 }
 
 /* Returns whether anything moved, or -1. `frames` is NULL unless they are scrubbed. */
-static int relay(struct session *session, struct stream *from, struct stream *to,
+static int relay(struct usage *usage, struct stream *from, struct stream *to, bool upwards,
                  struct frames *frames, struct error *err)
 {
-    const bool upwards = to == &session->upstream;
     bool moved = false;
 
     if (fifo_size(&to->out) == 0 && !to->broken) {
         moved = fifo_size(&from->in) > 0 || stream_fill(from);
         const size_t size = fifo_size(&from->in);
-        if (egress_usage_charge(session, upwards ? size : 0, upwards ? 0 : size, err) < 0)
+        if (egress_usage_charge(usage, upwards ? size : 0, upwards ? 0 : size, err) < 0)
             return -1;
         if (!frames) {
             const struct fifo emptied = to->out;
@@ -86,17 +85,16 @@ static int relay(struct session *session, struct stream *from, struct stream *to
     return (from->ended && fifo_size(&from->in) == 0 && stream_finish(to)) || moved;
 }
 
-int tunnel_run(struct session *session, struct exchange_options *options, struct error *err)
+int tunnel_run(struct session *session, struct usage *usage, struct stream *upstream,
+               struct masks *masks, struct error *err)
 {
-    SCOPED(frames_free) struct frames frames = {.options = options};
-    struct frames *scrubbed = options && options->patterns.size > 0 ? &frames : NULL;
+    SCOPED(frames_free) struct frames frames = {.masks = masks};
+    struct frames *scrubbed = masks && masks->patterns.size > 0 ? &frames : NULL;
     struct stream *guest = &session->guest;
-    struct stream *upstream = &session->upstream;
 
-    session->answered = true;
     while (!(guest->finished || guest->broken) || !(upstream->finished || upstream->broken)) {
-        const int up = relay(session, guest, upstream, NULL, err);
-        const int down = up < 0 ? -1 : relay(session, upstream, guest, scrubbed, err);
+        const int up = relay(usage, guest, upstream, true, NULL, err);
+        const int down = up < 0 ? -1 : relay(usage, upstream, guest, false, scrubbed, err);
         if (down < 0 || (!up && !down && stream_wait(guest, upstream, session->timeout, err) < 0))
             return -1;
     }

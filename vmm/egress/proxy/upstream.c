@@ -1,11 +1,16 @@
-/* Requests to the gateway, for upstream connections and secrets. */
+/* A session's connections to upstreams, and its requests to the gateway for them and for secrets.
+ */
 #include <stdio.h>
 #include <string.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/message.h"
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/proxy/tls.h"
+
+/* How many unused connections a session keeps. */
+#define IDLE_MAX 4
 
 static int call_gateway(const struct session *session, enum gateway_request_type type,
                         const struct route *route, struct gateway_answer *answer,
@@ -28,54 +33,120 @@ int upstream_fetch_secret(struct session *session, const struct route *route,
     return call_gateway(session, GATEWAY_SECRET, route, answer, NULL, err);
 }
 
-/* A connection cannot be reused if the upstream has sent data or closed it since its last
- * response. */
-static bool can_reuse(struct session *session, const struct route *route)
+static void close_upstream(struct session *session, struct upstream *upstream)
 {
-    const struct route *held = &session->held;
-    struct stream *upstream = &session->upstream;
+    struct upstream **link = &session->upstreams;
 
-    return upstream->fd >= 0 && held->rule == route->rule && held->secure == route->secure &&
-           endpoint_equals(&held->endpoint, &route->endpoint) && !stream_fill(upstream) &&
-           !upstream->ended && !upstream->broken && fifo_size(&upstream->in) == 0;
+    while (*link != upstream)
+        link = &(*link)->next;
+    *link = upstream->next;
+    if (upstream->http2) {
+        http2_finish(upstream->http2);
+        stream_drain(&upstream->socket);
+    }
+    http2_free(&upstream->http2);
+    stream_close(&upstream->socket);
+    buffer_free(&upstream->proxy_credentials);
+    free(upstream);
 }
 
-static int dial(struct session *session, const struct route *route, enum gateway_request_type type,
+void upstream_close_all(struct session *session)
+{
+    while (session->upstreams)
+        close_upstream(session, session->upstreams);
+}
+
+void upstream_release(struct session *session, struct upstream *upstream, bool reusable)
+{
+    size_t idle = 0;
+
+    upstream->users--;
+    for (const struct upstream *each = session->upstreams; each; each = each->next)
+        idle += each->users == 0;
+    if (upstream->users == 0 && (!reusable || idle > IDLE_MAX))
+        close_upstream(session, upstream);
+}
+
+/* An HTTP/1 connection cannot be reused if the upstream has sent data or closed it since its last
+ * response. */
+static bool can_reuse(struct upstream *upstream, const struct route *route, enum upstream_use use)
+{
+    const struct route *held = &upstream->route;
+    struct stream *socket = &upstream->socket;
+
+    if (use == UPSTREAM_TUNNEL || held->rule != route->rule || held->secure != route->secure ||
+        !endpoint_equals(&held->endpoint, &route->endpoint))
+        return false;
+    if (!upstream->http2)
+        return upstream->users == 0 && !stream_fill(socket) && !socket->ended && !socket->broken &&
+               fifo_size(&socket->in) == 0;
+    /* A GOAWAY may be waiting, and the end of the connection after it. */
+    for (int i = 0; i < 2 && upstream->users == 0; i++)
+        http2_pump(upstream->http2);
+    return use == UPSTREAM_REQUEST && http2_has_room(upstream->http2);
+}
+
+/* Closes the unused connections that will not do. */
+static struct upstream *find_reusable(struct session *session, const struct route *route,
+                                      enum upstream_use use)
+{
+    for (struct upstream *each = session->upstreams, *next; each; each = next) {
+        next = each->next;
+        if (can_reuse(each, route, use))
+            return each;
+        if (each->users == 0)
+            close_upstream(session, each);
+    }
+    return NULL;
+}
+
+static int dial(struct session *session, struct upstream *upstream, enum upstream_use use,
                 struct error *err)
 {
+    const struct route *route = &upstream->route;
+    const bool plain_http = use != UPSTREAM_TUNNEL && !route->secure && !session->connected;
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     struct gateway_answer answer;
 
-    stream_close(&session->upstream);
-    buffer_free(&session->proxy_credentials);
-    if (call_gateway(session, type, route, &answer, &fds, err) < 0)
+    if (call_gateway(session, plain_http ? GATEWAY_DIAL_HTTP : GATEWAY_DIAL, route, &answer, &fds,
+                     err) < 0)
         return -1;
     if (fds.count != 1)
         return fail(err, ERROR_HOST_ERROR, "the gateway sent no connection");
-    session->upstream.fd = fd_take(&fds.fds[0]);
-    session->held = *route;
-    session->proxied = answer.status == GATEWAY_PROXIED;
-    snprintf(session->address, sizeof(session->address), "%.47s",
-             session->proxied ? "" : answer.text);
-    if (session->proxied) {
-        buffer_printf(&session->proxy_credentials, "%s", answer.text);
+    upstream->socket.fd = fd_take(&fds.fds[0]);
+    upstream->proxied = answer.status == GATEWAY_PROXIED;
+    if (upstream->proxied) {
+        buffer_printf(&upstream->proxy_credentials, "%s", answer.text);
         return 0;
     }
+    snprintf(upstream->address, sizeof(upstream->address), "%.47s", answer.text);
     if (!route->secure)
         return 0;
-    return tls_connect(&session->upstream, &session->guest, route->endpoint.host,
-                       json_get_text(plan_rule(session->plan, route->rule), "ca_file"), err);
+    return tls_connect(&upstream->socket, &session->guest, route->endpoint.host,
+                       json_get_text(plan_rule(session->plan, route->rule), "ca_file"),
+                       use == UPSTREAM_REQUEST, err);
 }
 
-int upstream_open(struct session *session, const struct route *route,
-                  enum gateway_request_type type, struct error *err)
+struct upstream *upstream_open(struct session *session, const struct route *route,
+                               enum upstream_use use, struct usage *usage, struct error *err)
 {
-    const bool reused = can_reuse(session, route);
+    struct upstream *upstream = find_reusable(session, route, use);
 
-    if (!reused && dial(session, route, type, err) < 0) {
-        stream_close(&session->upstream);
-        return -1;
+    if (upstream) {
+        upstream->reused = true;
+    } else {
+        upstream = memory_new(1, sizeof(*upstream));
+        *upstream = (struct upstream){STREAM_OVER(-1), .route = *route, .next = session->upstreams};
+        session->upstreams = upstream;
+        if (dial(session, upstream, use, err) < 0) {
+            close_upstream(session, upstream);
+            return NULL;
+        }
     }
-    memcpy(session->entry.address, session->address, sizeof(session->address));
-    return reused;
+    /* With no TLS there is nothing to negotiate with, so the upstream gets the guest's version. */
+    if (!upstream->http2 && (route->secure ? tls_is_http2(&upstream->socket) : !!session->http2))
+        upstream->http2 = http2_open(&upstream->socket, false);
+    upstream->users++;
+    memcpy(usage->entry.address, upstream->address, sizeof(upstream->address));
+    return upstream;
 }

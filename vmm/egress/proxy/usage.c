@@ -18,9 +18,9 @@ static _Atomic uint64_t last_number;
 static _Atomic uint64_t requests;
 static _Atomic uint64_t bytes;
 
-static int report(struct session *session, enum broker_event_type type)
+static int report(struct usage *usage, enum broker_event_type type)
 {
-    struct broker_event *entry = &session->entry;
+    struct broker_event *entry = &usage->entry;
 
     entry->type = type;
     if (entry->number == 0)
@@ -28,19 +28,19 @@ static int report(struct session *session, enum broker_event_type type)
     return message_send(EGRESS_CONTROL_FD, entry, sizeof(*entry), NULL, 0);
 }
 
-void egress_usage_begin(struct session *session)
+void egress_usage_begin(struct usage *usage, const struct session *session)
 {
-    memset(&session->entry, 0, sizeof(session->entry));
-    session->entry.rule = -1;
-    session->allowed = session->answered = false;
+    memset(usage, 0, sizeof(*usage));
+    usage->plan = session->plan;
+    usage->entry.rule = -1;
     if (session->connected)
-        session->entry.endpoint = session->fixed.endpoint;
+        usage->entry.endpoint = session->fixed.endpoint;
 }
 
-void egress_usage_describe(struct session *session, const struct endpoint *endpoint,
-                           const char *method, const char *path)
+void egress_usage_describe(struct usage *usage, const struct endpoint *endpoint, const char *method,
+                           const char *path)
 {
-    struct broker_event *entry = &session->entry;
+    struct broker_event *entry = &usage->entry;
     const size_t size = strlen(path);
 
     entry->endpoint = *endpoint;
@@ -52,43 +52,43 @@ void egress_usage_describe(struct session *session, const struct endpoint *endpo
         memcpy(entry->path_sha256, sha256_of(path, size).bytes, sizeof(entry->path_sha256));
 }
 
-int egress_usage_charge(struct session *session, size_t sent, size_t received, struct error *err)
+int egress_usage_charge(struct usage *usage, size_t sent, size_t received, struct error *err)
 {
-    const uint64_t cap = (uint64_t)plan_number(session->plan, "max_bytes");
+    const uint64_t cap = (uint64_t)plan_number(usage->plan, "max_bytes");
 
     if (atomic_fetch_add(&bytes, sent + received) + sent + received > cap && cap)
         return fail(err, ERROR_DENIED, "the sandbox has moved all of its %s (network.max_bytes)",
                     units_format_size(cap).text);
-    session->entry.sent += sent;
-    session->entry.received += received;
+    usage->entry.sent += sent;
+    usage->entry.received += received;
     return 0;
 }
 
-int egress_usage_allow(struct session *session, size_t rule, bool counts, struct error *err)
+int egress_usage_allow(struct usage *usage, size_t rule, bool counts, struct error *err)
 {
-    const uint64_t cap = (uint64_t)plan_number(session->plan, "max_requests");
+    const uint64_t cap = (uint64_t)plan_number(usage->plan, "max_requests");
 
-    if (egress_usage_charge(session, 0, 0, err) < 0)
+    if (egress_usage_charge(usage, 0, 0, err) < 0)
         return -1;
     if (counts && ++requests > cap)
         return fail(err, ERROR_DENIED,
                     "the sandbox has made all of its %" PRIu64 " requests (network.max_requests)",
                     cap);
-    session->entry.rule = (int32_t)rule;
-    if (report(session, BROKER_ALLOWED) < 0)
+    usage->entry.rule = (int32_t)rule;
+    if (report(usage, BROKER_ALLOWED) < 0)
         return fail_errno(err, "cannot put the request on record");
-    session->allowed = true;
+    usage->allowed = true;
     return 0;
 }
 
-void egress_usage_end(struct session *session, const struct error *failure)
+void egress_usage_end(struct usage *usage, const struct error *failure)
 {
-    struct broker_event *entry = &session->entry;
+    struct broker_event *entry = &usage->entry;
 
     snprintf(entry->reason, sizeof(entry->reason), "%.255s", failure ? failure->message : "");
-    if (failure && (!session->allowed || failure->code == ERROR_DENIED))
-        report(session, BROKER_DENIED);
-    if (session->allowed)
-        report(session, BROKER_ENDED);
-    session->allowed = false;
+    if (failure && (!usage->allowed || failure->code == ERROR_DENIED))
+        report(usage, BROKER_DENIED);
+    if (usage->allowed)
+        report(usage, BROKER_ENDED);
+    usage->allowed = false;
 }
