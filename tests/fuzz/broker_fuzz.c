@@ -1,7 +1,8 @@
 /*
- * One connection through the broker, with any bytes from the guest and from the upstream. Messages
- * to the gateway and the supervisor are answered here, so nothing is dialled. Only what the rules
- * allow leaves, after it is on record, and the proxy's password never reaches the guest.
+ * One connection through the broker, with any bytes from the guest and from the upstream, in HTTP/1
+ * or HTTP/2. Messages to the gateway and the supervisor are answered here, so nothing is dialled.
+ * Only what the rules allow leaves, after it is on record, and the proxy's password never reaches
+ * the guest.
  */
 #include <unistd.h>
 #include <zlib.h>
@@ -50,7 +51,8 @@ static void take_event(struct broker_event event)
 
     require(details);
     outside.on_record = event.type == BROKER_ALLOWED;
-    outside.answered |= event.type == BROKER_ENDED && event.status && !*event.reason;
+    outside.answered |= event.type == BROKER_ENDED && event.status && !*event.reason &&
+                        strcmp(event.method, "CONNECT") != 0;
 }
 
 int __wrap_message_send(int socket, const void *data, size_t size);
@@ -94,6 +96,31 @@ static void read_all(int fd, struct fifo *bytes)
         fifo_commit(bytes, (size_t)count);
 }
 
+static void check_request(const struct http_message *request)
+{
+    const char *target = request->line.data;
+
+    require(request->has_head && http_count(request, "Host") == 1);
+    require(!strcasecmp(request->method, "GET") || !strcasecmp(request->method, "POST"));
+    require(strncmp(http_field(request, "Host"), "api.test", 8) == 0);
+    target = *target == '/' ? target : strchrnul(target + strlen("http://"), '/');
+    require(strncmp(target, "/v1/", 4) == 0 && !memmem(target, strcspn(target, "?"), "/../", 4));
+}
+
+static void check_http2_requests(struct fifo *bytes)
+{
+    struct stream socket = {.fd = -1, .in = *bytes, .ended = true, .broken = true};
+    SCOPED(http2_free) struct http2 *connection = http2_open(&socket, true);
+
+    *bytes = (struct fifo){0};
+    http2_pump(connection);
+    for (const struct http2_stream *each = connection->streams; each; each = each->next) {
+        if (each->received.has_head && !each->fault)
+            check_request(&each->received);
+    }
+    stream_close(&socket);
+}
+
 /* All that api.test is sent, but for TLS and a WebSocket, is requests that its rule allows. */
 static void check_requests(struct fifo *bytes)
 {
@@ -107,13 +134,7 @@ static void check_requests(struct fifo *bytes)
             require(request.field_count > HTTP_FIELDS_MAX);
             return;
         }
-        const char *target = request.line.data;
-        require(request.has_head && http_count(&request, "Host") == 1);
-        require(request.parser.method == HTTP_GET || request.parser.method == HTTP_POST);
-        require(strncmp(http_field(&request, "Host"), "api.test", 8) == 0);
-        target = *target == '/' ? target : strchrnul(target + strlen("http://"), '/');
-        require(strncmp(target, "/v1/", 4) == 0 &&
-                !memmem(target, strcspn(target, "?"), "/../", 4));
+        check_request(&request);
         more = request.complete && !http_field(&request, "Upgrade");
     }
 }
@@ -136,7 +157,9 @@ bool fuzz_one(struct input *input)
 
         read_all(outside.upstreams[i], &sent);
         fd_close(&outside.upstreams[i]);
-        if (outside.rules[i] == 1)
+        if (outside.rules[i] == 1 && fifo_size(&sent) > 5 && !memcmp(fifo_front(&sent), "PRI *", 5))
+            check_http2_requests(&sent);
+        else if (outside.rules[i] == 1)
             check_requests(&sent);
     }
     read_all(guest, &answers);
@@ -155,12 +178,46 @@ static void seed_exchange(const char *requests, const char *response, const void
     seed_end();
 }
 
+static void seed_frame(uint8_t type, uint8_t flags, uint8_t id, const char *payload, size_t size)
+{
+    seed_bytes((uint8_t[]){0, 0, (uint8_t)size, type, flags, 0, 0, 0, id}, 9);
+    seed_bytes(payload, size);
+}
+#define SEED_FRAME(type, flags, id, text)                                                          \
+    seed_frame(NGHTTP2_##type, flags, id, text, sizeof(text) - 1)
+
+/* A gRPC call, and a request that is denied. The header blocks are in HPACK. */
+static void seed_http2(void)
+{
+    static const char start[] = "CONNECT api.test:80 HTTP/1.1\r\n\r\n" NGHTTP2_CLIENT_MAGIC;
+    const uint8_t head = NGHTTP2_FLAG_END_HEADERS;
+    const uint8_t end = NGHTTP2_FLAG_END_STREAM;
+
+    seed_bytes((uint8_t[]){0, 0, 0, 0, 0}, 5);
+    seed_bytes(start, strlen(start));
+    SEED_FRAME(SETTINGS, 0, 0, "\0\4\0\0\1\0");
+    SEED_FRAME(HEADERS, 0, 1, "\203\206\4\5/v1/a\101\10api.test");
+    SEED_FRAME(CONTINUATION, head, 1, "\137\20application/grpc\140\1a\140\1b");
+    SEED_FRAME(DATA, end, 1, "\0\0\0\0\1a");
+    SEED_FRAME(HEADERS, head | end, 3, "\202\206\204\1\10api.test");
+    SEED_FRAME(PING, 0, 0, "12345678");
+    SEED_FRAME(WINDOW_UPDATE, 0, 1, "\0\0\0\1");
+    seed_bytes("####", 4);
+    SEED_FRAME(SETTINGS, 0, 0, "");
+    SEED_FRAME(HEADERS, head, 1, "\10\003100");
+    SEED_FRAME(HEADERS, head, 1, "\210");
+    SEED_FRAME(DATA, 0, 1, "\0\0\0\0\1b");
+    SEED_FRAME(HEADERS, head | end, 1, "\0\13grpc-status\0010");
+    seed_end();
+}
+
 void fuzz_seed(void)
 {
     static const char get[] = "GET http://api.test/v1/a/../b?c HTTP/1.1\r\nHost: api.test\r\n\r\n";
     uint8_t packed[100];
     uLongf size = sizeof(packed);
 
+    seed_http2();
     /* One byte short of the password, which would have the response cut off. */
     require(compress(packed, &size, (const Bytef *)PASSWORD, strlen(PASSWORD) - 1) == Z_OK);
     seed_exchange(get, "HTTP/1.1 200 OK\r\nContent-Encoding: deflate\r\n\r\n", packed, size);

@@ -39,17 +39,22 @@ static bool same_body(const struct http_message *a, const struct http_message *b
 
 static void check_rewritten(const struct http_message *request)
 {
-    SCOPED_BUFFER struct buffer head = {0};
+    SCOPED_HTTP struct http_message head = {.length = request->length};
     SCOPED(fifo_free) struct fifo text = {0};
     SCOPED_HTTP struct http_message again;
-    bool chunked = request->chunked;
+    const bool chunked = request->has_body && request->length == HTTP_NO_LENGTH;
     size_t left = 0;
 
-    buffer_printf(&head, "POST / HTTP/1.1\r\n");
-    http_copy_fields(request, (const char *[]){NULL}, &head);
-    http_end_head(&head, chunked, request->length);
-    fifo_append(&text, head.data, head.size);
-    http_put_body(&text, chunked, fifo_front(&request->body), fifo_size(&request->body), true);
+    memcpy(head.method, request->method, sizeof(head.method));
+    buffer_printf(&head.line, "/");
+    http_copy_fields(&request->fields, &head.fields);
+    http_put_head(&text, &head, chunked);
+    if (chunked) {
+        http_put_chunk(&text, fifo_front(&request->body), fifo_size(&request->body));
+        http_put_last_chunk(&text, &head.trailers);
+    } else {
+        fifo_append(&text, fifo_front(&request->body), fifo_size(&request->body));
+    }
     struct input bytes = {(const uint8_t *)fifo_front(&text), fifo_size(&text)};
     require(read_message(&again, HTTP_REQUEST, bytes, SIZE_MAX, &left));
     require(left == 0 && same_body(request, &again) && again.field_count <= request->field_count);
@@ -64,7 +69,7 @@ static void check_path(const struct buffer *target)
     SCOPED_FREE char *again = malloc(strlen(path) + 1);
     require(url_path_normalise(path, strlen(path), again) && strcmp(path, again) == 0);
     require(*path == '/' && !strstr(path, "/../") && !strstr(path, "/./") &&
-            !strcasestr(path, "%2e"));
+            !strcasestr(path, "/%2e"));
     if (url_path_matches("/v1/*/x", path))
         require(strncmp(path, "/v1/", 4) == 0 && strcmp(strrchr(path, '/'), "/x") == 0);
 }
@@ -97,7 +102,8 @@ bool fuzz_one(struct input *input)
         return false;
     require(left[0] == left[1] && same_body(&whole, &pieced));
     require(same_text(&whole.line, &pieced.line) && same_text(&whole.fields, &pieced.fields));
-    if (type == HTTP_REQUEST && whole.parser.method != HTTP_CONNECT) {
+    require(same_text(&whole.trailers, &pieced.trailers) && !strcmp(whole.method, pieced.method));
+    if (type == HTTP_REQUEST && !http_is_method(&whole, "CONNECT")) {
         check_rewritten(&whole);
         check_path(&whole.line);
         check_host(http_field(&whole, "Host"));
@@ -109,7 +115,7 @@ void fuzz_seed(void)
 {
     static const char *const messages[] = {
         "GET /v1/a/../%7eb;c/./x HTTP/1.1\r\nHost: Example.org.:8080\r\nA: b \r\nEmpty:\r\n\r\n",
-        "PUT /%2f HTTP/1.0\r\nHost: [::ffff:1.2.3.4]\r\nContent-Length: 4\r\n\r\ntextGET",
+        "LIST /%2f HTTP/1.0\r\nHost: [::ffff:1.2.3.4]\r\nContent-Length: 4\r\n\r\ntextGET",
         "POST / HTTP/1.1\r\nHost: 0x7f.1\r\nTransfer-Encoding: chunked\r\n\r\n"
         "4;x=y\r\ntext\r\n0\r\nTrailer: a\r\n\r\n",
         "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\ntext",

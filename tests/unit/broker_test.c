@@ -82,7 +82,7 @@ static void test_endpoints_have_one_form(UNUSED void **state)
                                            {"a.."},
                                            {".a"},
                                            {"a b"},
-                                           {"a_b"},
+                                           {"My_acct.b", "my_acct.b:80"},
                                            {"a:"},
                                            {"a:0"},
                                            {"a:65536"},
@@ -134,9 +134,10 @@ static void test_paths(UNUSED void **state)
                                            {"/a//../b", "/a/b"},
                                            {"/a/.", "/a/"},
                                            {"/.../a", "/.../a"},
-                                           {"/%"},
-                                           {"/%zz"},
-                                           {"/%00"},
+                                           {"/100%", "/100%"},
+                                           {"/%zz%41", "/%zzA"},
+                                           {"/%%32%65", "/%%32e"},
+                                           {"/%00", "/%00"},
                                            {"a"}};
     char out[64];
 
@@ -147,11 +148,22 @@ static void test_paths(UNUSED void **state)
     assert_true(url_path_matches("/v1/*", "/v1/") &&
                 url_path_matches("/*/x/*.git", "/a/b/x/c.git"));
     assert_false(url_path_matches("/v1", "/v1/") || url_path_matches("/a*a", "/a"));
-    assert_true(url_path_matches("/@scope%2F*", "/@scope%2Fname"));
-    for (const char **each = LIST("/v1", "/V1/a", "/v1/a%2Fb", "/v1/..;/a", "/v1/..\\a",
-                                  "/v1/%252e", "/v1/.%09./a");
+    assert_true(url_path_matches("/@scope%2f*", "/@scope%2Fname"));
+    assert_false(url_path_matches("/v1/*", "/v1") || url_path_matches("/v1/*", "/V1/a") ||
+                 url_path_matches("/v1/*", "/v1%2Fa") || url_path_ambiguity("/v1/*", "/v2/..;/"));
+    for (const char **each = LIST("/v1/@acme%2Fwidget", "/v1/100%", "/v1/50%2525", "/v1/a%5Cb",
+                                  "/v1/main..a%2Fb", "/v1/a%252Fb", "/v1/a%2F.env", "/v1/..a");
          *each; each++)
+        assert_true(url_path_matches("/v1/*", *each));
+    for (const char **each =
+             LIST("/v1/..%2Fa", "/v1/a%2F..%2F..", "/v1/..;/a", "/v1/..\\a", "/v1/..%5Ca",
+                  "/v1/%252e", "/v1/%25252E%25252E/a", "/v1/.%09./a", "/v1/..%20/a", "/v1/%%32e./a",
+                  "/v1/%C0%AE./a", "/v1/%u002e./a", "/v1/a%00", "/v1/a%0D%0A", "/v1/..%EF%BC%8F");
+         *each; each++) {
         assert_false(url_path_matches("/v1/*", *each));
+        assert_non_null(url_path_ambiguity("/v1/*", *each));
+        assert_true(url_path_matches("/*", *each));
+    }
     for (const char **each = LIST("/a;.json", "/a%3B.json", "/a%3F.json", "/a%23.json"); *each;
          each++) {
         assert_false(url_path_matches("/*.json", *each));
@@ -162,7 +174,8 @@ static void test_paths(UNUSED void **state)
 
 static void test_a_normal_path_stays_as_it_is(UNUSED void **state)
 {
-    static const char *const pieces[] = {"/", ".", "..", "%2e", "%2F", "%25", "a", "2e"};
+    static const char *const pieces[] = {"/",   ".", "..", "%2e", "%2F",
+                                         "%25", "a", "2e", "%",   "%32"};
     uint64_t seed = 5;
 
     for (int round = 0; round < 20000; round++) {
@@ -176,7 +189,7 @@ static void test_a_normal_path_stays_as_it_is(UNUSED void **state)
         assert_true(url_path_normalise(path, strlen(path), once));
         assert_true(url_path_normalise(once, strlen(once), twice));
         assert_string_equal(once, twice);
-        assert_false(strstr(once, "/../") || strstr(once, "/./") || strstr(once, "%2E"));
+        assert_false(strstr(once, "/../") || strstr(once, "/./") || strstr(once, "/%2E"));
     }
 }
 

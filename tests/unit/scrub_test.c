@@ -2,6 +2,7 @@
 #include "vmm/egress/scrub.h"
 
 #include "tests/unit/unit.h"
+#include "vmm/base/base64.h"
 
 #define TEXT_SIZE 80
 #define SECRETS_MAX 4
@@ -78,6 +79,27 @@ static void test_exactly_the_bytes_of_any_match_are_masked(UNUSED void **state)
     }
 }
 
+static void test_base64_is_masked_wherever_the_secret_starts(UNUSED void **state)
+{
+    static const char secret[] = "s3cret~~~???value";
+    SCOPED_BUFFER struct buffer patterns = {0};
+
+    scrub_add_base64(&patterns, secret);
+    for (int round = 0; round < 24; round++) {
+        SCOPED_BUFFER struct buffer plain = {0};
+        SCOPED_BUFFER struct buffer text = {0};
+        const int before = round / 6;
+
+        buffer_printf(&plain, "%.*s%s%.*s", before, "bot:", secret, round % 3, ":x");
+        (round % 2 ? base64_append : base64url_append)(&text, plain.data, plain.size);
+        scrub_whole(&patterns, &text);
+        /* Only a digit at each end is left, which holds under a byte of the secret. */
+        const char *mask = strchr(text.data, '*');
+        assert_ptr_equal(mask, text.data + (8 * before + 5) / 6);
+        assert_true(6 * strspn(mask, "*") >= 8 * strlen(secret) - 8);
+    }
+}
+
 static size_t settled(const struct buffer *patterns, const char *text)
 {
     SCOPED(fifo_free) struct fifo bytes = {0};
@@ -105,6 +127,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_known_cases),
         cmocka_unit_test(test_exactly_the_bytes_of_any_match_are_masked),
+        cmocka_unit_test(test_base64_is_masked_wherever_the_secret_starts),
         cmocka_unit_test(test_what_is_held_back_does_not_spell_the_secret),
     };
 

@@ -176,6 +176,15 @@ static void read_secret_command(struct loader *loader, const struct item *item, 
     loader_own_command(loader, item, &secret->from_command);
 }
 
+static void read_secret_type(struct loader *loader, const struct item *item, void *target)
+{
+    const char *text = json_text(item->value);
+
+    if (item_require(loader, item, text && (!strcmp(text, "token") || !strcmp(text, "aws")),
+                     "\"token\" or \"aws\""))
+        *(bool *)target = !strcmp(text, "aws");
+}
+
 static void check_secret(struct loader *loader, const struct item *item,
                          const struct secret *secret)
 {
@@ -188,6 +197,14 @@ static void check_secret(struct loader *loader, const struct item *item,
     item_require(loader, item, count == (exchanges ? 2 : 1),
                  "given one of \"from_env\", \"from_file\", \"from_command\" and "
                  "\"from_identity\", or the last two");
+    if (secret->is_aws && (secret->header || secret->format || secret->basic_user))
+        faults_add(loader->faults, item->line,
+                   "%s is an AWS key, which takes no \"header\", \"format\" or \"basic_user\"",
+                   item->name);
+    if (secret->is_aws && secret->from_identity && !exchanges)
+        faults_add(loader->faults, item->line,
+                   "%s is an AWS key, so it needs a \"from_command\" that exchanges its token",
+                   item->name);
     if (secret->format && secret->basic_user)
         faults_add(loader->faults, item->line, "%s has both \"format\" and \"basic_user\"",
                    item->name);
@@ -210,6 +227,7 @@ void read_secrets(struct loader *loader, const struct item *item, void *target)
         FIELD(secret, "from_file", read_own_path, from_file),
         WHOLE("from_command", read_secret_command),
         FIELD(secret, "from_identity", read_word, from_identity),
+        FIELD(secret, "type", read_secret_type, is_aws),
         FIELD(secret, "ttl", read_duration, ttl),
         FIELD(secret, "header", read_header, header),
         FIELD(secret, "format", read_format, format),
