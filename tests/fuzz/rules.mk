@@ -64,7 +64,9 @@ $(eval $(call fuzz_target,http,20000,$(addprefix vmm/egress/,host.c url_path.c p
 	-lhttp_parser))
 $(eval $(call fuzz_target,broker,3000,$(filter-out %/main.c,$(wildcard vmm/egress/proxy/*.c)) \
 	$(patsubst %,vmm/egress/%.c,address byte_range egress_audit host inflate_scan plan scrub url_path), \
-	$(call wrap,message_send) $(call wrap,message_receive) -lssl -lhttp_parser))
+	$(call wrap,message_send) $(call wrap,message_receive) -lssl -lhttp_parser -lnghttp2))
+$(eval $(call fuzz_target,credential,10000,vmm/base/aws_key.c vmm/egress/inflate_scan.c vmm/egress/scrub.c \
+	$(patsubst %,vmm/egress/proxy/%.c,aws_body aws_signer body_mask http placeholder),-lhttp_parser))
 $(eval $(call fuzz_target,connect,10000,$(FUZZ_JSON) vmm/server/api/e2b/rpc.c, \
 	$(call wrap,exchange_read) $(call wrap,exchange_write)))
 $(eval $(call fuzz_target,spawner,5000,vmm/server/spawner.c vmm/server/grants.c, \

@@ -13,8 +13,8 @@ $(B)/tests/weakened-mayfly: $(call objects,vmm/cli/main.c $(B)/commands.c \
 $(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c $(wildcard vmm/egress/proxy/*.c)) \
 		$(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,broker) -lssl -lcrypto -lhttp_parser -ljson-c -lz \
-		&& chmod 755 $@
+	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,broker) -lssl -lcrypto -lhttp_parser -lnghttp2 \
+		-ljson-c -lz && chmod 755 $@
 
 $(B)/tests/weakened-gateway: $(call objects,tests/weakened/gateway.c \
 		$(wildcard vmm/egress/gateway/*.c)) $(LIBRARY)

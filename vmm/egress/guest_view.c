@@ -73,6 +73,10 @@ json_object *guest_view_variables(json_object *plan)
     add_variable(variables, "APT_CONFIG", RELAY_APT_CONFIG);
     json_object_object_foreach (json_get(plan, "secrets", json_type_object), name, secret) {
         (void)name;
+        if (json_get_flag(secret, "aws")) {
+            add_variable(variables, "AWS_ACCESS_KEY_ID", json_get_text(secret, "placeholder"));
+            add_variable(variables, "AWS_SECRET_ACCESS_KEY", json_get_text(secret, "placeholder"));
+        }
         if (json_get_text(secret, "guest_env"))
             add_variable(variables, json_get_text(secret, "guest_env"),
                          json_get_text(secret, "placeholder"));

@@ -74,7 +74,7 @@ struct broker_event {
     uint32_t status;
     struct endpoint endpoint;
     char address[48];
-    char method[16];
+    char method[40];
     char path[1024];
     uint64_t path_size; /* of the whole path, if `path` holds only its start; otherwise 0 */
     unsigned char path_sha256[32];

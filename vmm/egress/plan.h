@@ -4,11 +4,11 @@
  *   rules     [{name, host, port, methods, paths, secret, address, ca_file, guest_port}]
  *             `host` is a canonical pattern. `methods` and `paths` hold lists, and each list
  *             must have a match.
- *   secrets   {NAME: {header, format, basic_user, guest_env, placeholder, follows_guest}}
+ *   secrets   {NAME: {header, format, basic_user, guest_env, placeholder, aws}}
  *   max_requests, max_bytes, idle_timeout
  *   trust     {ca_file: certificates}; the key "" has the default roots
  *   private   only for the gateway; the broker never gets it:
- *     sources   {NAME: {from_env, from_file, from_command, from_identity, folder, ttl}}
+ *     sources   {NAME: {from_env, from_file, from_command, from_identity, folder, ttl, aws}}
  *     context   {id, caller, task, tool, labels, image, image_digest}
  *     proxy, no_proxy, ca_file, issuer
  */

@@ -72,6 +72,7 @@ struct secret {
     const char *format;
     const char *basic_user;
     const char *guest_env;
+    bool is_aws; /* an AWS key, with which the broker signs requests */
     struct secret *next;
 };
 

@@ -28,7 +28,10 @@ static struct secret find_secret(const struct policy *policy, const char *name)
         if (!strcmp(each->name, name))
             return *each;
     }
-    return (struct secret){.name = name, .from_env = name, .guest_env = name};
+    return (struct secret){.name = name,
+                           .from_env = name,
+                           .guest_env = name,
+                           .is_aws = !strcmp(name, "AWS_SECRET_ACCESS_KEY")};
 }
 
 json_object *egress_plan_source(const struct secret *secret)
@@ -41,6 +44,7 @@ json_object *egress_plan_source(const struct secret *secret)
     json_set(source, "from_command", json_new_text_array(secret->from_command.items));
     json_set_text(source, "folder", secret->folder);
     json_set_int(source, "ttl", (int64_t)secret->ttl);
+    json_set_flag(source, "aws", secret->is_aws);
     return source;
 }
 
@@ -49,14 +53,12 @@ static void describe_use(json_object *use, const struct secret *secret)
     char placeholder[sizeof(PLACEHOLDER_PREFIX) + PLACEHOLDER_DIGITS] = PLACEHOLDER_PREFIX;
 
     random_hex(placeholder + strlen(placeholder), PLACEHOLDER_DIGITS);
-    const bool is_authorization = !secret->header || !strcasecmp(secret->header, "Authorization");
-    const char *default_format = is_authorization ? "Bearer {}" : "{}";
     json_set_text(use, "placeholder", placeholder);
     json_set_text(use, "guest_env", secret->guest_env);
-    json_set_text(use, "header", secret->header ? secret->header : "Authorization");
-    json_set_text(use, "format", secret->format ? secret->format : default_format);
+    json_set_text(use, "header", secret->header);
+    json_set_text(use, "format", secret->format);
     json_set_text(use, "basic_user", secret->basic_user);
-    json_set_flag(use, "follows_guest", !secret->origin.file);
+    json_set_flag(use, "aws", secret->is_aws);
 }
 
 /* Adds only the secrets that this sandbox's rules name. */

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "vmm/base/aws_key.h"
 #include "vmm/base/calendar.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/pasted.h"
@@ -15,6 +16,8 @@
 #define TOKEN_LIFE (30 * SECOND)
 /* What a token is exchanged for expires too, so it is renewed even if the policy has no "ttl". */
 #define EXCHANGE_TTL (300 * SECOND)
+/* An AWS key is renewed this long before its Expiration, or at half its life if that is later. */
+#define EXPIRY_MARGIN (300 * SECOND)
 
 struct secret {
     const char *name;
@@ -95,12 +98,19 @@ static int renew(struct secret *secret, int64_t sandbox_end, struct error *err)
     SCOPED_BUFFER struct buffer text = {0};
     const int64_t ttl = time_to_live(secret->source);
     const int64_t now = calendar_now();
+    int64_t expiration = NO_DEADLINE;
 
     if (now < secret->expiry)
         return 0;
-    if (read_source(secret, sandbox_end, &text, err) < 0 || store_value(secret, &text, err) < 0)
+    if (read_source(secret, sandbox_end, &text, err) < 0 ||
+        (json_get_flag(secret->source, "aws") &&
+         aws_key_compact(&text, json_get_text(secret->source, "from_env"), &expiration, err) < 0) ||
+        store_value(secret, &text, err) < 0)
         return fail_within(err, "cannot read the secret '%s'", secret->name);
     secret->expiry = ttl ? now + ttl : NO_DEADLINE;
+    if (expiration != NO_DEADLINE)
+        secret->expiry =
+            MIN(secret->expiry, expiration - MIN(EXPIRY_MARGIN, (expiration - now) / 2));
     return 0;
 }
 
