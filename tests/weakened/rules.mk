@@ -19,7 +19,7 @@ $(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c $(wildcard vm
 $(B)/tests/weakened-gateway: $(call objects,tests/weakened/gateway.c \
 		$(wildcard vmm/egress/gateway/*.c)) $(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,gateway) -lcrypto -ljson-c && chmod 755 $@
+	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,gateway) -lssl -lcrypto -ljson-c && chmod 755 $@
 
 $(B)/tests/weakened-monitor: LDLIBS = $(MONITOR_LIBS_$(ARCH)) $(call wrapping,monitor)
 $(B)/tests/weakened-monitor: $(call objects,tests/weakened/monitor.c vmm/monitor/main.c) $(LIBRARY)
