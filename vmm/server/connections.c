@@ -174,6 +174,15 @@ void connection_resume_stream(struct connection *connection)
     connection->deadline = clock_now() + STREAM_TIMEOUT_FACTOR * connection->timeout;
 }
 
+void connection_set_upgraded(struct connection *connection)
+{
+    HOLD(&mutex);
+
+    move_to(has_charge(connection) ? NULL : &others, connection);
+    connection->is_charged = NULL;
+    connection->deadline = NO_DEADLINE;
+}
+
 void connections_sweep(void)
 {
     HOLD(&mutex);

@@ -36,6 +36,10 @@ void connection_resume(struct connection *connection, uint64_t size);
 /* The same, with a fresh and longer allowance, for the next piece of a stream. */
 void connection_resume_stream(struct connection *connection);
 
+/* The connection has been upgraded, and has no deadline from now on. It can still be evicted if it
+ * is not charged. */
+void connection_set_upgraded(struct connection *connection);
+
 /* Shuts down the connections whose deadline has passed. */
 void connections_sweep(void);
 size_t connections_count(void);

@@ -74,10 +74,14 @@ void exchange_release(struct exchange *x)
     fd_close(&x->gone);
     free(x->method);
     free(x->path);
+    free(x->target);
     json_release(&x->headers);
     json_release(&x->queries);
     json_release(&x->answer_headers);
     buffer_free(&x->content);
+    buffer_free(&x->fields);
+    buffer_free(&x->passed_fields);
+    fifo_free(&x->upgrade.early);
     free(x);
     count--;
 }
@@ -176,7 +180,7 @@ static int fail_too_large(const struct exchange *x, struct error *err)
 
 static int begin_reading(struct exchange *x, struct error *err)
 {
-    const char *encoding = exchange_header(x, "Content-Encoding");
+    const char *encoding = x->passes_body ? NULL : exchange_header(x, "Content-Encoding");
 
     if (x->declared_size != EXCHANGE_SIZE_UNKNOWN && x->declared_size > x->limit)
         return fail_too_large(x, err);

@@ -9,6 +9,7 @@
 #include <sys/types.h>
 
 #include "vmm/base/buffer.h"
+#include "vmm/base/fifo.h"
 #include "vmm/base/json.h"
 
 struct exchange;
@@ -19,6 +20,14 @@ struct held_memory {
     struct account *account;
     uint64_t size;
 };
+
+/* A place in a list of headers: names and values in turn, each ending in a NUL. Start from zeros.
+ */
+struct field_cursor {
+    const char *name;
+    const char *value;
+};
+bool next_field(const struct buffer *fields, struct field_cursor *at);
 
 /* These last as long as the exchange. The path and the query are percent-decoded once. */
 const char *exchange_method(const struct exchange *x);
@@ -79,6 +88,26 @@ void exchange_abort(struct exchange *x);
  * of the connections or of the CPU time, unless the request is `urgent`. */
 MUST_CHECK int exchange_charge(struct exchange *x, struct account *account, bool urgent,
                                struct error *err);
+
+/* The next calls are for a handler that relays the request to another server. */
+
+/* The target and the headers as they came, with nothing decoded or left out. */
+const char *exchange_target(const struct exchange *x);
+const struct buffer *exchange_fields(const struct exchange *x);
+/* As declared, or EXCHANGE_SIZE_UNKNOWN for a chunked body. */
+uint64_t exchange_body_size(const struct exchange *x);
+/* Makes exchange_read() give the body as it came: of any size, and still compressed. */
+void exchange_pass_body(struct exchange *x);
+/* Adds a header to the answer, beside any of that name. The caller has checked its characters. */
+void exchange_pass_header(struct exchange *x, const char *name, const char *value);
+/* Leaves out the Cache-Control and X-Content-Type-Options that the API's answers have. */
+void exchange_omit_api_headers(struct exchange *x);
+/* Answers 101, and returns the client's socket, which lasts until the handler returns. What the
+ * client has sent already is added to `early`. exchange_gone() is of no use afterwards. */
+MUST_CHECK int exchange_upgrade(struct exchange *x, const char *protocol, struct fifo *early,
+                                struct error *err);
+/* Call between pieces of work on that socket: waits while the key is over its share of the CPUs. */
+void exchange_pace(struct exchange *x);
 
 /* The status of the answer; 0 until there is one. */
 unsigned exchange_status(const struct exchange *x);

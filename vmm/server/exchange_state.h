@@ -12,6 +12,7 @@
 #include "vmm/server/exchange.h"
 
 #define PEER_SIZE 64
+#define EXCHANGE_UPGRADED 101
 
 enum exchange_step {
     STEP_READING = 'r',  /* only with `defers_body` */
@@ -30,6 +31,8 @@ struct exchange {
     char peer[PEER_SIZE];
     json_object *headers; /* by names in lower case */
     json_object *queries;
+    char *target;
+    struct buffer fields;   /* see next_field() */
     uint64_t declared_size; /* or EXCHANGE_SIZE_UNKNOWN */
     bool defers_body;       /* the body is not taken from the client until it is wanted */
     bool is_malformed;      /* a NUL has cut the path, the query or a header short */
@@ -37,6 +40,11 @@ struct exchange {
     /* Written by the connection thread. */
     atomic_bool body_whole;
     uint64_t dropped;
+    struct {
+        void *_Atomic handle; /* the library's; set last, once the connection has been upgraded */
+        int socket;
+        struct fifo early;
+    } upgrade;
 
     /* Written by the handler thread. */
     uint64_t limit;
@@ -45,9 +53,12 @@ struct exchange {
     struct inflater *inflater;
     bool reading;
     bool is_paced;
+    bool passes_body;
 
     atomic_uint status;
     json_object *answer_headers;
+    struct buffer passed_fields;
+    bool omits_api_headers;
     struct buffer content;
     uint64_t stream_size;
     struct account *_Atomic account;
@@ -55,6 +66,9 @@ struct exchange {
     atomic_bool aborted;
     atomic_bool is_charged; /* its connection is, to `account` */
 };
+
+/* Appends to a list that next_field() reads. */
+void fields_add(struct buffer *fields, const char *name, const char *value);
 
 /* Call once, before the rest, with the largest body that a route takes. */
 void exchange_configure(uint64_t body_max);

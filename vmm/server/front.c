@@ -98,7 +98,15 @@ static int find_route(struct http_call *call, char *storage, struct routing *fou
     const char *method = strcmp(given, "HEAD") ? given : "GET";
 
     for (const struct front *const *front = fronts; *front; front++) {
-        for (const struct route *route = (*front)->routes; route->path; route++) {
+        if ((*front)->claims && (*front)->claims(call->x)) {
+            found->front = *front;
+            found->route = (*front)->routes;
+            return 0;
+        }
+    }
+    for (const struct front *const *front = fronts; *front; front++) {
+        for (const struct route *route = (*front)->routes; route->path && !(*front)->claims;
+             route++) {
             if (!path_matches(route->path, exchange_path(call->x), call, storage))
                 continue;
             found->front = *front;
@@ -177,7 +185,8 @@ static int handle(struct http_call *call, char *storage, struct routing *found, 
     const int routed = find_route(call, storage, found, err);
     if (exchange_check_head(call->x, err) < 0 || routed < 0)
         return -1;
-    call->urgent = found->route->urgent || !strcmp(exchange_method(call->x), "DELETE");
+    call->urgent = found->route->urgent ||
+                   (!found->front->claims && !strcmp(exchange_method(call->x), "DELETE"));
     if (found->route->open && call->urgent)
         pacing_begin_briefly(account_of(NULL), exchange_gone(call->x));
     if (!found->route->open &&

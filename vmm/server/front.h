@@ -26,7 +26,8 @@ struct route {
     int (*handle)(struct http_call *call, struct error *err);
     uint64_t body_max;
     bool open; /* it needs no API key: its handler checks whatever it does need */
-    /* It is a health check or it ends something, so no share refuses it. Every DELETE is urgent. */
+    /* It is a health check or it ends something, so no share refuses it. So is the APIs' every
+     * DELETE. */
     bool urgent;
 };
 
@@ -39,6 +40,10 @@ struct front {
     void (*tick)(void);   /* each second: expire old items, and end revoked keys' work */
     size_t (*busy)(void); /* how much work a drain should wait for, beyond requests in flight */
     void (*stop)(void);   /* after the drain: end everything. `busy` is then awaited briefly. */
+
+    /* May be NULL. If it returns true, the request goes to this front's first route, whatever its
+     * path, and to no other front. */
+    bool (*claims)(const struct exchange *x);
 };
 
 /* Ends with NULL. */

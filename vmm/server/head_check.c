@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 #define SEPARATOR 1 /* a space, or the colon after a name */
 #define LINE_END 2
 
@@ -14,6 +16,7 @@ static _Thread_local struct {
     const char *text; /* since decoded in place, so only its address is useful */
     size_t size;
     bool encodes_nul;
+    char *copy;
 } noted_target;
 
 struct scan {
@@ -27,10 +30,17 @@ void *head_note_target(void *unused, const char *target, struct MHD_Connection *
 {
     (void)unused;
     (void)client;
+    free(noted_target.copy);
+    noted_target.copy = text_copy(target);
     noted_target.text = target;
     noted_target.size = target ? strlen(target) : 0;
     noted_target.encodes_nul = target && strstr(target, "%00");
     return NULL;
+}
+
+char *head_take_target(void)
+{
+    return TAKE(noted_target.copy);
 }
 
 /* Moves past the next string, and checks the gap before it. */

@@ -23,6 +23,7 @@
 #include "vmm/server/log.h"
 #include "vmm/server/options.h"
 #include "vmm/server/pool.h"
+#include "vmm/server/ports/ports.h"
 #include "vmm/server/priming.h"
 #include "vmm/server/server.h"
 #include "vmm/server/sessions.h"
@@ -37,7 +38,7 @@
  */
 #define STREAM_GRACE_TIME (2 * SECOND)
 
-const struct front *const fronts[] = {&front_native, &front_e2b, NULL};
+const struct front *const fronts[] = {&front_native, &front_e2b, &front_ports, NULL};
 
 static sigset_t signals;
 
@@ -132,6 +133,7 @@ static int start_serving(const struct serve_options *options, struct listener *l
     if (layers < 0 || (options->pool && !(service.pool = pool_create((unsigned)options->pool,
                                                                      log_pool_failure, err))))
         return -1;
+    ports_choose_domain(listener);
     if (sessions_begin(&options->keys, options->listen, err) < 0 || audit_logs_watch(err) < 0 ||
         runs_begin(err) < 0 || usage_start(err) < 0 || cgroups_start(err) < 0 ||
         server_start(&settings, err) < 0)

@@ -109,7 +109,7 @@ int serve_options_parse(struct serve_options *options, char **argv, struct error
         {"--node NAME", option_once, &service.node, "begin ids with this, for a cluster's proxy",
          NULL},
         {"--sandbox-domain DOMAIN", option_once, &service.sandbox_domain,
-         "under which that proxy answers for E2B's host names", NULL},
+         "of sandboxes' host names (on loopback, mayfly.localhost:PORT)", NULL},
         {"--engine NAME", option_once, &service.engine, "as for 'mayfly run' ($MAYFLY_ENGINE)",
          NULL},
         {"--connect URI", option_once, &options->connect, "as for 'mayfly run'", NULL},

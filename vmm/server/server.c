@@ -60,6 +60,7 @@ static enum MHD_Result copy_header(void *context, enum MHD_ValueKind kind, const
     SCOPED_FREE char *lower = text_copy(name);
 
     (void)kind;
+    fields_add(&x->fields, name, value ? value : "");
     for (char *at = lower; *at; at++)
         *at = (char)tolower((unsigned char)*at);
     if (!json_get_text(x->headers, lower))
@@ -92,9 +93,13 @@ static void copy_head(struct exchange *x, struct MHD_Connection *client)
         x->declared_size = EXCHANGE_SIZE_UNKNOWN;
 }
 
-static void *run_handler(void *x)
+static void *run_handler(void *exchange)
 {
+    struct exchange *x = exchange;
+
     front_dispatch(x);
+    if (x->upgrade.handle)
+        MHD_upgrade_action(x->upgrade.handle, MHD_UPGRADE_ACTION_CLOSE);
     exchange_finish(x);
     exchange_release(x);
     return NULL;
@@ -113,6 +118,7 @@ static struct request *begin_request(struct MHD_Connection *client, const char *
     struct request *request = memory_new(1, sizeof(*request));
     *request = (struct request){x, connection, socket_of(client)};
     copy_head(x, client);
+    x->target = head_take_target();
     x->is_malformed = !head_is_whole(client, method, version);
     connection_watch(connection, &x->is_charged);
     x->holders++;
@@ -131,11 +137,13 @@ static void end_request(void *unused, struct MHD_Connection *client, void **stat
     (void)unused;
     (void)client;
     (void)ending;
+    free(head_take_target());
     if (!request)
         return;
     eventfd_write(request->x->gone, 1);
     shutdown(request->x->connection_end, SHUT_RDWR);
-    connection_set_idle(request->connection);
+    if (!request->x->upgrade.handle)
+        connection_set_idle(request->connection);
     pacing_charge(request->x->account);
     exchange_release(request->x);
 }
@@ -166,19 +174,52 @@ static ssize_t pass_stream(void *context, uint64_t position, char *data, size_t 
                                           : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
+/* Hands the socket to the handler. With TLS it is one of a pair, which this thread then serves. */
+static void on_upgrade(void *context, struct MHD_Connection *client, void *unused,
+                       const char *early, size_t early_size, MHD_socket socket,
+                       struct MHD_UpgradeResponseHandle *handle)
+{
+    const struct request *request = context;
+    struct exchange *x = request->x;
+    const int on = 1;
+
+    (void)client;
+    (void)unused;
+    setsockopt(request->socket, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
+    connection_set_upgraded(request->connection);
+    fifo_append(&x->upgrade.early, early, early_size);
+    x->upgrade.socket = socket;
+    x->upgrade.handle = handle;
+    eventfd_write(x->gone, 1);
+}
+
+static struct MHD_Response *new_response(struct request *request)
+{
+    const struct exchange *x = request->x;
+
+    if (x->status == EXCHANGE_UPGRADED)
+        return MHD_create_response_for_upgrade(on_upgrade, request);
+    if (x->streams)
+        return MHD_create_response_from_callback(x->stream_size, CONNECTION_MEMORY, pass_stream,
+                                                 request, NULL);
+    return MHD_create_response_from_buffer(x->content.size, x->content.data,
+                                           MHD_RESPMEM_PERSISTENT);
+}
+
 static enum MHD_Result send_answer(struct request *request, struct MHD_Connection *client)
 {
     struct exchange *x = request->x;
-    struct MHD_Response *response =
-        x->streams ? MHD_create_response_from_callback(x->stream_size, CONNECTION_MEMORY,
-                                                       pass_stream, request, NULL)
-                   : MHD_create_response_from_buffer(x->content.size, x->content.data,
-                                                     MHD_RESPMEM_PERSISTENT);
+    struct MHD_Response *response = new_response(request);
 
     if (!response)
         return MHD_NO;
-    MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
-    MHD_add_response_header(response, "Cache-Control", "no-store");
+    if (!x->omits_api_headers) {
+        MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
+        MHD_add_response_header(response, "Cache-Control", "no-store");
+    }
+    /* The library takes no empty value. A space reads as one. */
+    for (struct field_cursor at = {0}; next_field(&x->passed_fields, &at);)
+        MHD_add_response_header(response, at.name, *at.value ? at.value : " ");
     json_object_object_foreach (x->answer_headers, name, value) {
         MHD_add_response_header(response, name, json_text(value));
     }
@@ -276,7 +317,7 @@ int server_start(const struct server_settings *settings, struct error *err)
         {MHD_OPTION_END, 0, NULL},
     };
     const unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD |
-                           MHD_USE_ITC | MHD_USE_ERROR_LOG |
+                           MHD_USE_ITC | MHD_USE_ERROR_LOG | MHD_ALLOW_UPGRADE |
                            (settings->certificate ? MHD_USE_TLS : 0);
 
     timeout = settings->timeout;

@@ -81,8 +81,7 @@ int access_by_token(struct http_call *call, const char *port, struct session *se
     char found[SANDBOX_ID_SIZE];
 
     if (asked && strcmp(asked, port) != 0)
-        return fail(err, ERROR_NOT_SUPPORTED,
-                    "mayfly does not forward requests to a sandbox's ports");
+        return fail(err, ERROR_NOT_SUPPORTED, "this route is on the sandbox's port %s", port);
     /* Old SDKs name no sandbox for /files and /health. */
     if (!id && !token)
         return fail_no_token(err);

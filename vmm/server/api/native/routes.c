@@ -112,6 +112,7 @@ static const struct route routes[] = {
     {"DELETE", "/v1/sandboxes/{id}", route_kill_sandbox, .body_max = 0},
     {"POST", "/v1/sandboxes/{id}/exec", route_exec, .body_max = BODY_MAX_OF_SERVER},
     {"GET", "/v1/sandboxes/{id}/logs", route_sandbox_logs, .body_max = 0},
+    {"GET", "/v1/sandboxes/{id}/ports/{port}", route_get_port, .body_max = 0},
     {"GET", "/v1/sandboxes/{id}/files", route_read_file, .body_max = 0},
     /* Its handler sets the limit, from the sandbox's size. */
     {"PUT", "/v1/sandboxes/{id}/files", route_write_file, .body_max = 0},
@@ -148,4 +149,4 @@ static size_t busy(void)
     return runs + webhooks_busy();
 }
 
-const struct front front_native = {routes, refuse, runs_tick, busy, runs_stop};
+const struct front front_native = {routes, refuse, runs_tick, busy, .stop = runs_stop};

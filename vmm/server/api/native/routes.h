@@ -14,7 +14,7 @@ route_handler route_create_sandbox, route_list_sandboxes, route_get_sandbox, rou
 route_handler route_set_lifetime, route_pause, route_resume, route_fork;
 route_handler route_create_snapshot, route_list_snapshots, route_get_snapshot,
     route_delete_snapshot;
-route_handler route_read_file, route_write_file, route_sandbox_logs;
+route_handler route_read_file, route_write_file, route_sandbox_logs, route_get_port;
 route_handler route_create_volume, route_list_volumes, route_get_volume, route_delete_volume;
 route_handler route_export_volume, route_import_volume;
 route_handler route_list_keys, route_create_key, route_revoke_key, route_read_audit;

@@ -1,0 +1,75 @@
+/* The calls of exchange.h that are for a handler which relays its request to another server. */
+#include <poll.h>
+#include <string.h>
+
+#include "vmm/base/clock.h"
+#include "vmm/base/fd.h"
+#include "vmm/server/exchange_state.h"
+#include "vmm/server/pacing.h"
+
+bool next_field(const struct buffer *fields, struct field_cursor *at)
+{
+    at->name = at->value ? at->value + strlen(at->value) + 1 : fields->data;
+    if (!at->name || at->name >= fields->data + fields->size)
+        return false;
+    at->value = at->name + strlen(at->name) + 1;
+    return true;
+}
+
+void fields_add(struct buffer *fields, const char *name, const char *value)
+{
+    buffer_append(fields, name, strlen(name) + 1);
+    buffer_append(fields, value, strlen(value) + 1);
+}
+
+const char *exchange_target(const struct exchange *x)
+{
+    return x->target ? x->target : "";
+}
+
+const struct buffer *exchange_fields(const struct exchange *x)
+{
+    return &x->fields;
+}
+
+uint64_t exchange_body_size(const struct exchange *x)
+{
+    return x->declared_size;
+}
+
+void exchange_pass_body(struct exchange *x)
+{
+    x->passes_body = true;
+    x->limit = INT64_MAX;
+}
+
+void exchange_pass_header(struct exchange *x, const char *name, const char *value)
+{
+    if (!x->status)
+        fields_add(&x->passed_fields, name, value);
+}
+
+void exchange_omit_api_headers(struct exchange *x)
+{
+    x->omits_api_headers = true;
+}
+
+int exchange_upgrade(struct exchange *x, const char *protocol, struct fifo *early,
+                     struct error *err)
+{
+    exchange_set_header(x, "Upgrade", protocol);
+    exchange_reply(x, EXCHANGE_UPGRADED, NULL, NULL, 0);
+    while (fd_wait(x->gone, POLLIN, NO_DEADLINE) < 0)
+        continue;
+    if (!x->upgrade.handle)
+        return fail(err, ERROR_CLIENT_GONE, "the client has gone");
+    *early = x->upgrade.early;
+    x->upgrade.early = (struct fifo){0};
+    return x->upgrade.socket;
+}
+
+void exchange_pace(struct exchange *x)
+{
+    if (x->is_paced)
+        pacing_continue(x->account, -1, 0);
+}
