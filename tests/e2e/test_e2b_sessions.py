@@ -320,7 +320,7 @@ def test_bad_requests_get_clear_answers(box):
         (box.files("Absent"), 501),
         (box.files("Stat", path="x" * 5000), 400), (box.files("ListDir", path="/etc/passwd"), 400),
         (box.request("POST", "/process.Process/List", b"", protobuf), 415),
-        (box.request("GET", "/health", headers={"E2b-Sandbox-Port": "8080"}), 501),
+        (box.request("GET", "/health", headers={"E2b-Sandbox-Port": "8080"}), 403),
         (box.request("GET", "/files"), 400), (box.request("POST", "/execute", {"code": 1}), 400),
     ]:
         assert reply.status == status and reply.json["message"], reply.body
