@@ -94,7 +94,7 @@ bool decide_published_ports(const struct policy *policy, const char *const *text
         if (!publish_is_local(&publish) && !policy->ports.is_public)
             return decision_deny(decision, "port", *texts, "sessions.ports.public",
                                  "'%.100s' would let other machines connect with no token, which "
-                                 "needs \"public\": true in the policy's sessions.ports",
+                                 "needs the policy's sessions.ports.public",
                                  *texts);
         json_object *grant = json_new_object();
         json_set_text(grant, "kind", "port");

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include <poll.h>
 #include <sys/types.h>
 
 #include "vmm/base/buffer.h"
@@ -106,6 +107,8 @@ void exchange_omit_api_headers(struct exchange *x);
  * client has sent already is added to `early`. exchange_gone() is of no use afterwards. */
 MUST_CHECK int exchange_upgrade(struct exchange *x, const char *protocol, struct fifo *early,
                                 struct error *err);
+/* What to poll to learn that the client has left. With TLS, that socket does not say. */
+struct pollfd exchange_upgrade_end(const struct exchange *x);
 /* Call between pieces of work on that socket: waits while the key is over its share of the CPUs. */
 void exchange_pace(struct exchange *x);
 

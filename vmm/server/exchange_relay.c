@@ -68,6 +68,11 @@ int exchange_upgrade(struct exchange *x, const char *protocol, struct fifo *earl
     return x->upgrade.socket;
 }
 
+struct pollfd exchange_upgrade_end(const struct exchange *x)
+{
+    return (struct pollfd){x->upgrade.transport, POLLRDHUP, 0};
+}
+
 void exchange_pace(struct exchange *x)
 {
     if (x->is_paced)

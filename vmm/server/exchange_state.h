@@ -43,6 +43,7 @@ struct exchange {
     struct {
         void *_Atomic handle; /* the library's; set last, once the connection has been upgraded */
         int socket;
+        int transport; /* the same, unless there is TLS */
         struct fifo early;
     } upgrade;
 

@@ -189,6 +189,7 @@ static void on_upgrade(void *context, struct MHD_Connection *client, void *unuse
     connection_set_upgraded(request->connection);
     fifo_append(&x->upgrade.early, early, early_size);
     x->upgrade.socket = socket;
+    x->upgrade.transport = request->socket;
     x->upgrade.handle = handle;
     eventfd_write(x->gone, 1);
 }

@@ -11,18 +11,22 @@
 #define CHECK_INTERVAL (5 * SECOND)
 /* The client is sent nothing until its body has been read. Meanwhile this much can wait for it. */
 #define EARLY_RESPONSE_MAX (16 * MIB)
+/* How long the guest gets to take what a WebSocket's client sent before it left. */
+#define LAST_BYTES_TIME (2 * SECOND)
 #define INTERIM_RESPONSES_MAX 16
 #define SWITCHING_PROTOCOLS 101
 
-/* It also ends after a while with no event. */
-static int await(struct port_relay *relay, struct pollfd waits[2], struct error *err)
+/* It may end early, with no event. */
+static int await(struct port_relay *relay, struct pollfd *waits, size_t count, int64_t deadline,
+                 struct error *err)
 {
     if (clock_now() >= relay->check_at) {
         if (relay->check(relay, err) < 0)
             return -1;
         relay->check_at = clock_now() + CHECK_INTERVAL;
     }
-    if (poll(waits, 2, clock_poll_timeout(relay->check_at)) < 0 && errno != EINTR)
+    if (poll(waits, count, clock_poll_timeout(MIN(deadline, relay->check_at))) < 0 &&
+        errno != EINTR)
         return fail_errno(err, "cannot wait for the sandbox");
     return 0;
 }
@@ -58,7 +62,7 @@ static int step(struct port_relay *relay, struct error *err)
                              {exchange_gone(relay->x), POLLIN, 0}};
     char piece[PIECE_SIZE];
 
-    if (await(relay, waits, err) < 0)
+    if (await(relay, waits, ARRAY_LEN(waits), NO_DEADLINE, err) < 0)
         return -1;
     if (waits[1].revents)
         return fail(err, ERROR_CLIENT_GONE, "the client has gone");
@@ -139,17 +143,24 @@ static int stream_body(struct port_relay *relay, struct error *err)
 
 static int copy_both_ways(struct port_relay *relay, struct forward *forward, struct error *err)
 {
-    for (;;) {
-        struct pollfd waits[] = {forward_wait(forward, 0), forward_wait(forward, 1)};
+    struct pollfd end = exchange_upgrade_end(relay->x);
 
-        if (await(relay, waits, err) < 0)
+    for (int64_t deadline = NO_DEADLINE; clock_now() < deadline;) {
+        struct pollfd waits[] = {forward_wait(forward, 0), forward_wait(forward, 1), end};
+
+        if (await(relay, waits, ARRAY_LEN(waits), deadline, err) < 0)
             return -1;
+        if (waits[2].revents) {
+            end.fd = -1;
+            deadline = clock_now() + LAST_BYTES_TIME;
+        }
         /* A client that keeps its end open must not keep its place after the guest has gone. */
         if (!forward_move(forward, (short[]){waits[0].revents, waits[1].revents}) ||
             forward->sides[FORWARD_SERVER].ended)
             return 0;
         exchange_pace(relay->x);
     }
+    return 0;
 }
 
 static int carry_websocket(struct port_relay *relay, struct error *err)
