@@ -315,6 +315,18 @@ static void expire(struct supervisor *s, struct port_queue *queue)
     }
 }
 
+static void abort_all(struct supervisor *s)
+{
+    struct forward *next = LIST_FIRST(&s->ports.forwarder.all);
+    struct error err;
+
+    error_set(&err, ERROR_SESSION_ENDED, "the sandbox has ended, or is paused");
+    for (struct forward *forward; (forward = next);) {
+        next = LIST_NEXT(forward, link);
+        abort_connection(&s->ports, connection_of(forward), &err);
+    }
+}
+
 int ports_advance(struct supervisor *s, struct error *err)
 {
     struct ports *ports = &s->ports;
@@ -323,6 +335,9 @@ int ports_advance(struct supervisor *s, struct error *err)
         serve_ready(s);
     if (ports->listeners_ready)
         accept_clients(s);
+    /* As for a sandbox that is paused on disk, except that its ports stay taken. */
+    if (save_is_frozen(s))
+        abort_all(s);
     expire(s, &ports->waiting);
     /* A monitor that is saving takes no new connection. */
     if (s->working && s->guest.confirmed && s->save.phase == SAVE_IDLE)
@@ -348,19 +363,6 @@ bool ports_are_busy(const struct supervisor *s)
     return s->ports.forwarder.count > 0 || s->ports.listeners.count > 0;
 }
 
-void ports_disconnect(struct supervisor *s)
-{
-    struct forward *next = LIST_FIRST(&s->ports.forwarder.all);
-    struct error err;
-
-    error_set(&err, ERROR_SESSION_ENDED, "the sandbox has ended");
-    for (struct forward *forward; (forward = next);) {
-        next = LIST_NEXT(forward, link);
-        abort_connection(&s->ports, connection_of(forward), &err);
-    }
-    (void)!port_audit_advance(s, true, &err);
-}
-
 static bool expects_bytes(const struct ports *ports)
 {
     for (const struct forward *each = LIST_FIRST(&ports->forwarder.all); each;
@@ -375,10 +377,12 @@ void ports_stop(struct supervisor *s)
 {
     struct ports *ports = &s->ports;
     const int64_t deadline = clock_now() + DRAIN_TIME;
+    struct error ignored;
 
     port_listeners_close(&ports->listeners);
     while (!s->is_session && expects_bytes(ports) && clock_now() < deadline &&
            fd_wait(ports->forwarder.epoll, POLLIN, deadline) == 0)
         serve_ready(s);
-    ports_disconnect(s);
+    abort_all(s);
+    (void)!port_audit_advance(s, true, &ignored);
 }

@@ -45,7 +45,6 @@ void ports_watch(struct supervisor *s);
 
 /* Whether a connection is open, or could come to a published port. */
 bool ports_are_busy(const struct supervisor *s);
-/* Resets every connection, and brings the audit log up to date. */
-void ports_disconnect(struct supervisor *s);
-/* For the sandbox's end: the same, and stops listening. A run's last bytes are delivered first. */
+/* For the sandbox's end: stops listening, resets every connection, and brings the audit log up to
+ * date. A run's last bytes are delivered first. */
 void ports_stop(struct supervisor *s);

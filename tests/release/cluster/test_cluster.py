@@ -232,7 +232,7 @@ def test_sessions(cluster, sdk, boxes):
         assert sdk("old_sdk", box) == [True, box]
         assert sdk("signed_urls", box, False).startswith(cluster.proxy.url)
         assert sdk("signed_urls", box, True).startswith(f"https://49983-{box}.{DOMAIN}:")
-        assert sdk("other_port", box)[0] == 501
+        assert sdk("other_port", box)[0] == 403
 
 
 def test_sessions_are_listed_together(sdk, boxes):

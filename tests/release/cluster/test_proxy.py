@@ -14,11 +14,14 @@ import urllib.parse
 import network
 import pytest
 import registries
-from cluster import Endpoint
+from cluster import MAYFLY, Endpoint
 from e2b_api import STREAM, read_message
-from harness import PATIENCE, wait_until
+from harness import PATIENCE, Mayfly, wait_until
 from network import WORK
 from nomad import DEPLOY
+from ports import read_exactly, read_head
+from server import Server
+from test_serve_ports import GRANT, TOKEN, Site, assert_websocket_works
 
 PORT = 9443
 HEX = "0123456789abcdef" * 2
@@ -55,7 +58,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def start(folder):
-    """Gives the proxy for nodes that are NAME=ANSWER. With None, one refuses connections."""
+    """Gives the proxy for nodes that are NAME=ANSWER. With None, one refuses connections. A real
+    node is given by its address."""
     def stand_in(name, answer):
         stem = folder / "secrets" / ("impostor" if name == "impostor" else "node")
         node = stack.enter_context(registries.scripted(answer, (f"{stem}.crt", f"{stem}.key")))
@@ -63,8 +67,10 @@ def start(folder):
         return node
 
     def start(**answers):
-        nodes = {name: stand_in(name, answer) for name, answer in answers.items() if answer}
-        places = {name: nodes[name].address if name in nodes else "127.0.0.1:9" for name in answers}
+        nodes = {name: stand_in(name, answer) for name, answer in answers.items()
+                 if callable(answer)}
+        places = {name: nodes[name].address if name in nodes else answer or "127.0.0.1:9"
+                  for name, answer in answers.items()}
         lines = {name: f"server {place} max_fails=0;" for name, place in places.items()}
         every = " ".join(lines.values())
         local = folder / "local"
@@ -113,6 +119,34 @@ def test_what_a_node_owns_goes_to_it(start):
         assert proxy.request(method, target, body, headers).json == {
             "node": "b", "target": target, "size": len(json.dumps(body)) if body is not None else 0}
     assert proxy.nodes["a"].seen == proxy.nodes["c"].seen == []
+
+
+def test_a_guests_port_on_a_real_node(start, folder, tmp_path):
+    stem = folder / "secrets/node"
+    with Server(Mayfly(tmp_path / "state", tmp_path, MAYFLY), GRANT, "--pool", 0, "--node", "b",
+                "--tls-cert", f"{stem}.crt", "--tls-key", f"{stem}.key",
+                "--sandbox-domain", "boxes.test") as node:
+        proxy = start(a=echo, b=node.address)
+        proxy.key, proxy.mayfly = node.key, node.mayfly
+        site = Site(proxy, about=proxy.post("/sandboxes", {"timeout": 1200},
+                                            headers={"Mayfly-Node": "b"}).json)
+        named = {"Host": proxy.address, "E2b-Sandbox-Id": site.box.id, "E2b-Sandbox-Port": "3000"}
+        for target in f"/sandboxes/a-{HEX}", "/nodes", "/a%2Fb//../c?d=%26":
+            for headers in {}, named:
+                assert site.seen(target, headers)["line"] == f"GET {target} HTTP/1.1"
+        seen = site.seen("/", {"X-API-KEY": node.key}, "POST", bytes(3 << 20))
+        assert seen["fields"]["host"] == site.host()
+        assert node.key not in seen["head"] and site.token not in seen["head"]
+        assert site.fetch("/", {TOKEN: None}).status == 403
+        link = site.fetch(f"/?mayfly_token={site.token}", {TOKEN: None, "Accept": "text/html"})
+        assert link.headers["Location"] == f"//{site.host()}/"
+        assert site.raw("HTTP/1.1 200 X\r\nX-Accel-Redirect: /nodes\r\n\r\nown").body == b"own"
+        assert_websocket_works(site)
+        with site.open("/events", {}) as connection:
+            assert "text/event-stream" in read_head(connection)
+            assert read_exactly(connection, 14) == b"9\r\ndata: 1\n\n\r\n"
+        assert proxy.nodes["a"].seen == []
+    assert site.token not in (WORK / "nginx.log").read_text()
 
 
 def keeper(*names):

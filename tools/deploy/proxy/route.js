@@ -5,6 +5,8 @@ import nodes from 'nodes.js';
 const TAGGED = /^([a-z0-9]{1,24})-(?:[0-9a-f]{32}){1,2}$/;
 const OWNED = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots)|sandboxes|v2\/sandboxes|templates)\/([^/]+)/;
 const SANDBOX_HOST = /^([0-9]{1,5})-([a-z0-9]{1,24}-[0-9a-f]{32})\./;
+// E2B's own ports, for which the nodes answer. Any other is the guest's.
+const OWN_PORTS = [49983, 49999];
 const SANDBOXES = /^(?:\/v2)?\/sandboxes$/;
 const LISTING = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots)|sandboxes|v2\/sandboxes|snapshots)$/;
 const PER_NODE = /^\/(?:metrics|v1\/audit|v1\/keys(?:\/.*)?)$/;
@@ -37,6 +39,21 @@ function toAny(r) {
   return mayMove ? '@any' : '@keyed';
 }
 
+// The sandbox, if the request is for one of its guest's ports. The path and all else are then the
+// guest's business. This reads the Host header, which is what the node will get.
+function guestOf(r) {
+  const host = SANDBOX_HOST.exec((r.headersIn.Host || '').toLowerCase());
+  const port = r.headersIn['E2b-Sandbox-Port'];
+
+  if (host) return OWN_PORTS.includes(Number(host[1])) ? undefined : host[2];
+  return port && !OWN_PORTS.includes(Number(port)) ? r.headersIn['E2b-Sandbox-Id'] : undefined;
+}
+
+function toGuest(r, name) {
+  const location = toNode(r, name);
+  return location === '@owner' ? '@port' : location;
+}
+
 function ownerOf(r) {
   const path = OWNED.exec(r.uri);
   const host = SANDBOX_HOST.exec(r.variables.host);
@@ -64,10 +81,12 @@ function isSmallCreation(r) {
 }
 
 function choose(r) {
+  const guest = nodeOf(guestOf(r));
   const owner = ownerOf(r);
   const sandbox = NAMED_SANDBOX.exec(r.uri);
   const snapshot = NAMED_SNAPSHOT.exec(r.uri);
 
+  if (guest) return toGuest(r, guest);
   if (owner) return toNode(r, owner);
   if (PER_NODE.test(r.uri) || isNativePage(r)) return refuse(r, 'node_needed');
   if (r.uri === '/nodes') return reading(r, '@nodes');
