@@ -22,14 +22,6 @@ struct held_memory {
     uint64_t size;
 };
 
-/* A place in a list of headers: names and values in turn, each ending in a NUL. Start from zeros.
- */
-struct field_cursor {
-    const char *name;
-    const char *value;
-};
-bool next_field(const struct buffer *fields, struct field_cursor *at);
-
 /* These last as long as the exchange. The path and the query are percent-decoded once. */
 const char *exchange_method(const struct exchange *x);
 const char *exchange_path(const struct exchange *x);

@@ -1,26 +1,11 @@
 /* The calls of exchange.h that are for a handler which relays its request to another server. */
 #include <poll.h>
-#include <string.h>
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/egress/proxy/http.h"
 #include "vmm/server/exchange_state.h"
 #include "vmm/server/pacing.h"
-
-bool next_field(const struct buffer *fields, struct field_cursor *at)
-{
-    at->name = at->value ? at->value + strlen(at->value) + 1 : fields->data;
-    if (!at->name || at->name >= fields->data + fields->size)
-        return false;
-    at->value = at->name + strlen(at->name) + 1;
-    return true;
-}
-
-void fields_add(struct buffer *fields, const char *name, const char *value)
-{
-    buffer_append(fields, name, strlen(name) + 1);
-    buffer_append(fields, value, strlen(value) + 1);
-}
 
 const char *exchange_target(const struct exchange *x)
 {
@@ -46,7 +31,7 @@ void exchange_pass_body(struct exchange *x)
 void exchange_pass_header(struct exchange *x, const char *name, const char *value)
 {
     if (!x->status)
-        fields_add(&x->passed_fields, name, value);
+        http_add(&x->passed_fields, name, value);
 }
 
 void exchange_omit_api_headers(struct exchange *x)

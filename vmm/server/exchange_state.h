@@ -32,7 +32,7 @@ struct exchange {
     json_object *headers; /* by names in lower case */
     json_object *queries;
     char *target;
-    struct buffer fields;   /* see next_field() */
+    struct buffer fields;   /* a list, as in vmm/egress/proxy/http.h */
     uint64_t declared_size; /* or EXCHANGE_SIZE_UNKNOWN */
     bool defers_body;       /* the body is not taken from the client until it is wanted */
     bool is_malformed;      /* a NUL has cut the path, the query or a header short */
@@ -67,9 +67,6 @@ struct exchange {
     atomic_bool aborted;
     atomic_bool is_charged; /* its connection is, to `account` */
 };
-
-/* Appends to a list that next_field() reads. */
-void fields_add(struct buffer *fields, const char *name, const char *value);
 
 /* Call once, before the rest, with the largest body that a route takes. */
 void exchange_configure(uint64_t body_max);

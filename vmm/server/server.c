@@ -12,6 +12,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
+#include "vmm/egress/proxy/http.h"
 #include "vmm/server/connections.h"
 #include "vmm/server/exchange_state.h"
 #include "vmm/server/front.h"
@@ -60,7 +61,7 @@ static enum MHD_Result copy_header(void *context, enum MHD_ValueKind kind, const
     SCOPED_FREE char *lower = text_copy(name);
 
     (void)kind;
-    fields_add(&x->fields, name, value ? value : "");
+    http_add(&x->fields, name, value ? value : "");
     for (char *at = lower; *at; at++)
         *at = (char)tolower((unsigned char)*at);
     if (!json_get_text(x->headers, lower))
@@ -219,8 +220,8 @@ static enum MHD_Result send_answer(struct request *request, struct MHD_Connectio
         MHD_add_response_header(response, "Cache-Control", "no-store");
     }
     /* The library takes no empty value. A space reads as one. */
-    for (struct field_cursor at = {0}; next_field(&x->passed_fields, &at);)
-        MHD_add_response_header(response, at.name, *at.value ? at.value : " ");
+    for (const char *name = NULL; (name = http_next(&x->passed_fields, name));)
+        MHD_add_response_header(response, name, *http_value(name) ? http_value(name) : " ");
     json_object_object_foreach (x->answer_headers, name, value) {
         MHD_add_response_header(response, name, json_text(value));
     }

@@ -3,6 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "vmm/base/memory.h"
+
 /* In these lists a name that ends in '-' stands for all that begin so. */
 
 /* These describe one connection, or its framing. */
@@ -64,23 +66,22 @@ bool heads_want_websocket(const struct exchange *x)
            exchange_body_size(x) == 0;
 }
 
-static void write_host(struct buffer *head, const struct port_target *target, const char *mask)
+static void add_host(struct buffer *fields, const struct port_target *target, const char *mask)
 {
     mask = mask ? mask : *target->host ? target->host : "localhost:${PORT}";
     const char *variable = strstr(mask, "${PORT}");
+    SCOPED_FREE char *host = variable ? text_format("%.*s%u%s", (int)(variable - mask), mask,
+                                                    target->port, variable + strlen("${PORT}"))
+                                      : text_copy(mask);
 
-    if (variable)
-        buffer_printf(head, "Host: %.*s%u%s\r\n", (int)(variable - mask), mask, target->port,
-                      variable + strlen("${PORT}"));
-    else
-        buffer_printf(head, "Host: %s\r\n", mask);
+    http_add(fields, "Host", host);
     if (*target->host)
-        buffer_printf(head, "X-Forwarded-Host: %s\r\n", target->host);
-    buffer_printf(head, "X-Forwarded-Proto: %s\r\n", target->is_https ? "https" : "http");
+        http_add(fields, "X-Forwarded-Host", target->host);
+    http_add(fields, "X-Forwarded-Proto", target->is_https ? "https" : "http");
 }
 
-static void write_field(struct buffer *head, const struct port_tokens *tokens, const char *name,
-                        const char *value)
+static void add_field(struct buffer *fields, const struct port_tokens *tokens, const char *name,
+                      const char *value)
 {
     SCOPED_BUFFER struct buffer cookies = {0};
 
@@ -90,38 +91,50 @@ static void write_field(struct buffer *head, const struct port_tokens *tokens, c
     }
     if (value && !is_listed(hop_by_hop, name) && !is_listed(not_for_guest, name) &&
         !port_head_is_private(tokens, name, value))
-        buffer_printf(head, "%s: %s\r\n", name, value);
+        http_add(fields, name, value);
 }
 
-int heads_write_request(const struct exchange *x, const struct port_target *target,
-                        const struct port_tokens *tokens, const char *mask, struct buffer *head,
-                        struct error *err)
+static int read_line(const struct exchange *x, const struct port_tokens *tokens,
+                     struct http_message *head, struct error *err)
 {
-    const char *path = exchange_target(x);
-    const char *coding = exchange_header(x, "Transfer-Encoding");
+    const char *method = exchange_method(x);
+    const char *target = exchange_target(x);
 
-    if (!is_word(exchange_method(x)) || !strcmp(exchange_method(x), "CONNECT") || *path != '/' ||
-        has_control(path) || strpbrk(path, " \t") || (coding && strcasecmp(coding, "chunked") != 0))
-        return fail(err, ERROR_BAD_REQUEST,
-                    "the request's method, target or Transfer-Encoding cannot be forwarded");
-    buffer_printf(head, "%s ", exchange_method(x));
-    port_strip_target(head, path);
-    buffer_printf(head, " HTTP/1.1\r\n");
-    write_host(head, target, mask);
-    for (struct field_cursor at = {0}; next_field(exchange_fields(x), &at);) {
-        if (!is_word(at.name) || has_control(at.value))
-            return fail(err, ERROR_BAD_REQUEST, "a header has a character that it may not have");
-        write_field(head, tokens, at.name, at.value);
-    }
-    buffer_printf(head, "Connection: %s\r\n",
-                  heads_want_websocket(x) ? "Upgrade\r\nUpgrade: websocket" : "close");
-    /* By another spelling of its name, the argument would have been accepted and not removed. */
-    if (port_head_is_private(tokens, "", head->data))
+    if (!is_word(method) || strlen(method) > HTTP_METHOD_MAX || !strcmp(method, "CONNECT") ||
+        *target != '/' || has_control(target) || strpbrk(target, " \t"))
+        return fail(err, ERROR_BAD_REQUEST, "the request's method or target cannot be forwarded");
+    memcpy(head->method, method, strlen(method) + 1);
+    port_strip_target(&head->line, target);
+    /* Under another spelling of its name, the argument is accepted but not removed. */
+    if (port_head_is_private(tokens, "", head->line.data))
         return fail(err, ERROR_BAD_REQUEST,
                     "the sandbox's token would reach the guest: in an address, give it only as "
                     "?" PORT_TOKEN_NAME "=TOKEN");
-    http_end_head(head, coding,
-                  exchange_header(x, "Content-Length") ? exchange_body_size(x) : HTTP_NO_LENGTH);
+    return 0;
+}
+
+int heads_write_request(const struct exchange *x, const struct port_target *target,
+                        const struct port_tokens *tokens, const char *mask, struct fifo *out,
+                        struct error *err)
+{
+    const char *coding = exchange_header(x, "Transfer-Encoding");
+    SCOPED_HTTP struct http_message head = {
+        .length = exchange_header(x, "Content-Length") ? exchange_body_size(x) : HTTP_NO_LENGTH};
+
+    if (coding && strcasecmp(coding, "chunked") != 0)
+        return fail(err, ERROR_BAD_REQUEST, "the only Transfer-Encoding that is read is chunked");
+    if (read_line(x, tokens, &head, err) < 0)
+        return -1;
+    add_host(&head.fields, target, mask);
+    for (const char *name = NULL; (name = http_next(exchange_fields(x), name));) {
+        if (!is_word(name) || has_control(http_value(name)))
+            return fail(err, ERROR_BAD_REQUEST, "a header has a character that it may not have");
+        add_field(&head.fields, tokens, name, http_value(name));
+    }
+    http_add(&head.fields, "Connection", heads_want_websocket(x) ? "Upgrade" : "close");
+    if (heads_want_websocket(x))
+        http_add(&head.fields, "Upgrade", "websocket");
+    http_put_head(out, &head, coding);
     return 0;
 }
 
@@ -148,14 +161,14 @@ int heads_pass_response(struct exchange *x, const struct port_target *target,
 {
     if (response->fields.size > RESPONSE_FIELDS_MAX)
         return fail(err, ERROR_BAD_HTTP, "its headers are over 32K");
-    for (struct field_cursor at = {0}; next_field(&response->fields, &at);) {
-        if (is_listed(hop_by_hop, at.name) || is_listed(not_from_guest, at.name) ||
-            (!*target->host && is_listed(not_on_api_origin, at.name)))
+    for (const char *name = NULL; (name = http_next(&response->fields, name));) {
+        if (is_listed(hop_by_hop, name) || is_listed(not_from_guest, name) ||
+            (!*target->host && is_listed(not_on_api_origin, name)))
             continue;
-        if (!strcasecmp(at.name, "Set-Cookie"))
-            pass_cookie(x, at.value);
+        if (!strcasecmp(name, "Set-Cookie"))
+            pass_cookie(x, http_value(name));
         else
-            exchange_pass_header(x, at.name, at.value);
+            exchange_pass_header(x, name, http_value(name));
     }
     /* No link or form can set the headers that lead here. If a browser shows this all the same, it
      * has an origin of its own, and runs nothing. */

@@ -11,10 +11,10 @@
 /* Only a WebSocket is upgraded. After h2c, say, later requests would reach the guest unfiltered. */
 bool heads_want_websocket(const struct exchange *x);
 
-/* Appends the request's head. `mask` (or NULL) is the Host to send, and may have ${PORT}. */
+/* Queues the request's head. `mask` (or NULL) is the Host to send, and may have ${PORT}. */
 MUST_CHECK int heads_write_request(const struct exchange *x, const struct port_target *target,
                                    const struct port_tokens *tokens, const char *mask,
-                                   struct buffer *head, struct error *err);
+                                   struct fifo *out, struct error *err);
 /* Gives the exchange those of the response's headers that the client may see. */
 MUST_CHECK int heads_pass_response(struct exchange *x, const struct port_target *target,
                                    const struct http_message *response, struct error *err);

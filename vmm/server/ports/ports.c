@@ -101,7 +101,7 @@ static int serve(struct http_call *call, struct error *err)
     SCOPED(port_call_close)
     struct port_call pc = {{call->x, &pc.target, check_still_granted, .guest.fd = -1},
                            .session = SESSION_NONE};
-    SCOPED_BUFFER struct buffer head = {0};
+    SCOPED(fifo_free) struct fifo head = {0};
     struct port_tokens tokens;
 
     if (port_target_read(call->x, &pc.target, err) < 0 || authenticate(call, &pc, &tokens, err) < 0)
@@ -115,7 +115,7 @@ static int serve(struct http_call *call, struct error *err)
         return -1;
     json_release(&pc.note);
     sessions_mark_stream(&pc.session);
-    fifo_append(&pc.relay.guest.out, head.data, head.size);
+    fifo_append(&pc.relay.guest.out, fifo_front(&head), fifo_size(&head));
     if (port_relay_run(&pc.relay, err) == 0)
         return 0;
     return err->code == ERROR_BAD_HTTP ? fail_within(err, "the sandbox's response is not valid")

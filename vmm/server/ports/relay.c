@@ -44,7 +44,7 @@ static int parse(struct port_relay *relay, struct error *err)
     for (;; begin_response(relay)) {
         if (http_feed(&relay->response, &relay->guest.in, relay->guest_ended, err) < 0)
             return -1;
-        const unsigned status = relay->response.parser.status_code;
+        const unsigned status = relay->response.status;
         if (!relay->response.has_head || status >= 200 ||
             (status == SWITCHING_PROTOCOLS && heads_want_websocket(relay->x)))
             return 0;
@@ -110,7 +110,12 @@ static int send_request(struct port_relay *relay, struct error *err)
     for (ssize_t size = 1; size > 0 && wants_request(relay);) {
         if ((size = exchange_read(relay->x, piece, sizeof(piece), err)) < 0)
             return -1;
-        http_put_body(&relay->guest.out, chunked, piece, (size_t)size, size == 0);
+        if (!chunked)
+            fifo_append(&relay->guest.out, piece, (size_t)size);
+        else if (size > 0)
+            http_put_chunk(&relay->guest.out, piece, (size_t)size);
+        else
+            http_put_last_chunk(&relay->guest.out, &(struct buffer){0});
         if (flush_request(relay, err) < 0)
             return -1;
     }
@@ -121,7 +126,7 @@ static int send_request(struct port_relay *relay, struct error *err)
 static int stream_body(struct port_relay *relay, struct error *err)
 {
     struct http_message *response = &relay->response;
-    const unsigned status = response->parser.status_code;
+    const unsigned status = response->status;
 
     exchange_stream(relay->x, status, NULL,
                     status == 204                        ? 0
@@ -188,8 +193,8 @@ int port_relay_run(struct port_relay *relay, struct error *err)
     }
     if (heads_pass_response(relay->x, relay->target, &relay->response, err) < 0)
         return -1;
-    return relay->response.parser.status_code == SWITCHING_PROTOCOLS ? carry_websocket(relay, err)
-                                                                     : stream_body(relay, err);
+    return relay->response.status == SWITCHING_PROTOCOLS ? carry_websocket(relay, err)
+                                                         : stream_body(relay, err);
 }
 
 void port_relay_close(struct port_relay *relay)
