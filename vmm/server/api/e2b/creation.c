@@ -6,6 +6,7 @@
 #include "vmm/image/image.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/volumes.h"
+#include "vmm/server/ports/access.h"
 
 #define E2B_DEFAULT_TIMEOUT (300 * SECOND)
 #define ALL_TRAFFIC "0.0.0.0/0"
@@ -125,7 +126,8 @@ static int read_offline(json_object *config, bool *offline, struct error *err)
 /* A sandbox can only narrow what its policy grants: to some hosts, or to none. */
 static int read_network(struct creation *creation, json_object *config, struct error *err)
 {
-    static const char *const known[] = {"allowOut", "denyOut", NULL};
+    static const char *const known[] = {"allowOut", "denyOut", "allowPublicTraffic",
+                                        "maskRequestHost", NULL};
     json_object *network;
     json_object *allowed;
     json_object *denied;
@@ -134,6 +136,7 @@ static int read_network(struct creation *creation, json_object *config, struct e
     if (read_offline(config, &offline, err) < 0 ||
         member_of_type(config, "network", json_type_object, &network, err) < 0 ||
         (network && refuse_unknown_members(network, "network.", known, err) < 0) ||
+        port_options_read(network, creation->request.policy, creation->config, err) < 0 ||
         member_of_type(network, "allowOut", json_type_array, &allowed, err) < 0 ||
         member_of_type(network, "denyOut", json_type_array, &denied, err) < 0)
         return -1;
