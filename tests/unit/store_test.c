@@ -59,7 +59,8 @@ static struct sandbox_entry *leave(struct sandbox_entry *entry, enum sandbox_sta
 {
     SCOPED_JSON json_object *status = json_new_object();
 
-    close(openat(entry->folder, STORE_SNAPSHOT, O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    if (state != SANDBOX_RUNNING)
+        close(openat(entry->folder, STORE_SNAPSHOT, O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
     assert_int_equal(store_set_state(entry->folder, status, state, calendar_now() + lifetime, &err),
                      0);
     fd_close(&entry->lock);
@@ -201,10 +202,8 @@ static void a_folder_from_a_later_release_is_reported_and_kept(UNUSED void **sta
     assert_true(exists("a"));
 }
 
-static void what_is_saved_lasts_until_its_expiry_or_a_reboot(UNUSED void **state)
+static void what_is_saved_lasts_until_its_expiry(UNUSED void **state)
 {
-    SCOPED_JSON json_object *earlier = fixture_json("{'state':'paused','boot':'another'}");
-
     leave(create("{'id':'a'}"), SANDBOX_PAUSED, 10 * SECOND);
     leave(create("{'id':'b','for_fork':true}"), SANDBOX_SNAPSHOT, 10 * SECOND);
     struct sandbox_entry *resuming = leave(create("{'id':'c'}"), SANDBOX_PAUSED, 10 * SECOND);
@@ -213,13 +212,78 @@ static void what_is_saved_lasts_until_its_expiry_or_a_reboot(UNUSED void **state
     assert_int_equal(count_listed(), 3);
     scheduler_run(1);
     assert_true(count_listed() == 1 && exists("c"));
-
-    struct sandbox_entry *old = create("{'id':'d'}");
-    assert_int_equal(store_write(old->folder, STORE_STATE, earlier, &err), 0);
-    fd_close(&old->lock);
-    assert_int_equal(count_listed(), 1);
-    assert_string_equal(logged(), "a discard expired;d discard expired;");
+    assert_string_equal(logged(), "a discard expired;");
     assert_int_equal(json_length(problems), 0);
+}
+
+static void flip(int folder, const char *name, off_t at)
+{
+    SCOPED_FD int file = openat(folder, name, O_RDWR | O_CLOEXEC);
+    char byte;
+
+    assert_int_equal(fd_read_at(file, &byte, 1, (uint64_t)at), 0);
+    byte ^= 1;
+    assert_int_equal(fd_write_at(file, &byte, 1, (uint64_t)at), 0);
+}
+
+static void assert_kept_as_damaged(const char *name)
+{
+    SCOPED_ENTRY struct sandbox_entry found = SANDBOX_ENTRY_NONE;
+    SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
+
+    assert_int_equal(count_listed(), 1);
+    assert_int_equal(store_open(&found, "a", &err), 0);
+    assert_true(found.state == SANDBOX_PAUSED && store_has(found.folder, STORE_SNAPSHOT));
+    assert_string_equal(found.damaged, name);
+    assert_int_equal(store_open_origin(&found, false, &origin, &err), -1);
+    assert_int_equal(err.code, ERROR_BAD_SNAPSHOT);
+}
+
+static void any_damage_to_a_saved_folder_is_seen_and_nothing_is_removed(UNUSED void **state)
+{
+    static const char *const names[] = {STORE_SPEC, STORE_STATE};
+    const int folder = leave(create("{'id':'a','settings':{}}"), SANDBOX_PAUSED, SECOND)->folder;
+    struct stat info;
+
+    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
+        assert_int_equal(fstatat(folder, names[i], &info, 0), 0);
+        for (off_t at = 0; at < info.st_size; at++) {
+            flip(folder, names[i], at);
+            assert_kept_as_damaged(names[i]);
+            flip(folder, names[i], at);
+        }
+        assert_int_equal(renameat(folder, names[i], folder, "aside"), 0);
+        assert_kept_as_damaged(names[i]);
+        close(openat(folder, names[i], O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+        assert_kept_as_damaged(names[i]);
+        assert_int_equal(renameat(folder, "aside", folder, names[i]), 0);
+    }
+    flip(folder, STORE_SPEC, 0);
+    scheduler_run(2 * SECOND);
+    assert_kept_as_damaged(STORE_SPEC);
+    assert_string_equal(logged(), "");
+}
+
+static void a_hidden_folder_goes_only_once_its_lock_is_free(UNUSED void **state)
+{
+    struct sandbox_entry *entry = create("{'id':'a'}");
+
+    close(openat(entry->folder, STORE_SNAPSHOT, O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    store_hide(entry->folder);
+    assert_true(count_listed() == 0 && exists("a"));
+    fd_close(&entry->lock);
+    assert_true(count_listed() == 0 && !exists("a"));
+}
+
+static void a_name_never_finds_the_snapshot_of_a_key(UNUSED void **state)
+{
+    SCOPED_ENTRY struct sandbox_entry found = SANDBOX_ENTRY_NONE;
+
+    leave(create("{'id':'a','name':'base','key_id':'k'}"), SANDBOX_SNAPSHOT, SECOND);
+    assert_int_equal(store_find_snapshot(&found, "base", &err), -1);
+    leave(create("{'id':'c','name':'base'}"), SANDBOX_SNAPSHOT, SECOND);
+    assert_int_equal(store_find_snapshot(&found, "base", &err), 0);
+    assert_string_equal(found.id, "c");
 }
 
 static void an_id_comes_before_a_name_and_a_name_before_a_prefix(UNUSED void **state)
@@ -274,7 +338,10 @@ int main(void)
         IN_STORE(readers_at_once_record_one_crash_once),
         IN_STORE(debris_goes_unless_a_creator_is_at_work),
         IN_STORE(a_folder_from_a_later_release_is_reported_and_kept),
-        IN_STORE(what_is_saved_lasts_until_its_expiry_or_a_reboot),
+        IN_STORE(what_is_saved_lasts_until_its_expiry),
+        IN_STORE(any_damage_to_a_saved_folder_is_seen_and_nothing_is_removed),
+        IN_STORE(a_hidden_folder_goes_only_once_its_lock_is_free),
+        IN_STORE(a_name_never_finds_the_snapshot_of_a_key),
         IN_STORE(an_id_comes_before_a_name_and_a_name_before_a_prefix),
         IN_STORE(names_and_usage_belong_to_one_key),
     };

@@ -10,7 +10,9 @@
 #include <unistd.h>
 
 #include "vmm/cli/display.h"
+#include "vmm/cli/resume.h"
 #include "vmm/cli/run_hints.h"
+#include "vmm/sandbox/exec.h"
 #include "vmm/supervisor/supervisor.h"
 
 #define DENIALS_SHOWN 5
@@ -136,8 +138,15 @@ static void connect_streams(struct run_options *options)
 
 int run_console_prepare(struct run_options *options, struct error *err)
 {
+    struct sandbox_request *request = &options->request;
+
     connect_streams(options);
-    return run_options_open(options, err) < 0 ? -1 : catch_signals(&options->request, err);
+    if (run_options_open(options, err) < 0 || catch_signals(request, err) < 0)
+        return -1;
+    if (request->session.origin)
+        return sandbox_check_policy(request->session.snapshot, request->policy, err);
+    return request->within ? resume_wake(request->within, request->policy, request->cancel, err)
+                           : 0;
 }
 
 static void run_sandbox(const struct run_options *options, struct supervisor_handle *supervisor,

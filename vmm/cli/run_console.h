@@ -13,7 +13,7 @@
 void run_console_start(struct run_options *options, struct sandbox_result *result);
 
 /* The first part of that, for a command that starts no sandbox: the streams, the host's paths and
- * the signals. */
+ * the signals. It wakes the request's `within`, if that is idle. */
 MUST_CHECK int run_console_prepare(struct run_options *options, struct error *err);
 /* Call after that, to carry out a request that has `within`. */
 void run_console_within(const struct run_options *options, struct sandbox_result *result);

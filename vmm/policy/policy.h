@@ -133,7 +133,7 @@ struct approval_settings {
 struct snapshot_limits {
     uint64_t max;
     uint64_t max_size;
-    uint64_t lifetime;
+    uint64_t lifetime; /* 0 for as long as their owner keeps them */
 };
 
 /* The guests' ports that may be reached: see ports.h. */
@@ -193,6 +193,7 @@ struct policy {
     struct port_grant ports;
     uint64_t sessions_max; /* 0 if none is granted */
     uint64_t session_lifetime;
+    uint64_t session_idle; /* 0 if sessions never pause by themselves */
     struct snapshot_limits snapshots;
 
     struct allocation *allocations; /* all the memory above */

@@ -179,8 +179,7 @@ static void read_snapshots(struct loader *loader, const struct item *item, void 
     struct snapshot_limits *limits = target;
 
     if (!limits->max)
-        *limits = (struct snapshot_limits){DEFAULT_SNAPSHOTS_MAX, DEFAULT_SNAPSHOTS_SIZE,
-                                           DEFAULT_SNAPSHOT_LIFETIME};
+        *limits = (struct snapshot_limits){DEFAULT_SNAPSHOTS_MAX, DEFAULT_SNAPSHOTS_SIZE, 0};
     read_fields(loader, item, fields, target);
 }
 
@@ -190,6 +189,7 @@ static void read_sessions(struct loader *loader, const struct item *item, void *
         FIELD(policy, "max", read_count, sessions_max),
         FIELD(policy, "ports", read_ports, ports),
         FIELD(policy, "lifetime", read_duration, session_lifetime),
+        FIELD(policy, "idle", read_duration, session_idle),
         FIELD(policy, "snapshots", read_snapshots, snapshots),
         {0},
     };

@@ -274,13 +274,15 @@ static int join_history(struct admission *a, struct error *err)
 /* Sessions with no key have no server to count them. */
 static int count_sessions(struct sandbox_request *request, struct error *err)
 {
+    const struct sandbox_entry *resumed = request->session.resumes;
     struct store_usage usage;
 
-    if (!request->session.wanted || !request->policy || request->key_id)
+    if (!request->session.wanted || !request->policy || request->key_id ||
+        request->session.is_import)
         return 0;
     if (store_measure(NULL, &usage, err) < 0)
         return -1;
-    request->session.others = usage.sessions;
+    request->session.others = usage.sessions - (resumed && resumed->is_idle && usage.sessions);
     return 0;
 }
 

@@ -18,7 +18,7 @@ static const char *event_name(size_t index)
         "egress_ended", "egress_end",  "result",   "teardown", "command",   "exit",
         "code",         "file_call",   "snapshot", "close",    "discard",   "task_forgotten",
         "torn",         "cut",         "unsynced", "rotation", "retention", "reset",
-        "key_created",  "key_revoked",
+        "key_created",  "key_revoked", "resume",
     };
 
     return index < ARRAY_LEN(names) ? names[index] : NULL;

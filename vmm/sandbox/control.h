@@ -20,9 +20,10 @@
  *             the sandbox ends as having failed with that.
  *   pause     {disk_only}: saves the VM in the sandbox's folder and ends. Answered once the folder
  *             is unlocked. Where memory cannot be saved, it stops the VM instead -> {frozen}.
- *   resume    {timeout}: lets a frozen VM run. Until then, what needs the guest fails.
+ *   resume    {timeout, by}: lets a frozen VM run. Until then, what needs the guest fails.
  *   snapshot  {id, name, note, for_fork, disk_only}: saves the VM in the store, and runs on.
  *             One that is `for_fork` is outside the quota, and expires within minutes.
+ *   hold      -> DONE. The session is not idle for as long as this connection stays open.
  *   connect   {call, path}, for the audit log. After DONE the connection leads to the agent, for
  *             one PUT, GET or LAYER. Send nothing before DONE.
  *   port      {port, peer, withdrawn}: after DONE the connection leads to that TCP port of the

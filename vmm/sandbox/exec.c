@@ -18,8 +18,9 @@ static int check_open(const struct sandbox_entry *entry, struct error *err)
         return fail(err, ERROR_CONFLICT, "%s is a run, which takes no other command or copy",
                     entry->id);
     if (entry->state != SANDBOX_RUNNING)
-        return fail(err, ERROR_CONFLICT, "the sandbox %s is %s", entry->id,
-                    sandbox_state_name(entry->state));
+        return fail(err, ERROR_CONFLICT, "the sandbox %s is %s%s", entry->id,
+                    sandbox_state_name(entry->state),
+                    entry->state == SANDBOX_PAUSED ? ": resume it first" : "");
     return 0;
 }
 
@@ -55,13 +56,41 @@ int exec_join_log(struct sandbox *sandbox, struct error *err)
 }
 
 /* A user who is under a policy may work only in a sandbox that the same policy file admitted. */
+static int check_policy(struct sandbox *sandbox, struct error *err)
+{
+    const struct sandbox_request *request = &sandbox->request;
+    const struct sandbox_entry *entry = request->within;
+    const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
+    struct error denial;
+
+    if (request->key_id || !request->policy || (path && !strcmp(path, request->policy->path)))
+        return 0;
+    error_set(&denial, ERROR_DENIED, "the %s %s was not created under the policy %s",
+              entry->state == SANDBOX_SNAPSHOT ? "snapshot" : "sandbox", entry->id,
+              request->policy->path);
+    if (exec_join_log(sandbox, err) < 0 ||
+        admit_record_denial(sandbox, "sessions", &denial, err) < 0)
+        return -1;
+    return fail(err, ERROR_DENIED, "denied: %s", denial.message);
+}
+
+int sandbox_check_policy(struct sandbox_entry *entry, const struct policy *policy,
+                         struct error *err)
+{
+    struct sandbox_request request = SANDBOX_REQUEST_INIT;
+    struct sandbox_result result = {0};
+
+    request.within = entry;
+    request.policy = policy;
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(&request, NULL, &result);
+    return check_policy(sandbox, err);
+}
+
 static int check_caller(struct sandbox *sandbox, struct error *err)
 {
     struct sandbox_request *request = &sandbox->request;
     const struct sandbox_entry *entry = request->within;
-    const char *path = json_get_text(spec_part(entry->spec, "policy"), "path");
     const char *workdir = json_get_text(entry->spec, "workdir");
-    struct error denial;
 
     sandbox->client = CLIENT_OF(entry, request->cancel);
     sandbox->client.names_caller = !request->key_id;
@@ -71,14 +100,7 @@ static int check_caller(struct sandbox *sandbox, struct error *err)
         guest_path_join(workdir ? workdir : "/", request->workdir ? request->workdir : "",
                         sandbox->command.workdir, err) < 0)
         return -1;
-    if (request->key_id || !request->policy || (path && !strcmp(path, request->policy->path)))
-        return 0;
-    error_set(&denial, ERROR_DENIED, "the sandbox %s was not created under the policy %s",
-              entry->id, request->policy->path);
-    if (exec_join_log(sandbox, err) < 0 ||
-        admit_record_denial(sandbox, "sessions", &denial, err) < 0)
-        return -1;
-    return fail(err, ERROR_DENIED, "denied: %s", denial.message);
+    return check_policy(sandbox, err);
 }
 
 static json_object *describe_command(const struct sandbox_request *request)

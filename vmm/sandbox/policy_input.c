@@ -10,6 +10,7 @@
 #include "vmm/base/paths.h"
 #include "vmm/copy/collisions.h"
 #include "vmm/copy/real_path.h"
+#include "vmm/image/record.h"
 #include "vmm/image/reference.h"
 #include "vmm/sandbox/tool_call.h"
 
@@ -83,6 +84,14 @@ static void gather_image(struct policy_input *policy_input)
     policy_input->question.image = request->image;
     policy_input->question.program =
         request->command && *request->command ? *request->command : "(the image's own)";
+    /* An import is admitted before its image has been read. */
+    if (origin && request->session.is_import) {
+        sandbox->image.record = json_copy(origin->image.record);
+        if (image_record_read(&sandbox->image, &err) < 0 ||
+            policy_input_resolve_command(sandbox, &err) < 0)
+            policy_input_defer_error(policy_input, &err);
+        return;
+    }
     if ((origin ? image_copy(&sandbox->image, &origin->image, &err)
                 : image_open(&sandbox->image, request->image, &err)) == 0 &&
         policy_input_resolve_command(sandbox, &err) == 0)

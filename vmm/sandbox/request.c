@@ -37,10 +37,15 @@ static void fill_defaults(struct sandbox_request *request)
         request->io.max_output = DEFAULT_MAX_OUTPUT;
 }
 
-static bool is_name(const char *name)
+int sandbox_check_name(const char *name, const char *noun, struct error *err)
 {
-    return strspn(name, NAME_START) > 0 && !name[strspn(name, NAME_START "_.-")] &&
-           strlen(name) <= NAME_SIZE_MAX;
+    if (strspn(name, NAME_START) > 0 && !name[strspn(name, NAME_START "_.-")] &&
+        strlen(name) <= NAME_SIZE_MAX)
+        return 0;
+    return fail(err, ERROR_BAD_USAGE,
+                "a %s's name is 1 to %d letters, digits, '_', '.' and '-', and begins with a "
+                "letter or a digit",
+                noun, NAME_SIZE_MAX);
 }
 
 int sandbox_request_complete(struct sandbox_request *request, struct error *err)
@@ -55,12 +60,11 @@ int sandbox_request_complete(struct sandbox_request *request, struct error *err)
         return fail(err, ERROR_BAD_USAGE,
                     "--max-output, or a request's \"max_output\", is at most 128M: for more, "
                     "return a file");
-    if (request->session.name && !is_name(request->session.name))
-        return fail(
-            err, ERROR_BAD_USAGE,
-            "a sandbox's name is 1 to %d letters, digits, '_', '.' and '-', and begins with "
-            "a letter or a digit",
-            NAME_SIZE_MAX);
+    if (request->session.name && sandbox_check_name(request->session.name, "sandbox", err) < 0)
+        return -1;
+    if (request->session.from_disk && !request->session.origin)
+        return fail(err, ERROR_BAD_USAGE,
+                    "only a start from a snapshot can be from its disk alone");
     if (request->timeout < 0 || request->cpu_time < 0)
         return fail(err, ERROR_BAD_USAGE, "a time limit is negative");
     if (requested_egress_check(&request->requested_egress, err) < 0)
@@ -109,4 +113,5 @@ void origin_vm_close(struct origin_vm *origin)
     fd_close(&origin->base);
     fd_close(&origin->file);
     image_close(&origin->image);
+    fd_close(&origin->baseline);
 }

@@ -19,8 +19,10 @@ struct origin_vm {
     int base;       /* what its memory rests on, or -1 */
     bool disk_only; /* boot afresh on its disk */
     struct image image;
+    int baseline; /* what `mayfly diff` compares with, or -1 */
 };
-#define ORIGIN_VM_NONE ((struct origin_vm){.file = -1, .base = -1, .image = IMAGE_NONE})
+#define ORIGIN_VM_NONE                                                                             \
+    ((struct origin_vm){.file = -1, .base = -1, .image = IMAGE_NONE, .baseline = -1})
 void origin_vm_close(struct origin_vm *origin);
 
 /* What only a session has. A session runs commands on request, until it is killed or expires. */
@@ -30,7 +32,10 @@ struct session_request {
     int64_t expires_in; /* may be 0. The policy's lifetime caps it, and every later timeout. */
     bool refuse_cap;    /* deny the request if that would shorten `expires_in` */
     bool pauses;        /* at expiry, instead of ending */
-    json_object *note;  /* kept in its folder for the front end; may be NULL */
+    bool pauses_disk_only;
+    bool auto_resume; /* once it is paused, any use resumes it */
+    int64_t idle;     /* it pauses after this long unused, until its next use; 0 for the policy's */
+    json_object *note; /* kept in its folder for the front end; may be NULL */
     /* The key's other sessions, for sessions.max. Those with no key are counted in the store. */
     uint64_t others;
     bool name_is_free;              /* the caller knows that, so the store need not be searched */
@@ -38,6 +43,14 @@ struct session_request {
     /* A paused sandbox, locked by store_lock_saved(), whose id and folder this one takes over. If
      * it fails to start, that stays paused. */
     struct sandbox_entry *resumes;
+    json_object *by; /* who asks for a resume, if that may not be the owner; or NULL */
+    struct sandbox_entry *snapshot; /* on the command line: the one that `origin` is from */
+    bool from_disk;                 /* to start from a snapshot's disk alone */
+    bool is_import;                 /* it is only admitted, to become a snapshot: see export.h */
+    struct { /* set by sandbox_new(), since admission replaces the request's own */
+        int64_t timeout;
+        int64_t cpu_time;
+    } asked;
 };
 
 /* Asks for a session. A lifetime that was given must be granted whole, and the default is an hour,
@@ -75,7 +88,7 @@ struct sandbox_request {
 
     /* An open session in which to run the command and make the copies, in place of a new VM.
      * Relative guest paths start at the command's folder. There need be no command. */
-    const struct sandbox_entry *within;
+    struct sandbox_entry *within;
 
     const char *engine;
     const char *image;
@@ -130,6 +143,9 @@ struct sandbox_request {
 
 /* Fills in the defaults that do not depend on the image, and refuses what is out of range. */
 MUST_CHECK int sandbox_request_complete(struct sandbox_request *request, struct error *err);
+
+/* For the name of a "sandbox" or a "snapshot". */
+MUST_CHECK int sandbox_check_name(const char *name, const char *noun, struct error *err);
 
 /* The request's limits, in the form that a policy uses. */
 struct limits sandbox_request_limits(const struct sandbox_request *request);

@@ -30,6 +30,8 @@ struct sandbox *sandbox_new(const struct sandbox_request *request,
                                 .own_watch.fd = -1,
                                 .copied_in = BASELINE_NONE,
                                 .entry = SANDBOX_ENTRY_NONE};
+    sandbox->request.session.asked.timeout = request->timeout;
+    sandbox->request.session.asked.cpu_time = request->cpu_time;
     result->is_session = request->session.wanted;
     result->is_call = request->tool != NULL;
     if (request->session.resumes)
@@ -139,6 +141,10 @@ static int record_start(struct sandbox *sandbox, struct error *err)
     json_set_text(details, "image", result->image);
     json_set_text(details, "image_digest", result->image_digest);
     json_set(details, "command", json_new_text_array(sandbox->command.argv));
+    if (sandbox->request.session.origin)
+        json_set_flag(details, "disk_only", sandbox->request.session.origin->disk_only);
+    if (sandbox->request.session.by)
+        json_set(details, "by", json_copy(sandbox->request.session.by));
     return audit_context_write(&sandbox->audit, "start", details, err);
 }
 

@@ -1,10 +1,14 @@
 /* The creator's side of the requests in launch.h. sandbox.h declares it. */
 #include <fcntl.h>
 #include <string.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/lock.h"
+#include "vmm/base/room.h"
 #include "vmm/engine/guest.h"
 #include "vmm/sandbox/egress_plan.h"
 #include "vmm/sandbox/sandbox.h"
@@ -56,6 +60,25 @@ static int check_room_for_session(const struct sandbox_request *request, struct 
     return fail(err, ERROR_QUOTA_EXCEEDED, "as many are open as the policy's sessions.max allows");
 }
 
+/* A copy, since the snapshot of a fork has lost its name by now. */
+static int inherit_baseline(const struct sandbox *sandbox, struct error *err)
+{
+    const int baseline = sandbox->request.session.origin->baseline;
+    struct stat info;
+
+    if (baseline < 0)
+        return 0;
+    SCOPED_FD int copy = openat(sandbox->entry.folder, STORE_BASELINE,
+                                O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (copy < 0 || fstat(baseline, &info) < 0 || room_check(copy, 0, (uint64_t)info.st_size) < 0)
+        return fail_state_write(err, "cannot copy the sandbox's baseline");
+    for (off_t done = 0; done < info.st_size;) {
+        if (sendfile(copy, baseline, &done, (size_t)(info.st_size - done)) <= 0)
+            return fail_state_write(err, "cannot copy the sandbox's baseline");
+    }
+    return 0;
+}
+
 static int make_folder(struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
@@ -66,11 +89,11 @@ static int make_folder(struct sandbox *sandbox, struct error *err)
     if ((counts && (lock < 0 || check_room_for_session(request, err) < 0)) ||
         store_create(&sandbox->entry, sandbox->spec, request->session.note, err) < 0)
         return -1;
-    /* If this fails, a resume finds the image by its name. */
+    /* If this fails, the first save copies the image: see keep_pin_image(). */
     if (json_get_flag(spec_part(sandbox->spec, "vm"), "can_save"))
         (void)!linkat(AT_FDCWD, fd_path(sandbox->image.root).text, sandbox->entry.folder,
                       STORE_IMAGE, AT_SYMLINK_FOLLOW);
-    return 0;
+    return request->session.origin ? inherit_baseline(sandbox, err) : 0;
 }
 
 /* Sets *entry to the sandbox's locked folder, or to NULL for a run that needs none. */
@@ -82,7 +105,7 @@ static int prepare_folder(struct sandbox *sandbox, const struct sandbox_entry **
     *entry = request->session.resumes;
     if (*entry) {
         unlinkat((*entry)->folder, STORE_CONTROL, 0);
-        return store_write((*entry)->folder, STORE_SPEC, sandbox->spec, err);
+        return 0;
     }
     if (request->unlisted)
         return 0;
@@ -103,6 +126,8 @@ static int send_open(struct sandbox *sandbox, const struct sandbox_entry *entry,
         return -1;
     if (plan)
         fds.fds[fds.count++] = environment;
+    if (entry && lock_try(entry->lock, LOCK_OF_SUPERVISOR) < 0)
+        return fail_errno(err, "cannot lock the sandbox's folder");
     if (entry) {
         fds.fds[fds.count++] = entry->folder;
         fds.fds[fds.count++] = entry->lock;
@@ -145,8 +170,11 @@ int sandbox_start(struct sandbox *sandbox, struct error *err)
 int sandbox_detach(struct sandbox *sandbox, struct error *err)
 {
     struct supervisor_handle *supervisor = sandbox->supervisor;
+    const struct sandbox_entry *resumed = sandbox->request.session.resumes;
 
-    if (supervisor_send(supervisor, "detach", NULL, NULL, err) < 0)
+    /* This is done last, so that a snapshot that is refused is left as it was. */
+    if ((resumed && store_write_synced(resumed->folder, STORE_SPEC, sandbox->spec, err) < 0) ||
+        supervisor_send(supervisor, "detach", NULL, NULL, err) < 0)
         return -1;
     SCOPED_JSON json_object *answer = control_answer(&supervisor->lifeline, err);
     if (!answer)

@@ -7,6 +7,7 @@
 #include "vmm/policy/excerpt.h"
 #include "vmm/sandbox/publish.h"
 #include "vmm/sandbox/sandbox.h"
+#include "vmm/sandbox/settings.h"
 
 int64_t spec_number(json_object *object, const char *key)
 {
@@ -33,13 +34,12 @@ struct vm_size spec_vm_size(json_object *vm)
                             (unsigned)spec_number(vm, "cpus")};
 }
 
-int spec_check_saving(const struct policy *policy, const struct engine *engine, struct error *err)
+int spec_check_saving(const struct policy *policy, struct error *err)
 {
     if (policy && policy->snapshots.max == 0)
         return fail(err, ERROR_DENIED,
                     "denied: pausing, forking and snapshots need \"sessions.snapshots\" in the "
                     "policy");
-    (void)engine; /* each can save at least the disk */
     return 0;
 }
 
@@ -62,6 +62,15 @@ static json_object *describe_warm_up(const struct sandbox_request *request,
     return plan;
 }
 
+/* A request can only shorten the policy's time. */
+static int64_t idle_time(const struct sandbox_request *request)
+{
+    const int64_t granted = request->policy ? (int64_t)request->policy->session_idle : 0;
+    const int64_t asked = request->session.idle;
+
+    return granted && asked ? MIN(granted, asked) : MAX(granted, asked);
+}
+
 json_object *spec_vm(const struct sandbox_request *request, const struct engine *engine,
                      const struct image *image)
 {
@@ -78,7 +87,7 @@ json_object *spec_vm(const struct sandbox_request *request, const struct engine 
     json_set_flag(vm, "allow_weak_jail", request->allow_weak_jail);
     json_set_flag(vm, "can_save",
                   request->session.wanted &&
-                      spec_check_saving(request->policy, engine, &ignored) == 0);
+                      (idle_time(request) || spec_check_saving(request->policy, &ignored) == 0));
     json_set(vm, "warm_up", describe_warm_up(request, engine, image));
     return vm;
 }
@@ -138,22 +147,50 @@ int spec_record(json_object *spec, struct audit *log, const char *event, json_ob
 static json_object *describe_snapshots(const struct sandbox *sandbox)
 {
     const struct policy *policy = sandbox->request.policy;
-    const struct snapshot_limits limits =
-        policy ? policy->snapshots
-               : (struct snapshot_limits){DEFAULT_SNAPSHOTS_MAX, DEFAULT_SNAPSHOTS_SIZE,
-                                          DEFAULT_SNAPSHOT_LIFETIME};
     json_object *about = json_new_object();
     struct error refusal;
 
-    if (spec_check_saving(policy, sandbox->choice.engine, &refusal) < 0) {
+    if (spec_check_saving(policy, &refusal) < 0) {
         json_set(about, "refused", control_error_json(&refusal));
         return about;
     }
-    json_set_int(about, "max", (int64_t)limits.max);
-    json_set_int(about, "max_size", (int64_t)limits.max_size);
-    json_set_int(about, "lifetime", (int64_t)limits.lifetime);
+    if (policy) {
+        json_set_int(about, "max", (int64_t)policy->snapshots.max);
+        json_set_int(about, "max_size", (int64_t)policy->snapshots.max_size);
+    }
+    if (policy && policy->snapshots.lifetime)
+        json_set_int(about, "lifetime", (int64_t)policy->snapshots.lifetime);
     json_set_flag(about, "at_expiry", sandbox->request.session.pauses);
     return about;
+}
+
+/* Going idle buys a sandbox no time: it wakes with what it had left. */
+static void carry_on(json_object *spec, const struct sandbox_entry *idle)
+{
+    json_object *left = spec_part(idle->status, "idle");
+    const int64_t end = spec_span(left, "lifetime_end");
+    const int64_t cpu_time = spec_number(left, "cpu_time");
+
+    json_set_int(spec, "lifetime", spec_number(idle->spec, "lifetime"));
+    if (end != NO_DEADLINE)
+        json_set_int(spec, "timeout",
+                     MIN(spec_span(spec, "timeout"), MAX(end - calendar_now(), 0)));
+    if (cpu_time)
+        json_set_int(spec, "cpu_time", MIN(spec_number(spec, "cpu_time") ?: cpu_time, cpu_time));
+}
+
+/* What needs a grant besides the session itself. */
+static int check_session(const struct sandbox *sandbox, struct error *err)
+{
+    const struct session_request *session = &sandbox->request.session;
+    const struct policy *policy = sandbox->request.policy;
+    const bool may_idle = policy && policy->session_idle;
+    const bool wakes = session->resumes && session->resumes->is_idle;
+
+    if (session->pauses || session->is_import || (session->origin && !wakes) ||
+        (session->idle && !may_idle))
+        return spec_check_saving(policy, err);
+    return 0;
 }
 
 static void add_session(json_object *spec, const struct sandbox *sandbox)
@@ -164,11 +201,16 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
     json_set_flag(spec, "session", true);
     json_set_text(spec, "name", resumed ? resumed->name : request->session.name);
     json_set_int(spec, "expires_in", request->session.expires_in);
+    json_set_int(spec, "lifetime", request->session.expires_in);
+    json_set_int(spec, "idle", idle_time(request));
+    json_set(spec, "settings", settings_save(request));
     json_set(spec, "secrets", json_new_text_array(request->requested_egress.secrets));
     json_set(spec, "image_record", json_copy(sandbox->image.record));
     json_set(spec, "snapshots", describe_snapshots(sandbox));
     if (resumed)
         json_set_int(spec, "created", resumed->created);
+    if (resumed && resumed->is_idle)
+        carry_on(spec, resumed);
     if (request->policy)
         json_set(spec, "policy", policy_excerpt(request->policy));
 }
@@ -176,7 +218,8 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
 json_object *spec_new(const struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
-    json_object *audit = describe_audit(&sandbox->audit, err);
+    json_object *audit =
+        check_session(sandbox, err) < 0 ? NULL : describe_audit(&sandbox->audit, err);
 
     if (!audit)
         return NULL;

@@ -16,11 +16,17 @@
  *   secrets     a session's NAME@HOST requests, so that no later --env-file passes $NAME in
  *   timeout     of a run's command; for a session, its lifetime. Absent for none.
  *   expires_in  a session's first timeout, within its lifetime
+ *   lifetime    the same, but not shortened by a wake: the default for a resume or a fork
+ *   idle        how long a session may be unused before it pauses; 0 for ever
+ *   settings    what a resume or a fork asks for again: see settings.h
  *   cpu_time    0 for no limit
  *   publish, ports   see publish.h
  *   policy      a session's: see vmm/policy/excerpt.h
- *   snapshots   {max, max_size, lifetime, at_expiry}, or {refused: {code, message}}
- *   source, for_fork   of a snapshot: the sandbox that was saved, and whether it is only to fork
+ *   snapshots   {max, max_size, lifetime, at_expiry}, each absent if there is no such limit; or
+ *               {refused: {code, message}}
+ *   snapshot, source, for_fork   of a snapshot: true, the sandbox that was saved, and whether it is
+ *               only to fork
+ *   brought_image   it was imported with an image that this host lacked
  *
  * Times are nanoseconds, and sizes bytes.
  */
@@ -41,8 +47,7 @@ json_object *spec_vm(const struct sandbox_request *request, const struct engine 
                      const struct image *image);
 
 /* Fails with ERROR_DENIED unless the policy grants snapshots. */
-MUST_CHECK int spec_check_saving(const struct policy *policy, const struct engine *engine,
-                                 struct error *err);
+MUST_CHECK int spec_check_saving(const struct policy *policy, struct error *err);
 
 /* A member that is absent is 0, or for spec_span(), NO_DEADLINE. */
 int64_t spec_number(json_object *object, const char *key);

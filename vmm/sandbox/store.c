@@ -16,10 +16,10 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
 #include "vmm/base/memory.h"
+#include "vmm/base/pathname.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/reserve.h"
 #include "vmm/base/room.h"
-#include "vmm/engine/kvm_host.h"
 #include "vmm/image/record.h"
 #include "vmm/protocol/guest_text.h"
 #include "vmm/sandbox/control.h"
@@ -28,8 +28,6 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/usage_file.h"
 
-/* Where a JSON file is written before its rename. Only the holder of the lock writes. */
-#define DRAFT "draft"
 #define LOCK_POLL_INTERVAL (5 * MILLISECOND)
 
 static const char *const state_names[] = {"starting", "running", "paused", "snapshot"};
@@ -53,33 +51,6 @@ void store_close(struct sandbox_entry *entry)
     *entry = SANDBOX_ENTRY_NONE;
 }
 
-json_object *store_read(int folder, const char *name, struct error *err)
-{
-    SCOPED_FD int fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
-    SCOPED_BUFFER struct buffer text = {0};
-
-    if (fd < 0) {
-        error_set_errno(err, "cannot read the sandbox's %s", name);
-        err->code = errno == ENOENT ? ERROR_NOT_FOUND : err->code;
-        return NULL;
-    }
-    if (buffer_read_fd(&text, fd, name, CONTROL_FRAME_MAX, err) < 0)
-        return NULL;
-    return json_parse_object(text.data, text.size, err);
-}
-
-int store_write(int folder, const char *name, json_object *value, struct error *err)
-{
-    SCOPED_FD int fd = openat(folder, DRAFT, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-    size_t size;
-    const char *text = json_format(value, false, &size);
-
-    if (fd < 0 || reserve_write_all(fd, text, size, RESERVE_FOR_RECORDS) < 0 ||
-        renameat(folder, DRAFT, folder, name) < 0)
-        return fail_state_write(err, "cannot write to the sandbox's folder");
-    return 0;
-}
-
 struct sockaddr_un store_control_address(int folder)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -91,14 +62,40 @@ struct sockaddr_un store_control_address(int folder)
 int store_set_state(int folder, json_object *status, enum sandbox_state state, int64_t expires,
                     struct error *err)
 {
-    char boot[BOOT_ID_SIZE];
-
-    if (kvm_host_boot_id(boot, err) < 0)
-        return -1;
     json_set_text(status, "state", state_names[state]);
     json_set_int(status, "expires", expires);
-    json_set_text(status, "boot", boot);
     return store_write(folder, STORE_STATE, status, err);
+}
+
+static bool is_saved(const struct sandbox_entry *entry)
+{
+    return entry->state == SANDBOX_PAUSED || entry->state == SANDBOX_SNAPSHOT;
+}
+
+static bool has_supervisor(const struct sandbox_entry *entry)
+{
+    SCOPED_FD int lock = openat(entry->folder, STORE_LOCK, O_RDWR | O_CLOEXEC);
+
+    return lock >= 0 && lock_is_held(lock, LOCK_OF_SUPERVISOR);
+}
+
+int64_t store_idle_time_left(const struct sandbox_entry *entry)
+{
+    return MAX(spec_number(spec_part(entry->status, "idle"), "until") - calendar_now(), 0);
+}
+
+/* A sandbox that was paused to its disk alone is booted again only on request. */
+static void read_pause(struct sandbox_entry *entry)
+{
+    const bool is_paused = entry->state == SANDBOX_PAUSED;
+    const bool was_frozen = is_paused && json_get_flag(entry->status, "frozen");
+
+    entry->disk_only = json_get_flag(entry->status, "disk_only");
+    entry->is_frozen = was_frozen && has_supervisor(entry);
+    entry->is_idle = is_paused && store_idle_time_left(entry) > 0;
+    entry->wakes =
+        entry->is_idle || (is_paused && (was_frozen || !entry->disk_only) &&
+                           json_get_flag(spec_part(entry->spec, "settings"), "auto_resume"));
 }
 
 static void read_members(struct sandbox_entry *entry)
@@ -117,35 +114,92 @@ static void read_members(struct sandbox_entry *entry)
         if (!strcmp(state, state_names[i]))
             entry->state = (enum sandbox_state)i;
     }
+    if (entry->damaged && !entry->status)
+        entry->state = json_get_flag(entry->spec, "snapshot") ? SANDBOX_SNAPSHOT : SANDBOX_PAUSED;
+    read_pause(entry);
 }
 
-/* A failure leaves the entry as it was. The state is read first, because a folder that is being
- * removed loses its spec first: a state that is then missing is not taken for a crash. */
+struct documents {
+    json_object *status;
+    json_object *spec;
+};
+
+static void documents_free(struct documents *documents)
+{
+    json_release(&documents->status);
+    json_release(&documents->spec);
+}
+
+static bool is_lost(const struct error *err)
+{
+    return err->code == ERROR_NOT_FOUND || err->code == ERROR_BAD_SNAPSHOT;
+}
+
+/* Leaves out one that is missing or damaged. The state is read first, because a folder that is
+ * being removed loses its spec first: a state that is then missing is not taken for a crash. */
+static int read_documents(int folder, struct documents *documents, struct error *err)
+{
+    documents_free(documents);
+    if (!(documents->status = store_read(folder, STORE_STATE, err)) && !is_lost(err))
+        return -1;
+    return (documents->spec = store_read(folder, STORE_SPEC, err)) || is_lost(err) ? 0 : -1;
+}
+
+/* A folder that holds a saved VM always has both documents, unless it is hidden. */
+static bool looks_damaged(int folder, const struct documents *documents)
+{
+    return (!documents->status || !documents->spec) && !store_has(folder, STORE_HIDDEN) &&
+           store_has(folder, STORE_SNAPSHOT);
+}
+
+/* With no spare, this is only enough to list the folder and to remove it. */
+static json_object *recover_spec(int folder)
+{
+    struct error ignored;
+    json_object *spec = store_read(folder, STORE_SPARE_SPEC, &ignored);
+    char path[PATH_MAX] = "";
+
+    if (spec || readlink(fd_path(folder).text, path, sizeof(path) - 1) < 0)
+        return spec;
+    spec = json_new_object();
+    json_set_int(spec, "version", SPEC_VERSION);
+    json_set_text(spec, "id", pathname_last(path));
+    json_set_flag(spec, "session", true);
+    return spec;
+}
+
+/* A failure leaves the entry as it was. */
 static int load(struct sandbox_entry *entry, struct error *err)
 {
-    SCOPED_JSON json_object *status = store_read(entry->folder, STORE_STATE, err);
+    SCOPED(documents_free) struct documents found = {0};
+    const char *damaged = NULL;
     int64_t version;
 
-    if (!status && err->code != ERROR_NOT_FOUND && err->code != ERROR_BAD_JSON)
+    /* The second read rules out a snapshot that became visible during the first. */
+    if (read_documents(entry->folder, &found, err) < 0 ||
+        (looks_damaged(entry->folder, &found) && read_documents(entry->folder, &found, err) < 0))
         return -1;
-    SCOPED_JSON json_object *spec = store_read(entry->folder, STORE_SPEC, err);
-    if (!spec)
-        return -1;
-    if (!json_get_int(spec, "version", 1, SPEC_VERSION, &version) || !json_get_text(spec, "id"))
+    if (looks_damaged(entry->folder, &found))
+        damaged = found.spec ? STORE_STATE : STORE_SPEC;
+    if (!found.spec && (!damaged || !(found.spec = recover_spec(entry->folder))))
+        return fail(err, ERROR_NOT_FOUND, "it has no spec");
+    if (!json_get_int(found.spec, "version", 1, SPEC_VERSION, &version) ||
+        !json_get_text(found.spec, "id"))
         return fail(err, ERROR_NOT_SUPPORTED, "its spec is from a later release of mayfly");
     json_release(&entry->status);
-    entry->status = TAKE(status);
+    entry->status = TAKE(found.status);
+    entry->damaged = damaged;
     /* Callers hold strings of the spec, so keep it unless a resume has rewritten it. */
-    if (!json_object_equal(entry->spec, spec)) {
+    if (!json_object_equal(entry->spec, found.spec)) {
         json_release(&entry->spec);
-        entry->spec = TAKE(spec);
+        entry->spec = TAKE(found.spec);
     }
     read_members(entry);
     return 0;
 }
 
-int store_create(struct sandbox_entry *entry, json_object *spec, json_object *note,
-                 struct error *err)
+static int create(struct sandbox_entry *entry, const char *spec_name, json_object *spec,
+                  json_object *note, struct error *err)
 {
     const char *id = json_get_text(spec, "id");
 
@@ -166,32 +220,25 @@ int store_create(struct sandbox_entry *entry, json_object *spec, json_object *no
     read_members(entry);
     entry->folder = openat(all, id, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     entry->lock = openat(entry->folder, STORE_LOCK, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (entry->lock < 0 || lock_try(entry->lock, 0) < 0)
+    if (entry->lock < 0 || lock_try(entry->lock, LOCK_OF_FOLDER) < 0)
         room_set_error(err, "cannot lock the sandbox's folder");
     else if ((!note || store_write(entry->folder, STORE_NOTE, note, err) == 0) &&
-             store_write(entry->folder, STORE_SPEC, spec, err) == 0)
+             store_write(entry->folder, spec_name, spec, err) == 0)
         return 0;
     store_remove(entry);
     return -1;
 }
 
-void store_hide(int folder)
+int store_create(struct sandbox_entry *entry, json_object *spec, json_object *note,
+                 struct error *err)
 {
-    unlinkat(folder, STORE_SPEC, 0);
+    return create(entry, STORE_SPEC, spec, note, err);
 }
 
-void store_delete_folder(int folder, const char *id)
+int store_create_hidden(struct sandbox_entry *entry, json_object *spec, json_object *note,
+                        struct error *err)
 {
-    static const char *const names[] = {STORE_SPEC,     STORE_STATE, STORE_NOTE, STORE_CONTROL,
-                                        STORE_IMAGE,    STORE_BASE,  DRAFT,      STORE_UNFINISHED,
-                                        STORE_SNAPSHOT, STORE_USAGE, STORE_LOCK, "baseline",
-                                        "baseline.new"};
-    char path[sizeof("../") + NAME_MAX];
-
-    for (size_t i = 0; i < ARRAY_LEN(names); i++)
-        unlinkat(folder, names[i], 0);
-    snprintf(path, sizeof(path), "../%s", id);
-    unlinkat(folder, path, AT_REMOVEDIR);
+    return create(entry, STORE_HIDDEN, spec, note, err);
 }
 
 void store_remove(struct sandbox_entry *entry)
@@ -209,6 +256,8 @@ static int record_discard(const struct sandbox_entry *entry, const char *reason,
     if (spec_open_log(entry->spec, &log, err) < 0)
         return -1;
     json_object *details = json_new_object();
+    if (!spec_part(entry->spec, "context"))
+        json_set_text(details, "id", entry->id);
     json_set_text(details, "reason", reason);
     if (by)
         json_set(details, "by", json_copy(by));
@@ -276,29 +325,22 @@ static int clear_crash(struct sandbox_entry *entry, struct error *err)
     return -1;
 }
 
-static bool is_saved(const struct sandbox_entry *entry)
-{
-    return entry->state == SANDBOX_PAUSED || entry->state == SANDBOX_SNAPSHOT;
-}
-
-/* A snapshot holds the state of the processor's clocks, so it does not outlast a reboot. */
 static bool has_expired(const struct sandbox_entry *entry)
 {
-    const char *saved_in = json_get_text(entry->status, "boot");
-    char boot[BOOT_ID_SIZE];
-    struct error ignored;
-
-    return calendar_now() >= entry->expires ||
-           (saved_in && kvm_host_boot_id(boot, &ignored) == 0 && strcmp(boot, saved_in) != 0);
+    return !entry->damaged && calendar_now() >= entry->expires;
 }
 
 /* Returns the lock if it was free, with the entry read again under it. */
 static int try_lock(struct sandbox_entry *entry)
 {
-    SCOPED_FD int lock = openat(entry->folder, STORE_LOCK, O_RDWR | O_CLOEXEC);
+    /* A backup may have left out the empty file. */
+    const int creates = is_saved(entry) && store_has(entry->folder, STORE_SNAPSHOT) ? O_CREAT : 0;
+    SCOPED_FD int lock = openat(entry->folder, STORE_LOCK, O_RDWR | creates | O_CLOEXEC, 0600);
     struct error ignored;
 
-    return lock >= 0 && lock_try(lock, 0) == 0 && load(entry, &ignored) == 0 ? fd_take(&lock) : -1;
+    return lock >= 0 && lock_try(lock, LOCK_OF_FOLDER) == 0 && load(entry, &ignored) == 0
+               ? fd_take(&lock)
+               : -1;
 }
 
 int store_refresh(struct sandbox_entry *entry, struct error *err)
@@ -361,7 +403,7 @@ bool store_try_lock_saved(struct sandbox_entry *entry)
 int store_lock_saved(struct sandbox_entry *entry, int cancel, struct error *err)
 {
     while (store_refresh(entry, err) == 0) {
-        if (!is_saved(entry))
+        if (!is_saved(entry) || entry->is_frozen)
             return 0;
         if (store_try_lock_saved(entry))
             return 1;
@@ -398,19 +440,42 @@ static int open_pinned_image(const struct sandbox_entry *entry, struct image *im
     return 0;
 }
 
-int store_open_origin(const struct sandbox_entry *entry, struct origin_vm *origin,
+int store_open_origin(const struct sandbox_entry *entry, bool disk_only, struct origin_vm *origin,
                       struct error *err)
 {
     *origin = ORIGIN_VM_NONE;
+    if (!spec_part(entry->spec, "settings") || (entry->damaged && !disk_only))
+        return fail(err, ERROR_BAD_SNAPSHOT, "the %s of %s is damaged or missing%s",
+                    entry->damaged ? entry->damaged : STORE_SPEC, entry->id,
+                    spec_part(entry->spec, "settings")
+                        ? ": start from its disk alone, with --disk-only"
+                        : ", and so is its spare");
+    origin->baseline = openat(entry->folder, STORE_BASELINE, O_RDONLY | O_CLOEXEC);
+    origin->disk_only = disk_only || entry->disk_only;
     origin->spec = json_copy(entry->spec);
     origin->file = openat(entry->folder, STORE_SNAPSHOT, O_RDONLY | O_CLOEXEC);
     if (origin->file < 0)
-        return errno == ENOENT ? fail_not_found(entry->id, err)
-                               : fail_errno(err, "cannot open the snapshot");
+        return errno == ENOENT
+                   ? fail(err, ERROR_BAD_SNAPSHOT, "the snapshot file of %s is missing", entry->id)
+                   : fail_errno(err, "cannot open the snapshot");
     origin->base = openat(entry->folder, STORE_BASE, O_RDONLY | O_CLOEXEC);
     if (origin->base < 0 && errno != ENOENT)
         return fail_errno(err, "cannot open the snapshot");
     return open_pinned_image(entry, &origin->image, err);
+}
+
+/* How one that is paused, or a snapshot, is kept. */
+static json_object *describe_saved(const struct sandbox_entry *entry)
+{
+    json_object *saved = json_new_object();
+
+    json_set_flag(saved, "memory", !entry->disk_only || entry->is_frozen);
+    json_set_flag(saved, "frozen", entry->is_frozen);
+    json_set_flag(saved, "wakes", entry->wakes);
+    json_set_int(saved, "size",
+                 (int64_t)store_saved_size(entry->folder, entry->spec, STORE_SNAPSHOT));
+    json_set_text(saved, "damaged", entry->damaged);
+    return saved;
 }
 
 json_object *store_describe(const struct sandbox_entry *entry)
@@ -429,5 +494,6 @@ json_object *store_describe(const struct sandbox_entry *entry)
     json_set_text(about, "expires",
                   entry->expires == NO_DEADLINE ? NULL : calendar_format(entry->expires).text);
     json_set_text(about, "kind", entry->is_session ? "session" : "run");
+    json_set(about, "saved", is_saved(entry) ? describe_saved(entry) : NULL);
     return about;
 }

@@ -31,17 +31,23 @@ int store_lock_key(const char *key_id, struct error *err)
     return fd_take(&file);
 }
 
-/* Removes a folder whose creator or remover was killed part-way, or whose spec a power cut emptied.
- * Creators hold a shared lock on `all` until the spec is there, so none is at work while we hold
- * it. */
-static void clear_debris(int all, const struct sandbox_entry *entry, const char *id)
+/* Removes a folder with no readable spec: its creator or remover was killed part-way, or a power
+ * cut emptied the file. A folder with a saved VM goes only if it is hidden. Creators hold a shared
+ * lock on `all` until they have the folder's own, so none is at work while we hold both. */
+static void clear_debris(int all, int folder, const char *id)
 {
-    struct stat info;
+    struct error why;
 
-    if (entry->folder < 0 || flock(all, LOCK_EX | LOCK_NB) < 0)
+    if (folder < 0 || flock(all, LOCK_EX | LOCK_NB) < 0)
         return;
-    if (fstatat(entry->folder, STORE_SPEC, &info, 0) < 0 ? errno == ENOENT : info.st_size == 0)
-        store_delete_folder(entry->folder, id);
+    SCOPED_FD int lock = openat(folder, STORE_LOCK, O_RDWR | O_CLOEXEC);
+    if (lock < 0 ? errno == ENOENT : !lock_is_held(lock, LOCK_OF_FOLDER)) {
+        SCOPED_JSON json_object *spec = store_read(folder, STORE_SPEC, &why);
+
+        if (!spec && (why.code == ERROR_NOT_FOUND || why.code == ERROR_BAD_SNAPSHOT) &&
+            (faccessat(folder, STORE_HIDDEN, F_OK, 0) == 0 || !store_has(folder, STORE_SNAPSHOT)))
+            store_delete_folder(folder, id);
+    }
     flock(all, LOCK_UN);
 }
 
@@ -68,7 +74,7 @@ int store_each_except(bool (*skips)(const char *id), store_visitor *visit, void 
             error_prefix(&problem, "cannot read the sandbox %s", found->d_name);
         if (problems && (entry.crashed || problem.code != ERROR_NOT_FOUND))
             json_append_text(problems, problem.message);
-        clear_debris(all, &entry, found->d_name);
+        clear_debris(all, entry.folder, found->d_name);
     }
     closedir(listing);
     return 0;
@@ -86,6 +92,7 @@ static bool is_same(const char *a, const char *b)
 
 struct search {
     const char *word;
+    bool of_snapshot;
     /* What the word matches: a name, which counts for more, and the start of an id. */
     struct matches {
         size_t count;
@@ -96,11 +103,12 @@ struct search {
 static void offer(void *context, const struct sandbox_entry *entry)
 {
     struct search *search = context;
-    const bool is_named = is_same(entry->name, search->word);
+    const bool is_named =
+        is_same(entry->name, search->word) && !(search->of_snapshot && entry->key_id);
     struct matches *matches = &search->by[!is_named];
     const size_t length = strlen(search->word);
 
-    if (entry->state == SANDBOX_SNAPSHOT ||
+    if ((entry->state == SANDBOX_SNAPSHOT) != search->of_snapshot ||
         (!is_named && (length < (entry->key_id ? TENANT_PREFIX_MIN : 1) ||
                        strncmp(entry->id, search->word, length) != 0)))
         return;
@@ -108,26 +116,39 @@ static void offer(void *context, const struct sandbox_entry *entry)
     snprintf(matches->id, sizeof(matches->id), "%s", entry->id);
 }
 
-int store_find(struct sandbox_entry *entry, const char *word, struct error *err)
+static int find(struct sandbox_entry *entry, const char *word, bool of_snapshot, struct error *err)
 {
     SCOPED_JSON json_object *problems = json_new_array();
-    struct search search = {.word = word};
+    struct search search = {word, .of_snapshot = of_snapshot};
 
-    if (store_open(entry, word, err) == 0 ? entry->state != SANDBOX_SNAPSHOT : entry->crashed)
+    if (store_open(entry, word, err) == 0 ? (entry->state == SANDBOX_SNAPSHOT) == of_snapshot
+                                          : entry->crashed)
         return entry->crashed ? -1 : 0;
     store_close(entry);
     if (store_each(offer, &search, problems, err) < 0)
         return -1;
     const struct matches *best = &search.by[search.by[0].count == 0];
     if (best->count > 1)
-        return fail(err, ERROR_BAD_USAGE, "'%.80s' fits %zu sandboxes: give more of the id", word,
-                    best->count);
+        return fail(err, ERROR_BAD_USAGE, "'%.80s' fits %zu %s: give more of the id", word,
+                    best->count, of_snapshot ? "snapshots" : "sandboxes");
     if (best->count == 1)
         return store_open(entry, best->id, err);
     /* This search has cleared any crash, so no later command could report it. */
     const char *problem = json_text(json_object_array_get_idx(problems, 0));
-    return fail(err, ERROR_NOT_FOUND, "there is no sandbox '%.80s': %s", word,
-                problem ? problem : "'mayfly ps' lists them");
+    const char *remedy =
+        of_snapshot ? "'mayfly snapshot list' lists them" : "'mayfly ps' lists them";
+    return fail(err, ERROR_NOT_FOUND, "there is no %s '%.80s': %s",
+                of_snapshot ? "snapshot" : "sandbox", word, problem ? problem : remedy);
+}
+
+int store_find(struct sandbox_entry *entry, const char *word, struct error *err)
+{
+    return find(entry, word, false, err);
+}
+
+int store_find_snapshot(struct sandbox_entry *entry, const char *word, struct error *err)
+{
+    return find(entry, word, true, err);
 }
 
 struct tally {
@@ -138,17 +159,30 @@ struct tally {
     struct store_usage usage;
 };
 
-void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usage)
+static uint64_t size_of(int folder, const char *name)
 {
     struct stat info;
 
+    return fstatat(folder, name, &info, 0) == 0 ? (uint64_t)info.st_blocks * S_BLKSIZE : 0;
+}
+
+uint64_t store_saved_size(int folder, json_object *spec, const char *snapshot)
+{
+    return size_of(folder, snapshot) + size_of(folder, STORE_BASELINE) +
+           (json_get_flag(spec, "brought_image") ? size_of(folder, STORE_IMAGE) : 0);
+}
+
+void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usage)
+{
     if (json_get_flag(entry->spec, "for_fork")) {
         usage->for_forks++;
-    } else if (entry->state == SANDBOX_STARTING || entry->state == SANDBOX_RUNNING) {
+    } else if (entry->state == SANDBOX_STARTING || entry->state == SANDBOX_RUNNING ||
+               entry->is_idle) {
         usage->sessions++;
-    } else if (fstatat(entry->folder, STORE_SNAPSHOT, &info, 0) == 0) {
+    } else {
+        usage->sessions += entry->is_frozen;
         usage->saved++;
-        usage->saved_size += (uint64_t)info.st_blocks * 512;
+        usage->saved_size += store_saved_size(entry->folder, entry->spec, STORE_SNAPSHOT);
     }
 }
 

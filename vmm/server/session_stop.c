@@ -19,8 +19,8 @@ static void pause_one(const char *id)
     struct error err;
 
     if (sessions_open(&session, id, &err) < 0 ||
-        !json_get_flag(spec_part(session.entry.spec, "vm"), "can_save") ||
-        sessions_pause(&session, &err) == 0 || err.code == ERROR_SESSION_ENDED)
+        spec_part(spec_part(session.entry.spec, "snapshots"), "refused") ||
+        sessions_pause(&session, false, &err) >= 0 || err.code == ERROR_NOT_FOUND)
         return;
     error_prefix(&err, "the sandbox %s was left running", id);
     log_failure("pause_failed", &err);

@@ -26,6 +26,8 @@ static const char *reason_to_discard(const struct session_record *record)
 
     if (session_table.ending_all)
         return "shutdown";
+    if (tenant && record->went_idle)
+        return tenant->policy->sessions_max > 0 ? NULL : "revoked";
     return tenant && tenant->policy->snapshots.max > 0 ? NULL : "revoked";
 }
 
@@ -77,9 +79,10 @@ static const char *update_record(const char *id, uint64_t generation,
         return NULL;
     }
     record->expires = entry->expires;
+    record->went_idle = entry->is_idle;
     if ((session_table.stopped && !session_table.ending_all) || !renew_claim(record))
         return NULL;
-    if (entry->state != SANDBOX_RUNNING)
+    if (entry->state != SANDBOX_RUNNING && !entry->is_frozen)
         return reason_to_discard(record);
     take_over(record, entry);
     return NULL;
@@ -222,7 +225,7 @@ void sessions_tick(void)
             json_set_flag(may_run, each->key_id, tenant && tenant->policy->sessions_max > 0);
             json_set_flag(may_save, each->key_id, tenant && tenant->policy->snapshots.max > 0);
         }
-        each->may_be_saved = json_get_flag(may_save, each->key_id);
+        each->may_be_saved = json_get_flag(each->went_idle ? may_run : may_save, each->key_id);
         if (!json_get_flag(may_run, each->key_id))
             session_thread_cancel(each, "revoked");
     }

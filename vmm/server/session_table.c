@@ -232,6 +232,7 @@ struct tenant *session_table_learn(const struct sandbox_entry *entry)
 
 void session_close(struct session *session)
 {
+    link_close(&session->hold);
     store_close(&session->entry);
     tenant_release(&session->tenant);
     json_release(&session->index);

@@ -27,6 +27,7 @@ struct session_record {
     int64_t serial;
     json_object *index;
     int64_t expires; /* of one that is saved; a calendar time */
+    bool went_idle;  /* it is saved only for that reason, so it counts as open */
     bool claimed;
     bool may_be_saved; /* as its key's policy was at the last tick */
 

@@ -187,6 +187,7 @@ static void publish_end(struct session_thread *thread, const struct error *failu
     record->stage = SESSION_IDLE;
     record->end_reason = NULL;
     record->expires = left.expires;
+    record->went_idle = left.is_idle;
     if (is_gone)
         session_table_remove(record);
     if (failure) {
@@ -224,10 +225,12 @@ static int park(struct session_thread *thread)
     return parking_add(&thread->parked);
 }
 
-/* Parks a session that still runs, or else finishes with it. Either way `thread` is given up. */
+/* Parks a session that still runs or is frozen, or else finishes with it. Either way `thread` is
+ * given up. */
 static void follow(struct session_thread *thread)
 {
-    while (open_entry(thread) && thread->entry.state == SANDBOX_RUNNING) {
+    while (open_entry(thread) &&
+           (thread->entry.state == SANDBOX_RUNNING || thread->entry.is_frozen)) {
         if (park(thread) == 0)
             return;
         link_close(&thread->wait);

@@ -12,7 +12,6 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/node.h"
 #include "vmm/server/session_table.h"
-#include "vmm/server/usage.h"
 
 #define CLIENT_CHECK_INTERVAL (100 * MILLISECOND)
 /* Longer than a session's thread waits for a supervisor to exit. */
@@ -88,7 +87,8 @@ static const struct session_record *find_earlier(struct session_start *start, js
         if ((each->stage != SESSION_IDLE && !strcmp(each->id, start->id)) ||
             (start->idempotency_key && have_same(each->index, index, "idempotency_key")))
             return each;
-        start->request.session.others += each->stage != SESSION_IDLE;
+        start->request.session.others +=
+            each->stage != SESSION_IDLE || (each->went_idle && strcmp(each->id, start->id) != 0);
     }
     return NULL;
 }
@@ -239,79 +239,35 @@ int sessions_kill(struct session *session, const char *reason, json_object *by, 
     return 0;
 }
 
-int sessions_pause(const struct session *session, struct error *err)
+int sessions_pause(struct session *session, bool disk_only, struct error *err)
 {
     const uint64_t generation = generation_of(session->entry.id);
+    const struct saved_order order = {disk_only, .cancel = -1};
+    const int paused = saved_pause(&session->entry, &order, err);
 
-    if (client_do(&CLIENT_OF(&session->entry, -1), "pause", NULL, err) < 0)
-        return -1;
-    await_release(session->entry.id, generation);
-    return 0;
+    if (paused >= 0 && !session->entry.is_frozen)
+        await_release(session->entry.id, generation);
+    return paused;
 }
 
-/* Takes `request`, and opens the new entry. */
-static int save(const struct session *session, const char *id, json_object *request,
-                struct sandbox_entry *saved, struct error *err)
-{
-    SCOPED_JSON json_object *taken = request;
-    const int64_t size = usage_begin_save(session->tenant, session->entry.id, err);
-
-    if (size < 0)
-        return -1;
-    json_set_text(taken, "id", id);
-    const int status = client_do(&CLIENT_OF(&session->entry, -1), "snapshot", TAKE(taken), err);
-    usage_end_save(session->tenant, size);
-    return status < 0 ? -1 : store_open(saved, id, err);
-}
-
-int sessions_snapshot(const struct session *session, const char *name, json_object *note,
+int sessions_snapshot(struct session *session, const char *name, bool disk_only,
                       char id[SANDBOX_ID_SIZE], struct error *err)
 {
-    SCOPED_ENTRY struct sandbox_entry saved = SANDBOX_ENTRY_NONE;
-    json_object *request = json_new_object();
+    const struct saved_order order = {disk_only, .cancel = -1};
+    SCOPED_SESSION struct session snapshot = SESSION_NONE;
 
-    new_id(id);
-    json_set_text(request, "name", name);
-    json_set(request, "note", json_object_get(note));
+    saved_new_id(&session->entry, id);
     session_claim(id);
-    if (save(session, id, request, &saved, err) < 0) {
+    if (saved_snapshot(&session->entry, &order, id, name, err) < 0 ||
+        sessions_open(&snapshot, id, err) < 0) {
         session_unclaim(id);
         return -1;
     }
     HOLD(&session_table.lock);
     struct session_record *record = session_table_find(id);
-    if (!record)
-        record = session_table_add(id, session->tenant->id, NULL, note);
-    record->claimed = true;
-    record->expires = saved.expires;
+    if (record) {
+        record->claimed = true;
+        record->expires = snapshot.entry.expires;
+    }
     return 0;
-}
-
-/* The snapshot is removed at once. The open origin keeps its files for as long as they are used. */
-static int save_as_origin(const struct session *session, struct origin_vm *origin,
-                          struct error *err)
-{
-    SCOPED_ENTRY struct sandbox_entry saved = SANDBOX_ENTRY_NONE;
-    json_object *request = json_new_object();
-    char id[SANDBOX_ID_SIZE];
-    struct error ignored;
-
-    new_id(id);
-    json_set_flag(request, "for_fork", true);
-    if (save(session, id, request, &saved, err) < 0 || store_lock_saved(&saved, -1, err) < 0)
-        return -1;
-    const int status = store_open_origin(&saved, origin, err);
-    (void)!store_discard(&saved, NULL, NULL, &ignored);
-    return status;
-}
-
-int sessions_open_origin(struct session *session, struct origin_vm *origin, struct error *err)
-{
-    const int saved = store_lock_saved(&session->entry, -1, err);
-
-    if (saved <= 0)
-        return saved < 0 ? -1 : save_as_origin(session, origin, err);
-    const int status = store_open_origin(&session->entry, origin, err);
-    fd_close(&session->entry.lock);
-    return status;
 }

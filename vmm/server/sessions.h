@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "vmm/sandbox/client.h"
+#include "vmm/sandbox/saved.h"
 #include "vmm/server/tenant.h"
 
 /* A session that is running or paused, or a snapshot, as one request sees it. */
@@ -16,9 +16,10 @@ struct session {
     struct sandbox_entry entry;
     struct tenant *tenant; /* its owner */
     json_object *index;
-    bool is_stream; /* see sessions_mark_stream() */
+    bool is_stream;   /* see sessions_mark_stream() */
+    struct link hold; /* while this is open, the session does not go idle */
 };
-#define SESSION_NONE ((struct session){.entry = SANDBOX_ENTRY_NONE})
+#define SESSION_NONE ((struct session){.entry = SANDBOX_ENTRY_NONE, .hold.fd = -1})
 void session_close(struct session *session);
 #define SCOPED_SESSION SCOPED(session_close)
 
@@ -87,13 +88,11 @@ MUST_CHECK int sessions_await(struct session_start *start, int gone, struct sess
  * as for client_kill(). */
 MUST_CHECK int sessions_kill(struct session *session, const char *reason, json_object *by,
                              struct error *err);
-MUST_CHECK int sessions_pause(const struct session *session, struct error *err);
-/* Saves a running session as a new snapshot. `name` may be NULL. */
-MUST_CHECK int sessions_snapshot(const struct session *session, const char *name, json_object *note,
+/* Returns as saved_pause() does. A session that is frozen in place still counts. */
+MUST_CHECK int sessions_pause(struct session *session, bool disk_only, struct error *err);
+/* Keeps a copy of a session as a new snapshot. `name` may be NULL. */
+MUST_CHECK int sessions_snapshot(struct session *session, const char *name, bool disk_only,
                                  char id[SANDBOX_ID_SIZE], struct error *err);
-/* Opens what new sessions need in order to start as copies of this one, saving it if it runs. */
-MUST_CHECK int sessions_open_origin(struct session *session, struct origin_vm *origin,
-                                    struct error *err);
 
 /* For the main thread. None of these waits for a supervisor. */
 

@@ -166,6 +166,8 @@ static int act(struct supervisor *s, const struct ready *ready, struct error *er
     if (ports_advance(s, err) < 0)
         return -1;
     health_check_cpu_time(s);
+    if (!s->reason)
+        idle_advance(s);
     /* From the start of a save, nothing may be sent to the guest until it has a new connection. */
     if (s->save.phase != SAVE_IDLE || s->reason)
         return 0;

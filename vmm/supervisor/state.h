@@ -6,6 +6,7 @@
 #include "vmm/sandbox/spec.h"
 #include "vmm/supervisor/egress.h"
 #include "vmm/supervisor/health.h"
+#include "vmm/supervisor/idle.h"
 #include "vmm/supervisor/interpreter.h"
 #include "vmm/supervisor/metering.h"
 #include "vmm/supervisor/output_log.h"
@@ -43,6 +44,7 @@ struct supervisor {
     struct metering metering;
     struct volumes volumes;
     struct save save;
+    struct idle idle;
 
     struct connection *connections; /* oldest first */
     size_t connection_count;

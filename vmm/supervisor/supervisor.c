@@ -108,6 +108,7 @@ static int start_vm(struct supervisor *s, struct error *err)
         !(s->vm = vm_start(*engine, &spec, err)) ||
         (spec.snapshot && save_read_state(&s->save, spec.snapshot, err) < 0))
         return -1;
+    s->save.image = spec.can_save ? fd_take(&fds.fds[0]) : -1;
     return json_get_flag(request, "prewarm") ? prewarm(s, err) : 0;
 }
 

@@ -18,9 +18,9 @@ static int execute(struct run_options *options, struct sandbox_entry *entry,
     options->no_stdin |= detach;
     if (interactive && !options->no_stdin)
         options->request.io.input = STDIN_FILENO;
+    options->request.within = entry;
     if (store_find(entry, options->operand, err) < 0 || run_console_prepare(options, err) < 0)
         return -1;
-    options->request.within = entry;
     options->request.detach = detach;
     run_console_within(options, result);
     return 0;

@@ -1,30 +1,22 @@
 /* mayfly kill: destroys sandboxes. */
 #include <limits.h>
-#include <stdio.h>
 
 #include "vmm/base/identity.h"
 #include "vmm/cli/command.h"
-#include "vmm/cli/display.h"
+#include "vmm/cli/store_table.h"
 #include "vmm/sandbox/client.h"
+
+static int kill_one(const char *word, struct error *err)
+{
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+    SCOPED_JSON json_object *caller = identity_describe();
+
+    return store_find(&entry, word, err) < 0 ? -1 : client_kill(&entry, "killed", caller, err);
+}
 
 static int kill_sandboxes(char **operands, struct error *err)
 {
-    SCOPED_JSON json_object *caller = identity_describe();
-    int status = 0;
-
-    for (; *operands; operands++) {
-        SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
-
-        if (store_find(&entry, *operands, err) < 0 ||
-            client_kill(&entry, "killed", caller, err) < 0) {
-            error_prefix(err, "cannot kill %s", *operands);
-            display_error(err);
-            status = EXIT_MAYFLY;
-        } else {
-            puts(*operands);
-        }
-    }
-    return status;
+    return store_table_act(operands, "kill", kill_one, err);
 }
 
 const struct command command_kill = {

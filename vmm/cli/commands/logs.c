@@ -4,7 +4,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/cli/command.h"
-#include "vmm/sandbox/client.h"
+#include "vmm/cli/resume.h"
 
 static bool follow;
 
@@ -15,8 +15,10 @@ static int print_logs(char **operands, struct error *err)
     struct frame frame;
     int event;
 
-    if (store_find(&entry, operands[0], err) < 0)
+    if (store_find(&entry, operands[0], err) < 0 || resume_wake(&entry, NULL, -1, err) < 0)
         return -1;
+    if (entry.state == SANDBOX_PAUSED && !entry.is_frozen)
+        return fail(err, ERROR_CONFLICT, "the sandbox %s is paused: resume it first", entry.id);
     json_object *request = json_new_object();
     json_set_flag(request, "follow", follow);
     if (attachment_open(&logs, &CLIENT_OF(&entry, -1), "logs", request, err) < 0)

@@ -1,10 +1,6 @@
 /* mayfly ps: lists the sandboxes in the state folder, whichever front end started them. */
-#include <stdio.h>
-#include <string.h>
-
 #include "vmm/cli/command.h"
-#include "vmm/cli/display.h"
-#include "vmm/sandbox/store.h"
+#include "vmm/cli/store_table.h"
 
 static bool as_json;
 static bool quiet;
@@ -12,38 +8,30 @@ static bool quiet;
 static const char *const columns[] = {"id",  "name", "state",   "kind",    "image",
                                       "key", "task", "created", "expires", NULL};
 
-static void add_sandbox(void *list, const struct sandbox_entry *entry)
+/* In JSON these are all "paused", and "saved" has the rest. */
+static const char *pause_word(const struct sandbox_entry *entry)
 {
-    if (entry->state != SANDBOX_SNAPSHOT)
-        json_append(list, store_describe(entry));
+    if (entry->damaged)
+        return "paused/damaged";
+    if (entry->is_idle)
+        return "paused/idle";
+    return entry->is_frozen ? "paused/frozen" : entry->disk_only ? "paused/disk" : "paused";
 }
 
-static int newest_first(const void *left, const void *right)
+static void add_sandbox(void *list, const struct sandbox_entry *entry)
 {
-    return strcmp(json_get_text(*(json_object *const *)right, "created"),
-                  json_get_text(*(json_object *const *)left, "created"));
+    if (entry->state == SANDBOX_SNAPSHOT)
+        return;
+    json_object *about = store_describe(entry);
+    if (entry->state == SANDBOX_PAUSED && !as_json)
+        json_set_text(about, "state", pause_word(entry));
+    json_append(list, about);
 }
 
 static int list_sandboxes(char **operands, struct error *err)
 {
-    SCOPED_JSON json_object *list = json_new_array();
-    SCOPED_JSON json_object *problems = json_new_array();
-
     (void)operands;
-    if (store_each(add_sandbox, list, problems, err) < 0)
-        return -1;
-    for (size_t i = 0; i < json_length(problems); i++) {
-        error_set(err, ERROR_HOST_ERROR, "%s", json_text(json_object_array_get_idx(problems, i)));
-        display_error(err);
-    }
-    json_object_array_sort(list, newest_first);
-    if (as_json)
-        display_json(list);
-    else if (!quiet)
-        display_table(list, columns);
-    for (size_t i = 0; quiet && !as_json && i < json_length(list); i++)
-        puts(json_get_text(json_object_array_get_idx(list, i), "id"));
-    return 0;
+    return store_table_print(add_sandbox, columns, as_json, quiet, err);
 }
 
 const struct command command_ps = {

@@ -1,4 +1,7 @@
 /* The control plane's routes for pausing, forking and snapshots. */
+#include <string.h>
+
+#include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/creation.h"
 #include "vmm/server/api/e2b/lifecycle.h"
 #include "vmm/server/api/e2b/members.h"
@@ -9,11 +12,12 @@ int copies_pause(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_SESSION struct session session = SESSION_NONE;
+    bool disk_only;
 
     if (!body || lifecycle_find(call, &session, err) < 0 ||
-        creation_check_memory(body, "memory", err) < 0)
+        creation_disk_only(body, "memory", &disk_only, err) < 0)
         return -1;
-    const int paused = sandboxes_pause(&session, err);
+    const int paused = sandboxes_pause(call, &session, disk_only, err);
     if (paused <= 0)
         return paused < 0 ? -1 : fail(err, ERROR_CONFLICT, "the sandbox is paused already");
     exchange_reply(call->x, 204, NULL, NULL, 0);
@@ -35,16 +39,16 @@ int copies_fork(struct http_call *call, struct error *err)
     SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_SESSION struct session session = SESSION_NONE;
     SCOPED_JSON json_object *outcomes = json_new_array();
-    int64_t timeout;
+    struct saved_order order = {0};
     int64_t count;
 
     if (!body || lifecycle_find(call, &session, err) < 0 ||
-        creation_timeout(body, &timeout, err) < 0 ||
+        creation_timeout(body, &order.lifetime, err) < 0 ||
         member_number(body, "count", FORKS_MAX, &count, err) < 0)
         return -1;
     if (count == 0 && member_find(body, "count"))
         return fail(err, ERROR_BAD_REQUEST, "'count' must be at least 1");
-    if (sandboxes_fork(call, &session, timeout, (size_t)MAX(count, 1), add_outcome, outcomes, err) <
+    if (sandboxes_fork(call, &session, order, (size_t)MAX(count, 1), add_outcome, outcomes, err) <
         0)
         return -1;
     exchange_reply_json(call->x, 201, TAKE(outcomes));
@@ -63,17 +67,32 @@ json_object *copies_about_snapshot(const char *id, const char *name)
     return about;
 }
 
+/* For a caller that has asked for the memory in so many words. Any other gets what there is. */
+static int check_saves_memory(const struct sandbox_entry *entry, struct error *err)
+{
+    const char *engine = json_get_text(spec_part(entry->spec, "vm"), "engine");
+
+    if (engine && !strcmp(engine, "kvm") && !entry->disk_only)
+        return 0;
+    return fail(err, ERROR_NOT_SUPPORTED,
+                "this sandbox's memory cannot be saved, which needs the kvm engine and no "
+                "disk-only pause: ask for its file system alone");
+}
+
 int copies_keep_snapshot(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_SESSION struct session session = SESSION_NONE;
     char id[SANDBOX_ID_SIZE];
     const char *name;
+    bool disk_only;
 
     if (!body || lifecycle_find(call, &session, err) < 0 ||
-        creation_check_memory(body, "memory", err) < 0 ||
+        creation_disk_only(body, "memory", &disk_only, err) < 0 ||
         member_text(body, "name", &name, err) < 0 ||
-        sandboxes_snapshot(&session, name, id, err) < 0)
+        (!disk_only && member_find(body, "memory") &&
+         check_saves_memory(&session.entry, err) < 0) ||
+        sandboxes_snapshot(&session, name, disk_only, id, err) < 0)
         return -1;
     exchange_reply_json(call->x, 201, copies_about_snapshot(id, name));
     return 0;

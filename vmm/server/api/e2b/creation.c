@@ -155,14 +155,27 @@ static int read_network(struct creation *creation, json_object *config, struct e
     return 0;
 }
 
-int creation_check_memory(json_object *body, const char *key, struct error *err)
+int creation_disk_only(json_object *body, const char *key, bool *disk_only, struct error *err)
 {
     bool keeps_memory;
 
     if (member_flag(body, key, &keeps_memory, err) < 0)
         return -1;
-    if (!keeps_memory && member_find(body, key))
-        return fail(err, ERROR_NOT_SUPPORTED, "mayfly's snapshots always hold the memory too");
+    *disk_only = !keeps_memory && member_find(body, key);
+    return 0;
+}
+
+static int read_lifecycle(struct session_request *session, json_object *body, struct error *err)
+{
+    json_object *auto_resume;
+
+    if (member_flag(body, "autoPause", &session->pauses, err) < 0 ||
+        creation_disk_only(body, "autoPauseMemory", &session->pauses_disk_only, err) < 0 ||
+        member_of_type(body, "autoResume", json_type_object, &auto_resume, err) < 0 ||
+        member_flag(auto_resume, "enabled", &session->auto_resume, err) < 0)
+        return -1;
+    if (session->auto_resume && session->pauses && session->pauses_disk_only)
+        return fail(err, ERROR_BAD_REQUEST, "'autoResume' needs 'autoPauseMemory'");
     return 0;
 }
 
@@ -179,6 +192,7 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
                                         "network",
                                         "autoPause",
                                         "autoPauseMemory",
+                                        "autoResume",
                                         "allowInternetAccess",
                                         NULL};
     struct sandbox_request *request = &creation->request;
@@ -189,9 +203,7 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
     *creation = (struct creation){front_request(tenant), .config = json_new_object()};
     if (refuse_unknown_members(body, "", known, err) < 0 ||
         member_flag(body, "secure", &flag, err) < 0 ||
-        member_flag(body, "autoPauseMemory", &flag, err) < 0 ||
-        member_flag(body, "autoPause", &request->session.pauses, err) < 0 ||
-        (request->session.pauses && creation_check_memory(body, "autoPauseMemory", err) < 0) ||
+        read_lifecycle(&request->session, body, err) < 0 ||
         member_text(body, "templateID", &template, err) < 0 ||
         creation_timeout(body, &request->session.expires_in, err) < 0 ||
         member_map(body, "metadata", &metadata, err) < 0 ||

@@ -25,5 +25,6 @@ MUST_CHECK int creation_read(struct creation *creation, const struct tenant *ten
 
 /* A body's `timeout`; E2B's default if it has none. */
 MUST_CHECK int creation_timeout(json_object *body, int64_t *timeout, struct error *err);
-/* Refuses a flag that says to leave the memory out of a snapshot. */
-MUST_CHECK int creation_check_memory(json_object *body, const char *key, struct error *err);
+/* Whether a body's flag, such as "memory", is false, and not just absent. */
+MUST_CHECK int creation_disk_only(json_object *body, const char *key, bool *disk_only,
+                                  struct error *err);

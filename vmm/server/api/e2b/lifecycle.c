@@ -66,6 +66,11 @@ json_object *lifecycle_about(const struct session *session, struct error *err)
     if (!note)
         return NULL;
     json_object *about = lifecycle_summary(&session->entry, note);
+    json_object *settings = spec_part(session->entry.spec, "settings");
+    json_object *lifecycle = json_new_object();
+    json_set_text(lifecycle, "onTimeout", json_get_flag(settings, "pauses") ? "pause" : "kill");
+    json_set_flag(lifecycle, "autoResume", json_get_flag(settings, "auto_resume"));
+    json_set(about, "lifecycle", lifecycle);
     json_set_text(about, "domain", service.sandbox_domain ? service.sandbox_domain : DOMAIN);
     json_set_text(about, "envdAccessToken", json_get_text(session->index, "access_token"));
     json_set_text(about, "trafficAccessToken", json_get_text(session->index, "traffic_token"));
@@ -90,7 +95,6 @@ int lifecycle_create(struct http_call *call, struct error *err)
     SCOPED_CREATION struct creation creation = {0};
     SCOPED_SESSION struct session snapshot = SESSION_NONE;
     SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
-    SCOPED_JSON json_object *snapshot_note = NULL;
     SCOPED_SESSION struct session session = SESSION_NONE;
     size_t size;
 
@@ -98,7 +102,8 @@ int lifecycle_create(struct http_call *call, struct error *err)
         return -1;
     const char *template = json_get_text(creation.config, "templateID");
     if (sandboxes_find_snapshot(&snapshot, call->tenant, template, err) == 0) {
-        if (sandboxes_start_from(&creation.request, &snapshot, &origin, &snapshot_note, err) < 0)
+        creation.request.image = NULL;
+        if (sandboxes_start_from(&creation.request, &snapshot, &origin, err) < 0)
             return -1;
     } else if (err->code != ERROR_NOT_FOUND) {
         return -1;
@@ -114,13 +119,13 @@ int lifecycle_connect(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_SESSION struct session session = SESSION_NONE;
-    int64_t timeout;
+    struct saved_order order = {0};
 
     if (!body || lifecycle_find(call, &session, err) < 0 ||
-        creation_timeout(body, &timeout, err) < 0 ||
-        (session.entry.state == SANDBOX_PAUSED && creation_check_memory(body, "memory", err) < 0))
+        creation_timeout(body, &order.lifetime, err) < 0 ||
+        creation_disk_only(body, "memory", &order.disk_only, err) < 0)
         return -1;
-    const int resumed = sandboxes_resume(call, &session, timeout, err);
+    const int resumed = sandboxes_resume(call, &session, order, err);
     return resumed < 0 ? -1 : reply_about(call, resumed ? 201 : 200, &session, err);
 }
 

@@ -20,7 +20,7 @@ static int open_file(const struct http_call *call, const char *operation, struct
         return -1;
     if (!path || !*path || path[strlen(path) - 1] == '/')
         return fail(err, ERROR_BAD_REQUEST, "name a file in the query, as in ?path=data/a.txt");
-    if (sandbox_routes_find(call, session, err) < 0)
+    if (sandbox_routes_find(call, session, err) < 0 || sandboxes_wake(call, session, err) < 0)
         return -1;
     json_object *spec = session->entry.spec;
     SCOPED_FREE char *absolute =

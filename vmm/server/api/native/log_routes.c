@@ -49,7 +49,10 @@ int route_sandbox_logs(struct http_call *call, struct error *err)
         return -1;
     if (follow && !follows && strcmp(follow, "false") != 0)
         return fail(err, ERROR_BAD_REQUEST, "follow: it must be true or false");
-    if (sandbox_routes_find_to_manage(call, false, &session, err) < 0)
+    /* An admin who reads another key's log does not wake the sandbox. */
+    if (sandbox_routes_find_to_manage(call, false, &session, err) < 0 ||
+        (session.tenant &&
+         sandboxes_wake_for(exchange_peer(call->x), exchange_gone(call->x), &session, err) < 0))
         return -1;
     if (!session.entry.is_session)
         return fail(err, ERROR_CONFLICT, "this is a run: its output is at /v1/runs/ID/logs");

@@ -254,6 +254,8 @@ static const struct field {
     {"detach", read_flag, AT(request.detach), REQUEST_EXEC},
     {"name", read_text, AT(request.session.name), REQUEST_SANDBOX},
     {"lifetime", read_duration, AT(request.session.expires_in), REQUEST_SANDBOX},
+    {"idle", read_duration, AT(request.session.idle), REQUEST_SANDBOX},
+    {"disk_only", read_flag, AT(request.session.from_disk), REQUEST_SANDBOX},
     {"from", read_text, AT(from), REQUEST_SANDBOX},
 };
 

@@ -280,7 +280,9 @@ static int open_target(struct run_request *run_request, struct session *session,
 {
     if (run_request->kind != REQUEST_EXEC)
         return 0;
-    if (sandboxes_open(session, run_request->tenant, run_request->target, err) < 0)
+    if (sandboxes_open(session, run_request->tenant, run_request->target, err) < 0 ||
+        sandboxes_wake_for(run_request->request.peer, run_request->request.cancel, session, err) <
+            0)
         return -1;
     run_request->request.within = &session->entry;
     return 0;

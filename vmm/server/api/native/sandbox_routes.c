@@ -55,32 +55,19 @@ int sandbox_routes_find_to_manage(const struct http_call *call, bool is_snapshot
     return (session->entry.state == SANDBOX_SNAPSHOT) == is_snapshot ? 0 : -1;
 }
 
-/* A saved VM cannot be changed, so what would change it is refused rather than ignored. */
-static int check_fits_snapshot(const struct sandbox_request *request, struct error *err)
-{
-    if (request->image || request->cold || request->vm_size.memory || request->vm_size.disk ||
-        request->vm_size.cpus)
-        return fail(err, ERROR_BAD_REQUEST,
-                    "\"from\" sets the VM, so leave out image, memory, disk, cpus and cold");
-    return 0;
-}
-
 int route_create_sandbox(struct http_call *call, struct error *err)
 {
     SCOPED_RUN_REQUEST struct run_request *asked =
         run_request_read(call, REQUEST_SANDBOX, NULL, err);
     SCOPED_SESSION struct session snapshot = SESSION_NONE;
     SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
-    SCOPED_JSON json_object *snapshot_note = NULL;
     SCOPED_SESSION struct session session = SESSION_NONE;
 
     if (!asked)
         return -1;
     struct sandbox_request request = asked->request;
-    if (asked->from &&
-        (check_fits_snapshot(&request, err) < 0 ||
-         sandboxes_find_snapshot(&snapshot, call->tenant, asked->from, err) < 0 ||
-         sandboxes_start_from(&request, &snapshot, &origin, &snapshot_note, err) < 0))
+    if (asked->from && (sandboxes_find_snapshot(&snapshot, call->tenant, asked->from, err) < 0 ||
+                        sandboxes_start_from(&request, &snapshot, &origin, err) < 0))
         return -1;
     if (sandboxes_create(call, &request, NULL, asked->fingerprint, &session, err) < 0)
         return -1;
@@ -137,21 +124,23 @@ static json_object *read_and_find(struct http_call *call, const char *const *fie
 }
 
 /* Without "lifetime", it is the one that the sandbox last started with. */
-static int read_lifetime(json_object *body, const struct session *session, int64_t *lifetime,
-                         struct error *err)
+static int read_order(json_object *body, const struct session *session, struct saved_order *order,
+                      struct error *err)
 {
-    *lifetime = spec_number(session->entry.spec, "expires_in");
-    return body_duration(body, "lifetime", lifetime, err);
+    *order = (struct saved_order){.lifetime = saved_lifetime(&session->entry)};
+    return body_duration(body, "lifetime", &order->lifetime, err) < 0
+               ? -1
+               : body_flag(body, "disk_only", &order->disk_only, err);
 }
 
 int route_set_lifetime(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
     SCOPED_JSON json_object *body = read_and_find(call, FIELDS("lifetime"), &session, err);
-    int64_t lifetime;
+    struct saved_order order;
 
-    if (!body || read_lifetime(body, &session, &lifetime, err) < 0 ||
-        sandboxes_set_lifetime(call, &session, lifetime, err) < 0)
+    if (!body || read_order(body, &session, &order, err) < 0 ||
+        sandboxes_set_lifetime(call, &session, order.lifetime, err) < 0)
         return -1;
     return reply_with(call, 200, &session);
 }
@@ -159,19 +148,24 @@ int route_set_lifetime(struct http_call *call, struct error *err)
 int route_pause(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
-    SCOPED_JSON json_object *body = read_and_find(call, NULL, &session, err);
+    SCOPED_JSON json_object *body = read_and_find(call, FIELDS("disk_only"), &session, err);
+    struct saved_order order;
 
-    return !body || sandboxes_pause(&session, err) < 0 ? -1 : reply_with(call, 200, &session);
+    if (!body || read_order(body, &session, &order, err) < 0 ||
+        sandboxes_pause(call, &session, order.disk_only, err) < 0)
+        return -1;
+    return reply_with(call, 200, &session);
 }
 
 int route_resume(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
-    SCOPED_JSON json_object *body = read_and_find(call, FIELDS("lifetime"), &session, err);
-    int64_t lifetime;
+    SCOPED_JSON json_object *body =
+        read_and_find(call, FIELDS("lifetime", "disk_only"), &session, err);
+    struct saved_order order;
 
-    if (!body || read_lifetime(body, &session, &lifetime, err) < 0 ||
-        sandboxes_resume(call, &session, lifetime, err) < 0)
+    if (!body || read_order(body, &session, &order, err) < 0 ||
+        sandboxes_resume(call, &session, order, err) < 0)
         return -1;
     return reply_with(call, 200, &session);
 }
@@ -197,17 +191,18 @@ static void add_fork(void *context, const struct session *fork, const struct err
 int route_fork(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
-    SCOPED_JSON json_object *body = read_and_find(call, FIELDS("count", "lifetime"), &session, err);
+    SCOPED_JSON json_object *body =
+        read_and_find(call, FIELDS("count", "lifetime", "disk_only"), &session, err);
     SCOPED_JSON json_object *answer = json_new_object();
     struct forks forks = {json_new_array(), .errors = json_new_array()};
     unsigned count = 1;
-    int64_t lifetime;
+    struct saved_order order;
 
     json_set(answer, "sandboxes", forks.started);
     json_set(answer, "errors", forks.errors);
-    if (!body || read_lifetime(body, &session, &lifetime, err) < 0 ||
+    if (!body || read_order(body, &session, &order, err) < 0 ||
         body_count(body, "count", FORKS_MAX, &count, err) < 0 ||
-        sandboxes_fork(call, &session, lifetime, count, add_fork, &forks, err) < 0)
+        sandboxes_fork(call, &session, order, count, add_fork, &forks, err) < 0)
         return -1;
     *err = forks.last_failure;
     if (json_length(forks.started) == 0)
@@ -220,12 +215,15 @@ int route_create_snapshot(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
     SCOPED_SESSION struct session snapshot = SESSION_NONE;
-    SCOPED_JSON json_object *body = read_and_find(call, FIELDS("name"), &session, err);
+    SCOPED_JSON json_object *body = read_and_find(call, FIELDS("name", "disk_only"), &session, err);
     const char *name = NULL;
+    bool disk_only = false;
     char id[SANDBOX_ID_SIZE];
 
     if (!body || body_text(body, "name", &name, err) < 0 ||
-        sandboxes_snapshot(&session, name, id, err) < 0 || sessions_open(&snapshot, id, err) < 0)
+        body_flag(body, "disk_only", &disk_only, err) < 0 ||
+        sandboxes_snapshot(&session, name, disk_only, id, err) < 0 ||
+        sessions_open(&snapshot, id, err) < 0)
         return -1;
     return reply_with(call, 201, &snapshot);
 }

@@ -1,0 +1,173 @@
+"""pause, resume, fork, snapshot and create --from, on every engine."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import BUILD, Mayfly, assert_refused, wait_until
+from saving import COUNT_PROCESSES, LEAVE_PROCESS, SAVES_MEMORY, Host, flipped
+
+STATE = f"cat note; echo $NAME; pwd; {COUNT_PROCESSES}"
+
+
+def state(note="first", processes=1):
+    return f"{note}\nkept\n/tmp\n{int(processes)}"
+
+
+def create(host, *args):
+    box = host.create("--name", "work", "-e", "NAME=kept", "-w", "/tmp", *args)
+    host.sh(box, f"echo first >note; {LEAVE_PROCESS}")
+    return box
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()
+            if path.name not in ("control", "usage", "image", "base")}
+
+
+@pytest.fixture
+def host(mayfly):
+    with Host(mayfly) as host:
+        yield host
+
+
+@pytest.mark.long_on_kvm
+def test_a_pause_keeps_processes_and_a_disk_only_one_keeps_files(host):
+    box = create(host)
+    assert host.ok("pause", "work", "work") == "work\nwork"
+    about = host.about(box)
+    assert (about["state"], about["expires"], about["saved"]["memory"]) == ("paused", None, True)
+    assert about["saved"]["frozen"] == bool(host.supervisors(box)) == (not SAVES_MEMORY)
+    assert_refused(host("exec", box, "true"), "is paused: resume it first")
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda _: host.ok("resume", box), range(3)))
+    assert host.sh(box, STATE) == state()
+    assert not (host.folder(box) / "snapshot").exists()
+
+    host.ok("pause", "--disk-only", box)
+    assert not host.supervisors(box) and "paused/disk" in host.ok("ps")
+    host.ok("resume", box, "--lifetime", "2h")
+    assert host.sh(box, STATE) == state(processes=0)
+    assert [(each["purpose"], each["disk_only"], "uid" in each["by"])
+            for each in host.events(box, "snapshot")] == [
+        ("pause", not SAVES_MEMORY, True), ("pause", True, True)]
+    assert len(host.events(box, "start") + host.events(box, "resume")) == 3
+
+
+@pytest.mark.long
+def test_forks_and_snapshots_are_separate_copies(host):
+    (host.mayfly.cwd / "src").mkdir()
+    (host.mayfly.cwd / "src/a").write_text("old\n")
+    box = create(host, "--in", "src:src", "--label", "team=x")
+    host.sh(box, "echo new >src/a")
+    forked = host("fork", box, "--count", 2)
+    assert ("not its processes" in forked.stderr) != SAVES_MEMORY
+    first, second = forked.stdout.split()
+    host.sh(first, "echo own >note")
+    assert [host.sh(each, STATE) for each in (box, first, second)] == [
+        state(), state("own", SAVES_MEMORY), state(processes=SAVES_MEMORY)]
+    draws = "cat /proc/sys/kernel/random/boot_id; od -An -N16 -x /dev/urandom"
+    assert len({line for each in (box, first, second)
+                for line in host.sh(each, draws).splitlines()}) == 6
+    assert host.events(first, "request")[0]["labels"] == {"team": "x"}
+    assert "-old\n+new" in host.ok("diff", second)
+
+    kept = host.ok("snapshot", "create", first, "ready")
+    assert_refused(host("snapshot", "create", box, "ready"), "named 'ready' already")
+    assert_refused(host("snapshot", "create", box, "../x"), "a snapshot's name is")
+    host.ok("pause", first)
+    host.ok("snapshot", "create", first, "files", "--disk-only")
+    host.ok("kill", box, first, second)
+    assert {name: (each["source"], each["saved"]["memory"], each["expires"])
+            for name, each in host.snapshots().items()} == {
+        "ready": (first, SAVES_MEMORY, None), "files": (first, False, None)}
+    assert_refused(host("create", "--from", "ready", "--memory", "1G"), "a snapshot sets the VM")
+    assert_refused(host("exec", "ready", "true"), "no sandbox 'ready'")
+    copies = [host.create("--from", name) for name in ("ready", "files")]
+    host.ok("snapshot", "remove", "ready")
+    assert [host.sh(each, STATE) for each in copies] == [state("own", SAVES_MEMORY),
+                                                         state("own", 0)]
+    assert host.events(kept, "discard")[0]["reason"] == "removed"
+
+
+@pytest.mark.long
+def test_a_paused_sandbox_outlasts_a_crash_and_an_upgrade_of_its_image(host, tmp_path):
+    # The copy is on another file system, so its image cannot be linked.
+    installed = Mayfly(host.mayfly.home, tmp_path, f"/dev/shm/mayfly-{tmp_path.parent.name}/mayfly")
+    tree = host.mayfly.cwd / installed.program[:-len("/mayfly")]
+    try:
+        shutil.copytree(BUILD / "lib", tree / "lib", ignore=shutil.ignore_patterns("data.*"))
+        shutil.copy(BUILD / "mayfly", tree)
+        usual, host.mayfly = host.mayfly, installed
+        box = create(host)
+        (tree / "lib/mayfly/default.sqfs").unlink()
+        host.ok("pause", box)
+        host.crash(box)
+    finally:
+        host.mayfly = usual
+        shutil.rmtree(tree)
+    shutil.rmtree(host.mayfly.home / "templates", ignore_errors=True)
+    assert (host.folder(box) / "image").stat().st_nlink == 1
+    resumed = host("resume", box)
+    assert ("not its processes" in resumed.stderr) != SAVES_MEMORY
+    assert host.sh(box, STATE) == state(processes=SAVES_MEMORY)
+
+
+@pytest.mark.long
+def test_what_is_damaged_is_refused_and_left_intact(host):
+    box = create(host)
+    host.ok("pause", box)
+    host.crash(box)
+    folder = host.folder(box)
+    for name, at in ("snapshot", 0), ("snapshot", 0.5), ("state.json", 0.3), ("spec.json", 0.3):
+        with flipped(folder / name, at):
+            before = contents(folder)
+            assert host.about("work")["saved"]["damaged"] == (name if "json" in name else None)
+            for command in ["resume", "work"], ["fork", "work"], ["snapshot", "create", box, "s"]:
+                assert_refused(host(*command), "damaged" if at else "snapshot")
+            assert contents(folder) == before and host.folders() == [folder]
+    (folder / "spec.json").write_bytes(b"")
+    assert_refused(host("resume", "work"), "spec.json", "--disk-only")
+    host.ok("resume", "--disk-only", "work")
+    assert host.sh(box, STATE) == state(processes=0)
+
+    host.ok("pause", "--disk-only", box)
+    for name in "spec.json", "spec.spare", "state.json", "lock":
+        (folder / name).unlink()
+    assert "paused/damaged" in host.ok("ps") and (folder / "snapshot").exists()
+    assert_refused(host("resume", "--disk-only", box), "and so is its spare")
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_policy_grants_it_and_is_applied_again(host):
+    plain = host.policy("plain.json", sessions={})
+    ungranted = host.create(*plain)
+    for command in ["pause"], ["fork"], ["snapshot", "create"]:
+        done = host(*command, ungranted, *["s"] * (len(command) - 1))
+        assert_refused(done, "sessions.snapshots")
+    assert [each["error"] for each in host.events(ungranted, "snapshot")] == ["denied"] * 3
+    assert_refused(host("create", *plain, "--idle", "1m"), "sessions.snapshots")
+    host.ok("kill", ungranted)
+
+    sessions = {"max": 1, "snapshots": {"max": 2}}
+    policy = host.policy(sessions=sessions)
+    box = create(host, *policy)
+    assert_refused(host("fork", box), "sessions.max")
+    assert_refused(host("pause", *plain, box), "was not created under the policy")
+    host.ok("snapshot", "create", box, "one")
+    host.ok("pause", "--disk-only", *policy, box)
+    assert_refused(host("snapshot", "create", box, "two"), "sessions.snapshots.max")
+    assert_refused(host("create", *plain, "--from", "one"), "was not created under the policy")
+    assert_refused(host("resume", box, "--lifetime", "9h"), "sessions.lifetime")
+    host.policy(sessions=sessions, limits={"memory": "64M"})
+    assert_refused(host("resume", box), "limits.memory")
+
+    host.policy(sessions={"snapshots": {"lifetime": "1s"}})
+    host.ok("resume", box)
+    assert host.sh(box, "cat note") == "first"
+    host.ok("pause", box)
+    wait_until(lambda: not host.about(box))
+    assert host.events(box, "discard")[0]["reason"] == "expired"
+    assert json.loads(host.ok("snapshot", "list", "--json"))[0]["name"] == "one"

@@ -1,0 +1,40 @@
+#include "vmm/sandbox/hashed_copy.h"
+
+#include <string.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
+#include "vmm/base/room.h"
+#include "vmm/image/reference.h"
+
+int hashed_copy(struct hashed_copy *copy, uint64_t size, struct error *err)
+{
+    SCOPED_FREE char *data = memory_resize(NULL, MIN(size, ROOM_STEP), 1);
+    struct sha256 hash;
+
+    sha256_begin(&hash);
+    for (uint64_t done = 0; done < size;) {
+        const size_t part = (size_t)MIN(size - done, ROOM_STEP);
+        const ssize_t got = fd_read_full(copy->from, data, part);
+
+        if (got < 0)
+            return fail_errno(err, "cannot read %s", copy->from_name);
+        if ((size_t)got < part)
+            return fail(err, ERROR_BAD_SNAPSHOT, "%s is cut short", copy->from_name);
+        if (copy->to >= 0 && ((copy->needs_room && room_check(copy->to, done, part) < 0) ||
+                              fd_write_all(copy->to, data, part) < 0))
+            return copy->needs_room ? fail_state_write(err, "cannot store the snapshot")
+                                    : fail_errno(err, "cannot write %s", copy->to_name);
+        sha256_add(&hash, data, part);
+        done += part;
+    }
+    copy->digest = sha256_end(&hash);
+    return 0;
+}
+
+bool hashed_copy_has_digest(const struct hashed_copy *copy, const char *digest)
+{
+    const char *hex = image_digest_hex(digest);
+
+    return hex && !strcmp(hex, copy->digest.hex);
+}

@@ -1,0 +1,211 @@
+/* Stores an exported file as a snapshot. export.h declares it. */
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
+#include "vmm/base/room.h"
+#include "vmm/copy/real_path.h"
+#include "vmm/engine/snapshot.h"
+#include "vmm/image/record.h"
+#include "vmm/sandbox/admission.h"
+#include "vmm/sandbox/archive.h"
+#include "vmm/sandbox/export.h"
+#include "vmm/sandbox/keep.h"
+#include "vmm/sandbox/policy_input.h"
+#include "vmm/sandbox/spec.h"
+
+struct import {
+    struct copy_path path; /* has no name for standard input */
+    int file;
+    struct error unread; /* has a code if the header was not read */
+    struct archive_header header;
+    struct origin_vm origin; /* has only the image, for admission */
+    struct image local;      /* this host's image of that name, if it is the same */
+    struct keeping keeping;
+    struct sandbox_entry entry;
+};
+
+static void import_free(struct import *import)
+{
+    copy_path_close(&import->path);
+    archive_header_free(&import->header);
+    origin_vm_close(&import->origin);
+    image_close(&import->local);
+    store_close(&import->entry);
+}
+
+/* Admission denies a file that is not granted. Its denial must not quote what the file holds. */
+static bool may_read(struct sandbox *sandbox)
+{
+    SCOPED(policy_input_free)
+    struct policy_input input = {.sandbox = sandbox, .texts = json_new_array()};
+    SCOPED_DECISION struct decision decision = {0};
+    struct error ignored;
+
+    if (!sandbox->request.policy)
+        return true;
+    if (policy_input_gather_copies(&input, &ignored) < 0)
+        return false;
+    policy_decide_copies(sandbox->request.policy, &input.question, &decision);
+    return decision.verdict == VERDICT_ALLOW;
+}
+
+static int read_header(struct import *import, struct sandbox *sandbox, const char *path,
+                       struct error *err)
+{
+    struct sandbox_request *request = &sandbox->request;
+    struct image *image = &import->origin.image;
+
+    request->inputs = &import->path;
+    request->input_count = path != NULL;
+    if (path && copy_path_open_stored_file(&import->path, path, err) < 0) {
+        import->path = (struct copy_path){text_copy(path), text_copy("/"), .fd = -1};
+        return -1;
+    }
+    if (!may_read(sandbox))
+        return fail(err, ERROR_DENIED, "denied: the policy does not grant %s", path);
+    import->file = path ? import->path.fd : STDIN_FILENO;
+    if (archive_read_header(import->file, &import->header, err) < 0)
+        return -1;
+    request->image = import->header.image_name;
+    request->vm_size = import->header.vm_size;
+    request->user = import->header.user;
+    request->workdir = import->header.workdir;
+    request->session.origin = &import->origin;
+    image->record = json_copy(import->header.image_record);
+    return image_record_read(image, err);
+}
+
+/* A policy grants images by name, and the file may give any name to any content. So content that is
+ * not what the name means here needs a policy that would let its caller make an image. */
+static int admit_image(struct import *import, struct sandbox *sandbox, struct error *err)
+{
+    const struct policy *policy = sandbox->request.policy;
+    const char *name = import->header.image_name;
+    struct error denial;
+
+    if (image_open(&import->local, name, &denial) == 0 &&
+        !strcmp(import->local.digest, import->origin.image.digest)) {
+        json_set(sandbox->spec, "image_record", json_copy(import->local.record));
+        return 0;
+    }
+    image_close(&import->local);
+    json_set_flag(sandbox->spec, "brought_image", true);
+    if (!policy || policy->build || names_find(&policy->images, "*") >= 0)
+        return 0;
+    error_set(&denial, ERROR_DENIED,
+              "the snapshot brings an image that is not this host's '%s', which needs \"build\": "
+              "true, or \"*\" among \"images\", in the policy",
+              name);
+    if (admit_record_denial(sandbox, "images", &denial, err) < 0)
+        return -1;
+    return fail(err, ERROR_DENIED, "denied: %s", denial.message);
+}
+
+/* With no `name`, the part is only checked. */
+static int receive_part(struct import *import, enum archive_part part, const char *name,
+                        struct error *err)
+{
+    static const char *const nouns[PART_COUNT] = {"its VM", "its image", "its baseline"};
+    const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
+    SCOPED_FD int file =
+        name ? openat(import->entry.folder, name, flags, part == PART_BASELINE ? 0600 : 0400) : -1;
+    struct hashed_copy copy = {import->file, file, "the file", nouns[part], .needs_room = true};
+
+    if (name && file < 0)
+        return fail_state_write(err, "cannot store the snapshot");
+    if (archive_read_part(&copy, import->header.sizes[part], err) < 0)
+        return -1;
+    if (part == PART_IMAGE && !hashed_copy_has_digest(&copy, import->origin.image.digest))
+        return fail(err, ERROR_BAD_SNAPSHOT, "the file's image does not have its digest");
+    return 0;
+}
+
+static bool is_same_size(uint64_t a, uint64_t b)
+{
+    return (a + MIB - 1) / MIB == (b + MIB - 1) / MIB;
+}
+
+/* The VM must be the one that was admitted. */
+static int check_vm(struct import *import, struct error *err)
+{
+    SCOPED_FD int file = openat(import->entry.folder, STORE_SNAPSHOT, O_RDONLY | O_CLOEXEC);
+    const struct vm_size *size = &import->header.vm_size;
+    struct snapshot_info info;
+
+    /* The time of a check stamp is never the file's own. */
+    if (file < 0 || futimens(file, (struct timespec[]){{0}, {0}}) < 0)
+        return fail_errno(err, "cannot open the snapshot");
+    if (snapshot_describe(file, &info, err) < 0)
+        return -1;
+    if (info.has_base || !is_same_size(info.vm_size.memory, size->memory) ||
+        !is_same_size(info.vm_size.disk, size->disk) || info.vm_size.cpus != size->cpus ||
+        strcmp(info.image_digest, import->origin.image.digest) != 0)
+        return fail(err, ERROR_BAD_SNAPSHOT, "the file's header does not describe its VM");
+    import->keeping.disk_only = !info.has_memory;
+    return snapshot_check(&(struct vm_snapshot){file, -1, !info.has_memory}, err);
+}
+
+static int receive(struct import *import, struct error *err)
+{
+    const uint64_t *sizes = import->header.sizes;
+    const bool brings_image = import->local.root < 0;
+    struct keeping *keeping = &import->keeping;
+
+    keeping->size = sizes[PART_SNAPSHOT] + sizes[PART_BASELINE] + brings_image * sizes[PART_IMAGE];
+    if (keep_check(keeping, err) < 0 || keep_begin(keeping, -1, &import->entry, err) < 0 ||
+        receive_part(import, PART_SNAPSHOT, STORE_SNAPSHOT, err) < 0 || check_vm(import, err) < 0 ||
+        receive_part(import, PART_IMAGE, brings_image ? STORE_IMAGE : NULL, err) < 0 ||
+        receive_part(import, PART_BASELINE, sizes[PART_BASELINE] ? STORE_BASELINE : NULL, err) <
+            0 ||
+        archive_read_end(import->file, err) < 0 ||
+        keep_pin_image(keeping->spec, import->local.root, import->entry.folder, err) < 0)
+        return -1;
+    return keep_finish(keeping, &import->entry, err);
+}
+
+static int store(struct import *import, struct sandbox *sandbox, struct error *err)
+{
+    const int status = admit_image(import, sandbox, err) < 0 ? -1 : receive(import, err);
+    json_object *details = keep_describe(&import->keeping, status < 0 ? err : NULL);
+    struct error unrecorded;
+
+    json_set_text(details, "purpose", "import");
+    json_set_text(details, "image_digest", import->origin.image.digest);
+    if (audit_context_write(&sandbox->audit, "snapshot", details, &unrecorded) < 0)
+        *err = unrecorded;
+    else if (status == 0)
+        return 0;
+    store_remove(&import->entry);
+    return -1;
+}
+
+int snapshot_import(const struct sandbox_request *request, const char *name, const char *path,
+                    char id[SANDBOX_ID_SIZE], struct error *err)
+{
+    SCOPED(import_free)
+    struct import import = {.path = COPY_PATH_NONE,
+                            .origin = ORIGIN_VM_NONE,
+                            .local = IMAGE_NONE,
+                            .entry = SANDBOX_ENTRY_NONE};
+    SCOPED_RESULT struct sandbox_result result = {0};
+    struct sandbox_request session = *request;
+
+    session.session = (struct session_request){.is_import = true};
+    session_request_begin(&session.session);
+    sandbox_result_init(&result);
+    SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(&session, NULL, &result);
+    if (read_header(&import, sandbox, path, &import.unread) < 0)
+        sandbox->request.unopened = &import.unread;
+    if (sandbox_advance(sandbox) != SANDBOX_ADMITTED) {
+        while (sandbox_advance(sandbox) != SANDBOX_DONE)
+            continue;
+        *err = result.error;
+        return -1;
+    }
+    memcpy(id, result.id, SANDBOX_ID_SIZE);
+    import.keeping = (struct keeping){sandbox->spec, KEEP_SNAPSHOT, .id = id, .name = name};
+    return store(&import, sandbox, err);
+}

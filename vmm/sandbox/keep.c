@@ -1,0 +1,226 @@
+#include "vmm/sandbox/keep.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "vmm/base/calendar.h"
+#include "vmm/base/fd.h"
+#include "vmm/base/room.h"
+#include "vmm/sandbox/control.h"
+#include "vmm/sandbox/hashed_copy.h"
+#include "vmm/sandbox/spec.h"
+
+/* For a client that is killed before it has removed its snapshot. */
+#define FORK_SNAPSHOT_LIFETIME (120 * SECOND)
+#define FORK_SNAPSHOTS_MAX 32
+
+static int check_quota(const struct keeping *keeping, struct error *err)
+{
+    json_object *limits = spec_part(keeping->spec, "snapshots");
+    const uint64_t max = (uint64_t)spec_number(limits, "max");
+    const uint64_t max_size = (uint64_t)spec_number(limits, "max_size");
+    struct store_usage usage;
+
+    if (store_measure(json_get_text(keeping->spec, "key_id"), &usage, err) < 0)
+        return -1;
+    if (keeping->purpose == KEEP_FOR_FORK)
+        return usage.for_forks < FORK_SNAPSHOTS_MAX
+                   ? 0
+                   : fail(err, ERROR_OVERLOADED, "too many forks are starting: try again shortly");
+    if (usage.saved >= max)
+        return fail(err, ERROR_QUOTA_EXCEEDED,
+                    "the policy's sessions.snapshots.max of %" PRIu64 " are kept already", max);
+    if (usage.saved_size + keeping->size > max_size)
+        return fail(err, ERROR_QUOTA_EXCEEDED,
+                    "this would take more than the policy's sessions.snapshots.max_size of %s",
+                    units_format_size(max_size).text);
+    return 0;
+}
+
+/* An idle sandbox counts against sessions.max. A front end bounds those that pause at expiry. */
+int keep_check(const struct keeping *keeping, struct error *err)
+{
+    json_object *limits = spec_part(keeping->spec, "snapshots");
+    const char *name = keeping->name;
+
+    if ((keeping->purpose == KEEP_IDLE && spec_number(keeping->spec, "idle")) ||
+        (keeping->purpose == KEEP_AT_EXPIRY && json_get_flag(limits, "at_expiry")))
+        return 0;
+    if (control_error_read(spec_part(limits, "refused"), err))
+        return -1;
+    if (name && (!*name || strlen(name) > SNAPSHOT_NAME_MAX))
+        return fail(err, ERROR_BAD_REQUEST, "a snapshot's name must have 1 to %d bytes",
+                    SNAPSHOT_NAME_MAX);
+    if (store_check_name(json_get_text(keeping->spec, "key_id"), name, true, err) < 0)
+        return -1;
+    /* With no policy there is only the rule of room.h. */
+    return spec_number(limits, "max") || keeping->purpose == KEEP_FOR_FORK
+               ? check_quota(keeping, err)
+               : 0;
+}
+
+/* An idle sandbox ends when it would have, had it run on, unless it was to pause then. */
+static int64_t expiry_of(const struct keeping *keeping)
+{
+    json_object *limits = spec_part(keeping->spec, "snapshots");
+    const int64_t lifetime = spec_span(limits, "lifetime");
+    const bool is_idle = keeping->purpose == KEEP_IDLE;
+    const int64_t from = is_idle ? spec_span(keeping->idle, "until") : calendar_now();
+
+    if (keeping->purpose == KEEP_FOR_FORK)
+        return from + FORK_SNAPSHOT_LIFETIME;
+    if (is_idle && !json_get_flag(limits, "at_expiry"))
+        return from;
+    return lifetime > NO_DEADLINE - from ? NO_DEADLINE : from + lifetime;
+}
+
+/* Syncs all that the folder keeps, and then replaces its state. `status` is the rest of that. */
+static int seal(const struct keeping *keeping, json_object *spec, int folder, json_object *status,
+                struct error *err)
+{
+    static const char *const names[] = {STORE_SPEC,  STORE_HIDDEN,   STORE_NOTE,
+                                        STORE_GRANT, STORE_BASELINE, STORE_SNAPSHOT,
+                                        STORE_IMAGE, STORE_BASE,     "."};
+    const bool is_snapshot = keeping->purpose >= KEEP_SNAPSHOT;
+
+    if (store_write_synced(folder, STORE_SPARE_SPEC, spec, err) < 0)
+        return -1;
+    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
+        if (store_sync(folder, names[i], err) < 0)
+            return -1;
+    }
+    json_set_text(status, "state",
+                  sandbox_state_name(is_snapshot ? SANDBOX_SNAPSHOT : SANDBOX_PAUSED));
+    json_set_int(status, "expires", expiry_of(keeping));
+    json_set_flag(status, "disk_only", keeping->disk_only);
+    json_set_flag(status, "frozen", keeping->frozen);
+    json_set(status, "idle", keeping->purpose == KEEP_IDLE ? json_copy(keeping->idle) : NULL);
+    if (store_write_synced(folder, STORE_STATE, status, err) < 0)
+        return -1;
+    return store_sync(folder, ".", err) < 0 ? -1 : store_sync(folder, "..", err);
+}
+
+/* Returns the key's lock, under which the check stays true. */
+static int lock_and_check(const struct keeping *keeping, struct error *err)
+{
+    SCOPED_FD int lock = store_lock_key(json_get_text(keeping->spec, "key_id"), err);
+
+    return lock < 0 || keep_check(keeping, err) < 0 ? -1 : fd_take(&lock);
+}
+
+int keep_as_paused(struct keeping *keeping, int folder, struct error *err)
+{
+    SCOPED_JSON json_object *status = store_read(folder, STORE_STATE, err);
+
+    keeping->size = store_saved_size(folder, keeping->spec, STORE_UNFINISHED);
+    SCOPED_FD int lock = status ? lock_and_check(keeping, err) : -1;
+    if (lock < 0)
+        return -1;
+    if (renameat(folder, STORE_UNFINISHED, folder, STORE_SNAPSHOT) < 0)
+        return fail_state_write(err, "cannot store the snapshot");
+    if (seal(keeping, keeping->spec, folder, status, err) == 0)
+        return 0;
+    unlinkat(folder, STORE_SNAPSHOT, 0);
+    return -1;
+}
+
+int keep_begin(const struct keeping *keeping, int source, struct sandbox_entry *entry,
+               struct error *err)
+{
+    SCOPED_JSON json_object *spec = json_copy(keeping->spec);
+
+    json_set_text(spec, "source", source < 0 ? NULL : json_get_text(keeping->spec, "id"));
+    json_set_text(spec, "id", keeping->id);
+    json_set_text(spec_part(spec, "context"), "id", keeping->id);
+    json_set_text(spec, "name", keeping->name);
+    json_set_int(spec, "created", calendar_now());
+    json_set_flag(spec, "snapshot", true);
+    json_set_flag(spec, "for_fork", keeping->purpose == KEEP_FOR_FORK);
+    if (store_create_hidden(entry, spec, keeping->note, err) < 0)
+        return -1;
+    if (source >= 0 && (store_link(source, entry->folder, STORE_IMAGE, err) < 0 ||
+                        store_link(source, entry->folder, STORE_BASELINE, err) < 0))
+        return -1;
+    return 0;
+}
+
+int keep_finish(struct keeping *keeping, struct sandbox_entry *entry, struct error *err)
+{
+    SCOPED_JSON json_object *status = json_new_object();
+
+    keeping->size = store_saved_size(entry->folder, entry->spec, STORE_SNAPSHOT);
+    json_set_int(status, "started", entry->created);
+    if (keeping->purpose == KEEP_FOR_FORK) {
+        json_set_flag(status, "disk_only", keeping->disk_only);
+        if (store_set_state(entry->folder, status, SANDBOX_SNAPSHOT, expiry_of(keeping), err) < 0)
+            return -1;
+    } else if (seal(keeping, entry->spec, entry->folder, status, err) < 0) {
+        return -1;
+    }
+    SCOPED_FD int lock = lock_and_check(keeping, err);
+    if (lock < 0)
+        return -1;
+    if (renameat(entry->folder, STORE_HIDDEN, entry->folder, STORE_SPEC) < 0)
+        return fail_state_write(err, "cannot store the snapshot");
+    return keeping->purpose == KEEP_FOR_FORK ? 0 : store_sync(entry->folder, ".", err);
+}
+
+struct pin {
+    const char *digest;
+    int folder;
+    bool is_made;
+};
+
+static void share_pin(void *context, const struct sandbox_entry *other)
+{
+    struct pin *pin = context;
+    const char *digest = json_get_text(spec_part(other->spec, "vm"), "image_digest");
+
+    if (!pin->is_made && digest && !strcmp(digest, pin->digest))
+        pin->is_made = linkat(other->folder, STORE_IMAGE, pin->folder, STORE_IMAGE, 0) == 0;
+}
+
+/* An image that ships with mayfly may be root's, or on another file system. The copy is checked,
+ * since other sandboxes will share it. */
+int keep_pin_image(json_object *spec, int image, int folder, struct error *err)
+{
+    struct pin pin = {json_get_text(spec_part(spec, "vm"), "image_digest"), .folder = folder};
+    struct hashed_copy copy = {.from_name = "the image", .to_name = "a copy of the image"};
+    struct stat info;
+
+    if (store_has(folder, STORE_IMAGE) ||
+        linkat(AT_FDCWD, fd_path(image).text, folder, STORE_IMAGE, AT_SYMLINK_FOLLOW) == 0)
+        return 0;
+    if (store_each(share_pin, &pin, NULL, err) < 0 || pin.is_made)
+        return pin.is_made ? 0 : -1;
+    SCOPED_FD int from = copy.from = open(fd_path(image).text, O_RDONLY | O_CLOEXEC);
+    SCOPED_FD int to = copy.to = openat(folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0400);
+    if (from < 0 || to < 0 || fstat(from, &info) < 0)
+        return fail_state_write(err, "cannot keep a copy of the image");
+    copy.needs_room = true;
+    if (hashed_copy(&copy, (uint64_t)info.st_size, err) < 0)
+        return -1;
+    if (!hashed_copy_has_digest(&copy, pin.digest))
+        return fail(err, ERROR_IMAGE_CHANGED, "the image's file does not match its digest");
+    if (fsync(to) < 0 ||
+        linkat(AT_FDCWD, fd_path(to).text, folder, STORE_IMAGE, AT_SYMLINK_FOLLOW) < 0)
+        return fail_state_write(err, "cannot keep a copy of the image");
+    return 0;
+}
+
+json_object *keep_describe(const struct keeping *keeping, const struct error *failure)
+{
+    json_object *details = json_new_object();
+
+    json_set_text(details, "purpose", keeping->purpose == KEEP_FOR_FORK ? "fork" : "snapshot");
+    json_set_text(details, "name", keeping->purpose == KEEP_FOR_FORK ? NULL : keeping->id);
+    json_set_flag(details, "disk_only", keeping->disk_only);
+    if (!failure)
+        json_set_int(details, "size", (int64_t)keeping->size);
+    json_set_text(details, "error", failure ? error_code_name(failure->code) : NULL);
+    return details;
+}
