@@ -90,7 +90,8 @@ static int save(bool flattens, struct error *err)
 {
     SCOPED_FD int file = scratch_create(0, err);
 
-    if (file < 0 || (flattens ? snapshot_flatten(&snapshot, file, err) : save_to(file, err)) < 0)
+    if (file < 0 ||
+        (flattens ? snapshot_flatten(&snapshot, true, file, err) : save_to(file, err)) < 0)
         return -1;
     fd_close(&snapshot.file);
     fd_close(&snapshot.base);

@@ -42,8 +42,10 @@ MUST_CHECK int snapshot_check(const struct vm_snapshot *snapshot, struct error *
 MUST_CHECK int snapshot_read_session(int file, struct buffer *session, struct error *err);
 
 /* Checks the snapshot, and writes into the empty `file` one that needs no base and has no holes, to
- * be moved to another host. With `disk_only`, the memory is left out. */
-MUST_CHECK int snapshot_flatten(const struct vm_snapshot *snapshot, int file, struct error *err);
+ * be moved to another host. With `disk_only`, the memory is left out. The supervisor's state is
+ * kept only with `keeps_session`. */
+MUST_CHECK int snapshot_flatten(const struct vm_snapshot *snapshot, bool keeps_session, int file,
+                                struct error *err);
 
 /* What snapshot_receive() is told of the VM. */
 struct snapshot_source {

@@ -70,7 +70,8 @@ static int copy_sections(const struct flattening *job)
     return snapshot_builder_finish(job->to);
 }
 
-int snapshot_flatten(const struct vm_snapshot *snapshot, int file, struct error *err)
+int snapshot_flatten(const struct vm_snapshot *snapshot, bool keeps_session, int file,
+                     struct error *err)
 {
     SCOPED_FREE uint8_t *chunk = memory_new(CHUNK_SIZE, 1);
     SCOPED_BUFFER struct buffer session = {0};
@@ -81,7 +82,7 @@ int snapshot_flatten(const struct vm_snapshot *snapshot, int file, struct error 
         snapshot_read_header(snapshot->file, true, &job.header, err) < 0)
         return -1;
     /* With `disk_only`, the check lets this be damaged. The disk is of use without it. */
-    if (snapshot_read_session(snapshot->file, &session, err) < 0) {
+    if (keeps_session && snapshot_read_session(snapshot->file, &session, err) < 0) {
         if (!snapshot->disk_only)
             return -1;
         buffer_free(&session);

@@ -335,8 +335,9 @@ int ports_advance(struct supervisor *s, struct error *err)
         serve_ready(s);
     if (ports->listeners_ready)
         accept_clients(s);
-    /* As for a sandbox that is paused on disk, except that its ports stay taken. */
-    if (save_is_frozen(s))
+    /* As for a sandbox that is paused on disk, except that its ports stay taken. One that is only
+     * idle is woken instead: see idle.c. */
+    if (save_is_frozen(s) && !save_is_idle(s))
         abort_all(s);
     expire(s, &ports->waiting);
     /* A monitor that is saving takes no new connection. */

@@ -83,8 +83,9 @@ static int serve_record(struct records *records, json_object *request, struct er
 {
     static const char *const of_network[] = {"egress", "egress_end",   "egress_ended",
                                              "port",   "port_traffic", NULL};
-    static const char *const of_session[] = {"command",  "exit",  "code",   "file_call", "files",
-                                             "snapshot", "close", "result", "teardown",  NULL};
+    static const char *const of_session[] = {"command",  "exit",     "code",  "file_call",
+                                             "files",    "snapshot", "close", "result",
+                                             "teardown", "resume",   NULL};
     const char *event = json_get_text(request, "event");
     json_object *details = spec_part(request, "details");
 
@@ -219,7 +220,7 @@ static int start_writer(struct records *records, int saves, int link)
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     char byte;
 
-    if (message_receive(saves, &byte, 1, &fds, 0) <= 0 || fds.count < 2)
+    if (message_receive(saves, &byte, 1, &fds, 0) <= 0 || fds.count < 3)
         return -1;
     child_destroy(&records->writer);
     const pid_t parent = getpid();
@@ -228,8 +229,8 @@ static int start_writer(struct records *records, int saves, int link)
     close(saves);
     close(link);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) == 0 && getppid() == parent)
-        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1],
-                              fds.count > 2 ? fds.fds[2] : -1);
+        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1], fds.fds[2],
+                              fds.count > 3 ? fds.fds[3] : -1);
     _exit(0);
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/message.h"
 #include "vmm/sandbox/volume_mounts.h"
@@ -20,8 +21,9 @@ static int record_save(struct supervisor *s, json_object *request, bool pauses, 
 {
     const bool for_fork = json_get_flag(request, "for_fork");
     json_object *details = json_new_object();
+    const char *pause = spec_part(request, "idle") ? "idle" : "pause";
 
-    json_set_text(details, "purpose", pauses ? "pause" : for_fork ? "fork" : "snapshot");
+    json_set_text(details, "purpose", pauses ? pause : for_fork ? "fork" : "snapshot");
     json_set_text(details, "name", for_fork ? NULL : json_get_text(request, "id"));
     if (answer) {
         json_set_int(details, "size", spec_number(answer, "size"));
@@ -29,7 +31,7 @@ static int record_save(struct supervisor *s, json_object *request, bool pauses, 
         json_set_flag(details, "frozen", json_get_flag(request, "frozen"));
     }
     json_set_text(details, "error", answer ? NULL : error_code_name(failure->code));
-    return recorder_record(&s->recorder, "snapshot", details, err);
+    return recorder_record_for(&s->recorder, request, "snapshot", details, err);
 }
 
 /* A pause whose request has "frozen" keeps its VM, on any engine. */
@@ -90,6 +92,7 @@ static int start(struct supervisor *s, struct connection *c, bool pauses, struct
         return OPERATION_LATER;
     json_object_object_del(c->request, "at_expiry");
     json_object_object_del(c->request, "frozen");
+    json_object_object_del(c->request, "idle");
     begin(s, c->request, pauses);
     s->save.client = c;
     return OPERATION_DONE;
@@ -120,8 +123,26 @@ bool save_at_expiry(struct supervisor *s)
         clock_now() >= time_after(s->lifetime_end, EXPIRY_GRACE))
         return false;
     json_set_flag(request, "at_expiry", true);
+    json_set_flag(request, "disk_only",
+                  json_get_flag(spec_part(s->spec, "settings"), "pauses_disk_only"));
     begin(s, request, true);
     return true;
+}
+
+void save_when_idle(struct supervisor *s, bool in_place)
+{
+    const int64_t to_calendar = calendar_now() - clock_now();
+    const int64_t cpu_time = spec_number(s->spec, "cpu_time");
+    SCOPED_JSON json_object *request = json_new_object();
+    json_object *left = json_new_object();
+
+    health_measure(s);
+    json_set_int(left, "until", time_after(to_calendar, s->expires_at));
+    json_set_int(left, "lifetime_end", time_after(to_calendar, s->lifetime_end));
+    json_set_int(left, "cpu_time", cpu_time ? MAX(cpu_time - s->health.usage.cpu_time, 1) : 0);
+    json_set(request, "idle", left);
+    json_set_flag(request, "frozen", in_place);
+    begin(s, request, true);
 }
 
 int save_take_detach(struct supervisor *s, struct error *err)
@@ -146,7 +167,8 @@ int save_take_detach(struct supervisor *s, struct error *err)
     save->phase = SAVE_WRITING;
 
     const int base = vm_base(s->vm);
-    const struct message_fds fds = {{save->stream, for_writer, base}, base < 0 ? 2 : 3};
+    const struct message_fds fds = {{save->stream, for_writer, save->image, base},
+                                    base < 0 ? 3 : 4};
     if (json_get_flag(save->request, "frozen") && vm_freeze(s->vm, true, err) < 0)
         return -1;
     if (message_send(s->recorder.saves, "", 1, &fds, 0) < 0)
@@ -177,15 +199,18 @@ static int run_on(struct supervisor *s, bool was_frozen, struct error *err)
     return 0;
 }
 
-/* To clients, this is like any other pause. */
-static void stay_frozen(struct supervisor *s)
+/* To clients, this is like any other pause. It lasts as long as its folder: see keep.c. */
+static void stay_frozen(struct supervisor *s, bool went_idle)
 {
+    json_object *limits = spec_part(s->spec, "snapshots");
+    const bool is_kept = !went_idle || json_get_flag(limits, "at_expiry");
     struct error ended;
 
     s->save.phase = SAVE_FROZEN;
     s->save.frozen_at = clock_now();
-    s->save.deadline =
-        time_after(clock_now(), spec_span(spec_part(s->spec, "snapshots"), "lifetime"));
+    s->save.went_idle = went_idle;
+    s->save.deadline = time_after(went_idle ? s->expires_at : clock_now(),
+                                  is_kept ? spec_span(limits, "lifetime") : 0);
     if (s->save.client)
         answer_frozen(s, s->save.client);
     save_fail_frozen(&ended);
@@ -200,15 +225,21 @@ bool save_is_frozen(const struct supervisor *s)
     return s->save.phase == SAVE_FROZEN;
 }
 
+bool save_is_idle(const struct supervisor *s)
+{
+    return save_is_frozen(s) && s->save.went_idle && clock_now() < s->expires_at;
+}
+
 int save_fail_frozen(struct error *err)
 {
     return fail(err, ERROR_SESSION_ENDED, "the sandbox has ended (paused)");
 }
 
-int save_thaw(struct supervisor *s, int64_t timeout, struct error *err)
+int save_thaw(struct supervisor *s, json_object *request, int64_t timeout, struct error *err)
 {
-    /* The folder comes first: if it cannot be changed, the sandbox stays as it says. */
-    if (supervisor_expire_in(s, timeout, err) < 0)
+    /* The log and the folder come first: if they cannot be changed, the sandbox stays frozen. */
+    if (recorder_record_for(&s->recorder, request, "resume", json_new_object(), err) < 0 ||
+        supervisor_expire_in(s, timeout, err) < 0)
         return -1;
     for (struct command *each = s->commands; each; each = each->next)
         each->kill_at = time_after(each->kill_at, clock_now() - s->save.frozen_at);
@@ -230,8 +261,10 @@ int save_start_resume(struct supervisor *s, struct connection *c, struct error *
         return OPERATION_LATER;
     if (!json_get_int(c->request, "timeout", 0, INT64_MAX, &timeout))
         timeout = spec_number(s->spec, "expires_in");
-    s->lifetime_end = time_after(clock_now(), spec_span(s->spec, "timeout"));
-    return save_thaw(s, timeout, err) < 0 ? -1 : connection_finish(s, c, FRAME_DONE, NULL);
+    if (!save_is_idle(s))
+        s->lifetime_end = time_after(clock_now(), spec_span(s->spec, "timeout"));
+    return save_thaw(s, c->request, timeout, err) < 0 ? -1
+                                                      : connection_finish(s, c, FRAME_DONE, NULL);
 }
 
 static int conclude(struct supervisor *s, json_object *answer, const struct error *failure,
@@ -250,7 +283,7 @@ static int conclude(struct supervisor *s, json_object *answer, const struct erro
     supervisor_wake_at(s, 0);
     /* A pause that is stored stands even if the log has failed: the sandbox is not to be lost. */
     if (answer && json_get_flag(request, "frozen")) {
-        stay_frozen(s);
+        stay_frozen(s, spec_part(request, "idle"));
         return 0;
     }
     if (answer && save->pauses) {

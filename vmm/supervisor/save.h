@@ -39,9 +39,11 @@ struct save {
     struct link writer;
     short writer_ready;
     int64_t frozen_at;
+    bool went_idle;      /* that is why it is frozen */
+    int image;           /* for the writer to pin */
     struct buffer state; /* of the snapshot that the VM started from, until it has been restored */
 };
-#define SAVE_NONE ((struct save){.stream = -1, .writer.fd = -1})
+#define SAVE_NONE ((struct save){.stream = -1, .writer.fd = -1, .image = -1})
 
 int save_start_pause(struct supervisor *s, struct connection *c, struct error *err);
 int save_start_snapshot(struct supervisor *s, struct connection *c, struct error *err);
@@ -51,12 +53,17 @@ void save_release(struct supervisor *s, struct connection *c);
 /* For a session that has expired. Starts a pause, if its spec asks for that and there is still
  * time. Returns whether it did. */
 bool save_at_expiry(struct supervisor *s);
+/* Starts the pause of a session that is idle. With `in_place` it is frozen, on any engine. */
+void save_when_idle(struct supervisor *s, bool in_place);
 
 bool save_is_frozen(const struct supervisor *s);
+/* Whether it is frozen only for being idle, and has not reached its expiry. */
+bool save_is_idle(const struct supervisor *s);
 /* The error for an operation that a frozen sandbox cannot serve. Returns -1. */
 int save_fail_frozen(struct error *err);
-/* Lets a frozen sandbox run, and expire `timeout` from now. */
-MUST_CHECK int save_thaw(struct supervisor *s, int64_t timeout, struct error *err);
+/* Lets a frozen sandbox run, and expire `timeout` from now. `request` may be NULL. */
+MUST_CHECK int save_thaw(struct supervisor *s, json_object *request, int64_t timeout,
+                         struct error *err);
 
 MUST_CHECK int save_take_detach(struct supervisor *s, struct error *err);
 /* These fail only if the sandbox cannot go on. */

@@ -10,6 +10,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 #include "vmm/server/api/e2b/members.h"
+#include "vmm/server/sandboxes.h"
 
 #define SIGNATURE_PREFIX "v1_"
 /* Searches that find nothing may hold the table of sessions for one part in this many of the time.
@@ -63,6 +64,16 @@ static int open_running(struct session *session, const char *id, struct error *e
 {
     if (sessions_open(session, id, err) < 0)
         return err->code == ERROR_NOT_FOUND ? fail_ended(err) : -1;
+    return session->entry.state == SANDBOX_RUNNING || session->entry.wakes ? 0 : fail_ended(err);
+}
+
+/* For a request that has proved its right to the session. */
+static int enter(struct http_call *call, struct session *session, struct error *err)
+{
+    if (front_identify(call, session->tenant, err) < 0)
+        return -1;
+    if (sandboxes_wake_for(exchange_peer(call->x), exchange_gone(call->x), session, err) < 0)
+        return err->code == ERROR_NOT_FOUND ? fail_ended(err) : -1;
     return session->entry.state == SANDBOX_RUNNING ? 0 : fail_ended(err);
 }
 
@@ -94,7 +105,7 @@ int access_by_token(struct http_call *call, const char *port, struct session *se
         (strcmp(port, INTERPRETER_PORT) != 0 ||
          !is_token(traffic, json_get_text(session->index, "traffic_token"))))
         return fail_no_token(err);
-    return front_identify(call, session->tenant, err);
+    return enter(call, session, err);
 }
 
 /* The SHA-256 of PATH:OPERATION:USER:TOKEN, and :EXPIRY if there is one. */
@@ -167,7 +178,7 @@ int access_to_file(struct http_call *call, const char *operation, struct session
         return -1;
     if (!found || open_running(session, id, err) < 0)
         return fail(err, ERROR_UNAUTHORIZED, "the signature is wrong, or its sandbox has ended");
-    return front_identify(call, session->tenant, err);
+    return enter(call, session, err);
 }
 
 int access_user(const struct exchange *x, char **user, struct error *err)
