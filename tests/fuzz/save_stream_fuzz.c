@@ -1,55 +1,55 @@
-/* snapshot_receive(), on the stream of a monitor that a guest has taken over. The first byte says
- * whether the file is on a tmpfs with a limit. */
-#include <linux/magic.h>
+/* snapshot_receive(), on the stream of a monitor that a guest has taken over. The input is the
+ * records without their bytes. Whatever is stored must pass as a sound snapshot. */
+#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include "tests/fuzz/fuzz.h"
 #include "vmm/base/fd.h"
-#include "vmm/engine/engine.h"
+#include "vmm/engine/snapshot.h"
 #include "vmm/monitor/control.h"
 
-#define STATE_START (4 * MIB)
-
-static const struct vm_size vm_size = {.disk = MIB, .memory = STATE_START - MIB};
-static bool has_limit;
-
-int __wrap_fstatfs(int fd, struct statfs *info);
-int __wrap_fstatfs(int fd, struct statfs *info)
-{
-    (void)fd;
-    *info = (struct statfs){
-        .f_type = TMPFS_MAGIC, .f_frsize = MIB, .f_blocks = has_limit ? 64 : 0, .f_bavail = 64};
-    return 0;
-}
+#define DIGEST "sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"
+#define DISK (8 * MIB)
+#define STATE_START (DISK + 64 * MIB)
 
 bool fuzz_one(struct input *input)
 {
-    has_limit = take8(input) & 1;
+    static uint8_t sent[64 * KIB];
+    const struct snapshot_source source = {
+        {STATE_START - DISK, DISK, 1}, DIGEST, take8(input) & 1, .base = -1};
+    size_t size = 0;
+
+    memset(sent, 'x', sizeof(sent));
+    while (input->size && size + sizeof(struct save_record) <= sizeof(sent)) {
+        struct save_record record;
+
+        take_copy(input, &record, sizeof(record));
+        memcpy(sent + size, &record, sizeof(record));
+        size = MIN(size + sizeof(record) + record.size, sizeof(sent));
+    }
     SCOPED_FD int peer = -1;
-    SCOPED_FD int stream = socket_holding(*input, &peer);
+    SCOPED_FD int stream = socket_holding((struct input){sent, size}, &peer);
     SCOPED_FD int file = memory_file();
     struct error err = {0};
-    struct stat info;
-    const int status = snapshot_receive(stream, file, &vm_size, &err);
+    struct snapshot_info info;
 
-    require(fstat(file, &info) == 0 && (uint64_t)info.st_size <= STATE_START + SNAPSHOT_STATE_MAX);
-    if (status < 0)
+    if (snapshot_receive(stream, file, &source, &err) < 0)
         return refused(&err, ERROR_NOT_SAVED);
-    require((uint64_t)info.st_size > STATE_START);
+    require(futimens(file, NULL) == 0 &&
+            snapshot_check(&(struct vm_snapshot){file, -1, false}, &err) == 0);
+    require(snapshot_describe(file, &info, &err) == 0 && info.has_memory == !source.disk_only);
     return true;
 }
 
 void fuzz_seed(void)
 {
-    static const uint64_t offsets[] = {0, MIB, STATE_START - SAVE_PAGE, STATE_START};
+    static const uint64_t offsets[] = {0, DISK - SAVE_PAGE, DISK, STATE_START - SAVE_PAGE,
+                                       STATE_START};
 
-    for (uint64_t limited = 0; limited < 2; limited++) {
-        seed_number(limited, 1);
-        for (size_t i = 0; i < ARRAY_LEN(offsets); i++) {
-            seed_bytes(&(struct save_record){offsets[i], 4, 0}, sizeof(struct save_record));
-            seed_bytes("data", 4);
-        }
+    for (uint64_t disk_only = 0; disk_only < 2; disk_only++) {
+        seed_number(disk_only, 1);
+        for (size_t i = 0; i < (disk_only ? 2 : ARRAY_LEN(offsets)); i++)
+            seed_bytes(&(struct save_record){offsets[i], SAVE_PAGE, 0}, sizeof(struct save_record));
         seed_bytes(&(struct save_record){0}, sizeof(struct save_record));
         seed_end();
     }

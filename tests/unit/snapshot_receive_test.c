@@ -2,7 +2,6 @@
 #include "tests/unit/unit.h"
 
 #include <errno.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -11,11 +10,12 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
-#include "vmm/engine/engine.h"
+#include "vmm/engine/snapshot_format.h"
 #include "vmm/monitor/control.h"
 
-#define DISK MIB
-#define STATE (DISK + 7 * MIB)
+#define PAGE SAVE_PAGE
+#define DISK (8 * MIB)
+#define STATE (DISK + 64 * MIB)
 #define END                                                                                        \
     {                                                                                              \
         0                                                                                          \
@@ -24,13 +24,11 @@
     receive((struct save_record[]){__VA_ARGS__},                                                   \
             sizeof((struct save_record[]){__VA_ARGS__}) / sizeof(struct save_record))
 
-/* cppcheck knows neither SEEK_DATA nor SEEK_HOLE. */
-static off_t (*const seek)(int, off_t, int) = lseek;
-
 static struct error err;
 static int file = -1;
 static struct statfs file_system;
 static time_t seconds_per_look;
+static bool disk_only;
 
 int fstatfs(UNUSED int fd, struct statfs *info) /* NOLINT(readability-inconsistent-*) */
 {
@@ -51,6 +49,7 @@ static int set_up(UNUSED void **state)
 {
     file_system = (struct statfs){.f_frsize = MIB};
     seconds_per_look = 0;
+    disk_only = false;
     return 0;
 }
 
@@ -58,7 +57,11 @@ static int set_up(UNUSED void **state)
 static int receive(const struct save_record *records, size_t count)
 {
     /* Sizes are rounded up as vm_start() rounds them. */
-    static const struct vm_size vm_size = {.disk = DISK - 1, .memory = STATE - DISK - 1};
+    const struct snapshot_source source = {
+        {STATE - DISK - 1, DISK - 1, 1},
+        "sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef",
+        disk_only,
+        .base = -1};
     static char data[2 * SAVE_PAGE];
     int ends[2];
 
@@ -73,7 +76,7 @@ static int receive(const struct save_record *records, size_t count)
     shutdown(monitor, SHUT_WR);
     fd_close(&file);
     file = memfd_create("snapshot", MFD_CLOEXEC);
-    if (snapshot_receive(stream, file, &vm_size, &err) == 0)
+    if (snapshot_receive(stream, file, &source, &err) == 0)
         return 0;
     assert_int_equal(err.code, ERROR_NOT_SAVED);
     /* The monitor is not left waiting to write. */
@@ -87,69 +90,47 @@ static void assert_refused(int status, const char *cause)
     assert_contains(err.message, cause);
 }
 
-static char byte_at(uint64_t offset)
+static void records_become_sections(UNUSED void **state)
 {
-    char byte;
+    struct snapshot_header header;
 
-    assert_int_equal(fd_read_at(file, &byte, 1, offset), 0);
-    return byte;
-}
-
-static void records_make_a_sparse_file(UNUSED void **state)
-{
-    struct stat info;
-
-    assert_int_equal(RECEIVE({DISK - SAVE_PAGE, SAVE_PAGE, 0}, {4 * MIB, 1, 0}, {STATE, 5, 0}, END),
+    assert_int_equal(RECEIVE({DISK - PAGE, PAGE, 0}, {DISK, PAGE, 0}, {DISK + PAGE, PAGE, 0},
+                             {STATE - PAGE, PAGE, 0}, {STATE, 5, 0}, END),
                      0);
-    assert_int_equal(fstat(file, &info), 0);
-    assert_int_equal(info.st_size, STATE + 5);
-    assert_int_equal(seek(file, DISK, SEEK_DATA), 4 * MIB);
-    assert_int_equal(byte_at(DISK - 1), 'x');
-    assert_int_equal(byte_at(DISK), 0);
-    assert_int_equal(byte_at(4 * MIB), 'x');
-    assert_int_equal(byte_at(STATE + 4), 'x');
-}
-
-static void on_tmpfs_a_grain_of_memory_is_whole_or_absent(UNUSED void **state)
-{
-    file_system =
-        (struct statfs){.f_type = TMPFS_MAGIC, .f_frsize = MIB, .f_blocks = 64, .f_bavail = 64};
-    assert_int_equal(RECEIVE({DISK + SAVE_PAGE, 1, 0},
-                             {DISK + TEMPLATE_GRAIN - SAVE_PAGE, 2 * SAVE_PAGE, 0},
-                             {STATE - SAVE_PAGE, 1, 0}, {STATE, 1, 0}, END),
-                     0);
-    assert_int_equal(seek(file, 0, SEEK_DATA), DISK);
-    assert_int_equal(seek(file, DISK, SEEK_HOLE), DISK + 2 * TEMPLATE_GRAIN);
-    assert_int_equal(seek(file, DISK + 2 * TEMPLATE_GRAIN, SEEK_DATA), DISK + 3 * TEMPLATE_GRAIN);
-    assert_int_equal(seek(file, DISK + 3 * TEMPLATE_GRAIN, SEEK_HOLE), STATE + 1);
-    assert_int_equal(byte_at(DISK + SAVE_PAGE), 'x');
-    assert_int_equal(byte_at(DISK + TEMPLATE_GRAIN), 'x');
+    assert_int_equal(snapshot_read_header(file, false, &header, &err), 0);
+    assert_int_equal(header.sections[SECTION_DISK].size, PAGE);
+    assert_int_equal(header.sections[SECTION_MEMORY_INDEX].size, 2 * sizeof(struct saved_extent));
+    assert_int_equal(header.sections[SECTION_MACHINE].size, 5);
+    disk_only = true;
+    assert_int_equal(RECEIVE({0, PAGE, 0}, END), 0);
+    assert_refused(RECEIVE({DISK, PAGE, 0}, END), "out of bounds");
 }
 
 static void records_out_of_bounds_are_refused(UNUSED void **state)
 {
     static const struct save_record bad[] = {
-        {0, 1, 0},
-        {SAVE_PAGE, 1, 0}, /* behind the first record, and over it */
-        {2 * SAVE_PAGE + 1, 1, 0},
-        {2 * SAVE_PAGE, 1, EIO},
-        {DISK, SAVE_RECORD_MAX + 1, 0},
-        {DISK - SAVE_PAGE, SAVE_PAGE + 1, 0},
-        {STATE - SAVE_PAGE, SAVE_PAGE + 1, 0},
-        {STATE + SNAPSHOT_STATE_MAX - SAVE_PAGE, SAVE_PAGE + 1, 0},
-        {STATE + SNAPSHOT_STATE_MAX + SAVE_PAGE, 1, 0},
-        {-SAVE_PAGE, 2 * SAVE_PAGE, 0},
+        {0, PAGE, 0},
+        {PAGE, PAGE, 0}, /* behind the first record, and over it */
+        {2 * PAGE + 1, PAGE, 0},
+        {2 * PAGE, 1, 0},
+        {2 * PAGE, PAGE, EIO},
+        {DISK, SAVE_RECORD_MAX + PAGE, 0},
+        {DISK - PAGE, 2 * PAGE, 0},
+        {STATE - PAGE, 2 * PAGE, 0},
+        {STATE, SNAPSHOT_STATE_MAX + 1, 0},
+        {STATE + PAGE, PAGE, 0},
+        {-PAGE, 2 * PAGE, 0},
     };
 
     for (size_t i = 0; i < ARRAY_LEN(bad); i++)
-        assert_refused(RECEIVE({SAVE_PAGE, 1, 0}, bad[i]), "out of bounds");
+        assert_refused(RECEIVE({PAGE, PAGE, 0}, bad[i]), "out of bounds");
 }
 
 static void an_unfinished_save_is_refused(UNUSED void **state)
 {
     assert_refused(RECEIVE({STATE, 1, 0}), "before the snapshot was complete");
     assert_refused(RECEIVE({STATE, 3 * SAVE_PAGE, 0}), "before the snapshot was complete");
-    assert_refused(RECEIVE({0, 1, 0}, END), "no machine state");
+    assert_refused(RECEIVE({0, PAGE, 0}, END), "no machine state");
     assert_refused(RECEIVE({STATE, 1, 0}, {0, 0, ENOMEM}), strerror(ENOMEM));
     assert_refused(RECEIVE({STATE, 1, 0}, {0, 0, UINT32_MAX}), strerror(EIO));
 }
@@ -160,14 +141,13 @@ static void room_and_time_are_limited(UNUSED void **state)
     assert_refused(RECEIVE({STATE, 1, 0}, END), "free some space");
     file_system.f_bavail = 64;
     seconds_per_look = 10;
-    assert_refused(RECEIVE({0, 1, 0}, {DISK, 1, 0}, {STATE, 1, 0}, END), "too long");
+    assert_refused(RECEIVE({0, PAGE, 0}, {DISK, PAGE, 0}, {STATE, 1, 0}, END), "too long");
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup(records_make_a_sparse_file, set_up),
-        cmocka_unit_test_setup(on_tmpfs_a_grain_of_memory_is_whole_or_absent, set_up),
+        cmocka_unit_test_setup(records_become_sections, set_up),
         cmocka_unit_test_setup(records_out_of_bounds_are_refused, set_up),
         cmocka_unit_test_setup(an_unfinished_save_is_refused, set_up),
         cmocka_unit_test_setup(room_and_time_are_limited, set_up),

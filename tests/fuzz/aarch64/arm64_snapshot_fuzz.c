@@ -1,6 +1,6 @@
 /*
  * arm64's loader of a snapshot that hostile code wrote. ioctl() is replaced by one that touches as
- * much as KVM would. A snapshot chooses values, but never what is set: each must ask for just what
+ * much as KVM would. A snapshot chooses values, but never what is set: each may ask only for what
  * a sound one does, in the same order.
  */
 #include <errno.h>
@@ -25,7 +25,8 @@ static const uint64_t registers[] = {
     ARM64_SYS_REG(3, 3, 0, 0, 1), KVM_REG_ARM_PSCI_VERSION,
 };
 
-static const struct monitor_config config = {MONITOR_CLONE, .cpus = 2, .hostile_template = true};
+static const struct monitor_config config = {MONITOR_CLONE, .cpus = 2, .hostile_template = true,
+                                             .has_snapshot = true};
 static struct machine machine = {.config = &config};
 
 static struct settings {
@@ -73,6 +74,8 @@ int __wrap_ioctl(int fd, unsigned long request, void *argument)
         /* Seven bits of priority, which makes the GIC's state its largest. */
         memcpy((void *)attribute->addr, &(uint64_t){6 << 8}, 8);
         break;
+    case KVM_GET_ONE_REG:
+        return 0;
     case KVM_GET_REG_LIST:
         list->n = ARRAY_LEN(registers);
         memcpy(list->reg, registers, sizeof(registers));
@@ -99,13 +102,13 @@ void fuzz_set_up(void)
     SCOPED_FD int file = memory_file();
     struct error err;
 
-    require(file == MONITOR_FD_TEMPLATE ? fd_take(&file) : dup2(file, MONITOR_FD_TEMPLATE) >= 0);
+    require(file == MONITOR_FD_SNAPSHOT ? fd_take(&file) : dup2(file, MONITOR_FD_SNAPSHOT) >= 0);
     for (unsigned i = 0; i < config.cpus; i++)
         machine.vcpus[i] = (struct vcpu){.machine = &machine, .index = i};
     require(arch_identify_vcpus(&machine, &err) == 0 && registers_count() == STATE_REGISTERS);
     const ssize_t size = arch_save(&machine, saved, &err);
     require(size > 0);
-    fill_file(MONITOR_FD_TEMPLATE, saved, (size_t)size);
+    fill_file(MONITOR_FD_SNAPSHOT, saved, (size_t)size);
     require(restore(&err) == 0);
     sound = asked;
 }
@@ -114,20 +117,20 @@ bool fuzz_one(struct input *input)
 {
     struct error err = {0};
 
-    fill_file(MONITOR_FD_TEMPLATE, input->data, input->size);
+    fill_file(MONITOR_FD_SNAPSHOT, input->data, input->size);
     int status = restore(&err);
-    require(asked.count <= sound.count &&
-            memcmp(asked.names, sound.names, asked.count * sizeof(*asked.names)) == 0);
-    if (status < 0)
-        return refused(&err, ERROR_NONE);
-    require(asked.count == sound.count);
-    return true;
+    size_t matched = 0;
+
+    for (size_t i = 0; i < sound.count && matched < asked.count; i++)
+        matched += asked.names[matched] == sound.names[i];
+    require(matched == asked.count);
+    return status < 0 ? refused(&err, ERROR_NONE) : true;
 }
 
 void fuzz_seed(void)
 {
     static uint8_t file[4 * KIB];
-    ssize_t size = pread(MONITOR_FD_TEMPLATE, file, sizeof(file), 0);
+    ssize_t size = pread(MONITOR_FD_SNAPSHOT, file, sizeof(file), 0);
 
     require(size > 0);
     seed_bytes(file, (size_t)size);

@@ -16,8 +16,9 @@
 #define REFUSED_VALUE 1
 
 /* The guest's memory comes first in the file, and so in the input. */
-static const struct monitor_config config = {MONITOR_CLONE, .cpus = 1, .memory = RAM_SIZE,
-                                             .hostile_template = true};
+static const struct monitor_config config = {MONITOR_CLONE,        .cpus = 1,
+                                             .memory = RAM_SIZE,   .hostile_template = true,
+                                             .has_snapshot = true, .state = {RAM_SIZE}};
 static _Alignas(16) uint8_t ram[RAM_SIZE];
 static struct echo echoes[DEVICE_COUNT];
 static struct machine machine = {.config = &config,
@@ -28,7 +29,7 @@ void fuzz_set_up(void)
     SCOPED_FD int file = memory_file();
 
     machine.vcpus[0].machine = &machine;
-    require(file == MONITOR_FD_TEMPLATE ? fd_take(&file) : dup2(file, MONITOR_FD_TEMPLATE) >= 0);
+    require(file == MONITOR_FD_SNAPSHOT ? fd_take(&file) : dup2(file, MONITOR_FD_SNAPSHOT) >= 0);
 }
 
 /* State that KVM takes from the host, though it would refuse it from a guest. */
@@ -55,7 +56,8 @@ int __wrap_ioctl(int fd, unsigned long request, const void *argument)
     static uint8_t copy[16 * KIB];
 
     (void)fd;
-    memcpy(copy, argument, _IOC_SIZE(request));
+    if (_IOC_SIZE(request))
+        memcpy(copy, argument, _IOC_SIZE(request));
     require(request != KVM_SET_CPUID2);
     check_privileged_state(request, argument);
     if (request == KVM_GET_MSRS)
@@ -94,7 +96,7 @@ bool fuzz_one(struct input *input)
     struct ioapic_message message;
     struct error err = {0};
 
-    fill_file(MONITOR_FD_TEMPLATE, input->data, input->size);
+    fill_file(MONITOR_FD_SNAPSHOT, input->data, input->size);
     take_copy(input, ram, RAM_SIZE);
     attach_devices();
     if (snapshot_restore(&machine, &err) < 0)
@@ -112,14 +114,14 @@ bool fuzz_one(struct input *input)
 
 void fuzz_seed(void)
 {
-    static uint8_t file[32 * KIB];
+    static uint8_t file[64 * KIB];
     struct error err;
 
     attach_devices();
     machine.devices[0].mmio.state = (struct virtio_mmio_state){
         .status = 15, .queues = {{{ECHO_QUEUE_SIZE, {0}, {ECHO_AVAILABLE}, {ECHO_USED}}, true, 0}}};
-    require(snapshot_save(&machine, MONITOR_FD_TEMPLATE, &err) == 0);
-    ssize_t size = pread(MONITOR_FD_TEMPLATE, file, sizeof(file), ECHO_OFFER_SIZE);
+    require(snapshot_save(&machine, MONITOR_FD_SNAPSHOT, &err) == 0);
+    ssize_t size = pread(MONITOR_FD_SNAPSHOT, file, sizeof(file), ECHO_OFFER_SIZE);
     require(size > 0);
     echo_seed_offer();
     seed_bytes(file, (size_t)size);

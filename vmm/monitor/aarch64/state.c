@@ -26,6 +26,10 @@ struct vcpu_state {
 };
 _Static_assert((MONITOR_CPUS_MAX + 1) * sizeof(struct vcpu_state) <= ARCH_STATE_MAX,
                "the state fits");
+_Static_assert(sizeof(struct shared_state) == 592 &&
+                   offsetof(struct vcpu_state, registers) == 520 &&
+                   sizeof(struct saved_register) == 24,
+               "these are stored: see docs/snapshot-format.md");
 
 static size_t vcpu_size(const struct shared_state *shared)
 {
