@@ -13,6 +13,7 @@
 #include "virtio/block.h"
 #include "vmm/base/fd.h"
 #include "vmm/monitor/dump.h"
+#include "vmm/monitor/saved.h"
 
 #define BLOCK VIRTIO_BLOCK_SIZE
 #define BLOCKS 24
@@ -220,20 +221,18 @@ static void a_lost_write_is_never_read(UNUSED void **state)
     }
 }
 
-/* A file stands in for the socket. Puts each record's bytes in `saved`, up to the machine state. */
+/* A file stands in for the socket. Puts each record's bytes in `saved`. */
 static void read_records(int file, uint8_t *saved)
 {
     struct save_record record;
 
     assert_int_equal(lseek(file, 0, SEEK_SET), 0);
-    while (fd_read_full(file, &record, sizeof(record)) > 0 && record.offset < sizeof(original))
+    while (fd_read_full(file, &record, sizeof(record)) > 0)
         assert_int_equal(fd_read_full(file, saved + record.offset, record.size), record.size);
 }
 
 static void a_snapshot_has_every_write_or_fails(UNUSED void **state)
 {
-    static const struct monitor_config config = {.disk = sizeof(original)};
-    static struct machine machine = {.config = &config};
     static uint8_t saved[sizeof(original)];
     SCOPED_FD int file = memfd_create("snapshot", MFD_CLOEXEC);
 
@@ -242,14 +241,14 @@ static void a_snapshot_has_every_write_or_fails(UNUSED void **state)
     assert_int_equal(fd_write_at(base, original, BLOCK, (uint64_t)20 * BLOCK), 0);
     use_overlayfs();
     write_filled(3, 7);
-    machine.scratch = block;
-    assert_int_equal(dump_guest(&machine, original, 1, file), 0);
+    assert_int_equal(saved_list_disk(base, sizeof(original)), 0);
+    assert_int_equal(dump_disk(&block, file), 0);
     read_records(file, saved);
     assert_memory_equal(saved + (size_t)3 * BLOCK, driver_at(&driver, DATA), BLOCK);
     assert_memory_equal(saved + (size_t)20 * BLOCK, original, BLOCK);
 
     assert_int_equal(ftruncate(overlay, 0) | ftruncate(overlay, sizeof(original)), 0);
-    assert_int_equal(dump_guest(&machine, original, 1, file), -1);
+    assert_int_equal(dump_disk(&block, file), -1);
 }
 
 static void other_requests_are_unsupported(UNUSED void **state)

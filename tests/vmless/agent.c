@@ -5,6 +5,7 @@
  */
 #include "guest-agent/agent.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -24,7 +25,13 @@ int __wrap_accept4(int control, void *address, socklen_t *size, int flags)
     (void)address, (void)size, (void)flags;
     if (message_receive(control, &request, sizeof(request), &fds, 0) <= 0 || fds.count != 1)
         _exit(0);
-    return fds.fds[0];
+    if (request.type != MONITOR_SAVE_DISK)
+        return fds.fds[0];
+    /* There is no disk, so a save is only its last record. */
+    (void)!write(fds.fds[0], &(struct save_record){0}, sizeof(struct save_record));
+    message_fds_close(&fds);
+    errno = EAGAIN;
+    return -1;
 }
 
 /* The jail has one user. rules.mk puts this in the place of setuid(), chown() and the like. */

@@ -25,10 +25,11 @@ bench:
 		--set-warm-imports json >/dev/null
 	@tools/with-kvm sh -ec 'cd tools/bench; $(PYTHON) start.py kvm --rounds $(ROUNDS); \
 		$(PYTHON) egress.py; $(PYTHON) streams.py kvm; $(PYTHON) costs.py; \
-		$(PYTHON) scale.py kvm' </dev/null
+		$(PYTHON) scale.py kvm; $(PYTHON) saves.py kvm --paused 50' </dev/null
 	@$(PYTHON) tools/bench/start.py qemu --rounds $(ROUNDS)
 	@$(PYTHON) tools/bench/streams.py qemu
 	@$(PYTHON) tools/bench/scale.py vmless
+	@$(PYTHON) tools/bench/saves.py vmless
 	@$(PYTHON) tools/bench/fairness.py
 	@[ ! -w /dev/kvm ] || $(B)/bench/restore $(B)/bench/stop 500
 
