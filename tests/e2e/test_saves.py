@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import struct
+import subprocess
 import time
 import zlib
 from pathlib import Path
@@ -142,6 +143,31 @@ def test_memory_that_cannot_be_used_is_refused_and_the_disk_still_boots(box):
     box.refuses_to_resume(sound[:len(sound) - 100000], "damaged", "--disk-only")
     box("resume", "--disk-only")
     assert box.sh("cat /file") == "kept"
+
+
+def write_disk(content, path):
+    """Unpacks a snapshot's disk, by docs/snapshot-format.md."""
+    size, = struct.unpack_from("<Q", content, 40)
+    blocks, _, index = struct.unpack_from("<3Q", content, 128)
+    with open(path, "wb") as disk:
+        disk.truncate(size)
+        for start, length, at in struct.iter_unpack("<3Q", content[8192 + blocks:][:index]):
+            os.pwrite(disk.fileno(), content[at:at + length], start)
+
+
+@pytest.mark.long
+def test_the_disk_is_consistent_however_busy_the_guest(box, tmp_path):
+    box.sh("""(n=0; while :; do d=/busy/$(((n += 1) % 9)); rm -rf $d; mkdir -p $d/a/b
+        head -c $((n % 7 + 1))00000 /dev/urandom >$d/a/new; mv $d/a/new $d/a/b/file
+        done) >/dev/null 2>&1 &
+        until [ -d /busy/8 ]; do sleep 0.1; done""")
+    for _ in range(3):
+        snapshot = box.must("snapshot", "create", box.id, "busy").strip()
+        write_disk((box.folder.parent / snapshot / "snapshot").read_bytes(), tmp_path / "disk")
+        box.must("snapshot", "remove", snapshot)
+        check = subprocess.run(["/sbin/e2fsck", "-fn", tmp_path / "disk"], capture_output=True)
+        assert check.returncode == 0, check.stdout.decode()
+        assert b"busy" in (tmp_path / "disk").read_bytes()
 
 
 @pytest.mark.long

@@ -5,6 +5,7 @@
  * export.
  */
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -94,6 +95,7 @@ bool fuzz_one(struct input *input)
 
 void fuzz_seed(void)
 {
+    static uint8_t saved[FILE_SIZE_MAX];
     const struct snapshot_source source = {{64 * MIB, 8 * MIB, 1}, DIGEST, .session = "\0", 2};
     SCOPED_FD int file = memory_file();
     SCOPED_BUILDER struct snapshot_builder builder = snapshot_builder_for(file, &source);
@@ -104,13 +106,13 @@ void fuzz_seed(void)
         require(snapshot_builder_add(&builder, pages, MIB, bytes, 4 * SAVE_PAGE) == 0);
     }
     require(snapshot_builder_add(&builder, SECTION_MACHINE, 0, bytes, 8) == 0);
-    require(snapshot_builder_finish(&builder) == 0 && read(file, bytes, sizeof(bytes)) > 0);
+    require(snapshot_builder_finish(&builder) == 0 && read(file, saved, sizeof(saved)) > 0);
     for (uint64_t disk_only = 0; disk_only < 2; disk_only++) {
         seed_number(disk_only, 1);
-        seed_bytes(bytes, HEADER_USED);
-        seed_bytes(bytes + snapshot_section_offset(&builder.header, SECTION_DISK_INDEX),
+        seed_bytes(saved, HEADER_USED);
+        seed_bytes(saved + snapshot_section_offset(&builder.header, SECTION_DISK_INDEX),
                    2 * sizeof(struct saved_extent));
-        seed_bytes(bytes + snapshot_section_offset(&builder.header, SECTION_MEMORY_INDEX),
+        seed_bytes(saved + snapshot_section_offset(&builder.header, SECTION_MEMORY_INDEX),
                    2 * sizeof(struct saved_extent));
         seed_end();
     }
