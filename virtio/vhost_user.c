@@ -185,7 +185,8 @@ static int interrupt_guest(const struct vhost_user_ring *ring, struct error *err
     return 0;
 }
 
-/* QEMU stops rings only when the guest resets the device. */
+/* QEMU stops rings when the guest resets the device, and also while the VM is suspended. Which it
+ * was shows only when they start again: after a reset, they do not go on from where they were. */
 static int stop_ring(struct vhost_user *vhost, unsigned index, struct message *message,
                      struct error *err)
 {
@@ -194,7 +195,7 @@ static int stop_ring(struct vhost_user *vhost, unsigned index, struct message *m
             vhost->rings[i].next = vhost->device->queues[i].next;
         forget_kick(vhost, &vhost->rings[i]);
     }
-    virtio_device_reset(vhost->device);
+    memset(vhost->device->queues, 0, sizeof(vhost->device->queues));
     message->payload.ring.number = vhost->rings[index].next;
     return reply(vhost, message, offsetof(union payload, ring.descriptors), err);
 }
@@ -214,6 +215,8 @@ static int handle_ring(struct vhost_user *vhost, struct message *message, struct
         ring->layout.size = payload->ring.number;
         return 0;
     case SET_VRING_BASE:
+        if (ring->next != (uint16_t)payload->ring.number && vhost->device->ops->reset)
+            vhost->device->ops->reset(vhost->device);
         ring->next = (uint16_t)payload->ring.number;
         return 0;
     case SET_VRING_ADDR:

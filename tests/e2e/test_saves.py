@@ -14,13 +14,14 @@ from pathlib import Path
 
 import pytest
 from harness import arguments_of, assert_refused, descendants, is_running, wait_until
+from upstreams import Server, Web, pinned
 
 SMALL = "--memory", "128M", "--disk", "64M"
 # Counts in memory alone, and tells its count when it is asked.
 COUNTER = """mkfifo /ask /answer; echo kept >/file
     (n=0; while :; do read -r _ </ask; echo $((n += 1)) >/answer; done) >/dev/null 2>&1 &"""
 COUNT = "echo >/ask; cat /answer"
-HAS_MEMORY = os.environ.get("MAYFLY_ENGINE") == "kvm"
+ENGINE = os.environ.get("MAYFLY_ENGINE")
 
 
 class Sandbox:
@@ -86,7 +87,7 @@ def cpu_ticks(pid):
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
 
 
-@pytest.mark.skipif(HAS_MEMORY, reason="on kvm a paused sandbox has no process")
+@pytest.mark.skipif(ENGINE == "kvm", reason="on kvm a paused sandbox has no process")
 def test_a_frozen_sandbox_stands_still_and_its_files_outlast_its_supervisor(box):
     box.sh("(while :; do echo >>/dev/shm/ticks; done) >/dev/null 2>&1 &")
     assert box.sh(COUNT) == "1"
@@ -143,6 +144,23 @@ def test_memory_that_cannot_be_used_is_refused_and_the_disk_still_boots(box):
     box.refuses_to_resume(sound[:len(sound) - 100000], "damaged", "--disk-only")
     box("resume", "--disk-only")
     assert box.sh("cat /file") == "kept"
+
+
+@pytest.mark.long
+def test_egress_works_after_a_pause(mayfly, tmp_path):
+    with Server(Web) as web:
+        policy = tmp_path / "policy.json"
+        policy.write_text(json.dumps({
+            "version": 1, "commands": ["*"], "images": ["default"], "engines": [ENGINE],
+            "sessions": {"snapshots": {"max": 9}}, "egress": [pinned("web.test", web)]}))
+        box = Sandbox(mayfly, *SMALL, "--policy", policy, "--allow", f"web.test:{web.port}")
+        try:
+            box("pause")
+            box("resume")
+            url = f"http://web.test:{web.port}/"
+            assert box.sh(f"curl -s -o /dev/null -w %{{http_code}} {url}") == "200"
+        finally:
+            mayfly("kill", box.id)
 
 
 def write_disk(content, path):

@@ -18,6 +18,7 @@ enum {
     SET_MEM_TABLE = 5,
     SET_VRING_NUM = 8,
     SET_VRING_ADDR = 9,
+    SET_VRING_BASE = 10,
     GET_VRING_BASE = 11,
     SET_VRING_KICK = 12,
     SET_VRING_CALL = 13,
@@ -105,6 +106,25 @@ static void qemu_learns_the_features_and_the_cid(UNUSED void **state)
     assert_int_equal(answer(), VSOCK_GUEST_CID);
 }
 
+static void connections_outlive_a_suspension_but_not_a_reset(UNUSED void **state)
+{
+    int ends[2];
+    char byte;
+
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+    assert_int_equal(ASK(SET_VRING_BASE, -1, PAIR(1, 7)), 1);
+    assert_int_equal(start_ring(1, IN_QEMU, eventfd(0, 0)), 1);
+    assert_true(virtio_vsock_connect(&vsock, ends[0], 1));
+    vsock.streams[0].state = VSOCK_OPEN;
+
+    assert_int_equal(ASK(GET_VRING_BASE, -1, 1), 1);
+    assert_int_equal(ASK(SET_VRING_BASE, -1, answer()), 1);
+    assert_int_equal(read(ends[1], &byte, 1), -1);
+    assert_int_equal(ASK(GET_VRING_BASE, -1, 1), 1);
+    assert_int_equal(ASK(SET_VRING_BASE, -1, PAIR(1, 0)), 1);
+    assert_int_equal(read(ends[1], &byte, 1), 0);
+}
+
 static void a_kick_is_served_and_answered_on_the_last_call_descriptor(UNUSED void **state)
 {
     const struct vring_desc packet = {.addr = 4096, .len = sizeof(struct virtio_vsock_hdr)};
@@ -174,6 +194,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(qemu_learns_the_features_and_the_cid),
+        TEST(connections_outlive_a_suspension_but_not_a_reset),
         TEST(a_kick_is_served_and_answered_on_the_last_call_descriptor),
         TEST(memory_stays_in_its_window),
         TEST(rings_are_checked),
