@@ -37,9 +37,11 @@ ifeq ($(ARCH),x86_64)
 $(eval $(call fuzz_target,ioapic,10000,$(FUZZ_PLATFORM),$(call wrap,ioctl)))
 $(eval $(call fuzz_target,kernel,20000,virtio/memory.c vmm/monitor/$(ARCH)/pvh.c))
 $(eval $(call fuzz_target,snapshot,5000,$(FUZZ_ECHO) $(FUZZ_PLATFORM) virtio/mmio.c \
-	$(addprefix vmm/monitor/,snapshot.c $(ARCH)/state.c $(ARCH)/msr.c),$(call wrap,ioctl)))
+	$(addprefix vmm/monitor/,snapshot.c $(ARCH)/cpuid.c $(ARCH)/state.c $(ARCH)/msr.c),$(call wrap,ioctl)))
 endif
-$(eval $(call fuzz_target,save_stream,3000,vmm/engine/snapshot_receive.c,$(call wrap,fstatfs)))
+$(eval $(call fuzz_target,save_stream,3000,vmm/engine/snapshot_receive.c vmm/engine/snapshot_builder.c))
+$(eval $(call fuzz_target,snapshot_file,2000,$(patsubst %,vmm/engine/snapshot_%.c,check flatten builder) \
+	vmm/monitor/saved.c vmm/monitor/ram.c))
 $(eval $(call fuzz_target,arm64_image,20000,vmm/monitor/aarch64/image.c))
 $(eval $(call fuzz_target,arm64_snapshot,5000,$(patsubst %,vmm/monitor/aarch64/%.c,features gic \
 	platform registers state),$(call wrap,ioctl)))
