@@ -97,11 +97,12 @@ def test_an_https_proxy_carries_large_transfers_both_ways(mayfly, company):
 def test_socks_proxies_get_names_and_no_proxy_may_name_a_port(mayfly, company, tmp_path):
     with (Server(Web, company.context("api.test")) as secure, Server(Web) as plain,
           Server(Socks, targets={443: secure.port, 80: plain.port}) as proxy):
+        proxies = {"all_proxy": f"socks5://{LOGIN}127.0.0.1:{proxy.port}",
+                   "http_proxy": f"socks4://me@127.0.0.1:{proxy.port}"}
         result = run_behind(mayfly, """
             curl -sS https://api.test/ http://files.test/plain; echo
             curl -sS http://files.test:8443/
-        """, all_proxy=f"socks5://{LOGIN}127.0.0.1:{proxy.port}", no_proxy="files.test:8443",
-            http_proxy=f"socks4://me@127.0.0.1:{proxy.port}")
+        """, no_proxy="files.test:8443", **proxies)
     # Dialled directly, the name resolves to loopback, which is refused.
     assert result["stdout"].startswith("okok\n") and "private" in result["stdout"], result
     assert proxy.seen == [("me:p@ss", "api.test", 443), ("me", "files.test", 80)]

@@ -88,7 +88,7 @@ bool fuzz_one(struct input *input)
     }
     require(snapshot_describe(snapshot.file, &info, &err) == 0);
     load(&snapshot, &info);
-    require(snapshot_flatten(&snapshot, copy, &err) == 0 && futimens(copy, NULL) == 0);
+    require(snapshot_flatten(&snapshot, true, copy, &err) == 0 && futimens(copy, NULL) == 0);
     require(snapshot_check(&(struct vm_snapshot){copy, -1, false}, &err) == 0);
     return true;
 }

@@ -197,7 +197,7 @@ static void a_flat_snapshot_needs_no_base(UNUSED void **state)
 {
     const int flat = new_file();
 
-    assert_int_equal(snapshot_flatten(&snapshot, flat, &err), 0);
+    assert_int_equal(snapshot_flatten(&snapshot, true, flat, &err), 0);
     snapshot = (struct vm_snapshot){flat, -1, false};
     resume();
     assert_false(has_template(&launch.config));
