@@ -200,15 +200,17 @@ export async function test_what_is_not_supported_says_so() {
   const box = await sandbox()
   for (const attempt of [
     () => box.pause({ mode: 'filesystem' }), () => Sandbox.create({ lifecycle: { onTimeout: 'pause', autoResume: true } }),
-    () => box.updateNetwork({ allowOut: ['example.test'] }), () => e2b.Volume.create('v'),
+    () => box.updateNetwork({ allowOut: ['example.test'] }),
     () => e2b.Template.exists('base'),
-    () => Sandbox.create({ volumeMounts: { '/v': 'v' } }), () => Sandbox.create({ mcp: { tool: {} } }),
+    () => Sandbox.create({ mcp: { tool: {} } }),
     () => Sandbox.create({ network: { denyOut: ['example.test'] } }),
   ]) await assert.rejects(attempt, /501/, String(attempt))
   for (const attempt of [
     () => box.pause(), () => box.fork(), () => box.createSnapshot(),
     () => Sandbox.create({ lifecycle: { onTimeout: 'pause' } }),
   ]) await assert.rejects(attempt, /403.*sessions.snapshots/, String(attempt))
+  for (const attempt of [() => e2b.Volume.create('v'), () => Sandbox.create({ volumeMounts: { '/v': 'v' } })])
+    await assert.rejects(attempt, /403.*"volumes"/)
   await assert.rejects(Sandbox.create('not-granted'), /403.*"images"/)
   await assert.rejects(Sandbox.create({ apiKey: 'e2b_00' }), e2b.AuthenticationError)
   assert.equal(await box.isRunning(), true)

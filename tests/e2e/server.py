@@ -68,7 +68,7 @@ class Reply:
             assert self.body == b""
             return
         kind = self.headers.get_content_type()
-        if kind == "application/octet-stream":
+        if kind in ("application/octet-stream", "application/x-tar"):
             assert kind in described["content"]
             return
         values = ([self.json] if kind == "application/json"
