@@ -1,6 +1,7 @@
 // Scenarios for the current SDK. Each test_ function is one test of tests/e2e/test_e2b_sdk.py.
 import assert from 'node:assert/strict'
 import { randomBytes } from 'node:crypto'
+import http from 'node:http'
 import * as e2b from 'e2b'
 import { patient, shared, until } from './e2b_support.mjs'
 
@@ -25,6 +26,21 @@ export async function test_commands() {
 export async function test_output_is_whole_though_a_child_holds_the_pipe() {
   assert.equal((await output('sleep 1000 & echo $! >/tmp/child; head -c 3000000 /dev/zero')).length, 3_000_000)
   await run('kill $(cat /tmp/child)')
+}
+
+export async function test_get_host() {
+  const box = await sandbox()
+  // Node resolves no name under localhost, so the request goes to the server's address.
+  const status = (headers) => new Promise((resolve, reject) => {
+    const options = { headers: { host: box.getHost(3000), ...headers }, agent: false }
+    http.get(process.env.E2B_API_URL, options, (reply) => resolve(reply.resume().statusCode)).on('error', reject)
+  })
+  assert.equal(box.getHost(3000), `3000-${box.sandboxId}.mayfly.localhost:${new URL(process.env.E2B_API_URL).port}`)
+  const token = { 'e2b-traffic-access-token': box.trafficAccessToken }
+  assert.deepEqual([await status({}), await status(token)], [403, 502])
+  const server = await run('exec python3 -m http.server 3000', { background: true })
+  await until(async () => (await status(token)) === 200)
+  await server.kill()
 }
 
 export async function test_background_commands() {

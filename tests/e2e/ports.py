@@ -2,13 +2,19 @@
 
 import contextlib
 import json
+import random
 import resource
 import socket
 from pathlib import Path
+from urllib.parse import quote
 
+from e2b_api import Box
 from harness import PATIENCE, wait_until
+from port_guest import WEB, WEB_ON_IPV6
 
 GUEST_COMMAND = ["python3", "-c", (Path(__file__).parent / "port_guest.py").read_text()]
+GRANT = {"sessions": {"ports": {"allow": [WEB, WEB_ON_IPV6, 3999]}}}
+TOKEN = "E2B-Traffic-Access-Token"
 WEBSOCKET = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13",
              "Sec-WebSocket-Key": "dGhlIHNhbXBsZSBub25jZQ=="}
 
@@ -61,3 +67,55 @@ def start_servers(mayfly, sandbox):
 def allow_many_descriptors():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
+
+
+class Site:
+    """A new sandbox of E2B's API, with port_guest.py's servers in it."""
+
+    def __init__(self, server, **order):
+        self.server = server
+        self.box = Box(server, **order)
+        self.token = self.box.about["trafficAccessToken"]
+        self.headers = {"Host": self.host(), TOKEN: self.token}
+        start_servers(server.mayfly, self.box.id)
+
+    def host(self, port=WEB):
+        return f"{port}-{self.box.id}.{self.box.about['domain']}"
+
+    def fetch(self, target="/", headers=None, method="GET", body=None):
+        """A header that is given as None is left out."""
+        merged = {**self.headers, **(headers or {})}
+        connection = self.server.send(method, target, body, key=None, headers={
+            name: value for name, value in merged.items() if value is not None})
+        with contextlib.closing(connection):
+            response = connection.getresponse()
+            response.body = response.read()
+        return response
+
+    def seen(self, *args, **options):
+        """What the guest's server received."""
+        response = self.fetch(*args, **options)
+        assert response.status == 200, response.body
+        return json.loads(response.body)
+
+    def raw(self, text, **options):
+        """The response to a request that the guest answers with exactly `text`."""
+        return self.fetch("/raw?" + quote(text), **options)
+
+    def open(self, target, headers, early=b""):
+        connection = self.server.connect()
+        connection.connect()
+        connection.sock.sendall(request_text(target, {**self.headers, **headers}) + early)
+        return connection.sock
+
+
+def assert_websocket_works(site):
+    with site.open("/websocket", WEBSOCKET, early=b"early") as connection:
+        head = read_head(connection)
+        assert head.startswith("HTTP/1.1 101 ") and "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=" in head
+        assert read_exactly(connection, 10) == b"firstearly"
+        for size in 1, 100_000:
+            data = random.Random(size).randbytes(size)
+            connection.sendall(data)
+            assert read_exactly(connection, size) == data
+    wait_until(lambda: site.seen()["state"]["open"] == 0)

@@ -43,7 +43,8 @@ def clients(tmp_path_factory, shared_home):
     """Each module's client, started when it is first needed."""
     mayfly = Mayfly(shared_home, tmp_path_factory.mktemp("e2b"))
     started = {}
-    with Server(mayfly, {"sessions": {}}, "--pool", 0) as server, contextlib.ExitStack() as stack:
+    policy = {"sessions": {"ports": {"allow": [3000]}}}
+    with Server(mayfly, policy, "--pool", 0) as server, contextlib.ExitStack() as stack:
         def of(module):
             if module not in started:
                 started[module] = stack.enter_context(client(server, module))

@@ -15,57 +15,11 @@ from e2b_api import Box
 from harness import VMLESS, Mayfly, wait_until
 from native_api import Sandbox, shared_server
 from port_guest import WEB, WEB_ON_IPV6
-from ports import (WEBSOCKET, allow_many_descriptors, read_all, read_exactly, read_head,
-                   request_text, start_servers)
+from ports import (GRANT, TOKEN, WEBSOCKET, Site, allow_many_descriptors, assert_websocket_works,
+                   read_all, read_exactly, read_head, start_servers)
 from server import Server
 
-GRANT = {"sessions": {"ports": {"allow": [WEB, WEB_ON_IPV6, 3999]}}}
 PUBLIC = {"sessions": {"ports": {"allow": [WEB], "public": True}}}
-TOKEN = "E2B-Traffic-Access-Token"
-
-
-class Site:
-    """A new sandbox of E2B's API, with port_guest.py's servers in it."""
-
-    def __init__(self, server, **order):
-        self.server = server
-        self.box = Box(server, **order)
-        self.token = self.box.about["trafficAccessToken"]
-        self.headers = {"Host": self.host(), TOKEN: self.token}
-        start_servers(server.mayfly, self.box.id)
-
-    def host(self, port=WEB):
-        return f"{port}-{self.box.id}.{self.box.about['domain']}"
-
-    def fetch(self, target="/", headers=None, method="GET", body=None):
-        """A header that is given as None is left out."""
-        merged = {**self.headers, **(headers or {})}
-        connection = self.server.send(method, target, body, key=None, headers={
-            name: value for name, value in merged.items() if value is not None})
-        with contextlib.closing(connection):
-            response = connection.getresponse()
-            response.body = response.read()
-        return response
-
-    def seen(self, *args, **options):
-        """What the guest's server received."""
-        response = self.fetch(*args, **options)
-        assert response.status == 200, response.body
-        return http_json(response)
-
-    def raw(self, text, **options):
-        """The response to a request that the guest answers with exactly `text`."""
-        return self.fetch("/raw?" + quote(text), **options)
-
-    def open(self, target, headers, early=b""):
-        connection = self.server.connect()
-        connection.connect()
-        connection.sock.sendall(request_text(target, {**self.headers, **headers}) + early)
-        return connection.sock
-
-
-def http_json(response):
-    return json.loads(response.body)
 
 
 @pytest.fixture(scope="module")
@@ -77,18 +31,6 @@ def site(tmp_path_factory):
 
 def vmless_server(mayfly, policy, *flags, **options):
     return Server(mayfly, policy, "--pool", 0, *flags, env={"MAYFLY_ENGINE": "qemu"}, **options)
-
-
-def assert_websocket_works(site):
-    with site.open("/websocket", WEBSOCKET, early=b"early") as connection:
-        head = read_head(connection)
-        assert head.startswith("HTTP/1.1 101 ") and "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=" in head
-        assert read_exactly(connection, 10) == b"firstearly"
-        for size in 1, 100_000:
-            data = random.Random(size).randbytes(size)
-            connection.sendall(data)
-            assert read_exactly(connection, size) == data
-    wait_until(lambda: site.seen()["state"]["open"] == 0)
 
 
 @pytest.mark.no_vm
@@ -174,11 +116,11 @@ def test_only_the_sandboxs_tokens_open_a_granted_port(site):
     for _ in range(3):
         assert site.fetch("/", {"Host": site.host(3002)}).status == 403
     assert [each["verdict"] for each in site.box.audited("port") if each["port"] == 3002] == ["deny"]
-    assert http_json(site.fetch("/", {"Host": site.host(3999)})) == {
+    assert json.loads(site.fetch("/", {"Host": site.host(3999)}).body) == {
         "code": 502, "message": "The sandbox is running but port is not open",
         "sandboxId": site.box.id, "port": 3999}
     gone = site.fetch("/", {"Host": f"3000-{other.id}.localhost"})
-    assert (gone.status, http_json(gone)["message"]) == (502, "The sandbox was not found")
+    assert (gone.status, json.loads(gone.body)["message"]) == (502, "The sandbox was not found")
     assert site.fetch("/", {"Host": site.host(70000)}).status == 400
 
 
@@ -249,15 +191,25 @@ def test_public_ports_and_a_policy_that_narrows(vmless_mayfly):
             assert about["public"] and about["url"] == f"http://3000-{native.id}.boxes.example.org/"
             assert site.seen("/", {TOKEN: None, "Host": about["host"]})
 
-        stream = site.open("/websocket", {**WEBSOCKET, TOKEN: "none"})
-        assert read_head(stream).startswith("HTTP/1.1 101 ")
         server.write_policy(GRANT)
         server.reload()
         assert site.fetch("/", {TOKEN: None}).status == 403 and site.seen()
         assert server.post("/sandboxes", {"network": {"allowPublicTraffic": True}}).status == 403
-        with stream:
+
+
+@pytest.mark.long
+@pytest.mark.no_vm
+def test_a_stream_ends_with_its_grant_and_tokens_outlast_the_server(vmless_mayfly):
+    with vmless_server(vmless_mayfly, PUBLIC) as server:
+        site = Site(server)
+        with site.open("/websocket", {**WEBSOCKET, TOKEN: "none"}) as stream:
+            assert read_head(stream).startswith("HTTP/1.1 101 ")
+            server.write_policy(GRANT)
+            server.reload()
             assert read_all(stream) == b"first"
-        server.restart()
+        with site.open("/websocket", WEBSOCKET) as stream:
+            assert read_head(stream).startswith("HTTP/1.1 101 ")
+            server.restart()
         assert site.seen()
 
 

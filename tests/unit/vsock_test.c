@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -345,7 +346,12 @@ static void a_long_stream_arrives_whole(UNUSED void **state)
 static void connections_are_limited_and_kept_apart(UNUSED void **state)
 {
     static struct link links[VSOCK_STREAMS_MAX];
+    struct rlimit files;
 
+    /* Each connection takes two descriptors. */
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &files), 0);
+    files.rlim_cur = files.rlim_max;
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &files), 0);
     for (size_t i = 0; i < ARRAY_LEN(links); i++)
         links[i] = establish(100);
     assert_host_reads(&(struct link){.host = host_dial()}, "");

@@ -19,9 +19,8 @@ from e2b_api import STREAM, read_message
 from harness import PATIENCE, Mayfly, wait_until
 from network import WORK
 from nomad import DEPLOY
-from ports import read_exactly, read_head
+from ports import GRANT, TOKEN, Site, assert_websocket_works, read_exactly, read_head
 from server import Server
-from test_serve_ports import GRANT, TOKEN, Site, assert_websocket_works
 
 PORT = 9443
 HEX = "0123456789abcdef" * 2

@@ -12,7 +12,7 @@
 /* The client is sent nothing until its body has been read. Meanwhile this much can wait for it. */
 #define EARLY_RESPONSE_MAX (16 * MIB)
 /* How long the guest gets to take what a WebSocket's client sent before it left. */
-#define LAST_BYTES_TIME (2 * SECOND)
+#define LAST_BYTES_TIME (1 * SECOND)
 #define INTERIM_RESPONSES_MAX 16
 #define SWITCHING_PROTOCOLS 101
 
