@@ -9,9 +9,9 @@ import time
 
 import pytest
 from harness import assert_refused, wait_until
-from policies import Governed, assert_denied
+from policies import Governed, assert_denied, tool
 from port_guest import DIGEST, ECHO, ENDLESS, SPEAKS_FIRST, STUCK, WEB, WEB_ON_IPV6
-from ports import (allow_many_descriptors, dial, free_ports, guest_state, read_all,
+from ports import (GUEST_COMMAND, allow_many_descriptors, dial, free_ports, guest_state, read_all,
                    read_exactly, start_servers)
 
 CLOSED = 3999
@@ -67,6 +67,54 @@ def test_streams_keep_their_meaning(mayfly):
         connection.recv(1)
     with pytest.raises(ConnectionRefusedError):
         dial(ports[ECHO])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("pause", [[], ["--disk-only"]])
+def test_across_a_snapshot_and_a_pause(mayfly, pause):
+    with published(mayfly, guest_ports=(WEB, ECHO)) as (sandbox, ports), dial(ports[ECHO]) as old:
+        assert_echoes(old)
+        fork = mayfly("fork", sandbox)
+        assert fork.returncode == 0, fork.stderr
+        listed = {each["id"]: each for each in json.loads(mayfly("ps", "--json").stdout)}
+        assert "ports" not in listed[fork.stdout.strip()]
+        mayfly("kill", fork.stdout.strip())
+        assert_echoes(old)
+
+        assert mayfly("pause", *pause, sandbox).returncode == 0
+        with pytest.raises(ConnectionResetError):
+            old.recv(1)
+        with pytest.raises(ConnectionError), dial(ports[ECHO]) as new:
+            new.recv(1)
+        if pause:
+            with socket.create_server(("127.0.0.1", ports[ECHO])):
+                assert_refused(mayfly("resume", sandbox), "cannot publish", "in use")
+
+        assert mayfly("resume", sandbox).returncode == 0
+        if pause:
+            assert mayfly("exec", "-d", sandbox, "--", *GUEST_COMMAND).returncode == 0
+            wait_until(lambda: mayfly("logs", sandbox).stdout.count("ready") == 2)
+        wait_until(lambda: guest_state(ports[WEB])["open"] == 0)
+        with dial(ports[ECHO]) as new:
+            assert_echoes(new)
+
+
+@pytest.mark.no_vm
+def test_a_rule_over_its_task_closes_it(vmless_mayfly):
+    def is_closed():
+        with contextlib.suppress(ConnectionResetError), dial(ports[ECHO]) as connection:
+            return assert_echoes(connection)
+        return True
+
+    governed = Governed(vmless_mayfly, sessions={"ports": {"allow": [ECHO]}},
+                        tools={"read": tool("echo 1")},
+                        sequences=[{"after": ["read"], "deny": ["@run"]}])
+    with published(governed, "--task", "t", guest_ports=(ECHO,)) as (_, ports):
+        assert not is_closed()
+        assert governed.call("read", "--task", "t")["ok"]
+        wait_until(is_closed)
+        assert all(is_closed() for _ in range(20))
+    assert [each["verdict"] for each in governed.events("decision")].count("deny") == 1
 
 
 @pytest.mark.no_vm
