@@ -74,6 +74,8 @@ $(eval $(call fuzz_target,connect,10000,$(FUZZ_JSON) vmm/server/api/e2b/rpc.c, \
 $(eval $(call fuzz_target,spawner,5000,vmm/server/spawner.c vmm/server/grants.c, \
 	$(foreach name,supervisor_exec hook_exec image_open_or_pull kvm_host_check jail_require getaddrinfo, \
 	$(call wrap,$(name)) -Wl$(comma)--defsym=__wrap_$(name)=stub)))
+$(eval $(call fuzz_target,port,10000,vmm/policy/ports.c vmm/egress/proxy/http.c \
+	$(addprefix vmm/server/ports/,access.c heads.c target.c)))
 $(eval $(call fuzz_target,multipart,10000,vmm/base/fifo.c vmm/server/multipart.c))
 
 # arm64's targets call no real KVM, so they run on any machine, given arm64's header for it.
