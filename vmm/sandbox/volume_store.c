@@ -170,7 +170,8 @@ bool volume_find_writer(const struct volume *volume, struct sandbox_entry *write
 
         if (!json_get_flag(user, "read_only") &&
             store_open(writer, json_get_text(user, "id"), &ignored) == 0 && writer->is_session &&
-            writer->state == SANDBOX_RUNNING && is_same(writer->key_id, volume->key_id))
+            (writer->state == SANDBOX_RUNNING || writer->wakes) &&
+            is_same(writer->key_id, volume->key_id))
             return true;
         store_close(writer);
     }

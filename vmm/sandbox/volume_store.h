@@ -48,7 +48,8 @@ MUST_CHECK json_object *volume_list(const char *key_id, bool everyone, bool with
 /* Maps each key's id to the bytes that its volumes take. */
 json_object *volume_measure_keys(void);
 
-/* Opens the running session that has the volume mounted for writing. False if there is none. */
+/* Opens the session that has the volume mounted for writing, if it runs or wakes on use. False if
+ * there is none. */
 bool volume_find_writer(const struct volume *volume, struct sandbox_entry *writer);
 
 struct volume_claim {

@@ -13,6 +13,7 @@
 #include "vmm/base/thread.h"
 #include "vmm/sandbox/client.h"
 #include "vmm/server/node.h"
+#include "vmm/server/sandboxes.h"
 #include "vmm/server/usage.h"
 
 #define PIECE_SIZE (256 * KIB)
@@ -174,6 +175,19 @@ static int call_agent(const struct http_call *call, const struct sandbox_client 
     return use(call, &agent, context, err);
 }
 
+/* Wakes the session if it is idle, and keeps it awake during the call. */
+static int call_writer(const struct http_call *call, const char *id, json_object *request,
+                       volume_file_user *use, void *context, struct error *err)
+{
+    SCOPED_SESSION struct session session = SESSION_NONE;
+
+    if (sandboxes_open(&session, call->tenant, id, err) < 0 ||
+        sandboxes_wake(call, &session, err) < 0)
+        return -1;
+    return call_agent(call, &CLIENT_OF(&session.entry, exchange_gone(call->x)), request, use,
+                      context, err);
+}
+
 int volumes_call(const struct http_call *call, const struct volume *volume, json_object *request,
                  bool writes, volume_file_user *use, void *context, struct error *err)
 {
@@ -189,7 +203,7 @@ int volumes_call(const struct http_call *call, const struct volume *volume, json
                      json_get_text(request, "path"), writes, err) < 0)
         return -1;
     if (volume_find_writer(volume, &writer))
-        return call_agent(call, &CLIENT_OF(&writer, gone), request, use, context, err);
+        return call_writer(call, writer.id, request, use, context, err);
     if (turn_await(&turn, call, err) < 0)
         return -1;
     helper_init(&helper, call, volume, writes ? VOLUME_WRITE : VOLUME_READ);
