@@ -1,0 +1,223 @@
+"""Volumes through the server: its two APIs, the pool, and pausing."""
+
+import os
+import time
+
+import pytest
+from e2b_api import Box
+from harness import PATIENCE, assert_refused, wait_until
+from native_api import Sandbox, shared_server
+from policies import ENGINE, tool
+from server import Server
+from test_e2b_sdk import client
+from volumes import archive_of, described, files_in, succeed
+
+POLICY = {"commands": ["sh"], "sessions": {"snapshots": {}}, "volumes": {},
+          "limits": {"timeout": "10m"}}
+TAR = {"Content-Type": "application/x-tar"}
+
+
+def create(server, name, **options):
+    reply = server.post("/v1/volumes", {"name": name, "size": "64M"}, **options)
+    assert reply.status == 201, reply.body
+    return reply.json
+
+
+def output(server, script, path="/v1/run", **fields):
+    result = server.post(path, {"command": ["sh", "-c", script], "timeout": "5m", **fields}).json
+    assert result["ok"], result
+    return result["stdout"]
+
+
+@pytest.mark.no_vm
+def test_a_volume_is_private_to_its_key(vmless_mayfly):
+    policy = {**POLICY, "volumes": {"max": 1}, "tools": {"t": tool("true")}}
+    with shared_server(vmless_mayfly, policy) as server:
+        ours = server.post("/volumes", {"name": "data"}).json
+        key_id = server.get("/v1/volumes/data").json["key_id"]
+        assert server.post("/v1/volumes", {"name": "data"}).refusal == (409, "exists")
+        assert server.post("/v1/volumes", {"name": "more"}).refusal == (429, "quota_exceeded")
+        assert server.post("/v1/volumes", {"name": "../x"}).status == 400
+        assert server.post("/v1/tools/t", {"volumes": ["data:/v"]}).status == 403
+
+        bob = {"key": server.bob}
+        assert server.get("/v1/volumes", **bob).json == {"volumes": []}
+        assert server.get("/volumes", **bob).json == []
+        for method, target in [("GET", "/v1/volumes/data"), ("DELETE", "/v1/volumes/data"),
+                               ("GET", "/v1/volumes/data/export"), ("POST", "/v1/volumes/data/import"),
+                               ("GET", f"/volumes/{ours['volumeID']}"),
+                               ("DELETE", f"/volumes/{ours['volumeID']}")]:
+            assert server.request(method, target, **bob).status == 404
+        assert server.request("DELETE", f"/v1/volumes/data?key_id={key_id}", **bob).status == 403
+        assert server.post("/v1/sandboxes", {"volumes": ["data:/v"]}, **bob).status == 404
+        assert server.sh("true", volumes=["data:/v"], **bob).refusal == (404, "not_found")
+        assert_refused(vmless_mayfly.sh("true", "--volume", "data:/v"), "not found")
+
+        theirs = server.post("/volumes", {"name": "data"}, **bob).json
+        secret = theirs["token"].rpartition("/")[2]
+        for token in (None, server.key, theirs["token"], f"{key_id}/data/{secret}",
+                      f"{key_id}/data/", ours["token"][:-1]):
+            assert server.get(f"/volumecontent/{ours['volumeID']}/dir?path=/", key=token).status == 401
+        assert ours["token"].rpartition("/")[2] not in server.audit.read_text()
+        assert ours["domain"].endswith(".invalid")
+
+        admin = {"key": server.admin}
+        assert len(server.get("/v1/volumes", **admin).json["volumes"]) == 2
+        assert server.request("DELETE", f"/v1/volumes/data?key_id={key_id}", **admin).status == 204
+        assert server.request("DELETE", "/v1/keys/bob", **admin).status < 300
+        content = f"/volumecontent/{theirs['volumeID']}/dir?path=/"
+        assert server.get(content, key=theirs["token"]).status == 401
+        succeed(vmless_mayfly, "volume", "remove", "data", "--key", "bob")
+        assert not described(vmless_mayfly, "data")
+
+
+@pytest.mark.long
+def test_pooled_vms_take_volumes_and_archives_pass_through(mayfly):
+    with Server(mayfly, POLICY) as server:
+        create(server, "pooled")
+        files = {"a": os.urandom(3 << 20)}
+        path = "/v1/volumes/pooled"
+        assert server.post(f"{path}/import", archive_of(files, "gz"), headers=TAR).status == 200
+        assert server.post(f"{path}/import", archive_of({}), headers=TAR).status == 409
+        assert server.post(f"{path}/import?overwrite=true", b"text", headers=TAR).status == 400
+        # An upload that breaks off where tar would see no fault.
+        cut = server.send("POST", f"{path}/import?overwrite=true", archive_of({"b": b""})[:512],
+                          {**TAR, "Content-Length": "10240"})
+        wait_until(lambda: server.get(path).json["state"] == "in_use")
+        cut.close()
+        assert files_in(server.get(f"{path}/export").body) == files
+
+        def append():
+            time.sleep(1)
+            files["log"] = files.get("log", b"") + b"x"
+            result = server.sh("printf x >>/v/log", volumes=["pooled:/v"]).json
+            assert result["ok"], result
+            return result["sandbox"]["start"] == "pool"
+
+        wait_until(append)
+        assert files_in(server.get(f"{path}/export").body) == files
+        wait_until(lambda: any('kind="volumes"' in line and float(line.split()[-1]) > 3 << 20
+                               for line in server.get("/metrics").body.decode().splitlines())
+                   or time.sleep(0.5))
+        with Sandbox(server, volumes=["pooled:/v"]):
+            assert server.sh("true", volumes=["pooled:/v:ro"]).refusal == (409, "conflict")
+            assert server.request("DELETE", path).refusal == (409, "conflict")
+        assert server.request("DELETE", path).status == 204
+
+
+COUNTER = """exec 3>>/v/count; n=0
+    while :; do n=$((n + 1)); echo $n >&3; echo $n >/v/f$((n % 50)); sleep 0.01; done"""
+IS_WHOLE = "seq $(wc -l </v/count) | cmp - /v/count && cat /v/f* >/dev/null && wc -l </v/count"
+
+
+@pytest.mark.long
+def test_a_paused_sandbox_keeps_its_volume_and_goes_on_writing(mayfly):
+    with Server(mayfly, POLICY, "--pool", 0) as server:
+        create(server, "work")
+        box = Sandbox(server, volumes=["work:/v"], lifetime="30m")
+        started = server.post(f"{box.path}/exec", {"command": ["sh", "-c", COUNTER], "detach": True})
+        assert started.status < 300
+        assert server.post(f"{box.path}/fork").refusal == (409, "conflict")
+        counted = 0
+        for _ in range(2):
+            assert server.post(f"{box.path}/pause").status == 200
+            server.restart()
+            for mount in "work:/v", "work:/v:ro":
+                refused = server.sh("true", volumes=[mount])
+                assert refused.status == 409 and f"paused sandbox {box.id}" in refused.body.decode()
+            assert server.request("DELETE", "/v1/volumes/work").status == 409
+            assert server.post(f"{box.path}/fork").refusal == (409, "conflict")
+            assert server.post(f"{box.path}/resume").status == 200
+            more = f"until [ $(wc -l </v/count) -gt {counted + 20} ]; do sleep 0.1; done"
+            counted = int(output(server, f"{more}; wc -l </v/count", f"{box.path}/exec"))
+        assert server.post(f"{box.path}/pause").status == 200
+        assert server.request("DELETE", box.path).status == 204
+        assert int(output(server, IS_WHOLE, volumes=["work:/v:ro"])) >= counted
+
+
+@pytest.mark.long
+def test_an_idle_writer_keeps_its_volume_and_wakes_for_a_file_call(mayfly):
+    with Server(mayfly, {**POLICY, "sessions": {"idle": "1s"}}, "--pool", 0) as server:
+        about = server.post("/volumes", {"name": "idle"}).json
+        file = f"/volumecontent/{about['volumeID']}/file?path=/note"
+
+        def await_pause():
+            wait_until(lambda: server.get(box.path).json["state"] == "paused")
+
+        with Sandbox(server, volumes=["idle:/v"], lifetime="30m") as box:
+            output(server, "echo old >/v/note", f"{box.path}/exec")
+            await_pause()
+            assert server.sh("true", volumes=["idle:/v"]).refusal == (409, "conflict")
+            assert server.get(file, key=about["token"]).body == b"old\n"
+            await_pause()
+            assert server.request("PUT", f"{file}&force=true", b"new", key=about["token"]).status == 201
+            await_pause()
+            assert output(server, "cat /v/note; echo er >>/v/note", f"{box.path}/exec") == "new"
+            await_pause()
+        assert output(server, "cat /v/note", volumes=["idle:/v:ro"]) == "newer\n"
+
+
+@pytest.mark.long
+def test_forks_share_a_read_only_volume_and_a_snapshot_has_none(mayfly):
+    with Server(mayfly, POLICY, "--pool", 0) as server:
+        create(server, "cache")
+        output(server, "echo shared >/v/a", volumes=["cache:/v"])
+        with Sandbox(server, volumes=["cache:/v:ro"]) as box:
+            with Sandbox(server, about=server.post(f"{box.path}/fork").json["sandboxes"][0]) as fork:
+                assert output(server, "cat /v/a", f"{fork.path}/exec") == "shared\n"
+                assert len(server.get("/v1/volumes/cache").json["sandboxes"]) == 2
+            if ENGINE == "kvm":
+                assert server.post(f"{box.path}/snapshots").refusal == (409, "conflict")
+            snapshot = server.post(f"{box.path}/snapshots", {"disk_only": True}).json
+        with Sandbox(server, **{"from": snapshot["id"]}) as copy:
+            assert output(server, "ls -A /v", f"{copy.path}/exec") == ""
+
+
+@pytest.mark.kvm
+@pytest.mark.long
+def test_a_volume_that_changed_behind_a_pause_is_not_written(mayfly):
+    with Server(mayfly, POLICY, "--pool", 0) as server:
+        about = create(server, "moved")
+        folder = mayfly.home / "volumes" / about["key_id"] / "moved"
+        box = Sandbox(server, volumes=["moved:/v"], lifetime="30m")
+        server.post(f"{box.path}/exec", {"command": ["sh", "-c", COUNTER], "detach": True})
+        assert server.post(f"{box.path}/pause").status == 200
+        assert "count" in files_in(server.get("/v1/volumes/moved/export").body)
+        # As if the volume's folder had been restored from a backup.
+        (folder / f"user-{box.id}").unlink()
+        output(server, "echo new >/v/count", volumes=["moved:/v"])
+        before = (folder / "disk").read_bytes()
+        refused = server.post(f"{box.path}/resume")
+        assert refused.status == 409 and b"has changed since" in refused.body
+        assert (folder / "disk").read_bytes() == before
+        assert server.post(f"{box.path}/resume", {"disk_only": True}).status == 200
+        assert output(server, "cat /v/count", f"{box.path}/exec") == "new\n"
+
+
+@pytest.mark.long
+@pytest.mark.once
+@pytest.mark.parametrize("scenario", ["files", "mounts"])
+def test_e2bs_sdk(mayfly, scenario):
+    with Server(mayfly, {"sessions": {}, "volumes": {}}) as server:
+        with client(server, "e2b_volumes") as run:
+            run(scenario)
+
+
+@pytest.mark.once
+def test_file_calls_stay_within_the_volume(mayfly):
+    with Server(mayfly, POLICY, "--pool", 0) as server:
+        about = server.post("/volumes", {"name": "links"}).json
+
+        def call(method, noun, path, body=None):
+            target = f"/volumecontent/{about['volumeID']}/{noun}?path={path}"
+            return server.request(method, target, body, key=about["token"])
+
+        with Box(server, volumeMounts=[{"name": "links", "path": "/v"}], timeout=PATIENCE) as box:
+            box.sh("cd /v; ln -s /etc etc; ln -s ../tmp up; mkdir tmp; mkfifo pipe")
+            for path in "/etc/passwd", "/../etc/passwd":
+                assert call("GET", "file", path).status == 404
+            assert call("GET", "file", "/pipe").status == 400
+            assert call("DELETE", "path", "/").status == 400
+            assert call("PUT", "file", "/up/new", b"in").status == 201
+            assert call("DELETE", "path", "/etc").status == 204
+            assert box.sh("cat /v/tmp/new; ls /tmp /etc/passwd") == "in/etc/passwd\n\n/tmp:\n"
