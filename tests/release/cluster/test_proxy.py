@@ -35,12 +35,14 @@ class Request(registries.Request):
         self.server.seen.append((self.route, None, None))
         self.server.answer(self)
 
+    do_PUT = do_POST
+
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
 
 def echo(request):
-    body = request.body() if request.command == "POST" else b""
+    body = request.body() if request.command in ("POST", "PUT") else b""
     request.reply(200, {"node": request.server.name, "target": request.path, "size": len(body)})
 
 
@@ -193,6 +195,33 @@ def test_the_native_api_finds_what_has_a_name(start):
         "sandboxes": ["twice", "mine", "twice"], "next": None}
     for target in "/v1/sandboxes?limit=1", "/v1/audit", "/v1/keys":
         assert proxy.get(target).refusal == (400, "bad_request")
+
+
+def test_whatever_names_a_volume_goes_to_its_node(start):
+    def holder(*names):
+        def answer(request):
+            if request.command != "GET" or request.route.count("/") > 3:
+                return echo(request)
+            if request.route.endswith("/volumes"):
+                return request.reply(200, {"volumes": names} if "v1" in request.route else [*names])
+            name = request.fields.get("key_id", "") + request.route.split("/")[-1]
+            return request.reply(200 if name in names else 404, {})
+
+        return answer
+
+    proxy = start(a=holder("other"), b=holder("_v", "k_w"), c=holder())
+    for method, target, body in 3 * [
+            ("POST", "/v1/volumes/_v/import", bytes(3 << 20)), ("GET", "/v1/volumes/_v/export", None),
+            ("DELETE", "/v1/volumes/_w?key_id=k", None), ("DELETE", f"/volumes/b-{HEX}", None),
+            ("PUT", f"/volumecontent/b-{HEX}/file?path=a", b"a"),
+            ("POST", "/volumes", {"name": "_v"}), ("POST", "/v1/volumes", {"name": "_v"}),
+            ("POST", "/v1/run", {"volumes": ["_v:/v"]}), ("POST", "/v1/sandboxes", {"volume": "_v:/v"}),
+            ("POST", "/sandboxes", {"volumeMounts": [{"name": "_v", "path": "/v"}]})]:
+        reply = proxy.request(method, target, body).json
+        assert (reply["node"], reply["target"], reply["size"] > 0) == ("b", target, bool(body))
+    assert {proxy.post("/volumes", {"name": "new"}).json["node"] for _ in range(3)} == {"a", "b", "c"}
+    assert proxy.get("/volumes").json == proxy.get("/v1/volumes").json["volumes"] == [
+        "other", "_v", "k_w"]
 
 
 def test_no_node_is_asked_about_an_image_or_a_body_that_is_not_json(start):

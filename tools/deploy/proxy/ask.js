@@ -7,6 +7,7 @@ const PAGE_SIZE = 100;
 // The member that holds a native listing. E2B's are bare arrays.
 const MEMBERS = {
   '/v1/runs': 'runs', '/v1/approvals': 'approvals', '/v1/sandboxes': 'sandboxes', '/v1/snapshots': 'snapshots',
+  '/v1/volumes': 'volumes',
 };
 // These also have a cursor. The proxy joins only whole listings, in which it is null.
 const WITH_NEXT = ['sandboxes', 'snapshots'];
@@ -55,9 +56,12 @@ function findSigner(r) {
   });
 }
 
-// This too runs as a subrequest, so that an upload is not read first.
+// This too runs as a subrequest, so that an upload is not read first. An admin may name the key
+// that owns a volume.
 function findNamed(r) {
-  askEach(r, nodes, `/v1/sandboxes/${r.variables.sandbox_name}`, () => '', (answers) => {
+  const owner = /[?&](key_id=[^&]*)/.exec(r.variables.request_uri);
+
+  askEach(r, nodes, r.variables.named, () => (owner ? owner[1] : ''), (answers) => {
     r.variables.next = locationOf(r, answers.filter((each) => each.status === 200), answers);
     r.return(204);
   });

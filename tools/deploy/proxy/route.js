@@ -3,14 +3,16 @@ import nodes from 'nodes.js';
 
 // What `mayfly serve --node NAME` makes: ids, and sandboxes' tokens.
 const TAGGED = /^([a-z0-9]{1,24})-(?:[0-9a-f]{32}){1,2}$/;
-const OWNED = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots)|sandboxes|v2\/sandboxes|templates)\/([^/]+)/;
+const OWNED = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots)|sandboxes|v2\/sandboxes|templates|volumes|volumecontent)\/([^/]+)/;
 const SANDBOX_HOST = /^([0-9]{1,5})-([a-z0-9]{1,24}-[0-9a-f]{32})\./;
 // E2B's own ports, for which the nodes answer. Any other is the guest's.
 const OWN_PORTS = [49983, 49999];
 const SANDBOXES = /^(?:\/v2)?\/sandboxes$/;
-const LISTING = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots)|sandboxes|v2\/sandboxes|snapshots)$/;
+const LISTING = /^\/(?:v1\/(?:runs|approvals|sandboxes|snapshots|volumes)|sandboxes|v2\/sandboxes|snapshots|volumes)$/;
 const PER_NODE = /^\/(?:metrics|v1\/audit|v1\/keys(?:\/.*)?)$/;
-const NAMED_SANDBOX = /^\/v1\/sandboxes\/([A-Za-z0-9][A-Za-z0-9_.-]*)(?:\/|$)/;
+const NAMED = /^(\/v1\/(?:sandboxes|volumes)\/[A-Za-z0-9_-][A-Za-z0-9_.-]*)(?:\/|$)/;
+const CREATION = /^\/(?:v1\/(?:sandboxes|runs?|volumes)|volumes)$/;
+const VOLUME_NAME = /^([A-Za-z0-9_-][A-Za-z0-9_.-]{0,63})(?::|$)/;
 const NAMED_SNAPSHOT = /^\/v1\/snapshots\/([^/]+)$/;
 // Templates that are taken for images without asking whether some node has such a snapshot.
 const IMAGE = /^(?:base|default|code-interpreter-v1|.*@sha256:.*|)$/;
@@ -75,15 +77,16 @@ function isNativePage(r) {
   return /^\/v1\/(?:sandboxes|snapshots)$/.test(r.uri) && (r.variables.arg_limit || r.variables.arg_cursor);
 }
 
-// A native creation may carry files. One that is too large to read here is not searched for "from".
+// A native creation may carry files. One that is too large to read here is not searched for a
+// snapshot or a volume.
 function isSmallCreation(r) {
-  return r.method === 'POST' && r.uri === '/v1/sandboxes' && Number(r.headersIn['Content-Length']) <= READ_MAX;
+  return r.method === 'POST' && CREATION.test(r.uri) && Number(r.headersIn['Content-Length']) <= READ_MAX;
 }
 
 function choose(r) {
   const guest = nodeOf(guestOf(r));
   const owner = ownerOf(r);
-  const sandbox = NAMED_SANDBOX.exec(r.uri);
+  const named = NAMED.exec(r.uri);
   const snapshot = NAMED_SNAPSHOT.exec(r.uri);
 
   if (guest) return toGuest(r, guest);
@@ -93,8 +96,8 @@ function choose(r) {
   if (r.uri === '/files' && r.variables.arg_signature) return '@signed';
   if (r.method === 'POST' && SANDBOXES.test(r.uri)) return reading(r, '@create');
   if (isSmallCreation(r)) return '@create';
-  if (sandbox) {
-    r.variables.sandbox_name = sandbox[1];
+  if (named) {
+    r.variables.named = named[1];
     return '@named';
   }
   if (snapshot) {
@@ -110,21 +113,36 @@ function choose(r) {
 }
 
 // A node will say what is wrong with a body that cannot be read here.
-function templateOf(r, member) {
+function bodyOf(r) {
   try {
-    const template = JSON.parse(r.requestBuffer.toString())[member];
-    return typeof template === 'string' ? template : '';
+    return JSON.parse(r.requestBuffer.toString()) || {};
   } catch (error) {
-    return '';
+    return {};
   }
 }
 
-// A sandbox that starts from a snapshot must start on the snapshot's node.
+// The volume that is to be made, or the first that is to be mounted.
+function volumeOf(r, body) {
+  const first = [].concat(body.volumeMounts || body.volumes || body.volume)[0];
+  const given = r.uri.endsWith('/volumes') ? body.name : (first && first.name) || first;
+  const match = typeof given === 'string' && VOLUME_NAME.exec(given);
+  return match && match[1];
+}
+
+// A sandbox must start on the node that has its snapshot or its volume. A volume's name goes to the
+// node that has one so named, which refuses a second.
 function create(r) {
-  const isNative = r.uri === '/v1/sandboxes';
-  const template = templateOf(r, isNative ? 'from' : 'templateID');
+  const isNative = !SANDBOXES.test(r.uri);
+  const body = bodyOf(r);
+  const given = body[isNative ? 'from' : 'templateID'];
+  const template = typeof given === 'string' ? given : '';
+  const volume = volumeOf(r, body);
 
   if (nodeOf(template)) return r.internalRedirect(toNode(r, nodeOf(template)));
+  if (volume) {
+    r.variables.named = `/v1/volumes/${volume}`;
+    return r.internalRedirect('@named');
+  }
   if (isNative ? !template : IMAGE.test(template)) return r.internalRedirect(toAny(r));
   r.variables.snapshot = template;
   return r.internalRedirect('@snapshot');
