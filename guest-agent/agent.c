@@ -70,6 +70,8 @@ static int greet(struct agent *agent, struct link *link, const struct frame *fra
     if (agent->greet && agent->greet(&hello, err) < 0)
         return -1;
     ioctl(agent->changes, FITHAW, 0); /* fails unless a save has frozen it */
+    if (frame->id == HELLO_BUILDS && agent->begin_build && agent->begin_build(err) < 0)
+        return -1;
     agent->greeted = true;
     link_put(link, FRAME_WELCOME, 0, &version, sizeof(version));
     return 0;

@@ -83,10 +83,12 @@ static int run(bool is_template, struct error *err)
     if (open_standard_streams(err) < 0 || agent_init(&agent, err) < 0)
         return -1;
     agent.changes = boot_mount_root(err);
-    if (agent.changes < 0 || boot_configure(err) < 0 || groups_init(&agent.groups, err) < 0)
+    if (agent.changes < 0 || boot_configure(err) < 0 || boot_start_network(err) < 0 ||
+        groups_init(&agent.groups, err) < 0)
         return -1;
     agent.terminals = open("/dev/pts", O_PATH | O_CLOEXEC);
     agent.greet = boot_greet;
+    agent.begin_build = var_lib_unmount;
     if (is_template)
         boot_warm();
     else
@@ -98,11 +100,26 @@ static int run(bool is_template, struct error *err)
     return -1;
 }
 
-int main(void)
+/* The kernel runs "/proc/1/exe -q -- NAME" for a module that it wants: see CONFIG_MODPROBE_PATH. */
+static int run_as_modprobe(const char *name)
+{
+    struct error err = {0};
+    const int found = modules_load(name, &err);
+
+    if (found < 0) {
+        SCOPED_FD int log = open("/dev/kmsg", O_WRONLY | O_CLOEXEC);
+        dprintf(log, "<3>mayfly-agent: %.900s\n", err.message);
+    }
+    return found > 0 ? 0 : 1;
+}
+
+int main(int argc, char **argv)
 {
     char command_line[COMMAND_LINE_MAX];
     struct error err = {0};
 
+    if (argc == 4 && !strcmp(argv[0], "/proc/1/exe"))
+        return run_as_modprobe(argv[3]);
     if (!is_guest(command_line)) {
         fprintf(stderr, "mayfly-agent: this runs only as the first process of a mayfly guest\n");
         return 1;

@@ -5,13 +5,16 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "guest-agent/boot/boot.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 #define RESTRICTED (MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
@@ -42,6 +45,8 @@ static const struct mount_point overlay = {
 static const struct mount_point system_mounts[] = {
     {"proc", "/proc", "proc", RESTRICTED, NULL},
     {"sysfs", "/sys", "sysfs", RESTRICTED, NULL},
+    {"binfmt_misc", "/proc/sys/fs/binfmt_misc", "binfmt_misc", RESTRICTED, NULL},
+    {"securityfs", "/sys/kernel/security", "securityfs", RESTRICTED, NULL},
     {"cgroup", "/sys/fs/cgroup", "cgroup2", RESTRICTED, NULL},
     {"devtmpfs", "/dev", "devtmpfs", MS_NOSUID, NULL},
     {"devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
@@ -70,8 +75,13 @@ static const struct {
     {"/dev/stderr", "/proc/self/fd/2"},
 };
 
+/* Where the image's own modprobe looks, relative to the root. NULL if nothing is supplied there. */
+static char *modules_link;
+
 bool boot_supplies(const char *path)
 {
+    if (modules_link && !strcmp(path, modules_link))
+        return true;
     for (size_t i = 0; i < ARRAY_LEN(supplied_files); i++) {
         if (!strcmp(path, supplied_files[i].path))
             return true;
@@ -108,6 +118,33 @@ static bool image_lacks(const char *path)
     return lstat(path, &info) < 0 && errno == ENOENT;
 }
 
+static bool image_has_folder(const char *path)
+{
+    struct stat info;
+
+    return lstat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+/* Links /lib/modules/RELEASE to the modules. As with /etc, no folder of ours may hide a link. */
+static int supply_modules_link(void)
+{
+    const bool is_merged = !image_has_folder("/image/lib");
+    const char *lib = is_merged ? "usr/lib" : "lib";
+    SCOPED_FREE char *original = text_format("/image/%s", lib);
+    SCOPED_FREE char *modules = text_format("%s/modules", original);
+    const char *folder = modules + strlen("/image/");
+    struct utsname kernel;
+
+    if ((is_merged && !image_has_folder("/image/usr")) || !image_has_folder(original) ||
+        !(image_lacks(modules) || image_has_folder(modules)))
+        return 0;
+    if (uname(&kernel) < 0 || (is_merged && make_folder_like("usr", "/image/usr") < 0) ||
+        make_folder_like(lib, original) < 0 || make_folder_like(folder, modules) < 0)
+        return -1;
+    modules_link = text_format("%s/%s", folder, kernel.release);
+    return symlink(GUEST_MODULES, modules_link);
+}
+
 static int supply_files(void)
 {
     struct stat etc;
@@ -130,7 +167,7 @@ static int prepare_layers(struct error *err)
 {
     if (chdir("/supplied") < 0 || mkdir("proc", 0555) < 0 || mkdir("sys", 0555) < 0 ||
         mkdir("dev", 0755) < 0 || (image_lacks("/image/tmp") && mkdir("tmp", 01777) < 0) ||
-        supply_files() < 0)
+        supply_files() < 0 || supply_modules_link() < 0)
         return fail_errno(err, "cannot supply the system's files");
     /* The root is always 0755: an image made from a private folder must still let its users in. */
     if ((mkdir("/scratch/upper", 0755) < 0 && errno != EEXIST) ||
@@ -153,6 +190,22 @@ static int switch_root(struct error *err)
     return 0;
 }
 
+/* `modules` is their folder in the initramfs, as a mount that is not attached yet. */
+static int populate_dev(int modules, struct error *err)
+{
+    struct mount_attr read_only = {.attr_set = MOUNT_ATTR_RDONLY};
+
+    for (size_t i = 0; i < ARRAY_LEN(device_links); i++) {
+        if (symlink(device_links[i].target, device_links[i].path) < 0)
+            return fail_errno(err, "cannot make %s", device_links[i].path);
+    }
+    if (mount_setattr(modules, "", AT_EMPTY_PATH, &read_only, sizeof(read_only)) < 0 ||
+        mkdir(GUEST_MODULES, 0755) < 0 ||
+        move_mount(modules, "", AT_FDCWD, GUEST_MODULES, MOVE_MOUNT_F_EMPTY_PATH) < 0)
+        return fail_errno(err, "cannot mount the kernel's modules");
+    return modules_make_devices(err);
+}
+
 int boot_mount_root(struct error *err)
 {
     umask(0);
@@ -162,12 +215,14 @@ int boot_mount_root(struct error *err)
     SCOPED_FD int upper = open("/scratch/upper", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (upper < 0)
         return fail_errno(err, "cannot open the writable layer");
-    if (switch_root(err) < 0 || mount_all(system_mounts, ARRAY_LEN(system_mounts), err) < 0)
+    SCOPED_FD int scratch = open("/scratch", O_PATH | O_CLOEXEC);
+    SCOPED_FD int modules = open_tree(AT_FDCWD, "/modules", OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
+    if (switch_root(err) < 0 || mount_all(system_mounts, ARRAY_LEN(system_mounts), err) < 0 ||
+        populate_dev(modules, err) < 0 || var_lib_mount(scratch, err) < 0)
         return -1;
-    for (size_t i = 0; i < ARRAY_LEN(device_links); i++) {
-        if (symlink(device_links[i].target, device_links[i].path) < 0)
-            return fail_errno(err, "cannot make %s", device_links[i].path);
-    }
+    /* As systemd leaves it, and as container engines expect. */
+    if (mount(NULL, "/", NULL, MS_REC | MS_SHARED, NULL) < 0)
+        return fail_errno(err, "cannot share the mounts");
     umask(022);
     return fd_take(&upper);
 }

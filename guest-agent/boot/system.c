@@ -1,12 +1,10 @@
 /* The kernel's settings, its randomness and its clock. */
 #include <fcntl.h>
 #include <linux/random.h>
-#include <net/if.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -56,16 +54,6 @@ static int apply_settings(struct error *err)
     return 0;
 }
 
-static int bring_up_loopback(struct error *err)
-{
-    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
-    SCOPED_FD int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-
-    if (fd < 0 || ioctl(fd, SIOCSIFFLAGS, &request) < 0)
-        return fail_errno(err, "cannot bring up loopback");
-    return 0;
-}
-
 int boot_configure(struct error *err)
 {
     const struct rlimit files = {OPEN_FILES_SOFT, OPEN_FILES_HARD};
@@ -78,7 +66,7 @@ int boot_configure(struct error *err)
     random_device = open("/dev/urandom", O_RDONLY | O_CLOEXEC);
     if (random_device < 0)
         return fail_errno(err, "cannot open /dev/urandom");
-    return apply_settings(err) < 0 ? -1 : bring_up_loopback(err);
+    return apply_settings(err);
 }
 
 /*

@@ -6,9 +6,11 @@
 #include <inttypes.h>
 #include <linux/sched.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
@@ -19,6 +21,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 
+#define TOP "/sys/fs/cgroup"
 /* Memory that commands may not use, kept for the agent's buffers and the kernel. */
 #define MEMORY_RESERVE(free) MIN((free) / 4, 12 * MIB + (free) / 64)
 /* A fork bomb is refused processes before it has used up all memory. */
@@ -59,15 +62,29 @@ static int set_limits(int tasks)
     return fd_write_text(tasks, "pids.max", decimal(processes).text);
 }
 
+/*
+ * Makes `tasks` the top of the hierarchy that commands see, as in a container. The groups that a
+ * container engine makes there are then within its limits, and are killed and frozen with it. A
+ * namespace's top is the group of the process that makes it, so the agent steps in and out again.
+ */
+static int enter_namespace(int root, int tasks)
+{
+    if (fd_write_text(tasks, "cgroup.procs", "0") < 0 || unshare(CLONE_NEWCGROUP) < 0 ||
+        fd_write_text(root, "cgroup.procs", "0") < 0 || umount2(TOP, MNT_DETACH) < 0)
+        return -1;
+    return mount("cgroup", TOP, "cgroup2", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
+}
+
 int groups_init(struct groups *groups, struct error *err)
 {
-    SCOPED_FD int root = open("/sys/fs/cgroup", O_PATH | O_CLOEXEC);
+    SCOPED_FD int root = open(TOP, O_PATH | O_CLOEXEC);
     struct group first;
 
     *groups = GROUPS_NONE;
-    if (fd_write_text(root, "cgroup.subtree_control", "+cpu +memory +pids") == 0)
+    if (fd_write_text(root, "cgroup.subtree_control", "+cpu +cpuset +io +memory +pids") == 0)
         groups->tasks = make_group(root, "tasks");
     if (groups->tasks < 0 || set_limits(groups->tasks) < 0 ||
+        enter_namespace(root, groups->tasks) < 0 ||
         fd_write_text(groups->tasks, "cgroup.subtree_control", "+memory") < 0)
         return fail_errno(err, "cannot set up control groups");
     if (group_create(groups, &first, 0, err) < 0)

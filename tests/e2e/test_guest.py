@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 CHECKS = Path(__file__).with_name("in_guest.py")
+KERNEL_CHECKS = CHECKS.with_name("in_guest_kernel.py")
 
 
 @pytest.mark.long_on_kvm
@@ -13,6 +14,23 @@ def test_what_programs_expect(mayfly, user):
     done = mayfly.run("--user", user, "--timeout", "4m", "--in", CHECKS, "python3", CHECKS.name)
     assert done.returncode == 0, done.stderr
     assert len(done.stdout.split()) == CHECKS.read_text().count("\ndef check_")
+
+
+@pytest.mark.long_on_kvm
+def test_what_programs_expect_of_the_kernel(mayfly):
+    done = mayfly.run("--timeout", "4m", "--in", KERNEL_CHECKS, "python3", KERNEL_CHECKS.name)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.split()) == KERNEL_CHECKS.read_text().count("\ndef check_")
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_build_keeps_its_changes_to_var_lib(fresh_mayfly):
+    change = "cd /var/lib; rm -r apt shells.state; mv pam moved; mkdir new; echo kept >new/file"
+    done = fresh_mayfly("image", "build", "changed", "--", "sh", "-ec", change)
+    assert done.returncode == 0, done.stderr
+    look = "cd /var/lib; cat new/file; ls -d apt pam shells.state moved/auth 2>&-; true"
+    assert fresh_mayfly.output(look, "--image", "changed").split() == ["kept", "moved/auth"]
 
 
 @pytest.mark.once
