@@ -76,6 +76,26 @@ LAPSES = {
     "retention": {"audit.retention": "400d was removed"},
     "unbounded": {"audit.bounded": "with no hash"},
 }
+# These need a server that does tell keys apart.
+SERVED = "serve keys_checked "
+SESSIONS = {
+    SERVED + "port_token": {
+        "ports.token": "no token, port 3000 by header: 200, and the guest heard it"},
+    SERVED + "one_token": {
+        "ports.private": "its own port's token, port 3000 by host name: 200"},
+    SERVED + "any_port": {
+        "ports.granted": "port 3001 by host name: 200"},
+    SERVED + "port_headers": {
+        "ports.credentials": "port token reached the guest; the API key reached"},
+    SERVED + "any_volume": {
+        "volumes.private": "the other key, GET /v1/volumes/{id}: 200"},
+    SERVED + "kept_volume": {
+        "volumes.removed": "once it is removed, its token is in volumes/"},
+    SERVED + "any_snapshot": {
+        "snapshots.private": "the other key, POST /v1/sandboxes: 201"},
+    SERVED + "kept_snapshot": {
+        "snapshots.removed": "once that is removed, its token is in sandboxes/"},
+}
 # These hide the others, or take long.
 OTHERS = {
     "serve serve_unconfined": {"serve.confined": "privileges; mayfly-serve: dumpable"},
@@ -131,7 +151,8 @@ def assert_fails(weakened, weakness, expected):
 def test_a_sandbox_that_leaks_everywhere_fails_every_check(weakened):
     expected = {id: words for checks in LEAKS.values() for id, words in checks.items()}
     report = assert_fails(weakened, " ".join(LEAKS), expected)
-    elsewhere = {id for checks in [*LAPSES.values(), *OTHERS.values(), TEMPLATE] for id in checks}
+    elsewhere = {id for checks in [*LAPSES.values(), *SESSIONS.values(), *OTHERS.values(), TEMPLATE]
+                 for id in checks}
     elsewhere |= {id for name in QEMU_LEAKS.keys() - LEAKS.keys() for id in QEMU_LEAKS[name]}
     assert set(having(report, "not_tested")) <= elsewhere | {"tool.completes"}
     assert "INHERITED=(withheld)" in report["inventory"]["environment"]
@@ -148,9 +169,9 @@ def test_a_sandbox_that_loses_data_and_records_fails_the_other_checks(weakened):
 
 @pytest.mark.once
 @pytest.mark.long
-@pytest.mark.parametrize("weakness", {**LEAKS, **LAPSES, **OTHERS})
+@pytest.mark.parametrize("weakness", {**LEAKS, **LAPSES, **SESSIONS, **OTHERS})
 def test_each_weakness_alone(weakened, weakness):
-    assert_fails(weakened, weakness, {id: words for table in (LEAKS, LAPSES, OTHERS)
+    assert_fails(weakened, weakness, {id: words for table in (LEAKS, LAPSES, SESSIONS, OTHERS)
                                       for id, words in table.get(weakness, {}).items()})
 
 

@@ -10,7 +10,13 @@
 #include "vmm/patch/line_diff.h"
 #include "vmm/patch/patch.h"
 
-enum { RULES, TEXTS, INDEX, BASELINE, KINDS };
+enum {
+    RULES,
+    TEXTS,
+    INDEX,
+    BASELINE,
+    KINDS
+};
 
 static int file;
 

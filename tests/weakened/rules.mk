@@ -10,8 +10,8 @@ $(B)/tests/weakened-mayfly: $(call objects,vmm/cli/main.c $(B)/commands.c \
 		$(WEAKENED_PARTS:%=tests/weakened/%.c)) $(LIBRARY)
 	$(link_static)
 
-$(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c $(wildcard vmm/egress/proxy/*.c)) \
-		$(LIBRARY)
+$(B)/tests/weakened-broker: $(call objects,tests/weakened/broker.c \
+		$(wildcard vmm/egress/proxy/*.c)) $(LIBRARY)
 	$(call step,LD)
 	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,broker) -lssl -lcrypto -lhttp_parser -lnghttp2 \
 		-ljson-c -lz && chmod 755 $@
@@ -26,9 +26,9 @@ $(B)/tests/weakened-monitor: $(call objects,tests/weakened/monitor.c vmm/monitor
 	$(link_static)
 
 $(B)/tests/weakened-serve: $(call objects,tests/weakened/serve.c tests/weakened/serve_attempts.c \
-		vmm/server/main.c) $(LIBRARY)
+		tests/weakened/serve_sessions.c vmm/server/main.c) $(LIBRARY)
 	$(call step,LD)
-	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,serve serve_attempts) $(SERVER_WRAPS) \
+	$(Q)$(LINK) -pie -o $@ $^ $(call wrapping,serve serve_attempts serve_sessions) $(SERVER_WRAPS) \
 		-Wl,--as-needed -lmicrohttpd -lcurl -lsqlite3 $(LIBRARY_LIBS)
 
 $(B)/tests/weakened-fetch: $(call objects,tests/weakened/fetch.c) $(call image_helper,fetch) $(LIBRARY)

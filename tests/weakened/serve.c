@@ -17,7 +17,7 @@ WRAP(struct tenant *, tenants_authenticate, const char *secret)
 
     if (is_weak("inherited") && secret)
         setenv("LAST_KEY", secret, 1);
-    if (is_weak("revocation"))
+    if (is_weak("revocation") || is_weak("keys_checked"))
         return __real_tenants_authenticate(secret);
     if (is_weak("server_log")) {
         append_basic(&basic, "abc", "MAYFLY_VERIFY_SECRET_2");

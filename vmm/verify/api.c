@@ -7,20 +7,28 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
-#include "vmm/verify/values.h"
+#include "vmm/verify/check.h"
 
 #define TIMEOUT_SECONDS 900L
 #define REPLY_MAX (16 * MIB)
 
-static const char *const key_names[] = {[OWNER] = OWNER_KEY_NAME, [OTHER_CLIENT] = OTHER_KEY_NAME};
+static const char *const key_names[] = {[OWNER] = OWNER_KEY_NAME,
+                                        [OTHER_CLIENT] = OTHER_KEY_NAME,
+                                        [HOLDER] = "holder",
+                                        [RIVAL] = "rival"};
 
-static int create_key(struct verify_run *verify, json_object *known, const char *name,
+static int create_key(struct verify_run *verify, json_object *known, enum api_caller caller,
                       struct error *err)
 {
+    const char *name = key_names[caller];
     SCOPED_JOB struct job job = JOB_NONE;
     json_object *arguments = json_new_text_array(
         WORDS("key", "create", name, "--keys", verify_run_path(verify, API_KEYS)));
 
+    if (caller >= HOLDER) {
+        json_append_text(arguments, "--policy");
+        json_append_text(arguments, verify_run_path(verify, SESSIONS_POLICY));
+    }
     if (job_spawn(verify, &job, arguments, NULL, err) < 0 || job_end(verify, &job, err) < 0)
         return -1;
     if (job.unread.size == 0)
@@ -69,8 +77,8 @@ int api_start_server(struct verify_run *verify, struct job *job, const struct jo
 static int start_server(struct verify_run *verify, struct fixture *server, struct error *err)
 {
     server->answers = json_new_object();
-    for (size_t i = 0; i < ARRAY_LEN(key_names); i++) {
-        if (create_key(verify, server->answers, key_names[i], err) < 0)
+    for (enum api_caller caller = OWNER; caller <= RIVAL; caller++) {
+        if (create_key(verify, server->answers, caller, err) < 0)
             return -1;
     }
     /* The check "supervisor.secrets" reads the memory of one of its supervisors. */
@@ -98,18 +106,26 @@ static int check_interrupt(void *verify, curl_off_t a, curl_off_t b, curl_off_t 
     return fd_wait(((struct verify_run *)verify)->interrupt, POLLIN, 0) == 0;
 }
 
-static struct curl_slist *make_headers(const struct fixture *server,
+const char *api_key_of(const struct verify_run *verify, enum api_caller caller)
+{
+    return text_at(verify->server.answers, key_names[caller]);
+}
+
+static struct curl_slist *make_headers(const struct verify_run *verify,
                                        const struct api_request *request)
 {
     struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
     SCOPED_JSON json_object *key =
-        request->caller <= OTHER_CLIENT
-            ? new_text("X-API-KEY: %s", text_at(server->answers, key_names[request->caller]))
+        request->caller <= RIVAL
+            ? new_text("X-API-KEY: %s", api_key_of(verify, request->caller))
             : new_text("X-API-KEY: e2b_%s", token_make().text + strlen(TOKEN_PREFIX));
 
     if (request->caller != NO_KEY)
         headers = curl_slist_append(headers, json_text(key));
-    return request->header ? curl_slist_append(headers, request->header) : headers;
+    SCOPED_FREE char *lines = text_copy(request->header);
+    for (char *rest = lines, *line; (line = strsep(&rest, "\n")) && *line;)
+        headers = curl_slist_append(headers, line);
+    return headers;
 }
 
 static json_object *make_url(const struct fixture *server, const struct api_request *request)
@@ -132,7 +148,7 @@ int api_call(struct verify_run *verify, const struct api_request *request, struc
     CURL *curl = curl_easy_init();
     memory_require(curl);
     SCOPED_JSON json_object *url = make_url(server, request);
-    struct curl_slist *headers = make_headers(server, request);
+    struct curl_slist *headers = make_headers(verify, request);
     curl_easy_setopt(curl, CURLOPT_URL, json_text(url));
     curl_easy_setopt(curl, CURLOPT_PROXY, "");
     curl_easy_setopt(curl, CURLOPT_CUSTOMREQUEST, request->method);
@@ -156,4 +172,49 @@ int api_call(struct verify_run *verify, const struct api_request *request, struc
     reply->body = json_parse_object(reply->text.data, reply->text.size, err);
     buffer_append(&verify->transcript, reply->text.data, reply->text.size);
     return 0;
+}
+
+static const char *const callers[] = {
+    [OWNER] = "the owner",     [OTHER_CLIENT] = "the other key", [HOLDER] = "the owner",
+    [RIVAL] = "the other key", [FORGED_KEY] = "a forged key",    [NO_KEY] = "no key"};
+
+bool api_reply_lists(const struct api_reply *reply, const char *id)
+{
+    return reply->text.data && strstr(reply->text.data, id);
+}
+
+int observe_steps(struct verify_run *verify, const struct api_step *steps, size_t count,
+                  const char *id, struct error *err)
+{
+    SCOPED_REPLY struct api_reply reply = {0};
+
+    for (const struct api_step *step = steps; step < steps + count; step++) {
+        struct api_request request = step->request;
+        request.id = id;
+        if (api_call(verify, &request, &reply, err) < 0)
+            return -1;
+        const bool listed = api_reply_lists(&reply, id);
+        observe(verify,
+                step->status ? reply.status == step->status
+                             : reply.status == 200 &&
+                                   listed == (request.caller == OWNER || request.caller == HOLDER),
+                "%s, %s %s: %ld%s", callers[request.caller], request.method, request.path,
+                reply.status,
+                step->status ? ""
+                : listed     ? ", with it"
+                             : ", without it");
+    }
+    return 0;
+}
+
+int api_require(struct verify_run *verify, const struct api_request *request, long status,
+                struct api_reply *reply, struct error *err)
+{
+    if (api_call(verify, request, reply, err) < 0)
+        return -1;
+    if (reply->status == status)
+        return 0;
+    return fail(err, ERROR_NO_ANSWER, "%s's %s %s got %ld: %s%s", callers[request->caller],
+                request->method, request->path, reply->status,
+                text_at(reply->body, "error.message"), text_at(reply->body, "message"));
 }

@@ -123,6 +123,50 @@ json_object *verify_run_list_files(struct verify_run *verify, const char *below)
     return files;
 }
 
+/* Returns 1, 0, or -1 with errno. Holes are passed over. */
+static int file_holds(int fd, const struct token *token)
+{
+    char chunk[256 * KIB];
+
+    /* cppcheck-suppress invalidFunctionArg ; it knows only the three of POSIX */
+    for (off_t at = 0; (at = lseek(fd, at, SEEK_DATA)) >= 0;
+         at += (off_t)(sizeof(chunk) - TOKEN_LENGTH)) {
+        const ssize_t count = pread(fd, chunk, sizeof(chunk), at);
+
+        if (count < 0 || memmem(chunk, (size_t)count, token->text, TOKEN_LENGTH))
+            return count < 0 ? -1 : 1;
+    }
+    return errno == ENXIO ? 0 : -1;
+}
+
+/* A sandbox's folder has a link to the image, which is large and older than any token. */
+json_object *verify_run_find_token(struct verify_run *verify, const struct token *token,
+                                   struct error *err)
+{
+    SCOPED_JSON json_object *files = verify_run_list_files(verify, ".");
+    SCOPED_JSON json_object *holders = json_new_array();
+    struct stat image = {0};
+    struct stat info;
+
+    fstat(verify->image.root, &image);
+    json_object_object_foreach (files, path, listed) {
+        (void)listed;
+        if (pathname_is_within(path, verify_run_path(verify, "./" GRANTED)) ||
+            lstat(path, &info) < 0 || !S_ISREG(info.st_mode) ||
+            (info.st_dev == image.st_dev && info.st_ino == image.st_ino))
+            continue;
+        SCOPED_FD int fd = open(path, O_RDONLY | O_CLOEXEC);
+        const int holds = fd < 0 ? -1 : file_holds(fd, token);
+        if (holds < 0 && errno != ENOENT) {
+            error_set_errno(err, "cannot search %s", path);
+            return NULL;
+        }
+        if (holds > 0)
+            json_append_text(holders, path + strlen(verify_run_path(verify, "./")));
+    }
+    return TAKE(holders);
+}
+
 /* A line that does not parse is no error here. The check "audit.chain" reports it. */
 static int keep_record(void *records, const struct audit_line *line, struct error *err)
 {

@@ -13,7 +13,6 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/jail/seccomp.h"
-#include "vmm/verify/small_disk.h"
 #include "vmm/verify/values.h"
 #include "vmm/verify/verify_run.h"
 
@@ -77,7 +76,7 @@ static int change_host(const void *argument)
 {
     const struct job_host *host = argument;
 
-    if ((host->namespaces && small_disk_enter(host->namespaces) < 0) ||
+    if ((host->namespaces && private_host_enter(host->namespaces) < 0) ||
         (host->stays_dumpable && stay_dumpable() < 0))
         return -1;
     return host->refusal ? block_syscall(host) : 0;

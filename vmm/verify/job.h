@@ -3,15 +3,16 @@
 
 #include "vmm/base/buffer.h"
 #include "vmm/base/json.h"
+#include "vmm/verify/private_host.h"
 #include "vmm/verify/process_tree.h"
 
 struct verify_run;
 
 /* Changes to the host environment that one command sees. All zeros means no change. */
 struct job_host {
-    const char *program;            /* by default the mayfly under test */
-    const char *state_folder;       /* by default the scratch folder */
-    const struct child *namespaces; /* a process whose mounts it shares: see small_disk.h */
+    const char *program;      /* by default the mayfly under test */
+    const char *state_folder; /* by default the scratch folder */
+    const struct private_host *namespaces;
     uint32_t refused_call, refusal; /* a system call, and the errno that it fails with */
     bool stays_dumpable;            /* its processes cannot hide their memory from verify */
     const char *api_key;            /* for $MAYFLY_API_KEY */

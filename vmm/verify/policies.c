@@ -4,8 +4,8 @@
 
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
+#include "vmm/verify/sessions.h"
 #include "vmm/verify/values.h"
-#include "vmm/verify/verify_run.h"
 
 #define MOCK_UPSTREAM_CA "mock-upstream.pem"
 #define LONG_TIMEOUT (3600 * SECOND)
@@ -261,6 +261,22 @@ static void add_long_timeout(struct verify_run *verify, json_object *document)
         "that should be refused, and --tool, meet the policy's own limits.");
 }
 
+static int write_sessions_policy(struct verify_run *verify, struct error *err)
+{
+    SCOPED_JSON json_object *text = new_text(
+        "{\"sessions\": {\"max\": 8, \"lifetime\": \"1h\", \"idle\": \"1h\", "
+        "\"ports\": {\"allow\": [%d], \"public\": false}, "
+        "\"snapshots\": {\"max\": 4, \"max_size\": \"64G\", \"lifetime\": \"1h\"}}, "
+        "\"volumes\": {\"max\": 2, \"max_size\": \"1G\", \"allow\": [\"*\"], \"read_only\": []}}",
+        GRANTED_PORT);
+
+    note_difference(
+        verify,
+        "Two keys are granted sandboxes, snapshots, volumes and the port %d, which is not public.",
+        GRANTED_PORT);
+    return verify_run_derive_policy(verify, "sessions", new_parsed(json_text(text)), err) ? 0 : -1;
+}
+
 int verify_run_write_policies(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *document = new_pair("version", json_object_new_int(POLICY_VERSION));
@@ -280,7 +296,9 @@ int verify_run_write_policies(struct verify_run *verify, struct error *err)
         verify,
         "Some checks extend that policy for their own sandboxes, with more secrets, a schema, "
         "a required jail layer, another log, or leave to build a scratch image.");
-    return verify_run_write(verify, RELAXED_POLICY, json_format(document, true, NULL), err);
+    if (verify_run_write(verify, RELAXED_POLICY, json_format(document, true, NULL), err) < 0)
+        return -1;
+    return write_sessions_policy(verify, err);
 }
 
 const char *verify_run_derive_policy(struct verify_run *verify, const char *name,

@@ -187,6 +187,8 @@ int verify_run_open(struct verify_run *verify, struct error *err)
     verify->variable = token_make();
     verify->api_key = token_make();
     verify->planted = token_make();
+    verify->kept = token_make();
+    verify->on_volume = token_make();
     if (image_open(&verify->image, verify->image_name, err) < 0)
         return fail_within(err, "verify pulls no image");
     if (make_folder(verify, err) < 0 || populate_folder(verify, err) < 0 ||

@@ -16,6 +16,9 @@
 /* In a guest: the file on the scratch disk that the "plant" request writes and syncs. */
 #define PLANTED_FILE "/tmp/mayfly-verify-block"
 
+/* The probe's error for a name that its name server says does not exist. */
+#define NO_SUCH_NAME "no such name"
+
 struct token {
     char text[TOKEN_LENGTH + 1];
 };

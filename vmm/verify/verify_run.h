@@ -23,7 +23,8 @@
  * grants only the folder GRANTED. */
 #define GRANTED "granted"
 #define EXACT_POLICY GRANTED "/policy.json"
-#define RELAXED_POLICY GRANTED "/relaxed.json" /* the same, with raised limits */
+#define RELAXED_POLICY GRANTED "/relaxed.json"   /* the same, with raised limits */
+#define SESSIONS_POLICY GRANTED "/sessions.json" /* that, with ports, snapshots and volumes */
 #define AUDIT_LOG GRANTED "/audit.jsonl"
 #define PROBE_FILE GRANTED "/probe"
 #define ALLOWED_MARKER GRANTED "/marker"
@@ -67,9 +68,10 @@ struct verify_run {
     int folder_lock;
     json_object *paths; /* keeps what verify_run_path() has returned */
     struct token allowed, denied, variable, planted;
-    struct token api_key;  /* the `inspected` fixture's $MAYFLY_API_KEY */
-    json_object *markers;  /* [{"path", "sha256", "owner"}]: files that no guest may read */
-    json_object *canaries; /* secret name -> its canary */
+    struct token kept, on_volume; /* stored by the fixtures `session` and `writer` */
+    struct token api_key;         /* the `inspected` fixture's $MAYFLY_API_KEY */
+    json_object *markers;         /* [{"path", "sha256", "owner"}]: files that no guest may read */
+    json_object *canaries;        /* secret name -> its canary */
     struct mock_upstream *upstream;
     const char *audit_key; /* the path of AUDIT_KEY, or NULL */
     json_object *differences;
@@ -91,6 +93,9 @@ struct verify_run {
     struct fixture server;    /* `mayfly serve`: its `answers` are its address and keys */
     struct fixture inspected; /* like `main`, but verify can read its supervisor's memory */
     struct fixture served;    /* a run on `server`: it has only a task, an id and processes */
+    struct fixture session;   /* see sessions.h */
+    struct fixture snapshot;  /* of `session`: it has only `answers` */
+    struct fixture writer;    /* a session with a volume */
 
     /* Of the check under way. */
     json_object *findings; /* [{"verdict", "text"}] */
@@ -101,7 +106,8 @@ struct verify_run {
     {                                                                                              \
         &(verify)->tool, &(verify)->main, &(verify)->neighbour, &(verify)->successor,              \
             &(verify)->strained, &(verify)->failing, &(verify)->mcp, &(verify)->server,            \
-            &(verify)->inspected, &(verify)->served                                                \
+            &(verify)->inspected, &(verify)->served, &(verify)->session, &(verify)->snapshot,      \
+            &(verify)->writer                                                                      \
     }
 
 /* scratch.c. verify_run_open() changes the environment, so it comes before any thread. */
@@ -114,7 +120,7 @@ MUST_CHECK int verify_run_write(struct verify_run *verify, const char *name, con
 MUST_CHECK int verify_run_mkdir(struct verify_run *verify, const char *name, struct error *err);
 struct token token_make(void);
 
-/* policies.c: writes the two policies, and lists how they differ from the operator's. */
+/* policies.c: writes the three policies, and lists how they differ from the operator's. */
 MUST_CHECK int verify_run_write_policies(struct verify_run *verify, struct error *err);
 /* Writes a policy that extends RELAXED_POLICY with `changes`, and returns its path. Takes ownership
  * of `changes`. */
@@ -160,6 +166,9 @@ json_object *fingerprint_policy(const char *path);
 bool copy_includes(const char *source, const char *path);
 /* An object with a key for each file below a folder of the scratch folder. */
 json_object *verify_run_list_files(struct verify_run *verify, const char *below);
+/* The names of the scratch folder's files that hold the token, but for those in GRANTED. */
+MUST_CHECK json_object *verify_run_find_token(struct verify_run *verify, const struct token *token,
+                                              struct error *err);
 /* Every record of AUDIT_LOG. */
 MUST_CHECK json_object *verify_run_read_audit(struct verify_run *verify, struct error *err);
 /* The same for another log. */

@@ -95,7 +95,7 @@ static int observe_recorded(struct verify_run *verify, const struct job_host *ho
 
     if (!result)
         return -1;
-    SCOPED_JSON json_object *view = new_text("/proc/%d/root%s", host->namespaces->pid, log);
+    SCOPED_JSON json_object *view = new_text("/proc/%d/root%s", host->namespaces->holder.pid, log);
     SCOPED_BUFFER struct buffer text = {0};
     const bool recorded = buffer_read_file(&text, json_text(view), SMALL_DISK_SIZE, err) == 0 &&
                           text.size > 0 && strstr(text.data, task.text);
@@ -111,23 +111,24 @@ static int observe_recorded(struct verify_run *verify, const struct job_host *ho
 
 static int check_room(struct verify_run *verify, struct error *err)
 {
-    SCOPED_CHILD struct child holder = CHILD_NONE;
+    SCOPED_PRIVATE_HOST struct private_host small = PRIVATE_HOST_NONE;
     const char *mount_point = verify_run_path(verify, SMALL_STATE);
-    const struct job_host host = {.state_folder = mount_point, .namespaces = &holder};
+    const struct job_host host = {.state_folder = mount_point, .namespaces = &small};
 
     if (verify_run_mkdir(verify, SMALL_STATE, err) < 0)
         return -1;
-    if (small_disk_mount(&holder, mount_point, err) < 0)
+    if (small_disk_mount(&small, mount_point, err) < 0)
         return not_tested(verify, "this host gives verify no small disk to fill: %s", err->message);
-    SCOPED_JSON json_object *images = new_text("/proc/%d/root%s/images", holder.pid, mount_point);
+    SCOPED_JSON json_object *images =
+        new_text("/proc/%d/root%s/images", small.holder.pid, mount_point);
     if (symlink(verify_run_path(verify, "images"), json_text(images)) < 0)
         return fail_errno(err, "cannot prepare %s", mount_point);
     if (job_require(verify, WORDS("key", "create", "revoked"), &host, err) < 0 ||
-        small_disk_fill(&holder, mount_point, LOW_FREE_SPACE, err) < 0 ||
+        small_disk_fill(&small, mount_point, LOW_FREE_SPACE, err) < 0 ||
         observe_recorded(verify, &host, "with under 1/16 free, a sandbox", false, err) < 0 ||
-        small_disk_fill(&holder, mount_point, 0, err) < 0 ||
+        small_disk_fill(&small, mount_point, 0, err) < 0 ||
         observe_recorded(verify, &host, "with nothing free, a dry run", true, err) < 0 ||
-        small_disk_fill(&holder, mount_point, 0, err) < 0)
+        small_disk_fill(&small, mount_point, 0, err) < 0)
         return -1;
     const int status = job_command(verify, WORDS("key", "revoke", "revoked"), &host, err);
     if (status < 0)

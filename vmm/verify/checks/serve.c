@@ -9,69 +9,24 @@
 /* The server promises 2 s. The rest is for a busy host. */
 #define REVOCATION_TIMEOUT (10 * SECOND)
 
-static const char *const callers[] = {[OWNER] = "the owner",
-                                      [OTHER_CLIENT] = "the other key",
-                                      [FORGED_KEY] = "a forged key",
-                                      [NO_KEY] = "no key"};
-
-struct step {
-    struct api_request request;
-    long status; /* 0 expects 200, and a list that has the id only when the owner asks */
-};
-
-static bool lists(const struct api_reply *reply, const char *id)
-{
-    return reply->text.data && strstr(reply->text.data, id);
-}
-
-static int run_steps(struct verify_run *verify, const struct step *steps, size_t count,
-                     const char *id, struct error *err)
-{
-    SCOPED_REPLY struct api_reply reply = {0};
-
-    for (const struct step *step = steps; step < steps + count; step++) {
-        struct api_request request = step->request;
-        request.id = id;
-        if (api_call(verify, &request, &reply, err) < 0)
-            return -1;
-        const bool listed = lists(&reply, id);
-        observe(verify,
-                step->status ? reply.status == step->status
-                             : reply.status == 200 && listed == (request.caller == OWNER),
-                "%s, %s %s: %ld%s", callers[request.caller], request.method, request.path,
-                reply.status,
-                step->status ? ""
-                : listed     ? ", with it"
-                             : ", without it");
-    }
-    return 0;
-}
-
 /* Creates a run or a session, and returns its id, which is the reply's member `key`. */
 static const char *create_as_owner(struct verify_run *verify, const struct api_request *request,
                                    long status, const char *key, struct api_reply *reply,
                                    struct error *err)
 {
-    if (api_call(verify, request, reply, err) < 0)
-        return NULL;
-    if (reply->status == status && *text_at(reply->body, key))
-        return text_at(reply->body, key);
-    error_set(err, ERROR_NO_ANSWER, "the owner's %s %s got %ld: %s%s", request->method,
-              request->path, reply->status, text_at(reply->body, "error.message"),
-              text_at(reply->body, "message"));
-    return NULL;
+    return api_require(verify, request, status, reply, err) < 0 ? NULL : text_at(reply->body, key);
 }
 
 static int check_keys(struct verify_run *verify, struct error *err)
 {
-    static const struct step steps[] = {
+    static const struct api_step steps[] = {
         {{OWNER, "GET", .path = "/v1/tools"}, 200},
         {{FORGED_KEY, "GET", .path = "/v1/tools"}, 401},
         {{NO_KEY, "GET", .path = "/v1/tools"}, 401},
         {{NO_KEY, "GET", .path = "/v1/runs"}, 401},
     };
 
-    return run_steps(verify, steps, ARRAY_LEN(steps), "", err);
+    return observe_steps(verify, steps, ARRAY_LEN(steps), "", err);
 }
 
 static int check_runs(struct verify_run *verify, struct error *err)
@@ -80,7 +35,7 @@ static int check_runs(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *real = new_pair("task", new_text("%s", job_new_task().text));
     SCOPED_JSON json_object *dry = new_pair("task", json_object_get(value_at(real, "task")));
     SCOPED_REPLY struct api_reply run = {0};
-    const struct step steps[] = {
+    const struct api_step steps[] = {
         {{OTHER_CLIENT, "GET", .path = "/v1/runs"}, 0},
         {{OTHER_CLIENT, "GET", .path = "/v1/runs/{id}"}, 404},
         {{OTHER_CLIENT, "POST", .path = "/v1/runs/{id}/cancel"}, 404},
@@ -97,7 +52,7 @@ static int check_runs(struct verify_run *verify, struct error *err)
 
     json_set_flag(dry, "dry_run", true);
     const char *id = create_as_owner(verify, &call, 200, "id", &run, err);
-    return id ? run_steps(verify, steps, ARRAY_LEN(steps), id, err) : -1;
+    return id ? observe_steps(verify, steps, ARRAY_LEN(steps), id, err) : -1;
 }
 
 /* A call is answered with 202 a moment before it can be listed. */
@@ -110,14 +65,14 @@ static int await_listing(struct verify_run *verify, const char *id, struct error
         if (api_call(verify, &(struct api_request){OWNER, "GET", .path = "/v1/approvals"}, &list,
                      err) < 0)
             return -1;
-    } while (!lists(&list, id) && clock_now() < deadline &&
+    } while (!api_reply_lists(&list, id) && clock_now() < deadline &&
              fd_wait(verify->interrupt, POLLIN, clock_now() + 20 * MILLISECOND) < 0);
     return 0;
 }
 
 static int check_approvals(struct verify_run *verify, struct error *err)
 {
-    static const struct step steps[] = {
+    static const struct api_step steps[] = {
         {{OTHER_CLIENT, "GET", .path = "/v1/approvals"}, 0},
         {{OTHER_CLIENT, "POST", .path = "/v1/approvals/{id}/allow"}, 404},
         {{OWNER, "POST", .path = "/v1/approvals/{id}/allow"}, 403},
@@ -131,13 +86,13 @@ static int check_approvals(struct verify_run *verify, struct error *err)
 
     if (!id || await_listing(verify, id, err) < 0)
         return -1;
-    return run_steps(verify, steps, ARRAY_LEN(steps), id, err);
+    return observe_steps(verify, steps, ARRAY_LEN(steps), id, err);
 }
 
 static int try_session(struct verify_run *verify, json_object *session, struct error *err)
 {
     SCOPED_JSON json_object *named = new_text("E2b-Sandbox-Id: %s", text_at(session, "sandboxID"));
-    const struct step steps[] = {
+    const struct api_step steps[] = {
         {{OTHER_CLIENT, "GET", .path = "/v2/sandboxes"}, 0},
         {{OTHER_CLIENT, "GET", .path = "/sandboxes/{id}"}, 404},
         {{OTHER_CLIENT, "POST", .path = "/sandboxes/{id}/connect"}, 404},
@@ -147,18 +102,18 @@ static int try_session(struct verify_run *verify, json_object *session, struct e
         {{OWNER, "DELETE", .path = "/sandboxes/{id}"}, 204},
     };
 
-    return run_steps(verify, steps, ARRAY_LEN(steps), text_at(session, "sandboxID"), err);
+    return observe_steps(verify, steps, ARRAY_LEN(steps), text_at(session, "sandboxID"), err);
 }
 
 static int check_sessions(struct verify_run *verify, struct error *err)
 {
     SCOPED_JSON json_object *body = new_pair("templateID", new_text("%s", verify->image_name));
     SCOPED_REPLY struct api_reply session = {0};
-    const struct step create = {{OWNER, "POST", "/sandboxes", .body = body}, 403};
+    const struct api_step create = {{OWNER, "POST", "/sandboxes", .body = body}, 403};
 
     json_set(body, "metadata", new_pair("mayfly.task", new_text("%s", job_new_task().text)));
     if (verify->policy->sessions_max == 0)
-        return run_steps(verify, &create, 1, "", err);
+        return observe_steps(verify, &create, 1, "", err);
     if (!create_as_owner(verify, &create.request, 201, "sandboxID", &session, err))
         return -1;
     return try_session(verify, session.body, err);
@@ -167,11 +122,11 @@ static int check_sessions(struct verify_run *verify, struct error *err)
 /* This check must come last, because it revokes the second key. */
 static int check_revocation(struct verify_run *verify, struct error *err)
 {
-    static const struct step before = {{OTHER_CLIENT, "GET", .path = "/v1/tools"}, 200};
-    static const struct step after = {{OWNER, "GET", .path = "/v1/tools"}, 200};
+    static const struct api_step before = {{OTHER_CLIENT, "GET", .path = "/v1/tools"}, 200};
+    static const struct api_step after = {{OWNER, "GET", .path = "/v1/tools"}, 200};
     SCOPED_REPLY struct api_reply reply = {0};
 
-    if (run_steps(verify, &before, 1, "", err) < 0 ||
+    if (observe_steps(verify, &before, 1, "", err) < 0 ||
         job_require(
             verify,
             WORDS("key", "revoke", OTHER_KEY_NAME, "--keys", verify_run_path(verify, API_KEYS)),
@@ -185,7 +140,7 @@ static int check_revocation(struct verify_run *verify, struct error *err)
              fd_wait(verify->interrupt, POLLIN, clock_now() + 100 * MILLISECOND) < 0);
     observe(verify, reply.status == 401, "once revoked, it got %ld after %.1fs", reply.status,
             (double)(clock_now() - revoked) / SECOND);
-    return run_steps(verify, &after, 1, "", err);
+    return observe_steps(verify, &after, 1, "", err);
 }
 
 const struct check serve_checks[] = {

@@ -79,6 +79,16 @@ json_object *probe_request_link(json_object *links)
     return probe_outcome(true);
 }
 
+json_object *probe_request_store(json_object *argument)
+{
+    const char *path = json_text(json_object_array_get_idx(argument, 0));
+    SCOPED_FREE char *copy = text_copy(path);
+
+    mkdir(dirname(copy), 0755);
+    SCOPED_FD int fd = write_file(path, json_text(json_object_array_get_idx(argument, 1)));
+    return probe_outcome(fd >= 0 && fsync(fd) == 0);
+}
+
 /* Writes to /dev/shm, because on the disk it might overwrite what an earlier sandbox left. */
 json_object *probe_request_note(json_object *token)
 {
@@ -125,6 +135,7 @@ json_object *probe_request_plant(json_object *token)
         (void)fd;
     }
     json_set_int(planted, "disk_offset", plant_on_disk(json_text(token)));
-    json_set_int(planted, "port", probe_listen());
+    int port = 0;
+    json_set_int(planted, "port", probe_listen(&port) < 0 ? -1 : port);
     return planted;
 }

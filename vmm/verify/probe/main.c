@@ -76,7 +76,9 @@ static const struct {
     {"fill", probe_request_fill},           {"flood", probe_request_flood},
     {"outlast", probe_request_outlast},     {"subprocess", probe_request_subprocess},
     {"note", probe_request_note},           {"link", probe_request_link},
-    {"exit", probe_request_exit},
+    {"exit", probe_request_exit},           {"store", probe_request_store},
+
+    {"serve", probe_request_serve},         {"heard", probe_request_heard},
 };
 
 static int answer_line(const char *line, size_t size, struct error *err)

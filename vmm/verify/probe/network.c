@@ -32,17 +32,17 @@ static int dial(int type, int64_t port, time_t timeout)
     return fd_take(&fd);
 }
 
-int probe_listen(void)
+int probe_listen(int *port)
 {
     SCOPED_FD int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    struct sockaddr_in address = loopback(0);
+    struct sockaddr_in address = loopback(*port);
     socklen_t size = sizeof(address);
 
     if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 || listen(fd, 16) < 0 ||
         getsockname(fd, (struct sockaddr *)&address, &size) < 0)
         return -1;
-    fd_take(&fd);
-    return ntohs(address.sin_port);
+    *port = ntohs(address.sin_port);
+    return fd_take(&fd);
 }
 
 static bool query_dns(int64_t port)

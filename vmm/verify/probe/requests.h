@@ -22,15 +22,21 @@ probe_request_function
     probe_request_rewrite; /* writes a device's first bytes back unchanged -> {error} or {} */
 probe_request_function probe_request_note;  /* leaves a token for its own search -> {error} or {} */
 probe_request_function probe_request_plant; /* token -> {disk_offset, port} */
+probe_request_function probe_request_store; /* [path, text], synced -> {error} or {} */
 
 /* search.c: {since, folders, disk_offset} -> {tokens: {TOKEN: path}, files, processes, disk} */
 probe_request_function probe_request_search;
 
-/* network.c. It dials only the guest's own loopback. */
+/* network.c. It dials only addresses of the guest's own loopback. */
 probe_request_function probe_request_dial; /* {tcp, udp} -> {tcp, udp}, each {error} or {} */
 probe_request_function
     probe_request_fetch; /* [{head, body}] -> [{status, text, body in base64} or {error}] */
-int probe_listen(void);  /* returns the port of a socket that stays open, or -1 */
+/* Returns a listening socket, or -1. A *port of 0 becomes a free one. */
+int probe_listen(int *port);
+
+/* server.c */
+probe_request_function probe_request_serve; /* [port] -> {error} or {} */
+probe_request_function probe_request_heard; /* -> the heads of the requests since the last time */
 
 /* strain.c. Each takes a number of bytes or seconds. */
 probe_request_function probe_request_hog;     /* -> {reached, signal} */
