@@ -44,7 +44,8 @@ def test_a_volume_is_private_to_its_key(vmless_mayfly):
         assert server.get("/v1/volumes", **bob).json == {"volumes": []}
         assert server.get("/volumes", **bob).json == []
         for method, target in [("GET", "/v1/volumes/data"), ("DELETE", "/v1/volumes/data"),
-                               ("GET", "/v1/volumes/data/export"), ("POST", "/v1/volumes/data/import"),
+                               ("GET", "/v1/volumes/data/export"),
+                               ("POST", "/v1/volumes/data/import"),
                                ("GET", f"/volumes/{ours['volumeID']}"),
                                ("DELETE", f"/volumes/{ours['volumeID']}")]:
             assert server.request(method, target, **bob).status == 404
@@ -57,7 +58,8 @@ def test_a_volume_is_private_to_its_key(vmless_mayfly):
         secret = theirs["token"].rpartition("/")[2]
         for token in (None, server.key, theirs["token"], f"{key_id}/data/{secret}",
                       f"{key_id}/data/", ours["token"][:-1]):
-            assert server.get(f"/volumecontent/{ours['volumeID']}/dir?path=/", key=token).status == 401
+            content = f"/volumecontent/{ours['volumeID']}/dir?path=/"
+            assert server.get(content, key=token).status == 401
         assert ours["token"].rpartition("/")[2] not in server.audit.read_text()
         assert ours["domain"].endswith(".invalid")
 
@@ -107,6 +109,7 @@ def test_pooled_vms_take_volumes_and_archives_pass_through(mayfly):
 
 COUNTER = """exec 3>>/v/count; n=0
     while :; do n=$((n + 1)); echo $n >&3; echo $n >/v/f$((n % 50)); sleep 0.01; done"""
+COUNTING = {"command": ["sh", "-c", COUNTER], "detach": True}
 IS_WHOLE = "seq $(wc -l </v/count) | cmp - /v/count && cat /v/f* >/dev/null && wc -l </v/count"
 
 
@@ -115,8 +118,7 @@ def test_a_paused_sandbox_keeps_its_volume_and_goes_on_writing(mayfly):
     with Server(mayfly, POLICY, "--pool", 0) as server:
         create(server, "work")
         box = Sandbox(server, volumes=["work:/v"], lifetime="30m")
-        started = server.post(f"{box.path}/exec", {"command": ["sh", "-c", COUNTER], "detach": True})
-        assert started.status < 300
+        assert server.post(f"{box.path}/exec", COUNTING).status < 300
         assert server.post(f"{box.path}/fork").refusal == (409, "conflict")
         counted = 0
         for _ in range(2):
@@ -150,7 +152,8 @@ def test_an_idle_writer_keeps_its_volume_and_wakes_for_a_file_call(mayfly):
             assert server.sh("true", volumes=["idle:/v"]).refusal == (409, "conflict")
             assert server.get(file, key=about["token"]).body == b"old\n"
             await_pause()
-            assert server.request("PUT", f"{file}&force=true", b"new", key=about["token"]).status == 201
+            written = server.request("PUT", f"{file}&force=true", b"new", key=about["token"])
+            assert written.status == 201
             await_pause()
             assert output(server, "cat /v/note; echo er >>/v/note", f"{box.path}/exec") == "new"
             await_pause()
@@ -163,7 +166,9 @@ def test_forks_share_a_read_only_volume_and_a_snapshot_has_none(mayfly):
         create(server, "cache")
         output(server, "echo shared >/v/a", volumes=["cache:/v"])
         with Sandbox(server, volumes=["cache:/v:ro"]) as box:
-            with Sandbox(server, about=server.post(f"{box.path}/fork").json["sandboxes"][0]) as fork:
+            forked = server.post(f"{box.path}/fork")
+            assert forked.status == 201, forked.body
+            with Sandbox(server, about=forked.json["sandboxes"][0]) as fork:
                 assert output(server, "cat /v/a", f"{fork.path}/exec") == "shared\n"
                 assert len(server.get("/v1/volumes/cache").json["sandboxes"]) == 2
             if ENGINE == "kvm":
@@ -180,7 +185,7 @@ def test_a_volume_that_changed_behind_a_pause_is_not_written(mayfly):
         about = create(server, "moved")
         folder = mayfly.home / "volumes" / about["key_id"] / "moved"
         box = Sandbox(server, volumes=["moved:/v"], lifetime="30m")
-        server.post(f"{box.path}/exec", {"command": ["sh", "-c", COUNTER], "detach": True})
+        assert server.post(f"{box.path}/exec", COUNTING).status < 300
         assert server.post(f"{box.path}/pause").status == 200
         assert "count" in files_in(server.get("/v1/volumes/moved/export").body)
         # As if the volume's folder had been restored from a backup.

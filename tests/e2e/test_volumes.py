@@ -187,8 +187,8 @@ def test_an_import_loses_nothing(mayfly):
     assert_refused(import_(archive_of({"b": b""})), "not empty")
     large = {"b": os.urandom(MIB)}
     for data, words in [(archive_of(large)[:MIB // 2], "EOF"), (b"", "no bytes"),
-                        (archive_of(large, "gz")[:-4], "unexpected end"), (b"PK\3\4", "must be tar"),
-                        (archive_of({"../out": b""}), "'..'"),
+                        (archive_of(large, "gz")[:-4], "unexpected end"),
+                        (b"PK\3\4", "must be tar"), (archive_of({"../out": b""}), "'..'"),
                         (archive_of({"b": bytes(20 * MIB)}, "gz"), "does not fit")]:
         assert_refused(import_(data, "--overwrite"), words)
     assert files_in(succeed(mayfly, "volume", "export", name, "-", text=False)) == files
@@ -270,7 +270,8 @@ def test_a_policy_grants_limits_and_records(fresh_mayfly):
     succeed(governed, "volume", "create", "work-2", "--size", "16M")
     assert_refused(governed("volume", "create", "work-3", "--size", "16M"), "volumes.max ")
     succeed(governed, "volume", "remove", "work-2")
-    assert [(each["action"], each["name"], each["error"]) for each in governed.events("volume")] == [
+    events = governed.events("volume")
+    assert [(each["action"], each["name"], each["error"]) for each in events] == [
         ("create", "a", "denied"), ("remove", "cache", "denied"),
         ("create", "work-1", "quota_exceeded"), ("create", "work-1", None),
         ("create", "work-2", None), ("create", "work-3", "quota_exceeded"),

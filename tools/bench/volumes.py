@@ -23,6 +23,10 @@ os.unlink(path)
 """
 
 
+def starting(*flags: str) -> Contender:
+    return exec_to_exit([MAYFLY, "run", *flags, "--", "true"])
+
+
 def writing(path: str, size: int, count: int) -> Contender:
     return lambda: float(checked([MAYFLY, "run", "--volume", "timed:/v", "--timeout", "10m", "--",
                                   "python3", "-c", TIMED, path, str(size), str(count)]).stdout)
@@ -36,10 +40,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MAYFLY_HOME=f"{folder}/state", MAYFLY_ENGINE="kvm")
         checked([MAYFLY, "volume", "create", "timed", "--size", "1G"])
-        compare("`run -- true`", {
-            name: exec_to_exit([MAYFLY, "run", *flags, "--", "true"])
-            for name, flags in [("No volume", []), ("A writer", ["--volume", "timed:/v"]),
-                                ("A reader", ["--volume", "timed:/v:ro"])]}, rounds)
+        compare("`run -- true`", {"No volume": starting(),
+                                  "A writer": starting("--volume", "timed:/v"),
+                                  "A reader": starting("--volume", "timed:/v:ro")}, rounds)
         for title, size, count in ("32 MiB, synced", 16 << 20, 2), ("100 small syncs", 4096, 100):
             compare(title, {"The scratch disk, which never syncs": writing("/tmp/f", size, count),
                             "A volume": writing("/v/f", size, count)}, rounds)
