@@ -211,15 +211,17 @@ def test_whatever_names_a_volume_goes_to_its_node(start):
 
     proxy = start(a=holder("other"), b=holder("_v", "k_w"), c=holder())
     for method, target, body in 3 * [
-            ("POST", "/v1/volumes/_v/import", bytes(3 << 20)), ("GET", "/v1/volumes/_v/export", None),
+            ("POST", "/v1/volumes/_v/import", bytes(3 << 20)),
+            ("GET", "/v1/volumes/_v/export", None),
             ("DELETE", "/v1/volumes/_w?key_id=k", None), ("DELETE", f"/volumes/b-{HEX}", None),
             ("PUT", f"/volumecontent/b-{HEX}/file?path=a", b"a"),
             ("POST", "/volumes", {"name": "_v"}), ("POST", "/v1/volumes", {"name": "_v"}),
-            ("POST", "/v1/run", {"volumes": ["_v:/v"]}), ("POST", "/v1/sandboxes", {"volume": "_v:/v"}),
+            ("POST", "/v1/run", {"volumes": ["_v:/v"]}),
+            ("POST", "/v1/sandboxes", {"volume": "_v:/v"}),
             ("POST", "/sandboxes", {"volumeMounts": [{"name": "_v", "path": "/v"}]})]:
         reply = proxy.request(method, target, body).json
         assert (reply["node"], reply["target"], reply["size"] > 0) == ("b", target, bool(body))
-    assert {proxy.post("/volumes", {"name": "new"}).json["node"] for _ in range(3)} == {"a", "b", "c"}
+    assert len({proxy.post("/volumes", {"name": "new"}).json["node"] for _ in range(3)}) == 3
     assert proxy.get("/volumes").json == proxy.get("/v1/volumes").json["volumes"] == [
         "other", "_v", "k_w"]
 
