@@ -119,13 +119,13 @@ def test_a_compressed_response_is_unchanged_or_cut_off(world, servers):
         digest = guest.sh(f"curl -sS {option} {url} | sha256sum")
         assert digest.split()[0] == hashlib.sha256(part).hexdigest()
     head = guest.sh(f"curl -sS -D- -o /dev/null {url}")
-    assert "Content-Encoding: gzip" in head
+    assert "content-encoding: gzip" in head.lower()
     assert guest.get(url, "GET", "Range: bytes=9000-9999").startswith("HTTP/1.1 502 ")
 
     before = BLOCK[:70000] + b"A line of text.\n" * 200000
     servers.api.archive = gzip.compress(before + CANARY.encode() + b"\n")
-    head = guest.sh(f"curl -s -D- -o /tmp/cut {url}; echo $?")
-    assert "HTTP/1.1 200 " in head and head.split()[-1] != "0"
+    head = guest.sh(f"curl -s --http1.1 -D- -o /tmp/cut {url}; echo $?")
+    assert "HTTP/1.1 200 OK" in head and head.split()[-1] != "0"
     text = zlib.decompressobj(31).decompress(base64.b64decode(guest.sh("base64 /tmp/cut")))
     assert text and before.startswith(text)
     # The length would show how well the secret compresses with a guess at it.

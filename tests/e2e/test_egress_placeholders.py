@@ -1,0 +1,193 @@
+"""The secret goes where its client put the placeholder, and ordinary requests are not refused."""
+
+import base64
+import gzip
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+from egress_guest import Guest, denied, governed
+from harness import Mayfly, assert_refused
+from upstreams import Authority, Server, Web, pinned
+
+TOKEN = "the/token+on-the-host"
+AWS = {"AccessKeyId": "ASIAFIRST", "SecretAccessKey": "first/secret", "SessionToken": "first-token"}
+ONE_OF_EACH = {"plain": {}, "named": {"header": "X-Team"}, "formatted": {"format": "Token {}"},
+               "basic": {"basic_user": "task"}}
+
+
+class Service(Web):
+    do_LIST = do_QUERY = Web.do_GET
+
+    def on_labelled(self):
+        body = f"<{self.headers['Authorization']}>".encode()
+        self.reply(gzip.compress(b"text", mtime=0) if "gzip" in self.query else body,
+                   Content_Encoding=self.query)
+
+    def on_everything(self):
+        self.reply(f"{self.headers}{self.server.stored}".encode())
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory, shared_home):
+    """A guest in which the first segment of a path chooses the secret."""
+    folder = tmp_path_factory.mktemp("placeholders")
+    authority = Authority(folder / "ca.pem")
+    (folder / "aws.json").write_text(json.dumps({**AWS, "Expiration": "2020-01-01T00:00:00+00:00"},
+                                                indent=4))
+    secrets = {name: {"from_env": "TOKEN", "guest_env": name.upper(), **more}
+               for name, more in ONE_OF_EACH.items()}
+    secrets["aws"] = {"type": "aws", "from_file": "aws.json"}
+    with (Server(Service, authority.context("api.test", "port.test", "*.example.test")) as api,
+          Server(Service) as plain):
+        env = {"TOKEN": TOKEN, "SSL_CERT_FILE": str(authority.path)}
+        mayfly = governed(Mayfly(shared_home, folder), env, secrets=secrets, egress=[
+            *(pinned("api.test", api, secret=name, paths=[f"/{name}/*"]) for name in secrets),
+            pinned("my_acct.example.test", api, secret="plain", paths=["/*"]),
+            pinned("port.test", api, secret="plain", guest_port=8443),
+            pinned("web.test", plain, methods=["GET", "LIST"], paths=["/v1/*"], guest_port=8080)])
+        with Guest(mayfly) as guest:
+            def sent(path, *headers):
+                assert guest.get(f"https://api.test:{api.port}{path}", "GET", *headers)[-2:] == "ok"
+                return api.seen[-1]["headers"]
+
+            yield SimpleNamespace(guest=guest, api=api, plain=plain, sent=sent, folder=folder,
+                                  env=guest.eval("dict(os.environ)"),
+                                  url=f"https://api.test:{api.port}")
+
+
+def basic(pair):
+    return "Basic " + base64.b64encode(pair.encode()).decode()
+
+
+@pytest.mark.once
+def test_the_secret_takes_the_placeholders_place(world):
+    held = world.env["PLAIN"]
+    for name, form in [
+        ("Authorization", "Token {}"), ("authorization", 'Token token="{}"'), ("xi-api-key", "{}"),
+        ("X-Vault-Token", "{}"), ("Ocp-Apim-Subscription-Key", "{}"), ("apikey", "{}"),
+        ("X-Auth", "Key id:{}"), ("CF-Access-Client-Secret", "{}"),
+    ]:
+        seen = world.sent("/plain/", f"{name}: {form.format(held)}")
+        assert seen.get_all(name) == [form.format(TOKEN)] and str(seen).count(TOKEN) == 1
+    for pair in "bot:{}", "{}:", "{}:x-oauth-basic":
+        seen = world.sent("/plain/", f"Authorization: {basic(pair.format(held))}")
+        assert seen.get_all("Authorization") == [basic(pair.format(TOKEN))]
+    url = world.url.replace("//", "//x:$PLAIN@")
+    assert world.guest.sh(f"curl -sS {url}/plain/echo") == f"<Basic {'*' * 32}>"
+    assert world.api.seen[-1]["headers"]["Authorization"] == basic(f"x:{TOKEN}")
+
+
+@pytest.mark.once
+def test_it_goes_in_no_header_that_is_echoed_or_stored(world):
+    names = """User-Agent Referer Origin Cookie X-Request-Id Idempotency-Key X-Amz-Meta-Api-Key
+        x-goog-meta-token X-Ms-Documentdb-PartitionKey Sec-WebSocket-Key X-Cache-Key
+        X-Amz-Server-Side-Encryption-Customer-Key""".split()
+    held = world.env["PLAIN"]
+    seen = world.sent("/plain/", *(f"{name}: {held}" for name in names),
+                      f"X-Api-Key: {'a' * 300}{held}", f"X-Token: {world.env['NAMED']}")
+    assert [name for name, value in seen.items() if TOKEN in value] == ["Authorization"]
+    assert seen["Authorization"] == f"Bearer {TOKEN}"
+
+
+@pytest.mark.once
+def test_a_header_that_the_policy_describes_is_still_sent(world):
+    for name, header, value in [("named", "X-Team", TOKEN),
+                                ("formatted", "Authorization", f"Token {TOKEN}"),
+                                ("basic", "Authorization", basic(f"task:{TOKEN}"))]:
+        seen = world.sent(f"/{name}/", f"Authorization: Bearer {world.env[name.upper()]}")
+        assert seen.get_all(header) == [value]
+    assert world.sent("/named/", f"X-Team: a {world.env['NAMED']}")["X-Team"] == f"a {TOKEN}"
+
+
+@pytest.mark.once
+def test_base64_from_another_request_is_masked(world):
+    world.api.stored = " ".join(basic(f"{user}:{TOKEN}") for user in ("a", "ab", "abc"))
+    body = world.guest.get(f"{world.url}/plain/stored").partition("\r\n\r\n")[2]
+    assert re.fullmatch(r"(Basic \w{3,6}\*{27,28}\w?=* ?){3}", body)
+
+
+@pytest.mark.once
+def test_unusual_requests_are_forwarded(world):
+    host = f"https://my_acct.example.test:{world.api.port}"
+    for method, path in (("GET", "/@acme%2Fwidget"), ("LIST", "/100%"), ("QUERY", "/a%252Fb"),
+                         ("GET", "/a%5Cb/..;c%00")):
+        assert world.guest.get(host + path, method).endswith("ok")
+        assert (world.api.seen[-1]["method"], world.api.seen[-1]["path"]) == (method, path)
+    web = f"http://web.test:{world.plain.port}"
+    assert world.guest.get(f"{web}/v1/group%2fproject/50%", "LIST").endswith("ok")
+    assert denied(world.guest.get(f"{web}/v1/a", "QUERY"), "method")
+    assert denied(world.guest.get(f"{web}/v1/..%2fa"), "ambiguous: it has a disguised dot segment")
+    assert denied(world.guest.get(f"{host}/", "trace"), "TRACE")
+
+
+@pytest.mark.once
+def test_an_encoding_that_hides_nothing_is_passed(world):
+    for label in "aws-chunked", "UTF-8", "identity,aws-chunked":
+        answer = world.guest.get(f"{world.url}/plain/labelled?{label}")
+        assert f"Content-Encoding: {label}\r\n" in answer
+        assert answer.endswith(f"<Bearer {'*' * len(TOKEN)}>")
+    answer = world.guest.get(f"{world.url}/plain/labelled?gzip,aws-chunked")
+    assert gzip.compress(b"text", mtime=0)[:10].decode("latin-1") in answer
+    assert world.guest.get(f"{world.url}/plain/labelled?br,aws-chunked").startswith("HTTP/1.1 502")
+
+
+@pytest.mark.once
+def test_a_guest_port_answers_to_its_own_names(world):
+    names = "localhost", "127.0.0.1"
+    urls = " ".join(f"http://{name}:8080/v1/a" for name in (*names, "web.test"))
+    assert world.guest.sh(f"curl -sS {urls} --next --noproxy '*' {urls}") == "ok" * 6
+    assert {seen["headers"]["Host"] for seen in world.plain.seen} == {
+        f"web.test:{world.plain.port}"}
+    assert "this method" in world.guest.sh("curl -sS -X PUT localhost:8080/v1/a")
+    assert "Host header" in world.guest.sh("curl -sS -H 'Host: other.test' localhost:8080/v1/a")
+    world.api.seen.clear()
+    urls = " ".join(f"https://{name}:8443/" for name in (*names, "port.test"))
+    assert world.guest.sh(f"curl -sS {urls} http://localhost:8443/") == "ok" * 4
+    assert [seen["headers"]["Authorization"] for seen in world.api.seen] == [f"Bearer {TOKEN}"] * 4
+
+
+@pytest.mark.once
+def test_an_aws_key_is_renewed_when_it_expires_and_never_comes_back(world):
+    """test_clients_services.py has servers that verify the signatures."""
+    def signed(*options):
+        return world.guest.sh(f"""curl -sS --aws-sigv4 aws:amz:eu-west-1:sqs {' '.join(options)} \
+            -u $AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY {world.url}/aws/everything""")
+
+    world.api.stored = " ".join(AWS.values())
+    answers = signed("-d a=b -H 'Expect: 100-continue'")
+    first = world.api.seen[-1]["headers"]
+    assert re.fullmatch(r"AWS4-HMAC-SHA256 Credential=ASIAFIRST/\d{8}/eu-west-1/sqs/aws4_request, "
+                        r"SignedHeaders=\S*host;x-amz-date;x-amz-security-token, Signature=\w{64}",
+                        first["Authorization"])
+    assert first["X-Amz-Security-Token"] == "first-token" and world.api.seen[-1]["body"] == b"a=b"
+    (world.folder / "aws.json").write_text('{"AccessKeyId": "AKIANEXT", "SecretAccessKey": "next"}')
+    answers += signed("-H 'X-Amz-Security-Token: mine'")
+    second = world.api.seen[-1]["headers"]
+    assert "=AKIANEXT/" in second["Authorization"] and "X-Amz-Security-Token" not in second
+    for text in *AWS.values(), "AKIANEXT", first["Authorization"][-64:]:
+        assert text not in answers + str(world.env)
+    assert answers.count("Signature=" + "*" * 64) == 2
+
+    streaming = "-H 'X-Amz-Content-SHA256: STREAMING-AWS4-HMAC-SHA256-PAYLOAD'"
+    assert "aws-chunked body is malformed" in signed(streaming, "-d a=b")
+    assert "over 80 MiB" in signed("-H 'Content-Length: 90000000' -d a")
+
+
+@pytest.mark.once
+def test_an_aws_key_that_cannot_be_used_stops_the_sandbox(mayfly):
+    env = governed(mayfly).env | {"MAYFLY_POLICY": "", "AWS_ACCESS_KEY_ID": ""}
+    for value, words in (("hidden", "AWS_ACCESS_KEY_ID is not set"), ("{hidden", "not JSON"),
+                         ('{"AccessKeyId": "hidden"}', "SecretAccessKey")):
+        done = mayfly.run("--secret", "AWS_SECRET_ACCESS_KEY@aws.test", "true",
+                          env=env | {"AWS_SECRET_ACCESS_KEY": value})
+        assert_refused(done, words)
+        assert "hidden" not in done.stderr
+
+
+@pytest.mark.no_vm
+def test_an_aws_key_takes_no_header(mayfly):
+    for secret, words in (({"type": "aws", "header": "A"}, "takes no"), ({"type": "gcp"}, '"aws"')):
+        policy = governed(mayfly, secrets={"key": {"from_env": "KEY", **secret}})
+        assert_refused(policy("run", "true"), words)
