@@ -37,7 +37,7 @@ static int hold(struct aws_signer *signer, uint64_t size, struct error *err)
         return 0;
     const size_t more = size - signer->charged;
     signer->charged = size;
-    if ((held_total += more) > HELD_TOTAL)
+    if (atomic_fetch_add(&held_total, more) + more > HELD_TOTAL)
         return fail(err, ERROR_TOO_LARGE,
                     "over 96 MiB of requests are being held for their AWS signatures: try again");
     return 0;
