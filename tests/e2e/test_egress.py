@@ -130,7 +130,7 @@ def test_256_mb_arrive_whole_in_flat_memory(world, guest):
 @pytest.mark.once
 def test_uploads(world, guest):
     digest = guest.sh("head -c 2000000 /dev/urandom | tee upload | sha256sum").split()[0]
-    assert guest.sh(f"curl -sS -T upload https://{world.api}/v1/digest") == digest
+    assert guest.sh(f"curl -sS --http1.1 -T upload https://{world.api}/v1/digest") == digest
     assert guest.sh(f"curl -sS -T - http://{world.web}/digest <upload") == digest
     assert world.secure.seen[0]["headers"]["Expect"] == "100-continue"
     assert world.plain.seen[0]["headers"]["Transfer-Encoding"] == "chunked"
