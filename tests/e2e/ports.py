@@ -82,6 +82,11 @@ class Site:
     def host(self, port=WEB):
         return f"{port}-{self.box.id}.{self.box.about['domain']}"
 
+    def naming_headers(self, port=WEB):
+        """What names a port at the API's own address."""
+        return {"Host": self.server.address, "E2b-Sandbox-Id": self.box.id,
+                "E2b-Sandbox-Port": str(port)}
+
     def fetch(self, target="/", headers=None, method="GET", body=None):
         """A header that is given as None is left out."""
         merged = {**self.headers, **(headers or {})}
@@ -119,3 +124,10 @@ def assert_websocket_works(site):
             connection.sendall(data)
             assert read_exactly(connection, size) == data
     wait_until(lambda: site.seen()["state"]["open"] == 0)
+
+
+def assert_events_work(site):
+    """The first event arrives while the stream is still open."""
+    with site.open("/events", {}) as connection:
+        assert "text/event-stream" in read_head(connection)
+        assert read_exactly(connection, 14) == b"9\r\ndata: 1\n\n\r\n"

@@ -8,15 +8,17 @@ import json
 import random
 import ssl
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
 from e2b_api import Box
 from harness import VMLESS, Mayfly, wait_until
 from native_api import Sandbox, shared_server
-from port_guest import WEB, WEB_ON_IPV6
-from ports import (GRANT, TOKEN, WEBSOCKET, Site, allow_many_descriptors, assert_websocket_works,
-                   read_all, read_exactly, read_head, start_servers)
+from port_guest import ECHO, WEB, WEB_ON_IPV6
+from ports import (GRANT, TOKEN, WEBSOCKET, Site, allow_many_descriptors, assert_events_work,
+                   assert_websocket_works, read_all, read_exactly, read_head, start_servers)
 from server import Server
 
 PUBLIC = {"sessions": {"ports": {"allow": [WEB], "public": True}}}
@@ -88,9 +90,7 @@ def test_a_bad_response_is_never_taken_for_a_good_one(site):
 @pytest.mark.no_vm
 def test_websockets_and_event_streams(site):
     assert_websocket_works(site)
-    with site.open("/events", {}) as connection:
-        assert "text/event-stream" in read_head(connection)
-        assert read_exactly(connection, 14) == b"9\r\ndata: 1\n\n\r\n"
+    assert_events_work(site)
     wait_until(lambda: site.seen()["state"]["open"] == 0)
     assert "upgrade" not in site.seen("/", {"Upgrade": "h2c", "Connection": "Upgrade"})["fields"]
 
@@ -238,6 +238,57 @@ def test_over_tls(vmless_mayfly):
         assert_websocket_works(site)
         response = site.fetch(f"/?mayfly_token={site.token}", {"Sec-Fetch-Mode": "navigate"})
         assert response.headers["Set-Cookie"].endswith("SameSite=None; Secure; Partitioned")
+
+
+@pytest.mark.long
+def test_each_protocol_by_name_and_by_headers(mayfly):
+    with Server(mayfly, GRANT, "--pool", 0) as server:
+        site = Site(server)
+        for port in WEB, WEB_ON_IPV6:
+            for naming in {"Host": site.host(port)}, site.naming_headers(port):
+                site.headers = {TOKEN: site.token, **naming}
+                assert site.seen("/page")["line"] == "GET /page HTTP/1.1"
+                assert_websocket_works(site)
+                assert_events_work(site)
+                wait_until(lambda: site.seen()["state"]["open"] == 0)
+        site.box.__exit__()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("idle", [True, False], ids=["idle", "autoResume"])
+def test_a_request_wakes_a_sandbox(fresh_mayfly, idle):
+    def state():
+        return server.get(site.box.path).json["state"]
+
+    def await_pause():
+        if not idle:
+            assert server.post(f"{site.box.path}/timeout", {"timeout": 0}).status == 204
+        wait_until(lambda: state() == "paused")
+
+    sessions = {**GRANT["sessions"], "snapshots": {}, **({"idle": "2s"} if idle else {})}
+    order = {} if idle else {"autoPause": True, "autoResume": {"enabled": True}}
+    with shared_server(fresh_mayfly, {"sessions": sessions}) as server:
+        site = Site(server, metadata={"mayfly.memory": "128M", "mayfly.disk": "32M"}, **order)
+        site.seen()
+        await_pause()
+        assert site.fetch("/", {TOKEN: "wrong"}).status == 403
+        assert site.fetch("/", {"Host": site.host(ECHO)}).status == 403
+        assert state() == "paused"
+        with ThreadPoolExecutor(8) as threads:
+            assert set(threads.map(lambda _: site.fetch().status, range(8))) == {200}
+
+        await_pause()
+        with site.open("/websocket", WEBSOCKET) as connection:
+            assert read_head(connection).startswith("HTTP/1.1 101 ")
+            time.sleep(5)
+            assert state() == "running"
+            connection.sendall(b"later")
+            assert read_exactly(connection, 10) == b"firstlater"
+        if idle:
+            await_pause()
+            assert server.post(f"{site.box.path}/pause").status == 204
+            assert site.fetch().status == 502 and state() == "paused"
+        site.box.__exit__()
 
 
 @pytest.mark.long

@@ -19,7 +19,7 @@ from e2b_api import STREAM, read_message
 from harness import PATIENCE, Mayfly, wait_until
 from network import WORK
 from nomad import DEPLOY
-from ports import GRANT, TOKEN, Site, assert_websocket_works, read_exactly, read_head
+from ports import GRANT, TOKEN, Site, assert_events_work, assert_websocket_works
 from server import Server
 
 PORT = 9443
@@ -131,9 +131,8 @@ def test_a_guests_port_on_a_real_node(start, folder, tmp_path):
         proxy.key, proxy.mayfly = node.key, node.mayfly
         site = Site(proxy, about=proxy.post("/sandboxes", {"timeout": 1200},
                                             headers={"Mayfly-Node": "b"}).json)
-        named = {"Host": proxy.address, "E2b-Sandbox-Id": site.box.id, "E2b-Sandbox-Port": "3000"}
         for target in f"/sandboxes/a-{HEX}", "/nodes", "/a%2Fb//../c?d=%26":
-            for headers in {}, named:
+            for headers in {}, site.naming_headers():
                 assert site.seen(target, headers)["line"] == f"GET {target} HTTP/1.1"
         seen = site.seen("/", {"X-API-KEY": node.key}, "POST", bytes(3 << 20))
         assert seen["fields"]["host"] == site.host()
@@ -142,10 +141,10 @@ def test_a_guests_port_on_a_real_node(start, folder, tmp_path):
         link = site.fetch(f"/?mayfly_token={site.token}", {TOKEN: None, "Accept": "text/html"})
         assert link.headers["Location"] == f"//{site.host()}/"
         assert site.raw("HTTP/1.1 200 X\r\nX-Accel-Redirect: /nodes\r\n\r\nown").body == b"own"
-        assert_websocket_works(site)
-        with site.open("/events", {}) as connection:
-            assert "text/event-stream" in read_head(connection)
-            assert read_exactly(connection, 14) == b"9\r\ndata: 1\n\n\r\n"
+        for naming in {"Host": site.host()}, site.naming_headers():
+            site.headers = {TOKEN: site.token, **naming}
+            assert_websocket_works(site)
+            assert_events_work(site)
         assert proxy.nodes["a"].seen == []
     assert site.token not in (WORK / "nginx.log").read_text()
 

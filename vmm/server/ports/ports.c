@@ -77,14 +77,18 @@ static json_object *describe_peer(const struct exchange *x)
                                       (int)strcspn(peer + bracket, bracket ? "]%" : ":"));
 }
 
-/* The supervisor is asked even for a port that is not granted, since it records the denial. */
+/* Only a granted port wakes a sandbox. One that runs is asked for any other too, since its
+ * supervisor records the denial. */
 static int connect_to_guest(const struct http_call *call, struct port_call *pc, struct error *err)
 {
     const bool is_open = port_is_open(&pc->session, call->tenant->policy, pc->target.port);
     struct frame answer;
 
-    if (pc->session.entry.state != SANDBOX_RUNNING)
-        return fail(err, ERROR_CONFLICT, "the sandbox is paused: resume it or connect to it first");
+    if (is_open && sandboxes_wake(call, &pc->session, err) < 0)
+        return -1;
+    if (!is_open && pc->session.entry.state != SANDBOX_RUNNING)
+        return fail(err, ERROR_DENIED, "denied: the policy does not grant the port %u",
+                    pc->target.port);
     json_object *request = json_new_object();
     json_set_int(request, "port", pc->target.port);
     json_set(request, "peer", describe_peer(call->x));
