@@ -10,7 +10,7 @@ from native_api import Sandbox, shared_server
 from policies import ENGINE, tool
 from server import Server
 from test_e2b_sdk import client
-from volumes import archive_of, described, files_in, succeed
+from volumes import archive_of, described, files_in, new_volume, session, succeed
 
 POLICY = {"commands": ["sh"], "sessions": {"snapshots": {}}, "volumes": {},
           "limits": {"timeout": "10m"}}
@@ -71,6 +71,22 @@ def test_a_volume_is_private_to_its_key(vmless_mayfly):
         assert server.get(content, key=theirs["token"]).status == 401
         succeed(vmless_mayfly, "volume", "remove", "data", "--key", "bob")
         assert not described(vmless_mayfly, "data")
+
+
+@pytest.mark.no_vm
+def test_each_key_from_the_environment_has_its_own_volumes(fresh_mayfly):
+    with Server(fresh_mayfly, POLICY, "--pool", 0, key="a" * 40) as server:
+        first = server.post("/volumes", {"name": "data"}).json
+    with Server(fresh_mayfly, POLICY, "--pool", 0, key="b" * 40) as server:
+        assert server.get("/v1/volumes").json == {"volumes": []}
+        assert server.sh("true", volumes=["data:/v"]).refusal == (404, "not_found")
+        content = f"/volumecontent/{first['volumeID']}/dir?path=/"
+        assert server.get(content, key=first["token"]).status == 401
+        second = create(server, "data")
+    assert_refused(fresh_mayfly("volume", "remove", "data", "--key", "default"), "several keys")
+    succeed(fresh_mayfly, "volume", "remove", "data", "--key", second["key_id"])
+    with Server(fresh_mayfly, POLICY, "--pool", 0, key="a" * 40) as server:
+        assert server.get(f"/volumes/{first['volumeID']}").json == first
 
 
 @pytest.mark.long
@@ -171,11 +187,33 @@ def test_forks_share_a_read_only_volume_and_a_snapshot_has_none(mayfly):
             with Sandbox(server, about=forked.json["sandboxes"][0]) as fork:
                 assert output(server, "cat /v/a", f"{fork.path}/exec") == "shared\n"
                 assert len(server.get("/v1/volumes/cache").json["sandboxes"]) == 2
+                assert server.post(f"{fork.path}/pause").status == 200
+                again = server.post(f"{fork.path}/fork").json["sandboxes"][0]
+                with Sandbox(server, about=again) as second:
+                    assert output(server, "cat /v/a", f"{second.path}/exec") == "shared\n"
             if ENGINE == "kvm":
                 assert server.post(f"{box.path}/snapshots").refusal == (409, "conflict")
             snapshot = server.post(f"{box.path}/snapshots", {"disk_only": True}).json
         with Sandbox(server, **{"from": snapshot["id"]}) as copy:
             assert output(server, "ls -A /v", f"{copy.path}/exec") == ""
+
+
+@pytest.mark.long
+def test_a_fork_of_a_writers_disk_has_only_the_read_only_volumes(mayfly):
+    shared, own = new_volume(mayfly), new_volume(mayfly)
+    mayfly.output("echo shared >/v/a", "--volume", f"{shared}:/v")
+    with session(mayfly, "--volume", f"{own}:/a", "--volume", f"{shared}:/b:ro") as box:
+        succeed(mayfly, "exec", box, "--", "touch", "/a/own")
+        assert_refused(mayfly("fork", box), own, "second writer", "--disk-only")
+        fork = succeed(mayfly, "fork", "--disk-only", box).strip()
+        seen = mayfly("exec", fork, "--", "sh", "-c", "ls /a; cat /b/a").stdout
+        succeed(mayfly, "kill", fork)
+        assert seen == "shared\n"
+        # Its memory goes, but not what it had yet to sync.
+        succeed(mayfly, "exec", box, "--", "touch", "/a/more")
+        succeed(mayfly, "pause", "--disk-only", box)
+        succeed(mayfly, "resume", box)
+        assert succeed(mayfly, "exec", box, "--", "ls", "/a") == "more\nown\n"
 
 
 @pytest.mark.kvm
@@ -218,11 +256,11 @@ def test_file_calls_stay_within_the_volume(mayfly):
             return server.request(method, target, body, key=about["token"])
 
         with Box(server, volumeMounts=[{"name": "links", "path": "/v"}], timeout=PATIENCE) as box:
-            box.sh("cd /v; ln -s /etc etc; ln -s ../tmp up; mkdir tmp; mkfifo pipe")
-            for path in "/etc/passwd", "/../etc/passwd":
+            box.sh("cd /v; ln -s /etc out; ln -s ../tmp up; mkdir tmp; mkfifo pipe")
+            for path in "/out/passwd", "/../etc/passwd":
                 assert call("GET", "file", path).status == 404
             assert call("GET", "file", "/pipe").status == 400
             assert call("DELETE", "path", "/").status == 400
             assert call("PUT", "file", "/up/new", b"in").status == 201
-            assert call("DELETE", "path", "/etc").status == 204
+            assert call("DELETE", "path", "/out").status == 204
             assert box.sh("cat /v/tmp/new; ls /tmp /etc/passwd") == "in/etc/passwd\n\n/tmp:\n"

@@ -48,11 +48,6 @@ static const char import_script[] =
     "find $new -mindepth 1 -maxdepth 1 -exec mv -t . {} +\n"
     "chown --reference=$new .; chmod --reference=$new .\n";
 
-static const char *owner_of(const struct sandbox_request *caller)
-{
-    return caller->volume_owner ? caller->volume_owner : caller->key_id;
-}
-
 static int decide(const struct policy *policy, const char *name, bool writes, struct error *err)
 {
     SCOPED_DECISION struct decision decision = {.grants = json_new_array()};
@@ -69,7 +64,7 @@ static json_object *describe_action(const struct sandbox_request *caller, const 
 
     json_set_text(details, "action", action);
     json_set_text(details, "name", name);
-    json_set_text(details, "owner", owner_of(caller));
+    json_set_text(details, "owner", caller->volume_owner);
     return details;
 }
 
@@ -103,7 +98,7 @@ int volume_admit(const struct sandbox_request *caller, const struct volume *volu
 static int check_room(const struct sandbox_request *caller, const char *name, uint64_t size,
                       struct error *err)
 {
-    SCOPED_JSON json_object *list = volume_list(caller->key_id, false, false, err);
+    SCOPED_JSON json_object *list = volume_list(caller->volume_owner, false, false, err);
     const struct policy *policy = caller->policy;
     uint64_t total = size;
 
@@ -149,7 +144,7 @@ int volume_create(const struct sandbox_request *caller, const char *id, const ch
                     units_format_size(VOLUME_SIZE_MAX).text);
     size = roundup(size, MIB);
     SCOPED_FD int lock =
-        volume_check_name(name, err) < 0 ? -1 : volume_lock_owner(caller->key_id, err);
+        volume_check_name(name, err) < 0 ? -1 : volume_lock_owner(caller->volume_owner, err);
     if (lock < 0)
         return -1;
     json_object *details = describe_action(caller, "create", name);
@@ -164,7 +159,7 @@ int volume_create(const struct sandbox_request *caller, const char *id, const ch
     json_set_text(about, "id", id);
     json_set_text(about, "name", name);
     json_set_text(about, "key", caller->key_name);
-    json_set_text(about, "key_id", caller->key_id);
+    json_set_text(about, "key_id", caller->volume_owner);
     json_set_int(about, "size", (int64_t)size);
     json_set_int(about, "created", calendar_now());
     json_set_text(about, "token", token);
@@ -173,18 +168,18 @@ int volume_create(const struct sandbox_request *caller, const char *id, const ch
 
 int volume_remove(const struct sandbox_request *caller, const char *name, struct error *err)
 {
-    SCOPED_FD int lock = volume_lock_owner(owner_of(caller), err);
+    SCOPED_FD int lock = volume_lock_owner(caller->volume_owner, err);
     SCOPED_VOLUME struct volume volume = VOLUME_NONE;
 
-    if (lock < 0 ||
-        (volume_open(&volume, owner_of(caller), name, err) < 0 && err->code != ERROR_NOT_SUPPORTED))
+    if (lock < 0 || (volume_open(&volume, caller->volume_owner, name, err) < 0 &&
+                     err->code != ERROR_NOT_SUPPORTED))
         return -1;
     const int status = decide(caller->policy, name, true, err) < 0
                            ? -1
-                           : volume_store_check_unused(owner_of(caller), name, err);
+                           : volume_store_check_unused(caller->volume_owner, name, err);
     if (record(caller, volume.id ?: name, describe_action(caller, "remove", name), status, err) < 0)
         return -1;
-    return volume_store_delete(owner_of(caller), name, err);
+    return volume_store_delete(caller->volume_owner, name, err);
 }
 
 void volume_helper_prepare(struct volume_helper *helper, struct sandbox_request *request,

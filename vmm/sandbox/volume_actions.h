@@ -1,6 +1,6 @@
 /*
  * What every front end does to volumes, under a policy and on the record. A `caller` is a request
- * with only its policy, key and audit log set.
+ * with only its policy, key, `volume_owner` and audit log set.
  *
  * The host never reads a volume's disk. Whatever reads or writes its files is a helper: an ordinary
  * run of the default image, with the volume mounted, no egress, and a command of ours.
@@ -14,7 +14,7 @@
 /* `id` is new. A `size` of 0 is the default. Fails with ERROR_EXISTS or ERROR_QUOTA_EXCEEDED. */
 MUST_CHECK int volume_create(const struct sandbox_request *caller, const char *id, const char *name,
                              uint64_t size, struct error *err);
-/* Of the caller's `volume_owner`, if it has one. Fails with ERROR_CONFLICT if it is in use. */
+/* Fails with ERROR_CONFLICT if it is in use. */
 MUST_CHECK int volume_remove(const struct sandbox_request *caller, const char *name,
                              struct error *err);
 /* Asks the policy, and writes a "volume" event, with the refusal if there is one. `path` may be

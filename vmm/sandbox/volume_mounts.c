@@ -33,18 +33,26 @@ int volume_mounts_check_copy(json_object *spec, bool for_fork, bool disk_only, s
     return 0;
 }
 
-/* A resume has all the volumes of the sandbox that was saved, and so has a fork with its memory. */
+/* A resume has all the volumes of the sandbox that was saved, and a fork has the read-only ones. */
 static int inherit(struct sandbox *sandbox, struct error *err)
 {
     const struct session_request *session = &sandbox->request.session;
     json_object *spec = session->origin ? session->origin->spec : NULL;
     const bool is_snapshot = json_get_text(spec, "source") && !json_get_flag(spec, "for_fork");
 
-    if (!mounts_of(spec) || (!session->resumes && (is_snapshot || session->origin->disk_only)))
+    if (!mounts_of(spec) || (!session->resumes && is_snapshot))
         return 0;
-    if (!session->resumes && volume_mounts_check_copy(spec, true, false, err) < 0)
+    if (!session->resumes &&
+        volume_mounts_check_copy(spec, true, session->origin->disk_only, err) < 0)
         return -1;
-    sandbox->volumes = json_copy(mounts_of(spec));
+    for (size_t i = 0; i < json_length(mounts_of(spec)); i++) {
+        json_object *mount = json_object_array_get_idx(mounts_of(spec), i);
+
+        if (!session->resumes && !json_get_flag(mount, "read_only"))
+            continue;
+        sandbox->volumes = sandbox->volumes ?: json_new_array();
+        json_append(sandbox->volumes, json_copy(mount));
+    }
     return 0;
 }
 
@@ -74,7 +82,7 @@ static int add_mount(struct sandbox *sandbox, size_t first, const char *text, st
     json_set_text(entry, "name", mount.name);
     json_set_text(entry, "path", mount.path);
     json_set_flag(entry, "read_only", mount.read_only);
-    json_set_text(entry, "owner", request->volume_owner ?: request->key_id);
+    json_set_text(entry, "owner", request->volume_owner);
     for (size_t i = json_length(list); i > place; i--)
         json_object_array_put_idx(list, i, json_object_get(json_object_array_get_idx(list, i - 1)));
     json_object_array_put_idx(list, place, entry);

@@ -13,7 +13,7 @@ MUST_CHECK int volume_mounts_gather(struct sandbox *sandbox, struct error *err);
 MUST_CHECK int volume_mounts_finish(struct sandbox *sandbox, struct error *err);
 
 /* Fails with ERROR_CONFLICT unless the sandbox of `spec` can safely be forked, or else be kept as a
- * snapshot. A copy of its disk alone always can, and has no volumes. */
+ * snapshot. A copy of its disk alone always can, and leaves out the volumes that it cannot have. */
 MUST_CHECK int volume_mounts_check_copy(json_object *spec, bool for_fork, bool disk_only,
                                         struct error *err);
 /* The sizes of a sandbox's volumes together. `spec` may be NULL. */

@@ -171,7 +171,7 @@ bool volume_find_writer(const struct volume *volume, struct sandbox_entry *write
         if (!json_get_flag(user, "read_only") &&
             store_open(writer, json_get_text(user, "id"), &ignored) == 0 && writer->is_session &&
             (writer->state == SANDBOX_RUNNING || writer->wakes) &&
-            is_same(writer->key_id, volume->key_id))
+            is_same(json_get_text(find_mount(writer, volume->name), "id"), volume->id))
             return true;
         store_close(writer);
     }
@@ -431,7 +431,8 @@ json_object *volume_measure_keys(void)
 
     for (size_t i = 0; i < json_length(list); i++) {
         json_object *about = json_object_array_get_idx(list, i);
-        const char *key_id = json_get_text(about, "key_id");
+        const char *owner = json_get_text(about, "key_id");
+        SCOPED_FREE char *key_id = owner ? text_copy_n(owner, strcspn(owner, "-")) : NULL;
 
         if (key_id)
             json_set_int(sizes, key_id, spec_number(sizes, key_id) + spec_number(about, "used"));

@@ -1,6 +1,7 @@
 /*
  * Volumes in the state folder, format 1. Each is a folder, volumes/OWNER/NAME, where OWNER is a
- * key's id, or "local":
+ * key's id, perhaps with "-" and more (see vmm/server/tenant.h), or "local". Here `key_id` is that
+ * whole name.
  *
  *   volume.json  {version, id, name, key, key_id, size, created, token}. It never changes.
  *   disk         a sparse ext4 file system. The first supervisor to mount the volume formats it.

@@ -183,6 +183,11 @@ static int read_tenant(struct tenant *tenant, json_object *key, const struct key
         memcpy(tenant->secret, load->sources->env_key.hex, sizeof(tenant->secret));
     else if (key_parse(key, tenant, err) < 0)
         return -1;
+    if (key)
+        memcpy(tenant->volume_owner, tenant->id, sizeof(tenant->volume_owner));
+    else
+        snprintf(tenant->volume_owner, sizeof(tenant->volume_owner), ENV_KEY "-%.24s",
+                 sha256_of(tenant->secret, strlen(tenant->secret)).hex);
     tenant->approves = json_object_get(json_get(key, "approves", json_type_array));
     tenant->entry = entry_digest(key);
     if ((!policy || !*policy) && !tenant->approves && !tenant->admin)

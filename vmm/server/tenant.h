@@ -18,6 +18,9 @@ struct quotas {
 struct tenant {
     char id[33];   /* the same after a reload, and never another key's: compare owners by this */
     char name[65]; /* for people */
+    /* Its id. The key from the environment adds "-" and a hash of itself, so that the next such key
+     * does not get its volumes. */
+    char volume_owner[33];
     /* Keys that name one file share a copy. It grants nothing if an approver or admin has none. */
     struct policy *policy;
     struct quotas quotas;

@@ -87,7 +87,7 @@ int volumes_create(const struct http_call *call, const char *name, uint64_t size
     node_tag(id);
     if (usage_check_disk(call->tenant, err) < 0 || volume_create(&caller, id, name, size, err) < 0)
         return -1;
-    return volume_open(volume, call->tenant->id, name, err);
+    return volume_open(volume, call->tenant->volume_owner, name, err);
 }
 
 /* An admin needs no grant, so its policy only says where the log is. */
@@ -101,8 +101,8 @@ int volumes_remove(const struct http_call *call, const char *owner, const char *
         policy_complete_audit(TAKE(caller.policy), &audit);
         caller.audit_file = audit.path;
         caller.audit_key_file = audit.key_file;
+        caller.volume_owner = owner;
     }
-    caller.volume_owner = owner;
     return volume_remove(&caller, name, err);
 }
 

@@ -10,9 +10,9 @@
 #define BEARER "Bearer "
 
 /* KEY_ID/NAME/SECRET, so that the token alone leads to the volume. */
-static char *token_of(const struct volume *volume)
+static char *token_of(const struct tenant *tenant, const struct volume *volume)
 {
-    return text_format("%s/%s/%s", volume->key_id, volume->name,
+    return text_format("%s/%s/%s", tenant->id, volume->name,
                        json_get_text(volume->record, "token") ?: "");
 }
 
@@ -38,7 +38,7 @@ static const char *content_domain(const struct exchange *x)
 
 static int reply_with(const struct http_call *call, unsigned status, const struct volume *volume)
 {
-    SCOPED_FREE char *token = token_of(volume);
+    SCOPED_FREE char *token = token_of(call->tenant, volume);
     json_object *about = describe(volume->id, volume->name);
 
     json_set_text(about, "token", token);
@@ -61,7 +61,7 @@ int volumes_route_create(struct http_call *call, struct error *err)
 
 int volumes_route_list(struct http_call *call, struct error *err)
 {
-    SCOPED_JSON json_object *list = volume_list(call->tenant->id, false, false, err);
+    SCOPED_JSON json_object *list = volume_list(call->tenant->volume_owner, false, false, err);
 
     if (!list)
         return -1;
@@ -78,13 +78,14 @@ int volumes_route_list(struct http_call *call, struct error *err)
 
 static int open_by_id(const struct http_call *call, struct volume *volume, struct error *err)
 {
-    SCOPED_JSON json_object *list = volume_list(call->tenant->id, false, false, err);
+    SCOPED_JSON json_object *list = volume_list(call->tenant->volume_owner, false, false, err);
 
     for (size_t i = 0; i < json_length(list); i++) {
         json_object *each = json_object_array_get_idx(list, i);
 
         if (!strcmp(json_get_text(each, "id") ?: "", call->parameters[0]))
-            return volume_open(volume, call->tenant->id, json_get_text(each, "name"), err);
+            return volume_open(volume, call->tenant->volume_owner, json_get_text(each, "name"),
+                               err);
     }
     return list
                ? fail(err, ERROR_NOT_FOUND, "the volume '%.80s' was not found", call->parameters[0])
@@ -117,8 +118,9 @@ int volumes_open_by_token(struct http_call *call, struct volume *volume, struct 
     const char *key_id = strsep(&secret, "/");
     const char *name = strsep(&secret, "/");
     SCOPED_TENANT struct tenant *tenant = secret && *secret ? tenants_find(key_id) : NULL;
-    SCOPED_FREE char *token =
-        tenant && volume_open(volume, tenant->id, name, err) == 0 ? token_of(volume) : NULL;
+    SCOPED_FREE char *token = tenant && volume_open(volume, tenant->volume_owner, name, err) == 0
+                                  ? token_of(tenant, volume)
+                                  : NULL;
 
     if (!token || strlen(token) != strlen(given) || CRYPTO_memcmp(token, given, strlen(token)) ||
         strcmp(volume->id, call->parameters[0]) != 0)
