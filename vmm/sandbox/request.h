@@ -109,7 +109,7 @@ struct sandbox_request {
     struct requested_egress requested_egress;
 
     const char *const *volumes; /* NAME:GUEST[:ro]; ends with NULL. A saved VM keeps its own. */
-    const char *volume_owner;   /* the id of their key, if the operator acts for one */
+    const char *volume_owner;   /* whose they are (volume_store.h); NULL for no key's */
     bool is_volume_helper;      /* see volume_actions.h */
 
     struct vm_size vm_size;

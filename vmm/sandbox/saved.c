@@ -317,6 +317,8 @@ static int open_saved(struct action *action, struct error *err)
 
     if (control_error_read(spec_part(spec_part(entry->spec, "snapshots"), "refused"), err))
         return record_copy(action, -1, err);
+    if (volume_mounts_check_copy(entry->spec, true, action->order->disk_only, err) < 0)
+        return record_copy(action, -1, err);
     origin_vm_close(action->origin);
     return store_open_origin(entry, action->order->disk_only, action->origin, err);
 }

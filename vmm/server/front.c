@@ -284,6 +284,7 @@ struct sandbox_request front_request(const struct tenant *tenant)
     request.policy = tenant->policy;
     request.key_id = tenant->id;
     request.key_name = tenant->name;
+    request.volume_owner = tenant->volume_owner;
     request.engine = service.engine;
     request.pull_queue = share_applies(account_of(tenant)) ? tenant->id : NULL;
     request.allow_weak_jail = service.allow_weak_jail;
