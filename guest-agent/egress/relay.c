@@ -1,38 +1,26 @@
 #include "guest-agent/egress/relay.h"
 
-#include <errno.h>
+#include <arpa/inet.h>
 #include <netinet/tcp.h>
-#include <poll.h>
-#include <stdbool.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "vmm/base/clock.h"
-#include "vmm/base/fd.h"
-#include "vmm/base/memory.h"
+#include <linux/vm_sockets.h> /* after sys/socket.h, whose types it uses */
 
-#define CHUNK (64 * KIB)
+#include "guest-agent/egress/pair.h"
+#include "vmm/base/fd.h"
+
 /* A requested connection that has not arrived by then was lost, and is requested again. */
 #define CONNECTION_TIMEOUT (3 * SECOND)
 
 enum {
-    WAIT_CONNECTION_REQUESTS,
+    WAIT_LINK,
     WAIT_CONNECTIONS,
-    WAIT_PORTS
-};
-
-/* One socket, and what has been read from it. */
-struct side {
-    int fd;
-    bool ended;
-    size_t start;
-    size_t end;
-    char data[CHUNK];
-};
-
-struct pair {
-    struct side sides[2]; /* the client, and its connection to the broker */
+    WAIT_STEERED,
+    WAIT_RESOLVER,
+    WAIT_PORTS = WAIT_RESOLVER + RESOLVER_WAITS,
 };
 
 struct traffic {
@@ -42,76 +30,108 @@ struct traffic {
     int64_t retry_at; /* when to ask again, while there is no spare connection */
 };
 
-int relay_listen(struct relay *relay, const struct sockaddr_in *address, uint32_t service,
-                 struct error *err)
+static int listen_on(struct relay *relay, uint16_t port, uint32_t service, struct error *err)
 {
     SCOPED_FD int fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    const struct sockaddr_in address = {AF_INET, htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
     const int on = 1;
 
-    if (relay->port_count == RELAY_PORTS_MAX)
-        return fail(err, ERROR_TOO_LARGE, "over %d ports are forwarded", RELAY_PORTS_MAX - 1);
+    if (relay->port_count == ARRAY_LEN(relay->ports))
+        return fail(err, ERROR_TOO_LARGE, "over %d ports are forwarded", RELAY_PORTS_MAX);
     if (fd < 0 || setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) < 0 ||
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) < 0 ||
-        bind(fd, (const struct sockaddr *)address, sizeof(*address)) < 0 ||
-        listen(fd, SOMAXCONN) < 0)
-        return fail_errno(err, "cannot listen on port %u", ntohs(address->sin_port));
-    relay->ports[relay->port_count++] = (struct relay_port){fd_take(&fd), service};
+        bind(fd, &address, sizeof(address)) < 0 || listen(fd, SOMAXCONN) < 0)
+        return fail_errno(err, "cannot listen on port %u", port);
+    relay->ports[relay->port_count++] = (struct relay_port){fd_take(&fd), port, service};
     return 0;
 }
 
-/* A side whose reader has gone counts as ended. What that reader sent is still delivered. */
-static void forward(struct side *from, const struct side *to, bool readable)
+int relay_open(struct relay *relay, struct link *link, struct error *err)
 {
-    if (readable && !from->ended && from->start == from->end) {
-        const ssize_t count = read(from->fd, from->data, sizeof(from->data));
-        from->start = 0;
-        from->end = (size_t)MAX(count, 0);
-        from->ended = count == 0 || (count < 0 && errno != EAGAIN);
-        if (from->ended)
-            shutdown(to->fd, SHUT_WR);
-    }
-    if (from->start == from->end)
-        return;
-    const ssize_t count =
-        send(to->fd, from->data + from->start, from->end - from->start, MSG_NOSIGNAL);
-    if (count < 0 && errno != EAGAIN) {
-        from->ended = true;
-        from->start = from->end;
-    }
-    from->start += (size_t)MAX(count, 0);
+    const struct sockaddr_vm address = {
+        .svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_ANY, .svm_port = RELAY_VSOCK_PORT};
+    const int *steered = relay->steering.sockets;
+
+    *relay = (struct relay){.link = link};
+    relay->connections = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (relay->connections < 0 ||
+        bind(relay->connections, (const struct sockaddr *)&address, sizeof(address)) < 0 ||
+        listen(relay->connections, RELAY_CLIENTS_MAX) < 0)
+        return fail_errno(err, "cannot listen for the broker");
+    if (steering_open(&relay->steering, err) < 0 ||
+        listen_on(relay, RELAY_PROXY_PORT, RELAY_PROXY, err) < 0)
+        return -1;
+    return resolver_open(&relay->resolver, steered[STEERED_DNS_UDP], steered[STEERED_DNS_TCP], err);
 }
 
-static struct pollfd plan_side(const struct side *side, const struct side *other)
+/* `ports` maps each port to its service. The ports that stay keep their listeners. */
+static int forward_ports(struct relay *relay, json_object *ports, struct error *err)
 {
-    const short events = (short)((!side->ended && side->start == side->end ? POLLIN : 0) |
-                                 (other->start < other->end ? POLLOUT : 0));
+    int64_t service;
 
-    return (struct pollfd){events ? side->fd : -1, events, 0};
-}
-
-static void advance(struct traffic *traffic, const struct pollfd *waits)
-{
-    for (size_t i = traffic->count; i-- > 0;) {
-        struct side *sides = traffic->pairs[i]->sides;
-        const short events[] = {waits[2 * i].revents, waits[2 * i + 1].revents};
-
-        if (!events[0] && !events[1])
-            continue;
-        forward(&sides[0], &sides[1], events[0] & ~POLLOUT);
-        forward(&sides[1], &sides[0], events[1] & ~POLLOUT);
-        if (sides[0].ended && sides[1].ended) {
-            close(sides[0].fd);
-            close(sides[1].fd);
-            free(traffic->pairs[i]);
-            traffic->pairs[i] = traffic->pairs[--traffic->count];
+    for (size_t i = relay->port_count; i-- > 1;) {
+        char number[8];
+        snprintf(number, sizeof(number), "%u", relay->ports[i].number);
+        if (json_get_int(ports, number, 1, UINT32_MAX, &service)) {
+            relay->ports[i].service = (uint32_t)service;
+            json_object_object_del(ports, number);
+        } else {
+            close(relay->ports[i].listener);
+            relay->ports[i] = relay->ports[--relay->port_count];
         }
     }
+    json_object_object_foreach (ports, number, value) {
+        if (listen_on(relay, (uint16_t)strtoul(number, NULL, 10),
+                      (uint32_t)json_object_get_int64(value), err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* An address stays steered when its grant ends, so that the broker can record the denials. */
+int relay_configure(struct relay *relay, json_object *request, struct error *err)
+{
+    json_object *addresses = json_get(request, "addresses", json_type_array);
+    json_object *ports = json_get(request, "ports", json_type_object);
+
+    if (!ports)
+        return fail(err, ERROR_BAD_REQUEST, "cannot read the ports to forward");
+    for (size_t i = 0; i < json_length(addresses); i++) {
+        const char *address = json_text(json_object_array_get_idx(addresses, i));
+        if (steering_add(&relay->steering, address ?: "", err) < 0)
+            return -1;
+    }
+    return forward_ports(relay, ports, err);
+}
+
+/* Each later FRAME_EGRESS follows a change of the grant. Fails once the link has ended. */
+static int serve_link(struct relay *relay, struct error *err)
+{
+    struct frame frame;
+    int found;
+
+    if (link_read(relay->link, err) < 0)
+        return -1;
+    while ((found = link_next(relay->link, &frame, err)) > 0) {
+        SCOPED_JSON json_object *request = frame_json(&frame, err);
+        if (!request || relay_configure(relay, request, err) < 0)
+            link_put_failure(relay->link, 0, err);
+        else
+            link_put(relay->link, FRAME_DONE, 0, NULL, 0);
+    }
+    return found;
 }
 
 static void ask_for_connection(const struct relay *relay, struct traffic *traffic)
 {
-    send(relay->connection_requests, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    link_put(relay->link, FRAME_CREDIT, 0, NULL, 0);
     traffic->retry_at = clock_now() + CONNECTION_TIMEOUT;
+}
+
+static int take_spare(const struct relay *relay, struct traffic *traffic)
+{
+    ask_for_connection(relay, traffic);
+    return fd_take(&traffic->spare);
 }
 
 static int take_connection(int listener)
@@ -120,65 +140,106 @@ static int take_connection(int listener)
     return accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 }
 
-static void accept_client(const struct relay *relay, const struct relay_port *port,
-                          struct traffic *traffic)
+/* Finds what a steered client dialled: the name that has the address, or else the address. */
+static struct relay_target find_target(const struct relay *relay, int client)
 {
-    SCOPED_FD int client = take_connection(port->listener);
+    struct sockaddr_in6 dialled = {0};
+    socklen_t size = sizeof(dialled);
+    struct relay_target target = {0};
+
+    getsockname(client, &dialled, &size);
+    const struct in_addr four = {dialled.sin6_addr.s6_addr32[3]};
+    const char *name = name_table_find(&relay->resolver.names, four);
+    target.port = ntohs(dialled.sin6_port);
+    if (!IN6_IS_ADDR_V4MAPPED(&dialled.sin6_addr))
+        inet_ntop(AF_INET6, &dialled.sin6_addr, target.host, sizeof(target.host));
+    else if (name)
+        snprintf(target.host, sizeof(target.host), "%s", name);
+    else
+        inet_ntop(AF_INET, &four, target.host, sizeof(target.host));
+    return target;
+}
+
+static bool can_accept(const struct traffic *traffic)
+{
+    return traffic->spare >= 0 && traffic->count < RELAY_CLIENTS_MAX;
+}
+
+static void accept_client(const struct relay *relay, struct traffic *traffic, int listener,
+                          uint32_t service)
+{
+    const int client = can_accept(traffic) ? take_connection(listener) : -1;
+    struct relay_target target = {0};
 
     if (client < 0)
         return;
-    struct pair *pair = memory_new(1, sizeof(*pair));
-    pair->sides[0].fd = fd_take(&client);
-    pair->sides[1].fd = fd_take(&traffic->spare);
-    memcpy(pair->sides[0].data, &port->service, sizeof(port->service));
-    pair->sides[0].end = sizeof(port->service);
-    traffic->pairs[traffic->count++] = pair;
-    ask_for_connection(relay, traffic);
+    if (service == RELAY_DIRECT)
+        target = find_target(relay, client);
+    if (!strcmp(target.host, RELAY_ADDRESS))
+        service = RELAY_PROXY;
+    traffic->pairs[traffic->count++] = pair_new(client, take_spare(relay, traffic), service,
+                                                service == RELAY_DIRECT ? &target : NULL);
 }
 
-/* A reset, unlike a close, tells a client that what it has received may be incomplete. */
-static _Noreturn void reset_clients_and_exit(const struct traffic *traffic)
+/* Returns where the pairs' entries begin. */
+static struct pollfd *plan(const struct relay *relay, const struct traffic *traffic,
+                           struct pollfd *waits)
 {
-    const struct linger reset = {.l_onoff = 1, .l_linger = 0};
-
-    for (size_t i = 0; i < traffic->count; i++)
-        setsockopt(traffic->pairs[i]->sides[0].fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
-    _exit(0);
-}
-
-void relay_run(const struct relay *relay)
-{
-    struct pollfd waits[WAIT_PORTS + RELAY_PORTS_MAX + 2 * RELAY_CLIENTS_MAX];
     struct pollfd *pair_waits = waits + WAIT_PORTS + relay->port_count;
-    struct traffic traffic = {.spare = -1, .retry_at = clock_now() + CONNECTION_TIMEOUT};
+    const short link_events = POLLIN | (fifo_size(&relay->link->out) ? POLLOUT : 0);
+    const bool accepts = can_accept(traffic);
 
-    for (;;) {
-        const bool lacks_connection = traffic.spare < 0;
-        const bool accepts = !lacks_connection && traffic.count < RELAY_CLIENTS_MAX;
+    waits[WAIT_LINK] = (struct pollfd){relay->link->fd, link_events, 0};
+    waits[WAIT_CONNECTIONS] =
+        (struct pollfd){traffic->spare < 0 ? relay->connections : -1, POLLIN, 0};
+    waits[WAIT_STEERED] =
+        (struct pollfd){accepts ? relay->steering.sockets[STEERED_HOSTS] : -1, POLLIN, 0};
+    resolver_plan(&relay->resolver, waits + WAIT_RESOLVER);
+    for (size_t i = 0; i < relay->port_count; i++)
+        waits[WAIT_PORTS + i] = (struct pollfd){accepts ? relay->ports[i].listener : -1, POLLIN, 0};
+    for (size_t i = 0; i < traffic->count; i++)
+        pair_plan(traffic->pairs[i], pair_waits + 2 * i);
+    return pair_waits;
+}
 
-        waits[WAIT_CONNECTION_REQUESTS] = (struct pollfd){relay->connection_requests, POLLIN, 0};
-        waits[WAIT_CONNECTIONS] =
-            (struct pollfd){lacks_connection ? relay->connections : -1, POLLIN, 0};
-        for (size_t i = 0; i < relay->port_count; i++)
-            waits[WAIT_PORTS + i] =
-                (struct pollfd){accepts ? relay->ports[i].listener : -1, POLLIN, 0};
-        for (size_t i = 0; i < 2 * traffic.count; i++) {
-            const struct side *sides = traffic.pairs[i / 2]->sides;
-            pair_waits[i] = plan_side(&sides[i % 2], &sides[1 - i % 2]);
-        }
-        poll(waits, (size_t)(pair_waits - waits) + 2 * traffic.count,
-             clock_poll_timeout(lacks_connection ? traffic.retry_at : NO_DEADLINE));
+static int step(struct relay *relay, struct traffic *traffic, struct error *err)
+{
+    static struct pollfd waits[WAIT_PORTS + ARRAY_LEN(relay->ports) + 2UL * RELAY_CLIENTS_MAX];
+    const struct pollfd *pair_waits = plan(relay, traffic, waits);
 
-        if (waits[WAIT_CONNECTION_REQUESTS].revents)
-            reset_clients_and_exit(&traffic);
-        advance(&traffic, pair_waits);
-        if (waits[WAIT_CONNECTIONS].revents)
-            traffic.spare = take_connection(relay->connections);
-        else if (lacks_connection && clock_now() >= traffic.retry_at)
-            ask_for_connection(relay, &traffic);
-        for (size_t i = 0; i < relay->port_count && traffic.spare >= 0; i++) {
-            if (waits[WAIT_PORTS + i].revents)
-                accept_client(relay, &relay->ports[i], &traffic);
-        }
+    if (poll(waits, (size_t)(pair_waits - waits) + 2 * traffic->count,
+             clock_poll_timeout(traffic->spare < 0 ? traffic->retry_at : NO_DEADLINE)) < 0)
+        return 0;
+    if (waits[WAIT_LINK].revents & ~POLLOUT)
+        return serve_link(relay, err);
+    for (size_t i = traffic->count; i-- > 0;) {
+        if (!pair_advance(traffic->pairs[i], pair_waits + 2 * i, &relay->steering))
+            traffic->pairs[i] = traffic->pairs[--traffic->count];
     }
+    if (waits[WAIT_CONNECTIONS].revents)
+        traffic->spare = take_connection(relay->connections);
+    else if (traffic->spare < 0 && clock_now() >= traffic->retry_at)
+        ask_for_connection(relay, traffic);
+    resolver_advance(&relay->resolver, waits + WAIT_RESOLVER);
+    if (resolver_lacks_broker(&relay->resolver) && traffic->spare >= 0)
+        resolver_use_broker(&relay->resolver, take_spare(relay, traffic));
+    if (waits[WAIT_STEERED].revents)
+        accept_client(relay, traffic, relay->steering.sockets[STEERED_HOSTS], RELAY_DIRECT);
+    for (size_t i = 0; i < relay->port_count; i++) {
+        if (waits[WAIT_PORTS + i].revents)
+            accept_client(relay, traffic, relay->ports[i].listener, relay->ports[i].service);
+    }
+    return 0;
+}
+
+void relay_run(struct relay *relay)
+{
+    struct traffic traffic = {.spare = -1, .retry_at = clock_now() + CONNECTION_TIMEOUT};
+    struct error ignored;
+
+    while (link_write(relay->link, &ignored) == 0 && step(relay, &traffic, &ignored) == 0)
+        continue;
+    for (size_t i = 0; i < traffic.count; i++)
+        pair_plan_reset(traffic.pairs[i]);
+    _exit(0);
 }

@@ -8,6 +8,7 @@ import sys
 
 PROXY = ("127.0.0.1", int(os.environ["https_proxy"].rpartition(":")[2]))
 held = []
+own = []
 
 
 def sh(script):
@@ -72,6 +73,16 @@ def crowd(text, count):
         with peer:
             answers.append(read(peer))
     return answers
+
+
+def ask(over, server, messages):
+    """The replies to DNS messages, in hexadecimal. A byte of junk goes first, and gets none."""
+    peer = socket.socket(type=socket.SOCK_STREAM if over == "tcp" else socket.SOCK_DGRAM)
+    peer.connect(server)
+    for message in b"x", *messages:
+        peer.send(len(message).to_bytes(2, "big") * (over == "tcp") + message)
+    return [peer.recv(int.from_bytes(peer.recv(2), "big") if over == "tcp" else 512).hex()
+            for _ in messages]
 
 
 for line in sys.stdin:

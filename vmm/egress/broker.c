@@ -1,6 +1,7 @@
 #include "vmm/egress/broker.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -79,7 +80,7 @@ static int load_environment(const void *file)
 }
 
 /* The gateway is not jailed. It needs the host's files to find secrets and name servers. */
-static int start_gateway(struct broker *broker, int environment, struct error *err)
+static int start_gateway(struct broker *broker, int environment, int folder, struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     char program[PATH_MAX];
@@ -87,6 +88,7 @@ static int start_gateway(struct broker *broker, int environment, struct error *e
     if (paths_shipped(GATEWAY_PROGRAM, program, err) < 0 ||
         prepare_child(&broker->gateway, broker->plan, &fds, err) < 0)
         return -1;
+    fds.fds[fds.count++] = fcntl(folder, F_DUPFD_CLOEXEC, 0);
     const struct child_spec spec = {.program = program,
                                     .argv = (const char *const[]){GATEWAY_PROGRAM, "serve", NULL},
                                     .fds = fds.fds,
@@ -122,11 +124,12 @@ static int forbid_core_dumps(struct error *err)
                                                         : fail_errno(err, "cannot stop core dumps");
 }
 
-static int start_children(struct broker *broker, int environment, int cancel, struct error *err)
+static int start_children(struct broker *broker, int environment, int folder, int cancel,
+                          struct error *err)
 {
     struct greeting greeting;
 
-    if (forbid_core_dumps(err) < 0 || start_gateway(broker, environment, err) < 0 ||
+    if (forbid_core_dumps(err) < 0 || start_gateway(broker, environment, folder, err) < 0 ||
         trust_gather(broker->plan, err) < 0)
         return -1;
     json_object_object_del(broker->plan, "private");
@@ -146,18 +149,19 @@ static int start_children(struct broker *broker, int environment, int cancel, st
     return 0;
 }
 
-struct broker *broker_start(json_object *plan, int environment, int cancel, struct error *err)
+struct broker *broker_start(json_object *plan, int environment, int folder, int cancel,
+                            struct error *err)
 {
     SCOPED_BROKER struct broker *broker = memory_new(1, sizeof(*broker));
 
     *broker = (struct broker){.plan = plan, .proxy = {CHILD_NONE, -1}, .gateway = {CHILD_NONE, -1}};
-    return start_children(broker, environment, cancel, err) < 0 ? NULL : TAKE(broker);
+    return start_children(broker, environment, folder, cancel, err) < 0 ? NULL : TAKE(broker);
 }
 
 int broker_add_connection(struct broker *broker, int connection, int64_t sandbox_end,
                           struct error *err)
 {
-    const struct connection_message message = {sandbox_end};
+    const struct connection_message message = {.sandbox_end = sandbox_end};
     SCOPED_MESSAGE_FDS struct message_fds broker_fds = {{connection}, 1};
     int ends[2];
 
@@ -172,6 +176,26 @@ int broker_add_connection(struct broker *broker, int connection, int64_t sandbox
     return 0;
 }
 
+json_object *broker_change_grant(struct broker *broker, int64_t deadline, struct error *err)
+{
+    const struct connection_message message = {.changes_grant = true};
+    const int gateway = broker->gateway.control;
+    const int proxy = broker->proxy.control;
+    SCOPED_MESSAGE_FDS struct message_fds files = {0};
+
+    if (fd_wait(gateway, POLLOUT, deadline) < 0 ||
+        message_send(gateway, &message, sizeof(message), NULL, MSG_DONTWAIT) < 0 ||
+        fd_wait(gateway, POLLIN, deadline) < 0 ||
+        message_receive(gateway, &(char){0}, 1, &files, 0) != 1 || files.count != 2 ||
+        fd_wait(proxy, POLLOUT, deadline) < 0 ||
+        message_send(proxy, &message, sizeof(message), &(struct message_fds){{files.fds[0]}, 1},
+                     MSG_DONTWAIT) < 0) {
+        error_set(err, ERROR_HOST_ERROR, "the new grant did not reach the broker");
+        return NULL;
+    }
+    return plan_read(files.fds[1], err);
+}
+
 int broker_receive(struct broker *broker, struct broker_report *report, struct error *err)
 {
     struct broker_event event;
@@ -184,13 +208,16 @@ int broker_receive(struct broker *broker, struct broker_report *report, struct e
     /* An oversized message is consumed, and is the broker's fault. Any other error would repeat. */
     if (size == 0 || (size < 0 && errno != EMSGSIZE))
         return 0;
+    *report = (struct broker_report){0};
+    broker->events++;
+    if (size == sizeof(event) && event.type == BROKER_CHANGED)
+        return 1;
     report->details =
         size == sizeof(event) ? egress_audit_describe(broker->plan, &event, &report->event) : NULL;
     if (!report->details)
         return fail(err, ERROR_HOST_ERROR, BROKER_PROGRAM " broke the protocol");
     report->is_denial = event.type == BROKER_DENIED;
     broker->denied += report->is_denial;
-    broker->events++;
     return 1;
 }
 

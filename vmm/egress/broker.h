@@ -23,9 +23,10 @@ struct broker {
 };
 
 /* Takes ownership of `plan`. `environment` is a file of the gateway's variables: NAME=VALUE, each
- * with a NUL. Returns once that has read the secrets. The wait ends early if `cancel` (-1 for none)
- * becomes readable. No other function here opens a file or starts a process. */
-MUST_CHECK struct broker *broker_start(json_object *plan, int environment, int cancel,
+ * with a NUL. `folder` is a session's, or -1. Returns once that has read the secrets. The wait ends
+ * early if `cancel` (-1 for none) becomes readable. No other function here opens a file or starts a
+ * process. */
+MUST_CHECK struct broker *broker_start(json_object *plan, int environment, int folder, int cancel,
                                        struct error *err);
 
 /* Takes a connection to the guest's relay, and hands it to the broker with a new channel to the
@@ -34,9 +35,14 @@ MUST_CHECK struct broker *broker_start(json_object *plan, int environment, int c
 MUST_CHECK int broker_add_connection(struct broker *broker, int connection, int64_t sandbox_end,
                                      struct error *err);
 
+/* Makes the gateway read GRANT_FILE, and passes that to the broker, which reports when it has
+ * applied it. Returns the file's content. */
+MUST_CHECK json_object *broker_change_grant(struct broker *broker, int64_t deadline,
+                                            struct error *err);
+
 /* One of the broker's events, checked, for the audit log. The caller releases `details`. */
 struct broker_report {
-    const char *event;
+    const char *event; /* NULL for the report that the grant has changed */
     json_object *details;
     bool is_denial;
 };

@@ -1,25 +1,16 @@
 #include "vmm/egress/guest_view.h"
 
+#include <arpa/inet.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "vmm/base/buffer.h"
 #include "vmm/base/memory.h"
-#include "vmm/egress/address.h"
+#include "vmm/egress/grant.h"
 #include "vmm/egress/plan.h"
 #include "vmm/protocol/relay.h"
 
 #define LOOPBACK "127.0.0.1"
-#define NAMES_NETWORK "127.77.0."
-/* This leaves the relay room for two listeners for each of a policy's forwarded ports. */
-#define NAMES_MAX 120
-
-struct listing {
-    json_object *ports;
-    json_object *taken;     /* "address:port" as keys */
-    json_object *addresses; /* by name */
-    struct buffer hosts;
-};
 
 static void add_variable(json_object *variables, const char *name, const char *value)
 {
@@ -28,42 +19,63 @@ static void add_variable(json_object *variables, const char *name, const char *v
     json_append_text(variables, text);
 }
 
+static json_object *grant_of(json_object *plan)
+{
+    return json_get(plan, "hosts", json_type_array);
+}
+
+/* The entries of the plan's grant, or else of its rules. */
+static json_object *granted_host(json_object *plan, size_t index)
+{
+    return grant_of(plan) ? json_object_array_get_idx(grant_of(plan), index)
+                          : plan_rule(plan, index);
+}
+
 static bool is_proxied(json_object *plan, const char *host)
 {
     json_object *rule;
 
     for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
-        if (!strcmp(json_get_text(rule, "host"), host) && !plan_number(rule, "guest_port"))
+        if (plan_number(rule, "guest_port") && !strcmp(json_get_text(rule, "host"), host))
+            return false;
+    }
+    for (size_t i = 0; (rule = granted_host(plan, i)); i++) {
+        if (host_covers(host, json_get_text(rule, "host")))
             return true;
     }
     return false;
 }
 
-/* Sets no_proxy so that loopback names mean the guest itself, except those that a rule names. */
+/* Sets no_proxy so that the guest's usual names for itself skip the proxy, except those that are
+ * granted. */
 static void add_no_proxy(json_object *variables, json_object *plan)
 {
-    static const char *const own[] = {"localhost", LOOPBACK, "::1", "0.0.0.0"};
-    char list[64] = "";
+    static const char *const own[] = {"localhost",    LOOPBACK,     "::1",       "0.0.0.0",
+                                      "*.localhost",  "mayfly",     "127.0.1.1", "ip6-localhost",
+                                      "ip6-loopback", RELAY_ADDRESS};
+    SCOPED_BUFFER struct buffer list = {0};
 
-    for (size_t i = 0, used = 0; i < ARRAY_LEN(own); i++) {
+    for (size_t i = 0; i < ARRAY_LEN(own); i++) {
         if (!is_proxied(plan, own[i]))
-            used +=
-                (size_t)snprintf(list + used, sizeof(list) - used, "%s%s", used ? "," : "", own[i]);
+            buffer_printf(&list, "%s%s", list.size ? "," : "", own[i] + (*own[i] == '*'));
     }
-    add_variable(variables, "no_proxy", list);
-    add_variable(variables, "NO_PROXY", list);
+    add_variable(variables, "no_proxy", list.data ?: "");
+    add_variable(variables, "NO_PROXY", list.data ?: "");
 }
 
 json_object *guest_view_variables(json_object *plan)
 {
     static const char *const proxies[] = {"http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"};
-    static const char *const bundles[] = {"SSL_CERT_FILE",  "REQUESTS_CA_BUNDLE",  "CURL_CA_BUNDLE",
-                                          "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT",
-                                          "AWS_CA_BUNDLE",  "CARGO_HTTP_CAINFO"};
+    static const char *const bundles[] = {
+        "SSL_CERT_FILE",       "REQUESTS_CA_BUNDLE",
+        "CURL_CA_BUNDLE",      "GIT_SSL_CAINFO",
+        "NODE_EXTRA_CA_CERTS", "PIP_CERT",
+        "AWS_CA_BUNDLE",       "CARGO_HTTP_CAINFO",
+        "DENO_CERT",           "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"};
     json_object *variables = json_new_array();
     char url[32];
 
-    snprintf(url, sizeof(url), "http://" LOOPBACK ":%d", RELAY_PROXY_PORT);
+    snprintf(url, sizeof(url), "http://" RELAY_ADDRESS ":%d", RELAY_PROXY_PORT);
     for (size_t i = 0; i < ARRAY_LEN(proxies); i++)
         add_variable(variables, proxies[i], url);
     add_no_proxy(variables, plan);
@@ -72,7 +84,8 @@ json_object *guest_view_variables(json_object *plan)
     add_variable(variables, "NODE_USE_ENV_PROXY", "1");
     add_variable(variables, "APT_CONFIG", RELAY_APT_CONFIG);
     json_object_object_foreach (json_get(plan, "secrets", json_type_object), name, secret) {
-        (void)name;
+        if (!plan_uses_secret(plan, name))
+            continue;
         if (json_get_flag(secret, "aws")) {
             add_variable(variables, "AWS_ACCESS_KEY_ID", json_get_text(secret, "placeholder"));
             add_variable(variables, "AWS_SECRET_ACCESS_KEY", json_get_text(secret, "placeholder"));
@@ -84,63 +97,42 @@ json_object *guest_view_variables(json_object *plan)
     return variables;
 }
 
-/* If two services want the same address and port, the first gets it. */
-static void add_port(struct listing *listing, const char *address, int64_t port, size_t service)
+/* An address of the guest's own stays its own. A grant of one is reached through the proxy. */
+static bool is_routable(const char *host)
 {
-    char key[64];
+    struct in6_addr six;
+    struct in_addr four;
 
-    snprintf(key, sizeof(key), "%s:%d", address, (int)port);
-    if (json_get_flag(listing->taken, key))
-        return;
-    json_set_flag(listing->taken, key, true);
-    json_object *entry = json_new_object();
-    json_set_text(entry, "address", address);
-    json_set_int(entry, "port", port);
-    json_set_int(entry, "service", (int64_t)service);
-    json_append(listing->ports, entry);
+    if (inet_pton(AF_INET6, host, &six) == 1)
+        return !IN6_IS_ADDR_UNSPECIFIED(&six) && !IN6_IS_ADDR_LOOPBACK(&six) &&
+               !IN6_IS_ADDR_V4MAPPED(&six) && !IN6_IS_ADDR_MULTICAST(&six);
+    if (inet_pton(AF_INET, host, &four) != 1)
+        return false;
+    const uint32_t number = ntohl(four.s_addr);
+    return number >> 24 != 0 && number >> 24 != IN_LOOPBACKNET && !IN_MULTICAST(number) &&
+           (number ^ ntohl(inet_addr(RELAY_ADDRESS))) >> (32 - RELAY_NETWORK_BITS) != 0;
 }
 
-static void add_named_port(struct listing *listing, const char *host, int64_t port, size_t service)
+/* If two rules want the same port, the first gets it. */
+json_object *guest_view_routes(json_object *plan)
 {
-    const int count = json_object_object_length(listing->addresses);
-    struct in6_addr literal;
-    char address[32];
-
-    if (*host == '*' || !strcmp(host, "localhost") || address_parse(host, &literal))
-        return;
-    if (!json_get_text(listing->addresses, host)) {
-        if (count == NAMES_MAX)
-            return;
-        snprintf(address, sizeof(address), NAMES_NETWORK "%d", count + 1);
-        json_set_text(listing->addresses, host, address);
-        buffer_printf(&listing->hosts, "%s\t%s\n", address, host);
-    }
-    add_port(listing, json_get_text(listing->addresses, host), port, service);
-}
-
-json_object *guest_view_ports(json_object *plan)
-{
-    struct listing listing = {json_new_array(), json_new_object(), json_new_object(), {0}};
     json_object *view = json_new_object();
+    json_object *ports = json_new_object();
+    json_object *addresses = json_new_array();
     json_object *rule;
 
-    add_port(&listing, LOOPBACK, RELAY_PROXY_PORT, RELAY_PROXY);
     for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
-        const int64_t port = plan_number(rule, "guest_port");
-        if (port) {
-            add_port(&listing, LOOPBACK, port, i + 1);
-            add_named_port(&listing, json_get_text(rule, "host"), port, i + 1);
-        }
+        if (rule_inspects(rule))
+            json_set_flag(view, "intercepts", true);
+        SCOPED_FREE char *port = text_format("%d", (int)plan_number(rule, "guest_port"));
+        if (*port != '0' && !plan_number(ports, port) && grant_meets_rule(grant_of(plan), rule))
+            json_set_int(ports, port, (int64_t)i + 1);
     }
-    for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
-        if (!plan_number(rule, "guest_port") &&
-            port_covers((uint16_t)plan_number(rule, "port"), HTTPS_PORT))
-            add_named_port(&listing, json_get_text(rule, "host"), HTTPS_PORT, i + 1);
+    for (size_t i = 0; (rule = granted_host(plan, i)); i++) {
+        if (is_routable(json_get_text(rule, "host")))
+            json_append_text(addresses, json_get_text(rule, "host"));
     }
-    json_set(view, "ports", listing.ports);
-    json_set_text(view, "hosts", listing.hosts.data);
-    json_release(&listing.taken);
-    json_release(&listing.addresses);
-    buffer_free(&listing.hosts);
+    json_set(view, "ports", ports);
+    json_set(view, "addresses", addresses);
     return view;
 }

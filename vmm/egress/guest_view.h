@@ -3,10 +3,10 @@
 
 #include "vmm/base/json.h"
 
+/* Both follow the plan's "hosts", if it has any. */
+
 /* An array of NAME=VALUE: the proxy, the certificates, and the secrets' placeholders. */
 json_object *guest_view_variables(json_object *plan);
 
-/* The "ports" and "hosts" of a FRAME_EGRESS. The ports are the proxy's, each rule's "guest_port",
- * and port 443 of each host that a rule names without a wildcard. The last are for clients that
- * ignore proxy settings. Each host name gets a loopback address of its own. */
-json_object *guest_view_ports(json_object *plan);
+/* A FRAME_EGRESS, but for its "bundle". */
+json_object *guest_view_routes(json_object *plan);

@@ -15,6 +15,7 @@
 enum {
     EGRESS_PLAN_FD = 3,
     EGRESS_CONTROL_FD,
+    EGRESS_FOLDER_FD, /* the sandbox's, and only the gateway's */
 };
 
 #define CONNECTIONS_MAX 256
@@ -27,9 +28,14 @@ struct greeting {
 };
 
 /* Sent to the broker with the guest connection and a channel, and to the gateway with the other end
- * of that channel. */
+ * of that channel.
+ *
+ * With `changes_grant` there is no connection. The gateway reads GRANT_FILE, and answers with a
+ * byte and that file, opened twice. The broker is sent one of those, and answers with
+ * BROKER_CHANGED. */
 struct connection_message {
     int64_t sandbox_end; /* in wall-clock time, or NO_DEADLINE */
+    uint64_t changes_grant;
 };
 
 enum gateway_request_type {
@@ -62,6 +68,7 @@ enum broker_event_type {
     BROKER_ALLOWED = 1, /* sent before anything leaves the host */
     BROKER_DENIED,
     BROKER_ENDED,
+    BROKER_CHANGED,
 };
 
 /* From the broker to the supervisor. */
@@ -81,4 +88,5 @@ struct broker_event {
     char reason[REASON_SIZE];
 };
 
+#define REASON_HOST "no rule allows this host"
 #define REASON_PRIVATE "the address is private: only a rule with \"address\" can reach it"

@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "vmm/base/buffer.h"
+#include "vmm/egress/grant.h"
+#include "vmm/egress/messages.h"
 #include "vmm/egress/url_path.h"
 
 #define PLAN_SIZE_MAX (64 * MIB)
@@ -26,10 +28,40 @@ int64_t plan_number(json_object *object, const char *key)
     return json_object_get_int64(json_get(object, key, json_type_int));
 }
 
+bool rule_meets_port(json_object *rule, uint16_t port)
+{
+    const uint16_t own = (uint16_t)plan_number(rule, "port");
+
+    return port_covers(own, port) || port_covers(port, own) || json_get_flag(rule, "any_port");
+}
+
 bool rule_covers(json_object *rule, const struct endpoint *endpoint)
 {
     return host_covers(json_get_text(rule, "host"), endpoint->host) && endpoint->port != 0 &&
-           port_covers((uint16_t)plan_number(rule, "port"), endpoint->port);
+           rule_meets_port(rule, endpoint->port) && grant_find(endpoint).is_granted;
+}
+
+bool plan_uses_secret(json_object *plan, const char *name)
+{
+    json_object *rule;
+
+    for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
+        if (!strcmp(json_get_text(rule, "secret") ?: "", name) &&
+            grant_meets_rule(json_get(plan, "hosts", json_type_array), rule))
+            return true;
+    }
+    return false;
+}
+
+bool plan_allows_host(json_object *plan, const char *host)
+{
+    json_object *rule;
+
+    for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
+        if (host_covers(json_get_text(rule, "host"), host))
+            return grant_has_host(host);
+    }
+    return false;
 }
 
 bool rule_inspects(json_object *rule)
@@ -61,12 +93,13 @@ static bool all_match(json_object *lists, bool (*matches)(const char *, const ch
 ssize_t plan_match(json_object *plan, const struct endpoint *endpoint, const char *method,
                    const char *path, const char **reason)
 {
-    static const char *const reasons[] = {"no rule allows this host", "no rule allows this port",
+    static const char *const reasons[] = {REASON_HOST, "no rule allows this port",
                                           "no rule allows this method", "no rule allows this path"};
+    const bool has_host = grant_has_host(endpoint->host);
     size_t nearest = 0;
     json_object *rule;
 
-    for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
+    for (size_t i = 0; has_host && (rule = plan_rule(plan, i)); i++) {
         if (!host_covers(json_get_text(rule, "host"), endpoint->host))
             continue;
         if (!rule_covers(rule, endpoint))

@@ -1,18 +1,27 @@
 #include "vmm/egress/worker.h"
 
+#include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+
+#include "vmm/base/fd.h"
+#include "vmm/egress/grant.h"
+#include "vmm/egress/plan.h"
 
 #define STACK_SIZE (512 * KIB)
 
 static struct slot {
     struct worker_connection connection;
     void (*serve)(struct worker_connection *connection); /* NULL while it is free */
+    struct endpoint endpoint;
+    struct granted granted; /* all zeros until it has an endpoint */
 } slots[CONNECTIONS_MAX];
+static _Thread_local struct slot *own_slot;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t freed = PTHREAD_COND_INITIALIZER;
 
@@ -36,6 +45,7 @@ static void *run_slot(void *context)
 {
     struct slot *slot = context;
 
+    own_slot = slot;
     slot->serve(&slot->connection);
     pthread_mutex_lock(&lock);
     message_fds_close(&slot->connection.fds);
@@ -63,6 +73,65 @@ static bool start_thread(const struct slot *wanted, const pthread_attr_t *attrib
     return started;
 }
 
+bool worker_use_endpoint(const struct endpoint *endpoint)
+{
+    pthread_mutex_lock(&lock);
+    const struct granted granted = grant_find(endpoint);
+    if (own_slot && granted.is_granted) {
+        own_slot->endpoint = *endpoint;
+        own_slot->granted = granted;
+    }
+    pthread_mutex_unlock(&lock);
+    return granted.is_granted;
+}
+
+static void shut_down(const struct slot *slot)
+{
+    for (size_t i = 0; slot->serve && i < slot->connection.fds.count; i++)
+        shutdown(slot->connection.fds.fds[i], SHUT_RDWR);
+}
+
+/* A file that cannot be read grants nothing. */
+static void change_grant(int file)
+{
+    struct error ignored;
+    SCOPED_JSON json_object *grant = plan_read(file, &ignored);
+    SCOPED_JSON json_object *nothing = json_new_array();
+
+    pthread_mutex_lock(&lock);
+    grant_set(json_get(grant, "hosts", json_type_array) ?: nothing);
+    for (const struct slot *slot = slots; slot < slots + CONNECTIONS_MAX; slot++) {
+        if (!slot->serve || !slot->granted.is_granted)
+            continue;
+        const struct granted now = grant_find(&slot->endpoint);
+        if (!now.is_granted || strcmp(now.address, slot->granted.address) != 0)
+            shut_down(slot);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static void change_in_gateway(void)
+{
+    SCOPED_MESSAGE_FDS struct message_fds files = {0};
+
+    while (files.count < 3)
+        files.fds[files.count++] =
+            openat(EGRESS_FOLDER_FD, GRANT_FILE, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    change_grant(files.fds[2]);
+    fd_close(&files.fds[--files.count]);
+    if (message_send(EGRESS_CONTROL_FD, "", 1, &files, 0) < 0)
+        (void)!message_send(EGRESS_CONTROL_FD, "", 1, NULL, 0);
+}
+
+static void change_in_broker(struct message_fds *file)
+{
+    const struct broker_event done = {.type = BROKER_CHANGED};
+
+    change_grant(file->fds[0]);
+    message_fds_close(file);
+    (void)!message_send(EGRESS_CONTROL_FD, &done, sizeof(done), NULL, 0);
+}
+
 void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd_count)
 {
     struct slot next = {.serve = serve};
@@ -74,7 +143,11 @@ void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     while (message_receive(EGRESS_CONTROL_FD, &connection->message, sizeof(connection->message),
                            &connection->fds, 0) > 0) {
-        if (connection->fds.count != fd_count || !start_thread(&next, &attributes))
+        if (connection->message.changes_grant && connection->fds.count == 0)
+            change_in_gateway();
+        else if (connection->message.changes_grant)
+            change_in_broker(&connection->fds);
+        else if (connection->fds.count != fd_count || !start_thread(&next, &attributes))
             message_fds_close(&connection->fds);
     }
     pthread_attr_destroy(&attributes);
@@ -83,10 +156,8 @@ void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd
 void worker_finish(void)
 {
     pthread_mutex_lock(&lock);
-    for (size_t i = 0; i < CONNECTIONS_MAX; i++) {
-        for (size_t j = 0; slots[i].serve && j < slots[i].connection.fds.count; j++)
-            shutdown(slots[i].connection.fds.fds[j], SHUT_RDWR);
-    }
+    for (size_t i = 0; i < CONNECTIONS_MAX; i++)
+        shut_down(&slots[i]);
     for (size_t i = 0; i < CONNECTIONS_MAX; i++) {
         while (slots[i].serve)
             pthread_cond_wait(&freed, &lock);

@@ -18,7 +18,11 @@ struct worker_connection {
 };
 
 /* Serves connections until the supervisor closes its side of the socket. Each connection comes with
- * `fd_count` descriptors, which are closed when `serve` returns. */
+ * `fd_count` descriptors, which are closed when `serve` returns. Applies changes of
+ * the grant too. */
 void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd_count);
+/* Says where the calling thread's connection now leads, so that it is shut down when the grant no
+ * longer allows that. Returns false if it already does not. */
+MUST_CHECK bool worker_use_endpoint(const struct endpoint *endpoint);
 /* Shuts down the sockets of the connections still being served, and waits for their threads. */
 void worker_finish(void);

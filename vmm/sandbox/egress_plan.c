@@ -66,6 +66,7 @@ static void add_secrets(json_object *plan, const struct policy *policy)
 {
     json_object *uses = add_object(plan, "secrets");
     json_object *sources = add_object(json_get(plan, "private", json_type_object), "sources");
+    json_object *lazy = add_object(json_get(plan, "private", json_type_object), "lazy");
     json_object *rule;
 
     for (size_t i = 0; (rule = plan_rule(plan, i)); i++) {
@@ -74,6 +75,7 @@ static void add_secrets(json_object *plan, const struct policy *policy)
             continue;
         const struct secret secret = find_secret(policy, name);
         json_set(sources, name, egress_plan_source(&secret));
+        json_set_flag(lazy, name, !plan_uses_secret(plan, name));
         describe_use(add_object(uses, name), &secret);
     }
 }
@@ -99,6 +101,24 @@ static void add_settings(json_object *plan, const struct sandbox *sandbox)
     json_set(settings, "context", context);
 }
 
+/* Makes the plan's rules its first grant, and gives it the rules that bound later ones. */
+static void add_grant(json_object *plan, const struct sandbox *sandbox, const char **refused)
+{
+    const char *const *changed = sandbox->request.requested_egress.changed;
+    json_object *bounds = json_get(sandbox->spec, "egress", json_type_array);
+    json_object *hosts = changed ? egress_hosts_within(bounds, changed, refused) : json_new_array();
+    json_object *rule;
+
+    for (size_t i = 0; !changed && (rule = plan_rule(plan, i)); i++) {
+        json_object *entry = json_new_object();
+        json_set_text(entry, "host", json_get_text(rule, "host"));
+        json_set_int(entry, "port", plan_number(rule, "port"));
+        json_append(hosts, entry);
+    }
+    json_set(plan, "hosts", hosts);
+    json_set(plan, "rules", json_copy(bounds));
+}
+
 int egress_plan_make(const struct sandbox *sandbox, json_object **plan, struct error *err)
 {
     const struct policy *policy = sandbox->request.policy;
@@ -107,6 +127,8 @@ int egress_plan_make(const struct sandbox *sandbox, json_object **plan, struct e
 
     json_set(made, "rules",
              egress_rules_for(policy, sandbox->tool, &sandbox->request.requested_egress, &refused));
+    if (!refused && sandbox->request.session.wanted)
+        add_grant(made, sandbox, &refused);
     if (refused)
         return fail(err, ERROR_DENIED, "denied: a host that was asked for is not granted");
     if (!plan_rule(made, 0))

@@ -3,7 +3,7 @@
 
 #include "vmm/sandbox/sandbox.h"
 
-/* Sets *plan (see vmm/egress/plan.h), or leaves it NULL if the sandbox has no egress. */
+/* Sets *plan (see vmm/egress/plan.h), or leaves it NULL if the sandbox can never have egress. */
 MUST_CHECK int egress_plan_make(const struct sandbox *sandbox, json_object **plan,
                                 struct error *err);
 

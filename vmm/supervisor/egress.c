@@ -1,30 +1,63 @@
 #include "vmm/supervisor/egress.h"
 
-#include <errno.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/egress/egress_audit.h"
 #include "vmm/egress/guest_view.h"
 #include "vmm/egress/messages.h"
+#include "vmm/egress/plan.h"
 #include "vmm/protocol/relay.h"
 #include "vmm/supervisor/command.h"
+#include "vmm/supervisor/egress_late.h"
+#include "vmm/supervisor/variables.h"
 
 /* How long the broker has to report its last events after it is told to stop. */
 #define STOP_GRACE SECOND
+/* How long the gateway and the broker have to apply a new grant. Both do so at once. */
+#define CHANGE_TIMEOUT (30 * SECOND)
 
-int egress_start(struct supervisor *s, json_object *plan, int environment, struct error *err)
+static bool runs_commands(json_object *plan)
+{
+    json_object_object_foreach (spec_part(spec_part(plan, "private"), "sources"), name, source) {
+        (void)name;
+        if (json_length(json_get(source, "from_command", json_type_array)) > 0)
+            return true;
+    }
+    return false;
+}
+
+/* A secret's command may need sudo, which no child of the recorder can use. */
+bool egress_starts_late(json_object *plan)
+{
+    json_object *hosts = json_get(plan, "hosts", json_type_array);
+
+    return hosts && json_length(hosts) == 0 && !runs_commands(plan);
+}
+
+int egress_start(struct supervisor *s, json_object *plan, int environment, int folder,
+                 struct error *err)
 {
     struct egress *egress = &s->egress;
 
-    egress->broker = broker_start(json_copy(plan), environment, s->lifeline.fd, err);
-    if (!egress->broker)
-        return -1;
-    egress->variables = guest_view_variables(plan);
+    if (egress_starts_late(plan)) {
+        egress->late_plan = plan;
+        return 0;
+    }
+    egress->broker = broker_start(json_copy(plan), environment, folder, s->lifeline.fd, err);
     egress->denials = json_new_array();
-    return 0;
+    return egress->broker ? 0 : -1;
+}
+
+static void set_variables(struct supervisor *s)
+{
+    json_release(&s->egress.variables);
+    s->egress.variables = s->egress.broker ? guest_view_variables(s->egress.broker->plan) : NULL;
+    SCOPED_JSON json_object *base =
+        variables_merge(json_get(s->opening, "image_env", json_type_array), s->egress.variables);
+    json_release(&s->env);
+    s->env = variables_merge(base, s->own_env);
 }
 
 static int add_connection(struct supervisor *s, struct error *err)
@@ -36,30 +69,77 @@ static int add_connection(struct supervisor *s, struct error *err)
                : broker_add_connection(s->egress.broker, connection, s->egress.sandbox_end, err);
 }
 
-int egress_connect(struct supervisor *s, struct error *err)
+/* Queues a FRAME_EGRESS. The first one starts the relay. */
+static int update_relay(struct supervisor *s, struct error *err)
+{
+    struct egress *egress = &s->egress;
+    SCOPED_JSON json_object *request = guest_view_routes(egress->broker->plan);
+
+    egress->relay_is_stale = false;
+    egress->relay_owes++;
+    if (egress->relay.fd >= 0)
+        return link_put_request(&egress->relay, FRAME_EGRESS, 0, request, err);
+    egress->relay_owes = 1;
+    egress->relay_has_started = false;
+    json_set_text(request, "bundle", egress->broker->bundle.data ?: "");
+    buffer_free(&egress->broker->bundle);
+    return guest_dial(&s->guest, &egress->relay, FRAME_EGRESS, request, err);
+}
+
+static int take_relay_frame(struct supervisor *s, const struct frame *frame, struct error *err)
+{
+    struct egress *egress = &s->egress;
+
+    if (frame->type == FRAME_CREDIT)
+        return add_connection(s, err);
+    if (egress->relay_owes == 0) {
+        link_close(&egress->relay);
+        return 0;
+    }
+    egress->relay_owes--;
+    egress->relay_refusal.code = ERROR_NONE;
+    if (frame->type != FRAME_DONE) {
+        frame_reject(frame, &egress->relay_refusal);
+        return 0;
+    }
+    if (fifo_size(&egress->relay.out) == 0)
+        fifo_free(&egress->relay.out);
+    for (size_t i = 0; !egress->relay_has_started && i < RELAY_SPARE_CONNECTIONS; i++) {
+        if (add_connection(s, err) < 0)
+            return -1;
+    }
+    egress->relay_has_started = true;
+    return 0;
+}
+
+/* A VM or a disk that was saved while it had egress still trusts the CA that it had then. */
+static int withdraw_old_trust(struct supervisor *s, struct error *err)
+{
+    SCOPED_JSON json_object *request = json_new_object();
+    SCOPED_LINK struct link link = LINK_OVER(-1, 0);
+    struct frame answer;
+
+    if (guest_dial(&s->guest, &link, FRAME_EGRESS, request, err) < 0 ||
+        link_receive(&link, &answer, err) < 0)
+        return -1;
+    return answer.type == FRAME_DONE ? 0 : fail_frame(&answer, err);
+}
+
+int egress_connect(struct supervisor *s, json_object *saved, struct error *err)
 {
     struct egress *egress = &s->egress;
     struct frame answer;
 
-    if (!egress->broker)
-        return 0;
-    SCOPED_JSON json_object *request = guest_view_ports(egress->broker->plan);
-    json_set_text(request, "bundle", egress->broker->bundle.data);
-    buffer_free(&egress->broker->bundle);
+    set_variables(s);
     egress->sandbox_end = time_after(calendar_now(), spec_span(s->spec, "timeout"));
-    if (guest_dial(&s->guest, &egress->relay, FRAME_EGRESS, request, err) < 0)
+    if (!egress->broker)
+        return json_get_flag(saved, "had_egress") ? withdraw_old_trust(s, err) : 0;
+    if (update_relay(s, err) < 0)
         return -1;
     egress->relay.cancel = s->lifeline.fd;
     if (link_receive(&egress->relay, &answer, err) < 0)
         return -1;
-    if (answer.type != FRAME_DONE)
-        return fail_frame(&answer, err);
-    fifo_free(&egress->relay.out);
-    for (size_t i = 0; i < RELAY_SPARE_CONNECTIONS + MIN(fifo_size(&egress->relay.in), 1); i++) {
-        if (add_connection(s, err) < 0)
-            return -1;
-    }
-    return 0;
+    return answer.type == FRAME_DONE ? take_relay_frame(s, &answer, err) : fail_frame(&answer, err);
 }
 
 static void note_denial(struct supervisor *s, json_object *details)
@@ -83,6 +163,10 @@ static int record_event(struct supervisor *s, struct error *err)
 
     if (found <= 0)
         return found;
+    if (!report.event) {
+        s->egress.is_changing = false;
+        return broker_check_limits(broker, err) < 0 ? -1 : 1;
+    }
     if (report.is_denial)
         note_denial(s, report.details);
     metering_add_egress(s, &report);
@@ -147,10 +231,33 @@ void egress_stop(struct supervisor *s)
         end(s, &(struct error){0});
 }
 
+/* One frame in each round, so that the guest cannot keep the loop here. A relay that has gone or
+ * broken the protocol only leaves the guest without egress. */
+static int serve_relay(struct supervisor *s, struct error *err)
+{
+    struct egress *egress = &s->egress;
+    struct link *relay = &egress->relay;
+    struct frame frame;
+
+    if (egress->relay_is_stale && update_relay(s, err) < 0)
+        return -1;
+    if (relay->fd < 0)
+        return 0;
+    int found = link_write(relay, err) < 0 ? -1 : link_next(relay, &frame, err);
+    if (found == 0 && egress->relay_ready & ~POLLOUT)
+        found = link_read(relay, err) < 0 ? -1 : link_next(relay, &frame, err);
+    if (found < 0)
+        link_close(relay);
+    if (found <= 0)
+        return 0;
+    if (fifo_size(&relay->in) > 0)
+        supervisor_wake_at(s, 0);
+    return take_relay_frame(s, &frame, err);
+}
+
 static int serve(struct supervisor *s, struct error *err)
 {
     struct egress *egress = &s->egress;
-    char byte;
 
     if (egress->broker_ready) {
         const int found = record_event(s, err);
@@ -159,14 +266,81 @@ static int serve(struct supervisor *s, struct error *err)
     } else if (egress->gateway_ready) {
         return fail(err, ERROR_HOST_ERROR, GATEWAY_PROGRAM " ended abnormally");
     }
-    if (!egress->relay_ready)
-        return 0;
-    const ssize_t count = read(egress->relay.fd, &byte, 1);
-    if (count == 1)
-        return add_connection(s, err);
-    if (count == 0 || errno != EAGAIN)
-        link_close(&egress->relay);
+    /* A monitor that is saving takes no new connection. */
+    return s->save.phase == SAVE_IDLE ? serve_relay(s, err) : 0;
+}
+
+/* Returns once no connection can use what the new grant lacks. */
+static int change_grant(struct supervisor *s, struct error *err)
+{
+    struct egress *egress = &s->egress;
+    const int64_t deadline = clock_now() + CHANGE_TIMEOUT;
+    SCOPED_JSON json_object *grant = broker_change_grant(egress->broker, deadline, err);
+
+    if (!grant)
+        return -1;
+    for (egress->is_changing = true; egress->is_changing;) {
+        const int found =
+            clock_now() > deadline || fd_wait(egress->broker->proxy.control, POLLIN, deadline) < 0
+                ? 0
+                : record_event(s, err);
+        if (found <= 0)
+            return found < 0
+                       ? -1
+                       : fail(err, ERROR_HOST_ERROR, "the broker did not apply the new grant");
+    }
+    json_set(egress->broker->plan, "hosts",
+             json_object_get(json_get(grant, "hosts", json_type_array)) ?: json_new_array());
+    set_variables(s);
+    /* A relay that the guest has ended stays ended. */
+    egress->relay_is_stale = egress->relay.fd >= 0 || egress->broker->bundle.data;
     return 0;
+}
+
+int egress_start_allow(struct supervisor *s, struct connection *c, struct error *err)
+{
+    struct egress *egress = &s->egress;
+    const bool opens = json_get_flag(c->request, "opens");
+
+    if (opens && egress->failure.code) {
+        *err = egress->failure;
+        return -1;
+    }
+    if (json_get_flag(c->request, "only_check"))
+        return recorder_admit(s, err) < 0 ? -1 : connection_finish(s, c, FRAME_DONE, NULL);
+    if (opens && egress->late_plan) {
+        egress->broker = late_egress_request(&s->recorder, json_copy(egress->late_plan), err);
+        if (!egress->broker)
+            return -1;
+        egress->late_plan = NULL;
+        egress->denials = json_new_array();
+    }
+    if (egress->broker && change_grant(s, err) < 0) {
+        end(s, err);
+        return -1;
+    }
+    return OPERATION_DONE;
+}
+
+/* The host's part is done. The answer waits for the guest, so that the next command finds its
+ * routes.
+ */
+int egress_advance_allow(struct supervisor *s, struct connection *c, struct error *err)
+{
+    const struct egress *egress = &s->egress;
+    const int64_t deadline = c->opened_at + GUEST_ANSWER_TIMEOUT;
+    const bool waits =
+        egress->broker && (egress->relay_is_stale || (egress->relay.fd >= 0 && egress->relay_owes));
+
+    if (waits && !save_is_frozen(s) && clock_now() < deadline) {
+        supervisor_wake_at(s, deadline);
+        return 0;
+    }
+    if (!waits && egress->relay_refusal.code) {
+        *err = egress->relay_refusal;
+        return fail_within(err, "the grant has changed, but the guest cannot use all of it");
+    }
+    return connection_finish(s, c, FRAME_DONE, NULL);
 }
 
 void egress_advance(struct supervisor *s)
@@ -185,7 +359,8 @@ void egress_watch(struct supervisor *s)
         return;
     supervisor_watch(s, egress->broker->proxy.control, POLLIN, &egress->broker_ready);
     supervisor_watch(s, egress->broker->gateway.process.pidfd, POLLIN, &egress->gateway_ready);
-    /* A monitor that is saving takes no new connection. */
-    supervisor_watch(s, s->save.phase == SAVE_IDLE ? egress->relay.fd : -1, POLLIN,
-                     &egress->relay_ready);
+    supervisor_watch(s, s->save.phase == SAVE_IDLE ? egress->relay.fd : -1,
+                     POLLIN | (fifo_size(&egress->relay.out) ? POLLOUT : 0), &egress->relay_ready);
+    if (s->save.phase == SAVE_IDLE && egress->relay_is_stale)
+        supervisor_wake_at(s, 0);
 }

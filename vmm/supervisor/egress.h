@@ -5,13 +5,20 @@
 #include "vmm/egress/broker.h"
 #include "vmm/protocol/link.h"
 
+struct connection;
 struct supervisor;
 
 struct egress {
     struct broker *broker;  /* NULL if there is none, or once it has stopped */
+    json_object *late_plan; /* of a session that has had no grant yet: see egress_late.h */
     json_object *variables; /* for each of the guest's commands */
-    struct link relay;      /* each byte on it asks for a connection */
-    int64_t sandbox_end;    /* a calendar time: identity tokens do not outlast it */
+    struct link relay;
+    bool relay_has_started;
+    bool relay_is_stale;        /* it has yet to be sent the current grant's routes */
+    unsigned relay_owes;        /* answers to FRAME_EGRESS */
+    struct error relay_refusal; /* has a code if the last answer was FAILED */
+    bool is_changing;           /* the broker has yet to apply a new grant */
+    int64_t sandbox_end;        /* a calendar time: identity tokens do not outlast it */
     short broker_ready;
     short gateway_ready;
     short relay_ready;
@@ -20,12 +27,19 @@ struct egress {
     struct error failure; /* has a code if egress ended before the sandbox did */
 };
 
-/* Starts the broker and the gateway, before the supervisor is confined. `plan` is borrowed, and
- * `environment` is for the gateway. */
-MUST_CHECK int egress_start(struct supervisor *s, json_object *plan, int environment,
+/* Whether the plan's broker waits for a first grant, to be started by the recorder. */
+bool egress_starts_late(json_object *plan);
+/* Starts the broker and the gateway, before the supervisor is confined. `plan` is borrowed.
+ * `environment` and `folder` (or -1) are for the gateway. */
+MUST_CHECK int egress_start(struct supervisor *s, json_object *plan, int environment, int folder,
                             struct error *err);
-/* Starts the relay in the guest, and waits until it listens. */
-MUST_CHECK int egress_connect(struct supervisor *s, struct error *err);
+/* Starts the relay in the guest, and waits until it listens. Sets s->env. `saved` is the
+ * state of the snapshot that the VM started from. */
+MUST_CHECK int egress_connect(struct supervisor *s, json_object *saved, struct error *err);
+
+/* The operation "allow". */
+int egress_start_allow(struct supervisor *s, struct connection *c, struct error *err);
+int egress_advance_allow(struct supervisor *s, struct connection *c, struct error *err);
 
 /* If egress fails, its connections end, the guest's new ones are refused, and the sandbox runs on.
  */
