@@ -52,9 +52,9 @@ static void serve_lookups(struct session *session)
         const struct endpoint endpoint = endpoint_of(&target);
         const bool is_allowed = plan_allows_host(session->plan, endpoint.host);
         if (!is_allowed && !target.repeats) {
-            egress_usage_begin(session);
-            egress_usage_describe(session, &endpoint, "DNS", "");
-            egress_usage_end(session, &denial);
+            egress_usage_begin(&session->usage, session);
+            egress_usage_describe(&session->usage, &endpoint, "DNS", "");
+            egress_usage_end(&session->usage, &denial);
         }
         fifo_append(&guest->out, &(char){is_allowed ? RELAY_ALLOWED : RELAY_DENIED}, 1);
     }
@@ -66,33 +66,30 @@ static enum sniffed sniff_queue(const struct fifo *bytes)
 }
 
 /* Waits until the client's bytes say what they are, or until the server speaks, as a web server
- * never does first. A client that has sent part of a line gets only LINE_TIMEOUT. */
-static int await_first_words(struct session *session, struct error *err)
+ * never does first. A client that has sent part of a line gets only LINE_TIMEOUT. `upstream` is NULL if it has not been dialled. */
+static int await_first_words(struct session *session, struct stream *upstream, struct error *err)
 {
     struct stream *guest = &session->guest;
-    struct stream *upstream = &session->upstream;
-    const bool is_dialled = upstream->fd >= 0;
 
     for (;;) {
         stream_drain(guest);
         const bool moved = stream_fill(guest);
         if (sniff_queue(&guest->in) != SNIFFED_NOTHING_YET || guest->ended ||
-            (is_dialled && stream_fill(upstream)))
+            (upstream && stream_fill(upstream)))
             return 0;
-        const int64_t brief = !is_dialled ? HTTP_TIMEOUT : fifo_size(&guest->in) ? LINE_TIMEOUT : 0;
+        const int64_t brief = !upstream ? HTTP_TIMEOUT : fifo_size(&guest->in) ? LINE_TIMEOUT : 0;
         if (!moved &&
-            stream_wait(guest, is_dialled ? upstream : NULL, brief ?: session->timeout, err) < 0)
+            stream_wait(guest, upstream, brief ?: session->timeout, err) < 0)
             return brief ? 0 : -1;
     }
 }
 
 /* Passes on a first line that is unfinished, since its protocol may have no lines. If it then turns
  * out to be HTTP's, whose Host could no longer be checked, the connection is cut before its end. */
-static int pass_first_line(struct session *session, struct error *err)
+static int pass_first_line(struct session *session, struct stream *upstream, struct error *err)
 {
     SCOPED(fifo_free) struct fifo line = {0};
     struct stream *guest = &session->guest;
-    struct stream *upstream = &session->upstream;
 
     while (fifo_size(&upstream->in) == 0 && !upstream->ended) {
         const size_t size = fifo_size(&guest->in);
@@ -103,7 +100,7 @@ static int pass_first_line(struct session *session, struct error *err)
                         "the start of the request came too slowly to be checked");
         if (protocol == SNIFFED_OTHER || guest->ended)
             return 0;
-        if (egress_usage_charge(session, size, 0, err) < 0)
+        if (egress_usage_charge(&session->usage, size, 0, err) < 0)
             return -1;
         fifo_append(&upstream->out, fifo_front(&guest->in), size);
         fifo_drop(&guest->in, size);
@@ -121,39 +118,46 @@ static int pass_first_line(struct session *session, struct error *err)
 static int open_uninspected(struct session *session, const struct route *route, struct error *err)
 {
     struct stream *guest = &session->guest;
-    const bool waits = route->endpoint.port == HTTP_PORT;
+    struct usage *usage = &session->usage;
+    struct upstream *upstream = NULL;
 
-    if (!waits && upstream_open(session, route, GATEWAY_DIAL, err) < 0)
+    if (route->endpoint.port != HTTP_PORT &&
+        !(upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err)))
         return -1;
     fifo_append(&guest->out, allowed, 1);
-    if (await_first_words(session, err) < 0)
+    if (await_first_words(session, upstream ? &upstream->socket : NULL, err) < 0)
         return -1;
-    if (waits && sniff_queue(&guest->in) != SNIFFED_HTTP &&
-        (upstream_open(session, route, GATEWAY_DIAL, err) < 0 ||
-         (sniff_queue(&guest->in) == SNIFFED_NOTHING_YET && await_first_words(session, err) < 0)))
+    if (!upstream && sniff_queue(&guest->in) != SNIFFED_HTTP &&
+        (!(upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err)) ||
+         await_first_words(session, &upstream->socket, err) < 0))
         return -1;
 
     const enum sniffed protocol = sniff_queue(&guest->in);
-    if (protocol == SNIFFED_HTTP) {
+    if (protocol == SNIFFED_HTTP || !upstream) {
+        if (upstream)
+            upstream_release(session, upstream, true);
         session->connected = session->direct = true;
         session->fixed = *route;
         return 1;
     }
-    if (protocol == SNIFFED_TLS ? tls_check_hello(guest, route->endpoint.host, err) < 0
-                                : pass_first_line(session, err) < 0)
+    if (protocol == SNIFFED_TLS ? tls_check_hello(guest, route->endpoint.host, false, err) < 0
+                                : pass_first_line(session, &upstream->socket, err) < 0)
         return -1;
-    return tunnel_run(session, NULL, err);
+    return tunnel_run(session, usage, &upstream->socket, NULL, err);
 }
 
 static int forward_tcp(struct session *session, const struct route *route, const char *established,
                        struct error *err)
 {
-    egress_usage_describe(session, &route->endpoint, "TCP", "");
-    if (egress_usage_allow(session, route->rule, true, err) < 0 ||
-        upstream_open(session, route, GATEWAY_DIAL, err) < 0)
+    struct usage *usage = &session->usage;
+    struct upstream *upstream;
+
+    egress_usage_describe(usage, &route->endpoint, "TCP", "");
+    if (egress_usage_allow(usage, route->rule, true, err) < 0 ||
+        !(upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err)))
         return -1;
     fifo_append(&session->guest.out, established, strlen(established));
-    return tunnel_run(session, NULL, err);
+    return tunnel_run(session, usage, &upstream->socket, NULL, err);
 }
 
 /* A connection to a rule's guest_port. It carries any TCP unread, unless the rule inspects. */
@@ -186,8 +190,7 @@ static int open_direct(struct session *session, const struct endpoint *endpoint,
         session->direct = true;
         return session_open(session, endpoint, allowed, err);
     }
-    egress_usage_describe(session, endpoint, "TCP", "");
-    return session_admit(session, &route, err) < 0 ? -1 : open_uninspected(session, &route, err);
+    return session_admit(session, &route, "TCP", err) < 0 ? -1 : open_uninspected(session, &route, err);
 }
 
 bool direct_serve(struct session *session)
@@ -205,9 +208,9 @@ bool direct_serve(struct session *session)
         return service == RELAY_PROXY;
 
     const struct endpoint endpoint = endpoint_of(&target);
-    egress_usage_begin(session);
+    egress_usage_begin(&session->usage, session);
     const int status = service == RELAY_DIRECT ? open_direct(session, &endpoint, &err)
                                                : open_guest_port(session, service - 1, "", &err);
-    egress_usage_end(session, status < 0 ? &err : NULL);
+    egress_usage_end(&session->usage, status < 0 ? &err : NULL);
     return status > 0;
 }
