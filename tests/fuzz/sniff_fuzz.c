@@ -1,4 +1,5 @@
-/* The broker's reading of a client's first bytes. However they are split, the verdict is the same. */
+/* The broker's reading of a client's first bytes. However they are split, the verdict is the same.
+ */
 #include "tests/fuzz/fuzz.h"
 #include "vmm/egress/sniff.h"
 

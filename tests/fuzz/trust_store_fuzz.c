@@ -39,7 +39,8 @@ bool fuzz_one(struct input *input)
 
     if (!java_store_edit(store, &none, &clean))
         return read.count > 0;
-    require(java_store_edit(store, &one, &added) && java_store_edit(BYTES_OF(added), &none, &removed));
+    require(java_store_edit(store, &one, &added) &&
+            java_store_edit(BYTES_OF(added), &none, &removed));
     require(removed.size == clean.size && !memcmp(removed.data, clean.data, clean.size));
     return true;
 }
@@ -50,6 +51,7 @@ bool fuzz_one(struct input *input)
 void fuzz_seed(void)
 {
     SEED("\xfe\xed\xfe\xed\0\0\0\2\0\0\0\1\0\0\0\2\0\1a12345678\0\5X.509\0\0\0\2\x30\0");
-    SEED("\x30\x2b\2\1\3\x30\x26" DATA "\xa0\x19\4\x17\x30\x15\x30\x13" DATA "\xa0\6\4\4\x30\2\x30\0");
+    SEED("\x30\x2b\2\1\3\x30\x26" DATA "\xa0\x19\4\x17\x30\x15\x30\x13" DATA
+         "\xa0\6\4\4\x30\2\x30\0");
     SEED("\x30\x1b\x30\x19\2\1\1\x30\0\x30\0\x30\0\x30\x0e\x31\x0c\x30\x0a\6\3\x55\4\3\x13\3A b");
 }

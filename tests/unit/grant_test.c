@@ -51,14 +51,16 @@ static void test_only_an_address_may_follow_a_host(UNUSED void **state)
     assert_int_equal(requested_host_parse("*.A.test:5=[0::1]", false, &host, &err), 0);
     assert_string_equal(host.endpoint.host, "*.a.test");
     assert_string_equal(host.address, "::1");
-    for (const char *const *bad = LIST("a=", "a=b", "a=1.2.3.4:5", "=1.2.3.4", "a=::1=::1"); *bad; bad++)
+    for (const char *const *bad = LIST("a=", "a=b", "a=1.2.3.4:5", "=1.2.3.4", "a=::1=::1"); *bad;
+         bad++)
         assert_int_equal(requested_host_parse(*bad, false, &host, &err), -1);
 }
 
 static void test_an_address_applies_to_a_secret_and_beats_a_wildcard(UNUSED void **state)
 {
     const struct requested_egress requested = {
-        .allow = LIST("*.test", "a.test=192.0.2.1", "b.test=192.0.2.2"), .secrets = LIST("T@a.test")};
+        .allow = LIST("*.test", "a.test=192.0.2.1", "b.test=192.0.2.2"),
+        .secrets = LIST("T@a.test")};
     const char *refused;
     SCOPED_JSON json_object *plan = plan_with(egress_rules_for(NULL, NULL, &requested, &refused));
 
@@ -81,7 +83,8 @@ static void test_a_grant_stays_within_its_policy(UNUSED void **state)
                                         "db.test:5=192.0.2.2", "x.a.test=192.0.2.1");
          *wide; wide++) {
         assert_false(allow(plan, LIST("x.a.test", *wide)));
-        assert_null(egress_rules_for(&policy, NULL, &(struct requested_egress){.allow = LIST(*wide)}, &refused));
+        assert_null(egress_rules_for(&policy, NULL,
+                                     &(struct requested_egress){.allow = LIST(*wide)}, &refused));
     }
     assert_true(allow(plan, LIST("x.a.test:443", "db.test:5=192.0.2.1")));
     assert_true(match(plan, "x.a.test:443") && match(plan, "db.test:5"));
@@ -97,7 +100,8 @@ static void test_with_no_policy_a_grant_may_have_any_host(UNUSED void **state)
     SCOPED_JSON json_object *plan = plan_with(egress_rules_of_session(NULL, NULL, &first));
 
     assert_true(allow(plan, LIST("b.test:22=192.0.2.1")));
-    assert_true(match(plan, "b.test:22") && !match(plan, "b.test:23") && !match(plan, "a.test:443"));
+    assert_true(match(plan, "b.test:22") && !match(plan, "b.test:23") &&
+                !match(plan, "a.test:443"));
     assert_string_equal(grant_find(&(struct endpoint){"b.test", 22}).address, "192.0.2.1");
     assert_false(plan_allows_host(plan, ""));
     assert_true(allow(plan, LIST("a.test")));
@@ -109,11 +113,16 @@ static void test_what_a_web_server_would_accept_is_sniffed(UNUSED void **state)
     static const struct {
         const char *start;
         enum sniffed protocol;
-    } cases[] = {{"GET / HTTP/1.1\r\n", SNIFFED_HTTP},     {"\r\n get\t/\thttp/1.0\n", SNIFFED_HTTP},
-                 {"\x16\3\1", SNIFFED_TLS},                {"\x15\3\1", SNIFFED_TLS},
-                 {"GET / HTTP/1.1", SNIFFED_NOTHING_YET},  {"", SNIFFED_NOTHING_YET},
-                 {"SSH-2.0-x\r\n", SNIFFED_OTHER},         {"*1\r\n", SNIFFED_OTHER},
-                 {"OPTIONS * RTSP/1.0\r\n", SNIFFED_OTHER}, {"\x10\x0c", SNIFFED_OTHER}};
+    } cases[] = {{"GET / HTTP/1.1\r\n", SNIFFED_HTTP},
+                 {"\r\n get\t/\thttp/1.0\n", SNIFFED_HTTP},
+                 {"\x16\3\1", SNIFFED_TLS},
+                 {"\x15\3\1", SNIFFED_TLS},
+                 {"GET / HTTP/1.1", SNIFFED_NOTHING_YET},
+                 {"", SNIFFED_NOTHING_YET},
+                 {"SSH-2.0-x\r\n", SNIFFED_OTHER},
+                 {"*1\r\n", SNIFFED_OTHER},
+                 {"OPTIONS * RTSP/1.0\r\n", SNIFFED_OTHER},
+                 {"\x10\x0c", SNIFFED_OTHER}};
 
     for (size_t i = 0; i < ARRAY_LEN(cases); i++)
         assert_int_equal(sniff(cases[i].start, strlen(cases[i].start)), cases[i].protocol);

@@ -66,7 +66,8 @@ static enum sniffed sniff_queue(const struct fifo *bytes)
 }
 
 /* Waits until the client's bytes say what they are, or until the server speaks, as a web server
- * never does first. A client that has sent part of a line gets only LINE_TIMEOUT. `upstream` is NULL if it has not been dialled. */
+ * never does first. A client that has sent part of a line gets only LINE_TIMEOUT. `upstream` is
+ * NULL if it has not been dialled. */
 static int await_first_words(struct session *session, struct stream *upstream, struct error *err)
 {
     struct stream *guest = &session->guest;
@@ -78,8 +79,7 @@ static int await_first_words(struct session *session, struct stream *upstream, s
             (upstream && stream_fill(upstream)))
             return 0;
         const int64_t brief = !upstream ? HTTP_TIMEOUT : fifo_size(&guest->in) ? LINE_TIMEOUT : 0;
-        if (!moved &&
-            stream_wait(guest, upstream, brief ?: session->timeout, err) < 0)
+        if (!moved && stream_wait(guest, upstream, brief ?: session->timeout, err) < 0)
             return brief ? 0 : -1;
     }
 }
@@ -190,7 +190,8 @@ static int open_direct(struct session *session, const struct endpoint *endpoint,
         session->direct = true;
         return session_open(session, endpoint, allowed, err);
     }
-    return session_admit(session, &route, "TCP", err) < 0 ? -1 : open_uninspected(session, &route, err);
+    return session_admit(session, &route, "TCP", err) < 0 ? -1
+                                                          : open_uninspected(session, &route, err);
 }
 
 bool direct_serve(struct session *session)
