@@ -12,7 +12,7 @@
 #include "vmm/base/json.h"
 #include "vmm/egress/host.h"
 
-/* {hosts}, in the sandbox's folder while a change is made. The gateway reads it there, so that a
+/* Has {hosts}, in the folder of a session whose grant has changed. The gateway reads it there, so that a
  * supervisor, which can write no file, cannot widen its own grant. */
 #define GRANT_FILE "grant.json"
 

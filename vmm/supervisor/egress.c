@@ -302,6 +302,8 @@ int egress_start_allow(struct supervisor *s, struct connection *c, struct error 
     struct egress *egress = &s->egress;
     const bool opens = json_get_flag(c->request, "opens");
 
+    if (s->save.phase != SAVE_IDLE && !save_is_frozen(s))
+        return OPERATION_LATER;
     if (opens && egress->failure.code) {
         *err = egress->failure;
         return -1;
@@ -322,9 +324,7 @@ int egress_start_allow(struct supervisor *s, struct connection *c, struct error 
     return OPERATION_DONE;
 }
 
-/* The host's part is done. The answer waits for the guest, so that the next command finds its
- * routes.
- */
+/* The host's part is done. The answer waits for the guest, so the next command has its routes. */
 int egress_advance_allow(struct supervisor *s, struct connection *c, struct error *err)
 {
     const struct egress *egress = &s->egress;

@@ -11,6 +11,7 @@ int lifecycle_connect(struct http_call *call, struct error *err);
 int lifecycle_describe(struct http_call *call, struct error *err);
 int lifecycle_kill(struct http_call *call, struct error *err);
 int lifecycle_set_timeout(struct http_call *call, struct error *err);
+int lifecycle_update_network(struct http_call *call, struct error *err);
 int lifecycle_metrics(struct http_call *call, struct error *err);
 int listing_sandboxes(struct http_call *call, struct error *err);
 int listing_running(struct http_call *call, struct error *err);
