@@ -151,7 +151,7 @@ def test_a_built_image_keeps_nothing_of_its_egress(fresh_mayfly, web):
     host = f"a.test:{web.port}"
     policy = governed(fresh_mayfly, build=True,
                       egress=[pinned("a.test", web), {"host": "a.test", "port": 443}])
-    script = fetching(host)[2] + " >/fetched; grep -q a.test /etc/hosts"
+    script = fetching(host)[2] + " >/fetched; getent hosts a.test"
     done = policy("image", "build", "made", "--json", "--allow", host, "--allow", "a.test", "--",
                   "bash", "-c", script)
     assert json.loads(done.stdout)["ok"], done.stdout
