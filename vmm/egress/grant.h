@@ -12,8 +12,8 @@
 #include "vmm/base/json.h"
 #include "vmm/egress/host.h"
 
-/* Has {hosts}, in the folder of a session whose grant has changed. The gateway reads it there, so that a
- * supervisor, which can write no file, cannot widen its own grant. */
+/* Has {hosts}, in the folder of a session whose grant has changed. The gateway reads it there, so
+ * that a supervisor, which can write no file, cannot widen its own grant. */
 #define GRANT_FILE "grant.json"
 
 /* Whether one of `hosts` overlaps the rule. NULL is a grant of everything. */
