@@ -70,7 +70,8 @@ def guest(shared_home, tmp_path_factory):
 
 
 def test_bundles_and_policies(guest):
-    for path in "/etc/ssl/certs/ca-certificates.crt", f"{FEDORA}/source/anchors/mayfly.pem", *BUNDLES:
+    anchor = f"{FEDORA}/source/anchors/mayfly.pem"
+    for path in "/etc/ssl/certs/ca-certificates.crt", anchor, *BUNDLES:
         assert guest.holding(path, guest.pem).count(guest.pem) == 1
     policy = json.loads(guest.holding("/etc/chromium/policies/managed/mayfly.json", b"]}"))
     assert policy["CACertificates"] == [base64.b64encode(guest.ca).decode()]
@@ -116,7 +117,7 @@ def test_a_built_image_has_none_of_it(fresh_mayfly, tmp_path):
     done = fresh_mayfly("image", "build", "built", "--from", "base", "--secret", "TOKEN@api.test",
                         "--json", "--", "sh", "-c", script, env={"TOKEN": "the-secret"})
     assert done.returncode == 0, done.stdout
-    before, after = ({path: content for path, (_, content) in oci.members(fresh_mayfly, image).items()}
+    before, after = ({path: data for path, (_, data) in oci.members(fresh_mayfly, image).items()}
                      for image in (base, json.loads(done.stdout)["built"]))
     after.pop("task", None)
     assert after == {**before, "copy.jks": files[JKS[0][1:]], "copy.pem": files[BUNDLES[0][1:]]}
