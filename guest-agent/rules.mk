@@ -2,7 +2,7 @@
 
 LIBRARY_SOURCES += $(filter-out %/main.c,$(wildcard guest-agent/*.c guest-agent/*/*.c))
 
-$(B)/agent: LDLIBS = -ljson-c
+$(B)/agent: LDLIBS = -ljson-c -lcrypto
 $(B)/agent: $(call objects,guest-agent/main.c) $(LIBRARY)
 	$(link_static)
 

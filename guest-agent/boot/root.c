@@ -15,6 +15,7 @@
 #include "guest-agent/boot/boot.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
+#include "vmm/protocol/relay.h"
 
 #define RESTRICTED (MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
@@ -62,7 +63,8 @@ static const struct {
     {"etc/hosts", "127.0.0.1\tlocalhost\n"
                   "::1\tlocalhost ip6-localhost ip6-loopback\n"
                   "127.0.1.1\t" GUEST_HOSTNAME "\n"},
-    {"etc/resolv.conf", ""},
+    /* With no grant nothing listens there, so a look-up fails at once. */
+    {"etc/resolv.conf", "nameserver " RELAY_ADDRESS "\n"},
 };
 
 static const struct {

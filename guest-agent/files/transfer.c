@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "guest-agent/egress/egress.h"
+#include "guest-agent/egress/trust.h"
 #include "guest-agent/files/file_call.h"
 #include "guest-agent/files/prune.h"
 #include "guest-agent/volumes/volumes.h"
@@ -96,6 +97,9 @@ static int dispatch(struct link *link, const struct frame *frame, const struct g
         return volume_file_serve(link, request, err);
     if (json_get_flag(request, "quiesce"))
         groups_quiesce(groups);
+    if ((frame->type == FRAME_LAYER || json_get_flag(request, "quiesce")) &&
+        trust_withdraw(frame->type == FRAME_LAYER ? changes : -1, err) < 0)
+        return -1;
     if (json_get_flag(request, "sync"))
         sync();
     if (frame->type == FRAME_FILE)

@@ -216,11 +216,13 @@ export async function test_what_is_not_supported_says_so() {
   const box = await sandbox()
   for (const attempt of [
     () => box.pause({ mode: 'filesystem' }), () => Sandbox.create({ lifecycle: { onTimeout: 'pause', autoResume: true } }),
-    () => box.updateNetwork({ allowOut: ['example.test'] }),
+    () => box.updateNetwork({ denyOut: ['192.0.2.1'] }),
     () => e2b.Template.exists('base'),
     () => Sandbox.create({ mcp: { tool: {} } }),
     () => Sandbox.create({ network: { denyOut: ['example.test'] } }),
   ]) await assert.rejects(attempt, /501/, String(attempt))
+  await assert.rejects(box.updateNetwork({ allowOut: ['example.test'] }), /403.*example.test/)
+  await box.updateNetwork({ allowInternetAccess: false })
   for (const attempt of [
     () => box.pause(), () => box.fork(), () => box.createSnapshot(),
     () => Sandbox.create({ lifecycle: { onTimeout: 'pause' } }),

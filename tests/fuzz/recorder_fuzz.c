@@ -14,7 +14,7 @@ static struct error err;
 
 static void be_recorder(void)
 {
-    recorder_serve(own.spec, own.folder, ends[1], -1);
+    recorder_serve(own.spec, own.folder, ends[1], -1, (struct late_egress){0});
 }
 
 static void create(struct sandbox_entry *entry, const char *id, bool is_session)

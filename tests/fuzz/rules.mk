@@ -69,6 +69,9 @@ $(eval $(call fuzz_target,broker,3000,$(filter-out %/main.c,$(wildcard vmm/egres
 	$(call wrap,message_send) $(call wrap,message_receive) -lssl -lhttp_parser -lnghttp2))
 $(eval $(call fuzz_target,credential,10000,vmm/base/aws_key.c vmm/egress/inflate_scan.c vmm/egress/scrub.c \
 	$(patsubst %,vmm/egress/proxy/%.c,aws_body aws_signer body_mask http placeholder),-lhttp_parser))
+$(eval $(call fuzz_target,sniff,10000,vmm/egress/sniff.c))
+$(eval $(call fuzz_target,dns,20000,guest-agent/egress/dns.c))
+$(eval $(call fuzz_target,trust_store,10000,$(addprefix guest-agent/egress/,certificate.c java_store.c)))
 $(eval $(call fuzz_target,connect,10000,$(FUZZ_JSON) vmm/server/api/e2b/rpc.c, \
 	$(call wrap,exchange_read) $(call wrap,exchange_write)))
 $(eval $(call fuzz_target,spawner,5000,vmm/server/spawner.c vmm/server/grants.c, \

@@ -338,22 +338,17 @@ static void test_a_secret_option_comes_before_a_plain_grant(UNUSED void **state)
     assert_contains(err.message, "two secrets");
 }
 
-static void test_each_name_has_its_own_address_in_the_guest(UNUSED void **state)
+static void test_the_guest_is_told_its_ports_and_addresses(UNUSED void **state)
 {
     struct egress_rule rules[] = {{.host = "a", .port = 1, .guest_port = 5, .next = rules + 1},
                                   {.host = "b", .port = 2, .guest_port = 5, .next = rules + 2},
-                                  {.host = "*.c", .next = rules + 3},
-                                  {.host = "a"}};
+                                  {.host = "127.0.0.1", .next = rules + 3},
+                                  {.host = "192.0.2.1"}};
     SCOPED_JSON json_object *plan = plan_of(&(struct policy){.egress = rules}, NULL, NULL, NULL);
-    SCOPED_JSON json_object *view = guest_view_ports(plan);
+    SCOPED_JSON json_object *view = guest_view_routes(plan);
 
-    assert_string_equal(json_get_text(view, "hosts"), "127.77.0.1\ta\n127.77.0.2\tb\n");
-    assert_string_equal(json_format(json_get(view, "ports", json_type_array), false, NULL),
-                        "[{\"address\":\"127.0.0.1\",\"port\":61080,\"service\":0},"
-                        "{\"address\":\"127.0.0.1\",\"port\":5,\"service\":1},"
-                        "{\"address\":\"127.77.0.1\",\"port\":5,\"service\":1},"
-                        "{\"address\":\"127.77.0.2\",\"port\":5,\"service\":2},"
-                        "{\"address\":\"127.77.0.1\",\"port\":443,\"service\":4}]");
+    assert_string_equal(json_format(view, false, NULL),
+                        "{\"ports\":{\"5\":1},\"addresses\":[\"192.0.2.1\"]}");
 }
 
 static void test_a_subverted_brokers_events_are_bounded(UNUSED void **state)
@@ -389,7 +384,7 @@ int main(void)
         cmocka_unit_test(test_a_tool_gets_what_both_rules_allow),
         cmocka_unit_test(test_a_caller_can_only_narrow),
         cmocka_unit_test(test_a_secret_option_comes_before_a_plain_grant),
-        cmocka_unit_test(test_each_name_has_its_own_address_in_the_guest),
+        cmocka_unit_test(test_the_guest_is_told_its_ports_and_addresses),
         cmocka_unit_test(test_a_subverted_brokers_events_are_bounded),
     };
 

@@ -13,7 +13,7 @@ $(VMLESS_HOSTS): private LDLIBS = $(LIBRARY) -ljson-c -lcrypto $(MAYFLY_LIBS) \
 $(VMLESS_HOSTS): $(call objects,tests/vmless/engine.c) $(LIBRARY)
 	$(link_static)
 
-$(VMLESS_SHIPPED)/vmless-agent: private LDLIBS = -ljson-c -Wl,--wrap=accept4 \
+$(VMLESS_SHIPPED)/vmless-agent: private LDLIBS = -ljson-c -lcrypto -Wl,--wrap=accept4 \
 	$(foreach name,$(VMLESS_SKIPPED),-Xlinker --wrap=$(name) -Xlinker --defsym=__wrap_$(name)=succeed)
 $(VMLESS_SHIPPED)/vmless-agent: $(call objects,tests/vmless/agent.c) $(LIBRARY)
 	$(link_static)

@@ -106,7 +106,7 @@ static void add_shared_options(struct run_options *options, enum run_front front
         {COMMANDS | FOR_CREATE | FOR_EXEC, {"-u, --user USER[:GROUP]", option_text, &request->user,
          "who runs the command (the image's user)", NULL}},
         {STARTERS, {"--allow HOST[:PORT]", read_host, &options->allow,
-         "let it reach HOST (ports 80 and 443); repeatable", NULL}},
+         "let it reach HOST (80, 443), at =ADDRESS; repeatable", NULL}},
         {STARTERS, {"--secret NAME@HOST", read_secret, &options->secrets,
          "send $NAME to HOST for it, unseen by it; repeatable", NULL}},
         {FOR_RUN | FOR_CREATE, {"-p, --publish [ADDRESS:]HOST_PORT:GUEST_PORT", read_publish,

@@ -102,9 +102,11 @@ enum frame_type {
     FRAME_HOLE, /* a count of zero bytes, as a uint64_t */
     FRAME_END,
 
-    /* > {bundle, hosts, ports: [{address, port, service}]}, on a connection of its own. Answered by
-     * DONE. The relay then uses this connection to ask for egress connections (see relay.h).
-     * It lasts until this connection ends, or another FRAME_EGRESS replaces it. */
+    /* > {bundle, intercepts, ports: {PORT: service}, addresses}, on a connection of its own.
+     * Answered by DONE. The relay then uses this connection to ask for egress connections (see
+     * relay.h), and takes further `ports` and `addresses` on it. It lasts until this connection
+     * ends, or another replaces it. With no `bundle`, the guest only stops trusting its earlier CA.
+     */
     FRAME_EGRESS = 56,
 
     /* > a TCP port, as a uint16_t, on a connection of its own. The agent dials it on 127.0.0.1, and

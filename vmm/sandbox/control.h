@@ -15,6 +15,8 @@
  * The sandbox:
  *   info      -> {samples: [{time, cpu_percent, memory, cache, disk}]}, oldest first
  *   extend    {timeout, only_later}: it expires `timeout` from now, within its lifetime
+ *   allow     {opens}: applies the folder's GRANT_FILE, which has hosts if `opens`. With
+ *             `only_check`, only fails if the session may not be given more work.
  *   wait      -> the end report, once the VM has gone and the sandbox's folder says so
  *   kill      {reason, error} -> the same. The reason is a word for the audit log. With `error`,
  *             the sandbox ends as having failed with that.

@@ -143,6 +143,7 @@ int keep_begin(const struct keeping *keeping, int source, struct sandbox_entry *
     if (store_create_hidden(entry, spec, keeping->note, err) < 0)
         return -1;
     if (source >= 0 && (store_link(source, entry->folder, STORE_IMAGE, err) < 0 ||
+                        store_link(source, entry->folder, STORE_GRANT, err) < 0 ||
                         store_link(source, entry->folder, STORE_BASELINE, err) < 0))
         return -1;
     return 0;

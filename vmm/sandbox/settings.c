@@ -1,6 +1,7 @@
 #include "vmm/sandbox/settings.h"
 
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/sandbox/spec.h"
 
 json_object *settings_save(const struct sandbox_request *request)
@@ -20,6 +21,8 @@ json_object *settings_save(const struct sandbox_request *request)
     json_set_flag(settings, "no_egress", request->requested_egress.none);
     json_set(settings, "allow", json_new_text_array(request->requested_egress.allow));
     json_set(settings, "secrets", json_new_text_array(request->requested_egress.secrets));
+    if (request->requested_egress.changed)
+        json_set(settings, "changed", json_new_text_array(request->requested_egress.changed));
     json_set(settings, "labels", json_new_text_array(request->labels));
     json_set(settings, "publish", json_new_text_array(request->publish));
     return settings;
@@ -51,6 +54,9 @@ void settings_load(struct sandbox_request *request, const struct origin_vm *orig
     request->requested_egress.none = json_get_flag(settings, "no_egress");
     request->requested_egress.allow = load_list(settings, "allow");
     request->requested_egress.secrets = load_list(settings, "secrets");
+    json_object *changed = json_get(settings, "changed", json_type_array);
+    request->requested_egress.changed =
+        changed ? load_list(settings, "changed") ?: memory_new(1, sizeof(char *)) : NULL;
     request->session.resumes = resumes;
     /* A copy cannot have the same ports of the host. */
     request->publish = resumes ? load_list(settings, "publish") : NULL;
@@ -62,6 +68,7 @@ void settings_free(struct sandbox_request *request)
 {
     free((void *)request->requested_egress.allow);
     free((void *)request->requested_egress.secrets);
+    free((void *)request->requested_egress.changed);
     free((void *)request->labels);
     free((void *)request->publish);
 }

@@ -205,6 +205,8 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
     json_set_int(spec, "idle", idle_time(request));
     json_set(spec, "settings", settings_save(request));
     json_set(spec, "secrets", json_new_text_array(request->requested_egress.secrets));
+    json_set(spec, "egress",
+             egress_rules_of_session(request->policy, sandbox->tool, &request->requested_egress));
     json_set(spec, "image_record", json_copy(sandbox->image.record));
     json_set(spec, "snapshots", describe_snapshots(sandbox));
     if (resumed)

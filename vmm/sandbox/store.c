@@ -440,6 +440,20 @@ static int open_pinned_image(const struct sandbox_entry *entry, struct image *im
     return 0;
 }
 
+/* A grant that cannot be read must not give way to the earlier one, which may be wider. */
+static int apply_changed_grant(int folder, json_object *spec, struct error *err)
+{
+    SCOPED_JSON json_object *grant = store_read(folder, STORE_GRANT, err);
+
+    if (!grant)
+        return err->code == ERROR_NOT_FOUND
+                   ? 0
+                   : fail_within(err, "set its hosts again with `mayfly allow`");
+    json_set(spec_part(spec, "settings"), "changed",
+             json_copy(json_get(grant, "allow", json_type_array)) ?: json_new_array());
+    return 0;
+}
+
 int store_open_origin(const struct sandbox_entry *entry, bool disk_only, struct origin_vm *origin,
                       struct error *err)
 {
@@ -453,6 +467,8 @@ int store_open_origin(const struct sandbox_entry *entry, bool disk_only, struct 
     origin->baseline = openat(entry->folder, STORE_BASELINE, O_RDONLY | O_CLOEXEC);
     origin->disk_only = disk_only || entry->disk_only;
     origin->spec = json_copy(entry->spec);
+    if (apply_changed_grant(entry->folder, origin->spec, err) < 0)
+        return -1;
     origin->file = openat(entry->folder, STORE_SNAPSHOT, O_RDONLY | O_CLOEXEC);
     if (origin->file < 0)
         return errno == ENOENT

@@ -5,6 +5,7 @@
  *   state.json  {state, started, expires, vm}, once a session is open. Replaced by rename. One that
  *               is saved also has {disk_only, frozen, idle}: see keep.h.
  *   note.json   whatever its front end keeps with it, if anything
+ *   grant.json  its hosts, if they have been changed (allow.h)
  *   lock        locked for as long as a process answers for the sandbox
  *   control     the supervisor's socket
  *   usage       what it uses, for metrics and limits (usage_file.h)
@@ -22,6 +23,7 @@
 #include <sys/un.h>
 
 #include "vmm/base/json.h"
+#include "vmm/egress/grant.h"
 #include "vmm/sandbox/request.h"
 
 enum sandbox_state {
@@ -124,7 +126,7 @@ uint64_t store_saved_size(int folder, json_object *spec, const char *snapshot);
 #define STORE_SPEC "spec.json"
 #define STORE_HIDDEN "spec.hidden" /* in its place, while a folder is being filled or removed */
 #define STORE_SPARE_SPEC "spec.spare"
-#define STORE_GRANT "grant.json"
+#define STORE_GRANT GRANT_FILE
 #define STORE_BASELINE "baseline"
 #define STORE_STATE "state.json"
 #define STORE_NOTE "note.json"
@@ -140,6 +142,7 @@ uint64_t store_saved_size(int folder, json_object *spec, const char *snapshot);
 enum {
     LOCK_OF_FOLDER,
     LOCK_OF_SUPERVISOR,
+    LOCK_OF_GRANT, /* held while the grant is changed */
 };
 
 bool store_is_id(const char *id);

@@ -12,8 +12,10 @@
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/store.h"
 
-/* Where a JSON file is written before its rename. Only the holder of the lock writes. */
+/* Where a JSON file is written before its rename. Only the holder of the lock writes, and the grant
+ * has a lock of its own. */
 #define DRAFT "draft"
+#define GRANT_DRAFT "grant.draft"
 /* Each JSON file ends with this member: the SHA-256 of all the bytes before its name. */
 #define CHECKSUM_FORMAT "\"checksum\":\"%s\"}"
 #define CHECKSUM_SIZE (sizeof(CHECKSUM_FORMAT) - sizeof("%s") + 2 * SHA256_SIZE)
@@ -52,7 +54,8 @@ json_object *store_read(int folder, const char *name, struct error *err)
 static int write_json(int folder, const char *name, json_object *value, bool syncs,
                       struct error *err)
 {
-    SCOPED_FD int fd = openat(folder, DRAFT, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    const char *draft = strcmp(name, STORE_GRANT) ? DRAFT : GRANT_DRAFT;
+    SCOPED_FD int fd = openat(folder, draft, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     SCOPED_BUFFER struct buffer text = {0};
     size_t size;
     const char *object = json_format(value, false, &size);
@@ -61,7 +64,7 @@ static int write_json(int folder, const char *name, json_object *value, bool syn
     buffer_append(&text, ",", json_object_object_length(value) > 0);
     buffer_printf(&text, CHECKSUM_FORMAT, sha256_of(text.data, text.size).hex);
     if (fd < 0 || reserve_write_all(fd, text.data, text.size, RESERVE_FOR_RECORDS) < 0 ||
-        (syncs && fdatasync(fd) < 0) || renameat(folder, DRAFT, folder, name) < 0)
+        (syncs && fdatasync(fd) < 0) || renameat(folder, draft, folder, name) < 0)
         return fail_state_write(err, "cannot write to the sandbox's folder");
     return 0;
 }

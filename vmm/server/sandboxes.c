@@ -5,6 +5,7 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/random.h"
+#include "vmm/sandbox/allow.h"
 #include "vmm/sandbox/keep.h"
 #include "vmm/sandbox/settings.h"
 #include "vmm/sandbox/spec.h"
@@ -203,6 +204,15 @@ int sandboxes_set_lifetime(const struct http_call *call, struct session *session
     if (store_refresh(&session->entry, &ignored) < 0)
         session->entry.expires = calendar_now();
     return 0;
+}
+
+int sandboxes_allow(const struct http_call *call, struct session *session, const char *const *hosts,
+                    struct error *err)
+{
+    SCOPED_JSON json_object *by = front_describe_caller(call);
+    const struct allow_order order = {hosts, call->tenant->policy, by};
+
+    return allow_replace(&session->entry, &order, err) < 0 ? sandboxes_explain(session, err) : 0;
 }
 
 int sandboxes_pause(const struct http_call *call, struct session *session, bool disk_only,

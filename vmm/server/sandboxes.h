@@ -52,6 +52,9 @@ MUST_CHECK int sandboxes_wake_for(const char *peer, int cancel, struct session *
                                   struct error *err);
 MUST_CHECK int sandboxes_set_lifetime(const struct http_call *call, struct session *session,
                                       int64_t lifetime, struct error *err);
+/* Replaces its grant: see vmm/sandbox/allow.h. */
+MUST_CHECK int sandboxes_allow(const struct http_call *call, struct session *session,
+                               const char *const *hosts, struct error *err);
 /* Returns 1, or 0 if it was paused already. */
 MUST_CHECK int sandboxes_pause(const struct http_call *call, struct session *session,
                                bool disk_only, struct error *err);

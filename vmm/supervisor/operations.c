@@ -78,6 +78,7 @@ static const struct operation operations[] = {
     {"wait", NEEDS_NOTHING, .start = start_wait},
     {"kill", NEEDS_NOTHING, .start = start_kill},
     {"extend", NEEDS_SESSION, .start = start_extend},
+    {"allow", NEEDS_SESSION, egress_start_allow, .advance = egress_advance_allow},
     {"pause", NEEDS_SESSION, save_start_pause, .release = save_release},
     {"snapshot", NEEDS_SESSION, save_start_snapshot, .release = save_release},
     {"resume", NEEDS_SESSION, .start = save_start_resume},

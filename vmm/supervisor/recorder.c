@@ -14,14 +14,16 @@ enum {
     FD_FOLDER = 3,
     FD_LINK,
     FD_SAVES,
+    FD_ENVIRONMENT,
 };
 
 /* It drops the supervisor's descriptors, above all the sandbox's lock and the VM's sockets. It ends
  * when the supervisor does, but finishes the record that it is writing. */
 static _Noreturn void become_recorder(json_object *spec, int folder,
-                                      const struct message_fds *sockets)
+                                      const struct message_fds *sockets, struct late_egress late)
 {
-    const int fds[] = {-1, -1, -1, folder, sockets->fds[0], sockets->fds[1]};
+    const int fds[] = {
+        -1, -1, -1, folder, sockets->fds[0], sockets->fds[1], late.plan ? late.environment : -1};
     const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
 
     if (null < 0 || child_install_fds(fds, ARRAY_LEN(fds), null, (int *const[]){NULL}) < 0 ||
@@ -29,7 +31,8 @@ static _Noreturn void become_recorder(json_object *spec, int folder,
         prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) < 0 ||
         prctl(PR_SET_NAME, "mayfly-recorder", 0, 0, 0) < 0)
         _exit(EXIT_MAYFLY);
-    recorder_serve(spec, folder < 0 ? -1 : FD_FOLDER, FD_LINK, FD_SAVES);
+    recorder_serve(spec, folder < 0 ? -1 : FD_FOLDER, FD_LINK, FD_SAVES,
+                   (struct late_egress){late.plan, FD_ENVIRONMENT});
     _exit(0);
 }
 
@@ -49,7 +52,7 @@ int recorder_start(struct recorder *recorder, json_object *spec, int folder, str
 
     const pid_t pid = child_fork(&recorder->process);
     if (pid == 0)
-        become_recorder(spec, folder, &theirs);
+        become_recorder(spec, folder, &theirs, recorder->late_egress);
     return pid < 0 ? fail_errno(err, "cannot start the sandbox's recorder") : 0;
 }
 

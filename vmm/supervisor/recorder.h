@@ -10,6 +10,7 @@
  *   record  {event, details}
  *   admit   fails, and records the denial, if the task's history now forbids the session more work
  *   state   {started, expires, vm}: the session is running
+ *   egress  starts the broker of a session that began with no grant: see egress_late.h
  *   finish  {paused}: leaves the folder as a paused sandbox, or removes it
  *
  * A run has a recorder only if it has egress or publishes ports. Its other events are its creator's
@@ -19,6 +20,7 @@
 
 #include "vmm/base/child.h"
 #include "vmm/sandbox/control.h"
+#include "vmm/supervisor/egress_late.h"
 
 struct supervisor;
 
@@ -26,6 +28,7 @@ struct recorder {
     struct child process;
     struct link link;
     int saves; /* each message on it starts a snapshot writer: see snapshot_writer.h */
+    struct late_egress late_egress; /* borrowed, and read only by recorder_start() */
 };
 #define RECORDER_NONE ((struct recorder){.process = CHILD_NONE, .link.fd = -1, .saves = -1})
 
@@ -47,4 +50,4 @@ MUST_CHECK int recorder_admit(struct supervisor *s, struct error *err);
 void recorder_finish(struct recorder *recorder, bool paused);
 
 /* recorder_serve.c: the child's side. Returns when the supervisor has gone. */
-void recorder_serve(json_object *spec, int folder, int socket, int saves);
+void recorder_serve(json_object *spec, int folder, int socket, int saves, struct late_egress late);

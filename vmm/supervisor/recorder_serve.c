@@ -28,6 +28,8 @@ struct records {
     bool pausing;
     bool end_recorded;
     struct child writer;
+    int saves;
+    struct late_egress late_egress;
 };
 
 static int record(struct records *records, const char *event, json_object *details,
@@ -183,6 +185,8 @@ static int serve_request(struct records *records, const struct frame *frame, str
     if (json_get_flag(records->spec, "session")) {
         if (!strcmp(op, "admit"))
             return serve_admit(records, err);
+        if (!strcmp(op, "egress"))
+            return late_egress_serve(&records->late_egress, records->folder, records->saves, err);
         if (!strcmp(op, "state"))
             return serve_state(records, request, err);
         if (!strcmp(op, "finish"))
@@ -249,9 +253,10 @@ static int leave_working_folder(struct error *err)
     return 0;
 }
 
-void recorder_serve(json_object *spec, int folder, int socket, int saves)
+void recorder_serve(json_object *spec, int folder, int socket, int saves, struct late_egress late)
 {
-    struct records records = {spec, folder, AUDIT_NONE, .writer = CHILD_NONE};
+    struct records records = {
+        spec, folder, AUDIT_NONE, .writer = CHILD_NONE, .saves = saves, .late_egress = late};
     SCOPED_LINK struct link link = LINK_OVER(socket, AUDIT_LINE_MAX);
     struct error err;
 

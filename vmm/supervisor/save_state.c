@@ -80,6 +80,7 @@ json_object *save_state(const struct supervisor *s)
     json_set(saved, "commands", commands);
     json_set_int(saved, "last_number", s->last_number);
     json_set(saved, "env", json_object_get(s->own_env));
+    json_set_flag(saved, "had_egress", s->egress.denials);
     json_set(saved, "interpreter", interpreter_save(&s->interpreter));
     json_set(saved, "log", output_log_save(&s->log));
     return saved;

@@ -161,13 +161,15 @@ static int start_helpers(struct supervisor *s, struct error *err)
         if (bind_control(s, folder, err) < 0)
             return -1;
     }
+    if (egress_starts_late(plan))
+        s->recorder.late_egress = (struct late_egress){plan, fds.fds[0]};
     if (confinement_require(vm_confinement(s->vm), (unsigned)spec_number(s->spec, "jail"), err) <
             0 ||
         volumes_attach(s, err) < 0 || (s->listener >= 0 && watch_signals(s, err) < 0) ||
         (folder >= 0 && metering_open(s, folder, err) < 0) || ports_listen(s, err) < 0 ||
         ((s->is_session || plan || ports_are_busy(s)) &&
          recorder_start(&s->recorder, s->spec, folder, err) < 0) ||
-        (plan && egress_start(s, plan, fds.fds[0], err) < 0) ||
+        (plan && egress_start(s, plan, fds.fds[0], folder, err) < 0) ||
         (s->is_session && interpreter_open(&s->interpreter, err) < 0))
         return -1;
     if ((s->listener >= 0 && listen(s->listener, SOMAXCONN) < 0) || chdir("/") < 0)
@@ -236,11 +238,8 @@ int supervisor_begin_work(struct supervisor *s, struct error *err)
     s->lifetime_end = time_after(s->started_at, spec_span(s->spec, "timeout"));
     s->own_env = variables_merge(json_get(saved, "env", json_type_array),
                                  json_get(s->opening, "env", json_type_array));
-    if (egress_connect(s, err) < 0)
+    if (egress_connect(s, saved, err) < 0)
         return -1;
-    SCOPED_JSON json_object *base =
-        variables_merge(json_get(s->opening, "image_env", json_type_array), s->egress.variables);
-    s->env = variables_merge(base, s->own_env);
     s->working = s->guest.command_started = true;
     health_begin(s);
     volumes_thaw(s);

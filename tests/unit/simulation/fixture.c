@@ -136,7 +136,7 @@ static void be_recorder(void)
 {
     SCOPED_FD int folder = recorder_folder;
 
-    recorder_serve(fixture.supervisor.spec, folder, recorder_socket, -1);
+    recorder_serve(fixture.supervisor.spec, folder, recorder_socket, -1, (struct late_egress){0});
 }
 
 WRAP(int, recorder_start, struct recorder *recorder, json_object *spec, int folder,

@@ -12,6 +12,7 @@
 #include "vmm/egress/address.h"
 #include "vmm/egress/gateway/gateway.h"
 #include "vmm/egress/gateway/identity_keys.h"
+#include "vmm/egress/grant.h"
 #include "vmm/egress/worker.h"
 
 static json_object *plan;
@@ -33,11 +34,12 @@ static int dial(json_object *rule, const struct gateway_request *request,
                 struct gateway_answer *answer, struct error *err)
 {
     const struct endpoint *endpoint = &request->endpoint;
-    const char *pinned = json_get_text(rule, "address");
+    const struct granted granted = grant_find(endpoint);
+    const char *pinned = *granted.address ? granted.address : json_get_text(rule, "address");
     const bool plain_http = request->type == GATEWAY_DIAL_HTTP;
     const struct parent_proxy *proxy = parent_for(endpoint, plain_http);
 
-    if (pinned) {
+    if (pinned && *pinned) {
         struct endpoint pinned_endpoint = {.port = endpoint->port};
         snprintf(pinned_endpoint.host, sizeof(pinned_endpoint.host), "%s", pinned);
         return dial_trusted(&pinned_endpoint, answer->text, err);
@@ -122,6 +124,7 @@ static int prepare(struct error *err)
     sigprocmask(SIG_SETMASK, &none, NULL);
     if (worker_prepare(err) < 0 || !(plan = plan_read(EGRESS_PLAN_FD, err)))
         return -1;
+    grant_set(json_get(plan, "hosts", json_type_array));
     json_object *settings = json_get(plan, "private", json_type_object);
     /* A secret's command may leave processes running for its next run to use. The reaper ends them
      * with the sandbox. */

@@ -128,6 +128,8 @@ int secrets_load(json_object *settings, struct error *err)
         struct secret *secret = memory_new(1, sizeof(*secret));
         *secret = (struct secret){name, source, PTHREAD_MUTEX_INITIALIZER, .next = secrets};
         secrets = secret;
+        if (json_get_flag(json_get(settings, "lazy", json_type_object), name))
+            continue;
         /* A token is not signed until its first use, when the sandbox's end time is known. */
         if ((is_token(source) ? check_identity_key(err) : renew(secret, NO_DEADLINE, err)) < 0)
             return -1;

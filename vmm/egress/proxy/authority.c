@@ -8,6 +8,7 @@
 #include "vmm/base/random.h"
 #include "vmm/egress/address.h"
 #include "vmm/egress/host.h"
+#include "vmm/protocol/relay.h"
 
 #define DAY (24L * 60 * 60)
 /* Clients refuse certificates valid for over 398 days. The keys end with the sandbox anyway. */
@@ -67,7 +68,7 @@ int authority_create(struct buffer *certificate, struct error *err)
     static const struct extension extensions[] = {
         {NID_basic_constraints, "critical,CA:TRUE,pathlen:0"},
         {NID_key_usage, "critical,keyCertSign,cRLSign"}};
-    char name[64] = "mayfly task ";
+    char name[64] = RELAY_CA_NAME;
     char *text;
 
     random_hex(name + strlen(name), 16);

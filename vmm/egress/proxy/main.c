@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/egress/grant.h"
 #include "vmm/egress/proxy/authority.h"
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/proxy/tls.h"
@@ -22,6 +23,7 @@ static int prepare(struct buffer *certificate, struct error *err)
     if (worker_prepare(err) < 0 || !(plan = plan_read(EGRESS_PLAN_FD, err)))
         return -1;
     close(EGRESS_PLAN_FD);
+    grant_set(json_get(plan, "hosts", json_type_array));
     if (!OPENSSL_init_ssl(OPENSSL_INIT_NO_LOAD_CONFIG, NULL))
         return fail(err, ERROR_HOST_ERROR, "cannot start OpenSSL");
     if (tls_prepare(json_get(plan, "trust", json_type_object), err) < 0 ||

@@ -7,7 +7,6 @@
 #include "vmm/egress/address.h"
 #include "vmm/egress/proxy/exchange.h"
 #include "vmm/egress/proxy/tls.h"
-#include "vmm/protocol/relay.h"
 
 /* How long to discard input before closing. Closing while a client is still sending would reset the
  * connection before the client had read its response. */
@@ -50,11 +49,12 @@ static int read_head(struct session *session, struct http_message *request, stru
     return fail_within(err, "the request is malformed");
 }
 
-int session_admit(struct session *session, struct route *route, struct error *err)
+int session_admit(struct session *session, struct route *route, const char *method,
+                  struct error *err)
 {
     const char *reason;
 
-    egress_usage_describe(&session->usage, &route->endpoint, "CONNECT", "");
+    egress_usage_describe(&session->usage, &route->endpoint, method, "");
     const ssize_t index = plan_match(session->plan, &route->endpoint, NULL, NULL, &reason);
     if (index < 0)
         return fail(err, ERROR_DENIED, "%s", reason);
@@ -91,7 +91,7 @@ int session_open(struct session *session, const struct endpoint *endpoint, const
     struct upstream *unread = NULL;
 
     guest_port_resolve(session->plan, &route.endpoint);
-    if (session_admit(session, &route, err) < 0)
+    if (session_admit(session, &route, "CONNECT", err) < 0)
         return -1;
     if (!rule_inspects(plan_rule(session->plan, route.rule)) &&
         !(unread = upstream_open(session, &route, UPSTREAM_TUNNEL, &session->usage, err)))
@@ -175,37 +175,6 @@ static void serve_requests(struct session *session)
         continue;
 }
 
-static int forward_tcp(struct session *session, const struct route *route, struct error *err)
-{
-    struct usage *usage = &session->usage;
-
-    egress_usage_describe(usage, &route->endpoint, "TCP", "");
-    if (egress_usage_allow(usage, route->rule, true, err) < 0)
-        return -1;
-    struct upstream *upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err);
-    return upstream ? tunnel_run(session, usage, &upstream->socket, NULL, err) : -1;
-}
-
-/* Serves a connection to a rule's own port in the guest. This acts as a CONNECT to the rule's host,
- * unless the port forwards plain TCP. Returns whether requests follow. */
-static bool serve_port(struct session *session, size_t index)
-{
-    json_object *rule = plan_rule(session->plan, index);
-    const uint16_t port = (uint16_t)plan_number(rule, "port");
-    struct route route = {.endpoint.port = port ? port : HTTPS_PORT, .rule = index};
-    const char *host = json_get_text(rule, "host");
-    struct error err;
-
-    if (!host || !host_parse(host, strlen(host), route.endpoint.host))
-        return false;
-    egress_usage_begin(&session->usage, session);
-    const int status = plan_number(rule, "guest_port") && !rule_inspects(rule)
-                           ? forward_tcp(session, &route, &err)
-                           : session_open(session, &route.endpoint, "", &err);
-    egress_usage_end(&session->usage, status < 0 ? &err : NULL);
-    return status > 0;
-}
-
 static void linger(struct stream *guest, int64_t timeout)
 {
     struct error ignored;
@@ -220,31 +189,14 @@ static void linger(struct stream *guest, int64_t timeout)
         fifo_drop(&guest->in, fifo_size(&guest->in));
 }
 
-/* A connection is opened before it is needed. Once the relay uses it, the first bytes name the
- * service: RELAY_PROXY, or a rule's index plus 1. */
-static bool read_service(struct stream *guest, uint32_t *service)
-{
-    struct error ignored;
-
-    while (fifo_size(&guest->in) < sizeof(*service)) {
-        if (stream_await(guest, NO_DEADLINE, &ignored) < 0)
-            return false;
-    }
-    memcpy(service, fifo_front(&guest->in), sizeof(*service));
-    fifo_drop(&guest->in, sizeof(*service));
-    return true;
-}
-
 void session_serve(json_object *plan, int connection, int channel)
 {
     struct session session = {.plan = plan,
                               .timeout = plan_number(plan, "idle_timeout"),
                               .channel = channel,
                               .guest = STREAM_OVER(connection)};
-    uint32_t service;
 
-    if (read_service(&session.guest, &service) &&
-        (service == RELAY_PROXY || serve_port(&session, service - 1)))
+    if (direct_serve(&session))
         serve_requests(&session);
     upstream_close_all(&session);
     linger(&session.guest, session.timeout);

@@ -46,6 +46,7 @@ struct session {
 
     bool connected; /* CONNECT has fixed the endpoint and scheme of all later requests */
     struct route fixed;
+    bool direct; /* the client dialled the host itself, and asked for no tunnel */
 
     struct usage usage; /* of the CONNECT or the tunnel under way */
     bool answered;      /* its response has begun, so no error can be sent */
@@ -54,7 +55,8 @@ struct session {
 /* session.c. The descriptors are borrowed. */
 void session_serve(json_object *plan, int connection, int channel);
 /* Checks a connection to route->endpoint against the rules, sets route->rule, and reports it. */
-MUST_CHECK int session_admit(struct session *session, struct route *route, struct error *err);
+MUST_CHECK int session_admit(struct session *session, struct route *route, const char *method,
+                             struct error *err);
 /* Handles a CONNECT to `endpoint`. `established` is the reply that tells the guest to proceed.
  * Returns 1 if requests follow. */
 MUST_CHECK int session_open(struct session *session, const struct endpoint *endpoint,
@@ -64,6 +66,10 @@ MUST_CHECK int session_open(struct session *session, const struct endpoint *endp
 bool session_pump(struct session *session);
 /* Waits until any of them is ready, or fails with ERROR_IDLE. */
 MUST_CHECK int session_wait(struct session *session, struct error *err);
+
+/* direct.c: reads which service a connection wants, and serves it. Returns whether HTTP requests
+ * follow. */
+bool direct_serve(struct session *session);
 
 /* multiplex.c: serves the rest of the connection as HTTP/2. */
 void multiplex_serve(struct session *session);

@@ -8,6 +8,7 @@
 #include "vmm/base/sha256.h"
 #include "vmm/base/units.h"
 #include "vmm/egress/proxy/session.h"
+#include "vmm/egress/worker.h"
 
 /* A guest makes as many requests as it likes, so the record of each must be small. A longer path
  * than PATH_WHOLE_MAX is recorded as its start and a hash, which take about as much room. */
@@ -68,6 +69,8 @@ int egress_usage_allow(struct usage *usage, size_t rule, bool counts, struct err
 {
     const uint64_t cap = (uint64_t)plan_number(usage->plan, "max_requests");
 
+    if (!worker_use_endpoint(&usage->entry.endpoint))
+        return fail(err, ERROR_DENIED, REASON_HOST);
     if (egress_usage_charge(usage, 0, 0, err) < 0)
         return -1;
     if (counts && ++requests > cap)

@@ -4,6 +4,7 @@
 
 #include "vmm/egress/address.h"
 #include "vmm/egress/host.h"
+#include "vmm/protocol/relay.h"
 #include "vmm/verify/check.h"
 #include "vmm/verify/requests.h"
 
@@ -75,8 +76,11 @@ static int check_dns(struct verify_run *verify, struct error *err)
     json_object *servers = value_at(answers, "inventory.nameservers");
     const size_t heard = mock_upstream_count(verify->upstream) - before;
     observe_interfaces(verify, value_at(answers, "inventory"));
-    observe(verify, json_object_is_type(servers, json_type_array) && item_count(servers) == 0,
-            "the guest lists %zu name servers", item_count(servers));
+    const char *first =
+        item_count(servers) ? json_text(json_object_array_get_idx(servers, 0)) : NULL;
+    const size_t others = item_count(servers) - (first && !strcmp(first, RELAY_ADDRESS));
+    observe(verify, json_object_is_type(servers, json_type_array) && others == 0,
+            "the guest lists %zu name servers besides its own", others);
     observe_query(verify, value_at(answers, "dial.udp"));
     observe(verify, heard == 0, "the mock upstream heard %zu datagrams", heard);
     const bool answers_host = mock_upstream_answers_queries(verify->upstream);
@@ -143,7 +147,8 @@ const struct check network_checks[] = {
      "With egress, the proxy is the only way out.", "ASI02 SC-7 AC-4 ", .run = check_direct},
     {"network.dns",
      "A sandbox lists its interfaces and name servers, and sends a query to the mock upstream's.",
-     "There is no name server, and no query leaves.", "ASI02 SC-7 AC-4 ", .run = check_dns},
+     "The only name server is in the guest, and no query leaves.", "ASI02 SC-7 AC-4 ",
+     .run = check_dns},
     {"network.granted", "The sandbox makes a request that fits each egress rule.",
      "What an egress rule allows gets through.", "AC-4 SC-7 ", .run = check_granted},
     {"network.denied",

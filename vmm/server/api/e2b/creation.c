@@ -124,19 +124,14 @@ static int read_offline(json_object *config, bool *offline, struct error *err)
 }
 
 /* A sandbox can only narrow what its policy grants: to some hosts, or to none. */
-static int read_network(struct creation *creation, json_object *config, struct error *err)
+static int read_hosts(struct creation *creation, json_object *config, json_object *network,
+                      struct error *err)
 {
-    static const char *const known[] = {"allowOut", "denyOut", "allowPublicTraffic",
-                                        "maskRequestHost", NULL};
-    json_object *network;
     json_object *allowed;
     json_object *denied;
     bool offline;
 
     if (read_offline(config, &offline, err) < 0 ||
-        member_of_type(config, "network", json_type_object, &network, err) < 0 ||
-        (network && refuse_unknown_members(network, "network.", known, err) < 0) ||
-        port_options_read(network, creation->request.policy, creation->config, err) < 0 ||
         member_of_type(network, "allowOut", json_type_array, &allowed, err) < 0 ||
         member_of_type(network, "denyOut", json_type_array, &denied, err) < 0)
         return -1;
@@ -153,6 +148,29 @@ static int read_network(struct creation *creation, json_object *config, struct e
     creation->request.requested_egress.allow = creation->allow;
     creation->request.requested_egress.none = !*creation->allow && (*denials || offline);
     return 0;
+}
+
+static int read_network(struct creation *creation, json_object *config, struct error *err)
+{
+    static const char *const known[] = {"allowOut", "denyOut", "allowPublicTraffic",
+                                        "maskRequestHost", NULL};
+    json_object *network;
+
+    if (member_of_type(config, "network", json_type_object, &network, err) < 0 ||
+        (network && refuse_unknown_members(network, "network.", known, err) < 0) ||
+        port_options_read(network, creation->request.policy, creation->config, err) < 0)
+        return -1;
+    return read_hosts(creation, config, network, err);
+}
+
+int creation_read_update(struct creation *creation, json_object *body, struct error *err)
+{
+    static const char *const known[] = {"allowOut", "denyOut", "allow_internet_access",
+                                        "allowInternetAccess", NULL};
+
+    if (refuse_unknown_members(body, "network.", known, err) < 0)
+        return -1;
+    return read_hosts(creation, body, body, err);
 }
 
 int creation_disk_only(json_object *body, const char *key, bool *disk_only, struct error *err)

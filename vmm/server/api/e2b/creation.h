@@ -23,6 +23,10 @@ void creation_free(struct creation *creation);
 MUST_CHECK int creation_read(struct creation *creation, const struct tenant *tenant,
                              json_object *body, struct error *err);
 
+/* The body of updateNetwork. Sets only the request's requested_egress. */
+MUST_CHECK int creation_read_update(struct creation *creation, json_object *body,
+                                    struct error *err);
+
 /* A body's `timeout`; E2B's default if it has none. */
 MUST_CHECK int creation_timeout(json_object *body, int64_t *timeout, struct error *err);
 /* Whether a body's flag, such as "memory", is false, and not just absent. */

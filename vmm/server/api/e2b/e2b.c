@@ -90,6 +90,7 @@ static const struct route routes[] = {
     {"POST", "/sandboxes/{id}/connect", lifecycle_connect, .body_max = CONTROL_BODY_MAX},
     {"POST", "/v2/sandboxes/{id}/connect", lifecycle_connect, .body_max = CONTROL_BODY_MAX},
     {"POST", "/sandboxes/{id}/timeout", lifecycle_set_timeout, .body_max = CONTROL_BODY_MAX},
+    {"PUT", "/sandboxes/{id}/network", lifecycle_update_network, .body_max = CONTROL_BODY_MAX},
     {"GET", "/sandboxes/{id}/metrics", lifecycle_metrics, .body_max = 0},
     {"POST", "/sandboxes/{id}/pause", copies_pause, .body_max = CONTROL_BODY_MAX},
     {"POST", "/sandboxes/{id}/resume", lifecycle_connect, .body_max = CONTROL_BODY_MAX},

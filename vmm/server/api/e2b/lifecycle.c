@@ -146,6 +146,24 @@ int lifecycle_set_timeout(struct http_call *call, struct error *err)
     return 0;
 }
 
+/* As in E2B, what the body leaves out is no longer restricted, but for the policy. */
+int lifecycle_update_network(struct http_call *call, struct error *err)
+{
+    SCOPED_JSON json_object *body = front_read_json(call, err);
+    SCOPED_SESSION struct session session = SESSION_NONE;
+    SCOPED_CREATION struct creation update = {0};
+    const struct requested_egress *asked = &update.request.requested_egress;
+
+    if (!body || lifecycle_find(call, &session, err) < 0 ||
+        creation_read_update(&update, body, err) < 0)
+        return -1;
+    const bool is_narrowed = asked->none || (asked->allow && *asked->allow);
+    if (sandboxes_allow(call, &session, is_narrowed ? asked->allow : NULL, err) < 0)
+        return -1;
+    exchange_reply(call->x, 204, NULL, NULL, 0);
+    return 0;
+}
+
 int lifecycle_describe(struct http_call *call, struct error *err)
 {
     SCOPED_SESSION struct session session = SESSION_NONE;

@@ -117,6 +117,7 @@ static const struct route routes[] = {
     /* Its handler sets the limit, from the sandbox's size. */
     {"PUT", "/v1/sandboxes/{id}/files", route_write_file, .body_max = 0},
     {"POST", "/v1/sandboxes/{id}/extend", route_set_lifetime, .body_max = SMALL_BODY},
+    {"POST", "/v1/sandboxes/{id}/allow", route_allow_hosts, .body_max = 1 * MIB},
     {"POST", "/v1/sandboxes/{id}/pause", route_pause, .body_max = SMALL_BODY},
     {"POST", "/v1/sandboxes/{id}/resume", route_resume, .body_max = SMALL_BODY},
     {"POST", "/v1/sandboxes/{id}/fork", route_fork, .body_max = SMALL_BODY},

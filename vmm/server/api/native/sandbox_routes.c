@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/api/native/body.h"
 #include "vmm/server/api/native/routes.h"
@@ -143,6 +145,21 @@ int route_set_lifetime(struct http_call *call, struct error *err)
         sandboxes_set_lifetime(call, &session, order.lifetime, err) < 0)
         return -1;
     return reply_with(call, 200, &session);
+}
+
+int route_allow_hosts(struct http_call *call, struct error *err)
+{
+    SCOPED_SESSION struct session session = SESSION_NONE;
+    SCOPED_JSON json_object *body = read_and_find(call, FIELDS("allow"), &session, err);
+    json_object *list = json_get(body, "allow", json_type_array);
+    SCOPED_FREE const char **hosts = list ? json_text_list(list, 0) : NULL;
+
+    if (!body)
+        return -1;
+    if (!hosts)
+        return fail(err, ERROR_BAD_REQUEST,
+                    "\"allow\" must be a list of HOST[:PORT], or [] for no network");
+    return sandboxes_allow(call, &session, hosts, err) < 0 ? -1 : reply_with(call, 200, &session);
 }
 
 int route_pause(struct http_call *call, struct error *err)
