@@ -1,4 +1,4 @@
-"""Pausing, forking, snapshots and warm templates, which only the kvm engine has."""
+"""Pausing, forking and snapshots through E2B's routes, and warm templates."""
 
 import base64
 import fcntl
@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b_api import Box, messages, plant, read_message
 from harness import PATIENCE, Mayfly, assert_refused, descendants, wait_until
+from saving import COUNT_PROCESSES, LEAVE_PROCESS
 from server import Server
 from upstreams import Authority, Web, pinned
 from upstreams import Server as Upstream
@@ -233,12 +234,19 @@ def test_a_timeout_pauses_beyond_the_quota_and_a_restart_keeps_it(fresh_mayfly):
 
 
 @pytest.mark.once
-def test_emulation_cannot_pause(server):
+def test_emulation_pauses_in_place_and_copies_the_disk(server):
     with Box(server) as box:
-        for reply in (server.post(f"{box.path}/pause"), server.post(f"{box.path}/fork"),
-                      server.post("/v2/sandboxes", {"autoPause": True})):
-            assert reply.status == 501 and "need the kvm engine" in reply.json["message"]
-        assert box.request("GET", "/health").status == 204
+        box.sh(f"echo kept >note; {LEAVE_PROCESS}")
+        refused = server.post(f"{box.path}/snapshots", {"memory": True})
+        assert refused.status == 501 and "needs the kvm engine" in refused.json["message"]
+        assert server.post(f"{box.path}/pause").status == 204
+        assert (server.get(box.path).json["state"], box.request("GET", "/health").status) == (
+            "paused", 502)
+        [forked] = server.post(f"{box.path}/fork").json
+        assert server.post(f"{box.path}/connect").status == 201
+        with Box(server, about=forked["sandbox"]) as fork:
+            assert [each.sh(f"cat note; {COUNT_PROCESSES}") for each in (box, fork)] == [
+                "kept\n1\n", "kept\n0\n"]
 
 
 @pytest.mark.no_vm

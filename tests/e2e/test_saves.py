@@ -189,10 +189,23 @@ def test_the_disk_is_consistent_however_busy_the_guest(box, tmp_path):
 
 
 @pytest.mark.long
-def test_a_damaged_disk_is_refused_until_it_is_put_right(box):
+def test_a_damaged_disk_is_refused_but_can_be_salvaged(box):
     box("pause", "--disk-only")
     sound = box.file.read_bytes()
     box.refuses_to_resume(flipped(sound, sound.index(b"kept\n")), "damaged", "its disk")
+    assert_refused(box.mayfly("resume", "--disk-only", box.id), "snapshot salvage")
+
+    damaged = box.file.read_bytes()
+    box.must("snapshot", "salvage", box.id, "rescued")
+    box.must("snapshot", "salvage", "rescued", "again")
+    copy = Sandbox(box.mayfly, "--from", "again")
+    assert (copy.sh("cat /file"), box.file.read_bytes()) == ("jept", damaged)
+    copy("kill")
+    box.must("snapshot", "remove", "rescued", "again")
+
+    disk_index = 8192 + struct.unpack_from("<Q", sound, 128)[0]
+    box.refuses_to_resume(flipped(sound, disk_index), "its disk's index")
+    assert_refused(box.mayfly("snapshot", "salvage", box.id, "rescued"), "its disk's index")
     box.file.write_bytes(sound)
     box("resume")
     assert box.sh("cat /file") == "kept"

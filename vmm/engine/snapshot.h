@@ -47,6 +47,10 @@ MUST_CHECK int snapshot_read_session(int file, struct buffer *session, struct er
 MUST_CHECK int snapshot_flatten(const struct vm_snapshot *snapshot, bool keeps_session, int file,
                                 struct error *err);
 
+/* Writes into the empty `file` a snapshot of the disk alone, with whatever damage its blocks have.
+ * Only the disk's index and one copy of the header must be sound. */
+MUST_CHECK int snapshot_salvage(int damaged, int file, struct error *err);
+
 /* What snapshot_receive() is told of the VM. */
 struct snapshot_source {
     struct vm_size vm_size;

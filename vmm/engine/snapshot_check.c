@@ -226,6 +226,20 @@ static int check_rest(const struct vm_snapshot *snapshot, bool is_stamped, struc
     return header.has_base ? check_base(snapshot->base, &header, err) : 0;
 }
 
+int snapshot_check_disk_index(int file, const struct snapshot_header *header, struct error *err)
+{
+    return check_pages(file, header, SECTION_DISK, true, err);
+}
+
+static int suggest(const char *remedy, struct error *err)
+{
+    const struct error cause = *err;
+
+    if (cause.code == ERROR_BAD_SNAPSHOT)
+        error_set(err, cause.code, "%s. %s", cause.message, remedy);
+    return -1;
+}
+
 int snapshot_check(const struct vm_snapshot *snapshot, struct error *err)
 {
     struct snapshot_header header;
@@ -233,15 +247,13 @@ int snapshot_check(const struct vm_snapshot *snapshot, struct error *err)
     if (snapshot_read_header(snapshot->file, true, &header, err) < 0)
         return -1;
     const bool is_stamped = check_stamp_holds(snapshot->file, header.checksum);
-    if (check_pages(snapshot->file, &header, SECTION_DISK, is_stamped, err) < 0)
+    if (snapshot_check_disk_index(snapshot->file, &header, err) < 0)
         return -1;
+    if (!is_stamped && read_section(snapshot->file, &header, SECTION_DISK, NULL, NULL, err) < 0)
+        return suggest("To copy the disk as it is, use 'mayfly snapshot salvage'", err);
     if (snapshot->disk_only || check_rest(snapshot, is_stamped, err) == 0)
         return 0;
-    if (err->code == ERROR_BAD_SNAPSHOT) {
-        const struct error cause = *err;
-        error_set(err, cause.code, "%s. " SNAPSHOT_REMEDY, cause.message);
-    }
-    return -1;
+    return suggest(SNAPSHOT_REMEDY, err);
 }
 
 int snapshot_read_session(int file, struct buffer *session, struct error *err)

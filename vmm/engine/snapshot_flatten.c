@@ -70,16 +70,16 @@ static int copy_sections(const struct flattening *job)
     return snapshot_builder_finish(job->to);
 }
 
-int snapshot_flatten(const struct vm_snapshot *snapshot, bool keeps_session, int file,
-                     struct error *err)
+/* The caller has checked the indexes that this follows. */
+static int flatten(const struct vm_snapshot *snapshot, bool keeps_session, int file,
+                   struct error *err)
 {
     SCOPED_FREE uint8_t *chunk = memory_new(CHUNK_SIZE, 1);
     SCOPED_BUFFER struct buffer session = {0};
     struct flattening job = {.from = snapshot, .chunk = chunk};
     const struct snapshot_header *header = &job.header;
 
-    if (snapshot_check(snapshot, err) < 0 ||
-        snapshot_read_header(snapshot->file, true, &job.header, err) < 0)
+    if (snapshot_read_header(snapshot->file, true, &job.header, err) < 0)
         return -1;
     /* With `disk_only`, the check lets this be damaged. The disk is of use without it. */
     if (keeps_session && snapshot_read_session(snapshot->file, &session, err) < 0) {
@@ -95,4 +95,20 @@ int snapshot_flatten(const struct vm_snapshot *snapshot, bool keeps_session, int
     builder.header.architecture = header->architecture;
     job.to = &builder;
     return copy_sections(&job) < 0 ? fail_state_write(err, "cannot copy the snapshot") : 0;
+}
+
+int snapshot_flatten(const struct vm_snapshot *snapshot, bool keeps_session, int file,
+                     struct error *err)
+{
+    return snapshot_check(snapshot, err) < 0 ? -1 : flatten(snapshot, keeps_session, file, err);
+}
+
+int snapshot_salvage(int damaged, int file, struct error *err)
+{
+    struct snapshot_header header;
+
+    if (snapshot_read_header(damaged, true, &header, err) < 0 ||
+        snapshot_check_disk_index(damaged, &header, err) < 0)
+        return -1;
+    return flatten(&(struct vm_snapshot){damaged, -1, true}, true, file, err);
 }

@@ -66,6 +66,8 @@ uint64_t snapshot_section_offset(const struct snapshot_header *header,
 /* Reads a header whose sizes are within their limits. With `either_copy`, one may be damaged. */
 MUST_CHECK int snapshot_read_header(int file, bool either_copy, struct snapshot_header *header,
                                     struct error *err);
+MUST_CHECK int snapshot_check_disk_index(int file, const struct snapshot_header *header,
+                                         struct error *err);
 /* Gives a monitor a snapshot that has been checked. */
 MUST_CHECK int snapshot_hand_over(const struct vm_snapshot *snapshot, struct monitor_launch *launch,
                                   struct error *err);

@@ -60,9 +60,13 @@ static int read_header(struct import *import, struct sandbox *sandbox, const cha
 
     request->inputs = &import->path;
     request->input_count = path != NULL;
-    if (path && copy_path_open_stored_file(&import->path, path, err) < 0) {
-        import->path = (struct copy_path){text_copy(path), text_copy("/"), .fd = -1};
-        return -1;
+    if (path) {
+        const int opened = copy_path_open_stored_file(&import->path, path, err);
+
+        import->path.host = text_copy(path);
+        import->path.guest = text_copy("/");
+        if (opened < 0)
+            return -1;
     }
     if (!may_read(sandbox))
         return fail(err, ERROR_DENIED, "denied: the policy does not grant %s", path);

@@ -207,6 +207,8 @@ static int record_copy(const struct action *action, int status, struct error *er
     SCOPED_AUDIT struct audit log = AUDIT_NONE;
     SCOPED_JSON json_object *details = keep_describe(&action->keeping, status < 0 ? err : NULL);
 
+    if (action->order->salvages)
+        json_set_text(details, "purpose", "salvage");
     if (action->order->by)
         json_set(details, "by", json_copy(action->order->by));
     if (spec_open_log(action->entry->spec, &log, err) < 0 ||
@@ -216,21 +218,26 @@ static int record_copy(const struct action *action, int status, struct error *er
 }
 
 /* The files are shared, unless the memory must be left out. */
-static int fill_copy(const struct sandbox_entry *entry, const struct origin_vm *origin, int folder,
+static int fill_copy(const struct action *action, const struct origin_vm *origin, int folder,
                      struct error *err)
 {
+    const struct sandbox_entry *entry = action->entry;
+    const bool salvages = action->order->salvages;
     const struct vm_snapshot snapshot = {origin->file, origin->base, origin->disk_only};
     struct snapshot_info info;
 
-    if (snapshot_check(&snapshot, err) < 0 || snapshot_describe(origin->file, &info, err) < 0)
+    if (snapshot_describe(origin->file, &info, err) < 0)
         return -1;
-    if (origin->disk_only && info.has_memory) {
+    if (salvages || (origin->disk_only && info.has_memory)) {
         SCOPED_FD int file =
             openat(folder, STORE_SNAPSHOT, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0400);
-        return file < 0 ? fail_state_write(err, "cannot write a snapshot")
+        if (file < 0)
+            return fail_state_write(err, "cannot write a snapshot");
+        return salvages ? snapshot_salvage(origin->file, file, err)
                         : snapshot_flatten(&snapshot, true, file, err);
     }
-    if (store_link(entry->folder, folder, STORE_SNAPSHOT, err) < 0 ||
+    if (snapshot_check(&snapshot, err) < 0 ||
+        store_link(entry->folder, folder, STORE_SNAPSHOT, err) < 0 ||
         (info.has_base && store_link(entry->folder, folder, STORE_BASE, err) < 0))
         return -1;
     /* One that was frozen may have been resumed meanwhile. */
@@ -248,7 +255,7 @@ static int copy_folder(struct action *action, struct sandbox_entry *copy, struct
         store_open_origin(entry, keeping->disk_only, &origin, err) < 0 ||
         keep_begin(keeping, entry->folder, copy, err) < 0)
         return -1;
-    return fill_copy(entry, &origin, copy->folder, err) < 0 ? -1 : keep_finish(keeping, copy, err);
+    return fill_copy(action, &origin, copy->folder, err) < 0 ? -1 : keep_finish(keeping, copy, err);
 }
 
 static int snapshot_saved(struct action *action, struct error *err)

@@ -18,6 +18,8 @@ struct saved_order {
     int64_t lifetime;
     int (*start)(const struct saved_order *order, struct sandbox_entry *entry, struct error *err);
     void *context;
+
+    bool salvages; /* a snapshot, with `disk_only`, takes even a disk that is damaged */
 };
 
 /* Returns 1, or 0 if it was paused already. Wake one that is idle first. */

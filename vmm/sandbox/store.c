@@ -20,6 +20,7 @@
 #include "vmm/base/paths.h"
 #include "vmm/base/reserve.h"
 #include "vmm/base/room.h"
+#include "vmm/engine/snapshot.h"
 #include "vmm/image/record.h"
 #include "vmm/protocol/guest_text.h"
 #include "vmm/sandbox/control.h"
@@ -477,6 +478,10 @@ int store_open_origin(const struct sandbox_entry *entry, bool disk_only, struct 
     origin->base = openat(entry->folder, STORE_BASE, O_RDONLY | O_CLOEXEC);
     if (origin->base < 0 && errno != ENOENT)
         return fail_errno(err, "cannot open the snapshot");
+    /* A start from the disk overlooks damage to the rest, which only the caller may choose. */
+    if (entry->disk_only && !disk_only &&
+        snapshot_check(&(struct vm_snapshot){origin->file, origin->base, false}, err) < 0)
+        return -1;
     return open_pinned_image(entry, &origin->image, err);
 }
 

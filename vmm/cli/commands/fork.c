@@ -22,14 +22,14 @@ static int fork_sandbox(char **operands, struct error *err)
     if (resume_find(&entry, operands[0], err) < 0 ||
         saved_open_origin(&entry, &resume_options.order, &origin, err) < 0)
         return fail_within(err, "cannot fork %.80s", operands[0]);
-    if (origin.disk_only)
-        resume_note_no_memory(&entry);
     for (unsigned i = 0; i < count; i++) {
         if (resume_copy(&entry, &origin, id, err) < 0)
             return fail_within(err, "cannot start fork %u of %u", i + 1, count);
         puts(id);
         fflush(stdout);
     }
+    if (origin.disk_only)
+        resume_note_no_memory(&entry);
     return 0;
 }
 

@@ -36,6 +36,36 @@ static int create(char **operands, struct error *err)
     return 0;
 }
 
+static int find_snapshot(struct sandbox_entry *entry, const char *word, struct error *err)
+{
+    const char *policy_file = resume_options.policy_file;
+    SCOPED_POLICY struct policy *policy = policy_file ? policy_load(policy_file, err) : NULL;
+
+    if ((policy_file && !policy) || store_find_snapshot(entry, word, err) < 0)
+        return -1;
+    return sandbox_check_policy(entry, policy, err);
+}
+
+static int salvage(char **operands, struct error *err)
+{
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+    char id[SANDBOX_ID_SIZE];
+
+    if (sandbox_check_name(operands[1], "snapshot", err) < 0)
+        return -1;
+    if (resume_find(&entry, operands[0], err) < 0) {
+        store_close(&entry);
+        if (err->code != ERROR_NOT_FOUND || find_snapshot(&entry, operands[0], err) < 0)
+            return -1;
+    }
+    resume_options.order.disk_only = resume_options.order.salvages = true;
+    saved_new_id(&entry, id);
+    if (saved_snapshot(&entry, &resume_options.order, id, operands[1], err) < 0)
+        return fail_within(err, "cannot salvage %.80s", operands[0]);
+    puts(id);
+    return 0;
+}
+
 static void add_snapshot(void *list, const struct sandbox_entry *entry)
 {
     if (entry->state != SANDBOX_SNAPSHOT || json_get_flag(entry->spec, "for_fork"))
@@ -86,15 +116,12 @@ static const char *file_operand(const char *word)
 
 static int export(char **operands, struct error *err)
 {
-    const char *policy_file = resume_options.policy_file;
-    SCOPED_POLICY struct policy *policy = policy_file ? policy_load(policy_file, err) : NULL;
     SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
     const char *path = file_operand(operands[1]);
 
     if (!path && isatty(STDOUT_FILENO))
         return fail(err, ERROR_BAD_USAGE, "a snapshot is not for a terminal: name a file");
-    if ((policy_file && !policy) || store_find_snapshot(&entry, operands[0], err) < 0 ||
-        sandbox_check_policy(&entry, policy, err) < 0)
+    if (find_snapshot(&entry, operands[0], err) < 0)
         return -1;
     SCOPED_JSON json_object *variables =
         snapshot_export(&entry, path, resume_options.order.disk_only, err);
@@ -212,11 +239,28 @@ static const struct command import_action = {
     .run = import,
 };
 
+static const struct command salvage_action = {
+    .name = "snapshot salvage",
+    .summary = "copy a damaged disk as it is",
+    .usage = "[options] SOURCE NAME",
+    .description =
+        "Copies the disk of a paused sandbox or a snapshot into the new snapshot NAME, even if it\n"
+        "fails its checksum, and prints the id. SOURCE is not changed. Some of the copy's files\n"
+        "may be wrong, and nothing will say which.\n",
+    .examples = "# Get at the files of a sandbox whose disk is damaged\n"
+                "mayfly snapshot salvage work rescued\n"
+                "mayfly create --from rescued\n",
+    .options = resume_policy_option,
+    .operands_min = 2,
+    .operands_max = 2,
+    .run = salvage,
+};
+
 const struct command command_snapshot = {
     .name = "snapshot",
     .summary = "create, list, remove, export and import snapshots",
     .description =
         "A snapshot is a named copy of a sandbox. 'mayfly create --from' starts from one.\n",
-    .actions =
-        ACTIONS(&create_action, &list_action, &remove_action, &export_action, &import_action),
+    .actions = ACTIONS(&create_action, &list_action, &remove_action, &export_action, &import_action,
+                       &salvage_action),
 };
