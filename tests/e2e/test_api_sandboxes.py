@@ -123,8 +123,8 @@ def test_a_lifetime_is_changed_within_the_policy(server):
         assert minutes_left(box.post("extend").json) == 60
         assert minutes_left(box.post("resume", lifetime=60).json) == 60
         assert box.post("extend", timeout=5).status == box.post("extend", lifetime=0).status == 400
-        for call in "pause", "fork", "snapshots":
-            assert box.post(call).refusal == (501, "not_supported")
+        assert box.post("pause").json["state"] == "paused"
+        assert minutes_left(box.post("resume", lifetime="9h").json) == 120
         assert box.post("extend", lifetime="1ms").status == 200
         wait_until(lambda: box.request("GET").status == 404)
         assert server.audited(box.id)["close"]["reason"] == "expired"
@@ -236,7 +236,6 @@ def test_files_have_the_user_and_the_disk_of_the_sandbox(mayfly):
         assert box.read("sub/a").body == b"old"
 
 
-@pytest.mark.kvm
 @pytest.mark.long
 def test_pause_resume_fork_and_snapshots(mayfly):
     with shared_server(mayfly, POLICY) as server:
@@ -244,8 +243,13 @@ def test_pause_resume_fork_and_snapshots(mayfly):
                       task="t", labels={"team": "x"})
         box.put("a", b"1")
         assert [box.post("pause").json["state"] for _ in range(2)] == ["paused"] * 2
-        for refused in box.read("a"), box.post("extend"), box.post("snapshots"):
+        for refused in box.read("a"), box.post("extend"):
             assert refused.refusal == (409, "conflict")
+        files = box.post("snapshots", disk_only=True).json
+        assert (files["saved"]["memory"], box.request("GET").json["state"]) == (False, "paused")
+        with Sandbox(server, **{"from": files["id"]}) as copy:
+            assert copy.sh("echo $A; cat a") == "kept\n1"
+        assert server.request("DELETE", f"/v1/snapshots/{files['id']}").status == 204
         resumed = server.post("/v1/sandboxes/work/resume", {"lifetime": "40m"}).json
         assert resumed | {"expires": 0} == box.about | {"expires": 0}
         assert 35 <= minutes_left(resumed) <= 40 and box.sh("echo $A; cat a") == "kept\n1"
@@ -270,7 +274,7 @@ def test_pause_resume_fork_and_snapshots(mayfly):
         assert box.post("pause").status == 200
         assert Box(server, about=server.post(f"/sandboxes/{box.id}/connect").json).sh(
             "cat /tmp/a") == "1"
-        assert box.post("pause").status == 200
+        assert box.post("pause", disk_only=True).status == 200
         assert listed(server, "", server.admin, "snapshots") == [snapshot["id"]]
         for path, gone in (box.path, box.id), (f"/v1/snapshots/{snapshot['id']}", snapshot["id"]):
             assert server.request("DELETE", path, key=server.admin).status == 204

@@ -111,12 +111,15 @@ def test_kill_ends_the_sessions_that_a_server_took_over(vmless_mayfly):
 
 
 @pytest.mark.no_vm
-def test_pause_leaves_running_what_the_engine_cannot_save(vmless_mayfly):
-    with Server(vmless_mayfly, SAVING, *FLAGS, "--on-stop", "pause") as server:
+@pytest.mark.parametrize("policy, state", [(POLICY, "running"), (SAVING, "paused")],
+                         ids=["ungranted", "frozen"])
+def test_pause_needs_a_grant_but_no_engine_that_saves_memory(vmless_mayfly, policy, state):
+    with Server(vmless_mayfly, policy, *FLAGS, "--on-stop", "pause") as server:
         box = Box(server, envVars={"NAME": "kept"})
         _stream, pid = start_waiting(box)
         server.restart()
-        assert states(server) == {box.id: "running"}
+        assert states(server) == {box.id: state}
+        assert server.post(f"{box.path}/connect").status == (201 if state == "paused" else 200)
         assert finish_waiting(box, pid) == "kept\n"
 
 
@@ -139,7 +142,6 @@ def test_pause_saves_as_many_as_the_policy_allows(fresh_mayfly):
 
 
 @pytest.mark.long
-@pytest.mark.kvm
 def test_keep_leaves_a_paused_sandbox_with_its_idempotency_key(fresh_mayfly):
     order, retry = {"timeout": 1200, "envVars": {"NAME": "kept"}}, {"Idempotency-Key": "once"}
     with Server(fresh_mayfly, SAVING, *FLAGS) as server:

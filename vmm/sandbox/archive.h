@@ -1,6 +1,6 @@
 /*
- * The file of `mayfly snapshot export`. docs/snapshots.md describes it, and later releases must
- * still read it. It can be written and read as a stream:
+ * The file of `mayfly snapshot export`. docs/snapshot-format.md describes it, and later releases
+ * must still read it. It can be written and read as a stream:
  *
  *   a line   "mayfly snapshot 1"
  *   a line   the header, as JSON

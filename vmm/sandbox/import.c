@@ -13,7 +13,6 @@
 #include "vmm/sandbox/archive.h"
 #include "vmm/sandbox/export.h"
 #include "vmm/sandbox/keep.h"
-#include "vmm/sandbox/policy_input.h"
 #include "vmm/sandbox/spec.h"
 
 struct import {
@@ -37,19 +36,12 @@ static void import_free(struct import *import)
 }
 
 /* Admission denies a file that is not granted. Its denial must not quote what the file holds. */
-static bool may_read(struct sandbox *sandbox)
+static bool may_read(const struct policy *policy, const struct copy_path *path)
 {
-    SCOPED(policy_input_free)
-    struct policy_input input = {.sandbox = sandbox, .texts = json_new_array()};
-    SCOPED_DECISION struct decision decision = {0};
-    struct error ignored;
+    char real[PATH_MAX];
 
-    if (!sandbox->request.policy)
-        return true;
-    if (policy_input_gather_copies(&input, &ignored) < 0)
-        return false;
-    policy_decide_copies(sandbox->request.policy, &input.question, &decision);
-    return decision.verdict == VERDICT_ALLOW;
+    return !policy || (copy_path_real(path, real) &&
+                       policy_allows_reading(policy, &(struct policy_request){0}, real));
 }
 
 static int read_header(struct import *import, struct sandbox *sandbox, const char *path,
@@ -67,9 +59,9 @@ static int read_header(struct import *import, struct sandbox *sandbox, const cha
         import->path.guest = text_copy("/");
         if (opened < 0)
             return -1;
+        if (!may_read(request->policy, &import->path))
+            return fail(err, ERROR_DENIED, "denied: the policy does not grant %s", path);
     }
-    if (!may_read(sandbox))
-        return fail(err, ERROR_DENIED, "denied: the policy does not grant %s", path);
     import->file = path ? import->path.fd : STDIN_FILENO;
     if (archive_read_header(import->file, &import->header, err) < 0)
         return -1;

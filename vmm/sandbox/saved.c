@@ -252,7 +252,7 @@ static int copy_folder(struct action *action, struct sandbox_entry *copy, struct
 
     if (keep_check(keeping, err) < 0 ||
         volume_mounts_check_copy(entry->spec, false, keeping->disk_only, err) < 0 ||
-        store_open_origin(entry, keeping->disk_only, &origin, err) < 0 ||
+        store_open_origin(entry, action->order->disk_only, &origin, err) < 0 ||
         keep_begin(keeping, entry->folder, copy, err) < 0)
         return -1;
     return fill_copy(action, &origin, copy->folder, err) < 0 ? -1 : keep_finish(keeping, copy, err);

@@ -165,6 +165,7 @@ static json_object *recover_spec(int folder)
     spec = json_new_object();
     json_set_int(spec, "version", SPEC_VERSION);
     json_set_text(spec, "id", pathname_last(path));
+    json_set_text(spec, "image", "");
     json_set_flag(spec, "session", true);
     return spec;
 }
