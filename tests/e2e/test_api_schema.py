@@ -18,8 +18,6 @@ POLICY = {"commands": ["true"], "sessions": {"max": 50, "lifetime": "20m"},
 
 CONFIG = """
 [checks]
-# This engine cannot save a VM.
-not_a_server_error.expected-statuses = ["2xx", "3xx", "4xx", "501"]
 # A schema cannot say which users, paths or sizes exist, so a 400 may follow data that it allows.
 # Instead, each test requires that its operations have succeeded at least once.
 positive_data_acceptance.enabled = false
@@ -67,6 +65,18 @@ def test_as_an_ordinary_key(vmless_mayfly):
             "run", "getRun", "getRunLogs", "createSandbox", "getSandbox", "listSandboxes",
             "getSandboxLogs",
             "writeFile", "extendSandbox", "killSandbox", "listKeys", "readAudit"}
+
+
+@pytest.mark.no_vm
+def test_pauses_and_copies(vmless_mayfly):
+    saving = {"pauseSandbox", "resumeSandbox", "forkSandbox", "createSnapshot"}
+    policy = POLICY | {"sessions": {"max": 20, "snapshots": {}}}
+    with shared_server(vmless_mayfly, policy, "--max-memory", "64G") as server, \
+            Sandbox(server) as box:
+        check(server, server.key, "--include-operation-id-regex", "|".join(saving),
+              "--phases", "examples,coverage,fuzzing", config=f'[parameters]\nid = "{box.id}"\n')
+        check(server, server.key, "--include-path-regex", "^/v1/snapshots")
+        assert succeeded(server) >= saving | {"listSnapshots"}
 
 
 @pytest.mark.no_vm

@@ -11,6 +11,8 @@ from e2b_api import Box
 from harness import PATIENCE, assert_refused, wait_until
 from native_api import Sandbox, shared_server
 from saving import COUNT_PROCESSES, LEAVE_PROCESS, SAVES_MEMORY, Host
+from server import Server
+from test_e2b_sdk import client
 
 pytestmark = pytest.mark.long
 SMALL = {"mayfly.memory": "128M", "mayfly.disk": "32M"}
@@ -138,3 +140,10 @@ def test_e2bs_auto_resume_and_pauses_without_memory(fresh_mayfly):
         await_pause(copy)
         assert server.post(f"{copy.path}/connect").status == 201
         assert copy.sh(f"cat note; {COUNT_PROCESSES}") == "kept\n0\n"
+
+
+@pytest.mark.parametrize("scenario", ["file_system_alone", "auto_resume"])
+def test_e2bs_sdk(fresh_mayfly, scenario):
+    policy = {"sessions": {"snapshots": {}, "ports": {"allow": [8000]}}}
+    with Server(fresh_mayfly, policy, "--pool", 0) as server, client(server, "e2b_pauses") as run:
+        run(scenario)
