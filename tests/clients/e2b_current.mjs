@@ -215,7 +215,6 @@ export async function test_lifecycle() {
 export async function test_what_is_not_supported_says_so() {
   const box = await sandbox()
   for (const attempt of [
-    () => box.pause({ mode: 'filesystem' }), () => Sandbox.create({ lifecycle: { onTimeout: 'pause', autoResume: true } }),
     () => box.updateNetwork({ denyOut: ['192.0.2.1'] }),
     () => e2b.Template.exists('base'),
     () => Sandbox.create({ mcp: { tool: {} } }),
@@ -226,6 +225,7 @@ export async function test_what_is_not_supported_says_so() {
   for (const attempt of [
     () => box.pause(), () => box.fork(), () => box.createSnapshot(),
     () => Sandbox.create({ lifecycle: { onTimeout: 'pause' } }),
+    () => box.pause({ mode: 'filesystem' }), () => Sandbox.create({ lifecycle: { onTimeout: 'pause', autoResume: true } }),
   ]) await assert.rejects(attempt, /403.*sessions.snapshots/, String(attempt))
   for (const attempt of [() => e2b.Volume.create('v'), () => Sandbox.create({ volumeMounts: { '/v': 'v' } })])
     await assert.rejects(attempt, /403.*"volumes"/)
