@@ -7,6 +7,7 @@ import pytest
 from egress_guest import governed
 from harness import PATIENCE, Mayfly, wait_until
 from native_api import Sandbox, shared_server
+from policies import tool
 from upstreams import Authority, Server, Web, offline, pinned
 
 pytestmark = pytest.mark.once
@@ -135,6 +136,30 @@ def test_it_stays_within_the_policy_and_outlasts_a_pause_and_a_fork(fresh_mayfly
         governed(fresh_mayfly, egress=rules, **settings)
         (fresh_mayfly.home / "sandboxes" / box.id / "grant.json").write_text("{}")
         assert "grant.json is damaged" in policy("resume", box.id).stderr
+
+
+@pytest.mark.long
+def test_once_its_task_is_restricted_it_can_only_be_closed(mayfly, web):
+    policy = governed(mayfly, sessions={"max": 100}, tools={"read": tool("echo 1")},
+                      egress=[pinned("a.test", web), pinned("b.test", web)],
+                      sequences=[{"after": "read", "deny": "@run"}])
+    with Box(policy, "create", "--task", policy.task, "--allow", f"a.test:{web.port}") as box:
+        assert policy.call("read", "--task", policy.task)["ok"]
+        assert "sequences" in policy("allow", box.id, f"b.test:{web.port}").stderr
+        box.allow()
+    assert [event["allow"] for event in policy.events("allow")] == [[]]
+
+
+@pytest.mark.long
+def test_a_secret_that_cannot_be_read_fails_only_its_requests(mayfly, web):
+    with Server(Web, Authority(mayfly.cwd / "ca.pem").context("api.test")) as api:
+        policy = governed(mayfly, sessions={"max": 100}, secrets={"s": {"from_env": "UNSET"}},
+                          egress=[pinned("a.test", web),
+                                  pinned("api.test", api, secret="s", ca_file="ca.pem")])
+        with Box(policy, "create", "--allow", f"a.test:{web.port}") as box:
+            box.allow(f"a.test:{web.port}", f"api.test:{api.port}")
+            assert " 502 " in box.sh(f"curl -sI https://api.test:{api.port}/")
+            assert reached(box, web) == "a" and api.seen == []
 
 
 @pytest.mark.long
