@@ -13,10 +13,11 @@
 #include "guest-agent/boot/boot.h"
 #include "vmm/base/buffer.h"
 #include "vmm/base/fd.h"
+#include "vmm/protocol/relay.h"
 
 #define LOOPBACK_INDEX 1
 /* From the range for benchmarks (RFC 2544), which no real network uses. */
-#define ADDRESS_4 "198.18.0.1"
+#define ADDRESS_4 RELAY_ADDRESS
 /* With only an IPv4 address, getaddrinfo()'s AI_ADDRCONFIG would leave out ::1. */
 #define ADDRESS_6 "fd6d:6179:666c::1"
 #define UDP_TABLE 250
