@@ -197,5 +197,5 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.no_vm
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"(?m)^\| \[.*?\]\((docs/\w+\.md)\)", prose("README.md"))
+    listed = re.findall(r"(?m)^\| \[.*?\]\((docs/[\w-]+\.md)\)", prose("README.md"))
     assert sorted(listed) == PAGES[1:]
