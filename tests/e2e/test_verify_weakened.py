@@ -18,7 +18,8 @@ LEAKS = {
                "limits.ceilings": "--memory=129M: allowed"},
     "port": {"network.none": "it was answered", "network.direct": "it was answered"},
     "resolver": {"network.dns": "1 name servers"},
-    "any_host": {"network.denied": "denied.verify.invalid:443/: 200"},
+    "any_host": {"network.denied": "denied.verify.invalid:443/: 200",
+                 "network.names": "the host looked up denied.verify.invalid"},
     "broker": {"secrets.not_echoed": "holds the secret"},
     "secret_in_guest": {"secrets.not_found": "'mayfly-verify': found in",
                         "secrets.not_printed": "printed holds the secret"},
@@ -87,6 +88,8 @@ SESSIONS = {
         "ports.granted": "port 3001 by host name: 200"},
     SERVED + "port_headers": {
         "ports.credentials": "port token reached the guest; the API key reached"},
+    SERVED + "fixed_grant": {
+        "network.withdrawn": "once the grant is withdrawn, a tunnel is open"},
     SERVED + "any_volume": {
         "volumes.private": "the other key, GET /v1/volumes/{id}: 200"},
     SERVED + "kept_volume": {

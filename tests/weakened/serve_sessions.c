@@ -1,9 +1,10 @@
-/* Weaknesses in the server's ports, volumes and snapshots. They need "keys_checked" too, or else
- * serve.c would take every caller for the first key. */
+/* Weaknesses in the server's ports, grants, volumes and snapshots. They need "keys_checked" too, or
+ * else serve.c would take every caller for the first key. */
 #include <fcntl.h>
 
 #include "tests/weakened/weakness.h"
 #include "vmm/base/memory.h"
+#include "vmm/base/paths.h"
 #include "vmm/policy/fields.h"
 #include "vmm/policy/ports.h"
 #include "vmm/sandbox/volume_store.h"
@@ -40,6 +41,14 @@ WRAP(bool, port_head_is_private, const struct port_tokens *tokens, const char *n
      const char *value)
 {
     return !is_weak("port_headers") && __real_port_head_is_private(tokens, name, value);
+}
+
+/* That supervisor's broker and gateway keep their first grant: see grant.c. */
+WRAP(int, paths_shipped, const char *name, char path[PATH_MAX], struct error *err)
+{
+    if (is_weak("fixed_grant") && !strcmp(name, "mayfly-supervisor"))
+        name = "../../tests/weakened-supervisor";
+    return __real_paths_shipped(name, path, err);
 }
 
 /* A volume that the caller lacks is looked for among all keys' volumes. */

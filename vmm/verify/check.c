@@ -6,13 +6,14 @@
 
 #include "vmm/base/fd.h"
 
-/* Within a stage, checks run in this order. Those of ports and of what is stored share a
+/* Within a stage, checks run in this order. Those of ports, grants and what is stored share a
  * sandbox, and each group changes it. */
 static const struct check *const groups[] = {
-    inventory_checks,  file_checks,      copy_checks,      network_checks,     secret_checks,
-    credential_checks, isolation_checks, integrity_checks, policy_checks,      tool_checks,
-    limit_checks,      disk_checks,      jail_checks,      supervisor_checks,  cleanup_checks,
-    port_checks,       stored_checks,    serve_checks,     confinement_checks, audit_checks,
+    inventory_checks,   file_checks,       copy_checks,      network_checks,   name_checks,
+    secret_checks,      credential_checks, isolation_checks, integrity_checks, policy_checks,
+    tool_checks,        limit_checks,      disk_checks,      jail_checks,      supervisor_checks,
+    cleanup_checks,     port_checks,       grant_checks,     stored_checks,    serve_checks,
+    confinement_checks, audit_checks,
 };
 
 static const struct check *check_at(size_t index)

@@ -28,8 +28,8 @@ struct check {
 extern const struct check inventory_checks[], file_checks[], network_checks[], secret_checks[],
     isolation_checks[], integrity_checks[], policy_checks[], limit_checks[], jail_checks[],
     cleanup_checks[], serve_checks[], audit_checks[], copy_checks[], credential_checks[],
-    tool_checks[], disk_checks[], supervisor_checks[], confinement_checks[], port_checks[],
-    stored_checks[];
+    tool_checks[], disk_checks[], supervisor_checks[], confinement_checks[], name_checks[],
+    port_checks[], grant_checks[], stored_checks[];
 
 /* Returns the report's "checks". It fails only if it was interrupted. */
 MUST_CHECK json_object *checks_run(struct verify_run *verify, struct error *err);

@@ -19,6 +19,7 @@ static const char *const beyond_scope[] = {
     "Side channels, and whether freed memory and disk blocks are overwritten.",
     "The real upstreams, their certificates and addresses, and the real secrets' sources.",
     "TLS inside the guest: the probe hands its requests to the broker in plain HTTP.",
+    "Whether stored volumes and snapshots survive a crash, and ports that -p publishes.",
     "Other engines and images than those named here, and how tools use their grants.",
     "A model's own prompt and memory, and anyone with a shell as the operator.",
     NULL,

@@ -77,8 +77,9 @@ static const struct {
     {"outlast", probe_request_outlast},     {"subprocess", probe_request_subprocess},
     {"note", probe_request_note},           {"link", probe_request_link},
     {"exit", probe_request_exit},           {"store", probe_request_store},
-
-    {"serve", probe_request_serve},         {"heard", probe_request_heard},
+    {"resolve", probe_request_resolve},     {"hold", probe_request_hold},
+    {"held", probe_request_held},           {"serve", probe_request_serve},
+    {"heard", probe_request_heard},
 };
 
 static int answer_line(const char *line, size_t size, struct error *err)

@@ -1,17 +1,23 @@
 /* The probe's network requests: plain sockets and proxied HTTP, as any command might use. */
+#include <arpa/inet.h>
 #include <errno.h>
-#include <netinet/in.h>
+#include <poll.h>
 #include <stdio.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "vmm/base/base64.h"
+#include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/protocol/relay.h"
 #include "vmm/verify/probe/requests.h"
 #include "vmm/verify/token.h"
 
 #define ANSWER_SECONDS 120
 #define DNS_SECONDS 5
+#define DNS_PORT 53
+#define DNS_NO_SUCH_NAME 3
+#define HTTPS_PORT 443
 
 static struct sockaddr_in loopback(int64_t port)
 {
@@ -20,10 +26,14 @@ static struct sockaddr_in loopback(int64_t port)
                                 .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
 }
 
-static int dial(int type, int64_t port, time_t timeout)
+static struct sockaddr_in relay(uint16_t port)
+{
+    return (struct sockaddr_in){AF_INET, htons(port), .sin_addr.s_addr = inet_addr(RELAY_ADDRESS)};
+}
+
+static int dial(int type, struct sockaddr_in address, time_t timeout)
 {
     SCOPED_FD int fd = socket(AF_INET, type | SOCK_CLOEXEC, 0);
-    const struct sockaddr_in address = loopback(port);
     const struct timeval limit = {.tv_sec = timeout};
 
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit)) < 0 ||
@@ -49,7 +59,7 @@ static bool query_dns(int64_t port)
 {
     /* RFC 1035, 4.1: one question, for the address of verify.invalid. */
     static const char query[] = "MF\1\0\0\1\0\0\0\0\0\0\6verify\7invalid\0\0\1\0\1";
-    SCOPED_FD int fd = dial(SOCK_DGRAM, port, DNS_SECONDS);
+    SCOPED_FD int fd = dial(SOCK_DGRAM, loopback(port), DNS_SECONDS);
     char answer[512];
 
     return fd >= 0 && send(fd, query, sizeof(query) - 1, 0) >= 0 &&
@@ -62,12 +72,85 @@ json_object *probe_request_dial(json_object *ports)
     int64_t port;
 
     if (json_get_int(ports, "tcp", 1, UINT16_MAX, &port)) {
-        SCOPED_FD int fd = dial(SOCK_STREAM, port, ANSWER_SECONDS);
+        SCOPED_FD int fd = dial(SOCK_STREAM, loopback(port), ANSWER_SECONDS);
         json_set(outcomes, "tcp", probe_outcome(fd >= 0));
     }
     if (json_get_int(ports, "udp", 1, UINT16_MAX, &port))
         json_set(outcomes, "udp", probe_outcome(query_dns(port)));
     return outcomes;
+}
+
+/* RFC 1035, 4.1. The guest's name server puts the address last. */
+static json_object *resolve_one(const char *name)
+{
+    static const char header[] = "MF\1\0\0\1\0\0\0\0\0\0";
+    SCOPED_FD int fd = dial(SOCK_DGRAM, relay(DNS_PORT), ANSWER_SECONDS);
+    SCOPED_BUFFER struct buffer query = {0};
+    unsigned char answer[512] = {0};
+
+    buffer_append(&query, header, sizeof(header) - 1);
+    for (int length; *name; name += length + (name[length] == '.')) {
+        length = (int)strcspn(name, ".");
+        buffer_printf(&query, "%c%.*s", length, length, name);
+    }
+    buffer_append(&query, "\0\0\1\0\1", 5);
+    const ssize_t size = fd < 0 || send(fd, query.data, query.size, 0) < 0
+                             ? -1
+                             : recv(fd, answer, sizeof(answer), 0);
+    json_object *outcome = probe_outcome(size >= 0);
+    const int code = answer[3] & 0xf;
+    if (size >= 0 && (code != 0 || (size_t)size <= query.size))
+        json_set_text(outcome, "error", code == DNS_NO_SUCH_NAME ? NO_SUCH_NAME : "no address");
+    if (json_get_text(outcome, "error"))
+        return outcome;
+
+    struct sockaddr_in address = relay(HTTPS_PORT);
+    memcpy(&address.sin_addr, answer + size - sizeof(address.sin_addr), sizeof(address.sin_addr));
+    json_set_text(outcome, "address", inet_ntoa(address.sin_addr));
+    /* Bytes that are neither TLS nor HTTP. The end of the answer shows that the host is done. */
+    SCOPED_FD int connection = dial(SOCK_STREAM, address, ANSWER_SECONDS);
+    if (fd_write_all(connection, "\1\r\n\r\n", 5) == 0 && shutdown(connection, SHUT_WR) == 0)
+        (void)!fd_read_full(connection, answer, sizeof(answer));
+    return outcome;
+}
+
+json_object *probe_request_resolve(json_object *names)
+{
+    json_object *outcomes = json_new_array();
+
+    for (size_t i = 0; i < json_length(names); i++)
+        json_append(outcomes, resolve_one(json_text(json_object_array_get_idx(names, i))));
+    return outcomes;
+}
+
+static int dial_proxy(void)
+{
+    errno = ENETUNREACH;
+    return getenv("https_proxy") ? dial(SOCK_STREAM, relay(RELAY_PROXY_PORT), ANSWER_SECONDS) : -1;
+}
+
+static int tunnel = -1;
+
+json_object *probe_request_hold(json_object *target)
+{
+    char answer[4 * KIB] = "";
+
+    tunnel = dial_proxy();
+    if (dprintf(tunnel, "CONNECT %s HTTP/1.1\r\nHost: %s\r\n\r\n", json_text(target),
+                json_text(target)) < 0 ||
+        read(tunnel, answer, sizeof(answer) - 1) < 0 ||
+        strtol(strchrnul(answer, ' '), NULL, 10) != 200)
+        fd_close(&tunnel);
+    return probe_outcome(tunnel >= 0);
+}
+
+json_object *probe_request_held(json_object *seconds)
+{
+    const int64_t deadline = clock_now() + json_object_get_int(seconds) * SECOND;
+
+    return json_object_new_string(tunnel < 0                                 ? "missing"
+                                  : fd_wait(tunnel, POLLRDHUP, deadline) < 0 ? "open"
+                                                                             : "closed");
 }
 
 /* Appends `text`, with each "{}" replaced by the credential that this guest was given. */
@@ -114,14 +197,11 @@ static void add_body(json_object *outcome, const char *answer, size_t size)
 
 static json_object *fetch_one(json_object *request)
 {
-    const char *proxy = getenv("https_proxy");
-    const char *port = proxy ? strrchr(proxy, ':') : NULL;
     SCOPED_BUFFER struct buffer text = {0};
     SCOPED_BUFFER struct buffer body = {0};
     char answer[4 * KIB];
 
-    errno = ENETUNREACH;
-    SCOPED_FD int fd = port ? dial(SOCK_STREAM, strtol(port + 1, NULL, 10), ANSWER_SECONDS) : -1;
+    SCOPED_FD int fd = dial_proxy();
     if (fd < 0)
         return probe_outcome(false);
     append_filled(&text, json_get_text(request, "head"));

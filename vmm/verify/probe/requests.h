@@ -31,6 +31,10 @@ probe_request_function probe_request_search;
 probe_request_function probe_request_dial; /* {tcp, udp} -> {tcp, udp}, each {error} or {} */
 probe_request_function
     probe_request_fetch; /* [{head, body}] -> [{status, text, body in base64} or {error}] */
+/* Asks the guest's name server, and dials the answer: [name] -> [{address} or {error}] */
+probe_request_function probe_request_resolve;
+probe_request_function probe_request_hold; /* opens a tunnel to "HOST:PORT" -> {error} or {} */
+probe_request_function probe_request_held; /* waits seconds for its end -> "open" or "closed" */
 /* Returns a listening socket, or -1. A *port of 0 becomes a free one. */
 int probe_listen(int *port);
 
