@@ -40,6 +40,7 @@ def bash(mayfly, script):
 def test_every_command_has_examples_whose_options_it_takes(mayfly, texts):
     # With --help after them, a command reads its options and does nothing.
     stand_ins = """docker() { :; }
+        git() { :; }
         mayfly() {
             local words=()
             while [ $# -gt 0 ] && [ "$1" != -- ]; do words+=("$1"); shift; done

@@ -94,7 +94,7 @@ def resolve(schema: Schema, root: Schema) -> Schema:
         return {**root["$defs"][name], **schema, "title": VALUES[name]}
     if name:
         return {**root["$defs"][name], **schema}
-    return resolve(schema["anyOf"][0], root) if "anyOf" in schema else schema
+    return {**resolve(schema["anyOf"][0], root), **schema} if "anyOf" in schema else schema
 
 
 def kind(schema: Schema) -> str:
