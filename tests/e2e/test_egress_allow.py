@@ -10,8 +10,6 @@ from native_api import Sandbox, shared_server
 from policies import tool
 from upstreams import Authority, Server, Web, offline, pinned
 
-pytestmark = pytest.mark.once
-
 CURL = "env -i curl -sf --max-time 100"
 
 
@@ -65,6 +63,7 @@ def web():
         yield server
 
 
+@pytest.mark.once
 def test_with_no_policy_it_opens_narrows_and_closes(mayfly, web):
     def run(*args):
         return mayfly(*args, env=offline(mayfly.cwd))
@@ -139,6 +138,7 @@ def test_it_stays_within_the_policy_and_outlasts_a_pause_and_a_fork(fresh_mayfly
 
 
 @pytest.mark.long
+@pytest.mark.once
 def test_once_its_task_is_restricted_it_can_only_be_closed(mayfly, web):
     policy = governed(mayfly, sessions={"max": 100}, tools={"read": tool("echo 1")},
                       egress=[pinned("a.test", web), pinned("b.test", web)],
@@ -151,6 +151,7 @@ def test_once_its_task_is_restricted_it_can_only_be_closed(mayfly, web):
 
 
 @pytest.mark.long
+@pytest.mark.once
 def test_a_secret_that_cannot_be_read_fails_only_its_requests(mayfly, web):
     with Server(Web, Authority(mayfly.cwd / "ca.pem").context("api.test")) as api:
         policy = governed(mayfly, sessions={"max": 100}, secrets={"s": {"from_env": "UNSET"}},
@@ -163,6 +164,7 @@ def test_a_secret_that_cannot_be_read_fails_only_its_requests(mayfly, web):
 
 
 @pytest.mark.long
+@pytest.mark.once
 def test_both_apis_change_it_and_a_secret_follows(shared_home, tmp_path, web):
     mayfly = Mayfly(shared_home, tmp_path)
     (tmp_path / "token").write_text("the-secret")
