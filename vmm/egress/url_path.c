@@ -23,7 +23,9 @@ static void normalise_escapes(const char *path, size_t size, char *out)
 
     for (size_t i = 0; i < size; i++) {
         const int byte = escaped_byte(path + i, size - i);
-        const bool follows_stray = memchr(out + used - MIN(used, 2), '%', MIN(used, 2));
+        const bool follows_stray =
+            (used >= 1 && out[used - 1] == '%') ||
+            (used >= 2 && out[used - 2] == '%' && isxdigit((unsigned char)out[used - 1]));
 
         if (byte < 0) {
             out[used++] = path[i];
