@@ -15,6 +15,8 @@
 MUST_CHECK int boot_mount_root(struct error *err);
 /* Whether a path, relative to the root, is a file that the agent lays over the image's. */
 bool boot_supplies(const char *path);
+/* Whether it is a folder that is there only to hold such files. */
+bool boot_supplies_folder(const char *path);
 
 /* Sets the host name, kernel settings and the limits that commands inherit. */
 MUST_CHECK int boot_configure(struct error *err);

@@ -79,6 +79,12 @@ static const struct {
 
 /* Where the image's own modprobe looks, relative to the root. NULL if nothing is supplied there. */
 static char *modules_link;
+static bool supplies_etc;
+
+bool boot_supplies_folder(const char *path)
+{
+    return supplies_etc && !strcmp(path, "etc");
+}
 
 bool boot_supplies(const char *path)
 {
@@ -154,6 +160,7 @@ static int supply_files(void)
     /* A folder of ours would hide whatever a link in its place leads to. */
     if (lstat("/image/etc", &etc) == 0 && !S_ISDIR(etc.st_mode))
         return 0;
+    supplies_etc = image_lacks("/image/etc");
     if (make_folder_like("etc", "/image/etc") < 0)
         return -1;
     for (size_t i = 0; i < ARRAY_LEN(supplied_files); i++) {

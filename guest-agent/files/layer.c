@@ -2,6 +2,7 @@
  * The root file system's changes as an OCI layer (image-spec, layer.md). Overlayfs's upper folder
  * says what changed, and the merged view says what it is now.
  */
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/limits.h>
@@ -130,6 +131,21 @@ static int descend(struct layer *layer, int upper, int merged, const char *name,
     return add_children(layer, inner_upper, inner_merged, err);
 }
 
+static bool is_empty_folder(int parent, const char *name)
+{
+    SCOPED_FD int fd = openat(parent, name, FOLDER_FLAGS);
+    DIR *folder = fd < 0 ? NULL : fdopendir(fd);
+    size_t count = 0;
+
+    if (!folder)
+        return false;
+    fd = -1;
+    while (count <= 2 && readdir(folder))
+        count++;
+    closedir(folder);
+    return count <= 2;
+}
+
 static int add_entry(struct layer *layer, int upper, int merged, const char *name,
                      struct error *err)
 {
@@ -139,6 +155,9 @@ static int add_entry(struct layer *layer, int upper, int merged, const char *nam
     if (fstatat(merged, name, &entry.info, AT_SYMLINK_NOFOLLOW) < 0)
         return fail_at(layer, err);
     if (S_ISSOCK(entry.info.st_mode) || boot_supplies(entry.path))
+        return 0;
+    /* The agent's own edits to trust stores, since undone, may have copied it up. */
+    if (boot_supplies_folder(entry.path) && is_empty_folder(upper, name))
         return 0;
     if (!strncmp(name, WHITEOUT_PREFIX, strlen(WHITEOUT_PREFIX)))
         return fail(err, ERROR_GUEST_ERROR, "a layer cannot hold the name /%s", entry.path);
