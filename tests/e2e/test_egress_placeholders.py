@@ -25,6 +25,14 @@ class Service(Web):
         self.reply(gzip.compress(b"text", mtime=0) if "gzip" in self.query else body,
                    Content_Encoding=self.query)
 
+    def on_object(self):
+        """A small object, with its checksum as S3 gives it for a range that covers it all."""
+        self.reply(b"0123456789", 206, Content_Range="bytes 0-9/10",
+                   X_Amz_Checksum_CRC32="poTHxg==")
+
+    def on_second(self):
+        self.reply(b"56789", 206, Content_Range="bytes 5-9/10")
+
     def on_everything(self):
         self.reply(f"{self.headers}{self.server.stored}".encode())
 
@@ -173,6 +181,22 @@ def test_an_aws_key_is_renewed_when_it_expires_and_never_comes_back(world):
     streaming = "-H 'X-Amz-Content-SHA256: STREAMING-AWS4-HMAC-SHA256-PAYLOAD'"
     assert "aws-chunked body is malformed" in signed(streaming, "-d a=b")
     assert "over 80 MiB" in signed("-H 'Content-Length: 90000000' -d a")
+
+
+@pytest.mark.once
+def test_a_checksum_comes_only_with_the_bytes_that_it_covers(world):
+    def fetch(target, service, *headers):
+        return world.guest.get(
+            world.url + target, "GET", *headers, "Authorization: AWS4-HMAC-SHA256 "
+            f"Credential=a/20260101/here/{service}/aws4_request, SignedHeaders=host, Signature=0")
+
+    cut = fetch("/aws/object?partNumber=1", "s3", "Range: bytes=2-4")
+    assert cut.endswith("\r\n234") and "Checksum" not in cut
+    part = fetch("/aws/object?partNumber=1", "s3")
+    assert part.endswith("\r\n0123456789") and "X-Amz-Checksum-CRC32: poTHxg==" in part
+    assert fetch("/aws/second?partNumber=2", "s3").endswith("\r\n56789")
+    for target, service in ("/aws/second", "s3"), ("/aws/second?partNumber=2", "sqs"):
+        assert fetch(target, service).startswith("HTTP/1.1 502 ")
 
 
 @pytest.mark.once

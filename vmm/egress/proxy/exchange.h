@@ -29,6 +29,7 @@ struct exchange {
     struct fifo checked; /* what has come out of `body` */
     struct byte_range range;
     struct byte_cut cut; /* what remains to skip and to keep, if the response has margins */
+    bool asks_for_part;  /* of an S3 object, which is passed on whole */
     bool cuts;
 
     bool answered;   /* the guest's response has begun, so no error can be sent */

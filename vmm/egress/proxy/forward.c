@@ -213,6 +213,17 @@ static void widen_range(struct exchange *x)
         http_add(fields, name, wider);
 }
 
+/* S3's transfer managers download an object in the parts that it was uploaded in. Such a range
+ * cannot be widened, but the request does not choose its ends. */
+static bool asks_for_part(const struct exchange *x)
+{
+    const char *query = strchrnul(x->forwarded.line.data, '?');
+
+    return x->signer && !strcmp(x->signer->service, "s3") && !http_field(&x->request, "Range") &&
+           !http_field(&x->request, "X-MS-Range") &&
+           (strstr(query, "?partNumber=") == query || strstr(query, "&partNumber="));
+}
+
 /* Asks for a response in which a secret can be found. */
 static void prepare_masking(struct exchange *x)
 {
@@ -220,6 +231,7 @@ static void prepare_masking(struct exchange *x)
     struct buffer *fields = &x->forwarded.fields;
 
     widen_range(x);
+    x->asks_for_part = asks_for_part(x);
     http_remove(fields, "Sec-WebSocket-Extensions");
     http_set(fields, "Accept-Encoding", "identity");
     for (size_t i = 0; i < ARRAY_LEN(of_messages); i++) {

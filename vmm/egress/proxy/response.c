@@ -75,7 +75,8 @@ static int choose_cut(struct exchange *x, struct error *err)
 {
     const char *sent = http_field(&x->response, "Content-Range");
 
-    x->cuts = x->response.status == PARTIAL_CONTENT && (!sent || strcasestr(sent, "bytes"));
+    x->cuts = x->response.status == PARTIAL_CONTENT && !x->asks_for_part &&
+              (!sent || strcasestr(sent, "bytes"));
     if (!x->cuts)
         return 0;
     /* Compressed bytes can be inflated only from their start. */
@@ -101,10 +102,25 @@ static uint64_t length_for_guest(const struct exchange *x)
     return x->body.compressed.active || needs_chunks ? HTTP_NO_LENGTH : x->response.length;
 }
 
+/* The upstream's checksums are of the wider range, so a client would take the cut one as damaged.
+ */
+static void describe_cut(const struct exchange *x, struct buffer *fields)
+{
+    static const char *const checksums[] = {"Content-MD5", "Content-Digest", "X-Amz-Checksum-",
+                                            "X-MS-Content-CRC64"};
+
+    for (const char *name = NULL; (name = http_next(&x->response.fields, name));) {
+        for (size_t i = 0; i < ARRAY_LEN(checksums); i++) {
+            if (!strncasecmp(name, checksums[i], strlen(checksums[i])))
+                http_remove(fields, name);
+        }
+    }
+    http_set(fields, "Content-Range", x->cut.text);
+}
+
 /* With `last`, the response has neither a body nor trailers. */
 static void pass_head(struct exchange *x, bool last)
 {
-    static const char *const of_range[] = {"Content-Range", "Content-MD5", "Content-Digest"};
     const struct http_message *response = &x->response;
     SCOPED_HTTP struct http_message head = {
         .status = x->cuts && x->cut.keep == 0 ? RANGE_NOT_SATISFIABLE : response->status,
@@ -114,10 +130,8 @@ static void pass_head(struct exchange *x, bool last)
     if (head.status == response->status)
         buffer_append(&head.line, response->line.data, response->line.size);
     http_copy_fields(&response->fields, &head.fields);
-    for (size_t i = 0; x->cuts && i < ARRAY_LEN(of_range); i++)
-        http_remove(&head.fields, of_range[i]);
     if (x->cuts)
-        http_add(&head.fields, "Content-Range", x->cut.text);
+        describe_cut(x, &head.fields);
     scrub_whole(&x->masks.patterns, &head.line);
     scrub_whole(&x->masks.patterns, &head.fields);
     if (head.status == SWITCHING_PROTOCOLS) {
