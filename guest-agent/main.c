@@ -15,6 +15,7 @@
 
 #include "guest-agent/agent.h"
 #include "guest-agent/boot/boot.h"
+#include "guest-agent/boot/network.h"
 #include "vmm/base/fd.h"
 
 #define COMMAND_LINE_MAX 4096
@@ -83,7 +84,7 @@ static int run(bool is_template, struct error *err)
     if (open_standard_streams(err) < 0 || agent_init(&agent, err) < 0)
         return -1;
     agent.changes = boot_mount_root(err);
-    if (agent.changes < 0 || boot_configure(err) < 0 || boot_start_network(err) < 0 ||
+    if (agent.changes < 0 || boot_configure(err) < 0 || network_start(err) < 0 ||
         groups_init(&agent.groups, err) < 0)
         return -1;
     agent.terminals = open("/dev/pts", O_PATH | O_CLOEXEC);

@@ -20,7 +20,6 @@ bool boot_supplies_folder(const char *path);
 
 /* Sets the host name, kernel settings and the limits that commands inherit. */
 MUST_CHECK int boot_configure(struct error *err);
-MUST_CHECK int boot_start_network(struct error *err);
 
 /* Reads the files that most commands need into the page cache, for clones. Runs none of them. */
 void boot_warm(void);

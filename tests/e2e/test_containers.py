@@ -11,11 +11,15 @@ from upstreams import Files, Server
 
 pytestmark = [pytest.mark.long, pytest.mark.once]
 
+# dockerd can start containerd itself, but waits only 15 s, which a busy emulator may exceed.
 START = {
-    "docker": """dockerd >/tmp/dockerd.log 2>&1 &
-        until docker version >/dev/null 2>&1; do
-            kill -0 $! || { cat /tmp/dockerd.log >&2; exit 1; }; sleep 1
-        done""",
+    "docker": """start() {
+            $1 >/tmp/$1.log 2>&1 &
+            until $2 version >/dev/null 2>&1; do
+                kill -0 $! || { cat /tmp/$1.log >&2; exit 1; }; sleep 1
+            done
+        }
+        start containerd ctr; start dockerd docker""",
     "podman": "",
 }
 # No registry is involved: the base image is Debian's static busybox.
@@ -88,5 +92,6 @@ def test_debians_tools_find_their_modules(sandbox):
         nft list tables
         mkdir lower upper work merged; echo fused >lower/file
         fuse-overlayfs -o lowerdir=lower,upperdir=upper,workdir=work merged; cat merged/file
-        truncate -s 4M disk; busybox mkdosfs disk; mount -o loop disk /mnt; grep -o vfat /proc/mounts"""
+        truncate -s 4M disk; busybox mkdosfs disk; mount -o loop disk /mnt
+        grep -o vfat /proc/mounts"""
     assert sandbox(script) == "1 answered rejected table ip filter fused vfat".split()
