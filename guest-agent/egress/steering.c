@@ -4,21 +4,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/bpf.h>
-#include <linux/rtnetlink.h>
 #include <netinet/tcp.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "guest-agent/boot/network.h"
 #include "guest-agent/egress/dns.h"
 #include "vmm/base/fd.h"
 #include "vmm/protocol/relay.h"
 
-#define LOOPBACK_INDEX 1
 #define TARGETS_MAX 65536
-/* getaddrinfo(AI_ADDRCONFIG) refuses a family, even for ::1, if only the other has an address
- * besides its loopback one. So `lo` gets this beside RELAY_ADDRESS. */
-#define SPARE_IPV6_ADDRESS "fd6d:6179:666c::1"
 
 /* A key of the map of targets, in which the longest prefix wins. The other family's address is 0.
  */
@@ -31,77 +27,6 @@ struct target {
 };
 #define BITS_BEFORE(member) (8 * (offsetof(struct target, member) - sizeof(uint32_t)))
 #define ALL_BITS (BITS_BEFORE(port) + 32)
-
-struct address {
-    unsigned char family;
-    unsigned char size;
-    struct in6_addr bytes;
-};
-
-static struct address parse_address(const char *text)
-{
-    struct address address = {0};
-
-    if (inet_pton(AF_INET, text, &address.bytes) == 1)
-        return (struct address){AF_INET, sizeof(struct in_addr), address.bytes};
-    if (inet_pton(AF_INET6, text, &address.bytes) == 1)
-        return (struct address){AF_INET6, sizeof(struct in6_addr), address.bytes};
-    return address;
-}
-
-static char *put_attribute(char *at, unsigned short type, const void *value, size_t size)
-{
-    const struct rtattr head = {(unsigned short)RTA_LENGTH(size), type};
-
-    return mempcpy(mempcpy(at, &head, sizeof(head)), value, size);
-}
-
-/* Adds an address or a route, unless an earlier relay has. */
-static int netlink_add(uint16_t type, const char *body, const char *end)
-{
-    SCOPED_FD int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
-    struct nlmsghdr head = {(uint32_t)NLMSG_LENGTH((size_t)(end - body)), type,
-                            .nlmsg_flags = NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL};
-    struct iovec parts[] = {{&head, sizeof(head)}, {(char *)body, (size_t)(end - body)}};
-    struct {
-        struct nlmsghdr head;
-        int error;
-    } answer;
-
-    if (fd < 0 || sendmsg(fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0) < 0 ||
-        recv(fd, &answer, sizeof(answer), 0) != sizeof(answer))
-        return -1;
-    errno = -answer.error;
-    return answer.error && errno != EEXIST ? -1 : 0;
-}
-
-/* On `lo`, an IPv4 address makes its whole network local. */
-static int add_address(const char *text, unsigned char bits)
-{
-    const struct address address = parse_address(text);
-    const struct ifaddrmsg head = {address.family, bits, .ifa_index = LOOPBACK_INDEX};
-    char body[64];
-
-    return netlink_add(
-        RTM_NEWADDR, body,
-        put_attribute(mempcpy(body, &head, sizeof(head)), IFA_LOCAL, &address.bytes, address.size));
-}
-
-static int add_local_route(const struct address *address)
-{
-    const struct rtmsg head = {address->family,
-                               (unsigned char)(8 * address->size),
-                               .rtm_table = RT_TABLE_LOCAL,
-                               .rtm_protocol = RTPROT_STATIC,
-                               .rtm_scope = RT_SCOPE_HOST,
-                               .rtm_type = RTN_LOCAL};
-    char body[64];
-    char *end = mempcpy(body, &head, sizeof(head));
-
-    end = put_attribute(end, RTA_DST, &address->bytes, address->size);
-    return netlink_add(RTM_NEWROUTE, body,
-                       put_attribute(end, RTA_OIF, &(int){LOOPBACK_INDEX}, sizeof(int)));
-}
 
 /* The kernel wants every byte that a command does not use to be 0. An initialiser of a union does
  * not promise that. */
@@ -200,7 +125,8 @@ static int open_socket(enum steered which)
         socket(AF_INET6, (is_tcp ? SOCK_STREAM : SOCK_DGRAM) | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     const struct sockaddr_in6 address = {.sin6_family = AF_INET6,
                                          .sin6_port = htons((uint16_t)(RELAY_PROXY_PORT + which)),
-                                         .sin6_addr = parse_address("::ffff:" RELAY_ADDRESS).bytes};
+                                         .sin6_addr =
+                                             network_parse_address("::ffff:" RELAY_ADDRESS).bytes};
     const int on = 1;
 
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) < 0 ||
@@ -234,10 +160,8 @@ static int add_own_targets(int targets)
 
 int steering_open(struct steering *steering, struct error *err)
 {
-    if (add_address(RELAY_ADDRESS, RELAY_NETWORK_BITS) < 0)
+    if (network_add_address(RELAY_ADDRESS, RELAY_NETWORK_BITS) < 0)
         return fail_errno(err, "cannot give the guest the address " RELAY_ADDRESS);
-    /* This fails if a command has turned IPv6 off. */
-    (void)add_address(SPARE_IPV6_ADDRESS, 128);
 
     /* It stays open: the kernel empties a map of sockets when its last descriptor is closed. */
     const int sockets = map_create(BPF_MAP_TYPE_SOCKMAP, sizeof(uint32_t), STEERED_COUNT, 0);
@@ -271,12 +195,13 @@ bool steering_has(const struct steering *steering, const struct in6_addr *addres
 
 int steering_add(const struct steering *steering, const char *text, struct error *err)
 {
-    const struct address address = parse_address(text);
+    const struct ip_address address = network_parse_address(text);
     struct target target = {BITS_BEFORE(port), .protocol = IPPROTO_TCP};
 
     memcpy(address.family == AF_INET ? (void *)&target.four : &target.six, &address.bytes,
            address.size);
-    if (add_local_route(&address) < 0 || map_set(steering->targets, &target, STEERED_HOSTS) < 0)
+    if (network_add_local_route(&address) < 0 ||
+        map_set(steering->targets, &target, STEERED_HOSTS) < 0)
         return fail_errno(err, "cannot route %s to the relay", text);
     return 0;
 }
