@@ -138,6 +138,23 @@ def test_it_stays_within_the_policy_and_outlasts_a_pause_and_a_fork(fresh_mayfly
 
 
 @pytest.mark.long
+def test_a_copy_trusts_only_its_own_ca(fresh_mayfly):
+    count = "grep -c '^# Added by mayfly' /etc/ssl/certs/ca-certificates.crt; :"
+    with Server(Web, Authority(fresh_mayfly.cwd / "ca.pem").context("api.test")) as api:
+        policy = governed(fresh_mayfly, sessions={"max": 2, "snapshots": {}},
+                          egress=[pinned("api.test", api, methods=["GET"], ca_file="ca.pem")])
+        with Box(policy, "create") as box:
+            first = box.sh("sudo sh -c 'sed -n 2p $SSL_CERT_FILE'").strip()
+            assert len(first) == 64 and box.sh(count) == "1\n"
+            with Box(policy, "fork", box.id) as fork:
+                assert fork.sh(f"{CURL} https://api.test:{api.port}/; {count}") == "ok1\n"
+                assert fork.sh(f"grep -rlF '{first}' /etc; :") == ""
+            box.allow()
+            with Box(policy, "fork", box.id) as fork:
+                assert fork.sh(f"grep -rlF '{first}' /etc; {count}") == "0\n"
+
+
+@pytest.mark.long
 @pytest.mark.once
 def test_once_its_task_is_restricted_it_can_only_be_closed(mayfly, web):
     policy = governed(mayfly, sessions={"max": 100}, tools={"read": tool("echo 1")},
