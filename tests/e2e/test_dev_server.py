@@ -19,7 +19,8 @@ PROJECT = {
     "index.html": '<!doctype html><body><script type="module" src="/main.js"></script>',
     "main.js": "import text from './text.js'\n"
                "document.body.textContent = text\n"
-               "import.meta.hot.accept('./text.js', (m) => { document.body.textContent = m.default })",
+               "import.meta.hot.accept('./text.js',"
+               "  (m) => { document.body.textContent = m.default })",
     "text.js": "export default 'before'",
 }
 
@@ -40,7 +41,8 @@ def start_vite(mayfly, sandbox, vite):
 
 
 def await_text(browser, text):
-    wait_until(lambda: text in (browser.evaluate("document.body.innerText") or "") or time.sleep(0.5))
+    wait_until(lambda: text in (browser.evaluate("document.body.innerText") or "")
+               or time.sleep(0.5))
 
 
 def assert_hot_reload(mayfly, sandbox, browser):
@@ -67,7 +69,7 @@ def test_through_a_published_port(mayfly, vite, tmp_path):
 
 
 def test_through_the_server(mayfly, vite, tmp_path):
-    policy = {"images": ["workloads"], "limits": {"memory": "1G"},
+    policy = {"images": ["workloads"], "limits": {"memory": "1G"}, "inputs": [str(tmp_path), vite],
               "sessions": {"ports": {"allow": [VITE_PORT]}}}
     with Server(mayfly, policy, "--pool", 0) as server, Browser(tmp_path / "profile") as browser:
         sandbox = Sandbox(server, image="workloads", memory="1G")

@@ -227,7 +227,8 @@ def test_a_thousand_connections_beside_two_hundred_of_egress(mayfly):
 
         # Nobody outside may borrow the sandbox's egress.
         assert_reset(ports[5000])
-        assert (5000, "deny") in [(each["port"], each["verdict"]) for each in governed.events("port")]
+        verdicts = [(each["port"], each["verdict"]) for each in governed.events("port")]
+        assert (5000, "deny") in verdicts
         for connection in inward:
             connection.close()
         wait_until(lambda: guest_state(ports[WEB])["open"] == 0)

@@ -56,7 +56,8 @@ def test_a_request_arrives_as_it_was_sent(site):
 
 @pytest.mark.no_vm
 def test_a_response_arrives_as_it_was_sent(site):
-    response = site.raw("HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 418 Tea\r\nLink: a\r\nLink: b\r\nEmpty:\r\n"
+    response = site.raw("HTTP/1.1 103 Hints\r\n\r\n"
+                        "HTTP/1.1 418 Tea\r\nLink: a\r\nLink: b\r\nEmpty:\r\n"
                         "Cache-Control: max-age=9\r\nTransfer-Encoding: chunked\r\n\r\n"
                         "2\r\nhi\r\n0\r\n\r\nHTTP/1.1 200 Smuggled\r\n\r\n")
     assert (response.status, response.body) == (418, b"hi")
@@ -115,7 +116,8 @@ def test_only_the_sandboxs_tokens_open_a_granted_port(site):
 
     for _ in range(3):
         assert site.fetch("/", {"Host": site.host(3002)}).status == 403
-    assert [each["verdict"] for each in site.box.audited("port") if each["port"] == 3002] == ["deny"]
+    verdicts = [each["verdict"] for each in site.box.audited("port") if each["port"] == 3002]
+    assert verdicts == ["deny"]
     assert json.loads(site.fetch("/", {"Host": site.host(3999)}).body) == {
         "code": 502, "message": "The sandbox is running but port is not open",
         "sandboxId": site.box.id, "port": 3999}
@@ -141,7 +143,8 @@ def test_no_key_or_token_reaches_the_guest(site):
 
 @pytest.mark.no_vm
 def test_a_browser_trades_a_link_for_a_cookie(site):
-    response = site.fetch(f"//x/y?a=1&mayfly_token={site.token}", {TOKEN: None, "Accept": "text/html"})
+    response = site.fetch(f"//x/y?a=1&mayfly_token={site.token}",
+                          {TOKEN: None, "Accept": "text/html"})
     assert (response.status, response.headers["Location"]) == (302, f"//{site.host()}//x/y?a=1")
     cookie, *attributes = response.headers["Set-Cookie"].split("; ")
     assert attributes == ["Path=/", "HttpOnly", "SameSite=Lax"] and site.token not in cookie
@@ -227,7 +230,8 @@ def test_open_connections_are_charged_to_the_key(vmless_mayfly):
 
 @pytest.mark.no_vm
 def test_over_tls(vmless_mayfly):
-    subprocess.run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256",
+    subprocess.run(["openssl", "req", "-x509", "-newkey", "ec",
+                    "-pkeyopt", "ec_paramgen_curve:P-256",
                     "-nodes", "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1",
                     "-keyout", "key", "-out", "crt"], cwd=vmless_mayfly.cwd, check=True,
                    capture_output=True)
