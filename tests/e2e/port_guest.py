@@ -66,6 +66,11 @@ async def web(reader, writer):
     elif path == "/events":
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: 1\n\n")
         await echo(reader, writer)
+    elif path == "/deaf":
+        await asyncio.Event().wait()
+    elif path == "/flood":
+        writer.write(b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n")
+        await endless(reader, writer)
     elif path == "/mirror":
         left = int(fields["content-length"])
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % left)

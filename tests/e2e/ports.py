@@ -2,15 +2,19 @@
 
 import contextlib
 import json
+import os
 import random
 import resource
 import socket
+import struct
 from pathlib import Path
 from urllib.parse import quote
 
+import pytest
 from e2b_api import Box
 from harness import PATIENCE, wait_until
 from port_guest import WEB, WEB_ON_IPV6
+from saving import Host
 
 GUEST_COMMAND = ["python3", "-c", (Path(__file__).parent / "port_guest.py").read_text()]
 GRANT = {"sessions": {"ports": {"allow": [WEB, WEB_ON_IPV6, 3999]}}}
@@ -131,3 +135,18 @@ def assert_events_work(site):
     with site.open("/events", {}) as connection:
         assert "text/event-stream" in read_head(connection)
         assert read_exactly(connection, 14) == b"9\r\ndata: 1\n\n\r\n"
+
+
+def fill_and_reset(connection):
+    """Sends until nothing more is taken, and then breaks the connection."""
+    connection.settimeout(1)
+    with connection, pytest.raises(TimeoutError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        for _ in range(1000):
+            connection.sendall(bytes(1 << 20))
+
+
+def count_descriptors(mayfly, sandbox):
+    """Those that its supervisor has open."""
+    [supervisor] = Host(mayfly, mayfly.home).supervisors(sandbox)
+    return len(os.listdir(f"/proc/{supervisor}/fd"))

@@ -11,8 +11,8 @@ import pytest
 from harness import assert_refused, wait_until
 from policies import Governed, assert_denied, tool
 from port_guest import DIGEST, ECHO, ENDLESS, SPEAKS_FIRST, STUCK, WEB, WEB_ON_IPV6
-from ports import (GUEST_COMMAND, allow_many_descriptors, dial, free_ports, guest_state, read_all,
-                   read_exactly, start_servers)
+from ports import (GUEST_COMMAND, allow_many_descriptors, count_descriptors, dial, fill_and_reset,
+                   free_ports, guest_state, read_all, read_exactly, request_text, start_servers)
 
 CLOSED = 3999
 
@@ -135,6 +135,18 @@ def test_a_slow_reader_and_a_stuck_server_hold_up_only_themselves(vmless_mayfly)
 
 
 @pytest.mark.no_vm
+def test_a_reset_is_seen_while_the_guest_does_not_read(vmless_mayfly):
+    with published(vmless_mayfly) as (sandbox, ports):
+        guest_state(ports[WEB])
+        before = count_descriptors(vmless_mayfly, sandbox)
+        for _ in range(2):
+            connection = dial(ports[WEB])
+            connection.sendall(request_text("/deaf", {"Host": "guest"}))
+            fill_and_reset(connection)
+        wait_until(lambda: count_descriptors(vmless_mayfly, sandbox) <= before)
+
+
+@pytest.mark.no_vm
 def test_a_runs_last_bytes_arrive(vmless_mayfly):
     [port] = free_ports(1)
     script = ("import socket; s = socket.create_server(('127.0.0.1', 80 << 8)); print(flush=True);"
@@ -198,6 +210,13 @@ def test_a_policy_must_grant_it(mayfly, ports, text, rule):
         else:
             assert {"kind": "port", "target": text, "rule": "sessions.ports.allow"} in (
                 result["decision"]["grants"])
+
+
+@pytest.mark.no_vm
+def test_a_run_can_publish_where_no_session_is_granted(mayfly):
+    governed = Governed(mayfly, commands=["true"], sessions={"max": 0, "ports": {"allow": [3000]}})
+    assert governed("run", "--dry-run", "-p", "8000:3000", "true").returncode == 0
+    assert_denied(governed.result("create", "--json", "--dry-run"), "sessions")
 
 
 @pytest.mark.long

@@ -6,6 +6,7 @@ import hashlib
 import http.client
 import json
 import random
+import socket
 import ssl
 import subprocess
 import time
@@ -18,7 +19,8 @@ from harness import VMLESS, Mayfly, wait_until
 from native_api import Sandbox, shared_server
 from port_guest import ECHO, WEB, WEB_ON_IPV6
 from ports import (GRANT, TOKEN, WEBSOCKET, Site, allow_many_descriptors, assert_events_work,
-                   assert_websocket_works, read_all, read_exactly, read_head, start_servers)
+                   assert_websocket_works, count_descriptors, fill_and_reset, read_all,
+                   read_exactly, read_head, start_servers)
 from server import Server
 
 PUBLIC = {"sessions": {"ports": {"allow": [WEB], "public": True}}}
@@ -142,6 +144,65 @@ def test_no_key_or_token_reaches_the_guest(site):
 
 
 @pytest.mark.no_vm
+def test_no_spelling_of_a_key_reaches_the_guest(site):
+    key = site.server.key
+    for value in f"Bearer {key} ", f"Bearer\t{key}", f"bearer  {key}\t", f"{key} ":
+        for name in "Authorization", "X-API-KEY":
+            assert key not in site.seen("/", {name: value})["head"]
+
+
+@pytest.mark.no_vm
+def test_a_redirect_cannot_take_a_credential_elsewhere(site):
+    """This client follows none of them."""
+    def status(location, name="Location", query="", **headers):
+        text = f"HTTP/1.1 302 X\r\nLocation: /\r\n{name}: {location}\r\nContent-Length: 0\r\n\r\n"
+        return site.fetch(f"/raw?{quote(text)}{query}", headers).status
+
+    own = site.host()
+    for location in "/", "/a:b//c", "a/b:c", "../a", "?a=b:c", f"//{own}", f"HTTP://{own}/a":
+        assert status(location) == 302, location
+    for location in ("http://a.test/", "//a.test", "/\\a.test", "\\/a.test", "/\t/a.test",
+                     "http:a.test", "ht\ttp://a.test", f"//{own}@a.test", f"http://{own}.a.test",
+                     f"http://{site.host(WEB_ON_IPV6)}/"):
+        assert status(location) == status(location, "URI") == 502, location
+    assert status(f"//{own}", **site.naming_headers()) == 502
+    by_query = {"query": f"&mayfly_token={site.token}", TOKEN: None}
+    assert status("//a.test", **by_query) == 302
+    assert status("//a.test", **by_query, Authorization=f"Bearer {site.server.key}") == 502
+
+
+@pytest.mark.no_vm
+def test_a_cookie_counts_only_for_its_own_pages_over_plain_http(site):
+    token = site.server.get(f"/v1/sandboxes/{site.box.id}/ports/{WEB}").json["token"]
+    for page, accept, status in [(site.host(), "*/*", 200), ("a.test", "*/*", 403),
+                                 ("a.test", "text/html", 200)]:
+        assert site.fetch("/", {TOKEN: None, "Cookie": f"mayfly_token={token}", "Accept": accept,
+                                "Referer": f"http://{page}/"}).status == status
+
+
+@pytest.mark.no_vm
+def test_a_body_that_ends_with_its_sandbox_does_not_look_whole(site):
+    other = Site(site.server)
+    with other.open("/events", {}) as connection:
+        read_head(connection)
+        other.box.__exit__()
+        assert read_all(connection) == b"9\r\ndata: 1\n\n\r\n"
+
+
+@pytest.mark.long
+@pytest.mark.no_vm
+def test_a_client_that_has_left_holds_nothing(vmless_mayfly):
+    with vmless_server(vmless_mayfly, GRANT) as server:
+        site = Site(server)
+        site.seen()
+        before = count_descriptors(vmless_mayfly, site.box.id)
+        for _ in range(5):
+            fill_and_reset(site.open("/deaf", {"Content-Length": 1 << 30}))
+        wait_until(lambda: server.metric("mayfly_connections") < 3)
+        wait_until(lambda: count_descriptors(vmless_mayfly, site.box.id) <= before)
+
+
+@pytest.mark.no_vm
 def test_a_browser_trades_a_link_for_a_cookie(site):
     response = site.fetch(f"//x/y?a=1&mayfly_token={site.token}",
                           {TOKEN: None, "Accept": "text/html"})
@@ -237,11 +298,20 @@ def test_over_tls(vmless_mayfly):
                    capture_output=True)
     context = ssl.create_default_context(cafile=vmless_mayfly.cwd / "crt")
     with vmless_server(vmless_mayfly, GRANT, "--tls-cert", "crt", "--tls-key", "key",
-                       tls=context) as server:
+                       "--client-timeout", "3s", tls=context) as server:
         site = Site(server)
         assert_websocket_works(site)
         response = site.fetch(f"/?mayfly_token={site.token}", {"Sec-Fetch-Mode": "navigate"})
         assert response.headers["Set-Cookie"].endswith("SameSite=None; Secure; Partitioned")
+
+        # The server is left with bytes for clients that will never read them.
+        with contextlib.ExitStack() as stack:
+            stalled = [stack.enter_context(site.open("/flood", WEBSOCKET)) for _ in range(4)]
+            wait_until(lambda: (sent := site.seen()["state"]["sent"]) and not time.sleep(1)
+                       and sent == site.seen()["state"]["sent"])
+            for connection in stalled:
+                connection.shutdown(socket.SHUT_WR)
+            wait_until(lambda: server.metric("mayfly_connections") < 3)
 
 
 @pytest.mark.long

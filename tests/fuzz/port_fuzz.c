@@ -61,6 +61,7 @@ static bool check_response(struct exchange *x, const struct port_target *target,
     http_begin(&response, HTTP_RESPONSE);
     fifo_append(&in, text.data, text.size);
     if (http_feed(&response, &in, true, &err) < 0 ||
+        (heads_have_credential(x, &tokens) && heads_check_redirect(target, &response, &err) < 0) ||
         heads_pass_response(x, target, &response, &err) < 0)
         return false;
     for (const char *name = NULL; (name = http_next(&x->passed_fields, name));) {
@@ -81,7 +82,8 @@ static bool relay(struct exchange *x, struct input *input)
     x->target = take_string(input);
     require(publish_parse(x->target, &publish, &err) < 0 || publish.guest_port > 0);
     take_headers(x, input);
-    if (port_target_read(x, &target, &err) <= 0 || port_access_check(x, &target, &tokens, &err) < 0 ||
+    if (port_target_read(x, &target, &err) <= 0 ||
+        port_access_check(x, &target, &tokens, &err) < 0 ||
         heads_write_request(x, &target, &tokens, NULL, &head, &err) < 0)
         return false;
     check_head(&head);
@@ -106,7 +108,7 @@ void fuzz_seed(void)
         "HTTP/1.1 200 OK\r\nSet-Cookie: a=1; Domain=x\r\nContent-Length: 1\r\n\r\nx";
     static const char by_header[] =
         "POST\0/\0\4E2b-Sandbox-Id\0" ID "\0E2b-Sandbox-Port\00080\0X-Access-Token\0ACCESS\0"
-        "Transfer-Encoding\0chunked\0HTTP/1.0 404 No\r\nSet-Cookie: a=1\r\n\r\n";
+        "Transfer-Encoding\0chunked\0HTTP/1.0 302 X\r\nLocation: /a\r\nSet-Cookie: a=1\r\n\r\n";
 
     seed_bytes(by_host, sizeof(by_host) - 1);
     seed_end();

@@ -12,8 +12,9 @@ _Static_assert(POLLIN == EPOLLIN && POLLOUT == EPOLLOUT && POLLHUP == EPOLLHUP &
                    POLLERR == EPOLLERR,
                "epoll's events are poll's");
 
-/* A hang-up is reported whatever is asked for. So a side that must wait to be read is left out, and
- * one that has ended stays in, for the news that its peer has stopped reading too. */
+/* A hang-up is reported whatever is asked for. So a side that must wait to be read is left out once
+ * it has hung up. One that has ended stays in, for the news that its peer has stopped reading too.
+ */
 struct pollfd forward_wait(const struct forward *forward, size_t index)
 {
     const struct forward_side *side = &forward->sides[index];
@@ -23,7 +24,7 @@ struct pollfd forward_wait(const struct forward *forward, size_t index)
 
     if (forward->opening)
         return (struct pollfd){index == FORWARD_SERVER ? side->fd : -1, forward->opening, 0};
-    return (struct pollfd){events || !is_held_up ? side->fd : -1, events, 0};
+    return (struct pollfd){events || !is_held_up || !side->hung_up ? side->fd : -1, events, 0};
 }
 
 /* Returns how many bytes are dealt with. If `to` no longer reads, that is all of them. */
@@ -63,11 +64,14 @@ static void copy(struct forward_side *from, const struct forward_side *to)
 
 bool forward_move(struct forward *forward, const short revents[2])
 {
+    if (revents[FORWARD_CLIENT] & POLLERR && fifo_size(&forward->sides[FORWARD_CLIENT].unsent) > 0)
+        return false;
     for (size_t i = 0; i < 2; i++) {
         struct forward_side *side = &forward->sides[i];
         struct forward_side *other = &forward->sides[1 - i];
 
-        if (side->ended && revents[i] & (POLLHUP | POLLERR))
+        side->hung_up |= (revents[i] & (POLLHUP | POLLERR)) != 0;
+        if (side->ended && side->hung_up)
             return false;
         if (revents[i] & ~POLLIN && fifo_size(&other->unsent) > 0)
             flush(other, side);

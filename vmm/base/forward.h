@@ -21,6 +21,7 @@ enum {
 struct forward_side {
     int fd;
     bool ended;         /* nothing more is read from it */
+    bool hung_up;       /* its peer has closed, but may have left bytes to be read */
     struct fifo unsent; /* read from it, and not yet taken by the other side */
     uint64_t bytes;     /* read from it; the owner may reset this */
 
@@ -40,7 +41,8 @@ struct forward {
 
 /* What to poll one side for. Its descriptor is -1 if there is nothing. */
 struct pollfd forward_wait(const struct forward *forward, size_t side);
-/* Acts on the two sides' poll results. Returns false once both directions have ended. */
+/* Acts on the two sides' poll results. Returns false once both directions have ended, or the
+ * client's connection has broken. */
 bool forward_move(struct forward *forward, const short revents[2]);
 /* Closes both sockets. */
 void forward_close(struct forward *forward);

@@ -36,8 +36,8 @@ void connection_resume(struct connection *connection, uint64_t size);
 /* The same, with a fresh and longer allowance, for the next piece of a stream. */
 void connection_resume_stream(struct connection *connection);
 
-/* The connection has been upgraded, and has no deadline from now on. It can still be evicted if it
- * is not charged. */
+/* The connection has been upgraded, and has no deadline until connection_set_idle(). It can still
+ * be evicted if it is not charged. */
 void connection_set_upgraded(struct connection *connection);
 
 /* Shuts down the connections whose deadline has passed. */

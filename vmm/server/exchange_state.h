@@ -43,7 +43,8 @@ struct exchange {
     struct {
         void *_Atomic handle; /* the library's; set last, once the connection has been upgraded */
         int socket;
-        int transport; /* the same, unless there is TLS */
+        int transport;                 /* the same, unless there is TLS */
+        struct connection *connection; /* it lasts until `handle` is closed */
         struct fifo early;
     } upgrade;
 

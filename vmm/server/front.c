@@ -211,7 +211,8 @@ static void log_request(const struct http_call *call, const struct route *route,
     snprintf(labels, sizeof(labels), "route=\"%s\",status=\"%u\"", route ? route->path : "",
              status);
     metrics_count(&requests, labels);
-    if (status == 200 && (!strcmp(path, "/healthz") || !strcmp(path, "/metrics")))
+    if (status == 200 && route &&
+        (!strcmp(route->path, "/healthz") || !strcmp(route->path, "/metrics")))
         return;
     if (share_take(account_of(call->tenant), RESOURCE_LOG, 1, &(struct error){0}) < 0)
         return;

@@ -99,8 +99,11 @@ static void *run_handler(void *exchange)
     struct exchange *x = exchange;
 
     front_dispatch(x);
-    if (x->upgrade.handle)
+    if (x->upgrade.handle) {
+        /* With TLS the library keeps the connection until the client has read all that is left. */
+        connection_set_idle(x->upgrade.connection);
         MHD_upgrade_action(x->upgrade.handle, MHD_UPGRADE_ACTION_CLOSE);
+    }
     exchange_finish(x);
     exchange_release(x);
     return NULL;
@@ -191,6 +194,7 @@ static void on_upgrade(void *context, struct MHD_Connection *client, void *unuse
     fifo_append(&x->upgrade.early, early, early_size);
     x->upgrade.socket = socket;
     x->upgrade.transport = request->socket;
+    x->upgrade.connection = request->connection;
     x->upgrade.handle = handle;
     eventfd_write(x->gone, 1);
 }
@@ -241,15 +245,28 @@ static enum MHD_Result follow_handler(struct request *request, struct MHD_Connec
     return step == STEP_ANSWERED ? send_answer(request, client) : MHD_YES;
 }
 
+/* Waits until the handler takes more, or answers, and so takes no more. Returns false if the
+ * client's connection breaks first. */
+static bool await_handler(const struct request *request)
+{
+    struct pollfd waits[] = {{request->x->connection_end, POLLIN | POLLOUT, 0},
+                             {request->socket, 0, 0}};
+
+    return TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) > 0 && waits[0].revents;
+}
+
 static enum MHD_Result pass_body(const struct request *request, const char *data, size_t *size)
 {
     struct exchange *x = request->x;
     const size_t given = *size;
 
     while (*size > 0 && !x->dropped) {
-        ssize_t sent = send(x->connection_end, data + given - *size, *size, MSG_NOSIGNAL);
-        if (sent < 0 && errno != EINTR)
+        ssize_t sent =
+            send(x->connection_end, data + given - *size, *size, MSG_NOSIGNAL | MSG_DONTWAIT);
+        if (sent < 0 && errno != EAGAIN)
             break;
+        if (sent < 0 && !await_handler(request))
+            return MHD_NO;
         *size -= (size_t)MAX(sent, 0);
     }
     x->dropped += *size;

@@ -18,6 +18,8 @@
 #define DIALS_PER_PORT 16
 /* For the first two stages together. */
 #define OPEN_TIMEOUT (120 * SECOND)
+/* How long the guest gets to take the last bytes of a request that the server has given up. */
+#define ABANDONED_TIMEOUT (10 * SECOND)
 /* The most events that are served before the supervisor's other work gets a turn. */
 #define BATCH 64
 #define ACCEPT_PAUSE (100 * MILLISECOND)
@@ -32,7 +34,7 @@
 struct port_connection {
     struct forward forward;
     TAILQ_ENTRY(port_connection) queue_link;
-    struct port_queue *queue; /* NULL once it is open */
+    struct port_queue *queue; /* NULL while it is open and in use */
     int64_t deadline;
     uint16_t port;
     bool is_operation; /* its client is answered with a frame */
@@ -50,6 +52,7 @@ void ports_init(struct ports *ports)
     ports->forwarder = FORWARDER_NONE;
     TAILQ_INIT(&ports->waiting);
     TAILQ_INIT(&ports->dialling);
+    TAILQ_INIT(&ports->abandoned);
 }
 
 /* The confined server may not listen, and must not get that from a supervisor. */
@@ -102,7 +105,7 @@ static void abort_connection(struct ports *ports, struct port_connection *pc,
 {
     const struct linger reset = {.l_onoff = 1, .l_linger = 0};
 
-    if (pc->is_operation && pc->queue)
+    if (pc->is_operation && pc->forward.opening)
         answer(pc, cause);
     else if (!pc->forward.sides[FORWARD_SERVER].ended)
         setsockopt(pc->forward.sides[FORWARD_CLIENT].fd, SOL_SOCKET, SO_LINGER, &reset,
@@ -271,6 +274,17 @@ static void finish_dial(struct supervisor *s, struct port_connection *pc)
         abort_connection(&s->ports, pc, NULL);
 }
 
+/* The server takes a hang-up for the sandbox's end. So when the guest has closed, the server gets
+ * only a half-close, and is the one to hang up. */
+static void await_hang_up(struct ports *ports, struct port_connection *pc)
+{
+    struct forward_side *client = &pc->forward.sides[FORWARD_CLIENT];
+
+    forwarder_close_side(&ports->forwarder, &pc->forward.sides[FORWARD_SERVER]);
+    fifo_free(&client->unsent);
+    client->ended = true;
+}
+
 static void move_bytes(struct ports *ports, struct port_connection *pc, const short revents[2])
 {
     struct forward_side *sides = pc->forward.sides;
@@ -278,9 +292,18 @@ static void move_bytes(struct ports *ports, struct port_connection *pc, const sh
 
     port_audit_add_bytes(&ports->audit, sides[FORWARD_CLIENT].bytes, sides[FORWARD_SERVER].bytes);
     sides[FORWARD_CLIENT].bytes = sides[FORWARD_SERVER].bytes = 0;
-    if (!goes_on)
+    if (!goes_on &&
+        (!pc->is_operation || sides[FORWARD_CLIENT].hung_up || revents[FORWARD_CLIENT] & POLLERR)) {
         discard(ports, pc);
-    else if (forwarder_watch(&ports->forwarder, &pc->forward) < 0)
+        return;
+    }
+    if (!goes_on) {
+        await_hang_up(ports, pc);
+    } else if (pc->is_operation && sides[FORWARD_CLIENT].hung_up && !pc->queue) {
+        pc->deadline = clock_now() + ABANDONED_TIMEOUT;
+        move_to(ports, pc, &ports->abandoned);
+    }
+    if (forwarder_watch(&ports->forwarder, &pc->forward) < 0)
         abort_connection(ports, pc, NULL);
 }
 
@@ -311,7 +334,10 @@ static void expire(struct supervisor *s, struct port_queue *queue)
         }
         error_set(&err, ERROR_TIMED_OUT, "the server on the port %u accepts no connection",
                   pc->port);
-        refuse(s, pc, PORT_REFUSED, &err);
+        if (pc->forward.opening)
+            refuse(s, pc, PORT_REFUSED, &err);
+        else
+            discard(&s->ports, pc);
     }
 }
 
@@ -344,6 +370,7 @@ int ports_advance(struct supervisor *s, struct error *err)
     if (s->working && s->guest.confirmed && s->save.phase == SAVE_IDLE)
         dial_waiting(s);
     expire(s, &ports->dialling);
+    expire(s, &ports->abandoned);
     return port_audit_advance(s, false, err);
 }
 

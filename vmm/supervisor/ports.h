@@ -23,6 +23,7 @@ struct ports {
     struct forwarder forwarder; /* all the connections */
     size_t connections_max;
     TAILQ_HEAD(port_queue, port_connection) waiting, dialling; /* oldest first */
+    struct port_queue abandoned; /* open, but the server has left bytes that the guest won't take */
     size_t dialling_count;
     struct port_audit audit;
 

@@ -24,8 +24,9 @@ static const struct rule rules[] = {
     ALLOW_IF(socketpair, ARG_IS(0, AF_UNIX), ARG_BITS(1, SOCKET_KIND, SOCK_SEQPACKET)),
     ALLOW(accept4),
     ALLOW_IF(getsockopt, ARG_IS(1, SOL_SOCKET), ARG_IS(2, SO_PEERCRED)),
-    ALLOW(sendto),
-    ALLOW(sendmsg),
+    /* TCP Fast Open would make these two a connect(). */
+    ALLOW_IF(sendto, ARG_LACKS(3, MSG_FASTOPEN)),
+    ALLOW_IF(sendmsg, ARG_LACKS(2, MSG_FASTOPEN)),
     ALLOW(recvfrom),
     ALLOW(recvmsg),
     ALLOW(read),

@@ -93,13 +93,18 @@ static bool header_is(const struct exchange *x, const char *name, const char *va
 static bool is_from_other_page(const struct exchange *x, const struct port_target *target)
 {
     const char *origin = exchange_header(x, "Origin");
-    const char *host = origin ? strstr(origin, "://") : NULL;
+    const char *referrer = exchange_header(x, "Referer");
+    const char *accept = exchange_header(x, "Accept");
 
     if (header_is(x, "Sec-Fetch-Site", "same-origin"))
         return false;
     if (origin)
-        return !host || strcasecmp(host + strlen("://"), target->host) != 0;
-    return exchange_header(x, "Sec-Fetch-Site") && !header_is(x, "Sec-Fetch-Mode", "navigate");
+        return !port_url_is_own(target, strstr(origin, "//") ?: "");
+    if (exchange_header(x, "Sec-Fetch-Site"))
+        return !header_is(x, "Sec-Fetch-Mode", "navigate");
+    /* Browsers send those headers only over HTTPS and to localhost. */
+    return referrer && !port_url_is_own(target, strstr(referrer, "//") ?: "") &&
+           !(accept && strstr(accept, "text/html"));
 }
 
 int port_access_check(const struct exchange *x, const struct port_target *target,
@@ -183,11 +188,9 @@ bool port_head_is_private(const struct port_tokens *tokens, const char *name, co
         return true;
     if (strcasecmp(name, "Authorization") != 0 && strcasecmp(name, "X-API-Key") != 0)
         return false;
-    const char *space = strrchr(value, ' ');
-    const char *word = space ? space + 1 : value;
-    SCOPED_TENANT struct tenant *by_word = tenants_authenticate(word);
     SCOPED_TENANT struct tenant *by_value = tenants_authenticate(value);
-    return by_word || by_value || !strncmp(word, "e2b_", strlen("e2b_"));
+    SCOPED_TENANT struct tenant *after_scheme = tenants_authenticate(value + strcspn(value, " \t"));
+    return by_value || after_scheme || strstr(value, "e2b_");
 }
 
 /* Whether `mask` is a host name once ${PORT} is replaced. */

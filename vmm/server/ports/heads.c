@@ -138,6 +138,47 @@ int heads_write_request(const struct exchange *x, const struct port_target *targ
     return 0;
 }
 
+bool heads_have_credential(const struct exchange *x, const struct port_tokens *tokens)
+{
+    for (const char *name = NULL; (name = http_next(exchange_fields(x), name));) {
+        if (strcasecmp(name, "Cookie") != 0 && port_head_is_private(tokens, name, http_value(name)))
+            return true;
+    }
+    return false;
+}
+
+/* Clients differ over backslashes, tabs and what comes before a scheme, so those never count. */
+static bool stays_at_port(const struct port_target *target, const char *location)
+{
+    const char *scheme = target->is_https ? "https:" : "http:";
+    const unsigned char first = (unsigned char)*location;
+
+    if (!strncasecmp(location, scheme, strlen(scheme)))
+        return port_url_is_own(target, location + strlen(scheme));
+    if (!strncmp(location, "//", 2))
+        return port_url_is_own(target, location);
+    if (first == '/')
+        return !location[1] || (isgraph((unsigned char)location[1]) && location[1] != '\\') ||
+               (unsigned char)location[1] > 127;
+    return (isalnum(first) || strchr(".?#_~-", first)) &&
+           location[strcspn(location, ":/?#")] != ':';
+}
+
+int heads_check_redirect(const struct port_target *target, const struct http_message *response,
+                         struct error *err)
+{
+    for (const char *name = NULL;
+         response->status / 100 == 3 && (name = http_next(&response->fields, name));) {
+        /* Python's urllib follows URI too. */
+        if ((!strcasecmp(name, "Location") || !strcasecmp(name, "URI")) &&
+            !stays_at_port(target, http_value(name)))
+            return fail(err, ERROR_BAD_HTTP,
+                        "it redirects to another host, which would get the token or key in the "
+                        "request's headers: give the token as ?" PORT_TOKEN_NAME "=TOKEN instead");
+    }
+    return 0;
+}
+
 /* Without its Domain a cookie is for this host alone, and not for other sandboxes or the API. */
 static void pass_cookie(struct exchange *x, const char *value)
 {

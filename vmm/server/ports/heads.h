@@ -15,6 +15,12 @@ bool heads_want_websocket(const struct exchange *x);
 MUST_CHECK int heads_write_request(const struct exchange *x, const struct port_target *target,
                                    const struct port_tokens *tokens, const char *mask,
                                    struct fifo *out, struct error *err);
+/* Whether a header other than a cookie holds a token or a key. Clients send those again to wherever
+ * they are redirected. */
+bool heads_have_credential(const struct exchange *x, const struct port_tokens *tokens);
+/* Fails if the response redirects to anywhere but the same port. */
+MUST_CHECK int heads_check_redirect(const struct port_target *target,
+                                    const struct http_message *response, struct error *err);
 /* Gives the exchange those of the response's headers that the client may see. */
 MUST_CHECK int heads_pass_response(struct exchange *x, const struct port_target *target,
                                    const struct http_message *response, struct error *err);

@@ -115,6 +115,7 @@ static int serve(struct http_call *call, struct error *err)
         return -1;
     if (port_access_redirect(call->x, &pc.target, &tokens))
         return 0;
+    pc.relay.has_credential = heads_have_credential(call->x, &tokens);
     if (connect_to_guest(call, &pc, err) < 0)
         return -1;
     json_release(&pc.note);

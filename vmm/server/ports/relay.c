@@ -13,6 +13,8 @@
 #define EARLY_RESPONSE_MAX (16 * MIB)
 /* How long the guest gets to take what a WebSocket's client sent before it left. */
 #define LAST_BYTES_TIME (1 * SECOND)
+/* How long a guest may take none of a request. A client's close waits behind its unread bytes. */
+#define UNREAD_TIMEOUT (600 * SECOND)
 #define INTERIM_RESPONSES_MAX 16
 #define SWITCHING_PROTOCOLS 101
 
@@ -74,7 +76,11 @@ static int step(struct port_relay *relay, struct error *err)
         return 0;
     const ssize_t size = recv(guest->fd, piece, sizeof(piece), MSG_DONTWAIT);
     relay->guest_ended = size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR);
+    /* The supervisor passes on the guest's close as a half-close. A hang-up is its own. */
+    if (relay->guest_ended && (size < 0 || waits[0].revents & POLLHUP))
+        return fail(err, ERROR_SESSION_ENDED, "the sandbox has ended, or is paused");
     fifo_append(&guest->in, piece, (size_t)MAX(size, 0));
+    exchange_pace(relay->x);
     return parse(relay, err);
 }
 
@@ -86,9 +92,13 @@ static bool wants_request(const struct port_relay *relay)
 /* The guest is read meanwhile, since a server may answer as it reads. */
 static int flush_request(struct port_relay *relay, struct error *err)
 {
+    const int64_t deadline = clock_now() + UNREAD_TIMEOUT;
+
     while (fifo_size(&relay->guest.out) > 0 && wants_request(relay)) {
         const size_t before = fifo_size(&relay->response.body);
 
+        if (clock_now() > deadline)
+            return fail(err, ERROR_TIMED_OUT, "the sandbox's server does not read the request");
         if (step(relay, err) < 0 ||
             exchange_hold(relay->x, fifo_size(&relay->response.body) - before, err) < 0)
             return -1;
@@ -191,7 +201,8 @@ int port_relay_run(struct port_relay *relay, struct error *err)
         if (step(relay, err) < 0)
             return -1;
     }
-    if (heads_pass_response(relay->x, relay->target, &relay->response, err) < 0)
+    if ((relay->has_credential && heads_check_redirect(relay->target, &relay->response, err) < 0) ||
+        heads_pass_response(relay->x, relay->target, &relay->response, err) < 0)
         return -1;
     return relay->response.status == SWITCHING_PROTOCOLS ? carry_websocket(relay, err)
                                                          : stream_body(relay, err);

@@ -8,7 +8,8 @@ struct port_relay {
     const struct port_target *target;
     /* Called every few seconds. If it fails, so does the relay. */
     int (*check)(struct port_relay *relay, struct error *err);
-    struct link guest; /* connected, with the request's head queued. Its frames are not used. */
+    struct link guest;   /* connected, with the request's head queued. Its frames are not used. */
+    bool has_credential; /* see heads_have_credential() */
 
     /* The rest starts as zeros. */
     struct http_message response;

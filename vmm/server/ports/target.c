@@ -72,3 +72,11 @@ int port_target_read(const struct exchange *x, struct port_target *target, struc
                     "in the headers E2b-Sandbox-Id and E2b-Sandbox-Port");
     return 1;
 }
+
+bool port_url_is_own(const struct port_target *target, const char *url)
+{
+    const size_t size = strlen(target->host);
+
+    return size > 0 && !strncmp(url, "//", 2) && !strncasecmp(url + 2, target->host, size) &&
+           (!url[2 + size] || strchr("/?#", url[2 + size]));
+}

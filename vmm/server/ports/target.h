@@ -23,5 +23,7 @@ struct port_target {
  * for a port, but does not name it properly. */
 MUST_CHECK int port_target_read(const struct exchange *x, struct port_target *target,
                                 struct error *err);
+/* Whether an address, from its two slashes on, names the port's own host. */
+bool port_url_is_own(const struct port_target *target, const char *url);
 /* Whether text has only the characters of a host name and its port. */
 bool port_host_is_plain(const char *text);
