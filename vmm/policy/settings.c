@@ -183,10 +183,19 @@ static void read_snapshots(struct loader *loader, const struct item *item, void 
     read_fields(loader, item, fields, target);
 }
 
+/* With 0, `sessions` grants only what runs use too: ports. */
+static void read_sessions_max(struct loader *loader, const struct item *item, void *target)
+{
+    if (json_object_is_type(item->value, json_type_int) && json_object_get_int64(item->value) == 0)
+        *(uint64_t *)target = 0;
+    else
+        read_count(loader, item, target);
+}
+
 static void read_sessions(struct loader *loader, const struct item *item, void *target)
 {
     static const struct field fields[] = {
-        FIELD(policy, "max", read_count, sessions_max),
+        FIELD(policy, "max", read_sessions_max, sessions_max),
         FIELD(policy, "ports", read_ports, ports),
         FIELD(policy, "lifetime", read_duration, session_lifetime),
         FIELD(policy, "idle", read_duration, session_idle),
@@ -195,11 +204,12 @@ static void read_sessions(struct loader *loader, const struct item *item, void *
     };
     struct policy *policy = target;
 
-    read_fields(loader, item, fields, target);
-    if (!policy->sessions_max)
+    /* Unless a base policy has set them already. */
+    if (!policy->session_lifetime) {
         policy->sessions_max = DEFAULT_SESSIONS_MAX;
-    if (!policy->session_lifetime)
         policy->session_lifetime = DEFAULT_SESSION_LIFETIME;
+    }
+    read_fields(loader, item, fields, target);
 }
 
 static const struct field top_fields[] = {
