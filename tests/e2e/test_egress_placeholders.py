@@ -4,11 +4,13 @@ import base64
 import gzip
 import json
 import re
+import time
 from types import SimpleNamespace
 
 import pytest
 from egress_guest import Guest, denied, governed
-from harness import Mayfly, assert_refused
+from harness import PATIENCE, Mayfly, assert_refused
+from policies import Governed
 from upstreams import Authority, Server, Web, pinned
 
 TOKEN = "the/token+on-the-host"
@@ -33,6 +35,14 @@ class Service(Web):
     def on_second(self):
         self.reply(b"56789", 206, Content_Range="bytes 5-9/10")
 
+    def on_split(self):
+        """What looks like a gRPC message that ends inside the credential, and later the rest."""
+        text = f"{self.headers['Authorization']}\n".encode()
+        self.begin(Content_Type="application/grpc", Content_Length=5 + len(text))
+        self.wfile.write(b"\0\0\0\0\x14" + text[:20])
+        self.server.go_on.acquire(timeout=PATIENCE)
+        self.wfile.write(text[20:])
+
     def on_everything(self):
         self.reply(f"{self.headers}{self.server.stored}".encode())
 
@@ -47,11 +57,15 @@ def world(tmp_path_factory, shared_home):
     secrets = {name: {"from_env": "TOKEN", "guest_env": name.upper(), **more}
                for name, more in ONE_OF_EACH.items()}
     secrets["aws"] = {"type": "aws", "from_file": "aws.json"}
+    (folder / "lasting.json").write_text(json.dumps({**AWS, "Expiration": "2100-01-01T00:00:00Z"}))
+    secrets["flaky"] = {"type": "aws", "ttl": "1ms", "from_command": [
+        "sh", "-c", "echo >>logins && cat lasting.json && rm lasting.json"]}
     with (Server(Service, authority.context("api.test", "port.test", "*.example.test")) as api,
           Server(Service) as plain):
         env = {"TOKEN": TOKEN, "SSL_CERT_FILE": str(authority.path)}
         mayfly = governed(Mayfly(shared_home, folder), env, secrets=secrets, egress=[
             *(pinned("api.test", api, secret=name, paths=[f"/{name}/*"]) for name in secrets),
+            pinned("my_acct.example.test", api, paths=["/debug/*"]),
             pinned("my_acct.example.test", api, secret="plain", paths=["/*"]),
             pinned("port.test", api, secret="plain", guest_port=8443),
             pinned("web.test", plain, methods=["GET", "LIST"], paths=["/v1/*"], guest_port=8080)])
@@ -75,7 +89,8 @@ def test_the_secret_takes_the_placeholders_place(world):
     for name, form in [
         ("Authorization", "Token {}"), ("authorization", 'Token token="{}"'), ("xi-api-key", "{}"),
         ("X-Vault-Token", "{}"), ("Ocp-Apim-Subscription-Key", "{}"), ("apikey", "{}"),
-        ("X-Auth", "Key id:{}"), ("CF-Access-Client-Secret", "{}"),
+        ("X-Auth", "key={}"), ("X-Acme-Api-Key", "{}"), ("Authorization", "DeepL-Auth-Key {}"),
+        ("CF-Access-Client-Secret", "{}"),
     ]:
         seen = world.sent("/plain/", f"{name}: {form.format(held)}")
         assert seen.get_all(name) == [form.format(TOKEN)] and str(seen).count(TOKEN) == 1
@@ -91,7 +106,8 @@ def test_the_secret_takes_the_placeholders_place(world):
 def test_it_goes_in_no_header_that_is_echoed_or_stored(world):
     names = """User-Agent Referer Origin Cookie X-Request-Id Idempotency-Key X-Amz-Meta-Api-Key
         x-goog-meta-token X-Ms-Documentdb-PartitionKey Sec-WebSocket-Key X-Cache-Key
-        X-Amz-Server-Side-Encryption-Customer-Key""".split()
+        X-Amz-Server-Side-Encryption-Customer-Key X-Bz-Info-Key X-Bz-Info-Api-Key X-Monkey Ce-Token
+        Upstash-Forward-Authorization Spb-Authorization X-Forwarded-Authorization""".split()
     held = world.env["PLAIN"]
     seen = world.sent("/plain/", *(f"{name}: {held}" for name in names),
                       f"X-Api-Key: {'a' * 300}{held}", f"X-Token: {world.env['NAMED']}")
@@ -100,12 +116,54 @@ def test_it_goes_in_no_header_that_is_echoed_or_stored(world):
 
 
 @pytest.mark.once
+def test_the_guest_cannot_shift_the_secret_or_have_it_decoded(world):
+    held = world.env["PLAIN"]
+    forms = "Basic {}", "basic  {}", "Bearer ....{}", "Bearer {}Og==", "a" * 17 + " {}", "a b {}"
+    pairs = "a:b{}", "{}a:b", "{}", "a" * 65 + ":{}"
+    seen = world.sent("/plain/", *(f"X-Auth: {form.format(held)}" for form in forms),
+                      *(f"X-Auth: {basic(pair.format(held))}" for pair in pairs))
+    assert seen.get_all("X-Auth") == [*(form.format(held) for form in forms),
+                                      *(basic(pair.format(held)) for pair in pairs)]
+    assert seen["Authorization"] == f"Bearer {TOKEN}"
+
+
+@pytest.mark.once
+def test_the_guests_own_key_does_not_travel_with_the_secret(world):
+    seen = world.sent("/plain/", "Authorization: Bearer mine", "X-Api-Key: mine",
+                      f"X-Api-Key: {world.env['PLAIN']}", "x-api-key: mine")
+    assert seen.get_all("X-Api-Key") == [TOKEN] and "mine" not in str(seen)
+    seen = world.sent("/named/", "X-Team: mine", f"X-Team: {world.env['NAMED']}")
+    assert seen.get_all("X-Team") == [TOKEN]
+
+
+@pytest.mark.once
+def test_no_other_spelling_or_header_gets_round_a_rules_paths(world):
+    host = f"https://my_acct.example.test:{world.api.port}"
+    assert world.guest.get(f"{host}/debug/echo").endswith("<None>")
+    for path in "/debug%2Fecho", "/a/..%2Fdebug/echo", "//debug/echo", "/debug%255cecho":
+        assert denied(world.guest.get(host + path), "an earlier rule's")
+    assert denied(world.guest.get(f"{world.url}/aws/a", "PUT", "x-amz-copy-source: /b/c"),
+                  "X-Amz-Copy-Source")
+
+
+@pytest.mark.once
+def test_a_download_is_not_taken_for_grpc_messages(world):
+    host = world.url[8:]
+    world.guest.start(f"GET /plain/split HTTP/1.1\r\nHost: {host}\r\n\r\n", host, "api.test")
+    first = world.guest.more("Bearer ")
+    world.api.go_on.release()
+    assert (first + world.guest.more("\n")).endswith(f"Bearer {'*' * len(TOKEN)}\n")
+    world.guest.eval("held.clear()")
+
+
+@pytest.mark.once
 def test_a_header_that_the_policy_describes_is_still_sent(world):
     for name, header, value in [("named", "X-Team", TOKEN),
                                 ("formatted", "Authorization", f"Token {TOKEN}"),
                                 ("basic", "Authorization", basic(f"task:{TOKEN}"))]:
-        seen = world.sent(f"/{name}/", f"Authorization: Bearer {world.env[name.upper()]}")
-        assert seen.get_all(header) == [value]
+        held = world.env[name.upper()]
+        seen = world.sent(f"/{name}/", f"Authorization: Bearer {held}", f"X-Api-Key: {held}")
+        assert seen.get_all(header) == [value] and seen["X-Api-Key"] == held
     assert world.sent("/named/", f"X-Team: a {world.env['NAMED']}")["X-Team"] == f"a {TOKEN}"
 
 
@@ -184,6 +242,17 @@ def test_an_aws_key_is_renewed_when_it_expires_and_never_comes_back(world):
 
 
 @pytest.mark.once
+def test_a_failed_renewal_keeps_the_key_and_is_not_repeated_for_each_request(world):
+    started, before = time.monotonic(), len((world.folder / "logins").read_text())
+    for _ in range(6):
+        seen = world.sent("/flaky/", "Authorization: AWS4-HMAC-SHA256 SignedHeaders=host, "
+                          "Credential=a/20260101/here/sqs/aws4_request")
+        assert "=ASIAFIRST/" in seen["Authorization"]
+    logins = len((world.folder / "logins").read_text())
+    assert logins > 1 and logins - before <= 1 + (time.monotonic() - started) // 5
+
+
+@pytest.mark.once
 def test_a_checksum_comes_only_with_the_bytes_that_it_covers(world):
     def fetch(target, service, *headers):
         return world.guest.get(
@@ -208,6 +277,24 @@ def test_an_aws_key_that_cannot_be_used_stops_the_sandbox(mayfly):
                           env=env | {"AWS_SECRET_ACCESS_KEY": value})
         assert_refused(done, words)
         assert "hidden" not in done.stderr
+
+
+@pytest.mark.once
+def test_an_aws_key_comes_from_the_hosts_three_variables(mayfly, tmp_path):
+    """With no LD_PRELOAD, which would give the gateway every variable."""
+    authority = Authority(tmp_path / "ca.pem")
+    env = dict(zip(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+                   AWS.values()))
+    assert mayfly.run("--secret", "AWS_SECRET_ACCESS_KEY@aws.test", "true", env=env).returncode == 0
+    with Server(Web, authority.context("aws.test")) as api:
+        policy = Governed(mayfly, commands=["*"], secrets={
+            "aws": {"type": "aws", "from_env": "AWS_SECRET_ACCESS_KEY"}}, egress=[
+            pinned("aws.test", api, secret="aws", ca_file=str(authority.path))])
+        assert policy.run("curl", "-sS", "--aws-sigv4", "aws:amz:here:sqs", "-u", "a:b",
+                          f"https://aws.test:{api.port}/", env=env)["stdout"] == "ok"
+    headers = api.seen[0]["headers"]
+    assert "=ASIAFIRST/" in headers["Authorization"]
+    assert headers["X-Amz-Security-Token"] == "first-token"
 
 
 @pytest.mark.no_vm

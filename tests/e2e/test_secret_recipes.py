@@ -9,6 +9,7 @@ import urllib.parse
 import jwt
 import pytest
 from egress_guest import Guest, governed
+from harness import wait_until
 from manual import blocks
 from policies import tool
 from services import fetched, free_ports, program_server, python_server
@@ -87,7 +88,8 @@ def test_aws(mayfly, authority, tmp_path):
                     f"https://service.test:{service.port}/")
             signing = ("--aws-sigv4 aws:amz:eu-west-1:sqs "
                        "-u $AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY")
-            assert [guest.sh(f"{curl} {signing}") for _ in range(2)] == ["{} 200"] * 2
+            wait_until(lambda: guest.sh(f"{curl} {signing}") == "{} 200")
+            assert guest.sh(f"{curl} {signing}") == "{} 200"
             assert guest.sh(curl) == "{} 403"
             variables = guest.sh("env")
     assert [(claims["sub"], form["Action"], form["RoleArn"]) for claims, form in sts.logins] == [

@@ -36,7 +36,8 @@ static bool replace(struct http_message *request)
     placeholder_replace(secret, TOKEN, &request->fields, &patterns);
     for (const char *name = NULL; (name = http_next(&request->fields, name));) {
         if (strstr(http_value(name), TOKEN))
-            require(!strcasestr(name, "meta") && !strcasestr(name, "idempotency") &&
+            require(!strcasestr(name, "-meta-") && !strcasestr(name, "-idempotency-") &&
+                    strncasecmp(name, "Idempotency", 11) != 0 &&
                     strcasecmp(name, "User-Agent") != 0 && strcasecmp(name, "Cookie") != 0);
     }
     require(holds_token(request->fields.data, request->fields.size) || patterns.size > 0);
@@ -91,8 +92,10 @@ static bool mask(struct http_message *response, struct fifo *whole, size_t piece
     SCOPED(fifo_free) struct fifo out = {0};
     struct error err = {0};
     const size_t size = fifo_size(whole);
-    int status = body_mask_begin(&body, response, &err);
+    SCOPED_HTTP struct http_message request = {.method = "POST", .has_head = true};
 
+    http_add(&request.fields, "Content-Type", "application/grpc");
+    int status = body_mask_begin(&body, &request, response, &err);
     scrub_add(&patterns, TOKEN);
     while (status >= 0 && !body.done) {
         if (status == 0) {

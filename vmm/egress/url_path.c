@@ -90,6 +90,20 @@ static char *read_loosely(const char *path)
     return out;
 }
 
+char *url_path_simplify(const char *path)
+{
+    char *loose = read_loosely(path);
+    size_t used = 0;
+
+    for (const char *at = loose; *at; at++) {
+        if (at[0] != '/' || at[1] != '/')
+            loose[used++] = *at;
+    }
+    loose[used] = '\0';
+    remove_dot_segments(loose);
+    return loose;
+}
+
 /* Whether a segment is one or two dots, once a server has stripped what follows them. */
 static bool has_dot_segment(const char *path)
 {

@@ -9,6 +9,10 @@
  * which has room for size + 1. False if it does not start so. */
 MUST_CHECK bool url_path_normalise(const char *path, size_t size, char *out);
 
+/* A normalised path as the most lenient server reads it: fully decoded, with no repeated slash and
+ * no dot segment. Free it with free(). */
+MUST_CHECK char *url_path_simplify(const char *path);
+
 /* Whether a normalised path matches `pattern`, in which '*' is any text. It does not if some server
  * could read it as a path that lies outside the pattern. */
 bool url_path_matches(const char *pattern, const char *path);

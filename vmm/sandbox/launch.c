@@ -70,6 +70,9 @@ static bool is_for_gateway(const char *variable, json_object *sources)
         if (json_length(json_get(source, "from_command", json_type_array)) > 0 ||
             sets(variable, json_get_text(source, "from_env")))
             return true;
+        if (json_get_flag(source, "aws") && json_get_text(source, "from_env") &&
+            (sets(variable, "AWS_ACCESS_KEY_ID") || sets(variable, "AWS_SESSION_TOKEN")))
+            return true;
     }
     return sets_any(variable, needed) || sets_any(variable, for_dialling) || getenv("LD_PRELOAD");
 }

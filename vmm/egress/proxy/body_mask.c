@@ -45,14 +45,17 @@ static bool has_messages(const char *type)
             !strncasecmp(type, "application/connect+", 20));
 }
 
-int body_mask_begin(struct body_mask *mask, const struct http_message *response, struct error *err)
+int body_mask_begin(struct body_mask *mask, const struct http_message *request,
+                    const struct http_message *response, struct error *err)
 {
     SCOPED_BUFFER struct buffer codings = {0};
 
     list_codings(response, &codings);
     if (codings.size > 0)
         return inflate_scan_begin(&mask->compressed, codings.data, err);
+    /* An object store gives a download whatever type the guest asks for, so that is not enough. */
     mask->has_messages =
+        http_is_method(request, "POST") && has_messages(http_field(request, "Content-Type")) &&
         response->status == 200 && has_messages(http_field(response, "Content-Type"));
     mask->message_coding = http_field(response, "grpc-encoding");
     if (!mask->message_coding)

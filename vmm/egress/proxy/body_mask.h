@@ -17,8 +17,8 @@ struct body_mask {
 };
 
 /* Borrows from the response's head. Refuses an encoding that could hide a secret. */
-MUST_CHECK int body_mask_begin(struct body_mask *mask, const struct http_message *response,
-                               struct error *err);
+MUST_CHECK int body_mask_begin(struct body_mask *mask, const struct http_message *request,
+                               const struct http_message *response, struct error *err);
 void body_mask_free(struct body_mask *mask);
 
 /* Takes from the response's body, and appends what is safe to `out`. Sets `done` after the last of

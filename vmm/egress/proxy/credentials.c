@@ -43,7 +43,7 @@ static void remember(json_object *secret, struct buffer *patterns)
         known_secrets = entry;
     }
     const struct buffer *newest = &entry->values[entry->newest];
-    if (patterns->data && (newest->size != patterns->size ||
+    if (patterns->data && (!newest->data || newest->size != patterns->size ||
                            memcmp(newest->data, patterns->data, patterns->size) != 0)) {
         entry->newest = (entry->newest + 1) % VALUES_KEPT;
         buffer_free(&entry->values[entry->newest]);

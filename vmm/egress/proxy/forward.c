@@ -109,6 +109,34 @@ static const char *find_ambiguity(const struct forwarding *f)
     return found;
 }
 
+/* An earlier rule may keep the secret from a path. Another spelling must not get round it. */
+static bool evades_earlier_rule(const struct forwarding *f, const char *secret)
+{
+    json_object *plan = f->session->plan;
+    SCOPED_FREE char *simple = url_path_simplify(f->path);
+    const char *reason;
+    const ssize_t index = plan_match(plan, &f->route.endpoint, f->request->method, simple, &reason);
+
+    if (index < 0 || (size_t)index >= f->route.rule)
+        return false;
+    const char *earlier = json_get_text(plan_rule(plan, (size_t)index), "secret");
+    return !earlier || strcmp(earlier, secret) != 0;
+}
+
+/* The checks for a rule that has a secret. */
+static int check_secret_use(const struct forwarding *f, json_object *rule, struct error *err)
+{
+    if (!f->route.secure)
+        return fail(err, ERROR_DENIED, "the rule has a secret, which is sent only over https");
+    if (!strcasecmp(f->request->method, "TRACE"))
+        return fail(err, ERROR_DENIED, "the rule has a secret, which TRACE would send back");
+    if (evades_earlier_rule(f, json_get_text(rule, "secret")))
+        return fail(err, ERROR_DENIED, "the path is ambiguous: decoded, it is an earlier rule's");
+    if (json_get(rule, "paths", json_type_array) && http_field(f->request, "X-Amz-Copy-Source"))
+        return fail(err, ERROR_DENIED, "the rule has paths, and X-Amz-Copy-Source names another");
+    return 0;
+}
+
 static int decide(struct forwarding *f, struct error *err)
 {
     json_object *plan = f->session->plan;
@@ -128,10 +156,8 @@ static int decide(struct forwarding *f, struct error *err)
     /* A guest may speak plain HTTP to its own port, though the upstream needs TLS. */
     if (!f->route.secure && (json_get_text(rule, "secret") || f->route.endpoint.port == HTTPS_PORT))
         f->route.secure = guest_port_exists(plan, &f->route.endpoint);
-    if (json_get_text(rule, "secret") && !f->route.secure)
-        return fail(err, ERROR_DENIED, "the rule has a secret, which is sent only over https");
-    if (json_get_text(rule, "secret") && !strcasecmp(f->request->method, "TRACE"))
-        return fail(err, ERROR_DENIED, "the rule has a secret, which TRACE would send back");
+    if (json_get_text(rule, "secret") && check_secret_use(f, rule, err) < 0)
+        return -1;
     return egress_usage_allow(f->usage, f->route.rule, true, err);
 }
 

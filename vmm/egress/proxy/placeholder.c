@@ -8,40 +8,57 @@
 #include "vmm/egress/proxy/http.h"
 #include "vmm/egress/scrub.h"
 
-/* The most text that may surround a placeholder: a scheme, a user's name. With more, a guest could
- * push the secret to where a server cuts its echo short, and a part of a secret is not masked. */
-#define SURROUNDINGS_MAX 256
+/* The guest chooses what stands beside the secret, so little may. With more, it could push the
+ * secret to where a server cuts its echo short, and a part of a secret is not masked. */
+#define SCHEME_MAX 16
+#define BASIC_OTHER_MAX 64
 /* Some clients send their key twice. None sends it more often than this. */
 #define HEADERS_MAX 4
 #define BASIC "Basic "
+#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
-/* Whether servers take a credential from this header. They may store or show any other. Many of
- * those end in "key" or "token" too, such as Idempotency-Key and an object's metadata. */
+/* Whether the `size` bytes at `text` are one of the list's words, in any case. */
+static bool is_among(const char *text, size_t size, const char *list)
+{
+    for (size_t length; *list; list += length + (list[length] == ' ')) {
+        length = strcspn(list, " ");
+        if (length == size && !strncasecmp(text, list, size))
+            return true;
+    }
+    return false;
+}
+
+/* Whether servers take a credential from this header. They may store, show or forward any other,
+ * and many do so for every name under a prefix, such as X-Amz-Meta- or Upstash-Forward-. So a name
+ * must be a kind of credential, or X-KIND, or X-VENDOR-KIND with one word for the vendor, or else
+ * be listed whole. */
 static bool is_credential_header(const char *name)
 {
-    static const char *const endings[] = {
-        "auth", "authentication", "authorization", "credential", "credentials",   "jwt",
-        "key",  "password",       "secret",        "token",      "honeycombteam", "jfrogartapi"};
-    static const char *const stored[] = {
-        "blob",       "cache",     "continuation", "correlation", "csrf",      "dedup",
-        "encryption", "idempoten", "lease",        "locktoken",   "message",   "meta",
-        "next",       "object",    "ordering",     "pagetoken",   "partition", "propert",
-        "public",     "request",   "routing",      "shard",       "surrogate", "synctoken",
-        "tagging",    "trace",     "websocket",    "xsrf"};
-    SCOPED_FREE char *letters = memory_new(1, strlen(name) + 1);
-    size_t length = 0;
-    bool found = false;
+    static const char kinds[] =
+        "access-key access-token api-key api-secret api-token api_key apikey app-key app-token "
+        "application-key auth auth-key auth-token authentication authorization client-secret key "
+        "secret secret-key subscription-key subscription-token token";
+    static const char others[] =
+        "cf-access-client-secret cf-access-token cf-aig-authorization circle-token "
+        "dd-api-key dd-application-key deploy-token fastly-key helicone-auth job-token "
+        "ocp-apim-subscription-key private-token statsig-api-key unstructured-api-key "
+        "x-hasura-admin-secret x-honeycomb-team x-jfrog-art-api x-postmark-account-token "
+        "x-postmark-server-token xi-api-key";
+    static const char not_vendors[] =
+        "blob cache continuation correlation csrf custom dedup deduplication encryption forward "
+        "forwarded header idempotence idempotency idempotent info label lease lock message meta "
+        "metadata next object ordering original page partition prop property public request "
+        "routing shard surrogate sync tag trace xsrf";
 
-    for (; *name; name++) {
-        if (isalnum((unsigned char)*name))
-            letters[length++] = (char)tolower((unsigned char)*name);
-    }
-    for (size_t i = 0; i < ARRAY_LEN(endings); i++)
-        found |= length >= strlen(endings[i]) &&
-                 !strcmp(letters + length - strlen(endings[i]), endings[i]);
-    for (size_t i = 0; i < ARRAY_LEN(stored); i++)
-        found &= !strstr(letters, stored[i]);
-    return found;
+    if (is_among(name, strlen(name), kinds) || is_among(name, strlen(name), others))
+        return true;
+    if (strncasecmp(name, "X-", 2) != 0)
+        return false;
+    const char *vendor = name + 2;
+    const char *end = vendor + strspn(vendor, LETTERS "0123456789");
+    return is_among(vendor, strlen(vendor), kinds) ||
+           (*end == '-' && is_among(end + 1, strlen(end + 1), kinds) &&
+            !is_among(vendor, (size_t)(end - vendor), not_vendors));
 }
 
 static char *encode(const char *text)
@@ -59,12 +76,29 @@ char *placeholder_encode_basic(const char *user, const char *password)
     return encode(pair);
 }
 
-/* These two return NULL unless `text` holds the placeholder. */
+/* Whether a value has the form [SCHEME ][PARAMETER=]PLACEHOLDER, with or without quotes. A server
+ * decodes what follows "Basic", and could echo the secret in that form, which is not masked. */
+static bool has_known_form(const char *text, const char *found, const char *after)
+{
+    const size_t scheme = strspn(text, LETTERS "-");
+
+    if (text + scheme < found && text[scheme] == ' ') {
+        if (scheme > SCHEME_MAX || strcasestr(text, "Basic"))
+            return false;
+        text += scheme + 1;
+    }
+    const bool quoted = found > text && found[-1] == '"';
+    const size_t before = (size_t)(found - text) - quoted;
+    return !strcmp(after, quoted ? "\"" : "") &&
+           (before == 0 || is_among(text, before, "token= key= apikey= api_key="));
+}
+
+/* These two return NULL unless `text` holds the placeholder where a client would put its key. */
 static char *replace_plain(const char *text, const char *placeholder, const char *value)
 {
     const char *found = strstr(text, placeholder);
 
-    if (!found || strlen(text) > strlen(placeholder) + SURROUNDINGS_MAX)
+    if (!found || !has_known_form(text, found, found + strlen(placeholder)))
         return NULL;
     return text_format("%.*s%s%s", (int)(found - text), text, value, found + strlen(placeholder));
 }
@@ -77,12 +111,16 @@ static char *replace_basic(const char *text, const char *placeholder, const char
 
     if (strncasecmp(text, BASIC, strlen(BASIC)) != 0 ||
         base64_decode(&pair, text + strlen(BASIC), strlen(text) - strlen(BASIC), &ignored) < 0 ||
-        pair.size == 0 || strlen(pair.data) != pair.size)
+        pair.size == 0 || strlen(pair.data) != pair.size ||
+        pair.size > strlen(placeholder) + 1 + BASIC_OTHER_MAX)
         return NULL;
-    SCOPED_FREE char *replaced = replace_plain(pair.data, placeholder, value);
-    if (!replaced)
+    char *password = pair.data;
+    const char *user = strsep(&password, ":");
+    const bool is_password = password && !strcmp(password, placeholder);
+    if (!password || (!is_password && strcmp(user, placeholder) != 0))
         return NULL;
-    SCOPED_FREE char *encoded = encode(replaced);
+    SCOPED_FREE char *encoded = is_password ? placeholder_encode_basic(user, value)
+                                            : placeholder_encode_basic(value, password);
     scrub_add(patterns, encoded);
     return text_format(BASIC "%s", encoded);
 }
@@ -113,25 +151,26 @@ void placeholder_replace(json_object *secret, const char *value, struct buffer *
     const char *named = json_get_text(secret, "header");
     const char *own = named ? named : "Authorization";
     const bool has_form = json_get_text(secret, "format") || json_get_text(secret, "basic_user");
-    SCOPED_BUFFER struct buffer given = *fields;
-    size_t followed = 0;
-    bool followed_own = false;
+    SCOPED_BUFFER struct buffer followed = {0};
+    size_t count = 0;
 
-    *fields = (struct buffer){0};
-    for (const char *name = NULL; (name = http_next(&given, name));) {
-        const bool is_own = !strcasecmp(name, own);
-        const char *text = http_value(name);
-        SCOPED_FREE char *replaced = NULL;
-
-        if (followed < HEADERS_MAX && (is_own ? !has_form : is_credential_header(name)) &&
-            !(replaced = replace_basic(text, placeholder, value, patterns)))
-            replaced = replace_plain(text, placeholder, value);
-        http_add(fields, name, replaced ? replaced : text);
-        followed += replaced != NULL;
-        followed_own |= replaced && is_own;
+    for (const char *name = NULL;
+         !has_form && count < HEADERS_MAX && (name = http_next(fields, name));) {
+        if (named ? strcasecmp(name, named) != 0 : !is_credential_header(name))
+            continue;
+        SCOPED_FREE char *replaced = replace_basic(http_value(name), placeholder, value, patterns);
+        if (replaced || (replaced = replace_plain(http_value(name), placeholder, value))) {
+            http_add(&followed, name, replaced);
+            count++;
+        }
     }
-    if (followed == 0 || has_form || (named && !followed_own)) {
+    if (count == 0) {
         SCOPED_FREE char *formatted = format_value(secret, own, value);
-        http_set(fields, own, formatted);
+        http_add(&followed, own, formatted);
     }
+    /* With a key of its own in these headers, the guest would send the secret to its own account.
+     */
+    http_remove(fields, own);
+    for (const char *name = NULL; (name = http_next(&followed, name));)
+        http_set(fields, name, http_value(name));
 }

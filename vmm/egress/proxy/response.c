@@ -166,7 +166,7 @@ static int begin_response(struct exchange *x, struct error *err)
         return 0;
     }
     if (response->has_body && x->masks.patterns.size > 0 &&
-        (body_mask_begin(&x->body, response, err) < 0 || choose_cut(x, err) < 0))
+        (body_mask_begin(&x->body, &x->request, response, err) < 0 || choose_cut(x, err) < 0))
         return -1;
     x->keep_alive = !switches && !x->guest.is_1_0 && x->request.keeps_alive && x->request.complete;
     x->answered = true;

@@ -104,8 +104,8 @@ static int dial(struct session *session, struct upstream *upstream, enum upstrea
                 struct error *err)
 {
     const struct route *route = &upstream->route;
-    const bool plain_http =
-        use != UPSTREAM_TUNNEL && !route->secure && (!session->connected || session->direct);
+    const bool plain_http = use != UPSTREAM_TUNNEL && !route->secure && !session->http2 &&
+                            (!session->connected || session->direct);
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
     struct gateway_answer answer;
 
