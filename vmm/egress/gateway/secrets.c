@@ -18,13 +18,19 @@
 #define EXCHANGE_TTL (300 * SECOND)
 /* An AWS key is renewed this long before its Expiration, or at half its life if that is later. */
 #define EXPIRY_MARGIN (300 * SECOND)
+/* After a command fails, or gives a key that has expired, it is not run again for this long. Each
+ * of the guest's requests would otherwise be a login. */
+#define COMMAND_PAUSE (5 * SECOND)
 
 struct secret {
     const char *name;
     json_object *source;
     pthread_mutex_t lock;
     char value[SECRET_SIZE_MAX + 1];
-    int64_t expiry; /* in wall-clock time, which advances while the host is suspended */
+    int64_t expiry;         /* in wall-clock time, which advances while the host is suspended */
+    int64_t key_expiration; /* an AWS key's own, or else 0 */
+    bool failed;            /* whether the latest reading did */
+    struct error failure;
     struct secret *next;
 };
 
@@ -93,25 +99,43 @@ static int store_value(struct secret *secret, struct buffer *text, struct error 
     return 0;
 }
 
-static int renew(struct secret *secret, int64_t sandbox_end, struct error *err)
+static int read_value(struct secret *secret, int64_t sandbox_end, int64_t pause, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
     const int64_t ttl = time_to_live(secret->source);
     const int64_t now = calendar_now();
     int64_t expiration = NO_DEADLINE;
 
-    if (now < secret->expiry)
-        return 0;
     if (read_source(secret, sandbox_end, &text, err) < 0 ||
         (json_get_flag(secret->source, "aws") &&
          aws_key_compact(&text, json_get_text(secret->source, "from_env"), &expiration, err) < 0) ||
         store_value(secret, &text, err) < 0)
         return fail_within(err, "cannot read the secret '%s'", secret->name);
     secret->expiry = ttl ? now + ttl : NO_DEADLINE;
-    if (expiration != NO_DEADLINE)
-        secret->expiry =
-            MIN(secret->expiry, expiration - MIN(EXPIRY_MARGIN, (expiration - now) / 2));
+    secret->key_expiration = expiration == NO_DEADLINE ? 0 : expiration;
+    if (expiration != NO_DEADLINE) {
+        const int64_t due = expiration - MIN(EXPIRY_MARGIN, (expiration - now) / 2);
+        const int64_t earliest = calendar_now() + pause;
+        secret->expiry = MIN(secret->expiry, MAX(due, earliest));
+    }
     return 0;
+}
+
+/* A key that has not yet expired stays in use while it cannot be renewed. */
+static int renew(struct secret *secret, int64_t sandbox_end, struct error *err)
+{
+    const int64_t pause =
+        json_length(json_get(secret->source, "from_command", json_type_array)) ? COMMAND_PAUSE : 0;
+
+    if (calendar_now() >= secret->expiry) {
+        secret->failed = read_value(secret, sandbox_end, pause, &secret->failure) < 0;
+        if (secret->failed)
+            secret->expiry = calendar_now() + pause;
+    }
+    if (!secret->failed || calendar_now() < secret->key_expiration)
+        return 0;
+    *err = secret->failure;
+    return -1;
 }
 
 static int check_identity_key(struct error *err)
