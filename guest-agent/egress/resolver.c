@@ -100,7 +100,8 @@ static struct dns_reply reply_to_reverse(const struct resolver *resolver)
     struct in_addr address = {0};
 
     if (query->type == DNS_PTR && ends_with(query->name, REVERSE_ZONE))
-        memcpy(reversed, query->name, strlen(query->name) - strlen(REVERSE_ZONE));
+        snprintf(reversed, sizeof(reversed), "%.*s",
+                 (int)(strlen(query->name) - strlen(REVERSE_ZONE)), query->name);
     inet_pton(AF_INET, reversed, &address);
     address.s_addr = __builtin_bswap32(address.s_addr);
     const char *name = name_table_find(&resolver->names, address);

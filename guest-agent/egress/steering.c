@@ -78,7 +78,7 @@ static int load_program(int targets, int sockets)
         /* index = targets[key] */
         SET_MAP(BPF_REG_1, targets),
         MOVE(BPF_REG_2, BPF_REG_10),
-        {BPF_ALU64 | BPF_ADD | BPF_K, BPF_REG_2, 0, 0, IN_KEY(bits)},
+        {BPF_ALU64 | BPF_ADD, BPF_REG_2, 0, 0, IN_KEY(bits)},
         CALL(map_lookup_elem),
         SKIP_IF_NULL(12),
         /* socket = sockets[index] */
