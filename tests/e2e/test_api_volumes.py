@@ -9,6 +9,7 @@ from harness import PATIENCE, assert_refused, wait_until
 from native_api import Sandbox, shared_server
 from policies import ENGINE, tool
 from server import Server
+from small_disk import on_tmpfs
 from test_e2b_sdk import client
 from volumes import archive_of, described, files_in, new_volume, session, succeed
 
@@ -87,6 +88,49 @@ def test_each_key_from_the_environment_has_its_own_volumes(fresh_mayfly):
     succeed(fresh_mayfly, "volume", "remove", "data", "--key", second["key_id"])
     with Server(fresh_mayfly, POLICY, "--pool", 0, key="a" * 40) as server:
         assert server.get(f"/volumes/{first['volumeID']}").json == first
+
+
+@pytest.mark.no_vm
+def test_deletes_cannot_fill_the_audit_log(vmless_mayfly):
+    with shared_server(vmless_mayfly, POLICY, "--audit-rate", "64K") as server:
+        about = server.post("/volumes", {"name": "data"}).json
+        server.write_policy({**POLICY, "volumes": {"read_only": ["data"]}})
+        server.restart()
+        content = f"/volumecontent/{about['volumeID']}/path?path=/{'x' * 4000}"
+        for target, key in (content, about["token"]), ("/v1/volumes/data", server.key):
+            wait_until(lambda: server.request("DELETE", target, key=key).status == 429)
+        assert server.audit.stat().st_size < 128 * 1024
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_revoking_a_key_stops_its_import(mayfly):
+    with shared_server(mayfly, POLICY) as server:
+        key_id = create(server, "revoked", key=server.bob)["key_id"]
+        archive = archive_of({"late": b"x"})
+        upload = server.send("POST", "/v1/volumes/revoked/import", archive[:-1],
+                             {**TAR, "Content-Length": len(archive)}, server.bob)
+        wait_until(lambda: described(mayfly, "revoked")["state"] == "in_use")
+        assert server.request("DELETE", "/v1/keys/bob", key=server.admin).status < 300
+        upload.send(archive[-1:])
+        assert upload.getresponse().status == 401
+    assert not files_in(succeed(mayfly, "volume", "export", "revoked", "-", "--key", key_id,
+                                text=False))
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_key_whose_volume_fills_the_host_pays_for_it_and_can_still_export(mayfly):
+    with on_tmpfs(mayfly, "256M") as small, shared_server(small, POLICY) as server:
+        assert server.post("/v1/volumes", {"name": "big"}).status == 201
+        script = """python3 -c 'import os, time
+for n in range(250): open(f"/v/{n}", "wb").write(b"y" * 2**20); os.sync(); time.sleep(0.1)'"""
+        result = server.sh(script, volumes=["big:/v"], timeout="10m", disk="64M").json
+        assert result["error"]["code"] == "disk_full"
+        assert "over its share" in result["error"]["message"]
+        assert server.sh("true").refusal == (429, "quota_exceeded")
+        assert server.sh("yes | head -c 60M >a; sync", key=server.bob).json["ok"]
+        assert files_in(server.get("/v1/volumes/big/export").body)["100"] == b"y" * 2**20
 
 
 @pytest.mark.long
@@ -186,6 +230,7 @@ def test_forks_share_a_read_only_volume_and_a_snapshot_has_none(mayfly):
             assert forked.status == 201, forked.body
             with Sandbox(server, about=forked.json["sandboxes"][0]) as fork:
                 assert output(server, "cat /v/a", f"{fork.path}/exec") == "shared\n"
+                assert server.audited(fork.id)["start"]["volumes"][0]["name"] == "cache"
                 assert len(server.get("/v1/volumes/cache").json["sandboxes"]) == 2
                 assert server.post(f"{fork.path}/pause").status == 200
                 again = server.post(f"{fork.path}/fork").json["sandboxes"][0]

@@ -187,6 +187,7 @@ def test_an_import_loses_nothing(mayfly):
     assert_refused(import_(archive_of({"b": b""})), "not empty")
     large = {"b": os.urandom(MIB)}
     for data, words in [(archive_of(large)[:MIB // 2], "EOF"), (b"", "no bytes"),
+                        (archive_of({"a": bytes(9728), "b": b""})[:10240], "cut short"),
                         (archive_of(large, "gz")[:-4], "unexpected end"),
                         (b"PK\3\4", "must be tar"), (archive_of({"../out": b""}), "'..'"),
                         (archive_of({"b": bytes(20 * MIB)}, "gz"), "does not fit")]:
@@ -205,6 +206,7 @@ def test_a_damaged_file_system_is_refused_and_left(mayfly):
     with disk.open("r+b") as file:
         file.write(b"\xff" * 4096)
     before = disk.read_bytes()
+    os.truncate(disk, 17 * MIB)
     assert_refused(mayfly.sh("true", "--volume", f"{name}:/v"), name, "damaged")
     assert disk.read_bytes() == before
     os.truncate(disk, MIB)
@@ -273,6 +275,7 @@ def test_a_policy_grants_limits_and_records(fresh_mayfly):
     events = governed.events("volume")
     assert [(each["action"], each["name"], each["error"]) for each in events] == [
         ("create", "a", "denied"), ("remove", "cache", "denied"),
+        ("export", "cache", "denied"), ("import", "work-1", "denied"),
         ("create", "work-1", "quota_exceeded"), ("create", "work-1", None),
         ("create", "work-2", None), ("create", "work-3", "quota_exceeded"),
         ("remove", "work-2", None)]

@@ -25,7 +25,8 @@ static const char export_script[] =
     " --anchored --exclude=./.mayfly-import .";
 
 /* The archive is unpacked beside the volume's files, so a bad one loses nothing. With a $1, they
- * are then replaced. */
+ * are then replaced. tar accepts an archive that stops between two files, so its listing must show
+ * that it met the end marker. */
 static const char import_script[] =
     "set -e -o pipefail; cd /volume; new=.mayfly-import; rm -rf $new\n"
     "[ -n \"$1\" ] || [ -z \"$(ls -A)\" ] || exit 3\n"
@@ -43,12 +44,14 @@ static const char import_script[] =
     "  425a683?3141) decode='through bz2';;\n"
     "  *) decode=cat;;\n"
     "esac\n"
-    "cat /tmp/start - | $decode | { tar -xpf - -C $new " TAR_OPTIONS " && cat >/dev/null; }\n"
+    "cat /tmp/start - | $decode | { tar -xpvRf - -C $new " TAR_OPTIONS " && cat >/dev/null; } |\n"
+    "  tail -n 1 >/tmp/last\n"
+    "grep -q 'Block of NULs' /tmp/last || { echo 'the archive was cut short' >&2; exit 1; }\n"
     "find . -mindepth 1 -maxdepth 1 ! -name $new -exec rm -rf {} +\n"
     "find $new -mindepth 1 -maxdepth 1 -exec mv -t . {} +\n"
     "chown --reference=$new .; chmod --reference=$new .\n";
 
-static int decide(const struct policy *policy, const char *name, bool writes, struct error *err)
+int volume_decide(const struct policy *policy, const char *name, bool writes, struct error *err)
 {
     SCOPED_DECISION struct decision decision = {.grants = json_new_array()};
 
@@ -90,8 +93,17 @@ int volume_admit(const struct sandbox_request *caller, const struct volume *volu
 
     if (path)
         json_set_path(details, "path", path, "");
-    return record(caller, volume->id, details, decide(caller->policy, volume->name, writes, err),
-                  err);
+    return record(caller, volume->id, details,
+                  volume_decide(caller->policy, volume->name, writes, err), err);
+}
+
+int volume_refuse(const struct sandbox_request *caller, const char *action, const char *name,
+                  const char *path, struct error *err)
+{
+    json_object *details = describe_action(caller, action, name);
+
+    json_set_path(details, "path", path, "");
+    return record(caller, name, details, -1, err);
 }
 
 /* The quota counts sizes, not what is used, so that a volume never meets it half-way. */
@@ -149,8 +161,9 @@ int volume_create(const struct sandbox_request *caller, const char *id, const ch
         return -1;
     json_object *details = describe_action(caller, "create", name);
     json_set_int(details, "size", (int64_t)size);
-    const int status =
-        decide(caller->policy, name, true, err) < 0 ? -1 : check_room(caller, name, size, err);
+    const int status = volume_decide(caller->policy, name, true, err) < 0
+                           ? -1
+                           : check_room(caller, name, size, err);
     if (record(caller, id, details, status, err) < 0)
         return -1;
 
@@ -174,7 +187,7 @@ int volume_remove(const struct sandbox_request *caller, const char *name, struct
     if (lock < 0 || (volume_open(&volume, caller->volume_owner, name, err) < 0 &&
                      err->code != ERROR_NOT_SUPPORTED))
         return -1;
-    const int status = decide(caller->policy, name, true, err) < 0
+    const int status = volume_decide(caller->policy, name, true, err) < 0
                            ? -1
                            : volume_store_check_unused(caller->volume_owner, name, err);
     if (record(caller, volume.id ?: name, describe_action(caller, "remove", name), status, err) < 0)

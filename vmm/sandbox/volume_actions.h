@@ -21,6 +21,12 @@ MUST_CHECK int volume_remove(const struct sandbox_request *caller, const char *n
  * NULL. */
 MUST_CHECK int volume_admit(const struct sandbox_request *caller, const struct volume *volume,
                             const char *action, const char *path, bool writes, struct error *err);
+/* Asks the policy, which may be NULL, and records nothing. */
+MUST_CHECK int volume_decide(const struct policy *policy, const char *name, bool writes,
+                             struct error *err);
+/* Records the refusal in `err` of an action on a volume that need not exist, and fails. */
+MUST_CHECK int volume_refuse(const struct sandbox_request *caller, const char *action,
+                             const char *name, const char *path, struct error *err);
 
 enum volume_job {
     VOLUME_EXPORT,      /* writes a tar archive to stdout */

@@ -115,6 +115,15 @@ int volume_mounts_gather(struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
+bool volume_mounts_are_written(json_object *spec)
+{
+    for (size_t i = 0; i < json_length(mounts_of(spec)); i++) {
+        if (!json_get_flag(json_object_array_get_idx(mounts_of(spec), i), "read_only"))
+            return true;
+    }
+    return false;
+}
+
 uint64_t volume_mounts_size(json_object *spec)
 {
     uint64_t size = 0;
@@ -128,7 +137,7 @@ int64_t volume_mounts_sync_timeout(json_object *spec)
 {
     const uint64_t memory = spec_vm_size(spec_part(spec, "vm")).memory;
 
-    return SYNC_TIMEOUT + SYNC_TIMEOUT_PER_GIB * (int64_t)(memory / GIB);
+    return mounts_of(spec) ? SYNC_TIMEOUT + SYNC_TIMEOUT_PER_GIB * (int64_t)(memory / GIB) : 0;
 }
 
 int volume_mounts_finish(struct sandbox *sandbox, struct error *err)

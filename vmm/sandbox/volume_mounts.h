@@ -16,7 +16,9 @@ MUST_CHECK int volume_mounts_finish(struct sandbox *sandbox, struct error *err);
  * snapshot. A copy of its disk alone always can, and leaves out the volumes that it cannot have. */
 MUST_CHECK int volume_mounts_check_copy(json_object *spec, bool for_fork, bool disk_only,
                                         struct error *err);
+/* Whether a sandbox has any volume that is not read-only. */
+bool volume_mounts_are_written(json_object *spec);
 /* The sizes of a sandbox's volumes together. `spec` may be NULL. */
 uint64_t volume_mounts_size(json_object *spec);
-/* How long its guest gets to write back its caches, when it ends. */
+/* How long its guest gets to write back its caches, when it ends; 0 with no volume. */
 int64_t volume_mounts_sync_timeout(json_object *spec);

@@ -122,7 +122,18 @@ static json_object *find_mount(const struct sandbox_entry *entry, const char *na
     return NULL;
 }
 
-/* Returns [{id, state, read_only}], and forgets the sandboxes that have gone. One that cannot be
+static void append_user(json_object *users, const char *id, enum sandbox_state state,
+                        bool read_only)
+{
+    json_object *user = json_new_object();
+
+    json_set_text(user, "id", id);
+    json_set_text(user, "state", sandbox_state_name(state));
+    json_set_flag(user, "read_only", read_only);
+    json_append(users, user);
+}
+
+/* Returns [{id, state, read_only}], and forgets the sandboxes that have gone. Whatever cannot be
  * read might be a paused writer. */
 static json_object *list_users(int folder, const char *name, const char *except)
 {
@@ -130,7 +141,10 @@ static json_object *list_users(int folder, const char *name, const char *except)
     json_object *users = json_new_array();
     struct error err;
 
-    (void)!tree_list(folder, &listing);
+    if (tree_list(folder, &listing) < 0) {
+        append_user(users, "(unknown)", SANDBOX_PAUSED, false);
+        return users;
+    }
     for (int i = 0; i < listing.count; i++) {
         const char *file = listing.entries[i]->d_name;
         SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
@@ -145,12 +159,8 @@ static json_object *list_users(int folder, const char *name, const char *except)
             unlinkat(folder, file, 0);
             continue;
         }
-        json_object *user = json_new_object();
-        json_set_text(user, "id", id);
-        json_set_text(user, "state", sandbox_state_name(opened ? entry.state : SANDBOX_PAUSED));
-        json_set_flag(user, "read_only",
-                      opened && json_get_flag(find_mount(&entry, name), "read_only"));
-        json_append(users, user);
+        append_user(users, id, opened ? entry.state : SANDBOX_PAUSED,
+                    opened && json_get_flag(find_mount(&entry, name), "read_only"));
     }
     return users;
 }
@@ -237,6 +247,10 @@ static int open_disk(const struct volume *volume, bool read_only, struct error *
     if (!S_ISREG(info.st_mode) || (uint64_t)info.st_size < volume->size)
         return fail(err, ERROR_NOT_SUPPORTED, "the volume '%s' has a disk that was cut short",
                     volume->name);
+    /* Only a subverted monitor could have made it longer. */
+    if (!read_only && (uint64_t)info.st_size > volume->size &&
+        ftruncate(disk, (off_t)volume->size) < 0)
+        return fail_errno(err, "cannot open the volume '%s'", volume->name);
     return fd_take(&disk);
 }
 

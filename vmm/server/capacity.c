@@ -344,6 +344,12 @@ struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory,
 {
     if (memory > 0 && usage_check_disk(tenant, err) < 0)
         return NULL;
+    return capacity_enter_to_read(tenant, memory, err);
+}
+
+struct reservation *capacity_enter_to_read(const struct tenant *tenant, uint64_t memory,
+                                           struct error *err)
+{
     HOLD(&mutex);
     struct account *account = open_account(tenant);
     struct key_vms *vms = account->vms;

@@ -18,6 +18,9 @@ void capacity_configure(size_t queue_max, int64_t timeout, uint64_t unread_max);
  */
 MUST_CHECK struct reservation *capacity_enter(const struct tenant *tenant, uint64_t memory,
                                               struct error *err);
+/* The same, even for a key that is over its share of the disk, so that it can get its files out. */
+MUST_CHECK struct reservation *capacity_enter_to_read(const struct tenant *tenant, uint64_t memory,
+                                                      struct error *err);
 /* For a VM that is running already: it counts like any other, but is never refused. */
 MUST_CHECK struct reservation *capacity_adopt(const struct tenant *tenant, uint64_t memory);
 /* For a run whose client is told that it was accepted. Its wait then has no timeout, and is refused

@@ -5,6 +5,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/volume_mounts.h"
 #include "vmm/sandbox/volume_store.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/host_disk.h"
@@ -237,6 +238,54 @@ static void relieve_disk(struct sampler *sampler)
     relieve(SCRATCH_USED, limit, 0);
 }
 
+static bool writes_volume(const struct sandbox_usage *sandbox)
+{
+    SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
+
+    return store_open(&entry, sandbox->id, &(struct error){0}) == 0 &&
+           volume_mounts_are_written(entry.spec);
+}
+
+static void end_volume_writers(const struct key_usage *key, struct holding holding, uint64_t share)
+{
+    struct error err;
+
+    for (struct sandbox_usage *each = usage_table.sandboxes; each; each = each->next) {
+        if (each->key != key || each->evicted || each->ended || !writes_volume(each))
+            continue;
+        holding.largest = key->gauges[GAUGE_VOLUMES];
+        holding.largest_id = each->id;
+        each->evicted = pressure_evict(PRESSURE_DISK, &holding, share, &err) == 0;
+        if (!each->evicted)
+            log_failure("kill_failed", &err);
+    }
+}
+
+/* Ending a sandbox frees nothing of its volumes, so this cannot wait until the disk is short. The
+ * share is that of usage_check_disk(): it leaves as much for one more key. */
+static void stop_volume_growth(void)
+{
+    const size_t count = usage_table.key_count + 1;
+
+    for (struct key_usage *key = usage_table.keys; key; key = key->next) {
+        const bool grew = key->gauges[GAUGE_VOLUMES] > key->volumes_before;
+        uint64_t there_is = usage_table.disk_spare;
+        uint64_t share;
+
+        key->volumes_before = key->gauges[GAUGE_VOLUMES];
+        if (!grew || !share_applies(account_by_id(key->id)))
+            continue;
+        SCOPED_FREE struct holding *keys = memory_new(count, sizeof(*keys));
+        list_holdings(SCRATCH_USED, keys);
+        for (size_t i = 0; i < count; i++)
+            there_is += keys[i].total;
+        keys[count - 1].total = there_is;
+        pressure_choose(keys, count, there_is, &share);
+        if (lasting_of(key) > share)
+            end_volume_writers(key, keys[key->position], share);
+    }
+}
+
 /* Admission leaves room for one more key, but idle sandboxes can then grow into that. With no
  * overcommit they cannot. */
 static void relieve_memory(struct sampler *sampler, bool is_short, int64_t now)
@@ -284,6 +333,7 @@ static void run_round(struct sampler *sampler)
     release_idle_memory(now);
     relieve_memory(sampler, memory_is_short, now);
     relieve_disk(sampler);
+    stop_volume_growth();
 }
 
 static _Noreturn void *sampler_main(void *unused)

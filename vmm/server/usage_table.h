@@ -22,8 +22,9 @@ struct key_usage {
     char name[sizeof(((struct tenant *)NULL)->name)];
     size_t position; /* from 0, in the order in which they were added */
     uint64_t gauges[GAUGE_COUNT];
-    uint64_t unused; /* of the memory that its sandboxes were promised */
-    uint64_t saving; /* the likely size of the snapshots that it is making */
+    uint64_t unused;         /* of the memory that its sandboxes were promised */
+    uint64_t saving;         /* the likely size of the snapshots that it is making */
+    uint64_t volumes_before; /* GAUGE_VOLUMES, at the sampler's last round */
     struct key_usage *next;
 };
 

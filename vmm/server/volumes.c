@@ -18,12 +18,13 @@
 
 #define PIECE_SIZE (256 * KIB)
 #define CLIENT_CHECK_INTERVAL (100 * MILLISECOND)
+#define GRANT_CHECK_MS 500
 /* An archive has a header for each file, and may hold sparse files in full. */
 #define ARCHIVE_SIZE_FACTOR 4
 
 /* A call's place in the queue for a volume. */
 struct turn {
-    const char *volume; /* its id */
+    const struct volume *volume;
     bool writes;
     struct turn *next;
 };
@@ -35,7 +36,7 @@ static struct turn *turns; /* newest first */
 static bool must_wait(const struct turn *turn)
 {
     for (const struct turn *earlier = turn->next; earlier; earlier = earlier->next) {
-        if ((turn->writes || earlier->writes) && !strcmp(turn->volume, earlier->volume))
+        if ((turn->writes || earlier->writes) && !strcmp(turn->volume->id, earlier->volume->id))
             return true;
     }
     return false;
@@ -48,12 +49,14 @@ static int turn_await(struct turn *turn, const struct http_call *call, struct er
 
     turn->next = turns;
     turns = turn;
-    while (must_wait(turn)) {
+    while (volumes_check_grant(call, turn->volume, turn->writes, err) == 0) {
+        if (!must_wait(turn))
+            return 0;
         if (fd_wait(exchange_gone(call->x), POLLIN, clock_now()) == 0)
             return fail(err, ERROR_CLIENT_GONE, "the client left while the volume was busy");
         condition_wait(&turns_changed, &turns_mutex, clock_now() + CLIENT_CHECK_INTERVAL);
     }
-    return 0;
+    return -1;
 }
 
 static void turn_end(struct turn *turn)
@@ -90,13 +93,26 @@ int volumes_create(const struct http_call *call, const char *name, uint64_t size
     return volume_open(volume, call->tenant->volume_owner, name, err);
 }
 
-/* An admin needs no grant, so its policy only says where the log is. */
+int volumes_check_grant(const struct http_call *call, const struct volume *volume, bool writes,
+                        struct error *err)
+{
+    SCOPED_TENANT struct tenant *now = tenants_find(call->tenant->id);
+
+    if (!now || strcmp(now->volume_owner, call->tenant->volume_owner) != 0)
+        return fail(err, ERROR_UNAUTHORIZED, "the key has been revoked, or has expired");
+    return volume_decide(now->policy, volume->name, writes, err);
+}
+
+/* An admin needs no grant, so its policy only says where the log is. No share refuses a DELETE, but
+ * one that fails can be repeated, and is recorded each time. */
 int volumes_remove(const struct http_call *call, const char *owner, const char *name,
                    struct error *err)
 {
     struct sandbox_request caller = caller_of(call);
     struct audit_settings audit = {caller.audit_file, .key_file = caller.audit_key_file};
 
+    if (share_take(account_of(call->tenant), RESOURCE_AUDIT, 0, err) < 0)
+        return -1;
     if (owner) {
         policy_complete_audit(TAKE(caller.policy), &audit);
         caller.audit_file = audit.path;
@@ -108,6 +124,7 @@ int volumes_remove(const struct http_call *call, const char *owner, const char *
 
 struct helper {
     struct tenant *tenant;
+    bool writes;
     struct sandbox_request request;
     struct volume_helper storage;
     struct supervisor_handle supervisor;
@@ -120,8 +137,8 @@ struct helper {
 static void helper_init(struct helper *helper, const struct http_call *call,
                         const struct volume *volume, enum volume_job job)
 {
-    *helper =
-        (struct helper){call->tenant, caller_of(call), .supervisor = SUPERVISOR_NONE, .stream = -1};
+    *helper = (struct helper){call->tenant, volume_job_writes(job), caller_of(call),
+                              .supervisor = SUPERVISOR_NONE, .stream = -1};
     volume_helper_prepare(&helper->storage, &helper->request, volume, job);
     sandbox_result_init(&helper->result);
     node_tag(helper->result.id);
@@ -138,8 +155,8 @@ static bool helper_advance(struct helper *helper, enum sandbox_stage goal)
     do {
         stage = sandbox_advance(helper->sandbox);
         if (stage == SANDBOX_ADMITTED)
-            helper->reservation =
-                capacity_enter(helper->tenant, front_request_memory(&helper->request), &err);
+            helper->reservation = (helper->writes ? capacity_enter : capacity_enter_to_read)(
+                helper->tenant, front_request_memory(&helper->request), &err);
         if (stage == SANDBOX_ADMITTED && helper->reservation)
             front_provide_vm(helper->sandbox, helper->reservation, helper->request.cancel,
                              &helper->supervisor);
@@ -194,7 +211,7 @@ int volumes_call(const struct http_call *call, const struct volume *volume, json
     const struct sandbox_request caller = caller_of(call);
     const int gone = exchange_gone(call->x);
     SCOPED_ENTRY struct sandbox_entry writer = SANDBOX_ENTRY_NONE;
-    SCOPED(turn_end) struct turn turn = {volume->id, .writes = writes};
+    SCOPED(turn_end) struct turn turn = {volume, .writes = writes};
     struct helper helper;
     struct error ignored;
 
@@ -225,20 +242,29 @@ static void *helper_main(void *argument)
     return NULL;
 }
 
-static int await_stream(const struct http_call *call, int stream, short events, struct error *err)
+/* Waits until the helper can give or take more of an archive, for as long as that is granted. */
+static int await_stream(const struct http_call *call, const struct turn *turn, int stream,
+                        struct error *err)
 {
-    struct pollfd waits[] = {{stream, events, 0}, {exchange_gone(call->x), POLLIN, 0}};
+    struct pollfd waits[] = {{stream, turn->writes ? POLLOUT : POLLIN, 0},
+                             {exchange_gone(call->x), POLLIN, 0}};
 
-    if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1)) < 0 || waits[1].revents)
-        return fail(err, ERROR_CLIENT_GONE, "the client has gone");
+    do {
+        if (TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), GRANT_CHECK_MS)) < 0 ||
+            waits[1].revents)
+            return fail(err, ERROR_CLIENT_GONE, "the client has gone");
+        if (volumes_check_grant(call, turn->volume, turn->writes, err) < 0)
+            return -1;
+    } while (!waits[0].revents);
     return 0;
 }
 
 /* These two succeed if the helper stops early, since its result then says why. */
 
-static int send_archive(const struct http_call *call, int stream, char *piece, struct error *err)
+static int send_archive(const struct http_call *call, const struct turn *turn, int stream,
+                        char *piece, struct error *err)
 {
-    while (await_stream(call, stream, POLLIN, err) == 0) {
+    while (await_stream(call, turn, stream, err) == 0) {
         const ssize_t size = read(stream, piece, PIECE_SIZE);
 
         if (size <= 0)
@@ -253,20 +279,23 @@ static int send_archive(const struct http_call *call, int stream, char *piece, s
     return -1;
 }
 
-static int receive_archive(const struct http_call *call, int stream, char *piece, struct error *err)
+static int receive_archive(const struct http_call *call, const struct turn *turn, int stream,
+                           char *piece, struct error *err)
 {
     ssize_t size;
 
     while ((size = exchange_read(call->x, piece, PIECE_SIZE, err)) > 0) {
         for (ssize_t done = 0, sent; done < size; done += sent) {
-            if (await_stream(call, stream, POLLOUT, err) < 0)
+            if (await_stream(call, turn, stream, err) < 0)
                 return -1;
             sent = send(stream, piece + done, (size_t)(size - done), MSG_DONTWAIT | MSG_NOSIGNAL);
             if (sent < 0)
                 return 0;
         }
     }
-    return size < 0 ? -1 : shutdown(stream, SHUT_WR);
+    if (size < 0 || volumes_check_grant(call, turn->volume, true, err) < 0)
+        return -1;
+    return shutdown(stream, SHUT_WR);
 }
 
 /* After a failure here the helper is cancelled, so that it never takes part of an archive for the
@@ -276,7 +305,7 @@ int volumes_transfer(const struct http_call *call, const struct volume *volume, 
 {
     const struct sandbox_request caller = caller_of(call);
     const bool imports = volume_job_writes(job);
-    SCOPED(turn_end) struct turn turn = {volume->id, .writes = imports};
+    SCOPED(turn_end) struct turn turn = {volume, .writes = imports};
     SCOPED_FD int cancel = eventfd(0, EFD_CLOEXEC);
     SCOPED_MESSAGE_FDS struct message_fds ends = {0};
     struct helper helper;
@@ -299,7 +328,8 @@ int volumes_transfer(const struct http_call *call, const struct volume *volume, 
     }
     exchange_limit_body(call->x, imports ? ARCHIVE_SIZE_FACTOR * volume->size : 0);
     SCOPED_FREE char *piece = memory_new(PIECE_SIZE, 1);
-    const int status = (imports ? receive_archive : send_archive)(call, ends.fds[0], piece, err);
+    const int status =
+        (imports ? receive_archive : send_archive)(call, &turn, ends.fds[0], piece, err);
     if (status < 0)
         eventfd_write(cancel, 1);
     pthread_join(thread, NULL);

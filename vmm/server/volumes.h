@@ -12,6 +12,11 @@ MUST_CHECK int volumes_create(const struct http_call *call, const char *name, ui
 MUST_CHECK int volumes_remove(const struct http_call *call, const char *owner, const char *name,
                               struct error *err);
 
+/* Fails unless the caller's key, as it is now, may still use the volume. Call it as bytes move,
+ * since a client can make a transfer last for hours. */
+MUST_CHECK int volumes_check_grant(const struct http_call *call, const struct volume *volume,
+                                   bool writes, struct error *err);
+
 /* An export answers with the archive. An import reads it from the body, and does not answer. */
 MUST_CHECK int volumes_transfer(const struct http_call *call, const struct volume *volume,
                                 enum volume_job job, struct error *err);

@@ -95,10 +95,13 @@ void volumes_thaw(struct supervisor *s)
     tell_guest(s, false);
 }
 
-/* A guest that has detached for a save has frozen its volumes already, and cannot answer. */
+/* A guest that has detached for a save has frozen its volumes already, and cannot answer. The
+ * audit log then makes no claim about them. */
 void volumes_end(struct supervisor *s)
 {
-    if (!s->volumes.has_writable || (s->volumes.frozen && s->save.phase != SAVE_DETACHING))
+    if (s->volumes.frozen && s->save.phase != SAVE_DETACHING)
+        s->volumes.has_writable = false;
+    if (!s->volumes.has_writable)
         return;
     if (guest_is_lost(&s->failure)) {
         s->volumes.failure = s->failure;

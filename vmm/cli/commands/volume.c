@@ -154,8 +154,8 @@ static int remove_volumes(char **operands, struct error *err)
 }
 
 /* Under a policy, an archive is a copy in or out like any other. */
-static int check_archive(const struct caller *caller, const char *file, bool writes,
-                         char real[PATH_MAX], struct error *err)
+static int check_archive(const struct caller *caller, const char *name, const char *file,
+                         bool writes, char real[PATH_MAX], struct error *err)
 {
     SCOPED_DECISION struct decision decision = {0};
     struct audit_settings audit = given.audit;
@@ -181,9 +181,10 @@ static int check_archive(const struct caller *caller, const char *file, bool wri
                                                   .audit_log = own[1],
                                                   .audit_key = own[2]},
                          &decision);
-    if (decision.verdict == VERDICT_DENY)
-        return fail(err, ERROR_DENIED, "denied: %s", decision.reason.message);
-    return 0;
+    if (decision.verdict != VERDICT_DENY)
+        return 0;
+    error_set(err, ERROR_DENIED, "denied: %s", decision.reason.message);
+    return volume_refuse(&caller->request, writes ? "export" : "import", name, real, err);
 }
 
 static int run_helper(const struct caller *caller, const struct volume *volume, enum volume_job job,
@@ -237,7 +238,7 @@ static int export(char **operands, struct error *err)
         return fail(err, ERROR_BAD_USAGE, "an archive is not for a terminal: name a file");
     if (caller_open(&caller, operands[0], err) < 0 ||
         volume_open(&volume, caller.owner, operands[0], err) < 0 ||
-        (!is_stdout && check_archive(&caller, file, true, real, err) < 0) ||
+        (!is_stdout && check_archive(&caller, volume.name, file, true, real, err) < 0) ||
         volume_admit(&caller.request, &volume, "export", is_stdout ? file : real, false, err) < 0)
         return -1;
     if (is_stdout)
@@ -249,15 +250,15 @@ static int export(char **operands, struct error *err)
                       : run_helper(&caller, &volume, job, stream, err);
 }
 
-static int open_archive(const struct caller *caller, const char *file, char real[PATH_MAX],
-                        struct error *err)
+static int open_archive(const struct caller *caller, const char *name, const char *file,
+                        char real[PATH_MAX], struct error *err)
 {
     struct stat info;
 
     snprintf(real, PATH_MAX, "%s", file);
     if (!strcmp(file, "-"))
         return fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
-    if (check_archive(caller, file, false, real, err) < 0)
+    if (check_archive(caller, name, file, false, real, err) < 0)
         return -1;
     SCOPED_FD int fd = open(caller->policy ? real : file, O_RDONLY | O_NOCTTY | O_CLOEXEC);
     if (fd < 0 || fstat(fd, &info) < 0)
@@ -276,8 +277,9 @@ static int import(char **operands, struct error *err)
     char real[PATH_MAX];
     struct error ignored;
 
-    SCOPED_FD int archive =
-        caller_open(&caller, name, err) < 0 ? -1 : open_archive(&caller, operands[1], real, err);
+    SCOPED_FD int archive = caller_open(&caller, name, err) < 0
+                                ? -1
+                                : open_archive(&caller, name, operands[1], real, err);
     if (archive < 0)
         return -1;
     const bool is_new = volume_open(&volume, caller.owner, name, err) < 0;

@@ -30,6 +30,7 @@ static const struct kind {
 
 struct content_call {
     const struct kind *kind;
+    const struct volume *volume;
     json_object *entries;
 };
 
@@ -89,19 +90,23 @@ static int add_entry(const struct http_call *call, struct content_call *content,
 }
 
 /* Whatever the agent says before the end is the reason why it failed. */
-static int send_content(const struct http_call *call, struct link *agent, struct error *err)
+static int send_content(const struct http_call *call, const struct volume *volume,
+                        struct link *agent, struct error *err)
 {
     SCOPED_FREE char *piece = memory_new(PIECE_SIZE, 1);
     ssize_t size;
 
     while ((size = exchange_read(call->x, piece, PIECE_SIZE, err)) > 0) {
         link_extend_timeout(agent, 0, (size_t)size);
-        if (link_send(agent, FRAME_DATA, piece, (size_t)size, err) < 0 || link_read(agent, err) < 0)
+        if (volumes_check_grant(call, volume, true, err) < 0 ||
+            link_send(agent, FRAME_DATA, piece, (size_t)size, err) < 0 || link_read(agent, err) < 0)
             return -1;
         if (fifo_size(&agent->in) > 0)
             return 0;
     }
-    return size < 0 ? -1 : link_send(agent, FRAME_DONE, NULL, 0, err);
+    if (size < 0 || volumes_check_grant(call, volume, true, err) < 0)
+        return -1;
+    return link_send(agent, FRAME_DONE, NULL, 0, err);
 }
 
 /* The content comes from a guest, so a browser must never render it. */
@@ -119,9 +124,10 @@ static int converse(const struct http_call *call, struct link *agent, void *cont
     struct content_call *content = context;
     struct frame frame;
 
-    if (is(content, "write") && send_content(call, agent, err) < 0)
+    if (is(content, "write") && send_content(call, content->volume, agent, err) < 0)
         return -1;
-    while (link_receive(agent, &frame, err) == 0) {
+    while (link_receive(agent, &frame, err) == 0 &&
+           volumes_check_grant(call, content->volume, false, err) == 0) {
         const bool takes_entry =
             is(content, "list") ||
             (!is(content, "read") && !is(content, "remove") && !json_length(content->entries));
@@ -200,8 +206,10 @@ int volume_content_serve(struct http_call *call, struct error *err)
     SCOPED_VOLUME struct volume volume = VOLUME_NONE;
     SCOPED_JSON json_object *request = json_new_object();
     SCOPED_JSON json_object *entries = json_new_array();
-    struct content_call content = {find_kind(call), .entries = entries};
+    struct content_call content = {find_kind(call), &volume, entries};
 
+    /* Unlike other DELETEs, one of a file is work that the key's shares may refuse. */
+    call->urgent = false;
     if (volumes_open_by_token(call, &volume, err) < 0)
         return -1;
     if (!content.kind)
