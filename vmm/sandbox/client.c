@@ -15,6 +15,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/message.h"
 #include "vmm/base/spawner.h"
+#include "vmm/sandbox/volume_mounts.h"
 
 /* A transfer's initial timeout. The link extends it as data moves. */
 #define TRANSFER_TIMEOUT (30 * SECOND)
@@ -126,7 +127,8 @@ int client_do(const struct sandbox_client *client, const char *op, json_object *
 static int kill_running(const struct sandbox_entry *entry, const char *reason, json_object *by,
                         struct error *err)
 {
-    const int64_t deadline = clock_now() + KILL_TIMEOUT;
+    const int64_t timeout = KILL_TIMEOUT + volume_mounts_sync_timeout(entry->spec);
+    const int64_t deadline = clock_now() + timeout;
     SCOPED_LINK struct link link = {.fd = -1};
     json_object *request = json_new_object();
 
@@ -140,7 +142,7 @@ static int kill_running(const struct sandbox_entry *entry, const char *reason, j
     if (fd_wait(link.fd, POLLRDHUP, clock_now()) == 0)
         return 0;
 
-    link.timeout_left = KILL_TIMEOUT;
+    link.timeout_left = timeout;
     json_object_put(control_answer(&link, err));
     /* In another PID namespace there is no process to see. */
     if (process >= 0 && fd_wait(process, POLLIN, deadline) < 0)

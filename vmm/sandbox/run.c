@@ -141,6 +141,8 @@ static int record_start(struct sandbox *sandbox, struct error *err)
     json_set_text(details, "image", result->image);
     json_set_text(details, "image_digest", result->image_digest);
     json_set(details, "command", json_new_text_array(sandbox->command.argv));
+    if (sandbox->volumes)
+        json_set(details, "volumes", json_copy(sandbox->volumes));
     if (sandbox->request.session.origin)
         json_set_flag(details, "disk_only", sandbox->request.session.origin->disk_only);
     if (sandbox->request.session.by)
