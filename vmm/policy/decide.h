@@ -32,10 +32,10 @@ struct policy_request {
     size_t input_count;
     const struct policy_copy *outputs;
     size_t output_count;
-    json_object *volumes;  /* [{name, read_only}], or NULL */
-    bool is_volume_helper; /* the command and the image are mayfly's own: see volume_actions.h */
+    json_object *volumes;           /* [{name, read_only}], or NULL */
     const struct endpoint *webhook; /* where its result would be sent; NULL for nowhere */
-    bool passed_history; /* this same policy has applied the history's rules to it already */
+    bool is_volume_helper; /* the command and the image are mayfly's own: see volume_actions.h */
+    bool passed_history;   /* this same policy has applied the history's rules to it already */
     const struct history *history; /* NULL if the request names no task */
 
     /* mayfly's own paths, resolved. No copy may overlap them. Each may be NULL. */
