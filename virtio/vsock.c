@@ -181,7 +181,8 @@ uint32_t virtio_vsock_connect(struct virtio_vsock *vsock, int fd, uint32_t guest
         uint32_t port =
             VSOCK_FIRST_HOST_PORT + (vsock->opened++ * VSOCK_STREAMS_MAX) % VSOCK_FIRST_HOST_PORT;
         vsock_stream_open(&vsock->streams[slot], fd, port + slot, guest_port,
-                          vsock->backlogs + slot * VSOCK_CREDIT);
+                          vsock->backlogs + slot * VSOCK_CREDIT,
+                          slot < VSOCK_FULL_CREDIT_SLOTS ? VSOCK_CREDIT : VSOCK_SMALL_CREDIT);
         vsock->slots = MAX(vsock->slots, slot + 1);
         return port + slot;
     }

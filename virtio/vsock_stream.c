@@ -10,10 +10,11 @@
 #define NO_SEND VIRTIO_VSOCK_SHUTDOWN_SEND
 #define CLOSED (NO_RECEIVE | NO_SEND)
 
-_Static_assert(powerof2(VSOCK_CREDIT), "wrapping byte counts index the backlog");
+_Static_assert(powerof2(VSOCK_CREDIT) && powerof2(VSOCK_SMALL_CREDIT),
+               "wrapping byte counts index the backlog");
 
 void vsock_stream_open(struct vsock_stream *stream, int fd, uint32_t host_port, uint32_t guest_port,
-                       uint8_t *backlog)
+                       uint8_t *backlog, uint32_t credit)
 {
     *stream = (struct vsock_stream){
         .state = VSOCK_WAITING,
@@ -22,6 +23,7 @@ void vsock_stream_open(struct vsock_stream *stream, int fd, uint32_t host_port, 
         .guest_port = guest_port,
         .readable = true,
         .writable = true,
+        .credit = credit,
         .backlog = backlog,
     };
 }
@@ -77,9 +79,9 @@ void vsock_stream_flush(struct vsock_stream *stream)
         return;
 
     while (backlog_size(stream) > 0 && stream->writable) {
-        size_t start = stream->forwarded % VSOCK_CREDIT;
+        size_t start = stream->forwarded % stream->credit;
         struct iovec run = {stream->backlog + start,
-                            MIN(backlog_size(stream), VSOCK_CREDIT - start)};
+                            MIN(backlog_size(stream), stream->credit - start)};
         forward(stream, (struct virtio_span){&run, 1, run.iov_len});
     }
     bool drained = backlog_size(stream) == 0;
@@ -97,15 +99,15 @@ void vsock_stream_flush(struct vsock_stream *stream)
 
 static bool take_payload(struct vsock_stream *stream, struct virtio_span payload)
 {
-    if ((stream->guest_shutdown & NO_SEND) || payload.size > VSOCK_CREDIT - backlog_size(stream))
+    if ((stream->guest_shutdown & NO_SEND) || payload.size > stream->credit - backlog_size(stream))
         return false;
     bool direct = backlog_size(stream) == 0 && stream->writable && payload.size > 0;
     size_t done = direct ? forward(stream, payload) : 0;
 
     stream->received += (uint32_t)done;
     while (done < payload.size) {
-        size_t start = stream->received % VSOCK_CREDIT;
-        size_t run = MIN(payload.size - done, VSOCK_CREDIT - start);
+        size_t start = stream->received % stream->credit;
+        size_t run = MIN(payload.size - done, stream->credit - start);
 
         virtio_span_read(payload, done, stream->backlog + start, run);
         stream->received += (uint32_t)run;
@@ -178,7 +180,7 @@ static uint32_t host_shutdown(const struct vsock_stream *stream)
 static bool owes_credit(const struct vsock_stream *stream)
 {
     return stream->credit_requested ||
-           stream->forwarded - stream->reported > MIN(VSOCK_CREDIT, stream->guest_window) / 4;
+           stream->forwarded - stream->reported > MIN(stream->credit, stream->guest_window) / 4;
 }
 
 bool vsock_stream_has_packet(const struct vsock_stream *stream)
@@ -213,7 +215,7 @@ bool vsock_stream_send(struct vsock_stream *stream, struct virtio_vsock_hdr *hea
         .dst_port = stream->guest_port,
         .len = stream->state == VSOCK_OPEN && may_read(stream) ? read_host(stream, room) : 0,
         .type = VIRTIO_VSOCK_TYPE_STREAM,
-        .buf_alloc = VSOCK_CREDIT,
+        .buf_alloc = stream->credit,
         .fwd_cnt = stream->forwarded,
     };
     if (stream->state == VSOCK_WAITING) {

@@ -15,6 +15,10 @@
 
 /* The most that the guest may send ahead of the host, and so the size of the backlog. */
 #define VSOCK_CREDIT (128 * KIB)
+/* A backlog's pages stay with the monitor once they are used. So only the streams in the first
+ * slots get the full credit, and all the backlogs together are at most 60 MiB. */
+#define VSOCK_FULL_CREDIT_SLOTS 256
+#define VSOCK_SMALL_CREDIT (16 * KIB)
 
 enum vsock_stream_state {
     VSOCK_FREE,
@@ -50,12 +54,13 @@ struct vsock_stream {
     uint32_t received;
     uint32_t forwarded;
     uint32_t reported;
+    uint32_t credit;
     uint8_t *backlog;
 };
 
-/* Takes `fd`. `backlog` has VSOCK_CREDIT bytes. */
+/* Takes `fd`. `backlog` has `credit` bytes. */
 void vsock_stream_open(struct vsock_stream *stream, int fd, uint32_t host_port, uint32_t guest_port,
-                       uint8_t *backlog);
+                       uint8_t *backlog, uint32_t credit);
 void vsock_stream_close(struct vsock_stream *stream);
 
 /* Notes epoll events on the socket. */

@@ -220,6 +220,25 @@ def test_a_run_can_publish_where_no_session_is_granted(mayfly):
 
 
 @pytest.mark.long
+@pytest.mark.no_vm
+def test_a_crowd_that_does_not_read_holds_little_memory(vmless_mayfly):
+    def is_stalled():
+        before = guest_state(ports[WEB])["sent"]
+        time.sleep(1)
+        return before == guest_state(ports[WEB])["sent"] > 0
+
+    with published(vmless_mayfly) as (_, ports), contextlib.ExitStack() as stack:
+        for _ in range(128):
+            assert_echoes(stack.enter_context(dial(ports[ECHO])))
+        late = stack.enter_context(dial(ports[ENDLESS]))
+        wait_until(is_stalled)
+        [queued] = [int(row[4].split(":")[0], 16) for row in map(str.split, open("/proc/net/tcp"))
+                    if row[1].endswith(f":{ports[ENDLESS]:04X}") and row[3] == "01"]
+        assert 0 < queued < 128 << 10
+        assert read_exactly(late, 4 << 20) == bytes(range(256)) * (4 << 12)
+
+
+@pytest.mark.long
 def test_a_thousand_connections_beside_two_hundred_of_egress(mayfly):
     """Egress goes to a server on the host's loopback, through a rule's `guest_port`."""
     hold_egress = ("import socket, time\n"

@@ -359,6 +359,11 @@ static void connections_are_limited_and_kept_apart(UNUSED void **state)
     assert_host_reads(&links[200], "mine");
     assert_true(read(links[199].host, &(char){0}, 1) < 0 && errno == EAGAIN);
 
+    /* A later slot has less credit. */
+    static const char bytes[VSOCK_SMALL_CREDIT + 1];
+    guest_write(&links[VSOCK_FULL_CREDIT_SLOTS], bytes, sizeof(bytes));
+    assert_int_equal(expect(OP(RST)).header.src_port, links[VSOCK_FULL_CREDIT_SLOTS].host_port);
+
     /* A slot comes back under a new port, which its old packets do not reach. */
     guest_send(&links[3], OP(RST), 0);
     struct link fresh = establish(100);

@@ -20,6 +20,10 @@
 #define OPEN_TIMEOUT (120 * SECOND)
 /* How long the guest gets to take the last bytes of a request that the server has given up. */
 #define ABANDONED_TIMEOUT (10 * SECOND)
+/* Past this many connections, new ones get small socket buffers. That bounds the memory that
+ * clients who do not read can hold. The kernel doubles the size. */
+#define FULL_BUFFERS_MAX 128
+#define SMALL_BUFFER (16 * KIB)
 /* The most events that are served before the supervisor's other work gets a turn. */
 #define BATCH 64
 #define ACCEPT_PAUSE (100 * MILLISECOND)
@@ -219,9 +223,32 @@ static bool may_dial(const struct ports *ports, uint16_t port)
     return count < DIALS_PER_PORT;
 }
 
+static void shrink_buffer(int socket)
+{
+    setsockopt(socket, SOL_SOCKET, SO_SNDBUF, &(int){SMALL_BUFFER}, sizeof(int));
+}
+
+static int connect_to_agent(struct supervisor *s, int client, struct error *err)
+{
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends) < 0)
+        return fail_errno(err, "cannot connect to the guest");
+    SCOPED_FD int ours = ends[0];
+    SCOPED_FD int theirs = ends[1];
+
+    if (s->ports.forwarder.count > FULL_BUFFERS_MAX) {
+        shrink_buffer(ours);
+        shrink_buffer(theirs);
+        shrink_buffer(client);
+    }
+    return vm_connect_socket(s->vm, PROTOCOL_PORT, theirs, err) < 0 ? -1 : fd_take(&ours);
+}
+
 static int dial(struct supervisor *s, struct port_connection *pc, struct error *err)
 {
-    SCOPED_LINK struct link link = LINK_OVER(vm_connect(s->vm, PROTOCOL_PORT, err), 0);
+    SCOPED_LINK struct link link =
+        LINK_OVER(connect_to_agent(s, pc->forward.sides[FORWARD_CLIENT].fd, err), 0);
 
     if (link.fd < 0)
         return -1;

@@ -40,6 +40,7 @@ static const struct rule rules[] = {
     ALLOW(epoll_pwait),
     ALLOW_IF(setsockopt, ARG_IS(1, SOL_SOCKET),
              ARG_IS(2, SO_LINGER)), /* to reset a port's client */
+    ALLOW_IF(setsockopt, ARG_IS(1, SOL_SOCKET), ARG_IS(2, SO_SNDBUF)),
 
     /* Its children, which it can name only by the pidfds that it holds */
     ALLOW(pidfd_send_signal),

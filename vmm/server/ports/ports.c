@@ -8,6 +8,9 @@
 #include "vmm/server/ports/relay.h"
 #include "vmm/server/sandboxes.h"
 
+/* What a connection's buffers in the server are charged as, since a slow client can fill them. */
+#define CONNECTION_MEMORY (256 * KIB)
+
 struct port_call {
     struct port_relay relay;
     struct port_target target;
@@ -116,7 +119,7 @@ static int serve(struct http_call *call, struct error *err)
     if (port_access_redirect(call->x, &pc.target, &tokens))
         return 0;
     pc.relay.has_credential = heads_have_credential(call->x, &tokens);
-    if (connect_to_guest(call, &pc, err) < 0)
+    if (exchange_hold(call->x, CONNECTION_MEMORY, err) < 0 || connect_to_guest(call, &pc, err) < 0)
         return -1;
     json_release(&pc.note);
     sessions_mark_stream(&pc.session);
