@@ -27,7 +27,7 @@ CONTEXT = {"Dockerfile": """FROM scratch
 COPY busybox /bin/
 RUN ["/bin/busybox", "sh", "-c", "busybox --install -s /bin; mkdir /www; echo built >/www/page"]
 """}
-BUILD_IMAGE = "cp /bin/busybox .; $engine build -q -t local . >&2"
+BUILD_IMAGE = "cp /bin/busybox .; >&2 $engine build -q -t local"
 RETRY = "for try in $(seq 60); do wget -qO- $0 && exit; sleep 1; done; exit 1"
 
 
@@ -58,9 +58,9 @@ def test_containers_are_built_and_reach_each_other_and_granted_hosts(sandbox, en
         url = f"http://files.test:{server.port}/page"
         seen = sandbox(f"""engine={engine}
             {START[engine]}
-            {BUILD_IMAGE}
+            {BUILD_IMAGE} .
             $engine run --rm --memory 64m --cpus 0.5 local sh -c \
-                'grep -o "^overlay /" /proc/mounts; cat /sys/fs/cgroup/memory.max'
+                'grep -o "^overlay / " /proc/mounts; cat /sys/fs/cgroup/memory.max'
             $engine run --rm local sh -c 'wget -Y off -qO- {url}; ! nslookup other.test >&2'
             $engine network create own >&2
             $engine run -d --name web --network own -p 8080:80 local httpd -f -h /www >&2
@@ -72,8 +72,14 @@ def test_containers_are_built_and_reach_each_other_and_granted_hosts(sandbox, en
 
 
 def test_podman_without_root(sandbox):
-    script = f"engine=podman; {BUILD_IMAGE}; podman run --rm local cat /www/page"
-    assert sandbox(script, "--user", "user") == ["built"]
+    # A build, unlike a run, gives slirp4netns only 1 s to start, which a busy emulator may exceed.
+    with Server(Files, files={"/page": b"granted\n"}) as server:
+        seen = sandbox(f"""engine=podman
+            {BUILD_IMAGE} --network host .
+            podman run --rm local sh -c \
+                'cat /www/page; wget -Y off -qO- http://files.test:{server.port}/page'
+            """, "--user", "user", "--allow", f"files.test:{server.port}=127.0.0.1")
+    assert seen == ["built", "granted"]
 
 
 def test_debians_tools_find_their_modules(sandbox):
