@@ -52,6 +52,11 @@ $(SIMULATED:%=$(B)/obj/%): $(call objects,$(SIMULATION))
 $(SIMULATED:%=$(B)/san/%): $(call sanitized,$(SIMULATION))
 $(SIMULATED:%=$(B)/obj/%) $(SIMULATED:%=$(B)/san/%): private WRAPS = $(SIMULATION_WRAPS)
 
+# The gateway's files are not in the library.
+PARENT_TUNNEL := $(addprefix vmm/egress/gateway/,dial.c parent_tunnel.c)
+$(B)/obj/tests/unit/parent_tunnel_test: $(call objects,$(PARENT_TUNNEL))
+$(B)/san/tests/unit/parent_tunnel_test: $(call sanitized,$(PARENT_TUNNEL))
+
 $(B)/obj/%_test: $(B)/obj/%_test.o $(call objects,$(UNIT_SUPPORT)) $(LIBRARY)
 	$(call step,LD)
 	$(Q)$(LINK) -o $@ $(UNIT_LINK)

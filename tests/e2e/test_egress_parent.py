@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import select
 import socket
 import socketserver
@@ -69,8 +70,6 @@ def company(tmp_path):
 
 def run_behind(mayfly, script, **variables):
     host = governed(mayfly)
-    for name in ("http_proxy", "https_proxy"):
-        del host.env[name]
     host.env.update(MAYFLY_POLICY="", KEY="the-real-key", SSL_CERT_FILE="company.pem", **variables)
     return host.run("--secret", "KEY@api.test", "--allow", "files.test", "--allow",
                     "files.test:8443", "--timeout", "5m", "--", "sh", "-c", script)
@@ -97,8 +96,8 @@ def test_an_https_proxy_carries_large_transfers_both_ways(mayfly, company):
 def test_socks_proxies_get_names_and_no_proxy_may_name_a_port(mayfly, company, tmp_path):
     with (Server(Web, company.context("api.test")) as secure, Server(Web) as plain,
           Server(Socks, targets={443: secure.port, 80: plain.port}) as proxy):
-        proxies = {"all_proxy": f"socks5://{LOGIN}127.0.0.1:{proxy.port}",
-                   "http_proxy": f"socks4://me@127.0.0.1:{proxy.port}"}
+        proxies = {"all_proxy": f"socks5h://{LOGIN}127.0.0.1:{proxy.port}",
+                   "http_proxy": f"socks4a://me@127.0.0.1:{proxy.port}"}
         result = run_behind(mayfly, """
             curl -sS https://api.test/ http://files.test/plain; echo
             curl -sS http://files.test:8443/
@@ -108,6 +107,35 @@ def test_socks_proxies_get_names_and_no_proxy_may_name_a_port(mayfly, company, t
     assert proxy.seen == [("me:p@ss", "api.test", 443), ("me", "files.test", 80)]
     assert plain.seen[0]["path"] == "/plain"
     assert (tmp_path / "lookups").read_text() == "files.test\n"
+
+
+def test_a_socks_proxy_that_takes_addresses_is_asked_for_no_private_one(mayfly, company):
+    with Server(Socks, targets={}) as proxy:
+        result = run_behind(mayfly, "curl -sS http://files.test/ https://api.test/",
+                            ALL_PROXY=f"socks5://{LOGIN}127.0.0.1:{proxy.port}",
+                            http_proxy=f"socks4://127.0.0.1:{proxy.port}")
+    assert ["private" in denial["reason"] for denial in result["denials"]] == [True, True], result
+    assert not proxy.seen
+
+
+class Unfinished(Proxy):
+    """Answers with no length, and then ends the connection as the path says."""
+
+    def do_GET(self):
+        self.close_connection = True
+        self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nhalf")
+        if self.path.endswith("broken"):
+            os.write(self.connection.fileno(), b"this is no TLS record")
+
+
+def test_a_body_that_an_https_proxy_cuts_off_is_not_taken_for_whole(mayfly, company):
+    with Server(Unfinished, company.context("proxy.test")) as proxy:
+        result = run_behind(mayfly, """
+            for end in whole broken; do
+                curl -sf http://files.test/$end >/dev/null && echo $end
+            done; :
+        """, http_proxy=f"https://proxy.test:{proxy.port}")
+    assert result["stdout"] == "whole\n", result
 
 
 def test_a_proxy_that_is_not_trusted_or_refuses_the_login_is_named(mayfly, company):

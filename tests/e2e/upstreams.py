@@ -286,5 +286,6 @@ def offline(folder):
     resolver = BUILD / "tests/resolver.so"
     assert resolver.exists(), "run make test-programs"
     (folder / "lookups").touch()
-    return {"LD_PRELOAD": str(resolver), "LOOKUPS": str(folder / "lookups"),
-            "http_proxy": "", "https_proxy": "", "no_proxy": "", "SSL_CERT_FILE": ""}
+    proxies = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"]
+    return {"LD_PRELOAD": str(resolver), "LOOKUPS": str(folder / "lookups"), "SSL_CERT_FILE": "",
+            **dict.fromkeys(proxies + [name.upper() for name in proxies], "")}

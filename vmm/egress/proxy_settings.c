@@ -9,12 +9,15 @@
 #define SOCKS_PORT 1080
 #define NO_PROXY_SEPARATORS ", \t\r\n"
 
-/* Every kind of SOCKS proxy is sent the host's name to resolve, as an HTTP proxy is. */
+/* As in curl, only the SOCKS schemes with a letter leave the name to the proxy. */
 static const struct proxy_scheme schemes[] = {
-    {"http://", PROXY_HTTP, HTTP_PORT},       {"https://", PROXY_HTTPS, HTTPS_PORT},
-    {"socks://", PROXY_SOCKS5, SOCKS_PORT},   {"socks5://", PROXY_SOCKS5, SOCKS_PORT},
-    {"socks5h://", PROXY_SOCKS5, SOCKS_PORT}, {"socks4://", PROXY_SOCKS4, SOCKS_PORT},
-    {"socks4a://", PROXY_SOCKS4, SOCKS_PORT},
+    {"http://", PROXY_HTTP, HTTP_PORT, .resolves = true},
+    {"https://", PROXY_HTTPS, HTTPS_PORT, .resolves = true},
+    {"socks://", PROXY_SOCKS5, SOCKS_PORT, .resolves = false},
+    {"socks5://", PROXY_SOCKS5, SOCKS_PORT, .resolves = false},
+    {"socks5h://", PROXY_SOCKS5, SOCKS_PORT, .resolves = true},
+    {"socks4://", PROXY_SOCKS4, SOCKS_PORT, .resolves = false},
+    {"socks4a://", PROXY_SOCKS4, SOCKS_PORT, .resolves = true},
 };
 
 const struct proxy_scheme *proxy_scheme_of(const char *url)

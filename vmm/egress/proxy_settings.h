@@ -14,6 +14,7 @@ struct proxy_scheme {
     const char *prefix;
     enum proxy_protocol protocol;
     uint16_t port; /* unless the URL names one */
+    bool resolves; /* it is sent names; if not, it gets an address that has been checked */
 };
 
 /* NULL if the URL starts with none of them. */

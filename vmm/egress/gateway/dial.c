@@ -32,19 +32,26 @@ static int connect_to(const struct addrinfo *candidate, int64_t deadline)
     return failure ? -1 : fd_take(&fd);
 }
 
+static int resolve(const struct endpoint *endpoint, struct addrinfo **candidates, struct error *err)
+{
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    char port[8];
+
+    snprintf(port, sizeof(port), "%u", endpoint->port);
+    const int status = getaddrinfo(endpoint->host, port, &hints, candidates);
+    if (status != 0)
+        return fail(err, ERROR_HOST_ERROR, "cannot resolve the name: %s", gai_strerror(status));
+    return 0;
+}
+
 static int dial(const struct endpoint *endpoint, bool public_only, const struct ifaddrs *interfaces,
                 char address[ADDRESS_TEXT_SIZE], struct error *err)
 {
-    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     struct addrinfo *candidates;
-    char port[8];
     int fd = -1;
 
-    snprintf(port, sizeof(port), "%u", endpoint->port);
-    const int status = getaddrinfo(endpoint->host, port, &hints, &candidates);
-    if (status != 0)
-        return fail(err, ERROR_HOST_ERROR, "cannot resolve the name: %s", gai_strerror(status));
-
+    if (resolve(endpoint, &candidates, err) < 0)
+        return -1;
     const int64_t deadline = clock_now() + DIAL_TIME_LIMIT;
     error_set(err, ERROR_DENIED, REASON_PRIVATE);
     for (const struct addrinfo *candidate = candidates; candidate && fd < 0;
@@ -72,6 +79,30 @@ int dial_public(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE]
     const int fd = dial(endpoint, true, interfaces, address, err);
     freeifaddrs(interfaces);
     return fd;
+}
+
+int dial_resolve_public(struct endpoint *endpoint, struct error *err)
+{
+    const struct addrinfo *chosen = NULL;
+    struct addrinfo *candidates;
+    struct ifaddrs *interfaces;
+
+    if (getifaddrs(&interfaces) < 0)
+        return fail_errno(err, "cannot list the host's own addresses");
+    int status = resolve(endpoint, &candidates, err);
+    if (status == 0) {
+        for (const struct addrinfo *each = candidates; each; each = each->ai_next) {
+            if ((!chosen || (chosen->ai_family != AF_INET && each->ai_family == AF_INET)) &&
+                address_is_elsewhere(each->ai_addr, interfaces))
+                chosen = each;
+        }
+        if (!chosen || getnameinfo(chosen->ai_addr, chosen->ai_addrlen, endpoint->host,
+                                   sizeof(endpoint->host), NULL, 0, NI_NUMERICHOST) != 0)
+            status = fail(err, ERROR_DENIED, REASON_PRIVATE);
+        freeaddrinfo(candidates);
+    }
+    freeifaddrs(interfaces);
+    return status;
 }
 
 int dial_trusted(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE],

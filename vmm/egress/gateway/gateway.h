@@ -12,6 +12,9 @@
  * if no address is public. */
 MUST_CHECK int dial_public(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE],
                            struct error *err);
+/* Gives `endpoint` the first public address of its host, by choice one of IPv4, which every proxy
+ * can reach. Fails as dial_public() does. */
+MUST_CHECK int dial_resolve_public(struct endpoint *endpoint, struct error *err);
 /* Dials without checking the address. Only for an endpoint that the operator named. */
 MUST_CHECK int dial_trusted(const struct endpoint *endpoint, char address[ADDRESS_TEXT_SIZE],
                             struct error *err);
@@ -19,6 +22,7 @@ MUST_CHECK int dial_trusted(const struct endpoint *endpoint, char address[ADDRES
 /* parent.c: the proxy through which this host reaches the internet. */
 struct parent_proxy {
     enum proxy_protocol protocol;
+    bool resolves;
     struct endpoint endpoint;
     struct buffer user; /* these three are empty if the URL has no credentials */
     struct buffer password;
@@ -29,7 +33,8 @@ MUST_CHECK int parent_configure(json_object *settings, struct error *err);
 /* NULL if `endpoint` is dialled directly. */
 const struct parent_proxy *parent_for(const struct endpoint *endpoint, bool plain_http);
 
-/* parent_tunnel.c: asks the proxy at the other end of `socket` for a tunnel to `endpoint`. */
+/* parent_tunnel.c: asks the proxy at the other end of `socket` for a tunnel to `endpoint`. A proxy
+ * that does not resolve names is sent a public address of the host. */
 MUST_CHECK int parent_tunnel(const struct parent_proxy *proxy, int socket,
                              const struct endpoint *endpoint, struct error *err);
 

@@ -10,13 +10,15 @@
 static struct parent_proxy proxies[2]; /* for TLS and TCP, and for plain HTTP */
 static const char *no_proxy;
 
-/* The policy's `key`, or else the first of the variables that is set. */
+/* The policy's `key`, or else the first of the variables that is not empty. */
 static const char *setting(json_object *settings, const char *key, const char *const *variables)
 {
     const char *text = json_get_text(settings, key);
 
-    for (; !text && *variables; variables++)
-        text = getenv(*variables);
+    for (; !text && *variables; variables++) {
+        const char *value = getenv(*variables);
+        text = value && *value ? value : NULL;
+    }
     return text ? text : "";
 }
 #define SETTING(settings, key, ...) setting(settings, key, (const char *const[]){__VA_ARGS__, NULL})
@@ -67,6 +69,7 @@ static int read_url(struct parent_proxy *proxy, const char *pasted, struct error
                     "not written as SCHEME://[USER:PASSWORD@]HOST[:PORT], with http, https, socks4 "
                     "or socks5 for SCHEME");
     proxy->protocol = scheme->protocol;
+    proxy->resolves = scheme->resolves;
     if (at)
         read_credentials(proxy, url, at);
     if (proxy->protocol == PROXY_SOCKS5 && MAX(proxy->user.size, proxy->password.size) > UINT8_MAX)

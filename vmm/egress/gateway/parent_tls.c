@@ -142,6 +142,7 @@ static void *relay_run(void *argument)
             shutdown(relay->broker, SHUT_RD);
             continue;
         }
+        /* Closing both directions at once tells the broker that the answer was cut off. */
         if (in == STEP_FAILED)
             break;
         if (out == STEP_MOVED || in == STEP_MOVED)

@@ -1,5 +1,6 @@
-/* Asks an upstream proxy for a tunnel: HTTP's CONNECT, SOCKS 4a, or SOCKS 5 (RFC 1928 and 1929).
+/* Asks an upstream proxy for a tunnel: HTTP's CONNECT, SOCKS 4 or 4a, or SOCKS 5 (RFC 1928, 1929).
  * No byte past the proxy's answer is read, since what follows is for the broker. */
+#include <arpa/inet.h>
 #include <poll.h>
 #include <string.h>
 #include <unistd.h>
@@ -75,11 +76,15 @@ static int connect_by_http(struct dialogue *d, struct error *err)
 static int connect_by_socks4(struct dialogue *d, struct error *err)
 {
     const struct buffer *user = &d->proxy->user;
+    uint8_t address[] = {0, 0, 0, 1}; /* this one says that a name follows the user's */
+    const bool is_name = inet_pton(AF_INET, d->target->host, address) != 1;
     uint8_t answer[8];
 
-    /* The address 0.0.0.1 says that a name follows the user's. */
-    PUT(d, 4, SOCKS_CONNECT, (uint8_t)(d->target->port >> 8), (uint8_t)d->target->port, 0, 0, 0, 1);
-    buffer_printf(&d->request, "%s%c%s%c", user->size ? user->data : "", 0, d->target->host, 0);
+    PUT(d, 4, SOCKS_CONNECT, (uint8_t)(d->target->port >> 8), (uint8_t)d->target->port);
+    buffer_append(&d->request, address, sizeof(address));
+    buffer_printf(&d->request, "%s%c", user->size ? user->data : "", 0);
+    if (is_name)
+        buffer_printf(&d->request, "%s%c", d->target->host, 0);
     if (ask(d, answer, sizeof(answer), err) < 0)
         return -1;
     return answer[1] == SOCKS4_GRANTED
@@ -146,7 +151,11 @@ static int connect_by_socks5(struct dialogue *d, struct error *err)
 int parent_tunnel(const struct parent_proxy *proxy, int socket, const struct endpoint *endpoint,
                   struct error *err)
 {
-    struct dialogue d = {proxy, endpoint, socket, clock_now() + PROXY_TIME_LIMIT, {0}};
+    struct endpoint target = *endpoint;
+
+    if (!proxy->resolves && dial_resolve_public(&target, err) < 0)
+        return -1;
+    struct dialogue d = {proxy, &target, socket, clock_now() + PROXY_TIME_LIMIT, {0}};
     const int status = proxy->protocol == PROXY_SOCKS5   ? connect_by_socks5(&d, err)
                        : proxy->protocol == PROXY_SOCKS4 ? connect_by_socks4(&d, err)
                                                          : connect_by_http(&d, err);

@@ -1,5 +1,16 @@
 #include "vmm/egress/proxy/peer.h"
 
+#include <poll.h>
+
+/* The gateway's relay to an https:// proxy cannot reset its Unix socket. It ends one direction when
+ * the proxy has finished, and closes both when the connection breaks. */
+static bool was_cut(const struct stream *socket)
+{
+    struct pollfd state = {socket->fd, 0, 0};
+
+    return socket->cut || (!socket->tls && poll(&state, 1, 0) > 0);
+}
+
 int peer_read(struct peer *peer, struct http_message *message, size_t *size, struct error *err)
 {
     struct stream *socket = peer->socket;
@@ -11,7 +22,7 @@ int peer_read(struct peer *peer, struct http_message *message, size_t *size, str
     const bool filled = fifo_size(&socket->in) > 0 || stream_fill(socket);
     const size_t before = fifo_size(&socket->in);
     const bool over = socket->ended && before == 0;
-    if (over && (socket->cut || (!message->has_head && message->parser.nread == 0)))
+    if (over && (was_cut(socket) || (!message->has_head && message->parser.nread == 0)))
         return fail(err, ERROR_CLOSED, "the %s closed the connection",
                     *message->method ? "guest" : "upstream");
     if (http_feed(message, &socket->in, over, err) < 0)
