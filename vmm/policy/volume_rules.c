@@ -77,7 +77,7 @@ void read_volumes(struct loader *loader, const struct item *item, void *target)
 
 static bool matches(const struct names *patterns, const char *name)
 {
-    for (size_t i = 0; i < patterns->count; i++) {
+    for (size_t i = 0; patterns->items && i < patterns->count; i++) {
         if (fnmatch(patterns->items[i], name, 0) == 0)
             return true;
     }

@@ -40,7 +40,7 @@ static int inherit(struct sandbox *sandbox, struct error *err)
     json_object *spec = session->origin ? session->origin->spec : NULL;
     const bool is_snapshot = json_get_text(spec, "source") && !json_get_flag(spec, "for_fork");
 
-    if (!mounts_of(spec) || (!session->resumes && is_snapshot))
+    if (!session->origin || (!session->resumes && is_snapshot))
         return 0;
     if (!session->resumes &&
         volume_mounts_check_copy(spec, true, session->origin->disk_only, err) < 0)
