@@ -10,7 +10,7 @@ from egress_guest import Guest, governed
 from h2.errors import ErrorCodes
 from harness import Mayfly, wait_until
 from http2_peers import Client, Web2, frame, message
-from upstreams import BLOCK, Authority, Server, Web, pinned
+from upstreams import BLOCK, Authority, Proxy, Server, Web, pinned
 
 pytestmark = pytest.mark.once
 
@@ -134,6 +134,18 @@ def test_http2_with_no_tls(world):
     client = Client(world.guest, f"plain.test:{world.plain.port}", secure=False)
     assert client.ask("/v1/a").body == b"ok" and client.ask("/a").headers[":status"] == "403"
     assert [seen.headers[":scheme"] for seen in world.plain.seen] == ["http"]
+
+
+@pytest.mark.long
+def test_http2_with_no_tls_is_tunnelled_through_an_upstream_proxy(mayfly):
+    with Server(Web2) as web, Server(Proxy, target=web.port) as proxy:
+        policy = governed(mayfly, {"http_proxy": f"http://127.0.0.1:{proxy.port}",
+                                   "https_proxy": f"http://127.0.0.1:{proxy.port}"},
+                          egress=[{"host": "plain.test", "methods": ["GET"]}])
+        result = policy.run("curl", "-sS", "--noproxy", "*", "--http2-prior-knowledge",
+                            "http://plain.test/a")
+    assert result["stdout"] == "ok", result
+    assert [(seen["method"], seen["path"]) for seen in proxy.seen] == [("CONNECT", "plain.test:80")]
 
 
 def test_a_stalled_stream_holds_back_only_itself_and_can_be_cancelled(world, client):
