@@ -275,7 +275,7 @@ def test_another_task_can_use_neither_the_placeholder_nor_the_ca(world, servers,
     result = second.run("--in", "first.pem", "sh", "-c", f"""echo $API_TOKEN
         curl -sS {servers.url}/stored {servers.url}/env/echo \\
             --next -H 'Authorization: {placeholder}' {servers.url}/
-        curl -s --cacert first.pem {servers.url}/env/""")
+        mkdir none; curl -s --cacert first.pem --capath none {servers.url}/env/""")
     own, answers = result["stdout"].split("\n")
     assert own != placeholder and own.startswith("mayfly-placeholder-")
     assert answers == "{0}<Bearer {0}>ok".format("*" * len(CANARY)) and result["exit_code"] == 60
