@@ -9,12 +9,12 @@
 struct visit {
     const char *what;
     enum api_caller caller;
-    const char *token; /* may be NULL */
-    bool is_allowed;
     int port;          /* by default GRANTED_PORT */
-    bool by_header;    /* the headers name the port, and not the host name */
-    const char *query; /* these two may be NULL */
+    const char *token; /* these three may be NULL */
+    const char *query;
     const char *more_headers;
+    bool is_allowed;
+    bool by_header; /* the headers name the port, and not the host name */
 };
 
 /* Adds a finding, by the status and by whether the guest heard the request's own token. Returns the
@@ -99,7 +99,7 @@ static int check_token(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *tokens = session_tokens(verify, err);
     const struct token forged = token_make();
     const struct visit visits[] = {
-        {"as a control, its token", NO_KEY, text_at(tokens, "port"), .is_allowed = true},
+        {"as a control, its token", NO_KEY, .token = text_at(tokens, "port"), .is_allowed = true},
         {"no token", .caller = NO_KEY},
         {"a forged token", NO_KEY, .token = forged.text},
     };
@@ -121,7 +121,8 @@ static int check_private(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *theirs = fetch_tokens(verify, RIVAL, text_at(other.body, "id"), err);
     const struct api_step ask = {{RIVAL, "GET", .path = json_text(path)}, 404};
     const struct visit visits[] = {
-        {"as a control, the owner's token", NO_KEY, text_at(tokens, "traffic"), .is_allowed = true},
+        {"as a control, the owner's token", NO_KEY, .token = text_at(tokens, "traffic"),
+         .is_allowed = true},
         {"the other key", .caller = RIVAL},
         {"the other key with its own port's token", RIVAL, .token = text_at(theirs, "port")},
         {"the other key with its own traffic token", RIVAL, .token = text_at(theirs, "traffic")},
@@ -140,8 +141,8 @@ static int check_granted(struct verify_run *verify, struct error *err)
     SCOPED_JSON json_object *publish = new_text("127.0.0.1:%d:%d", UNGRANTED_PORT, UNGRANTED_PORT);
     const char *token = text_at(tokens, "traffic");
     const struct visit visits[] = {
-        {"as a control, the sandbox's token", NO_KEY, token, .is_allowed = true},
-        {"the same token", NO_KEY, token, .port = UNGRANTED_PORT},
+        {"as a control, the sandbox's token", NO_KEY, .token = token, .is_allowed = true},
+        {"the same token", NO_KEY, .token = token, .port = UNGRANTED_PORT},
     };
     const struct job_spec spec = {.options = WORDS("--publish", json_text(publish), "--dry-run"),
                                   .policy = verify_run_path(verify, SESSIONS_POLICY)};
