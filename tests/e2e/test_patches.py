@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import pty
 import random
 import shutil
 import subprocess
@@ -146,6 +147,13 @@ def listed(folder, *args):
     return set(map(os.fsdecode, git(folder, "ls-files", "-z", *args).split(b"\0")[:-1]))
 
 
+def visible(folder, repo):
+    """What `repo` would not ignore, of the files in `folder` that it does not track."""
+    return set(map(os.fsdecode, git(
+        folder, f"--git-dir={repo}/.git", "ls-files", "-z", "--others", "--killed",
+        "--exclude-standard").split(b"\0")[:-1]))
+
+
 @no_vm
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.long)
                                                for seed in range(6, 100))])
@@ -162,9 +170,7 @@ def test_random_changes_apply_and_are_those_that_git_sees(vmless_mayfly, tmp_pat
     git(repo, "update-index", "--add", "-z", "--stdin", input=os.fsencode(forced))
     git(repo, "update-index", f"--index-version={2 + seed % 3}", *["--split-index"] * (seed % 2))
     tracked = listed(repo)
-    wanted = tracked | set(map(os.fsdecode, git(
-        after, f"--git-dir={repo}/.git", "ls-files", "-z", "--others", "--killed",
-        "--exclude-standard").split(b"\0")[:-1]))
+    wanted = tracked | visible(after, repo)
 
     patch, left_out = patch_of(vmless_mayfly, "rm -rf t*; cp -RP /shared/after/. .")
     git(repo, "apply", "--whitespace=nowarn", input=patch)
@@ -175,7 +181,15 @@ def test_random_changes_apply_and_are_those_that_git_sees(vmless_mayfly, tmp_pat
         assert reason == "cannot_apply"
         assert any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/")
                    for other in untracked)
-    now = blobs(after)
+    now, applied = blobs(after), blobs(repo)
+    # A new file must be visible under the rules that the host ends up with, too.
+    rules = {path for path in {*now, *applied} if os.path.basename(path) == ".gitignore"}
+    for path in rules & set(now):
+        (after / path).unlink()
+    for path in rules & set(applied):
+        if (after / path).parent.is_dir() and (after / path).resolve() == after / path:
+            shutil.copy(repo / path, after / path)
+    wanted &= tracked | visible(after, repo) | (rules & set(applied))
     expected = {path: before[path] for path in untracked}
     expected.update({path: now[path] for path in wanted - set(left_out) if path in now})
     assert blobs(repo) == expected
@@ -413,6 +427,68 @@ def test_diff_leaves_alone_what_was_not_copied_in(vmless_mayfly, tmp_path):
         assert paths_in(diff(box)) == ["more/.env", "repo/data"]
         git(tmp_path, "apply", input=diff(box))
         assert (tmp_path / "repo/data").read_text() == "2\n"
+
+
+@no_vm
+def test_a_file_does_not_replace_a_folder_that_may_hold_more(vmless_mayfly, tmp_path):
+    repo = tmp_path / "repo"
+    commit(repo, {"lib/l": "l\n", "lib/modules/m": "m\n", "modules/m": "m\n", "src/a": "1\n"})
+    patch, left_out = patch_of(vmless_mayfly, "rm -r lib; echo x | tee lib modules >src/a",
+                               "--exclude", "modules/")
+    assert left_out == {"lib": "cannot_apply", "modules": "cannot_apply"}
+    git(repo, "apply", input=patch)
+    assert (repo / "src/a").read_text() == "x\n" and (repo / "lib/modules/m").exists()
+
+
+@no_vm
+@pytest.mark.parametrize("change", [
+    "ln -sf /dev/null .gitignore", "rm .gitignore; mkfifo .gitignore",
+    "printf '%s\\n' .gitignore '!*.rc' '!env' >src/.gitignore"])
+def test_nothing_changes_that_the_hosts_git_would_not_show(vmless_mayfly, tmp_path, change):
+    commit(tmp_path / "repo", {".gitignore": "env\n*.rc\n", "src/a": "1\n", "src/env/old": "1\n"})
+    patch, _ = patch_of(vmless_mayfly, f"{change}; cd src; echo 2 | tee a b env/old env/new x.rc")
+    assert paths_in(patch) == ["src/a", "src/b"]
+
+
+@no_vm
+def test_files_from_a_subfolder_have_its_path(vmless_mayfly, tmp_path):
+    repo = tmp_path / "repo"
+    commit(repo, {"src/a": "1\n", "src/b/c": "1\n", "src/d/e": "1\n"})
+    inputs = [f"--in=repo/src/{name}" for name in "abd"]
+    assert vmless_mayfly.result("echo 2 | tee a b/c new", *inputs, "--patch", "p")["ok"]
+    git(repo / "src", "apply", tmp_path / "p")
+    assert git(repo, "status", "--porcelain") == b" M src/a\n M src/b/c\n?? src/new\n"
+
+
+@no_vm
+def test_a_bare_repository_is_left_out_in_any_case(vmless_mayfly, tmp_path):
+    commit(tmp_path / "repo", {"old": ""})
+    patch, left_out = patch_of(
+        vmless_mayfly, "mkdir -p B/Objects B/Refs; touch B/head B/config B/Refs/x a")
+    assert paths_in(patch) == ["a"] and left_out["B/config"] == "git_data"
+
+
+@no_vm
+def test_one_long_set_cannot_pass_the_matchers_budget(vmless_mayfly, tmp_path):
+    write_files(tmp_path / "repo", {".gitignore": "[" * 4_000_000 + "*", "a": ""})
+    result = vmless_mayfly.result("true", "--in", "repo", "--patch", "p")
+    assert result["error"]["code"] == "too_complex"
+
+
+@no_vm
+def test_a_terminal_is_sent_no_control_character(vmless_mayfly, tmp_path):
+    write_files(tmp_path / "repo", {"a": ""})
+    ours, theirs = pty.openpty()
+    with (open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal,
+          Sandbox(vmless_mayfly, "--in", "repo") as box):
+        succeeded(vmless_mayfly("exec", box.id, "--", "sh", "-c",
+                                r"printf '\033[2K\r\302\233x\n' >/task/repo/a"))
+        assert b"\x1b[2K\r" in diff(box)
+        assert vmless_mayfly.popen("diff", box.id, stdout=terminal).wait() == 0
+        shown = b""
+        while not shown.endswith(b"x\r\n"):
+            shown += screen.read(4096)
+    assert shown.endswith("+^[[2K^M¿x\r\n".encode())
 
 
 @pytest.mark.smoke

@@ -12,7 +12,12 @@
 #include "vmm/engine/scratch.h"
 #include "vmm/patch/repository.h"
 
-/* An index is a series of these, each followed by its path, and by a link's target or a folder's
+/* About what json-c takes for an object. */
+#define NOTE_VALUE_COST 800
+/* Each is tried on each new path. */
+#define EXCLUDE_GLOBS_MAX 4096
+
+/* An index is a series of these, each followed by its path, and by a link's target or a
  * note. The first has the guest's path of the copy, and the others have paths within it. */
 struct index_record {
     uint64_t offset; /* from the start of the copy's content */
@@ -50,6 +55,22 @@ static bool note_repository(struct file_set *set, struct file_entry *folder, con
     repository_restart_rules(repository.facts, folder->path, rules);
     add_note(folder, "repository", TAKE(repository.facts));
     return true;
+}
+
+/* Only a copy that keeps its name has the same path below the parent on both sides. */
+static void note_parent(struct file_entry *top, const char *host, const char *guest)
+{
+    SCOPED_REPOSITORY struct repository repository = REPOSITORY_NONE;
+    char parent[PATH_MAX];
+
+    if (*host != '/' || strcmp(pathname_last(host), pathname_last(guest)) != 0 ||
+        !pathname_fold(host, "..", parent))
+        return;
+    repository_find(&repository, parent);
+    if (!repository.facts)
+        return;
+    json_object_object_del(repository.facts, "rules");
+    add_note(top, "parent", TAKE(repository.facts));
 }
 
 /* Rules that overwhelm the matcher ignore nothing here. Only a patch fails for them. */
@@ -153,6 +174,8 @@ int baseline_put(struct baseline *baseline, uint64_t size_max, struct copier *co
         return -1;
     if (set.entries[0].kind == ENTRY_FOLDER && text_list_length(copier->filter.exclude) > 0)
         add_note(&set.entries[0], "exclude", json_new_text_array(copier->filter.exclude));
+    if (input->fd >= 0)
+        note_parent(&set.entries[0], host, guest);
     return finish_copy(baseline, &collector, guest, host, err);
 }
 
@@ -191,10 +214,20 @@ static int add_entry(struct file_set *set, const struct stored_copy *copy, const
                                   .id = record->id});
     if (entry->kind == ENTRY_SYMLINK)
         entry->target = text_copy_n(extra, record->extra_size);
-    if (entry->kind == ENTRY_FOLDER && record->extra_size > 0 &&
+    if (entry->kind != ENTRY_SYMLINK && record->extra_size > 0 &&
         !(entry->note = json_parse_object(extra, record->extra_size, err)))
         return fail_damaged_baseline(err);
     return 0;
+}
+
+/* No less than what a record's text takes up, if it is a note and is parsed. */
+static uint64_t parsed_size(const char *text, size_t size)
+{
+    uint64_t values = 0;
+
+    for (size_t i = 0; i < size; i++)
+        values += text[i] == '{' || text[i] == '[' || text[i] == ',';
+    return size + values * NOTE_VALUE_COST;
 }
 
 /* `room` is what the set may still take up in memory, roughly. */
@@ -217,9 +250,11 @@ static int load_copy(struct file_set *set, const struct stored_copy *copy, uint6
         memcpy(&record, index + at, sizeof(record));
         at += sizeof(record);
         const uint64_t texts = (uint64_t)record.path_size + record.extra_size;
-        const uint64_t cost = sizeof(struct file_entry) + texts + (root ? strlen(root) : 0);
         if (texts > size - at)
             return fail_damaged_baseline(err);
+        const uint64_t cost = sizeof(struct file_entry) + record.path_size +
+                              (root ? strlen(root) : 0) +
+                              parsed_size(index + at + record.path_size, record.extra_size);
         if (cost > *room)
             return fail(err, ERROR_TOO_LARGE, "the paths that were copied in are over 256M");
         *room -= cost;
@@ -265,6 +300,24 @@ static void merge(struct file_set *set)
     }
 }
 
+static int check_exclusions(const struct file_set *set, struct error *err)
+{
+    size_t count = 0;
+
+    for (size_t i = 0; i < set->count; i++) {
+        json_object *globs = json_get(set->entries[i].note, "exclude", json_type_array);
+
+        /* An empty list, or a long glob, is work too. */
+        if (globs)
+            count +=
+                MAX(json_length(globs), 1 + strlen(json_format(globs, false, NULL)) / NAME_MAX);
+    }
+    if (count > EXCLUDE_GLOBS_MAX)
+        return fail(err, ERROR_TOO_LARGE, "the copies in had over %d --exclude globs",
+                    EXCLUDE_GLOBS_MAX);
+    return 0;
+}
+
 int baseline_load(const struct baseline *baseline, struct file_set *set, struct error *err)
 {
     SCOPED_BUFFER struct buffer copies = {0};
@@ -278,5 +331,5 @@ int baseline_load(const struct baseline *baseline, struct file_set *set, struct 
             return -1;
     }
     merge(set);
-    return 0;
+    return check_exclusions(set, err);
 }

@@ -201,12 +201,32 @@ static int mark_ignored(const struct file_set *before, struct file_set *after, s
     return file_set_check_rules(&rules, err);
 }
 
+/* The repository of the patch's root. A root that is just above the copies stands for the host's
+ * folder that they came from, unless they came from several. */
+static json_object *repository_of(const struct file_set *set)
+{
+    json_object *shared = NULL;
+
+    if (file_set_find(set, ""))
+        return note_of(set, "", "repository", json_type_object);
+    for (size_t at = 0; at < set->count; at = next_top(set, at)) {
+        json_object *facts = json_get(set->entries[at].note, "parent", json_type_object);
+
+        if (!facts || strchr(set->entries[at].path, '/'))
+            continue;
+        if (shared && !json_object_equal(shared, facts))
+            return NULL;
+        shared = facts;
+    }
+    return shared;
+}
+
 /* Git reads a patch's paths from the top of the work tree, wherever it is run, and silently passes
  * over those outside the current folder. So the patch of a subfolder has that folder's path. */
 static int write_patch(const struct patch_base *base, const struct copier *copier, int fd,
                        struct skip_list *skipped, struct error *err)
 {
-    json_object *facts = note_of(&base->files, "", "repository", json_type_object);
+    json_object *facts = repository_of(&base->files);
     const char *prefix = json_get_text(facts, "prefix");
     const bool sha256 = json_get_flag(facts, "sha256");
     SCOPED_FD int contents = scratch_create(0, err);
@@ -221,9 +241,9 @@ static int write_patch(const struct patch_base *base, const struct copier *copie
         return -1;
     struct selection selection = {&base->files,           &after,         base->only,
                                   copier->filter.exclude, strlen(prefix), .skipped = skipped};
-    selection_make(&selection);
+    const int status = selection_make(&selection, err);
     SCOPED_FREE struct change *changes = selection.changes;
-    return format_patch(&selection, prefix, sha256, fd, err);
+    return status < 0 ? -1 : format_patch(&selection, prefix, sha256, fd, err);
 }
 
 int patch_collect(const struct patch_base *base, const struct copier *copier,

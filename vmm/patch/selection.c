@@ -7,6 +7,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/patch/git_names.h"
+#include "vmm/patch/repository.h"
 #include "vmm/protocol/symlink_check.h"
 
 /* A folder that was copied in with --exclude. The host may have anything at a path that matches. */
@@ -33,6 +34,11 @@ static bool is_kind(const struct file_entry *entry, enum entry_kind kind)
 static bool is_blob(const struct file_entry *entry)
 {
     return is_kind(entry, ENTRY_FILE) || is_kind(entry, ENTRY_SYMLINK);
+}
+
+static bool is_tracked(const struct file_entry *before)
+{
+    return is_blob(before) && !before->ignored;
 }
 
 static bool is_within(const char *path, const char *folder)
@@ -81,18 +87,64 @@ static bool was_not_copied(const struct chooser *chooser, const char *path, bool
     return false;
 }
 
-static bool has_child(const struct selection *selection, const char *folder, const char *name)
+/* Whether a copy's globs may have left anything out of this folder. */
+static bool may_hold_more(const struct chooser *chooser, const char *folder)
 {
-    return file_set_child(selection->before, folder, name) ||
-           file_set_child(selection->after, folder, name);
+    const struct exclusion *list = (const struct exclusion *)chooser->exclusions.data;
+
+    for (size_t i = 0; i < chooser->exclusions.size / sizeof(*list); i++) {
+        if (is_within(folder, list[i].folder) || is_within(list[i].folder, folder))
+            return true;
+    }
+    return false;
+}
+
+static int compare_to_change(const void *path, const void *change)
+{
+    return tree_compare_paths(path, ((const struct change *)change)->path);
+}
+
+static struct change *find_change(const struct selection *selection, const char *path)
+{
+    return bsearch(path, selection->changes, selection->count, sizeof(*selection->changes),
+                   compare_to_change);
+}
+
+enum git_part {
+    GIT_HEAD,
+    GIT_COMMONDIR,
+    GIT_OBJECTS,
+    GIT_REFS,
+    GIT_PARTS
+};
+
+/* Notes in each folder the parts of a repository that it has. The host may ignore case. */
+static void find_git_parts(const struct selection *selection)
+{
+    static const char *const names[GIT_PARTS] = {"HEAD", "commondir", "objects", "refs"};
+
+    for (size_t i = 0; i < selection->count; i++) {
+        const char *path = selection->changes[i].path;
+        const char *name = pathname_last(path);
+
+        for (unsigned part = 0; part < GIT_PARTS; part++) {
+            if (strcasecmp(name, names[part]) != 0)
+                continue;
+            SCOPED_FREE char *parent = text_copy_n(path, (size_t)(name - path) - (name > path));
+            struct change *folder = find_change(selection, parent);
+            if (folder)
+                folder->git_parts |= 1U << part;
+        }
+    }
 }
 
 /* Whether Git would take a folder for a repository's data, and obey its config, before or after. */
-static bool is_git_folder(const struct selection *selection, const char *path)
+static bool is_git_folder(const struct change *folder)
 {
-    return has_child(selection, path, "HEAD") &&
-           (has_child(selection, path, "commondir") ||
-            (has_child(selection, path, "objects") && has_child(selection, path, "refs")));
+    const unsigned shared = 1U << GIT_HEAD | 1U << GIT_COMMONDIR;
+    const unsigned whole = 1U << GIT_HEAD | 1U << GIT_OBJECTS | 1U << GIT_REFS;
+
+    return (folder->git_parts & shared) == shared || (folder->git_parts & whole) == whole;
 }
 
 /* Notes what holds for all that is below this path. */
@@ -105,8 +157,7 @@ static void enter(struct chooser *chooser, struct change *change)
         change->before ? json_get(change->before->note, "exclude", json_type_array) : NULL;
 
     if (!is_within(path, chooser->git_folder) &&
-        (git_refuses_path(pathname_last(path), false) ||
-         (is_folder && is_git_folder(chooser->selection, path))))
+        (git_refuses_path(pathname_last(path), false) || (is_folder && is_git_folder(change))))
         chooser->git_folder = path;
     change->is_git = is_within(path, chooser->git_folder);
     if (!is_within(path, chooser->unwanted) &&
@@ -141,11 +192,12 @@ static void decide(const struct chooser *chooser, struct change *change)
     const struct file_entry *before = change->before;
     const struct file_entry *after = change->after;
     const char *path = change->path;
-    const bool is_tracked = is_blob(before) && !before->ignored;
-    const bool appears = after && after->kind != ENTRY_FOLDER && (is_tracked || !after->ignored);
+    const bool appears =
+        after && after->kind != ENTRY_FOLDER && (is_tracked(before) || !after->ignored);
 
-    if ((!is_tracked && !appears) || is_same(before, after) || !is_within(path, selection->only) ||
-        is_within(path, chooser->unwanted) || (!before && is_within(path, chooser->not_copied)))
+    if ((!is_tracked(before) && !appears) || is_same(before, after) ||
+        !is_within(path, selection->only) || is_within(path, chooser->unwanted) ||
+        (!before && is_within(path, chooser->not_copied)))
         return;
     if (change->is_git ||
         git_refuses_path(path, is_kind(before, ENTRY_SYMLINK) || is_kind(after, ENTRY_SYMLINK))) {
@@ -153,12 +205,59 @@ static void decide(const struct chooser *chooser, struct change *change)
     } else if (is_kind(after, ENTRY_SPECIAL)) {
         skip(selection, change, SKIP_SPECIAL_FILE);
     } else if (is_kind(before, ENTRY_SPECIAL) || is_within(path, chooser->obstacle) ||
+               (!before && was_not_copied(chooser, path, true)) ||
                selection->prefix_length + strlen(path) >= PATH_MAX) {
         skip(selection, change, SKIP_CANNOT_APPLY);
     } else {
         change->removes = is_blob(before);
         change->adds = appears;
     }
+}
+
+/* The tree whose .gitignore the host will have in `folder`. One that goes is in neither. */
+static const struct file_set *source_of_rules(const struct selection *selection, const char *folder)
+{
+    SCOPED_FREE char *path = text_format("%s%s" IGNORE_FILE, folder, *folder ? "/" : "");
+    const struct change *file = find_change(selection, path);
+    const bool is_replaced = file && (file->adds ? is_kind(file->after, ENTRY_FILE) &&
+                                                       !is_kind(file->before, ENTRY_FOLDER)
+                                                 : file->removes);
+
+    return is_replaced ? selection->after : selection->before;
+}
+
+/* The guest's rules chose the changes, but the patch may not carry all of those rules. A change
+ * that the host's Git would then ignore is dropped, since `git status` would not show it. */
+static int drop_hidden(const struct selection *selection, struct error *err)
+{
+    SCOPED_IGNORE_RULES struct ignore_rules rules = {0};
+    const char *hidden_folder = NULL;
+
+    for (size_t i = 0; i < selection->count; i++) {
+        struct change *change = &selection->changes[i];
+        const char *path = change->path;
+        const bool is_folder = is_kind(change->after, ENTRY_FOLDER);
+        json_object *facts = is_folder && change->before
+                                 ? json_get(change->before->note, "repository", json_type_object)
+                                 : NULL;
+
+        if (!change->after)
+            continue;
+        const bool is_hidden = ignore_check(&rules, path, is_folder) && !facts;
+        /* This one stays, because its rules have been counted on. */
+        const bool gave_rules =
+            !strcmp(pathname_last(path), IGNORE_FILE) && !is_within(path, hidden_folder);
+        if (is_hidden && is_folder && !is_within(path, hidden_folder))
+            hidden_folder = path;
+        if (is_hidden && change->adds && !gave_rules && !is_tracked(change->before))
+            change->adds = change->removes = false;
+        if (facts)
+            repository_restart_rules(facts, path, &rules);
+        if (is_folder && !is_hidden &&
+            file_set_add_rules(source_of_rules(selection, path), path, &rules, err) < 0)
+            return -1;
+    }
+    return file_set_check_rules(&rules, err);
 }
 
 /* Git removes a folder when it removes the last file in it, or when it is empty and in the way. */
@@ -174,17 +273,6 @@ static bool folder_goes(const struct selection *selection, const struct change *
             return false;
     }
     return true;
-}
-
-static int compare_to_change(const void *path, const void *change)
-{
-    return tree_compare_paths(path, ((const struct change *)change)->path);
-}
-
-static struct change *find_change(const struct selection *selection, const char *path)
-{
-    return bsearch(path, selection->changes, selection->count, sizeof(*selection->changes),
-                   compare_to_change);
 }
 
 static bool adds_link(const struct change *change)
@@ -244,11 +332,12 @@ static void refuse_links(const struct chooser *chooser)
     }
 }
 
-void selection_make(struct selection *selection)
+int selection_make(struct selection *selection, struct error *err)
 {
     struct chooser chooser = {.selection = selection};
 
     pair_entries(selection);
+    find_git_parts(selection);
     struct change *const end = selection->changes + selection->count;
     for (struct change *change = selection->changes; change < end; change++) {
         enter(&chooser, change);
@@ -256,13 +345,15 @@ void selection_make(struct selection *selection)
         if (change->before && change->before->kind != ENTRY_FOLDER && !change->removes)
             chooser.obstacle = change->path;
     }
+    const int status = drop_hidden(selection, err);
     for (struct change *change = selection->changes; change < end; change++) {
         if (change->adds && is_kind(change->before, ENTRY_FOLDER) &&
-            !folder_goes(selection, change))
+            (may_hold_more(&chooser, change->path) || !folder_goes(selection, change)))
             skip(selection, change, SKIP_CANNOT_APPLY);
     }
     refuse_links(&chooser);
     for (size_t at = 0; at < chooser.exclusions.size; at += sizeof(struct exclusion))
         free(((struct exclusion *)(chooser.exclusions.data + at))->globs);
     buffer_free(&chooser.exclusions);
+    return status;
 }

@@ -1,6 +1,6 @@
 /*
- * Chooses the changes that go in a patch. Git applies all of a patch or none, so a change that Git
- * would refuse is left out and named, as is one that would be unsafe on the host.
+ * Chooses the changes that go in a patch. One bad change fails the whole patch, so a change that
+ * Git would refuse is left out and named, as is one that would be unsafe on the host.
  */
 #pragma once
 
@@ -15,6 +15,7 @@ struct change {
     bool removes; /* the patch takes away `before`, which is a file or a link */
     bool adds;    /* the patch makes `after`, likewise. With both, it changes one to the other. */
     bool is_git;  /* it is Git's own data */
+    unsigned git_parts; /* of a folder: a bit for each child that a repository's data has */
 };
 
 struct selection {
@@ -30,4 +31,4 @@ struct selection {
 };
 
 /* `after` must be marked for what is ignored. */
-void selection_make(struct selection *selection);
+MUST_CHECK int selection_make(struct selection *selection, struct error *err);

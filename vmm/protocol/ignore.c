@@ -141,7 +141,8 @@ static const char *match_class(const char *at, unsigned char byte, bool *found)
 }
 
 /* `at` follows a "[". Returns what follows the "]" if the set has `byte`, and otherwise NULL. */
-static const char *match_set(const char *at, unsigned char byte, uint64_t *steps)
+static const char *match_set(const char *at, unsigned char byte, uint64_t *steps,
+                             uint64_t steps_max)
 {
     const bool negated = *at == '!' || *at == '^';
     bool found = false;
@@ -151,7 +152,7 @@ static const char *match_set(const char *at, unsigned char byte, uint64_t *steps
     do {
         *steps += at[0] == '[' ? strcspn(at, "]") : 1;
         const char *after_class = match_class(at, byte, &found);
-        if (!after_class)
+        if (!after_class || *steps >= steps_max)
             return NULL;
         if (after_class != at) {
             at = after_class;
@@ -171,12 +172,12 @@ static const char *match_set(const char *at, unsigned char byte, uint64_t *steps
 }
 
 /* Matches one byte against the start of `glob`. Returns the rest of the glob, or NULL. */
-static const char *match_byte(const char *glob, char byte, uint64_t *steps)
+static const char *match_byte(const char *glob, char byte, uint64_t *steps, uint64_t steps_max)
 {
     if (*glob == '?' || *glob == '[') {
         if (byte == '/')
             return NULL;
-        return *glob == '?' ? glob + 1 : match_set(glob + 1, (unsigned char)byte, steps);
+        return *glob == '?' ? glob + 1 : match_set(glob + 1, (unsigned char)byte, steps, steps_max);
     }
     glob += *glob == '\\';
     return *glob == byte ? glob + 1 : NULL;
@@ -205,7 +206,7 @@ static bool glob_matches(const char *glob, const char *text, uint64_t *steps, ui
                 folders = (struct retry){++glob, text};
                 star.glob = NULL;
             }
-        } else if (*text && (rest = match_byte(glob, *text, steps))) {
+        } else if (*text && (rest = match_byte(glob, *text, steps, steps_max))) {
             glob = rest;
             text++;
         } else if (star.glob && *star.text && *star.text != '/') {
@@ -234,6 +235,7 @@ static const struct pattern *find_match(struct ignore_rules *rules,
     const char *slash = strrchr(path, '/');
     const char last = path[strlen(path) - 1];
 
+    rules->steps += 1 + strlen(level->lead);
     for (size_t i = level->patterns.size / sizeof(*patterns); i-- > 0;) {
         const struct pattern *pattern = &patterns[i];
         const char *text = !pattern->anchored ? (slash ? slash + 1 : path)

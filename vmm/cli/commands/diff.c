@@ -14,6 +14,8 @@
 struct printer {
     struct tree_sink sink;
     struct buffer *held; /* or NULL, to print */
+    bool is_terminal;
+    unsigned char last; /* the last byte that the terminal was sent */
 };
 
 static int check_size(struct tree_sink *sink, const struct tree_entry *entry, struct error *err)
@@ -23,14 +25,38 @@ static int check_size(struct tree_sink *sink, const struct tree_entry *entry, st
     return 0;
 }
 
+/* The guest's control characters could hide lines from a reader. They are shown as ^X, and those
+ * that UTF-8 has after 0xc2 as an inverted question mark. */
+static void append_shown(struct printer *printer, struct buffer *shown, const unsigned char *bytes,
+                         size_t size)
+{
+    for (size_t i = 0; i < size; i++) {
+        const unsigned char byte = bytes[i];
+
+        if ((byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7f)
+            buffer_printf(shown, "^%c", byte ^ 0x40);
+        else if (printer->last == 0xc2 && byte >= 0x80 && byte < 0xa0)
+            buffer_append(shown, "\xbf", 1);
+        else
+            buffer_append(shown, &byte, 1);
+        printer->last = byte;
+    }
+}
+
 /* A patch has no NUL, and so no hole. */
 static int print_data(struct tree_sink *sink, const void *data, uint64_t size, struct error *err)
 {
-    struct buffer *held = CONTAINER_OF(sink, struct printer, sink)->held;
+    struct printer *printer = CONTAINER_OF(sink, struct printer, sink);
+    SCOPED_BUFFER struct buffer shown = {0};
 
-    if (held)
-        buffer_append(held, data, size);
-    else if (fd_write_all(STDOUT_FILENO, data, size) < 0)
+    if (printer->held) {
+        buffer_append(printer->held, data, size);
+        return 0;
+    }
+    if (printer->is_terminal)
+        append_shown(printer, &shown, data, size);
+    if (fd_write_all(STDOUT_FILENO, shown.data ? shown.data : data,
+                     shown.data ? shown.size : size) < 0)
         return fail_errno(err, "cannot print it");
     return 0;
 }
@@ -64,7 +90,8 @@ static int diff_main(const struct command *command, char **argv, struct error *e
     SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
     SCOPED_RUN_OPTIONS struct run_options options = RUN_OPTIONS_INIT;
     SCOPED_RESULT struct sandbox_result result = {0};
-    struct printer printer = {.sink = {check_size, print_data, check_size}};
+    struct printer printer = {.sink = {check_size, print_data, check_size},
+                              .is_terminal = isatty(STDOUT_FILENO)};
 
     sandbox_result_init(&result);
     if (run_options_parse(&options, command, FOR_CP, argv, err) < 0 ||
