@@ -7,6 +7,7 @@ import os
 import pty
 import random
 import shutil
+import struct
 import subprocess
 
 import pytest
@@ -489,6 +490,23 @@ def test_a_terminal_is_sent_no_control_character(vmless_mayfly, tmp_path):
         while not shown.endswith(b"x\r\n"):
             shown += screen.read(4096)
     assert shown.endswith("+^[[2K^M¿x\r\n".encode())
+
+
+@no_vm
+@pytest.mark.parametrize("note, copies, words", [
+    ({"a": [{}] * 50_000}, 4, "over 256M"), ({"exclude": ["x"] * 3000}, 2, "--exclude globs")])
+def test_an_imported_baselines_notes_are_bounded(vmless_mayfly, note, copies, words):
+    def copy(path):
+        """One folder, as vmm/patch/baseline.c stores it."""
+        text = json.dumps(note).encode()
+        index = struct.pack("<68xIIB3x", len(path), len(text), 2) + path + text
+        return (struct.pack("<8sQQ32s", b"mfbase1", 0, len(index), path)
+                + hashlib.sha256(index).digest() + index)
+
+    with Sandbox(vmless_mayfly) as box:
+        (vmless_mayfly.home / "sandboxes" / box.id / "baseline").write_bytes(
+            b"".join(copy(b"task/%d" % number) for number in range(copies)))
+        assert_refused(vmless_mayfly("diff", box.id), words)
 
 
 @pytest.mark.smoke
