@@ -1,5 +1,6 @@
 """What the commands that save a sandbox store, and what they refuse to start from."""
 
+import contextlib
 import json
 import os
 import platform
@@ -107,6 +108,26 @@ def test_a_frozen_sandbox_stands_still_and_its_files_outlast_its_supervisor(box)
     wait_until(lambda: not is_running(qemu))
     box("resume", "--disk-only")
     assert box.sh("cat /file; ls /dev/shm").split() == ["kept", "later"]
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_frozen_sandbox_outlasts_a_shutdown_in_any_order(box):
+    for number, part in enumerate(["supervisor", "qemu-system", "monitor", "all"]):
+        box.sh(f"echo {number} >/file")
+        box("pause")
+        supervisor = supervisor_of(box)
+        family = [supervisor, *descendants(supervisor)]
+        chosen = {"supervisor": [supervisor], "all": family}.get(part) or [
+            pid for pid in family if part in arguments_of(pid)[0]]
+        assert chosen
+        for pid in chosen:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM if part in ("supervisor", "all") else signal.SIGKILL)
+        wait_until(lambda: not any(map(is_running, family)))
+        assert box.state() == "paused"
+        box("resume")
+        assert box.sh("cat /file") == str(number)
 
 
 @pytest.mark.kvm

@@ -164,6 +164,10 @@ bool vm_pauses_in_place(const struct vm *vm);
 /* Stops such a VM's CPUs, or lets them run again; its clock may then be wrong. Do not call it
  * during a save. For any other VM it does nothing, since an open save holds that one still. */
 MUST_CHECK int vm_freeze(struct vm *vm, bool frozen, struct error *err);
+/* A descriptor that is readable once that one of the VM's processes has ended, or -1. It is for a
+ * frozen VM, which has no connection to lose. The VM keeps it. */
+#define VM_PROCESSES_MAX 2
+int vm_process(const struct vm *vm, size_t index);
 
 /* Makes the borrowed `file` the guest's next volume (see virtio/volumes.h). `size` is whole MiB,
  * and at most VM_DISK_MAX. This starts a process, so call it before jail_confine_self(). */

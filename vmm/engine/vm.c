@@ -221,6 +221,11 @@ int vm_freeze(struct vm *vm, bool frozen, struct error *err)
     return vm->engine->freeze ? vm->engine->freeze(vm, frozen, err) : 0;
 }
 
+int vm_process(const struct vm *vm, size_t index)
+{
+    return index == 0 ? vm->monitor.process.pidfd : vm->emulator.pidfd;
+}
+
 int vm_attach_volume(struct vm *vm, int file, uint64_t size, bool read_only, struct error *err)
 {
     const struct monitor_request request = {.type = MONITOR_VOLUME,

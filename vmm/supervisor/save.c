@@ -182,13 +182,11 @@ int save_take_detach(struct supervisor *s, struct error *err)
 }
 
 /* Lets the guest run again. Being greeted thaws its file system, and corrects its clock. */
-static int run_on(struct supervisor *s, bool was_frozen, struct error *err)
+static int run_on(struct supervisor *s, struct error *err)
 {
     struct link *control = &s->guest.control;
 
     fd_close(&s->save.stream);
-    if (was_frozen && vm_freeze(s->vm, false, err) < 0)
-        return -1;
     *control = LINK_OVER(vm_connect(s->vm, PROTOCOL_PORT, err), FRAME_DATA_MAX);
     if (control->fd < 0 || guest_open(&s->guest, s->vm, -1, err) < 0)
         return -1;
@@ -237,15 +235,22 @@ int save_fail_frozen(struct error *err)
 
 int save_thaw(struct supervisor *s, json_object *request, int64_t timeout, struct error *err)
 {
-    /* The log and the folder come first: if they cannot be changed, the sandbox stays frozen. */
-    if (recorder_record_for(&s->recorder, request, "resume", json_new_object(), err) < 0 ||
-        supervisor_expire_in(s, timeout, err) < 0)
+    struct error refreezing;
+
+    /* Changing the folder's state removes the snapshot, so that comes last. Until then, a failure
+     * leaves the sandbox paused. */
+    if (recorder_record_for(&s->recorder, request, "resume", json_new_object(), err) < 0)
         return -1;
+    if (vm_freeze(s->vm, false, err) < 0 || supervisor_expire_in(s, timeout, err) < 0) {
+        if (vm_freeze(s->vm, true, &refreezing) < 0)
+            supervisor_fail(s, &refreezing);
+        return -1;
+    }
     for (struct command *each = s->commands; each; each = each->next)
         each->kill_at = time_after(each->kill_at, clock_now() - s->save.frozen_at);
     s->save.phase = SAVE_IDLE;
     supervisor_wake_at(s, 0);
-    if (run_on(s, true, err) == 0)
+    if (run_on(s, err) == 0)
         return 0;
     supervisor_fail(s, err);
     return -1;
@@ -303,7 +308,9 @@ static int conclude(struct supervisor *s, json_object *answer, const struct erro
         (void)!supervisor_expire_in(s, MAX(s->expires_at - clock_now(), 0), err);
     if (json_get_flag(request, "at_expiry"))
         s->expires_at = clock_now() + RETRY_INTERVAL;
-    return run_on(s, json_get_flag(request, "frozen"), err);
+    if (json_get_flag(request, "frozen") && vm_freeze(s->vm, false, err) < 0)
+        return -1;
+    return run_on(s, err);
 }
 
 int save_advance(struct supervisor *s, struct error *err)
@@ -315,8 +322,9 @@ int save_advance(struct supervisor *s, struct error *err)
     save->just_ended = false;
     if (save->phase == SAVE_DETACHING && clock_now() >= save->deadline)
         return fail_unresponsive(err);
-    /* The next reader of the folder then finds an expired snapshot, and discards it. */
-    if (save->phase == SAVE_FROZEN && clock_now() >= save->deadline)
+    /* The folder stays, to be resumed from its snapshot, or discarded if that has expired. */
+    if (save->phase == SAVE_FROZEN &&
+        (clock_now() >= save->deadline || save->vm_ended[0] || save->vm_ended[1]))
         supervisor_end(s, "paused");
     if (save->phase != SAVE_WRITING || !(save->writer_ready & ~POLLOUT))
         return 0;
@@ -337,6 +345,8 @@ void save_watch(struct supervisor *s)
 
     if (save->phase == SAVE_DETACHING || save->phase == SAVE_FROZEN)
         supervisor_wake_at(s, save->deadline);
+    for (size_t i = 0; save->phase == SAVE_FROZEN && i < VM_PROCESSES_MAX; i++)
+        supervisor_watch(s, vm_process(s->vm, i), POLLIN, &save->vm_ended[i]);
     if (save->phase == SAVE_WRITING)
         supervisor_watch(s, save->writer.fd, control_send_queued(&save->writer).events,
                          &save->writer_ready);

@@ -39,8 +39,9 @@ struct save {
     struct link writer;
     short writer_ready;
     int64_t frozen_at;
-    bool went_idle;      /* that is why it is frozen */
-    int image;           /* for the writer to pin */
+    short vm_ended[VM_PROCESSES_MAX]; /* while it is frozen */
+    bool went_idle;                   /* that is why it is frozen */
+    int image;                        /* for the writer to pin */
     struct buffer state; /* of the snapshot that the VM started from, until it has been restored */
 };
 #define SAVE_NONE ((struct save){.stream = -1, .writer.fd = -1, .image = -1})
