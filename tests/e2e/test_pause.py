@@ -1,12 +1,20 @@
 """pause, resume, fork, snapshot and create --from, on every engine."""
 
+import fcntl
 import json
+import os
+import re
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from e2b_api import Box
 from harness import BUILD, Mayfly, assert_refused, wait_until
+from policies import tool
 from saving import COUNT_PROCESSES, LEAVE_PROCESS, SAVES_MEMORY, Host, flipped
+from server import Server
 
 STATE = f"cat note; echo $NAME; pwd; {COUNT_PROCESSES}"
 
@@ -137,6 +145,85 @@ def test_what_is_damaged_is_refused_and_left_intact(host):
         (folder / name).unlink()
     assert "paused/damaged" in host.ok("ps") and (folder / "snapshot").exists()
     assert_refused(host("resume", "--disk-only", box), "and so is its spare")
+
+
+@pytest.fixture
+def vmless(vmless_mayfly):
+    host = Host(vmless_mayfly)
+    host.mayfly = vmless_mayfly
+    with host:
+        yield host
+
+
+@pytest.mark.no_vm
+def test_a_frozen_sandbox_resumes_only_under_a_policy_that_still_grants_it(vmless):
+    granted = {"engines": ["qemu"], "sessions": {"max": 1, "snapshots": {}}, "outputs": ["out"]}
+    box = vmless.create(*vmless.policy(**granted))
+    vmless.ok("pause", box)
+    for change, said in (({"images": ["other"]}, '"images"'), ({"sessions": {}}, "snapshots"),
+                         ({"outputs": []}, "outputs changed"),
+                         ({"sessions": {"snapshots": {}, "lifetime": "1m"}}, "lifetime changed")):
+        vmless.policy(**granted | change)
+        assert_refused(vmless("resume", box), said)
+        assert vmless.about(box)["saved"]["frozen"]
+    vmless.policy(**granted, commands=["ls"])
+    vmless.ok("resume", box)
+    assert len(vmless.events(box, "resume")) == 1
+
+
+@pytest.mark.no_vm
+def test_a_servers_policy_refuses_a_resume_but_removes_nothing(vmless_mayfly):
+    granted = {"sessions": {"snapshots": {}}}
+    with Server(vmless_mayfly, granted, "--pool", 0) as server:
+        box = Box(server)
+        kept = server.post(f"{box.path}/snapshots", {"name": "kept"}).json
+        assert server.post(f"{box.path}/pause").status == 204
+        server.write_policy({"sessions": {}})
+        server.restart()
+        assert server.post(f"{box.path}/connect").status == 403
+        server.write_policy(granted | {"commands": ["ls"]})
+        server.reload()
+        assert server.get("/snapshots").json == [kept]
+        assert server.post(f"{box.path}/connect").status == 201
+        assert server.request("DELETE", "/templates/kept").status == 204
+
+
+@pytest.mark.no_vm
+def test_a_snapshot_takes_no_files_past_a_rule_over_its_task(vmless):
+    policy = vmless.policy(engines=["qemu"], sessions={"snapshots": {}}, tools={"read": tool("true")},
+                           sequences=[{"after": "read", "deny": "@run"}])
+    vmless.ok("snapshot", "create", vmless.create(*policy, "--task", "first"), "kept")
+    vmless.create(*policy, "--task", "second", "--from", "kept")
+    vmless.ok("call", *policy, "--task", "first", "read")
+    assert_refused(vmless("create", *policy, "--task", "third", "--from", "kept"), "denied", "read")
+    assert_refused(vmless("snapshot", "export", "kept", "-"), "denied", "read")
+
+
+@pytest.mark.no_vm
+def test_a_shutdown_during_a_pause_leaves_it_paused(vmless):
+    box = vmless.create()
+    # A save ends by taking this lock.
+    with open(vmless.mayfly.home / "sandboxes.lock", "a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        pause = vmless.mayfly.popen("pause", "--disk-only", box)
+        wait_until((vmless.folder(box) / "snapshot.partial").exists)
+        [supervisor] = vmless.supervisors(box)
+        os.kill(supervisor, signal.SIGTERM)
+        wait_until(lambda: re.search(r"ShdPnd:\s0+\n", Path(f"/proc/{supervisor}/status").read_text()))
+    assert (pause.communicate()[1], vmless.about(box)["state"]) == ("", "paused")
+    vmless.ok("resume", box)
+
+
+@pytest.mark.no_vm
+def test_an_image_that_has_changed_is_refused(vmless):
+    box = vmless.create()
+    vmless.ok("pause", "--disk-only", box)
+    image = vmless.folder(box) / "image"
+    image.unlink()
+    image.write_bytes(b"another")
+    assert_refused(vmless("resume", box), "image is damaged", "--disk-only")
+    shutil.copyfile(BUILD / "lib/mayfly/default.sqfs", image)
+    vmless.ok("resume", box)
 
 
 @pytest.mark.long

@@ -66,6 +66,8 @@ def test_it_moves_to_a_host_that_lacks_its_image(source, target):
     assert target.sh(box, f"cat src/a; echo $NAME ${{TOKEN-none}}; {COUNT_PROCESSES}") == (
         f"new\na-variable none\n{int(SAVES_MEMORY)}")
     assert "-old\n+new" in target.ok("diff", box)
+    target.ok("pause", "--disk-only", box)
+    assert target.about(box)["saved"]["size"] > (target.folder(box) / "image").stat().st_size
     assert (target.about(box)["image"], target.about(box)["task"]) == ("registry.test/app:1", None)
 
 

@@ -8,6 +8,7 @@
 #include "vmm/sandbox/run.h"
 #include "vmm/sandbox/settings.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/thaw.h"
 
 /* clang-format off */
 #define POLICY_OPTION                                                                              \
@@ -55,7 +56,8 @@ static int keep_owner(struct sandbox_request *request, const struct sandbox_entr
         return 0;
     if (store_measure(paused->key_id, &usage, err) < 0)
         return -1;
-    request->session.others = usage.sessions - (paused->is_idle && usage.sessions);
+    request->session.others =
+        usage.sessions - ((paused->is_idle || paused->is_frozen) && usage.sessions);
     return 0;
 }
 
@@ -79,6 +81,8 @@ static int start(const struct origin_vm *origin, struct sandbox_entry *paused,
     if ((path && !policy) || load_surroundings(&request, origin->spec, err) < 0 ||
         (paused && keep_owner(&request, paused, err) < 0))
         return -1;
+    if (paused && paused->is_frozen)
+        return thaw_admit(&request, err);
     sandbox_result_init(&result);
     SCOPED_SANDBOX struct sandbox *sandbox = sandbox_new(&request, &supervisor, &result);
     while (sandbox_advance(sandbox) != SANDBOX_DONE)
@@ -92,7 +96,8 @@ static int start_paused(const struct saved_order *order, struct sandbox_entry *e
                         struct error *err)
 {
     SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
-    const bool lost_memory = entry->disk_only && json_get_flag(entry->status, "frozen");
+    const bool lost_memory =
+        !entry->is_frozen && entry->disk_only && json_get_flag(entry->status, "frozen");
     char id[SANDBOX_ID_SIZE];
 
     if (store_open_origin(entry, order->disk_only, &origin, err) < 0 ||

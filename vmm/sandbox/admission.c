@@ -5,8 +5,11 @@
 
 #include "vmm/base/memory.h"
 #include "vmm/jail/jail.h"
+#include "vmm/policy/excerpt.h"
+#include "vmm/policy/sequence.h"
 #include "vmm/sandbox/approval_request.h"
 #include "vmm/sandbox/policy_input.h"
+#include "vmm/sandbox/spec.h"
 
 struct admission {
     struct sandbox *sandbox;
@@ -282,15 +285,50 @@ static int count_sessions(struct sandbox_request *request, struct error *err)
         return 0;
     if (store_measure(NULL, &usage, err) < 0)
         return -1;
-    request->session.others = usage.sessions - (resumed && resumed->is_idle && usage.sessions);
+    request->session.others =
+        usage.sessions - (resumed && (resumed->is_idle || resumed->is_frozen) && usage.sessions);
     return 0;
+}
+
+int admit_saved_files(struct sandbox *sandbox, json_object *spec, struct error *err)
+{
+    SCOPED_POLICY struct policy *policy = policy_from_excerpt(spec_part(spec, "policy"));
+    const char *task = json_get_text(spec, "task");
+    SCOPED_HISTORY struct history history = HISTORY_NONE;
+    SCOPED_DECISION struct decision decision = {.verdict = VERDICT_ALLOW};
+
+    if (!task || !policy)
+        return 0;
+    history.owner = json_get_text(spec, "key_id");
+    history.owner_name = json_get_text(spec, "key");
+    if (history_open(&history, task, err) < 0)
+        return -1;
+    decide_open_session(policy, &history, &decision);
+    if (decision.verdict == VERDICT_ALLOW)
+        return 0;
+    if (admit_record_denial(sandbox, decision.rule, &decision.reason, err) < 0)
+        return -1;
+    sandbox->failure = STATUS_DENIED;
+    return fail(err, ERROR_DENIED, "denied: %s", decision.reason.message);
+}
+
+/* A copy that joins its origin's task is decided by that history anyway. */
+static int check_origins_task(struct sandbox *sandbox, struct error *err)
+{
+    const struct sandbox_request *request = &sandbox->request;
+    json_object *spec = request->session.origin ? request->session.origin->spec : NULL;
+    const char *task = json_get_text(spec, "task");
+
+    if (!task || (request->task && !strcmp(task, request->task)))
+        return 0;
+    return admit_saved_files(sandbox, spec, err);
 }
 
 int admit(struct sandbox *sandbox, struct error *err)
 {
     SCOPED(admission_free) struct admission *a = admission_new(sandbox);
 
-    if (count_sessions(&sandbox->request, err) < 0 ||
+    if (count_sessions(&sandbox->request, err) < 0 || check_origins_task(sandbox, err) < 0 ||
         policy_input_gather(&a->policy_input, sandbox, err) < 0 || decide(a, err) < 0 ||
         apply_decision(a, err) < 0)
         return -1;

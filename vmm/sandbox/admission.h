@@ -25,3 +25,7 @@ MUST_CHECK int admit_copies(struct sandbox *sandbox, struct error *err);
 MUST_CHECK int admit_command(struct sandbox *sandbox, struct error *err);
 MUST_CHECK int admit_record_denial(struct sandbox *sandbox, const char *rule,
                                    const struct error *reason, struct error *err);
+
+/* Once the task of the saved sandbox `spec` may run no more commands, its files may not be exported
+ * or given to another task either. A denial is recorded. */
+MUST_CHECK int admit_saved_files(struct sandbox *sandbox, json_object *spec, struct error *err);

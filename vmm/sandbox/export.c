@@ -14,7 +14,6 @@
 #include "vmm/copy/real_path.h"
 #include "vmm/engine/snapshot.h"
 #include "vmm/policy/excerpt.h"
-#include "vmm/policy/sequence.h"
 #include "vmm/sandbox/admission.h"
 #include "vmm/sandbox/archive.h"
 #include "vmm/sandbox/saved.h"
@@ -62,27 +61,6 @@ static int output_finish(struct output *output, struct error *err)
     return store_sync(path->fd, ".", err);
 }
 
-/* Once its task may run no more commands, a sandbox's files may not be copied out either. */
-static int check_history(struct sandbox *sandbox, struct error *err)
-{
-    json_object *spec = sandbox->request.within->spec;
-    const char *task = json_get_text(spec, "task");
-    SCOPED_HISTORY struct history history = HISTORY_NONE;
-    SCOPED_DECISION struct decision decision = {.verdict = VERDICT_ALLOW};
-
-    history.owner = json_get_text(spec, "key_id");
-    history.owner_name = json_get_text(spec, "key");
-    if (task && history_open(&history, task, err) < 0)
-        return -1;
-    if (task)
-        decide_open_session(sandbox->request.policy, &history, &decision);
-    if (decision.verdict == VERDICT_ALLOW)
-        return 0;
-    if (admit_record_denial(sandbox, decision.rule, &decision.reason, err) < 0)
-        return -1;
-    return fail(err, ERROR_DENIED, "denied: %s", decision.reason.message);
-}
-
 /* An error in the path is reported only if the policy grants the path. */
 static int admit_export(struct sandbox *sandbox, struct copy_path *output, const char *path,
                         struct error *err)
@@ -99,7 +77,8 @@ static int admit_export(struct sandbox *sandbox, struct copy_path *output, const
     request->policy = sandbox->session_policy =
         policy_from_excerpt(spec_part(request->within->spec, "policy"));
     if (exec_join_log(sandbox, err) < 0 ||
-        (request->policy && (check_history(sandbox, err) < 0 || admit_copies(sandbox, err) < 0)))
+        (request->policy && (admit_saved_files(sandbox, request->within->spec, err) < 0 ||
+                             admit_copies(sandbox, err) < 0)))
         return -1;
     *err = unopened;
     return err->code ? -1 : 0;

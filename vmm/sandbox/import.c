@@ -12,6 +12,7 @@
 #include "vmm/sandbox/admission.h"
 #include "vmm/sandbox/archive.h"
 #include "vmm/sandbox/export.h"
+#include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/keep.h"
 #include "vmm/sandbox/spec.h"
 
@@ -80,15 +81,19 @@ static int admit_image(struct import *import, struct sandbox *sandbox, struct er
 {
     const struct policy *policy = sandbox->request.policy;
     const char *name = import->header.image_name;
+    struct stat info = {.st_size = (off_t)import->header.sizes[PART_IMAGE]};
     struct error denial;
 
     if (image_open(&import->local, name, &denial) == 0 &&
         !strcmp(import->local.digest, import->origin.image.digest)) {
         json_set(sandbox->spec, "image_record", json_copy(import->local.record));
+        if (fstat(import->local.root, &info) == 0)
+            image_stamp_set(sandbox->spec, &info);
         return 0;
     }
     image_close(&import->local);
     json_set_flag(sandbox->spec, "brought_image", true);
+    image_stamp_set(sandbox->spec, &info);
     if (!policy || policy->build || names_find(&policy->images, "*") >= 0)
         return 0;
     error_set(&denial, ERROR_DENIED,
@@ -116,6 +121,9 @@ static int receive_part(struct import *import, enum archive_part part, const cha
         return -1;
     if (part == PART_IMAGE && !hashed_copy_has_digest(&copy, import->origin.image.digest))
         return fail(err, ERROR_BAD_SNAPSHOT, "the file's image does not have its digest");
+    /* Neither a check stamp nor the image's may rest on the time of this copy. */
+    if (name && futimens(file, (struct timespec[]){{0}, {0}}) < 0)
+        return fail_state_write(err, "cannot store the snapshot");
     return 0;
 }
 
@@ -131,8 +139,7 @@ static int check_vm(struct import *import, struct error *err)
     const struct vm_size *size = &import->header.vm_size;
     struct snapshot_info info;
 
-    /* The time of a check stamp is never the file's own. */
-    if (file < 0 || futimens(file, (struct timespec[]){{0}, {0}}) < 0)
+    if (file < 0)
         return fail_errno(err, "cannot open the snapshot");
     if (snapshot_describe(file, &info, err) < 0)
         return -1;
@@ -141,7 +148,7 @@ static int check_vm(struct import *import, struct error *err)
         strcmp(info.image_digest, import->origin.image.digest) != 0)
         return fail(err, ERROR_BAD_SNAPSHOT, "the file's header does not describe its VM");
     import->keeping.disk_only = !info.has_memory;
-    return snapshot_check(&(struct vm_snapshot){file, -1, !info.has_memory}, err);
+    return snapshot_check(&(struct vm_snapshot){file, -1, false}, err);
 }
 
 static int receive(struct import *import, struct error *err)
@@ -156,7 +163,11 @@ static int receive(struct import *import, struct error *err)
         receive_part(import, PART_IMAGE, brings_image ? STORE_IMAGE : NULL, err) < 0 ||
         receive_part(import, PART_BASELINE, sizes[PART_BASELINE] ? STORE_BASELINE : NULL, err) <
             0 ||
-        archive_read_end(import->file, err) < 0 ||
+        archive_read_end(import->file, err) < 0)
+        return -1;
+    if (!brings_image &&
+        linkat(AT_FDCWD, fd_path(import->local.root).text, import->entry.folder, STORE_IMAGE,
+               AT_SYMLINK_FOLLOW) < 0 &&
         keep_pin_image(keeping->spec, import->local.root, import->entry.folder, err) < 0)
         return -1;
     return keep_finish(keeping, &import->entry, err);

@@ -12,6 +12,7 @@
 #include "vmm/base/room.h"
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/hashed_copy.h"
+#include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/spec.h"
 
 /* For a client that is killed before it has removed its snapshot. */
@@ -171,30 +172,36 @@ int keep_finish(struct keeping *keeping, struct sandbox_entry *entry, struct err
 }
 
 struct pin {
-    const char *digest;
+    json_object *spec;
     int folder;
     bool is_made;
 };
 
+static const char *digest_of(json_object *spec)
+{
+    return json_get_text(spec_part(spec, "vm"), "image_digest") ?: "";
+}
+
 static void share_pin(void *context, const struct sandbox_entry *other)
 {
     struct pin *pin = context;
-    const char *digest = json_get_text(spec_part(other->spec, "vm"), "image_digest");
+    struct stat info;
 
-    if (!pin->is_made && digest && !strcmp(digest, pin->digest))
+    if (!pin->is_made && !strcmp(digest_of(other->spec), digest_of(pin->spec)) &&
+        fstatat(other->folder, STORE_IMAGE, &info, 0) == 0 && image_stamp_holds(pin->spec, &info))
         pin->is_made = linkat(other->folder, STORE_IMAGE, pin->folder, STORE_IMAGE, 0) == 0;
 }
 
-/* An image that ships with mayfly may be root's, or on another file system. The copy is checked,
- * since other sandboxes will share it. */
+/* An image that ships with mayfly may be root's, or on another file system. `image` may come from a
+ * subverted supervisor, and other sandboxes will share the result. So it is never linked, but
+ * copied and checked. */
 int keep_pin_image(json_object *spec, int image, int folder, struct error *err)
 {
-    struct pin pin = {json_get_text(spec_part(spec, "vm"), "image_digest"), .folder = folder};
+    struct pin pin = {spec, .folder = folder};
     struct hashed_copy copy = {.from_name = "the image", .to_name = "a copy of the image"};
     struct stat info;
 
-    if (store_has(folder, STORE_IMAGE) ||
-        linkat(AT_FDCWD, fd_path(image).text, folder, STORE_IMAGE, AT_SYMLINK_FOLLOW) == 0)
+    if (store_has(folder, STORE_IMAGE))
         return 0;
     if (store_each(share_pin, &pin, NULL, err) < 0 || pin.is_made)
         return pin.is_made ? 0 : -1;
@@ -205,9 +212,9 @@ int keep_pin_image(json_object *spec, int image, int folder, struct error *err)
     copy.needs_room = true;
     if (hashed_copy(&copy, (uint64_t)info.st_size, err) < 0)
         return -1;
-    if (!hashed_copy_has_digest(&copy, pin.digest))
+    if (!hashed_copy_has_digest(&copy, digest_of(spec)))
         return fail(err, ERROR_IMAGE_CHANGED, "the image's file does not match its digest");
-    if (fsync(to) < 0 ||
+    if (futimens(to, (struct timespec[]){info.st_atim, info.st_mtim}) < 0 || fsync(to) < 0 ||
         linkat(AT_FDCWD, fd_path(to).text, folder, STORE_IMAGE, AT_SYMLINK_FOLLOW) < 0)
         return fail_state_write(err, "cannot keep a copy of the image");
     return 0;

@@ -105,8 +105,12 @@ static int resume_running(struct action *action, struct error *err)
 {
     const struct saved_order *order = action->order;
     const bool is_frozen = action->entry->is_frozen;
-    json_object *request = new_request(action);
 
+    /* One that is only idle keeps its policy, as if it had run on. */
+    if (is_frozen && !order->disk_only && !action->entry->is_idle &&
+        order->start(order, action->entry, err) < 0)
+        return -1;
+    json_object *request = new_request(action);
     /* Pausing it to disk ends the VM, so that the next round boots it. */
     if (is_frozen && order->disk_only)
         return ask(action, "pause", request, err) < 0 ? -1 : fail_ended(err);

@@ -14,7 +14,7 @@ struct saved_order {
     int cancel;      /* or -1: when it is readable, a wait ends with ERROR_INTERRUPTED */
 
     /* To resume. `start` admits and starts the paused `entry`, whose lock is held: see `resumes`
-     * in request.h. */
+     * in request.h. For one that is frozen it only admits: see thaw.h. */
     int64_t lifetime;
     int (*start)(const struct saved_order *order, struct sandbox_entry *entry, struct error *err);
     void *context;

@@ -5,6 +5,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/base/spawner.h"
 #include "vmm/policy/excerpt.h"
+#include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/publish.h"
 #include "vmm/sandbox/sandbox.h"
 #include "vmm/sandbox/settings.h"
@@ -179,6 +180,11 @@ static void carry_on(json_object *spec, const struct sandbox_entry *idle)
         json_set_int(spec, "cpu_time", MIN(spec_number(spec, "cpu_time") ?: cpu_time, cpu_time));
 }
 
+static bool has_brought_image(const struct session_request *session)
+{
+    return session->origin && json_get_flag(session->origin->spec, "brought_image");
+}
+
 /* What needs a grant besides the session itself. */
 static int check_session(const struct sandbox *sandbox, struct error *err)
 {
@@ -187,6 +193,12 @@ static int check_session(const struct sandbox *sandbox, struct error *err)
     const bool may_idle = policy && policy->session_idle;
     const bool wakes = session->resumes && session->resumes->is_idle;
 
+    if (has_brought_image(session) && policy && !policy->build &&
+        names_find(&policy->images, "*") < 0)
+        return fail(
+            err, ERROR_DENIED,
+            "denied: its image came with an imported snapshot, which needs \"build\": true, "
+            "or \"*\" among \"images\", in the policy");
     if (session->pauses || session->is_import || (session->origin && !wakes) ||
         (session->idle && !may_idle))
         return spec_check_saving(policy, err);
@@ -197,7 +209,11 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
 {
     const struct sandbox_request *request = &sandbox->request;
     const struct sandbox_entry *resumed = request->session.resumes;
+    struct stat image;
 
+    if (fstat(sandbox->image.root, &image) == 0)
+        image_stamp_set(spec, &image);
+    json_set_flag(spec, "brought_image", has_brought_image(&request->session));
     json_set_flag(spec, "session", true);
     json_set_text(spec, "name", resumed ? resumed->name : request->session.name);
     json_set_int(spec, "expires_in", request->session.expires_in);

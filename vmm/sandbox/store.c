@@ -24,6 +24,7 @@
 #include "vmm/image/record.h"
 #include "vmm/protocol/guest_text.h"
 #include "vmm/sandbox/control.h"
+#include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/publish.h"
 #include "vmm/sandbox/result.h"
 #include "vmm/sandbox/spec.h"
@@ -272,7 +273,12 @@ int store_discard(struct sandbox_entry *entry, const char *reason, json_object *
 {
     const bool is_recorded = reason && !json_get_flag(entry->spec, "for_fork");
     const int status = is_recorded ? record_discard(entry, reason, by, err) : 0;
+    struct error unsynced;
 
+    /* A power cut must not bring back what its owner has removed. */
+    store_hide(entry->folder);
+    if (is_recorded)
+        (void)!store_sync(entry->folder, ".", &unsynced);
     store_delete_folder(entry->folder, entry->id);
     fd_close(&entry->lock);
     return status;
@@ -483,7 +489,9 @@ int store_open_origin(const struct sandbox_entry *entry, bool disk_only, struct 
     if (entry->disk_only && !disk_only &&
         snapshot_check(&(struct vm_snapshot){origin->file, origin->base, false}, err) < 0)
         return -1;
-    return open_pinned_image(entry, &origin->image, err);
+    if (open_pinned_image(entry, &origin->image, err) < 0)
+        return -1;
+    return disk_only ? 0 : image_stamp_check(entry->spec, origin->image.root, err);
 }
 
 /* How one that is paused, or a snapshot, is kept. */

@@ -9,6 +9,7 @@
 #include "vmm/sandbox/keep.h"
 #include "vmm/sandbox/settings.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/sandbox/thaw.h"
 #include "vmm/server/node.h"
 #include "vmm/server/usage.h"
 
@@ -168,6 +169,9 @@ static int start_paused(const struct saved_order *order, struct sandbox_entry *p
         repeat_request(resumer->tenant, &origin, paused, order->lifetime);
     if (node_check_task(&request, err) < 0)
         return -1;
+    request.peer = resumer->peer;
+    if (paused->is_frozen)
+        return thaw_admit(&request, err);
     SCOPED(start_free)
     struct session_start start = new_start(resumer->tenant, resumer->peer, &request, NULL);
     sessions_launch(&start, -1);

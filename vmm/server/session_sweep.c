@@ -19,7 +19,9 @@
 /* The sweeper is a thread, since reading the store can mean waiting for the audit log. */
 static pthread_cond_t sweep_wanted = PTHREAD_COND_INITIALIZER;
 
-/* Why a saved session must be discarded now; NULL if it need not be. */
+/* Why a saved session must be discarded now; NULL if it need not be. An idle one ends when a
+ * running one would. Any other outlasts a change of policy, which admission applies to its next
+ * start. */
 static const char *reason_to_discard(const struct session_record *record)
 {
     SCOPED_TENANT struct tenant *tenant = tenants_find(record->key_id);
@@ -28,7 +30,7 @@ static const char *reason_to_discard(const struct session_record *record)
         return "shutdown";
     if (tenant && record->went_idle)
         return tenant->policy->sessions_max > 0 ? NULL : "revoked";
-    return tenant && tenant->policy->snapshots.max > 0 ? NULL : "revoked";
+    return tenant ? NULL : "revoked";
 }
 
 /* The claim is taken before the check, so that two servers cannot both succeed. A server that
@@ -223,7 +225,7 @@ void sessions_tick(void)
         if (!json_get(may_run, each->key_id, json_type_boolean)) {
             SCOPED_TENANT struct tenant *tenant = tenants_find(each->key_id);
             json_set_flag(may_run, each->key_id, tenant && tenant->policy->sessions_max > 0);
-            json_set_flag(may_save, each->key_id, tenant && tenant->policy->snapshots.max > 0);
+            json_set_flag(may_save, each->key_id, tenant != NULL);
         }
         each->may_be_saved = json_get_flag(each->went_idle ? may_run : may_save, each->key_id);
         if (!json_get_flag(may_run, each->key_id))

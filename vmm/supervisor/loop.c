@@ -138,6 +138,8 @@ static void take_signal(struct supervisor *s)
         return;
     if (info.ssi_signo == METERING_SIGNAL)
         health_measure(s);
+    else if (s->save.request && s->save.pauses) /* a pause that is under way is seen through */
+        json_set_flag(s->save.request, "then_shutdown", true);
     else
         supervisor_end(s, "shutdown");
 }

@@ -95,13 +95,14 @@ static int serve_record(struct records *records, json_object *request, struct er
         !(text_list_has(of_network, event) ||
           (json_get_flag(records->spec, "session") && text_list_has(of_session, event))))
         return fail(err, ERROR_INTERNAL, "the supervisor may not record that event");
+    /* A pause that is stored stands even if this record cannot be written. */
+    const char *reason = strcmp(event, "close") ? NULL : json_get_text(details, "reason");
+    records->pausing |= reason && !strcmp(reason, "paused");
     if (record(records, event, details, err) < 0)
         return -1;
     /* From here on a crash must not be recorded as a second end. A paused folder stays. */
     if (!strcmp(event, "result") && !records->pausing)
         store_hide(records->folder);
-    const char *reason = strcmp(event, "close") ? NULL : json_get_text(details, "reason");
-    records->pausing |= reason && !strcmp(reason, "paused");
     records->end_recorded |= !strcmp(event, "result");
     return 0;
 }

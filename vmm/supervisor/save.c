@@ -9,7 +9,9 @@
 #include "vmm/sandbox/volume_mounts.h"
 #include "vmm/supervisor/command.h"
 
+/* The guest first writes back its dirty pages, of which a larger one may have more. */
 #define DETACH_TIMEOUT (120 * SECOND)
+#define DETACH_TIMEOUT_PER_GIB (30 * SECOND)
 /* A pause at expiry that fails is tried again after this long. The session runs on meanwhile, until
  * this long after its lifetime. */
 #define RETRY_INTERVAL (30 * SECOND)
@@ -51,8 +53,9 @@ static void begin(struct supervisor *s, json_object *request, bool pauses)
     save->pauses = pauses;
     save->request = json_object_get(request);
     /* The guest runs until it answers, so it must not be able to stall far past its expiry. */
-    save->deadline = MIN(clock_now() + DETACH_TIMEOUT,
-                         time_after(MAX(s->expires_at, clock_now()), RETRY_INTERVAL));
+    const int64_t extra = DETACH_TIMEOUT_PER_GIB * (int64_t)(s->vm_size.memory / GIB);
+    save->deadline = MIN(clock_now() + DETACH_TIMEOUT + extra,
+                         time_after(MAX(s->expires_at, clock_now()), RETRY_INTERVAL + extra));
 }
 
 static int answer_frozen(struct supervisor *s, struct connection *c)
@@ -93,6 +96,7 @@ static int start(struct supervisor *s, struct connection *c, bool pauses, struct
     json_object_object_del(c->request, "at_expiry");
     json_object_object_del(c->request, "frozen");
     json_object_object_del(c->request, "idle");
+    json_object_object_del(c->request, "then_shutdown");
     begin(s, c->request, pauses);
     s->save.client = c;
     return OPERATION_DONE;
@@ -289,6 +293,8 @@ static int conclude(struct supervisor *s, json_object *answer, const struct erro
     /* A pause that is stored stands even if the log has failed: the sandbox is not to be lost. */
     if (answer && json_get_flag(request, "frozen")) {
         stay_frozen(s, spec_part(request, "idle"));
+        if (json_get_flag(request, "then_shutdown"))
+            supervisor_end(s, "paused");
         return 0;
     }
     if (answer && save->pauses) {
@@ -299,6 +305,8 @@ static int conclude(struct supervisor *s, json_object *answer, const struct erro
     }
     if (recorded < 0)
         return -1;
+    if (json_get_flag(request, "then_shutdown"))
+        supervisor_end(s, "shutdown");
     if (save->client && answer)
         connection_finish(s, save->client, FRAME_DONE, NULL);
     else if (save->client)

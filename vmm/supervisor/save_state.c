@@ -109,9 +109,12 @@ json_object *save_take_state(struct supervisor *s, struct error *err)
     s->save.state = (struct buffer){0};
     json_object *saved =
         text.size ? json_parse_object(text.data, text.size, err) : json_new_object();
+    const bool is_cold = !strcmp(vm_start_kind(s->vm), "cold");
+    if (!saved && is_cold)
+        return json_new_object();
     if (!saved) {
         error_set(err, ERROR_BAD_SNAPSHOT, "the snapshot is damaged, in its session's state");
-    } else if (!strcmp(vm_start_kind(s->vm), "cold")) {
+    } else if (is_cold) {
         json_object_object_del(saved, "commands");
         json_object_object_del(saved, "interpreter");
     }
