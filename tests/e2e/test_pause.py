@@ -190,7 +190,8 @@ def test_a_servers_policy_refuses_a_resume_but_removes_nothing(vmless_mayfly):
 
 @pytest.mark.no_vm
 def test_a_snapshot_takes_no_files_past_a_rule_over_its_task(vmless):
-    policy = vmless.policy(engines=["qemu"], sessions={"snapshots": {}}, tools={"read": tool("true")},
+    policy = vmless.policy(engines=["qemu"], sessions={"snapshots": {}},
+                           tools={"read": tool("true")},
                            sequences=[{"after": "read", "deny": "@run"}])
     vmless.ok("snapshot", "create", vmless.create(*policy, "--task", "first"), "kept")
     vmless.create(*policy, "--task", "second", "--from", "kept")
@@ -209,7 +210,8 @@ def test_a_shutdown_during_a_pause_leaves_it_paused(vmless):
         wait_until((vmless.folder(box) / "snapshot.partial").exists)
         [supervisor] = vmless.supervisors(box)
         os.kill(supervisor, signal.SIGTERM)
-        wait_until(lambda: re.search(r"ShdPnd:\s0+\n", Path(f"/proc/{supervisor}/status").read_text()))
+        status = Path(f"/proc/{supervisor}/status")
+        wait_until(lambda: re.search(r"ShdPnd:\s0+\n", status.read_text()))
     assert (pause.communicate()[1], vmless.about(box)["state"]) == ("", "paused")
     vmless.ok("resume", box)
 
