@@ -35,7 +35,7 @@ def test_a_sandbox_is_created_found_and_killed(server):
     assert box.about | {"id": 0, "created": 0, "expires": 0, "engine": 0, "disk": 0} == {
         "id": 0, "created": 0, "expires": 0, "engine": 0, "disk": 0, "name": "work",
         "state": "running", "kind": "session", "image": "default", "key": "ann", "task": "t",
-        "memory": 200 << 20, "cpus": 1, "workdir": "/task", "labels": {"team": "x"}}
+        "memory": 200 << 20, "cpus": 1, "workdir": "/task", "labels": {"team": "x"}, "saved": None}
     assert minutes_left(box.about) == 30
     assert box.request("GET").json == server.get("/v1/sandboxes/work").json == box.about
     assert server.get("/v1/sandboxes").json == {"sandboxes": [box.about], "next": None}

@@ -227,6 +227,9 @@ def test_a_damaged_disk_is_refused_but_can_be_salvaged(box):
     disk_index = 8192 + struct.unpack_from("<Q", sound, 128)[0]
     box.refuses_to_resume(flipped(sound, disk_index), "its disk's index")
     assert_refused(box.mayfly("snapshot", "salvage", box.id, "rescued"), "its disk's index")
+    later = bytearray(flipped(sound[:4096], 4000))
+    struct.pack_into("<I", later, 16, zlib.crc32(later[20:]))
+    box.refuses_to_resume(bytes(later) * 2 + sound[8192:], "later release")
     box.file.write_bytes(sound)
     box("resume")
     assert box.sh("cat /file") == "kept"

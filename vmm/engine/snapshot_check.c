@@ -78,6 +78,18 @@ static bool is_within_limits(const struct snapshot_header *header)
            strspn(digest + 7, "0123456789abcdef") == 64;
 }
 
+/* A later release may set one, for something that a reader must understand. */
+static bool has_unknown_field(const struct snapshot_header *header)
+{
+    uint32_t bits = 0;
+
+    for (size_t i = 0; i < sizeof(header->unused); i++)
+        bits |= header->unused[i];
+    for (unsigned i = 0; i < SECTION_COUNT; i++)
+        bits |= header->sections[i].unused;
+    return bits != 0;
+}
+
 static int read_copy(int file, size_t copy, struct snapshot_header *header, struct error *err)
 {
     if (fd_read_at(file, header, sizeof(*header), copy * sizeof(*header)) < 0)
@@ -90,6 +102,9 @@ static int read_copy(int file, size_t copy, struct snapshot_header *header, stru
                     "the snapshot has version %u of the format, and this mayfly reads version %d: "
                     "upgrade mayfly",
                     header->version, SNAPSHOT_VERSION);
+    if (has_unknown_field(header))
+        return fail(err, ERROR_INCOMPATIBLE_SNAPSHOT,
+                    "the snapshot uses a feature of a later release: upgrade mayfly");
     return is_within_limits(header) ? 0 : fail_damaged(err, "its header");
 }
 

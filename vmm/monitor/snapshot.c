@@ -12,7 +12,10 @@ struct header {
     uint64_t magic;
     uint64_t memory;
     uint64_t disk;
-    uint64_t cpus;
+    uint16_t cpus;
+    /* A later release that has more devices can tell from these two where the rest is. */
+    uint16_t device_count;
+    uint32_t size; /* of this structure */
     struct virtio_mmio_state devices[DEVICE_COUNT];
     struct virtio_vsock_state vsock;
 };
@@ -22,8 +25,12 @@ ssize_t snapshot_capture(struct machine *machine, const uint8_t **state, struct 
 {
     static uint8_t buffer[SNAPSHOT_STATE_MAX];
     const struct monitor_config *config = machine->config;
-    struct header header = {
-        .magic = MAGIC, .memory = config->memory, .disk = config->disk, .cpus = config->cpus};
+    struct header header = {.magic = MAGIC,
+                            .memory = config->memory,
+                            .disk = config->disk,
+                            .cpus = (uint16_t)config->cpus,
+                            .device_count = DEVICE_COUNT,
+                            .size = sizeof(header)};
 
     for (unsigned i = 0; i < DEVICE_COUNT; i++)
         virtio_mmio_save(&machine->devices[i].mmio, &header.devices[i]);
@@ -59,7 +66,8 @@ int snapshot_restore(struct machine *machine, struct error *err)
              0))
         return -1;
     if (header.magic != MAGIC || header.memory != config->memory || header.disk != config->disk ||
-        header.cpus != config->cpus)
+        header.cpus != config->cpus || header.device_count != DEVICE_COUNT ||
+        header.size != sizeof(header))
         return fail_template(err);
     if (arch_restore(machine, sizeof(header), err) < 0)
         return -1;

@@ -43,7 +43,8 @@
 /* No port-I/O delay, kvmclock, paravirtual EOI, and a stable clock. */
 #define KVM_FEATURES (BIT(1) | BIT(3) | BIT(6) | BIT(24))
 
-/* A leaf that is not here is left out, and so is every bit outside the masks. */
+/* A leaf that is not here is left out, and so is every bit outside the masks. Taking a bit out
+ * makes the memory of every snapshot that was offered it incompatible. */
 static const struct allowed {
     uint32_t leaf;
     uint32_t index;

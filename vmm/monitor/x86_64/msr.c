@@ -1,6 +1,7 @@
 #include "vmm/monitor/x86_64/msr.h"
 
-/* EFER, the APIC base, and the FS and GS bases travel with the special registers. */
+/* EFER, the APIC base, and the FS and GS bases travel with the special registers.
+ * Stored snapshots name these in this order, so never remove or move one. */
 static const uint32_t saved[] = {
     MSR_TSC,         /* before the deadline, which counts from it */
     MSR_MISC_ENABLE, /* fast strings */
