@@ -73,9 +73,13 @@ def test_what_cannot_be_created_is_refused(server):
     for fields, refusal in [
             ({"command": ["sh"]}, (400, "bad_request")), ({"name": "a/b"}, (400, "bad_usage")),
             ({"lifetime": 0}, (400, "bad_request")), ({"lifetime": "3h"}, (403, "denied")),
-            ({"image": "other"}, (403, "denied")), ({"from": "none"}, (404, "not_found")),
-            ({"from": "none", "memory": "1G"}, (400, "bad_request"))]:
+            ({"image": "other"}, (403, "denied")), ({"from": "none"}, (404, "not_found"))]:
         assert server.post("/v1/sandboxes", fields).refusal == refusal, fields
+    with Sandbox(server) as box:
+        kept = box.post("snapshots").json["id"]
+    assert server.post("/v1/sandboxes", {"from": kept, "memory": "1G"}).refusal == (
+        400, "bad_request")
+    assert server.request("DELETE", f"/v1/snapshots/{kept}").status == 204
     assert server.post("/v1/sandboxes", {}, headers={"Idempotency-Key": "k" * 256}).status == 400
     boxes = [Sandbox(server) for _ in range(6)]
     over = server.post("/v1/sandboxes", {})
