@@ -1,6 +1,7 @@
 """pause, resume, fork, snapshot and create --from, on every engine."""
 
 import fcntl
+import itertools
 import json
 import os
 import re
@@ -11,7 +12,8 @@ from pathlib import Path
 
 import pytest
 from e2b_api import Box
-from harness import BUILD, Mayfly, assert_refused, wait_until
+from faults import Faulty
+from harness import BUILD, VMLESS, Mayfly, assert_refused, wait_until
 from policies import tool
 from saving import COUNT_PROCESSES, LEAVE_PROCESS, SAVES_MEMORY, Host, flipped
 from server import Server
@@ -214,6 +216,24 @@ def test_a_shutdown_during_a_pause_leaves_it_paused(vmless):
         wait_until(lambda: re.search(r"ShdPnd:\s0+\n", status.read_text()))
     assert (pause.communicate()[1], vmless.about(box)["state"]) == ("", "paused")
     vmless.ok("resume", box)
+
+
+@pytest.mark.no_vm
+def test_a_pause_stands_whichever_write_to_the_log_fails(vmless):
+    """The sandbox is made and paused by one command, so that its supervisor suffers the fault."""
+    script = 'box=$("$0" create) || exit; "$0" pause --disk-only $box >&2 && echo $box || ' \
+        '"$0" kill $box >&2'
+    shell = Mayfly(vmless.mayfly.home, vmless.mayfly.cwd, "sh")
+    paused_despite_fault = 0
+    for nth in itertools.count(1):
+        faulty = Faulty(shell, "*/audit.jsonl", "eio", nth)
+        box = faulty("-c", script, VMLESS, env={"MAYFLY_ENGINE": "qemu"}).stdout.strip()
+        if box:
+            assert vmless.about(box)["state"] == "paused"
+        if not faulty.injected:
+            break
+        paused_despite_fault += bool(box)
+    assert paused_despite_fault
 
 
 @pytest.mark.no_vm

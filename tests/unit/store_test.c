@@ -11,6 +11,9 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/sandbox/image_stamp.h"
+#include "vmm/sandbox/keep.h"
+#include "vmm/sandbox/spec.h"
 
 #define READERS 4
 
@@ -328,6 +331,43 @@ static void names_and_usage_belong_to_one_key(UNUSED void **state)
     assert_int_equal(store_check_name(NULL, "n", false, &err), 0);
 }
 
+static struct stat pin_of(const struct sandbox_entry *entry)
+{
+    struct stat info = {0};
+
+    fstatat(entry->folder, STORE_IMAGE, &info, 0);
+    return info;
+}
+
+static void an_image_is_pinned_only_if_it_has_its_digest(UNUSED void **state)
+{
+    struct sandbox_entry *first = create("{'id':'a'}");
+    SCOPED_FD int junk = openat(first->folder, "junk", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    SCOPED_FD int image = openat(all, "..", O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
+    char digest[80];
+    struct stat info;
+
+    assert_true(write(junk, "other", 5) == 5 && write(image, "image", 5) == 5);
+    assert_int_equal(fstat(image, &info), 0);
+    snprintf(digest, sizeof(digest), "sha256:%s", sha256_of("image", 5).hex);
+    json_set_text(spec_part(first->spec, "vm"), "image_digest", digest);
+    image_stamp_set(first->spec, &info);
+    assert_int_equal(store_write(first->folder, STORE_SPEC, first->spec, &err), 0);
+
+    assert_int_equal(keep_pin_image(first->spec, junk, first->folder, &err), -1);
+    assert_true(err.code == ERROR_IMAGE_CHANGED && !store_has(first->folder, STORE_IMAGE));
+    assert_int_equal(keep_pin_image(first->spec, image, first->folder, &err), 0);
+    const struct sandbox_entry *second = create("{'id':'b'}");
+    assert_int_equal(keep_pin_image(first->spec, -1, second->folder, &err), 0);
+    assert_int_equal(pin_of(first).st_nlink, 2);
+
+    /* A copy that has been written to since is not shared. */
+    assert_int_equal(utimensat(first->folder, STORE_IMAGE, (struct timespec[]){{0}, {0}}, 0), 0);
+    const struct sandbox_entry *third = create("{'id':'c'}");
+    assert_int_equal(keep_pin_image(first->spec, image, third->folder, &err), 0);
+    assert_int_equal(pin_of(third).st_nlink, 1);
+}
+
 #define IN_STORE(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -344,6 +384,7 @@ int main(void)
         IN_STORE(a_name_never_finds_the_snapshot_of_a_key),
         IN_STORE(an_id_comes_before_a_name_and_a_name_before_a_prefix),
         IN_STORE(names_and_usage_belong_to_one_key),
+        IN_STORE(an_image_is_pinned_only_if_it_has_its_digest),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
