@@ -190,7 +190,8 @@ def test_random_changes_apply_and_are_those_that_git_sees(vmless_mayfly, tmp_pat
     for path in rules & set(applied):
         if (after / path).parent.is_dir() and (after / path).resolve() == after / path:
             shutil.copy(repo / path, after / path)
-    wanted &= tracked | visible(after, repo) | (rules & set(applied))
+    carried = {path for path in rules if applied.get(path) == now.get(path)}
+    wanted &= tracked | visible(after, repo) | carried
     expected = {path: before[path] for path in untracked}
     expected.update({path: now[path] for path in wanted - set(left_out) if path in now})
     assert blobs(repo) == expected

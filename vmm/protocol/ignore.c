@@ -1,6 +1,7 @@
 #include "vmm/protocol/ignore.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <string.h>
 #include <wctype.h>
 
@@ -135,7 +136,9 @@ static const char *match_class(const char *at, unsigned char byte, bool *found)
     if (!close || close == at + 2 || close[-1] != ':')
         return at;
     const size_t length = (size_t)(close - at) - strlen("[::");
-    const wctype_t class = length < sizeof(name) ? wctype(memcpy(name, at + 2, length)) : 0;
+    if (length < sizeof(name))
+        snprintf(name, sizeof(name), "%.*s", (int)length, at + 2);
+    const wctype_t class = wctype(name);
     *found |= isascii(byte) && iswctype(byte, class);
     return class ? close + 1 : NULL;
 }
