@@ -15,9 +15,12 @@
 #include "guest-agent/egress/trust_edit.h"
 #include "guest-agent/egress/trust_stores.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 
 /* The process that keeps the stores up to date holds this. */
 #define LOCK_FILE RELAY_FOLDER "/trust.lock"
+/* The CA alone. It outlasts the relay, so that a build's copies of it can be found. */
+#define CA_FILE RELAY_FOLDER "/own-ca"
 /* While a package manager works, the stores are scanned no more often than this. */
 #define SCAN_INTERVAL_MS 20
 
@@ -36,13 +39,23 @@ static int write_file(const char *path, const char *text, struct error *err)
 }
 
 /* A write to a store signals SIGIO to the holder of its lease, which is let go in any case. */
-static int remove_everything(int changes, struct error *err)
+static int remove_everything(struct error *err)
 {
     signal(SIGIO, SIG_IGN);
     unlink(TRUST_NSS_STORE);
     unlink(TRUST_FIRST);
     (void)!truncate(RELAY_BUNDLE, 0);
-    return trust_edit_undo(changes, err) < 0 ? -1 : trust_stores_regenerate(err);
+    return trust_edit_undo(err) < 0 ? -1 : trust_stores_regenerate(err);
+}
+
+static int clean_copies(int changes, struct error *err)
+{
+    SCOPED_BUFFER struct buffer text = {0};
+
+    if (buffer_read_file(&text, CA_FILE, MIB, err) < 0)
+        return -1;
+    SCOPED(certificates_free) struct certificates ca = certificates_parse(text.data ?: "", "");
+    return ca.count > 0 ? trust_edit_clean_copies(changes, &ca.items[0], err) : 0;
 }
 
 int trust_withdraw(int changes, struct error *err)
@@ -59,7 +72,9 @@ int trust_withdraw(int changes, struct error *err)
     /* Most VMs never had the CA. */
     if (lock < 0 && access(RELAY_BUNDLE, F_OK) < 0 && access(TRUST_JOURNAL, F_OK) < 0)
         return 0;
-    return remove_everything(lock < 0 ? -1 : changes, err);
+    if (remove_everything(err) < 0)
+        return -1;
+    return changes < 0 ? 0 : clean_copies(changes, err);
 }
 
 static void write_own_stores(const struct certificates *certificates)
@@ -101,7 +116,7 @@ static _Noreturn void keep(const struct certificates *certificates, pid_t parent
             continue;
         trust_stores_add(certificates, waits[1].fd);
     }
-    _exit(remove_everything(-1, &ignored) < 0);
+    _exit(remove_everything(&ignored) < 0);
 }
 
 static int start_keeper(const struct certificates *certificates, struct error *err)
@@ -130,7 +145,10 @@ int trust_install(const char *bundle, bool intercepts, struct error *err)
         return -1;
     if (mkdir(RELAY_FOLDER, 0755) < 0 && errno != EEXIST)
         return fail_errno(err, "cannot make " RELAY_FOLDER);
-    if (write_file(RELAY_BUNDLE, bundle, err) < 0 ||
+    const char *last_line = strstr(bundle, "-----END") ?: bundle;
+    SCOPED_FREE char *ca = text_copy_n(bundle, (size_t)(strchrnul(last_line, '\n') - bundle) +
+                                                   !!strchr(last_line, '\n'));
+    if (write_file(CA_FILE, ca, err) < 0 || write_file(RELAY_BUNDLE, bundle, err) < 0 ||
         write_file(RELAY_APT_CONFIG, "Acquire::https::CAInfo \"" RELAY_BUNDLE "\";\n", err) < 0)
         return -1;
     trust_stores_read_system(&known);

@@ -11,5 +11,5 @@
 MUST_CHECK int trust_install(const char *bundle, bool intercepts, struct error *err);
 
 /* Takes out whatever this VM, or the one that its disk was copied from, has added, and waits until
- * that is done. `changes` is as for trust_edit_undo(). */
+ * that is done. `changes` is as for trust_edit_clean_copies(), or -1. */
 MUST_CHECK int trust_withdraw(int changes, struct error *err);

@@ -37,6 +37,24 @@ static void edit_text(struct bytes old, const char *added, struct buffer *out)
         buffer_printf(out, BLOCK_START "%s" BLOCK_END, added);
 }
 
+/* Cutting bytes out of anything else, such as an archive or a program, would break it. */
+static bool is_text(const struct buffer *content)
+{
+    return content->size > 0 && strlen(content->data) == content->size;
+}
+
+static bool remove_text(const struct buffer *old, const char *removed, struct buffer *out)
+{
+    const char *at = old->data;
+
+    if (!is_text(old))
+        return false;
+    for (const char *found; (found = strstr(at, removed)); at = found + strlen(removed))
+        buffer_append(out, at, (size_t)(found - at));
+    buffer_append(out, at, strlen(at));
+    return out->size != old->size;
+}
+
 static bool is_own_json(const char *text)
 {
     return text && !strncmp(text, TRUST_JSON_START, strlen(TRUST_JSON_START));
@@ -49,6 +67,8 @@ static bool edit_content(const struct buffer *old, const struct trust_edit *edit
     static const struct certificates none;
     const char *text = edit ? edit->text : NULL;
 
+    if (edit && edit->removed)
+        return remove_text(old, edit->removed, out);
     if (is_own_json(text) || is_own_json(old->data)) {
         if (old->size > 0 && !is_own_json(old->data))
             return false;
@@ -58,7 +78,7 @@ static bool edit_content(const struct buffer *old, const struct trust_edit *edit
             return false;
         edit_text(BYTES_OF(*old), text, out);
     } else if (!java_store_edit(BYTES_OF(*old), edit ? edit->certificates : &none, out)) {
-        if (edit)
+        if (edit || !is_text(old))
             return false;
         out->size = 0;
         edit_text(BYTES_OF(*old), NULL, out);
@@ -110,7 +130,8 @@ static int rewrite(const char *path, const struct trust_edit *edit)
     const int needed = prepare(file, edit, &info, &content);
     if (needed <= 0)
         return needed;
-    if ((edit && fallocate(file, FALLOC_FL_KEEP_SIZE, 0, (off_t)content.size) < 0) ||
+    if ((edit && !edit->removed &&
+         fallocate(file, FALLOC_FL_KEEP_SIZE, 0, (off_t)content.size) < 0) ||
         fd_write_at(file, content.data, content.size, 0) < 0 ||
         ftruncate(file, (off_t)content.size) < 0)
         return -1;
@@ -160,8 +181,39 @@ static int restore(const char *path, struct error *err)
                : 0;
 }
 
-/* A build may copy a store, as `jlink` and `cp` do. Such a copy is known by its name. */
-static int restore_copies(int changes, struct error *err)
+/* Looks for its DER, and for the first line of its base64, which has its random serial number. */
+static bool holds(const char *path, const struct certificate *ca)
+{
+    const char *line = strchr(ca->pem.data, '\n') + 1;
+    SCOPED_BUFFER struct buffer content = {0};
+    struct error ignored;
+
+    return buffer_read_file(&content, path, FILE_MAX, &ignored) == 0 && content.size > 0 &&
+           (memmem(content.data, content.size, line, strcspn(line, "\n")) ||
+            memmem(content.data, content.size, ca->der.data, ca->der.size));
+}
+
+/* A store may have been given only the host's roots. A copy of such a one is known by its name. */
+static int clean_copy(const char *path, const struct certificate *ca, struct error *err)
+{
+    struct stat info;
+
+    if (lstat(path, &info) < 0 || !S_ISREG(info.st_mode) || (uint64_t)info.st_size > FILE_MAX)
+        return 0;
+    if (!holds(path, ca))
+        return fnmatch("*@(.pem|.crt|.jks|.p12|cacerts)", path, FNM_EXTMATCH) ? 0
+                                                                              : restore(path, err);
+    if (restore(path, err) < 0)
+        return -1;
+    rewrite(path, &(struct trust_edit){.removed = ca->pem.data});
+    return holds(path, ca) ? fail(err, ERROR_GUEST_ERROR,
+                                  "%s holds the sandbox's temporary CA, which no image may trust: "
+                                  "remove it from that file",
+                                  path)
+                           : 0;
+}
+
+int trust_edit_clean_copies(int changes, const struct certificate *ca, struct error *err)
 {
     SCOPED_FREE char *top = text_format("%s/.", fd_path(changes).text);
     FTS *walk = fts_open((char *[]){top, NULL}, FTS_PHYSICAL | FTS_NOCHDIR | FTS_NOSTAT, NULL);
@@ -169,11 +221,8 @@ static int restore_copies(int changes, struct error *err)
 
     if (!walk)
         return fail_errno(err, "cannot list the sandbox's changes");
-    for (const FTSENT *entry; status == 0 && (entry = fts_read(walk));) {
-        if (fnmatch("*@(.pem|.crt|.jks|.p12|cacerts)", entry->fts_name, FNM_EXTMATCH) == 0 &&
-            needs_edit(entry->fts_path + strlen(top), NULL) > 0)
-            status = restore(entry->fts_path + strlen(top), err);
-    }
+    for (const FTSENT *entry; status == 0 && (entry = fts_read(walk));)
+        status = clean_copy(entry->fts_path + strlen(top), ca, err);
     fts_close(walk);
     return status;
 }
@@ -187,7 +236,7 @@ static void remove_if_empty(const char *path)
         unlink(path);
 }
 
-int trust_edit_undo(int changes, struct error *err)
+int trust_edit_undo(struct error *err)
 {
     SCOPED_BUFFER struct buffer journal = {0};
 
@@ -204,5 +253,5 @@ int trust_edit_undo(int changes, struct error *err)
             remove_if_empty(line + 1);
     }
     unlink(TRUST_JOURNAL);
-    return changes < 0 ? 0 : restore_copies(changes, err);
+    return 0;
 }

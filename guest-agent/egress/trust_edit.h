@@ -18,13 +18,18 @@ struct trust_edit {
     /* One of these: what to add to a text file or JSON file, or to a Java store. */
     const char *text;
     const struct certificates *certificates;
-    bool creates; /* the file and its folders, if they are missing */
+    bool creates;        /* the file and its folders, if they are missing */
+    const char *removed; /* or instead of all those, a text to take out wherever it is */
 };
 
 /* Does nothing to a file that has the edit already, or that a program is writing. A store that
  * cannot be changed is left as it is. */
 void trust_edit_apply(const char *path, const struct trust_edit *edit);
 
-/* Restores each file's bytes and date, and removes what was created. `changes` is the root file
- * system's upper folder, in which copies of the stores are then sought too, or -1. */
-MUST_CHECK int trust_edit_undo(int changes, struct error *err);
+/* Restores each file's bytes and date, and removes what was created. */
+MUST_CHECK int trust_edit_undo(struct error *err);
+
+/* Takes the CA, and whatever was added with it, out of the copies in `changes`, the root file
+ * system's upper folder. Fails if it cannot be taken out of one. */
+MUST_CHECK int trust_edit_clean_copies(int changes, const struct certificate *ca,
+                                       struct error *err);

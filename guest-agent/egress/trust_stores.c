@@ -137,7 +137,7 @@ static void add_to_homes(void)
 static void add_to_store(const struct scan *scan, const struct store *store, const char *path)
 {
     const struct trust_edit edit = {scan->texts[store->kind].data, scan->certificates,
-                                    store->created};
+                                    .creates = store->created};
 
     if (store->kind == NSS) {
         add_to_homes();

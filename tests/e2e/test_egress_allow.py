@@ -172,12 +172,23 @@ def test_once_its_task_is_restricted_it_can_only_be_closed(mayfly, web):
 def test_a_secret_that_cannot_be_read_fails_only_its_requests(mayfly, web):
     with Server(Web, Authority(mayfly.cwd / "ca.pem").context("api.test")) as api:
         policy = governed(mayfly, sessions={"max": 100}, secrets={"s": {"from_env": "UNSET"}},
-                          egress=[pinned("a.test", web),
+                          egress=[pinned("a.test", web), pinned("api.test", web),
                                   pinned("api.test", api, secret="s", ca_file="ca.pem")])
-        with Box(policy, "create", "--allow", f"a.test:{web.port}") as box:
+        with Box(policy, "create", "--allow", f"api.test:{web.port}") as box:
+            assert box.sh(f"{CURL} api.test:{web.port}") == "ok"
             box.allow(f"a.test:{web.port}", f"api.test:{api.port}")
             assert " 502 " in box.sh(f"curl -sI https://api.test:{api.port}/")
             assert reached(box, web) == "a" and api.seen == []
+            assert policy.events("allow")[0]["secrets"] == ["s"]
+
+            # The gateway follows the folder, though the supervisor has been told nothing.
+            folder = mayfly.home / "sandboxes" / box.id
+            (folder / "new").write_text('{"hosts": []}')
+            (folder / "new").rename(folder / "grant.json")
+            assert reached(box, web) == ""
+
+            governed(mayfly, sessions={"max": 100}, egress=[pinned("api.test", api)])
+            assert "have changed" in policy("allow", box.id, f"api.test:{api.port}").stderr
 
 
 @pytest.mark.long

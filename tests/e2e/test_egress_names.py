@@ -37,7 +37,8 @@ def guest(shared_home, tmp_path_factory):
         rules = [pinned("api.test", secure, secret="s", ca_file="company.pem"),
                  pinned("plain.test", secure, ca_file="company.pem"), pinned("*.wild.test", web),
                  pinned("db.test", echo), pinned("db.test", greeter), pinned(FOUR, greeter),
-                 pinned(SIX, greeter), pinned("mapped.test", greeter, guest_port=2525)]
+                 pinned(SIX, greeter), pinned("mapped.test", greeter, guest_port=2525),
+                 {"host": "site.test", "address": "127.0.0.1"}]
         policy = governed(Mayfly(shared_home, folder), {"TOKEN": "the-secret"}, egress=rules,
                           secrets={"s": {"from_env": "TOKEN"}})
         with Guest(policy) as made:
@@ -105,6 +106,20 @@ def test_a_granted_host_is_no_way_to_another_site_on_its_server(guest):
     guest.eval("__import__('time').sleep(2)")
     assert "200" not in guest.more(text=request("/", "other.test")[2:])
     assert len(guest.web.seen) == before[0]
+
+
+@pytest.mark.parametrize("text", ["GET /\r\nHost: other.test\r\n\r\n", "\0\1\r\n\r\n",
+                                  "GET\x1c/\x1cHTTP/1.1\r\nHost: other.test\r\n\r\n"])
+def test_port_80_takes_only_what_the_broker_can_parse(guest, text):
+    assert guest.send(text, address=("site.test", 80))[:11] == "HTTP/1.1 40"
+
+
+def test_a_name_that_is_retried_does_not_use_up_the_denials(guest):
+    replies = guest.ask("tcp", RESOLVER, [query("retried.test")] * 300)
+    assert {bytes.fromhex(reply)[3] & 15 for reply in replies} == {3}
+    guest.eval("socket.gethostbyname('last.test')")
+    guest.event(target="last.test")
+    assert 1 <= len(denials(guest, "retried.test")) <= 205
 
 
 def test_tls_is_trusted_with_no_variable(guest):

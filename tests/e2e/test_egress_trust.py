@@ -113,11 +113,19 @@ def test_a_built_image_has_none_of_it(fresh_mayfly, tmp_path):
     base = oci.stored(fresh_mayfly, "import", "base", "-", input=oci.tar(
         *oci.busybox("cp", "grep"), *(oci.file(*each) for each in files.items())))
     script = f"""set -e; grep -q mayfly /root/.pki/nssdb/pkcs11.txt; grep -q mayfly {JKS[0]}
-        cp {JKS[0]} /copy.jks; cp {BUNDLES[0]} /copy.pem"""
+        cp {JKS[0]} /copy.jks; cp {BUNDLES[0]} /copy.pem; cp {BUNDLES[0]} /roots.bak
+        cp $SSL_CERT_FILE /own"""
     done = fresh_mayfly("image", "build", "built", "--from", "base", "--secret", "TOKEN@api.test",
                         "--json", "--", "sh", "-c", script, env={"TOKEN": "the-secret"})
     assert done.returncode == 0, done.stdout
     before, after = ({path: data for path, (_, data) in oci.members(fresh_mayfly, image).items()}
                      for image in (base, json.loads(done.stdout)["built"]))
     after.pop("task", None)
-    assert after == {**before, "copy.jks": files[JKS[0][1:]], "copy.pem": files[BUNDLES[0][1:]]}
+    assert b"CERTIFICATE" not in after.pop("own")
+    assert after == {**before, "copy.jks": files[JKS[0][1:]],
+                     **dict.fromkeys(["copy.pem", "roots.bak"], files[BUNDLES[0][1:]])}
+
+    done = fresh_mayfly("image", "build", "built", "--from", "base", "--secret", "TOKEN@api.test",
+                        "--", "sh", "-c", "grep -v BEGIN $SSL_CERT_FILE >/bare",
+                        env={"TOKEN": "the-secret"})
+    assert done.returncode == 125 and "/bare holds the sandbox's temporary CA" in done.stderr

@@ -1,9 +1,17 @@
 /* Pinned addresses, a session's grant, and what the broker makes of a client's first bytes. */
 #include "vmm/egress/grant.h"
 
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "tests/unit/unit.h"
+#include "vmm/base/fd.h"
 #include "vmm/egress/plan.h"
 #include "vmm/egress/sniff.h"
+#include "vmm/egress/worker.h"
 #include "vmm/policy/egress_rules.h"
 
 #define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -117,6 +125,7 @@ static void test_what_a_web_server_would_accept_is_sniffed(UNUSED void **state)
                  {"\r\n get\t/\thttp/1.0\n", SNIFFED_HTTP},
                  {"\x16\3\1", SNIFFED_TLS},
                  {"\x15\3\1", SNIFFED_TLS},
+                 {"\x16\2\1", SNIFFED_TLS},
                  {"GET / HTTP/1.1", SNIFFED_NOTHING_YET},
                  {"", SNIFFED_NOTHING_YET},
                  {"SSH-2.0-x\r\n", SNIFFED_OTHER},
@@ -128,6 +137,39 @@ static void test_what_a_web_server_would_accept_is_sniffed(UNUSED void **state)
         assert_int_equal(sniff(cases[i].start, strlen(cases[i].start)), cases[i].protocol);
 }
 
+/* Whether a worker with no hosts takes a grant that its supervisor sends it. */
+static bool takes_sent_grant(enum worker_role role)
+{
+    static const char grant[] = "{\"hosts\":[{\"host\":\"a.test\"}]}";
+    const pid_t pid = fork();
+    int status;
+
+    if (pid == 0) {
+        const struct connection_message message = {.changes_grant = true};
+        const struct message_fds file = {{memfd_create("grant", 0)}, 1};
+        int ends[2];
+
+        if (fd_write_at(file.fds[0], grant, strlen(grant), 0) < 0 ||
+            socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) < 0 ||
+            message_send(ends[0], &message, sizeof(message), &file, 0) < 0 ||
+            shutdown(ends[0], SHUT_WR) < 0 || fcntl(ends[0], F_DUPFD, EGRESS_FOLDER_FD + 1) < 0 ||
+            dup2(ends[1], EGRESS_CONTROL_FD) < 0 || dup2(STDERR_FILENO, EGRESS_FOLDER_FD) < 0)
+            _exit(2);
+        grant_set(json_new_array());
+        worker_serve(NULL, role);
+        _exit(grant_has_host("a.test"));
+    }
+    assert_int_equal(waitpid(pid, &status, 0), pid);
+    assert_true(WIFEXITED(status) && WEXITSTATUS(status) < 2);
+    return WEXITSTATUS(status);
+}
+
+static void test_the_gateway_takes_no_grant_from_the_supervisor(UNUSED void **state)
+{
+    assert_true(takes_sent_grant(WORKER_BROKER));
+    assert_false(takes_sent_grant(WORKER_GATEWAY));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -135,6 +177,7 @@ int main(void)
         cmocka_unit_test(test_an_address_applies_to_a_secret_and_beats_a_wildcard),
         cmocka_unit_test_teardown(test_a_grant_stays_within_its_policy, forget_grant),
         cmocka_unit_test_teardown(test_with_no_policy_a_grant_may_have_any_host, forget_grant),
+        cmocka_unit_test(test_the_gateway_takes_no_grant_from_the_supervisor),
         cmocka_unit_test(test_what_a_web_server_would_accept_is_sniffed),
     };
 

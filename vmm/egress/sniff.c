@@ -8,7 +8,8 @@
 /* The types of TLS record. A server may skip others before the handshake. */
 #define TLS_FIRST_TYPE 0x14
 #define TLS_LAST_TYPE 0x17
-#define TLS_MAJOR_VERSION 3
+/* Servers may ignore a record's version (RFC 8446, 5.1). Go's takes any below this. */
+#define TLS_MAJOR_VERSION_END 0x10
 /* No other protocol has a first line this long. */
 #define LINE_MAX_SIZE (64 * KIB)
 #define HTTP2_PREFACE "PRI * HTTP/2.0\r\n"
@@ -31,9 +32,9 @@ enum sniffed sniff(const char *data, size_t size)
     size_t at = 0;
 
     if (size > 0 && *data >= TLS_FIRST_TYPE && *data <= TLS_LAST_TYPE)
-        return size == 1                      ? SNIFFED_NOTHING_YET
-               : data[1] == TLS_MAJOR_VERSION ? SNIFFED_TLS
-                                              : SNIFFED_OTHER;
+        return size == 1                                        ? SNIFFED_NOTHING_YET
+               : (unsigned char)data[1] < TLS_MAJOR_VERSION_END ? SNIFFED_TLS
+                                                                : SNIFFED_OTHER;
     /* Servers skip empty lines before a request. A method is printable. */
     while (at < end && isspace((unsigned char)data[at]))
         at++;

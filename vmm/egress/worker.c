@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/egress/grant.h"
@@ -110,15 +111,38 @@ static void change_grant(int file)
     pthread_mutex_unlock(&lock);
 }
 
-static void change_in_gateway(void)
+static int open_grant(void)
+{
+    return openat(EGRESS_FOLDER_FD, GRANT_FILE, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+}
+
+void worker_follow_grant(void)
+{
+    static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
+    static int applied = -1; /* kept open, so that no later file has its inode */
+    static ino_t inode;
+    struct stat info;
+
+    pthread_mutex_lock(&reading);
+    if (fstatat(EGRESS_FOLDER_FD, GRANT_FILE, &info, AT_SYMLINK_NOFOLLOW) == 0 &&
+        (applied < 0 || info.st_ino != inode)) {
+        fd_close(&applied);
+        applied = open_grant();
+        inode = fstat(applied, &info) == 0 ? info.st_ino : 0;
+        change_grant(applied);
+    }
+    pthread_mutex_unlock(&reading);
+}
+
+/* Whatever the supervisor sent is ignored, since it may have been subverted. */
+static void change_in_gateway(struct message_fds *sent)
 {
     SCOPED_MESSAGE_FDS struct message_fds files = {0};
 
-    while (files.count < 3)
-        files.fds[files.count++] =
-            openat(EGRESS_FOLDER_FD, GRANT_FILE, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-    change_grant(files.fds[2]);
-    fd_close(&files.fds[--files.count]);
+    message_fds_close(sent);
+    worker_follow_grant();
+    while (files.count < 2)
+        files.fds[files.count++] = open_grant();
     if (message_send(EGRESS_CONTROL_FD, "", 1, &files, 0) < 0)
         (void)!message_send(EGRESS_CONTROL_FD, "", 1, NULL, 0);
 }
@@ -127,13 +151,14 @@ static void change_in_broker(struct message_fds *file)
 {
     const struct broker_event done = {.type = BROKER_CHANGED};
 
-    change_grant(file->fds[0]);
+    change_grant(file->count ? file->fds[0] : -1);
     message_fds_close(file);
     (void)!message_send(EGRESS_CONTROL_FD, &done, sizeof(done), NULL, 0);
 }
 
-void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd_count)
+void worker_serve(void (*serve)(struct worker_connection *connection), enum worker_role role)
 {
+    const size_t fd_count = role == WORKER_GATEWAY ? 1 : 2;
     struct slot next = {.serve = serve};
     struct worker_connection *connection = &next.connection;
     pthread_attr_t attributes;
@@ -143,8 +168,8 @@ void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     while (message_receive(EGRESS_CONTROL_FD, &connection->message, sizeof(connection->message),
                            &connection->fds, 0) > 0) {
-        if (connection->message.changes_grant && connection->fds.count == 0)
-            change_in_gateway();
+        if (connection->message.changes_grant && role == WORKER_GATEWAY)
+            change_in_gateway(&connection->fds);
         else if (connection->message.changes_grant)
             change_in_broker(&connection->fds);
         else if (connection->fds.count != fd_count || !start_thread(&next, &attributes))

@@ -17,10 +17,17 @@ struct worker_connection {
     struct connection_message message;
 };
 
-/* Serves connections until the supervisor closes its side of the socket. Each connection comes with
- * `fd_count` descriptors, which are closed when `serve` returns. Applies changes of
- * the grant too. */
-void worker_serve(void (*serve)(struct worker_connection *connection), size_t fd_count);
+enum worker_role {
+    WORKER_GATEWAY, /* gets one descriptor for each connection, and reads its grant itself */
+    WORKER_BROKER,  /* gets two, and is sent its grant */
+};
+
+/* Serves connections, and changes of the grant, until the supervisor closes its side of the socket.
+ * A connection's descriptors are closed when `serve` returns. */
+void worker_serve(void (*serve)(struct worker_connection *connection), enum worker_role role);
+/* For the gateway, before each request: applies GRANT_FILE if that has been replaced. So a grant is
+ * in force there even if the supervisor never says that it has changed. */
+void worker_follow_grant(void);
 /* Says where the calling thread's connection now leads, so that it is shut down when the grant no
  * longer allows that. Returns false if it already does not. */
 MUST_CHECK bool worker_use_endpoint(const struct endpoint *endpoint);

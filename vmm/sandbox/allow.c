@@ -30,12 +30,18 @@ static int record(const struct sandbox_entry *entry, const struct allow_order *o
 }
 
 static void deny(const struct sandbox_entry *entry, const struct allow_order *order,
-                 const char *host, struct error *err)
+                 const char *host, bool has_changed, struct error *err)
 {
     json_object *details = json_new_object();
 
-    error_set(err, ERROR_DENIED, "no rule in the policy's egress grants '%.300s' to this sandbox",
-              host);
+    if (has_changed)
+        error_set(err, ERROR_DENIED,
+                  "the policy's rules for '%.300s' have changed: pause and resume the sandbox to "
+                  "use the new ones",
+                  host);
+    else
+        error_set(err, ERROR_DENIED,
+                  "no rule in the policy's egress grants '%.300s' to this sandbox", host);
     json_set_text(details, "verdict", "deny");
     json_set_text(details, "rule", "egress");
     json_set_text(details, "reason", err->message);
@@ -51,18 +57,46 @@ static bool is_within(json_object *rules, const char *const *hosts, const char *
     return grant;
 }
 
-/* The host of each of `rules` that `others` grant too. */
+/* The rules that overlap a grant, without their names, which are only their places in the policy.
+ */
+static json_object *rules_meeting(json_object *rules, json_object *grant)
+{
+    json_object *met = json_new_array();
+
+    for (size_t i = 0; i < json_length(rules); i++) {
+        json_object *rule = json_object_array_get_idx(rules, i);
+        if (!grant_meets_rule(grant, rule))
+            continue;
+        rule = json_copy(rule);
+        json_object_object_del(rule, "name");
+        json_append(met, rule);
+    }
+    return met;
+}
+
+/* Whether both lists of rules grant the host, and alike. */
+static bool is_granted_alike(json_object *rules, json_object *others, const char *host)
+{
+    const char *const hosts[] = {host, NULL};
+    const char *refused;
+    SCOPED_JSON json_object *grant = egress_hosts_within(others, hosts, &refused);
+    SCOPED_JSON json_object *first = rules_meeting(rules, grant);
+    SCOPED_JSON json_object *second = rules_meeting(others, grant);
+
+    return grant && json_object_equal(first, second);
+}
+
+/* The host of each of `rules` that `others` grant alike. */
 static json_object *list_hosts(json_object *rules, json_object *others)
 {
     json_object *list = json_new_array();
-    const char *refused;
 
     for (size_t i = 0; i < json_length(rules); i++) {
         json_object *rule = json_object_array_get_idx(rules, i);
         struct endpoint endpoint = {.port = (uint16_t)plan_number(rule, "port")};
         snprintf(endpoint.host, sizeof(endpoint.host), "%s", json_get_text(rule, "host"));
         const struct endpoint_text host = endpoint_format(&endpoint, 0);
-        if (is_within(others, (const char *const[]){host.text, NULL}, &refused))
+        if (is_granted_alike(rules, others, host.text))
             json_append_text(list, host.text);
     }
     return list;
@@ -70,7 +104,7 @@ static json_object *list_hosts(json_object *rules, json_object *others)
 
 /* Returns what STORE_GRANT is to hold. */
 static json_object *decide(const struct sandbox_entry *entry, const struct allow_order *order,
-                           struct error *err)
+                           bool is_saved, struct error *err)
 {
     json_object *at_start = json_get(entry->spec, "egress", json_type_array);
     SCOPED_JSON json_object *now =
@@ -88,10 +122,34 @@ static json_object *decide(const struct sandbox_entry *entry, const struct allow
     }
     if (is_within(now, hosts, &refused))
         json_set(grant, "hosts", egress_hosts_within(at_start, hosts, &refused));
-    if (!refused)
-        return TAKE(grant);
-    deny(entry, order, refused, err);
-    return NULL;
+    if (refused) {
+        deny(entry, order, refused, false, err);
+        return NULL;
+    }
+    /* A running session applies the rules that it started with, which may have a secret or a method
+     * that has since been withdrawn. */
+    for (const char **host = hosts; order->policy && !is_saved && *host; host++) {
+        if (!is_granted_alike(at_start, now, *host)) {
+            deny(entry, order, *host, true, err);
+            return NULL;
+        }
+    }
+    return TAKE(grant);
+}
+
+/* The names of the secrets that a grant's hosts get. */
+static json_object *list_secrets(const struct sandbox_entry *entry, json_object *grant)
+{
+    SCOPED_JSON json_object *rules = rules_meeting(json_get(entry->spec, "egress", json_type_array),
+                                                   json_get(grant, "hosts", json_type_array));
+    json_object *names = json_new_array();
+
+    for (size_t i = 0; i < json_length(rules); i++) {
+        const char *name = json_get_text(json_object_array_get_idx(rules, i), "secret");
+        if (name)
+            json_append_text(names, name);
+    }
+    return names;
 }
 
 /* A change is seen through, even if the caller leaves. */
@@ -108,7 +166,7 @@ static int ask(const struct sandbox_entry *entry, bool opens, bool only_check, s
 static int replace(const struct sandbox_entry *entry, const struct allow_order *order,
                    bool is_saved, struct error *err)
 {
-    SCOPED_JSON json_object *grant = decide(entry, order, err);
+    SCOPED_JSON json_object *grant = decide(entry, order, is_saved, err);
     json_object *list = json_get(grant, "allow", json_type_array);
     const bool opens = json_length(list) > 0;
 
@@ -116,6 +174,7 @@ static int replace(const struct sandbox_entry *entry, const struct allow_order *
         return -1;
     json_object *details = json_new_object();
     json_set(details, "allow", json_copy(list));
+    json_set(details, "secrets", list_secrets(entry, grant));
     if (record(entry, order, "allow", details, err) < 0 ||
         store_write_synced(entry->folder, STORE_GRANT, grant, err) < 0 ||
         store_sync(entry->folder, ".", err) < 0)

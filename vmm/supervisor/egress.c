@@ -336,7 +336,9 @@ int egress_advance_allow(struct supervisor *s, struct connection *c, struct erro
         supervisor_wake_at(s, deadline);
         return 0;
     }
-    if (!waits && egress->relay_refusal.code) {
+    /* The guest has no say in whether its network was closed. */
+    if (!waits && egress->relay_refusal.code && egress->broker &&
+        json_length(json_get(egress->broker->plan, "hosts", json_type_array)) > 0) {
         *err = egress->relay_refusal;
         return fail_within(err, "the grant has changed, but the guest cannot use all of it");
     }

@@ -95,6 +95,7 @@ static void serve_channel(struct worker_connection *connection)
         struct gateway_answer answer = {.status = GATEWAY_DONE};
         struct error err;
 
+        worker_follow_grant();
         if (handle_request(&request, connection->message.sandbox_end, &answer, &fds, &err) < 0) {
             answer.status = err.code != ERROR_DENIED ? GATEWAY_FAILED : GATEWAY_DENIED;
             snprintf(answer.text, sizeof(answer.text), "%s", err.message);
@@ -158,7 +159,7 @@ int main(int argc, char **argv)
         const bool failed = prepare(&err) < 0;
         worker_greet(failed, failed ? err.message : "");
         if (!failed)
-            worker_serve(serve_channel, 1);
+            worker_serve(serve_channel, WORKER_GATEWAY);
         /* Threads may still be in OpenSSL, which exit() would tear down. */
         _exit(failed ? EXIT_FAILURE : EXIT_SUCCESS);
     }

@@ -10,8 +10,11 @@
 
 /* How long an unfinished first line is held back, in case it is HTTP's. */
 #define LINE_TIMEOUT (SECOND / 4)
-/* How long a client of port 80 has to speak, before the host is dialled in case it speaks first. */
-#define HTTP_TIMEOUT SECOND
+/* A program may retry a name for hours, which must not use up the sandbox's denials. Past this many
+ * denied look-ups, each of the latest names is recorded only once in the interval. */
+#define LOOKUPS_RECORDED 200
+#define LOOKUP_INTERVAL (60 * SECOND)
+#define LOOKUP_NAMES 32
 
 static const char allowed[] = {RELAY_ALLOWED, '\0'};
 
@@ -39,11 +42,32 @@ static struct endpoint endpoint_of(const struct relay_target *target)
     return endpoint;
 }
 
+struct denied_names {
+    uint64_t count;
+    struct denied_name {
+        char host[HOST_SIZE];
+        int64_t quiet_until;
+    } latest[LOOKUP_NAMES];
+};
+
+static bool should_record(struct denied_names *denied, const char *host)
+{
+    for (size_t i = 0; denied->count >= LOOKUPS_RECORDED && i < LOOKUP_NAMES; i++) {
+        if (!strcmp(denied->latest[i].host, host) && clock_now() < denied->latest[i].quiet_until)
+            return false;
+    }
+    struct denied_name *name = &denied->latest[denied->count++ % LOOKUP_NAMES];
+    memcpy(name->host, host, HOST_SIZE);
+    name->quiet_until = clock_now() + LOOKUP_INTERVAL;
+    return true;
+}
+
 /* A denial is reported before it is answered, so it is on record even if the sandbox then ends. */
 static void serve_lookups(struct session *session)
 {
     struct stream *guest = &session->guest;
     struct relay_target target;
+    struct denied_names denied = {0};
     struct error denial;
 
     error_set(&denial, ERROR_DENIED, REASON_HOST);
@@ -51,7 +75,7 @@ static void serve_lookups(struct session *session)
         target.port = 0;
         const struct endpoint endpoint = endpoint_of(&target);
         const bool is_allowed = plan_allows_host(session->plan, endpoint.host);
-        if (!is_allowed && !target.repeats) {
+        if (!is_allowed && !target.repeats && should_record(&denied, endpoint.host)) {
             egress_usage_begin(&session->usage, session);
             egress_usage_describe(&session->usage, &endpoint, "DNS", "");
             egress_usage_end(&session->usage, &denial);
@@ -66,8 +90,7 @@ static enum sniffed sniff_queue(const struct fifo *bytes)
 }
 
 /* Waits until the client's bytes say what they are, or until the server speaks, as a web server
- * never does first. A client that has sent part of a line gets only LINE_TIMEOUT. `upstream` is
- * NULL if it has not been dialled. */
+ * never does first. A client that has sent part of a line gets only LINE_TIMEOUT. */
 static int await_first_words(struct session *session, struct stream *upstream, struct error *err)
 {
     struct stream *guest = &session->guest;
@@ -75,10 +98,9 @@ static int await_first_words(struct session *session, struct stream *upstream, s
     for (;;) {
         stream_drain(guest);
         const bool moved = stream_fill(guest);
-        if (sniff_queue(&guest->in) != SNIFFED_NOTHING_YET || guest->ended ||
-            (upstream && stream_fill(upstream)))
+        if (sniff_queue(&guest->in) != SNIFFED_NOTHING_YET || guest->ended || stream_fill(upstream))
             return 0;
-        const int64_t brief = !upstream ? HTTP_TIMEOUT : fifo_size(&guest->in) ? LINE_TIMEOUT : 0;
+        const int64_t brief = fifo_size(&guest->in) ? LINE_TIMEOUT : 0;
         if (!moved && stream_wait(guest, upstream, brief ?: session->timeout, err) < 0)
             return brief ? 0 : -1;
     }
@@ -112,10 +134,21 @@ static int pass_first_line(struct session *session, struct stream *upstream, str
     return 0;
 }
 
-/* Under a rule that inspects nothing. The host is dialled first, since it may be the one to speak
- * first. Port 80 waits for the client, since an upstream proxy takes plain HTTP without a tunnel.
- * Returns 1 if HTTP requests follow. */
-static int open_uninspected(struct session *session, const struct route *route, struct error *err)
+/* `upstream` may be NULL. Returns 1. */
+static int expect_requests(struct session *session, const struct route *route,
+                           struct upstream *upstream)
+{
+    if (upstream)
+        upstream_release(session, upstream, true);
+    session->connected = session->direct = true;
+    session->fixed = *route;
+    return 1;
+}
+
+/* Many sites share a server at ports 80 and 443, and no sniffer knows all that such a server
+ * forgives. So whatever is not TLS with the right name must be HTTP that the broker parses. Port 80
+ * is not dialled first, since an upstream proxy takes plain HTTP without a tunnel. */
+static int open_web_port(struct session *session, const struct route *route, struct error *err)
 {
     struct stream *guest = &session->guest;
     struct usage *usage = &session->usage;
@@ -125,21 +158,35 @@ static int open_uninspected(struct session *session, const struct route *route, 
         !(upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err)))
         return -1;
     fifo_append(&guest->out, allowed, 1);
-    if (await_first_words(session, upstream ? &upstream->socket : NULL, err) < 0)
+    while (fifo_size(&guest->in) == 0) {
+        if (stream_await(guest, session->timeout, err) < 0)
+            return guest->ended ? 0 : -1;
+    }
+    if (*fifo_front(&guest->in) != SSL3_RT_HANDSHAKE)
+        return expect_requests(session, route, upstream);
+    if (tls_check_hello(guest, route->endpoint.host, false, err) < 0 ||
+        (!upstream && !(upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err))))
         return -1;
-    if (!upstream && sniff_queue(&guest->in) != SNIFFED_HTTP &&
-        (!(upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err)) ||
-         await_first_words(session, &upstream->socket, err) < 0))
+    return tunnel_run(session, usage, &upstream->socket, NULL, err);
+}
+
+/* Any protocol passes on another port, and the host may be the one to speak first. What is plainly
+ * TLS or HTTP/1 is still checked and recorded. Returns 1 if HTTP requests follow. */
+static int open_other_port(struct session *session, const struct route *route, struct error *err)
+{
+    struct stream *guest = &session->guest;
+    struct usage *usage = &session->usage;
+    struct upstream *upstream = upstream_open(session, route, UPSTREAM_TUNNEL, usage, err);
+
+    if (!upstream)
+        return -1;
+    fifo_append(&guest->out, allowed, 1);
+    if (await_first_words(session, &upstream->socket, err) < 0)
         return -1;
 
     const enum sniffed protocol = sniff_queue(&guest->in);
-    if (protocol == SNIFFED_HTTP || !upstream) {
-        if (upstream)
-            upstream_release(session, upstream, true);
-        session->connected = session->direct = true;
-        session->fixed = *route;
-        return 1;
-    }
+    if (protocol == SNIFFED_HTTP)
+        return expect_requests(session, route, upstream);
     if (protocol == SNIFFED_TLS ? tls_check_hello(guest, route->endpoint.host, false, err) < 0
                                 : pass_first_line(session, &upstream->socket, err) < 0)
         return -1;
@@ -190,8 +237,10 @@ static int open_direct(struct session *session, const struct endpoint *endpoint,
         session->direct = true;
         return session_open(session, endpoint, allowed, err);
     }
-    return session_admit(session, &route, "TCP", err) < 0 ? -1
-                                                          : open_uninspected(session, &route, err);
+    if (session_admit(session, &route, "TCP", err) < 0)
+        return -1;
+    return port_covers(0, endpoint->port) ? open_web_port(session, &route, err)
+                                          : open_other_port(session, &route, err);
 }
 
 bool direct_serve(struct session *session)
