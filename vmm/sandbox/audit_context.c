@@ -117,8 +117,9 @@ void audit_context_set_copies(json_object *details, const struct sandbox_request
     json_set(details, "outputs", describe_copy_paths(request->outputs, request->output_count));
     if (request->changes)
         json_set(details, "changes", describe_copy_paths(request->changes, 1));
-    if (request->requested_egress.allow)
-        json_set(details, "allow", json_new_text_array(request->requested_egress.allow));
+    const char *const *hosts = request->requested_egress.changed ?: request->requested_egress.allow;
+    if (hosts)
+        json_set(details, "allow", json_new_text_array(hosts));
     if (request->requested_egress.secrets)
         json_set(details, "secrets", json_new_text_array(request->requested_egress.secrets));
     if (request->layer >= 0)

@@ -152,7 +152,8 @@ int credential_watch(struct session *session, const struct endpoint *endpoint, s
             continue;
         const uint16_t port = (uint16_t)plan_number(rule, "port");
         route.endpoint.port = port ? port : HTTPS_PORT;
-        if (ensure_known(session, &route, err) < 0)
+        /* The gateway gives no secret of a port that the session's grant lacks. */
+        if (rule_covers(rule, &route.endpoint) && ensure_known(session, &route, err) < 0)
             return -1;
         gets_any = true;
     }

@@ -40,7 +40,7 @@ int main(void)
 
     worker_greet(failed, failed ? err.message : certificate.data);
     if (!failed) {
-        worker_serve(serve_connection, 2);
+        worker_serve(serve_connection, WORKER_BROKER);
         worker_finish();
     }
     _exit(failed ? EXIT_FAILURE : EXIT_SUCCESS);
