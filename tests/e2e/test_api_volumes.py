@@ -269,6 +269,7 @@ def test_a_volume_that_changed_behind_a_pause_is_not_written(mayfly):
         folder = mayfly.home / "volumes" / about["key_id"] / "moved"
         box = Sandbox(server, volumes=["moved:/v"], lifetime="30m")
         assert server.post(f"{box.path}/exec", COUNTING).status < 300
+        output(server, "until [ -s /v/count ]; do sleep 0.1; done", f"{box.path}/exec")
         assert server.post(f"{box.path}/pause").status == 200
         assert "count" in files_in(server.get("/v1/volumes/moved/export").body)
         # As if the volume's folder had been restored from a backup.
