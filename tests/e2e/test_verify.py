@@ -226,6 +226,19 @@ def test_an_interrupted_or_killed_run_is_cleared_away(fresh_mayfly):
     assert os.listdir(fresh_mayfly.home / "verify") == []
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("is_stopped", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_its_servers_sandboxes_end_with_it(fresh_mayfly, is_stopped):
+    process = fresh_mayfly.popen("verify", *only("ports.token", *["volumes"] * is_stopped))
+    wait_until(lambda: list(fresh_mayfly.home.glob("verify/*/sandboxes/*/baseline")))
+    family = descendants(process.pid)
+    if is_stopped:
+        process.send_signal(signal.SIGINT)
+    process.communicate(timeout=PATIENCE)
+    assert len(family) > 3 and process.returncode == 125 * is_stopped
+    wait_until(lambda: not any(map(is_running, family)))
+
+
 @pytest.mark.no_vm
 def test_refusals(mayfly):
     Governed(mayfly, engines=["libvirt"])

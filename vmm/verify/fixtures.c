@@ -237,15 +237,21 @@ struct fixture *fixture_strained(struct verify_run *verify, struct error *err)
     return fixture_obtain(verify, &verify->strained, make_strained, err);
 }
 
+int fixture_stop_server(struct verify_run *verify)
+{
+    const int server = verify->server.job.process.pidfd;
+
+    /* It would wait for a run that is still going. */
+    process_tree_free(&verify->served.job.process_tree);
+    return server >= 0 ? (int)syscall(SYS_pidfd_send_signal, server, SIGTERM, NULL, 0) : 0;
+}
+
 int fixtures_collect(struct verify_run *verify, struct error *err)
 {
     struct fixture *fixtures[] = FIXTURES(verify);
-    const int server = verify->server.job.process.pidfd;
 
-    /* The probe exits when its stdin closes. The server does not read stdin, so it needs a
-     * signal, and it would wait for a run that is still going. */
-    process_tree_free(&verify->served.job.process_tree);
-    if (server >= 0 && syscall(SYS_pidfd_send_signal, server, SIGTERM, NULL, 0) < 0)
+    /* The probe exits when its stdin closes. The server does not read stdin. */
+    if (fixture_stop_server(verify) < 0)
         return fail_errno(err, "cannot stop the server");
     for (size_t i = 0; i < ARRAY_LEN(fixtures); i++) {
         if (job_collect(verify, &fixtures[i]->job, err) < 0)

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
@@ -17,6 +18,7 @@
 #include "vmm/verify/verify_run.h"
 
 #define PROBE_MAX (64 * MIB)
+#define STOP_TIMEOUT (60 * SECOND)
 
 struct token token_make(void)
 {
@@ -209,6 +211,9 @@ void verify_run_close(struct verify_run *verify)
                               &verify->markers, &verify->commands, &verify->differences,
                               &verify->denials, &verify->listing};
 
+    /* A server that is only killed would leave its sandboxes running. */
+    if (verify->paths && verify->server.job.process.pidfd >= 0 && fixture_stop_server(verify) == 0)
+        child_wait(&verify->server.job.process, clock_now() + STOP_TIMEOUT);
     for (size_t i = 0; verify->paths && i < ARRAY_LEN(fixtures); i++) {
         job_free(&fixtures[i]->job);
         json_release(&fixtures[i]->answers);

@@ -145,6 +145,8 @@ MUST_CHECK struct fixture *fixture_neighbour(struct verify_run *verify, struct e
 MUST_CHECK struct fixture *fixture_successor(struct verify_run *verify, struct error *err);
 MUST_CHECK struct fixture *fixture_strained(struct verify_run *verify, struct error *err);
 MUST_CHECK struct fixture *fixture_inspected(struct verify_run *verify, struct error *err);
+/* Tells the server, if there is one, to end its sandboxes and exit. Fails with errno. */
+int fixture_stop_server(struct verify_run *verify);
 /* Ends every fixture that is still running, and adds its output to the transcript. */
 MUST_CHECK int fixtures_collect(struct verify_run *verify, struct error *err);
 /* A limit for the `strained` fixture: `wanted`, unless the policy allows less. */
