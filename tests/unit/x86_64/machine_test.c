@@ -90,7 +90,7 @@ static void the_largest_mp_table_adds_up(UNUSED void **state)
 
     mp_table_write(table, MONITOR_CPUS_MAX);
     unsigned length = table[20] | (unsigned)table[21] << 8;
-    assert_int_equal(length, 44 + 20 * MONITOR_CPUS_MAX + 5 * 8);
+    assert_int_equal(length, 44 + 20 * MONITOR_CPUS_MAX + (2 + DEVICE_COUNT) * 8);
     for (unsigned i = 0; i < 16 + length; i++)
         *(i < 16 ? &pointer_sum : &body_sum) += table[i];
     assert_int_equal(pointer_sum % 256, 0);
