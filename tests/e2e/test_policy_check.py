@@ -28,8 +28,10 @@ EVERY_KEY = {
     "inputs": ["./inbox"],
     "outputs": ["./reports"],
     "commands": ["python3", "sh"],
-    "sessions": {"max": 20, "lifetime": "1h",
+    "sessions": {"max": 20, "lifetime": "1h", "idle": "5m",
+                 "ports": {"allow": [3000], "public": False},
                  "snapshots": {"max": 5, "max_size": "2G", "lifetime": "1d"}},
+    "volumes": {"max": 3, "max_size": "5G", "allow": ["work-*"], "read_only": ["cache"]},
     "tools": {
         "read": {
             "description": "Read one PDF", "command": ["python3", "/opt/tool/read.py"],
@@ -60,6 +62,7 @@ EVERY_KEY = {
         "file": {"from_file": "token.txt", "ttl": "5m"},
         "minted": {"from_command": ["./mint"]},
         "identity": {"from_identity": "api.example.org"},
+        "aws": {"type": "aws", "from_command": ["./mint"]},
     },
 }
 

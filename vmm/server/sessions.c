@@ -46,7 +46,8 @@ static int check_room_to_pause(const struct session_start *start, struct error *
 {
     const struct policy *policy = start->tenant->policy;
 
-    if (!start->request.session.pauses || start->request.session.resumes)
+    /* With no grant at all, admission gives the denial and records it. */
+    if (!start->request.session.pauses || start->request.session.resumes || !policy->snapshots.max)
         return 0;
     const struct store_usage usage = measure_saved(start->tenant);
     if (usage.saved < policy->snapshots.max + policy->sessions_max &&
