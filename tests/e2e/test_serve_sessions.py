@@ -56,7 +56,7 @@ def test_sessions_survive_kill_9_of_the_server(mayfly):
 
     with Server(mayfly, ONE, "--pool", 0, "--max-memory", "128M", key=first.key) as server:
         box.server = server
-        box.about["domain"] = f"mayfly.localhost:{server.port}"
+        box.about["domain"] = "mayfly.localhost:" + server.url.rpartition(":")[2]
         token_only = {"X-Access-Token": box.about["envdAccessToken"]}
         assert server.get("/health", headers=token_only, key=None).status == 204
         assert server.get(box.path).json == box.about and listed(server) == [box.id]
