@@ -236,12 +236,41 @@ static void remove_if_empty(const char *path)
         unlink(path);
 }
 
+static int read_journal(struct buffer *journal, struct error *err)
+{
+    return access(TRUST_JOURNAL, F_OK) < 0
+               ? 0
+               : buffer_read_file(journal, TRUST_JOURNAL, FILE_MAX, err);
+}
+
+json_object *trust_edit_list(struct error *err)
+{
+    SCOPED_BUFFER struct buffer journal = {0};
+    char real[PATH_MAX];
+
+    if (read_journal(&journal, err) < 0)
+        return NULL;
+    json_object *files = json_new_object();
+    for (char *rest = journal.data, *line; (line = strsep(&rest, "\n"));) {
+        if (*line && realpath(line + 1, real))
+            json_set_flag(files, real, *line == CREATED || json_get_flag(files, real));
+    }
+    return files;
+}
+
+bool trust_edit_read_original(const char *path, struct buffer *out)
+{
+    SCOPED_FD int file = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    struct stat info;
+
+    return file >= 0 && prepare(file, NULL, &info, out) > 0;
+}
+
 int trust_edit_undo(struct error *err)
 {
     SCOPED_BUFFER struct buffer journal = {0};
 
-    if (access(TRUST_JOURNAL, F_OK) == 0 &&
-        buffer_read_file(&journal, TRUST_JOURNAL, FILE_MAX, err) < 0)
+    if (read_journal(&journal, err) < 0)
         return -1;
     for (char *end; journal.size > 0; journal.size = end ? (size_t)(end + 1 - journal.data) : 0) {
         journal.data[journal.size - 1] = '\0';

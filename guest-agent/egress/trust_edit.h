@@ -9,6 +9,7 @@
 #pragma once
 
 #include "guest-agent/egress/certificate.h"
+#include "vmm/base/json.h"
 
 #define TRUST_JOURNAL "/etc/.mayfly-trust"
 /* A JSON file cannot have a marked part. One that starts like this is all ours. */
@@ -28,6 +29,11 @@ void trust_edit_apply(const char *path, const struct trust_edit *edit);
 
 /* Restores each file's bytes and date, and removes what was created. */
 MUST_CHECK int trust_edit_undo(struct error *err);
+
+/* Maps the real path of each file in the journal to whether it was created. */
+MUST_CHECK json_object *trust_edit_list(struct error *err);
+/* Returns whether the file holds an edit, and then `out` is its content without that. */
+bool trust_edit_read_original(const char *path, struct buffer *out);
 
 /* Takes the CA, and whatever was added with it, out of the copies in `changes`, the root file
  * system's upper folder. Fails if it cannot be taken out of one. */

@@ -10,6 +10,7 @@
 #include "guest-agent/egress/trust.h"
 #include "guest-agent/files/file_call.h"
 #include "guest-agent/files/prune.h"
+#include "guest-agent/files/unedited.h"
 #include "guest-agent/volumes/volumes.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
@@ -78,9 +79,12 @@ static int get(struct link *link, const char *path, json_object *request, struct
         return fail(err, ERROR_OUTPUT_MISSING, "it does not exist");
     if (root < 0)
         return fail_errno(err, "cannot open it");
-    if (json_get_flag(request, "prune") && pruner_begin(&pruner, link, root, &filter, err) < 0)
+    if (!json_get_flag(request, "prune"))
+        return tree_walk(root, &filter, &sender.sink, err);
+    /* Only a patch prunes. */
+    if (pruner_begin(&pruner, link, root, &filter, err) < 0)
         return -1;
-    return tree_walk(root, &filter, &sender.sink, err);
+    return unedited_walk(root, &filter, &sender.sink, err);
 }
 
 static int dispatch(struct link *link, const struct frame *frame, const struct groups *groups,

@@ -106,6 +106,36 @@ def test_nss_for_every_user(guest, tmp_path):
         (guest.ca, None, None), (None, b"\xceSCR", hashlib.sha1(guest.ca).digest())]
 
 
+def test_a_patch_has_none_of_it(fresh_mayfly, tmp_path):
+    """One list of modules is copied in, and the agent creates the other."""
+    listed = "pki/nssdb/pkcs11.txt"
+    files = {"etc/passwd": b"root:x:0:0::/home/a:/bin/sh\nalso:x:0:0::/home/b:/bin/sh\n",
+             "home/a/.profile": b"", "home/b/.profile": b""}
+    oci.stored(fresh_mayfly, "import", "base", "-", input=oci.tar(
+        *oci.busybox("grep", "mkdir", "sleep"), *(oci.file(*each) for each in files.items())))
+    (tmp_path / f"home/a/.{listed}").parent.mkdir(parents=True)
+    (tmp_path / f"home/a/.{listed}").write_text("name=own\n")
+    for name in "ab":
+        (tmp_path / "home" / name).mkdir(exist_ok=True)
+        (tmp_path / "home" / name / ".profile").touch()
+    options = "--image", "base", "--secret", "TOKEN@api.test", "--in", "home:/home"
+    env = {"TOKEN": "the-secret"}
+    edited = f"grep -q mayfly /home/a/.{listed} && grep -q mayfly /home/b/.{listed}"
+    script = f"""mkdir -p /usr/lib; : >/usr/lib/libnss3.so
+        until {edited}; do sleep 0.1; done; echo name=mine >>/home/a/.{listed}"""
+    assert fresh_mayfly("create", "--name", "box", *options, env=env).returncode == 0
+    try:
+        assert fresh_mayfly("exec", "box", "--", "sh", "-c", script).returncode == 0
+        patch = fresh_mayfly("diff", "box").stdout
+        assert patch.count("diff --git") == 1
+        assert patch.endswith("@@ -1 +1,2 @@\n name=own\n+name=mine\n")
+        assert fresh_mayfly("exec", "box", "--", "sh", "-c", edited).returncode == 0
+    finally:
+        fresh_mayfly("kill", "box")
+    done = fresh_mayfly("run", *options, "--patch", "patch", "--", "sh", "-c", script, env=env)
+    assert (done.returncode, (tmp_path / "patch").read_text()) == (0, patch)
+
+
 def test_a_built_image_has_none_of_it(fresh_mayfly, tmp_path):
     files = {path[1:]: content for path, content in stores(tmp_path).items()}
     files["etc/passwd"] = b"root:x:0:0::/root:/bin/sh\n"
