@@ -171,9 +171,10 @@ def test_once_its_task_is_restricted_it_can_only_be_closed(mayfly, web):
 @pytest.mark.once
 def test_a_secret_that_cannot_be_read_fails_only_its_requests(mayfly, web):
     with Server(Web, Authority(mayfly.cwd / "ca.pem").context("api.test")) as api:
+        rules = [pinned("a.test", web), pinned("api.test", web),
+                 pinned("api.test", api, secret="s", ca_file="ca.pem")]
         policy = governed(mayfly, sessions={"max": 100}, secrets={"s": {"from_env": "UNSET"}},
-                          egress=[pinned("a.test", web), pinned("api.test", web),
-                                  pinned("api.test", api, secret="s", ca_file="ca.pem")])
+                          egress=rules)
         with Box(policy, "create", "--allow", f"api.test:{web.port}") as box:
             assert box.sh(f"{CURL} api.test:{web.port}") == "ok"
             box.allow(f"a.test:{web.port}", f"api.test:{api.port}")
@@ -189,6 +190,10 @@ def test_a_secret_that_cannot_be_read_fails_only_its_requests(mayfly, web):
 
             governed(mayfly, sessions={"max": 100}, egress=[pinned("api.test", api)])
             assert "have changed" in policy("allow", box.id, f"api.test:{api.port}").stderr
+            governed(mayfly, sessions={"max": 100}, secrets={"s": {"from_env": "OTHER"}},
+                     egress=rules)
+            assert "have changed" in policy("allow", box.id, f"api.test:{api.port}").stderr
+            box.allow(f"a.test:{web.port}")
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/egress/plan.h"
 #include "vmm/sandbox/client.h"
+#include "vmm/sandbox/egress_plan.h"
 #include "vmm/sandbox/spec.h"
 
 /* A supervisor closes its connections a moment before its folder says why. */
@@ -102,13 +103,32 @@ static json_object *list_hosts(json_object *rules, json_object *others)
     return list;
 }
 
+/* A rule has only its secret's name. This adds what the name stands for, so that rules differ if
+ * that has changed. */
+static void add_secret_digests(json_object *rules, json_object *digests)
+{
+    for (size_t i = 0; i < json_length(rules); i++) {
+        json_object *rule = json_object_array_get_idx(rules, i);
+        const char *name = json_get_text(rule, "secret");
+        if (name)
+            json_set_text(rule, "secret_digest",
+                          json_get_text(spec_part(digests, "secrets"), name));
+    }
+}
+
 /* Returns what STORE_GRANT is to hold. */
 static json_object *decide(const struct sandbox_entry *entry, const struct allow_order *order,
                            bool is_saved, struct error *err)
 {
-    json_object *at_start = json_get(entry->spec, "egress", json_type_array);
+    SCOPED_JSON json_object *at_start = json_copy(json_get(entry->spec, "egress", json_type_array));
     SCOPED_JSON json_object *now =
         order->policy ? egress_rules_of_session(order->policy, NULL, NULL) : json_copy(at_start);
+
+    if (order->policy && !is_saved) {
+        SCOPED_JSON json_object *digests = egress_plan_digests(order->policy, now);
+        add_secret_digests(at_start, spec_part(entry->spec, "egress_digests"));
+        add_secret_digests(now, digests);
+    }
     SCOPED_JSON json_object *grant = json_new_object();
     json_object *list =
         order->hosts ? json_new_text_array(order->hosts) : list_hosts(at_start, now);

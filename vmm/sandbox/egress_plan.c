@@ -50,15 +50,19 @@ json_object *egress_plan_source(const struct secret *secret)
 
 static void describe_use(json_object *use, const struct secret *secret)
 {
-    char placeholder[sizeof(PLACEHOLDER_PREFIX) + PLACEHOLDER_DIGITS] = PLACEHOLDER_PREFIX;
-
-    random_hex(placeholder + strlen(placeholder), PLACEHOLDER_DIGITS);
-    json_set_text(use, "placeholder", placeholder);
     json_set_text(use, "guest_env", secret->guest_env);
     json_set_text(use, "header", secret->header);
     json_set_text(use, "format", secret->format);
     json_set_text(use, "basic_user", secret->basic_user);
     json_set_flag(use, "aws", secret->is_aws);
+}
+
+static void add_placeholder(json_object *use)
+{
+    char placeholder[sizeof(PLACEHOLDER_PREFIX) + PLACEHOLDER_DIGITS] = PLACEHOLDER_PREFIX;
+
+    random_hex(placeholder + strlen(placeholder), PLACEHOLDER_DIGITS);
+    json_set_text(use, "placeholder", placeholder);
 }
 
 /* Adds only the secrets that this sandbox's rules name. */
@@ -76,16 +80,16 @@ static void add_secrets(json_object *plan, const struct policy *policy)
         const struct secret secret = find_secret(policy, name);
         json_set(sources, name, egress_plan_source(&secret));
         json_set_flag(lazy, name, !plan_uses_secret(plan, name));
-        describe_use(add_object(uses, name), &secret);
+        json_object *use = add_object(uses, name);
+        add_placeholder(use);
+        describe_use(use, &secret);
     }
 }
 
-static void add_settings(json_object *plan, const struct sandbox *sandbox)
+static void add_network(json_object *plan, const struct policy *policy)
 {
-    const struct policy *policy = sandbox->request.policy;
     const struct network_settings given = policy ? policy->network : (struct network_settings){0};
     json_object *settings = add_object(plan, "private");
-    json_object *context = json_copy(sandbox->audit.context);
 
     json_set_int(plan, "max_requests",
                  given.max_requests ? (int64_t)given.max_requests : DEFAULT_MAX_REQUESTS);
@@ -96,9 +100,46 @@ static void add_settings(json_object *plan, const struct sandbox *sandbox)
     json_set_text(settings, "no_proxy", given.no_proxy);
     json_set_text(settings, "ca_file", given.ca_file);
     json_set_text(settings, "issuer", given.issuer ? given.issuer : DEFAULT_ISSUER);
+}
+
+static void add_context(json_object *plan, const struct sandbox *sandbox)
+{
+    json_object *context = json_copy(sandbox->audit.context);
+
     json_set_text(context, "image", sandbox->request.image);
     json_set_text(context, "image_digest", sandbox->image.digest);
-    json_set(settings, "context", context);
+    json_set(json_get(plan, "private", json_type_object), "context", context);
+}
+
+static struct sha256_digest digest_of(json_object *value)
+{
+    size_t size;
+    const char *text = json_format(value, false, &size);
+
+    return sha256_of(text, size);
+}
+
+json_object *egress_plan_digests(const struct policy *policy, json_object *rules)
+{
+    SCOPED_JSON json_object *network = json_new_object();
+    SCOPED_JSON json_object *secrets = json_new_object();
+
+    if (json_length(rules) == 0)
+        return NULL;
+    add_network(network, policy);
+    for (size_t i = 0; i < json_length(rules); i++) {
+        const char *name = json_get_text(json_object_array_get_idx(rules, i), "secret");
+        if (!name)
+            continue;
+        const struct secret secret = find_secret(policy, name);
+        SCOPED_JSON json_object *about = egress_plan_source(&secret);
+        describe_use(about, &secret);
+        json_set_text(secrets, name, digest_of(about).hex);
+    }
+    json_object *digests = json_new_object();
+    json_set_text(digests, "network", digest_of(network).hex);
+    json_set(digests, "secrets", TAKE(secrets));
+    return digests;
 }
 
 /* Makes the plan's rules its first grant, and gives it the rules that bound later ones. */
@@ -133,7 +174,8 @@ int egress_plan_make(const struct sandbox *sandbox, json_object **plan, struct e
         return fail(err, ERROR_DENIED, "denied: a host that was asked for is not granted");
     if (!plan_rule(made, 0))
         return 0;
-    add_settings(made, sandbox);
+    add_network(made, policy);
+    add_context(made, sandbox);
     add_secrets(made, policy);
     *plan = TAKE(made);
     return 0;

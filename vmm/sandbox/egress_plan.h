@@ -7,5 +7,10 @@
 MUST_CHECK int egress_plan_make(const struct sandbox *sandbox, json_object **plan,
                                 struct error *err);
 
+/* {network, secrets: {NAME}}: hashes of what a plan with these `rules` takes from those parts of
+ * the policy. A proxy's address or a command may hold a credential, so they are not stored whole.
+ * NULL if there are no rules. */
+json_object *egress_plan_digests(const struct policy *policy, json_object *rules);
+
 /* The member of a plan's "sources" that says where a secret comes from. */
 json_object *egress_plan_source(const struct secret *secret);

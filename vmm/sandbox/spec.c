@@ -5,6 +5,7 @@
 #include "vmm/base/pathname.h"
 #include "vmm/base/spawner.h"
 #include "vmm/policy/excerpt.h"
+#include "vmm/sandbox/egress_plan.h"
 #include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/publish.h"
 #include "vmm/sandbox/sandbox.h"
@@ -223,6 +224,8 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
     json_set(spec, "secrets", json_new_text_array(request->requested_egress.secrets));
     json_set(spec, "egress",
              egress_rules_of_session(request->policy, sandbox->tool, &request->requested_egress));
+    json_set(spec, "egress_digests",
+             egress_plan_digests(request->policy, json_get(spec, "egress", json_type_array)));
     json_set(spec, "image_record", json_copy(sandbox->image.record));
     json_set(spec, "snapshots", describe_snapshots(sandbox));
     if (resumed)

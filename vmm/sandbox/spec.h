@@ -15,6 +15,7 @@
  *   volumes     see volume_mounts.h; absent for none. `volume_helper`: see volume_actions.h.
  *   secrets     a session's NAME@HOST requests, so that no later --env-file passes $NAME in
  *   egress      a session's: the rules that bound its grant (vmm/egress/grant.h)
+ *   egress_digests   a session's: see egress_plan_digests()
  *   timeout     of a run's command; for a session, its lifetime. Absent for none.
  *   expires_in  a session's first timeout, within its lifetime
  *   lifetime    the same, but not shortened by a wake: the default for a resume or a fork

@@ -21,10 +21,12 @@ static const char *find_changed_grant(json_object *before, json_object *now)
 {
     static const char *const of_spec[] = {"egress", "secrets", "ports", "jail", "cpu_time", NULL};
     static const char *const of_policy[] = {"sequences", "inputs", "outputs", NULL};
+    static const char *const of_plan[] = {"network", "secrets", NULL};
 
     if (spec_span(now, "timeout") < spec_span(before, "timeout"))
         return "lifetime";
     return find_change(before, now, of_spec)
+               ?: find_change(spec_part(before, "egress_digests"), spec_part(now, "egress_digests"), of_plan)
                ?: find_change(spec_part(before, "policy"), spec_part(now, "policy"), of_policy);
 }
 
