@@ -174,6 +174,41 @@ def test_a_frozen_sandbox_resumes_only_under_a_policy_that_still_grants_it(vmles
 
 
 @pytest.mark.no_vm
+def test_a_frozen_sandbox_keeps_no_network_setting_or_secret_that_has_changed(vmless_mayfly):
+    granted = {"sessions": {"snapshots": {}}, "secrets": {"s": {"from_env": "FIRST"}},
+               "egress": [{"host": "api.test", "secret": "s"}],
+               "network": {"proxy": "http://user:password@127.0.0.1:9"}}
+    env = dict.fromkeys(["FIRST", "SECOND"], "a-long-secret")
+    with Server(vmless_mayfly, granted, "--pool", 0, env=env) as server:
+        box = Box(server, allow_internet_access=False)
+        assert server.post(f"{box.path}/pause").status == 204
+        assert "password" not in (vmless_mayfly.home / f"sandboxes/{box.id}/spec.json").read_text()
+        for key, value in (("network", granted["network"] | {"max_requests": 1}), ("network", {}),
+                           ("secrets", {"s": {"from_env": "SECOND"}}),
+                           ("secrets", {"s": {"from_env": "FIRST", "header": "X-Key"}})):
+            server.write_policy(granted | {key: value})
+            server.restart()
+            refused = server.post(f"{box.path}/connect")
+            assert refused.status == 403 and f"{key} changed" in refused.json["message"]
+        server.write_policy(granted | {"commands": ["ls"]})
+        server.restart()
+        assert server.post(f"{box.path}/connect").status == 201
+
+
+@pytest.mark.no_vm
+def test_a_key_keeps_what_has_a_damaged_note(vmless_mayfly):
+    with Server(vmless_mayfly, {"sessions": {"snapshots": {}}}, "--pool", 0) as server:
+        box = Box(server)
+        assert server.post(f"{box.path}/snapshots", {"name": "kept"}).status == 201
+        assert server.post(f"{box.path}/pause").status == 204
+        for note in vmless_mayfly.home.glob("sandboxes/*/note.json"):
+            note.write_bytes(b"")
+        server.restart()
+        assert server.post(f"{box.path}/connect").status == 201
+        assert server.request("DELETE", "/templates/kept").status == 204
+
+
+@pytest.mark.no_vm
 def test_a_servers_policy_refuses_a_resume_but_removes_nothing(vmless_mayfly):
     granted = {"sessions": {"snapshots": {}}}
     with Server(vmless_mayfly, granted, "--pool", 0) as server:

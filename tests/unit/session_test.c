@@ -237,6 +237,36 @@ static void a_pause_at_expiry_that_fails_is_tried_again(UNUSED void **state)
     fixture_close();
 }
 
+static void the_agents_level_is_saved_and_a_later_one_is_refused(UNUSED void **state)
+{
+    static const int64_t levels[] = {AGENT_LEVEL, 1}; /* of a new guest, and a resumed one */
+    json_object *later = json_new_object();
+
+    fixture_reset_home();
+    json_set_int(later, "agent_level", AGENT_LEVEL + 1);
+    assert_false(fixture_open(fixture_spec(true), later));
+    assert_int_equal(fixture.refusal.code, ERROR_INCOMPATIBLE_SNAPSHOT);
+    assert_contains(fixture.refusal.message, "--disk-only");
+    fixture_close();
+
+    /* A guest keeps its level through a resume, whatever this release's is. */
+    for (int is_resumed = 0; is_resumed < 2; is_resumed++) {
+        fixture_reset_home();
+        assert_true(fixture_open(fixture_spec(true),
+                                 is_resumed ? fixture_json("{'agent_level':1}") : NULL));
+        SCOPED_LINK struct link snapshot = fixture_dial("snapshot", "{}");
+        say(&fixture.agent, (struct claim){.type = FRAME_DETACH});
+        SCOPED_LINK struct link writer = fixture_accept_writer();
+        const struct frame frame = fixture_next(&writer);
+        SCOPED_JSON json_object *request = control_read_request(&frame, &err);
+        assert_int_equal(spec_number(spec_part(request, "saved"), "agent_level"),
+                         levels[is_resumed]);
+        link_close(&writer);
+        fixture_reconnect();
+        fixture_close();
+    }
+}
+
 static void a_close_is_recorded_whatever_its_caller_says_of_itself(UNUSED void **state)
 {
     assert_int_equal(open_session(NULL), 0);
@@ -372,6 +402,7 @@ int main(void)
         IN_SESSION(a_command_is_stopped_at_its_timeout_or_when_its_owner_leaves),
         cmocka_unit_test(no_extension_outlasts_the_lifetime),
         cmocka_unit_test(a_pause_at_expiry_that_fails_is_tried_again),
+        cmocka_unit_test(the_agents_level_is_saved_and_a_later_one_is_refused),
         cmocka_unit_test(a_close_is_recorded_whatever_its_caller_says_of_itself),
         cmocka_unit_test(the_commands_of_a_session_share_its_limits),
         IN_SESSION(usage_is_cut_to_the_size_of_the_vm),

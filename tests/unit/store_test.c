@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/file.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,9 +12,11 @@
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/monitor/control.h"
 #include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/keep.h"
 #include "vmm/sandbox/spec.h"
+#include "vmm/supervisor/snapshot_writer.h"
 
 #define READERS 4
 
@@ -267,6 +270,77 @@ static void any_damage_to_a_saved_folder_is_seen_and_nothing_is_removed(UNUSED v
     assert_string_equal(logged(), "");
 }
 
+static void a_forks_snapshot_goes_if_it_is_damaged(UNUSED void **state)
+{
+    const int folder =
+        leave(create("{'id':'a','for_fork':true}"), SANDBOX_SNAPSHOT, SECOND)->folder;
+
+    assert_int_equal(count_listed(), 1);
+    close(openat(folder, STORE_STATE, O_WRONLY | O_TRUNC | O_CLOEXEC));
+    assert_true(count_listed() == 0 && !exists("a"));
+}
+
+static void write_note(const struct sandbox_entry *entry, const char *members)
+{
+    SCOPED_JSON json_object *note = fixture_json(members);
+
+    assert_int_equal(store_write(entry->folder, STORE_NOTE, note, &err), 0);
+}
+
+static void a_note_has_a_spare_and_the_loss_of_both_is_reported(UNUSED void **state)
+{
+    struct sandbox_entry *entry = create("{'id':'a','key_id':'k','snapshots':{'lifetime':1000}}");
+    struct keeping keeping = {entry->spec, .purpose = KEEP_PAUSE};
+    SCOPED_JSON json_object *status = json_new_object();
+
+    write_note(entry, "{'owner':'o'}");
+    assert_int_equal(store_set_state(entry->folder, status, SANDBOX_RUNNING, NO_DEADLINE, &err), 0);
+    close(openat(entry->folder, STORE_UNFINISHED, O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    assert_int_equal(keep_as_paused(&keeping, entry->folder, &err), 0);
+    fd_close(&entry->lock);
+
+    flip(entry->folder, STORE_NOTE, 3);
+    assert_true(store_refresh(entry, &err) == 0 && !entry->damaged);
+    SCOPED_JSON json_object *note = store_note(entry, &err);
+    assert_string_equal(json_get_text(note, "owner"), "o");
+    flip(entry->folder, STORE_SPARE_NOTE, 3);
+    assert_int_equal(store_refresh(entry, &err), 0);
+    assert_string_equal(entry->damaged, STORE_NOTE);
+    scheduler_run(SECOND);
+    assert_true(count_listed() == 0 && !exists("a"));
+}
+
+static void a_supervisor_cannot_choose_its_snapshots_note(UNUSED void **state)
+{
+    struct sandbox_entry *entry = create("{'id':'a','key_id':'k'}");
+    SCOPED_ENTRY struct sandbox_entry made = SANDBOX_ENTRY_NONE;
+    int stream[2];
+    int ends[2];
+
+    write_note(entry, "{'owner':'o','index':{'access_token':'t'}}");
+    json_set_text(spec_part(entry->spec, "vm"), "image_digest",
+                  "sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef");
+    close(openat(entry->folder, STORE_IMAGE, O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, stream), 0);
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+    assert_int_equal(fd_write_all(stream[1], &(struct save_record){0}, sizeof(struct save_record)),
+                     0);
+    close(stream[1]);
+    SCOPED_FD int monitor = stream[0];
+    SCOPED_LINK struct link supervisor = LINK_OVER(ends[0], CONTROL_FRAME_MAX);
+    json_object *request = fixture_json("{'id':'b','name':'n','disk_only':true,'saved':{},"
+                                        "'note':{'index':{'snapshot_name':'other/n'}}}");
+    assert_int_equal(control_put_request(&supervisor, "snapshot", request, &err), 0);
+    assert_int_equal(link_flush(&supervisor, &err), 0);
+    snapshot_writer_serve(entry->spec, entry->folder, monitor, ends[1], -1, -1);
+
+    assert_int_equal(store_open(&made, "b", &err), 0);
+    SCOPED_JSON json_object *note = store_note(&made, &err);
+    SCOPED_JSON json_object *index = fixture_json("{'snapshot_name':'k/n'}");
+    assert_true(json_object_equal(spec_part(note, "index"), index));
+    assert_string_equal(json_get_text(note, "owner"), "o");
+}
+
 static void a_hidden_folder_goes_only_once_its_lock_is_free(UNUSED void **state)
 {
     struct sandbox_entry *entry = create("{'id':'a'}");
@@ -380,6 +454,9 @@ int main(void)
         IN_STORE(a_folder_from_a_later_release_is_reported_and_kept),
         IN_STORE(what_is_saved_lasts_until_its_expiry),
         IN_STORE(any_damage_to_a_saved_folder_is_seen_and_nothing_is_removed),
+        IN_STORE(a_forks_snapshot_goes_if_it_is_damaged),
+        IN_STORE(a_note_has_a_spare_and_the_loss_of_both_is_reported),
+        IN_STORE(a_supervisor_cannot_choose_its_snapshots_note),
         IN_STORE(a_hidden_folder_goes_only_once_its_lock_is_free),
         IN_STORE(a_name_never_finds_the_snapshot_of_a_key),
         IN_STORE(an_id_comes_before_a_name_and_a_name_before_a_prefix),

@@ -13,6 +13,10 @@
 #include <stdint.h>
 
 #define PROTOCOL_VERSION 1
+/* A resumed guest runs the agent that it was saved with, so the version above cannot change. Raise
+ * this when the agent gains a request or a member, and have the host check the guest's level
+ * (vmm/supervisor/save.h) before it relies on that. */
+#define AGENT_LEVEL 1
 #define PROTOCOL_PORT 1024
 
 /* The largest payloads: of a request from the host, and of any other frame. */

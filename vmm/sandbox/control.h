@@ -23,7 +23,7 @@
  *   pause     {disk_only}: saves the VM in the sandbox's folder and ends. Answered once the folder
  *             is unlocked. Where memory cannot be saved, it stops the VM instead -> {frozen}.
  *   resume    {timeout, by}: lets a frozen VM run. Until then, what needs the guest fails.
- *   snapshot  {id, name, note, for_fork, disk_only}: saves the VM in the store, and runs on.
+ *   snapshot  {id, name, for_fork, disk_only}: saves the VM in the store, and runs on.
  *             One that is `for_fork` is outside the quota, and expires within minutes.
  *   hold      -> DONE. The session is not idle for as long as this connection stays open.
  *   connect   {call, path}, for the audit log. After DONE the connection leads to the agent, for

@@ -9,6 +9,7 @@
 
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/hashed_copy.h"
@@ -79,16 +80,27 @@ static int64_t expiry_of(const struct keeping *keeping)
     return lifetime > NO_DEADLINE - from ? NO_DEADLINE : from + lifetime;
 }
 
+/* Writes both copies from one that is sound. With neither, the VM is still worth keeping. */
+static int seal_note(int folder, struct error *err)
+{
+    SCOPED_JSON json_object *note = store_read_note(folder, err);
+
+    if (!note)
+        return store_is_lost(err) ? 0 : -1;
+    if (store_write_synced(folder, STORE_SPARE_NOTE, note, err) < 0)
+        return -1;
+    return store_write_synced(folder, STORE_NOTE, note, err);
+}
+
 /* Syncs all that the folder keeps, and then replaces its state. `status` is the rest of that. */
 static int seal(const struct keeping *keeping, json_object *spec, int folder, json_object *status,
                 struct error *err)
 {
-    static const char *const names[] = {STORE_SPEC,  STORE_HIDDEN,   STORE_NOTE,
-                                        STORE_GRANT, STORE_BASELINE, STORE_SNAPSHOT,
-                                        STORE_IMAGE, STORE_BASE,     "."};
+    static const char *const names[] = {STORE_SPEC,     STORE_HIDDEN, STORE_GRANT, STORE_BASELINE,
+                                        STORE_SNAPSHOT, STORE_IMAGE,  STORE_BASE,  "."};
     const bool is_snapshot = keeping->purpose >= KEEP_SNAPSHOT;
 
-    if (store_write_synced(folder, STORE_SPARE_SPEC, spec, err) < 0)
+    if (store_write_synced(folder, STORE_SPARE_SPEC, spec, err) < 0 || seal_note(folder, err) < 0)
         return -1;
     for (size_t i = 0; i < ARRAY_LEN(names); i++) {
         if (store_sync(folder, names[i], err) < 0)
@@ -129,11 +141,34 @@ int keep_as_paused(struct keeping *keeping, int folder, struct error *err)
     return -1;
 }
 
+/* A key's snapshot has its sandbox's note, by which a server knows the owner, but not its tokens.
+ * See vmm/server/sandboxes.h. It comes from the folder, which the supervisor cannot write. */
+static json_object *copy_note(const struct keeping *keeping, int source, struct error *err)
+{
+    json_object *note = store_read_note(source, err);
+
+    if (!note)
+        return NULL;
+    json_set_int(note, "serial", calendar_now() / 1000);
+    json_set(note, "index", json_new_object());
+    if (keeping->name) {
+        SCOPED_FREE char *full_name = text_format(
+            SNAPSHOT_NAME_FORMAT, json_get_text(keeping->spec, "key_id"), keeping->name);
+        json_set_text(spec_part(note, "index"), "snapshot_name", full_name);
+    }
+    return note;
+}
+
 int keep_begin(const struct keeping *keeping, int source, struct sandbox_entry *entry,
                struct error *err)
 {
     SCOPED_JSON json_object *spec = json_copy(keeping->spec);
+    const bool has_note =
+        source >= 0 && json_get_text(spec, "key_id") && keeping->purpose != KEEP_FOR_FORK;
+    SCOPED_JSON json_object *note = has_note ? copy_note(keeping, source, err) : NULL;
 
+    if (has_note && !note)
+        return -1;
     json_set_text(spec, "source", source < 0 ? NULL : json_get_text(keeping->spec, "id"));
     json_set_text(spec, "id", keeping->id);
     json_set_text(spec_part(spec, "context"), "id", keeping->id);
@@ -141,7 +176,7 @@ int keep_begin(const struct keeping *keeping, int source, struct sandbox_entry *
     json_set_int(spec, "created", calendar_now());
     json_set_flag(spec, "snapshot", true);
     json_set_flag(spec, "for_fork", keeping->purpose == KEEP_FOR_FORK);
-    if (store_create_hidden(entry, spec, keeping->note, err) < 0)
+    if (store_create_hidden(entry, spec, note, err) < 0)
         return -1;
     if (source >= 0 && (store_link(source, entry->folder, STORE_IMAGE, err) < 0 ||
                         store_link(source, entry->folder, STORE_GRANT, err) < 0 ||
@@ -158,7 +193,9 @@ int keep_finish(struct keeping *keeping, struct sandbox_entry *entry, struct err
     json_set_int(status, "started", entry->created);
     if (keeping->purpose == KEEP_FOR_FORK) {
         json_set_flag(status, "disk_only", keeping->disk_only);
-        if (store_set_state(entry->folder, status, SANDBOX_SNAPSHOT, expiry_of(keeping), err) < 0)
+        /* After a power cut, only the spec says that the folder may be removed. */
+        if (store_sync(entry->folder, STORE_HIDDEN, err) < 0 ||
+            store_set_state(entry->folder, status, SANDBOX_SNAPSHOT, expiry_of(keeping), err) < 0)
             return -1;
     } else if (seal(keeping, entry->spec, entry->folder, status, err) < 0) {
         return -1;

@@ -8,6 +8,9 @@
 #include "vmm/sandbox/store.h"
 
 #define SNAPSHOT_NAME_MAX 128
+/* A key's snapshot that has a name has this as "snapshot_name" in its note's "index": the key's id,
+ * and the name. */
+#define SNAPSHOT_NAME_FORMAT "%s/%s"
 
 enum keep_purpose {
     KEEP_PAUSE,
@@ -26,9 +29,8 @@ struct keeping {
     bool frozen;       /* its supervisor stays */
     json_object *idle; /* {until, lifetime_end, cpu_time}: what it has left, in calendar times */
 
-    const char *id; /* these three are a snapshot's. The last two may be NULL. */
+    const char *id; /* these two are a snapshot's. The name may be NULL. */
     const char *name;
-    json_object *note;
 };
 
 /* Fails if the spec does not grant this, the name is not valid or is taken, or the quota is used

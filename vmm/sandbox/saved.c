@@ -5,9 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
-#include "vmm/base/memory.h"
 #include "vmm/base/random.h"
 #include "vmm/base/room.h"
 #include "vmm/engine/snapshot.h"
@@ -200,7 +198,6 @@ static int snapshot_running(struct action *action, struct error *err)
 
     json_set_text(request, "id", keeping->id);
     json_set_text(request, "name", keeping->name);
-    json_set(request, "note", json_copy(keeping->note));
     json_set_flag(request, "for_fork", keeping->purpose == KEEP_FOR_FORK);
     return ask(action, "snapshot", request, err);
 }
@@ -274,37 +271,17 @@ static int snapshot_saved(struct action *action, struct error *err)
     return status;
 }
 
-/* A key's snapshot has its sandbox's note, by which a server knows the owner, but not its tokens.
- * See vmm/server/sandboxes.h. */
-static json_object *copy_note(const struct sandbox_entry *entry, const char *name,
-                              struct error *err)
-{
-    json_object *note = store_read(entry->folder, STORE_NOTE, err);
-
-    if (!note)
-        return NULL;
-    json_set_int(note, "serial", calendar_now() / 1000);
-    json_set(note, "index", json_new_object());
-    if (name) {
-        SCOPED_FREE char *full_name = text_format(SNAPSHOT_NAME_FORMAT, entry->key_id, name);
-        json_set_text(spec_part(note, "index"), "snapshot_name", full_name);
-    }
-    return note;
-}
-
 int saved_snapshot(struct sandbox_entry *entry, const struct saved_order *order, const char *id,
                    const char *name, struct error *err)
 {
-    SCOPED_JSON json_object *note = entry->key_id ? copy_note(entry, name, err) : NULL;
-    struct action action = {
-        entry,
-        order,
-        snapshot_running,
-        snapshot_saved,
-        .only_reads = true,
-        .keeping = {.purpose = KEEP_SNAPSHOT, .id = id, .name = name, .note = note}};
+    struct action action = {entry,
+                            order,
+                            snapshot_running,
+                            snapshot_saved,
+                            .only_reads = true,
+                            .keeping = {.purpose = KEEP_SNAPSHOT, .id = id, .name = name}};
 
-    return entry->key_id && !note ? -1 : carry_out(&action, err);
+    return carry_out(&action, err);
 }
 
 /* The snapshot is removed at once. The open origin keeps its files for as long as they are used. */

@@ -43,9 +43,6 @@ void saved_new_id(const struct sandbox_entry *entry, char id[SANDBOX_ID_SIZE]);
 /* Keeps a copy as the snapshot `id`. `name` may be NULL. */
 MUST_CHECK int saved_snapshot(struct sandbox_entry *entry, const struct saved_order *order,
                               const char *id, const char *name, struct error *err);
-/* A key's snapshot that has a name has this as "snapshot_name" in its note's "index": the key's id,
- * and the name. */
-#define SNAPSHOT_NAME_FORMAT "%s/%s"
 
 /* Opens what new sessions need to start as copies of a session or a snapshot, saving it if it runs.
  */

@@ -132,19 +132,14 @@ static void documents_free(struct documents *documents)
     json_release(&documents->spec);
 }
 
-static bool is_lost(const struct error *err)
-{
-    return err->code == ERROR_NOT_FOUND || err->code == ERROR_BAD_SNAPSHOT;
-}
-
 /* Leaves out one that is missing or damaged. The state is read first, because a folder that is
  * being removed loses its spec first: a state that is then missing is not taken for a crash. */
 static int read_documents(int folder, struct documents *documents, struct error *err)
 {
     documents_free(documents);
-    if (!(documents->status = store_read(folder, STORE_STATE, err)) && !is_lost(err))
+    if (!(documents->status = store_read(folder, STORE_STATE, err)) && !store_is_lost(err))
         return -1;
-    return (documents->spec = store_read(folder, STORE_SPEC, err)) || is_lost(err) ? 0 : -1;
+    return (documents->spec = store_read(folder, STORE_SPEC, err)) || store_is_lost(err) ? 0 : -1;
 }
 
 /* A folder that holds a saved VM always has both documents, unless it is hidden. */
@@ -169,6 +164,23 @@ static json_object *recover_spec(int folder)
     json_set_text(spec, "image", "");
     json_set_flag(spec, "session", true);
     return spec;
+}
+
+/* Without its note, no server can tell that a folder is its key's. */
+static bool has_lost_note(const struct sandbox_entry *entry)
+{
+    struct error why;
+
+    if (!entry->key_id || !is_saved(entry) || json_get_flag(entry->spec, "for_fork"))
+        return false;
+    SCOPED_JSON json_object *note = store_read_note(entry->folder, &why);
+    return !note && store_is_lost(&why);
+}
+
+/* Only a server needs the note, so its loss bars neither a start nor an expiry. */
+static bool has_damaged_spec_or_state(const struct sandbox_entry *entry)
+{
+    return entry->damaged && strcmp(entry->damaged, STORE_NOTE) != 0;
 }
 
 /* A failure leaves the entry as it was. */
@@ -198,6 +210,8 @@ static int load(struct sandbox_entry *entry, struct error *err)
         entry->spec = TAKE(found.spec);
     }
     read_members(entry);
+    if (!damaged && has_lost_note(entry))
+        entry->damaged = STORE_NOTE;
     return 0;
 }
 
@@ -333,9 +347,12 @@ static int clear_crash(struct sandbox_entry *entry, struct error *err)
     return -1;
 }
 
+/* What is damaged is kept for its owner to recover, but a fork's snapshot is only a copy. */
 static bool has_expired(const struct sandbox_entry *entry)
 {
-    return !entry->damaged && calendar_now() >= entry->expires;
+    if (has_damaged_spec_or_state(entry))
+        return json_get_flag(entry->spec, "for_fork");
+    return calendar_now() >= entry->expires;
 }
 
 /* Returns the lock if it was free, with the entry read again under it. */
@@ -423,7 +440,7 @@ int store_lock_saved(struct sandbox_entry *entry, int cancel, struct error *err)
 
 json_object *store_note(const struct sandbox_entry *entry, struct error *err)
 {
-    json_object *note = store_read(entry->folder, STORE_NOTE, err);
+    json_object *note = store_read_note(entry->folder, err);
 
     return note || err->code != ERROR_NOT_FOUND ? note : json_new_object();
 }
@@ -466,7 +483,7 @@ int store_open_origin(const struct sandbox_entry *entry, bool disk_only, struct 
                       struct error *err)
 {
     *origin = ORIGIN_VM_NONE;
-    if (!spec_part(entry->spec, "settings") || (entry->damaged && !disk_only))
+    if (!spec_part(entry->spec, "settings") || (has_damaged_spec_or_state(entry) && !disk_only))
         return fail(err, ERROR_BAD_SNAPSHOT, "the %s of %s is damaged or missing%s",
                     entry->damaged ? entry->damaged : STORE_SPEC, entry->id,
                     spec_part(entry->spec, "settings")

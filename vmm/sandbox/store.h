@@ -14,9 +14,9 @@
  *
  * A named snapshot is such a folder too. There is no index and no daemon, so readers tidy up: one
  * that finds a free lock on a sandbox that should be running records the crash in the audit log and
- * removes the folder. It does the same with a snapshot that has expired, but never with one that is
- * damaged. Each JSON file has a checksum. docs/snapshots.md describes a saved folder, which later
- * releases must still read.
+ * removes the folder. It does the same with a snapshot that has expired, but not if its spec or
+ * state is damaged. Each JSON file has a checksum. docs/snapshot-format.md describes a saved
+ * folder, which later releases must still read.
  */
 #pragma once
 
@@ -130,6 +130,7 @@ uint64_t store_saved_size(int folder, json_object *spec, const char *snapshot);
 #define STORE_BASELINE "baseline"
 #define STORE_STATE "state.json"
 #define STORE_NOTE "note.json"
+#define STORE_SPARE_NOTE "note.spare"
 #define STORE_LOCK "lock"
 #define STORE_CONTROL "control"
 #define STORE_USAGE "usage"
@@ -170,6 +171,10 @@ MUST_CHECK int store_link(int from, int to, const char *name, struct error *err)
 bool store_has(int folder, const char *name);
 /* Fails with ERROR_NOT_FOUND if the file is missing, and ERROR_BAD_SNAPSHOT if it is damaged. */
 MUST_CHECK json_object *store_read(int folder, const char *name, struct error *err);
+/* Whether store_read() failed in one of those two ways. */
+bool store_is_lost(const struct error *err);
+/* store_read() of the note, or else of its spare. */
+MUST_CHECK json_object *store_read_note(int folder, struct error *err);
 /* The address of a folder's control socket, which fits however long the state folder's path is. */
 struct sockaddr_un store_control_address(int folder);
 /* Says that a session runs, or is saved, until the calendar time `expires`. `status` is the rest of

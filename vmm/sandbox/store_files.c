@@ -51,6 +51,20 @@ json_object *store_read(int folder, const char *name, struct error *err)
     return value;
 }
 
+bool store_is_lost(const struct error *err)
+{
+    return err->code == ERROR_NOT_FOUND || err->code == ERROR_BAD_SNAPSHOT;
+}
+
+json_object *store_read_note(int folder, struct error *err)
+{
+    json_object *note = store_read(folder, STORE_NOTE, err);
+
+    if (note || !store_is_lost(err) || !store_has(folder, STORE_SPARE_NOTE))
+        return note;
+    return store_read(folder, STORE_SPARE_NOTE, err);
+}
+
 static int write_json(int folder, const char *name, json_object *value, bool syncs,
                       struct error *err)
 {

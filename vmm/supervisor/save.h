@@ -42,7 +42,9 @@ struct save {
     short vm_ended[VM_PROCESSES_MAX]; /* while it is frozen */
     bool went_idle;                   /* that is why it is frozen */
     int image;                        /* for the writer to pin */
-    struct buffer state; /* of the snapshot that the VM started from, until it has been restored */
+    struct buffer state; /* of the snapshot that the VM started from, until it has been parsed */
+    json_object *saved;  /* and from then until it has been restored; may be NULL */
+    int64_t agent_level; /* AGENT_LEVEL of the release that booted the guest */
 };
 #define SAVE_NONE ((struct save){.stream = -1, .writer.fd = -1, .image = -1})
 
@@ -79,9 +81,9 @@ json_object *save_state(const struct supervisor *s);
  * disk alone does without it if it is damaged. */
 MUST_CHECK int save_read_state(struct save *save, const struct vm_snapshot *snapshot,
                                struct error *err);
-/* Parses it, and leaves out the processes if the guest has booted afresh. With no snapshot, it is
- * an empty object. */
-MUST_CHECK json_object *save_take_state(struct supervisor *s, struct error *err);
+/* Parses it into `saved`, without the processes if the guest boots afresh. Fails with
+ * ERROR_INCOMPATIBLE_SNAPSHOT if the guest runs the agent of a later release. */
+MUST_CHECK int save_parse_state(struct supervisor *s, struct error *err);
 /* Moves the commands to the control connection, which is new to them. */
 void save_attach_commands(struct supervisor *s);
 /* Takes over the commands that the VM already has: those of `saved`, or a warmed interpreter. */

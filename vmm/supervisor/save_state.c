@@ -77,6 +77,7 @@ json_object *save_state(const struct supervisor *s)
 
     for (const struct command *each = s->commands; each; each = each->next)
         json_append(commands, save_command(each));
+    json_set_int(saved, "agent_level", s->save.agent_level);
     json_set(saved, "commands", commands);
     json_set_int(saved, "last_number", s->last_number);
     json_set(saved, "env", json_object_get(s->own_env));
@@ -102,23 +103,37 @@ int save_read_state(struct save *save, const struct vm_snapshot *snapshot, struc
     return snapshot->disk_only ? 0 : -1;
 }
 
-json_object *save_take_state(struct supervisor *s, struct error *err)
+/* The guest has its saved memory, and so its saved agent. */
+static int take_agent_level(struct save *save, struct error *err)
 {
-    SCOPED_BUFFER struct buffer text = s->save.state;
+    save->agent_level = MAX(spec_number(save->saved, "agent_level"), 1);
+    if (save->agent_level > AGENT_LEVEL)
+        return fail(
+            err, ERROR_INCOMPATIBLE_SNAPSHOT,
+            "the snapshot's memory holds the agent of a later release of mayfly. " SNAPSHOT_REMEDY);
+    return 0;
+}
 
-    s->save.state = (struct buffer){0};
-    json_object *saved =
-        text.size ? json_parse_object(text.data, text.size, err) : json_new_object();
-    const bool is_cold = !strcmp(vm_start_kind(s->vm), "cold");
-    if (!saved && is_cold)
-        return json_new_object();
-    if (!saved) {
-        error_set(err, ERROR_BAD_SNAPSHOT, "the snapshot is damaged, in its session's state");
-    } else if (is_cold) {
-        json_object_object_del(saved, "commands");
-        json_object_object_del(saved, "interpreter");
+int save_parse_state(struct supervisor *s, struct error *err)
+{
+    struct save *save = &s->save;
+    SCOPED_BUFFER struct buffer text = save->state;
+
+    save->state = (struct buffer){0};
+    save->agent_level = AGENT_LEVEL;
+    if (text.size == 0)
+        return 0;
+    save->saved = json_parse_object(text.data, text.size, err);
+    if (strcmp(vm_start_kind(s->vm), "cold") != 0)
+        return save->saved
+                   ? take_agent_level(save, err)
+                   : fail(err, ERROR_BAD_SNAPSHOT,
+                          "the snapshot is damaged, in its session's state. " SNAPSHOT_REMEDY);
+    if (save->saved) {
+        json_object_object_del(save->saved, "commands");
+        json_object_object_del(save->saved, "interpreter");
     }
-    return saved;
+    return 0;
 }
 
 int save_restore(struct supervisor *s, json_object *saved, struct error *err)

@@ -6,7 +6,7 @@
 
 /*
  * Takes one request on `connection`: "pause" {saved, at_expiry}, or "snapshot" {saved, id, name,
- * note, for_fork}. Reads the monitor's `stream` into a file, and if the owner's quota allows, puts
+ * for_fork}. Reads the monitor's `stream` into a file, and if the owner's quota allows, puts
  * that in the sandbox's `folder` or in a new one. Answers {size}. Either request may have
  * {disk_only}, and a pause {frozen, idle}. `base` is vm_base().
  */

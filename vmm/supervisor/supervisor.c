@@ -229,10 +229,8 @@ int supervisor_expire_in(struct supervisor *s, int64_t timeout, struct error *er
 
 int supervisor_begin_work(struct supervisor *s, struct error *err)
 {
-    SCOPED_JSON json_object *saved = save_take_state(s, err);
+    SCOPED_JSON json_object *saved = TAKE(s->save.saved);
 
-    if (!saved)
-        return -1;
     s->started_at = clock_now();
     s->start_time = calendar_now();
     s->lifetime_end = time_after(s->started_at, spec_span(s->spec, "timeout"));
@@ -368,7 +366,7 @@ int supervisor_serve(struct supervisor *s, int lifeline, int launcher)
     s->expires_at = NO_DEADLINE;
 
     if (start_vm(s, &err) < 0 || start_helpers(s, &err) < 0 || jail_confine_self(&err) < 0 ||
-        greet_guest(s, &err) < 0) {
+        save_parse_state(s, &err) < 0 || greet_guest(s, &err) < 0) {
         refuse(s, &err);
         return EXIT_MAYFLY;
     }

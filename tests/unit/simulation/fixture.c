@@ -30,6 +30,8 @@ static int lifeline;
 static int launcher;
 static int recorder_folder;
 static int recorder_socket;
+/* What the next supervisor finds in its snapshot, or NULL. */
+static json_object *saved_state;
 
 static int remove_below_home(const char *path, const struct stat *info, int kind, struct FTW *walk)
 {
@@ -129,6 +131,9 @@ WRAP(struct vm *, vm_start, const struct engine *engine, const struct vm_spec *s
     static const struct engine simulated = {"simulated", .can_save = true, .start = start_monitor};
 
     (void)engine;
+    if (saved_state)
+        buffer_printf(&fixture.supervisor.save.state, "%s", json_format(saved_state, false, NULL));
+    json_release(&saved_state);
     return __real_vm_start(&simulated, spec, failure);
 }
 
@@ -186,6 +191,7 @@ static void be_supervisor(void)
     link_close(&s->guest.control);
     link_close(&s->save.writer);
     fd_close(&s->save.stream);
+    fd_close(&s->save.image);
     fd_close(&s->launcher);
     fd_close(&s->listener);
     fd_close(&s->lock);
@@ -221,14 +227,14 @@ bool fixture_open(json_object *spec, json_object *saved)
     fixture = (struct fixture){.handle = SUPERVISOR_NONE, .entry = SANDBOX_ENTRY_NONE, .saves = -1};
     handle->lifeline = LINK_OVER(make_pair(SOCK_STREAM, &lifeline), CONTROL_FRAME_MAX);
     handle->launcher = make_pair(SOCK_SEQPACKET, &launcher);
+    fixture.agent.fd = -1;
+    saved_state = saved;
     scheduler_start(be_supervisor);
     send_sandbox(spec);
     SCOPED_JSON json_object *opened = control_answer(&handle->lifeline, &err);
     check(opened);
-    if (saved)
-        buffer_printf(&fixture.supervisor.save.state, "%s", json_format(saved, false, NULL));
-    json_release(&saved);
-    fixture.agent.fd = -1;
+    if (control_error_read(spec_part(opened, "error"), &fixture.refusal))
+        return false;
     fixture_reconnect();
     fixture.client = (struct sandbox_client){-1, handle->launcher, .cancel = -1};
     if (!fixture.supervisor.is_session)
@@ -258,6 +264,7 @@ static void free_supervisor(struct supervisor *s)
         free(s->interpreter.contexts[i].workdir);
     json_release(&s->save.request);
     buffer_free(&s->save.state);
+    json_release(&s->save.saved);
     json_release(&s->opening);
     json_release(&s->own_env);
     json_release(&s->env);

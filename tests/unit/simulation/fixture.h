@@ -16,7 +16,8 @@
 
 extern struct fixture {
     struct supervisor supervisor;
-    bool ended; /* the supervisor has returned */
+    bool ended;           /* the supervisor has returned */
+    struct error refusal; /* why it did not open, if it did not */
     struct supervisor_handle handle;
     struct sandbox_entry entry; /* a session's folder */
     struct sandbox_client client;
