@@ -16,6 +16,7 @@
 #include "vmm/engine/snapshot.h"
 #include "vmm/jail/jail.h"
 
+/* NOLINTNEXTLINE(misc-redundant-expression): the limits are equal, but are set apart */
 _Static_assert(VM_CPUS_MAX <= MONITOR_CPUS_MAX && VM_MEMORY_MAX <= MONITOR_MEMORY_MAX,
                "the monitor takes every shape");
 

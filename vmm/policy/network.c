@@ -182,7 +182,7 @@ static void read_secret_type(struct loader *loader, const struct item *item, voi
 
     if (item_require(loader, item, text && (!strcmp(text, "token") || !strcmp(text, "aws")),
                      "\"token\" or \"aws\""))
-        *(bool *)target = !strcmp(text, "aws");
+        *(bool *)target = text && !strcmp(text, "aws");
 }
 
 static void check_secret(struct loader *loader, const struct item *item,

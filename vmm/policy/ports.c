@@ -42,7 +42,7 @@ static bool parse_address(const char *text, size_t size, uint16_t port, struct p
     }
     publish->address.ipv4.sin_family = AF_INET;
     publish->address.ipv4.sin_port = htons(port);
-    return inet_pton(AF_INET, size && strcasecmp(host, "localhost") ? host : "127.0.0.1",
+    return inet_pton(AF_INET, size && strcasecmp(host, "localhost") != 0 ? host : "127.0.0.1",
                      &publish->address.ipv4.sin_addr) == 1;
 }
 
