@@ -155,7 +155,7 @@ def test_no_spelling_of_a_key_reaches_the_guest(site):
 def test_a_redirect_cannot_take_a_credential_elsewhere(site):
     """This client follows none of them."""
     def status(location, name="Location", query="", **headers):
-        text = f"HTTP/1.1 302 X\r\nLocation: /\r\n{name}: {location}\r\nContent-Length: 0\r\n\r\n"
+        text = f"HTTP/1.1 302 X\r\n{name}: {location}\r\nContent-Length: 0\r\n\r\n"
         return site.fetch(f"/raw?{quote(text)}{query}", headers).status
 
     own = site.host()
@@ -165,6 +165,10 @@ def test_a_redirect_cannot_take_a_credential_elsewhere(site):
                      "http:a.test", "ht\ttp://a.test", f"//{own}@a.test", f"http://{own}.a.test",
                      f"http://{site.host(WEB_ON_IPV6)}/"):
         assert status(location) == status(location, "URI") == 502, location
+    assert status("//a.test\r\nLocation: /", "URI") == 502
+    # Joined by a comma, these make the port's own host a user name.
+    for name in "Location", "URI":
+        assert status(f"http://{own}\r\n{name.lower()}: a@a.test/", name) == 502
     assert status(f"//{own}", **site.naming_headers()) == 502
     by_query = {"query": f"&mayfly_token={site.token}", TOKEN: None}
     assert status("//a.test", **by_query) == 302

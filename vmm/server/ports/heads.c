@@ -170,8 +170,12 @@ int heads_check_redirect(const struct port_target *target, const struct http_mes
     for (const char *name = NULL;
          response->status / 100 == 3 && (name = http_next(&response->fields, name));) {
         /* Python's urllib follows URI too. */
-        if ((!strcasecmp(name, "Location") || !strcasecmp(name, "URI")) &&
-            !stays_at_port(target, http_value(name)))
+        if (strcasecmp(name, "Location") != 0 && strcasecmp(name, "URI") != 0)
+            continue;
+        /* Clients join repeated headers, which can make another host's address of them. */
+        if (http_count(response, name) > 1)
+            return fail(err, ERROR_BAD_HTTP, "it redirects with more than one %s header", name);
+        if (!stays_at_port(target, http_value(name)))
             return fail(err, ERROR_BAD_HTTP,
                         "it redirects to another host, which would get the token or key in the "
                         "request's headers: give the token as ?" PORT_TOKEN_NAME "=TOKEN instead");
