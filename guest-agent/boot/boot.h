@@ -27,8 +27,9 @@ void boot_warm(void);
 /* Makes this guest differ from the other clones of its template: fresh randomness, and the time. */
 MUST_CHECK int boot_greet(const struct hello *hello, struct error *err);
 
-/* Covers /var/lib with a folder of the scratch disk, unless the image has no ordinary one. */
-MUST_CHECK int var_lib_mount(int scratch, struct error *err);
+/* Covers /var/lib with a folder of the scratch disk, unless the image has no ordinary one.
+ * That is decided when the disk `is_new`, and later boots from the disk keep the decision. */
+MUST_CHECK int var_lib_mount(int scratch, bool is_new, struct error *err);
 /* Undoes that before any command runs, so that the root's upper folder gets every change. */
 MUST_CHECK int var_lib_unmount(struct error *err);
 

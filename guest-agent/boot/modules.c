@@ -22,7 +22,8 @@
 #define LOOP_DEVICES 8
 #define MISC_MAJOR 10
 
-/* Opening one of these loads its driver. The numbers are from the kernel's devices.txt. */
+/* Opening one of these loads its driver. The numbers are from the kernel's devices.txt. Group 0
+ * gets no more than others do, since a user with no account is in it. */
 static const struct {
     const char *folder;
     const char *path;
@@ -30,7 +31,7 @@ static const struct {
     unsigned minor;
 } misc_devices[] = {
     {NULL, "/dev/fuse", 0666, 229},
-    {NULL, "/dev/loop-control", 0660, 237},
+    {NULL, "/dev/loop-control", 0600, 237},
     {"/dev/mapper", "/dev/mapper/control", 0600, 236},
     {"/dev/net", "/dev/net/tun", 0666, 200},
 };
@@ -46,7 +47,7 @@ int modules_make_devices(struct error *err)
     for (unsigned i = 0; i < LOOP_DEVICES; i++) {
         char path[16];
         snprintf(path, sizeof(path), "/dev/loop%u", i);
-        if (mknod(path, S_IFBLK | 0660, makedev(LOOP_MAJOR, i)) < 0)
+        if (mknod(path, S_IFBLK | 0600, makedev(LOOP_MAJOR, i)) < 0)
             return fail_errno(err, "cannot make %s", path);
     }
     return 0;

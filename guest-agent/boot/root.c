@@ -172,15 +172,15 @@ static int supply_files(void)
     return image_lacks("/image/etc/mtab") ? symlink("/proc/mounts", "etc/mtab") : 0;
 }
 
-static int prepare_layers(struct error *err)
+static int prepare_layers(bool *is_new, struct error *err)
 {
     if (chdir("/supplied") < 0 || mkdir("proc", 0555) < 0 || mkdir("sys", 0555) < 0 ||
         mkdir("dev", 0755) < 0 || (image_lacks("/image/tmp") && mkdir("tmp", 01777) < 0) ||
         supply_files() < 0 || supply_modules_link() < 0)
         return fail_errno(err, "cannot supply the system's files");
     /* The root is always 0755: an image made from a private folder must still let its users in. */
-    if ((mkdir("/scratch/upper", 0755) < 0 && errno != EEXIST) ||
-        (mkdir("/scratch/work", 0700) < 0 && errno != EEXIST))
+    *is_new = mkdir("/scratch/upper", 0755) == 0;
+    if ((!*is_new && errno != EEXIST) || (mkdir("/scratch/work", 0700) < 0 && errno != EEXIST))
         return fail_errno(err, "cannot prepare the scratch disk");
     /* A snapshot's disk has this mark of a volatile overlay, which says that it may not have been
      * written back. It was, before it was saved. */
@@ -217,8 +217,10 @@ static int populate_dev(int modules, struct error *err)
 
 int boot_mount_root(struct error *err)
 {
+    bool is_new = false;
+
     umask(0);
-    if (mount_all(layers, ARRAY_LEN(layers), err) < 0 || prepare_layers(err) < 0 ||
+    if (mount_all(layers, ARRAY_LEN(layers), err) < 0 || prepare_layers(&is_new, err) < 0 ||
         mount_all(&overlay, 1, err) < 0)
         return -1;
     SCOPED_FD int upper = open("/scratch/upper", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -227,7 +229,7 @@ int boot_mount_root(struct error *err)
     SCOPED_FD int scratch = open("/scratch", O_PATH | O_CLOEXEC);
     SCOPED_FD int modules = open_tree(AT_FDCWD, "/modules", OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
     if (switch_root(err) < 0 || mount_all(system_mounts, ARRAY_LEN(system_mounts), err) < 0 ||
-        populate_dev(modules, err) < 0 || var_lib_mount(scratch, err) < 0)
+        populate_dev(modules, err) < 0 || var_lib_mount(scratch, is_new, err) < 0)
         return -1;
     /* As systemd leaves it, and as container engines expect. */
     if (mount(NULL, "/", NULL, MS_REC | MS_SHARED, NULL) < 0)

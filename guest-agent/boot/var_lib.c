@@ -121,13 +121,12 @@ static int copy_entries(int from, int to)
     return 0;
 }
 
-/* Does nothing if the scratch disk has the folder from an earlier boot. */
 static int make_plain_folder(int scratch, int original)
 {
     struct stat info;
 
     if (mkdirat(scratch, PLAIN_FOLDER, 0700) < 0)
-        return errno == EEXIST ? 0 : -1;
+        return -1;
     SCOPED_FD int folder = openat(scratch, PLAIN_FOLDER, FOLDER_FLAGS);
     if (fstat(original, &info) < 0 || copy_entries(original, folder) < 0)
         return -1;
@@ -159,16 +158,22 @@ static int cover_placeholder(int original, int plain, const char *name)
     return mounted < 0 ? -1 : 0;
 }
 
-int var_lib_mount(int scratch, struct error *err)
+int var_lib_mount(int scratch, bool is_new, struct error *err)
 {
-    const struct open_how how = {.flags = FOLDER_FLAGS, .resolve = RESOLVE_NO_SYMLINKS};
+    if (!is_new && faccessat(scratch, PLAIN_FOLDER, F_OK, 0) < 0)
+        return 0;
+    /* Since the first boot, the sandbox may have moved /var and left a link to it. */
+    const struct open_how how = {.flags = is_new ? FOLDER_FLAGS : FOLDER_FLAGS & ~O_NOFOLLOW,
+                                 .resolve = is_new ? RESOLVE_NO_SYMLINKS : 0};
     SCOPED_FD int original = (int)syscall(SYS_openat2, AT_FDCWD, "/var/lib", &how, sizeof(how));
     SCOPED(tree_listing_free) struct tree_listing listing = {0};
 
-    if (original < 0 || tree_list(original, &listing) < 0 || listing.count > ENTRIES_MAX)
+    if (original < 0 || tree_list(original, &listing) < 0 ||
+        (is_new && listing.count > ENTRIES_MAX))
         return 0;
-    SCOPED_FD int plain =
-        make_plain_folder(scratch, original) < 0 ? -1 : bind_on(scratch, PLAIN_FOLDER, original);
+    SCOPED_FD int plain = is_new && make_plain_folder(scratch, original) < 0
+                              ? -1
+                              : bind_on(scratch, PLAIN_FOLDER, original);
     if (plain < 0)
         return fail_errno(err, "cannot put /var/lib on the scratch disk");
     is_mounted = true;

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from saving import Host
 
 CHECKS = Path(__file__).with_name("in_guest.py")
 KERNEL_CHECKS = CHECKS.with_name("in_guest_kernel.py")
@@ -31,6 +32,41 @@ def test_a_build_keeps_its_changes_to_var_lib(fresh_mayfly):
     assert done.returncode == 0, done.stderr
     look = "cd /var/lib; cat new/file; ls -d apt pam shells.state moved/auth 2>&-; true"
     assert fresh_mayfly.output(look, "--image", "changed").split() == ["kept", "moved/auth"]
+
+
+def after_a_boot_from_disk(host, change, look, *options):
+    """Runs `change` in a new sandbox, and returns the words that `look` prints after the boot."""
+    box = host.create(*options)
+    host.sh(box, change)
+    host.ok("pause", "--disk-only", box)
+    host.ok("resume", box)
+    return host.sh(box, look).split()
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_var_lib_is_found_again_behind_a_link(mayfly):
+    change = "echo kept >/var/lib/file; mkdir /data; mv /var /data/var; ln -s /data/var /var"
+    look = "cd /var/lib; cat file; ls pam/auth"
+    with Host(mayfly) as host:
+        assert after_a_boot_from_disk(host, change, look) == ["kept", "pam/auth"]
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_var_lib_that_the_sandbox_made_stays_an_ordinary_folder(mayfly):
+    change = "mkdir /var/lib /var/lib/own; echo kept >/var/lib/own/file"
+    look = "cd /var/lib; mv own moved; cat moved/file"
+    with Host(mayfly) as host:
+        host.ok("image", "build", "bare", "--", "rm", "-r", "/var/lib")
+        assert after_a_boot_from_disk(host, change, look, "--image", "bare") == ["kept"]
+
+
+@pytest.mark.once
+def test_group_0_opens_no_disk(mayfly):
+    """A user with no account is in that group."""
+    script = r"id -g; find /dev \( -type b -o -name '*control' \) \( -readable -o -writable \)"
+    assert mayfly.output(script, "--user", "4321") == "0\n"
 
 
 @pytest.mark.once
