@@ -16,7 +16,7 @@ from upstreams import Authority, Server, Web, pinned
 TOKEN = "the/token+on-the-host"
 AWS = {"AccessKeyId": "ASIAFIRST", "SecretAccessKey": "first/secret", "SessionToken": "first-token"}
 ONE_OF_EACH = {"plain": {}, "named": {"header": "X-Team"}, "formatted": {"format": "Token {}"},
-               "basic": {"basic_user": "task"}}
+               "basic": {"basic_user": "task"}, "fixed": {"header": "Authorization"}}
 
 
 class Service(Web):
@@ -42,6 +42,11 @@ class Service(Web):
         self.wfile.write(b"\0\0\0\0\x14" + text[:20])
         self.server.go_on.acquire(timeout=PATIENCE)
         self.wfile.write(text[20:])
+
+    def on_quoted(self):
+        """Basic credentials, as they came and decoded, both cut short."""
+        encoded = self.headers["Authorization"].split()[1]
+        self.reply(f"{encoded[:-8]} {base64.b64decode(encoded).decode()[:-2]} end".encode())
 
     def on_everything(self):
         self.reply(f"{self.headers}{self.server.stored}".encode())
@@ -134,6 +139,28 @@ def test_the_guests_own_key_does_not_travel_with_the_secret(world):
     assert seen.get_all("X-Api-Key") == [TOKEN] and "mine" not in str(seen)
     seen = world.sent("/named/", "X-Team: mine", f"X-Team: {world.env['NAMED']}")
     assert seen.get_all("X-Team") == [TOKEN]
+    for pair in "mine:{}", "{}:mine":
+        seen = world.sent("/fixed/", f"Authorization: {basic(pair.format(world.env['FIXED']))}")
+        assert seen.get_all("Authorization") == [f"Bearer {TOKEN}"]
+
+
+@pytest.mark.once
+def test_a_second_key_that_a_service_needs_still_goes(world):
+    """As for Supabase, Datadog, and a gateway that wants its own key beside a user's token."""
+    for path, name, form, other in [("plain", "Authorization", "Bearer {}", "apikey"),
+                                    ("plain", "DD-APPLICATION-KEY", "{}", "DD-API-KEY"),
+                                    ("named", "X-Team", "{}", "Authorization")]:
+        seen = world.sent(f"/{path}/", f"{name}: {form.format(world.env[path.upper()])}",
+                          f"{other}: public")
+        assert (seen[name], seen[other]) == (form.format(TOKEN), "public")
+
+
+@pytest.mark.once
+def test_a_user_name_cannot_push_the_secret_across_the_end_of_a_quote(world):
+    for user in "a", "." * 53, "." * 54, "." * 55:
+        answer = world.guest.get(f"{world.url}/plain/quoted", "GET",
+                                 "Authorization: " + basic(f"{user}:{world.env['PLAIN']}"))
+        assert re.fullmatch(rf"\*+ {re.escape(user)}\*+ end", answer.partition("\r\n\r\n")[2])
 
 
 @pytest.mark.once

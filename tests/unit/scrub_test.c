@@ -100,6 +100,30 @@ static void test_base64_is_masked_wherever_the_secret_starts(UNUSED void **state
     }
 }
 
+static void test_a_quote_that_is_cut_short_is_masked(UNUSED void **state)
+{
+    /* What follows the start is masked whether or not it is right, so a guess learns nothing. */
+    static const char *const cases[][2] = {
+        {"<key/1234567> key/12", "<***********> ******"},
+        {"<key/12guess> key/1 ", "<***********> key/1 "},
+        {"key%2F12345 key\\/123 ", "*********** ******** "},
+        {"key/1234567890abcdef", "**************abcdef"},
+        {"<:key/1234567890> :pass!wo ", "<:**************> ******** "},
+    };
+    SCOPED_BUFFER struct buffer patterns = {0};
+    SCOPED(fifo_free) struct fifo text = {0};
+    uint64_t seed = 13;
+
+    scrub_add_start(&patterns, "key/1234567890", 6);
+    scrub_add_start(&patterns, ":pass!word", 4);
+    for (size_t i = 0; i < 200 * ARRAY_LEN(cases); i++)
+        assert_masked(&patterns, cases[i / 200][0], cases[i / 200][1], &seed);
+    fifo_append(&text, "key/1", 5);
+    assert_false(scrub_finds(&patterns, &text));
+    fifo_append(&text, "2", 1);
+    assert_true(scrub_finds(&patterns, &text));
+}
+
 static size_t settled(const struct buffer *patterns, const char *text)
 {
     SCOPED(fifo_free) struct fifo bytes = {0};
@@ -128,6 +152,7 @@ int main(void)
         cmocka_unit_test(test_known_cases),
         cmocka_unit_test(test_exactly_the_bytes_of_any_match_are_masked),
         cmocka_unit_test(test_base64_is_masked_wherever_the_secret_starts),
+        cmocka_unit_test(test_a_quote_that_is_cut_short_is_masked),
         cmocka_unit_test(test_what_is_held_back_does_not_spell_the_secret),
     };
 

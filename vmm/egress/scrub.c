@@ -6,6 +6,11 @@
 #include "vmm/base/base64.h"
 #include "vmm/base/memory.h"
 
+/* A pattern may end in a run of one of these, which no secret holds. Each matches one more byte, as
+ * long as they are bytes of a token, or of a word. See rarity() and word_rarity(). */
+#define ANY_OF_TOKEN "\n"
+#define ANY_OF_WORD "\r"
+
 enum encoding {
     ENCODING_PLAIN,
     ENCODING_URL,
@@ -72,6 +77,45 @@ static int rarity(unsigned char byte)
     return !isalnum(byte) && !strchr("-._~+/=%\\", byte);
 }
 
+void scrub_add_start(struct buffer *patterns, const char *text, size_t start)
+{
+    SCOPED_FREE char *first = text_format("%.*s", (int)start, text);
+
+    for (enum encoding each = 0; start < strlen(text) && each < ENCODING_COUNT; each++) {
+        SCOPED_BUFFER struct buffer pattern = {0};
+        SCOPED_BUFFER struct buffer whole = {0};
+
+        encode(&pattern, first, each);
+        encode(&whole, text, each);
+        bool is_token = true;
+        for (size_t i = pattern.size; i < whole.size; i++)
+            is_token = is_token && rarity((unsigned char)whole.data[i]) == 0;
+        while (pattern.size < whole.size)
+            buffer_append(&pattern, is_token ? ANY_OF_TOKEN : ANY_OF_WORD, 1);
+        if (each == ENCODING_PLAIN || whole.size > strlen(text))
+            buffer_append(patterns, pattern.data, pattern.size + 1);
+    }
+}
+
+/* The length of a pattern without its wildcards. */
+static size_t literal_length(const char *pattern)
+{
+    return 1 + strcspn(pattern + 1, ANY_OF_TOKEN ANY_OF_WORD);
+}
+
+/* The highest rarity in the patterns. A word is a run of bytes that are no rarer. */
+static int word_rarity(const struct buffer *patterns)
+{
+    int rarest = 0;
+
+    for (size_t i = 0; i < patterns->size; i++) {
+        if (patterns->data[i] && patterns->data[i] != *ANY_OF_TOKEN &&
+            patterns->data[i] != *ANY_OF_WORD)
+            rarest = MAX(rarest, rarity((unsigned char)patterns->data[i]));
+    }
+    return rarest;
+}
+
 size_t scrub_margin(const struct buffer *patterns)
 {
     size_t margin = 0;
@@ -85,9 +129,9 @@ size_t scrub_margin(const struct buffer *patterns)
 
 bool scrub_finds(const struct buffer *patterns, const struct fifo *text)
 {
-    for (size_t next = 0, length; next < patterns->size; next += length + 1) {
-        length = strlen(patterns->data + next);
-        if (memmem(fifo_front(text), fifo_size(text), patterns->data + next, length))
+    for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
+        const char *pattern = patterns->data + next;
+        if (memmem(fifo_front(text), fifo_size(text), pattern, literal_length(pattern)))
             return true;
     }
     return false;
@@ -97,13 +141,9 @@ size_t scrub_settled(const struct buffer *patterns, const struct fifo *text)
 {
     const size_t margin = scrub_margin(patterns);
     const size_t size = fifo_size(text);
+    const int rarest = word_rarity(patterns);
     size_t releasable = size;
-    int rarest = 0;
 
-    for (size_t i = 0; i < patterns->size; i++) {
-        if (patterns->data[i])
-            rarest = MAX(rarest, rarity((unsigned char)patterns->data[i]));
-    }
     while (releasable > 0 && size - releasable < margin &&
            rarity((unsigned char)fifo_front(text)[releasable - 1]) <= rarest)
         releasable--;
@@ -118,17 +158,23 @@ void scrubber_free(struct scrubber *scrubber)
 /* `copy` holds the first `size` bytes of `text`. Masks in `copy` each match that starts in those
  * bytes, including overlapping ones. Returns where the last match ends, which may be past
  * `size`. */
-static size_t mask_matches(const char *pattern, const struct fifo *text, char *copy, size_t size)
+static size_t mask_matches(const char *pattern, int rarest, const struct fifo *text, char *copy,
+                           size_t size)
 {
     const char *data = fifo_front(text);
-    const size_t length = strlen(pattern);
+    const size_t length = literal_length(pattern);
+    const size_t longest = strlen(pattern);
+    const int allowed = pattern[length] == *ANY_OF_WORD ? rarest : 0;
     const size_t searched = MIN(fifo_size(text), size + length - 1);
     size_t end = 0;
 
     for (const char *at = data; (at = memmem(at, searched - (size_t)(at - data), pattern, length));
          at++) {
         const size_t start = (size_t)(at - data);
-        end = start + length;
+        const size_t limit = MIN(start + longest, fifo_size(text));
+        end = MAX(end, start + length);
+        while (end < limit && rarity((unsigned char)data[end]) <= allowed)
+            end++;
         memset(copy + start, '*', MIN(end, size) - start);
     }
     return end;
@@ -138,12 +184,13 @@ void scrub_release(const struct buffer *patterns, struct scrubber *scrubber, siz
                    struct fifo *out)
 {
     char *copy = fifo_reserve(out, size);
+    const int rarest = word_rarity(patterns);
     size_t covered = scrubber->covered;
 
     memcpy(copy, fifo_front(&scrubber->text), size);
     memset(copy, '*', MIN(covered, size));
     for (size_t next = 0; next < patterns->size; next += strlen(patterns->data + next) + 1) {
-        const size_t end = mask_matches(patterns->data + next, &scrubber->text, copy, size);
+        const size_t end = mask_matches(patterns->data + next, rarest, &scrubber->text, copy, size);
         covered = MAX(covered, end);
     }
     fifo_commit(out, size);

@@ -14,6 +14,10 @@
 void scrub_add(struct buffer *patterns, const char *secret);
 /* Appends the secret as it appears inside any base64 text, such as Basic authentication. */
 void scrub_add_base64(struct buffer *patterns, const char *secret);
+/* Appends patterns for a quote of `text` that may be cut short. They match its first `start` bytes,
+ * and the rest of that word up to the length of `text`. The rest is never compared, or a guest
+ * could guess it byte by byte. */
+void scrub_add_start(struct buffer *patterns, const char *text, size_t start);
 
 /* The length of the longest pattern, minus 1: how far a match can extend beyond any of its
  * bytes. */

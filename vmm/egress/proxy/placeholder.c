@@ -12,6 +12,10 @@
  * secret to where a server cuts its echo short, and a part of a secret is not masked. */
 #define SCHEME_MAX 16
 #define BASIC_OTHER_MAX 64
+/* How much of a secret marks a quote that was cut short: half of it, within these bounds. Less
+ * would match other keys of the same service, which begin alike. */
+#define START_MIN 8U
+#define START_MAX 16U
 /* Some clients send their key twice. None sends it more often than this. */
 #define HEADERS_MAX 4
 #define BASIC "Basic "
@@ -93,6 +97,19 @@ static bool has_known_form(const char *text, const char *found, const char *afte
            (before == 0 || is_among(text, before, "token= key= apikey= api_key="));
 }
 
+/* With a user name of the right length, the guest can push the password across the point where a
+ * server cuts its quote short. So mask the start of these credentials too, encoded and decoded. */
+static void mask_cut_quotes(const char *user, const char *password, const char *encoded,
+                            struct buffer *patterns)
+{
+    SCOPED_FREE char *after_user = text_format(":%s", password);
+    const size_t half = MIN(strlen(password) / 2, START_MAX);
+    const size_t start = 1 + MAX(half, START_MIN);
+
+    scrub_add_start(patterns, encoded, (strlen(user) + start) * 4 / 3);
+    scrub_add_start(patterns, after_user, start);
+}
+
 /* These two return NULL unless `text` holds the placeholder where a client would put its key. */
 static char *replace_plain(const char *text, const char *placeholder, const char *value)
 {
@@ -122,6 +139,8 @@ static char *replace_basic(const char *text, const char *placeholder, const char
     SCOPED_FREE char *encoded = is_password ? placeholder_encode_basic(user, value)
                                             : placeholder_encode_basic(value, password);
     scrub_add(patterns, encoded);
+    if (is_password)
+        mask_cut_quotes(user, value, encoded, patterns);
     return text_format(BASIC "%s", encoded);
 }
 
@@ -158,7 +177,9 @@ void placeholder_replace(json_object *secret, const char *value, struct buffer *
          !has_form && count < HEADERS_MAX && (name = http_next(fields, name));) {
         if (named ? strcasecmp(name, named) != 0 : !is_credential_header(name))
             continue;
-        SCOPED_FREE char *replaced = replace_basic(http_value(name), placeholder, value, patterns);
+        /* Basic's other half could be the guest's own key, in the header that the policy chose. */
+        SCOPED_FREE char *replaced =
+            named ? NULL : replace_basic(http_value(name), placeholder, value, patterns);
         if (replaced || (replaced = replace_plain(http_value(name), placeholder, value))) {
             http_add(&followed, name, replaced);
             count++;
@@ -169,7 +190,7 @@ void placeholder_replace(json_object *secret, const char *value, struct buffer *
         http_add(&followed, own, formatted);
     }
     /* With a key of its own in these headers, the guest would send the secret to its own account.
-     */
+     * Other headers stay, since many services need a second key beside the secret. */
     http_remove(fields, own);
     for (const char *name = NULL; (name = http_next(&followed, name));)
         http_set(fields, name, http_value(name));

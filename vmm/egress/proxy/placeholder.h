@@ -6,8 +6,9 @@
 
 /* Puts `value` in the placeholder's place, in the credential headers of `fields` (http.h). Sets the
  * secret's own header if the placeholder is in none. A policy that describes that header allows no
- * other. Whatever else the guest put in the secret's own header is dropped.
- * `secret` is its entry in the plan. Adds the Basic credentials that it makes to `patterns`. */
+ * other, and no Basic credentials of the guest's. Whatever else the guest put in the secret's own
+ * header is dropped. `secret` is its entry in the plan. Adds the Basic credentials that it makes to
+ * `patterns`. */
 void placeholder_replace(json_object *secret, const char *value, struct buffer *fields,
                          struct buffer *patterns);
 
