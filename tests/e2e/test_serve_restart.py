@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b_api import Box, messages, read_message
 from harness import VMLESS, Mayfly, descendants, is_running, wait_until
+from native_api import shared_server
 from server import Server
 from soak_restart import soak
 
@@ -121,6 +122,27 @@ def test_pause_needs_a_grant_but_no_engine_that_saves_memory(vmless_mayfly, poli
         assert states(server) == {box.id: state}
         assert server.post(f"{box.path}/connect").status == (201 if state == "paused" else 200)
         assert finish_waiting(box, pid) == "kept\n"
+
+
+@pytest.mark.no_vm
+@pytest.mark.parametrize("change", ["reload", "restart"])
+def test_a_policy_without_sessions_keeps_a_frozen_one_but_revoking_does_not(vmless_mayfly, change):
+    with shared_server(vmless_mayfly, SAVING) as server:
+        paused, running = Box(server, envVars={"NAME": "kept"}), Box(server)
+        _stream, pid = start_waiting(paused)
+        assert server.post(f"{paused.path}/pause").status == 204
+        server.write_policy({"commands": ["sh"]})
+        getattr(server, change)()
+        wait_until(lambda: running.id not in server.stored_sessions())
+        assert server.post(f"{paused.path}/connect").status == 403
+        server.write_policy(SAVING)
+        server.reload()
+        assert server.post(f"{paused.path}/connect").status == 201
+        assert finish_waiting(paused, pid) == "kept\n"
+
+        assert server.post(f"{paused.path}/pause").status == 204
+        assert server.request("DELETE", "/v1/keys/ann", key=server.admin).status < 300
+        wait_until(lambda: server.stored_sessions() == [])
 
 
 @pytest.mark.long

@@ -95,11 +95,27 @@ static bool open_entry(struct session_thread *thread)
     }
 }
 
+/* A policy that allows no sessions ends those that run, but not one that is paused and is followed
+ * only because it is frozen. If that is the case, calls off its end: the next tick asks again. */
+static bool spare_paused(const struct sandbox_entry *entry)
+{
+    HOLD(&session_table.lock);
+    struct session_record *record = session_table_find(entry->id);
+
+    if (!record || entry->state != SANDBOX_PAUSED || entry->is_idle || session_table.ending_all)
+        return false;
+    SCOPED_TENANT struct tenant *tenant = tenants_find(record->key_id);
+    if (tenant && record->stage == SESSION_RUNNING)
+        record->end_reason = NULL;
+    return tenant != NULL;
+}
+
 /* Takes {id, reason}. */
 static void *killer_main(void *argument)
 {
     SCOPED_JSON json_object *order = argument;
     const char *id = json_get_text(order, "id");
+    const char *reason = json_get_text(order, "reason");
 
     for (; sessions_is_running(id); poll(NULL, 0, KILL_AGAIN_DELAY_MS)) {
         SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
@@ -107,7 +123,8 @@ static void *killer_main(void *argument)
 
         if (store_open(&entry, id, &err) < 0
                 ? err.code == ERROR_NOT_FOUND
-                : client_kill(&entry, json_get_text(order, "reason"), NULL, &err) == 0)
+                : (!strcmp(reason, "revoked") && spare_paused(&entry)) ||
+                      client_kill(&entry, reason, NULL, &err) == 0)
             break;
         log_failure("kill_failed", &err);
     }
