@@ -134,6 +134,23 @@ for n in range(250): open(f"/v/{n}", "wb").write(b"y" * 2**20); os.sync(); time.
 
 
 @pytest.mark.long
+@pytest.mark.once
+def test_another_volumes_growth_spares_a_paused_sandbox(mayfly):
+    with on_tmpfs(mayfly, "256M") as small, shared_server(small, POLICY) as server:
+        key_id = server.post("/v1/volumes", {"name": "big"}).json["key_id"]
+        create(server, "a")
+        paused = Sandbox(server, volumes=["a:/v"], disk="32M", memory="128M")
+        writer = Sandbox(server, volumes=["big:/v"], disk="32M", memory="128M")
+        assert server.post(f"{paused.path}/pause").status == 200
+        with open(small.view / "volumes" / key_id / "big/disk", "r+b") as disk:
+            os.posix_fallocate(disk.fileno(), 0, 130 << 20)
+        wait_until(lambda: server.get(writer.path).status == 404)
+        assert [each["id"] for each in server.logged("evicted")] == [writer.id]
+        assert server.get(paused.path).json["state"] == "paused"
+        assert server.request("DELETE", paused.path).status < 300
+
+
+@pytest.mark.long
 def test_pooled_vms_take_volumes_and_archives_pass_through(mayfly):
     with Server(mayfly, POLICY) as server:
         create(server, "pooled")

@@ -108,6 +108,20 @@ def test_room_is_made_for_a_key_that_has_no_vm(vmless_mayfly):
 
 
 @pytest.mark.long
+@pytest.mark.no_vm
+def test_a_frozen_sandbox_that_makes_room_stays_paused(vmless_mayfly):
+    saving = {"sessions": {"max": 9, "snapshots": {}}}
+    with SharedServer(vmless_mayfly, "--memory-floor", "128M", policy=saving) as server:
+        anns = [Box(server, key=server.keys["ann"]) for _ in range(4)]
+        assert [server.post(f"{box.path}/pause", key=box.key).status for box in anns] == [204] * 4
+        server.flags[server.flags.index("--max-memory") + 1] = "640M"
+        server.restart()
+        assert server.sh("echo mine", key=server.keys["bob"]).json["stdout"] == "mine\n"
+        assert server.logged("evicted")
+        assert sorted(server.stored_sessions()) == sorted(box.id for box in anns)
+
+
+@pytest.mark.long
 @pytest.mark.kvm
 def test_snapshots_of_one_key_leave_room_for_another(mayfly):
     sessions = {"max": 4, "snapshots": {"max": 50}}

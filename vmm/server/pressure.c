@@ -5,7 +5,7 @@
 
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
-#include "vmm/sandbox/client.h"
+#include "vmm/sandbox/saved.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
 
@@ -73,6 +73,9 @@ static int end_sandbox(const struct eviction *eviction, struct error *err)
 
     if (store_open(&entry, eviction->id, err) < 0)
         return -1;
+    /* One that is frozen gives up its VM, and stays paused with its files. */
+    if (entry.state == SANDBOX_PAUSED && !entry.is_idle)
+        return saved_pause(&entry, &(struct saved_order){.disk_only = true, .cancel = -1}, err);
     json_object *request = json_new_object();
     json_set_text(request, "reason", eviction->reason);
     json_set(request, "error", control_error_json(&eviction->error));

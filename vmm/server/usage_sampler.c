@@ -238,12 +238,13 @@ static void relieve_disk(struct sampler *sampler)
     relieve(SCRATCH_USED, limit, 0);
 }
 
+/* One that is frozen is still in the table, but writes nothing. */
 static bool writes_volume(const struct sandbox_usage *sandbox)
 {
     SCOPED_ENTRY struct sandbox_entry entry = SANDBOX_ENTRY_NONE;
 
     return store_open(&entry, sandbox->id, &(struct error){0}) == 0 &&
-           volume_mounts_are_written(entry.spec);
+           entry.state != SANDBOX_PAUSED && volume_mounts_are_written(entry.spec);
 }
 
 static void end_volume_writers(const struct key_usage *key, struct holding holding, uint64_t share)
