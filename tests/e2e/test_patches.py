@@ -463,6 +463,71 @@ def test_files_from_a_subfolder_have_its_path(vmless_mayfly, tmp_path):
 
 
 @no_vm
+@pytest.mark.parametrize("top, copy", [("", "z.py"), ("sub/", "z.py"), ("sub/", "src/z.py")])
+def test_what_the_host_has_beside_the_copies_is_left_alone(vmless_mayfly, tmp_path, top, copy):
+    repo, near = tmp_path / "repo", copy.removesuffix("z.py")
+    commit(repo, {f"{top}{near}.gitignore": ".envrc\n.venv\n",
+                  **{top + near + name: "1\n" for name in ("z.py", "tests/t", "other", ".venv/v")},
+                  f"{top}docs/d": "1\n"})
+    with open(repo / ".gitignore", "a") as rules:
+        rules.write("*.pth\n")
+    (repo / top / near / "out").symlink_to(tmp_path)
+    git(repo, "add", "-A")
+    git(repo, "commit", "-qm", "Link")
+    script = (f"set -e; echo 2 >docs; cd ./{near}; mkdir .venv fresh out; ln -s other link;"
+              ": >.gitignore; echo 2 | tee z.py tests other .venv/x .envrc x.pth fresh/a "
+              "fresh/.envrc out/x")
+    result = vmless_mayfly.result(script, f"--in=repo/{top}{copy}:{copy}", "--patch", "p")
+    assert result["ok"], result
+    git(repo / top, "apply", tmp_path / "p")
+    assert git(repo, "status", "--porcelain", "--ignored", "-uall").decode().splitlines() == [
+        f" M {top}{copy}", f"?? {top}{near}fresh/a", f"!! {top}{near}.venv/v"]
+    assert skipped(result) == {
+        "/task/docs": "cannot_apply", f"/task/{near}link": "link_leads_out",
+        **{f"/task/{near}{name}": "cannot_apply"
+           for name in ("tests", "other", "out/x", ".gitignore")}}
+
+
+@no_vm
+def test_a_file_does_not_replace_the_folder_above_a_copy(vmless_mayfly, tmp_path):
+    write_files(tmp_path, {"src/a": "1\n", "src/b": "1\n", "z": "1\n"})
+    result = vmless_mayfly.result("rm -r src; echo 2 | tee src z", "--in=src/a:src/a", "--in=z",
+                                  "--patch", "p")
+    assert skipped(result) == {"/task/src": "cannot_apply"}
+    git(tmp_path, "apply", "p")
+    assert os.listdir(tmp_path / "src") == ["b"] and (tmp_path / "z").read_text() == "2\n"
+
+
+@no_vm
+def test_later_copies_bring_the_hosts_newer_rules(vmless_mayfly, tmp_path):
+    commit(tmp_path / "repo", {"src/a": "1\n", "src/b": "1\n"})
+    with Sandbox(vmless_mayfly, "--in", "repo/src/b") as box:
+        write_files(tmp_path, {"repo/.gitignore": "*.rc\n"})
+        succeeded(vmless_mayfly("cp", "repo/src/a", f"{box.id}:/task"))
+        box.output("echo 2 | tee b new x.rc")
+        assert paths_in(diff(box)) == ["src/b", "src/new"]
+
+
+@no_vm
+def test_many_files_of_one_folder_do_not_each_list_it(vmless_mayfly, tmp_path):
+    write_files(tmp_path, {f"many/{number}": "" for number in range(400)})
+    with Sandbox(vmless_mayfly, *(f"--in=many/{number}" for number in range(1, 400))) as box:
+        assert (vmless_mayfly.home / "sandboxes" / box.id / "baseline").stat().st_size < 400 * 1000
+        box.output("echo 2 | tee 0 399 new")
+        assert paths_in(diff(box)) == ["399", "new"]
+
+
+@no_vm
+def test_a_folder_too_large_to_list_gets_no_new_file(vmless_mayfly, tmp_path):
+    write_files(tmp_path, {"many/a": "1\n", "many/b": "", "many/c": ""})
+    for number in range(49_998):
+        os.link(tmp_path / "many" / "bc"[number % 2], tmp_path / f"many/{number}")
+    result = vmless_mayfly.result("echo 2 | tee a new", "--in=many/a", "--patch", "p")
+    assert skipped(result) == {"/task/new": "cannot_apply"}
+    assert paths_in((tmp_path / "p").read_bytes()) == ["a"]
+
+
+@no_vm
 def test_a_bare_repository_is_left_out_in_any_case(vmless_mayfly, tmp_path):
     commit(tmp_path / "repo", {"old": ""})
     patch, left_out = patch_of(

@@ -117,7 +117,7 @@ static bool try_baseline(struct input *input)
     buffer_append(&bytes, &header, sizeof(header));
     buffer_append(&bytes, input->data, input->size);
     fill_file(file, bytes.data, bytes.size);
-    if (patch_base_open(&base, &(struct baseline){file, bytes.size}, NULL, &err) < 0)
+    if (patch_base_open(&base, &(struct baseline){file, .size = bytes.size}, NULL, &err) < 0)
         return refused(&err, ERROR_NONE);
     for (size_t i = 0; i < base.files.count; i++) {
         const char *path = base.files.entries[i].path;

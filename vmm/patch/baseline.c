@@ -11,11 +11,13 @@
 #include "vmm/copy/real_path.h"
 #include "vmm/engine/scratch.h"
 #include "vmm/patch/repository.h"
+#include "vmm/patch/surroundings.h"
 
 /* About what json-c takes for an object. */
 #define NOTE_VALUE_COST 800
 /* Each is tried on each new path. */
 #define EXCLUDE_GLOBS_MAX 4096
+#define SAME_SURROUNDINGS_MAX 16
 
 /* An index is a series of these, each followed by its path, and by a link's target or a
  * note. The first has the guest's path of the copy, and the others have paths within it. */
@@ -31,11 +33,11 @@ struct index_record {
     uint8_t ignored;
 };
 
-static void add_note(struct file_entry *folder, const char *key, json_object *value)
+static json_object *note_of(struct file_entry *entry)
 {
-    if (!folder->note)
-        folder->note = json_new_object();
-    json_set(folder->note, key, value);
+    if (!entry->note)
+        entry->note = json_new_object();
+    return entry->note;
 }
 
 /* Notes the repository that a folder is in: for the root any, and for another folder its own. */
@@ -53,24 +55,8 @@ static bool note_repository(struct file_set *set, struct file_entry *folder, con
         return false;
     repository_find_listed(&repository, set, folder->path, listed);
     repository_restart_rules(repository.facts, folder->path, rules);
-    add_note(folder, "repository", TAKE(repository.facts));
+    json_set(note_of(folder), "repository", TAKE(repository.facts));
     return true;
-}
-
-/* Only a copy that keeps its name has the same path below the parent on both sides. */
-static void note_parent(struct file_entry *top, const char *host, const char *guest)
-{
-    SCOPED_REPOSITORY struct repository repository = REPOSITORY_NONE;
-    char parent[PATH_MAX];
-
-    if (*host != '/' || strcmp(pathname_last(host), pathname_last(guest)) != 0 ||
-        !pathname_fold(host, "..", parent))
-        return;
-    repository_find(&repository, parent);
-    if (!repository.facts)
-        return;
-    json_object_object_del(repository.facts, "rules");
-    add_note(top, "parent", TAKE(repository.facts));
 }
 
 /* Rules that overwhelm the matcher ignore nothing here. Only a patch fails for them. */
@@ -148,6 +134,23 @@ static bool is_in_sha256_repository(const struct copy_path *input, const char *h
     return json_get_flag(repository.facts, "sha256");
 }
 
+/* If each file of a folder noted all the others, the baseline would grow as their square. Several
+ * do, since a note goes when a later copy replaces its file. */
+static bool needs_surroundings(struct baseline *baseline, const char *host, const char *guest)
+{
+    SCOPED_BUFFER struct buffer folders = {0};
+
+    if (strcmp(pathname_last(host), pathname_last(guest)) != 0)
+        return false;
+    buffer_printf(&folders, "%.*s%c%s", (int)(pathname_last(host) - host), host, '\0', guest);
+    const struct sha256_digest route =
+        sha256_of(folders.data, folders.size - strlen(pathname_last(guest)));
+    if (strcmp(route.hex, baseline->route.hex) != 0)
+        baseline->route_count = 0;
+    baseline->route = route;
+    return ++baseline->route_count <= SAME_SURROUNDINGS_MAX;
+}
+
 int baseline_put(struct baseline *baseline, uint64_t size_max, struct copier *copier,
                  const struct copy_path *input, const char *path, struct manifest *manifest,
                  struct error *err)
@@ -173,9 +176,9 @@ int baseline_put(struct baseline *baseline, uint64_t size_max, struct copier *co
     if (status < 0 || mark_ignored(&set, host, err) < 0)
         return -1;
     if (set.entries[0].kind == ENTRY_FOLDER && text_list_length(copier->filter.exclude) > 0)
-        add_note(&set.entries[0], "exclude", json_new_text_array(copier->filter.exclude));
-    if (input->fd >= 0)
-        note_parent(&set.entries[0], host, guest);
+        json_set(note_of(&set.entries[0]), "exclude", json_new_text_array(copier->filter.exclude));
+    if (input->fd >= 0 && needs_surroundings(baseline, host, guest))
+        surroundings_note(note_of(&set.entries[0]), host, guest);
     return finish_copy(baseline, &collector, guest, host, err);
 }
 

@@ -17,6 +17,9 @@
 struct baseline {
     int fd;
     uint64_t size; /* of its whole copies */
+    /* A hash of the folders that the last copy went from and to, and how many in a row did. */
+    struct sha256_digest route;
+    size_t route_count;
 };
 #define BASELINE_NONE ((struct baseline){.fd = -1})
 

@@ -21,8 +21,8 @@ struct file_entry {
     char *path;
     char *target; /* of a link */
     /* For a folder of a baseline, or NULL: `exclude`, the globs with which it was copied, and
-     * `repository`, as in repository.h. The top of a copy, even a file, may have `parent`: the
-     * repository of the host's folder that holds it. */
+     * `repository`, as in repository.h. The top of a copy, even a file, also has what
+     * surroundings.h describes. */
     json_object *note;
     enum entry_kind kind; /* never a hard link. An ENTRY_GIT has no entries below it. */
     bool executable;

@@ -10,7 +10,7 @@
 #include "vmm/engine/scratch.h"
 #include "vmm/patch/format.h"
 #include "vmm/patch/git_names.h"
-#include "vmm/patch/repository.h"
+#include "vmm/patch/surroundings.h"
 
 #define DEFAULT_ROOT "task"
 
@@ -181,44 +181,22 @@ static int read_guest(const struct patch_base *base, struct copier copier, bool 
 }
 
 /* The rules are the guest's .gitignore files, over those that the host had outside the folder. */
-static int mark_ignored(const struct file_set *before, struct file_set *after, struct error *err)
+static int mark_ignored(const struct surroundings *around, struct file_set *after,
+                        struct error *err)
 {
     SCOPED_IGNORE_RULES struct ignore_rules rules = {0};
 
     for (size_t i = 0; i < after->count; i++) {
         struct file_entry *entry = &after->entries[i];
         const bool is_folder = entry->kind == ENTRY_FOLDER;
-        json_object *facts =
-            is_folder ? note_of(before, entry->path, "repository", json_type_object) : NULL;
 
         entry->ignored = ignore_check(&rules, entry->path, is_folder);
-        if (facts)
-            repository_restart_rules(facts, entry->path, &rules);
-        if (is_folder && (facts || !entry->ignored) &&
+        if (is_folder &&
+            (surroundings_restart_rules(around, entry->path, &rules) || !entry->ignored) &&
             file_set_add_rules(after, entry->path, &rules, err) < 0)
             return -1;
     }
     return file_set_check_rules(&rules, err);
-}
-
-/* The repository of the patch's root. A root that is just above the copies stands for the host's
- * folder that they came from, unless they came from several. */
-static json_object *repository_of(const struct file_set *set)
-{
-    json_object *shared = NULL;
-
-    if (file_set_find(set, ""))
-        return note_of(set, "", "repository", json_type_object);
-    for (size_t at = 0; at < set->count; at = next_top(set, at)) {
-        json_object *facts = json_get(set->entries[at].note, "parent", json_type_object);
-
-        if (!facts || strchr(set->entries[at].path, '/'))
-            continue;
-        if (shared && !json_object_equal(shared, facts))
-            return NULL;
-        shared = facts;
-    }
-    return shared;
 }
 
 /* Git reads a patch's paths from the top of the work tree, wherever it is run, and silently passes
@@ -226,9 +204,11 @@ static json_object *repository_of(const struct file_set *set)
 static int write_patch(const struct patch_base *base, const struct copier *copier, int fd,
                        struct skip_list *skipped, struct error *err)
 {
-    json_object *facts = repository_of(&base->files);
-    const char *prefix = json_get_text(facts, "prefix");
-    const bool sha256 = json_get_flag(facts, "sha256");
+    SCOPED_SURROUNDINGS struct surroundings around;
+
+    surroundings_open(&around, &base->files, base->root);
+    const char *prefix = json_get_text(around.repository, "prefix");
+    const bool sha256 = json_get_flag(around.repository, "sha256");
     SCOPED_FD int contents = scratch_create(0, err);
     SCOPED_FILE_SET struct file_set after = {.fd = contents};
 
@@ -237,10 +217,11 @@ static int write_patch(const struct patch_base *base, const struct copier *copie
                     *prefix == '/' || git_refuses_path(prefix, false)))
         return fail(err, ERROR_BAD_PATH, "Git takes no patch for a folder at %.300s", prefix);
     if (contents < 0 || read_guest(base, *copier, sha256, &after, err) < 0 ||
-        mark_ignored(&base->files, &after, err) < 0)
+        mark_ignored(&around, &after, err) < 0)
         return -1;
-    struct selection selection = {&base->files,           &after,         base->only,
-                                  copier->filter.exclude, strlen(prefix), .skipped = skipped};
+    struct selection selection = {
+        &base->files,           &after,         &around,           base->only,
+        copier->filter.exclude, strlen(prefix), .skipped = skipped};
     const int status = selection_make(&selection, err);
     SCOPED_FREE struct change *changes = selection.changes;
     return status < 0 ? -1 : format_patch(&selection, prefix, sha256, fd, err);

@@ -136,6 +136,15 @@ void repository_find(struct repository *repository, const char *folder)
     json_set(repository->facts, "rules", read_outer_rules(common, top, prefix));
 }
 
+void repository_note_own_rules(struct repository *repository, const char *folder)
+{
+    SCOPED_FREE char *path = text_format("%s/" IGNORE_FILE, folder);
+    SCOPED_BUFFER struct buffer text = {0};
+
+    if (read_file(AT_FDCWD, path, O_NOFOLLOW, IGNORE_TEXT_MAX, &text))
+        json_set_text(repository->facts, "own_rules", text.data);
+}
+
 struct listing {
     const struct file_set *set;
     const char *folder;

@@ -22,6 +22,9 @@ void repository_close(struct repository *repository);
 /* Finds the repository that holds `folder`, a path without links. */
 void repository_find(struct repository *repository, const char *folder);
 
+/* Adds `own_rules` to the facts: the text of that folder's .gitignore, if it has one. */
+void repository_note_own_rules(struct repository *repository, const char *folder);
+
 /* Sets listed[i] for each entry of `set` that Git's index lists. `folder` is the path, in the set,
  * of the folder that was given to repository_find(). */
 void repository_find_listed(const struct repository *repository, const struct file_set *set,

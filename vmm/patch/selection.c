@@ -7,7 +7,6 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/patch/git_names.h"
-#include "vmm/patch/repository.h"
 #include "vmm/protocol/symlink_check.h"
 
 /* A folder that was copied in with --exclude. The host may have anything at a path that matches. */
@@ -23,6 +22,7 @@ struct chooser {
     const char *git_folder;
     const char *unwanted;   /* the patch's own globs match it */
     const char *not_copied; /* a copy's globs match it */
+    const char *occupied;   /* the host has something there, beside the copies */
     const char *obstacle;   /* it is no folder, and stays */
 };
 
@@ -166,6 +166,9 @@ static void enter(struct chooser *chooser, struct change *change)
     if (!change->before && !is_within(path, chooser->not_copied) &&
         was_not_copied(chooser, path, is_folder))
         chooser->not_copied = path;
+    if (!change->before && !is_within(path, chooser->occupied) &&
+        surroundings_occupy(chooser->selection->around, path, is_folder))
+        chooser->occupied = path;
     if (globs)
         buffer_append(&chooser->exclusions, &(struct exclusion){path, json_text_list(globs, 0)},
                       sizeof(struct exclusion));
@@ -205,7 +208,8 @@ static void decide(const struct chooser *chooser, struct change *change)
     } else if (is_kind(after, ENTRY_SPECIAL)) {
         skip(selection, change, SKIP_SPECIAL_FILE);
     } else if (is_kind(before, ENTRY_SPECIAL) || is_within(path, chooser->obstacle) ||
-               (!before && was_not_copied(chooser, path, true)) ||
+               (!before &&
+                (is_within(path, chooser->occupied) || was_not_copied(chooser, path, true))) ||
                selection->prefix_length + strlen(path) >= PATH_MAX) {
         skip(selection, change, SKIP_CANNOT_APPLY);
     } else {
@@ -237,13 +241,13 @@ static int drop_hidden(const struct selection *selection, struct error *err)
         struct change *change = &selection->changes[i];
         const char *path = change->path;
         const bool is_folder = is_kind(change->after, ENTRY_FOLDER);
-        json_object *facts = is_folder && change->before
-                                 ? json_get(change->before->note, "repository", json_type_object)
-                                 : NULL;
 
         if (!change->after)
             continue;
-        const bool is_hidden = ignore_check(&rules, path, is_folder) && !facts;
+        const bool matches = ignore_check(&rules, path, is_folder);
+        const bool restarts =
+            is_folder && surroundings_restart_rules(selection->around, path, &rules);
+        const bool is_hidden = matches && !restarts;
         /* This one stays, because its rules have been counted on. */
         const bool gave_rules =
             !strcmp(pathname_last(path), IGNORE_FILE) && !is_within(path, hidden_folder);
@@ -251,8 +255,6 @@ static int drop_hidden(const struct selection *selection, struct error *err)
             hidden_folder = path;
         if (is_hidden && change->adds && !gave_rules && !is_tracked(change->before))
             change->adds = change->removes = false;
-        if (facts)
-            repository_restart_rules(facts, path, &rules);
         if (is_folder && !is_hidden &&
             file_set_add_rules(source_of_rules(selection, path), path, &rules, err) < 0)
             return -1;
@@ -293,7 +295,10 @@ static int examine(const void *context, const char *path, char target[PATH_MAX])
     const struct change *change = find_change(chooser->selection, path);
 
     if ((change && change->is_git) || git_refuses_path(pathname_last(path), false) ||
-        (!(change && change->before) && was_not_copied(chooser, path, true)))
+        (!(change && change->before) &&
+         (was_not_copied(chooser, path, true) ||
+          surroundings_occupy(chooser->selection->around, path,
+                              change && is_kind(change->after, ENTRY_FOLDER)))))
         return -1;
     if (!change)
         return 0;

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "vmm/patch/file_set.h"
+#include "vmm/patch/surroundings.h"
 #include "vmm/protocol/skip_list.h"
 
 /* One path that either tree has. The entries may be NULL, but not both. */
@@ -21,6 +21,7 @@ struct change {
 struct selection {
     const struct file_set *before;
     const struct file_set *after;
+    const struct surroundings *around;
     const char *only;           /* changes outside this path are left out; "" for none */
     const char *const *exclude; /* likewise those that match, as in struct tree_filter */
     size_t prefix_length;       /* what the patch puts before each path */
