@@ -41,6 +41,12 @@ static void put(size_t offset, uint64_t number, size_t width)
         bytes[offset + i] = (uint8_t)(number >> 8 * i);
 }
 
+static void put_text(size_t at, const char *text)
+{
+    while (*text)
+        bytes[at++] = (uint8_t)*text++;
+}
+
 static void put_extent(size_t offset, uint64_t start, uint64_t size, uint64_t position)
 {
     put(offset, start, 8);
@@ -85,29 +91,29 @@ static int set_up(UNUSED void **state)
     write_page(snapshot.base, DISK + MIB, 'b');
     write_page(snapshot.base, DISK + MEMORY - PAGE, 'b');
     memset(bytes, 0, sizeof(bytes));
-    strcpy((char *)bytes, "mayfly-base");
+    put_text(0, "mayfly-base");
     put(12, BASE_CHECKSUM, 4);
     put(16, DISK, 8);
     put(24, MEMORY, 8);
     assert_int_equal(fd_write_at(snapshot.base, bytes, 32, DISK + MEMORY + 100), 0);
 
     memset(bytes, 0, sizeof(bytes));
-    strcpy((char *)bytes, "mayfly-snapshot");
+    put_text(0, "mayfly-snapshot");
     put(20, 1, 4);
     put(24, arch_elf_machine, 4);
     put(28, 2, 4);
     put(32, MEMORY, 8);
     put(40, DISK, 8);
-    strcpy((char *)bytes + 48, DIGEST);
+    put_text(48, DIGEST);
     put(120, 1, 4);
     put(124, BASE_CHECKSUM, 4);
     memset(bytes + AT_DISK, 'd', 3 * PAGE);
     put_extent(AT_DISK_INDEX, 0, 2 * PAGE, AT_DISK);
     put_extent(AT_DISK_INDEX + 24, DISK - PAGE, PAGE, AT_DISK + 2 * PAGE);
-    memcpy(bytes + AT_SESSION, "{}", 2);
+    put_text(AT_SESSION, "{}");
     memset(bytes + AT_MEMORY, 'm', PAGE);
     put_extent(AT_MEMORY_INDEX, MIB, PAGE, AT_MEMORY);
-    memcpy(bytes + AT_MACHINE, "state", 5);
+    put_text(AT_MACHINE, "state");
     put_checksums();
     store(AT_END);
     return 0;
