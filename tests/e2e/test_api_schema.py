@@ -68,6 +68,17 @@ def test_as_an_ordinary_key(vmless_mayfly):
 
 
 @pytest.mark.no_vm
+def test_volumes(vmless_mayfly):
+    wanted = {"createVolume", "listVolumes", "getVolume", "deleteVolume"}
+    with shared_server(vmless_mayfly, POLICY | {"volumes": {}}) as server:
+        assert server.post("/v1/volumes", {"name": "made", "size": "16M"}).status == 201
+        check(server, server.key, "--include-operation-id-regex", "|".join(wanted))
+        check(server, server.key, "--include-operation-id", "deleteVolume",
+              "--phases", "coverage,fuzzing", config='[parameters]\nname = "made"\n')
+        assert succeeded(server) >= wanted
+
+
+@pytest.mark.no_vm
 def test_pauses_and_copies(vmless_mayfly):
     saving = {"pauseSandbox", "resumeSandbox", "forkSandbox", "createSnapshot"}
     policy = POLICY | {"sessions": {"max": 20, "snapshots": {}}}
