@@ -72,9 +72,10 @@ def test_volumes(vmless_mayfly):
     wanted = {"createVolume", "listVolumes", "getVolume", "deleteVolume"}
     with shared_server(vmless_mayfly, POLICY | {"volumes": {}}) as server:
         assert server.post("/v1/volumes", {"name": "made", "size": "16M"}).status == 201
+        for operation in "getVolume", "deleteVolume":
+            check(server, server.key, "--include-operation-id", operation,
+                  "--phases", "coverage,fuzzing", config='[parameters]\nname = "made"\n')
         check(server, server.key, "--include-operation-id-regex", "|".join(wanted))
-        check(server, server.key, "--include-operation-id", "deleteVolume",
-              "--phases", "coverage,fuzzing", config='[parameters]\nname = "made"\n')
         assert succeeded(server) >= wanted
 
 
