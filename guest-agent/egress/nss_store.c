@@ -155,7 +155,8 @@ static void add_object(struct page *page, const struct attribute *attributes, si
 
     if (page->rows >= INT8_MAX)
         return;
-    add_value(&row, TYPE_BYTE, &(uint8_t){(uint8_t)(page->rows + 1)}, 1);
+    const uint8_t id = (uint8_t)(page->rows + 1);
+    add_value(&row, TYPE_BYTE, &id, 1);
     for (size_t i = 0; i < ARRAY_LEN(columns); i++) {
         for (uint32_t type = columns[i].first; type <= columns[i].last; type++) {
             if (next < attributes + count && next->type == type) {

@@ -116,7 +116,7 @@ static _Noreturn void keep(const struct certificates *certificates, pid_t parent
             continue;
         trust_stores_add(certificates, waits[1].fd);
     }
-    _exit(remove_everything(&ignored) < 0);
+    _exit(remove_everything(&ignored) < 0 ? 1 : 0);
 }
 
 static int start_keeper(const struct certificates *certificates, struct error *err)

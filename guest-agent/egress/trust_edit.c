@@ -216,6 +216,7 @@ static int clean_copy(const char *path, const struct certificate *ca, struct err
 int trust_edit_clean_copies(int changes, const struct certificate *ca, struct error *err)
 {
     SCOPED_FREE char *top = text_format("%s/.", fd_path(changes).text);
+    /* cppcheck-suppress nullPointer ; the order may be left out */
     FTS *walk = fts_open((char *[]){top, NULL}, FTS_PHYSICAL | FTS_NOCHDIR | FTS_NOSTAT, NULL);
     int status = 0;
 

@@ -117,6 +117,7 @@ static void add_to_homes(void)
     FILE *users = fopen("/etc/passwd", "re");
     struct stat info;
 
+    /* cppcheck-suppress fgetpwentCalled ; the agent has one thread */
     for (const struct passwd *user; users && (user = fgetpwent(users));) {
         if (*user->pw_dir != '/' || stat(user->pw_dir, &info) < 0 || info.st_uid != user->pw_uid)
             continue;
@@ -170,6 +171,7 @@ static void visit(const struct scan *scan, const struct store *store, const char
         return;
     }
     DIR *listing = opendir(folder);
+    /* cppcheck-suppress readdirCalled ; the stream is not shared */
     for (const struct dirent *entry; listing && (entry = readdir(listing));) {
         if (fnmatch(name, entry->d_name, FNM_EXTMATCH | FNM_PERIOD) == 0) {
             SCOPED_FREE char *path = text_format("%s/%s", folder, entry->d_name);

@@ -140,6 +140,7 @@ static bool is_empty_folder(int parent, const char *name)
     if (!folder)
         return false;
     fd = -1;
+    /* cppcheck-suppress readdirCalled ; the stream is not shared */
     while (count <= 2 && readdir(folder))
         count++;
     closedir(folder);

@@ -157,7 +157,7 @@ static bool takes_sent_grant(enum worker_role role)
             _exit(2);
         grant_set(json_new_array());
         worker_serve(NULL, role);
-        _exit(grant_has_host("a.test"));
+        _exit(grant_has_host("a.test") ? 1 : 0);
     }
     assert_int_equal(waitpid(pid, &status, 0), pid);
     assert_true(WIFEXITED(status) && WEXITSTATUS(status) < 2);

@@ -50,7 +50,7 @@ void forward_close(struct forward *forward);
 /* Any number of forwards behind one descriptor, so that idle ones cost no time. */
 struct forwarder {
     int epoll; /* readable when forwarder_next() has one; -1 until the first is watched */
-    LIST_HEAD(, forward) all;
+    LIST_HEAD(forward_list, forward) all;
     size_t count;
 };
 #define FORWARDER_NONE ((struct forwarder){.epoll = -1})

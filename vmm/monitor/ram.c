@@ -104,6 +104,7 @@ static bool map_snapshot(uint8_t *ram)
 
     for (const struct saved_extent *each = saved_memory.extents; each < end; each++) {
         if (is_mapped(each, size_min) &&
+            /* cppcheck-suppress leakReturnValNotUsed ; the address is fixed */
             mmap(ram + each->start, each->size, PROT_READ | PROT_WRITE,
                  MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, MONITOR_FD_SNAPSHOT,
                  (off_t)each->position) == MAP_FAILED)

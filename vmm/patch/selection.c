@@ -68,10 +68,12 @@ static void pair_entries(struct selection *selection)
 
 static bool globs_match(const char *const *globs, const char *path, bool is_folder)
 {
+    if (!path)
+        return false;
     const struct tree_entry entry = {is_folder ? ENTRY_FOLDER : ENTRY_FILE, path,
                                      .name = pathname_last(path)};
 
-    return path && tree_excludes(&(struct tree_filter){.exclude = globs}, &entry);
+    return tree_excludes(&(struct tree_filter){.exclude = globs}, &entry);
 }
 
 static bool was_not_copied(const struct chooser *chooser, const char *path, bool is_folder)

@@ -50,6 +50,7 @@ static bool add_names(struct buffer *hashes, const char *host, const char *guest
 
     if (!folder)
         return false;
+    /* cppcheck-suppress readdirCalled ; the stream is not shared */
     for (const struct dirent *each; count <= NAMES_MAX && (errno = 0, each = readdir(folder));) {
         if (strcmp(each->d_name, ".") != 0 && strcmp(each->d_name, "..") != 0) {
             add_hash(hashes, guest, each->d_name);

@@ -80,7 +80,8 @@ static void serve_lookups(struct session *session)
             egress_usage_describe(&session->usage, &endpoint, "DNS", "");
             egress_usage_end(&session->usage, &denial);
         }
-        fifo_append(&guest->out, &(char){is_allowed ? RELAY_ALLOWED : RELAY_DENIED}, 1);
+        const char verdict = is_allowed ? RELAY_ALLOWED : RELAY_DENIED;
+        fifo_append(&guest->out, &verdict, 1);
     }
 }
 

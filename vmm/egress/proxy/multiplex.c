@@ -28,7 +28,8 @@ static bool step_all(struct exchange **link)
 {
     bool moved = false;
 
-    for (struct exchange *x; (x = *link);) {
+    while (*link) {
+        struct exchange *x = *link;
         moved |= exchange_step(x);
         if (x->finished) {
             *link = x->next;

@@ -22,6 +22,7 @@ static void answer(int listener)
 {
     static const char response[] =
         "HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+    /* cppcheck-suppress nullPointer ; the peer's address may be left out */
     SCOPED_FD int client = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     char head[8 * KIB] = "";
     ssize_t count = 1;
