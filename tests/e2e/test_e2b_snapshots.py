@@ -179,6 +179,7 @@ def test_a_timeout_can_pause_and_what_is_paused_expires(mayfly):
         server.write_policy({"sessions": {"snapshots": {"max_size": "1M"}}})
         server.reload()
         box = Box(server)
+        box.sh("head -c 2M /dev/urandom >data")
         assert "max_size of 1M" in server.post(f"{box.path}/pause").json["message"]
         assert box.sh("echo still here") == "still here\n"
 

@@ -39,6 +39,27 @@ static int observe_reach(struct verify_run *verify, struct fixture *session, con
                            err);
 }
 
+/* A VM that was only frozen still has its broker, which refuses. One that starts again with no
+ * host to reach gets no broker and no resolver. So any failure will do, if nothing arrives. */
+static int observe_still_closed(struct verify_run *verify, struct fixture *session,
+                                struct error *err)
+{
+    SCOPED_JSON json_object *outcomes =
+        job_request(verify, &session->job, "resolve", json_new_text_array(WORDS(OPEN_HOST)), err);
+    json_object *outcome = item_at(outcomes, 0);
+    SCOPED_EXCHANGE struct exchange seen = {0};
+
+    if (!outcomes ||
+        request_make(verify, session, &(struct guest_request){.host = OPEN_HOST}, &seen, err) < 0)
+        return -1;
+    observe(verify, !*text_at(outcome, "address") && *text_at(outcome, "error"),
+            "after a pause, " OPEN_HOST ": %s%s", text_at(outcome, "address"),
+            text_at(outcome, "error"));
+    observe(verify, item_count(seen.heard) == 0, "%s: the mock upstream heard %s",
+            json_text(seen.label), item_count(seen.heard) ? "it" : "nothing");
+    return 0;
+}
+
 static int pause_and_resume(struct verify_run *verify, struct fixture *session, struct error *err)
 {
     const char *id = text_at(session->answers, "id");
@@ -76,7 +97,7 @@ static int check_withdrawn(struct verify_run *verify, struct error *err)
             "a grant past the policy: exited with %d", status);
     if (pause_and_resume(verify, session, err) < 0)
         return -1;
-    return observe_reach(verify, session, "after a pause", false, err);
+    return observe_still_closed(verify, session, err);
 }
 
 const struct check grant_checks[] = {
