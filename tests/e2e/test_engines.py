@@ -1,5 +1,6 @@
 """Choosing an engine, doctor, machine shapes and templates."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -31,6 +32,26 @@ def with_dev_kvm(kind, mayfly, *args):
 def held(pid):
     """The files that a process has open. One with no name is called #INODE."""
     return [path.resolve() for path in Path(f"/proc/{pid}/fd").iterdir()]
+
+
+def holder(run, is_wanted):
+    """Waits until a process of the run has such a file open, and returns its id."""
+    def find():
+        for pid in descendants(run.pid):
+            with contextlib.suppress(OSError):
+                if any(map(is_wanted, held(pid))):
+                    return pid
+        return None
+
+    return wait_until(find)
+
+
+def stop_build(run):
+    """Stops the run's supervisor while it builds a template, and returns its id."""
+    supervisor = holder(run, lambda path: "memfd:template" in path.name)
+    wait_until(lambda: descendants(supervisor))
+    os.kill(supervisor, signal.SIGSTOP)
+    return supervisor
 
 
 def templates(mayfly):
@@ -145,13 +166,12 @@ def test_a_template_ends_with_the_pages_that_a_task_touches(fresh_mayfly):
 def test_a_template_that_is_slow_to_build_holds_up_no_other(fresh_mayfly):
     shape = ["--disk", "16M", "--memory"]
     with fresh_mayfly.popen("run", *shape, "80M", "true") as slow:
+        supervisor = stop_build(slow)
         try:
-            wait_until(lambda: any("memfd:template" in path.name for path in held(slow.pid)))
-            slow.send_signal(signal.SIGSTOP)
             assert fresh_mayfly.output("echo past", *shape, "96M") == "past\n"
             assert len(templates(fresh_mayfly)) == 1
         finally:
-            slow.kill()
+            os.kill(supervisor, signal.SIGKILL)
 
 
 @pytest.mark.long
@@ -159,16 +179,14 @@ def test_a_template_that_is_slow_to_build_holds_up_no_other(fresh_mayfly):
 def test_a_killed_build_leaves_nothing_and_a_waiter_takes_over(fresh_mayfly):
     command = "run", "--disk", "16M", "--memory", "80M", "echo", "built"
     with fresh_mayfly.popen(*command) as builder:
+        supervisor = stop_build(builder)
         try:
-            wait_until(lambda: any("memfd:template" in path.name for path in held(builder.pid)))
-            children = wait_until(lambda: descendants(builder.pid))
-            builder.send_signal(signal.SIGSTOP)
             waiter = fresh_mayfly.popen(*command)
-            wait_until(lambda: fresh_mayfly.home / "templates" in held(waiter.pid))
-            children += descendants(builder.pid)
+            holder(waiter, lambda path: path == fresh_mayfly.home / "templates")
+            children = descendants(builder.pid)
             assert not templates(fresh_mayfly)
         finally:
-            builder.kill()
+            os.kill(supervisor, signal.SIGKILL)
     assert waiter.communicate(timeout=PATIENCE) == ("built\n", "")
     assert len(templates(fresh_mayfly)) == 1 and not any(map(is_running, children))
 
