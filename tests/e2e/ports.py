@@ -69,7 +69,8 @@ def start_servers(mayfly, sandbox):
 
 
 def allow_many_descriptors():
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    """The server allows fewer connections if descriptors are short, as the lab's 4,096 are."""
+    hard = max(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 14)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
 
 
