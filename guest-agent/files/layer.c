@@ -2,7 +2,6 @@
  * The root file system's changes as an OCI layer (image-spec, layer.md). Overlayfs's upper folder
  * says what changed, and the merged view says what it is now.
  */
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/limits.h>
@@ -134,17 +133,8 @@ static int descend(struct layer *layer, int upper, int merged, const char *name,
 static bool is_empty_folder(int parent, const char *name)
 {
     SCOPED_FD int fd = openat(parent, name, FOLDER_FLAGS);
-    DIR *folder = fd < 0 ? NULL : fdopendir(fd);
-    size_t count = 0;
 
-    if (!folder)
-        return false;
-    fd = -1;
-    /* cppcheck-suppress readdirCalled ; the stream is not shared */
-    while (count <= 2 && readdir(folder))
-        count++;
-    closedir(folder);
-    return count <= 2;
+    return tree_is_empty(fd);
 }
 
 static int add_entry(struct layer *layer, int upper, int merged, const char *name,

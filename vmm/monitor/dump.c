@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "vmm/base/fd.h"
 #include "vmm/base/message.h"
 #include "vmm/monitor/page_map.h"
 #include "vmm/monitor/ram.h"
@@ -84,7 +85,7 @@ static bool differs_from_template(const struct monitor_config *config, const uin
 
     if (!ram_is_in_template(offset))
         return !is_zeros(ram + offset, size);
-    return saved_read_file(MONITOR_FD_TEMPLATE, original, size, config->disk + offset) < 0 ||
+    return fd_read_at(MONITOR_FD_TEMPLATE, original, size, config->disk + offset) < 0 ||
            memcmp(ram + offset, original, size) != 0;
 }
 

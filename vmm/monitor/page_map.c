@@ -22,7 +22,7 @@ bool page_map_find_written(const uint8_t *start, size_t count, bool *written)
     const size_t size = count * sizeof(*entries);
     bool any = false;
 
-    if (page_map < 0 || saved_read_file(page_map, entries, size, first * sizeof(*entries)) < 0) {
+    if (page_map < 0 || fd_read_at(page_map, entries, size, first * sizeof(*entries)) < 0) {
         memset(written, true, count);
         return true;
     }

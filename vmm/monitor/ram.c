@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "vmm/base/fd.h"
 #include "vmm/monitor/saved.h"
 
 /* Each split adds two mappings, and a process may have about 65,000. */
@@ -112,7 +113,7 @@ static bool map_snapshot(uint8_t *ram)
     }
     for (const struct saved_extent *each = saved_memory.extents; each < end; each++) {
         if (!is_mapped(each, size_min) &&
-            saved_read_file(MONITOR_FD_SNAPSHOT, ram + each->start, each->size, each->position) < 0)
+            fd_read_at(MONITOR_FD_SNAPSHOT, ram + each->start, each->size, each->position) < 0)
             return false;
     }
     return true;

@@ -3,28 +3,13 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
+#include "vmm/base/fd.h"
 #include "vmm/monitor/machine.h"
 
 struct saved_pages saved_disk;
 struct saved_pages saved_memory;
-
-int saved_read_file(int fd, void *data, size_t size, uint64_t offset)
-{
-    for (size_t done = 0; done < size;) {
-        const struct iovec rest = {(char *)data + done, size - done};
-        const ssize_t count = TEMP_FAILURE_RETRY(preadv(fd, &rest, 1, (off_t)(offset + done)));
-
-        if (count == 0)
-            errno = ENODATA;
-        if (count <= 0)
-            return -1;
-        done += (size_t)count;
-    }
-    return 0;
-}
 
 /* The bounds are checked again, since the file could have changed after the engine read it. */
 static int load_index(struct saved_pages *pages, struct saved_range index, uint64_t limit)
@@ -35,7 +20,7 @@ static int load_index(struct saved_pages *pages, struct saved_range index, uint6
 
     *pages = (struct saved_pages){extents, count};
     if (!extents ||
-        saved_read_file(MONITOR_FD_SNAPSHOT, extents, count * sizeof(*extents), index.offset) < 0)
+        fd_read_at(MONITOR_FD_SNAPSHOT, extents, count * sizeof(*extents), index.offset) < 0)
         return -1;
     for (const struct saved_extent *each = extents; each < extents + count; each++) {
         if (each->start < next || each->start > limit || each->size > limit - each->start) {
@@ -106,8 +91,8 @@ static int read_disk_part(uint64_t offset, uint8_t *data, size_t size)
             continue;
         }
         run = MIN(size - done, extent->start + extent->size - at);
-        if (saved_read_file(MONITOR_FD_SNAPSHOT, data + done, run,
-                            extent->position + (at - extent->start)) < 0)
+        if (fd_read_at(MONITOR_FD_SNAPSHOT, data + done, run,
+                       extent->position + (at - extent->start)) < 0)
             return -1;
     }
     return 0;
@@ -128,8 +113,8 @@ int saved_read_state(const struct monitor_config *config, void *data, size_t siz
     const bool own = config->has_snapshot;
     const uint64_t start = own ? config->state.offset : config->disk + config->memory;
 
-    if (saved_read_file(own ? MONITOR_FD_SNAPSHOT : MONITOR_FD_TEMPLATE, data, size,
-                        start + offset) == 0)
+    if (fd_read_at(own ? MONITOR_FD_SNAPSHOT : MONITOR_FD_TEMPLATE, data, size, start + offset) ==
+        0)
         return 0;
     return errno == ENODATA ? fail_template(err)
                             : fail_errno(err, "cannot read the machine's state");

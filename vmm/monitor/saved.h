@@ -26,9 +26,8 @@ MUST_CHECK int saved_list_disk(int fd, uint64_t size);
 /* The first extent that ends after `offset`, or NULL. */
 const struct saved_extent *saved_find(const struct saved_pages *pages, uint64_t offset);
 
-/* These two use only calls that every filter allows, and fail with -1 and errno. */
-MUST_CHECK int saved_read_file(int fd, void *data, size_t size, uint64_t offset);
-/* The snapshot's disk, which is zeros between its extents. */
+/* The snapshot's disk, which is zeros between its extents. It uses only calls that every filter
+ * allows, and fails with -1 and errno. */
 MUST_CHECK int saved_read_disk(uint64_t offset, struct virtio_span data);
 
 /* Reads from `offset` in the machine's state: the snapshot's, or with none the template's. */
