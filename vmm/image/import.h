@@ -11,6 +11,10 @@ struct image_options {
     json_object *settings; /* override the image's own: see image_record_apply() */
     bool plain_http;       /* for a registry that is not on loopback */
     bool show_progress;    /* if stderr is a terminal */
+    const char *owner;     /* makes the image private (private.h); or NULL */
+    /* The most that `owner` may store, or 0 for no limit. To stay within it, the owner's build
+     * cache is dropped first. If that is not enough, the error is ERROR_TOO_LARGE. */
+    uint64_t quota;
     /* Called with a warning about anything left out of the image. May be NULL. */
     void (*notice)(const char *message);
 };
