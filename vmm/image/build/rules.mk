@@ -1,0 +1,3 @@
+# The builder of images.
+
+LIBRARY_SOURCES += $(wildcard vmm/image/build/*.c)
