@@ -1,4 +1,4 @@
-# The guest kernel and the default image.
+# The guest kernel, the default image and the recipes.
 
 # The scripts decide what is out of date, by a hash of their inputs.
 $(SHIPPED)/vmlinux: FORCE
@@ -13,3 +13,12 @@ $(SHIPPED)/default.sqfs: FORCE
 	@ARCH=$(ARCH) images/recipe build default $(SHIPPED)
 
 all: $(SHIPPED)/vmlinux $(SHIPPED)/default.sqfs
+
+# The recipes that `mayfly image build RECIPE` finds.
+RECIPE_FILES := images/Dockerfile $(filter-out images/default/% images/kernel/%,$(wildcard images/*/*))
+
+$(SHIPPED)/recipes/%: images/%
+	$(call step,CP)
+	$(Q)install -m 644 $< $@
+
+all: $(RECIPE_FILES:images/%=$(SHIPPED)/recipes/%)
