@@ -68,7 +68,7 @@ def test_a_key_reads_its_own_records_and_an_admin_all(vmless_mayfly):
                 seq for seq in numbers(expected) if seq in numbers(records)]
         assert audit_records(server, server.bob, key="ann") == []
         assert audit_records(server, server.bob, id=box.id) == []
-        for query in "status=denid", "since=x", "limit=1001", "cursor=1", "tsak=a", "id=abc":
+        for query in "status=denid", "since=x", "limit=1001", "cursor=1", "tsak=a", "id=a_b":
             assert server.get(f"/v1/audit?{query}").status == 400, query
         assert server.get(f"/v1/audit?log={server.audit}").refusal == (403, "forbidden")
 

@@ -102,7 +102,7 @@ def test_a_filter_that_nothing_could_pass_is_refused(governed):
     for args, cause in [
         (["--status", "denid"], "did you mean 'denied'"), (["--status", "DENIED"], "'denied'"),
         (["--status", "200"], "timed_out"), (["--status", ""], "no status"),
-        (["--event", "egres"], "did you mean 'egress'"), (["--id", "3f2a"], "whole id"),
+        (["--event", "egres"], "did you mean 'egress'"), (["--id", "3F2A!"], "the start of one"),
         (["--event", "decision", "--status", "denied"], "selects results"),
         (["--task", ""], "task id"), (["--tool", ""], "--tool"), (["--label", "k"], "KEY=VALUE"),
         (["--label", "=v"], "KEY=VALUE"), (["--since", "2020"], "not a time"),

@@ -38,6 +38,7 @@ EVERY_KEY = {
             "files": ["./read.py"], "accepts": ["*.pdf"], "returns": [], "env": {"A": "b"},
             "user": "user", "image": "python:3", "limits": {"memory": "1G"},
             "input_schema": {"type": "object"}, "output_schema": True, "approval": False,
+            "requires": ["*.pdf"],
             "stderr": True, "max_calls": 5, "max_calls_per_minute": 1,
             "egress": [{"host": "api.example.org"}],
         },

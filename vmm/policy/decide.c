@@ -114,6 +114,10 @@ static bool check_call(const struct evaluation *evaluation)
         snprintf(decision->rule, sizeof(decision->rule), "volumes");
         return true;
     }
+    if (evaluation->request->is_build_step) {
+        snprintf(decision->rule, sizeof(decision->rule), "build");
+        return true;
+    }
     if (!evaluation->request->tool) {
         ssize_t index = names_find(&evaluation->policy->commands, program);
         snprintf(decision->rule, sizeof(decision->rule), "commands[%zd]", index);
@@ -142,15 +146,16 @@ static bool check_machine(const struct evaluation *evaluation)
 
     if (!image)
         image = IMAGE_DEFAULT;
-    return decide_by_entry(evaluation, "engine", request->engine, "engines",
-                           names_find(&policy->engines, request->engine)) &&
-           (request->is_volume_helper || decide_by_entry(evaluation, "image", image, "images",
-                                                         policy_find_image(policy, image))) &&
+    return (!request->engine || decide_by_entry(evaluation, "engine", request->engine, "engines",
+                                                names_find(&policy->engines, request->engine))) &&
+           (request->is_volume_helper || request->is_own_image ||
+            decide_by_entry(evaluation, "image", image, "images",
+                            policy_find_image(policy, image))) &&
            (!request->needs_pull || decide_by_flag(evaluation, "image", image, "pull", policy->pull,
                                                    "is not here and would have to be pulled")) &&
            (!request->builds || decide_by_flag(evaluation, "image", image, "build", policy->build,
                                                "would be the base of a new image")) &&
-           (!request->weak_jail ||
+           (!request->weak_jail || !request->engine ||
             decide_by_flag(evaluation, "engine", request->engine, "allow_weak_jail",
                            policy->weak_jail, "was asked to accept a weak jail"));
 }
@@ -279,18 +284,6 @@ static bool check_host_path(const struct evaluation *evaluation, const char *hos
         kind, host, protected, key);
 }
 
-static ssize_t find_accepted(const struct tool *tool, const char *path, bool is_folder)
-{
-    char name[PATH_MAX + 1];
-
-    snprintf(name, sizeof(name), "%s%s", pathname_last(path), is_folder ? "/" : "");
-    for (size_t i = 0; i < tool->accepts.count; i++) {
-        if (fnmatch(tool->accepts.items[i], name, FNM_PATHNAME | FNM_CASEFOLD) == 0)
-            return (ssize_t)i;
-    }
-    return -1;
-}
-
 /* The host name and the guest name must both match, so that renaming a file as it is copied in
  * cannot bypass "accepts". */
 static bool check_accepted(const struct evaluation *evaluation, const struct policy_copy *copy)
@@ -302,10 +295,32 @@ static bool check_accepted(const struct evaluation *evaluation, const struct pol
         return decision_deny(evaluation->decision, kind, copy->guest, key.text,
                              "%s lets files land only in " TOOL_INBOX ", not at '%.600s'", key.text,
                              copy->guest);
-    if (copy->host && find_accepted(evaluation->tool, copy->host, copy->is_folder) < 0)
+    if (copy->host && names_find_file(&evaluation->tool->accepts, copy->host, copy->is_folder) < 0)
         return decide_by_entry(evaluation, kind, pathname_last(copy->host), key.text, -1);
-    return decide_by_entry(evaluation, kind, pathname_last(copy->guest), key.text,
-                           find_accepted(evaluation->tool, copy->guest, copy->is_folder));
+    return decide_by_entry(
+        evaluation, kind, pathname_last(copy->guest), key.text,
+        names_find_file(&evaluation->tool->accepts, copy->guest, copy->is_folder));
+}
+
+static bool check_required(const struct evaluation *evaluation)
+{
+    const struct policy_request *request = evaluation->request;
+
+    for (size_t i = 0; evaluation->tool && i < evaluation->tool->required.count; i++) {
+        const struct names pattern = {&evaluation->tool->required.items[i], 1};
+        bool found = false;
+
+        for (size_t j = 0; j < request->input_count; j++)
+            found |= names_find_file(&pattern, request->inputs[j].guest,
+                                     request->inputs[j].is_folder) >= 0;
+        if (!found)
+            return decision_deny(evaluation->decision, "file", *pattern.items,
+                                 rule_name("tools.%s.requires", evaluation->call).text,
+                                 "the call has no file that matches '%.600s', which "
+                                 "tools.%s.requires asks for",
+                                 *pattern.items, evaluation->call);
+    }
+    return true;
 }
 
 static bool check_returned(const struct evaluation *evaluation, const struct policy_copy *copy)
@@ -397,8 +412,11 @@ void policy_decide(const struct policy *policy, const struct policy_request *req
                    check_built(&evaluation) && check_volumes(&evaluation);
     for (enum limit limit = 0; granted && limit < LIMIT_COUNT; limit++)
         granted = check_limit(&evaluation, limit);
-    if (!granted || !check_copies(&evaluation) || !check_egress_rules(&evaluation) ||
-        !check_webhook(&evaluation) || !decide_published_ports(policy, request->publish, decision))
+    /* Egress comes last. Its grants can be many, and the audit log keeps only a list's start. */
+    if (!granted || !check_copies(&evaluation) || !check_required(&evaluation) ||
+        !check_webhook(&evaluation) ||
+        !decide_published_ports(policy, request->publish, decision) ||
+        !check_egress_rules(&evaluation))
         return;
     if (request->session)
         decision->limits.of[LIMIT_OF_TIMEOUT] = policy->session_lifetime;
@@ -432,6 +450,44 @@ void policy_decide_command(const struct policy *policy, const struct policy_requ
     *decision = (struct decision){VERDICT_ALLOW, "sessions", .grants = json_new_array()};
     if (check_limit(&evaluation, LIMIT_OF_MAX_OUTPUT))
         check_webhook(&evaluation);
+}
+
+void policy_decide_without(const struct policy_request *request, struct decision *decision)
+{
+    const struct evaluation evaluation = {.request = request, .decision = decision};
+    const bool is_mayflys = request->is_volume_helper || request->is_build_step;
+    const struct {
+        bool needed;
+        const char *kind, *target, *key;
+    } needs[] = {
+        {request->session, "session", "session", "sessions"},
+        {!request->session && !is_mayflys, "command", request->program, "commands"},
+        {true, "engine", request->engine, "engines"},
+        {!request->is_volume_helper && !request->is_own_image, "image", request->image, "images"},
+        {request->needs_pull, "image", request->image, "pull"},
+        {request->builds, "image", request->image ?: IMAGE_DEFAULT, "build"},
+        {request->weak_jail, "engine", request->engine, "allow_weak_jail"},
+    };
+
+    decision_free(decision);
+    *decision = (struct decision){VERDICT_ALLOW, "no policy", .grants = json_new_array()};
+    for (size_t i = 0; i < ARRAY_LEN(needs); i++) {
+        if (needs[i].needed && needs[i].target)
+            grant(&evaluation, needs[i].kind, needs[i].target, needs[i].key);
+    }
+    for (size_t i = 0; i < json_length(request->read_files); i++)
+        grant(&evaluation, "input", json_text(json_object_array_get_idx(request->read_files, i)),
+              "inputs");
+    for (size_t i = 0; i < request->input_count; i++) {
+        if (request->inputs[i].host)
+            grant(&evaluation, "input", request->inputs[i].host, "inputs");
+    }
+    for (size_t i = 0; i < request->output_count; i++) {
+        if (request->outputs[i].host)
+            grant(&evaluation, "output", request->outputs[i].host, "outputs");
+    }
+    for (const char *const *text = request->publish; text && *text; text++)
+        grant(&evaluation, "port", *text, "sessions.ports.allow");
 }
 
 bool policy_allows_reading(const struct policy *policy, const struct policy_request *request,

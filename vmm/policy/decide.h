@@ -16,7 +16,7 @@ struct policy_request {
     const char *tool;       /* NULL for a command */
     const char *program;    /* the command's first word */
     const char *image;      /* for a command; a tool has its own */
-    const char *engine;     /* the one that would really run it */
+    const char *engine;     /* the one that would really run it; NULL if no VM is needed */
     bool session;           /* it asks for a session, and names no program */
     uint64_t open_sessions; /* how many its caller has already */
     uint64_t lifetime;      /* the least that the session must last; may be 0 */
@@ -35,7 +35,10 @@ struct policy_request {
     json_object *volumes;           /* [{name, read_only}], or NULL */
     const struct endpoint *webhook; /* where its result would be sent; NULL for nowhere */
     bool is_volume_helper; /* the command and the image are mayfly's own: see volume_actions.h */
-    bool passed_history;   /* this same policy has applied the history's rules to it already */
+    /* mayfly's own part of a build, such as FROM or COPY. It needs no entry in "commands". */
+    bool is_build_step;
+    bool is_own_image;   /* it is mayfly's choice or is empty, so it needs no entry in "images" */
+    bool passed_history; /* this same policy has applied the history's rules to it already */
     const struct history *history; /* NULL if the request names no task */
 
     /* mayfly's own paths, resolved. No copy may overlap them. Each may be NULL. */
@@ -68,6 +71,9 @@ void policy_decide_copies(const struct policy *policy, const struct policy_reque
 /* The same for what a command in such a session asks besides: its `max_output` and its webhook. */
 void policy_decide_command(const struct policy *policy, const struct policy_request *request,
                            struct decision *decision);
+/* With no policy: allows the request, and lists the grants that a policy would have had to make,
+ * but for egress. The request's names may be NULL. */
+void policy_decide_without(const struct policy_request *request, struct decision *decision);
 /* Whether policy_decide() would grant `path` among `read_files`, so that it may be read. */
 bool policy_allows_reading(const struct policy *policy, const struct policy_request *request,
                            const char *path);

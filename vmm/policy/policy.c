@@ -79,6 +79,18 @@ ssize_t names_find_path(const struct names *patterns, const char *path)
     return -1;
 }
 
+ssize_t names_find_file(const struct names *patterns, const char *path, bool is_folder)
+{
+    char name[PATH_MAX + 1];
+
+    snprintf(name, sizeof(name), "%s%s", pathname_last(path), is_folder ? "/" : "");
+    for (size_t i = 0; i < patterns->count; i++) {
+        if (fnmatch(patterns->items[i], name, FNM_PATHNAME | FNM_CASEFOLD) == 0)
+            return (ssize_t)i;
+    }
+    return -1;
+}
+
 bool policy_passes_through(const struct policy *policy, const char *path)
 {
     for (size_t i = 0; i < policy->routes.count; i++) {

@@ -94,6 +94,7 @@ struct tool {
     struct names command;
     struct names files; /* not resolved, since their last components name them in the guest */
     struct names accepts;
+    struct names required; /* each of these patterns must match one of the caller's files */
     struct names returns;
     struct names returned_folders; /* the entries of `returns` that are written as folders */
     struct names env;              /* NAME=VALUE */
@@ -156,6 +157,8 @@ struct policy_audit {
     const char *key_file;
     bool full_input;
     bool full_output;
+    bool hash_input; /* "hash" was given, so not even an excerpt is recorded */
+    bool hash_output;
     uint64_t rotate_size;
     uint64_t retention;
 };
@@ -195,6 +198,12 @@ struct policy {
     uint64_t session_lifetime;
     uint64_t session_idle; /* 0 if sessions never pause by themselves */
     struct snapshot_limits snapshots;
+    /* For one key's E2B templates, which need `build` and `sessions`. 0 is the default. */
+    struct {
+        uint64_t max;
+        uint64_t max_size;
+        uint64_t timeout;
+    } templates;
 
     struct allocation *allocations; /* all the memory above */
 };
@@ -226,6 +235,8 @@ void policy_complete_audit(const struct policy *policy, struct audit_settings *s
 ssize_t names_find(const struct names *names, const char *name);
 /* The index of the first pattern that matches a normalised guest path, or a folder above it. */
 ssize_t names_find_path(const struct names *patterns, const char *path);
+/* The index of the first of a tool's patterns that matches the last part of `path`, in any case. */
+ssize_t names_find_file(const struct names *patterns, const char *path, bool is_folder);
 /* As names_find(), for the policy's patterns of image names. */
 ssize_t policy_find_image(const struct policy *policy, const char *image);
 /* The image for a caller that names none: "default" if that is allowed, or else the first entry

@@ -141,6 +141,7 @@ static const struct field tool_fields[] = {
     FIELD(tool, "command", read_command, command),
     FIELD(tool, "files", read_tool_files, files),
     FIELD(tool, "accepts", read_accepts, accepts),
+    FIELD(tool, "requires", read_accepts, required),
     WHOLE("returns", read_returns),
     FIELD(tool, "env", read_env, env),
     FIELD(tool, "user", read_word, user),
@@ -238,6 +239,10 @@ void check_tools(struct loader *loader)
         loader->faults->file = tool->origin.file;
         if (!tool->command.items)
             faults_add(loader->faults, tool->origin.line, "tools.%s lacks \"command\"", tool->name);
+        if (tool->required.count > 0 && tool->accepts.count == 0)
+            faults_add(loader->faults, tool->origin.line,
+                       "tools.%s requires a file, but has no \"accepts\" that would let one in",
+                       tool->name);
         if (!tool->image && policy->images.count > 0 &&
             policy_find_image(policy, IMAGE_DEFAULT) < 0)
             faults_note(loader->faults, tool->origin.line,

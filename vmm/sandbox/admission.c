@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "vmm/base/memory.h"
+#include "vmm/base/pathname.h"
 #include "vmm/jail/jail.h"
 #include "vmm/policy/excerpt.h"
 #include "vmm/policy/sequence.h"
@@ -17,6 +18,7 @@ struct admission {
     struct history history;
     struct decision decision;
     struct approval approval;
+    bool lacks_copies; /* with no policy: its host paths could not be resolved */
 };
 
 void admission_free(struct admission **admission)
@@ -78,6 +80,26 @@ static void apply_policy(struct admission *a)
     error_set(&a->decision.reason, ERROR_APPROVAL, "%s", json_get_text(earlier, "reason") ?: "");
 }
 
+/* With no policy, the host paths are resolved only to be recorded. So a failure stops nothing. */
+static void gather_copies_for_record(struct admission *a)
+{
+    char path[PATH_MAX];
+    struct error ignored;
+
+    for (const char *const *name = a->sandbox->request.env_files; name && *name; name++) {
+        if (pathname_resolve(*name, path))
+            json_append_text(a->sandbox->host_files.paths, path);
+    }
+    a->lacks_copies = policy_input_gather_copies(&a->policy_input, &ignored) < 0;
+}
+
+static void decide_without_policy(struct admission *a)
+{
+    policy_decide_without(&a->policy_input.question, &a->decision);
+    if (a->lacks_copies)
+        json_release(&a->decision.grants);
+}
+
 /* Leaves the task's history locked, so that the decision stays valid until this call is added. */
 static int decide(struct admission *a, struct error *err)
 {
@@ -91,7 +113,7 @@ static int decide(struct admission *a, struct error *err)
         return -1;
     a->policy_input.question.history = request->task ? &a->history : NULL;
     if (!request->policy) {
-        *decision = (struct decision){.verdict = VERDICT_ALLOW, .rule = "no policy"};
+        decide_without_policy(a);
         return 0;
     }
     apply_policy(a);
@@ -221,8 +243,10 @@ static int await_approval(struct admission *a, struct error *err)
     struct sandbox *sandbox = a->sandbox;
     SCOPED_JSON json_object *answer = approval_await(&a->approval, sandbox->request.cancel, err);
 
-    if (!answer ||
-        audit_context_write(&sandbox->audit, "approval", json_object_get(answer), err) < 0)
+    if (!answer)
+        return -1;
+    approval_request_describe(sandbox, answer);
+    if (audit_context_write(&sandbox->audit, "approval", json_object_get(answer), err) < 0)
         return -1;
     const char *word = json_get_text(answer, "answer");
     const char *reason = json_get_text(answer, "reason");
@@ -329,8 +353,11 @@ int admit(struct sandbox *sandbox, struct error *err)
     SCOPED(admission_free) struct admission *a = admission_new(sandbox);
 
     if (count_sessions(&sandbox->request, err) < 0 || check_origins_task(sandbox, err) < 0 ||
-        policy_input_gather(&a->policy_input, sandbox, err) < 0 || decide(a, err) < 0 ||
-        apply_decision(a, err) < 0)
+        policy_input_gather(&a->policy_input, sandbox, err) < 0)
+        return -1;
+    if (!sandbox->request.policy)
+        gather_copies_for_record(a);
+    if (decide(a, err) < 0 || apply_decision(a, err) < 0)
         return -1;
     /* Check this before any jail starts. The first may be the image converter's, during a pull. */
     if (sandbox->request.policy && jail_require(sandbox->request.policy->jail, err) < 0)
@@ -388,6 +415,11 @@ int admit_copies(struct sandbox *sandbox, struct error *err)
     SCOPED(admission_free) struct admission *a = admission_new(sandbox);
 
     a->policy_input = (struct policy_input){.sandbox = sandbox, .texts = json_new_array()};
+    if (!sandbox->request.policy) {
+        gather_copies_for_record(a);
+        decide_without_policy(a);
+        return record_decision(a, err);
+    }
     if (policy_input_gather_copies(&a->policy_input, err) < 0)
         return -1;
     policy_decide_copies(sandbox->request.policy, &a->policy_input.question, &a->decision);
@@ -404,13 +436,19 @@ int admit_command(struct sandbox *sandbox, struct error *err)
     const struct policy_request question = {.limits = sandbox_request_limits(request),
                                             .webhook = request->webhook};
 
-    policy_decide_command(request->policy, &question, &a->decision);
-    request->io.max_output = a->decision.limits.of[LIMIT_OF_MAX_OUTPUT];
-    if (a->decision.verdict != VERDICT_DENY)
+    if (request->policy) {
+        policy_decide_command(request->policy, &question, &a->decision);
+        request->io.max_output = a->decision.limits.of[LIMIT_OF_MAX_OUTPUT];
+    } else {
+        policy_decide_without(&question, &a->decision);
+    }
+    const bool denied = a->decision.verdict == VERDICT_DENY;
+    if (!denied && !request->webhook && request->io.max_output <= DEFAULT_MAX_OUTPUT)
         return 0;
+    sandbox->result->limits.of[LIMIT_OF_MAX_OUTPUT] = request->io.max_output;
     if (exec_join_log(sandbox, err) < 0 || record_decision(a, err) < 0)
         return -1;
-    return refuse(sandbox, &a->decision, ERROR_DENIED, err);
+    return denied ? refuse(sandbox, &a->decision, ERROR_DENIED, err) : 0;
 }
 
 int admit_record_denial(struct sandbox *sandbox, const char *rule, const struct error *reason,

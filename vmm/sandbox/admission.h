@@ -21,7 +21,8 @@ MUST_CHECK int admit_copied_inputs(struct sandbox *sandbox, struct error *err);
 
 /* Decides and records only whether the policy grants the request's host paths, for `mayfly cp`. */
 MUST_CHECK int admit_copies(struct sandbox *sandbox, struct error *err);
-/* Decides the `max_output` and the webhook of a command in a session. Records only a denial. */
+/* Decides the `max_output` and the webhook of a command in a session. It is recorded only if it is
+ * a denial, or grants a webhook or more than the default output. */
 MUST_CHECK int admit_command(struct sandbox *sandbox, struct error *err);
 MUST_CHECK int admit_record_denial(struct sandbox *sandbox, const char *rule,
                                    const struct error *reason, struct error *err);

@@ -9,6 +9,9 @@
 #include "vmm/base/memory.h"
 #include "vmm/protocol/guest_text.h"
 
+/* How much of a request the "approval" event holds. Its hashes cover the rest. */
+#define RECORDED_INPUT_MAX (64 * KIB)
+#define RECORDED_FILES_MAX 100
 #define STDIN_SILENCE_MAX (10 * SECOND)
 
 /* Reads all of stdin into memory, because an approval covers stdin as well as the arguments. */
@@ -58,6 +61,12 @@ static int measure_inputs(struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
+/* A tool's input is shown without the newline that follows it. */
+static size_t shown_input_size(const struct sandbox *sandbox)
+{
+    return sandbox->request.io.input_size - (sandbox->tool != NULL);
+}
+
 static json_object *describe(const struct sandbox *sandbox, const struct decision *decision)
 {
     const struct sandbox_request *request = &sandbox->request;
@@ -75,8 +84,7 @@ static json_object *describe(const struct sandbox *sandbox, const struct decisio
         json_set_text(shown, "user", sandbox->command.user);
         json_set_text(shown, "workdir", sandbox->command.workdir);
     }
-    /* A tool's input is shown without the newline that follows it. */
-    json_set_bytes(shown, "input", io->input_data, io->input_size - (sandbox->tool != NULL));
+    json_set_bytes(shown, "input", io->input_data, shown_input_size(sandbox));
     audit_context_set_copies(shown, request);
     json_set(shown, "files", copy_reports_json(sandbox->approved, request->input_count));
     json_set(shown, "grants", json_object_get(decision->grants));
@@ -96,6 +104,34 @@ int approval_request_open(struct sandbox *sandbox, const struct decision *decisi
     SCOPED_JSON json_object *shown = describe(sandbox, decision);
     return approval_open(approval, &sandbox->request.policy->approvals, shown,
                          sandbox->request.stored.is_stored, err);
+}
+
+static json_object *describe_input(const struct sandbox *sandbox)
+{
+    const struct policy_audit *settings = &sandbox->request.policy->audit;
+    const char *data = sandbox->request.io.input_data ?: "";
+    const size_t size = shown_input_size(sandbox);
+    struct stream_digest digest;
+
+    stream_digest_begin(&digest, settings->full_input);
+    stream_digest_add(&digest, data, size);
+    json_object *input = stream_digest_end(&digest);
+    if (settings->full_input || settings->hash_input)
+        return input;
+    const bool is_cut = size > RECORDED_INPUT_MAX;
+    json_set_bytes(input, "text", data, is_cut ? text_whole_size(data, RECORDED_INPUT_MAX) : size);
+    json_set_flag(input, "truncated", is_cut);
+    return input;
+}
+
+void approval_request_describe(const struct sandbox *sandbox, json_object *event)
+{
+    SCOPED_JSON json_object *files =
+        copy_reports_json(sandbox->approved, sandbox->request.input_count);
+
+    json_set(event, "command", json_new_text_array(sandbox->command.argv));
+    json_set(event, "input", describe_input(sandbox));
+    audit_context_set_files(event, files, RECORDED_FILES_MAX);
 }
 
 static bool is_same(const struct manifest *a, const struct manifest *b)

@@ -13,6 +13,9 @@
 #define TASK_ID_MAX 256
 #define LABELS_MAX 64
 #define LABEL_SIZE_MAX 1024
+#define OWN_LABEL_PREFIX "mayfly."
+/* A shorter value of a variable is no secret, and masking it would garble ordinary text. */
+#define MASKED_VALUE_MIN 8
 #define FILES_PER_EVENT 1000
 #define FILES_LISTED_MAX (16 * MIB) /* of JSON, in one direction */
 
@@ -46,6 +49,29 @@ int audit_context_check_label(const char *label, struct error *err)
     return fail(err, ERROR_BAD_USAGE,
                 "the label '%.80s' is not KEY=VALUE in one line of at most %d bytes of UTF-8",
                 label, LABEL_SIZE_MAX);
+}
+
+json_object *audit_context_labels_from(json_object *metadata)
+{
+    json_object *labels = json_new_array();
+    size_t omitted = 0;
+
+    if (!metadata)
+        return labels;
+    json_object_object_foreach (metadata, key, value) {
+        if (!strncmp(key, OWN_LABEL_PREFIX, strlen(OWN_LABEL_PREFIX)))
+            continue;
+        SCOPED_FREE char *label = text_format("%s=%s", key, json_text(value) ?: "");
+        if (*key && !strchr(key, '=') && json_text(value) && is_one_line(label, LABEL_SIZE_MAX) &&
+            json_length(labels) < LABELS_MAX - 1)
+            json_append_text(labels, label);
+        else
+            omitted++;
+    }
+    SCOPED_FREE char *count = text_format(OWN_LABEL_PREFIX "omitted=%zu", omitted);
+    if (omitted > 0)
+        json_append_text(labels, count);
+    return labels;
 }
 
 static int add_labels(json_object *context, const char *const *list, struct error *err)
@@ -182,6 +208,8 @@ static json_object *describe_request(const struct sandbox_request *request, bool
         json_set(details, "publish", json_new_text_array(request->publish));
     if (request->session.wanted)
         json_set_flag(details, "session", true);
+    if (request->session.wanted && request->session.expires_in > 0)
+        json_set_text(details, "lifetime", units_format_duration(request->session.expires_in).text);
     if (request->session.name)
         json_set_text(details, "name", request->session.name);
     if (origin) {
@@ -207,6 +235,8 @@ int audit_context_join(struct audit_context *audit, const struct sandbox_request
     for (size_t i = 0; i < ARRAY_LEN(audit->streams); i++)
         stream_digest_begin(&audit->streams[i], policy && (i == 0 ? policy->audit.full_input
                                                                   : policy->audit.full_output));
+    audit->tool = policy && request->tool ? policy_tool(policy, request->tool) : NULL;
+    audit->streams[2].keeps_tail = audit->tool && !policy->audit.hash_output;
     if (!context || audit_payer_admit(err) < 0 || audit_open(&audit->log, &settings, err) < 0)
         return -1;
     audit->context = TAKE(context);
@@ -224,7 +254,7 @@ int audit_context_record_request(struct audit_context *audit, const struct sandb
 void audit_context_close(struct audit_context *audit)
 {
     for (size_t i = 0; i < ARRAY_LEN(audit->streams); i++)
-        buffer_free(&audit->streams[i].text);
+        stream_digest_free(&audit->streams[i]);
     json_release(&audit->context);
     audit_close(&audit->log);
 }
@@ -258,6 +288,17 @@ static json_object *summarise_files(json_object *all, size_t first)
     return omitted;
 }
 
+void audit_context_set_files(json_object *details, json_object *all, size_t max)
+{
+    json_object *files = json_new_array();
+
+    for (size_t i = 0; i < MIN(json_length(all), max); i++)
+        json_append(files, json_object_get(json_object_array_get_idx(all, i)));
+    json_set(details, "files", files);
+    if (json_length(all) > max)
+        json_set(details, "omitted", summarise_files(all, max));
+}
+
 int audit_context_add_files(struct audit_context *audit, const char *direction,
                             const struct copy_report *reports, size_t count, struct error *err)
 {
@@ -285,6 +326,20 @@ int audit_context_add_files(struct audit_context *audit, const char *direction,
     return 0;
 }
 
+/* A tool's caller does not get its stderr, so the log keeps the end of it for the operator, if the
+ * tool has failed. The tool may have printed its variables, whose values are not to be recorded. */
+static void prepare_stderr(struct audit_context *audit, const struct sandbox_result *result)
+{
+    struct stream_digest *digest = &audit->streams[2];
+
+    digest->keeps_tail &= !sandbox_result_is_ok(result);
+    for (size_t i = 0; digest->keeps_tail && i < audit->tool->env.count; i++) {
+        const char *value = strchr(audit->tool->env.items[i], '=') + 1;
+        if (strlen(value) >= MASKED_VALUE_MIN)
+            stream_digest_mask_tail(digest, value);
+    }
+}
+
 int audit_context_write_result(struct audit_context *audit, const struct sandbox_result *result,
                                struct error *err)
 {
@@ -292,6 +347,7 @@ int audit_context_write_result(struct audit_context *audit, const struct sandbox
 
     if (audit_context_add_files(audit, "out", result->outputs, result->output_count, err) < 0)
         return -1;
+    prepare_stderr(audit, result);
     json_object *details = sandbox_result_summary(result);
     if (result->cancelled_by)
         json_set(details, "by", json_object_get(result->cancelled_by));

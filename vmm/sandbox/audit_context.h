@@ -10,6 +10,7 @@ struct audit_context {
     struct audit log;
     json_object *context; /* fields common to all its events; NULL until the log is open */
     struct stream_digest streams[3]; /* stdin, stdout and stderr */
+    const struct tool *tool;         /* if the sandbox is a call of one that exists */
 };
 #define AUDIT_CONTEXT_NONE ((struct audit_context){.log = AUDIT_NONE})
 
@@ -37,8 +38,14 @@ MUST_CHECK int audit_context_write_result(struct audit_context *audit,
 MUST_CHECK int audit_context_check_task(const char *task, struct error *err);
 MUST_CHECK int audit_context_check_label(const char *label, struct error *err);
 
+/* Turns a map of strings into a list of labels. Members that cannot be labels, and those past the
+ * limit, are counted in the label "mayfly.omitted". Keys that begin with "mayfly." are left out. */
+json_object *audit_context_labels_from(json_object *metadata);
+
 /* Parts of events, which a request for approval shows too. */
 void audit_context_set_copies(json_object *details, const struct sandbox_request *request);
 json_object *audit_context_describe_limits(const struct limits *limits);
+/* Sets "files" to the first `max` of a list, and "omitted" to a summary of any others. */
+void audit_context_set_files(json_object *details, json_object *all, size_t max);
 /* Returns only the names, since the values may be secrets. */
 json_object *audit_context_variable_names(const char *const *env);

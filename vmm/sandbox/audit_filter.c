@@ -18,7 +18,8 @@ static const char *event_name(size_t index)
         "egress_ended", "egress_end",  "result",   "teardown", "command",   "exit",
         "code",         "file_call",   "snapshot", "close",    "discard",   "task_forgotten",
         "torn",         "cut",         "unsynced", "rotation", "retention", "reset",
-        "key_created",  "key_revoked", "resume",
+        "key_created",  "key_revoked", "resume",   "allow",    "port",      "port_traffic",
+        "volume",       "build",       "template",
     };
 
     return index < ARRAY_LEN(names) ? names[index] : NULL;
@@ -46,15 +47,10 @@ static int check_known(const char *kind, const char *given, const char *(*name_a
                 known.data);
 }
 
-/* A run id ends with hex digits. A server may put a tag before them. */
-static bool is_run_id(const char *id)
+static bool is_id_prefix(const char *id)
 {
-    const size_t digits = 2 * (size_t)SANDBOX_ID_BYTES;
-    const size_t length = strlen(id);
-
-    return length >= digits && length < SANDBOX_ID_SIZE &&
-           strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789-") == length &&
-           strspn(id + length - digits, "0123456789abcdef") == digits;
+    return *id && strlen(id) < SANDBOX_ID_SIZE &&
+           !id[strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789-")];
 }
 
 /* Parses a timestamp, a date, or a duration before now. A date with no time means the start of that
@@ -85,14 +81,15 @@ int audit_filter_begin(struct audit_filter *filter, struct error *err)
     if (parse_time(filter->since, 0, &filter->earliest, err) < 0 ||
         parse_time(filter->until, END_OF_DAY, &filter->latest, err) < 0)
         return -1;
-    if (filter->id && !is_run_id(filter->id))
+    if (filter->id && !is_id_prefix(filter->id))
         return fail(err, ERROR_BAD_USAGE,
-                    "'%.80s' is not a run's whole id, which ends with %d lower-case hex digits",
-                    filter->id, 2 * SANDBOX_ID_BYTES);
+                    "'%.80s' is not an id or the start of one, which has only lower-case letters, "
+                    "digits and '-'",
+                    filter->id);
     if (filter->tool && !*filter->tool)
         return fail(err, ERROR_BAD_USAGE, "--tool needs a tool's name");
     if (filter->key && !*filter->key)
-        return fail(err, ERROR_BAD_USAGE, "--key needs a key's name");
+        return fail(err, ERROR_BAD_USAGE, "--key needs a key's name or id");
     if ((filter->task && audit_context_check_task(filter->task, err) < 0) ||
         (filter->label && audit_context_check_label(filter->label, err) < 0) ||
         check_known("event", filter->event, event_name, err) < 0 ||
@@ -119,6 +116,11 @@ static bool field_matches(json_object *object, const char *key, const char *want
     return !wanted || (text && !strcmp(text, wanted));
 }
 
+static bool has_id(json_object *record, const char *prefix)
+{
+    return !prefix || !strncmp(json_get_text(record, "id") ?: "", prefix, strlen(prefix));
+}
+
 static bool has_label(json_object *record, const char *label)
 {
     size_t length = strcspn(label, "=");
@@ -136,7 +138,8 @@ static bool caller_matches(const struct audit_filter *filter, json_object *recor
 {
     json_object *caller = spec_part(record, "caller");
 
-    return field_matches(caller, "key", filter->key) &&
+    return (field_matches(caller, "key", filter->key) ||
+            field_matches(caller, "key_id", filter->key)) &&
            field_matches(caller, "key_id", filter->key_id);
 }
 
@@ -180,7 +183,7 @@ bool audit_filter_passes(const struct audit_filter *filter, json_object *record)
 {
     const char *time = json_get_text(record, "time");
 
-    return time && field_matches(record, "id", filter->id) && run_passes(filter, record) &&
+    return time && has_id(record, filter->id) && run_passes(filter, record) &&
            field_matches(record, "event", filter->event) &&
            field_matches(record, "status", filter->status) &&
            strcmp(time, filter->earliest.text) >= 0 &&

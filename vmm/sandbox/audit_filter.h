@@ -6,13 +6,13 @@
 
 struct audit_filter {
     /* One that is NULL matches every record. */
-    const char *id;
+    const char *id; /* or the start of one */
     const char *task;
     const char *tool;
     const char *event;
     const char *status;
     const char *label; /* KEY=VALUE */
-    const char *key;   /* the name of the API key that called */
+    const char *key;   /* the name or id of the API key that called */
     const char *key_id;
     const char *since; /* a date, a time, or a duration before now */
     const char *until; /* the same, and inclusive */

@@ -137,7 +137,7 @@ static int admit_host_paths(struct sandbox *sandbox, struct error *err)
     request->requested_egress.secrets = secrets;
     policy_input_read_host_files(sandbox);
     request->requested_egress.secrets = NULL;
-    if (request->policy && admit_copies(sandbox, err) < 0)
+    if (admit_copies(sandbox, err) < 0)
         return -1;
     *err = request->unopened ? *request->unopened : sandbox->host_files.error;
     return err->code ? -1 : 0;
@@ -153,7 +153,7 @@ int exec_enter(struct sandbox *sandbox, struct error *err)
         request->timeout = request->timeout ? request->timeout : NO_DEADLINE;
         request->io.input = -1;
     }
-    if (check_caller(sandbox, err) < 0 || (request->policy && admit_command(sandbox, err) < 0) ||
+    if (check_caller(sandbox, err) < 0 || admit_command(sandbox, err) < 0 ||
         sandbox_request_complete(request, err) < 0)
         return -1;
     sandbox->result->limits = sandbox_request_limits(request);

@@ -77,8 +77,8 @@ static int admit_export(struct sandbox *sandbox, struct copy_path *output, const
     request->policy = sandbox->session_policy =
         policy_from_excerpt(spec_part(request->within->spec, "policy"));
     if (exec_join_log(sandbox, err) < 0 ||
-        (request->policy && (admit_saved_files(sandbox, request->within->spec, err) < 0 ||
-                             admit_copies(sandbox, err) < 0)))
+        admit_saved_files(sandbox, request->within->spec, err) < 0 ||
+        admit_copies(sandbox, err) < 0)
         return -1;
     *err = unopened;
     return err->code ? -1 : 0;

@@ -23,7 +23,7 @@ static const char *const members_of_commands[] = {
     "secrets", "session", "name", "resumes", "direction", "files", "omitted", "complete", "request",
     "target", "method", "path", "path_base64", "secret", "sent", "received", "denials", "stdin",
     "stdout", "stderr", "process", "terminal", "timed_out", "code", "call", "destination",
-    "purpose", "size", NULL,
+    "purpose", "size", "lifetime", NULL,
 };
 /* clang-format on */
 
