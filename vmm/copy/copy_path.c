@@ -26,6 +26,8 @@ bool copy_path_is_folder(const struct copy_path *input)
 {
     struct stat info;
 
+    if (input->inline_file.is_set)
+        return S_ISDIR(input->inline_file.mode);
     return fstat(input->fd, &info) == 0 && S_ISDIR(info.st_mode);
 }
 

@@ -20,8 +20,9 @@ struct copy_path {
     int fd;
     /* An output: its path from `fd`, without ".."; "." if `fd` is the destination itself. */
     char *rest;
-    bool overwrite; /* an output: even a run that failed replaces what is there */
-    bool lent;      /* an input: it is left out of the image being built */
+    bool overwrite;         /* an output: even a run that failed replaces what is there */
+    bool lent;              /* an input: it is left out of the image being built */
+    bool has_default_place; /* an input: its caller named no GUEST, so it is under /task */
     /* An output may be a patch, and not the guest's files. For the folder that was copied in,
      * `guest` is not used. */
     enum {
@@ -31,15 +32,17 @@ struct copy_path {
     } patch;
 
     /* The caller supplies or receives the content, as over HTTP, so no host file is touched: `fd`
-     * is -1 and `host` is only a name. An input is one file, and an output goes to `sink`. The
-     * pointers are borrowed. */
+     * is -1 and `host` is only a name. An input is a file, or a folder if `mode` says so, and an
+     * output goes to `sink`. The pointers are borrowed. */
     struct inline_file {
         bool is_set;
         const char *data;
         size_t size;
         mode_t mode;
         struct tree_sink *sink;
-        bool optional; /* an output that need not exist */
+        bool optional;                      /* an output that need not exist */
+        const struct inline_entry *entries; /* of a folder: see inline_tree.h */
+        size_t entry_count;
     } inline_file;
 };
 #define COPY_PATH_NONE ((struct copy_path){.fd = -1})

@@ -8,6 +8,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/copy/collisions.h"
+#include "vmm/copy/inline_tree.h"
 #include "vmm/protocol/tree_writer.h"
 
 /* All the copies in one direction get this long, and a second for each COPY_RATE of the disk. */
@@ -45,19 +46,8 @@ static int dial(struct copier *copier, struct link *link, uint32_t type, json_ob
 static int read_input(const struct copier *copier, const struct copy_path *input,
                       struct tree_sink *sink, struct error *err)
 {
-    const struct inline_file *file = &input->inline_file;
-
-    if (!file->is_set)
-        return tree_walk(input->fd, &copier->filter, sink, err);
-    struct tree_entry entry = {ENTRY_FILE, "", "", "", file->mode, .size = file->size};
-    clock_gettime(CLOCK_REALTIME, &entry.mtime);
-    if (sink->begin(sink, &entry, err) < 0)
-        return -1;
-    for (size_t done = 0; done < file->size; done += FRAME_DATA_MAX) {
-        if (sink->data(sink, file->data + done, MIN(file->size - done, FRAME_DATA_MAX), err) < 0)
-            return -1;
-    }
-    return sink->end(sink, &entry, err) < 0 ? -1 : 0;
+    return input->inline_file.is_set ? inline_tree_walk(&input->inline_file, sink, err)
+                                     : tree_walk(input->fd, &copier->filter, sink, err);
 }
 
 int files_measure(struct copier *copier, const struct copy_path *input, struct manifest *manifest,

@@ -193,6 +193,9 @@ static int handle(struct http_call *call, char *storage, struct routing *found, 
         (authenticate(call, err) < 0 ||
          exchange_charge(call->x, account_of(call->tenant), call->urgent, err) < 0))
         return -1;
+    /* Only the native API is written to do without a policy. */
+    if (call->tenant && call->tenant->is_unrestricted && found->front != fronts[0])
+        return fail(err, ERROR_FORBIDDEN, "a private server needs --policy for this route");
     const uint64_t limit = found->route->body_max;
     exchange_limit_body(call->x, limit == BODY_MAX_OF_SERVER ? service.body_max : limit);
     if (found->route->handle(call, err) < 0)
@@ -282,10 +285,10 @@ struct sandbox_request front_request(const struct tenant *tenant)
 {
     struct sandbox_request request = SANDBOX_REQUEST_INIT;
 
-    request.policy = tenant->policy;
+    request.policy = tenant_binding_policy(tenant);
     request.key_id = tenant->id;
     request.key_name = tenant->name;
-    request.volume_owner = tenant->volume_owner;
+    request.volume_owner = tenant_volume_owner(tenant);
     request.engine = service.engine;
     request.pull_queue = share_applies(account_of(tenant)) ? tenant->id : NULL;
     request.allow_weak_jail = service.allow_weak_jail;
@@ -296,6 +299,8 @@ struct sandbox_request front_request(const struct tenant *tenant)
 
 uint64_t front_request_memory(const struct sandbox_request *request)
 {
+    if (!request->policy)
+        return request->vm_size.memory ?: limit_kinds[LIMIT_OF_MEMORY].usual;
     const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
 
     /* The policy will deny a request above its ceiling. Reserve nothing, so that a capacity error

@@ -25,7 +25,7 @@
 #define ARCHIVE "." FOUR_DIGITS FOUR_DIGITS FOUR_DIGITS
 
 const char *const server_folders[] = {STORE_FOLDER, HISTORY_FOLDER, "approvals", "audit-heads",
-                                      "runs",       VOLUME_FOLDER,  NULL};
+                                      "runs",       VOLUME_FOLDER,  "e2b",       NULL};
 
 /* Each of these is a JSON object that is used as a set, or NULL while it is empty. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -246,10 +246,23 @@ int grants_adopt_log(const char *path, const char *key_file, struct error *err)
     return 0;
 }
 
+/* Whether `source` is what --secret gives with no policy: a variable, and nothing more. */
+static bool is_variable(json_object *source)
+{
+    const struct secret secret = {.from_env = json_get_text(source, "from_env"),
+                                  .is_aws = json_get_flag(source, "aws")};
+    SCOPED_JSON json_object *plain = egress_plan_source(&secret);
+
+    return secret.from_env && json_object_equal(source, plain);
+}
+
 bool grants_allow_secret(json_object *source)
 {
-    HOLD(&mutex);
+    SCOPED_TENANT struct tenant *tenant = tenants_find(PRIVATE_KEY);
 
+    if (tenant && tenant->is_unrestricted)
+        return is_variable(source);
+    HOLD(&mutex);
     return json_get_flag(secrets, json_format(source, false, NULL));
 }
 

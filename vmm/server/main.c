@@ -25,6 +25,7 @@
 #include "vmm/server/pool.h"
 #include "vmm/server/ports/ports.h"
 #include "vmm/server/priming.h"
+#include "vmm/server/private.h"
 #include "vmm/server/server.h"
 #include "vmm/server/sessions.h"
 #include "vmm/server/usage.h"
@@ -69,8 +70,8 @@ static int load_keys(struct key_sources *sources, struct error *err)
         sources->env_key = sha256_of(trimmed, size);
         explicit_bzero(env_key, strlen(env_key));
         unsetenv("MAYFLY_API_KEY");
-    } else if (!sources->keys_file && keys_default_path(default_path, err) == 0 &&
-               !access(default_path, F_OK)) {
+    } else if (!sources->keys_file && !*sources->private_key.hex &&
+               keys_default_path(default_path, err) == 0 && !access(default_path, F_OK)) {
         sources->keys_file = default_path;
     }
     keys_watch_begin(sources);
@@ -213,34 +214,42 @@ static void drain(const struct serve_options *options)
     log_event("stopped", NULL);
 }
 
-static int serve(char **argv, struct error *err)
+static int serve(struct serve_options *options, char **argv, struct error *err)
 {
-    struct serve_options options = {0};
     struct listener listener;
 
-    if (serve_options_parse(&options, argv, err) < 0)
+    if (serve_options_parse(options, argv, err) < 0)
         return -1;
-    if (options.help)
+    if (options->help)
         return fflush(stdout);
     configure_process();
-    if (listener_parse(&listener, options.listen, err) < 0 || load_keys(&options.keys, err) < 0 ||
-        choose_engine(&options, &listener, err) < 0 || start_serving(&options, &listener, err) < 0)
+    if (options->is_private)
+        private_configure(options);
+    if (load_keys(&options->keys, err) < 0 ||
+        (options->is_private && private_start_watchdog(options, err) < 0) ||
+        listener_parse(&listener, options->listen, err) < 0 ||
+        choose_engine(options, &listener, err) < 0 || start_serving(options, &listener, err) < 0)
         return -1;
-    while (tick_and_wait(&options, TICK)) {
+    if (options->is_private)
+        private_report_ready(&listener);
+    while (tick_and_wait(options, TICK)) {
         if (server_check_spawner(err) < 0)
             return -1;
     }
-    drain(&options);
+    drain(options);
     listener_remove(&listener);
     return 0;
 }
 
 int main(int argc, char **argv)
 {
+    struct serve_options options = {0};
     struct error err = {0};
 
     (void)argc;
-    const int status = serve(argv, &err);
+    const int status = serve(&options, argv, &err);
+    if (status < 0 && options.is_private)
+        private_report_failure(&err);
     if (status < 0)
         fprintf(stderr, "mayfly: %s\n", err.message);
     /* Skip exit handlers, since remaining threads may still use the libraries. */

@@ -11,6 +11,7 @@
 
 /* Leaves room for a sandbox's label in a name of 253 bytes. */
 #define DOMAIN_MAX 189
+#define DEFAULT_LISTEN "127.0.0.1:8080"
 #define COUNT_MAX 10000
 #define OVERCOMMIT_MAX 1000
 #define BODY_MAX_MAX (1 * GIB)
@@ -77,6 +78,10 @@ static bool is_domain(const char *text)
 
 static int finish_options(struct serve_options *options, struct error *err)
 {
+    if (!options->listen && !options->is_private)
+        options->listen = DEFAULT_LISTEN;
+    if (options->is_private && service.node)
+        return fail(err, ERROR_BAD_USAGE, "a server cannot be both --private and a --node");
     if (!options->memory)
         options->memory = usable_memory() / 4 * 3 / MIB * MIB;
     if (service.body_max > BODY_MAX_MAX)
@@ -97,8 +102,10 @@ static int finish_options(struct serve_options *options, struct error *err)
 int serve_options_parse(struct serve_options *options, char **argv, struct error *err)
 {
     const struct option_row table[] = {
-        {"--listen ADDRESS", option_once, &options->listen, "HOST:PORT or unix:PATH",
-         "127.0.0.1:8080"},
+        {"--listen ADDRESS", option_once, &options->listen,
+         "HOST:PORT or unix:PATH (" DEFAULT_LISTEN ")", NULL},
+        {"--private", option_flag, &options->is_private,
+         "serve only the parent program, and end with it", NULL},
         {"--policy FILE", option_once, &options->keys.policy_file,
          "for keys that have none of their own", "$MAYFLY_POLICY"},
         {"--keys FILE", option_once, &options->keys.keys_file,

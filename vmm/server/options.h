@@ -7,7 +7,8 @@
 
 /* The options that are not in `struct service`. */
 struct serve_options {
-    const char *listen;
+    const char *listen; /* with --private, NULL unless it was given */
+    bool is_private;
     struct key_sources keys;
     const char *tls_certificate;
     const char *tls_key;

@@ -214,7 +214,7 @@ int sandboxes_allow(const struct http_call *call, struct session *session, const
                     struct error *err)
 {
     SCOPED_JSON json_object *by = front_describe_caller(call);
-    const struct allow_order order = {hosts, call->tenant->policy, by};
+    const struct allow_order order = {hosts, tenant_binding_policy(call->tenant), by};
 
     return allow_replace(&session->entry, &order, err) < 0 ? sandboxes_explain(session, err) : 0;
 }

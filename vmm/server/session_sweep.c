@@ -76,7 +76,8 @@ static const char *update_record(const char *id, uint64_t generation,
 
     if (!record || record->stage != SESSION_IDLE || record->generation != generation)
         return NULL;
-    if (!entry || !entry->key_id || strcmp(entry->key_id, record->key_id) != 0) {
+    if (!entry || !entry->key_id || strcmp(entry->key_id, record->key_id) != 0 ||
+        (session_table.ending_all && session_is_private_snapshot(entry))) {
         session_table_remove(record);
         return NULL;
     }

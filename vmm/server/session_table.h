@@ -66,6 +66,12 @@ struct tenant *session_table_learn(const struct sandbox_entry *entry);
  * been revoked, replaced or has expired. */
 bool session_has_lost_its_key(const struct sandbox_entry *entry);
 
+/* Whether the entry is an open session or a snapshot of this tenant's, on this node. */
+bool session_belongs_to(const struct sandbox_entry *entry, const struct tenant *tenant);
+/* Whether the entry is a private server's snapshot. It outlasts that server, and is every private
+ * server's. */
+bool session_is_private_snapshot(const struct sandbox_entry *entry);
+
 bool session_table_has(const char *id);
 /* An array of the ids of one key's records (or with NULL, of all) that are at that stage. */
 json_object *session_table_ids(enum session_stage stage, const char *key_id);

@@ -72,6 +72,7 @@ static int open_session(struct session_thread *thread, struct error *err)
     if (!result.detached) {
         thread->status = sandbox_status_name(result.status);
         thread->error = result.error;
+        thread->start->denials = json_copy(result.denials);
         explain_failure(&result, err);
         return -1;
     }

@@ -201,6 +201,7 @@ int sessions_await(struct session_start *start, int gone, struct session *sessio
 
     if (status == 0 && sessions_open(session, start->id, err) == 0)
         return 0;
+    session->denials = TAKE(start->denials);
     if (err->code == (status == 0 ? ERROR_NOT_FOUND : ERROR_SESSION_ENDED))
         return fail(err, ERROR_CONFLICT, "the sandbox ended as soon as it had started");
     return -1;

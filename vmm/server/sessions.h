@@ -16,8 +16,9 @@ struct session {
     struct sandbox_entry entry;
     struct tenant *tenant; /* its owner */
     json_object *index;
-    bool is_stream;   /* see sessions_mark_stream() */
-    struct link hold; /* while this is open, the session does not go idle */
+    bool is_stream;       /* see sessions_mark_stream() */
+    struct link hold;     /* while this is open, the session does not go idle */
+    json_object *denials; /* as in a result, if sessions_await() failed on the policy's denial */
 };
 #define SESSION_NONE ((struct session){.entry = SANDBOX_ENTRY_NONE, .hold.fd = -1})
 void session_close(struct session *session);
@@ -74,6 +75,7 @@ struct session_start {
     char id[SANDBOX_ID_SIZE]; /* the rest is set by sessions_launch() */
     bool done;
     struct error failure;
+    json_object *denials; /* sessions_await() takes these */
 };
 
 /* Begins the attempt on a thread of its own. sessions_await() must follow, and reports any error.

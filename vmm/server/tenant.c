@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/pasted.h"
 #include "vmm/base/thread.h"
@@ -78,6 +79,16 @@ bool tenant_approves(const struct tenant *tenant, const struct tenant *asker)
             return true;
     }
     return false;
+}
+
+const struct policy *tenant_binding_policy(const struct tenant *tenant)
+{
+    return tenant->is_unrestricted ? NULL : tenant->policy;
+}
+
+const char *tenant_volume_owner(const struct tenant *tenant)
+{
+    return strcmp(tenant->id, PRIVATE_KEY) ? tenant->volume_owner : NULL;
 }
 
 static void key_table_free(struct key_table *table)
@@ -223,6 +234,58 @@ static int add_key(struct key_load *load, json_object *key, struct error *err)
     return status;
 }
 
+/* For the server's own checks, which always read a policy. */
+static struct shared_policy *describe_unrestricted(void)
+{
+    static const char *any[] = {"*", NULL};
+    const struct names all = {any, 1};
+    struct shared_policy *shared = memory_new(1, sizeof(*shared));
+
+    shared->holders = 1;
+    shared->policy = memory_new(1, sizeof(*shared->policy));
+    *shared->policy = (struct policy){.images = all,
+                                      .commands = all,
+                                      .pull = true,
+                                      .ports.allow = all,
+                                      .volumes.max = UINT32_MAX,
+                                      .sessions_max = UINT32_MAX};
+    return shared;
+}
+
+/* Takes `shared`. */
+static struct tenant *add_private_key(struct key_table *table, const char *id,
+                                      const struct sha256_digest *secret,
+                                      struct shared_policy *shared)
+{
+    struct tenant *tenant = memory_new(1, sizeof(*tenant));
+
+    *tenant = (struct tenant){
+        .policy = shared->policy, .shared = shared, .expires = INT64_MAX, .holders = 1};
+    snprintf(tenant->id, sizeof(tenant->id), "%s", id);
+    memcpy(tenant->name, tenant->id, sizeof(tenant->id));
+    memcpy(tenant->volume_owner, tenant->id, sizeof(tenant->id));
+    memcpy(tenant->secret, secret->hex, sizeof(tenant->secret));
+    return table->tenants[table->count++] = tenant;
+}
+
+static int add_private_keys(struct key_load *load, struct error *err)
+{
+    const struct key_sources *sources = load->sources;
+    struct shared_policy *policy = sources->policy_file
+                                       ? read_policy(load, sources->policy_file, err)
+                                       : describe_unrestricted();
+
+    if (!policy)
+        return -1;
+    add_private_key(&load->table, PRIVATE_KEY, &sources->private_key, policy)->is_unrestricted =
+        !sources->policy_file;
+    if (!(policy = read_policy(load, "", err)))
+        return -1;
+    add_private_key(&load->table, PRIVATE_APPROVER, &sources->private_approver, policy)->approves =
+        json_new_text_array((const char *const[]){PRIVATE_KEY, NULL});
+    return 0;
+}
+
 static int replace_tenants(const struct key_sources *sources, json_object *kept, struct error *err)
 {
     SCOPED_JSON json_object *keys =
@@ -233,7 +296,11 @@ static int replace_tenants(const struct key_sources *sources, json_object *kept,
 
     if (!keys)
         return -1;
-    load.table.tenants = memory_new(json_object_array_length(keys) + 1, sizeof(struct tenant *));
+    load.table.tenants = memory_new(json_object_array_length(keys) + 2, sizeof(struct tenant *));
+    if (*sources->private_key.hex && add_private_keys(&load, err) < 0) {
+        key_table_free(&load.table);
+        return -1;
+    }
     if (*sources->env_key.hex)
         status = add_key(&load, NULL, err);
     for (size_t i = 0; i < json_object_array_length(keys); i++) {

@@ -7,6 +7,10 @@
 
 /* The name and id of the key that comes from the environment. No key in a file has this id. */
 #define ENV_KEY "default"
+/* The same for a private server's keys: see private.h. All private servers use these ids, so they
+ * share task histories, snapshots and audit records. */
+#define PRIVATE_KEY "private"
+#define PRIVATE_APPROVER "private-approver"
 
 /* 0 is no quota. */
 struct quotas {
@@ -25,6 +29,8 @@ struct tenant {
     struct policy *policy;
     struct quotas quotas;
     bool admin; /* it may see and end every key's work, and manage keys */
+    /* It is the key of a private server that has no policy. `policy` then only describes that. */
+    bool is_unrestricted;
 
     struct shared_policy *shared;     /* holds `policy` */
     json_object *approves;            /* see tenant_approves() */
@@ -42,11 +48,18 @@ void tenant_release(struct tenant **tenant);
 /* Whether `tenant` may answer `asker`'s requests for approval. No key may answer its own. */
 bool tenant_approves(const struct tenant *tenant, const struct tenant *asker);
 
+/* The policy that decides the key's requests. NULL allows what `mayfly run` allows without one. */
+const struct policy *tenant_binding_policy(const struct tenant *tenant);
+/* Whose volumes the key uses. A private server's uses the command line's, whose owner is NULL. */
+const char *tenant_volume_owner(const struct tenant *tenant);
+
 /* Each of these may be left as zeros. */
 struct key_sources {
     const char *keys_file;
-    struct sha256_digest env_key; /* the hash of $MAYFLY_API_KEY */
-    const char *policy_file;      /* for keys that name none */
+    struct sha256_digest env_key;     /* the hash of $MAYFLY_API_KEY */
+    const char *policy_file;          /* for keys that name none */
+    struct sha256_digest private_key; /* the hashes of a private server's two keys */
+    struct sha256_digest private_approver;
 };
 
 /*

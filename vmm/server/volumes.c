@@ -90,7 +90,7 @@ int volumes_create(const struct http_call *call, const char *name, uint64_t size
     node_tag(id);
     if (usage_check_disk(call->tenant, err) < 0 || volume_create(&caller, id, name, size, err) < 0)
         return -1;
-    return volume_open(volume, call->tenant->volume_owner, name, err);
+    return volume_open(volume, tenant_volume_owner(call->tenant), name, err);
 }
 
 int volumes_check_grant(const struct http_call *call, const struct volume *volume, bool writes,

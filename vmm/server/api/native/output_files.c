@@ -50,7 +50,11 @@ static int end(struct tree_sink *sink, const struct tree_entry *entry, struct er
         return fail(err, ERROR_TOO_LARGE, "there are over %d files: use an archive",
                     OUTPUT_FILES_MAX);
     base64_append(&text, output_files->current.data, output_files->current.size);
-    json_append_text(output_files->contents, text.data ? text.data : "");
+    json_object *members = json_new_object();
+    json_set_text(members, "content_base64", text.data ? text.data : "");
+    if (entry->mode & S_IXUSR)
+        json_set_flag(members, "executable", true);
+    json_append(output_files->contents, members);
     output_files->size += output_files->current.size;
     buffer_free(&output_files->current);
     return 0;
@@ -71,7 +75,13 @@ void output_files_attach(const struct output_files *output_files, json_object *r
 {
     json_object *files = json_get(result, "files", json_type_array);
 
-    for (size_t i = 0; i < json_object_array_length(files); i++)
-        json_set(json_object_array_get_idx(files, i), "content_base64",
-                 json_object_get(json_object_array_get_idx(output_files->contents, i)));
+    for (size_t i = 0; i < json_object_array_length(files); i++) {
+        json_object *members = json_object_array_get_idx(output_files->contents, i);
+
+        if (!members)
+            break;
+        json_object_object_foreach (members, name, value) {
+            json_set(json_object_array_get_idx(files, i), name, json_object_get(value));
+        }
+    }
 }

@@ -12,6 +12,14 @@
 #define OUTPUT_ALWAYS_HELD (256 * KIB)
 #define FILE_MODE 0644
 
+static void upload_free(struct upload *upload)
+{
+    for (size_t i = 0; i < upload->entry_count; i++)
+        buffer_free(&upload->entries[i].content);
+    free(upload->entries);
+    buffer_free(&upload->content);
+}
+
 void run_request_free(struct run_request **freed)
 {
     SCOPED_FREE struct run_request *run_request = TAKE(*freed);
@@ -21,7 +29,7 @@ void run_request_free(struct run_request **freed)
     for (size_t i = 0; i < run_request->copy_path_count; i++)
         copy_path_close(&run_request->copy_paths[i]);
     for (size_t i = 0; i < run_request->upload_count; i++)
-        buffer_free(&run_request->uploads[i].content);
+        upload_free(&run_request->uploads[i]);
     free(run_request->copy_paths);
     free(run_request->uploads);
     free((void *)run_request->request.command);
@@ -94,7 +102,8 @@ static int add_returns(struct run_request *run_request, const struct tool *tool,
 static int build_copy_paths(struct run_request *run_request, struct error *err)
 {
     struct sandbox_request *request = &run_request->request;
-    const struct tool *tool = request->tool ? policy_tool(request->policy, request->tool) : NULL;
+    const struct tool *tool =
+        request->tool ? policy_tool(run_request->tenant->policy, request->tool) : NULL;
     const struct inline_file output = {.sink = &run_request->output_files.sink};
     const size_t wanted = text_list_length(run_request->collect);
 
@@ -103,8 +112,11 @@ static int build_copy_paths(struct run_request *run_request, struct error *err)
                    sizeof(*run_request->copy_paths));
     for (size_t i = 0; i < run_request->upload_count; i++) {
         const struct upload *file = &run_request->uploads[i];
-        const struct inline_file sent = {
-            .data = file->content.data, .size = file->content.size, .mode = file->mode};
+        const struct inline_file sent = {.data = file->content.data,
+                                         .size = file->content.size,
+                                         .mode = file->mode,
+                                         .entries = file->entries,
+                                         .entry_count = file->entry_count};
         if (add_copy_path(run_request, file->path, sent, err) < 0)
             return fail_within(err, "files");
     }
@@ -200,7 +212,7 @@ int run_request_complete(struct run_request *run_request, struct tenant *tenant,
     if (run_request_apply_fields(run_request, err) < 0)
         return -1;
     request->webhook = run_request->webhook ? &run_request->webhook_endpoint : NULL;
-    if (request->webhook && webhook_parse(run_request->webhook, request->policy,
+    if (request->webhook && webhook_parse(run_request->webhook, tenant->policy,
                                           &run_request->webhook_endpoint, err) < 0)
         return fail_within(err, "webhook");
     return node_check_task(request, err) < 0 ? -1 : build_copy_paths(run_request, err);

@@ -1,10 +1,12 @@
 /* A client's request for a run or a sandbox, read and checked. One thread at a time. */
 #pragma once
 
+#include "vmm/copy/inline_tree.h"
 #include "vmm/server/api/native/output_files.h"
 #include "vmm/server/front.h"
 
 #define RUN_REQUEST_FILES_MAX 10000
+#define RUN_REQUEST_ENTRIES_MAX 100000 /* of one folder */
 
 /* These are stored with runs, so their values are fixed. */
 enum request_kind {
@@ -66,7 +68,9 @@ const char *run_request_keep_text(struct run_request *run_request, const char *t
 struct upload {
     const char *path;
     struct buffer content;
-    mode_t mode;
+    mode_t mode;                  /* with S_IFDIR for a folder */
+    struct inline_entry *entries; /* of a folder */
+    size_t entry_count;
 };
 
 /* Adds an empty upload. Its address is valid until the next is added. */

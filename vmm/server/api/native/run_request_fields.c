@@ -5,6 +5,7 @@
 
 #include "vmm/base/base64.h"
 #include "vmm/base/json_list.h"
+#include "vmm/base/memory.h"
 #include "vmm/server/api/native/run_request.h"
 
 #define LIST_MAX 100000
@@ -176,6 +177,56 @@ static int read_file_member(struct upload *file, const char *name, json_object *
     return 0;
 }
 
+/* Reads the members of a file, or of a folder's entry that is one. */
+static int read_file_members(struct upload *file, json_object *item, struct error *err)
+{
+    json_object_object_foreach (item, name, value) {
+        if (read_file_member(file, name, value, err) < 0)
+            return fail_within(err, "%.80s", name);
+    }
+    return file->content.data ? 0 : fail_type(err, "given \"content_base64\" or \"content\"");
+}
+
+static int read_entry(struct inline_entry *entry, json_object *item, struct error *err)
+{
+    struct upload file = {.mode = S_IFREG | 0644};
+
+    entry->path = json_get_text(item, "path");
+    entry->target = json_get_text(item, "link");
+    if (!entry->path)
+        return fail_type(err, "an object with a \"path\"");
+    if (entry->target || json_get_flag(item, "folder")) {
+        entry->mode = entry->target ? S_IFLNK | 0777 : S_IFDIR | 0755;
+        return json_object_object_length(item) == 2 && (!entry->target || *entry->target)
+                   ? 0
+                   : fail_type(err, "a \"path\" with only a \"link\", or only \"folder\"");
+    }
+    const int status = read_file_members(&file, item, err);
+    entry->content = file.content;
+    entry->mode = file.mode;
+    return status;
+}
+
+static int read_folder(struct upload *folder, json_object *item, struct error *err)
+{
+    json_object *entries = json_get(item, "entries", json_type_array);
+    const size_t count = json_length(entries);
+
+    if (json_object_object_length(item) != 2)
+        return fail(err, ERROR_BAD_REQUEST, "a folder has only \"path\" and \"entries\"");
+    if (count > RUN_REQUEST_ENTRIES_MAX)
+        return fail(err, ERROR_TOO_LARGE, "a folder has over %d entries: use an archive",
+                    RUN_REQUEST_ENTRIES_MAX);
+    folder->mode = S_IFDIR | 0755;
+    folder->entries = memory_new(count + 1, sizeof(*folder->entries));
+    folder->entry_count = count;
+    for (size_t i = 0; i < count; i++) {
+        if (read_entry(&folder->entries[i], json_object_array_get_idx(entries, i), err) < 0)
+            return fail_within(err, "entry %zu", i);
+    }
+    return inline_tree_sort(folder->entries, count, err);
+}
+
 static int read_file(struct run_request *run_request, json_object *item, struct error *err)
 {
     const char *path = json_get_text(item, "path");
@@ -185,11 +236,8 @@ static int read_file(struct run_request *run_request, json_object *item, struct 
     struct upload *file = run_request_add_upload(run_request, path, err);
     if (!file)
         return -1;
-    json_object_object_foreach (item, name, value) {
-        if (read_file_member(file, name, value, err) < 0)
-            return fail_within(err, "%.80s", name);
-    }
-    return file->content.data ? 0 : fail_type(err, "given \"content_base64\" or \"content\"");
+    return json_get(item, "entries", json_type_array) ? read_folder(file, item, err)
+                                                      : read_file_members(file, item, err);
 }
 
 static int read_files(struct run_request *run_request, json_object *value, void *target,
@@ -303,7 +351,9 @@ int run_request_apply_fields(struct run_request *run_request, struct error *err)
         session_request_begin(&request->session);
     if (request->tool && !run_request->input.data)
         buffer_append(&run_request->input, "{}", 2);
-    if (!request->tool && !request->session.wanted && !request->image &&
+    const bool only_copies = run_request->kind == REQUEST_EXEC && !request->command &&
+                             (run_request->upload_count > 0 || run_request->collect);
+    if (!request->tool && !request->session.wanted && !request->image && !only_copies &&
         !(request->command && *request->command))
         return fail(err, ERROR_BAD_REQUEST,
                     "\"command\" is missing, such as [\"sh\", \"-c\", \"...\"]");

@@ -33,6 +33,8 @@ struct run_store {
 /* Call once, before the rest. */
 MUST_CHECK int run_stores_open(struct error *err);
 struct run_store *run_store_of(const struct tenant *tenant);
+/* Deletes a key's database, which no process may have open. */
+void run_store_delete(const struct tenant *tenant);
 /* Adds the files that this process has not seen, and makes those that have changed due. */
 void run_stores_scan(void);
 /* The head of a list that only grows. */

@@ -98,6 +98,18 @@ struct run_store *run_store_of(const struct tenant *tenant)
     return store_named(name);
 }
 
+void run_store_delete(const struct tenant *tenant)
+{
+    static const char *const suffixes[] = {"-wal", "-shm", "-journal", ""};
+    struct error ignored;
+    SCOPED_FD int runs = paths_open_state(FOLDER, &ignored);
+
+    for (size_t i = 0; runs >= 0 && i < ARRAY_LEN(suffixes); i++) {
+        SCOPED_FREE char *name = text_format("%s%s", run_store_of(tenant)->name, suffixes[i]);
+        unlinkat(runs, name, 0);
+    }
+}
+
 struct tenant *run_store_tenant(const struct run_store *store)
 {
     SCOPED_TENANT struct tenant *tenant = tenants_find(store->key_id);

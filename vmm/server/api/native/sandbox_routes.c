@@ -57,6 +57,19 @@ int sandbox_routes_find_to_manage(const struct http_call *call, bool is_snapshot
     return (session->entry.state == SANDBOX_SNAPSHOT) == is_snapshot ? 0 : -1;
 }
 
+/* The usual error, with the `denials` that a run's result would have. */
+static int reply_denied(const struct http_call *call, json_object *denials, const struct error *err)
+{
+    json_object *answer = json_new_object();
+
+    json_set_flag(answer, "ok", false);
+    json_set(answer, "error", control_error_json(err));
+    json_set(answer, "denials", json_object_get(denials));
+    front_set_status_headers(call->x, front_status(err));
+    exchange_reply_json(call->x, front_status(err), answer);
+    return 0;
+}
+
 int route_create_sandbox(struct http_call *call, struct error *err)
 {
     SCOPED_RUN_REQUEST struct run_request *asked =
@@ -72,7 +85,7 @@ int route_create_sandbox(struct http_call *call, struct error *err)
                         sandboxes_start_from(&request, &snapshot, &origin, err) < 0))
         return -1;
     if (sandboxes_create(call, &request, NULL, asked->fingerprint, &session, err) < 0)
-        return -1;
+        return json_length(session.denials) > 0 ? reply_denied(call, session.denials, err) : -1;
     return reply_with(call, 201, &session);
 }
 

@@ -34,7 +34,7 @@ int route_list_volumes(struct http_call *call, struct error *err)
     json_object *list =
         query_check(call->x, FIELDS(NULL), err) < 0
             ? NULL
-            : volume_list(call->tenant->volume_owner, call->tenant->admin, true, err);
+            : volume_list(tenant_volume_owner(call->tenant), call->tenant->admin, true, err);
 
     if (!list)
         return -1;
@@ -50,7 +50,8 @@ int route_get_volume(struct http_call *call, struct error *err)
     const char *owner;
 
     if (read_owner(call, &owner, err) < 0 ||
-        volume_open(&volume, owner ?: call->tenant->volume_owner, call->parameters[0], err) < 0)
+        volume_open(&volume, owner ?: tenant_volume_owner(call->tenant), call->parameters[0], err) <
+            0)
         return -1;
     exchange_reply_json(call->x, 200, volume_describe(&volume));
     return 0;
@@ -72,7 +73,7 @@ int route_export_volume(struct http_call *call, struct error *err)
     SCOPED_VOLUME struct volume volume = VOLUME_NONE;
 
     if (query_check(call->x, FIELDS(NULL), err) < 0 ||
-        volume_open(&volume, call->tenant->volume_owner, call->parameters[0], err) < 0)
+        volume_open(&volume, tenant_volume_owner(call->tenant), call->parameters[0], err) < 0)
         return -1;
     return volumes_transfer(call, &volume, VOLUME_EXPORT, err);
 }
@@ -85,7 +86,7 @@ int route_import_volume(struct http_call *call, struct error *err)
     if (strcasecmp(overwrite, "true") != 0 && strcasecmp(overwrite, "false") != 0)
         return fail(err, ERROR_BAD_REQUEST, "overwrite must be true or false");
     if (query_check(call->x, FIELDS("overwrite"), err) < 0 ||
-        volume_open(&volume, call->tenant->volume_owner, call->parameters[0], err) < 0 ||
+        volume_open(&volume, tenant_volume_owner(call->tenant), call->parameters[0], err) < 0 ||
         volumes_transfer(call, &volume,
                          strcasecmp(overwrite, "true") ? VOLUME_IMPORT : VOLUME_REPLACE, err) < 0)
         return -1;

@@ -1,0 +1,21 @@
+/*
+ * `mayfly serve --private`: a server for the one program that started it.
+ *
+ * The process forks. The child is the server. The parent, the watchdog, stops it when the program
+ * ends or standard input becomes readable, and then removes whatever it has left. The server cannot
+ * do that itself: it is confined, and it may be killed.
+ */
+#pragma once
+
+#include "vmm/server/listener.h"
+#include "vmm/server/options.h"
+
+/* Makes the server's two keys, and sets the options that --private implies. */
+void private_configure(struct serve_options *options);
+/* Chooses a socket unless --listen was given, and forks. Returns only in the server. Call it once
+ * the tenants are loaded, with the signals that stop the server blocked, and before any thread. */
+MUST_CHECK int private_start_watchdog(struct serve_options *options, struct error *err);
+
+/* The program waits for one of these two, as a line of JSON on standard output. */
+void private_report_ready(const struct listener *listener);
+void private_report_failure(const struct error *err);
