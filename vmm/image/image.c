@@ -35,6 +35,7 @@ int image_open(struct image *image, const char *name, struct error *err)
 int image_copy(struct image *copy, const struct image *image, struct error *err)
 {
     *copy = (struct image){.root = open(fd_path(image->root).text, O_RDONLY | O_CLOEXEC),
+                           .layers = layer_files_hold(image->layers),
                            .record = json_copy(image->record)};
     return copy->root < 0 ? fail_errno(err, "cannot open the image again")
                           : image_record_read(copy, err);
@@ -43,6 +44,7 @@ int image_copy(struct image *copy, const struct image *image, struct error *err)
 void image_close(struct image *image)
 {
     fd_close(&image->root);
+    layer_files_release(&image->layers);
     json_release(&image->record);
     *image = IMAGE_NONE;
 }

@@ -2,15 +2,17 @@
 #pragma once
 
 #include "vmm/base/json.h"
+#include "vmm/base/layer_files.h"
 
 #define IMAGE_DEFAULT "default"
 
 /* Strings and arrays are borrowed from `record`. Whatever the image does not set is NULL. */
 struct image {
-    int root;                /* the SquashFS file, read-only */
-    const char *digest;      /* "sha256:..." of that file */
-    json_object *env;        /* an array of "NAME=VALUE" */
-    json_object *entrypoint; /* arrays of strings */
+    int root; /* read-only: the only layer, or else the stack file that lists them */
+    const struct layer_files *layers; /* NULL if `root` is the only layer */
+    const char *digest;               /* "sha256:..." of `root` */
+    json_object *env;                 /* an array of "NAME=VALUE" */
+    json_object *entrypoint;          /* arrays of strings */
     json_object *cmd;
     const char *user; /* USER[:GROUP], as names or numbers */
     const char *workdir;

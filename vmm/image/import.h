@@ -13,8 +13,9 @@ struct image_options {
     bool show_progress;    /* if stderr is a terminal */
     const char *owner;     /* makes the image private (private.h); or NULL */
     /* The most that `owner` may store, or 0 for no limit. To stay within it, the owner's build
-     * cache is dropped first. If that is not enough, the error is ERROR_TOO_LARGE. */
+     * cache is dropped first. If that is not enough, the error is ERROR_QUOTA_EXCEEDED. */
     uint64_t quota;
+    const int *cancel; /* or NULL. Once it is readable, a pull fails with ERROR_INTERRUPTED. */
     /* Called with a warning about anything left out of the image. May be NULL. */
     void (*notice)(const char *message);
 };

@@ -42,6 +42,11 @@ MUST_CHECK json_object *image_config(const struct image *image);
 /* Replaces the settings of an open image with a config of that form. The warm-up stays. */
 MUST_CHECK int image_configure(struct image *image, json_object *config, struct error *err);
 
+/* Opens the stored files that `record` names, which is how an open image passes to another process.
+ * It writes nothing. The record may be malformed, but whoever wrote it gets any layer whose digest
+ * they know: never pass one from a client. */
+MUST_CHECK int image_open_record(struct image *image, json_object *record, struct error *err);
+
 /* Stores `image` under `name`, with its settings and options->settings over them. Returns the
  * record, as the functions of import.h do. */
 MUST_CHECK json_object *image_give_name(const char *name, const struct image *image,

@@ -92,8 +92,12 @@ int image_store_open(struct image *image, const char *name, struct error *err)
         if (image_record_load(image, record, err) < 0)
             break;
         image->root = open_stored(BLOBS, blob_file(image_digest_hex(image->digest)).text, err);
-        if (image->root >= 0 && check_size(image, err) == 0)
-            return 0;
+        if (image->root >= 0 && check_size(image, err) == 0) {
+            SCOPED_FD int blobs = open_stored(BLOBS, "", err);
+
+            if (blobs >= 0 && layer_files_open(&image->layers, image->root, blobs, err) == 0)
+                return 0;
+        }
         if (image->root >= 0 || errno != ENOENT)
             break;
     }
