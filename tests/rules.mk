@@ -112,7 +112,8 @@ test-e2e: e2e-programs
 	@tests/run
 
 SOURCES = $(shell find vmm virtio guest-agent images tools tests .ci -type f \
-	-not -path '*/__pycache__/*' 2>/dev/null)
+	-not -path '*/__pycache__/*' -not -path '*/node_modules/*' \
+	-not -path 'tools/clients/python/build/*' 2>/dev/null)
 C_FILES = $(filter %.c %.h,$(SOURCES))
 PYTHON_FILES = $(filter %.py,$(SOURCES)) tools/lab
 SHELL_FILES = $(shell grep -lE '^#(!.*[/ ](ba)?sh$$| shellcheck shell)' \
@@ -151,7 +152,7 @@ lint-c: $(patsubst %.c,$(B)/tidy/%.ok,$(filter %.c,$(C_FILES)))
 lint-scripts:
 	@shellcheck --external-sources $(SHELL_FILES)
 	@$(PYTHON) -m flake8 $(PYTHON_FILES)
-	@$(PYTHON) -m mypy --strict --cache-dir=$(B)/mypy $(filter-out tests/%,$(PYTHON_FILES))
+	@$(PYTHON) -m mypy --strict --cache-dir=$(B)/mypy $(filter-out tests/% tools/clients/%,$(PYTHON_FILES))
 
 format:
 	clang-format -i $(C_FILES)
