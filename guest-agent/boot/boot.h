@@ -13,6 +13,9 @@
 /* Makes the image the root, under a writable layer, with the usual mounts. Returns that layer:
  * overlayfs's upper folder, which starts empty. */
 MUST_CHECK int boot_mount_root(struct error *err);
+/* Mounts the image, read-only, on the new folder /image. Returns the folders that hold its layers,
+ * as overlayfs's `lowerdir` lists them. The caller frees that. Call it when /dev is mounted. */
+MUST_CHECK char *image_mount(struct error *err);
 /* Whether a path, relative to the root, is a file that the agent lays over the image's. */
 bool boot_supplies(const char *path);
 /* Whether it is a folder that is there only to hold such files. */

@@ -1,6 +1,6 @@
 /*
- * The root file system, an overlay of three layers. From the top: the sandbox's changes, on the
- * scratch disk; the agent's few files and mount points, in memory; and the image.
+ * The root file system, an overlay. From the top: the sandbox's changes, on the scratch disk; the
+ * agent's few files and mount points, in memory; and the image's layers.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -29,7 +29,6 @@ struct mount_point {
 
 static const struct mount_point layers[] = {
     {"devtmpfs", "/dev", "devtmpfs", 0, NULL},
-    {"/dev/vda", "/image", "squashfs", MS_RDONLY, NULL},
     /* Nothing here outlives the VM, and background work would be redone by every clone. */
     {"/dev/vdb", "/scratch", "ext4", 0,
      "nobarrier,noinit_itable,no_prefetch_block_bitmaps,noauto_da_alloc"},
@@ -38,10 +37,10 @@ static const struct mount_point layers[] = {
 
 /* redirect_dir lets the image's folders be renamed, xino gives all files one st_dev, and volatile
  * makes fsync free. With index or metacopy, the upper folder would not hold every change. */
-static const struct mount_point overlay = {
-    "overlay", "/merged", "overlay", 0,
-    "lowerdir=/supplied:/image,upperdir=/scratch/upper,workdir=/scratch/work,"
-    "redirect_dir=on,xino=on,index=off,metacopy=off,volatile"};
+#define OVERLAY_OPTIONS \
+    "lowerdir=/supplied:%s,upperdir=/scratch/upper,workdir=/scratch/work," \
+    "redirect_dir=on,xino=on,index=off,metacopy=off,volatile"
+#define MERGED "/merged"
 
 static const struct mount_point system_mounts[] = {
     {"proc", "/proc", "proc", RESTRICTED, NULL},
@@ -189,11 +188,21 @@ static int prepare_layers(bool *is_new, struct error *err)
     return 0;
 }
 
+static int mount_overlay(bool *is_new, struct error *err)
+{
+    SCOPED_FREE char *image_layers = image_mount(err);
+
+    if (!image_layers || prepare_layers(is_new, err) < 0)
+        return -1;
+    SCOPED_FREE char *options = text_format(OVERLAY_OPTIONS, image_layers);
+    return mount_all(&(struct mount_point){"overlay", MERGED, "overlay", 0, options}, 1, err);
+}
+
 /* After a plain chroot, the kernel would refuse to make user namespaces. */
 static int switch_root(struct error *err)
 {
     unlink("/init");
-    if (chdir(overlay.target) < 0 || mount(".", "/", NULL, MS_MOVE, NULL) < 0 || chroot(".") < 0 ||
+    if (chdir(MERGED) < 0 || mount(".", "/", NULL, MS_MOVE, NULL) < 0 || chroot(".") < 0 ||
         chdir("/") < 0)
         return fail_errno(err, "cannot switch to the root file system");
     return 0;
@@ -220,8 +229,7 @@ int boot_mount_root(struct error *err)
     bool is_new = false;
 
     umask(0);
-    if (mount_all(layers, ARRAY_LEN(layers), err) < 0 || prepare_layers(&is_new, err) < 0 ||
-        mount_all(&overlay, 1, err) < 0)
+    if (mount_all(layers, ARRAY_LEN(layers), err) < 0 || mount_overlay(&is_new, err) < 0)
         return -1;
     SCOPED_FD int upper = open("/scratch/upper", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (upper < 0)

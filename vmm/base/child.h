@@ -6,7 +6,7 @@
 
 #include "vmm/base/error.h"
 
-#define CHILD_FDS_MAX 64
+#define CHILD_FDS_MAX 160
 
 struct child {
     pid_t pid;

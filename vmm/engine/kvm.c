@@ -31,6 +31,7 @@ static int launch_on_kvm(const struct vm_spec *spec, struct monitor_launch *laun
     launch->config.can_save = launch->config.wants_page_map || makes_template;
     launch->fds[MONITOR_FD_KVM] = kvm;
     launch->fds[MONITOR_FD_ROOT] = spec->root;
+    launch->layers = spec->layers;
     if (kvm < 0 || (spec->snapshot && snapshot_hand_over(spec->snapshot, launch, err) < 0))
         return -1;
     return monitor_start(monitor, launch, err);
@@ -121,7 +122,7 @@ static int run_warm_up(void *context, struct error *err)
 static int build_warm_template(const struct vm_spec *spec, int fd, struct error *err)
 {
     const struct vm_spec cold = {
-        .vm_size = spec->vm_size, .root = spec->root, .cold = true, .can_save = true};
+        .vm_size = spec->vm_size, .root = spec->root, .layers = spec->layers, .cold = true, .can_save = true};
     SCOPED_VM struct vm *vm = vm_start(&engine_kvm, &cold, err);
 
     if (!vm)

@@ -17,7 +17,10 @@
 #include "vmm/base/message.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/room.h"
+#include "vmm/engine/root_disk.h"
 #include "vmm/jail/jail.h"
+
+_Static_assert(MONITOR_FD_COUNT + LAYERS_MAX <= JAIL_FDS_MAX, "a monitor gets every layer");
 
 #define QUOTE_MAX 200
 #define START_TIME_LIMIT (60 * SECOND)
@@ -76,25 +79,32 @@ int monitor_start(struct monitor *monitor, const struct monitor_launch *launch, 
 {
     static const char *const argv[] = {"mayfly-monitor", NULL};
     char program[PATH_MAX];
-    int fds[MONITOR_FD_COUNT];
+    struct monitor_config config = launch->config;
+    int fds[MONITOR_FD_COUNT + LAYERS_MAX];
+    SCOPED_FD int index = -1;
     int ends[2];
 
-    if (paths_shipped(argv[0], program, err) < 0)
+    if (paths_shipped(argv[0], program, err) < 0 ||
+        root_disk_describe(launch->fds[MONITOR_FD_ROOT], launch->layers, &config, &index, err) < 0)
         return -1;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot start the monitor");
     monitor->control = ends[0];
     SCOPED_FD int theirs = ends[1];
-    if (message_send(monitor->control, &launch->config, sizeof(launch->config), NULL, 0) < 0)
+    if (message_send(monitor->control, &config, sizeof(config), NULL, 0) < 0)
         return fail_errno(err, "cannot start the monitor");
 
-    memcpy(fds, launch->fds, sizeof(fds));
+    memcpy(fds, launch->fds, sizeof(launch->fds));
     fds[MONITOR_FD_CONTROL] = theirs;
+    if (launch->layers) {
+        fds[MONITOR_FD_ROOT] = index;
+        memcpy(fds + MONITOR_FD_COUNT, launch->layers->fds, launch->layers->count * sizeof(*fds));
+    }
     const struct jail_spec jail = {
         .program = program,
         .argv = argv,
         .fds = fds,
-        .fd_count = ARRAY_LEN(fds),
+        .fd_count = MONITOR_FD_COUNT + layer_files_count(launch->layers),
         /* A template is the largest file that it writes: the disk, the memory, then the machine's
          * state. */
         .file_size_max =

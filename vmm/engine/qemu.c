@@ -137,6 +137,7 @@ int qemu_start_monitor(const struct vm_spec *spec, int scratch, const struct mes
     struct monitor_launch launch = monitor_launch_for(MONITOR_VHOST_USER, &spec->vm_size);
 
     launch.fds[MONITOR_FD_ROOT] = spec->root;
+    launch.layers = spec->layers;
     launch.fds[MONITOR_FD_SCRATCH] = scratch;
     launch.fds[MONITOR_FD_CONSOLE] = sockets->fds[0];
     for (int i = 0; i < DEVICE_COUNT; i++)

@@ -12,7 +12,7 @@
 #include "vmm/base/error.h"
 #include "vmm/jail/seccomp.h"
 
-#define JAIL_FDS_MAX 16
+#define JAIL_FDS_MAX CHILD_FDS_MAX
 #define JAIL_WORKSPACE "/run"
 
 enum jail_layer {

@@ -48,7 +48,7 @@ enum monitor_fd {
     MONITOR_FD_INITRAMFS,
     MONITOR_FD_CONSOLE,    /* a socket on which QEMU writes the kernel's messages, and its own */
     MONITOR_FD_VHOST_USER, /* a socket for each device, by enum device_index */
-    MONITOR_FD_COUNT = MONITOR_FD_VHOST_USER + DEVICE_COUNT,
+    MONITOR_FD_COUNT = MONITOR_FD_VHOST_USER + DEVICE_COUNT, /* an image's layers follow */
 };
 
 /* A part of a snapshot's file. */
@@ -63,6 +63,8 @@ struct saved_extent {
     uint64_t size;
     uint64_t position;
 };
+/* In the root disk's index, a position has its file's descriptor from this bit up. */
+#define EXTENT_FILE_SHIFT 48
 
 struct monitor_config {
     uint32_t mode;
@@ -77,8 +79,10 @@ struct monitor_config {
     uint32_t wants_page_map;       /* see page_map.h */
     uint32_t has_snapshot;         /* in any mode, the scratch disk starts as the snapshot's */
     uint32_t lacks_template;       /* a clone of a snapshot that has all of its memory */
-    struct saved_range disk_index; /* these two are arrays of saved_extent */
+    struct saved_range disk_index; /* these three are arrays of saved_extent */
     struct saved_range memory_index;
+    struct saved_range root_index; /* in MONITOR_FD_ROOT, if the root disk joins layers */
+    uint64_t root_size;
     struct saved_range state;
     char command_line[512];
 };

@@ -1,7 +1,5 @@
 #include "vmm/monitor/disks.h"
 
-#include <sys/stat.h>
-
 #include "vmm/base/fd.h"
 #include "vmm/monitor/saved.h"
 
@@ -11,14 +9,12 @@ int disks_init(const struct monitor_config *config, struct virtio_block *root,
     const bool in_template = config->mode == MONITOR_TEMPLATE || config->mode == MONITOR_CLONE;
     const int base = in_template ? MONITOR_FD_TEMPLATE : MONITOR_FD_SCRATCH;
     const int overlay = config->mode == MONITOR_CLONE ? MONITOR_FD_SCRATCH : base;
-    struct stat image;
 
-    if (fstat(MONITOR_FD_ROOT, &image) < 0)
-        return fail_errno(err, "cannot measure the image");
-    if (virtio_block_init(root, (uint64_t)image.st_size, MONITOR_FD_ROOT, -1, err) < 0)
+    if (virtio_block_init(root, config->root_size, MONITOR_FD_ROOT, -1, err) < 0 ||
+        virtio_block_init(scratch, config->disk, base, overlay, err) < 0)
         return -1;
-    if (virtio_block_init(scratch, config->disk, base, overlay, err) < 0)
-        return -1;
+    if (saved_root.count)
+        root->read_base = saved_read_root;
     if (config->has_snapshot)
         scratch->read_base = saved_read_disk;
     else if (config->can_save && saved_list_disk(base, config->disk) < 0)

@@ -10,9 +10,10 @@
 
 struct saved_pages saved_disk;
 struct saved_pages saved_memory;
+struct saved_pages saved_root;
 
 /* The bounds are checked again, since the file could have changed after the engine read it. */
-static int load_index(struct saved_pages *pages, struct saved_range index, uint64_t limit)
+static int load_index(struct saved_pages *pages, int fd, struct saved_range index, uint64_t limit)
 {
     const size_t count = index.size / sizeof(*pages->extents);
     struct saved_extent *extents = calloc(count + 1, sizeof(*extents));
@@ -20,7 +21,7 @@ static int load_index(struct saved_pages *pages, struct saved_range index, uint6
 
     *pages = (struct saved_pages){extents, count};
     if (!extents ||
-        fd_read_at(MONITOR_FD_SNAPSHOT, extents, count * sizeof(*extents), index.offset) < 0)
+        fd_read_at(fd, extents, count * sizeof(*extents), index.offset) < 0)
         return -1;
     for (const struct saved_extent *each = extents; each < extents + count; each++) {
         if (each->start < next || each->start > limit || each->size > limit - each->start) {
@@ -34,9 +35,11 @@ static int load_index(struct saved_pages *pages, struct saved_range index, uint6
 
 int saved_open(const struct monitor_config *config, struct error *err)
 {
+    if (load_index(&saved_root, MONITOR_FD_ROOT, config->root_index, config->root_size) < 0)
+        return fail_errno(err, "cannot read the index of the image's layers");
     if (config->has_snapshot &&
-        (load_index(&saved_disk, config->disk_index, config->disk) < 0 ||
-         load_index(&saved_memory, config->memory_index, config->memory) < 0))
+        (load_index(&saved_disk, MONITOR_FD_SNAPSHOT, config->disk_index, config->disk) < 0 ||
+         load_index(&saved_memory, MONITOR_FD_SNAPSHOT, config->memory_index, config->memory) < 0))
         return fail_errno(err, "cannot read the snapshot's index");
     return 0;
 }
@@ -79,11 +82,11 @@ const struct saved_extent *saved_find(const struct saved_pages *pages, uint64_t 
     return low < pages->count ? &pages->extents[low] : NULL;
 }
 
-static int read_disk_part(uint64_t offset, uint8_t *data, size_t size)
+static int read_part(const struct saved_pages *pages, uint64_t offset, uint8_t *data, size_t size)
 {
     for (size_t done = 0, run; done < size; done += run) {
         const uint64_t at = offset + done;
-        const struct saved_extent *extent = saved_find(&saved_disk, at);
+        const struct saved_extent *extent = saved_find(pages, at);
 
         if (!extent || extent->start > at) {
             run = extent ? MIN(size - done, extent->start - at) : size - done;
@@ -91,8 +94,19 @@ static int read_disk_part(uint64_t offset, uint8_t *data, size_t size)
             continue;
         }
         run = MIN(size - done, extent->start + extent->size - at);
-        if (fd_read_at(MONITOR_FD_SNAPSHOT, data + done, run,
-                       extent->position + (at - extent->start)) < 0)
+        const uint64_t position = extent->position + (at - extent->start);
+        const int fd =
+            pages == &saved_root ? (int)(position >> EXTENT_FILE_SHIFT) : MONITOR_FD_SNAPSHOT;
+        if (fd_read_at(fd, data + done, run, position % (UINT64_C(1) << EXTENT_FILE_SHIFT)) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+static int read_span(const struct saved_pages *pages, uint64_t offset, struct virtio_span data)
+{
+    for (size_t i = 0; i < data.count; offset += data.parts[i++].iov_len) {
+        if (read_part(pages, offset, data.parts[i].iov_base, data.parts[i].iov_len) < 0)
             return -1;
     }
     return 0;
@@ -100,11 +114,12 @@ static int read_disk_part(uint64_t offset, uint8_t *data, size_t size)
 
 int saved_read_disk(uint64_t offset, struct virtio_span data)
 {
-    for (size_t i = 0; i < data.count; offset += data.parts[i++].iov_len) {
-        if (read_disk_part(offset, data.parts[i].iov_base, data.parts[i].iov_len) < 0)
-            return -1;
-    }
-    return 0;
+    return read_span(&saved_disk, offset, data);
+}
+
+int saved_read_root(uint64_t offset, struct virtio_span data)
+{
+    return read_span(&saved_root, offset, data);
 }
 
 int saved_read_state(const struct monitor_config *config, void *data, size_t size, uint64_t offset,

@@ -1,5 +1,5 @@
-/* The snapshot that a VM starts from. The engine has checked its checksums and indexes, but what
- * its pages and its machine's state say is hostile. */
+/* The snapshot and the layers that a VM starts from. The engine has checked a snapshot's checksums
+ * and indexes, but what its pages and its machine's state say is hostile. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,8 +15,9 @@ struct saved_pages {
 /* With no snapshot they are empty, unless saved_list_disk() is called. */
 extern struct saved_pages saved_disk;
 extern struct saved_pages saved_memory;
+extern struct saved_pages saved_root; /* empty for a flat image: see vmm/engine/root_disk.h */
 
-/* Loads the two indexes. */
+/* Loads the three indexes. */
 MUST_CHECK int saved_open(const struct monitor_config *config, struct error *err);
 
 /* Makes saved_disk list where a sparse file has data in its first `size` bytes, so that a save need
@@ -26,9 +27,10 @@ MUST_CHECK int saved_list_disk(int fd, uint64_t size);
 /* The first extent that ends after `offset`, or NULL. */
 const struct saved_extent *saved_find(const struct saved_pages *pages, uint64_t offset);
 
-/* The snapshot's disk, which is zeros between its extents. It uses only calls that every filter
- * allows, and fails with -1 and errno. */
+/* The snapshot's disk and the layers' disk, which are zeros between their extents. These use only
+ * calls that every filter allows, and fail with -1 and errno. */
 MUST_CHECK int saved_read_disk(uint64_t offset, struct virtio_span data);
+MUST_CHECK int saved_read_root(uint64_t offset, struct virtio_span data);
 
 /* Reads from `offset` in the machine's state: the snapshot's, or with none the template's. */
 MUST_CHECK int saved_read_state(const struct monitor_config *config, void *data, size_t size,
