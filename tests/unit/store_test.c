@@ -15,6 +15,7 @@
 #include "vmm/monitor/control.h"
 #include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/keep.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/supervisor/snapshot_writer.h"
 
@@ -332,7 +333,7 @@ static void a_supervisor_cannot_choose_its_snapshots_note(UNUSED void **state)
                                         "'note':{'index':{'snapshot_name':'other/n'}}}");
     assert_int_equal(control_put_request(&supervisor, "snapshot", request, &err), 0);
     assert_int_equal(link_flush(&supervisor, &err), 0);
-    snapshot_writer_serve(entry->spec, entry->folder, monitor, ends[1], -1, -1);
+    snapshot_writer_serve(entry->spec, entry->folder, monitor, ends[1], -1, NULL, -1);
 
     assert_int_equal(store_open(&made, "b", &err), 0);
     SCOPED_JSON json_object *note = store_note(&made, &err);
@@ -425,20 +426,20 @@ static void an_image_is_pinned_only_if_it_has_its_digest(UNUSED void **state)
     assert_int_equal(fstat(image, &info), 0);
     snprintf(digest, sizeof(digest), "sha256:%s", sha256_of("image", 5).hex);
     json_set_text(spec_part(first->spec, "vm"), "image_digest", digest);
-    image_stamp_set(first->spec, &info);
+    image_stamp_set(first->spec, &(struct image_stamp){.root = file_stamp_of(&info)});
     assert_int_equal(store_write(first->folder, STORE_SPEC, first->spec, &err), 0);
 
-    assert_int_equal(keep_pin_image(first->spec, junk, first->folder, &err), -1);
+    assert_int_equal(pinned_image_complete(first->spec, junk, NULL, first->folder, &err), -1);
     assert_true(err.code == ERROR_IMAGE_CHANGED && !store_has(first->folder, STORE_IMAGE));
-    assert_int_equal(keep_pin_image(first->spec, image, first->folder, &err), 0);
+    assert_int_equal(pinned_image_complete(first->spec, image, NULL, first->folder, &err), 0);
     const struct sandbox_entry *second = create("{'id':'b'}");
-    assert_int_equal(keep_pin_image(first->spec, -1, second->folder, &err), 0);
+    assert_int_equal(pinned_image_complete(first->spec, -1, NULL, second->folder, &err), 0);
     assert_int_equal(pin_of(first).st_nlink, 2);
 
     /* A copy that has been written to since is not shared. */
     assert_int_equal(utimensat(first->folder, STORE_IMAGE, (struct timespec[]){{0}, {0}}, 0), 0);
     const struct sandbox_entry *third = create("{'id':'c'}");
-    assert_int_equal(keep_pin_image(first->spec, image, third->folder, &err), 0);
+    assert_int_equal(pinned_image_complete(first->spec, image, NULL, third->folder, &err), 0);
     assert_int_equal(pin_of(third).st_nlink, 1);
 }
 

@@ -131,3 +131,11 @@ struct layer_name layer_name(const struct stack_layer *layer)
     memcpy(name.text + 2 * SHA256_SIZE, LAYER_SUFFIX, sizeof(LAYER_SUFFIX));
     return name;
 }
+
+struct layer_digest layer_digest(const struct stack_layer *layer)
+{
+    struct layer_digest digest;
+
+    hex_encode(stpcpy(digest.text, "sha256:"), layer->sha256, SHA256_SIZE);
+    return digest;
+}

@@ -49,3 +49,9 @@ struct layer_name {
     char text[2 * SHA256_SIZE + sizeof(LAYER_SUFFIX)];
 };
 struct layer_name layer_name(const struct stack_layer *layer);
+
+/* Its SHA-256, spelt as an image's digest is. */
+struct layer_digest {
+    char text[sizeof("sha256:") + 2 * SHA256_SIZE];
+};
+struct layer_digest layer_digest(const struct stack_layer *layer);

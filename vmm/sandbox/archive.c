@@ -1,6 +1,7 @@
 #include "vmm/sandbox/archive.h"
 
 #include <string.h>
+#include <sys/stat.h>
 
 #include "vmm/base/buffer.h"
 #include "vmm/base/fd.h"
@@ -11,7 +12,9 @@
 #include "vmm/sandbox/spec.h"
 
 #define MAGIC "mayfly snapshot "
-#define VERSION "1"
+/* An export of a flat image stays readable by releases that know no layers. */
+#define VERSION_FLAT "1"
+#define VERSION_LAYERED "2"
 /* An image's record may take half of this. */
 #define HEADER_MAX (2 * MIB)
 #define IMAGE_SIZE_MAX (64 * GIB)
@@ -45,8 +48,13 @@ int archive_write_header(int file, const struct archive_header *header, struct e
     for (size_t i = 0; i < PART_COUNT; i++)
         json_set_int(sizes, part_names[i], (int64_t)header->sizes[i]);
     json_set(about, "sizes", sizes);
+    if (header->layer_count > 0)
+        json_set(about, "layers", json_new_array());
+    for (size_t i = 0; i < header->layer_count; i++)
+        json_append(json_get(about, "layers", json_type_array),
+                    json_object_new_int64((int64_t)header->layer_sizes[i]));
     const char *line = json_format(about, false, &size);
-    buffer_printf(&text, MAGIC VERSION "\n%s\n%s\n", line, sha256_of(line, size).hex);
+    buffer_printf(&text, MAGIC "%s\n%s\n%s\n", header->layer_count ? VERSION_LAYERED : VERSION_FLAT, line, sha256_of(line, size).hex);
     return fd_write_all(file, text.data, text.size) < 0 ? fail_errno(err, "cannot write the file")
                                                         : 0;
 }
@@ -67,7 +75,7 @@ static int read_line(int file, struct buffer *line, size_t limit, struct error *
     return 0;
 }
 
-static int read_magic(int file, struct error *err)
+static int read_magic(int file, bool *is_layered, struct error *err)
 {
     SCOPED_BUFFER struct buffer line = {0};
     const int found = read_line(file, &line, 2 * strlen(MAGIC), err);
@@ -78,7 +86,8 @@ static int read_magic(int file, struct error *err)
         return fail(err, ERROR_BAD_SNAPSHOT,
                     "it is not a file from 'mayfly snapshot export'. If it was compressed since, "
                     "decompress it first");
-    if (line.size != strlen(MAGIC VERSION) || strcmp(line.data, MAGIC VERSION) != 0)
+    *is_layered = !strcmp(line.data, MAGIC VERSION_LAYERED);
+    if (line.size != strlen(line.data) || !(*is_layered || !strcmp(line.data, MAGIC VERSION_FLAT)))
         return fail(err, ERROR_INCOMPATIBLE_SNAPSHOT, "it is from a later release of mayfly");
     return 0;
 }
@@ -121,6 +130,33 @@ static int read_sizes(struct archive_header *header, struct error *err)
     return 0;
 }
 
+uint64_t archive_image_size(const struct archive_header *header)
+{
+    uint64_t size = header->sizes[PART_IMAGE];
+
+    for (size_t i = 0; i < header->layer_count; i++)
+        size += header->layer_sizes[i];
+    return size;
+}
+
+static int read_layer_sizes(struct archive_header *header, struct error *err)
+{
+    json_object *sizes = json_get(header->storage, "layers", json_type_array);
+    const size_t count = json_length(sizes);
+
+    if (count < 2 || count > LAYERS_MAX)
+        return fail_damaged(err, "the number of its layers");
+    for (size_t i = 0; i < count; i++) {
+        json_object *item = json_object_array_get_idx(sizes, i);
+        const int64_t size = json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : 0;
+
+        if (size <= 0 || (uint64_t)size > IMAGE_SIZE_MAX - archive_image_size(header))
+            return fail(err, ERROR_BAD_SNAPSHOT, "the size of the file's layers is out of range");
+        header->layer_sizes[header->layer_count++] = (uint64_t)size;
+    }
+    return 0;
+}
+
 static bool is_text_or_null(json_object *about, const char *key)
 {
     const char *text = json_get_text(about, key);
@@ -155,9 +191,10 @@ int archive_read_header(int file, struct archive_header *header, struct error *e
 {
     SCOPED_BUFFER struct buffer line = {0};
     SCOPED_BUFFER struct buffer checksum = {0};
+    bool is_layered;
 
     *header = (struct archive_header){0};
-    if (read_magic(file, err) < 0)
+    if (read_magic(file, &is_layered, err) < 0)
         return -1;
     int found = read_line(file, &line, HEADER_MAX, err);
     if (found > 0)
@@ -167,7 +204,9 @@ int archive_read_header(int file, struct archive_header *header, struct error *e
     if (!found || strcmp(checksum.data, sha256_of(line.data, line.size).hex) != 0 ||
         !(header->storage = json_parse_object(line.data, line.size, err)))
         return fail_damaged(err, "its header");
-    return read_members(header, err);
+    if (read_members(header, err) < 0)
+        return -1;
+    return is_layered ? read_layer_sizes(header, err) : 0;
 }
 
 int archive_write_part(struct hashed_copy *copy, uint64_t size, struct error *err)
@@ -176,6 +215,57 @@ int archive_write_part(struct hashed_copy *copy, uint64_t size, struct error *er
         return -1;
     if (fd_write_all(copy->to, copy->digest.bytes, SHA256_SIZE) < 0)
         return fail_errno(err, "cannot write %s", copy->to_name);
+    return 0;
+}
+
+static int write_file(int file, int from, uint64_t size, const char *digest, struct error *err)
+{
+    struct hashed_copy copy = {from, file, "the snapshot", "the file", .from_start = true};
+
+    if (hashed_copy(&copy, size, err) < 0)
+        return -1;
+    if (digest && !hashed_copy_has_digest(&copy, digest))
+        return fail(err, ERROR_BAD_SNAPSHOT, "the snapshot's image is damaged");
+    if (fd_write_all(file, copy.digest.bytes, SHA256_SIZE) < 0)
+        return fail_errno(err, "cannot write the file");
+    return 0;
+}
+
+int archive_write(int file, const struct origin_vm *origin, int flat, struct error *err)
+{
+    const struct image *image = &origin->image;
+    json_object *settings = spec_part(origin->spec, "settings");
+    const int parts[PART_COUNT] = {flat, image->root, origin->baseline};
+    struct archive_header header = {.vm_size = spec_vm_size(spec_part(origin->spec, "vm")),
+                                    .image_name = json_get_text(origin->spec, "image"),
+                                    .image_record = image->record,
+                                    .user = json_get_text(settings, "user"),
+                                    .workdir = json_get_text(settings, "workdir")};
+    struct layer_stack stack;
+
+    for (size_t i = 0; i < PART_COUNT; i++) {
+        struct stat info = {0};
+
+        if (parts[i] >= 0 && fstat(parts[i], &info) < 0)
+            return fail_errno(err, "cannot read the snapshot");
+        header.sizes[i] = (uint64_t)info.st_size;
+    }
+    if (layer_stack_read(&stack, image->root, err) < 0)
+        return -1;
+    header.layer_count = MIN(stack.count, layer_files_count(image->layers));
+    for (size_t i = 0; i < header.layer_count; i++)
+        header.layer_sizes[i] = stack.layers[i].size;
+    if (archive_write_header(file, &header, err) < 0)
+        return -1;
+    for (size_t i = 0; i < PART_COUNT; i++) {
+        if (write_file(file, parts[i], header.sizes[i], i == PART_IMAGE ? image->digest : NULL, err) < 0)
+            return -1;
+    }
+    for (size_t i = 0; i < header.layer_count; i++) {
+        if (write_file(file, image->layers->fds[i], header.layer_sizes[i],
+                       layer_digest(&stack.layers[i]).text, err) < 0)
+            return -1;
+    }
     return 0;
 }
 

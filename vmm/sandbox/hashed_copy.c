@@ -1,11 +1,22 @@
 #include "vmm/sandbox/hashed_copy.h"
 
+#include <errno.h>
 #include <string.h>
 
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/image/reference.h"
+
+/* Returns less than `size` only if `from` has ended. */
+static ssize_t read_part(const struct hashed_copy *copy, char *data, size_t size, uint64_t done)
+{
+    if (!copy->from_start)
+        return fd_read_full(copy->from, data, size);
+    if (fd_read_at(copy->from, data, size, done) < 0)
+        return errno == ENODATA ? 0 : -1;
+    return (ssize_t)size;
+}
 
 int hashed_copy(struct hashed_copy *copy, uint64_t size, struct error *err)
 {
@@ -15,7 +26,7 @@ int hashed_copy(struct hashed_copy *copy, uint64_t size, struct error *err)
     sha256_begin(&hash);
     for (uint64_t done = 0; done < size;) {
         const size_t part = (size_t)MIN(size - done, ROOM_STEP);
-        const ssize_t got = fd_read_full(copy->from, data, part);
+        const ssize_t got = read_part(copy, data, part, done);
 
         if (got < 0)
             return fail_errno(err, "cannot read %s", copy->from_name);

@@ -12,6 +12,7 @@ struct hashed_copy {
     const char *from_name;
     const char *to_name;
     bool needs_room; /* `to` is in the state folder, so the rule of room.h applies */
+    bool from_start; /* `from` is a file: read it from its start, and leave its offset alone */
     struct sha256_digest digest;
 };
 

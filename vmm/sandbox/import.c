@@ -14,6 +14,7 @@
 #include "vmm/sandbox/export.h"
 #include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/keep.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/spec.h"
 
 struct import {
@@ -75,25 +76,35 @@ static int read_header(struct import *import, struct sandbox *sandbox, const cha
     return image_record_read(image, err);
 }
 
+/* The files that an import writes have no times: see receive_file(). */
+static void stamp_brought_image(const struct archive_header *header, struct image_stamp *stamp)
+{
+    *stamp = (struct image_stamp){.root.size = (int64_t)header->sizes[PART_IMAGE],
+                                  .layer_count = header->layer_count};
+    for (size_t i = 0; i < header->layer_count; i++)
+        stamp->layers[i].size = (int64_t)header->layer_sizes[i];
+}
+
 /* A policy grants images by name, and the file may give any name to any content. So content that is
  * not what the name means here needs a policy that would let its caller make an image. */
 static int admit_image(struct import *import, struct sandbox *sandbox, struct error *err)
 {
     const struct policy *policy = sandbox->request.policy;
     const char *name = import->header.image_name;
-    struct stat info = {.st_size = (off_t)import->header.sizes[PART_IMAGE]};
+    struct image_stamp stamp;
     struct error denial;
 
     if (image_open(&import->local, name, &denial) == 0 &&
         !strcmp(import->local.digest, import->origin.image.digest)) {
         json_set(sandbox->spec, "image_record", json_copy(import->local.record));
-        if (fstat(import->local.root, &info) == 0)
-            image_stamp_set(sandbox->spec, &info);
+        if (image_stamp_take(&stamp, &import->local) == 0)
+            image_stamp_set(sandbox->spec, &stamp);
         return 0;
     }
     image_close(&import->local);
     json_set_flag(sandbox->spec, "brought_image", true);
-    image_stamp_set(sandbox->spec, &info);
+    stamp_brought_image(&import->header, &stamp);
+    image_stamp_set(sandbox->spec, &stamp);
     if (!policy || policy->build || names_find(&policy->images, "*") >= 0)
         return 0;
     error_set(&denial, ERROR_DENIED,
@@ -105,25 +116,81 @@ static int admit_image(struct import *import, struct sandbox *sandbox, struct er
     return fail(err, ERROR_DENIED, "denied: %s", denial.message);
 }
 
-/* With no `name`, the part is only checked. */
+struct incoming_file {
+    const char *noun;
+    uint64_t size;
+    const char *digest; /* or NULL */
+    const char *name;   /* with none, it is only checked */
+    mode_t mode;
+};
+
+static int receive_file(struct import *import, const struct incoming_file *in, struct error *err)
+{
+    const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
+    SCOPED_FD int file = in->name ? openat(import->entry.folder, in->name, flags, in->mode) : -1;
+    struct hashed_copy copy = {import->file, file, "the file", in->noun, .needs_room = true};
+
+    if (in->name && file < 0)
+        return fail_state_write(err, "cannot store the snapshot");
+    if (archive_read_part(&copy, in->size, err) < 0)
+        return -1;
+    if (in->digest && !hashed_copy_has_digest(&copy, in->digest))
+        return fail(err, ERROR_BAD_SNAPSHOT, "the file's image does not have its digest");
+    /* Neither a check stamp nor the image's may rest on the time of this copy. */
+    if (in->name && futimens(file, (struct timespec[]){{0}, {0}}) < 0)
+        return fail_state_write(err, "cannot store the snapshot");
+    return 0;
+}
+
 static int receive_part(struct import *import, enum archive_part part, const char *name,
                         struct error *err)
 {
     static const char *const nouns[PART_COUNT] = {"its VM", "its image", "its baseline"};
-    const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
-    SCOPED_FD int file =
-        name ? openat(import->entry.folder, name, flags, part == PART_BASELINE ? 0600 : 0400) : -1;
-    struct hashed_copy copy = {import->file, file, "the file", nouns[part], .needs_room = true};
+    const struct incoming_file in = {nouns[part], import->header.sizes[part],
+                                     part == PART_IMAGE ? import->origin.image.digest : NULL, name,
+                                     part == PART_BASELINE ? 0600 : 0400};
 
-    if (name && file < 0)
-        return fail_state_write(err, "cannot store the snapshot");
-    if (archive_read_part(&copy, import->header.sizes[part], err) < 0)
+    return receive_file(import, &in, err);
+}
+
+/* The image's root has arrived, and had its digest. The header must agree with it, since the quota
+ * was applied to the header's sizes. */
+static int read_stack(struct import *import, int root, struct layer_stack *stack, struct error *err)
+{
+    const struct archive_header *header = &import->header;
+    SCOPED_FREE struct mask_range *mask = NULL;
+
+    if (layer_stack_read(stack, root, err) < 0 || !(mask = layer_stack_read_mask(stack, root, err))) {
+        err->code = err->code == ERROR_BAD_IMAGE ? ERROR_BAD_SNAPSHOT : err->code;
         return -1;
-    if (part == PART_IMAGE && !hashed_copy_has_digest(&copy, import->origin.image.digest))
-        return fail(err, ERROR_BAD_SNAPSHOT, "the file's image does not have its digest");
-    /* Neither a check stamp nor the image's may rest on the time of this copy. */
-    if (name && futimens(file, (struct timespec[]){{0}, {0}}) < 0)
-        return fail_state_write(err, "cannot store the snapshot");
+    }
+    bool agrees = stack->count == header->layer_count;
+    for (size_t i = 0; agrees && i < stack->count; i++)
+        agrees = stack->layers[i].size == header->layer_sizes[i];
+    return agrees ? 0 : fail(err, ERROR_BAD_SNAPSHOT, "the file's header does not describe its image");
+}
+
+static int receive_layers(struct import *import, bool brings_image, struct error *err)
+{
+    const int folder = import->entry.folder;
+    SCOPED_FD int brought = brings_image ? openat(folder, STORE_IMAGE, O_RDONLY | O_CLOEXEC) : -1;
+    struct layer_stack stack;
+
+    if (brings_image && brought < 0)
+        return fail_errno(err, "cannot open the snapshot's image");
+    if (read_stack(import, brings_image ? brought : import->local.root, &stack, err) < 0)
+        return -1;
+    for (size_t i = 0; i < stack.count; i++) {
+        const struct layer_name name = layer_name(&stack.layers[i]);
+        const struct layer_digest digest = layer_digest(&stack.layers[i]);
+        /* A stack may have one layer twice. */
+        const bool is_kept = brings_image && !store_has(folder, name.text);
+        const struct incoming_file in = {"its image", stack.layers[i].size, digest.text,
+                                         is_kept ? name.text : NULL, 0400};
+
+        if (receive_file(import, &in, err) < 0)
+            return -1;
+    }
     return 0;
 }
 
@@ -157,18 +224,17 @@ static int receive(struct import *import, struct error *err)
     const bool brings_image = import->local.root < 0;
     struct keeping *keeping = &import->keeping;
 
-    keeping->size = sizes[PART_SNAPSHOT] + sizes[PART_BASELINE] + brings_image * sizes[PART_IMAGE];
+    keeping->size = sizes[PART_SNAPSHOT] + sizes[PART_BASELINE] + brings_image * archive_image_size(&import->header);
     if (keep_check(keeping, err) < 0 || keep_begin(keeping, -1, &import->entry, err) < 0 ||
         receive_part(import, PART_SNAPSHOT, STORE_SNAPSHOT, err) < 0 || check_vm(import, err) < 0 ||
         receive_part(import, PART_IMAGE, brings_image ? STORE_IMAGE : NULL, err) < 0 ||
         receive_part(import, PART_BASELINE, sizes[PART_BASELINE] ? STORE_BASELINE : NULL, err) <
             0 ||
-        archive_read_end(import->file, err) < 0)
+        receive_layers(import, brings_image, err) < 0 || archive_read_end(import->file, err) < 0)
         return -1;
     if (!brings_image &&
-        linkat(AT_FDCWD, fd_path(import->local.root).text, import->entry.folder, STORE_IMAGE,
-               AT_SYMLINK_FOLLOW) < 0 &&
-        keep_pin_image(keeping->spec, import->local.root, import->entry.folder, err) < 0)
+        !pinned_image_link(&import->local, import->entry.folder) &&
+        pinned_image_complete(keeping->spec, import->local.root, import->local.layers, import->entry.folder, err) < 0)
         return -1;
     return keep_finish(keeping, &import->entry, err);
 }

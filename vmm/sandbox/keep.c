@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "vmm/base/calendar.h"
@@ -12,8 +11,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/sandbox/control.h"
-#include "vmm/sandbox/hashed_copy.h"
-#include "vmm/sandbox/image_stamp.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/spec.h"
 
 /* For a client that is killed before it has removed its snapshot. */
@@ -97,10 +95,10 @@ static int seal(const struct keeping *keeping, json_object *spec, int folder, js
                 struct error *err)
 {
     static const char *const names[] = {STORE_SPEC,     STORE_HIDDEN, STORE_GRANT, STORE_BASELINE,
-                                        STORE_SNAPSHOT, STORE_IMAGE,  STORE_BASE,  "."};
+                                        STORE_SNAPSHOT, STORE_BASE,  "."};
     const bool is_snapshot = keeping->purpose >= KEEP_SNAPSHOT;
 
-    if (store_write_synced(folder, STORE_SPARE_SPEC, spec, err) < 0 || seal_note(folder, err) < 0)
+    if (store_write_synced(folder, STORE_SPARE_SPEC, spec, err) < 0 || seal_note(folder, err) < 0 || pinned_image_sync(folder, err) < 0)
         return -1;
     for (size_t i = 0; i < ARRAY_LEN(names); i++) {
         if (store_sync(folder, names[i], err) < 0)
@@ -178,7 +176,7 @@ int keep_begin(const struct keeping *keeping, int source, struct sandbox_entry *
     json_set_flag(spec, "for_fork", keeping->purpose == KEEP_FOR_FORK);
     if (store_create_hidden(entry, spec, note, err) < 0)
         return -1;
-    if (source >= 0 && (store_link(source, entry->folder, STORE_IMAGE, err) < 0 ||
+    if (source >= 0 && (pinned_image_share(source, entry->folder, err) < 0 ||
                         store_link(source, entry->folder, STORE_GRANT, err) < 0 ||
                         store_link(source, entry->folder, STORE_BASELINE, err) < 0))
         return -1;
@@ -206,55 +204,6 @@ int keep_finish(struct keeping *keeping, struct sandbox_entry *entry, struct err
     if (renameat(entry->folder, STORE_HIDDEN, entry->folder, STORE_SPEC) < 0)
         return fail_state_write(err, "cannot store the snapshot");
     return keeping->purpose == KEEP_FOR_FORK ? 0 : store_sync(entry->folder, ".", err);
-}
-
-struct pin {
-    json_object *spec;
-    int folder;
-    bool is_made;
-};
-
-static const char *digest_of(json_object *spec)
-{
-    return json_get_text(spec_part(spec, "vm"), "image_digest") ?: "";
-}
-
-static void share_pin(void *context, const struct sandbox_entry *other)
-{
-    struct pin *pin = context;
-    struct stat info;
-
-    if (!pin->is_made && !strcmp(digest_of(other->spec), digest_of(pin->spec)) &&
-        fstatat(other->folder, STORE_IMAGE, &info, 0) == 0 && image_stamp_holds(pin->spec, &info))
-        pin->is_made = linkat(other->folder, STORE_IMAGE, pin->folder, STORE_IMAGE, 0) == 0;
-}
-
-/* An image that ships with mayfly may be root's, or on another file system. `image` may come from a
- * subverted supervisor, and other sandboxes will share the result. So it is never linked, but
- * copied and checked. */
-int keep_pin_image(json_object *spec, int image, int folder, struct error *err)
-{
-    struct pin pin = {spec, .folder = folder};
-    struct hashed_copy copy = {.from_name = "the image", .to_name = "a copy of the image"};
-    struct stat info;
-
-    if (store_has(folder, STORE_IMAGE))
-        return 0;
-    if (store_each(share_pin, &pin, NULL, err) < 0 || pin.is_made)
-        return pin.is_made ? 0 : -1;
-    SCOPED_FD int from = copy.from = open(fd_path(image).text, O_RDONLY | O_CLOEXEC);
-    SCOPED_FD int to = copy.to = openat(folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0400);
-    if (from < 0 || to < 0 || fstat(from, &info) < 0)
-        return fail_state_write(err, "cannot keep a copy of the image");
-    copy.needs_room = true;
-    if (hashed_copy(&copy, (uint64_t)info.st_size, err) < 0)
-        return -1;
-    if (!hashed_copy_has_digest(&copy, digest_of(spec)))
-        return fail(err, ERROR_IMAGE_CHANGED, "the image's file does not match its digest");
-    if (futimens(to, (struct timespec[]){info.st_atim, info.st_mtim}) < 0 || fsync(to) < 0 ||
-        linkat(AT_FDCWD, fd_path(to).text, folder, STORE_IMAGE, AT_SYMLINK_FOLLOW) < 0)
-        return fail_state_write(err, "cannot keep a copy of the image");
-    return 0;
 }
 
 json_object *keep_describe(const struct keeping *keeping, const struct error *failure)

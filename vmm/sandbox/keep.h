@@ -47,9 +47,5 @@ MUST_CHECK int keep_begin(const struct keeping *keeping, int source, struct sand
                           struct error *err);
 MUST_CHECK int keep_finish(struct keeping *keeping, struct sandbox_entry *entry, struct error *err);
 
-/* Makes sure that `folder` has the image of `spec`, so that an upgrade cannot take it away. It is a
- * link to another sandbox's copy, or else a new copy of the open file `image`. */
-MUST_CHECK int keep_pin_image(json_object *spec, int image, int folder, struct error *err);
-
 /* The details of a "snapshot" event. `failure` is NULL if it was kept. */
 json_object *keep_describe(const struct keeping *keeping, const struct error *failure);

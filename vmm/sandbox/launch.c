@@ -171,13 +171,13 @@ int supervisor_fork(struct supervisor_handle *handle, int (*serve)(void), struct
     return pid < 0 ? fail_errno(err, "cannot start a supervisor") : 0;
 }
 
-int supervisor_send(struct supervisor_handle *handle, const char *op, json_object *request,
-                    const struct message_fds *fds, struct error *err)
+static int send_request(struct supervisor_handle *handle, const char *op, json_object *request,
+                    const struct message_fds *fds, const struct layer_files *layers, struct error *err)
 {
     if (control_put_request(&handle->lifeline, op, request, err) < 0)
         return -1;
     /* If it has ended, the wait for its answer finds out why. */
-    if (fds && message_send(handle->launcher, "", 1, fds, 0) < 0 && errno != EPIPE &&
+    if (fds && layer_files_send(handle->launcher, fds, layers) < 0 && errno != EPIPE &&
         errno != ECONNRESET)
         return fail_errno(err, "cannot reach the sandbox's supervisor");
     control_send_queued(&handle->lifeline);
@@ -185,10 +185,23 @@ int supervisor_send(struct supervisor_handle *handle, const char *op, json_objec
     return 0;
 }
 
-int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, int root,
+int supervisor_send(struct supervisor_handle *handle, const char *op, json_object *request,
+                    const struct message_fds *fds, struct error *err)
+{
+    return send_request(handle, op, request, fds, NULL, err);
+}
+
+int supervisor_send_boot(struct supervisor_handle *handle, json_object *request,
+                         const struct message_fds *fds, const struct layer_files *layers,
+                         struct error *err)
+{
+    return send_request(handle, "boot", request, fds, layers, err);
+}
+
+int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, const struct image *image,
                        bool expects_python, int cancel, struct error *err)
 {
-    SCOPED_MESSAGE_FDS struct message_fds fds = {{open(fd_path(root).text, O_RDONLY | O_CLOEXEC)},
+    SCOPED_MESSAGE_FDS struct message_fds fds = {{open(fd_path(image->root).text, O_RDONLY | O_CLOEXEC)},
                                                  1};
 
     if (fds.fds[0] < 0)
@@ -198,7 +211,7 @@ int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, int ro
     json_set_flag(request, "prewarm", true);
     json_set_flag(request, "may_idle", true);
     json_set_flag(request, "expects_python", expects_python);
-    if (supervisor_send(handle, "boot", request, &fds, err) < 0)
+    if (supervisor_send_boot(handle, request, &fds, image->layers, err) < 0)
         return -1;
     handle->lifeline.cancel = cancel;
     SCOPED_JSON json_object *answer = control_answer(&handle->lifeline, err);

@@ -4,8 +4,9 @@
  * A supervisor starts with two sockets to its creator. On the lifeline, a control connection, it
  * takes these requests in order. The descriptors of each come first, on the launcher.
  *
- *   boot    {vm, prewarm, may_idle, expects_python, disk_only}; the image, and any snapshot and its
- *           base. Starts the VM. Only `prewarm` is answered, once the guest is ready.
+ *   boot    {vm, prewarm, may_idle, expects_python, disk_only}; the image's root, any snapshot and
+ *           its base, and then any layers. Starts the VM. Only `prewarm` is answered, once the
+ *           guest is ready.
  *   open    {spec, image_env, env, egress, requested}; the gateway's environment, then the
  *           sandbox's folder and lock, if it has them. The supervisor makes its control socket,
  * starts its other processes and confines itself. -> {start, confinement, error} With `error`, the
@@ -19,7 +20,7 @@
 #pragma once
 
 #include "vmm/base/child.h"
-#include "vmm/base/message.h"
+#include "vmm/image/image.h"
 #include "vmm/sandbox/control.h"
 
 #define SUPERVISOR_PROGRAM "mayfly-supervisor"
@@ -49,10 +50,10 @@ MUST_CHECK int supervisor_spawn(struct supervisor_handle *handle, struct error *
 MUST_CHECK int supervisor_fork(struct supervisor_handle *handle, int (*serve)(void),
                                struct error *err);
 
-/* For a pool: boots a VM from spec_vm() and an image's `root`, and waits until its guest is ready
+/* For a pool: boots a VM from spec_vm() and its image, and waits until its guest is ready
  * or `cancel` is readable. The guest is sent no entropy, time or command. If the VM ends later, the
  * lifeline becomes readable. */
-MUST_CHECK int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, int root,
+MUST_CHECK int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, const struct image *image,
                                   bool expects_python, int cancel, struct error *err);
 
 /* Asks a prewarmed supervisor whether its VM still runs. Its lifeline can be a moment late. */
@@ -74,6 +75,11 @@ MUST_CHECK int supervisor_exec(const int sockets[2], int spawner, struct child *
 MUST_CHECK int supervisor_send(struct supervisor_handle *handle, const char *op,
                                json_object *request, const struct message_fds *fds,
                                struct error *err);
+
+/* The same for "boot". */
+MUST_CHECK int supervisor_send_boot(struct supervisor_handle *handle, json_object *request,
+                                    const struct message_fds *fds, const struct layer_files *layers,
+                                    struct error *err);
 
 /* The variables that a gateway needs for a plan's "sources", in a file in memory: NAME=VALUE, each
  * with a NUL. The supervisor passes it on unread. */

@@ -50,6 +50,7 @@ void sandbox_await_answer(const struct sandbox *sandbox);
 void sandbox_refuse(struct sandbox *sandbox, const struct error *err);
 /* From SANDBOX_ADMITTED on: its spec (spec.h), borrowed. */
 json_object *sandbox_spec(const struct sandbox *sandbox);
-/* At SANDBOX_ADMITTED: the spec's "vm" and the image's root, both borrowed, for a pool to match.
+/* At SANDBOX_ADMITTED: the spec's "vm" and its image, both borrowed, for a pool to match.
  * NULL if it cannot use a pooled VM. */
+json_object *sandbox_poolable_vm(const struct sandbox *sandbox, const struct image **image);
 json_object *sandbox_wanted_vm(const struct sandbox *sandbox, int *root);

@@ -11,6 +11,7 @@
 #include "vmm/base/room.h"
 #include "vmm/engine/guest.h"
 #include "vmm/sandbox/egress_plan.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/sandbox.h"
 #include "vmm/sandbox/spec.h"
 
@@ -24,6 +25,14 @@ static bool expects_python(const struct sandbox *sandbox)
     if (sandbox->request.session.wanted)
         return json_get_text(warm_up, "imports");
     return !strncmp(basename(sandbox->command.argv[0]), "python", strlen("python"));
+}
+
+json_object *sandbox_poolable_vm(const struct sandbox *sandbox, const struct image **image)
+{
+    *image = &sandbox->image;
+    return sandbox->request.cold || sandbox->request.session.origin
+               ? NULL
+               : spec_part(sandbox->spec, "vm");
 }
 
 static int send_boot(struct sandbox *sandbox, struct error *err)
@@ -41,7 +50,7 @@ static int send_boot(struct sandbox *sandbox, struct error *err)
     json_set_int(request, "volumes", (int64_t)json_length(sandbox->volumes));
     json_set_flag(request, "may_idle", sandbox->request.session.wanted);
     json_set_flag(request, "expects_python", expects_python(sandbox));
-    return supervisor_send(sandbox->supervisor, "boot", request, &fds, err);
+    return supervisor_send_boot(sandbox->supervisor, request, &fds, sandbox->image.layers, err);
 }
 
 /* The count at admission is repeated under the lock, since other commands may be starting too. */
@@ -89,10 +98,9 @@ static int make_folder(struct sandbox *sandbox, struct error *err)
     if ((counts && (lock < 0 || check_room_for_session(request, err) < 0)) ||
         store_create(&sandbox->entry, sandbox->spec, request->session.note, err) < 0)
         return -1;
-    /* If this fails, the first save copies the image: see keep_pin_image(). */
+    /* If this fails, the first save copies the image: see pinned_image_complete(). */
     if (json_get_flag(spec_part(sandbox->spec, "vm"), "can_save"))
-        (void)!linkat(AT_FDCWD, fd_path(sandbox->image.root).text, sandbox->entry.folder,
-                      STORE_IMAGE, AT_SYMLINK_FOLLOW);
+        pinned_image_link(&sandbox->image, sandbox->entry.folder);
     return request->session.origin ? inherit_baseline(sandbox, err) : 0;
 }
 

@@ -210,10 +210,10 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
 {
     const struct sandbox_request *request = &sandbox->request;
     const struct sandbox_entry *resumed = request->session.resumes;
-    struct stat image;
+    struct image_stamp stamp;
 
-    if (fstat(sandbox->image.root, &image) == 0)
-        image_stamp_set(spec, &image);
+    if (image_stamp_take(&stamp, &sandbox->image) == 0)
+        image_stamp_set(spec, &stamp);
     json_set_flag(spec, "brought_image", has_brought_image(&request->session));
     json_set_flag(spec, "session", true);
     json_set_text(spec, "name", resumed ? resumed->name : request->session.name);

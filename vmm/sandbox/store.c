@@ -21,10 +21,10 @@
 #include "vmm/base/reserve.h"
 #include "vmm/base/room.h"
 #include "vmm/engine/snapshot.h"
-#include "vmm/image/record.h"
 #include "vmm/protocol/guest_text.h"
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/image_stamp.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/publish.h"
 #include "vmm/sandbox/result.h"
 #include "vmm/sandbox/spec.h"
@@ -445,26 +445,6 @@ json_object *store_note(const struct sandbox_entry *entry, struct error *err)
     return note || err->code != ERROR_NOT_FOUND ? note : json_new_object();
 }
 
-/* An image that ships with mayfly may be on another file system, and then has no link here. */
-static int open_pinned_image(const struct sandbox_entry *entry, struct image *image,
-                             struct error *err)
-{
-    const char *name = json_get_text(entry->spec, "image");
-    const char *digest = json_get_text(spec_part(entry->spec, "vm"), "image_digest");
-
-    image->root = openat(entry->folder, STORE_IMAGE, O_RDONLY | O_CLOEXEC);
-    if (image->root >= 0) {
-        image->record = json_copy(spec_part(entry->spec, "image_record"));
-        return image_record_read(image, err);
-    }
-    if (image_open(image, name, err) < 0)
-        return -1;
-    if (strcmp(image->digest, digest) != 0)
-        return fail(err, ERROR_IMAGE_CHANGED, "the image '%s' was replaced after the VM was saved",
-                    name);
-    return 0;
-}
-
 /* A grant that cannot be read must not give way to the earlier one, which may be wider. */
 static int apply_changed_grant(int folder, json_object *spec, struct error *err)
 {
@@ -506,9 +486,9 @@ int store_open_origin(const struct sandbox_entry *entry, bool disk_only, struct 
     if (entry->disk_only && !disk_only &&
         snapshot_check(&(struct vm_snapshot){origin->file, origin->base, false}, err) < 0)
         return -1;
-    if (open_pinned_image(entry, &origin->image, err) < 0)
+    if (pinned_image_open(entry, &origin->image, err) < 0)
         return -1;
-    return disk_only ? 0 : image_stamp_check(entry->spec, origin->image.root, err);
+    return disk_only ? 0 : image_stamp_check(entry->spec, &origin->image, err);
 }
 
 /* How one that is paused, or a snapshot, is kept. */

@@ -9,7 +9,7 @@
  *   lock        locked for as long as a process answers for the sandbox
  *   control     the supervisor's socket
  *   usage       what it uses, for metrics and limits (usage_file.h)
- *   image       a hard link, so that a snapshot outlives the removal of its image
+ *   image, HEX.sqfs  its image and any layers of that (pinned_image.h)
  *   snapshot, base   for one that is paused: the VM, and any template that it rests on
  *
  * A named snapshot is such a folder too. There is no index and no daemon, so readers tidy up: one
@@ -167,6 +167,8 @@ MUST_CHECK int store_write_synced(int folder, const char *name, json_object *val
 /* These two do nothing if there is no such file. */
 MUST_CHECK int store_sync(int folder, const char *name, struct error *err);
 MUST_CHECK int store_link(int from, int to, const char *name, struct error *err);
+/* What a file takes on the disk, or 0 if it is missing. */
+uint64_t store_file_size(int folder, const char *name);
 /* False only if the file is known to be missing. */
 bool store_has(int folder, const char *name);
 /* Fails with ERROR_NOT_FOUND if the file is missing, and ERROR_BAD_SNAPSHOT if it is damaged. */

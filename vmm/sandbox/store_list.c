@@ -11,6 +11,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/lock.h"
 #include "vmm/base/paths.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/store.h"
 
 /* So that a name such as "db", whose sandbox has expired, does not pick a tenant's by its id. */
@@ -159,7 +160,7 @@ struct tally {
     struct store_usage usage;
 };
 
-static uint64_t size_of(int folder, const char *name)
+uint64_t store_file_size(int folder, const char *name)
 {
     struct stat info;
 
@@ -168,8 +169,8 @@ static uint64_t size_of(int folder, const char *name)
 
 uint64_t store_saved_size(int folder, json_object *spec, const char *snapshot)
 {
-    return size_of(folder, snapshot) + size_of(folder, STORE_BASELINE) +
-           (json_get_flag(spec, "brought_image") ? size_of(folder, STORE_IMAGE) : 0);
+    return store_file_size(folder, snapshot) + store_file_size(folder, STORE_BASELINE) +
+           (json_get_flag(spec, "brought_image") ? pinned_image_size(folder) : 0);
 }
 
 void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usage)

@@ -1,6 +1,5 @@
 #include "vmm/server/pool.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -31,7 +30,7 @@ struct spare {
 
 struct kind {
     json_object *vm; /* NULL for a free slot */
-    int root;
+    struct image image;
     bool primed;
     const struct account *owner; /* whose request brought it; NULL if it was primed */
     int64_t asked_at;
@@ -92,7 +91,7 @@ static void drop_kind(struct pool *pool, struct kind *kind)
 {
     while (kind->spares)
         discard(pool, kind, &kind->spares);
-    fd_close(&kind->root);
+    image_close(&kind->image);
     json_release(&kind->vm);
     free(kind->takers);
     *kind = (struct kind){0};
@@ -137,19 +136,22 @@ static struct kind *choose_slot(struct pool *pool, const struct account *account
 
 /* Finds or adds a kind. A new one has `wanted` 0. Returns NULL if there is no slot for it. */
 static struct kind *find_kind(struct pool *pool, const struct account *account, json_object *vm,
-                              int root, bool *is_new)
+                              const struct image *image, bool *is_new)
 {
     for (struct kind *kind = pool->kinds; kind < pool->kinds + KINDS_MAX; kind++) {
         if (json_object_equal(kind->vm, vm))
             return kind;
     }
     struct kind *slot = choose_slot(pool, account);
-    const int own_root = slot ? open(fd_path(root).text, O_RDONLY | O_CLOEXEC) : -1;
-    if (own_root < 0)
+    struct image own = IMAGE_NONE;
+    struct error ignored;
+    if (!slot || image_copy(&own, image, &ignored) < 0) {
+        image_close(&own);
         return NULL;
+    }
     if (slot->vm)
         drop_kind(pool, slot);
-    *slot = (struct kind){json_copy(vm), own_root, .owner = account, .asked_at = clock_now(),
+    *slot = (struct kind){json_copy(vm), own, .owner = account, .asked_at = clock_now(),
                           .takers = memory_new(pool->size, sizeof(struct account *))};
     *is_new = true;
     return slot;
@@ -162,7 +164,7 @@ static struct spare *start_spare(const struct pool *pool, const struct kind *kin
     struct spare *spare = memory_new(1, sizeof(*spare));
 
     if (cgroups_spawn_pooled(&spare->supervisor, kind->vm, err) == 0 &&
-        supervisor_prewarm(&spare->supervisor, kind->vm, kind->root, expects_python, pool->closing,
+        supervisor_prewarm(&spare->supervisor, kind->vm, &kind->image, expects_python, pool->closing,
                            err) == 0)
         return spare;
     spares_destroy(spare);
@@ -268,7 +270,7 @@ struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *e
     return pool;
 }
 
-void pool_prime(struct pool *pool, json_object *vm, int root)
+void pool_prime(struct pool *pool, json_object *vm, const struct image *image)
 {
     HOLD(&pool->mutex);
     bool is_new = false;
@@ -277,7 +279,7 @@ void pool_prime(struct pool *pool, json_object *vm, int root)
     /* At most half of the slots are primed. The rest are for kinds that requests bring. */
     for (size_t i = 0; i < KINDS_MAX; i++)
         primed += pool->kinds[i].primed;
-    struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, NULL, vm, root, &is_new) : NULL;
+    struct kind *kind = primed < KINDS_MAX / 2 ? find_kind(pool, NULL, vm, image, &is_new) : NULL;
     if (!kind)
         return;
     kind->primed = true;
@@ -310,12 +312,12 @@ static bool may_take(const struct kind *kind, const struct account *account)
     return false;
 }
 
-void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
+void pool_take_vm(struct pool *pool, const struct account *account, json_object *vm, const struct image *image,
                struct supervisor_handle *supervisor)
 {
     HOLD(&pool->mutex);
     bool is_new = false;
-    struct kind *kind = find_kind(pool, account, vm, root, &is_new);
+    struct kind *kind = find_kind(pool, account, vm, image, &is_new);
     if (!kind)
         return;
     while (kind->spares && !is_alive(kind->spares))
@@ -336,6 +338,15 @@ void pool_take(struct pool *pool, const struct account *account, json_object *vm
     }
     if (kind->retry_delay == 0)
         kind->start_after = 2 * kind->ready >= kind->wanted ? kind->asked_at + REFILL_DELAY : 0;
+}
+
+void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
+               struct supervisor_handle *supervisor)
+{
+    SCOPED_JSON json_object *record = json_new_object();
+
+    json_set_text(record, "digest", json_get_text(vm, "image_digest"));
+    pool_take_vm(pool, account, vm, &(struct image){.root = root, .record = record}, supervisor);
 }
 
 void pool_close(struct pool *pool)

@@ -3,7 +3,7 @@
  * nothing: no entropy, no time, no command. A supervisor that is taken is never returned.
  *
  * The pool keeps a few kinds of VM: those it was primed with, and those that are requested
- * repeatedly. A kind is a value of spec_vm(). The functions below borrow it, and its image's root.
+ * repeatedly. A kind is a value of spec_vm(). The functions below borrow it, and its image.
  *
  * Keys share the pool by the rule in share.h. A key holds the kinds that its requests brought, and
  * each VM that it took until that one has been replaced.
@@ -19,13 +19,15 @@ struct pool;
 MUST_CHECK struct pool *pool_create(unsigned size, void (*on_failure)(const struct error *err),
                                     struct error *err);
 /* Keeps this kind ready from now on, even while nobody asks for it. */
-void pool_prime(struct pool *pool, json_object *vm, int root);
+void pool_prime(struct pool *pool, json_object *vm, const struct image *image);
 /* Undoes every pool_prime(). Those kinds then stay only while they are requested. */
 void pool_unprime(struct pool *pool);
 
 /* Sets `supervisor` if one of this kind is ready, and within the account's share. */
-void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
+void pool_take_vm(struct pool *pool, const struct account *account, json_object *vm, const struct image *image,
                struct supervisor_handle *supervisor);
+void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
+ struct supervisor_handle *supervisor);
 size_t pool_ready(struct pool *pool);
 
 /* Makes the pool's threads destroy the idle VMs, and end. */

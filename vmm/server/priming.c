@@ -33,7 +33,7 @@ static void prime(const struct policy *policy, const struct tool *tool, bool for
                                        policy_default(policy, tool, LIMIT_OF_DISK),
                                        (unsigned)policy_default(policy, tool, LIMIT_OF_CPUS)};
     SCOPED_JSON json_object *vm = spec_vm(&request, choice.engine, &image);
-    pool_prime(service.pool, vm, image.root);
+    pool_prime(service.pool, vm, &image);
 }
 
 void priming_refresh(void)

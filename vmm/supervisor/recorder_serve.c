@@ -223,9 +223,9 @@ static int serve_link(struct records *records, struct link *link, struct error *
 static int start_writer(struct records *records, int saves, int link)
 {
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
-    char byte;
+    SCOPED_LAYERS const struct layer_files *layers = NULL;
 
-    if (message_receive(saves, &byte, 1, &fds, 0) <= 0 || fds.count < 3)
+    if (layer_files_receive(saves, &fds, &layers) < 0 || fds.count < 3)
         return -1;
     child_destroy(&records->writer);
     const pid_t parent = getpid();
@@ -234,7 +234,7 @@ static int start_writer(struct records *records, int saves, int link)
     close(saves);
     close(link);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) == 0 && getppid() == parent)
-        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1], fds.fds[2],
+        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1], fds.fds[2], layers,
                               fds.count > 3 ? fds.fds[3] : -1);
     _exit(0);
 }

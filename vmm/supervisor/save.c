@@ -175,7 +175,7 @@ int save_take_detach(struct supervisor *s, struct error *err)
                                     base < 0 ? 3 : 4};
     if (json_get_flag(save->request, "frozen") && vm_freeze(s->vm, true, err) < 0)
         return -1;
-    if (message_send(s->recorder.saves, "", 1, &fds, 0) < 0)
+    if (layer_files_send(s->recorder.saves, &fds, save->layers) < 0)
         return fail_errno(err, "cannot start a save");
     json_set(save->request, "saved", save_state(s));
     /* If the state is too large to send, the writer sees its connection end, and the save fails. */

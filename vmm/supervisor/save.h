@@ -41,7 +41,8 @@ struct save {
     int64_t frozen_at;
     short vm_ended[VM_PROCESSES_MAX]; /* while it is frozen */
     bool went_idle;                   /* that is why it is frozen */
-    int image;                        /* for the writer to pin */
+    int image;                        /* these two are for the writer to pin */
+    const struct layer_files *layers;
     struct buffer state; /* of the snapshot that the VM started from, until it has been parsed */
     json_object *saved;  /* and from then until it has been restored; may be NULL */
     int64_t agent_level; /* AGENT_LEVEL of the release that booted the guest */

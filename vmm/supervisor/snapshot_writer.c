@@ -10,6 +10,7 @@
 #include "vmm/engine/snapshot.h"
 #include "vmm/sandbox/control.h"
 #include "vmm/sandbox/keep.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/spec.h"
 
 struct job {
@@ -17,6 +18,7 @@ struct job {
     json_object *saved;
     int folder;
     int image;
+    const struct layer_files *layers;
     int base; /* what the snapshot rests on, or -1 */
 };
 
@@ -81,7 +83,7 @@ static int store(struct job *job, int stream, struct error *err)
         return fail(err, ERROR_BAD_REQUEST, "the request to save is malformed");
     /* The quota is checked first too, so that a key that is over it cannot keep the disk busy. */
     if (keep_check(keeping, err) < 0 || receive(job, stream, err) < 0 ||
-        keep_pin_image(keeping->spec, job->image, job->folder, err) < 0)
+        pinned_image_complete(keeping->spec, job->image, job->layers, job->folder, err) < 0)
         return -1;
     if (keeping->purpose < KEEP_SNAPSHOT)
         return pin_base(job, job->folder, err) < 0 ? -1 : keep_as_paused(keeping, job->folder, err);
@@ -91,7 +93,7 @@ static int store(struct job *job, int stream, struct error *err)
     return -1;
 }
 
-void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image,
+void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image, const struct layer_files *layers,
                            int base)
 {
     SCOPED_LINK struct link link = LINK_OVER(connection, CONTROL_FRAME_MAX);
@@ -101,7 +103,7 @@ void snapshot_writer_serve(json_object *spec, int folder, int stream, int connec
     if (link_receive(&link, &frame, &err) < 0)
         return;
     SCOPED_JSON json_object *request = control_read_request(&frame, &err);
-    struct job job = {.saved = spec_part(request, "saved"), folder, image, base};
+    struct job job = {.saved = spec_part(request, "saved"), folder, image, layers, base};
     int status = 0;
 
     if (request)

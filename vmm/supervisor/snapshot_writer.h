@@ -3,6 +3,7 @@
 #pragma once
 
 #include "vmm/base/json.h"
+#include "vmm/base/layer_files.h"
 
 /*
  * Takes one request on `connection`: "pause" {saved, at_expiry}, or "snapshot" {saved, id, name,
@@ -10,5 +11,5 @@
  * that in the sandbox's `folder` or in a new one. Answers {size}. Either request may have
  * {disk_only}, and a pause {frozen, idle}. `base` is vm_base().
  */
-void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image,
+void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image, const struct layer_files *layers,
                            int base);

@@ -21,10 +21,9 @@
 
 /* Waits for the creator's next request, which must be `op`, and for its descriptors. */
 static json_object *receive(struct supervisor *s, const char *op, struct message_fds *fds,
-                            struct error *err)
+                            const struct layer_files **layers, struct error *err)
 {
     struct frame frame;
-    char byte;
 
     if (link_receive(&s->lifeline, &frame, err) < 0)
         return NULL;
@@ -32,7 +31,7 @@ static json_object *receive(struct supervisor *s, const char *op, struct message
     if (!request)
         return NULL;
     if (!strcmp(json_get_text(request, "op"), op) &&
-        message_receive(s->launcher, &byte, 1, fds, 0) == 1)
+        layer_files_receive(s->launcher, fds, layers) == 0)
         return TAKE(request);
     error_set(err, ERROR_INTERNAL, "the supervisor did not get \"%s\" and its descriptors", op);
     return NULL;
@@ -79,7 +78,8 @@ static int prewarm(struct supervisor *s, struct error *err)
 static int start_vm(struct supervisor *s, struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
-    SCOPED_JSON json_object *request = receive(s, "boot", &fds, err);
+    SCOPED_LAYERS const struct layer_files *layers = NULL;
+    SCOPED_JSON json_object *request = receive(s, "boot", &fds, &layers, err);
     json_object *vm = spec_part(request, "vm");
     const char *name = json_get_text(vm, "engine");
     const char *uri = json_get_text(vm, "connect");
@@ -96,6 +96,7 @@ static int start_vm(struct supervisor *s, struct error *err)
                                          json_get_flag(request, "disk_only")};
     struct vm_spec spec = {.vm_size = s->vm_size = spec_vm_size(vm),
                            .root = fds.fds[0],
+ .layers = layers,
                            .root_digest = json_get_text(vm, "image_digest"),
                            .awaited_volumes = (unsigned)spec_number(request, "volumes"),
                            .cold = json_get_flag(vm, "cold"),
@@ -109,6 +110,7 @@ static int start_vm(struct supervisor *s, struct error *err)
         (spec.snapshot && save_read_state(&s->save, spec.snapshot, err) < 0))
         return -1;
     s->save.image = spec.can_save ? fd_take(&fds.fds[0]) : -1;
+    s->save.layers = spec.can_save ? TAKE(layers) : NULL;
     return json_get_flag(request, "prewarm") ? prewarm(s, err) : 0;
 }
 
@@ -141,8 +143,9 @@ static int bind_control(struct supervisor *s, int folder, struct error *err)
 static int start_helpers(struct supervisor *s, struct error *err)
 {
     SCOPED_MESSAGE_FDS struct message_fds fds = {0};
+    SCOPED_LAYERS const struct layer_files *unused = NULL;
 
-    if (!(s->opening = receive(s, "open", &fds, err)))
+    if (!(s->opening = receive(s, "open", &fds, &unused, err)))
         return -1;
     json_object *plan = spec_part(s->opening, "egress");
     const size_t first = plan != NULL;
