@@ -35,7 +35,8 @@ static int load_index(struct saved_pages *pages, int fd, struct saved_range inde
 
 int saved_open(const struct monitor_config *config, struct error *err)
 {
-    if (load_index(&saved_root, MONITOR_FD_ROOT, config->root_index, config->root_size) < 0)
+    if (config->root_index.size &&
+        load_index(&saved_root, MONITOR_FD_ROOT, config->root_index, config->root_size) < 0)
         return fail_errno(err, "cannot read the index of the image's layers");
     if (config->has_snapshot &&
         (load_index(&saved_disk, MONITOR_FD_SNAPSHOT, config->disk_index, config->disk) < 0 ||
