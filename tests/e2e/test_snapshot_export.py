@@ -91,13 +91,13 @@ def test_a_damaged_file_is_refused_and_leaves_nothing(source, target):
         with copy.open("r+b") as file:
             file.truncate(length)
         assert_refused(target("snapshot", "import", "s", copy), said)
-    copy.write_bytes(b"mayfly snapshot 2\n")
+    copy.write_bytes(b"mayfly snapshot 3\n")
     assert_refused(target("snapshot", "import", "s", copy), "later release")
     assert target.folders() == []
 
     with flipped(source.folder(source.id) / "snapshot", 0.2):
         assert_refused(source("snapshot", "export", "ready", copy), "damaged")
-    assert copy.read_bytes() == b"mayfly snapshot 2\n" and not list(copy.parent.glob(".mayfly*"))
+    assert copy.read_bytes() == b"mayfly snapshot 3\n" and not list(copy.parent.glob(".mayfly*"))
 
 
 @pytest.mark.once

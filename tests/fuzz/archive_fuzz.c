@@ -16,22 +16,27 @@
 #define IS_RAW 1
 
 /* A part is cut short where the input ends. */
+static void add_part(struct buffer *text, json_object *size, struct input *input)
+{
+    const struct input part = take_bytes(input, (size_t)MAX(json_object_get_int64(size), 0));
+
+    buffer_append(text, part.data, part.size);
+    buffer_append(text, sha256_of(part.data, part.size).bytes, SHA256_SIZE);
+}
+
 static void add_parts(struct buffer *text, struct input line, struct input *input)
 {
     static const char *const names[] = {"snapshot", "image", "baseline"};
     struct error ignored;
     SCOPED_JSON json_object *about =
         json_parse_object((const char *)line.data, line.size, &ignored);
+    json_object *sizes = json_get(about, "sizes", json_type_object);
+    json_object *layers = json_get(about, "layers", json_type_array);
 
-    for (size_t i = 0; i < ARRAY_LEN(names); i++) {
-        int64_t size = 0;
-
-        (void)!json_get_int(json_get(about, "sizes", json_type_object), names[i], 0, INT64_MAX,
-                            &size);
-        const struct input part = take_bytes(input, (size_t)size);
-        buffer_append(text, part.data, part.size);
-        buffer_append(text, sha256_of(part.data, part.size).bytes, SHA256_SIZE);
-    }
+    for (size_t i = 0; i < ARRAY_LEN(names); i++)
+        add_part(text, json_get(sizes, names[i], json_type_int), input);
+    for (size_t i = 0; i < json_length(layers); i++)
+        add_part(text, json_object_array_get_idx(layers, i), input);
 }
 
 static void make_file(int file, struct input *input)
@@ -79,6 +84,8 @@ static void check_header(const struct archive_header *header)
             is_same(again.workdir, header->workdir));
     require(json_object_equal(again.image_record, header->image_record));
     require(!memcmp(again.sizes, header->sizes, sizeof(again.sizes)));
+    require(header->layer_count <= LAYERS_MAX && archive_image_size(header) <= 64 * GIB);
+    require(!memcmp(again.layer_sizes, header->layer_sizes, sizeof(again.layer_sizes)));
 }
 
 bool fuzz_one(struct input *input)
@@ -93,13 +100,14 @@ bool fuzz_one(struct input *input)
         return refused(&err, ERROR_NONE);
     }
     check_header(&header);
-    for (size_t i = 0; i < PART_COUNT; i++) {
+    for (size_t i = 0; i < PART_COUNT + header.layer_count; i++) {
+        const uint64_t size = i < PART_COUNT ? header.sizes[i] : header.layer_sizes[i - PART_COUNT];
         SCOPED_FD int part = memory_file();
         struct hashed_copy copy = {file, part, "the file", .to_name = "a part"};
 
-        if (archive_read_part(&copy, header.sizes[i], &err) < 0)
+        if (archive_read_part(&copy, size, &err) < 0)
             return refused(&err, ERROR_BAD_SNAPSHOT);
-        require((uint64_t)lseek(part, 0, SEEK_CUR) == header.sizes[i]);
+        require((uint64_t)lseek(part, 0, SEEK_CUR) == size);
     }
     return archive_read_end(file, &err) == 0 || refused(&err, ERROR_BAD_SNAPSHOT);
 }
@@ -114,5 +122,13 @@ void fuzz_seed(void)
               "'warm_imports':'json'},'user':'root','workdir':'/tmp',"
               "'sizes':{'snapshot':2,'image':5,'baseline':0}}");
     seed_bytes("\0vmimage", 8);
+    seed_end();
+
+    seed_number(0, 1);
+    seed_bytes("mayfly snapshot 2", sizeof("mayfly snapshot 2"));
+    seed_json("{'memory':134217728,'disk':33554432,'cpus':1,'image':'app','image_record':{'digest':"
+              "'sha256:0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef'},"
+              "'sizes':{'snapshot':2,'image':5,'baseline':0},'layers':[3,3]}");
+    seed_bytes("\0vmstackonetwo", 14);
     seed_end();
 }

@@ -42,6 +42,8 @@ endif
 $(eval $(call fuzz_target,save_stream,3000,vmm/engine/snapshot_receive.c vmm/engine/snapshot_builder.c))
 $(eval $(call fuzz_target,snapshot_file,2000,$(patsubst %,vmm/engine/snapshot_%.c,check flatten builder) \
 	vmm/monitor/saved.c vmm/monitor/ram.c))
+$(eval $(call fuzz_target,layer_stack,10000,vmm/base/layer_stack.c vmm/engine/root_disk.c \
+	vmm/monitor/saved.c))
 $(eval $(call fuzz_target,archive,10000,$(FUZZ_JSON) vmm/sandbox/archive.c vmm/sandbox/hashed_copy.c \
 	vmm/image/record.c vmm/image/reference.c))
 $(eval $(call fuzz_target,arm64_image,20000,vmm/monitor/aarch64/image.c))
