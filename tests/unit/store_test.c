@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -11,6 +12,7 @@
 #include "tests/unit/unit.h"
 #include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/monitor/control.h"
 #include "vmm/sandbox/image_stamp.h"
@@ -443,6 +445,59 @@ static void an_image_is_pinned_only_if_it_has_its_digest(UNUSED void **state)
     assert_int_equal(pin_of(third).st_nlink, 1);
 }
 
+/* The layers are in a folder, and so have names. The root is in memory, and cannot be linked. */
+static void make_layered_image(struct image *image, const struct sandbox_entry *holder)
+{
+    struct layer_stack stack = {.count = 3};
+    static char bytes[LAYER_BLOCK_SIZE];
+
+    for (size_t i = 0; i < stack.count; i++) {
+        bytes[0] = (char)(i % 2);
+        stack.layers[i].size = sizeof(bytes);
+        memcpy(stack.layers[i].sha256, sha256_of(bytes, sizeof(bytes)).bytes, SHA256_SIZE);
+        SCOPED_FD int file =
+            openat(holder->folder, layer_name(&stack.layers[i]).text, O_WRONLY | O_CREAT, 0600);
+        assert_int_equal(fd_write_all(file, bytes, sizeof(bytes)), 0);
+    }
+    image->root = memfd_create("stack", MFD_CLOEXEC);
+    assert_int_equal(layer_stack_write(&stack, NULL, image->root, &err), 0);
+    assert_int_equal(layer_files_open(&image->layers, image->root, holder->folder, &err), 0);
+}
+
+static void layers_that_cannot_be_linked_are_checked_and_copied_once(UNUSED void **state)
+{
+    struct sandbox_entry *first = create("{'id':'a'}");
+    const struct sandbox_entry *second = create("{'id':'b'}");
+    SCOPED_IMAGE struct image image = IMAGE_NONE;
+    SCOPED_LAYERS const struct layer_files *copies = NULL;
+    SCOPED_BUFFER struct buffer root = {0};
+    struct image_stamp stamp;
+    struct stat info;
+
+    make_layered_image(&image, create("{'id':'holder'}"));
+    assert_int_equal(buffer_read_fd(&root, image.root, "the root", MIB, &err), 0);
+    SCOPED_FREE char *digest = text_format("sha256:%s", sha256_of(root.data, root.size).hex);
+    json_set_text(spec_part(first->spec, "vm"), "image_digest", digest);
+    assert_int_equal(image_stamp_take(&stamp, &image), 0);
+    image_stamp_set(first->spec, &stamp);
+    assert_int_equal(store_write(first->folder, STORE_SPEC, first->spec, &err), 0);
+    assert_false(pinned_image_link(&image, first->folder));
+
+    const int *fds = image.layers->fds;
+    const struct layer_files *const forged[] = {NULL, &(struct layer_files){2, {fds[0], fds[1]}},
+                                                &(struct layer_files){3, {fds[0], fds[0], fds[0]}}};
+    for (size_t i = 0; i < ARRAY_LEN(forged); i++) {
+        assert_int_equal(
+            pinned_image_complete(first->spec, image.root, forged[i], first->folder, &err), -1);
+        assert_int_equal(err.code, ERROR_IMAGE_CHANGED);
+    }
+    assert_int_equal(
+        pinned_image_complete(first->spec, image.root, image.layers, first->folder, &err), 0);
+    assert_int_equal(pinned_image_complete(first->spec, -1, NULL, second->folder, &err), 0);
+    assert_int_equal(layer_files_open(&copies, image.root, second->folder, &err), 0);
+    assert_true(fstat(copies->fds[1], &info) == 0 && info.st_nlink == 2);
+}
+
 #define IN_STORE(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(void)
@@ -463,6 +518,7 @@ int main(void)
         IN_STORE(an_id_comes_before_a_name_and_a_name_before_a_prefix),
         IN_STORE(names_and_usage_belong_to_one_key),
         IN_STORE(an_image_is_pinned_only_if_it_has_its_digest),
+        IN_STORE(layers_that_cannot_be_linked_are_checked_and_copied_once),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

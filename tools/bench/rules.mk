@@ -25,7 +25,8 @@ bench:
 		--set-warm-imports json >/dev/null
 	@tools/with-kvm sh -ec 'cd tools/bench; $(PYTHON) start.py kvm --rounds $(ROUNDS); \
 		$(PYTHON) egress.py; $(PYTHON) streams.py kvm; $(PYTHON) costs.py; \
-		$(PYTHON) scale.py kvm; $(PYTHON) saves.py kvm --paused 50; $(PYTHON) volumes.py' </dev/null
+		$(PYTHON) scale.py kvm; $(PYTHON) saves.py kvm --paused 50; $(PYTHON) volumes.py; \
+		$(PYTHON) layers.py kvm --rounds $(ROUNDS)' </dev/null
 	@$(PYTHON) tools/bench/start.py qemu --rounds $(ROUNDS)
 	@$(PYTHON) tools/bench/streams.py qemu
 	@$(PYTHON) tools/bench/scale.py vmless
