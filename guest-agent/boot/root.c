@@ -37,8 +37,8 @@ static const struct mount_point layers[] = {
 
 /* redirect_dir lets the image's folders be renamed, xino gives all files one st_dev, and volatile
  * makes fsync free. With index or metacopy, the upper folder would not hold every change. */
-#define OVERLAY_OPTIONS \
-    "lowerdir=/supplied:%s,upperdir=/scratch/upper,workdir=/scratch/work," \
+#define OVERLAY_OPTIONS                                                                            \
+    "lowerdir=/supplied:%s,upperdir=/scratch/upper,workdir=/scratch/work,"                         \
     "redirect_dir=on,xino=on,index=off,metacopy=off,volatile"
 #define MERGED "/merged"
 

@@ -1,7 +1,7 @@
 /*
  * A stack file from an imported snapshot, through the engine's index to the monitor's reads. The
- * input is the file. Every layer is a file of ones. So each byte that the guest reads must be a zero
- * if the mask has it, and a one if not.
+ * input is the file. Every layer is a file of ones. So each byte that the guest reads must be a
+ * zero if the mask has it, and a one if not.
  */
 #include <unistd.h>
 
@@ -26,8 +26,8 @@ void fuzz_set_up(void)
     require(dup2(file, MONITOR_FD_ROOT) >= 0);
 }
 
-static void check_layer(const struct layer_stack *stack, const struct mask_range *mask, size_t index,
-                        uint64_t start)
+static void check_layer(const struct layer_stack *stack, const struct mask_range *mask,
+                        size_t index, uint64_t start)
 {
     const size_t size = MIN(stack->layers[index].size, CHECKED);
     uint8_t expected[CHECKED];

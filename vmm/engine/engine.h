@@ -2,11 +2,11 @@
  * Engines: the ways to run a VM. Nothing above this interface knows which one runs.
  *
  * Every engine gives the guest the same machine: the kernel and initramfs that ship with mayfly,
- * the image at /dev/vda (read-only: see root_disk.h), an empty ext4 scratch disk at /dev/vdb, a place for
- * volumes at /dev/vdc, and vsock. The monitor serves them all, and stops the VM at the first host
- * read or write that fails. The guest says that it is ready by dialling any port of the host, which
- * is refused. A VM that will become a template has "mayfly.template=1" on its kernel command line,
- * and is frozen soon after that dial.
+ * the image at /dev/vda (read-only: see root_disk.h), an empty ext4 scratch disk at /dev/vdb, a
+ * place for volumes at /dev/vdc, and vsock. The monitor serves them all, and stops the VM at the
+ * first host read or write that fails. The guest says that it is ready by dialling any port of the
+ * host, which is refused. A VM that will become a template has "mayfly.template=1" on its kernel
+ * command line, and is frozen soon after that dial.
  */
 #pragma once
 
@@ -50,13 +50,13 @@ struct vm_snapshot {
 
 struct vm_spec {
     struct vm_size vm_size;
-    int root;                /* the image; borrowed; opened for this VM alone */
+    int root;                         /* the image; borrowed; opened for this VM alone */
     const struct layer_files *layers; /* those that `root` lists; borrowed */
-    const char *root_digest; /* "sha256:...", which names its templates */
-    bool cold;               /* boot afresh, even where a template could be used */
-    bool allow_weak_jail;    /* run QEMU even with neither namespaces nor Landlock */
-    bool may_idle;           /* a hint: a slower start that makes waiting cheaper */
-    bool expects_python;     /* a hint: a slower start that makes Python's first run quicker */
+    const char *root_digest;          /* "sha256:...", which names its templates */
+    bool cold;                        /* boot afresh, even where a template could be used */
+    bool allow_weak_jail;             /* run QEMU even with neither namespaces nor Landlock */
+    bool may_idle;                    /* a hint: a slower start that makes waiting cheaper */
+    bool expects_python; /* a hint: a slower start that makes Python's first run quicker */
 
     /* A cold boot ignores a warm-up. */
     const struct vm_warm_up *warm_up;   /* or NULL */

@@ -121,8 +121,11 @@ static int run_warm_up(void *context, struct error *err)
 
 static int build_warm_template(const struct vm_spec *spec, int fd, struct error *err)
 {
-    const struct vm_spec cold = {
-        .vm_size = spec->vm_size, .root = spec->root, .layers = spec->layers, .cold = true, .can_save = true};
+    const struct vm_spec cold = {.vm_size = spec->vm_size,
+                                 .root = spec->root,
+                                 .layers = spec->layers,
+                                 .cold = true,
+                                 .can_save = true};
     SCOPED_VM struct vm *vm = vm_start(&engine_kvm, &cold, err);
 
     if (!vm)

@@ -17,7 +17,7 @@ struct monitor {
 
 struct monitor_launch {
     struct monitor_config config;
-    int fds[MONITOR_FD_COUNT]; /* by enum monitor_fd; borrowed; -1 where unused */
+    int fds[MONITOR_FD_COUNT];        /* by enum monitor_fd; borrowed; -1 where unused */
     const struct layer_files *layers; /* those that MONITOR_FD_ROOT lists; borrowed */
 };
 

@@ -1,7 +1,7 @@
 /*
  * The guest's root disk. For a flat image it is the image's file. Otherwise the monitor joins a
- * table (vmm/protocol/layer_table.h) and the layers' files, by an index of extents. The index leaves
- * out the image's mask (vmm/base/layer_stack.h), so the guest reads zeros there.
+ * table (vmm/protocol/layer_table.h) and the layers' files, by an index of extents. The index
+ * leaves out the image's mask (vmm/base/layer_stack.h), so the guest reads zeros there.
  *
  * A saved guest has this disk's blocks cached, so its layout is part of the snapshot format.
  */

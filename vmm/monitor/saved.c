@@ -20,8 +20,7 @@ static int load_index(struct saved_pages *pages, int fd, struct saved_range inde
     uint64_t next = 0;
 
     *pages = (struct saved_pages){extents, count};
-    if (!extents ||
-        fd_read_at(fd, extents, count * sizeof(*extents), index.offset) < 0)
+    if (!extents || fd_read_at(fd, extents, count * sizeof(*extents), index.offset) < 0)
         return -1;
     for (const struct saved_extent *each = extents; each < extents + count; each++) {
         if (each->start < next || each->start > limit || each->size > limit - each->start) {

@@ -54,7 +54,8 @@ int archive_write_header(int file, const struct archive_header *header, struct e
         json_append(json_get(about, "layers", json_type_array),
                     json_object_new_int64((int64_t)header->layer_sizes[i]));
     const char *line = json_format(about, false, &size);
-    buffer_printf(&text, MAGIC "%s\n%s\n%s\n", header->layer_count ? VERSION_LAYERED : VERSION_FLAT, line, sha256_of(line, size).hex);
+    buffer_printf(&text, MAGIC "%s\n%s\n%s\n", header->layer_count ? VERSION_LAYERED : VERSION_FLAT,
+                  line, sha256_of(line, size).hex);
     return fd_write_all(file, text.data, text.size) < 0 ? fail_errno(err, "cannot write the file")
                                                         : 0;
 }
@@ -148,7 +149,8 @@ static int read_layer_sizes(struct archive_header *header, struct error *err)
         return fail_damaged(err, "the number of its layers");
     for (size_t i = 0; i < count; i++) {
         json_object *item = json_object_array_get_idx(sizes, i);
-        const int64_t size = json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : 0;
+        const int64_t size =
+            json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : 0;
 
         if (size <= 0 || (uint64_t)size > IMAGE_SIZE_MAX - archive_image_size(header))
             return fail(err, ERROR_BAD_SNAPSHOT, "the size of the file's layers is out of range");
@@ -258,7 +260,8 @@ int archive_write(int file, const struct origin_vm *origin, int flat, struct err
     if (archive_write_header(file, &header, err) < 0)
         return -1;
     for (size_t i = 0; i < PART_COUNT; i++) {
-        if (write_file(file, parts[i], header.sizes[i], i == PART_IMAGE ? image->digest : NULL, err) < 0)
+        if (write_file(file, parts[i], header.sizes[i], i == PART_IMAGE ? image->digest : NULL,
+                       err) < 0)
             return -1;
     }
     for (size_t i = 0; i < header.layer_count; i++) {

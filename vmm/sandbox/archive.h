@@ -19,7 +19,7 @@
 
 enum archive_part {
     PART_SNAPSHOT, /* as from snapshot_flatten() */
-    PART_IMAGE, /* its root */
+    PART_IMAGE,    /* its root */
     PART_BASELINE, /* may be empty */
     PART_COUNT,
 };

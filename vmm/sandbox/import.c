@@ -160,14 +160,16 @@ static int read_stack(struct import *import, int root, struct layer_stack *stack
     const struct archive_header *header = &import->header;
     SCOPED_FREE struct mask_range *mask = NULL;
 
-    if (layer_stack_read(stack, root, err) < 0 || !(mask = layer_stack_read_mask(stack, root, err))) {
+    if (layer_stack_read(stack, root, err) < 0 ||
+        !(mask = layer_stack_read_mask(stack, root, err))) {
         err->code = err->code == ERROR_BAD_IMAGE ? ERROR_BAD_SNAPSHOT : err->code;
         return -1;
     }
     bool agrees = stack->count == header->layer_count;
     for (size_t i = 0; agrees && i < stack->count; i++)
         agrees = stack->layers[i].size == header->layer_sizes[i];
-    return agrees ? 0 : fail(err, ERROR_BAD_SNAPSHOT, "the file's header does not describe its image");
+    return agrees ? 0
+                  : fail(err, ERROR_BAD_SNAPSHOT, "the file's header does not describe its image");
 }
 
 static int receive_layers(struct import *import, bool brings_image, struct error *err)
@@ -224,7 +226,8 @@ static int receive(struct import *import, struct error *err)
     const bool brings_image = import->local.root < 0;
     struct keeping *keeping = &import->keeping;
 
-    keeping->size = sizes[PART_SNAPSHOT] + sizes[PART_BASELINE] + brings_image * archive_image_size(&import->header);
+    keeping->size = sizes[PART_SNAPSHOT] + sizes[PART_BASELINE] +
+                    brings_image * archive_image_size(&import->header);
     if (keep_check(keeping, err) < 0 || keep_begin(keeping, -1, &import->entry, err) < 0 ||
         receive_part(import, PART_SNAPSHOT, STORE_SNAPSHOT, err) < 0 || check_vm(import, err) < 0 ||
         receive_part(import, PART_IMAGE, brings_image ? STORE_IMAGE : NULL, err) < 0 ||
@@ -232,9 +235,9 @@ static int receive(struct import *import, struct error *err)
             0 ||
         receive_layers(import, brings_image, err) < 0 || archive_read_end(import->file, err) < 0)
         return -1;
-    if (!brings_image &&
-        !pinned_image_link(&import->local, import->entry.folder) &&
-        pinned_image_complete(keeping->spec, import->local.root, import->local.layers, import->entry.folder, err) < 0)
+    if (!brings_image && !pinned_image_link(&import->local, import->entry.folder) &&
+        pinned_image_complete(keeping->spec, import->local.root, import->local.layers,
+                              import->entry.folder, err) < 0)
         return -1;
     return keep_finish(keeping, &import->entry, err);
 }

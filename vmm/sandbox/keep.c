@@ -95,10 +95,11 @@ static int seal(const struct keeping *keeping, json_object *spec, int folder, js
                 struct error *err)
 {
     static const char *const names[] = {STORE_SPEC,     STORE_HIDDEN, STORE_GRANT, STORE_BASELINE,
-                                        STORE_SNAPSHOT, STORE_BASE,  "."};
+                                        STORE_SNAPSHOT, STORE_BASE,   "."};
     const bool is_snapshot = keeping->purpose >= KEEP_SNAPSHOT;
 
-    if (store_write_synced(folder, STORE_SPARE_SPEC, spec, err) < 0 || seal_note(folder, err) < 0 || pinned_image_sync(folder, err) < 0)
+    if (store_write_synced(folder, STORE_SPARE_SPEC, spec, err) < 0 || seal_note(folder, err) < 0 ||
+        pinned_image_sync(folder, err) < 0)
         return -1;
     for (size_t i = 0; i < ARRAY_LEN(names); i++) {
         if (store_sync(folder, names[i], err) < 0)

@@ -172,7 +172,8 @@ int supervisor_fork(struct supervisor_handle *handle, int (*serve)(void), struct
 }
 
 static int send_request(struct supervisor_handle *handle, const char *op, json_object *request,
-                    const struct message_fds *fds, const struct layer_files *layers, struct error *err)
+                        const struct message_fds *fds, const struct layer_files *layers,
+                        struct error *err)
 {
     if (control_put_request(&handle->lifeline, op, request, err) < 0)
         return -1;
@@ -201,8 +202,8 @@ int supervisor_send_boot(struct supervisor_handle *handle, json_object *request,
 int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, const struct image *image,
                        bool expects_python, int cancel, struct error *err)
 {
-    SCOPED_MESSAGE_FDS struct message_fds fds = {{open(fd_path(image->root).text, O_RDONLY | O_CLOEXEC)},
-                                                 1};
+    SCOPED_MESSAGE_FDS struct message_fds fds = {
+        {open(fd_path(image->root).text, O_RDONLY | O_CLOEXEC)}, 1};
 
     if (fds.fds[0] < 0)
         return fail_errno(err, "cannot open the image again");

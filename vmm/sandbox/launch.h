@@ -53,8 +53,9 @@ MUST_CHECK int supervisor_fork(struct supervisor_handle *handle, int (*serve)(vo
 /* For a pool: boots a VM from spec_vm() and its image, and waits until its guest is ready
  * or `cancel` is readable. The guest is sent no entropy, time or command. If the VM ends later, the
  * lifeline becomes readable. */
-MUST_CHECK int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm, const struct image *image,
-                                  bool expects_python, int cancel, struct error *err);
+MUST_CHECK int supervisor_prewarm(struct supervisor_handle *handle, json_object *vm,
+                                  const struct image *image, bool expects_python, int cancel,
+                                  struct error *err);
 
 /* Asks a prewarmed supervisor whether its VM still runs. Its lifeline can be a moment late. */
 bool supervisor_is_ready(struct supervisor_handle *handle);

@@ -6,12 +6,12 @@
 
 #include "vmm/sandbox/store.h"
 
-/* Links an open image into a new folder. Returns false if a file could not be linked: one that ships
- * with mayfly may be root's, or on another file system. */
+/* Links an open image into a new folder. Returns false if a file could not be linked: one that
+ * ships with mayfly may be root's, or on another file system. */
 bool pinned_image_link(const struct image *image, int folder);
 
-/* Makes sure that `folder` has the image of `spec`. What it lacks is linked from another sandbox, or
- * else copied from `root` and `layers`. Those may come from a subverted supervisor, and other
+/* Makes sure that `folder` has the image of `spec`. What it lacks is linked from another sandbox,
+ * or else copied from `root` and `layers`. Those may come from a subverted supervisor, and other
  * sandboxes will share the result. So they are never linked, and the copies are checked. */
 MUST_CHECK int pinned_image_complete(json_object *spec, int root, const struct layer_files *layers,
                                      int folder, struct error *err);

@@ -164,8 +164,8 @@ static struct spare *start_spare(const struct pool *pool, const struct kind *kin
     struct spare *spare = memory_new(1, sizeof(*spare));
 
     if (cgroups_spawn_pooled(&spare->supervisor, kind->vm, err) == 0 &&
-        supervisor_prewarm(&spare->supervisor, kind->vm, &kind->image, expects_python, pool->closing,
-                           err) == 0)
+        supervisor_prewarm(&spare->supervisor, kind->vm, &kind->image, expects_python,
+                           pool->closing, err) == 0)
         return spare;
     spares_destroy(spare);
     return NULL;
@@ -312,8 +312,8 @@ static bool may_take(const struct kind *kind, const struct account *account)
     return false;
 }
 
-void pool_take_vm(struct pool *pool, const struct account *account, json_object *vm, const struct image *image,
-               struct supervisor_handle *supervisor)
+void pool_take_vm(struct pool *pool, const struct account *account, json_object *vm,
+                  const struct image *image, struct supervisor_handle *supervisor)
 {
     HOLD(&pool->mutex);
     bool is_new = false;

@@ -24,10 +24,10 @@ void pool_prime(struct pool *pool, json_object *vm, const struct image *image);
 void pool_unprime(struct pool *pool);
 
 /* Sets `supervisor` if one of this kind is ready, and within the account's share. */
-void pool_take_vm(struct pool *pool, const struct account *account, json_object *vm, const struct image *image,
-               struct supervisor_handle *supervisor);
+void pool_take_vm(struct pool *pool, const struct account *account, json_object *vm,
+                  const struct image *image, struct supervisor_handle *supervisor);
 void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
- struct supervisor_handle *supervisor);
+               struct supervisor_handle *supervisor);
 size_t pool_ready(struct pool *pool);
 
 /* Makes the pool's threads destroy the idle VMs, and end. */

@@ -234,8 +234,8 @@ static int start_writer(struct records *records, int saves, int link)
     close(saves);
     close(link);
     if (prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0) == 0 && getppid() == parent)
-        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1], fds.fds[2], layers,
-                              fds.count > 3 ? fds.fds[3] : -1);
+        snapshot_writer_serve(records->spec, records->folder, fds.fds[0], fds.fds[1], fds.fds[2],
+                              layers, fds.count > 3 ? fds.fds[3] : -1);
     _exit(0);
 }
 

@@ -93,8 +93,8 @@ static int store(struct job *job, int stream, struct error *err)
     return -1;
 }
 
-void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image, const struct layer_files *layers,
-                           int base)
+void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image,
+                           const struct layer_files *layers, int base)
 {
     SCOPED_LINK struct link link = LINK_OVER(connection, CONTROL_FRAME_MAX);
     struct frame frame;

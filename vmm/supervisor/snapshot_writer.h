@@ -11,5 +11,5 @@
  * that in the sandbox's `folder` or in a new one. Answers {size}. Either request may have
  * {disk_only}, and a pause {frozen, idle}. `base` is vm_base().
  */
-void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image, const struct layer_files *layers,
-                           int base);
+void snapshot_writer_serve(json_object *spec, int folder, int stream, int connection, int image,
+                           const struct layer_files *layers, int base);

@@ -96,7 +96,7 @@ static int start_vm(struct supervisor *s, struct error *err)
                                          json_get_flag(request, "disk_only")};
     struct vm_spec spec = {.vm_size = s->vm_size = spec_vm_size(vm),
                            .root = fds.fds[0],
- .layers = layers,
+                           .layers = layers,
                            .root_digest = json_get_text(vm, "image_digest"),
                            .awaited_volumes = (unsigned)spec_number(request, "volumes"),
                            .cold = json_get_flag(vm, "cold"),
