@@ -222,6 +222,7 @@ static int dispatch(struct agent *agent, struct connection *connection, const st
     case FRAME_PUT:
     case FRAME_GET:
     case FRAME_LAYER:
+    case FRAME_BUILD_MOUNTS:
     case FRAME_EGRESS:
     case FRAME_FILE:
     case FRAME_VOLUME_FILE:

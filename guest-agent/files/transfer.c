@@ -8,6 +8,7 @@
 
 #include "guest-agent/egress/egress.h"
 #include "guest-agent/egress/trust.h"
+#include "guest-agent/files/build_mounts.h"
 #include "guest-agent/files/file_call.h"
 #include "guest-agent/files/prune.h"
 #include "guest-agent/files/unedited.h"
@@ -87,6 +88,16 @@ static int get(struct link *link, const char *path, json_object *request, struct
     return unedited_walk(root, &filter, &sender.sink, err);
 }
 
+static int get_layer(struct link *link, int changes, json_object *request, struct error *err)
+{
+    json_object *omit = json_get(request, "omit", json_type_array);
+
+    if (omit && build_mounts_remove())
+        json_append_text(omit, "/dev");
+    return layer_send(link, changes, omit, err) < 0 ? -1
+                                                    : link_send(link, FRAME_DONE, NULL, 0, err);
+}
+
 static int dispatch(struct link *link, const struct frame *frame, const struct groups *groups,
                     int changes, struct error *err)
 {
@@ -99,6 +110,8 @@ static int dispatch(struct link *link, const struct frame *frame, const struct g
         return egress_serve(link, request, err);
     if (frame->type == FRAME_VOLUME_FILE)
         return volume_file_serve(link, request, err);
+    if (frame->type == FRAME_BUILD_MOUNTS)
+        return build_mounts_add(request, err) < 0 ? -1 : link_send(link, FRAME_DONE, NULL, 0, err);
     if (json_get_flag(request, "quiesce"))
         groups_quiesce(groups);
     if ((frame->type == FRAME_LAYER || json_get_flag(request, "quiesce")) &&
@@ -110,9 +123,7 @@ static int dispatch(struct link *link, const struct frame *frame, const struct g
         return file_call_serve(link, request, err) < 0 ? -1
                                                        : link_send(link, FRAME_DONE, NULL, 0, err);
     if (frame->type == FRAME_LAYER)
-        return layer_send(link, changes, json_get(request, "omit", json_type_array), err) < 0
-                   ? -1
-                   : link_send(link, FRAME_DONE, NULL, 0, err);
+        return get_layer(link, changes, request, err);
     if (!path || *path != '/')
         return fail(err, ERROR_BAD_REQUEST, "a transfer needs an absolute path");
     if (frame->type == FRAME_PUT)

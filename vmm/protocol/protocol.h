@@ -135,11 +135,24 @@ enum frame_type {
      */
     FRAME_VOLUME_FILE,
 
+    /*
+     * > {mounts}, on a connection of its own, before a build's command. DONE answers. LAYER undoes
+     * them. Each is {type, target, read_only}, and by its type:
+     *
+     *   bind    {source}, below BUILD_SOURCES          file    {content, uid, gid, mode}
+     *   cache   {source, uid, gid, mode}, where any    tmpfs   {size}
+     *           `source` is a volume's mount point
+     */
+    FRAME_BUILD_MOUNTS = 60,
+
     FRAME_REQUEST = 64, /* never sent to a guest: see vmm/sandbox/control.h */
 };
 
 /* The id of a HELLO frame for an image build: the guest keeps every change where LAYER finds it. */
 #define HELLO_BUILDS 1
+
+/* Where the image of a build's command holds the sources of its bind mounts. /dev hides it. */
+#define BUILD_SOURCES "/dev/.mayfly-sources"
 
 /* The payload of the host's DETACH, as a uint32_t, if it has one: write back the scratch disk, and
  * hold every write to it until the next HELLO. */

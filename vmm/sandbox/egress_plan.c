@@ -160,7 +160,7 @@ static void add_grant(json_object *plan, const struct sandbox *sandbox, const ch
     json_set(plan, "rules", json_copy(bounds));
 }
 
-int egress_plan_make(const struct sandbox *sandbox, json_object **plan, struct error *err)
+int egress_plan_make(struct sandbox *sandbox, json_object **plan, struct error *err)
 {
     const struct policy *policy = sandbox->request.policy;
     SCOPED_JSON json_object *made = json_new_object();
@@ -172,11 +172,12 @@ int egress_plan_make(const struct sandbox *sandbox, json_object **plan, struct e
         add_grant(made, sandbox, &refused);
     if (refused)
         return fail(err, ERROR_DENIED, "denied: a host that was asked for is not granted");
-    if (!plan_rule(made, 0))
+    if (!plan_rule(made, 0) && !sandbox->request.build.reports_denials)
         return 0;
     add_network(made, policy);
     add_context(made, sandbox);
     add_secrets(made, policy);
+    sandbox->secret_uses = json_object_get(json_get(made, "secrets", json_type_object));
     *plan = TAKE(made);
     return 0;
 }

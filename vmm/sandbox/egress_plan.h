@@ -4,8 +4,7 @@
 #include "vmm/sandbox/sandbox.h"
 
 /* Sets *plan (see vmm/egress/plan.h), or leaves it NULL if the sandbox can never have egress. */
-MUST_CHECK int egress_plan_make(const struct sandbox *sandbox, json_object **plan,
-                                struct error *err);
+MUST_CHECK int egress_plan_make(struct sandbox *sandbox, json_object **plan, struct error *err);
 
 /* {network, secrets: {NAME}}: hashes of what a plan with these `rules` takes from those parts of
  * the policy. A proxy's address or a command may hold a credential, so they are not stored whole.

@@ -92,11 +92,12 @@ static void gather_image(struct policy_input *policy_input)
             policy_input_defer_error(policy_input, &err);
         return;
     }
-    if ((origin ? image_copy(&sandbox->image, &origin->image, &err)
+    const struct image *opened = origin ? &origin->image : request->opened_image;
+    if ((opened ? image_copy(&sandbox->image, opened, &err)
                 : image_open(&sandbox->image, request->image, &err)) == 0 &&
         policy_input_resolve_command(sandbox, &err) == 0)
         policy_input->question.program = sandbox->command.argv[0];
-    else if (err.code == ERROR_IMAGE_NOT_FOUND &&
+    else if (!opened && err.code == ERROR_IMAGE_NOT_FOUND &&
              image_reference_parse(&reference, request->image, &ignored) == 0 && reference.remote)
         policy_input->question.needs_pull = true;
     else
@@ -280,6 +281,8 @@ int policy_input_gather(struct policy_input *policy_input, struct sandbox *sandb
         policy_input_defer_error(policy_input, err);
     policy_input->question.volumes = sandbox->volumes;
     policy_input->question.is_volume_helper = request->is_volume_helper;
+    policy_input->question.is_build_step = request->build.is_own_command;
+    policy_input->question.is_own_image = request->is_own_image;
     gather_engine(policy_input);
     gather_image(policy_input);
     if (!policy_input->deferred_error.code &&

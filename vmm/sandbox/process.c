@@ -170,6 +170,8 @@ static int take_output(struct process *process, struct process_outcome *outcome,
         hash(process, STDOUT_FILENO + index, frame.data, frame.size);
         if (process->io.tail)
             output_tail_add(process->io.tail, index, frame.data, frame.size);
+        if (process->io.listener)
+            process->io.listener->hear(process->io.listener, frame.data, frame.size);
         const size_t before = output->capture->bytes.size;
         struct output_budget *budget = process->io.budget;
         if (output_stream_put(output, frame.data, frame.size, err) < 0 ||

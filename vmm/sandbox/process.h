@@ -11,6 +11,11 @@ struct output_budget {
     int (*hold)(struct output_budget *budget, size_t size, struct error *err);
 };
 
+/* Is given each piece of a command's output as it arrives. */
+struct output_listener {
+    void (*hear)(struct output_listener *listener, const char *data, size_t size);
+};
+
 /* Descriptors are borrowed, and are -1 when not used. The caller ignores SIGPIPE. */
 struct process_io {
     int input; /* read until it ends; without it, stdin is `input_data` */
@@ -22,10 +27,11 @@ struct process_io {
     bool merge_stderr; /* into stdout, in the order of writing */
 
     bool terminal;
-    struct output_budget *budget; /* or NULL; for what is captured */
-    struct output_tail *tail;     /* or NULL; gets a copy of the output */
-    int window;                   /* a host terminal, whose size is copied to the guest's */
-    int resized;                  /* an eventfd, signalled when that size changes */
+    struct output_budget *budget;     /* or NULL; for what is captured */
+    struct output_tail *tail;         /* or NULL; gets a copy of the output */
+    struct output_listener *listener; /* or NULL */
+    int window;                       /* a host terminal, whose size is copied to the guest's */
+    int resized;                      /* an eventfd, signalled when that size changes */
 };
 #define PROCESS_IO_NONE                                                                            \
     ((struct process_io){.input = -1, .outputs = {-1, -1}, .window = -1, .resized = -1})

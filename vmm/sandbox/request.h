@@ -64,6 +64,15 @@ struct stored_request {
     bool is_repeat; /* an earlier process had begun to admit it */
 };
 
+/* For a sandbox that vmm/image/build starts. */
+struct build_step_request {
+    /* As in FRAME_BUILD_MOUNTS; or NULL. A file may name a `secret` in place of its content. It may
+     * then have a `variable`, and no target. */
+    json_object *mounts;
+    bool reports_denials; /* it gets a broker even with no grant, to learn which hosts it wanted */
+    bool is_own_command;  /* the policy's "build" grants it, and not its "commands" */
+};
+
 /* Start from SANDBOX_REQUEST_INIT. What is left NULL or 0 has its default. */
 struct sandbox_request {
     const struct policy *policy; /* with none, everything but a tool is allowed */
@@ -92,6 +101,9 @@ struct sandbox_request {
 
     const char *engine;
     const char *image;
+    /* If set, this is booted, and `image` is only the name that the policy judges. */
+    const struct image *opened_image;
+    bool is_own_image;      /* the policy's "images" need not list it */
     const char *pull_queue; /* as in struct pull_settings */
     bool show_progress;     /* of pulling the image, if stderr is a terminal */
     bool allow_weak_jail;
@@ -132,6 +144,7 @@ struct sandbox_request {
      * the result is ok. */
     const char *layer_name; /* of the image that it will become */
     int layer;
+    struct build_step_request build;
     /* When this descriptor becomes readable, the sandbox ends with ERROR_INTERRUPTED. */
     int cancel;
     /* May be NULL. If this points to a caller by then, the status is "cancelled" and not "error",

@@ -8,6 +8,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/sandbox/admission.h"
 #include "vmm/sandbox/approval_request.h"
+#include "vmm/sandbox/build_mounts.h"
 #include "vmm/sandbox/policy_input.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/tool_call.h"
@@ -51,6 +52,7 @@ void sandbox_free(struct sandbox **freed)
     json_release(&sandbox->spec);
     json_release(&sandbox->end_report);
     json_release(&sandbox->volumes);
+    json_release(&sandbox->secret_uses);
     manifest_free(&sandbox->baseline);
     baseline_close(&sandbox->copied_in);
     sandbox_command_free(&sandbox->command);
@@ -159,10 +161,12 @@ static int start(struct sandbox *sandbox, struct error *err)
     if (sandbox->request.session.wanted)
         return sandbox_detach(sandbox, err) < 0 ? -1 : SANDBOX_DONE;
 
-    json_object *request = json_new_object();
+    SCOPED_JSON json_object *request = json_new_object();
     json_set(request, "command", json_new_text_array(sandbox->command.argv));
+    if (build_mounts_make(sandbox, request, err) < 0)
+        return -1;
     sandbox->result->may_have_run = true;
-    if (process_start(&sandbox->client, request, &sandbox->request.io, sandbox->audit.streams,
+    if (process_start(&sandbox->client, TAKE(request), &sandbox->request.io, sandbox->audit.streams,
                       sandbox->result, err) < 0)
         return -1;
     return SANDBOX_STARTED;

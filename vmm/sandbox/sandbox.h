@@ -38,6 +38,7 @@ struct sandbox {
     json_object *spec;
 
     struct supervisor_handle *supervisor;
+    json_object *secret_uses;   /* the "secrets" of its egress plan, or NULL */
     struct sandbox_entry entry; /* its folder, if this process made one */
     struct sandbox_client client;
     struct link *end_watch;    /* a connection on which the end report will come */
