@@ -90,7 +90,5 @@ MUST_CHECK struct instruction *dockerfile_add(struct dockerfile *file, enum inst
 
 /* In upper case. */
 const char *instruction_name(enum instruction_kind kind);
-/* The value of the flag's `index`th use, which is "true" if it has none; NULL past the last. */
-const char *instruction_flag(const struct instruction *instruction, const char *name, size_t index);
 /* NULL past the last. */
 const char *instruction_word(const struct instruction *instruction, size_t index);
