@@ -8,7 +8,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/image/build/dockerfile_check.h"
 #include "vmm/image/build/flags.h"
-#include "vmm/image/build/settings.h"
+#include "vmm/image/build/stage_settings.h"
 
 #define MANY SIZE_MAX
 
@@ -138,7 +138,8 @@ static int check_word(const struct instruction *instruction, size_t index,
         return 0;
     if (kind == INSTRUCTION_ADD || kind == INSTRUCTION_COPY)
         return is_last ? 0 : source_check(kind, word, err);
-    return expand_is_unknown(expander, word) ? 0 : settings_check_word(kind, index, word, err);
+    return expand_is_unknown(expander, word) ? 0
+                                             : stage_settings_check_word(kind, index, word, err);
 }
 
 int instruction_check(const struct instruction *instruction, const struct expander *expander,

@@ -46,7 +46,10 @@ static int put_quoted(struct scan *scan, struct buffer *out, struct error *err)
     return put(scan, out, scan->at++, 1, err);
 }
 
-enum { ANY_ONE = -1, ANY_RUN = -2 };
+enum {
+    ANY_ONE = -1,
+    ANY_RUN = -2
+};
 
 struct pattern {
     int *items; /* bytes, or one of the two above */

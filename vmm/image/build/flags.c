@@ -112,7 +112,13 @@ static int read_choice(json_object *into, const char *key, const char *value, st
     return fail(err, ERROR_NOT_SUPPORTED, "'%.100s' is not supported", value);
 }
 
-enum mount_type { BIND = 1, CACHE = 2, SECRET = 4, TMPFS = 8, ANY = 15 };
+enum mount_type {
+    BIND = 1,
+    CACHE = 2,
+    SECRET = 4,
+    TMPFS = 8,
+    ANY = 15
+};
 
 static const struct mount_option {
     const char *name;

@@ -1,4 +1,4 @@
-#include "vmm/image/build/settings.h"
+#include "vmm/image/build/stage_settings.h"
 
 #include <ctype.h>
 #include <signal.h>
@@ -19,14 +19,14 @@
 /* What the bound on expansions counts for each port of EXPOSE. */
 #define PORT_STEPS 200
 
-json_object *settings_config(const struct settings *settings)
+json_object *stage_settings_config(const struct stage_settings *settings)
 {
     return json_get(settings->document, "config", json_type_object);
 }
 
-const char *settings_workdir(const struct settings *settings)
+const char *stage_settings_workdir(const struct stage_settings *settings)
 {
-    return json_get_text(settings_config(settings), "WorkingDir") ?: "/";
+    return json_get_text(stage_settings_config(settings), "WorkingDir") ?: "/";
 }
 
 /* Returns the member, after replacing one that is missing or of another type. */
@@ -38,9 +38,9 @@ static json_object *member(json_object *object, const char *key, json_type type)
 }
 
 /* Maps the names in the config's Env to their values, in its order. */
-static json_object *read_environment(const struct settings *settings)
+static json_object *read_environment(const struct stage_settings *settings)
 {
-    json_object *list = json_get(settings_config(settings), "Env", json_type_array);
+    json_object *list = json_get(stage_settings_config(settings), "Env", json_type_array);
     json_object *by_name = json_new_object();
 
     for (size_t i = 0; i < json_length(list); i++) {
@@ -60,7 +60,7 @@ static void append_variable(json_object *list, const char *name, json_object *va
     json_append_text(list, variable);
 }
 
-static void write_environment(struct settings *settings, json_object *by_name)
+static void write_environment(struct stage_settings *settings, json_object *by_name)
 {
     json_object *list = json_new_array();
 
@@ -68,13 +68,14 @@ static void write_environment(struct settings *settings, json_object *by_name)
         append_variable(list, name, value);
         json_set(settings->variables, name, json_object_get(value));
     }
-    json_set(settings_config(settings), "Env", list);
+    json_set(stage_settings_config(settings), "Env", list);
 }
 
-void settings_init(struct settings *settings, json_object *document, json_object *arguments)
+void stage_settings_init(struct stage_settings *settings, json_object *document,
+                         json_object *arguments)
 {
-    *settings = (struct settings){.document = document,
-                                  .arguments = arguments ? json_copy(arguments) : json_new_object()};
+    *settings = (struct stage_settings){
+        .document = document, .arguments = arguments ? json_copy(arguments) : json_new_object()};
     settings->variables = json_copy(settings->arguments);
     member(document, "config", json_type_object);
 
@@ -84,14 +85,14 @@ void settings_init(struct settings *settings, json_object *document, json_object
     write_environment(settings, environment);
 }
 
-void settings_free(struct settings *settings)
+void stage_settings_free(struct stage_settings *settings)
 {
     json_release(&settings->document);
     json_release(&settings->arguments);
     json_release(&settings->variables);
 }
 
-json_object *settings_visible_arguments(const struct settings *settings)
+json_object *stage_settings_visible_arguments(const struct stage_settings *settings)
 {
     SCOPED_JSON json_object *environment = read_environment(settings);
     json_object *list = json_new_array();
@@ -103,9 +104,9 @@ json_object *settings_visible_arguments(const struct settings *settings)
     return list;
 }
 
-json_object *settings_shell_command(const struct settings *settings, const char *line)
+json_object *stage_settings_shell_command(const struct stage_settings *settings, const char *line)
 {
-    json_object *shell = json_get(settings_config(settings), "Shell", json_type_array);
+    json_object *shell = json_get(stage_settings_config(settings), "Shell", json_type_array);
     json_object *command = json_new_array();
 
     for (size_t i = 0; i < json_length(shell); i++)
@@ -118,7 +119,7 @@ json_object *settings_shell_command(const struct settings *settings, const char 
     return command;
 }
 
-void settings_add_history(struct settings *settings, const char *text, bool has_layer)
+void stage_settings_add_history(struct stage_settings *settings, const char *text, bool has_layer)
 {
     json_object *history = member(settings->document, "history", json_type_array);
     SCOPED_BUFFER struct buffer valid = {0};
@@ -174,8 +175,8 @@ static bool is_signal(const char *word)
            !strncasecmp(name, "RTMAX", 5);
 }
 
-int settings_check_word(enum instruction_kind kind, size_t index, const char *word,
-                        struct error *err)
+int stage_settings_check_word(enum instruction_kind kind, size_t index, const char *word,
+                              struct error *err)
 {
     const bool is_name = (kind == INSTRUCTION_ENV || kind == INSTRUCTION_LABEL) && index % 2 == 0;
 
@@ -197,8 +198,8 @@ static char *expand_at(const struct instruction *instruction, size_t index,
 {
     SCOPED_FREE char *word = expand_word(expander, instruction_word(instruction, index), err);
 
-    return !word || settings_check_word(instruction->kind, index, word, err) < 0 ? NULL
-                                                                                 : TAKE(word);
+    return !word || stage_settings_check_word(instruction->kind, index, word, err) < 0 ? NULL
+                                                                                       : TAKE(word);
 }
 
 static int set_pairs(json_object *into, const struct instruction *instruction,
@@ -216,7 +217,7 @@ static int set_pairs(json_object *into, const struct instruction *instruction,
 }
 
 /* Every value is expanded with the variables as they were before the instruction. */
-static int set_environment(struct settings *settings, const struct instruction *instruction,
+static int set_environment(struct stage_settings *settings, const struct instruction *instruction,
                            const struct expander *expander, struct error *err)
 {
     SCOPED_JSON json_object *environment = read_environment(settings);
@@ -228,7 +229,7 @@ static int set_environment(struct settings *settings, const struct instruction *
 }
 
 /* A default that does not apply is not expanded, so that its ${NAME?} does not fail. */
-static int declare_arguments(struct settings *settings, const struct instruction *instruction,
+static int declare_arguments(struct stage_settings *settings, const struct instruction *instruction,
                              const struct expander *expander,
                              const struct argument_sources *sources, struct error *err)
 {
@@ -240,7 +241,7 @@ static int declare_arguments(struct settings *settings, const struct instruction
         SCOPED_FREE char *written = text_copy_n(word, strcspn(word, "="));
         SCOPED_FREE char *name = expand_word(expander, written, err);
 
-        if (!name || settings_check_word(INSTRUCTION_ARG, i, name, err) < 0)
+        if (!name || stage_settings_check_word(INSTRUCTION_ARG, i, name, err) < 0)
             return -1;
         const char *given = json_get_text(sources->given, name);
         SCOPED_FREE char *value =
@@ -275,10 +276,10 @@ static int expose(json_object *ports, char *words, const struct expander *expand
 }
 
 /* For the instructions that take each word by itself. */
-static int set_word(struct settings *settings, enum instruction_kind kind, char *word,
+static int set_word(struct stage_settings *settings, enum instruction_kind kind, char *word,
                     const struct expander *expander, struct error *err)
 {
-    json_object *config = settings_config(settings);
+    json_object *config = stage_settings_config(settings);
     char path[PATH_MAX];
 
     if (kind == INSTRUCTION_EXPOSE)
@@ -287,14 +288,14 @@ static int set_word(struct settings *settings, enum instruction_kind kind, char 
         json_set(member(config, "Volumes", json_type_object), word, json_new_object());
     else if (kind != INSTRUCTION_WORKDIR)
         json_set_text(config, kind == INSTRUCTION_USER ? "User" : "StopSignal", word);
-    else if (pathname_fold(settings_workdir(settings), word, path))
+    else if (pathname_fold(stage_settings_workdir(settings), word, path))
         json_set_text(config, "WorkingDir", path);
     else
         return fail(err, ERROR_TOO_LARGE, "the path is over %d bytes long", PATH_MAX - 1);
     return 0;
 }
 
-static int set_words(struct settings *settings, const struct instruction *instruction,
+static int set_words(struct stage_settings *settings, const struct instruction *instruction,
                      const struct expander *expander, struct error *err)
 {
     for (size_t i = 0; i < json_length(instruction->words); i++) {
@@ -307,21 +308,21 @@ static int set_words(struct settings *settings, const struct instruction *instru
 }
 
 /* An ENTRYPOINT clears a CMD that came with the base image. */
-static void set_command(struct settings *settings, const struct instruction *instruction)
+static void set_command(struct stage_settings *settings, const struct instruction *instruction)
 {
-    json_object *config = settings_config(settings);
+    json_object *config = stage_settings_config(settings);
     const bool is_cmd = instruction->kind == INSTRUCTION_CMD;
 
     json_set(config, is_cmd ? "Cmd" : "Entrypoint",
              instruction->is_exec || !instruction_word(instruction, 0)
                  ? json_copy(instruction->words)
-                 : settings_shell_command(settings, instruction_word(instruction, 0)));
+                 : stage_settings_shell_command(settings, instruction_word(instruction, 0)));
     settings->has_own_cmd |= is_cmd;
     if (!settings->has_own_cmd)
         json_object_object_del(config, "Cmd");
 }
 
-static int set_healthcheck(struct settings *settings, const struct instruction *instruction,
+static int set_healthcheck(struct stage_settings *settings, const struct instruction *instruction,
                            const struct expander *expander, struct error *err)
 {
     static const char *const names[][2] = {{"interval", "Interval"},
@@ -344,15 +345,15 @@ static int set_healthcheck(struct settings *settings, const struct instruction *
         if (json_get_int(flags, names[i][0], 1, INT64_MAX, &value))
             json_set_int(check, names[i][1], value);
     }
-    json_set(settings_config(settings), "Healthcheck", check);
+    json_set(stage_settings_config(settings), "Healthcheck", check);
     return 0;
 }
 
-static int dispatch(struct settings *settings, const struct instruction *instruction,
+static int dispatch(struct stage_settings *settings, const struct instruction *instruction,
                     const struct expander *expander, const struct argument_sources *sources,
                     struct error *err)
 {
-    json_object *config = settings_config(settings);
+    json_object *config = stage_settings_config(settings);
 
     switch (instruction->kind) {
     case INSTRUCTION_ARG:
@@ -382,16 +383,16 @@ static int dispatch(struct settings *settings, const struct instruction *instruc
     }
 }
 
-int settings_apply(struct settings *settings, const struct instruction *instruction,
-                   const struct expander *expander, const struct argument_sources *sources,
-                   struct error *err)
+int stage_settings_apply(struct stage_settings *settings, const struct instruction *instruction,
+                         const struct expander *expander, const struct argument_sources *sources,
+                         struct error *err)
 {
     size_t config_size;
     size_t arguments_size;
 
     if (dispatch(settings, instruction, expander, sources, err) < 0)
         return -1;
-    json_format(settings_config(settings), false, &config_size);
+    json_format(stage_settings_config(settings), false, &config_size);
     json_format(settings->arguments, false, &arguments_size);
     if (config_size + arguments_size > SETTINGS_SIZE_MAX)
         return fail(err, ERROR_TOO_LARGE, "the image's settings and arguments are over %s",
