@@ -21,6 +21,6 @@ $(VMLESS_SHIPPED)/vmless-agent: $(call objects,tests/vmless/agent.c) $(LIBRARY)
 # The other files are hard links, since a program finds its tree through /proc/self/exe.
 .PHONY: vmless
 vmless: all $(VMLESS_HOSTS) $(VMLESS_SHIPPED)/vmless-agent
-	@find $(SHIPPED) -type f ! -name mayfly-supervisor -exec ln -ft $(VMLESS_SHIPPED) {} +
+	@find $(SHIPPED) -maxdepth 1 -type f ! -name mayfly-supervisor -exec ln -ft $(VMLESS_SHIPPED) {} +
 
 e2e-programs: vmless
