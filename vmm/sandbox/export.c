@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -84,36 +83,6 @@ static int admit_export(struct sandbox *sandbox, struct copy_path *output, const
     return err->code ? -1 : 0;
 }
 
-static int write_archive(const struct origin_vm *origin, int flat, int file, struct error *err)
-{
-    json_object *settings = spec_part(origin->spec, "settings");
-    const int parts[PART_COUNT] = {flat, origin->image.root, origin->baseline};
-    struct archive_header header = {.vm_size = spec_vm_size(spec_part(origin->spec, "vm")),
-                                    .image_name = json_get_text(origin->spec, "image"),
-                                    .image_record = origin->image.record,
-                                    .user = json_get_text(settings, "user"),
-                                    .workdir = json_get_text(settings, "workdir")};
-
-    for (size_t i = 0; i < PART_COUNT; i++) {
-        struct stat info = {0};
-
-        if (parts[i] >= 0 && (fstat(parts[i], &info) < 0 || lseek(parts[i], 0, SEEK_SET) < 0))
-            return fail_errno(err, "cannot read the snapshot");
-        header.sizes[i] = (uint64_t)info.st_size;
-    }
-    if (archive_write_header(file, &header, err) < 0)
-        return -1;
-    for (size_t i = 0; i < PART_COUNT; i++) {
-        struct hashed_copy copy = {parts[i], file, "the snapshot", .to_name = "the file"};
-
-        if (archive_write_part(&copy, header.sizes[i], err) < 0)
-            return -1;
-        if (i == PART_IMAGE && !hashed_copy_has_digest(&copy, origin->image.digest))
-            return fail(err, ERROR_BAD_SNAPSHOT, "the snapshot's image is damaged");
-    }
-    return 0;
-}
-
 static json_object *list_variables(int flat, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
@@ -165,7 +134,7 @@ json_object *snapshot_export(struct sandbox_entry *snapshot, const char *path, b
     const struct vm_snapshot from = {origin.file, origin.base, origin.disk_only};
     if (snapshot_flatten(&from, !disk_only, flat, err) < 0 ||
         record_export(sandbox, &output, origin.disk_only, err) < 0 ||
-        write_archive(&origin, flat, output.file, err) < 0 || output_finish(&output, err) < 0)
+        archive_write(output.file, &origin, flat, err) < 0 || output_finish(&output, err) < 0)
         return NULL;
     return list_variables(flat, err);
 }
