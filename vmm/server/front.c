@@ -315,12 +315,12 @@ void front_provide_vm(struct sandbox *sandbox, struct reservation *reservation, 
                       struct supervisor_handle *supervisor)
 {
     struct error err;
-    int root;
-    json_object *vm = sandbox_wanted_vm(sandbox, &root);
+    const struct image *image;
+    json_object *vm = sandbox_poolable_vm(sandbox, &image);
     int status = capacity_await(reservation, cancel, &err);
 
     if (status == 0 && vm && service.pool)
-        pool_take(service.pool, capacity_account(reservation), vm, root, supervisor);
+        pool_take_vm(service.pool, capacity_account(reservation), vm, image, supervisor);
     if (supervisor->booted && !supervisor_is_ready(supervisor))
         supervisor_destroy(supervisor);
     if (status == 0 && !supervisor->booted)
