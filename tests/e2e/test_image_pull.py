@@ -1,5 +1,6 @@
 """`mayfly image pull`. Every registry here is on loopback."""
 
+import base64
 import json
 import os
 import pty
@@ -26,7 +27,9 @@ TREE = {"a": "1", "c": "3"}
 @pytest.fixture
 def docker_config(tmp_path, monkeypatch):
     """Writes Docker's config file. Until then there is none, whatever the user has."""
-    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    for name in "DOCKER_CONFIG", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR":
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("REGISTRY_AUTH_FILE", raising=False)
     return lambda **config: (tmp_path / "config.json").write_text(json.dumps(config))
 
 
@@ -296,6 +299,139 @@ def test_credentials_never_follow_a_redirect_to_another_host(mayfly, layout, doc
             401, WWW_Authenticate=f'Bearer realm="http://{other.address}/token"')
         assert "secret" not in refused(mayfly, f"{server.address}/app:2", "redirects", "401")
     assert [auth for _, auth, _ in other.seen] == [None] * 5
+
+
+def guarded_by(auth, layout, scheme="Basic"):
+    """A registry's answers, for a client with that password. With None, anyone gets a token."""
+    basic = auth and "Basic " + auth
+
+    def answer(request):
+        sent = request.headers.get("Authorization")
+        if request.route == "/token":
+            request.reply(200 if sent == basic else 401, {"token": request.fields["scope"]})
+        elif sent == (basic if scheme == "Basic" else
+                      f"Bearer repository:{request.route[4:].rsplit('/', 2)[0]}:pull"):
+            request.reply(200, request.content(layout))
+        else:
+            request.reply(401, WWW_Authenticate=f'{scheme} realm="http://{request.server.address}'
+                                                '/token"')
+    return answer
+
+
+def sent_to(server):
+    return {auth for _, auth, _ in server.seen if auth and auth.startswith("Basic")}
+
+
+OTHER_AUTH = base64.b64encode(b"bob:other").decode()
+
+
+@pytest.mark.no_vm
+@pytest.mark.parametrize("auth, scheme", [(None, "Bearer"), (OTHER_AUTH, "Bearer"),
+                                          (OTHER_AUTH, "Basic")])
+def test_a_redirect_to_a_registry_that_wants_its_own_login(mayfly, layout, docker_config, auth,
+                                                           scheme):
+    def front(request):
+        if request.headers.get("Authorization") != "Basic " + AUTH:
+            return request.reply(401, WWW_Authenticate='Basic realm="x"')
+        moved = request.path.replace("/app/", "/prod/app/")
+        request.reply(307, Location=f"http://{other.address}{moved}")
+
+    with scripted(guarded_by(auth, layout, scheme)) as other, scripted(front) as server:
+        docker_config(auths={server.address: {"auth": AUTH},
+                             other.address + "/prod": {"auth": auth}})
+        pulled(mayfly, f"{server.address}/app:1")
+        assert sent_to(other) == ({"Basic " + auth} if auth else set())
+        assert {auth for _, auth, _ in server.seen} == {None, "Basic " + AUTH}
+        other.answer = guarded_by("wrong", layout, scheme)
+        refused(mayfly, f"{server.address}/app:2", "401")
+
+
+@pytest.mark.no_vm
+@pytest.mark.parametrize("variable", ["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "REGISTRY_AUTH_FILE"])
+def test_podmans_login(mayfly, guarded, docker_config, tmp_path, variable):
+    docker_config(auths={"elsewhere.example": {"auth": OTHER_AUTH}})
+    written = tmp_path / "podman/containers/auth.json"
+    tool("skopeo", "login", "--tls-verify=false", "--authfile", written, "-u", USER, "-p", PASSWORD,
+         guarded)
+    refused(mayfly, f"{guarded}/team/app:1", "needs credentials")
+    value = written if variable == "REGISTRY_AUTH_FILE" else written.parent.parent
+    pulled(mayfly, f"{guarded}/team/app:1", env={variable: str(value)})
+
+
+@pytest.fixture
+def hosts_toml(tmp_path):
+    def write(registry, text, encoding="utf-8"):
+        path = tmp_path / "containerd/certs.d" / registry / "hosts.toml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding)
+    return write
+
+
+@pytest.mark.no_vm
+def test_mirrors_are_tried_in_order_with_their_own_credentials(mayfly, layout, docker_config,
+                                                               hosts_toml):
+    with socket.socket() as unheard, scripted(lambda request: request.reply(404)) as empty, \
+            scripted(guarded_by(OTHER_AUTH, layout)) as mirror, \
+            scripted(guarded_by(AUTH, layout)) as origin:
+        unheard.bind(("127.0.0.1", 0))
+        docker_config(auths={origin.address: {"auth": AUTH}, mirror.address: {"auth": OTHER_AUTH}})
+        hosts_toml(origin.address, f"""# mirrors
+            [host."http://127.0.0.1:{unheard.getsockname()[1]}"]
+            [host.'http://{empty.address}/cache']  # a comment
+              capabilities = [
+                "pull", "resolve",
+              ]
+              header = {{ x-team = ["a", "b"] }}
+            [host."http://{mirror.address}"]
+            """.replace("\n", "\r\n"), "utf-8-sig")
+        pulled(mayfly, f"{origin.address}/app:1")
+        assert origin.seen == [] and sent_to(mirror) == {"Basic " + OTHER_AUTH}
+        assert empty.seen[0] == ("/cache/v2/app/manifests/1", None, None)
+
+        docker_config(auths={origin.address: {"auth": AUTH}})
+        pulled(mayfly, f"{origin.address}/app:2")
+        assert sent_to(origin) == {"Basic " + AUTH}
+        assert sent_to(mirror) == {"Basic " + OTHER_AUTH} and sent_to(empty) == set()
+
+
+@pytest.mark.no_vm
+def test_a_mirror_that_may_not_resolve_gets_no_tag(mayfly, layout, hosts_toml):
+    def answer(request):
+        namespaces.append(request.fields.get("ns"))
+        request.reply(200, request.content(layout))
+
+    namespaces = []
+    with scripted(answer) as mirror, scripted(answer) as origin:
+        hosts_toml("_default", f'[host."http://{mirror.address}"]\ncapabilities = ["pull"]')
+        pulled(mayfly, f"{origin.address}/app:1")
+    assert [route for route, _, _ in origin.seen] == ["/v2/app/manifests/1"]
+    assert namespaces == [None] + [origin.address] * 3
+
+
+@pytest.mark.no_vm
+def test_a_server_replaces_the_registry(mayfly, layout, tls, hosts_toml):
+    with scripted(lambda request: request.reply(200, request.content(layout)), tls) as server, \
+            scripted(lambda request: request.reply(404)) as origin:
+        settings = f'server = "{server.address}/v2/proxy"\noverride_path = true\n'
+        hosts_toml(origin.address, settings)
+        refused(mayfly, f"{origin.address}/app:1", "cannot trust")
+        hosts_toml(origin.address, settings + f'ca = "{tls[0]}"')
+        pulled(mayfly, f"{origin.address}/app:1")
+        hosts_toml(origin.address, settings + "ca = oops")
+        refused(mayfly, f"{origin.address}/app:2", "hosts.toml", "line 3")
+    assert server.seen[0][0] == "/v2/proxy/app/manifests/1" and origin.seen == []
+
+
+@pytest.mark.no_vm
+def test_dockers_mirror_of_the_hub(mayfly, layout, tmp_path):
+    """The proxy is ours, so that even a fault here could not dial out."""
+    with scripted(lambda request: request.reply(200, request.content(layout))) as mirror:
+        (tmp_path / "docker").mkdir()
+        (tmp_path / "docker/daemon.json").write_text(
+            json.dumps({"registry-mirrors": [f"http://{mirror.address}/"]}))
+        pulled(mayfly, "python:3", env={"https_proxy": f"http://{mirror.address}", "no_proxy": "",
+                                        "NO_PROXY": ""})
+    assert mirror.seen[0][0] == "/v2/library/python/manifests/3"
 
 
 @pytest.mark.no_vm

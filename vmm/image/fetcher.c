@@ -5,27 +5,46 @@
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
+#include "vmm/base/json.h"
 #include "vmm/base/paths.h"
 #include "vmm/image/protocol.h"
 
+/* A password must be in no argument and no variable. */
+static int write_credentials(const struct fetch_options *options, struct error *err)
+{
+    SCOPED_JSON json_object *given = json_new_object();
+    SCOPED_FD int file = memfd_create("credentials", MFD_CLOEXEC);
+    size_t size;
+
+    json_set_text(given, "user", options->user);
+    json_set_text(given, "password", options->password);
+    const char *text = json_format(given, false, &size);
+    if (file < 0 || fd_write_all(file, text, size) < 0)
+        return fail_errno(err, "cannot start the registry client");
+    return fd_take(&file);
+}
+
 /* Returns the client's socket to it. It keeps our environment and files, and a credential helper
  * may use the terminal to ask for a passphrase. */
-static int start_login(struct fetcher *fetcher, const char *program,
-                       const struct image_reference *reference, struct error *err)
+static int start_login(struct fetcher *fetcher, const char *program, const char *const *argv,
+                       const struct fetch_options *options, struct error *err)
 {
-    const char *const argv[] = {LOGIN_PROCESS, reference->registry, reference->repository, NULL};
+    SCOPED_FD int given = options->user ? write_credentials(options, err) : -1;
     int ends[2];
 
+    if (options->user && given < 0)
+        return -1;
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot start the registry client");
     SCOPED_FD int for_client = ends[0];
     SCOPED_FD int theirs = ends[1];
-    const int fds[] = {theirs, -1, STDERR_FILENO};
+    const int fds[] = {theirs, -1, STDERR_FILENO, [FETCHER_FD_LOGIN] = given};
     const struct child_spec spec = {.program = program,
                                     .argv = argv,
                                     .fds = fds,
@@ -37,16 +56,30 @@ static int start_login(struct fetcher *fetcher, const char *program,
 int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference, bool plain_http,
                   struct error *err)
 {
+    return fetcher_start_with(fetcher, reference, &(struct fetch_options){.plain_http = plain_http},
+                              err);
+}
+
+int fetcher_start_with(struct fetcher *fetcher, const struct image_reference *reference,
+                       const struct fetch_options *options, struct error *err)
+{
     char program[PATH_MAX];
-    const char *const argv[] = {program, reference->registry, reference->repository,
-                                plain_http ? "--plain-http" : NULL, NULL};
+    const char *argv[7] = {LOGIN_PROCESS, reference->registry, reference->repository};
+    size_t count = 3;
     int ends[2];
 
+    if (options->plain_http)
+        argv[count++] = "--plain-http";
+    if (options->is_restricted)
+        argv[count++] = "--restricted";
+    if (options->user)
+        argv[count] = "--given";
     if (paths_shipped(FETCHER_PROGRAM, program, err) < 0)
         return -1;
-    SCOPED_FD int login = start_login(fetcher, program, reference, err);
+    SCOPED_FD int login = start_login(fetcher, program, argv, options, err);
     if (login < 0)
         return -1;
+    argv[0] = program;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return fail_errno(err, "cannot start the registry client");
     fetcher->socket = ends[0];
@@ -71,6 +104,8 @@ static bool may_fetch(const char *name)
 
     if (strncmp(name, "blobs/", 6) == 0)
         return image_digest_hex(name + 6);
+    if (strncmp(name, "exists/", 7) == 0)
+        return image_digest_hex(name + 7);
     if (strncmp(name, "manifests/", 10) != 0)
         return false;
     snprintf(tagged, sizeof(tagged), "x:%s", name + 10);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vmm/base/child.h"
+#include "vmm/image/fetch_options.h"
 #include "vmm/image/reference.h"
 
 struct fetcher {
@@ -11,9 +12,12 @@ struct fetcher {
 };
 #define FETCHER_NONE ((struct fetcher){CHILD_NONE, CHILD_NONE, -1})
 
+MUST_CHECK int fetcher_start_with(struct fetcher *fetcher, const struct image_reference *reference,
+                                  const struct fetch_options *options, struct error *err);
 MUST_CHECK int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference,
                              bool plain_http, struct error *err);
-/* Sets *fd to a pipe down which "manifests/VERSION" or "blobs/DIGEST" will come. */
+/* Sets *fd to a pipe down which "manifests/VERSION" or "blobs/DIGEST" will come. For
+ * "exists/DIGEST", one byte comes if the repository has that blob. */
 MUST_CHECK int fetcher_open(struct fetcher *fetcher, const char *name, int *fd, struct error *err);
 /* Reads why the client failed. Always -1. */
 int fetcher_failure(struct fetcher *fetcher, struct error *err);

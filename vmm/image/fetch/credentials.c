@@ -1,7 +1,5 @@
 #include "vmm/image/fetch/credentials.h"
 
-#include <limits.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -10,6 +8,7 @@
 #include "vmm/base/document.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/pasted.h"
+#include "vmm/image/fetch/hosts.h"
 #include "vmm/image/reference.h"
 
 #define CONFIG_SIZE_MAX (8 * MIB)
@@ -191,29 +190,12 @@ static json_object *parse_config(const struct buffer *text, struct error *err)
     return NULL;
 }
 
-static bool find_config(char path[PATH_MAX])
-{
-    const char *named = getenv("DOCKER_CONFIG");
-    const char *home = getenv("HOME");
-
-    if (named && *named)
-        snprintf(path, PATH_MAX, "%s/config.json", named);
-    else if (home && *home)
-        snprintf(path, PATH_MAX, "%s/.docker/config.json", home);
-    else
-        return false;
-    return access(path, F_OK) == 0;
-}
-
-int credentials_find(struct credentials *credentials, const char *registry, const char *repository,
-                     struct error *err)
+static int read_config(struct credentials *credentials, const char *path, const char *registry,
+                       const char *repository, struct error *err)
 {
     SCOPED_BUFFER struct buffer text = {0};
-    char path[PATH_MAX];
     const char *helper;
 
-    if (!find_config(path))
-        return 0;
     if (buffer_read_file(&text, path, CONFIG_SIZE_MAX, err) < 0)
         return -1;
     SCOPED_JSON json_object *config = parse_config(&text, err);
@@ -224,4 +206,42 @@ int credentials_find(struct credentials *credentials, const char *registry, cons
         return fail_within(err, "%s", path);
     }
     return 0;
+}
+
+/* NULL if the variable is not set. */
+static char *path_from(const char *variable, const char *rest)
+{
+    const char *start = getenv(variable);
+
+    return start && *start ? text_format("%s%s", start, rest) : NULL;
+}
+
+bool credentials_are_set(const struct credentials *credentials)
+{
+    return credentials->user || credentials->identity_token || credentials->registry_token;
+}
+
+int credentials_find(struct credentials *credentials, const char *registry, const char *repository,
+                     struct error *err)
+{
+    char *const paths[] = {
+        path_from("REGISTRY_AUTH_FILE", ""),
+        path_from("DOCKER_CONFIG", "/config.json") ?: path_from("HOME", "/.docker/config.json"),
+        path_from("XDG_RUNTIME_DIR", "/containers/auth.json")
+            ?: text_format("/run/containers/%u/auth.json", getuid()),
+        user_config_path("containers/auth.json"),
+    };
+    struct error later;
+    bool has_fault = false;
+
+    for (size_t i = 0; i < ARRAY_LEN(paths); i++) {
+        SCOPED_FREE char *path = paths[i];
+
+        if (!path || credentials_are_set(credentials) || access(path, F_OK) < 0)
+            continue;
+        credentials_free(credentials);
+        has_fault |=
+            read_config(credentials, path, registry, repository, has_fault ? &later : err) < 0;
+    }
+    return has_fault ? -1 : 0;
 }

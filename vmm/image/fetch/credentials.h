@@ -1,4 +1,4 @@
-/* A registry's credentials, from Docker's config file and the helpers that it names. */
+/* A registry's credentials, from Docker's and Podman's files and the helpers that they name. */
 #pragma once
 
 #include "vmm/base/json.h"
@@ -15,8 +15,10 @@ void credentials_free(struct credentials *credentials);
 /* Sets one of those members to `text` without the space around it. NULL changes nothing. */
 void credentials_set(char **member, const char *text);
 
-/* Reads $DOCKER_CONFIG/config.json, by default under ~/.docker, and takes the most specific entry
- * that covers the repository. Finding none is no error. */
+bool credentials_are_set(const struct credentials *credentials);
+
+/* From the first file that has any for the repository, takes the most specific entry. Finding none
+ * is no error. A broken file is an error, even if a later one has set `credentials`. */
 MUST_CHECK int credentials_find(struct credentials *credentials, const char *registry,
                                 const char *repository, struct error *err);
 

@@ -1,12 +1,58 @@
-/* Answers a registry's challenge, with a password or with a token from the service that it names.
- */
+#include "vmm/image/fetch/login.h"
+
+#include <stdio.h>
 #include <string.h>
 
 #include "vmm/base/base64.h"
 #include "vmm/base/memory.h"
 #include "vmm/image/fetch/credential_process.h"
-#include "vmm/image/fetch/registry.h"
 #include "vmm/image/protocol.h"
+
+void login_free(struct login *login)
+{
+    credentials_free(&login->credentials);
+    buffer_free(&login->authorization);
+}
+
+/* Formats the HTTP status, and the registry's error message if there is one. */
+static void summarise_response(const struct web_response *response, char *text, size_t size)
+{
+    struct error ignored;
+    SCOPED_JSON json_object *body =
+        json_parse_object(response->body.data, response->body.size, &ignored);
+    json_object *errors = json_get(body, "errors", json_type_array);
+    const char *words = errors ? json_get_text(json_object_array_get_idx(errors, 0), "message")
+                               : json_get_text(body, "details");
+
+    snprintf(text, size, "HTTP %ld%s%s", response->status, words ? ": " : "", words ? words : "");
+}
+
+int login_refusal(const struct login *login, const struct web_response *response, struct error *err)
+{
+    const char *name = login->host;
+    char summary[256];
+
+    summarise_response(response, summary, sizeof(summary));
+    if (response->elsewhere)
+        return fail(err, ERROR_REGISTRY_ERROR, "the host to which %s redirects answered %s", name,
+                    summary);
+    if (response->status == 404)
+        return fail(err, ERROR_IMAGE_NOT_FOUND, "%s does not have it (%s)", name, summary);
+    if (response->status != 401 && response->status != 403)
+        return fail(err, ERROR_REGISTRY_ERROR, "%s answered %s", name, summary);
+    if (login->lookup_fault.code)
+        return fail(err, ERROR_REGISTRY_DENIED, "%s needs credentials (%s): %s", name, summary,
+                    login->lookup_fault.message);
+    if (credentials_are_set(&login->credentials))
+        return fail(err, ERROR_REGISTRY_DENIED,
+                    "%s refused the credentials that it was sent, or has no such "
+                    "repository (%s)",
+                    name, summary);
+    return fail(err, ERROR_REGISTRY_DENIED,
+                "%s needs credentials, or has no such repository (%s): check the name, or run "
+                "'docker login %s'",
+                name, summary, name);
+}
 
 static void format_basic(struct buffer *header, const struct credentials *credentials)
 {
@@ -18,14 +64,14 @@ static void format_basic(struct buffer *header, const struct credentials *creden
     base64_append(header, pair.data, pair.size);
 }
 
-static int use_token(struct registry *registry, const char *token, struct error *err)
+static int use_token(struct login *login, const char *token, struct error *err)
 {
     for (const char *at = token; *at; at++) {
         if ((unsigned char)*at < ' ' || *at == 0x7f)
             return fail(err, ERROR_REGISTRY_ERROR,
                         "the token has characters that no header can hold");
     }
-    buffer_printf(&registry->authorization, "Bearer %s", token);
+    buffer_printf(&login->authorization, "Bearer %s", token);
     return 1;
 }
 
@@ -40,13 +86,12 @@ static void add_field(struct buffer *fields, const char *name, const char *value
 }
 
 /* Always asks only for pull access to this one repository, whatever scope the challenge names. */
-static void format_fields(struct buffer *fields, const struct registry *registry,
-                          const char *service)
+static void format_fields(struct buffer *fields, const struct login *login, const char *service)
 {
     SCOPED_BUFFER struct buffer scope = {0};
-    const char *refresh = registry->credentials.identity_token;
+    const char *refresh = login->credentials.identity_token;
 
-    buffer_printf(&scope, "repository:%s:pull", registry->repository);
+    buffer_printf(&scope, "repository:%s:pull", login->repository);
     add_field(fields, "service", service);
     add_field(fields, "scope", scope.data);
     if (refresh) {
@@ -56,19 +101,20 @@ static void format_fields(struct buffer *fields, const struct registry *registry
     }
 }
 
-static int request_token(struct registry *registry, const struct challenge *challenge,
-                         struct web_response *response, struct error *err)
+static int request_token(const struct login *login, struct web *web,
+                         const struct challenge *challenge, struct web_response *response,
+                         struct error *err)
 {
-    const struct credentials *credentials = &registry->credentials;
+    const struct credentials *credentials = &login->credentials;
     SCOPED_BUFFER struct buffer fields = {0};
     SCOPED_BUFFER struct buffer url = {0};
     SCOPED_BUFFER struct buffer basic = {0};
-    struct web_request request = {.url = challenge->realm, .sink = -1, .for_token = true};
+    struct web_request request = {.url = challenge->realm, .sink = -1, .token_for = login->host};
 
-    format_fields(&fields, registry, challenge->service);
+    format_fields(&fields, login, challenge->service);
     if (credentials->identity_token) {
         request.form = fields.data;
-        return web_fetch(&registry->web, &request, response, err);
+        return web_fetch(web, &request, response, err);
     }
     buffer_printf(&url, "%s%c%s", challenge->realm, strchr(challenge->realm, '?') ? '&' : '?',
                   fields.data);
@@ -76,16 +122,16 @@ static int request_token(struct registry *registry, const struct challenge *chal
         format_basic(&basic, credentials);
     request.url = url.data;
     request.authorization = basic.data;
-    return web_fetch(&registry->web, &request, response, err);
+    return web_fetch(web, &request, response, err);
 }
 
-static int get_token(struct registry *registry, const struct challenge *challenge,
+static int get_token(struct login *login, struct web *web, const struct challenge *challenge,
                      struct error *err)
 {
     SCOPED(web_response_free) struct web_response response = {0};
 
-    if (request_token(registry, challenge, &response, err) < 0 ||
-        (response.status != 200 && registry_refusal(registry, &response, err) < 0))
+    if (request_token(login, web, challenge, &response, err) < 0 ||
+        (response.status != 200 && login_refusal(login, &response, err) < 0))
         return fail_within(err, "cannot get a token");
     SCOPED_JSON json_object *answer =
         json_parse_object(response.body.data, response.body.size, err);
@@ -94,27 +140,29 @@ static int get_token(struct registry *registry, const struct challenge *challeng
         token = json_get_text(answer, "access_token");
     if (!token || !*token)
         return fail(err, ERROR_REGISTRY_ERROR, "the token service of %s gave no token",
-                    registry->name);
-    return use_token(registry, token, err);
+                    login->host);
+    return use_token(login, token, err);
 }
 
-int registry_log_in(struct registry *registry, const struct challenge *challenge, struct error *err)
+int login_answer(struct login *login, struct web *web, const struct challenge *challenge,
+                 struct error *err)
 {
-    struct credentials *credentials = &registry->credentials;
+    struct credentials *credentials = &login->credentials;
     struct error fault;
 
     /* A broken config file does not stop a public pull. It is named if the registry refuses. */
-    if (!registry->looked_up && credential_process_ask(FETCHER_FD_LOGIN, credentials, &fault) < 0)
-        registry->lookup_fault = fault;
-    registry->looked_up = true;
+    if (!login->looked_up && credential_process_ask(FETCHER_FD_LOGIN, login->host,
+                                                    login->repository, credentials, &fault) < 0)
+        login->lookup_fault = fault;
+    login->looked_up = true;
 
-    buffer_free(&registry->authorization);
+    buffer_free(&login->authorization);
     if (challenge->bearer && credentials->registry_token)
-        return use_token(registry, credentials->registry_token, err);
+        return use_token(login, credentials->registry_token, err);
     if (challenge->bearer && *challenge->realm)
-        return get_token(registry, challenge, err);
+        return get_token(login, web, challenge, err);
     if (challenge->basic && credentials->user) {
-        format_basic(&registry->authorization, credentials);
+        format_basic(&login->authorization, credentials);
         return 1;
     }
     return 0;

@@ -1,6 +1,7 @@
-/* mayfly-fetch REGISTRY REPOSITORY [--plain-http]: the registry client. The supervisor asks for
- * files over the socket on stdin (vmm/image/protocol.h). It moves their bytes and parses none of
- * them. Under the name mayfly-login, the program is the client's credential_process.h instead.
+/* mayfly-fetch REGISTRY REPOSITORY [--plain-http] [--restricted] [--given]: the registry client.
+ * The supervisor asks for files over the socket on stdin (vmm/image/protocol.h). It moves their
+ * bytes and parses none of them. Under the name mayfly-login, the program is the client's
+ * credential_process.h instead.
  */
 #include <dirent.h>
 #include <signal.h>
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/json_list.h"
 #include "vmm/image/fetch/credential_process.h"
 #include "vmm/image/fetch/registry.h"
 #include "vmm/image/protocol.h"
@@ -84,13 +86,17 @@ int main(int argc, char **argv)
         fprintf(stderr, "mayfly: " FETCHER_PROGRAM " is started by 'mayfly image pull'\n");
         return 1;
     }
+    const char *const *flags = (const char *const *)argv + 3;
+    const bool is_restricted = text_list_has(flags, "--restricted");
     signal(SIGPIPE, SIG_IGN);
     prctl(PR_SET_DUMPABLE, 0, 0, 0, 0); /* it holds passwords */
     if (!strcmp(argv[0], LOGIN_PROCESS))
-        return credential_process_serve(STDIN_FILENO, argv[1], argv[2]);
+        return credential_process_serve(STDIN_FILENO, argv[1], argv[2], is_restricted,
+                                        text_list_has(flags, "--given") ? FETCHER_FD_LOGIN : -1);
     registry.name = argv[1];
     registry.repository = argv[2];
-    registry.web.plain_http = argc > 3;
+    registry.plain_http = text_list_has(flags, "--plain-http");
+    registry.is_restricted = is_restricted;
 
     bool served = registry_open(&registry, &err) == 0 && confine(&err) == 0 &&
                   serve(&registry, &sink, &err) == 0;

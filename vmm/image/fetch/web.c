@@ -8,6 +8,7 @@
 #include "vmm/base/clock.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
+#include "vmm/egress/address.h"
 #include "vmm/image/reference.h"
 
 #define BODY_MAX MIB /* a token, or an error */
@@ -19,20 +20,16 @@
 #define CONNECT_SECONDS 15L
 #define STALL_SECONDS 60L
 
-struct origin {
-    bool tls;
-    char host[320]; /* HOST:PORT */
-};
-
 /* One request and its response. */
 struct exchange {
     struct web *web;
     const struct web_request *request;
     struct web_response *response;
-    struct origin origin;
+    struct web_origin origin;
     uint64_t position; /* in the file, of the next byte to come */
     bool began;
     bool wrong_range; /* the server sent another range than we asked for */
+    bool is_private;  /* open_socket() has refused an address */
     CURLcode result;
     char detail[CURL_ERROR_SIZE];
 };
@@ -60,16 +57,23 @@ static const char *header_value(CURL *curl, const char *name, size_t index)
     return curl_easy_header(curl, name, index, CURLH_HEADER, -1, &header) ? NULL : header->value;
 }
 
-static bool parse_origin(const char *url, struct origin *origin)
+bool web_origin_equal(const struct web_origin *first, const struct web_origin *second)
+{
+    return first->tls == second->tls && strcasecmp(first->host, second->host) == 0;
+}
+
+static bool parse_url(const char *url, struct web_origin *origin, char *path, size_t path_size)
 {
     CURLU *parts = curl_url();
     char *scheme = NULL;
     char *host = NULL;
     char *port = NULL;
+    char *rest = NULL;
     bool parsed = parts && !curl_url_set(parts, CURLUPART_URL, url, CURLU_DISALLOW_USER) &&
                   !curl_url_get(parts, CURLUPART_SCHEME, &scheme, 0) &&
                   !curl_url_get(parts, CURLUPART_HOST, &host, 0) &&
                   !curl_url_get(parts, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) &&
+                  !curl_url_get(parts, CURLUPART_PATH, &rest, 0) &&
                   snprintf(origin->host, sizeof(origin->host), "%s:%s", host, port) <
                       (int)sizeof(origin->host);
 
@@ -78,6 +82,8 @@ static bool parse_origin(const char *url, struct origin *origin)
     curl_free(scheme);
     curl_free(host);
     curl_free(port);
+    snprintf(path, path_size, "%s", rest ? rest : "");
+    curl_free(rest);
     curl_url_cleanup(parts);
     return parsed;
 }
@@ -90,23 +96,34 @@ static bool same_host(const char *first, const char *second)
     return length == strcspn(second, end) && strncasecmp(first, second, length) == 0;
 }
 
+static int fail_private(const char *host, struct error *err)
+{
+    return fail(err, ERROR_REGISTRY_ERROR,
+                "the registry points to %s, which is a private address: under a policy it may not",
+                host);
+}
+
 /* URLs stay out of messages: a signed one is a credential. */
 static int check_url(struct exchange *exchange, const char *url, struct error *err)
 {
     const struct web *web = exchange->web;
     const char *host = exchange->origin.host;
 
-    if (!parse_origin(url, &exchange->origin))
+    if (!parse_url(url, &exchange->origin, exchange->response->path,
+                   sizeof(exchange->response->path)))
         return fail(err, ERROR_REGISTRY_ERROR,
                     "the registry points to what is not an HTTP(S) address");
+    /* Behind a proxy, open_socket() never learns where the registry is. */
+    if (web->is_restricted && !web->local && image_registry_is_loopback(host))
+        return fail_private(host, err);
     if (exchange->origin.tls || (web->local && image_registry_is_loopback(host)))
         return 0;
     /* The password would go to that host, and any token that it gives out to the registry. */
-    if (exchange->request->for_token && !same_host(host, web->registry))
+    if (exchange->request->token_for && !same_host(host, exchange->request->token_for))
         return fail(err, ERROR_REGISTRY_ERROR,
                     "the token service, %s, has no TLS and is not on the registry's own host",
                     host);
-    if (!web->plain_http)
+    if (!web->plain_http && !(web->has_no_tls && same_host(host, web->registry)))
         return fail(err, ERROR_REGISTRY_ERROR,
                     "the registry points to %s without TLS (--plain-http allows that)", host);
     return 0;
@@ -157,11 +174,31 @@ static void add_header(struct curl_slist **headers, const char *name, const char
     memory_require(*headers);
 }
 
+/* Judges the address that is really dialled, so no name can change its meaning in between. */
+static curl_socket_t open_socket(void *context, curlsocktype purpose, struct curl_sockaddr *address)
+{
+    struct exchange *exchange = context;
+    struct web *web = exchange->web;
+    struct ifaddrs *interfaces;
+
+    (void)purpose;
+    if (getifaddrs(&interfaces) < 0)
+        return CURL_SOCKET_BAD;
+    const bool is_public = address_is_elsewhere(&address->addr, interfaces);
+    freeifaddrs(interfaces);
+    web->is_public |= is_public && same_host(exchange->origin.host, web->registry);
+    if (is_public || !web->is_public)
+        return socket(address->family, address->socktype | SOCK_CLOEXEC, address->protocol);
+    exchange->is_private = true;
+    return CURL_SOCKET_BAD;
+}
+
 static void set_options(struct exchange *exchange, const char *url)
 {
     CURL *curl = exchange->web->curl;
     const char *file = getenv("SSL_CERT_FILE");
     const char *folder = getenv("SSL_CERT_DIR");
+    struct curl_blob roots = {exchange->web->ca->data, exchange->web->ca->size, CURL_BLOB_COPY};
 
     curl_easy_reset(curl);
     curl_easy_setopt(curl, CURLOPT_URL, url);
@@ -179,10 +216,29 @@ static void set_options(struct exchange *exchange, const char *url)
         curl_easy_setopt(curl, CURLOPT_POSTFIELDS, exchange->request->form);
     if (image_registry_is_loopback(exchange->origin.host))
         curl_easy_setopt(curl, CURLOPT_PROXY, "");
-    if (file && *file)
+    if (exchange->request->is_head)
+        curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
+    if (exchange->web->is_restricted) {
+        curl_easy_setopt(curl, CURLOPT_OPENSOCKETFUNCTION, open_socket);
+        curl_easy_setopt(curl, CURLOPT_OPENSOCKETDATA, exchange);
+    }
+    if (roots.len > 0)
+        curl_easy_setopt(curl, CURLOPT_CAINFO_BLOB, &roots);
+    else if (file && *file)
         curl_easy_setopt(curl, CURLOPT_CAINFO, file);
     if (folder && *folder)
         curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
+}
+
+static const char *choose_authorization(const struct exchange *exchange)
+{
+    const struct web_request *request = exchange->request;
+
+    if (!exchange->response->elsewhere)
+        return request->authorization;
+    return request->delegate && web_origin_equal(request->delegate, &exchange->origin)
+               ? request->delegate_authorization
+               : NULL;
 }
 
 static void perform(struct exchange *exchange, const char *url)
@@ -195,8 +251,7 @@ static void perform(struct exchange *exchange, const char *url)
     snprintf(range, sizeof(range), "bytes=%" PRIu64 "-", response->delivered);
     add_header(&headers, "Range", response->delivered ? range : NULL);
     add_header(&headers, "Accept", exchange->request->accept);
-    add_header(&headers, "Authorization",
-               response->elsewhere ? NULL : exchange->request->authorization);
+    add_header(&headers, "Authorization", choose_authorization(exchange));
     set_options(exchange, url);
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
     buffer_free(&response->body);
@@ -216,7 +271,7 @@ static int follow_redirects(struct exchange *exchange, struct error *err)
 {
     const struct exchange fresh = *exchange;
     SCOPED_FREE char *moved = NULL;
-    struct origin first;
+    struct web_origin first;
 
     for (int hop = 0; hop <= REDIRECTS_MAX; hop++) {
         const char *url = moved ? moved : fresh.request->url;
@@ -227,12 +282,14 @@ static int follow_redirects(struct exchange *exchange, struct error *err)
             return -1;
         if (hop == 0)
             first = exchange->origin;
-        /* After a redirect to another origin, never send credentials again, even back to the
-         * first. */
-        fresh.response->elsewhere = (hop > 0 && fresh.response->elsewhere) ||
-                                    first.tls != exchange->origin.tls ||
-                                    strcasecmp(first.host, exchange->origin.host) != 0;
+        /* After a redirect to another origin, never send the first one's credentials again, even
+         * back to it. */
+        fresh.response->elsewhere =
+            (hop > 0 && fresh.response->elsewhere) || !web_origin_equal(&first, &exchange->origin);
+        fresh.response->origin = exchange->origin;
         perform(exchange, url);
+        if (exchange->is_private && exchange->result == CURLE_COULDNT_CONNECT)
+            return fail_private(exchange->origin.host, err);
         curl_easy_getinfo(fresh.web->curl, CURLINFO_REDIRECT_URL, &next);
         if (exchange->result != CURLE_OK || !next || fresh.request->form)
             return 0;
@@ -310,7 +367,7 @@ int web_fetch(struct web *web, const struct web_request *request, struct web_res
         web->refused = exchange.result == CURLE_COULDNT_CONNECT && !response->elsewhere;
         stalled = response->delivered > before ? 0 : stalled + 1;
         if (((web->tls_failed || web->refused) && request->may_lack_tls) || tries == TRIES_MAX ||
-            !pause_for_retry(&exchange, stalled))
+            request->has_fallback || !pause_for_retry(&exchange, stalled))
             return explain(&exchange, err);
     }
 }
