@@ -144,13 +144,27 @@ static void read_approvals(struct loader *loader, const struct item *item, void 
     read_fields(loader, item, fields, target);
 }
 
-static void read_detail(struct loader *loader, const struct item *item, void *target)
+static void read_detail(struct loader *loader, const struct item *item, bool *full, bool *hash)
 {
     const char *text = json_text(item->value);
 
-    *(bool *)target = text && !strcmp(text, "full");
-    item_require(loader, item, *(bool *)target || (text && !strcmp(text, "hash")),
-                 "\"hash\" or \"full\"");
+    *full = text && !strcmp(text, "full");
+    *hash = text && !strcmp(text, "hash");
+    item_require(loader, item, *full || *hash, "\"hash\" or \"full\"");
+}
+
+static void read_audit_input(struct loader *loader, const struct item *item, void *target)
+{
+    struct policy_audit *audit = target;
+
+    read_detail(loader, item, &audit->full_input, &audit->hash_input);
+}
+
+static void read_audit_output(struct loader *loader, const struct item *item, void *target)
+{
+    struct policy_audit *audit = target;
+
+    read_detail(loader, item, &audit->full_output, &audit->hash_output);
 }
 
 static void read_audit(struct loader *loader, const struct item *item, void *target)
@@ -158,8 +172,8 @@ static void read_audit(struct loader *loader, const struct item *item, void *tar
     static const struct field fields[] = {
         FIELD(policy_audit, "file", read_own_path, file),
         FIELD(policy_audit, "key_file", read_own_path, key_file),
-        FIELD(policy_audit, "input", read_detail, full_input),
-        FIELD(policy_audit, "output", read_detail, full_output),
+        WHOLE("input", read_audit_input),
+        WHOLE("output", read_audit_output),
         FIELD(policy_audit, "rotate_size", read_size, rotate_size),
         FIELD(policy_audit, "retention", read_retention, retention),
         {0},
@@ -183,6 +197,18 @@ static void read_snapshots(struct loader *loader, const struct item *item, void 
     read_fields(loader, item, fields, target);
 }
 
+static void read_templates(struct loader *loader, const struct item *item, void *target)
+{
+    static const struct field fields[] = {
+        FIELD(policy, "max", read_count, templates.max),
+        FIELD(policy, "max_size", read_size, templates.max_size),
+        FIELD(policy, "timeout", read_duration, templates.timeout),
+        {0},
+    };
+
+    read_fields(loader, item, fields, target);
+}
+
 /* With 0, `sessions` grants only what runs use too: ports. */
 static void read_sessions_max(struct loader *loader, const struct item *item, void *target)
 {
@@ -200,6 +226,7 @@ static void read_sessions(struct loader *loader, const struct item *item, void *
         FIELD(policy, "lifetime", read_duration, session_lifetime),
         FIELD(policy, "idle", read_duration, session_idle),
         FIELD(policy, "snapshots", read_snapshots, snapshots),
+        WHOLE("templates", read_templates),
         {0},
     };
     struct policy *policy = target;

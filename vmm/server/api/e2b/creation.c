@@ -4,6 +4,7 @@
 
 #include "vmm/base/json_list.h"
 #include "vmm/image/image.h"
+#include "vmm/sandbox/audit_context.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/volumes.h"
 #include "vmm/server/ports/access.h"
@@ -233,6 +234,9 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
     request->env = creation->env = json_text_list(creation->variables, 0);
     if (json_length(creation->mounts))
         request->volumes = creation->volumes = json_text_list(creation->mounts, 0);
+    creation->label_list = audit_context_labels_from(metadata);
+    if (json_length(creation->label_list))
+        request->labels = creation->labels = json_text_list(creation->label_list, 0);
     request->image = image_for(request->policy, template);
     json_set_text(creation->config, "templateID", template);
     json_set(creation->config, "metadata", json_object_get(metadata));
@@ -247,4 +251,6 @@ void creation_free(struct creation *creation)
     json_release(&creation->mounts);
     free(TAKE(creation->volumes));
     free(TAKE(creation->allow));
+    json_release(&creation->label_list);
+    free(TAKE(creation->labels));
 }

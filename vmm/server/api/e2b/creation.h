@@ -14,6 +14,8 @@ struct creation {
     json_object *mounts;
     const char **volumes;
     const char **allow;
+    json_object *label_list;
+    const char **labels;
 };
 void creation_free(struct creation *creation);
 #define SCOPED_CREATION SCOPED(creation_free)
