@@ -239,7 +239,7 @@ int file_call_serve(struct link *link, json_object *request, struct error *err)
     } calls[] = {
         {"stat", stat_path},   {"make_folder", make_folder}, {"move", move},
         {"list", list},        {"remove", remove_tree},      {"read", read_file},
-        {"write", write_file}, {"watch", file_watch},
+        {"write", write_file}, {"watch", file_watch},        {"alias", file_alias},
     };
     struct file_call call = {.link = link, .request = request};
     const char *name = json_get_text(request, "call");

@@ -24,5 +24,12 @@ json_object *file_entry_describe(const char *path);
 /* Replaces a file's metadata with an object of strings, which may be NULL. Fails with errno. */
 MUST_CHECK int file_entry_set_metadata(int fd, json_object *metadata);
 
+/*
+ * alias.c: the call "alias" {source, replace, mount} makes `path` a second name for `source`: a
+ * symbolic link or, for a folder with `mount`, a bind mount. What is at `path` stays, unless
+ * `replace` is set. If it made the name, it answers with an ITEM: the path, without links above it.
+ */
+MUST_CHECK int file_alias(struct file_call *call, struct error *err);
+
 /* file_watch.c: reports changes until the host closes the connection. */
 MUST_CHECK int file_watch(struct file_call *call, struct error *err);

@@ -11,13 +11,15 @@
 
 #include "guest-agent/boot/boot.h"
 #include "guest-agent/process/account.h"
+#include "guest-agent/process/login_shell.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
+#include "vmm/protocol/login_path.h"
 
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-/* PATH, HOME, HOSTNAME, TERM, USER and LOGNAME. */
-#define DEFAULT_VARIABLES 6
+/* PATH, HOME, HOSTNAME, TERM, USER, LOGNAME and LOGIN_PATH_VARIABLE. */
+#define DEFAULT_VARIABLES 7
 
 static char **string_list(json_object *request, const char *key, size_t spare)
 {
@@ -140,11 +142,17 @@ static int execute(json_object *request, const int streams[3], struct error *err
 
     if (!argv || !argv[0] || !env)
         return fail(err, ERROR_BAD_REQUEST, "cannot read the command and its environment");
+    const char *folders = ensure_variable(env, "PATH", DEFAULT_PATH);
+    const bool is_login_shell = json_get_flag(request, "login") && login_shell_matches(argv);
+    SCOPED_FREE char *shell = is_login_shell ? login_shell_find(folders) : NULL;
+    if (shell)
+        argv[0] = shell;
+    if (shell && strcmp(folders, DEFAULT_PATH) != 0 && login_shell_install_profile() == 0)
+        ensure_variable(env, LOGIN_PATH_VARIABLE, folders);
     if (set_up_streams(streams, terminal, err) < 0 ||
         set_workdir_and_user(request, &account, err) < 0)
         return -1;
 
-    const char *folders = ensure_variable(env, "PATH", DEFAULT_PATH);
     ensure_variable(env, "HOME", account.home);
     ensure_variable(env, "HOSTNAME", GUEST_HOSTNAME);
     if (terminal)

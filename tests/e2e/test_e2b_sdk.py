@@ -20,7 +20,8 @@ MODULES = ("e2b_current", "e2b_old", "e2b_interpreter")
 @contextlib.contextmanager
 def client(server, module):
     """Gives a function that runs one of the module's scenarios, and returns its value."""
-    env = {"E2B_API_URL": server.url, "E2B_SANDBOX_URL": server.url, "E2B_API_KEY": server.key}
+    env = {"E2B_API_URL": server.url, "E2B_SANDBOX_URL": server.url, "E2B_API_KEY": server.key,
+           "E2B_DOMAIN": "e2b.invalid"}
     command = [CLIENTS / "node", CLIENTS / "scenarios.mjs", f"./{module}.mjs"]
     with subprocess.Popen(command, env=env, text=True, bufsize=1, stdin=subprocess.PIPE,
                           stdout=subprocess.PIPE) as node:

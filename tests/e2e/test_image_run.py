@@ -61,6 +61,59 @@ def test_the_config_applies_for_an_ordinary_user():
                              "--env", "WORD=c") == "0\n/\nc\n"
 
 
+@pytest.mark.once
+def test_an_empty_entrypoint_leaves_the_cmd(fresh_mayfly, tmp_path):
+    config = {"Entrypoint": [""], "Cmd": ["sh", "-c", "echo cmd"]}
+    path = oci.layout(tmp_path / "image", tar(*TOOLS), config=config)
+    oci.stored(fresh_mayfly, "import", "app", path)
+    assert fresh_mayfly.run("--image", "app").stdout == "cmd\n"
+
+
+def import_with_workdir(mayfly, workdir):
+    layer = tar(*TOOLS, file("app/own", "own"), file("app/f", "old"), file("app/src/old"))
+    path = oci.layout(mayfly.cwd / "image", layer, config={"WorkingDir": workdir})
+    oci.stored(mayfly, "import", "app", path)
+    for name in "f", "project/a", "src/new", "bin/mine":
+        (mayfly.cwd / name).parent.mkdir(exist_ok=True)
+        (mayfly.cwd / name).write_text(name + "\n")
+
+
+@pytest.mark.once
+def test_inputs_are_in_task_and_in_the_images_workdir(fresh_mayfly):
+    import_with_workdir(fresh_mayfly, "/app")
+    script = "pwd; cat f /task/f own; echo; find project src -type f; echo b >project/a; echo 2 >>f"
+    assert fresh_mayfly.output(
+        script, "--image", "app", "--in", "f", "--in", "project", "--in", "src",
+        "--out", "f:back", "--changes", "project:changed").splitlines() == [
+        "/app", "f", "f", "own", "project/a", "src/new"]
+    assert (fresh_mayfly.cwd / "back").read_text() == "f\n2\n"
+    assert (fresh_mayfly.cwd / "changed/files/a").read_text() == "b\n"
+
+
+@pytest.mark.long
+@pytest.mark.once
+@pytest.mark.parametrize("workdir, options, script, output", [
+    ("", ["--in", "f", "--in", "bin"], "cat f /task/bin/mine", "f\nbin/mine\n"),
+    ("/not/there", ["--in", "project", "-w", "project"], "cat a", "project/a\n"),
+    ("/app", ["--in", "f:/task/f"], "cat f", "old"),
+    ("/app", ["--in", "project:/app", "--in", "src"], "ls src", "old\n"),
+])
+def test_where_else_inputs_appear(fresh_mayfly, workdir, options, script, output):
+    import_with_workdir(fresh_mayfly, workdir)
+    assert fresh_mayfly.output(script, "--image", "app", *options) == output
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_build_keeps_no_second_name_of_a_lent_input(fresh_mayfly):
+    import_with_workdir(fresh_mayfly, "/app")
+    (fresh_mayfly.cwd / "token").write_text("secret")
+    done = fresh_mayfly("image", "build", "built", "--from", "app", "--in", "token", "--in",
+                        "project", "--", "cat", "token", "project/a")
+    assert done.returncode == 0 and done.stdout.startswith("secretproject/a"), done.stderr
+    assert fresh_mayfly.output("ls", "--image", "built").split() == ["f", "own", "src"]
+
+
 @pytest.mark.long_on_kvm
 def test_an_image_of_one_static_program(fresh_mayfly, tmp_path):
     """It has no shell, no libc, no /etc and no mount points."""

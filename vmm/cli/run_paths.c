@@ -109,6 +109,7 @@ static int open_input(struct copy_path *input, const char *text,
     if ((request->policy ? copy_path_open_stored_input : copy_path_open_input)(
             input, pair.first, pair.has_second ? pair.second : folder, err) < 0)
         return fail_unopened(input, pair.first, pair.has_second ? pair.second : default_guest);
+    input->has_default_place = !pair.has_second;
     input->lent = request->layer >= 0 && !pair.has_second;
     bool names_folder = input->guest[strlen(input->guest) - 1] == '/' || !strcmp(input->guest, ".");
     if (!pair.has_second || (names_folder && !copy_path_is_folder(input)))

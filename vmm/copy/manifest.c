@@ -17,6 +17,7 @@ void manifest_free(struct manifest *manifest)
     free(manifest->entries);
     skip_list_free(&manifest->skipped);
     free(manifest->root);
+    free(manifest->alias);
     *manifest = (struct manifest){0};
 }
 

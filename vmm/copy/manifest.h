@@ -28,6 +28,7 @@ struct manifest {
     /* For a finished input, its guest path with links resolved. For a patch, its folder in the
      * guest. Otherwise NULL. */
     char *root;
+    char *alias; /* an input's second name (vmm/sandbox/input_aliases.h), or NULL */
 };
 
 void manifest_free(struct manifest *manifest);

@@ -33,6 +33,34 @@ int guest_path_join(const char *folder, const char *path, char absolute[PATH_MAX
     return 0;
 }
 
+const char *login_start_folder(const char *workdir)
+{
+    return workdir && strcmp(workdir, "/") != 0 && strcmp(workdir, TOOL_WORKDIR) != 0 ? workdir
+                                                                                      : NULL;
+}
+
+int login_path_resolve(const char *workdir, const char *path, char resolved[PATH_MAX],
+                       struct error *err)
+{
+    const char *start = login_start_folder(workdir);
+    const bool is_in_home = path[0] == '~' && (path[1] == '/' || !path[1]);
+
+    if (start && !is_in_home)
+        return guest_path_join(start, path, resolved, err);
+    if (snprintf(resolved, PATH_MAX, "%s", path) >= PATH_MAX)
+        return fail(err, ERROR_BAD_PATH, "a path is over %d bytes long", PATH_MAX - 1);
+    return 0;
+}
+
+/* ENTRYPOINT [""] is how a Dockerfile drops the entry point of its base. */
+static bool is_cleared(json_object *entrypoint)
+{
+    const char *only =
+        json_length(entrypoint) == 1 ? json_text(json_object_array_get_idx(entrypoint, 0)) : NULL;
+
+    return only && !*only;
+}
+
 static int resolve_argv(struct sandbox_command *command, const struct sandbox_request *request,
                         const struct image *image, struct error *err)
 {
@@ -41,8 +69,9 @@ static int resolve_argv(struct sandbox_command *command, const struct sandbox_re
         return command->argv ? 0 : -1;
     }
     SCOPED_FREE const char **arguments = concatenate(image->cmd, NULL, err);
-    command->argv = arguments ? concatenate(image->entrypoint, arguments, err) : NULL;
-    if (command->argv && !*command->argv)
+    json_object *entrypoint = is_cleared(image->entrypoint) ? NULL : image->entrypoint;
+    command->argv = arguments ? concatenate(entrypoint, arguments, err) : NULL;
+    if (command->argv && (!*command->argv || (!**command->argv && !command->argv[1])))
         return fail(err, ERROR_BAD_USAGE,
                     "no command is given, and the image '%s' has none of its own", request->image);
     return command->argv ? 0 : -1;

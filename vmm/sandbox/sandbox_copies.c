@@ -4,6 +4,7 @@
 #include "vmm/copy/changes.h"
 #include "vmm/copy/collisions.h"
 #include "vmm/patch/patch.h"
+#include "vmm/sandbox/input_aliases.h"
 #include "vmm/sandbox/sandbox.h"
 
 /* A layer can exceed the disk's size: it has a header for each file, and a full copy of each image
@@ -93,7 +94,8 @@ int sandbox_copy_in(struct sandbox *sandbox, struct error *err)
     char path[PATH_MAX];
 
     if (put_inputs(sandbox, &copier, err) < 0 ||
-        collisions_check_inputs(sandbox->result->inputs, request->input_count, err) < 0)
+        collisions_check_inputs(sandbox->result->inputs, request->input_count, err) < 0 ||
+        input_aliases_place(sandbox, err) < 0)
         return -1;
     /* Refuse now, so that no command runs for a patch that cannot be made. */
     if (patch && !request->within && open_patch_base(sandbox, patch, &base, err) < 0)
@@ -181,6 +183,8 @@ int sandbox_save_layer(struct sandbox *sandbox, struct error *err)
         if (!input->copy_path->lent)
             continue;
         json_append_text(lent, input->manifest.root);
+        if (input->manifest.alias)
+            json_append_text(lent, input->manifest.alias);
         skip_list_add(&input->manifest.skipped, "", SKIP_LENT);
     }
     if (files_get_layer(&copier, sandbox->request.layer, lent, err) == 0)

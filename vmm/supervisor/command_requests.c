@@ -66,12 +66,17 @@ static int place(const struct supervisor *s, json_object *request, struct agent_
 
     start->workdir = json_get_text(request, "workdir");
     start->user = user ? user : json_get_text(s->spec, "user");
+    start->make_workdir = !start->workdir && json_get_flag(s->spec, "make_workdir");
     if (start->login) {
         start->user_optional = !start->user;
         start->user = start->user ? start->user : LOGIN_USER;
-        return 0;
+        if (!start->workdir && !login_start_folder(usual))
+            return 0;
+        const char *given = start->workdir ? start->workdir : "";
+        start->make_workdir &= login_start_folder(usual) != NULL;
+        start->workdir = workdir;
+        return login_path_resolve(usual, given, workdir, err);
     }
-    start->make_workdir = !start->workdir && json_get_flag(s->spec, "make_workdir");
     const int status =
         guest_path_join(usual ? usual : "/", start->workdir ? start->workdir : "", workdir, err);
     start->workdir = workdir;

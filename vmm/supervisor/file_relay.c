@@ -6,6 +6,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
 #include "vmm/protocol/guest_text.h"
+#include "vmm/sandbox/command.h"
 #include "vmm/sandbox/volume_mounts.h"
 #include "vmm/supervisor/command.h"
 
@@ -82,10 +83,25 @@ int file_call_admit(struct supervisor *s, json_object *request, struct error *er
     return recorder_record_for(&s->recorder, request, "file_call", details, err);
 }
 
-static json_object *request_for_agent(const struct supervisor *s, json_object *request)
+static int resolve_path(const struct supervisor *s, json_object *call, const char *key,
+                        struct error *err)
+{
+    const char *given = json_get_text(call, key);
+    char path[PATH_MAX];
+
+    if (!given)
+        return 0;
+    if (login_path_resolve(json_get_text(s->spec, "workdir"), given, path, err) < 0)
+        return -1;
+    json_set_text(call, key, path);
+    return 0;
+}
+
+static json_object *request_for_agent(const struct supervisor *s, json_object *request,
+                                      struct error *err)
 {
     json_object *arguments = spec_part(request, "arguments");
-    json_object *call = arguments ? json_object_get(arguments) : json_new_object();
+    SCOPED_JSON json_object *call = arguments ? json_copy(arguments) : json_new_object();
     const char *user = json_get_text(request, "user");
 
     user = user ? user : json_get_text(s->spec, "user");
@@ -93,7 +109,9 @@ static json_object *request_for_agent(const struct supervisor *s, json_object *r
     json_set_text(call, "path", json_get_text(request, "path"));
     json_set_text(call, "user", user ? user : LOGIN_USER);
     json_set_flag(call, "user_optional", !user);
-    return call;
+    if (resolve_path(s, call, "path", err) < 0 || resolve_path(s, call, "destination", err) < 0)
+        return NULL;
+    return TAKE(call);
 }
 
 int file_relay_start(struct supervisor *s, struct connection *c, struct error *err)
@@ -114,7 +132,9 @@ int file_relay_start(struct supervisor *s, struct connection *c, struct error *e
     if (file_call_admit(s, c->request, err) < 0)
         return -1;
 
-    SCOPED_JSON json_object *request = request_for_agent(s, c->request);
+    SCOPED_JSON json_object *request = request_for_agent(s, c->request, err);
+    if (!request)
+        return -1;
     struct file_relay *relay = c->relay = memory_new(1, sizeof(*relay));
     *relay = (struct file_relay){.guest.fd = -1,
                                  .is_watch = is_watch,
