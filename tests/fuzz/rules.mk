@@ -45,7 +45,7 @@ $(eval $(call fuzz_target,snapshot_file,2000,$(patsubst %,vmm/engine/snapshot_%.
 $(eval $(call fuzz_target,layer_stack,10000,vmm/base/layer_stack.c vmm/engine/root_disk.c \
 	vmm/monitor/saved.c))
 $(eval $(call fuzz_target,archive,10000,$(FUZZ_JSON) vmm/sandbox/archive.c vmm/sandbox/hashed_copy.c \
-	vmm/image/record.c vmm/image/reference.c))
+	vmm/image/record.c vmm/image/settings.c vmm/image/reference.c))
 $(eval $(call fuzz_target,arm64_image,20000,vmm/monitor/aarch64/image.c))
 $(eval $(call fuzz_target,arm64_snapshot,5000,$(patsubst %,vmm/monitor/aarch64/%.c,features gic \
 	platform registers state),$(call wrap,ioctl)))
@@ -59,8 +59,8 @@ $(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/copy/manifest.c \
 	$(addprefix vmm/protocol/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
 $(eval $(call fuzz_target,patch,10000,vmm/protocol/ignore.c \
 	$(patsubst %,vmm/patch/%.c,baseline baseline_file git_index git_names line_diff patch)))
-$(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec layer node rootfs \
-	spool squash* stream supervisor tar),-larchive -lsquashfs -lzstd -llzma -lbz2))
+$(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec content layer layer_tar \
+	node rootfs spool squash* stack stream supervisor tar),-larchive -lsquashfs -lzstd -llzma -lbz2))
 $(eval $(call fuzz_target,document,10000,$(FUZZ_JSON)))
 $(eval $(call fuzz_target,schema,10000,$(FUZZ_JSON) vmm/policy/schema/*.c))
 $(eval $(call fuzz_target,policy,3000,$(FUZZ_JSON) vmm/base/units.c vmm/base/pathname.c \
