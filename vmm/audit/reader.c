@@ -86,9 +86,15 @@ static int read_file(struct reading *reading, int fd, const char *name, uint64_t
 int audit_read_archive(int fd, const char *name, audit_visitor *visit, void *context,
                        struct error *err)
 {
+    return audit_read_part(fd, name, UINT64_MAX, visit, context, err);
+}
+
+int audit_read_part(int fd, const char *name, uint64_t size, audit_visitor *visit, void *context,
+                    struct error *err)
+{
     struct reading reading = {.visit = visit, .context = context};
 
-    return read_file(&reading, fd, name, UINT64_MAX, err);
+    return read_file(&reading, fd, name, size, err);
 }
 
 int audit_read(const char *path, audit_visitor *visit, void *context, struct error *err)

@@ -19,6 +19,9 @@ typedef int audit_visitor(void *context, const struct audit_line *line, struct e
 /* Reads one rotated file. Takes the descriptor. */
 MUST_CHECK int audit_read_archive(int fd, const char *name, audit_visitor *visit, void *context,
                                   struct error *err);
+/* The same for `size` bytes of a live file, from the descriptor's position. */
+MUST_CHECK int audit_read_part(int fd, const char *name, uint64_t size, audit_visitor *visit,
+                               void *context, struct error *err);
 
 #define AUDIT_READ_FILE_GONE (-2)
 /* `path` may also be one gzip file. Fails with -1, or with AUDIT_READ_FILE_GONE if a rotated file

@@ -33,6 +33,7 @@ struct walk {
     struct sha256 unsealed_hash;
     const char *unsealed_verdict;
     bool unsealed_is_forged; /* no crash leaves such lines, so nothing can account for them */
+    struct error fault;      /* the first, while reading goes on for a visitor */
 };
 
 static void set_location(struct location *location, const struct audit_line *line)
@@ -222,6 +223,19 @@ static int check_line(void *context, const struct audit_line *line, struct error
     return 0;
 }
 
+static int check_and_visit(void *context, const struct audit_line *line, struct error *err)
+{
+    struct walk *walk = context;
+    struct audit_verification *found = walk->found;
+    struct seal seal;
+
+    if (!found->has_failed)
+        found->has_failed = check_line(walk, line, &walk->fault) < 0;
+    return line->ended && seal_parse(line->text, line->size, &seal)
+               ? found->visit(found->context, line, err)
+               : 0;
+}
+
 static int read_head(const char *log, struct head *head, struct error *err)
 {
     char path[PATH_MAX];
@@ -286,7 +300,11 @@ static int verify_once(const struct audit_settings *settings, struct audit_verif
     if (audit_locate(settings, path, err) < 0 || seal_key_read(&key, settings->key_file, err) < 0 ||
         read_heads(&walk, path, err) < 0)
         return -1;
-    const int status = audit_read(path, check_line, &walk, err);
+    const int status = audit_read(path, found->visit ? check_and_visit : check_line, &walk, err);
+    if (found->has_failed) {
+        *err = walk.fault;
+        return -1;
+    }
     if (status < 0)
         return status;
     if (found->records > 0 && !found->after && found->first > walk.removed_through + 1)
@@ -310,7 +328,7 @@ static int verify_once(const struct audit_settings *settings, struct audit_verif
 }
 
 /* Retries if a file is removed while the log is read. If it expired, the retry passes. If it was
- * deleted, the retry fails. */
+ * deleted, the retry fails. A visitor cannot be given the lines twice. */
 int audit_verify(const struct audit_settings *settings, struct audit_verification *found,
                  struct error *err)
 {
@@ -319,7 +337,7 @@ int audit_verify(const struct audit_settings *settings, struct audit_verificatio
     for (int attempt = 1;; attempt++) {
         const int status = verify_once(settings, found, err);
 
-        if (status != AUDIT_READ_FILE_GONE || attempt == ATTEMPTS_MAX)
+        if (status != AUDIT_READ_FILE_GONE || attempt == ATTEMPTS_MAX || found->visit)
             return status < 0 ? -1 : 0;
         json_object_array_del_idx(found->torn, 0, json_length(found->torn));
         *found = blank;

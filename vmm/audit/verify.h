@@ -2,12 +2,17 @@
 #pragma once
 
 #include "vmm/audit/audit.h"
+#include "vmm/audit/reader.h"
 
 struct audit_verification {
     const char *head;  /* a hash that must be in the chain, or NULL */
     const char *after; /* the hash that the first line must follow, or NULL */
+    /* May be NULL. Gets each line that has a seal, in the same reading, and also after a break. */
+    audit_visitor *visit;
+    void *context;
 
     /* Found: */
+    bool has_failed; /* a line so far has not passed */
     uint64_t records;
     uint64_t first; /* the first record's number; above 1 once older ones have expired */
     struct seal last;

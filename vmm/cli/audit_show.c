@@ -1,12 +1,16 @@
 #include "vmm/cli/audit_show.h"
 
 #include <inttypes.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
-#include "vmm/audit/reader.h"
+#include "vmm/audit/follow.h"
 #include "vmm/base/json_list.h"
 #include "vmm/cli/display.h"
+
+#define FOLLOW_INTERVAL_MS 100
 
 struct show_state {
     const struct audit_filter *filter;
@@ -69,4 +73,19 @@ static int show_line(void *context, const struct audit_line *line, struct error 
 int audit_show(const char *path, const struct audit_filter *filter, bool as_json, struct error *err)
 {
     return audit_read(path, show_line, &(struct show_state){filter, as_json}, err);
+}
+
+int audit_show_following(const char *path, const struct audit_filter *filter, bool as_json,
+                         struct error *err)
+{
+    SCOPED(audit_follower_close) struct audit_follower follower = AUDIT_FOLLOWER_OF(path);
+    struct pollfd output = {.fd = STDOUT_FILENO}; /* has an event once its reader has gone */
+
+    do {
+        if (audit_follow(&follower, show_line, &(struct show_state){filter, as_json}, err) < 0)
+            return -1;
+        if (fflush(stdout) != 0)
+            return fail_errno(err, "cannot write to standard output");
+    } while (poll(&output, 1, FOLLOW_INTERVAL_MS) <= 0);
+    return 0;
 }

@@ -12,7 +12,6 @@
 
 #define FILE_SIZE_MAX (4 * MIB)
 #define FILES_MAX 8
-#define APPROVAL_TIMEOUT_DEFAULT (300 * SECOND)
 
 /* The files being read: the policy itself, its base, and so on. */
 struct chain {

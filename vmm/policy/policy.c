@@ -17,6 +17,18 @@ const struct tool *policy_tool(const struct policy *policy, const char *name)
     return tool;
 }
 
+struct secret policy_secret(const struct policy *policy, const char *name)
+{
+    for (const struct secret *each = policy ? policy->secrets : NULL; each; each = each->next) {
+        if (!strcmp(each->name, name))
+            return *each;
+    }
+    return (struct secret){.name = name,
+                           .from_env = name,
+                           .guest_env = name,
+                           .is_aws = !strcmp(name, "AWS_SECRET_ACCESS_KEY")};
+}
+
 uint64_t policy_ceiling(const struct policy *policy, const struct tool *tool, enum limit limit)
 {
     uint64_t ceiling = policy->limits.of[limit];

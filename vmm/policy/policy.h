@@ -124,6 +124,8 @@ struct sequence {
     struct sequence *next;
 };
 
+#define APPROVAL_TIMEOUT_DEFAULT (300 * SECOND)
+
 struct approval_settings {
     uint64_t timeout;
     struct names hook;
@@ -216,6 +218,9 @@ void policy_free(struct policy **policy);
 #define SCOPED_POLICY SCOPED(policy_free)
 
 const struct tool *policy_tool(const struct policy *policy, const char *name);
+/* `policy` may be NULL. A secret that it does not define has no `origin`, and its name is that of a
+ * variable, on both host and guest. */
+struct secret policy_secret(const struct policy *policy, const char *name);
 /* The most that may be asked for; `tool` may be NULL. */
 uint64_t policy_ceiling(const struct policy *policy, const struct tool *tool, enum limit limit);
 /* What a request gets if it does not ask. */

@@ -216,6 +216,8 @@ static json_object *describe_request(const struct sandbox_request *request, bool
         const char *source = json_get_text(origin->spec, "source");
         json_set_text(details, "resumes", source ? source : json_get_text(origin->spec, "id"));
     }
+    if (request->is_volume_helper)
+        json_set_flag(details, "volume_helper", true);
     if (request->stored.is_repeat)
         json_set_flag(details, "after_restart", true);
     if (request->dry_run)

@@ -1,4 +1,4 @@
-/* mayfly audit: shows, verifies and rotates the audit log. */
+/* mayfly audit: shows, reports on, verifies and rotates the audit log. */
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -7,50 +7,22 @@
 
 #include "vmm/audit/reset.h"
 #include "vmm/audit/verify.h"
+#include "vmm/cli/audit_options.h"
+#include "vmm/cli/audit_report.h"
 #include "vmm/cli/audit_show.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
-#include "vmm/policy/policy.h"
-
-#define WHICH_LOG                                                                                  \
-    "\nFILE defaults to $MAYFLY_AUDIT, then the policy's, then audit.jsonl in the state folder.\n" \
-    "Its rotated files are read with it.\n"
 
 static struct {
-    const char *policy, *log, *key_file, *head, *after, *retention;
+    const char *head, *after, *retention, *html;
     struct audit_filter filter;
-    bool json;
+    bool json, follow;
 } given;
 
-static const struct option_row log_options[] = {
-    {"--policy FILE", option_once, &given.policy, "take the log, key and retention from a policy",
-     "$MAYFLY_POLICY"},
-    {"--audit FILE", option_once, &given.log,
-     "the log, if it is not given as an argument ($MAYFLY_AUDIT)", NULL},
-    {"--audit-key FILE", option_once, &given.key_file, "the key of a keyed log",
-     "$MAYFLY_AUDIT_KEY_FILE"},
-    {"--json", option_flag, &given.json, "print JSON", NULL},
-    {0},
-};
-
-/* `settings` borrows from *policy. */
-static int find_log(char **operands, struct policy **policy, struct audit_settings *settings,
-                    struct error *err)
-{
-    *settings =
-        (struct audit_settings){operands[0] ? operands[0] : given.log, .key_file = given.key_file};
-    if (operands[0] && given.log)
-        return fail(err, ERROR_BAD_USAGE, "name the log once: with --audit, or as an argument");
-    if (!settings->path)
-        settings->path = option_from_environment("MAYFLY_AUDIT");
-    if (!given.policy)
-        return 0;
-    *policy = policy_load(given.policy, err);
-    if (!*policy)
-        return -1;
-    policy_complete_audit(*policy, settings);
-    return 0;
-}
+#define JSON_OPTION                                                                                \
+    {                                                                                              \
+        "--json", option_flag, &given.json, "print JSON", NULL                                     \
+    }
 
 static int show(char **operands, struct error *err)
 {
@@ -59,10 +31,21 @@ static int show(char **operands, struct error *err)
     struct audit_settings settings;
     char path[PATH_MAX];
 
-    if (audit_filter_begin(&filter, err) < 0 || find_log(operands, &policy, &settings, err) < 0 ||
+    if (audit_filter_begin(&filter, err) < 0 ||
+        audit_options_find_log(operands[0], &policy, &settings, err) < 0 ||
         audit_locate(&settings, path, err) < 0)
         return -1;
-    return audit_show(path, &filter, given.json, err);
+    return (given.follow ? audit_show_following : audit_show)(path, &filter, given.json, err);
+}
+
+static int report(char **operands, struct error *err)
+{
+    SCOPED_POLICY struct policy *policy = NULL;
+    struct task_query query = {.task = given.filter.task, .key = given.filter.key};
+
+    if (audit_options_find_log(operands[0], &policy, &query.log, err) < 0)
+        return -1;
+    return audit_report(&query, given.html, err);
 }
 
 static int parse_hash(const char *text, char hash[SEAL_HASH_DIGITS + 1], const char **parsed,
@@ -96,20 +79,20 @@ static void print_verified(const struct audit_verification *found)
            found->last.sequence, *found->last.key ? "keyed" : "not keyed", found->last.hash);
 }
 
-static void print_report(const struct audit_verification *found, const struct error *fault)
+static void print_verification(const struct audit_verification *found, const struct error *fault)
 {
-    SCOPED_JSON json_object *report = json_new_object();
+    SCOPED_JSON json_object *document = json_new_object();
 
-    json_set_flag(report, "ok", !fault);
-    json_set_int(report, "records", (int64_t)found->records);
-    json_set_int(report, "first", (int64_t)found->first);
-    json_set_text(report, "head", fault ? NULL : found->last.hash);
-    json_set_flag(report, "keyed", *found->last.key);
-    json_set_flag(report, "end_checked", found->has_kept_head || found->head);
-    json_set_int(report, "unsynced", (int64_t)found->unsynced);
-    json_set(report, "torn", json_object_get(found->torn));
-    json_set_text(report, "error", fault ? fault->message : NULL);
-    display_json(report);
+    json_set_flag(document, "ok", !fault);
+    json_set_int(document, "records", (int64_t)found->records);
+    json_set_int(document, "first", (int64_t)found->first);
+    json_set_text(document, "head", fault ? NULL : found->last.hash);
+    json_set_flag(document, "keyed", *found->last.key);
+    json_set_flag(document, "end_checked", found->has_kept_head || found->head);
+    json_set_int(document, "unsynced", (int64_t)found->unsynced);
+    json_set(document, "torn", json_object_get(found->torn));
+    json_set_text(document, "error", fault ? fault->message : NULL);
+    display_json(document);
 }
 
 static int verify(char **operands, struct error *err)
@@ -122,11 +105,11 @@ static int verify(char **operands, struct error *err)
 
     if (parse_hash(given.head, hashes[0], &found.head, err) < 0 ||
         parse_hash(given.after, hashes[1], &found.after, err) < 0 ||
-        find_log(operands, &policy, &settings, err) < 0)
+        audit_options_find_log(operands[0], &policy, &settings, err) < 0)
         return -1;
     int status = audit_verify(&settings, &found, err);
     if (given.json)
-        print_report(&found, status < 0 ? err : NULL);
+        print_verification(&found, status < 0 ? err : NULL);
     else if (status == 0)
         print_verified(&found);
     return status;
@@ -139,7 +122,7 @@ static int rotate(char **operands, struct error *err)
     struct audit_settings settings;
     const char *retention = given.retention;
 
-    if (find_log(operands, &policy, &settings, err) < 0 ||
+    if (audit_options_find_log(operands[0], &policy, &settings, err) < 0 ||
         (retention && audit_parse_retention(retention, &settings.retention, err) < 0))
         return -1;
     settings.expire_unlimited = retention != NULL;
@@ -151,15 +134,16 @@ static int rotate(char **operands, struct error *err)
 static int reset(char **operands, struct error *err)
 {
     SCOPED_POLICY struct policy *policy = NULL;
-    SCOPED_JSON json_object *report = json_new_object();
+    SCOPED_JSON json_object *document = json_new_object();
     struct audit_settings settings;
     struct archive_path folder;
 
-    if (find_log(operands, &policy, &settings, err) < 0 || audit_reset(&settings, &folder, err) < 0)
+    if (audit_options_find_log(operands[0], &policy, &settings, err) < 0 ||
+        audit_reset(&settings, &folder, err) < 0)
         return -1;
-    json_set_text(report, "moved_to", folder.text);
+    json_set_text(document, "moved_to", folder.text);
     if (given.json)
-        display_json(report);
+        display_json(document);
     else
         puts(folder.text);
     return 0;
@@ -174,22 +158,49 @@ static const struct command show_action = {
                    "unless a zone is given), or a time ago, such as 2h. A date is all of that "
                    "day.\n" WHICH_LOG,
     .examples = "# What was denied in the last two hours\n"
-                "mayfly audit show --status denied --since 2h\n",
+                "mayfly audit show --status denied --since 2h\n"
+                "# Watch one key's egress from now on\n"
+                "mayfly audit show --follow --since 1s --key my-agent --event egress\n",
     .options = OPTIONS(
-        {"--id ID", option_any, &given.filter.id, "events of the run with this id", NULL},
+        {"--id ID", option_any, &given.filter.id, "events of the runs whose ids begin with this",
+         NULL},
         {"--task ID", option_any, &given.filter.task, "events of this task", NULL},
         {"--tool NAME", option_any, &given.filter.tool, "calls of this tool", NULL},
-        {"--key NAME", option_any, &given.filter.key, "what this API key did", NULL},
+        {"--key NAME", option_any, &given.filter.key, "what this API key did, by its name or id",
+         NULL},
         {"--event NAME", option_any, &given.filter.event, "events of this kind, such as egress",
          NULL},
         {"--status STATUS", option_any, &given.filter.status,
          "results with this status, such as denied", NULL},
         {"--label KEY=VALUE", option_any, &given.filter.label, "events with this label", NULL},
         {"--since WHEN", option_any, &given.filter.since, "none earlier", NULL},
-        {"--until WHEN", option_any, &given.filter.until, "none later", NULL}),
-    .more_options = log_options,
+        {"--until WHEN", option_any, &given.filter.until, "none later", NULL},
+        {"-f, --follow", option_flag, &given.follow, "go on to print new events, until interrupted",
+         NULL},
+        JSON_OPTION),
+    .more_options = audit_options,
     .operands_max = 1,
     .run = show,
+};
+
+static const struct command report_action = {
+    .name = "audit report",
+    .summary = "tell the story of one task",
+    .usage = "--task ID [options] [FILE]",
+    .description =
+        "Tells what a task did, in order: who asked, what ran, what went in and came out, which\n"
+        "hosts and secrets were used, what was denied, and who approved what. It also checks the\n"
+        "chain, and exits 125 after the report if that does not hold.\n" WHICH_LOG,
+    .examples = "# A page for an auditor\n"
+                "mayfly audit report --task order-17 --html order-17.html\n",
+    .options = OPTIONS(
+        {"--task ID", option_any, &given.filter.task, "the task", NULL},
+        {"--key NAME", option_once, &given.filter.key, "only this API key's task of that id", NULL},
+        {"--html FILE", option_once, &given.html,
+         "write one HTML page in place of text; - is stdout", NULL}),
+    .more_options = audit_options,
+    .operands_max = 1,
+    .run = report,
 };
 
 static const struct command verify_action = {
@@ -205,8 +216,9 @@ static const struct command verify_action = {
     .options = OPTIONS({"--head HASH", option_any, &given.head,
                         "a head that was printed earlier, which the log must still hold", NULL},
                        {"--after HASH", option_any, &given.after,
-                        "for a part of a log: the hash that its first line must follow", NULL}),
-    .more_options = log_options,
+                        "for a part of a log: the hash that its first line must follow", NULL},
+                       JSON_OPTION),
+    .more_options = audit_options,
     .operands_max = 1,
     .run = verify,
 };
@@ -220,8 +232,9 @@ static const struct command rotate_action = {
     .examples = "# Keep 90 days\n"
                 "mayfly audit rotate --retention 90d\n",
     .options = OPTIONS({"--retention TIME", option_any, &given.retention,
-                        "remove what is older, unless its policy set a longer period", NULL}),
-    .more_options = log_options,
+                        "remove what is older, unless its policy set a longer period", NULL},
+                       JSON_OPTION),
+    .more_options = audit_options,
     .operands_max = 1,
     .run = rotate,
 };
@@ -235,15 +248,16 @@ static const struct command reset_action = {
                    "and starts a new chain. Nothing is deleted.\n" WHICH_LOG,
     .examples = "# Start afresh, after a log was cut or moved away\n"
                 "mayfly audit reset\n",
-    .more_options = log_options,
+    .options = OPTIONS(JSON_OPTION),
+    .more_options = audit_options,
     .operands_max = 1,
     .run = reset,
 };
 
 const struct command command_audit = {
     .name = "audit",
-    .summary = "show, verify or rotate the audit log",
+    .summary = "read, verify or rotate the audit log",
     .description = "Every sandbox is recorded in the audit log, as lines of JSON that are chained "
                    "by hashes.\n",
-    .actions = ACTIONS(&show_action, &verify_action, &rotate_action, &reset_action),
+    .actions = ACTIONS(&show_action, &report_action, &verify_action, &rotate_action, &reset_action),
 };

@@ -1,15 +1,19 @@
-/* mayfly policy: checks policy files. */
+/* mayfly policy: checks policy files, and suggests one from the audit log. */
 #include <limits.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "vmm/base/buffer.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/paths.h"
+#include "vmm/cli/audit_options.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
 #include "vmm/policy/webhook_key.h"
+#include "vmm/review/suggest.h"
 
 static bool as_json;
+static struct task_query query;
 
 static void print_json(const char *path, const struct policy *policy, const struct faults *faults)
 {
@@ -88,6 +92,22 @@ static int schema(char **operands, struct error *err)
     return 0;
 }
 
+static int suggest(char **operands, struct error *err)
+{
+    SCOPED_POLICY struct policy *policy = NULL;
+    SCOPED_BUFFER struct buffer text = {0};
+    SCOPED_BUFFER struct buffer warnings = {0};
+
+    if (audit_options_find_log(operands[0], &policy, &query.log, err) < 0 ||
+        suggest_policy(&query, policy, &text, &warnings, err) < 0)
+        return -1;
+    fputs(text.data, stdout);
+    fflush(stdout); /* both streams may go to one terminal */
+    for (const char *line = warnings.data; line && *line; line = strchr(line, '\n') + 1)
+        fprintf(stderr, "mayfly: %.*s\n", (int)strcspn(line, "\n"), line);
+    return 0;
+}
+
 static const struct command check_action = {
     .name = "policy check",
     .summary = "name every fault in a policy",
@@ -111,11 +131,30 @@ static const struct command schema_action = {
     .run = schema,
 };
 
+static const struct command suggest_action = {
+    .name = "policy suggest",
+    .summary = "print the narrowest policy for what a task did",
+    .usage = "--task ID [options] [FILE]",
+    .description =
+        "Reads a task in the audit log FILE, and prints the narrowest policy that would have\n"
+        "allowed what it did. What was denied appears in comments, and is not granted. Tools,\n"
+        "secrets and restrictions come from the policy that the task ran under.\n" WHICH_LOG,
+    .examples = "# Run a job once, and then hold it to what it needed\n"
+                "mayfly run --task trial -- python3 -c 'print(6 * 7)'\n"
+                "mayfly policy suggest --task trial >narrow.json\n",
+    .options = OPTIONS(
+        {"--task ID", option_any, &query.task, "the task", NULL},
+        {"--key NAME", option_once, &query.key, "choose this API key's task of that id", NULL}),
+    .more_options = audit_options,
+    .operands_max = 1,
+    .run = suggest,
+};
+
 const struct command command_policy = {
     .name = "policy",
-    .summary = "check a policy file",
+    .summary = "check a policy file, or suggest one",
     .description =
         "A policy says what callers may ask for, and whatever it does not grant is denied. To see\n"
         "what a request would get, add --dry-run to 'mayfly run' or 'mayfly call'.\n",
-    .actions = ACTIONS(&check_action, &schema_action),
+    .actions = ACTIONS(&check_action, &suggest_action, &schema_action),
 };
