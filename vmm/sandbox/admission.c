@@ -207,8 +207,9 @@ static int apply_decision(struct admission *a, struct error *err)
 static int pull_image(struct sandbox *sandbox, struct error *err)
 {
     const struct sandbox_request *request = &sandbox->request;
-    const struct pull_settings settings = {request->show_progress, request->cancel,
-                                           request->pull_queue};
+    const struct pull_settings settings = {.show_progress = request->show_progress,
+                                           .cancel = request->cancel,
+                                           .queue = request->pull_queue};
 
     if (audit_sync(&sandbox->audit.log, err) < 0 ||
         image_open_or_pull(&sandbox->image, request->image, &settings, err) < 0)
