@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import shutil
+import struct
 import subprocess
 import tarfile
 import tempfile
@@ -154,14 +155,56 @@ def store_files(mayfly):
     return {path: path.read_bytes() for path in mayfly.home.rglob("*") if path.is_file()}
 
 
-def members(mayfly, record):
-    """The stored tree, as {path: (TarInfo, content)}."""
-    data = tool("sqfs2tar", blob_of(mayfly, record))
+def store_size(mayfly):
+    return sum(path.stat().st_size for path in (mayfly.home / "images").rglob("*")
+               if path.is_file())
+
+
+def layers_of(mayfly, record):
+    """The files of an image's layers, from the bottom up."""
+    return [blob_of(mayfly, layer) for layer in record.get("layers", [record])]
+
+
+def masked_layers(mayfly, record):
+    """The bytes of each layer as the guest reads them."""
+    layers = [bytearray(path.read_bytes()) for path in layers_of(mayfly, record)]
+    if len(layers) > 1:
+        mask = blob_of(mayfly, record).read_bytes()[32 + 40 * len(layers):]
+        for index, offset, size in struct.iter_unpack("<QQQ", mask):
+            layers[index][offset:offset + size] = bytes(size)
+    return layers
+
+
+def tar_members(data):
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         return {
             info.name: (info, archive.extractfile(info).read() if info.isreg() else None)
             for info in archive
         }
+
+
+class Member(tarfile.TarInfo):
+    def __init__(self, info, layer):
+        for field in tarfile.TarInfo.__slots__:
+            setattr(self, field, getattr(info, field, None))
+        self.layer = layer
+
+
+def members(mayfly, record):
+    """The stored tree as overlayfs shows it: {path: (TarInfo, content)}. Each TarInfo's `layer` is
+    the index of the layer that has it."""
+    tree = {}
+    for index, layer in enumerate(layers_of(mayfly, record)):
+        for path, (info, data) in tar_members(tool("sqfs2tar", layer)).items():
+            is_opaque = info.pax_headers.pop("SCHILY.xattr.trusted.overlay.opaque", None)
+            if path in tree and tree[path][0].isdir() and (is_opaque or not info.isdir()):
+                tree = {name: kept for name, kept in tree.items()
+                        if not name.startswith(path + "/")}
+            if info.ischr() and (info.devmajor, info.devminor) == (0, 0):
+                del tree[path]  # Overlayfs would list a whiteout that hides nothing.
+            else:
+                tree[path] = (Member(info, index), data)
+    return dict(sorted(tree.items(), key=lambda item: item[0].split("/")))
 
 
 def outline(mayfly, record):

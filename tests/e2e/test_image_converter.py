@@ -5,8 +5,9 @@ import signal
 import pytest
 
 import oci
-from harness import BUILD, assert_refused
-from registries import scripted
+from harness import BUILD, Mayfly, assert_refused
+from oci import file, tar
+from registries import scripted, serving
 
 pytestmark = pytest.mark.no_vm
 
@@ -29,8 +30,10 @@ def test_a_call_outside_the_filter_kills_it(mayfly, deed):
 
 def test_it_gets_only_its_own_input(mayfly):
     assert_refused(mayfly("image", "import", "pack", "-", input=""), "may not have")
+    assert_refused(mayfly("image", "import", "stored", "-", input=""), "may not have")
     with scripted(lambda request: request.reply(200)) as server:
-        assert_refused(mayfly("image", "pull", f"{server.address}/stray"), "may not have")
+        for deed in ("stray", "early"):
+            assert_refused(mayfly("image", "pull", f"{server.address}/{deed}"), "may not have")
     assert (server.seen, oci.store_files(mayfly)) == ([], {})
 
 
@@ -43,3 +46,33 @@ def test_it_cannot_vouch_for_bytes_that_lack_their_digest(mayfly):
             assert_refused(done, "digest")
         assert oci.store_files(mayfly) == {}
         oci.stored(mayfly, "pull", f"{server.address}/read@{oci.digest(data)}")
+
+
+BASE = tar(file("base", "1"))
+
+
+@pytest.fixture
+def registry(tmp_path):
+    """Every repository has an image on one base. Only that of `victim` has a harmless top layer."""
+    victim = serving([BASE, tar(file("top", "2"))], tmp_path / "victim")
+    hostile = serving([BASE, tar(file("exploit"))], tmp_path / "hostile")
+
+    def answer(request):
+        request.reply(200, request.content(victim if "/victim/" in request.path else hostile))
+
+    with scripted(answer) as server:
+        yield server.address
+
+
+@pytest.mark.parametrize("deed, cause", [("skip", "may not have"), ("rewrite", "its digest")])
+def test_a_later_blob_cannot_shape_an_earlier_layer(mayfly, registry, deed, cause):
+    assert_refused(mayfly("image", "pull", f"{registry}/{deed}"), cause)
+    assert oci.store_files(mayfly) == {}
+
+
+def test_a_planted_layer_is_not_reused_by_another_image(mayfly, registry):
+    """It claims that what it wrote is the bottom layer, after it has seen the hostile blob."""
+    oci.stored(mayfly, "pull", f"{registry}/plant")
+    honest = Mayfly(mayfly.home, mayfly.cwd)
+    record = oci.stored(honest, "pull", f"{registry}/victim")
+    assert oci.outline(honest, record) == {"base": "1", "top": "2"}

@@ -270,11 +270,79 @@ def test_compression_makes_no_difference(stack, pack):
     assert stack(layer, pack=pack)["digest"] == stack(layer, pack=bytes)["digest"]
 
 
-def test_nothing_deleted_is_left_in_the_image(stack):
-    secret = random.Random(3).randbytes(100000)
-    layered = stack([file("big", secret), file("small", secret[:50]), file("a", secret)],
-                    [file(".wh.big"), file(".wh.small"), file("z"), file("a", "1")])
-    assert layered["digest"] == stack([file("a", "1"), file("z")])["digest"]
+def test_a_guest_can_read_nothing_that_was_deleted(fresh_mayfly, stack):
+    noise = random.Random(3).randbytes
+    secrets = [noise(100000), noise(50), noise(100000), noise(50), noise(50), noise(70000)]
+    record = stack(
+        [file("big", secrets[0]), file("small", secrets[1]), file("a", secrets[2]),
+         file("neighbour", "kept"), file("d/in", secrets[3]), file("linked", secrets[5]),
+         file("moved", secrets[4])],
+        [file(".wh.big"), file(".wh.small"), file("a", "1"), file("d"), hardlink("too", "linked")],
+        [file(".wh.moved"), file(".wh.too"), file(".wh.linked")])
+    assert oci.outline(fresh_mayfly, record) == {"a": "1", "d": "", "neighbour": "kept"}
+    stored = b"".join(path.read_bytes() for path in oci.layers_of(fresh_mayfly, record))
+    shown = b"".join(oci.masked_layers(fresh_mayfly, record))
+    for piece in (secret[at:at + 16] for secret in secrets for at in (20, len(secret) - 16)):
+        assert piece in stored and piece not in shown
+
+
+@pytest.mark.parametrize("change, layers", [
+    (file(".wh.a"), 1), (file("a"), 1), (folder("d"), 1), (file(".wh.ping"), 2), (file("d/b"), 2)])
+def test_a_deleted_attribute_is_in_no_layer(fresh_mayfly, stack, change, layers):
+    """Attributes cannot be masked, so the layers are merged."""
+    record = stack([file("a", xattrs={"user.token": "1"}), folder("d", xattrs={"trusted.a": "2"}),
+                    file("ping", xattrs={"security.capability": "3"})], [change])
+    assert len(record["layers"]) == layers
+
+
+@pytest.mark.parametrize("count", [128, 129, 300])
+def test_layers_that_the_guest_cannot_stack_are_merged(fresh_mayfly, stack, count):
+    record = stack(*([file(f"f{n}", str(n)), file(f".wh.f{n - 2}"), file("last", str(n))]
+                     for n in range(count)))
+    assert len(record["layers"]) == 128
+    assert oci.outline(fresh_mayfly, record) == {
+        "last": str(count - 1), **{f"f{n}": str(n) for n in (count - 2, count - 1)}}
+
+
+def test_many_layers_cannot_each_copy_one_large_file(fresh_mayfly, tmp_path):
+    """A file that gains a name is copied into the layer that adds the name."""
+    layers = [tar(file("big", b"x" * 1000000))] + [tar(hardlink(str(n), "big")) for n in range(9)]
+    path = oci.layout(tmp_path / "image", *layers)
+    assert_refused(fresh_mayfly("image", "import", "test", path, "--max-size", "2M"), "limit of")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_mask_covers_what_is_hidden_and_nothing_else(fresh_mayfly, stack, tmp_path, seed):
+    chance = random.Random(seed)
+    layers, live, contents = [], {}, []
+    for _ in range(8):
+        layers.append([])
+        for name in chance.sample("abcdefghijklmnop", 5):
+            others = sorted(set(live) - {name})
+            kind = chance.choice(["file"] * 4 + ["link", "whiteout"]) if others else "file"
+            if kind == "file":
+                live[name] = chance.randbytes(chance.choice([40, 5000, 30000, 65536, 150000]))
+                contents.append(live[name])
+                layers[-1].append(file(name, live[name]))
+            elif kind == "link":
+                target = chance.choice(others)
+                live[name] = live[target]
+                layers[-1].append(hardlink(name, target))
+            else:
+                live.pop(name, None)
+                layers[-1].append(file(".wh." + name))
+    record = stack(*layers)
+    tree = oci.members(fresh_mayfly, record)
+    masked = oci.masked_layers(fresh_mayfly, record)
+    for index, layer in enumerate(masked):
+        (tmp_path / str(index)).write_bytes(layer)
+    assert {name: tool("rdsquashfs", "--cat", name, tmp_path / str(info.layer))
+            for name, (info, _) in tree.items()} == live
+    assert {name: tree[info.linkname or name][1] for name, (info, _) in tree.items()} == live
+    assert sum(info.isreg() for info, _ in tree.values()) == len(set(live.values()))
+    shown = b"".join(masked)
+    assert {data for data in contents if data[10:30] in shown or data[-20:] in shown} == set(
+        live.values())
 
 
 @pytest.mark.parametrize("seed", range(8))

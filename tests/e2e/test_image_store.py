@@ -78,7 +78,7 @@ def test_bad_usage(mayfly, args, cause):
     assert oci.store_files(mayfly) == {}
 
 
-@pytest.mark.parametrize("command", ["import", "pull", "list", "remove", "build"])
+@pytest.mark.parametrize("command", ["import", "pull", "list", "remove", "build", "export", "prune"])
 def test_help(mayfly, command):
     assert f"\n  {command} " in mayfly("image", "--help").stdout
     assert mayfly("image", command, "--help").stdout.startswith(f"Usage: mayfly image {command} ")
@@ -104,7 +104,7 @@ def test_a_file_and_its_templates_go_with_its_last_name(mayfly):
 
 @pytest.mark.parametrize("damage, cause", [
     (lambda record: "{", "damaged"),
-    (lambda record: json.dumps({**record, "version": 2}), "later release"),
+    (lambda record: json.dumps({**record, "version": 3}), "later release"),
 ])
 def test_an_unreadable_record_loses_nothing_and_can_be_removed(mayfly, damage, cause):
     record = add(mayfly, "a")

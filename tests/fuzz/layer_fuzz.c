@@ -1,5 +1,5 @@
-/* Two layers, applied in order and written as an image. An image that is read back and written
- * again must come out the same, byte for byte. */
+/* Two tars are stored as layers, which are then masked, read back and merged. The result must be
+ * the same, byte for byte, as if the tars had been stored as one layer. */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -7,6 +7,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/pax.h"
 #include "vmm/image/convert/converter.h"
+#include "vmm/image/convert/layer_tar.h"
 #include "vmm/image/convert/tar.h"
 #include "vmm/image/limits.h"
 
@@ -16,27 +17,28 @@
 
 static struct converter converter;
 static int layer_file;
-static int images[2];
+static int stored[2];
 
 void fuzz_set_up(void)
 {
     struct error err;
 
-    converter.spool.fd = memory_file();
-    converter.spool.budget = &converter.budget;
-    converter.spool.compressor = squash_compressor(&err);
+    require(spool_init(&converter.spool, memory_file(), &converter.budget, &err) == 0);
+    converter.stack.output = memory_file();
     layer_file = memory_file();
-    images[0] = memory_file();
-    images[1] = memory_file();
+    stored[0] = memory_file();
+    stored[1] = memory_file();
 }
 
-static void start_afresh(void)
+static void start_afresh(uint64_t room)
 {
     rootfs_destroy(&converter.tree);
-    converter.tree = (struct rootfs){0};
-    converter.budget = (struct budget){.max_size = ROOM, .scale = 1};
-    converter.spool.size = 0;
-    converter.spool.holes = IMAGE_HOLES_MAX - ROOM;
+    stack_destroy(&converter.stack);
+    fill_file(converter.stack.output, "", 0);
+    converter.budget = (struct budget){.max_size = room, .scale = 1};
+    converter.spool.file.size = 0;
+    converter.spool.file.block_size = SQUASH_BLOCK_SIZE;
+    converter.spool.holes = IMAGE_HOLES_MAX - room;
     rootfs_init(&converter.tree);
 }
 
@@ -66,35 +68,92 @@ static int apply(struct input bytes, enum tar_kind kind, struct error *err)
     return layer_apply(&converter, &blob, NULL, kind, err);
 }
 
-static int write_image(int fd, struct buffer *bytes, struct error *err)
+static void read_layer(size_t index, struct buffer *bytes)
 {
-    fill_file(fd, "", 0);
-    if (squash_write(&converter, fd, err) < 0)
-        return -1;
-    require(lseek(fd, 0, SEEK_SET) == 0 && buffer_read_fd(bytes, fd, "it", 16 * ROOM, err) == 0);
+    const struct data_file *layer = converter.stack.layers[index];
+    SCOPED_FREE char *data = malloc(layer->size);
+
+    require(fd_read_at(layer->fd, data, layer->size, layer->offset) == 0);
+    buffer_append(bytes, data, layer->size);
+}
+
+static void require_success(int status, const struct error *err)
+{
+    if (status < 0)
+        fuzz_fail(__FILE__, __LINE__, err->message);
+}
+
+/* Puts each layer in a file of its own, as the guest would read it. Returns how many there are. */
+static size_t store_masked(void)
+{
+    SCOPED_BUFFER struct buffer mask = {0};
+
+    stack_mask(&converter, &mask);
+    for (size_t i = 0; i < converter.stack.count; i++) {
+        SCOPED_BUFFER struct buffer bytes = {0};
+        const struct mask_range *ranges = (void *)mask.data;
+
+        read_layer(i, &bytes);
+        for (size_t j = 0; j < mask.size / sizeof(*ranges); j++) {
+            if (ranges[j].layer == i)
+                memset(bytes.data + ranges[j].offset, 0, ranges[j].size);
+        }
+        fill_file(stored[i], bytes.data, bytes.size);
+    }
+    return converter.stack.count;
+}
+
+static int discard(void *out, struct error *err)
+{
+    (void)err;
+    ((struct buffer *)out)->size = 0;
     return 0;
+}
+
+/* For the sanitizers to watch. Some names have no form in a tar. */
+static void export_tree(void)
+{
+    SCOPED_BUFFER struct buffer live = {0};
+    SCOPED_BUFFER struct buffer out = {0};
+    struct error err;
+
+    buffer_append(&live, "\1", 1); /* inodes are numbered 0 once their layer is stored */
+    if (layer_tar_write(&(struct layer_tar){converter.tree.root, &live, &out, discard, &out},
+                        &err) < 0)
+        require(err.code == ERROR_BAD_IMAGE || err.code == ERROR_BAD_NAME);
 }
 
 bool fuzz_one(struct input *input)
 {
-    SCOPED_BUFFER struct buffer first = {0};
-    SCOPED_BUFFER struct buffer second = {0};
+    SCOPED_BUFFER struct buffer flat = {0};
+    SCOPED_BUFFER struct buffer merged = {0};
     enum tar_kind kind = take8(input) % (TAR_SEALED + 1);
     struct input lower = take_bytes(input, take8(input) * (size_t)TAR_BLOCK);
     struct error err = {0};
 
-    start_afresh();
+    start_afresh(ROOM);
     if ((lower.size > 0 && apply(lower, TAR_SEALED, &err) < 0) || apply(*input, kind, &err) < 0 ||
-        write_image(images[0], &first, &err) < 0) {
+        stack_push(&converter, true, &err) < 0) {
         require(err.code != ERROR_HOST_ERROR);
         return refused(&err, ERROR_NONE);
     }
-    start_afresh();
-    converter.budget.max_size = 4 * ROOM;
-    converter.spool.holes = 0;
-    if (squash_read(&converter, images[0], &err) < 0 || write_image(images[1], &second, &err) < 0)
-        fuzz_fail(__FILE__, __LINE__, err.message);
-    require(first.size == second.size && memcmp(first.data, second.data, first.size) == 0);
+    read_layer(0, &flat);
+
+    start_afresh(16 * ROOM);
+    if (lower.size > 0)
+        require_success(apply(lower, TAR_SEALED, &err), &err);
+    require_success(stack_push(&converter, false, &err), &err);
+    require_success(apply(*input, kind, &err), &err);
+    require_success(stack_push(&converter, true, &err), &err);
+    const size_t count = store_masked();
+
+    start_afresh(16 * ROOM);
+    require_success(stack_load(&converter, stored, count, count, &err), &err);
+    converter.stack.must_merge = true;
+    require_success(stack_push(&converter, true, &err), &err);
+    read_layer(0, &merged);
+    require(flat.size == merged.size && memcmp(flat.data, merged.data, flat.size) == 0);
+    export_tree();
     return true;
 }
 
@@ -141,6 +200,7 @@ void fuzz_seed(void)
     require(pax_add_attribute(&attributes, "user.a", "b", 1, &err) == 0);
     add(&lower, (struct pax_entry){.path = "d/e", .attributes = &attributes}, S_IFDIR);
     add(&lower, (struct pax_entry){.path = "d/f", .info.st_size = 4}, S_IFREG);
+    add(&lower, (struct pax_entry){.path = "d/g", .info.st_size = 9}, S_IFREG);
     add(&lower, (struct pax_entry){.path = "l", .target = "/d/../d"}, S_IFLNK);
     add(&upper, (struct pax_entry){.path = "l/h", .hard_link = "d/f"}, S_IFREG);
     add(&upper, (struct pax_entry){.path = "d/.wh.f"}, S_IFREG);

@@ -13,20 +13,61 @@
 #include "vmm/base/buffer.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/json.h"
+#include "vmm/base/memory.h"
 #include "vmm/image/protocol.h"
 
-static void ask(enum image_message_type type, const char *name, size_t bytes)
+static const char layer[4 * KIB] = "hsqs";
+
+static int exchange(struct image_message *message)
+{
+    int fd = -1;
+
+    if (image_message_send(CONVERTER_CONTROL, message, -1) < 0 ||
+        image_message_receive(CONVERTER_CONTROL, message, &fd) <= 0)
+        _exit(2);
+    return fd;
+}
+
+static int open_file(enum image_message_type type, const char *name)
 {
     struct image_message message = {.type = type};
-    SCOPED_FD int fd = -1;
-    char chunk[4 * KIB];
 
     strncpy(message.text, name, sizeof(message.text) - 1);
-    if (image_message_send(CONVERTER_CONTROL, &message, -1) < 0 ||
-        image_message_receive(CONVERTER_CONTROL, &message, &fd) <= 0)
-        _exit(2);
+    return exchange(&message);
+}
+
+static void read_blob(const char *digest, size_t bytes)
+{
+    SCOPED_FREE char *name = text_format("blobs/%s", digest);
+    SCOPED_FD int fd = open_file(IMAGE_OPEN, name);
+    char chunk[4 * KIB];
+
     for (ssize_t count; bytes && (count = read(fd, chunk, MIN(bytes, sizeof(chunk)))) > 0;)
         bytes -= (size_t)count;
+}
+
+static void read_listed_blob(json_object *request, size_t index)
+{
+    json_object *blobs = json_get(request, "blobs", json_type_array);
+
+    read_blob(json_get_text(json_object_array_get_idx(blobs, index), "digest"), SIZE_MAX);
+}
+
+static json_object *read_json(int fd)
+{
+    SCOPED_BUFFER struct buffer text = {0};
+    struct error err;
+
+    if (buffer_read_fd(&text, fd, "it", MIB, &err) < 0)
+        _exit(2);
+    return json_parse_object(text.data, text.size, &err);
+}
+
+static void add_layer(void)
+{
+    if (fd_write_at(CONVERTER_OUTPUT, layer, sizeof(layer), 0) < 0)
+        _exit(2);
+    exchange(&(struct image_message){.type = IMAGE_ADD_LAYER, .total = sizeof(layer)});
 }
 
 static void make_call(const char *deed)
@@ -49,27 +90,55 @@ static void make_call(const char *deed)
         _exit(2);
 }
 
+/* Returns the blobs that it lists. */
+static json_object *read_manifest(const char *deed, const char *digest)
+{
+    if (!strcmp(deed, "stray"))
+        open_file(IMAGE_OPEN, "manifests/../../other/manifests/latest");
+    else if (!strcmp(deed, "early"))
+        add_layer();
+    else if (digest)
+        read_blob(digest, !strcmp(deed, "read") ? SIZE_MAX : 1);
+    else
+        return json_get(read_json(open_file(IMAGE_OPEN, "manifests/latest")), "layers",
+                        json_type_array);
+    return json_new_array();
+}
+
+static void make_image(const char *deed, json_object *request)
+{
+    if (!strcmp(deed, "pack"))
+        open_file(IMAGE_PACK, "");
+    if (!strcmp(deed, "stored"))
+        exchange(&(struct image_message){.type = IMAGE_OPEN_LAYER});
+    if (!strcmp(deed, "plant") || !strcmp(deed, "rewrite"))
+        read_listed_blob(request, 0);
+    if (!strcmp(deed, "plant") || !strcmp(deed, "skip"))
+        read_listed_blob(request, 1);
+    add_layer();
+    if (!strcmp(deed, "rewrite")) {
+        read_listed_blob(request, 1);
+        if (fd_write_at(CONVERTER_OUTPUT, "spoilt", 6, KIB) < 0)
+            _exit(2);
+    }
+}
+
 int main(void)
 {
-    static const char image[4 * KIB] = "hsqs";
-    SCOPED_BUFFER struct buffer text = {0};
-    char blob[128] = "blobs/";
-    struct error err;
-
-    if (buffer_read_fd(&text, CONVERTER_REQUEST, "the request", MIB, &err) < 0)
-        return 2;
-    SCOPED_JSON json_object *request = json_parse_object(text.data, text.size, &err);
+    SCOPED_JSON json_object *request = read_json(CONVERTER_REQUEST);
+    SCOPED_JSON json_object *answer = json_new_object();
     char *name = strdupa(json_get_text(request, "name"));
     const char *deed = basename(strsep(&name, "@"));
+    int64_t job;
+    size_t size;
 
     make_call(deed);
-    strncat(blob, name ? name : "", 100);
-    if (!strcmp(deed, "pack"))
-        ask(IMAGE_PACK, "", 0);
-    else if (!strcmp(deed, "stray"))
-        ask(IMAGE_OPEN, "manifests/../../other/manifests/latest", 0);
-    else if (!strcmp(deed, "read") || !strcmp(deed, "peek"))
-        ask(IMAGE_OPEN, blob, *deed == 'r' ? SIZE_MAX : 1);
-    return fd_write_at(CONVERTER_OUTPUT, image, sizeof(image), 0) < 0 ||
-           fd_write_at(CONVERTER_ANSWER, "{}", 2, 0) < 0;
+    if (json_get_int(request, "job", CONVERT_MANIFEST, CONVERT_MANIFEST, &job))
+        json_set(answer, "blobs", read_manifest(deed, name));
+    else
+        make_image(deed, request);
+    json_set_int(answer, "layers", 1);
+    json_set_int(answer, "mask_ranges", 0);
+    const char *text = json_format(answer, false, &size);
+    return fd_write_at(CONVERTER_ANSWER, text, size, 0) < 0;
 }

@@ -1,5 +1,6 @@
 #include "vmm/base/pax.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -11,14 +12,13 @@
 #include "vmm/base/fd.h"
 
 #define BLOCK 512
+#define NAME_SIZE 100
 #define EXTENDED_TYPE 'x'
 #define CHUNK (64 * KIB)
-/* Readers bound a header's size. Holes after this many data extents are sent as zeros. */
-#define EXTENTS_MAX 10000
 
 struct header {
-    char name[100], mode[8], uid[8], gid[8], size[12], mtime[12], checksum[8];
-    char type, target[100], magic[6], version[2], user[32], group[32], major[8], minor[8];
+    char name[NAME_SIZE], mode[8], uid[8], gid[8], size[12], mtime[12], checksum[8];
+    char type, target[NAME_SIZE], magic[6], version[2], user[32], group[32], major[8], minor[8];
     char prefix[155], padding[12];
 };
 _Static_assert(sizeof(struct header) == BLOCK, "a header is one block");
@@ -40,8 +40,7 @@ static void add_record(struct buffer *out, const char *prefix, const char *key, 
 
 static void add_text(struct buffer *out, const char *key, const char *text)
 {
-    if (text)
-        add_record(out, "", key, text, strlen(text));
+    add_record(out, "", key, text, strlen(text));
 }
 
 static void add_number(struct buffer *out, const char *key, int64_t number)
@@ -68,22 +67,47 @@ static void put_octal(char *field, size_t size, uint64_t value)
 }
 #define PUT_OCTAL(field, value) put_octal(field, sizeof(field), value)
 
-/* Names, owners, times and sizes are in the extended header, where they have no limit. */
-static void add_header(struct buffer *out, char type, const struct stat *info, uint64_t size)
+/* A value that does not fit its field goes in the extended header, where it has no limit. */
+static void put_number(char *field, size_t size, struct buffer *records, const char *key,
+                       int64_t value)
 {
-    struct header header = {.name = "-", .type = type, .magic = TMAGIC, .version = {'0', '0'}};
+    const bool fits = value >= 0 && value >> 3 * (size - 1) == 0;
+
+    put_octal(field, size, fits ? (uint64_t)value : 0);
+    if (!fits)
+        add_number(records, key, value);
+}
+#define PUT_NUMBER(field, ...) put_number(field, sizeof(field), __VA_ARGS__)
+
+static bool fits_name(const char *text)
+{
+    for (size_t i = 0; text && text[i]; i++) {
+        if (i + 1 == NAME_SIZE || !isascii(text[i]))
+            return false;
+    }
+    return true;
+}
+
+static void put_name(char field[NAME_SIZE], struct buffer *records, const char *key,
+                     const char *text)
+{
+    if (text)
+        stpcpy(field, fits_name(text) ? text : "-");
+    if (!fits_name(text))
+        add_text(records, key, text);
+}
+
+static void add_header(struct buffer *out, struct header *header)
+{
     unsigned sum = 0;
 
-    header.target[0] = type == LNKTYPE || type == SYMTYPE ? '-' : '\0';
-    PUT_OCTAL(header.mode, info->st_mode & ALLPERMS);
-    PUT_OCTAL(header.size, size);
-    PUT_OCTAL(header.major, major(info->st_rdev));
-    PUT_OCTAL(header.minor, minor(info->st_rdev));
-    memset(header.checksum, ' ', sizeof(header.checksum));
-    for (size_t i = 0; i < sizeof(header); i++)
-        sum += ((const unsigned char *)&header)[i];
-    PUT_OCTAL(header.checksum, sum);
-    buffer_append(out, &header, sizeof(header));
+    memcpy(header->magic, TMAGIC, sizeof(header->magic));
+    memcpy(header->version, TVERSION, sizeof(header->version));
+    memset(header->checksum, ' ', sizeof(header->checksum));
+    for (size_t i = 0; i < sizeof(*header); i++)
+        sum += ((const unsigned char *)header)[i];
+    PUT_OCTAL(header->checksum, sum);
+    buffer_append(out, header, sizeof(*header));
 }
 
 static char type_of(const struct pax_entry *entry)
@@ -106,39 +130,66 @@ static char type_of(const struct pax_entry *entry)
     }
 }
 
-static void pad(struct buffer *out, uint64_t content_size)
+void pax_end_file(struct buffer *out, uint64_t size)
 {
-    buffer_append(out, zeros, -content_size % BLOCK);
+    buffer_append(out, zeros, -size % BLOCK);
 }
 
-/* `stored` bytes of content will follow. `map` is NULL unless they have holes between them. */
-static void add_entry(struct buffer *out, const struct pax_entry *entry, off_t stored,
-                      const char *map)
+static void add_extended(struct buffer *out, const struct buffer *records)
+{
+    struct header header = {.name = "-", .type = EXTENDED_TYPE};
+
+    PUT_OCTAL(header.mode, 0);
+    PUT_OCTAL(header.size, records->size);
+    add_header(out, &header);
+    buffer_append(out, records->data, records->size);
+    pax_end_file(out, records->size);
+}
+
+void pax_begin_file(struct buffer *out, const struct pax_entry *entry, const struct pax_map *map)
 {
     SCOPED_BUFFER struct buffer records = {0};
     const struct stat *info = &entry->info;
-    char type = type_of(entry);
+    struct header header = {.type = type_of(entry)};
+    const char *target = header.type == LNKTYPE ? entry->hard_link : entry->target;
 
-    add_text(&records, "hdrcharset", "BINARY");
-    add_text(&records, "path", entry->path);
-    add_text(&records, "linkpath", type == LNKTYPE ? entry->hard_link : entry->target);
-    add_number(&records, "uid", info->st_uid);
-    add_number(&records, "gid", info->st_gid);
-    add_number(&records, "mtime", info->st_mtime);
-    add_number(&records, "size", stored);
-    if (map)
+    if (!fits_name(entry->path) || !fits_name(target))
+        add_text(&records, "hdrcharset", "BINARY");
+    put_name(header.name, &records, "path", entry->path);
+    put_name(header.target, &records, "linkpath", target);
+    PUT_NUMBER(header.uid, &records, "uid", info->st_uid);
+    PUT_NUMBER(header.gid, &records, "gid", info->st_gid);
+    PUT_NUMBER(header.mtime, &records, "mtime", info->st_mtime);
+    PUT_NUMBER(header.size, &records, "size", (int64_t)map->size);
+    PUT_OCTAL(header.mode, info->st_mode & ALLPERMS);
+    PUT_OCTAL(header.major, major(info->st_rdev));
+    PUT_OCTAL(header.minor, minor(info->st_rdev));
+    if (map->count > 0 && map->size < (uint64_t)info->st_size) {
         add_number(&records, "GNU.sparse.size", info->st_size);
-    add_text(&records, "GNU.sparse.map", map);
+        add_number(&records, "GNU.sparse.numblocks", (int64_t)map->count);
+        add_text(&records, "GNU.sparse.map", map->text.data);
+    }
     buffer_append(&records, entry->attributes->data, entry->attributes->size);
-    add_header(out, EXTENDED_TYPE, info, records.size);
-    buffer_append(out, records.data, records.size);
-    pad(out, records.size);
-    add_header(out, type, info, 0);
+    if (records.size > 0)
+        add_extended(out, &records);
+    add_header(out, &header);
 }
 
 void pax_add_entry(struct buffer *out, const struct pax_entry *entry)
 {
-    add_entry(out, entry, 0, NULL);
+    pax_begin_file(out, entry, &(struct pax_map){0});
+}
+
+void pax_map_add(struct pax_map *map, uint64_t start, uint64_t end)
+{
+    buffer_printf(&map->text, "%s%" PRIu64 ",%" PRIu64, map->count++ ? "," : "", start,
+                  end - start);
+    map->size += end - start;
+}
+
+void pax_map_free(struct pax_map *map)
+{
+    buffer_free(&map->text);
 }
 
 struct extent {
@@ -159,35 +210,27 @@ static struct extent find_data(int fd, off_t from, off_t size)
     return (struct extent){MIN(start, size), end > start ? MIN(end, size) : size};
 }
 
-/* Lists the data extents, and writes them as "START,LENGTH,...". Returns their total length. */
-static off_t map_file(int fd, const struct stat *info, struct buffer *extents, struct buffer *map)
+static void map_file(int fd, const struct stat *info, struct buffer *extents, struct pax_map *map)
 {
-    off_t stored = 0;
-
     for (struct extent extent = {0, 0}; extent.end < info->st_size;) {
-        bool full = extents->size == EXTENTS_MAX * sizeof(extent);
-
-        if (full || info->st_blocks * S_BLKSIZE >= info->st_size)
+        if (map->count + 1 == PAX_EXTENTS_MAX || info->st_blocks * S_BLKSIZE >= info->st_size)
             extent = (struct extent){extent.end, info->st_size};
         else
             extent = find_data(fd, extent.end, info->st_size);
-        stored += extent.end - extent.start;
         buffer_append(extents, &extent, sizeof(extent));
-        buffer_printf(map, "%s%jd,%jd", map->size ? "," : "", (intmax_t)extent.start,
-                      (intmax_t)(extent.end - extent.start));
+        pax_map_add(map, (uint64_t)extent.start, (uint64_t)extent.end);
     }
-    return stored;
 }
 
 int pax_add_file(struct buffer *out, const struct pax_entry *entry, int fd, pax_drain *drain,
                  void *context, struct error *err)
 {
     SCOPED_BUFFER struct buffer extents = {0};
-    SCOPED_BUFFER struct buffer map = {0};
-    off_t stored = map_file(fd, &entry->info, &extents, &map);
+    SCOPED_PAX_MAP struct pax_map map = {0};
     char chunk[CHUNK];
 
-    add_entry(out, entry, stored, stored < entry->info.st_size ? map.data : NULL);
+    map_file(fd, &entry->info, &extents, &map);
+    pax_begin_file(out, entry, &map);
     for (size_t i = 0; i < extents.size; i += sizeof(struct extent)) {
         struct extent extent;
 
@@ -202,7 +245,7 @@ int pax_add_file(struct buffer *out, const struct pax_entry *entry, int fd, pax_
                 return -1;
         }
     }
-    pad(out, (uint64_t)stored);
+    pax_end_file(out, map.size);
     return 0;
 }
 

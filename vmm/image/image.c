@@ -29,7 +29,7 @@ int image_open(struct image *image, const char *name, struct error *err)
     }
     if (strcmp(reference.name, IMAGE_DEFAULT) == 0)
         return open_default(image, err);
-    return image_store_open(image, reference.name, err);
+    return image_store_open(image, &(struct image_place){.name = reference.name}, err);
 }
 
 int image_copy(struct image *copy, const struct image *image, struct error *err)

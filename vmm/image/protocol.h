@@ -1,15 +1,19 @@
 /*
  * How the supervisor talks to its two helpers.
  *
- * The converter reads a JSON request, asks for the files that it needs, writes a SquashFS image,
- * and leaves a JSON answer. The registry client writes each file that it is asked for into a pipe.
+ * The converter reads a JSON request, asks for the files that it needs, writes its output, and
+ * leaves a JSON answer. The registry client writes each file that it is asked for into a pipe.
  *
- * Request: {"source": "folder" | "archive" | "registry" | "changes", "max_size", "name", "select",
- *           "reference", "known"}
- * Answer:  {"error": {"code", "message"}}, {"unchanged": true}, or {"files", "dropped_attributes",
- *           "manifest_digest", "env", "entrypoint", "cmd", "user", "workdir"}
+ * A request has "job", "max_size", "parent_layers" and "source_layers", and the members that its
+ * job lists below. An answer is {"error": {"code", "message"}} or has the job's members.
+ *
+ * A job that makes an image writes its new layers to the output, end to end, and announces each.
+ * The mask's ranges follow the last layer. Its answer has "layers", "mask_ranges", "files" and
+ * "dropped_attributes".
  */
 #pragma once
+
+#include <stdbool.h>
 
 #include "vmm/base/error.h"
 
@@ -24,25 +28,42 @@
 /* Its exit status when it reaches CONVERTER_MEMORY_MAX. */
 #define CONVERTER_EXIT_NO_MEMORY 4
 
+enum converter_job {
+    /* Request: "name", "select". Answer: "settings", "manifest_digest", "dropped_history". */
+    CONVERT_FOLDER,
+    CONVERT_ARCHIVE,
+    /* Request: "reference", "known". Answer: "unchanged", or those three and "blobs". */
+    CONVERT_MANIFEST,
+    CONVERT_BLOBS,  /* Request: "blobs", an array of {"digest", "size"} */
+    CONVERT_STEP,   /* Request: "has_input", "copy" */
+    CONVERT_EXPORT, /* Request: "config", "annotations". The output is an OCI archive. */
+};
+
+static inline bool converter_job_makes_image(enum converter_job job)
+{
+    return job != CONVERT_MANIFEST && job != CONVERT_EXPORT;
+}
+
 enum converter_fd {
     CONVERTER_REQUEST,
     CONVERTER_ANSWER,
     CONVERTER_STDERR,
     CONVERTER_CONTROL,
     CONVERTER_OUTPUT,
-    CONVERTER_SPOOL, /* file contents, until it is known which of them survive */
+    CONVERTER_SPOOL, /* file contents, until their layer is written */
     CONVERTER_COPY,  /* an archive that came compressed or through a pipe */
-    CONVERTER_INPUT, /* the archive, or the layer of changes */
-    CONVERTER_BASE,  /* the image under the changes */
+    CONVERTER_INPUT, /* the archive, or a step's input */
     CONVERTER_FD_COUNT,
 };
 
 enum image_message_type {
-    IMAGE_OPEN = 1, /* asks for the file `text`; to the registry client, it carries the pipe */
-    IMAGE_PACK,     /* asks for the whole folder as a tar stream */
-    IMAGE_FILE,     /* the reply to both, with no descriptor if there is no such file */
-    IMAGE_PROGRESS, /* `done` of `total` bytes; a total of 0 is unknown */
-    IMAGE_FAILED,   /* from the registry client: `code` and `text` */
+    IMAGE_OPEN = 1,   /* asks for the file `text`; to the registry client, it carries the pipe */
+    IMAGE_PACK,       /* asks for the whole folder as a tar stream */
+    IMAGE_OPEN_LAYER, /* asks for stored layer number `done`: the parent's, then the source's */
+    IMAGE_ADD_LAYER,  /* the next `total` bytes of output are a layer, on top of `done` others */
+    IMAGE_FILE,       /* the reply to those, with no descriptor if there is no such file */
+    IMAGE_PROGRESS,   /* `done` of `total` bytes; a total of 0 is unknown */
+    IMAGE_FAILED,     /* from the registry client: `code` and `text` */
 };
 
 /* One packet on a SOCK_SEQPACKET socket. */

@@ -1,39 +1,42 @@
 #include "vmm/image/store.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
 #include "vmm/base/room.h"
-#include "vmm/base/sha256.h"
+#include "vmm/image/garbage.h"
+#include "vmm/image/meter.h"
 #include "vmm/image/record.h"
-#include "vmm/image/reference.h"
-
-#define IMAGES "images"
-#define BLOBS IMAGES "/blobs"
-#define NAMES IMAGES "/names"
-/* A file's temporary name before it is renamed. Only the holder of the store's lock uses it. */
-#define INCOMING "incoming"
-#define HEX_LENGTH 64
+#include "vmm/image/store_folder.h"
 
 struct file_name {
-    char text[HEX_LENGTH + 16];
+    char text[2 * SHA256_SIZE + 16];
 };
 
-static struct file_name record_file(const char *name)
+static const char *record_folder(const struct image_place *place)
 {
+    return place->is_cache ? STORE_CACHE : place->owner ? STORE_PRIVATE : STORE_NAMES;
+}
+
+/* No two places give one text, so no two records in any of the folders have one file name. */
+static struct file_name record_file(const struct image_place *place)
+{
+    const char *owner = place->owner ? place->owner : "";
+    SCOPED_FREE char *text =
+        place->is_cache || place->owner
+            ? text_format("%d %zu %s %s", place->is_cache, strlen(owner), owner, place->name)
+            : text_copy(place->name);
     struct file_name file;
 
-    snprintf(file.text, sizeof(file.text), "%s.json", sha256_of(name, strlen(name)).hex);
+    snprintf(file.text, sizeof(file.text), "%s.json", sha256_of(text, strlen(text)).hex);
     return file;
 }
 
@@ -41,24 +44,8 @@ static struct file_name blob_file(const char *hex)
 {
     struct file_name file;
 
-    snprintf(file.text, sizeof(file.text), "%.64s.sqfs", hex);
+    snprintf(file.text, sizeof(file.text), "%.64s" LAYER_SUFFIX, hex);
     return file;
-}
-
-/* Opens a file, or with "" the folder itself, without making anything. Keeps errno. */
-static int open_stored(const char *folder, const char *file, struct error *err)
-{
-    char state[PATH_MAX];
-    char path[PATH_MAX + 128];
-
-    errno = ENOENT;
-    if (paths_state(state, err) < 0)
-        return -1;
-    snprintf(path, sizeof(path), "%s/%s/%s", state, folder, file);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        error_set_errno(err, "cannot open %s", path);
-    return fd;
 }
 
 static int not_found(const char *name, struct error *err)
@@ -69,45 +56,68 @@ static int not_found(const char *name, struct error *err)
                 name);
 }
 
-static int check_size(const struct image *image, struct error *err)
+int image_store_open_files(struct image *image, struct error *err)
 {
     struct stat info;
-    int64_t size;
 
-    if (fstat(image->root, &info) < 0 ||
-        !json_get_int(image->record, "size", info.st_size, info.st_size, &size))
-        return fail(err, ERROR_BAD_IMAGE, "its file has changed size");
-    return 0;
+    image->root =
+        image_folder_open(STORE_BLOBS, blob_file(image_digest_hex(image->digest)).text, err);
+    if (image->root < 0)
+        return -1;
+    if (json_length(json_get(image->record, "layers", json_type_array)) > 1) {
+        SCOPED_FD int blobs = image_folder_open(STORE_BLOBS, "", err);
+
+        if (blobs < 0 || layer_files_open(&image->layers, image->root, blobs, err) < 0) {
+            errno = err->code == ERROR_IMAGE_NOT_FOUND ? ENOENT : EINVAL;
+            return -1;
+        }
+    }
+    /* A stack file gives its own size, and those of its layers. */
+    if (image->layers || (fstat(image->root, &info) == 0 &&
+                          (uint64_t)info.st_size == image_record_size(image->record)))
+        return 0;
+    errno = EINVAL;
+    return fail(err, ERROR_BAD_IMAGE, "its file has changed size");
 }
 
-int image_store_open(struct image *image, const char *name, struct error *err)
+int image_store_open(struct image *image, const struct image_place *place, struct error *err)
 {
-    /* The name may be given to another image between reading its record and opening its blob. */
+    /* The name may be given to another image between reading its record and opening its blobs. */
     for (int tries = 0; tries < 100; tries++) {
-        SCOPED_FD int record = open_stored(NAMES, record_file(name).text, err);
+        image_close(image);
+        SCOPED_FD int record =
+            image_folder_open(record_folder(place), record_file(place).text, err);
 
         if (record < 0)
-            return errno == ENOENT ? not_found(name, err) : -1;
-        image_close(image);
+            return errno == ENOENT ? not_found(place->name, err) : -1;
         if (image_record_load(image, record, err) < 0)
             break;
-        image->root = open_stored(BLOBS, blob_file(image_digest_hex(image->digest)).text, err);
-        if (image->root >= 0 && check_size(image, err) == 0) {
-            SCOPED_FD int blobs = open_stored(BLOBS, "", err);
-
-            if (blobs >= 0 && layer_files_open(&image->layers, image->root, blobs, err) == 0)
-                return 0;
-        }
-        if (image->root >= 0 || errno != ENOENT)
+        if (image_store_open_files(image, err) == 0)
+            return 0;
+        if (errno != ENOENT)
             break;
     }
     image_close(image);
-    return fail_within(err, "cannot use the image '%s' (import or pull it again)", name);
+    if (err->code == ERROR_OVERLOADED)
+        return -1;
+    return fail_within(err, "cannot use the image '%s' (import or pull it again)", place->name);
+}
+
+bool image_store_intact(const struct image *image)
+{
+    SCOPED_IMAGE_FILES struct image_files files = IMAGE_FILES_NONE;
+    struct error ignored;
+    bool is_intact =
+        image_files_borrow(&files, image, &ignored) == 0 && image_file_is_intact(&files.root);
+
+    for (size_t i = 0; is_intact && i < layer_files_count(image->layers); i++)
+        is_intact = image_file_is_intact(&files.layers[i]);
+    return is_intact;
 }
 
 int image_store_scratch(struct error *err)
 {
-    SCOPED_FD int images = paths_open_state(IMAGES, err);
+    SCOPED_FD int images = paths_open_state(STORE_IMAGES, err);
     char path[64];
 
     if (images < 0)
@@ -122,242 +132,219 @@ int image_store_scratch(struct error *err)
     return fd;
 }
 
-static void close_listing(DIR **listing)
-{
-    if (*listing)
-        closedir(*listing);
-}
-#define SCOPED_LISTING SCOPED(close_listing)
-
-static DIR *open_listing(const char *folder, struct error *err)
-{
-    int fd = open_stored(folder, "", err);
-    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
-
-    if (fd >= 0 && !listing) {
-        error_set_errno(err, "cannot list %s in the state folder", folder);
-        fd_close(&fd);
-    }
-    return listing;
-}
-
-/* Returns the next file name that has `suffix` after its first 64 characters. More may follow the
- * suffix. */
-static const char *next_file(DIR *listing, const char *suffix)
-{
-    /* cppcheck-suppress readdirCalled ; the stream is not shared */
-    for (const struct dirent *entry; listing && (entry = readdir(listing));) {
-        if (strlen(entry->d_name) > HEX_LENGTH &&
-            strncmp(entry->d_name + HEX_LENGTH, suffix, strlen(suffix)) == 0)
-            return entry->d_name;
-    }
-    return NULL;
-}
-
 static int by_name(const void *first, const void *second)
 {
     return strcmp(json_get_text(*(json_object *const *)first, "name"),
                   json_get_text(*(json_object *const *)second, "name"));
 }
 
-/* NULL if the record has just been removed. */
-static json_object *list_record(int names, const char *file)
+static json_object *list(const char *folder, const char *owner, struct error *err)
 {
-    SCOPED_FD int fd = openat(names, file, O_RDONLY | O_CLOEXEC);
-    SCOPED_IMAGE struct image image = IMAGE_NONE;
-    struct error why;
+    SCOPED_JSON json_object *by_file = image_folder_records(folder, err);
 
-    if (fd < 0 && errno == ENOENT)
+    if (!by_file)
         return NULL;
-    int status = fd < 0 ? fail_errno(&why, "cannot open it") : image_record_load(&image, fd, &why);
-    const char *name = json_get_text(image.record, "name");
-    if (status == 0 && name)
-        return TAKE(image.record);
-
-    json_object *damaged = json_new_object();
-    json_set_text(damaged, "name", name ? name : file);
-    json_set_text(damaged, "error", status < 0 ? why.message : "its record has no name");
-    return damaged;
-}
-
-json_object *image_store_list(struct error *err)
-{
-    SCOPED_LISTING DIR *names = open_listing(NAMES, err);
-
-    if (!names)
-        return errno == ENOENT ? json_new_array() : NULL;
     json_object *records = json_new_array();
-    for (const char *file; (file = next_file(names, ".json"));) {
-        json_object *record = list_record(dirfd(names), file);
+    json_object_object_foreach (by_file, file, record) {
+        const char *own = json_get_text(record, "owner");
 
-        if (record)
-            json_append(records, record);
+        (void)file;
+        if (!owner || (own && strcmp(own, owner) == 0))
+            json_append(records, json_object_get(record));
     }
     json_object_array_sort(records, by_name);
     return records;
 }
 
-static void free_templates(const char *hex)
+json_object *image_store_list(struct error *err)
 {
-    struct error ignored;
-    SCOPED_LISTING DIR *templates = open_listing("templates", &ignored);
-
-    for (const char *file; (file = next_file(templates, "-"));) {
-        if (strncmp(file, hex, HEX_LENGTH) == 0)
-            unlinkat(dirfd(templates), file, 0);
-    }
+    return list(STORE_NAMES, NULL, err);
 }
 
-/* Frees the blobs that no record names, which includes any that a killed import left. While a
- * record cannot be read, nothing is known to be unused. */
+json_object *image_store_list_private(const char *owner, struct error *err)
+{
+    return list(STORE_PRIVATE, owner, err);
+}
+
+/* Making a file again is how a damaged one is repaired, so then the stored one is read. */
+static bool has_blob(const struct image_file *file)
+{
+    struct error ignored;
+    SCOPED_FD int fd = image_folder_open(STORE_BLOBS, blob_file(file->hash.hex).text, &ignored);
+    const struct image_file stored = {.fd = fd, .size = file->size, .hash = file->hash};
+    struct stat info;
+
+    return fd >= 0 && fstat(fd, &info) == 0 && (uint64_t)info.st_size == file->size &&
+           (!file->is_new || image_file_is_intact(&stored));
+}
+
+/* It is copied, not linked: an upgrade may overwrite `default`. And it is hashed again, since a
+ * converter can write to its earlier layers for as long as it runs. */
+static int add_blob(int images, const struct image_file *file, struct error *err)
+{
+    struct image_file copied = *file;
+
+    if (has_blob(file))
+        return 0;
+    SCOPED_FD int copy = image_folder_begin_file(images, err);
+    if (copy < 0)
+        return -1;
+    if (image_file_hash(&copied, copy) < 0)
+        return fail_state_write(err, "cannot write to the image store");
+    if (strcmp(copied.hash.hex, file->hash.hex) != 0)
+        return fail(err, ERROR_BAD_IMAGE, "a layer no longer has its digest, sha256:%s",
+                    file->hash.hex);
+    return image_folder_publish(images, copy, STORE_BLOBS, blob_file(file->hash.hex).text, err);
+}
+
+static int add_record(int images, const struct image_commit *commit, struct error *err)
+{
+    SCOPED_FD int file = image_folder_begin_file(images, err);
+    size_t size;
+    const char *text = json_format(commit->record, true, &size);
+
+    if (file < 0)
+        return -1;
+    if (fd_write_all(file, text, size) < 0)
+        return fail_state_write(err, "cannot write to the image store");
+    return image_folder_publish(images, file, record_folder(&commit->place),
+                                record_file(&commit->place).text, err);
+}
+
+/* Sets *drops_cache if the image fits only without the owner's build cache. */
+static int check_quota(const struct image_commit *commit, bool *drops_cache, struct error *err)
+{
+    const struct image_place *place = &commit->place;
+    const struct file_name file = place->name ? record_file(place) : (struct file_name){""};
+    struct usage_query query = {place->owner, false, file.text, commit->record};
+    uint64_t bytes;
+
+    if (!place->owner || commit->quota == 0)
+        return 0;
+    if (image_usage_of(&query, &bytes, err) < 0)
+        return -1;
+    *drops_cache = query.skips_cache = bytes > commit->quota;
+    if (*drops_cache && image_usage_of(&query, &bytes, err) < 0)
+        return -1;
+    if (bytes > commit->quota)
+        return fail(err, ERROR_QUOTA_EXCEEDED,
+                    "the key's images would take %s, and its quota leaves them %s: remove some",
+                    meter_format_size(bytes).text, meter_format_size(commit->quota).text);
+    return 0;
+}
+
+static int complete_record(const struct image_commit *commit, struct error *err)
+{
+    json_object *record = commit->record;
+    const time_t now = time(NULL);
+    struct tm calendar;
+    char created[32];
+    size_t size;
+
+    json_set_int(record, "version", IMAGE_RECORD_VERSION);
+    json_set_text(record, "name",
+                  commit->place.name && !commit->place.is_cache ? commit->place.name : "");
+    if (commit->place.owner)
+        json_set_text(record, "owner", commit->place.owner);
+    image_files_describe(commit->files, record);
+    strftime(created, sizeof(created), "%FT%TZ", gmtime_r(&now, &calendar));
+    json_set_text(record, "created", created);
+    json_format(record, true, &size);
+    if (size > IMAGE_RECORD_MAX)
+        return fail(err, ERROR_TOO_LARGE, "the image's settings are over the limit of 1 MiB");
+    return 0;
+}
+
+static int add_image(int images, const struct image_commit *commit, struct error *err)
+{
+    const struct image_files *files = commit->files;
+
+    for (size_t i = 0; i < files->count; i++) {
+        if (add_blob(images, &files->layers[i], err) < 0)
+            return -1;
+    }
+    if (files->count > 1 && add_blob(images, &files->root, err) < 0)
+        return -1;
+    if (commit->opened) {
+        commit->opened->record = json_copy(commit->record);
+        if (image_record_read(commit->opened, err) < 0 ||
+            image_store_open_files(commit->opened, err) < 0)
+            return -1;
+    }
+    return commit->place.name ? add_record(images, commit, err) : 0;
+}
+
 static void collect_garbage(void)
 {
     struct error ignored;
-    SCOPED_JSON json_object *records = image_store_list(&ignored);
-    SCOPED_JSON json_object *used = json_new_object();
-    SCOPED_LISTING DIR *blobs = records ? open_listing(BLOBS, &ignored) : NULL;
+    uint64_t freed = 0;
 
-    for (size_t i = 0; blobs && i < json_object_array_length(records); i++) {
-        const char *digest = json_get_text(json_object_array_get_idx(records, i), "digest");
-
-        if (!digest)
-            return;
-        json_set_flag(used, blob_file(image_digest_hex(digest)).text, true);
-    }
-    for (const char *file; (file = next_file(blobs, ".sqfs"));) {
-        if (!json_get_flag(used, file)) {
-            free_templates(file);
-            unlinkat(dirfd(blobs), file, 0);
-        }
-    }
+    image_garbage_collect(&freed, &ignored);
 }
 
-/* Returns the images folder, which stays locked until it is closed. */
-static int lock_store(struct error *err)
+int image_store_commit(const struct image_commit *commit, struct error *err)
 {
-    SCOPED_FD int images = paths_open_state(IMAGES, err);
+    const struct image_place *place = &commit->place;
+    SCOPED_FD int images = complete_record(commit, err) < 0 ? -1 : image_folder_lock(err);
+    bool drops_cache = false;
 
-    if (images < 0)
+    if (images < 0 || check_quota(commit, &drops_cache, err) < 0)
         return -1;
-    if (TEMP_FAILURE_RETRY(flock(images, LOCK_EX)) < 0)
-        return fail_errno(err, "cannot lock the image store");
-    unlinkat(images, INCOMING, 0);
-    return fd_take(&images);
-}
-
-/* For file systems on which a scratch file cannot be given a name. */
-static int copy_in(int images, int file)
-{
-    SCOPED_FD int copy = openat(images, INCOMING, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0444);
-    ssize_t count = copy < 0 ? -1 : 1;
-
-    for (off_t offset = 0; count > 0;)
-        count = room_check(copy, (uint64_t)offset, ROOM_STEP) < 0
-                    ? -1
-                    : sendfile(copy, file, &offset, ROOM_STEP);
-    return count < 0 || fchmod(copy, 0444) < 0 ? -1 : fsync(copy);
-}
-
-/* The mode lets a jail, which runs as another user, open the file again through its descriptor. */
-static int publish(int images, int file, const char *folder, const char *name, struct error *err)
-{
-    SCOPED_FD int destination = paths_open_state(folder, err);
-
-    if (destination < 0)
-        return -1;
-    if (fchmod(file, 0444) == 0 && fsync(file) == 0 &&
-        (linkat(AT_FDCWD, fd_path(file).text, images, INCOMING, AT_SYMLINK_FOLLOW) == 0 ||
-         copy_in(images, file) == 0) &&
-        renameat(images, INCOMING, destination, name) == 0 && fsync(destination) == 0)
-        return 0;
-    room_set_error(err, "cannot write to the image store");
-    unlinkat(images, INCOMING, 0);
-    return -1;
-}
-
-/* Returns the file's size. */
-static off_t digest_file(int fd, char digest[DIGEST_TEXT_SIZE])
-{
-    char chunk[64 * KIB];
-    struct sha256 hash;
-    off_t size = 0;
-
-    sha256_begin(&hash);
-    for (ssize_t count; (count = pread(fd, chunk, sizeof(chunk), size)); size += count) {
-        if (count < 0)
-            return -1;
-        sha256_add(&hash, chunk, (size_t)count);
-    }
-    snprintf(digest, DIGEST_TEXT_SIZE, DIGEST_PREFIX "%s", sha256_end(&hash).hex);
-    return size;
-}
-
-bool image_store_intact(const struct image *image)
-{
-    char digest[DIGEST_TEXT_SIZE];
-
-    return digest_file(image->root, digest) >= 0 && strcmp(digest, image->digest) == 0;
-}
-
-static int add_file_metadata(int root, json_object *record, struct error *err)
-{
-    char text[DIGEST_TEXT_SIZE];
-    off_t size = digest_file(root, text);
-    time_t now = time(NULL);
-    struct tm calendar;
-
-    if (size < 0)
-        return fail_errno(err, "cannot read the new image");
-    json_set_int(record, "version", IMAGE_RECORD_VERSION);
-    json_set_text(record, "digest", text);
-    json_set_int(record, "size", size);
-    strftime(text, sizeof(text), "%FT%TZ", gmtime_r(&now, &calendar));
-    json_set_text(record, "created", text);
-    return 0;
-}
-
-int image_store_commit(int root, json_object *record, struct error *err)
-{
-    SCOPED_FD int file = image_store_scratch(err);
-    size_t size;
-
-    if (file < 0 || add_file_metadata(root, record, err) < 0)
-        return -1;
-    const char *text = json_format(record, true, &size);
-    if (size > IMAGE_RECORD_MAX)
-        return fail(err, ERROR_TOO_LARGE, "the image's settings are over the limit of 1 MiB");
-    /* The slow flush comes before the lock. */
-    if (fd_write_all(file, text, size) < 0 || fsync(root) < 0)
-        return fail_state_write(err, "cannot write to the image store");
-
-    struct file_name blob = blob_file(image_digest_hex(json_get_text(record, "digest")));
-    SCOPED_FD int images = lock_store(err);
-    if (images < 0)
-        return -1;
-    int status = publish(images, root, BLOBS, blob.text, err);
-    if (status == 0)
-        status = publish(images, file, NAMES, record_file(json_get_text(record, "name")).text, err);
-    collect_garbage();
+    if (drops_cache)
+        image_garbage_drop_cache(place->owner);
+    const int status = add_image(images, commit, err);
+    image_folder_drop_file(images);
+    /* A build has many steps, and they seldom free anything. */
+    if (status < 0 || (place->name && (drops_cache || !place->is_cache)))
+        collect_garbage();
     return status;
 }
 
-int image_store_remove(const char *name, struct error *err)
+/* Returns 1, or 0 if there is no such record. */
+static int remove_record(const char *folder, const char *file, struct error *err)
 {
-    SCOPED_FD int names = open_stored(NAMES, "", err);
+    SCOPED_FD int records = image_folder_open(folder, "", err);
 
-    if (names < 0)
+    if (records < 0 || unlinkat(records, file, 0) < 0)
+        return errno == ENOENT || errno == ENAMETOOLONG
+                   ? 0
+                   : fail_errno(err, "cannot change %s", folder);
+    return fsync(records) < 0 ? fail_state_write(err, "cannot write to the image store") : 1;
+}
+
+int image_store_remove(const struct image_place *place, struct error *err)
+{
+    const char *name = place->name;
+    SCOPED_FD int existing = image_folder_open(STORE_IMAGES, "", err);
+
+    if (existing < 0)
         return errno == ENOENT ? not_found(name, err) : -1;
-    SCOPED_FD int images = lock_store(err);
+    SCOPED_FD int images = image_folder_lock(err);
     if (images < 0)
         return -1;
-    /* A record too damaged to give its name is listed, and removed, under that of its file. */
-    if (unlinkat(names, record_file(name).text, 0) < 0 &&
-        (errno != ENOENT || strchr(name, '/') || unlinkat(names, name, 0) < 0))
-        return errno == ENOENT || errno == ENAMETOOLONG
-                   ? not_found(name, err)
-                   : fail_errno(err, "cannot remove the image '%s'", name);
-    if (fsync(names) < 0)
-        return fail_state_write(err, "cannot write to the image store");
+    int status = remove_record(record_folder(place), record_file(place).text, err);
+    /* A record too damaged to give its name is listed, and removed, under that of its file. An
+     * owner may not do that, since the file could be another's. */
+    if (status == 0 && !place->owner && !strchr(name, '/') &&
+        (status = remove_record(STORE_NAMES, name, err)) == 0)
+        status = remove_record(STORE_PRIVATE, name, err);
+    if (status <= 0)
+        return status < 0 ? fail_within(err, "cannot remove the image '%s'", name)
+                          : not_found(name, err);
     collect_garbage();
     return 0;
+}
+
+int image_store_prune(struct image_pruned *pruned, struct error *err)
+{
+    SCOPED_FD int existing = image_folder_open(STORE_IMAGES, "", err);
+
+    *pruned = (struct image_pruned){0};
+    if (existing < 0)
+        return errno == ENOENT ? 0 : -1;
+    SCOPED_FD int images = image_folder_lock(err);
+    if (images < 0)
+        return -1;
+    pruned->steps = image_garbage_drop_cache(NULL);
+    return image_garbage_collect(&pruned->bytes, err);
 }

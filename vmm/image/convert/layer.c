@@ -10,6 +10,7 @@
 
 struct layer {
     struct converter *converter;
+    struct rootfs *tree;
     struct stream *stream;
     enum tar_kind kind;
     struct tar tar;
@@ -131,7 +132,7 @@ static uint32_t device_number(struct archive_entry *entry)
 
 static int apply_entry(struct layer *layer, struct archive_entry *entry, struct error *err)
 {
-    struct rootfs *tree = &layer->converter->tree;
+    struct rootfs *tree = layer->tree;
     const char *path = archive_entry_pathname(entry);
     int status = layer->kind == TAR_ROOT ? 0 : rootfs_whiteout(tree, path, err);
 
@@ -152,8 +153,8 @@ static int apply_entry(struct layer *layer, struct archive_entry *entry, struct 
     else if (!S_ISDIR(node->mode) && !S_ISFIFO(node->mode))
         return fail(err, ERROR_BAD_IMAGE, "it is of an unknown type");
 
-    /* Device 0:0 is overlayfs's own whiteout, and acts as one under Docker too. */
-    if (S_ISCHR(node->mode) && node->device == 0)
+    /* Overlayfs's own whiteout acts as one under Docker too. */
+    if (node_is_whiteout(node))
         return rootfs_hide(tree, path, err);
     return status < 0 ? -1 : rootfs_add(tree, path, node, err);
 }
@@ -187,19 +188,19 @@ static void note_layer(struct converter *converter, const char *digest)
         json_set_flag(converter->layers_read, digest, true);
 }
 
-int layer_apply(struct converter *converter, struct blob *blob, const char *digest,
-                enum tar_kind kind, struct error *err)
+int layer_read(struct converter *converter, struct rootfs *tree, struct blob *blob,
+               const char *digest, enum tar_kind kind, struct error *err)
 {
     note_layer(converter, digest ? digest : blob->digest);
     SCOPED_STREAM struct stream *stream = stream_open(blob, digest, &converter->budget, err);
-    struct layer layer = {.converter = converter, .stream = stream, .kind = kind};
+    struct layer layer = {.converter = converter, .tree = tree, .stream = stream, .kind = kind};
 
     if (!stream)
         return -1;
     int status = apply_entries(&layer, err);
     tar_close(&layer.tar);
     if (status == 0 && !layer.read_failed && stream_finish(stream, err) == 0) {
-        rootfs_seal(&converter->tree);
+        rootfs_seal(tree);
         return 0;
     }
     if (layer.read_failed)
@@ -210,4 +211,10 @@ int layer_apply(struct converter *converter, struct blob *blob, const char *dige
     if (err->code == ERROR_BAD_IMAGE && blob_verify(blob, &corruption) < 0)
         *err = corruption;
     return -1;
+}
+
+int layer_apply(struct converter *converter, struct blob *blob, const char *digest,
+                enum tar_kind kind, struct error *err)
+{
+    return layer_read(converter, &converter->tree, blob, digest, kind, err);
 }

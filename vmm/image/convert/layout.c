@@ -171,7 +171,7 @@ static int apply_docker_layer(struct converter *converter, struct source *source
         error_set(err, ERROR_BAD_IMAGE, "it is missing");
     if (found <= 0 || layer_apply(converter, &blob, digest, TAR_SEALED, err) < 0)
         return fail_within(err, "layer %.200s", path);
-    return 0;
+    return converter_end_layer(converter, err);
 }
 
 static int apply_docker(struct converter *converter, struct source *source, json_object *entries,

@@ -1,4 +1,4 @@
-/* mayfly-convert: turns layers into a SquashFS image. It runs only in the jail that
+/* mayfly-convert: turns tars into SquashFS layers, and back. It runs only in the jail that
  * vmm/image/conversion.c makes, with the descriptors of vmm/image/protocol.h. */
 #include <errno.h>
 #include <sys/resource.h>
@@ -8,6 +8,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/image/convert/build_context.h"
+#include "vmm/image/convert/export.h"
 #include "vmm/image/convert/manifest.h"
 #include "vmm/image/convert/platform.h"
 #include "vmm/image/convert/supervisor.h"
@@ -43,6 +44,16 @@ static int from_folder(struct converter *converter, struct error *err)
     return from_root_tar(converter, &packed, err);
 }
 
+static int from_squash(struct converter *converter, int fd, struct error *err)
+{
+    struct data_file *file = stack_new_file(&converter->stack);
+
+    file->fd = fd;
+    if (squash_read(converter, &converter->tree, file, SQUASH_IMPORTED, err) < 0)
+        return -1;
+    return check_root(converter, err);
+}
+
 static int from_archive(struct converter *converter, struct error *err)
 {
     SCOPED_SOURCE struct source source = {0};
@@ -53,7 +64,7 @@ static int from_archive(struct converter *converter, struct error *err)
     /* A tar's first name could begin with the magic, but the version would not follow. */
     if (fd_read_at(source.archive.fd, magic, 4, 0) == 0 && memcmp(magic, "hsqs", 4) == 0 &&
         fd_read_at(source.archive.fd, magic, 4, 28) == 0 && memcmp(magic, "\4\0\0", 4) == 0)
-        return squash_read(converter, source.archive.fd, err) < 0 ? -1 : check_root(converter, err);
+        return from_squash(converter, source.archive.fd, err);
 
     int found = source_list_archive(&source, err) < 0 ? -1 : layout_apply(converter, &source, err);
     if (found != 0)
@@ -63,15 +74,20 @@ static int from_archive(struct converter *converter, struct error *err)
     return from_root_tar(converter, &source.archive, err);
 }
 
-static int from_changes(struct converter *converter, struct error *err)
+static int from_step(struct converter *converter, struct error *err)
 {
+    json_object *copy = json_object_object_get(converter->request, "copy");
     struct blob layer = BLOB_NONE;
-    off_t size = lseek(CONVERTER_INPUT, 0, SEEK_END);
 
+    if (converter_load_parent(converter, true, err) < 0)
+        return -1;
+    if (copy)
+        return fail(err, ERROR_NOT_SUPPORTED, "this converter cannot copy files");
+    if (!json_get_flag(converter->request, "has_input"))
+        return 0;
+    const off_t size = lseek(CONVERTER_INPUT, 0, SEEK_END);
     if (size < 0)
         return fail_errno(err, "cannot read the changes");
-    if (squash_read(converter, CONVERTER_BASE, err) < 0)
-        return fail_within(err, "the base image");
     layer.fd = CONVERTER_INPUT;
     layer.part = true;
     layer.length = (uint64_t)size;
@@ -81,24 +97,21 @@ static int from_changes(struct converter *converter, struct error *err)
     return 0;
 }
 
-static int read_source(struct converter *converter, struct error *err)
+static int run_job(struct converter *converter, struct error *err)
 {
-    static const struct {
-        const char *name;
-        int (*read)(struct converter *converter, struct error *err);
-    } sources[] = {
-        {"folder", from_folder},
-        {"archive", from_archive},
-        {"registry", manifest_pull},
-        {"changes", from_changes},
+    static int (*const jobs[])(struct converter *, struct error *) = {
+        [CONVERT_FOLDER] = from_folder,     [CONVERT_ARCHIVE] = from_archive,
+        [CONVERT_MANIFEST] = manifest_pull, [CONVERT_BLOBS] = manifest_pull_layers,
+        [CONVERT_STEP] = from_step,         [CONVERT_EXPORT] = export_image,
     };
-    const char *source = json_get_text(converter->request, "source");
+    int64_t job;
 
-    for (size_t i = 0; source && i < ARRAY_LEN(sources); i++) {
-        if (strcmp(source, sources[i].name) == 0)
-            return sources[i].read(converter, err);
-    }
-    return fail(err, ERROR_HOST_ERROR, "the converter is from another release of mayfly");
+    if (!json_get_int(converter->request, "job", 0, ARRAY_LEN(jobs) - 1, &job))
+        return fail(err, ERROR_HOST_ERROR, "the converter is from another release of mayfly");
+    if (jobs[job](converter, err) < 0)
+        return -1;
+    return converter_job_makes_image((enum converter_job)job) ? converter_end_image(converter, err)
+                                                              : 0;
 }
 
 static int prepare(struct converter *converter, struct error *err)
@@ -111,34 +124,16 @@ static int prepare(struct converter *converter, struct error *err)
         cpu.rlim_cur = cpu.rlim_max = MIN(cpu.rlim_max, CONVERTER_CPU_SECONDS_MAX);
         setrlimit(RLIMIT_CPU, &cpu);
     }
-    if (buffer_read_fd(&text, CONVERTER_REQUEST, "the request", IMAGE_RECORD_MAX, err) < 0 ||
+    if (buffer_read_fd(&text, CONVERTER_REQUEST, "the request", IMAGE_DOCUMENT_MAX, err) < 0 ||
         !(converter->request = json_parse_object(text.data, text.size, err)))
         return -1;
     if (json_get_int(converter->request, "max_size", 0, INT64_MAX, &max_size))
         converter->budget.max_size = (uint64_t)max_size;
     converter->layers_read = json_new_object();
     converter->budget.scale = 1;
-    converter->spool.budget = &converter->budget;
-    converter->spool.fd = CONVERTER_SPOOL;
-    converter->spool.compressor = squash_compressor(err);
-    if (!converter->spool.compressor)
-        return -1;
+    converter->stack.output = CONVERTER_OUTPUT;
     rootfs_init(&converter->tree);
-    return 0;
-}
-
-static int convert(struct converter *converter, struct error *err)
-{
-    if (prepare(converter, err) < 0 || read_source(converter, err) < 0)
-        return -1;
-    if (json_get_flag(converter->answer, "unchanged"))
-        return 0;
-    int files = squash_write(converter, CONVERTER_OUTPUT, err);
-    if (files < 0)
-        return -1;
-    json_set_int(converter->answer, "files", files);
-    json_set_int(converter->answer, "dropped_attributes", (int64_t)converter->dropped_attributes);
-    return 0;
+    return spool_init(&converter->spool, CONVERTER_SPOOL, &converter->budget, err);
 }
 
 int main(void)
@@ -149,7 +144,7 @@ int main(void)
 
     memory_exit_on_failure(CONVERTER_EXIT_NO_MEMORY);
     converter.answer = json_new_object();
-    if (convert(&converter, &err) < 0) {
+    if (prepare(&converter, &err) < 0 || run_job(&converter, &err) < 0) {
         json_object *failure = json_new_object();
 
         json_set_text(failure, "code", error_code_name(err.code));

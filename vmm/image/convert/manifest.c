@@ -6,6 +6,7 @@
 #include "vmm/image/convert/platform.h"
 #include "vmm/image/convert/supervisor.h"
 #include "vmm/image/reference.h"
+#include "vmm/image/settings.h"
 
 #define INDEX_DEPTH_MAX 8
 
@@ -73,34 +74,10 @@ static json_object *read_described(struct source *source, json_object *object, c
     return manifest_read(source, descriptor.file, descriptor.digest, err);
 }
 
-/* Docker reads these keys in any case, and takes a lone string for a list of one. */
-static void take_setting(json_object *answer, const char *key, json_object *value)
-{
-    static const struct {
-        const char *theirs;
-        const char *ours;
-        bool list;
-    } settings[] = {
-        {"Env", "env", true},    {"Entrypoint", "entrypoint", true}, {"Cmd", "cmd", true},
-        {"User", "user", false}, {"WorkingDir", "workdir", false},
-    };
-
-    for (size_t i = 0; value && i < ARRAY_LEN(settings); i++) {
-        if (strcasecmp(key, settings[i].theirs) != 0)
-            continue;
-        json_object *kept = json_object_get(value);
-        if (settings[i].list && json_object_is_type(value, json_type_string)) {
-            kept = json_new_array();
-            json_append(kept, value);
-        }
-        json_set(answer, settings[i].ours, kept);
-    }
-}
-
 int manifest_take_config(struct converter *converter, json_object *config, size_t layer_count,
                          struct error *err)
 {
-    json_object *settings = json_get(config, "config", json_type_object);
+    static const char *const optional[] = {"history", "labels"};
     SCOPED_BUFFER struct buffer platform = {0};
 
     if (platform_rank(config) == 0) {
@@ -109,11 +86,16 @@ int manifest_take_config(struct converter *converter, json_object *config, size_
     }
     if (layer_count > IMAGE_LAYERS_MAX)
         return fail(err, ERROR_TOO_LARGE, "the image has more than %d layers", IMAGE_LAYERS_MAX);
-    if (!settings)
-        return 0;
-    json_object_object_foreach (settings, key, value) {
-        take_setting(converter->answer, key, value);
+    SCOPED_JSON json_object *settings = image_settings_from_config(config);
+    /* Running an image needs neither of these, so they give way if the record would not fit. */
+    for (size_t i = 0, size; i < ARRAY_LEN(optional); i++) {
+        json_format(settings, true, &size);
+        if (size > IMAGE_RECORD_MAX / 2 && json_object_object_get(settings, optional[i])) {
+            json_object_object_del(settings, optional[i]);
+            json_set_flag(converter->answer, "dropped_history", true);
+        }
     }
+    json_set(converter->answer, "settings", TAKE(settings));
     return 0;
 }
 
@@ -132,7 +114,7 @@ static int apply_layer(struct converter *converter, struct source *source, json_
         error_set(err, ERROR_BAD_IMAGE, "it is missing");
     if (found <= 0 || layer_apply(converter, &blob, NULL, TAR_SEALED, err) < 0)
         return fail_within(err, "layer %s", layer.digest);
-    return 0;
+    return converter_end_layer(converter, err);
 }
 
 /* Checks the layers' descriptors, types and total size before any layer is fetched. */
@@ -155,6 +137,32 @@ static int check_layers(struct converter *converter, json_object *layers, struct
     return budget_check(&converter->budget, total, total, err);
 }
 
+static int apply_layers(struct converter *converter, struct source *source, json_object *layers,
+                        struct error *err)
+{
+    for (size_t i = 0; i < json_length(layers); i++) {
+        if (apply_layer(converter, source, json_object_array_get_idx(layers, i), err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* Puts the layers' digests and sizes in the answer. */
+static void list_layers(struct converter *converter, json_object *layers)
+{
+    json_object *list = json_new_array();
+
+    for (size_t i = 0; i < json_length(layers); i++) {
+        json_object *descriptor = json_object_array_get_idx(layers, i);
+        json_object *entry = json_new_object();
+
+        json_set_text(entry, "digest", json_get_text(descriptor, "digest"));
+        json_set(entry, "size", json_object_get(json_object_object_get(descriptor, "size")));
+        json_append(list, entry);
+    }
+    json_set(converter->answer, "blobs", list);
+}
+
 static int apply_image(struct converter *converter, struct source *source, json_object *manifest,
                        struct error *err)
 {
@@ -175,10 +183,9 @@ static int apply_image(struct converter *converter, struct source *source, json_
     if (!config || manifest_take_config(converter, config, json_length(layers), err) < 0 ||
         check_layers(converter, layers, err) < 0)
         return -1;
-    for (size_t i = 0; i < json_length(layers); i++) {
-        if (apply_layer(converter, source, json_object_array_get_idx(layers, i), err) < 0)
-            return -1;
-    }
+    if (!source->lists_layers)
+        return apply_layers(converter, source, layers, err);
+    list_layers(converter, layers);
     return 0;
 }
 
@@ -231,7 +238,8 @@ int manifest_apply(struct converter *converter, struct source *source, json_obje
 int manifest_pull(struct converter *converter, struct error *err)
 {
     struct source source = {.manifests = "manifests/" DIGEST_PREFIX,
-                            .blobs = "blobs/" DIGEST_PREFIX};
+                            .blobs = "blobs/" DIGEST_PREFIX,
+                            .lists_layers = true};
     const char *reference = json_get_text(converter->request, "reference");
     const char *known = json_get_text(converter->request, "known");
     SCOPED_BUFFER struct buffer text = {0};
@@ -254,4 +262,15 @@ int manifest_pull(struct converter *converter, struct error *err)
     if (!manifest)
         return fail_within(err, "the registry's answer is not a manifest");
     return manifest_apply(converter, &source, manifest, err);
+}
+
+int manifest_pull_layers(struct converter *converter, struct error *err)
+{
+    struct source source = {.blobs = "blobs/" DIGEST_PREFIX};
+    json_object *layers = json_get(converter->request, "blobs", json_type_array);
+
+    if (converter_load_parent(converter, json_length(layers) > 0, err) < 0 ||
+        check_layers(converter, layers, err) < 0)
+        return -1;
+    return apply_layers(converter, &source, layers, err);
 }

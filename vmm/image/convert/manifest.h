@@ -7,8 +7,11 @@
  * neither. */
 MUST_CHECK int layout_apply(struct converter *converter, struct source *source, struct error *err);
 
-/* Applies the image that a registry has under the request's reference. */
+/* Answers with the settings and the list of layers that a registry has under the request's
+ * reference. */
 MUST_CHECK int manifest_pull(struct converter *converter, struct error *err);
+/* Applies the registry's layers that the request lists. */
+MUST_CHECK int manifest_pull_layers(struct converter *converter, struct error *err);
 
 /* Applies a manifest. Given an index, applies the manifest that best fits this host. */
 MUST_CHECK int manifest_apply(struct converter *converter, struct source *source,

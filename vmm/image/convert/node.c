@@ -15,10 +15,33 @@ struct node *node_new(mode_t mode)
     return node;
 }
 
+struct node *node_clone(const struct node *node)
+{
+    struct node *clone = node_new(node->mode);
+    const size_t size = node->content.block_count * sizeof(*node->content.blocks);
+
+    clone->uid = node->uid;
+    clone->gid = node->gid;
+    clone->mtime = node->mtime;
+    clone->device = node->device;
+    clone->attribute_count = node->attribute_count;
+    if (node->attributes.size > 0)
+        buffer_append(&clone->attributes, node->attributes.data, node->attributes.size);
+    clone->target = text_copy(node->target);
+    clone->content = node->content;
+    clone->content.blocks = size ? memcpy(memory_new(1, size), node->content.blocks, size) : NULL;
+    return clone;
+}
+
 static void free_name(void *name)
 {
     node_release(&((struct name *)name)->node);
     free(name);
+}
+
+void node_forget_removed(struct node *folder)
+{
+    tdestroy(TAKE(folder->removed), free_name);
 }
 
 void node_release(struct node **node)
@@ -28,6 +51,7 @@ void node_release(struct node **node)
     if (!released || --released->links > 0)
         return;
     tdestroy(released->children, free_name);
+    node_forget_removed(released);
     buffer_free(&released->attributes);
     free(released->target);
     free(released->content.blocks);
@@ -60,6 +84,7 @@ bool node_next_attribute(const struct node *node, size_t *cursor, struct attribu
 }
 
 struct listing {
+    bool changes_only;
     struct name **names; /* NULL while counting */
     size_t count;
 };
@@ -67,20 +92,54 @@ struct listing {
 static void collect(const void *branch, VISIT visit, void *context)
 {
     struct listing *listing = context;
+    struct name *name = *(struct name *const *)branch;
 
-    if (visit != postorder && visit != leaf)
+    if ((visit != postorder && visit != leaf) || (listing->changes_only && !name->is_changed))
         return;
     if (listing->names)
-        listing->names[listing->count] = *(struct name *const *)branch;
+        listing->names[listing->count] = name;
     listing->count++;
+}
+
+static int by_text(const void *first, const void *second)
+{
+    return strcmp((*(struct name *const *)first)->text, (*(struct name *const *)second)->text);
+}
+
+static struct name **list(const struct node *folder, bool changes_only)
+{
+    const void *removed = changes_only ? folder->removed : NULL;
+    struct listing listing = {.changes_only = changes_only};
+
+    twalk_r(folder->children, collect, &listing);
+    twalk_r(removed, collect, &listing);
+    listing.names = memory_new(listing.count + 1, sizeof(void *));
+    listing.count = 0;
+    twalk_r(folder->children, collect, &listing);
+    twalk_r(removed, collect, &listing);
+    if (removed)
+        qsort(listing.names, listing.count, sizeof(void *), by_text);
+    return listing.names;
 }
 
 struct name **node_list(const struct node *folder)
 {
-    struct listing listing = {0};
+    return list(folder, false);
+}
 
-    twalk_r(folder->children, collect, &listing);
-    listing = (struct listing){memory_new(listing.count + 1, sizeof(void *)), 0};
-    twalk_r(folder->children, collect, &listing);
-    return listing.names;
+struct name **node_list_changes(const struct node *folder)
+{
+    return list(folder, true);
+}
+
+void node_visit(const struct node *folder, void (*visit)(struct name *name, void *context),
+                void *context)
+{
+    SCOPED_FREE struct name **names = node_list(folder);
+
+    for (size_t i = 0; names[i]; i++) {
+        visit(names[i], context);
+        if (names[i]->node->children)
+            node_visit(names[i]->node, visit, context);
+    }
 }

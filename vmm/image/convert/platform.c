@@ -48,6 +48,11 @@ static const char *name_of(uint16_t machine)
     return "another architecture";
 }
 
+const char *platform_architecture(void)
+{
+    return name_of(native);
+}
+
 int platform_rank(json_object *platform)
 {
     const char *os = field(platform, "os");

@@ -7,6 +7,8 @@
 /* Ranks a platform: an object with "os", "architecture" and "variant", or NULL. Returns 0 if it
  * cannot run here, and otherwise a higher number for a better fit. */
 int platform_rank(json_object *platform);
+/* The host's, such as "amd64". */
+const char *platform_architecture(void);
 /* Appends "linux/arm/v7" to a list. */
 void platform_describe(struct buffer *list, json_object *platform);
 /* Fails with ERROR_WRONG_ARCHITECTURE. */

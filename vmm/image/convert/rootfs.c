@@ -7,9 +7,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/image/limits.h"
 
-#define WHITEOUT ".wh."
 #define AUFS_PREFIX WHITEOUT WHITEOUT
-#define OPAQUE AUFS_PREFIX ".opq"
 #define LINKS_MAX 40 /* as in Linux */
 #define IMPLIED_FOLDER (S_IFDIR | 0755)
 
@@ -92,7 +90,28 @@ static void remove_name(struct node *folder, struct name *name)
 {
     tdelete(name, &folder->children, by_text);
     node_release(&name->node);
-    free(name);
+    if (!name->is_below) {
+        free(name);
+        return;
+    }
+    name->node = node_new(S_IFCHR); /* device 0:0 */
+    name->is_changed = true;
+    memory_require(tsearch(name, &folder->removed, by_text));
+}
+
+/* Adds a name that the folder lacks. If a whiteout has it, the name is taken from there. */
+static struct name *add_name(struct node *folder, const char *text)
+{
+    struct name **removed = tfind(&(struct name){.text = text}, &folder->removed, by_text);
+    const size_t size = strlen(text) + 1;
+    struct name *name = removed ? *removed : memory_new(1, sizeof(*name) + size);
+
+    if (removed)
+        tdelete(name, &folder->removed, by_text);
+    else
+        name->text = memcpy(name + 1, text, size);
+    memory_require(tsearch(name, &folder->children, by_text));
+    return name;
 }
 
 static int put_name(struct rootfs *tree, struct node *folder, const char *text, struct node *node,
@@ -107,16 +126,13 @@ static int put_name(struct rootfs *tree, struct node *folder, const char *text, 
     tree->has_aufs_names |= starts_with(text, AUFS_PREFIX);
 
     struct name *name = find_name(folder, text);
-    if (!name) {
-        size_t size = strlen(text) + 1;
-        name = memory_new(1, sizeof(*name) + size);
-        name->text = memcpy(name + 1, text, size);
-        memory_require(tsearch(name, &folder->children, by_text));
-    }
+    if (!name)
+        name = add_name(folder, text);
     node->links++;
     node_release(&name->node);
     name->node = node;
     name->layer = tree->layer;
+    name->is_changed = true;
     node->parent = folder;
     node->depth = folder->depth + 1;
     return 0;
@@ -232,6 +248,9 @@ int rootfs_add(struct rootfs *tree, const char *path, struct node *node, struct 
         return put_name(tree, folder, split.leaf, node, err);
     struct node *kept = name->node;
     name->layer = tree->layer;
+    name->is_changed |= kept->mode != node->mode || kept->uid != node->uid ||
+                        kept->gid != node->gid || kept->mtime != node->mtime ||
+                        kept->attribute_count > 0 || node->attribute_count > 0;
     kept->mode = node->mode;
     kept->uid = node->uid;
     kept->gid = node->gid;
@@ -313,7 +332,7 @@ int rootfs_whiteout(struct rootfs *tree, const char *path, struct error *err)
         return 0;
     if (parse_path(&split, path, err) < 0)
         return -1;
-    if (strcmp(split.leaf, OPAQUE) == 0) {
+    if (strcmp(split.leaf, OPAQUE_WHITEOUT) == 0) {
         if (resolve_parent(tree, path, WALK_CREATE, &split, &folder, err) < 0)
             return -1;
         return hide_children(tree, folder, err) < 0 ? -1 : 1;

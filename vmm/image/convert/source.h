@@ -7,6 +7,7 @@ struct source {
     /* File name prefixes for manifests and for other blobs. A digest's hex digits follow. */
     const char *manifests;
     const char *blobs;
+    bool lists_layers; /* a manifest's layers go in the answer, and are not applied */
 
     /* For an archive. Without one, `members` has no root. */
     struct blob archive; /* the whole archive, uncompressed and seekable */

@@ -8,18 +8,31 @@
 #include "vmm/base/room.h"
 #include "vmm/image/limits.h"
 
+int spool_init(struct spool *spool, int fd, struct budget *budget, struct error *err)
+{
+    spool->file = (struct data_file){
+        .fd = fd,
+        .block_size = SQUASH_BLOCK_SIZE,
+        .decompressor = squash_decompressor(SQFS_COMP_LZ4, SQUASH_BLOCK_SIZE, err),
+    };
+    spool->budget = budget;
+    spool->compressor = squash_compressor(err);
+    return spool->file.decompressor && spool->compressor ? 0 : -1;
+}
+
 void spool_begin(struct spool *spool, struct content *content)
 {
-    content->start = spool->size;
+    content->file = &spool->file;
+    content->start = spool->file.size;
     spool->content = content;
     spool->done = spool->filled = spool->capacity = 0;
 }
 
 static int store(struct spool *spool, const void *data, size_t size, struct error *err)
 {
-    if (room_write_at(spool->fd, data, size, spool->size, spool->size) < 0)
+    if (room_write_at(spool->file.fd, data, size, spool->file.size, spool->file.size) < 0)
         return fail_state_write(err, "cannot write to the image store");
-    spool->size += size;
+    spool->file.size += size;
     return 0;
 }
 
@@ -27,13 +40,14 @@ static int store(struct spool *spool, const void *data, size_t size, struct erro
 static void add_word(struct spool *spool, uint32_t word)
 {
     struct content *content = spool->content;
-    size_t index = (spool->done - 1) / SQUASH_BLOCK_SIZE;
+    size_t index = (spool->done - 1) / spool->file.block_size;
 
     if (index >= spool->capacity) {
         spool->capacity = MAX(4, 2 * spool->capacity);
         content->blocks = memory_resize(content->blocks, spool->capacity, sizeof(*content->blocks));
     }
     content->blocks[index] = word;
+    content->block_count = (uint32_t)index + 1;
 }
 
 static void note_machine(struct spool *spool)
@@ -54,7 +68,7 @@ static int flush(struct spool *spool, struct error *err)
     if (spool->done == size)
         note_machine(spool);
     spool->filled = 0;
-    if (spool->content->size < SQUASH_BLOCK_SIZE)
+    if (spool->content->size < spool->file.block_size)
         return store(spool, spool->block, size, err);
     if (is_all_zeros(spool->block, size)) {
         add_word(spool, 0);
@@ -69,9 +83,9 @@ static int flush(struct spool *spool, struct error *err)
 static int append(struct spool *spool, const char *data, uint64_t size, struct error *err)
 {
     for (uint64_t taken = 0, count; taken < size; taken += count) {
-        count = MIN(size - taken, SQUASH_BLOCK_SIZE - spool->filled);
+        count = MIN(size - taken, spool->file.block_size - spool->filled);
         spool->done += count;
-        if (!data && count == SQUASH_BLOCK_SIZE) {
+        if (!data && count == spool->file.block_size) {
             add_word(spool, 0);
         } else {
             if (data)
@@ -82,7 +96,7 @@ static int append(struct spool *spool, const char *data, uint64_t size, struct e
                 return -1;
             spool->filled += count;
             const bool is_complete =
-                spool->filled == SQUASH_BLOCK_SIZE || spool->done == spool->content->size;
+                spool->filled == spool->file.block_size || spool->done == spool->content->size;
             if (is_complete && flush(spool, err) < 0)
                 return -1;
         }
@@ -107,4 +121,31 @@ int spool_write(struct spool *spool, uint64_t offset, const void *data, size_t s
 int spool_end(struct spool *spool, struct error *err)
 {
     return spool_write(spool, spool->content->size, NULL, 0, err);
+}
+
+struct copy {
+    struct spool *spool;
+    struct budget *budget;
+};
+
+static int copy_piece(void *context, uint64_t offset, const void *data, size_t size,
+                      struct error *err)
+{
+    const struct copy *copy = context;
+
+    if (copy->budget && budget_spend(copy->budget, size, err) < 0)
+        return -1;
+    return spool_write(copy->spool, offset, data, size, err);
+}
+
+int spool_copy(struct spool *spool, struct content *content, struct budget *budget,
+               struct error *err)
+{
+    const struct content from = *content;
+
+    *content = (struct content){.size = from.size};
+    spool_begin(spool, content);
+    const int status = content_read(&from, copy_piece, &(struct copy){spool, budget}, err);
+    free(from.blocks);
+    return status < 0 ? -1 : spool_end(spool, err);
 }

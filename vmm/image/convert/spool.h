@@ -1,6 +1,6 @@
 /*
- * Holds file contents until the last layer has said which of them survive, so that nothing deleted
- * reaches the image. A file of a block or more is kept compressed, just as the image will hold it.
+ * Holds file contents until their layer is written, in the order of their names. A file of a block
+ * or more is kept compressed, just as the layer will hold it.
  */
 #pragma once
 
@@ -11,10 +11,9 @@
 #include "vmm/image/convert/stream.h"
 
 struct spool {
-    int fd;
+    struct data_file file;
     sqfs_compressor_t *compressor;
     struct budget *budget; /* charged for the parts of holes that do not fill a block */
-    uint64_t size;
     uint64_t holes;
 
     /* The file being added */
@@ -26,12 +25,18 @@ struct spool {
     unsigned char packed[SQUASH_BLOCK_SIZE];
 };
 
-/* Starts a file whose content->size is set. */
+/* Sets up a zeroed spool in the empty file `fd`. */
+MUST_CHECK int spool_init(struct spool *spool, int fd, struct budget *budget, struct error *err);
+
+/* Starts a file whose content->size is set, and that has no blocks. */
 void spool_begin(struct spool *spool, struct content *content);
 /* Offsets only go up. What they skip, and what is missing at the end, is a hole. */
 MUST_CHECK int spool_write(struct spool *spool, uint64_t offset, const void *data, size_t size,
                            struct error *err);
 MUST_CHECK int spool_end(struct spool *spool, struct error *err);
+/* Copies a content into the spool, and points it there. Its data is charged to `budget`, if set. */
+MUST_CHECK int spool_copy(struct spool *spool, struct content *content, struct budget *budget,
+                          struct error *err);
 
 static inline bool is_all_zeros(const void *data, size_t size)
 {

@@ -8,7 +8,11 @@
 
 static int read_at(sqfs_file_t *file, sqfs_u64 offset, void *data, size_t size)
 {
-    if (fd_read_at(((struct squash_file *)file)->fd, data, size, offset) == 0)
+    const struct squash_file *self = (const struct squash_file *)file;
+
+    if (offset > self->size || size > self->size - offset)
+        return SQFS_ERROR_OUT_OF_BOUNDS;
+    if (fd_read_at(self->fd, data, size, self->start + offset) == 0)
         return 0;
     return errno == ENODATA || errno == EINVAL ? SQFS_ERROR_OUT_OF_BOUNDS : SQFS_ERROR_IO;
 }
@@ -18,6 +22,7 @@ static int write_at(sqfs_file_t *file, sqfs_u64 offset, const void *data, size_t
     struct squash_file *self = (struct squash_file *)file;
 
     self->size = MAX(self->size, offset + size);
+    offset += self->start;
     return room_write_at(self->fd, data, size, offset, offset) < 0 ? SQFS_ERROR_IO : 0;
 }
 
@@ -26,10 +31,10 @@ static sqfs_u64 get_size(const sqfs_file_t *file)
     return ((const struct squash_file *)file)->size;
 }
 
-struct squash_file squash_file(int fd, uint64_t size)
+struct squash_file squash_file(int fd, uint64_t start, uint64_t size)
 {
     return (struct squash_file){
-        {.read_at = read_at, .write_at = write_at, .get_size = get_size}, fd, size};
+        {.read_at = read_at, .write_at = write_at, .get_size = get_size}, fd, start, size};
 }
 
 static sqfs_s32 (*compress_always)(sqfs_compressor_t *, const sqfs_u8 *, sqfs_u32, sqfs_u8 *,
@@ -58,6 +63,17 @@ sqfs_compressor_t *squash_compressor(struct error *err)
     compress_always = compressor->do_block;
     compressor->do_block = compress_if_smaller;
     return compressor;
+}
+
+sqfs_compressor_t *squash_decompressor(SQFS_COMPRESSOR id, size_t block_size, struct error *err)
+{
+    sqfs_compressor_config_t config;
+    sqfs_compressor_t *decompressor = NULL;
+    int status = sqfs_compressor_config_init(&config, id, block_size, SQFS_COMP_FLAG_UNCOMPRESS);
+
+    if (status == 0)
+        status = sqfs_compressor_create(&config, &decompressor);
+    return squash_check(status, err) < 0 ? NULL : decompressor;
 }
 
 uint32_t squash_pack(sqfs_compressor_t *compressor, const void *block, size_t size, void *packed,

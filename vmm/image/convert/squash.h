@@ -11,15 +11,21 @@
 #define SQUASH_UNCOMPRESSED (1U << 24) /* in a block's size word; a word of 0 is a hole */
 #define SQUASH_NONE UINT32_MAX         /* no fragment, or no attributes */
 
+/* With the value "y", it makes a folder opaque to overlayfs. */
+#define OPAQUE_ATTRIBUTE "trusted.overlay.opaque"
+
 /* A descriptor as libsquashfs wants it. */
 struct squash_file {
     sqfs_file_t file;
     int fd;
+    uint64_t start; /* where in `fd` the file begins */
     uint64_t size;
 };
-struct squash_file squash_file(int fd, uint64_t size);
+struct squash_file squash_file(int fd, uint64_t start, uint64_t size);
 
 MUST_CHECK sqfs_compressor_t *squash_compressor(struct error *err);
+MUST_CHECK sqfs_compressor_t *squash_decompressor(SQFS_COMPRESSOR id, size_t block_size,
+                                                  struct error *err);
 
 /* Compresses a block into `packed`, which is as large. Points *stored at the smaller of the two,
  * and returns its size word. */

@@ -1,10 +1,11 @@
-/* Reads a SquashFS image into the tree: the base of a build, or an image that a recipe made. */
+/* Reads a SquashFS file into a tree: a stored layer, or an image that is being imported. */
+#include <endian.h>
 #include <limits.h>
 #include <sqfs/block.h>
-#include <sqfs/data_reader.h>
 #include <sqfs/dir.h>
 #include <sqfs/dir_reader.h>
 #include <sqfs/error.h>
+#include <sqfs/frag_table.h>
 #include <sqfs/id_table.h>
 #include <sqfs/inode.h>
 #include <sqfs/super.h>
@@ -20,17 +21,16 @@
 
 struct reader {
     struct converter *converter;
+    struct rootfs *tree;
+    struct data_file *file;
+    enum squash_use use;
     struct squash_file in;
     sqfs_super_t super;
-    sqfs_compressor_t *decompressor;
     sqfs_id_table_t *ids;
     sqfs_dir_reader_t *folders;
-    sqfs_data_reader_t *data;
     sqfs_xattr_reader_t *attributes;
     sqfs_inode_generic_t *root;
     struct node **seen; /* by inode number, for hard links; each holds a link */
-    unsigned char *packed;
-    unsigned char *block;
     char path[PATH_MAX];
 };
 
@@ -45,6 +45,8 @@ static int read_attribute(struct reader *reader, struct node *node, struct error
         return -1;
     buffer_printf(&name, "%s", (const char *)key->key);
     const struct attribute attribute = {name.data, value->value, value->size};
+    if (reader->use != SQUASH_IMPORTED && strcmp(name.data, OPAQUE_ATTRIBUTE) == 0)
+        node->is_opaque = S_ISDIR(node->mode);
     return layer_add_attribute(reader->converter, node, &attribute, err);
 }
 
@@ -70,72 +72,32 @@ static int read_attributes(struct reader *reader, const sqfs_inode_generic_t *in
     return 0;
 }
 
-static int spool_data(struct reader *reader, uint64_t offset, const void *data, size_t size,
-                      struct error *err)
-{
-    struct converter *converter = reader->converter;
-
-    if (budget_spend(&converter->budget, size, err) < 0)
-        return -1;
-    return spool_write(&converter->spool, offset, data, size, err);
-}
-
-/* Reads a block directly, since libsquashfs would sum all earlier blocks' sizes to find each one.
- * Returns the unpacked size. */
-static int read_block(struct reader *reader, uint64_t start, uint32_t word)
-{
-    uint32_t size = SQFS_ON_DISK_BLOCK_SIZE(word);
-    bool packed = SQFS_IS_BLOCK_COMPRESSED(word);
-
-    if (size > reader->super.block_size)
-        return SQFS_ERROR_CORRUPTED;
-    int status = reader->in.file.read_at(&reader->in.file, start,
-                                         packed ? reader->packed : reader->block, size);
-    supervisor_advance(size);
-    if (status || !packed)
-        return status ? status : (int)size;
-    status = reader->decompressor->do_block(reader->decompressor, reader->packed, size,
-                                            reader->block, reader->super.block_size);
-    return status ? status : SQFS_ERROR_CORRUPTED;
-}
-
+/* An import's contents are read at once. A stored layer's stay where they are. */
 static int read_content(struct reader *reader, const sqfs_inode_generic_t *inode,
                         struct content *content, struct error *err)
 {
-    uint64_t start = 0;
-    uint64_t offset = 0;
+    struct converter *converter = reader->converter;
+    const size_t count = sqfs_inode_get_file_block_count(inode);
+    const uint64_t block_size = reader->super.block_size;
 
+    content->file = reader->file;
     sqfs_inode_get_file_size(inode, &content->size);
-    sqfs_inode_get_file_block_start(inode, &start);
-    spool_begin(&reader->converter->spool, content);
-    for (size_t i = 0; i < sqfs_inode_get_file_block_count(inode); i++) {
-        uint32_t word = inode->extra[i];
-
-        if (!SQFS_IS_SPARSE_BLOCK(word)) {
-            int size = squash_check(read_block(reader, start, word), err);
-
-            if (size < 0 || spool_data(reader, offset, reader->block, (size_t)size, err) < 0)
-                return -1;
-        }
-        start += SQFS_ON_DISK_BLOCK_SIZE(word);
-        offset += reader->super.block_size;
-    }
-    if (offset < content->size) {
-        SCOPED_FREE sqfs_u8 *tail = NULL;
-        uint32_t fragment = 0;
-        uint32_t fragment_offset = 0;
-        size_t size;
-
-        /* libsquashfs 1.2 adds the size to this offset in 32 bits before its bounds check. */
-        sqfs_inode_get_frag_location(inode, &fragment, &fragment_offset);
-        if (fragment_offset >= reader->super.block_size)
-            return squash_check(SQFS_ERROR_CORRUPTED, err);
-        if (squash_check(sqfs_data_reader_get_fragment(reader->data, inode, &size, &tail), err) <
-                0 ||
-            spool_data(reader, offset, tail, size, err) < 0)
-            return -1;
-    }
-    return spool_end(&reader->converter->spool, err);
+    sqfs_inode_get_file_block_start(inode, &content->start);
+    sqfs_inode_get_frag_location(inode, &content->fragment, &content->fragment_offset);
+    content->has_fragment = count * block_size < content->size;
+    if (count < content->size / block_size ||
+        (count > 0 && (count - 1) * block_size >= content->size) ||
+        (content->has_fragment && content->fragment >= reader->file->fragment_count))
+        return squash_check(SQFS_ERROR_CORRUPTED, err);
+    content->block_count = (uint32_t)count;
+    if (count > 0)
+        content->blocks =
+            memcpy(memory_new(count, sizeof(uint32_t)), inode->extra, count * sizeof(uint32_t));
+    if (reader->use == SQUASH_IMPORTED)
+        return spool_copy(&converter->spool, content, &converter->budget, err);
+    return reader->tree == &converter->tree
+               ? budget_spend(&converter->budget, content_data_size(content), err)
+               : 0;
 }
 
 static struct node *read_node(struct reader *reader, const sqfs_inode_generic_t *inode,
@@ -151,6 +113,9 @@ static struct node *read_node(struct reader *reader, const sqfs_inode_generic_t 
             0)
         return NULL;
     node->mtime = inode->base.mod_time;
+    node->layer = reader->use == SQUASH_KEPT ? reader->file : NULL;
+    node->number =
+        reader->use == SQUASH_KEPT || reader->use == SQUASH_VERBATIM ? inode->base.inode_number : 0;
     if (S_ISREG(node->mode)) {
         status = read_content(reader, inode, &node->content, err);
     } else if (S_ISLNK(node->mode)) {
@@ -159,6 +124,20 @@ static struct node *read_node(struct reader *reader, const sqfs_inode_generic_t 
         node->device = inode->data.dev.devno;
     }
     return status < 0 ? NULL : TAKE(node);
+}
+
+/* Puts a node at reader->path. In a stack, whiteouts and opaque folders act as under overlayfs. */
+static int place(struct reader *reader, struct node *node, struct error *err)
+{
+    const bool is_whiteout = node_is_whiteout(node);
+
+    if (reader->use == SQUASH_KEPT || reader->use == SQUASH_MERGED) {
+        if ((is_whiteout || node->is_opaque) && rootfs_hide(reader->tree, reader->path, err) < 0)
+            return -1;
+        if (is_whiteout)
+            return 0;
+    }
+    return rootfs_add(reader->tree, reader->path, node, err);
 }
 
 /* Adds the inode at reader->path. A folder may have only one name, or else a small image could
@@ -176,7 +155,7 @@ static int add_inode(struct reader *reader, const sqfs_inode_generic_t *inode, s
         return -1;
     if (!reader->seen[number] && !(reader->seen[number] = read_node(reader, inode, err)))
         return -1;
-    return rootfs_add(&reader->converter->tree, reader->path, reader->seen[number], err);
+    return place(reader, reader->seen[number], err);
 }
 
 /* A folder that waits for its parent's listing to end, since only one can be open. */
@@ -255,33 +234,60 @@ static int add_children(struct reader *reader, const sqfs_inode_generic_t *folde
 }
 
 /* Returns a libsquashfs status. */
-static int load(struct reader *reader)
+static int load_fragments(struct data_file *file, sqfs_file_t *in, const sqfs_super_t *super)
+{
+    sqfs_frag_table_t *table = sqfs_frag_table_create(0);
+    int status =
+        table ? sqfs_frag_table_read(table, in, super, file->decompressor) : SQFS_ERROR_ALLOC;
+
+    file->fragment_count = status ? 0 : (uint32_t)sqfs_frag_table_get_size(table);
+    file->fragments = memory_new(file->fragment_count, sizeof(*file->fragments));
+    for (uint32_t i = 0; i < file->fragment_count && status == 0; i++) {
+        sqfs_fragment_t entry = {0};
+
+        status = sqfs_frag_table_lookup(table, i, &entry);
+        file->fragments[i] = (struct fragment){.start = entry.start_offset, .word = entry.size};
+    }
+    sqfs_destroy(table);
+    return status;
+}
+
+int squash_open(struct data_file *file, const sqfs_super_t *super, struct error *err)
+{
+    struct squash_file in = squash_file(file->fd, file->offset, file->size);
+    uint16_t options;
+
+    file->block_size = super->block_size;
+    file->data_start = sizeof(*super);
+    file->data_end = MIN(super->inode_table_start, file->size);
+    /* The compressor's options come between the superblock and the data, after their size. */
+    if (super->flags & SQFS_FLAG_COMPRESSOR_OPTIONS) {
+        if (squash_check(in.file.read_at(&in.file, sizeof(*super), &options, sizeof(options)),
+                         err) < 0)
+            return -1;
+        file->data_start += sizeof(options) + (le16toh(options) & INT16_MAX);
+    }
+    file->decompressor = squash_decompressor(super->compression_id, super->block_size, err);
+    return file->decompressor ? squash_check(load_fragments(file, &in.file, super), err) : -1;
+}
+
+/* Returns a libsquashfs status. */
+static int load_tables(struct reader *reader)
 {
     sqfs_file_t *file = &reader->in.file;
-    sqfs_super_t *super = &reader->super;
-    sqfs_compressor_config_t config;
+    const sqfs_super_t *super = &reader->super;
+    sqfs_compressor_t *decompressor = reader->file->decompressor;
     int status;
 
-    if ((status = sqfs_super_read(super, file)) ||
-        (status = sqfs_compressor_config_init(&config, super->compression_id, super->block_size,
-                                              SQFS_COMP_FLAG_UNCOMPRESS)) ||
-        (status = sqfs_compressor_create(&config, &reader->decompressor)))
-        return status;
     if (super->inode_count > IMAGE_ENTRIES_MAX + 1)
         return SQFS_ERROR_OVERFLOW;
-
-    sqfs_compressor_t *decompressor = reader->decompressor;
     reader->ids = sqfs_id_table_create(0);
     reader->folders = sqfs_dir_reader_create(super, decompressor, file, 0);
-    reader->data = sqfs_data_reader_create(file, super->block_size, decompressor, 0);
     reader->attributes = sqfs_xattr_reader_create(0);
     reader->seen = memory_new(super->inode_count + 1, sizeof(void *));
-    reader->packed = memory_new(super->block_size, 1);
-    reader->block = memory_new(super->block_size, 1);
-    if (!reader->ids || !reader->folders || !reader->data || !reader->attributes)
+    if (!reader->ids || !reader->folders || !reader->attributes)
         return SQFS_ERROR_ALLOC;
     if ((status = sqfs_id_table_read(reader->ids, file, super, decompressor)) ||
-        (status = sqfs_data_reader_load_fragment_table(reader->data, super)) ||
         (status = sqfs_xattr_reader_load(reader->attributes, super, file, decompressor)))
         return status;
     return sqfs_dir_reader_get_root_inode(reader->folders, &reader->root);
@@ -292,28 +298,34 @@ static void reader_destroy(struct reader *reader)
     for (uint32_t i = 0; reader->seen && i <= reader->super.inode_count; i++)
         node_release(&reader->seen[i]);
     free(reader->seen);
-    free(reader->packed);
-    free(reader->block);
     free(reader->root);
     sqfs_destroy(reader->attributes);
-    sqfs_destroy(reader->data);
     sqfs_destroy(reader->folders);
     sqfs_destroy(reader->ids);
-    sqfs_destroy(reader->decompressor);
 }
 
-int squash_read(struct converter *converter, int fd, struct error *err)
+int squash_read(struct converter *converter, struct rootfs *tree, struct data_file *file,
+                enum squash_use use, struct error *err)
 {
-    off_t size = lseek(fd, 0, SEEK_END);
+    const off_t size = lseek(file->fd, 0, SEEK_END);
     SCOPED(reader_destroy)
-    struct reader reader = {.converter = converter, .in = squash_file(fd, (uint64_t)size)};
+    struct reader reader = {.converter = converter,
+                            .tree = tree,
+                            .file = file,
+                            .use = use,
+                            .in = squash_file(file->fd, 0, (uint64_t)size)};
 
     if (size < 0)
         return fail_errno(err, "cannot read the image");
-    converter->budget.packed += (uint64_t)size;
-    supervisor_expect((uint64_t)size);
-    if (squash_check(load(&reader), err) < 0 || add_children(&reader, reader.root, err) < 0)
+    file->size = (uint64_t)size;
+    file->shows_progress = use == SQUASH_IMPORTED;
+    converter->budget.packed += file->size;
+    if (file->shows_progress)
+        supervisor_expect(file->size);
+    if (squash_check(sqfs_super_read(&reader.super, &reader.in.file), err) < 0 ||
+        squash_open(file, &reader.super, err) < 0 || squash_check(load_tables(&reader), err) < 0 ||
+        add_children(&reader, reader.root, err) < 0)
         return -1;
-    rootfs_seal(&converter->tree);
+    rootfs_seal(tree);
     return 0;
 }

@@ -1,4 +1,4 @@
-/* Writes the tree as SquashFS 4.0: data in the order of names, then the tables. */
+/* Writes the tree's changes as SquashFS 4.0: data in the order of names, then the tables. */
 #include <search.h>
 #include <sqfs/block.h>
 #include <sqfs/dir_writer.h>
@@ -19,6 +19,7 @@
 /* Functions here that take no error return a libsquashfs status. */
 struct writer {
     struct spool *spool;
+    struct data_file *layer;
     struct squash_file out;
     sqfs_super_t super;
     sqfs_meta_writer_t *inodes;
@@ -28,7 +29,7 @@ struct writer {
     sqfs_id_table_t *ids;
     sqfs_xattr_writer_t *attributes;
     uint32_t attribute_sets;
-    struct attribute sorted[IMAGE_ATTRIBUTES_MAX + 1];
+    struct attribute sorted[IMAGE_ATTRIBUTES_MAX + 2];
     void *known_ids; /* a tsearch() tree of struct known_id */
 
     size_t filled; /* of `fragment`, where small files are packed together */
@@ -57,14 +58,15 @@ static int flush_fragment(struct writer *writer)
 static int write_small(struct writer *writer, const struct content *content,
                        sqfs_inode_file_ext_t *file)
 {
-    int status = content->size > SQUASH_BLOCK_SIZE - writer->filled ? flush_fragment(writer) : 0;
+    int status =
+        content->size > writer->layer->block_size - writer->filled ? flush_fragment(writer) : 0;
 
     if (status)
         return status;
     file->fragment_idx = (uint32_t)sqfs_frag_table_get_size(writer->fragments);
     file->fragment_offset = (uint32_t)writer->filled;
     writer->filled += content->size;
-    if (fd_read_at(writer->spool->fd, writer->fragment + file->fragment_offset, content->size,
+    if (fd_read_at(writer->spool->file.fd, writer->fragment + file->fragment_offset, content->size,
                    content->start) < 0)
         return SQFS_ERROR_IO;
     return 0;
@@ -77,12 +79,13 @@ static int write_blocks(struct writer *writer, const struct content *content,
     int status = 0;
 
     file->blocks_start = writer->out.size;
-    for (uint64_t at = 0; at < content->size && status == 0; at += SQUASH_BLOCK_SIZE) {
-        size_t size = SQFS_ON_DISK_BLOCK_SIZE(content->blocks[at / SQUASH_BLOCK_SIZE]);
+    file->sparse = content->size - content_data_size(content);
+    for (uint32_t i = 0; i < content->block_count && status == 0; i++) {
+        size_t size = SQFS_ON_DISK_BLOCK_SIZE(content->blocks[i]);
 
         if (size == 0)
-            file->sparse += MIN(SQUASH_BLOCK_SIZE, content->size - at);
-        else if (fd_read_at(writer->spool->fd, writer->scratch, size, from) < 0)
+            continue;
+        if (fd_read_at(writer->spool->file.fd, writer->scratch, size, from) < 0)
             status = SQFS_ERROR_IO;
         else
             status = append(writer, writer->scratch, size);
@@ -118,6 +121,8 @@ static int index_attributes(struct writer *writer, const struct node *node, uint
     *index = SQUASH_NONE;
     for (size_t cursor = 0; node_next_attribute(node, &cursor, &sorted[count]);)
         count++;
+    if (node->is_opaque)
+        sorted[count++] = (struct attribute){OPAQUE_ATTRIBUTE, "y", 1};
     if (count == 0)
         return 0;
     qsort(sorted, count, sizeof(*sorted), by_name);
@@ -205,10 +210,21 @@ static int describe_leaf(struct writer *writer, const struct node *node, uint32_
     return 0;
 }
 
+/* Points a content at the place in the new layer where it has just been written. */
+static void move_content(struct content *content, struct data_file *layer,
+                         const sqfs_inode_file_ext_t *file)
+{
+    content->file = layer;
+    content->start = file->blocks_start;
+    content->has_fragment = file->fragment_idx != SQUASH_NONE;
+    content->fragment = file->fragment_idx;
+    content->fragment_offset = file->fragment_offset;
+}
+
 static int write_leaf(struct writer *writer, struct node *node)
 {
     const void *payload = node->content.blocks;
-    size_t size = payload ? howmany(node->content.size, SQUASH_BLOCK_SIZE) * sizeof(uint32_t) : 0;
+    size_t size = node->content.block_count * sizeof(uint32_t);
     uint32_t attributes;
 
     if (node->target) {
@@ -223,6 +239,8 @@ static int write_leaf(struct writer *writer, struct node *node)
     int status = index_attributes(writer, node, &attributes);
     if (status == 0)
         status = describe_leaf(writer, node, attributes, inode);
+    if (status == 0 && S_ISREG(node->mode))
+        move_content(&node->content, writer->layer, &inode->data.file_ext);
     return status ? status : write_inode(writer, node, inode);
 }
 
@@ -261,10 +279,11 @@ static int write_node(struct writer *writer, struct node *node, struct error *er
     if (node->number)
         return 0;
     node->number = ++writer->super.inode_count;
+    node->layer = writer->layer;
     if (!S_ISDIR(node->mode))
         return squash_check(write_leaf(writer, node), err);
 
-    SCOPED_FREE struct name **names = node_list(node);
+    SCOPED_FREE struct name **names = node_list_changes(node);
     for (size_t i = 0; names[i]; i++) {
         if (write_node(writer, names[i]->node, err) < 0)
             return -1;
@@ -332,7 +351,7 @@ static int begin(struct writer *writer)
     if (!writer->inodes || !writer->listings || !writer->folder || !writer->fragments ||
         !writer->ids || !writer->attributes)
         return SQFS_ERROR_ALLOC;
-    if ((status = sqfs_super_init(&writer->super, SQUASH_BLOCK_SIZE, 0, SQFS_COMP_LZ4)) ||
+    if ((status = sqfs_super_init(&writer->super, writer->layer->block_size, 0, SQFS_COMP_LZ4)) ||
         (status = sqfs_super_write(&writer->super, file)))
         return status;
     writer->super.flags |= SQFS_FLAG_COMPRESSOR_OPTIONS;
@@ -350,14 +369,19 @@ static void writer_destroy(struct writer *writer)
     sqfs_destroy(writer->inodes);
 }
 
-int squash_write(struct converter *converter, int fd, struct error *err)
+int squash_write(struct converter *converter, struct data_file *layer, struct error *err)
 {
     SCOPED(writer_destroy)
-    struct writer writer = {.spool = &converter->spool, .out = squash_file(fd, 0)};
+    struct writer writer = {.spool = &converter->spool,
+                            .layer = layer,
+                            .out = squash_file(layer->fd, layer->offset, 0)};
     struct node *root = converter->tree.root;
 
     if (squash_check(begin(&writer), err) < 0 || write_node(&writer, root, err) < 0)
         return -1;
     writer.super.root_inode_ref = root->reference;
-    return squash_check(write_tables(&writer), err) < 0 ? -1 : (int)writer.super.inode_count;
+    if (squash_check(write_tables(&writer), err) < 0)
+        return -1;
+    layer->size = writer.out.size;
+    return squash_open(layer, &writer.super, err);
 }
