@@ -12,9 +12,8 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
 
-/* Layers may take this part of the process's descriptors, and always enough for three images. */
-#define DESCRIPTOR_SHARE 16
-#define DESCRIPTORS_MIN (3 * LAYERS_MAX)
+/* A server's connections may need nearly all of this many descriptors. */
+#define DESCRIPTORS_SCARCE 65536
 
 struct file_id {
     dev_t device;
@@ -135,17 +134,26 @@ static int open_each(struct layer_set *set, const struct layer_stack *stack, int
     return 0;
 }
 
+/* A sixteenth of the process's descriptors, but enough for three images, and half of those that are
+ * not scarce. Under systemd's usual limit, that is more than a server's queues can hold. */
+static uint64_t descriptors_for_layers(void)
+{
+    struct rlimit descriptors = {0};
+
+    getrlimit(RLIMIT_NOFILE, &descriptors);
+    const uint64_t limit = descriptors.rlim_cur;
+    return MAX(limit / 16, 3 * LAYERS_MAX) + (limit - MIN(limit, DESCRIPTORS_SCARCE)) / 2;
+}
+
 /* The lock is held while the files are opened, so that a burst of requests opens them once. */
 static int find_or_open(const struct layer_files **layers, struct layer_set *fresh,
                         const struct layer_stack *stack, int folder, struct error *err)
 {
-    struct rlimit descriptors = {0};
     HOLD(&mutex);
 
     if ((*layers = find_opened(fresh->ids, stack->count)))
         return 0;
-    getrlimit(RLIMIT_NOFILE, &descriptors);
-    if (opened_count + stack->count > MAX(descriptors.rlim_cur / DESCRIPTOR_SHARE, DESCRIPTORS_MIN))
+    if (opened_count + stack->count > descriptors_for_layers())
         return fail(err, ERROR_OVERLOADED,
                     "too many images with layers are in use: try again shortly, or raise the limit "
                     "on open files");

@@ -166,6 +166,8 @@ int sandbox_start(struct sandbox *sandbox, struct error *err)
         prepare_folder(sandbox, &entry, err) < 0 || audit_sync(&sandbox->audit.log, err) < 0 ||
         send_open(sandbox, entry, err) < 0)
         return -1;
+    /* A server must not hold these descriptors for as long as a run lasts. */
+    layer_files_release(&sandbox->image.layers);
 
     SCOPED_JSON json_object *answer = control_answer(&supervisor->lifeline, err);
     supervisor->lifeline.cancel = -1;

@@ -139,21 +139,35 @@ static int file_holds(int fd, const struct token *token)
     return errno == ENXIO ? 0 : -1;
 }
 
-/* A sandbox's folder has a link to the image, which is large and older than any token. */
+static bool is_file(int fd, const struct stat *other)
+{
+    struct stat info;
+
+    return fstat(fd, &info) == 0 && info.st_dev == other->st_dev && info.st_ino == other->st_ino;
+}
+
+static bool is_part_of(const struct image *image, const struct stat *file)
+{
+    for (size_t i = 0; i < layer_files_count(image->layers); i++) {
+        if (is_file(image->layers->fds[i], file))
+            return true;
+    }
+    return is_file(image->root, file);
+}
+
+/* A sandbox's folder has links to the image, which is large and older than any token. */
 json_object *verify_run_find_token(struct verify_run *verify, const struct token *token,
                                    struct error *err)
 {
     SCOPED_JSON json_object *files = verify_run_list_files(verify, ".");
     SCOPED_JSON json_object *holders = json_new_array();
-    struct stat image = {0};
     struct stat info;
 
-    fstat(verify->image.root, &image);
     json_object_object_foreach (files, path, listed) {
         (void)listed;
         if (pathname_is_within(path, verify_run_path(verify, "./" GRANTED)) ||
             lstat(path, &info) < 0 || !S_ISREG(info.st_mode) ||
-            (info.st_dev == image.st_dev && info.st_ino == image.st_ino))
+            is_part_of(&verify->image, &info))
             continue;
         SCOPED_FD int fd = open(path, O_RDONLY | O_CLOEXEC);
         const int holds = fd < 0 ? -1 : file_holds(fd, token);
