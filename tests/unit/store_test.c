@@ -14,6 +14,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/paths.h"
+#include "vmm/image/store_folder.h"
 #include "vmm/monitor/control.h"
 #include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/keep.h"
@@ -445,10 +446,13 @@ static void an_image_is_pinned_only_if_it_has_its_digest(UNUSED void **state)
     assert_int_equal(pin_of(third).st_nlink, 1);
 }
 
-/* The layers are in a folder, and so have names. The root is in memory, and cannot be linked. */
-static void make_layered_image(struct image *image, const struct sandbox_entry *holder)
+/* The layers are in the image store, and the third is the first again. The root is in memory, and
+ * so cannot be linked. */
+static void make_layered_image(struct image *image)
 {
     struct layer_stack stack = {.count = 3};
+    SCOPED_FD int images = paths_open_state(STORE_IMAGES, &err);
+    SCOPED_FD int blobs = paths_open_state(STORE_BLOBS, &err);
     static char bytes[LAYER_BLOCK_SIZE];
 
     for (size_t i = 0; i < stack.count; i++) {
@@ -456,12 +460,12 @@ static void make_layered_image(struct image *image, const struct sandbox_entry *
         stack.layers[i].size = sizeof(bytes);
         memcpy(stack.layers[i].sha256, sha256_of(bytes, sizeof(bytes)).bytes, SHA256_SIZE);
         SCOPED_FD int file =
-            openat(holder->folder, layer_name(&stack.layers[i]).text, O_WRONLY | O_CREAT, 0600);
+            openat(blobs, layer_name(&stack.layers[i]).text, O_WRONLY | O_CREAT, 0600);
         assert_int_equal(fd_write_all(file, bytes, sizeof(bytes)), 0);
     }
     image->root = memfd_create("stack", MFD_CLOEXEC);
     assert_int_equal(layer_stack_write(&stack, NULL, image->root, &err), 0);
-    assert_int_equal(layer_files_open(&image->layers, image->root, holder->folder, &err), 0);
+    assert_int_equal(layer_files_open(&image->layers, image->root, blobs, &err), 0);
 }
 
 static void layers_that_cannot_be_linked_are_checked_and_copied_once(UNUSED void **state)
@@ -474,14 +478,14 @@ static void layers_that_cannot_be_linked_are_checked_and_copied_once(UNUSED void
     struct image_stamp stamp;
     struct stat info;
 
-    make_layered_image(&image, create("{'id':'holder'}"));
+    make_layered_image(&image);
     assert_int_equal(buffer_read_fd(&root, image.root, "the root", MIB, &err), 0);
     SCOPED_FREE char *digest = text_format("sha256:%s", sha256_of(root.data, root.size).hex);
     json_set_text(spec_part(first->spec, "vm"), "image_digest", digest);
     assert_int_equal(image_stamp_take(&stamp, &image), 0);
     image_stamp_set(first->spec, &stamp);
     assert_int_equal(store_write(first->folder, STORE_SPEC, first->spec, &err), 0);
-    assert_false(pinned_image_link(&image, first->folder));
+    assert_false(pinned_image_link(image.root, image.layers, first->folder));
 
     const int *fds = image.layers->fds;
     const struct layer_files *const forged[] = {NULL, &(struct layer_files){2, {fds[0], fds[1]}},
@@ -496,6 +500,30 @@ static void layers_that_cannot_be_linked_are_checked_and_copied_once(UNUSED void
     assert_int_equal(pinned_image_complete(first->spec, -1, NULL, second->folder, &err), 0);
     assert_int_equal(layer_files_open(&copies, image.root, second->folder, &err), 0);
     assert_true(fstat(copies->fds[1], &info) == 0 && info.st_nlink == 2);
+}
+
+static void a_keys_layers_count_once_they_have_left_the_image_store(UNUSED void **state)
+{
+    const struct sandbox_entry *own = create("{'id':'a','image_record':{'owner':'k'}}");
+    const struct sandbox_entry *shared = create("{'id':'b'}");
+    SCOPED_IMAGE struct image image = IMAGE_NONE;
+    SCOPED_FD int root = openat(own->folder, STORE_IMAGE, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    struct layer_stack stack;
+    struct stat info;
+
+    make_layered_image(&image);
+    assert_int_equal(layer_stack_read(&stack, image.root, &err), 0);
+    assert_int_equal(layer_stack_write(&stack, NULL, root, &err), 0);
+    pinned_image_link_stored(own->folder);
+    assert_int_equal(pinned_image_share(own->folder, shared->folder, &err), 0);
+    const uint64_t before = pinned_image_size(own->folder, own->spec);
+
+    SCOPED_FD int blobs = paths_open_state(STORE_BLOBS, &err);
+    assert_int_equal(unlinkat(blobs, layer_name(&stack.layers[1]).text, 0), 0);
+    assert_true(fstat(image.layers->fds[1], &info) == 0 && info.st_blocks > 0);
+    assert_int_equal(pinned_image_size(own->folder, own->spec) - before,
+                     info.st_blocks * S_BLKSIZE / 2);
+    assert_int_equal(pinned_image_size(shared->folder, shared->spec), 0);
 }
 
 #define IN_STORE(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
@@ -519,6 +547,7 @@ int main(void)
         IN_STORE(names_and_usage_belong_to_one_key),
         IN_STORE(an_image_is_pinned_only_if_it_has_its_digest),
         IN_STORE(layers_that_cannot_be_linked_are_checked_and_copied_once),
+        IN_STORE(a_keys_layers_count_once_they_have_left_the_image_store),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -43,6 +43,7 @@ int archive_write_header(int file, const struct archive_header *header, struct e
     json_set_int(about, "cpus", header->vm_size.cpus);
     json_set_text(about, "image", header->image_name);
     json_set(about, "image_record", json_copy(header->image_record));
+    json_object_object_del(spec_part(about, "image_record"), "owner");
     json_set_text(about, "user", header->user);
     json_set_text(about, "workdir", header->workdir);
     for (size_t i = 0; i < PART_COUNT; i++)

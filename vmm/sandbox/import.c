@@ -96,7 +96,7 @@ static int admit_image(struct import *import, struct sandbox *sandbox, struct er
 
     if (image_open(&import->local, name, &denial) == 0 &&
         !strcmp(import->local.digest, import->origin.image.digest)) {
-        json_set(sandbox->spec, "image_record", json_copy(import->local.record));
+        json_set(sandbox->spec, "image_record", spec_image_record(&import->local));
         if (image_stamp_take(&stamp, &import->local) == 0)
             image_stamp_set(sandbox->spec, &stamp);
         return 0;
@@ -235,7 +235,7 @@ static int receive(struct import *import, struct error *err)
             0 ||
         receive_layers(import, brings_image, err) < 0 || archive_read_end(import->file, err) < 0)
         return -1;
-    if (!brings_image && !pinned_image_link(&import->local, import->entry.folder) &&
+    if (!brings_image && !pinned_image_link(import->local.root, import->local.layers, import->entry.folder) &&
         pinned_image_complete(keeping->spec, import->local.root, import->local.layers,
                               import->entry.folder, err) < 0)
         return -1;

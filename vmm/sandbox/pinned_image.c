@@ -6,8 +6,11 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/image/record.h"
+#include "vmm/image/reference.h"
+#include "vmm/image/store_folder.h"
 #include "vmm/sandbox/hashed_copy.h"
 #include "vmm/sandbox/image_stamp.h"
 #include "vmm/sandbox/spec.h"
@@ -35,19 +38,34 @@ static bool link_file(int file, int folder, const char *name)
            errno == EEXIST;
 }
 
-bool pinned_image_link(const struct image *image, int folder)
+bool pinned_image_link(int root, const struct layer_files *layers, int folder)
 {
     struct layer_stack stack = {0};
     struct error ignored;
 
-    if (!link_file(image->root, folder, STORE_IMAGE) ||
-        (image->layers && layer_stack_read(&stack, image->root, &ignored) < 0))
+    if (!link_file(root, folder, STORE_IMAGE) ||
+        (layers && layer_stack_read(&stack, root, &ignored) < 0))
         return false;
-    for (size_t i = 0; i < MIN(stack.count, layer_files_count(image->layers)); i++) {
-        if (!link_file(image->layers->fds[i], folder, layer_name(&stack.layers[i]).text))
+    for (size_t i = 0; i < MIN(stack.count, layer_files_count(layers)); i++) {
+        if (!link_file(layers->fds[i], folder, layer_name(&stack.layers[i]).text))
             return false;
     }
     return true;
+}
+
+void pinned_image_link_stored(int folder)
+{
+    struct layer_stack stack;
+    struct error ignored;
+
+    if (read_stack(folder, &stack, &ignored) < 0 || stack.count == 0)
+        return;
+    SCOPED_FD int blobs = image_folder_open(STORE_BLOBS, "", &ignored);
+    for (size_t i = 0; blobs >= 0 && i < stack.count; i++) {
+        const struct layer_name name = layer_name(&stack.layers[i]);
+
+        (void)!linkat(blobs, name.text, folder, name.text, 0);
+    }
 }
 
 int pinned_image_share(int from, int to, struct error *err)
@@ -173,16 +191,35 @@ int pinned_image_sync(int folder, struct error *err)
     return 0;
 }
 
-uint64_t pinned_image_size(int folder)
+/* With `blobs`, only what has left that folder counts. There the file is named `blob`. */
+static uint64_t size_of(int folder, const char *name, int blobs, const char *blob)
 {
-    uint64_t size = store_file_size(folder, STORE_IMAGE);
+    struct stat info;
+
+    if (fstatat(folder, name, &info, 0) < 0 || (blobs >= 0 && store_has(blobs, blob)))
+        return 0;
+    return (uint64_t)info.st_blocks * S_BLKSIZE / (blobs < 0 ? 1 : MAX(info.st_nlink, 1));
+}
+
+uint64_t pinned_image_size(int folder, json_object *spec)
+{
+    const bool is_brought = json_get_flag(spec, "brought_image");
     struct layer_stack stack;
     struct error ignored;
 
+    if (!is_brought && !json_get_text(spec_part(spec, "image_record"), "owner"))
+        return 0;
+    SCOPED_FD int blobs = is_brought ? -1 : image_folder_open(STORE_BLOBS, "", &ignored);
+    SCOPED_FREE char *root = text_format("%s" LAYER_SUFFIX, image_digest_hex(digest_of(spec)) ?: "");
+    uint64_t size = size_of(folder, STORE_IMAGE, blobs, root);
+
     if (read_stack(folder, &stack, &ignored) < 0)
         return size;
-    for (size_t i = 0; i < stack.count; i++)
-        size += store_file_size(folder, layer_name(&stack.layers[i]).text);
+    for (size_t i = 0; i < stack.count; i++) {
+        const struct layer_name name = layer_name(&stack.layers[i]);
+
+        size += size_of(folder, name.text, blobs, name.text);
+    }
     return size;
 }
 

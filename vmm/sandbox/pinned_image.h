@@ -6,9 +6,12 @@
 
 #include "vmm/sandbox/store.h"
 
-/* Links an open image into a new folder. Returns false if a file could not be linked: one that
- * ships with mayfly may be root's, or on another file system. */
-bool pinned_image_link(const struct image *image, int folder);
+/* Links an image's open files into a new folder. `layers` may be left out. Returns false if a file
+ * could not be linked: one that ships with mayfly may be root's, or on another file system. */
+bool pinned_image_link(int root, const struct layer_files *layers, int folder);
+/* Links the layers that the folder lacks from the image store, as far as it can. The recorder does
+ * this, since the confined server would have to ask its spawner for each link. */
+void pinned_image_link_stored(int folder);
 
 /* Makes sure that `folder` has the image of `spec`. What it lacks is linked from another sandbox,
  * or else copied from `root` and `layers`. Those may come from a subverted supervisor, and other
@@ -16,10 +19,14 @@ bool pinned_image_link(const struct image *image, int folder);
 MUST_CHECK int pinned_image_complete(json_object *spec, int root, const struct layer_files *layers,
                                      int folder, struct error *err);
 
-/* These three do nothing if the folder has no image. */
+/* These two do nothing if the folder has no image. */
 MUST_CHECK int pinned_image_share(int from, int to, struct error *err);
 MUST_CHECK int pinned_image_sync(int folder, struct error *err);
-uint64_t pinned_image_size(int folder);
+
+/* What the image adds to the size of a saved folder. An image that an import brought counts whole.
+ * A file of a key's own image counts once it has left the image store and so that store's quota. It
+ * is then split among the folders that link it. */
+uint64_t pinned_image_size(int folder, json_object *spec);
 
 /* Opens the image of a paused sandbox or a snapshot. Close `image` after a failure too. */
 MUST_CHECK int pinned_image_open(const struct sandbox_entry *entry, struct image *image,

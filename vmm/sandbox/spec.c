@@ -206,6 +206,17 @@ static int check_session(const struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
+json_object *spec_image_record(const struct image *image)
+{
+    json_object *record = json_copy(image->record);
+
+    if (record) {
+        json_object_object_del(record, "history");
+        json_object_object_del(record, "layers");
+    }
+    return record;
+}
+
 static void add_session(json_object *spec, const struct sandbox *sandbox)
 {
     const struct sandbox_request *request = &sandbox->request;
@@ -226,7 +237,7 @@ static void add_session(json_object *spec, const struct sandbox *sandbox)
              egress_rules_of_session(request->policy, sandbox->tool, &request->requested_egress));
     json_set(spec, "egress_digests",
              egress_plan_digests(request->policy, json_get(spec, "egress", json_type_array)));
-    json_set(spec, "image_record", json_copy(sandbox->image.record));
+    json_set(spec, "image_record", spec_image_record(&sandbox->image));
     json_set(spec, "snapshots", describe_snapshots(sandbox));
     if (resumed)
         json_set_int(spec, "created", resumed->created);

@@ -48,6 +48,9 @@ MUST_CHECK json_object *spec_new(const struct sandbox *sandbox, struct error *er
 json_object *spec_vm(const struct sandbox_request *request, const struct engine *engine,
                      const struct image *image);
 
+/* The "image_record" member: a copy of the record, less the large parts that only builds need. */
+json_object *spec_image_record(const struct image *image);
+
 /* Fails with ERROR_DENIED unless the policy grants snapshots. */
 MUST_CHECK int spec_check_saving(const struct policy *policy, struct error *err);
 

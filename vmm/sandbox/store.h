@@ -167,8 +167,6 @@ MUST_CHECK int store_write_synced(int folder, const char *name, json_object *val
 /* These two do nothing if there is no such file. */
 MUST_CHECK int store_sync(int folder, const char *name, struct error *err);
 MUST_CHECK int store_link(int from, int to, const char *name, struct error *err);
-/* What a file takes on the disk, or 0 if it is missing. */
-uint64_t store_file_size(int folder, const char *name);
 /* False only if the file is known to be missing. */
 bool store_has(int folder, const char *name);
 /* Fails with ERROR_NOT_FOUND if the file is missing, and ERROR_BAD_SNAPSHOT if it is damaged. */

@@ -160,7 +160,7 @@ struct tally {
     struct store_usage usage;
 };
 
-uint64_t store_file_size(int folder, const char *name)
+static uint64_t size_of(int folder, const char *name)
 {
     struct stat info;
 
@@ -169,8 +169,8 @@ uint64_t store_file_size(int folder, const char *name)
 
 uint64_t store_saved_size(int folder, json_object *spec, const char *snapshot)
 {
-    return store_file_size(folder, snapshot) + store_file_size(folder, STORE_BASELINE) +
-           (json_get_flag(spec, "brought_image") ? pinned_image_size(folder) : 0);
+    return size_of(folder, snapshot) + size_of(folder, STORE_BASELINE) +
+           pinned_image_size(folder, spec);
 }
 
 void store_add_usage(const struct sandbox_entry *entry, struct store_usage *usage)

@@ -12,6 +12,7 @@
 #include "vmm/base/unicode.h"
 #include "vmm/policy/excerpt.h"
 #include "vmm/policy/sequence.h"
+#include "vmm/sandbox/pinned_image.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/sandbox/store.h"
 #include "vmm/supervisor/recorder.h"
@@ -263,6 +264,8 @@ void recorder_serve(json_object *spec, int folder, int socket, int saves, struct
 
     if (leave_working_folder(&err) < 0 || spec_open_log(spec, &records.log, &err) < 0)
         records.unopened = err;
+    if (folder >= 0 && json_get_flag(spec_part(spec, "vm"), "can_save"))
+        pinned_image_link_stored(folder);
     for (;;) {
         struct pollfd waits[] = {
             {socket, POLLIN, 0}, {saves, POLLIN, 0}, {records.writer.pidfd, POLLIN, 0}};
