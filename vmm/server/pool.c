@@ -340,15 +340,6 @@ void pool_take_vm(struct pool *pool, const struct account *account, json_object 
         kind->start_after = 2 * kind->ready >= kind->wanted ? kind->asked_at + REFILL_DELAY : 0;
 }
 
-void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
-               struct supervisor_handle *supervisor)
-{
-    SCOPED_JSON json_object *record = json_new_object();
-
-    json_set_text(record, "digest", json_get_text(vm, "image_digest"));
-    pool_take_vm(pool, account, vm, &(struct image){.root = root, .record = record}, supervisor);
-}
-
 void pool_close(struct pool *pool)
 {
     HOLD(&pool->mutex);

@@ -26,8 +26,6 @@ void pool_unprime(struct pool *pool);
 /* Sets `supervisor` if one of this kind is ready, and within the account's share. */
 void pool_take_vm(struct pool *pool, const struct account *account, json_object *vm,
                   const struct image *image, struct supervisor_handle *supervisor);
-void pool_take(struct pool *pool, const struct account *account, json_object *vm, int root,
-               struct supervisor_handle *supervisor);
 size_t pool_ready(struct pool *pool);
 
 /* Makes the pool's threads destroy the idle VMs, and end. */
