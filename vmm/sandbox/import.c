@@ -235,7 +235,8 @@ static int receive(struct import *import, struct error *err)
             0 ||
         receive_layers(import, brings_image, err) < 0 || archive_read_end(import->file, err) < 0)
         return -1;
-    if (!brings_image && !pinned_image_link(import->local.root, import->local.layers, import->entry.folder) &&
+    if (!brings_image &&
+        !pinned_image_link(import->local.root, import->local.layers, import->entry.folder) &&
         pinned_image_complete(keeping->spec, import->local.root, import->local.layers,
                               import->entry.folder, err) < 0)
         return -1;

@@ -210,7 +210,8 @@ uint64_t pinned_image_size(int folder, json_object *spec)
     if (!is_brought && !json_get_text(spec_part(spec, "image_record"), "owner"))
         return 0;
     SCOPED_FD int blobs = is_brought ? -1 : image_folder_open(STORE_BLOBS, "", &ignored);
-    SCOPED_FREE char *root = text_format("%s" LAYER_SUFFIX, image_digest_hex(digest_of(spec)) ?: "");
+    SCOPED_FREE char *root =
+        text_format("%s" LAYER_SUFFIX, image_digest_hex(digest_of(spec)) ?: "");
     uint64_t size = size_of(folder, STORE_IMAGE, blobs, root);
 
     if (read_stack(folder, &stack, &ignored) < 0)

@@ -101,7 +101,9 @@ static int make_folder(struct sandbox *sandbox, struct error *err)
     /* If this fails, the first save copies the image: see pinned_image_complete(). The recorder
      * links the layers that are in the image store, which a snapshot's may not be. */
     if (json_get_flag(spec_part(sandbox->spec, "vm"), "can_save"))
-        pinned_image_link(sandbox->image.root, request->session.origin ? sandbox->image.layers : NULL, sandbox->entry.folder);
+        pinned_image_link(sandbox->image.root,
+                          request->session.origin ? sandbox->image.layers : NULL,
+                          sandbox->entry.folder);
     return request->session.origin ? inherit_baseline(sandbox, err) : 0;
 }
 

@@ -166,8 +166,7 @@ json_object *verify_run_find_token(struct verify_run *verify, const struct token
     json_object_object_foreach (files, path, listed) {
         (void)listed;
         if (pathname_is_within(path, verify_run_path(verify, "./" GRANTED)) ||
-            lstat(path, &info) < 0 || !S_ISREG(info.st_mode) ||
-            is_part_of(&verify->image, &info))
+            lstat(path, &info) < 0 || !S_ISREG(info.st_mode) || is_part_of(&verify->image, &info))
             continue;
         SCOPED_FD int fd = open(path, O_RDONLY | O_CLOEXEC);
         const int holds = fd < 0 ? -1 : file_holds(fd, token);
