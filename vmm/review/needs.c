@@ -432,7 +432,8 @@ static int visit(void *context, const struct task_event *event, struct error *er
         return 0;
     SCOPED_FREE char *denial = wording_of_denial(event);
     if (denial)
-        tally_add(&needs->denials, "%s", denial);
+        tally_add(strcmp(event->name, "egress") ? &needs->denials : &needs->egress_denials, "%s",
+                  denial);
     if (add_event(needs, event, err) < 0)
         return -1;
     if (needs->count <= NEEDS_MAX)
@@ -479,5 +480,6 @@ void needs_free(struct needs *needs)
     for (size_t i = 0; i < ARRAY_LEN(objects); i++)
         json_release(objects[i]);
     tally_free(&needs->denials);
+    tally_free(&needs->egress_denials);
     tally_free(&needs->warnings);
 }

@@ -39,7 +39,8 @@ struct needs {
     uint64_t saved_size;
 
     struct tally denials;
-    struct tally warnings; /* what could not be granted, or is not known */
+    struct tally egress_denials; /* apart, so that a guest cannot crowd the others out */
+    struct tally warnings;       /* what could not be granted, or is not known */
     size_t count;
     struct task_chain chain;
 };

@@ -56,14 +56,18 @@ static void count(struct story *story, const struct task_event *event,
     if (strcmp(step->time, story->period[1]) > 0)
         memcpy(story->period[1], step->time, sizeof(step->time));
     if (denial)
-        tally_add(&story->topics[TOPIC_DENIALS], "call %" PRIu64 ", %s", event->call->number,
-                  denial);
+        tally_add(
+            &story->topics[strcmp(event->name, "egress") ? TOPIC_DENIALS : TOPIC_EGRESS_DENIALS],
+            "call %" PRIu64 ", %s", event->call->number, denial);
     if (!strcmp(event->name, "request")) {
         SCOPED_FREE char *person = wording_of_person(spec_part(record, "caller"));
         tally_add(&story->topics[TOPIC_CALLERS], "%s", person);
         story->calls++;
     } else if (!strcmp(event->name, "start")) {
         tally_add(&story->topics[TOPIC_RAN], "%s", call);
+    } else if (!strcmp(event->name, "result") && step->tone == TONE_WARNING) {
+        tally_add(&story->topics[TOPIC_FAILURES], "call %" PRIu64 ", %s", event->call->number,
+                  call);
     } else if (!strcmp(event->name, "approval")) {
         count_approval(story, event, call);
     } else if (!strcmp(event->name, "egress")) {
@@ -204,6 +208,7 @@ static void describe_activity(const struct story *story, struct story_step *step
                    story->topics[TOPIC_RAN].total);
     add_tally(step, "who asked", &story->topics[TOPIC_CALLERS]);
     add_tally(step, "what ran", &story->topics[TOPIC_RAN]);
+    add_tally(step, "what failed", &story->topics[TOPIC_FAILURES]);
     story_step_add(step, "files", "%" PRIu64 " went in, %" PRIu64 " came out", story->files[0],
                    story->files[1]);
     add_tally(step, "hosts", &story->topics[TOPIC_HOSTS]);
@@ -216,12 +221,15 @@ static void describe_activity(const struct story *story, struct story_step *step
 
 static void describe_denials(const struct story *story, struct story_step *step)
 {
-    const struct tally *denials = &story->topics[TOPIC_DENIALS];
+    const struct tally *calls = &story->topics[TOPIC_DENIALS];
+    const struct tally *egress = &story->topics[TOPIC_EGRESS_DENIALS];
 
-    step->title = denials->total > 0 ? "What was denied" : "Nothing was denied";
-    step->tone = denials->total > 0 ? TONE_DENIED : TONE_PLAIN;
-    if (denials->total > 0)
-        add_tally(step, "attempts", denials);
+    if (calls->total > 0)
+        add_tally(step, "to the caller", calls);
+    if (egress->total > 0)
+        add_tally(step, "to the guest", egress);
+    step->title = step->field_count > 0 ? "What was denied" : "Nothing was denied";
+    step->tone = step->field_count > 0 ? TONE_DENIED : TONE_PLAIN;
 }
 
 int story_write(struct story *story, FILE *out, struct error *err)

@@ -11,7 +11,9 @@ enum story_topic {
     TOPIC_HOSTS,
     TOPIC_SECRETS,
     TOPIC_APPROVALS,
+    TOPIC_FAILURES,
     TOPIC_DENIALS,
+    TOPIC_EGRESS_DENIALS, /* apart, so that a guest cannot crowd the others out */
     TOPIC_COUNT,
 };
 

@@ -370,7 +370,11 @@ static void describe_result(const struct task_event *event, struct story_step *s
     /* Once a guest runs, an error's message may quote it. */
     add_members(step, record,
                 MEMBERS({"error", "error", add_error, event->call->has_started},
-                        ROW("by", "who", add_person), ROW("stdin", "input", add_stream), ENDING));
+                        ROW("by", "who", add_person)));
+    /* A tool's input is in its request. */
+    if (!json_get_text(event->call->request, "tool"))
+        add_members(step, record, MEMBERS(ROW("stdin", "input", add_stream)));
+    add_members(step, record, MEMBERS(ENDING));
 }
 
 static void describe_end(const struct task_event *event, struct story_step *step)

@@ -182,10 +182,12 @@ static int add_used(struct suggesting *s, json_object *need, struct error *err)
     json_object *granted = has_policy ? find_granted(s, need, &endpoint) : NULL;
     if (has_policy && !granted)
         return leave_out(s, need, "the policy no longer has its host");
-    /* The broker read such a connection, so its requests have their own records. */
-    if (!path && (granted ? rule_inspects(granted) : record_is(need, "rule", "--secret")) &&
-        !json_get_flag(need, "moved"))
-        return 0;
+    /* The broker read such a connection, so its requests have their own records. It never becomes
+     * an open rule, which would be wider than the one that it had. */
+    if (!path && (granted ? rule_inspects(granted) : record_is(need, "rule", "--secret")))
+        return json_get_flag(need, "moved")
+                   ? leave_out(s, need, "the policy no longer lets its traffic pass unread")
+                   : 0;
 
     json_object *rule = new_rule(&endpoint);
     json_append(list_of(s->rules, record_text(need, "tool")), rule);

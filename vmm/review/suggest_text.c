@@ -88,9 +88,10 @@ void suggest_text_write(struct buffer *text, const char *task, const struct need
     buffer_printf(text, "// The narrowest policy that would have allowed the task ");
     append_visible(text, task);
     buffer_printf(text, "\n// It grants all that the task did, so read it before you use it.\n");
-    if (needs->denials.total > 0)
+    if (needs->denials.total + needs->egress_denials.total > 0)
         buffer_printf(text, "//\n// Denied, and not granted here:\n");
     suggest_text_list(text, "//   ", &needs->denials);
+    suggest_text_list(text, "//   ", &needs->egress_denials);
     if (needs->warnings.total > 0)
         buffer_printf(text, "//\n// Warnings:\n");
     suggest_text_list(text, "//   ", &needs->warnings);
