@@ -71,6 +71,13 @@ def test_the_policy(mayfly):
     assert dry_run(mayfly, "unlisted", "new")["status"] == "denied"
 
 
+def test_a_report_and_a_policy_from_the_audit_log(mayfly):
+    report = succeeded(mayfly("audit", "report", "--task", "order-17", env=UNDER_POLICY))
+    assert "chain holds" in report and "2 asked for, 1 started" in report
+    suggested = succeeded(mayfly("policy", "suggest", "--task", "order-17", env=UNDER_POLICY))
+    assert len(json.loads(suggested[suggested.index("\n{"):])["tools"]) == 1
+
+
 def test_the_audit_log(mayfly):
     def verify():
         return succeeded(mayfly("audit", "verify", "--audit-key", "audit.key"))
