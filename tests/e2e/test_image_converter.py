@@ -5,9 +5,10 @@ import signal
 import pytest
 
 import oci
+from catalogues import catalogue
 from harness import BUILD, Mayfly, assert_refused
 from oci import file, tar
-from registries import scripted, serving
+from registries import scripted
 
 pytestmark = pytest.mark.no_vm
 
@@ -53,14 +54,10 @@ BASE = tar(file("base", "1"))
 
 @pytest.fixture
 def registry(tmp_path):
-    """Every repository has an image on one base. Only that of `victim` has a harmless top layer."""
-    victim = serving([BASE, tar(file("top", "2"))], tmp_path / "victim")
-    hostile = serving([BASE, tar(file("exploit"))], tmp_path / "hostile")
-
-    def answer(request):
-        request.reply(200, request.content(victim if "/victim/" in request.path else hostile))
-
-    with scripted(answer) as server:
+    """Images on one base. Only `victim` has a harmless top layer."""
+    hostile = [BASE, tar(file("exploit"))]
+    with catalogue(tmp_path, victim=[BASE, tar(file("top", "2"))], plant=hostile, skip=hostile,
+                   rewrite=hostile) as server:
         yield server.address
 
 

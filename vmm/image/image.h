@@ -3,6 +3,7 @@
 
 #include "vmm/base/json.h"
 #include "vmm/base/layer_files.h"
+#include "vmm/image/fetch_options.h"
 
 #define IMAGE_DEFAULT "default"
 
@@ -29,6 +30,7 @@ struct pull_settings {
     bool show_progress; /* a terminal on stderr gets a progress bar */
     int cancel;        /* or -1. When it becomes readable, the pull fails with ERROR_INTERRUPTED. */
     const char *queue; /* or NULL. Callers that name one queue pull one image at a time. */
+    struct fetch_options fetch;
 };
 /* Like image_open(), but first pulls a missing image whose name has a tag, a digest or a slash.
  * Callers that race share one download, and its failure. */

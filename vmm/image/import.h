@@ -2,7 +2,6 @@
  * the record that it stored, since the name may at once be given to another image. */
 #pragma once
 
-#include "vmm/image/fetch_options.h"
 #include "vmm/image/image.h"
 #include "vmm/image/reference.h"
 

@@ -283,6 +283,7 @@ static int pull_once(struct image *image, const char *name, const struct image_r
                      const struct pull_settings *settings, struct error *err)
 {
     const struct image_options options = {.show_progress = settings->show_progress,
+                                          .fetch = settings->fetch,
                                           .cancel = &settings->cancel};
     SCOPED_PULL_LOCK struct pull_lock lock = PULL_LOCK_NONE;
 

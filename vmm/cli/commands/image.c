@@ -159,8 +159,8 @@ static const struct command export_action = {
     .description =
         "Writes the image, with its layers and settings, as an OCI archive for podman, skopeo\n"
         "or 'mayfly image import'. '-' is standard output.\n",
-    .examples = "# Give an image to podman\n"
-                "mayfly image export app - | podman load\n",
+    .examples = "# Write a file for podman load or skopeo copy\n"
+                "mayfly image export app app.tar\n",
     .options = OPTIONS(KEY_OPTION, QUIET_OPTION),
     .operands_min = 2,
     .operands_max = 2,
