@@ -188,13 +188,15 @@ static void add_tally(struct story_step *step, const char *name, const struct ta
         story_step_add(step, name, "none");
         return;
     }
+    const size_t first = step->field_count;
     json_object_object_foreach (tally->counts, text, number) {
+        const char *shown_name = step->field_count == first ? name : "";
         const int64_t times = json_object_get_int64(number);
+
         if (times > 1)
-            story_step_add(step, name, "%s (%" PRId64 " times)", text, times);
+            story_step_add(step, shown_name, "%s (%" PRId64 " times)", text, times);
         else
-            story_step_add(step, name, "%s", text);
-        name = "";
+            story_step_add(step, shown_name, "%s", text);
     }
     if (tally->others > 0)
         story_step_add(step, "", "and %" PRIu64 " more", tally->others);

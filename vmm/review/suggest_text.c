@@ -56,8 +56,9 @@ static void append_container(struct buffer *text, json_object *value, int indent
     for (; is_list && index < json_length(value); index++)
         append_entry(text, index, NULL, json_object_array_get_idx(value, index), indent);
     if (!is_list) {
-        json_object_object_foreach (value, key, member)
+        json_object_object_foreach (value, key, member) {
             append_entry(text, index++, key, member, indent);
+        }
     }
     if (indent >= 0 && index > 0)
         buffer_printf(text, "\n%*s", indent, "");
