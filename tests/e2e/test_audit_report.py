@@ -81,7 +81,8 @@ def test_a_broken_chain_is_reported_with_the_story(mayfly, tmp_path):
     governed = Governed(mayfly, commands=["true"])
     fill(governed, 3, "--task", "t")
     lines = governed.log.read_bytes().splitlines(keepends=True)
-    governed.log.write_bytes(b"".join([*lines[:3], lines[3].replace(b'true"', b'trux"'), *lines[4:]]))
+    changed = lines[3].replace(b'true"', b'trux"')
+    governed.log.write_bytes(b"".join([*lines[:3], changed, *lines[4:]]))
     assert_in_order(report(governed, task="t", status=125), "BROKEN", "line 4 was changed",
                     "Call 2", "may be forged", "trux", "Call 3")
     governed.log.write_bytes(b"".join(lines[:-2]))
@@ -122,8 +123,8 @@ def test_a_guests_text_stays_text(mayfly):
 def test_records_of_any_shape_are_survived(mayfly):
     """Whoever can write a log that has no key can also give it a sound chain."""
     governed = Governed(mayfly)
-    events = ("request decision approval start files egress egress_end command exit code allow port "
-              "port_traffic snapshot volume close discard result teardown").split()
+    events = ("request decision approval start files egress egress_end command exit code allow "
+              "port port_traffic snapshot volume close discard result teardown").split()
     keys = ("caller by command input stdout files omitted grants limits labels cut error volumes "
             "allow secrets tool target path request verdict purpose reason session changes").split()
     values = None, 1, -1, "x\0", True, [], [None, 1, {"kind": 1}], {}, {"text": 1, "a": None}
@@ -140,9 +141,9 @@ def test_records_of_any_shape_are_survived(mayfly):
 def test_memory_does_not_grow_with_the_task(mayfly):
     governed = Governed(mayfly)
     requests = (egress(n, f"h{n}.test:80", "GET", "/") for n in range(100_000))
-    write_log(governed.log, [*run(0, *requests), *(each for n in range(1, 30_000) for each in run(n))])
-    limited = ["sh", "-c", 'ulimit -v 40000; exec "$@"', "sh"]
-    mayfly.prefix = limited
+    others = (each for n in range(1, 30_000) for each in run(n))
+    write_log(governed.log, [*run(0, *requests), *others])
+    mayfly.prefix = ["sh", "-c", 'ulimit -v 40000; exec "$@"', "sh"]
     assert_in_order(report(governed, task="t"), "30000 asked for", "and 99900 more",
                     "1000000 bytes sent", "h199.test", "only counted", "Call 30000")
     assert_refused(governed("policy", "suggest", "--task", "t"), "over 5000 different")
@@ -210,7 +211,8 @@ def test_the_caller_never_reads_a_failed_tools_stderr(vmless_mayfly):
 
 @pytest.mark.no_vm
 def test_a_tool_can_require_files(mayfly, tmp_path):
-    governed = Governed(mayfly, tools={"t": tool("true", accepts=["*"], requires=["*.pdf", "*.csv"])})
+    governed = Governed(mayfly, tools={
+        "t": tool("true", accepts=["*"], requires=["*.pdf", "*.csv"])})
     for name in "a.PDF", "b.csv":
         (tmp_path / "inbox" / name).touch()
     assert_denied(governed.call("t"), "tools.t.requires")

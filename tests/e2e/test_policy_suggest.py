@@ -50,7 +50,8 @@ def test_commands_limits_and_files(vmless_mayfly, tmp_path, env):
         options = "--task", governed.task, "--memory", "256M"
         assert governed.run(*options, "--in", "inbox/a", "--out", "c:reports/c", "--timeout", "3m",
                             "cp", "a", "c")["ok"]
-        assert governed.run(*options, "--env-file", "inbox/vars", "-p", f"{port}:3000", "true")["ok"]
+        assert governed.run(*options, "--env-file", "inbox/vars", "-p", f"{port}:3000",
+                            "true")["ok"]
         assert governed.run(*options, "--dry-run", "true")["ok"]
 
     task()
@@ -68,7 +69,8 @@ def test_commands_limits_and_files(vmless_mayfly, tmp_path, env):
     task()
     for rule, *beyond in [
             ("commands", "ls"), ("images", "--image", "other", "true"),
-            ("engines", "--engine", "kvm", "true"), ("allow_weak_jail", "--allow-weak-jail", "true"),
+            ("engines", "--engine", "kvm", "true"),
+            ("allow_weak_jail", "--allow-weak-jail", "true"),
             ("limits.timeout", "--timeout", "181s", "true"), ("limits.cpus", "--cpus", "2", "true"),
             ("limits.memory", "--memory", "257M", "true"), ("limits.disk", "--disk", "2G", "true"),
             ("limits.max_output", "--max-output", "17M", "true"),
@@ -334,7 +336,8 @@ def test_hosts_methods_paths_and_secrets(mayfly, tmp_path, hosts):
     def task(*more):
         secure.seen.clear()
         paid = governed.call("pay", "--task", governed.task)
-        done = governed.run("--task", governed.task, "--timeout", "5m", "sh", "-c", fetch(*used, *more))
+        done = governed.run("--task", governed.task, "--timeout", "5m",
+                            "sh", "-c", fetch(*used, *more))
         assert [(seen["path"], seen["headers"]["X-Key"], seen["headers"]["Authorization"])
                 for seen in secure.seen[:4]] == [
             ("/pay", None, "Bearer the-bank"), ("/v1/a?page=1", "the-token", None),
@@ -372,7 +375,8 @@ def test_hosts_secrets_and_volumes_with_no_policy(fresh_mayfly, tmp_path, hosts)
         return governed.run(
             "--task", governed.task, "--timeout", "5m", "--secret", f"TOKEN@{target}",
             "--allow", f"{target}=127.0.0.1", "--allow", "*.unused.test", "--volume", "work:/w",
-            "--volume", "cache:/c:ro", "sh", "-c", fetch(f"GET https://{target}/a", *more))["stdout"]
+            "--volume", "cache:/c:ro",
+            "sh", "-c", fetch(f"GET https://{target}/a", *more))["stdout"]
 
     assert task() == "200 "
     policy, _ = suggested(governed)

@@ -209,7 +209,8 @@ static int pull_image(struct sandbox *sandbox, struct error *err)
     const struct sandbox_request *request = &sandbox->request;
     const struct pull_settings settings = {.show_progress = request->show_progress,
                                            .cancel = request->cancel,
-                                           .queue = request->pull_queue};
+                                           .queue = request->pull_queue,
+                                           .fetch.is_restricted = request->policy != NULL};
 
     if (audit_sync(&sandbox->audit.log, err) < 0 ||
         image_open_or_pull(&sandbox->image, request->image, &settings, err) < 0)
