@@ -16,7 +16,7 @@ TOOLS = busybox("cat", "grep", "ls", "setsid", "sleep", "wc")
 # Random bytes do not compress, so a layer's file holds them as they are. A small file shares its
 # block with its neighbours, and a large one has blocks of its own.
 CONTENT = {name: random.Random(name).randbytes(size) for name, size in {
-    "kept": 300, "deleted": 300, "replaced": 300, "large": 200000, "hidden/file": 300}.items()}
+    "kept": 300, "deleted": 300, "replaced": 300, "large": 3000000, "hidden/file": 300}.items()}
 LAYERS = [
     tar(*TOOLS, *(file(f"data/{name}", data) for name, data in CONTENT.items())),
     tar(file("data/.wh.deleted"), file("data/replaced", "second\n"), file("etc/step", "2\n")),
@@ -35,7 +35,7 @@ def add_image(mayfly, layers=LAYERS):
 def found_in(data):
     """The names of the files of which `data` holds any piece."""
     return {name for name, content in CONTENT.items()
-            if any(content[at:at + 16] in data for at in range(0, len(content) - 16, 283))}
+            if any(content[at:at + 16] in data for at in range(0, len(content) - 16, len(content) // 20))}
 
 
 def assert_masked(host, box):
@@ -156,7 +156,8 @@ def forge(source, change):
 
 
 @pytest.mark.long
-def test_an_export_brings_its_layers_and_their_mask(source, target):
+def test_an_export_brings_its_layers_but_not_what_they_hide(source, target):
+    assert found_in(source.file.read_bytes()) == {"kept"}
     imported = target.ok("snapshot", "import", "moved", forge(source, lambda header, parts: None))
     layers = list(target.folder(imported).glob("*.sqfs"))
     assert len(layers) == 3
@@ -169,13 +170,15 @@ def test_an_export_brings_its_layers_and_their_mask(source, target):
 
 
 @pytest.mark.long
-@pytest.mark.once
 def test_an_import_shares_the_layers_of_the_same_local_image(source, target):
-    add_image(target.mayfly)
+    record = add_image(target.mayfly)
     imported = target.ok("snapshot", "import", "moved", source.file)
     layers = list(target.folder(imported).glob("*.sqfs"))
     assert len(layers) == 3
     assert all(path.samefile(target.mayfly.home / "images/blobs" / path.name) for path in layers)
+    box = target.create("--from", "moved")
+    assert target.sh(box, LOOK).split() == SEEN
+    assert target.events(box, "start")[0]["image_digest"] == record["digest"]
 
 
 @pytest.mark.long

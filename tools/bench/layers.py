@@ -17,7 +17,7 @@ def build(engine: str, count: int) -> str:
     """Returns the name of an image of `count` layers, of which `default` is the lowest."""
     image = "default"
     for number in range(2, count + 1):
-        checked([MAYFLY, "image", "build", "layered", "--image", image, "--engine", engine,
+        checked([MAYFLY, "image", "build", "layered", "--from", image, "--engine", engine,
                  "--cold", "--", "sh", "-c", STEP.format(number=number, previous=number - 1)])
         image = "layered"
     checked([MAYFLY, "run", "--engine", engine, "--image", image, "--", "test", "-b",

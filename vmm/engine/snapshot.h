@@ -5,7 +5,7 @@
  * machine's state. Its memory may rest on a base: the template that the VM was cloned from. A base
  * rests on nothing, so there are never more than these two files. The disk never needs the base.
  *
- * Every snapshot is treated as hostile. No function here changes the content of one.
+ * Every snapshot is treated as hostile. Only snapshot_set_image() changes the content of one.
  */
 #pragma once
 
@@ -46,6 +46,10 @@ MUST_CHECK int snapshot_read_session(int file, struct buffer *session, struct er
  * kept only with `keeps_session`. */
 MUST_CHECK int snapshot_flatten(const struct vm_snapshot *snapshot, bool keeps_session, int file,
                                 struct error *err);
+
+/* Makes a snapshot that is not stored yet name another image. That image must give the guest the
+ * same root disk. */
+MUST_CHECK int snapshot_set_image(int file, const char *digest, struct error *err);
 
 /* Writes into the empty `file` a snapshot of the disk alone, with whatever damage its blocks have.
  * Only the disk's index and one copy of the header must be sound. */

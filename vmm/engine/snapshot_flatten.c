@@ -1,4 +1,5 @@
-/* Merges a snapshot with its base. */
+/* Rewrites snapshots, above all to merge one with its base. */
+#include <stdio.h>
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
@@ -111,4 +112,19 @@ int snapshot_salvage(int damaged, int file, struct error *err)
         snapshot_check_disk_index(damaged, &header, err) < 0)
         return -1;
     return flatten(&(struct vm_snapshot){damaged, -1, true}, true, file, err);
+}
+
+int snapshot_set_image(int file, const char *digest, struct error *err)
+{
+    struct snapshot_header header;
+
+    if (snapshot_read_header(file, false, &header, err) < 0)
+        return -1;
+    snprintf(header.image_digest, sizeof(header.image_digest), "%s", digest);
+    header.checksum = snapshot_header_checksum(&header);
+    for (size_t i = 0; i < SNAPSHOT_HEADER_COPIES; i++) {
+        if (fd_write_at(file, &header, sizeof(header), i * sizeof(header)) < 0)
+            return fail_state_write(err, "cannot write a snapshot");
+    }
+    return 0;
 }

@@ -1,7 +1,6 @@
 #include "vmm/sandbox/archive.h"
 
 #include <string.h>
-#include <sys/stat.h>
 
 #include "vmm/base/buffer.h"
 #include "vmm/base/fd.h"
@@ -43,7 +42,8 @@ int archive_write_header(int file, const struct archive_header *header, struct e
     json_set_int(about, "cpus", header->vm_size.cpus);
     json_set_text(about, "image", header->image_name);
     json_set(about, "image_record", json_copy(header->image_record));
-    json_object_object_del(spec_part(about, "image_record"), "owner");
+    if (header->source_digest)
+        json_set_text(about, "source_digest", header->source_digest);
     json_set_text(about, "user", header->user);
     json_set_text(about, "workdir", header->workdir);
     for (size_t i = 0; i < PART_COUNT; i++)
@@ -141,11 +141,12 @@ uint64_t archive_image_size(const struct archive_header *header)
     return size;
 }
 
-static int read_layer_sizes(struct archive_header *header, struct error *err)
+static int read_layers(struct archive_header *header, struct error *err)
 {
     json_object *sizes = json_get(header->storage, "layers", json_type_array);
     const size_t count = json_length(sizes);
 
+    header->source_digest = json_get_text(header->storage, "source_digest");
     if (count < 2 || count > LAYERS_MAX)
         return fail_damaged(err, "the number of its layers");
     for (size_t i = 0; i < count; i++) {
@@ -209,7 +210,7 @@ int archive_read_header(int file, struct archive_header *header, struct error *e
         return fail_damaged(err, "its header");
     if (read_members(header, err) < 0)
         return -1;
-    return is_layered ? read_layer_sizes(header, err) : 0;
+    return is_layered ? read_layers(header, err) : 0;
 }
 
 int archive_write_part(struct hashed_copy *copy, uint64_t size, struct error *err)
@@ -218,58 +219,6 @@ int archive_write_part(struct hashed_copy *copy, uint64_t size, struct error *er
         return -1;
     if (fd_write_all(copy->to, copy->digest.bytes, SHA256_SIZE) < 0)
         return fail_errno(err, "cannot write %s", copy->to_name);
-    return 0;
-}
-
-static int write_file(int file, int from, uint64_t size, const char *digest, struct error *err)
-{
-    struct hashed_copy copy = {from, file, "the snapshot", "the file", .from_start = true};
-
-    if (hashed_copy(&copy, size, err) < 0)
-        return -1;
-    if (digest && !hashed_copy_has_digest(&copy, digest))
-        return fail(err, ERROR_BAD_SNAPSHOT, "the snapshot's image is damaged");
-    if (fd_write_all(file, copy.digest.bytes, SHA256_SIZE) < 0)
-        return fail_errno(err, "cannot write the file");
-    return 0;
-}
-
-int archive_write(int file, const struct origin_vm *origin, int flat, struct error *err)
-{
-    const struct image *image = &origin->image;
-    json_object *settings = spec_part(origin->spec, "settings");
-    const int parts[PART_COUNT] = {flat, image->root, origin->baseline};
-    struct archive_header header = {.vm_size = spec_vm_size(spec_part(origin->spec, "vm")),
-                                    .image_name = json_get_text(origin->spec, "image"),
-                                    .image_record = image->record,
-                                    .user = json_get_text(settings, "user"),
-                                    .workdir = json_get_text(settings, "workdir")};
-    struct layer_stack stack;
-
-    for (size_t i = 0; i < PART_COUNT; i++) {
-        struct stat info = {0};
-
-        if (parts[i] >= 0 && fstat(parts[i], &info) < 0)
-            return fail_errno(err, "cannot read the snapshot");
-        header.sizes[i] = (uint64_t)info.st_size;
-    }
-    if (layer_stack_read(&stack, image->root, err) < 0)
-        return -1;
-    header.layer_count = MIN(stack.count, layer_files_count(image->layers));
-    for (size_t i = 0; i < header.layer_count; i++)
-        header.layer_sizes[i] = stack.layers[i].size;
-    if (archive_write_header(file, &header, err) < 0)
-        return -1;
-    for (size_t i = 0; i < PART_COUNT; i++) {
-        if (write_file(file, parts[i], header.sizes[i], i == PART_IMAGE ? image->digest : NULL,
-                       err) < 0)
-            return -1;
-    }
-    for (size_t i = 0; i < header.layer_count; i++) {
-        if (write_file(file, image->layers->fds[i], header.layer_sizes[i],
-                       layer_digest(&stack.layers[i]).text, err) < 0)
-            return -1;
-    }
     return 0;
 }
 

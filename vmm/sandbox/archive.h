@@ -15,7 +15,6 @@
 #include "vmm/engine/engine.h"
 #include "vmm/image/image.h"
 #include "vmm/sandbox/hashed_copy.h"
-#include "vmm/sandbox/request.h"
 
 enum archive_part {
     PART_SNAPSHOT, /* as from snapshot_flatten() */
@@ -28,7 +27,9 @@ struct archive_header {
     struct vm_size vm_size;
     const char *image_name;
     json_object *image_record;
-    const char *user; /* these two may be NULL */
+    const char
+        *source_digest; /* or NULL: what the image's digest was before its mask was applied */
+    const char *user;   /* these two may be NULL */
     const char *workdir;
     uint64_t sizes[PART_COUNT];
     size_t layer_count;
@@ -38,7 +39,9 @@ struct archive_header {
 };
 void archive_header_free(struct archive_header *header);
 
-/* Writes the whole file. `flat` is the origin's VM, from snapshot_flatten(). */
+struct origin_vm;
+/* Writes the whole file (archive_write.c). `flat` is the origin's VM, from snapshot_flatten(), and
+ * may be changed. */
 MUST_CHECK int archive_write(int file, const struct origin_vm *origin, int flat, struct error *err);
 MUST_CHECK int archive_write_header(int file, const struct archive_header *header,
                                     struct error *err);

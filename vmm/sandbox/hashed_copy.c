@@ -18,10 +18,26 @@ static ssize_t read_part(const struct hashed_copy *copy, char *data, size_t size
     return (ssize_t)size;
 }
 
+/* `data` is the bytes from `start` on. Ranges before *next ended before that. */
+static void apply_mask(const struct hashed_copy *copy, size_t *next, char *data, uint64_t start,
+                       size_t size)
+{
+    for (; *next < copy->mask_count && copy->mask[*next].offset < start + size; ++*next) {
+        const struct mask_range *range = &copy->mask[*next];
+        const uint64_t from = MAX(range->offset, start);
+        const uint64_t end = range->offset + range->size;
+
+        memset(data + (from - start), 0, MIN(end, start + size) - from);
+        if (end > start + size)
+            return;
+    }
+}
+
 int hashed_copy(struct hashed_copy *copy, uint64_t size, struct error *err)
 {
     SCOPED_FREE char *data = memory_resize(NULL, MIN(size, ROOM_STEP), 1);
     struct sha256 hash;
+    size_t next_range = 0;
 
     sha256_begin(&hash);
     for (uint64_t done = 0; done < size;) {
@@ -32,6 +48,7 @@ int hashed_copy(struct hashed_copy *copy, uint64_t size, struct error *err)
             return fail_errno(err, "cannot read %s", copy->from_name);
         if ((size_t)got < part)
             return fail(err, ERROR_BAD_SNAPSHOT, "%s is cut short", copy->from_name);
+        apply_mask(copy, &next_range, data, done, part);
         if (copy->to >= 0 && ((copy->needs_room && room_check(copy->to, done, part) < 0) ||
                               fd_write_all(copy->to, data, part) < 0))
             return copy->needs_room ? fail_state_write(err, "cannot store the snapshot")

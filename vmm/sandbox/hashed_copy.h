@@ -3,8 +3,7 @@
 
 #include <stdbool.h>
 
-#include "vmm/base/error.h"
-#include "vmm/base/sha256.h"
+#include "vmm/base/layer_stack.h"
 
 struct hashed_copy {
     int from; /* both are borrowed, and used at their current offsets */
@@ -13,6 +12,8 @@ struct hashed_copy {
     const char *to_name;
     bool needs_room; /* `to` is in the state folder, so the rule of room.h applies */
     bool from_start; /* `from` is a file: read it from its start, and leave its offset alone */
+    const struct mask_range *mask; /* of one layer: these bytes become zeros */
+    size_t mask_count;
     struct sha256_digest digest;
 };
 

@@ -46,6 +46,23 @@ static bool may_read(const struct policy *policy, const struct copy_path *path)
                        policy_allows_reading(policy, &(struct policy_request){0}, real));
 }
 
+/* An export's image has its mask applied, and so another digest, but gives the guest the same disk
+ * as its source. If the source is here, it is used. A false claim only breaks the file's own VM. */
+static void prefer_source(const struct archive_header *header, json_object *record)
+{
+    SCOPED_IMAGE struct image local = IMAGE_NONE;
+    struct error ignored;
+
+    if (header->source_digest && image_open(&local, header->image_name, &ignored) == 0 &&
+        !strcmp(local.digest, header->source_digest))
+        json_set_text(record, "digest", local.digest);
+}
+
+static const char *digest_in_file(const struct import *import)
+{
+    return json_get_text(import->header.image_record, "digest");
+}
+
 static int read_header(struct import *import, struct sandbox *sandbox, const char *path,
                        struct error *err)
 {
@@ -73,6 +90,7 @@ static int read_header(struct import *import, struct sandbox *sandbox, const cha
     request->workdir = import->header.workdir;
     request->session.origin = &import->origin;
     image->record = json_copy(import->header.image_record);
+    prefer_source(&import->header, image->record);
     return image_record_read(image, err);
 }
 
@@ -146,9 +164,10 @@ static int receive_part(struct import *import, enum archive_part part, const cha
                         struct error *err)
 {
     static const char *const nouns[PART_COUNT] = {"its VM", "its image", "its baseline"};
+    const char *digest = name ? import->origin.image.digest : digest_in_file(import);
     const struct incoming_file in = {nouns[part], import->header.sizes[part],
-                                     part == PART_IMAGE ? import->origin.image.digest : NULL, name,
-                                     part == PART_BASELINE ? 0600 : 0400};
+                                     part == PART_IMAGE ? digest : NULL, name,
+                                     part == PART_IMAGE ? 0400 : 0600};
 
     return receive_file(import, &in, err);
 }
@@ -187,7 +206,8 @@ static int receive_layers(struct import *import, bool brings_image, struct error
         const struct layer_digest digest = layer_digest(&stack.layers[i]);
         /* A stack may have one layer twice. */
         const bool is_kept = brings_image && !store_has(folder, name.text);
-        const struct incoming_file in = {"its image", stack.layers[i].size, digest.text,
+        const struct incoming_file in = {"its image", stack.layers[i].size,
+                                         brings_image ? digest.text : NULL,
                                          is_kept ? name.text : NULL, 0400};
 
         if (receive_file(import, &in, err) < 0)
@@ -204,18 +224,21 @@ static bool is_same_size(uint64_t a, uint64_t b)
 /* The VM must be the one that was admitted. */
 static int check_vm(struct import *import, struct error *err)
 {
-    SCOPED_FD int file = openat(import->entry.folder, STORE_SNAPSHOT, O_RDONLY | O_CLOEXEC);
+    SCOPED_FD int file = openat(import->entry.folder, STORE_SNAPSHOT, O_RDWR | O_CLOEXEC);
     const struct vm_size *size = &import->header.vm_size;
     struct snapshot_info info;
 
-    if (file < 0)
+    if (file < 0 || fchmod(file, 0400) < 0)
         return fail_errno(err, "cannot open the snapshot");
     if (snapshot_describe(file, &info, err) < 0)
         return -1;
     if (info.has_base || !is_same_size(info.vm_size.memory, size->memory) ||
         !is_same_size(info.vm_size.disk, size->disk) || info.vm_size.cpus != size->cpus ||
-        strcmp(info.image_digest, import->origin.image.digest) != 0)
+        strcmp(info.image_digest, digest_in_file(import)) != 0)
         return fail(err, ERROR_BAD_SNAPSHOT, "the file's header does not describe its VM");
+    if (strcmp(info.image_digest, import->origin.image.digest) != 0 &&
+        snapshot_set_image(file, import->origin.image.digest, err) < 0)
+        return -1;
     import->keeping.disk_only = !info.has_memory;
     return snapshot_check(&(struct vm_snapshot){file, -1, false}, err);
 }
