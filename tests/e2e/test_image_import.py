@@ -389,7 +389,7 @@ def test_a_build_context_is_no_root_folder(mayfly, tmp_path, name):
         (tmp_path / "app" / path).write_text("FROM scratch\n")
     tool("tar", "-cf", "app.tar", "-C", "app", ".", cwd=tmp_path)
     for source in "app", "app.tar":
-        refused(mayfly, source, name, "build context", "docker build")
+        refused(mayfly, source, name, "build context", "mayfly image build")
     (tmp_path / "app/bin/sh").symlink_to("/bin/start")
     assert name in oci.members(mayfly, oci.stored(mayfly, "import", "test", "app"))
 

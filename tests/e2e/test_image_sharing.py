@@ -379,6 +379,42 @@ def test_a_build_on_default_costs_about_its_file(mayfly):
                          "third") == "3\n4\n"
 
 
+@pytest.mark.long
+@pytest.mark.once
+@pytest.mark.parametrize("seed", range(3))
+def test_the_guest_sees_the_tree_of_a_flat_image(mayfly, tmp_path, seed):
+    """umoci applies the layers for the flat image."""
+    chance = random.Random(seed)
+    layers = [tar(*busybox("find", "sort", "stat", "md5sum"), folder("t"), symlink("l", "t"))]
+
+    def changes(prefix):
+        for name in chance.sample("abcd", chance.randint(1, 4)):
+            kind = chance.choice(["file", "links", "whiteout"] + ["folder"] * (4 - len(prefix) // 2))
+            mode = chance.choice([0o700, 0o755])
+            if kind == "folder":
+                yield folder(prefix + name, mode)
+                if chance.random() < 0.3:
+                    yield file(f"{prefix}{name}/.wh..wh..opq")
+                yield from changes(f"{prefix}{name}/")
+            elif kind == "whiteout":
+                yield file(f"{prefix}.wh.{name}")
+            else:
+                size = chance.choice([10, 5000, 70000])
+                yield file(prefix + name, chance.randbytes(size), mode=mode)
+                if kind == "links":
+                    yield hardlink(f"t/link{chance.randrange(4)}", prefix + name)
+
+    layers += [tar(*changes(chance.choice(["t/", "l/"]))) for _ in range(12)]
+    assert len(imported(mayfly, "layered", *layers)["layers"]) > 8
+    tool("umoci", "raw", "unpack", "--rootless", "--image", "layout-layered:latest", "root",
+         cwd=tmp_path)
+    oci.stored(mayfly, "import", "flat", "root")
+    script = """find /t -type d -exec stat -c '%n %a' {} + | sort
+                find /t ! -type d -exec stat -c '%n %a %h' {} + -exec md5sum {} + | sort"""
+    seen = mayfly.output(script, "--image", "layered")
+    assert seen == mayfly.output(script, "--image", "flat") and seen.count("\n") > 10
+
+
 @pytest.mark.once
 def test_guest_root_cannot_read_a_deleted_file_from_the_disk(mayfly):
     secrets = {name: noise(size) for name, size in [("small", 60), ("large", 100000), ("kept", 60)]}

@@ -12,6 +12,7 @@ import io
 import json
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -61,14 +62,15 @@ def add_blob(layout: Path, source: Path) -> dict[str, object]:
     return {"digest": "sha256:" + digits, "size": size}
 
 
-def write_layout(layout: Path, layer: Path) -> None:
+def write_layout(layout: Path, *layers: Path) -> None:
     def document(name: str, **members: object) -> Path:
         (layout / name).write_text(json.dumps({"schemaVersion": 2, **members}))
         return layout / name
 
     (layout / "blobs/sha256").mkdir(parents=True)
     config = add_blob(layout, document("config", os="linux"))
-    manifest = document("manifest", config=config, layers=[add_blob(layout, layer)])
+    manifest = document("manifest", config=config,
+                        layers=[add_blob(layout, layer) for layer in layers])
     document("index.json", manifests=[add_blob(layout, manifest)])
     document("oci-layout", imageLayoutVersion="1.0.0")
 
@@ -98,9 +100,11 @@ def main() -> None:
             write_layer(folder / "layer", *shape)
             write_layout(folder / "layout", folder / "layer")
             ours = [str(MAYFLY), "image", "import", "-q", "bench", str(folder / "layout")]
-            rounds = [(*measure(ours, folder / "state"),
-                       measure(["gzip", "-t", str(folder / "layer")], folder)[1])
-                      for _ in range(runs)]
+            rounds = []
+            for _ in range(runs):
+                rounds.append((*measure(ours, folder / "state"),
+                               measure(["gzip", "-t", str(folder / "layer")], folder)[1]))
+                shutil.rmtree(folder / "state")  # or the next run would find its layer stored
         seconds, cpu, mib, baseline = (float(statistics.median(each)) for each in zip(*rounds))
         print(f"| {label} | {seconds:.2f} | {cpu:.2f} | {cpu / baseline:.1f} | {mib:.1f} MiB |",
               flush=True)

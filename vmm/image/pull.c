@@ -8,7 +8,8 @@
  * only the images that list it.
  *
  * A digest is no secret. So before one repository gets another's layers, the registry must confirm
- * that it has their blobs. Layers from another registry, or from an import, are never reused.
+ * that it has their blobs. It must also do so for a caller that brings its own password. Layers
+ * from another registry, or from an import, are never reused.
  */
 #include <errno.h>
 #include <poll.h>
@@ -20,7 +21,7 @@
 #include "vmm/base/spawner.h"
 #include "vmm/image/conversion.h"
 #include "vmm/image/pull_lock.h"
-#include "vmm/image/step.h"
+#include "vmm/image/record.h"
 #include "vmm/image/store.h"
 
 struct pull {
@@ -172,10 +173,12 @@ static void take_match(struct pull *pull, const struct match *match)
 {
     struct image_files *files = &pull->files;
     struct error ignored;
-    bool is_usable =
-        match->record && image_open_record(&pull->donor, match->record, &ignored) == 0 &&
-        image_files_borrow(files, &pull->donor, &ignored) == 0 && match->layers <= files->count;
 
+    pull->donor.record = json_object_get(match->record);
+    bool is_usable = match->record && image_record_read(&pull->donor, &ignored) == 0 &&
+                     image_store_open_files(&pull->donor, &ignored) == 0 &&
+                     image_files_borrow(files, &pull->donor, &ignored) == 0 &&
+                     match->layers <= files->count;
     for (size_t i = 0; is_usable && i < match->layers; i++)
         is_usable = image_file_is_intact(&files->layers[i]);
     files->count = is_usable ? match->layers : 0;
@@ -193,7 +196,8 @@ static int reuse_layers(struct pull *pull, struct error *err)
     for (size_t i = 0; i < json_length(own); i++)
         json_append(records, json_object_get(json_object_array_get_idx(own, i)));
     struct match match = find_match(pull, records, json_length(pull->descriptors));
-    for (size_t i = 0; i < match.blobs && !match.is_same_repository; i++) {
+    for (size_t i = 0; i < match.blobs && (pull->options->fetch.user || !match.is_same_repository);
+         i++) {
         const int has = repository_has(pull, pull->blobs[i].digest, err);
 
         if (has < 0)

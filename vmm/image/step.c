@@ -104,6 +104,14 @@ int image_open_record(struct image *image, json_object *record, struct error *er
 {
     *image = IMAGE_NONE;
     image->record = json_copy(record);
+    /* Only a record in the store may say which blobs a layer was made from. */
+    json_object *layers = json_get(image->record, "layers", json_type_array);
+    for (size_t i = 0; i < json_length(layers); i++) {
+        json_object *layer = json_object_array_get_idx(layers, i);
+
+        if (json_get_text(layer, "source"))
+            json_set(layer, "source", NULL);
+    }
     if (image_record_read(image, err) == 0 &&
         (image_record_size(record) ? image_store_open_files(image, err)
                                    : open_shipped(image, err)) == 0)

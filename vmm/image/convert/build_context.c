@@ -34,8 +34,8 @@ static int refuse(const char *found, struct error *err)
 {
     return fail(err, ERROR_BAD_IMAGE,
                 "it has %.100s and no /bin/sh, so it is a Dockerfile's build context, not a root "
-                "file system: build it with 'docker build -t NAME .', then 'docker save NAME | "
-                "mayfly image import NAME -', or see 'mayfly image build --help'. If it is a root "
+                "file system: build it with 'mayfly image build NAME -f Dockerfile CONTEXT'. If it "
+                "is a root "
                 "file system, leave that file out",
                 found);
 }
