@@ -1,7 +1,7 @@
 # How `mayfly image build RECIPE` builds a recipe in microVMs. The context is the recipe's folder.
 # `images/recipe` does the same steps on the host.
 FROM default
-ARG DEBIAN_MIRROR PIP_INDEX_URL
+ARG DEBIAN_MIRROR PIP_INDEX_URL PIP_TRUSTED_HOST
 
 RUN --mount=type=bind,target=/mnt/recipe <<'PACKAGES'
 set -eu

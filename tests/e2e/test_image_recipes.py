@@ -2,16 +2,22 @@
 
 import json
 import os
+import re
 import subprocess
 
+import package_indexes as indexes
 import pytest
 
-from harness import ROOT
+from e2b_api import plant
+from harness import ROOT, assert_refused
 from oci import tool
+from trees import write_files
+from upstreams import Files, Server
 
 pytestmark = pytest.mark.once
 
 INVOICE = ROOT / "tools/examples/invoice"
+RECIPES = sorted(path.parent.name for path in ROOT.glob("images/*/packages"))
 ROOMY = ("--memory", "1G", "--timeout", "30m")
 
 SCAN = """
@@ -30,6 +36,43 @@ totals.plot.bar()
 plt.savefig("/tmp/chart.png")
 print(totals.to_json())
 """
+
+# Matplotlib warns of each character that no font has, and the test expects no warning.
+MODEL = """
+import matplotlib.pyplot as plt, pandas, seaborn
+from sklearn.linear_model import LinearRegression
+pandas.DataFrame({"x": [1, 2, 3], "y": [3, 5, 7]}).to_parquet("/tmp/points.parquet")
+points = pandas.read_parquet("/tmp/points.parquet")
+seaborn.scatterplot(points, x="x", y="y").set_title("销售 売り上げ 판매")
+plt.savefig("/tmp/chart.png")
+print(LinearRegression().fit(points[["x"]], points.y).coef_.round(6))
+"""
+
+CODING = r"""set -e; cd /tmp
+echo 'int main(void) { return 1; }' >a.c
+printf '%s\n' '--- a.c' '+++ a.c' '@@ -1 +1 @@' "-$(cat a.c)" '+int main(void) { return 0; }' |
+    patch -s
+make -s a; ./a; rg -l 'return 0'; fd -e c
+echo '{"scripts": {"test": "node -p 6*7"}}' | jq . >package.json; npm test --silent
+ssh -G example.org | grep '^port '"""
+
+BROWSING = """
+from playwright.sync_api import sync_playwright
+with sync_playwright() as playwright:
+    browser = playwright.chromium.launch(timeout=0, args=["--ipc-connection-timeout=1200"])
+    page = browser.new_page()
+    page.set_default_timeout(0)
+    page.set_content("<button onclick='this.innerText = 6 * 7'>Ask</button>")
+    page.click("button")
+    page.screenshot(path="/tmp/page.png")
+    print(page.inner_text("button"))
+"""
+
+
+def plant_recipe(mayfly, name):
+    tool(ROOT / "images/recipe", "build", name, mayfly.cwd)
+    plant(mayfly, name, mayfly.cwd / name)
+    return "--image", name, "--user", "user", *ROOMY
 
 
 def import_recipe(mayfly, *args):
@@ -75,3 +118,65 @@ def test_a_table_is_summed_and_charted(fresh_mayfly, tmp_path):
                             "/tmp/chart.png", *ROOMY, "--", "python3", "-c", ANALYSIS, timeout=2000)
     assert (done.stdout, done.stderr) == ('{"north":301,"south":20}\n', "")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+def test_parquet_is_modelled_and_charted_with_cjk_text(fresh_mayfly):
+    done = fresh_mayfly.run(*plant_recipe(fresh_mayfly, "data"), "--", "python3", "-c", MODEL,
+                            timeout=2000)
+    assert (done.stdout, done.stderr) == ("[2.]\n", "")
+
+
+@pytest.mark.long
+def test_code_is_patched_built_searched_and_tested(fresh_mayfly):
+    seen = fresh_mayfly.output(CODING, *plant_recipe(fresh_mayfly, "coding"), timeout=2000)
+    assert seen.splitlines() == ["a.c", "a.c", "42", "port 22"]
+
+
+@pytest.mark.long
+def test_playwright_finds_its_browser(fresh_mayfly, tmp_path):
+    done = fresh_mayfly.run(*plant_recipe(fresh_mayfly, "browser"), "--memory", "2G", "--out",
+                            "/tmp/page.png", "--", "python3", "-c", BROWSING, timeout=2000)
+    assert done.stdout == "42\n", done.stderr
+    assert (tmp_path / "page.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.no_vm
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_manual_lists_what_an_image_holds(recipe):
+    files = [ROOT / "images" / recipe / name for name in ("packages", "requirements")]
+    held = re.findall(r"(?m)^[a-z][\w.+-]*", "".join(f.read_text() for f in files if f.exists()))
+    [row] = re.findall(rf"(?m)^\| `{recipe}` \|.*\| (.*) \|$", (ROOT / "docs/recipes.md").read_text())
+    assert sorted(re.findall(r"[\w.+-]+", row.replace("From PyPI:", "").replace(". ", " "))) == \
+        sorted(held)
+
+
+@pytest.mark.no_vm
+def test_an_unknown_recipe_is_refused_with_the_known_ones(fresh_mayfly):
+    assert_refused(fresh_mayfly("image", "build", "codng"), "codng",
+                   *(name for name in RECIPES if name != "default"))
+
+
+@pytest.mark.long
+def test_a_recipe_builds_in_microvms(fresh_mayfly, tmp_path):
+    """Its files are as an editor on Windows saves them."""
+    recipe = {"packages": "# Greetings\nhello\n", "requirements": "hello==1\n",
+              "customize": 'echo customized >"$1/opt/last"\n', "warm-imports": "json\ncsv\n"}
+    write_files(tmp_path / "mine", {name: "\ufeff" + text.replace("\n", "\r\n")
+                                    for name, text in recipe.items()})
+    files = {**indexes.apt_index(tmp_path), **indexes.python_index()}
+    files["/dists/bookworm/main/binary-all/Packages"] = files.pop("/./Packages")
+    for arch in "amd64", "arm64":
+        files[f"/dists/bookworm/main/binary-{arch}/Packages"] = b""
+    with Server(Files, files=files) as server:
+        url = f"http://localhost.test:{server.port}"
+        built = fresh_mayfly.json(
+            "image", "build", "mine", "--recipe", "./mine", "--json",
+            "--allow", f"localhost.test:{server.port}=127.0.0.1",
+            "--build-arg", f"DEBIAN_MIRROR=[trusted=yes] {url}",
+            "--build-arg", f"PIP_INDEX_URL={url}/simple",
+            "--build-arg", "PIP_TRUSTED_HOST=localhost.test", timeout=2000)
+    assert built["built"]["warm_imports"] == "json,csv"
+    script = "cat /opt/hello /opt/last; python3 -m hello; ls /mnt; grep -rl localhost.test /etc; pwd"
+    assert fresh_mayfly.output(script, "--image", "mine").split() == [
+        "installed", "customized", "installed", "/task"]
