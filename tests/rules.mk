@@ -20,7 +20,7 @@ test-all:
 		test-cluster soak
 
 test-long:
-	@tools/setup test deb browser
+	@tools/setup test deb long
 	@$(MAKE) -j$(JOBS) e2e-programs
 	@tests/run --long
 

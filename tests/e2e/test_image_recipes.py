@@ -9,7 +9,7 @@ import package_indexes as indexes
 import pytest
 
 from e2b_api import plant
-from harness import ROOT, assert_refused
+from harness import BUILD, ROOT, assert_refused
 from oci import tool
 from trees import write_files
 from upstreams import Files, Server
@@ -85,6 +85,13 @@ def test_a_recipe_goes_into_the_store(fresh_mayfly):
     import_recipe(fresh_mayfly, "default", "copy")
     script = "pwd; echo $LANG $PATH; id user; cksum /usr/bin/git; stat -c %a /usr/bin/sudo /tmp"
     assert fresh_mayfly.output(script, "--image", "copy") == fresh_mayfly.output(script)
+
+
+@pytest.mark.no_vm
+def test_every_file_of_the_default_image_reads():
+    """tar2sqfs's --no-tail-packing, for one, writes short LZ4 blocks that nothing can read."""
+    subprocess.run(["sqfs2tar", BUILD / "lib/mayfly/default.sqfs"], stdout=subprocess.DEVNULL,
+                   check=True)
 
 
 @pytest.mark.no_vm
