@@ -20,7 +20,7 @@ test-all:
 		test-cluster soak
 
 test-long:
-	@tools/setup test deb long
+	@tools/setup test deb browser containers
 	@$(MAKE) -j$(JOBS) e2e-programs
 	@tests/run --long
 
