@@ -5,11 +5,55 @@
 #include <unistd.h>
 
 #include "vmm/base/fd.h"
+#include "vmm/cli/image_build_file.h"
 #include "vmm/cli/image_report.h"
 #include "vmm/cli/run_console.h"
 #include "vmm/image/store.h"
 
+#define USAGE "NAME [options] [CONTEXT | -- COMMAND [ARG...]]"
+
 static const char *base_name;
+static struct build_file_options file_options;
+
+/* Each form has options that the other cannot use. */
+static int check_options(const struct run_options *options, bool has_command, struct error *err)
+{
+    const struct sandbox_request *request = &options->request;
+    const struct {
+        const char *name;
+        bool is_given;
+        bool needs_command;
+    } list[] = {
+        {"--from", base_name, true},
+        {"--in", options->inputs.count, true},
+        {"--out", options->outputs.count, true},
+        {"--overwrite", options->overwrite, true},
+        {"--exclude", options->exclude.count, true},
+        {"--env", options->env.count, true},
+        {"--env-file", options->env_files.count, true},
+        {"--workdir", request->workdir, true},
+        {"--user", request->user, true},
+        {"--dry-run", request->dry_run, true},
+        {"-t", request->io.terminal, true},
+        {"a context", options->operands[1], false},
+        {"--file", file_options.file, false},
+        {"--recipe", file_options.recipe, false},
+        {"--build-arg", file_options.arguments.count, false},
+        {"--target", file_options.target, false},
+        {"--progress", file_options.progress, false},
+    };
+
+    for (size_t i = 0; i < ARRAY_LEN(list); i++) {
+        if (list[i].is_given && list[i].needs_command != has_command)
+            return fail(err, ERROR_BAD_USAGE, "%s is only for a build from %s. Usage: " USAGE,
+                        list[i].name, has_command ? "a Dockerfile" : "'-- COMMAND'");
+    }
+    if (file_options.file && !options->operands[1])
+        return fail(err, ERROR_BAD_USAGE, "--file needs a context too, such as '.'");
+    if (file_options.recipe && options->operands[1])
+        return fail(err, ERROR_BAD_USAGE, "a recipe takes no context");
+    return 0;
+}
 
 static int prepare(struct run_options *options, const struct command *command, char **argv,
                    struct error *err)
@@ -18,11 +62,13 @@ static int prepare(struct run_options *options, const struct command *command, c
         return -1;
     if (options->help)
         return 0;
-    if (!options->operand || !*options->request.command)
-        return fail(err, ERROR_BAD_USAGE,
-                    "usage: mayfly image build NAME [--from IMAGE] [options] -- COMMAND [ARG...]");
-    if (image_check_name(options->operand, err) < 0)
+    if (!options->operand)
+        return fail(err, ERROR_BAD_USAGE, "usage: mayfly image build " USAGE);
+    if (check_options(options, *options->request.command, err) < 0 ||
+        image_check_name(options->operand, err) < 0)
         return -1;
+    if (!*options->request.command)
+        return 0;
     options->request.image = base_name;
     options->request.layer_name = options->operand;
     options->request.layer = image_store_scratch(err);
@@ -70,6 +116,8 @@ static int build_main(const struct command *command, char **argv, struct error *
     SCOPED_FD int layer = options.request.layer;
     if (status == 0 && options.help)
         return 0;
+    if (status == 0 && !*options.request.command)
+        return image_build_file(&options, &file_options);
     if (status == 0)
         run_console_start(&options, &result);
     /* A dry run is ok, but starts no command. */
@@ -89,22 +137,43 @@ static int build_main(const struct command *command, char **argv, struct error *
 
 const struct command image_build_action = {
     .name = "image build",
-    .summary = "run a command in a microVM, and keep the result as an image",
-    .usage = "NAME [--from IMAGE] [options] -- COMMAND [ARG...]",
+    .summary = "build an image from a Dockerfile, a recipe or a command",
+    .usage = USAGE,
     .description =
-        "Runs COMMAND in a microVM and, if it succeeds, keeps the root file system as the\n"
-        "image NAME. --env, --user and --workdir apply to COMMAND only. Exits as 'run' does.\n"
-        "--in HOST only lends HOST to COMMAND. --in HOST:GUEST keeps it in the image.\n",
-    .examples = "# Add a package to the default image\n"
+        "Builds the image NAME from the Dockerfile in the folder CONTEXT. Each RUN is in a\n"
+        "microVM, and reaches only the hosts that --allow names. It gets an hour, up to 4G of\n"
+        "memory, 32G of disk and up to 8 CPUs, in place of the defaults below. Steps are cached.\n"
+        "\n"
+        "With only NAME, builds the recipe of that name: coding, browser, data or documents.\n"
+        "\n"
+        "With COMMAND, runs it in a microVM and, if it succeeds, keeps the root file system.\n"
+        "--env, --user and --workdir apply to COMMAND only. --in HOST only lends HOST to\n"
+        "COMMAND. --in HOST:GUEST keeps it in the image.\n"
+        "\n"
+        "If a command fails, exits as 'run' does.\n",
+    .examples = "# Build the Dockerfile in this folder, with access to PyPI\n"
+                "mayfly image build app --allow pypi.org --allow files.pythonhosted.org .\n"
+                "# Add a package to the default image\n"
                 "mayfly image build tools --in jq.deb -- dpkg -i jq.deb\n",
     .options =
-        OPTIONS({"--from IMAGE", option_text, &base_name,
-                 "the image to start from (the one called default)", NULL},
+        OPTIONS({"-f, --file FILE", option_text, &file_options.file,
+                 "the Dockerfile, or - for stdin (the one in CONTEXT)", NULL},
+                {"--build-arg NAME=VALUE", option_list, &file_options.arguments,
+                 "a value for one of its ARGs; repeatable", NULL},
+                {"--target STAGE", option_text, &file_options.target,
+                 "the stage to build (the last)", NULL},
+                {"--no-cache", option_flag, &file_options.no_cache, "run every step again", NULL},
+                {"--progress STYLE", option_text, &file_options.progress,
+                 "auto, plain or tty (auto)", NULL},
+                {"--recipe RECIPE", option_text, &file_options.recipe,
+                 "a recipe's name, or the path of its folder (NAME)", NULL},
+                {"--from IMAGE", option_text, &base_name,
+                 "the image that COMMAND starts from (default)", NULL},
                 {"--max-size SIZE", option_size, &image_arguments.options.max_size,
-                 "the most that the new image may hold (64G)", NULL},
+                 "the most that a new layer may hold (64G)", NULL},
                 {"-q, --quiet", image_read_quiet, NULL, "show no progress and no summary", NULL}),
     .more_options = image_setting_options,
-    .operands_max = 1,
+    .operands_max = 2,
     .takes_command = true,
     .main = build_main,
 };

@@ -281,6 +281,14 @@ static void print_messages(const struct sandbox_result *result)
     }
 }
 
+void run_console_die_if_signalled(void)
+{
+    if (!fatal_signal)
+        return;
+    fflush(stdout);
+    die_of_signal(0);
+}
+
 int run_console_report(const struct run_options *options, const struct sandbox_result *result)
 {
     restore_terminal();
@@ -295,9 +303,6 @@ int run_console_report(const struct run_options *options, const struct sandbox_r
     } else if (!fatal_signal) {
         print_messages(result);
     }
-    if (fatal_signal) {
-        fflush(stdout);
-        die_of_signal(0);
-    }
+    run_console_die_if_signalled();
     return sandbox_result_exit_status(result);
 }

@@ -20,6 +20,8 @@ void run_console_within(const struct run_options *options, struct sandbox_result
 
 /* Prints the result, as JSON or as messages for what went wrong, and returns the exit status. */
 int run_console_report(const struct run_options *options, const struct sandbox_result *result);
+/* The last part of that, for a command with a report of its own. */
+void run_console_die_if_signalled(void);
 /* Lists on stderr the paths that the copies skipped. run_console_report() includes this. */
 void run_console_print_skipped(const struct run_options *options,
                                const struct sandbox_result *result);

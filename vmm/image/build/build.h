@@ -48,8 +48,6 @@ struct build_hooks {
     /* Opens one of the owner's private images, which needs no entry in the policy's "images".
      * Returns 1 if it did, and 0 to look `name` up as usual. */
     int (*open_private)(void *context, const char *name, struct image *image, struct error *err);
-    /* Called with the size of each new layer. A failure ends the build. */
-    int (*charge)(void *context, uint64_t size, struct error *err);
     void *context;
 };
 
@@ -63,7 +61,8 @@ struct build_request {
     const struct dockerfile *steps; /* if set, no file is read */
     const char *context;            /* a folder of the host, which a policy must grant; or NULL */
     const char *file;               /* "-" for stdin; by default it is found in the context */
-    bool is_shipped;                /* those two come with mayfly, and need no grant */
+    bool context_is_shipped;        /* it comes with mayfly, and needs no grant */
+    bool file_is_shipped;
 
     const char *const *arguments; /* NAME=VALUE, for ARG; ends with NULL */
     const char *target;           /* a stage's name; by default the last */
@@ -78,9 +77,10 @@ struct build_request {
 
 /* Start from BUILD_RESULT_INIT. */
 struct build_result {
-    struct image image; /* open after a success */
-    json_object *steps; /* [{stage, line, instruction, outcome, duration_ms, sandbox}] */
-    /* The sandbox that ended the build, if one did; otherwise its id is empty. */
+    struct image image;  /* open after a success */
+    json_object *record; /* as it was stored, unless it `is_unnamed` */
+    json_object *steps;  /* [{stage, line, instruction, outcome, duration_ms, sandbox}] */
+    /* The sandbox or the denial that ended the build, if one did; otherwise its id is empty. */
     struct sandbox_result failed;
 };
 #define BUILD_RESULT_INIT ((struct build_result){.image = IMAGE_NONE})
