@@ -75,14 +75,6 @@ json_object *sandbox_spec(const struct sandbox *sandbox)
     return sandbox->spec;
 }
 
-json_object *sandbox_wanted_vm(const struct sandbox *sandbox, int *root)
-{
-    *root = sandbox->image.root;
-    return sandbox->request.cold || sandbox->request.session.origin
-               ? NULL
-               : spec_part(sandbox->spec, "vm");
-}
-
 void sandbox_await_answer(const struct sandbox *sandbox)
 {
     admit_await_answer(sandbox);

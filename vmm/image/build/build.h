@@ -8,6 +8,7 @@
 
 #include "vmm/image/build/dockerfile.h"
 #include "vmm/image/import.h"
+#include "vmm/sandbox/request.h"
 #include "vmm/sandbox/result.h"
 
 /* What a RUN gets unless its request or its policy says less. */
