@@ -81,7 +81,9 @@ def test_an_image_can_be_built_on_itself(mayfly):
         assert done.stdout.startswith("building\nbase  sha256:")
     script = "cat changed; echo $A; dd if=lastlog bs=1M skip=100000 status=none"
     assert mayfly.output(script, "--image", "base") == "1more\nmore\n1\nend\n"
-    assert len(list((mayfly.home / "images/blobs").iterdir())) == 1
+    record = oci.stored(mayfly, "list")[1]
+    assert set((mayfly.home / "images/blobs").iterdir()) == {
+        oci.blob_of(mayfly, record), *oci.layers_of(mayfly, record)}
 
 
 @pytest.mark.once

@@ -68,7 +68,7 @@ static void add_packed(struct copy *copy, const char *name, const char *key, con
 
 static bool is_file_name(const char *name)
 {
-    return !strchr(name, '/') && tree_path_is_plain(name, strlen(name));
+    return *name && !strchr(name, '/') && tree_path_is_plain(name, strlen(name));
 }
 
 static int add_from_context(struct copy *copy, const char *source, bool unpacks, struct error *err)
