@@ -226,7 +226,7 @@ static int pull(struct builder *builder, struct base_image *base, struct error *
 {
     const struct build_request *request = builder->request;
     const struct pull_settings settings = {request->image.show_progress, request->sandbox.cancel,
-                                           request->sandbox.pull_queue};
+                                           request->sandbox.pull_queue, request->image.fetch};
 
     if (base->needs_pull && (audit_sync(&builder->audit.log, err) < 0 ||
                              image_open_or_pull(&base->image, base->full_name, &settings, err) < 0))
