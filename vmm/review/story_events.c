@@ -225,7 +225,7 @@ static const struct {
     {"start", "A new virtual machine started", NULL,
      MEMBERS(ROW("command", "runs", add_command), ROW("image", "image", NULL),
              ROW("image_digest", "", NULL), ROW("engine", "engine", NULL),
-             ROW("volumes", "volumes", add_list), ROW("by", "resumed by", add_person))},
+             ROW("volumes", "volumes", add_list), ROW("by", "who", add_person))},
     {"teardown", "The virtual machine was destroyed", NULL, NULL},
     {"command", "A command was started", NULL,
      MEMBERS(ROW("process", "number", NULL), ROW("by", "who", add_person), COMMAND)},
