@@ -196,17 +196,23 @@ def test_the_caller_never_reads_a_failed_tools_stderr(vmless_mayfly):
         pending = server.post("/v1/tools/t", {"input": 3}, headers={"Prefer": "respond-async"})
         result = server.outcome(pending)
         assert result.json["exit_code"] == 3
-        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call",
-                "params": {"name": "t", "arguments": {}}}
-        over_mcp = server.post("/mcp", call,
-                               headers={"Accept": "application/json, text/event-stream"})
-        for reply in (result, over_mcp, server.get(f"/v1/runs/{result.json['id']}/logs"),
-                      server.get("/v1/runs")):
-            assert b"xTraceback" not in reply.body
+        for reply in result, server.get(f"/v1/runs/{result.json['id']}/logs"):
+            assert reply.status == 200 and b"xTraceback" not in reply.body
         assert "xTraceback" not in server.log_file.read_text()
         own = audit_records(server, server.key, event="result")
         assert own and "xTraceback" not in json.dumps(own)
         assert "xTraceback" in json.dumps(audit_records(server, server.admin))
+
+    governed = Governed(vmless_mayfly, tools={"t": tool(NOISY)})
+    mcp = governed.popen("mcp", "--task", "mcp", stdin=subprocess.PIPE)
+    for method, params in [("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}}),
+                           ("tools/call", {"name": "t", "arguments": {}})]:
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        print(json.dumps(request), file=mcp.stdin, flush=True)
+        answer = mcp.stdout.readline()
+    assert json.loads(answer)["result"]["isError"]
+    assert "xTraceback" not in answer + "".join(mcp.communicate(timeout=PATIENCE))
+    assert "xTraceback" in governed.events("result")[-1]["stderr"]["tail"]
 
 
 @pytest.mark.no_vm

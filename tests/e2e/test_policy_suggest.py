@@ -389,3 +389,23 @@ def test_hosts_secrets_and_volumes_with_no_policy(fresh_mayfly, tmp_path, hosts)
     assert_denied(governed.run("--volume", "cache:/c", "sh"), "volumes.read_only")
     assert_denied(governed.run("--volume", "other:/o:ro", "sh"), "volumes.allow")
     assert_denied(governed.run("--secret", "TOKEN@a.unused.test", "sh"), "egress")
+
+
+@pytest.mark.once
+@pytest.mark.long
+def test_a_dockerfiles_build(fresh_mayfly, tmp_path):
+    governed = Governed(fresh_mayfly)
+    governed.env.update(NO_POLICY)
+    (tmp_path / "inbox/Dockerfile").write_text("FROM default\nRUN echo 1 >/one\n")
+
+    def build(*options):
+        return governed("image", "build", "app", "--task", governed.task, "--no-cache", *options,
+                        "inbox")
+
+    assert build().returncode == 0
+    policy, _ = suggested(governed)
+    assert policy["build"] and (policy["images"], policy["commands"]) == (["default"], ["/bin/sh"])
+    narrow(governed)
+    assert build().returncode == 0
+    (tmp_path / "Dockerfile").write_text("FROM default\n")
+    assert '"inputs"' in build("-f", "Dockerfile").stderr

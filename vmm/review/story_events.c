@@ -252,6 +252,10 @@ static const struct {
     {"volume", "An action on a volume", "action",
      MEMBERS(ROW("caller", "who", add_person), ROW("name", "volume", NULL), ROW("path", "path", NULL),
              ROW("error", "refused", NULL))},
+    {"build", "The build ended", "status",
+     MEMBERS(ROW("name", "image", NULL), ROW("digest", "", NULL), ROW("error", "error", NULL),
+             ROW("steps", "steps", NULL), ROW("cached", "from the cache", NULL),
+             ROW("dockerfile_sha256", "its Dockerfile", NULL))},
     {"task_forgotten", "The task's history was cleared, which lifted its rules", NULL,
      MEMBERS(ROW("caller", "who", add_person), ROW("key_name", "of the key", NULL))},
 };

@@ -174,7 +174,7 @@ static bool follow_call(struct reader *reader, struct task_call *call, json_obje
                          (!strcmp(name, "approval") && !record_is(record, "answer", "allowed")));
     call->has_started |= !strcmp(name, "start");
     call->has_result |= !strcmp(name, "result");
-    if (!strcmp(name, "teardown"))
+    if (!strcmp(name, "teardown") || !strcmp(name, "build"))
         return false;
     return call->has_started || (call->request && !call->has_result);
 }

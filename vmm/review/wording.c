@@ -56,7 +56,8 @@ char *wording_of_call(const struct task_call *call)
         return text_copy("mayfly's helper for a volume");
     if (program)
         return text_format("the command %.80s", program);
-    return text_copy(json_get_flag(request, "build") ? "a step of a build" : "the image's command");
+    return text_copy(json_get_flag(request, "build") ? "the build of an image"
+                                                     : "the image's command");
 }
 
 char *wording_of_egress(json_object *record)
