@@ -5,6 +5,7 @@
 #include "vmm/cli/command.h"
 #include "vmm/cli/image_build.h"
 #include "vmm/cli/image_report.h"
+#include "vmm/image/build/cache_mounts.h"
 #include "vmm/image/export.h"
 #include "vmm/image/meter.h"
 #include "vmm/image/private.h"
@@ -74,7 +75,7 @@ static int prune_images(char **operands, struct error *err)
     struct image_pruned pruned;
 
     (void)operands;
-    if (image_store_prune(&pruned, err) < 0)
+    if (image_store_prune(&pruned, err) < 0 || build_cache_mounts_prune(&pruned.bytes, err) < 0)
         return -1;
     if (image_arguments.json) {
         SCOPED_JSON json_object *report = json_new_object();
@@ -171,8 +172,8 @@ static const struct command prune_action = {
     .name = "image prune",
     .summary = "free the build cache and unused layers",
     .description =
-        "Empties the build cache, and frees the layers that no image uses. Images, sandboxes,\n"
-        "snapshots, and builds and pulls that are under way, are not affected.\n",
+        "Empties the build cache and cache mounts, and frees the layers that no image uses.\n"
+        "Images, sandboxes, snapshots, and builds and pulls that are under way, carry on.\n",
     .examples = "# Free what earlier builds left\n"
                 "mayfly image prune\n",
     .options = OPTIONS(JSON_OPTION, QUIET_OPTION),

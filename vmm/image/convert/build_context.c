@@ -34,7 +34,7 @@ static int refuse(const char *found, struct error *err)
 {
     return fail(err, ERROR_BAD_IMAGE,
                 "it has %.100s and no /bin/sh, so it is a Dockerfile's build context, not a root "
-                "file system: build it with 'mayfly image build NAME -f Dockerfile CONTEXT'. If it "
+                "file system: build it with 'mayfly image build NAME FOLDER'. If it "
                 "is a root "
                 "file system, leave that file out",
                 found);

@@ -8,6 +8,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
 #include "vmm/image/convert/build_context.h"
+#include "vmm/image/convert/copy.h"
 #include "vmm/image/convert/export.h"
 #include "vmm/image/convert/manifest.h"
 #include "vmm/image/convert/platform.h"
@@ -82,7 +83,7 @@ static int from_step(struct converter *converter, struct error *err)
     if (converter_load_parent(converter, true, err) < 0)
         return -1;
     if (copy)
-        return fail(err, ERROR_NOT_SUPPORTED, "this converter cannot copy files");
+        return copy_apply(converter, copy, err);
     if (!json_get_flag(converter->request, "has_input"))
         return 0;
     const off_t size = lseek(CONVERTER_INPUT, 0, SEEK_END);
