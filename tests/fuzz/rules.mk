@@ -61,6 +61,8 @@ $(eval $(call fuzz_target,patch,10000,vmm/protocol/ignore.c \
 	$(patsubst %,vmm/patch/%.c,baseline baseline_file git_index git_names line_diff patch)))
 $(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec content layer layer_tar \
 	node rootfs spool squash* stack stream supervisor tar),-larchive -lsquashfs -lzstd -llzma -lbz2))
+$(eval $(call fuzz_target,dockerfile,20000,$(FUZZ_JSON) $(patsubst %,vmm/image/build/%.c,dockerfile \
+	dockerfile_parse dockerignore expand file_mode flags stage_settings)))
 $(eval $(call fuzz_target,document,10000,$(FUZZ_JSON)))
 $(eval $(call fuzz_target,schema,10000,$(FUZZ_JSON) vmm/policy/schema/*.c))
 $(eval $(call fuzz_target,policy,3000,$(FUZZ_JSON) vmm/base/units.c vmm/base/pathname.c \

@@ -53,4 +53,3 @@ json_object *sandbox_spec(const struct sandbox *sandbox);
 /* At SANDBOX_ADMITTED: the spec's "vm" and its image, both borrowed, for a pool to match.
  * NULL if it cannot use a pooled VM. */
 json_object *sandbox_poolable_vm(const struct sandbox *sandbox, const struct image **image);
-json_object *sandbox_wanted_vm(const struct sandbox *sandbox, int *root);
