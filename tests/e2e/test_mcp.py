@@ -1,15 +1,12 @@
 """mayfly mcp, through the official client."""
 
-import contextlib
-import itertools
 import json
-import subprocess
 
 import pytest
-from harness import BUILD, PATIENCE, ROOT, Mayfly, wait_until
+from harness import Mayfly, wait_until
+from mcp_clients import assert_error, connect, text
 from policies import Governed, tool
 
-CLIENTS = ROOT / "tests/clients"
 NUMBER = {"type": "object", "required": ["n"], "additionalProperties": False,
           "properties": {"n": {"type": "integer"}, "anything": True}}
 TREE = {"$id": "https://tools.example/tree", "type": "array",
@@ -30,55 +27,6 @@ POLICY = {
 }
 
 
-class Client:
-    def __init__(self, process):
-        self.process = process
-        self.keys = itertools.count()
-        self.heard = []
-
-    def _write(self, message):
-        print(json.dumps(message), file=self.process.stdin, flush=True)
-
-    def send(self, method, **params):
-        key = next(self.keys)
-        self._write({"key": key, "method": method, "params": params})
-        return key
-
-    def abort(self, key):
-        self._write({"abort": key})
-
-    def hear(self, matches):
-        while not (found := [message for message in self.heard if matches(message)]):
-            self.heard.append(json.loads(self.process.stdout.readline()))
-        return found[0]
-
-    def answer(self, key):
-        message = self.hear(lambda each: each["key"] == key and "progress" not in each)
-        return message.get("result", message)
-
-    def progress(self, key, words):
-        def matches(each):
-            assert each["key"] != key or "progress" in each, each
-            return each["key"] == key and words in each["progress"]["message"]
-        return self.hear(matches)["progress"]["message"]
-
-    def start(self, name, **arguments):
-        return self.send("call", name=name, arguments=arguments)
-
-    def call(self, name, **arguments):
-        return self.answer(self.start(name, **arguments))
-
-
-@contextlib.contextmanager
-def connect(governed, *args):
-    node = Mayfly(governed.mayfly.home, governed.folder, CLIENTS / "node")
-    with node.popen(CLIENTS / "mcp.mjs", BUILD / "mayfly", "mcp", *args, env=governed.env,
-                    stdin=subprocess.PIPE, stderr=None) as process:
-        yield Client(process)
-        process.stdin.close()
-        assert process.wait(PATIENCE) == 0
-
-
 @pytest.fixture(scope="module")
 def governed(shared_home, tmp_path_factory):
     return Governed(Mayfly(shared_home, tmp_path_factory.mktemp("mcp")), **POLICY)
@@ -93,16 +41,6 @@ def client(governed):
         yield connected
 
 
-def text(result):
-    return "\n".join(block["text"] for block in result["content"])
-
-
-def assert_error(result, *words):
-    assert result["isError"], result
-    for word in words:
-        assert word in text(result)
-
-
 pytestmark = pytest.mark.once
 
 
@@ -112,8 +50,9 @@ def test_the_list_has_the_policys_schemas(client):
     assert client.answer(client.send("ping")) == {}
     assert list(client.tools) == [*POLICY["tools"], "run_code", "run_command"]
     shown = {**NUMBER, "properties": {**NUMBER["properties"], "anything": {}}}
-    assert client.tools["echo"] == {"name": "echo", "description": "Say it back",
-                                    "inputSchema": shown, "outputSchema": shown}
+    assert client.tools["echo"] == {
+        "name": "echo", "inputSchema": shown, "outputSchema": shown, "description":
+        "Say it back\n\nIt has no network. Limits: time 1m, memory 512M, disk 1G, CPUs 1."}
     envelope = client.tools["tree"]["inputSchema"]
     assert list(envelope["properties"]) == ["input", "files", "save"]
     assert envelope["required"] == ["input"] and envelope["$defs"] == TREE["$defs"]
@@ -182,7 +121,8 @@ def test_calls_run_side_by_side_and_can_be_cancelled(client, governed):
     result = client.answer(printer)
     assert result["isError"] and result["structuredContent"] == {
         "ok": False, "status": "exited", "exit_code": 3, "stdout": "é",
-        "stderr": "y\n" * 32768, "stderr_truncated": True}
+        "stderr": "y\n" * 16384 + "\n[... 4464 bytes left out ...]\n" + "y\n" * 16384,
+        "stderr_truncated": True}
     result = client.answer(liar)
     assert_error(result, "invalid_output")
     assert "obey" not in json.dumps(result) and "structuredContent" not in result
@@ -217,8 +157,10 @@ def test_progress_goes_on_while_nobody_answers(client):
 
 
 @pytest.mark.long
-def test_python_and_a_result_too_large_for_the_client(governed):
+def test_python_and_output_too_large_for_the_client(governed):
     with connect(governed, "--max-output", "16M") as client:
         result = client.call("run_code", language="python", code="print(6 * 7)")
         assert result["structuredContent"]["stdout"] == "42\n"
-        assert_error(client.call("run_code", language="sh", code="yes | head -c 6M"), "over 9M")
+        result = client.call("run_code", language="sh", code="yes | head -c 6M; echo end")
+        shown = result["structuredContent"]["stdout"]
+        assert shown.endswith("y\nend\n") and 64 << 10 < len(shown) < 65 << 10

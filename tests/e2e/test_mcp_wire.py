@@ -168,5 +168,5 @@ def test_usage(mayfly):
     assert_refused(mayfly("mcp", "--max-running", "0"), "from 1 to 64")
     tools_only = Governed(mayfly, tools={"run_command": tool("true")})
     _, listed = exchange(tools_only, hello(), request(1, "tools/list"))
-    assert listed["result"]["tools"] == [
-        {"name": "run_command", "description": "run_command", "inputSchema": {"type": "object"}}]
+    [only] = listed["result"]["tools"]
+    assert (only["name"], only["inputSchema"]["properties"]) == ("run_command", {})

@@ -10,18 +10,6 @@
 /* From this version on, an id that is not known is left out instead of being null. */
 #define VERSION_WITHOUT_NULL_ID "2025-11-25"
 
-static void send_line(struct mcp_client *client, json_object *message)
-{
-    size_t size;
-    const char *text = json_format(message, false, &size);
-    struct error err;
-
-    if (output_stream_put(&client->out, text, size, &err) < 0 ||
-        output_stream_put(&client->out, "\n", 1, &err) < 0)
-        client->failure = err;
-    json_release(&message);
-}
-
 static json_object *new_message(void)
 {
     json_object *message = json_new_object();
@@ -41,10 +29,10 @@ static void respond(struct mcp_client *client, const struct sender *sender, cons
     if (sender->batch)
         json_append(sender->batch->answers, message);
     else
-        send_line(client, message);
+        client->send(client, message);
 }
 
-json_object *client_server_info(void)
+json_object *mcp_server_info(void)
 {
     json_object *info = json_new_object();
 
@@ -53,29 +41,29 @@ json_object *client_server_info(void)
     return info;
 }
 
-void client_notify(struct mcp_client *client, const char *method, json_object *params)
+void mcp_client_notify(struct mcp_client *client, const char *method, json_object *params)
 {
     json_object *message = new_message();
 
     json_set_text(message, "method", method);
     json_set(message, "params", params);
-    send_line(client, message);
+    client->send(client, message);
 }
 
-void client_answer(struct mcp_client *client, const struct sender *sender, json_object *result)
+void mcp_client_answer(struct mcp_client *client, const struct sender *sender, json_object *result)
 {
     if (sender->is_stateless) {
         json_set_text(result, "resultType", "complete");
         if (!json_get(result, "_meta", json_type_object))
             json_set(result, "_meta", json_new_object());
         json_set(json_get(result, "_meta", json_type_object), "io.modelcontextprotocol/serverInfo",
-                 client_server_info());
+                 mcp_server_info());
     }
     respond(client, sender, "result", result);
 }
 
-void client_refuse(struct mcp_client *client, const struct sender *sender, enum rpc_code code,
-                   json_object *data, const char *format, ...)
+void mcp_client_refuse(struct mcp_client *client, const struct sender *sender, enum rpc_code code,
+                       json_object *data, const char *format, ...)
 {
     json_object *error = json_new_object();
     char message[ERROR_MESSAGE_MAX];
@@ -92,12 +80,12 @@ void client_refuse(struct mcp_client *client, const struct sender *sender, enum 
     respond(client, sender, "error", error);
 }
 
-void client_release_batch(struct mcp_client *client, struct batch *batch)
+void mcp_client_release_batch(struct mcp_client *client, struct batch *batch)
 {
     if (!batch || --batch->holders > 0)
         return;
     if (json_object_array_length(batch->answers) > 0)
-        send_line(client, TAKE(batch->answers));
+        client->send(client, TAKE(batch->answers));
     json_release(&batch->answers);
     free(batch);
 }

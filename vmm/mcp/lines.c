@@ -6,12 +6,6 @@
 
 #define ID_KEY "\"id\":"
 
-bool mcp_is_id(json_object *value)
-{
-    return (json_object_is_type(value, json_type_int) || json_text(value)) &&
-           strlen(json_object_get_string(value)) <= MCP_ID_MAX;
-}
-
 static void end_member(struct id_finder *finder)
 {
     if (finder->size < sizeof(finder->member)) {
@@ -51,7 +45,7 @@ size_t mcp_line_add(struct mcp_line *line, const char *data, size_t size)
 
     for (size_t i = 0; i < length; i++)
         scan_byte(&line->finder, data[i]);
-    line->too_long |= line->text.size + length > MCP_LINE_MAX;
+    line->too_long |= line->text.size + length > MCP_MESSAGE_MAX;
     if (line->too_long)
         buffer_free(&line->text);
     else

@@ -2,11 +2,7 @@
 #pragma once
 
 #include "vmm/base/buffer.h"
-#include "vmm/base/json.h"
-
-/* A tool's largest input, and room for what surrounds it. */
-#define MCP_LINE_MAX (17 * MIB)
-#define MCP_ID_MAX 256 /* bytes of a request's id or progress token */
+#include "vmm/mcp/client.h"
 
 /* Finds the "id" in a message that may never parse, so that the error can name the request. */
 struct id_finder {
@@ -31,6 +27,3 @@ size_t mcp_line_add(struct mcp_line *line, const char *data, size_t size);
 /* The "id" of a line that could not be parsed, for the caller to release; or NULL. */
 json_object *mcp_line_id(const struct mcp_line *line);
 void mcp_line_clear(struct mcp_line *line);
-
-/* Whether a value can be an id or a progress token: an integer, or a string of bounded size. */
-bool mcp_is_id(json_object *value);

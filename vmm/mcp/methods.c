@@ -3,17 +3,17 @@
 
 #include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
-#include "vmm/mcp/catalog.h"
 #include "vmm/mcp/client.h"
-#include "vmm/mcp/outcome.h"
+#include "vmm/mcp/content.h"
+#include "vmm/mcp/listing.h"
 
-#define META_PREFIX "io.modelcontextprotocol/"
+#define META_CAPABILITIES "io.modelcontextprotocol/clientCapabilities"
 #define VERSION_WITH_BATCHES "2025-03-26"
 #define TOOL_NAME_MAX 128
 
-/* The first has no handshake: each request names it. The rest are agreed by "initialize". */
-static const char *const versions[] = {"2026-07-28",         "2025-11-25", "2025-06-18",
-                                       VERSION_WITH_BATCHES, "2024-11-05", NULL};
+/* All but the first are agreed by "initialize". */
+static const char *const versions[] = {MCP_VERSION_STATELESS, "2025-11-25", "2025-06-18",
+                                       VERSION_WITH_BATCHES,  "2024-11-05", NULL};
 
 struct request {
     struct mcp_client *client;
@@ -22,7 +22,34 @@ struct request {
 };
 
 #define refuse(request, code, ...)                                                                 \
-    client_refuse((request)->client, &(request)->sender, code, NULL, __VA_ARGS__)
+    mcp_client_refuse((request)->client, &(request)->sender, code, NULL, __VA_ARGS__)
+
+bool mcp_is_id(json_object *value)
+{
+    return (json_object_is_type(value, json_type_int) || json_text(value)) &&
+           strlen(json_object_get_string(value)) <= MCP_ID_MAX;
+}
+
+const char *mcp_handshake_version(const char *version)
+{
+    const char *const *known = versions + 1;
+
+    while (*known && strcmp(*known, version) != 0)
+        known++;
+    return *known;
+}
+
+void mcp_client_refuse_version(struct mcp_client *client, const struct sender *sender,
+                               const char *version)
+{
+    json_object *data = json_new_object();
+
+    json_set(data, "supported", json_new_text_array(versions));
+    json_set_text(data, "requested", version);
+    mcp_client_refuse(client, sender, RPC_UNSUPPORTED_VERSION, data,
+                      "Unsupported protocol version: without \"initialize\", a request can name "
+                      "only " MCP_VERSION_STATELESS);
+}
 
 static json_object *new_capabilities_result(void)
 {
@@ -32,7 +59,7 @@ static json_object *new_capabilities_result(void)
     json_set(capabilities, "tools", json_new_object());
     json_set(result, "capabilities", capabilities);
     json_set_text(result, "instructions",
-                  "Each call runs in a new virtual machine, under the operator's policy. A denial "
+                  "These tools run in virtual machines, under the operator's policy. A denial "
                   "names its rule, and repeating the call does not change it.");
     return result;
 }
@@ -45,7 +72,7 @@ static void answer_cacheable(struct request *request, json_object *result)
         json_set_int(result, "ttlMs", 0);
         json_set_text(result, "cacheScope", "private");
     }
-    client_answer(request->client, &request->sender, result);
+    mcp_client_answer(request->client, &request->sender, result);
 }
 
 static void initialize(struct request *request)
@@ -59,15 +86,11 @@ static void initialize(struct request *request)
                                : "initialize needs a \"protocolVersion\"");
         return;
     }
-    client->version = versions[1];
-    for (const char *const *version = versions + 1; *version; version++) {
-        if (!strcmp(*version, wanted))
-            client->version = *version;
-    }
+    client->version = mcp_handshake_version(wanted) ?: versions[1];
     json_object *result = new_capabilities_result();
     json_set_text(result, "protocolVersion", client->version);
-    json_set(result, "serverInfo", client_server_info());
-    client_answer(client, &request->sender, result);
+    json_set(result, "serverInfo", mcp_server_info());
+    mcp_client_answer(client, &request->sender, result);
 }
 
 static void discover(struct request *request)
@@ -80,7 +103,7 @@ static void discover(struct request *request)
 
 static void ping(struct request *request)
 {
-    client_answer(request->client, &request->sender, json_new_object());
+    mcp_client_answer(request->client, &request->sender, json_new_object());
 }
 
 static void list_tools(struct request *request)
@@ -90,22 +113,12 @@ static void list_tools(struct request *request)
         return;
     }
     json_object *result = json_new_object();
-    json_set(result, "tools", json_object_get(request->client->catalog));
+    json_set(result, "tools", mcp_listing(request->client->settings));
     answer_cacheable(request, result);
-}
-
-static struct pending *find_call(const struct mcp_client *client, json_object *id)
-{
-    struct pending *pending = client->calls;
-
-    while (pending && (pending->cancelled || !json_object_equal(pending->sender.id, id)))
-        pending = pending->next;
-    return pending;
 }
 
 static int queue_call(struct request *request, const char *name, struct error *err)
 {
-    const struct sandbox_request *common = request->client->settings->common;
     json_object *meta = json_get(request->params, "_meta", json_type_object);
     json_object *token = json_object_object_get(meta, "progressToken");
     struct pending **end = &request->client->calls;
@@ -119,8 +132,8 @@ static int queue_call(struct request *request, const char *name, struct error *e
     /* json-c's reference counts are not atomic, so the call's thread must be the only holder. */
     json_object *arguments = json_object_get(json_object_object_get(request->params, "arguments"));
     json_object_object_del(request->params, "arguments");
-    if (mcp_call_init(&pending->call, common, name, arguments ? arguments : json_new_object(),
-                      err) < 0) {
+    if (mcp_call_init(&pending->call, request->client->settings, request->client->changed, name,
+                      arguments ? arguments : json_new_object(), err) < 0) {
         mcp_call_free(&pending->call);
         return -1;
     }
@@ -128,8 +141,10 @@ static int queue_call(struct request *request, const char *name, struct error *e
     json_object_get(pending->sender.id);
     if (pending->sender.batch)
         pending->sender.batch->holders++;
-    pending->is_unknown = mcp_catalog_kind(common->policy, name) == MCP_UNKNOWN;
-    pending->progress_token = mcp_is_id(token) ? json_object_get(token) : NULL;
+    /* The tools after the shell are quick. Over HTTP, progress would also make their answers
+     * events, and the Python client takes no event as large as a picture. */
+    if (mcp_is_id(token) && pending->call.target.kind <= MCP_SHELL)
+        pending->progress_token = json_object_get(token);
     *end = TAKE(pending);
     return 0;
 }
@@ -145,7 +160,7 @@ static void call_tool(struct request *request)
     else if (arguments && !json_object_is_type(arguments, json_type_object))
         refuse(request, RPC_INVALID_PARAMS, "\"arguments\" must be an object");
     else if (queue_call(request, name, &err) < 0)
-        client_answer(request->client, &request->sender, mcp_outcome_of_error(&err));
+        mcp_client_answer(request->client, &request->sender, mcp_outcome_of_error(&err));
 }
 
 static const struct method {
@@ -167,23 +182,19 @@ static const struct method {
 static bool read_version(struct request *request)
 {
     json_object *meta = json_get(request->params, "_meta", json_type_object);
-    const char *version = json_get_text(meta, META_PREFIX "protocolVersion");
+    const char *version = json_get_text(meta, MCP_META_VERSION);
 
     request->sender.is_stateless = version != NULL;
-    if (!version && json_object_object_get(meta, META_PREFIX "protocolVersion")) {
+    if (!version && json_object_object_get(meta, MCP_META_VERSION)) {
         refuse(request, RPC_INVALID_PARAMS, "the version in _meta must be a string with no NUL");
         return false;
     }
     if (version && strcmp(version, versions[0]) != 0) {
-        json_object *data = json_new_object();
-        json_set(data, "supported", json_new_text_array(versions));
-        json_set_text(data, "requested", version);
-        client_refuse(request->client, &request->sender, RPC_UNSUPPORTED_VERSION, data,
-                      "Unsupported protocol version: a request can name only %s", versions[0]);
+        mcp_client_refuse_version(request->client, &request->sender, version);
         return false;
     }
-    if (version && !json_get(meta, META_PREFIX "clientCapabilities", json_type_object)) {
-        refuse(request, RPC_INVALID_PARAMS, "_meta lacks \"" META_PREFIX "clientCapabilities\"");
+    if (version && !json_get(meta, META_CAPABILITIES, json_type_object)) {
+        refuse(request, RPC_INVALID_PARAMS, "_meta lacks \"" META_CAPABILITIES "\"");
         return false;
     }
     return true;
@@ -202,8 +213,7 @@ static void serve(struct request *request, const char *name)
                                      : method->before_handshake)
         method->serve(request);
     else if (method->name && !request->sender.is_stateless)
-        refuse(request, RPC_INVALID_PARAMS,
-               "%s needs %s\"" META_PREFIX "protocolVersion\" in _meta", name,
+        refuse(request, RPC_INVALID_PARAMS, "%s needs %s\"" MCP_META_VERSION "\" in _meta", name,
                method->after_handshake ? "\"initialize\" first, or " : "");
     else
         refuse(request, RPC_METHOD_NOT_FOUND, "there is no method '%.100s'", name);
@@ -213,12 +223,15 @@ static void serve(struct request *request, const char *name)
 static void handle_notification(struct request *request, const char *method)
 {
     json_object *id = json_object_object_get(request->params, "requestId");
-    struct pending *pending = find_call(request->client, id);
+    struct mcp_client *client = request->client;
+    struct pending *pending = mcp_client_find(client, id);
 
-    if (strcmp(method, "notifications/cancelled") != 0 || !pending)
+    if (strcmp(method, "notifications/cancelled") != 0 || !mcp_is_id(id))
         return;
-    pending->cancelled = true;
-    mcp_call_cancel(&pending->call);
+    if (pending)
+        mcp_client_cancel(client, pending);
+    else if (client->cancel_elsewhere)
+        client->cancel_elsewhere(client, id);
 }
 
 static void receive_message(struct mcp_client *client, json_object *message, struct batch *batch)
@@ -244,7 +257,7 @@ static void receive_message(struct mcp_client *client, json_object *message, str
     else if (!request.sender.id)
         refuse(&request, RPC_INVALID_REQUEST, "an id is an integer, or a string of up to %d bytes",
                MCP_ID_MAX);
-    else if (find_call(client, id))
+    else if (mcp_client_find(client, id))
         refuse(&request, RPC_INVALID_REQUEST, "a call with this id is under way");
     else if (!request.params && json_object_object_get(message, "params"))
         refuse(&request, RPC_INVALID_PARAMS, "\"params\" must be an object");
@@ -258,36 +271,21 @@ static void receive_batch(struct mcp_client *client, json_object *messages)
 
     if (!client->version || strcmp(client->version, VERSION_WITH_BATCHES) != 0 || count == 0 ||
         count > MCP_CALLS_MAX) {
-        client_refuse(client, &(struct sender){0}, RPC_INVALID_REQUEST, NULL,
-                      "only version " VERSION_WITH_BATCHES " has batches, of 1 to %d messages",
-                      MCP_CALLS_MAX);
+        mcp_client_refuse(client, &(struct sender){0}, RPC_INVALID_REQUEST, NULL,
+                          "only version " VERSION_WITH_BATCHES " has batches, of 1 to %d messages",
+                          MCP_CALLS_MAX);
         return;
     }
     struct batch *batch = memory_new(1, sizeof(*batch));
     *batch = (struct batch){json_new_array(), .holders = 1};
     for (size_t i = 0; i < count; i++)
         receive_message(client, json_object_array_get_idx(messages, i), batch);
-    client_release_batch(client, batch);
+    mcp_client_release_batch(client, batch);
 }
 
-void client_receive(struct mcp_client *client, const struct mcp_line *line)
+void mcp_client_receive(struct mcp_client *client, json_object *message)
 {
-    const struct buffer *text = &line->text;
-    SCOPED_JSON json_object *id = mcp_line_id(line);
-    SCOPED_JSON json_object *message = NULL;
-    const struct sender sender = {.id = id};
-    struct error err;
-
-    if (line->too_long)
-        client_refuse(client, &sender, RPC_INVALID_REQUEST, NULL,
-                      "the message is over %s: pass large data as a file",
-                      units_format_size(MCP_LINE_MAX).text);
-    else if (text->size == 0 || strspn(text->data, " \t\r") == text->size)
-        return;
-    else if (document_parse_utf8(text->data, text->size, &message, &err) < 0)
-        client_refuse(client, &sender, RPC_PARSE_ERROR, NULL, "the message is not valid JSON: %s",
-                      err.message);
-    else if (json_object_is_type(message, json_type_array))
+    if (json_object_is_type(message, json_type_array))
         receive_batch(client, message);
     else
         receive_message(client, message, NULL);

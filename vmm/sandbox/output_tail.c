@@ -8,6 +8,9 @@ void output_tail_add(struct output_tail *tail, size_t stream, const char *data, 
     HOLD(&tail->mutex);
     struct fifo *kept = &tail->streams[stream];
 
+    if (tail->copy)
+        output_tail_add(tail->copy, stream, data, size);
+    tail->sizes[stream] += size;
     fifo_append(kept, data, size);
     if (fifo_size(kept) <= OUTPUT_TAIL_MAX)
         return;

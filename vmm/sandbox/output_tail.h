@@ -12,8 +12,10 @@
 /* All zeros is an empty one. */
 struct output_tail {
     pthread_mutex_t mutex;
-    struct fifo streams[2]; /* stdout and stderr */
-    bool truncated[2];      /* its beginning has been dropped */
+    struct fifo streams[2];   /* stdout and stderr */
+    bool truncated[2];        /* its beginning has been dropped */
+    uint64_t sizes[2];        /* of all that was ever added */
+    struct output_tail *copy; /* NULL, or another that gets the same output */
 };
 
 void output_tail_add(struct output_tail *tail, size_t stream, const char *data, size_t size);

@@ -65,7 +65,8 @@ function ownerOf(r) {
     r.variables.sandbox_id = host[2];
   }
   return nodeOf(path && path[1]) || nodeOf(host ? host[2] : r.headersIn['E2b-Sandbox-Id']) ||
-    nodeOf(r.headersIn['X-Access-Token']) || r.headersIn['Mayfly-Node'];
+    nodeOf(r.headersIn['X-Access-Token']) || nodeOf(r.headersIn['Mcp-Session-Id']) ||
+    r.headersIn['Mayfly-Node'];
 }
 
 function reading(r, location) {

@@ -6,9 +6,11 @@
 #include "vmm/base/fd.h"
 #include "vmm/cli/command.h"
 #include "vmm/cli/display.h"
+#include "vmm/cli/resume.h"
 #include "vmm/cli/run_options.h"
 #include "vmm/cli/stop_signals.h"
-#include "vmm/mcp/server.h"
+#include "vmm/mcp/client.h"
+#include "vmm/mcp/stdio.h"
 #include "vmm/policy/policy_task.h"
 
 static unsigned running_max;
@@ -37,9 +39,10 @@ static int mcp_main(const struct command *command, char **argv, struct error *er
     common->task = common->task ? common->task : task.id;
     common->image = common->image ? common->image : policy_usual_image(options.policy);
 
-    struct mcp_settings settings = {common, running_max, STDIN_FILENO, STDOUT_FILENO, -1};
+    struct mcp_stdio settings = {common, running_max, STDIN_FILENO, STDOUT_FILENO,
+                                 .wake = resume_options.order};
     SCOPED_FD int stop = settings.stop = stop_signals_watch(err);
-    int status = stop < 0 ? -1 : mcp_serve(&settings, err);
+    int status = stop < 0 ? -1 : mcp_serve_stdio(&settings, err);
     if (status < 0 && err->code == ERROR_CALLS_REMAIN) {
         display_error(err);
         _exit(EXIT_MAYFLY);
@@ -53,8 +56,10 @@ const struct command command_mcp = {
     .usage = "--policy FILE [options]",
     .description =
         "Serves the policy's tools to a Model Context Protocol client, on stdin and stdout.\n"
-        "Where the policy allows commands, it also offers run_code and run_command. The image\n"
-        "and limits below are for those two, whose --max-output is 64K unless it is given.\n"
+        "Where the policy allows commands, it also offers run_code and run_command. Where it\n"
+        "grants sessions, it offers shell and file tools, in a sandbox that ends with this "
+        "server.\n"
+        "The image and limits below are for all those, whose --max-output is 64K unless given.\n"
         "All calls join one task. Unless --task names another, every server of this policy file\n"
         "shares it, so a restart does not lift a rule. 'mayfly task forget' does.\n",
     .examples = "# What a client's settings should start, with an absolute path\n"

@@ -12,7 +12,6 @@
 struct compiler {
     struct schema *schema;
     struct lh_table *nodes; /* by their source values */
-    json_object *anchors;   /* source values, by name */
     struct faults *faults;
 };
 
@@ -176,8 +175,8 @@ static void compile_text(struct compiler *c, struct rule *rule, json_object *sou
     if (syntax == SYNTAX_ID)
         require(c, rule, source == c->schema->source, "at the top of the schema only");
     if (syntax == SYNTAX_ANCHOR &&
-        require(c, rule, !json_object_object_get_ex(c->anchors, text, NULL), "unique"))
-        json_set(c->anchors, text, json_object_get(source));
+        require(c, rule, !json_object_object_get_ex(c->schema->anchors, text, NULL), "unique"))
+        json_set(c->schema->anchors, text, json_object_get(source));
     if (syntax == SYNTAX_FORMAT && require(c, rule, json_text(rule->value), "a string with no NUL"))
         compile_format(c, rule, source);
 }
@@ -290,10 +289,9 @@ static struct node *compile_node(struct compiler *c, json_object *source, unsign
     return node;
 }
 
-/* The source value that a reference names, or NULL. */
-static json_object *look_up(struct compiler *c, const char *reference)
+json_object *schema_look_up(const struct schema *schema, const char *reference)
 {
-    const char *id = json_get_text(c->schema->source, "$id");
+    const char *id = json_get_text(schema->source, "$id");
     json_object *target = NULL;
     size_t size = 0;
 
@@ -313,14 +311,14 @@ static json_object *look_up(struct compiler *c, const char *reference)
     if (strlen(fragment) != size)
         return NULL;
     if (*fragment && *fragment != '/')
-        return json_get(c->anchors, fragment, json_type_object);
-    return json_pointer_get(c->schema->source, fragment, &target) == 0 ? target : NULL;
+        return json_get(schema->anchors, fragment, json_type_object);
+    return json_pointer_get(schema->source, fragment, &target) == 0 ? target : NULL;
 }
 
 static void resolve(struct compiler *c, struct rule *rule)
 {
     const char *reference = json_text(rule->value);
-    json_object *target = reference ? look_up(c, reference) : NULL;
+    json_object *target = reference ? schema_look_up(c->schema, reference) : NULL;
     void *node = NULL;
 
     if (target && lh_table_lookup_ex(c->nodes, target, &node)) {
@@ -355,12 +353,12 @@ static void find_loops(struct compiler *c, struct node *node, unsigned depth)
 struct schema *schema_compile(json_object *source, unsigned line, struct faults *faults)
 {
     SCOPED_SCHEMA struct schema *schema = memory_new(1, sizeof(*schema));
-    SCOPED_JSON json_object *anchors = json_new_object();
-    struct compiler c = {schema, lh_kptr_table_new(16, NULL), anchors, faults};
+    struct compiler c = {schema, lh_kptr_table_new(16, NULL), faults};
     size_t errors = faults->errors;
 
     memory_require(c.nodes);
     schema->source = json_object_get(source);
+    schema->anchors = json_new_object();
     schema->root = compile_node(&c, source, line);
     for (struct node *node = schema->nodes; node; node = node->next) {
         for (size_t i = 0; i < node->rule_count; i++) {

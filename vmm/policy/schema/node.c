@@ -54,6 +54,7 @@ void schema_free(struct schema **schema)
         free(node->rules);
         free(node);
     }
+    json_object_put((*schema)->anchors);
     json_object_put((*schema)->source);
     free(TAKE(*schema));
 }

@@ -109,6 +109,7 @@ struct node {
 
 struct schema {
     json_object *source;
+    json_object *anchors; /* parts of the source, by name */
     struct node *root;
     struct node *nodes;
 };

@@ -13,6 +13,8 @@ void schema_free(struct schema **schema);
 #define SCOPED_SCHEMA SCOPED(schema_free)
 
 json_object *schema_source(const struct schema *schema);
+/* The part of the source that a "$ref" names, or NULL. */
+json_object *schema_look_up(const struct schema *schema, const char *reference);
 
 enum schema_quoting {
     SCHEMA_QUOTE_NOTHING, /* messages hold only the schema's own text, and array indices */

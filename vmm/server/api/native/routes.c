@@ -71,6 +71,7 @@ static int route_list_tools(struct http_call *call, struct error *err)
         json_set(entry, "input_schema", copy_schema(tool->input_schema));
         json_set(entry, "output_schema", copy_schema(tool->output_schema));
         json_set(entry, "accepts", json_new_text_array(tool->accepts.items));
+        json_set(entry, "requires", json_new_text_array(tool->required.items));
         json_set(entry, "returns", json_new_text_array(tool->returns.items));
         json_set_flag(entry, "approval", tool->approval);
         json_append(tools, entry);
@@ -136,6 +137,8 @@ static const struct route routes[] = {
     {"POST", "/v1/keys", route_create_key, .body_max = SMALL_BODY},
     {"DELETE", "/v1/keys/{name}", route_revoke_key, .body_max = 0},
     {"GET", "/v1/audit", route_read_audit, .body_max = 0},
+    {"POST", "/mcp", route_mcp, .body_max = BODY_MAX_OF_SERVER},
+    {"DELETE", "/mcp", route_end_mcp_session, .body_max = 0},
     {"GET", "/healthz", route_health, .open = true, .urgent = true},
     {"GET", "/metrics", route_metrics, .body_max = 0},
     {"GET", "/openapi.json", route_openapi, .body_max = 0},

@@ -17,4 +17,5 @@ route_handler route_create_snapshot, route_list_snapshots, route_get_snapshot,
 route_handler route_read_file, route_write_file, route_sandbox_logs, route_get_port;
 route_handler route_create_volume, route_list_volumes, route_get_volume, route_delete_volume;
 route_handler route_export_volume, route_import_volume;
+route_handler route_mcp, route_end_mcp_session;
 route_handler route_list_keys, route_create_key, route_revoke_key, route_read_audit;

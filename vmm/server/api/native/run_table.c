@@ -59,7 +59,8 @@ int run_make_live(struct run *run, struct error *err)
 {
     HOLD(&runs_mutex);
 
-    run->cancel = eventfd(0, EFD_CLOEXEC);
+    if (run->cancel < 0)
+        run->cancel = eventfd(0, EFD_CLOEXEC);
     if (run->cancel < 0)
         return fail_errno(err, "cannot start the run");
     run->is_live = true;

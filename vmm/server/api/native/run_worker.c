@@ -1,16 +1,19 @@
 #include "vmm/server/api/native/run_worker.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
+#include "vmm/base/calendar.h"
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/server/api/native/run_state.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/log.h"
 #include "vmm/server/metrics.h"
+#include "vmm/server/node.h"
 #include "vmm/server/pacing.h"
 #include "vmm/server/sandboxes.h"
 #include "vmm/server/usage.h"
@@ -22,6 +25,7 @@ struct run_worker {
     struct account *account;
     bool holds_connection; /* see reserve_for_command() */
     struct sandbox_result result;
+    struct run_observer observer; /* may be all zeros */
 };
 
 static const struct metric runs_total = {"mayfly_runs_total", "Finished runs, by status."};
@@ -37,6 +41,16 @@ size_t runs_busy(void)
     return count;
 }
 
+static void unreserve(struct run_worker *worker)
+{
+    /* It still has its reservation only if it never ran. */
+    if (worker->reservation)
+        capacity_refund(worker->reservation);
+    capacity_leave(&worker->reservation);
+    if (worker->holds_connection)
+        share_charge(worker->account, RESOURCE_CONNECTIONS, -1);
+}
+
 void run_worker_free(struct run_worker **freed)
 {
     SCOPED_FREE struct run_worker *worker = TAKE(*freed);
@@ -44,12 +58,7 @@ void run_worker_free(struct run_worker **freed)
     if (!worker)
         return;
     struct sandbox_request *request = &worker->run_request->request;
-    /* It still has its reservation only if it never ran. */
-    if (worker->reservation)
-        capacity_refund(worker->reservation);
-    capacity_leave(&worker->reservation);
-    if (worker->holds_connection)
-        share_charge(worker->account, RESOURCE_CONNECTIONS, -1);
+    unreserve(worker);
     sandbox_result_free(&worker->result);
     fd_close(&request->io.outputs[0]);
     fd_close(&request->io.outputs[1]);
@@ -157,7 +166,7 @@ static void publish(struct run *run, const struct sandbox_result *result,
     const unsigned status = status_of(result);
     size_t size;
 
-    if (files)
+    if (files && files->contents)
         output_files_attach(files, document);
     /* The result of a command in a sandbox has that sandbox's id. */
     if (strcmp(result->id, run->record.id) != 0)
@@ -260,6 +269,8 @@ static void run_sandbox(struct run_worker *worker)
     bool reported = false;
 
     for (enum sandbox_stage stage; (stage = sandbox_advance(sandbox)) != SANDBOX_DONE;) {
+        if (worker->observer.notify)
+            worker->observer.notify(worker->observer.context, stage, &worker->result);
         if ((stage == SANDBOX_AWAITING_APPROVAL && !await_approval(worker, sandbox)) ||
             (stage == SANDBOX_ADMITTED && !await_turn(worker, sandbox, &supervisor)))
             return;
@@ -308,6 +319,43 @@ static void *worker_main(void *argument)
     }
     pacing_charge(worker->account);
     return NULL;
+}
+
+static int share_cancel(struct run *run, int cancel, struct error *err)
+{
+    run->cancel = fcntl(cancel, F_DUPFD_CLOEXEC, 0);
+    return run->cancel < 0 ? fail_errno(err, "cannot start the run") : 0;
+}
+
+void run_here(struct tenant *tenant, const struct sandbox_request *request,
+              struct sandbox_result *result, struct run_observer observer)
+{
+    struct run_request asked = {.kind = request->within ? REQUEST_EXEC : REQUEST_RUN,
+                                .tenant = tenant,
+                                .request = *request,
+                                .stream = true};
+    struct run_record record = {.created = calendar_now()};
+    struct error err;
+
+    memcpy(record.id, result->id, sizeof(record.id));
+    snprintf(record.tool, sizeof(record.tool), "%s", request->tool ?: "");
+    SCOPED_RUN struct run *run = run_new(&record, tenant, NULL);
+    struct run_worker worker = {.run = run,
+                                .run_request = &asked,
+                                .account = account_of(tenant),
+                                .result = *result,
+                                .observer = observer};
+    run->tail.copy = request->io.tail;
+    asked.request.io.tail = &run->tail;
+    asked.request.cancelled_by = &run->cancelled_by;
+    share_pay_for_audit(worker.account, false);
+    if (node_check_task(request, &err) < 0 || share_cancel(run, request->cancel, &err) < 0 ||
+        reserve(&worker, &err) < 0 || run_make_live(run, &err) < 0)
+        sandbox_result_fail(&worker.result, STATUS_ERROR, &err);
+    else
+        run_sandbox(&worker);
+    unreserve(&worker);
+    *result = worker.result;
 }
 
 void run_worker_start(struct run_worker **worker)
