@@ -196,8 +196,8 @@ def test_the_caller_never_reads_a_failed_tools_stderr(vmless_mayfly):
         pending = server.post("/v1/tools/t", {"input": 3}, headers={"Prefer": "respond-async"})
         result = server.outcome(pending)
         assert result.json["exit_code"] == 3
-        for reply in result, server.get(f"/v1/runs/{result.json['id']}/logs"):
-            assert reply.status == 200 and b"xTraceback" not in reply.body
+        logs = server.get(f"/v1/runs/{result.json['id']}/logs")
+        assert logs.status == 403 and b"xTraceback" not in result.body + logs.body
         assert "xTraceback" not in server.log_file.read_text()
         own = audit_records(server, server.key, event="result")
         assert own and "xTraceback" not in json.dumps(own)
