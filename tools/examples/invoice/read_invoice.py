@@ -38,7 +38,7 @@ def text_lines(path: str) -> list[str]:
         raise Unreadable("it is not a readable PDF")
     lines = [line.strip() for line in done.stdout.decode(errors="replace").splitlines()]
     if not any(lines):
-        raise Unreadable("it has no text: a scan needs OCR first (docs/images.md#recipes)")
+        raise Unreadable("it has no text: a scan needs OCR first (docs/recipes.md)")
     return [line for line in lines if line]
 
 
