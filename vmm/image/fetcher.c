@@ -53,13 +53,6 @@ static int start_login(struct fetcher *fetcher, const char *program, const char 
     return child_spawn(&spec, &fetcher->login, err) < 0 ? -1 : fd_take(&for_client);
 }
 
-int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference, bool plain_http,
-                  struct error *err)
-{
-    return fetcher_start_with(fetcher, reference, &(struct fetch_options){.plain_http = plain_http},
-                              err);
-}
-
 int fetcher_start_with(struct fetcher *fetcher, const struct image_reference *reference,
                        const struct fetch_options *options, struct error *err)
 {

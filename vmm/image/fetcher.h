@@ -14,8 +14,6 @@ struct fetcher {
 
 MUST_CHECK int fetcher_start_with(struct fetcher *fetcher, const struct image_reference *reference,
                                   const struct fetch_options *options, struct error *err);
-MUST_CHECK int fetcher_start(struct fetcher *fetcher, const struct image_reference *reference,
-                             bool plain_http, struct error *err);
 /* Sets *fd to a pipe down which "manifests/VERSION" or "blobs/DIGEST" will come. For
  * "exists/DIGEST", one byte comes if the repository has that blob. */
 MUST_CHECK int fetcher_open(struct fetcher *fetcher, const char *name, int *fd, struct error *err);

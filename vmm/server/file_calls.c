@@ -17,11 +17,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/base/pathname.h"
 #include "vmm/base/spawner.h"
-
-#define WRAP(type, name, ...)                                                                      \
-    type __real_##name(__VA_ARGS__);                                                               \
-    type __wrap_##name(__VA_ARGS__);                                                               \
-    type __wrap_##name(__VA_ARGS__)
+#include "vmm/server/wrap.h"
 
 /* Landlock refuses a link or a rename between folders with EXDEV. */
 static bool was_refused(int status)

@@ -67,6 +67,15 @@ static void charge_runs(json_object *sizes, int runs, const char *name)
     charge(sizes, key_id, size_of(runs, name));
 }
 
+static void charge_templates(json_object *sizes, int templates, const char *owner)
+{
+    SCOPED_FREE char *path = text_format("%s/" TEMPLATES_USAGE_FILE, owner);
+    struct error ignored;
+    SCOPED_JSON json_object *usage = store_read(templates, path, &ignored);
+
+    charge(sizes, json_get_text(usage, "key_id"), spec_number(usage, "size"));
+}
+
 static json_object *measure(int folder, void (*charge_one)(json_object *, int, const char *))
 {
     json_object *sizes = json_new_object();
@@ -91,4 +100,9 @@ json_object *host_disk_measure_saved(int store)
 json_object *host_disk_measure_runs(int runs)
 {
     return measure(runs, charge_runs);
+}
+
+json_object *host_disk_measure_templates(int templates)
+{
+    return measure(templates, charge_templates);
 }

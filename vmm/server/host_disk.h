@@ -17,3 +17,8 @@ uint64_t host_disk_slack(uint64_t spare, uint64_t charged);
 #define RUNS_FOLDER "runs"
 json_object *host_disk_measure_saved(int store);
 json_object *host_disk_measure_runs(int runs);
+
+/* The same for E2B templates. Each key's folder has a file of {key_id, size}. */
+#define TEMPLATES_FOLDER "e2b"
+#define TEMPLATES_USAGE_FILE "usage"
+json_object *host_disk_measure_templates(int templates);

@@ -1,12 +1,13 @@
 # The server. Its files are in the archive, but only its own executable links their libraries.
 
 LIBRARY_SOURCES += $(wildcard vmm/server/api/native/*.c vmm/server/api/e2b/*.c vmm/server/ports/*.c)
+LIBRARY_SOURCES += $(wildcard vmm/server/api/e2b/templates/*.c)
 # Guests' responses are read by the broker's parser.
 LIBRARY_SOURCES += vmm/egress/proxy/http.c
 LIBRARY_LIBS += -lhttp_parser
 
-# See file_calls.c.
-SERVER_WRAPS = $$(sed -n 's/^WRAP([^,]*, \([a-z0-9_]*\),.*/-Wl,--wrap=\1/p' vmm/server/file_calls.c)
+# See wrap.h.
+SERVER_WRAPS = $$(sed -n 's/^WRAP([^,]*, \([a-z0-9_]*\),.*/-Wl,--wrap=\1/p' vmm/server/*_calls.c)
 
 define link_server
 $(call step,LD)

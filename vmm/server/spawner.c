@@ -26,6 +26,7 @@
 #include "vmm/server/front.h"
 #include "vmm/server/grants.h"
 #include "vmm/server/keys.h"
+#include "vmm/server/private_images.h"
 
 enum {
     FD_REQUESTS = 3,
@@ -89,8 +90,15 @@ static int pull(struct job *job, struct error *err)
     if (!grants_allow_pull(job->first))
         return refuse("this image", err);
     const struct pull_settings settings = {.cancel = job->reply_socket,
-                                           .queue = *job->second ? job->second : NULL};
+                                           .queue = *job->second ? job->second : NULL,
+                                           .fetch.is_restricted = true};
     return image_open_or_pull(&image, job->first, &settings, err);
+}
+
+static int change_private_image(struct job *job, struct error *err)
+{
+    job->reply_fd = private_images_serve(job->fds[0], job->fds[1], job->reply_socket, err);
+    return job->reply_fd < 0 ? -1 : 0;
 }
 
 static int probe_kvm(struct job *job, struct error *err)
@@ -250,6 +258,7 @@ static const struct operation {
     [SPAWNER_SUPERVISOR] = {start_supervisor, 2},
     [SPAWNER_HOOK] = {start_hook, 1},
     [SPAWNER_PULL] = {pull, 0},
+    [SPAWNER_PRIVATE_IMAGE] = {change_private_image, 2},
     [SPAWNER_PROBE_KVM] = {probe_kvm, 0},
     [SPAWNER_PROBE_JAIL] = {probe_jail, 0},
     [SPAWNER_LOAD_POLICY] = {load_policy, 0},

@@ -47,13 +47,15 @@ static const struct {
     [GAUGE_SAVED] = {&disk, "kind=\"snapshots\""},
     [GAUGE_STORED_RUNS] = {&disk, "kind=\"runs\""},
     [GAUGE_VOLUMES] = {&disk, "kind=\"volumes\""},
+    [GAUGE_TEMPLATES] = {&disk, "kind=\"templates\""},
 };
 
 int usage_open(struct error *err)
 {
     usage_table.store = paths_open_state(STORE_FOLDER, err);
     usage_table.runs = paths_open_state(RUNS_FOLDER, err);
-    return usage_table.store < 0 || usage_table.runs < 0 ? -1 : 0;
+    usage_table.templates = paths_open_state(TEMPLATES_FOLDER, err);
+    return usage_table.store < 0 || usage_table.runs < 0 || usage_table.templates < 0 ? -1 : 0;
 }
 
 /* A key's series start at 0, so that a scraper can tell how much they first rose. */
@@ -97,7 +99,7 @@ static void change_gauge(struct key_usage *key, enum usage_gauge gauge, uint64_t
 uint64_t usage_disk_of(const struct key_usage *key)
 {
     return key->gauges[GAUGE_SCRATCH] + key->gauges[GAUGE_SAVED] + key->gauges[GAUGE_STORED_RUNS] +
-           key->gauges[GAUGE_VOLUMES];
+           key->gauges[GAUGE_VOLUMES] + key->gauges[GAUGE_TEMPLATES];
 }
 
 /* A guest's requests are recorded by its own recorder, so this is how its key pays for them. */
@@ -227,7 +229,8 @@ static int check_disk(const struct tenant *tenant, uint64_t more, struct error *
         return 0;
     share_count_refusal(account, RESOURCE_DISK);
     return fail(err, ERROR_QUOTA_EXCEEDED,
-                "this key's scratch disks, snapshots, volumes and stored runs would take %" PRIu64
+                "this key's scratch disks, snapshots, volumes, templates and stored runs would "
+                "take %" PRIu64
                 "M, which is over its share of the server's disk: kill or delete some of them",
                 howmany(held, MIB));
 }

@@ -137,6 +137,7 @@ static void sample_saved(struct sampler *sampler, uint64_t spare, int64_t now)
     set_sizes(GAUGE_SAVED, host_disk_measure_saved(usage_table.store));
     set_sizes(GAUGE_STORED_RUNS, host_disk_measure_runs(usage_table.runs));
     set_sizes(GAUGE_VOLUMES, volume_measure_keys());
+    set_sizes(GAUGE_TEMPLATES, host_disk_measure_templates(usage_table.templates));
 }
 
 static void sample_disk(struct sampler *sampler, int64_t now)

@@ -13,6 +13,7 @@ enum usage_gauge {
     GAUGE_SAVED,
     GAUGE_STORED_RUNS,
     GAUGE_VOLUMES,
+    GAUGE_TEMPLATES,
     GAUGE_COUNT,
 };
 
@@ -52,6 +53,7 @@ struct usage_table {
     pthread_mutex_t lock;
     int store; /* these two are folders of the state folder */
     int runs;
+    int templates;
     struct key_usage *keys;
     size_t key_count;
     struct sandbox_usage *sandboxes;

@@ -45,7 +45,7 @@ static int refuse_unknown_members(json_object *object, const char *prefix, const
     return 0;
 }
 
-static bool is_usable(const struct policy *policy, const char *name)
+bool creation_has_image(const struct policy *policy, const char *name)
 {
     SCOPED_IMAGE struct image image = IMAGE_NONE;
     struct error ignored;
@@ -53,13 +53,13 @@ static bool is_usable(const struct policy *policy, const char *name)
     return policy_find_image(policy, name) >= 0 && image_open(&image, name, &ignored) == 0;
 }
 
-static const char *image_for(const struct policy *policy, const char *template)
+const char *creation_image(const struct policy *policy, const char *template)
 {
     if (!strcmp(template, "base"))
         return IMAGE_DEFAULT;
-    if (strcmp(template, INTERPRETER_TEMPLATE) != 0 || is_usable(policy, template))
+    if (strcmp(template, INTERPRETER_TEMPLATE) != 0 || creation_has_image(policy, template))
         return template;
-    return is_usable(policy, "data") ? "data" : IMAGE_DEFAULT;
+    return creation_has_image(policy, "data") ? "data" : IMAGE_DEFAULT;
 }
 
 /* A misspelt setting must not pass for one of the caller's own labels. */
@@ -237,7 +237,7 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
     creation->label_list = audit_context_labels_from(metadata);
     if (json_length(creation->label_list))
         request->labels = creation->labels = json_text_list(creation->label_list, 0);
-    request->image = image_for(request->policy, template);
+    request->image = creation_image(request->policy, template);
     json_set_text(creation->config, "templateID", template);
     json_set(creation->config, "metadata", json_object_get(metadata));
     return 0;

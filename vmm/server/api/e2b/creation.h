@@ -29,6 +29,11 @@ MUST_CHECK int creation_read(struct creation *creation, const struct tenant *ten
 MUST_CHECK int creation_read_update(struct creation *creation, json_object *body,
                                     struct error *err);
 
+/* The image that one of E2B's own template names stands for; otherwise `template` itself. */
+const char *creation_image(const struct policy *policy, const char *template);
+/* Whether an image is here, and the policy allows it. */
+bool creation_has_image(const struct policy *policy, const char *name);
+
 /* A body's `timeout`; E2B's default if it has none. */
 MUST_CHECK int creation_timeout(json_object *body, int64_t *timeout, struct error *err);
 /* Whether a body's flag, such as "memory", is false, and not just absent. */

@@ -5,6 +5,8 @@
 #include "vmm/server/api/e2b/refusal.h"
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/e2b/rpc.h"
+#include "vmm/server/api/e2b/templates/queue.h"
+#include "vmm/server/api/e2b/templates/routes.h"
 #include "vmm/server/api/e2b/volumes.h"
 #include "vmm/server/api/e2b/watchers.h"
 
@@ -44,14 +46,6 @@ static int refuse_unsupported(struct http_call *call, struct error *err)
     return fail(err, ERROR_NOT_SUPPORTED,
                 "mayfly does not support this part of E2B's API: %s %.200s",
                 exchange_method(call->x), exchange_path(call->x));
-}
-
-static int refuse_templates(struct http_call *call, struct error *err)
-{
-    (void)call;
-    return fail(err, ERROR_NOT_SUPPORTED,
-                "mayfly has no API for templates: a template is an image, which "
-                "`mayfly image` imports or builds");
 }
 
 static void refuse(struct exchange *x, unsigned status, const struct error *err)
@@ -102,19 +96,40 @@ static const struct route routes[] = {
     {"DELETE", "/volumes/{id}", volumes_route_remove, .body_max = 0},
     {NULL, "/volumecontent/{id}/{noun}", volume_content_serve, .open = true},
     {"GET", "/snapshots", listing_snapshots, .body_max = 0},
-    {"DELETE", "/templates/tags", refuse_templates, .body_max = 0},
-    {"DELETE", "/templates/{name...}", copies_remove_snapshot, .body_max = 0},
+
+    {"POST", "/v3/templates", builds_request, .body_max = CONTROL_BODY_MAX},
+    {"POST", "/v2/templates/{id}/builds/{build}", builds_start, .body_max = CONTROL_BODY_MAX},
+    {"GET", "/templates/aliases/{name...}", templates_find_alias, .body_max = 0},
+    {"GET", "/templates/{id}/builds/{build}/status", builds_status, .body_max = 0},
+    {"DELETE", "/templates/{id}/builds/{build}", builds_cancel, .body_max = 0},
+    {"GET", "/templates/{id}/files/{hash}", uploads_route_link, .body_max = 0},
+    {"PUT", "/templates/{id}/files/{hash}", uploads_route_receive, .open = true},
+    {"POST", "/templates/tags", tags_assign, .body_max = CONTROL_BODY_MAX},
+    {"DELETE", "/templates/tags", tags_remove, .body_max = CONTROL_BODY_MAX},
+    {"GET", "/templates/{id}/tags", tags_list, .body_max = 0},
+    {"GET", "/templates/{id}/builds", templates_list_builds, .body_max = 0},
+    {"GET", "/templates", templates_list, .body_max = 0},
+    {"GET", "/v2/templates", templates_list, .body_max = 0},
+    {"GET", "/templates/{id}", templates_describe, .body_max = 0},
+    {"GET", "/v2/templates/{id}", templates_describe, .body_max = 0},
+    {"DELETE", "/templates/{name...}", templates_remove, .body_max = 0},
 
     /* The SDKs take a 404 to mean that the thing has gone already. */
     {NULL, "/sandboxes/{id}/{rest...}", refuse_unsupported, .body_max = 0},
     {NULL, "/v2/sandboxes/{id}/{rest...}", refuse_unsupported, .body_max = 0},
     {NULL, "/secrets", refuse_unsupported, .body_max = 0},
     {NULL, "/secrets/{rest...}", refuse_unsupported, .body_max = 0},
-    {NULL, "/templates", refuse_templates, .body_max = 0},
-    {NULL, "/templates/{rest...}", refuse_templates, .body_max = 0},
-    {NULL, "/v2/templates/{rest...}", refuse_templates, .body_max = 0},
-    {NULL, "/v3/templates", refuse_templates, .body_max = 0},
+    {NULL, "/templates", refuse_unsupported, .body_max = 0},
+    {NULL, "/templates/{rest...}", refuse_unsupported, .body_max = 0},
+    {NULL, "/v2/templates/{rest...}", refuse_unsupported, .body_max = 0},
     {0},
 };
 
-const struct front front_e2b = {.routes = routes, .refuse = refuse, .tick = watchers_sweep};
+static void tick(void)
+{
+    watchers_sweep();
+    queue_tick();
+}
+
+const struct front front_e2b = {
+    .routes = routes, .refuse = refuse, .tick = tick, .busy = queue_busy, .stop = queue_stop};

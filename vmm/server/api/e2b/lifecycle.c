@@ -9,10 +9,9 @@
 #include "vmm/server/api/e2b/creation.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/routes.h"
+#include "vmm/server/api/e2b/templates/start.h"
 #include "vmm/server/api/e2b/volumes.h"
 
-/* The SDKs enable features by this version. Every feature up to it works here. */
-#define ENVD_VERSION "0.6.4"
 /* A client that has not been given E2B_SANDBOX_URL sends its data to this domain, which by RFC 6761
  * never resolves. With no domain, the data would go to E2B's own. */
 #define DOMAIN "set-e2b-sandbox-url.invalid"
@@ -88,13 +87,14 @@ static int reply_about(const struct http_call *call, unsigned status, const stru
     return 0;
 }
 
-/* A template is one of the key's snapshots, or else an image. */
+/* A template is one of the key's snapshots, or one that it has built, or else an image. */
 int lifecycle_create(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_CREATION struct creation creation = {0};
     SCOPED_SESSION struct session snapshot = SESSION_NONE;
     SCOPED(origin_vm_close) struct origin_vm origin = ORIGIN_VM_NONE;
+    SCOPED_TEMPLATE_BASE struct template_base built = TEMPLATE_BASE_NONE;
     SCOPED_SESSION struct session session = SESSION_NONE;
     size_t size;
 
@@ -105,12 +105,16 @@ int lifecycle_create(struct http_call *call, struct error *err)
         creation.request.image = NULL;
         if (sandboxes_start_from(&creation.request, &snapshot, &origin, err) < 0)
             return -1;
-    } else if (err->code != ERROR_NOT_FOUND) {
+    } else if (err->code != ERROR_NOT_FOUND ||
+               template_base_open_build(&built, call->tenant, template, true, err) < 0) {
         return -1;
     }
+    if (built.is_template)
+        template_start_request(&creation, &built);
     const char *text = json_format(body, false, &size);
     if (sandboxes_create(call, &creation.request, creation.config, sha256_of(text, size), &session,
-                         err) < 0)
+                         err) < 0 ||
+        (built.is_template && template_start_commands(call, &session, &built, err) < 0))
         return -1;
     return reply_about(call, 201, &session, err);
 }

@@ -3,6 +3,9 @@
 
 #include "vmm/server/sandboxes.h"
 
+/* The SDKs enable features by this version. Every feature up to it works here. */
+#define ENVD_VERSION "0.6.4"
+
 /* Opens the caller's sandbox that the route names, running or paused. */
 MUST_CHECK int lifecycle_find(const struct http_call *call, struct session *session,
                               struct error *err);

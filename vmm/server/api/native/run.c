@@ -14,11 +14,11 @@
 #include "vmm/server/api/native/run_state.h"
 #include "vmm/server/api/native/run_worker.h"
 #include "vmm/server/node.h"
+#include "vmm/server/origin.h"
 
 /* How often the store is read, for a run that another server is working on. */
 #define POLL_INTERVAL (200 * MILLISECOND)
 #define MEMORY_PART_SIZE (256 * KIB)
-#define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_:[]"
 
 /* Returns the live run that a record stands for, or else a view of the record. */
 static struct run *open_stored(const struct run_record *record, struct tenant *tenant,
@@ -157,19 +157,11 @@ bool run_commit(struct run *run)
     return run->record.committed |= !run->closing && run->record.state != RUN_FINISHED;
 }
 
-/* The address under which the client reached this server, through any proxy. It goes back only to
- * the client that sent those headers. */
 static char *url_of(const char *id, const struct exchange *x)
 {
-    const char *scheme = exchange_header(x, "X-Forwarded-Proto");
-    const char *host = exchange_header(x, "X-Forwarded-Host") ?: exchange_header(x, "Host");
-    const size_t length = host ? strspn(host, HOST_CHARACTERS) : 0;
-    const bool is_secure =
-        scheme ? !strncasecmp(scheme, "https", strlen("https")) : service.has_tls;
+    SCOPED_FREE char *origin = origin_of(x);
 
-    if (length == 0 || length > UINT8_MAX)
-        return text_format("/v1/runs/%s", id);
-    return text_format("%s://%.*s/v1/runs/%s", is_secure ? "https" : "http", (int)length, host, id);
+    return text_format("%s/v1/runs/%s", origin, id);
 }
 
 json_object *run_describe(const struct run_record *record, const struct exchange *x)
