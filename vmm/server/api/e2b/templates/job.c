@@ -173,7 +173,7 @@ static int try_start(struct build_job *job, const struct image *image, bool no_c
         return 0;
     build_log_say(&job->log, "info", "Running the start command: %s", start ?: "(none)");
     build_log_say(&job->log, "info", "Waiting for the ready command: %s", ready ?: "(none)");
-    if (build_plan_begin(&plan, image, true, err) < 0 ||
+    if (build_plan_begin(&plan, json_get_text(job->build, "base"), image, true, err) < 0 ||
         build_plan_add_start(&plan, start, ready, err) < 0)
         return -1;
     if (run_pass(&pass, (int64_t)MIN(ceiling, TEMPLATE_READY_TIMEOUT), &result, err) == 0)
@@ -214,7 +214,7 @@ int build_job_run(struct build_job *job, struct error *err)
         template_base_open(&base, job->tenant, job->order, job->cancel, err) < 0)
         return -1;
     inherit(job, base.build);
-    if (build_plan_begin(&plan, &base.image, base.is_template, err) < 0 ||
+    if (build_plan_begin(&plan, json_get_text(job->build, "base"), &base.image, base.is_template, err) < 0 ||
         build_plan_add_steps(&plan, pass.steps, err) < 0) {
         begin_step(job, plan.step);
         return -1;

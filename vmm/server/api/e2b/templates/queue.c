@@ -8,6 +8,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/thread.h"
+#include "vmm/protocol/guest_text.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/templates/base.h"
 #include "vmm/server/api/e2b/templates/job.h"

@@ -54,12 +54,12 @@ static int add_run(struct build_plan *plan, const char *const *words, const char
 
 static void append_home(struct buffer *text, const struct build_plan *plan)
 {
-    const int length = (int)strcspn(plan->user, ":");
+    SCOPED_FREE char *name = text_copy_n(plan->user, strcspn(plan->user, ":"));
 
-    if (!strncmp(plan->user, "root", (size_t)length) || !strncmp(plan->user, "0", (size_t)length))
+    if (text_list_has(WORDS("root", "0"), name))
         buffer_printf(text, "/root");
     else
-        buffer_printf(text, "/home/%.*s", length, plan->user);
+        buffer_printf(text, "/home/%s", name);
 }
 
 /* The length of "$HOME" or "${HOME}" at `text`, or 0. */
@@ -260,13 +260,12 @@ void build_plan_free(struct build_plan *plan)
     free(TAKE(plan->step_of));
 }
 
-/* The builder's caller opens the base, whatever its name. */
-int build_plan_begin(struct build_plan *plan, const struct image *base, bool is_template,
+int build_plan_begin(struct build_plan *plan, const char *name, const struct image *base, bool is_template,
                      struct error *err)
 {
     plan->user = is_template && base->user ? base->user : DEFAULT_USER;
     plan->has_workdir = login_start_folder(base->workdir) != NULL;
-    if (!add(plan, INSTRUCTION_FROM, NULL, WORDS("base"), err))
+    if (!add(plan, INSTRUCTION_FROM, NULL, WORDS(name), err))
         return -1;
     if (is_template)
         return 0;
