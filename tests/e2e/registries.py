@@ -20,11 +20,11 @@ USER, PASSWORD = "ada", "p\u00e4ss:w rd"
 AUTH = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
 
 
-def make_certificate(folder):
-    """A certificate for 127.0.0.1 and its key."""
+def make_certificate(folder, address="127.0.0.1"):
+    """A certificate for that address, and its key."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     tool("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2",
-         "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1",
+         "-subj", "/CN=test", "-addext", f"subjectAltName=IP:{address}",
          "-out", certificate, "-keyout", key)
     return certificate, key
 
@@ -109,12 +109,12 @@ class Request(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def scripted(answer, tls=None):
+def scripted(answer, tls=None, host="127.0.0.1"):
     """A server that calls answer(request). It has `address`, and lists in `seen` each request's
     path, Authorization and Range."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Request) as server:
+    with http.server.ThreadingHTTPServer((host, 0), Request) as server:
         server.answer, server.seen = answer, []
-        server.address = f"127.0.0.1:{server.server_port}"
+        server.address = f"{host}:{server.server_port}"
         if tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(*tls)
