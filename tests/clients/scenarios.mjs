@@ -18,7 +18,7 @@ for await (const name of createInterface({ input: process.stdin })) {
   try {
     console.log(JSON.stringify({ value: (await scenarios[name]()) ?? null }))
   } catch (error) {
-    console.log(JSON.stringify({ error: error.stack ?? String(error) }))
+    console.log(JSON.stringify({ error: `${error}\n${error.stack}` }))
   }
 }
 process.exit(0)

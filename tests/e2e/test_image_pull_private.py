@@ -20,12 +20,13 @@ PUBLIC, PRIVATE = "203.0.113.1", "10.1.2.3"
 @pytest.mark.no_vm
 def test_a_redirect_or_a_token_service_at_a_private_address(fresh_mayfly):
     write_policy(fresh_mayfly, "policy.json", images=["*"], pull=True, commands=["*"])
-    routes = "".join(f"ip route add local {host} dev lo; " for host in (PUBLIC, PRIVATE))
+    routes = "".join(f"busybox ip route add local {host} dev lo; " for host in (PUBLIC, PRIVATE))
     unshare = ["unshare", "-n"] + (["--map-current-user", "--keep-caps"] if os.geteuid() else [])
-    env = {"PATH": os.environ["PATH"] + ":/usr/sbin", "MAYFLY_HOME": str(fresh_mayfly.home),
+    env = {"PATH": os.environ["PATH"], "MAYFLY_HOME": str(fresh_mayfly.home),
            "HOME": str(fresh_mayfly.cwd), "SSL_CERT_FILE": "roots.pem", "MAYFLY_ENGINE": "qemu"}
-    done = oci.tool(*unshare, "sh", "-ec", f'ip link set lo up; {routes} exec "$@"', "sh",
-                    sys.executable, __file__, fresh_mayfly.program, cwd=fresh_mayfly.cwd, env=env)
+    done = oci.tool(*unshare, "sh", "-ec", f'busybox ip link set lo up; {routes} exec "$@"',
+                    "sh", sys.executable, __file__, fresh_mayfly.program, cwd=fresh_mayfly.cwd,
+                    env=env)
     outcomes = json.loads(done)
     for message, requests in outcomes["policy"]:
         assert "private address" in message and requests == 0

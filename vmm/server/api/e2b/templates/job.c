@@ -134,7 +134,7 @@ static int run_pass(struct pass *pass, int64_t timeout, struct build_result *res
     const char *id = json_get_text(job->build, "id");
     SCOPED_FREE char *template =
         text_format("mayfly.template=%s", json_get_text(job->template, "name"));
-    SCOPED_FREE char *build = text_format("mayfly.build=%s", id);
+    SCOPED_FREE char *build = text_format("mayfly.template_build=%s", id);
     const char *const labels[] = {template, build, NULL};
     struct build_request request = {
         .name = id,
@@ -214,7 +214,8 @@ int build_job_run(struct build_job *job, struct error *err)
         template_base_open(&base, job->tenant, job->order, job->cancel, err) < 0)
         return -1;
     inherit(job, base.build);
-    if (build_plan_begin(&plan, json_get_text(job->build, "base"), &base.image, base.is_template, err) < 0 ||
+    if (build_plan_begin(&plan, json_get_text(job->build, "base"), &base.image, base.is_template,
+                         err) < 0 ||
         build_plan_add_steps(&plan, pass.steps, err) < 0) {
         begin_step(job, plan.step);
         return -1;

@@ -260,8 +260,8 @@ void build_plan_free(struct build_plan *plan)
     free(TAKE(plan->step_of));
 }
 
-int build_plan_begin(struct build_plan *plan, const char *name, const struct image *base, bool is_template,
-                     struct error *err)
+int build_plan_begin(struct build_plan *plan, const char *name, const struct image *base,
+                     bool is_template, struct error *err)
 {
     plan->user = is_template && base->user ? base->user : DEFAULT_USER;
     plan->has_workdir = login_start_folder(base->workdir) != NULL;

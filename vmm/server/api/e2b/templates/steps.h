@@ -31,9 +31,10 @@ struct build_plan {
 void build_plan_free(struct build_plan *plan);
 #define SCOPED_BUILD_PLAN SCOPED(build_plan_free)
 
-/* The builder's caller opens the base, so `name` is only for the audit log. `is_template` says that the base has been prepared already. */
-MUST_CHECK int build_plan_begin(struct build_plan *plan, const char *name, const struct image *base, bool is_template,
-                                struct error *err);
+/* The builder's caller opens the base, so `name` is only for the audit log. `is_template` says that
+ * the base has been prepared already. */
+MUST_CHECK int build_plan_begin(struct build_plan *plan, const char *name, const struct image *base,
+                                bool is_template, struct error *err);
 /* `steps` have passed steps_check(). After a failure, plan->step is the one at fault. */
 MUST_CHECK int build_plan_add_steps(struct build_plan *plan, json_object *steps, struct error *err);
 /* Adds a step that runs a start command, and succeeds once the ready command does. */
