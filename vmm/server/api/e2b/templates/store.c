@@ -61,10 +61,10 @@ int template_audit(const struct tenant *tenant, const char *peer, const char *ac
     SCOPED_JSON json_object *event = details ? details : json_new_object();
     struct sandbox_request caller = front_request(tenant);
 
+    caller.peer = peer;
     json_set_text(event, "action", action);
     json_set_text(event, "name", json_get_text(template, "name"));
     json_set_text(event, "build", build);
-    json_set_text(event, "peer", peer);
     if (audit_context_join(&audit, &caller, json_get_text(template, "id") ?: "template", err) < 0 ||
         audit_context_write(&audit, "template", TAKE(event), err) < 0)
         return -1;
