@@ -389,7 +389,8 @@ def test_the_guest_sees_the_tree_of_a_flat_image(mayfly, tmp_path, seed):
 
     def changes(prefix):
         for name in chance.sample("abcd", chance.randint(1, 4)):
-            kind = chance.choice(["file", "links", "whiteout"] + ["folder"] * (4 - len(prefix) // 2))
+            folders = ["folder"] * (4 - len(prefix) // 2)
+            kind = chance.choice(["file", "links", "whiteout", *folders])
             mode = chance.choice([0o700, 0o755])
             if kind == "folder":
                 yield folder(prefix + name, mode)

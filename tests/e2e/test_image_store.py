@@ -78,7 +78,8 @@ def test_bad_usage(mayfly, args, cause):
     assert oci.store_files(mayfly) == {}
 
 
-@pytest.mark.parametrize("command", ["import", "pull", "list", "remove", "build", "export", "prune"])
+@pytest.mark.parametrize("command",
+                         ["import", "pull", "list", "remove", "build", "export", "prune"])
 def test_help(mayfly, command):
     assert f"\n  {command} " in mayfly("image", "--help").stdout
     assert mayfly("image", command, "--help").stdout.startswith(f"Usage: mayfly image {command} ")

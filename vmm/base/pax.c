@@ -91,8 +91,9 @@ static bool fits_name(const char *text)
 static void put_name(char field[NAME_SIZE], struct buffer *records, const char *key,
                      const char *text)
 {
-    if (text)
-        stpcpy(field, fits_name(text) ? text : "-");
+    if (!text)
+        return;
+    stpcpy(field, fits_name(text) ? text : "-");
     if (!fits_name(text))
         add_text(records, key, text);
 }
