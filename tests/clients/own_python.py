@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import ssl
 import sys
 import tarfile
 import time
@@ -223,6 +224,13 @@ def unreliable():
         raised(mayfly.ConnectionFailed, list, box.stream(sh("echo stream >>log")))
         assert box.read("log") == b"once\nstream\n"
         assert len(mayfly.Client().sandboxes()) == 1
+
+
+def secure():
+    assert raised(mayfly.ConnectionFailed, mayfly.run, ["true"]).code == "bad_certificate"
+    client = mayfly.Client(ssl_context=ssl.create_default_context(cafile="cert.pem"))
+    first, again = (client.run(["sleep", "0"], idempotency_key=ODD) for _ in range(2))
+    assert first.ok and first.id == again.id
 
 
 def interrupted():

@@ -236,6 +236,13 @@ const scenarios = {
     await box.kill()
   },
 
+  async secure() {
+    same((await raised(mayfly.ConnectionFailed, mayfly.run(['true']))).code, 'bad_certificate')
+    const client = new mayfly.Client({ ca: fs.readFileSync('cert.pem', 'utf8') })
+    const first = await client.run(['sleep', '0'], { idempotencyKey: ODD })
+    ok(first.ok && first.id === (await client.run(['sleep', '0'], { idempotencyKey: ODD })).id)
+  },
+
   async interrupted() {
     const client = new mayfly.Client()
     const controller = new AbortController()

@@ -194,6 +194,17 @@ def test_lost_answers_never_run_a_command_twice(programs):
 
 @pytest.mark.long
 @pytest.mark.no_vm
+def test_a_servers_certificate_is_checked(programs):
+    tool("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=test", "-addext",
+         "subjectAltName=IP:127.0.0.1", "-out", "cert.pem", "-keyout", "key.pem",
+         cwd=programs.mayfly.cwd)
+    flags = ["--tls-cert", "cert.pem", "--tls-key", "key.pem"]
+    with Server(programs.mayfly, POLICY, *flags) as server:
+        programs.passes("secure", env=environment(server, f"https://{server.address}"))
+
+
+@pytest.mark.long
+@pytest.mark.no_vm
 def test_an_interrupted_caller_cancels_its_stored_run(programs):
     with Server(programs.mayfly, {**POLICY, "limits": {"timeout": 600}}) as server, mock_server(
             lambda request: forward(request, server.address)) as (url, requests):

@@ -8,6 +8,7 @@ import * as https from 'node:https'
 import { resolve } from 'node:path'
 import { Readable } from 'node:stream'
 import { setTimeout as sleep } from 'node:timers/promises'
+import { TLSSocket } from 'node:tls'
 
 import { refusal } from './documents.js'
 import { BadRequest, Busy, ConnectionFailed, MayflyError, ServerError, TooLarge } from './errors.js'
@@ -133,7 +134,8 @@ export class Connection {
     const { node } = this.#options
     const content = json ? JSON.stringify(json) : body
     const isSecure = url.protocol === 'https:'
-    const sent = (isSecure ? https : http).request(url, {
+    const sent = (isSecure ? https : http).request({
+      host: url.hostname.replace(/^\[|\]$/g, ''), port: url.port,
       method, socketPath, signal, agent: this.#agents[isSecure ? 'https' : 'http'],
       path: url.pathname.replace(/\/+$/, '') + path + (search && `?${search}`),
       headers: { ...node && { 'Mayfly-Node': encodeURIComponent(node) },
@@ -144,7 +146,10 @@ export class Connection {
     sent.once('timeout', () => sent.destroy(new Error('it timed out')))
     return new Promise((resolve, reject) => {
       sent.once('response', resolve)
-      sent.on('error', (error) => reject(signal?.aborted ? signal.reason : failure(error)))
+      sent.on('error', (error) => {
+        const isUntrusted = sent.socket instanceof TLSSocket && !!sent.socket.authorizationError
+        reject(signal?.aborted ? signal.reason : failure(error, isUntrusted))
+      })
       if (!isStream(content)) return void sent.end(content)
       // A source that fails must break the upload off, or the server would keep a part of it.
       const source = Readable.from(/** @type {AsyncIterable<Uint8Array>} */ (content))
@@ -178,7 +183,8 @@ export class Connection {
     if (error instanceof Busy) return error.denials.length === 0
     const isHarmless = request.isRepeatable || request.method === 'GET'
     if (error instanceof ConnectionFailed) {
-      return !this.isPrivate && (isHarmless || error.code === 'unreachable')
+      if (this.isPrivate || error.code === 'bad_certificate') return false
+      return isHarmless || error.code === 'unreachable'
     }
     return isHarmless && PROXY_FAILURES.includes(error.status ?? 0)
   }
@@ -224,11 +230,11 @@ export async function pause(milliseconds, signal) {
 }
 
 /** @param {unknown} cause */
-function failure(cause) {
+function failure(cause, isUntrusted = false) {
   const { syscall, code, message } = /** @type {NodeJS.ErrnoException} */ (cause)
   const isUnsent = syscall === 'connect' || syscall === 'getaddrinfo' || code === 'ECONNREFUSED'
-  return new ConnectionFailed(`the connection to the server failed: ${message || code}`,
-                              { code: isUnsent ? 'unreachable' : 'interrupted' })
+  return new ConnectionFailed(`the connection to the server failed: ${message || code}`, {
+    code: isUntrusted ? 'bad_certificate' : isUnsent ? 'unreachable' : 'interrupted' })
 }
 
 /**

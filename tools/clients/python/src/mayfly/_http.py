@@ -67,6 +67,15 @@ def _bearer(key: str | None) -> dict[str, str]:
     return {"Authorization": "Bearer " + key}
 
 
+def _failure_code(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+        cause = cause.__cause__ or cause.__context__
+    if not isinstance(error, UNSENT):
+        return "interrupted"
+    return "bad_certificate" if cause else "unreachable"
+
+
 @dataclass
 class Request:
     method: str
@@ -127,7 +136,7 @@ class Connection:
         except httpx.TransportError as error:
             raise ConnectionFailed(
                 f"the connection to {self.url} failed: {str(error) or type(error).__name__}",
-                "unreachable" if isinstance(error, UNSENT) else "interrupted") from None
+                _failure_code(error)) from None
 
     async def send_once(self, request: Request) -> httpx.Response:
         """Sends no key but what `request.headers` has. The response must be released."""
@@ -188,7 +197,7 @@ class Connection:
 
     def _may_retry(self, request: Request, error: MayflyError) -> bool:
         """Only if the server did nothing, or will recognise the repeat."""
-        if self.private and isinstance(error, ConnectionFailed):
+        if error.code == "bad_certificate" or self.private and isinstance(error, ConnectionFailed):
             return False
         if error.code == "unreachable":
             return True

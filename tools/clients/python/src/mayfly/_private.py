@@ -23,6 +23,7 @@ def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
     if process.stdin:
         process.stdin.close()
     if os.getpid() != owner:
+        process.returncode = 0  # or Popen warns that it was never waited for
         return
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
