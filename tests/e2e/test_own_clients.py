@@ -16,7 +16,7 @@ from own_clients import (
     tool,
 )
 from policies import ENGINES
-from server import Server
+from server import Server, UnixConnection
 from trees import write_files
 
 LANGUAGES = ["python", "node"]
@@ -173,6 +173,27 @@ def test_private_servers_end_only_their_own_sandboxes_and_orphans(programs):
             finish(program)
         assert {each["id"] for each in listed(mayfly, "ps")} == others
         assert server.post("/v1/sandboxes/work/exec", {"command": ["true"]}).json["ok"]
+
+
+@pytest.mark.no_vm
+def test_with_no_policy_only_the_native_api_is_served(vmless_mayfly):
+    with vmless_mayfly.popen("serve", "--private", "--pool", 0, stdin=subprocess.PIPE) as server:
+        report = json.loads(server.stdout.readline())
+
+        def status(method, path, key=report["key"], body="{}"):
+            connection = UnixConnection(report["url"].removeprefix("unix:"))
+            headers = {"Host": "x", "X-API-KEY": key, "Content-Type": "application/json"}
+            connection.request(method, path, body if method == "POST" else None, headers)
+            return connection.getresponse().status
+
+        assert [status("POST", path) for path in ("/sandboxes", "/mcp", "/v1/keys")] == [403] * 3
+        assert [status("GET", path) for path in ("/v1/keys", "/v1/tools", "/metrics")] == [200] * 3
+        hooked = '{"webhook": "https://a.test", "command": ["true"]}'
+        assert status("POST", "/v1/run", body=hooked) == 400
+        assert status("POST", "/v1/sandboxes", report["approver_key"]) == 403
+        assert status("GET", "/v1/tools", "wrong") == 401
+        server.communicate(timeout=PATIENCE)
+    assert server.returncode == 0
 
 
 @pytest.mark.no_vm

@@ -193,8 +193,9 @@ static int handle(struct http_call *call, char *storage, struct routing *found, 
         (authenticate(call, err) < 0 ||
          exchange_charge(call->x, account_of(call->tenant), call->urgent, err) < 0))
         return -1;
-    /* Only the native API is written to do without a policy. */
-    if (call->tenant && call->tenant->is_unrestricted && found->front != fronts[0])
+    /* E2B's API and MCP describe themselves from a policy, so they need one. */
+    if (call->tenant && call->tenant->is_unrestricted &&
+        (found->front != fronts[0] || !strcmp(found->route->path, "/mcp")))
         return fail(err, ERROR_FORBIDDEN, "a private server needs --policy for this route");
     const uint64_t limit = found->route->body_max;
     exchange_limit_body(call->x, limit == BODY_MAX_OF_SERVER ? service.body_max : limit);

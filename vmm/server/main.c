@@ -10,6 +10,7 @@
 #include "vmm/server/api/e2b/routes.h"
 #include "vmm/server/api/native/routes.h"
 #include "vmm/server/api/native/run.h"
+#include "vmm/server/api/native/run_store.h"
 #include "vmm/server/audit_logs.h"
 #include "vmm/server/capacity.h"
 #include "vmm/server/cgroups.h"
@@ -226,7 +227,7 @@ static int serve(struct serve_options *options, char **argv, struct error *err)
     if (options->is_private)
         private_configure(options);
     if (load_keys(&options->keys, err) < 0 ||
-        (options->is_private && private_start_watchdog(options, err) < 0) ||
+        (options->is_private && private_start_watchdog(options, run_store_delete, err) < 0) ||
         listener_parse(&listener, options->listen, err) < 0 ||
         choose_engine(options, &listener, err) < 0 || start_serving(options, &listener, err) < 0)
         return -1;

@@ -15,7 +15,6 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/random.h"
-#include "vmm/server/api/native/run_store.h"
 #include "vmm/server/session_table.h"
 
 #define KEY_DIGITS 40
@@ -111,7 +110,7 @@ static void await_end(const struct child *server, int parent)
     TEMP_FAILURE_RETRY(poll(waits, ARRAY_LEN(waits), -1));
 }
 
-static _Noreturn void watch(struct child *server, int parent)
+static _Noreturn void watch(struct child *server, int parent, void (*forget)(const struct tenant *))
 {
     SCOPED_TENANT struct tenant *tenant = tenants_find(PRIVATE_KEY);
 
@@ -120,12 +119,13 @@ static _Noreturn void watch(struct child *server, int parent)
     const int status = child_wait(server, clock_now() + STOP_TIMEOUT);
     child_destroy(server);
     kill_sandboxes();
-    run_store_delete(tenant);
+    forget(tenant);
     remove_folder();
     _exit(status < 0 ? EXIT_MAYFLY : status);
 }
 
-int private_start_watchdog(struct serve_options *options, struct error *err)
+int private_start_watchdog(struct serve_options *options, void (*forget)(const struct tenant *),
+                           struct error *err)
 {
     /* There is none if the parent is in another namespace. */
     SCOPED_FD int parent = pidfd_open(getppid(), 0);
@@ -138,7 +138,7 @@ int private_start_watchdog(struct serve_options *options, struct error *err)
         return -1;
     const pid_t pid = child_fork(&server);
     if (pid > 0)
-        watch(&server, parent);
+        watch(&server, parent, forget);
     if (pid == 0 && prctl(PR_SET_PDEATHSIG, SIGTERM, 0, 0, 0) == 0 && getppid() == watchdog)
         return 0;
     error_set_errno(err, "cannot start the server's watchdog");

@@ -13,8 +13,11 @@
 /* Makes the server's two keys, and sets the options that --private implies. */
 void private_configure(struct serve_options *options);
 /* Chooses a socket unless --listen was given, and forks. Returns only in the server. Call it once
- * the tenants are loaded, with the signals that stop the server blocked, and before any thread. */
-MUST_CHECK int private_start_watchdog(struct serve_options *options, struct error *err);
+ * the tenants are loaded, with the signals that stop the server blocked, and before any thread.
+ * Once the server has gone, the watchdog calls `forget` to delete what an API stored for its key.
+ */
+MUST_CHECK int private_start_watchdog(struct serve_options *options,
+                                      void (*forget)(const struct tenant *), struct error *err);
 
 /* The program waits for one of these two, as a line of JSON on standard output. */
 void private_report_ready(const struct listener *listener);

@@ -212,7 +212,9 @@ int run_request_complete(struct run_request *run_request, struct tenant *tenant,
     if (run_request_apply_fields(run_request, err) < 0)
         return -1;
     request->webhook = run_request->webhook ? &run_request->webhook_endpoint : NULL;
-    if (request->webhook && webhook_parse(run_request->webhook, tenant->policy,
+    if (request->webhook && !request->policy)
+        return fail(err, ERROR_BAD_REQUEST, "a webhook needs a policy that names its host");
+    if (request->webhook && webhook_parse(run_request->webhook, request->policy,
                                           &run_request->webhook_endpoint, err) < 0)
         return fail_within(err, "webhook");
     return node_check_task(request, err) < 0 ? -1 : build_copy_paths(run_request, err);
