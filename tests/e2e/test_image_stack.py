@@ -34,8 +34,8 @@ def add_image(mayfly, layers=LAYERS):
 
 def found_in(data):
     """The names of the files of which `data` holds any piece."""
-    return {name for name, content in CONTENT.items()
-            if any(content[at:at + 16] in data for at in range(0, len(content) - 16, len(content) // 20))}
+    return {name for name, whole in CONTENT.items() if any(
+        whole[at:at + 16] in data for at in range(0, len(whole) - 16, len(whole) // 20))}
 
 
 def assert_masked(host, box):
@@ -115,7 +115,8 @@ def test_sandboxes_and_snapshots_outlive_their_image(mayfly):
         copy = host.create("--from", "ready")
         assert host.sh(copy, f"cat /data/kept; {COUNT_PROCESSES}") == f"mine\n{int(SAVES_MEMORY)}"
         assert_masked(host, copy)
-        assert len({path.stat().st_ino for path in host.mayfly.home.glob("sandboxes/*/*.sqfs")}) == 3
+        layers = host.mayfly.home.glob("sandboxes/*/*.sqfs")
+        assert len({path.stat().st_ino for path in layers}) == 3
 
 
 @pytest.fixture(scope="module")

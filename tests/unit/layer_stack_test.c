@@ -199,7 +199,7 @@ static void a_sender_that_lies_is_refused(UNUSED void **state)
 {
     static const struct {
         uint8_t count;
-        size_t sent;
+        uint8_t sent;
         int cause;
     } lies[] = {{LAYERS_MAX + 1, 8, EBADMSG}, {2, 1, EBADMSG}, {2, 3, EBADMSG}, {9, 8, EPIPE}};
 

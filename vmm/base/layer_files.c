@@ -31,7 +31,7 @@ struct layer_set {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 /* The sets that layer_files_open() has made, and their descriptors. */
-static LIST_HEAD(, layer_set) opened;
+static LIST_HEAD(set_list, layer_set) opened;
 static size_t opened_count;
 
 static struct layer_set *set_new(void)
@@ -78,10 +78,7 @@ void layer_files_release(const struct layer_files **layers)
 
 static const struct layer_files *find_opened(const struct file_id *ids, size_t count)
 {
-    struct layer_set *set;
-
-    LIST_FOREACH(set, &opened, link)
-    {
+    for (struct layer_set *set = LIST_FIRST(&opened); set; set = LIST_NEXT(set, link)) {
         if (set->files.count == count && !memcmp(set->ids, ids, (1 + count) * sizeof(*ids))) {
             set->references++;
             return &set->files;
