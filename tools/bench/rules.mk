@@ -39,3 +39,4 @@ bench-import:
 	@tools/setup bench
 	@$(MAKE) -j$(JOBS) all
 	@$(PYTHON) tools/bench/image_import.py
+	@$(PYTHON) tools/bench/image_storage.py qemu
