@@ -305,7 +305,9 @@ static int remove_record(const char *folder, const char *file, struct error *err
 {
     SCOPED_FD int records = image_folder_open(folder, "", err);
 
-    if (records < 0 || unlinkat(records, file, 0) < 0)
+    if (records < 0)
+        return errno == ENOENT ? 0 : -1;
+    if (unlinkat(records, file, 0) < 0)
         return errno == ENOENT || errno == ENAMETOOLONG
                    ? 0
                    : fail_errno(err, "cannot change %s", folder);
