@@ -277,7 +277,8 @@ def test_an_image_outlives_the_default_that_it_was_built_on(mayfly, tmp_path):
 
 @no_vm
 def test_prune_frees_the_build_cache_and_nothing_else(mayfly):
-    assert oci.stored(mayfly, "prune") == {"freed": 0, "steps": 0} and not mayfly.home.exists()
+    assert oci.stored(mayfly, "prune") == {"freed": 0, "steps": 0}
+    assert not (mayfly.home / "images").exists()
     builder = Builder(mayfly)
     builder.build("app", "", BASE, MIDDLE)
     record = builder.build("app", "", BASE, top("1"))

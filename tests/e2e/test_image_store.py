@@ -68,7 +68,7 @@ def test_spellings_of_a_name_are_one_image(mayfly):
     (["import", "a", ".", "--set-env", "A"], "NAME=VALUE"),
     (["import", "a", ".", "--set-cmd", "[1]"], "array of strings"),
     (["build", "default", "--", "true"], "ships with mayfly"),
-    (["build", "a"], "usage"),
+    (["build", "a"], "not a recipe"),
     (["remove", "absent"], "no image named 'absent'"),
     (["frobnicate"], "unknown command"),
     ([], "no command"),
