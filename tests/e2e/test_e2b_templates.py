@@ -149,7 +149,7 @@ def test_uploads(fresh_mayfly):
             assert server.request("PUT", wrong, b"x", key=None).status == 401
         assert not build.link(first)["present"]
         assert build.upload(first).status == 200 and build.link(first)["present"]
-        assert [build.upload(second).status, build.upload(first * 2).status] == [429, 413]
+        assert [build.upload(data).status for data in (first, second, first * 2)] == [200, 429, 413]
         for old in fresh_mayfly.home.glob("e2b/*/uploads/*"):
             os.utime(old, (0, 0))
         assert build.upload(second).status == 200 and not build.link(first)["present"]

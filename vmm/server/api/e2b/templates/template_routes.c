@@ -16,6 +16,8 @@
 #include "vmm/server/api/e2b/templates/uploads.h"
 
 #define PAGE_SIZE_DEFAULT 100
+/* A page's token counts microseconds, since query_number() takes fewer digits than a time has. */
+#define TOKEN_UNIT (MILLISECOND / 1000)
 
 json_object *templates_open(const struct http_call *call, struct template_store *store,
                             const char *word, struct error *err)
@@ -117,11 +119,12 @@ static int page_begin(struct page *page, const struct exchange *x, struct error 
 static bool page_takes(struct page *page, struct exchange *x, json_object *record)
 {
     char token[24];
+    const int64_t created = spec_number(record, "created") / TOKEN_UNIT;
 
-    if (spec_number(record, "created") >= page->before)
+    if (created >= page->before)
         return false;
     if (page->limit-- > 0) {
-        page->before = spec_number(record, "created");
+        page->before = created;
         return true;
     }
     snprintf(token, sizeof(token), "%" PRId64, page->before);

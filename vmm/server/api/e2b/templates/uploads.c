@@ -57,9 +57,10 @@ void uploads_release(int *archive)
     fd_close(archive);
 }
 
-/* Makes a file of the whole size, so that uploads which arrive together count one another. */
+/* Makes a file of the whole size, so that uploads which arrive together count one another. The
+ * `replaced` bytes of an earlier copy do not count. */
 static int reserve(const struct tenant *tenant, int folder, const char *name, uint64_t size,
-                   struct error *err)
+                   uint64_t replaced, struct error *err)
 {
     SCOPED_TEMPLATE_STORE struct template_store lock = TEMPLATE_STORE_NONE;
     const uint64_t max = template_limits(tenant->policy).max_size / 2;
@@ -70,7 +71,7 @@ static int reserve(const struct tenant *tenant, int folder, const char *name, ui
                     units_format_size(max).text);
     if (usage_check_disk(tenant, err) < 0 || template_store_open(&lock, tenant, true, err) < 0)
         return -1;
-    const struct cache_usage limit = {max - size, COUNT_MAX - 1};
+    const struct cache_usage limit = {max - size + replaced, COUNT_MAX - 1};
     const struct cache_usage left = cache_folder_trim(folder, limit, calendar_now() - GRACE_TIME);
     if (left.size > limit.size || left.count > limit.count)
         return fail(err, ERROR_QUOTA_EXCEEDED,
@@ -107,6 +108,7 @@ int uploads_receive(const struct tenant *tenant, const char *hash, struct exchan
                     struct sha256_digest *digest, struct error *err)
 {
     const uint64_t size = exchange_body_size(x);
+    struct stat replaced = {0};
     char draft[33];
 
     if (size == EXCHANGE_SIZE_UNKNOWN)
@@ -116,7 +118,10 @@ int uploads_receive(const struct tenant *tenant, const char *hash, struct exchan
         return -1;
     random_hex(draft, sizeof(draft) - 1);
     exchange_pass_body(x);
-    SCOPED_FD int file = reserve(tenant, folder, draft, size, err);
+    SCOPED_FD int earlier = uploads_open(tenant, hash, err);
+    if (earlier >= 0 && fstat(earlier, &replaced) < 0)
+        return fail_errno(err, "cannot examine the uploaded files");
+    SCOPED_FD int file = reserve(tenant, folder, draft, size, (uint64_t)replaced.st_size, err);
     int status = file < 0 ? -1 : write_body(x, file, digest, err);
     if (status == 0 && renameat(folder, draft, folder, hash) < 0)
         status = fail_state_write(err, "cannot keep the upload");
