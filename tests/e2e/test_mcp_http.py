@@ -22,6 +22,7 @@ POLICY = {
     "commands": ["sh"], "sessions": {}, "limits": {"timeout": "20m"},
     "inputs": ["inbox"], "outputs": ["reports"],
     "tools": {"mail": tool("true"), "send": tool("true"), "pay": tool("cat", approval=True),
+              "fail": tool("printf 'hid%s' den >&2; exit 1"),
               "copy": tool("cp in/a.txt b.txt; echo {}", accepts=["*.txt"], returns=["b.txt"],
                            requires=["a.*"], output_schema={"type": "object"})},
     "sequences": [{"after": "mail", "deny": ["send", "@run"]}],
@@ -200,6 +201,12 @@ def test_a_client_never_reaches_the_servers_files(server):
     assert_error(ann.call("copy"), "requires")
     assert_error(ann.call("copy", files=[{"path": "a.pdf", "content": ""}]), "accepts")
     assert_error(ann.call("copy", files=sent, collect=["/etc/passwd"]), "returns")
+
+
+def test_a_failed_tools_stderr_is_only_for_the_operator(server):
+    result = Caller(server).call("fail")
+    assert result["isError"] and "hidden" not in json.dumps(result)
+    assert "hidden" in server.audit.read_text()
 
 
 def test_no_new_session_or_other_sandbox_lifts_a_rule(server):

@@ -254,8 +254,9 @@ def test_a_real_vm_goes_idle_and_wakes_with_its_files(fresh_mayfly):
     governed = Governed(fresh_mayfly, sessions={"idle": "2s", "snapshots": {}})
     with connect(governed) as client:
         client.call("write_file", path="a.py", content="print(6 * 7)")
+        client.call("shell", command="sleep 900 >log 2>&1 & echo $! >pid")
         [box] = running(governed)
         wait_until(lambda: "paused" in governed("ps").stdout or time.sleep(0.2))
-        result = client.call("shell", command="python3 a.py")
+        result = client.call("shell", command="kill -0 $(<pid) && python3 a.py")
         assert (stdout(result), result["structuredContent"]["sandbox"]) == ("42\n", box)
     assert not running(governed)

@@ -116,6 +116,7 @@ def test_the_list_keeps_the_rules_of_the_models_apis(mayfly):
             assert {"object": "properties", "array": "items"}.get(part.get("type")) in {*part, None}
             re.compile(part.get("pattern", ""))
 
+    assert tools["spaced"]["inputSchema"]["additionalProperties"] is True
     payment = tools["bank_pay"]["inputSchema"]
     assert payment["properties"] == {"sum": NUMBER, "card": TEXT, "iban": TEXT,
                                      "by": {"anyOf": [{"const": "card"}, {"const": "bank"}]}}

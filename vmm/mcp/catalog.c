@@ -154,6 +154,7 @@ size_t mcp_catalog_max_output(const struct sandbox_request *common)
 struct requested_egress mcp_catalog_egress(const struct sandbox_request *common,
                                            const struct tool *tool)
 {
-    return tool && !tool->inherits_egress && !tool->egress ? (struct requested_egress){0}
-                                                           : common->requested_egress;
+    if (tool && !tool->inherits_egress && !tool->egress)
+        return (struct requested_egress){0};
+    return common->requested_egress;
 }

@@ -229,14 +229,15 @@ static void publish_additional(struct publisher *p, json_object *source, json_ob
     const char *key = "additionalProperties";
     json_object *value = json_object_object_get(source, key);
 
-    if (!value)
-        return;
-    if (has(rest, "patternProperties") || has(rest, "properties"))
-        json_set(rest, key, json_copy(value));
-    else if (json_object_is_type(value, json_type_boolean))
+    if (has(rest, "patternProperties") || has(rest, "properties")) {
+        json_set_flag(out, key, true);
+        if (value)
+            json_set(rest, key, json_copy(value));
+    } else if (json_object_is_type(value, json_type_boolean)) {
         json_set(out, key, json_copy(value));
-    else
+    } else if (value) {
         json_set(out, key, publish(p, value, false));
+    }
 }
 
 static bool allows_type(json_object *schema, const char *name)
@@ -344,7 +345,7 @@ static json_object *publish(struct publisher *p, json_object *source, bool is_ar
     }
     publish_additional(p, source, out, rest);
     if (is_arguments &&
-        (!has(out, "additionalProperties") || json_get_flag(out, "additionalProperties")))
+        (!has(source, "additionalProperties") || json_get_flag(source, "additionalProperties")))
         flatten(p, source, out);
     if (p->use == SCHEMA_OF_INPUT)
         fill_gaps(out);

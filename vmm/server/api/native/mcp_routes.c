@@ -38,18 +38,18 @@ struct post {
     /* The mutex guards these, by which the session's other requests cancel this one's calls. */
     json_object *cancelled_ids;
     bool session_ended;
-    LIST_ENTRY(post) link;
+    TAILQ_ENTRY(post) link;
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, post) waiting; /* the posts that have calls under way */
+static TAILQ_HEAD(, post) waiting = TAILQ_HEAD_INITIALIZER(waiting); /* for their calls */
 
 /* Cancels the session's call with that id, or with NULL all of them. */
 static void cancel_in_session(const struct tenant *tenant, const char *session, json_object *id)
 {
     HOLD(&mutex);
 
-    for (struct post *each = LIST_FIRST(&waiting); each; each = LIST_NEXT(each, link)) {
+    for (struct post *each = TAILQ_FIRST(&waiting); each; each = TAILQ_NEXT(each, link)) {
         if (strcmp(each->session, session) != 0 || strcmp(each->http->tenant->id, tenant->id) != 0)
             continue;
         each->session_ended |= !id;
@@ -157,9 +157,9 @@ static void set_waiting(struct post *post, bool is_waiting)
     HOLD(&mutex);
 
     if (is_waiting)
-        LIST_INSERT_HEAD(&waiting, post, link);
+        TAILQ_INSERT_HEAD(&waiting, post, link);
     else
-        LIST_REMOVE(post, link);
+        TAILQ_REMOVE(&waiting, post, link);
 }
 
 static void await_calls(struct post *post)
