@@ -265,7 +265,7 @@ def test_builds_count_against_capacity_and_can_be_cancelled(fresh_mayfly):
         assert "replaced" in queued.failure()
         assert server.request("DELETE", newer.template).status == 204
         server.await_metric("mayfly_memory_reserved_bytes", 0)
-        assert [event["action"] for event in events(server, "template") if event["name"] == "b"] == [
+        assert [each["action"] for each in events(server, "template") if each["name"] == "b"] == [
             "requested", "start", "requested", "cancelled", "start", "cancelled", "delete"]
 
         last = Build(server, "c").start(FOREVER).await_line("running")
