@@ -218,8 +218,7 @@ def test_onbuild_runs_in_the_next_build_only(project):
 def test_nothing_runs_if_a_later_line_cannot(project):
     for line, words in {"RUN --mount=type=ssh x": "not supported", "FROM Absent": "'Absent'",
                         "RUN --mount=type=secret,id=key,required x": "--secret"}.items():
-        result = project.attempt(f"FROM base\nRUN true\n{line}\nCOPY --from=0 / /" if "FROM" in line
-                                 else f"FROM base\nRUN true\n{line}")
+        result = project.attempt(f"FROM base\nRUN true\n{line}")
         assert (result["returncode"], result["steps"]) == (125, [])
         assert "Dockerfile: line 3: " in result["error"]["message"]
         assert words in result["error"]["message"]

@@ -9,11 +9,13 @@ import pytest
 
 import oci
 from dockerfiles import BASE, Project
-from oci import file, folder, hardlink, symlink, tar
+from oci import file, folder, symlink, tar
 
 pytestmark = [pytest.mark.long, pytest.mark.once]
 
-# Buildah 1.28 has no here-documents, and of the modifiers only ":-" and ":+".
+# Left out, since buildah 1.28 lacks them or departs from Docker's reference: here-documents, most
+# modifiers, a backslash in ENV after "# escape=", and SHELL before CMD. Mounts are left out too:
+# after one, under chroot isolation, it stores an empty tree.
 CASES = {
     "settings": r"""
         FROM base
@@ -45,7 +47,7 @@ CASES = {
         LABEL changed=2
         HEALTHCHECK NONE
     """,
-    "escape": "# escape=`\r\nfrom base\r\nenv A=c:\\dir `\r\n  B=2\r\ncopy a.txt `\r\n /b\r\n",
+    "escape": "# escape=`\r\nfrom base\r\nenv A=1 `\r\n  B=2\r\ncopy a.txt `\r\n /b\r\n",
     "copies": """
         FROM base
         COPY a.txt /renamed
@@ -116,17 +118,9 @@ CASES = {
         WORKDIR /tmp/w
         RUN chmod 777 . && echo "$GIVEN ${UNSET-unset} $HIDDEN $PWD $HOME $(id -u)" >root
         USER app
+        CMD shell form
         SHELL ["/bin/sh", "-ec"]
         RUN echo "$HOME $(id -u) $(id -G) $-" >user
-        CMD shell form
-    """,
-    "mounts": """
-        FROM base AS tools
-        COPY run.sh /tools/
-        FROM base
-        RUN --mount=type=bind,source=tree,target=/tmp --mount=type=tmpfs,target=/srv \\
-            --mount=type=bind,from=tools,source=/tools,target=/usr/lib \\
-            cp -a /tmp/sub /copied && /usr/lib/run.sh >/ran && touch /srv/gone
     """,
 }
 # Buildah leaves its own mount points in the image.
@@ -149,7 +143,8 @@ def project(fresh_mayfly):
     (project.path / "not-a-tar.gz").write_bytes(oci.gz(b"text"))
     (project.path / "files.tar.gz").write_bytes(oci.gz(tar(
         folder("etc"), file("etc/added", "1", uid=5, gid=6, mode=0o600), folder("new", 0o711),
-        hardlink("new/hard", "etc/added"), symlink("new/soft", "../etc/added"))))
+        oci.entry("new/hard", tarfile.LNKTYPE, linkname="etc/added", uid=5, gid=6, mode=0o600),
+        symlink("new/soft", "../etc/added"))))
     return project
 
 
@@ -168,9 +163,10 @@ def flatten(layout, manifest):
                 if info.islnk():
                     tree[path] = tree[os.path.normpath(info.linkname).lstrip("/")]
                 elif ".wh." not in name and path not in (".", "", *MOUNT_POINTS):
-                    tree[path] = (f"{info.uid}:{info.gid}", "" if info.issym() else oct(info.mode),
-                                  info.type, oci.digest(archive.extractfile(info).read())
-                                  if info.isreg() else info.linkname)
+                    data = archive.extractfile(info).read() if info.isreg() else b""
+                    tree[path] = (f"{info.uid}:{info.gid}",
+                                  "" if info.issym() else oct(info.mode & 0o7777), info.type,
+                                  info.linkname or (data if len(data) < 99 else oci.digest(data)))
     return tree
 
 
@@ -185,7 +181,7 @@ def read_image(layout):
 def settings(document):
     config = {key: value for key, value in document["config"].items() if value}
     config.get("Labels", {}).pop("io.buildah.version", None)
-    config.pop("Image", None)
+    config.pop("Hostname", None)
     config["Env"] = sorted(config["Env"])
     return {"author": document.get("author"), **{key: config[key] for key in config if config[key]}}
 
@@ -201,12 +197,14 @@ def test_the_same_image(project, tmp_path, case):
         return oci.tool("buildah", "--root", tmp_path / "root", "--runroot", tmp_path / "run",
                         "--storage-driver", "vfs", *args, cwd=tmp_path).decode().strip()
 
-    oci.layout(tmp_path / "base", BASE)
+    oci.layout(tmp_path / "base", BASE, history=[{"created_by": "tar"}])
     buildah("tag", buildah("pull", "-q", "oci:base"), "base")
     # Only Docker's format has HEALTHCHECK, SHELL and ONBUILD.
-    buildah("build", "--format", "docker", "--isolation", "chroot", "--pull-never", "-t", "built",
-            "--build-arg", "GIVEN=given", project.path)
+    buildah("build", "--format", "docker", "--isolation", "chroot", "--pull-never", "-q",
+            "-t", "built", "--build-arg", "GIVEN=given", project.path)
     buildah("push", "built", "oci:theirs")
-    assert tree == read_image(tmp_path / "theirs")[0]
+    other = read_image(tmp_path / "theirs")[0]
+    assert not [(path, tree.get(path), other.get(path)) for path in sorted({*tree, *other})
+                if tree.get(path) != other.get(path)]
     theirs = json.loads(buildah("inspect", "--type", "image", "built"))["Docker"]
     assert settings(config) == settings(theirs)

@@ -103,6 +103,7 @@ struct search {
     const struct build_context *context;
     json_object *matches;
     uint64_t steps;
+    unsigned depth;
     bool met_ignored;
 };
 
@@ -125,8 +126,10 @@ static int search_folder(struct search *search, int folder, const char *path, co
         if (strcmp(part, name) != 0 && fnmatch(part, name, 0) != 0)
             continue;
         SCOPED_FREE char *inner = text_format("%s/%s", path, name);
+        search->depth++;
         if (search_from(search, inner, pattern + strlen(part), err) < 0)
             return -1;
+        search->depth--;
     }
     return 0;
 }
@@ -148,6 +151,8 @@ static int search_from(struct search *search, const char *path, const char *patt
         return fail(err, ERROR_TOO_LARGE, "a pattern matches too many paths: copy their folder");
     if (found <= 0)
         return found;
+    if (search->depth > TREE_DEPTH_MAX)
+        return fail(err, ERROR_TOO_LARGE, "a pattern is over %d folders deep", TREE_DEPTH_MAX);
     const bool is_folder = fstat(entry.fd, &info) == 0 && S_ISDIR(info.st_mode);
     if (entry.state->is_ignored && !(is_folder && entry.state->may_keep_below))
         search->met_ignored = true;

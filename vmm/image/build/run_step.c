@@ -247,7 +247,7 @@ static int prepare(struct run *run, struct error *err)
 }
 
 /* Returns all that decides the layer. A cache's volume is part of that: what one project's cache
- * has put in a layer must not reach another project. So are the secrets that it can use. */
+ * has put in a layer must not reach another project. */
 static json_object *describe(struct run *run, struct error *err)
 {
     SCOPED_JSON json_object *work = json_new_array();
@@ -255,7 +255,6 @@ static json_object *describe(struct run *run, struct error *err)
     json_append(work, json_object_get(run->command));
     json_append(work, json_object_get(run->config));
     json_append(work, json_copy(run->mounts));
-    json_append(work, json_new_text_array(run->request.requested_egress.secrets));
     json_append_text(work, json_get_text(run->step->flags, "network"));
     for (size_t i = 0; i < json_length(run->mounts); i++) {
         json_object *mount = json_object_array_get_idx(run->mounts, i);

@@ -1,6 +1,7 @@
 /* A step's report and its place in the cache. builder.h declares these. */
 #include <string.h>
 
+#include "vmm/base/json_list.h"
 #include "vmm/base/memory.h"
 #include "vmm/image/build/builder.h"
 
@@ -29,7 +30,8 @@ void step_notice(const struct step *step, const char *format, ...)
     step_report(step, BUILD_NOTICE, text, strlen(text));
 }
 
-/* A layer is found only by the key that made it, and under the policy that allowed it. */
+/* A layer is found only by the key that made it, under the policy that allowed it, and with the
+ * secrets that it could use. */
 struct sha256_digest step_key(const struct step *step, const struct image *parent,
                               json_object *work)
 {
@@ -40,6 +42,7 @@ struct sha256_digest step_key(const struct step *step, const struct image *paren
     json_append(key, json_object_new_int(STEP_KEY_VERSION));
     json_append_text(key, caller->key_id);
     json_append_text(key, caller->policy ? caller->policy->hash.hex : NULL);
+    json_append(key, json_new_text_array(caller->requested_egress.secrets));
     json_append_text(key, parent->digest);
     /* A cached image comes with its parent's warm-up. */
     json_append(key, json_object_get(parent->warm_up));
