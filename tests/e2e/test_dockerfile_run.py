@@ -104,14 +104,15 @@ def test_a_secret_is_used_and_never_seen(project, tmp_path):
             "limits": {"timeout": "10m"}, "secrets": {"API_TOKEN": {"from_env": "VALUE"}},
             "egress": [pinned("api.test", server, secret="API_TOKEN",
                               ca_file=str(authority.path))]}))
-        done = project(f"""
+        text = f"""
             FROM default
             RUN --mount=type=secret,id=api-token,required --mount=type=secret,id=API_TOKEN,env=T \\
                 --mount=type=cache,target=/c stat -c %a /run/secrets/api-token && \\
                 echo $T && cat /run/secrets/api-token && echo && \\
                 curl -fsS -H "Authorization: Bearer $T" https://api.test:{server.port}/ >/got
-        """, "--policy", "policy.json", "--json", "--progress", "plain",
-            env={**offline(tmp_path), "VALUE": CANARY})
+        """
+        done = project(text, "--policy", "policy.json", "--json", "--progress", "plain",
+                       env={**offline(tmp_path), "VALUE": CANARY})
     assert done.returncode == 0, done.stderr
     assert server.seen[0]["headers"]["Authorization"] == f"Bearer {CANARY}"
     mode, variable, content = [line.strip() for line in done.stderr.splitlines()

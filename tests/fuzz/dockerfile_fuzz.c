@@ -90,13 +90,15 @@ bool fuzz_one(struct input *input)
 void fuzz_seed(void)
 {
     static const char *const texts[] = {
-        "# syntax=docker/dockerfile:1\nARG V=1.2.3 W\nFROM --platform=$BUILDPLATFORM a:${V%.*} AS b\n"
+        "# syntax=docker/dockerfile:1\nARG V=1.2.3 W\nFROM --platform=$BUILDPLATFORM a:${V%.*} AS "
+        "b\n"
         "ENV A=\"x y\" B='$A' \\\n # comment\n  C=${A:-z}\nENV D ${A//x/y} ${A##*x} ${A:+1}\n"
         "LABEL \"a b\"=c\nEXPOSE 80 53/udp 1-3\nVOLUME [\"/v\"]\nUSER a:b\nWORKDIR w\n",
         "FROM a\nRUN --mount=type=cache,target=/c,mode=0700 --mount=type=secret,id=s,required \\\n"
         " --mount=from=b,src=/,dst=m,rw --mount=type=tmpfs,target=/t,size=1m --network=none x\n"
         "RUN <<A cat && <<-'B' cat\n$a\nA\n\tb\n\tB\nCOPY --chmod=u+x --link <<C d /\n${e?}\nC\n",
-        "\xef\xbb\xbf#escape=`\r\nfrom a\r\nshell [\"s\"]\r\ncmd a `\r\n b\r\nENTRYPOINT [\"e\"]\r\n"
+        "\xef\xbb\xbf#escape=`\r\nfrom a\r\nshell [\"s\"]\r\ncmd a `\r\n b\r\nENTRYPOINT "
+        "[\"e\"]\r\n"
         "HEALTHCHECK --interval=1m5s --retries=2 CMD c\nSTOPSIGNAL SIGINT\nMAINTAINER m\n"
         "ONBUILD ADD --chown=1:2 https://h/f <<E /\ne\nE\n",
     };

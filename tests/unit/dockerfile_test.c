@@ -64,7 +64,8 @@ static void instructions_are_split_as_docker_does(UNUSED void **state)
 
         assert_string_equal(got, parsed[i][1]);
     }
-    const char *text = "#!x\n# syntax = docker.io/docker/dockerfile:1\n#ESCAPE=`\nFROM a\nRUN b\\`\nc";
+    const char *text =
+        "#!x\n# syntax = docker.io/docker/dockerfile:1\n#ESCAPE=`\nFROM a\nRUN b\\`\nc";
     SCOPED_FREE char *got = outline(text, strlen(text));
     assert_string_equal(got, "5 RUN [b\\c]");
 }
@@ -192,7 +193,8 @@ static void variables_are_expanded(UNUSED void **state)
         {"'$v' \"$v\" \\$v \"\\$v\\n\\\"\" \\n'\\'", "$v a.b.c $v $v\\n\" n\\"},
         {"${v:-x} ${empty:-x} ${empty-x} ${no-x} ${no:-${v}'}'}", "a.b.c x  x a.b.c}"},
         {"${v:+x},${empty:+x},${empty+x},${no+x}", "x,,x,"},
-        {"${v#*.} ${v##*.} ${v%.*} ${v%%.*} ${v#x} ${v#?} ${v#'*'}", "b.c c a.b a a.b.c .b.c a.b.c"},
+        {"${v#*.} ${v##*.} ${v%.*} ${v%%.*} ${v#x} ${v#?} ${v#'*'}",
+         "b.c c a.b a a.b.c .b.c a.b.c"},
         {"${v/./-} ${v//./-} ${v//.} ${v/.*/$v} ${v//?/x}", "a-b.c a-b-c abc aa.b.c xxxxx"},
         {"${v:?no} ${empty?no} ${v:-${no?}}", "a.b.c  a.b.c"},
         {"${empty:?say $v}", "empty: say a.b.c"},
@@ -269,14 +271,10 @@ static void modes_change_as_with_chmod(UNUSED void **state)
         const char *text;
         mode_t before, after;
     } cases[] = {
-        {"0755", 0600, 0755},
-        {"4711", S_IFDIR, S_IFDIR | 04711},
-        {"+x", 0640, 0751},
-        {"u=rwX,go=rX", 0600, 0644},
-        {"u=rwX,go=rX", 0700, 0755},
-        {"a+X", S_IFDIR, S_IFDIR | 0111},
-        {"g=u,o-rwx+t", 0607, 01660},
-        {"u+s,g=", 0775, 04705},
+        {"0755", 0600, 0755},         {"4711", S_IFDIR, S_IFDIR | 04711},
+        {"+x", 0640, 0751},           {"u=rwX,go=rX", 0600, 0644},
+        {"u=rwX,go=rX", 0700, 0755},  {"a+X", S_IFDIR, S_IFDIR | 0111},
+        {"g=u,o-rwx+t", 0607, 01660}, {"u+s,g=", 0775, 04705},
     };
     static const char *const bad[] = {"", "8", "17777", "u", "u+x,", "x", "u+y", "a=r w"};
 

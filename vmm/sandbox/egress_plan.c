@@ -21,19 +21,6 @@ static json_object *add_object(json_object *parent, const char *key)
     return child;
 }
 
-/* With no policy, a secret's name is that of an environment variable, on both host and guest. */
-static struct secret find_secret(const struct policy *policy, const char *name)
-{
-    for (const struct secret *each = policy ? policy->secrets : NULL; each; each = each->next) {
-        if (!strcmp(each->name, name))
-            return *each;
-    }
-    return (struct secret){.name = name,
-                           .from_env = name,
-                           .guest_env = name,
-                           .is_aws = !strcmp(name, "AWS_SECRET_ACCESS_KEY")};
-}
-
 json_object *egress_plan_source(const struct secret *secret)
 {
     json_object *source = json_new_object();
@@ -77,7 +64,7 @@ static void add_secrets(json_object *plan, const struct policy *policy)
         const char *name = json_get_text(rule, "secret");
         if (!name || json_get(uses, name, json_type_object))
             continue;
-        const struct secret secret = find_secret(policy, name);
+        const struct secret secret = policy_secret(policy, name);
         json_set(sources, name, egress_plan_source(&secret));
         json_set_flag(lazy, name, !plan_uses_secret(plan, name));
         json_object *use = add_object(uses, name);
@@ -131,7 +118,7 @@ json_object *egress_plan_digests(const struct policy *policy, json_object *rules
         const char *name = json_get_text(json_object_array_get_idx(rules, i), "secret");
         if (!name)
             continue;
-        const struct secret secret = find_secret(policy, name);
+        const struct secret secret = policy_secret(policy, name);
         SCOPED_JSON json_object *about = egress_plan_source(&secret);
         describe_use(about, &secret);
         json_set_text(secrets, name, digest_of(about).hex);
