@@ -15,9 +15,14 @@ $(SHIPPED)/initramfs: $(B)/agent $(B)/modules.cpio
 	$(Q)cat $(B)/modules.cpio >>$@.new
 	$(Q)chmod 644 $@.new && mv $@.new $@
 
-# The code interpreter, which the host hands to a guest's own Python.
-$(SHIPPED)/interpreter.py: guest-agent/interpreter.py
-	$(call step,COPY)
-	$(Q)install -m 644 $< $@
+# The code interpreter, which the host hands to a guest's own Python or Node. Each is one text: the
+# loader, and then for each other file a form feed, its name, a newline and its contents.
+$(SHIPPED)/interpreter.py: guest-agent/interpreter/__init__.py $(wildcard guest-agent/interpreter/*.py)
+$(SHIPPED)/interpreter.js: guest-agent/interpreter/node/loader.js $(wildcard guest-agent/interpreter/node/*.js)
+$(SHIPPED)/interpreter.py $(SHIPPED)/interpreter.js:
+	$(call step,JOIN)
+	$(Q){ cat $<; for file in $(sort $(filter-out $<,$^)); do \
+		printf '\f%s\n' "$${file##*/}"; cat "$$file"; done; } >$@.new
+	$(Q)chmod 644 $@.new && mv $@.new $@
 
-all: $(SHIPPED)/initramfs $(SHIPPED)/interpreter.py
+all: $(SHIPPED)/initramfs $(SHIPPED)/interpreter.py $(SHIPPED)/interpreter.js

@@ -38,19 +38,27 @@ display(Rich())
   }
   const { error } = await cell('def fail():\n    return 1 / 0\nfail()')
   assert.deepEqual([error.name, error.value], ['ZeroDivisionError', 'division by zero'])
-  assert.match(error.traceback, /^Traceback.*\n {2}File "<cell \d+>", line 3[^]*return 1 \/ 0/)
+  assert.match(error.traceback, /Traceback[^]*Cell In ?\[\d+\], line 3[^]*return 1 \/ 0/)
   assert.equal((await cell('1 +')).error.name, 'SyntaxError')
-  assert.equal((await cell('input()')).error.name, 'EOFError')
+  assert.equal((await cell('input()')).error.name, 'StdinNotImplementedError')
   assert.equal((await cell('raise SystemExit(1)')).error.name, 'SystemExit')
   const forged = '{"type": "end_of_execution"}'
   assert.equal((await cell(`print('${forged}')`)).logs.stdout.join(''), `${forged}\n`)
-  await assert.rejects(cell('1', { language: 'r' }), /501.*runs Python/)
+  await assert.rejects(cell('1', { language: 'r' }), /400.*cannot run r cells.*Jupyter kernel/)
 }
 
 export async function test_notebook_syntax() {
   const execution = await cell('%matplotlib inline\r\nif True:\r\n    !echo shell\r\n"""\r\n!kept"""')
   assert.deepEqual([execution.logs.stdout.join(''), execution.text], ['shell\n', '\n!kept'])
   assert.equal(await text('async def answer(): return 7\nawait answer()'), '7')
+  assert.equal(await text('    found = !echo a; echo b\n    found.s'), 'a b')
+  assert.deepEqual((await cell('%%bash\necho $((6 * 7))')).logs.stdout, ['42\n'])
+}
+
+export async function test_languages() {
+  await text('n=6', { language: 'bash' })
+  assert.deepEqual((await cell('echo $((n * M))', { language: 'bash', envs: { M: '7' } })).logs.stdout, ['42\n'])
+  await assert.rejects(cell('1', { language: 'js' }), /400.*cannot run javascript cells.*node/)
 }
 
 export async function test_a_timeout_interrupts_the_cell() {
@@ -77,7 +85,8 @@ export async function test_contexts() {
   await box.removeCodeContext(context)
   await assert.rejects(cell('1', { context }), { name: 'NotFoundError' })
   await assert.rejects(box.createCodeContext({ cwd: '/nowhere' }), /400.*\/nowhere/)
-  assert.equal((await box.listCodeContexts()).length, 1)
+  assert.deepEqual((await box.listCodeContexts()).map(({ language }) => language),
+    ['python', 'bash', 'javascript', 'typescript'])
 }
 
 // This one needs the data image.
@@ -85,6 +94,8 @@ export async function charts() {
   const shown = await cell('import matplotlib.pyplot as plt\nplt.plot([1, 4, 9])\nplt.show()\nplt.bar("a", 1);')
   assert.equal(shown.error, undefined)
   assert.deepEqual(shown.results.map(({ png }) => Buffer.from(png, 'base64').toString('latin1', 1, 4)), ['PNG', 'PNG'])
+  assert.deepEqual(shown.results[0].chart.elements[0].points, [[0, 1], [1, 4], [2, 9]])
+  assert.deepEqual(shown.results[1].chart.elements, [{ label: 'a', group: 'Group 0', value: 1 }])
   assert.notEqual(shown.results[0].png, shown.results[1].png)
   assert.equal((await cell('figure, axes = plt.subplots()\nfigure')).results.length, 1)
   const [table] = (await cell('import pandas\npandas.DataFrame({"n": [1, 2]})')).results

@@ -395,7 +395,7 @@ void fuzz_seed(void)
 
     seed_request(0, "cell", "'context':'default','code':'1','env':{'A':'b'}");
     seed_request(1, "cell", "'context':'default','code':'2'");
-    seed_request(2, "cell", "'workdir':'/w'");
+    seed_request(2, "cell", "'workdir':'/w','language':'JS'");
     seed_any_frame(STEP_FRAME, 2, FRAME_ITEM, "{'workdir':'/v'}");
     seed_step(STEP_CLOSE, 0, "", 0);
     seed_request(3, "contexts", "");

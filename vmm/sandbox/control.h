@@ -61,14 +61,15 @@
  *             begin with: the frames that follow are those of that call, checked, and with text
  *             made valid UTF-8. A watch first sends a PONG, when it is in place.
  *
- * The code interpreter. A context is a named Python process, and "default" always exists.
- *   cell      {context, code, env}, or {workdir} with no `context` to make a new one. Waits for the
- *             context's turn, which lasts until this connection ends, and starts Python if need be.
- *             -> {context, workdir, cell, fresh, mid_line}, then attached. `fresh` says that
- *             Python's ready line is still to come, and `mid_line` that the first line is the tail
- *             of one. The client may send an ITEM of {workdir}, to correct that.
- *   contexts  -> {contexts: [{id, workdir}]}
- *   reset     {context, remove}: kills its Python
+ * The code interpreter. A context is a named process that runs cells in one language. Each built-in
+ * language has a default context that always exists: see cell_language.h.
+ *   cell      {context, language, code, env}, or {language, workdir} with no `context` to make a
+ * new one. A `context` that is the default one of `language` is made if need be. Waits for the
+ * context's turn, which lasts until this connection ends, and starts its process if need be. ->
+ * {context, language, workdir, cell, fresh, mid_line}, then attached. `fresh` says that the ready
+ * line is still to come, and `mid_line` that the first line is the tail of one. The client may send
+ * an ITEM: {workdir} corrects that, and {remove} removes a context that could not start. contexts
+ * -> {contexts: [{id, language, workdir}]} reset     {context, remove}: kills its process
  *
  * The process that starts a supervisor has one more connection to it: see launch.h.
  */
@@ -87,7 +88,7 @@
 /* Further file calls wait for their turn, and further watches are refused. */
 #define CONTROL_FILE_CALLS_MAX 32
 #define CONTROL_WATCHES_MAX 32
-#define CONTROL_CONTEXTS_MAX 32
+#define CONTROL_CONTEXTS_MAX 36 /* four of them are the built-in languages' */
 #define DEFAULT_CONTEXT "default"
 
 /* How long a session's guest may take to reply. It may be short of memory, or emulated. */

@@ -1,10 +1,11 @@
-/* A session's contexts. Each is a named Python process, guest-agent/interpreter.py, that runs one
- * cell at a time. The supervisor starts it, records each cell and sends it. The client reads the
- * output: see vmm/sandbox/interpreter.h. */
+/* A session's contexts. Each is a named process, from guest-agent/interpreter/, that runs one cell
+ * at a time. The supervisor starts it, records each cell and sends it. The client reads the output:
+ * see vmm/sandbox/interpreter.h. */
 #pragma once
 
-#include "vmm/base/buffer.h"
+#include "vmm/sandbox/cell_language.h"
 #include "vmm/sandbox/control.h"
+#include "vmm/supervisor/interpreter_program.h"
 
 /* The number of the Python that is already running when a session opens, if its image has warm
  * imports. */
@@ -14,21 +15,18 @@ struct supervisor;
 struct connection;
 
 struct interpreter {
-    int source; /* interpreter.py, held open */
+    int sources[INTERPRETER_PROGRAM_COUNT]; /* held open */
     int64_t last_cell;
     int64_t last_context;
     struct context {
-        char id[24]; /* empty in a free slot */
+        char id[CELL_CONTEXT_SIZE]; /* empty in a free slot */
+        char language[CELL_LANGUAGE_SIZE];
         char *workdir;
-        uint32_t process; /* its Python's number, which may have ended; 0 for none */
+        uint32_t process; /* its command's number, which may have ended; 0 for none */
         bool is_new;      /* its creator has yet to be answered */
         struct connection *holder;
     } contexts[CONTROL_CONTEXTS_MAX];
 };
-
-/* The command that starts an interpreter, and the variable that passes it its source. */
-extern const char *const interpreter_argv[];
-MUST_CHECK int interpreter_source_variable(int source, struct buffer *variable, struct error *err);
 
 /* Call before the supervisor is confined. */
 MUST_CHECK int interpreter_open(struct interpreter *interpreter, struct error *err);

@@ -4,8 +4,8 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/base/json_list.h"
-#include "vmm/base/paths.h"
 #include "vmm/engine/guest.h"
+#include "vmm/sandbox/command.h"
 #include "vmm/supervisor/command.h"
 
 /* The command and the imports each get this long. */
@@ -113,7 +113,7 @@ static int await_interpreter(struct link *link, struct agent_process *python, st
 
 static int start_interpreter(struct guest *guest, json_object *plan, struct error *err)
 {
-    SCOPED_JSON json_object *words = json_new_text_array(interpreter_argv);
+    SCOPED_JSON json_object *words = interpreter_program_command("python");
     json_object *given = json_get(plan, "env", json_type_array);
     SCOPED_JSON json_object *variables = given ? json_copy(given) : json_new_array();
     const char *user = json_get_text(plan, "user");
@@ -127,6 +127,9 @@ static int start_interpreter(struct guest *guest, json_object *plan, struct erro
         return fail(err, ERROR_BAD_IMAGE, "its variables are not a list of strings");
     const struct agent_command command = {.argv = argv,
                                           .env = env,
+                                          .workdir =
+                                              login_start_folder(json_get_text(plan, "workdir")),
+                                          .make_workdir = true,
                                           .user = user ? user : LOGIN_USER,
                                           .user_optional = !user,
                                           .login = true,
@@ -184,8 +187,8 @@ int warm_up_prepare(struct warm_up *warm_up, json_object *plan, struct vm_spec *
         return 0;
     warm_up->has_interpreter = json_get_text(plan, "imports");
     if (warm_up->has_interpreter) {
-        SCOPED_FD int source = paths_open_shipped("interpreter.py", err);
-        if (source < 0 || interpreter_source_variable(source, &variable, err) < 0)
+        SCOPED_FD int source = interpreter_program_open(INTERPRETER_PYTHON, err);
+        if (source < 0 || interpreter_program_variable(source, &variable, err) < 0)
             return -1;
         json_set_text(plan, "source", variable.data);
     }

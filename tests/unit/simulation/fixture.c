@@ -198,7 +198,8 @@ static void be_supervisor(void)
     fd_close(&s->signals);
     fd_close(&s->metering.file);
     if (s->is_session)
-        fd_close(&s->interpreter.source);
+        for (size_t i = 0; i < INTERPRETER_PROGRAM_COUNT; i++)
+            fd_close(&s->interpreter.sources[i]);
 }
 
 static void send_sandbox(json_object *spec)

@@ -36,20 +36,11 @@ static int open_cell(struct cell *cell, const struct session *session, struct ex
 static json_object *read_body(struct http_call *call, struct session *session, struct error *err)
 {
     struct exchange *x = call->x;
-    const char *language;
 
     if (access_by_token(call, INTERPRETER_PORT, session, err) < 0)
         return NULL;
     exchange_limit_body(x, CELL_SIZE_MAX);
-    SCOPED_JSON json_object *body = exchange_read_json(x, err);
-    if (!body || member_text(body, "language", &language, err) < 0)
-        return NULL;
-    if (language && strcasecmp(language, "python") != 0) {
-        error_set(err, ERROR_NOT_SUPPORTED,
-                  "mayfly's interpreter runs Python, not '%.40s': run that as a command", language);
-        return NULL;
-    }
-    return TAKE(body);
+    return exchange_read_json(x, err);
 }
 
 static int send_line(struct exchange *x, json_object *message, struct error *err)
@@ -61,7 +52,7 @@ static int send_line(struct exchange *x, json_object *message, struct error *err
 }
 
 /* Reports `err` to the client as the cell's error. If the server is overloaded, the cell is only
- * interrupted. Otherwise the Python process is killed, and the next cell gets a new one. */
+ * interrupted. Otherwise its process is killed, and the next cell gets a new one. */
 static int report_failure(struct exchange *x, struct cell *cell, struct error *err)
 {
     SCOPED_JSON json_object *error = json_new_object();
@@ -73,7 +64,7 @@ static int report_failure(struct exchange *x, struct cell *cell, struct error *e
     if (overloaded)
         cell_interrupt(cell);
     else
-        cell_kill_python(cell);
+        cell_kill_process(cell);
     json_set_text(error, "type", "error");
     json_set_text(error, "name", overloaded ? "ServerOverloaded" : "InterpreterDied");
     json_set(error, "value", json_new_valid_text(err->message, strlen(err->message)));
@@ -106,15 +97,17 @@ int contexts_execute(struct http_call *call, struct error *err)
     SCOPED_CELL struct cell cell = CELL_NONE;
     json_object *code = json_get(body, "code", json_type_string);
     json_object *variables;
-    const char *id;
+    const char *id, *language;
 
     if (!body || member_text(body, "context_id", &id, err) < 0 ||
+        member_text(body, "language", &language, err) < 0 ||
         member_map(body, "env_vars", &variables, err) < 0)
         return -1;
     if (!code)
         return fail(err, ERROR_BAD_REQUEST, "'code' must be a string");
     json_object *request = json_wrap("code", json_object_get(code));
-    json_set_text(request, "context", id ? id : DEFAULT_CONTEXT);
+    json_set_text(request, "context", id);
+    json_set_text(request, "language", language);
     json_set(request, "env", json_object_get(variables));
     json_release(&body);
     sessions_mark_stream(&session);
@@ -124,23 +117,14 @@ int contexts_execute(struct http_call *call, struct error *err)
     return follow_cell(call->x, &cell, err);
 }
 
-static json_object *describe_context(const char *id, const char *workdir)
+static json_object *describe_context(const char *id, const char *language, const char *workdir)
 {
     json_object *about = json_new_object();
 
     json_set_text(about, "id", id);
-    json_set_text(about, "language", "python");
+    json_set_text(about, "language", language ? language : "python");
     json_set_text(about, "cwd", workdir ? workdir : "~");
     return about;
-}
-
-static json_object *new_reset(const char *id, bool remove_context)
-{
-    json_object *request = json_new_object();
-
-    json_set_text(request, "context", id);
-    json_set_flag(request, "remove", remove_context);
-    return request;
 }
 
 int contexts_create(struct http_call *call, struct error *err)
@@ -148,23 +132,18 @@ int contexts_create(struct http_call *call, struct error *err)
     SCOPED_SESSION struct session session = SESSION_NONE;
     SCOPED_JSON json_object *body = read_body(call, &session, err);
     SCOPED_CELL struct cell cell = CELL_NONE;
-    const char *workdir;
-    struct error ignored;
+    const char *workdir, *language;
 
-    if (!body || member_text(body, "cwd", &workdir, err) < 0)
+    if (!body || member_text(body, "cwd", &workdir, err) < 0 ||
+        member_text(body, "language", &language, err) < 0)
         return -1;
     json_object *request = json_new_object();
     json_set_text(request, "workdir", workdir);
-    if (open_cell(&cell, &session, call->x, request, err) == 0) {
-        exchange_reply_json(call->x, 200, describe_context(cell.context, cell.workdir));
-        return 0;
-    }
-    if (cell.context) {
-        json_object *reset = new_reset(cell.context, true);
-        cell_close(&cell);
-        (void)!client_do(&CLIENT_OF(&session.entry, -1), "reset", reset, &ignored);
-    }
-    return -1;
+    json_set_text(request, "language", language);
+    if (open_cell(&cell, &session, call->x, request, err) < 0)
+        return -1;
+    exchange_reply_json(call->x, 200, describe_context(cell.context, cell.language, cell.workdir));
+    return 0;
 }
 
 int contexts_list(struct http_call *call, struct error *err)
@@ -182,7 +161,8 @@ int contexts_list(struct http_call *call, struct error *err)
     for (size_t i = 0; i < MIN(json_length(contexts), CONTROL_CONTEXTS_MAX); i++) {
         json_object *each = json_object_array_get_idx(contexts, i);
         json_append(list,
-                    describe_context(json_get_text(each, "id"), json_get_text(each, "workdir")));
+                    describe_context(json_get_text(each, "id"), json_get_text(each, "language"),
+                                     json_get_text(each, "workdir")));
     }
     exchange_reply_json(call->x, 200, list);
     return 0;
@@ -192,9 +172,12 @@ static int end_interpreter(struct http_call *call, bool remove_context, struct e
 {
     SCOPED_SESSION struct session session = SESSION_NONE;
 
-    if (access_by_token(call, INTERPRETER_PORT, &session, err) < 0 ||
-        client_do(ACCESS_CLIENT(&session, call->x), "reset",
-                  new_reset(call->parameters[0], remove_context), err) < 0)
+    if (access_by_token(call, INTERPRETER_PORT, &session, err) < 0)
+        return -1;
+    json_object *request = json_new_object();
+    json_set_text(request, "context", call->parameters[0]);
+    json_set_flag(request, "remove", remove_context);
+    if (client_do(ACCESS_CLIENT(&session, call->x), "reset", request, err) < 0)
         return -1;
     exchange_reply(call->x, 204, NULL, NULL, 0);
     return 0;
