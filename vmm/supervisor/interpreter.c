@@ -187,7 +187,8 @@ static int record_code(struct supervisor *s, const struct command *process, json
 }
 
 /* A context reseeds its random generators when "session" differs from the last cell's. A cell's id
- * is a time, so that it also differs from those of the sandbox that this one was copied from. */
+ * is a time, so that it also differs from those of the sandbox that this one was copied from. It
+ * counts microseconds, which JavaScript's numbers hold exactly. */
 static int submit(struct supervisor *s, struct command *process, json_object *request,
                   struct error *err)
 {
@@ -199,7 +200,7 @@ static int submit(struct supervisor *s, struct command *process, json_object *re
         return 0;
     if (recorder_admit(s, err) < 0 || record_code(s, process, code, err) < 0)
         return -1;
-    s->interpreter.last_cell = MAX(calendar_now(), s->interpreter.last_cell + 1);
+    s->interpreter.last_cell = MAX(calendar_now() / 1000, s->interpreter.last_cell + 1);
     json_set_int(cell, "cell", s->interpreter.last_cell);
     json_set_text(cell, "session", json_get_text(s->spec, "id"));
     json_set(cell, "session_env", json_object_get(s->env));
