@@ -11,7 +11,9 @@ const { WATCHDOG_FD, MESSAGES_FD, REQUESTS_FD, onLines, writeMessage } = require
 const INTERRUPT_GRACE_MS = 1000
 
 delete process.env.MAYFLY_KERNEL
-const child = spawn(process.execPath, ['-e', require.codeToRun('./cells.js'), process.argv[1]],
+// Without this option, Node exits when the watchdog has stopped a timer's callback.
+const options = ['--no-force-async-hooks-checks', '-e', require.codeToRun('./cells.js')]
+const child = spawn(process.execPath, [...options, process.argv[1]],
   { stdio: ['ignore', 'pipe', 'pipe', 'pipe', 'pipe', 'pipe'] })
 const waiting = []
 let cell = null // Between cells, output is dropped.
