@@ -1,5 +1,6 @@
 """A result's `chart`: the data of a matplotlib figure, in the form that E2B's SDKs define."""
 
+import importlib
 import math
 import re
 from typing import Any, Dict, List, Optional, Tuple
@@ -14,13 +15,13 @@ POINTS_MAX = 100_000
 UNIT = re.compile(r"(?:\s\(([^()]+)\)|\[([^\[\]]+)\])\s*$")
 # matplotlib computes a pie's angles in single precision.
 ANGLE_DIGITS = 4
+DOUBLE_DIGITS = 15
 
 
 def colour_of(artist: Any) -> Any:
     """In a form that can be compared with that of a legend's sample."""
-    if hasattr(artist, "get_color"):
-        return str(artist.get_color())
-    return str(artist.get_facecolor())
+    colour = artist.get_color() if hasattr(artist, "get_color") else artist.get_facecolor()
+    return importlib.import_module("matplotlib.colors").to_rgba_array(colour).tolist()
 
 
 def name_of(axes: Any, label: Optional[str], sample: Any, otherwise: str) -> str:
@@ -54,6 +55,13 @@ def describe_pie(axes: Any) -> Optional[Chart]:
     return {"type": "pie", "elements": elements} if wedges else None
 
 
+def bar_length(value: float, base: float) -> float:
+    """matplotlib keeps (base + value) - base. This rounds away the noise that it adds."""
+    if not base or not math.isfinite(base):
+        return value
+    return round(value, DOUBLE_DIGITS - math.ceil(math.log10(abs(base) + abs(value))))
+
+
 def describe_bars(axes: Any, x: Axis, y: Axis) -> Optional[Chart]:
     groups = [each for each in axes.containers
               if is_instance(each, "matplotlib.container", "BarContainer") and len(each)]
@@ -69,9 +77,10 @@ def describe_bars(axes: Any, x: Axis, y: Axis) -> Optional[Chart]:
         for bar, value in zip(bars, bars.datavalues):
             middle = (bar.get_x() + bar.get_width() / 2 if upright else
                       bar.get_y() + bar.get_height() / 2)
+            base = bar.get_y() if upright else bar.get_x()
             if math.isfinite(value):
                 elements.append({"label": names.name_at(middle), "group": group,
-                                 "value": float(value)})
+                                 "value": bar_length(float(value), float(base))})
     return {"type": "bar", **describe_labels(names, values), "elements": elements}
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import subprocess
+import tempfile
 from typing import Any, Dict, Optional
 
 from .channel import Message
@@ -12,6 +13,7 @@ from .language import CellError, Language, Variables
 from .outputs import Outputs
 
 START_SECONDS = 100
+QUOTED_MAX = 200
 EXIT_CHECK_SECONDS = 0.5
 # Jupyter's protocol cannot set a variable, so that takes code in the kernel's language: a statement
 # that sets one, and a statement that removes one. Java can change only its system properties.
@@ -64,10 +66,16 @@ class KernelCells(Language):
     def start(self) -> None:
         self.manager = self.library.KernelManager(kernel_name=self.name)
         self.language: str = self.manager.kernel_spec.language.lower()
-        self.manager.start_kernel(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        self.client = self.manager.client()
-        self.client.start_channels(stdin=False, hb=False)
-        self.client.wait_for_ready(START_SECONDS)
+        with tempfile.TemporaryFile() as log:
+            self.manager.start_kernel(stdout=subprocess.DEVNULL, stderr=log)
+            self.client = self.manager.client()
+            self.client.start_channels(stdin=False, hb=False)
+            try:
+                self.client.wait_for_ready(START_SECONDS)
+            except RuntimeError as error:
+                log.seek(max(log.tell() - QUOTED_MAX, 0))
+                said = log.read().decode(errors="replace").strip() or error
+                raise RuntimeError(f"the kernel {self.name} did not start: {said}") from None
 
     def receive(self, channel: Any, request: str) -> Message:
         """The next message that answers `request`."""
