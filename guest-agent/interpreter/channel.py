@@ -1,4 +1,4 @@
-"""The streams to the host. Cells get other streams, so nothing they print can pass for a message."""
+"""The streams to the host. Cells get other streams, so their output cannot pass for a message."""
 
 import codecs
 import contextlib

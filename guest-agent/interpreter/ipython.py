@@ -1,4 +1,4 @@
-"""Python cells, run by the image's IPython. This file does for it what ipykernel does in Jupyter."""
+"""Python cells, run by the image's IPython. This does for it what ipykernel does in Jupyter."""
 
 import builtins
 import contextlib
@@ -128,7 +128,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         return ("await" in code or "async" in code) and super().should_run_async(code, **options)
 
     def system(self, command: str) -> None:
-        """Runs `!command`. IPython's own gives it a terminal, where a prompt would wait for ever."""
+        """Runs `!command`. IPython's own gives it a terminal, where a prompt waits for ever."""
         sys.stdout.flush()
         self.user_ns["_exit_code"] = subprocess.call(
             self.var_expand(command, depth=1), shell=True, executable=shutil.which("bash"),

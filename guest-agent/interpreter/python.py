@@ -17,7 +17,7 @@ from .import_hook import after_import
 from .language import Language, Variables
 from .outputs import Outputs
 
-# Python rewrites a function's code during its first calls. Each such write would cost a clone a page.
+# Python rewrites a function's code during its first calls. In a clone, each write copies a page.
 REHEARSAL_ROUNDS = 10
 
 # Once another module is __main__, nothing else would keep the names of __init__.py alive.

@@ -9,7 +9,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from e2b_api import Box
+from e2b_api import Box, plant
 from harness import BUILD, ROOT, VMLESS, Mayfly
 from server import Server
 
@@ -131,3 +131,14 @@ def sandboxes_without_vms(folders):
     (mayfly.home / "shared").chmod(0o777)
     with Server(mayfly, {"sessions": {"max": 8}}, "--pool", 0, "--on-stop", "kill") as server:
         yield Sandboxes(server)
+
+
+@contextlib.contextmanager
+def sandbox_of_recipe(folders, recipe, **env):
+    """A VM, whose image is built from a recipe's folder."""
+    mayfly = Mayfly(folders.mktemp("state") / "mayfly", folders.mktemp("cells"))
+    subprocess.run([ROOT / "images/recipe", "build", recipe, mayfly.cwd], check=True)
+    plant(mayfly, recipe.name, mayfly.cwd / recipe.name)
+    with Server(mayfly, {"images": [recipe.name], "sessions": {}}, "--pool", 0) as server:
+        with Box(server, templateID=recipe.name, envVars=env) as box:
+            yield box

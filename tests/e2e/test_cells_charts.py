@@ -1,13 +1,10 @@
 """Pictures, `chart` and `data`, with the newest libraries and with those of the data image."""
 
 import base64
-import subprocess
 
 import pytest
-from cells import Notebook, sandboxes_without_vms
-from e2b_api import Box, plant
-from harness import ROOT, Mayfly
-from server import Server
+from cells import Notebook, sandbox_of_recipe, sandboxes_without_vms
+from harness import ROOT
 
 pytestmark = [pytest.mark.long, pytest.mark.once]
 IMPORTS = "import datetime, matplotlib.pyplot as plt, numpy as np, pandas as pd"
@@ -19,12 +16,8 @@ def cell(tmp_path_factory, request):
         with sandboxes_without_vms(tmp_path_factory) as sandboxes, sandboxes.open("newest") as box:
             box.cell(IMPORTS)
             yield Notebook(box)
-        return
-    mayfly = Mayfly(tmp_path_factory.mktemp("state") / "mayfly", tmp_path_factory.mktemp("data"))
-    subprocess.run([ROOT / "images/recipe", "build", "data", mayfly.cwd], check=True)
-    plant(mayfly, "data", mayfly.cwd / "data")
-    with Server(mayfly, {"images": ["data"], "sessions": {}}, "--pool", 0) as server:
-        with Box(server, templateID="data") as box:
+    else:
+        with sandbox_of_recipe(tmp_path_factory, ROOT / "images/data") as box:
             box.cell(IMPORTS)
             yield Notebook(box)
 
@@ -66,8 +59,8 @@ def test_a_figure_that_cannot_be_drawn_fails_only_its_cell(cell):
 
 
 def test_a_data_frame(cell):
-    [table] = cell("pd.DataFrame({'x': [1.234e-12, None], 'at': pd.to_datetime(['2024-02-29'] * 2)})"
-                   ).results
+    [table] = cell("pd.DataFrame({'x': [1.234e-12, None],\n"
+                   "              'at': pd.to_datetime(['2024-02-29'] * 2)})").results
     assert table["data"] == {"x": [1.234e-12, None], "at": ["2024-02-29T00:00:00.000"] * 2}
     assert "<table" in table["html"]
 
@@ -146,7 +139,8 @@ def test_boxes(chart, code):
 
 def test_several_axes_and_unknown_charts(chart):
     found = chart("figure, (a, b, c) = plt.subplots(3); figure.suptitle('All'); c.set_title('C')\n"
-                  "a.plot([1]); b.bar('a', 1); c.imshow([[1]]); figure.add_subplot(polar=True).plot(1)")
+                  "a.plot([1]); b.bar('a', 1); c.imshow([[1]])\n"
+                  "figure.add_subplot(polar=True).plot(1)")
     assert (found["type"], found["title"]) == ("superchart", "All")
     assert column(found, "type") == ["line", "bar", "unknown", "unknown"]
     assert found["elements"][2] == {"type": "unknown", "title": "C", "elements": []}

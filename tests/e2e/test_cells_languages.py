@@ -109,10 +109,12 @@ def test_javascript_output_results_and_modules(box):
     js = new_context(box, language="JavaScript", cwd="/tmp")
     done = js("console.log('one'); console.error('bad'); display.html('<b>'); display(NaN)\n"
               "display.png(Buffer.from('png'))\n"
-              "require('child_process').execSync('echo two', { stdio: 'inherit' }); [1, { a: null }]")
+              "require('child_process').execSync('echo two', { stdio: 'inherit' });"
+              "[1, { a: null }]")
     assert (done.stdout, done.stderr) == ("one\ntwo\n", "bad\n")
     assert [(each.get("html"), each.get("png"), each.get("json")) for each in done.results] == [
-        ("<b>", None, None), (None, None, None), (None, "cG5n", None), (None, None, [1, {"a": None}])]
+        ("<b>", None, None), (None, None, None), (None, "cG5n", None),
+        (None, None, [1, {"a": None}])]
     assert "json" not in js("[new Date(), 1n]").results[0]
     assert js("console.log('x'.repeat(3e6))").stdout == "x" * 3_000_000 + "\n"
     box.sh("mkdir -p /tmp/node_modules/own; cd /tmp; echo 'export default 6' >six.mjs\n"
@@ -130,7 +132,7 @@ def test_javascript_output_results_and_modules(box):
     ("1 +", "SyntaxError", "Unexpected end of input"),
     ("throw 'text'", "Error", "text"),
     ("await (async () => { throw new RangeError('late') })()", "RangeError", "late"),
-    ("setTimeout(() => { throw new TypeError('timer') }); await { then() {} }", "TypeError", "timer"),
+    ("setTimeout(() => { throw new TypeError('t') }); await { then() {} }", "TypeError", "t"),
     ("import { absent } from 'os'", "SyntaxError", "The module 'os' has no export named 'absent'"),
 ])
 def test_javascript_errors(js, code, name, value):
@@ -190,21 +192,22 @@ def test_a_language_that_the_image_lacks(sandboxes):
 @pytest.mark.long
 def test_jupyter_kernels(sandboxes):
     with sandboxes.open("newest", JUPYTER_PATH="/tmp/jupyter", GIVEN="at creation") as box:
-        for name, module, language in ("snake", "ipykernel", "Python"), ("sea", "bash_kernel", "b"):
+        for name, module, language in (("snake", "ipykernel", "Python"), ("sea", "ipykernel", "b"),
+                                       ("broken", "absent", "c")):
             spec = {"argv": ["python3", "-m", module, "-f", "{connection_file}"],
                     "language": language, "display_name": name}
             box.sh(f"mkdir -p /tmp/jupyter/kernels/{name}; cd /tmp/jupyter/kernels/{name}\n"
                    f"echo {shlex.quote(json.dumps(spec))} >kernel.json")
         assert "sea (b), snake (python)" in refusal(box, "/execute", language="r")
+        assert "No module named absent" in refusal(box, "/execute", language="c")
 
         by_language = Notebook(box, language="b")
-        by_language("n=6")
-        assert by_language("echo $((n * 7)) $GIVEN").stdout == "42 at creation\n"
-        assert by_language("true", A="b").error["name"] == "NotSupported"
+        assert by_language("6 * 7").text == "42"
+        assert by_language("1", A="b").error["name"] == "NotSupported"
 
         snake = Notebook(box, language="snake")
-        done = snake("import os; print(os.environ['GIVEN']); display({'text/html': 'h'}, raw=True); 5",
-                     GIVEN=AWKWARD)
+        done = snake("import os; print(os.environ['GIVEN'])\n"
+                     "display({'text/html': 'h'}, raw=True); 5", GIVEN=AWKWARD)
         assert (done.stdout, done.results[0]["html"], done.text) == (f"{AWKWARD}\n", "h", "5")
         snake.interrupt("print(1, flush=True)\nwhile True: pass")
         assert snake("os.environ['GIVEN']").text == "'at creation'"

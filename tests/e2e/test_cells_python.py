@@ -185,7 +185,8 @@ def test_output_of_threads_children_and_forks(cell):
 
 def test_asyncio(cell):
     assert cell("import asyncio\nasync def seven(): return 7\nasyncio.run(seven())").text == "7"
-    assert not cell("async def later():\n    await asyncio.sleep(0.05); open('/tmp/ran', 'w').close()\n"
+    assert not cell("async def later():\n    await asyncio.sleep(0.05)\n"
+                    "    open('/tmp/ran', 'w').close()\n"
                     "task = asyncio.create_task(later()); await asyncio.sleep(0)").error
     assert cell.box.sh("until [ -e /tmp/ran ]; do sleep 0.05; done; echo ran") == "ran\n"
 
