@@ -37,7 +37,7 @@ $(ARM64_GUEST)/mayfly-serve: $(call objects,vmm/engine/aarch64/arch.c vmm/server
 
 arm64-guest: all $(ARM64_GUEST)/mayfly $(ARM64_GUEST)/mayfly-serve
 	@mkdir -p $(ARM64_GUEST)/lib/mayfly $(ARM64_GUEST)/tests
-	@ln -f $(SHIPPED)/* $(ARM64_GUEST)/lib/mayfly
+	@find $(SHIPPED) -maxdepth 1 -type f -exec ln -ft $(ARM64_GUEST)/lib/mayfly {} +
 	@ln -f $(ARM64_GUEST)/mayfly-serve $(ARM64_GUEST_FILES:%=build/aarch64/lib/mayfly/%) \
 		$(ARM64_GUEST)/lib/mayfly
 	@ln -f build/aarch64/tests/defects $(ARM64_GUEST)/tests
