@@ -22,10 +22,9 @@ enum spawner_op {
     SPAWNER_HOOK,       /* hook_digest(), approval id; stdin -> child */
 
     /* Jobs that start a jail */
-    SPAWNER_PULL,          /* image name, queue */
-    SPAWNER_PRIVATE_IMAGE, /* ; request, input -> answer: see vmm/server/private_images.h */
-    SPAWNER_PROBE_KVM,     /* */
-    SPAWNER_PROBE_JAIL,    /* layers */
+    SPAWNER_PULL,       /* image name, queue */
+    SPAWNER_PROBE_KVM,  /* */
+    SPAWNER_PROBE_JAIL, /* layers */
 
     /* Files. Paths are absolute, and have no links in them, except for a policy's. */
     SPAWNER_LOAD_POLICY, /* path. Grants what the policy names. */
@@ -44,6 +43,9 @@ enum spawner_op {
     SPAWNER_CHECK_VM,    /* libvirt URI or "", allow_weak_jail */
     SPAWNER_CHECK_LOG,   /* path, key file or "" */
     SPAWNER_ENVIRONMENT, /* ; the secrets' sources -> the gateway's environment */
+
+    /* New requests go last, since after an upgrade a new supervisor may meet an old spawner. */
+    SPAWNER_PRIVATE_IMAGE, /* ; request, input -> answer: see vmm/server/private_images.h */
 
     SPAWNER_OP_COUNT,
 };
