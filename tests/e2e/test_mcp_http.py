@@ -254,6 +254,25 @@ def test_a_call_is_a_run_with_quotas_and_every_way_to_cancel(server):
     assert new.ask("tools/list").status == 401
 
 
+@pytest.mark.parametrize("change", ["policy", "key"])
+def test_a_batchs_waiting_calls_do_not_outlast_their_grant(server, change):
+    ann = Caller(server, version="2025-03-26")
+    calls = [("run_command", SLEEP)] * 4 + [("send", {}), ("shell", {"command": "true"})]
+    batch = ann.post([request(number, "tools/call", name=name, arguments=arguments)
+                      for number, (name, arguments) in enumerate(calls)], how="send")
+    wait_until(lambda: len(server.get("/v1/runs", key=ann.key).json["runs"]) == 4)
+    if change == "key":
+        assert server.mayfly("key", "revoke", "ann", "--keys", "keys.json").returncode == 0
+    else:
+        server.write_policy({"commands": ["sh"]})
+        server.reload()
+        for run in server.get("/v1/runs", key=ann.key).json["runs"]:
+            server.post(f"/v1/runs/{run['id']}/cancel", key=ann.key)
+    results = {each["id"]: each["result"] for each in json.loads(batch.getresponse().read())}
+    for late in results[4], results[5]:
+        assert_error(late, "while the call waited")
+
+
 def test_approvals(server):
     def waiting():
         return server.get("/v1/approvals", key=server.keys["boss"]).json["approvals"]

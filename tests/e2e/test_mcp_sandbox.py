@@ -198,6 +198,28 @@ def test_a_sandbox_needs_its_grant_and_obeys_the_tasks_rules(vmless_mayfly):
         assert not client.call("mail")["isError"]
         assert_error(client.call("shell", command="echo 1"), "sequences[0]")
         assert_error(client.call("write_file", path="a", content=""), "sequences[0]")
+        assert_error(client.call("read_file", path="/bin/sh"), "sequences[0]")
+        assert_error(client.call("list_files"), "sequences[0]")
+        assert not client.call("end_sandbox")["isError"]
+        assert_error(client.call("shell", command="echo 1"), "sequences[0]")
+
+
+@pytest.mark.no_vm
+def test_the_shell_reaches_none_of_the_policys_own_files(vmless_mayfly):
+    folder = vmless_mayfly.cwd
+    for name in "token", "tool.sh":
+        (folder / name).write_text("the operator's")
+    governed = Governed(vmless_mayfly, sessions={}, inputs=["."], outputs=["."],
+                        secrets={"TOKEN": {"from_file": "token"}},
+                        tools={"t": tool("true", files=["tool.sh"], env={"PRIVATE": "operator's"})})
+    with connect(governed) as client:
+        assert "operator" not in stdout(client.call("shell", command="env; cat /task/*/*; true"))
+        for name in "token", "audit.jsonl", ".":
+            assert_error(client.call("shell", command="true", files=[name]), "belongs to mayfly")
+        for name in "token", "tool.sh", "policy.json":
+            assert_error(client.call("shell", command="echo >x", save=[{"path": "x", "to": name}]),
+                         "belongs to mayfly")
+    assert (folder / "tool.sh").read_text() == "the operator's"
 
 
 @pytest.mark.no_vm

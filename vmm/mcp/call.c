@@ -103,10 +103,13 @@ static json_object *carry_out(struct mcp_call *call)
 static void *call_main(void *context)
 {
     struct mcp_call *call = context;
+    const struct mcp_backend *backend = call->settings->backend;
+    struct error err;
 
-    call->outcome = carry_out(call);
-    if (call->settings->backend->finish)
-        call->settings->backend->finish(call);
+    call->outcome = backend->begin && backend->begin(call, &err) < 0 ? mcp_outcome_of_error(&err)
+                                                                     : carry_out(call);
+    if (backend->finish)
+        backend->finish(call);
     set_stage(call, STAGE_DONE);
     return NULL;
 }

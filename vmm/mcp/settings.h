@@ -32,6 +32,8 @@ struct mcp_backend {
     int (*recall)(struct mcp_call *call, char id[SANDBOX_ID_SIZE], struct error *err);
     int (*remember)(struct mcp_call *call, const char *id, struct error *err);
 
+    /* May be NULL. The first thing that a call's thread does. If it fails, so does the call. */
+    int (*begin)(struct mcp_call *call, struct error *err);
     /* May be NULL. The last thing that a call's thread does. */
     void (*finish)(struct mcp_call *call);
     /* May be NULL. Called on the client's thread, just before the client cancels a call. */

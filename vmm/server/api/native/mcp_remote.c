@@ -127,6 +127,20 @@ static int recall(struct mcp_call *call, char id[SANDBOX_ID_SIZE], struct error 
     return strcmp(id, found.sandbox) ? remember(call, id, err) : 0;
 }
 
+/* A client can keep a batch's later calls waiting for hours, and they have its request's policy. */
+static int begin(struct mcp_call *call, struct error *err)
+{
+    const struct tenant *tenant = remote_of(call)->http->tenant;
+    SCOPED_TENANT struct tenant *now = tenants_find(tenant->id);
+
+    if (!now)
+        return fail(err, ERROR_UNAUTHORIZED, "the key ended while the call waited, so nothing ran");
+    if (strcmp(now->policy->hash.hex, tenant->policy->hash.hex) != 0)
+        return fail(err, ERROR_CONFLICT,
+                    "the policy changed while the call waited, so nothing ran: call again");
+    return 0;
+}
+
 static void finish(struct mcp_call *call)
 {
     pacing_charge(account_of(remote_of(call)->http->tenant));
@@ -162,8 +176,8 @@ static int read_query(struct mcp_remote *remote, const struct exchange *x, struc
 int mcp_remote_init(struct mcp_remote *remote, const struct http_call *http, const char *session,
                     struct error *err)
 {
-    static const struct mcp_backend backend = {run,    create,   open_sandbox, kill_sandbox,
-                                               recall, remember, finish,       note_cancel};
+    static const struct mcp_backend backend = {run,      create, open_sandbox, kill_sandbox, recall,
+                                               remember, begin,  finish,       note_cancel};
 
     remote->http = http;
     remote->budget.hold = hold;
