@@ -14,6 +14,7 @@ import pytest
 import oci
 import registries
 from harness import all_shown, assert_refused, descendants, is_running, wait_until
+from native_api import write_policy
 from oci import ARCH, FOREIGN, file, tar, tool
 from registries import AUTH, PASSWORD, USER, docker_registry, scripted
 
@@ -344,6 +345,44 @@ def test_a_redirect_to_a_registry_that_wants_its_own_login(mayfly, layout, docke
         assert {auth for _, auth, _ in server.seen} == {None, "Basic " + AUTH}
         other.answer = guarded_by("wrong", layout, scheme)
         refused(mayfly, f"{server.address}/app:2", "401")
+
+
+def redirect_to(address):
+    return lambda request: request.reply(307, Location=f"http://{address}{request.route}")
+
+
+@pytest.mark.no_vm
+def test_plain_http_does_not_expose_another_registrys_password(mayfly, layout, docker_config):
+    """Whoever is on the network can forge both the redirect and the 401. 0.0.0.0 reaches our own
+    listener, but is not a loopback address."""
+    with scripted(guarded_by(OTHER_AUTH, layout)) as other:
+        outside = f"0.0.0.0:{other.server_port}"
+        docker_config(auths={outside: {"auth": OTHER_AUTH}})
+        with scripted(redirect_to(outside)) as front:
+            pull = ["image", "pull", f"{front.address}/app", "--plain-http"]
+            done = mayfly(*pull, env={"no_proxy": "*"})
+            assert other.seen and sent_to(other) == set()
+            assert_refused(done, "redirects", "401")
+            other.answer = guarded_by(None, layout, "Bearer")
+            other.address = outside
+            assert mayfly(*pull, env={"no_proxy": "*"}).returncode == 0
+
+
+@pytest.mark.no_vm
+def test_under_a_policy_a_redirect_does_not_borrow_a_mirrors_password(mayfly, layout, docker_config,
+                                                                      hosts_toml):
+    """The mirror lacks this registry's `app`, but has a private one of another registry."""
+    def answer(request):
+        return request.reply(404) if "ns" in request.fields else guarded_by(AUTH, layout)(request)
+
+    with scripted(answer) as mirror, scripted(redirect_to(mirror.address)) as granted:
+        docker_config(auths={mirror.address: {"auth": AUTH}})
+        hosts_toml("_default", f'[host."http://{mirror.address}"]')
+        write_policy(mayfly, "policy.json", images=[f"{granted.address}/*"], pull=True,
+                     commands=["*"])
+        done = mayfly.run("--policy", "policy.json", "--image", f"{granted.address}/app", "--", "x")
+    assert sent_to(mirror) == set()
+    assert_refused(done, "redirects", "401")
 
 
 @pytest.mark.no_vm

@@ -151,8 +151,9 @@ int login_answer(struct login *login, struct web *web, const struct challenge *c
     struct error fault;
 
     /* A broken config file does not stop a public pull. It is named if the registry refuses. */
-    if (!login->looked_up && credential_process_ask(FETCHER_FD_LOGIN, login->host,
-                                                    login->repository, credentials, &fault) < 0)
+    if (!login->looked_up && !login->is_anonymous &&
+        credential_process_ask(FETCHER_FD_LOGIN, login->host, login->repository, credentials,
+                               &fault) < 0)
         login->lookup_fault = fault;
     login->looked_up = true;
 

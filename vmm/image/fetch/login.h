@@ -6,10 +6,11 @@
 #include "vmm/image/fetch/hosts.h"
 #include "vmm/image/fetch/web.h"
 
-/* For one repository at one host. Set the first two members; the rest starts as zeros. */
+/* For one repository at one host. Set the first three members; the rest starts as zeros. */
 struct login {
     char host[HOST_NAME_SIZE];
     char repository[256];
+    bool is_anonymous; /* no stored credentials may be used */
 
     bool looked_up;
     struct credentials credentials;

@@ -123,6 +123,9 @@ static struct login *find_delegate(struct endpoint_state *state,
         return NULL;
     hosts_name(origin->host, strlen(origin->host), origin->tls, wanted.host);
     snprintf(wanted.repository, sizeof(wanted.repository), "%.*s", (int)(end - path), path);
+    /* Without TLS, whoever is on the network could forge both the redirect and the challenge. */
+    wanted.is_anonymous =
+        state->web.is_restricted || !(origin->tls || image_registry_is_loopback(origin->host));
     if (!web_origin_equal(origin, &state->delegate_origin) ||
         strcmp(wanted.repository, login->repository) != 0) {
         login_free(login);
