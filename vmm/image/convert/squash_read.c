@@ -126,18 +126,16 @@ static struct node *read_node(struct reader *reader, const sqfs_inode_generic_t 
     return status < 0 ? NULL : TAKE(node);
 }
 
-/* Puts a node at reader->path. In a stack, whiteouts and opaque folders act as under overlayfs. */
+/* Puts a node at reader->path. Whiteouts and opaque folders act as under overlayfs. */
 static int place(struct reader *reader, struct node *node, struct error *err)
 {
     const bool is_whiteout = node_is_whiteout(node);
 
-    if (reader->use == SQUASH_KEPT || reader->use == SQUASH_MERGED) {
-        if ((is_whiteout || node->is_opaque) && rootfs_hide(reader->tree, reader->path, err) < 0)
-            return -1;
-        if (is_whiteout)
-            return 0;
-    }
-    return rootfs_add(reader->tree, reader->path, node, err);
+    if (reader->use == SQUASH_VERBATIM)
+        return rootfs_add(reader->tree, reader->path, node, err);
+    if ((is_whiteout || node->is_opaque) && rootfs_hide(reader->tree, reader->path, err) < 0)
+        return -1;
+    return is_whiteout ? 0 : rootfs_add(reader->tree, reader->path, node, err);
 }
 
 /* Adds the inode at reader->path. A folder may have only one name, or else a small image could
