@@ -4,6 +4,7 @@
 
 #include "vmm/base/fd.h"
 #include "vmm/image/conversion.h"
+#include "vmm/image/hold.h"
 #include "vmm/image/record.h"
 #include "vmm/image/store.h"
 
@@ -114,8 +115,10 @@ int image_open_record(struct image *image, json_object *record, struct error *er
     }
     if (image_record_read(image, err) == 0 &&
         (image_record_size(record) ? image_store_open_files(image, err)
-                                   : open_shipped(image, err)) == 0)
+                                   : open_shipped(image, err)) == 0) {
+        image_hold(image);
         return 0;
+    }
     image_close(image);
     return -1;
 }

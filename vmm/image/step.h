@@ -43,8 +43,8 @@ MUST_CHECK json_object *image_config(const struct image *image);
 MUST_CHECK int image_configure(struct image *image, json_object *config, struct error *err);
 
 /* Opens the stored files that `record` names, which is how an open image passes to another process.
- * It writes nothing. The record may be malformed, but whoever wrote it gets any layer whose digest
- * they know: never pass one from a client. */
+ * It writes nothing, and holds the image (hold.h). The record may be malformed, but whoever wrote
+ * it gets any layer whose digest they know: never pass one from a client. */
 MUST_CHECK int image_open_record(struct image *image, json_object *record, struct error *err);
 
 /* Stores `image` under `name`, with its settings and options->settings over them. Returns the

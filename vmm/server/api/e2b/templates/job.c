@@ -7,6 +7,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/image/build/build.h"
+#include "vmm/image/hold.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/templates/base.h"
@@ -213,6 +214,7 @@ int build_job_run(struct build_job *job, struct error *err)
     if (usage_check_disk(job->tenant, err) < 0 ||
         template_base_open(&base, job->tenant, job->order, job->cancel, err) < 0)
         return -1;
+    image_hold(&base.image);
     inherit(job, base.build);
     if (build_plan_begin(&plan, json_get_text(job->build, "base"), &base.image, base.is_template,
                          err) < 0 ||
@@ -222,6 +224,7 @@ int build_job_run(struct build_job *job, struct error *err)
     }
     if (run_pass(&pass, 0, &result, err) < 0)
         return -1;
+    image_hold(&result.image);
     build_log_begin_step(&job->log, "finalize");
     json_set_text(job->build, "digest", result.image.digest);
     if (private_images_give_name(json_get_text(job->build, "id"), &result.image, &options, err) < 0)
