@@ -35,7 +35,14 @@ struct layer {
     char chunk[XATTR_SIZE_MAX];
 };
 
-static int add_children(struct layer *layer, int upper, int merged, struct error *err);
+/* One folder, in both views. */
+struct folder {
+    int upper; /* or -1, if it is sent whole and has no changes of its own */
+    int merged;
+    bool is_whole; /* all that it holds is sent, and not only the changes */
+};
+
+static int add_children(struct layer *layer, const struct folder *folder, struct error *err);
 
 static int fail_at(const struct layer *layer, struct error *err)
 {
@@ -114,20 +121,34 @@ static bool is_replacement(int upper)
            (fgetxattr(upper, "trusted.overlay.opaque", &opaque, 1) == 1 && opaque == 'y');
 }
 
-static int descend(struct layer *layer, int upper, int merged, const char *name, struct error *err)
+static int descend(struct layer *layer, const struct folder *parent, const char *name,
+                   struct error *err)
 {
-    SCOPED_FD int inner_upper = upper < 0 ? -1 : openat(upper, name, FOLDER_FLAGS);
-    SCOPED_FD int inner_merged = openat(merged, name, FOLDER_FLAGS);
+    SCOPED_FD int merged = openat(parent->merged, name, FOLDER_FLAGS);
+    SCOPED_FD int upper = parent->upper < 0 ? -1 : openat(parent->upper, name, FOLDER_FLAGS);
+    struct folder folder = {upper, merged, parent->is_whole};
 
-    if (inner_merged < 0 || (upper >= 0 && inner_upper < 0))
+    if (merged < 0 || (upper < 0 && !folder.is_whole))
         return fail_at(layer, err);
     /* A layer cannot express a rename, so such a folder is marked opaque and sent in full. */
-    if (upper >= 0 && is_replacement(inner_upper)) {
-        fd_close(&inner_upper);
+    if (!folder.is_whole && is_replacement(upper)) {
+        folder.is_whole = true;
         if (add_marker(layer, "", OPAQUE_MARKER, err) < 0)
             return -1;
     }
-    return add_children(layer, inner_upper, inner_merged, err);
+    return add_children(layer, &folder, err);
+}
+
+/* After a link to an image's file, the merged view gives the two names different inode numbers. The
+ * upper folder gives them one. */
+static void find_hard_link(struct layer *layer, int upper, const char *name,
+                           struct pax_entry *entry)
+{
+    struct stat info;
+
+    if (entry->info.st_nlink < 2 || fstatat(upper, name, &info, AT_SYMLINK_NOFOLLOW) < 0)
+        info = entry->info;
+    tree_links_find(&layer->links, &info, entry->path, &entry->hard_link);
 }
 
 static bool is_empty_folder(int parent, const char *name)
@@ -137,9 +158,10 @@ static bool is_empty_folder(int parent, const char *name)
     return tree_is_empty(fd);
 }
 
-static int add_entry(struct layer *layer, int upper, int merged, const char *name,
+static int add_entry(struct layer *layer, const struct folder *folder, const char *name,
                      struct error *err)
 {
+    const int merged = folder->merged;
     SCOPED_BUFFER struct buffer attributes = {0};
     struct pax_entry entry = {.path = layer->path.text, .attributes = &attributes};
 
@@ -148,11 +170,12 @@ static int add_entry(struct layer *layer, int upper, int merged, const char *nam
     if (S_ISSOCK(entry.info.st_mode) || boot_supplies(entry.path))
         return 0;
     /* The agent's own edits to trust stores, since undone, may have copied it up. */
-    if (boot_supplies_folder(entry.path) && is_empty_folder(upper, name))
+    if (!folder->is_whole && boot_supplies_folder(entry.path) &&
+        is_empty_folder(folder->upper, name))
         return 0;
     if (!strncmp(name, WHITEOUT_PREFIX, strlen(WHITEOUT_PREFIX)))
         return fail(err, ERROR_GUEST_ERROR, "a layer cannot hold the name /%s", entry.path);
-    tree_links_find(&layer->links, &entry.info, entry.path, &entry.hard_link);
+    find_hard_link(layer, folder->upper, name, &entry);
     if (read_attributes(layer, merged, name, &attributes, err) < 0)
         return -1;
     if (S_ISLNK(entry.info.st_mode)) {
@@ -168,7 +191,7 @@ static int add_entry(struct layer *layer, int upper, int merged, const char *nam
     if (S_ISREG(entry.info.st_mode) && !entry.hard_link)
         return add_file(layer, merged, name, &entry, err);
     pax_add_entry(&layer->pending, &entry);
-    return S_ISDIR(entry.info.st_mode) ? descend(layer, upper, merged, name, err) : 0;
+    return S_ISDIR(entry.info.st_mode) ? descend(layer, folder, name, err) : 0;
 }
 
 /* True for a whiteout, and for a socket: a layer cannot hold one, but what it replaced is gone. */
@@ -190,21 +213,20 @@ static bool is_omitted(const struct layer *layer)
     return false;
 }
 
-/* Adds what `upper` lists, or with no `upper` all that `merged` holds. */
-static int add_children(struct layer *layer, int upper, int merged, struct error *err)
+static int add_children(struct layer *layer, const struct folder *folder, struct error *err)
 {
     SCOPED(tree_listing_free) struct tree_listing listing = {0};
 
-    if (tree_list(upper >= 0 ? upper : merged, &listing) < 0)
+    if (tree_list(folder->is_whole ? folder->merged : folder->upper, &listing) < 0)
         return fail_at(layer, err);
     for (int i = 0; i < listing.count; i++) {
         const char *name = listing.entries[i]->d_name;
-        const bool deleted = upper >= 0 && is_deleted(upper, name);
+        const bool deleted = !folder->is_whole && is_deleted(folder->upper, name);
 
         if (!tree_path_enter(&layer->path, name, err))
             return -1;
         const bool omitted = is_omitted(layer);
-        if (!omitted && !deleted && add_entry(layer, upper, merged, name, err) < 0)
+        if (!omitted && !deleted && add_entry(layer, folder, name, err) < 0)
             return -1;
         tree_path_leave(&layer->path);
         if (!omitted && deleted && add_marker(layer, WHITEOUT_PREFIX, name, err) < 0)
@@ -223,7 +245,7 @@ int layer_send(struct link *link, int changes, json_object *omit, struct error *
         return fail_errno(err, "cannot open the root file system");
     layer->link = link;
     layer->omit = omit;
-    int status = add_children(layer, changes, view, err);
+    int status = add_children(layer, &(struct folder){changes, view, false}, err);
     if (status == 0) {
         pax_end(&layer->pending);
         status = send_pending(layer, 0, err);
