@@ -55,6 +55,7 @@ static int write_request(const struct conversion *job, struct error *err)
         return -1;
     json_set_int(request, "job", job->job);
     json_set_int(request, "max_size", (int64_t)MIN(job->options->max_size, SIZE_LIMIT_MAX));
+    json_set_int(request, "quota", (int64_t)MIN(job->options->quota, SIZE_LIMIT_MAX));
     json_set_text(request, "name", job->name);
     json_set_int(request, "parent_layers", (int64_t)job->files->count);
     json_set_int(request, "source_layers", job->source ? (int64_t)job->source->count : 0);

@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "vmm/base/fd.h"
+#include "vmm/image/limits.h"
 #include "vmm/image/record.h"
 #include "vmm/image/reference.h"
 #include "vmm/image/store_folder.h"
@@ -38,18 +38,47 @@ static bool belongs_to(json_object *record, const char *owner)
     return own && strcmp(own, owner) == 0;
 }
 
-/* Adds the files of the owner's records in a folder, or with no owner those of all records. */
-static int add_folder(json_object *sizes, const char *folder, const struct usage_query *query,
-                      struct error *err)
+static uint64_t record_charge(json_object *record)
 {
-    SCOPED_JSON json_object *records = image_folder_records(folder, err);
+    size_t size;
 
-    if (!records)
+    json_format(record, false, &size);
+    return MAX(size, IMAGE_RECORD_CHARGE_MIN);
+}
+
+/* Adds the files of the owner's records in a folder, and adds those records to `usage`. */
+static int add_own(json_object *sizes, const char *folder, const struct usage_query *query,
+                   struct image_usage *usage, struct error *err)
+{
+    SCOPED_RECORD_READER struct record_reader reader;
+
+    if (record_reader_open(&reader, folder, err) < 0)
         return -1;
-    json_object_object_foreach (records, file, record) {
-        if (!query->owner ||
-            (belongs_to(record, query->owner) && !(query->file && strcmp(file, query->file) == 0)))
-            image_usage_add(sizes, record);
+    while (record_reader_next(&reader)) {
+        if (!belongs_to(reader.record, query->owner) ||
+            (query->file && strcmp(reader.file, query->file) == 0))
+            continue;
+        image_usage_add(sizes, reader.record);
+        usage->records += record_charge(reader.record);
+    }
+    return 0;
+}
+
+/* Adds the files of all the records in a folder. With `is_strict`, a damaged one is an error. */
+static int add_all(json_object *sizes, const char *folder, bool is_strict, struct error *err)
+{
+    SCOPED_RECORD_READER struct record_reader reader;
+
+    if (record_reader_open(&reader, folder, err) < 0)
+        return -1;
+    while (record_reader_next(&reader)) {
+        const char *damage = json_get_text(reader.record, "error");
+
+        if (damage && is_strict)
+            return fail(err, ERROR_BAD_IMAGE,
+                        "cannot tell which layers the image '%s' uses (%s): remove it first",
+                        json_get_text(reader.record, "name"), damage);
+        image_usage_add(sizes, reader.record);
     }
     return 0;
 }
@@ -64,22 +93,22 @@ static void find_default_digest(char digest[DIGEST_TEXT_SIZE])
              image_open(&image, IMAGE_DEFAULT, &ignored) == 0 ? image.digest : "");
 }
 
-int image_usage_of(const struct usage_query *query, uint64_t *bytes, struct error *err)
+int image_usage_of(const struct usage_query *query, struct image_usage *usage, struct error *err)
 {
     SCOPED_JSON json_object *own = json_new_object();
     SCOPED_JSON json_object *public = json_new_object();
     char shipped[DIGEST_TEXT_SIZE];
 
-    if (add_folder(public, STORE_NAMES, &(struct usage_query){0}, err) < 0 ||
-        add_folder(own, STORE_PRIVATE, query, err) < 0 ||
-        (!query->skips_cache && add_folder(own, STORE_CACHE, query, err) < 0))
+    *usage = (struct image_usage){.records = query->record ? record_charge(query->record) : 0};
+    if (add_all(public, STORE_NAMES, false, err) < 0 ||
+        add_own(own, STORE_PRIVATE, query, usage, err) < 0 ||
+        (!query->skips_cache && add_own(own, STORE_CACHE, query, usage, err) < 0))
         return -1;
     image_usage_add(own, query->record);
     find_default_digest(shipped);
-    *bytes = 0;
     json_object_object_foreach (own, digest, size) {
         if (!json_object_object_get(public, digest) && strcmp(digest, shipped) != 0)
-            *bytes += json_object_get_uint64(size);
+            usage->layers += json_object_get_uint64(size);
     }
     return 0;
 }
@@ -87,15 +116,14 @@ int image_usage_of(const struct usage_query *query, uint64_t *bytes, struct erro
 size_t image_garbage_drop_cache(const char *owner)
 {
     struct error ignored;
-    SCOPED_JSON json_object *records = image_folder_records(STORE_CACHE, &ignored);
-    SCOPED_FD int cache = image_folder_open(STORE_CACHE, "", &ignored);
+    SCOPED_RECORD_READER struct record_reader reader;
     size_t count = 0;
 
-    if (!records)
+    if (record_reader_open(&reader, STORE_CACHE, &ignored) < 0)
         return 0;
-    json_object_object_foreach (records, file, record) {
-        if (!owner || belongs_to(record, owner))
-            count += unlinkat(cache, file, 0) == 0;
+    while (record_reader_next(&reader)) {
+        if (!owner || belongs_to(reader.record, owner))
+            count += unlinkat(dirfd(reader.listing), reader.file, 0) == 0;
     }
     return count;
 }
@@ -111,23 +139,6 @@ static void free_templates(const char *hex)
     }
 }
 
-static int add_images(json_object *used, const char *folder, struct error *err)
-{
-    SCOPED_JSON json_object *records = image_folder_records(folder, err);
-
-    if (!records)
-        return -1;
-    json_object_object_foreach (records, file, record) {
-        (void)file;
-        if (json_get_text(record, "error"))
-            return fail(err, ERROR_BAD_IMAGE,
-                        "cannot tell which layers the image '%s' uses (%s): remove it first",
-                        json_get_text(record, "name"), json_get_text(record, "error"));
-        image_usage_add(used, record);
-    }
-    return 0;
-}
-
 int image_garbage_collect(uint64_t *freed, struct error *err)
 {
     SCOPED_JSON json_object *used = json_new_object();
@@ -135,8 +146,8 @@ int image_garbage_collect(uint64_t *freed, struct error *err)
     char digest[DIGEST_TEXT_SIZE];
     struct stat info;
 
-    if (add_images(used, STORE_NAMES, err) < 0 || add_images(used, STORE_PRIVATE, err) < 0 ||
-        add_folder(used, STORE_CACHE, &(struct usage_query){0}, err) < 0)
+    if (add_all(used, STORE_NAMES, true, err) < 0 || add_all(used, STORE_PRIVATE, true, err) < 0 ||
+        add_all(used, STORE_CACHE, false, err) < 0)
         return -1;
     find_default_digest(shipped);
     SCOPED_LISTING DIR *blobs = image_folder_list(STORE_BLOBS, err);

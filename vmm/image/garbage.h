@@ -14,7 +14,12 @@ struct usage_query {
     const char *file;
     json_object *record;
 };
-MUST_CHECK int image_usage_of(const struct usage_query *query, uint64_t *bytes, struct error *err);
+struct image_usage {
+    uint64_t layers;
+    uint64_t records; /* see IMAGE_OWNER_RECORDS_MAX */
+};
+MUST_CHECK int image_usage_of(const struct usage_query *query, struct image_usage *usage,
+                              struct error *err);
 
 /* The caller of these two holds the store's lock. */
 

@@ -21,5 +21,12 @@
 #define IMAGE_RECORD_MAX MIB
 #define IMAGE_NAME_MAX 512
 
+/* For an owner that has a quota; docs/e2b-templates.md states these. Its records are limited apart
+ * from its layers, since every owner's steps have to read them. */
+#define IMAGE_OWNER_RECORDS_MAX (16 * MIB)
+#define IMAGE_RECORD_CHARGE_MIN (2 * KIB)
+/* One conversion may spool this many times the quota. The spool has small files uncompressed. */
+#define IMAGE_SPOOL_QUOTA_FACTOR 2
+
 #define CONVERTER_MEMORY_MAX (4 * GIB)
 #define CONVERTER_CPU_SECONDS_MAX 3600

@@ -32,5 +32,10 @@ json_object *image_private_list(const char *owner, struct error *err)
 
 int image_private_usage(const char *owner, uint64_t *bytes, struct error *err)
 {
-    return image_usage_of(&(struct usage_query){.owner = owner}, bytes, err);
+    struct image_usage usage;
+
+    if (image_usage_of(&(struct usage_query){.owner = owner}, &usage, err) < 0)
+        return -1;
+    *bytes = usage.layers;
+    return 0;
 }

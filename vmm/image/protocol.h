@@ -4,8 +4,8 @@
  * The converter reads a JSON request, asks for the files that it needs, writes its output, and
  * leaves a JSON answer. The registry client writes each file that it is asked for into a pipe.
  *
- * A request has "job", "max_size", "parent_layers" and "source_layers", and the members that its
- * job lists below. An answer is {"error": {"code", "message"}} or has the job's members.
+ * A request has "job", "max_size", "quota", "parent_layers" and "source_layers", and the members
+ * that its job lists below. An answer is {"error": {"code", "message"}} or has the job's members.
  *
  * A job that makes an image writes its new layers to the output, end to end, and announces each.
  * The mask's ranges follow the last layer. Its answer has "layers", "mask_ranges", "files" and

@@ -13,6 +13,7 @@
 #include "vmm/base/paths.h"
 #include "vmm/base/room.h"
 #include "vmm/image/garbage.h"
+#include "vmm/image/limits.h"
 #include "vmm/image/meter.h"
 #include "vmm/image/record.h"
 #include "vmm/image/store_folder.h"
@@ -140,17 +141,16 @@ static int by_name(const void *first, const void *second)
 
 static json_object *list(const char *folder, const char *owner, struct error *err)
 {
-    SCOPED_JSON json_object *by_file = image_folder_records(folder, err);
+    SCOPED_RECORD_READER struct record_reader reader;
 
-    if (!by_file)
+    if (record_reader_open(&reader, folder, err) < 0)
         return NULL;
     json_object *records = json_new_array();
-    json_object_object_foreach (by_file, file, record) {
-        const char *own = json_get_text(record, "owner");
+    while (record_reader_next(&reader)) {
+        const char *own = json_get_text(reader.record, "owner");
 
-        (void)file;
         if (!owner || (own && strcmp(own, owner) == 0))
-            json_append(records, json_object_get(record));
+            json_append(records, json_object_get(reader.record));
     }
     json_object_array_sort(records, by_name);
     return records;
@@ -217,19 +217,24 @@ static int check_quota(const struct image_commit *commit, bool *drops_cache, str
     const struct image_place *place = &commit->place;
     const struct file_name file = place->name ? record_file(place) : (struct file_name){""};
     struct usage_query query = {place->owner, false, file.text, commit->record};
-    uint64_t bytes;
+    struct image_usage usage;
 
     if (!place->owner || commit->quota == 0)
         return 0;
-    if (image_usage_of(&query, &bytes, err) < 0)
+    if (image_usage_of(&query, &usage, err) < 0)
         return -1;
-    *drops_cache = query.skips_cache = bytes > commit->quota;
-    if (*drops_cache && image_usage_of(&query, &bytes, err) < 0)
+    *drops_cache = query.skips_cache =
+        usage.layers > commit->quota || usage.records > IMAGE_OWNER_RECORDS_MAX;
+    if (*drops_cache && image_usage_of(&query, &usage, err) < 0)
         return -1;
-    if (bytes > commit->quota)
+    if (usage.layers > commit->quota)
         return fail(err, ERROR_QUOTA_EXCEEDED,
                     "the key's images would take %s, and its quota leaves them %s: remove some",
-                    meter_format_size(bytes).text, meter_format_size(commit->quota).text);
+                    meter_format_size(usage.layers).text, meter_format_size(commit->quota).text);
+    if (usage.records > IMAGE_OWNER_RECORDS_MAX)
+        return fail(err, ERROR_QUOTA_EXCEEDED,
+                    "the settings of the key's images would be over %s: remove some images",
+                    meter_format_size(IMAGE_OWNER_RECORDS_MAX).text);
     return 0;
 }
 
@@ -282,6 +287,15 @@ static void collect_garbage(void)
     image_garbage_collect(&freed, &ignored);
 }
 
+static bool has_record(const struct image_place *place)
+{
+    struct error ignored;
+    SCOPED_FD int record =
+        image_folder_open(record_folder(place), record_file(place).text, &ignored);
+
+    return record >= 0;
+}
+
 int image_store_commit(const struct image_commit *commit, struct error *err)
 {
     const struct image_place *place = &commit->place;
@@ -292,10 +306,12 @@ int image_store_commit(const struct image_commit *commit, struct error *err)
         return -1;
     if (drops_cache)
         image_garbage_drop_cache(place->owner);
+    /* A build has many steps, and a new one frees nothing. One that is run again frees its old
+     * layer, which no quota would count. */
+    const bool may_free = place->name && (drops_cache || !place->is_cache || has_record(place));
     const int status = add_image(images, commit, err);
     image_folder_drop_file(images);
-    /* A build has many steps, and they seldom free anything. */
-    if (status < 0 || (place->name && (drops_cache || !place->is_cache)))
+    if (status < 0 || may_free)
         collect_garbage();
     return status;
 }

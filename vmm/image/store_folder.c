@@ -121,18 +121,22 @@ static json_object *read_record(int folder, const char *file)
     return damaged;
 }
 
-json_object *image_folder_records(const char *folder, struct error *err)
+int record_reader_open(struct record_reader *reader, const char *folder, struct error *err)
 {
-    SCOPED_LISTING DIR *listing = image_folder_list(folder, err);
+    *reader = (struct record_reader){.listing = image_folder_list(folder, err)};
+    return reader->listing || errno == ENOENT ? 0 : -1;
+}
 
-    if (!listing && errno != ENOENT)
-        return NULL;
-    json_object *records = json_new_object();
-    for (const char *file; (file = image_listing_next(listing, ".json"));) {
-        json_object *record = read_record(dirfd(listing), file);
+bool record_reader_next(struct record_reader *reader)
+{
+    json_release(&reader->record);
+    while (!reader->record && (reader->file = image_listing_next(reader->listing, ".json")))
+        reader->record = read_record(dirfd(reader->listing), reader->file);
+    return reader->record != NULL;
+}
 
-        if (record)
-            json_set(records, file, record);
-    }
-    return records;
+void record_reader_close(struct record_reader *reader)
+{
+    json_release(&reader->record);
+    image_listing_close(&reader->listing);
 }

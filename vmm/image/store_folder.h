@@ -41,6 +41,16 @@ void image_listing_close(DIR **listing);
  * listing is empty. */
 const char *image_listing_next(DIR *listing, const char *suffix);
 
-/* The records in a folder, as an object whose keys are their files' names. One that cannot be read
- * is {"name", "error"}, where the name may be that of its file. */
-MUST_CHECK json_object *image_folder_records(const char *folder, struct error *err);
+/* Reads a folder's records one at a time, so that they need not all fit in memory. One that cannot
+ * be read is {"name", "error"}, where the name may be that of its file. */
+struct record_reader {
+    DIR *listing;
+    const char *file;    /* the name of the current record's file */
+    json_object *record; /* borrowed until the next is read */
+};
+MUST_CHECK int record_reader_open(struct record_reader *reader, const char *folder,
+                                  struct error *err);
+/* Returns false after the last. */
+bool record_reader_next(struct record_reader *reader);
+void record_reader_close(struct record_reader *reader);
+#define SCOPED_RECORD_READER SCOPED(record_reader_close)

@@ -120,6 +120,7 @@ static int prepare(struct converter *converter, struct error *err)
     SCOPED_BUFFER struct buffer text = {0};
     struct rlimit cpu;
     int64_t max_size;
+    int64_t quota;
 
     if (getrlimit(RLIMIT_CPU, &cpu) == 0) {
         cpu.rlim_cur = cpu.rlim_max = MIN(cpu.rlim_max, CONVERTER_CPU_SECONDS_MAX);
@@ -130,6 +131,8 @@ static int prepare(struct converter *converter, struct error *err)
         return -1;
     if (json_get_int(converter->request, "max_size", 0, INT64_MAX, &max_size))
         converter->budget.max_size = (uint64_t)max_size;
+    if (json_get_int(converter->request, "quota", 0, INT64_MAX, &quota))
+        converter->budget.quota = (uint64_t)quota;
     converter->layers_read = json_new_object();
     converter->budget.scale = 1;
     converter->stack.output = CONVERTER_OUTPUT;

@@ -6,6 +6,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
+#include "vmm/base/units.h"
 #include "vmm/image/limits.h"
 
 int spool_init(struct spool *spool, int fd, struct budget *budget, struct error *err)
@@ -30,6 +31,12 @@ void spool_begin(struct spool *spool, struct content *content)
 
 static int store(struct spool *spool, const void *data, size_t size, struct error *err)
 {
+    const uint64_t quota = spool->budget->quota;
+
+    /* The store checks the quota only once the image has been made. */
+    if (quota && spool->file.size + size > IMAGE_SPOOL_QUOTA_FACTOR * quota)
+        return fail(err, ERROR_TOO_LARGE, "the files are far over the key's quota of %s",
+                    units_format_size(quota).text);
     if (room_write_at(spool->file.fd, data, size, spool->file.size, spool->file.size) < 0)
         return fail_state_write(err, "cannot write to the image store");
     spool->file.size += size;

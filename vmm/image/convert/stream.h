@@ -9,6 +9,7 @@
 /* Shared by all layers of an image. */
 struct budget {
     uint64_t max_size; /* as the user named it, or 0 */
+    uint64_t quota;    /* of the image's owner, or 0 */
     uint64_t packed;
     uint64_t unpacked;
     double scale;   /* bytes of the user's input for each packed byte */

@@ -11,6 +11,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/room.h"
+#include "vmm/base/unicode.h"
 #include "vmm/server/api/e2b/templates/cache_folder.h"
 #include "vmm/server/api/e2b/templates/store.h"
 
@@ -44,14 +45,30 @@ void build_log_close(struct build_log *log)
     json_release(&log->tail);
 }
 
+/* A client prints the entries on its terminal, and they have text from guests and registries. */
+static json_object *new_visible_text(const char *message)
+{
+    SCOPED_FREE char *cut = text_copy_n(message, strnlen(message, MESSAGE_MAX));
+    SCOPED_BUFFER struct buffer text = {0};
+
+    for (const char *at = cut; *at;) {
+        const size_t words = strcspn(at, "\t\n");
+        const size_t spaces = strspn(at + words, "\t\n");
+
+        unicode_append_visible(&text, at, words);
+        buffer_append(&text, at + words, spaces);
+        at += words + spaces;
+    }
+    return json_object_new_string(text.data ?: "");
+}
+
 static json_object *new_entry(const struct build_log *log, const char *level, const char *message)
 {
     json_object *entry = json_new_object();
 
     json_set_text(entry, "timestamp", calendar_format(calendar_now()).text);
     json_set_text(entry, "level", level);
-    json_set(entry, "message",
-             json_object_new_string_len(message, (int)strnlen(message, MESSAGE_MAX)));
+    json_set(entry, "message", new_visible_text(message));
     if (*log->step)
         json_set_text(entry, "step", log->step);
     return entry;
@@ -103,7 +120,7 @@ void build_log_say(struct build_log *log, const char *level, const char *format,
     write_entry(log, entry);
 }
 
-/* A client prints the entries on its terminal, so no control character of a guest's is kept. */
+/* ASCII's control characters are common in output, so they are left out and not escaped. */
 void build_log_output(struct build_log *log, const char *data, size_t size)
 {
     for (size_t i = 0; i < size; i++) {

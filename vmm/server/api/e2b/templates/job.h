@@ -4,7 +4,7 @@
 #include "vmm/server/api/e2b/templates/build_log.h"
 
 struct build_job {
-    struct tenant *tenant; /* as it was when the build was started */
+    struct tenant *tenant; /* as it was when the build got its turn */
     char *peer;
     json_object *template; /* {id, name} */
     json_object *build;    /* a copy of its record, which gains what it inherits from its base */

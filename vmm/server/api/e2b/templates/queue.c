@@ -110,6 +110,20 @@ static bool is_first_of_key(const struct queued_build *build)
     return first == build;
 }
 
+/* A build may have waited for hours, so it takes the policy that its key has now. */
+static int begin_turn(struct queued_build *build, struct error *err)
+{
+    HOLD(&mutex);
+    struct tenant *now = tenants_find(build->job.tenant->id);
+
+    if (!now)
+        return fail(err, ERROR_UNAUTHORIZED, "the key was revoked");
+    tenant_release(&build->job.tenant);
+    build->job.tenant = now;
+    build->deadline = clock_now() + template_limits(now->policy).timeout;
+    return template_check_grant(now->policy, err);
+}
+
 /* Returns the lock that template_take_turn() gives. */
 static int await_turn(struct queued_build *build, struct error *err)
 {
@@ -117,13 +131,10 @@ static int await_turn(struct queued_build *build, struct error *err)
 
     for (bool has_said = false;; has_said = true) {
         const bool is_first = is_first_of_key(build);
-        const int turn = is_first ? template_take_turn(job->tenant, err) : -1;
+        SCOPED_FD int turn = is_first ? template_take_turn(job->tenant, err) : -1;
 
-        if (turn >= 0) {
-            HOLD(&mutex);
-            build->deadline = clock_now() + template_limits(job->tenant->policy).timeout;
-            return turn;
-        }
+        if (turn >= 0)
+            return begin_turn(build, err) < 0 ? -1 : fd_take(&turn);
         if (is_first && err->code != ERROR_BUSY)
             return -1;
         if (!has_said)

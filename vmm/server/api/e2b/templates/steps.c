@@ -11,6 +11,8 @@
 #include "vmm/server/api/e2b/templates/uploads.h"
 
 #define DEFAULT_USER "user"
+/* useradd's longest name, a colon and a group. Every $HOME in a request repeats the name. */
+#define USER_SIZE_MAX 65
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
 static json_object *arguments_of(json_object *step)
@@ -136,12 +138,21 @@ static int add_workdir(struct build_plan *plan, json_object *step, struct error 
     return add(plan, INSTRUCTION_WORKDIR, NULL, WORDS(path), err) ? 0 : -1;
 }
 
+static int set_user(struct build_plan *plan, const char *user, struct error *err)
+{
+    if (strlen(user) > USER_SIZE_MAX)
+        return fail(err, ERROR_BAD_USER, "a user's name has at most %d bytes", USER_SIZE_MAX);
+    plan->user = user;
+    return 0;
+}
+
 static int add_user(struct build_plan *plan, json_object *step, struct error *err)
 {
     SCOPED_FREE char *name = quote(plan, argument(step, 0), false);
     SCOPED_FREE char *script = text_format("name=%s; %s", name, SCRIPT_ADD_USER);
 
-    plan->user = argument(step, 0);
+    if (set_user(plan, argument(step, 0), err) < 0)
+        return -1;
     if (!text_list_has(WORDS("root", DEFAULT_USER), plan->user) &&
         add_run(plan, WORDS("/bin/sh", "-c", script), "0", err) < 0)
         return -1;
@@ -263,9 +274,9 @@ void build_plan_free(struct build_plan *plan)
 int build_plan_begin(struct build_plan *plan, const char *name, const struct image *base,
                      bool is_template, struct error *err)
 {
-    plan->user = is_template && base->user ? base->user : DEFAULT_USER;
     plan->has_workdir = login_start_folder(base->workdir) != NULL;
-    if (!add(plan, INSTRUCTION_FROM, NULL, WORDS(name), err))
+    if (set_user(plan, is_template && base->user ? base->user : DEFAULT_USER, err) < 0 ||
+        !add(plan, INSTRUCTION_FROM, NULL, WORDS(name), err))
         return -1;
     if (is_template)
         return 0;

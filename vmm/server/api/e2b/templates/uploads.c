@@ -122,6 +122,8 @@ int uploads_receive(const struct tenant *tenant, const char *hash, struct exchan
     if (earlier >= 0 && fstat(earlier, &replaced) < 0)
         return fail_errno(err, "cannot examine the uploaded files");
     SCOPED_FD int file = reserve(tenant, folder, draft, size, (uint64_t)replaced.st_size, err);
+    /* Otherwise a stalled upload would keep a copy that another has replaced, and none counts. */
+    fd_close(&earlier);
     int status = file < 0 ? -1 : write_body(x, file, digest, err);
     if (status == 0 && renameat(folder, draft, folder, hash) < 0)
         status = fail_state_write(err, "cannot keep the upload");
