@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "vmm/image/hold.h"
 #include "vmm/image/limits.h"
 #include "vmm/image/record.h"
 #include "vmm/image/reference.h"
@@ -149,6 +150,7 @@ int image_garbage_collect(uint64_t *freed, struct error *err)
     if (add_all(used, STORE_NAMES, true, err) < 0 || add_all(used, STORE_PRIVATE, true, err) < 0 ||
         add_all(used, STORE_CACHE, false, err) < 0)
         return -1;
+    image_hold_list(used);
     find_default_digest(shipped);
     SCOPED_LISTING DIR *blobs = image_folder_list(STORE_BLOBS, err);
     for (const char *file; (file = image_listing_next(blobs, LAYER_SUFFIX));) {
