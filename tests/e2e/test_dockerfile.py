@@ -278,6 +278,10 @@ def test_finding_the_dockerfile(project, tmp_path):
                         (["context", "--in", "other"], "--in is only for"), ([], "not a recipe"),
                         (["--target", "a", "--", "true"], "--target is only for")):
         assert_refused(mayfly("image", "build", "a", *args), words)
+    (tmp_path / "context/d").mkdir()
+    assert_refused(mayfly("image", "build", "context/d"), "not a recipe")
+    assert oci.stored(mayfly, "build", "a", "-f", "/dev/stdin", "context",
+                      input=b"FROM scratch\nUSER 3")["built"]["user"] == "3"
 
 
 def test_progress_is_text_on_a_terminal_and_in_a_log(project):

@@ -76,8 +76,7 @@ static int build(struct run_options *options, const struct build_file_options *o
                   .context = &progress}};
     request.image.settings = settings;
     request.image.show_progress = progress.style == PROGRESS_TERMINAL;
-    if (!request.context &&
-        image_recipe_prepare(&recipe, own->recipe ?: request.name, &request, err) < 0)
+    if (!request.context && image_recipe_prepare(&recipe, own->recipe, &request, err) < 0)
         return -1;
     return build_image(&request, result, err);
 }

@@ -79,7 +79,8 @@ int image_recipe_prepare(struct image_recipe *recipe, const char *name,
     struct requested_egress *egress = &request->sandbox.requested_egress;
 
     request->file_is_shipped = true;
-    request->context_is_shipped = !strchr(name, '/');
+    request->context_is_shipped = !name || !strchr(name, '/');
+    name = name ? name : request->name;
     if (paths_shipped(RECIPES "/Dockerfile", recipe->file, err) < 0 ||
         (request->context_is_shipped && find_shipped(recipe, name, err) < 0))
         return -1;

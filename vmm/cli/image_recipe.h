@@ -12,6 +12,7 @@ struct image_recipe {
 };
 
 /* Makes `request` build the recipe `name`: a shipped one, or with a slash a folder of the user's.
- * Its `image.settings` must be an object. */
+ * With no `name`, it is the shipped one that the image is named for. Its `image.settings` must be
+ * an object. */
 MUST_CHECK int image_recipe_prepare(struct image_recipe *recipe, const char *name,
                                     struct build_request *request, struct error *err);

@@ -37,14 +37,10 @@ static int open_input(const struct build_request *request, struct inputs *inputs
 
     if (status < 0 && !inputs->error.code)
         inputs->error = failure;
-    if (status == 0 && copy_path_real(input, path))
-        name = path;
-    else if (pathname_resolve(name, path))
-        name = path;
-    else
+    if (!(status < 0 ? pathname_resolve(name, path) : copy_path_real(input, path)))
         return fail_errno(err, "cannot tell where %s leads", name);
     if (!(input == &inputs->file ? request->file_is_shipped : request->context_is_shipped))
-        json_append_text(inputs->paths, name);
+        json_append_text(inputs->paths, path);
     return 0;
 }
 
@@ -69,6 +65,9 @@ static int read_dockerfile(struct builder *builder, const struct inputs *inputs,
     const char *name = builder->request->file;
     SCOPED_BUFFER struct buffer text = {0};
 
+    /* What came through a pipe has just been written to this file. */
+    if (inputs->file.fd >= 0)
+        lseek(inputs->file.fd, 0, SEEK_SET);
     if (name)
         builder->file_name = text_copy(inputs->file.fd < 0 ? "standard input" : name);
     if ((name ? buffer_read_fd(&text, MAX(inputs->file.fd, STDIN_FILENO), builder->file_name,

@@ -24,6 +24,7 @@ struct run {
     json_object *command;
     json_object *config; /* the stage's variables, user and folder, with its arguments */
     json_object *mounts; /* as in struct build_step_request, with `volume` for a cache */
+    struct image image;  /* what is booted */
     bool is_uncacheable; /* a bind mount's files changed while they were read */
 };
 
@@ -32,6 +33,7 @@ static void run_free(struct run *run)
     json_release(&run->command);
     json_release(&run->config);
     json_release(&run->mounts);
+    image_close(&run->image);
 }
 
 static struct cache_scope scope_of(const struct run *run)
@@ -270,8 +272,10 @@ static json_object *describe(struct run *run, struct error *err)
 }
 
 /* The image that is booted has the sources of the bind mounts in layers that are not kept. */
-static int make_image(struct run *run, struct image *image, struct error *err)
+static int make_image(struct run *run, struct error *err)
 {
+    struct image *image = &run->image;
+
     if (step_copy_image(image, &run->step->stage->image, err) < 0)
         return -1;
     for (size_t i = 0; i < json_length(run->mounts); i++) {
@@ -343,15 +347,14 @@ static void start(const struct run *run, bool caches_are_free, struct sandbox_re
 static int execute(struct run *run, const struct sha256_digest keys[2], struct error *err)
 {
     struct stage *stage = run->step->stage;
-    SCOPED_IMAGE struct image image = IMAGE_NONE;
     SCOPED_RESULT struct sandbox_result result = {0};
-    SCOPED_FD int layer = make_image(run, &image, err) < 0 ? -1 : image_store_scratch(err);
+    SCOPED_FD int layer = make_image(run, err) < 0 ? -1 : image_store_scratch(err);
 
     if (layer < 0)
         return -1;
     run->request.image = stage->base->full_name;
     run->request.is_own_image = stage->base->is_own;
-    run->request.opened_image = &image;
+    run->request.opened_image = &run->image;
     run->request.layer = layer;
     run->request.layer_name = run->step->builder->request->name;
     run->request.build.mounts = run->mounts;
@@ -371,7 +374,8 @@ static int execute(struct run *run, const struct sha256_digest keys[2], struct e
 int run_step(struct step *step, struct error *err)
 {
     SCOPED(run_free)
-    struct run run = {step, step_sandbox_request(step), .mounts = json_new_array()};
+    struct run run = {step, step_sandbox_request(step), .mounts = json_new_array(),
+                      .image = IMAGE_NONE};
     struct image *image = &step->stage->image;
     struct sha256_digest keys[2];
 
