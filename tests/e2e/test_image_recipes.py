@@ -174,16 +174,17 @@ def test_a_recipe_builds_in_microvms(fresh_mayfly, tmp_path):
     files = {**indexes.apt_index(tmp_path), **indexes.python_index()}
     files["/dists/bookworm/main/binary-all/Packages"] = files.pop("/./Packages")
     for arch in "amd64", "arm64":
-        files[f"/dists/bookworm/main/binary-{arch}/Packages"] = b""
+        files[f"/dists/bookworm/main/binary-{arch}/Packages"] = b"\n"
     with Server(Files, files=files) as server:
         url = f"http://localhost.test:{server.port}"
-        built = fresh_mayfly.json(
+        done = fresh_mayfly(
             "image", "build", "mine", "--recipe", "./mine", "--json",
             "--allow", f"localhost.test:{server.port}=127.0.0.1",
             "--build-arg", f"DEBIAN_MIRROR=[trusted=yes] {url}",
             "--build-arg", f"PIP_INDEX_URL={url}/simple",
             "--build-arg", "PIP_TRUSTED_HOST=localhost.test", timeout=2000)
-    assert built["built"]["warm_imports"] == "json,csv"
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout)["built"]["warm_imports"] == "json,csv"
     script = "cat /opt/hello /opt/last; python3 -m hello; ls /mnt; grep -rl localhost.test /etc; pwd"
     assert fresh_mayfly.output(script, "--image", "mine").split() == [
         "installed", "customized", "installed", "/task"]
