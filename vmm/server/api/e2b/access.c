@@ -172,7 +172,7 @@ int access_to_file(struct http_call *call, const char *operation, struct session
     if (!given)
         return access_by_token(call, ENVD_PORT, session, err);
     if (expiry && (!digits_parse(expiry, INT64_MAX, &seconds) || seconds < calendar_now() / SECOND))
-        return fail(err, ERROR_UNAUTHORIZED, "the signature has expired");
+        return fail(err, ERROR_UNAUTHORIZED, "signature is already expired");
     const int found = find_signer(call->x, given, operation, expiry, id, err);
     if (found < 0)
         return -1;
