@@ -362,8 +362,8 @@ def test_volumes():
     volume = Volume.create("notes")
     assert [each.name for each in Volume.list()] == ["notes"]
     volume.make_dir("/a/b", force=True, **PATIENT)
-    volume.write_file("/a/b/note", io.BytesIO(b"before"), uid=1000, mode=0o600)
-    volume.write_file("/a/b/note", "before")
+    volume.write_file("/a/b/note", io.BytesIO(b"first"), uid=1000, mode=0o600)
+    volume.write_file("/a/b/note", "before", force=True)
     info = volume.update_metadata("/a/b/note", gid=7)
     assert (info.uid, info.gid, info.mode, info.type.value) == (1000, 7, 0o600, "file")
     with raises(e2b.exceptions.VolumeException):

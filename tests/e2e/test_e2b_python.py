@@ -6,7 +6,8 @@ import ssl
 
 import pytest
 from e2b_python import CLIENTS, PYTHON, environment
-from harness import Mayfly, tool
+from harness import Mayfly
+from oci import tool
 from server import Server
 from test_e2b_sdk import scenario_runner
 from upstreams import Server as Upstream
