@@ -124,8 +124,22 @@ def newest_streamed_input():
     box = shared()
     counter = box.commands.run("wc -c", background=True, stdin=True, timeout=0)
     box.commands.stream_input(counter.pid, (b"x" * 100_000 for _ in range(5)))
+    with raises(TimeoutException):
+        box.commands.stream_input(counter.pid, (time.sleep(2) or "" for _ in range(2)), timeout=1)
     counter.close_stdin()
     assert counter.wait().stdout == "500000\n"
+    with raises(e2b.NotFoundException):
+        box.commands.stream_input(counter.pid, ["late"])
+
+
+async def newest_streamed_input_with_async():
+    box, echoes = await AsyncSandbox.connect(shared().sandbox_id, **PATIENT), asyncio.Queue()
+    cat = await box.commands.run("cat", True, stdin=True, on_stdout=echoes.put_nowait, timeout=0)
+    async with box.commands.stream_input(cat.pid, timeout=0) as stream:
+        for word in "one", "two":
+            await stream.send(word)
+            assert await asyncio.wait_for(echoes.get(), PATIENCE) == word
+    assert await cat.kill()
 
 
 def test_terminals():
@@ -155,6 +169,9 @@ def test_files():
     assert (info.size, info.mode, info.permissions, info.owner, info.metadata) == (
         9999, 0o644, "-rw-r--r--", "user", {"by": "test"})
     assert (files.make_dir("tree/new"), files.make_dir("tree/new")) == (True, False)
+    sh(shared(), "ln -s b link", cwd="tree")
+    link, folder = files.get_info("tree/link"), files.get_info("tree/new")
+    assert link.symlink_target == "/home/user/tree/b" and folder.size > 0
     assert len(files.read("/proc/sys/kernel/random/boot_id")) == 37
     files.remove("tree")
     files.remove("tree")
@@ -228,7 +245,7 @@ def test_cells():
     assert run("x").text == "6"
 
     context = box.create_code_context(cwd="/tmp", **PATIENT)
-    assert context.id in [each.id for each in box.list_code_contexts()]
+    assert vars(box.list_code_contexts()[-1]) == vars(context)
     assert run("import os; y = os.getcwd(); y", context=context).text == "/tmp"
     box.restart_code_context(context)
     assert run("y", context=context).error.name == "NameError"
@@ -311,7 +328,9 @@ def test_pauses_forks_and_snapshots():
         assert snapshot.names == ["ready"] and drain(box.list_snapshots()) == [snapshot]
         with create("ready", label) as copy:
             assert copy.files.read("note") == "original"
-            assert ids(SandboxQuery(label), limit=1) == [copy.sandbox_id, box.sandbox_id]
+            pages = Sandbox.list(SandboxQuery(label), limit=1)
+            assert [(pages.next_items()[0].sandbox_id, pages.has_next) for _ in range(2)] == [
+                (copy.sandbox_id, True), (box.sandbox_id, False)]
         assert [Sandbox.delete_snapshot(snapshot.snapshot_id) for _ in range(2)] == [True, False]
 
 
@@ -329,6 +348,8 @@ def newest_forks_and_the_file_system_alone():
             assert ids(family, order="asc") == [box.sandbox_id, fork.sandbox_id]
             family.started_after = fork.get_info().started_at
             assert ids(family) == [fork.sandbox_id]
+            family.template = fork.get_info().template_id
+            assert (ids(family), ids(SandboxQuery(template="absent"))) == ([fork.sandbox_id], [])
 
         first = boot(box)
         assert box.get_info().paused_expires_at is None
