@@ -38,7 +38,8 @@ def create(template=None, metadata=None, **options):
 
 @functools.cache
 def shared():
-    return create(metadata={"mayfly.memory": "256M", "role": "a b&c=é"}, envs={"LEVEL": "sandbox"})
+    return create(metadata={"mayfly.memory": "256M", "role": "a b&c=é"}, envs={"LEVEL": "sandbox"},
+                  timeout=2400)
 
 
 def sh(box, script, **options):
@@ -87,7 +88,7 @@ def test_info_and_connect():
     assert info.started_at <= datetime.now(timezone.utc) < info.end_at
     again = Sandbox.connect(box.sandbox_id, timeout=10, **PATIENT)
     assert again.is_running() and again.get_info().end_at == info.end_at
-    box.connect(timeout=7200)
+    box.connect(timeout=3000)
     assert box.get_info().end_at > info.end_at
     assert ids(SandboxQuery({"role": "a b&c=é"}, [SandboxState.RUNNING])) == [box.sandbox_id]
     assert not Sandbox.kill("absent")
@@ -244,9 +245,9 @@ def test_cells():
         box.run_code("import time; time.sleep(600)", timeout=2)
     assert run("x").text == "6"
 
-    context = box.create_code_context(cwd="/tmp", **PATIENT)
+    context = box.create_code_context(cwd="/root", **PATIENT)
     assert vars(box.list_code_contexts()[-1]) == vars(context)
-    assert run("import os; y = os.getcwd(); y", context=context).text == "/tmp"
+    assert run("import os; y = os.getcwd(); y", context=context).text == "/root"
     box.restart_code_context(context)
     assert run("y", context=context).error.name == "NameError"
     box.remove_code_context(context)
