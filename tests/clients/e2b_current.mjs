@@ -216,7 +216,6 @@ export async function test_what_is_not_supported_says_so() {
   const box = await sandbox()
   for (const attempt of [
     () => box.updateNetwork({ denyOut: ['192.0.2.1'] }),
-    () => Sandbox.create({ mcp: { tool: {} } }),
     () => Sandbox.create({ network: { denyOut: ['example.test'] } }),
   ]) await assert.rejects(attempt, /501/, String(attempt))
   await assert.rejects(box.updateNetwork({ allowOut: ['example.test'] }), /403.*example.test/)

@@ -202,7 +202,8 @@ def test_watchers():
 
 def test_signed_urls():
     box = shared()
-    sent = httpx.post(box.upload_url("signed", "root", 600), files={"file": b"text"}, timeout=PATIENCE)
+    url = box.upload_url("signed", "root", 600)
+    sent = httpx.post(url, files={"file": b"text"}, timeout=PATIENCE)
     assert sent.json() == [{"name": "signed", "path": "/root/signed", "type": "file"}]
     assert httpx.get(box.download_url("signed", "root"), timeout=PATIENCE).text == "text"
     late = httpx.get(box.download_url("signed", "root", -60))

@@ -27,7 +27,9 @@ for line in sys.stdin:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             value = getattr(scenarios, line.strip())()
-            answer = {"value": loop.run_until_complete(value) if inspect.iscoroutine(value) else value}
+            if inspect.iscoroutine(value):
+                value = loop.run_until_complete(value)
+        answer = {"value": value}
     except Exception:
         answer = {"error": traceback.format_exc()}
     print(json.dumps(answer), flush=True)

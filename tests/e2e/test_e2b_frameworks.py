@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from e2b_api import plant
 from e2b_python import CLIENTS, PYTHON, environment
 from harness import PATIENCE, ROOT
 from server import Server
@@ -17,8 +18,10 @@ def run(server, program, *pins):
     return done.stdout
 
 
-def test_the_example_for_smolagents(mayfly):
-    with Server(mayfly, {"sessions": {}}, "--pool", 0) as server:
+def test_the_example_for_smolagents(fresh_mayfly):
+    subprocess.run([ROOT / "images/recipe", "build", "data", fresh_mayfly.cwd], check=True)
+    plant(fresh_mayfly, "data", fresh_mayfly.cwd / "data")
+    with Server(fresh_mayfly, {"images": ["data"], "sessions": {}}, "--pool", 0) as server:
         shown = run(server, ROOT / "tools/examples/smolagents/agent.py", "e2b_python", "smolagents")
         assert shown == "step 1: ran\nstep 2: failed\nstep 3: ran\n{'total': 150, 'user': 'user'}\n"
         assert "final_answer(" in server.audit.read_text()

@@ -23,12 +23,13 @@ def names(prefix):
 
 
 @contextlib.contextmanager
-def sdk(mayfly, pins, *flags, env=None, **options):
+def sdk(mayfly, pins, *flags, env=None, tls=None):
     with Upstream(Web) as web:
         sessions = {"ports": {"allow": [8000], "public": True}, "snapshots": {"lifetime": "1d"}}
         policy = {"sessions": sessions, "volumes": {}, "limits": {"cpus": 2},
                   "egress": [pinned("a.test", web)]}
-        with Server(mayfly, policy, "--pool", 0, *flags, env=offline(mayfly.cwd), **options) as server:
+        with Server(mayfly, policy, "--pool", 0, *flags, env=offline(mayfly.cwd),
+                    tls=tls) as server:
             env = {**environment(server, pins), "GRANTED_HOST": f"a.test:{web.port}", **(env or {})}
             with scenario_runner([*PYTHON, CLIENTS / "scenarios.py", MODULE], env) as run:
                 yield run
@@ -48,8 +49,8 @@ def older(shared_home, tmp_path_factory):
     tool("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test",
          "-addext", "subjectAltName=IP:127.0.0.1,DNS:*.mayfly.localhost",
          "-addext", "basicConstraints=CA:FALSE", "-keyout", key, "-out", certificate)
-    with sdk(Mayfly(shared_home, folder), "openai_agents", "--tls-cert", certificate, "--tls-key", key,
-             env={"SSL_CERT_FILE": str(certificate)},
+    with sdk(Mayfly(shared_home, folder), "openai_agents", "--tls-cert", certificate,
+             "--tls-key", key, env={"SSL_CERT_FILE": str(certificate)},
              tls=ssl.create_default_context(cafile=certificate)) as run:
         yield run
 

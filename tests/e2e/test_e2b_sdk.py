@@ -17,26 +17,29 @@ CLIENTS = ROOT / "tests/clients"
 MODULES = ("e2b_current", "e2b_old", "e2b_interpreter")
 
 
-@contextlib.contextmanager
 def client(server, module):
-    """Gives a function that runs one of the module's scenarios, and returns its value."""
     env = {"E2B_API_URL": server.url, "E2B_SANDBOX_URL": server.url, "E2B_API_KEY": server.key,
            "E2B_DOMAIN": "e2b.invalid"}
-    command = [CLIENTS / "node", CLIENTS / "scenarios.mjs", f"./{module}.mjs"]
+    return scenario_runner([CLIENTS / "node", CLIENTS / "scenarios.mjs", f"./{module}.mjs"], env)
+
+
+@contextlib.contextmanager
+def scenario_runner(command, env):
+    """Gives a function that runs one of a module's scenarios, and returns its value."""
     with subprocess.Popen(command, env=env, text=True, bufsize=1, stdin=subprocess.PIPE,
-                          stdout=subprocess.PIPE) as node:
+                          stdout=subprocess.PIPE) as runner:
         def run(name):
-            print(name, file=node.stdin)
-            if not select.select([node.stdout], [], [], 2 * PATIENCE)[0]:
-                node.kill()
-            answer = json.loads(node.stdout.readline())
+            print(name, file=runner.stdin)
+            if not select.select([runner.stdout], [], [], 2 * PATIENCE)[0]:
+                runner.kill()
+            answer = json.loads(runner.stdout.readline())
             assert "error" not in answer, answer["error"]
             return answer["value"]
 
         try:
             yield run
         finally:
-            node.kill()
+            runner.kill()
 
 
 @pytest.fixture(scope="module")

@@ -361,6 +361,28 @@ def test_a_session_ends_with_its_vm_its_key_or_the_server(mayfly):
 
 
 @pytest.mark.no_vm
+def test_what_the_newest_sdks_send_and_need(vmless_mayfly):
+    with Server(vmless_mayfly, {"sessions": {}}, "--pool", 0) as server:
+        for order, status in [({"cpuCount": 0}, 400), ({"memoryMB": -1}, 400),
+                              ({"memoryMB": 1 << 20}, 403), ({"pausedRetentionSeconds": 3600}, 501),
+                              ({"network": {"exposeLocalhostPorts": "no"}}, 400),
+                              ({"network": {"exposeLocalhostPorts": False}}, 501)]:
+            assert server.post("/v2/sandboxes", order).status == status, order
+        with Box(server, memoryMB=192, allow_internet_access=False,
+                 network={"exposeLocalhostPorts": True}) as box:
+            about = server.get(box.path).json
+            for each in about, *server.get("/v2/sandboxes").json:
+                assert (each["memoryMB"], each["pausedRetentionSeconds"], each["expiresAt"]) == (
+                    192, None, None)
+            assert (about["network"], about["allowInternetAccess"]) == (
+                {"denyOut": ["0.0.0.0/0"]}, False)
+            assert [server.post(f"{box.path}/connect", {"memoryMB": size}).status
+                    for size in (192, 256)] == [200, 501]
+        gone = box.request("GET", "/health").json["message"]
+        assert "was not found" in gone and "sandbox was killed or reached its end of life" in gone
+
+
+@pytest.mark.no_vm
 def test_a_policy_without_sessions_grants_none(mayfly):
     with Server(mayfly, {"commands": ["*"]}, "--pool", 0) as server:
         assert server.post("/v2/sandboxes", {}).json == {

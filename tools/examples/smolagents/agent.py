@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """A smolagents agent whose code runs in a mayfly sandbox, through smolagents' own E2B executor.
 
-It needs `pip install 'smolagents[e2b]'`, and the variables that docs/e2b.md sets. The model here
+It needs `pip install 'smolagents[e2b]'`, and a server as in docs/e2b-clients.md. The model here
 follows a script, so that the example needs no account. Put any smolagents model in its place."""
 
 import os

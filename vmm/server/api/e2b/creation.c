@@ -10,7 +10,6 @@
 #include "vmm/server/ports/access.h"
 
 #define E2B_DEFAULT_TIMEOUT (300 * SECOND)
-#define ALL_TRAFFIC "0.0.0.0/0"
 #define INTERPRETER_TEMPLATE "code-interpreter-v1"
 
 int creation_timeout(json_object *body, int64_t *timeout, struct error *err)
@@ -92,7 +91,21 @@ static int read_size(json_object *metadata, const char *key, uint64_t *size, str
     return text && *size == 0 ? fail(err, ERROR_BAD_REQUEST, "'%s' must be more than 0", key) : 0;
 }
 
-/* E2B takes a sandbox's size from its template, so the SDKs have no other way to pass these. */
+int creation_size(json_object *body, struct vm_size *size, struct error *err)
+{
+    int64_t cpus;
+    int64_t memory;
+
+    if (member_number(body, "cpuCount", VM_CPUS_MAX, &cpus, err) < 0 ||
+        member_number(body, "memoryMB", INT32_MAX, &memory, err) < 0)
+        return -1;
+    if ((!cpus && member_find(body, "cpuCount")) || (!memory && member_find(body, "memoryMB")))
+        return fail(err, ERROR_BAD_REQUEST, "'cpuCount' and 'memoryMB' must be more than 0");
+    *size = (struct vm_size){.memory = (uint64_t)memory * MIB, .cpus = (unsigned)cpus};
+    return 0;
+}
+
+/* Most of the SDKs have no other way to pass these. They replace the size in the request. */
 static int read_settings(struct sandbox_request *request, json_object *metadata, struct error *err)
 {
     int64_t cpus;
@@ -105,7 +118,7 @@ static int read_settings(struct sandbox_request *request, json_object *metadata,
         return fail_within(err, "in 'metadata'");
     if (cpus == 0 && member_find(metadata, "mayfly.cpus"))
         return fail(err, ERROR_BAD_REQUEST, "in 'metadata': 'mayfly.cpus' must be more than 0");
-    request->vm_size.cpus = (unsigned)cpus;
+    request->vm_size.cpus = (unsigned)cpus ?: request->vm_size.cpus;
     return 0;
 }
 
@@ -153,14 +166,22 @@ static int read_hosts(struct creation *creation, json_object *config, json_objec
 
 static int read_network(struct creation *creation, json_object *config, struct error *err)
 {
-    static const char *const known[] = {"allowOut", "denyOut", "allowPublicTraffic",
-                                        "maskRequestHost", NULL};
+    static const char *const known[] = {
+        "allowOut", "denyOut", "allowPublicTraffic", "maskRequestHost", "exposeLocalhostPorts",
+        NULL};
     json_object *network;
+    json_object *exposes;
 
     if (member_of_type(config, "network", json_type_object, &network, err) < 0 ||
         (network && refuse_unknown_members(network, "network.", known, err) < 0) ||
+        member_of_type(network, "exposeLocalhostPorts", json_type_boolean, &exposes, err) < 0 ||
         port_options_read(network, creation->request.policy, creation->config, err) < 0)
         return -1;
+    if (exposes && !json_object_get_boolean(exposes))
+        return fail(
+            err, ERROR_NOT_SUPPORTED,
+            "mayfly does not support 'network.exposeLocalhostPorts: false', since it reaches "
+            "every port at the guest's localhost: limit the policy's sessions.ports instead");
     return read_hosts(creation, config, network, err);
 }
 
@@ -213,6 +234,9 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
                                         "autoPauseMemory",
                                         "autoResume",
                                         "allowInternetAccess",
+                                        "cpuCount",
+                                        "memoryMB",
+                                        "mcp", /* the SDK starts the image's gateway itself */
                                         NULL};
     struct sandbox_request *request = &creation->request;
     const char *template;
@@ -226,6 +250,7 @@ int creation_read(struct creation *creation, const struct tenant *tenant, json_o
         member_text(body, "templateID", &template, err) < 0 ||
         creation_timeout(body, &request->session.expires_in, err) < 0 ||
         member_map(body, "metadata", &metadata, err) < 0 ||
+        creation_size(body, &request->vm_size, err) < 0 ||
         read_settings(request, metadata, err) < 0 || read_network(creation, body, err) < 0 ||
         !(creation->mounts = volumes_read_mounts(body, err)) ||
         !(creation->variables = member_variables(body, "envVars", err)))

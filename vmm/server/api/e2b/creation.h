@@ -3,10 +3,13 @@
 
 #include "vmm/server/front.h"
 
+#define ALL_TRAFFIC "0.0.0.0/0"
+
 /* All zeros is an empty one. */
 struct creation {
     struct sandbox_request request;
-    json_object *config; /* {templateID, metadata}, for the sandbox's note */
+    json_object
+        *config; /* for the sandbox's note: templateID, metadata, and options of the network */
 
     /* Storage that `request` borrows. */
     json_object *variables;
@@ -34,6 +37,8 @@ const char *creation_image(const struct policy *policy, const char *template);
 /* Whether an image is here, and the policy allows it. */
 bool creation_has_image(const struct policy *policy, const char *name);
 
+/* A body's `cpuCount` and `memoryMB`. Each is 0 if it is absent. */
+MUST_CHECK int creation_size(json_object *body, struct vm_size *size, struct error *err);
 /* A body's `timeout`; E2B's default if it has none. */
 MUST_CHECK int creation_timeout(json_object *body, int64_t *timeout, struct error *err);
 /* Whether a body's flag, such as "memory", is false, and not just absent. */

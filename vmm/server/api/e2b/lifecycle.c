@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "vmm/base/calendar.h"
+#include "vmm/base/json_list.h"
 #include "vmm/sandbox/spec.h"
 #include "vmm/server/api/e2b/creation.h"
 #include "vmm/server/api/e2b/members.h"
@@ -36,6 +37,54 @@ json_object *lifecycle_metadata(const struct sandbox_entry *entry, json_object *
     return metadata ? metadata : spec_part(spec_part(entry->spec, "context"), "labels");
 }
 
+/* The Python SDK needs both members, even as null. */
+static void describe_retention(json_object *about, const struct sandbox_entry *entry)
+{
+    const int64_t lifetime = spec_number(spec_part(entry->spec, "snapshots"), "lifetime");
+    const bool expires = entry->state == SANDBOX_PAUSED && entry->expires != NO_DEADLINE;
+
+    json_set(about, "pausedRetentionSeconds",
+             lifetime ? json_object_new_int64(lifetime / SECOND) : NULL);
+    json_set_text(about, "expiresAt", expires ? calendar_format(entry->expires).text : NULL);
+}
+
+/* The hosts that a sandbox is narrowed to, or NULL if it has all that the policy grants. */
+static json_object *narrowed_hosts(const struct sandbox_entry *entry)
+{
+    json_object *settings = spec_part(entry->spec, "settings");
+    json_object *asked = json_get(settings, "allow", json_type_array);
+    SCOPED_JSON json_object *grant = store_read(entry->folder, STORE_GRANT, &(struct error){0});
+    json_object *changed =
+        json_get(grant, "allow", json_type_array) ?: json_get(settings, "changed", json_type_array);
+
+    if (changed)
+        return json_copy(changed);
+    if (json_get_flag(settings, "no_egress"))
+        return json_new_array();
+    return json_length(asked) ? json_copy(asked) : NULL;
+}
+
+/* Shows what is in force, whichever API has changed it. */
+static void describe_network(json_object *about, const struct sandbox_entry *entry,
+                             json_object *config)
+{
+    SCOPED_JSON json_object *hosts = narrowed_hosts(entry);
+    const char *mask = json_get_text(config, "host_mask");
+    json_object *network = json_new_object();
+
+    if (json_length(hosts))
+        json_set(network, "allowOut", json_object_get(hosts));
+    if (hosts)
+        json_set(network, "denyOut", json_new_text_array((const char *const[]){ALL_TRAFFIC, NULL}));
+    if (member_find(config, "private_ports"))
+        json_set_flag(network, "allowPublicTraffic", !json_get_flag(config, "private_ports"));
+    if (mask)
+        json_set_text(network, "maskRequestHost", mask);
+    json_set(about, "network", network);
+    json_set(about, "allowInternetAccess",
+             hosts && !json_length(hosts) ? json_object_new_boolean(false) : NULL);
+}
+
 json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *note)
 {
     const struct vm_size size = spec_vm_size(spec_part(entry->spec, "vm"));
@@ -55,6 +104,7 @@ json_object *lifecycle_summary(const struct sandbox_entry *entry, json_object *n
     json_set_int(about, "diskSizeMB", (int64_t)(size.disk / MIB));
     json_set(about, "volumeMounts", volumes_describe_mounts(entry->spec));
     json_set(about, "metadata", metadata ? metadata : json_new_object());
+    describe_retention(about, entry);
     return about;
 }
 
@@ -70,6 +120,7 @@ json_object *lifecycle_about(const struct session *session, struct error *err)
     json_set_text(lifecycle, "onTimeout", json_get_flag(settings, "pauses") ? "pause" : "kill");
     json_set_flag(lifecycle, "autoResume", json_get_flag(settings, "auto_resume"));
     json_set(about, "lifecycle", lifecycle);
+    describe_network(about, &session->entry, spec_part(note, "config"));
     json_set_text(about, "domain", service.sandbox_domain ? service.sandbox_domain : DOMAIN);
     json_set_text(about, "envdAccessToken", json_get_text(session->index, "access_token"));
     json_set_text(about, "trafficAccessToken", json_get_text(session->index, "traffic_token"));
@@ -119,6 +170,19 @@ int lifecycle_create(struct http_call *call, struct error *err)
     return reply_about(call, 201, &session, err);
 }
 
+static int check_same_size(json_object *body, const struct sandbox_entry *entry, struct error *err)
+{
+    const struct vm_size size = spec_vm_size(spec_part(entry->spec, "vm"));
+    struct vm_size asked;
+
+    if (creation_size(body, &asked, err) < 0)
+        return -1;
+    if ((asked.memory && asked.memory != size.memory) || (asked.cpus && asked.cpus != size.cpus))
+        return fail(err, ERROR_NOT_SUPPORTED,
+                    "mayfly cannot change a sandbox's size: leave out 'cpuCount' and 'memoryMB'");
+    return 0;
+}
+
 int lifecycle_connect(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = front_read_json(call, err);
@@ -127,7 +191,8 @@ int lifecycle_connect(struct http_call *call, struct error *err)
 
     if (!body || lifecycle_find(call, &session, err) < 0 ||
         creation_timeout(body, &order.lifetime, err) < 0 ||
-        creation_disk_only(body, "memory", &order.disk_only, err) < 0)
+        creation_disk_only(body, "memory", &order.disk_only, err) < 0 ||
+        check_same_size(body, &session.entry, err) < 0)
         return -1;
     const int resumed = sandboxes_resume(call, &session, order, err);
     return resumed < 0 ? -1 : reply_about(call, resumed ? 201 : 200, &session, err);

@@ -36,11 +36,13 @@ static const struct {
 struct refusal refusal_of(unsigned status, const struct error *err)
 {
     /* Without the words "was not found" the SDKs probe /health, which would resume a sandbox that
-     * has autoResume. The next words are what they say after such a probe, and programs match them. */
+     * has autoResume. The next words are what they say after such a probe, and programs match them.
+     */
     if (err->code == ERROR_SESSION_ENDED)
-        return (struct refusal){502, "unavailable",
-                                "the sandbox was not found: the sandbox was killed or reached its end "
-                                "of life, or else it is paused or has failed"};
+        return (struct refusal){
+            502, "unavailable",
+            "the sandbox was not found: the sandbox was killed or reached its end "
+            "of life, or else it is paused or has failed"};
     for (size_t i = 0; i < ARRAY_LEN(kinds); i++) {
         if (kinds[i].code ? kinds[i].code == err->code : kinds[i].status == status)
             return (struct refusal){kinds[i].status, kinds[i].rpc_code, err->message};
