@@ -52,7 +52,7 @@ CODING = r"""set -e; cd /tmp
 echo 'int main(void) { return 1; }' >a.c
 printf '%s\n' '--- a.c' '+++ a.c' '@@ -1 +1 @@' "-$(cat a.c)" '+int main(void) { return 0; }' |
     patch -s
-make -s a; ./a; rg -l 'return 0'; fd -e c
+make -s a; ./a; rg -l 'return 0' *; fd -e c
 echo '{"scripts": {"test": "node -p 6*7"}}' | jq . >package.json; npm test --silent
 ssh -G example.org | grep '^port '"""
 
@@ -172,9 +172,8 @@ def test_a_recipe_builds_in_microvms(fresh_mayfly, tmp_path):
     write_files(tmp_path / "mine", {name: "\ufeff" + text.replace("\n", "\r\n")
                                     for name, text in recipe.items()})
     files = {**indexes.apt_index(tmp_path), **indexes.python_index()}
-    files["/dists/bookworm/main/binary-all/Packages"] = files.pop("/./Packages")
-    for arch in "amd64", "arm64":
-        files[f"/dists/bookworm/main/binary-{arch}/Packages"] = b"\n"
+    for arch in "all", "amd64", "arm64":
+        files[f"/dists/bookworm/main/binary-{arch}/Packages"] = files["/./Packages"]
     with Server(Files, files=files) as server:
         url = f"http://localhost.test:{server.port}"
         done = fresh_mayfly(
