@@ -176,7 +176,8 @@ class IPythonCells(PythonCells):
 
     def reset(self) -> None:
         self.shell.reset()
-        self.shell.user_ns.update(self.first_variables)
+        for name, value in self.first_variables.items():
+            self.shell.user_ns.setdefault(name, value)
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
 

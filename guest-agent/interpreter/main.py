@@ -33,12 +33,13 @@ def start_language(name: str, outputs: Outputs) -> Language:
 
 
 class Context:
-    def __init__(self, channel: Channel, outputs: Outputs, language: Language) -> None:
+    def __init__(self, channel: Channel, language: str) -> None:
         self.channel = channel
-        self.outputs = outputs
-        self.language = language
         self.session = ""
+        # Before the language changes any of them.
         self.session_env: Dict[str, str] = dict(os.environ)
+        self.outputs = Outputs(channel)
+        self.language = start_language(language, self.outputs)
         self.count = 0
 
     def join_session(self, request: Message) -> None:
@@ -80,8 +81,7 @@ class Context:
 
 
 def prepare(channel: Channel, name: str, imports: Optional[str] = None) -> Context:
-    outputs = Outputs(channel)
-    context = Context(channel, outputs, start_language(name, outputs))
+    context = Context(channel, name)
     if imports is not None:
         for module in imports.replace(",", " ").split():
             try:

@@ -108,7 +108,8 @@ class Sandboxes:
     @functools.cached_property
     def newest(self):
         link_tree(newest_packages(), self.shared / "newest")
-        return {"PYTHONPATH": "/shared/newest", "MPLCONFIGDIR": "/shared/matplotlib"}
+        return {"PYTHONPATH": "/shared/newest", "MPLCONFIGDIR": "/shared/matplotlib",
+                "MPLBACKEND": "Agg"}
 
     @functools.cached_property
     def node(self):

@@ -52,6 +52,8 @@ function afterOutput(action) {
 for (const type of ['stdout', 'stderr']) {
   child[type].setEncoding('utf8').on('data', (text) => send({ type, text, timestamp: Date.now() * 1e6 }))
 }
+// If the child cannot start, the host quotes our stderr.
+child.stderr.on('data', (text) => isReady || process.stderr.write(text))
 // A write fails only if the child has ended, which is handled below.
 for (const fd of [REQUESTS_FD, WATCHDOG_FD]) child.stdio[fd].on('error', () => {})
 onLines(child.stdio[MESSAGES_FD], (message) => afterOutput(() => forward(message)))
