@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,6 +198,30 @@ def test_a_step_costs_about_its_file(mayfly):
 
 
 @no_vm
+def test_no_block_is_stored_larger_than_it_is(mayfly):
+    """Linux cannot read such a block, and lz4 makes one of a few random bytes."""
+    sizes = [1, 12, 13, 100, *(block + tail for block in (4096, 65536) for tail in (-1, 0, 1, 13))]
+    layers = [tar(*(file(f"{name}{size}", noise(size)) for size in sizes if size < limit))
+              for name, limit in [("a", 1 << 20), ("b", 5000), ("c", 2)]]
+    for number, layer in enumerate(oci.layers_of(mayfly, imported(mayfly, "app", *layers))):
+        tool("unsquashfs", "-d", mayfly.cwd / f"unpacked{number}", layer)
+        for path in (mayfly.cwd / f"unpacked{number}").iterdir():
+            inode = tool("rdsquashfs", "--stat", path.name, layer)
+            words = re.findall(rb"Block #\d+ size: (\d+)", inode)
+            assert sum(map(int, words)) <= path.stat().st_size == int(path.name[1:])
+
+
+@no_vm
+def test_a_squashfs_does_not_bring_a_whiteout(mayfly, tmp_path):
+    """Overlayfs would list the name of a device 0:0, and then not find it."""
+    kept = [file("d/kept"), oci.entry("d/null", tarfile.CHRTYPE, devmajor=1, devminor=3)]
+    entries = tar(*kept, oci.entry("d/zero", tarfile.CHRTYPE))
+    tool("tar2sqfs", tmp_path / "flat", input=entries)
+    stored = oci.blob_of(mayfly, oci.stored(mayfly, "import", "app", "flat"))
+    assert list(oci.tar_members(tool("sqfs2tar", stored))) == ["d", "d/kept", "d/null"]
+
+
+@no_vm
 def test_steps_give_the_digest_of_an_import_of_their_layers(mayfly):
     steps = [BASE, MIDDLE, tar(symlink("l", "etc"), hardlink("h", "etc/1")),
              tar(file("l/.wh.2"), file("l/new"), file(".wh.big")), tar(file("etc/.wh..wh..opq"))]
@@ -378,6 +404,19 @@ def test_a_build_on_default_costs_about_its_file(mayfly):
     assert build("third", "first", "rm /secret; echo 3 >/three") - before < 8 * SMALL
     assert mayfly.output("cat /three /secret /two 2>&-; python3 -c 'print(4)'", "--image",
                          "third") == "3\n4\n"
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_build_keeps_its_hard_links_to_a_lower_layers_files(mayfly):
+    imported(mayfly, "base", tar(*busybox("ln", "mv"), file("t/a", "1"), file("t/d/b", "2")),
+             tar(file("t/d/in/c", "3"), file("t/d/same/e", "4")))
+    script = "cd /t; ln a a2; mv d m; ln m/b m/b2; ln m/in/c z"
+    done = mayfly("image", "build", "app", "--from", "base", "--json", "--", "sh", "-ec", script)
+    tree = oci.outline(mayfly, json.loads(done.stdout)["built"])
+    assert {path: kept for path, kept in tree.items() if path[:2] == "t/" and kept != "/"} == {
+        "t/a": "1", "t/a2": "= t/a", "t/m/b": "2", "t/m/b2": "= t/m/b", "t/m/in/c": "3",
+        "t/z": "= t/m/in/c", "t/m/same/e": "4"}
 
 
 @pytest.mark.long
