@@ -89,7 +89,7 @@ def test_a_recipe_goes_into_the_store(fresh_mayfly):
 
 @pytest.mark.no_vm
 def test_every_file_of_the_default_image_reads():
-    """tar2sqfs's --no-tail-packing, for one, writes short LZ4 blocks that nothing can read."""
+    """A packer can write short LZ4 blocks that nothing can read, as libsquashfs's does."""
     subprocess.run(["sqfs2tar", BUILD / "lib/mayfly/default.sqfs"], stdout=subprocess.DEVNULL,
                    check=True)
 
