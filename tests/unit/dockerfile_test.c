@@ -178,7 +178,7 @@ static char *expanded(const char *word, const char *value, bool is_document)
 {
     SCOPED_JSON json_object *variables = json_new_object();
     const struct expander expander = {variables, '\\', .steps = &(uint64_t){0}};
-    struct error err;
+    struct error err = {0};
 
     json_set_text(variables, "v", value);
     json_set_text(variables, "empty", "");

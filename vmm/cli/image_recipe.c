@@ -46,13 +46,13 @@ static int find_shipped(struct image_recipe *recipe, const char *name, struct er
 /* One module a line, with comments. Only names of modules get through. */
 static int read_warm_imports(const char *folder, json_object *settings, struct error *err)
 {
-    SCOPED(build_context_close) struct build_context context = BUILD_CONTEXT_NONE;
+    SCOPED_FD int fd = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    const struct build_context context = {.folder = fd};
     SCOPED_BUFFER struct buffer raw = {0};
     SCOPED_BUFFER struct buffer text = {0};
     SCOPED_BUFFER struct buffer modules = {0};
 
-    context.folder = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    if (context.folder < 0 || json_get_text(settings, "warm_imports"))
+    if (fd < 0 || json_get_text(settings, "warm_imports"))
         return 0;
     if (context_read(&context, WARM_IMPORTS, WARM_IMPORTS_SIZE_MAX, &raw, err) < 0 ||
         unicode_append_file(&text, raw.data ?: "", raw.size, err) < 0)
