@@ -198,6 +198,20 @@ def test_a_step_costs_about_its_file(mayfly):
 
 
 @no_vm
+@pytest.mark.long
+def test_a_step_on_default_copies_no_large_neighbour(mayfly):
+    """Replaces the program that follows each of those over 1 MiB."""
+    listing = tool("rdsquashfs", "--list", "usr/bin", BUILD / "lib/mayfly/default.sqfs").decode()
+    rows = [line.split() for line in listing.splitlines() if line.startswith("-")]
+    names = [row[-1] for before, row in zip(rows, rows[1:])
+             if before[-2].endswith("M") and not row[-2].endswith("M")]
+    assert len(names) > 3
+    for name in names:
+        record = Builder(mayfly).build("app", "default", tar(file(f"usr/bin/{name}", "1")))
+        assert record["layers"][1]["size"] < (64 << 10) + SMALL, name
+
+
+@no_vm
 def test_no_block_is_stored_larger_than_it_is(mayfly):
     """Linux cannot read such a block, and lz4 makes one of a few random bytes."""
     sizes = [1, 12, 13, 100, *(block + tail for block in (4096, 65536) for tail in (-1, 0, 1, 13))]
