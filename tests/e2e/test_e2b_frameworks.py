@@ -24,7 +24,8 @@ def test_the_example_for_smolagents(fresh_mayfly):
     with Server(fresh_mayfly, {"images": ["data"], "sessions": {}}, "--pool", 0) as server:
         shown = run(server, ROOT / "tools/examples/smolagents/agent.py", "e2b_python", "smolagents")
         assert shown == "step 1: ran\nstep 2: failed\nstep 3: ran\n{'total': 150, 'user': 'user'}\n"
-        assert "final_answer(" in server.audit.read_text()
+        # Three cells prepare the sandbox, and three are the steps.
+        assert server.audit.read_text().count('"event":"code"') == 6
         assert server.get("/v2/sandboxes").json == []
 
 
