@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from smolagents import ChatMessage, CodeAgent, MessageRole, Model  # type: ignore[import-not-found]
+from smolagents import ChatMessage, CodeAgent, MessageRole, Model  # type: ignore[import]
 
 ORDERS = "item,price\nlamp,30\ndesk,120\n"
 # The second step has a mistake, which the agent sees in the traceback and mends in the third.
