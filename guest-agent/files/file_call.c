@@ -6,6 +6,7 @@
 #include <ftw.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "guest-agent/files/upload.h"
@@ -202,6 +203,21 @@ static int read_file(struct file_call *call, struct error *err)
     }
 }
 
+/* With no `wanted`, the file keeps its mode. */
+static int set_executable(int fd, json_object *wanted)
+{
+    const mode_t bits = S_IXUSR | S_IXGRP | S_IXOTH;
+    struct stat info;
+
+    if (!wanted)
+        return 0;
+    if (fstat(fd, &info) < 0)
+        return -1;
+    if (!(info.st_mode & S_IXUSR) == !json_object_get_boolean(wanted))
+        return 0;
+    return fchmod(fd, (info.st_mode & ALLPERMS & ~bits) | (info.st_mode & S_IXUSR ? 0 : bits));
+}
+
 static int write_file(struct file_call *call, struct error *err)
 {
     struct frame frame;
@@ -226,6 +242,8 @@ static int write_file(struct file_call *call, struct error *err)
     SCOPED_FD int fd = upload_commit(staged, call->path, &call->account);
     if (fd < 0)
         return file_call_fail(err, "write", call->path);
+    if (set_executable(fd, json_get(call->request, "executable", json_type_boolean)) < 0)
+        return file_call_fail(err, "set the mode of", call->path);
     if (file_entry_set_metadata(fd, json_get(call->request, "metadata", json_type_object)) < 0)
         return file_call_fail(err, "keep the metadata of", call->path);
     return send_entry(call, call->path, err);

@@ -240,6 +240,34 @@ def interrupted():
     until(lambda: [record["status"] for record in client.audit(event="result")] == ["cancelled"])
 
 
+def interrupted_early():
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    raised(KeyboardInterrupt, mayfly.run, ["sleep", "600"], timeout=600)
+
+
+def broken_upload():
+    """The first upload of the large file breaks off."""
+    with mayfly.Sandbox() as box:
+        box.write("project/large", "old")
+        raised(mayfly.ConnectionFailed, box.upload, "project")
+        assert box.read("project/large") == b"old"
+
+
+def inline_policy():
+    policy = {"version": 1, "extends": "policy.json", "description": ODD * 9000,
+              "tools": {"own": {"command": ["cat", "/opt/tool/run"], "files": [Path("project/run")]}}}
+    with mayfly.Client(policy=policy) as client:
+        assert client.call("own", task="inline").stdout == "#!/bin/sh\n"
+        raised(mayfly.Denied, client.run, ["id"])
+    assert "version" in str(raised(mayfly.ServerError, mayfly.Client, policy={}))
+    assert "--absent" in str(
+        raised(mayfly.ServerError, mayfly.Client, policy=policy, server_options=["--absent"]))
+
+
+def pull(image):
+    assert mayfly.run(["/bin/busybox", "echo", "pulled"], image=image, timeout=300).stdout == "pulled\n"
+
+
 def misled(url, key):
     """Against a server that is not mayfly. Prints all that could be logged."""
     client = mayfly.Client(url, f"\ufeff{key}\r\n", retries=0)

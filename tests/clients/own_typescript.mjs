@@ -252,6 +252,35 @@ const scenarios = {
     await until(async () => (await list(client.audit({ event: 'result' })))[0]?.status === 'cancelled')
   },
 
+  async interrupted_early() {
+    const controller = new AbortController()
+    process.once('SIGUSR1', () => controller.abort(new RangeError()))
+    await raised(RangeError,
+                 mayfly.run(['sleep', '600'], { timeout: 600, signal: controller.signal }))
+  },
+
+  // The first upload of the large file breaks off.
+  async broken_upload() {
+    const box = await mayfly.Sandbox.create()
+    await box.write('project/large', 'old')
+    await raised(mayfly.ConnectionFailed, box.upload('project'))
+    same(await box.readText('project/large'), 'old')
+    await box.kill()
+  },
+
+  async inline_policy() {
+    const policy = { version: 1, extends: 'policy.json', description: ODD.repeat(9000),
+                     tools: { own: { command: ['cat', '/opt/tool/run'], files: ['project/run'] } } }
+    const client = new mayfly.Client({ policy })
+    same((await client.call('own', {}, { task: 'inline' })).stdout, '#!/bin/sh\n')
+    await raised(mayfly.Denied, client.run(['id']))
+    await client.close()
+    const failure = (options) => raised(mayfly.ServerError, new mayfly.Client(options).tools())
+    assert.match((await failure({ policy: {} })).message, /version/)
+    await failure({ policy: null })
+    assert.match((await failure({ policy, serverOptions: ['--absent'] })).message, /--absent/)
+  },
+
   // Against a server that is not mayfly. Prints all that could be logged.
   async misled(url, key) {
     const client = new mayfly.Client({ url, key: `\ufeff${key}\r\n`, retries: 0 })

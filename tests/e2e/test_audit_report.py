@@ -1,5 +1,6 @@
 """`mayfly audit report` and `audit show --follow`, and what is recorded for an auditor."""
 
+import base64
 import html
 import json
 import os
@@ -213,6 +214,30 @@ def test_the_caller_never_reads_a_failed_tools_stderr(vmless_mayfly):
     assert json.loads(answer)["result"]["isError"]
     assert "xTraceback" not in answer + "".join(mcp.communicate(timeout=PATIENCE))
     assert "xTraceback" in governed.events("result")[-1]["stderr"]["tail"]
+
+
+@pytest.mark.no_vm
+def test_nor_does_it_reach_a_webhook_a_stream_or_mcp_over_http(vmless_mayfly):
+    signing = "whsec_" + base64.b64encode(bytes(24)).decode()
+    meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/clientCapabilities": {}, "progressToken": 1}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call",
+            "params": {"name": "t", "arguments": {}, "_meta": meta}}
+    headers = {"Accept": "application/json, text/event-stream", "Mcp-Method": "tools/call",
+               "MCP-Protocol-Version": "2026-07-28", "Mcp-Name": "t"}
+    with Upstream(Web) as hooks, Server(
+            vmless_mayfly, {"tools": {"t": tool(NOISY)},
+                            "webhooks": [pinned("hooks.test", hooks, secret_from_env="SIGNING")]},
+            "--pool", 0, env={"SIGNING": signing}) as server:
+        server.checks = False
+        server.post("/v1/tools/t", {"input": 3, "webhook": f"http://hooks.test:{hooks.port}/"})
+        posted = wait_until(lambda: hooks.seen)[0]["body"]
+        assert json.loads(posted)["data"]["exit_code"] == 3
+        streamed = server.post("/v1/tools/t", {"input": 3, "stream": True}).body
+        answered_by_mcp = server.post("/mcp", call, headers=headers).body
+        assert b'"isError":true' in answered_by_mcp
+        assert b"xTraceback" not in posted + streamed + answered_by_mcp
+        assert server.audit.read_text().count("\\nxTraceback") >= 2
 
 
 @pytest.mark.no_vm

@@ -7,8 +7,10 @@ import random
 import shutil
 import signal
 import subprocess
+import threading
 
 import manual
+import oci
 import pytest
 from harness import PATIENCE, ROOT, Mayfly, arguments_of, descendants, is_running, wait_until
 from own_clients import (
@@ -16,6 +18,7 @@ from own_clients import (
     tool,
 )
 from policies import ENGINES
+from registries import scripted, serving
 from server import Server, UnixConnection
 from trees import write_files
 
@@ -233,6 +236,66 @@ def test_an_interrupted_caller_cancels_its_stored_run(programs):
         wait_until(lambda: len(requests) == 2 or program.poll() is not None)
         program.send_signal(signal.SIGUSR1)
         finish(program)
+
+
+@pytest.mark.long
+@pytest.mark.no_vm
+@pytest.mark.parametrize("is_accepted", [True, False], ids=["accepted", "on its way"])
+def test_a_caller_that_has_no_id_yet_cancels_by_its_key(programs, is_accepted):
+    held, released, statuses = threading.Event(), threading.Event(), []
+
+    def delay(request):
+        if request.path != "/v1/run":
+            return forward(request, server.address)
+        reply = is_accepted and forward(request, server.address)
+        held.set()
+        released.wait(PATIENCE)
+        statuses.append((reply or forward(request, server.address))[0])
+
+    with Server(programs.mayfly, {**POLICY, "limits": {"timeout": 600}}) as server, mock_server(
+            delay) as (url, _):
+        program = programs.scenario("interrupted_early", env=environment(server, url))
+        assert held.wait(PATIENCE)
+        program.send_signal(signal.SIGUSR1)
+        finish(program)
+        released.set()
+        assert wait_until(lambda: statuses) == [202 if is_accepted else 409]
+        results = server.get("/v1/audit?event=result").json["records"]
+        assert [each["status"] for each in results] == ["cancelled"] * is_accepted
+        assert len(server.get("/v1/runs").json["runs"]) == is_accepted
+        assert server.post("/v1/run/cancel").status == 400
+        for _ in range(2):
+            assert server.post("/v1/run/cancel", headers={"Idempotency-Key": "k"}).status == 204
+
+
+@pytest.mark.long
+@pytest.mark.no_vm
+def test_a_broken_upload_leaves_the_old_file(programs):
+    def drop_large(request):
+        is_large = request.command == "PUT" and request.body != b"old"
+        return None if is_large else forward(request, server.address)
+
+    with Server(programs.mayfly, POLICY) as server, mock_server(drop_large) as (url, _):
+        programs.passes("broken_upload", env=environment(server, url))
+
+
+@pytest.mark.no_vm
+def test_a_policy_need_not_be_a_file(programs):
+    programs.passes("inline_policy")
+    suggested = programs.mayfly("policy", "suggest", "--task", "inline")
+    assert str(programs.mayfly.cwd / "project/run") in suggested.stdout, suggested.stderr
+    assert {path.stat().st_mode & 0o777 for path in programs.mayfly.home.glob("policies/*")} == {
+        0o600}
+
+
+@pytest.mark.long
+@pytest.mark.once
+@only_python
+def test_a_private_server_pulls_an_image(real_programs, tmp_path):
+    layout = serving([oci.tar(*oci.busybox())], tmp_path / "layout")
+    with scripted(lambda request: request.reply(200, request.content(layout))) as registry:
+        real_programs.passes("pull", f"{registry.address}/app:1",
+                             env={"DOCKER_CONFIG": str(tmp_path)})
 
 
 @pytest.mark.no_vm

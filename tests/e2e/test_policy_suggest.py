@@ -356,8 +356,62 @@ def test_hosts_methods_paths_and_secrets(mayfly, tmp_path, hosts):
     beyond = [f"POST {api}/v1/a", f"GET {api}/v1/b", f"GET {api}/v1/a/x", f"GET {web}/x",
               f"PUT {web}/d", f"GET http://idle.test:{plain.port}/d",
               f"GET http://web.test:{secure.port}/d"]
-    assert task(*beyond, f"POST {api}/pay") == expected + ["403"] * len(beyond) + ["200"]
-    assert secure.seen[-1]["headers"]["Authorization"] is None
+    assert task(*beyond, f"POST {api}/pay") == expected + ["403"] * (len(beyond) + 1)
+
+
+REQUEST_EACH = r"""
+import os, socket, sys
+host, _, port = os.environ["http_proxy"].split("/")[2].partition(":")
+for path in sys.argv[2:]:
+    with socket.create_connection((host, port)) as proxy:
+        proxy.sendall(os.fsencode(f"GET http://{sys.argv[1]}{path} HTTP/1.0\r\n\r\n"))
+        print(proxy.makefile("rb").read().split()[1].decode())
+"""
+
+
+@pytest.mark.once
+@pytest.mark.long
+def test_long_paths_and_those_beyond_ascii(mayfly, tmp_path, hosts):
+    _, plain = hosts
+    governed = Governed(mayfly, commands=["*"], limits={"timeout": "10m"},
+                        egress=[pinned("web.test", plain)])
+    governed.env.update(offline(tmp_path))
+    paths = ["/" + "a" * 2047, "/caf\u00e9", "/caf%C3%A8", "/\u202e\U0001f600"]
+
+    def statuses(*more, task=governed.task):
+        return governed.run("--task", task, "--timeout", "5m", "python3", "-c", REQUEST_EACH,
+                            f"web.test:{plain.port}", *more)["stdout"].split()
+
+    assert statuses(*paths) == ["200"] * 4
+    assert suggested(governed)[0]["egress"][0]["paths"] == paths
+    narrow(governed)
+    assert statuses(*paths, paths[0][:-1] + "b", "/caf\u00e8") == ["200"] * 4 + ["403"] * 2
+
+    # The room for long paths runs out, so that a guest cannot fill the log faster with them.
+    statuses(*["/" + "b" * 2047] * 130, task="many")
+    cut = ["cut" in each for each in governed.events("egress") if each["task"] == "many"]
+    assert cut == [False] * 128 + [True] * 2
+
+
+@pytest.mark.no_vm
+def test_commands_and_tools_gain_nothing_from_each_other(vmless_mayfly):
+    governed = Governed(vmless_mayfly, commands=["sh"], secrets={"key": {"from_env": "TOKEN"}},
+                        tools={"t": tool("true", egress="policy")}, egress=[{"host": "*.test"}])
+    governed.env["TOKEN"] = "the-token"
+    records = [*run(1, egress(1, "a.test:443", "GET", "/a", secret="key")),
+               *run(2, egress(1, "a.test:443", "GET", "/a"), egress(2, "b.test:80", "PUT", "/b"),
+                    tool="t")]
+    for record in records:
+        if record["event"] == "decision":
+            record.update(policy=str(governed.folder / "policy.json"), policy_sha256="0")
+    write_log(governed.log, records)
+    policy, _ = suggested(governed, task="t")
+    assert [(rule["host"], rule.get("tools_only"), rule.get("secret")) for rule in policy["egress"]
+            ] == [("a.test", True, None), ("b.test", True, None), ("a.test", None, "key")]
+    governed.log.unlink()
+    narrow(governed)
+    assert governed.call("t", "--dry-run", "--allow", "b.test:80")["ok"]
+    assert_denied(governed.run("--dry-run", "--allow", "b.test:80", "sh"), "egress")
 
 
 @pytest.mark.once

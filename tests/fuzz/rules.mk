@@ -57,6 +57,7 @@ $(eval $(call fuzz_target,recorder,2000,$(FUZZ_SUPERVISOR) $(FUZZ_JSON) vmm/audi
 	vmm/audit/bounds.c,$(SIMULATION_WRAPS)))
 $(eval $(call fuzz_target,tree,1000,$(FUZZ_LINK) vmm/copy/manifest.c \
 	$(addprefix vmm/protocol/,skip_list.c symlink_check.c tree.c tree_frames.c tree_writer.c)))
+$(eval $(call fuzz_target,inline_tree,20000,vmm/copy/inline_tree.c vmm/protocol/tree.c))
 $(eval $(call fuzz_target,patch,10000,vmm/protocol/ignore.c \
 	$(patsubst %,vmm/patch/%.c,baseline baseline_file git_index git_names line_diff patch)))
 $(eval $(call fuzz_target,layer,500,$(patsubst %,vmm/image/convert/%.c,blob codec content layer layer_tar \

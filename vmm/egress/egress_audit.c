@@ -1,6 +1,9 @@
 #include "vmm/egress/egress_audit.h"
 
+#include <string.h>
+
 #include "vmm/base/hex.h"
+#include "vmm/base/unicode.h"
 #include "vmm/egress/plan.h"
 
 static void make_printable(char *text, size_t size)
@@ -29,11 +32,31 @@ static void describe_end(json_object *details, struct broker_event *event)
     set_if_known(details, "error", event->reason, sizeof(event->reason));
 }
 
+/* A path keeps its UTF-8, so that a rule can be written from the log. It has no query, so a '?'
+ * can only stand for a byte that was replaced. */
+static void set_path(json_object *details, char *path, size_t room)
+{
+    const size_t size = strnlen(path, room - 1);
+
+    for (size_t at = 0, length; at < size; at += length) {
+        uint32_t point;
+
+        length = unicode_decode(path + at, size - at, &point);
+        if (length > 0 && point >= ' ' && (point <= '~' || point >= 0xa0))
+            continue;
+        path[at] = '?';
+        length = 1;
+    }
+    path[size] = '\0';
+    if (size > 0)
+        json_set_text(details, "path", path);
+}
+
 static void describe_path(json_object *details, struct broker_event *event)
 {
     char hash[2 * sizeof(event->path_sha256) + 1];
 
-    set_if_known(details, "path", event->path, sizeof(event->path));
+    set_path(details, event->path, sizeof(event->path));
     if (event->path_size == 0)
         return;
     hex_encode(hash, event->path_sha256, sizeof(event->path_sha256));

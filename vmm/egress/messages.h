@@ -82,7 +82,7 @@ struct broker_event {
     struct endpoint endpoint;
     char address[48];
     char method[40];
-    char path[1024];
+    char path[2048 + 1];
     uint64_t path_size; /* of the whole path, if `path` holds only its start; otherwise 0 */
     unsigned char path_sha256[32];
     char reason[REASON_SIZE];

@@ -149,7 +149,8 @@ static json_object *granted_rules(const struct policy *policy, const struct tool
     if (!tool || tool->inherits_egress) {
         for (const struct egress_rule *wide = policy->egress; wide; wide = wide->next) {
             snprintf(name, sizeof(name), "egress[%zu]", index++);
-            add_rule(rules, name, wide);
+            if (tool || !wide->tools_only)
+                add_rule(rules, name, wide);
         }
         return rules;
     }

@@ -30,7 +30,9 @@ static void read_base(struct loader *loader, struct chain *chain, json_object *d
 
     if (!base)
         return;
-    if (*base != '/')
+    if (*base != '/' && json_get_text(document, "base_folder"))
+        base = loader_format(loader, "%s/%s", loader->folder, base);
+    else if (*base != '/')
         base = loader_format(loader, "%.*s%s", (int)(pathname_last(file) - file), file, base);
     read_file(loader, chain, base, document_key_line(document, "extends"));
     loader->faults->file = file;
@@ -75,7 +77,6 @@ static void read_file(struct loader *loader, struct chain *chain, const char *pa
         faults_add(loader->faults, line, "%s", err.message);
         return;
     }
-    const char *folder = loader->folder;
     loader->faults->file = path;
     if (document_parse_source(text.data, text.size, &top.value, loader->faults) < 0)
         return;
@@ -85,6 +86,11 @@ static void read_file(struct loader *loader, struct chain *chain, const char *pa
         return;
     }
     chain->all_parsed = true;
+    if (json_get_text(top.value, "base_folder")) {
+        const struct item member = item_member(&top, "base_folder");
+        read_path(loader, &member, &loader->folder);
+    }
+    const char *folder = loader->folder;
     read_base(loader, chain, top.value);
     sha256_add(&chain->hash, text.data, text.size);
     loader->folder = folder;

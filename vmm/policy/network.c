@@ -112,6 +112,7 @@ void read_egress(struct loader *loader, const struct item *item, void *target)
         FIELD(egress_rule, "secret", read_word, secret),
         FIELD(egress_rule, "address", read_address, address),
         FIELD(egress_rule, "ca_file", read_own_path, ca_file),
+        FIELD(egress_rule, "tools_only", read_flag, tools_only),
         {0},
     };
     size_t count = item_is_list(loader, item) ? json_object_array_length(item->value) : 0;

@@ -45,6 +45,7 @@ struct egress_rule {
     const char *secret;
     const char *address;
     const char *ca_file;
+    bool tools_only; /* commands and sessions do not get it */
     struct egress_rule *next;
 };
 

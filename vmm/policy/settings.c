@@ -244,6 +244,7 @@ static const struct field top_fields[] = {
     WHOLE("$schema", read_ignored_text),
     WHOLE("description", read_ignored_text),
     WHOLE("extends", read_ignored_text),
+    WHOLE("base_folder", read_ignored_text),
     FIELD(policy, "engines", read_engines, engines),
     FIELD(policy, "allow_weak_jail", read_flag, weak_jail),
     FIELD(policy, "jail", read_jail, jail),

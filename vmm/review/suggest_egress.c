@@ -132,8 +132,8 @@ static int add_secret(struct suggesting *s, json_object *rule, json_object *need
     return 0;
 }
 
-/* A '*' is a wildcard, and has no escape. The log has a '?' in place of any byte that is not
- * printable ASCII. */
+/* A '*' is a wildcard, and has no escape. The log has a '?' in place of a control
+ * character, or of a byte that is not UTF-8. */
 static bool is_exact_request(const char *method, const char *path)
 {
     return *method && strlen(method) <= METHOD_MAX && !method[strspn(method, ASCII_WORD "-_")] &&
@@ -294,13 +294,14 @@ static json_object *finish_list(json_object *rules)
     return list;
 }
 
-/* A tool's rules must lie within the policy's, which commands get too. The secret stays the
- * tool's alone. */
-static void add_tools_rules(struct suggesting *s, json_object *tools)
+/* A tool's rules must lie within the policy's, so this returns rules for that list. They have no
+ * secret, which stays the tool's alone. */
+static json_object *add_tools_rules(struct suggesting *s, json_object *tools)
 {
-    json_object *wide = list_of(s->rules, "");
-    const size_t of_commands = json_length(wide);
+    SCOPED_JSON json_object *wide = json_new_array();
 
+    if (!tools)
+        return TAKE(wide);
     json_object_object_foreach (tools, name, tool) {
         json_object *own = record_list(s->rules, name);
 
@@ -308,13 +309,11 @@ static void add_tools_rules(struct suggesting *s, json_object *tools)
         for (size_t i = 0; i < json_length(own); i++) {
             json_object *rule = json_copy(record_item(own, i));
             json_object_object_del(rule, "secret");
+            json_set_flag(rule, "tools_only", true);
             json_append(wide, rule);
         }
     }
-    if (json_length(wide) > of_commands &&
-        (s->needs->sessions_max > 0 || json_object_object_length(s->needs->commands) > 0))
-        tally_add(&s->needs->warnings, "commands can also make the tools' requests, without their "
-                                       "secrets: a tool's egress must lie within the policy's");
+    return finish_list(wide);
 }
 
 static void warn_of_open_rules(struct needs *needs, json_object *rules)
@@ -344,10 +343,13 @@ int suggest_egress(json_object *document, struct needs *needs, const struct poli
     }
     if (json_object_object_length(rules) == 0)
         return 0;
-    if (spec_part(document, "tools"))
-        add_tools_rules(&s, spec_part(document, "tools"));
-    json_set(document, "egress", finish_list(record_list(rules, "")));
-    warn_of_open_rules(needs, record_list(document, "egress"));
+    /* The tools' rules come first, or a tool would inherit the secret of a command's rule. */
+    json_object *list = add_tools_rules(&s, spec_part(document, "tools"));
+    SCOPED_JSON json_object *of_commands = finish_list(record_list(rules, ""));
+    for (size_t i = 0; i < json_length(of_commands); i++)
+        json_append(list, json_object_get(record_item(of_commands, i)));
+    json_set(document, "egress", list);
+    warn_of_open_rules(needs, list);
     if (json_object_object_length(secrets) > 0)
         json_set(document, "secrets", TAKE(secrets));
     return 0;

@@ -224,9 +224,8 @@ static int serve(struct serve_options *options, char **argv, struct error *err)
     if (options->help)
         return fflush(stdout);
     configure_process();
-    if (options->is_private)
-        private_configure(options);
-    if (load_keys(&options->keys, err) < 0 ||
+    if ((options->is_private && private_configure(options, err) < 0) ||
+        load_keys(&options->keys, err) < 0 ||
         (options->is_private && private_start_watchdog(options, run_store_delete, err) < 0) ||
         listener_parse(&listener, options->listen, err) < 0 ||
         choose_engine(options, &listener, err) < 0 || start_serving(options, &listener, err) < 0)

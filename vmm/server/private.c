@@ -15,6 +15,7 @@
 #include "vmm/base/fd.h"
 #include "vmm/base/memory.h"
 #include "vmm/base/random.h"
+#include "vmm/server/inline_policy.h"
 #include "vmm/server/session_table.h"
 
 #define KEY_DIGITS 40
@@ -26,6 +27,7 @@
 
 static char caller_key[KEY_DIGITS + 1];
 static char approver_key[KEY_DIGITS + 1];
+static char policy_file[PATH_MAX];
 static char folder[SOCKET_PATH_SIZE]; /* empty with --listen */
 
 static struct sha256_digest make_key(char key[KEY_DIGITS + 1])
@@ -34,7 +36,7 @@ static struct sha256_digest make_key(char key[KEY_DIGITS + 1])
     return sha256_of(key, KEY_DIGITS);
 }
 
-void private_configure(struct serve_options *options)
+int private_configure(struct serve_options *options, struct error *err)
 {
     unsetenv("MAYFLY_API_KEY");
     options->keys = (struct key_sources){.policy_file = options->keys.policy_file};
@@ -44,6 +46,10 @@ void private_configure(struct serve_options *options)
     options->cgroup = "none";
     options->drain_timeout = 0;
     service.on_stop = ON_STOP_KILL;
+    if (!options->keys.policy_file || strcmp(options->keys.policy_file, "-") != 0)
+        return 0;
+    options->keys.policy_file = policy_file;
+    return inline_policy_store(STDIN_FILENO, policy_file, err);
 }
 
 static int choose_socket(struct serve_options *options, struct error *err)

@@ -10,8 +10,9 @@
 #include "vmm/server/listener.h"
 #include "vmm/server/options.h"
 
-/* Makes the server's two keys, and sets the options that --private implies. */
-void private_configure(struct serve_options *options);
+/* Makes the server's two keys, and sets the options that --private implies. With `--policy -`, it
+ * reads the policy from a line of standard input. */
+MUST_CHECK int private_configure(struct serve_options *options, struct error *err);
 /* Chooses a socket unless --listen was given, and forks. Returns only in the server. Call it once
  * the tenants are loaded, with the signals that stop the server blocked, and before any thread.
  * Once the server has gone, the watchdog calls `forget` to delete what an API stored for its key.

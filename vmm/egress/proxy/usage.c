@@ -10,14 +10,17 @@
 #include "vmm/egress/proxy/session.h"
 #include "vmm/egress/worker.h"
 
-/* A guest makes as many requests as it likes, so the record of each must be small. A longer path
- * than PATH_WHOLE_MAX is recorded as its start and a hash, which take about as much room. */
-#define PATH_WHOLE_MAX 200
+/* A guest makes as many requests as it likes, so the record of each must be small. Paths over
+ * SHORT_PATH_MAX share LONG_PATHS_ROOM bytes. One that does not fit is recorded as its start and a
+ * hash, which take about as much room as a short path. */
+#define SHORT_PATH_MAX 200
+#define LONG_PATHS_ROOM (256 * KIB)
 #define PATH_START 96
 
 static _Atomic uint64_t last_number;
 static _Atomic uint64_t requests;
 static _Atomic uint64_t bytes;
+static _Atomic uint64_t long_path_bytes;
 
 static int report(struct usage *usage, enum broker_event_type type)
 {
@@ -43,12 +46,13 @@ void egress_usage_describe(struct usage *usage, const struct endpoint *endpoint,
 {
     struct broker_event *entry = &usage->entry;
     const size_t size = strlen(path);
+    const bool is_whole = size <= SHORT_PATH_MAX || (size < sizeof(entry->path) &&
+                                                     (long_path_bytes += size) <= LONG_PATHS_ROOM);
 
     entry->endpoint = *endpoint;
     snprintf(entry->method, sizeof(entry->method), "%s", method);
-    entry->path_size = size > PATH_WHOLE_MAX ? size : 0;
-    snprintf(entry->path, sizeof(entry->path), "%.*s",
-             entry->path_size ? PATH_START : PATH_WHOLE_MAX, path);
+    entry->path_size = is_whole ? 0 : size;
+    snprintf(entry->path, sizeof(entry->path), "%.*s", is_whole ? (int)size : PATH_START, path);
     if (entry->path_size)
         memcpy(entry->path_sha256, sha256_of(path, size).bytes, sizeof(entry->path_sha256));
 }

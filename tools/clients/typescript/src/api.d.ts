@@ -17,8 +17,11 @@ export interface ClientOptions {
   url?: string | undefined
   /** By default $MAYFLY_API_KEY. */
   key?: string | undefined
-  /** A policy's file. With this or `serverOptions`, the client starts a private server. */
-  policy?: string
+  /**
+   * A policy's file, or what it would hold. With this or `serverOptions`, the client starts a
+   * private server.
+   */
+  policy?: string | Readonly<Record<string, unknown>>
   serverOptions?: readonly string[]
   /** The egress of each run and sandbox that names none. */
   allow?: readonly string[]

@@ -23,12 +23,14 @@ function inline(path, content) {
   return { path, content_base64: Buffer.from(content).toString('base64') }
 }
 
+/** @param {Stats} info */
+export const isExecutable = (info) => (info.mode & 0o100) !== 0
+
 /** @param {Entry} entry */
-export async function encodeEntry({ path, source, info }, withContent = true) {
+export async function encodeEntry({ path, source, info }) {
   if (info.isDirectory()) return { path, folder: true }
   if (info.isSymbolicLink()) return { path, link: await fs.readlink(source) }
-  const content = withContent ? await fs.readFile(source) : ''
-  return { ...inline(path, content), executable: (info.mode & 0o100) !== 0 }
+  return { ...inline(path, await fs.readFile(source)), executable: isExecutable(info) }
 }
 
 /**

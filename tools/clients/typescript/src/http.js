@@ -78,6 +78,7 @@ export class Connection {
   /** @type {PrivateServer | undefined} */
   #server
   #serverOptions
+  #policyLine
   #isClosed = false
   #agents
 
@@ -99,8 +100,9 @@ export class Connection {
     }
     this.isPrivate = url === undefined
     this.#options = options
-    this.#serverOptions = [...serverOptions,
-                           ...policy === undefined ? [] : ['--policy', resolve(policy)]]
+    const policyFile = typeof policy === 'string' ? resolve(policy) : '-'
+    this.#serverOptions = [...serverOptions, ...policy === undefined ? [] : ['--policy', policyFile]]
+    this.#policyLine = policy === undefined || policyFile !== '-' ? '' : `${JSON.stringify(policy)}\n`
     // A local connection costs nothing, and a new one cannot have been closed while idle.
     const settings = { keepAlive: !!url && !url.startsWith('unix:'), timeout: IDLE_MS }
     this.#agents = { http: new http.Agent(settings), https: new https.Agent({ ...settings, ca }) }
@@ -110,7 +112,9 @@ export class Connection {
   async #address() {
     if (this.#isClosed) throw new ConnectionFailed('the client is closed')
     if (this.#given) return this.#given
-    if (!this.#server?.isRunning) this.#server = new PrivateServer(this.#serverOptions)
+    if (!this.#server?.isRunning) {
+      this.#server = new PrivateServer(this.#serverOptions, this.#policyLine)
+    }
     return this.#server.address
   }
 

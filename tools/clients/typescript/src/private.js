@@ -36,8 +36,11 @@ export class PrivateServer {
   #ended
   isRunning = true
 
-  /** @param {readonly string[]} options */
-  constructor(options) {
+  /**
+   * @param {readonly string[]} options
+   * @param {string} policyLine for `--policy -`
+   */
+  constructor(options, policyLine = '') {
     // In a session of its own, it does not get the Ctrl-C that a program may survive.
     this.#child = spawn('mayfly', ['serve', '--private', ...OPTIONS, ...options],
                         { stdio: ['pipe', 'pipe', 'ignore'], detached: true })
@@ -45,14 +48,17 @@ export class PrivateServer {
       this.isRunning = false
     })
     /** @type {Promise<Address>} */
-    this.address = this.#start()
+    this.address = this.#start(policyLine)
   }
 
-  async #start() {
+  /** @param {string} policyLine */
+  async #start(policyLine) {
     await once(this.#child, 'spawn').catch((/** @type {Error} */ error) => {
       throw new ServerError(`cannot start mayfly (${error.message}): put it on PATH, or name a `
         + 'server in MAYFLY_URL', { code: 'not_installed' })
     })
+    // If the server has ended, its report says why.
+    if (policyLine) this.#child.stdin.on('error', () => undefined).write(policyLine)
     const address = await readReport(this.#child.stdout.setEncoding('utf8'))
     // The server must not keep the program from ending.
     const stdin = /** @type {Socket} */ (this.#child.stdin)

@@ -166,12 +166,25 @@ export class Run {
 }
 
 /**
+ * If the caller aborts before the run's id has come, its key cancels it.
  * @param {Connection} connection
  * @param {Request} request
  */
 export async function start(connection, request) {
-  const headers = { ...request.headers, Prefer: 'respond-async' }
-  return new Run(connection, await connection.ask({ ...request, headers }))
+  const key = { 'Idempotency-Key': request.headers?.['Idempotency-Key'] ?? randomUUID() }
+  const headers = { ...request.headers, ...key, Prefer: 'respond-async' }
+  request.signal?.throwIfAborted()
+  try {
+    return new Run(connection, await connection.ask({ ...request, headers }))
+  } catch (error) {
+    if (request.signal?.aborted) {
+      // In a cluster, a command is on the node that its sandbox's id names.
+      const node = /^\/v1\/sandboxes\/([a-z0-9]+)-/.exec(request.path)?.[1]
+      await cleanUp(connection, { method: 'POST', path: route('run', 'cancel'),
+                                  headers: { ...key, ...node && { 'Mayfly-Node': node } } })
+    }
+    throw error
+  }
 }
 
 /**

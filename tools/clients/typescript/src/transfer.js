@@ -6,7 +6,7 @@ import * as fs from 'node:fs/promises'
 import { basename, dirname, join } from 'node:path'
 
 import { BadRequest, NotFound, ServerError, TooLarge } from './errors.js'
-import { encodeEntry, replace, save, split, walk } from './files.js'
+import { encodeEntry, isExecutable, replace, save, split, walk } from './files.js'
 import { pieces, route } from './http.js'
 import { complete, prepare } from './runs.js'
 
@@ -77,15 +77,15 @@ async function copy(connection, id, json) {
 const isLarge = ({ info }) => info.isFile() && info.size > BATCH_SIZE
 
 /**
- * A large file is empty here, which sets the mode that its stream then keeps.
+ * All but the large files.
  * @param {readonly Entry[]} entries
  */
 async function* batches(entries) {
   let batch = []
   let size = 0
-  for (const entry of entries) {
-    batch.push(await encodeEntry(entry, !isLarge(entry)))
-    size += ENTRY_COST + (isLarge(entry) ? 0 : entry.info.size)
+  for (const entry of entries.filter((each) => !isLarge(each))) {
+    batch.push(await encodeEntry(entry))
+    size += ENTRY_COST + entry.info.size
     if (size > BATCH_SIZE) {
       yield batch
       batch = []
@@ -110,7 +110,8 @@ export async function upload(connection, id, source, path, exclude) {
   }
   for (const entry of entries.filter(isLarge)) {
     const place = info.isDirectory() ? `${path}/${entry.path}` : path
-    await sendFile(connection, fileRequest('PUT', id, place), entry.source)
+    const query = { path: place, executable: isExecutable(entry.info) }
+    await sendFile(connection, { ...fileRequest('PUT', id, place), query }, entry.source)
   }
 }
 

@@ -15,9 +15,15 @@ static int open_file(const struct http_call *call, const char *operation, struct
 {
     const char *path = exchange_query(call->x, "path");
     const char *user = exchange_query(call->x, "user");
+    const char *executable = exchange_query(call->x, "executable");
+    json_object *arguments = NULL;
 
-    if (query_check(call->x, FIELDS("path", "user"), err) < 0)
+    if (query_check(call->x,
+                    FIELDS("path", "user", strcmp(operation, "write") ? NULL : "executable"),
+                    err) < 0)
         return -1;
+    if (executable && strcasecmp(executable, "true") != 0 && strcasecmp(executable, "false") != 0)
+        return fail(err, ERROR_BAD_REQUEST, "executable must be true or false");
     if (!path || !*path || path[strlen(path) - 1] == '/')
         return fail(err, ERROR_BAD_REQUEST, "name a file in the query, as in ?path=data/a.txt");
     if (sandbox_routes_find(call, session, err) < 0 || sandboxes_wake(call, session, err) < 0)
@@ -26,8 +32,10 @@ static int open_file(const struct http_call *call, const char *operation, struct
     SCOPED_FREE char *absolute =
         *path == '/' ? text_copy(path) : text_format("%s/%s", json_get_text(spec, "workdir"), path);
     user = user && *user ? user : json_get_text(spec, "user");
+    if (executable)
+        json_set_flag(arguments = json_new_object(), "executable", !strcasecmp(executable, "true"));
     return file_call_open(file, &CLIENT_OF(&session->entry, exchange_gone(call->x)), operation,
-                          absolute, user ? user : "0", NULL, err);
+                          absolute, user ? user : "0", arguments, err);
 }
 
 int route_read_file(struct http_call *call, struct error *err)

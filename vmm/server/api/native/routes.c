@@ -97,6 +97,7 @@ static void refuse(struct exchange *x, unsigned status, const struct error *err)
 
 static const struct route routes[] = {
     {"POST", "/v1/run", route_run, .body_max = BODY_MAX_OF_SERVER},
+    {"POST", "/v1/run/cancel", route_cancel_by_key, .urgent = true},
     {"GET", "/v1/tools", route_list_tools, .body_max = 0},
     {"POST", "/v1/tools/{name}", route_call_tool, .body_max = BODY_MAX_OF_SERVER},
     {"GET", "/v1/runs", route_list_runs, .body_max = 0},

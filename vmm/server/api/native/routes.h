@@ -9,6 +9,7 @@ extern const struct front front_native;
 typedef int route_handler(struct http_call *call, struct error *err);
 route_handler route_run, route_call_tool, route_exec;
 route_handler route_list_runs, route_get_run, route_run_logs, route_cancel_run, route_delete_run;
+route_handler route_cancel_by_key;
 route_handler route_list_approvals, route_allow, route_deny;
 route_handler route_create_sandbox, route_list_sandboxes, route_get_sandbox, route_kill_sandbox;
 route_handler route_set_lifetime, route_allow_hosts, route_pause, route_resume, route_fork;

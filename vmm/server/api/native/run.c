@@ -39,7 +39,9 @@ static struct run *replay(const struct run_record *record, const struct run_requ
 {
     if (!strcmp(record->fingerprint, run_request->fingerprint.hex))
         return open_stored(record, run_request->tenant, store, err);
-    error_set(err, ERROR_CONFLICT, "this Idempotency-Key was used for a different request");
+    error_set(err, ERROR_CONFLICT, "this Idempotency-Key was %s",
+              *record->fingerprint ? "used for a different request"
+                                   : "cancelled before it was used");
     return NULL;
 }
 

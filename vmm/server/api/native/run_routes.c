@@ -7,6 +7,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/server/api/native/events.h"
 #include "vmm/server/api/native/routes.h"
+#include "vmm/server/api/native/run_store.h"
 #include "vmm/server/api/native/sandbox_routes.h"
 #include "vmm/server/capacity.h"
 
@@ -235,9 +236,9 @@ int route_run_logs(struct http_call *call, struct error *err)
     return 0;
 }
 
-static int cancel(struct http_call *call, bool drop, struct error *err)
+static int cancel(struct http_call *call, const char *id, bool drop, struct error *err)
 {
-    SCOPED_RUN struct run *run = run_find(call->tenant, call->parameters[0], err);
+    SCOPED_RUN struct run *run = run_find(call->tenant, id, err);
 
     if (!run || run_cancel(run, call, drop, err) < 0)
         return -1;
@@ -252,10 +253,29 @@ static int cancel(struct http_call *call, bool drop, struct error *err)
 
 int route_cancel_run(struct http_call *call, struct error *err)
 {
-    return cancel(call, false, err);
+    return cancel(call, call->parameters[0], false, err);
+}
+
+/* For a client that gave up before it learnt its run's id. That request may still be on its way. */
+int route_cancel_by_key(struct http_call *call, struct error *err)
+{
+    struct run_record record;
+    const char *key;
+
+    if (front_idempotency_key(call, &key, err) < 0)
+        return -1;
+    if (!key)
+        return fail(err, ERROR_BAD_REQUEST, "name the run with its Idempotency-Key header");
+    const int found = run_store_find_or_close(run_store_of(call->tenant), key, &record, err);
+    if (found < 0)
+        return -1;
+    if (found && *record.fingerprint)
+        return cancel(call, record.id, false, err);
+    exchange_reply(call->x, 204, NULL, NULL, 0);
+    return 0;
 }
 
 int route_delete_run(struct http_call *call, struct error *err)
 {
-    return cancel(call, true, err);
+    return cancel(call, call->parameters[0], true, err);
 }

@@ -241,6 +241,26 @@ int run_store_find_replay(struct run_store *store, const char *idempotency_key,
                 record, err);
 }
 
+int run_store_find_or_close(struct run_store *store, const char *idempotency_key,
+                            struct run_record *record, struct error *err)
+{
+    const int64_t now = calendar_now();
+
+    if (run_store_begin(store, err) < 0)
+        return -1;
+    int found = run_store_find_replay(store, idempotency_key, record, err);
+    if (found == 0 &&
+        (check_limits(store, false, err) < 0 ||
+         execute(
+             store, err,
+             "INSERT INTO runs (id, idempotency_key, created, state, finished, expires, dropped)"
+             "  VALUES (hex(randomblob(16)), ?1, ?2, ?3, ?2, ?4, 1)",
+             "tiii", idempotency_key, now, (int64_t)RUN_FINISHED, now + service.retention) < 0))
+        found = -1;
+    store->due_at = 0;
+    return run_store_end(store, MIN(found, 0), err) < 0 ? -1 : found;
+}
+
 json_object *run_store_list(struct run_store *store, size_t most, struct error *err)
 {
     HOLD(&store->mutex);

@@ -57,6 +57,10 @@ MUST_CHECK int run_store_find(struct run_store *store, const char *id, struct ru
                               struct error *err);
 MUST_CHECK int run_store_find_replay(struct run_store *store, const char *idempotency_key,
                                      struct run_record *record, struct error *err);
+/* As run_store_find_replay(). If there is no run, it uses up the key so that there will be none:
+ * it adds a record with no fingerprint, which is finished and dropped. */
+MUST_CHECK int run_store_find_or_close(struct run_store *store, const char *idempotency_key,
+                                       struct run_record *record, struct error *err);
 /* The runs that have not finished or still have their result, newest first: rows for
  * run_record_read(). */
 MUST_CHECK json_object *run_store_list(struct run_store *store, size_t most, struct error *err);

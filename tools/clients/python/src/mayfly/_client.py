@@ -20,8 +20,8 @@ from ._files import base_name
 from ._http import Connection, Request, route
 from ._io import IO, AsyncIO
 from ._options import (
-    AuditFilter, CallOptions, Command, Duration, ExecOptions, HostPath, RunOptions, SandboxFilter,
-    SandboxOptions, Size,
+    AuditFilter, CallOptions, Command, Duration, ExecOptions, HostPath, Policy, RunOptions,
+    SandboxFilter, SandboxOptions, Size,
 )
 from ._records import (
     Approval, AuditPage, Json, Logs, Port, RunInfo, SandboxInfo, Saved, Tool, Volume, load,
@@ -47,7 +47,7 @@ class AsyncClient:
     """
 
     def __init__(self, url: str | None = None, key: str | None = None, *,
-                 policy: HostPath | None = None, server_options: Sequence[str] = (),
+                 policy: Policy | None = None, server_options: Sequence[str] = (),
                  allow: Sequence[str] | None = None, secret: Sequence[str] | None = None,
                  approver_key: str | None = None, node: str | None = None, retries: int = 5,
                  ssl_context: ssl.SSLContext | None = None, proxy: str | None = None) -> None:
@@ -71,7 +71,7 @@ class AsyncClient:
     def _make_io(self, settings: dict[str, Any]) -> IO:
         return AsyncIO(settings)
 
-    def _start_server(self, policy: HostPath | None,
+    def _start_server(self, policy: Policy | None,
                       options: Sequence[str]) -> _private.PrivateServer:
         return _private.PrivateServer(policy, options)
 
@@ -231,7 +231,7 @@ class AsyncClient:
 class DefaultClient(AsyncClient):
     """What is used when no client is given. All of these share one private server."""
 
-    def _start_server(self, policy: HostPath | None,
+    def _start_server(self, policy: Policy | None,
                       options: Sequence[str]) -> _private.PrivateServer:
         return _private.shared.get()
 

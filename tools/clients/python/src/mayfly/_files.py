@@ -31,13 +31,16 @@ class Entry:
     source: Path
     info: os.stat_result
 
-    def encode(self, with_content: bool = True) -> Json:
+    @property
+    def is_executable(self) -> bool:
+        return bool(self.info.st_mode & stat.S_IXUSR)
+
+    def encode(self) -> Json:
         if stat.S_ISDIR(self.info.st_mode):
             return {"path": self.path, "folder": True}
         if stat.S_ISLNK(self.info.st_mode):
             return {"path": self.path, "link": os.readlink(self.source)}
-        content = self.source.read_bytes() if with_content else b""
-        return inline(self.path, content) | {"executable": bool(self.info.st_mode & stat.S_IXUSR)}
+        return inline(self.path, self.source.read_bytes()) | {"executable": self.is_executable}
 
 
 def inline(path: str, content: str | bytes) -> Json:

@@ -11,7 +11,6 @@ import re
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -21,6 +20,7 @@ import httpx
 from ._errors import BadRequest, Busy, ConnectionFailed, MayflyError, ServerError, TooLarge, refusal
 from ._files import replacing
 from ._io import IO
+from ._options import encode
 from ._private import PrivateServer
 from ._records import Json
 from ._result import Result
@@ -45,16 +45,6 @@ def route(*parts: object) -> str:
         if part in ("", ".", "..") or "/" in part:
             raise BadRequest(f"{part!r} cannot be a name or an id", "bad_request")
     return "/v1/" + "/".join(map(escape, parts))
-
-
-def _to_json(value: object) -> object:
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"cannot send a {type(value).__name__} as JSON")
 
 
 def _bearer(key: str | None) -> dict[str, str]:
@@ -148,7 +138,7 @@ class Connection:
         content: Any = request.content
         if request.json is not None:
             headers["Content-Type"] = "application/json"
-            content = json.dumps(request.json, default=_to_json, allow_nan=False).encode()
+            content = encode(request.json)
         elif content is not None and not isinstance(content, bytes):
             content = self.io.body(content)
         silence = request.timeout or (None if self.private else SILENCE_MAX)

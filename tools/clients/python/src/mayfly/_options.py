@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
 import ssl
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import TypedDict
+from typing import Any, TypedDict
 
 HostPath = str | os.PathLike[str]
+Policy = HostPath | Mapping[str, Any]  # a file, or what it would hold
 Command = Sequence[HostPath]
 Duration = float | str | timedelta  # seconds, or such as "1h30m"
 Size = int | str  # bytes, or such as "512M"
@@ -17,8 +19,23 @@ Size = int | str  # bytes, or such as "512M"
 Files = Sequence[HostPath] | Mapping[str, str | bytes | os.PathLike[str]]
 
 
+def _to_json(value: object) -> object:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"cannot send a {type(value).__name__} as JSON")
+
+
+def encode(fields: Mapping[str, Any]) -> bytes:
+    """One line of JSON."""
+    return json.dumps(fields, default=_to_json, allow_nan=False).encode()
+
+
 class ClientOptions(TypedDict, total=False):
-    policy: HostPath | None
+    policy: Policy | None
     server_options: Sequence[str]
     allow: Sequence[str] | None
     secret: Sequence[str] | None

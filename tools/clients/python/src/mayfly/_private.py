@@ -8,10 +8,10 @@ import os
 import subprocess
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ._errors import ServerError
-from ._options import HostPath
+from ._options import Policy, encode
 
 # A pool would boot VMs that a short program never uses. The caller's options override these.
 OPTIONS = ["--pool", "0", "--max-body", "256M"]
@@ -21,7 +21,8 @@ STOP_TIMEOUT = 90
 def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
     """A forked child only lets go of the pipe, since the server is its parent's."""
     if process.stdin:
-        process.stdin.close()
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.close()
     if os.getpid() != owner:
         process.returncode = 0  # or Popen warns that it was never waited for
         return
@@ -34,9 +35,13 @@ class PrivateServer:
     """The server watches this process and its own stdin, so it needs no help to end with them.
     stop(), which also runs at exit and on garbage collection, waits until it has."""
 
-    def __init__(self, policy: HostPath | None = None, options: Sequence[str] = ()) -> None:
+    def __init__(self, policy: Policy | None = None, options: Sequence[str] = ()) -> None:
         command = ["mayfly", "serve", "--private", *OPTIONS, *options]
-        if policy is not None:
+        line = b""
+        if isinstance(policy, Mapping):
+            command += ["--policy", "-"]
+            line = encode(policy) + b"\n"
+        elif policy is not None:
             command += ["--policy", os.path.abspath(policy)]
         try:
             # In a session of its own, it does not get the Ctrl-C that a program may survive.
@@ -48,10 +53,18 @@ class PrivateServer:
                               "server in MAYFLY_URL", "not_installed") from None
         self.stop = weakref.finalize(self, _stop, self._process, os.getpid())
         try:
+            self._send(line)
             self._read_report()
         except BaseException:
             self.stop()
             raise
+
+    def _send(self, line: bytes) -> None:
+        assert self._process.stdin
+        # If the server has ended, its report says why.
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(line)
+            self._process.stdin.flush()
 
     def _read_report(self) -> None:
         assert self._process.stdout

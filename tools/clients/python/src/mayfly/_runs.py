@@ -8,6 +8,7 @@ import inspect
 import json
 import math
 import os
+import re
 import secrets
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -138,8 +139,18 @@ class AsyncRun:
 
 
 async def start(connection: Connection, request: Request) -> AsyncRun:
-    request.headers = {**request.headers, "Prefer": "respond-async"}
-    return AsyncRun(connection, await connection.ask(request))
+    """If the caller is interrupted before the run's id has come, its key cancels it."""
+    key = {"Idempotency-Key": request.headers.get("Idempotency-Key") or secrets.token_hex(16)}
+    request.headers = {**request.headers, **key, "Prefer": "respond-async"}
+    try:
+        return AsyncRun(connection, await connection.ask(request))
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            # In a cluster, a command is on the node that its sandbox's id names.
+            node = re.match("/v1/sandboxes/([a-z0-9]+)-", request.path)
+            headers = key | ({"Mayfly-Node": node[1]} if node else {})
+            await clean_up(connection, Request("POST", route("run", "cancel"), headers=headers))
+        raise
 
 
 async def clean_up(connection: Connection, request: Request) -> Json | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import posixpath
 import stat
 from collections.abc import Iterator, Sequence
@@ -44,12 +45,12 @@ def _is_large(entry: _files.Entry) -> bool:
 
 
 def _batches(entries: Sequence[_files.Entry]) -> Iterator[list[Json]]:
-    """A large file is empty here, which sets the mode that its stream then keeps."""
+    """All but the large files."""
     batch: list[Json] = []
     size = 0
-    for entry in entries:
-        batch.append(entry.encode(with_content=not _is_large(entry)))
-        size += ENTRY_COST + (0 if _is_large(entry) else entry.info.st_size)
+    for entry in itertools.filterfalse(_is_large, entries):
+        batch.append(entry.encode())
+        size += ENTRY_COST + entry.info.st_size
         if size > BATCH_SIZE:
             yield batch
             batch, size = [], 0
@@ -68,7 +69,9 @@ async def upload(connection: Connection, id: str, source: Path, path: str,
     for entry in filter(_is_large, entries):
         with entry.source.open("rb") as file:
             place = posixpath.join(path, entry.path) if is_folder else path
-            await connection.ask(file_request("PUT", id, place, content=file))
+            request = file_request("PUT", id, place, content=file)
+            request.query = {**request.query, "executable": str(entry.is_executable).lower()}
+            await connection.ask(request)
 
 
 async def download(connection: Connection, id: str, path: str, target: Path,
