@@ -254,8 +254,9 @@ def broken_upload():
 
 
 def inline_policy():
+    own = {"command": ["cat", "/opt/tool/run"], "files": [Path("project/run")]}
     policy = {"version": 1, "extends": "policy.json", "description": ODD * 9000,
-              "tools": {"own": {"command": ["cat", "/opt/tool/run"], "files": [Path("project/run")]}}}
+              "tools": {"own": own}}
     with mayfly.Client(policy=policy) as client:
         assert client.call("own", task="inline").stdout == "#!/bin/sh\n"
         raised(mayfly.Denied, client.run, ["id"])
@@ -265,7 +266,8 @@ def inline_policy():
 
 
 def pull(image):
-    assert mayfly.run(["/bin/busybox", "echo", "pulled"], image=image, timeout=300).stdout == "pulled\n"
+    result = mayfly.run(["/bin/busybox", "echo", "pulled"], image=image, timeout=300)
+    assert result.stdout == "pulled\n", result
 
 
 def misled(url, key):
