@@ -18,10 +18,11 @@ struct checker {
     size_t leaves;
 };
 
-static int begin(struct tree_sink *sink, const struct tree_entry *entry, UNUSED struct error *err)
+static int begin(struct tree_sink *sink, const struct tree_entry *entry, struct error *err)
 {
     struct checker *checker = CONTAINER_OF(sink, struct checker, sink);
 
+    (void)err;
     if (checker->previous) {
         require(*entry->name && !strchr(entry->name, '/') && strcmp(entry->name, "..") != 0);
         require(tree_compare_paths(checker->previous, entry->path) < 0);
@@ -35,9 +36,10 @@ static int begin(struct tree_sink *sink, const struct tree_entry *entry, UNUSED 
     return 0;
 }
 
-static int end(struct tree_sink *sink, UNUSED const struct tree_entry *entry,
-               UNUSED struct error *err)
+static int end(struct tree_sink *sink, const struct tree_entry *entry, struct error *err)
 {
+    (void)entry;
+    (void)err;
     require(CONTAINER_OF(sink, struct checker, sink)->depth-- > 0);
     return 0;
 }

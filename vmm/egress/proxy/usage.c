@@ -46,8 +46,9 @@ void egress_usage_describe(struct usage *usage, const struct endpoint *endpoint,
 {
     struct broker_event *entry = &usage->entry;
     const size_t size = strlen(path);
-    const bool is_whole = size <= SHORT_PATH_MAX || (size < sizeof(entry->path) &&
-                                                     (long_path_bytes += size) <= LONG_PATHS_ROOM);
+    const bool is_whole = size <= SHORT_PATH_MAX ||
+                          (size < sizeof(entry->path) &&
+                           atomic_fetch_add(&long_path_bytes, size) + size <= LONG_PATHS_ROOM);
 
     entry->endpoint = *endpoint;
     snprintf(entry->method, sizeof(entry->method), "%s", method);

@@ -100,9 +100,9 @@ export class Connection {
     }
     this.isPrivate = url === undefined
     this.#options = options
-    const policyFile = typeof policy === 'string' ? resolve(policy) : '-'
-    this.#serverOptions = [...serverOptions, ...policy === undefined ? [] : ['--policy', policyFile]]
-    this.#policyLine = policy === undefined || policyFile !== '-' ? '' : `${JSON.stringify(policy)}\n`
+    const file = typeof policy === 'string' ? resolve(policy) : '-'
+    this.#serverOptions = [...serverOptions, ...policy === undefined ? [] : ['--policy', file]]
+    this.#policyLine = policy === undefined || file !== '-' ? '' : `${JSON.stringify(policy)}\n`
     // A local connection costs nothing, and a new one cannot have been closed while idle.
     const settings = { keepAlive: !!url && !url.startsWith('unix:'), timeout: IDLE_MS }
     this.#agents = { http: new http.Agent(settings), https: new https.Agent({ ...settings, ca }) }
