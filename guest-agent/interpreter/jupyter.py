@@ -12,7 +12,7 @@ from .channel import Message
 from .language import CellError, Language, Variables
 from .outputs import Outputs
 
-START_SECONDS = 100
+START_SECONDS = 240
 QUOTED_MAX = 200
 EXIT_CHECK_SECONDS = 0.5
 # Jupyter's protocol cannot set a variable, so that takes code in the kernel's language: a statement
@@ -80,18 +80,23 @@ class KernelCells(Language):
     def receive(self, channel: Any, request: str) -> Message:
         """The next message that answers `request`."""
         while True:
-            try:
-                message: Message = channel(timeout=EXIT_CHECK_SECONDS)
-            except queue.Empty:
-                if self.manager.is_alive():
-                    continue
-                self.client.stop_channels()
-                self.manager.cleanup_resources()
-                self.start()
-                raise CellError("InterpreterDied",
-                                f"the kernel {self.name} ended, and its variables are lost")
-            if message["parent_header"].get("msg_id") == request:
+            # An interrupt within jupyter_client 7 would leave a task that takes a later message.
+            with self.outputs.channel.whole():
+                message = self.poll(channel)
+            if message and message["parent_header"].get("msg_id") == request:
                 return message
+
+    def poll(self, channel: Any) -> Optional[Message]:
+        try:
+            return dict(channel(timeout=EXIT_CHECK_SECONDS))
+        except queue.Empty:
+            if self.manager.is_alive():
+                return None
+        self.client.stop_channels()
+        self.manager.cleanup_resources()
+        self.start()
+        raise CellError("InterpreterDied",
+                        f"the kernel {self.name} ended, and its variables are lost")
 
     def show_error(self, content: Message) -> None:
         self.outputs.error(str(content.get("ename", "")), str(content.get("evalue", "")),

@@ -9,7 +9,7 @@
 #include "vmm/base/memory.h"
 #include "vmm/sandbox/spec.h"
 
-#define START_TIMEOUT (120 * SECOND)
+#define START_TIMEOUT (300 * SECOND)
 /* A buffer that has grown past this is not used again. */
 #define BUFFER_KEPT_MAX (1 * MIB)
 
