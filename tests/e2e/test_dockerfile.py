@@ -128,6 +128,34 @@ def test_copy_cannot_leave_the_context(project, tmp_path):
     (project.path / "Dockerfile").unlink()
     os.symlink("../outside", project.path / "Dockerfile")
     assert_refused(project.mayfly("image", "build", "a", project.path), "has no Dockerfile")
+    for name in ("context/Dockerfile", project.path / "absolute", "context/folder/outside",
+                 "context/../context/relative"):
+        done = project.mayfly("image", "build", "a", "-f", name, "context")
+        assert_refused(done, "out of the context")
+        assert "'secret'" not in done.stderr
+    os.mkfifo(project.path / "pipe")
+    assert_refused(project.mayfly("image", "build", "a", "-f", "context/pipe", "context"), "a pipe")
+    project.write({"d/real": "FROM base", "../beside": "FROM base"})
+    os.symlink("d/real", project.path / "inner")
+    for name in ("context/inner", "context/../beside"):
+        oci.stored(project.mayfly, "build", "a", "-f", name, "context")
+
+
+def test_a_secret_cannot_be_an_argument_too(project):
+    text, secret = "FROM base\nARG TOKEN\nENV KEPT=$TOKEN", ("--secret", "TOKEN@a.test")
+    for argument in ("TOKEN", "TOKEN=hidden"):
+        done = project(text, *secret, "--build-arg", argument, env={"TOKEN": "hidden"})
+        assert_refused(done, "TOKEN is a --secret")
+        assert "hidden" not in done.stderr
+    project.build(text, *secret, "--build-arg", "TOKE=1", env={"TOKEN": "hidden"})
+
+
+@pytest.mark.long
+def test_the_patterns_of_an_instruction_share_one_limit(project):
+    project.write({f"d/{number}": "" for number in range(2000)})
+    for flag in ("", "--from=first"):
+        text = f"FROM base AS first\nCOPY d /d\nFROM first\nCOPY {flag} {'d/x* ' * 6000} /"
+        assert_refused(project(text, "-q"), "line 4", "too many paths")
 
 
 @pytest.mark.long

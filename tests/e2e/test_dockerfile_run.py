@@ -89,8 +89,26 @@ def test_a_step_that_was_denied_runs_again_with_a_new_grant(project, tmp_path):
         assert project.added(project.build(text)) == {"got": "denied\n"}
         assert outcomes(project.build(text), "RUN") == ["cached"]
         assert project.added(project.build(text, *grant, env=offline(tmp_path))) == {"got": "ok"}
+        assert outcomes(project.build(text, *grant, "--allow", "more.test"), "RUN") == ["cached"]
+        assert project.added(project.build(text, "--allow", "other.test")) == {"got": "denied\n"}
         closed = project.attempt(f"FROM base\nRUN --network=none wget {url}", *grant)
         assert closed["returncode"] == 1 and len(server.seen) == 1
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_a_narrowed_build_does_not_find_what_the_whole_policy_fetched(project, tmp_path):
+    with Server(Web) as server:
+        (tmp_path / "policy.json").write_text(json.dumps({
+            "version": 1, "engines": ["kvm", "qemu", "libvirt"], "images": ["base"],
+            "commands": ["/bin/sh"], "inputs": [str(project.path)], "build": True,
+            "limits": {"timeout": "10m"},
+            "egress": [pinned("web.test", server), {"host": "other.test"}]}))
+        text = f"FROM base\nRUN wget -O /got http://web.test:{server.port}/ || echo denied >/got"
+        for narrowing, got in (((), "ok"), (("--allow", "other.test"), "denied\n")):
+            result = project.build(text, "--policy", "policy.json", *narrowing,
+                                   env=offline(tmp_path))
+            assert project.added(result) == {"got": got}
 
 
 @pytest.mark.long
@@ -157,7 +175,9 @@ def test_add_fetches_a_url_through_egress(project, tmp_path):
         result = project.build(text, *grant, env=offline(tmp_path))
         assert project.added(result) == {"srv/name": "ok"}
         assert project.owners(result)["srv/name"] == "0:0 600"
-        assert outcomes(project.build(text), "ADD") == ["cached"]
+        wider = project.build(text, *grant, "--allow", "more.test")
+        assert outcomes(wider, "ADD") == ["cached"]
+        assert project.attempt(text)["error"] == denied["error"]
         wrong = project.attempt(text.replace(checksum, "sha256:" + "0" * 64), *grant,
                                 env=offline(tmp_path))
         assert f"has the checksum {checksum}" in wrong["error"]["message"]

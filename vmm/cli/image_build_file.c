@@ -28,6 +28,19 @@ static int choose_style(const struct run_options *options, const char *asked,
     return 0;
 }
 
+static bool is_secret(const struct run_options *options, const char *argument)
+{
+    const size_t length = strcspn(argument, "=");
+
+    for (size_t i = 0; i < options->secrets.count; i++) {
+        const char *secret = options->secrets.words[i];
+
+        if (!strncmp(secret, argument, length) && secret[length] == '@')
+            return true;
+    }
+    return false;
+}
+
 /* A NAME with no value takes this process's. Under a policy, that could be one of its secrets. */
 static int read_arguments(const struct run_options *options, const struct word_list *given,
                           json_object *arguments, struct error *err)
@@ -35,6 +48,10 @@ static int read_arguments(const struct run_options *options, const struct word_l
     for (size_t i = 0; i < given->count; i++) {
         const char *word = given->words[i];
 
+        if (is_secret(options, word))
+            return fail(err, ERROR_BAD_USAGE,
+                        "%.*s is a --secret, and as a --build-arg the build would see its value",
+                        (int)strcspn(word, "="), word);
         if (strchr(word, '=')) {
             json_append_text(arguments, word);
         } else if (options->policy) {

@@ -104,6 +104,13 @@ struct sha256_digest step_key(const struct step *step, const struct image *paren
 /* Returns 1 after replacing `image` with what the cache has, or 0. */
 MUST_CHECK int step_find(const struct step *step, const struct sha256_digest *key,
                          struct image *image, struct error *err);
+/* The key for a step that may use the network, made from the one that step_key() gave it. */
+struct sha256_digest step_key_with_grant(const struct sha256_digest *key,
+                                         const struct requested_egress *grant, bool was_denied);
+/* step_find() for such a step. It finds nothing that a wider grant has fetched. */
+MUST_CHECK int step_find_with_grant(const struct step *step, const struct sha256_digest *key,
+                                    const struct requested_egress *grant, struct image *image,
+                                    struct error *err);
 /* Replaces `image` with itself and one more layer. */
 MUST_CHECK int step_apply(const struct step *step, struct image_step *layer, struct image *image,
                           struct error *err);

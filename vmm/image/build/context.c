@@ -15,6 +15,7 @@
 #define WILDCARDS "*?[\\"
 /* Links to folders can make a pattern's search grow without end. */
 #define MATCH_STEPS_MAX 10000000
+#define RULES_PER_STEP 32 /* of .dockerignore, against which each name is checked */
 
 void build_context_close(struct build_context *context)
 {
@@ -53,6 +54,7 @@ static int walk(const struct build_context *context, char path[PATH_MAX],
         SCOPED_CONTEXT_ENTRY struct context_entry parent = *entry;
         struct stat info;
 
+        entry->steps++;
         entry->state = dockerignore_enter(&context->ignore, parent.state, name);
         entry->fd = openat(parent.fd, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
         if (entry->fd < 0 || fstat(entry->fd, &info) < 0)
@@ -102,7 +104,7 @@ int context_read(const struct build_context *context, const char *path, size_t l
 struct search {
     const struct build_context *context;
     json_object *matches;
-    uint64_t steps;
+    uint64_t *steps;
     unsigned depth;
     bool met_ignored;
 };
@@ -119,7 +121,7 @@ static int search_folder(struct search *search, int folder, const char *path, co
 
     if (tree_list(folder, &listing) < 0)
         return fail_errno(err, "cannot list %.600s/ in the context", path);
-    search->steps += (uint64_t)listing.count;
+    *search->steps += (uint64_t)listing.count;
     for (int i = 0; i < listing.count; i++) {
         const char *name = listing.entries[i]->d_name;
 
@@ -146,8 +148,9 @@ static int search_from(struct search *search, const char *path, const char *patt
     const int found = context_find(search->context, plain, &entry, err);
     struct stat info;
 
-    search->steps += strlen(plain);
-    if (search->steps > MATCH_STEPS_MAX || json_length(search->matches) == CONTEXT_MATCHES_MAX)
+    *search->steps +=
+        strlen(plain) + entry.steps * (1 + search->context->ignore.count / RULES_PER_STEP);
+    if (*search->steps > MATCH_STEPS_MAX || json_length(search->matches) == CONTEXT_MATCHES_MAX)
         return fail(err, ERROR_TOO_LARGE, "a pattern matches too many paths: copy their folder");
     if (found <= 0)
         return found;
@@ -174,11 +177,11 @@ static bool climbs_out(const char *path)
     return depth < 0;
 }
 
-json_object *context_match(const struct build_context *context, const char *source,
+json_object *context_match(const struct build_context *context, const char *source, uint64_t *steps,
                            struct error *err)
 {
     SCOPED_JSON json_object *matches = json_new_array();
-    struct search search = {context, .matches = matches};
+    struct search search = {context, .matches = matches, .steps = steps};
     char pattern[PATH_MAX];
 
     if (context->folder < 0)

@@ -25,6 +25,7 @@ void build_context_close(struct build_context *context);
 struct context_entry {
     int fd; /* O_PATH */
     struct ignore_state *state;
+    uint64_t steps; /* the names that were opened on the way */
 };
 #define CONTEXT_ENTRY_NONE ((struct context_entry){.fd = -1})
 void context_entry_close(struct context_entry *entry);
@@ -38,6 +39,6 @@ MUST_CHECK int context_read(const struct build_context *context, const char *pat
                             struct buffer *content, struct error *err);
 
 /* Returns the paths that a source of COPY names, in order. A source without wildcards must exist.
- * One that climbs out of the context is refused. */
+ * One that climbs out of the context is refused. `steps` counts the work of one instruction. */
 MUST_CHECK json_object *context_match(const struct build_context *context, const char *source,
-                                      struct error *err);
+                                      uint64_t *steps, struct error *err);

@@ -24,6 +24,8 @@ struct copy {
     json_object *packed;
     const struct image *source;
     int archive;
+    bool downloads;
+    uint64_t match_steps;
     struct sha256_digest stamp; /* as in struct packer, from when the files were hashed */
 };
 
@@ -73,7 +75,8 @@ static bool is_file_name(const char *name)
 
 static int add_from_context(struct copy *copy, const char *source, bool unpacks, struct error *err)
 {
-    SCOPED_JSON json_object *paths = context_match(&copy->step->builder->context, source, err);
+    SCOPED_JSON json_object *paths =
+        context_match(&copy->step->builder->context, source, &copy->match_steps, err);
 
     if (!paths)
         return -1;
@@ -112,6 +115,7 @@ static int add_url(struct copy *copy, const char *url, struct error *err)
 
     if (!has_name && json_get_flag(copy->request, "into_folder"))
         return fail(err, ERROR_BAD_USAGE, "%.200s names no file, so the destination must", url);
+    copy->downloads = true;
     add_packed(copy, has_name ? pathname_last(path) : "download", "url", url,
                json_get_flag(copy->step->flags, "unpack"));
     return 0;
@@ -227,8 +231,12 @@ static int add_layer(struct copy *copy, struct error *err)
 
     if (!work)
         return -1;
-    const struct sha256_digest key = step_key(copy->step, image, work);
-    const int found = step_find(copy->step, &key, image, err);
+    const struct requested_egress *grant = &copy->step->builder->request->sandbox.requested_egress;
+    struct sha256_digest key = step_key(copy->step, image, work);
+    const int found = copy->downloads ? step_find_with_grant(copy->step, &key, grant, image, err)
+                                      : step_find(copy->step, &key, image, err);
+    if (copy->downloads)
+        key = step_key_with_grant(&key, grant, false);
     copy->step->is_cached = found > 0;
     return found < 0 || (found == 0 && carry_out(copy, &key, image, err) < 0) ? -1 : 0;
 }

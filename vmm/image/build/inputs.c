@@ -26,19 +26,43 @@ static void inputs_close(struct inputs *inputs)
     copy_path_close(&inputs->file);
 }
 
+/* Whether the way to the file `name` enters `folder`, and does not leave it by "..". */
+static bool is_named_within(const char *name, const char *folder)
+{
+    SCOPED_FREE char *way = text_format("%s%s", *name == '/' ? "" : "./", name);
+    char real[PATH_MAX];
+
+    for (char *slash; (slash = strrchr(way, '/')) && strcmp(slash, "/..") != 0;) {
+        *slash = '\0';
+        if (*way && pathname_resolve(way, real) && pathname_is_within(real, folder))
+            return true;
+    }
+    return false;
+}
+
+/* A Dockerfile in the context is as hostile as the rest. As a link to a file of the host, it would
+ * get that file quoted in a syntax error. */
 static int open_input(const struct build_request *request, struct inputs *inputs,
                       struct copy_path *input, const char *name, struct error *err)
 {
     char path[PATH_MAX];
+    char folder[PATH_MAX];
     struct error failure;
-    const int status = input == &inputs->file && !request->sandbox.policy
+    const bool is_in_context = input == &inputs->file && inputs->folder.fd >= 0 &&
+                               copy_path_real(&inputs->folder, folder) &&
+                               is_named_within(name, folder);
+    const int status = input == &inputs->file && !request->sandbox.policy && !is_in_context
                            ? copy_path_open_input(input, name, "/", &failure)
                            : copy_path_open_stored_input(input, name, "/", &failure);
 
-    if (status < 0 && !inputs->error.code)
-        inputs->error = failure;
     if (!(status < 0 ? pathname_resolve(name, path) : copy_path_real(input, path)))
         return fail_errno(err, "cannot tell where %s leads", name);
+    if (is_in_context && !pathname_is_within(path, folder))
+        error_set(&inputs->error, ERROR_BAD_PATH,
+                  "a link leads %.600s out of the context. To use that file, give -f its own path",
+                  name);
+    else if (status < 0 && !inputs->error.code)
+        inputs->error = failure;
     if (!(input == &inputs->file ? request->file_is_shipped : request->context_is_shipped))
         json_append_text(inputs->paths, path);
     return 0;

@@ -145,6 +145,14 @@ static int add_entry(struct packer *packer, const struct dockerignore *ignore,
                      const struct context_entry *entry, struct open_folder *parent,
                      struct error *err);
 
+/* What is ignored counts too, or many sources could list one large folder without end. */
+static int count_entry(struct packer *packer, struct error *err)
+{
+    if (++packer->entries > IMAGE_ENTRIES_MAX)
+        return fail(err, ERROR_TOO_LARGE, "there are more than %d files", IMAGE_ENTRIES_MAX);
+    return 0;
+}
+
 static int add_children(struct packer *packer, const struct dockerignore *ignore,
                         const struct context_entry *entry, struct open_folder *folder,
                         struct error *err)
@@ -156,8 +164,10 @@ static int add_children(struct packer *packer, const struct dockerignore *ignore
     for (int i = 0; i < listing.count; i++) {
         const char *name = listing.entries[i]->d_name;
         SCOPED_CONTEXT_ENTRY struct context_entry child = {
-            -1, dockerignore_enter(ignore, entry->state, name)};
+            .fd = -1, .state = dockerignore_enter(ignore, entry->state, name)};
 
+        if (count_entry(packer, err) < 0)
+            return -1;
         if (child.state->is_ignored && !child.state->may_keep_below)
             continue;
         if (!tree_path_enter(&packer->path, name, err))
@@ -180,8 +190,6 @@ static int add_entry(struct packer *packer, const struct dockerignore *ignore,
 
     if (fstat(entry->fd, &self.info) < 0)
         return fail_to_read(packer, err);
-    if (++packer->entries > IMAGE_ENTRIES_MAX)
-        return fail(err, ERROR_TOO_LARGE, "there are more than %d files", IMAGE_ENTRIES_MAX);
     const mode_t mode = self.info.st_mode;
     if (S_ISSOCK(mode) || S_ISCHR(mode) || S_ISBLK(mode))
         return parent ? 0

@@ -343,8 +343,7 @@ static void start(const struct run *run, bool caches_are_free, struct sandbox_re
     step_sandbox_run(run->step, request, result);
 }
 
-/* `keys` are for a command that reached all that it tried to, and for one that did not. */
-static int execute(struct run *run, const struct sha256_digest keys[2], struct error *err)
+static int execute(struct run *run, const struct sha256_digest *key, struct error *err)
 {
     struct stage *stage = run->step->stage;
     SCOPED_RESULT struct sandbox_result result = {0};
@@ -363,32 +362,24 @@ static int execute(struct run *run, const struct sha256_digest keys[2], struct e
         start(run, false, &result);
     if (step_sandbox_check(run->step, &result, err) < 0)
         return -1;
-    struct image_step changes = {
-        layer, .cache_key = run->is_uncacheable ? NULL : keys[json_length(result.denials) > 0].hex};
+    const struct sha256_digest granted =
+        step_key_with_grant(key, &run->request.requested_egress, json_length(result.denials) > 0);
+    struct image_step changes = {layer, .cache_key = run->is_uncacheable ? NULL : granted.hex};
     return step_apply(run->step, &changes, &stage->image, err);
 }
 
-/* A wider grant runs a step again only if the step was denied something. So one that failed for
- * want of a host does not repeat those before it, and `apt-get update`, which succeeds even with no
- * network, is not remembered that way. */
 int run_step(struct step *step, struct error *err)
 {
     SCOPED(run_free)
     struct run run = {step, step_sandbox_request(step), .mounts = json_new_array(),
                       .image = IMAGE_NONE};
     struct image *image = &step->stage->image;
-    struct sha256_digest keys[2];
 
     SCOPED_JSON json_object *work = prepare(&run, err) < 0 ? NULL : describe(&run, err);
     if (!work)
         return -1;
-    keys[0] = step_key(step, image, work);
-    json_append(work, json_new_text_array(run.request.requested_egress.allow));
-    keys[1] = step_key(step, image, work);
-
-    int found = step_find(step, &keys[0], image, err);
-    if (found == 0 && (found = step_find(step, &keys[1], image, err)) > 0)
-        step_notice(step, "it was denied egress when it ran, so another grant will run it again");
+    const struct sha256_digest key = step_key(step, image, work);
+    const int found = step_find_with_grant(step, &key, &run.request.requested_egress, image, err);
     step->is_cached = found > 0;
-    return found != 0 ? MIN(found, 0) : execute(&run, keys, err);
+    return found != 0 ? MIN(found, 0) : execute(&run, &key, err);
 }

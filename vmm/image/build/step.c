@@ -72,6 +72,56 @@ int step_find(const struct step *step, const struct sha256_digest *key, struct i
     return status;
 }
 
+static struct sha256_digest key_with_hosts(const struct sha256_digest *key,
+                                           const struct requested_egress *grant, size_t count,
+                                           bool was_denied)
+{
+    SCOPED_BUFFER struct buffer text = {0};
+
+    buffer_printf(&text, "%s %d %d", key->hex, grant->none, was_denied);
+    for (size_t i = 0; i < count; i++)
+        buffer_printf(&text, "%c%s", '\0', grant->allow[i]);
+    return sha256_of(text.data, text.size);
+}
+
+static size_t count_hosts(const struct requested_egress *grant)
+{
+    size_t count = 0;
+
+    while (grant->allow && grant->allow[count])
+        count++;
+    return count;
+}
+
+struct sha256_digest step_key_with_grant(const struct sha256_digest *key,
+                                         const struct requested_egress *grant, bool was_denied)
+{
+    return key_with_hosts(key, grant, count_hosts(grant), was_denied);
+}
+
+/* Hosts that are added at the end run a step again only if it was denied something. So one that
+ * failed for want of a host does not repeat those before it, and `apt-get update`, which succeeds
+ * even with no network, is not remembered that way. */
+int step_find_with_grant(const struct step *step, const struct sha256_digest *key,
+                         const struct requested_egress *grant, struct image *image,
+                         struct error *err)
+{
+    const size_t count = count_hosts(grant);
+    /* Under a policy, an empty list is the widest: it gets all that the policy grants. */
+    const size_t fewest = step->builder->request->sandbox.policy ? MIN(count, 1) : 0;
+    int found = 0;
+
+    for (size_t kept = count + 1; found == 0 && kept-- > fewest;) {
+        const struct sha256_digest granted = key_with_hosts(key, grant, kept, false);
+
+        found = step_find(step, &granted, image, err);
+    }
+    const struct sha256_digest denied = step_key_with_grant(key, grant, true);
+    if (found == 0 && (found = step_find(step, &denied, image, err)) > 0)
+        step_notice(step, "it was denied egress when it ran, so another grant will run it again");
+    return found;
+}
+
 int step_apply(const struct step *step, struct image_step *layer, struct image *image,
                struct error *err)
 {

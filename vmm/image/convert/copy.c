@@ -257,6 +257,7 @@ static int place_sources(struct copy *copy, struct error *err)
     json_object *sources = json_get(copy->request, "sources", json_type_array);
     SCOPED_ROOTFS struct rootfs input;
     SCOPED_ROOTFS struct rootfs image;
+    uint64_t steps = 0;
 
     rootfs_init(&input);
     rootfs_init(&image);
@@ -272,7 +273,7 @@ static int place_sources(struct copy *copy, struct error *err)
 
         if ((packed ? place_source(copy, packed, pathname_last(path), err)
                     : copy_match(strcmp(kind, "image") ? &input : &image, path, place_source, copy,
-                                 err)) < 0)
+                                 &steps, err)) < 0)
             return -1;
     }
     return 0;

@@ -19,10 +19,10 @@ MUST_CHECK int copy_apply(struct converter *converter, json_object *request, str
 /* copy_sources.c: the rest is private to these two files. */
 
 /* Calls `visit` for each node that a pattern matches, with the name that matched. Links are
- * followed. A pattern with no wildcard must match. */
+ * followed. A pattern with no wildcard must match. `steps` counts the work of one request. */
 typedef int copy_visitor(void *context, struct node *node, const char *name, struct error *err);
 MUST_CHECK int copy_match(struct rootfs *tree, const char *pattern, copy_visitor *visit,
-                          void *context, struct error *err);
+                          void *context, uint64_t *steps, struct error *err);
 
 /* If the file is a tar, plain or compressed, reads it into `tree` and returns 1. Otherwise 0. */
 MUST_CHECK int copy_unpack(struct converter *converter, const struct node *file,

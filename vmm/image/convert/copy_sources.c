@@ -21,7 +21,7 @@ struct search {
     struct rootfs *tree;
     copy_visitor *visit;
     void *context;
-    uint64_t steps;
+    uint64_t *steps;
     uint64_t matches;
 };
 
@@ -41,7 +41,7 @@ static int search_from(struct search *search, const char *path, const char *patt
     SCOPED_FREE char *part = text_copy_n(pattern, strcspn(pattern, "/"));
     SCOPED_FREE struct name **names = node_list(node);
     for (size_t i = 0; names[i]; i++) {
-        if (++search->steps > MATCH_STEPS_MAX)
+        if (++*search->steps > MATCH_STEPS_MAX)
             return fail(err, ERROR_TOO_LARGE, "a pattern matches too many paths");
         if (strcmp(part, names[i]->text) != 0 && fnmatch(part, names[i]->text, 0) != 0)
             continue;
@@ -60,9 +60,9 @@ static bool has_wildcard(const char *pattern)
 }
 
 int copy_match(struct rootfs *tree, const char *pattern, copy_visitor *visit, void *context,
-               struct error *err)
+               uint64_t *steps, struct error *err)
 {
-    struct search search = {tree, visit, .context = context};
+    struct search search = {tree, visit, .context = context, .steps = steps};
     char folded[PATH_MAX];
 
     if (!pathname_fold("/", pattern, folded))
