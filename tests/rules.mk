@@ -1,6 +1,6 @@
 # Tests and static checks.
 
-.PHONY: check test test-all test-long test-libvirt soak
+.PHONY: check test test-all test-long test-libvirt test-intel soak
 .PHONY: test-programs e2e-programs test-clients test-unit test-sanitized test-e2e
 .PHONY: lint lint-includes lint-c lint-scripts format
 
@@ -16,8 +16,8 @@ test:
 
 # One part at a time, and every part even if one fails.
 test-all:
-	@$(MAKE) -j1 --keep-going test test-long test-fuzz test-libvirt test-arm64 test-package \
-		test-cluster soak
+	@$(MAKE) -j1 --keep-going test test-long test-fuzz test-libvirt test-intel test-arm64 \
+		test-package test-cluster soak
 
 test-long:
 	@tools/setup test deb browser containers
@@ -28,6 +28,20 @@ test-libvirt:
 	@tools/setup test libvirt
 	@$(MAKE) -j$(JOBS) e2e-programs
 	@tests/run --engine libvirt
+
+# What most depends on the processor's maker: boot, clones, saving, and the features on offer.
+INTEL_TESTS := $(addprefix tests/e2e/,test_isolation.py::test_no_network \
+	test_isolation.py::test_clones_share_no_randomness \
+	test_engines.py::test_the_kernel_boots_without_a_warning_and_with_vectors \
+	test_x86_64.py::test_a_snapshot_cannot_turn_on_nested_virtualisation \
+	test_snapshots.py::test_copies_keep_processes_memory_and_disk_and_then_diverge)
+
+test-intel:
+ifeq ($(HOST_ARCH),x86_64)
+	@tools/setup test intel
+	@$(MAKE) -j$(JOBS) all $(B)/tests/snapshots
+	@tests/run --cpu intel $(INTEL_TESTS)
+endif
 
 soak:
 	@tools/setup test
