@@ -204,3 +204,12 @@ def test_an_interrupted_build_keeps_its_finished_steps_and_its_name(project):
     slow = project(text + "RUN echo last words; sleep 1000", "--timeout", "2s", "-q")
     assert (slow.returncode, slow.stderr.splitlines()) == (124, [
         "    last words", "mayfly: Dockerfile: line 3: the command timed out (--timeout 2s)"])
+
+
+@pytest.mark.long
+@pytest.mark.once
+def test_an_emulated_step_has_one_cpu_unless_it_asks_for_more(project):
+    text = "FROM base\nRUN grep -c ^processor /proc/cpuinfo >/count"
+    for args, count in ((), "1\n"), (("--no-cache", "--cpus", "2"), "2\n"):
+        result = project.build(text, "--engine", "qemu", *args, size=())
+        assert project.added(result) == {"count": count}

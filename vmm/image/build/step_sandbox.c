@@ -18,6 +18,19 @@ static uint64_t usual_memory(void)
     return MIN(BUILD_MEMORY, MAX(host / 2 / DEFAULT_MEMORY, 1) * DEFAULT_MEMORY);
 }
 
+/* With several CPUs, QEMU 7's emulator can let one run kernel code that another is patching, which
+ * now and then panics a guest as it boots. A build boots many, so under emulation it gets one CPU.
+ */
+static uint64_t usual_cpus(const char *engine)
+{
+    struct engine_choice choice;
+    struct error ignored;
+
+    if (engine_choose(engine ?: "auto", &choice, &ignored) < 0 || engine_is_emulated(choice.engine))
+        return 1;
+    return (uint64_t)MIN(MAX(sysconf(_SC_NPROCESSORS_ONLN), 1), BUILD_CPUS_MAX);
+}
+
 /* A VM is booted afresh. A template of each step's image would be used once, would cost a boot and
  * a copy of its memory, and would push out the templates that runs need. */
 struct sandbox_request step_sandbox_request(const struct step *step)
@@ -27,7 +40,7 @@ struct sandbox_request step_sandbox_request(const struct step *step)
         [LIMIT_OF_CPU_TIME] = UNLIMITED,
         [LIMIT_OF_MEMORY] = usual_memory(),
         [LIMIT_OF_DISK] = BUILD_DISK,
-        [LIMIT_OF_CPUS] = (uint64_t)MIN(MAX(sysconf(_SC_NPROCESSORS_ONLN), 1), BUILD_CPUS_MAX),
+        [LIMIT_OF_CPUS] = usual_cpus(step->builder->request->sandbox.engine),
         [LIMIT_OF_MAX_OUTPUT] = 64 * KIB,
     }};
     struct sandbox_request request = step->builder->request->sandbox;
