@@ -214,10 +214,8 @@ export async function test_lifecycle() {
 
 export async function test_what_is_not_supported_says_so() {
   const box = await sandbox()
-  for (const attempt of [
-    () => box.updateNetwork({ denyOut: ['192.0.2.1'] }),
-    () => Sandbox.create({ network: { denyOut: ['example.test'] } }),
-  ]) await assert.rejects(attempt, /501/, String(attempt))
+  await assert.rejects(Sandbox.create({ network: { httpsPorts: [8443] } }), /501/)
+  await assert.rejects(Sandbox.create({ network: { denyOut: ['example.test'] } }), /400.*example.test/)
   await assert.rejects(box.updateNetwork({ allowOut: ['example.test'] }), /403.*example.test/)
   await box.updateNetwork({ allowInternetAccess: false })
   for (const attempt of [

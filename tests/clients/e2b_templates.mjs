@@ -64,6 +64,7 @@ export async function a_server_is_running_when_the_sandbox_is_returned() {
 export async function steps_mean_what_they_do_on_e2b() {
   const files = {
     'src/a.txt': 'a', 'src/deep/b.txt': 'b', 'src/skip.log': 'no', 'src/link.txt': '->a.txt',
+    'src/absolute.txt': '->/etc/passwd', 'src/dangling.txt': '->absent.txt',
     'tool "$x".sh': '#!/bin/sh\necho tool', '.dockerignore': '**/*.log',
   }
   await inFolder(files, (context) => build(Template(context)
@@ -83,6 +84,7 @@ export async function steps_mean_what_they_do_on_e2b() {
   assert.deepEqual(shown.trim().split('\n'), [
     'app /home/app/work', 'root', 'user /home/user', 'tool', `a "b" 'c' \\d $e /home/user/data`,
     '/opt/bin/tool root f', '/opt/globbed/deep/b.txt user f', 'copied/a.txt user f',
+    'copied/absolute.txt user l', 'copied/dangling.txt user l',
     'copied/deep/b.txt user f', 'copied/link.txt user l', 'resolved.txt user f'])
 
   await build(Template().fromTemplate('steps').runCmd('cp third fourth'), 'child')
@@ -129,6 +131,10 @@ export async function a_failure_names_its_step() {
     /invalid username: 'nobody2'/)
   await assert.rejects(build(Template().fromBaseImage().setStartCmd('exit 7', 'false'), 'broken'),
     /the start command failed/)
+  const lines = []
+  await assert.rejects(build(Template().fromBaseImage().setUser('a b'), 'broken',
+    { onBuildLogs: (entry) => lines.push(entry.message) }), e2b.BuildError)
+  assert.ok(lines.includes('invalid user name: a b'), lines.join('\n'))
   await assert.rejects(build(Template().fromTemplate('absent'), 'broken'), /'absent' was not found/)
 }
 

@@ -228,13 +228,14 @@ def check_both_apis(server, box, web):
     for body in {}, {"allow": a}, {"allow": [1]}, {"allow": ["a b"]}, {"allow": [a] * 1001}:
         assert box.post("allow", **body).status == 400
     assert box.request("POST", "/allow", {"allow": [a]}, key=server.bob).status == 404
-    assert [update(server.bob), update(allowOut=["c.test"]), update(denyOut=["192.0.2.1"]),
-            update(rules={"a.test": [{}]})] == [404, 403, 501, 501]
+    assert [update(server.bob), update(allowOut=["c.test"]), update(denyOut=["a.test"]),
+            update(rules={"a.test": [{}]})] == [404, 403, 400, 501]
     assert reached(box, web) == ""
 
     assert box.post("allow", allow=[a]).json["id"] == box.id
     assert reached(box, web) == "a"
     for body, hosts in [({"allowOut": [b], "denyOut": ["0.0.0.0/0"]}, "b"),
                         ({"denyOut": ["0.0.0.0/0"]}, ""), ({"allowOut": ["0.0.0.0/0"]}, "ab"),
+                        ({"denyOut": ["127.0.0.0/8"]}, ""), ({"denyOut": ["192.0.2.1"]}, "ab"),
                         ({"allow_internet_access": False}, ""), ({}, "ab")]:
         assert (update(**body), reached(box, web)) == (204, hosts)

@@ -1,16 +1,13 @@
 #include "vmm/egress/address.h"
 
 #include <arpa/inet.h>
+#include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "vmm/egress/host.h"
 
-struct range {
-    uint8_t start[16];
-    unsigned bits;
-};
-
-static const struct range refused_ipv4[] = {
+static const struct address_range refused_ipv4[] = {
     {{0}, 8},                 /* this network */
     {{10}, 8},                /* RFC 1918 */
     {{100, 64}, 10},          /* carrier NAT, and Alibaba's metadata service */
@@ -24,13 +21,13 @@ static const struct range refused_ipv4[] = {
     {{224}, 3},               /* multicast, reserved and broadcast */
 };
 
-static const struct range mapped = {{[10] = 0xff, 0xff}, 96};
-static const struct range nat64 = {{0, 0x64, 0xff, 0x9b}, 96};
-static const struct range six_to_four = {{0x20, 0x02}, 16};
-static const struct range teredo = {{0x20, 0x01, 0, 0}, 32};
-static const struct range global_unicast = {{0x20}, 3};
+static const struct address_range mapped = {{[10] = 0xff, 0xff}, 96};
+static const struct address_range nat64 = {{0, 0x64, 0xff, 0x9b}, 96};
+static const struct address_range six_to_four = {{0x20, 0x02}, 16};
+static const struct address_range teredo = {{0x20, 0x01, 0, 0}, 32};
+static const struct address_range global_unicast = {{0x20}, 3};
 
-static bool is_within(const uint8_t *bytes, const struct range *range)
+static bool is_within(const uint8_t *bytes, const struct address_range *range)
 {
     const unsigned whole = range->bits / 8;
     const unsigned rest = range->bits % 8;
@@ -56,6 +53,47 @@ bool address_parse(const char *text, struct in6_addr *address)
         return inet_pton(AF_INET6, text, address) == 1;
     *address = map_ipv4(&four);
     return true;
+}
+
+bool address_range_parse(const char *text, struct address_range *range)
+{
+    const char *slash = strchrnul(text, '/');
+    struct in6_addr start;
+    char host[HOST_SIZE];
+    char *end;
+
+    if (!host_parse(text, (size_t)(slash - text), host) || !address_parse(host, &start))
+        return false;
+    memcpy(range->start, start.s6_addr, sizeof(range->start));
+    range->bits = 128;
+    if (!*slash)
+        return true;
+    const unsigned prefix = strchr(host, ':') ? 0 : mapped.bits;
+    const unsigned long bits = strtoul(slash + 1, &end, 10);
+    if (!isdigit((unsigned char)slash[1]) || *end || bits > 128 - prefix)
+        return false;
+    range->bits = prefix + (unsigned)bits;
+    return true;
+}
+
+bool address_range_has(const struct address_range *range, const struct in6_addr *address)
+{
+    return is_within(address->s6_addr, range);
+}
+
+bool address_range_is_private(const struct address_range *range)
+{
+    static const struct address_range local_or_multicast = {{0xfc}, 6};
+    static const struct address_range loopback = {{[15] = 1}, 128};
+
+    for (size_t i = 0; is_within(range->start, &mapped) && i < ARRAY_LEN(refused_ipv4); i++) {
+        if (range->bits >= mapped.bits + refused_ipv4[i].bits &&
+            is_within(range->start + 12, &refused_ipv4[i]))
+            return true;
+    }
+    return (range->bits >= local_or_multicast.bits &&
+            is_within(range->start, &local_or_multicast)) ||
+           (range->bits == loopback.bits && is_within(range->start, &loopback));
 }
 
 static bool address_from_socket(const struct sockaddr *socket, struct in6_addr *address)

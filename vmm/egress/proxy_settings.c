@@ -1,6 +1,5 @@
 #include "vmm/egress/proxy_settings.h"
 
-#include <ctype.h>
 #include <string.h>
 
 #include "vmm/base/memory.h"
@@ -31,24 +30,13 @@ const struct proxy_scheme *proxy_scheme_of(const char *url)
 
 /* Whether `host` is an address in the range ADDRESS/BITS. As in curl, a name never is: to find out,
  * it would have to be resolved here, where only the proxy may be able to. */
-static bool range_covers(const char *range, const char *slash, const char *host)
+static bool range_covers(const char *text, const char *host)
 {
-    struct in6_addr first, address;
-    char text[HOST_SIZE];
-    char *end;
+    struct address_range range;
+    struct in6_addr address;
 
-    if (!host_parse(range, (size_t)(slash - range), text) || !address_parse(text, &first) ||
-        !address_parse(host, &address) || !isdigit((unsigned char)slash[1]))
-        return false;
-    const unsigned long ipv4_prefix = strchr(text, ':') ? 0 : 96;
-    const unsigned long bits = strtoul(slash + 1, &end, 10);
-    if (*end || bits > 128 - ipv4_prefix)
-        return false;
-    for (unsigned long bit = 0; bit < ipv4_prefix + bits; bit++) {
-        if ((first.s6_addr[bit / 8] ^ address.s6_addr[bit / 8]) & (0x80 >> bit % 8))
-            return false;
-    }
-    return true;
+    return address_range_parse(text, &range) && address_parse(host, &address) &&
+           address_range_has(&range, &address);
 }
 
 /* An entry is "*", a range of addresses, or HOST[:PORT]. A name also matches its subdomains, with
@@ -63,7 +51,7 @@ static bool entry_covers(const char *entry, const struct endpoint *endpoint)
     if (!strcmp(entry, "*"))
         return true;
     if (slash)
-        return range_covers(entry, slash, endpoint->host);
+        return range_covers(entry, endpoint->host);
     /* An IPv6 address with no brackets has colons, but no port. */
     if (!host_parse(name, strlen(name), listed.host) &&
         !endpoint_parse(name, strlen(name), 0, &listed))

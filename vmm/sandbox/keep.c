@@ -18,15 +18,12 @@
 #define FORK_SNAPSHOT_LIFETIME (120 * SECOND)
 #define FORK_SNAPSHOTS_MAX 32
 
-static int check_quota(const struct keeping *keeping, struct error *err)
+static int check_quota(const struct keeping *keeping, struct store_usage usage, struct error *err)
 {
     json_object *limits = spec_part(keeping->spec, "snapshots");
     const uint64_t max = (uint64_t)spec_number(limits, "max");
     const uint64_t max_size = (uint64_t)spec_number(limits, "max_size");
-    struct store_usage usage;
 
-    if (store_measure(json_get_text(keeping->spec, "key_id"), &usage, err) < 0)
-        return -1;
     if (keeping->purpose == KEEP_FOR_FORK)
         return usage.for_forks < FORK_SNAPSHOTS_MAX
                    ? 0
@@ -46,6 +43,9 @@ int keep_check(const struct keeping *keeping, struct error *err)
 {
     json_object *limits = spec_part(keeping->spec, "snapshots");
     const char *name = keeping->name;
+    /* With no policy there is only the rule of room.h. */
+    const bool has_quota = spec_number(limits, "max") || keeping->purpose == KEEP_FOR_FORK;
+    struct store_usage usage = {0};
 
     if ((keeping->purpose == KEEP_IDLE && spec_number(keeping->spec, "idle")) ||
         (keeping->purpose == KEEP_AT_EXPIRY && json_get_flag(limits, "at_expiry")))
@@ -55,12 +55,10 @@ int keep_check(const struct keeping *keeping, struct error *err)
     if (name && (!*name || strlen(name) > SNAPSHOT_NAME_MAX))
         return fail(err, ERROR_BAD_REQUEST, "a snapshot's name must have 1 to %d bytes",
                     SNAPSHOT_NAME_MAX);
-    if (store_check_name(json_get_text(keeping->spec, "key_id"), name, true, err) < 0)
+    if ((name || has_quota) && store_check_snapshot(json_get_text(keeping->spec, "key_id"), name,
+                                                    keeping->replaces, &usage, err) < 0)
         return -1;
-    /* With no policy there is only the rule of room.h. */
-    return spec_number(limits, "max") || keeping->purpose == KEEP_FOR_FORK
-               ? check_quota(keeping, err)
-               : 0;
+    return has_quota ? check_quota(keeping, usage, err) : 0;
 }
 
 /* An idle sandbox ends when it would have, had it run on, unless it was to pause then. */

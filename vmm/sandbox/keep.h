@@ -29,8 +29,9 @@ struct keeping {
     bool frozen;       /* its supervisor stays */
     json_object *idle; /* {until, lifetime_end, cpu_time}: what it has left, in calendar times */
 
-    const char *id; /* these two are a snapshot's. The name may be NULL. */
+    const char *id; /* these three are a snapshot's. The last two may be NULL. */
     const char *name;
+    const char *replaces; /* as in saved.h */
 };
 
 /* Fails if the spec does not grant this, the name is not valid or is taken, or the quota is used

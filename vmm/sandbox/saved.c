@@ -198,6 +198,7 @@ static int snapshot_running(struct action *action, struct error *err)
 
     json_set_text(request, "id", keeping->id);
     json_set_text(request, "name", keeping->name);
+    json_set_text(request, "replaces", keeping->replaces);
     json_set_flag(request, "for_fork", keeping->purpose == KEEP_FOR_FORK);
     return ask(action, "snapshot", request, err);
 }
@@ -274,12 +275,13 @@ static int snapshot_saved(struct action *action, struct error *err)
 int saved_snapshot(struct sandbox_entry *entry, const struct saved_order *order, const char *id,
                    const char *name, struct error *err)
 {
-    struct action action = {entry,
-                            order,
-                            snapshot_running,
-                            snapshot_saved,
-                            .only_reads = true,
-                            .keeping = {.purpose = KEEP_SNAPSHOT, .id = id, .name = name}};
+    struct action action = {
+        entry,
+        order,
+        snapshot_running,
+        snapshot_saved,
+        .only_reads = true,
+        .keeping = {.purpose = KEEP_SNAPSHOT, .id = id, .name = name, .replaces = order->replaces}};
 
     return carry_out(&action, err);
 }

@@ -20,6 +20,9 @@ struct saved_order {
     void *context;
 
     bool salvages; /* a snapshot, with `disk_only`, takes even a disk that is damaged */
+    /* NULL, or the id of a snapshot that the caller removes once the new one is kept. The new one
+     * may have its name, and its share of the quota. */
+    const char *replaces;
 };
 
 /* Returns 1, or 0 if it was paused already. Wake one that is idle first. */

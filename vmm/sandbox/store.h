@@ -159,6 +159,10 @@ MUST_CHECK int store_create_hidden(struct sandbox_entry *entry, json_object *spe
 /* Fails with ERROR_CONFLICT if the key has a sandbox (or else a snapshot) of that name. */
 MUST_CHECK int store_check_name(const char *key_id, const char *name, bool of_snapshot,
                                 struct error *err);
+/* For a new snapshot: checks its `name`, which may be NULL, and measures what the key has. The
+ * snapshot `replaced`, if that is not NULL, is left out of both. */
+MUST_CHECK int store_check_snapshot(const char *key_id, const char *name, const char *replaced,
+                                    struct store_usage *usage, struct error *err);
 /* Replaces one of a folder's JSON files. */
 MUST_CHECK int store_write(int folder, const char *name, json_object *value, struct error *err);
 /* The same, but a power cut leaves the old file or the new one. */

@@ -156,6 +156,7 @@ struct tally {
     const char *key_id;
     const char *name;
     bool of_snapshot;
+    const char *ignored; /* a snapshot's id, or NULL */
     bool name_taken;
     struct store_usage usage;
 };
@@ -193,6 +194,8 @@ static void count(void *context, const struct sandbox_entry *entry)
 
     if (!entry->is_session || !is_same(entry->key_id, tally->key_id))
         return;
+    if (entry->state == SANDBOX_SNAPSHOT && is_same(entry->id, tally->ignored))
+        return;
     store_add_usage(entry, &tally->usage);
     if (tally->name && (entry->state == SANDBOX_SNAPSHOT) == tally->of_snapshot &&
         !json_get_flag(entry->spec, "for_fork"))
@@ -208,14 +211,27 @@ int store_measure(const char *key_id, struct store_usage *usage, struct error *e
     return status;
 }
 
+static int check_name(struct tally *tally, struct error *err)
+{
+    if (store_each(count, tally, NULL, err) < 0)
+        return -1;
+    if (tally->name_taken)
+        return fail(err, ERROR_CONFLICT, "there is a %s named '%s' already",
+                    tally->of_snapshot ? "snapshot" : "sandbox", tally->name);
+    return 0;
+}
+
 int store_check_name(const char *key_id, const char *name, bool of_snapshot, struct error *err)
 {
-    struct tally tally = {key_id, name, .of_snapshot = of_snapshot};
+    return name ? check_name(&(struct tally){key_id, name, .of_snapshot = of_snapshot}, err) : 0;
+}
 
-    if (name && store_each(count, &tally, NULL, err) < 0)
-        return -1;
-    if (tally.name_taken)
-        return fail(err, ERROR_CONFLICT, "there is a %s named '%s' already",
-                    of_snapshot ? "snapshot" : "sandbox", name);
-    return 0;
+int store_check_snapshot(const char *key_id, const char *name, const char *replaced,
+                         struct store_usage *usage, struct error *err)
+{
+    struct tally tally = {key_id, name, .of_snapshot = true, .ignored = replaced};
+    const int status = check_name(&tally, err);
+
+    *usage = tally.usage;
+    return status;
 }

@@ -288,15 +288,22 @@ int sandboxes_fork(const struct http_call *call, struct session *session, struct
     return 0;
 }
 
-int sandboxes_snapshot(struct session *session, const char *name, bool disk_only,
-                       char id[SANDBOX_ID_SIZE], struct error *err)
+int sandboxes_snapshot(struct session *session, const char *name, struct session *replaced,
+                       bool disk_only, char id[SANDBOX_ID_SIZE], struct error *err)
 {
     if (name && (!*name || strlen(name) > SNAPSHOT_NAME_MAX))
         return fail(err, ERROR_BAD_REQUEST, "'name' must have 1 to %d bytes", SNAPSHOT_NAME_MAX);
     const int64_t size = usage_begin_save(session->tenant, session->entry.id, err);
     if (size < 0)
         return -1;
-    const int status = sessions_snapshot(session, name, disk_only, id, err);
+    const int status =
+        sessions_snapshot(session, name, replaced ? replaced->entry.id : NULL, disk_only, id, err);
     usage_end_save(session->tenant, size);
-    return status < 0 ? sandboxes_explain(session, err) : 0;
+    if (status < 0)
+        return sandboxes_explain(session, err);
+    if (replaced && sessions_kill(replaced, "removed", NULL, err) < 0 &&
+        err->code != ERROR_NOT_FOUND && err->code != ERROR_SESSION_ENDED)
+        return fail_within(err, "the snapshot %s was kept, but %s still has its name too", id,
+                           replaced->entry.id);
+    return 0;
 }

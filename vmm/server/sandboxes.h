@@ -70,6 +70,7 @@ MUST_CHECK int sandboxes_fork(const struct http_call *call, struct session *sess
                               struct saved_order order, size_t count, fork_visitor *visit,
                               void *context, struct error *err);
 
-/* `name` may be NULL. */
-MUST_CHECK int sandboxes_snapshot(struct session *session, const char *name, bool disk_only,
+/* `name` may be NULL. So may `replaced`, a snapshot that is removed once the new one is kept. */
+MUST_CHECK int sandboxes_snapshot(struct session *session, const char *name,
+                                  struct session *replaced, bool disk_only,
                                   char id[SANDBOX_ID_SIZE], struct error *err);

@@ -252,10 +252,10 @@ int sessions_pause(struct session *session, bool disk_only, struct error *err)
     return paused;
 }
 
-int sessions_snapshot(struct session *session, const char *name, bool disk_only,
-                      char id[SANDBOX_ID_SIZE], struct error *err)
+int sessions_snapshot(struct session *session, const char *name, const char *replaces,
+                      bool disk_only, char id[SANDBOX_ID_SIZE], struct error *err)
 {
-    const struct saved_order order = {disk_only, .cancel = -1};
+    const struct saved_order order = {disk_only, .cancel = -1, .replaces = replaces};
     SCOPED_SESSION struct session snapshot = SESSION_NONE;
 
     saved_new_id(&session->entry, id);

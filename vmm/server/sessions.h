@@ -92,9 +92,9 @@ MUST_CHECK int sessions_kill(struct session *session, const char *reason, json_o
                              struct error *err);
 /* Returns as saved_pause() does. A session that is frozen in place still counts. */
 MUST_CHECK int sessions_pause(struct session *session, bool disk_only, struct error *err);
-/* Keeps a copy of a session as a new snapshot. `name` may be NULL. */
-MUST_CHECK int sessions_snapshot(struct session *session, const char *name, bool disk_only,
-                                 char id[SANDBOX_ID_SIZE], struct error *err);
+/* Keeps a copy of a session as a new snapshot. `name` and `replaces` (saved.h) may be NULL. */
+MUST_CHECK int sessions_snapshot(struct session *session, const char *name, const char *replaces,
+                                 bool disk_only, char id[SANDBOX_ID_SIZE], struct error *err);
 
 /* For the main thread. None of these waits for a supervisor. */
 

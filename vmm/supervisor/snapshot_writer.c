@@ -30,6 +30,7 @@ static struct keeping read_request(json_object *spec, json_object *request)
         keeping.purpose = json_get_flag(request, "for_fork") ? KEEP_FOR_FORK : KEEP_SNAPSHOT;
         keeping.id = json_get_text(request, "id");
         keeping.name = json_get_text(request, "name");
+        keeping.replaces = json_get_text(request, "replaces");
         return keeping;
     }
     keeping.frozen = json_get_flag(request, "frozen");

@@ -79,6 +79,19 @@ static int check_saves_memory(const struct sandbox_entry *entry, struct error *e
                 "disk-only pause: ask for its file system alone");
 }
 
+/* As in E2B, a name that is taken goes to the new snapshot. Another's id stays a conflict. */
+static int keep_under_name(struct session *session, const char *name, bool disk_only,
+                           char id[SANDBOX_ID_SIZE], struct error *err)
+{
+    SCOPED_SESSION struct session old = SESSION_NONE;
+    const bool is_found = name && sandboxes_find_snapshot(&old, session->tenant, name, err) == 0;
+
+    if (name && !is_found && err->code != ERROR_NOT_FOUND)
+        return -1;
+    const bool replaces = is_found && old.entry.name && !strcmp(old.entry.name, name);
+    return sandboxes_snapshot(session, name, replaces ? &old : NULL, disk_only, id, err);
+}
+
 int copies_keep_snapshot(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = front_read_json(call, err);
@@ -92,7 +105,7 @@ int copies_keep_snapshot(struct http_call *call, struct error *err)
         member_text(body, "name", &name, err) < 0 ||
         (!disk_only && member_find(body, "memory") &&
          check_saves_memory(&session.entry, err) < 0) ||
-        sandboxes_snapshot(&session, name, disk_only, id, err) < 0)
+        keep_under_name(&session, name, disk_only, id, err) < 0)
         return -1;
     exchange_reply_json(call->x, 201, copies_about_snapshot(id, name));
     return 0;

@@ -5,6 +5,7 @@
 #include "vmm/base/json_list.h"
 #include "vmm/image/image.h"
 #include "vmm/sandbox/audit_context.h"
+#include "vmm/server/api/e2b/denied_ranges.h"
 #include "vmm/server/api/e2b/members.h"
 #include "vmm/server/api/e2b/volumes.h"
 #include "vmm/server/ports/access.h"
@@ -153,10 +154,19 @@ static int read_hosts(struct creation *creation, json_object *config, json_objec
     creation->allow = json_text_list(allowed, 0);
     if (!creation->allow || !denials)
         return fail(err, ERROR_BAD_REQUEST, "'allowOut' and 'denyOut' must be lists of strings");
-    if (*denials && !text_list_has(denials, ALL_TRAFFIC))
-        return fail(
-            err, ERROR_NOT_SUPPORTED,
-            "'network.denyOut' can only deny all traffic: list what is wanted in 'allowOut'");
+    if (*denials && !text_list_has(denials, ALL_TRAFFIC)) {
+        /* As in E2B, what is allowed wins over what is denied. */
+        const bool is_settled = offline || *creation->allow;
+
+        creation->spared =
+            denied_ranges_spare(is_settled ? NULL : creation->request.policy, denials, err);
+        if (!creation->spared)
+            return -1;
+        if (!is_settled) {
+            free(creation->allow);
+            creation->allow = json_text_list(creation->spared, 0);
+        }
+    }
     if (text_list_has(creation->allow, ALL_TRAFFIC))
         return 0;
     creation->request.requested_egress.allow = creation->allow;
@@ -276,6 +286,7 @@ void creation_free(struct creation *creation)
     json_release(&creation->mounts);
     free(TAKE(creation->volumes));
     free(TAKE(creation->allow));
+    json_release(&creation->spared);
     json_release(&creation->label_list);
     free(TAKE(creation->labels));
 }

@@ -16,6 +16,7 @@ struct creation {
     const char **env;
     json_object *mounts;
     const char **volumes;
+    json_object *spared;
     const char **allow;
     json_object *label_list;
     const char **labels;
@@ -28,7 +29,7 @@ void creation_free(struct creation *creation);
 MUST_CHECK int creation_read(struct creation *creation, const struct tenant *tenant,
                              json_object *body, struct error *err);
 
-/* The body of updateNetwork. Sets only the request's requested_egress. */
+/* The body of updateNetwork. Reads the request's policy, and sets only its requested_egress. */
 MUST_CHECK int creation_read_update(struct creation *creation, json_object *body,
                                     struct error *err);
 

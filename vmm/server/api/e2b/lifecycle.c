@@ -220,7 +220,7 @@ int lifecycle_update_network(struct http_call *call, struct error *err)
 {
     SCOPED_JSON json_object *body = front_read_json(call, err);
     SCOPED_SESSION struct session session = SESSION_NONE;
-    SCOPED_CREATION struct creation update = {0};
+    SCOPED_CREATION struct creation update = {.request.policy = call->tenant->policy};
     const struct requested_egress *asked = &update.request.requested_egress;
 
     if (!body || lifecycle_find(call, &session, err) < 0 ||

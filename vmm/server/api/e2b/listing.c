@@ -122,7 +122,8 @@ static bool is_listed(const struct listing *listing, const struct sandbox_entry 
     }
     return listing->states[entry->state] &&
            matches_filter(listing->template, lifecycle_template(entry, note)) &&
-           matches_filter(listing->name, entry->name) &&
+           (matches_filter(listing->name, entry->name) ||
+            matches_filter(listing->name, entry->id)) &&
            matches_filter(listing->source, json_get_text(entry->spec, "source")) &&
            entry->started >= listing->started_after;
 }

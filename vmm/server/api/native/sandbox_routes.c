@@ -252,7 +252,7 @@ int route_create_snapshot(struct http_call *call, struct error *err)
 
     if (!body || body_text(body, "name", &name, err) < 0 ||
         body_flag(body, "disk_only", &disk_only, err) < 0 ||
-        sandboxes_snapshot(&session, name, disk_only, id, err) < 0 ||
+        sandboxes_snapshot(&session, name, NULL, disk_only, id, err) < 0 ||
         sessions_open(&snapshot, id, err) < 0)
         return -1;
     return reply_with(call, 201, &snapshot);

@@ -10,6 +10,7 @@
     "has() { [ -f \"$1\" ] && while IFS=: read -r a _ b _; do "                                    \
     "[ \"$a\" = \"$2\" ] || [ \"$b\" = \"$2\" ] && return 0; done <\"$1\"; return 1; }; "          \
     "case $name in *[!0-9]*) has /etc/passwd \"$name\" || { "                                      \
+    "case $name in *[!A-Za-z0-9._@-]*) echo \"invalid user name: $name\" >&2; exit 1;; esac; "     \
     "id=1000; while has /etc/passwd $id || has /etc/group $id; do id=$((id + 1)); done; "          \
     "mkdir -p /etc \"/home/$name\" && "                                                            \
     "echo \"$name:x:$id:$id::/home/$name:$(command -v bash || echo /bin/sh)\" >>/etc/passwd && "   \
