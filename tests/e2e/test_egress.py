@@ -196,7 +196,10 @@ def test_a_denial_says_why_and_every_request_is_on_record(world, guest):
     assert end["sent"] > len("GET /v1/recorded") and end["received"] > len("HTTP/1.1 200 OK")
     assert "key=private" not in guest.log.read_text()
 
-    long_path = "/v1/" + "x" * 250
+    whole_path = "/v1/".ljust(2048, "x")
+    guest.get(f"https://{world.api}{whole_path}")
+    assert "cut" not in guest.event(verdict="allow", path=whole_path)
+    long_path = whole_path + "x"
     guest.get(f"https://{world.api}{long_path}")
     guest.event(verdict="allow", cut={"path": {
         "size": len(long_path), "sha256": hashlib.sha256(long_path.encode()).hexdigest()}})
