@@ -5,6 +5,7 @@ from server import Server
 from test_e2b_sdk import client
 
 
+@pytest.mark.no_vm
 def test_a_name_goes_to_the_newest_snapshot(vmless_mayfly):
     with Server(vmless_mayfly, {"sessions": {"snapshots": {"max": 2}}}, "--pool", 0) as server:
         with client(server, "e2b_control") as run:
