@@ -153,7 +153,8 @@ def test_playwright_finds_its_browser(fresh_mayfly, tmp_path):
 def test_the_manual_lists_what_an_image_holds(recipe):
     files = [ROOT / "images" / recipe / name for name in ("packages", "requirements")]
     held = re.findall(r"(?m)^[a-z][\w.+-]*", "".join(f.read_text() for f in files if f.exists()))
-    [row] = re.findall(rf"(?m)^\| `{recipe}` \|.*\| (.*) \|$", (ROOT / "docs/recipes.md").read_text())
+    page = (ROOT / "docs/recipes.md").read_text()
+    [row] = re.findall(rf"(?m)^\| `{recipe}` \|.*\| (.*) \|$", page)
     assert sorted(re.findall(r"[\w.+-]+", row.replace("From PyPI:", "").replace(". ", " "))) == \
         sorted(held)
 
@@ -184,6 +185,6 @@ def test_a_recipe_builds_in_microvms(fresh_mayfly, tmp_path):
             "--build-arg", "PIP_TRUSTED_HOST=localhost.test", timeout=2000)
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout)["built"]["warm_imports"] == "json,csv"
-    script = "cat /opt/hello /opt/last; python3 -m hello; ls /mnt; grep -rl localhost.test /etc; pwd"
+    script = "cat /opt/hello /opt/last; python -m hello; ls /mnt; grep -rl localhost.test /etc; pwd"
     assert fresh_mayfly.output(script, "--image", "mine").split() == [
         "installed", "customized", "installed", "/task"]

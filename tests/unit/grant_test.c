@@ -84,7 +84,8 @@ static void test_a_grant_stays_within_its_policy(UNUSED void **state)
     struct egress_rule rules[] = {{.host = "*.a.test", .next = rules + 1},
                                   {.host = "db.test", .port = 5, .address = "192.0.2.1"}};
     const struct policy policy = {.egress = rules};
-    SCOPED_JSON json_object *plan = plan_with(egress_rules_of_session(&policy, NULL, NULL));
+    const struct requested_egress nothing = {0};
+    SCOPED_JSON json_object *plan = plan_with(egress_rules_of_session(&policy, NULL, &nothing));
     const char *refused;
 
     for (const char *const *wide = LIST("*.test", "a.test", "x.a.test:22", "db.test",
