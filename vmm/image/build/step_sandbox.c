@@ -21,14 +21,18 @@ static uint64_t usual_memory(void)
 /* With several CPUs, QEMU 7's emulator can let one run kernel code that another is patching, which
  * now and then panics a guest as it boots. A build boots many, so under emulation it gets one CPU.
  */
-static uint64_t usual_cpus(const char *engine)
+static unsigned usual_cpus(const struct sandbox_request *request)
 {
     struct engine_choice choice;
     struct error ignored;
 
-    if (engine_choose(engine ?: "auto", &choice, &ignored) < 0 || engine_is_emulated(choice.engine))
+    if (engine_choose(request->engine ?: "auto", &choice, &ignored) < 0 ||
+        engine_is_emulated(choice.engine))
         return 1;
-    return (uint64_t)MIN(MAX(sysconf(_SC_NPROCESSORS_ONLN), 1), BUILD_CPUS_MAX);
+    const long online = sysconf(_SC_NPROCESSORS_ONLN);
+    const uint64_t ceiling =
+        request->policy ? policy_ceiling(request->policy, NULL, LIMIT_OF_CPUS) : UNLIMITED;
+    return (unsigned)MIN((uint64_t)MAX(online, 1), MIN(ceiling, BUILD_CPUS_MAX));
 }
 
 /* A VM is booted afresh. A template of each step's image would be used once, would cost a boot and
@@ -40,7 +44,7 @@ struct sandbox_request step_sandbox_request(const struct step *step)
         [LIMIT_OF_CPU_TIME] = UNLIMITED,
         [LIMIT_OF_MEMORY] = usual_memory(),
         [LIMIT_OF_DISK] = BUILD_DISK,
-        [LIMIT_OF_CPUS] = usual_cpus(step->builder->request->sandbox.engine),
+        [LIMIT_OF_CPUS] = LIMIT_UNSET, /* until it runs, so that a cached step probes no engine */
         [LIMIT_OF_MAX_OUTPUT] = 64 * KIB,
     }};
     struct sandbox_request request = step->builder->request->sandbox;
@@ -99,6 +103,8 @@ void step_sandbox_run(struct step *step, struct sandbox_request request,
     json_append_text(labels, build);
     json_append_text(labels, line);
     SCOPED_FREE const char **list = json_text_list(labels, 0);
+    if (request.vm_size.cpus == LIMIT_UNSET)
+        request.vm_size.cpus = usual_cpus(&request);
     request.labels = list;
     request.io.listener = &listener.listener;
     if (hooks->run_sandbox)
