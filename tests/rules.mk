@@ -144,13 +144,15 @@ $(B)/tidy/%.ok: %.c $(B)/obj/%.o .clang-tidy
 	$(Q)clang-tidy --quiet $< -- $(LANGUAGE) >$@ 2>&1 || { cat $@; exit 1; }
 
 # The other architecture's files have no object here, and are read with its own headers.
+# OpenSSL's settings are installed only for this one.
 FOREIGN_ARCH := $(filter-out $(ARCH),$(ARCHES))
 FOREIGN_C := $(wildcard $(addsuffix /$(FOREIGN_ARCH)/*.c,vmm/* tests/*))
 $(FOREIGN_C:%.c=$(B)/tidy/%.ok): $(B)/tidy/%.ok: %.c .clang-tidy \
 		$(wildcard $(addsuffix /*.h,virtio vmm/base vmm/engine vmm/monitor vmm/*/$(FOREIGN_ARCH)))
 	$(call step,TIDY)
 	$(Q)clang-tidy --quiet $< -- $(LANGUAGE) --target=$(FOREIGN_ARCH)-linux-gnu \
-		-isystem /usr/$(FOREIGN_ARCH)-linux-gnu/include >$@ 2>&1 || { cat $@; exit 1; }
+		-isystem /usr/$(FOREIGN_ARCH)-linux-gnu/include -idirafter /usr/include/$(ARCH)-linux-gnu \
+		>$@ 2>&1 || { cat $@; exit 1; }
 
 # cppcheck does not model __attribute__((cleanup)), so it takes every scoped descriptor for a leak.
 # It also takes the buffer that message_receive() fills for one that it reads.
