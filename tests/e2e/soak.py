@@ -32,6 +32,15 @@ def children(pid, spawner=False):
     return [each for each in found if spawner or not is_spawner(each)]
 
 
+def spawner_of(pid):
+    """A supervisor that is starting has its spawner's name too, until it has run its program."""
+    def alone():
+        found = list(filter(is_spawner, children(pid, spawner=True)))
+        return len(found) == 1 and found[0]
+
+    return wait_until(alone)
+
+
 class Soak:
     def __init__(self, server):
         self.server = server

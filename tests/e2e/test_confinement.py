@@ -12,10 +12,10 @@ import subprocess
 
 import pytest
 from harness import (BUILD, PATIENCE, VMLESS, Mayfly, arguments_of, descendants, is_running,
-                     is_spawner, wait_until)
+                     wait_until)
 from policies import tool
 from server import Server
-from soak import children
+from soak import children, spawner_of
 
 BY_SECCOMP = ["execute", "fork", "signal", "pidfd", "signal by descriptor", "trace", "unix socket",
               "datagram pair", "symlink", "open with no access", "truncate", "chmod"]
@@ -209,7 +209,7 @@ def test_a_root_server_keeps_the_owner_of_the_keys(vmless_mayfly):
 @pytest.mark.no_vm
 def test_the_server_and_its_spawner_end_together(vmless_mayfly):
     with Server(vmless_mayfly, {"commands": ["sh"]}) as server:
-        [spawner] = filter(is_spawner, children(server.process.pid, spawner=True))
+        spawner = spawner_of(server.process.pid)
         server.await_metric("mayfly_pool_ready", 1)
         assert "mayfly-supervisor" in [arguments_of(each)[0]
                                        for each in children(server.process.pid)]
@@ -219,7 +219,7 @@ def test_the_server_and_its_spawner_end_together(vmless_mayfly):
 
     server = Server(vmless_mayfly, {})
     try:
-        [spawner] = filter(is_spawner, children(server.process.pid, spawner=True))
+        spawner = spawner_of(server.process.pid)
         os.kill(spawner, signal.SIGKILL)
         assert server.process.wait(PATIENCE) == 125
     finally:

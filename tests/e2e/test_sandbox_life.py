@@ -12,9 +12,9 @@ import oci
 import pytest
 import registries
 from e2b_api import STREAM, Box, envelope, messages, read_message
-from harness import BUILD, Mayfly, arguments_of, descendants, is_spawner, wait_until
+from harness import BUILD, Mayfly, arguments_of, descendants, wait_until
 from server import Server
-from soak import children
+from soak import spawner_of
 from upstreams import Server as Upstream
 from upstreams import Web, pinned
 
@@ -260,7 +260,7 @@ class Pulls:
 
     def lock_users(self):
         count = 0
-        [spawner] = filter(is_spawner, children(self.server.process.pid, spawner=True))
+        spawner = spawner_of(self.server.process.pid)
         for link in Path(f"/proc/{spawner}/fd").iterdir():
             with contextlib.suppress(OSError):
                 count += "/images/pulling-" in os.readlink(link)
