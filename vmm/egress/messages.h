@@ -89,4 +89,5 @@ struct broker_event {
 };
 
 #define REASON_HOST "no rule allows this host"
+#define REASON_PORT "no rule allows this port"
 #define REASON_PRIVATE "the address is private: only a rule with \"address\" can reach it"

@@ -93,8 +93,8 @@ static bool all_match(json_object *lists, bool (*matches)(const char *, const ch
 ssize_t plan_match(json_object *plan, const struct endpoint *endpoint, const char *method,
                    const char *path, const char **reason)
 {
-    static const char *const reasons[] = {REASON_HOST, "no rule allows this port",
-                                          "no rule allows this method", "no rule allows this path"};
+    static const char *const reasons[] = {REASON_HOST, REASON_PORT, "no rule allows this method",
+                                          "no rule allows this path"};
     const bool has_host = grant_has_host(endpoint->host);
     size_t nearest = 0;
     json_object *rule;

@@ -134,7 +134,7 @@ static void note_denials(const struct step *step, const struct sandbox_result *r
 
         if (i < HOSTS_SHOWN)
             step_notice(step, "denied egress to %s: %s", json_get_text(denial, "target"), reason);
-        if (!strcmp(reason, REASON_HOST) || !strcmp(reason, "no rule allows this port"))
+        if (!strcmp(reason, REASON_HOST) || !strcmp(reason, REASON_PORT))
             json_set_flag(step->builder->denied, grant, true);
     }
 }
