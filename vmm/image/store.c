@@ -116,9 +116,9 @@ bool image_store_intact(const struct image *image)
     return is_intact;
 }
 
-int image_store_scratch(struct error *err)
+int image_scratch_in(const char *folder, struct error *err)
 {
-    SCOPED_FD int images = paths_open_state(STORE_IMAGES, err);
+    SCOPED_FD int images = paths_open_state(folder, err);
     char path[64];
 
     if (images < 0)
@@ -131,6 +131,11 @@ int image_store_scratch(struct error *err)
     else
         unlink(path);
     return fd;
+}
+
+int image_store_scratch(struct error *err)
+{
+    return image_scratch_in(STORE_IMAGES, err);
 }
 
 static int by_name(const void *first, const void *second)

@@ -22,6 +22,8 @@ bool image_store_intact(const struct image *image);
 
 /* An empty file with no name, on the store's file system. */
 MUST_CHECK int image_store_scratch(struct error *err);
+/* The same in another folder of the state folder, for a process that may not write the store. */
+MUST_CHECK int image_scratch_in(const char *folder, struct error *err);
 
 struct image_commit {
     struct image_place place;

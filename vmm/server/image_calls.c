@@ -1,10 +1,7 @@
 /* The builder's writes to the image store, which the confined server leaves to its spawner. */
-#include <fcntl.h>
 
-#include "vmm/base/fd.h"
-#include "vmm/base/paths.h"
-#include "vmm/base/room.h"
 #include "vmm/base/spawner.h"
+#include "vmm/image/store.h"
 #include "vmm/server/host_disk.h"
 #include "vmm/server/private_images.h"
 #include "vmm/server/wrap.h"
@@ -25,11 +22,6 @@ WRAP(int, image_step_find, struct image *image, const char *key,
 
 WRAP(int, image_store_scratch, struct error *err)
 {
-    if (!spawner_is_attached())
-        return __real_image_store_scratch(err);
-    SCOPED_FD int folder = paths_open_state(TEMPLATES_FOLDER, err);
-    if (folder < 0)
-        return -1;
-    const int file = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    return file < 0 ? fail_state_write(err, "cannot make a file for the build") : file;
+    return spawner_is_attached() ? image_scratch_in(TEMPLATES_FOLDER, err)
+                                 : __real_image_store_scratch(err);
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -44,11 +45,17 @@ static int write_once(const char *name, const struct buffer *text, struct error 
         return -1;
     if (faccessat(folder, name, F_OK, 0) == 0)
         return 0;
-    SCOPED_FD int file = openat(folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600);
+    /* Not O_TMPFILE, which NFS and some overlay file systems lack. */
+    SCOPED_FREE char *draft = text_format("%s/.draft-XXXXXX", fd_path(folder).text);
+    SCOPED_FD int file = mkostemp(draft, O_CLOEXEC);
     if (file < 0 || fd_write_all(file, text->data, text->size) < 0 || fsync(file) < 0 ||
-        (linkat(AT_FDCWD, fd_path(file).text, folder, name, AT_SYMLINK_FOLLOW) < 0 &&
-         errno != EEXIST))
-        return fail_state_write(err, "cannot store the policy");
+        renameat(AT_FDCWD, draft, folder, name) < 0) {
+        const int status = fail_state_write(err, "cannot store the policy");
+
+        if (file >= 0)
+            unlink(draft);
+        return status;
+    }
     return 0;
 }
 
